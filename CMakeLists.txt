@@ -1,0 +1,43 @@
+cmake_minimum_required(VERSION 3.25)
+project(zerod VERSION 0.1.0 LANGUAGES C CXX)
+
+option(ZEROD_BUILD_TESTS "Build the C++ tests, examples and benchmarks" OFF)
+option(ZEROD_WERROR "Treat warnings as errors" OFF)
+set(ZEROD_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as address,undefined")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+
+find_program(CCACHE ccache)
+if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+endif()
+
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${ZEROD_WERROR}>:-Werror>)
+if(ZEROD_SANITIZE)
+  add_compile_options(-fsanitize=${ZEROD_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${ZEROD_SANITIZE})
+endif()
+include_directories(${PROJECT_SOURCE_DIR} common/include)
+
+include(GNUInstallDirs)
+find_package(absl CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+add_subdirectory(kernels)
+
+if(ZEROD_BUILD_TESTS)
+  enable_testing()
+  find_package(GTest CONFIG REQUIRED)
+  include(GoogleTest)
+  add_subdirectory(tests/cpp/kernels)
+  add_subdirectory(benchmarks)
+endif()

@@ -1,0 +1,63 @@
+// Element types.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <string_view>
+
+namespace zerod {
+
+// The numbers are those of zerod.v1.DType.
+enum class DType {
+  kFloat32 = 1,
+  kBFloat16,
+  kFloat16,
+  kFloat64,
+  kInt8,
+  kUInt8,
+  kInt16,
+  kInt32,
+  kInt64,
+  kBool,
+  kComplex64,
+  kComplex128,
+};
+
+namespace internal {
+struct DTypeInfo {
+  std::string_view name;
+  size_t size_bytes;
+};
+inline constexpr std::array<DTypeInfo, 12> kDTypes{{{"float32", 4},
+                                                    {"bfloat16", 2},
+                                                    {"float16", 2},
+                                                    {"float64", 8},
+                                                    {"int8", 1},
+                                                    {"uint8", 1},
+                                                    {"int16", 2},
+                                                    {"int32", 4},
+                                                    {"int64", 8},
+                                                    {"bool", 1},
+                                                    {"complex64", 8},
+                                                    {"complex128", 16}}};
+}  // namespace internal
+
+constexpr bool IsValid(DType dtype) {
+  return dtype >= DType::kFloat32 && dtype <= DType::kComplex128;
+}
+
+// Whether trainable tensors and gradients may have this type.
+constexpr bool IsTrainable(DType dtype) {
+  return dtype >= DType::kFloat32 && dtype <= DType::kFloat16;
+}
+
+constexpr size_t SizeBytes(DType dtype) {
+  return internal::kDTypes.at(static_cast<size_t>(dtype) - 1).size_bytes;
+}
+
+// PyTorch's name for the type, without "torch.".
+constexpr std::string_view Name(DType dtype) {
+  return IsValid(dtype) ? internal::kDTypes.at(static_cast<size_t>(dtype) - 1).name : "unknown";
+}
+
+}  // namespace zerod

@@ -1,0 +1,53 @@
+// The arithmetic of a step, on one contiguous run of elements in host memory.
+//
+// Every function gives the same bits on every CPU, needs no more than element alignment, allocates
+// nothing and is safe to call from many threads on disjoint memory. Results are visible to other
+// threads on return. Each DType must be IsTrainable.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+#include "zerod/dtype.h"
+#include "zerod/optimizer.h"
+
+namespace zerod::kernels {
+
+inline constexpr size_t kMaxSlots = 2;
+
+enum class SumMode {
+  kStart,  // sum = factor * gradient; the old contents are not read
+  kAdd,    // sum += factor * gradient
+};
+
+// Returns SumOfSquares of the new sum, so that the norm costs no pass of its own.
+float Accumulate(SumMode mode, DType dtype, const void* gradient, float factor, float* sum,
+                 size_t count);
+
+// Not finite if any value is not, or if the result exceeds the range of float.
+float SumOfSquares(const float* values, size_t count);
+
+// Rounds to nearest, ties to even.
+void Narrow(const float* values, DType dtype, void* out, size_t count);
+void Widen(DType dtype, const void* values, float* out, size_t count);
+
+struct UpdateArgs {
+  const float* sum = nullptr;
+  float sum_factor = 1;  // gradient = sum_factor * sum: the mean and the clip in one
+  float* master = nullptr;
+  std::array<float*, kMaxSlots> slots{};  // in the rule's order; null where the job has none
+  DType model_dtype = DType::kFloat32;
+  void* model = nullptr;      // receives the new weights; unused for kFloat32, where it is `master`
+  int64_t update_count = 1;  // of this tensor, this update included
+  size_t count = 0;
+};
+
+// Scales, applies the rule and narrows, in one pass over memory.
+void Update(const Hyperparameters& hyperparameters, const UpdateArgs& args);
+
+// The instruction set that run-time dispatch chose, such as "AVX2".
+std::string_view SimdTarget();
+
+}  // namespace zerod::kernels

@@ -1,0 +1,21 @@
+"""The exceptions that zerod raises."""
+
+
+class ZerodError(RuntimeError):
+    """The base of them all."""
+
+
+class ConfigError(ZerodError, ValueError):
+    """A setting, an argument, an optimizer or a model that zerod refuses."""
+
+
+class Unavailable(ZerodError):
+    """A daemon cannot be reached, or was lost."""
+
+
+class StepTimeout(ZerodError, TimeoutError):
+    """A wait outlasted `step_timeout_s`. The message names who was waited for."""
+
+
+class NonFiniteGradient(ZerodError):
+    """Step after step was skipped, and no smaller loss scale is left to try."""
