@@ -2,7 +2,10 @@
 //
 // Every function gives the same bits on every CPU, needs no more than element alignment, allocates
 // nothing and is safe to call from many threads on disjoint memory. Results are visible to other
-// threads on return. Each DType must be IsTrainable.
+// threads on return. Each DType must be IsTrainable, and the arrays of one call must not overlap.
+//
+// Where arithmetic yields a NaN it does so on every CPU, but its sign and payload may differ.
+// Threads must keep the default floating-point environment: round to nearest, subnormals kept.
 #pragma once
 
 #include <array>
@@ -29,7 +32,8 @@ float Accumulate(SumMode mode, DType dtype, const void* gradient, float factor, 
 // Not finite if any value is not, or if the result exceeds the range of float.
 float SumOfSquares(const float* values, size_t count);
 
-// Rounds to nearest, ties to even.
+// Rounds to nearest, ties to even. A NaN keeps its sign and as much of its payload as fits; it
+// becomes quiet when narrowed, or widened from float16.
 void Narrow(const float* values, DType dtype, void* out, size_t count);
 void Widen(DType dtype, const void* values, float* out, size_t count);
 
@@ -39,7 +43,7 @@ struct UpdateArgs {
   float* master = nullptr;
   std::array<float*, kMaxSlots> slots{};  // in the rule's order; null where the job has none
   DType model_dtype = DType::kFloat32;
-  void* model = nullptr;      // receives the new weights; unused for kFloat32, where it is `master`
+  void* model = nullptr;     // receives the new weights; unused for kFloat32, where it is `master`
   int64_t update_count = 1;  // of this tensor, this update included
   size_t count = 0;
 };

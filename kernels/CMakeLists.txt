@@ -1,0 +1,12 @@
+find_package(hwy CONFIG REQUIRED)
+
+add_library(zerod_kernels STATIC
+  cpu/simd.cc
+  cpu/thread_pool.cc
+  reference.cc
+  rules.cc)
+# Fusing a multiply with an add would make the bits depend on the CPU.
+target_compile_options(zerod_kernels PRIVATE -ffp-contract=off -fno-math-errno)
+target_link_libraries(zerod_kernels
+  PUBLIC absl::function_ref
+  PRIVATE absl::synchronization hwy::hwy Threads::Threads)

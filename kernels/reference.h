@@ -1,0 +1,34 @@
+// The scalar twin of kernels.h, which defines the bits that every backend must give.
+#pragma once
+
+#include <array>
+#include <cstddef>
+
+#include "kernels/kernels.h"
+#include "kernels/rules.h"
+
+namespace zerod::kernels::reference {
+
+// The order of a sum of squares: element i goes to lane i % kLanes, and the lanes are then added
+// first to last. A float's square is exact in double, so fusing it with the add changes nothing.
+struct Squares {
+  static constexpr size_t kLanes = 16;
+
+  // `values` must start at a multiple of kLanes in the whole run.
+  void Add(const float* values, size_t count);
+  float Total() const;
+
+  std::array<double, kLanes> lanes{};
+};
+
+float Accumulate(SumMode mode, DType dtype, const void* gradient, float factor, float* sum,
+                 size_t count);
+float SumOfSquares(const float* values, size_t count);
+void Narrow(const float* values, DType dtype, void* out, size_t count);
+void Widen(DType dtype, const void* values, float* out, size_t count);
+void Update(const Hyperparameters& hyperparameters, const UpdateArgs& args);
+
+// Updates the elements from `begin` to args.count.
+void UpdateFrom(size_t begin, const Rule& rule, const UpdateArgs& args);
+
+}  // namespace zerod::kernels::reference
