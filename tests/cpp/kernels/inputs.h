@@ -1,0 +1,63 @@
+// Inputs that the kernels' tests share.
+#pragma once
+
+#include <array>
+#include <bit>
+#include <cstdint>
+#include <numeric>
+#include <random>
+#include <vector>
+
+#include "zerod/dtype.h"
+#include "zerod/optimizer.h"
+
+namespace zerod::kernels {
+
+inline constexpr std::array kHalfTypes{DType::kBFloat16, DType::kFloat16};
+inline constexpr std::array kTrainableTypes{DType::kFloat32, DType::kBFloat16, DType::kFloat16};
+
+inline uint32_t Bits(float value) { return std::bit_cast<uint32_t>(value); }
+
+inline std::vector<float> Normal(size_t count, uint32_t seed) {
+  std::mt19937 random(seed);
+  std::normal_distribution<float> normal;
+  std::vector<float> values(count);
+  for (float& value : values) value = normal(random);
+  return values;
+}
+
+inline std::vector<uint16_t> EveryHalf() {
+  std::vector<uint16_t> patterns(1 << 16);
+  std::iota(patterns.begin(), patterns.end(), 0);
+  return patterns;
+}
+
+// Every sign, exponent and leading seven bits of significand, with endings that put it on, just
+// under and just over each tie of bfloat16 and float16.
+inline std::vector<float> RoundingCases() {
+  std::vector<float> values;
+  for (const uint32_t high : EveryHalf()) {
+    for (uint32_t low = 0; low < 0x10000; low += 0x1000) {
+      for (const uint32_t end : {0, 1, 0xFFF}) {
+        values.push_back(std::bit_cast<float>(high << 16 | low | end));
+      }
+    }
+  }
+  return values;
+}
+
+// Together these take each branch of each rule.
+inline std::vector<Hyperparameters> EveryRule() {
+  return {
+      Adam{},
+      Adam{.lr = 0.02, .eps = 0.1, .weight_decay = 0.1},
+      Adam{.lr = 0.02, .weight_decay = 0.1, .decoupled_weight_decay = false, .maximize = true},
+      Adam{.beta1 = 0, .beta2 = 0.5, .bias_correction = false},
+      Sgd{.lr = 0.1},
+      Sgd{.lr = 0.1, .weight_decay = 0.1, .maximize = true},
+      Sgd{.lr = 0.1, .momentum = 0.9, .dampening = 0.3, .weight_decay = 0.1},
+      Sgd{.lr = 0.1, .momentum = 0.8, .nesterov = true, .maximize = true},
+  };
+}
+
+}  // namespace zerod::kernels

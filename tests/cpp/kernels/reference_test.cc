@@ -1,0 +1,168 @@
+// The scalar reference against plain double-precision models.
+#include "kernels/reference.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <variant>
+#include <vector>
+
+#include "tests/cpp/kernels/inputs.h"
+
+namespace zerod::kernels {
+namespace {
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+// A 16-bit IEEE 754 format.
+struct Format {
+  explicit Format(DType dtype) : fraction_bits(dtype == DType::kFloat16 ? 10 : 7) {}
+
+  int Infinity() const { return 0x7FFF >> fraction_bits << fraction_bits; }
+
+  // Reads Infinity() as the power of two after the largest finite value, as rounding does.
+  double Magnitude(int pattern) const {
+    const int one = 1 << fraction_bits;
+    const int bias = Infinity() / one / 2;
+    const int exponent = pattern / one;
+    return std::ldexp(pattern % one + (exponent == 0 ? 0 : one),
+                      std::max(exponent, 1) - bias - fraction_bits);
+  }
+
+  int fraction_bits;
+};
+
+TEST(ReferenceTest, WidensEveryPattern) {
+  const std::vector<uint16_t> patterns = EveryHalf();
+  for (const DType dtype : kHalfTypes) {
+    const Format format(dtype);
+    std::vector<float> wide(patterns.size());
+    reference::Widen(dtype, patterns.data(), wide.data(), wide.size());
+    for (const uint16_t pattern : patterns) {
+      const int magnitude = pattern & 0x7FFF;
+      ASSERT_EQ(std::signbit(wide[pattern]), pattern >= 0x8000) << pattern;
+      ASSERT_EQ(std::isnan(wide[pattern]), magnitude > format.Infinity()) << pattern;
+      ASSERT_EQ(std::isinf(wide[pattern]), magnitude == format.Infinity()) << pattern;
+      if (magnitude >= format.Infinity()) continue;
+      ASSERT_EQ(std::abs(wide[pattern]), format.Magnitude(magnitude)) << pattern;
+    }
+  }
+}
+
+TEST(ReferenceTest, NarrowsToNearestWithTiesToEven) {
+  const std::vector<float> values = RoundingCases();
+  for (const DType dtype : kHalfTypes) {
+    const Format format(dtype);
+    std::vector<uint16_t> narrow(values.size());
+    reference::Narrow(values.data(), dtype, narrow.data(), values.size());
+    for (size_t i = 0; i < values.size(); ++i) {
+      const int got = narrow[i] & 0x7FFF;
+      const double value = std::abs(values[i]);
+      // Whether the pattern `a` suits the value better than its neighbour `b` does.
+      const auto beats = [&](int a, int b) {
+        const double middle = (format.Magnitude(a) + format.Magnitude(b)) / 2;
+        return value == middle ? a % 2 == 0 : (value < middle) == (a < b);
+      };
+      const bool right = std::isnan(value)
+                             ? got > format.Infinity()
+                             : got <= format.Infinity() && (got == 0 || beats(got, got - 1)) &&
+                                   (got == format.Infinity() || beats(got, got + 1));
+      if (!right || (narrow[i] >= 0x8000) != std::signbit(values[i])) {
+        FAIL() << Name(dtype) << std::hex << ": " << Bits(values[i]) << " gave " << narrow[i];
+      }
+    }
+  }
+}
+
+TEST(ReferenceTest, SumsSquaresAccurately) {
+  constexpr size_t kCount = 1 << 20;
+  for (const auto& values : {Normal(kCount, 1), std::vector<float>(kCount, 0.1F)}) {
+    long double exact = 0;
+    for (const long double value : values) exact += value * value;
+    EXPECT_NEAR(reference::SumOfSquares(values.data(), kCount) / exact, 1, 1e-7);
+  }
+}
+
+TEST(ReferenceTest, SumOfSquaresShowsOverflow) {
+  for (const float value : {kInfinity, -kInfinity, std::nanf(""), 2e19F}) {
+    const std::array values{1.0F, value, 1.0F};
+    EXPECT_FALSE(std::isfinite(reference::SumOfSquares(values.data(), values.size()))) << value;
+  }
+}
+
+TEST(ReferenceTest, AccumulatesScaledGradients) {
+  const std::array<uint16_t, 2> gradient{0x3F80, 0xC000};  // 1 and -2
+  std::array sum{std::nanf(""), kInfinity};
+  EXPECT_EQ(
+      reference::Accumulate(SumMode::kStart, DType::kBFloat16, gradient.data(), 2, sum.data(), 2),
+      20);
+  EXPECT_EQ(
+      reference::Accumulate(SumMode::kAdd, DType::kBFloat16, gradient.data(), 1, sum.data(), 2),
+      45);
+  EXPECT_EQ(sum, (std::array{3.0F, -6.0F}));
+}
+
+// One element under the algorithms that torch.optim documents.
+struct Model {
+  void Step(const Adam& adam, double gradient, int step) {
+    if (adam.maximize) gradient = -gradient;
+    if (adam.decoupled_weight_decay) {
+      weight -= adam.lr * adam.weight_decay * weight;
+    } else {
+      gradient += adam.weight_decay * weight;
+    }
+    double first = slots[0] = std::lerp(gradient, slots[0], adam.beta1);
+    double second = slots[1] = std::lerp(gradient * gradient, slots[1], adam.beta2);
+    if (adam.bias_correction) {
+      first /= 1 - std::pow(adam.beta1, step);
+      second /= 1 - std::pow(adam.beta2, step);
+    }
+    weight -= adam.lr * first / (std::sqrt(second) + adam.eps);
+  }
+
+  void Step(const Sgd& sgd, double gradient, int step) {
+    gradient = (sgd.maximize ? -gradient : gradient) + sgd.weight_decay * weight;
+    if (sgd.momentum != 0) {
+      slots[0] = step == 1 ? gradient : sgd.momentum * slots[0] + (1 - sgd.dampening) * gradient;
+      gradient = sgd.nesterov ? gradient + sgd.momentum * slots[0] : slots[0];
+    }
+    weight -= sgd.lr * gradient;
+  }
+
+  double weight;
+  std::array<double, 2> slots{};
+};
+
+TEST(ReferenceTest, RulesFollowTheModel) {
+  constexpr size_t kCount = 100;
+  constexpr float kFactor = 0.37F;
+  int rule_index = 0;
+  for (const Hyperparameters& rule : EveryRule()) {
+    SCOPED_TRACE(rule_index++);
+    std::vector<float> master = Normal(kCount, 0);
+    std::array slots{std::vector<float>(kCount), std::vector<float>(kCount)};
+    std::vector<Model> models(kCount);
+    for (size_t i = 0; i < kCount; ++i) models[i].weight = master[i];
+    for (int step = 1; step <= 20; ++step) {
+      const std::vector<float> sum = Normal(kCount, step);
+      reference::Update(rule, {.sum = sum.data(),
+                               .sum_factor = kFactor,
+                               .master = master.data(),
+                               .slots = {slots[0].data(), slots[1].data()},
+                               .update_count = step,
+                               .count = kCount});
+      for (size_t i = 0; i < kCount; ++i) {
+        Model& model = models[i];
+        std::visit([&](const auto& r) { model.Step(r, double{kFactor} * sum[i], step); }, rule);
+        ASSERT_NEAR(master[i], model.weight, 3e-6);
+        ASSERT_NEAR(slots[0][i], model.slots[0], 1e-6);
+        ASSERT_NEAR(slots[1][i], model.slots[1], 1e-5 * model.slots[1]);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace zerod::kernels
