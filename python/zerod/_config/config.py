@@ -1,0 +1,204 @@
+"""The typed configuration, and the rules that tie several keys together."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from zerod._config.checking import Settings
+from zerod._config.reading import read
+from zerod.errors import ConfigError
+
+_OVERRIDES = {
+    "ZEROD_ADDRESS": "zerod.address",
+    "ZEROD_JOB": "zerod.job",
+    "ZEROD_TRANSPORT": "zerod.transport",
+}
+_ADAM_ONLY = {"betas", "eps", "adam_w_mode", "torch_adam", "bias_correction"}
+_SGD_ONLY = {"momentum", "dampening", "nesterov"}
+_DYNAMIC_SCALE_KEYS = (
+    "fp16.initial_scale_power",
+    "fp16.loss_scale_window",
+    "fp16.hysteresis",
+    "fp16.consecutive_hysteresis",
+    "fp16.min_loss_scale",
+)
+
+
+@dataclass(frozen=True)
+class LossScaleConfig:
+    """The default is no scaling. A static scale uses `initial` alone."""
+
+    dynamic: bool = False
+    initial: float = 1.0
+    window: int = 1000
+    hysteresis: int = 2
+    consecutive_hysteresis: bool = False
+    minimum: float = 1.0
+
+
+@dataclass(frozen=True)
+class Component:
+    """An optimizer or a scheduler: its canonical name, and only the arguments that were given."""
+
+    type: str
+    params: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Config:
+    stage: int
+    dtype: torch.dtype | None  # None leaves the model as it is.
+    auto_cast: bool
+    loss_scale: LossScaleConfig
+    gradient_clipping: float  # 0 is off.
+    gradient_accumulation_steps: int
+    train_batch_size: int | None  # Both sizes are known, or neither.
+    train_micro_batch_size_per_gpu: int | None
+    optimizer: Component | None
+    scheduler: Component | None
+    address: str | None
+    job: str | None
+    elastic: bool
+    transport: Literal["auto", "shm", "grpc"]
+    min_trainers: int | None
+    step_timeout_s: float
+    no_effect: tuple[str, ...]  # Paths of the keys met that do nothing here, for the caller to log.
+
+
+def load_config(
+    source: Mapping[str, Any] | str | os.PathLike[str],
+    *,
+    world_size: int,
+    environ: Mapping[str, str],
+) -> Config:
+    """Reads a dict or an Hjson file, and raises ConfigError for whatever zerod refuses.
+
+    `source` is not changed. An empty variable in `environ` counts as unset.
+    """
+    settings = Settings(read(source))
+    _apply_environment(settings, environ)
+    batch, micro_batch, accumulation = _batch_sizes(settings, world_size)
+    dtype = _dtype(settings)
+    loss_scale = _loss_scale(settings)
+    optimizer = _optimizer(settings)
+    return Config(
+        stage=settings["zero_optimization.stage"],
+        dtype=dtype,
+        auto_cast=settings["fp16.enabled"] and settings["fp16.auto_cast"],
+        loss_scale=loss_scale,
+        gradient_clipping=settings["gradient_clipping"],
+        gradient_accumulation_steps=accumulation,
+        train_batch_size=batch,
+        train_micro_batch_size_per_gpu=micro_batch,
+        optimizer=optimizer,
+        scheduler=_scheduler(settings),
+        address=settings["zerod.address"],
+        job=settings["zerod.job"],
+        elastic=settings["zerod.elastic"],
+        transport=settings["zerod.transport"],
+        min_trainers=settings["zerod.min_trainers"],
+        step_timeout_s=settings["zerod.step_timeout_s"],
+        no_effect=tuple(settings.no_effect),
+    )
+
+
+def _apply_environment(settings: Settings, environ: Mapping[str, str]) -> None:
+    if environ.get("ZEROD_TOKEN_FILE"):
+        raise ConfigError("ZEROD_TOKEN_FILE is set, but tokens are not supported yet; unset it")
+    for variable, path in _OVERRIDES.items():
+        if value := environ.get(variable):
+            settings.override(path, value, variable)
+    if settings["zerod.job"] and not settings["zerod.address"]:
+        raise ConfigError(
+            f'zerod.job (or ZEROD_JOB) is "{settings["zerod.job"]}", but a named job needs a '
+            "daemon that outlives its trainers: set zerod.address or ZEROD_ADDRESS"
+        )
+
+
+def _batch_sizes(settings: Settings, world_size: int) -> tuple[int | None, int | None, int]:
+    """Completes batch = micro-batch x accumulation x trainers."""
+    names = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+    batch, micro_batch, accumulation = (settings[name] for name in names)
+    if batch and micro_batch:
+        accumulation = accumulation or batch // (micro_batch * world_size)
+    elif "gradient_accumulation_steps" in settings.left_to_auto:
+        raise ConfigError(
+            'gradient_accumulation_steps is "auto": zerod can work it out only from '
+            "train_batch_size and train_micro_batch_size_per_gpu; write it in"
+        )
+    else:
+        accumulation = accumulation or 1
+        if batch:
+            micro_batch = batch // (accumulation * world_size)
+        elif micro_batch:
+            batch = micro_batch * accumulation * world_size
+    if batch and batch != micro_batch * accumulation * world_size:
+        given = ", ".join(f"{name} is {settings[name]}" for name in names if settings[name])
+        raise ConfigError(
+            f"{given}, and the number of trainers is {world_size}: train_batch_size must be the "
+            "product of train_micro_batch_size_per_gpu, gradient_accumulation_steps and that number"
+        )
+    return batch, micro_batch, accumulation
+
+
+def _dtype(settings: Settings) -> torch.dtype | None:
+    if settings["fp16.enabled"] and settings["bf16.enabled"]:
+        raise ConfigError("fp16.enabled and bf16.enabled are both true: choose one")
+    if settings["fp16.enabled"]:
+        return torch.float16
+    return torch.bfloat16 if settings["bf16.enabled"] else None
+
+
+def _loss_scale(settings: Settings) -> LossScaleConfig:
+    if not settings["fp16.enabled"]:
+        settings.ignore(("fp16.auto_cast", "fp16.loss_scale", *_DYNAMIC_SCALE_KEYS))
+        return LossScaleConfig()
+    if settings["fp16.loss_scale"]:
+        settings.ignore(_DYNAMIC_SCALE_KEYS)
+        return LossScaleConfig(initial=settings["fp16.loss_scale"])
+    power, minimum = settings["fp16.initial_scale_power"], settings["fp16.min_loss_scale"]
+    if minimum > 2**power:
+        raise ConfigError(
+            f"fp16.min_loss_scale is {minimum:g}: expected at most the first scale, "
+            f"2^fp16.initial_scale_power = {2**power}"
+        )
+    return LossScaleConfig(
+        dynamic=True,
+        initial=2.0**power,
+        window=settings["fp16.loss_scale_window"],
+        hysteresis=settings["fp16.hysteresis"],
+        consecutive_hysteresis=settings["fp16.consecutive_hysteresis"],
+        minimum=minimum,
+    )
+
+
+def _type_of(settings: Settings, section: str) -> str | None:
+    name: str | None = settings[f"{section}.type"]
+    if name is None and section in settings.sections:
+        raise ConfigError(f"{section}.type is missing")
+    return name
+
+
+def _optimizer(settings: Settings) -> Component | None:
+    name = _type_of(settings, "optimizer")
+    if name is None:
+        return None
+    prefix = "optimizer.params."
+    params = {
+        path.removeprefix(prefix): value
+        for path, value in settings.given.items()
+        if path.startswith(prefix)
+    }
+    if foreign := sorted(params.keys() & (_ADAM_ONLY if name == "SGD" else _SGD_ONLY)):
+        raise ConfigError(f"{prefix}{foreign[0]} is not an argument of {name}; remove it")
+    if name == "AdamW":
+        settings.ignore([f"{prefix}adam_w_mode"])
+    return Component(name, params)
+
+
+def _scheduler(settings: Settings) -> Component | None:
+    name = _type_of(settings, "scheduler")
+    return None if name is None else Component(name, settings["scheduler.params"] or {})

@@ -1,0 +1,248 @@
+"""The one table of configuration keys: each is honoured, has no effect here, or is refused.
+
+A key that would change the result of training by more than rounding is never `NoEffect`.
+docs/configuration.md lists the same keys, and a test compares the two.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch.optim import lr_scheduler
+
+from zerod._config.values import (
+    Kind,
+    anything,
+    arguments,
+    betas,
+    boolean,
+    integer,
+    non_negative,
+    one_of,
+    positive,
+    text,
+)
+
+
+@dataclass(frozen=True)
+class Honoured:
+    kind: Kind
+    default: Any = None
+
+
+@dataclass(frozen=True)
+class NoEffect:
+    """With `members`, a section that may hold those keys, with any values."""
+
+    kind: Kind = anything
+    members: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Refused:
+    """Accepted only at one of the `off` values, or as a section that is not `enabled`."""
+
+    off: tuple[object, ...] = ()
+    reason: str = "not supported"
+
+
+Key = Honoured | NoEffect | Refused
+
+_NOT_YET = "not supported yet"
+_DEEPSPEED_SCHEDULERS = ("WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "OneCycle", "LRRangeTest")
+# The others in torch.optim.lr_scheduler take functions or schedulers, which JSON cannot spell.
+_TORCH_SCHEDULERS = sorted(
+    set(lr_scheduler.__all__)
+    - {"LRScheduler", "LambdaLR", "MultiplicativeLR", "SequentialLR", "ChainedScheduler"}
+)
+_size = integer(0)
+_offload_device = one_of("none", "cpu", unsupported=("nvme",))
+
+
+def _each(prefix: str, names: str, key: Key) -> dict[str, Key]:
+    return {prefix + name: key for name in names.split()}
+
+
+def _idle_section(members: str) -> NoEffect:
+    return NoEffect(members=tuple(members.split()))
+
+
+_TRAINING: dict[str, Key] = {
+    "train_batch_size": Honoured(integer(1)),
+    "train_micro_batch_size_per_gpu": Honoured(integer(1)),
+    "gradient_accumulation_steps": Honoured(integer(1)),
+    "gradient_clipping": Honoured(non_negative, 1.0),
+    "gradient_allreduce_op": Refused(("mean",)),
+    "managed_gradient_accumulation": Refused((True,), _NOT_YET),
+    "dataloader_drop_last": Refused((False,), _NOT_YET),
+    "optimizer.type": Honoured(one_of("Adam", "AdamW", "SGD", any_case=True)),
+    "optimizer.legacy_fusion": NoEffect(boolean),
+    "optimizer.params.betas": Honoured(betas),
+    **_each("optimizer.params.", "lr eps weight_decay momentum dampening", Honoured(non_negative)),
+    **_each(
+        "optimizer.params.",
+        "adam_w_mode torch_adam bias_correction nesterov maximize",
+        Honoured(boolean),
+    ),
+    **_each(
+        "optimizer.params.",
+        "foreach fused capturable set_grad_none fp32_optimizer_states",
+        NoEffect(boolean),
+    ),
+    **_each("optimizer.params.", "amsgrad differentiable", Refused((False,))),
+    "optimizer.params.max_grad_norm": Refused(reason="gradient_clipping sets this limit"),
+    "scheduler.type": Honoured(one_of(*_TORCH_SCHEDULERS, unsupported=_DEEPSPEED_SCHEDULERS)),
+    "scheduler.params": Honoured(arguments),
+}
+
+_PRECISION: dict[str, Key] = {
+    "fp16.enabled": Honoured(boolean, False),
+    "fp16.auto_cast": Honoured(boolean, False),
+    "fp16.loss_scale": Honoured(non_negative, 0.0),
+    "fp16.initial_scale_power": Honoured(integer(0, 127), 16),
+    "fp16.loss_scale_window": Honoured(integer(1), 1000),
+    "fp16.hysteresis": Honoured(integer(1), 2),
+    "fp16.consecutive_hysteresis": Honoured(boolean, False),
+    "fp16.min_loss_scale": Honoured(positive, 1.0),
+    "fp16.fp16_master_weights_and_grads": Refused((False,), "master weights are always fp32"),
+    "bf16.enabled": Honoured(boolean, False),
+    "bf16.immediate_grad_update": NoEffect(boolean),
+    "bf16.check_grad_overflow": Refused((True,), "a non-finite gradient always skips the step"),
+    "bf16.bf16_master_weights_and_grads": Refused((False,), "master weights are always fp32"),
+    "bf16.bf16_optimizer_states": Refused((False,), "optimizer state is always fp32"),
+    **_each("data_types.", "param_dtype buffer_dtype", Refused()),
+    "data_types.keep_in_fp32_modules": Refused(([],)),
+    **_each("", "amp torch_autocast", Refused()),
+    # Gradients travel in the model's dtype, and are summed and scaled in fp32.
+    "data_types.grad_accum_dtype": NoEffect(text),
+    **_each("", "communication_data_type seq_parallel_communication_data_type", NoEffect(text)),
+    "prescale_gradients": NoEffect(boolean),
+    "gradient_predivide_factor": NoEffect(positive),
+}
+
+# DeepSpeed takes these with or without the prefix "stage3_".
+_STAGE3_SIZES = """prefetch_bucket_size param_persistence_threshold model_persistence_threshold
+    max_live_parameters max_reuse_distance module_granularity_threshold"""
+_STAGE3_FLAGS = """gather_16bit_weights_on_model_save use_all_reduce_for_fetch_params
+    allgather_sequential"""
+
+_ZERO: dict[str, Key] = {
+    "zero_optimization.stage": Honoured(one_of(0, 1, 2, unsupported=(3,)), 0),
+    # The state is on the cpu tier whatever these two say, as no other tier exists.
+    "zero_optimization.offload_optimizer.device": Honoured(_offload_device, "none"),
+    "zero_optimization.cpu_offload": Honoured(boolean, False),
+    **_each(
+        "zero_optimization.offload_optimizer.",
+        """nvme_path buffer_count pin_memory pipeline_read pipeline_write fast_init ratio
+        super_offload cpuadam_cores_perc""",
+        NoEffect(),
+    ),
+    "zero_optimization.offload_param.device": NoEffect(_offload_device),
+    **_each(
+        "zero_optimization.offload_param.",
+        "nvme_path buffer_count buffer_size max_in_cpu pin_memory",
+        NoEffect(),
+    ),
+    **_each(
+        "zero_optimization.",
+        f"""reduce_bucket_size allgather_bucket_size sub_group_size zero_hpz_partition_size
+        {_STAGE3_SIZES}""",
+        NoEffect(_size),
+    ),
+    **_each(
+        "zero_optimization.",
+        f"""contiguous_gradients reduce_scatter use_multi_rank_bucket_allreduce
+        allgather_partitions overlap_comm compute_grad_norm retain_gpu_grad_partition_until_step
+        load_from_fp32_weights elastic_checkpoint cpu_offload_param cpu_offload_use_pin_memory
+        ignore_unused_parameters legacy_stage1 round_robin_gradients parameter_alignment
+        mics_hierarchical_params_gather memory_efficient_linear pipeline_loading_checkpoint
+        override_module_apply log_trace_cache_warnings enable_sanity_checks
+        save_muon_momentum_buffer_in_memory {_STAGE3_FLAGS}""",
+        NoEffect(boolean),
+    ),
+    "zero_optimization.mics_shard_size": NoEffect(integer(-1)),
+    "zero_optimization.leaf_module": _idle_section("classes names name_suffixes"),
+    **_each(
+        "zero_optimization.",
+        """zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients
+        zeropp_loco_param zenflow reflow""",
+        Refused((False,)),
+    ),
+    **_each("", "zero_allow_untested_optimizer zero_force_ds_cpu_optimizer", NoEffect(boolean)),
+}
+
+_TUNING_AND_REPORTS: dict[str, Key] = {
+    "steps_per_print": NoEffect(non_negative),
+    "log_level": NoEffect(),
+    **_each(
+        "",
+        """wall_clock_breakdown memory_breakdown dump_state disable_allgather disable_python_gc
+        sparse_gradients graph_harvesting use_data_before_expert_parallelism""",
+        NoEffect(boolean),
+    ),
+    "activation_checkpointing": _idle_section(
+        """partition_activations cpu_checkpointing contiguous_memory_optimization
+        number_checkpoints synchronize_checkpoint_boundary profile"""
+    ),
+    "aio": _idle_section(
+        """block_size queue_depth thread_count intra_op_parallelism single_submit overlap_events
+        use_gds"""
+    ),
+    "checkpoint": _idle_section(
+        """tag_validation load_universal use_node_local_storage parallel_write writer
+        checkpoint_serialization"""
+    ),
+    "comms_logger": _idle_section("enabled verbose prof_all prof_ops debug"),
+    "flops_profiler": _idle_section(
+        "enabled recompute_fwd_factor profile_step module_depth top_modules detailed output_file"
+    ),
+    "timers": _idle_section("throughput"),
+    **_each("", "tensorboard csv_monitor", _idle_section("enabled output_path job_name")),
+    "wandb": _idle_section("enabled group team project"),
+    "comet": _idle_section(
+        """enabled samples_log_interval project workspace api_key experiment_name experiment_key
+        online mode"""
+    ),
+}
+
+_OTHER_FEATURES: dict[str, Key] = {
+    "tensor_parallel.autotp_size": Refused((0, 1), _NOT_YET),
+    "sequence_parallel_size": Refused((1,)),
+    "compile": Refused(({"deepcompile": False},)),
+    **_each(
+        "",
+        """autotuning compression_training curriculum_learning data_efficiency datastates
+        eigenvalue elasticity expert_parallel hybrid_engine nebula pipeline progressive_layer_drop
+        quantization quantize_training sparse_attention weight_quantization""",
+        Refused(({},)),
+    ),
+}
+
+_ZEROD: dict[str, Key] = {
+    "zerod.address": Honoured(text),
+    "zerod.job": Honoured(text),
+    "zerod.elastic": Honoured(boolean, False),
+    "zerod.transport": Honoured(one_of("auto", "shm", "grpc", unsupported=("nccl",)), "auto"),
+    "zerod.team": Honoured(one_of("auto", "none", unsupported=("host", "world")), "auto"),
+    "zerod.min_trainers": Honoured(integer(1)),
+    "zerod.step_timeout_s": Honoured(positive, 1800.0),
+    **_each("zerod.", "overlap_step deterministic", Refused((False,), _NOT_YET)),
+    "zerod.replicas": Refused((1,), _NOT_YET),
+    "zerod.checkpoint": Refused(reason=_NOT_YET),
+}
+
+# By dotted path. Every proper prefix of a path is a section.
+KEYS = _TRAINING | _PRECISION | _ZERO | _TUNING_AND_REPORTS | _OTHER_FEATURES | _ZEROD
+
+ALIASES = {
+    "bfloat16": "bf16",
+    "zero_optimization.stage3_gather_fp16_weights_on_model_save": (
+        "zero_optimization.gather_16bit_weights_on_model_save"
+    ),
+    **{
+        f"zero_optimization.stage3_{name}": f"zero_optimization.{name}"
+        for name in f"{_STAGE3_SIZES} {_STAGE3_FLAGS}".split()
+    },
+}
+
+# "auto" means a key's default, except under these paths: only Hugging Face knows their values.
+NO_AUTO = ("gradient_clipping", "optimizer.", "scheduler.", "zerod.")

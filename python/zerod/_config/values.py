@@ -1,0 +1,112 @@
+"""The kinds of value that a key may take.
+
+A kind is a function that returns the value in its canonical form, or raises ValueError with the
+end of a sentence that starts "PATH is VALUE: ".
+"""
+
+import json
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any
+
+Kind = Callable[[Any], Any]
+
+
+def show(value: object) -> str:
+    """Spells a value as a configuration file would, cut to fit in a message."""
+    try:
+        text = json.dumps(value, ensure_ascii=False)
+    except (TypeError, ValueError):
+        text = repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def _finite(value: object) -> float | None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        return None
+    try:
+        return float(value) if math.isfinite(value) else None
+    except OverflowError:
+        return None
+
+
+def anything(value: object) -> object:
+    return value
+
+
+def boolean(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("expected true or false")
+    return value
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("expected a string that is not empty")
+    return value.strip()
+
+
+def arguments(value: object) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise ValueError("expected an object, {...}")
+    return dict(value)
+
+
+def integer(minimum: int, maximum: int | None = None) -> Kind:
+    """Also takes a float with no fraction, such as 5e8."""
+    bounds = f"of at least {minimum}" if maximum is None else f"from {minimum} to {maximum}"
+
+    def parse(value: Any) -> int:
+        real = _finite(value)
+        too_large = real is not None and maximum is not None and real > maximum
+        if real is None or not real.is_integer() or real < minimum or too_large:
+            raise ValueError(f"expected a whole number {bounds}")
+        return int(value)
+
+    return parse
+
+
+def non_negative(value: object) -> float:
+    real = _finite(value)
+    if real is None or real < 0:
+        raise ValueError("expected a number of at least 0")
+    return real
+
+
+def positive(value: object) -> float:
+    real = _finite(value)
+    if real is None or real <= 0:
+        raise ValueError("expected a number above 0")
+    return real
+
+
+def betas(value: object) -> tuple[float, ...]:
+    items = value if isinstance(value, list | tuple) else ()
+    valid = tuple(real for real in map(_finite, items) if real is not None and 0 <= real < 1)
+    if len(items) != 2 or len(valid) != 2:
+        raise ValueError("expected two numbers, each at least 0 and below 1")
+    return valid
+
+
+def one_of(*choices: object, unsupported: tuple[object, ...] = (), any_case: bool = False) -> Kind:
+    """`unsupported` are the values that mean something to DeepSpeed or to a later zerod."""
+    spelled = [show(choice) for choice in choices]
+    allowed = " or ".join(filter(None, [", ".join(spelled[:-1]), spelled[-1]]))
+
+    def parse(value: object) -> object:
+        for choice in choices:
+            if same(value, choice) or (any_case and str(value).lower() == str(choice).lower()):
+                return choice
+        if any(same(value, choice) for choice in unsupported):
+            raise ValueError(f"not supported yet; use {allowed}")
+        raise ValueError(f"expected {allowed}")
+
+    return parse
+
+
+def same(value: object, constant: object) -> bool:
+    """Equality as in JSON, where true is not 1."""
+    if not isinstance(value, str | numbers.Real | list | dict):
+        return False
+    return isinstance(value, bool) == isinstance(constant, bool) and bool(value == constant)

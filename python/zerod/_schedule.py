@@ -1,0 +1,118 @@
+"""The learning-rate schedule, and the state that lets another trainer continue it."""
+
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol, runtime_checkable
+
+from torch.optim import Optimizer
+from torch.optim import lr_scheduler as torch_schedulers
+
+from zerod._config import Component, Config
+from zerod._tagged_json import decode, encode
+from zerod.errors import ConfigError
+
+_log = logging.getLogger("zerod")
+
+
+@runtime_checkable
+class Scheduler(Protocol):
+    """PyTorch's schedulers, and others of the same shape."""
+
+    def step(self) -> None: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state_dict: dict[str, Any], /) -> None: ...
+
+
+def build_scheduler(
+    config: Config,
+    optimizer: Optimizer,
+    lr_scheduler: Scheduler | Callable[[Optimizer], Scheduler] | None,
+) -> Scheduler | None:
+    """Returns `lr_scheduler`, what it makes of the optimizer, or else the configuration's."""
+    if lr_scheduler is None:
+        return None if config.scheduler is None else _from_config(config.scheduler, optimizer)
+    if config.scheduler is not None:
+        _log.warning('the "scheduler" section has no effect: a scheduler was passed in')
+    scheduler: Any = lr_scheduler
+    if isinstance(scheduler, type) or (
+        callable(scheduler) and not isinstance(scheduler, Scheduler)
+    ):
+        scheduler = scheduler(optimizer)
+    name = type(scheduler).__name__
+    if not isinstance(scheduler, Scheduler):
+        raise ConfigError(
+            "lr_scheduler must have step, state_dict and load_state_dict, or be a function that "
+            f"makes such an object from the optimizer; got a {name}"
+        )
+    if getattr(scheduler, "optimizer", optimizer) is not optimizer:
+        raise ConfigError(
+            f"the {name} belongs to another optimizer; pass that one as optimizer=, "
+            "or pass a function that makes the scheduler from zerod's"
+        )
+    return scheduler
+
+
+def _from_config(spec: Component, optimizer: Optimizer) -> Scheduler:
+    for name, value in spec.params.items():
+        # PyTorch stores most arguments unchecked, and would fail at some later step.
+        if isinstance(value, str) and not name.endswith(("mode", "strategy")):
+            raise ConfigError(f'scheduler.params.{name} is "{value}": expected a number')
+    try:
+        scheduler: Scheduler = getattr(torch_schedulers, spec.type)(optimizer, **spec.params)
+    except (ArithmeticError, KeyError, TypeError, ValueError) as error:
+        raise ConfigError(f"scheduler.params do not suit {spec.type}: {error}") from error
+    return scheduler
+
+
+class Schedule:
+    """An optimizer's hyperparameters over time. `scheduler` may be None."""
+
+    def __init__(self, optimizer: Optimizer, scheduler: Scheduler | None) -> None:
+        self._optimizer = optimizer
+        self._scheduler = scheduler
+
+    def advance(self) -> None:
+        """Call after each applied step. ReduceLROnPlateau needs a metric, so its user steps it."""
+        # PyTorch's schedulers warn unless this says that the optimizer has stepped.
+        vars(self._optimizer)["_opt_called"] = True
+        scheduler = self._scheduler
+        if scheduler is not None and not isinstance(scheduler, torch_schedulers.ReduceLROnPlateau):
+            scheduler.step()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The groups' hyperparameters and the scheduler's state, as strict JSON."""
+        return {
+            "groups": encode(self._groups()),
+            "scheduler_type": self._scheduler_type(),
+            "scheduler": None if self._scheduler is None else encode(self._scheduler.state_dict()),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Raises ConfigError if the scheduler's type or the number of groups differs."""
+        groups = self._optimizer.param_groups
+        if len(state["groups"]) != len(groups):
+            raise ConfigError(
+                f"the saved state has {len(state['groups'])} optimizer groups, "
+                f"and this optimizer has {len(groups)}"
+            )
+        if state["scheduler_type"] != self._scheduler_type():
+            raise ConfigError(
+                f"the saved state's scheduler is {state['scheduler_type']}, "
+                f"and this trainer's is {self._scheduler_type()}"
+            )
+        if self._scheduler is not None:
+            fresh = self._scheduler.state_dict()
+            self._scheduler.load_state_dict(decode(state["scheduler"], fresh))
+        for group, values in zip(groups, decode(state["groups"], groups), strict=True):
+            group.update(values)
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [
+            {key: value for key, value in group.items() if key not in ("params", "param_names")}
+            for group in self._optimizer.param_groups
+        ]
+
+    def _scheduler_type(self) -> str | None:
+        return None if self._scheduler is None else type(self._scheduler).__name__
