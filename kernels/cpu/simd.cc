@@ -31,6 +31,8 @@ namespace {
 constexpr size_t kLineBytes = 64;
 constexpr size_t kRow = reference::Squares::kLanes;
 static_assert(kRow % kWidth == 0);
+static_assert(kRow * sizeof(float) == kLineBytes, "UpdateRows prefetches one line per row");
+constexpr size_t kPrefetchElements = 256;
 
 template <typename V>
 HWY_INLINE V Splat(float value) {
@@ -117,13 +119,22 @@ void UpdateRows(const R rule, const UpdateArgs args) {  // NOLINT(performance-*)
   T* const model = static_cast<T*>(args.model);
   const size_t end = WholeRows(args.count);
   const bool stream = kHasModel && ShouldStream(model, args.count);
-  for (size_t i = 0; i < end; i += kWidth) {
-    Floats slots[kMaxSlots];
-    for (size_t s = 0; s != R::kSlots; ++s) slots[s] = Read(args.slots[s] + i);
-    const Floats weight = Apply(rule, Read(args.sum + i), Read(args.master + i), slots);
-    for (size_t s = 0; s != R::kSlots; ++s) Write(slots[s], args.slots[s] + i);
-    Write(weight, args.master + i);
-    if constexpr (kHasModel) Write(weight, model + i, stream);
+  for (size_t row = 0; row < end; row += kRow) {
+    if (const size_t ahead = row + kPrefetchElements; ahead < end) {
+      hwy::Prefetch(args.sum + ahead);
+      hwy::Prefetch(args.master + ahead);
+      for (size_t s = 0; s != R::kSlots; ++s) hwy::Prefetch(args.slots[s] + ahead);
+    }
+#pragma GCC unroll 4
+    for (size_t j = 0; j < kRow; j += kWidth) {
+      const size_t i = row + j;
+      Floats slots[kMaxSlots];
+      for (size_t s = 0; s != R::kSlots; ++s) slots[s] = Read(args.slots[s] + i);
+      const Floats weight = Apply(rule, Read(args.sum + i), Read(args.master + i), slots);
+      for (size_t s = 0; s != R::kSlots; ++s) Write(slots[s], args.slots[s] + i);
+      Write(weight, args.master + i);
+      if constexpr (kHasModel) Write(weight, model + i, stream);
+    }
   }
   if (stream) hwy::FlushStream();
 }
