@@ -1,0 +1,237 @@
+// zerod's side of optimizer_step.py. Reads from stdin a pattern of float32 weights and then one of
+// bfloat16 gradients, which it repeats over the model, and then one-letter commands: `s` times a
+// daemon's mixed-precision AdamW step and `b` measures the memory's bandwidth. Prints a newline
+// after each command, and the results as JSON at the end of the input.
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <cmath>
+#include <cstdint>
+#include <cstdio>
+#include <cstring>
+#include <map>
+#include <new>
+#include <numeric>
+#include <random>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/flags/flag.h"
+#include "absl/flags/parse.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "benchmarks/optimizer_step_bandwidth.h"
+#include "kernels/cpu/thread_pool.h"
+#include "kernels/kernels.h"
+
+ABSL_FLAG(uint64_t, parameters, 0, "Size of the model");
+ABSL_FLAG(uint64_t, pattern, 0, "Length of each pattern on stdin");
+ABSL_FLAG(uint64_t, sample_stride, 0, "Distance between the weights to print");
+ABSL_FLAG(int, threads, 1, "Threads in the pool");
+ABSL_FLAG(double, lr, 1e-3, "Learning rate");
+ABSL_FLAG(double, eps, 1e-8, "Adam's epsilon");
+ABSL_FLAG(double, weight_decay, 0, "Decoupled weight decay");
+ABSL_FLAG(double, max_norm, 1, "Limit of the gradient's norm");
+
+namespace zerod::benchmarks {
+namespace {
+
+constexpr size_t kChunkElements = size_t{1} << 18;
+
+// Zeroed memory on huge pages, where the system grants them.
+template <typename T>
+class HugeArray {
+ public:
+  explicit HugeArray(size_t count) : size_bytes_(count * sizeof(T)) {
+    data_ = mmap(nullptr, size_bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (data_ == MAP_FAILED) throw std::bad_alloc();
+    madvise(data_, size_bytes_, MADV_HUGEPAGE);
+    std::fill_n(static_cast<std::byte*>(data_), size_bytes_, std::byte{0});
+  }
+  HugeArray(const HugeArray&) = delete;
+  HugeArray& operator=(const HugeArray&) = delete;
+  ~HugeArray() { munmap(data_, size_bytes_); }
+
+  T& operator[](size_t index) const { return static_cast<T*>(data_)[index]; }
+
+ private:
+  size_t size_bytes_;
+  void* data_;
+};
+
+// A chunk's arrays, laid out as in a daemon.
+struct Chunk {
+  float master[kChunkElements];
+  float exp_avg[kChunkElements];
+  float exp_avg_sq[kChunkElements];
+  float sum[kChunkElements];
+  uint16_t model[kChunkElements];
+};
+
+class Shard {
+ public:
+  Shard(size_t parameters, std::span<const float> weights, std::span<const uint16_t> gradients)
+      : parameters_(parameters),
+        squares_((parameters + kChunkElements - 1) / kChunkElements),
+        chunks_(squares_.size()),
+        gradient_(parameters) {
+    for (size_t i = 0; i < parameters; ++i) {
+      chunks_[i / kChunkElements].master[i % kChunkElements] = weights[i % weights.size()];
+      gradient_[i] = gradients[i % gradients.size()];
+    }
+  }
+
+  size_t chunk_count() const { return squares_.size(); }
+
+  // Returns the gradient's norm.
+  double Accumulate(kernels::ThreadPool& pool) {
+    pool.ParallelFor(chunk_count(), [&](size_t c) {
+      squares_[c] =
+          kernels::Accumulate(kernels::SumMode::kStart, DType::kBFloat16,
+                              &gradient_[c * kChunkElements], 1, chunks_[c].sum, Elements(c));
+    });
+    return std::sqrt(std::accumulate(squares_.begin(), squares_.end(), 0.0));
+  }
+
+  void Update(kernels::ThreadPool& pool, const Hyperparameters& adam, double clip, int step) {
+    pool.ParallelFor(chunk_count(), [&](size_t c) {
+      Chunk& chunk = chunks_[c];
+      kernels::Update(adam, {.sum = chunk.sum,
+                             .sum_factor = static_cast<float>(clip),
+                             .master = chunk.master,
+                             .slots = {chunk.exp_avg, chunk.exp_avg_sq},
+                             .model_dtype = DType::kBFloat16,
+                             .model = chunk.model,
+                             .update_count = step,
+                             .count = Elements(c)});
+    });
+  }
+
+  float Master(size_t i) const { return chunks_[i / kChunkElements].master[i % kChunkElements]; }
+
+  float Model(size_t i) const {
+    float value = 0;
+    kernels::Widen(DType::kBFloat16, &chunks_[i / kChunkElements].model[i % kChunkElements], &value,
+                   1);
+    return value;
+  }
+
+ private:
+  size_t Elements(size_t c) const {
+    return std::min(kChunkElements, parameters_ - c * kChunkElements);
+  }
+
+  size_t parameters_;
+  std::vector<float> squares_;
+  HugeArray<Chunk> chunks_;
+  HugeArray<uint16_t> gradient_;
+};
+
+// Named lists of numbers.
+using Series = std::map<std::string, std::vector<double>>;
+
+double Seconds(absl::FunctionRef<void()> work) {
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+// Some hosts move all-zero lines faster than real data.
+void FillWithNoise(const HugeArray<Chunk>& memory, size_t chunk_count) {
+  std::vector<uint32_t> noise(sizeof(Chunk) / sizeof(uint32_t));
+  std::generate(noise.begin(), noise.end(), std::mt19937());
+  for (size_t c = 0; c < chunk_count; ++c) std::memcpy(&memory[c], noise.data(), sizeof(Chunk));
+}
+
+// Adds one measurement, in bytes per second, for each way of moving memory.
+void MeasureBandwidth(kernels::ThreadPool& pool, const HugeArray<Chunk>& memory, size_t chunk_count,
+                      Series& bandwidth) {
+  for (const auto& [name, traffic] :
+       {std::pair{"read", Traffic::kRead}, std::pair{"copy", Traffic::kCopy},
+        std::pair{"in place", Traffic::kInPlace}}) {
+    for (const size_t streams : {1, 4}) {
+      for (const bool prefetch : {false, true}) {
+        std::atomic<size_t> bytes = 0;
+        const auto move = [&, kind = traffic](size_t c) {
+          bytes += MoveMemory(kind, streams, prefetch, reinterpret_cast<uint32_t*>(&memory[c]),
+                              sizeof(Chunk) / sizeof(uint32_t));
+        };
+        const double seconds = Seconds([&] { pool.ParallelFor(chunk_count, move); });
+        bandwidth[absl::StrFormat("%s x%d%s", name, streams, prefetch ? ", prefetched" : "")]
+            .push_back(static_cast<double>(bytes) / seconds);
+      }
+    }
+  }
+}
+
+std::string ToJson(const Series& series) {
+  const auto number = [](std::string* out, double x) { absl::StrAppendFormat(out, "%.9g", x); };
+  const auto member = [&](std::string* out, const Series::value_type& entry) {
+    absl::StrAppendFormat(out, R"("%s":[%s])", entry.first,
+                          absl::StrJoin(entry.second, ",", number));
+  };
+  return absl::StrFormat("{%s}", absl::StrJoin(series, ",", member));
+}
+
+template <typename T>
+bool ReadInput(std::vector<T>& values) {
+  return std::fread(values.data(), sizeof(T), values.size(), stdin) == values.size();
+}
+
+int Run() {
+  const size_t parameters = absl::GetFlag(FLAGS_parameters);
+  const size_t stride = absl::GetFlag(FLAGS_sample_stride);
+  std::vector<float> weights(absl::GetFlag(FLAGS_pattern));
+  std::vector<uint16_t> gradients(weights.size());
+  if (parameters == 0 || stride == 0 || weights.empty() || !ReadInput(weights) ||
+      !ReadInput(gradients)) {
+    std::fputs("Missing sizes or input: run this through benchmarks/optimizer_step.py.\n", stderr);
+    return 2;
+  }
+  const Adam adam{.lr = absl::GetFlag(FLAGS_lr),
+                  .eps = absl::GetFlag(FLAGS_eps),
+                  .weight_decay = absl::GetFlag(FLAGS_weight_decay)};
+  kernels::ThreadPool pool(absl::GetFlag(FLAGS_threads));
+  Shard shard(parameters, weights, gradients);
+  const HugeArray<Chunk> scratch(shard.chunk_count());
+  FillWithNoise(scratch, shard.chunk_count());
+
+  Series results;
+  Series bandwidth;
+  int step = 0;
+  for (int command = std::getchar(); command != EOF; command = std::getchar()) {
+    if (command == 's') {
+      results["step_s"].push_back(Seconds([&] {
+        const double norm = shard.Accumulate(pool);
+        const double clip = std::min(1.0, absl::GetFlag(FLAGS_max_norm) / (norm + 1e-6));
+        shard.Update(pool, adam, clip, ++step);
+        results["norm"] = {norm};
+      }));
+    } else if (command == 'b') {
+      MeasureBandwidth(pool, scratch, shard.chunk_count(), bandwidth);
+    } else {
+      std::fputs("Unknown command: expected `s` or `b`.\n", stderr);
+      return 2;
+    }
+    std::putchar('\n');
+    std::fflush(stdout);
+  }
+  for (size_t i = 0; i < parameters; i += stride) {
+    results["master"].push_back(shard.Master(i));
+    results["model"].push_back(shard.Model(i));
+  }
+  absl::PrintF(R"({"simd":"%s","results":%s,"bandwidth":%s})", std::string(kernels::SimdTarget()),
+               ToJson(results), ToJson(bandwidth));
+  return 0;
+}
+
+}  // namespace
+}  // namespace zerod::benchmarks
+
+int main(int argc, char** argv) {
+  absl::ParseCommandLine(argc, argv);
+  return zerod::benchmarks::Run();
+}
