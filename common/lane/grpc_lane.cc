@@ -1,0 +1,51 @@
+// Each end has slots of its own, and gRPC sends straight from them.
+#include "common/lane/lane.h"
+#include "common/rpc/mailbox.h"
+
+namespace zerod {
+namespace {
+
+class GrpcLane final : public Lane {
+ public:
+  GrpcLane(std::unique_ptr<rpc::Stream> stream, LaneEnd end)
+      : mailbox_(std::move(stream), kLaneSlots), end_(end) {}
+
+  // The daemon's last reply says why the lane ends, so it must not be cancelled.
+  ~GrpcLane() override {
+    if (end_ == LaneEnd::kDaemon) mailbox_.stream().Finish(absl::OkStatus());
+  }
+
+  absl::Status SetUpSlots(absl::Duration /*timeout*/) override {
+    ZEROD_ASSIGN_OR_RETURN(Mapping mapping, Mapping::Private(kLaneBytes));
+    slots_ = std::make_shared<Mapping>(std::move(mapping));
+    return absl::OkStatus();
+  }
+
+  absl::Status Send(const google::protobuf::MessageLite& header,
+                    std::span<const std::byte> payload) override {
+    mailbox_.stream().Send(rpc::Message::Frame(header, payload, slots_));
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<std::optional<size_t>> Receive(google::protobuf::MessageLite& header,
+                                                std::span<std::byte> slot,
+                                                absl::Duration timeout) override {
+    ZEROD_ASSIGN_OR_RETURN(const std::optional<rpc::Message> frame, mailbox_.Receive(timeout));
+    if (!frame) return std::nullopt;
+    return frame->ParseFrame(header, slot);
+  }
+
+  void Close() override { mailbox_.Close(); }
+
+ private:
+  rpc::Mailbox mailbox_;
+  const LaneEnd end_;
+};
+
+}  // namespace
+
+std::unique_ptr<Lane> MakeGrpcLane(std::unique_ptr<rpc::Stream> stream, LaneEnd end) {
+  return std::make_unique<GrpcLane>(std::move(stream), end);
+}
+
+}  // namespace zerod

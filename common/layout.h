@@ -1,0 +1,92 @@
+// How a job's tensors are cut into chunks. Clients, shards and the coordinator all derive the same
+// layout from the JobSpec, so no message ever lists chunks.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "zerod/box.h"
+#include "zerod/dtype.h"
+#include "zerod/v1/job.pb.h"
+
+namespace zerod {
+
+class TensorLayout {
+ public:
+  const std::string& name() const { return name_; }
+  v1::TensorKind kind() const { return kind_; }
+  bool trainable() const { return kind_ == v1::TENSOR_KIND_TRAINABLE; }
+  DType dtype() const { return dtype_; }
+  uint32_t group() const { return group_; }
+  const Box& box() const { return box_; }
+  int64_t elements() const { return elements_; }
+
+  // An empty tensor has none.
+  int64_t chunks() const { return chunks_; }
+  // The job-wide number of its first chunk.
+  int64_t first_chunk() const { return first_chunk_; }
+
+  // Chunks are contiguous: this is where one starts in the flattened tensor.
+  int64_t ChunkStart(int64_t chunk) const;
+  int64_t ChunkElements(int64_t chunk) const;
+  Box ChunkBox(int64_t chunk) const;
+
+ private:
+  friend class Layout;
+  static absl::StatusOr<TensorLayout> Create(const v1::TensorSpec& spec, int64_t first_chunk);
+
+  std::string name_;
+  v1::TensorKind kind_ = v1::TENSOR_KIND_UNSPECIFIED;
+  DType dtype_ = DType::kFloat32;
+  uint32_t group_ = 0;
+  Box box_;
+  int64_t elements_ = 0;
+  int64_t chunks_ = 0;
+  int64_t first_chunk_ = 0;
+  // Dimension `cut_` has `rows_` rows of `row_elements_`, cut into `cuts_` of `rows_per_chunk_`.
+  size_t cut_ = 0;
+  int64_t rows_ = 1;
+  int64_t row_elements_ = 1;
+  int64_t rows_per_chunk_ = 1;
+  int64_t cuts_ = 1;
+};
+
+// Immutable.
+class Layout {
+ public:
+  // Checks everything that a client can get wrong in a JobSpec.
+  static absl::StatusOr<Layout> Create(const v1::JobSpec& spec);
+
+  const std::vector<TensorLayout>& tensors() const { return tensors_; }
+  // OUT_OF_RANGE if there is none.
+  absl::StatusOr<const TensorLayout*> Find(uint32_t tensor) const;
+  const v1::Rule& rule() const { return rule_; }
+  uint32_t groups() const { return groups_; }
+  int64_t chunks() const { return chunks_; }
+  int64_t trainable_elements() const { return trainable_elements_; }
+
+ private:
+  std::vector<TensorLayout> tensors_;
+  v1::Rule rule_;
+  uint32_t groups_ = 0;
+  int64_t chunks_ = 0;
+  int64_t trainable_elements_ = 0;
+};
+
+// Answers which daemon holds a chunk.
+class ChunkOwners {
+ public:
+  // Checks that the placement covers the layout exactly.
+  static absl::StatusOr<ChunkOwners> Create(const Layout& layout, const v1::Placement& placement);
+
+  // From a job-wide chunk number to an index into Placement.daemons.
+  uint32_t Of(int64_t chunk) const;
+
+ private:
+  std::vector<int64_t> run_ends_;
+  std::vector<uint32_t> run_daemons_;
+};
+
+}  // namespace zerod

@@ -1,0 +1,80 @@
+#include "common/messages.h"
+
+#include "common/protocol.h"
+#include "common/rules.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace zerod {
+
+v1::Error ToProto(const absl::Status& status) {
+  v1::Error error;
+  error.set_code(status.raw_code());
+  error.set_message(std::string(status.message()));
+  return error;
+}
+
+absl::Status FromProto(const v1::Error& error) {
+  return {static_cast<absl::StatusCode>(error.code()), error.message()};
+}
+
+v1::Box ToProto(const Box& box) {
+  v1::Box message;
+  message.mutable_offset()->Add(box.offset.begin(), box.offset.end());
+  message.mutable_extent()->Add(box.extent.begin(), box.extent.end());
+  return message;
+}
+
+Box FromProto(const v1::Box& box) {
+  return {{box.offset().begin(), box.offset().end()}, {box.extent().begin(), box.extent().end()}};
+}
+
+absl::Status CheckProtocolVersion(uint32_t peer_version) {
+  if (peer_version == kProtocolVersion) return absl::OkStatus();
+  return Refused("the two ends speak protocol versions ", peer_version, " and ", kProtocolVersion,
+                 "; install the same release of zerod on both");
+}
+
+absl::Status CheckAttach(const v1::Attach& attach) {
+  ZEROD_RETURN_IF_ERROR(CheckProtocolVersion(attach.protocol_version()));
+  ZEROD_RETURN_IF_ERROR(CheckName("the job's name", attach.job()));
+  ZEROD_RETURN_IF_ERROR(CheckName("the host's name", attach.host()));
+  if (!attach.launch().empty()) ZEROD_RETURN_IF_ERROR(CheckName("the launch", attach.launch()));
+  if (attach.min_trainers() == 0 || attach.min_trainers() > kMaxTrainers) {
+    return Invalid("min_trainers is ", attach.min_trainers(), "; it must be 1 to ", kMaxTrainers);
+  }
+  if (!(attach.step_timeout_s() > 0)) {
+    return Invalid("step_timeout_s is ", attach.step_timeout_s(), "; it must be above 0");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckSealedWeight(double weight) {
+  if (weight == 0 || (weight >= kMinWeight && weight <= kMaxWeight * kMaxWeight)) {
+    return absl::OkStatus();
+  }
+  return Invalid("the weights of a step cannot add up to ", weight);
+}
+
+absl::Status CheckCommit(const Layout& layout, const v1::Commit& commit) {
+  if (!(commit.max_norm() >= 0)) {
+    return Invalid("the clip limit is ", commit.max_norm(), "; it must be at least 0");
+  }
+  if (commit.client_state().size() > kMaxClientStateBytes) {
+    return Invalid("the client state has ", commit.client_state().size(), " bytes; the limit is ",
+                   kMaxClientStateBytes);
+  }
+  if (static_cast<uint32_t>(commit.groups_size()) != layout.groups()) {
+    return Invalid("got hyperparameters for ", commit.groups_size(),
+                   " parameter groups, but the job has ", layout.groups());
+  }
+  for (int group = 0; group < commit.groups_size(); ++group) {
+    if (absl::Status status = CheckHyperparameters(layout.rule(), commit.groups(group));
+        !status.ok()) {
+      return Annotate(status, absl::StrCat("parameter group ", group));
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace zerod

@@ -1,0 +1,27 @@
+// Conversions and checks of protocol messages that both ends need.
+#pragma once
+
+#include "absl/status/status.h"
+#include "common/layout.h"
+#include "zerod/box.h"
+#include "zerod/v1/coordinator.pb.h"
+
+namespace zerod {
+
+v1::Error ToProto(const absl::Status& status);
+absl::Status FromProto(const v1::Error& error);
+
+v1::Box ToProto(const Box& box);
+Box FromProto(const v1::Box& box);
+
+absl::Status CheckProtocolVersion(uint32_t peer_version);
+
+// Every field but the spec.
+absl::Status CheckAttach(const v1::Attach& attach);
+
+// The sum of a member's weights, which is 0 if it had nothing to train on.
+absl::Status CheckSealedWeight(double weight);
+
+absl::Status CheckCommit(const Layout& layout, const v1::Commit& commit);
+
+}  // namespace zerod

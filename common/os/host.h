@@ -1,0 +1,17 @@
+// What this process may use of its machine.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace zerod {
+
+std::string HostName();
+
+// Physical memory, or the tightest limit on this process's cgroup and its ancestors.
+uint64_t MemoryLimitBytes();
+
+// The CPUs of its affinity mask, or fewer under a cgroup quota.
+int UsableCpus();
+
+}  // namespace zerod

@@ -1,0 +1,56 @@
+#include "common/os/mapping.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+namespace zerod {
+
+constexpr absl::StatusCode kExhausted = absl::StatusCode::kResourceExhausted;
+
+absl::StatusOr<Mapping> Mapping::Map(int fd, int flags, size_t bytes) {
+  void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, fd, 0);
+  if (start == MAP_FAILED) return Errno("cannot map memory", kExhausted);
+  madvise(start, bytes, MADV_DONTFORK);
+  Mapping mapping;
+  mapping.bytes_ = {static_cast<std::byte*>(start), bytes};
+  return mapping;
+}
+
+absl::StatusOr<Mapping> Mapping::Private(size_t bytes) {
+  ZEROD_ASSIGN_OR_RETURN(Mapping mapping, Map(-1, MAP_PRIVATE | MAP_ANONYMOUS, bytes));
+  madvise(mapping.bytes_.data(), bytes, MADV_HUGEPAGE);
+  return mapping;
+}
+
+absl::StatusOr<Mapping> Mapping::Shared(const Descriptor& memory, size_t bytes) {
+  struct stat info {};
+  const int seals = fcntl(memory.get(), F_GET_SEALS);
+  if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || fstat(memory.get(), &info) != 0 ||
+      static_cast<size_t>(info.st_size) < bytes) {
+    return Invalid("the shared memory is too small or not sealed");
+  }
+  return Map(memory.get(), MAP_SHARED, bytes);
+}
+
+Mapping::~Mapping() {
+  if (!bytes_.empty()) munmap(bytes_.data(), bytes_.size());
+}
+
+absl::StatusOr<Descriptor> CreateSharedMemory(size_t bytes) {
+  Descriptor memory(memfd_create("zerod-lane", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  if (!memory.valid() || ftruncate(memory.get(), static_cast<off_t>(bytes)) != 0 ||
+      fcntl(memory.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
+    return Errno("cannot create shared memory", kExhausted);
+  }
+  return memory;
+}
+
+void Prefault(std::span<std::byte> bytes) {
+  constexpr size_t kSmallestPageBytes = 4096;
+  for (size_t i = 0; i < bytes.size(); i += kSmallestPageBytes) {
+    *static_cast<volatile std::byte*>(&bytes[i]) = std::byte{0};
+  }
+}
+
+}  // namespace zerod

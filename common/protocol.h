@@ -1,0 +1,43 @@
+// The protocol's version and its bounds. docs/protocol.md lists them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace zerod {
+
+inline constexpr uint32_t kProtocolVersion = 1;
+
+// A frame stays in a core's cache between the side that fills it and the side that reads it.
+inline constexpr size_t kFrameBytes = size_t{1} << 20;
+inline constexpr size_t kFrameHeaderBytes = size_t{32} << 10;
+inline constexpr size_t kPieceAlignmentBytes = 64;
+// How many requests of one lane may be unanswered. Each has a slot of kFrameBytes.
+inline constexpr size_t kLaneSlots = 4;
+inline constexpr size_t kLaneBytes = kLaneSlots * kFrameBytes;
+// One for pushes and writes and one for fetches, so that fetches never queue behind pushes.
+inline constexpr size_t kLanesPerTrainer = 2;
+
+inline constexpr double kHeartbeatPeriodS = 0.5;
+inline constexpr double kMinLeaseS = 4 * kHeartbeatPeriodS;
+inline constexpr double kDefaultLeaseS = 10;
+
+inline constexpr size_t kMaxControlMessageBytes = size_t{64} << 20;
+inline constexpr size_t kMaxClientStateBytes = size_t{1} << 20;
+inline constexpr size_t kMaxNameBytes = 512;
+inline constexpr int kMaxDimensions = 16;
+inline constexpr int kMaxTensors = 1 << 20;
+inline constexpr uint32_t kMaxGroups = 1 << 16;
+inline constexpr int64_t kMaxChunks = int64_t{1} << 24;
+inline constexpr int64_t kMaxTensorElements = int64_t{1} << 42;
+inline constexpr uint32_t kMaxTrainers = 1 << 14;
+
+// Within these, the square of a weighted gradient neither overflows nor vanishes in float32.
+inline constexpr double kMinWeight = 1e-9;
+inline constexpr double kMaxWeight = 1e12;
+
+constexpr size_t AlignUp(size_t bytes, size_t alignment) {
+  return (bytes + alignment - 1) / alignment * alignment;
+}
+
+}  // namespace zerod

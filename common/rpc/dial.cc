@@ -1,0 +1,67 @@
+// The client's side of a call.
+#include <grpcpp/create_channel.h>
+#include <grpcpp/generic/generic_stub.h>
+#include <grpcpp/security/credentials.h>
+
+#include "common/protocol.h"
+#include "common/rpc/call.h"
+#include "common/status.h"
+
+namespace zerod::rpc {
+namespace {
+
+std::shared_ptr<grpc::Channel> Connect(const Address& address) {
+  grpc::ChannelArguments arguments;
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);  // a connection of its own
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+  arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);
+  // Pings notice a host that vanished from a call that has no heartbeats.
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 60'000);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 60'000);
+  arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  arguments.SetMaxReceiveMessageSize(kMaxControlMessageBytes);
+  const std::string scheme = address.kind == Address::Kind::kTcp ? "dns:///" : "";
+  return grpc::CreateCustomChannel(scheme + address.ToString(), grpc::InsecureChannelCredentials(),
+                                   arguments);
+}
+
+class ClientCall final : public Call {
+ public:
+  ClientCall(std::shared_ptr<Poller> own_poller, const Address& address, const std::string& method)
+      : Call(std::move(own_poller)), method_("/" + method), stub_(Connect(address)) {
+    stream_ = stub_.PrepareCall(&context_, method_, poller().queue());
+  }
+
+ private:
+  void Begin(std::function<void()> ready) override {
+    poller().Run([&](void* tag) { stream_->StartCall(tag); }, [ready](bool) { ready(); });
+  }
+  void Read(grpc::ByteBuffer* buffer, void* tag) override { stream_->Read(buffer, tag); }
+  void Write(const grpc::ByteBuffer& buffer, void* tag) override { stream_->Write(buffer, tag); }
+  void AwaitStatus(std::function<void(absl::Status)> report) override {
+    poller().Run(
+        [&](void* tag) { stream_->Finish(&result_, tag); },
+        [this, report](bool) {
+          report({static_cast<absl::StatusCode>(result_.error_code()), result_.error_message()});
+        });
+  }
+  void SendStatus(const grpc::Status& /*status*/, void* tag) override { stream_->WritesDone(tag); }
+  void TryCancel() override { context_.TryCancel(); }
+
+  const std::string method_;
+  grpc::GenericStub stub_;
+  grpc::ClientContext context_;
+  std::unique_ptr<grpc::GenericClientAsyncReaderWriter> stream_;
+  grpc::Status result_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Stream>> Dial(const Address& address, const std::string& method) {
+  ZEROD_RETURN_IF_ERROR(InitializeGrpc());
+  auto poller = std::make_shared<Poller>(std::make_unique<grpc::CompletionQueue>(), 1);
+  return std::make_unique<Stream>(std::make_shared<ClientCall>(poller, address, method), poller);
+}
+
+}  // namespace zerod::rpc

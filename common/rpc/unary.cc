@@ -1,0 +1,70 @@
+#include "common/rpc/unary.h"
+
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "absl/time/clock.h"
+#include "common/messages.h"
+#include "common/rpc/mailbox.h"
+#include "common/rpc/methods.h"
+#include "zerod/v1/admin.pb.h"
+
+namespace zerod::rpc {
+namespace {
+
+constexpr absl::Duration kLocateTimeout = absl::Seconds(5);
+
+// gRPC wraps the cause of a failed connection in words that say nothing.
+std::string Cause(const absl::Status& status) {
+  if (absl::IsUnimplemented(status)) return "it is not a zerod daemon";
+  const std::vector<std::string> parts = absl::StrSplit(status.message(), ": ");
+  return absl::StartsWith(parts.front(), "failed to connect") ? parts.back()
+                                                              : std::string(status.message());
+}
+
+}  // namespace
+
+absl::Status CallUnary(const Address& address, const std::string& method,
+                       const google::protobuf::MessageLite& request,
+                       google::protobuf::MessageLite& reply, Deadline deadline) {
+  ZEROD_ASSIGN_OR_RETURN(std::unique_ptr<Stream> stream, Dial(address, method));
+  Mailbox mailbox(std::move(stream), 1);
+  mailbox.stream().Send(Message(request));
+  ZEROD_ASSIGN_OR_RETURN(const Message answer, mailbox.Receive(deadline));
+  return answer.Parse(reply);
+}
+
+absl::StatusOr<Address> LocateCoordinator(const std::string& addresses, absl::Duration patience,
+                                          const std::function<absl::Status()>& check) {
+  std::vector<Address> daemons;
+  for (absl::string_view text : absl::StrSplit(addresses, ',')) {
+    ZEROD_ASSIGN_OR_RETURN(daemons.emplace_back(),
+                           Address::Parse(std::string(absl::StripAsciiWhitespace(text))));
+  }
+  const absl::Time give_up = absl::Now() + patience;
+  while (true) {
+    std::vector<std::string> failures;
+    for (const Address& daemon : daemons) {
+      v1::LocateReply reply;
+      const absl::Status status =
+          CallUnary(daemon, kLocate, v1::LocateRequest(), reply, Deadline(kLocateTimeout, check));
+      if (status.ok()) {
+        ZEROD_RETURN_IF_ERROR(CheckProtocolVersion(reply.protocol_version()));
+        if (reply.coordinator_address().empty()) return daemon;
+        return Address::Parse(reply.coordinator_address());
+      }
+      if (absl::IsCancelled(status) || absl::IsFailedPrecondition(status)) return status;
+      failures.push_back(absl::StrCat(daemon.ToString(), " (", Cause(status), ")"));
+    }
+    if (absl::Now() >= give_up) {
+      return Unavailable("cannot reach a zerod daemon at ", absl::StrJoin(failures, " or "));
+    }
+    if (check) ZEROD_RETURN_IF_ERROR(check());
+    absl::SleepFor(2 * Deadline::kSlice);
+  }
+}
+
+}  // namespace zerod::rpc

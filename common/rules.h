@@ -1,0 +1,21 @@
+// Optimizer rules as they travel: which exist, and which values they accept.
+#pragma once
+
+#include "absl/status/status.h"
+#include "zerod/optimizer.h"
+#include "zerod/v1/job.pb.h"
+
+namespace zerod {
+
+// Refuses a rule that the kernels do not have, or whose slots or scope are not theirs.
+absl::Status CheckRule(const v1::Rule& rule);
+
+// Refuses values of another rule, and values out of range.
+absl::Status CheckHyperparameters(const v1::Rule& rule, const v1::Hyperparameters& values);
+
+v1::Hyperparameters ToProto(const Hyperparameters& values);
+
+// `values` must have passed CheckHyperparameters.
+Hyperparameters FromProto(const v1::Hyperparameters& values);
+
+}  // namespace zerod

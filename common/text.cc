@@ -1,0 +1,59 @@
+#include "common/text.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <random>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/strip.h"
+#include "common/protocol.h"
+#include "common/status.h"
+
+namespace zerod {
+
+std::string FormatBytes(uint64_t bytes) {
+  if (bytes < 1024) return absl::StrCat(bytes, " B");
+  constexpr std::array kUnits{"KiB", "MiB", "GiB", "TiB", "PiB"};
+  double value = static_cast<double>(bytes) / 1024;
+  size_t unit = 0;
+  for (; value >= 1024 && unit + 1 < kUnits.size(); ++unit) value /= 1024;
+  return absl::StrFormat("%.1f %s", value, kUnits[unit]);
+}
+
+absl::StatusOr<uint64_t> ParseBytes(const std::string& text) {
+  const std::string lower = absl::AsciiStrToLower(text);
+  absl::string_view rest = absl::StripAsciiWhitespace(lower);
+  absl::ConsumeSuffix(&rest, "b");
+  const bool binary = absl::ConsumeSuffix(&rest, "i");
+  const size_t prefix = rest.empty() ? std::string::npos : std::string("kmgtp").find(rest.back());
+  const bool has_prefix = prefix != std::string::npos;
+  if (has_prefix) rest.remove_suffix(1);
+  double value = 0;
+  if (absl::SimpleAtod(rest, &value) && (has_prefix || !binary)) {
+    if (has_prefix) value *= std::pow(binary ? 1024.0 : 1000.0, static_cast<double>(prefix + 1));
+    if (value >= 1 && value < 0x1p62) return static_cast<uint64_t>(value);
+  }
+  return Invalid("'", text, "' is not a size; write it like 64GiB or 512MiB");
+}
+
+absl::Status CheckName(const std::string& what, const std::string& name) {
+  if (name.empty()) return Invalid(what, " is empty");
+  if (name.size() > kMaxNameBytes) {
+    return Invalid(what, " has ", name.size(), " bytes; the limit is ", kMaxNameBytes);
+  }
+  if (std::any_of(name.begin(), name.end(), absl::ascii_iscntrl)) {
+    return Invalid(what, " '", absl::CHexEscape(name), "' has control characters");
+  }
+  return absl::OkStatus();
+}
+
+std::string RandomId() {
+  std::random_device random;
+  return absl::StrFormat("%08x%08x", random(), random());
+}
+
+}  // namespace zerod

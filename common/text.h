@@ -1,0 +1,24 @@
+// Sizes and names as people read and type them.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+
+namespace zerod {
+
+// "1.5 GiB".
+std::string FormatBytes(uint64_t bytes);
+
+// "64GiB", "1.5 GB", "512Mi" or "1048576". A unit with an "i" is binary, one without is decimal.
+absl::StatusOr<uint64_t> ParseBytes(const std::string& text);
+
+// Refuses a name that is empty, too long, or has control characters. `what` says what it names.
+absl::Status CheckName(const std::string& what, const std::string& name);
+
+// Sixteen random hexadecimal digits.
+std::string RandomId();
+
+}  // namespace zerod
