@@ -1,0 +1,17 @@
+// What the trainers of one job must agree on. Each function names the first difference.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "zerod/v1/coordinator.pb.h"
+
+namespace zerod::server {
+
+// Phrased for the trainer that sent `offered`.
+std::optional<std::string> SpecDifference(const v1::JobSpec& job, const v1::JobSpec& offered);
+
+// Client states may differ.
+std::optional<std::string> CommitDifference(const v1::Commit& a, const v1::Commit& b);
+
+}  // namespace zerod::server

@@ -1,0 +1,215 @@
+#include "server/coordinator/cluster.h"
+
+#include <algorithm>
+
+#include "common/address.h"
+#include "common/footprint.h"
+#include "common/messages.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "server/coordinator/placement.h"
+
+namespace zerod::server {
+
+void Cluster::OnOpened(PeerId peer) { strangers_[peer] = absl::ZeroDuration(); }
+
+void Cluster::OnTrainer(PeerId peer, const v1::TrainerMessage& message) {
+  if (const auto found = job_of_.find(peer); found != job_of_.end()) {
+    return found->second->OnTrainer(peer, message);
+  }
+  const absl::Status status = message.has_attach() ? Attach(peer, message.attach())
+                                                   : Refused("the first message must be Attach");
+  if (status.ok()) {
+    strangers_.erase(peer);
+  } else {
+    outbox_.Note(LogLevel::kWarning, "refused a trainer: ", status.message());
+    outbox_.ended.emplace_back(peer, status);
+  }
+}
+
+absl::Status Cluster::Attach(PeerId peer, const v1::Attach& attach) {
+  ZEROD_RETURN_IF_ERROR(CheckAttach(attach));
+  ZEROD_RETURN_IF_ERROR(failed_launches_.Check(attach.launch()));
+  Job* job = FindJob(attach.job());
+  if (job == nullptr) {
+    const absl::StatusOr<Job*> created = CreateJob(attach);
+    if (!created.ok()) {
+      failed_launches_.Remember(attach.launch(), created.status());
+      return created.status();
+    }
+    job = *created;
+  }
+  ZEROD_RETURN_IF_ERROR(job->Attach(peer, attach));
+  job_of_[peer] = job;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Job*> Cluster::CreateJob(const v1::Attach& attach) {
+  if (daemons_.empty()) return Unavailable("the coordinator has no daemons yet");
+  ZEROD_ASSIGN_OR_RETURN(Layout layout, Layout::Create(attach.spec()));
+  std::vector<PeerId> peers;
+  std::vector<uint64_t> free_bytes;
+  for (const auto& [peer, daemon] : daemons_) {
+    uint64_t free = daemon.hello.memory_budget_bytes();
+    for (const auto& [id, job] : jobs_) free -= std::min(free, job->BytesOn(peer));
+    peers.push_back(peer);
+    free_bytes.push_back(free);
+  }
+  ZEROD_ASSIGN_OR_RETURN(const Plan plan,
+                         Place(layout, free_bytes, attach.min_trainers() * kTrainerFootprintBytes));
+  Job::Setup setup{.name = attach.job(),
+                   .id = new_id_(),
+                   .ephemeral = attach.ephemeral(),
+                   .spec = attach.spec(),
+                   .layout = std::move(layout),
+                   .leases = leases_};
+  setup.placement.mutable_runs()->Add(plan.runs.begin(), plan.runs.end());
+  uint64_t bytes = 0;
+  for (const Plan::Share& share : plan.shares) {
+    *setup.placement.add_daemons() = daemons_.at(peers[share.daemon]).hello.endpoint();
+    setup.shards.push_back({peers[share.daemon], share.chunks, share.bytes});
+    bytes += share.bytes;
+  }
+  outbox_.Note(LogLevel::kInfo, "job '", setup.name,
+               "' created: ", setup.layout.trainable_elements(), " parameters, ",
+               FormatBytes(bytes), " in ", plan.shares.size(),
+               plan.shares.size() == 1 ? " shard" : " shards");
+  std::unique_ptr<Job>& job = jobs_[setup.id];
+  job = std::make_unique<Job>(std::move(setup), failed_launches_, outbox_);
+  return job.get();
+}
+
+void Cluster::OnDaemon(PeerId peer, const v1::DaemonMessage& message) {
+  absl::Status status = Refused("the first message must be Hello");
+  if (daemons_.contains(peer)) {
+    status = Hear(peer, message);
+  } else if (message.has_hello()) {
+    status = Greet(peer, message.hello());
+  }
+  if (!status.ok()) Lose(peer, status);
+}
+
+absl::Status Cluster::Greet(PeerId peer, const v1::Hello& hello) {
+  const v1::Endpoint& endpoint = hello.endpoint();
+  ZEROD_RETURN_IF_ERROR(CheckProtocolVersion(hello.protocol_version()));
+  ZEROD_RETURN_IF_ERROR(CheckName("the daemon's id", endpoint.daemon_id()));
+  ZEROD_RETURN_IF_ERROR(CheckName("the daemon's address", endpoint.address()));
+  ZEROD_RETURN_IF_ERROR(CheckName("the host's name", hello.host()));
+  ZEROD_RETURN_IF_ERROR(CheckName("the SIMD target", hello.simd_target()));
+  ZEROD_RETURN_IF_ERROR(Address::Parse(endpoint.address()).status());
+  const auto earlier = std::find_if(daemons_.begin(), daemons_.end(), [&](const auto& entry) {
+    return entry.second.hello.endpoint().daemon_id() == endpoint.daemon_id();
+  });
+  if (earlier != daemons_.end()) Lose(earlier->first, absl::AbortedError("it joined again"));
+  strangers_.erase(peer);
+  daemons_[peer].hello = hello;
+  outbox_.to_daemons.emplace_back(peer, v1::DaemonCommand()).second.mutable_welcome();
+  outbox_.Note(LogLevel::kInfo, "daemon ", endpoint.address(), " joined with ",
+               FormatBytes(hello.memory_budget_bytes()));
+  return absl::OkStatus();
+}
+
+absl::Status Cluster::Hear(PeerId peer, const v1::DaemonMessage& message) {
+  Daemon& daemon = daemons_.at(peer);
+  daemon.silent = absl::ZeroDuration();
+  if (message.has_usage()) {
+    daemon.used_bytes = message.usage().memory_used_bytes();
+    return absl::OkStatus();
+  }
+  if (!message.has_shard_created() && !message.has_measurement()) {
+    return Invalid("the message is empty, unknown, or a second Hello");
+  }
+  const auto job = jobs_.find(message.stamp().job_id());
+  return job == jobs_.end() ? absl::OkStatus() : job->second->OnDaemon(peer, message);
+}
+
+void Cluster::Lose(PeerId peer, const absl::Status& why) {
+  if (const auto found = job_of_.find(peer); found != job_of_.end()) {
+    return found->second->LoseTrainer(peer, why);
+  }
+  if (const auto daemon = daemons_.extract(peer)) {
+    const std::string loss = absl::StrCat("daemon ", daemon.mapped().hello.endpoint().address(),
+                                          " was lost (", why.message(), ")");
+    outbox_.Note(LogLevel::kWarning, loss);
+    for (const auto& [id, job] : jobs_) {
+      if (job->BytesOn(peer) == 0) continue;
+      job->End(Unavailable(loss, ", and with it a part of job '", job->name(), "'"));
+    }
+  }
+  outbox_.ended.emplace_back(peer, why);
+}
+
+void Cluster::Tick(absl::Duration elapsed) {
+  const absl::Status silence =
+      Fail(absl::StatusCode::kAborted, "it was silent for ", absl::FormatDuration(leases_.lease));
+  for (auto& [peer, silent] : strangers_) {
+    if ((silent += elapsed) >= leases_.lease) outbox_.ended.emplace_back(peer, silence);
+  }
+  if (jobs_.empty()) return;  // an idle cluster sends nothing
+  const bool ping = (since_ping_ += elapsed) >= leases_.lease / 8;
+  if (ping) since_ping_ = absl::ZeroDuration();
+  std::vector<PeerId> lost;
+  for (auto& [peer, daemon] : daemons_) {
+    if ((daemon.silent += elapsed) >= leases_.lease) lost.push_back(peer);
+    if (ping) outbox_.to_daemons.emplace_back(peer, v1::DaemonCommand()).second.mutable_ping();
+  }
+  for (PeerId peer : lost) Lose(peer, silence);
+  for (const auto& [id, job] : jobs_) job->Tick(elapsed);
+}
+
+absl::Status Cluster::DeleteJob(const v1::DeleteJobRequest& request) {
+  ZEROD_RETURN_IF_ERROR(CheckName("the job's name", request.name()));
+  Job* const job = FindJob(request.name());
+  if (job == nullptr) {
+    return Fail(absl::StatusCode::kNotFound, "there is no job '", request.name(), "'");
+  }
+  if (job->trainers() > 0 && !request.force()) {
+    return Refused("job '", request.name(), "' has trainers; stop them first, or use --force");
+  }
+  job->End(Fail(absl::StatusCode::kAborted, "job '", request.name(), "' was deleted"));
+  return absl::OkStatus();
+}
+
+Outbox Cluster::Flush() {
+  for (const auto& [peer, why] : outbox_.ended) {
+    strangers_.erase(peer);
+    job_of_.erase(peer);
+  }
+  std::erase_if(jobs_, [](const auto& entry) { return entry.second->ended(); });
+  return std::exchange(outbox_, {});
+}
+
+v1::ClusterStatus Cluster::Describe() const {
+  v1::ClusterStatus status;
+  for (const auto& [peer, daemon] : daemons_) {
+    const v1::Hello& hello = daemon.hello;
+    v1::DaemonStatus& row = *status.add_daemons();
+    row.set_id(hello.endpoint().daemon_id());
+    row.set_address(hello.endpoint().address());
+    row.set_is_coordinator(hello.endpoint().is_coordinator());
+    row.set_host(hello.host());
+    row.set_pid(hello.pid());
+    row.set_memory_budget_bytes(hello.memory_budget_bytes());
+    row.set_memory_used_bytes(daemon.used_bytes);
+    row.set_threads(hello.threads());
+    row.set_simd_target(hello.simd_target());
+  }
+  for (const auto& [id, job] : jobs_) *status.add_jobs() = job->Describe();
+  std::sort(status.mutable_jobs()->begin(), status.mutable_jobs()->end(),
+            [](const v1::JobStatus& a, const v1::JobStatus& b) { return a.name() < b.name(); });
+  return status;
+}
+
+bool Cluster::HasLiveTrainer() const {
+  return std::any_of(jobs_.begin(), jobs_.end(),
+                     [](const auto& entry) { return entry.second->HasLiveTrainer(); });
+}
+
+Job* Cluster::FindJob(const std::string& name) const {
+  for (const auto& [id, job] : jobs_) {
+    if (job->name() == name) return job.get();
+  }
+  return nullptr;
+}
+
+}  // namespace zerod::server

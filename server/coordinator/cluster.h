@@ -1,0 +1,62 @@
+// The coordinator as a state machine: the daemons, the jobs, and which stream belongs to which.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+#include "server/coordinator/job.h"
+#include "server/coordinator/outbox.h"
+
+namespace zerod::server {
+
+// Not thread-safe. Call Flush after each event.
+class Cluster {
+ public:
+  // `new_id` makes job ids.
+  Cluster(Leases leases, std::function<std::string()> new_id)
+      : leases_(leases), new_id_(std::move(new_id)) {}
+
+  // A stream has begun. Its first message must come within the lease.
+  void OnOpened(PeerId peer);
+  void OnTrainer(PeerId peer, const v1::TrainerMessage& message);
+  void OnDaemon(PeerId peer, const v1::DaemonMessage& message);
+  // The stream closed, or cannot be understood.
+  void Lose(PeerId peer, const absl::Status& why);
+  void Tick(absl::Duration elapsed);
+  absl::Status DeleteJob(const v1::DeleteJobRequest& request);
+
+  Outbox Flush();
+
+  v1::ClusterStatus Describe() const;
+  bool HasLiveTrainer() const;
+
+ private:
+  struct Daemon {
+    v1::Hello hello;
+    uint64_t used_bytes = 0;
+    absl::Duration silent;
+  };
+
+  absl::Status Attach(PeerId peer, const v1::Attach& attach);
+  absl::StatusOr<Job*> CreateJob(const v1::Attach& attach);
+  absl::Status Greet(PeerId peer, const v1::Hello& hello);
+  absl::Status Hear(PeerId peer, const v1::DaemonMessage& message);
+  Job* FindJob(const std::string& name) const;
+
+  const Leases leases_;
+  const std::function<std::string()> new_id_;
+  Outbox outbox_;
+  FailedLaunches failed_launches_;
+  std::map<PeerId, absl::Duration> strangers_;  // and how long each has been silent
+  std::map<PeerId, Daemon> daemons_;
+  std::map<std::string, std::unique_ptr<Job>> jobs_;  // by id
+  absl::flat_hash_map<PeerId, Job*> job_of_;
+  absl::Duration since_ping_;
+};
+
+}  // namespace zerod::server

@@ -1,0 +1,245 @@
+#include "server/coordinator/job.h"
+
+#include <algorithm>
+
+#include "common/footprint.h"
+#include "common/messages.h"
+#include "common/protocol.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "server/coordinator/agreement.h"
+
+namespace zerod::server {
+
+Job::Job(Setup setup, FailedLaunches& failed_launches, Outbox& outbox)
+    : setup_(std::move(setup)), failed_launches_(failed_launches), outbox_(outbox) {
+  stamp_.set_job_id(setup_.id);
+  stamp_.set_term(1);
+  for (uint32_t index = 0; index < setup_.shards.size(); ++index) {
+    v1::DaemonCommand command;
+    *command.mutable_stamp() = stamp_;
+    v1::CreateShard& create = *command.mutable_create_shard();
+    *create.mutable_spec() = setup_.spec;
+    *create.mutable_placement() = setup_.placement;
+    create.set_daemon(index);
+    create.set_lease_s(absl::ToDoubleSeconds(setup_.leases.lease));
+    setup_.shards[index].awaited = true;
+    outbox_.to_daemons.emplace_back(setup_.shards[index].daemon, std::move(command));
+  }
+}
+
+absl::Status Job::Attach(PeerId peer, const v1::Attach& attach) {
+  if (attach.ephemeral() != setup_.ephemeral) {
+    return Refused("job '", name(), "' exists and is ", setup_.ephemeral ? "" : "not ",
+                   "ephemeral");
+  }
+  if (const auto difference = SpecDifference(setup_.spec, attach.spec())) {
+    absl::Status refusal =
+        Refused("the model or optimizer of rank ", attach.rank(), " (pid ", attach.pid(), " on ",
+                attach.host(), ") differs from that of job '", name(), "': ", *difference);
+    if (membership_.members().empty()) FailLaunch(attach.launch(), refusal);
+    Advance();
+    return refusal;
+  }
+  for (Trainer* trainer : membership_.All()) {
+    // A dead trainer's connection stays open while a forked child of it lives.
+    if (!setup_.ephemeral && trainer->silent >= setup_.leases.lease) {
+      LoseTrainer(trainer->peer, absl::AbortedError("its lease lapsed, and another trainer came"));
+      if (ended()) return Unavailable("job '", name(), "' lost its trainers; try again");
+      return Attach(peer, attach);
+    }
+  }
+  ZEROD_RETURN_IF_ERROR(membership_.Arrive(peer, attach));
+  Advance();
+  return absl::OkStatus();
+}
+
+void Job::OnTrainer(PeerId peer, const v1::TrainerMessage& message) {
+  Trainer& trainer = *membership_.Find(peer);
+  trainer.silent = absl::ZeroDuration();
+  if (const absl::Status status = Handle(trainer, message); !status.ok()) Remove(trainer, status);
+  Advance();
+}
+
+absl::Status Job::Handle(Trainer& trainer, const v1::TrainerMessage& message) {
+  const auto expect = [&](bool in_turn, const char* what) {
+    if (!in_turn) return Refused(what, " came out of turn");
+    const v1::Stamp& stamp = message.stamp();
+    if (stamp.job_id() == stamp_.job_id() && stamp.term() == stamp_.term() &&
+        stamp.attempt() == stamp_.attempt()) {
+      return absl::OkStatus();
+    }
+    return Fail(absl::StatusCode::kAborted, what, " came with a stale stamp");
+  };
+  switch (message.body_case()) {
+    case v1::TrainerMessage::kHeartbeat: {
+      v1::CoordinatorMessage& reply = To(trainer);
+      reply.clear_stamp();
+      reply.mutable_pulse()->set_lease_s(absl::ToDoubleSeconds(setup_.leases.lease));
+      if (IsWaiting(trainer)) reply.mutable_pulse()->set_waiting_for(WaitingForPhrase());
+      return absl::OkStatus();
+    }
+    case v1::TrainerMessage::kConnected: {
+      const auto& transports = message.connected().transports();
+      if (transports.size() != setup_.placement.daemons_size()) {
+        return Invalid("Connected needs one transport for each daemon");
+      }
+      for (const std::string& name : transports) {
+        ZEROD_RETURN_IF_ERROR(CheckName("a transport", name));
+      }
+      trainer.transports.assign(transports.begin(), transports.end());
+      return absl::OkStatus();
+    }
+    case v1::TrainerMessage::kBeginWrite:
+      ZEROD_RETURN_IF_ERROR(expect(trainer.state == State::kComputing, "BeginWrite"));
+      return OnBeginWrite(trainer, message.begin_write());
+    case v1::TrainerMessage::kEndWrite:
+      ZEROD_RETURN_IF_ERROR(expect(trainer.state == State::kWriting, "EndWrite"));
+      unwritten_.Remove(trainer.grant);
+      trainer.Become(State::kWritten);
+      return absl::OkStatus();
+    case v1::TrainerMessage::kSeal:
+      ZEROD_RETURN_IF_ERROR(expect(trainer.state == State::kComputing && has_weights_, "Seal"));
+      return OnSeal(trainer, message.seal());
+    case v1::TrainerMessage::kCommit:
+      ZEROD_RETURN_IF_ERROR(
+          expect(phase_ == Phase::kCommitting && trainer.state == State::kSealed && !trainer.commit,
+                 "Commit"));
+      ZEROD_RETURN_IF_ERROR(CheckCommit(setup_.layout, message.commit()));
+      trainer.commit = message.commit();
+      return absl::OkStatus();
+    case v1::TrainerMessage::kLeave:
+      OnLeave(trainer, message.leave());
+      return absl::OkStatus();
+    default:
+      return Invalid("the message is empty, unknown, or a second Attach");
+  }
+}
+
+absl::Status Job::OnBeginWrite(Trainer& trainer, const v1::BeginWrite& begin) {
+  const size_t tensors = setup_.layout.tensors().size();
+  trainer.offer = TensorSet(begin.tensors());
+  if (!trainer.offer.Within(tensors)) return Invalid("BeginWrite names tensors that do not exist");
+  if (!has_weights_ && trainer.offer.Ids().size() != tensors) {
+    return Refused("the job has no weights yet, so a write must offer every tensor");
+  }
+  trainer.Become(State::kOffering);
+  return absl::OkStatus();
+}
+
+absl::Status Job::OnSeal(Trainer& trainer, const v1::Seal& seal) {
+  ZEROD_RETURN_IF_ERROR(CheckSealedWeight(seal.weight()));
+  if (seal.has_commit()) {
+    ZEROD_RETURN_IF_ERROR(CheckCommit(setup_.layout, seal.commit()));
+    trainer.commit = seal.commit();
+  }
+  if (!seal.abandon().empty()) {
+    ZEROD_RETURN_IF_ERROR(CheckName("the reason to abandon", seal.abandon()));
+    Doom(absl::StrCat(trainer.Name(), " abandoned it: ", seal.abandon()));
+  }
+  trainer.weight = seal.weight();
+  trainer.Become(State::kSealed);
+  return absl::OkStatus();
+}
+
+void Job::OnLeave(Trainer& trainer, const v1::Leave& leave) {
+  const PeerId peer = trainer.peer;
+  if (trainer.state == State::kJoining) {
+    return Remove(trainer, absl::CancelledError("it left before it was admitted"));
+  }
+  if (leave.pushed()) Doom(trainer.Name() + " left in the middle of it");
+  outbox_.Note(LogLevel::kInfo, "job '", name(), "': ", trainer.Name(), " left");
+  membership_.Erase(peer);
+  v1::CoordinatorMessage reply;
+  reply.mutable_left()->set_job_ended(membership_.empty() && (setup_.ephemeral || !has_weights_));
+  outbox_.to_trainers.emplace_back(peer, std::move(reply));
+  outbox_.ended.emplace_back(peer, absl::OkStatus());
+}
+
+absl::Status Job::OnDaemon(PeerId peer, const v1::DaemonMessage& message) {
+  const auto shard = std::find_if(setup_.shards.begin(), setup_.shards.end(),
+                                  [peer](const Shard& shard) { return shard.daemon == peer; });
+  if (shard == setup_.shards.end()) return Invalid("it has no shard of job '", name(), "'");
+  // The answer to a question that was given up.
+  if (!shard->awaited || message.stamp().attempt() != stamp_.attempt()) return absl::OkStatus();
+  if (phase_ == Phase::kAllocating && message.has_shard_created()) {
+    if (const absl::Status status = FromProto(message.shard_created().error()); !status.ok()) {
+      const auto index = static_cast<int>(shard - setup_.shards.begin());
+      End(Annotate(status, "daemon " + setup_.placement.daemons(index).address()));
+    }
+  } else if (phase_ == Phase::kMeasuring && message.has_measurement()) {
+    ZEROD_RETURN_IF_ERROR(tally_.Add(setup_.layout, message.measurement()));
+  } else {
+    return Invalid("its answer came out of turn");
+  }
+  shard->awaited = false;
+  Advance();
+  return absl::OkStatus();
+}
+
+void Job::LoseTrainer(PeerId peer, const absl::Status& why) {
+  Remove(*membership_.Find(peer), why);
+  Advance();
+}
+
+void Job::Remove(Trainer& trainer, const absl::Status& why) {
+  const std::string loss = absl::StrCat(trainer.Name(), " was lost: ", why.message());
+  const std::string launch = trainer.launch;
+  const bool member = trainer.state != State::kJoining;
+  outbox_.Note(LogLevel::kWarning, "job '", name(), "': ", loss);
+  outbox_.ended.emplace_back(trainer.peer, why);
+  membership_.Erase(trainer.peer);
+  if (member) {
+    Doom(loss);
+  } else if (membership_.members().empty() && !launch.empty()) {
+    FailLaunch(launch, absl::IsDeadlineExceeded(why)
+                           ? why
+                           : Fail(absl::StatusCode::kAborted, "before training began, ", loss));
+  }
+}
+
+void Job::FailLaunch(const std::string& launch, const absl::Status& why) {
+  failed_launches_.Remember(launch, why);
+  for (const Trainer* joiner : std::vector(membership_.joiners())) {
+    if (joiner->launch != launch) continue;
+    outbox_.ended.emplace_back(joiner->peer, why);
+    membership_.Erase(joiner->peer);
+  }
+}
+
+void Job::End(const absl::Status& why) {
+  if (ended()) return;
+  outbox_.Note(why.ok() || membership_.empty() ? LogLevel::kInfo : LogLevel::kWarning, "job '",
+               name(), "' ended at step ", progress_.step(), why.ok() ? "" : ": ", why.message());
+  for (const Trainer* trainer : membership_.All()) {
+    if (!has_weights_) failed_launches_.Remember(trainer->launch, why);
+    outbox_.ended.emplace_back(trainer->peer, why);
+    membership_.Erase(trainer->peer);
+  }
+  v1::DaemonCommand command;
+  command.mutable_drop_shard();
+  ToShards(std::move(command));
+  phase_ = Phase::kEnded;
+}
+
+uint64_t Job::BytesOn(PeerId daemon) const {
+  for (const Shard& shard : setup_.shards) {
+    if (shard.daemon != daemon) continue;
+    return shard.bytes + (trainers() + membership_.Missing()) * kTrainerFootprintBytes;
+  }
+  return 0;
+}
+
+v1::CoordinatorMessage& Job::To(const Trainer& trainer) {
+  v1::CoordinatorMessage& message =
+      outbox_.to_trainers.emplace_back(trainer.peer, v1::CoordinatorMessage()).second;
+  *message.mutable_stamp() = stamp_;
+  return message;
+}
+
+void Job::ToShards(v1::DaemonCommand command) {
+  *command.mutable_stamp() = stamp_;
+  for (const Shard& shard : setup_.shards) outbox_.to_daemons.emplace_back(shard.daemon, command);
+}
+
+}  // namespace zerod::server

@@ -1,0 +1,139 @@
+// One job's ledger: a state machine that takes events and decides each attempt exactly once.
+//
+//   allocating -> gathering -> computing -> measuring -> committing -> computing ...
+//                              computing <-> writing
+//
+// job.cc takes the events, job_attempt.cc moves from phase to phase, and job_waits.cc knows who
+// waits for whom and for how long.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+#include "common/layout.h"
+#include "server/coordinator/membership.h"
+#include "server/coordinator/outbox.h"
+#include "server/coordinator/verdict.h"
+#include "zerod/v1/admin.pb.h"
+
+namespace zerod::server {
+
+struct Leases {
+  // A silent daemon is lost after this long, and so is a silent trainer that holds someone up.
+  absl::Duration lease;
+  // Whether a silent trainer that holds up nobody is lost too, after its step timeout.
+  bool expire_idle = true;
+};
+
+class Job {
+ public:
+  struct Shard {
+    PeerId daemon = 0;
+    uint64_t chunks = 0;
+    uint64_t bytes = 0;
+    bool awaited = false;
+  };
+  struct Setup {
+    std::string name;
+    std::string id;
+    bool ephemeral = false;
+    v1::JobSpec spec;
+    Layout layout;
+    v1::Placement placement;
+    std::vector<Shard> shards;  // one for each daemon of the placement
+    Leases leases;
+  };
+
+  // Asks the daemons for their shards. The first Attach must follow at once.
+  Job(Setup setup, FailedLaunches& failed_launches, Outbox& outbox);
+
+  // On an error the peer is not part of the job.
+  absl::Status Attach(PeerId peer, const v1::Attach& attach);
+  // A trainer that breaks the protocol is lost.
+  void OnTrainer(PeerId peer, const v1::TrainerMessage& message);
+  // An error is the daemon's breach of the protocol.
+  absl::Status OnDaemon(PeerId peer, const v1::DaemonMessage& message);
+  void LoseTrainer(PeerId peer, const absl::Status& why);
+  void Tick(absl::Duration elapsed);
+  // Sends the trainers away with `why`, and frees the shards.
+  void End(const absl::Status& why);
+
+  const std::string& name() const { return setup_.name; }
+  bool ended() const { return phase_ == Phase::kEnded; }
+  size_t trainers() const { return membership_.All().size(); }
+  bool HasLiveTrainer() const;
+  // State and staging; 0 if the daemon has no shard of this job.
+  uint64_t BytesOn(PeerId daemon) const;
+  v1::JobStatus Describe() const;
+
+ private:
+  enum class Phase {
+    kAllocating,
+    kGathering,
+    kComputing,
+    kWriting,
+    kMeasuring,
+    kCommitting,
+    kEnded
+  };
+  using State = Trainer::State;
+
+  // job.cc
+  absl::Status Handle(Trainer& trainer, const v1::TrainerMessage& message);
+  absl::Status OnBeginWrite(Trainer& trainer, const v1::BeginWrite& begin);
+  absl::Status OnSeal(Trainer& trainer, const v1::Seal& seal);
+  void OnLeave(Trainer& trainer, const v1::Leave& leave);
+  // Neither advances.
+  void Remove(Trainer& trainer, const absl::Status& why);
+  void FailLaunch(const std::string& launch, const absl::Status& why);
+  v1::CoordinatorMessage& To(const Trainer& trainer);
+  void ToShards(v1::DaemonCommand command);
+
+  // job_attempt.cc
+  // Takes every transition that is due.
+  void Advance();
+  bool Transition();
+  void Enter(Phase phase);
+  // The open attempt will be void. The first reason stands.
+  void Doom(const std::string& reason, const absl::Status& error = absl::OkStatus());
+  void BeginWrite();
+  void GrantOrFinishWrite();
+  void Measure();
+  void AnnounceNorm();
+  Verdict Judge() const;
+  // Records and announces the decision, admits the joiners, and opens the next attempt.
+  void Conclude(const Verdict& verdict);
+  void Welcome(const std::vector<Trainer*>& admitted);
+  v1::Roster Roster() const;
+  void SendRoster();
+
+  // job_waits.cc
+  bool IsLive(const Trainer& trainer) const;
+  bool IsWaiting(const Trainer& trainer) const;
+  std::vector<std::string> WaitingFor() const;
+  std::string WaitingForPhrase() const;
+  void TimeOut(absl::Duration timeout);
+
+  Setup setup_;
+  FailedLaunches& failed_launches_;
+  Outbox& outbox_;
+  Membership membership_;
+  Phase phase_ = Phase::kAllocating;
+  v1::Stamp stamp_;
+  bool has_weights_ = false;
+  v1::Progress progress_;
+
+  // The open attempt.
+  std::optional<Verdict> doom_;
+  TensorSet offered_;
+  TensorSet unwritten_;
+  Tally tally_;
+  uint64_t buffer_source_ = 0;
+  uint32_t contributors_ = 0;
+};
+
+}  // namespace zerod::server

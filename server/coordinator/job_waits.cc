@@ -1,0 +1,139 @@
+// Who waits for whom: leases, the step timeout, and the status that shows them.
+#include <algorithm>
+#include <array>
+
+#include "absl/strings/str_join.h"
+#include "common/status.h"
+#include "server/coordinator/job.h"
+
+namespace zerod::server {
+
+// When a whole launch is stopped with Ctrl-Z, none of its trainers is live and so none is lost.
+bool Job::IsLive(const Trainer& trainer) const { return trainer.silent < setup_.leases.lease / 2; }
+
+bool Job::HasLiveTrainer() const {
+  const std::vector<Trainer*> all = membership_.All();
+  return std::any_of(all.begin(), all.end(),
+                     [&](const Trainer* trainer) { return trainer->silent < setup_.leases.lease; });
+}
+
+bool Job::IsWaiting(const Trainer& trainer) const {
+  if (trainer.state == State::kSealed) return phase_ != Phase::kCommitting || trainer.commit;
+  return trainer.state != State::kComputing && trainer.state != State::kWriting;
+}
+
+std::vector<std::string> Job::WaitingFor() const {
+  std::vector<std::string> names;
+  for (int i = 0; i < setup_.placement.daemons_size(); ++i) {
+    if (setup_.shards[i].awaited)
+      names.push_back("daemon " + setup_.placement.daemons(i).address());
+  }
+  for (const Trainer* member : membership_.members()) {
+    if (!IsWaiting(*member)) names.push_back(member->Name());
+  }
+  if (const size_t missing = membership_.Missing(); missing > 0) {
+    names.push_back(absl::StrCat(missing, missing == 1 ? " more trainer" : " more trainers",
+                                 " to reach min_trainers"));
+  }
+  return names;
+}
+
+std::string Job::WaitingForPhrase() const {
+  constexpr size_t kNamed = 4;
+  std::vector<std::string> names = WaitingFor();
+  if (names.size() > kNamed + 1) {
+    names[kNamed] = absl::StrCat(names.size() - kNamed, " others");
+    names.resize(kNamed + 1);
+  }
+  return absl::StrJoin(names, " and ");
+}
+
+void Job::Tick(absl::Duration elapsed) {
+  absl::Duration longest_wait;
+  for (Trainer* trainer : membership_.All()) {
+    trainer->silent += elapsed;
+    const bool waits = IsLive(*trainer) && IsWaiting(*trainer);
+    trainer->waited = waits ? trainer->waited + elapsed : absl::ZeroDuration();
+    longest_wait = std::max(longest_wait, trainer->waited);
+  }
+  // The margin lets trainers that were stopped together wake together.
+  const absl::Duration lease = setup_.leases.lease;
+  const bool someone_is_held_up = longest_wait >= lease / 4;
+  std::vector<PeerId> peers;
+  for (const Trainer* trainer : membership_.All()) peers.push_back(trainer->peer);
+  for (PeerId peer : peers) {
+    Trainer* const trainer = membership_.Find(peer);
+    if (trainer == nullptr) continue;  // it went with an earlier one
+    const bool idle = setup_.leases.expire_idle && trainer->silent >= trainer->timeout;
+    if (trainer->silent >= lease && (someone_is_held_up || idle)) {
+      Remove(*trainer, Fail(absl::StatusCode::kAborted, "it was silent for ",
+                            absl::FormatDuration(trainer->silent), ", and its lease lapsed"));
+    } else if (trainer->waited < trainer->timeout) {
+      continue;
+    } else if (trainer->state == State::kJoining) {
+      Remove(*trainer, Fail(absl::StatusCode::kDeadlineExceeded, "waited ",
+                            absl::FormatDuration(trainer->timeout), " (step_timeout_s) for ",
+                            WaitingForPhrase()));
+    } else {
+      TimeOut(trainer->timeout);
+    }
+  }
+  Advance();
+}
+
+void Job::TimeOut(absl::Duration timeout) {
+  const absl::Status error =
+      Fail(absl::StatusCode::kDeadlineExceeded, "step ", progress_.step() + 1, " waited ",
+           absl::FormatDuration(timeout), " (step_timeout_s) for ", WaitingForPhrase());
+  Doom(std::string(error.message()), error);
+  if (phase_ == Phase::kMeasuring) {
+    // A member that sealed without a commit takes the decision for its answer.
+    return Conclude(Verdict(*doom_));
+  }
+  for (Trainer* member : std::vector(membership_.members())) {
+    if (!IsWaiting(*member)) Remove(*member, error);
+  }
+  Enter(phase_);
+}
+
+v1::JobStatus Job::Describe() const {
+  constexpr std::array kPhases{"allocating", "gathering",  "computing", "writing",
+                               "measuring",  "committing", "ended"};
+  constexpr std::array kStates{"joining", "computing", "offering", "writing", "written", "sealed"};
+  v1::JobStatus status;
+  status.set_name(name());
+  status.set_id(stamp_.job_id());
+  status.set_ephemeral(setup_.ephemeral);
+  status.set_phase(membership_.empty() ? "idle" : kPhases.at(static_cast<size_t>(phase_)));
+  status.set_step(progress_.step());
+  status.set_skipped_steps(progress_.skipped_steps());
+  status.set_term(stamp_.term());
+  status.set_attempt(stamp_.attempt());
+  status.set_parameters(setup_.layout.trainable_elements());
+  status.set_rule(setup_.spec.rule().name());
+  for (int i = 0; i < setup_.placement.daemons_size(); ++i) {
+    v1::ShardStatus& shard = *status.add_shards();
+    shard.set_daemon_id(setup_.placement.daemons(i).daemon_id());
+    shard.set_tier("cpu");
+    shard.set_chunks(setup_.shards[i].chunks);
+    shard.set_bytes(setup_.shards[i].bytes);
+  }
+  bool held_up = false;
+  for (const Trainer* trainer : membership_.All()) {
+    v1::TrainerStatus& row = *status.add_trainers();
+    row.set_member_id(trainer->member_id);
+    row.set_rank(trainer->rank);
+    row.set_host(trainer->host);
+    row.set_pid(trainer->pid);
+    row.set_state(kStates.at(static_cast<size_t>(trainer->state)));
+    row.mutable_transports()->Add(trainer->transports.begin(), trainer->transports.end());
+    held_up |= IsWaiting(*trainer);
+    status.set_waited_s(std::max(status.waited_s(), absl::ToDoubleSeconds(trainer->waited)));
+  }
+  if (held_up) {
+    for (const std::string& name : WaitingFor()) status.add_waiting_for(name);
+  }
+  return status;
+}
+
+}  // namespace zerod::server

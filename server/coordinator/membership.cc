@@ -1,0 +1,96 @@
+#include "server/coordinator/membership.h"
+
+#include <algorithm>
+
+#include "common/protocol.h"
+#include "common/status.h"
+
+namespace zerod::server {
+
+std::string Trainer::Name() const {
+  return absl::StrCat(member_id > 0 ? absl::StrCat("trainer ", member_id) : "a trainer", " (rank ",
+                      rank, ", pid ", pid, " on ", host, ")");
+}
+
+absl::Status Membership::Arrive(PeerId peer, const v1::Attach& attach) {
+  if (trainers_.size() >= kMaxTrainers) {
+    return Fail(absl::StatusCode::kResourceExhausted, "the job has ", kMaxTrainers, " trainers");
+  }
+  // Trainers that were started by hand have no launch: they count as one until training begins.
+  const auto same_launch = [&](const auto& entry) {
+    return entry.second.launch == attach.launch() && (!attach.launch().empty() || Missing() > 0);
+  };
+  if (!attach.elastic() && !empty() &&
+      std::none_of(trainers_.begin(), trainers_.end(), same_launch)) {
+    return Refused("another launch is training job '", attach.job(), "', with ",
+                   trainers_.begin()->second.Name(),
+                   "; choose another name, or set zerod.elastic to train it together");
+  }
+  Trainer& trainer = trainers_[peer] = {.peer = peer,
+                                        .rank = attach.rank(),
+                                        .host = attach.host(),
+                                        .pid = attach.pid(),
+                                        .launch = attach.launch(),
+                                        .quorum = members_.empty() ? attach.min_trainers() : 1,
+                                        .timeout = absl::Seconds(attach.step_timeout_s())};
+  joiners_.push_back(&trainer);
+  return absl::OkStatus();
+}
+
+size_t Membership::Missing() const {
+  size_t quorum = joiners_.size();
+  for (const Trainer* joiner : joiners_) quorum = std::max<size_t>(quorum, joiner->quorum);
+  return quorum - joiners_.size();
+}
+
+bool Membership::HasQuorum() const { return !joiners_.empty() && Missing() == 0; }
+
+std::vector<Trainer*> Membership::Admit() {
+  std::stable_sort(joiners_.begin(), joiners_.end(),
+                   [](const Trainer* a, const Trainer* b) { return a->rank < b->rank; });
+  for (Trainer* joiner : joiners_) {
+    joiner->member_id = ++last_member_id_;
+    joiner->Become(Trainer::State::kComputing);
+    members_.push_back(joiner);
+  }
+  return std::exchange(joiners_, {});
+}
+
+void Membership::Erase(PeerId peer) {
+  Trainer* const trainer = Find(peer);
+  std::erase(members_, trainer);
+  std::erase(joiners_, trainer);
+  trainers_.erase(peer);
+}
+
+Trainer* Membership::Find(PeerId peer) {
+  const auto found = trainers_.find(peer);
+  return found == trainers_.end() ? nullptr : &found->second;
+}
+
+std::vector<Trainer*> Membership::All() const {
+  std::vector<Trainer*> all = members_;
+  all.insert(all.end(), joiners_.begin(), joiners_.end());
+  return all;
+}
+
+bool Membership::AnyMemberIs(Trainer::State state) const {
+  return std::any_of(members_.begin(), members_.end(),
+                     [state](const Trainer* member) { return member->state == state; });
+}
+
+void FailedLaunches::Remember(const std::string& launch, const absl::Status& why) {
+  constexpr size_t kRemembered = 64;
+  if (launch.empty() || !Check(launch).ok()) return;
+  if (failures_.size() == kRemembered) failures_.pop_front();
+  failures_.emplace_back(launch, why);
+}
+
+absl::Status FailedLaunches::Check(const std::string& launch) const {
+  for (const auto& [failed, why] : failures_) {
+    if (failed == launch) return why;
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace zerod::server

@@ -1,0 +1,88 @@
+// The trainers of one job: who may come, who is a member, and what each is doing.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+#include "common/tensor_set.h"
+#include "server/coordinator/outbox.h"
+
+namespace zerod::server {
+
+struct Trainer {
+  enum class State { kJoining, kComputing, kOffering, kWriting, kWritten, kSealed };
+
+  // "trainer 2 (rank 1, pid 4711 on alpha)".
+  std::string Name() const;
+
+  void Become(State next) {
+    state = next;
+    waited = absl::ZeroDuration();
+  }
+
+  PeerId peer = 0;
+  uint64_t member_id = 0;  // 0 until it is admitted
+  uint32_t rank = 0;
+  std::string host;
+  uint32_t pid = 0;
+  std::string launch;
+  uint32_t quorum = 1;
+  absl::Duration timeout;
+  std::vector<std::string> transports;
+
+  State state = State::kJoining;
+  absl::Duration silent;
+  absl::Duration waited;
+  TensorSet offer;
+  TensorSet grant;
+  double weight = 0;
+  std::optional<v1::Commit> commit;
+};
+
+class Membership {
+ public:
+  // Adds a joiner, unless another launch has the job.
+  absl::Status Arrive(PeerId peer, const v1::Attach& attach);
+  bool HasQuorum() const;
+  // Makes members of all joiners, and returns them.
+  std::vector<Trainer*> Admit();
+  void Erase(PeerId peer);
+
+  // Null if there is none.
+  Trainer* Find(PeerId peer);
+  // By member id.
+  const std::vector<Trainer*>& members() const { return members_; }
+  const std::vector<Trainer*>& joiners() const { return joiners_; }
+  // Members, then joiners.
+  std::vector<Trainer*> All() const;
+  bool empty() const { return trainers_.empty(); }
+  bool AnyMemberIs(Trainer::State state) const;
+  // How many more must arrive before the joiners can start on their own.
+  size_t Missing() const;
+
+ private:
+  std::map<PeerId, Trainer> trainers_;
+  std::vector<Trainer*> members_;
+  std::vector<Trainer*> joiners_;
+  uint64_t last_member_id_ = 0;
+};
+
+// The latest launches that failed while they gathered. Their slower trainers get the same error,
+// where they would otherwise wait for peers that are gone.
+class FailedLaunches {
+ public:
+  void Remember(const std::string& launch, const absl::Status& why);
+  absl::Status Check(const std::string& launch) const;
+
+ private:
+  std::deque<std::pair<std::string, absl::Status>> failures_;
+};
+
+}  // namespace zerod::server

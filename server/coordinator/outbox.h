@@ -1,0 +1,32 @@
+// What the coordinator's state machines want done. They do no I/O and read no clock themselves.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "server/log.h"
+#include "zerod/v1/coordinator.pb.h"
+
+namespace zerod::server {
+
+// Names one Train or Join stream. Never reused.
+using PeerId = uint64_t;
+
+// To be carried out in the order of the fields.
+struct Outbox {
+  template <typename... Parts>
+  void Note(LogLevel level, const Parts&... parts) {
+    log.emplace_back(level, absl::StrCat(parts...));
+  }
+
+  std::vector<std::pair<PeerId, v1::DaemonCommand>> to_daemons;
+  std::vector<std::pair<PeerId, v1::CoordinatorMessage>> to_trainers;
+  // Streams to end. Nothing more from these peers may be passed on.
+  std::vector<std::pair<PeerId, absl::Status>> ended;
+  std::vector<std::pair<LogLevel, std::string>> log;
+};
+
+}  // namespace zerod::server

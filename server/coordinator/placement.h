@@ -1,0 +1,34 @@
+// Which daemon gets which chunks of a new job.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/layout.h"
+#include "zerod/v1/job.pb.h"
+
+namespace zerod::server {
+
+struct Plan {
+  struct Share {
+    size_t daemon = 0;  // an index into `free_bytes`
+    uint64_t chunks = 0;
+    uint64_t bytes = 0;
+  };
+
+  // Only daemons that get a chunk.
+  std::vector<Share> shares;
+  // Their `daemon` is an index into `shares`.
+  std::vector<v1::Placement::Run> runs;
+};
+
+// Deals stripes of consecutive chunks, so that every daemon has work throughout backward and
+// forward. Shares are even, as far as free memory allows. Each daemon keeps `staging_bytes` for
+// lanes. RESOURCE_EXHAUSTED gives the numbers.
+absl::StatusOr<Plan> Place(const Layout& layout, std::span<const uint64_t> free_bytes,
+                           uint64_t staging_bytes);
+
+}  // namespace zerod::server

@@ -1,0 +1,43 @@
+// Connects the Cluster to streams, a clock and the log.
+#pragma once
+
+#include <memory>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/status.h"
+#include "absl/synchronization/mutex.h"
+#include "common/rpc/stream.h"
+#include "common/ticker.h"
+#include "server/coordinator/cluster.h"
+
+namespace zerod::server {
+
+// Thread-safe. It must outlive the threads that run its streams' handlers.
+class CoordinatorService {
+ public:
+  explicit CoordinatorService(Leases leases);
+
+  void AcceptTrainer(std::unique_ptr<rpc::Stream> stream);
+  void AcceptDaemon(std::unique_ptr<rpc::Stream> stream);
+  v1::ClusterStatus Describe();
+  absl::Status DeleteJob(const v1::DeleteJobRequest& request);
+  bool HasLiveTrainer();
+
+  // Ends every stream, now and from now on.
+  void Stop();
+
+ private:
+  template <typename Incoming>
+  void Accept(std::unique_ptr<rpc::Stream> stream,
+              void (Cluster::*on_message)(PeerId, const Incoming&));
+  void Flush() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  absl::Mutex mutex_;
+  Cluster cluster_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<PeerId, std::unique_ptr<rpc::Stream>> streams_ ABSL_GUARDED_BY(mutex_);
+  PeerId last_peer_ ABSL_GUARDED_BY(mutex_) = 0;
+  absl::Status stopped_ ABSL_GUARDED_BY(mutex_);
+  Ticker ticker_;
+};
+
+}  // namespace zerod::server

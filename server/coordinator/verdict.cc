@@ -1,0 +1,51 @@
+#include "server/coordinator/verdict.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "common/status.h"
+
+namespace zerod::server {
+
+absl::Status Tally::Add(const Layout& layout, const v1::Measurement& measurement) {
+  const TensorSet pushed(measurement.pushed());
+  const TensorSet not_finite(measurement.not_finite());
+  if (static_cast<size_t>(measurement.sum_of_squares_size()) != squares_.limbs.size() ||
+      !pushed.Within(layout.tensors().size()) || !not_finite.Within(layout.tensors().size())) {
+    return Invalid("the measurement is malformed");
+  }
+  for (int i = 0; i < measurement.sum_of_squares_size(); ++i) {
+    squares_.limbs[i] += measurement.sum_of_squares(i);
+  }
+  pushed_.Add(pushed);
+  not_finite_.Add(not_finite);
+  return absl::OkStatus();
+}
+
+double Tally::GradNorm() const {
+  if (!not_finite_.Empty()) return std::numeric_limits<double>::infinity();
+  return weight_ > 0 ? std::sqrt(squares_.Value()) / weight_ : 0;
+}
+
+Verdict Tally::Judge(const Layout& layout, double max_norm) const {
+  Verdict verdict{.outcome = v1::OUTCOME_APPLIED, .grad_norm = GradNorm()};
+  TensorSet gradients;
+  for (uint32_t tensor : pushed_.Ids()) {
+    (layout.tensors()[tensor].trainable() ? gradients : verdict.changed).Add(tensor);
+  }
+  if (!not_finite_.Empty()) {
+    verdict.outcome = v1::OUTCOME_SKIPPED;
+    verdict.reason = layout.tensors()[not_finite_.Ids().front()].name();
+  } else if (weight_ > 0) {
+    const double clip = max_norm > 0 ? std::min(1.0, max_norm / (verdict.grad_norm + 1e-6)) : 1;
+    verdict.sum_factor = static_cast<float>(clip / weight_);
+    verdict.changed.Add(gradients);
+  } else if (!gradients.Empty()) {
+    const std::string reason = "gradients were pushed, but the sealed weights add up to 0";
+    return {.reason = reason, .error = Invalid(reason)};
+  }
+  return verdict;
+}
+
+}  // namespace zerod::server

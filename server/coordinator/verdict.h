@@ -1,0 +1,44 @@
+// From the shards' measurements to the outcome of an attempt.
+#pragma once
+
+#include <string>
+
+#include "absl/status/status.h"
+#include "common/layout.h"
+#include "common/tensor_set.h"
+#include "server/exact_sum.h"
+#include "zerod/v1/coordinator.pb.h"
+
+namespace zerod::server {
+
+struct Verdict {
+  v1::Outcome outcome = v1::OUTCOME_VOID;
+  double grad_norm = 0;
+  float sum_factor = 0;
+  TensorSet changed;
+  std::string reason;
+  absl::Status error;
+};
+
+// All that went into one attempt.
+class Tally {
+ public:
+  // `weight` is that of every member's micro-batches together.
+  explicit Tally(double weight = 0) : weight_(weight) {}
+
+  absl::Status Add(const Layout& layout, const v1::Measurement& measurement);
+
+  // Of the weighted mean gradient. Infinite if any value is not finite.
+  double GradNorm() const;
+
+  // Clips as torch.nn.utils.clip_grad_norm_ does. A `max_norm` of 0 is no limit.
+  Verdict Judge(const Layout& layout, double max_norm) const;
+
+ private:
+  double weight_;
+  ExactSum squares_;
+  TensorSet pushed_;
+  TensorSet not_finite_;
+};
+
+}  // namespace zerod::server

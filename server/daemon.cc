@@ -1,0 +1,171 @@
+#include "server/daemon.h"
+
+#include <unistd.h>
+
+#include <filesystem>
+
+#include "common/footprint.h"
+#include "common/os/host.h"
+#include "common/rpc/methods.h"
+#include "common/text.h"
+#include "kernels/kernels.h"
+#include "server/coordinator/service.h"
+#include "server/shard/coordinator_link.h"
+#include "server/shard/shard_host.h"
+#include "server/transport/lane_server.h"
+#include "server/transport/listen_check.h"
+#include "server/transport/rpc_server.h"
+#include "server/transport/shm_listener.h"
+#include "zerod/v1/admin.pb.h"
+
+namespace zerod::server {
+namespace {
+
+using Answer = absl::StatusOr<rpc::Message>;
+
+absl::StatusOr<Address> ShmAddress(const std::string& socket_dir, const std::string& daemon_id) {
+  // An abstract socket leaves no file, and is reachable from the daemon's network namespace.
+  if (socket_dir.empty()) return Address::Parse("unix-abstract:zerod-shm-" + daemon_id);
+  std::error_code error;
+  const std::filesystem::path directory = std::filesystem::canonical(socket_dir, error);
+  if (error) return Invalid("--socket-dir ", socket_dir, ": ", error.message());
+  return Address::Parse("unix:" + (directory / ("zerod-" + daemon_id + ".shm")).string());
+}
+
+// Trainers have working directories of their own.
+Address Absolute(Address address) {
+  std::error_code error;
+  if (address.kind == Address::Kind::kUnixPath) {
+    address.name = std::filesystem::absolute(address.name, error).string();
+  }
+  return address;
+}
+
+}  // namespace
+
+struct Daemon::Parts {
+  explicit Parts(const DaemonOptions& options)
+      : budget(options.memory_bytes),
+        shards(budget, options.threads),
+        lanes(id, shards, budget),
+        link(shards, budget) {
+    if (options.join.empty()) coordinator.emplace(Leases{options.lease, !options.is_private});
+  }
+
+  RpcServer::Methods Methods();
+  absl::Status NotCoordinator() {
+    return Refused("this daemon is not the coordinator; that is ", link.coordinator_address());
+  }
+
+  const std::string id = RandomId();
+  Address address;
+  MemoryBudget budget;
+  ShardHost shards;
+  LaneServer lanes;
+  CoordinatorLink link;
+  std::optional<CoordinatorService> coordinator;
+  std::unique_ptr<ShmListener> shm;
+  std::unique_ptr<RpcServer> rpc;
+};
+
+RpcServer::Methods Daemon::Parts::Methods() {
+  const auto to_coordinator = [this](auto accept) {
+    return [this, accept](std::unique_ptr<rpc::Stream> stream) {
+      coordinator ? (*coordinator.*accept)(std::move(stream)) : stream->Finish(NotCoordinator());
+    };
+  };
+  const auto transfer = [this](std::unique_ptr<rpc::Stream> stream) {
+    lanes.Accept(MakeGrpcLane(std::move(stream), LaneEnd::kDaemon), kGrpcLaneFootprintBytes);
+  };
+  const auto locate = [this](const rpc::Message&) -> Answer {
+    v1::LocateReply reply;
+    reply.set_protocol_version(kProtocolVersion);
+    reply.set_version(ZEROD_VERSION);
+    if (!coordinator) {
+      reply.set_coordinator_address(link.coordinator_address());
+      if (reply.coordinator_address().empty()) return Unavailable("it has joined no cluster yet");
+    }
+    return rpc::Message(reply);
+  };
+  const auto get_status = [this](const rpc::Message&) -> Answer {
+    if (!coordinator) return NotCoordinator();
+    return rpc::Message(coordinator->Describe());
+  };
+  const auto delete_job = [this](const rpc::Message& bytes) -> Answer {
+    if (!coordinator) return NotCoordinator();
+    v1::DeleteJobRequest request;
+    ZEROD_RETURN_IF_ERROR(bytes.Parse(request));
+    ZEROD_RETURN_IF_ERROR(coordinator->DeleteJob(request));
+    return rpc::Message(v1::DeleteJobReply());
+  };
+  return {{rpc::kTrain, to_coordinator(&CoordinatorService::AcceptTrainer)},
+          {rpc::kJoin, to_coordinator(&CoordinatorService::AcceptDaemon)},
+          {rpc::kTransfer, transfer},
+          {rpc::kLocate, Unary(locate)},
+          {rpc::kGetStatus, Unary(get_status)},
+          {rpc::kDeleteJob, Unary(delete_job)}};
+}
+
+Daemon::Daemon(const DaemonOptions& options) : parts_(std::make_unique<Parts>(options)) {}
+
+absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& options,
+                                                      const std::function<absl::Status()>& check) {
+  ZEROD_ASSIGN_OR_RETURN(ListenCheck listen, CheckListenAddress(options.listen));
+  if (!listen.local_only && !options.insecure) {
+    return Refused("other hosts could reach ", options.listen.ToString(),
+                   ", and nothing is encrypted or authenticated; on a network that you trust, "
+                   "pass --insecure");
+  }
+  std::unique_ptr<Daemon> daemon(new Daemon(options));
+  Parts& parts = *daemon->parts_;
+  ZEROD_ASSIGN_OR_RETURN(const Address shm_address, ShmAddress(options.socket_dir, parts.id));
+  ZEROD_ASSIGN_OR_RETURN(parts.shm, ShmListener::Start(shm_address, [&parts](Descriptor socket) {
+                           parts.lanes.Accept(MakeShmLane(std::move(socket), LaneEnd::kDaemon),
+                                              kShmLaneFootprintBytes);
+                         }));
+  ZEROD_ASSIGN_OR_RETURN(parts.rpc, RpcServer::Start(options.listen, parts.Methods()));
+  listen.lock = Descriptor();
+
+  Address own = parts.address = Absolute(parts.rpc->address());
+  if (listen.wildcard) {
+    own.name = "127.0.0.1";  // gRPC binds both IP versions for either wildcard
+    parts.address.name = HostName();
+  }
+  parts.address = options.advertise.value_or(parts.address);
+
+  v1::Hello hello;
+  hello.set_protocol_version(kProtocolVersion);
+  hello.mutable_endpoint()->set_daemon_id(parts.id);
+  hello.mutable_endpoint()->set_address(parts.address.ToString());
+  hello.mutable_endpoint()->set_shm_address(shm_address.ToString());
+  hello.mutable_endpoint()->set_is_coordinator(parts.coordinator.has_value());
+  hello.set_memory_budget_bytes(options.memory_bytes);
+  hello.set_host(HostName());
+  hello.set_pid(getpid());
+  hello.set_threads(options.threads);
+  hello.set_simd_target(std::string(kernels::SimdTarget()));
+  // The coordinator's own shards join like any others.
+  const std::string join = parts.coordinator ? own.ToString() : options.join;
+  ZEROD_RETURN_IF_ERROR(
+      Annotate(parts.link.Start(join, hello, options.join_timeout, check), "cannot join"));
+  parts.rpc->SetServing(true);
+  return daemon;
+}
+
+Daemon::~Daemon() {
+  if (parts_->rpc) parts_->rpc->SetServing(false);
+  parts_->link.BeginStop();
+  if (parts_->coordinator) parts_->coordinator->Stop();
+  parts_->link.Stop();
+  parts_->shm.reset();
+  parts_->lanes.Stop();
+  parts_->rpc.reset();
+}
+
+const Address& Daemon::address() const { return parts_->address; }
+
+bool Daemon::HasLiveTrainer() const {
+  return parts_->coordinator && parts_->coordinator->HasLiveTrainer();
+}
+
+}  // namespace zerod::server

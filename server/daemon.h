@@ -1,0 +1,52 @@
+// One daemon: shards, the transports that reach them, and the coordinator if it is the first.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "common/address.h"
+#include "common/protocol.h"
+
+namespace zerod::server {
+
+// See `zerod --help`.
+struct DaemonOptions {
+  Address listen;
+  std::optional<Address> advertise;
+  std::string join;
+  absl::Duration join_timeout = absl::Seconds(10);
+  std::string socket_dir;
+  uint64_t memory_bytes = 0;
+  int threads = 1;
+  absl::Duration lease = absl::Seconds(kDefaultLeaseS);
+  bool insecure = false;
+  // It serves one launch, which may be stopped for any length of time.
+  bool is_private = false;
+};
+
+class Daemon {
+ public:
+  // Returns once it serves and has joined. `check` may end the wait.
+  static absl::StatusOr<std::unique_ptr<Daemon>> Start(
+      const DaemonOptions& options, const std::function<absl::Status()>& check = nullptr);
+  // Tells the trainers why, and frees everything.
+  ~Daemon();
+
+  // The address at which others reach it.
+  const Address& address() const;
+  // False unless it is the coordinator.
+  bool HasLiveTrainer() const;
+
+ private:
+  struct Parts;
+  explicit Daemon(const DaemonOptions& options);
+
+  const std::unique_ptr<Parts> parts_;
+};
+
+}  // namespace zerod::server

@@ -1,0 +1,90 @@
+#include "server/flags.h"
+
+#include <CLI/CLI.hpp>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_split.h"
+#include "common/os/host.h"
+#include "common/text.h"
+
+namespace zerod::server {
+namespace {
+
+template <typename T>
+T OrThrow(const std::string& flag, absl::StatusOr<T> value) {
+  if (!value.ok()) throw CLI::ValidationError(flag, std::string(value.status().message()));
+  return *std::move(value);
+}
+
+// `take` gets the flag's text, and throws CLI::ValidationError if it will not do.
+CLI::Option* AddFlag(CLI::App& app, const std::string& flag, const std::string& type,
+                     const std::string& help, const std::function<void(const std::string&)>& take) {
+  return app.add_option_function<std::string>(flag, take, help)->type_name(type);
+}
+
+void AddDuration(CLI::App& app, const std::string& flag, absl::Duration& value,
+                 absl::Duration least, const std::string& help) {
+  AddFlag(app, flag, "TIME", help + " [" + absl::FormatDuration(value) + "]",
+          [flag, &value, least](const std::string& text) {
+            if (absl::ParseDuration(text, &value) && value >= least) return;
+            throw CLI::ValidationError(flag, "'" + text + "' is not a time of at least " +
+                                                 absl::FormatDuration(least) + ", like 30s or 2m");
+          });
+}
+
+}  // namespace
+
+std::variant<Flags, int> ParseFlags(int argc, char** argv) {
+  Flags flags;
+  DaemonOptions& options = flags.daemon;
+  options.listen = *Address::Parse(kDefaultAddress);
+  options.memory_bytes = MemoryLimitBytes() / 10 * 8;
+  options.threads = UsableCpus();
+
+  CLI::App app("Holds shards of training state, and updates them for PyTorch trainers.", "zerod");
+  app.set_version_flag("--version", "zerod " ZEROD_VERSION);
+  AddFlag(
+      app, "--listen", "ADDRESS",
+      std::string("HOST:PORT or unix:PATH; port 0 picks a free one [") + kDefaultAddress + "]",
+      [&](const std::string& text) { options.listen = OrThrow("--listen", Address::Parse(text)); });
+  AddFlag(app, "--advertise", "ADDRESS", "Where trainers reach this daemon [from --listen]",
+          [&](const std::string& text) {
+            options.advertise = OrThrow("--advertise", Address::Parse(text));
+          });
+  AddFlag(app, "--join", "ADDRESS,...",
+          "Daemons of the cluster to join; without it, this is the coordinator",
+          [&](const std::string& text) {
+            for (absl::string_view part : absl::StrSplit(text, ',')) {
+              OrThrow("--join", Address::Parse(std::string(absl::StripAsciiWhitespace(part))));
+            }
+            options.join = text;
+          });
+  AddDuration(app, "--join-timeout", options.join_timeout, absl::ZeroDuration(),
+              "How long to try at start-up");
+  AddFlag(app, "--memory", "SIZE",
+          "The budget for state and staging, like 64GiB [80% of the limit]",
+          [&](const std::string& text) {
+            options.memory_bytes = OrThrow("--memory", ParseBytes(text));
+          });
+  app.add_option("--threads", options.threads, "Threads for the update [one for each CPU]")
+      ->check(CLI::Range(1, 4096));
+  app.add_option("--socket-dir", options.socket_dir,
+                 "Put the shm socket here, for trainers in other containers [no file]")
+      ->check(CLI::ExistingDirectory);
+  AddDuration(app, "--lease", options.lease, absl::Seconds(kMinLeaseS),
+              "How long the coordinator bears a silent peer");
+  app.add_flag("--insecure", options.insecure, "Allow listening beyond loopback, in plain text");
+  app.add_option("--log-level", flags.log_level, "[info]")
+      ->check(CLI::IsMember({"info", "warn", "error", "off"}));
+  // For zerod.initialize alone.
+  app.add_flag("--private", options.is_private)->group("");
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : 2;
+  }
+  return flags;
+}
+
+}  // namespace zerod::server

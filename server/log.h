@@ -1,0 +1,22 @@
+// The daemon's log, on standard error.
+#pragma once
+
+#include <string>
+
+#include "absl/strings/str_cat.h"
+
+namespace zerod::server {
+
+enum class LogLevel { kInfo, kWarning, kError };
+
+// `level` is "info", "warn", "error" or "off".
+void StartLog(const std::string& level);
+
+void WriteLog(LogLevel level, const std::string& text);
+
+template <typename... Parts>
+void Log(LogLevel level, const Parts&... parts) {
+  WriteLog(level, absl::StrCat(parts...));
+}
+
+}  // namespace zerod::server

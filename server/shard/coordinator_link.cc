@@ -1,0 +1,119 @@
+#include "server/shard/coordinator_link.h"
+
+#include "common/deadline.h"
+#include "common/rpc/methods.h"
+#include "common/rpc/unary.h"
+#include "server/log.h"
+
+namespace zerod::server {
+namespace {
+
+constexpr size_t kReadAhead = 16;
+constexpr absl::Duration kWelcomeTimeout = absl::Seconds(5);
+constexpr absl::Duration kRejoinPause = absl::Seconds(1);
+
+v1::DaemonMessage Usage(uint64_t used_bytes) {
+  v1::DaemonMessage message;
+  message.mutable_usage()->set_memory_used_bytes(used_bytes);
+  return message;
+}
+
+}  // namespace
+
+absl::Status CoordinatorLink::Start(const std::string& addresses, const v1::Hello& hello,
+                                    absl::Duration patience,
+                                    const std::function<absl::Status()>& check) {
+  addresses_ = addresses;
+  hello_ = hello;
+  ZEROD_RETURN_IF_ERROR(Join(patience, check));
+  thread_ = std::thread([this] { Run(); });
+  return absl::OkStatus();
+}
+
+void CoordinatorLink::BeginStop() {
+  if (!stop_.HasBeenNotified()) stop_.Notify();
+}
+
+void CoordinatorLink::Stop() {
+  if (!thread_.joinable()) return;
+  BeginStop();
+  {
+    absl::MutexLock lock(&mutex_);
+    if (mailbox_) mailbox_->Close();
+  }
+  thread_.join();
+}
+
+std::string CoordinatorLink::coordinator_address() {
+  absl::MutexLock lock(&mutex_);
+  return coordinator_address_;
+}
+
+absl::Status CoordinatorLink::Join(absl::Duration patience,
+                                   const std::function<absl::Status()>& check) {
+  ZEROD_ASSIGN_OR_RETURN(const Address address,
+                         rpc::LocateCoordinator(addresses_, patience, check));
+  ZEROD_ASSIGN_OR_RETURN(std::unique_ptr<rpc::Stream> stream, rpc::Dial(address, rpc::kJoin));
+  auto mailbox = std::make_shared<rpc::Mailbox>(std::move(stream), kReadAhead);
+  v1::DaemonMessage greeting;
+  *greeting.mutable_hello() = hello_;
+  mailbox->stream().Send(rpc::Message(greeting));
+  Deadline deadline(kWelcomeTimeout, check);
+  ZEROD_ASSIGN_OR_RETURN(const rpc::Message answer, mailbox->Receive(deadline));
+  v1::DaemonCommand command;
+  ZEROD_RETURN_IF_ERROR(answer.Parse(command));
+  if (!command.has_welcome()) return Invalid("the coordinator did not answer with Welcome");
+  absl::MutexLock lock(&mutex_);
+  if (stop_.HasBeenNotified()) return absl::CancelledError("stopping");
+  mailbox_ = std::move(mailbox);
+  coordinator_address_ = address.ToString();
+  return absl::OkStatus();
+}
+
+absl::Status CoordinatorLink::Follow() {
+  std::shared_ptr<rpc::Mailbox> mailbox;
+  {
+    absl::MutexLock lock(&mutex_);
+    mailbox = mailbox_;
+  }
+  const ShardHost::Reply reply = [mailbox](const v1::DaemonMessage& message) {
+    mailbox->stream().Send(rpc::Message(message));
+  };
+  budget_.Watch([reply](uint64_t used_bytes) { reply(Usage(used_bytes)); });
+  while (true) {
+    // An idle cluster is silent; the connection's keepalive notices a vanished coordinator.
+    ZEROD_ASSIGN_OR_RETURN(const std::optional<rpc::Message> message,
+                           mailbox->Receive(absl::InfiniteDuration()));
+    v1::DaemonCommand command;
+    ZEROD_RETURN_IF_ERROR(message->Parse(command));
+    if (command.has_ping()) {
+      budget_.Report();
+    } else {
+      shards_.Execute(std::move(command), reply);
+    }
+  }
+}
+
+void CoordinatorLink::Run() {
+  const auto stopping = [this] {
+    return stop_.HasBeenNotified() ? absl::CancelledError("stopping") : absl::OkStatus();
+  };
+  while (true) {
+    const absl::Status loss = Follow();
+    budget_.Watch(nullptr);
+    shards_.DropAll();
+    {
+      absl::MutexLock lock(&mutex_);
+      mailbox_->Close();
+    }
+    if (stop_.HasBeenNotified()) return;
+    Log(LogLevel::kWarning, "lost the coordinator (", loss.message(),
+        ") and its jobs; waiting for ", addresses_);
+    do {
+      if (stop_.WaitForNotificationWithTimeout(kRejoinPause)) return;
+    } while (!Join(absl::ZeroDuration(), stopping).ok());
+    Log(LogLevel::kInfo, "joined ", coordinator_address(), " again");
+  }
+}
+
+}  // namespace zerod::server

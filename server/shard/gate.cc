@@ -1,0 +1,114 @@
+#include "server/shard/gate.h"
+
+#include <algorithm>
+
+#include "common/deadline.h"
+#include "common/status.h"
+
+namespace zerod::server {
+
+void Gate::Exit::operator()(Gate* gate) const {
+  absl::MutexLock lock(&gate->mutex_);
+  --gate->at_work_;
+}
+
+absl::StatusOr<Gate::Pass> Gate::Enter(const v1::Request& request, size_t last_task) {
+  absl::MutexLock lock(&mutex_);
+  const size_t needed = request.has_fetch() ? last_task + 1 : done_.size();
+  const auto may_try = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return shut_ || (!IsAhead(request.stamp()) && ready_ >= needed);
+  };
+  // An update is this daemon's own work and ends by itself, so its time is not counted.
+  Deadline deadline(patience_);
+  while (!mutex_.AwaitWithTimeout(absl::Condition(&may_try), Deadline::kSlice)) {
+    if (ready_ == done_.size() && !deadline.Continue().ok()) {
+      return Fail(absl::StatusCode::kDeadlineExceeded, "the coordinator never announced term ",
+                  request.stamp().term(), ", attempt ", request.stamp().attempt());
+    }
+  }
+  ZEROD_RETURN_IF_ERROR(Check(request));
+  ++at_work_;
+  return Pass(this);
+}
+
+bool Gate::IsAhead(const v1::Stamp& stamp) const {
+  return stamp.job_id() == stamp_.job_id() && stamp.term() >= stamp_.term() &&
+         stamp.attempt() >= stamp_.attempt() &&
+         (stamp.term() > stamp_.term() || stamp.attempt() > stamp_.attempt());
+}
+
+absl::Status Gate::Check(const v1::Request& request) {
+  if (shut_) return absl::NotFoundError("the job has ended");
+  const v1::Stamp& stamp = request.stamp();
+  if (stamp.job_id() != stamp_.job_id() || stamp.term() != stamp_.term() ||
+      stamp.attempt() != stamp_.attempt()) {
+    return Fail(absl::StatusCode::kAborted, "the stamp is stale: the job is at term ",
+                stamp_.term(), ", attempt ", stamp_.attempt());
+  }
+  const auto found = members_.find(request.member_id());
+  if (found == members_.end()) {
+    return Fail(absl::StatusCode::kAborted, "trainer ", request.member_id(), " is not a member");
+  }
+  Member& member = found->second;
+  if (request.has_write()) {
+    return member.writer ? absl::OkStatus() : Refused("a write needs a grant");
+  }
+  if (writing_) return Refused("the job's tensors are being written");
+  if (!request.has_push()) return absl::OkStatus();
+  if (pushes_closed_) return Refused("the attempt is sealed");
+  if (request.push().sequence() <= member.sequence) {
+    return Fail(absl::StatusCode::kAlreadyExists, "push ", request.push().sequence(),
+                " does not follow push ", member.sequence);
+  }
+  member.sequence = request.push().sequence();
+  return absl::OkStatus();
+}
+
+bool Gate::Expelled(uint64_t member_id) {
+  absl::MutexLock lock(&mutex_);
+  return shut_ || (member_id <= highest_member_ && !members_.contains(member_id));
+}
+
+void Gate::ClosePushes() {
+  absl::MutexLock lock(&mutex_);
+  pushes_closed_ = true;
+  Drain();
+}
+
+void Gate::Advance(const v1::Stamp& stamp, const v1::Roster& roster, bool updating) {
+  absl::MutexLock lock(&mutex_);
+  stamp_ = stamp;
+  pushes_closed_ = false;
+  writing_ = !roster.writers().empty();
+  const auto before = std::exchange(members_, {});
+  for (uint64_t id : roster.members()) {
+    const auto known = before.find(id);
+    members_[id].sequence = known == before.end() ? 0 : known->second.sequence;
+    highest_member_ = std::max(highest_member_, id);
+  }
+  for (uint64_t id : roster.writers()) members_[id].writer = true;
+
+  ready_ = 0;
+  Drain();
+  std::fill(done_.begin(), done_.end(), !updating);
+  if (!updating) ready_ = done_.size();
+}
+
+void Gate::FinishTask(size_t task) {
+  absl::MutexLock lock(&mutex_);
+  done_[task] = true;
+  while (ready_ < done_.size() && done_[ready_]) ++ready_;
+}
+
+void Gate::Shut() {
+  absl::MutexLock lock(&mutex_);
+  shut_ = true;
+}
+
+// A frame at work only computes on one slot of memory, so this wait is short.
+void Gate::Drain() {
+  mutex_.Await(absl::Condition(
+      +[](int* at_work) { return *at_work == 0; }, &at_work_));
+}
+
+}  // namespace zerod::server

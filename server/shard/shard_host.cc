@@ -1,0 +1,144 @@
+#include "server/shard/shard_host.h"
+
+#include <atomic>
+#include <deque>
+#include <thread>
+
+#include "common/messages.h"
+#include "server/log.h"
+
+namespace zerod::server {
+
+class ShardHost::Worker {
+ public:
+  Worker(MemoryBudget& budget, kernels::ThreadPool& pool, Reply reply)
+      : budget_(budget), pool_(pool), reply_(std::move(reply)), thread_([this] { Run(); }) {}
+
+  ~Worker() {
+    Drop();
+    thread_.join();
+  }
+
+  // The queue stays short: the coordinator sends no Update before the last Measure is answered,
+  // and a Roster makes the one before it pointless.
+  void Queue(v1::DaemonCommand command) {
+    absl::MutexLock lock(&mutex_);
+    if (command.has_roster() && !queue_.empty() && queue_.back().has_roster()) queue_.pop_back();
+    queue_.push_back(std::move(command));
+  }
+
+  void Drop() {
+    absl::MutexLock lock(&mutex_);
+    dropped_ = true;
+    if (shard_) shard_->gate().Shut();
+  }
+
+  std::shared_ptr<Shard> shard() {
+    absl::MutexLock lock(&mutex_);
+    return shard_;
+  }
+
+  bool finished() const { return finished_; }
+
+ private:
+  bool HasWork() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return dropped_ || !queue_.empty(); }
+
+  void Run() {
+    std::shared_ptr<Shard> shard;
+    while (true) {
+      v1::DaemonCommand command;
+      {
+        absl::MutexLock lock(&mutex_, absl::Condition(this, &Worker::HasWork));
+        if (dropped_) {
+          shard_.reset();
+          break;
+        }
+        command = std::move(queue_.front());
+        queue_.pop_front();
+      }
+      if (command.has_create_shard()) {
+        shard = Create(command);
+      } else if (shard) {
+        Apply(*shard, command);
+      }
+    }
+    shard.reset();
+    finished_ = true;
+  }
+
+  std::shared_ptr<Shard> Create(const v1::DaemonCommand& command) {
+    const auto created = Shard::Create(command.stamp(), command.create_shard(), budget_, pool_);
+    std::shared_ptr<Shard> shard = created.value_or(nullptr);
+    {
+      absl::MutexLock lock(&mutex_);
+      shard_ = shard;
+    }
+    v1::DaemonMessage answer;
+    *answer.mutable_stamp() = command.stamp();
+    *answer.mutable_shard_created()->mutable_error() = ToProto(created.status());
+    reply_(answer);
+    return shard;
+  }
+
+  void Apply(Shard& shard, const v1::DaemonCommand& command) {
+    if (command.has_roster()) shard.SetRoster(command.stamp(), command.roster());
+    if (command.has_measure()) {
+      v1::DaemonMessage answer;
+      *answer.mutable_stamp() = command.stamp();
+      *answer.mutable_measurement() = shard.Measure(command.stamp().attempt());
+      reply_(answer);
+    }
+    if (!command.has_update()) return;
+    if (const absl::Status status = shard.Update(command.stamp(), command.update()); !status.ok()) {
+      // A shard that has missed an update must serve nobody.
+      Log(LogLevel::kError, "dropping a shard: ", status.message());
+      Drop();
+    }
+  }
+
+  MemoryBudget& budget_;
+  kernels::ThreadPool& pool_;
+  const Reply reply_;
+  absl::Mutex mutex_;
+  std::deque<v1::DaemonCommand> queue_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<Shard> shard_ ABSL_GUARDED_BY(mutex_);
+  bool dropped_ ABSL_GUARDED_BY(mutex_) = false;
+  std::atomic<bool> finished_ = false;
+  std::thread thread_;
+};
+
+ShardHost::ShardHost(MemoryBudget& budget, int threads) : budget_(budget), pool_(threads) {}
+
+ShardHost::~ShardHost() = default;
+
+void ShardHost::Execute(v1::DaemonCommand command, const Reply& reply) {
+  absl::MutexLock lock(&mutex_);
+  std::erase_if(dropped_, [](const std::unique_ptr<Worker>& worker) { return worker->finished(); });
+  const std::string& job_id = command.stamp().job_id();
+  auto found = workers_.find(job_id);
+  if (found == workers_.end()) {
+    if (!command.has_create_shard()) return;
+    found = workers_.emplace(job_id, std::make_unique<Worker>(budget_, pool_, reply)).first;
+  }
+  if (!command.has_drop_shard()) return found->second->Queue(std::move(command));
+  found->second->Drop();
+  dropped_.push_back(std::move(found->second));
+  workers_.erase(found);
+}
+
+void ShardHost::DropAll() {
+  absl::MutexLock lock(&mutex_);
+  for (auto& [job_id, worker] : workers_) {
+    worker->Drop();
+    dropped_.push_back(std::move(worker));
+  }
+  workers_.clear();
+}
+
+std::shared_ptr<Shard> ShardHost::Find(const std::string& job_id) {
+  absl::MutexLock lock(&mutex_);
+  const auto found = workers_.find(job_id);
+  return found == workers_.end() ? nullptr : found->second->shard();
+}
+
+}  // namespace zerod::server

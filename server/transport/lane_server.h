@@ -1,0 +1,53 @@
+// The daemon's end of every lane, whatever its transport.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <list>
+#include <memory>
+#include <string>
+#include <thread>
+
+#include "absl/synchronization/mutex.h"
+#include "common/lane/lane.h"
+#include "server/shard/shard_host.h"
+#include "server/tiers/memory_budget.h"
+
+namespace zerod::server {
+
+// Each lane has a thread, which does the work of its frames. Thread-safe.
+class LaneServer {
+ public:
+  LaneServer(std::string daemon_id, ShardHost& shards, MemoryBudget& budget)
+      : daemon_id_(std::move(daemon_id)), shards_(shards), budget_(budget) {}
+  ~LaneServer() { Stop(); }
+
+  // `footprint_bytes` is charged to the budget while the lane is open.
+  void Accept(std::unique_ptr<Lane> lane, size_t footprint_bytes);
+
+  // Ends every lane, now and from now on. Drop the shards first, to end their waits.
+  void Stop();
+
+ private:
+  struct Connection {
+    std::unique_ptr<Lane> lane;  // null once its thread is done with it
+    std::thread thread;
+  };
+  struct Binding {
+    std::weak_ptr<Shard> shard;  // an open lane must not keep a job's memory
+    uint64_t member_id = 0;
+    MemoryBudget::Reservation reservation;
+  };
+
+  absl::StatusOr<Binding> Open(Lane& lane, size_t footprint_bytes);
+  void Serve(Lane& lane, const Binding& binding);
+
+  const std::string daemon_id_;
+  ShardHost& shards_;
+  MemoryBudget& budget_;
+  absl::Mutex mutex_;
+  std::list<Connection> connections_ ABSL_GUARDED_BY(mutex_);
+  bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
+};
+
+}  // namespace zerod::server

@@ -1,0 +1,42 @@
+// Accepts gRPC calls, and serves health checks and reflection.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "common/address.h"
+#include "common/rpc/stream.h"
+
+namespace zerod::server {
+
+class RpcServer {
+ public:
+  // Runs on a polling thread, and must not block.
+  using Acceptor = std::function<void(std::unique_ptr<rpc::Stream>)>;
+  // By names like "zerod.v1.Admin/Locate".
+  using Methods = std::map<std::string, Acceptor>;
+
+  // Health checks get NOT_SERVING until SetServing.
+  static absl::StatusOr<std::unique_ptr<RpcServer>> Start(const Address& address, Methods methods);
+  // Every accepted Stream must be gone. Waits briefly for their last messages to go out.
+  ~RpcServer();
+
+  // With the port that was chosen for port 0.
+  const Address& address() const { return address_; }
+  void SetServing(bool serving);
+
+ private:
+  struct Impl;
+  RpcServer(Address address, std::unique_ptr<Impl> impl);
+
+  const Address address_;
+  const std::unique_ptr<Impl> impl_;
+};
+
+// Serves a call of one request and one reply.
+RpcServer::Acceptor Unary(std::function<absl::StatusOr<rpc::Message>(const rpc::Message&)> answer);
+
+}  // namespace zerod::server

@@ -1,0 +1,37 @@
+#include "server/transport/shm_listener.h"
+
+#include <sys/socket.h>
+
+#include "absl/time/clock.h"
+#include "common/os/unix_socket.h"
+
+namespace zerod::server {
+
+absl::StatusOr<std::unique_ptr<ShmListener>> ShmListener::Start(const Address& address,
+                                                                Acceptor accept) {
+  absl::StatusOr<Descriptor> socket = ListenUnix(address);
+  if (!socket.ok()) return Annotate(socket.status(), address.ToString());
+  return std::unique_ptr<ShmListener>(
+      new ShmListener(address, *std::move(socket), std::move(accept)));
+}
+
+ShmListener::ShmListener(Address address, Descriptor socket, Acceptor accept)
+    : address_(std::move(address)), socket_(std::move(socket)) {
+  thread_ = std::thread([this, accept = std::move(accept)] {
+    while (!stopped_) {
+      if (!Poll(socket_, absl::InfiniteDuration()) || stopped_) continue;
+      Descriptor peer(accept4(socket_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+      // Out of descriptors, the connection stays pending and would make this loop spin.
+      peer.valid() ? accept(std::move(peer)) : absl::SleepFor(absl::Milliseconds(10));
+    }
+  });
+}
+
+ShmListener::~ShmListener() {
+  stopped_ = true;
+  shutdown(socket_.get(), SHUT_RDWR);
+  thread_.join();
+  if (address_.kind == Address::Kind::kUnixPath) unlink(address_.name.c_str());
+}
+
+}  // namespace zerod::server
