@@ -1,0 +1,99 @@
+// zeroctl: what operators ask a cluster.
+#include <unistd.h>
+
+#include <CLI/CLI.hpp>
+#include <cstdio>
+#include <string>
+
+#include "absl/time/clock.h"
+#include "cli/status_view.h"
+#include "common/rpc/methods.h"
+#include "common/rpc/stream.h"
+#include "common/rpc/unary.h"
+
+namespace zerod::cli {
+namespace {
+
+constexpr absl::Duration kTimeout = absl::Seconds(5);
+constexpr absl::Duration kWatchPeriod = absl::Seconds(1);
+
+absl::Status Ask(const std::string& addresses, const char* method,
+                 const google::protobuf::MessageLite& request,
+                 google::protobuf::MessageLite& reply) {
+  ZEROD_ASSIGN_OR_RETURN(const Address coordinator,
+                         rpc::LocateCoordinator(addresses, absl::ZeroDuration()));
+  absl::Status status = rpc::CallUnary(coordinator, method, request, reply, Deadline(kTimeout));
+  if (!absl::IsUnavailable(status) && !absl::IsDeadlineExceeded(status)) return status;
+  return Annotate(status, "the coordinator at " + coordinator.ToString());
+}
+
+void Complain(const absl::Status& status) {
+  std::fprintf(stderr, "zeroctl: %s\n", std::string(status.message()).c_str());
+}
+
+// A watch outlasts a cluster that is away, but only once it has seen it.
+absl::Status ShowStatus(const std::string& addresses, bool json, bool watch) {
+  const bool redraw = watch && !json && isatty(STDOUT_FILENO) != 0;
+  for (bool first = true;; first = false) {
+    v1::ClusterStatus cluster;
+    absl::Status status = Ask(addresses, rpc::kGetStatus, v1::GetStatusRequest(), cluster);
+    if (first && !status.ok()) return status;
+    std::fputs(redraw ? "\033[H\033[2J" : first || json ? "" : "\n", stdout);
+    if (status.ok()) {
+      std::fputs((json ? StatusJson(cluster, watch) : StatusTable(cluster)).c_str(), stdout);
+    }
+    if (std::fflush(stdout) != 0) return Unavailable("cannot write to standard output");
+    if (!status.ok()) Complain(status);
+    if (!watch) return status;
+    absl::SleepFor(kWatchPeriod);
+  }
+}
+
+int Run(int argc, char** argv) {
+  CLI::App app("Inspects and manages a zerod cluster.", "zeroctl");
+  app.set_version_flag("--version", "zeroctl " ZEROD_VERSION);
+  app.require_subcommand(1);
+  app.fallthrough();
+  std::string addresses = kDefaultAddress;
+  app.add_option("--address", addresses, "Any daemons of the cluster, separated by commas")
+      ->envname("ZEROD_ADDRESS")
+      ->capture_default_str();
+
+  bool json = false;
+  bool watch = false;
+  CLI::App* const show =
+      app.add_subcommand("status", "Daemons, jobs, trainers, and who is awaited");
+  show->add_flag("--json", json, "For programs; with --watch, one object a line");
+  show->add_flag("--watch", watch, "Refresh every second");
+
+  std::string job;
+  bool force = false;
+  CLI::App* const remove = app.add_subcommand("delete", "Free a job's state, for good");
+  remove->add_option("job", job, "Its name")->required();
+  remove->add_flag("--force", force, "Even if it has trainers");
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : 2;
+  }
+  rpc::SilenceGrpcLog();
+  absl::Status status;
+  if (show->parsed()) {
+    status = ShowStatus(addresses, json, watch);
+  } else {
+    v1::DeleteJobRequest request;
+    request.set_name(job);
+    request.set_force(force);
+    v1::DeleteJobReply reply;
+    status = Ask(addresses, rpc::kDeleteJob, request, reply);
+    if (status.ok()) std::printf("deleted job '%s'\n", job.c_str());
+  }
+  if (!status.ok()) Complain(status);
+  return status.ok() ? 0 : 1;
+}
+
+}  // namespace
+}  // namespace zerod::cli
+
+int main(int argc, char** argv) { return zerod::cli::Run(argc, argv); }

@@ -1,0 +1,92 @@
+#include <algorithm>
+#include <array>
+#include <map>
+#include <set>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "cli/status_view.h"
+#include "common/text.h"
+
+namespace zerod::cli {
+namespace {
+
+using absl::StrCat;
+using Rows = std::vector<std::vector<std::string>>;
+
+std::string Align(const Rows& rows, const std::string& indent) {
+  std::vector<size_t> widths(rows.front().size());
+  for (const auto& row : rows) {
+    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
+  }
+  std::string text;
+  for (const auto& row : rows) {
+    text += indent;
+    for (size_t i = 0; i + 1 < row.size(); ++i) {
+      absl::StrAppend(&text, row[i], std::string(widths[i] + 2 - row[i].size(), ' '));
+    }
+    absl::StrAppend(&text, row.back(), "\n");
+  }
+  return text;
+}
+
+std::string FormatCount(uint64_t count) {
+  if (count < 10'000) return StrCat(count);
+  constexpr std::array kUnits{"k", "M", "B", "T"};
+  double value = static_cast<double>(count) / 1000;
+  size_t unit = 0;
+  for (; value >= 1000 && unit + 1 < kUnits.size(); ++unit) value /= 1000;
+  return absl::StrFormat("%.1f%s", value, kUnits[unit]);
+}
+
+std::string DescribeJob(const v1::JobStatus& job,
+                        const std::map<std::string, std::string>& addresses) {
+  std::string text =
+      StrCat("\nJob ", job.name(), ": step ", job.step(),
+             job.skipped_steps() > 0 ? StrCat(" (", job.skipped_steps(), " skipped)") : "", ", ",
+             job.phase(), ", ", FormatCount(job.parameters()), " parameters, ", job.rule(), "\n");
+  if (!job.waiting_for().empty()) {
+    absl::StrAppendFormat(&text, "  waiting %.1f s for %s\n", job.waited_s(),
+                          absl::StrJoin(job.waiting_for(), ", "));
+  }
+  Rows shards{{"SHARD ON", "TIER", "CHUNKS", "SIZE"}};
+  for (const v1::ShardStatus& shard : job.shards()) {
+    const auto address = addresses.find(shard.daemon_id());
+    shards.push_back({address == addresses.end() ? shard.daemon_id() : address->second,
+                      shard.tier(), StrCat(shard.chunks()), FormatBytes(shard.bytes())});
+  }
+  text += Align(shards, "  ");
+  if (job.trainers().empty()) return text + "  no trainers\n";
+  Rows trainers{{"TRAINER", "RANK", "HOST", "PID", "STATE", "TRANSPORT"}};
+  for (const v1::TrainerStatus& trainer : job.trainers()) {
+    const std::set<std::string> transports(trainer.transports().begin(),
+                                           trainer.transports().end());
+    trainers.push_back({trainer.member_id() > 0 ? StrCat(trainer.member_id()) : "-",
+                        StrCat(trainer.rank()), trainer.host(), StrCat(trainer.pid()),
+                        trainer.state(),
+                        transports.empty() ? "-" : absl::StrJoin(transports, "+")});
+  }
+  return text + Align(trainers, "  ");
+}
+
+}  // namespace
+
+std::string StatusTable(const v1::ClusterStatus& status) {
+  Rows daemons{{"DAEMON", "ADDRESS", "ROLE", "MEMORY", "THREADS", "SIMD"}};
+  std::map<std::string, std::string> addresses;
+  for (const v1::DaemonStatus& daemon : status.daemons()) {
+    addresses[daemon.id()] = daemon.address();
+    daemons.push_back({daemon.id(), daemon.address(),
+                       daemon.is_coordinator() ? "coordinator" : "shard",
+                       StrCat(FormatBytes(daemon.memory_used_bytes()), " of ",
+                              FormatBytes(daemon.memory_budget_bytes())),
+                       StrCat(daemon.threads()), daemon.simd_target()});
+  }
+  std::string text = Align(daemons, "");
+  for (const v1::JobStatus& job : status.jobs()) text += DescribeJob(job, addresses);
+  return status.jobs().empty() ? text + "\nNo jobs.\n" : text;
+}
+
+}  // namespace zerod::cli

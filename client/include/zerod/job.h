@@ -1,0 +1,56 @@
+// What a job is made of, and how its values are addressed.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "zerod/box.h"
+#include "zerod/dtype.h"
+
+namespace zerod {
+
+// The numbers are those of zerod.v1.TensorKind.
+enum class TensorKind {
+  kTrainable = 1,  // has an fp32 master and the rule's slots
+  kFrozen,         // only a write changes it
+  kBuffer,         // each step takes its value from the member with the lowest id
+};
+
+struct TensorSpec {
+  std::string name;
+  std::vector<int64_t> shape;
+  DType dtype = DType::kFloat32;
+  TensorKind kind = TensorKind::kTrainable;
+  uint32_t group = 0;
+  std::vector<std::string> aliases = {};  // the other names of a tied tensor
+};
+
+// "adam" with slots exp_avg and exp_avg_sq, or "sgd" with momentum_buffer or with none.
+struct RuleSpec {
+  std::string name = "adam";
+  std::vector<std::string> slots = {"exp_avg", "exp_avg_sq"};
+};
+
+// A tensor's id is its index in `tensors`. List them in the order that forward uses them.
+struct JobSpec {
+  std::vector<TensorSpec> tensors;
+  RuleSpec rule = {};
+  uint32_t groups = 1;
+};
+
+// The values of a tensor, or of a box of it, contiguous and row-major in the caller's memory.
+template <typename Byte>
+struct BasicView {
+  uint32_t tensor = 0;
+  DType dtype = DType::kFloat32;
+  std::span<Byte> bytes;
+  std::optional<Box> box = std::nullopt;
+};
+using View = BasicView<std::byte>;
+using ConstView = BasicView<const std::byte>;
+
+}  // namespace zerod

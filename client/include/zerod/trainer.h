@@ -1,0 +1,162 @@
+// A trainer's membership of a job.
+//
+//   Attach; if admission().needs_weights, Write every tensor; Fetch the weights; then for each
+//   step: Push gradients, Seal, AwaitDecision, and Fetch what it changed.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "zerod/job.h"
+#include "zerod/optimizer.h"
+
+namespace zerod {
+
+enum class Transport { kAuto, kShm, kGrpc };
+
+struct TrainerOptions {
+  // Any daemons of the cluster, separated by commas.
+  std::string address = "127.0.0.1:7460";
+  std::string job;
+  // The job ends with its last trainer.
+  bool ephemeral = false;
+  // Shared by trainers that were started together, and never used again. May be empty.
+  std::string launch = {};
+  // Join even if another launch is training the job.
+  bool elastic = false;
+  uint32_t rank = 0;
+  // How many trainers the first step waits for.
+  uint32_t min_trainers = 1;
+  double step_timeout_s = 1800;
+  Transport transport = Transport::kAuto;
+  // Asked about every 50 ms of a wait. True ends the call with CANCELLED.
+  std::function<bool()> interrupted = nullptr;
+  // Told, every 30 s of a wait for others, whom it is for.
+  std::function<void(const std::string&)> on_long_wait = nullptr;
+};
+
+// The numbers are those of zerod.v1.Outcome.
+enum class Outcome {
+  kApplied = 1,
+  kSkipped,  // the gradient was not finite; the step counts, but no trainable tensor changed
+  kVoid,     // nothing changed, and the step does not count
+};
+
+struct Admission {
+  struct Shard {
+    std::string address;
+    Transport transport = Transport::kAuto;
+    uint64_t bytes = 0;
+  };
+
+  uint64_t member_id = 0;
+  uint32_t trainers = 0;
+  // The job is new: every member must Write all tensors, and one member's values are taken.
+  bool needs_weights = false;
+  uint64_t step = 0;
+  uint64_t skipped_steps = 0;
+  // The last counted step's, with the state that was committed before that outcome was known.
+  std::optional<Outcome> last_outcome;
+  std::string client_state;
+  std::vector<Shard> shards;
+};
+
+// Where a push's values come from. The daemons add weight / scale * values.
+struct Contribution {
+  // Counted from the start of this member's attempt.
+  uint32_t first_micro_batch = 0;
+  uint32_t micro_batches = 1;
+  double weight = 1;
+  double scale = 1;
+
+  bool operator==(const Contribution&) const = default;
+};
+
+// Members must agree on `groups` and `max_norm`.
+struct Commit {
+  std::vector<Hyperparameters> groups;
+  double max_norm = 0;  // 0 turns clipping off
+  // Up to 1 MiB, for trainers that attach later. The lowest member's is kept.
+  std::string client_state = {};
+};
+
+struct Decision {
+  Outcome outcome = Outcome::kVoid;
+  uint64_t step = 0;
+  double grad_norm = 0;  // of the weighted mean gradient, before clipping
+  uint32_t trainers = 0;
+  // Fetch these, and any buffer that this member pushed.
+  std::vector<uint32_t> changed;
+  // Skipped: the first tensor that was not finite. Void: why.
+  std::string reason;
+  // Not OK if a void attempt is the user's to mend. The trainer is still a member.
+  absl::Status error;
+};
+
+// One thread at a time may use it; heartbeats run on a thread of their own. A forked child must
+// not use it, and may destroy it.
+//
+// INVALID_ARGUMENT, OUT_OF_RANGE and a call out of turn change nothing. After CANCELLED, repeat the
+// call to go on; but a cancelled Push makes the attempt void, and a cancelled Write ends the
+// membership. Any other error ends it too, and every later call returns that error.
+class Trainer {
+ public:
+  // Creates the job if need be. Returns once `min_trainers` have come or, in a job that is being
+  // trained, at its next decision.
+  static absl::StatusOr<std::unique_ptr<Trainer>> Attach(TrainerOptions options,
+                                                         const JobSpec& spec);
+  // Leaves.
+  ~Trainer();
+
+  const Admission& admission() const;
+
+  // Adds gradients, or offers buffers' values, to the open attempt. The values are copied before it
+  // returns. It blocks while the daemons are behind; small pushes wait for company until Flush.
+  absl::Status Push(std::span<const ConstView> views, const Contribution& contribution = {});
+  absl::Status Flush();
+
+  // The attempt will be void, for all members.
+  void Abandon(const std::string& reason);
+
+  // Ends this member's pushes. `weight` is the sum of its micro-batches' weights. Without a commit,
+  // AwaitNorm and SendCommit must follow.
+  absl::Status Seal(double weight, const std::optional<Commit>& commit);
+  // Nothing if the attempt is void; then go straight to AwaitDecision.
+  absl::StatusOr<std::optional<double>> AwaitNorm();
+  absl::Status SendCommit(const Commit& commit);
+  absl::StatusOr<Decision> AwaitDecision();
+
+  // Reads the weights, or else `slot`: "master" or one of the rule's, in float32. All values are
+  // from one step. Not between Seal and its decision.
+  absl::Status Fetch(std::span<const View> views, const std::string& slot = "");
+
+  // Which of these whole tensors no longer hold the weights that Fetch last gave.
+  absl::StatusOr<std::vector<uint32_t>> Edited(std::span<const ConstView> views) const;
+
+  // Offers new values, and waits until every member has offered or sealed. Each tensor is taken
+  // from the lowest member that offered it, whose `produce` must then Put it. A member that sealed
+  // instead makes the attempt void. Returns all that anyone wrote, for this member to Fetch.
+  absl::StatusOr<std::vector<uint32_t>> Write(std::span<const uint32_t> tensors,
+                                              const std::function<absl::Status(uint32_t)>& produce);
+  // Writing "master" sets the weights too. Writing 16-bit weights keeps the master's precision
+  // wherever their value is unchanged.
+  absl::Status Put(const ConstView& view, const std::string& slot = "");
+
+  // Whether the job ended with this trainer. Leaving after a Push makes the attempt void.
+  absl::StatusOr<bool> Leave();
+
+ private:
+  class Impl;
+  explicit Trainer(std::unique_ptr<Impl> impl);
+
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace zerod

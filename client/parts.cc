@@ -1,0 +1,72 @@
+#include "client/parts.h"
+
+#include <cstring>
+
+#include "common/box_math.h"
+#include "common/status.h"
+
+namespace zerod::client {
+namespace {
+
+// Calls copy(address in the view, offset in the part, bytes).
+template <typename Copy>
+void ForEachStretch(const Part& part, const Copy& copy) {
+  if (part.view_box == nullptr) return copy(part.data, 0, part.size_bytes);
+  const size_t size = SizeBytes(part.dtype);
+  ForEachRun(*part.view_box, *part.region, [&](int64_t in_view, int64_t in_part, int64_t count) {
+    copy(part.data + in_view * size, in_part * size, count * size);
+  });
+}
+
+}  // namespace
+
+void Part::CopyOut(std::byte* out) const {
+  ForEachStretch(*this, [out](const std::byte* view, size_t offset, size_t bytes) {
+    std::memcpy(out + offset, view, bytes);
+  });
+}
+
+void Part::CopyIn(const std::byte* in) const {
+  ForEachStretch(*this, [in](std::byte* view, size_t offset, size_t bytes) {
+    std::memcpy(view, in + offset, bytes);
+  });
+}
+
+absl::StatusOr<const TensorLayout*> CheckView(const Layout& layout, const ConstView& view) {
+  ZEROD_ASSIGN_OR_RETURN(const TensorLayout* tensor, layout.Find(view.tensor));
+  if (!IsValid(view.dtype)) return Invalid("a view of '", tensor->name(), "' has no dtype");
+  if (view.box && !Contains(tensor->box(), *view.box)) {
+    return Fail(absl::StatusCode::kOutOfRange, "the box ", ToString(*view.box), " is not within '",
+                tensor->name(), "', which is ", ToString(tensor->box()));
+  }
+  const size_t bytes =
+      (view.box ? Elements(*view.box) : tensor->elements()) * SizeBytes(view.dtype);
+  if (view.bytes.size() == bytes) return tensor;
+  return Invalid("a view of '", tensor->name(), "' has ", view.bytes.size(),
+                 " bytes, but should have ", bytes);
+}
+
+void ForEachPart(const Layout& layout, const ConstView& view, absl::FunctionRef<void(Part)> visit) {
+  const TensorLayout& tensor = layout.tensors()[view.tensor];
+  const size_t size = SizeBytes(view.dtype);
+  for (int64_t chunk = 0; chunk < tensor.chunks(); ++chunk) {
+    Part part{.tensor = view.tensor,
+              .chunk = static_cast<uint32_t>(chunk),
+              .number = tensor.first_chunk() + chunk,
+              .dtype = view.dtype,
+              .size_bytes = tensor.ChunkElements(chunk) * size,
+              .data = const_cast<std::byte*>(view.bytes.data())};
+    if (view.box) {
+      part.region = Intersect(*view.box, tensor.ChunkBox(chunk));
+      if (!part.region) continue;
+      part.view_box = &*view.box;
+      const size_t chunk_bytes = std::exchange(part.size_bytes, Elements(*part.region) * size);
+      part.whole_chunk = part.size_bytes == chunk_bytes;
+    } else {
+      part.data += tensor.ChunkStart(chunk) * size;
+    }
+    visit(std::move(part));
+  }
+}
+
+}  // namespace zerod::client

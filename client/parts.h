@@ -1,0 +1,38 @@
+// Cutting a view into the parts that travel.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "common/layout.h"
+#include "zerod/job.h"
+
+namespace zerod::client {
+
+// What a view has of one chunk. It refers to the view.
+struct Part {
+  // Gather the values from the view into `out`, or scatter them from `in`.
+  void CopyOut(std::byte* out) const;
+  void CopyIn(const std::byte* in) const;
+
+  uint32_t tensor = 0;
+  uint32_t chunk = 0;
+  int64_t number = 0;  // job-wide
+  DType dtype = DType::kFloat32;
+  size_t size_bytes = 0;
+  std::byte* data = nullptr;      // where the part starts; with `view_box`, where the view does
+  const Box* view_box = nullptr;  // null if the view is the whole tensor
+  std::optional<Box> region;      // set with `view_box`
+  bool whole_chunk = true;
+};
+
+// The view's tensor, if the view's dtype, box and size make sense for it.
+absl::StatusOr<const TensorLayout*> CheckView(const Layout& layout, const ConstView& view);
+
+// In the order of the chunks. The view must have passed CheckView.
+void ForEachPart(const Layout& layout, const ConstView& view, absl::FunctionRef<void(Part)> visit);
+
+}  // namespace zerod::client
