@@ -1,0 +1,216 @@
+"""Times a training step under zerod, DeepSpeed, FSDP2 and DDP, and compares their losses.
+
+The workload is GPT-2 small in fp32 without dropout, on two CPU trainers of one thread, each with
+one sequence of 64 tokens a step; AdamW; clipping at 1.0. The batch is small so that the cost of
+synchronising shows, as it does on a GPU.
+
+Time is the slower trainer's median of five steps, after two of warm-up. Memory is the sum of the
+peak resident sizes of the trainers and daemons, so shared pages count once for each process that
+touched them. torchrun's own process is left out.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+TRAINERS = 2
+LAUNCH_TIMEOUT_S = 600
+LOSS_TOLERANCE = 1e-3
+TARGET_STEP_RATIO = 0.65
+
+ALLOCATORS = {
+    "default": {},
+    # Keeps freed memory, which saves the page faults of getting it back.
+    "tuned": {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)},
+}
+
+
+@dataclass(frozen=True)
+class Setting:
+    allocator: str
+    options: dict[str, Any] = field(default_factory=dict)  # For the worker's run_* function.
+
+    def __str__(self) -> str:
+        options = (f"{name}={json.dumps(value)}" for name, value in self.options.items())
+        return ", ".join([f"{self.allocator} allocator", *options])
+
+
+_BOTH_ALLOCATORS = [Setting("tuned"), Setting("default")]
+_DEEPSPEED = [
+    Setting("tuned", {"bucket": 40_000_000}),
+    Setting("default", {"bucket": 5_000_000}),
+]
+# Each system runs under both allocators, set up for speed and then for memory.
+SETTINGS = {
+    "compute": _BOTH_ALLOCATORS,
+    "ddp": [Setting("tuned", {"bucket_mib": 25}), Setting("default", {"bucket_mib": 25})],
+    "fsdp2": [Setting("tuned", {"reshard": False}), Setting("default", {"reshard": True})],
+    "zero1": _DEEPSPEED,
+    "zero2": _DEEPSPEED,
+    "zerod-shm": _BOTH_ALLOCATORS,
+    "zerod-grpc": _BOTH_ALLOCATORS,
+}
+TITLES = {
+    "compute": "Forward and backward alone",
+    "ddp": "DDP, fused AdamW",
+    "fsdp2": "FSDP2",
+    "zero1": "DeepSpeed ZeRO-1",
+    "zero2": "DeepSpeed ZeRO-2",
+    "zerod-shm": "zerod stage 2, shm",
+    "zerod-grpc": "zerod stage 2, grpc",
+}
+
+
+@dataclass(frozen=True)
+class Run:
+    system: str
+    setting: Setting
+    step_s: float
+    memory_gib: float
+    losses: list[list[float]]  # By trainer, then by step.
+
+
+def environment(allocator: str) -> dict[str, str]:
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("MALLOC_", "ZEROD_"))}
+    return {
+        **inherited,
+        **ALLOCATORS[allocator],
+        # DeepSpeed looks there for ninja.
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),
+        "CUDA_VISIBLE_DEVICES": "",
+        "DS_ACCELERATOR": "cpu",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+    }
+
+
+def launch(system: str, setting: Setting) -> Run:
+    """Exits with the trainers' output if they fail."""
+    worker = Path(__file__).with_name("training_step_worker.py")
+    with tempfile.TemporaryDirectory() as directory, tempfile.TemporaryFile() as log:
+        command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+        command += ["--local-addr=127.0.0.1", f"--nproc-per-node={TRAINERS}"]
+        command += [f"--log-dir={directory}", str(worker)]
+        command += [system, json.dumps(setting.options), directory]
+        env = environment(setting.allocator)
+        with subprocess.Popen(command, env=env, stdout=log, stderr=log) as torchrun:
+            try:
+                failure = "failed" if torchrun.wait(LAUNCH_TIMEOUT_S) else None
+            except subprocess.TimeoutExpired:
+                failure = f"took over {LAUNCH_TIMEOUT_S} s"
+            finally:
+                torchrun.terminate()  # Unlike SIGKILL, this lets it stop its trainers.
+        if failure:
+            log.seek(0)
+            sys.exit(f"{log.read().decode(errors='replace')}\n{system} ({setting}) {failure}")
+        ranks = [json.loads(Path(directory, f"{i}.json").read_text()) for i in range(TRAINERS)]
+    return Run(
+        system,
+        setting,
+        step_s=max(statistics.median(rank["times_s"]) for rank in ranks),
+        memory_gib=sum(rank["memory_bytes"] for rank in ranks) / 2**30,
+        losses=[rank["losses"] for rank in ranks],
+    )
+
+
+def print_table(runs: list[Run], zero: list[Run]) -> None:
+    print("\nEach system's best step and least memory, which may be from different runs.")
+    print(f"{'':28}{'step, s':>9}{'memory, GiB':>13}", end="")
+    print(f"{'step / ZeRO':>13}{'memory / ZeRO':>15}" if zero else "")
+    for system in dict.fromkeys(run.system for run in runs):
+        step_s, memory_gib = best([run for run in runs if run.system == system])
+        line = f"{TITLES[system]:28}{step_s:9.2f}{memory_gib:13.2f}"
+        if zero:
+            zero_s, zero_gib = best(zero)
+            line += f"{step_s / zero_s:13.2f}{memory_gib / zero_gib:15.2f}"
+        print(line)
+
+
+def best(runs: list[Run]) -> tuple[float, float]:
+    return min(run.step_s for run in runs), min(run.memory_gib for run in runs)
+
+
+def print_targets(runs: list[Run], zero: list[Run]) -> None:
+    """One and the same run of zerod has to meet both targets."""
+    zero_s, zero_gib = best(zero)
+    print(f"\nTarget: at most {TARGET_STEP_RATIO}x ZeRO's best step, in at most its least memory.")
+    for run in runs:
+        step, memory = run.step_s / zero_s, run.memory_gib / zero_gib
+        verdict = "met" if step <= TARGET_STEP_RATIO and memory <= 1 else "missed"
+        print(f"  {run.system}, {run.setting}: step {step:.2f}x, memory {memory:.2f}x: {verdict}")
+
+
+def check_losses(runs: list[Run]) -> None:
+    """Exits unless every run has the losses of the first one that trains."""
+    training = [run for run in runs if run.system != "compute"]
+    if not training:
+        return
+    reference, largest = training[0], 0.0
+    for run in training:
+        for rank, (losses, expected) in enumerate(zip(run.losses, reference.losses, strict=True)):
+            gaps = [abs(a - b) for a, b in zip(losses, expected, strict=True)]
+            if not all(gap <= LOSS_TOLERANCE for gap in gaps):
+                sys.exit(
+                    f"\nThe losses of trainer {rank} disagree.\n"
+                    f"{reference.system} ({reference.setting}): {expected}\n"
+                    f"{run.system} ({run.setting}): {losses}"
+                )
+            largest = max(largest, *gaps)
+    first, *_, last = reference.losses[0]
+    print(
+        f"\nThe loss fell from {first:.3f} to {last:.3f}; "
+        f"every run is within {largest:.1e} of {reference.system} at every step."
+    )
+
+
+def parse_systems(text: str) -> list[str]:
+    names = {name.strip() for name in text.split(",")}
+    if unknown := sorted(names - SETTINGS.keys()):
+        raise argparse.ArgumentTypeError(f"no system {unknown[0]!r}; use {','.join(SETTINGS)}")
+    return [name for name in SETTINGS if name in names]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "--systems", type=parse_systems, default=list(SETTINGS), help=f"of {','.join(SETTINGS)}"
+    )
+    systems = parser.parse_args().systems
+    packages = ["torch", "transformers"] + ["deepspeed"] * bool({"zero1", "zero2"} & set(systems))
+    try:
+        versions = ", ".join(f"{name} {metadata.version(name)}" for name in packages)
+    except metadata.PackageNotFoundError as error:
+        sys.exit(f"{error.name} is not installed; run: pip install '.[bench]'")
+    print(f"{len(os.sched_getaffinity(0))} cores, {versions}")
+
+    runs = []
+    for system in systems:
+        for setting in SETTINGS[system]:
+            print(f"  {system:12}{setting!s:64}", end="", flush=True)
+            run = launch(system, setting)
+            print(f"{run.step_s:6.2f} s {run.memory_gib:6.2f} GiB", flush=True)
+            runs.append(run)
+
+    check_losses(runs)
+    zero = [run for run in runs if run.system in ("zero1", "zero2")]
+    ours = [run for run in runs if run.system.startswith("zerod")]
+    print_table(runs, zero)
+    if zero and ours:
+        print_targets(ours, zero)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except KeyboardInterrupt:
+        sys.exit(130)

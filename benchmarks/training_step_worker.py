@@ -1,0 +1,189 @@
+"""One trainer of one run of training_step.py, which starts it under torchrun.
+
+Usage: training_step_worker.py SYSTEM OPTIONS_JSON RESULT_DIR
+"""
+
+import json
+import os
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch import nn
+from transformers import GPT2Config, GPT2LMHeadModel
+
+WARM_UP_STEPS = 2
+TIMED_STEPS = 5
+SEQUENCE_TOKENS = 64
+# Few enough that the loss falls within a few steps, so that a wrong update shows in it.
+DISTINCT_TOKENS = 512
+CLIP = 1.0
+ADAMW: dict[str, Any] = {"lr": 1e-4, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
+
+# Trains on one batch and returns its loss.
+Step = Callable[[torch.Tensor], float]
+
+
+def loss_of(model: Any, tokens: torch.Tensor) -> Any:
+    return model(input_ids=tokens, labels=tokens).loss
+
+
+def pytorch_step(model: nn.Module) -> Step:
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True, **ADAMW)
+
+    def step(tokens: torch.Tensor) -> float:
+        loss = loss_of(model, tokens)
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), CLIP, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+        return float(loss.detach())
+
+    return step
+
+
+def engine_step(engine: Any, tokens: torch.Tensor) -> float:
+    loss = loss_of(engine, tokens)
+    engine.backward(loss)
+    engine.step()
+    return float(loss.detach())
+
+
+def engine_config(**zero_optimization: Any) -> dict[str, Any]:
+    return {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_clipping": CLIP,
+        "zero_optimization": zero_optimization,
+    }
+
+
+@contextmanager
+def process_group() -> Iterator[None]:
+    dist.init_process_group("gloo")
+    yield
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+# Each system imports only its own libraries, since they count towards its memory.
+
+
+@contextmanager
+def run_compute(model: Any) -> Iterator[Step]:
+    def step(tokens: torch.Tensor) -> float:
+        loss = loss_of(model, tokens)
+        loss.backward()
+        model.zero_grad()
+        return float(loss.detach())
+
+    yield step
+
+
+@contextmanager
+def run_ddp(model: Any, bucket_mib: int) -> Iterator[Step]:
+    with process_group():
+        yield pytorch_step(
+            nn.parallel.DistributedDataParallel(
+                model, bucket_cap_mb=bucket_mib, gradient_as_bucket_view=True
+            )
+        )
+
+
+@contextmanager
+def run_fsdp2(model: Any, reshard: bool) -> Iterator[Step]:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    with process_group():
+        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+        for module in (*model.transformer.h, model):
+            fully_shard(module, mesh=mesh, reshard_after_forward=reshard)
+        yield pytorch_step(model)
+
+
+@contextmanager
+def run_deepspeed(model: Any, stage: int, bucket: int, **tuning: Any) -> Iterator[Step]:
+    import deepspeed
+
+    config = engine_config(
+        stage=stage, reduce_bucket_size=bucket, allgather_bucket_size=bucket, **tuning
+    )
+    # As fast as DeepSpeed's own CPU kernel, and it needs neither a compiler nor offload's copies.
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True, **ADAMW)
+    with process_group():
+        engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+        yield partial(engine_step, engine)
+
+
+@contextmanager
+def run_zerod(model: Any, transport: str) -> Iterator[Step]:
+    import zerod
+
+    config = engine_config(stage=2) | {
+        "optimizer": {"type": "AdamW", "params": ADAMW},
+        "zerod": {"transport": transport},
+    }
+    engine, *_ = zerod.initialize(model=model, model_parameters=model.parameters(), config=config)
+    if engine.global_rank == 0 and not psutil.Process().children():
+        raise RuntimeError("the daemon is not a child of rank 0, so its memory would not count")
+    yield partial(engine_step, engine)
+    engine.close()
+
+
+SYSTEMS: dict[str, Callable[..., AbstractContextManager[Step]]] = {
+    "compute": run_compute,
+    "ddp": run_ddp,
+    "fsdp2": run_fsdp2,
+    "zero1": partial(run_deepspeed, stage=1),
+    "zero2": partial(run_deepspeed, stage=2),
+    "zerod-shm": partial(run_zerod, transport="shm"),
+    "zerod-grpc": partial(run_zerod, transport="grpc"),
+}
+
+
+def peak_resident_bytes() -> int:
+    """Summed over this process and its descendants."""
+    total_kib = 0
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        status = Path(f"/proc/{process.pid}/status").read_text()
+        total_kib += sum(int(kib) for kib in re.findall(r"VmHWM:\s*(\d+) kB", status))
+    return total_kib << 10
+
+
+def main() -> None:
+    system, options, result_dir = sys.argv[1:]
+    rank = int(os.environ["RANK"])
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    config = GPT2Config(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, use_cache=False)
+    model = GPT2LMHeadModel(config).train()
+    batches = torch.randint(
+        DISTINCT_TOKENS,
+        (WARM_UP_STEPS + TIMED_STEPS, 1, SEQUENCE_TOKENS),
+        generator=torch.Generator().manual_seed(1 + rank),
+    )
+
+    losses, times_s = [], []
+    with SYSTEMS[system](model, **json.loads(options)) as step:
+        for tokens in batches:
+            start = time.perf_counter()
+            losses.append(step(tokens))
+            times_s.append(time.perf_counter() - start)
+        result = {
+            "losses": losses,
+            "times_s": times_s[WARM_UP_STEPS:],
+            "memory_bytes": peak_resident_bytes(),
+        }
+    Path(result_dir, f"{rank}.json").write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,250 @@
+// zerod._native: zerod::Trainer for Python. _native.pyi describes it.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <array>
+#include <exception>
+
+#include "common/status.h"
+#include "python/native/errors.h"
+#include "python/native/views.h"
+#include "zerod/trainer.h"
+
+namespace zerod::python {
+namespace {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+// name, aliases, kind, dtype, shape, group
+using TensorTuple = std::tuple<std::string, std::vector<std::string>, TensorKind, std::string,
+                               std::vector<int64_t>, uint32_t>;
+
+const char* OutcomeName(Outcome outcome) {
+  return std::array{"applied", "skipped", "void"}.at(static_cast<size_t>(outcome) - 1);
+}
+
+Hyperparameters ToHyperparameters(const nb::dict& group) {
+  const auto number = [&](const char* key) { return nb::cast<double>(group[key]); };
+  const auto flag = [&](const char* key) { return nb::cast<bool>(group[key]); };
+  if (group.contains("momentum")) {
+    return Sgd{number("lr"),           number("momentum"), number("dampening"),
+               number("weight_decay"), flag("nesterov"),   flag("maximize")};
+  }
+  return Adam{number("lr"),
+              number("beta1"),
+              number("beta2"),
+              number("eps"),
+              number("weight_decay"),
+              flag("decoupled_weight_decay"),
+              flag("bias_correction"),
+              flag("maximize")};
+}
+
+// Calls run without the GIL. Python code that they call back, signal handlers included, may raise:
+// the call is then cancelled, and the exception goes on from there.
+class PyTrainer {
+ public:
+  PyTrainer(TrainerOptions options, const JobSpec& spec) {
+    options.interrupted = [this] {
+      return !InPython([] {
+                if (PyErr_CheckSignals() != 0) throw nb::python_error();
+              }).ok();
+    };
+    options.on_long_wait = [this](const std::string& whom) {
+      InPython([&] {
+        const nb::object log = nb::module_::import_("logging").attr("getLogger")("zerod");
+        log.attr("warning")("still waiting for %s", whom);
+      }).IgnoreError();
+    };
+    trainer_ = Get([&] { return Trainer::Attach(std::move(options), spec); });
+  }
+
+  Trainer* operator->() const { return trainer_.get(); }
+
+  template <typename Call>
+  void Run(const Call& call) {
+    if (std::exchange(busy_, true)) {
+      Raise(absl::AbortedError("the engine is in use by another thread or an interrupted call"));
+    }
+    absl::Status status;
+    {
+      const nb::gil_scoped_release unlocked;
+      status = call();
+    }
+    busy_ = false;
+    if (raised_) std::rethrow_exception(std::exchange(raised_, nullptr));
+    if (!status.ok()) Raise(status);
+  }
+
+  template <typename Call>
+  typename std::invoke_result_t<Call>::value_type Get(const Call& call) {
+    std::invoke_result_t<Call> result;
+    Run([&] { return (result = call()).status(); });
+    return *std::move(result);
+  }
+
+  void Seal(double weight, const Commit& commit) {
+    Run([&] {
+      ZEROD_RETURN_IF_ERROR(trainer_->Seal(weight, commit));
+      sealed_ = true;
+      return absl::OkStatus();
+    });
+  }
+
+  // Kept here until it is forgotten, since KeyboardInterrupt can drop a call's return value.
+  std::optional<Decision> AwaitDecision() {
+    Run([&] {
+      if (!sealed_) return absl::OkStatus();
+      ZEROD_ASSIGN_OR_RETURN(decision_, trainer_->AwaitDecision());
+      sealed_ = false;
+      return absl::OkStatus();
+    });
+    return decision_;
+  }
+
+  void ForgetDecision() { decision_.reset(); }
+
+  // `produce` returns the slot and the values of a tensor.
+  std::vector<uint32_t> Write(const std::vector<uint32_t>& tensors, const nb::callable& produce) {
+    Arrays current;  // let go of only under the GIL
+    std::string slot;
+    const auto put = [&](uint32_t tensor) {
+      ZEROD_RETURN_IF_ERROR(InPython([&] {
+        current.clear();
+        const nb::object made = produce(tensor);
+        slot = nb::cast<std::string>(made[0]);
+        current.emplace_back(tensor, nb::cast<Array>(made[1], /*convert=*/false));
+      }));
+      return trainer_->Put(ConstViews(current).front(), slot);
+    };
+    return Get([&] { return trainer_->Write(tensors, put); });
+  }
+
+ private:
+  template <typename Code>
+  absl::Status InPython(const Code& code) {
+    const nb::gil_scoped_acquire locked;
+    try {
+      if (!raised_) code();
+    } catch (...) {
+      raised_ = std::current_exception();
+    }
+    return raised_ ? absl::CancelledError("interrupted") : absl::OkStatus();
+  }
+
+  bool busy_ = false;  // guarded by the GIL
+  std::exception_ptr raised_;
+  bool sealed_ = false;
+  std::optional<Decision> decision_;
+  std::unique_ptr<Trainer> trainer_;
+};
+
+void Construct(PyTrainer* self, const std::vector<TensorTuple>& tensors, const std::string& rule,
+               const std::vector<std::string>& slots, uint32_t groups, const std::string& address,
+               const std::string& job, bool ephemeral, const std::string& launch, bool elastic,
+               uint32_t rank, uint32_t min_trainers, double step_timeout_s, Transport transport) {
+  JobSpec spec{.rule = {rule, slots}, .groups = groups};
+  for (const auto& [name, aliases, kind, dtype, shape, group] : tensors) {
+    if (!IsValid(DTypeNamed(dtype)))
+      Raise(Invalid("'", name, "' is ", dtype, ", which is not supported"));
+    spec.tensors.push_back({name, shape, DTypeNamed(dtype), kind, group, aliases});
+  }
+  new (self) PyTrainer(
+      {address, job, ephemeral, launch, elastic, rank, min_trainers, step_timeout_s, transport},
+      spec);
+}
+
+void BindValues(nb::module_& module) {
+  nb::enum_<TensorKind>(module, "Kind")
+      .value("TRAINABLE", TensorKind::kTrainable)
+      .value("FROZEN", TensorKind::kFrozen)
+      .value("BUFFER", TensorKind::kBuffer);
+  nb::enum_<Transport>(module, "Transport")
+      .value("auto", Transport::kAuto)
+      .value("shm", Transport::kShm)
+      .value("grpc", Transport::kGrpc);
+  nb::class_<Admission::Shard>(module, "Shard")
+      .def_ro("address", &Admission::Shard::address)
+      .def_ro("transport", &Admission::Shard::transport)
+      .def_ro("size_bytes", &Admission::Shard::bytes);
+  nb::class_<Admission>(module, "Admission")
+      .def_ro("trainers", &Admission::trainers)
+      .def_ro("needs_weights", &Admission::needs_weights)
+      .def_ro("step", &Admission::step)
+      .def_ro("skipped_steps", &Admission::skipped_steps)
+      .def_ro("shards", &Admission::shards)
+      .def_prop_ro("last_skipped",
+                   [](const Admission& self) { return self.last_outcome == Outcome::kSkipped; })
+      .def_prop_ro("client_state", [](const Admission& self) {
+        return nb::bytes(self.client_state.data(), self.client_state.size());
+      });
+  nb::class_<Decision>(module, "Decision")
+      .def_prop_ro("outcome", [](const Decision& self) { return OutcomeName(self.outcome); })
+      .def_ro("step", &Decision::step)
+      .def_ro("grad_norm", &Decision::grad_norm)
+      .def_ro("trainers", &Decision::trainers)
+      .def_ro("changed", &Decision::changed)
+      .def_ro("reason", &Decision::reason)
+      .def("raise_error", [](const Decision& self) {
+        if (!self.error.ok()) Raise(self.error);
+      });
+}
+
+void BindTrainer(nb::module_& module) {
+  nb::class_<PyTrainer>(module, "Trainer")
+      .def("__init__", Construct, "tensors"_a, "rule"_a, "slots"_a, "groups"_a, "address"_a,
+           "job"_a, "ephemeral"_a, "launch"_a, "elastic"_a, "rank"_a, "min_trainers"_a,
+           "step_timeout_s"_a, "transport"_a)
+      .def_prop_ro("admission", [](const PyTrainer& self) { return self->admission(); })
+      .def(
+          "push",
+          [](PyTrainer& self, const Arrays& arrays, uint32_t first_micro_batch,
+             uint32_t micro_batches, double weight, double scale) {
+            const Contribution contribution{first_micro_batch, micro_batches, weight, scale};
+            self.Run([&] { return self->Push(ConstViews(arrays), contribution); });
+          },
+          "arrays"_a.noconvert(), "first_micro_batch"_a = 0, "micro_batches"_a = 1,
+          "weight"_a = 1.0, "scale"_a = 1.0)
+      .def("flush", [](PyTrainer& self) { self.Run([&] { return self->Flush(); }); })
+      .def("abandon", [](PyTrainer& self, const std::string& reason) { self->Abandon(reason); })
+      .def("seal",
+           [](PyTrainer& self, double weight, const nb::list& groups, double max_norm,
+              const nb::bytes& state) {
+             Commit commit{.max_norm = max_norm, .client_state = {state.c_str(), state.size()}};
+             for (const nb::handle group : groups) {
+               commit.groups.push_back(ToHyperparameters(nb::cast<nb::dict>(group)));
+             }
+             self.Seal(weight, commit);
+           })
+      .def("decision", &PyTrainer::AwaitDecision)
+      .def("forget_decision", &PyTrainer::ForgetDecision)
+      .def(
+          "fetch",
+          [](PyTrainer& self, const Arrays& arrays, const std::string& slot) {
+            self.Run([&] { return self->Fetch(Views(arrays), slot); });
+          },
+          "arrays"_a.noconvert(), "slot"_a = "")
+      .def(
+          "edited",
+          [](PyTrainer& self, const Arrays& arrays) {
+            return self.Get([&] { return self->Edited(ConstViews(arrays)); });
+          },
+          "arrays"_a.noconvert())
+      .def("write", &PyTrainer::Write)
+      .def("leave", [](PyTrainer& self) { return self.Get([&] { return self->Leave(); }); });
+}
+
+}  // namespace
+}  // namespace zerod::python
+
+NB_MODULE(_native, module) {
+  // An engine that a script never closes lives until the interpreter ends.
+  nanobind::set_leak_warnings(false);
+  zerod::python::BindValues(module);
+  zerod::python::BindTrainer(module);
+}

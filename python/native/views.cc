@@ -1,0 +1,49 @@
+#include "python/native/views.h"
+
+namespace zerod::python {
+namespace {
+
+DType DTypeOf(const Array& array) {
+  using Code = nanobind::dlpack::dtype_code;
+  const std::string bits = std::to_string(array.dtype().bits);
+  switch (static_cast<Code>(array.dtype().code)) {
+    case Code::Int:
+      return DTypeNamed("int" + bits);
+    case Code::UInt:
+      return DTypeNamed("uint" + bits);
+    case Code::Float:
+      return DTypeNamed("float" + bits);
+    case Code::Bfloat:
+      return DTypeNamed("bfloat" + bits);
+    case Code::Complex:
+      return DTypeNamed("complex" + bits);
+    case Code::Bool:
+      return DType::kBool;
+    default:
+      return DType{};
+  }
+}
+
+template <typename Byte>
+std::vector<BasicView<Byte>> ViewsOf(const Arrays& arrays) {
+  std::vector<BasicView<Byte>> views;
+  views.reserve(arrays.size());
+  for (const auto& [tensor, array] : arrays) {
+    views.push_back({tensor, DTypeOf(array), {static_cast<Byte*>(array.data()), array.nbytes()}});
+  }
+  return views;
+}
+
+}  // namespace
+
+DType DTypeNamed(const std::string& name) {
+  auto dtype = DType::kFloat32;
+  while (IsValid(dtype) && Name(dtype) != name) dtype = DType{static_cast<int>(dtype) + 1};
+  return dtype;
+}
+
+std::vector<View> Views(const Arrays& arrays) { return ViewsOf<std::byte>(arrays); }
+
+std::vector<ConstView> ConstViews(const Arrays& arrays) { return ViewsOf<const std::byte>(arrays); }
+
+}  // namespace zerod::python

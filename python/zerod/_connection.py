@@ -1,0 +1,159 @@
+"""Finding or starting the daemons, attaching to the job, and leaving it."""
+
+import json
+import os
+import secrets
+import socket
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+
+from torch.optim import Optimizer
+
+from zerod import _native
+from zerod._config import Config
+from zerod._launch import Launch
+from zerod._optimizer import rule_of
+from zerod._private_daemon import PrivateDaemon, await_exit
+from zerod._tensors import JobTensor
+from zerod.errors import ConfigError, Unavailable, ZerodError
+
+_NEEDS_ADDRESS = (
+    "a private daemon serves one host, and this launch spans several: start zerod yourself, and "
+    "set zerod.address or ZEROD_ADDRESS"
+)
+
+
+@dataclass(frozen=True)
+class _Invitation:
+    """What rank 0 tells the others."""
+
+    launch: str
+    host: str
+    private_address: str = ""
+    private_pid: int = 0
+    error: str = ""
+
+
+class Connection:
+    def __init__(
+        self, config: Config, launch: Launch, tensors: list[JobTensor], optimizer: Optimizer
+    ) -> None:
+        min_trainers = config.min_trainers or launch.world_size
+        _check_launch(config, launch, min_trainers)
+        self._pid = os.getpid()
+        self._daemon: PrivateDaemon | None = None
+        self._trainer: _native.Trainer | None = None
+        # Whether anyone could attach after the first step, and so need the scheduler's state.
+        self.open_to_joiners = config.job is not None or min_trainers < launch.world_size
+        try:
+            self._invitation = invitation = self._meet(config, launch)
+            self.job = config.job or f"job-{invitation.launch[:8]}"
+            rule, slots = rule_of(optimizer)
+            self._trainer = _native.Trainer(
+                tensors=[tensor.spec() for tensor in tensors],
+                rule=rule,
+                slots=slots,
+                groups=len(optimizer.param_groups),
+                address=config.address or invitation.private_address,
+                job=self.job,
+                ephemeral=config.job is None,
+                launch=invitation.launch if launch.has_store else "",
+                elastic=config.elastic,
+                rank=launch.rank,
+                min_trainers=min_trainers,
+                step_timeout_s=config.step_timeout_s,
+                transport=_native.Transport[config.transport],
+            )
+        except BaseException as error:
+            if self._daemon is not None:
+                self._daemon.let_go()
+            elif isinstance(error, Unavailable) and config.address is None and launch.rank > 0:
+                error.add_note("Rank 0 starts the private daemon; its error may tell the cause.")
+            raise
+
+    @property
+    def usable(self) -> bool:
+        return self._trainer is not None and os.getpid() == self._pid
+
+    @property
+    def trainer(self) -> _native.Trainer:
+        if os.getpid() != self._pid:
+            raise ZerodError("a forked child cannot use its parent's engine")
+        if self._trainer is None:
+            raise ZerodError("the engine is closed")
+        return self._trainer
+
+    def describe(self) -> str:
+        shards = self.trainer.admission.shards
+        places = [
+            f"{_format_bytes(shard.size_bytes)} on "
+            f"{'a private daemon' if self._invitation.private_pid else shard.address} "
+            f"over {shard.transport.name}"
+            for shard in shards[:4]
+        ]
+        others = f", and {len(shards) - 4} more daemons" if len(shards) > 4 else ""
+        return f"cpu tier, {', '.join(places)}{others}"
+
+    def close(self) -> None:
+        """Never raises: a job that is gone needs no leaving."""
+        if self._trainer is None or os.getpid() != self._pid:
+            return
+        trainer, self._trainer = self._trainer, None
+        job_ended = False
+        try:
+            with suppress(ZerodError):
+                job_ended = trainer.leave()
+        finally:
+            if self._daemon is not None:
+                self._daemon.let_go()
+        if job_ended and self._invitation.private_pid:
+            await_exit(self._invitation.private_pid)
+
+    def _meet(self, config: Config, launch: Launch) -> _Invitation:
+        def share(invitation: _Invitation) -> _Invitation:
+            if not launch.has_store:
+                return invitation
+            text = launch.broadcast(json.dumps(asdict(invitation)), config.step_timeout_s)
+            return _Invitation(**json.loads(text))
+
+        launch_id, host = secrets.token_hex(16), socket.gethostname()
+        if config.address is not None:
+            return share(_Invitation(launch_id, host))
+        if launch.rank == 0 or not launch.has_store:
+            try:
+                self._daemon = PrivateDaemon()
+            except Unavailable as error:
+                share(_Invitation(launch_id, host, error=str(error)))
+                raise
+            return share(_Invitation(launch_id, host, self._daemon.address, self._daemon.pid))
+        invitation = share(_Invitation(launch_id, host))
+        if invitation.error:
+            raise Unavailable(f"on rank 0: {invitation.error}")
+        if invitation.host != host:
+            raise ConfigError(_NEEDS_ADDRESS)
+        return invitation
+
+
+def _check_launch(config: Config, launch: Launch, min_trainers: int) -> None:
+    if config.address is None and launch.spans_hosts:
+        raise ConfigError(_NEEDS_ADDRESS)
+    if config.job is not None:
+        return
+    if launch.world_size > 1 and not launch.has_store:
+        raise ConfigError(
+            f"WORLD_SIZE is {launch.world_size}, but the trainers cannot find each other: use "
+            "torchrun, or set MASTER_ADDR and MASTER_PORT, or name a job and an address"
+        )
+    if min_trainers > launch.world_size:
+        raise ConfigError(
+            f"zerod.min_trainers is {min_trainers}, but this launch has {launch.world_size}, and "
+            "others cannot find a job that has no name: set zerod.job"
+        )
+
+
+def _format_bytes(size: float) -> str:
+    for unit in ("KiB", "MiB", "GiB"):
+        size /= 1024
+        if size < 1024:
+            return f"{size:.1f} {unit}"
+    return f"{size / 1024:.1f} TiB"

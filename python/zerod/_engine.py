@@ -1,0 +1,248 @@
+"""The object that a training script drives."""
+
+import weakref
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
+
+from zerod._config import Config
+from zerod._connection import Connection
+from zerod._gradients import Gradients
+from zerod._launch import Launch
+from zerod._logging import log
+from zerod._loss_scaler import LossScaler
+from zerod._native import Kind
+from zerod._optimizer import hyperparameters
+from zerod._optimizer_guard import OptimizerGuard
+from zerod._progress import Progress
+from zerod._schedule import Schedule, Scheduler
+from zerod._tensors import list_tensors
+from zerod._weights import Weights
+from zerod.errors import ConfigError, ZerodError
+
+
+@dataclass(frozen=True)
+class StepResult:
+    outcome: Literal["applied", "skipped", "void"]
+    step: int  # Applied and skipped steps so far, this one included.
+    grad_norm: float  # Before clipping. Infinite if skipped, 0 if void.
+    lr: float  # What this step used in the first parameter group.
+    loss_scale: float  # What this step used.
+    trainers: int
+
+
+class Engine(nn.Module):
+    """Made by `zerod.initialize`. Attributes that it lacks are looked up on the model."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        scheduler: Scheduler | None,
+        config: Config,
+        launch: Launch,
+    ) -> None:
+        super().__init__()
+        self.module = model
+        self.optimizer = optimizer
+        self.lr_scheduler = scheduler
+        self.global_rank = launch.rank
+        self.local_rank = launch.local_rank
+        self.world_size = launch.world_size
+        self.training = model.training
+        self._config = config
+        self._calls_in_step = 0
+        self._forced_boundary: bool | None = None
+        self._progress = Progress(Schedule(optimizer, scheduler), LossScaler(config.loss_scale))
+
+        tensors = list_tensors(model, optimizer, config.dtype)
+        self._connection = Connection(config, launch, tensors, optimizer)
+        try:
+            admission = self._connection.trainer.admission
+            self.resumed = not admission.needs_weights
+            self._progress.resume(admission)
+            self._weights = Weights(model, tensors, self._connection)
+            self._weights.start()
+            self._gradients = Gradients(tensors, self._connection, config.stage < 2)
+            self._guard = OptimizerGuard(optimizer, tensors)
+        except BaseException:
+            self._connection.close()
+            raise
+        self._finalize = weakref.finalize(
+            self, _shut_down, self._connection, self._gradients, self._guard
+        )
+        if self.resumed or launch.rank == 0:
+            self._announce(admission.trainers)
+
+    @property
+    def global_steps(self) -> int:
+        """Applied and skipped steps, over the job's whole life."""
+        return self._progress.steps
+
+    @property
+    def skipped_steps(self) -> int:
+        return self._progress.skipped_steps
+
+    def get_lr(self) -> list[float]:
+        """What the next step will use in each parameter group."""
+        return [float(group["lr"]) for group in self.optimizer.param_groups]
+
+    def is_gradient_accumulation_boundary(self) -> bool:
+        """Whether the next `step()` updates the weights."""
+        if self._forced_boundary is not None:
+            return self._forced_boundary
+        return self._calls_in_step + 1 >= self._config.gradient_accumulation_steps
+
+    def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
+        """Decides that in place of the accumulation count, until it is called with None."""
+        self._forced_boundary = is_boundary
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._connection.usable:
+            self._settle()
+        if self._config.auto_cast:
+            args, kwargs = tree_map_only(torch.Tensor, _to_half, (args, kwargs))
+        return self.module(*args, **kwargs)
+
+    def backward(
+        self,
+        loss: torch.Tensor,
+        retain_graph: bool = False,
+        *,
+        weight: float | torch.Tensor = 1.0,
+    ) -> torch.Tensor:
+        """Adds a micro-batch: the step's gradient is sum(weight * gradient) / sum(weight).
+
+        A weight of 0 adds nothing. Returns the loss over the accumulation count, as DeepSpeed does.
+        """
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            raise ConfigError("engine.backward takes the loss, a tensor of one element")
+        self._settle()
+        accumulation = self._config.gradient_accumulation_steps
+        scale = self._progress.scaler.scale
+        if self._config.dtype == torch.float16:
+            scale /= accumulation  # So that a scale overflows where it does in DeepSpeed.
+        is_last = self.is_gradient_accumulation_boundary()
+        self._gradients.backward(loss, float(weight), scale, is_last, retain_graph)
+        return loss / accumulation
+
+    def step(self) -> StepResult | None:
+        """Call it after every micro-batch. Returns None between accumulation boundaries.
+
+        At a boundary it waits for the other trainers, and returns with the new weights in place.
+        """
+        self._settle()
+        self._gradients.refuse_strays()
+        if not self.is_gradient_accumulation_boundary():
+            self._calls_in_step += 1
+            return None
+        self._guard.check()
+        trainer = self._connection.trainer
+        state = self._progress.client_state() if self._connection.open_to_joiners else b""
+        edited = self._weights.edited()
+        try:
+            self._gradients.push_sums()
+            self._weights.send(edited)
+        except BaseException as error:
+            trainer.abandon(f"step stopped half way with {type(error).__name__}")
+            raise
+        groups = hyperparameters(self.optimizer)
+        trainer.seal(self._gradients.weight, groups, self._config.gradient_clipping, state)
+        return self._settle()
+
+    def full_state_dict(self) -> dict[str, Any]:
+        """Copies of the fp32 master weights and the buffers, keyed like `model.state_dict()`.
+
+        One trainer may call it alone.
+        """
+        self._settle()
+        return self._weights.full_state_dict()
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """Sets the model's weights and the masters. Optimizer state stays. All trainers call it.
+
+        Keys are those of `model.state_dict()`, or of the engine's own, which start with "module.".
+        """
+        if assign:
+            raise ConfigError("load_state_dict cannot replace parameters: leave out assign=True")
+        self._settle()
+        prefixed = all(key.startswith("module.") for key in state_dict)
+        if prefixed and not hasattr(self.module, "module"):
+            state_dict = {key.removeprefix("module."): value for key, value in state_dict.items()}
+        return self._weights.load_state_dict(state_dict, strict)
+
+    def close(self) -> None:
+        """Leaves the job; the model keeps its weights. Also done at exit."""
+        if self._config.job is not None and self._connection.usable:
+            with suppress(ZerodError):
+                if any(tensor.kind is not Kind.BUFFER for tensor in self._weights.edited()):
+                    log.warning("edits of weights since the last step did not reach the job")
+        self._finalize()
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "module":
+                raise
+            return getattr(self.module, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise ZerodError("an engine cannot be copied or pickled; save engine.full_state_dict()")
+
+    def _settle(self) -> StepResult | None:
+        """Finishes a sealed step: the one just sealed, or one that Ctrl-C interrupted."""
+        trainer = self._connection.trainer
+        decision = trainer.decision()
+        if decision is None:
+            self._weights.refresh()
+            return None
+        result = StepResult(
+            outcome=decision.outcome,
+            step=decision.step,
+            grad_norm=decision.grad_norm,
+            lr=self.get_lr()[0],
+            loss_scale=self._progress.scaler.scale,
+            trainers=decision.trainers,
+        )
+        self._weights.expect(decision.changed)
+        self._gradients.reset()
+        self._calls_in_step = 0
+        try:
+            trainer.forget_decision()
+            self._progress.record(decision)
+        finally:
+            self._weights.refresh()
+        decision.raise_error()
+        return result
+
+    def _announce(self, trainers: int) -> None:
+        job = f"job '{self._connection.job}'"
+        if self.resumed:
+            job = f"resumed {job} at step {self.global_steps}, with lr {self.get_lr()[0]:g}"
+        log.info(
+            "%s: stage %d, %d trainer%s, %s",
+            job,
+            self._config.stage,
+            trainers,
+            "" if trainers == 1 else "s",
+            self._connection.describe(),
+        )
+
+
+def _to_half(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.half() if tensor.is_floating_point() else tensor
+
+
+def _shut_down(connection: Connection, gradients: Gradients, guard: OptimizerGuard) -> None:
+    gradients.remove_hooks()
+    guard.remove_hooks()
+    connection.close()

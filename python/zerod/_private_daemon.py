@@ -1,0 +1,82 @@
+"""A daemon for one launch, for scripts that name no address.
+
+Its sockets are abstract and its shared memory is anonymous, so it leaves no file. It stops by
+itself once its parent has let go of it or died, and no live trainer is left.
+"""
+
+import os
+import secrets
+import select
+import shutil
+import subprocess
+import threading
+import time
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+
+from zerod.errors import Unavailable
+
+_START_TIMEOUT_S = 30
+_EXIT_TIMEOUT_S = 5
+
+
+class PrivateDaemon:
+    def __init__(self) -> None:
+        self.address = f"unix-abstract:zerod-{secrets.token_hex(16)}"
+        command = [_executable(), "--private", "--listen", self.address, "--log-level", "error"]
+        try:
+            # In a session of its own, Ctrl-C and Ctrl-Z reach only the trainers.
+            self._process = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                bufsize=0,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise Unavailable(f"cannot start {command[0]}: {error.strerror}") from error
+        self.pid = self._process.pid
+        # It may end long after this trainer has let go, and must not stay behind as a zombie.
+        threading.Thread(target=self._process.wait, name="zerod-daemon", daemon=True).start()
+        try:
+            self._await_ready()
+        except BaseException:
+            self._process.kill()
+            self.let_go()
+            raise
+
+    def let_go(self) -> None:
+        assert self._process.stdin is not None
+        with suppress(BrokenPipeError), self._process.stdin as pipe:
+            pipe.write(b"\n")  # Closing would not do: forked children hold the pipe open.
+
+    def _await_ready(self) -> None:
+        assert self._process.stdout is not None
+        with self._process.stdout as output:
+            poller = select.poll()
+            poller.register(output, select.POLLIN)
+            if not poller.poll(_START_TIMEOUT_S * 1000):
+                raise Unavailable(f"the private daemon did not start in {_START_TIMEOUT_S} s")
+            if not output.readline():
+                raise Unavailable("the private daemon failed to start; its own error is above")
+
+
+def await_exit(pid: int) -> None:
+    """Waits a little for a daemon that is about to stop. It need not be this process's child."""
+    deadline = time.monotonic() + _EXIT_TIMEOUT_S
+    with suppress(OSError):
+        while time.monotonic() < deadline:
+            if Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z":
+                return
+            time.sleep(0.01)
+
+
+def _executable() -> str:
+    """The daemon of this very installation, whether or not that is on the PATH."""
+    for file in metadata.files("zerod") or ():
+        if file.name == "zerod" and os.access(path := str(file.locate()), os.X_OK):
+            return os.path.normpath(path)
+    if found := shutil.which("zerod"):
+        return found
+    raise Unavailable("cannot find the zerod program; install the package again")

@@ -1,0 +1,134 @@
+"""A model's parameters and persistent buffers, as the tensors of a job."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.optim import Optimizer
+from torch.utils.dlpack import to_dlpack
+
+from zerod._native import Kind
+from zerod.errors import ConfigError, ZerodError
+
+
+@dataclass(eq=False)
+class JobTensor:
+    id: int
+    names: list[str]  # A tied tensor has several.
+    kind: Kind
+    dtype: torch.dtype
+    shape: torch.Size
+    group: int
+    owner: nn.Module
+    attribute: str
+    parameter: nn.Parameter | None  # None for a buffer, which its owner may replace.
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    def spec(self) -> tuple[str, list[str], Kind, str, list[int], int]:
+        dtype = str(self.dtype).removeprefix("torch.")
+        return self.name, self.names[1:], self.kind, dtype, list(self.shape), self.group
+
+    def find(self) -> torch.Tensor | None:
+        """What the model has under this name now."""
+        members = self.owner._buffers if self.parameter is None else self.owner._parameters
+        return members.get(self.attribute)
+
+    def value(self) -> torch.Tensor:
+        """The model's tensor, which must still be what the job knows it as."""
+        tensor = self.find()
+        if tensor is None or (self.parameter is not None and tensor is not self.parameter):
+            raise ZerodError(
+                f"{self.name} was replaced or removed after zerod.initialize; to give it new "
+                "values, copy into it or call engine.load_state_dict"
+            )
+        if tensor.dtype != self.dtype or tensor.shape != self.shape or not tensor.is_cpu:
+            raise ZerodError(
+                f"{self.name} is now {tensor.dtype} {list(tensor.shape)} on {tensor.device}, but "
+                f"the job has it as {self.dtype} {list(self.shape)} on cpu; change the model "
+                "before zerod.initialize"
+            )
+        return tensor
+
+
+def export(tensor: torch.Tensor) -> object:
+    """For one call of the C++ client. A copy, unless the tensor is contiguous."""
+    return to_dlpack(tensor.detach().contiguous())
+
+
+def list_tensors(
+    model: nn.Module, optimizer: Optimizer, dtype: torch.dtype | None
+) -> list[JobTensor]:
+    """In the order of the modules, which is near that of forward. Parameters will have `dtype`."""
+    groups = {
+        id(parameter): index
+        for index, group in enumerate(optimizer.param_groups)
+        for parameter in group["params"]
+    }
+    found: dict[int, JobTensor] = {}
+    for name, owner, attribute, value in _walk(model):
+        if id(value) in found:
+            found[id(value)].names.append(name)
+            continue
+        _check_supported(name, value)
+        parameter = value if attribute in owner._parameters else None
+        trained = parameter is not None and value.requires_grad and id(value) in groups
+        # The normalisation kernels need their running statistics in the weights' dtype.
+        follows_weights = isinstance(owner, _NormBase) and owner.affine
+        casts = (parameter is not None or follows_weights) and value.is_floating_point()
+        found[id(value)] = JobTensor(
+            id=len(found),
+            names=[name],
+            kind=Kind.TRAINABLE if trained else Kind.BUFFER if parameter is None else Kind.FROZEN,
+            dtype=dtype if dtype is not None and casts else value.dtype,
+            shape=value.shape,
+            group=groups[id(value)] if trained else 0,
+            owner=owner,
+            attribute=attribute,
+            parameter=parameter,  # type: ignore[arg-type]
+        )
+    tensors = list(found.values())
+    if not any(tensor.kind is Kind.TRAINABLE for tensor in tensors):
+        raise ConfigError("there is nothing to train: no optimizer parameter has requires_grad")
+    _check_disjoint(tensors)
+    return tensors
+
+
+def _walk(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, torch.Tensor]]:
+    for path, module in model.named_modules(remove_duplicate=False):
+        for attribute, value in (*module._parameters.items(), *module._buffers.items()):
+            if value is not None and attribute not in module._non_persistent_buffers_set:
+                yield f"{path}.{attribute}" if path else attribute, module, attribute, value
+
+
+def _check_supported(name: str, tensor: torch.Tensor) -> None:
+    if nn.parameter.is_lazy(tensor):
+        raise ConfigError(f"{name} is not initialized yet; run one forward pass first")
+    if not tensor.is_cpu:
+        raise ConfigError(f"{name} is on {tensor.device}; trainers run on the CPU only, for now")
+    dispatches = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if tensor.layout != torch.strided or tensor.is_quantized or dispatches:
+        raise ConfigError(f"{name} is not a plain dense tensor, so zerod cannot hold it")
+
+
+def _check_disjoint(tensors: list[JobTensor]) -> None:
+    """Two tensors in the same memory would overwrite each other's updates."""
+    spans = []
+    for tensor in tensors:
+        value = tensor.find()
+        if value is not None and value.numel() > 0:
+            last = sum((n - 1) * step for n, step in zip(value.shape, value.stride(), strict=True))
+            start = value.data_ptr()
+            spans.append((start, start + (last + 1) * value.element_size(), tensor))
+    spans.sort(key=lambda span: span[:2])
+    for (_, end, first), (start, _, second) in pairwise(spans):
+        if start < end and Kind.TRAINABLE in (first.kind, second.kind):
+            raise ConfigError(
+                f"{first.name} and {second.name} are different tensors in the same memory; to tie "
+                "them assign one Parameter to both, and otherwise clone() one"
+            )

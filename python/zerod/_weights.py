@@ -1,0 +1,136 @@
+"""Keeps a trainer's copy of the weights and the daemons' masters in step."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from zerod._connection import Connection
+from zerod._native import Kind
+from zerod._tensors import JobTensor, export
+
+# A slot of the job, and the values for it.
+_Produced = tuple[str, torch.Tensor]
+
+
+class Weights:
+    def __init__(self, model: nn.Module, tensors: list[JobTensor], connection: Connection) -> None:
+        self._model = model
+        self._tensors = tensors
+        self._connection = connection
+        # What the job has newer values of. An interrupted fetch leaves it set.
+        self._stale: set[int] = set()
+        self._pushed_buffers: set[int] = set()
+
+    def start(self) -> None:
+        """Gives a new job this model's values, then casts the model and gives it the job's."""
+        if self._connection.trainer.admission.needs_weights:
+            self._connection.trainer.write(range(len(self._tensors)), self._initial_value)
+        for tensor in self._tensors:
+            if (value := tensor.find()) is not None and value.dtype != tensor.dtype:
+                value.data = value.data.to(tensor.dtype)
+        self._stale = set(range(len(self._tensors)))
+        self.refresh()
+
+    def expect(self, changed: Iterable[int]) -> None:
+        """Notes what a decision changed. The job may not have taken this trainer's buffers."""
+        self._stale.update(changed, self._pushed_buffers)
+        self._pushed_buffers = set()
+
+    def refresh(self) -> None:
+        if not self._stale:
+            return
+        trainer = self._connection.trainer
+        values = [(index, self._tensors[index].value()) for index in sorted(self._stale)]
+        # So that autograd refuses a graph from before the step, as it does after optimizer.step().
+        torch.autograd.graph.increment_version([value for _, value in values])
+        trainer.fetch([(index, export(value)) for index, value in values if value.is_contiguous()])
+        for index, value in values:
+            if not value.is_contiguous():
+                dense = torch.empty(value.shape, dtype=value.dtype)
+                trainer.fetch([(index, export(dense))])
+                _copy_into(value, dense)
+        self._stale = set()
+
+    def edited(self) -> list[JobTensor]:
+        """The tensors whose values have changed in this process since they were fetched."""
+        trainer = self._connection.trainer
+        values = [(tensor.id, tensor.value()) for tensor in self._tensors]
+        ids = trainer.edited([(i, export(value)) for i, value in values if value.is_contiguous()])
+        for index, value in values:
+            if not value.is_contiguous():
+                ids += trainer.edited([(index, export(value))])
+        return [self._tensors[index] for index in sorted(ids)]
+
+    def send(self, edited: list[JobTensor]) -> None:
+        """Buffers go with the step. If a parameter was edited, all is written at once."""
+        if any(tensor.kind is not Kind.BUFFER for tensor in edited):
+            self._write(edited, lambda tensor: ("", tensor.value()))
+        elif edited:
+            self._pushed_buffers.update(tensor.id for tensor in edited)
+            self._connection.trainer.push([(t.id, export(t.value())) for t in edited])
+
+    def full_state_dict(self) -> dict[str, Any]:
+        masters = [
+            torch.empty(t.shape, dtype=torch.float32 if t.kind is Kind.TRAINABLE else t.dtype)
+            for t in self._tensors
+        ]
+        self._connection.trainer.fetch(list(enumerate(map(export, masters))), "master")
+        for tensor in self.edited():  # As the next step will write them.
+            value, master = tensor.value().detach(), masters[tensor.id]
+            master.copy_(torch.where(master.to(value.dtype) == value, master, value))
+        by_identity = {id(tensor.value()): masters[tensor.id] for tensor in self._tensors}
+        state = self._model.state_dict(keep_vars=True)
+        for key, value in state.items():
+            if isinstance(value, torch.Tensor):
+                master = by_identity.get(id(value))
+                state[key] = value.detach().clone() if master is None else master
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool) -> Any:
+        edited_before = self.edited()
+        try:
+            mismatches = self._model.load_state_dict(state, strict=strict)
+        except Exception:
+            # PyTorch copies what fits before it complains.
+            self._stale.update(tensor.id for tensor in set(self.edited()) - set(edited_before))
+            self.refresh()
+            raise
+
+        def produce(tensor: JobTensor) -> _Produced:
+            value = tensor.value()
+            if tensor.kind is Kind.TRAINABLE and value.dtype != torch.float32:
+                for source in (state[name] for name in tensor.names if name in state):
+                    if torch.equal(source.to("cpu", value.dtype), value):
+                        return "master", source.to("cpu", torch.float32)
+            return "", value
+
+        named = {t for t in self._tensors if any(name in state for name in t.names)}
+        self._write(named.union(self.edited()), produce)
+        return mismatches
+
+    def _initial_value(self, index: int) -> tuple[str, object]:
+        tensor = self._tensors[index]
+        value = tensor.find()
+        assert value is not None
+        dtype = torch.float32 if tensor.kind is Kind.TRAINABLE else tensor.dtype
+        return "master", export(value.detach().to(dtype))
+
+    def _write(self, offer: Iterable[JobTensor], produce: Callable[[JobTensor], _Produced]) -> None:
+        def produce_array(index: int) -> tuple[str, object]:
+            slot, value = produce(self._tensors[index])
+            return slot, export(value)
+
+        # If Ctrl-C loses the answer, anything may have been written.
+        self._stale = set(range(len(self._tensors)))
+        written = self._connection.trainer.write([tensor.id for tensor in offer], produce_array)
+        self._stale = set(written)
+        self.refresh()
+
+
+def _copy_into(target: torch.Tensor, values: torch.Tensor) -> None:
+    if 0 not in target.stride():
+        target.detach().copy_(values)
+    elif not torch.equal(target, values):
+        target.data = values  # An expanded tensor has no room for them.
