@@ -57,4 +57,7 @@ if(ZEROD_BUILD_TESTS)
   add_subdirectory(tests/cpp)
   add_subdirectory(benchmarks)
   add_subdirectory(examples/cpp)
+  add_test(NAME package
+    COMMAND ${PROJECT_SOURCE_DIR}/tests/package_test.sh ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR})
+  set_tests_properties(package PROPERTIES TIMEOUT 300)
 endif()

@@ -9,6 +9,7 @@ from datetime import timedelta
 from functools import cache
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store, TCPStore
 
 from zerod.errors import ConfigError, StepTimeout, Unavailable
 
@@ -67,7 +68,7 @@ class Launch:
             raise Unavailable(f"cannot use the launch's store: {cause}") from None
         return text
 
-    def _store(self, deadline: float) -> dist.Store:
+    def _store(self, deadline: float) -> Store:
         if dist.is_initialized():
             return dist.distributed_c10d._get_default_store()
         host, port = self.environ["MASTER_ADDR"], _integer(self.environ, "MASTER_PORT", 0)
@@ -78,9 +79,9 @@ class Launch:
 
 
 @cache  # Rank 0 must serve for as long as others may ask.
-def _tcp_store(host: str, port: int, serves: bool) -> dist.Store:
+def _tcp_store(host: str, port: int, serves: bool) -> Store:
     # A multi-tenant server shares its port with a later init_process_group.
-    return dist.TCPStore(
+    return TCPStore(
         host,
         port,
         is_master=serves,

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.optim import Optimizer
-from torch.utils.dlpack import to_dlpack
 
 from zerod._native import Kind
 from zerod.errors import ConfigError, ZerodError
@@ -58,7 +57,7 @@ class JobTensor:
 
 def export(tensor: torch.Tensor) -> object:
     """For one call of the C++ client. A copy, unless the tensor is contiguous."""
-    return to_dlpack(tensor.detach().contiguous())
+    return torch.to_dlpack(tensor.detach().contiguous())
 
 
 def list_tensors(

@@ -84,8 +84,8 @@ class Weights:
         state = self._model.state_dict(keep_vars=True)
         for key, value in state.items():
             if isinstance(value, torch.Tensor):
-                master = by_identity.get(id(value))
-                state[key] = value.detach().clone() if master is None else master
+                known = by_identity.get(id(value))
+                state[key] = value.detach().clone() if known is None else known
         return state
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool) -> Any:

@@ -1,0 +1,64 @@
+# Each target does all the set-up that it needs: system packages, a virtual environment, the build.
+
+PYTHON ?= python3
+WERROR ?= OFF
+JOBS ?= $(shell nproc)
+BUILD := build/release
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+
+PIP := .venv/bin/python -m pip install --quiet
+SOURCE_DIRS := benchmarks cli client common examples kernels proto python server tests
+
+# $(call install,EXTRA,BUILD_TESTS). The build directory stays, so the next build is incremental.
+define install
+@echo "Installing zerod[$(1)] into .venv; the first time takes some minutes."
+$(PIP) --no-build-isolation '.[$(1)]' -C build-dir=$(BUILD) \
+  -C cmake.define.ZEROD_BUILD_TESTS=$(2) -C cmake.define.ZEROD_WERROR=$(WERROR)
+endef
+
+.PHONY: demo test bench lint format sanitize install-dev tools clean
+.NOTPARALLEL:
+
+demo: tools
+	$(call install,demo,OFF)
+	.venv/bin/python examples/demo.py $(if $(TEXT),--text '$(TEXT)') $(if $(STEPS),--steps $(STEPS))
+
+test: install-dev
+	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --progress
+	.venv/bin/python -m pytest -q
+
+bench: tools
+	$(call install,bench,ON)
+	.venv/bin/python benchmarks/optimizer_step.py --binary $(BUILD)/bin/optimizer_step_bench
+	.venv/bin/python benchmarks/training_step.py
+
+lint: install-dev
+	scripts/install-system-packages clang-format clang-tidy
+	find $(SOURCE_DIRS) -name '*.cc' -o -name '*.h' -o -name '*.proto' | xargs clang-format --dry-run -Werror
+	.venv/bin/ruff format --check
+	.venv/bin/ruff check
+	.venv/bin/mypy
+	find $(SOURCE_DIRS) -name '*.cc' | xargs -n 1 -P $(JOBS) clang-tidy --quiet -p $(BUILD)
+
+format: install-dev
+	scripts/install-system-packages clang-format
+	find $(SOURCE_DIRS) -name '*.cc' -o -name '*.h' -o -name '*.proto' | xargs clang-format -i
+	.venv/bin/ruff format
+
+sanitize:
+	scripts/install-system-packages
+	cmake -S . -B build/sanitize -G Ninja -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS=-O1 \
+	  -DZEROD_BUILD_TESTS=ON -DZEROD_SANITIZE=address,undefined
+	cmake --build build/sanitize -j $(JOBS) --target kernels_test zerod_test
+	ctest --test-dir build/sanitize --output-on-failure --no-tests=error --progress -E '^package$$'
+
+install-dev: tools
+	$(call install,dev,ON)
+
+tools:
+	@scripts/install-system-packages
+	@test -x .venv/bin/pip || $(PYTHON) -m venv .venv
+	@$(PIP) 'pip>=23.1' 'scikit-build-core>=0.10' 'nanobind>=2.4'
+
+clean:
+	rm -rf build

@@ -1,0 +1,81 @@
+import os
+from datetime import timedelta
+
+import pytest
+import torch
+from torch.distributed import TCPStore
+
+import zerod
+from oracle import make_config
+from processes import Daemon, Trainer
+
+for _name in list(os.environ):
+    if _name.startswith(("ZEROD_", "MASTER_")) or _name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
+        del os.environ[_name]
+torch.set_num_threads(1)
+
+
+@pytest.fixture
+def start_daemon():
+    started = []
+
+    def start(*flags, **options):
+        started.append(Daemon(*flags, **options))
+        return started[-1]
+
+    yield start
+    for daemon in reversed(started):
+        daemon.stop()
+
+
+@pytest.fixture(scope="session")
+def clusters():
+    """The address of a cluster of one, two or three daemons. All must outlive every test."""
+    daemons, addresses = [], {}
+    for size in (1, 2, 3):
+        daemons.append(first := Daemon("--log-level", "error"))
+        daemons += [
+            Daemon("--join", first.address, "--log-level", "error") for _ in range(size - 1)
+        ]
+        addresses[size] = daemons[-1].address
+    yield addresses
+    assert [daemon.stop() for daemon in reversed(daemons)] == [0] * len(daemons)
+
+
+@pytest.fixture
+def launch():
+    """Starts trainer processes as torchrun would, or as a user would by hand if `alone`."""
+    started, stores = [], []
+
+    def start(count, alone=False):
+        store = TCPStore("127.0.0.1", 0, is_master=True, timeout=timedelta(seconds=60))
+        stores.append(store)
+        shared = {
+            "WORLD_SIZE": str(count),
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(store.port),
+            "TORCHELASTIC_USE_AGENT_STORE": "True",
+        }
+        trainers = [Trainer({} if alone else {**shared, "RANK": str(i)}) for i in range(count)]
+        started.extend(trainers)
+        return trainers
+
+    yield start
+    for trainer in started:
+        trainer.kill()
+
+
+@pytest.fixture
+def attach(clusters):
+    """Makes an engine in this process, on two daemons."""
+    engines = []
+
+    def make(model, config=None, **arguments):
+        config = dict(config or make_config())
+        config["zerod"] = {"address": clusters[2], **config.get("zerod", {})}
+        engines.append(zerod.initialize(model=model, config=config, **arguments)[0])
+        return engines[-1]
+
+    yield make
+    for engine in engines:
+        engine.close()

@@ -1,0 +1,145 @@
+"""Real daemons and trainer processes for the tests."""
+
+import json
+import multiprocessing
+import os
+import pickle
+import select
+import signal
+import subprocess
+import sys
+import time
+import traceback
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+
+BIN = Path(sys.executable).parent
+TIMEOUT_S = 60
+READY = "zerod ready at "
+
+# Trainers are forked from a process that has done the slow imports, and nothing else.
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "zerod", "pytest", "psutil"])
+
+
+def run(*command, **options):
+    options = {"capture_output": True, "text": True, "timeout": 2 * TIMEOUT_S, **options}
+    return subprocess.run(command, check=False, **options)
+
+
+def eventually(condition):
+    """Returns the first true value of `condition()`."""
+    deadline = time.monotonic() + TIMEOUT_S
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return value
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def read_line(pipe):
+    """`pipe` must be unbuffered."""
+    assert select.select([pipe], [], [], TIMEOUT_S)[0], "no output"
+    return pipe.readline().decode()
+
+
+class Daemon:
+    def __init__(self, *flags, listen="127.0.0.1:0"):
+        command = [BIN / "zerod", "--listen", listen, *flags]
+        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, bufsize=0)
+        line = read_line(self.process.stdout)
+        assert line.startswith(READY), line
+        self.address = line.removeprefix(READY).strip()
+
+    def zeroctl(self, *arguments):
+        return run(BIN / "zeroctl", "--address", self.address, *arguments)
+
+    def status(self):
+        result = self.zeroctl("status", "--json")
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout)
+
+    def job(self):
+        """The status of the only job, or an empty one."""
+        jobs = self.status()["jobs"]
+        assert len(jobs) <= 1
+        return jobs[0] if jobs else {"trainers": [], "waiting_for": []}
+
+    def stop(self):
+        self.process.send_signal(signal.SIGCONT)
+        self.process.terminate()
+        try:
+            self.process.communicate(timeout=TIMEOUT_S)
+        finally:
+            self.process.kill()
+        return self.process.returncode
+
+
+class Trainer:
+    """A process that runs `function(state, *arguments)` on request. `state` lasts between calls."""
+
+    def __init__(self, environ):
+        self._pipe, theirs = _CONTEXT.Pipe()
+        self._process = _CONTEXT.Process(target=_serve, args=(theirs, environ))
+        self._process.start()
+        theirs.close()
+        self.pid = self._process.pid
+
+    def submit(self, function, *arguments, **options):
+        self._pipe.send_bytes(pickle.dumps((function, arguments, options)))
+        return self
+
+    def outcome(self):
+        """What the call returned, or the exception that it raised."""
+        assert self._pipe.poll(TIMEOUT_S), "the trainer hangs"
+        return pickle.loads(self._pipe.recv_bytes())
+
+    def result(self):
+        if isinstance(outcome := self.outcome(), BaseException):
+            raise AssertionError("the trainer failed") from outcome
+        return outcome
+
+    def call(self, function, *arguments, **options):
+        return self.submit(function, *arguments, **options).result()
+
+    def signal(self, number):
+        os.kill(self.pid, number)
+
+    def kill(self):
+        self._process.kill()
+        self._process.join(TIMEOUT_S)
+        self._pipe.close()
+
+
+def together(trainers, function, *arguments, **options):
+    for trainer in trainers:
+        trainer.submit(function, *arguments, **options)
+    return [trainer.result() for trainer in trainers]
+
+
+def _serve(pipe, environ):
+    import torch
+
+    torch.set_num_threads(1)
+    os.environ.update(environ)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    state = SimpleNamespace(rank=int(environ.get("RANK", 0)))
+    while True:
+        try:
+            function, arguments, options = pickle.loads(pipe.recv_bytes())
+        except EOFError:
+            return
+        try:
+            outcome = function(state, *arguments, **options)
+        except BaseException as error:
+            error.add_note(traceback.format_exc())
+            outcome = error
+        pipe.send_bytes(pickle.dumps(outcome))

@@ -1,0 +1,57 @@
+"""What the tests ask trainer processes to do."""
+
+import logging
+
+import zerod
+from oracle import Language, make_config, tokens, train
+
+
+class _Recorder(logging.Handler):
+    def __init__(self):
+        super().__init__()
+        self.lines = []
+
+    def emit(self, record):
+        self.lines.append(record.getMessage())
+
+
+def start(state, config=None, model=None, **settings):
+    """Each rank starts from other weights, of which the job must take rank 0's."""
+    state.log = _Recorder()
+    logging.getLogger("zerod").addHandler(state.log)
+    state.model = Language(seed=state.rank) if model is None else model
+    config = {**(config or make_config()), "zerod": settings}
+    state.engine, *_ = zerod.initialize(model=state.model, config=config)
+    return state.engine.resumed
+
+
+def step(state, number):
+    return train(state.engine, [tokens(number, state.rank)])
+
+
+def step_on(state, batches, weights=None):
+    return train(state.engine, batches, weights)
+
+
+def backward(state, number):
+    state.engine.backward(state.engine(tokens(number, state.rank)))
+
+
+def finish_step(state):
+    return state.engine.step()
+
+
+def masters(state):
+    return state.engine.full_state_dict()
+
+
+def local_weights(state):
+    return state.model.state_dict()
+
+
+def log(state):
+    return "\n".join(state.log.lines)
+
+
+def close(state):
+    state.engine.close()

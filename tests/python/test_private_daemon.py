@@ -1,0 +1,126 @@
+"""The daemon that a launch starts for itself, and that it leaves nothing behind."""
+
+import os
+import signal
+import socket
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from torch import nn
+
+import remote
+import zerod
+from oracle import Language, Oracle, tokens
+from processes import Trainer, eventually, has_ended, run, together
+
+SCRIPT = Path(__file__).with_name("launched_script.py")
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+
+
+def daemon_of(trainer):
+    (child,) = (c for c in psutil.Process(trainer.pid).children() if c.name() == "zerod")
+    return child
+
+
+@pytest.mark.parametrize(
+    ("count", "extra"), [(1, []), (2, []), (2, ["group"])], ids=["python", "torchrun", "group"]
+)
+def test_a_script_with_no_address(tmp_path, count, extra):
+    work, out = tmp_path / "work", tmp_path / "out.pt"
+    work.mkdir()
+    launcher = [*TORCHRUN, f"--nproc-per-node={count}"] if count > 1 else []
+    environ = {**os.environ, "PATH": os.defpath, "GLOO_SOCKET_IFNAME": "lo"}
+    result = run(sys.executable, *launcher, SCRIPT, out, *extra, cwd=work, env=environ)
+    assert result.returncode == 0, result.stderr
+    (line,) = (line for line in result.stderr.splitlines() if "zerod" in line)
+    assert f"stage 2, {count} trainer" in line
+    assert "cpu tier, 4.7 MiB on a private daemon over shm" in line
+
+    (daemon,), masters = torch.load(out)
+    assert has_ended(daemon)
+    assert not list(work.iterdir())
+    oracle = Oracle(Language())
+    for step in range(3):
+        oracle.step([tokens(step, rank) for rank in range(count)])
+    assert oracle.error(masters) < 1e-4
+
+
+def test_it_has_no_file_to_leave(launch):
+    (trainer,) = launch(1)
+    trainer.call(remote.start)
+    trainer.call(remote.step, 0)
+    daemon = daemon_of(trainer)
+    sockets = daemon.net_connections("all")
+    assert {each.family for each in sockets} == {socket.AF_UNIX}
+    assert {each.laddr[:1] for each in sockets} <= {"@", ""}
+    assert not [file for file in daemon.open_files() if file.fd > 2]
+    maps = Path(f"/proc/{daemon.pid}/maps").read_text().splitlines()
+    shared = [line for line in maps if line.split()[1] == "rw-s"]
+    assert shared and all("/memfd:" in line for line in shared)
+
+
+def fork_a_child_that_holds_every_socket(_):
+    if (child := os.fork()) == 0:
+        time.sleep(120)
+        os._exit(0)
+    return child
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("forks", [False, True], ids=["plain", "forked"])
+def test_it_ends_after_kill_9(launch, count, forks):
+    trainers = launch(count)
+    together(trainers, remote.start)
+    together(trainers, remote.backward, 0)
+    daemon = daemon_of(trainers[0])
+    children = together(trainers, fork_a_child_that_holds_every_socket) if forks else []
+    try:
+        for trainer in trainers:
+            trainer.signal(signal.SIGKILL)
+        eventually(lambda: has_ended(daemon.pid))
+    finally:
+        for child in children:
+            os.kill(child, signal.SIGKILL)
+
+
+@pytest.mark.parametrize("killed", [False, True], ids=["closed", "killed"])
+def test_it_outlives_rank_0_for_as_long_as_others_train(launch, killed):
+    first, second = trainers = launch(2)
+    together(trainers, remote.start)
+    daemon = daemon_of(first)
+    first.kill() if killed else first.call(remote.close)
+    assert [second.call(remote.step, step).outcome for step in range(2)][1] == "applied"
+    second.call(remote.close)
+    assert has_ended(daemon.pid)
+
+
+def test_it_ends_when_initialize_fails(launch):
+    trainers = launch(2)
+    trainers[0].submit(remote.start, model=nn.Linear(2, 2))
+    daemon = eventually(lambda: psutil.Process(trainers[0].pid).children())[0]
+    trainers[1].submit(remote.start, model=nn.Linear(2, 3))
+    for trainer in trainers:
+        assert isinstance(trainer.outcome(), zerod.ConfigError)
+    eventually(lambda: has_ended(daemon.pid))
+
+
+def test_ranks_started_without_an_agent_meet_at_rank_0s_store():
+    with socket.socket() as reserved:  # Keeps the port from others, but lets the store have it.
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        port = str(reserved.getsockname()[1])
+        shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+        trainers = [Trainer({**shared, "RANK": str(rank)}) for rank in (1, 0)]
+        try:
+            for _ in range(2):  # A second engine is a second job.
+                together(trainers, remote.start)
+                results = together(trainers, remote.step, 0)
+                assert [(result.step, result.trainers) for result in results] == [(1, 2)] * 2
+                together(trainers, remote.close)
+        finally:
+            for trainer in trainers:
+                trainer.kill()
