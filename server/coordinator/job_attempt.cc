@@ -113,6 +113,8 @@ void Job::GrantOrFinishWrite() {
     SendRoster();
     return Enter(Phase::kComputing);
   }
+  // A first upload is discarded with its last uploader, and the joiners start afresh.
+  if (!has_weights_ && membership_.members().empty()) return Enter(Phase::kComputing);
   TensorSet left = unwritten_;
   for (Trainer* member : membership_.members()) {
     if (member->state != State::kWritten) continue;
