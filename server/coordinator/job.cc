@@ -45,6 +45,7 @@ absl::Status Job::Attach(PeerId peer, const v1::Attach& attach) {
     // A dead trainer's connection stays open while a forked child of it lives.
     if (!setup_.ephemeral && trainer->silent >= setup_.leases.lease) {
       LoseTrainer(trainer->peer, absl::AbortedError("its lease lapsed, and another trainer came"));
+      ZEROD_RETURN_IF_ERROR(failed_launches_.Check(attach.launch()));
       if (ended()) return Unavailable("job '", name(), "' lost its trainers; try again");
       return Attach(peer, attach);
     }
@@ -211,8 +212,9 @@ void Job::End(const absl::Status& why) {
   if (ended()) return;
   outbox_.Note(why.ok() || membership_.empty() ? LogLevel::kInfo : LogLevel::kWarning, "job '",
                name(), "' ended at step ", progress_.step(), why.ok() ? "" : ": ", why.message());
+  const bool starting = !has_weights_ || phase_ == Phase::kGathering;
   for (const Trainer* trainer : membership_.All()) {
-    if (!has_weights_) failed_launches_.Remember(trainer->launch, why);
+    if (starting) failed_launches_.Remember(trainer->launch, why);
     outbox_.ended.emplace_back(trainer->peer, why);
     membership_.Erase(trainer->peer);
   }
