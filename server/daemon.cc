@@ -81,10 +81,10 @@ RpcServer::Methods Daemon::Parts::Methods() {
     v1::LocateReply reply;
     reply.set_protocol_version(kProtocolVersion);
     reply.set_version(ZEROD_VERSION);
-    if (!coordinator) {
-      reply.set_coordinator_address(link.coordinator_address());
-      if (reply.coordinator_address().empty()) return Unavailable("it has joined no cluster yet");
-    }
+    // Even a coordinator is of no use to trainers until its own shards have joined.
+    const std::string joined = link.coordinator_address();
+    if (joined.empty()) return Unavailable("it has joined no cluster yet");
+    if (!coordinator) reply.set_coordinator_address(joined);
     return rpc::Message(reply);
   };
   const auto get_status = [this](const rpc::Message&) -> Answer {

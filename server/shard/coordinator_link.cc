@@ -52,7 +52,9 @@ std::string CoordinatorLink::coordinator_address() {
 absl::Status CoordinatorLink::Join(absl::Duration patience,
                                    const std::function<absl::Status()>& check) {
   ZEROD_ASSIGN_OR_RETURN(const Address address,
-                         rpc::LocateCoordinator(addresses_, patience, check));
+                         hello_.endpoint().is_coordinator()
+                             ? Address::Parse(addresses_)
+                             : rpc::LocateCoordinator(addresses_, patience, check));
   ZEROD_ASSIGN_OR_RETURN(std::unique_ptr<rpc::Stream> stream, rpc::Dial(address, rpc::kJoin));
   auto mailbox = std::make_shared<rpc::Mailbox>(std::move(stream), kReadAhead);
   v1::DaemonMessage greeting;
