@@ -43,6 +43,7 @@ class Trainer::Impl {
     ZEROD_ASSIGN_OR_RETURN(v1::CoordinatorMessage answer, Await());
     if (!answer.has_admitted()) return OutOfTurn();
     admission = client::FromProto(answer.admitted());
+    has_weights = !admission.needs_weights;
 
     v1::Placement& placement = *answer.mutable_admitted()->mutable_placement();
     for (v1::Endpoint& daemon : *placement.mutable_daemons()) {
@@ -74,6 +75,12 @@ class Trainer::Impl {
                                "before SendCommit", "before AwaitDecision"};
     if (turn == expected) return absl::OkStatus();
     return Refused(call, " cannot be called ", kWhen.at(static_cast<size_t>(turn)));
+  }
+
+  absl::Status ExpectWeights(const char* call) const {
+    ZEROD_RETURN_IF_ERROR(Expect(Turn::kComputing, call));
+    if (has_weights) return absl::OkStatus();
+    return Refused(call, " cannot be called before a new job's first Write");
   }
 
   // Ends the membership. The lanes stay, since a call on them may be on the stack.
@@ -161,6 +168,7 @@ class Trainer::Impl {
   absl::Status failure;
   v1::Stamp stamp;
   Turn turn = Turn::kComputing;
+  bool has_weights = false;
   std::optional<v1::CoordinatorMessage> unread;
 
   // The open attempt.
@@ -204,7 +212,7 @@ const Admission& Trainer::admission() const { return impl_->admission; }
 
 absl::Status Trainer::Push(std::span<const ConstView> views, const Contribution& contribution) {
   Impl& self = *impl_;
-  ZEROD_RETURN_IF_ERROR(self.Expect(Turn::kComputing, "Push"));
+  ZEROD_RETURN_IF_ERROR(self.ExpectWeights("Push"));
   ZEROD_RETURN_IF_ERROR(PushFactor(contribution.weight, contribution.scale).status());
   for (const ConstView& view : views) {
     ZEROD_ASSIGN_OR_RETURN(const TensorLayout* tensor, client::CheckView(self.layout, view));
@@ -235,7 +243,7 @@ void Trainer::Abandon(const std::string& reason) {
 
 absl::Status Trainer::Seal(double weight, const std::optional<Commit>& commit) {
   Impl& self = *impl_;
-  ZEROD_RETURN_IF_ERROR(self.Expect(Turn::kComputing, "Seal"));
+  ZEROD_RETURN_IF_ERROR(self.ExpectWeights("Seal"));
   ZEROD_RETURN_IF_ERROR(CheckSealedWeight(weight));
   v1::TrainerMessage message;
   v1::Seal& seal = *message.mutable_seal();
@@ -288,7 +296,7 @@ absl::StatusOr<Decision> Trainer::AwaitDecision() {
 
 absl::Status Trainer::Fetch(std::span<const View> views, const std::string& slot) {
   Impl& self = *impl_;
-  ZEROD_RETURN_IF_ERROR(self.Expect(Turn::kComputing, "Fetch"));
+  ZEROD_RETURN_IF_ERROR(self.ExpectWeights("Fetch"));
   std::vector<ConstView> targets;
   targets.reserve(views.size());
   for (const View& view : views) targets.push_back({view.tensor, view.dtype, view.bytes, view.box});
@@ -323,6 +331,9 @@ absl::StatusOr<std::vector<uint32_t>> Trainer::Write(
     ZEROD_RETURN_IF_ERROR(self.layout.Find(tensor).status());
     offer.Add(tensor);
   }
+  if (!self.has_weights && offer.Ids().size() != self.layout.tensors().size()) {
+    return Invalid("a new job's first Write must offer every tensor");
+  }
   ZEROD_RETURN_IF_ERROR(self.OnLanes(self.data->Drain()));
   v1::TrainerMessage message;
   *message.mutable_begin_write()->mutable_tensors() = offer.ToProto();
@@ -331,6 +342,7 @@ absl::StatusOr<std::vector<uint32_t>> Trainer::Write(
   absl::StatusOr<std::vector<uint32_t>> written = self.TakeGrants(produce);
   if (!written.ok()) return self.End(written.status());
   self.turn = Turn::kComputing;
+  self.has_weights = true;
   return written;
 }
 
