@@ -203,7 +203,7 @@ def main() -> None:
 
     check_losses(runs)
     zero = [run for run in runs if run.system in ("zero1", "zero2")]
-    ours = [run for run in runs if run.system.startswith("zerod")]
+    ours = [run for run in runs if run.system == "zerod-shm"]  # What one host uses by default.
     print_table(runs, zero)
     if zero and ours:
         print_targets(ours, zero)

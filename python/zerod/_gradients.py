@@ -5,8 +5,9 @@ from functools import partial
 
 import torch
 
+from zerod import _tied
 from zerod._connection import Connection
-from zerod._native import Kind
+from zerod._native import Kind, Transport
 from zerod._tensors import JobTensor, export
 from zerod.errors import ConfigError, ZerodError
 
@@ -39,11 +40,19 @@ class Gradients:
             for tensor in tensors
             if tensor.kind is Kind.TRAINABLE and tensor.parameter is not None
         ]
+        # Over a network, the second push of a tied weight would cost more than it saves.
+        shards = connection.trainer.admission.shards
+        splits = not accumulates_locally and all(s.transport is Transport.shm for s in shards)
+        self._tied = [
+            tensor
+            for tensor, parameter in self._trained
+            if splits and len(tensor.names) > 1 and parameter.numel() >= _tied.MIN_ELEMENTS
+        ]
         self._running: _Backward | None = None
         self._hooks = []
         for tensor, parameter in self._trained:
             parameter.grad = None
-            take = partial(self._take, tensor.id)
+            take = partial(self._take_grad, tensor.id)
             self._hooks.append(parameter.register_post_accumulate_grad_hook(take))
         self.reset()
 
@@ -71,7 +80,8 @@ class Gradients:
         try:
             self._running = running
             scaled = loss if scale == 1 else loss.float() * scale
-            scaled.backward(retain_graph=retain_graph)
+            with _tied.taking_each_use(scaled, self._tied, partial(self._take, running)):
+                scaled.backward(retain_graph=retain_graph)
             trainer.flush()
             self._micro_batches += 1
             self.weight += weight
@@ -102,12 +112,14 @@ class Gradients:
                 )
             parameter.grad = None
 
-    def _take(self, index: int, parameter: torch.Tensor) -> None:
-        running = self._running
-        if running is None or parameter.grad is None:
-            return
+    def _take_grad(self, index: int, parameter: torch.Tensor) -> None:
+        if self._running is not None and parameter.grad is not None:
+            gradient, parameter.grad = parameter.grad, None
+            self._take(self._running, index, gradient)
+
+    def _take(self, running: _Backward, index: int, gradient: torch.Tensor) -> None:
         running.took_any = True
-        gradient, parameter.grad = parameter.grad.detach().to_dense(), None
+        gradient = gradient.detach().to_dense()
         trainer = self._connection.trainer
         total = self._sums.pop(index, None)
         if total is None and not running.holds_back:

@@ -57,7 +57,7 @@ class JobTensor:
 
 def export(tensor: torch.Tensor) -> object:
     """For one call of the C++ client. A copy, unless the tensor is contiguous."""
-    return torch.to_dlpack(tensor.detach().contiguous())
+    return torch.to_dlpack(tensor.detach().contiguous())  # type: ignore[attr-defined]
 
 
 def list_tensors(
