@@ -1,6 +1,5 @@
 // A packet is the payload's size, as four little-endian bytes, and then the header. The packet
 // after the reply to Open is one byte, with the slots' memfd attached.
-#include <google/protobuf/message_lite.h>
 #include <sys/socket.h>
 
 #include <bit>

@@ -56,11 +56,13 @@ class Call : public std::enable_shared_from_this<Call> {
 
  protected:
   // Calls `ready` once messages may flow.
-  virtual void Begin(std::function<void()> ready) { ready(); }
+  virtual void Begin(const std::function<void()>& ready) { ready(); }
   virtual void Read(grpc::ByteBuffer* buffer, void* tag) = 0;
   virtual void Write(const grpc::ByteBuffer& buffer, void* tag) = 0;
   // Calls `report` with what on_end should get, once reading has ended.
-  virtual void AwaitStatus(std::function<void(absl::Status)> report) { report(absl::OkStatus()); }
+  virtual void AwaitStatus(const std::function<void(absl::Status)>& report) {
+    report(absl::OkStatus());
+  }
   virtual void SendStatus(const grpc::Status& status, void* tag) = 0;
   virtual void TryCancel() = 0;
 

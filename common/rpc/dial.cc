@@ -34,12 +34,12 @@ class ClientCall final : public Call {
   }
 
  private:
-  void Begin(std::function<void()> ready) override {
+  void Begin(const std::function<void()>& ready) override {
     poller().Run([&](void* tag) { stream_->StartCall(tag); }, [ready](bool) { ready(); });
   }
   void Read(grpc::ByteBuffer* buffer, void* tag) override { stream_->Read(buffer, tag); }
   void Write(const grpc::ByteBuffer& buffer, void* tag) override { stream_->Write(buffer, tag); }
-  void AwaitStatus(std::function<void(absl::Status)> report) override {
+  void AwaitStatus(const std::function<void(absl::Status)>& report) override {
     poller().Run(
         [&](void* tag) { stream_->Finish(&result_, tag); },
         [this, report](bool) {

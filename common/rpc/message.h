@@ -1,15 +1,14 @@
 // The bytes of one gRPC message.
 #pragma once
 
+#include <google/protobuf/message_lite.h>
+
 #include <cstddef>
 #include <memory>
 #include <span>
 
 #include "absl/status/statusor.h"
 
-namespace google::protobuf {
-class MessageLite;
-}
 namespace grpc {
 class ByteBuffer;
 }

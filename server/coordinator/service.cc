@@ -51,9 +51,9 @@ void CoordinatorService::Accept(std::unique_ptr<rpc::Stream> stream,
 
 void CoordinatorService::Flush() {
   const Outbox outbox = cluster_.Flush();
-  const auto send = [&streams = streams_](const auto& messages) {
+  const auto send = [this](const auto& messages) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     for (const auto& [peer, message] : messages) {
-      if (const auto found = streams.find(peer); found != streams.end()) {
+      if (const auto found = streams_.find(peer); found != streams_.end()) {
         found->second->Send(rpc::Message(message));
       }
     }

@@ -83,7 +83,7 @@ struct RpcServer::Impl {
 };
 
 absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const Address& address,
-                                                            Methods methods) {
+                                                            const Methods& methods) {
   ZEROD_RETURN_IF_ERROR(rpc::InitializeGrpc());
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
@@ -96,8 +96,8 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const Address& addre
   builder.SetMaxReceiveMessageSize(kMaxControlMessageBytes);
 
   auto impl = std::make_unique<Impl>();
-  for (auto& [name, accept] : methods) {
-    impl->services[name.substr(0, name.find('/'))].Add(name, std::move(accept));
+  for (const auto& [name, accept] : methods) {
+    impl->services[name.substr(0, name.find('/'))].Add(name, accept);
   }
   for (auto& [name, service] : impl->services) builder.RegisterService(&service);
   std::unique_ptr<grpc::ServerCompletionQueue> queue = builder.AddCompletionQueue();

@@ -20,7 +20,8 @@ class RpcServer {
   using Methods = std::map<std::string, Acceptor>;
 
   // Health checks get NOT_SERVING until SetServing.
-  static absl::StatusOr<std::unique_ptr<RpcServer>> Start(const Address& address, Methods methods);
+  static absl::StatusOr<std::unique_ptr<RpcServer>> Start(const Address& address,
+                                                          const Methods& methods);
   // Every accepted Stream must be gone. Waits briefly for their last messages to go out.
   ~RpcServer();
 
