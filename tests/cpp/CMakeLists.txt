@@ -2,7 +2,7 @@ add_subdirectory(kernels)
 
 # One binary, since each translation unit and each link pays for gRPC and protobuf.
 add_executable(zerod_test
-  common/layout_test.cc common/parsing_test.cc
+  client/data_path_test.cc common/layout_test.cc common/parsing_test.cc
   end_to_end/faults_test.cc end_to_end/training_test.cc
   server/attempt_test.cc server/membership_test.cc server/placement_test.cc server/shard_test.cc
   server/simulation_test.cc)
