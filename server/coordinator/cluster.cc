@@ -130,7 +130,7 @@ void Cluster::Lose(PeerId peer, const absl::Status& why) {
   if (const auto daemon = daemons_.extract(peer)) {
     const std::string loss = absl::StrCat("daemon ", daemon.mapped().hello.endpoint().address(),
                                           " was lost (", why.message(), ")");
-    outbox_.Note(LogLevel::kWarning, loss);
+    outbox_.Note(LogLevel::kInfo, loss);  // each job that it ends is a warning
     for (const auto& [id, job] : jobs_) {
       if (job->BytesOn(peer) == 0) continue;
       job->End(Unavailable(loss, ", and with it a part of job '", job->name(), "'"));

@@ -210,7 +210,7 @@ void Job::FailLaunch(const std::string& launch, const absl::Status& why) {
 
 void Job::End(const absl::Status& why) {
   if (ended()) return;
-  outbox_.Note(why.ok() || membership_.empty() ? LogLevel::kInfo : LogLevel::kWarning, "job '",
+  outbox_.Note(why.ok() || absl::IsAborted(why) ? LogLevel::kInfo : LogLevel::kWarning, "job '",
                name(), "' ended at step ", progress_.step(), why.ok() ? "" : ": ", why.message());
   const bool starting = !has_weights_ || phase_ == Phase::kGathering;
   for (const Trainer* trainer : membership_.All()) {
