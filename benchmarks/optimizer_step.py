@@ -1,7 +1,7 @@
 """Times zerod's mixed-precision AdamW step beside its peers and the memory's bandwidth.
 
 The systems take turns step by step, because a shared host's bandwidth drifts within seconds. Each
-peer is tried whole and at several tile sizes, and its best counts. Times are medians. Bandwidth is
+peer is tried in several ways, and its very best counts. Times are medians. Bandwidth is
 the best median of twelve loops that only move memory (read, copy, change in place), run once a
 round with zerod's threads, pages and footprint. For the loops and the step alike, the bytes counted
 are those loaded plus those stored. A run needs about 80 bytes of memory per parameter.
@@ -21,7 +21,7 @@ from typing import NoReturn
 
 import torch
 
-from optimizer_step_peers import TILES, DeepSpeedCpuAdam, Peer, TorchFused, Workload
+from optimizer_step_peers import MODES, DeepSpeedCpuAdam, Peer, TorchFused, Workload
 
 TARGET_SPEEDUP = 2.3
 TARGET_BANDWIDTH_SHARE = 0.85
@@ -92,7 +92,7 @@ class Zerod:
         series = report["results"]
         result = Result(
             f"zerod ({report['simd']})",
-            statistics.median(series["step_s"][len(TILES) :]),
+            statistics.median(series["step_s"][len(MODES) :]),
             series["norm"][-1],
             torch.tensor(series["master"], dtype=torch.float32),
             torch.tensor(series["model"], dtype=torch.float32),
@@ -119,35 +119,35 @@ class Zerod:
 
 
 def take_turns(zerod: Zerod, workload: Workload, rounds: int) -> list[Result]:
-    """Returns each peer's whole and best tiled result.
+    """Returns each peer's plain, whole and best tiled result.
 
-    A round has one step per entry of TILES. An extra first round warms up.
+    A round has one step per entry of MODES. An extra first round warms up.
     """
     peers = {name: kind(workload) for name, kind in PEERS.items()}
-    step_s: dict[tuple[str, int | None], list[float]] = defaultdict(list)
+    step_s: dict[tuple[str, str], list[float]] = defaultdict(list)
     for _ in range(1 + rounds):
-        for tile in TILES:
+        for mode in MODES:
             zerod.step()
             for name, peer in peers.items():
                 start = time.perf_counter()
-                peer.step(tile)
-                step_s[name, tile].append(time.perf_counter() - start)
+                peer.step(mode)
+                step_s[name, mode].append(time.perf_counter() - start)
             time.sleep(SETTLE_S)
         zerod.measure_bandwidth()
 
     results = []
     for name, peer in peers.items():
-        whole, *tiled = (
+        plain, whole, *tiled = (
             Result(
-                f"{name}, {f'tiles of {tile >> 10}Ki' if tile else 'whole tensor'}",
-                statistics.median(step_s[name, tile][1:]),
+                f"{name}, {mode}",
+                statistics.median(step_s[name, mode][1:]),
                 peer.norm,
                 peer.master[::SAMPLE_STRIDE].clone(),
                 peer.model[::SAMPLE_STRIDE].float(),
             )
-            for tile in TILES
+            for mode in MODES
         )
-        results += [whole, min(tiled, key=lambda result: result.step_s)]
+        results += [plain, whole, min(tiled, key=lambda result: result.step_s)]
     return results
 
 
@@ -202,7 +202,7 @@ def main() -> None:
     parser.add_argument("--binary", type=Path, required=True, help="path of optimizer_step_bench")
     parser.add_argument("--parameters", type=positive, default=100_000_000)
     parser.add_argument("--threads", type=positive, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--rounds", type=positive, default=9, help="timed steps per tile size")
+    parser.add_argument("--rounds", type=positive, default=9, help="timed steps in each way")
     args = parser.parse_args()
     if not args.binary.is_file():
         parser.error(f"{args.binary} does not exist; build with -DZEROD_BUILD_TESTS=ON")

@@ -1,8 +1,8 @@
 """The mixed-precision AdamW step, done with PyTorch's fused AdamW and with DeepSpeedCPUAdam.
 
 A step takes bf16 gradients, finds their norm, clips, updates fp32 state and writes bf16 weights.
-Every buffer is preallocated on huge pages, as zerod's are, and each optimizer clips and narrows
-inside its own kernel where it can.
+Every buffer is preallocated on huge pages, as zerod's are, and at its best each optimizer clips
+and narrows inside its own kernel where it can.
 """
 
 import contextlib
@@ -13,8 +13,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.nn.utils import clip_grad_norm_
 
-TILES = (None, 1 << 18, 1 << 19, 1 << 20, 1 << 21, 1 << 22)
+TILES = (1 << 18, 1 << 19, 1 << 20, 1 << 21, 1 << 22)
+PLAIN = "public API"
+# The ways to run a step, by name, with the elements that each works on at a time.
+MODES = {PLAIN: TILES[-1], "whole tensor": None} | {f"tiles of {t >> 10}Ki": t for t in TILES}
 
 
 @dataclass(frozen=True)
@@ -58,10 +62,12 @@ class Piece:
 
 
 class Peer(ABC):
-    """Runs each step on the whole model at once or, given a `tile`, that many elements at a time.
+    """Runs each step in one of MODES.
 
-    Whole, the gradient is widened into a buffer of the model's size, as the optimizers' users do.
-    Tiled, it is widened into a buffer that stays in cache, which moves the fewest bytes.
+    PLAIN is what a training script does: widen the gradients, clip_grad_norm_, optimizer.step(),
+    narrow the weights. The others call the optimizer's kernel directly. Whole, the gradient is
+    widened into a buffer of the model's size; tiled, into one that stays in cache, which moves the
+    fewest bytes.
     """
 
     def __init__(self, workload: Workload) -> None:
@@ -81,29 +87,64 @@ class Peer(ABC):
             huge_zeros(count, torch.float32),
             self.model,
         )
-        self._pieces = {
-            tile: [
-                Piece(gradient, wide[: len(gradient)], *rest)
-                for gradient, *rest in zip(*(a.split(tile or count) for a in arrays), strict=True)
+        self._pieces = {}
+        for mode, tile in MODES.items():
+            splits = (array.split(tile or count) for array in (wide, *arrays))
+            self._pieces[mode] = [
+                Piece(gradient, own if mode == PLAIN else wide[: len(gradient)], *rest)
+                for own, gradient, *rest in zip(*splits, strict=True)
             ]
-            for tile in TILES
-        }
+        self._masters = [piece.master for piece in self._pieces[PLAIN]]
+        self._plain = self._make_optimizer(
+            self._masters, lr=workload.lr, eps=workload.eps, weight_decay=workload.weight_decay
+        )
 
-    def step(self, tile: int | None) -> None:
-        """`tile` is one of TILES. Leaves the gradient's norm in `norm`."""
+    def step(self, mode: str) -> None:
+        """Leaves the gradient's norm in `norm`."""
+        if mode == PLAIN:
+            self._plain_step()
+        else:
+            self._kernel_step(self._pieces[mode])
+
+    def _plain_step(self) -> None:
+        for piece in self._pieces[PLAIN]:
+            piece.master.grad = piece.wide.copy_(piece.gradient)
+            self._plain.state[piece.master].update(
+                step=self._count(self.steps), exp_avg=piece.exp_avg, exp_avg_sq=piece.exp_avg_sq
+            )
+        self.norm = float(clip_grad_norm_(self._masters, self.workload.max_norm, foreach=True))
+        self._plain.step()
+        self.steps += 1
+        for piece in self._pieces[PLAIN]:
+            piece.model.copy_(piece.master)
+
+    def _kernel_step(self, pieces: list[Piece]) -> None:
         # The fastest norm that PyTorch has. Each part's sum is rounded to bf16.
         self.norm = math.sqrt(sum(float(torch.dot(part, part)) for part in self._norm_parts))
         clip = min(1.0, self.workload.max_norm / (self.norm + 1e-6))
         self.steps += 1
-        for piece in self._pieces[tile]:
+        for piece in pieces:
             piece.wide.copy_(piece.gradient)
             self._update(piece, clip)
+
+    @abstractmethod
+    def _make_optimizer(self, parameters: list[torch.Tensor], **settings: Any) -> Any: ...
+
+    @abstractmethod
+    def _count(self, steps: int) -> Any:
+        """A step count as that optimizer keeps it."""
 
     @abstractmethod
     def _update(self, piece: Piece, clip: float) -> None: ...
 
 
 class TorchFused(Peer):
+    def _make_optimizer(self, parameters: list[torch.Tensor], **settings: Any) -> Any:
+        return torch.optim.AdamW(parameters, fused=True, **settings)
+
+    def _count(self, steps: int) -> Any:
+        return torch.tensor(float(steps))
+
     def _update(self, piece: Piece, clip: float) -> None:
         torch._fused_adamw_(
             [piece.master],
@@ -111,7 +152,7 @@ class TorchFused(Peer):
             [piece.exp_avg],
             [piece.exp_avg_sq],
             [],
-            [torch.tensor(float(self.steps))],
+            [self._count(self.steps)],
             lr=self.workload.lr,
             beta1=0.9,
             beta2=0.999,
@@ -126,10 +167,8 @@ class TorchFused(Peer):
 
 class DeepSpeedCpuAdam(Peer):
     def __init__(self, workload: Workload) -> None:
-        from deepspeed.ops.adam import DeepSpeedCPUAdam
-
         super().__init__(workload)
-        self._optimizer: Any = DeepSpeedCPUAdam([self.master], adamw_mode=True)
+        self._optimizer = self._make_optimizer([self.master])
         self._kernels = self._optimizer.ds_opt_adam
         self._fuses = hasattr(self._optimizer, "copy_supported") and (
             self._optimizer.copy_supported()
@@ -137,6 +176,14 @@ class DeepSpeedCpuAdam(Peer):
         self._scales = hasattr(self._optimizer, "grad_scale_supported") and (
             self._optimizer.grad_scale_supported()
         )
+
+    def _make_optimizer(self, parameters: list[torch.Tensor], **settings: Any) -> Any:
+        from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+        return DeepSpeedCPUAdam(parameters, adamw_mode=True, **settings)
+
+    def _count(self, steps: int) -> Any:
+        return steps
 
     def _update(self, piece: Piece, clip: float) -> None:
         work = self.workload

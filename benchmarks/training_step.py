@@ -16,7 +16,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -121,6 +121,14 @@ def launch(system: str, setting: Setting) -> Run:
     )
 
 
+def median_run(repeats: list[Run]) -> Run:
+    return replace(
+        repeats[0],
+        step_s=statistics.median(run.step_s for run in repeats),
+        memory_gib=statistics.median(run.memory_gib for run in repeats),
+    )
+
+
 def print_table(runs: list[Run], zero: list[Run]) -> None:
     print("\nEach system's best step and least memory, which may be from different runs.")
     print(f"{'':28}{'step, s':>9}{'memory, GiB':>13}", end="")
@@ -185,7 +193,13 @@ def main() -> None:
     parser.add_argument(
         "--systems", type=parse_systems, default=list(SETTINGS), help=f"of {','.join(SETTINGS)}"
     )
-    systems = parser.parse_args().systems
+    parser.add_argument(
+        "--rounds", type=int, default=1, help="runs of each setting, in turn; medians count"
+    )
+    arguments = parser.parse_args()
+    systems = arguments.systems
+    if arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
     packages = ["torch", "transformers"] + ["deepspeed"] * bool({"zero1", "zero2"} & set(systems))
     try:
         versions = ", ".join(f"{name} {metadata.version(name)}" for name in packages)
@@ -193,15 +207,16 @@ def main() -> None:
         sys.exit(f"{error.name} is not installed; run: pip install '.[bench]'")
     print(f"{len(os.sched_getaffinity(0))} cores, {versions}")
 
-    runs = []
-    for system in systems:
-        for setting in SETTINGS[system]:
-            print(f"  {system:12}{setting!s:64}", end="", flush=True)
-            run = launch(system, setting)
-            print(f"{run.step_s:6.2f} s {run.memory_gib:6.2f} GiB", flush=True)
-            runs.append(run)
+    settings = [(system, setting) for system in systems for setting in SETTINGS[system]]
+    every_run = []
+    for system, setting in settings * arguments.rounds:
+        print(f"  {system:12}{setting!s:64}", end="", flush=True)
+        run = launch(system, setting)
+        print(f"{run.step_s:6.2f} s {run.memory_gib:6.2f} GiB", flush=True)
+        every_run.append(run)
 
-    check_losses(runs)
+    check_losses(every_run)
+    runs = [median_run(every_run[i :: len(settings)]) for i in range(len(settings))]
     zero = [run for run in runs if run.system in ("zero1", "zero2")]
     ours = [run for run in runs if run.system == "zerod-shm"]  # What one host uses by default.
     print_table(runs, zero)

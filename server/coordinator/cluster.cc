@@ -29,9 +29,10 @@ void Cluster::OnTrainer(PeerId peer, const v1::TrainerMessage& message) {
 
 absl::Status Cluster::Attach(PeerId peer, const v1::Attach& attach) {
   ZEROD_RETURN_IF_ERROR(CheckAttach(attach));
-  ZEROD_RETURN_IF_ERROR(failed_launches_.Check(attach.launch()));
   Job* job = FindJob(attach.job());
-  if (job == nullptr) {
+  if (job != nullptr) job->ExpireLapsed();
+  ZEROD_RETURN_IF_ERROR(failed_launches_.Check(attach.launch()));
+  if (job == nullptr || job->ended()) {
     const absl::StatusOr<Job*> created = CreateJob(attach);
     if (!created.ok()) {
       failed_launches_.Remember(attach.launch(), created.status());

@@ -41,18 +41,20 @@ absl::Status Job::Attach(PeerId peer, const v1::Attach& attach) {
     Advance();
     return refusal;
   }
-  for (Trainer* trainer : membership_.All()) {
-    // A dead trainer's connection stays open while a forked child of it lives.
-    if (!setup_.ephemeral && trainer->silent >= setup_.leases.lease) {
-      LoseTrainer(trainer->peer, absl::AbortedError("its lease lapsed, and another trainer came"));
-      ZEROD_RETURN_IF_ERROR(failed_launches_.Check(attach.launch()));
-      if (ended()) return Unavailable("job '", name(), "' lost its trainers; try again");
-      return Attach(peer, attach);
-    }
-  }
   ZEROD_RETURN_IF_ERROR(membership_.Arrive(peer, attach));
   Advance();
   return absl::OkStatus();
+}
+
+void Job::ExpireLapsed() {
+  while (!setup_.ephemeral) {
+    const std::vector<Trainer*> all = membership_.All();
+    const auto lapsed = std::find_if(all.begin(), all.end(), [&](const Trainer* trainer) {
+      return trainer->silent >= setup_.leases.lease;
+    });
+    if (lapsed == all.end()) return;
+    LoseTrainer((*lapsed)->peer, absl::AbortedError("its lease lapsed, and another trainer came"));
+  }
 }
 
 void Job::OnTrainer(PeerId peer, const v1::TrainerMessage& message) {
@@ -110,7 +112,8 @@ absl::Status Job::Handle(Trainer& trainer, const v1::TrainerMessage& message) {
       trainer.commit = message.commit();
       return absl::OkStatus();
     case v1::TrainerMessage::kLeave:
-      OnLeave(trainer, message.leave());
+      // Pushes of an attempt that has since been decided spoil nothing.
+      OnLeave(trainer, message.leave().pushed() && message.stamp().attempt() == stamp_.attempt());
       return absl::OkStatus();
     default:
       return Invalid("the message is empty, unknown, or a second Attach");
@@ -143,12 +146,12 @@ absl::Status Job::OnSeal(Trainer& trainer, const v1::Seal& seal) {
   return absl::OkStatus();
 }
 
-void Job::OnLeave(Trainer& trainer, const v1::Leave& leave) {
+void Job::OnLeave(Trainer& trainer, bool pushed) {
   const PeerId peer = trainer.peer;
   if (trainer.state == State::kJoining) {
     return Remove(trainer, absl::CancelledError("it left before it was admitted"));
   }
-  if (leave.pushed()) Doom(trainer.Name() + " left in the middle of it");
+  if (pushed) Doom(trainer.Name() + " left in the middle of it");
   outbox_.Note(LogLevel::kInfo, "job '", name(), "': ", trainer.Name(), " left");
   membership_.Erase(peer);
   v1::CoordinatorMessage reply;
@@ -226,7 +229,7 @@ void Job::End(const absl::Status& why) {
 
 uint64_t Job::BytesOn(PeerId daemon) const {
   for (const Shard& shard : setup_.shards) {
-    if (shard.daemon != daemon) continue;
+    if (shard.daemon != daemon || ended()) continue;
     return shard.bytes + (trainers() + membership_.Missing()) * kTrainerFootprintBytes;
   }
   return 0;

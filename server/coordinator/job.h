@@ -51,6 +51,9 @@ class Job {
   // Asks the daemons for their shards. The first Attach must follow at once.
   Job(Setup setup, FailedLaunches& failed_launches, Outbox& outbox);
 
+  // Makes way for a trainer that comes to a named job: a dead trainer's connection stays open for
+  // as long as a forked child of it lives.
+  void ExpireLapsed();
   // On an error the peer is not part of the job.
   absl::Status Attach(PeerId peer, const v1::Attach& attach);
   // A trainer that breaks the protocol is lost.
@@ -86,7 +89,7 @@ class Job {
   absl::Status Handle(Trainer& trainer, const v1::TrainerMessage& message);
   absl::Status OnBeginWrite(Trainer& trainer, const v1::BeginWrite& begin);
   absl::Status OnSeal(Trainer& trainer, const v1::Seal& seal);
-  void OnLeave(Trainer& trainer, const v1::Leave& leave);
+  void OnLeave(Trainer& trainer, bool pushed);
   // Neither advances.
   void Remove(Trainer& trainer, const absl::Status& why);
   void FailLaunch(const std::string& launch, const absl::Status& why);

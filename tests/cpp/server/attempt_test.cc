@@ -251,6 +251,19 @@ TEST_F(AttemptTest, LeavingVoidsItOnlyAfterAPush) {
   EXPECT_EQ(Next(trainers[0]).decision().outcome(), v1::OUTCOME_VOID);
 }
 
+TEST_F(AttemptTest, LeavingWithADecisionUnreadSparesTheNextAttempt) {
+  const std::vector<PeerId> trainers = Start(2);
+  const v1::Stamp sealed_with = peers_[trainers[1]].stamp;
+  for (PeerId trainer : trainers) Seal(trainer);
+  Measure();
+  EXPECT_EQ(Next(trainers[0]).decision().step(), 1U);
+  peers_[trainers[1]].stamp = sealed_with;
+  Leave(trainers[1], /*pushed=*/true);
+  Seal(trainers[0]);
+  Measure();
+  EXPECT_EQ(Next(trainers[0]).decision().step(), 2U);
+}
+
 TEST_F(AttemptTest, AMessageOutOfTurnLosesOnlyItsSender) {
   const std::vector<PeerId> trainers = Start(6);
   Commit(trainers[1]);

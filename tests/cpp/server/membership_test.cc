@@ -238,6 +238,12 @@ TEST_F(LeaseTest, ANewLaunchReplacesOneWhoseLeasesLapsed) {
   EXPECT_EQ(Next(next).admitted().trainers(), 1U);
 }
 
+TEST_F(LeaseTest, ANewLaunchCreatesAgainAJobWhoseUploaderLapsed) {
+  peers_[Gather(1)[0]].frozen = true;
+  Pass(kLease);
+  EXPECT_TRUE(Next(Attach(AttachOf(0, 1, "b"))).admitted().needs_weights());
+}
+
 TEST_F(LeaseTest, TheStepTimeoutNamesAndDropsTheStraggler) {
   const std::vector<PeerId> trainers = Start(2);
   const std::string straggler = "trainer 2 (rank 1, pid 101 on host)";
