@@ -19,6 +19,7 @@ v1::Attach MakeAttach(const TrainerOptions& options, const JobSpec& spec) {
   attach.set_elastic(options.elastic);
   attach.set_min_trainers(options.min_trainers);
   attach.set_step_timeout_s(options.step_timeout_s);
+  attach.set_settings(options.settings);
   attach.set_rank(options.rank);
   attach.set_host(HostName());
   attach.set_pid(getpid());
@@ -54,7 +55,8 @@ Admission FromProto(const v1::Admitted& admitted) {
                       .step = progress.step(),
                       .skipped_steps = progress.skipped_steps(),
                       .client_state = progress.client_state()};
-  if (progress.step() > 0) admission.last_outcome = static_cast<Outcome>(progress.last_outcome());
+  if (progress.last_outcome() != v1::OUTCOME_UNSPECIFIED)
+    admission.last_outcome = static_cast<Outcome>(progress.last_outcome());
   return admission;
 }
 

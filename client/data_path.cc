@@ -29,7 +29,8 @@ absl::StatusOr<std::unique_ptr<DataPath>> DataPath::Open(const Layout& layout,
   ZEROD_ASSIGN_OR_RETURN(ChunkOwners owners, ChunkOwners::Create(layout, placement));
   std::unique_ptr<DataPath> path(new DataPath(layout, std::move(owners), deadline));
   const Channel::Sink sink = [self = path.get()](const Part& part, const std::byte* values) {
-    part.CopyIn(values);
+    part.CopyIn(values,
+                self->fetching_weights_ && !self->layout_.tensors()[part.tensor].trainable());
     if (self->fetching_weights_ && part.view_box == nullptr)
       self->fingerprints_.Record(part, values);
   };

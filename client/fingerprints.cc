@@ -7,12 +7,16 @@
 
 namespace zerod::client {
 
+uint64_t Fingerprint(const void* values, size_t size_bytes) {
+  return XXH3_64bits(values, size_bytes);
+}
+
 void Fingerprints::Record(const Part& part, const std::byte* values) {
-  hashes_[part.number] = XXH3_64bits(values, part.size_bytes);
+  hashes_[part.number] = Fingerprint(values, part.size_bytes);
 }
 
 bool Fingerprints::Matches(const Part& part) const {
-  return hashes_[part.number] == XXH3_64bits(part.data, part.size_bytes);
+  return hashes_[part.number] == Fingerprint(part.data, part.size_bytes);
 }
 
 }  // namespace zerod::client

@@ -9,6 +9,8 @@
 
 namespace zerod::client {
 
+uint64_t Fingerprint(const void* values, size_t size_bytes);
+
 class Fingerprints {
  public:
   explicit Fingerprints(int64_t chunks) : hashes_(chunks) {}

@@ -26,9 +26,10 @@ void Part::CopyOut(std::byte* out) const {
   });
 }
 
-void Part::CopyIn(const std::byte* in) const {
-  ForEachStretch(*this, [in](std::byte* view, size_t offset, size_t bytes) {
-    std::memcpy(view, in + offset, bytes);
+void Part::CopyIn(const std::byte* in, bool likely_same) const {
+  ForEachStretch(*this, [=](std::byte* view, size_t offset, size_t bytes) {
+    if (!likely_same || std::memcmp(view, in + offset, bytes) != 0)
+      std::memcpy(view, in + offset, bytes);
   });
 }
 
@@ -41,6 +42,9 @@ absl::StatusOr<const TensorLayout*> CheckView(const Layout& layout, const ConstV
   }
   const size_t bytes =
       (view.box ? Elements(*view.box) : tensor->elements()) * SizeBytes(view.dtype);
+  if (bytes > 0 && view.bytes.data() == nullptr) {
+    return Invalid("a view of '", tensor->name(), "' has no memory");
+  }
   if (view.bytes.size() == bytes) return tensor;
   return Invalid("a view of '", tensor->name(), "' has ", view.bytes.size(),
                  " bytes, but should have ", bytes);

@@ -16,7 +16,8 @@ namespace zerod::client {
 struct Part {
   // Gather the values from the view into `out`, or scatter them from `in`.
   void CopyOut(std::byte* out) const;
-  void CopyIn(const std::byte* in) const;
+  // With `likely_same`, memory that already holds them is not written: it may be a mapped file.
+  void CopyIn(const std::byte* in, bool likely_same) const;
 
   uint32_t tensor = 0;
   uint32_t chunk = 0;

@@ -48,6 +48,7 @@ void Session::OnEnd(const absl::Status& status) {
   switch (status.code()) {
     case absl::StatusCode::kAborted:
       return end_.Update(Annotate(status, "the coordinator dropped this trainer"));
+    case absl::StatusCode::kAlreadyExists:
     case absl::StatusCode::kDataLoss:
     case absl::StatusCode::kDeadlineExceeded:
     case absl::StatusCode::kFailedPrecondition:

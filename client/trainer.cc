@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 
+#include "absl/time/clock.h"
 #include "client/convert.h"
 #include "client/data_path.h"
 #include "client/session.h"
@@ -24,7 +25,14 @@ constexpr absl::Duration kLeaveTimeout = absl::Seconds(2);
 // When a lane breaks, the coordinator soon tells the cause.
 constexpr absl::Duration kCausePatience = absl::Milliseconds(500);
 
-enum class Turn { kComputing, kWriting, kAwaitingNorm, kCommitting, kAwaitingDecision };
+enum class Turn {
+  kComputing,
+  kWriting,
+  kWriteCancelled,
+  kAwaitingNorm,
+  kCommitting,
+  kAwaitingDecision
+};
 
 }  // namespace
 
@@ -39,8 +47,7 @@ class Trainer::Impl {
     ZEROD_ASSIGN_OR_RETURN(const Address coordinator,
                            rpc::LocateCoordinator(options.address, kConnectPatience,
                                                   [this] { return CheckInterrupt(); }));
-    ZEROD_ASSIGN_OR_RETURN(session, client::Session::Open(coordinator, message));
-    ZEROD_ASSIGN_OR_RETURN(v1::CoordinatorMessage answer, Await());
+    ZEROD_ASSIGN_OR_RETURN(v1::CoordinatorMessage answer, Knock(coordinator, message));
     if (!answer.has_admitted()) return OutOfTurn();
     admission = client::FromProto(answer.admitted());
     has_weights = !admission.needs_weights;
@@ -71,8 +78,9 @@ class Trainer::Impl {
 
   absl::Status Expect(Turn expected, const char* call) const {
     ZEROD_RETURN_IF_ERROR(Usable());
-    constexpr std::array kWhen{"before Seal", "during Write", "before AwaitNorm",
-                               "before SendCommit", "before AwaitDecision"};
+    constexpr std::array kWhen{
+        "before Seal",      "during Write",      "before the cancelled Write is repeated",
+        "before AwaitNorm", "before SendCommit", "before AwaitDecision"};
     if (turn == expected) return absl::OkStatus();
     return Refused(call, " cannot be called ", kWhen.at(static_cast<size_t>(turn)));
   }
@@ -85,8 +93,7 @@ class Trainer::Impl {
 
   // Ends the membership. The lanes stay, since a call on them may be on the stack.
   absl::Status End(const absl::Status& why) {
-    failure.Update(absl::IsCancelled(why) ? Refused("the trainer was interrupted in a write")
-                                          : why);
+    failure.Update(why);
     session.reset();
     return why;
   }
@@ -141,22 +148,44 @@ class Trainer::Impl {
     return absl::OkStatus();
   }
 
+  // Picks up wherever an earlier call was cancelled.
   absl::StatusOr<std::vector<uint32_t>> TakeGrants(
       const std::function<absl::Status(uint32_t)>& produce) {
     while (true) {
-      ZEROD_ASSIGN_OR_RETURN(const v1::CoordinatorMessage answer, Await());
-      if (answer.has_written()) return TensorSet(answer.written().tensors()).Ids();
-      if (!answer.has_write_grant()) return OutOfTurn();
-      grant = TensorSet(answer.write_grant().tensors());
-      for (uint32_t tensor : grant.Ids()) {
-        ZEROD_RETURN_IF_ERROR(produce(tensor));
+      if (!grant) {
+        ZEROD_ASSIGN_OR_RETURN(const v1::CoordinatorMessage answer, Await());
+        if (answer.has_written()) return TensorSet(answer.written().tensors()).Ids();
+        if (!answer.has_write_grant()) return OutOfTurn();
+        grant = TensorSet(answer.write_grant().tensors());
+        produced = 0;
+      }
+      for (const std::vector<uint32_t> ids = grant->Ids(); produced < ids.size(); ++produced) {
+        ZEROD_RETURN_IF_ERROR(produce(ids[produced]));
         ZEROD_RETURN_IF_ERROR(failure);
       }
       ZEROD_RETURN_IF_ERROR(OnLanes(data->Drain()));
+      grant.reset();
       v1::TrainerMessage message;
       message.mutable_end_write();
       Send(std::move(message));
     }
+  }
+
+  absl::Status Offer(std::span<const uint32_t> tensors) {
+    ZEROD_RETURN_IF_ERROR(Expect(Turn::kComputing, "Write"));
+    TensorSet offer;
+    for (uint32_t tensor : tensors) {
+      ZEROD_RETURN_IF_ERROR(layout.Find(tensor).status());
+      offer.Add(tensor);
+    }
+    if (!has_weights && offer.Ids().size() != layout.tensors().size()) {
+      return Invalid("a new job's first Write must offer every tensor");
+    }
+    ZEROD_RETURN_IF_ERROR(OnLanes(data->Drain()));
+    v1::TrainerMessage message;
+    *message.mutable_begin_write()->mutable_tensors() = offer.ToProto();
+    Send(std::move(message));
+    return absl::OkStatus();
   }
 
   TrainerOptions options;
@@ -174,10 +203,25 @@ class Trainer::Impl {
   // The open attempt.
   std::optional<Contribution> last_push;
   std::string abandon;
-  TensorSet grant;
+  std::optional<TensorSet> grant;
+  size_t produced = 0;  // of the grant's tensors
   std::string last_put_slot;
 
  private:
+  // Sends Attach, and again for as long as another launch's leases are running out.
+  absl::StatusOr<v1::CoordinatorMessage> Knock(const Address& coordinator,
+                                               const v1::TrainerMessage& attach) {
+    const absl::Time give_up = absl::Now() + absl::Seconds(options.step_timeout_s);
+    while (true) {
+      ZEROD_ASSIGN_OR_RETURN(session, client::Session::Open(coordinator, attach));
+      absl::StatusOr<v1::CoordinatorMessage> answer = Await();
+      if (!absl::IsAlreadyExists(answer.status()) || absl::Now() >= give_up) return answer;
+      failure = absl::OkStatus();
+      absl::SleepFor(absl::Seconds(kHeartbeatPeriodS));
+      ZEROD_RETURN_IF_ERROR(CheckInterrupt());
+    }
+  }
+
   absl::Status CheckInterrupt() const {
     return options.interrupted && options.interrupted() ? absl::CancelledError("interrupted")
                                                         : absl::OkStatus();
@@ -325,21 +369,11 @@ absl::StatusOr<std::vector<uint32_t>> Trainer::Edited(std::span<const ConstView>
 absl::StatusOr<std::vector<uint32_t>> Trainer::Write(
     std::span<const uint32_t> tensors, const std::function<absl::Status(uint32_t)>& produce) {
   Impl& self = *impl_;
-  ZEROD_RETURN_IF_ERROR(self.Expect(Turn::kComputing, "Write"));
-  TensorSet offer;
-  for (uint32_t tensor : tensors) {
-    ZEROD_RETURN_IF_ERROR(self.layout.Find(tensor).status());
-    offer.Add(tensor);
-  }
-  if (!self.has_weights && offer.Ids().size() != self.layout.tensors().size()) {
-    return Invalid("a new job's first Write must offer every tensor");
-  }
-  ZEROD_RETURN_IF_ERROR(self.OnLanes(self.data->Drain()));
-  v1::TrainerMessage message;
-  *message.mutable_begin_write()->mutable_tensors() = offer.ToProto();
-  self.Send(std::move(message));
+  ZEROD_RETURN_IF_ERROR(self.turn == Turn::kWriteCancelled ? self.Usable() : self.Offer(tensors));
   self.turn = Turn::kWriting;
   absl::StatusOr<std::vector<uint32_t>> written = self.TakeGrants(produce);
+  self.turn = Turn::kWriteCancelled;
+  if (absl::IsCancelled(written.status())) return written;
   if (!written.ok()) return self.End(written.status());
   self.turn = Turn::kComputing;
   self.has_weights = true;
@@ -349,7 +383,7 @@ absl::StatusOr<std::vector<uint32_t>> Trainer::Write(
 absl::Status Trainer::Put(const ConstView& view, const std::string& slot) {
   Impl& self = *impl_;
   ZEROD_RETURN_IF_ERROR(self.Usable());
-  if (self.turn != Turn::kWriting || !self.grant.Has(view.tensor)) {
+  if (self.turn != Turn::kWriting || !self.grant || !self.grant->Has(view.tensor)) {
     return Refused("Put is only for the tensors that Write asks for");
   }
   ZEROD_RETURN_IF_ERROR(self.CheckSlotViews({&view, 1}, slot));
@@ -359,15 +393,17 @@ absl::Status Trainer::Put(const ConstView& view, const std::string& slot) {
   return self.OnLanes(self.data->Send(header, {&view, 1}));
 }
 
-absl::StatusOr<bool> Trainer::Leave() {
+absl::StatusOr<bool> Trainer::Leave(const std::string& client_state) {
   Impl& self = *impl_;
   if (getpid() != self.pid || self.turn == Turn::kWriting) {
     ZEROD_RETURN_IF_ERROR(self.Expect(Turn::kComputing, "Leave"));
   }
+  ZEROD_RETURN_IF_ERROR(CheckClientState(client_state));
   self.data.reset();
   ZEROD_RETURN_IF_ERROR(self.failure);
   v1::TrainerMessage message;
   message.mutable_leave()->set_pushed(self.last_push.has_value());
+  message.mutable_leave()->set_client_state(client_state);
   self.Send(std::move(message));
   Deadline deadline(kLeaveTimeout);
   absl::StatusOr<v1::CoordinatorMessage> answer;

@@ -40,6 +40,7 @@ absl::Status CheckAttach(const v1::Attach& attach) {
   ZEROD_RETURN_IF_ERROR(CheckName("the job's name", attach.job()));
   ZEROD_RETURN_IF_ERROR(CheckName("the host's name", attach.host()));
   if (!attach.launch().empty()) ZEROD_RETURN_IF_ERROR(CheckName("the launch", attach.launch()));
+  if (!attach.settings().empty()) ZEROD_RETURN_IF_ERROR(CheckName("settings", attach.settings()));
   if (attach.min_trainers() == 0 || attach.min_trainers() > kMaxTrainers) {
     return Invalid("min_trainers is ", attach.min_trainers(), "; it must be 1 to ", kMaxTrainers);
   }
@@ -56,14 +57,17 @@ absl::Status CheckSealedWeight(double weight) {
   return Invalid("the weights of a step cannot add up to ", weight);
 }
 
+absl::Status CheckClientState(const std::string& state) {
+  if (state.size() <= kMaxClientStateBytes) return absl::OkStatus();
+  return Invalid("the client state has ", state.size(), " bytes; the limit is ",
+                 kMaxClientStateBytes);
+}
+
 absl::Status CheckCommit(const Layout& layout, const v1::Commit& commit) {
   if (!(commit.max_norm() >= 0)) {
     return Invalid("the clip limit is ", commit.max_norm(), "; it must be at least 0");
   }
-  if (commit.client_state().size() > kMaxClientStateBytes) {
-    return Invalid("the client state has ", commit.client_state().size(), " bytes; the limit is ",
-                   kMaxClientStateBytes);
-  }
+  ZEROD_RETURN_IF_ERROR(CheckClientState(commit.client_state()));
   if (static_cast<uint32_t>(commit.groups_size()) != layout.groups()) {
     return Invalid("got hyperparameters for ", commit.groups_size(),
                    " parameter groups, but the job has ", layout.groups());

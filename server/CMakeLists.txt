@@ -6,7 +6,7 @@ add_library(zerod_server STATIC
   coordinator/job_waits.cc coordinator/membership.cc coordinator/placement.cc
   coordinator/service.cc coordinator/verdict.cc
   shard/chunk.cc shard/coordinator_link.cc shard/gate.cc shard/shard.cc shard/shard_frames.cc
-  shard/shard_host.cc
+  shard/shard_host.cc shard/undo_log.cc
   tiers/cpu_tier.cc tiers/memory_budget.cc
   transport/lane_server.cc transport/listen_check.cc transport/rpc_server.cc
   transport/shm_listener.cc

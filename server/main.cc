@@ -7,6 +7,7 @@
 #include <csignal>
 #include <cstdio>
 
+#include "absl/time/clock.h"
 #include "common/rpc/stream.h"
 #include "common/text.h"
 #include "server/daemon.h"
@@ -77,9 +78,15 @@ int Run(const Flags& flags) {
   std::printf("zerod ready at %s\n", (*daemon)->address().ToString().c_str());
   std::fflush(stdout);
 
-  const bool is_private = flags.daemon.is_private;
-  while (!stop.Await(is_private ? absl::Milliseconds(50) : absl::Hours(1))) {
-    if (is_private && ParentLetGo(parent) && !(*daemon)->HasLiveTrainer()) break;
+  if (flags.daemon.is_private) {
+    // Slurm and systemd signal every process of a job, and its trainers may yet want to save.
+    while (!(stop.Await(absl::ZeroDuration()) || ParentLetGo(parent)) ||
+           (*daemon)->HasLiveTrainer()) {
+      absl::SleepFor(absl::Milliseconds(50));
+    }
+  } else {
+    while (!stop.Await(absl::Hours(1))) {
+    }
   }
   Log(LogLevel::kInfo, "stopping");
   return 0;

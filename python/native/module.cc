@@ -9,6 +9,7 @@
 #include <array>
 #include <exception>
 
+#include "client/fingerprints.h"
 #include "common/status.h"
 #include "python/native/errors.h"
 #include "python/native/views.h"
@@ -69,7 +70,8 @@ class PyTrainer {
   template <typename Call>
   void Run(const Call& call) {
     if (std::exchange(busy_, true)) {
-      Raise(absl::AbortedError("the engine is in use by another thread or an interrupted call"));
+      Raise(absl::AbortedError(
+          "the engine is busy; use it from one thread, and not from a signal handler"));
     }
     absl::Status status;
     {
@@ -109,7 +111,7 @@ class PyTrainer {
 
   void ForgetDecision() { decision_.reset(); }
 
-  // `produce` returns the slot and the values of a tensor.
+  // `produce` returns the slot and the values of a tensor. The result is kept like a decision.
   std::vector<uint32_t> Write(const std::vector<uint32_t>& tensors, const nb::callable& produce) {
     Arrays current;  // let go of only under the GIL
     std::string slot;
@@ -122,8 +124,15 @@ class PyTrainer {
       }));
       return trainer_->Put(ConstViews(current).front(), slot);
     };
-    return Get([&] { return trainer_->Write(tensors, put); });
+    Run([&] {
+      if (written_) return absl::OkStatus();
+      ZEROD_ASSIGN_OR_RETURN(written_, trainer_->Write(tensors, put));
+      return absl::OkStatus();
+    });
+    return *written_;
   }
+
+  void ForgetWritten() { written_.reset(); }
 
  private:
   template <typename Code>
@@ -141,22 +150,24 @@ class PyTrainer {
   std::exception_ptr raised_;
   bool sealed_ = false;
   std::optional<Decision> decision_;
+  std::optional<std::vector<uint32_t>> written_;
   std::unique_ptr<Trainer> trainer_;
 };
 
 void Construct(PyTrainer* self, const std::vector<TensorTuple>& tensors, const std::string& rule,
                const std::vector<std::string>& slots, uint32_t groups, const std::string& address,
                const std::string& job, bool ephemeral, const std::string& launch, bool elastic,
-               uint32_t rank, uint32_t min_trainers, double step_timeout_s, Transport transport) {
+               uint32_t rank, uint32_t min_trainers, double step_timeout_s, Transport transport,
+               const std::string& settings) {
   JobSpec spec{.rule = {rule, slots}, .groups = groups};
   for (const auto& [name, aliases, kind, dtype, shape, group] : tensors) {
     if (!IsValid(DTypeNamed(dtype)))
       Raise(Invalid("'", name, "' is ", dtype, ", which is not supported"));
     spec.tensors.push_back({name, shape, DTypeNamed(dtype), kind, group, aliases});
   }
-  new (self) PyTrainer(
-      {address, job, ephemeral, launch, elastic, rank, min_trainers, step_timeout_s, transport},
-      spec);
+  new (self) PyTrainer({address, job, ephemeral, launch, elastic, rank, min_trainers,
+                        step_timeout_s, transport, settings},
+                       spec);
 }
 
 void BindValues(nb::module_& module) {
@@ -178,8 +189,11 @@ void BindValues(nb::module_& module) {
       .def_ro("step", &Admission::step)
       .def_ro("skipped_steps", &Admission::skipped_steps)
       .def_ro("shards", &Admission::shards)
-      .def_prop_ro("last_skipped",
-                   [](const Admission& self) { return self.last_outcome == Outcome::kSkipped; })
+      .def_prop_ro("last_outcome",
+                   [](const Admission& self) -> std::optional<std::string> {
+                     if (!self.last_outcome) return std::nullopt;
+                     return OutcomeName(*self.last_outcome);
+                   })
       .def_prop_ro("client_state", [](const Admission& self) {
         return nb::bytes(self.client_state.data(), self.client_state.size());
       });
@@ -199,7 +213,7 @@ void BindTrainer(nb::module_& module) {
   nb::class_<PyTrainer>(module, "Trainer")
       .def("__init__", Construct, "tensors"_a, "rule"_a, "slots"_a, "groups"_a, "address"_a,
            "job"_a, "ephemeral"_a, "launch"_a, "elastic"_a, "rank"_a, "min_trainers"_a,
-           "step_timeout_s"_a, "transport"_a)
+           "step_timeout_s"_a, "transport"_a, "settings"_a)
       .def_prop_ro("admission", [](const PyTrainer& self) { return self->admission(); })
       .def(
           "push",
@@ -236,7 +250,15 @@ void BindTrainer(nb::module_& module) {
           },
           "arrays"_a.noconvert())
       .def("write", &PyTrainer::Write)
-      .def("leave", [](PyTrainer& self) { return self.Get([&] { return self->Leave(); }); });
+      .def("forget_written", &PyTrainer::ForgetWritten)
+      .def("leave", [](PyTrainer& self, const nb::bytes& state) {
+        const std::string copy(state.c_str(), state.size());
+        return self.Get([&] { return self->Leave(copy); });
+      });
+  module.def(
+      "fingerprint",
+      [](const Array& array) { return client::Fingerprint(array.data(), array.nbytes()); },
+      "array"_a.noconvert(), nb::call_guard<nb::gil_scoped_release>());
 }
 
 }  // namespace

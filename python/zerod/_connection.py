@@ -36,15 +36,18 @@ class _Invitation:
 
 class Connection:
     def __init__(
-        self, config: Config, launch: Launch, tensors: list[JobTensor], optimizer: Optimizer
+        self,
+        config: Config,
+        launch: Launch,
+        tensors: list[JobTensor],
+        optimizer: Optimizer,
+        schedule_id: str,
     ) -> None:
         min_trainers = config.min_trainers or launch.world_size
         _check_launch(config, launch, min_trainers)
         self._pid = os.getpid()
         self._daemon: PrivateDaemon | None = None
         self._trainer: _native.Trainer | None = None
-        # Whether anyone could attach after the first step, and so need the scheduler's state.
-        self.open_to_joiners = config.job is not None or min_trainers < launch.world_size
         try:
             self._invitation = invitation = self._meet(config, launch)
             self.job = config.job or f"job-{invitation.launch[:8]}"
@@ -63,6 +66,8 @@ class Connection:
                 min_trainers=min_trainers,
                 step_timeout_s=config.step_timeout_s,
                 transport=_native.Transport[config.transport],
+                settings=f"gradient_clipping {config.gradient_clipping:g} and "
+                f"optimizer and scheduler settings {schedule_id}",
             )
         except BaseException as error:
             if self._daemon is not None:
@@ -85,16 +90,16 @@ class Connection:
 
     def describe(self) -> str:
         shards = self.trainer.admission.shards
+        private = "the private daemon " if self._invitation.private_pid else ""
         places = [
-            f"{_format_bytes(shard.size_bytes)} on "
-            f"{'a private daemon' if self._invitation.private_pid else shard.address} "
+            f"{_format_bytes(shard.size_bytes)} on {private}{shard.address} "
             f"over {shard.transport.name}"
             for shard in shards[:4]
         ]
         others = f", and {len(shards) - 4} more daemons" if len(shards) > 4 else ""
         return f"cpu tier, {', '.join(places)}{others}"
 
-    def close(self) -> None:
+    def close(self, client_state: bytes = b"") -> None:
         """Never raises: a job that is gone needs no leaving."""
         if self._trainer is None or os.getpid() != self._pid:
             return
@@ -102,7 +107,7 @@ class Connection:
         job_ended = False
         try:
             with suppress(ZerodError):
-                job_ended = trainer.leave()
+                job_ended = trainer.leave(client_state)
         finally:
             if self._daemon is not None:
                 self._daemon.let_go()

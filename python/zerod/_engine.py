@@ -1,8 +1,8 @@
 """The object that a training script drives."""
 
 import weakref
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -17,11 +17,10 @@ from zerod._gradients import Gradients
 from zerod._launch import Launch
 from zerod._logging import log
 from zerod._loss_scaler import LossScaler
-from zerod._native import Kind
 from zerod._optimizer import hyperparameters
 from zerod._optimizer_guard import OptimizerGuard
 from zerod._progress import Progress
-from zerod._schedule import Schedule, Scheduler
+from zerod._schedule import Scheduler
 from zerod._tensors import list_tensors
 from zerod._weights import Weights
 from zerod.errors import ConfigError, ZerodError
@@ -59,10 +58,19 @@ class Engine(nn.Module):
         self._config = config
         self._calls_in_step = 0
         self._forced_boundary: bool | None = None
-        self._progress = Progress(Schedule(optimizer, scheduler), LossScaler(config.loss_scale))
+        self._interrupted = False
+        has_latecomers = (config.min_trainers or launch.world_size) < launch.world_size
+        self._progress = Progress(
+            optimizer,
+            scheduler,
+            LossScaler(config.loss_scale),
+            shared=config.job is not None or has_latecomers,
+        )
 
         tensors = list_tensors(model, optimizer, config.dtype)
-        self._connection = Connection(config, launch, tensors, optimizer)
+        self._connection = Connection(
+            config, launch, tensors, optimizer, self._progress.schedule_id
+        )
         try:
             admission = self._connection.trainer.admission
             self.resumed = not admission.needs_weights
@@ -70,13 +78,12 @@ class Engine(nn.Module):
             self._weights = Weights(model, tensors, self._connection)
             self._weights.start()
             self._gradients = Gradients(tensors, self._connection, config.stage < 2)
-            self._guard = OptimizerGuard(optimizer, tensors)
+            self._guard = OptimizerGuard(optimizer, tensors, self.resumed)
         except BaseException:
             self._connection.close()
             raise
-        self._finalize = weakref.finalize(
-            self, _shut_down, self._connection, self._gradients, self._guard
-        )
+        parts = self._connection, self._gradients, self._guard, self._progress, self._weights
+        self._finalize = weakref.finalize(self, _shut_down, *parts, named=config.job is not None)
         if self.resumed or launch.rank == 0:
             self._announce(admission.trainers)
 
@@ -104,7 +111,7 @@ class Engine(nn.Module):
         self._forced_boundary = is_boundary
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self._connection.usable:
+        if self._interrupted and self._connection.usable:
             self._settle()
         if self._config.auto_cast:
             args, kwargs = tree_map_only(torch.Tensor, _to_half, (args, kwargs))
@@ -143,18 +150,16 @@ class Engine(nn.Module):
             self._calls_in_step += 1
             return None
         self._guard.check()
-        trainer = self._connection.trainer
-        state = self._progress.client_state() if self._connection.open_to_joiners else b""
-        edited = self._weights.edited()
-        try:
+        with self._resumable():
             self._gradients.push_sums()
-            self._weights.send(edited)
-        except BaseException as error:
-            trainer.abandon(f"step stopped half way with {type(error).__name__}")
-            raise
-        groups = hyperparameters(self.optimizer)
-        trainer.seal(self._gradients.weight, groups, self._config.gradient_clipping, state)
-        return self._settle()
+            self._weights.send_edits()
+            self._connection.trainer.seal(
+                self._gradients.weight,
+                hyperparameters(self.optimizer),
+                self._config.gradient_clipping,
+                self._progress.state_for_commit(),
+            )
+            return self._settle()
 
     def full_state_dict(self) -> dict[str, Any]:
         """Copies of the fp32 master weights and the buffers, keyed like `model.state_dict()`.
@@ -177,14 +182,11 @@ class Engine(nn.Module):
         prefixed = all(key.startswith("module.") for key in state_dict)
         if prefixed and not hasattr(self.module, "module"):
             state_dict = {key.removeprefix("module."): value for key, value in state_dict.items()}
-        return self._weights.load_state_dict(state_dict, strict)
+        with self._resumable():
+            return self._weights.load_state_dict(state_dict, strict)
 
     def close(self) -> None:
         """Leaves the job; the model keeps its weights. Also done at exit."""
-        if self._config.job is not None and self._connection.usable:
-            with suppress(ZerodError):
-                if any(tensor.kind is not Kind.BUFFER for tensor in self._weights.edited()):
-                    log.warning("edits of weights since the last step did not reach the job")
         self._finalize()
 
     def __getattr__(self, name: str) -> Any:
@@ -198,12 +200,22 @@ class Engine(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         raise ZerodError("an engine cannot be copied or pickled; save engine.full_state_dict()")
 
+    @contextmanager
+    def _resumable(self) -> Iterator[None]:
+        """If the block is interrupted, the weights may be stale until the next `_settle`."""
+        try:
+            yield
+        except BaseException:
+            self._interrupted = True
+            raise
+
     def _settle(self) -> StepResult | None:
         """Finishes a sealed step: the one just sealed, or one that Ctrl-C interrupted."""
         trainer = self._connection.trainer
         decision = trainer.decision()
         if decision is None:
             self._weights.refresh()
+            self._interrupted = False
             return None
         result = StepResult(
             outcome=decision.outcome,
@@ -242,7 +254,25 @@ def _to_half(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.half() if tensor.is_floating_point() else tensor
 
 
-def _shut_down(connection: Connection, gradients: Gradients, guard: OptimizerGuard) -> None:
+def _shut_down(
+    connection: Connection,
+    gradients: Gradients,
+    guard: OptimizerGuard,
+    progress: Progress,
+    weights: Weights,
+    named: bool,
+) -> None:
     gradients.remove_hooks()
     guard.remove_hooks()
-    connection.close()
+    if not connection.usable:
+        return
+    state = b""
+    try:
+        if gradients.micro_batches and not progress.awaits_decision:
+            log.warning("closing in mid-step drops %d micro-batches", gradients.micro_batches)
+        with suppress(ZerodError):
+            if named and weights.has_unsent_edits():
+                log.warning("edits of weights since the last step did not reach the job")
+        state = progress.state_for_leaving()
+    finally:
+        connection.close(state)

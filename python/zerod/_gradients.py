@@ -58,7 +58,7 @@ class Gradients:
 
     def reset(self) -> None:
         self.weight = 0.0
-        self._micro_batches = 0
+        self.micro_batches = 0
         self._sums: dict[int, torch.Tensor] = {}
 
     def remove_hooks(self) -> None:
@@ -83,7 +83,7 @@ class Gradients:
             with _tied.taking_each_use(scaled, self._tied, partial(self._take, running)):
                 scaled.backward(retain_graph=retain_graph)
             trainer.flush()
-            self._micro_batches += 1
+            self.micro_batches += 1
             self.weight += weight
         except BaseException as error:
             if running.took_any:
@@ -96,9 +96,14 @@ class Gradients:
 
     def push_sums(self) -> None:
         """Sends those of tensors that the last micro-batch did not reach."""
-        while self._sums:
-            index, total = self._sums.popitem()
-            self._connection.trainer.push([(index, export(total))], 0, self._micro_batches)
+        trainer = self._connection.trainer
+        try:
+            while self._sums:
+                index, total = self._sums.popitem()
+                trainer.push([(index, export(total))], 0, self.micro_batches)
+        except BaseException as error:
+            trainer.abandon(f"step stopped half way with {type(error).__name__}")
+            raise
 
     def refuse_strays(self) -> None:
         """A gradient that came from anywhere else has neither a weight nor the loss scale."""
@@ -124,7 +129,7 @@ class Gradients:
         total = self._sums.pop(index, None)
         if total is None and not running.holds_back:
             arrays = [(index, export(gradient))]
-            trainer.push(arrays, self._micro_batches, 1, running.weight, running.scale)
+            trainer.push(arrays, self.micro_batches, 1, running.weight, running.scale)
             return
         factor = running.weight / running.scale
         if total is None:
@@ -134,4 +139,4 @@ class Gradients:
         if running.holds_back:
             self._sums[index] = total
         else:
-            trainer.push([(index, export(total))], 0, self._micro_batches + 1)
+            trainer.push([(index, export(total))], 0, self.micro_batches + 1)

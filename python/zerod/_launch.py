@@ -11,9 +11,11 @@ from functools import cache
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store, TCPStore
 
+from zerod._logging import log
 from zerod.errors import ConfigError, StepTimeout, Unavailable
 
 _POLL_S = 0.02
+_REMINDER_S = 30
 _STORE_TIMEOUT = timedelta(seconds=30)
 _broadcasts = itertools.count()
 
@@ -100,9 +102,13 @@ def _accepts(host: str, port: int) -> bool:
 
 
 def _poll(ready: Callable[[], bool], deadline: float) -> None:
+    reminder = time.monotonic() + _REMINDER_S
     while not ready():
         if time.monotonic() >= deadline:
             raise StepTimeout("rank 0 did not call zerod.initialize within step_timeout_s")
+        if time.monotonic() >= reminder:
+            reminder += _REMINDER_S
+            log.warning("still waiting for rank 0 to call zerod.initialize")
         time.sleep(_POLL_S)
 
 

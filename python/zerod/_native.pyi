@@ -28,7 +28,7 @@ class Admission:
     needs_weights: bool
     step: int
     skipped_steps: int
-    last_skipped: bool
+    last_outcome: Literal["applied", "skipped"] | None
     client_state: bytes
     shards: list[Shard]
 
@@ -60,6 +60,7 @@ class Trainer:
         min_trainers: int,
         step_timeout_s: float,
         transport: Transport,
+        settings: str,
     ) -> None: ...
     def push(
         self,
@@ -86,5 +87,9 @@ class Trainer:
     def edited(self, arrays: _Arrays) -> list[int]: ...
     def write(
         self, tensors: Sequence[int], produce: Callable[[int], tuple[str, _Array]], /
-    ) -> list[int]: ...
-    def leave(self) -> bool: ...
+    ) -> list[int]:
+        """Goes on with an interrupted write, and gives its result until `forget_written`."""
+    def forget_written(self) -> None: ...
+    def leave(self, client_state: bytes, /) -> bool: ...
+
+def fingerprint(array: _Array) -> int: ...

@@ -64,7 +64,7 @@ def hyperparameters(optimizer: Optimizer) -> list[dict[str, float | bool]]:
     if isinstance(optimizer, SGD):
         return [
             {
-                "lr": float(group["lr"]),
+                "lr": _rate(group["lr"]),
                 "momentum": float(group["momentum"]),
                 "dampening": float(group["dampening"]),
                 "weight_decay": float(group["weight_decay"]),
@@ -77,7 +77,7 @@ def hyperparameters(optimizer: Optimizer) -> list[dict[str, float | bool]]:
     decoupled = getattr(optimizer, "adam_w_mode", isinstance(optimizer, AdamW))
     return [
         {
-            "lr": float(group["lr"]),
+            "lr": _rate(group["lr"]),
             "beta1": float(group["betas"][0]),
             "beta2": float(group["betas"][1]),
             "eps": float(group["eps"]),
@@ -88,6 +88,11 @@ def hyperparameters(optimizer: Optimizer) -> list[dict[str, float | bool]]:
         }
         for group in optimizer.param_groups
     ]
+
+
+def _rate(lr: float | torch.Tensor) -> float:
+    """A schedule that ends at 0 may round to just below it."""
+    return 0.0 if -1e-12 < lr < 0 else float(lr)
 
 
 def _listed(model: nn.Module, model_parameters: Iterable[Any] | None) -> list[Any]:

@@ -1,6 +1,7 @@
 """Stops a script from using the trainer's optimizer as if it held the state."""
 
 from typing import Any
+from weakref import WeakSet
 
 from torch.optim import Optimizer
 
@@ -9,9 +10,14 @@ from zerod._native import Kind
 from zerod._tensors import JobTensor
 from zerod.errors import ZerodError
 
+_used: WeakSet[Optimizer] = WeakSet()
+
 
 class OptimizerGuard:
-    def __init__(self, optimizer: Optimizer, tensors: list[JobTensor]) -> None:
+    def __init__(self, optimizer: Optimizer, tensors: list[JobTensor], resumed: bool) -> None:
+        if optimizer in _used and not resumed:
+            log.warning("this optimizer's state stayed with its earlier job; it starts afresh here")
+        _used.add(optimizer)
         self._optimizer = optimizer
         self._members = self._present_members()
         listed = {member for group in self._members for member in group}

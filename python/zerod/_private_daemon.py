@@ -23,7 +23,7 @@ _EXIT_TIMEOUT_S = 5
 
 class PrivateDaemon:
     def __init__(self) -> None:
-        self.address = f"unix-abstract:zerod-{secrets.token_hex(16)}"
+        self.address = f"unix-abstract:zerod-{secrets.token_hex(8)}"
         command = [_executable(), "--private", "--listen", self.address, "--log-level", "error"]
         try:
             # In a session of its own, Ctrl-C and Ctrl-Z reach only the trainers.

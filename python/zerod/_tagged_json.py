@@ -6,11 +6,14 @@ the decoder takes the one at the same place in a freshly built value.
 """
 
 import importlib
+import inspect
 import math
 from collections import Counter, deque
+from functools import partial
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 _TAG = "$"
@@ -46,7 +49,16 @@ def encode(value: Any) -> Any:
         return _tagged("numpy", encode(value.tolist()), dtype=value.dtype.name)
     if isinstance(value, LRScheduler):
         return _tagged("scheduler", encode(value.state_dict()))
-    return _tagged("omitted", None)
+    stateless = inspect.isroutine(value) or isinstance(value, type | partial | Optimizer)
+    return _tagged("omitted", None if stateless else kind.__name__)
+
+
+def is_whole(data: Any) -> bool:
+    """Whether `encode` left out nothing that could have had a state of its own."""
+    if isinstance(data, dict):
+        lost = data.get(_TAG) == "omitted" and data["value"] is not None
+        return not lost and all(map(is_whole, data.values()))
+    return not isinstance(data, list) or all(map(is_whole, data))
 
 
 def decode(data: Any, fresh: Any = None) -> Any:

@@ -42,22 +42,46 @@ class JobTensor:
         """The model's tensor, which must still be what the job knows it as."""
         tensor = self.find()
         if tensor is None or (self.parameter is not None and tensor is not self.parameter):
-            raise ZerodError(
-                f"{self.name} was replaced or removed after zerod.initialize; to give it new "
-                "values, copy into it or call engine.load_state_dict"
-            )
+            raise _replaced(self.name)
         if tensor.dtype != self.dtype or tensor.shape != self.shape or not tensor.is_cpu:
             raise ZerodError(
                 f"{self.name} is now {tensor.dtype} {list(tensor.shape)} on {tensor.device}, but "
                 f"the job has it as {self.dtype} {list(self.shape)} on cpu; change the model "
-                "before zerod.initialize"
+                "before zerod.initialize, and if its first forward pass changes it, run one before"
             )
         return tensor
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its memory holds just its values, in order. PyTorch negates and conjugates lazily."""
+    lazy = tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
+    return tensor.is_contiguous() and not lazy
+
+
 def export(tensor: torch.Tensor) -> object:
-    """For one call of the C++ client. A copy, unless the tensor is contiguous."""
-    return torch.to_dlpack(tensor.detach().contiguous())  # type: ignore[attr-defined]
+    """For one call of the C++ client. A copy, unless the tensor `is_plain`."""
+    plain = tensor.detach()
+    if not is_plain(tensor):
+        plain = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(plain)
+    return torch.to_dlpack(plain)  # type: ignore[attr-defined]
+
+
+def check_same_parameters(model: nn.Module, tensors: list[JobTensor]) -> None:
+    """Notices a submodule that was replaced, added or removed."""
+    present = {id(parameter): (name, parameter) for name, parameter in model.named_parameters()}
+    for tensor in tensors:
+        if tensor.parameter is not None and present.pop(id(tensor.parameter), None) is None:
+            raise _replaced(tensor.name)
+    for name, parameter in present.values():
+        if parameter.requires_grad:
+            raise ZerodError(f"{name} was added after zerod.initialize, so it would never train")
+
+
+def _replaced(name: str) -> ZerodError:
+    return ZerodError(
+        f"{name} was replaced or removed after zerod.initialize; to give it new values, copy into "
+        "it or call engine.load_state_dict"
+    )
 
 
 def list_tensors(

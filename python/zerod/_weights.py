@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 from zerod._connection import Connection
-from zerod._native import Kind
-from zerod._tensors import JobTensor, export
+from zerod._logging import log
+from zerod._native import Kind, fingerprint
+from zerod._tensors import JobTensor, check_same_parameters, export, is_plain
 
 # A slot of the job, and the values for it.
 _Produced = tuple[str, torch.Tensor]
@@ -22,11 +23,15 @@ class Weights:
         # What the job has newer values of. An interrupted fetch leaves it set.
         self._stale: set[int] = set()
         self._pushed_buffers: set[int] = set()
+        # A write that has yet to finish: its tensors, and where their values come from.
+        self._writing: tuple[list[int], Callable[[int], tuple[str, object]]] | None = None
+        self._warned_of: set[int] = set()
 
     def start(self) -> None:
         """Gives a new job this model's values, then casts the model and gives it the job's."""
         if self._connection.trainer.admission.needs_weights:
             self._connection.trainer.write(range(len(self._tensors)), self._initial_value)
+            self._connection.trainer.forget_written()
         for tensor in self._tensors:
             if (value := tensor.find()) is not None and value.dtype != tensor.dtype:
                 value.data = value.data.to(tensor.dtype)
@@ -39,15 +44,19 @@ class Weights:
         self._pushed_buffers = set()
 
     def refresh(self) -> None:
+        """Finishes any write, and fetches what is stale."""
+        trainer = self._connection.trainer
+        if self._writing is not None:
+            self._stale.update(trainer.write(*self._writing))
+            self._writing = None
         if not self._stale:
             return
-        trainer = self._connection.trainer
         values = [(index, self._tensors[index].value()) for index in sorted(self._stale)]
         # So that autograd refuses a graph from before the step, as it does after optimizer.step().
         torch.autograd.graph.increment_version([value for _, value in values])
-        trainer.fetch([(index, export(value)) for index, value in values if value.is_contiguous()])
+        trainer.fetch([(index, export(value)) for index, value in values if is_plain(value)])
         for index, value in values:
-            if not value.is_contiguous():
+            if not is_plain(value):
                 dense = torch.empty(value.shape, dtype=value.dtype)
                 trainer.fetch([(index, export(dense))])
                 _copy_into(value, dense)
@@ -57,19 +66,29 @@ class Weights:
         """The tensors whose values have changed in this process since they were fetched."""
         trainer = self._connection.trainer
         values = [(tensor.id, tensor.value()) for tensor in self._tensors]
-        ids = trainer.edited([(i, export(value)) for i, value in values if value.is_contiguous()])
+        ids = trainer.edited([(i, export(value)) for i, value in values if is_plain(value)])
         for index, value in values:
-            if not value.is_contiguous():
+            if not is_plain(value):
                 ids += trainer.edited([(index, export(value))])
         return [self._tensors[index] for index in sorted(ids)]
 
-    def send(self, edited: list[JobTensor]) -> None:
+    def send_edits(self) -> None:
         """Buffers go with the step. If a parameter was edited, all is written at once."""
-        if any(tensor.kind is not Kind.BUFFER for tensor in edited):
+        check_same_parameters(self._model, self._tensors)
+        edited = self.edited()
+        parameters = [tensor for tensor in edited if tensor.kind is not Kind.BUFFER]
+        if parameters:
+            offered = {t: _fingerprint(t) for t in parameters if t.id not in self._warned_of}
             self._write(edited, lambda tensor: ("", tensor.value()))
+            self._warn_of_overruled(
+                [t for t, before in offered.items() if _fingerprint(t) != before]
+            )
         elif edited:
             self._pushed_buffers.update(tensor.id for tensor in edited)
             self._connection.trainer.push([(t.id, export(t.value())) for t in edited])
+
+    def has_unsent_edits(self) -> bool:
+        return not self._stale and any(t.kind is not Kind.BUFFER for t in self.edited())
 
     def full_state_dict(self) -> dict[str, Any]:
         masters = [
@@ -122,11 +141,22 @@ class Weights:
             slot, value = produce(self._tensors[index])
             return slot, export(value)
 
-        # If Ctrl-C loses the answer, anything may have been written.
-        self._stale = set(range(len(self._tensors)))
-        written = self._connection.trainer.write([tensor.id for tensor in offer], produce_array)
-        self._stale = set(written)
+        self._connection.trainer.forget_written()
+        self._writing = [tensor.id for tensor in offer], produce_array
         self.refresh()
+
+    def _warn_of_overruled(self, tensors: list[JobTensor]) -> None:
+        if tensors:
+            self._warned_of.update(tensor.id for tensor in tensors)
+            log.warning(
+                "trainers changed %s in different ways, and the first one's values replace this "
+                "one's; only gradients of the engine's own optimizer are averaged",
+                ", ".join(tensor.name for tensor in tensors[:3]) + ", ..." * (len(tensors) > 3),
+            )
+
+
+def _fingerprint(tensor: JobTensor) -> int:
+    return fingerprint(export(tensor.value()))
 
 
 def _copy_into(target: torch.Tensor, values: torch.Tensor) -> None:

@@ -117,7 +117,7 @@ absl::Status Cluster::Hear(PeerId peer, const v1::DaemonMessage& message) {
     daemon.used_bytes = message.usage().memory_used_bytes();
     return absl::OkStatus();
   }
-  if (!message.has_shard_created() && !message.has_measurement()) {
+  if (!message.has_shard_created() && !message.has_measurement() && !message.has_shard_lost()) {
     return Invalid("the message is empty, unknown, or a second Hello");
   }
   const auto job = jobs_.find(message.stamp().job_id());

@@ -112,9 +112,7 @@ absl::Status Job::Handle(Trainer& trainer, const v1::TrainerMessage& message) {
       trainer.commit = message.commit();
       return absl::OkStatus();
     case v1::TrainerMessage::kLeave:
-      // Pushes of an attempt that has since been decided spoil nothing.
-      OnLeave(trainer, message.leave().pushed() && message.stamp().attempt() == stamp_.attempt());
-      return absl::OkStatus();
+      return OnLeave(trainer, message.leave(), message.stamp().attempt() == stamp_.attempt());
     default:
       return Invalid("the message is empty, unknown, or a second Attach");
   }
@@ -146,30 +144,42 @@ absl::Status Job::OnSeal(Trainer& trainer, const v1::Seal& seal) {
   return absl::OkStatus();
 }
 
-void Job::OnLeave(Trainer& trainer, bool pushed) {
+absl::Status Job::OnLeave(Trainer& trainer, const v1::Leave& leave, bool in_open_attempt) {
   const PeerId peer = trainer.peer;
-  if (trainer.state == State::kJoining) {
-    return Remove(trainer, absl::CancelledError("it left before it was admitted"));
+  if (trainer.state == State::kJoining)
+    return absl::CancelledError("it left before it was admitted");
+  ZEROD_RETURN_IF_ERROR(CheckClientState(leave.client_state()));
+  if (in_open_attempt && leave.pushed()) Doom(trainer.Name() + " left in the middle of it");
+  if (in_open_attempt && trainer.state == State::kComputing && !leave.client_state().empty()) {
+    progress_.set_client_state(leave.client_state());
+    progress_.clear_last_outcome();
   }
-  if (pushed) Doom(trainer.Name() + " left in the middle of it");
   outbox_.Note(LogLevel::kInfo, "job '", name(), "': ", trainer.Name(), " left");
   membership_.Erase(peer);
   v1::CoordinatorMessage reply;
   reply.mutable_left()->set_job_ended(membership_.empty() && (setup_.ephemeral || !has_weights_));
   outbox_.to_trainers.emplace_back(peer, std::move(reply));
   outbox_.ended.emplace_back(peer, absl::OkStatus());
+  return absl::OkStatus();
 }
 
 absl::Status Job::OnDaemon(PeerId peer, const v1::DaemonMessage& message) {
   const auto shard = std::find_if(setup_.shards.begin(), setup_.shards.end(),
                                   [peer](const Shard& shard) { return shard.daemon == peer; });
   if (shard == setup_.shards.end()) return Invalid("it has no shard of job '", name(), "'");
+  const std::string daemon =
+      "daemon " +
+      setup_.placement.daemons(static_cast<int>(shard - setup_.shards.begin())).address();
+  if (message.has_shard_lost()) {
+    End(Fail(absl::StatusCode::kDataLoss, daemon, " lost its part of job '", name(),
+             "': ", message.shard_lost().message()));
+    return absl::OkStatus();
+  }
   // The answer to a question that was given up.
   if (!shard->awaited || message.stamp().attempt() != stamp_.attempt()) return absl::OkStatus();
   if (phase_ == Phase::kAllocating && message.has_shard_created()) {
     if (const absl::Status status = FromProto(message.shard_created().error()); !status.ok()) {
-      const auto index = static_cast<int>(shard - setup_.shards.begin());
-      End(Annotate(status, "daemon " + setup_.placement.daemons(index).address()));
+      End(Annotate(status, daemon));
     }
   } else if (phase_ == Phase::kMeasuring && message.has_measurement()) {
     ZEROD_RETURN_IF_ERROR(tally_.Add(setup_.layout, message.measurement()));

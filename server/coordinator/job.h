@@ -89,7 +89,7 @@ class Job {
   absl::Status Handle(Trainer& trainer, const v1::TrainerMessage& message);
   absl::Status OnBeginWrite(Trainer& trainer, const v1::BeginWrite& begin);
   absl::Status OnSeal(Trainer& trainer, const v1::Seal& seal);
-  void OnLeave(Trainer& trainer, bool pushed);
+  absl::Status OnLeave(Trainer& trainer, const v1::Leave& leave, bool in_open_attempt);
   // Neither advances.
   void Remove(Trainer& trainer, const absl::Status& why);
   void FailLaunch(const std::string& launch, const absl::Status& why);
@@ -112,7 +112,7 @@ class Job {
   void Conclude(const Verdict& verdict);
   void Welcome(const std::vector<Trainer*>& admitted);
   v1::Roster Roster() const;
-  void SendRoster();
+  void SendRoster(const TensorSet& revert = {});
 
   // job_waits.cc
   bool IsLive(const Trainer& trainer) const;

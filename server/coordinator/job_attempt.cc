@@ -92,8 +92,10 @@ void Job::BeginWrite() {
   unwritten_ = offered_;
   for (const Trainer* member : membership_.members()) {
     if (member->state != State::kSealed) continue;
-    Doom(absl::StrCat("weights were changed by some trainers, but not by ", member->Name(),
-                      ", which computed on the old ones"));
+    const std::vector<uint32_t> ids = offered_.Ids();
+    Doom(absl::StrCat(ids.empty() ? "a tensor" : "'" + setup_.layout.tensors()[ids[0]].name() + "'",
+                      " was changed by some trainers, but not by ", member->Name(),
+                      ", which computed on the old weights"));
     doom_->changed.Add(offered_);
     break;
   }
@@ -103,36 +105,31 @@ void Job::BeginWrite() {
 void Job::GrantOrFinishWrite() {
   // A new term fences off a writer that was lost, and may yet wake.
   stamp_.set_term(stamp_.term() + 1);
-  if (unwritten_.Empty()) {
-    if (!std::exchange(has_weights_, true)) doom_.reset();  // nobody can have pushed yet
-    for (Trainer* member : membership_.members()) {
-      if (member->state != State::kWritten) continue;
-      member->Become(State::kComputing);
-      *To(*member).mutable_written()->mutable_tensors() = offered_.ToProto();
-    }
-    SendRoster();
+  // A first upload is discarded with its last uploader, and the joiners start afresh.
+  if (!has_weights_ && !unwritten_.Empty() && membership_.members().empty()) {
     return Enter(Phase::kComputing);
   }
-  // A first upload is discarded with its last uploader, and the joiners start afresh.
-  if (!has_weights_ && membership_.members().empty()) return Enter(Phase::kComputing);
-  TensorSet left = unwritten_;
+  TensorSet orphans = unwritten_;
   for (Trainer* member : membership_.members()) {
     if (member->state != State::kWritten) continue;
-    member->grant = member->offer.Intersect(left);
-    left.Remove(member->grant);
+    member->grant = member->offer.Intersect(orphans);
+    orphans.Remove(member->grant);
   }
-  if (!left.Empty()) {
-    return End(Fail(absl::StatusCode::kDataLoss, "the only trainer that had new values for '",
-                    setup_.layout.tensors()[left.Ids().front()].name(),
-                    "' was lost while it wrote them"));
-  }
+  unwritten_.Remove(orphans);
+  const bool finished = unwritten_.Empty();
+  if (finished && !std::exchange(has_weights_, true)) doom_.reset();  // nobody can have pushed yet
   for (Trainer* member : membership_.members()) {
-    if (member->state != State::kWritten || member->grant.Empty()) continue;
-    member->Become(State::kWriting);
-    *To(*member).mutable_write_grant()->mutable_tensors() = member->grant.ToProto();
+    if (member->state != State::kWritten) continue;
+    if (finished) {
+      member->Become(State::kComputing);
+      *To(*member).mutable_written()->mutable_tensors() = offered_.ToProto();
+    } else if (!member->grant.Empty()) {
+      member->Become(State::kWriting);
+      *To(*member).mutable_write_grant()->mutable_tensors() = member->grant.ToProto();
+    }
   }
-  SendRoster();
-  Enter(Phase::kWriting);
+  SendRoster(orphans);
+  Enter(finished ? Phase::kComputing : Phase::kWriting);
 }
 
 // From here on every push is in, so losing a member no longer makes the attempt void.
@@ -243,9 +240,10 @@ v1::Roster Job::Roster() const {
   return roster;
 }
 
-void Job::SendRoster() {
+void Job::SendRoster(const TensorSet& revert) {
   v1::DaemonCommand command;
   *command.mutable_roster() = Roster();
+  if (!revert.Empty()) *command.mutable_roster()->mutable_revert() = revert.ToProto();
   ToShards(std::move(command));
 }
 

@@ -20,21 +20,37 @@ absl::Status Membership::Arrive(PeerId peer, const v1::Attach& attach) {
   const auto same_launch = [&](const auto& entry) {
     return entry.second.launch == attach.launch() && (!attach.launch().empty() || Missing() > 0);
   };
-  if (!attach.elastic() && !empty() &&
-      std::none_of(trainers_.begin(), trainers_.end(), same_launch)) {
-    return Refused("another launch is training job '", attach.job(), "', with ",
-                   trainers_.begin()->second.Name(),
-                   "; choose another name, or set zerod.elastic to train it together");
+  if (!empty() && std::none_of(trainers_.begin(), trainers_.end(), same_launch)) {
+    ZEROD_RETURN_IF_ERROR(CheckStranger(attach));
   }
   Trainer& trainer = trainers_[peer] = {.peer = peer,
                                         .rank = attach.rank(),
                                         .host = attach.host(),
                                         .pid = attach.pid(),
                                         .launch = attach.launch(),
+                                        .settings = attach.settings(),
                                         .quorum = members_.empty() ? attach.min_trainers() : 1,
                                         .timeout = absl::Seconds(attach.step_timeout_s())};
   joiners_.push_back(&trainer);
   return absl::OkStatus();
+}
+
+absl::Status Membership::CheckStranger(const v1::Attach& attach) const {
+  const Trainer& present = trainers_.begin()->second;
+  if (attach.elastic() && attach.settings() == present.settings) return absl::OkStatus();
+  // They may be dead, with forked children holding their connections. Their leases will tell.
+  if (std::all_of(trainers_.begin(), trainers_.end(), [](const auto& entry) {
+        return entry.second.silent >= absl::Seconds(2 * kHeartbeatPeriodS);
+      })) {
+    return Fail(absl::StatusCode::kAlreadyExists, "job '", attach.job(), "' still has ",
+                present.Name(), ", which is silent");
+  }
+  if (attach.elastic()) {
+    return Refused("job '", attach.job(), "' is being trained with ", present.settings,
+                   ", but this trainer has ", attach.settings());
+  }
+  return Refused("another launch is training job '", attach.job(), "', with ", present.Name(),
+                 "; choose another name, or set zerod.elastic to train it together");
 }
 
 size_t Membership::Missing() const {

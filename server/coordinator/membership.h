@@ -33,6 +33,7 @@ struct Trainer {
   std::string host;
   uint32_t pid = 0;
   std::string launch;
+  std::string settings;
   uint32_t quorum = 1;
   absl::Duration timeout;
   std::vector<std::string> transports;
@@ -68,6 +69,9 @@ class Membership {
   size_t Missing() const;
 
  private:
+  // For a trainer of another launch than those present.
+  absl::Status CheckStranger(const v1::Attach& attach) const;
+
   std::map<PeerId, Trainer> trainers_;
   std::vector<Trainer*> members_;
   std::vector<Trainer*> joiners_;

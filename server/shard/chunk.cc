@@ -46,7 +46,7 @@ void Chunk::StageBuffer(uint64_t attempt, uint64_t member_id, const std::byte* v
   if (attempt_ == attempt && staged_by_ < member_id) return;
   attempt_ = attempt;
   staged_by_ = member_id;
-  std::memcpy(arrays_->sum, values, elements() * ElementBytes(kWeights));
+  std::memcpy(arrays_->sum, values, ArrayBytes(kWeights));
 }
 
 std::optional<float> Chunk::Measure(uint64_t attempt) {
@@ -77,7 +77,7 @@ void Chunk::Update(uint64_t attempt, const Hyperparameters& hyperparameters, flo
 void Chunk::CommitBuffer(uint64_t attempt, uint64_t member_id) {
   absl::MutexLock lock(&mutex_);
   if (attempt_ != attempt || staged_by_ != member_id) return;
-  std::memcpy(arrays_->master, arrays_->sum, elements() * ElementBytes(kWeights));
+  std::memcpy(arrays_->master, arrays_->sum, ArrayBytes(kWeights));
 }
 
 std::byte* Chunk::Array(ArrayId array) const {

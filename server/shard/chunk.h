@@ -39,6 +39,7 @@ class Chunk {
   // Adopts the staged value if it is that member's.
   void CommitBuffer(uint64_t attempt, uint64_t member_id);
 
+  size_t ArrayBytes(ArrayId array) const { return elements() * ElementBytes(array); }
   void Read(ArrayId array, const Region& region, std::byte* out) const;
   void Write(ArrayId array, const Region& region, const std::byte* values);
 

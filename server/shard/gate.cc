@@ -75,7 +75,7 @@ void Gate::ClosePushes() {
   Drain();
 }
 
-void Gate::Advance(const v1::Stamp& stamp, const v1::Roster& roster, bool updating) {
+void Gate::Advance(const v1::Stamp& stamp, const v1::Roster& roster) {
   absl::MutexLock lock(&mutex_);
   stamp_ = stamp;
   pushes_closed_ = false;
@@ -90,8 +90,12 @@ void Gate::Advance(const v1::Stamp& stamp, const v1::Roster& roster, bool updati
 
   ready_ = 0;
   Drain();
-  std::fill(done_.begin(), done_.end(), !updating);
-  if (!updating) ready_ = done_.size();
+  std::fill(done_.begin(), done_.end(), false);
+}
+
+void Gate::FinishAll() {
+  absl::MutexLock lock(&mutex_);
+  ready_ = done_.size();
 }
 
 void Gate::FinishTask(size_t task) {

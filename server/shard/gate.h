@@ -39,10 +39,11 @@ class Gate {
   // Refuses pushes for the rest of the attempt, and waits for those at work.
   void ClosePushes();
 
-  // Moves to the next stamp once the old one's frames are done. With `updating`, the new one's
-  // frames wait for FinishTask.
-  void Advance(const v1::Stamp& stamp, const v1::Roster& roster, bool updating);
+  // Moves to the next stamp once the old one's frames are done. The new one's frames wait until the
+  // tasks that they need are finished.
+  void Advance(const v1::Stamp& stamp, const v1::Roster& roster);
   void FinishTask(size_t task);
+  void FinishAll();
 
   // The job is gone: fails every Enter.
   void Shut();

@@ -17,7 +17,7 @@ absl::StatusOr<std::shared_ptr<Shard>> Shard::Create(const v1::Stamp& stamp,
                                                      kernels::ThreadPool& pool) {
   ZEROD_ASSIGN_OR_RETURN(Layout layout, Layout::Create(create.spec()));
   ZEROD_ASSIGN_OR_RETURN(const ChunkOwners owners, ChunkOwners::Create(layout, create.placement()));
-  std::shared_ptr<Shard> shard(new Shard(std::move(layout), pool));
+  std::shared_ptr<Shard> shard(new Shard(std::move(layout), budget, pool));
   const std::vector<TensorLayout>& tensors = shard->layout_.tensors();
   const auto for_each_own = [&](const auto& visit) {
     for (uint32_t id = 0; id < tensors.size(); ++id) {
@@ -63,8 +63,16 @@ void Shard::ForEachChunkOf(size_t task, const Visit& visit) {
   }
 }
 
-void Shard::SetRoster(const v1::Stamp& stamp, const v1::Roster& roster) {
-  gate_->Advance(stamp, roster, /*updating=*/false);
+absl::Status Shard::SetRoster(const v1::Stamp& stamp, const v1::Roster& roster) {
+  gate_->Advance(stamp, roster);
+  absl::Status status = undo_.Revert(layout_, TensorSet(roster.revert()));
+  if (!status.ok()) gate_->Shut();
+  if (roster.writers().empty()) {
+    undo_.Clear();
+    if (!roster.members().empty()) has_weights_ = true;
+  }
+  gate_->FinishAll();
+  return status;
 }
 
 v1::Measurement Shard::Measure(uint64_t attempt) {
@@ -98,7 +106,7 @@ absl::Status Shard::Update(const v1::Stamp& stamp, const v1::Update& update) {
   }
   for (uint32_t tensor : tensors.Ids()) ++update_counts_[tensor];
 
-  gate_->Advance(stamp, update.roster(), /*updating=*/true);
+  gate_->Advance(stamp, update.roster());
   pool_.ParallelFor(task_ends_.size(), [&](size_t task) {
     ForEachChunkOf(task, [&](Chunk& chunk) {
       const uint32_t id = chunk.tensor_id();

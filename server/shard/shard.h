@@ -1,6 +1,7 @@
 // The chunks that one daemon holds for one job.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -12,6 +13,7 @@
 #include "kernels/cpu/thread_pool.h"
 #include "server/shard/chunk.h"
 #include "server/shard/gate.h"
+#include "server/shard/undo_log.h"
 #include "server/tiers/cpu_tier.h"
 
 namespace zerod::server {
@@ -38,7 +40,8 @@ class Shard {
   absl::StatusOr<size_t> Serve(const v1::Request& request, std::span<std::byte> slot,
                                size_t payload_bytes, std::vector<Part>& scratch);
 
-  void SetRoster(const v1::Stamp& stamp, const v1::Roster& roster);
+  // After an error the gate is shut.
+  absl::Status SetRoster(const v1::Stamp& stamp, const v1::Roster& roster);
   v1::Measurement Measure(uint64_t attempt);
   // In forward order; fetches follow close behind. An error means that nothing was done.
   absl::Status Update(const v1::Stamp& stamp, const v1::Update& update);
@@ -46,7 +49,8 @@ class Shard {
   Gate& gate() { return *gate_; }
 
  private:
-  Shard(Layout layout, kernels::ThreadPool& pool) : layout_(std::move(layout)), pool_(pool) {}
+  Shard(Layout layout, MemoryBudget& budget, kernels::ThreadPool& pool)
+      : layout_(std::move(layout)), pool_(pool), undo_(budget) {}
 
   // Returns the size of the payload that the pieces take.
   absl::StatusOr<size_t> Resolve(const v1::Request& request, ArrayId array,
@@ -62,6 +66,8 @@ class Shard {
   std::vector<size_t> task_ends_;  // small chunks are worked on in batches
   std::vector<int64_t> update_counts_;
   std::unique_ptr<Gate> gate_;
+  std::atomic<bool> has_weights_ = false;  // until then, there is nothing to undo
+  UndoLog undo_;
 };
 
 }  // namespace zerod::server

@@ -78,6 +78,7 @@ absl::StatusOr<size_t> Shard::Serve(const v1::Request& request, std::span<std::b
     if (request.has_fetch()) {
       chunk.Read(array, part.region, values);
     } else if (request.has_write()) {
+      if (has_weights_) undo_.Save(chunk, array);
       chunk.Write(array, part.region, values);
     } else if (layout_.tensors()[chunk.tensor_id()].trainable()) {
       chunk.AddGradient(attempt, part.region, part.dtype, values, factor);

@@ -5,7 +5,6 @@
 #include <thread>
 
 #include "common/messages.h"
-#include "server/log.h"
 
 namespace zerod::server {
 
@@ -20,10 +19,16 @@ class ShardHost::Worker {
   }
 
   // The queue stays short: the coordinator sends no Update before the last Measure is answered,
-  // and a Roster makes the one before it pointless.
+  // and of the Rosters that void attempts bring, only the last matters.
   void Queue(v1::DaemonCommand command) {
+    const auto is_plain_roster = [](const v1::DaemonCommand& each) {
+      return each.has_roster() && each.roster().writers().empty() &&
+             !each.roster().members().empty() && !each.roster().has_revert();
+    };
     absl::MutexLock lock(&mutex_);
-    if (command.has_roster() && !queue_.empty() && queue_.back().has_roster()) queue_.pop_back();
+    if (is_plain_roster(command) && !queue_.empty() && is_plain_roster(queue_.back())) {
+      queue_.pop_back();
+    }
     queue_.push_back(std::move(command));
   }
 
@@ -81,19 +86,19 @@ class ShardHost::Worker {
   }
 
   void Apply(Shard& shard, const v1::DaemonCommand& command) {
-    if (command.has_roster()) shard.SetRoster(command.stamp(), command.roster());
+    v1::DaemonMessage answer;
+    *answer.mutable_stamp() = command.stamp();
+    absl::Status status;
+    if (command.has_roster()) status = shard.SetRoster(command.stamp(), command.roster());
+    if (command.has_update()) status = shard.Update(command.stamp(), command.update());
     if (command.has_measure()) {
-      v1::DaemonMessage answer;
-      *answer.mutable_stamp() = command.stamp();
       *answer.mutable_measurement() = shard.Measure(command.stamp().attempt());
       reply_(answer);
     }
-    if (!command.has_update()) return;
-    if (const absl::Status status = shard.Update(command.stamp(), command.update()); !status.ok()) {
-      // A shard that has missed an update must serve nobody.
-      Log(LogLevel::kError, "dropping a shard: ", status.message());
-      Drop();
-    }
+    if (status.ok()) return;
+    Drop();
+    *answer.mutable_shard_lost() = ToProto(status);
+    reply_(answer);
   }
 
   MemoryBudget& budget_;

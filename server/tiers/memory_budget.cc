@@ -27,6 +27,15 @@ absl::StatusOr<MemoryBudget::Reservation> MemoryBudget::Reserve(uint64_t bytes,
   return Reservation(this, Release{bytes});
 }
 
+bool MemoryBudget::Grow(Reservation& reservation, uint64_t bytes) {
+  absl::MutexLock lock(&mutex_);
+  if (bytes > limit_bytes_ - used_bytes_) return false;
+  used_bytes_ += bytes;
+  if (!reservation) reservation = Reservation(this, Release{});
+  reservation.get_deleter().bytes += bytes;
+  return true;
+}
+
 void MemoryBudget::Watch(std::function<void(uint64_t)> listener) {
   absl::MutexLock lock(&mutex_);
   listener_ = std::move(listener);

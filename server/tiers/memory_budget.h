@@ -25,6 +25,9 @@ class MemoryBudget {
   // Waits up to `patience`, since what a job that has just ended held comes back a little later.
   absl::StatusOr<Reservation> Reserve(uint64_t bytes, absl::Duration patience);
 
+  // Adds to a reservation, which may be empty, if there is room now. The listener is not told.
+  bool Grow(Reservation& reservation, uint64_t bytes);
+
   // `listener` gets the bytes in use, now and after each change. It must not call back in.
   void Watch(std::function<void(uint64_t)> listener);
   // Tells the listener again, in order with the changes.

@@ -1,6 +1,8 @@
 """What the tests ask trainer processes to do."""
 
 import logging
+import os
+import time
 
 import zerod
 from oracle import Language, make_config, tokens, train
@@ -55,3 +57,10 @@ def log(state):
 
 def close(state):
     state.engine.close()
+
+
+def fork_a_child_that_holds_every_socket(_):
+    if (child := os.fork()) == 0:
+        time.sleep(120)
+        os._exit(0)
+    return child

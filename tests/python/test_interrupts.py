@@ -1,6 +1,7 @@
 """Ctrl-C in each kind of wait, and forks."""
 
 import os
+import random
 import signal
 import socket
 import threading
@@ -72,6 +73,33 @@ def test_while_a_daemon_stalls(launch, start_daemon, wait, transport):
     assert_same(trainer.call(remote.masters), model.state_dict())
     outcomes = [trainer.call(remote.step_on, [batch]).outcome for _ in range(2)]
     assert outcomes == ["void" if wait == "push" else "applied", "applied"]
+
+
+def train_with_edits_under_a_hail_of_interrupts(state):
+    """Returns whether, after each interrupt, the model's weights could still be had."""
+    random_delays, agreed = random.Random(0), []
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    for _ in range(150):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, random_delays.uniform(0.0005, 0.01))
+            for _ in range(1000):  # Python drops an interrupt that lands in a finalizer.
+                state.model.b.data.add_(1)
+                train(state.engine, [{"a": torch.ones(3)}])
+        except KeyboardInterrupt:
+            state.engine.zero_grad()
+            masters = state.engine.full_state_dict()
+            agreed.append(
+                all(torch.equal(masters[k], v) for k, v in state.model.state_dict().items())
+            )
+    return agreed
+
+
+def test_at_any_moment_of_a_step_that_writes_weights(launch, clusters):
+    (trainer,) = launch(1)
+    trainer.call(remote.start, model=Dot(a=torch.ones(3), b=torch.ones(3)), address=clusters[2])
+    agreed = trainer.call(train_with_edits_under_a_hail_of_interrupts)
+    assert len(agreed) > 100
+    assert all(agreed)
 
 
 def test_a_launch_that_is_stopped_for_longer_than_its_lease_goes_on(launch, start_daemon):

@@ -4,7 +4,6 @@ import os
 import signal
 import socket
 import sys
-import time
 from pathlib import Path
 
 import psutil
@@ -14,7 +13,7 @@ from torch import nn
 
 import remote
 import zerod
-from oracle import Language, Oracle, tokens
+from oracle import Language, Oracle, assert_same, tokens
 from processes import Trainer, eventually, has_ended, run, together
 
 SCRIPT = Path(__file__).with_name("launched_script.py")
@@ -38,7 +37,8 @@ def test_a_script_with_no_address(tmp_path, count, extra):
     assert result.returncode == 0, result.stderr
     (line,) = (line for line in result.stderr.splitlines() if "zerod" in line)
     assert f"stage 2, {count} trainer" in line
-    assert "cpu tier, 4.7 MiB on a private daemon over shm" in line
+    assert "cpu tier, 4.7 MiB on the private daemon unix-abstract:zerod-" in line
+    assert line.endswith(" over shm")
 
     (daemon,), masters = torch.load(out)
     assert has_ended(daemon)
@@ -63,13 +63,6 @@ def test_it_has_no_file_to_leave(launch):
     assert shared and all("/memfd:" in line for line in shared)
 
 
-def fork_a_child_that_holds_every_socket(_):
-    if (child := os.fork()) == 0:
-        time.sleep(120)
-        os._exit(0)
-    return child
-
-
 @pytest.mark.parametrize("count", [1, 2])
 @pytest.mark.parametrize("forks", [False, True], ids=["plain", "forked"])
 def test_it_ends_after_kill_9(launch, count, forks):
@@ -77,7 +70,7 @@ def test_it_ends_after_kill_9(launch, count, forks):
     together(trainers, remote.start)
     together(trainers, remote.backward, 0)
     daemon = daemon_of(trainers[0])
-    children = together(trainers, fork_a_child_that_holds_every_socket) if forks else []
+    children = together(trainers, remote.fork_a_child_that_holds_every_socket) if forks else []
     try:
         for trainer in trainers:
             trainer.signal(signal.SIGKILL)
@@ -95,6 +88,20 @@ def test_it_outlives_rank_0_for_as_long_as_others_train(launch, killed):
     first.kill() if killed else first.call(remote.close)
     assert [second.call(remote.step, step).outcome for step in range(2)][1] == "applied"
     second.call(remote.close)
+    assert has_ended(daemon.pid)
+
+
+def test_after_sigterm_it_lets_its_trainers_finish_and_save(launch):
+    (trainer,) = launch(1)
+    trainer.call(remote.start)
+    daemon = daemon_of(trainer)
+    daemon.terminate()
+    eventually(
+        lambda: "ShdPnd:\t0000000000000000" in Path(f"/proc/{daemon.pid}/status").read_text()
+    )
+    assert [trainer.call(remote.step, step).step for step in range(20)][-1] == 20
+    assert_same(trainer.call(remote.masters), trainer.call(remote.local_weights))
+    trainer.call(remote.close)
     assert has_ended(daemon.pid)
 
 

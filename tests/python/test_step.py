@@ -1,6 +1,9 @@
 """What goes into a step: optimizers, schedules, weights, and gradients of every shape."""
 
 import random
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -219,17 +222,71 @@ def test_sparse_gradients(attach):
     assert oracle.error(engine.full_state_dict()) < 1e-4
 
 
-def test_stage_2_pushes_and_frees_gradients_while_backward_runs(attach):
-    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
-    engine = attach(model)
-    hidden = model[0](torch.ones(4))
-    seen = []
-    model[0].weight.register_hook(lambda _: seen.append(model[1].weight.grad))
-    engine.backward(model[1](hidden).sum())
-    assert seen == [None]
-    before = model[1].weight.clone()
-    engine.step()
-    assert not torch.equal(model[1].weight, before)
+@pytest.mark.parametrize(("stage", "pushes_early"), [(1, False), (2, True)])
+def test_which_backward_pushes_while_it_runs(attach, start_daemon, stage, pushes_early):
+    """A stopped daemon holds up a push that is larger than the lane, and backward with it."""
+    daemon = start_daemon("--lease", "60s")
+    model = nn.Sequential(nn.Linear(4, 2048), nn.Linear(2048, 2048))
+    settings = {"address": daemon.address, "step_timeout_s": 3}
+    engine = attach(model, make_config(stage, accumulation=2, zerod=settings))
+    reached_the_first_layer = []
+    model[0].weight.register_hook(lambda _: reached_the_first_layer.append(True))
+    daemon.process.send_signal(signal.SIGSTOP)
+    if not pushes_early:
+        engine.backward(engine(torch.ones(4)).sum())
+        assert reached_the_first_layer.pop()
+        assert engine.step() is None
+    with pytest.raises(zerod.StepTimeout, match=f"no answer from daemon {daemon.address}"):
+        engine.backward(engine(torch.ones(4)).sum())
+    assert not reached_the_first_layer
+
+
+class Lazy(nn.Module):
+    """PyTorch gives these gradients a negation bit, and no memory at all."""
+
+    def __init__(self):
+        super().__init__()
+        self.real, self.imaginary = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1))
+        self.signs = nn.Parameter(torch.ones(2, 2))
+
+    def forward(self, inputs):
+        rotated = torch.complex(self.real, self.imaginary).conj() * (2 + 3j)
+        return rotated.real.sum() + nn.functional.linear(inputs, self.signs.sgn()).sum()
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+@pytest.mark.parametrize("micro_batches", [1, 2])
+def test_gradients_that_pytorch_keeps_lazily(attach, stage, micro_batches):
+    engine = attach(Lazy(), make_config(stage, optimizer=("SGD", {"lr": 1}), clip=0))
+    train(engine, [torch.ones(2)] * micro_batches)
+    # The loss is 2 * real + 3 * imaginary, and a constant.
+    assert (engine.real.item(), engine.imaginary.item()) == (-1, -2)
+    assert torch.equal(engine.signs, torch.ones(2, 2))
+
+
+def test_a_rate_that_rounds_to_just_below_zero(attach):
+    engine = attach(Dot(w=torch.ones(1)))
+    engine.optimizer.param_groups[0]["lr"] = -9e-18
+    assert train(engine, [{"w": torch.ones(1)}]).outcome == "applied"
+    assert engine.module.w.item() == 1
+
+
+def test_another_thread_may_call_the_model_meanwhile(attach):
+    engine, done = attach(Dot(w=torch.ones(3))), threading.Event()
+
+    def evaluate():
+        while not done.wait(0.0001):
+            with torch.no_grad():
+                engine({"w": torch.ones(3)})
+
+    with ThreadPoolExecutor(1) as pool:
+        evaluation = pool.submit(evaluate)
+        try:
+            outcomes = {train(engine, [{"w": torch.ones(3)}]).outcome for _ in range(200)}
+        finally:
+            done.set()
+        evaluation.result()
+    assert outcomes == {"applied"}
 
 
 def test_a_parameter_frozen_for_a_while(attach):

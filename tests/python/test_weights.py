@@ -1,6 +1,8 @@
 """Buffers, and weights that are read, loaded or edited after initialize."""
 
 import copy
+import mmap
+import warnings
 
 import pytest
 import torch
@@ -90,12 +92,56 @@ def test_an_edit_by_one_trainer_reaches_all_and_voids_that_step(launch, clusters
     together(trainers, remote.start, address=clusters[2])
     trainers[1].call(edit, "no_grad")
     assert [result.outcome for result in together(trainers, remote.step, 0)] == ["void"] * 2
-    assert "weights were changed by some trainers, but not by" in trainers[0].call(remote.log)
+    assert "'norm.weight' was changed by some trainers, but not by" in trainers[0].call(remote.log)
     expected = Language()
     EDITS["no_grad"](expected)
     for weights in together(trainers, remote.local_weights):
         assert_same(weights, expected.state_dict())
     assert [result.step for result in together(trainers, remote.step, 0)] == [1, 1]
+
+
+def add_own_rank(state):
+    state.model.frozen.bias.data.add_(1 + state.rank)
+
+
+def test_edits_that_differ_are_overruled_with_a_warning(launch, clusters):
+    trainers = launch(2)
+    together(trainers, remote.start, address=clusters[1])
+    together(trainers, add_own_rank)
+    together(trainers, remote.step, 0)
+    logs = together(trainers, remote.log)
+    assert ["changed frozen.bias in different ways" in log for log in logs] == [False, True]
+    expected = Language().frozen.bias + 1
+    assert torch.equal(trainers[1].call(remote.local_weights)["frozen.bias"], expected)
+
+
+def edit_on_rank_0_and_train(state):
+    for step in range(30):
+        if state.rank == 0:
+            add_own_rank(state)
+        remote.step(state, step)
+
+
+def test_a_run_whose_every_step_is_void_ends_with_an_error(launch, clusters):
+    trainers = launch(2)
+    together(trainers, remote.start, address=clusters[1])
+    for trainer in [trainer.submit(edit_on_rank_0_and_train) for trainer in trainers]:
+        assert "20 steps in a row were void: 'frozen.bias'" in str(trainer.outcome())
+
+
+def start_with_read_only_weights(state, path):
+    model = Language()
+    with open(path, "rb") as file, warnings.catch_warnings(action="ignore"):
+        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        model.frozen.bias.data = torch.frombuffer(memory, dtype=torch.float32)
+    remote.start(state, model=model)
+
+
+def test_a_frozen_tensor_in_a_read_only_file_is_not_written(launch, tmp_path):
+    (tmp_path / "bias").write_bytes(bytes(range(64)) * 8)
+    (trainer,) = launch(1)
+    trainer.call(start_with_read_only_weights, tmp_path / "bias")
+    assert trainer.call(remote.step, 0).outcome == "applied"
 
 
 def test_editing_one_bf16_value_keeps_the_precision_of_the_others(attach):
@@ -156,6 +202,8 @@ def test_a_state_dict_that_does_not_fit_changes_nothing(attach):
     ("change", "message"),
     [
         (lambda model: setattr(model.unused, "bias", nn.Parameter(torch.ones(8))), "was replaced"),
+        (lambda model: setattr(model, "unused", nn.Linear(8, 8)), "unused.weight was replaced"),
+        (lambda model: setattr(model, "extra", nn.Linear(8, 8)), "extra.weight was added"),
         (lambda model: model.unused.double(), "unused.weight is now torch.float64"),
         (lambda model: setattr(model, "offset", torch.ones(1)), r"offset is now .* \[1\]"),
     ],

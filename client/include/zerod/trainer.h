@@ -36,6 +36,9 @@ struct TrainerOptions {
   uint32_t min_trainers = 1;
   double step_timeout_s = 1800;
   Transport transport = Transport::kAuto;
+  // What else trainers must share to step together, as a line of text. An elastic trainer whose own
+  // differs from the running ones' is refused.
+  std::string settings = {};
   // Asked about every 50 ms of a wait. True ends the call with CANCELLED.
   std::function<bool()> interrupted = nullptr;
   // Told, every 30 s of a wait for others, whom it is for.
@@ -62,7 +65,7 @@ struct Admission {
   bool needs_weights = false;
   uint64_t step = 0;
   uint64_t skipped_steps = 0;
-  // The last counted step's, with the state that was committed before that outcome was known.
+  // Set if `client_state` came with the last counted step's commit, before this outcome was known.
   std::optional<Outcome> last_outcome;
   std::string client_state;
   std::vector<Shard> shards;
@@ -104,8 +107,8 @@ struct Decision {
 // not use it, and may destroy it.
 //
 // INVALID_ARGUMENT, OUT_OF_RANGE and a call out of turn change nothing. After CANCELLED, repeat the
-// call to go on; but a cancelled Push makes the attempt void, and a cancelled Write ends the
-// membership. Any other error ends it too, and every later call returns that error.
+// call to go on; but a cancelled Push makes the attempt void. Any other error ends the membership,
+// and every later call returns that error.
 class Trainer {
  public:
   // Creates the job if need be. Returns once `min_trainers` have come or, in a job that is being
@@ -143,14 +146,17 @@ class Trainer {
   // Offers new values, and waits until every member has offered or sealed. Each tensor is taken
   // from the lowest member that offered it, whose `produce` must then Put it. A member that sealed
   // instead makes the attempt void. Returns all that anyone wrote, for this member to Fetch.
+  // `produce` may be asked again for a tensor if it, or a wait, was CANCELLED.
   absl::StatusOr<std::vector<uint32_t>> Write(std::span<const uint32_t> tensors,
                                               const std::function<absl::Status(uint32_t)>& produce);
   // Writing "master" sets the weights too. Writing 16-bit weights keeps the master's precision
-  // wherever their value is unchanged.
+  // wherever their value is unchanged. A tensor's update count, which Adam's bias correction and
+  // SGD's first momentum depend on, stays as it is.
   absl::Status Put(const ConstView& view, const std::string& slot = "");
 
-  // Whether the job ended with this trainer. Leaving after a Push makes the attempt void.
-  absl::StatusOr<bool> Leave();
+  // Whether the job ended with this trainer. Leaving after a Push makes the attempt void. Between
+  // steps, a `client_state` replaces the committed one.
+  absl::StatusOr<bool> Leave(const std::string& client_state = "");
 
  private:
   class Impl;

@@ -90,15 +90,55 @@ TEST_P(FaultTest, AnInterruptedWaitCanBeRepeated) {
   EXPECT_EQ(first.Fetch(), (Tensors{{1, 1}, {0, 0}}));
 }
 
-TEST_P(FaultTest, AnInterruptedWriteEndsTheMembership) {
+TEST_P(FaultTest, AnInterruptedWriteCanBeRepeated) {
   const auto [first, second] = Two();
   interrupt_ = true;
-  EXPECT_FAILS(first->Write({}, nullptr), kCancelled);
-  EXPECT_FAILS(first->Seal(1, Ascend()), kFailedPrecondition, "interrupted in a write");
-  // Otherwise the offer could still be granted when the other seals.
-  ASSERT_TRUE(Eventually([&] { return cluster_.Status().jobs(0).trainers_size() == 1; }));
-  EXPECT_EQ(second.Finish().outcome, Outcome::kVoid);
-  ExpectToTrain(second);
+  EXPECT_FAILS(first->Write({{0U, 1U}}, nullptr), kCancelled);
+  interrupt_ = false;
+  EXPECT_FAILS(first->Seal(1, Ascend()), kFailedPrecondition, "Write is repeated");
+  ASSERT_OK(second->Seal(1, Ascend()));
+  bool cancel = true;
+  const auto produce = [&, &first = first](uint32_t id) {
+    if (id == 1 && std::exchange(cancel, false)) return absl::CancelledError("");
+    return first->Put(Source(id, {7, 8}));
+  };
+  EXPECT_FAILS(first->Write({}, produce), kCancelled);
+  EXPECT_EQ(Must(first->Write({}, produce)), (std::vector<uint32_t>{0, 1}));
+  EXPECT_EQ(first.Fetch(), (Tensors{{7, 8}, {7, 8}}));
+}
+
+// Writes the job's first tensor, and fails before the second.
+void FailHalfWay(const Client& client, const Floats& values) {
+  const auto produce = [&](uint32_t id) {
+    if (id == 0) return client->Put(Source(id, values));
+    Must(client->Flush());
+    return absl::InternalError("cannot read the file");
+  };
+  EXPECT_FAILS(client->Write({{0U, 1U}}, produce), kInternal);
+}
+
+TEST_P(FaultTest, ALostWriterLeavesTheOldValues) {
+  TrainerOptions options = Options();
+  options.ephemeral = false;
+  // More frames than a lane holds, so that some have surely been applied.
+  const JobSpec spec = SgdJob({{"a", {4 << 20}}, {"b", {2}}});
+  const Tensors before{Floats(4 << 20, 1), {2, 3}};
+  {
+    const Client writer(options, spec);
+    writer.Push(before);
+    writer.Finish();
+    FailHalfWay(writer, Floats(4 << 20, 9));
+  }
+  ASSERT_TRUE(Eventually([&] { return cluster_.Status().jobs(0).trainers().empty(); }));
+  EXPECT_TRUE(Client(options, spec).Fetch() == before);
+}
+
+TEST_P(FaultTest, ALostWriterEndsAJobThatHadNoRoomForTheOldValues) {
+  LocalCluster tight(1, Must(Address::Parse("127.0.0.1:0")), uint64_t{49} << 20);
+  TrainerOptions options = tight.Options(GetParam(), 0, 1);
+  options.ephemeral = false;
+  FailHalfWay(Client(options, SgdJob({{"a", {4 << 20}}, {"b", {2}}})), Floats(4 << 20, 9));
+  EXPECT_TRUE(Eventually([&] { return tight.Status().jobs().empty(); }));
 }
 
 TEST_P(FaultTest, AVoidAttemptLeavesNoGradientBehind) {

@@ -37,12 +37,13 @@ inline Address FreshSocket() { return Must(Address::Parse("unix-abstract:zerod-"
 
 class LocalCluster {
  public:
-  explicit LocalCluster(int count, const Address& listen = Must(Address::Parse("127.0.0.1:0"))) {
+  explicit LocalCluster(int count, const Address& listen = Must(Address::Parse("127.0.0.1:0")),
+                        uint64_t memory_bytes = uint64_t{256} << 20) {
     [[maybe_unused]] static const bool started = (server::StartLog("error"), true);
     for (int i = 0; i < count; ++i) {
       daemons.push_back(Must(server::Daemon::Start({.listen = i == 0 ? listen : FreshSocket(),
                                                     .join = i == 0 ? "" : address_.ToString(),
-                                                    .memory_bytes = uint64_t{256} << 20,
+                                                    .memory_bytes = memory_bytes,
                                                     .threads = 2})));
       if (i == 0) address_ = daemons[0]->address();
     }

@@ -86,12 +86,24 @@ TEST_F(WriteRoundTest, EachTensorComesFromTheLowestMemberThatOfferedIt) {
   EXPECT_EQ(Next(trainers[0]).decision().outcome(), v1::OUTCOME_APPLIED);
 }
 
-TEST_F(WriteRoundTest, HalfWrittenValuesThatNobodyElseHasEndTheJob) {
+TEST_F(WriteRoundTest, HalfWrittenValuesThatNobodyElseHasAreReverted) {
   const std::vector<PeerId> trainers = Start(2);
   Offer(trainers[0], {0, 1});
   Offer(trainers[1], {0});
   Lose(trainers[0]);
-  EXPECT_FAILS(End(trainers[1]), kDataLoss, "'t1'");
+  EXPECT_EQ(IdsOf(LastCommand().roster().revert()), Ids{1});
+  EXPECT_EQ(IdsOf(Next(trainers[1]).write_grant().tensors()), Ids{0});
+  EndWrite(trainers[1]);
+  EXPECT_TRUE(Next(trainers[1]).has_written());
+}
+
+TEST_F(WriteRoundTest, AShardThatIsLostEndsItsJob) {
+  const PeerId trainer = Start(1)[0];
+  v1::DaemonMessage message;
+  *message.mutable_stamp() = LastCommand().stamp();
+  message.mutable_shard_lost()->set_message("no room");
+  Say(daemons_[1], message);
+  EXPECT_FAILS(End(trainer), kDataLoss, "unix:d2 lost its part of job 'job': no room");
   EXPECT_EQ(Jobs(), 0);
 }
 

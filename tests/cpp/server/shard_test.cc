@@ -78,14 +78,14 @@ class ShardTest : public testing::Test {
 
   void NextAttempt(const v1::Roster& roster = Roster()) {
     stamp_.set_attempt(stamp_.attempt() + 1);
-    shard_->SetRoster(stamp_, roster);
+    Must(shard_->SetRoster(stamp_, roster));
   }
 
   void NextTerm(const Ids& writers) {
     stamp_.set_term(stamp_.term() + 1);
     v1::Roster roster = Roster();
     roster.mutable_writers()->Add(writers.begin(), writers.end());
-    shard_->SetRoster(stamp_, roster);
+    Must(shard_->SetRoster(stamp_, roster));
   }
 
   v1::Request Request(const v1::Piece& piece, uint64_t member = 1) const {

@@ -126,7 +126,7 @@ class Simulation {
       return;
     }
     Say(peer, message);
-    ASSERT_TRUE(trainers_.contains(peer) || absl::IsDataLoss(ended_.at(peer))) << ended_.at(peer);
+    ASSERT_TRUE(trainers_.contains(peer)) << ended_.at(peer);
   }
 
   void Fault(PeerId peer) {
@@ -341,8 +341,8 @@ TEST(SimulationTest, InvariantsHoldUnderFaultsAndTrainingGoesOnAfterThem) {
     EXPECT_GT(outcomes[outcome], 50) << outcome;
   }
   using enum absl::StatusCode;
-  for (const absl::StatusCode code : {kOk, kInvalidArgument, kFailedPrecondition, kDeadlineExceeded,
-                                      kAborted, kUnavailable, kDataLoss}) {
+  for (const absl::StatusCode code :
+       {kOk, kInvalidArgument, kFailedPrecondition, kDeadlineExceeded, kAborted, kUnavailable}) {
     EXPECT_GT(endings[code], 0) << code;
   }
 }
