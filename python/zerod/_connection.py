@@ -101,9 +101,9 @@ class Connection:
 
     def close(self, client_state: bytes = b"") -> None:
         """Never raises: a job that is gone needs no leaving."""
-        if self._trainer is None or os.getpid() != self._pid:
+        if not self.usable:
             return
-        trainer, self._trainer = self._trainer, None
+        trainer, self._trainer = self.trainer, None
         job_ended = False
         try:
             with suppress(ZerodError):

@@ -54,22 +54,21 @@ class Weights:
         values = [(index, self._tensors[index].value()) for index in sorted(self._stale)]
         # So that autograd refuses a graph from before the step, as it does after optimizer.step().
         torch.autograd.graph.increment_version([value for _, value in values])
-        trainer.fetch([(index, export(value)) for index, value in values if is_plain(value)])
-        for index, value in values:
-            if not is_plain(value):
-                dense = torch.empty(value.shape, dtype=value.dtype)
-                trainer.fetch([(index, export(dense))])
-                _copy_into(value, dense)
+        plain, others = _split(values)
+        trainer.fetch(plain)
+        for index, value in others:
+            dense = torch.empty(value.shape, dtype=value.dtype)
+            trainer.fetch([(index, export(dense))])
+            _copy_into(value, dense)
         self._stale = set()
 
     def edited(self) -> list[JobTensor]:
         """The tensors whose values have changed in this process since they were fetched."""
         trainer = self._connection.trainer
-        values = [(tensor.id, tensor.value()) for tensor in self._tensors]
-        ids = trainer.edited([(i, export(value)) for i, value in values if is_plain(value)])
-        for index, value in values:
-            if not is_plain(value):
-                ids += trainer.edited([(index, export(value))])
+        plain, others = _split((tensor.id, tensor.value()) for tensor in self._tensors)
+        ids = trainer.edited(plain)
+        for index, value in others:
+            ids += trainer.edited([(index, export(value))])
         return [self._tensors[index] for index in sorted(ids)]
 
     def send_edits(self) -> None:
@@ -153,6 +152,19 @@ class Weights:
                 "one's; only gradients of the engine's own optimizer are averaged",
                 ", ".join(tensor.name for tensor in tensors[:3]) + ", ..." * (len(tensors) > 3),
             )
+
+
+def _split(
+    values: Iterable[tuple[int, torch.Tensor]],
+) -> tuple[list[tuple[int, object]], list[tuple[int, torch.Tensor]]]:
+    """The plain tensors, exported; and those that need a copy, to be made one at a time."""
+    plain, others = [], []
+    for index, value in values:
+        if is_plain(value):
+            plain.append((index, export(value)))
+        else:
+            others.append((index, value))
+    return plain, others
 
 
 def _fingerprint(tensor: JobTensor) -> int:
