@@ -6,10 +6,12 @@
 #include <string>
 
 #include "absl/time/clock.h"
+#include "cli/checkpoints.h"
 #include "cli/status_view.h"
 #include "common/rpc/methods.h"
 #include "common/rpc/stream.h"
 #include "common/rpc/unary.h"
+#include "common/text.h"
 
 namespace zerod::cli {
 namespace {
@@ -49,8 +51,36 @@ absl::Status ShowStatus(const std::string& addresses, bool json, bool watch) {
   }
 }
 
+absl::Status Delete(const std::string& addresses, const std::string& job, bool force) {
+  v1::DeleteJobRequest request;
+  request.set_name(job);
+  request.set_force(force);
+  v1::DeleteJobReply reply;
+  ZEROD_RETURN_IF_ERROR(Ask(addresses, rpc::kDeleteJob, request, reply));
+  std::printf("deleted job '%s'\n", job.c_str());
+  return absl::OkStatus();
+}
+
+void AddExportOptions(CLI::App& command, ExportOptions& options) {
+  command.add_option("out", options.directory, "A directory; an earlier export there is replaced")
+      ->required();
+  command
+      .add_option_function<std::string>(
+          "--dtype", [&](const std::string& name) { options.dtype = DTypeNamed(name); },
+          "For the parameters [as stored: float32 if trained]")
+      ->check(CLI::IsMember({"float32", "bfloat16", "float16"}));
+  const auto take_size = [&](const std::string& text) {
+    const absl::StatusOr<uint64_t> bytes = ParseBytes(text);
+    if (!bytes.ok())
+      throw CLI::ValidationError("--max-shard-size", std::string(bytes.status().message()));
+    options.max_shard_bytes = *bytes;
+  };
+  command.add_option_function<std::string>("--max-shard-size", take_size, "Of one file [5GB]")
+      ->type_name("SIZE");
+}
+
 int Run(int argc, char** argv) {
-  CLI::App app("Inspects and manages a zerod cluster.", "zeroctl");
+  CLI::App app("Inspects and manages a zerod cluster, and its checkpoints.", "zeroctl");
   app.set_version_flag("--version", "zeroctl " ZEROD_VERSION);
   app.require_subcommand(1);
   app.fallthrough();
@@ -72,23 +102,38 @@ int Run(int argc, char** argv) {
   remove->add_option("job", job, "Its name")->required();
   remove->add_flag("--force", force, "Even if it has trainers");
 
+  SaveOptions saving;
+  CLI::App* const save =
+      app.add_subcommand("checkpoint", "Save a job's last step; training goes on");
+  save->add_option("job", job, "Its name")->required();
+  save->add_option("dir", saving.directory, "The checkpoint will be DIR/TAG")->required();
+  save->add_option("--tag", saving.tag, "[global_stepN]");
+  save->add_flag("--force", force, "Replace a checkpoint that has this tag");
+
+  std::string path;
+  const char* const path_help = "DIR/TAG, or DIR for its latest";
+  CLI::App* const verify = app.add_subcommand("verify", "Check every byte of a checkpoint");
+  verify->add_option("checkpoint", path, path_help)->required();
+
+  ExportOptions exporting;
+  CLI::App* const convert =
+      app.add_subcommand("export", "Write a checkpoint's weights as safetensors");
+  convert->add_option("checkpoint", path, path_help)->required();
+  AddExportOptions(*convert, exporting);
+
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
   }
   rpc::SilenceGrpcLog();
+  saving.replace = force;
   absl::Status status;
-  if (show->parsed()) {
-    status = ShowStatus(addresses, json, watch);
-  } else {
-    v1::DeleteJobRequest request;
-    request.set_name(job);
-    request.set_force(force);
-    v1::DeleteJobReply reply;
-    status = Ask(addresses, rpc::kDeleteJob, request, reply);
-    if (status.ok()) std::printf("deleted job '%s'\n", job.c_str());
-  }
+  if (show->parsed()) status = ShowStatus(addresses, json, watch);
+  if (remove->parsed()) status = Delete(addresses, job, force);
+  if (save->parsed()) status = SaveJob({addresses, job}, saving);
+  if (verify->parsed()) status = Verify(path);
+  if (convert->parsed()) status = Export(path, exporting);
   if (!status.ok()) Complain(status);
   return status.ok() ? 0 : 1;
 }

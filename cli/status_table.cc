@@ -51,11 +51,20 @@ std::string DescribeJob(const v1::JobStatus& job,
     absl::StrAppendFormat(&text, "  waiting %.1f s for %s\n", job.waited_s(),
                           absl::StrJoin(job.waiting_for(), ", "));
   }
-  Rows shards{{"SHARD ON", "TIER", "CHUNKS", "SIZE"}};
+  if (!job.saving().empty()) {
+    absl::StrAppend(&text, "  saving ", job.saving(), ": ",
+                    FormatShare(job.saving_written_bytes(), job.saving_total_bytes()), "\n");
+  }
+  if (!job.last_checkpoint().empty()) {
+    absl::StrAppend(&text, "  last checkpoint: ", job.last_checkpoint(), "\n");
+  }
+  if (!job.last_save_error().empty()) absl::StrAppend(&text, "  ", job.last_save_error(), "\n");
+  Rows shards{{"SHARD ON", "TIER", "CHUNKS", "MEMORY", "DISK"}};
   for (const v1::ShardStatus& shard : job.shards()) {
     const auto address = addresses.find(shard.daemon_id());
     shards.push_back({address == addresses.end() ? shard.daemon_id() : address->second,
-                      shard.tier(), StrCat(shard.chunks()), FormatBytes(shard.bytes())});
+                      shard.tier(), StrCat(shard.chunks()), FormatBytes(shard.bytes()),
+                      shard.disk_bytes() > 0 ? FormatBytes(shard.disk_bytes()) : "-"});
   }
   text += Align(shards, "  ");
   if (job.trainers().empty()) return text + "  no trainers\n";

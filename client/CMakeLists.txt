@@ -1,10 +1,9 @@
-pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash>=0.8)
-
-# The Python module and the tests link these objects themselves.
+# The Python module, zeroctl and the tests link these objects themselves.
 add_library(zerod_client_objects OBJECT
-  channel.cc convert.cc data_path.cc fingerprints.cc parts.cc session.cc trainer.cc)
+  cast.cc channel.cc convert.cc data_path.cc fingerprints.cc loader.cc parts.cc reading.cc save.cc
+  session.cc snapshot.cc trainer.cc trainer_impl.cc)
 target_include_directories(zerod_client_objects PUBLIC include)
-target_link_libraries(zerod_client_objects PUBLIC zerod_common PkgConfig::xxhash)
+target_link_libraries(zerod_client_objects PUBLIC zerod_common zerod_kernels)
 
 add_library(zerod_client SHARED)
 add_library(zerod::client ALIAS zerod_client)

@@ -2,15 +2,31 @@
 
 #include <unistd.h>
 
+#include "common/checkpoint/names.h"
 #include "common/messages.h"
 #include "common/os/host.h"
 #include "common/protocol.h"
 #include "common/rules.h"
+#include "common/status.h"
 #include "common/tensor_set.h"
 
 namespace zerod::client {
 
-v1::Attach MakeAttach(const TrainerOptions& options, const JobSpec& spec) {
+namespace {
+
+Progress FromProto(const v1::Progress& message) {
+  Progress progress{.step = message.step(),
+                    .skipped_steps = message.skipped_steps(),
+                    .client_state = message.client_state()};
+  if (message.last_outcome() != v1::OUTCOME_UNSPECIFIED) {
+    progress.last_outcome = static_cast<Outcome>(message.last_outcome());
+  }
+  return progress;
+}
+
+}  // namespace
+
+absl::StatusOr<v1::Attach> MakeAttach(const TrainerOptions& options, const JobSpec& spec) {
   v1::Attach attach;
   attach.set_protocol_version(kProtocolVersion);
   attach.set_job(options.job);
@@ -23,6 +39,14 @@ v1::Attach MakeAttach(const TrainerOptions& options, const JobSpec& spec) {
   attach.set_rank(options.rank);
   attach.set_host(HostName());
   attach.set_pid(getpid());
+  attach.set_tier(static_cast<v1::Tier>(options.tier));
+  if (options.periodic_save) {
+    v1::PeriodicSave& periodic = *attach.mutable_periodic_save();
+    ZEROD_ASSIGN_OR_RETURN(*periodic.mutable_directory(),
+                           checkpoint::ResolveDirectory(options.periodic_save->directory));
+    periodic.set_every_steps(options.periodic_save->every_steps);
+    periodic.set_keep(options.periodic_save->keep);
+  }
   v1::JobSpec& job = *attach.mutable_spec();
   job.set_groups(spec.groups);
   job.mutable_rule()->set_name(spec.rule.name);
@@ -47,17 +71,49 @@ v1::Commit ToProto(const Commit& commit) {
   return message;
 }
 
+absl::StatusOr<v1::Save> ToProto(const SaveOptions& options) {
+  v1::Save save;
+  ZEROD_ASSIGN_OR_RETURN(*save.mutable_directory(),
+                         checkpoint::ResolveDirectory(options.directory));
+  save.set_tag(options.tag);
+  save.set_latest(options.latest);
+  save.set_replace(options.replace);
+  save.set_without_frozen(options.without_frozen);
+  save.set_client_state(options.client_state);
+  save.set_user_state(options.user_state);
+  return save;
+}
+
 Admission FromProto(const v1::Admitted& admitted) {
-  const v1::Progress& progress = admitted.progress();
-  Admission admission{.member_id = admitted.member_id(),
-                      .trainers = admitted.trainers(),
-                      .needs_weights = admitted.needs_weights(),
-                      .step = progress.step(),
-                      .skipped_steps = progress.skipped_steps(),
-                      .client_state = progress.client_state()};
-  if (progress.last_outcome() != v1::OUTCOME_UNSPECIFIED)
-    admission.last_outcome = static_cast<Outcome>(progress.last_outcome());
-  return admission;
+  return {.member_id = admitted.member_id(),
+          .trainers = admitted.trainers(),
+          .needs_weights = admitted.needs_weights(),
+          .progress = FromProto(admitted.progress()),
+          .tier = static_cast<Tier>(admitted.tier())};
+}
+
+JobSpec FromProto(const v1::JobSpec& spec) {
+  const v1::Rule& rule = spec.rule();
+  JobSpec job{.rule = {rule.name(), {rule.slots().begin(), rule.slots().end()}},
+              .groups = spec.groups()};
+  for (const v1::TensorSpec& tensor : spec.tensors()) {
+    job.tensors.push_back({.name = tensor.name(),
+                           .shape = {tensor.shape().begin(), tensor.shape().end()},
+                           .dtype = static_cast<DType>(tensor.dtype()),
+                           .kind = static_cast<TensorKind>(tensor.kind()),
+                           .group = tensor.group(),
+                           .aliases = {tensor.aliases().begin(), tensor.aliases().end()}});
+  }
+  return job;
+}
+
+Loaded FromProto(const v1::Loaded& loaded) {
+  return {.path = loaded.path(),
+          .error = zerod::FromProto(loaded.error()),
+          .tensors = TensorSet(loaded.tensors()).Ids(),
+          .progress = FromProto(loaded.ledger().progress()),
+          .user_state = loaded.ledger().user_state(),
+          .warnings = {loaded.warnings().begin(), loaded.warnings().end()}};
 }
 
 Decision FromProto(const v1::Decision& decision) {
@@ -67,7 +123,8 @@ Decision FromProto(const v1::Decision& decision) {
           .trainers = decision.trainers(),
           .changed = TensorSet(decision.changed()).Ids(),
           .reason = decision.reason(),
-          .error = zerod::FromProto(decision.error())};
+          .error = zerod::FromProto(decision.error()),
+          .warning = decision.warning()};
 }
 
 }  // namespace zerod::client

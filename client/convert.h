@@ -3,14 +3,18 @@
 
 #include "zerod/trainer.h"
 #include "zerod/v1/coordinator.pb.h"
+#include "zerod/v1/reader.pb.h"
 
 namespace zerod::client {
 
-v1::Attach MakeAttach(const TrainerOptions& options, const JobSpec& spec);
+absl::StatusOr<v1::Attach> MakeAttach(const TrainerOptions& options, const JobSpec& spec);
+absl::StatusOr<v1::Save> ToProto(const SaveOptions& options);
 v1::Commit ToProto(const Commit& commit);
 
 // Without the shards.
 Admission FromProto(const v1::Admitted& admitted);
+JobSpec FromProto(const v1::JobSpec& spec);
+Loaded FromProto(const v1::Loaded& loaded);
 Decision FromProto(const v1::Decision& decision);
 
 }  // namespace zerod::client

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "absl/time/clock.h"
-#include "common/footprint.h"
 
 namespace zerod::client {
 namespace {
@@ -31,13 +30,14 @@ absl::StatusOr<std::unique_ptr<DataPath>> DataPath::Open(const Layout& layout,
   const Channel::Sink sink = [self = path.get()](const Part& part, const std::byte* values) {
     part.CopyIn(values,
                 self->fetching_weights_ && !self->layout_.tensors()[part.tensor].trainable());
-    if (self->fetching_weights_ && part.view_box == nullptr)
+    if (self->fetching_weights_ && part.view_box == nullptr && !self->outgoing_.empty())
       self->fingerprints_.Record(part, values);
   };
   for (const v1::Endpoint& endpoint : placement.daemons()) {
     v1::Request open = header;
     open.mutable_open()->set_daemon_id(endpoint.daemon_id());
     for (std::vector<Channel>* channels : {&path->outgoing_, &path->incoming_}) {
+      if (channels == &path->outgoing_ && header.snapshot() != 0) continue;
       ZEROD_ASSIGN_OR_RETURN(Channel channel,
                              Channel::Open(endpoint, transport, open, deadline, sink));
       channels->push_back(std::move(channel));
@@ -47,18 +47,20 @@ absl::StatusOr<std::unique_ptr<DataPath>> DataPath::Open(const Layout& layout,
   return path;
 }
 
-// Takes the daemons in turn, so that all are busy although each holds long stripes.
-absl::Status DataPath::Deal(std::vector<Channel>& channels, const v1::Request& header,
-                            std::span<const ConstView> views) {
-  size_t longest = 0;
+void DataPath::Queue(std::span<const ConstView> views) {
   for (std::vector<Part>& queue : queues_) queue.clear();
   for (const ConstView& view : views) {
     ForEachPart(layout_, view, [&](Part part) {
       std::vector<Part>& queue = queues_[owners_.Of(part.number)];
       queue.push_back(std::move(part));
-      longest = std::max(longest, queue.size());
     });
   }
+}
+
+// Takes the daemons in turn, so that all are busy although each holds long stripes.
+absl::Status DataPath::Deal(std::vector<Channel>& channels, const v1::Request& header) {
+  size_t longest = 0;
+  for (const std::vector<Part>& queue : queues_) longest = std::max(longest, queue.size());
   absl::Time checked = absl::Now();
   for (size_t turn = 0; turn < longest; ++turn) {
     for (size_t daemon = 0; daemon < queues_.size(); ++daemon) {
@@ -74,7 +76,8 @@ absl::Status DataPath::Deal(std::vector<Channel>& channels, const v1::Request& h
 }
 
 absl::Status DataPath::Send(const v1::Request& header, std::span<const ConstView> views) {
-  return Deal(outgoing_, header, views);
+  Queue(views);
+  return Deal(outgoing_, header);
 }
 
 absl::Status DataPath::Flush() { return FlushAll(outgoing_); }
@@ -86,22 +89,22 @@ absl::Status DataPath::Drain() {
 }
 
 absl::Status DataPath::Fetch(const v1::Request& header, std::span<const ConstView> views) {
+  Queue(views);
+  return FetchQueued(header);
+}
+
+absl::Status DataPath::Fetch(const v1::Request& header, std::span<const Part> parts) {
+  Queue({});
+  for (const Part& part : parts) queues_[owners_.Of(part.number)].push_back(part);
+  return FetchQueued(header);
+}
+
+absl::Status DataPath::FetchQueued(const v1::Request& header) {
   fetching_weights_ = header.fetch().slot().empty();
-  absl::Status status = Deal(incoming_, header, views);
+  absl::Status status = Deal(incoming_, header);
   if (status.ok()) status = DrainAll(incoming_);
   for (Channel& channel : incoming_) channel.Forget();
   return status;
-}
-
-uint64_t DataPath::ShardBytes(size_t daemon) const {
-  uint64_t bytes = 0;
-  for (const TensorLayout& tensor : layout_.tensors()) {
-    for (int64_t chunk = 0; chunk < tensor.chunks(); ++chunk) {
-      if (owners_.Of(tensor.first_chunk() + chunk) != daemon) continue;
-      bytes += ChunkFootprint(layout_, tensor, tensor.ChunkElements(chunk)).TotalBytes();
-    }
-  }
-  return bytes;
 }
 
 }  // namespace zerod::client

@@ -17,7 +17,7 @@ namespace zerod::client {
 class DataPath {
  public:
   // `layout` must outlive it. Waits use `deadline`, whose check is also asked during long
-  // transfers.
+  // transfers. If the header names a snapshot, the path only fetches.
   static absl::StatusOr<std::unique_ptr<DataPath>> Open(const Layout& layout,
                                                         const v1::Placement& placement,
                                                         Transport transport,
@@ -32,9 +32,9 @@ class DataPath {
 
   // Writes through the views. After an error it touches them no more.
   absl::Status Fetch(const v1::Request& header, std::span<const ConstView> views);
+  absl::Status Fetch(const v1::Request& header, std::span<const Part> parts);
 
-  Transport transport(size_t daemon) const { return outgoing_[daemon].transport(); }
-  uint64_t ShardBytes(size_t daemon) const;
+  Transport transport(size_t daemon) const { return incoming_[daemon].transport(); }
   const Fingerprints& fingerprints() const { return fingerprints_; }
 
  private:
@@ -44,8 +44,9 @@ class DataPath {
         deadline_(std::move(deadline)),
         fingerprints_(layout.chunks()) {}
 
-  absl::Status Deal(std::vector<Channel>& channels, const v1::Request& header,
-                    std::span<const ConstView> views);
+  void Queue(std::span<const ConstView> views);
+  absl::Status Deal(std::vector<Channel>& channels, const v1::Request& header);
+  absl::Status FetchQueued(const v1::Request& header);
 
   const Layout& layout_;
   const ChunkOwners owners_;

@@ -9,8 +9,6 @@
 
 namespace zerod::client {
 
-uint64_t Fingerprint(const void* values, size_t size_bytes);
-
 class Fingerprints {
  public:
   explicit Fingerprints(int64_t chunks) : hashes_(chunks) {}

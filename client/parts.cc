@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "common/access.h"
 #include "common/box_math.h"
 #include "common/status.h"
 
@@ -48,6 +49,23 @@ absl::StatusOr<const TensorLayout*> CheckView(const Layout& layout, const ConstV
   if (view.bytes.size() == bytes) return tensor;
   return Invalid("a view of '", tensor->name(), "' has ", view.bytes.size(),
                  " bytes, but should have ", bytes);
+}
+
+absl::Status CheckViews(const Layout& layout, std::span<const ConstView> views,
+                        const std::string& slot) {
+  ZEROD_ASSIGN_OR_RETURN(const ArrayId array, FindArray(layout, slot));
+  for (const ConstView& view : views) {
+    ZEROD_ASSIGN_OR_RETURN(const TensorLayout* tensor, CheckView(layout, view));
+    ZEROD_RETURN_IF_ERROR(CheckAccess(*tensor, array, view.dtype));
+  }
+  return absl::OkStatus();
+}
+
+std::vector<ConstView> AsConst(std::span<const View> views) {
+  std::vector<ConstView> result;
+  result.reserve(views.size());
+  for (const View& view : views) result.push_back({view.tensor, view.dtype, view.bytes, view.box});
+  return result;
 }
 
 void ForEachPart(const Layout& layout, const ConstView& view, absl::FunctionRef<void(Part)> visit) {

@@ -33,6 +33,13 @@ struct Part {
 // The view's tensor, if the view's dtype, box and size make sense for it.
 absl::StatusOr<const TensorLayout*> CheckView(const Layout& layout, const ConstView& view);
 
+// For fetches and writes of `slot`.
+absl::Status CheckViews(const Layout& layout, std::span<const ConstView> views,
+                        const std::string& slot);
+
+// A fetch's views, in the form that the rest of the library takes.
+std::vector<ConstView> AsConst(std::span<const View> views);
+
 // In the order of the chunks. The view must have passed CheckView.
 void ForEachPart(const Layout& layout, const ConstView& view, absl::FunctionRef<void(Part)> visit);
 

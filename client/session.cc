@@ -1,20 +1,30 @@
 #include "client/session.h"
 
+#include <type_traits>
+
 #include "absl/strings/match.h"
 #include "common/rpc/methods.h"
 
 namespace zerod::client {
+namespace {
 
-absl::StatusOr<std::unique_ptr<Session>> Session::Open(const Address& coordinator,
-                                                       const v1::TrainerMessage& attach) {
+template <typename Outgoing>
+constexpr bool kTrains = std::is_same_v<Outgoing, v1::TrainerMessage>;
+
+}  // namespace
+
+template <typename Outgoing, typename Incoming>
+auto Session<Outgoing, Incoming>::Open(const Address& coordinator, const Outgoing& first)
+    -> absl::StatusOr<std::unique_ptr<Session>> {
   std::unique_ptr<Session> session(new Session(coordinator));
   Session* const self = session.get();
-  ZEROD_ASSIGN_OR_RETURN(self->stream_, rpc::Dial(coordinator, rpc::kTrain));
+  ZEROD_ASSIGN_OR_RETURN(self->stream_,
+                         rpc::Dial(coordinator, kTrains<Outgoing> ? rpc::kTrain : rpc::kRead));
   self->stream_->Start(
       {.on_message = [self](const rpc::Message& bytes) { return self->OnMessage(bytes); },
        .on_end = [self](const absl::Status& status) { self->OnEnd(status); }});
-  self->Send(attach);
-  v1::TrainerMessage heartbeat;
+  self->Send(first);
+  Outgoing heartbeat;
   heartbeat.mutable_heartbeat();
   self->Send(heartbeat);  // its answer tells the lease
   const absl::Duration period = absl::Seconds(kHeartbeatPeriodS);
@@ -26,33 +36,38 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Open(const Address& coordinato
   return session;
 }
 
-bool Session::OnMessage(const rpc::Message& bytes) {
+template <typename Outgoing, typename Incoming>
+bool Session<Outgoing, Incoming>::OnMessage(const rpc::Message& bytes) {
   constexpr size_t kMaxUnread = 16;  // the protocol never has more than two
-  v1::CoordinatorMessage message;
+  Incoming message;
   const bool parsed = bytes.Parse(message).ok();
   absl::MutexLock lock(&mutex_);
   silent_ = absl::ZeroDuration();
   if (!parsed || inbox_.size() == kMaxUnread) {
     end_.Update(Unavailable("the coordinator at ", name_, " broke the protocol"));
   } else if (message.has_pulse()) {
-    lease_ = absl::Seconds(message.pulse().lease_s());
-    waiting_for_ = message.pulse().waiting_for();
+    pulse_ = message.pulse();
   } else {
     inbox_.push_back(std::move(message));
   }
   return end_.ok();
 }
 
-void Session::OnEnd(const absl::Status& status) {
+template <typename Outgoing, typename Incoming>
+void Session<Outgoing, Incoming>::OnEnd(const absl::Status& status) {
   absl::MutexLock lock(&mutex_);
+  if (status.ok() && !kTrains<Outgoing>)
+    return end_.Update(absl::AbortedError("the snapshot has ended"));
   switch (status.code()) {
     case absl::StatusCode::kAborted:
-      return end_.Update(Annotate(status, "the coordinator dropped this trainer"));
+      return end_.Update(
+          kTrains<Outgoing> ? Annotate(status, "the coordinator dropped this trainer") : status);
     case absl::StatusCode::kAlreadyExists:
     case absl::StatusCode::kDataLoss:
     case absl::StatusCode::kDeadlineExceeded:
     case absl::StatusCode::kFailedPrecondition:
     case absl::StatusCode::kInvalidArgument:
+    case absl::StatusCode::kNotFound:
     case absl::StatusCode::kResourceExhausted:
       return end_.Update(status);
     default:
@@ -64,7 +79,8 @@ void Session::OnEnd(const absl::Status& status) {
   }
 }
 
-absl::StatusOr<v1::CoordinatorMessage> Session::Await(Deadline& deadline) {
+template <typename Outgoing, typename Incoming>
+absl::StatusOr<Incoming> Session<Outgoing, Incoming>::Await(Deadline& deadline) {
   const auto ready = [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     return !inbox_.empty() || !end_.ok();
   };
@@ -73,26 +89,47 @@ absl::StatusOr<v1::CoordinatorMessage> Session::Await(Deadline& deadline) {
       absl::MutexLock lock(&mutex_);
       if (mutex_.AwaitWithTimeout(absl::Condition(&ready), Deadline::kSlice)) {
         if (inbox_.empty()) return end_;
-        v1::CoordinatorMessage message = std::move(inbox_.front());
+        Incoming message = std::move(inbox_.front());
         inbox_.pop_front();
         return message;
       }
     }
     ZEROD_RETURN_IF_ERROR(deadline.Continue());
+    absl::MutexLock lock(&mutex_);
+    if (!ready()) ZEROD_RETURN_IF_ERROR(Silence());
   }
 }
 
-absl::Status Session::Health(absl::Duration patience) {
+template <typename Outgoing, typename Incoming>
+absl::Status Session<Outgoing, Incoming>::Health(absl::Duration patience) {
   absl::MutexLock lock(&mutex_);
   const auto ended = [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return !end_.ok(); };
-  if (mutex_.AwaitWithTimeout(absl::Condition(&ended), patience) || silent_ < lease_) return end_;
+  return mutex_.AwaitWithTimeout(absl::Condition(&ended), patience) ? end_ : Silence();
+}
+
+template <typename Outgoing, typename Incoming>
+absl::Status Session<Outgoing, Incoming>::Silence() const {
+  if (silent_ < absl::Seconds(pulse_.lease_s())) return absl::OkStatus();
   return Unavailable("the coordinator at ", name_, " has been silent for ",
                      absl::FormatDuration(silent_));
 }
 
-std::string Session::waiting_for() {
-  absl::MutexLock lock(&mutex_);
-  return waiting_for_;
+template <typename Outgoing, typename Incoming>
+absl::Status Session<Outgoing, Incoming>::CauseOf(const absl::Status& error) {
+  constexpr absl::Duration kPatience = absl::Milliseconds(500);
+  const bool may_know =
+      absl::IsUnavailable(error) || absl::IsAborted(error) || absl::IsNotFound(error);
+  const absl::Status cause = Health(may_know ? kPatience : absl::ZeroDuration());
+  return cause.ok() ? error : cause;
 }
+
+template <typename Outgoing, typename Incoming>
+v1::Pulse Session<Outgoing, Incoming>::pulse() {
+  absl::MutexLock lock(&mutex_);
+  return pulse_;
+}
+
+template class Session<v1::TrainerMessage, v1::CoordinatorMessage>;
+template class Session<v1::ReaderMessage, v1::ReaderEvent>;
 
 }  // namespace zerod::client

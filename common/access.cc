@@ -17,6 +17,10 @@ absl::StatusOr<ArrayId> FindArray(const Layout& layout, const std::string& slot)
   return Invalid("the job has no slot '", absl::CHexEscape(slot.substr(0, kMaxNameBytes)), "'");
 }
 
+DType ArrayDType(const TensorLayout& tensor, ArrayId array) {
+  return array != kWeights && tensor.trainable() ? DType::kFloat32 : tensor.dtype();
+}
+
 absl::Status CheckPush(const TensorLayout& tensor, DType dtype, bool boxed) {
   if (tensor.trainable()) {
     if (IsTrainable(dtype)) return absl::OkStatus();
@@ -31,7 +35,7 @@ absl::Status CheckAccess(const TensorLayout& tensor, ArrayId array, DType dtype)
   if (array >= 0 && !tensor.trainable()) {
     return Invalid("'", tensor.name(), "' is not trained, so it has no optimizer slots");
   }
-  const DType expected = array != kWeights && tensor.trainable() ? DType::kFloat32 : tensor.dtype();
+  const DType expected = ArrayDType(tensor, array);
   if (dtype == expected) return absl::OkStatus();
   return Invalid("these values of '", tensor.name(), "' are ", std::string(Name(expected)),
                  ", not ", std::string(Name(dtype)));

@@ -16,6 +16,8 @@ inline constexpr ArrayId kMaster = -1;
 // The empty name means the weights.
 absl::StatusOr<ArrayId> FindArray(const Layout& layout, const std::string& slot);
 
+DType ArrayDType(const TensorLayout& tensor, ArrayId array);
+
 absl::Status CheckPush(const TensorLayout& tensor, DType dtype, bool boxed);
 
 // For fetches and writes.

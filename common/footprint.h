@@ -1,50 +1,71 @@
-// The memory that a job takes on a daemon. Placement plans with these figures, and the tier
-// allocates by them.
+// What a job takes on a daemon. Placement plans with these figures, the tiers allocate by them, and
+// `python -m zerod plan` prints them.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
+#include "common/access.h"
 #include "common/layout.h"
 #include "common/protocol.h"
 
 namespace zerod {
 
-// A shard's own record of a chunk.
-inline constexpr size_t kChunkRecordBytes = 128;
+// The arrays of a chunk. A tensor has a master of its own only if it is trained in 16 bits.
+enum Plane { kSumPlane, kWeightsPlane, kMasterPlane, kFirstSlotPlane };
+inline constexpr int kPlanes = kFirstSlotPlane + 2;
+using PlaneBytes = std::array<uint32_t, kPlanes>;
 
-// A grpc lane has its slots, and as much again in frames that gRPC has received.
-inline constexpr size_t kShmLaneFootprintBytes = kLaneBytes;
+// Whether the nvme tier keeps the plane in memory while there is room: these are the ones that
+// every push and fetch touches.
+constexpr bool IsCached(int plane) { return plane <= kWeightsPlane; }
+
+Plane PlaneOf(const TensorLayout& tensor, ArrayId array);
+
+// Each array is on its own cache lines. A buffer's staged value lies in the sum's plane.
+PlaneBytes ChunkPlaneBytes(const Layout& layout, const TensorLayout& tensor, int64_t elements);
+
+// A daemon's own records of a chunk, with those for one snapshot; and of a tensor.
+inline constexpr size_t kChunkRecordBytes = 768;
+inline constexpr size_t kTensorRecordBytes = 1024;
+
+// A lane has its slots, and a thread. A grpc lane has as much again in what gRPC has received.
+inline constexpr size_t kShmLaneFootprintBytes = kLaneBytes + (size_t{128} << 10);
 inline constexpr size_t kGrpcLaneFootprintBytes = 2 * kLaneBytes;
 inline constexpr size_t kTrainerFootprintBytes = kLanesPerTrainer * kGrpcLaneFootprintBytes;
+// A daemon's buffers while it writes a checkpoint. A reader's lane takes no more.
+inline constexpr size_t kSaveFootprintBytes = kGrpcLaneFootprintBytes;
 
-// A chunk's arrays lie side by side, each on its own cache lines.
-struct ChunkFootprint {
-  ChunkFootprint(const Layout& layout, const TensorLayout& tensor, int64_t elements) {
-    const auto array_bytes = [&](size_t element_bytes) {
-      return AlignUp(static_cast<size_t>(elements) * element_bytes, kPieceAlignmentBytes);
-    };
-    const size_t own_bytes = array_bytes(SizeBytes(tensor.dtype()));
-    if (tensor.trainable()) {
-      master_bytes = sum_bytes = slot_bytes = array_bytes(sizeof(float));
-      slots = layout.rule().slots_size();
-      if (tensor.dtype() != DType::kFloat32) weights_bytes = own_bytes;
-    } else {
-      master_bytes = own_bytes;
-      if (tensor.kind() == v1::TENSOR_KIND_BUFFER) sum_bytes = own_bytes;
-    }
-  }
+struct Footprint {
+  Footprint& operator+=(const Footprint& other);
 
-  size_t ArrayBytes() const {
-    return master_bytes + sum_bytes + slots * slot_bytes + weights_bytes;
-  }
-  size_t TotalBytes() const { return ArrayBytes() + kChunkRecordBytes; }
-
-  size_t master_bytes = 0;
-  size_t sum_bytes = 0;  // the gradient sum, or a buffer's staged value
-  size_t slots = 0;
-  size_t slot_bytes = 0;
-  size_t weights_bytes = 0;  // 0 where the master serves as the weights
+  uint64_t memory_bytes = 0;
+  uint64_t disk_bytes = 0;
+  // The part of `disk_bytes` that stays in memory if there is room.
+  uint64_t cached_bytes = 0;
 };
+
+Footprint ChunkFootprint(const Layout& layout, const TensorLayout& tensor, int64_t elements,
+                         v1::Tier tier);
+
+// What a shard holds besides its chunks: its records of the tensors and, on the nvme tier, buffers.
+uint64_t ShardOverheadBytes(const Layout& layout, v1::Tier tier, uint64_t budget_bytes,
+                            uint32_t nvme_directories);
+
+// What each of a job's daemons keeps free for its trainers' lanes, and for a save or a reader.
+constexpr uint64_t StagingBytes(uint64_t trainers) {
+  return trainers * kTrainerFootprintBytes + kSaveFootprintBytes;
+}
+
+// How many buffers of kFrameBytes a shard of the nvme tier streams through.
+size_t NvmeBuffers(uint64_t budget_bytes, uint32_t nvme_directories);
+
+// What caches and copies leave of a budget, for whoever comes next.
+uint64_t HeadroomBytes(uint64_t budget_bytes);
+
+// --memory, if it is not given. A job asks for disks because memory is short, and a private daemon
+// shares that with its trainers, so it is `frugal`.
+uint64_t DefaultBudgetBytes(bool frugal);
 
 }  // namespace zerod

@@ -107,6 +107,12 @@ Box TensorLayout::ChunkBox(int64_t chunk) const {
   return box;
 }
 
+Box TensorLayout::RunBox(int64_t first_chunk, int64_t chunks) const {
+  Box box = ChunkBox(first_chunk);
+  if (chunks > 1) box.extent[cut_] = std::min(chunks * rows_per_chunk_, rows_ - box.offset[cut_]);
+  return box;
+}
+
 absl::StatusOr<Layout> Layout::Create(const v1::JobSpec& spec) {
   if (spec.tensors().empty() || spec.tensors_size() > kMaxTensors) {
     return Invalid("a job needs 1 to ", kMaxTensors, " tensors, not ", spec.tensors_size());

@@ -32,6 +32,10 @@ class TensorLayout {
   int64_t ChunkStart(int64_t chunk) const;
   int64_t ChunkElements(int64_t chunk) const;
   Box ChunkBox(int64_t chunk) const;
+  // Whether the chunk and the one before it together form a box.
+  bool ContinuesBox(int64_t chunk) const { return chunk % cuts_ != 0; }
+  // Of so many chunks, of which all but the first continue the box.
+  Box RunBox(int64_t first_chunk, int64_t chunks) const;
 
  private:
   friend class Layout;

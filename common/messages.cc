@@ -1,8 +1,10 @@
 #include "common/messages.h"
 
+#include "common/checkpoint/names.h"
 #include "common/protocol.h"
 #include "common/rules.h"
 #include "common/status.h"
+#include "common/tensor_set.h"
 #include "common/text.h"
 
 namespace zerod {
@@ -29,6 +31,10 @@ Box FromProto(const v1::Box& box) {
   return {{box.offset().begin(), box.offset().end()}, {box.extent().begin(), box.extent().end()}};
 }
 
+bool SameStamp(const v1::Stamp& a, const v1::Stamp& b) {
+  return a.job_id() == b.job_id() && a.term() == b.term() && a.attempt() == b.attempt();
+}
+
 absl::Status CheckProtocolVersion(uint32_t peer_version) {
   if (peer_version == kProtocolVersion) return absl::OkStatus();
   return Refused("the two ends speak protocol versions ", peer_version, " and ", kProtocolVersion,
@@ -47,7 +53,10 @@ absl::Status CheckAttach(const v1::Attach& attach) {
   if (!(attach.step_timeout_s() > 0)) {
     return Invalid("step_timeout_s is ", attach.step_timeout_s(), "; it must be above 0");
   }
-  return absl::OkStatus();
+  if (!v1::Tier_IsValid(attach.tier())) return Invalid("the tier is unknown");
+  if (!attach.has_periodic_save()) return absl::OkStatus();
+  if (attach.periodic_save().every_steps() == 0) return Invalid("every_steps must be above 0");
+  return checkpoint::CheckDirectory(attach.periodic_save().directory());
 }
 
 absl::Status CheckSealedWeight(double weight) {
@@ -79,6 +88,32 @@ absl::Status CheckCommit(const Layout& layout, const v1::Commit& commit) {
     }
   }
   return absl::OkStatus();
+}
+
+absl::Status CheckLoaded(const Layout& layout, const v1::Loaded& loaded) {
+  const size_t tensors = layout.tensors().size();
+  const size_t counts = loaded.ledger().update_counts_size();
+  if (!TensorSet(loaded.tensors()).Within(tensors) || (counts != 0 && counts != tensors)) {
+    return Invalid("what was loaded does not fit the job");
+  }
+  return CheckClientState(loaded.ledger().progress().client_state());
+}
+
+absl::Status CheckOpenRead(const v1::OpenRead& open) {
+  ZEROD_RETURN_IF_ERROR(CheckProtocolVersion(open.protocol_version()));
+  ZEROD_RETURN_IF_ERROR(CheckName("the job's name", open.job()));
+  if (!(open.timeout_s() > 0)) return Invalid("the timeout must be above 0");
+  if (open.purpose_case() == v1::OpenRead::PURPOSE_NOT_SET) return Invalid("no purpose is given");
+  if (!open.has_save()) return absl::OkStatus();
+  const v1::Save& save = open.save();
+  ZEROD_RETURN_IF_ERROR(checkpoint::CheckDirectory(save.directory()));
+  if (!save.tag().empty()) ZEROD_RETURN_IF_ERROR(checkpoint::CheckTag(save.tag()));
+  if (save.user_state().size() > kMaxUserStateBytes) {
+    return Invalid("the state to save takes ", FormatBytes(save.user_state().size()),
+                   "; the limit is ", FormatBytes(kMaxUserStateBytes),
+                   ", so keep large tensors as buffers of the model");
+  }
+  return CheckClientState(save.client_state());
 }
 
 }  // namespace zerod

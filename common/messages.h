@@ -5,6 +5,7 @@
 #include "common/layout.h"
 #include "zerod/box.h"
 #include "zerod/v1/coordinator.pb.h"
+#include "zerod/v1/reader.pb.h"
 
 namespace zerod {
 
@@ -13,6 +14,8 @@ absl::Status FromProto(const v1::Error& error);
 
 v1::Box ToProto(const Box& box);
 Box FromProto(const v1::Box& box);
+
+bool SameStamp(const v1::Stamp& a, const v1::Stamp& b);
 
 absl::Status CheckProtocolVersion(uint32_t peer_version);
 
@@ -24,5 +27,8 @@ absl::Status CheckSealedWeight(double weight);
 
 absl::Status CheckClientState(const std::string& state);
 absl::Status CheckCommit(const Layout& layout, const v1::Commit& commit);
+absl::Status CheckLoaded(const Layout& layout, const v1::Loaded& loaded);
+
+absl::Status CheckOpenRead(const v1::OpenRead& open);
 
 }  // namespace zerod

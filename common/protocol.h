@@ -24,13 +24,18 @@ inline constexpr double kDefaultLeaseS = 10;
 
 inline constexpr size_t kMaxControlMessageBytes = size_t{64} << 20;
 inline constexpr size_t kMaxClientStateBytes = size_t{1} << 20;
+inline constexpr size_t kMaxUserStateBytes = size_t{8} << 20;
 inline constexpr size_t kMaxNameBytes = 512;
+inline constexpr size_t kMaxPathBytes = 3000;
 inline constexpr int kMaxDimensions = 16;
 inline constexpr int kMaxTensors = 1 << 20;
 inline constexpr uint32_t kMaxGroups = 1 << 16;
 inline constexpr int64_t kMaxChunks = int64_t{1} << 24;
 inline constexpr int64_t kMaxTensorElements = int64_t{1} << 42;
 inline constexpr uint32_t kMaxTrainers = 1 << 14;
+// Of one job at one time.
+inline constexpr size_t kMaxSnapshots = 64;
+inline constexpr size_t kMaxSaves = 8;
 
 // Within these, the square of a weighted gradient neither overflows nor vanishes in float32.
 inline constexpr double kMinWeight = 1e-9;

@@ -4,6 +4,7 @@
 
 #include <filesystem>
 
+#include "common/checkpoint/names.h"
 #include "common/footprint.h"
 #include "common/os/host.h"
 #include "common/rpc/methods.h"
@@ -41,12 +42,25 @@ Address Absolute(Address address) {
   return address;
 }
 
+absl::StatusOr<std::vector<std::string>> OpenRoots(const std::vector<std::string>& paths) {
+  std::vector<std::string> roots;
+  for (const std::string& path : paths) {
+    ZEROD_ASSIGN_OR_RETURN(roots.emplace_back(), checkpoint::ResolveDirectory(path));
+    const auto opened = io::Directory::Open(roots.back(), io::Directory::IfMissing::kCreate);
+    ZEROD_RETURN_IF_ERROR(Annotate(opened.status(), "--checkpoint-root"));
+  }
+  return roots;
+}
+
 }  // namespace
 
 struct Daemon::Parts {
-  explicit Parts(const DaemonOptions& options)
+  Parts(const DaemonOptions& options, std::unique_ptr<Disks> opened,
+        const std::vector<std::string>& roots)
       : budget(options.memory_bytes),
-        shards(budget, options.threads),
+        pool(options.threads),
+        disks(std::move(opened)),
+        shards({budget, pool, disks.get(), roots}),
         lanes(id, shards, budget),
         link(shards, budget) {
     if (options.join.empty()) coordinator.emplace(Leases{options.lease, !options.is_private});
@@ -60,6 +74,8 @@ struct Daemon::Parts {
   const std::string id = RandomId();
   Address address;
   MemoryBudget budget;
+  kernels::ThreadPool pool;
+  const std::unique_ptr<Disks> disks;
   ShardHost shards;
   LaneServer lanes;
   CoordinatorLink link;
@@ -100,13 +116,14 @@ RpcServer::Methods Daemon::Parts::Methods() {
   };
   return {{rpc::kTrain, to_coordinator(&CoordinatorService::AcceptTrainer)},
           {rpc::kJoin, to_coordinator(&CoordinatorService::AcceptDaemon)},
+          {rpc::kRead, to_coordinator(&CoordinatorService::AcceptReader)},
           {rpc::kTransfer, transfer},
           {rpc::kLocate, Unary(locate)},
           {rpc::kGetStatus, Unary(get_status)},
           {rpc::kDeleteJob, Unary(delete_job)}};
 }
 
-Daemon::Daemon(const DaemonOptions& options) : parts_(std::make_unique<Parts>(options)) {}
+Daemon::Daemon(std::unique_ptr<Parts> parts) : parts_(std::move(parts)) {}
 
 absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& options,
                                                       const std::function<absl::Status()>& check) {
@@ -116,7 +133,15 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& optio
                    ", and nothing is encrypted or authenticated; on a network that you trust, "
                    "pass --insecure");
   }
-  std::unique_ptr<Daemon> daemon(new Daemon(options));
+  std::unique_ptr<Disks> disks;
+  if (!options.nvme_dirs.empty()) {
+    absl::StatusOr<std::unique_ptr<Disks>> opened = Disks::Open(options.nvme_dirs);
+    ZEROD_RETURN_IF_ERROR(Annotate(opened.status(), "--nvme-dir"));
+    disks = *std::move(opened);
+  }
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<std::string> roots, OpenRoots(options.checkpoint_roots));
+  std::unique_ptr<Daemon> daemon(
+      new Daemon(std::make_unique<Parts>(options, std::move(disks), roots)));
   Parts& parts = *daemon->parts_;
   ZEROD_ASSIGN_OR_RETURN(const Address shm_address, ShmAddress(options.socket_dir, parts.id));
   ZEROD_ASSIGN_OR_RETURN(parts.shm, ShmListener::Start(shm_address, [&parts](Descriptor socket) {
@@ -144,6 +169,8 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& optio
   hello.set_pid(getpid());
   hello.set_threads(options.threads);
   hello.set_simd_target(std::string(kernels::SimdTarget()));
+  hello.set_nvme_directories(options.nvme_dirs.size());
+  hello.mutable_checkpoint_roots()->Add(roots.begin(), roots.end());
   // The coordinator's own shards join like any others.
   const std::string join = parts.coordinator ? own.ToString() : options.join;
   ZEROD_RETURN_IF_ERROR(
@@ -164,8 +191,6 @@ Daemon::~Daemon() {
 
 const Address& Daemon::address() const { return parts_->address; }
 
-bool Daemon::HasLiveTrainer() const {
-  return parts_->coordinator && parts_->coordinator->HasLiveTrainer();
-}
+bool Daemon::IsNeeded() const { return parts_->coordinator && parts_->coordinator->IsNeeded(); }
 
 }  // namespace zerod::server

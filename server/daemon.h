@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
@@ -22,6 +23,8 @@ struct DaemonOptions {
   absl::Duration join_timeout = absl::Seconds(10);
   std::string socket_dir;
   uint64_t memory_bytes = 0;
+  std::vector<std::string> nvme_dirs;
+  std::vector<std::string> checkpoint_roots;
   int threads = 1;
   absl::Duration lease = absl::Seconds(kDefaultLeaseS);
   bool insecure = false;
@@ -39,12 +42,12 @@ class Daemon {
 
   // The address at which others reach it.
   const Address& address() const;
-  // False unless it is the coordinator.
-  bool HasLiveTrainer() const;
+  // Whether a trainer is alive or a save under way. False unless it is the coordinator.
+  bool IsNeeded() const;
 
  private:
   struct Parts;
-  explicit Daemon(const DaemonOptions& options);
+  explicit Daemon(std::unique_ptr<Parts> parts);
 
   const std::unique_ptr<Parts> parts_;
 };

@@ -4,6 +4,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
+#include "common/footprint.h"
 #include "common/os/host.h"
 #include "common/text.h"
 
@@ -38,7 +39,6 @@ std::variant<Flags, int> ParseFlags(int argc, char** argv) {
   Flags flags;
   DaemonOptions& options = flags.daemon;
   options.listen = *Address::Parse(kDefaultAddress);
-  options.memory_bytes = MemoryLimitBytes() / 10 * 8;
   options.threads = UsableCpus();
 
   CLI::App app("Holds shards of training state, and updates them for PyTorch trainers.", "zerod");
@@ -62,10 +62,16 @@ std::variant<Flags, int> ParseFlags(int argc, char** argv) {
   AddDuration(app, "--join-timeout", options.join_timeout, absl::ZeroDuration(),
               "How long to try at start-up");
   AddFlag(app, "--memory", "SIZE",
-          "The budget for state and staging, like 64GiB [80% of the limit]",
+          "The budget for state, staging and snapshots, like 64GiB [80% of the limit]",
           [&](const std::string& text) {
             options.memory_bytes = OrThrow("--memory", ParseBytes(text));
           });
+  app.add_option("--nvme-dir", options.nvme_dirs,
+                 "Directories for the nvme tier, one on each disk; state is striped over them")
+      ->type_name("DIR");
+  app.add_option("--checkpoint-root", options.checkpoint_roots,
+                 "Directories under which this daemon may write checkpoints")
+      ->type_name("DIR");
   app.add_option("--threads", options.threads, "Threads for the update [one for each CPU]")
       ->check(CLI::Range(1, 4096));
   app.add_option("--socket-dir", options.socket_dir,
@@ -83,6 +89,9 @@ std::variant<Flags, int> ParseFlags(int argc, char** argv) {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
+  }
+  if (options.memory_bytes == 0) {
+    options.memory_bytes = DefaultBudgetBytes(options.is_private && !options.nvme_dirs.empty());
   }
   return flags;
 }

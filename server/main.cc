@@ -44,6 +44,8 @@ void TuneProcess() {
   // time halves its throughput.
   mallopt(M_MMAP_THRESHOLD, 4 << 20);
   mallopt(M_TRIM_THRESHOLD, 16 << 20);
+  // Each arena would keep that much, beyond what --memory counts.
+  mallopt(M_ARENA_MAX, 1);
   if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
     files.rlim_cur = files.rlim_max;
     setrlimit(RLIMIT_NOFILE, &files);
@@ -80,8 +82,7 @@ int Run(const Flags& flags) {
 
   if (flags.daemon.is_private) {
     // Slurm and systemd signal every process of a job, and its trainers may yet want to save.
-    while (!(stop.Await(absl::ZeroDuration()) || ParentLetGo(parent)) ||
-           (*daemon)->HasLiveTrainer()) {
+    while (!(stop.Await(absl::ZeroDuration()) || ParentLetGo(parent)) || (*daemon)->IsNeeded()) {
       absl::SleepFor(absl::Milliseconds(50));
     }
   } else {

@@ -7,6 +7,7 @@
 #include <array>
 #include <filesystem>
 #include <fstream>
+#include <optional>
 #include <thread>
 #include <vector>
 
@@ -26,6 +27,15 @@ std::vector<std::filesystem::path> Cgroups() {
   return directories;
 }
 
+// The number after `key` in a file of "key number" lines.
+std::optional<uint64_t> Statistic(const std::filesystem::path& path, const std::string& key) {
+  std::ifstream file(path);
+  for (std::string word; file >> word;) {
+    if (uint64_t value = 0; word == key && file >> value) return value;
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 std::string HostName() {
@@ -41,6 +51,20 @@ uint64_t MemoryLimitBytes() {
   for (const auto& directory : Cgroups()) obey(directory / "memory.max");
   obey("/sys/fs/cgroup/memory/memory.limit_in_bytes");  // version 1, as a container sees it
   return limit;
+}
+
+bool HasMemoryToSpare() {
+  const std::optional<uint64_t> total = Statistic("/proc/meminfo", "MemTotal:");
+  const std::optional<uint64_t> available = Statistic("/proc/meminfo", "MemAvailable:");
+  if (total && available && *available < *total / 10) return false;
+  for (const auto& directory : Cgroups()) {
+    if (uint64_t limit = 0; std::ifstream(directory / "memory.max") >> limit) {
+      const uint64_t used = Statistic(directory / "memory.stat", "anon").value_or(0) +
+                            Statistic(directory / "memory.stat", "shmem").value_or(0);
+      if (used > limit / 10 * 9) return false;
+    }
+  }
+  return true;
 }
 
 int UsableCpus() {

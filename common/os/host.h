@@ -11,6 +11,9 @@ std::string HostName();
 // Physical memory, or the tightest limit on this process's cgroup and its ancestors.
 uint64_t MemoryLimitBytes();
 
+// Whether the host, and each of those cgroups, has a tenth of its memory still available.
+bool HasMemoryToSpare();
+
 // The CPUs of its affinity mask, or fewer under a cgroup quota.
 int UsableCpus();
 

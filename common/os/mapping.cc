@@ -12,15 +12,18 @@ absl::StatusOr<Mapping> Mapping::Map(int fd, int flags, size_t bytes) {
   void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, fd, 0);
   if (start == MAP_FAILED) return Errno("cannot map memory", kExhausted);
   madvise(start, bytes, MADV_DONTFORK);
+  if (fd < 0) madvise(start, bytes, MADV_HUGEPAGE);
   Mapping mapping;
   mapping.bytes_ = {static_cast<std::byte*>(start), bytes};
   return mapping;
 }
 
 absl::StatusOr<Mapping> Mapping::Private(size_t bytes) {
-  ZEROD_ASSIGN_OR_RETURN(Mapping mapping, Map(-1, MAP_PRIVATE | MAP_ANONYMOUS, bytes));
-  madvise(mapping.bytes_.data(), bytes, MADV_HUGEPAGE);
-  return mapping;
+  return Map(-1, MAP_PRIVATE | MAP_ANONYMOUS, bytes);
+}
+
+absl::StatusOr<Mapping> Mapping::Sparse(size_t bytes) {
+  return Map(-1, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, bytes);
 }
 
 absl::StatusOr<Mapping> Mapping::Shared(const Descriptor& memory, size_t bytes) {
@@ -44,6 +47,13 @@ absl::StatusOr<Descriptor> CreateSharedMemory(size_t bytes) {
     return Errno("cannot create shared memory", kExhausted);
   }
   return memory;
+}
+
+void ReturnPages(std::span<std::byte> bytes) {
+  const size_t page = sysconf(_SC_PAGESIZE);
+  const size_t skipped = -reinterpret_cast<uintptr_t>(bytes.data()) % page;
+  if (bytes.size() <= skipped) return;
+  madvise(bytes.data() + skipped, (bytes.size() - skipped) / page * page, MADV_DONTNEED);
 }
 
 void Prefault(std::span<std::byte> bytes) {

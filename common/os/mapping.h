@@ -13,6 +13,8 @@ class Mapping {
  public:
   // Zeroed, and in huge pages where the kernel allows.
   static absl::StatusOr<Mapping> Private(size_t bytes);
+  // The same, for a range of which only a part may ever be touched.
+  static absl::StatusOr<Mapping> Sparse(size_t bytes);
   // `memory` must be sealed against shrinking, so that no peer can make an access fault.
   static absl::StatusOr<Mapping> Shared(const Descriptor& memory, size_t bytes);
 
@@ -34,6 +36,9 @@ class Mapping {
 
 // A memfd of a sealed size. It has no name in any file system.
 absl::StatusOr<Descriptor> CreateSharedMemory(size_t bytes);
+
+// Gives the pages of a part of a private mapping back to the kernel. They read as zeros again.
+void ReturnPages(std::span<std::byte> bytes);
 
 // Faults in memory that is still all zeros, so that this process is charged for it now.
 void Prefault(std::span<std::byte> bytes);

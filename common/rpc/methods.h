@@ -8,6 +8,7 @@ inline constexpr char kGetStatus[] = "zerod.v1.Admin/GetStatus";
 inline constexpr char kDeleteJob[] = "zerod.v1.Admin/DeleteJob";
 inline constexpr char kTrain[] = "zerod.v1.Coordinator/Train";
 inline constexpr char kJoin[] = "zerod.v1.Coordinator/Join";
+inline constexpr char kRead[] = "zerod.v1.Reader/Read";
 inline constexpr char kTransfer[] = "zerod.v1.Shard/Transfer";
 
 }  // namespace zerod::rpc

@@ -25,12 +25,13 @@ const char* ExceptionName(absl::StatusCode code) {
 
 }  // namespace
 
-void Raise(const absl::Status& status) {
-  const nb::object type = nb::module_::import_("zerod.errors").attr(ExceptionName(status.code()));
+void Raise(const absl::Status& status, const char* type) {
+  const nb::object exception = nb::module_::import_("zerod.errors")
+                                   .attr(type != nullptr ? type : ExceptionName(status.code()));
   // gRPC may have cut the message in the middle of a character.
   const nb::object text = nb::steal(PyUnicode_DecodeUTF8(
       status.message().data(), static_cast<Py_ssize_t>(status.message().size()), "replace"));
-  PyErr_SetObject(type.ptr(), text.ptr());
+  PyErr_SetObject(exception.ptr(), text.ptr());
   throw nb::python_error();
 }
 

@@ -6,6 +6,9 @@
 namespace zerod::python {
 
 // Needs the GIL. `status` must not be OK.
-[[noreturn]] void Raise(const absl::Status& status);
+// `type` names a class of zerod.errors; without it, the code picks one.
+[[noreturn]] void Raise(const absl::Status& status, const char* type = nullptr);
+
+inline constexpr char kCheckpointError[] = "CheckpointError";
 
 }  // namespace zerod::python

@@ -4,21 +4,21 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
 #include <array>
-#include <exception>
 
-#include "client/fingerprints.h"
+#include "common/hash.h"
 #include "common/status.h"
-#include "python/native/errors.h"
+#include "python/native/caller.h"
+#include "python/native/parts.h"
 #include "python/native/views.h"
 #include "zerod/trainer.h"
 
 namespace zerod::python {
 namespace {
 
-namespace nb = nanobind;
 using namespace nb::literals;
 
 // name, aliases, kind, dtype, shape, group
@@ -46,16 +46,10 @@ Hyperparameters ToHyperparameters(const nb::dict& group) {
               flag("maximize")};
 }
 
-// Calls run without the GIL. Python code that they call back, signal handlers included, may raise:
-// the call is then cancelled, and the exception goes on from there.
-class PyTrainer {
+class PyTrainer : public Caller {
  public:
-  PyTrainer(TrainerOptions options, const JobSpec& spec) {
-    options.interrupted = [this] {
-      return !InPython([] {
-                if (PyErr_CheckSignals() != 0) throw nb::python_error();
-              }).ok();
-    };
+  PyTrainer(TrainerOptions options, const JobSpec& spec) : Caller("the engine") {
+    options.interrupted = SignalCheck();
     options.on_long_wait = [this](const std::string& whom) {
       InPython([&] {
         const nb::object log = nb::module_::import_("logging").attr("getLogger")("zerod");
@@ -66,29 +60,6 @@ class PyTrainer {
   }
 
   Trainer* operator->() const { return trainer_.get(); }
-
-  template <typename Call>
-  void Run(const Call& call) {
-    if (std::exchange(busy_, true)) {
-      Raise(absl::AbortedError(
-          "the engine is busy; use it from one thread, and not from a signal handler"));
-    }
-    absl::Status status;
-    {
-      const nb::gil_scoped_release unlocked;
-      status = call();
-    }
-    busy_ = false;
-    if (raised_) std::rethrow_exception(std::exchange(raised_, nullptr));
-    if (!status.ok()) Raise(status);
-  }
-
-  template <typename Call>
-  typename std::invoke_result_t<Call>::value_type Get(const Call& call) {
-    std::invoke_result_t<Call> result;
-    Run([&] { return (result = call()).status(); });
-    return *std::move(result);
-  }
 
   void Seal(double weight, const Commit& commit) {
     Run([&] {
@@ -134,23 +105,30 @@ class PyTrainer {
 
   void ForgetWritten() { written_.reset(); }
 
- private:
-  template <typename Code>
-  absl::Status InPython(const Code& code) {
-    const nb::gil_scoped_acquire locked;
-    try {
-      if (!raised_) code();
-    } catch (...) {
-      raised_ = std::current_exception();
-    }
-    return raised_ ? absl::CancelledError("interrupted") : absl::OkStatus();
+  // `on_headway` gets whether it is checking, the path, and the bytes done and in all. The result
+  // is kept like a decision.
+  Loaded Load(const std::string& directory, const std::string& tag, bool strict,
+              bool optimizer_state, bool progress, const nb::callable& on_headway) {
+    const auto tell = [&](bool checking, const Headway& headway) {
+      InPython([&] {
+        on_headway(checking, headway.path, headway.done_bytes, headway.total_bytes);
+      }).IgnoreError();
+    };
+    Run([&] {
+      if (loaded_) return absl::OkStatus();
+      ZEROD_ASSIGN_OR_RETURN(
+          loaded_, trainer_->Load({directory, tag, strict, optimizer_state, progress, tell}));
+      return absl::OkStatus();
+    });
+    return *loaded_;
   }
+  void ForgetLoaded() { loaded_.reset(); }
 
-  bool busy_ = false;  // guarded by the GIL
-  std::exception_ptr raised_;
+ private:
   bool sealed_ = false;
   std::optional<Decision> decision_;
   std::optional<std::vector<uint32_t>> written_;
+  std::optional<Loaded> loaded_;
   std::unique_ptr<Trainer> trainer_;
 };
 
@@ -158,16 +136,21 @@ void Construct(PyTrainer* self, const std::vector<TensorTuple>& tensors, const s
                const std::vector<std::string>& slots, uint32_t groups, const std::string& address,
                const std::string& job, bool ephemeral, const std::string& launch, bool elastic,
                uint32_t rank, uint32_t min_trainers, double step_timeout_s, Transport transport,
-               const std::string& settings) {
+               const std::string& settings, Tier tier,
+               const std::optional<std::tuple<std::string, uint64_t, uint32_t>>& periodic_save) {
   JobSpec spec{.rule = {rule, slots}, .groups = groups};
   for (const auto& [name, aliases, kind, dtype, shape, group] : tensors) {
     if (!IsValid(DTypeNamed(dtype)))
       Raise(Invalid("'", name, "' is ", dtype, ", which is not supported"));
     spec.tensors.push_back({name, shape, DTypeNamed(dtype), kind, group, aliases});
   }
-  new (self) PyTrainer({address, job, ephemeral, launch, elastic, rank, min_trainers,
-                        step_timeout_s, transport, settings},
-                       spec);
+  TrainerOptions options{address,        job,       ephemeral, launch, elastic, rank, min_trainers,
+                         step_timeout_s, transport, settings,  tier};
+  if (periodic_save) {
+    const auto& [directory, every_steps, keep] = *periodic_save;
+    options.periodic_save = {directory, every_steps, keep};
+  }
+  new (self) PyTrainer(std::move(options), spec);
 }
 
 void BindValues(nb::module_& module) {
@@ -179,23 +162,35 @@ void BindValues(nb::module_& module) {
       .value("auto", Transport::kAuto)
       .value("shm", Transport::kShm)
       .value("grpc", Transport::kGrpc);
+  nb::enum_<Tier>(module, "Tier").value("cpu", Tier::kCpu).value("nvme", Tier::kNvme);
   nb::class_<Admission::Shard>(module, "Shard")
       .def_ro("address", &Admission::Shard::address)
       .def_ro("transport", &Admission::Shard::transport)
-      .def_ro("size_bytes", &Admission::Shard::bytes);
-  nb::class_<Admission>(module, "Admission")
-      .def_ro("trainers", &Admission::trainers)
-      .def_ro("needs_weights", &Admission::needs_weights)
-      .def_ro("step", &Admission::step)
-      .def_ro("skipped_steps", &Admission::skipped_steps)
-      .def_ro("shards", &Admission::shards)
+      .def_ro("memory_bytes", &Admission::Shard::memory_bytes)
+      .def_ro("disk_bytes", &Admission::Shard::disk_bytes);
+  nb::class_<Progress>(module, "Progress")
+      .def_ro("step", &Progress::step)
+      .def_ro("skipped_steps", &Progress::skipped_steps)
       .def_prop_ro("last_outcome",
-                   [](const Admission& self) -> std::optional<std::string> {
+                   [](const Progress& self) -> std::optional<std::string> {
                      if (!self.last_outcome) return std::nullopt;
                      return OutcomeName(*self.last_outcome);
                    })
-      .def_prop_ro("client_state", [](const Admission& self) {
-        return nb::bytes(self.client_state.data(), self.client_state.size());
+      .def_prop_ro("client_state", [](const Progress& self) { return ToBytes(self.client_state); });
+  nb::class_<Admission>(module, "Admission")
+      .def_ro("trainers", &Admission::trainers)
+      .def_ro("needs_weights", &Admission::needs_weights)
+      .def_ro("progress", &Admission::progress)
+      .def_ro("tier", &Admission::tier)
+      .def_ro("shards", &Admission::shards);
+  nb::class_<Loaded>(module, "Loaded")
+      .def_ro("path", &Loaded::path)
+      .def_ro("tensors", &Loaded::tensors)
+      .def_ro("progress", &Loaded::progress)
+      .def_ro("warnings", &Loaded::warnings)
+      .def_prop_ro("user_state", [](const Loaded& self) { return ToBytes(self.user_state); })
+      .def("raise_error", [](const Loaded& self) {
+        if (!self.error.ok()) Raise(self.error, kCheckpointError);
       });
   nb::class_<Decision>(module, "Decision")
       .def_prop_ro("outcome", [](const Decision& self) { return OutcomeName(self.outcome); })
@@ -204,6 +199,7 @@ void BindValues(nb::module_& module) {
       .def_ro("trainers", &Decision::trainers)
       .def_ro("changed", &Decision::changed)
       .def_ro("reason", &Decision::reason)
+      .def_ro("warning", &Decision::warning)
       .def("raise_error", [](const Decision& self) {
         if (!self.error.ok()) Raise(self.error);
       });
@@ -213,7 +209,7 @@ void BindTrainer(nb::module_& module) {
   nb::class_<PyTrainer>(module, "Trainer")
       .def("__init__", Construct, "tensors"_a, "rule"_a, "slots"_a, "groups"_a, "address"_a,
            "job"_a, "ephemeral"_a, "launch"_a, "elastic"_a, "rank"_a, "min_trainers"_a,
-           "step_timeout_s"_a, "transport"_a, "settings"_a)
+           "step_timeout_s"_a, "transport"_a, "settings"_a, "tier"_a, "periodic_save"_a.none())
       .def_prop_ro("admission", [](const PyTrainer& self) { return self->admission(); })
       .def(
           "push",
@@ -229,7 +225,7 @@ void BindTrainer(nb::module_& module) {
       .def("seal",
            [](PyTrainer& self, double weight, const nb::list& groups, double max_norm,
               const nb::bytes& state) {
-             Commit commit{.max_norm = max_norm, .client_state = {state.c_str(), state.size()}};
+             Commit commit{.max_norm = max_norm, .client_state = FromBytes(state)};
              for (const nb::handle group : groups) {
                commit.groups.push_back(ToHyperparameters(nb::cast<nb::dict>(group)));
              }
@@ -251,13 +247,27 @@ void BindTrainer(nb::module_& module) {
           "arrays"_a.noconvert())
       .def("write", &PyTrainer::Write)
       .def("forget_written", &PyTrainer::ForgetWritten)
+      .def("start_save",
+           [](PyTrainer& self, const std::string& directory, const std::string& tag, bool latest,
+              bool without_frozen, const nb::bytes& client_state, const nb::bytes& user_state) {
+             const SaveOptions options{.directory = directory,
+                                       .tag = tag,
+                                       .latest = latest,
+                                       .without_frozen = without_frozen,
+                                       .client_state = FromBytes(client_state),
+                                       .user_state = FromBytes(user_state)};
+             return self.Get([&] { return self->StartSave(options); }, kCheckpointError);
+           })
+      .def("watch_saves",
+           [](PyTrainer& self) { return self.Get([&] { return self->WatchSaves(); }); })
+      .def("load", &PyTrainer::Load)
+      .def("forget_loaded", &PyTrainer::ForgetLoaded)
       .def("leave", [](PyTrainer& self, const nb::bytes& state) {
-        const std::string copy(state.c_str(), state.size());
+        const std::string copy = FromBytes(state);
         return self.Get([&] { return self->Leave(copy); });
       });
   module.def(
-      "fingerprint",
-      [](const Array& array) { return client::Fingerprint(array.data(), array.nbytes()); },
+      "fingerprint", [](const Array& array) { return Hash(array.data(), array.nbytes()); },
       "array"_a.noconvert(), nb::call_guard<nb::gil_scoped_release>());
 }
 
@@ -268,5 +278,7 @@ NB_MODULE(_native, module) {
   // An engine that a script never closes lives until the interpreter ends.
   nanobind::set_leak_warnings(false);
   zerod::python::BindValues(module);
+  zerod::python::BindReaders(module);
+  zerod::python::BindSizes(module);
   zerod::python::BindTrainer(module);
 }

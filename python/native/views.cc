@@ -36,12 +36,6 @@ std::vector<BasicView<Byte>> ViewsOf(const Arrays& arrays) {
 
 }  // namespace
 
-DType DTypeNamed(const std::string& name) {
-  auto dtype = DType::kFloat32;
-  while (IsValid(dtype) && Name(dtype) != name) dtype = DType{static_cast<int>(dtype) + 1};
-  return dtype;
-}
-
 std::vector<View> Views(const Arrays& arrays) { return ViewsOf<std::byte>(arrays); }
 
 std::vector<ConstView> ConstViews(const Arrays& arrays) { return ViewsOf<const std::byte>(arrays); }

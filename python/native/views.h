@@ -17,9 +17,6 @@ using Array = nanobind::ndarray<nanobind::c_contig, nanobind::device::cpu>;
 // With their tensors' ids.
 using Arrays = std::vector<std::pair<uint32_t, Array>>;
 
-// PyTorch's name without "torch.". Not IsValid if there is no such type.
-DType DTypeNamed(const std::string& name);
-
 std::vector<View> Views(const Arrays& arrays);
 std::vector<ConstView> ConstViews(const Arrays& arrays);
 

@@ -4,17 +4,31 @@ from importlib.metadata import version
 
 from zerod._engine import Engine, StepResult
 from zerod._initialize import initialize
-from zerod.errors import ConfigError, NonFiniteGradient, StepTimeout, Unavailable, ZerodError
+from zerod._pending_save import PendingSave
+from zerod._reader import Reader, Snapshot, connect
+from zerod.errors import (
+    CheckpointError,
+    ConfigError,
+    NonFiniteGradient,
+    StepTimeout,
+    Unavailable,
+    ZerodError,
+)
 
 __version__ = version("zerod")
 
 __all__ = [
+    "CheckpointError",
     "ConfigError",
     "Engine",
     "NonFiniteGradient",
+    "PendingSave",
+    "Reader",
+    "Snapshot",
     "StepResult",
     "StepTimeout",
     "Unavailable",
     "ZerodError",
+    "connect",
     "initialize",
 ]

@@ -5,7 +5,7 @@ import os
 import secrets
 import socket
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass
 
 from torch.optim import Optimizer
 
@@ -68,6 +68,8 @@ class Connection:
                 transport=_native.Transport[config.transport],
                 settings=f"gradient_clipping {config.gradient_clipping:g} and "
                 f"optimizer and scheduler settings {schedule_id}",
+                tier=_native.Tier[config.tier],
+                periodic_save=astuple(config.periodic_save) if config.periodic_save else None,
             )
         except BaseException as error:
             if self._daemon is not None:
@@ -92,12 +94,11 @@ class Connection:
         shards = self.trainer.admission.shards
         private = "the private daemon " if self._invitation.private_pid else ""
         places = [
-            f"{_format_bytes(shard.size_bytes)} on {private}{shard.address} "
-            f"over {shard.transport.name}"
+            f"{_size(shard)} on {private}{shard.address} over {shard.transport.name}"
             for shard in shards[:4]
         ]
         others = f", and {len(shards) - 4} more daemons" if len(shards) > 4 else ""
-        return f"cpu tier, {', '.join(places)}{others}"
+        return f"{self.trainer.admission.tier.name} tier, {', '.join(places)}{others}"
 
     def close(self, client_state: bytes = b"") -> None:
         """Never raises: a job that is gone needs no leaving."""
@@ -126,7 +127,7 @@ class Connection:
             return share(_Invitation(launch_id, host))
         if launch.rank == 0 or not launch.has_store:
             try:
-                self._daemon = PrivateDaemon()
+                self._daemon = PrivateDaemon(config)
             except Unavailable as error:
                 share(_Invitation(launch_id, host, error=str(error)))
                 raise
@@ -156,9 +157,8 @@ def _check_launch(config: Config, launch: Launch, min_trainers: int) -> None:
         )
 
 
-def _format_bytes(size: float) -> str:
-    for unit in ("KiB", "MiB", "GiB"):
-        size /= 1024
-        if size < 1024:
-            return f"{size:.1f} {unit}"
-    return f"{size / 1024:.1f} TiB"
+def _size(shard: _native.Shard) -> str:
+    memory = _native.format_bytes(shard.memory_bytes)
+    if not shard.disk_bytes:
+        return memory
+    return f"{_native.format_bytes(shard.disk_bytes)} of disk and at least {memory} of memory"

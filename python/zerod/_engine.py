@@ -1,9 +1,11 @@
 """The object that a training script drives."""
 
+import os
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -11,19 +13,20 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
+from zerod._checkpoints import Checkpoints, Load
 from zerod._config import Config
 from zerod._connection import Connection
 from zerod._gradients import Gradients
 from zerod._launch import Launch
 from zerod._logging import log
-from zerod._loss_scaler import LossScaler
+from zerod._model_file import save_model
 from zerod._optimizer import hyperparameters
 from zerod._optimizer_guard import OptimizerGuard
 from zerod._progress import Progress
 from zerod._schedule import Scheduler
 from zerod._tensors import list_tensors
 from zerod._weights import Weights
-from zerod.errors import ConfigError, ZerodError
+from zerod.errors import CheckpointError, ConfigError, ZerodError
 
 
 @dataclass(frozen=True)
@@ -59,14 +62,7 @@ class Engine(nn.Module):
         self._calls_in_step = 0
         self._forced_boundary: bool | None = None
         self._interrupted = False
-        has_latecomers = (config.min_trainers or launch.world_size) < launch.world_size
-        self._progress = Progress(
-            optimizer,
-            scheduler,
-            LossScaler(config.loss_scale),
-            shared=config.job is not None or has_latecomers,
-        )
-
+        self._progress = Progress(optimizer, scheduler, config)
         tensors = list_tensors(model, optimizer, config.dtype)
         self._connection = Connection(
             config, launch, tensors, optimizer, self._progress.schedule_id
@@ -82,8 +78,11 @@ class Engine(nn.Module):
         except BaseException:
             self._connection.close()
             raise
-        parts = self._connection, self._gradients, self._guard, self._progress, self._weights
-        self._finalize = weakref.finalize(self, _shut_down, *parts, named=config.job is not None)
+        parts = self._connection, self._weights, self._gradients, self._progress
+        self._checkpoints = Checkpoints(config, *parts, speaks=launch.rank == 0)
+        self._finalize = weakref.finalize(
+            self, _shut_down, *parts, self._guard, self._checkpoints, named=config.job is not None
+        )
         if self.resumed or launch.rank == 0:
             self._announce(admission.trainers)
 
@@ -95,6 +94,11 @@ class Engine(nn.Module):
     @property
     def skipped_steps(self) -> int:
         return self._progress.skipped_steps
+
+    @property
+    def global_samples(self) -> int:
+        """The data position: `train_batch_size`, if it is known, for each of those steps."""
+        return self._progress.samples
 
     def get_lr(self) -> list[float]:
         """What the next step will use in each parameter group."""
@@ -150,6 +154,7 @@ class Engine(nn.Module):
             self._calls_in_step += 1
             return None
         self._guard.check()
+        self._checkpoints.before_step()
         with self._resumable():
             self._gradients.push_sums()
             self._weights.send_edits()
@@ -185,8 +190,81 @@ class Engine(nn.Module):
         with self._resumable():
             return self._weights.load_state_dict(state_dict, strict)
 
+    def save_checkpoint(
+        self,
+        save_dir: str | os.PathLike[str],
+        tag: object = None,
+        client_state: Mapping[str, Any] | None = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+        *,
+        wait: bool = True,
+    ) -> Any:
+        """Saves the last step as `save_dir/tag`, by default `global_stepN`, and returns True.
+
+        One trainer or all may call it. With `wait=False` it returns a PendingSave at once.
+        """
+        self._settle()
+        with self._resumable():
+            pending = self._checkpoints.save(
+                _path(save_dir),
+                _tag(tag),
+                client_state,
+                bool(save_latest),
+                bool(exclude_frozen_parameters),
+            )
+        if not wait:
+            return pending
+        pending.wait()
+        return True
+
+    def load_checkpoint(
+        self,
+        load_dir: str | os.PathLike[str],
+        tag: object = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+        custom_load_fn: None = None,
+    ) -> tuple[str | None, dict[str, Any] | None]:
+        """Returns (path, client_state), or (None, None) if `load_dir` has no checkpoint.
+
+        All trainers call it. Without a `tag` it takes the latest, or else the newest that is whole.
+        """
+        if custom_load_fn is not None:
+            raise ConfigError("custom_load_fn is not supported: weights go straight to the daemons")
+        self._settle()
+        optimizer_state = bool(load_optimizer_states) and not load_module_only
+        request = Load(
+            _path(load_dir),
+            _tag(tag),
+            strict=bool(load_module_strict),
+            optimizer_state=optimizer_state,
+            schedule=load_lr_scheduler_states and (optimizer_state or self._progress.has_scheduler),
+            progress=not load_module_only,
+        )
+        with self._resumable():
+            path, client_state = self._checkpoints.load(request)
+        if path is not None:
+            self._calls_in_step = 0
+        return path, client_state
+
+    def save_16bit_model(
+        self,
+        save_dir: str | os.PathLike[str],
+        save_filename: str = "pytorch_model.bin",
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """Rank 0 writes the model's `state_dict()`, as safetensors if the name ends that way."""
+        if self._connection.usable:
+            self._settle()
+        if self.global_rank == 0:
+            save_model(self.module, Path(_path(save_dir), save_filename), exclude_frozen_parameters)
+        return True
+
     def close(self) -> None:
-        """Leaves the job; the model keeps its weights. Also done at exit."""
+        """Waits for saves, and leaves the job; the model keeps its weights. Also done at exit."""
         self._finalize()
 
     def __getattr__(self, name: str) -> Any:
@@ -212,6 +290,7 @@ class Engine(nn.Module):
     def _settle(self) -> StepResult | None:
         """Finishes a sealed step: the one just sealed, or one that Ctrl-C interrupted."""
         trainer = self._connection.trainer
+        self._checkpoints.finish_load()
         decision = trainer.decision()
         if decision is None:
             self._weights.refresh()
@@ -248,6 +327,21 @@ class Engine(nn.Module):
             "" if trainers == 1 else "s",
             self._connection.describe(),
         )
+        if (tier := self._connection.trainer.admission.tier.name) != self._config.tier:
+            log.warning("the job stays on the %s tier, where it was created", tier)
+
+
+def _path(directory: object) -> str:
+    name = os.fspath(directory) if isinstance(directory, os.PathLike) else directory
+    if not isinstance(name, str) or not name or not name.isprintable():
+        raise CheckpointError(f"expected the path of a directory, not {directory!r}")
+    return name
+
+
+def _tag(tag: object) -> str:
+    if tag is not None and not (str(tag) and str(tag).isprintable()):
+        raise CheckpointError(f"the tag cannot be {tag!r}")
+    return "" if tag is None else str(tag)
 
 
 def _to_half(tensor: torch.Tensor) -> torch.Tensor:
@@ -256,10 +350,11 @@ def _to_half(tensor: torch.Tensor) -> torch.Tensor:
 
 def _shut_down(
     connection: Connection,
-    gradients: Gradients,
-    guard: OptimizerGuard,
-    progress: Progress,
     weights: Weights,
+    gradients: Gradients,
+    progress: Progress,
+    guard: OptimizerGuard,
+    checkpoints: Checkpoints,
     named: bool,
 ) -> None:
     gradients.remove_hooks()
@@ -274,5 +369,6 @@ def _shut_down(
             if named and weights.has_unsent_edits():
                 log.warning("edits of weights since the last step did not reach the job")
         state = progress.state_for_leaving()
+        checkpoints.await_saves()
     finally:
         connection.close(state)

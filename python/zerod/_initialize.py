@@ -48,8 +48,8 @@ def initialize(
 
     launch = Launch.discover(os.environ)
     settings = load_config(source, world_size=launch.world_size, environ=os.environ)
-    if settings.no_effect and launch.rank == 0:
-        _logging.log.info("these settings have no effect here: %s", ", ".join(settings.no_effect))
+    if launch.rank == 0:
+        _logging.report_no_effect(settings.no_effect)
     built = build_optimizer(settings, model, model_parameters, optimizer)
     scheduler = build_scheduler(settings, built, lr_scheduler)
     return Engine(model, built, scheduler, settings, launch), built, None, scheduler

@@ -2,6 +2,9 @@
 
 import logging
 import sys
+import time
+
+from zerod._native import format_share
 
 log = logging.getLogger("zerod")
 
@@ -13,8 +16,27 @@ class _Fallback(logging.Handler):
             sys.stderr.write(f"zerod: {kind}{record.getMessage()}\n")
 
 
+class Meter:
+    """Logs how far a long operation is, every few seconds."""
+
+    PERIOD_S = 5.0
+
+    def __init__(self) -> None:
+        self._due = time.monotonic() + self.PERIOD_S
+
+    def show(self, verb: str, path: str, done_bytes: int, total_bytes: int) -> None:
+        if total_bytes and time.monotonic() >= self._due:
+            self._due = time.monotonic() + self.PERIOD_S
+            log.info("%s %s: %s", verb, path, format_share(done_bytes, total_bytes))
+
+
 def enable() -> None:
     if log.level == logging.NOTSET:
         log.setLevel(logging.INFO)
     if not log.handlers:
         log.addHandler(_Fallback())
+
+
+def report_no_effect(keys: tuple[str, ...]) -> None:
+    if keys:
+        log.info("these settings have no effect here: %s", ", ".join(keys))

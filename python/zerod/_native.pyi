@@ -1,4 +1,4 @@
-"""The C++ client. zerod/trainer.h has the contracts. Calls release the GIL, and heed signals."""
+"""The C++ client. Its headers have the contracts. Calls release the GIL, and heed signals."""
 
 import enum
 from collections.abc import Callable, Mapping, Sequence
@@ -18,19 +18,51 @@ class Transport(enum.Enum):
     shm = ...
     grpc = ...
 
+class Tier(enum.Enum):
+    cpu = ...
+    nvme = ...
+
 class Shard:
     address: str
     transport: Transport
-    size_bytes: int
+    memory_bytes: int
+    disk_bytes: int
 
-class Admission:
-    trainers: int
-    needs_weights: bool
+class Progress:
     step: int
     skipped_steps: int
     last_outcome: Literal["applied", "skipped"] | None
     client_state: bytes
+
+class Admission:
+    trainers: int
+    needs_weights: bool
+    progress: Progress
+    tier: Tier
     shards: list[Shard]
+
+class Loaded:
+    path: str
+    tensors: list[int]
+    progress: Progress
+    user_state: bytes
+    warnings: list[str]
+    def raise_error(self) -> None: ...
+
+class Save:
+    def wait(self, timeout_s: float, /) -> str | None:
+        """Does not heed signals."""
+    def headway(self) -> tuple[str, int, int]:
+        """The path, and the bytes done and in all."""
+
+class Snapshot:
+    step: int
+    # name, aliases, kind, dtype, shape
+    tensors: list[tuple[str, list[str], Kind, str, list[int]]]
+    def __init__(
+        self, address: str, job: str, transport: Transport, timeout_s: float, masters: bool, /
+    ) -> None: ...
+    def fetch(self, arrays: _Arrays) -> None: ...
 
 class Decision:
     outcome: Literal["applied", "skipped", "void"]
@@ -39,6 +71,7 @@ class Decision:
     trainers: int
     changed: list[int]
     reason: str
+    warning: str
     def raise_error(self) -> None: ...
 
 class Trainer:
@@ -61,6 +94,9 @@ class Trainer:
         step_timeout_s: float,
         transport: Transport,
         settings: str,
+        tier: Tier,
+        # directory, every_steps, keep
+        periodic_save: tuple[str, int, int] | None,
     ) -> None: ...
     def push(
         self,
@@ -90,6 +126,51 @@ class Trainer:
     ) -> list[int]:
         """Goes on with an interrupted write, and gives its result until `forget_written`."""
     def forget_written(self) -> None: ...
+    def start_save(
+        self,
+        directory: str,
+        tag: str,
+        latest: bool,
+        without_frozen: bool,
+        client_state: bytes,
+        user_state: bytes,
+        /,
+    ) -> Save: ...
+    def watch_saves(self) -> Save: ...
+    def load(
+        self,
+        directory: str,
+        tag: str,
+        strict: bool,
+        optimizer_state: bool,
+        progress: bool,
+        on_headway: Callable[[bool, str, int, int], None],
+        /,
+    ) -> Loaded:
+        """Goes on with an interrupted load, and gives its result until `forget_loaded`."""
+    def forget_loaded(self) -> None: ...
     def leave(self, client_state: bytes, /) -> bool: ...
 
 def fingerprint(array: _Array) -> int: ...
+
+# common/footprint.h and common/text.h have the contracts of the rest.
+
+MAX_CLIENT_STATE_BYTES: int
+
+class Footprint:
+    memory_bytes: int
+    disk_bytes: int
+    cached_bytes: int
+
+def shard_footprint(
+    elements: int, dtype: str, rule: str, slots: Sequence[str], tier: Tier, budget_bytes: int, /
+) -> Footprint: ...
+def staging_bytes(trainers: int, /) -> int: ...
+def lanes_bytes(transport: Transport, /) -> int:
+    """At each end, between one trainer and one daemon."""
+
+def headroom_bytes(budget_bytes: int, /) -> int: ...
+def default_budget_bytes(frugal: bool, /) -> int: ...
+def format_bytes(size_bytes: int, /) -> str: ...
+def format_share(done_bytes: int, total_bytes: int, /) -> str: ...
+def parse_bytes(text: str, /) -> int: ...

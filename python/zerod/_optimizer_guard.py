@@ -55,9 +55,15 @@ def _refuse_step(*_: Any) -> None:
 
 
 def _warn_of_missing_state(_: Optimizer) -> None:
-    log.warning("optimizer.state_dict() has the hyperparameters only; the daemons hold the state")
+    log.warning(
+        "optimizer.state_dict() has the hyperparameters only; the daemons hold the state, "
+        "which engine.save_checkpoint saves"
+    )
 
 
 def _refuse_state(_: Optimizer, state_dict: dict[str, Any]) -> None:
     if any(state_dict.get("state", {}).values()):
-        raise ZerodError("optimizer.load_state_dict cannot give the daemons per-parameter state")
+        raise ZerodError(
+            "optimizer.load_state_dict cannot give the daemons per-parameter state; "
+            "use engine.load_checkpoint"
+        )

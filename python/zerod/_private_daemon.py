@@ -1,7 +1,7 @@
 """A daemon for one launch, for scripts that name no address.
 
 Its sockets are abstract and its shared memory is anonymous, so it leaves no file. It stops by
-itself once its parent has let go of it or died, and no live trainer is left.
+itself once its parent has let go of it or died, no live trainer is left, and no save is under way.
 """
 
 import os
@@ -15,6 +15,7 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
+from zerod._config import Config
 from zerod.errors import Unavailable
 
 _START_TIMEOUT_S = 30
@@ -22,9 +23,13 @@ _EXIT_TIMEOUT_S = 5
 
 
 class PrivateDaemon:
-    def __init__(self) -> None:
+    def __init__(self, config: Config) -> None:
         self.address = f"unix-abstract:zerod-{secrets.token_hex(8)}"
         command = [_executable(), "--private", "--listen", self.address, "--log-level", "error"]
+        if config.nvme_path is not None:
+            command.append(f"--nvme-dir={config.nvme_path}")
+        if config.periodic_save is not None:
+            command.append(f"--checkpoint-root={config.periodic_save.directory}")
         try:
             # In a session of its own, Ctrl-C and Ctrl-Z reach only the trainers.
             self._process = subprocess.Popen(

@@ -1,13 +1,15 @@
-"""What a trainer advances after each decision, and hands on to trainers that attach later."""
+"""What a trainer advances after each decision, and hands on to later trainers and checkpoints."""
 
 import hashlib
 import json
 import warnings
 from contextlib import suppress
+from typing import Any
 
 from torch.optim import Optimizer
 
 from zerod import _native
+from zerod._config import Config
 from zerod._logging import log
 from zerod._loss_scaler import LossScaler
 from zerod._optimizer import hyperparameters
@@ -20,38 +22,53 @@ _MAX_VOID_IN_A_ROW = 20
 
 
 class Progress:
-    """Without `shared`, nobody can attach after the first step, and no state is handed on."""
-
-    def __init__(
-        self, optimizer: Optimizer, scheduler: Scheduler | None, scaler: LossScaler, shared: bool
-    ) -> None:
+    def __init__(self, optimizer: Optimizer, scheduler: Scheduler | None, config: Config) -> None:
         self._schedule = Schedule(optimizer, scheduler)
-        self._shared = shared
+        self._batch_size = config.train_batch_size or 0
         self._void_in_a_row = 0
+        self.has_scheduler = scheduler is not None
         self.awaits_decision = False
-        self.scaler = scaler
+        self.scaler = LossScaler(config.loss_scale)
         self.steps = 0
         self.skipped_steps = 0
+        self.samples = 0
+        self.trainers = 0
+        self._start = self._schedule.state_dict()
         # Tells a script that asks for the job's schedule from one that asks for another.
-        self.schedule_id = ""
-        if shared:
-            start = self._schedule.state_dict() | {"groups": hyperparameters(optimizer)}
-            self.schedule_id = hashlib.sha256(json.dumps(start).encode()).hexdigest()[:12]
+        start = json.dumps(self._start | {"groups": hyperparameters(optimizer)})
+        self.schedule_id = hashlib.sha256(start.encode()).hexdigest()[:12]
+
+    def state(self) -> bytes:
+        """With what the script has done since the last step, such as reacting to a plateau."""
+        state = {
+            "version": _STATE_VERSION,
+            "schedule_id": self.schedule_id,
+            "schedule": self._schedule.state_dict(),
+            "loss_scaler": self.scaler.state_dict(),
+            "data": {"samples": self.samples, "batch_size": self._batch_size},
+        }
+        text = json.dumps(state, separators=(",", ":"))
+        if len(text) > _native.MAX_CLIENT_STATE_BYTES:  # Whoever resumes will replay the schedule.
+            text = json.dumps(state | {"schedule": None})
+        return text.encode()
 
     def state_for_commit(self) -> bytes:
         self.awaits_decision = True
-        return self._state()
+        return self.state()
 
     def state_for_leaving(self) -> bytes:
-        """With what the script has done since the last step, such as reacting to a plateau."""
-        return b"" if self.awaits_decision else self._state()
+        return b"" if self.awaits_decision else self.state()
 
     def record(self, decision: _native.Decision) -> None:
+        self.trainers = decision.trainers
+        if decision.warning:
+            log.warning("%s", decision.warning)
         if decision.outcome == "void":
             self.awaits_decision = False
             return self._record_void(decision.reason)
         self._void_in_a_row = 0
         self.steps = decision.step
+        self.samples += self._batch_size
         skipped = decision.outcome == "skipped"
         self.skipped_steps += skipped
         self.scaler.update(skipped, decision.reason)
@@ -60,37 +77,73 @@ class Progress:
         self.awaits_decision = False
 
     def resume(self, admission: _native.Admission) -> None:
-        self.steps, self.skipped_steps = admission.step, admission.skipped_steps
-        if not admission.client_state:
+        """Takes up a job. Where the script's settings differ from the job's, the script's hold."""
+        self.trainers = admission.trainers
+        progress = admission.progress
+        self.steps, self.skipped_steps = progress.step, progress.skipped_steps
+        if not progress.client_state:
             return
-        try:
-            state = json.loads(admission.client_state)
-            known = state["version"] == _STATE_VERSION
-        except (KeyError, TypeError, ValueError):
-            known = False
-        if not known:
+        state = self._take_counts(progress, loss_scale=True)
+        if state is None:
             raise ConfigError("the job's last trainer left a state that this one cannot read")
-
-        self.scaler.load_state_dict(state["loss_scaler"])
-        if admission.last_outcome is not None:
-            with suppress(NonFiniteGradient):  # The trainer that took the step has raised it.
-                self.scaler.update(admission.last_outcome == "skipped", "the job's last step")
-
-        same_schedule = state["schedule_id"] == self.schedule_id
-        if same_schedule and is_whole(state["schedule"]):
-            self._schedule.load_state_dict(state["schedule"])
-            return self._replay(int(admission.last_outcome == "applied"))
-        if not same_schedule:
+        if state["schedule_id"] != self.schedule_id:
             log.warning(
                 "the optimizer's or scheduler's settings are not those that the job had; "
                 "the new ones hold, as if they had from its first step"
             )
+        elif self._take_schedule(state, progress):
+            return
         self._replay(self.steps - self.skipped_steps)
+
+    def load(self, progress: _native.Progress, *, loss_scale: bool, schedule: bool) -> None:
+        """Takes up a checkpoint. Its settings hold over the script's, as in PyTorch."""
+        self.steps, self.skipped_steps, self.samples = progress.step, progress.skipped_steps, 0
+        state = self._take_counts(progress, loss_scale)
+        if state is None and progress.client_state:
+            log.warning("cannot read the checkpoint's loss scale, schedule and data position")
+        if not schedule:
+            return
+        try:
+            if state is not None and self._take_schedule(state, progress):
+                if state["schedule_id"] != self.schedule_id:
+                    log.warning(
+                        "the checkpoint's optimizer and scheduler settings replace the script's, "
+                        "which differ; load_lr_scheduler_states=False keeps the script's"
+                    )
+                return
+        except Exception as error:
+            log.warning("%s; the script's schedule holds, as if it had from the first step", error)
+        self._schedule.load_state_dict(self._start)
+        self._replay(self.steps - self.skipped_steps)
+
+    def _take_counts(self, progress: _native.Progress, loss_scale: bool) -> dict[str, Any] | None:
+        """Returns the whole state, or None if it is not one of this class."""
+        try:
+            state: dict[str, Any] = json.loads(progress.client_state)
+            if state["version"] != _STATE_VERSION:
+                return None
+            data, is_pending = state["data"], progress.last_outcome is not None
+            self.samples = int(data["samples"]) + int(data["batch_size"]) * is_pending
+            if loss_scale:
+                self.scaler.load_state_dict(state["loss_scaler"])
+        except (ArithmeticError, KeyError, RecursionError, TypeError, ValueError):
+            return None
+        if loss_scale and is_pending:
+            with suppress(NonFiniteGradient):  # The trainer that took the step has raised it.
+                self.scaler.update(progress.last_outcome == "skipped", "the job's last step")
+        return state
+
+    def _take_schedule(self, state: dict[str, Any], progress: _native.Progress) -> bool:
+        if state["schedule"] is None or not is_whole(state["schedule"]):
+            return False
+        self._schedule.load_state_dict(state["schedule"])
+        self._replay(int(progress.last_outcome == "applied"))
+        return True
 
     def _replay(self, steps: int) -> None:
         try:
             with warnings.catch_warnings(action="ignore"):
-                for _ in range(steps):
+                for _ in range(steps if self.has_scheduler else 0):
                     self._schedule.advance()
         except Exception as error:  # A schedule that has run out must not lock up the weights.
             log.warning("the scheduler cannot advance to step %d: %s", self.steps, error)
@@ -100,14 +153,3 @@ class Progress:
         log.warning("step %d is void and its batch dropped: %s", self.steps + 1, reason)
         if self._void_in_a_row >= _MAX_VOID_IN_A_ROW:
             raise ZerodError(f"{self._void_in_a_row} steps in a row were void: {reason}")
-
-    def _state(self) -> bytes:
-        if not self._shared:
-            return b""
-        state = {
-            "version": _STATE_VERSION,
-            "schedule_id": self.schedule_id,
-            "schedule": self._schedule.state_dict(),
-            "loss_scaler": self.scaler.state_dict(),
-        }
-        return json.dumps(state, separators=(",", ":")).encode()

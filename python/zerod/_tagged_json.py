@@ -1,15 +1,20 @@
 """Python values as strict JSON, for state that other trainers will load.
 
 What JSON has no form for becomes {"$": TAG, "value": ...}. Decoding builds only the types named
-here, so state from a daemon cannot run code. Any other object, such as a function, is left out:
-the decoder takes the one at the same place in a freshly built value.
+here, so state from a daemon or a file cannot run code. Any other object, such as a function, is
+left out: the decoder takes the one at the same place in a freshly built value.
 """
 
+import base64
+import ctypes
 import importlib
 import inspect
 import math
+from argparse import Namespace
 from collections import Counter, deque
+from collections.abc import Iterable
 from functools import partial
+from pathlib import Path, PurePath
 from typing import Any
 
 import torch
@@ -17,7 +22,12 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 _TAG = "$"
-_COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_COLLECTIONS: dict[str, Any] = {
+    "tuple": tuple,
+    "set": set,
+    "frozenset": frozenset,
+    "Size": torch.Size,
+}
 
 
 def _tagged(tag: str, value: Any, **details: Any) -> dict[str, Any]:
@@ -33,7 +43,7 @@ def encode(value: Any) -> Any:
         return value if math.isfinite(value) else _tagged("float", repr(value))
     if kind is list:
         return [encode(item) for item in value]
-    if kind in (tuple, set, frozenset):
+    if kind in _COLLECTIONS.values():
         return _tagged(kind.__name__, encode(list(value)))
     if kind is deque:
         return _tagged("deque", encode(list(value)), maxlen=value.maxlen)
@@ -43,14 +53,55 @@ def encode(value: Any) -> Any:
         pairs = [[encode(key), encode(item)] for key, item in value.items()]
         return _tagged("counter" if kind is Counter else "dict", pairs)
     if isinstance(value, torch.Tensor):
-        dtype = str(value.dtype).removeprefix("torch.")
-        return _tagged("tensor", encode(value.tolist()), dtype=dtype)
+        return _encode_tensor(value)
+    if kind is bytes:
+        return _tagged("bytes", base64.b64encode(value).decode())
+    if kind is Namespace:
+        return _tagged("namespace", encode(vars(value)))
+    if isinstance(value, PurePath):
+        return _tagged("path", str(value))
+    if isinstance(value, torch.dtype | torch.device):
+        return _tagged(kind.__name__, str(value).removeprefix("torch."))
     if kind.__module__ == "numpy" and hasattr(value, "dtype") and value.dtype.kind in "biuf":
-        return _tagged("numpy", encode(value.tolist()), dtype=value.dtype.name)
+        return _tagged(
+            "numpy", encode(value.tolist()), dtype=value.dtype.name, shape=list(value.shape)
+        )
     if isinstance(value, LRScheduler):
         return _tagged("scheduler", encode(value.state_dict()))
     stateless = inspect.isroutine(value) or isinstance(value, type | partial | Optimizer)
     return _tagged("omitted", None if stateless else kind.__name__)
+
+
+def _encode_tensor(tensor: torch.Tensor) -> dict[str, Any]:
+    plain = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach().to_dense())
+    text = base64.b64encode(ctypes.string_at(plain.data_ptr(), plain.nbytes)).decode()
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return _tagged("tensor", text, dtype=dtype, shape=list(tensor.shape))
+
+
+def _decode_tensor(data: dict[str, Any]) -> torch.Tensor:
+    values, dtype = bytearray(base64.b64decode(data["value"])), _dtype(data["dtype"])
+    flat = torch.frombuffer(values, dtype=dtype) if values else torch.empty(0, dtype=dtype)
+    return flat.reshape(data["shape"]).clone()
+
+
+def _dtype(name: str) -> torch.dtype:
+    if not isinstance(dtype := vars(torch).get(name), torch.dtype):
+        raise ValueError(f"unknown dtype {name!r}")
+    return dtype
+
+
+def needs_fresh(data: Any, where: str) -> str | None:
+    """The place of the first value that `decode` cannot build by itself. `where` names `data`."""
+    members: Iterable[tuple[str, Any]] = ()
+    if isinstance(data, list):
+        members = ((f"[{index}]", item) for index, item in enumerate(data))
+    elif isinstance(data, dict):
+        if data.get(_TAG) in ("omitted", "scheduler"):
+            return where
+        tagged = _TAG in data
+        members = (("" if tagged else f"[{key!r}]", item) for key, item in data.items())
+    return next(filter(None, (needs_fresh(item, where + step) for step, item in members)), None)
 
 
 def is_whole(data: Any) -> bool:
@@ -76,7 +127,7 @@ def decode(data: Any, fresh: Any = None) -> Any:
             return fresh
         case "float":
             return float(value)
-        case "tuple" | "set" | "frozenset":
+        case "tuple" | "set" | "frozenset" | "Size":
             return _COLLECTIONS[tag](decode(value, fresh))
         case "deque":
             return deque(decode(value, fresh), data["maxlen"])
@@ -89,11 +140,26 @@ def decode(data: Any, fresh: Any = None) -> Any:
                 result[key] = decode(item, _member(fresh, key))
             return Counter(result) if tag == "counter" else result
         case "tensor":
-            device = fresh.device if isinstance(fresh, torch.Tensor) else None
-            return torch.tensor(decode(value), dtype=vars(torch)[data["dtype"]], device=device)
+            return _decode_tensor(data).to(
+                fresh.device if isinstance(fresh, torch.Tensor) else "cpu"
+            )
+        case "bytes":
+            return base64.b64decode(value)
+        case "namespace":
+            return Namespace(**decode(value))
+        case "path":
+            return Path(value)
+        case "dtype":
+            return _dtype(value)
+        case "device":
+            return torch.device(value)
         case "numpy":
             # Indexing with () turns an array of no dimensions into a scalar.
-            return importlib.import_module("numpy").array(decode(value), data["dtype"])[()]
+            return (
+                importlib.import_module("numpy")
+                .array(decode(value), data["dtype"])
+                .reshape(data["shape"])[()]
+            )
         case "scheduler":
             fresh.load_state_dict(decode(value, fresh.state_dict()))
             return fresh

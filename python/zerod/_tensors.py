@@ -66,6 +66,13 @@ def export(tensor: torch.Tensor) -> object:
     return torch.to_dlpack(plain)  # type: ignore[attr-defined]
 
 
+def copy_into(target: torch.Tensor, values: torch.Tensor) -> None:
+    if 0 not in target.stride():
+        target.detach().copy_(values)
+    elif not torch.equal(target, values):
+        target.data = values  # An expanded tensor has no room for them.
+
+
 def check_same_parameters(model: nn.Module, tensors: list[JobTensor]) -> None:
     """Notices a submodule that was replaced, added or removed."""
     present = {id(parameter): (name, parameter) for name, parameter in model.named_parameters()}

@@ -9,7 +9,7 @@ from torch import nn
 from zerod._connection import Connection
 from zerod._logging import log
 from zerod._native import Kind, fingerprint
-from zerod._tensors import JobTensor, check_same_parameters, export, is_plain
+from zerod._tensors import JobTensor, check_same_parameters, copy_into, export, is_plain
 
 # A slot of the job, and the values for it.
 _Produced = tuple[str, torch.Tensor]
@@ -39,7 +39,7 @@ class Weights:
         self.refresh()
 
     def expect(self, changed: Iterable[int]) -> None:
-        """Notes what a decision changed. The job may not have taken this trainer's buffers."""
+        """Notes what a decision or a load changed. The job may have taken another's buffers."""
         self._stale.update(changed, self._pushed_buffers)
         self._pushed_buffers = set()
 
@@ -59,7 +59,7 @@ class Weights:
         for index, value in others:
             dense = torch.empty(value.shape, dtype=value.dtype)
             trainer.fetch([(index, export(dense))])
-            _copy_into(value, dense)
+            copy_into(value, dense)
         self._stale = set()
 
     def edited(self) -> list[JobTensor]:
@@ -78,13 +78,17 @@ class Weights:
         parameters = [tensor for tensor in edited if tensor.kind is not Kind.BUFFER]
         if parameters:
             offered = {t: _fingerprint(t) for t in parameters if t.id not in self._warned_of}
-            self._write(edited, lambda tensor: ("", tensor.value()))
+            self.write(edited)
             self._warn_of_overruled(
                 [t for t, before in offered.items() if _fingerprint(t) != before]
             )
         elif edited:
             self._pushed_buffers.update(tensor.id for tensor in edited)
             self._connection.trainer.push([(t.id, export(t.value())) for t in edited])
+
+    def write(self, tensors: Iterable[JobTensor]) -> None:
+        """Offers this trainer's values, and waits for the other trainers to offer or to step."""
+        self._write(tensors, lambda tensor: ("", tensor.value()))
 
     def has_unsent_edits(self) -> bool:
         return not self._stale and any(t.kind is not Kind.BUFFER for t in self.edited())
@@ -169,10 +173,3 @@ def _split(
 
 def _fingerprint(tensor: JobTensor) -> int:
     return fingerprint(export(tensor.value()))
-
-
-def _copy_into(target: torch.Tensor, values: torch.Tensor) -> None:
-    if 0 not in target.stride():
-        target.detach().copy_(values)
-    elif not torch.equal(target, values):
-        target.data = values  # An expanded tensor has no room for them.

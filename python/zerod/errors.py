@@ -17,5 +17,9 @@ class StepTimeout(ZerodError, TimeoutError):
     """A wait outlasted `step_timeout_s`. The message names who was waited for."""
 
 
+class CheckpointError(ZerodError):
+    """A checkpoint cannot be saved or loaded. The job is as it was, and training can go on."""
+
+
 class NonFiniteGradient(ZerodError):
     """Step after step was skipped, and no smaller loss scale is left to try."""

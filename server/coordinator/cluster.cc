@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/address.h"
+#include "common/checkpoint/names.h"
 #include "common/footprint.h"
 #include "common/messages.h"
 #include "common/status.h"
@@ -10,6 +11,13 @@
 #include "server/coordinator/placement.h"
 
 namespace zerod::server {
+namespace {
+
+absl::Status NoSuchJob(const std::string& name) {
+  return Fail(absl::StatusCode::kNotFound, "there is no job '", name, "'");
+}
+
+}  // namespace
 
 void Cluster::OnOpened(PeerId peer) { strangers_[peer] = absl::ZeroDuration(); }
 
@@ -48,36 +56,72 @@ absl::Status Cluster::Attach(PeerId peer, const v1::Attach& attach) {
 absl::StatusOr<Job*> Cluster::CreateJob(const v1::Attach& attach) {
   if (daemons_.empty()) return Unavailable("the coordinator has no daemons yet");
   ZEROD_ASSIGN_OR_RETURN(Layout layout, Layout::Create(attach.spec()));
+  const v1::Tier tier = attach.tier();
+  const auto overhead = [&](const v1::Hello& hello) {
+    return ShardOverheadBytes(layout, tier, hello.memory_budget_bytes(), hello.nvme_directories());
+  };
   std::vector<PeerId> peers;
   std::vector<uint64_t> free_bytes;
+  uint64_t overhead_bytes = 0;
   for (const auto& [peer, daemon] : daemons_) {
+    if (tier == v1::TIER_NVME && daemon.hello.nvme_directories() == 0) continue;
     uint64_t free = daemon.hello.memory_budget_bytes();
     for (const auto& [id, job] : jobs_) free -= std::min(free, job->BytesOn(peer));
     peers.push_back(peer);
     free_bytes.push_back(free);
+    overhead_bytes = std::max(overhead_bytes, overhead(daemon.hello));
   }
-  ZEROD_ASSIGN_OR_RETURN(const Plan plan,
-                         Place(layout, free_bytes, attach.min_trainers() * kTrainerFootprintBytes));
-  Job::Setup setup{.name = attach.job(),
-                   .id = new_id_(),
-                   .ephemeral = attach.ephemeral(),
-                   .spec = attach.spec(),
-                   .layout = std::move(layout),
-                   .leases = leases_};
+  if (peers.empty()) {
+    return Refused("the job asks for the nvme tier, but no daemon was started with --nvme-dir");
+  }
+  ZEROD_ASSIGN_OR_RETURN(
+      const Plan plan,
+      Place(layout, tier, free_bytes, overhead_bytes + StagingBytes(attach.min_trainers())));
+  JobSetup setup{.name = attach.job(),
+                 .id = new_id_(),
+                 .ephemeral = attach.ephemeral(),
+                 .spec = attach.spec(),
+                 .tier = tier,
+                 .leases = leases_};
   setup.placement.mutable_runs()->Add(plan.runs.begin(), plan.runs.end());
-  uint64_t bytes = 0;
+  Footprint total;
   for (const Plan::Share& share : plan.shares) {
-    *setup.placement.add_daemons() = daemons_.at(peers[share.daemon]).hello.endpoint();
-    setup.shards.push_back({peers[share.daemon], share.chunks, share.bytes});
-    bytes += share.bytes;
+    const v1::Hello& hello = daemons_.at(peers[share.daemon]).hello;
+    *setup.placement.add_daemons() = hello.endpoint();
+    JobSetup::Shard& shard =
+        setup.shards.emplace_back(JobSetup::Shard{peers[share.daemon], share.chunks});
+    shard.size.set_memory_bytes(share.size.memory_bytes + overhead(hello));
+    shard.size.set_disk_bytes(share.size.disk_bytes);
+    shard.checkpoint_roots.assign(hello.checkpoint_roots().begin(), hello.checkpoint_roots().end());
+    total += share.size;
   }
-  outbox_.Note(LogLevel::kInfo, "job '", setup.name,
-               "' created: ", setup.layout.trainable_elements(), " parameters, ",
-               FormatBytes(bytes), " in ", plan.shares.size(),
+  outbox_.Note(LogLevel::kInfo, "job '", setup.name, "' created: ", layout.trainable_elements(),
+               " parameters, ", FormatBytes(std::max(total.memory_bytes, total.disk_bytes)),
+               tier == v1::TIER_NVME ? " on disk" : "", " in ", plan.shares.size(),
                plan.shares.size() == 1 ? " shard" : " shards");
+  setup.layout = std::move(layout);
   std::unique_ptr<Job>& job = jobs_[setup.id];
-  job = std::make_unique<Job>(std::move(setup), failed_launches_, outbox_);
+  job = std::make_unique<Job>(std::move(setup), failed_launches_, new_id_, outbox_);
   return job.get();
+}
+
+void Cluster::OnReader(PeerId peer, const v1::ReaderMessage& message) {
+  if (const auto found = job_of_.find(peer); found != job_of_.end()) {
+    return found->second->OnReader(peer, message);
+  }
+  const absl::Status status = message.has_open() ? OpenRead(peer, message.open())
+                                                 : Refused("the first message must be OpenRead");
+  if (!status.ok()) outbox_.ended.emplace_back(peer, status);
+}
+
+absl::Status Cluster::OpenRead(PeerId peer, const v1::OpenRead& open) {
+  ZEROD_RETURN_IF_ERROR(CheckOpenRead(open));
+  Job* const job = FindJob(open.job());
+  if (job == nullptr) return NoSuchJob(open.job());
+  ZEROD_RETURN_IF_ERROR(job->OpenRead(peer, open));
+  strangers_.erase(peer);
+  job_of_[peer] = job;
+  return absl::OkStatus();
 }
 
 void Cluster::OnDaemon(PeerId peer, const v1::DaemonMessage& message) {
@@ -98,6 +142,9 @@ absl::Status Cluster::Greet(PeerId peer, const v1::Hello& hello) {
   ZEROD_RETURN_IF_ERROR(CheckName("the host's name", hello.host()));
   ZEROD_RETURN_IF_ERROR(CheckName("the SIMD target", hello.simd_target()));
   ZEROD_RETURN_IF_ERROR(Address::Parse(endpoint.address()).status());
+  for (const std::string& root : hello.checkpoint_roots()) {
+    ZEROD_RETURN_IF_ERROR(checkpoint::CheckDirectory(root));
+  }
   const auto earlier = std::find_if(daemons_.begin(), daemons_.end(), [&](const auto& entry) {
     return entry.second.hello.endpoint().daemon_id() == endpoint.daemon_id();
   });
@@ -117,7 +164,8 @@ absl::Status Cluster::Hear(PeerId peer, const v1::DaemonMessage& message) {
     daemon.used_bytes = message.usage().memory_used_bytes();
     return absl::OkStatus();
   }
-  if (!message.has_shard_created() && !message.has_measurement() && !message.has_shard_lost()) {
+  if (!message.has_shard_created() && !message.has_measurement() && !message.has_shard_lost() &&
+      !message.has_snapshot()) {
     return Invalid("the message is empty, unknown, or a second Hello");
   }
   const auto job = jobs_.find(message.stamp().job_id());
@@ -126,7 +174,7 @@ absl::Status Cluster::Hear(PeerId peer, const v1::DaemonMessage& message) {
 
 void Cluster::Lose(PeerId peer, const absl::Status& why) {
   if (const auto found = job_of_.find(peer); found != job_of_.end()) {
-    return found->second->LoseTrainer(peer, why);
+    return found->second->Lose(peer, why);
   }
   if (const auto daemon = daemons_.extract(peer)) {
     const std::string loss = absl::StrCat("daemon ", daemon.mapped().hello.endpoint().address(),
@@ -161,9 +209,7 @@ void Cluster::Tick(absl::Duration elapsed) {
 absl::Status Cluster::DeleteJob(const v1::DeleteJobRequest& request) {
   ZEROD_RETURN_IF_ERROR(CheckName("the job's name", request.name()));
   Job* const job = FindJob(request.name());
-  if (job == nullptr) {
-    return Fail(absl::StatusCode::kNotFound, "there is no job '", request.name(), "'");
-  }
+  if (job == nullptr) return NoSuchJob(request.name());
   if (job->trainers() > 0 && !request.force()) {
     return Refused("job '", request.name(), "' has trainers; stop them first, or use --force");
   }
@@ -201,9 +247,9 @@ v1::ClusterStatus Cluster::Describe() const {
   return status;
 }
 
-bool Cluster::HasLiveTrainer() const {
+bool Cluster::IsNeeded() const {
   return std::any_of(jobs_.begin(), jobs_.end(),
-                     [](const auto& entry) { return entry.second->HasLiveTrainer(); });
+                     [](const auto& entry) { return entry.second->IsNeeded(); });
 }
 
 Job* Cluster::FindJob(const std::string& name) const {

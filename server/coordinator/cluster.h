@@ -17,7 +17,7 @@ namespace zerod::server {
 // Not thread-safe. Call Flush after each event.
 class Cluster {
  public:
-  // `new_id` makes job ids.
+  // `new_id` makes the ids of jobs and saves.
   Cluster(Leases leases, std::function<std::string()> new_id)
       : leases_(leases), new_id_(std::move(new_id)) {}
 
@@ -25,6 +25,7 @@ class Cluster {
   void OnOpened(PeerId peer);
   void OnTrainer(PeerId peer, const v1::TrainerMessage& message);
   void OnDaemon(PeerId peer, const v1::DaemonMessage& message);
+  void OnReader(PeerId peer, const v1::ReaderMessage& message);
   // The stream closed, or cannot be understood.
   void Lose(PeerId peer, const absl::Status& why);
   void Tick(absl::Duration elapsed);
@@ -33,7 +34,8 @@ class Cluster {
   Outbox Flush();
 
   v1::ClusterStatus Describe() const;
-  bool HasLiveTrainer() const;
+  // Whether a trainer is alive, or a save under way.
+  bool IsNeeded() const;
 
  private:
   struct Daemon {
@@ -44,6 +46,7 @@ class Cluster {
 
   absl::Status Attach(PeerId peer, const v1::Attach& attach);
   absl::StatusOr<Job*> CreateJob(const v1::Attach& attach);
+  absl::Status OpenRead(PeerId peer, const v1::OpenRead& open);
   absl::Status Greet(PeerId peer, const v1::Hello& hello);
   absl::Status Hear(PeerId peer, const v1::DaemonMessage& message);
   Job* FindJob(const std::string& name) const;

@@ -11,19 +11,25 @@
 
 namespace zerod::server {
 
-Job::Job(Setup setup, FailedLaunches& failed_launches, Outbox& outbox)
-    : setup_(std::move(setup)), failed_launches_(failed_launches), outbox_(outbox) {
-  stamp_.set_job_id(setup_.id);
-  stamp_.set_term(1);
+Job::Job(JobSetup setup, FailedLaunches& failed_launches, std::function<std::string()> new_id,
+         Outbox& outbox)
+    : setup_(std::move(setup)),
+      failed_launches_(failed_launches),
+      outbox_(outbox),
+      readers_(setup_, record_, std::move(new_id), outbox) {
+  record_.stamp.set_job_id(setup_.id);
+  record_.stamp.set_term(1);
+  record_.update_counts.resize(setup_.layout.tensors().size());
   for (uint32_t index = 0; index < setup_.shards.size(); ++index) {
     v1::DaemonCommand command;
-    *command.mutable_stamp() = stamp_;
+    *command.mutable_stamp() = record_.stamp;
     v1::CreateShard& create = *command.mutable_create_shard();
     *create.mutable_spec() = setup_.spec;
     *create.mutable_placement() = setup_.placement;
     create.set_daemon(index);
     create.set_lease_s(absl::ToDoubleSeconds(setup_.leases.lease));
-    setup_.shards[index].awaited = true;
+    create.set_tier(setup_.tier);
+    awaited_shards_.insert(index);
     outbox_.to_daemons.emplace_back(setup_.shards[index].daemon, std::move(command));
   }
 }
@@ -33,15 +39,25 @@ absl::Status Job::Attach(PeerId peer, const v1::Attach& attach) {
     return Refused("job '", name(), "' exists and is ", setup_.ephemeral ? "" : "not ",
                    "ephemeral");
   }
+  absl::Status refusal;
   if (const auto difference = SpecDifference(setup_.spec, attach.spec())) {
-    absl::Status refusal =
+    refusal =
         Refused("the model or optimizer of rank ", attach.rank(), " (pid ", attach.pid(), " on ",
                 attach.host(), ") differs from that of job '", name(), "': ", *difference);
+  } else if (attach.has_periodic_save()) {
+    refusal = readers_.CheckPeriodic(attach.periodic_save());
+  }
+  if (!refusal.ok()) {
     if (membership_.members().empty()) FailLaunch(attach.launch(), refusal);
     Advance();
     return refusal;
   }
   ZEROD_RETURN_IF_ERROR(membership_.Arrive(peer, attach));
+  if (trainers() == 1) periodic_save_.reset();
+  if (attach.has_periodic_save()) periodic_save_ = attach.periodic_save();
+  absl::Duration timeout = absl::InfiniteDuration();
+  for (const Trainer* trainer : membership_.All()) timeout = std::min(timeout, trainer->timeout);
+  readers_.SetStepTimeout(timeout);
   Advance();
   return absl::OkStatus();
 }
@@ -53,7 +69,7 @@ void Job::ExpireLapsed() {
       return trainer->silent >= setup_.leases.lease;
     });
     if (lapsed == all.end()) return;
-    LoseTrainer((*lapsed)->peer, absl::AbortedError("its lease lapsed, and another trainer came"));
+    Lose((*lapsed)->peer, absl::AbortedError("its lease lapsed, and another trainer came"));
   }
 }
 
@@ -67,11 +83,7 @@ void Job::OnTrainer(PeerId peer, const v1::TrainerMessage& message) {
 absl::Status Job::Handle(Trainer& trainer, const v1::TrainerMessage& message) {
   const auto expect = [&](bool in_turn, const char* what) {
     if (!in_turn) return Refused(what, " came out of turn");
-    const v1::Stamp& stamp = message.stamp();
-    if (stamp.job_id() == stamp_.job_id() && stamp.term() == stamp_.term() &&
-        stamp.attempt() == stamp_.attempt()) {
-      return absl::OkStatus();
-    }
+    if (SameStamp(message.stamp(), record_.stamp)) return absl::OkStatus();
     return Fail(absl::StatusCode::kAborted, what, " came with a stale stamp");
   };
   switch (message.body_case()) {
@@ -98,9 +110,7 @@ absl::Status Job::Handle(Trainer& trainer, const v1::TrainerMessage& message) {
       return OnBeginWrite(trainer, message.begin_write());
     case v1::TrainerMessage::kEndWrite:
       ZEROD_RETURN_IF_ERROR(expect(trainer.state == State::kWriting, "EndWrite"));
-      unwritten_.Remove(trainer.grant);
-      trainer.Become(State::kWritten);
-      return absl::OkStatus();
+      return OnEndWrite(trainer, message.end_write());
     case v1::TrainerMessage::kSeal:
       ZEROD_RETURN_IF_ERROR(expect(trainer.state == State::kComputing && has_weights_, "Seal"));
       return OnSeal(trainer, message.seal());
@@ -112,21 +122,11 @@ absl::Status Job::Handle(Trainer& trainer, const v1::TrainerMessage& message) {
       trainer.commit = message.commit();
       return absl::OkStatus();
     case v1::TrainerMessage::kLeave:
-      return OnLeave(trainer, message.leave(), message.stamp().attempt() == stamp_.attempt());
+      return OnLeave(trainer, message.leave(),
+                     message.stamp().attempt() == record_.stamp.attempt());
     default:
       return Invalid("the message is empty, unknown, or a second Attach");
   }
-}
-
-absl::Status Job::OnBeginWrite(Trainer& trainer, const v1::BeginWrite& begin) {
-  const size_t tensors = setup_.layout.tensors().size();
-  trainer.offer = TensorSet(begin.tensors());
-  if (!trainer.offer.Within(tensors)) return Invalid("BeginWrite names tensors that do not exist");
-  if (!has_weights_ && trainer.offer.Ids().size() != tensors) {
-    return Refused("the job has no weights yet, so a write must offer every tensor");
-  }
-  trainer.Become(State::kOffering);
-  return absl::OkStatus();
 }
 
 absl::Status Job::OnSeal(Trainer& trainer, const v1::Seal& seal) {
@@ -151,32 +151,37 @@ absl::Status Job::OnLeave(Trainer& trainer, const v1::Leave& leave, bool in_open
   ZEROD_RETURN_IF_ERROR(CheckClientState(leave.client_state()));
   if (in_open_attempt && leave.pushed()) Doom(trainer.Name() + " left in the middle of it");
   if (in_open_attempt && trainer.state == State::kComputing && !leave.client_state().empty()) {
-    progress_.set_client_state(leave.client_state());
-    progress_.clear_last_outcome();
+    record_.progress.set_client_state(leave.client_state());
+    record_.progress.clear_last_outcome();
   }
   outbox_.Note(LogLevel::kInfo, "job '", name(), "': ", trainer.Name(), " left");
   membership_.Erase(peer);
   v1::CoordinatorMessage reply;
-  reply.mutable_left()->set_job_ended(membership_.empty() && (setup_.ephemeral || !has_weights_));
+  reply.mutable_left()->set_job_ended(IsSpent());
   outbox_.to_trainers.emplace_back(peer, std::move(reply));
   outbox_.ended.emplace_back(peer, absl::OkStatus());
   return absl::OkStatus();
 }
 
 absl::Status Job::OnDaemon(PeerId peer, const v1::DaemonMessage& message) {
-  const auto shard = std::find_if(setup_.shards.begin(), setup_.shards.end(),
-                                  [peer](const Shard& shard) { return shard.daemon == peer; });
-  if (shard == setup_.shards.end()) return Invalid("it has no shard of job '", name(), "'");
-  const std::string daemon =
-      "daemon " +
-      setup_.placement.daemons(static_cast<int>(shard - setup_.shards.begin())).address();
+  size_t shard = 0;
+  while (shard < setup_.shards.size() && setup_.shards[shard].daemon != peer) ++shard;
+  if (shard == setup_.shards.size()) return Invalid("it has no shard of job '", name(), "'");
+  const std::string daemon = setup_.DaemonName(shard);
   if (message.has_shard_lost()) {
     End(Fail(absl::StatusCode::kDataLoss, daemon, " lost its part of job '", name(),
              "': ", message.shard_lost().message()));
     return absl::OkStatus();
   }
+  if (message.has_snapshot()) {
+    readers_.OnShard(shard, message.snapshot());
+    Advance();
+    return absl::OkStatus();
+  }
   // The answer to a question that was given up.
-  if (!shard->awaited || message.stamp().attempt() != stamp_.attempt()) return absl::OkStatus();
+  if (!awaited_shards_.contains(shard) || message.stamp().attempt() != record_.stamp.attempt()) {
+    return absl::OkStatus();
+  }
   if (phase_ == Phase::kAllocating && message.has_shard_created()) {
     if (const absl::Status status = FromProto(message.shard_created().error()); !status.ok()) {
       End(Annotate(status, daemon));
@@ -186,13 +191,24 @@ absl::Status Job::OnDaemon(PeerId peer, const v1::DaemonMessage& message) {
   } else {
     return Invalid("its answer came out of turn");
   }
-  shard->awaited = false;
+  awaited_shards_.erase(shard);
   Advance();
   return absl::OkStatus();
 }
 
-void Job::LoseTrainer(PeerId peer, const absl::Status& why) {
-  Remove(*membership_.Find(peer), why);
+absl::Status Job::OpenRead(PeerId peer, const v1::OpenRead& open) {
+  ZEROD_RETURN_IF_ERROR(readers_.Open(peer, open));
+  Advance();
+  return absl::OkStatus();
+}
+
+void Job::OnReader(PeerId peer, const v1::ReaderMessage& message) {
+  readers_.OnReader(peer, message);
+  Advance();
+}
+
+void Job::Lose(PeerId peer, const absl::Status& why) {
+  readers_.Has(peer) ? readers_.Lose(peer, why) : Remove(*membership_.Find(peer), why);
   Advance();
 }
 
@@ -224,23 +240,29 @@ void Job::FailLaunch(const std::string& launch, const absl::Status& why) {
 void Job::End(const absl::Status& why) {
   if (ended()) return;
   outbox_.Note(why.ok() || absl::IsAborted(why) ? LogLevel::kInfo : LogLevel::kWarning, "job '",
-               name(), "' ended at step ", progress_.step(), why.ok() ? "" : ": ", why.message());
+               name(), "' ended at step ", record_.progress.step(), why.ok() ? "" : ": ",
+               why.message());
   const bool starting = !has_weights_ || phase_ == Phase::kGathering;
   for (const Trainer* trainer : membership_.All()) {
     if (starting) failed_launches_.Remember(trainer->launch, why);
     outbox_.ended.emplace_back(trainer->peer, why);
     membership_.Erase(trainer->peer);
   }
+  readers_.End(why);
   v1::DaemonCommand command;
   command.mutable_drop_shard();
   ToShards(std::move(command));
   phase_ = Phase::kEnded;
 }
 
+bool Job::IsSpent() const {
+  return membership_.empty() && (setup_.ephemeral || !has_weights_) && !readers_.saving();
+}
+
 uint64_t Job::BytesOn(PeerId daemon) const {
-  for (const Shard& shard : setup_.shards) {
+  for (const JobSetup::Shard& shard : setup_.shards) {
     if (shard.daemon != daemon || ended()) continue;
-    return shard.bytes + (trainers() + membership_.Missing()) * kTrainerFootprintBytes;
+    return shard.size.memory_bytes() + StagingBytes(trainers() + membership_.Missing());
   }
   return 0;
 }
@@ -248,13 +270,13 @@ uint64_t Job::BytesOn(PeerId daemon) const {
 v1::CoordinatorMessage& Job::To(const Trainer& trainer) {
   v1::CoordinatorMessage& message =
       outbox_.to_trainers.emplace_back(trainer.peer, v1::CoordinatorMessage()).second;
-  *message.mutable_stamp() = stamp_;
+  *message.mutable_stamp() = record_.stamp;
   return message;
 }
 
 void Job::ToShards(v1::DaemonCommand command) {
-  *command.mutable_stamp() = stamp_;
-  for (const Shard& shard : setup_.shards) outbox_.to_daemons.emplace_back(shard.daemon, command);
+  *command.mutable_stamp() = record_.stamp;
+  for (const auto& shard : setup_.shards) outbox_.to_daemons.emplace_back(shard.daemon, command);
 }
 
 }  // namespace zerod::server

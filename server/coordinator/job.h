@@ -3,53 +3,34 @@
 //   allocating -> gathering -> computing -> measuring -> committing -> computing ...
 //                              computing <-> writing
 //
-// job.cc takes the events, job_attempt.cc moves from phase to phase, and job_waits.cc knows who
-// waits for whom and for how long.
+// job.cc takes the events, job_attempt.cc moves from phase to phase, job_writes.cc runs the write
+// rounds, and job_waits.cc knows who waits for whom and for how long.
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "common/layout.h"
+#include "server/coordinator/job_setup.h"
 #include "server/coordinator/membership.h"
 #include "server/coordinator/outbox.h"
+#include "server/coordinator/readers.h"
 #include "server/coordinator/verdict.h"
 #include "zerod/v1/admin.pb.h"
 
 namespace zerod::server {
 
-struct Leases {
-  // A silent daemon is lost after this long, and so is a silent trainer that holds someone up.
-  absl::Duration lease;
-  // Whether a silent trainer that holds up nobody is lost too, after its step timeout.
-  bool expire_idle = true;
-};
-
 class Job {
  public:
-  struct Shard {
-    PeerId daemon = 0;
-    uint64_t chunks = 0;
-    uint64_t bytes = 0;
-    bool awaited = false;
-  };
-  struct Setup {
-    std::string name;
-    std::string id;
-    bool ephemeral = false;
-    v1::JobSpec spec;
-    Layout layout;
-    v1::Placement placement;
-    std::vector<Shard> shards;  // one for each daemon of the placement
-    Leases leases;
-  };
-
   // Asks the daemons for their shards. The first Attach must follow at once.
-  Job(Setup setup, FailedLaunches& failed_launches, Outbox& outbox);
+  Job(JobSetup setup, FailedLaunches& failed_launches, std::function<std::string()> new_id,
+      Outbox& outbox);
 
   // Makes way for a trainer that comes to a named job: a dead trainer's connection stays open for
   // as long as a forked child of it lives.
@@ -60,15 +41,19 @@ class Job {
   void OnTrainer(PeerId peer, const v1::TrainerMessage& message);
   // An error is the daemon's breach of the protocol.
   absl::Status OnDaemon(PeerId peer, const v1::DaemonMessage& message);
-  void LoseTrainer(PeerId peer, const absl::Status& why);
+  // On an error the peer is not a reader.
+  absl::Status OpenRead(PeerId peer, const v1::OpenRead& open);
+  void OnReader(PeerId peer, const v1::ReaderMessage& message);
+  // A trainer or a reader.
+  void Lose(PeerId peer, const absl::Status& why);
   void Tick(absl::Duration elapsed);
-  // Sends the trainers away with `why`, and frees the shards.
+  // Sends trainers and readers away with `why`, and frees the shards.
   void End(const absl::Status& why);
 
   const std::string& name() const { return setup_.name; }
   bool ended() const { return phase_ == Phase::kEnded; }
   size_t trainers() const { return membership_.All().size(); }
-  bool HasLiveTrainer() const;
+  bool IsNeeded() const;
   // State and staging; 0 if the daemon has no shard of this job.
   uint64_t BytesOn(PeerId daemon) const;
   v1::JobStatus Describe() const;
@@ -87,12 +72,13 @@ class Job {
 
   // job.cc
   absl::Status Handle(Trainer& trainer, const v1::TrainerMessage& message);
-  absl::Status OnBeginWrite(Trainer& trainer, const v1::BeginWrite& begin);
   absl::Status OnSeal(Trainer& trainer, const v1::Seal& seal);
   absl::Status OnLeave(Trainer& trainer, const v1::Leave& leave, bool in_open_attempt);
   // Neither advances.
   void Remove(Trainer& trainer, const absl::Status& why);
   void FailLaunch(const std::string& launch, const absl::Status& why);
+  // Whether nothing is left that it should live for.
+  bool IsSpent() const;
   v1::CoordinatorMessage& To(const Trainer& trainer);
   void ToShards(v1::DaemonCommand command);
 
@@ -103,8 +89,6 @@ class Job {
   void Enter(Phase phase);
   // The open attempt will be void. The first reason stands.
   void Doom(const std::string& reason, const absl::Status& error = absl::OkStatus());
-  void BeginWrite();
-  void GrantOrFinishWrite();
   void Measure();
   void AnnounceNorm();
   Verdict Judge() const;
@@ -114,6 +98,14 @@ class Job {
   v1::Roster Roster() const;
   void SendRoster(const TensorSet& revert = {});
 
+  // job_writes.cc
+  absl::Status OnBeginWrite(Trainer& trainer, const v1::BeginWrite& begin);
+  absl::Status OnEndWrite(Trainer& trainer, const v1::EndWrite& end);
+  void BeginWrite();
+  void GrantOrFinishWrite();
+  void FinishWrite();
+  void TakeLoaded();
+
   // job_waits.cc
   bool IsLive(const Trainer& trainer) const;
   bool IsWaiting(const Trainer& trainer) const;
@@ -121,19 +113,22 @@ class Job {
   std::string WaitingForPhrase() const;
   void TimeOut(absl::Duration timeout);
 
-  Setup setup_;
+  const JobSetup setup_;
   FailedLaunches& failed_launches_;
   Outbox& outbox_;
   Membership membership_;
   Phase phase_ = Phase::kAllocating;
-  v1::Stamp stamp_;
+  JobRecord record_;
   bool has_weights_ = false;
-  v1::Progress progress_;
+  std::set<size_t> awaited_shards_;
+  Readers readers_;
+  std::optional<v1::PeriodicSave> periodic_save_;
 
   // The open attempt.
   std::optional<Verdict> doom_;
   TensorSet offered_;
   TensorSet unwritten_;
+  std::optional<v1::Loaded> loaded_;
   Tally tally_;
   uint64_t buffer_source_ = 0;
   uint32_t contributors_ = 0;

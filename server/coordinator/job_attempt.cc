@@ -11,26 +11,23 @@ namespace zerod::server {
 void Job::Advance() {
   while (!ended() && Transition()) {
   }
+  if (!ended()) readers_.Advance(/*whole=*/has_weights_ && phase_ != Phase::kWriting);
 }
 
 bool Job::Transition() {
-  if (membership_.empty() && (setup_.ephemeral || !has_weights_)) {
+  if (IsSpent()) {
     End(absl::OkStatus());
     return false;
   }
   const std::vector<Trainer*>& members = membership_.members();
-  const auto awaits_a_shard = [&] {
-    return std::any_of(setup_.shards.begin(), setup_.shards.end(),
-                       [](const Shard& shard) { return shard.awaited; });
-  };
   switch (phase_) {
     case Phase::kAllocating:
-      if (awaits_a_shard()) return false;
+      if (!awaited_shards_.empty()) return false;
       Enter(Phase::kGathering);
       return true;
     case Phase::kGathering: {
       if (!membership_.HasQuorum()) return false;
-      stamp_.set_attempt(stamp_.attempt() + 1);
+      record_.stamp.set_attempt(record_.stamp.attempt() + 1);
       const std::vector<Trainer*> admitted = membership_.Admit();
       SendRoster();
       Welcome(admitted);
@@ -54,7 +51,7 @@ bool Job::Transition() {
       return true;
     case Phase::kMeasuring:
       if (members.empty()) break;
-      if (awaits_a_shard()) return false;
+      if (!awaited_shards_.empty()) return false;
       AnnounceNorm();
       return true;
     case Phase::kCommitting:
@@ -82,56 +79,6 @@ void Job::Doom(const std::string& reason, const absl::Status& error) {
   doom_->error.Update(error);
 }
 
-void Job::BeginWrite() {
-  offered_ = {};
-  for (Trainer* member : membership_.members()) {
-    if (member->state != State::kOffering) continue;
-    offered_.Add(member->offer);
-    member->Become(State::kWritten);
-  }
-  unwritten_ = offered_;
-  for (const Trainer* member : membership_.members()) {
-    if (member->state != State::kSealed) continue;
-    const std::vector<uint32_t> ids = offered_.Ids();
-    Doom(absl::StrCat(ids.empty() ? "a tensor" : "'" + setup_.layout.tensors()[ids[0]].name() + "'",
-                      " was changed by some trainers, but not by ", member->Name(),
-                      ", which computed on the old weights"));
-    doom_->changed.Add(offered_);
-    break;
-  }
-  Enter(Phase::kWriting);
-}
-
-void Job::GrantOrFinishWrite() {
-  // A new term fences off a writer that was lost, and may yet wake.
-  stamp_.set_term(stamp_.term() + 1);
-  // A first upload is discarded with its last uploader, and the joiners start afresh.
-  if (!has_weights_ && !unwritten_.Empty() && membership_.members().empty()) {
-    return Enter(Phase::kComputing);
-  }
-  TensorSet orphans = unwritten_;
-  for (Trainer* member : membership_.members()) {
-    if (member->state != State::kWritten) continue;
-    member->grant = member->offer.Intersect(orphans);
-    orphans.Remove(member->grant);
-  }
-  unwritten_.Remove(orphans);
-  const bool finished = unwritten_.Empty();
-  if (finished && !std::exchange(has_weights_, true)) doom_.reset();  // nobody can have pushed yet
-  for (Trainer* member : membership_.members()) {
-    if (member->state != State::kWritten) continue;
-    if (finished) {
-      member->Become(State::kComputing);
-      *To(*member).mutable_written()->mutable_tensors() = offered_.ToProto();
-    } else if (!member->grant.Empty()) {
-      member->Become(State::kWriting);
-      *To(*member).mutable_write_grant()->mutable_tensors() = member->grant.ToProto();
-    }
-  }
-  SendRoster(orphans);
-  Enter(finished ? Phase::kComputing : Phase::kWriting);
-}
-
 // From here on every push is in, so losing a member no longer makes the attempt void.
 void Job::Measure() {
   const std::vector<Trainer*>& members = membership_.members();
@@ -140,7 +87,7 @@ void Job::Measure() {
   tally_ = Tally(weight);
   buffer_source_ = members.front()->member_id;
   contributors_ = members.size();
-  for (Shard& shard : setup_.shards) shard.awaited = true;
+  for (size_t shard = 0; shard < setup_.shards.size(); ++shard) awaited_shards_.insert(shard);
   v1::DaemonCommand command;
   command.mutable_measure();
   ToShards(std::move(command));
@@ -169,23 +116,23 @@ Verdict Job::Judge() const {
 
 void Job::Conclude(const Verdict& verdict) {
   const std::vector<Trainer*> members = membership_.members();
-  const uint64_t attempt = stamp_.attempt();
-  stamp_.set_attempt(attempt + 1);
+  const uint64_t attempt = record_.stamp.attempt();
+  record_.stamp.set_attempt(attempt + 1);
   const std::vector<Trainer*> admitted = membership_.Admit();
   if (verdict.outcome == v1::OUTCOME_VOID) {
     contributors_ = members.size();
     if (!members.empty()) {
       outbox_.Note(LogLevel::kWarning, "job '", name(), "': an attempt at step ",
-                   progress_.step() + 1, " is void: ", verdict.reason);
+                   record_.progress.step() + 1, " is void: ", verdict.reason);
     }
     SendRoster();
   } else {
     const v1::Commit& commit = *members.front()->commit;
-    progress_.set_step(progress_.step() + 1);
-    progress_.set_skipped_steps(progress_.skipped_steps() +
-                                (verdict.outcome == v1::OUTCOME_SKIPPED ? 1 : 0));
-    progress_.set_last_outcome(verdict.outcome);
-    progress_.set_client_state(commit.client_state());
+    record_.progress.set_step(record_.progress.step() + 1);
+    record_.progress.set_skipped_steps(record_.progress.skipped_steps() +
+                                       (verdict.outcome == v1::OUTCOME_SKIPPED ? 1 : 0));
+    record_.progress.set_last_outcome(verdict.outcome);
+    record_.progress.set_client_state(commit.client_state());
     v1::DaemonCommand command;
     v1::Update& update = *command.mutable_update();
     update.set_attempt(attempt);
@@ -194,16 +141,23 @@ void Job::Conclude(const Verdict& verdict) {
     *update.mutable_groups() = commit.groups();
     update.set_buffer_source(buffer_source_);
     *update.mutable_roster() = Roster();
+    for (uint32_t tensor : verdict.changed.Ids()) {
+      update.add_update_counts(++record_.update_counts[tensor]);
+    }
     ToShards(std::move(command));
+    if (periodic_save_ && record_.progress.step() % periodic_save_->every_steps() == 0) {
+      readers_.SavePeriodic(*periodic_save_);
+    }
   }
 
   v1::Decision decision;
   decision.set_outcome(verdict.outcome);
-  decision.set_step(progress_.step());
+  decision.set_step(record_.progress.step());
   decision.set_grad_norm(verdict.grad_norm);
   decision.set_trainers(contributors_);
   *decision.mutable_changed() = verdict.changed.ToProto();
   decision.set_reason(verdict.reason);
+  if (!members.empty()) decision.set_warning(readers_.TakeWarning());
   if (!verdict.error.ok()) *decision.mutable_error() = ToProto(verdict.error);
   for (Trainer* member : members) {
     member->Become(State::kComputing);
@@ -211,7 +165,7 @@ void Job::Conclude(const Verdict& verdict) {
     *To(*member).mutable_decision() = decision;
   }
   Welcome(admitted);
-  for (Shard& shard : setup_.shards) shard.awaited = false;
+  awaited_shards_.clear();
   doom_.reset();
   Enter(membership_.members().empty() ? Phase::kGathering : Phase::kComputing);
 }
@@ -219,13 +173,15 @@ void Job::Conclude(const Verdict& verdict) {
 void Job::Welcome(const std::vector<Trainer*>& admitted) {
   for (const Trainer* trainer : admitted) {
     outbox_.Note(LogLevel::kInfo, "job '", name(), "': ", trainer->Name(), " joined at step ",
-                 progress_.step());
+                 record_.progress.step());
     v1::Admitted& message = *To(*trainer).mutable_admitted();
     message.set_member_id(trainer->member_id);
     *message.mutable_placement() = setup_.placement;
     message.set_needs_weights(!has_weights_);
-    *message.mutable_progress() = progress_;
+    *message.mutable_progress() = record_.progress;
     message.set_trainers(membership_.members().size());
+    message.set_tier(setup_.tier);
+    for (const JobSetup::Shard& shard : setup_.shards) *message.add_shards() = shard.size;
   }
 }
 

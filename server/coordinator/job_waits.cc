@@ -11,7 +11,8 @@ namespace zerod::server {
 // When a whole launch is stopped with Ctrl-Z, none of its trainers is live and so none is lost.
 bool Job::IsLive(const Trainer& trainer) const { return trainer.silent < setup_.leases.lease / 2; }
 
-bool Job::HasLiveTrainer() const {
+bool Job::IsNeeded() const {
+  if (readers_.saving()) return true;
   const std::vector<Trainer*> all = membership_.All();
   return std::any_of(all.begin(), all.end(),
                      [&](const Trainer* trainer) { return trainer->silent < setup_.leases.lease; });
@@ -24,10 +25,7 @@ bool Job::IsWaiting(const Trainer& trainer) const {
 
 std::vector<std::string> Job::WaitingFor() const {
   std::vector<std::string> names;
-  for (int i = 0; i < setup_.placement.daemons_size(); ++i) {
-    if (setup_.shards[i].awaited)
-      names.push_back("daemon " + setup_.placement.daemons(i).address());
-  }
+  for (size_t shard : awaited_shards_) names.push_back(setup_.DaemonName(shard));
   for (const Trainer* member : membership_.members()) {
     if (!IsWaiting(*member)) names.push_back(member->Name());
   }
@@ -49,6 +47,7 @@ std::string Job::WaitingForPhrase() const {
 }
 
 void Job::Tick(absl::Duration elapsed) {
+  readers_.Tick(elapsed);
   absl::Duration longest_wait;
   for (Trainer* trainer : membership_.All()) {
     trainer->silent += elapsed;
@@ -83,7 +82,7 @@ void Job::Tick(absl::Duration elapsed) {
 
 void Job::TimeOut(absl::Duration timeout) {
   const absl::Status error =
-      Fail(absl::StatusCode::kDeadlineExceeded, "step ", progress_.step() + 1, " waited ",
+      Fail(absl::StatusCode::kDeadlineExceeded, "step ", record_.progress.step() + 1, " waited ",
            absl::FormatDuration(timeout), " (step_timeout_s) for ", WaitingForPhrase());
   Doom(std::string(error.message()), error);
   if (phase_ == Phase::kMeasuring) {
@@ -102,22 +101,24 @@ v1::JobStatus Job::Describe() const {
   constexpr std::array kStates{"joining", "computing", "offering", "writing", "written", "sealed"};
   v1::JobStatus status;
   status.set_name(name());
-  status.set_id(stamp_.job_id());
+  status.set_id(record_.stamp.job_id());
   status.set_ephemeral(setup_.ephemeral);
   status.set_phase(membership_.empty() ? "idle" : kPhases.at(static_cast<size_t>(phase_)));
-  status.set_step(progress_.step());
-  status.set_skipped_steps(progress_.skipped_steps());
-  status.set_term(stamp_.term());
-  status.set_attempt(stamp_.attempt());
+  status.set_step(record_.progress.step());
+  status.set_skipped_steps(record_.progress.skipped_steps());
+  status.set_term(record_.stamp.term());
+  status.set_attempt(record_.stamp.attempt());
   status.set_parameters(setup_.layout.trainable_elements());
   status.set_rule(setup_.spec.rule().name());
   for (int i = 0; i < setup_.placement.daemons_size(); ++i) {
     v1::ShardStatus& shard = *status.add_shards();
     shard.set_daemon_id(setup_.placement.daemons(i).daemon_id());
-    shard.set_tier("cpu");
+    shard.set_tier(setup_.tier == v1::TIER_NVME ? "nvme" : "cpu");
     shard.set_chunks(setup_.shards[i].chunks);
-    shard.set_bytes(setup_.shards[i].bytes);
+    shard.set_bytes(setup_.shards[i].size.memory_bytes());
+    shard.set_disk_bytes(setup_.shards[i].size.disk_bytes());
   }
+  readers_.Describe(status);
   bool held_up = false;
   for (const Trainer* trainer : membership_.All()) {
     v1::TrainerStatus& row = *status.add_trainers();

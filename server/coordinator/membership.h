@@ -42,6 +42,7 @@ struct Trainer {
   absl::Duration silent;
   absl::Duration waited;
   TensorSet offer;
+  bool loads = false;
   TensorSet grant;
   double weight = 0;
   std::optional<v1::Commit> commit;

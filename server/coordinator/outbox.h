@@ -9,10 +9,11 @@
 #include "absl/status/status.h"
 #include "server/log.h"
 #include "zerod/v1/coordinator.pb.h"
+#include "zerod/v1/reader.pb.h"
 
 namespace zerod::server {
 
-// Names one Train or Join stream. Never reused.
+// Names one Train, Read or Join stream. Never reused.
 using PeerId = uint64_t;
 
 // To be carried out in the order of the fields.
@@ -24,6 +25,7 @@ struct Outbox {
 
   std::vector<std::pair<PeerId, v1::DaemonCommand>> to_daemons;
   std::vector<std::pair<PeerId, v1::CoordinatorMessage>> to_trainers;
+  std::vector<std::pair<PeerId, v1::ReaderEvent>> to_readers;
   // Streams to end. Nothing more from these peers may be passed on.
   std::vector<std::pair<PeerId, absl::Status>> ended;
   std::vector<std::pair<LogLevel, std::string>> log;

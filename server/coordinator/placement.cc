@@ -4,7 +4,6 @@
 #include <numeric>
 #include <optional>
 
-#include "common/footprint.h"
 #include "common/status.h"
 #include "common/text.h"
 
@@ -16,46 +15,51 @@ constexpr uint64_t kStripesPerDaemon = 64;
 
 // Stops when `visit` returns false, and then returns false.
 template <typename Visit>
-bool ForEachChunkBytes(const Layout& layout, const Visit& visit) {
+bool ForEachChunk(const Layout& layout, v1::Tier tier, const Visit& visit) {
   for (const TensorLayout& tensor : layout.tensors()) {
     for (int64_t chunk = 0; chunk < tensor.chunks(); ++chunk) {
-      if (!visit(ChunkFootprint(layout, tensor, tensor.ChunkElements(chunk)).TotalBytes())) {
-        return false;
-      }
+      if (!visit(ChunkFootprint(layout, tensor, tensor.ChunkElements(chunk), tier))) return false;
     }
   }
   return true;
 }
 
-absl::Status DoesNotFit(uint64_t state_bytes, std::span<const uint64_t> free_bytes,
+// What shares are kept even in.
+uint64_t Bulk(const Footprint& size) { return size.memory_bytes + size.disk_bytes; }
+
+absl::Status DoesNotFit(const Footprint& state, std::span<const uint64_t> free_bytes,
                         uint64_t staging_bytes) {
   const uint64_t free = std::accumulate(free_bytes.begin(), free_bytes.end(), uint64_t{0});
-  return Fail(absl::StatusCode::kResourceExhausted, "the job needs ", FormatBytes(state_bytes),
-              " for its state and ", FormatBytes(staging_bytes), " on each daemon for transfers, ",
-              "but ", free_bytes.size(), free_bytes.size() == 1 ? " daemon has " : " daemons have ",
-              FormatBytes(free), " free; raise --memory, add a daemon or delete a job");
+  return Fail(absl::StatusCode::kResourceExhausted, "the job needs ",
+              FormatBytes(state.memory_bytes), " for its state and ", FormatBytes(staging_bytes),
+              " on each daemon for transfers, ", "but ", free_bytes.size(),
+              free_bytes.size() == 1 ? " daemon has " : " daemons have ", FormatBytes(free),
+              " free; raise --memory, ",
+              state.disk_bytes > 0 ? "use fewer trainers"
+                                   : "add a daemon, set offload_optimizer.device to \"nvme\"",
+              " or delete a job");
 }
 
 }  // namespace
 
-absl::StatusOr<Plan> Place(const Layout& layout, std::span<const uint64_t> free_bytes,
-                           uint64_t staging_bytes) {
-  uint64_t total_bytes = 0;
-  ForEachChunkBytes(layout, [&](uint64_t bytes) {
-    total_bytes += bytes;
+absl::StatusOr<Plan> Place(const Layout& layout, v1::Tier tier,
+                           std::span<const uint64_t> free_bytes, uint64_t staging_bytes) {
+  Footprint total;
+  ForEachChunk(layout, tier, [&](const Footprint& size) {
+    total += size;
     return true;
   });
   const uint64_t stripe_bytes =
-      total_bytes / (kStripesPerDaemon * std::max<size_t>(free_bytes.size(), 1));
+      Bulk(total) / (kStripesPerDaemon * std::max<size_t>(free_bytes.size(), 1));
 
   std::vector<Plan::Share> shares(free_bytes.size());
   const auto fits = [&](size_t daemon, uint64_t bytes) {
-    return staging_bytes + shares[daemon].bytes + bytes <= free_bytes[daemon];
+    return staging_bytes + shares[daemon].size.memory_bytes + bytes <= free_bytes[daemon];
   };
   const auto emptiest = [&](uint64_t bytes) {
     std::optional<size_t> best;
     for (size_t daemon = 0; daemon < shares.size(); ++daemon) {
-      if (fits(daemon, bytes) && (!best || shares[daemon].bytes < shares[*best].bytes)) {
+      if (fits(daemon, bytes) && (!best || Bulk(shares[daemon].size) < Bulk(shares[*best].size))) {
         best = daemon;
       }
     }
@@ -65,9 +69,9 @@ absl::StatusOr<Plan> Place(const Layout& layout, std::span<const uint64_t> free_
   Plan plan;
   std::optional<size_t> daemon;
   uint64_t in_stripe = 0;
-  const bool placed = ForEachChunkBytes(layout, [&](uint64_t bytes) {
-    if (!daemon || in_stripe >= stripe_bytes || !fits(*daemon, bytes)) {
-      daemon = emptiest(bytes);
+  const bool placed = ForEachChunk(layout, tier, [&](const Footprint& size) {
+    if (!daemon || in_stripe >= stripe_bytes || !fits(*daemon, size.memory_bytes)) {
+      daemon = emptiest(size.memory_bytes);
       if (!daemon) return false;
       in_stripe = 0;
       if (plan.runs.empty() || plan.runs.back().daemon() != *daemon) {
@@ -75,12 +79,12 @@ absl::StatusOr<Plan> Place(const Layout& layout, std::span<const uint64_t> free_
       }
     }
     plan.runs.back().set_chunks(plan.runs.back().chunks() + 1);
-    in_stripe += bytes;
-    shares[*daemon].bytes += bytes;
+    in_stripe += Bulk(size);
+    shares[*daemon].size += size;
     ++shares[*daemon].chunks;
     return true;
   });
-  if (!placed) return DoesNotFit(total_bytes, free_bytes, staging_bytes);
+  if (!placed) return DoesNotFit(total, free_bytes, staging_bytes);
 
   std::vector<uint32_t> index_of(shares.size());
   for (size_t i = 0; i < shares.size(); ++i) {

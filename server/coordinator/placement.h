@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "common/footprint.h"
 #include "common/layout.h"
 #include "zerod/v1/job.pb.h"
 
@@ -16,7 +17,7 @@ struct Plan {
   struct Share {
     size_t daemon = 0;  // an index into `free_bytes`
     uint64_t chunks = 0;
-    uint64_t bytes = 0;
+    Footprint size;
   };
 
   // Only daemons that get a chunk.
@@ -27,8 +28,8 @@ struct Plan {
 
 // Deals stripes of consecutive chunks, so that every daemon has work throughout backward and
 // forward. Shares are even, as far as free memory allows. Each daemon keeps `staging_bytes` for
-// lanes. RESOURCE_EXHAUSTED gives the numbers.
-absl::StatusOr<Plan> Place(const Layout& layout, std::span<const uint64_t> free_bytes,
-                           uint64_t staging_bytes);
+// lanes and buffers. RESOURCE_EXHAUSTED gives the numbers.
+absl::StatusOr<Plan> Place(const Layout& layout, v1::Tier tier,
+                           std::span<const uint64_t> free_bytes, uint64_t staging_bytes);
 
 }  // namespace zerod::server

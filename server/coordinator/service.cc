@@ -23,6 +23,10 @@ void CoordinatorService::AcceptDaemon(std::unique_ptr<rpc::Stream> stream) {
   Accept(std::move(stream), &Cluster::OnDaemon);
 }
 
+void CoordinatorService::AcceptReader(std::unique_ptr<rpc::Stream> stream) {
+  Accept(std::move(stream), &Cluster::OnReader);
+}
+
 template <typename Incoming>
 void CoordinatorService::Accept(std::unique_ptr<rpc::Stream> stream,
                                 void (Cluster::*on_message)(PeerId, const Incoming&)) {
@@ -60,6 +64,7 @@ void CoordinatorService::Flush() {
   };
   send(outbox.to_daemons);
   send(outbox.to_trainers);
+  send(outbox.to_readers);
   for (const auto& [peer, status] : outbox.ended) {
     if (const auto stream = streams_.extract(peer)) stream.mapped()->Finish(status);
   }
@@ -78,9 +83,9 @@ absl::Status CoordinatorService::DeleteJob(const v1::DeleteJobRequest& request) 
   return status;
 }
 
-bool CoordinatorService::HasLiveTrainer() {
+bool CoordinatorService::IsNeeded() {
   absl::MutexLock lock(&mutex_);
-  return cluster_.HasLiveTrainer();
+  return cluster_.IsNeeded();
 }
 
 void CoordinatorService::Stop() {

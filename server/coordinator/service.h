@@ -19,9 +19,10 @@ class CoordinatorService {
 
   void AcceptTrainer(std::unique_ptr<rpc::Stream> stream);
   void AcceptDaemon(std::unique_ptr<rpc::Stream> stream);
+  void AcceptReader(std::unique_ptr<rpc::Stream> stream);
   v1::ClusterStatus Describe();
   absl::Status DeleteJob(const v1::DeleteJobRequest& request);
-  bool HasLiveTrainer();
+  bool IsNeeded();
 
   // Ends every stream, now and from now on.
   void Stop();

@@ -7,116 +7,133 @@
 
 namespace zerod::server {
 
-static_assert(sizeof(Chunk) + sizeof(ChunkArrays) <= kChunkRecordBytes);
-
-void Chunk::Bind(uint32_t tensor_id, const TensorLayout& tensor, int64_t index,
-                 const ChunkArrays& arrays) {
-  tensor_id_ = tensor_id;
-  tensor_ = &tensor;
-  index_ = index;
-  arrays_ = &arrays;
-}
+static_assert(kPlanes == kFirstSlotPlane + kernels::kMaxSlots);
 
 template <typename Visit>
 void Chunk::ForEachRunOf(const Region& region, const Visit& visit) const {
   if (!region) return visit(0, 0, elements());
-  ForEachRun(tensor_->ChunkBox(index_), *region, visit);
+  ForEachRun(tensor().ChunkBox(index()), *region, visit);
 }
 
-void Chunk::AddGradient(uint64_t attempt, const Region& region, DType dtype,
+PlaneSet Chunk::PlanesToWrite(ArrayId array) const {
+  return array >= 0 ? PlanesToRead(array) : PlanesToRead(kMaster) | PlanesToRead(kWeights);
+}
+
+Access Chunk::AccessToUpdate() const {
+  Access access{.batch = batch(), .read = place_.planes, .written = place_.planes};
+  access.written.reset(kSumPlane);
+  if (place_.planes[kMasterPlane]) access.read.reset(kWeightsPlane);
+  return access;
+}
+
+void Chunk::AddGradient(const Blocks& blocks, uint64_t attempt, const Region& region, DType dtype,
                         const std::byte* values, float factor) {
   using kernels::SumMode;
+  auto* const sum = At<float>(blocks, kSumPlane);
   absl::MutexLock lock(&mutex_);
   const bool first = std::exchange(attempt_, attempt) != attempt;
   if (!region) {
     squares_ = kernels::Accumulate(first ? SumMode::kStart : SumMode::kAdd, dtype, values, factor,
-                                   sum(), elements());
+                                   sum, elements());
     return;
   }
-  if (first) std::memset(sum(), 0, elements() * sizeof(float));
+  if (first) std::memset(sum, 0, elements() * sizeof(float));
   squares_.reset();
   ForEachRunOf(region, [&](size_t start, size_t done, size_t count) {
-    kernels::Accumulate(SumMode::kAdd, dtype, values + done * SizeBytes(dtype), factor,
-                        sum() + start, count);
+    kernels::Accumulate(SumMode::kAdd, dtype, values + done * zerod::SizeBytes(dtype), factor,
+                        sum + start, count);
   });
 }
 
-void Chunk::StageBuffer(uint64_t attempt, uint64_t member_id, const std::byte* values) {
+void Chunk::StageBuffer(const Blocks& blocks, uint64_t attempt, uint64_t member_id,
+                        const std::byte* values) {
   absl::MutexLock lock(&mutex_);
   if (attempt_ == attempt && staged_by_ < member_id) return;
   attempt_ = attempt;
   staged_by_ = member_id;
-  std::memcpy(arrays_->sum, values, ArrayBytes(kWeights));
+  squares_ = 0;
+  std::memcpy(At(blocks, kSumPlane), values, SizeBytes(kWeights));
 }
 
-std::optional<float> Chunk::Measure(uint64_t attempt) {
+bool Chunk::NeedsSumToMeasure(uint64_t attempt) {
+  absl::MutexLock lock(&mutex_);
+  return attempt_ == attempt && !squares_;
+}
+
+std::optional<float> Chunk::Measure(const Blocks& blocks, uint64_t attempt) {
   absl::MutexLock lock(&mutex_);
   if (attempt_ != attempt) return std::nullopt;
-  if (!tensor_->trainable()) return 0;
-  if (!squares_) squares_ = kernels::SumOfSquares(sum(), elements());
+  if (!squares_) squares_ = kernels::SumOfSquares(At<float>(blocks, kSumPlane), elements());
   return squares_;
 }
 
-void Chunk::Update(uint64_t attempt, const Hyperparameters& hyperparameters, float sum_factor,
-                   int64_t update_count) {
+void Chunk::Update(const Blocks& blocks, uint64_t attempt, const Hyperparameters& hyperparameters,
+                   float sum_factor, int64_t update_count) {
   absl::MutexLock lock(&mutex_);
-  if (attempt_ != attempt) std::memset(sum(), 0, elements() * sizeof(float));
-  kernels::UpdateArgs args{.sum = sum(),
+  if (attempt_ != attempt) std::memset(At(blocks, kSumPlane), 0, elements() * sizeof(float));
+  kernels::UpdateArgs args{.sum = At<float>(blocks, kSumPlane),
                            .sum_factor = sum_factor,
-                           .master = master(),
-                           .model_dtype = tensor_->dtype(),
-                           .model = arrays_->weights,
+                           .master = At<float>(blocks, PlaneOf(tensor(), kMaster)),
+                           .model_dtype = tensor().dtype(),
+                           .model = At(blocks, kWeightsPlane),
                            .update_count = update_count,
                            .count = elements()};
-  for (size_t slot = 0; slot < args.slots.size(); ++slot) {
-    args.slots[slot] = reinterpret_cast<float*>(arrays_->slots[slot]);
+  for (int plane = kFirstSlotPlane; plane < kPlanes && place_.planes[plane]; ++plane) {
+    args.slots[plane - kFirstSlotPlane] = At<float>(blocks, plane);
   }
   kernels::Update(hyperparameters, args);
 }
 
-void Chunk::CommitBuffer(uint64_t attempt, uint64_t member_id) {
+void Chunk::CommitBuffer(const Blocks& blocks, uint64_t attempt, uint64_t member_id) {
   absl::MutexLock lock(&mutex_);
   if (attempt_ != attempt || staged_by_ != member_id) return;
-  std::memcpy(arrays_->master, arrays_->sum, ArrayBytes(kWeights));
+  std::memcpy(At(blocks, kWeightsPlane), At(blocks, kSumPlane), SizeBytes(kWeights));
 }
 
-std::byte* Chunk::Array(ArrayId array) const {
-  if (array == kWeights) return arrays_->weights;
-  return array == kMaster ? arrays_->master : arrays_->slots[array];
+std::span<const std::byte> Chunk::Values(const Blocks& blocks, ArrayId array) const {
+  return {At(blocks, PlaneOf(tensor(), array)), SizeBytes(array)};
 }
 
-size_t Chunk::ElementBytes(ArrayId array) const {
-  return array == kWeights || !tensor_->trainable() ? SizeBytes(tensor_->dtype()) : sizeof(float);
+size_t Chunk::SizeBytes(ArrayId array, const Region& region) const {
+  return (region ? Elements(*region) : elements()) * zerod::SizeBytes(ArrayDType(tensor(), array));
 }
 
-void Chunk::Read(ArrayId array, const Region& region, std::byte* out) const {
-  const size_t size = ElementBytes(array);
+void Chunk::Read(const std::byte* block, ArrayId array, const Region& region,
+                 std::byte* out) const {
+  const size_t size = zerod::SizeBytes(ArrayDType(tensor(), array));
+  const std::byte* const values = block + place_.offsets[PlaneOf(tensor(), array)];
   ForEachRunOf(region, [&](size_t start, size_t done, size_t count) {
-    std::memcpy(out + done * size, Array(array) + start * size, count * size);
+    std::memcpy(out + done * size, values + start * size, count * size);
   });
 }
 
-void Chunk::Write(ArrayId array, const Region& region, const std::byte* values) {
+void Chunk::Write(const Blocks& blocks, ArrayId array, const Region& region,
+                  const std::byte* values) {
   absl::MutexLock lock(&mutex_);
-  const size_t size = ElementBytes(array);
-  const bool narrow = arrays_->weights != arrays_->master;
+  const size_t size = zerod::SizeBytes(ArrayDType(tensor(), array));
+  const bool narrow = place_.planes[kMasterPlane];
   ForEachRunOf(region, [&](size_t start, size_t done, size_t count) {
-    if (narrow && array == kWeights) return WriteNarrowWeights(start, values + done * size, count);
-    std::memcpy(Array(array) + start * size, values + done * size, count * size);
+    if (narrow && array == kWeights) {
+      return WriteNarrowWeights(blocks, start, values + done * size, count);
+    }
+    std::memcpy(At(blocks, PlaneOf(tensor(), array)) + start * size, values + done * size,
+                count * size);
     if (narrow && array == kMaster) {
-      kernels::Narrow(master() + start, tensor_->dtype(),
-                      arrays_->weights + start * ElementBytes(kWeights), count);
+      kernels::Narrow(At<float>(blocks, kMasterPlane) + start, tensor().dtype(),
+                      At<uint16_t>(blocks, kWeightsPlane) + start, count);
     }
   });
 }
 
-void Chunk::WriteNarrowWeights(size_t start, const std::byte* values, size_t count) {
+void Chunk::WriteNarrowWeights(const Blocks& blocks, size_t start, const std::byte* values,
+                               size_t count) const {
   const auto* const incoming = reinterpret_cast<const uint16_t*>(values);
-  auto* const weights = reinterpret_cast<uint16_t*>(arrays_->weights) + start;
+  uint16_t* const weights = At<uint16_t>(blocks, kWeightsPlane) + start;
+  float* const master = At<float>(blocks, kMasterPlane) + start;
   for (size_t i = 0; i < count;) {
     size_t end = i;
     for (; end < count && weights[end] != incoming[end]; ++end) weights[end] = incoming[end];
-    if (end > i) kernels::Widen(tensor_->dtype(), weights + i, master() + start + i, end - i);
+    if (end > i) kernels::Widen(tensor().dtype(), weights + i, master + i, end - i);
     i = end + 1;
   }
 }

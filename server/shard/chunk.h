@@ -1,14 +1,16 @@
-// What can be done to one chunk. Every argument has been checked by the caller.
+// What can be done to one chunk. Every argument has been checked by the caller, who holds the
+// blocks that the chunk's arrays are in.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <span>
 
 #include "absl/synchronization/mutex.h"
 #include "common/access.h"
 #include "common/layout.h"
-#include "server/tiers/cpu_tier.h"
+#include "server/tiers/tier.h"
 #include "zerod/box.h"
 #include "zerod/optimizer.h"
 
@@ -20,45 +22,63 @@ using Region = std::optional<Box>;
 // Pushes may come from many threads. All else relies on the Gate to keep changes apart.
 class Chunk {
  public:
-  void Bind(uint32_t tensor_id, const TensorLayout& tensor, int64_t index,
-            const ChunkArrays& arrays);
+  struct Place {
+    const TensorLayout* tensor = nullptr;
+    uint32_t tensor_id = 0;
+    uint32_t index = 0;
+    uint32_t batch = 0;
+    PlaneSet planes;
+    PlaneBytes offsets{};  // in the batch's blocks
+  };
 
-  uint32_t tensor_id() const { return tensor_id_; }
+  void Bind(const Place& place) { place_ = place; }
+
+  const TensorLayout& tensor() const { return *place_.tensor; }
+  uint32_t tensor_id() const { return place_.tensor_id; }
+  uint32_t index() const { return place_.index; }
+  size_t batch() const { return place_.batch; }
+
+  // What each of the operations below needs.
+  PlaneSet PlanesToRead(ArrayId array) const { return Only(PlaneOf(tensor(), array)); }
+  PlaneSet PlanesToWrite(ArrayId array) const;
+  Access AccessToUpdate() const;
 
   // sum += factor * values. A sum left from an earlier attempt counts as zero.
-  void AddGradient(uint64_t attempt, const Region& region, DType dtype, const std::byte* values,
-                   float factor);
+  void AddGradient(const Blocks& blocks, uint64_t attempt, const Region& region, DType dtype,
+                   const std::byte* values, float factor);
   // Keeps a buffer's value, unless a lower member sent one in this attempt.
-  void StageBuffer(uint64_t attempt, uint64_t member_id, const std::byte* values);
+  void StageBuffer(const Blocks& blocks, uint64_t attempt, uint64_t member_id,
+                   const std::byte* values);
 
+  // Whether Measure will read the sum. It seldom does, since a whole push measures as it adds.
+  bool NeedsSumToMeasure(uint64_t attempt);
   // The gradient sum's sum of squares, 0 for a buffer, or nothing if the attempt pushed nothing.
-  std::optional<float> Measure(uint64_t attempt);
+  std::optional<float> Measure(const Blocks& blocks, uint64_t attempt);
 
-  void Update(uint64_t attempt, const Hyperparameters& hyperparameters, float sum_factor,
-              int64_t update_count);
+  void Update(const Blocks& blocks, uint64_t attempt, const Hyperparameters& hyperparameters,
+              float sum_factor, int64_t update_count);
   // Adopts the staged value if it is that member's.
-  void CommitBuffer(uint64_t attempt, uint64_t member_id);
+  void CommitBuffer(const Blocks& blocks, uint64_t attempt, uint64_t member_id);
 
-  size_t ArrayBytes(ArrayId array) const { return elements() * ElementBytes(array); }
-  void Read(ArrayId array, const Region& region, std::byte* out) const;
-  void Write(ArrayId array, const Region& region, const std::byte* values);
+  std::span<const std::byte> Values(const Blocks& blocks, ArrayId array) const;
+  size_t SizeBytes(ArrayId array, const Region& region = std::nullopt) const;
+  // `block` is that of the array's plane, or a copy of it.
+  void Read(const std::byte* block, ArrayId array, const Region& region, std::byte* out) const;
+  void Write(const Blocks& blocks, ArrayId array, const Region& region, const std::byte* values);
 
  private:
   // Calls visit(index in the chunk, index in the region, count).
   template <typename Visit>
   void ForEachRunOf(const Region& region, const Visit& visit) const;
-  size_t elements() const { return tensor_->ChunkElements(index_); }
-  float* master() const { return reinterpret_cast<float*>(arrays_->master); }
-  float* sum() const { return reinterpret_cast<float*>(arrays_->sum); }
-  std::byte* Array(ArrayId array) const;
-  size_t ElementBytes(ArrayId array) const;
-  void WriteNarrowWeights(size_t start, const std::byte* values, size_t count);
+  size_t elements() const { return tensor().ChunkElements(index()); }
+  template <typename T = std::byte>
+  T* At(const Blocks& blocks, int plane) const {
+    return reinterpret_cast<T*>(blocks[plane] + place_.offsets[plane]);
+  }
+  void WriteNarrowWeights(const Blocks& blocks, size_t start, const std::byte* values,
+                          size_t count) const;
 
-  const TensorLayout* tensor_ = nullptr;
-  const ChunkArrays* arrays_ = nullptr;
-  int64_t index_ = 0;
-  uint32_t tensor_id_ = 0;
-
+  Place place_;
   absl::Mutex mutex_;
   uint64_t attempt_ ABSL_GUARDED_BY(mutex_) = 0;  // that the sum belongs to; attempts start at 1
   uint64_t staged_by_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/deadline.h"
+#include "common/messages.h"
 #include "common/status.h"
 
 namespace zerod::server {
@@ -39,9 +40,7 @@ bool Gate::IsAhead(const v1::Stamp& stamp) const {
 
 absl::Status Gate::Check(const v1::Request& request) {
   if (shut_) return absl::NotFoundError("the job has ended");
-  const v1::Stamp& stamp = request.stamp();
-  if (stamp.job_id() != stamp_.job_id() || stamp.term() != stamp_.term() ||
-      stamp.attempt() != stamp_.attempt()) {
+  if (!SameStamp(request.stamp(), stamp_)) {
     return Fail(absl::StatusCode::kAborted, "the stamp is stale: the job is at term ",
                 stamp_.term(), ", attempt ", stamp_.attempt());
   }
@@ -109,7 +108,7 @@ void Gate::Shut() {
   shut_ = true;
 }
 
-// A frame at work only computes on one slot of memory, so this wait is short.
+// A frame at work waits only for the tier or for a snapshot, and both have deadlines.
 void Gate::Drain() {
   mutex_.Await(absl::Condition(
       +[](int* at_work) { return *at_work == 0; }, &at_work_));

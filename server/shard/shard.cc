@@ -10,81 +10,105 @@
 #include "server/exact_sum.h"
 
 namespace zerod::server {
+namespace {
+
+// Writes nothing if no chunk of the batch is among `tensors`.
+Access AccessToUpdate(const Store& store, size_t batch, const TensorSet& tensors) {
+  Access access{.batch = batch, .in_pass = true};
+  bool leaves_some = false;
+  for (const Chunk& chunk : store.ChunksOf(batch)) {
+    if (!tensors.Has(chunk.tensor_id())) {
+      leaves_some = true;
+      continue;
+    }
+    const Access own = chunk.AccessToUpdate();
+    access.read |= own.read;
+    access.written |= own.written;
+  }
+  if (leaves_some) access.read |= access.written;
+  return access;
+}
+
+v1::SnapshotReport ReportOf(uint64_t snapshot, const absl::Status& error) {
+  v1::SnapshotReport report;
+  report.set_snapshot(snapshot);
+  if (!error.ok()) *report.mutable_error() = ToProto(error);
+  return report;
+}
+
+}  // namespace
 
 absl::StatusOr<std::shared_ptr<Shard>> Shard::Create(const v1::Stamp& stamp,
                                                      const v1::CreateShard& create,
-                                                     MemoryBudget& budget,
-                                                     kernels::ThreadPool& pool) {
-  ZEROD_ASSIGN_OR_RETURN(Layout layout, Layout::Create(create.spec()));
-  ZEROD_ASSIGN_OR_RETURN(const ChunkOwners owners, ChunkOwners::Create(layout, create.placement()));
-  std::shared_ptr<Shard> shard(new Shard(std::move(layout), budget, pool));
-  const std::vector<TensorLayout>& tensors = shard->layout_.tensors();
-  const auto for_each_own = [&](const auto& visit) {
-    for (uint32_t id = 0; id < tensors.size(); ++id) {
-      for (int64_t index = 0; index < tensors[id].chunks(); ++index) {
-        if (owners.Of(tensors[id].first_chunk() + index) == create.daemon()) visit(id, index);
-      }
-    }
+                                                     const Resources& resources, const Tell& tell) {
+  v1::DaemonMessage blank;
+  *blank.mutable_stamp() = stamp;
+  const auto lose = [tell, blank](const absl::Status& why) {
+    v1::DaemonMessage message = blank;
+    *message.mutable_shard_lost() = ToProto(why);
+    tell(message);
   };
-
-  constexpr int64_t kTaskElements = 1 << 17;
-  std::vector<ChunkFootprint> footprints;
-  int64_t in_task = kTaskElements;
-  for_each_own([&](uint32_t id, int64_t index) {
-    const int64_t elements = tensors[id].ChunkElements(index);
-    footprints.emplace_back(shard->layout_, tensors[id], elements);
-    shard->numbers_.push_back(tensors[id].first_chunk() + index);
-    if (in_task >= kTaskElements) {
-      shard->task_ends_.emplace_back();
-      in_task = 0;
-    }
-    in_task += elements;
-    shard->task_ends_.back() = footprints.size();
-  });
-  if (footprints.empty()) return Invalid("the placement gives this daemon no chunk");
-  ZEROD_ASSIGN_OR_RETURN(shard->tier_, CpuTier::Create(footprints, budget, pool));
-
-  shard->chunks_ = std::make_unique<Chunk[]>(footprints.size());
-  size_t next = 0;
-  for_each_own([&](uint32_t id, int64_t index) {
-    shard->chunks_[next].Bind(id, tensors[id], index, shard->tier_[next]);
-    ++next;
-  });
-  shard->update_counts_.resize(tensors.size());
-  shard->gate_ =
-      std::make_unique<Gate>(stamp, shard->task_ends_.size(), absl::Seconds(create.lease_s()));
-  return shard;
+  const auto report = [tell, blank](const v1::SnapshotReport& news) {
+    v1::DaemonMessage message = blank;
+    *message.mutable_snapshot() = news;
+    tell(message);
+  };
+  ZEROD_ASSIGN_OR_RETURN(std::unique_ptr<Store> store, Store::Create(create, resources, lose));
+  return std::shared_ptr<Shard>(new Shard(stamp, create, resources, report, std::move(store)));
 }
 
-template <typename Visit>
-void Shard::ForEachChunkOf(size_t task, const Visit& visit) {
-  for (size_t i = task == 0 ? 0 : task_ends_[task - 1]; i < task_ends_[task]; ++i) {
-    visit(chunks_[i]);
-  }
+Shard::Shard(const v1::Stamp& stamp, const v1::CreateShard& create, const Resources& resources,
+             Saver::Report report, std::unique_ptr<Store> store)
+    : pool_(resources.pool),
+      report_(std::move(report)),
+      store_(std::move(store)),
+      gate_(stamp, store_->batches(), absl::Seconds(create.lease_s())),
+      undo_(resources.budget),
+      snapshots_(*store_, resources.budget,
+                 [this](uint64_t id, const absl::Status& why) { report_(ReportOf(id, why)); }),
+      saver_(*store_, snapshots_, resources, report_) {}
+
+void Shard::Shut() {
+  gate_.Shut();
+  snapshots_.Shut();
+}
+
+bool Shard::Outlived(const v1::Request& open) {
+  return open.snapshot() != 0 ? !snapshots_.Has(open.snapshot()) : gate_.Expelled(open.member_id());
 }
 
 absl::Status Shard::SetRoster(const v1::Stamp& stamp, const v1::Roster& roster) {
-  gate_->Advance(stamp, roster);
-  absl::Status status = undo_.Revert(layout_, TensorSet(roster.revert()));
-  if (!status.ok()) gate_->Shut();
+  gate_.Advance(stamp, roster);
+  snapshots_.BeginChange();
+  if (std::exchange(attempt_, stamp.attempt()) != stamp.attempt()) {
+    for (size_t batch = 0; batch < store_->batches(); ++batch) {
+      store_->tier().Discard(batch, kSumPlane);
+    }
+  }
+  absl::Status status = undo_.Revert(store_->tier(), TensorSet(roster.revert()));
+  if (!status.ok()) Shut();
   if (roster.writers().empty()) {
     undo_.Clear();
     if (!roster.members().empty()) has_weights_ = true;
   }
-  gate_->FinishAll();
+  gate_.FinishAll();
   return status;
 }
 
-v1::Measurement Shard::Measure(uint64_t attempt) {
-  gate_->ClosePushes();
+absl::StatusOr<v1::Measurement> Shard::Measure(uint64_t attempt) {
+  gate_.ClosePushes();
   ExactSum squares;
   TensorSet pushed;
   TensorSet not_finite;
-  for (size_t i = 0; i < numbers_.size(); ++i) {
-    const std::optional<float> measured = chunks_[i].Measure(attempt);
+  for (Chunk& chunk : store_->chunks()) {
+    Tier::Hold hold;
+    if (chunk.NeedsSumToMeasure(attempt)) {
+      ZEROD_ASSIGN_OR_RETURN(hold, store_->tier().Acquire({chunk.batch(), Only(kSumPlane)}));
+    }
+    const std::optional<float> measured = chunk.Measure(hold.blocks, attempt);
     if (!measured) continue;
-    pushed.Add(chunks_[i].tensor_id());
-    std::isfinite(*measured) ? squares.Add(*measured) : not_finite.Add(chunks_[i].tensor_id());
+    pushed.Add(chunk.tensor_id());
+    std::isfinite(*measured) ? squares.Add(*measured) : not_finite.Add(chunk.tensor_id());
   }
   v1::Measurement measurement;
   measurement.mutable_sum_of_squares()->Add(squares.limbs.begin(), squares.limbs.end());
@@ -94,31 +118,70 @@ v1::Measurement Shard::Measure(uint64_t attempt) {
 }
 
 absl::Status Shard::Update(const v1::Stamp& stamp, const v1::Update& update) {
+  const Layout& layout = store_->layout();
   const TensorSet tensors(update.tensors());
-  if (!tensors.Within(layout_.tensors().size()) ||
-      static_cast<uint32_t>(update.groups_size()) != layout_.groups()) {
+  const std::vector<uint32_t> ids = tensors.Ids();
+  if (!tensors.Within(layout.tensors().size()) ||
+      static_cast<size_t>(update.update_counts_size()) != ids.size() ||
+      static_cast<uint32_t>(update.groups_size()) != layout.groups()) {
     return Invalid("the update does not fit the job");
   }
   std::vector<Hyperparameters> groups;
   for (const v1::Hyperparameters& group : update.groups()) {
-    ZEROD_RETURN_IF_ERROR(CheckHyperparameters(layout_.rule(), group));
+    ZEROD_RETURN_IF_ERROR(CheckHyperparameters(layout.rule(), group));
     groups.push_back(FromProto(group));
   }
-  for (uint32_t tensor : tensors.Ids()) ++update_counts_[tensor];
+  std::vector<int64_t> counts(layout.tensors().size());
+  for (size_t i = 0; i < ids.size(); ++i)
+    counts[ids[i]] = update.update_counts(static_cast<int>(i));
+  std::vector<Access> pass;
+  for (size_t batch = 0; batch < store_->batches(); ++batch) {
+    pass.push_back(AccessToUpdate(*store_, batch, tensors));
+  }
 
-  gate_->Advance(stamp, update.roster());
-  pool_.ParallelFor(task_ends_.size(), [&](size_t task) {
-    ForEachChunkOf(task, [&](Chunk& chunk) {
-      const uint32_t id = chunk.tensor_id();
-      if (!tensors.Has(id)) return;
-      const TensorLayout& tensor = layout_.tensors()[id];
-      if (!tensor.trainable()) return chunk.CommitBuffer(update.attempt(), update.buffer_source());
-      chunk.Update(update.attempt(), groups[tensor.group()], update.sum_factor(),
-                   update_counts_[id]);
-    });
-    gate_->FinishTask(task);
+  gate_.Advance(stamp, update.roster());
+  attempt_ = stamp.attempt();
+  snapshots_.BeginChange();
+  Tier& tier = store_->tier();
+  tier.BeginPass(pass);
+  const auto apply = [&](const Access& access) {
+    ZEROD_RETURN_IF_ERROR(snapshots_.Preserve(access.batch, access.written));
+    ZEROD_ASSIGN_OR_RETURN(const Tier::Hold hold, tier.Acquire(access));
+    for (Chunk& chunk : store_->ChunksOf(access.batch)) {
+      if (!tensors.Has(chunk.tensor_id())) continue;
+      if (chunk.tensor().trainable()) {
+        chunk.Update(hold.blocks, update.attempt(), groups[chunk.tensor().group()],
+                     update.sum_factor(), counts[chunk.tensor_id()]);
+      } else if (chunk.tensor().kind() == v1::TENSOR_KIND_BUFFER) {
+        chunk.CommitBuffer(hold.blocks, update.attempt(), update.buffer_source());
+      }
+    }
+    return absl::OkStatus();
+  };
+  absl::Mutex mutex;
+  absl::Status failure;
+  pool_.ParallelFor(pass.size(), [&](size_t batch) {
+    if (absl::Status status = apply(pass[batch]); !status.ok()) {
+      absl::MutexLock lock(&mutex);
+      return failure.Update(std::move(status));
+    }
+    tier.Discard(batch, kSumPlane);
+    gate_.FinishTask(batch);
   });
-  return absl::OkStatus();
+  return failure;
+}
+
+void Shard::Execute(v1::SnapshotCommand command) {
+  if (command.has_pin()) {
+    v1::SnapshotReport answer =
+        ReportOf(command.snapshot(), snapshots_.Pin(command.snapshot(), command.pin()));
+    if (!answer.has_error()) answer.set_pinned(true);
+    return report_(answer);
+  }
+  if (command.has_release()) snapshots_.Release(command.snapshot());
+  if (command.has_write_part() || command.has_publish() || command.release().discard()) {
+    saver_.Queue(std::move(command));
+  }
 }
 
 }  // namespace zerod::server

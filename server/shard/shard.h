@@ -4,17 +4,17 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/layout.h"
-#include "kernels/cpu/thread_pool.h"
-#include "server/shard/chunk.h"
 #include "server/shard/gate.h"
+#include "server/shard/saver.h"
+#include "server/shard/snapshots.h"
+#include "server/shard/store.h"
 #include "server/shard/undo_log.h"
-#include "server/tiers/cpu_tier.h"
 
 namespace zerod::server {
 
@@ -22,9 +22,13 @@ namespace zerod::server {
 // commands.
 class Shard {
  public:
+  // For what the coordinator does not wait for: a lost shard, and news of snapshots. It is called
+  // from any thread, and must not block.
+  using Tell = std::function<void(const v1::DaemonMessage&)>;
+
   // A piece of a request that has been checked.
   struct Part {
-    size_t chunk = 0;
+    Chunk* chunk = nullptr;
     Region region;
     DType dtype = DType::kFloat32;
     size_t offset_bytes = 0;
@@ -32,42 +36,49 @@ class Shard {
 
   static absl::StatusOr<std::shared_ptr<Shard>> Create(const v1::Stamp& stamp,
                                                        const v1::CreateShard& create,
-                                                       MemoryBudget& budget,
-                                                       kernels::ThreadPool& pool);
+                                                       const Resources& resources,
+                                                       const Tell& tell);
+  ~Shard() { Shut(); }
 
   // `slot` holds the request's `payload_bytes`, and receives the reply's, whose size is returned.
   // A refused request changes nothing. `scratch` saves allocations between calls.
   absl::StatusOr<size_t> Serve(const v1::Request& request, std::span<std::byte> slot,
                                size_t payload_bytes, std::vector<Part>& scratch);
+  // Whether the member or the snapshot that a lane was opened for is gone.
+  bool Outlived(const v1::Request& open);
 
-  // After an error the gate is shut.
+  // After an error from any of these the shard is of no more use.
   absl::Status SetRoster(const v1::Stamp& stamp, const v1::Roster& roster);
-  v1::Measurement Measure(uint64_t attempt);
-  // In forward order; fetches follow close behind. An error means that nothing was done.
+  absl::StatusOr<v1::Measurement> Measure(uint64_t attempt);
+  // In forward order; fetches follow close behind.
   absl::Status Update(const v1::Stamp& stamp, const v1::Update& update);
 
-  Gate& gate() { return *gate_; }
+  // A Pin is for the job's thread. The others are for any, and do not block.
+  void Execute(v1::SnapshotCommand command);
+
+  // Fails every frame and ends every wait. From any thread.
+  void Shut();
 
  private:
-  Shard(Layout layout, MemoryBudget& budget, kernels::ThreadPool& pool)
-      : layout_(std::move(layout)), pool_(pool), undo_(budget) {}
+  Shard(const v1::Stamp& stamp, const v1::CreateShard& create, const Resources& resources,
+        Saver::Report report, std::unique_ptr<Store> store);
 
   // Returns the size of the payload that the pieces take.
   absl::StatusOr<size_t> Resolve(const v1::Request& request, ArrayId array,
                                  std::vector<Part>& parts) const;
-  template <typename Visit>
-  void ForEachChunkOf(size_t task, const Visit& visit);
+  // The parts are of one batch.
+  absl::Status ServeBatch(const v1::Request& request, ArrayId array, float factor,
+                          std::span<const Part> parts, std::byte* slot);
 
-  const Layout layout_;
   kernels::ThreadPool& pool_;
-  std::vector<int64_t> numbers_;  // each chunk's job-wide number, ascending
-  CpuTier tier_;
-  std::unique_ptr<Chunk[]> chunks_;
-  std::vector<size_t> task_ends_;  // small chunks are worked on in batches
-  std::vector<int64_t> update_counts_;
-  std::unique_ptr<Gate> gate_;
+  const Saver::Report report_;
+  const std::unique_ptr<Store> store_;
+  Gate gate_;
+  uint64_t attempt_ = 0;
   std::atomic<bool> has_weights_ = false;  // until then, there is nothing to undo
   UndoLog undo_;
+  Snapshots snapshots_;
+  Saver saver_;
 };
 
 }  // namespace zerod::server

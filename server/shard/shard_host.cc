@@ -10,8 +10,8 @@ namespace zerod::server {
 
 class ShardHost::Worker {
  public:
-  Worker(MemoryBudget& budget, kernels::ThreadPool& pool, Reply reply)
-      : budget_(budget), pool_(pool), reply_(std::move(reply)), thread_([this] { Run(); }) {}
+  Worker(const Resources& resources, Reply reply)
+      : resources_(resources), reply_(std::move(reply)), thread_([this] { Run(); }) {}
 
   ~Worker() {
     Drop();
@@ -26,6 +26,8 @@ class ShardHost::Worker {
              !each.roster().members().empty() && !each.roster().has_revert();
     };
     absl::MutexLock lock(&mutex_);
+    if (command.has_snapshot() && !command.snapshot().has_pin())
+      return Overtake(std::move(command));
     if (is_plain_roster(command) && !queue_.empty() && is_plain_roster(queue_.back())) {
       queue_.pop_back();
     }
@@ -35,7 +37,7 @@ class ShardHost::Worker {
   void Drop() {
     absl::MutexLock lock(&mutex_);
     dropped_ = true;
-    if (shard_) shard_->gate().Shut();
+    if (shard_) shard_->Shut();
   }
 
   std::shared_ptr<Shard> shard() {
@@ -46,6 +48,16 @@ class ShardHost::Worker {
   bool finished() const { return finished_; }
 
  private:
+  // The update at the head of the queue may be waiting for this very command.
+  void Overtake(v1::DaemonCommand command) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    const uint64_t id = command.snapshot().snapshot();
+    std::erase_if(queue_, [id](const v1::DaemonCommand& each) {
+      return each.has_snapshot() && each.snapshot().snapshot() == id;
+    });
+    if (command.snapshot().has_release() && id == last_pinned_) queue_.push_front(command);
+    if (shard_) shard_->Execute(std::move(*command.mutable_snapshot()));
+  }
+
   bool HasWork() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return dropped_ || !queue_.empty(); }
 
   void Run() {
@@ -55,11 +67,12 @@ class ShardHost::Worker {
       {
         absl::MutexLock lock(&mutex_, absl::Condition(this, &Worker::HasWork));
         if (dropped_) {
-          shard_.reset();
+          shard_.reset();  // not the last reference, so nothing is waited for under the lock
           break;
         }
         command = std::move(queue_.front());
         queue_.pop_front();
+        if (command.snapshot().has_pin()) last_pinned_ = command.snapshot().snapshot();
       }
       if (command.has_create_shard()) {
         shard = Create(command);
@@ -72,7 +85,7 @@ class ShardHost::Worker {
   }
 
   std::shared_ptr<Shard> Create(const v1::DaemonCommand& command) {
-    const auto created = Shard::Create(command.stamp(), command.create_shard(), budget_, pool_);
+    const auto created = Shard::Create(command.stamp(), command.create_shard(), resources_, reply_);
     std::shared_ptr<Shard> shard = created.value_or(nullptr);
     {
       absl::MutexLock lock(&mutex_);
@@ -91,9 +104,13 @@ class ShardHost::Worker {
     absl::Status status;
     if (command.has_roster()) status = shard.SetRoster(command.stamp(), command.roster());
     if (command.has_update()) status = shard.Update(command.stamp(), command.update());
+    if (command.has_snapshot()) shard.Execute(command.snapshot());
     if (command.has_measure()) {
-      *answer.mutable_measurement() = shard.Measure(command.stamp().attempt());
-      reply_(answer);
+      const absl::StatusOr<v1::Measurement> measured = shard.Measure(command.stamp().attempt());
+      if (status = measured.status(); status.ok()) {
+        *answer.mutable_measurement() = *measured;
+        reply_(answer);
+      }
     }
     if (status.ok()) return;
     Drop();
@@ -101,18 +118,19 @@ class ShardHost::Worker {
     reply_(answer);
   }
 
-  MemoryBudget& budget_;
-  kernels::ThreadPool& pool_;
+  const Resources& resources_;
   const Reply reply_;
   absl::Mutex mutex_;
   std::deque<v1::DaemonCommand> queue_ ABSL_GUARDED_BY(mutex_);
   std::shared_ptr<Shard> shard_ ABSL_GUARDED_BY(mutex_);
   bool dropped_ ABSL_GUARDED_BY(mutex_) = false;
+  // Its Pin may still be under way, so its Release is repeated in turn.
+  uint64_t last_pinned_ ABSL_GUARDED_BY(mutex_) = 0;
   std::atomic<bool> finished_ = false;
   std::thread thread_;
 };
 
-ShardHost::ShardHost(MemoryBudget& budget, int threads) : budget_(budget), pool_(threads) {}
+ShardHost::ShardHost(Resources resources) : resources_(std::move(resources)) {}
 
 ShardHost::~ShardHost() = default;
 
@@ -123,7 +141,7 @@ void ShardHost::Execute(v1::DaemonCommand command, const Reply& reply) {
   auto found = workers_.find(job_id);
   if (found == workers_.end()) {
     if (!command.has_create_shard()) return;
-    found = workers_.emplace(job_id, std::make_unique<Worker>(budget_, pool_, reply)).first;
+    found = workers_.emplace(job_id, std::make_unique<Worker>(resources_, reply)).first;
   }
   if (!command.has_drop_shard()) return found->second->Queue(std::move(command));
   found->second->Drop();

@@ -2,25 +2,22 @@
 // another's update.
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/synchronization/mutex.h"
-#include "kernels/cpu/thread_pool.h"
 #include "server/shard/shard.h"
-#include "server/tiers/memory_budget.h"
 
 namespace zerod::server {
 
 // Thread-safe.
 class ShardHost {
  public:
-  using Reply = std::function<void(const v1::DaemonMessage&)>;
+  using Reply = Shard::Tell;
 
-  ShardHost(MemoryBudget& budget, int threads);
+  explicit ShardHost(Resources resources);
   // Waits for updates in progress.
   ~ShardHost();
 
@@ -34,8 +31,7 @@ class ShardHost {
  private:
   class Worker;
 
-  MemoryBudget& budget_;
-  kernels::ThreadPool pool_;
+  const Resources resources_;
   absl::Mutex mutex_;
   absl::flat_hash_map<std::string, std::unique_ptr<Worker>> workers_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::unique_ptr<Worker>> dropped_ ABSL_GUARDED_BY(mutex_);  // until they finish

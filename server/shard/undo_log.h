@@ -10,28 +10,28 @@
 #include "absl/synchronization/mutex.h"
 #include "common/tensor_set.h"
 #include "server/shard/chunk.h"
-#include "server/tiers/memory_budget.h"
+#include "server/tiers/spare_memory.h"
 
 namespace zerod::server {
 
-// Copies are kept while the budget has room. A write never fails for want of it. Thread-safe.
+// Copies are kept while there is room. A write never fails for want of it.
 class UndoLog {
  public:
-  explicit UndoLog(MemoryBudget& budget) : budget_(budget) {}
+  explicit UndoLog(MemoryBudget& budget) : memory_(budget) {}
 
-  // Call before each write of the array. Only the round's first call copies.
-  void Save(Chunk& chunk, ArrayId array);
+  // Call before each write of the array. Only the round's first call copies. Thread-safe.
+  void Save(Chunk& chunk, const Blocks& blocks, ArrayId array);
+
+  // Neither may run beside a write.
   // Gives these tensors their values from before the round. DATA_LOSS if a copy is missing.
-  absl::Status Revert(const Layout& layout, const TensorSet& tensors);
-  void Clear();
+  absl::Status Revert(Tier& tier, const TensorSet& tensors);
+  void Clear() { copies_.clear(); }
 
  private:
-  MemoryBudget& budget_;
-  absl::Mutex mutex_;
-  MemoryBudget::Reservation reservation_ ABSL_GUARDED_BY(mutex_);
+  SpareMemory memory_;
+  absl::Mutex saving_;
   // Null where there was no room.
-  std::map<std::pair<Chunk*, ArrayId>, std::unique_ptr<std::byte[]>> copies_
-      ABSL_GUARDED_BY(mutex_);
+  std::map<std::pair<Chunk*, ArrayId>, std::shared_ptr<const std::byte>> copies_;
 };
 
 }  // namespace zerod::server

@@ -1,9 +1,10 @@
-// The daemon's --memory: state and staging are reserved here before they are allocated.
+// The daemon's --memory: state, staging and snapshots are reserved here before they are allocated.
 #pragma once
 
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
@@ -20,13 +21,30 @@ class MemoryBudget {
   };
   using Reservation = std::unique_ptr<MemoryBudget, Release>;
 
+  // Holds spare memory that it can do without.
+  class Cache {
+   public:
+    virtual ~Cache() = default;
+    // Gives back at least so much, or all that it has. It may wait for a disk.
+    virtual void Shed(uint64_t bytes) = 0;
+  };
+
   explicit MemoryBudget(uint64_t limit_bytes) : limit_bytes_(limit_bytes) {}
 
-  // Waits up to `patience`, since what a job that has just ended held comes back a little later.
+  uint64_t limit_bytes() const { return limit_bytes_; }
+
+  // Takes from the caches if need be. Waits up to `patience`, since what a job that has just ended
+  // held comes back a little later.
   absl::StatusOr<Reservation> Reserve(uint64_t bytes, absl::Duration patience);
 
-  // Adds to a reservation, which may be empty, if there is room now. The listener is not told.
+  // For spare memory. Adds to a reservation, which may be empty, if that leaves some headroom and
+  // no Reserve is waiting. The listener is told of neither.
   bool Grow(Reservation& reservation, uint64_t bytes);
+  void Shrink(Reservation& reservation, uint64_t bytes);
+
+  void AddCache(Cache* cache);
+  // Waits until it is no longer being asked.
+  void RemoveCache(Cache* cache);
 
   // `listener` gets the bytes in use, now and after each change. It must not call back in.
   void Watch(std::function<void(uint64_t)> listener);
@@ -34,8 +52,14 @@ class MemoryBudget {
   void Report();
 
  private:
+  uint64_t Shortfall(uint64_t bytes) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  void ShedCaches(uint64_t bytes) ABSL_LOCKS_EXCLUDED(mutex_);
+
   const uint64_t limit_bytes_;
+  absl::Mutex caches_mutex_ ABSL_ACQUIRED_BEFORE(mutex_);
+  std::vector<Cache*> caches_ ABSL_GUARDED_BY(caches_mutex_);
   absl::Mutex mutex_;
+  int waiting_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t used_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   std::function<void(uint64_t)> listener_ ABSL_GUARDED_BY(mutex_);
 };

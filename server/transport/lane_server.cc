@@ -12,7 +12,7 @@ namespace {
 
 constexpr size_t kMaxLanes = 8192;
 constexpr absl::Duration kOpenTimeout = absl::Seconds(5);
-// How soon an idle lane finds that its job or its member is gone.
+// How soon an idle lane finds that its job, its member or its snapshot is gone.
 constexpr absl::Duration kIdleCheck = absl::Milliseconds(500);
 
 absl::Status Answer(Lane& lane, const absl::Status& status,
@@ -70,8 +70,7 @@ absl::StatusOr<LaneServer::Binding> LaneServer::Open(Lane& lane, size_t footprin
   if (request.open().daemon_id() != daemon_id_) {
     return absl::NotFoundError("another daemon answers at this address");
   }
-  Binding binding{.shard = shards_.Find(request.stamp().job_id()),
-                  .member_id = request.member_id()};
+  Binding binding{.shard = shards_.Find(request.stamp().job_id()), .open = request};
   if (binding.shard.expired()) return absl::NotFoundError("it has no shard of the job");
   ZEROD_ASSIGN_OR_RETURN(binding.reservation, budget_.Reserve(footprint_bytes, kReservePatience));
   ZEROD_RETURN_IF_ERROR(Answer(lane, absl::OkStatus()));
@@ -89,8 +88,10 @@ void LaneServer::Serve(Lane& lane, const Binding& binding) {
     const std::shared_ptr<Shard> shard = binding.shard.lock();
     if (!shard) return Refuse(lane, absl::NotFoundError("the job has ended"));
     if (!received->has_value()) {
-      if (!shard->gate().Expelled(binding.member_id)) continue;
-      return Refuse(lane, absl::AbortedError("the trainer is no longer a member"));
+      if (!shard->Outlived(binding.open)) continue;
+      return Refuse(lane, absl::AbortedError(binding.open.snapshot() != 0
+                                                 ? "the snapshot has ended"
+                                                 : "the trainer is no longer a member"));
     }
     const absl::StatusOr<size_t> reply_bytes = shard->Serve(request, slot, **received, scratch);
     if (!Answer(lane, reply_bytes.status(), slot.first(reply_bytes.value_or(0))).ok()) return;

@@ -35,7 +35,7 @@ class LaneServer {
   };
   struct Binding {
     std::weak_ptr<Shard> shard;  // an open lane must not keep a job's memory
-    uint64_t member_id = 0;
+    v1::Request open;
     MemoryBudget::Reservation reservation;
   };
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.distributed import TCPStore
 
+import disk_faults
 import zerod
 from oracle import make_config
 from processes import Daemon, Trainer
@@ -40,6 +41,18 @@ def clusters():
         addresses[size] = daemons[-1].address
     yield addresses
     assert [daemon.stop() for daemon in reversed(daemons)] == [0] * len(daemons)
+
+
+@pytest.fixture(scope="session")
+def fault_library(tmp_path_factory):
+    return disk_faults.build(tmp_path_factory.mktemp("faults"))
+
+
+@pytest.fixture
+def disk(fault_library, tmp_path):
+    faulty = disk_faults.FaultyDisk(fault_library, tmp_path)
+    yield faulty
+    faulty.mend()
 
 
 @pytest.fixture

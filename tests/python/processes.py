@@ -52,9 +52,9 @@ def read_line(pipe):
 
 
 class Daemon:
-    def __init__(self, *flags, listen="127.0.0.1:0"):
+    def __init__(self, *flags, listen="127.0.0.1:0", env=None):
         command = [BIN / "zerod", "--listen", listen, *flags]
-        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, bufsize=0)
+        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, bufsize=0, env=env)
         line = read_line(self.process.stdout)
         assert line.startswith(READY), line
         self.address = line.removeprefix(READY).strip()

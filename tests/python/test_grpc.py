@@ -59,7 +59,7 @@ class Stream:
 
 
 def test_health_and_reflection(cluster):
-    services = {"zerod.v1.Admin", "zerod.v1.Coordinator", "zerod.v1.Shard"}
+    services = {"zerod.v1.Admin", "zerod.v1.Coordinator", "zerod.v1.Reader", "zerod.v1.Shard"}
     assert services <= set(cluster.database.get_services())
     health = health_pb2_grpc.HealthStub(cluster.channel)
     for service in ["", *services]:
@@ -144,7 +144,9 @@ def test_bad_frames(cluster):
         assert "the limit is" in ask(bytes(2**20 + 1), push=push).reply.error.message
 
 
-@pytest.mark.parametrize("method", ["Coordinator/Train", "Coordinator/Join", "Admin/DeleteJob"])
+@pytest.mark.parametrize(
+    "method", ["Coordinator/Train", "Coordinator/Join", "Reader/Read", "Admin/DeleteJob"]
+)
 def test_random_bytes(cluster, method):
     generator = random.Random(0)
     for _ in range(50):

@@ -34,7 +34,7 @@ def test_status_shows_daemons_shards_trainers_and_who_is_awaited(launch, start_d
     assert [shard["daemon_id"] for shard in job["shards"]] == [daemon["id"] for daemon in daemons]
     assert sum(shard["bytes"] for shard in job["shards"]) > 16 * trained
     for daemon, shard in zip(daemons, job["shards"], strict=True):
-        assert daemon["memory_used_bytes"] == shard["bytes"] + (2 * 4 + 2 * 8) * 2**20
+        assert daemon["memory_used_bytes"] == shard["bytes"] + (2 * 4.125 + 2 * 8) * 2**20
     assert [(t["pid"], t["state"], t["transports"]) for t in job["trainers"]] == [
         (trainers[0].pid, "sealed", ["shm", "shm"]),
         (trainers[1].pid, "computing", ["grpc", "grpc"]),

@@ -37,7 +37,7 @@ def test_a_script_with_no_address(tmp_path, count, extra):
     assert result.returncode == 0, result.stderr
     (line,) = (line for line in result.stderr.splitlines() if "zerod" in line)
     assert f"stage 2, {count} trainer" in line
-    assert "cpu tier, 4.7 MiB on the private daemon unix-abstract:zerod-" in line
+    assert "cpu tier, 4.8 MiB on the private daemon unix-abstract:zerod-" in line
     assert line.endswith(" over shm")
 
     (daemon,), masters = torch.load(out)

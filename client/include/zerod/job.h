@@ -20,6 +20,27 @@ enum class TensorKind {
   kBuffer,         // each step takes its value from the member with the lowest id
 };
 
+// The numbers are those of zerod.v1.Tier.
+enum class Tier { kCpu, kNvme };
+
+enum class Transport { kAuto, kShm, kGrpc };
+
+// The numbers are those of zerod.v1.Outcome.
+enum class Outcome {
+  kApplied = 1,
+  kSkipped,  // the gradient was not finite; the step counts, but no trainable tensor changed
+  kVoid,     // nothing changed, and the step does not count
+};
+
+// How far a job has come.
+struct Progress {
+  uint64_t step = 0;
+  uint64_t skipped_steps = 0;
+  // Set if `client_state` came with the last counted step's commit, before this outcome was known.
+  std::optional<Outcome> last_outcome;
+  std::string client_state;
+};
+
 struct TensorSpec {
   std::string name;
   std::vector<int64_t> shape;

@@ -14,12 +14,11 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "zerod/checkpoint.h"
 #include "zerod/job.h"
 #include "zerod/optimizer.h"
 
 namespace zerod {
-
-enum class Transport { kAuto, kShm, kGrpc };
 
 struct TrainerOptions {
   // Any daemons of the cluster, separated by commas.
@@ -39,35 +38,29 @@ struct TrainerOptions {
   // What else trainers must share to step together, as a line of text. An elastic trainer whose own
   // differs from the running ones' is refused.
   std::string settings = {};
+  // For a new job.
+  Tier tier = Tier::kCpu;
+  std::optional<PeriodicSave> periodic_save = std::nullopt;
   // Asked about every 50 ms of a wait. True ends the call with CANCELLED.
   std::function<bool()> interrupted = nullptr;
   // Told, every 30 s of a wait for others, whom it is for.
   std::function<void(const std::string&)> on_long_wait = nullptr;
 };
 
-// The numbers are those of zerod.v1.Outcome.
-enum class Outcome {
-  kApplied = 1,
-  kSkipped,  // the gradient was not finite; the step counts, but no trainable tensor changed
-  kVoid,     // nothing changed, and the step does not count
-};
-
 struct Admission {
   struct Shard {
     std::string address;
     Transport transport = Transport::kAuto;
-    uint64_t bytes = 0;
+    uint64_t memory_bytes = 0;  // without what the nvme tier caches in spare memory
+    uint64_t disk_bytes = 0;
   };
 
   uint64_t member_id = 0;
   uint32_t trainers = 0;
   // The job is new: every member must Write all tensors, and one member's values are taken.
   bool needs_weights = false;
-  uint64_t step = 0;
-  uint64_t skipped_steps = 0;
-  // Set if `client_state` came with the last counted step's commit, before this outcome was known.
-  std::optional<Outcome> last_outcome;
-  std::string client_state;
+  Progress progress;
+  Tier tier = Tier::kCpu;
   std::vector<Shard> shards;
 };
 
@@ -101,6 +94,8 @@ struct Decision {
   std::string reason;
   // Not OK if a void attempt is the user's to mend. The trainer is still a member.
   absl::Status error;
+  // A periodic save has failed since the last decision.
+  std::string warning;
 };
 
 // One thread at a time may use it; heartbeats run on a thread of their own. A forked child must
@@ -153,6 +148,15 @@ class Trainer {
   // wherever their value is unchanged. A tensor's update count, which Adam's bias correction and
   // SGD's first momentum depend on, stays as it is.
   absl::Status Put(const ConstView& view, const std::string& slot = "");
+
+  // Saves the last decided step, and returns once that is pinned. One member or all may call it:
+  // those that name the same tag share one save. No error of it ends the membership.
+  absl::StatusOr<std::unique_ptr<Save>> StartSave(const SaveOptions& options);
+  // Ends when the job has no save under way, with the outcome of its last periodic one.
+  absl::StatusOr<std::unique_ptr<Save>> WatchSaves();
+  // Waits for the other members as Write does; the lowest one that asks reads the files. A load
+  // drops what was pushed. Fetch the result's tensors.
+  absl::StatusOr<Loaded> Load(const LoadOptions& options);
 
   // Whether the job ended with this trainer. Leaving after a Push makes the attempt void. Between
   // steps, a `client_state` replaces the committed one.

@@ -60,4 +60,11 @@ constexpr std::string_view Name(DType dtype) {
   return IsValid(dtype) ? internal::kDTypes.at(static_cast<size_t>(dtype) - 1).name : "unknown";
 }
 
+// Undoes Name. Not IsValid if there is no such type.
+constexpr DType DTypeNamed(std::string_view name) {
+  auto dtype = DType::kFloat32;
+  while (IsValid(dtype) && Name(dtype) != name) dtype = DType{static_cast<int>(dtype) + 1};
+  return dtype;
+}
+
 }  // namespace zerod

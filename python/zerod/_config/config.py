@@ -16,6 +16,9 @@ _OVERRIDES = {
     "ZEROD_JOB": "zerod.job",
     "ZEROD_TRANSPORT": "zerod.transport",
 }
+_DEVICE = "zero_optimization.offload_optimizer.device"
+_NVME_PATH = "zero_optimization.offload_optimizer.nvme_path"
+_BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _ADAM_ONLY = {"betas", "eps", "adam_w_mode", "torch_adam", "bias_correction"}
 _SGD_ONLY = {"momentum", "dampening", "nesterov"}
 _DYNAMIC_SCALE_KEYS = (
@@ -48,8 +51,19 @@ class Component:
 
 
 @dataclass(frozen=True)
+class PeriodicSave:
+    directory: str
+    every_steps: int
+    keep: int  # 0 keeps all.
+
+
+@dataclass(frozen=True)
 class Config:
     stage: int
+    tier: Literal["cpu", "nvme"]
+    nvme_path: str | None  # For a private daemon.
+    periodic_save: PeriodicSave | None
+    world_size: int
     dtype: torch.dtype | None  # None leaves the model as it is.
     auto_cast: bool
     loss_scale: LossScaleConfig
@@ -71,21 +85,29 @@ class Config:
 def load_config(
     source: Mapping[str, Any] | str | os.PathLike[str],
     *,
-    world_size: int,
+    world_size: int | None,
     environ: Mapping[str, str],
 ) -> Config:
     """Reads a dict or an Hjson file, and raises ConfigError for whatever zerod refuses.
 
-    `source` is not changed. An empty variable in `environ` counts as unset.
+    `source` is not changed. An empty variable in `environ` counts as unset. Without a
+    `world_size`, it is the one that the batch sizes imply.
     """
     settings = Settings(read(source))
     _apply_environment(settings, environ)
+    world_size = world_size or _implied_world_size(settings)
     batch, micro_batch, accumulation = _batch_sizes(settings, world_size)
     dtype = _dtype(settings)
     loss_scale = _loss_scale(settings)
     optimizer = _optimizer(settings)
+    on_disk = settings[_DEVICE] == "nvme"
+    nvme_path = _nvme_path(settings, on_disk)
     return Config(
         stage=settings["zero_optimization.stage"],
+        tier="nvme" if on_disk else "cpu",
+        nvme_path=nvme_path,
+        periodic_save=_periodic_save(settings),
+        world_size=world_size,
         dtype=dtype,
         auto_cast=settings["fp16.enabled"] and settings["fp16.auto_cast"],
         loss_scale=loss_scale,
@@ -118,10 +140,35 @@ def _apply_environment(settings: Settings, environ: Mapping[str, str]) -> None:
         )
 
 
+def _nvme_path(settings: Settings, on_disk: bool) -> str | None:
+    if not on_disk or settings["zerod.address"]:
+        settings.ignore([_NVME_PATH])
+        return None
+    path: str | None = settings[_NVME_PATH]
+    if path is None:
+        raise ConfigError(f'{_DEVICE} is "nvme", but {_NVME_PATH} is missing: name a directory')
+    return path
+
+
+def _periodic_save(settings: Settings) -> PeriodicSave | None:
+    if "zerod.checkpoint" not in settings.sections:
+        return None
+    values = {name: settings[f"zerod.checkpoint.{name}"] for name in ("dir", "every_steps")}
+    for name, value in values.items():
+        if value is None:
+            raise ConfigError(f"zerod.checkpoint.{name} is missing")
+    keep = settings["zerod.checkpoint.keep"] or 0
+    return PeriodicSave(values["dir"], values["every_steps"], keep)
+
+
+def _implied_world_size(settings: Settings) -> int:
+    batch, micro_batch, accumulation = (settings[name] for name in _BATCH_KEYS)
+    return max(1, batch // (micro_batch * (accumulation or 1))) if batch and micro_batch else 1
+
+
 def _batch_sizes(settings: Settings, world_size: int) -> tuple[int | None, int | None, int]:
     """Completes batch = micro-batch x accumulation x trainers."""
-    names = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
-    batch, micro_batch, accumulation = (settings[name] for name in names)
+    batch, micro_batch, accumulation = (settings[name] for name in _BATCH_KEYS)
     if batch and micro_batch:
         accumulation = accumulation or batch // (micro_batch * world_size)
     elif "gradient_accumulation_steps" in settings.left_to_auto:
@@ -136,7 +183,7 @@ def _batch_sizes(settings: Settings, world_size: int) -> tuple[int | None, int |
         elif micro_batch:
             batch = micro_batch * accumulation * world_size
     if batch and batch != micro_batch * accumulation * world_size:
-        given = ", ".join(f"{name} is {settings[name]}" for name in names if settings[name])
+        given = ", ".join(f"{name} is {settings[name]}" for name in _BATCH_KEYS if settings[name])
         raise ConfigError(
             f"{given}, and the number of trainers is {world_size}: train_batch_size must be the "
             "product of train_micro_batch_size_per_gpu, gradient_accumulation_steps and that number"

@@ -18,6 +18,7 @@ from zerod._config.values import (
     integer,
     non_negative,
     one_of,
+    path,
     positive,
     text,
 )
@@ -55,7 +56,7 @@ _TORCH_SCHEDULERS = sorted(
     - {"LRScheduler", "LambdaLR", "MultiplicativeLR", "SequentialLR", "ChainedScheduler"}
 )
 _size = integer(0)
-_offload_device = one_of("none", "cpu", unsupported=("nvme",))
+_offload_device = one_of("none", "cpu", "nvme")
 
 
 def _each(prefix: str, names: str, key: Key) -> dict[str, Key]:
@@ -127,12 +128,13 @@ _STAGE3_FLAGS = """gather_16bit_weights_on_model_save use_all_reduce_for_fetch_p
 
 _ZERO: dict[str, Key] = {
     "zero_optimization.stage": Honoured(one_of(0, 1, 2, unsupported=(3,)), 0),
-    # The state is on the cpu tier whatever these two say, as no other tier exists.
+    # Any device but "nvme" means the cpu tier.
     "zero_optimization.offload_optimizer.device": Honoured(_offload_device, "none"),
+    "zero_optimization.offload_optimizer.nvme_path": Honoured(path),
     "zero_optimization.cpu_offload": Honoured(boolean, False),
     **_each(
         "zero_optimization.offload_optimizer.",
-        """nvme_path buffer_count pin_memory pipeline_read pipeline_write fast_init ratio
+        """buffer_count pin_memory pipeline_read pipeline_write fast_init ratio
         super_offload cpuadam_cores_perc""",
         NoEffect(),
     ),
@@ -227,7 +229,9 @@ _ZEROD: dict[str, Key] = {
     "zerod.step_timeout_s": Honoured(positive, 1800.0),
     **_each("zerod.", "overlap_step deterministic", Refused((False,), _NOT_YET)),
     "zerod.replicas": Refused((1,), _NOT_YET),
-    "zerod.checkpoint": Refused(reason=_NOT_YET),
+    "zerod.checkpoint.dir": Honoured(path),
+    "zerod.checkpoint.every_steps": Honoured(integer(1, 2**63)),
+    "zerod.checkpoint.keep": Honoured(integer(1, 2**31)),
 }
 
 # By dotted path. Every proper prefix of a path is a section.

@@ -7,6 +7,7 @@ end of a sentence that starts "PATH is VALUE: ".
 import json
 import math
 import numbers
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -45,6 +46,13 @@ def text(value: object) -> str:
     if not isinstance(value, str) or not value.strip():
         raise ValueError("expected a string that is not empty")
     return value.strip()
+
+
+def path(value: object) -> str:
+    name = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(name, str) or not name.strip() or "\0" in name:
+        raise ValueError("expected the path of a directory")
+    return os.path.abspath(os.path.expanduser(name))
 
 
 def arguments(value: object) -> dict[str, Any]:

@@ -134,10 +134,11 @@ TEST_P(FaultTest, ALostWriterLeavesTheOldValues) {
 }
 
 TEST_P(FaultTest, ALostWriterEndsAJobThatHadNoRoomForTheOldValues) {
-  LocalCluster tight(1, Must(Address::Parse("127.0.0.1:0")), uint64_t{49} << 20);
+  LocalCluster tight(1, Must(Address::Parse("127.0.0.1:0")), uint64_t{57} << 20);
   TrainerOptions options = tight.Options(GetParam(), 0, 1);
   options.ephemeral = false;
-  FailHalfWay(Client(options, SgdJob({{"a", {4 << 20}}, {"b", {2}}})), Floats(4 << 20, 9));
+  const JobSpec spec = SgdJob({{"a", {4 << 20}}, {"b", {2}}});
+  FailHalfWay(Client(options, spec, Filled(spec, 1)), Floats(4 << 20, 9));  // zeros need no room
   EXPECT_TRUE(Eventually([&] { return tight.Status().jobs().empty(); }));
 }
 

@@ -38,13 +38,15 @@ inline Address FreshSocket() { return Must(Address::Parse("unix-abstract:zerod-"
 class LocalCluster {
  public:
   explicit LocalCluster(int count, const Address& listen = Must(Address::Parse("127.0.0.1:0")),
-                        uint64_t memory_bytes = uint64_t{256} << 20) {
+                        uint64_t memory_bytes = uint64_t{256} << 20)
+      : LocalCluster(count, {.memory_bytes = memory_bytes}, listen) {}
+  LocalCluster(int count, server::DaemonOptions options, const Address& listen = FreshSocket()) {
     [[maybe_unused]] static const bool started = (server::StartLog("error"), true);
+    options.threads = 2;
     for (int i = 0; i < count; ++i) {
-      daemons.push_back(Must(server::Daemon::Start({.listen = i == 0 ? listen : FreshSocket(),
-                                                    .join = i == 0 ? "" : address_.ToString(),
-                                                    .memory_bytes = memory_bytes,
-                                                    .threads = 2})));
+      options.listen = i == 0 ? listen : FreshSocket();
+      options.join = i == 0 ? "" : address_.ToString();
+      daemons.push_back(Must(server::Daemon::Start(options)));
       if (i == 0) address_ = daemons[0]->address();
     }
   }

@@ -274,9 +274,9 @@ TEST_P(TrainingTest, ANamedJobResumesWithItsSlotsAndClientState) {
     EXPECT_FALSE(Must(first->Leave()));
   }
   const Client second(Options(), spec);
-  EXPECT_EQ(second->admission().step, 1U);
-  EXPECT_EQ(second->admission().last_outcome, Outcome::kApplied);
-  EXPECT_EQ(second->admission().client_state, commit.client_state);
+  EXPECT_EQ(second->admission().progress.step, 1U);
+  EXPECT_EQ(second->admission().progress.last_outcome, Outcome::kApplied);
+  EXPECT_EQ(second->admission().progress.client_state, commit.client_state);
   second.Push({{1}});
   second.Finish(1, commit);
   EXPECT_EQ(second.Fetch("momentum_buffer"), Tensors{{3}});

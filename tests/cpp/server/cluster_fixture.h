@@ -49,6 +49,7 @@ inline v1::DaemonMessage HelloOf(PeerId peer, uint64_t memory_bytes = uint64_t{1
   hello.mutable_endpoint()->set_address(absl::StrCat("unix:d", peer));
   hello.set_memory_budget_bytes(memory_bytes);
   hello.set_host("host");
+  hello.add_checkpoint_roots("/root");
   hello.set_simd_target("none");
   return message;
 }
@@ -73,6 +74,7 @@ class ClusterFixture : public testing::Test {
     std::deque<v1::CoordinatorMessage> inbox;  // without pulses
     v1::Pulse pulse;
     std::vector<v1::DaemonCommand> commands;  // without pings
+    std::vector<v1::ReaderEvent> events;
     std::optional<absl::Status> end;
   };
 
@@ -96,6 +98,11 @@ class ClusterFixture : public testing::Test {
 
   void Say(PeerId daemon, const v1::DaemonMessage& message) {
     cluster_.OnDaemon(daemon, message);
+    Deliver();
+  }
+
+  void Say(PeerId reader, const v1::ReaderMessage& message) {
+    cluster_.OnReader(reader, message);
     Deliver();
   }
 
@@ -240,6 +247,7 @@ class ClusterFixture : public testing::Test {
         peer.inbox.push_back(message);
       }
     }
+    for (const auto& [id, event] : outbox.to_readers) peers_.at(id).events.push_back(event);
     for (const auto& [id, status] : outbox.ended) peers_.at(id).end = status;
     for (const auto& [id, command] : outbox.to_daemons) {
       if (!command.has_ping()) peers_.at(id).commands.push_back(command);

@@ -198,7 +198,7 @@ TEST_F(LeaseTest, ALaunchThatIsStoppedTogetherGoesOn) {
   Seal(trainers[0]);
   for (PeerId trainer : trainers) peers_[trainer].frozen = true;
   Pass(5 * kLease);
-  EXPECT_FALSE(cluster_.HasLiveTrainer());
+  EXPECT_FALSE(cluster_.IsNeeded());
   for (PeerId trainer : trainers) {
     peers_[trainer].frozen = false;
     Pass(2 * kTick);

@@ -67,7 +67,8 @@ Bytes ChunkBytes(const Layout& layout) {
   Bytes bytes;
   for (const TensorLayout& tensor : layout.tensors()) {
     for (int64_t chunk = 0; chunk < tensor.chunks(); ++chunk) {
-      bytes.push_back(ChunkFootprint(layout, tensor, tensor.ChunkElements(chunk)).TotalBytes());
+      bytes.push_back(
+          ChunkFootprint(layout, tensor, tensor.ChunkElements(chunk), v1::TIER_CPU).memory_bytes);
     }
   }
   return bytes;
@@ -88,7 +89,7 @@ Bytes Held(const Layout& layout, const Plan& plan, size_t daemons) {
   for (const Plan::Share& share : plan.shares) {
     EXPECT_GT(share.chunks, 0U);
     EXPECT_EQ(share.chunks, counts[share.daemon]);
-    EXPECT_EQ(share.bytes, held[share.daemon]);
+    EXPECT_EQ(share.size.memory_bytes, held[share.daemon]);
   }
   return held;
 }
@@ -110,7 +111,7 @@ TEST(PlacementTest, SharesAreEvenAndRunsFew) {
   }
   const Layout layout = Must(Layout::Create(Spec(tensors)));
   for (const size_t daemons : {1, 2, 3, 7}) {
-    const Plan plan = Must(Place(layout, Bytes(daemons, kPlenty), 0));
+    const Plan plan = Must(Place(layout, v1::TIER_CPU, Bytes(daemons, kPlenty), 0));
     const Bytes held = Held(layout, plan, daemons);
     const auto [least, most] = std::minmax_element(held.begin(), held.end());
     EXPECT_LT(*most - *least, *most / 20) << daemons;
@@ -136,7 +137,7 @@ TEST(PlacementTest, RespectsFreeMemoryAndRefusesOnlyWhenItIsShort) {
       bytes = dice.Between(0, 25'000);
       shortfall -= static_cast<int64_t>(bytes - std::min(bytes, spare));
     }
-    const absl::StatusOr<Plan> plan = Place(layout, free, kStaging);
+    const absl::StatusOr<Plan> plan = Place(layout, v1::TIER_CPU, free, kStaging);
     if (!plan.ok()) {
       ++refusals;
       EXPECT_GT(shortfall, 0) << round;
@@ -154,10 +155,10 @@ TEST(PlacementTest, RespectsFreeMemoryAndRefusesOnlyWhenItIsShort) {
 TEST(PlacementTest, FitsToTheByteAndOtherwiseGivesTheNumbers) {
   const Layout layout = Must(Layout::Create(Spec({{{1 << 18}}})));
   const uint64_t needed = ChunkBytes(layout)[0] + 2048;
-  const Plan plan = Must(Place(layout, Bytes{0, needed, 0}, 2048));
+  const Plan plan = Must(Place(layout, v1::TIER_CPU, Bytes{0, needed, 0}, 2048));
   ASSERT_EQ(plan.shares.size(), 1U);
   EXPECT_EQ(plan.shares[0].daemon, 1U);
-  EXPECT_FAILS(Place(layout, Bytes{needed - 1}, 2048), kResourceExhausted,
+  EXPECT_FAILS(Place(layout, v1::TIER_CPU, Bytes{needed - 1}, 2048), kResourceExhausted,
                "needs 3.0 MiB for its state and 2.0 KiB on each daemon for transfers, but 1 daemon "
                "has 3.0 MiB free");
 }

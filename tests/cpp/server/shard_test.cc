@@ -3,6 +3,7 @@
 
 #include <future>
 #include <limits>
+#include <map>
 
 #include "common/messages.h"
 #include "common/rules.h"
@@ -66,7 +67,7 @@ class ShardTest : public testing::Test {
   void Create(const v1::JobSpec& spec, double patience_s = 60) {
     shard_.reset();
     stamp_.set_attempt(0);
-    shard_ = Must(Shard::Create(stamp_, Command(spec, patience_s), budget_, pool_));
+    shard_ = Must(Shard::Create(stamp_, Command(spec, patience_s), resources_, [](const auto&) {}));
     NextAttempt();
   }
 
@@ -138,7 +139,7 @@ class ShardTest : public testing::Test {
   }
 
   double Squares() {
-    measured_ = shard_->Measure(stamp_.attempt());
+    measured_ = Must(shard_->Measure(stamp_.attempt()));
     server::ExactSum sum;
     std::copy_n(measured_.sum_of_squares().begin(), sum.limbs.size(), sum.limbs.begin());
     return sum.Value();
@@ -150,6 +151,7 @@ class ShardTest : public testing::Test {
     v1::Update update;
     update.set_attempt(stamp_.attempt());
     *update.mutable_tensors() = SetOf(tensors);
+    for (uint32_t tensor : tensors) update.add_update_counts(++update_counts_[tensor]);
     update.set_sum_factor(1);
     *update.add_groups() = ToProto(sgd);
     update.set_buffer_source(buffer_source);
@@ -160,6 +162,8 @@ class ShardTest : public testing::Test {
 
   MemoryBudget budget_{uint64_t{1} << 28};
   kernels::ThreadPool pool_{2};
+  const server::Resources resources_{budget_, pool_};
+  std::map<uint32_t, uint64_t> update_counts_;
   v1::Stamp stamp_;
   uint64_t sequence_ = 0;
   v1::Measurement measured_;
@@ -206,7 +210,7 @@ TEST_F(ShardTest, AFrameThatIsAheadWaitsForTheCoordinator) {
 
   ahead.mutable_stamp()->set_attempt(3);
   served = std::async(std::launch::async, [&] { return Serve(ahead, {3, 4}); });
-  shard_->gate().Shut();
+  shard_->Shut();
   EXPECT_FAILS(served.get(), kNotFound);
 }
 
@@ -434,16 +438,16 @@ TEST_F(ShardTest, AnUpdateThatDoesNotFitChangesNothing) {
 
 TEST_F(ShardTest, OnlyAFormerMemberIsExpelled) {
   NextAttempt(Roster({2}));
-  EXPECT_TRUE(shard_->gate().Expelled(1));
-  EXPECT_FALSE(shard_->gate().Expelled(2));
-  EXPECT_FALSE(shard_->gate().Expelled(3));  // whose roster is still on its way
+  EXPECT_TRUE(shard_->Outlived(Request({}, 1)));
+  EXPECT_FALSE(shard_->Outlived(Request({}, 2)));
+  EXPECT_FALSE(shard_->Outlived(Request({}, 3)));  // whose roster is still on its way
 }
 
 TEST_F(ShardTest, ChargesTheBudgetWhatPlacementPlannedUntilItIsGone) {
   uint64_t used_bytes = 0;
   budget_.Watch([&](uint64_t bytes) { used_bytes = bytes; });
   Create(Spec({{{3, 1024}, 1024}}));
-  EXPECT_EQ(used_bytes, 2 * (sizeof(float) * 3 * 1024 + kChunkRecordBytes));
+  EXPECT_EQ(used_bytes, 2 * (sizeof(float) * 3 * 1024 + kChunkRecordBytes) + kTensorRecordBytes);
   shard_.reset();
   EXPECT_EQ(used_bytes, 0U);
   budget_.Watch(nullptr);

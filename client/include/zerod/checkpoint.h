@@ -1,0 +1,94 @@
+// Saving a job as a checkpoint, DIRECTORY/TAG, and loading one.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "zerod/job.h"
+#include "zerod/snapshot.h"
+
+namespace zerod {
+
+// Written by the daemons, so `directory` must be under a --checkpoint-root of each.
+struct PeriodicSave {
+  std::string directory;
+  uint64_t every_steps = 0;
+  uint32_t keep = 0;  // 0 keeps all
+};
+
+struct SaveOptions {
+  std::string directory;
+  std::string tag = {};  // empty is global_stepN
+  // Point DIRECTORY/latest at it.
+  bool latest = true;
+  // Otherwise a checkpoint that has the tag already is ALREADY_EXISTS.
+  bool replace = true;
+  bool without_frozen = false;
+  // From members only. The first, unless empty, stands in for the committed state. The second may
+  // have up to 8 MiB, and goes only to whoever loads the checkpoint.
+  std::string client_state = {};
+  std::string user_state = {};
+};
+
+// How far a long operation is.
+struct Headway {
+  std::string path;
+  uint64_t done_bytes = 0;
+  uint64_t total_bytes = 0;
+};
+
+// A save under way. Daemons write it if the directory is under a --checkpoint-root of each, and
+// otherwise a thread of this process does. Thread-safe. A forked child may only destroy it.
+class Save {
+ public:
+  // For anyone who is not a member. Returns once the step is pinned.
+  static absl::StatusOr<std::unique_ptr<Save>> Start(const ReaderOptions& reader,
+                                                     const SaveOptions& options);
+  // Gives up a save that this process is still writing. Daemons go on with theirs.
+  ~Save();
+
+  // The checkpoint's path once it is durable, or nothing if the time ran out. A save that gets no
+  // further ends with an error by itself.
+  absl::StatusOr<std::optional<std::string>> Wait(double timeout_s);
+  Headway headway() const;
+
+ private:
+  friend class Trainer;
+  class Impl;
+  explicit Save(std::unique_ptr<Impl> impl);
+
+  std::unique_ptr<Impl> impl_;
+};
+
+struct LoadOptions {
+  std::string directory;
+  // If empty, the one that DIRECTORY/latest names or, should that be of no use, the newest that is.
+  std::string tag = {};
+  // Refuse a checkpoint that lacks tensors of the job, or has others.
+  bool strict = true;
+  // The rule's slots and the update counts.
+  bool optimizer_state = true;
+  bool progress = true;
+  // Told often. Every byte is checked before the first is loaded.
+  std::function<void(bool checking, const Headway&)> on_headway = nullptr;
+};
+
+struct Loaded {
+  // Empty if the directory has no checkpoint, or with an error. The job is then as it was.
+  std::string path;
+  // The trainer is still a member.
+  absl::Status error;
+  std::vector<uint32_t> tensors;
+  Progress progress;
+  std::string user_state;
+  // What the user should know, such as checkpoints that were passed over.
+  std::vector<std::string> warnings;
+};
+
+}  // namespace zerod

@@ -1,0 +1,228 @@
+#include "client/loader.h"
+
+#include <algorithm>
+#include <optional>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/strings/str_join.h"
+#include "client/cast.h"
+#include "common/box_math.h"
+#include "common/checkpoint/catalog.h"
+#include "common/checkpoint/names.h"
+#include "common/checkpoint/reader.h"
+#include "common/messages.h"
+#include "common/tensor_set.h"
+
+namespace zerod::client {
+namespace {
+
+using checkpoint::Reader;
+using checkpoint::StoredTensor;
+
+std::vector<std::string> NamesOf(const v1::TensorSpec& spec) {
+  std::vector<std::string> names{spec.name()};
+  names.insert(names.end(), spec.aliases().begin(), spec.aliases().end());
+  return names;
+}
+
+std::string Some(const std::vector<std::string>& names) {
+  constexpr size_t kNamed = 3;
+  const size_t named = std::min(names.size(), kNamed);
+  return absl::StrCat(
+      "'", absl::StrJoin(std::span(names).first(named), "', '"), "'",
+      names.size() > named ? absl::StrCat(" and ", names.size() - named, " more") : "");
+}
+
+std::string Describe(const v1::Rule& rule) {
+  return absl::StrCat(rule.name(), " (", rule.slots().empty() ? "no state" : "",
+                      absl::StrJoin(rule.slots(), ", "), ")");
+}
+
+absl::Status CheckFit(const TensorLayout& tensor, const StoredTensor& stored) {
+  const std::vector<int64_t> shape(stored.spec.shape().begin(), stored.spec.shape().end());
+  const DType dtype = stored.stored_dtype();
+  if (shape == tensor.box().extent && Caster::CanCast(dtype, ArrayDType(tensor, kMaster))) {
+    return absl::OkStatus();
+  }
+  return Refused("'", tensor.name(), "' is ", std::string(Name(dtype)), " [",
+                 absl::StrJoin(shape, ", "), "] there, but ", std::string(Name(tensor.dtype())),
+                 " [", absl::StrJoin(tensor.box().extent, ", "), "] in the model");
+}
+
+class Loader {
+ public:
+  Loader(const LoadOptions& options, const LoadTarget& target)
+      : options_(options), target_(target), layout_(target.job.layout) {}
+
+  absl::StatusOr<v1::Loaded> Run() {
+    const absl::Status status = Load();
+    ZEROD_RETURN_IF_ERROR(stopped_);
+    if (!status.ok()) *result_.mutable_error() = ToProto(status);
+    return std::move(result_);
+  }
+
+ private:
+  absl::Status Load() {
+    ZEROD_ASSIGN_OR_RETURN(const checkpoint::Candidates candidates,
+                           checkpoint::FindCandidates(options_.directory, options_.tag));
+    std::vector<std::string> failures;
+    if (!candidates.latest.ok()) failures.emplace_back(candidates.latest.message());
+    for (const std::string& path : candidates.paths) {
+      absl::StatusOr<Reader> reader = Reader::Open(path);
+      absl::Status status = reader.status();
+      if (status.ok()) {
+        // An older one that happens to fit is not what the user meant.
+        ZEROD_RETURN_IF_ERROR(Annotate(Match(*reader), path + " does not fit the model"));
+        status = Check(*reader);
+      }
+      ZEROD_RETURN_IF_ERROR(stopped_);
+      if (status.ok()) {
+        for (const std::string& failure : failures) {
+          result_.add_warnings(absl::StrCat(failure, "; the newest good checkpoint is ", path));
+        }
+        return Take(*reader);
+      }
+      failures.emplace_back(status.message());
+    }
+    if (candidates.paths.empty() && absl::IsNotFound(candidates.latest)) return absl::OkStatus();
+    constexpr size_t kShown = 4;
+    failures.resize(std::min(failures.size(), kShown));
+    return Fail(
+        absl::StatusCode::kDataLoss,
+        options_.tag.empty() ? "no checkpoint in " + options_.directory + " is whole: " : "",
+        absl::StrJoin(failures, "; "));
+  }
+
+  absl::Status Match(const Reader& reader) {
+    const v1::Rule& rule = reader.summary().rule;
+    if (options_.optimizer_state && Describe(rule) != Describe(layout_.rule())) {
+      return Refused("its optimizer is ", Describe(rule), ", but the job's is ",
+                     Describe(layout_.rule()), "; load it without optimizer states");
+    }
+    absl::flat_hash_map<std::string, const StoredTensor*> by_name;
+    for (const StoredTensor& stored : reader.tensors()) {
+      for (const std::string& name : NamesOf(stored.spec)) by_name[name] = &stored;
+    }
+    sources_.assign(layout_.tensors().size(), nullptr);
+    std::vector<bool> used(reader.tensors().size());
+    std::vector<std::string> missing;
+    for (size_t id = 0; id < sources_.size(); ++id) {
+      for (const std::string& name : NamesOf(target_.job.spec.tensors(static_cast<int>(id)))) {
+        const auto found = by_name.find(name);
+        if (sources_[id] == nullptr && found != by_name.end()) sources_[id] = found->second;
+      }
+      if (sources_[id] == nullptr) {
+        missing.push_back(layout_.tensors()[id].name());
+        continue;
+      }
+      ZEROD_RETURN_IF_ERROR(CheckFit(layout_.tensors()[id], *sources_[id]));
+      used[sources_[id] - reader.tensors().data()] = true;
+    }
+    std::vector<std::string> others;
+    for (size_t i = 0; i < used.size(); ++i) {
+      if (!used[i]) others.push_back(reader.tensors()[i].spec.name());
+    }
+    differences_.clear();
+    if (!missing.empty()) differences_.push_back("it lacks " + Some(missing));
+    if (!others.empty()) differences_.push_back("the model lacks " + Some(others));
+    if (differences_.empty() || (!options_.strict && missing.size() < sources_.size())) {
+      return absl::OkStatus();
+    }
+    return Refused(absl::StrJoin(differences_, ", and "));
+  }
+
+  absl::Status Check(Reader& reader) {
+    headway_ = {reader.path(), 0, reader.SizeBytes(!options_.optimizer_state)};
+    return reader.Verify(!options_.optimizer_state,
+                         [&](size_t bytes) { return Advance(/*checking=*/true, bytes); });
+  }
+
+  absl::Status Advance(bool checking, size_t bytes) {
+    headway_.done_bytes += bytes;
+    if (options_.on_headway) options_.on_headway(checking, headway_);
+    return stopped_ = target_.check();
+  }
+
+  absl::Status Take(Reader& reader) {
+    headway_.done_bytes = 0;
+    v1::Ledger ledger;
+    *ledger.mutable_progress() = reader.summary().progress;
+    ZEROD_ASSIGN_OR_RETURN(*ledger.mutable_progress()->mutable_client_state(),
+                           reader.ReadState(reader.summary().client_state));
+    ZEROD_ASSIGN_OR_RETURN(*ledger.mutable_user_state(),
+                           reader.ReadState(reader.summary().user_state));
+    TensorSet taken;
+    std::vector<std::string> left_out;
+    for (uint32_t id = 0; id < sources_.size(); ++id) {
+      const StoredTensor* const stored = sources_[id];
+      if (options_.optimizer_state) {
+        const bool trained = stored != nullptr && stored->spec.kind() == v1::TENSOR_KIND_TRAINABLE;
+        ledger.add_update_counts(trained ? stored->update_count : 0);
+      }
+      if (stored == nullptr) continue;
+      if (!stored->has_values()) {
+        left_out.push_back(stored->spec.name());
+        continue;
+      }
+      taken.Add(id);
+      const bool with_slots = options_.optimizer_state && layout_.tensors()[id].trainable();
+      for (ArrayId array = kMaster; array < (with_slots ? layout_.rule().slots_size() : 0);
+           ++array) {
+        ZEROD_RETURN_IF_ERROR(TakeArray(reader, id, array));
+      }
+    }
+    if (!left_out.empty())
+      differences_.push_back("it was saved without the frozen " + Some(left_out));
+    if (!differences_.empty()) {
+      result_.add_warnings(absl::StrCat(
+          reader.path(), " is loaded in part: ", absl::StrJoin(differences_, ", and ")));
+    }
+    result_.set_path(reader.path());
+    result_.set_takes_progress(options_.progress);
+    *result_.mutable_tensors() = taken.ToProto();
+    *result_.mutable_ledger() = std::move(ledger);
+    return absl::OkStatus();
+  }
+
+  // A tensor that was frozen when it was saved starts with slots of zeros.
+  absl::Status TakeArray(Reader& reader, uint32_t id, ArrayId array) {
+    const StoredTensor& stored = *sources_[id];
+    const std::string& slot = checkpoint::SlotName(layout_, array);
+    const DType dtype = ArrayDType(layout_.tensors()[id], array);
+    const bool is_stored = stored.slots.contains(slot);
+    for (const checkpoint::Piece& piece :
+         stored.slots.at(is_stored ? slot : checkpoint::kMasterSlot)) {
+      std::span<const std::byte> values;
+      if (is_stored) {
+        ZEROD_ASSIGN_OR_RETURN(values, reader.Read(piece, stored.stored_dtype()));
+        ZEROD_RETURN_IF_ERROR(Advance(/*checking=*/false, values.size()));
+        values = caster_.Cast(values, stored.stored_dtype(), dtype);
+      } else {
+        zeros_.resize(Elements(piece.box) * sizeof(float));
+        values = zeros_;
+      }
+      ZEROD_RETURN_IF_ERROR(stopped_ = target_.put({id, dtype, values, piece.box}, slot));
+    }
+    return absl::OkStatus();
+  }
+
+  const LoadOptions& options_;
+  const LoadTarget& target_;
+  const Layout& layout_;
+  std::vector<const StoredTensor*> sources_;  // by the job's tensor; null if there is none
+  std::vector<std::string> differences_;
+  Caster caster_;
+  std::vector<std::byte> zeros_;
+  Headway headway_;
+  absl::Status stopped_;  // by the target
+  v1::Loaded result_;
+};
+
+}  // namespace
+
+absl::StatusOr<v1::Loaded> LoadCheckpoint(const LoadOptions& options, const LoadTarget& target) {
+  return Loader(options, target).Run();
+}
+
+}  // namespace zerod::client

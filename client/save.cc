@@ -1,0 +1,158 @@
+#include <vector>
+
+#include "client/convert.h"
+#include "client/save_impl.h"
+#include "common/checkpoint/names.h"
+#include "common/checkpoint/part_writer.h"
+#include "common/checkpoint/publish.h"
+#include "common/messages.h"
+
+namespace zerod {
+namespace {
+
+// Enough to keep a lane's slots busy.
+constexpr size_t kWindowBytes = 2 * kLaneBytes;
+
+absl::StatusOr<std::string> OutcomeOf(const v1::Saved& saved) {
+  ZEROD_RETURN_IF_ERROR(FromProto(saved.error()));
+  return saved.path();
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Save>> Save::Impl::Start(const ReaderOptions& reader,
+                                                        const v1::OpenRead& open,
+                                                        std::shared_ptr<const client::JobMap> job) {
+  auto impl = std::make_unique<Impl>();
+  Impl* const self = impl.get();
+  std::unique_ptr<Save> save(new Save(std::move(impl)));
+  self->directory_path_ = open.save().directory();
+  ZEROD_ASSIGN_OR_RETURN(self->reading_, client::Reading::Open(reader, open, std::move(job)));
+  if (open.has_save()) {
+    ZEROD_ASSIGN_OR_RETURN(const v1::ReaderEvent first, self->reading_->Await());
+    if (!first.has_pinned()) {
+      if (!first.has_saved()) return Unavailable("the coordinator answered out of turn");
+      self->outcome_ = OutcomeOf(first.saved());
+      self->ended_.Notify();
+      return save;
+    }
+  }
+  self->reading_->SetInterrupt([self] { return self->given_up_.load(); });
+  self->thread_ = std::thread([self] {
+    self->outcome_ = self->Follow();
+    if (self->begun_) checkpoint::Discard(*self->directory_, *self->begun_);
+    self->ended_.Notify();
+  });
+  return save;
+}
+
+Save::Impl::~Impl() {
+  given_up_ = true;
+  if (thread_.joinable()) thread_.join();
+}
+
+absl::StatusOr<std::string> Save::Impl::Follow() {
+  while (true) {
+    ZEROD_ASSIGN_OR_RETURN(const v1::ReaderEvent event, reading_->Await());
+    if (event.has_saved()) return OutcomeOf(event.saved());
+    v1::ReaderMessage answer;
+    answer.mutable_report()->set_snapshot(event.command().snapshot());
+    const absl::Status status = Execute(event.command(), answer);
+    if (absl::IsCancelled(status)) return status;
+    if (!status.ok()) {
+      // Before the report, since the next save may begin at once, and need the room.
+      if (begun_) checkpoint::Discard(*directory_, *std::exchange(begun_, std::nullopt));
+      *answer.mutable_report()->mutable_error() = ToProto(status);
+    }
+    reading_->session().Send(answer);
+  }
+}
+
+absl::Status Save::Impl::Execute(const v1::SnapshotCommand& command, v1::ReaderMessage& answer) {
+  const bool writes = command.has_write_part();
+  const v1::Destination& destination =
+      writes ? command.write_part().destination() : command.publish().destination();
+  if (!checkpoint::CheckDestination(destination).ok() ||
+      destination.directory() != directory_path_ || writes == begun_.has_value()) {
+    return Unavailable("the coordinator answered out of turn");
+  }
+  if (writes) {
+    ZEROD_ASSIGN_OR_RETURN(v1::Part part, Write(command.write_part(), answer));
+    *answer.mutable_report()->mutable_part() = std::move(part);
+    return absl::OkStatus();
+  }
+  begun_.reset();
+  answer.mutable_report()->set_published(true);
+  const client::JobMap& job = reading_->job();
+  return checkpoint::Publish(*directory_, job.layout, job.spec, command.publish());
+}
+
+absl::StatusOr<v1::Part> Save::Impl::Write(const v1::WritePart& command,
+                                           v1::ReaderMessage& answer) {
+  ZEROD_ASSIGN_OR_RETURN(directory_,
+                         io::Directory::Open(directory_path_, io::Directory::IfMissing::kCreate));
+  begun_ = command.destination();
+  const Layout& layout = reading_->job().layout;
+  std::vector<checkpoint::ChunkName> chunks;
+  for (uint32_t tensor = 0; tensor < layout.tensors().size(); ++tensor) {
+    for (uint32_t chunk = 0; chunk < layout.tensors()[tensor].chunks(); ++chunk) {
+      chunks.push_back({tensor, chunk});
+    }
+  }
+  std::vector<client::Part> parts;
+  const auto read = [&](ArrayId array, std::span<const checkpoint::PartSource::Target> targets) {
+    if (given_up_) return absl::CancelledError("the save was given up");
+    parts.clear();
+    for (const auto& [name, bytes] : targets) {
+      const TensorLayout& tensor = layout.tensors()[name.tensor];
+      parts.push_back({.tensor = name.tensor,
+                       .chunk = name.chunk,
+                       .number = tensor.first_chunk() + name.chunk,
+                       .dtype = ArrayDType(tensor, array),
+                       .size_bytes = bytes.size(),
+                       .data = bytes.data()});
+    }
+    return reading_->Fetch(checkpoint::SlotName(layout, array), parts);
+  };
+  const auto report = [&](uint64_t bytes) {
+    answer.mutable_report()->set_written_bytes(bytes);
+    reading_->session().Send(answer);
+  };
+  absl::StatusOr<v1::Part> part =
+      checkpoint::WritePart(*directory_, layout, command, {chunks, kWindowBytes, read, report});
+  reading_->CloseLanes();
+  return part;
+}
+
+absl::StatusOr<std::optional<std::string>> Save::Impl::Wait(double timeout_s) {
+  if (getpid() != pid) return Refused("a forked child cannot wait for its parent's save");
+  if (!ended_.WaitForNotificationWithTimeout(absl::Seconds(timeout_s))) return std::nullopt;
+  return outcome_;
+}
+
+Headway Save::Impl::headway() const {
+  const v1::Pulse pulse = reading_->session().pulse();
+  return {pulse.waiting_for(), pulse.written_bytes(), pulse.total_bytes()};
+}
+
+absl::StatusOr<std::unique_ptr<Save>> Save::Start(const ReaderOptions& reader,
+                                                  const SaveOptions& options) {
+  if (!options.client_state.empty() || !options.user_state.empty()) {
+    return Invalid("only a member of the job can save a state of its own");
+  }
+  v1::OpenRead open;
+  ZEROD_ASSIGN_OR_RETURN(*open.mutable_save(), client::ToProto(options));
+  return Impl::Start(reader, open, nullptr);
+}
+
+Save::Save(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
+
+Save::~Save() { client::LeakIfForked(impl_); }
+
+absl::StatusOr<std::optional<std::string>> Save::Wait(double timeout_s) {
+  return impl_->Wait(timeout_s);
+}
+
+Headway Save::headway() const { return impl_->headway(); }
+
+}  // namespace zerod

@@ -1,0 +1,49 @@
+// Follows a save to its end on a thread of its own, and writes it if the coordinator says so.
+#pragma once
+
+#include <unistd.h>
+
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <string>
+#include <thread>
+
+#include "absl/synchronization/notification.h"
+#include "client/reading.h"
+#include "common/io/directory.h"
+#include "zerod/checkpoint.h"
+
+namespace zerod {
+
+class Save::Impl {
+ public:
+  // `open` is for a save, or to await saves. `job` is a member's.
+  static absl::StatusOr<std::unique_ptr<Save>> Start(const ReaderOptions& reader,
+                                                     const v1::OpenRead& open,
+                                                     std::shared_ptr<const client::JobMap> job);
+  ~Impl();
+
+  absl::StatusOr<std::optional<std::string>> Wait(double timeout_s);
+  Headway headway() const;
+
+  const pid_t pid = getpid();
+
+ private:
+  absl::StatusOr<std::string> Follow();
+  absl::Status Execute(const v1::SnapshotCommand& command, v1::ReaderMessage& answer);
+  absl::StatusOr<v1::Part> Write(const v1::WritePart& command, v1::ReaderMessage& answer);
+
+  // The caller's own, whatever a coordinator names.
+  std::string directory_path_;
+  std::optional<io::Directory> directory_;
+  // Set while this process has files of the save that are not published.
+  std::optional<v1::Destination> begun_;
+  std::unique_ptr<client::Reading> reading_;
+  std::atomic<bool> given_up_ = false;
+  absl::StatusOr<std::string> outcome_;
+  absl::Notification ended_;
+  std::thread thread_;
+};
+
+}  // namespace zerod

@@ -1,0 +1,62 @@
+#include "common/checkpoint/catalog.h"
+
+#include <algorithm>
+
+#include "absl/strings/ascii.h"
+#include "common/checkpoint/names.h"
+#include "common/protocol.h"
+
+namespace zerod::checkpoint {
+
+std::vector<Listing> ListCheckpoints(const io::Directory& directory) {
+  std::vector<Listing> listings;
+  for (const std::string& tag : directory.List().value_or(std::vector<std::string>())) {
+    const absl::StatusOr<io::Directory> checkpoint = directory.Child(tag);
+    if (checkpoint.ok() && CheckTag(tag).ok() && checkpoint->Has(kManifestName)) {
+      listings.push_back({tag, ReadSummary(*checkpoint)});
+    }
+  }
+  const auto created = [](const Listing& each) {
+    return each.summary.ok() ? each.summary->created_us : -1;
+  };
+  std::stable_sort(listings.begin(), listings.end(),
+                   [&](const Listing& a, const Listing& b) { return created(a) > created(b); });
+  return listings;
+}
+
+absl::StatusOr<std::string> ReadLatest(const io::Directory& directory) {
+  if (!directory.Has(kLatestName)) {
+    return Fail(absl::StatusCode::kNotFound, "there is no ", directory.PathOf(kLatestName));
+  }
+  ZEROD_ASSIGN_OR_RETURN(const io::File file, directory.OpenFile(kLatestName));
+  ZEROD_ASSIGN_OR_RETURN(const uint64_t size_bytes, file.SizeBytes());
+  ZEROD_ASSIGN_OR_RETURN(std::string tag,
+                         file.ReadText(0, std::min<uint64_t>(size_bytes, 2 * kMaxNameBytes)));
+  absl::StripAsciiWhitespace(&tag);
+  if (const absl::Status status = CheckTag(tag); !status.ok()) {
+    return Fail(absl::StatusCode::kDataLoss, file.path(), " is damaged: ", status.message());
+  }
+  return tag;
+}
+
+absl::StatusOr<Candidates> FindCandidates(const std::string& directory, const std::string& tag) {
+  if (directory.empty()) return Invalid("the directory's path is empty");
+  const absl::StatusOr<io::Directory> opened = io::Directory::Open(directory);
+  if (tag.empty() && absl::IsNotFound(opened.status())) return Candidates{{}, opened.status()};
+  ZEROD_RETURN_IF_ERROR(opened.status());
+  if (!tag.empty()) {
+    ZEROD_RETURN_IF_ERROR(CheckTag(tag));
+    return Candidates{{opened->PathOf(tag)}};
+  }
+  if (opened->Has(kManifestName) && !opened->Has(kLatestName)) return Candidates{{directory}};
+  const absl::StatusOr<std::string> latest = ReadLatest(*opened);
+  Candidates candidates{.latest = latest.status()};
+  if (latest.ok()) candidates.paths.push_back(opened->PathOf(*latest));
+  for (const Listing& listing : ListCheckpoints(*opened)) {
+    if (!latest.ok() || listing.tag != *latest)
+      candidates.paths.push_back(opened->PathOf(listing.tag));
+  }
+  return candidates;
+}
+
+}  // namespace zerod::checkpoint

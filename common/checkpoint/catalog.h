@@ -1,0 +1,35 @@
+// The checkpoints in a directory.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/checkpoint/manifest.h"
+#include "common/io/directory.h"
+
+namespace zerod::checkpoint {
+
+struct Listing {
+  std::string tag;
+  absl::StatusOr<Summary> summary;
+};
+
+// Every subdirectory that has a manifest, the newest first. Those that cannot be read come last.
+std::vector<Listing> ListCheckpoints(const io::Directory& directory);
+
+// The tag in `latest`; NOT_FOUND if there is no such file.
+absl::StatusOr<std::string> ReadLatest(const io::Directory& directory);
+
+// What a user may mean by a directory and a tag, the best guess first.
+struct Candidates {
+  std::vector<std::string> paths;
+  // Why `latest` was needed but not followed. NOT_FOUND if there is no such file or directory.
+  absl::Status latest;
+};
+
+// With a tag, that one. Otherwise the directory itself, if it is a checkpoint; or else the one that
+// `latest` names, and then the others, the newest first.
+absl::StatusOr<Candidates> FindCandidates(const std::string& directory, const std::string& tag);
+
+}  // namespace zerod::checkpoint

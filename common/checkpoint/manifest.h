@@ -1,0 +1,73 @@
+// manifest.json, which makes a directory a checkpoint.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/io/directory.h"
+#include "zerod/box.h"
+#include "zerod/dtype.h"
+#include "zerod/v1/job.pb.h"
+
+namespace zerod::checkpoint {
+
+inline constexpr int kFormatVersion = 1;
+
+// One key of one safetensors file. Its box is contiguous in the tensor.
+struct Piece {
+  std::string file;
+  std::string key;
+  Box box;
+  uint64_t checksum = 0;
+};
+
+struct StoredTensor {
+  // The master's; a slot is float32.
+  DType stored_dtype() const {
+    return spec.kind() == v1::TENSOR_KIND_TRAINABLE ? DType::kFloat32
+                                                    : static_cast<DType>(spec.dtype());
+  }
+  bool has_values() const { return !slots.empty(); }
+
+  v1::TensorSpec spec;
+  uint64_t update_count = 0;
+  // "master" and, if it is trained, the rule's slots. Each list covers the tensor once, in order.
+  // Empty for a frozen tensor that was left out.
+  std::map<std::string, std::vector<Piece>> slots;
+};
+
+// All but the tensors.
+struct Summary {
+  std::string id;
+  std::string job;
+  int64_t created_us = 0;  // since 1970
+  bool periodic = false;
+  v1::Progress progress;  // without the client state
+  v1::Rule rule;
+  uint32_t groups = 0;
+  // Both are bytes.
+  Piece client_state;
+  Piece user_state;
+};
+
+struct Manifest {
+  Summary summary;
+  std::vector<StoredTensor> tensors;
+};
+
+// Takes the tensors one at a time, so that a large job's manifest is never whole in memory.
+absl::Status WriteManifest(io::File& file, const Summary& summary, size_t tensors,
+                           const std::function<StoredTensor(size_t)>& tensor);
+
+// Checks all that can be checked without the other files. NOT_FOUND if there is no manifest,
+// FAILED_PRECONDITION if it is of a newer format, and DATA_LOSS if it is damaged.
+absl::StatusOr<Manifest> ReadManifest(const io::Directory& checkpoint);
+
+// Cheaper, and without the checksum.
+absl::StatusOr<Summary> ReadSummary(const io::Directory& checkpoint);
+
+}  // namespace zerod::checkpoint

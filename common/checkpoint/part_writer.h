@@ -1,0 +1,46 @@
+// Writes some chunks of a job as one part of a checkpoint: a safetensors file for each slot.
+// Daemons and clients both use it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <span>
+
+#include "absl/status/statusor.h"
+#include "common/access.h"
+#include "common/io/directory.h"
+#include "common/layout.h"
+#include "zerod/v1/snapshot.pb.h"
+
+namespace zerod::checkpoint {
+
+struct ChunkName {
+  uint32_t tensor = 0;
+  uint32_t chunk = 0;
+};
+
+// Where the values come from.
+struct PartSource {
+  struct Target {
+    ChunkName chunk;
+    std::span<std::byte> bytes;
+  };
+
+  // Ascending. They are read once and in this order, which is the order of an update.
+  std::span<const ChunkName> chunks;
+  // How much to ask for at once; at least kFrameBytes.
+  size_t window_bytes = 0;
+  std::function<absl::Status(ArrayId, std::span<const Target>)> read;
+  // Told how many bytes are done, a few times a second.
+  std::function<void(uint64_t)> report;
+};
+
+// The values that a checkpoint of the whole job holds.
+uint64_t CheckpointBytes(const Layout& layout, bool without_frozen);
+
+// Returns once the files are durable. `directory` is the destination's. After an error, Discard.
+absl::StatusOr<v1::Part> WritePart(const io::Directory& directory, const Layout& layout,
+                                   const v1::WritePart& command, const PartSource& source);
+
+}  // namespace zerod::checkpoint

@@ -1,0 +1,193 @@
+#include "common/checkpoint/publish.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/time/clock.h"
+#include "common/checkpoint/catalog.h"
+#include "common/checkpoint/manifest.h"
+#include "common/checkpoint/names.h"
+#include "common/checkpoint/safetensors.h"
+#include "common/hash.h"
+
+namespace zerod::checkpoint {
+namespace {
+
+using io::Directory;
+
+// Files of the user's are never touched.
+void RemoveFiles(const Directory& directory, absl::FunctionRef<bool(const std::string&)> of_save) {
+  for (const std::string& name : directory.List().value_or(std::vector<std::string>())) {
+    if (const auto id = SaveIdOf(name); id && of_save(*id)) directory.Remove(name).IgnoreError();
+  }
+}
+
+void DiscardLocked(const Directory& directory, const v1::Destination& destination) {
+  const auto is_own = [&](const std::string& id) { return id == destination.id(); };
+  RemoveFiles(directory, is_own);
+  const absl::StatusOr<Directory> checkpoint = directory.Child(destination.tag());
+  if (!checkpoint.ok()) return;
+  const absl::StatusOr<Summary> present = ReadSummary(*checkpoint);
+  const bool unknown = absl::IsInternal(present.status());  // it could not be read
+  if (unknown || (present.ok() && is_own(present->id))) return;
+  RemoveFiles(*checkpoint, is_own);
+  directory.Remove(destination.tag()).IgnoreError();  // if it is empty
+}
+
+absl::Status ReplaceFile(const Directory& directory, const std::string& name, const std::string& id,
+                         absl::FunctionRef<absl::Status(io::File&)> write) {
+  const std::string temporary = TemporaryFileName(name, id);
+  ZEROD_ASSIGN_OR_RETURN(io::File file, directory.CreateFile(temporary));
+  ZEROD_RETURN_IF_ERROR(write(file));
+  ZEROD_RETURN_IF_ERROR(file.Sync());
+  ZEROD_RETURN_IF_ERROR(directory.Rename(temporary, name));
+  return directory.Sync();
+}
+
+// Daemons that each see another disk at the same path would leave a checkpoint with holes.
+absl::Status CheckFilesAreHere(const Directory& checkpoint, const Layout& layout,
+                               const v1::Publish& command) {
+  for (const v1::Part& part : command.parts()) {
+    for (int index = 0; index < part.file_bytes_size(); ++index) {
+      if (part.file_bytes(index) == 0) continue;
+      const std::string name =
+          DataFileName(SlotName(layout, kMaster + index), part.part(), command.destination().id());
+      const absl::StatusOr<io::File> file = checkpoint.OpenFile(name);
+      if (!absl::IsNotFound(file.status())) ZEROD_RETURN_IF_ERROR(file.status());
+      if (file.ok() && file->SizeBytes().value_or(0) == part.file_bytes(index)) continue;
+      return Refused(checkpoint.PathOf(name), " was written, but is not there now; all daemons ",
+                     "must share the directory, and no other job may save under the same tag");
+    }
+  }
+  return absl::OkStatus();
+}
+
+// A run, and the part that has it.
+using Located = std::pair<const v1::Part::Run*, uint32_t>;
+
+// For each tensor, its runs in order. Checks that they are exactly what should have been saved.
+absl::StatusOr<std::vector<std::vector<Located>>> SortRuns(const Layout& layout,
+                                                           const v1::Publish& command) {
+  const absl::Status misfit = Invalid("the parts that were written do not make up the job");
+  std::vector<std::vector<Located>> runs(layout.tensors().size());
+  if (static_cast<size_t>(command.ledger().update_counts_size()) != runs.size()) return misfit;
+  for (const v1::Part& part : command.parts()) {
+    if (part.file_bytes_size() != 1 + layout.rule().slots_size()) return misfit;
+    for (const v1::Part::Run& run : part.runs()) {
+      if (run.tensor() >= runs.size()) return misfit;
+      runs[run.tensor()].emplace_back(&run, part.part());
+    }
+  }
+  for (size_t id = 0; id < runs.size(); ++id) {
+    const TensorLayout& tensor = layout.tensors()[id];
+    std::sort(runs[id].begin(), runs[id].end(), [](const Located& a, const Located& b) {
+      return a.first->first_chunk() < b.first->first_chunk();
+    });
+    const int arrays = 1 + (tensor.trainable() ? layout.rule().slots_size() : 0);
+    int64_t next = 0;
+    for (const auto& [run, part] : runs[id]) {
+      if (run->first_chunk() != next || run->checksums_size() != arrays) return misfit;
+      next += run->chunks();
+    }
+    const bool left_out = command.without_frozen() && tensor.kind() == v1::TENSOR_KIND_FROZEN;
+    if (next != (left_out ? 0 : tensor.chunks())) return misfit;
+  }
+  return runs;
+}
+
+absl::Status WriteStates(const Directory& checkpoint, const v1::Ledger& ledger, Summary& summary) {
+  const std::string name = DataFileName("states", 0, summary.id);
+  SafetensorsHeader header;
+  const auto add = [&](const char* key, const std::string& bytes) {
+    const Box box{{0}, {static_cast<int64_t>(bytes.size())}};
+    header.Add(key, DType::kUInt8, box.extent);
+    return Piece{name, key, box, Hash(bytes.data(), bytes.size())};
+  };
+  summary.client_state = add("client", ledger.progress().client_state());
+  summary.user_state = add("user", ledger.user_state());
+  ZEROD_ASSIGN_OR_RETURN(io::File file, checkpoint.CreateFile(name));
+  ZEROD_RETURN_IF_ERROR(file.Append(header.Bytes() + ledger.progress().client_state()));
+  ZEROD_RETURN_IF_ERROR(file.Append(ledger.user_state()));
+  ZEROD_RETURN_IF_ERROR(file.Sync());
+  return checkpoint.Sync();
+}
+
+// The manifest goes first, so that no half of a checkpoint is ever taken for a whole one.
+void Prune(const Directory& directory, const std::string& newest, uint32_t keep) {
+  const std::string latest = ReadLatest(directory).value_or("");
+  uint32_t kept = 0;
+  for (const Listing& listing : ListCheckpoints(directory)) {
+    if (!listing.summary.ok() || !listing.summary->periodic || listing.tag == newest) continue;
+    if (++kept < keep || listing.tag == latest) continue;
+    const absl::StatusOr<Directory> checkpoint = directory.Child(listing.tag);
+    if (!checkpoint.ok() || !checkpoint->Remove(kManifestName).ok()) continue;
+    if (!checkpoint->Sync().ok()) continue;
+    RemoveFiles(*checkpoint, [&](const std::string& id) { return id == listing.summary->id; });
+    directory.Remove(listing.tag).IgnoreError();
+  }
+}
+
+absl::Status PublishLocked(const Directory& directory, const Layout& layout,
+                           const v1::JobSpec& spec, const v1::Publish& command) {
+  const std::string& tag = command.destination().tag();
+  const std::string& id = command.destination().id();
+  ZEROD_ASSIGN_OR_RETURN(const auto runs, SortRuns(layout, command));
+  ZEROD_ASSIGN_OR_RETURN(const Directory checkpoint, directory.Child(tag));
+  ZEROD_RETURN_IF_ERROR(CheckFilesAreHere(checkpoint, layout, command));
+
+  Summary summary{.id = id,
+                  .job = command.job(),
+                  .created_us = absl::ToUnixMicros(absl::Now()),
+                  .periodic = command.periodic(),
+                  .progress = command.ledger().progress(),
+                  .rule = spec.rule(),
+                  .groups = spec.groups()};
+  ZEROD_RETURN_IF_ERROR(WriteStates(checkpoint, command.ledger(), summary));
+  const auto describe = [&](size_t index) {
+    const TensorLayout& tensor = layout.tensors()[index];
+    StoredTensor stored{spec.tensors(static_cast<int>(index)),
+                        command.ledger().update_counts(static_cast<int>(index))};
+    if (command.without_frozen() && tensor.kind() == v1::TENSOR_KIND_FROZEN) return stored;
+    const int slots = tensor.trainable() ? layout.rule().slots_size() : 0;
+    for (ArrayId array = kMaster; array < slots; ++array) {
+      const std::string& slot = SlotName(layout, array);
+      std::vector<Piece>& pieces = stored.slots[slot];
+      for (const auto& [run, part] : runs[index]) {
+        const Box box = tensor.RunBox(run->first_chunk(), run->chunks());
+        pieces.push_back({DataFileName(slot, part, id), PieceKey(tensor, box), box,
+                          run->checksums(array - kMaster)});
+      }
+    }
+    return stored;
+  };
+  ZEROD_RETURN_IF_ERROR(ReplaceFile(checkpoint, kManifestName, id, [&](io::File& file) {
+    return WriteManifest(file, summary, runs.size(), describe);
+  }));
+  RemoveFiles(checkpoint, [&](const std::string& other) { return other != id; });
+
+  if (command.latest()) {
+    ZEROD_RETURN_IF_ERROR(
+        ReplaceFile(directory, kLatestName, id, [&](io::File& file) { return file.Append(tag); }));
+  }
+  if (command.keep() > 0) Prune(directory, tag, command.keep());
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status Publish(const Directory& directory, const Layout& layout, const v1::JobSpec& spec,
+                     const v1::Publish& command) {
+  const absl::StatusOr<Descriptor> lock = directory.Lock();
+  absl::Status status = lock.ok() ? PublishLocked(directory, layout, spec, command) : lock.status();
+  if (!status.ok()) DiscardLocked(directory, command.destination());
+  return status;
+}
+
+void Discard(const Directory& directory, const v1::Destination& destination) {
+  if (const absl::StatusOr<Descriptor> lock = directory.Lock(); lock.ok()) {
+    DiscardLocked(directory, destination);
+  }
+}
+
+}  // namespace zerod::checkpoint

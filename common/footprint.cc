@@ -1,0 +1,74 @@
+#include "common/footprint.h"
+
+#include <algorithm>
+
+#include "common/os/host.h"
+
+namespace zerod {
+namespace {
+
+bool HasOwnMaster(const TensorLayout& tensor) {
+  return tensor.trainable() && tensor.dtype() != DType::kFloat32;
+}
+
+}  // namespace
+
+Plane PlaneOf(const TensorLayout& tensor, ArrayId array) {
+  if (array >= 0) return static_cast<Plane>(kFirstSlotPlane + array);
+  return array == kMaster && HasOwnMaster(tensor) ? kMasterPlane : kWeightsPlane;
+}
+
+PlaneBytes ChunkPlaneBytes(const Layout& layout, const TensorLayout& tensor, int64_t elements) {
+  const auto array_bytes = [&](size_t element_bytes) {
+    return static_cast<uint32_t>(AlignUp(elements * element_bytes, kPieceAlignmentBytes));
+  };
+  PlaneBytes bytes{};
+  bytes[kWeightsPlane] = array_bytes(SizeBytes(tensor.dtype()));
+  if (tensor.kind() == v1::TENSOR_KIND_BUFFER) bytes[kSumPlane] = bytes[kWeightsPlane];
+  if (!tensor.trainable()) return bytes;
+  bytes[kSumPlane] = array_bytes(sizeof(float));
+  if (HasOwnMaster(tensor)) bytes[kMasterPlane] = bytes[kSumPlane];
+  std::fill_n(&bytes[kFirstSlotPlane], layout.rule().slots_size(), bytes[kSumPlane]);
+  return bytes;
+}
+
+Footprint& Footprint::operator+=(const Footprint& other) {
+  memory_bytes += other.memory_bytes;
+  disk_bytes += other.disk_bytes;
+  cached_bytes += other.cached_bytes;
+  return *this;
+}
+
+Footprint ChunkFootprint(const Layout& layout, const TensorLayout& tensor, int64_t elements,
+                         v1::Tier tier) {
+  const PlaneBytes planes = ChunkPlaneBytes(layout, tensor, elements);
+  const bool on_disk = tier == v1::TIER_NVME;
+  Footprint footprint{.memory_bytes = kChunkRecordBytes};
+  for (int plane = 0; plane < kPlanes; ++plane) {
+    (on_disk ? footprint.disk_bytes : footprint.memory_bytes) += planes[plane];
+    if (on_disk && IsCached(plane)) footprint.cached_bytes += planes[plane];
+  }
+  return footprint;
+}
+
+uint64_t ShardOverheadBytes(const Layout& layout, v1::Tier tier, uint64_t budget_bytes,
+                            uint32_t nvme_directories) {
+  const size_t buffers = tier == v1::TIER_NVME ? NvmeBuffers(budget_bytes, nvme_directories) : 0;
+  return layout.tensors().size() * kTensorRecordBytes + buffers * kFrameBytes;
+}
+
+size_t NvmeBuffers(uint64_t budget_bytes, uint32_t nvme_directories) {
+  // Half are for reading ahead, and the rest must hold all planes of a batch.
+  constexpr uint64_t kFewest = 16;
+  constexpr uint64_t kForEachDisk = 64;
+  return std::clamp(budget_bytes / 8 / kFrameBytes, kFewest,
+                    kForEachDisk * std::max(nvme_directories, 1U));
+}
+
+uint64_t HeadroomBytes(uint64_t budget_bytes) {
+  return std::clamp<uint64_t>(budget_bytes / 16, kSaveFootprintBytes, 4 * kTrainerFootprintBytes);
+}
+
+uint64_t DefaultBudgetBytes(bool frugal) { return MemoryLimitBytes() / 100 * (frugal ? 25 : 80); }
+
+}  // namespace zerod

@@ -1,0 +1,30 @@
+// XXH3, 64 bits, with no seed. Checkpoints store these values.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+struct XXH3_state_s;
+
+namespace zerod {
+
+uint64_t Hash(const void* bytes, size_t size_bytes);
+
+// The same, of bytes that come in parts.
+class Hasher {
+ public:
+  Hasher();
+
+  void Add(const void* bytes, size_t size_bytes);
+  // Starts afresh afterwards.
+  uint64_t Finish();
+
+ private:
+  struct Free {
+    void operator()(XXH3_state_s* state) const;
+  };
+  std::unique_ptr<XXH3_state_s, Free> state_;
+};
+
+}  // namespace zerod

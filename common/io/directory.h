@@ -1,0 +1,79 @@
+// An open directory, and the files directly in it. Every error names the path.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/os/descriptor.h"
+
+namespace zerod::io {
+
+// Unbuffered.
+class File {
+ public:
+  File(Descriptor fd, std::string path) : fd_(std::move(fd)), path_(std::move(path)) {}
+
+  absl::Status Read(uint64_t offset_bytes, std::span<std::byte> out) const;
+  // Small files and headers only; the caller has bounded the size.
+  absl::StatusOr<std::string> ReadText(uint64_t offset_bytes, size_t size_bytes) const;
+  absl::Status Append(std::span<const std::byte> bytes);
+  absl::Status Append(std::string_view text) { return Append(std::as_bytes(std::span(text))); }
+  // After an error the data may be lost, whatever a second call says.
+  absl::Status Sync() const;
+  absl::StatusOr<uint64_t> SizeBytes() const;
+
+  int fd() const { return fd_.get(); }
+  const std::string& path() const { return path_; }
+
+ private:
+  Descriptor fd_;
+  std::string path_;
+  uint64_t appended_bytes_ = 0;
+};
+
+// A `name` is one component of a path. No method that takes one follows a link.
+class Directory {
+ public:
+  enum class IfMissing { kFail, kCreate };
+
+  // Follows links. What it creates is durable.
+  static absl::StatusOr<Directory> Open(const std::string& path,
+                                        IfMissing if_missing = IfMissing::kFail);
+  absl::StatusOr<Directory> Child(const std::string& name,
+                                  IfMissing if_missing = IfMissing::kFail) const;
+
+  // Only a regular file.
+  absl::StatusOr<File> OpenFile(const std::string& name) const;
+  // Fails if it exists. It can be read too.
+  absl::StatusOr<File> CreateFile(const std::string& name, int permissions = 0666) const;
+  bool Has(const std::string& name) const;
+  absl::StatusOr<std::vector<std::string>> List() const;
+
+  // Replaces `to` at one stroke. That is durable only after Sync.
+  absl::Status Rename(const std::string& from, const std::string& to) const;
+  // A file, or an empty directory.
+  absl::Status Remove(const std::string& name) const;
+  absl::Status Sync() const;
+
+  // Keeps other holders of the lock out while the result lives, where the file system has locks.
+  absl::StatusOr<Descriptor> Lock() const;
+
+  const std::string& path() const { return path_; }
+  std::string PathOf(const std::string& name) const;
+
+ private:
+  Directory(Descriptor fd, std::string path) : fd_(std::move(fd)), path_(std::move(path)) {}
+
+  Descriptor fd_;
+  std::string path_;
+};
+
+// "cannot VERB PATH: " and the cause.
+absl::Status Cannot(const char* verb, const std::string& path, const absl::Status& cause);
+
+}  // namespace zerod::io

@@ -1,0 +1,11 @@
+// The parts of zerod._native that have files of their own.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace zerod::python {
+
+void BindReaders(nanobind::module_& module);
+void BindSizes(nanobind::module_& module);
+
+}  // namespace zerod::python

@@ -1,0 +1,63 @@
+// The daemon's own formulas, for `python -m zerod plan`.
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "common/footprint.h"
+#include "common/text.h"
+#include "python/native/caller.h"
+#include "python/native/parts.h"
+#include "zerod/job.h"
+
+namespace zerod::python {
+namespace {
+
+template <typename T>
+T OrRaise(absl::StatusOr<T> value) {
+  if (!value.ok()) Raise(value.status());
+  return *std::move(value);
+}
+
+// Of a shard that is one trainable tensor, on a daemon with one --nvme-dir.
+Footprint ShardFootprint(int64_t elements, const std::string& dtype, const std::string& rule,
+                         const std::vector<std::string>& slots, Tier tier, uint64_t budget_bytes) {
+  v1::JobSpec spec;
+  spec.set_groups(1);
+  spec.mutable_rule()->set_name(rule);
+  spec.mutable_rule()->mutable_slots()->Add(slots.begin(), slots.end());
+  v1::TensorSpec& parameters = *spec.add_tensors();
+  parameters.set_name("parameters");
+  parameters.set_kind(v1::TENSOR_KIND_TRAINABLE);
+  parameters.set_dtype(static_cast<v1::DType>(DTypeNamed(dtype)));
+  parameters.add_shape(elements);
+  const Layout layout = OrRaise(Layout::Create(spec));
+  const TensorLayout& tensor = layout.tensors().front();
+  const auto on = static_cast<v1::Tier>(tier);
+  Footprint total{.memory_bytes = ShardOverheadBytes(layout, on, budget_bytes, 1)};
+  for (int64_t chunk = 0; chunk < tensor.chunks(); ++chunk) {
+    total += ChunkFootprint(layout, tensor, tensor.ChunkElements(chunk), on);
+  }
+  return total;
+}
+
+}  // namespace
+
+void BindSizes(nb::module_& module) {
+  nb::class_<Footprint>(module, "Footprint")
+      .def_ro("memory_bytes", &Footprint::memory_bytes)
+      .def_ro("disk_bytes", &Footprint::disk_bytes)
+      .def_ro("cached_bytes", &Footprint::cached_bytes);
+  module.def("shard_footprint", ShardFootprint);
+  module.def("staging_bytes", StagingBytes);
+  module.def("lanes_bytes", [](Transport transport) {
+    return kLanesPerTrainer *
+           (transport == Transport::kGrpc ? kGrpcLaneFootprintBytes : kShmLaneFootprintBytes);
+  });
+  module.def("headroom_bytes", HeadroomBytes);
+  module.def("default_budget_bytes", DefaultBudgetBytes);
+  module.def("format_bytes", FormatBytes);
+  module.def("format_share", FormatShare);
+  module.def("parse_bytes", [](const std::string& text) { return OrRaise(ParseBytes(text)); });
+  module.attr("MAX_CLIENT_STATE_BYTES") = kMaxClientStateBytes;
+}
+
+}  // namespace zerod::python

@@ -1,0 +1,100 @@
+"""`python -m zerod`."""
+
+import argparse
+import json
+import os
+import sys
+from dataclasses import asdict
+
+from zerod import _logging, _native
+from zerod._config import load_config
+from zerod._plan import Plan, make_plan
+from zerod.errors import ConfigError
+
+_SUFFIXES = {"K": 1e3, "M": 1e6, "B": 1e9, "T": 1e12}
+
+
+def _count(text: str) -> int:
+    factor = _SUFFIXES.get(text[-1:].upper())
+    try:
+        value = float(text[:-1] if factor else text) * (factor or 1)
+    except ValueError:
+        value = 0
+    if not 1 <= value <= 1e15 or abs(value - round(value)) > 1e-3:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a count, like 8, 124M or 7e9")
+    return round(value)
+
+
+def _size(text: str) -> int:
+    try:
+        return _native.parse_bytes(text)
+    except ConfigError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m zerod")
+    commands = parser.add_subparsers(dest="command", required=True)
+    summary = "check a configuration, and print the memory, disk and traffic that it will take"
+    plan = commands.add_parser("plan", help=summary, description=summary)
+    plan.add_argument("config", help="the JSON file")
+    plan.add_argument("--parameters", type=_count, required=True, help="trained ones, like 7e9")
+    plan.add_argument("--trainers", type=_count, help="[as the batch sizes imply]")
+    plan.add_argument("--daemons", type=_count, default=1, help="[1]")
+    plan.add_argument("--memory", type=_size, help="each daemon's; fail if the job does not fit")
+    plan.add_argument("--json", action="store_true", help="for programs")
+    return parser
+
+
+def _describe(plan: Plan) -> str:
+    size = _native.format_bytes
+    least = f"--memory must be at least {plan.daemon_least_budget_bytes // 2**20}MiB"
+    if plan.tier == "nvme":
+        least += f", and is taken to be {size(plan.daemon_budget_bytes)}"
+    rows = [
+        ("Memory per trainer", plan.trainer_memory_bytes, "and activations, and PyTorch itself"),
+        ("Memory per daemon", plan.daemon_memory_bytes, least),
+        ("Disk per daemon", plan.daemon_disk_bytes, ""),
+        ("One checkpoint", plan.checkpoint_bytes, ""),
+        ("Per step, a trainer pushes", plan.trainer_push_bytes, ""),
+        ("  and fetches", plan.trainer_fetch_bytes, ""),
+        ("Per step, a daemon receives", plan.daemon_receive_bytes, ""),
+        ("  and sends", plan.daemon_send_bytes, ""),
+        ("  reads from its disks", plan.disk_read_bytes, ""),
+        ("  may read again", plan.disk_reread_bytes, "for a trainer that fetches late"),
+        ("  and writes", plan.disk_write_bytes, ""),
+    ]
+    heading = (
+        f"{plan.parameters:,} parameters in {plan.dtype}, {plan.rule}, stage {plan.stage}, "
+        f"{plan.tier} tier; trainers: {plan.trainers}, daemons: {plan.daemons}"
+    )
+    lines = [
+        f"{name:<28}{size(value):>10}   {note}".rstrip() for name, value, note in rows if value
+    ]
+    return "\n".join([heading, *lines])
+
+
+def main() -> int:
+    arguments = _parser().parse_args()
+    _logging.enable()
+    try:
+        config = load_config(arguments.config, world_size=arguments.trainers, environ=os.environ)
+        plan = make_plan(config, arguments.parameters, arguments.daemons, arguments.memory)
+    except ConfigError as error:
+        print(f"zerod: {error}", file=sys.stderr)
+        return 1
+    _logging.report_no_effect(config.no_effect)
+    print(json.dumps(asdict(plan), indent=2) if arguments.json else _describe(plan))
+    if plan.daemon_budget_bytes >= plan.daemon_least_budget_bytes:
+        return 0
+    remedy = 'add daemons, or set offload_optimizer.device to "nvme"'
+    print(
+        f"zerod: the job does not fit --memory {_native.format_bytes(plan.daemon_budget_bytes)}; "
+        f"raise it, {remedy if plan.tier == 'cpu' else 'or use fewer trainers'}",
+        file=sys.stderr,
+    )
+    return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,57 @@
+"""A model's weights as one file."""
+
+import os
+import secrets
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import nn
+
+from zerod.errors import CheckpointError
+
+
+def save_model(model: nn.Module, path: Path, without_frozen: bool) -> None:
+    """The file is durable on return. Until then, `path` is what it was."""
+    state = model.state_dict()
+    if without_frozen:
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            if not parameter.requires_grad:
+                state.pop(name, None)
+    temporary = path.with_name(f"{path.name}.zerod-{secrets.token_hex(8)}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            if path.suffix == ".safetensors":
+                save_file(_untied(state), temporary, {"format": "pt"})
+            else:
+                with temporary.open("wb") as file:
+                    torch.save(state, file)
+            _sync(temporary)
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+        _sync(path.parent)
+    except (OSError, RuntimeError, SafetensorError) as error:
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise CheckpointError(f"cannot write {path}: {cause}") from error
+
+
+def _untied(state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """safetensors takes neither strides nor two names for the same memory."""
+    storages: set[int] = set()
+    result = {}
+    for name, tensor in state.items():
+        storage = tensor.untyped_storage().data_ptr()
+        result[name] = (tensor.clone() if storage in storages else tensor).contiguous()
+        storages.add(storage)
+    return result
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

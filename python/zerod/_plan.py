@@ -1,0 +1,122 @@
+"""What a job will take, by the formulas that the daemons enforce."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from zerod import _native
+from zerod._config import Config
+from zerod._optimizer import build_optimizer, rule_of
+from zerod._schedule import build_scheduler
+
+_MASTER_BYTES = 4
+# Every tensor has records of its own, and shares are even only to a stripe.
+_ALLOWANCE = 1.01
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Sizes are for one trainer or one daemon, and traffic is for one step."""
+
+    parameters: int
+    dtype: str
+    rule: str
+    stage: int
+    tier: str
+    trainers: int
+    daemons: int
+    trainer_memory_bytes: int  # Without activations, the gradient in flight, and PyTorch itself.
+    daemon_memory_bytes: int
+    daemon_budget_bytes: int
+    daemon_least_budget_bytes: int
+    daemon_disk_bytes: int
+    checkpoint_bytes: int
+    trainer_push_bytes: int
+    trainer_fetch_bytes: int
+    daemon_receive_bytes: int
+    daemon_send_bytes: int
+    disk_read_bytes: int
+    disk_reread_bytes: int  # Besides, for each trainer that fetches well behind the update.
+    disk_write_bytes: int
+
+
+def make_plan(config: Config, parameters: int, daemons: int, budget_bytes: int | None) -> Plan:
+    """For a model that is all trained. Raises ConfigError for what `initialize` would refuse."""
+    rule, slots = _rule(config)
+    dtype = config.dtype or torch.float32
+    dtype_name = str(dtype).removeprefix("torch.")
+    trainers, share = config.world_size, math.ceil(parameters / daemons)
+
+    def footprint(budget: int) -> _native.Footprint:
+        tier = _native.Tier[config.tier]
+        return _native.shard_footprint(share, dtype_name, rule, slots, tier, budget)
+
+    least_bytes = 0
+    for _ in range(4):  # The nvme tier has more buffers in a larger budget.
+        state_bytes = math.ceil(footprint(least_bytes).memory_bytes * _ALLOWANCE)
+        least_bytes = math.ceil((state_bytes + _native.staging_bytes(trainers)) / 2**20) * 2**20
+    if budget_bytes is None:
+        default_bytes = _native.default_budget_bytes(config.address is None)
+        budget_bytes = max(least_bytes, default_bytes if config.tier == "nvme" else 0)
+    shard = footprint(budget_bytes)
+
+    is_local = config.transport == "shm" or (config.transport == "auto" and daemons == 1)
+    lanes_bytes = _native.lanes_bytes(_native.Transport["shm" if is_local else "grpc"])
+    taken_bytes = max(_native.headroom_bytes(budget_bytes), trainers * lanes_bytes)
+    cache_bytes = max(0, min(shard.cached_bytes, budget_bytes - shard.memory_bytes - taken_bytes))
+
+    accumulation = config.gradient_accumulation_steps
+    sums_locally = config.stage < 2 and accumulation > 1
+    pushes = 1 if sums_locally else accumulation
+    weights_bytes = parameters * dtype.itemsize
+    push_bytes = parameters * _MASTER_BYTES if sums_locally else weights_bytes * pushes
+    read_bytes, reread_bytes, write_bytes = _disk_traffic(shard, cache_bytes, share, dtype, pushes)
+    return Plan(
+        parameters=parameters,
+        dtype=dtype_name,
+        rule=rule,
+        stage=config.stage,
+        tier=config.tier,
+        trainers=trainers,
+        daemons=daemons,
+        trainer_memory_bytes=weights_bytes + push_bytes * sums_locally + daemons * lanes_bytes,
+        daemon_memory_bytes=shard.memory_bytes + cache_bytes + trainers * lanes_bytes,
+        daemon_budget_bytes=budget_bytes,
+        daemon_least_budget_bytes=least_bytes,
+        daemon_disk_bytes=shard.disk_bytes,
+        checkpoint_bytes=parameters * _MASTER_BYTES * (1 + len(slots)),
+        trainer_push_bytes=push_bytes,
+        trainer_fetch_bytes=weights_bytes,
+        daemon_receive_bytes=push_bytes * trainers // daemons,
+        daemon_send_bytes=weights_bytes * trainers // daemons,
+        disk_read_bytes=read_bytes,
+        disk_reread_bytes=reread_bytes,
+        disk_write_bytes=write_bytes,
+    )
+
+
+def _rule(config: Config) -> tuple[str, list[str]]:
+    """Adam, if the script is to pass in its optimizer."""
+    model = torch.nn.Linear(1, 1)
+    given = None if config.optimizer else torch.optim.AdamW(model.parameters())
+    optimizer = build_optimizer(config, model, None, given)
+    build_scheduler(config, optimizer, None)
+    return rule_of(optimizer)
+
+
+def _disk_traffic(
+    shard: _native.Footprint,
+    cache_bytes: int,
+    elements: int,
+    dtype: torch.dtype,
+    pushes: int,
+) -> tuple[int, int, int]:
+    """Reads, rereads and writes, if trainers push at the same pace."""
+    if not shard.disk_bytes:
+        return 0, 0, 0
+    sums_bytes = max(0, elements * _MASTER_BYTES - cache_bytes)
+    weights_bytes = max(0, shard.cached_bytes - cache_bytes - sums_bytes)
+    both_ways = shard.disk_bytes - shard.cached_bytes + sums_bytes * pushes
+    is_master = dtype == torch.float32
+    return both_ways + weights_bytes * is_master, weights_bytes, both_ways + weights_bytes

@@ -1,0 +1,51 @@
+// What is fixed when a job is created, and what its ledger has recorded since.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "common/layout.h"
+#include "server/coordinator/outbox.h"
+
+namespace zerod::server {
+
+struct Leases {
+  // A silent daemon is lost after this long, and so is a silent trainer that holds someone up.
+  absl::Duration lease;
+  // Whether a silent trainer that holds up nobody is lost too, after its step timeout.
+  bool expire_idle = true;
+};
+
+struct JobSetup {
+  struct Shard {
+    PeerId daemon = 0;
+    uint64_t chunks = 0;
+    v1::ShardSize size;
+    std::vector<std::string> checkpoint_roots;
+  };
+
+  // "daemon ADDRESS".
+  std::string DaemonName(size_t shard) const {
+    return "daemon " + placement.daemons(static_cast<int>(shard)).address();
+  }
+
+  std::string name;
+  std::string id;
+  bool ephemeral = false;
+  v1::JobSpec spec;
+  Layout layout;
+  v1::Tier tier = v1::TIER_CPU;
+  v1::Placement placement;
+  std::vector<Shard> shards;  // one for each daemon of the placement
+  Leases leases;
+};
+
+struct JobRecord {
+  v1::Stamp stamp;
+  v1::Progress progress;
+  std::vector<uint64_t> update_counts;  // by tensor
+};
+
+}  // namespace zerod::server

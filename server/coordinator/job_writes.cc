@@ -1,0 +1,122 @@
+// Write rounds: how weights change other than by a step, and how a checkpoint is loaded.
+#include <algorithm>
+
+#include "common/messages.h"
+#include "common/status.h"
+#include "server/coordinator/job.h"
+
+namespace zerod::server {
+
+absl::Status Job::OnBeginWrite(Trainer& trainer, const v1::BeginWrite& begin) {
+  const size_t tensors = setup_.layout.tensors().size();
+  trainer.offer = TensorSet(begin.tensors());
+  if (!trainer.offer.Within(tensors)) return Invalid("BeginWrite names tensors that do not exist");
+  if (!has_weights_ && trainer.offer.Ids().size() != tensors) {
+    return Refused("the job has no weights yet, so a write must offer every tensor");
+  }
+  if (begin.load() && (!has_weights_ || trainer.offer.Ids().size() != tensors)) {
+    return Refused("a load must offer every tensor, after the job's first write");
+  }
+  trainer.loads = begin.load();
+  trainer.Become(State::kOffering);
+  return absl::OkStatus();
+}
+
+absl::Status Job::OnEndWrite(Trainer& trainer, const v1::EndWrite& end) {
+  if (trainer.loads) {
+    ZEROD_RETURN_IF_ERROR(CheckLoaded(setup_.layout, end.loaded()));
+    loaded_ = end.loaded();
+  }
+  // What a failed load has written is undone, like the work of a lost writer.
+  if (!trainer.loads || !end.loaded().path().empty()) unwritten_.Remove(trainer.grant);
+  trainer.Become(State::kWritten);
+  return absl::OkStatus();
+}
+
+void Job::BeginWrite() {
+  offered_ = {};
+  for (Trainer* member : membership_.members()) {
+    if (member->state != State::kOffering) continue;
+    offered_.Add(member->offer);
+    member->Become(State::kWritten);
+  }
+  unwritten_ = offered_;
+  for (const Trainer* member : membership_.members()) {
+    if (member->state != State::kSealed) continue;
+    const std::vector<uint32_t> ids = offered_.Ids();
+    Doom(absl::StrCat(ids.empty() ? "a tensor" : "'" + setup_.layout.tensors()[ids[0]].name() + "'",
+                      " was changed by some trainers, but not by ", member->Name(),
+                      ", which computed on the old weights"));
+    doom_->changed.Add(offered_);
+    break;
+  }
+  Enter(Phase::kWriting);
+}
+
+void Job::GrantOrFinishWrite() {
+  // A new term fences off a writer that was lost, and may yet wake.
+  record_.stamp.set_term(record_.stamp.term() + 1);
+  // A first upload is discarded with its last uploader, and the joiners start afresh.
+  if (!has_weights_ && !unwritten_.Empty() && membership_.members().empty()) {
+    return Enter(Phase::kComputing);
+  }
+  // A load goes first, and so gets every tensor. After it, nothing more is granted.
+  std::vector<Trainer*> writers = membership_.members();
+  std::erase_if(writers,
+                [&](Trainer* member) { return loaded_ || member->state != State::kWritten; });
+  std::stable_partition(writers.begin(), writers.end(),
+                        [](Trainer* member) { return member->loads; });
+  TensorSet orphans = unwritten_;
+  for (Trainer* writer : writers) {
+    writer->grant = writer->offer.Intersect(orphans);
+    orphans.Remove(writer->grant);
+    if (writer->grant.Empty()) continue;
+    writer->Become(State::kWriting);
+    *To(*writer).mutable_write_grant()->mutable_tensors() = writer->grant.ToProto();
+  }
+  unwritten_.Remove(orphans);
+  const bool finished = unwritten_.Empty();
+  if (finished) FinishWrite();
+  // The next loader may not write all that a lost one did.
+  const bool reloads = !finished && writers.front()->loads;
+  SendRoster(reloads ? unwritten_ : orphans);
+  Enter(finished ? Phase::kComputing : Phase::kWriting);
+}
+
+void Job::FinishWrite() {
+  if (!std::exchange(has_weights_, true)) doom_.reset();  // nobody can have pushed yet
+  if (loaded_ && !loaded_->path().empty()) TakeLoaded();
+  for (Trainer* member : membership_.members()) {
+    if (member->state != State::kWritten) continue;
+    member->Become(State::kComputing);
+    v1::Written& written = *To(*member).mutable_written();
+    *written.mutable_tensors() = offered_.ToProto();
+    if (!member->loads || !loaded_) continue;
+    *written.mutable_tensors() = loaded_->tensors();
+    *written.mutable_loaded() = *loaded_;
+  }
+  loaded_.reset();
+}
+
+void Job::TakeLoaded() {
+  const v1::Ledger& ledger = loaded_->ledger();
+  if (loaded_->takes_progress()) record_.progress = ledger.progress();
+  if (!ledger.update_counts().empty()) {
+    for (uint32_t tensor : TensorSet(loaded_->tensors()).Ids()) {
+      record_.update_counts[tensor] = ledger.update_counts(static_cast<int>(tensor));
+    }
+  }
+  outbox_.Note(LogLevel::kInfo, "job '", name(), "': loaded a checkpoint, and is at step ",
+               record_.progress.step());
+  const std::vector<Trainer*>& members = membership_.members();
+  const auto loads = [](const Trainer* member) {
+    return member->state == State::kWritten && member->loads;
+  };
+  if (!std::all_of(members.begin(), members.end(), loads)) {
+    return Doom("a checkpoint was loaded by some trainers, but not by all");
+  }
+  record_.stamp.set_attempt(record_.stamp.attempt() + 1);  // drops what was pushed
+  doom_.reset();
+}
+
+}  // namespace zerod::server

@@ -1,0 +1,146 @@
+// One job's snapshots, and the readers and saves that they are for.
+//
+//   a reader's:  pinning -> pinned
+//   a save's:    pinning -> pinned -> writing -> publishing
+//
+// Saves are pinned at once, and written one at a time in that order, so `latest` never goes back.
+// readers.cc takes the events, and readers_saves.cc has what only saves need.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+#include "server/coordinator/job_setup.h"
+#include "server/coordinator/outbox.h"
+#include "zerod/v1/admin.pb.h"
+#include "zerod/v1/reader.pb.h"
+
+namespace zerod::server {
+
+// The job calls Advance after each event.
+class Readers {
+ public:
+  // `new_id` makes the ids of saves.
+  Readers(const JobSetup& setup, const JobRecord& record, std::function<std::string()> new_id,
+          Outbox& outbox)
+      : setup_(setup), record_(record), new_id_(std::move(new_id)), outbox_(outbox) {}
+
+  // `open` has passed CheckOpenRead. On an error the peer is not a reader.
+  absl::Status Open(PeerId peer, const v1::OpenRead& open);
+  bool Has(PeerId peer) const { return readers_.contains(peer); }
+  void OnReader(PeerId peer, const v1::ReaderMessage& message);
+  void OnShard(size_t shard, const v1::SnapshotReport& report);
+  void Lose(PeerId peer, const absl::Status& why);
+  void Tick(absl::Duration elapsed);
+  // The shards are being dropped.
+  void End(const absl::Status& why);
+
+  // The job is `whole` unless it has no weights yet or is being written.
+  void Advance(bool whole);
+  // No snapshot may hold a step up for so long that it times out.
+  void SetStepTimeout(absl::Duration timeout) { step_timeout_ = timeout; }
+
+  // Refuses a directory that the job's daemons may not write.
+  absl::Status CheckPeriodic(const v1::PeriodicSave& periodic) const;
+  // Of the step that was just decided.
+  void SavePeriodic(const v1::PeriodicSave& periodic);
+  // A periodic save's failure, once.
+  std::string TakeWarning() { return std::exchange(warning_, {}); }
+
+  bool saving() const;
+  void Describe(v1::JobStatus& status) const;
+
+ private:
+  enum class Phase { kPinning, kPinned, kWriting, kPublishing };
+
+  struct Reader {
+    v1::OpenRead open;
+    uint64_t snapshot = 0;  // 0 until the job is whole
+    absl::Duration silent;
+    absl::Duration waited;
+  };
+  // What decides whether two requests are for the same save.
+  struct Request {
+    bool SameCheckpoint(const Request& other) const;
+    // Whether it has all that `other` asks for.
+    bool Covers(const Request& other) const;
+
+    uint64_t term = 0;
+    uint64_t step = 0;
+    std::string path;
+    bool without_frozen = false;
+    bool latest = false;
+    std::set<uint64_t> members;
+    uint64_t states_hash = 0;  // of the lowest one's
+  };
+  struct Save {
+    Request request;
+    v1::Publish publish;
+    bool replace = true;
+    bool was_due = false;  // it began as a periodic one
+    // The reader that writes it, if the daemons may not.
+    std::optional<PeerId> client;
+    std::vector<uint64_t> written_bytes;
+    absl::Duration stalled;
+  };
+  struct Snapshot {
+    Phase phase = Phase::kPinning;
+    v1::Stamp stamp;
+    uint64_t step = 0;
+    std::set<size_t> awaited;  // shards; or part 0, for a client
+    std::optional<Save> save;
+  };
+
+  // readers.cc
+  absl::Status Begin(PeerId peer, Reader& reader);
+  absl::StatusOr<uint64_t> Pin(v1::Pin::Contents contents);
+  void OnReport(uint64_t id, size_t part, const v1::SnapshotReport& report);
+  void SendPinned(PeerId peer, uint64_t id);
+  // Releases it, and tells its readers.
+  void Finish(uint64_t id, const absl::Status& status);
+  void Dismiss(PeerId peer, const absl::Status& why);
+  std::vector<PeerId> ReadersOf(uint64_t id) const;
+  v1::ReaderEvent& To(PeerId peer);
+  void ToShard(size_t shard, const v1::SnapshotCommand& command);
+
+  // readers_saves.cc
+  absl::Status BeginSave(PeerId peer, Reader& reader);
+  absl::StatusOr<uint64_t> NewSave(const v1::Save& ask);
+  Request RequestOf(const v1::Save& ask) const;
+  void TakeStates(Save& save, const v1::Save& ask) const;
+  void AdvanceSave(uint64_t id, Snapshot& snapshot);
+  void Command(Snapshot& snapshot, size_t part, const v1::SnapshotCommand& command);
+  void RecordSave(const Save& save, const absl::Status& status);
+  void SendSaved(PeerId peer, const std::string& path, const absl::Status& status);
+  // The first that may not write there.
+  std::optional<size_t> ShardWithoutRoot(const std::string& directory) const;
+  // The one whose turn it is.
+  std::optional<uint64_t> FirstSave() const;
+  void FillProgress(v1::Pulse& pulse) const;
+
+  const JobSetup& setup_;
+  const JobRecord& record_;
+  const std::function<std::string()> new_id_;
+  Outbox& outbox_;
+  absl::Duration step_timeout_ = absl::InfiniteDuration();
+  std::map<PeerId, Reader> readers_;
+  std::map<uint64_t, Snapshot> snapshots_;
+  uint64_t last_id_ = 0;
+
+  // The latest saves that members asked for, and how each ended, for members that ask later.
+  std::deque<std::pair<Request, absl::Status>> recent_;
+  std::string last_checkpoint_;
+  absl::Status last_save_;
+  absl::Status last_periodic_;
+  std::string warning_;
+};
+
+}  // namespace zerod::server

@@ -1,0 +1,222 @@
+// Which requests share a save, who writes it, and how it ends.
+#include <algorithm>
+#include <numeric>
+
+#include "common/checkpoint/names.h"
+#include "common/checkpoint/part_writer.h"
+#include "common/hash.h"
+#include "common/messages.h"
+#include "common/protocol.h"
+#include "common/status.h"
+#include "server/coordinator/readers.h"
+
+namespace zerod::server {
+
+bool Readers::Request::SameCheckpoint(const Request& other) const {
+  return term == other.term && step == other.step && path == other.path &&
+         without_frozen == other.without_frozen;
+}
+
+// A member that asks again means it: its state may have changed, or the files may be gone.
+bool Readers::Request::Covers(const Request& other) const {
+  if (other.latest && !latest) return false;
+  if (other.members.empty()) return true;
+  const uint64_t member = *other.members.begin();
+  return !members.empty() && !members.contains(member) &&
+         (member > *members.begin() || other.states_hash == states_hash);
+}
+
+Readers::Request Readers::RequestOf(const v1::Save& ask) const {
+  const uint64_t step = record_.progress.step();
+  Request request{
+      .term = record_.stamp.term(),
+      .step = step,
+      .path = absl::StrCat(ask.directory(), ask.directory() == "/" ? "" : "/",
+                           ask.tag().empty() ? checkpoint::DefaultTag(step) : ask.tag()),
+      .without_frozen = ask.without_frozen(),
+      .latest = ask.latest()};
+  if (ask.member_id() == 0) return request;
+  request.members = {ask.member_id()};
+  Hasher hasher;
+  for (const std::string* state : {&ask.client_state(), &ask.user_state()}) {
+    hasher.Add(state->data(), state->size());
+  }
+  request.states_hash = hasher.Finish();
+  return request;
+}
+
+void Readers::TakeStates(Save& save, const v1::Save& ask) const {
+  const Request request = RequestOf(ask);
+  std::set<uint64_t>& members = save.request.members;
+  if (ask.member_id() != 0 && (members.empty() || ask.member_id() <= *members.begin())) {
+    v1::Ledger& ledger = *save.publish.mutable_ledger();
+    if (!ask.client_state().empty()) {
+      ledger.mutable_progress()->set_client_state(ask.client_state());
+      ledger.mutable_progress()->clear_last_outcome();
+    }
+    ledger.set_user_state(ask.user_state());
+    save.request.states_hash = request.states_hash;
+  }
+  members.insert(request.members.begin(), request.members.end());
+  save.request.latest |= ask.latest();
+  save.publish.set_latest(save.request.latest);
+  save.publish.set_periodic(false);
+}
+
+absl::Status Readers::BeginSave(PeerId peer, Reader& reader) {
+  v1::Save ask = std::move(*reader.open.mutable_save());
+  reader.open.mutable_save()->Clear();  // many members may wait, each with a large state
+  reader.open.mutable_save()->set_member_id(ask.member_id());
+  const Request request = RequestOf(ask);
+
+  const auto same = std::find_if(snapshots_.rbegin(), snapshots_.rend(), [&](const auto& entry) {
+    return entry.second.save && entry.second.save->request.SameCheckpoint(request);
+  });
+  if (same != snapshots_.rend()) {
+    auto& [id, snapshot] = *same;
+    if (snapshot.phase < Phase::kPublishing ||
+        (snapshot.save->request.Covers(request) && !snapshot.save->publish.periodic())) {
+      TakeStates(*snapshot.save, ask);
+      reader.snapshot = id;
+      if (snapshot.phase != Phase::kPinning) SendPinned(peer, id);
+      return absl::OkStatus();
+    }
+  } else if (!request.members.empty()) {
+    const auto done = std::find_if(recent_.rbegin(), recent_.rend(), [&](const auto& entry) {
+      return entry.first.SameCheckpoint(request);
+    });
+    if (done != recent_.rend() && done->first.Covers(request)) {
+      done->first.members.insert(ask.member_id());
+      SendSaved(peer, request.path, done->second);
+      return absl::OkStatus();
+    }
+  }
+  ZEROD_ASSIGN_OR_RETURN(reader.snapshot, NewSave(ask));
+  Save& save = *snapshots_.at(reader.snapshot).save;
+  TakeStates(save, ask);
+  if (ShardWithoutRoot(ask.directory())) save.client = peer;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<uint64_t> Readers::NewSave(const v1::Save& ask) {
+  ZEROD_ASSIGN_OR_RETURN(
+      const uint64_t id,
+      Pin(ask.without_frozen() ? v1::Pin::CONTENTS_STATE_WITHOUT_FROZEN : v1::Pin::CONTENTS_STATE));
+  Save& save = snapshots_.at(id).save.emplace(Save{.request = RequestOf(ask)});
+  save.replace = ask.replace();
+  v1::Publish& publish = save.publish;
+  publish.mutable_destination()->set_directory(ask.directory());
+  publish.mutable_destination()->set_tag(
+      save.request.path.substr(save.request.path.rfind('/') + 1));
+  publish.mutable_destination()->set_id(new_id_());
+  publish.set_job(setup_.name);
+  publish.set_without_frozen(ask.without_frozen());
+  publish.set_latest(ask.latest());
+  *publish.mutable_ledger()->mutable_progress() = record_.progress;
+  publish.mutable_ledger()->mutable_update_counts()->Add(record_.update_counts.begin(),
+                                                         record_.update_counts.end());
+  return id;
+}
+
+absl::Status Readers::CheckPeriodic(const v1::PeriodicSave& periodic) const {
+  const std::optional<size_t> shard = ShardWithoutRoot(periodic.directory());
+  if (!shard) return absl::OkStatus();
+  return Refused("periodic checkpoints are written by the daemons, but ", periodic.directory(),
+                 " is not under a --checkpoint-root of ", setup_.DaemonName(*shard));
+}
+
+void Readers::SavePeriodic(const v1::PeriodicSave& periodic) {
+  v1::Save ask;
+  ask.set_directory(periodic.directory());
+  ask.set_latest(true);
+  ask.set_replace(true);
+  const absl::StatusOr<uint64_t> id = NewSave(ask);
+  if (!id.ok()) return RecordSave({.request = RequestOf(ask), .was_due = true}, id.status());
+  Save& save = *snapshots_.at(*id).save;
+  save.was_due = true;
+  save.publish.set_periodic(true);
+  save.publish.set_keep(periodic.keep());
+}
+
+void Readers::AdvanceSave(uint64_t id, Snapshot& snapshot) {
+  Save& save = *snapshot.save;
+  if (!snapshot.awaited.empty()) return;
+  v1::SnapshotCommand command;
+  command.set_snapshot(id);
+  if (snapshot.phase == Phase::kWriting) {
+    snapshot.phase = Phase::kPublishing;
+    *command.mutable_publish() = save.publish;
+    return Command(snapshot, 0, command);
+  }
+  snapshot.phase = Phase::kWriting;
+  save.written_bytes.resize(save.client ? 1 : setup_.shards.size());
+  v1::WritePart& write = *command.mutable_write_part();
+  *write.mutable_destination() = save.publish.destination();
+  write.set_replace(save.replace);
+  write.set_without_frozen(save.publish.without_frozen());
+  for (size_t part = 0; part < save.written_bytes.size(); ++part) {
+    write.set_part(part);
+    Command(snapshot, part, command);
+  }
+}
+
+void Readers::Command(Snapshot& snapshot, size_t part, const v1::SnapshotCommand& command) {
+  snapshot.awaited.insert(part);
+  if (!snapshot.save->client) return ToShard(part, command);
+  *To(*snapshot.save->client).mutable_command() = command;
+}
+
+void Readers::RecordSave(const Save& save, const absl::Status& status) {
+  const std::string& path = save.request.path;
+  last_save_ = Annotate(status, "cannot save " + path);
+  if (status.ok()) {
+    last_checkpoint_ = path;
+    outbox_.Note(LogLevel::kInfo, "job '", setup_.name, "': saved ", path);
+  } else {
+    outbox_.Note(LogLevel::kWarning, "job '", setup_.name, "': ", last_save_.message());
+  }
+  if (save.was_due) last_periodic_ = last_save_;
+  if (save.was_due && !status.ok()) warning_ = std::string(last_save_.message());
+  if (save.request.members.empty()) return;
+  if (recent_.size() == kMaxSaves) recent_.pop_front();
+  recent_.emplace_back(save.request, status);
+}
+
+void Readers::SendSaved(PeerId peer, const std::string& path, const absl::Status& status) {
+  v1::Saved& saved = *To(peer).mutable_saved();
+  saved.set_path(path);
+  if (!status.ok()) *saved.mutable_error() = ToProto(status);
+  Dismiss(peer, absl::OkStatus());
+}
+
+std::optional<size_t> Readers::ShardWithoutRoot(const std::string& directory) const {
+  for (size_t shard = 0; shard < setup_.shards.size(); ++shard) {
+    const std::vector<std::string>& roots = setup_.shards[shard].checkpoint_roots;
+    const auto holds_it = [&](const std::string& root) {
+      return checkpoint::IsUnder(directory, root);
+    };
+    if (std::none_of(roots.begin(), roots.end(), holds_it)) return shard;
+  }
+  return std::nullopt;
+}
+
+std::optional<uint64_t> Readers::FirstSave() const {
+  for (const auto& [id, snapshot] : snapshots_) {
+    if (snapshot.save) return id;
+  }
+  return std::nullopt;
+}
+
+bool Readers::saving() const { return FirstSave().has_value(); }
+
+void Readers::FillProgress(v1::Pulse& pulse) const {
+  const std::optional<uint64_t> id = FirstSave();
+  if (!id) return;
+  const Save& save = *snapshots_.at(*id).save;
+  pulse.set_waiting_for(save.request.path);
+  pulse.set_written_bytes(
+      std::accumulate(save.written_bytes.begin(), save.written_bytes.end(), uint64_t{0}));
+  pulse.set_total_bytes(checkpoint::CheckpointBytes(setup_.layout, save.request.without_frozen));
+}
+
+}  // namespace zerod::server

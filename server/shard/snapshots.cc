@@ -1,0 +1,206 @@
+#include "server/shard/snapshots.h"
+
+#include <algorithm>
+
+#include "absl/time/clock.h"
+#include "common/deadline.h"
+#include "common/status.h"
+
+namespace zerod::server {
+namespace {
+
+constexpr absl::StatusCode kAborted = absl::StatusCode::kAborted;
+
+// The arrays of a tensor that a snapshot holds: from the first up to, but without, the second.
+std::pair<ArrayId, ArrayId> ArraysOf(const Layout& layout, const TensorLayout& tensor,
+                                     v1::Pin::Contents contents) {
+  if (contents == v1::Pin::CONTENTS_WEIGHTS) return {kWeights, kWeights + 1};
+  if (contents == v1::Pin::CONTENTS_STATE_WITHOUT_FROZEN &&
+      tensor.kind() == v1::TENSOR_KIND_FROZEN) {
+    return {};
+  }
+  const bool with_slots = tensor.trainable() && contents != v1::Pin::CONTENTS_MASTERS;
+  return {kMaster, with_slots ? layout.rule().slots_size() : 0};
+}
+
+size_t BlockOf(const Chunk& chunk, ArrayId array) {
+  return chunk.batch() * kPlanes + PlaneOf(chunk.tensor(), array);
+}
+
+}  // namespace
+
+Snapshots::Snapshots(Store& store, MemoryBudget& budget, OnAbandoned on_abandoned)
+    : store_(store),
+      budget_(budget),
+      memory_(budget),
+      on_abandoned_(std::move(on_abandoned)),
+      batch_mutexes_(std::make_unique<absl::Mutex[]>(store.batches())) {}
+
+absl::Status Snapshots::Pin(uint64_t id, const v1::Pin& pin) {
+  Snapshot snapshot{.pin = pin};
+  const size_t blocks = store_.batches() * kPlanes;
+  mutex_.Lock();
+  const bool prepaid = std::all_of(snapshots_.begin(), snapshots_.end(), [](const auto& entry) {
+    return entry.second.records != nullptr;
+  });
+  mutex_.Unlock();
+  if (!prepaid) {
+    ZEROD_ASSIGN_OR_RETURN(snapshot.records,
+                           budget_.Reserve(blocks * sizeof(Version), kReservePatience));
+  }
+  snapshot.blocks.resize(blocks);
+  for (const Chunk& chunk : store_.chunks()) {
+    const auto [first, end] = ArraysOf(store_.layout(), chunk.tensor(), pin.contents());
+    for (ArrayId array = first; array < end; ++array) {
+      Version& version = snapshot.blocks[BlockOf(chunk, array)];
+      version.state = Version::State::kInPlace;
+      version.unread_bytes += chunk.SizeBytes(array);
+    }
+  }
+  absl::MutexLock lock(&mutex_);
+  if (!shut_) snapshots_[id] = std::move(snapshot);
+  return absl::OkStatus();
+}
+
+void Snapshots::Release(uint64_t id) {
+  absl::MutexLock lock(&mutex_);
+  const auto found = snapshots_.find(id);
+  if (found == snapshots_.end()) return;
+  if (found->second.is_save()) last_saved_ = absl::Now();
+  snapshots_.erase(found);
+  changed_.SignalAll();
+}
+
+void Snapshots::Shut() {
+  absl::MutexLock lock(&mutex_);
+  shut_ = true;
+  snapshots_.clear();
+  changed_.SignalAll();
+}
+
+bool Snapshots::Has(uint64_t id) {
+  absl::MutexLock lock(&mutex_);
+  return snapshots_.contains(id);
+}
+
+absl::StatusOr<Snapshots::Snapshot*> Snapshots::Find(uint64_t id) {
+  const auto found = snapshots_.find(id);
+  if (found == snapshots_.end()) return Fail(kAborted, "the snapshot has ended");
+  ZEROD_RETURN_IF_ERROR(found->second.abandoned);
+  return &found->second;
+}
+
+absl::Status Snapshots::Read(uint64_t id, const Chunk& chunk, ArrayId array, const Region& region,
+                             std::byte* out) {
+  const size_t block = BlockOf(chunk, array);
+  absl::ReaderMutexLock in_place(&batch_mutexes_[chunk.batch()]);
+  std::shared_ptr<const std::byte> copy;
+  {
+    absl::MutexLock lock(&mutex_);
+    ZEROD_ASSIGN_OR_RETURN(const Snapshot* snapshot, Find(id));
+    const auto [first, end] = ArraysOf(store_.layout(), chunk.tensor(), snapshot->pin.contents());
+    if (array < first || array >= end) return Invalid("the snapshot does not hold these values");
+    if (snapshot->blocks[block].state == Version::State::kAbsent) {
+      return Fail(kAborted, "'", chunk.tensor().name(), "' was read from the snapshot before, and ",
+                  "--memory had no room to keep it any longer; take a new snapshot");
+    }
+    copy = snapshot->blocks[block].copy;
+  }
+  if (copy) {
+    chunk.Read(copy.get(), array, region, out);
+  } else {
+    ZEROD_ASSIGN_OR_RETURN(const Tier::Hold hold,
+                           store_.tier().Acquire({chunk.batch(), chunk.PlanesToRead(array)}));
+    chunk.Read(hold.blocks[block % kPlanes], array, region, out);
+  }
+
+  absl::MutexLock lock(&mutex_);
+  ZEROD_ASSIGN_OR_RETURN(Snapshot * snapshot, Find(id));
+  Version& version = snapshot->blocks[block];
+  if (version.unread_bytes == 0) return absl::OkStatus();
+  version.unread_bytes -= std::min<size_t>(version.unread_bytes, chunk.SizeBytes(array, region));
+  (snapshot->is_save() ? last_saved_ : snapshot->last_read) = absl::Now();
+  if (version.unread_bytes > 0) return absl::OkStatus();
+  if (snapshot->is_save()) version = {};
+  changed_.SignalAll();
+  return absl::OkStatus();
+}
+
+void Snapshots::BeginChange() {
+  absl::MutexLock lock(&mutex_);
+  waiting_since_.reset();
+}
+
+// Only the oldest save is being written. Later ones get no copies, so that saves which come faster
+// than the disk takes them slow the job down, and do not pile up in memory.
+Snapshots::Claims Snapshots::Settle(size_t block, const std::shared_ptr<const std::byte>& copy,
+                                    bool give_up) {
+  absl::MutexLock lock(&mutex_);
+  Claims claims;
+  bool seen_save = false;
+  for (auto& [id, snapshot] : snapshots_) {
+    if (!snapshot.abandoned.ok()) continue;
+    const bool may_copy = !snapshot.is_save() || !std::exchange(seen_save, true);
+    Version& version = snapshot.blocks[block];
+    if (version.state != Version::State::kInPlace) continue;
+    if (may_copy && copy) {
+      version.state = Version::State::kCopied;
+      version.copy = copy;
+    } else if (version.unread_bytes == 0 && give_up) {
+      version = {};
+    } else {
+      claims.wants_copy |= may_copy;
+      if (version.unread_bytes > 0) claims.blocker = id;
+    }
+  }
+  return claims;
+}
+
+absl::Status Snapshots::Preserve(size_t batch, PlaneSet planes) {
+  for (int plane = 0; plane < kPlanes; ++plane) {
+    const size_t block = batch * kPlanes + plane;
+    while (planes[plane]) {
+      absl::ReleasableMutexLock alone(&batch_mutexes_[batch]);
+      Claims claims = Settle(block, nullptr, /*give_up=*/false);
+      if (claims.wants_copy) {
+        std::shared_ptr<const std::byte> copy;
+        {
+          ZEROD_ASSIGN_OR_RETURN(const Tier::Hold hold,
+                                 store_.tier().Acquire({batch, Only(plane)}));
+          copy = memory_.Copy({hold.blocks[plane], store_.BlockBytes(batch, plane)});
+        }
+        claims = Settle(block, copy, /*give_up=*/true);
+      }
+      if (!claims.blocker) break;
+      alone.Release();
+      AwaitReader(*claims.blocker, block);
+    }
+  }
+  return absl::OkStatus();
+}
+
+void Snapshots::AwaitReader(uint64_t id, size_t block) {
+  absl::MutexLock lock(&mutex_);
+  Snapshot* const snapshot = Find(id).value_or(nullptr);
+  if (snapshot == nullptr || snapshot->blocks[block].unread_bytes == 0) return;
+  const absl::Time now = absl::Now();
+  if (!waiting_since_) waiting_since_ = now;
+  // A save that waits its turn advances with the one before it.
+  const absl::Time progressed = snapshot->is_save() ? last_saved_ : snapshot->last_read;
+  const absl::Duration stalled = now - std::max(*waiting_since_, progressed);
+  const absl::Duration held = now - *waiting_since_;
+  if (held < absl::Seconds(snapshot->pin.hold_s()) &&
+      stalled < absl::Seconds(snapshot->pin.stall_s())) {
+    changed_.WaitWithTimeout(&mutex_, Deadline::kSlice);
+    return;
+  }
+  snapshot->abandoned =
+      Fail(kAborted, "the snapshot was given up: it had held up a step for ",
+           absl::FormatDuration(absl::Trunc(held, absl::Milliseconds(100))),
+           ", because it was not read in time and --memory had no room for a copy");
+  snapshot->blocks = {};
+  changed_.SignalAll();
+  on_abandoned_(id, snapshot->abandoned);
+}
+
+}  // namespace zerod::server

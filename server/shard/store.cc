@@ -1,0 +1,83 @@
+#include "server/shard/store.h"
+
+#include <algorithm>
+
+#include "common/status.h"
+#include "server/tiers/cpu_tier.h"
+#include "server/tiers/nvme_tier.h"
+
+namespace zerod::server {
+
+absl::StatusOr<std::unique_ptr<Store>> Store::Create(
+    const v1::CreateShard& create, const Resources& resources,
+    std::function<void(const absl::Status&)> on_failure) {
+  std::unique_ptr<Store> store(new Store());
+  store->spec_ = create.spec();
+  ZEROD_ASSIGN_OR_RETURN(store->layout_, Layout::Create(create.spec()));
+  ZEROD_ASSIGN_OR_RETURN(const ChunkOwners owners,
+                         ChunkOwners::Create(store->layout_, create.placement()));
+  size_t chunks = 0;
+  for (const v1::Placement::Run& run : create.placement().runs()) {
+    if (run.daemon() == create.daemon()) chunks += run.chunks();
+  }
+  if (chunks == 0) return Invalid("the placement gives this daemon no chunk");
+  const bool on_disk = create.tier() == v1::TIER_NVME;
+  if (on_disk && resources.disks == nullptr) return Refused("it has no --nvme-dir");
+
+  MemoryBudget& budget = resources.budget;
+  const uint32_t disks = on_disk ? resources.disks->size() : 0;
+  const uint64_t overhead_bytes =
+      chunks * kChunkRecordBytes +
+      ShardOverheadBytes(store->layout_, create.tier(), budget.limit_bytes(), disks);
+  ZEROD_ASSIGN_OR_RETURN(store->overhead_, budget.Reserve(overhead_bytes, kReservePatience));
+  store->Cut(owners, create.daemon(), chunks);
+  ZEROD_ASSIGN_OR_RETURN(
+      store->tier_,
+      on_disk ? MakeNvmeTier(store->batch_bytes_, budget, *resources.disks,
+                             {NvmeBuffers(budget.limit_bytes(), disks), std::move(on_failure)})
+              : MakeCpuTier(store->batch_bytes_, budget, resources.pool));
+  return store;
+}
+
+void Store::Cut(const ChunkOwners& owners, uint32_t daemon, size_t chunks) {
+  chunks_ = std::make_unique<Chunk[]>(chunks);
+  size_t next = 0;
+  for (uint32_t id = 0; id < layout_.tensors().size(); ++id) {
+    const TensorLayout& tensor = layout_.tensors()[id];
+    for (uint32_t index = 0; index < tensor.chunks(); ++index) {
+      if (owners.Of(tensor.first_chunk() + index) != daemon) continue;
+      const PlaneBytes bytes = ChunkPlaneBytes(layout_, tensor, tensor.ChunkElements(index));
+      const auto fit = [](size_t used, size_t more) { return used + more <= kFrameBytes; };
+      if (next == 0 || !std::equal(bytes.begin(), bytes.end(), batch_bytes_.back().begin(), fit)) {
+        batch_bytes_.emplace_back();
+        batch_ends_.emplace_back();
+      }
+      Chunk::Place place{.tensor = &tensor,
+                         .tensor_id = id,
+                         .index = index,
+                         .batch = static_cast<uint32_t>(batches() - 1),
+                         .offsets = batch_bytes_.back()};
+      for (int plane = 0; plane < kPlanes; ++plane) {
+        place.planes[plane] = bytes[plane] > 0;
+        batch_bytes_.back()[plane] += bytes[plane];
+      }
+      chunks_[next].Bind(place);
+      batch_ends_.back() = ++next;
+    }
+  }
+}
+
+Chunk* Store::Find(const TensorLayout& tensor, int64_t index) const {
+  const std::span<Chunk> all = chunks();
+  const auto found = std::partition_point(all.begin(), all.end(), [&](const Chunk& chunk) {
+    return chunk.tensor().first_chunk() + chunk.index() < tensor.first_chunk() + index;
+  });
+  const bool here = found != all.end() && &found->tensor() == &tensor && found->index() == index;
+  return here ? &*found : nullptr;
+}
+
+std::span<Chunk> Store::ChunksOf(size_t batch) const {
+  return chunks().first(batch_ends_[batch]).subspan(batch == 0 ? 0 : batch_ends_[batch - 1]);
+}
+
+}  // namespace zerod::server

@@ -1,0 +1,65 @@
+// A shard's chunks, in batches, on their tier.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/layout.h"
+#include "kernels/cpu/thread_pool.h"
+#include "server/shard/chunk.h"
+#include "server/tiers/disks.h"
+#include "server/tiers/memory_budget.h"
+#include "server/tiers/tier.h"
+#include "zerod/v1/coordinator.pb.h"
+
+namespace zerod::server {
+
+// What a daemon lends to its shards. It outlives them.
+struct Resources {
+  MemoryBudget& budget;
+  kernels::ThreadPool& pool;
+  const Disks* disks = nullptr;
+  std::vector<std::string> checkpoint_roots = {};
+};
+
+// Its shape never changes.
+class Store {
+ public:
+  // `on_failure` is told if the tier loses the state.
+  static absl::StatusOr<std::unique_ptr<Store>> Create(
+      const v1::CreateShard& create, const Resources& resources,
+      std::function<void(const absl::Status&)> on_failure);
+
+  const v1::JobSpec& spec() const { return spec_; }
+  const Layout& layout() const { return layout_; }
+  Tier& tier() const { return *tier_; }
+
+  // In the order of their job-wide numbers.
+  std::span<Chunk> chunks() const { return {chunks_.get(), batch_ends_.back()}; }
+  // Null if another daemon has it.
+  Chunk* Find(const TensorLayout& tensor, int64_t index) const;
+
+  size_t batches() const { return batch_ends_.size(); }
+  std::span<Chunk> ChunksOf(size_t batch) const;
+  size_t BlockBytes(size_t batch, int plane) const { return batch_bytes_[batch][plane]; }
+
+ private:
+  Store() = default;
+  void Cut(const ChunkOwners& owners, uint32_t daemon, size_t chunks);
+
+  MemoryBudget::Reservation overhead_;
+  v1::JobSpec spec_;
+  Layout layout_;
+  std::unique_ptr<Chunk[]> chunks_;
+  std::vector<size_t> batch_ends_;
+  std::vector<PlaneBytes> batch_bytes_;
+  std::unique_ptr<Tier> tier_;
+};
+
+}  // namespace zerod::server

@@ -1,0 +1,218 @@
+// Snapshots, saves and loads at the coordinator, event by event.
+#include "common/messages.h"
+#include "tests/cpp/server/cluster_fixture.h"
+
+namespace zerod::test {
+namespace {
+
+// The daemons may write under /root alone.
+class ReadersTest : public ClusterFixture {
+ protected:
+  PeerId Read(v1::OpenRead open) {
+    open.set_protocol_version(kProtocolVersion);
+    open.set_job("job");
+    open.set_timeout_s(20);
+    v1::ReaderMessage message;
+    *message.mutable_open() = open;
+    const PeerId peer = Open();
+    peers_[peer].frozen = true;
+    Say(peer, message);
+    return peer;
+  }
+
+  PeerId Snapshot() {
+    v1::OpenRead open;
+    open.set_read_masters(false);
+    return Read(open);
+  }
+
+  PeerId Save(const std::string& directory, uint64_t member = 0, const std::string& state = "") {
+    v1::OpenRead open;
+    open.mutable_save()->set_directory(directory);
+    open.mutable_save()->set_member_id(member);
+    open.mutable_save()->set_user_state(state);
+    return Read(open);
+  }
+
+  const v1::SnapshotCommand& Command() { return LastCommand().snapshot(); }
+
+  static v1::SnapshotReport AnswerTo(const v1::SnapshotCommand& command) {
+    v1::SnapshotReport report;
+    report.set_snapshot(command.snapshot());
+    if (command.has_pin()) report.set_pinned(true);
+    if (command.has_write_part()) report.mutable_part();
+    if (command.has_publish()) report.set_published(true);
+    return report;
+  }
+
+  void Report(PeerId daemon, const v1::SnapshotReport& report) {
+    v1::DaemonMessage message;
+    *message.mutable_stamp() = LastCommand().stamp();
+    *message.mutable_snapshot() = report;
+    Say(daemon, message);
+  }
+
+  // Those that the last command went to carry it out.
+  void Obey() {
+    const v1::SnapshotCommand command = Command();
+    Report(daemons_[0], AnswerTo(command));
+    if (!command.has_publish()) Report(daemons_[1], AnswerTo(command));
+  }
+
+  v1::ReaderEvent Last(PeerId reader) {
+    return peers_[reader].events.empty() ? v1::ReaderEvent() : peers_[reader].events.back();
+  }
+
+  void Step(PeerId trainer) {
+    Seal(trainer);
+    Measure();
+    EXPECT_TRUE(Next(trainer).has_decision());
+  }
+
+  void BeginLoad(PeerId trainer) {
+    v1::TrainerMessage message;
+    *message.mutable_begin_write()->mutable_tensors() = SetOf({0, 1, 2});
+    message.mutable_begin_write()->set_load(true);
+    Say(trainer, message);
+  }
+};
+
+TEST_F(ReadersTest, NothingIsPinnedWhileWeightsAreBeingWritten) {
+  const PeerId trainer = Gather(1)[0];
+  const PeerId impatient = Snapshot();
+  Pass(absl::Seconds(20));
+  EXPECT_FAILS(End(impatient), kDeadlineExceeded, "still being written");
+  const PeerId reader = Snapshot();
+  Offer(trainer, {0, 1, 2});
+  EXPECT_EQ(Job().snapshots(), 0U);
+  EndWrite(trainer);
+  Report(daemons_[0], AnswerTo(Command()));
+  EXPECT_FALSE(Last(reader).has_pinned());
+  Report(daemons_[1], AnswerTo(Command()));
+  EXPECT_EQ(Last(reader).pinned().spec().tensors_size(), 3);
+}
+
+TEST_F(ReadersTest, ASilentReaderLosesItsSnapshot) {
+  Start(1);
+  const PeerId reader = Snapshot();
+  Obey();
+  Pass(6 * kLease);
+  EXPECT_FAILS(End(reader), kAborted, "silent");
+  EXPECT_TRUE(Command().has_release());
+}
+
+TEST_F(ReadersTest, SnapshotsAreBounded) {
+  Start(1);
+  for (size_t i = 0; i < kMaxSnapshots; ++i) ASSERT_OK(End(Snapshot()));
+  EXPECT_FAILS(End(Snapshot()), kResourceExhausted);
+  EXPECT_OK(End(Save("/root")));
+}
+
+TEST_F(ReadersTest, MembersShareASaveWithTheLowestOnesState) {
+  Start(3);
+  const PeerId second = Save("/root/a", 2, "second");
+  const PeerId first = Save("/root/a", 1, "first");
+  EXPECT_EQ(Job().snapshots(), 1U);
+  Obey();
+  Obey();
+  EXPECT_EQ(Command().publish().ledger().user_state(), "first");
+  EXPECT_FALSE(Last(first).has_saved());
+  Obey();
+  for (PeerId peer : {first, second, Save("/root/a", 3, "third")}) {
+    EXPECT_EQ(Last(peer).saved().path(), "/root/a/global_step0");
+  }
+  EXPECT_EQ(Job().snapshots(), 0U);
+  Save("/root/a", 1, "again");
+  EXPECT_EQ(Job().snapshots(), 1U);
+}
+
+TEST_F(ReadersTest, SavesArePublishedInTheOrderOfTheirSteps) {
+  const PeerId trainer = Start(1)[0];
+  Save("/root");
+  const v1::SnapshotCommand older = Command();
+  Step(trainer);
+  Save("/root");
+  Obey();
+  EXPECT_TRUE(Command().has_pin());
+  for (PeerId daemon : daemons_) Report(daemon, AnswerTo(older));
+  for (const uint64_t step : {0, 1}) {
+    Obey();
+    EXPECT_EQ(Command().publish().ledger().progress().step(), step);
+    EXPECT_EQ(Command().publish().ledger().update_counts(0), step);
+    Obey();
+  }
+  EXPECT_EQ(Job().last_checkpoint(), "/root/global_step1");
+}
+
+TEST_F(ReadersTest, OneDaemonsFailureDiscardsTheOthersFiles) {
+  Start(1);
+  const PeerId reader = Save("/root");
+  Obey();
+  v1::SnapshotReport report = AnswerTo(Command());
+  Report(daemons_[0], report);
+  *report.mutable_error() = ToProto(absl::InternalError("a fault"));
+  Report(daemons_[1], report);
+  EXPECT_FAILS(FromProto(Last(reader).saved().error()), kInternal, "daemon unix:d2: a fault");
+  EXPECT_TRUE(Command().release().discard());
+}
+
+TEST_F(ReadersTest, ASaveThatGetsNoFurtherEnds) {
+  Start(1);
+  Save("/root");
+  Obey();
+  Pass(absl::Minutes(10));
+  EXPECT_TRUE(Mentions(Job().last_save_error(), "daemon unix:d1 got no further"));
+}
+
+TEST_F(ReadersTest, BeyondTheRootsAClientWritesAndItsLossFailsTheSave) {
+  Start(2);
+  const PeerId writer = Save("/rooted", 1);
+  const PeerId other = Save("/rooted", 2);
+  Obey();
+  EXPECT_TRUE(Last(writer).command().has_write_part());
+  EXPECT_TRUE(Command().has_pin());
+  Lose(writer);
+  EXPECT_FAILS(FromProto(Last(other).saved().error()), kAborted, "writing it was lost");
+}
+
+TEST_F(ReadersTest, AnEphemeralJobOutlivesItsTrainerForASave) {
+  v1::Attach attach = AttachOf(0, 1);
+  attach.set_ephemeral(true);
+  const PeerId trainer = Attach(attach);
+  Offer(trainer, {0, 1, 2});
+  EndWrite(trainer);
+  const PeerId reader = Save("/root", 1);
+  Obey();
+  const v1::SnapshotCommand write = Command();
+  Lose(reader);
+  Lose(trainer);
+  for (PeerId daemon : daemons_) Report(daemon, AnswerTo(write));
+  EXPECT_TRUE(cluster_.IsNeeded());
+  Obey();
+  EXPECT_EQ(Jobs(), 0);
+}
+
+TEST_F(ReadersTest, ALostLoadersWorkIsUndoneAndTheNextOneLoads) {
+  const std::vector<PeerId> trainers = Start(2);
+  for (PeerId trainer : trainers) BeginLoad(trainer);
+  EXPECT_TRUE(Quiet(trainers[1]));
+  Lose(trainers[0]);
+  EXPECT_EQ(IdsOf(LastCommand().roster().revert()), (Ids{0, 1, 2}));
+  EXPECT_TRUE(Next(trainers[1]).has_write_grant());
+  v1::TrainerMessage message;
+  v1::Loaded& loaded = *message.mutable_end_write()->mutable_loaded();
+  loaded.set_path("/a");
+  loaded.set_takes_progress(true);
+  *loaded.mutable_tensors() = SetOf({0});
+  loaded.mutable_ledger()->mutable_progress()->set_step(40);
+  for (const uint64_t count : {30, 30, 30}) loaded.mutable_ledger()->add_update_counts(count);
+  Say(trainers[1], message);
+  EXPECT_EQ(IdsOf(Next(trainers[1]).written().tensors()), Ids{0});
+  Step(trainers[1]);
+  EXPECT_EQ(Job().step(), 41U);
+  const auto& counts = LastCommand().update().update_counts();
+  EXPECT_EQ(Ids(counts.begin(), counts.end()), (Ids{31, 1}));
+}
+
+}  // namespace
+}  // namespace zerod::test

@@ -1,0 +1,130 @@
+// A library for LD_PRELOAD that makes file operations under one directory go wrong. disk_faults.py
+// builds it, and steers it through a shared file.
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <array>
+#include <atomic>
+#include <cerrno>
+#include <csignal>
+#include <cstdint>
+#include <cstdlib>
+#include <string>
+
+namespace {
+
+enum Fault : int64_t { kNone, kError, kKill, kShort, kHold };
+enum Kind : int64_t { kRead = 1, kWrite = 2, kOther = 4 };
+
+struct Plan {
+  std::atomic<int64_t> fault;
+  std::atomic<int64_t> kinds;
+  std::atomic<int64_t> error;
+  std::atomic<int64_t> countdown;  // an error or a kill strikes the operation that finds it at 0
+  std::atomic<int64_t> struck;
+};
+
+Plan* plan = nullptr;
+const char* directory = nullptr;
+int trace = -1;
+
+// As the default profile of Docker does.
+void BlockIoUring() {
+  std::array<sock_filter, 4> filter{{BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+                                     BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_io_uring_setup, 0, 1),
+                                     BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+                                     BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)}};
+  const sock_fprog program{filter.size(), filter.data()};
+  if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) != 0 ||
+      prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program) != 0) {
+    std::abort();
+  }
+}
+
+[[gnu::constructor]] void Start() {
+  const int file = open(std::getenv("FAULTS_PLAN"), O_RDWR);
+  plan =
+      static_cast<Plan*>(mmap(nullptr, sizeof(Plan), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
+  directory = std::getenv("FAULTS_DIRECTORY");
+  trace = open(std::getenv("FAULTS_TRACE"), O_WRONLY | O_APPEND);
+  if (std::getenv("FAULTS_BLOCK_IO_URING") != nullptr) BlockIoUring();
+}
+
+// What befalls this operation. With kError, errno is set.
+Fault Befall(Kind kind, const char* verb, int fd, const char* name = nullptr) {
+  std::string path(4096, 0);
+  const std::string link = "/proc/self/fd/" + std::to_string(fd);
+  path.resize(std::max<ssize_t>(0, readlink(link.c_str(), path.data(), path.size())));
+  if (plan == nullptr || !path.starts_with(directory)) return kNone;
+  const std::string line =
+      verb + (" " + path) + (name != nullptr ? "/" + std::string(name) : "") + "\n";
+  if (kind != kRead && write(trace, line.data(), line.size()) < 0) std::abort();
+  const auto fault = static_cast<Fault>(plan->fault.load());
+  if (fault == kNone || (plan->kinds & kind) == 0) return kNone;
+  if ((fault == kError || fault == kKill) && plan->countdown-- != 0) return kNone;
+  ++plan->struck;
+  if (fault == kKill) raise(SIGKILL);
+  for (int waited_ms = 0; plan->fault == kHold && waited_ms < 120'000; ++waited_ms) usleep(1000);
+  errno = static_cast<int>(plan->error);
+  return fault;
+}
+
+template <typename... Arguments>
+ssize_t Real(const char* name, Arguments... arguments) {
+  return reinterpret_cast<ssize_t (*)(Arguments...)>(dlsym(RTLD_NEXT, name))(arguments...);
+}
+
+template <typename... Arguments>
+int Unless(Fault fault, const char* name, Arguments... arguments) {
+  if (fault == kError) return -1;
+  return reinterpret_cast<int (*)(Arguments...)>(dlsym(RTLD_NEXT, name))(arguments...);
+}
+
+// Whole pages, as O_DIRECT needs.
+size_t Allowed(Fault fault, size_t size) {
+  constexpr size_t kPage = 4096;
+  return fault == kShort && size >= 2 * kPage ? size / 2 / kPage * kPage : size;
+}
+
+}  // namespace
+
+// NOLINTBEGIN(readability-identifier-naming,readability-inconsistent-declaration-parameter-name)
+extern "C" {
+
+ssize_t pread(int fd, void* bytes, size_t size, off_t offset) {
+  const Fault fault = Befall(kRead, "read", fd);
+  return fault == kError ? -1 : Real("pread", fd, bytes, Allowed(fault, size), offset);
+}
+
+ssize_t pwrite(int fd, const void* bytes, size_t size, off_t offset) {
+  const Fault fault = Befall(kWrite, "write", fd);
+  return fault == kError ? -1 : Real("pwrite", fd, bytes, Allowed(fault, size), offset);
+}
+
+int fsync(int fd) { return Unless(Befall(kOther, "sync", fd), "fsync", fd); }
+
+int posix_fallocate(int fd, off_t offset, off_t size) {
+  const Fault fault = Befall(kOther, "allocate", fd);
+  return fault == kError ? errno : Unless(fault, "posix_fallocate", fd, offset, size);
+}
+
+int ftruncate(int fd, off_t size) noexcept {
+  return Unless(Befall(kOther, "truncate", fd), "ftruncate", fd, size);
+}
+
+int mkdirat(int fd, const char* name, mode_t mode) noexcept {
+  return Unless(Befall(kOther, "mkdir", fd, name), "mkdirat", fd, name, mode);
+}
+
+int renameat(int from_fd, const char* from, int to_fd, const char* to) noexcept {
+  return Unless(Befall(kOther, "rename", to_fd, to), "renameat", from_fd, from, to_fd, to);
+}
+
+}  // extern "C"
+// NOLINTEND(readability-identifier-naming,readability-inconsistent-declaration-parameter-name)

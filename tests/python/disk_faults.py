@@ -1,0 +1,56 @@
+"""Steers disk_faults.cc in the processes that are started with `environ()`."""
+
+import errno
+import os
+import struct
+from pathlib import Path
+
+from processes import run
+
+ERROR, KILL, SHORT, HOLD = 1, 2, 3, 4
+READS, WRITES, OTHERS = 1, 2, 4
+_PLAN = struct.Struct("5q")
+
+
+def build(directory):
+    library, source = directory / "disk_faults.so", Path(__file__).with_suffix(".cc")
+    result = run("c++", "-std=c++20", "-shared", "-fPIC", source, "-o", library, "-ldl")
+    assert result.returncode == 0, result.stderr
+    return library
+
+
+class FaultyDisk:
+    def __init__(self, library, scratch):
+        self.path = scratch.resolve() / "disk"
+        self.path.mkdir()
+        self._library, self._plan, self._trace = library, scratch / "plan", scratch / "trace"
+        self._plan.touch()
+        self.arm(0)
+
+    def environ(self, io_uring=True):
+        return {
+            **os.environ,
+            "LD_PRELOAD": str(self._library),
+            "FAULTS_DIRECTORY": str(self.path),
+            "FAULTS_PLAN": str(self._plan),
+            "FAULTS_TRACE": str(self._trace),
+            **({} if io_uring else {"FAULTS_BLOCK_IO_URING": "1"}),
+        }
+
+    def arm(self, fault, kinds=WRITES | OTHERS, after=0, error=errno.EIO):
+        """ERROR and KILL strike once, `after` so many operations. The others last until `mend`."""
+        self._trace.write_text("")
+        with self._plan.open("r+b") as plan:
+            plan.write(_PLAN.pack(fault, kinds, error, after, 0))
+
+    def mend(self):
+        with self._plan.open("r+b") as plan:
+            plan.write(bytes(8))
+
+    def struck(self):
+        return _PLAN.unpack(self._plan.read_bytes())[-1]
+
+    def trace(self):
+        """(verb, path) of all but reads since `arm`."""
+        lines = self._trace.read_text().splitlines()
+        return [(verb, Path(path)) for verb, path in (line.split(" ", 1) for line in lines)]
