@@ -28,9 +28,11 @@ test: install-dev
 	.venv/bin/python -m pytest -q
 
 bench: tools
+	scripts/install-system-packages fio libaio-dev
 	$(call install,bench,ON)
 	.venv/bin/python benchmarks/optimizer_step.py --binary $(BUILD)/bin/optimizer_step_bench
 	.venv/bin/python benchmarks/training_step.py
+	.venv/bin/python benchmarks/storage.py
 
 lint: install-dev
 	scripts/install-system-packages clang-format clang-tidy

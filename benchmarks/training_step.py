@@ -11,26 +11,14 @@ touched them. torchrun's own process is left out.
 
 import argparse
 import json
-import os
 import statistics
-import subprocess
 import sys
-import tempfile
 from dataclasses import dataclass, field, replace
-from importlib import metadata
-from pathlib import Path
 from typing import Any
 
-TRAINERS = 2
-LAUNCH_TIMEOUT_S = 600
-LOSS_TOLERANCE = 1e-3
-TARGET_STEP_RATIO = 0.65
+from trainers import LOSS_TOLERANCE, print_versions, run_trainers
 
-ALLOCATORS = {
-    "default": {},
-    # Keeps freed memory, which saves the page faults of getting it back.
-    "tuned": {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)},
-}
+TARGET_STEP_RATIO = 0.65
 
 
 @dataclass(frozen=True)
@@ -78,40 +66,8 @@ class Run:
     losses: list[list[float]]  # By trainer, then by step.
 
 
-def environment(allocator: str) -> dict[str, str]:
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("MALLOC_", "ZEROD_"))}
-    return {
-        **inherited,
-        **ALLOCATORS[allocator],
-        # DeepSpeed looks there for ninja.
-        "PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),
-        "CUDA_VISIBLE_DEVICES": "",
-        "DS_ACCELERATOR": "cpu",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "OMP_NUM_THREADS": "1",
-    }
-
-
 def launch(system: str, setting: Setting) -> Run:
-    """Exits with the trainers' output if they fail."""
-    worker = Path(__file__).with_name("training_step_worker.py")
-    with tempfile.TemporaryDirectory() as directory, tempfile.TemporaryFile() as log:
-        command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-        command += ["--local-addr=127.0.0.1", f"--nproc-per-node={TRAINERS}"]
-        command += [f"--log-dir={directory}", str(worker)]
-        command += [system, json.dumps(setting.options), directory]
-        env = environment(setting.allocator)
-        with subprocess.Popen(command, env=env, stdout=log, stderr=log) as torchrun:
-            try:
-                failure = "failed" if torchrun.wait(LAUNCH_TIMEOUT_S) else None
-            except subprocess.TimeoutExpired:
-                failure = f"took over {LAUNCH_TIMEOUT_S} s"
-            finally:
-                torchrun.terminate()  # Unlike SIGKILL, this lets it stop its trainers.
-        if failure:
-            log.seek(0)
-            sys.exit(f"{log.read().decode(errors='replace')}\n{system} ({setting}) {failure}")
-        ranks = [json.loads(Path(directory, f"{i}.json").read_text()) for i in range(TRAINERS)]
+    ranks = run_trainers("training_step_worker.py", system, setting.options, setting.allocator)
     return Run(
         system,
         setting,
@@ -201,11 +157,7 @@ def main() -> None:
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
     packages = ["torch", "transformers"] + ["deepspeed"] * bool({"zero1", "zero2"} & set(systems))
-    try:
-        versions = ", ".join(f"{name} {metadata.version(name)}" for name in packages)
-    except metadata.PackageNotFoundError as error:
-        sys.exit(f"{error.name} is not installed; run: pip install '.[bench]'")
-    print(f"{len(os.sched_getaffinity(0))} cores, {versions}")
+    print_versions(*packages)
 
     settings = [(system, setting) for system in systems for setting in SETTINGS[system]]
     every_run = []

@@ -158,19 +158,19 @@ def peak_resident_bytes() -> int:
     return total_kib << 10
 
 
-def main() -> None:
-    system, options, result_dir = sys.argv[1:]
-    rank = int(os.environ["RANK"])
+def model_and_batches(steps: int) -> tuple[Any, torch.Tensor]:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     config = GPT2Config(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, use_cache=False)
-    model = GPT2LMHeadModel(config).train()
-    batches = torch.randint(
-        DISTINCT_TOKENS,
-        (WARM_UP_STEPS + TIMED_STEPS, 1, SEQUENCE_TOKENS),
-        generator=torch.Generator().manual_seed(1 + rank),
-    )
+    generator = torch.Generator().manual_seed(1 + int(os.environ["RANK"]))
+    batches = torch.randint(DISTINCT_TOKENS, (steps, 1, SEQUENCE_TOKENS), generator=generator)
+    return GPT2LMHeadModel(config).train(), batches
 
+
+def main() -> None:
+    system, options, result_dir = sys.argv[1:]
+    rank = int(os.environ["RANK"])
+    model, batches = model_and_batches(WARM_UP_STEPS + TIMED_STEPS)
     losses, times_s = [], []
     with SYSTEMS[system](model, **json.loads(options)) as step:
         for tokens in batches:

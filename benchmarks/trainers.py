@@ -1,0 +1,63 @@
+"""Starts the two trainers of a benchmark's run."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+TRAINERS = 2
+LAUNCH_TIMEOUT_S = 900
+LOSS_TOLERANCE = 1e-3
+
+ALLOCATORS = {
+    "default": {},
+    # Keeps freed memory, which saves the page faults of getting it back.
+    "tuned": {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)},
+}
+
+
+def environment(allocator: str) -> dict[str, str]:
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("MALLOC_", "ZEROD_"))}
+    return {
+        **inherited,
+        **ALLOCATORS[allocator],
+        # DeepSpeed looks there for ninja.
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),
+        "CUDA_VISIBLE_DEVICES": "",
+        "DS_ACCELERATOR": "cpu",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+    }
+
+
+def run_trainers(worker: str, system: str, options: dict[str, Any], allocator: str) -> list[Any]:
+    """Returns each rank's result. Exits with the trainers' output if they fail."""
+    with tempfile.TemporaryDirectory() as directory, tempfile.TemporaryFile() as log:
+        command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+        command += ["--local-addr=127.0.0.1", f"--nproc-per-node={TRAINERS}"]
+        command += [f"--log-dir={directory}", str(Path(__file__).with_name(worker))]
+        command += [system, json.dumps(options), directory]
+        env = environment(allocator)
+        with subprocess.Popen(command, env=env, stdout=log, stderr=log) as torchrun:
+            try:
+                failure = "failed" if torchrun.wait(LAUNCH_TIMEOUT_S) else None
+            except subprocess.TimeoutExpired:
+                failure = f"took over {LAUNCH_TIMEOUT_S} s"
+            finally:
+                torchrun.terminate()  # Unlike SIGKILL, this lets it stop its trainers.
+        if failure:
+            log.seek(0)
+            sys.exit(f"{log.read().decode(errors='replace')}\n{system} {options} {failure}")
+        return [json.loads(Path(directory, f"{i}.json").read_text()) for i in range(TRAINERS)]
+
+
+def print_versions(*packages: str) -> None:
+    try:
+        versions = ", ".join(f"{name} {metadata.version(name)}" for name in packages)
+    except metadata.PackageNotFoundError as error:
+        sys.exit(f"{error.name} is not installed; run: pip install '.[bench]'")
+    print(f"{len(os.sched_getaffinity(0))} cores, {versions}")
