@@ -104,7 +104,8 @@ def bench_nvme(run: Runner, directory: Path) -> None:
         ("pipelined", "tuned", 2 * 10**7, True),
     ):
         pipeline = {"pipeline_read": pipelined, "pipeline_write": pipelined, "buffer_count": 16}
-        zero = {"stage": 3, "sub_group_size": group, "reduce_bucket_size": 40_000_000}
+        zero: dict[str, Any] = {"stage": 3, "sub_group_size": group}
+        zero["reduce_bucket_size"] = 40_000_000
         zero |= {"offload_optimizer": offload | pipeline if pipelined else offload}
         aio = {"block_size": MIB, "queue_depth": 16}
         (directory / "state").mkdir(exist_ok=True)

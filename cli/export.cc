@@ -6,6 +6,7 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
 #include "cli/checkpoints.h"
 #include "cli/meter.h"
 #include "client/cast.h"
@@ -49,7 +50,9 @@ std::vector<ShardFile> Arrange(const checkpoint::Reader& reader, const ExportOpt
     }
     entry.size_bytes = Elements({.extent = entry.shape}) * SizeBytes(entry.dtype);
     for (int alias = -1; alias < spec.aliases_size(); ++alias) {
-      entry.key = alias < 0 ? spec.name() : spec.aliases(alias);
+      // torch.compile wraps a module in another, which the model that loads this will not have.
+      entry.key =
+          absl::StrReplaceAll(alias < 0 ? spec.name() : spec.aliases(alias), {{"_orig_mod.", ""}});
       const uint64_t used_bytes = shards.back().size_bytes;
       if (used_bytes > 0 && used_bytes + entry.size_bytes > options.max_shard_bytes) {
         shards.emplace_back();

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "common/checkpoint/names.h"
+#include "common/hash.h"
 #include "common/messages.h"
 #include "common/os/host.h"
 #include "common/protocol.h"
@@ -79,8 +80,12 @@ absl::StatusOr<v1::Save> ToProto(const SaveOptions& options) {
   save.set_latest(options.latest);
   save.set_replace(options.replace);
   save.set_without_frozen(options.without_frozen);
-  save.set_client_state(options.client_state);
-  save.set_user_state(options.user_state);
+  ZEROD_RETURN_IF_ERROR(CheckStates(options.client_state, options.user_state));
+  Hasher hasher;
+  for (const std::string* state : {&options.client_state, &options.user_state}) {
+    hasher.Add(state->data(), state->size());
+  }
+  save.set_states_hash(hasher.Finish());
   return save;
 }
 

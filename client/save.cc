@@ -22,14 +22,17 @@ absl::StatusOr<std::string> OutcomeOf(const v1::Saved& saved) {
 
 absl::StatusOr<std::unique_ptr<Save>> Save::Impl::Start(const ReaderOptions& reader,
                                                         const v1::OpenRead& open,
-                                                        std::shared_ptr<const client::JobMap> job) {
+                                                        std::shared_ptr<const client::JobMap> job,
+                                                        const SaveOptions& options) {
   auto impl = std::make_unique<Impl>();
   Impl* const self = impl.get();
   std::unique_ptr<Save> save(new Save(std::move(impl)));
+  self->states_.mutable_states()->set_client_state(options.client_state);
+  self->states_.mutable_states()->set_user_state(options.user_state);
   self->directory_path_ = open.save().directory();
   ZEROD_ASSIGN_OR_RETURN(self->reading_, client::Reading::Open(reader, open, std::move(job)));
   if (open.has_save()) {
-    ZEROD_ASSIGN_OR_RETURN(const v1::ReaderEvent first, self->reading_->Await());
+    ZEROD_ASSIGN_OR_RETURN(const v1::ReaderEvent first, self->Await());
     if (!first.has_pinned()) {
       if (!first.has_saved()) return Unavailable("the coordinator answered out of turn");
       self->outcome_ = OutcomeOf(first.saved());
@@ -51,9 +54,17 @@ Save::Impl::~Impl() {
   if (thread_.joinable()) thread_.join();
 }
 
+absl::StatusOr<v1::ReaderEvent> Save::Impl::Await() {
+  while (true) {
+    ZEROD_ASSIGN_OR_RETURN(v1::ReaderEvent event, reading_->Await());
+    if (!event.has_wants_states()) return event;
+    reading_->session().Send(states_);
+  }
+}
+
 absl::StatusOr<std::string> Save::Impl::Follow() {
   while (true) {
-    ZEROD_ASSIGN_OR_RETURN(const v1::ReaderEvent event, reading_->Await());
+    ZEROD_ASSIGN_OR_RETURN(const v1::ReaderEvent event, Await());
     if (event.has_saved()) return OutcomeOf(event.saved());
     v1::ReaderMessage answer;
     answer.mutable_report()->set_snapshot(event.command().snapshot());

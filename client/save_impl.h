@@ -18,10 +18,11 @@ namespace zerod {
 
 class Save::Impl {
  public:
-  // `open` is for a save, or to await saves. `job` is a member's.
+  // `open` is for a save, or to await saves. `job`, and the states in `options`, are a member's.
   static absl::StatusOr<std::unique_ptr<Save>> Start(const ReaderOptions& reader,
                                                      const v1::OpenRead& open,
-                                                     std::shared_ptr<const client::JobMap> job);
+                                                     std::shared_ptr<const client::JobMap> job,
+                                                     const SaveOptions& options = {});
   ~Impl();
 
   absl::StatusOr<std::optional<std::string>> Wait(double timeout_s);
@@ -30,12 +31,15 @@ class Save::Impl {
   const pid_t pid = getpid();
 
  private:
+  // Answers a request for the states by the way.
+  absl::StatusOr<v1::ReaderEvent> Await();
   absl::StatusOr<std::string> Follow();
   absl::Status Execute(const v1::SnapshotCommand& command, v1::ReaderMessage& answer);
   absl::StatusOr<v1::Part> Write(const v1::WritePart& command, v1::ReaderMessage& answer);
 
   // The caller's own, whatever a coordinator names.
   std::string directory_path_;
+  v1::ReaderMessage states_;
   std::optional<io::Directory> directory_;
   // Set while this process has files of the save that are not published.
   std::optional<v1::Destination> begun_;

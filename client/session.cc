@@ -38,7 +38,7 @@ auto Session<Outgoing, Incoming>::Open(const Address& coordinator, const Outgoin
 
 template <typename Outgoing, typename Incoming>
 bool Session<Outgoing, Incoming>::OnMessage(const rpc::Message& bytes) {
-  constexpr size_t kMaxUnread = 16;  // the protocol never has more than two
+  constexpr size_t kMaxUnread = 16;  // the protocol never has more than three
   Incoming message;
   const bool parsed = bytes.Parse(message).ok();
   absl::MutexLock lock(&mutex_);

@@ -155,7 +155,7 @@ absl::StatusOr<std::vector<uint32_t>> Trainer::Write(
     }
     return absl::OkStatus();
   };
-  ZEROD_ASSIGN_OR_RETURN(const v1::Written written, self.WriteRound(offer, /*load=*/false, write));
+  ZEROD_ASSIGN_OR_RETURN(const v1::Written written, self.WriteRound(offer, std::nullopt, write));
   return TensorSet(written.tensors()).Ids();
 }
 
@@ -177,7 +177,7 @@ absl::StatusOr<std::unique_ptr<Save>> Trainer::StartSave(const SaveOptions& opti
   v1::OpenRead open;
   ZEROD_ASSIGN_OR_RETURN(*open.mutable_save(), client::ToProto(options));
   open.mutable_save()->set_member_id(impl_->admission.member_id);
-  return Save::Impl::Start(impl_->AsReader(), open, impl_->job);
+  return Save::Impl::Start(impl_->AsReader(), open, impl_->job, options);
 }
 
 absl::StatusOr<std::unique_ptr<Save>> Trainer::WatchSaves() {
@@ -189,6 +189,13 @@ absl::StatusOr<std::unique_ptr<Save>> Trainer::WatchSaves() {
 
 absl::StatusOr<Loaded> Trainer::Load(const LoadOptions& options) {
   Impl& self = *impl_;
+  const std::string settings = absl::StrCat(
+      options.tag.empty() ? "the latest" : "'" + options.tag + "'",
+      options.strict ? "" : " loosely", options.optimizer_state ? "" : " without optimizer states",
+      options.progress ? "" : " without progress", options.settings.empty() ? "" : " ",
+      options.settings);
+  if (const absl::Status status = CheckName("the tag", settings); !status.ok())
+    return Loaded{.error = status};
   TensorSet all;
   for (uint32_t tensor = 0; tensor < self.layout.tensors().size(); ++tensor) all.Add(tensor);
   const client::LoadTarget target{
@@ -199,7 +206,7 @@ absl::StatusOr<Loaded> Trainer::Load(const LoadOptions& options) {
     ZEROD_ASSIGN_OR_RETURN(*end.mutable_loaded(), client::LoadCheckpoint(options, target));
     return absl::OkStatus();
   };
-  ZEROD_ASSIGN_OR_RETURN(const v1::Written written, self.WriteRound(all, /*load=*/true, write));
+  ZEROD_ASSIGN_OR_RETURN(const v1::Written written, self.WriteRound(all, settings, write));
   return client::FromProto(written.loaded());
 }
 

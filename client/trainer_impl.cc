@@ -140,7 +140,9 @@ ReaderOptions Trainer::Impl::AsReader() const {
 }
 
 absl::StatusOr<v1::Written> Trainer::Impl::WriteRound(
-    const TensorSet& offer, bool load, const std::function<absl::Status(v1::EndWrite&)>& write) {
+    const TensorSet& offer, const std::optional<std::string>& load_settings,
+    const std::function<absl::Status(v1::EndWrite&)>& write) {
+  const bool load = load_settings.has_value();
   const Turn cancelled = load ? Turn::kLoadCancelled : Turn::kWriteCancelled;
   if (turn != cancelled) {
     ZEROD_RETURN_IF_ERROR(load ? ExpectWeights("Load") : Expect(Turn::kComputing, "Write"));
@@ -151,6 +153,7 @@ absl::StatusOr<v1::Written> Trainer::Impl::WriteRound(
     v1::TrainerMessage message;
     *message.mutable_begin_write()->mutable_tensors() = offer.ToProto();
     message.mutable_begin_write()->set_load(load);
+    message.mutable_begin_write()->set_load_settings(load_settings.value_or(""));
     Send(std::move(message));
   }
   ZEROD_RETURN_IF_ERROR(Usable());

@@ -48,7 +48,8 @@ class Trainer::Impl {
 
   // Takes part in a write round, from wherever an earlier call was cancelled. `write` is to Put
   // what is in `grant`.
-  absl::StatusOr<v1::Written> WriteRound(const TensorSet& offer, bool load,
+  absl::StatusOr<v1::Written> WriteRound(const TensorSet& offer,
+                                         const std::optional<std::string>& load_settings,
                                          const std::function<absl::Status(v1::EndWrite&)>& write);
 
   TrainerOptions options;

@@ -53,9 +53,9 @@ Footprint ChunkFootprint(const Layout& layout, const TensorLayout& tensor, int64
 uint64_t ShardOverheadBytes(const Layout& layout, v1::Tier tier, uint64_t budget_bytes,
                             uint32_t nvme_directories);
 
-// What each of a job's daemons keeps free for its trainers' lanes, and for a save or a reader.
+// What each of a job's daemons keeps free for its trainers' lanes, and for a save and a reader.
 constexpr uint64_t StagingBytes(uint64_t trainers) {
-  return trainers * kTrainerFootprintBytes + kSaveFootprintBytes;
+  return trainers * kTrainerFootprintBytes + 2 * kSaveFootprintBytes;
 }
 
 // How many buffers of kFrameBytes a shard of the nvme tier streams through.

@@ -1,5 +1,7 @@
 #include "common/messages.h"
 
+#include <algorithm>
+
 #include "common/checkpoint/names.h"
 #include "common/protocol.h"
 #include "common/rules.h"
@@ -96,7 +98,16 @@ absl::Status CheckLoaded(const Layout& layout, const v1::Loaded& loaded) {
   if (!TensorSet(loaded.tensors()).Within(tensors) || (counts != 0 && counts != tensors)) {
     return Invalid("what was loaded does not fit the job");
   }
-  return CheckClientState(loaded.ledger().progress().client_state());
+  const v1::Progress& progress = loaded.ledger().progress();
+  const auto& updates = loaded.ledger().update_counts();
+  if (progress.step() > kMaxCount || progress.skipped_steps() > progress.step() ||
+      std::any_of(updates.begin(), updates.end(),
+                  [](uint64_t count) { return count > kMaxCount; }) ||
+      !v1::Outcome_IsValid(progress.last_outcome()) ||
+      progress.last_outcome() == v1::OUTCOME_VOID) {
+    return Invalid("no job can have the progress that was loaded");
+  }
+  return CheckStates(progress.client_state(), loaded.ledger().user_state());
 }
 
 absl::Status CheckOpenRead(const v1::OpenRead& open) {
@@ -107,13 +118,14 @@ absl::Status CheckOpenRead(const v1::OpenRead& open) {
   if (!open.has_save()) return absl::OkStatus();
   const v1::Save& save = open.save();
   ZEROD_RETURN_IF_ERROR(checkpoint::CheckDirectory(save.directory()));
-  if (!save.tag().empty()) ZEROD_RETURN_IF_ERROR(checkpoint::CheckTag(save.tag()));
-  if (save.user_state().size() > kMaxUserStateBytes) {
-    return Invalid("the state to save takes ", FormatBytes(save.user_state().size()),
-                   "; the limit is ", FormatBytes(kMaxUserStateBytes),
-                   ", so keep large tensors as buffers of the model");
-  }
-  return CheckClientState(save.client_state());
+  return save.tag().empty() ? absl::OkStatus() : checkpoint::CheckTag(save.tag());
+}
+
+absl::Status CheckStates(const std::string& client_state, const std::string& user_state) {
+  if (user_state.size() <= kMaxUserStateBytes) return CheckClientState(client_state);
+  return Invalid("the state to save takes ", FormatBytes(user_state.size()), "; the limit is ",
+                 FormatBytes(kMaxUserStateBytes),
+                 ", so keep large tensors as buffers of the model");
 }
 
 }  // namespace zerod

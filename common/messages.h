@@ -29,6 +29,7 @@ absl::Status CheckClientState(const std::string& state);
 absl::Status CheckCommit(const Layout& layout, const v1::Commit& commit);
 absl::Status CheckLoaded(const Layout& layout, const v1::Loaded& loaded);
 
+absl::Status CheckStates(const std::string& client_state, const std::string& user_state);
 absl::Status CheckOpenRead(const v1::OpenRead& open);
 
 }  // namespace zerod

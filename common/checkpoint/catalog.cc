@@ -3,10 +3,24 @@
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/str_join.h"
 #include "common/checkpoint/names.h"
 #include "common/protocol.h"
 
 namespace zerod::checkpoint {
+namespace {
+
+absl::Status NoSuchTag(const io::Directory& directory, const std::string& tag) {
+  constexpr size_t kNamed = 3;
+  std::vector<std::string> tags;
+  for (const Listing& listing : ListCheckpoints(directory)) {
+    if (tags.size() < kNamed) tags.push_back(listing.tag);
+  }
+  return Fail(absl::StatusCode::kNotFound, "there is no checkpoint ", directory.PathOf(tag),
+              tags.empty() ? "" : "; the newest there: ", absl::StrJoin(tags, ", "));
+}
+
+}  // namespace
 
 std::vector<Listing> ListCheckpoints(const io::Directory& directory) {
   std::vector<Listing> listings;
@@ -46,7 +60,8 @@ absl::StatusOr<Candidates> FindCandidates(const std::string& directory, const st
   ZEROD_RETURN_IF_ERROR(opened.status());
   if (!tag.empty()) {
     ZEROD_RETURN_IF_ERROR(CheckTag(tag));
-    return Candidates{{opened->PathOf(tag)}};
+    return opened->Has(tag) ? Candidates{{opened->PathOf(tag)}}
+                            : absl::StatusOr<Candidates>(NoSuchTag(*opened, tag));
   }
   if (opened->Has(kManifestName) && !opened->Has(kLatestName)) return Candidates{{directory}};
   const absl::StatusOr<std::string> latest = ReadLatest(*opened);

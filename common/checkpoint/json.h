@@ -36,7 +36,7 @@ inline const std::string& Text(const Value& object, const char* key) {
 }
 
 inline int64_t AsCount(const Value& value, const char* key) {
-  if (value.is_number_unsigned() && value.get<uint64_t>() <= uint64_t{1} << 62) {
+  if (value.is_number_unsigned() && value.get<uint64_t>() <= kMaxCount) {
     return value.get<int64_t>();
   }
   throw Malformed(absl::StrCat("\"", key, "\" has a value that is no count, or is absurdly large"));

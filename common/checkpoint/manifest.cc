@@ -203,9 +203,16 @@ absl::Status ParseSummary(const Value& document, const std::string& path, Summar
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::string> ReadManifestText(const io::Directory& checkpoint) {
+absl::StatusOr<std::string> ReadManifestText(const io::Directory& checkpoint, bool head_is_enough) {
   ZEROD_ASSIGN_OR_RETURN(const io::File file, checkpoint.OpenFile(kManifestName));
   ZEROD_ASSIGN_OR_RETURN(const uint64_t size_bytes, file.SizeBytes());
+  if (head_is_enough) {
+    constexpr uint64_t kHeadBytes = 16 << 10;
+    ZEROD_ASSIGN_OR_RETURN(const std::string head,
+                           file.ReadText(0, std::min(size_bytes, kHeadBytes)));
+    const size_t end = head.find(",\n\"tensors\":[");  // as WriteManifest lays it out
+    if (end != std::string::npos) return head.substr(0, end) + "}";
+  }
   if (size_bytes <= kMaxManifestBytes) return file.ReadText(0, size_bytes);
   return Fail(absl::StatusCode::kDataLoss, file.path(), " has the absurd size of ",
               FormatBytes(size_bytes));
@@ -238,7 +245,8 @@ absl::Status WriteManifest(io::File& file, const Summary& summary, size_t tensor
 }
 
 absl::StatusOr<Manifest> ReadManifest(const io::Directory& checkpoint) {
-  ZEROD_ASSIGN_OR_RETURN(const std::string text, ReadManifestText(checkpoint));
+  ZEROD_ASSIGN_OR_RETURN(const std::string text,
+                         ReadManifestText(checkpoint, /*head_is_enough=*/false));
   const std::string path = checkpoint.PathOf(kManifestName);
   Manifest manifest;
   ZEROD_RETURN_IF_ERROR(json::Parse(text, path, [&](Value& document) {
@@ -258,7 +266,8 @@ absl::StatusOr<Manifest> ReadManifest(const io::Directory& checkpoint) {
 }
 
 absl::StatusOr<Summary> ReadSummary(const io::Directory& checkpoint) {
-  ZEROD_ASSIGN_OR_RETURN(const std::string text, ReadManifestText(checkpoint));
+  ZEROD_ASSIGN_OR_RETURN(const std::string text,
+                         ReadManifestText(checkpoint, /*head_is_enough=*/true));
   const std::string path = checkpoint.PathOf(kManifestName);
   Summary summary;
   ZEROD_RETURN_IF_ERROR(json::Parse(

@@ -114,11 +114,14 @@ absl::Status WriteStates(const Directory& checkpoint, const v1::Ledger& ledger, 
 }
 
 // The manifest goes first, so that no half of a checkpoint is ever taken for a whole one.
-void Prune(const Directory& directory, const std::string& newest, uint32_t keep) {
+void Prune(const Directory& directory, uint64_t step, uint32_t keep) {
   const std::string latest = ReadLatest(directory).value_or("");
   uint32_t kept = 0;
   for (const Listing& listing : ListCheckpoints(directory)) {
-    if (!listing.summary.ok() || !listing.summary->periodic || listing.tag == newest) continue;
+    if (!listing.summary.ok() || !listing.summary->periodic) continue;
+    // One that was renamed or copied is the user's, and one of a later step is another run's.
+    const uint64_t its_step = listing.summary->progress.step();
+    if (listing.tag != DefaultTag(its_step) || its_step >= step) continue;
     if (++kept < keep || listing.tag == latest) continue;
     const absl::StatusOr<Directory> checkpoint = directory.Child(listing.tag);
     if (!checkpoint.ok() || !checkpoint->Remove(kManifestName).ok()) continue;
@@ -135,6 +138,10 @@ absl::Status PublishLocked(const Directory& directory, const Layout& layout,
   ZEROD_ASSIGN_OR_RETURN(const auto runs, SortRuns(layout, command));
   ZEROD_ASSIGN_OR_RETURN(const Directory checkpoint, directory.Child(tag));
   ZEROD_RETURN_IF_ERROR(CheckFilesAreHere(checkpoint, layout, command));
+  if (command.periodic() && !ReadSummary(checkpoint).value_or(Summary{.periodic = true}).periodic) {
+    return Fail(absl::StatusCode::kAlreadyExists,
+                "it holds a checkpoint that was asked for, which no periodic one replaces");
+  }
 
   Summary summary{.id = id,
                   .job = command.job(),
@@ -170,7 +177,7 @@ absl::Status PublishLocked(const Directory& directory, const Layout& layout,
     ZEROD_RETURN_IF_ERROR(
         ReplaceFile(directory, kLatestName, id, [&](io::File& file) { return file.Append(tag); }));
   }
-  if (command.keep() > 0) Prune(directory, tag, command.keep());
+  if (command.keep() > 0) Prune(directory, summary.progress.step(), command.keep());
   return absl::OkStatus();
 }
 
@@ -178,14 +185,14 @@ absl::Status PublishLocked(const Directory& directory, const Layout& layout,
 
 absl::Status Publish(const Directory& directory, const Layout& layout, const v1::JobSpec& spec,
                      const v1::Publish& command) {
-  const absl::StatusOr<Descriptor> lock = directory.Lock();
+  const absl::StatusOr<io::HeldLock> lock = directory.Lock();
   absl::Status status = lock.ok() ? PublishLocked(directory, layout, spec, command) : lock.status();
   if (!status.ok()) DiscardLocked(directory, command.destination());
   return status;
 }
 
 void Discard(const Directory& directory, const v1::Destination& destination) {
-  if (const absl::StatusOr<Descriptor> lock = directory.Lock(); lock.ok()) {
+  if (const absl::StatusOr<io::HeldLock> lock = directory.Lock(); lock.ok()) {
     DiscardLocked(directory, destination);
   }
 }

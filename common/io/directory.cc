@@ -162,7 +162,11 @@ absl::Status Directory::Sync() const {
   return CannotBecauseOfErrno("sync", path_);
 }
 
-absl::StatusOr<Descriptor> Directory::Lock() const {
+HeldLock::~HeldLock() {
+  if (fd_.valid()) flock(fd_.get(), LOCK_UN);
+}
+
+absl::StatusOr<HeldLock> Directory::Lock() const {
   Descriptor lock(openat(fd_.get(), ".", kDirectoryFlags));
   if (!lock.valid()) return CannotBecauseOfErrno("open", path_);
   Deadline deadline(kLockTimeout);
@@ -170,7 +174,7 @@ absl::StatusOr<Descriptor> Directory::Lock() const {
     absl::SleepFor(Deadline::kSlice);
     ZEROD_RETURN_IF_ERROR(deadline.Continue("the process that has locked " + path_));
   }
-  return lock;
+  return HeldLock(std::move(lock));
 }
 
 std::string Directory::PathOf(const std::string& name) const {

@@ -36,6 +36,17 @@ class File {
   uint64_t appended_bytes_ = 0;
 };
 
+// Closing would not release it, if a child has been forked meanwhile.
+class HeldLock {
+ public:
+  explicit HeldLock(Descriptor fd) : fd_(std::move(fd)) {}
+  HeldLock(HeldLock&&) = default;
+  ~HeldLock();
+
+ private:
+  Descriptor fd_;
+};
+
 // A `name` is one component of a path. No method that takes one follows a link.
 class Directory {
  public:
@@ -61,7 +72,7 @@ class Directory {
   absl::Status Sync() const;
 
   // Keeps other holders of the lock out while the result lives, where the file system has locks.
-  absl::StatusOr<Descriptor> Lock() const;
+  absl::StatusOr<HeldLock> Lock() const;
 
   const std::string& path() const { return path_; }
   std::string PathOf(const std::string& name) const;

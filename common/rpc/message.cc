@@ -53,6 +53,12 @@ Message Message::Frame(const google::protobuf::MessageLite& header,
   return message;
 }
 
+Message Message::Share() const {
+  Message shared;
+  shared.buffer() = buffer();
+  return shared;
+}
+
 absl::Status Message::Parse(google::protobuf::MessageLite& message) const {
   grpc::ProtoBufferReader reader(buffer_.get());
   if (reader.status().ok() && message.ParseFromZeroCopyStream(&reader)) return absl::OkStatus();

@@ -28,6 +28,9 @@ class Message {
   Message& operator=(Message&&) noexcept;
   ~Message();
 
+  // Another message of the same bytes, which are not copied.
+  Message Share() const;
+
   absl::Status Parse(google::protobuf::MessageLite& message) const;
 
   // Copies a frame's payload into `room` and returns its size.

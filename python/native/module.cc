@@ -108,7 +108,8 @@ class PyTrainer : public Caller {
   // `on_headway` gets whether it is checking, the path, and the bytes done and in all. The result
   // is kept like a decision.
   Loaded Load(const std::string& directory, const std::string& tag, bool strict,
-              bool optimizer_state, bool progress, const nb::callable& on_headway) {
+              bool optimizer_state, bool progress, const std::string& settings,
+              const nb::callable& on_headway) {
     const auto tell = [&](bool checking, const Headway& headway) {
       InPython([&] {
         on_headway(checking, headway.path, headway.done_bytes, headway.total_bytes);
@@ -116,8 +117,8 @@ class PyTrainer : public Caller {
     };
     Run([&] {
       if (loaded_) return absl::OkStatus();
-      ZEROD_ASSIGN_OR_RETURN(
-          loaded_, trainer_->Load({directory, tag, strict, optimizer_state, progress, tell}));
+      ZEROD_ASSIGN_OR_RETURN(loaded_, trainer_->Load({directory, tag, strict, optimizer_state,
+                                                      progress, settings, tell}));
       return absl::OkStatus();
     });
     return *loaded_;

@@ -87,10 +87,10 @@ def main() -> int:
     print(json.dumps(asdict(plan), indent=2) if arguments.json else _describe(plan))
     if plan.daemon_budget_bytes >= plan.daemon_least_budget_bytes:
         return 0
-    remedy = 'add daemons, or set offload_optimizer.device to "nvme"'
+    others = ', add daemons, or set offload_optimizer.device to "nvme"' * (plan.tier == "cpu")
     print(
         f"zerod: the job does not fit --memory {_native.format_bytes(plan.daemon_budget_bytes)}; "
-        f"raise it, {remedy if plan.tier == 'cpu' else 'or use fewer trainers'}",
+        f"raise it{others}",
         file=sys.stderr,
     )
     return 1

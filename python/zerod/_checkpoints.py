@@ -1,20 +1,21 @@
 """An engine's saves and loads."""
 
-import json
 import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from torch import nn
+
+from zerod import _user_state
 from zerod._config import Config
 from zerod._connection import Connection
 from zerod._gradients import Gradients
 from zerod._logging import Meter, log
-from zerod._native import Kind
+from zerod._native import Kind, Loaded
 from zerod._pending_save import PendingSave
 from zerod._progress import Progress
-from zerod._tagged_json import decode, encode, needs_fresh
 from zerod._weights import Weights
 from zerod.errors import CheckpointError, ZerodError
 
@@ -33,6 +34,7 @@ class Checkpoints:
     def __init__(
         self,
         config: Config,
+        model: nn.Module,
         connection: Connection,
         weights: Weights,
         gradients: Gradients,
@@ -41,6 +43,7 @@ class Checkpoints:
     ) -> None:
         """What all trainers would log alike is logged by the one that `speaks`."""
         self._periodic = config.periodic_save
+        self._model = model
         self._connection = connection
         self._weights = weights
         self._gradients = gradients
@@ -48,7 +51,10 @@ class Checkpoints:
         self._speaks = speaks
         self._pending: PendingSave | None = None
         self._loading: Load | None = None
-        self._may_be_restart = speaks and connection.trainer.admission.needs_weights
+        is_new = connection.trainer.admission.needs_weights
+        # Each until the first step, or a load that settles it.
+        self._may_be_restart = speaks and is_new
+        self._is_just_resumed = speaks and not is_new
         self._warned_of_buffers = False
 
     def save(
@@ -59,7 +65,7 @@ class Checkpoints:
         latest: bool,
         without_frozen: bool,
     ) -> PendingSave:
-        encoded = _encode_user_state(user_state)
+        encoded = _user_state.pack(user_state, self._model)
         self._await_own_save()
         self._send_edits()
         save = self._connection.trainer.start_save(
@@ -75,11 +81,11 @@ class Checkpoints:
             directory = self._periodic.directory
             if os.path.exists(os.path.join(directory, "latest")):
                 log.warning(
-                    "%s has checkpoints, but this run starts afresh and its own will replace them; "
+                    "%s has checkpoints, but this run has not resumed one and may replace them; "
                     "to resume, call engine.load_checkpoint first",
                     directory,
                 )
-        self._may_be_restart = False
+        self._may_be_restart = self._is_just_resumed = False
 
     def await_saves(self) -> None:
         """Logs what fails."""
@@ -106,13 +112,15 @@ class Checkpoints:
             request.strict,
             request.optimizer_state,
             request.progress,
+            "" if request.schedule else "without the schedule",
             lambda checking, *headway: meter.show("checking" if checking else "loading", *headway),
         )
         if loaded.path:
-            self._may_be_restart = False
             self._weights.expect(loaded.tensors)
             self._gradients.reset()
+            self._progress.calls_in_step = 0
             if request.progress:
+                self._note_restart(loaded, request)
                 self._progress.load(
                     loaded.progress, loss_scale=request.optimizer_state, schedule=request.schedule
                 )
@@ -130,7 +138,23 @@ class Checkpoints:
                 )
         if not loaded.path:
             return None, None
-        return loaded.path, _decode_user_state(loaded.user_state, loaded.path)
+        return loaded.path, _user_state.unpack(loaded.user_state, self._model, loaded.path)
+
+    def _note_restart(self, loaded: Loaded, request: Load) -> None:
+        if self._periodic is not None:
+            source = os.path.dirname(os.path.realpath(loaded.path))
+            self._may_be_restart &= source != os.path.realpath(self._periodic.directory)
+        if (
+            self._is_just_resumed
+            and not request.tag
+            and loaded.progress.step < self._progress.steps
+        ):
+            log.warning(
+                "the job had resumed at step %d, and this load takes it back to step %d; to avoid "
+                "that, load only if engine.resumed is false",
+                self._progress.steps,
+                loaded.progress.step,
+            )
 
     def _await_own_save(self) -> None:
         if self._pending is not None:
@@ -163,25 +187,3 @@ class Checkpoints:
                 edited[0].name,
                 remedy,
             )
-
-
-def _encode_user_state(state: Mapping[str, Any] | None) -> bytes:
-    if state is not None and not isinstance(state, Mapping):
-        raise CheckpointError(f"client_state must be a dict, not a {type(state).__name__}")
-    try:
-        data = encode(dict(state or {}))
-    except RecursionError:
-        raise CheckpointError("client_state contains itself") from None
-    if place := needs_fresh(data, "client_state"):
-        raise CheckpointError(
-            f"{place} is an object that only pickle could store, and zerod never unpickles; use "
-            "numbers, strings, bytes, tensors, arrays, paths, and containers of them"
-        )
-    return json.dumps(data, separators=(",", ":")).encode()
-
-
-def _decode_user_state(text: bytes, path: str) -> dict[str, Any]:
-    try:
-        return dict(decode(json.loads(text))) if text else {}
-    except Exception as error:
-        raise ZerodError(f"{path} is loaded, but its client_state is unreadable: {error}") from None

@@ -59,7 +59,6 @@ class Engine(nn.Module):
         self.world_size = launch.world_size
         self.training = model.training
         self._config = config
-        self._calls_in_step = 0
         self._forced_boundary: bool | None = None
         self._interrupted = False
         self._progress = Progress(optimizer, scheduler, config)
@@ -79,7 +78,7 @@ class Engine(nn.Module):
             self._connection.close()
             raise
         parts = self._connection, self._weights, self._gradients, self._progress
-        self._checkpoints = Checkpoints(config, *parts, speaks=launch.rank == 0)
+        self._checkpoints = Checkpoints(config, model, *parts, speaks=launch.rank == 0)
         self._finalize = weakref.finalize(
             self, _shut_down, *parts, self._guard, self._checkpoints, named=config.job is not None
         )
@@ -108,7 +107,7 @@ class Engine(nn.Module):
         """Whether the next `step()` updates the weights."""
         if self._forced_boundary is not None:
             return self._forced_boundary
-        return self._calls_in_step + 1 >= self._config.gradient_accumulation_steps
+        return self._progress.calls_in_step + 1 >= self._config.gradient_accumulation_steps
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
         """Decides that in place of the accumulation count, until it is called with None."""
@@ -151,7 +150,7 @@ class Engine(nn.Module):
         self._settle()
         self._gradients.refuse_strays()
         if not self.is_gradient_accumulation_boundary():
-            self._calls_in_step += 1
+            self._progress.calls_in_step += 1
             return None
         self._guard.check()
         self._checkpoints.before_step()
@@ -245,10 +244,7 @@ class Engine(nn.Module):
             progress=not load_module_only,
         )
         with self._resumable():
-            path, client_state = self._checkpoints.load(request)
-        if path is not None:
-            self._calls_in_step = 0
-        return path, client_state
+            return self._checkpoints.load(request)
 
     def save_16bit_model(
         self,
@@ -306,7 +302,7 @@ class Engine(nn.Module):
         )
         self._weights.expect(decision.changed)
         self._gradients.reset()
-        self._calls_in_step = 0
+        self._progress.calls_in_step = 0
         try:
             trainer.forget_decision()
             self._progress.record(decision)

@@ -34,6 +34,7 @@ class LossScaler:
 
     def state_dict(self) -> dict[str, Any]:
         return {
+            "dynamic": self._config.dynamic,
             "scale": self.scale,
             "hysteresis": self._hysteresis,
             "clean_in_a_row": self._clean_in_a_row,
@@ -41,9 +42,9 @@ class LossScaler:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """A static scale stays as configured."""
-        if self._config.dynamic:
-            self.scale = float(state["scale"])
+        """The scale is as configured, unless both this scaler and the state's are dynamic."""
+        both = self._config.dynamic and state["dynamic"]
+        self.scale = float(state["scale"]) if both else self._config.initial
         self._hysteresis = int(state["hysteresis"])
         self._clean_in_a_row = int(state["clean_in_a_row"])
         self._skipped_in_a_row = int(state["skipped_in_a_row"])

@@ -24,7 +24,10 @@ def save_model(model: nn.Module, path: Path, without_frozen: bool) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             if path.suffix == ".safetensors":
+                temporary.touch()
+                mode = temporary.stat().st_mode  # The umask's, which safetensors would narrow.
                 save_file(_untied(state), temporary, {"format": "pt"})
+                temporary.chmod(mode)
             else:
                 with temporary.open("wb") as file:
                     torch.save(state, file)
@@ -38,11 +41,13 @@ def save_model(model: nn.Module, path: Path, without_frozen: bool) -> None:
         raise CheckpointError(f"cannot write {path}: {cause}") from error
 
 
-def _untied(state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def _untied(state: dict[str, object]) -> dict[str, torch.Tensor]:
     """safetensors takes neither strides nor two names for the same memory."""
     storages: set[int] = set()
     result = {}
     for name, tensor in state.items():
+        if not isinstance(tensor, torch.Tensor):
+            raise CheckpointError(f"{name} is no tensor, so safetensors cannot hold it")
         storage = tensor.untyped_storage().data_ptr()
         result[name] = (tensor.clone() if storage in storages else tensor).contiguous()
         storages.add(storage)

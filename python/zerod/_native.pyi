@@ -144,6 +144,7 @@ class Trainer:
         strict: bool,
         optimizer_state: bool,
         progress: bool,
+        settings: str,
         on_headway: Callable[[bool, str, int, int], None],
         /,
     ) -> Loaded:

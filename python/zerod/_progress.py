@@ -33,6 +33,7 @@ class Progress:
         self.skipped_steps = 0
         self.samples = 0
         self.trainers = 0
+        self.calls_in_step = 0  # Of `engine.step()`, since the last boundary.
         self._start = self._schedule.state_dict()
         # Tells a script that asks for the job's schedule from one that asks for another.
         start = json.dumps(self._start | {"groups": hyperparameters(optimizer)})

@@ -13,6 +13,7 @@ import math
 from argparse import Namespace
 from collections import Counter, deque
 from collections.abc import Iterable
+from enum import Enum
 from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
@@ -39,6 +40,8 @@ def encode(value: Any) -> Any:
     kind = type(value)
     if value is None or kind in (str, int, bool):
         return value
+    if isinstance(value, str) and not isinstance(value, Enum):
+        return "".join(value)
     if kind is float:
         return value if math.isfinite(value) else _tagged("float", repr(value))
     if kind is list:
@@ -63,9 +66,8 @@ def encode(value: Any) -> Any:
     if isinstance(value, torch.dtype | torch.device):
         return _tagged(kind.__name__, str(value).removeprefix("torch."))
     if kind.__module__ == "numpy" and hasattr(value, "dtype") and value.dtype.kind in "biuf":
-        return _tagged(
-            "numpy", encode(value.tolist()), dtype=value.dtype.name, shape=list(value.shape)
-        )
+        text = base64.b64encode(value.tobytes()).decode()
+        return _tagged("numpy", text, dtype=value.dtype.str, shape=list(value.shape))
     if isinstance(value, LRScheduler):
         return _tagged("scheduler", encode(value.state_dict()))
     stateless = inspect.isroutine(value) or isinstance(value, type | partial | Optimizer)
@@ -92,13 +94,14 @@ def _dtype(name: str) -> torch.dtype:
 
 
 def needs_fresh(data: Any, where: str) -> str | None:
-    """The place of the first value that `decode` cannot build by itself. `where` names `data`."""
+    """Describes the first value that `decode` cannot build by itself. `where` names `data`."""
     members: Iterable[tuple[str, Any]] = ()
     if isinstance(data, list):
         members = ((f"[{index}]", item) for index, item in enumerate(data))
     elif isinstance(data, dict):
         if data.get(_TAG) in ("omitted", "scheduler"):
-            return where
+            kind = data["value"] if isinstance(data["value"], str) else "function or object"
+            return f"{where} is of type {kind}"
         tagged = _TAG in data
         members = (("" if tagged else f"[{key!r}]", item) for key, item in data.items())
     return next(filter(None, (needs_fresh(item, where + step) for step, item in members)), None)
@@ -154,12 +157,9 @@ def decode(data: Any, fresh: Any = None) -> Any:
         case "device":
             return torch.device(value)
         case "numpy":
-            # Indexing with () turns an array of no dimensions into a scalar.
-            return (
-                importlib.import_module("numpy")
-                .array(decode(value), data["dtype"])
-                .reshape(data["shape"])[()]
-            )
+            values = bytearray(base64.b64decode(value))
+            flat = importlib.import_module("numpy").frombuffer(values, data["dtype"])
+            return flat.reshape(data["shape"])[()]  # Without dimensions, that makes it a scalar.
         case "scheduler":
             fresh.load_state_dict(decode(value, fresh.state_dict()))
             return fresh

@@ -171,6 +171,7 @@ void Job::Conclude(const Verdict& verdict) {
 }
 
 void Job::Welcome(const std::vector<Trainer*>& admitted) {
+  record_.admissions += admitted.size();
   for (const Trainer* trainer : admitted) {
     outbox_.Note(LogLevel::kInfo, "job '", name(), "': ", trainer->Name(), " joined at step ",
                  record_.progress.step());

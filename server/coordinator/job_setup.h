@@ -45,6 +45,7 @@ struct JobSetup {
 struct JobRecord {
   v1::Stamp stamp;
   v1::Progress progress;
+  uint64_t admissions = 0;              // of trainers, ever
   std::vector<uint64_t> update_counts;  // by tensor
 };
 

@@ -3,6 +3,7 @@
 
 #include "common/messages.h"
 #include "common/status.h"
+#include "common/text.h"
 #include "server/coordinator/job.h"
 
 namespace zerod::server {
@@ -17,7 +18,11 @@ absl::Status Job::OnBeginWrite(Trainer& trainer, const v1::BeginWrite& begin) {
   if (begin.load() && (!has_weights_ || trainer.offer.Ids().size() != tensors)) {
     return Refused("a load must offer every tensor, after the job's first write");
   }
+  if (!begin.load_settings().empty()) {
+    ZEROD_RETURN_IF_ERROR(CheckName("a load's settings", begin.load_settings()));
+  }
   trainer.loads = begin.load();
+  trainer.load_settings = begin.load_settings();
   trainer.Become(State::kOffering);
   return absl::OkStatus();
 }
@@ -35,10 +40,17 @@ absl::Status Job::OnEndWrite(Trainer& trainer, const v1::EndWrite& end) {
 
 void Job::BeginWrite() {
   offered_ = {};
+  const Trainer* loader = nullptr;
   for (Trainer* member : membership_.members()) {
     if (member->state != State::kOffering) continue;
     offered_.Add(member->offer);
     member->Become(State::kWritten);
+    if (!member->loads) continue;
+    if (loader == nullptr) loader = member;
+    if (member->load_settings == loader->load_settings) continue;
+    *loaded_.emplace().mutable_error() =
+        ToProto(Refused(loader->Name(), " asked to load ", loader->load_settings, ", but ",
+                        member->Name(), " ", member->load_settings));
   }
   unwritten_ = offered_;
   for (const Trainer* member : membership_.members()) {
@@ -86,15 +98,22 @@ void Job::GrantOrFinishWrite() {
 void Job::FinishWrite() {
   if (!std::exchange(has_weights_, true)) doom_.reset();  // nobody can have pushed yet
   if (loaded_ && !loaded_->path().empty()) TakeLoaded();
+  std::vector<PeerId> loaders;
   for (Trainer* member : membership_.members()) {
     if (member->state != State::kWritten) continue;
     member->Become(State::kComputing);
-    v1::Written& written = *To(*member).mutable_written();
-    *written.mutable_tensors() = offered_.ToProto();
-    if (!member->loads || !loaded_) continue;
-    *written.mutable_tensors() = loaded_->tensors();
-    *written.mutable_loaded() = *loaded_;
+    if (member->loads && loaded_) {
+      loaders.push_back(member->peer);
+    } else {
+      *To(*member).mutable_written()->mutable_tensors() = offered_.ToProto();
+    }
   }
+  if (!loaded_) return;
+  v1::CoordinatorMessage& message =
+      outbox_.to_many_trainers.emplace_back(loaders, v1::CoordinatorMessage()).second;
+  *message.mutable_stamp() = record_.stamp;
+  *message.mutable_written()->mutable_tensors() = loaded_->tensors();
+  *message.mutable_written()->mutable_loaded() = *std::move(loaded_);
   loaded_.reset();
 }
 

@@ -43,6 +43,7 @@ struct Trainer {
   absl::Duration waited;
   TensorSet offer;
   bool loads = false;
+  std::string load_settings;
   TensorSet grant;
   double weight = 0;
   std::optional<v1::Commit> commit;

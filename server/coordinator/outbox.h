@@ -25,6 +25,8 @@ struct Outbox {
 
   std::vector<std::pair<PeerId, v1::DaemonCommand>> to_daemons;
   std::vector<std::pair<PeerId, v1::CoordinatorMessage>> to_trainers;
+  // For a message too large to copy for each.
+  std::vector<std::pair<std::vector<PeerId>, v1::CoordinatorMessage>> to_many_trainers;
   std::vector<std::pair<PeerId, v1::ReaderEvent>> to_readers;
   // Streams to end. Nothing more from these peers may be passed on.
   std::vector<std::pair<PeerId, absl::Status>> ended;

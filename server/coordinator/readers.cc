@@ -33,6 +33,9 @@ void Readers::Advance(bool whole) {
     if (!whole || reader.open.has_await_saves()) continue;
     if (const absl::Status status = Begin(peer, reader); !status.ok()) Dismiss(peer, status);
   }
+  for (auto& [id, snapshot] : snapshots_) {
+    if (snapshot.save) AskForStates(*snapshot.save);
+  }
   if (const std::optional<uint64_t> id = FirstSave()) return AdvanceSave(*id, snapshots_.at(*id));
   for (PeerId peer : ReadersOf(0)) {
     if (readers_.at(peer).open.has_await_saves()) SendSaved(peer, last_checkpoint_, last_periodic_);
@@ -81,8 +84,14 @@ void Readers::OnReader(PeerId peer, const v1::ReaderMessage& message) {
     return FillProgress(pulse);
   }
   const auto found = snapshots_.find(reader.snapshot);
-  if (!message.has_report() || found == snapshots_.end() || !found->second.save ||
-      found->second.save->client != peer) {
+  Save* const save =
+      found != snapshots_.end() && found->second.save ? &*found->second.save : nullptr;
+  if (message.has_states() && save != nullptr && save->states_asked == peer) {
+    const absl::Status status =
+        CheckStates(message.states().client_state(), message.states().user_state());
+    return status.ok() ? TakeStates(*save, peer, message.states()) : Lose(peer, status);
+  }
+  if (!message.has_report() || save == nullptr || save->client != peer) {
     return Lose(peer, Invalid("the message is empty, unknown, or out of turn"));
   }
   OnReport(reader.snapshot, 0, message.report());
@@ -140,9 +149,11 @@ void Readers::Lose(PeerId peer, const absl::Status& why) {
   Dismiss(peer, why);
   const auto found = snapshots_.find(id);
   if (found == snapshots_.end()) return;
-  if (const std::optional<Save>& save = found->second.save; !save || save->client == peer) {
-    Finish(id, Fail(kAborted, "the process that was writing it was lost: ", why.message()));
+  std::optional<Save>& save = found->second.save;
+  if (!save || save->client == peer || save->states_owner == peer) {
+    return Finish(id, Fail(kAborted, "the process that was writing it was lost: ", why.message()));
   }
+  if (save->states_asked == peer) save->states_asked.reset();
 }
 
 void Readers::Finish(uint64_t id, const absl::Status& status) {

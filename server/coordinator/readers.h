@@ -74,6 +74,7 @@ class Readers {
     bool Covers(const Request& other) const;
 
     uint64_t term = 0;
+    uint64_t admissions = 0;  // a newcomer is no late rank of an earlier save
     uint64_t step = 0;
     std::string path;
     bool without_frozen = false;
@@ -88,6 +89,10 @@ class Readers {
     bool was_due = false;  // it began as a periodic one
     // The reader that writes it, if the daemons may not.
     std::optional<PeerId> client;
+    bool latest_was_set = false;  // by the save that this one repeats; it may have moved on since
+    // The member whose states are still to come, and the one that has been asked for its own.
+    std::optional<PeerId> states_owner;
+    std::optional<PeerId> states_asked;
     std::vector<uint64_t> written_bytes;
     absl::Duration stalled;
   };
@@ -115,7 +120,9 @@ class Readers {
   absl::Status BeginSave(PeerId peer, Reader& reader);
   absl::StatusOr<uint64_t> NewSave(const v1::Save& ask);
   Request RequestOf(const v1::Save& ask) const;
-  void TakeStates(Save& save, const v1::Save& ask) const;
+  static void Join(Save& save, PeerId peer, const v1::Save& ask);
+  void AskForStates(Save& save);
+  static void TakeStates(Save& save, PeerId peer, const v1::States& states);
   void AdvanceSave(uint64_t id, Snapshot& snapshot);
   void Command(Snapshot& snapshot, size_t part, const v1::SnapshotCommand& command);
   void RecordSave(const Save& save, const absl::Status& status);

@@ -4,7 +4,6 @@
 
 #include "common/checkpoint/names.h"
 #include "common/checkpoint/part_writer.h"
-#include "common/hash.h"
 #include "common/messages.h"
 #include "common/protocol.h"
 #include "common/status.h"
@@ -13,8 +12,8 @@
 namespace zerod::server {
 
 bool Readers::Request::SameCheckpoint(const Request& other) const {
-  return term == other.term && step == other.step && path == other.path &&
-         without_frozen == other.without_frozen;
+  return term == other.term && admissions == other.admissions && step == other.step &&
+         path == other.path && without_frozen == other.without_frozen;
 }
 
 // A member that asks again means it: its state may have changed, or the files may be gone.
@@ -30,6 +29,7 @@ Readers::Request Readers::RequestOf(const v1::Save& ask) const {
   const uint64_t step = record_.progress.step();
   Request request{
       .term = record_.stamp.term(),
+      .admissions = record_.admissions,
       .step = step,
       .path = absl::StrCat(ask.directory(), ask.directory() == "/" ? "" : "/",
                            ask.tag().empty() ? checkpoint::DefaultTag(step) : ask.tag()),
@@ -37,46 +37,58 @@ Readers::Request Readers::RequestOf(const v1::Save& ask) const {
       .latest = ask.latest()};
   if (ask.member_id() == 0) return request;
   request.members = {ask.member_id()};
-  Hasher hasher;
-  for (const std::string* state : {&ask.client_state(), &ask.user_state()}) {
-    hasher.Add(state->data(), state->size());
-  }
-  request.states_hash = hasher.Finish();
+  request.states_hash = ask.states_hash();
   return request;
 }
 
-void Readers::TakeStates(Save& save, const v1::Save& ask) const {
-  const Request request = RequestOf(ask);
+void Readers::Join(Save& save, PeerId peer, const v1::Save& ask) {
   std::set<uint64_t>& members = save.request.members;
-  if (ask.member_id() != 0 && (members.empty() || ask.member_id() <= *members.begin())) {
-    v1::Ledger& ledger = *save.publish.mutable_ledger();
-    if (!ask.client_state().empty()) {
-      ledger.mutable_progress()->set_client_state(ask.client_state());
-      ledger.mutable_progress()->clear_last_outcome();
+  if (ask.member_id() != 0) {
+    const bool is_news = ask.states_hash() != save.request.states_hash || save.states_owner;
+    if (members.empty() || (ask.member_id() <= *members.begin() && is_news)) {
+      save.states_owner = peer;
+      save.request.states_hash = ask.states_hash();
     }
-    ledger.set_user_state(ask.user_state());
-    save.request.states_hash = request.states_hash;
+    members.insert(ask.member_id());
   }
-  members.insert(request.members.begin(), request.members.end());
   save.request.latest |= ask.latest();
-  save.publish.set_latest(save.request.latest);
+  save.publish.set_latest(save.request.latest && !save.latest_was_set);
   save.publish.set_periodic(false);
 }
 
-absl::Status Readers::BeginSave(PeerId peer, Reader& reader) {
-  v1::Save ask = std::move(*reader.open.mutable_save());
-  reader.open.mutable_save()->Clear();  // many members may wait, each with a large state
-  reader.open.mutable_save()->set_member_id(ask.member_id());
-  const Request request = RequestOf(ask);
+// One at a time, since every member may have a large one.
+void Readers::AskForStates(Save& save) {
+  if (!save.states_owner || save.states_asked) return;
+  save.states_asked = save.states_owner;
+  To(*save.states_owner).set_wants_states(true);
+}
 
+void Readers::TakeStates(Save& save, PeerId peer, const v1::States& states) {
+  save.states_asked.reset();
+  if (save.states_owner != peer) return;
+  save.states_owner.reset();
+  v1::Ledger& ledger = *save.publish.mutable_ledger();
+  ledger.set_user_state(states.user_state());
+  if (states.client_state().empty()) return;
+  ledger.mutable_progress()->set_client_state(states.client_state());
+  ledger.mutable_progress()->clear_last_outcome();
+}
+
+absl::Status Readers::BeginSave(PeerId peer, Reader& reader) {
+  const v1::Save& ask = reader.open.save();
+  bool latest_was_set = false;
+  const Request request = RequestOf(ask);
   const auto same = std::find_if(snapshots_.rbegin(), snapshots_.rend(), [&](const auto& entry) {
     return entry.second.save && entry.second.save->request.SameCheckpoint(request);
   });
   if (same != snapshots_.rend()) {
     auto& [id, snapshot] = *same;
-    if (snapshot.phase < Phase::kPublishing ||
-        (snapshot.save->request.Covers(request) && !snapshot.save->publish.periodic())) {
-      TakeStates(*snapshot.save, ask);
+    Save& save = *snapshot.save;
+    if (snapshot.phase < Phase::kWriting) save.replace |= ask.replace();
+    const bool suits = snapshot.phase < Phase::kPublishing ||
+                       (save.request.Covers(request) && !save.publish.periodic());
+    if (suits && (save.replace || !ask.replace())) {
+      Join(save, peer, ask);
       reader.snapshot = id;
       if (snapshot.phase != Phase::kPinning) SendPinned(peer, id);
       return absl::OkStatus();
@@ -90,10 +102,13 @@ absl::Status Readers::BeginSave(PeerId peer, Reader& reader) {
       SendSaved(peer, request.path, done->second);
       return absl::OkStatus();
     }
+    latest_was_set = done != recent_.rend() && done->second.ok() && done->first.latest &&
+                     !done->first.members.contains(ask.member_id());
   }
   ZEROD_ASSIGN_OR_RETURN(reader.snapshot, NewSave(ask));
   Save& save = *snapshots_.at(reader.snapshot).save;
-  TakeStates(save, ask);
+  save.latest_was_set = latest_was_set;
+  Join(save, peer, ask);
   if (ShardWithoutRoot(ask.directory())) save.client = peer;
   return absl::OkStatus();
 }
@@ -103,6 +118,7 @@ absl::StatusOr<uint64_t> Readers::NewSave(const v1::Save& ask) {
       const uint64_t id,
       Pin(ask.without_frozen() ? v1::Pin::CONTENTS_STATE_WITHOUT_FROZEN : v1::Pin::CONTENTS_STATE));
   Save& save = snapshots_.at(id).save.emplace(Save{.request = RequestOf(ask)});
+  save.request.members.clear();  // Until they join, which is what asks for their states.
   save.replace = ask.replace();
   v1::Publish& publish = save.publish;
   publish.mutable_destination()->set_directory(ask.directory());
@@ -144,6 +160,7 @@ void Readers::AdvanceSave(uint64_t id, Snapshot& snapshot) {
   v1::SnapshotCommand command;
   command.set_snapshot(id);
   if (snapshot.phase == Phase::kWriting) {
+    if (save.states_owner) return;
     snapshot.phase = Phase::kPublishing;
     *command.mutable_publish() = save.publish;
     return Command(snapshot, 0, command);

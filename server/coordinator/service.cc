@@ -64,6 +64,13 @@ void CoordinatorService::Flush() {
   };
   send(outbox.to_daemons);
   send(outbox.to_trainers);
+  for (const auto& [peers, message] : outbox.to_many_trainers) {
+    const rpc::Message bytes(message);
+    for (PeerId peer : peers) {
+      if (const auto stream = streams_.find(peer); stream != streams_.end())
+        stream->second->Send(bytes.Share());
+    }
+  }
   send(outbox.to_readers);
   for (const auto& [peer, status] : outbox.ended) {
     if (const auto stream = streams_.extract(peer)) stream.mapped()->Finish(status);

@@ -185,8 +185,13 @@ void Snapshots::AwaitReader(uint64_t id, size_t block) {
   if (snapshot == nullptr || snapshot->blocks[block].unread_bytes == 0) return;
   const absl::Time now = absl::Now();
   if (!waiting_since_) waiting_since_ = now;
-  // A save that waits its turn advances with the one before it.
-  const absl::Time progressed = snapshot->is_save() ? last_saved_ : snapshot->last_read;
+  // A save that waits its turn is not the one that stalls.
+  const bool is_queued =
+      snapshot->is_save() && std::any_of(snapshots_.begin(), snapshots_.find(id),
+                                         [](const auto& entry) { return entry.second.is_save(); });
+  const absl::Time progressed = is_queued             ? now
+                                : snapshot->is_save() ? last_saved_
+                                                      : snapshot->last_read;
   const absl::Duration stalled = now - std::max(*waiting_since_, progressed);
   const absl::Duration held = now - *waiting_since_;
   if (held < absl::Seconds(snapshot->pin.hold_s()) &&

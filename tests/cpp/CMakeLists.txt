@@ -10,3 +10,6 @@ add_executable(zerod_test
 target_compile_options(zerod_test PRIVATE -O0)
 target_link_libraries(zerod_test PRIVATE zerod_client_objects zerod_server GTest::gtest_main)
 gtest_discover_tests(zerod_test DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 120)
+
+# The Python tests build this themselves. The target gives clang-tidy its flags.
+add_library(disk_faults MODULE EXCLUDE_FROM_ALL ../python/disk_faults.cc)

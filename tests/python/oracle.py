@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 VOCABULARY = 2200
 ADAMW = {"lr": 1e-2, "weight_decay": 0.1}
 CLIP = 0.5
+DECAY = {"type": "ExponentialLR", "params": {"gamma": 0.8}}
 
 
 class Language(nn.Module):
@@ -138,3 +139,7 @@ def train(engine, batches, weights=None):
         result = engine.step()
     engine.set_gradient_accumulation_boundary(None)
     return result
+
+
+def run_steps(engine, steps):
+    return [train(engine, [tokens(step, 0), tokens(step, 1)]) for step in steps]

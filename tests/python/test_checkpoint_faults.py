@@ -1,7 +1,9 @@
 """Saves that are slow, fail or are killed, at every operation on the disk."""
 
 import errno
+import fcntl
 import itertools
+import os
 import signal
 import subprocess
 
@@ -212,6 +214,29 @@ def test_a_failure_that_nobody_waits_for_is_logged(attach, start_daemon, disk, c
 def save_and_close(state, directory):
     state.engine.save_checkpoint(directory, wait=False)
     state.engine.close()
+
+
+def save_fork_and_save(state, directory):
+    """Forks while the first save is being published, and so has the directory locked."""
+    pending = state.engine.save_checkpoint(directory, "a", wait=False)
+    lock = os.open(directory, os.O_RDONLY)
+    while not pending.done():
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(lock, fcntl.LOCK_UN)
+        except BlockingIOError:
+            break
+    child = remote.fork_a_child_that_holds_every_socket(state)
+    try:
+        return state.engine.save_checkpoint(directory, "b", wait=False).wait(30)
+    finally:
+        os.kill(child, signal.SIGKILL)
+
+
+def test_a_child_forked_during_a_save_holds_no_later_one_up(launch, tmp_path):
+    (trainer,) = launch(1, alone=True)
+    trainer.call(remote.start)
+    assert trainer.call(save_fork_and_save, tmp_path) == str(tmp_path / "b")
 
 
 def test_closing_waits_for_a_save(launch, tmp_path):

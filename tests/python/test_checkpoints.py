@@ -12,14 +12,19 @@ from torch import nn
 import remote
 import zerod
 from checkpoint_files import manifest_of, names_in, read_slot
-from oracle import ADAMW, Dot, Language, Oracle, assert_same, make_config, tokens, train
-from processes import eventually, together
-
-DECAY = {"type": "ExponentialLR", "params": {"gamma": 0.8}}
-
-
-def run_steps(engine, steps):
-    return [train(engine, [tokens(step, 0), tokens(step, 1)]) for step in steps]
+from oracle import (
+    ADAMW,
+    DECAY,
+    Dot,
+    Language,
+    Oracle,
+    assert_same,
+    make_config,
+    run_steps,
+    tokens,
+    train,
+)
+from processes import together
 
 
 def save(state, *arguments, **options):
@@ -261,7 +266,7 @@ def test_an_empty_directory_loads_nothing_and_a_missing_tag_is_an_error(attach, 
     engine.save_checkpoint(tmp_path, "b", save_latest=False)
     assert engine.load_checkpoint(tmp_path)[0] == str(tmp_path / "a")
     assert engine.load_checkpoint(tmp_path / "b")[0] == str(tmp_path / "b")
-    with pytest.raises(zerod.CheckpointError, match=r"/c: No such file"):
+    with pytest.raises(zerod.CheckpointError, match=r"no checkpoint .*/c; the newest there: b, a"):
         engine.load_checkpoint(tmp_path, "c")
 
 
@@ -277,7 +282,7 @@ def test_client_state_comes_back_without_pickle(attach, tmp_path):
     plain = {
         "python": random.getstate(),
         "args": argparse.Namespace(out=pathlib.Path("/a"), dtype=torch.bfloat16, best=float("inf")),
-        7: [{"$": b"\xff"}, {1, 2}, None, "\ud800", torch.Size([2]), 10**30],
+        7: [{"$": b"\xff"}, {1, 2}, None, "\ud800", torch.Size([2]), 10**30, torch.__version__],
     }
     arrays = {"torch": torch.get_rng_state(), "empty": torch.ones(0, 3).bfloat16()}
     engine = attach(Dot(a=torch.ones(2)))
@@ -287,13 +292,67 @@ def test_client_state_comes_back_without_pickle(attach, tmp_path):
     np.testing.assert_equal(state.pop("np"), np.random.get_state())
     assert state == plain
     for bad, cause in [
-        ({"a": [1, object()]}, r"client_state\['a'\]\[1\] is an object that only pickle"),
+        ({"a": [1, object()]}, r"client_state\['a'\]\[1\] is of type object, which only pickle"),
         ({"big": torch.zeros(1 << 22)}, "the limit is 8.0 MiB"),
         ([1], "must be a dict"),
     ]:
         with pytest.raises(zerod.CheckpointError, match=cause):
             engine.save_checkpoint(tmp_path, "bad", bad)
     assert not (tmp_path / "bad").exists()
+
+
+class Stateful(Dot):
+    seen = 0
+
+    def get_extra_state(self):
+        return {"seen": self.seen}
+
+    def set_extra_state(self, state):
+        self.seen = state["seen"]
+
+
+def test_a_modules_extra_state_is_saved_or_missed_aloud(attach, tmp_path, caplog):
+    engine = attach(Stateful(a=torch.ones(2)))
+    engine.module.seen = 5
+    engine.save_checkpoint(tmp_path, "with")
+    attach(Dot(a=torch.ones(2))).save_checkpoint(tmp_path, "without")
+    resumed = attach(Stateful(a=torch.ones(2)))
+    resumed.load_checkpoint(tmp_path, "without")
+    assert "lacks the extra state" in caplog.text
+    resumed.load_checkpoint(tmp_path, "with")
+    assert resumed.module.seen == 5
+    with pytest.raises(zerod.CheckpointError, match="_extra_state is no tensor"):
+        engine.save_16bit_model(tmp_path, "m.safetensors")
+
+
+def test_a_run_that_had_no_loss_scale_gives_fp16_none(attach, tmp_path):
+    attach(Language(), make_config(bf16={"enabled": True})).save_checkpoint(tmp_path)
+    resumed = attach(Language(), make_config(fp16={"enabled": True}))
+    resumed.load_checkpoint(tmp_path)
+    assert run_steps(resumed, [0])[0].loss_scale == 2**16
+
+
+@pytest.mark.parametrize("other", [{"tag": "t"}, {"load_lr_scheduler_states": False}])
+def test_trainers_that_ask_for_different_loads_get_none(clusters, launch, tmp_path, other):
+    trainers = launch(2)
+    together(trainers, remote.start, address=clusters[1])
+    trainers[0].call(save, tmp_path, "t")
+    together(trainers, remote.step, 0)
+    trainers[0].submit(load, tmp_path)
+    trainers[1].submit(load, tmp_path, **other)
+    for error in (trainer.outcome() for trainer in trainers):
+        assert isinstance(error, zerod.CheckpointError) and "load the latest, but" in str(error)
+    assert together(trainers, remote.step, 1)[0].step == 2
+
+
+def test_a_load_that_takes_a_resumed_job_back_says_so(attach, start_daemon, tmp_path, caplog):
+    config = make_config(zerod={"address": start_daemon().address, "job": "j"})
+    engine = attach(Language(), config)
+    engine.save_checkpoint(tmp_path)
+    run_steps(engine, [0])
+    engine.close()
+    attach(Language(), config).load_checkpoint(tmp_path)
+    assert "takes it back to step 0" in caplog.text
 
 
 def clamp(state):
@@ -313,60 +372,3 @@ def test_edits_since_the_last_step_are_saved_or_refused(attach, clusters, launch
     error = trainers[0].submit(save, tmp_path, "pair").outcome()
     assert isinstance(error, zerod.CheckpointError) and "norm.weight has changed" in str(error)
     assert together(trainers, remote.step, 0)[0].outcome == "applied"
-
-
-def test_periodic_saves_keep_the_newest_and_spare_the_users(tmp_path, caplog):
-    periodic = {"checkpoint": {"dir": tmp_path, "every_steps": 2, "keep": 2}}
-    config = make_config(scheduler=DECAY, train_batch_size=4, zerod=periodic)
-    engine, *_ = zerod.initialize(model=Language(), config=config)
-    run_steps(engine, range(3))
-    engine.save_checkpoint(tmp_path, "mine")
-    run_steps(engine, range(3, 8))
-    masters, lr = engine.full_state_dict(), engine.get_lr()
-    engine.close()
-    assert names_in(tmp_path) == ["global_step6", "global_step8", "latest", "mine"]
-
-    engine, *_ = zerod.initialize(model=Language(seed=1), config=config)
-    run_steps(engine, range(1))
-    assert "this run starts afresh" in caplog.text
-    engine.load_checkpoint(tmp_path)
-    assert (engine.global_steps, engine.global_samples, engine.get_lr()) == (8, 32, lr)
-    assert_same(engine.full_state_dict(), masters)
-    engine.close()
-
-
-def test_periodic_saves_need_a_checkpoint_root(attach, tmp_path):
-    config = make_config(zerod={"checkpoint": {"dir": str(tmp_path), "every_steps": 1}})
-    with pytest.raises(zerod.ConfigError, match="not under a --checkpoint-root"):
-        attach(Language(), config)
-
-
-@pytest.mark.parametrize("writer", ["zeroctl", "daemon"])
-def test_zeroctl_saves_a_job_that_has_no_trainers(attach, start_daemon, tmp_path, writer):
-    daemon = start_daemon(*(["--checkpoint-root", tmp_path] if writer == "daemon" else []))
-    config = make_config(scheduler=DECAY, zerod={"address": daemon.address, "job": "j"})
-    engine = attach(Language(), config)
-    run_steps(engine, range(2))
-    masters = engine.full_state_dict()
-    engine.close()
-    assert daemon.zeroctl("checkpoint", "j", tmp_path).stdout == f"saved {tmp_path}/global_step2\n"
-    assert f"last checkpoint: {tmp_path}/global_step2" in daemon.zeroctl("status").stdout
-    again = daemon.zeroctl("checkpoint", "j", tmp_path)
-    assert again.returncode == 1 and "--force" in again.stderr
-    assert daemon.zeroctl("checkpoint", "j", tmp_path, "--force").returncode == 0
-    assert "there is no job 'k'" in daemon.zeroctl("checkpoint", "k", tmp_path).stderr
-    eventually(lambda: daemon.job()["snapshots"] == 0)
-    resumed = attach(Language(seed=1), make_config(scheduler=DECAY))
-    resumed.load_checkpoint(tmp_path)
-    assert resumed.get_lr() == engine.get_lr()
-    assert_same(resumed.full_state_dict(), masters)
-
-
-def test_a_daemon_follows_no_link_out_of_its_root(attach, start_daemon, tmp_path):
-    (tmp_path / "elsewhere").mkdir()
-    daemon = start_daemon("--checkpoint-root", tmp_path / "root")
-    (tmp_path / "root" / "t").symlink_to(tmp_path / "elsewhere")
-    engine = attach(Language(), make_config(zerod={"address": daemon.address}))
-    with pytest.raises(zerod.CheckpointError, match="is a link"):
-        engine.save_checkpoint(tmp_path / "root", "t")
-    assert names_in(tmp_path / "elsewhere") == []

@@ -55,6 +55,12 @@ def test_buffers_keep_their_dtype_and_an_overflow_is_refused(attach, tmp_path):
     torch.testing.assert_close(load_file(tmp_path / "out" / "model.safetensors"), expected)
 
 
+def test_an_export_has_the_names_of_the_model_before_torch_compile(attach, tmp_path):
+    attach(torch.compile(Dot(a=torch.ones(2)), backend="eager")).save_checkpoint(tmp_path)
+    assert export(tmp_path, tmp_path / "out").returncode == 0
+    assert list(load_file(tmp_path / "out" / "model.safetensors")) == ["a"]
+
+
 def test_a_failed_export_leaves_the_earlier_one(attach, disk, tmp_path):
     attach(Language()).save_checkpoint(tmp_path, "t")
     assert export(tmp_path, disk.path).returncode == 0
@@ -80,5 +86,6 @@ def test_save_16bit_model(attach, tmp_path):
     del state["frozen.weight"], state["frozen.bias"]
     torch.testing.assert_close(load_file(tmp_path / "out" / "m.safetensors"), dict(state))
     assert names_in(tmp_path / "out") == ["m.safetensors", "pytorch_model.bin"]
+    assert len({file.stat().st_mode for file in (tmp_path / "out").iterdir()}) == 1
     with pytest.raises(zerod.CheckpointError, match=r"cannot write .*m\.safetensors/"):
         engine.save_16bit_model(tmp_path / "out" / "m.safetensors")

@@ -173,10 +173,10 @@ def test_a_lost_daemon_spares_the_jobs_that_it_had_no_part_of(attach, start_daem
 
 
 def test_a_job_that_does_not_fit_is_refused_with_the_numbers(attach, start_daemon):
-    daemon = start_daemon("--memory", "30MiB")
+    daemon = start_daemon("--memory", "38MiB")
     config = make_config(zerod={"address": daemon.address})
     with pytest.raises(
-        zerod.ConfigError, match=r"needs 16\.0 MiB .* 30\.0 MiB free; raise --memory"
+        zerod.ConfigError, match=r"needs 16\.0 MiB .* 38\.0 MiB free; raise --memory"
     ):
         attach(nn.Linear(1024, 1024), config)
     for _ in range(3):  # Each job gives its memory back.

@@ -42,7 +42,7 @@ def plan_of(tmp_path, config, millions, *flags):
 
 def work(engine, directory):
     train(engine, [1.0])
-    engine.save_checkpoint(directory, wait=False)
+    engine.save_checkpoint(directory, client_state={"large": "x" * 8_000_000}, wait=False)
     train(engine, [2.0])
     engine.load_checkpoint(directory)
     train(engine, [2.0])
@@ -81,7 +81,7 @@ def test_a_job_too_large_for_memory_is_refused_with_what_would_help(attach, star
 
 def test_a_model_larger_than_the_memory_allowed_streams(attach, start_daemon, tmp_path):
     model = torch.nn.Linear(7000, 8000, bias=False)  # One tensor of 214 MiB.
-    daemon = start_daemon("--memory", "48MiB", "--nvme-dir", tmp_path / "nvme")
+    daemon = start_daemon("--memory", "56MiB", "--nvme-dir", tmp_path / "nvme")
     sgd = ("SGD", {"lr": 1})
     config = make_config(optimizer=sgd, zero_optimization=NVME, zerod={"address": daemon.address})
     engine = attach(model, config)
@@ -93,7 +93,7 @@ def test_a_model_larger_than_the_memory_allowed_streams(attach, start_daemon, tm
     before_bytes = resident_bytes("self", peak=False)
     engine.load_checkpoint(tmp_path)
     assert resident_bytes("self") - before_bytes < SLACK_BYTES
-    assert resident_bytes(daemon.process.pid) < 48 * MIB + SLACK_BYTES
+    assert resident_bytes(daemon.process.pid) < 56 * MIB + SLACK_BYTES
     assert torch.equal(model.weight[::100], expected)
     limit = ["prlimit", f"--data={160 * MIB}", BIN / "zeroctl"]
     for command in (["verify", tmp_path], ["export", tmp_path, tmp_path / "out"]):
@@ -193,6 +193,24 @@ def test_the_plan_is_within_a_tenth_of_what_is_measured(
         least = plan["disk_read_bytes"]
         assert 0.9 * least < read < 1.1 * (least + plan["disk_reread_bytes"])
     assert {key: plan[key] for key in measured} == pytest.approx(measured, rel=0.1)
+
+
+def test_the_plan_holds_for_several_trainers_and_daemons(start_daemon, tmp_path):
+    config = make_config(zerod={"address": "127.0.0.1:1", "transport": "shm"})
+    plan = plan_of(tmp_path, config, 30, "--trainers", 3, "--daemons", 2)
+    flags = ["--memory", str(plan["daemon_least_budget_bytes"])]
+    daemons = [first := start_daemon(*flags), start_daemon(*flags, "--join", first.address)]
+    idle_bytes = [resident_bytes(daemon.process.pid) for daemon in daemons]
+    config["zerod"] |= {"address": first.address, "job": "j", "min_trainers": 3}
+    models = [Heavy(30) for _ in range(3)]
+    with ThreadPoolExecutor(3) as threads:
+        engines = list(threads.map(lambda m: zerod.initialize(model=m, config=config)[0], models))
+        list(threads.map(train, engines, [[1.0]] * 3))
+    for engine in engines:
+        engine.close()
+    for daemon, idle in zip(daemons, idle_bytes, strict=True):
+        measured = resident_bytes(daemon.process.pid) - idle
+        assert plan["daemon_memory_bytes"] == pytest.approx(measured, rel=0.1)
 
 
 def test_the_batch_sizes_imply_the_trainers(tmp_path):

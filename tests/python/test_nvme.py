@@ -17,7 +17,7 @@ from zerod import _native
 
 @pytest.fixture(params=["io_uring", "pread"])
 def nvme_daemon(request, start_daemon, disk, capfd):
-    def start(memory="48MiB"):
+    def start(memory="56MiB"):
         disks = [disk.path / "a", disk.path / "b"]
         environ = disk.environ(io_uring=request.param == "io_uring")
         daemon = start_daemon("--memory", memory, "--nvme-dir", *disks, env=environ)
@@ -37,8 +37,8 @@ def on_nvme(daemon, **more):
 @pytest.mark.parametrize(
     "memory, settings",
     [
-        ("48MiB", {}),
-        ("48MiB", {"bf16": {"enabled": True}}),
+        ("56MiB", {}),
+        ("56MiB", {"bf16": {"enabled": True}}),
         ("100MiB", {"optimizer": ("SGD", {"lr": 0.1, "momentum": 0.9})}),
     ],
     ids=["fp32", "bf16", "sgd, partly cached"],
@@ -62,7 +62,7 @@ def test_results_are_those_of_the_cpu_tier(attach, nvme_daemon, disk, memory, se
 def test_several_trainers_match_pytorch(nvme_daemon, launch):
     oracle, trainers = Oracle(Language()), launch(2)
     config = make_config(zero_optimization=NVME)
-    together(trainers, remote.start, config, address=nvme_daemon("58MiB").address)
+    together(trainers, remote.start, config, address=nvme_daemon("66MiB").address)
     for step in range(3):
         together(trainers, remote.step, step)
         oracle.step([tokens(step, rank) for rank in range(2)])
@@ -82,7 +82,7 @@ def test_a_state_file_that_is_cut_ends_the_job_clearly(attach, nvme_daemon, disk
 
 
 def threaded_daemon(start_daemon, disk):
-    flags = ["--memory", "48MiB", "--nvme-dir", disk.path, "--log-level", "error"]
+    flags = ["--memory", "56MiB", "--nvme-dir", disk.path, "--log-level", "error"]
     return start_daemon(*flags, env=disk.environ(io_uring=False))
 
 

@@ -31,7 +31,7 @@ def is_of_its_step(view):
 
 
 @pytest.mark.parametrize("transport", ["shm", "grpc"])
-@pytest.mark.parametrize("memory", ["1GiB", "42MiB"], ids=["copies", "no room"])
+@pytest.mark.parametrize("memory", ["1GiB", "49MiB"], ids=["copies", "no room"])
 def test_every_snapshot_is_of_one_step_while_training_runs(attach, start_daemon, transport, memory):
     first = start_daemon("--memory", memory)
     start_daemon("--memory", memory, "--join", first.address)
@@ -71,14 +71,21 @@ def test_a_snapshot_outlasts_steps_and_writes_and_then_frees_its_memory(attach, 
 
 
 def test_a_reader_that_holds_a_step_up_loses_its_snapshot(attach, start_daemon):
-    daemon = start_daemon("--memory", "58MiB", "--lease", "2s")
-    engine = counter(attach, daemon.address, tensors=4)
+    daemon = start_daemon("--memory", "97MiB", "--lease", "2s")
+    engine = counter(attach, daemon.address, tensors=8)
     count(engine)
     with zerod.connect(daemon.address, "j").snapshot() as view:
         count(engine)
         with pytest.raises(zerod.ZerodError, match=r"given up.*--memory had no room"):
             view.state_dict()
     assert (engine.t3 == 2).all()
+
+
+def test_the_least_budget_has_room_for_a_save_beside_a_reader(attach, start_daemon, tmp_path):
+    daemon = start_daemon("--memory", "41MiB", "--checkpoint-root", tmp_path)
+    engine = counter(attach, daemon.address, tensors=1, transport="grpc")
+    with zerod.connect(daemon.address, "j", transport="grpc").snapshot() as view:
+        assert is_of_its_step(view) and engine.save_checkpoint(tmp_path)
 
 
 def test_load_into_suits_any_model_of_the_same_names(attach, start_daemon):

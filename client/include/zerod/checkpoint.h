@@ -75,6 +75,8 @@ struct LoadOptions {
   // The rule's slots and the update counts.
   bool optimizer_state = true;
   bool progress = true;
+  // What else members must agree on, as words. They must on all above too, but for the directory.
+  std::string settings = {};
   // Told often. Every byte is checked before the first is loaded.
   std::function<void(bool checking, const Headway&)> on_headway = nullptr;
 };

@@ -47,8 +47,8 @@ TEST_P(CheckpointsTest, ASaveAndASnapshotHoldTheirStepAndResumeAnywhere) {
   const JobSpec spec = RandomJob(dice);
   const ScratchDirectory scratch;
   const auto cluster_of = [&](bool by_daemons) {
-    // With 50 MiB there is hardly room for copies or for a cache.
-    return server::DaemonOptions{.memory_bytes = uint64_t{dice.OneIn(2) ? 50U : 256U} << 20,
+    // With 56 MiB there is hardly room for copies or for a cache.
+    return server::DaemonOptions{.memory_bytes = uint64_t{dice.OneIn(2) ? 56U : 256U} << 20,
                                  .nvme_dirs = {scratch / "a", scratch / "b"},
                                  .checkpoint_roots = {scratch / (by_daemons ? "saved" : "other")}};
   };

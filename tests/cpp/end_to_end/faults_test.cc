@@ -134,11 +134,11 @@ TEST_P(FaultTest, ALostWriterLeavesTheOldValues) {
 }
 
 TEST_P(FaultTest, ALostWriterEndsAJobThatHadNoRoomForTheOldValues) {
-  LocalCluster tight(1, Must(Address::Parse("127.0.0.1:0")), uint64_t{57} << 20);
+  LocalCluster tight(1, Must(Address::Parse("127.0.0.1:0")), uint64_t{97} << 20);
   TrainerOptions options = tight.Options(GetParam(), 0, 1);
   options.ephemeral = false;
-  const JobSpec spec = SgdJob({{"a", {4 << 20}}, {"b", {2}}});
-  FailHalfWay(Client(options, spec, Filled(spec, 1)), Floats(4 << 20, 9));  // zeros need no room
+  const JobSpec spec = SgdJob({{"a", {8 << 20}}, {"b", {2}}});
+  FailHalfWay(Client(options, spec, Filled(spec, 1)), Floats(8 << 20, 9));  // zeros need no room
   EXPECT_TRUE(Eventually([&] { return tight.Status().jobs().empty(); }));
 }
 

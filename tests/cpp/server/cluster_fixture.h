@@ -247,6 +247,12 @@ class ClusterFixture : public testing::Test {
         peer.inbox.push_back(message);
       }
     }
+    for (const auto& [ids, message] : outbox.to_many_trainers) {
+      for (PeerId id : ids) {
+        peers_.at(id).stamp = message.stamp();
+        peers_.at(id).inbox.push_back(message);
+      }
+    }
     for (const auto& [id, event] : outbox.to_readers) peers_.at(id).events.push_back(event);
     for (const auto& [id, status] : outbox.ended) peers_.at(id).end = status;
     for (const auto& [id, command] : outbox.to_daemons) {

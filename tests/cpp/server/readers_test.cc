@@ -30,8 +30,15 @@ class ReadersTest : public ClusterFixture {
     v1::OpenRead open;
     open.mutable_save()->set_directory(directory);
     open.mutable_save()->set_member_id(member);
-    open.mutable_save()->set_user_state(state);
-    return Read(open);
+    open.mutable_save()->set_latest(true);
+    open.mutable_save()->set_states_hash(std::hash<std::string>()(state));
+    const PeerId peer = Read(open);
+    if (Last(peer).wants_states()) {
+      v1::ReaderMessage message;
+      message.mutable_states()->set_user_state(state);
+      Say(peer, message);
+    }
+    return peer;
   }
 
   const v1::SnapshotCommand& Command() { return LastCommand().snapshot(); }
@@ -124,6 +131,47 @@ TEST_F(ReadersTest, MembersShareASaveWithTheLowestOnesState) {
   EXPECT_EQ(Job().snapshots(), 0U);
   Save("/root/a", 1, "again");
   EXPECT_EQ(Job().snapshots(), 1U);
+}
+
+TEST_F(ReadersTest, OnlyTheLowestMemberSoFarIsAskedForItsStates) {
+  Start(2);
+  EXPECT_TRUE(Last(Save("/root", 1, "first")).wants_states());
+  EXPECT_FALSE(Last(Save("/root", 2, "second")).wants_states());
+}
+
+TEST_F(ReadersTest, ANewcomerIsNoLateRankOfAnEarlierSave) {
+  const PeerId trainer = Start(1)[0];
+  Save("/root", 1);
+  for (int phase = 0; phase < 3; ++phase) Obey();
+  Leave(trainer);
+  Attach(AttachOf(0, 1, "b"));
+  EXPECT_FALSE(Last(Save("/root", 2)).has_saved());
+  EXPECT_TRUE(Command().has_pin());
+}
+
+TEST_F(ReadersTest, ASaveThatALowerRankRepeatsLeavesLatestAlone) {
+  Start(2);
+  for (const uint64_t member : {2, 1}) {
+    Save("/root", member, std::to_string(member));
+    Obey();
+    Obey();
+    EXPECT_EQ(Command().publish().latest(), member == 2);
+    Obey();
+  }
+}
+
+TEST_F(ReadersTest, ProgressThatNoManifestCouldHoldIsRefused) {
+  const std::vector<PeerId> trainers = Start(2);
+  for (PeerId trainer : trainers) BeginLoad(trainer);
+  for (PeerId trainer : trainers) {
+    v1::TrainerMessage message;
+    v1::Progress& progress =
+        *message.mutable_end_write()->mutable_loaded()->mutable_ledger()->mutable_progress();
+    trainer == trainers[0] ? progress.set_last_outcome(v1::OUTCOME_VOID)
+                           : progress.set_skipped_steps(1);
+    Say(trainer, message);
+    EXPECT_FAILS(End(trainer), kInvalidArgument, "no job can have");
+  }
 }
 
 TEST_F(ReadersTest, SavesArePublishedInTheOrderOfTheirSteps) {
