@@ -7,6 +7,7 @@ just after the runs that they are compared with.
 
 import argparse
 import json
+import os
 import re
 import statistics
 import subprocess
@@ -29,6 +30,8 @@ BUCKETS = {"reduce_bucket_size": 40_000_000, "allgather_bucket_size": 40_000_000
 def disk_rate(directory: Path, mixed: bool) -> float:
     """Bytes a second, reads and writes together. Only writing alone syncs, as a save does."""
     rates = []
+    # zerod's buffers are in huge pages, which can double a disk's rate, so fio's are too.
+    environ = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
     for engine, depth, order in (
         ("io_uring", 16, ""),
         ("io_uring", 32, "rand"),
@@ -38,7 +41,7 @@ def disk_rate(directory: Path, mixed: bool) -> float:
         command += ["--direct=1", f"--ioengine={engine}", f"--iodepth={depth}", "--time_based"]
         command += [f"--rw={order}rw"] if mixed else [f"--rw={order}write", "--end_fsync=1"]
         command += [f"--runtime={FIO_S}", "--output-format=json"]
-        fio = subprocess.run(command, capture_output=True, text=True, timeout=600)
+        fio = subprocess.run(command, capture_output=True, text=True, timeout=600, env=environ)
         if fio.returncode == 0:  # io_uring may be blocked.
             job = json.loads(fio.stdout)["jobs"][0]
             rates.append(float(job["read"]["bw_bytes"] + job["write"]["bw_bytes"]))

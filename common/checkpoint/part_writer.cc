@@ -13,7 +13,7 @@ namespace zerod::checkpoint {
 namespace {
 
 using io::SequentialWriter;
-static_assert(SequentialWriter::kBuffers * SequentialWriter::kBufferBytes + kFrameBytes <=
+static_assert(SequentialWriter::kFewestBuffers * SequentialWriter::kBufferBytes + kFrameBytes <=
               kSaveFootprintBytes);
 
 constexpr absl::Duration kReportPeriod = absl::Milliseconds(200);
@@ -59,7 +59,10 @@ class PartWriter {
   }
 
   absl::StatusOr<v1::Part> Write(const io::Directory& checkpoint) {
-    ZEROD_ASSIGN_OR_RETURN(writer_, SequentialWriter::Create());
+    ZEROD_ASSIGN_OR_RETURN(
+        writer_,
+        SequentialWriter::Create(source_.has_spare_memory ? SequentialWriter::kAmpleBuffers
+                                                          : SequentialWriter::kFewestBuffers));
     ZEROD_ASSIGN_OR_RETURN(window_, Mapping::Private(source_.window_bytes));
     for (size_t index = 0; index < files_.size(); ++index) {
       ZEROD_RETURN_IF_ERROR(StartFile(checkpoint, static_cast<int>(index)));

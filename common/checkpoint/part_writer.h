@@ -34,6 +34,8 @@ struct PartSource {
   std::function<absl::Status(ArrayId, std::span<const Target>)> read;
   // Told how many bytes are done, a few times a second.
   std::function<void(uint64_t)> report;
+  // Whether the writer may have `kAmpleBuffers`.
+  bool has_spare_memory = true;
 };
 
 // The values that a checkpoint of the whole job holds.

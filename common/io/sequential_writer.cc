@@ -7,14 +7,17 @@
 
 namespace zerod::io {
 
-absl::StatusOr<std::unique_ptr<SequentialWriter>> SequentialWriter::Create() {
-  ZEROD_ASSIGN_OR_RETURN(Mapping memory, Mapping::Private(kBuffers * kBufferBytes));
+absl::StatusOr<std::unique_ptr<SequentialWriter>> SequentialWriter::Create(size_t buffers) {
+  ZEROD_ASSIGN_OR_RETURN(Mapping memory, Mapping::Private(buffers * kBufferBytes));
   return std::unique_ptr<SequentialWriter>(new SequentialWriter(std::move(memory)));
 }
 
 SequentialWriter::SequentialWriter(Mapping memory)
-    : memory_(std::move(memory)), queue_(MakeThreadQueue(kBuffers - 1)) {
-  for (size_t i = 0; i < kBuffers; ++i) free_.push_back(&memory_.bytes()[i * kBufferBytes]);
+    : memory_(std::move(memory)),
+      queue_(MakeThreadQueue(memory_.bytes().size() / kBufferBytes - 1)) {
+  for (size_t start = 0; start < memory_.bytes().size(); start += kBufferBytes) {
+    free_.push_back(&memory_.bytes()[start]);
+  }
 }
 
 SequentialWriter::~SequentialWriter() { AwaitWrites().IgnoreError(); }

@@ -22,9 +22,11 @@ class SequentialWriter {
  public:
   static constexpr size_t kBufferBytes = size_t{1} << 20;
   // Each open file fills one, and the others are on their way.
-  static constexpr size_t kBuffers = 7;
+  static constexpr size_t kFewestBuffers = 7;
+  // Enough to keep a fast disk busy.
+  static constexpr size_t kAmpleBuffers = 24;
 
-  static absl::StatusOr<std::unique_ptr<SequentialWriter>> Create();
+  static absl::StatusOr<std::unique_ptr<SequentialWriter>> Create(size_t buffers = kAmpleBuffers);
   // Waits for the writes under way.
   ~SequentialWriter();
 

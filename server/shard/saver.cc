@@ -6,6 +6,7 @@
 #include "common/checkpoint/names.h"
 #include "common/checkpoint/part_writer.h"
 #include "common/checkpoint/publish.h"
+#include "common/io/sequential_writer.h"
 #include "common/messages.h"
 
 namespace zerod::server {
@@ -45,8 +46,11 @@ absl::Status Saver::Write(uint64_t snapshot, const v1::WritePart& command,
                           v1::SnapshotReport& answer) {
   ZEROD_ASSIGN_OR_RETURN(const io::Directory directory,
                          Open(command.destination(), io::Directory::IfMissing::kCreate));
-  ZEROD_ASSIGN_OR_RETURN(const MemoryBudget::Reservation buffers,
+  ZEROD_ASSIGN_OR_RETURN(MemoryBudget::Reservation buffers,
                          resources_.budget.Reserve(kSaveFootprintBytes, kReservePatience));
+  using Writer = io::SequentialWriter;
+  const bool has_spare_memory = resources_.budget.Grow(
+      buffers, (Writer::kAmpleBuffers - Writer::kFewestBuffers) * Writer::kBufferBytes);
   std::vector<checkpoint::ChunkName> chunks;
   for (const Chunk& chunk : store_.chunks()) chunks.push_back({chunk.tensor_id(), chunk.index()});
   const auto read = [&](ArrayId array, std::span<const checkpoint::PartSource::Target> targets) {
@@ -60,8 +64,8 @@ absl::Status Saver::Write(uint64_t snapshot, const v1::WritePart& command,
     answer.set_written_bytes(bytes);
     report_(answer);
   };
-  absl::StatusOr<v1::Part> part = checkpoint::WritePart(directory, store_.layout(), command,
-                                                        {chunks, kFrameBytes, read, report});
+  absl::StatusOr<v1::Part> part = checkpoint::WritePart(
+      directory, store_.layout(), command, {chunks, kFrameBytes, read, report, has_spare_memory});
   if (!part.ok()) checkpoint::Discard(directory, command.destination());
   ZEROD_ASSIGN_OR_RETURN(*answer.mutable_part(), std::move(part));
   return absl::OkStatus();
