@@ -16,7 +16,7 @@ $(PIP) --no-build-isolation '.[$(1)]' -C build-dir=$(BUILD) \
   -C cmake.define.ZEROD_BUILD_TESTS=$(2) -C cmake.define.ZEROD_WERROR=$(WERROR)
 endef
 
-.PHONY: demo test bench lint format sanitize install-dev tools clean
+.PHONY: demo test bench bench-long lint format sanitize install-dev tools clean
 .NOTPARALLEL:
 
 demo: tools
@@ -24,6 +24,7 @@ demo: tools
 	.venv/bin/python examples/demo.py $(if $(TEXT),--text '$(TEXT)') $(if $(STEPS),--steps $(STEPS))
 
 test: install-dev
+	scripts/install-system-packages iproute2
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --progress
 	.venv/bin/python -m pytest -q
 
@@ -33,6 +34,10 @@ bench: tools
 	.venv/bin/python benchmarks/optimizer_step.py --binary $(BUILD)/bin/optimizer_step_bench
 	.venv/bin/python benchmarks/training_step.py
 	.venv/bin/python benchmarks/storage.py
+
+bench-long: tools
+	$(call install,bench,OFF)
+	.venv/bin/python benchmarks/at_scale.py
 
 lint: install-dev
 	scripts/install-system-packages clang-format clang-tidy

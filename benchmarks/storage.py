@@ -63,6 +63,10 @@ def daemon(*flags: str) -> Iterator[tuple[str, int]]:
             process.terminate()
 
 
+def peak_bytes(pid: int) -> int:
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) << 10
+
+
 class Runner:
     """Exits if a run's losses are not those of the first."""
 
@@ -80,8 +84,7 @@ class Runner:
             sys.exit(f"\nThe losses disagree: {losses}, but the first run's are {self._losses}")
         memory_bytes = sum(rank["memory_bytes"] for rank in ranks)
         if "daemon_pid" in options:
-            status = Path(f"/proc/{options['daemon_pid']}/status").read_text()
-            memory_bytes += int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) << 10
+            memory_bytes += peak_bytes(options["daemon_pid"])
         print(f"{step_s(ranks):6.2f} s a step {memory_bytes / 2**30:6.2f} GiB", flush=True)
         return ranks
 

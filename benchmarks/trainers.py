@@ -1,4 +1,4 @@
-"""Starts the two trainers of a benchmark's run."""
+"""Starts the trainers of a benchmark's run."""
 
 import json
 import os
@@ -9,19 +9,22 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-TRAINERS = 2
-LAUNCH_TIMEOUT_S = 900
+LAUNCH_TIMEOUT_S = 1800
 LOSS_TOLERANCE = 1e-3
 
 ALLOCATORS = {
     "default": {},
     # Keeps freed memory, which saves the page faults of getting it back.
     "tuned": {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)},
+    # Returns freed memory, but gets it back in huge pages.
+    "huge-page": {"THP_MEM_ALLOC_ENABLE": "1"},
 }
 
 
 def environment(allocator: str) -> dict[str, str]:
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("MALLOC_", "ZEROD_"))}
+    inherited = {
+        k: v for k, v in os.environ.items() if not k.startswith(("MALLOC_", "THP_", "ZEROD_"))
+    }
     return {
         **inherited,
         **ALLOCATORS[allocator],
@@ -34,11 +37,13 @@ def environment(allocator: str) -> dict[str, str]:
     }
 
 
-def run_trainers(worker: str, system: str, options: dict[str, Any], allocator: str) -> list[Any]:
+def run_trainers(
+    worker: str, system: str, options: dict[str, Any], allocator: str, trainers: int = 2
+) -> list[Any]:
     """Returns each rank's result. Exits with the trainers' output if they fail."""
     with tempfile.TemporaryDirectory() as directory, tempfile.TemporaryFile() as log:
         command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-        command += ["--local-addr=127.0.0.1", f"--nproc-per-node={TRAINERS}"]
+        command += ["--local-addr=127.0.0.1", f"--nproc-per-node={trainers}"]
         command += [f"--log-dir={directory}", str(Path(__file__).with_name(worker))]
         command += [system, json.dumps(options), directory]
         env = environment(allocator)
@@ -52,7 +57,7 @@ def run_trainers(worker: str, system: str, options: dict[str, Any], allocator: s
         if failure:
             log.seek(0)
             sys.exit(f"{log.read().decode(errors='replace')}\n{system} {options} {failure}")
-        return [json.loads(Path(directory, f"{i}.json").read_text()) for i in range(TRAINERS)]
+        return [json.loads(Path(directory, f"{i}.json").read_text()) for i in range(trainers)]
 
 
 def print_versions(*packages: str) -> None:

@@ -18,7 +18,18 @@ from typing import Any
 
 from trainers import LOSS_TOLERANCE, print_versions, run_trainers
 
-TARGET_STEP_RATIO = 0.65
+
+@dataclass(frozen=True)
+class Target:
+    """One and the same run of `system` has to meet both ratios to the best of `peers`."""
+
+    system: str
+    peers: tuple[str, ...]
+    step: float
+    memory: float
+
+
+TARGETS = [Target("zerod-shm", ("zero1", "zero2"), 0.65, 1), Target("zerod3", ("zero3",), 0.6, 0.7)]
 
 
 @dataclass(frozen=True)
@@ -36,15 +47,31 @@ _DEEPSPEED = [
     Setting("tuned", {"bucket": 40_000_000}),
     Setting("default", {"bucket": 5_000_000}),
 ]
-# Each system runs under both allocators, set up for speed and then for memory.
+_FRUGAL = {"max_reuse_distance": 1_000_000, "prefetch_bucket_size": 5_000_000}
+_ZEROD_3 = [Setting("tuned"), Setting("huge-page", _FRUGAL)]
+# Each system runs set up for speed and then for memory.
 SETTINGS = {
     "compute": _BOTH_ALLOCATORS,
     "ddp": [Setting("tuned", {"bucket_mib": 25}), Setting("default", {"bucket_mib": 25})],
     "fsdp2": [Setting("tuned", {"reshard": False}), Setting("default", {"reshard": True})],
     "zero1": _DEEPSPEED,
     "zero2": _DEEPSPEED,
+    "zero3": [
+        Setting("tuned", {"bucket": 40_000_000}),
+        Setting(
+            "huge-page",
+            {
+                "bucket": 5_000_000,
+                "sub_group_size": 20_000_000,
+                **{f"stage3_{key}": value for key, value in _FRUGAL.items()},
+            },
+        ),
+    ],
     "zerod-shm": _BOTH_ALLOCATORS,
     "zerod-grpc": _BOTH_ALLOCATORS,
+    "zerod-team": _BOTH_ALLOCATORS,
+    "zerod3": _ZEROD_3,
+    "zerod3-team": _ZEROD_3,
 }
 TITLES = {
     "compute": "Forward and backward alone",
@@ -52,8 +79,12 @@ TITLES = {
     "fsdp2": "FSDP2",
     "zero1": "DeepSpeed ZeRO-1",
     "zero2": "DeepSpeed ZeRO-2",
+    "zero3": "DeepSpeed ZeRO-3",
     "zerod-shm": "zerod stage 2, shm",
     "zerod-grpc": "zerod stage 2, grpc",
+    "zerod-team": "zerod stage 2, a team",
+    "zerod3": "zerod stage 3",
+    "zerod3-team": "zerod stage 3, a team",
 }
 
 
@@ -85,30 +116,31 @@ def median_run(repeats: list[Run]) -> Run:
     )
 
 
-def print_table(runs: list[Run], zero: list[Run]) -> None:
+def print_table(runs: list[Run]) -> None:
     print("\nEach system's best step and least memory, which may be from different runs.")
-    print(f"{'':28}{'step, s':>9}{'memory, GiB':>13}", end="")
-    print(f"{'step / ZeRO':>13}{'memory / ZeRO':>15}" if zero else "")
+    print(f"{'':28}{'step, s':>9}{'memory, GiB':>13}")
     for system in dict.fromkeys(run.system for run in runs):
         step_s, memory_gib = best([run for run in runs if run.system == system])
-        line = f"{TITLES[system]:28}{step_s:9.2f}{memory_gib:13.2f}"
-        if zero:
-            zero_s, zero_gib = best(zero)
-            line += f"{step_s / zero_s:13.2f}{memory_gib / zero_gib:15.2f}"
-        print(line)
+        print(f"{TITLES[system]:28}{step_s:9.2f}{memory_gib:13.2f}")
 
 
 def best(runs: list[Run]) -> tuple[float, float]:
     return min(run.step_s for run in runs), min(run.memory_gib for run in runs)
 
 
-def print_targets(runs: list[Run], zero: list[Run]) -> None:
-    """One and the same run of zerod has to meet both targets."""
-    zero_s, zero_gib = best(zero)
-    print(f"\nTarget: at most {TARGET_STEP_RATIO}x ZeRO's best step, in at most its least memory.")
-    for run in runs:
-        step, memory = run.step_s / zero_s, run.memory_gib / zero_gib
-        verdict = "met" if step <= TARGET_STEP_RATIO and memory <= 1 else "missed"
+def print_target(target: Target, runs: list[Run]) -> None:
+    peers = [run for run in runs if run.system in target.peers]
+    ours = [run for run in runs if run.system == target.system]
+    if not peers or not ours:
+        return
+    peer_s, peer_gib = best(peers)
+    names = " and ".join(TITLES[peer] for peer in target.peers)
+    print(
+        f"\nTarget: {target.step}x the best step and {target.memory}x the least memory of {names}."
+    )
+    for run in ours:
+        step, memory = run.step_s / peer_s, run.memory_gib / peer_gib
+        verdict = "met" if step <= target.step and memory <= target.memory else "missed"
         print(f"  {run.system}, {run.setting}: step {step:.2f}x, memory {memory:.2f}x: {verdict}")
 
 
@@ -156,7 +188,9 @@ def main() -> None:
     systems = arguments.systems
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
-    packages = ["torch", "transformers"] + ["deepspeed"] * bool({"zero1", "zero2"} & set(systems))
+    packages = ["torch", "transformers"] + ["deepspeed"] * bool(
+        {"zero1", "zero2", "zero3"} & set(systems)
+    )
     print_versions(*packages)
 
     settings = [(system, setting) for system in systems for setting in SETTINGS[system]]
@@ -169,11 +203,9 @@ def main() -> None:
 
     check_losses(every_run)
     runs = [median_run(every_run[i :: len(settings)]) for i in range(len(settings))]
-    zero = [run for run in runs if run.system in ("zero1", "zero2")]
-    ours = [run for run in runs if run.system == "zerod-shm"]  # What one host uses by default.
-    print_table(runs, zero)
-    if zero and ours:
-        print_targets(ours, zero)
+    print_table(runs)
+    for target in TARGETS:
+        print_target(target, runs)
 
 
 if __name__ == "__main__":

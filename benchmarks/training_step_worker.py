@@ -9,7 +9,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -124,12 +124,12 @@ def run_deepspeed(model: Any, stage: int, bucket: int, **tuning: Any) -> Iterato
 
 
 @contextmanager
-def run_zerod(model: Any, transport: str) -> Iterator[Step]:
+def run_zerod(model: Any, stage: int, settings: dict[str, str], **tuning: Any) -> Iterator[Step]:
     import zerod
 
-    config = engine_config(stage=2) | {
+    config = engine_config(stage=stage, **tuning) | {
         "optimizer": {"type": "AdamW", "params": ADAMW},
-        "zerod": {"transport": transport},
+        "zerod": settings,
     }
     engine, *_ = zerod.initialize(model=model, model_parameters=model.parameters(), config=config)
     if engine.global_rank == 0 and not psutil.Process().children():
@@ -144,8 +144,12 @@ SYSTEMS: dict[str, Callable[..., AbstractContextManager[Step]]] = {
     "fsdp2": run_fsdp2,
     "zero1": partial(run_deepspeed, stage=1),
     "zero2": partial(run_deepspeed, stage=2),
-    "zerod-shm": partial(run_zerod, transport="shm"),
-    "zerod-grpc": partial(run_zerod, transport="grpc"),
+    "zero3": partial(run_deepspeed, stage=3),
+    "zerod-shm": partial(run_zerod, stage=2, settings={"transport": "shm"}),
+    "zerod-grpc": partial(run_zerod, stage=2, settings={"transport": "grpc"}),
+    "zerod-team": partial(run_zerod, stage=2, settings={"team": "world"}),
+    "zerod3": partial(run_zerod, stage=3, settings={}),
+    "zerod3-team": partial(run_zerod, stage=3, settings={"team": "world"}),
 }
 
 
@@ -158,19 +162,32 @@ def peak_resident_bytes() -> int:
     return total_kib << 10
 
 
+def batches_of(rank: int, steps: int) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(1 + rank)
+    return torch.randint(DISTINCT_TOKENS, (steps, 1, SEQUENCE_TOKENS), generator=generator)
+
+
 def model_and_batches(steps: int) -> tuple[Any, torch.Tensor]:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     config = GPT2Config(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, use_cache=False)
-    generator = torch.Generator().manual_seed(1 + int(os.environ["RANK"]))
-    batches = torch.randint(DISTINCT_TOKENS, (steps, 1, SEQUENCE_TOKENS), generator=generator)
-    return GPT2LMHeadModel(config).train(), batches
+    return GPT2LMHeadModel(config).train(), batches_of(int(os.environ["RANK"]), steps)
+
+
+def building(system: str) -> AbstractContextManager[Any]:
+    """DeepSpeed's own zero.Init would gain nothing: its peak comes during a step."""
+    if not system.startswith("zerod3"):
+        return nullcontext()
+    import zerod
+
+    return zerod.zero.Init()
 
 
 def main() -> None:
     system, options, result_dir = sys.argv[1:]
     rank = int(os.environ["RANK"])
-    model, batches = model_and_batches(WARM_UP_STEPS + TIMED_STEPS)
+    with building(system):
+        model, batches = model_and_batches(WARM_UP_STEPS + TIMED_STEPS)
     losses, times_s = [], []
     with SYSTEMS[system](model, **json.loads(options)) as step:
         for tokens in batches:

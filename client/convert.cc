@@ -38,6 +38,8 @@ absl::StatusOr<v1::Attach> MakeAttach(const TrainerOptions& options, const JobSp
   attach.set_step_timeout_s(options.step_timeout_s);
   attach.set_settings(options.settings);
   attach.set_rank(options.rank);
+  attach.set_team(options.team);
+  attach.set_team_size(options.team_size);
   attach.set_host(HostName());
   attach.set_pid(getpid());
   attach.set_tier(static_cast<v1::Tier>(options.tier));
@@ -48,7 +50,12 @@ absl::StatusOr<v1::Attach> MakeAttach(const TrainerOptions& options, const JobSp
     periodic.set_every_steps(options.periodic_save->every_steps);
     periodic.set_keep(options.periodic_save->keep);
   }
-  v1::JobSpec& job = *attach.mutable_spec();
+  *attach.mutable_spec() = ToProto(spec);
+  return attach;
+}
+
+v1::JobSpec ToProto(const JobSpec& spec) {
+  v1::JobSpec job;
   job.set_groups(spec.groups);
   job.mutable_rule()->set_name(spec.rule.name);
   job.mutable_rule()->mutable_slots()->Add(spec.rule.slots.begin(), spec.rule.slots.end());
@@ -61,7 +68,7 @@ absl::StatusOr<v1::Attach> MakeAttach(const TrainerOptions& options, const JobSp
     out.mutable_shape()->Add(tensor.shape.begin(), tensor.shape.end());
     out.set_group(tensor.group);
   }
-  return attach;
+  return job;
 }
 
 v1::Commit ToProto(const Commit& commit) {
@@ -93,6 +100,7 @@ Admission FromProto(const v1::Admitted& admitted) {
   return {.member_id = admitted.member_id(),
           .trainers = admitted.trainers(),
           .needs_weights = admitted.needs_weights(),
+          .unwritten = TensorSet(admitted.unwritten()).Ids(),
           .progress = FromProto(admitted.progress()),
           .tier = static_cast<Tier>(admitted.tier())};
 }

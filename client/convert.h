@@ -9,6 +9,7 @@ namespace zerod::client {
 
 absl::StatusOr<v1::Attach> MakeAttach(const TrainerOptions& options, const JobSpec& spec);
 absl::StatusOr<v1::Save> ToProto(const SaveOptions& options);
+v1::JobSpec ToProto(const JobSpec& spec);
 v1::Commit ToProto(const Commit& commit);
 
 // Without the shards.

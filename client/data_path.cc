@@ -26,46 +26,48 @@ absl::StatusOr<std::unique_ptr<DataPath>> DataPath::Open(const Layout& layout,
                                                          const v1::Request& header,
                                                          const Deadline& deadline) {
   ZEROD_ASSIGN_OR_RETURN(ChunkOwners owners, ChunkOwners::Create(layout, placement));
-  std::unique_ptr<DataPath> path(new DataPath(layout, std::move(owners), deadline));
+  std::unique_ptr<DataPath> path(
+      new DataPath(layout, std::move(owners), deadline, placement.daemons_size()));
   const Channel::Sink sink = [self = path.get()](const Part& part, const std::byte* values) {
     part.CopyIn(values,
                 self->fetching_weights_ && !self->layout_.tensors()[part.tensor].trainable());
-    if (self->fetching_weights_ && part.view_box == nullptr && !self->outgoing_.empty())
+    if (self->fetching_weights_ && part.view_box == nullptr && !self->outgoing_.channels.empty())
       self->fingerprints_.Record(part, values);
   };
   for (const v1::Endpoint& endpoint : placement.daemons()) {
     v1::Request open = header;
     open.mutable_open()->set_daemon_id(endpoint.daemon_id());
-    for (std::vector<Channel>* channels : {&path->outgoing_, &path->incoming_}) {
-      if (channels == &path->outgoing_ && header.snapshot() != 0) continue;
+    for (std::vector<Channel>* channels : {&path->outgoing_.channels, &path->incoming_.channels}) {
+      if (channels == &path->outgoing_.channels && header.snapshot() != 0) continue;
       ZEROD_ASSIGN_OR_RETURN(Channel channel,
                              Channel::Open(endpoint, transport, open, deadline, sink));
       channels->push_back(std::move(channel));
     }
   }
-  path->queues_.resize(placement.daemons_size());
   return path;
 }
 
-void DataPath::Queue(std::span<const ConstView> views) {
-  for (std::vector<Part>& queue : queues_) queue.clear();
+void DataPath::Queue(Direction& direction, std::span<const ConstView> views) {
+  for (std::vector<Part>& queue : direction.queues) queue.clear();
   for (const ConstView& view : views) {
     ForEachPart(layout_, view, [&](Part part) {
-      std::vector<Part>& queue = queues_[owners_.Of(part.number)];
+      std::vector<Part>& queue = direction.queues[owners_.Of(part.number)];
       queue.push_back(std::move(part));
     });
   }
 }
 
 // Takes the daemons in turn, so that all are busy although each holds long stripes.
-absl::Status DataPath::Deal(std::vector<Channel>& channels, const v1::Request& header) {
+absl::Status DataPath::Deal(Direction& direction, const v1::Request& header) {
   size_t longest = 0;
-  for (const std::vector<Part>& queue : queues_) longest = std::max(longest, queue.size());
+  for (const std::vector<Part>& queue : direction.queues) longest = std::max(longest, queue.size());
   absl::Time checked = absl::Now();
   for (size_t turn = 0; turn < longest; ++turn) {
-    for (size_t daemon = 0; daemon < queues_.size(); ++daemon) {
-      if (turn >= queues_[daemon].size()) continue;
-      ZEROD_RETURN_IF_ERROR(channels[daemon].Add(header, queues_[daemon][turn]));
+    for (size_t daemon = 0; daemon < direction.queues.size(); ++daemon) {
+      if (turn >= direction.queues[daemon].size()) continue;
+      const Part& part = direction.queues[daemon][turn];
+      ZEROD_RETURN_IF_ERROR(direction.channels[daemon].Add(header, part));
+      direction.bytes[daemon] += part.size_bytes;
     }
     if (const absl::Time now = absl::Now(); now - checked > Deadline::kSlice) {
       checked = now;
@@ -76,34 +78,35 @@ absl::Status DataPath::Deal(std::vector<Channel>& channels, const v1::Request& h
 }
 
 absl::Status DataPath::Send(const v1::Request& header, std::span<const ConstView> views) {
-  Queue(views);
+  Queue(outgoing_, views);
   return Deal(outgoing_, header);
 }
 
-absl::Status DataPath::Flush() { return FlushAll(outgoing_); }
+absl::Status DataPath::Flush() { return FlushAll(outgoing_.channels); }
 
 // Replies to a fetch that was given up are taken too, before the stamp that they carry goes stale.
 absl::Status DataPath::Drain() {
-  ZEROD_RETURN_IF_ERROR(DrainAll(outgoing_));
-  return DrainAll(incoming_);
+  ZEROD_RETURN_IF_ERROR(DrainAll(outgoing_.channels));
+  return DrainAll(incoming_.channels);
 }
 
-absl::Status DataPath::Fetch(const v1::Request& header, std::span<const ConstView> views) {
-  Queue(views);
-  return FetchQueued(header);
+absl::Status DataPath::Fetch(const v1::Request& header, std::span<const ConstView> views,
+                             bool fleeting) {
+  Queue(incoming_, views);
+  return FetchQueued(header, fleeting);
 }
 
 absl::Status DataPath::Fetch(const v1::Request& header, std::span<const Part> parts) {
-  Queue({});
-  for (const Part& part : parts) queues_[owners_.Of(part.number)].push_back(part);
-  return FetchQueued(header);
+  Queue(incoming_, {});
+  for (const Part& part : parts) incoming_.queues[owners_.Of(part.number)].push_back(part);
+  return FetchQueued(header, /*fleeting=*/false);
 }
 
-absl::Status DataPath::FetchQueued(const v1::Request& header) {
-  fetching_weights_ = header.fetch().slot().empty();
+absl::Status DataPath::FetchQueued(const v1::Request& header, bool fleeting) {
+  fetching_weights_ = !fleeting && header.fetch().slot().empty();
   absl::Status status = Deal(incoming_, header);
-  if (status.ok()) status = DrainAll(incoming_);
-  for (Channel& channel : incoming_) channel.Forget();
+  if (status.ok()) status = DrainAll(incoming_.channels);
+  for (Channel& channel : incoming_.channels) channel.Forget();
   return status;
 }
 

@@ -1,6 +1,7 @@
 // Moves views to and from the daemons that hold their chunks.
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <span>
@@ -13,7 +14,8 @@
 
 namespace zerod::client {
 
-// Views must have been checked. A `header` is a request without pieces.
+// Views must have been checked. A `header` is a request without pieces. One thread may Fetch while
+// another calls Send or Flush.
 class DataPath {
  public:
   // `layout` must outlive it. Waits use `deadline`, whose check is also asked during long
@@ -30,33 +32,48 @@ class DataPath {
   // Returns once the daemons have taken all that was sent.
   absl::Status Drain();
 
-  // Writes through the views. After an error it touches them no more.
-  absl::Status Fetch(const v1::Request& header, std::span<const ConstView> views);
+  // Writes through the views. After an error it touches them no more. Unless they are `fleeting`,
+  // weights are fingerprinted.
+  absl::Status Fetch(const v1::Request& header, std::span<const ConstView> views,
+                     bool fleeting = false);
   absl::Status Fetch(const v1::Request& header, std::span<const Part> parts);
 
-  Transport transport(size_t daemon) const { return incoming_[daemon].transport(); }
-  const Fingerprints& fingerprints() const { return fingerprints_; }
+  Transport transport(size_t daemon) const { return incoming_.channels[daemon].transport(); }
+  Traffic traffic(size_t daemon) const {
+    return {outgoing_.bytes[daemon], incoming_.bytes[daemon]};
+  }
+  const ChunkOwners& owners() const { return owners_; }
+  Fingerprints& fingerprints() { return fingerprints_; }
 
  private:
-  DataPath(const Layout& layout, ChunkOwners owners, Deadline deadline)
+  // One of each for every daemon.
+  struct Direction {
+    explicit Direction(size_t daemons) : queues(daemons), bytes(daemons) {}
+
+    std::vector<Channel> channels;
+    std::vector<std::vector<Part>> queues;
+    std::vector<std::atomic<uint64_t>> bytes;
+  };
+
+  DataPath(const Layout& layout, ChunkOwners owners, Deadline deadline, size_t daemons)
       : layout_(layout),
         owners_(std::move(owners)),
         deadline_(std::move(deadline)),
-        fingerprints_(layout.chunks()) {}
+        fingerprints_(layout.chunks()),
+        outgoing_(daemons),
+        incoming_(daemons) {}
 
-  void Queue(std::span<const ConstView> views);
-  absl::Status Deal(std::vector<Channel>& channels, const v1::Request& header);
-  absl::Status FetchQueued(const v1::Request& header);
+  void Queue(Direction& direction, std::span<const ConstView> views);
+  absl::Status Deal(Direction& direction, const v1::Request& header);
+  absl::Status FetchQueued(const v1::Request& header, bool fleeting);
 
   const Layout& layout_;
   const ChunkOwners owners_;
   const Deadline deadline_;
   Fingerprints fingerprints_;
-  bool fetching_weights_ = false;
-  // One of each for every daemon.
-  std::vector<Channel> outgoing_;
-  std::vector<Channel> incoming_;
-  std::vector<std::vector<Part>> queues_;
+  bool fetching_weights_ = false;  // for a caller that keeps them
+  Direction outgoing_;
+  Direction incoming_;
 };
 
 }  // namespace zerod::client

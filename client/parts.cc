@@ -41,8 +41,18 @@ absl::StatusOr<const TensorLayout*> CheckView(const Layout& layout, const ConstV
     return Fail(absl::StatusCode::kOutOfRange, "the box ", ToString(*view.box), " is not within '",
                 tensor->name(), "', which is ", ToString(tensor->box()));
   }
-  const size_t bytes =
-      (view.box ? Elements(*view.box) : tensor->elements()) * SizeBytes(view.dtype);
+  int64_t elements = view.box ? Elements(*view.box) : tensor->elements();
+  if (view.chunks) {
+    const auto [first, count] = *view.chunks;
+    if (view.box) return Invalid("a view of '", tensor->name(), "' has both a box and chunks");
+    if (first < 0 || count < 1 || count > tensor->chunks() - first) {
+      return Fail(absl::StatusCode::kOutOfRange, "'", tensor->name(), "' has ", tensor->chunks(),
+                  " chunks, and not ", count, " from ", first, " on");
+    }
+    const int64_t last = first + count - 1;
+    elements = tensor->ChunkStart(last) + tensor->ChunkElements(last) - tensor->ChunkStart(first);
+  }
+  const size_t bytes = elements * SizeBytes(view.dtype);
   if (bytes > 0 && view.bytes.data() == nullptr) {
     return Invalid("a view of '", tensor->name(), "' has no memory");
   }
@@ -64,14 +74,16 @@ absl::Status CheckViews(const Layout& layout, std::span<const ConstView> views,
 std::vector<ConstView> AsConst(std::span<const View> views) {
   std::vector<ConstView> result;
   result.reserve(views.size());
-  for (const View& view : views) result.push_back({view.tensor, view.dtype, view.bytes, view.box});
+  for (const View& view : views)
+    result.push_back({view.tensor, view.dtype, view.bytes, view.box, view.chunks});
   return result;
 }
 
 void ForEachPart(const Layout& layout, const ConstView& view, absl::FunctionRef<void(Part)> visit) {
   const TensorLayout& tensor = layout.tensors()[view.tensor];
   const size_t size = SizeBytes(view.dtype);
-  for (int64_t chunk = 0; chunk < tensor.chunks(); ++chunk) {
+  const auto [first, count] = view.chunks.value_or(ChunkRange{0, tensor.chunks()});
+  for (int64_t chunk = first; chunk < first + count; ++chunk) {
     Part part{.tensor = view.tensor,
               .chunk = static_cast<uint32_t>(chunk),
               .number = tensor.first_chunk() + chunk,
@@ -85,7 +97,7 @@ void ForEachPart(const Layout& layout, const ConstView& view, absl::FunctionRef<
       const size_t chunk_bytes = std::exchange(part.size_bytes, Elements(*part.region) * size);
       part.whole_chunk = part.size_bytes == chunk_bytes;
     } else {
-      part.data += tensor.ChunkStart(chunk) * size;
+      part.data += (tensor.ChunkStart(chunk) - tensor.ChunkStart(first)) * size;
     }
     visit(std::move(part));
   }

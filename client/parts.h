@@ -25,7 +25,7 @@ struct Part {
   DType dtype = DType::kFloat32;
   size_t size_bytes = 0;
   std::byte* data = nullptr;      // where the part starts; with `view_box`, where the view does
-  const Box* view_box = nullptr;  // null if the view is the whole tensor
+  const Box* view_box = nullptr;  // null if the view is whole chunks
   std::optional<Box> region;      // set with `view_box`
   bool whole_chunk = true;
 };

@@ -30,12 +30,29 @@ Trainer::~Trainer() {
 
 const Admission& Trainer::admission() const { return impl_->admission; }
 
+absl::StatusOr<std::vector<ChunkPlace>> Trainer::Chunks(uint32_t tensor) const {
+  ZEROD_RETURN_IF_ERROR(impl_->Usable());
+  ZEROD_ASSIGN_OR_RETURN(const TensorLayout* layout, impl_->layout().Find(tensor));
+  std::vector<ChunkPlace> places(layout->chunks());
+  for (int64_t i = 0; i < layout->chunks(); ++i) {
+    places[i] = {layout->ChunkElements(i), impl_->data->owners().Of(layout->first_chunk() + i)};
+  }
+  return places;
+}
+
+absl::StatusOr<std::vector<Traffic>> Trainer::CountTraffic() const {
+  ZEROD_RETURN_IF_ERROR(impl_->Usable());
+  std::vector<Traffic> traffic(impl_->admission.shards.size());
+  for (size_t i = 0; i < traffic.size(); ++i) traffic[i] = impl_->data->traffic(i);
+  return traffic;
+}
+
 absl::Status Trainer::Push(std::span<const ConstView> views, const Contribution& contribution) {
   Impl& self = *impl_;
   ZEROD_RETURN_IF_ERROR(self.ExpectWeights("Push"));
   ZEROD_RETURN_IF_ERROR(PushFactor(contribution.weight, contribution.scale).status());
   for (const ConstView& view : views) {
-    ZEROD_ASSIGN_OR_RETURN(const TensorLayout* tensor, client::CheckView(self.layout, view));
+    ZEROD_ASSIGN_OR_RETURN(const TensorLayout* tensor, client::CheckView(self.layout(), view));
     ZEROD_RETURN_IF_ERROR(CheckPush(*tensor, view.dtype, view.box.has_value()));
   }
   if (self.last_push != contribution) ZEROD_RETURN_IF_ERROR(Flush());
@@ -71,9 +88,9 @@ absl::Status Trainer::Seal(double weight, const std::optional<Commit>& commit) {
   seal.set_abandon(self.abandon);
   if (commit) {
     *seal.mutable_commit() = client::ToProto(*commit);
-    ZEROD_RETURN_IF_ERROR(CheckCommit(self.layout, seal.commit()));
+    ZEROD_RETURN_IF_ERROR(CheckCommit(self.layout(), seal.commit()));
   }
-  ZEROD_RETURN_IF_ERROR(self.OnLanes(self.data->Drain()));
+  ZEROD_RETURN_IF_ERROR(self.Quiesce());
   self.Send(std::move(message));
   self.abandon.clear();
   self.turn = commit ? Impl::Turn::kAwaitingDecision : Impl::Turn::kAwaitingNorm;
@@ -98,7 +115,7 @@ absl::Status Trainer::SendCommit(const Commit& commit) {
   ZEROD_RETURN_IF_ERROR(self.Expect(Impl::Turn::kCommitting, "SendCommit"));
   v1::TrainerMessage message;
   *message.mutable_commit() = client::ToProto(commit);
-  ZEROD_RETURN_IF_ERROR(CheckCommit(self.layout, message.commit()));
+  ZEROD_RETURN_IF_ERROR(CheckCommit(self.layout(), message.commit()));
   self.Send(std::move(message));
   self.turn = Impl::Turn::kAwaitingDecision;
   return absl::OkStatus();
@@ -118,21 +135,59 @@ absl::Status Trainer::Fetch(std::span<const View> views, const std::string& slot
   Impl& self = *impl_;
   ZEROD_RETURN_IF_ERROR(self.ExpectWeights("Fetch"));
   const std::vector<ConstView> targets = client::AsConst(views);
-  ZEROD_RETURN_IF_ERROR(client::CheckViews(self.layout, targets, slot));
+  ZEROD_RETURN_IF_ERROR(client::CheckViews(self.layout(), targets, slot));
   v1::Request header = self.Header();
   header.mutable_fetch()->set_slot(slot);
+  ZEROD_RETURN_IF_ERROR(
+      self.OnLanes(self.prefetcher.AwaitIdle([&self] { return self.CheckWait(); })));
   return self.OnLanes(self.data->Fetch(header, targets));
+}
+
+absl::StatusOr<uint64_t> Trainer::StartFetch(std::span<const View> views) {
+  Impl& self = *impl_;
+  ZEROD_RETURN_IF_ERROR(self.ExpectWeights("StartFetch"));
+  std::vector<ConstView> targets = client::AsConst(views);
+  ZEROD_RETURN_IF_ERROR(client::CheckViews(self.layout(), targets, ""));
+  v1::Request header = self.Header();
+  header.mutable_fetch();
+  return self.prefetcher.Start([data = self.data.get(), header, targets = std::move(targets)] {
+    return data->Fetch(header, targets, /*fleeting=*/true);
+  });
+}
+
+absl::Status Trainer::AwaitFetch(uint64_t ticket) {
+  Impl& self = *impl_;
+  ZEROD_RETURN_IF_ERROR(self.Usable());
+  const absl::Status status = self.prefetcher.Await(ticket, [&self] { return self.CheckWait(); });
+  return absl::IsInvalidArgument(status) ? status : self.OnLanes(status);
+}
+
+void Trainer::DropFetch(uint64_t ticket) {
+  if (impl_->Usable().ok()) impl_->prefetcher.Drop(ticket);
+}
+
+absl::Status Trainer::Remember(std::span<const ConstView> views) {
+  Impl& self = *impl_;
+  ZEROD_RETURN_IF_ERROR(self.Usable());
+  ZEROD_RETURN_IF_ERROR(client::CheckViews(self.layout(), views, ""));
+  for (const ConstView& view : views) {
+    if (view.box) return Invalid("Remember takes whole tensors");
+    client::ForEachPart(self.layout(), view, [&](const client::Part& part) {
+      self.data->fingerprints().Record(part, part.data);
+    });
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::vector<uint32_t>> Trainer::Edited(std::span<const ConstView> views) const {
   const Impl& self = *impl_;
   ZEROD_RETURN_IF_ERROR(self.Usable());
-  ZEROD_RETURN_IF_ERROR(client::CheckViews(self.layout, views, ""));
+  ZEROD_RETURN_IF_ERROR(client::CheckViews(self.layout(), views, ""));
   std::vector<uint32_t> edited;
   for (const ConstView& view : views) {
     if (view.box) return Invalid("Edited takes whole tensors");
     bool same = true;
-    client::ForEachPart(self.layout, view, [&](const client::Part& part) {
+    client::ForEachPart(self.layout(), view, [&](const client::Part& part) {
       same = same && self.data->fingerprints().Matches(part);
     });
     if (!same) edited.push_back(view.tensor);
@@ -145,7 +200,7 @@ absl::StatusOr<std::vector<uint32_t>> Trainer::Write(
   Impl& self = *impl_;
   TensorSet offer;
   for (uint32_t tensor : tensors) {
-    ZEROD_RETURN_IF_ERROR(self.layout.Find(tensor).status());
+    ZEROD_RETURN_IF_ERROR(self.layout().Find(tensor).status());
     offer.Add(tensor);
   }
   const auto write = [&](v1::EndWrite&) {
@@ -165,11 +220,20 @@ absl::Status Trainer::Put(const ConstView& view, const std::string& slot) {
   if (self.turn != Impl::Turn::kWriting || !self.grant || !self.grant->Has(view.tensor)) {
     return Refused("Put is only for the tensors that Write asks for");
   }
-  ZEROD_RETURN_IF_ERROR(client::CheckViews(self.layout, {&view, 1}, slot));
+  ZEROD_RETURN_IF_ERROR(client::CheckViews(self.layout(), {&view, 1}, slot));
   if (std::exchange(self.last_put_slot, slot) != slot) ZEROD_RETURN_IF_ERROR(Flush());
   v1::Request header = self.Header();
   header.mutable_write()->set_slot(slot);
   return self.OnLanes(self.data->Send(header, {&view, 1}));
+}
+
+absl::Status Trainer::Amend(const JobSpec& spec, std::span<const int32_t> sources) {
+  ZEROD_RETURN_IF_ERROR(impl_->ExpectWeights("Amend"));
+  if (impl_->last_push) return Refused("Amend cannot be called after a Push");
+  v1::Amend amend;
+  *amend.mutable_spec() = client::ToProto(spec);
+  amend.mutable_sources()->Add(sources.begin(), sources.end());
+  return impl_->Amend(amend);
 }
 
 absl::StatusOr<std::unique_ptr<Save>> Trainer::StartSave(const SaveOptions& options) {
@@ -197,7 +261,7 @@ absl::StatusOr<Loaded> Trainer::Load(const LoadOptions& options) {
   if (const absl::Status status = CheckName("the tag", settings); !status.ok())
     return Loaded{.error = status};
   TensorSet all;
-  for (uint32_t tensor = 0; tensor < self.layout.tensors().size(); ++tensor) all.Add(tensor);
+  for (uint32_t tensor = 0; tensor < self.layout().tensors().size(); ++tensor) all.Add(tensor);
   const client::LoadTarget target{
       .job = *self.job,
       .put = [this](const ConstView& view, const std::string& slot) { return Put(view, slot); },
@@ -217,6 +281,7 @@ absl::StatusOr<bool> Trainer::Leave(const std::string& client_state) {
     ZEROD_RETURN_IF_ERROR(self.Expect(Impl::Turn::kComputing, "Leave"));
   }
   ZEROD_RETURN_IF_ERROR(CheckClientState(client_state));
+  self.prefetcher.DropAll();
   self.data.reset();
   ZEROD_RETURN_IF_ERROR(self.failure);
   v1::TrainerMessage message;

@@ -24,26 +24,48 @@ absl::Status Trainer::Impl::Attach(const JobSpec& spec) {
                            return client::CheckInterrupt(options.interrupted);
                          }));
   ZEROD_ASSIGN_OR_RETURN(const v1::CoordinatorMessage answer, Knock(message));
-  const v1::Admitted& admitted = answer.admitted();
-  if (!answer.has_admitted() || admitted.shards_size() != admitted.placement().daemons_size()) {
-    return OutOfTurn();
+  return answer.has_admitted() ? OpenLanes(answer.admitted()) : OutOfTurn();
+}
+
+absl::Status Trainer::Impl::Amend(const v1::Amend& amend) {
+  ZEROD_RETURN_IF_ERROR(CheckAmend(job->spec, amend).status());
+  ZEROD_RETURN_IF_ERROR(Quiesce());
+  v1::TrainerMessage message;
+  *message.mutable_amend() = amend;
+  Send(std::move(message));
+  const absl::StatusOr<v1::CoordinatorMessage> answer = Await();
+  if (!answer.ok()) {
+    End(Unavailable("a change of the job's tensors was interrupted")).IgnoreError();
+    return answer.status();
   }
+  if (!answer->has_amended()) return OutOfTurn();
+  ZEROD_RETURN_IF_ERROR(FromProto(answer->amended().error()));
+  data.reset();
+  job = std::make_shared<client::JobMap>();
+  absl::Status status = job->SetSpec(amend.spec());
+  if (status.ok()) status = OpenLanes(answer->amended().admitted());
+  if (!status.ok()) End(Unavailable("it lost its lanes: ", status.message())).IgnoreError();
+  return status;
+}
+
+absl::Status Trainer::Impl::OpenLanes(const v1::Admitted& admitted) {
+  if (admitted.shards_size() != admitted.placement().daemons_size()) return OutOfTurn();
   admission = client::FromProto(admitted);
   has_weights = !admission.needs_weights;
 
   job->SetPlacement(admitted.placement(), coordinator);
   const Deadline deadline(absl::Seconds(options.step_timeout_s), [this] { return CheckWait(); });
   auto opened =
-      client::DataPath::Open(layout, job->placement, options.transport, Header(), deadline);
+      client::DataPath::Open(layout(), job->placement, options.transport, Header(), deadline);
   ZEROD_RETURN_IF_ERROR(OnLanes(opened.status()));
   data = *std::move(opened);
 
-  message.Clear();
+  v1::TrainerMessage message;
   for (int i = 0; i < admitted.shards_size(); ++i) {
     const Transport transport = data->transport(i);
     admission.shards.push_back({job->placement.daemons(i).address(), transport,
-                                admitted.shards(i).memory_bytes(),
-                                admitted.shards(i).disk_bytes()});
+                                admitted.shards(i).memory_bytes(), admitted.shards(i).disk_bytes(),
+                                job->placement.daemons(i).host()});
     message.mutable_connected()->add_transports(transport == Transport::kShm ? "shm" : "grpc");
   }
   session->Send(message);
@@ -87,12 +109,17 @@ absl::Status Trainer::Impl::ExpectWeights(const char* call) const {
 }
 
 absl::Status Trainer::Impl::CheckWait() const {
-  ZEROD_RETURN_IF_ERROR(client::CheckInterrupt(options.interrupted));
+  if (!client::Prefetcher::IsThisThread()) {
+    ZEROD_RETURN_IF_ERROR(client::CheckInterrupt(options.interrupted));
+  } else if (prefetcher.dropping()) {
+    return absl::CancelledError("the fetch was dropped");
+  }
   return session->Health();
 }
 
 absl::Status Trainer::Impl::End(const absl::Status& why) {
   failure.Update(why);
+  prefetcher.DropAll();
   session.reset();
   return why;
 }
@@ -103,6 +130,11 @@ absl::Status Trainer::Impl::OutOfTurn() {
 
 absl::Status Trainer::Impl::OnLanes(const absl::Status& status) {
   return status.ok() || absl::IsCancelled(status) ? status : End(session->CauseOf(status));
+}
+
+absl::Status Trainer::Impl::Quiesce() {
+  prefetcher.DropAll();
+  return OnLanes(data->Drain());
 }
 
 absl::StatusOr<v1::CoordinatorMessage> Trainer::Impl::Await() {
@@ -146,10 +178,10 @@ absl::StatusOr<v1::Written> Trainer::Impl::WriteRound(
   const Turn cancelled = load ? Turn::kLoadCancelled : Turn::kWriteCancelled;
   if (turn != cancelled) {
     ZEROD_RETURN_IF_ERROR(load ? ExpectWeights("Load") : Expect(Turn::kComputing, "Write"));
-    if (!has_weights && offer.Ids().size() != layout.tensors().size()) {
+    if (!has_weights && offer.Ids().size() != layout().tensors().size()) {
       return Invalid("a new job's first Write must offer every tensor");
     }
-    ZEROD_RETURN_IF_ERROR(OnLanes(data->Drain()));
+    ZEROD_RETURN_IF_ERROR(Quiesce());
     v1::TrainerMessage message;
     *message.mutable_begin_write()->mutable_tensors() = offer.ToProto();
     message.mutable_begin_write()->set_load(load);

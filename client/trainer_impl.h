@@ -9,6 +9,7 @@
 #include <string>
 
 #include "client/data_path.h"
+#include "client/prefetcher.h"
 #include "client/reading.h"
 #include "client/session.h"
 #include "common/tensor_set.h"
@@ -29,16 +30,22 @@ class Trainer::Impl {
   };
 
   absl::Status Attach(const JobSpec& spec);
+  absl::Status Amend(const v1::Amend& amend);
+
+  const Layout& layout() const { return job->layout; }
 
   absl::Status Usable() const;
   absl::Status Expect(Turn expected, const char* call) const;
   absl::Status ExpectWeights(const char* call) const;
+  // Also for the prefetcher's thread.
   absl::Status CheckWait() const;
   // Ends the membership. The lanes stay, since a call on them may be on the stack.
   absl::Status End(const absl::Status& why);
   absl::Status OutOfTurn();
   // Takes the outcome of a call on the lanes.
   absl::Status OnLanes(const absl::Status& status);
+  // Leaves no frame in flight, so that the stamp may change.
+  absl::Status Quiesce();
 
   // The coordinator's next word, whose stamp holds from then on.
   absl::StatusOr<v1::CoordinatorMessage> Await();
@@ -55,8 +62,7 @@ class Trainer::Impl {
   TrainerOptions options;
   const pid_t pid = getpid();
   Address coordinator;
-  const std::shared_ptr<client::JobMap> job = std::make_shared<client::JobMap>();
-  const Layout& layout = job->layout;
+  std::shared_ptr<client::JobMap> job = std::make_shared<client::JobMap>();
   Admission admission;
   std::unique_ptr<client::TrainSession> session;
   std::unique_ptr<client::DataPath> data;
@@ -73,7 +79,11 @@ class Trainer::Impl {
   size_t produced = 0;  // of the grant's tensors
   std::string last_put_slot;
 
+  // Last, since its thread uses the rest.
+  client::Prefetcher prefetcher;
+
  private:
+  absl::Status OpenLanes(const v1::Admitted& admitted);
   // Sends Attach, and again for as long as another launch's leases are running out.
   absl::StatusOr<v1::CoordinatorMessage> Knock(const v1::TrainerMessage& attach);
   absl::StatusOr<v1::Written> TakeGrants(const std::function<absl::Status(v1::EndWrite&)>& write);

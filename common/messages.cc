@@ -52,6 +52,12 @@ absl::Status CheckAttach(const v1::Attach& attach) {
   if (attach.min_trainers() == 0 || attach.min_trainers() > kMaxTrainers) {
     return Invalid("min_trainers is ", attach.min_trainers(), "; it must be 1 to ", kMaxTrainers);
   }
+  if (!attach.team().empty()) {
+    ZEROD_RETURN_IF_ERROR(CheckName("the team", attach.team()));
+    if (attach.team_size() == 0 || attach.team_size() > kMaxTrainers) {
+      return Invalid("team_size is ", attach.team_size(), "; it must be 1 to ", kMaxTrainers);
+    }
+  }
   if (!(attach.step_timeout_s() > 0)) {
     return Invalid("step_timeout_s is ", attach.step_timeout_s(), "; it must be above 0");
   }
@@ -90,6 +96,37 @@ absl::Status CheckCommit(const Layout& layout, const v1::Commit& commit) {
     }
   }
   return absl::OkStatus();
+}
+
+absl::StatusOr<Layout> CheckAmend(const v1::JobSpec& present, const v1::Amend& amend) {
+  ZEROD_ASSIGN_OR_RETURN(Layout layout, Layout::Create(amend.spec()));
+  if (amend.spec().rule().SerializeAsString() != present.rule().SerializeAsString()) {
+    return Invalid("the rule and its slots cannot change");
+  }
+  if (amend.sources_size() != amend.spec().tensors_size()) {
+    return Invalid("an amendment needs one source for each tensor");
+  }
+  std::vector<bool> kept(present.tensors_size());
+  for (int id = 0; id < amend.sources_size(); ++id) {
+    const int source = amend.sources(id);
+    const v1::TensorSpec& now = amend.spec().tensors(id);
+    if (source == -1) continue;
+    if (source < 0 || source >= present.tensors_size() || kept[source]) {
+      return Invalid("the source of '", now.name(), "' does not exist, or is named twice");
+    }
+    kept[source] = true;
+    const v1::TensorSpec& was = present.tensors(source);
+    if (now.dtype() != was.dtype() || now.chunk_elements() != was.chunk_elements() ||
+        !std::ranges::equal(now.shape(), was.shape()) ||
+        (now.kind() == v1::TENSOR_KIND_BUFFER) != (was.kind() == v1::TENSOR_KIND_BUFFER)) {
+      return Invalid("'", was.name(),
+                     "' cannot change its dtype or shape, or whether it is a buffer");
+    }
+  }
+  const auto lost = std::find(kept.begin(), kept.end(), false);
+  if (lost == kept.end()) return layout;
+  return Invalid("'", present.tensors(static_cast<int>(lost - kept.begin())).name(),
+                 "' cannot be removed");
 }
 
 absl::Status CheckLoaded(const Layout& layout, const v1::Loaded& loaded) {

@@ -27,6 +27,8 @@ absl::Status CheckSealedWeight(double weight);
 
 absl::Status CheckClientState(const std::string& state);
 absl::Status CheckCommit(const Layout& layout, const v1::Commit& commit);
+// Returns the amended layout.
+absl::StatusOr<Layout> CheckAmend(const v1::JobSpec& present, const v1::Amend& amend);
 absl::Status CheckLoaded(const Layout& layout, const v1::Loaded& loaded);
 
 absl::Status CheckStates(const std::string& client_state, const std::string& user_state);

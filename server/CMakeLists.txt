@@ -4,7 +4,7 @@ find_library(GRPC_REFLECTION grpc++_reflection REQUIRED)
 
 add_library(zerod_server STATIC
   coordinator/agreement.cc coordinator/cluster.cc coordinator/job.cc coordinator/job_attempt.cc
-  coordinator/job_waits.cc coordinator/job_writes.cc
+  coordinator/job_amendments.cc coordinator/job_waits.cc coordinator/job_writes.cc
   coordinator/membership.cc coordinator/placement.cc
   coordinator/readers.cc coordinator/readers_saves.cc coordinator/service.cc coordinator/verdict.cc
   shard/chunk.cc shard/coordinator_link.cc shard/gate.cc shard/saver.cc shard/shard.cc

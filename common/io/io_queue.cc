@@ -18,7 +18,11 @@ namespace {
 class ThreadQueue final : public Queue {
  public:
   explicit ThreadQueue(int threads) {
-    for (int i = 0; i < threads; ++i) threads_.emplace_back([this] { Work(); });
+    try {
+      for (int i = 0; i < threads; ++i) threads_.emplace_back([this] { Work(); });
+    } catch (const std::system_error&) {  // fewer are only slower
+      if (threads_.empty()) throw;
+    }
   }
 
   ~ThreadQueue() override {

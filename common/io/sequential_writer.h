@@ -26,7 +26,7 @@ class SequentialWriter {
   // Enough to keep a fast disk busy.
   static constexpr size_t kAmpleBuffers = 24;
 
-  static absl::StatusOr<std::unique_ptr<SequentialWriter>> Create(size_t buffers = kAmpleBuffers);
+  static absl::StatusOr<std::unique_ptr<SequentialWriter>> Create(size_t buffers = kFewestBuffers);
   // Waits for the writes under way.
   ~SequentialWriter();
 

@@ -8,6 +8,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <array>
+#include <map>
 
 #include "common/hash.h"
 #include "common/status.h"
@@ -24,6 +25,8 @@ using namespace nb::literals;
 // name, aliases, kind, dtype, shape, group
 using TensorTuple = std::tuple<std::string, std::vector<std::string>, TensorKind, std::string,
                                std::vector<int64_t>, uint32_t>;
+// name, slots
+using RuleTuple = std::pair<std::string, std::vector<std::string>>;
 
 const char* OutcomeName(Outcome outcome) {
   return std::array{"applied", "skipped", "void"}.at(static_cast<size_t>(outcome) - 1);
@@ -82,6 +85,28 @@ class PyTrainer : public Caller {
 
   void ForgetDecision() { decision_.reset(); }
 
+  // The arrays are kept for as long as the client's thread may write them.
+  uint64_t StartFetch(Arrays arrays) {
+    const uint64_t ticket = Get([&] { return trainer_->StartFetch(Views(arrays)); });
+    fetching_[ticket] = std::move(arrays);
+    return ticket;
+  }
+
+  // It may be repeated, since KeyboardInterrupt can come just after it.
+  void AwaitFetch(uint64_t ticket) {
+    if (!fetching_.contains(ticket)) return;
+    Run([&] { return trainer_->AwaitFetch(ticket); });
+    fetching_.erase(ticket);
+  }
+
+  void DropFetch(uint64_t ticket) {
+    Run([&] {
+      trainer_->DropFetch(ticket);
+      return absl::OkStatus();
+    });
+    fetching_.erase(ticket);
+  }
+
   // `produce` returns the slot and the values of a tensor. The result is kept like a decision.
   std::vector<uint32_t> Write(const std::vector<uint32_t>& tensors, const nb::callable& produce) {
     Arrays current;  // let go of only under the GIL
@@ -130,28 +155,35 @@ class PyTrainer : public Caller {
   std::optional<Decision> decision_;
   std::optional<std::vector<uint32_t>> written_;
   std::optional<Loaded> loaded_;
+  std::map<uint64_t, Arrays> fetching_;
   std::unique_ptr<Trainer> trainer_;
 };
 
-void Construct(PyTrainer* self, const std::vector<TensorTuple>& tensors, const std::string& rule,
-               const std::vector<std::string>& slots, uint32_t groups, const std::string& address,
-               const std::string& job, bool ephemeral, const std::string& launch, bool elastic,
-               uint32_t rank, uint32_t min_trainers, double step_timeout_s, Transport transport,
-               const std::string& settings, Tier tier,
-               const std::optional<std::tuple<std::string, uint64_t, uint32_t>>& periodic_save) {
-  JobSpec spec{.rule = {rule, slots}, .groups = groups};
+JobSpec ToSpec(const std::vector<TensorTuple>& tensors, const RuleTuple& rule, uint32_t groups) {
+  JobSpec spec{.rule = {rule.first, rule.second}, .groups = groups};
   for (const auto& [name, aliases, kind, dtype, shape, group] : tensors) {
     if (!IsValid(DTypeNamed(dtype)))
       Raise(Invalid("'", name, "' is ", dtype, ", which is not supported"));
     spec.tensors.push_back({name, shape, DTypeNamed(dtype), kind, group, aliases});
   }
+  return spec;
+}
+
+void Construct(PyTrainer* self, const std::vector<TensorTuple>& tensors, const RuleTuple& rule,
+               uint32_t groups, const std::string& address, const std::string& job, bool ephemeral,
+               const std::string& launch, bool elastic, uint32_t rank, uint32_t min_trainers,
+               double step_timeout_s, Transport transport, const std::string& settings, Tier tier,
+               const std::optional<std::tuple<std::string, uint64_t, uint32_t>>& periodic_save,
+               const std::string& team, uint32_t team_size) {
   TrainerOptions options{address,        job,       ephemeral, launch, elastic, rank, min_trainers,
                          step_timeout_s, transport, settings,  tier};
   if (periodic_save) {
     const auto& [directory, every_steps, keep] = *periodic_save;
     options.periodic_save = {directory, every_steps, keep};
   }
-  new (self) PyTrainer(std::move(options), spec);
+  options.team = team;
+  options.team_size = team_size;
+  new (self) PyTrainer(std::move(options), ToSpec(tensors, rule, groups));
 }
 
 void BindValues(nb::module_& module) {
@@ -166,9 +198,16 @@ void BindValues(nb::module_& module) {
   nb::enum_<Tier>(module, "Tier").value("cpu", Tier::kCpu).value("nvme", Tier::kNvme);
   nb::class_<Admission::Shard>(module, "Shard")
       .def_ro("address", &Admission::Shard::address)
+      .def_ro("host", &Admission::Shard::host)
       .def_ro("transport", &Admission::Shard::transport)
       .def_ro("memory_bytes", &Admission::Shard::memory_bytes)
       .def_ro("disk_bytes", &Admission::Shard::disk_bytes);
+  nb::class_<ChunkPlace>(module, "ChunkPlace")
+      .def_ro("elements", &ChunkPlace::elements)
+      .def_ro("shard", &ChunkPlace::shard);
+  nb::class_<Traffic>(module, "Traffic")
+      .def_ro("sent_bytes", &Traffic::sent_bytes)
+      .def_ro("fetched_bytes", &Traffic::fetched_bytes);
   nb::class_<Progress>(module, "Progress")
       .def_ro("step", &Progress::step)
       .def_ro("skipped_steps", &Progress::skipped_steps)
@@ -181,6 +220,7 @@ void BindValues(nb::module_& module) {
   nb::class_<Admission>(module, "Admission")
       .def_ro("trainers", &Admission::trainers)
       .def_ro("needs_weights", &Admission::needs_weights)
+      .def_ro("unwritten", &Admission::unwritten)
       .def_ro("progress", &Admission::progress)
       .def_ro("tier", &Admission::tier)
       .def_ro("shards", &Admission::shards);
@@ -208,9 +248,9 @@ void BindValues(nb::module_& module) {
 
 void BindTrainer(nb::module_& module) {
   nb::class_<PyTrainer>(module, "Trainer")
-      .def("__init__", Construct, "tensors"_a, "rule"_a, "slots"_a, "groups"_a, "address"_a,
-           "job"_a, "ephemeral"_a, "launch"_a, "elastic"_a, "rank"_a, "min_trainers"_a,
-           "step_timeout_s"_a, "transport"_a, "settings"_a, "tier"_a, "periodic_save"_a.none())
+      .def("__init__", Construct, "tensors"_a, "rule"_a, "groups"_a, "address"_a, "job"_a,
+           "ephemeral"_a, "launch"_a, "elastic"_a, "rank"_a, "min_trainers"_a, "step_timeout_s"_a,
+           "transport"_a, "settings"_a, "tier"_a, "periodic_save"_a.none(), "team"_a, "team_size"_a)
       .def_prop_ro("admission", [](const PyTrainer& self) { return self->admission(); })
       .def(
           "push",
@@ -246,6 +286,25 @@ void BindTrainer(nb::module_& module) {
             return self.Get([&] { return self->Edited(ConstViews(arrays)); });
           },
           "arrays"_a.noconvert())
+      .def("start_fetch", &PyTrainer::StartFetch, "arrays"_a.noconvert())
+      .def("await_fetch", &PyTrainer::AwaitFetch)
+      .def("drop_fetch", &PyTrainer::DropFetch)
+      .def(
+          "remember",
+          [](PyTrainer& self, const Arrays& arrays) {
+            self.Run([&] { return self->Remember(ConstViews(arrays)); });
+          },
+          "arrays"_a.noconvert())
+      .def("chunks", [](PyTrainer& self,
+                        uint32_t tensor) { return self.Get([&] { return self->Chunks(tensor); }); })
+      .def("traffic",
+           [](PyTrainer& self) { return self.Get([&] { return self->CountTraffic(); }); })
+      .def("amend",
+           [](PyTrainer& self, const std::vector<TensorTuple>& tensors, const RuleTuple& rule,
+              uint32_t groups, const std::vector<int32_t>& sources) {
+             const JobSpec spec = ToSpec(tensors, rule, groups);
+             self.Run([&] { return self->Amend(spec, sources); });
+           })
       .def("write", &PyTrainer::Write)
       .def("forget_written", &PyTrainer::ForgetWritten)
       .def("start_save",

@@ -28,8 +28,16 @@ template <typename Byte>
 std::vector<BasicView<Byte>> ViewsOf(const Arrays& arrays) {
   std::vector<BasicView<Byte>> views;
   views.reserve(arrays.size());
-  for (const auto& [tensor, array] : arrays) {
-    views.push_back({tensor, DTypeOf(array), {static_cast<Byte*>(array.data()), array.nbytes()}});
+  for (const auto& [target, array] : arrays) {
+    BasicView<Byte>& view = views.emplace_back();
+    view.dtype = DTypeOf(array);
+    view.bytes = {static_cast<Byte*>(array.data()), array.nbytes()};
+    if (target.index() == 0) {
+      view.tensor = std::get<0>(target);
+    } else {
+      ChunkRange& chunks = view.chunks.emplace();
+      std::tie(view.tensor, chunks.first, chunks.count) = std::get<1>(target);
+    }
   }
   return views;
 }

@@ -2,6 +2,7 @@
 
 from importlib.metadata import version
 
+from zerod import zero
 from zerod._engine import Engine, StepResult
 from zerod._initialize import initialize
 from zerod._pending_save import PendingSave
@@ -31,4 +32,5 @@ __all__ = [
     "ZerodError",
     "connect",
     "initialize",
+    "zero",
 ]

@@ -41,6 +41,7 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--parameters", type=_count, required=True, help="trained ones, like 7e9")
     plan.add_argument("--trainers", type=_count, help="[as the batch sizes imply]")
     plan.add_argument("--daemons", type=_count, default=1, help="[1]")
+    plan.add_argument("--hosts", type=_count, help="of the trainers, for team: host [--daemons]")
     plan.add_argument("--memory", type=_size, help="each daemon's; fail if the job does not fit")
     plan.add_argument("--json", action="store_true", help="for programs")
     return parser
@@ -58,15 +59,17 @@ def _describe(plan: Plan) -> str:
         ("One checkpoint", plan.checkpoint_bytes, ""),
         ("Per step, a trainer pushes", plan.trainer_push_bytes, ""),
         ("  and fetches", plan.trainer_fetch_bytes, ""),
+        ("  and sends its team", plan.trainer_team_bytes, ""),
         ("Per step, a daemon receives", plan.daemon_receive_bytes, ""),
         ("  and sends", plan.daemon_send_bytes, ""),
         ("  reads from its disks", plan.disk_read_bytes, ""),
         ("  may read again", plan.disk_reread_bytes, "for a trainer that fetches late"),
         ("  and writes", plan.disk_write_bytes, ""),
     ]
+    teams = f" in teams of {plan.team_size}" if plan.team_size > 1 else ""
     heading = (
         f"{plan.parameters:,} parameters in {plan.dtype}, {plan.rule}, stage {plan.stage}, "
-        f"{plan.tier} tier; trainers: {plan.trainers}, daemons: {plan.daemons}"
+        f"{plan.tier} tier; trainers: {plan.trainers}{teams}, daemons: {plan.daemons}"
     )
     lines = [
         f"{name:<28}{size(value):>10}   {note}".rstrip() for name, value, note in rows if value
@@ -79,7 +82,8 @@ def main() -> int:
     _logging.enable()
     try:
         config = load_config(arguments.config, world_size=arguments.trainers, environ=os.environ)
-        plan = make_plan(config, arguments.parameters, arguments.daemons, arguments.memory)
+        daemons, hosts = arguments.daemons, arguments.hosts or arguments.daemons
+        plan = make_plan(config, arguments.parameters, daemons, arguments.memory, hosts)
     except ConfigError as error:
         print(f"zerod: {error}", file=sys.stderr)
         return 1

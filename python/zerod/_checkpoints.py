@@ -9,14 +9,13 @@ from typing import Any
 from torch import nn
 
 from zerod import _user_state
+from zerod._binding import Binding
 from zerod._config import Config
 from zerod._connection import Connection
-from zerod._gradients import Gradients
 from zerod._logging import Meter, log
 from zerod._native import Kind, Loaded
 from zerod._pending_save import PendingSave
 from zerod._progress import Progress
-from zerod._weights import Weights
 from zerod.errors import CheckpointError, ZerodError
 
 
@@ -36,8 +35,7 @@ class Checkpoints:
         config: Config,
         model: nn.Module,
         connection: Connection,
-        weights: Weights,
-        gradients: Gradients,
+        binding: Binding,
         progress: Progress,
         speaks: bool,
     ) -> None:
@@ -45,8 +43,7 @@ class Checkpoints:
         self._periodic = config.periodic_save
         self._model = model
         self._connection = connection
-        self._weights = weights
-        self._gradients = gradients
+        self._binding = binding
         self._progress = progress
         self._speaks = speaks
         self._pending: PendingSave | None = None
@@ -96,6 +93,8 @@ class Checkpoints:
             self._await_own_save()
 
     def load(self, request: Load) -> tuple[str | None, dict[str, Any] | None]:
+        self._binding.follow_changes()
+        self._binding.meet("load_checkpoint")
         self.await_saves()
         self._connection.trainer.forget_loaded()
         self._loading = request
@@ -116,8 +115,8 @@ class Checkpoints:
             lambda checking, *headway: meter.show("checking" if checking else "loading", *headway),
         )
         if loaded.path:
-            self._weights.expect(loaded.tensors)
-            self._gradients.reset()
+            self._binding.weights.expect(loaded.tensors)
+            self._binding.gradients.reset()
             self._progress.calls_in_step = 0
             if request.progress:
                 self._note_restart(loaded, request)
@@ -125,7 +124,7 @@ class Checkpoints:
                     loaded.progress, loss_scale=request.optimizer_state, schedule=request.schedule
                 )
         self._loading = None
-        self._weights.refresh()
+        self._binding.weights.refresh()
         loaded.raise_error()
         if self._speaks:
             for warning in loaded.warnings:
@@ -165,14 +164,22 @@ class Checkpoints:
 
     def _send_edits(self) -> None:
         """Sending is collective and saving is not, so only a sole trainer can."""
-        edited = self._weights.edited()
+        if self._progress.trainers == 1:
+            self._binding.follow_changes()
+        if change := self._binding.find_change(trained_only=False):
+            raise CheckpointError(
+                f"{change} since the last step, and the checkpoint would lack that; save before "
+                "the change, or after the next step"
+            )
+        edited = self._binding.weights.edited()
         parameters = [tensor for tensor in edited if tensor.kind is not Kind.BUFFER]
-        if self._gradients.micro_batches:  # What forward has done to buffers is part of a step.
+        # What forward has done to buffers is part of a step.
+        if self._binding.gradients.micro_batches:
             edited = parameters
         if not edited:
             return
         if self._progress.trainers == 1:
-            return self._weights.write(edited)
+            return self._binding.weights.write(edited)
         remedy = "call engine.load_state_dict(model.state_dict()) on every trainer before saving"
         if parameters:
             raise CheckpointError(

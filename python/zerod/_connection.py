@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from zerod import _native
 from zerod._config import Config
-from zerod._launch import Launch
+from zerod._launch import Launch, TeamRoster
 from zerod._optimizer import rule_of
 from zerod._private_daemon import PrivateDaemon, await_exit
 from zerod._tensors import JobTensor
@@ -51,11 +51,10 @@ class Connection:
         try:
             self._invitation = invitation = self._meet(config, launch)
             self.job = config.job or f"job-{invitation.launch[:8]}"
-            rule, slots = rule_of(optimizer)
+            self.roster = roster = _form_team(config, launch, invitation.launch)
             self._trainer = _native.Trainer(
                 tensors=[tensor.spec() for tensor in tensors],
-                rule=rule,
-                slots=slots,
+                rule=rule_of(optimizer),
                 groups=len(optimizer.param_groups),
                 address=config.address or invitation.private_address,
                 job=self.job,
@@ -70,6 +69,8 @@ class Connection:
                 f"optimizer and scheduler settings {schedule_id}",
                 tier=_native.Tier[config.tier],
                 periodic_save=astuple(config.periodic_save) if config.periodic_save else None,
+                team="" if roster is None else roster.name,
+                team_size=0 if roster is None else len(roster.launch_ranks),
             )
         except BaseException as error:
             if self._daemon is not None:
@@ -155,6 +156,20 @@ def _check_launch(config: Config, launch: Launch, min_trainers: int) -> None:
             f"zerod.min_trainers is {min_trainers}, but this launch has {launch.world_size}, and "
             "others cannot find a job that has no name: set zerod.job"
         )
+
+
+def _form_team(config: Config, launch: Launch, launch_id: str) -> TeamRoster | None:
+    """None for a lone trainer."""
+    if config.team == "none" or launch.world_size == 1:
+        return None
+    if not launch.has_store:
+        raise ConfigError(
+            f'zerod.team is "{config.team}", but the trainers cannot find each other: use '
+            "torchrun, or set MASTER_ADDR and MASTER_PORT"
+        )
+    settings = f"team {config.team} at stage {config.stage}, {config.teamwork}, {config.stage3}"
+    roster = launch.form_team(launch_id, config.team == "host", settings, config.step_timeout_s)
+    return roster if len(roster.launch_ranks) > 1 else None
 
 
 def _size(shard: _native.Shard) -> str:

@@ -1,6 +1,7 @@
 """The object that a training script drives."""
 
 import os
+import threading
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -13,10 +14,10 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
+from zerod._binding import Binding
 from zerod._checkpoints import Checkpoints, Load
 from zerod._config import Config
 from zerod._connection import Connection
-from zerod._gradients import Gradients
 from zerod._launch import Launch
 from zerod._logging import log
 from zerod._model_file import save_model
@@ -24,9 +25,19 @@ from zerod._optimizer import hyperparameters
 from zerod._optimizer_guard import OptimizerGuard
 from zerod._progress import Progress
 from zerod._schedule import Scheduler
-from zerod._tensors import list_tensors
-from zerod._weights import Weights
+from zerod._stage3.lazy import home_of
+from zerod._stage3.released import JobHome
+from zerod._tensors import JobTensor, list_tensors
 from zerod.errors import CheckpointError, ConfigError, ZerodError
+
+# In the order of their making, which all trainers share.
+_engines: list["weakref.ref[Engine]"] = []
+
+
+def open_engines() -> list["Engine"]:
+    engines = [e for ref in _engines if (e := ref()) is not None and e._connection.usable]
+    _engines[:] = map(weakref.ref, engines)
+    return engines
 
 
 @dataclass(frozen=True)
@@ -63,6 +74,9 @@ class Engine(nn.Module):
         self._interrupted = False
         self._progress = Progress(optimizer, scheduler, config)
         tensors = list_tensors(model, optimizer, config.dtype)
+        for tensor in tensors:
+            if isinstance(home_of(tensor.parameter), JobHome):
+                raise ConfigError(f"{tensor.name} belongs to another engine; close that one first")
         self._connection = Connection(
             config, launch, tensors, optimizer, self._progress.schedule_id
         )
@@ -70,18 +84,17 @@ class Engine(nn.Module):
             admission = self._connection.trainer.admission
             self.resumed = not admission.needs_weights
             self._progress.resume(admission)
-            self._weights = Weights(model, tensors, self._connection)
-            self._weights.start()
-            self._gradients = Gradients(tensors, self._connection, config.stage < 2)
-            self._guard = OptimizerGuard(optimizer, tensors, self.resumed)
+            self._binding = Binding(model, optimizer, config, self._connection, tensors)
+            self._guard = OptimizerGuard(optimizer, self.resumed)
         except BaseException:
             self._connection.close()
             raise
-        parts = self._connection, self._weights, self._gradients, self._progress
+        parts = self._connection, self._binding, self._progress
         self._checkpoints = Checkpoints(config, model, *parts, speaks=launch.rank == 0)
         self._finalize = weakref.finalize(
             self, _shut_down, *parts, self._guard, self._checkpoints, named=config.job is not None
         )
+        _engines.append(weakref.ref(self))
         if self.resumed or launch.rank == 0:
             self._announce(admission.trainers)
 
@@ -116,6 +129,9 @@ class Engine(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._interrupted and self._connection.usable:
             self._settle()
+        # At stage 3 the model's own hook does it.
+        if torch.is_grad_enabled() and self._connection.usable and self._config.stage < 3:
+            self._binding.follow_changes()
         if self._config.auto_cast:
             args, kwargs = tree_map_only(torch.Tensor, _to_half, (args, kwargs))
         return self.module(*args, **kwargs)
@@ -139,7 +155,14 @@ class Engine(nn.Module):
         if self._config.dtype == torch.float16:
             scale /= accumulation  # So that a scale overflows where it does in DeepSpeed.
         is_last = self.is_gradient_accumulation_boundary()
-        self._gradients.backward(loss, float(weight), scale, is_last, retain_graph)
+        self._binding.refuse_changes()
+        cache = self._binding.weights.released.cache
+        cache.in_backward = True
+        try:
+            self._binding.gradients.backward(loss, float(weight), scale, is_last, retain_graph)
+        finally:
+            cache.in_backward = False
+        cache.rest()
         return loss / accumulation
 
     def step(self) -> StepResult | None:
@@ -148,17 +171,20 @@ class Engine(nn.Module):
         At a boundary it waits for the other trainers, and returns with the new weights in place.
         """
         self._settle()
-        self._gradients.refuse_strays()
+        self._binding.gradients.refuse_strays()
         if not self.is_gradient_accumulation_boundary():
             self._progress.calls_in_step += 1
             return None
-        self._guard.check()
+        self._binding.follow_changes()
+        self._binding.refuse_changes()
         self._checkpoints.before_step()
         with self._resumable():
-            self._gradients.push_sums()
-            self._weights.send_edits()
+            self._binding.gradients.push_sums()
+            self._binding.meet("step")
+            self._binding.weights.send_edits()
+            self._binding.weights.released.cache.note_step()
             self._connection.trainer.seal(
-                self._gradients.weight,
+                self._binding.gradients.weight,
                 hyperparameters(self.optimizer),
                 self._config.gradient_clipping,
                 self._progress.state_for_commit(),
@@ -171,7 +197,7 @@ class Engine(nn.Module):
         One trainer may call it alone.
         """
         self._settle()
-        return self._weights.full_state_dict()
+        return self._binding.weights.full_state_dict()
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
@@ -187,7 +213,9 @@ class Engine(nn.Module):
         if prefixed and not hasattr(self.module, "module"):
             state_dict = {key.removeprefix("module."): value for key, value in state_dict.items()}
         with self._resumable():
-            return self._weights.load_state_dict(state_dict, strict)
+            self._binding.follow_changes()
+            self._binding.meet("load_state_dict")
+            return self._binding.weights.load_state_dict(state_dict, strict)
 
     def save_checkpoint(
         self,
@@ -260,7 +288,10 @@ class Engine(nn.Module):
         return True
 
     def close(self) -> None:
-        """Waits for saves, and leaves the job; the model keeps its weights. Also done at exit."""
+        """Waits for saves, and leaves the job. Also done at exit.
+
+        The model keeps its weights; at stage 3, only if they are within `max_live_parameters`.
+        """
         self._finalize()
 
     def __getattr__(self, name: str) -> Any:
@@ -273,6 +304,34 @@ class Engine(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         raise ZerodError("an engine cannot be copied or pickled; save engine.full_state_dict()")
+
+    def _select(self, parameters: list[torch.Tensor]) -> dict[int, JobTensor]:
+        """Those that are this engine's, by their `id`."""
+        wanted = set(map(id, parameters))
+        return {id(t.parameter): t for t in self._binding.tensors if id(t.parameter) in wanted}
+
+    @contextmanager
+    def _gathering(self, tensors: list[JobTensor], modifier_rank: int | None) -> Iterator[None]:
+        """Afterwards the tensors have the values that `modifier_rank`, if any, gave them."""
+        if modifier_rank is not None and modifier_rank not in range(self.world_size):
+            raise ConfigError(
+                f"modifier_rank is {modifier_rank!r}: expected None, or 0 to {self.world_size - 1}"
+            )
+        self._settle()
+        if modifier_rank is None:
+            yield
+            return
+        weights = self._binding.weights
+        try:
+            yield
+        except BaseException:
+            weights.discard_edits(weights.edited(tensors))
+            raise
+        if self.global_rank != modifier_rank:
+            weights.discard_edits(weights.edited(tensors))
+        with self._resumable():
+            self._binding.meet("GatheredParameters")
+            weights.write(weights.edited(tensors))
 
     @contextmanager
     def _resumable(self) -> Iterator[None]:
@@ -289,7 +348,7 @@ class Engine(nn.Module):
         self._checkpoints.finish_load()
         decision = trainer.decision()
         if decision is None:
-            self._weights.refresh()
+            self._binding.weights.refresh()
             self._interrupted = False
             return None
         result = StepResult(
@@ -300,14 +359,14 @@ class Engine(nn.Module):
             loss_scale=self._progress.scaler.scale,
             trainers=decision.trainers,
         )
-        self._weights.expect(decision.changed)
-        self._gradients.reset()
+        self._binding.weights.expect(decision.changed)
+        self._binding.gradients.reset()
         self._progress.calls_in_step = 0
         try:
             trainer.forget_decision()
             self._progress.record(decision)
         finally:
-            self._weights.refresh()
+            self._binding.weights.refresh()
         decision.raise_error()
         return result
 
@@ -316,11 +375,12 @@ class Engine(nn.Module):
         if self.resumed:
             job = f"resumed {job} at step {self.global_steps}, with lr {self.get_lr()[0]:g}"
         log.info(
-            "%s: stage %d, %d trainer%s, %s",
+            "%s: stage %d, %d trainer%s%s, %s",
             job,
             self._config.stage,
             trainers,
             "" if trainers == 1 else "s",
+            f" (a team of {self._binding.team.size})" if self._binding.team else "",
             self._connection.describe(),
         )
         if (tier := self._connection.trainer.admission.tier.name) != self._config.tier:
@@ -346,17 +406,17 @@ def _to_half(tensor: torch.Tensor) -> torch.Tensor:
 
 def _shut_down(
     connection: Connection,
-    weights: Weights,
-    gradients: Gradients,
+    binding: Binding,
     progress: Progress,
     guard: OptimizerGuard,
     checkpoints: Checkpoints,
     named: bool,
 ) -> None:
-    gradients.remove_hooks()
+    weights, gradients = binding.weights, binding.gradients
+    binding.remove_hooks()
     guard.remove_hooks()
     if not connection.usable:
-        return
+        return weights.released.give_back(restore=False)
     state = b""
     try:
         if gradients.micro_batches and not progress.awaits_decision:
@@ -365,6 +425,10 @@ def _shut_down(
             if named and weights.has_unsent_edits():
                 log.warning("edits of weights since the last step did not reach the job")
         state = progress.state_for_leaving()
+        if binding.team is not None:
+            binding.team.close()
+        # At exit the main thread has ended, and nobody is left to use the model.
+        weights.released.give_back(restore=threading.main_thread().is_alive())
         checkpoints.await_saves()
     finally:
         connection.close(state)

@@ -1,5 +1,7 @@
 """Takes each gradient as backward produces it, and sends it or adds it up."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,6 +10,7 @@ import torch
 from zerod import _tied
 from zerod._connection import Connection
 from zerod._native import Kind, Transport
+from zerod._team import Team
 from zerod._tensors import JobTensor, export
 from zerod.errors import ConfigError, ZerodError
 
@@ -27,12 +30,17 @@ class Gradients:
     """The gradients of the open step. A trained parameter's `.grad` is None between calls.
 
     With `accumulates_locally` (stages 0 and 1), those of a step's earlier micro-batches are summed
-    here in fp32, and go with the last one's.
+    here in fp32, and go with the last one's. In a `team`, all go by way of that.
     """
 
     def __init__(
-        self, tensors: list[JobTensor], connection: Connection, accumulates_locally: bool
+        self,
+        tensors: list[JobTensor],
+        connection: Connection,
+        accumulates_locally: bool,
+        team: Team | None,
     ) -> None:
+        self._team = team
         self._connection = connection
         self._accumulates_locally = accumulates_locally
         self._trained = [
@@ -42,7 +50,8 @@ class Gradients:
         ]
         # Over a network, the second push of a tied weight would cost more than it saves.
         shards = connection.trainer.admission.shards
-        splits = not accumulates_locally and all(s.transport is Transport.shm for s in shards)
+        is_local = all(shard.transport is Transport.shm for shard in shards)
+        splits = is_local and not accumulates_locally and team is None
         self._tied = [
             tensor
             for tensor, parameter in self._trained
@@ -53,13 +62,22 @@ class Gradients:
         for tensor, parameter in self._trained:
             parameter.grad = None
             take = partial(self._take_grad, tensor.id)
+            requires_grad = parameter.requires_grad  # One that is frozen may be unfrozen again.
+            parameter.requires_grad_(True)
             self._hooks.append(parameter.register_post_accumulate_grad_hook(take))
+            parameter.requires_grad_(requires_grad)
         self.reset()
 
     def reset(self) -> None:
         self.weight = 0.0
         self.micro_batches = 0
         self._sums: dict[int, torch.Tensor] = {}
+        if self._team is not None:
+            self._team.drop_gradients()
+
+    @property
+    def is_running(self) -> bool:
+        return self._running is not None
 
     def remove_hooks(self) -> None:
         for hook in self._hooks:
@@ -69,7 +87,8 @@ class Gradients:
         self, loss: torch.Tensor, weight: float, scale: float, is_last: bool, retain_graph: bool
     ) -> None:
         if weight == 0:  # An empty micro-batch, whose loss is likely 0/0.
-            return
+            with self._with_team(is_last):
+                return
         if not _MIN_WEIGHT <= weight <= _MAX_WEIGHT:
             raise ConfigError(
                 f"weight is {weight:g}: expected 0, or {_MIN_WEIGHT:g} to {_MAX_WEIGHT:g}"
@@ -80,7 +99,8 @@ class Gradients:
         try:
             self._running = running
             scaled = loss if scale == 1 else loss.float() * scale
-            with _tied.taking_each_use(scaled, self._tied, partial(self._take, running)):
+            take = partial(self._take, running)
+            with self._with_team(is_last), _tied.taking_each_use(scaled, self._tied, take):
                 scaled.backward(retain_graph=retain_graph)
             trainer.flush()
             self.micro_batches += 1
@@ -100,7 +120,7 @@ class Gradients:
         try:
             while self._sums:
                 index, total = self._sums.popitem()
-                trainer.push([(index, export(total))], 0, self.micro_batches)
+                self._send(index, total, range(self.micro_batches))
         except BaseException as error:
             trainer.abandon(f"step stopped half way with {type(error).__name__}")
             raise
@@ -117,6 +137,19 @@ class Gradients:
                 )
             parameter.grad = None
 
+    @contextmanager
+    def _with_team(self, is_last: bool) -> Iterator[None]:
+        if self._team is None:
+            yield
+            return
+        self._team.begin_pass(is_last)
+        try:
+            yield
+        except BaseException:
+            self._team.end_pass(failed=True)
+            raise
+        self._team.end_pass()
+
     def _take_grad(self, index: int, parameter: torch.Tensor) -> None:
         if self._running is not None and parameter.grad is not None:
             gradient, parameter.grad = parameter.grad, None
@@ -125,12 +158,10 @@ class Gradients:
     def _take(self, running: _Backward, index: int, gradient: torch.Tensor) -> None:
         running.took_any = True
         gradient = gradient.detach().to_dense()
-        trainer = self._connection.trainer
         total = self._sums.pop(index, None)
         if total is None and not running.holds_back:
-            arrays = [(index, export(gradient))]
-            trainer.push(arrays, self.micro_batches, 1, running.weight, running.scale)
-            return
+            this_one = range(self.micro_batches, self.micro_batches + 1)
+            return self._send(index, gradient, this_one, running.weight, running.scale)
         factor = running.weight / running.scale
         if total is None:
             total = gradient.to(torch.float32, copy=True).mul_(factor)
@@ -139,4 +170,19 @@ class Gradients:
         if running.holds_back:
             self._sums[index] = total
         else:
-            trainer.push([(index, export(total))], 0, self.micro_batches + 1)
+            self._send(index, total, range(self.micro_batches + 1))
+
+    def _send(
+        self,
+        index: int,
+        values: torch.Tensor,
+        micro_batches: range,
+        weight: float = 1,
+        scale: float = 1,
+    ) -> None:
+        if self._team is not None:
+            return self._team.add_gradient(index, values, weight / scale)
+        arrays = [(index, export(values))]
+        self._connection.trainer.push(
+            arrays, micro_batches.start, len(micro_batches), weight, scale
+        )

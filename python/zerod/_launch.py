@@ -1,15 +1,16 @@
 """The trainers that were started together, and how rank 0 tells the others where to go."""
 
 import itertools
+import json
 import socket
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store, TCPStore
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from zerod._logging import log
 from zerod.errors import ConfigError, StepTimeout, Unavailable
@@ -18,6 +19,14 @@ _POLL_S = 0.02
 _REMINDER_S = 30
 _STORE_TIMEOUT = timedelta(seconds=30)
 _broadcasts = itertools.count()
+
+
+@dataclass(frozen=True)
+class TeamRoster:
+    name: str
+    rank: int  # In the team.
+    launch_ranks: list[int]
+    store: Store  # The team's own part of it.
 
 
 @dataclass(frozen=True)
@@ -62,13 +71,32 @@ class Launch:
                     store.set(f"{prefix}{rank}", text)
                 return text
             key = f"{prefix}{self.rank}"
-            _poll(lambda: store.check([key]), deadline)
+            _poll(lambda: store.check([key]), deadline, "rank 0")
             text = store.get(key).decode()
             store.delete_key(key)  # The launcher's store may outlive this launch.
         except dist.DistError as error:
-            cause = str(error).splitlines()[0]
-            raise Unavailable(f"cannot use the launch's store: {cause}") from None
+            raise _store_failed(error) from None
         return text
+
+    def form_team(self, launch: str, by_host: bool, settings: str, timeout_s: float) -> TeamRoster:
+        """All ranks call it, with the same `settings`. `launch` has never been used before."""
+        deadline = time.monotonic() + timeout_s
+        host = f"{socket.gethostname()} {self.environ.get('GROUP_RANK', '')}" if by_host else ""
+        try:
+            store = PrefixStore(f"zerod/{launch}", self._store(deadline))
+            store.set(str(self.rank), json.dumps([host, settings]))
+            keys = [str(rank) for rank in range(self.world_size)]
+            for key in keys:
+                _poll(partial(store.check, [key]), deadline, f"rank {key}, with a zerod.team,")
+            answers = [json.loads(answer) for answer in store.multi_get(keys)]
+        except dist.DistError as error:
+            raise _store_failed(error) from None
+        for rank, (_, theirs) in enumerate(answers):
+            if theirs != answers[0][1]:
+                raise ConfigError(f"rank 0 has {answers[0][1]}, but rank {rank} has {theirs}")
+        ranks = [rank for rank, (theirs, _) in enumerate(answers) if theirs == host]
+        name = f"{launch}-{ranks[0]}"
+        return TeamRoster(name, ranks.index(self.rank), ranks, PrefixStore(name, store))
 
     def _store(self, deadline: float) -> Store:
         if dist.is_initialized():
@@ -76,7 +104,8 @@ class Launch:
         host, port = self.environ["MASTER_ADDR"], _integer(self.environ, "MASTER_PORT", 0)
         serves = self.rank == 0 and self.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
         if not serves:
-            _poll(lambda: _accepts(host, port), deadline)  # TCPStore's own wait ignores Ctrl-C.
+            # TCPStore's own wait ignores Ctrl-C.
+            _poll(lambda: _accepts(host, port), deadline, "rank 0")
         return _tcp_store(host, port, serves)
 
 
@@ -93,6 +122,10 @@ def _tcp_store(host: str, port: int, serves: bool) -> Store:
     )
 
 
+def _store_failed(error: Exception) -> Unavailable:
+    return Unavailable(f"cannot use the launch's store: {str(error).splitlines()[0]}")
+
+
 def _accepts(host: str, port: int) -> bool:
     try:
         socket.create_connection((host, port), timeout=1).close()
@@ -101,14 +134,14 @@ def _accepts(host: str, port: int) -> bool:
     return True
 
 
-def _poll(ready: Callable[[], bool], deadline: float) -> None:
+def _poll(ready: Callable[[], bool], deadline: float, whom: str) -> None:
     reminder = time.monotonic() + _REMINDER_S
     while not ready():
         if time.monotonic() >= deadline:
-            raise StepTimeout("rank 0 did not call zerod.initialize within step_timeout_s")
+            raise StepTimeout(f"{whom} did not call zerod.initialize within step_timeout_s")
         if time.monotonic() >= reminder:
             reminder += _REMINDER_S
-            log.warning("still waiting for rank 0 to call zerod.initialize")
+            log.warning("still waiting for %s to call zerod.initialize", whom)
         time.sleep(_POLL_S)
 
 

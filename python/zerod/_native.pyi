@@ -6,7 +6,12 @@ from typing import Literal, TypeAlias
 
 # A DLPack capsule, or an object that has __dlpack__: contiguous, in main memory.
 _Array: TypeAlias = object
-_Arrays: TypeAlias = Sequence[tuple[int, _Array]]
+# Each with a tensor's id; or that, and the first and the number of some of its chunks.
+_Arrays: TypeAlias = Sequence[tuple[int | tuple[int, int, int], _Array]]
+# name, aliases, kind, dtype, shape, group
+_Tensors: TypeAlias = Sequence[tuple[str, Sequence[str], Kind, str, Sequence[int], int]]
+# name, slots
+_Rule: TypeAlias = tuple[str, Sequence[str]]
 
 class Kind(enum.Enum):
     TRAINABLE = ...
@@ -24,9 +29,18 @@ class Tier(enum.Enum):
 
 class Shard:
     address: str
+    host: str
     transport: Transport
     memory_bytes: int
     disk_bytes: int
+
+class ChunkPlace:
+    elements: int
+    shard: int
+
+class Traffic:
+    sent_bytes: int
+    fetched_bytes: int
 
 class Progress:
     step: int
@@ -37,6 +51,7 @@ class Progress:
 class Admission:
     trainers: int
     needs_weights: bool
+    unwritten: list[int]
     progress: Progress
     tier: Tier
     shards: list[Shard]
@@ -79,10 +94,8 @@ class Trainer:
     def __init__(
         self,
         *,
-        # name, aliases, kind, dtype, shape, group
-        tensors: Sequence[tuple[str, Sequence[str], Kind, str, Sequence[int], int]],
-        rule: str,
-        slots: Sequence[str],
+        tensors: _Tensors,
+        rule: _Rule,
         groups: int,
         address: str,
         job: str,
@@ -97,7 +110,11 @@ class Trainer:
         tier: Tier,
         # directory, every_steps, keep
         periodic_save: tuple[str, int, int] | None,
+        team: str,
+        team_size: int,
     ) -> None: ...
+    def chunks(self, tensor: int, /) -> list[ChunkPlace]: ...
+    def traffic(self) -> list[Traffic]: ...
     def push(
         self,
         arrays: _Arrays,
@@ -120,6 +137,13 @@ class Trainer:
         """Waits for the last seal's decision, and gives it until `forget_decision`."""
     def forget_decision(self) -> None: ...
     def fetch(self, arrays: _Arrays, slot: str = "") -> None: ...
+    def start_fetch(self, arrays: _Arrays) -> int: ...
+    def await_fetch(self, ticket: int, /) -> None: ...
+    def drop_fetch(self, ticket: int, /) -> None: ...
+    def remember(self, arrays: _Arrays) -> None: ...
+    def amend(
+        self, tensors: _Tensors, rule: _Rule, groups: int, sources: Sequence[int], /
+    ) -> None: ...
     def edited(self, arrays: _Arrays) -> list[int]: ...
     def write(
         self, tensors: Sequence[int], produce: Callable[[int], tuple[str, _Array]], /

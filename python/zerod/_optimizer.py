@@ -44,7 +44,7 @@ def build_optimizer(
         if not isinstance(optimizer, Optimizer) and callable(optimizer):
             optimizer = optimizer(_listed(model, model_parameters))
     _check_rule(optimizer)
-    _check_parameters(optimizer, model)
+    check_parameters(optimizer, model)
     return optimizer
 
 
@@ -155,7 +155,7 @@ def _check_rule(optimizer: Optimizer) -> None:
         )
 
 
-def _check_parameters(optimizer: Optimizer, model: nn.Module) -> None:
+def check_parameters(optimizer: Optimizer, model: nn.Module) -> None:
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     seen: set[int] = set()
     for index, group in enumerate(optimizer.param_groups):

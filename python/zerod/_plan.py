@@ -9,6 +9,7 @@ from zerod import _native
 from zerod._config import Config
 from zerod._optimizer import build_optimizer, rule_of
 from zerod._schedule import build_scheduler
+from zerod.errors import ConfigError
 
 _MASTER_BYTES = 4
 # Every tensor has records of its own, and shares are even only to a stripe.
@@ -25,6 +26,7 @@ class Plan:
     stage: int
     tier: str
     trainers: int
+    team_size: int
     daemons: int
     trainer_memory_bytes: int  # Without activations, the gradient in flight, and PyTorch itself.
     daemon_memory_bytes: int
@@ -34,6 +36,7 @@ class Plan:
     checkpoint_bytes: int
     trainer_push_bytes: int
     trainer_fetch_bytes: int
+    trainer_team_bytes: int  # What it sends to its teammates, and as much comes back.
     daemon_receive_bytes: int
     daemon_send_bytes: int
     disk_read_bytes: int
@@ -41,7 +44,18 @@ class Plan:
     disk_write_bytes: int
 
 
-def make_plan(config: Config, parameters: int, daemons: int, budget_bytes: int | None) -> Plan:
+@dataclass(frozen=True)
+class _TrainerCosts:
+    memory_bytes: int
+    pushes: int
+    push_bytes: int
+    fetch_bytes: int
+    team_bytes: int
+
+
+def make_plan(
+    config: Config, parameters: int, daemons: int, budget_bytes: int | None, hosts: int
+) -> Plan:
     """For a model that is all trained. Raises ConfigError for what `initialize` would refuse."""
     rule, slots = _rule(config)
     dtype = config.dtype or torch.float32
@@ -66,12 +80,13 @@ def make_plan(config: Config, parameters: int, daemons: int, budget_bytes: int |
     taken_bytes = max(_native.headroom_bytes(budget_bytes), trainers * lanes_bytes)
     cache_bytes = max(0, min(shard.cached_bytes, budget_bytes - shard.memory_bytes - taken_bytes))
 
-    accumulation = config.gradient_accumulation_steps
-    sums_locally = config.stage < 2 and accumulation > 1
-    pushes = 1 if sums_locally else accumulation
-    weights_bytes = parameters * dtype.itemsize
-    push_bytes = parameters * _MASTER_BYTES if sums_locally else weights_bytes * pushes
-    read_bytes, reread_bytes, write_bytes = _disk_traffic(shard, cache_bytes, share, dtype, pushes)
+    if trainers % hosts != 0 and config.team == "host":
+        raise ConfigError(f"{trainers} trainers cannot be spread evenly over {hosts} hosts")
+    team_size = {"none": 1, "host": trainers // hosts, "world": trainers}[config.team]
+    costs = _trainer_costs(config, parameters, dtype.itemsize, team_size)
+    read_bytes, reread_bytes, write_bytes = _disk_traffic(
+        shard, cache_bytes, share, dtype, costs.pushes
+    )
     return Plan(
         parameters=parameters,
         dtype=dtype_name,
@@ -79,20 +94,59 @@ def make_plan(config: Config, parameters: int, daemons: int, budget_bytes: int |
         stage=config.stage,
         tier=config.tier,
         trainers=trainers,
+        team_size=team_size,
         daemons=daemons,
-        trainer_memory_bytes=weights_bytes + push_bytes * sums_locally + daemons * lanes_bytes,
+        trainer_memory_bytes=costs.memory_bytes + daemons * lanes_bytes,
         daemon_memory_bytes=shard.memory_bytes + cache_bytes + trainers * lanes_bytes,
         daemon_budget_bytes=budget_bytes,
         daemon_least_budget_bytes=least_bytes,
         daemon_disk_bytes=shard.disk_bytes,
         checkpoint_bytes=parameters * _MASTER_BYTES * (1 + len(slots)),
-        trainer_push_bytes=push_bytes,
-        trainer_fetch_bytes=weights_bytes,
-        daemon_receive_bytes=push_bytes * trainers // daemons,
-        daemon_send_bytes=weights_bytes * trainers // daemons,
+        trainer_push_bytes=costs.push_bytes,
+        trainer_fetch_bytes=costs.fetch_bytes,
+        trainer_team_bytes=costs.team_bytes,
+        daemon_receive_bytes=costs.push_bytes * trainers // daemons,
+        daemon_send_bytes=costs.fetch_bytes * trainers // daemons,
         disk_read_bytes=read_bytes,
         disk_reread_bytes=reread_bytes,
         disk_write_bytes=write_bytes,
+    )
+
+
+def _trainer_costs(config: Config, parameters: int, width: int, team_size: int) -> _TrainerCosts:
+    """`width` is the bytes of a weight. At stage 3, every weight is taken to be needed in both
+    passes, and each module to be small beside the limits."""
+    accumulation = config.gradient_accumulation_steps
+    sums_locally = config.stage < 2 and accumulation > 1
+    sends = 1 if sums_locally else accumulation
+    live = needed = parameters
+    if (limits := config.stage3) is not None:
+        live = min(parameters, limits.max_live, limits.max_reuse_distance // 2 + limits.prefetch)
+        # What stays from one pass to the next is not fetched again.
+        kept = (
+            live
+            if live == parameters <= limits.max_reuse_distance // 2
+            else max(0, live - limits.prefetch)
+        )
+        needed = 2 * accumulation * parameters - (2 * accumulation - 1) * kept
+    memory_bytes = live * width + parameters * _MASTER_BYTES * sums_locally
+    if team_size == 1:
+        push_bytes = parameters * (_MASTER_BYTES if sums_locally else width * sends)
+        return _TrainerCosts(memory_bytes, sends, push_bytes, needed * width, 0)
+
+    share, teamwork = parameters // team_size, config.teamwork
+    keeps_shares = limits is None or not limits.offloads
+    pushes = 1 if keeps_shares else sends
+    wire = teamwork.reduce_dtype.itemsize
+    memory_bytes += min(parameters, teamwork.reduce_bucket) * (width + wire)
+    memory_bytes += share * _MASTER_BYTES * (pushes < sends)
+    memory_bytes += share * width * (limits is not None and keeps_shares)
+    return _TrainerCosts(
+        memory_bytes,
+        pushes,
+        push_bytes=share * _MASTER_BYTES * pushes,
+        fetch_bytes=(share if keeps_shares else needed // team_size) * width,
+        team_bytes=(parameters * wire * sends + needed * width) * (team_size - 1) // team_size,
     )
 
 

@@ -1,6 +1,6 @@
 """A model's parameters and persistent buffers, as the tensors of a job."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -10,6 +10,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.optim import Optimizer
 
 from zerod._native import Kind
+from zerod._stage3.lazy import LazyParameter, LazyTensor, read
 from zerod.errors import ConfigError, ZerodError
 
 
@@ -29,20 +30,27 @@ class JobTensor:
     def name(self) -> str:
         return self.names[0]
 
+    @property
+    def identity(self) -> object:
+        """What stays when it is renamed."""
+        return (id(self.owner), self.attribute) if self.parameter is None else id(self.parameter)
+
     def spec(self) -> tuple[str, list[str], Kind, str, list[int], int]:
         dtype = str(self.dtype).removeprefix("torch.")
         return self.name, self.names[1:], self.kind, dtype, list(self.shape), self.group
 
-    def find(self) -> torch.Tensor | None:
-        """What the model has under this name now."""
-        members = self.owner._buffers if self.parameter is None else self.owner._parameters
-        return members.get(self.attribute)
+    def value_as_found(self) -> torch.Tensor:
+        """The model's tensor, which may have yet to be cast."""
+        tensor = (
+            self.owner._buffers.get(self.attribute) if self.parameter is None else self.parameter
+        )
+        if tensor is None:
+            raise replaced(self.name)
+        return tensor
 
     def value(self) -> torch.Tensor:
         """The model's tensor, which must still be what the job knows it as."""
-        tensor = self.find()
-        if tensor is None or (self.parameter is not None and tensor is not self.parameter):
-            raise _replaced(self.name)
+        tensor = self.value_as_found()
         if tensor.dtype != self.dtype or tensor.shape != self.shape or not tensor.is_cpu:
             raise ZerodError(
                 f"{self.name} is now {tensor.dtype} {list(tensor.shape)} on {tensor.device}, but "
@@ -55,13 +63,13 @@ class JobTensor:
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether its memory holds just its values, in order. PyTorch negates and conjugates lazily."""
     lazy = tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
-    return tensor.is_contiguous() and not lazy
+    return tensor.is_contiguous() and not lazy and not isinstance(tensor, LazyTensor)
 
 
 def export(tensor: torch.Tensor) -> object:
     """For one call of the C++ client. A copy, unless the tensor `is_plain`."""
-    plain = tensor.detach()
-    if not is_plain(tensor):
+    plain = read(tensor).detach()
+    if not is_plain(plain):
         plain = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(plain)
     return torch.to_dlpack(plain)  # type: ignore[attr-defined]
 
@@ -73,18 +81,7 @@ def copy_into(target: torch.Tensor, values: torch.Tensor) -> None:
         target.data = values  # An expanded tensor has no room for them.
 
 
-def check_same_parameters(model: nn.Module, tensors: list[JobTensor]) -> None:
-    """Notices a submodule that was replaced, added or removed."""
-    present = {id(parameter): (name, parameter) for name, parameter in model.named_parameters()}
-    for tensor in tensors:
-        if tensor.parameter is not None and present.pop(id(tensor.parameter), None) is None:
-            raise _replaced(tensor.name)
-    for name, parameter in present.values():
-        if parameter.requires_grad:
-            raise ZerodError(f"{name} was added after zerod.initialize, so it would never train")
-
-
-def _replaced(name: str) -> ZerodError:
+def replaced(name: str) -> ZerodError:
     return ZerodError(
         f"{name} was replaced or removed after zerod.initialize; to give it new values, copy into "
         "it or call engine.load_state_dict"
@@ -92,22 +89,29 @@ def _replaced(name: str) -> ZerodError:
 
 
 def list_tensors(
-    model: nn.Module, optimizer: Optimizer, dtype: torch.dtype | None
+    model: nn.Module,
+    optimizer: Optimizer,
+    dtype: torch.dtype | None,
+    before: Sequence[JobTensor] = (),
 ) -> list[JobTensor]:
-    """In the order of the modules, which is near that of forward. Parameters will have `dtype`."""
+    """In the order of the modules, which is near that of forward. Parameters will have `dtype`.
+
+    One that was trained `before` keeps its optimizer state while it is frozen, as in PyTorch.
+    """
+    has_state = {tensor.identity for tensor in before if tensor.kind is Kind.TRAINABLE}
     groups = {
         id(parameter): index
         for index, group in enumerate(optimizer.param_groups)
         for parameter in group["params"]
     }
     found: dict[int, JobTensor] = {}
-    for name, owner, attribute, value in _walk(model):
+    for name, owner, attribute, value in walk(model):
         if id(value) in found:
             found[id(value)].names.append(name)
             continue
         _check_supported(name, value)
         parameter = value if attribute in owner._parameters else None
-        trained = parameter is not None and value.requires_grad and id(value) in groups
+        trained = id(value) in groups and (value.requires_grad or id(value) in has_state)
         # The normalisation kernels need their running statistics in the weights' dtype.
         follows_weights = isinstance(owner, _NormBase) and owner.affine
         casts = (parameter is not None or follows_weights) and value.is_floating_point()
@@ -129,7 +133,7 @@ def list_tensors(
     return tensors
 
 
-def _walk(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, torch.Tensor]]:
+def walk(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, torch.Tensor]]:
     for path, module in model.named_modules(remove_duplicate=False):
         for attribute, value in (*module._parameters.items(), *module._buffers.items()):
             if value is not None and attribute not in module._non_persistent_buffers_set:
@@ -139,10 +143,19 @@ def _walk(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, torch.Tensor]
 def _check_supported(name: str, tensor: torch.Tensor) -> None:
     if nn.parameter.is_lazy(tensor):
         raise ConfigError(f"{name} is not initialized yet; run one forward pass first")
+    if tensor.is_meta:
+        raise ConfigError(
+            f"{name} is on the meta device, so it has no values; build the model within "
+            "zerod.zero.Init(), or call zerod.zero.load_safetensors"
+        )
     if not tensor.is_cpu:
         raise ConfigError(f"{name} is on {tensor.device}; trainers run on the CPU only, for now")
     dispatches = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    if tensor.layout != torch.strided or tensor.is_quantized or dispatches:
+    if (
+        tensor.layout != torch.strided
+        or tensor.is_quantized
+        or (dispatches and not isinstance(tensor, LazyParameter))
+    ):
         raise ConfigError(f"{name} is not a plain dense tensor, so zerod cannot hold it")
 
 
@@ -150,8 +163,8 @@ def _check_disjoint(tensors: list[JobTensor]) -> None:
     """Two tensors in the same memory would overwrite each other's updates."""
     spans = []
     for tensor in tensors:
-        value = tensor.find()
-        if value is not None and value.numel() > 0:
+        value = tensor.value_as_found()
+        if value.numel() > 0 and not isinstance(value, LazyTensor):
             last = sum((n - 1) * step for n, step in zip(value.shape, value.stride(), strict=True))
             start = value.data_ptr()
             spans.append((start, start + (last + 1) * value.element_size(), tensor))

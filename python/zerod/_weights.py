@@ -6,41 +6,60 @@ from typing import Any
 import torch
 from torch import nn
 
+from zerod._config import Config
 from zerod._connection import Connection
 from zerod._logging import log
 from zerod._native import Kind, fingerprint
-from zerod._tensors import JobTensor, check_same_parameters, copy_into, export, is_plain
+from zerod._stage3 import lazy
+from zerod._stage3.released import Released
+from zerod._team import Team
+from zerod._tensors import JobTensor, copy_into, export, is_plain
 
 # A slot of the job, and the values for it.
 _Produced = tuple[str, torch.Tensor]
 
 
 class Weights:
-    def __init__(self, model: nn.Module, tensors: list[JobTensor], connection: Connection) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        tensors: list[JobTensor],
+        config: Config,
+        connection: Connection,
+        team: Team | None,
+    ) -> None:
+        """Gives the job the values that it lacks, then casts the model and gives it the job's."""
         self._model = model
         self._tensors = tensors
         self._connection = connection
+        self._team = team
         # What the job has newer values of. An interrupted fetch leaves it set.
         self._stale: set[int] = set()
+        self._stale_for_all: set[int] = set()  # Of those, what the team is to gather.
         self._pushed_buffers: set[int] = set()
         # A write that has yet to finish: its tensors, and where their values come from.
         self._writing: tuple[list[int], Callable[[int], tuple[str, object]]] | None = None
         self._warned_of: set[int] = set()
 
-    def start(self) -> None:
-        """Gives a new job this model's values, then casts the model and gives it the job's."""
-        if self._connection.trainer.admission.needs_weights:
-            self._connection.trainer.write(range(len(self._tensors)), self._initial_value)
-            self._connection.trainer.forget_written()
-        for tensor in self._tensors:
-            if (value := tensor.find()) is not None and value.dtype != tensor.dtype:
+        trainer = connection.trainer
+        everything = range(len(tensors))
+        admission = trainer.admission
+        if lacking := everything if admission.needs_weights else admission.unwritten:
+            trainer.forget_written()
+            trainer.write(lacking, self._initial_value)
+            trainer.forget_written()
+        self.released = Released(model, tensors, config.stage3, connection, team)
+        self._kept = [tensor for tensor in tensors if tensor.id not in self.released.homes]
+        for tensor in self._kept:
+            if (value := tensor.value_as_found()).dtype != tensor.dtype:
                 value.data = value.data.to(tensor.dtype)
-        self._stale = set(range(len(self._tensors)))
+        self.expect(everything)
         self.refresh()
 
     def expect(self, changed: Iterable[int]) -> None:
         """Notes what a decision or a load changed. The job may have taken another's buffers."""
-        self._stale.update(changed, self._pushed_buffers)
+        self._stale_for_all.update(changed)
+        self._stale.update(self._stale_for_all, self._pushed_buffers)
         self._pushed_buffers = set()
 
     def refresh(self) -> None:
@@ -51,10 +70,17 @@ class Weights:
             self._writing = None
         if not self._stale:
             return
-        values = [(index, self._tensors[index].value()) for index in sorted(self._stale)]
+        values = {index: self._tensors[index].value() for index in sorted(self._stale)}
         # So that autograd refuses a graph from before the step, as it does after optimizer.step().
-        torch.autograd.graph.increment_version([value for _, value in values])
-        plain, others = _split(values)
+        torch.autograd.graph.increment_version(list(values.values()))
+        self.released.renew(index for index in values if index in self.released.homes)
+        values = {index: values[index] for index in values if index not in self.released.homes}
+        shared, self._stale_for_all = self._stale_for_all, set()
+        if self._team is not None and self._team.is_whole:
+            self._gather(
+                self._team, {index: values.pop(index) for index in sorted(shared & values.keys())}
+            )
+        plain, others = _split(values.items())
         trainer.fetch(plain)
         for index, value in others:
             dense = torch.empty(value.shape, dtype=value.dtype)
@@ -62,18 +88,24 @@ class Weights:
             copy_into(value, dense)
         self._stale = set()
 
-    def edited(self) -> list[JobTensor]:
+    def edited(self, among: list[JobTensor] | None = None) -> list[JobTensor]:
         """The tensors whose values have changed in this process since they were fetched."""
         trainer = self._connection.trainer
-        plain, others = _split((tensor.id, tensor.value()) for tensor in self._tensors)
-        ids = trainer.edited(plain)
+        among, homes = self._tensors if among is None else among, self.released.homes
+        plain, others = _split((t.id, t.value()) for t in among if t.id not in homes)
+        ids = trainer.edited(plain) + [
+            t.id for t in among if t.id in homes and homes[t.id].is_edited()
+        ]
         for index, value in others:
             ids += trainer.edited([(index, export(value))])
         return [self._tensors[index] for index in sorted(ids)]
 
+    def discard_edits(self, tensors: Iterable[JobTensor]) -> None:
+        self._stale.update(tensor.id for tensor in tensors)
+        self.refresh()
+
     def send_edits(self) -> None:
         """Buffers go with the step. If a parameter was edited, all is written at once."""
-        check_same_parameters(self._model, self._tensors)
         edited = self.edited()
         parameters = [tensor for tensor in edited if tensor.kind is not Kind.BUFFER]
         if parameters:
@@ -94,10 +126,7 @@ class Weights:
         return not self._stale and any(t.kind is not Kind.BUFFER for t in self.edited())
 
     def full_state_dict(self) -> dict[str, Any]:
-        masters = [
-            torch.empty(t.shape, dtype=torch.float32 if t.kind is Kind.TRAINABLE else t.dtype)
-            for t in self._tensors
-        ]
+        masters = [torch.empty(t.shape, dtype=_master_dtype(t)) for t in self._tensors]
         self._connection.trainer.fetch(list(enumerate(map(export, masters))), "master")
         for tensor in self.edited():  # As the next step will write them.
             value, master = tensor.value().detach(), masters[tensor.id]
@@ -112,38 +141,56 @@ class Weights:
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool) -> Any:
         edited_before = self.edited()
+        sources: dict[int, torch.Tensor] = {}
+        self.released.loading = sources
         try:
             mismatches = self._model.load_state_dict(state, strict=strict)
         except Exception:
             # PyTorch copies what fits before it complains.
-            self._stale.update(tensor.id for tensor in set(self.edited()) - set(edited_before))
-            self.refresh()
+            self.discard_edits(set(self.edited()) - set(edited_before))
             raise
+        finally:
+            self.released.loading = None
 
         def produce(tensor: JobTensor) -> _Produced:
+            if tensor.id in sources:
+                return "master", sources[tensor.id].to("cpu", _master_dtype(tensor))
             value = tensor.value()
             if tensor.kind is Kind.TRAINABLE and value.dtype != torch.float32:
-                for source in (state[name] for name in tensor.names if name in state):
+                for source in (plain[name] for name in tensor.names if name in plain):
                     if torch.equal(source.to("cpu", value.dtype), value):
                         return "master", source.to("cpu", torch.float32)
             return "", value
 
-        named = {t for t in self._tensors if any(name in state for name in t.names)}
+        # Nothing can be fetched while the job is being written.
+        plain = {name: value for name, value in state.items() if lazy.home_of(value) is None}
+        named = {t for t in self._kept if any(name in state for name in t.names)}
+        named.update(self._tensors[index] for index in sources)
         self._write(named.union(self.edited()), produce)
         return mismatches
 
     def _initial_value(self, index: int) -> tuple[str, object]:
         tensor = self._tensors[index]
-        value = tensor.find()
-        assert value is not None
-        dtype = torch.float32 if tensor.kind is Kind.TRAINABLE else tensor.dtype
-        return "master", export(value.detach().to(dtype))
+        value = lazy.read(tensor.value_as_found())
+        return "master", export(value.detach().to(_master_dtype(tensor)))
+
+    def _gather(self, team: Team, values: dict[int, torch.Tensor]) -> None:
+        dense = {
+            index: value if is_plain(value) else torch.empty(value.shape, dtype=value.dtype)
+            for index, value in values.items()
+        }
+        team.gather_now(dense)
+        self._connection.trainer.remember([(index, export(v)) for index, v in dense.items()])
+        for index, value in values.items():
+            if dense[index] is not value:
+                copy_into(value, dense[index])
 
     def _write(self, offer: Iterable[JobTensor], produce: Callable[[JobTensor], _Produced]) -> None:
         def produce_array(index: int) -> tuple[str, object]:
             slot, value = produce(self._tensors[index])
             return slot, export(value)
 
+        self.released.cache.clear()
         self._connection.trainer.forget_written()
         self._writing = [tensor.id for tensor in offer], produce_array
         self.refresh()
@@ -169,6 +216,10 @@ def _split(
         else:
             others.append((index, value))
     return plain, others
+
+
+def _master_dtype(tensor: JobTensor) -> torch.dtype:
+    return torch.float32 if tensor.kind is Kind.TRAINABLE else tensor.dtype
 
 
 def _fingerprint(tensor: JobTensor) -> int:

@@ -65,10 +65,8 @@ absl::StatusOr<Job*> Cluster::CreateJob(const v1::Attach& attach) {
   uint64_t overhead_bytes = 0;
   for (const auto& [peer, daemon] : daemons_) {
     if (tier == v1::TIER_NVME && daemon.hello.nvme_directories() == 0) continue;
-    uint64_t free = daemon.hello.memory_budget_bytes();
-    for (const auto& [id, job] : jobs_) free -= std::min(free, job->BytesOn(peer));
     peers.push_back(peer);
-    free_bytes.push_back(free);
+    free_bytes.push_back(FreeBytes(peer));
     overhead_bytes = std::max(overhead_bytes, overhead(daemon.hello));
   }
   if (peers.empty()) {
@@ -87,7 +85,8 @@ absl::StatusOr<Job*> Cluster::CreateJob(const v1::Attach& attach) {
   Footprint total;
   for (const Plan::Share& share : plan.shares) {
     const v1::Hello& hello = daemons_.at(peers[share.daemon]).hello;
-    *setup.placement.add_daemons() = hello.endpoint();
+    v1::Endpoint& endpoint = *setup.placement.add_daemons() = hello.endpoint();
+    endpoint.set_host(hello.host());
     JobSetup::Shard& shard =
         setup.shards.emplace_back(JobSetup::Shard{peers[share.daemon], share.chunks});
     shard.size.set_memory_bytes(share.size.memory_bytes + overhead(hello));
@@ -101,8 +100,16 @@ absl::StatusOr<Job*> Cluster::CreateJob(const v1::Attach& attach) {
                plan.shares.size() == 1 ? " shard" : " shards");
   setup.layout = std::move(layout);
   std::unique_ptr<Job>& job = jobs_[setup.id];
-  job = std::make_unique<Job>(std::move(setup), failed_launches_, new_id_, outbox_);
+  job = std::make_unique<Job>(
+      std::move(setup), failed_launches_, new_id_,
+      [this](PeerId daemon) { return FreeBytes(daemon); }, outbox_);
   return job.get();
+}
+
+uint64_t Cluster::FreeBytes(PeerId daemon) const {
+  uint64_t free = daemons_.at(daemon).hello.memory_budget_bytes();
+  for (const auto& [id, job] : jobs_) free -= std::min(free, job->BytesOn(daemon));
+  return free;
 }
 
 void Cluster::OnReader(PeerId peer, const v1::ReaderMessage& message) {

@@ -12,25 +12,31 @@
 namespace zerod::server {
 
 Job::Job(JobSetup setup, FailedLaunches& failed_launches, std::function<std::string()> new_id,
-         Outbox& outbox)
+         FreeBytes free_bytes, Outbox& outbox)
     : setup_(std::move(setup)),
+      free_bytes_(std::move(free_bytes)),
       failed_launches_(failed_launches),
       outbox_(outbox),
       readers_(setup_, record_, std::move(new_id), outbox) {
   record_.stamp.set_job_id(setup_.id);
   record_.stamp.set_term(1);
   record_.update_counts.resize(setup_.layout.tensors().size());
-  for (uint32_t index = 0; index < setup_.shards.size(); ++index) {
+  CreateShards(setup_, nullptr);
+}
+
+void Job::CreateShards(const JobSetup& setup, const v1::Amend* amend) {
+  for (uint32_t index = 0; index < setup.shards.size(); ++index) {
     v1::DaemonCommand command;
     *command.mutable_stamp() = record_.stamp;
     v1::CreateShard& create = *command.mutable_create_shard();
-    *create.mutable_spec() = setup_.spec;
-    *create.mutable_placement() = setup_.placement;
+    *create.mutable_spec() = setup.spec;
+    *create.mutable_placement() = setup.placement;
     create.set_daemon(index);
-    create.set_lease_s(absl::ToDoubleSeconds(setup_.leases.lease));
-    create.set_tier(setup_.tier);
+    create.set_lease_s(absl::ToDoubleSeconds(setup.leases.lease));
+    create.set_tier(setup.tier);
+    if (amend != nullptr) *create.mutable_sources() = amend->sources();
     awaited_shards_.insert(index);
-    outbox_.to_daemons.emplace_back(setup_.shards[index].daemon, std::move(command));
+    outbox_.to_daemons.emplace_back(setup.shards[index].daemon, std::move(command));
   }
 }
 
@@ -83,9 +89,13 @@ void Job::OnTrainer(PeerId peer, const v1::TrainerMessage& message) {
 absl::Status Job::Handle(Trainer& trainer, const v1::TrainerMessage& message) {
   const auto expect = [&](bool in_turn, const char* what) {
     if (!in_turn) return Refused(what, " came out of turn");
+    if (trainer.team_is_broken && trainer.state == State::kComputing) {
+      return Unavailable("a trainer of its team has left");
+    }
     if (SameStamp(message.stamp(), record_.stamp)) return absl::OkStatus();
     return Fail(absl::StatusCode::kAborted, what, " came with a stale stamp");
   };
+  const bool has_values = has_weights_ && added_.Empty();
   switch (message.body_case()) {
     case v1::TrainerMessage::kHeartbeat: {
       v1::CoordinatorMessage& reply = To(trainer);
@@ -112,8 +122,11 @@ absl::Status Job::Handle(Trainer& trainer, const v1::TrainerMessage& message) {
       ZEROD_RETURN_IF_ERROR(expect(trainer.state == State::kWriting, "EndWrite"));
       return OnEndWrite(trainer, message.end_write());
     case v1::TrainerMessage::kSeal:
-      ZEROD_RETURN_IF_ERROR(expect(trainer.state == State::kComputing && has_weights_, "Seal"));
+      ZEROD_RETURN_IF_ERROR(expect(trainer.state == State::kComputing && has_values, "Seal"));
       return OnSeal(trainer, message.seal());
+    case v1::TrainerMessage::kAmend:
+      ZEROD_RETURN_IF_ERROR(expect(trainer.state == State::kComputing && has_values, "Amend"));
+      return OnAmend(trainer, message.amend());
     case v1::TrainerMessage::kCommit:
       ZEROD_RETURN_IF_ERROR(
           expect(phase_ == Phase::kCommitting && trainer.state == State::kSealed && !trainer.commit,
@@ -150,6 +163,11 @@ absl::Status Job::OnLeave(Trainer& trainer, const v1::Leave& leave, bool in_open
     return absl::CancelledError("it left before it was admitted");
   ZEROD_RETURN_IF_ERROR(CheckClientState(leave.client_state()));
   if (in_open_attempt && leave.pushed()) Doom(trainer.Name() + " left in the middle of it");
+  for (Trainer* teammate : membership_.Team(trainer.team)) {
+    teammate->team_is_broken = true;
+    // Its pushes hold gradients of the one that leaves, which may hold a share of its own.
+    if (teammate->state == State::kSealed) Doom(trainer.Name() + " left its team");
+  }
   if (in_open_attempt && trainer.state == State::kComputing && !leave.client_state().empty()) {
     record_.progress.set_client_state(leave.client_state());
     record_.progress.clear_last_outcome();
@@ -182,9 +200,12 @@ absl::Status Job::OnDaemon(PeerId peer, const v1::DaemonMessage& message) {
   if (!awaited_shards_.contains(shard) || message.stamp().attempt() != record_.stamp.attempt()) {
     return absl::OkStatus();
   }
-  if (phase_ == Phase::kAllocating && message.has_shard_created()) {
-    if (const absl::Status status = FromProto(message.shard_created().error()); !status.ok()) {
-      End(Annotate(status, daemon));
+  if ((phase_ == Phase::kAllocating || phase_ == Phase::kAmending) && message.has_shard_created()) {
+    const absl::Status status = Annotate(FromProto(message.shard_created().error()), daemon);
+    if (phase_ == Phase::kAmending && amendment_->stage == Amendment::Stage::kPreparing) {
+      amendment_->refusal.Update(status);
+    } else if (!status.ok()) {
+      End(status);
     }
   } else if (phase_ == Phase::kMeasuring && message.has_measurement()) {
     ZEROD_RETURN_IF_ERROR(tally_.Add(setup_.layout, message.measurement()));
@@ -216,6 +237,12 @@ void Job::Remove(Trainer& trainer, const absl::Status& why) {
   const std::string loss = absl::StrCat(trainer.Name(), " was lost: ", why.message());
   const std::string launch = trainer.launch;
   const bool member = trainer.state != State::kJoining;
+  for (const Trainer* teammate : membership_.Team(trainer.team)) {
+    if (teammate == &trainer) continue;
+    const auto code = absl::IsDeadlineExceeded(why) ? why.code() : absl::StatusCode::kUnavailable;
+    outbox_.ended.emplace_back(teammate->peer, Fail(code, "its teammate ", loss));
+    membership_.Erase(teammate->peer);
+  }
   outbox_.Note(LogLevel::kWarning, "job '", name(), "': ", loss);
   outbox_.ended.emplace_back(trainer.peer, why);
   membership_.Erase(trainer.peer);

@@ -1,10 +1,11 @@
 // One job's ledger: a state machine that takes events and decides each attempt exactly once.
 //
 //   allocating -> gathering -> computing -> measuring -> committing -> computing ...
-//                              computing <-> writing
+//                 amending <-> computing <-> writing
 //
 // job.cc takes the events, job_attempt.cc moves from phase to phase, job_writes.cc runs the write
-// rounds, and job_waits.cc knows who waits for whom and for how long.
+// rounds, job_amendments.cc changes the job's tensors, and job_waits.cc knows who waits for whom
+// and for how long.
 #pragma once
 
 #include <cstdint>
@@ -28,9 +29,12 @@ namespace zerod::server {
 
 class Job {
  public:
+  // What no job has claimed of a daemon's memory.
+  using FreeBytes = std::function<uint64_t(PeerId daemon)>;
+
   // Asks the daemons for their shards. The first Attach must follow at once.
   Job(JobSetup setup, FailedLaunches& failed_launches, std::function<std::string()> new_id,
-      Outbox& outbox);
+      FreeBytes free_bytes, Outbox& outbox);
 
   // Makes way for a trainer that comes to a named job: a dead trainer's connection stays open for
   // as long as a forked child of it lives.
@@ -66,21 +70,34 @@ class Job {
     kWriting,
     kMeasuring,
     kCommitting,
+    kAmending,
     kEnded
   };
   using State = Trainer::State;
+
+  struct Amendment {
+    enum class Stage { kProposed, kPreparing, kMoving };
+
+    v1::Amend amend;
+    Layout layout;
+    JobSetup next;  // from kPreparing on
+    Stage stage = Stage::kProposed;
+    absl::Status refusal;
+  };
 
   // job.cc
   absl::Status Handle(Trainer& trainer, const v1::TrainerMessage& message);
   absl::Status OnSeal(Trainer& trainer, const v1::Seal& seal);
   absl::Status OnLeave(Trainer& trainer, const v1::Leave& leave, bool in_open_attempt);
-  // Neither advances.
+  // Neither advances. A trainer's team goes with it.
   void Remove(Trainer& trainer, const absl::Status& why);
   void FailLaunch(const std::string& launch, const absl::Status& why);
   // Whether nothing is left that it should live for.
   bool IsSpent() const;
   v1::CoordinatorMessage& To(const Trainer& trainer);
   void ToShards(v1::DaemonCommand command);
+  // Asks for them, and awaits them. `amend` is null for a new job.
+  void CreateShards(const JobSetup& setup, const v1::Amend* amend);
 
   // job_attempt.cc
   // Takes every transition that is due.
@@ -95,6 +112,7 @@ class Job {
   // Records and announces the decision, admits the joiners, and opens the next attempt.
   void Conclude(const Verdict& verdict);
   void Welcome(const std::vector<Trainer*>& admitted);
+  v1::Admitted Admission(const Trainer& member) const;
   v1::Roster Roster() const;
   void SendRoster(const TensorSet& revert = {});
 
@@ -106,6 +124,14 @@ class Job {
   void FinishWrite();
   void TakeLoaded();
 
+  // job_amendments.cc
+  absl::Status OnAmend(Trainer& trainer, const v1::Amend& amend);
+  void BeginAmendment();
+  // Whether it got further.
+  bool AdvanceAmendment();
+  void AdoptAmendment();
+  void EndAmendment();
+
   // job_waits.cc
   bool IsLive(const Trainer& trainer) const;
   bool IsWaiting(const Trainer& trainer) const;
@@ -113,13 +139,16 @@ class Job {
   std::string WaitingForPhrase() const;
   void TimeOut(absl::Duration timeout);
 
-  const JobSetup setup_;
+  JobSetup setup_;
+  const FreeBytes free_bytes_;
   FailedLaunches& failed_launches_;
   Outbox& outbox_;
   Membership membership_;
   Phase phase_ = Phase::kAllocating;
   JobRecord record_;
   bool has_weights_ = false;
+  TensorSet added_;  // and not written yet
+  std::optional<Amendment> amendment_;
   std::set<size_t> awaited_shards_;
   Readers readers_;
   std::optional<v1::PeriodicSave> periodic_save_;

@@ -11,7 +11,8 @@ namespace zerod::server {
 void Job::Advance() {
   while (!ended() && Transition()) {
   }
-  if (!ended()) readers_.Advance(/*whole=*/has_weights_ && phase_ != Phase::kWriting);
+  const bool changing = phase_ == Phase::kWriting || phase_ == Phase::kAmending;
+  if (!ended()) readers_.Advance(/*whole=*/has_weights_ && added_.Empty() && !changing);
 }
 
 bool Job::Transition() {
@@ -36,7 +37,9 @@ bool Job::Transition() {
     }
     case Phase::kComputing:
       if (membership_.AnyMemberIs(State::kComputing)) return false;
-      if (membership_.AnyMemberIs(State::kOffering)) {
+      if (membership_.AnyMemberIs(State::kAmending)) {
+        BeginAmendment();
+      } else if (membership_.AnyMemberIs(State::kOffering)) {
         BeginWrite();
       } else if (doom_ || members.empty()) {
         // Only once all have sealed, so that the members stay in step with each other.
@@ -62,6 +65,8 @@ bool Job::Transition() {
       }
       Conclude(Judge());
       return true;
+    case Phase::kAmending:
+      return AdvanceAmendment();
     case Phase::kEnded:
       return false;
   }
@@ -175,15 +180,21 @@ void Job::Welcome(const std::vector<Trainer*>& admitted) {
   for (const Trainer* trainer : admitted) {
     outbox_.Note(LogLevel::kInfo, "job '", name(), "': ", trainer->Name(), " joined at step ",
                  record_.progress.step());
-    v1::Admitted& message = *To(*trainer).mutable_admitted();
-    message.set_member_id(trainer->member_id);
-    *message.mutable_placement() = setup_.placement;
-    message.set_needs_weights(!has_weights_);
-    *message.mutable_progress() = record_.progress;
-    message.set_trainers(membership_.members().size());
-    message.set_tier(setup_.tier);
-    for (const JobSetup::Shard& shard : setup_.shards) *message.add_shards() = shard.size;
+    *To(*trainer).mutable_admitted() = Admission(*trainer);
   }
+}
+
+v1::Admitted Job::Admission(const Trainer& member) const {
+  v1::Admitted message;
+  message.set_member_id(member.member_id);
+  *message.mutable_placement() = setup_.placement;
+  message.set_needs_weights(!has_weights_);
+  *message.mutable_progress() = record_.progress;
+  message.set_trainers(membership_.members().size());
+  message.set_tier(setup_.tier);
+  for (const JobSetup::Shard& shard : setup_.shards) *message.add_shards() = shard.size;
+  *message.mutable_unwritten() = added_.ToProto();
+  return message;
 }
 
 v1::Roster Job::Roster() const {

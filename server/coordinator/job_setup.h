@@ -1,4 +1,4 @@
-// What is fixed when a job is created, and what its ledger has recorded since.
+// What is fixed when a job is created or amended, and what its ledger has recorded since.
 #pragma once
 
 #include <cstdint>

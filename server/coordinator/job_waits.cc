@@ -32,7 +32,10 @@ std::vector<std::string> Job::WaitingFor() const {
   if (const size_t missing = membership_.Missing(); missing > 0) {
     names.push_back(absl::StrCat(missing, missing == 1 ? " more trainer" : " more trainers",
                                  " to reach min_trainers"));
+  } else if (phase_ == Phase::kGathering && !membership_.empty()) {
+    names.emplace_back("the rest of a team");
   }
+  if (phase_ == Phase::kAmending && readers_.saving()) names.emplace_back("a save");
   return names;
 }
 
@@ -89,16 +92,20 @@ void Job::TimeOut(absl::Duration timeout) {
     // A member that sealed without a commit takes the decision for its answer.
     return Conclude(Verdict(*doom_));
   }
-  for (Trainer* member : std::vector(membership_.members())) {
-    if (!IsWaiting(*member)) Remove(*member, error);
-  }
+  const std::vector<Trainer*>& members = membership_.members();
+  const auto find_late = [&] {
+    return std::find_if(members.begin(), members.end(),
+                        [&](const Trainer* member) { return !IsWaiting(*member); });
+  };
+  for (auto late = find_late(); late != members.end(); late = find_late()) Remove(**late, error);
   Enter(phase_);
 }
 
 v1::JobStatus Job::Describe() const {
   constexpr std::array kPhases{"allocating", "gathering",  "computing", "writing",
-                               "measuring",  "committing", "ended"};
-  constexpr std::array kStates{"joining", "computing", "offering", "writing", "written", "sealed"};
+                               "measuring",  "committing", "amending",  "ended"};
+  constexpr std::array kStates{"joining", "computing", "offering", "writing",
+                               "written", "sealed",    "amending"};
   v1::JobStatus status;
   status.set_name(name());
   status.set_id(record_.stamp.job_id());

@@ -15,7 +15,7 @@ absl::Status Job::OnBeginWrite(Trainer& trainer, const v1::BeginWrite& begin) {
   if (!has_weights_ && trainer.offer.Ids().size() != tensors) {
     return Refused("the job has no weights yet, so a write must offer every tensor");
   }
-  if (begin.load() && (!has_weights_ || trainer.offer.Ids().size() != tensors)) {
+  if (begin.load() && (!has_weights_ || !added_.Empty() || trainer.offer.Ids().size() != tensors)) {
     return Refused("a load must offer every tensor, after the job's first write");
   }
   if (!begin.load_settings().empty()) {
@@ -34,6 +34,7 @@ absl::Status Job::OnEndWrite(Trainer& trainer, const v1::EndWrite& end) {
   }
   // What a failed load has written is undone, like the work of a lost writer.
   if (!trainer.loads || !end.loaded().path().empty()) unwritten_.Remove(trainer.grant);
+  added_.Remove(trainer.grant);
   trainer.Become(State::kWritten);
   return absl::OkStatus();
 }

@@ -29,9 +29,12 @@ absl::Status Membership::Arrive(PeerId peer, const v1::Attach& attach) {
                                         .pid = attach.pid(),
                                         .launch = attach.launch(),
                                         .settings = attach.settings(),
+                                        .team = attach.team(),
+                                        .team_size = attach.team_size(),
                                         .quorum = members_.empty() ? attach.min_trainers() : 1,
                                         .timeout = absl::Seconds(attach.step_timeout_s())};
   joiners_.push_back(&trainer);
+  if (!trainer.team.empty()) ++team_arrivals_[trainer.team];
   return absl::OkStatus();
 }
 
@@ -59,23 +62,45 @@ size_t Membership::Missing() const {
   return quorum - joiners_.size();
 }
 
-bool Membership::HasQuorum() const { return !joiners_.empty() && Missing() == 0; }
+bool Membership::AwaitsTeammates(const Trainer& joiner) const {
+  return !joiner.team.empty() && team_arrivals_.at(joiner.team) < joiner.team_size;
+}
+
+std::vector<Trainer*> Membership::Team(const std::string& team) const {
+  if (team.empty()) return {};
+  std::vector<Trainer*> all = All();
+  std::erase_if(all, [&](const Trainer* trainer) { return trainer->team != team; });
+  return all;
+}
+
+bool Membership::HasQuorum() const {
+  return !joiners_.empty() && Missing() == 0 &&
+         std::none_of(joiners_.begin(), joiners_.end(),
+                      [&](const Trainer* joiner) { return AwaitsTeammates(*joiner); });
+}
 
 std::vector<Trainer*> Membership::Admit() {
   std::stable_sort(joiners_.begin(), joiners_.end(),
                    [](const Trainer* a, const Trainer* b) { return a->rank < b->rank; });
-  for (Trainer* joiner : joiners_) {
+  std::vector<Trainer*> admitted;
+  for (Trainer* joiner : std::exchange(joiners_, {})) {
+    (AwaitsTeammates(*joiner) ? joiners_ : admitted).push_back(joiner);
+  }
+  for (Trainer* joiner : admitted) {
     joiner->member_id = ++last_member_id_;
     joiner->Become(Trainer::State::kComputing);
     members_.push_back(joiner);
   }
-  return std::exchange(joiners_, {});
+  return admitted;
 }
 
 void Membership::Erase(PeerId peer) {
   Trainer* const trainer = Find(peer);
   std::erase(members_, trainer);
   std::erase(joiners_, trainer);
+  if (trainer != nullptr && !trainer->team.empty() && --team_arrivals_.at(trainer->team) == 0) {
+    team_arrivals_.erase(trainer->team);
+  }
   trainers_.erase(peer);
 }
 

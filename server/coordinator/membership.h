@@ -17,7 +17,7 @@
 namespace zerod::server {
 
 struct Trainer {
-  enum class State { kJoining, kComputing, kOffering, kWriting, kWritten, kSealed };
+  enum class State { kJoining, kComputing, kOffering, kWriting, kWritten, kSealed, kAmending };
 
   // "trainer 2 (rank 1, pid 4711 on alpha)".
   std::string Name() const;
@@ -34,6 +34,9 @@ struct Trainer {
   uint32_t pid = 0;
   std::string launch;
   std::string settings;
+  std::string team;
+  uint32_t team_size = 0;
+  bool team_is_broken = false;  // a teammate has left
   uint32_t quorum = 1;
   absl::Duration timeout;
   std::vector<std::string> transports;
@@ -54,7 +57,7 @@ class Membership {
   // Adds a joiner, unless another launch has the job.
   absl::Status Arrive(PeerId peer, const v1::Attach& attach);
   bool HasQuorum() const;
-  // Makes members of all joiners, and returns them.
+  // Makes members of the joiners, but for those whose team has yet to arrive, and returns them.
   std::vector<Trainer*> Admit();
   void Erase(PeerId peer);
 
@@ -69,6 +72,9 @@ class Membership {
   bool AnyMemberIs(Trainer::State state) const;
   // How many more must arrive before the joiners can start on their own.
   size_t Missing() const;
+  bool AwaitsTeammates(const Trainer& joiner) const;
+  // None for the empty name.
+  std::vector<Trainer*> Team(const std::string& team) const;
 
  private:
   // For a trainer of another launch than those present.
@@ -77,6 +83,7 @@ class Membership {
   std::map<PeerId, Trainer> trainers_;
   std::vector<Trainer*> members_;
   std::vector<Trainer*> joiners_;
+  std::map<std::string, uint32_t> team_arrivals_;
   uint64_t last_member_id_ = 0;
 };
 

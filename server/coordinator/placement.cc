@@ -96,4 +96,82 @@ absl::StatusOr<Plan> Place(const Layout& layout, v1::Tier tier,
   return plan;
 }
 
+absl::StatusOr<JobSetup> Extend(const JobSetup& job, const v1::Amend& amend, const Layout& layout,
+                                std::span<const uint64_t> free_bytes) {
+  ZEROD_ASSIGN_OR_RETURN(const ChunkOwners owners, ChunkOwners::Create(job.layout, job.placement));
+  JobSetup next = job;
+  next.spec = amend.spec();
+  next.layout = layout;
+  next.placement.clear_runs();
+  const auto footprint = [&](const Layout& of, const TensorLayout& tensor, int64_t chunk) {
+    return ChunkFootprint(of, tensor, tensor.ChunkElements(chunk), job.tier);
+  };
+  const auto resize = [&](size_t shard, const Footprint& now, const Footprint& was) {
+    v1::ShardSize& size = next.shards[shard].size;
+    size.set_memory_bytes(size.memory_bytes() + now.memory_bytes - was.memory_bytes);
+    size.set_disk_bytes(size.disk_bytes() + now.disk_bytes - was.disk_bytes);
+  };
+  // Calls visit(a chunk's footprint, the shard that has it if any, its footprint there).
+  const auto for_each_chunk = [&](const auto& visit) {
+    for (int id = 0; id < amend.sources_size(); ++id) {
+      const TensorLayout& tensor = layout.tensors()[id];
+      for (int64_t chunk = 0; chunk < tensor.chunks(); ++chunk) {
+        if (amend.sources(id) < 0) {
+          visit(footprint(layout, tensor, chunk), std::optional<size_t>(), Footprint());
+          continue;
+        }
+        const TensorLayout& old = job.layout.tensors()[amend.sources(id)];
+        visit(footprint(layout, tensor, chunk), owners.Of(old.first_chunk() + chunk),
+              footprint(job.layout, old, chunk));
+      }
+    }
+  };
+
+  const size_t shards = next.shards.size();
+  const size_t new_tensors = layout.tensors().size() - job.layout.tensors().size();
+  for (size_t i = 0; i < shards; ++i) resize(i, {new_tensors * kTensorRecordBytes}, {});
+  uint64_t new_bytes = 0;
+  for_each_chunk([&](const Footprint& now, std::optional<size_t> shard, const Footprint& was) {
+    shard ? resize(*shard, now, was) : void(new_bytes += Bulk(now));
+  });
+
+  const auto fits = [&](size_t i, uint64_t more) {
+    return next.shards[i].size.memory_bytes() + more <=
+           job.shards[i].size.memory_bytes() + free_bytes[i];
+  };
+  const auto load = [&](size_t i, uint64_t more) {
+    const v1::ShardSize& size = next.shards[i].size;
+    return std::pair(!fits(i, more), size.memory_bytes() + size.disk_bytes());
+  };
+  std::optional<size_t> taker;
+  uint64_t in_stripe = 0;
+  for_each_chunk([&](const Footprint& now, std::optional<size_t> shard, const Footprint&) {
+    if (!shard) {
+      if (!taker || in_stripe >= new_bytes / (kStripesPerDaemon * shards) ||
+          !fits(*taker, now.memory_bytes)) {
+        taker = in_stripe = 0;
+        for (size_t i = 1; i < shards; ++i) {
+          if (load(i, now.memory_bytes) < load(*taker, now.memory_bytes)) taker = i;
+        }
+      }
+      shard = taker;
+      in_stripe += Bulk(now);
+      resize(*shard, now, {});
+      ++next.shards[*shard].chunks;
+    }
+    auto& runs = *next.placement.mutable_runs();
+    if (runs.empty() || runs.rbegin()->daemon() != *shard) runs.Add()->set_daemon(*shard);
+    runs.rbegin()->set_chunks(runs.rbegin()->chunks() + 1);
+  });
+
+  for (size_t i = 0; i < shards; ++i) {
+    if (fits(i, 0)) continue;
+    return Fail(absl::StatusCode::kResourceExhausted, "the changed job needs ",
+                FormatBytes(next.shards[i].size.memory_bytes() - job.shards[i].size.memory_bytes()),
+                " more on ", job.DaemonName(i), ", which has ", FormatBytes(free_bytes[i]),
+                " free; delete another job, or save a checkpoint and resume with more --memory");
+  }
+  return next;
+}
+
 }  // namespace zerod::server

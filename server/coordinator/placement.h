@@ -1,4 +1,4 @@
-// Which daemon gets which chunks of a new job.
+// Which daemon gets which chunks of a job.
 #pragma once
 
 #include <cstddef>
@@ -9,6 +9,7 @@
 #include "absl/status/statusor.h"
 #include "common/footprint.h"
 #include "common/layout.h"
+#include "server/coordinator/job_setup.h"
 #include "zerod/v1/job.pb.h"
 
 namespace zerod::server {
@@ -31,5 +32,10 @@ struct Plan {
 // lanes and buffers. RESOURCE_EXHAUSTED gives the numbers.
 absl::StatusOr<Plan> Place(const Layout& layout, v1::Tier tier,
                            std::span<const uint64_t> free_bytes, uint64_t staging_bytes);
+
+// The job as `amend`, which has passed CheckAmend, leaves it. Chunks stay where they are, and new
+// ones go to the emptiest of its shards, each of which may grow by its `free_bytes`.
+absl::StatusOr<JobSetup> Extend(const JobSetup& job, const v1::Amend& amend, const Layout& layout,
+                                std::span<const uint64_t> free_bytes);
 
 }  // namespace zerod::server

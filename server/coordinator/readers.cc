@@ -197,6 +197,10 @@ void Readers::Tick(absl::Duration elapsed) {
               absl::FormatDuration(kSaveStall)));
 }
 
+void Readers::EndSnapshots(const absl::Status& why) {
+  while (!snapshots_.empty()) Finish(snapshots_.begin()->first, why);
+}
+
 void Readers::End(const absl::Status& why) {
   const absl::Status status = why.ok() ? Fail(kAborted, "job '", setup_.name, "' has ended") : why;
   while (!readers_.empty()) Dismiss(readers_.begin()->first, status);

@@ -40,6 +40,8 @@ class Readers {
   void OnShard(size_t shard, const v1::SnapshotReport& report);
   void Lose(PeerId peer, const absl::Status& why);
   void Tick(absl::Duration elapsed);
+  // The shards are being replaced. Readers that have no snapshot yet go on waiting.
+  void EndSnapshots(const absl::Status& why);
   // The shards are being dropped.
   void End(const absl::Status& why);
 

@@ -125,6 +125,19 @@ void Chunk::Write(const Blocks& blocks, ArrayId array, const Region& region,
   });
 }
 
+void Chunk::Inherit(const Blocks& blocks, const Chunk& old, const Blocks& old_blocks) {
+  std::memcpy(At(blocks, kWeightsPlane), old.At(old_blocks, kWeightsPlane), SizeBytes(kWeights));
+  for (int plane = kMasterPlane; plane < kPlanes; ++plane) {
+    if (!place_.planes[plane]) continue;
+    if (old.place_.planes[plane]) {
+      std::memcpy(At(blocks, plane), old.At(old_blocks, plane), elements() * sizeof(float));
+    } else if (plane == kMasterPlane) {
+      kernels::Widen(tensor().dtype(), At<uint16_t>(blocks, kWeightsPlane),
+                     At<float>(blocks, plane), elements());
+    }
+  }
+}
+
 void Chunk::WriteNarrowWeights(const Blocks& blocks, size_t start, const std::byte* values,
                                size_t count) const {
   const auto* const incoming = reinterpret_cast<const uint16_t*>(values);

@@ -66,6 +66,9 @@ class Chunk {
   void Read(const std::byte* block, ArrayId array, const Region& region, std::byte* out) const;
   void Write(const Blocks& blocks, ArrayId array, const Region& region, const std::byte* values);
 
+  // Takes the values of a chunk of the same shape and dtype, and its slots if both have them.
+  void Inherit(const Blocks& blocks, const Chunk& old, const Blocks& old_blocks);
+
  private:
   // Calls visit(index in the chunk, index in the region, count).
   template <typename Visit>

@@ -40,7 +40,8 @@ v1::SnapshotReport ReportOf(uint64_t snapshot, const absl::Status& error) {
 
 absl::StatusOr<std::shared_ptr<Shard>> Shard::Create(const v1::Stamp& stamp,
                                                      const v1::CreateShard& create,
-                                                     const Resources& resources, const Tell& tell) {
+                                                     const Resources& resources, const Tell& tell,
+                                                     const Shard* predecessor) {
   v1::DaemonMessage blank;
   *blank.mutable_stamp() = stamp;
   const auto lose = [tell, blank](const absl::Status& why) {
@@ -53,7 +54,10 @@ absl::StatusOr<std::shared_ptr<Shard>> Shard::Create(const v1::Stamp& stamp,
     *message.mutable_snapshot() = news;
     tell(message);
   };
-  ZEROD_ASSIGN_OR_RETURN(std::unique_ptr<Store> store, Store::Create(create, resources, lose));
+  ZEROD_ASSIGN_OR_RETURN(
+      std::unique_ptr<Store> store,
+      Store::Create(create, resources, lose,
+                    predecessor != nullptr ? predecessor->store_.get() : nullptr));
   return std::shared_ptr<Shard>(new Shard(stamp, create, resources, report, std::move(store)));
 }
 
@@ -75,6 +79,11 @@ void Shard::Shut() {
 
 bool Shard::Outlived(const v1::Request& open) {
   return open.snapshot() != 0 ? !snapshots_.Has(open.snapshot()) : gate_.Expelled(open.member_id());
+}
+
+absl::Status Shard::Inherit(Shard& predecessor) {
+  predecessor.Shut();
+  return store_->Inherit(*predecessor.store_);
 }
 
 absl::Status Shard::SetRoster(const v1::Stamp& stamp, const v1::Roster& roster) {

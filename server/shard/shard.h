@@ -36,8 +36,8 @@ class Shard {
 
   static absl::StatusOr<std::shared_ptr<Shard>> Create(const v1::Stamp& stamp,
                                                        const v1::CreateShard& create,
-                                                       const Resources& resources,
-                                                       const Tell& tell);
+                                                       const Resources& resources, const Tell& tell,
+                                                       const Shard* predecessor = nullptr);
   ~Shard() { Shut(); }
 
   // `slot` holds the request's `payload_bytes`, and receives the reply's, whose size is returned.
@@ -48,6 +48,8 @@ class Shard {
   bool Outlived(const v1::Request& open);
 
   // After an error from any of these the shard is of no more use.
+  // Comes first, if it was created with a predecessor, which it shuts.
+  absl::Status Inherit(Shard& predecessor);
   absl::Status SetRoster(const v1::Stamp& stamp, const v1::Roster& roster);
   absl::StatusOr<v1::Measurement> Measure(uint64_t attempt);
   // In forward order; fetches follow close behind.

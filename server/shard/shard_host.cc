@@ -62,6 +62,7 @@ class ShardHost::Worker {
 
   void Run() {
     std::shared_ptr<Shard> shard;
+    std::shared_ptr<Shard> successor;
     while (true) {
       v1::DaemonCommand command;
       {
@@ -75,27 +76,37 @@ class ShardHost::Worker {
         if (command.snapshot().has_pin()) last_pinned_ = command.snapshot().snapshot();
       }
       if (command.has_create_shard()) {
-        shard = Create(command);
+        const auto created =
+            Shard::Create(command.stamp(), command.create_shard(), resources_, reply_, shard.get());
+        (shard ? successor : shard) = created.value_or(nullptr);
+        Announce(shard, command, created.status());
+      } else if (command.succession().goes_ahead() && successor) {
+        const absl::Status status = successor->Inherit(*shard);
+        shard = std::exchange(successor, nullptr);
+        Announce(status.ok() ? shard : nullptr, command, status);
+      } else if (command.has_succession()) {
+        successor.reset();
       } else if (shard) {
         Apply(*shard, command);
       }
     }
+    successor.reset();
     shard.reset();
     finished_ = true;
   }
 
-  std::shared_ptr<Shard> Create(const v1::DaemonCommand& command) {
-    const auto created = Shard::Create(command.stamp(), command.create_shard(), resources_, reply_);
-    std::shared_ptr<Shard> shard = created.value_or(nullptr);
+  // Lanes get `shard` from now on.
+  void Announce(std::shared_ptr<Shard> shard, const v1::DaemonCommand& command,
+                const absl::Status& status) {
     {
       absl::MutexLock lock(&mutex_);
-      shard_ = shard;
+      shard_.swap(shard);
     }
+    shard.reset();
     v1::DaemonMessage answer;
     *answer.mutable_stamp() = command.stamp();
-    *answer.mutable_shard_created()->mutable_error() = ToProto(created.status());
+    *answer.mutable_shard_created()->mutable_error() = ToProto(status);
     reply_(answer);
-    return shard;
   }
 
   void Apply(Shard& shard, const v1::DaemonCommand& command) {

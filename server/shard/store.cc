@@ -10,7 +10,7 @@ namespace zerod::server {
 
 absl::StatusOr<std::unique_ptr<Store>> Store::Create(
     const v1::CreateShard& create, const Resources& resources,
-    std::function<void(const absl::Status&)> on_failure) {
+    std::function<void(const absl::Status&)> on_failure, const Store* predecessor) {
   std::unique_ptr<Store> store(new Store());
   store->spec_ = create.spec();
   ZEROD_ASSIGN_OR_RETURN(store->layout_, Layout::Create(create.spec()));
@@ -31,12 +31,48 @@ absl::StatusOr<std::unique_ptr<Store>> Store::Create(
       ShardOverheadBytes(store->layout_, create.tier(), budget.limit_bytes(), disks);
   ZEROD_ASSIGN_OR_RETURN(store->overhead_, budget.Reserve(overhead_bytes, kReservePatience));
   store->Cut(owners, create.daemon(), chunks);
+  store->sources_.assign(create.sources().begin(), create.sources().end());
+  if (on_disk) {
+    ZEROD_ASSIGN_OR_RETURN(store->tier_, MakeNvmeTier(store->batch_bytes_, budget, *resources.disks,
+                                                      {NvmeBuffers(budget.limit_bytes(), disks),
+                                                       std::move(on_failure)}));
+    return store;
+  }
+  const uint64_t bytes = CpuTierBytes(store->batch_bytes_);
+  if (predecessor != nullptr) {
+    store->inherited_bytes_ = std::min<uint64_t>(bytes, CpuTierBytes(predecessor->batch_bytes_));
+  }
+  ZEROD_ASSIGN_OR_RETURN(store->state_,
+                         budget.Reserve(bytes - store->inherited_bytes_, kReservePatience));
   ZEROD_ASSIGN_OR_RETURN(
       store->tier_,
-      on_disk ? MakeNvmeTier(store->batch_bytes_, budget, *resources.disks,
-                             {NvmeBuffers(budget.limit_bytes(), disks), std::move(on_failure)})
-              : MakeCpuTier(store->batch_bytes_, budget, resources.pool));
+      MakeCpuTier(store->batch_bytes_, predecessor == nullptr ? &resources.pool : nullptr));
   return store;
+}
+
+absl::Status Store::Inherit(Store& predecessor) {
+  if (state_) MemoryBudget::Transfer(predecessor.state_, state_, inherited_bytes_);
+  const PlaneSet kept = ~Only(kSumPlane);
+  std::vector<size_t> taken(predecessor.batches());
+  for (size_t batch = 0; batch < batches(); ++batch) {
+    ZEROD_ASSIGN_OR_RETURN(const Tier::Hold hold, tier_->Acquire({batch, kept, kept}));
+    for (Chunk& chunk : ChunksOf(batch)) {
+      const int32_t source = sources_.at(chunk.tensor_id());
+      if (source < 0) continue;
+      ZEROD_ASSIGN_OR_RETURN(const TensorLayout* tensor, predecessor.layout().Find(source));
+      const Chunk* const old = predecessor.Find(*tensor, chunk.index());
+      if (old == nullptr) return Invalid("a chunk of '", tensor->name(), "' was never here");
+      {
+        ZEROD_ASSIGN_OR_RETURN(const Tier::Hold from,
+                               predecessor.tier().Acquire({old->batch(), kept}));
+        chunk.Inherit(hold.blocks, *old, from.blocks);
+      }
+      if (++taken[old->batch()] == predecessor.ChunksOf(old->batch()).size()) {
+        predecessor.tier().Retire(old->batch());
+      }
+    }
+  }
+  return absl::OkStatus();
 }
 
 void Store::Cut(const ChunkOwners& owners, uint32_t daemon, size_t chunks) {

@@ -31,10 +31,14 @@ struct Resources {
 // Its shape never changes.
 class Store {
  public:
-  // `on_failure` is told if the tier loses the state.
+  // `on_failure` is told if the tier loses the state. With a `predecessor` it reserves only the
+  // memory that it needs beyond that one's, and is of no use before Inherit.
   static absl::StatusOr<std::unique_ptr<Store>> Create(
       const v1::CreateShard& create, const Resources& resources,
-      std::function<void(const absl::Status&)> on_failure);
+      std::function<void(const absl::Status&)> on_failure, const Store* predecessor = nullptr);
+
+  // Takes over the state and the memory, bit by bit. Nothing else may use either store.
+  absl::Status Inherit(Store& predecessor);
 
   const v1::JobSpec& spec() const { return spec_; }
   const Layout& layout() const { return layout_; }
@@ -54,6 +58,9 @@ class Store {
   void Cut(const ChunkOwners& owners, uint32_t daemon, size_t chunks);
 
   MemoryBudget::Reservation overhead_;
+  MemoryBudget::Reservation state_;  // on the cpu tier
+  uint64_t inherited_bytes_ = 0;
+  std::vector<int32_t> sources_;
   v1::JobSpec spec_;
   Layout layout_;
   std::unique_ptr<Chunk[]> chunks_;

@@ -42,6 +42,12 @@ class MemoryBudget {
   bool Grow(Reservation& reservation, uint64_t bytes);
   void Shrink(Reservation& reservation, uint64_t bytes);
 
+  // Moves so many of one reservation's bytes to another. Neither may be empty.
+  static void Transfer(Reservation& from, Reservation& to, uint64_t bytes) {
+    from.get_deleter().bytes -= bytes;
+    to.get_deleter().bytes += bytes;
+  }
+
   void AddCache(Cache* cache);
   // Waits until it is no longer being asked.
   void RemoveCache(Cache* cache);

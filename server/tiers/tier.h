@@ -53,6 +53,9 @@ class Tier {
   // The block's values are of no more use, and may become any others. Nobody may hold it.
   virtual void Discard(size_t /*batch*/, Plane /*plane*/) {}
 
+  // None of the batch's blocks will be used again.
+  virtual void Retire(size_t /*batch*/) {}
+
  protected:
   virtual void Return(const Access& /*access*/) {}
 };

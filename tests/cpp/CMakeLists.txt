@@ -5,7 +5,8 @@ add_executable(zerod_test
   client/data_path_test.cc common/layout_test.cc common/parsing_test.cc
   end_to_end/checkpoints_test.cc end_to_end/faults_test.cc end_to_end/training_test.cc
   server/attempt_test.cc server/membership_test.cc server/nvme_tier_test.cc
-  server/placement_test.cc server/readers_test.cc server/shard_test.cc server/simulation_test.cc)
+  server/placement_test.cc server/readers_test.cc server/shard_test.cc server/simulation_test.cc
+  server/teams_test.cc)
 # Optimizing the tests' own code takes far longer than it saves.
 target_compile_options(zerod_test PRIVATE -O0)
 target_link_libraries(zerod_test PRIVATE zerod_client_objects zerod_server GTest::gtest_main)

@@ -1,14 +1,12 @@
 import os
-from datetime import timedelta
 
 import pytest
 import torch
-from torch.distributed import TCPStore
 
 import disk_faults
 import zerod
 from oracle import make_config
-from processes import Daemon, Trainer
+from processes import Daemon, Launches
 
 for _name in list(os.environ):
     if _name.startswith(("ZEROD_", "MASTER_")) or _name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
@@ -57,25 +55,9 @@ def disk(fault_library, tmp_path):
 
 @pytest.fixture
 def launch():
-    """Starts trainer processes as torchrun would, or as a user would by hand if `alone`."""
-    started, stores = [], []
-
-    def start(count, alone=False):
-        store = TCPStore("127.0.0.1", 0, is_master=True, timeout=timedelta(seconds=60))
-        stores.append(store)
-        shared = {
-            "WORLD_SIZE": str(count),
-            "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": str(store.port),
-            "TORCHELASTIC_USE_AGENT_STORE": "True",
-        }
-        trainers = [Trainer({} if alone else {**shared, "RANK": str(i)}) for i in range(count)]
-        started.extend(trainers)
-        return trainers
-
-    yield start
-    for trainer in started:
-        trainer.kill()
+    launches = Launches()
+    yield launches.start
+    launches.kill()
 
 
 @pytest.fixture

@@ -10,10 +10,13 @@ import subprocess
 import sys
 import time
 import traceback
+from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
+import torch
+from torch.distributed import TCPStore
 
 BIN = Path(sys.executable).parent
 TIMEOUT_S = 60
@@ -52,8 +55,8 @@ def read_line(pipe):
 
 
 class Daemon:
-    def __init__(self, *flags, listen="127.0.0.1:0", env=None):
-        command = [BIN / "zerod", "--listen", listen, *flags]
+    def __init__(self, *flags, listen="127.0.0.1:0", env=None, prefix=()):
+        command = [*prefix, BIN / "zerod", "--listen", listen, *flags]
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE, bufsize=0, env=env)
         line = read_line(self.process.stdout)
         assert line.startswith(READY), line
@@ -119,6 +122,30 @@ class Trainer:
         self._pipe.close()
 
 
+class Launches:
+    def __init__(self):
+        self._trainers, self._stores = [], []
+
+    def start(self, count, alone=False):
+        """Starts trainer processes as torchrun would, or as a user would by hand if `alone`."""
+        store = TCPStore("127.0.0.1", 0, is_master=True, timeout=timedelta(seconds=TIMEOUT_S))
+        self._stores.append(store)
+        shared = {
+            "WORLD_SIZE": str(count),
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(store.port),
+            "TORCHELASTIC_USE_AGENT_STORE": "True",
+            "GLOO_SOCKET_IFNAME": "lo",
+        }
+        trainers = [Trainer({} if alone else {**shared, "RANK": str(i)}) for i in range(count)]
+        self._trainers += trainers
+        return trainers
+
+    def kill(self):
+        for trainer in self._trainers:
+            trainer.kill()
+
+
 def together(trainers, function, *arguments, **options):
     for trainer in trainers:
         trainer.submit(function, *arguments, **options)
@@ -126,8 +153,6 @@ def together(trainers, function, *arguments, **options):
 
 
 def _serve(pipe, environ):
-    import torch
-
     torch.set_num_threads(1)
     os.environ.update(environ)
     signal.signal(signal.SIGINT, signal.default_int_handler)

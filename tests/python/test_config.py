@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from zerod._config import Component, LossScaleConfig, load_config
+from zerod._config.config import Stage3, Teamwork
 from zerod._config.keys import KEYS, Honoured, NoEffect, Refused
 from zerod.errors import ConfigError
 
@@ -29,6 +30,9 @@ def nested(path, value):
 def test_defaults():
     assert vars(load({})) == {
         "stage": 0,
+        "stage3": None,
+        "team": "none",
+        "teamwork": Teamwork(2**24, 2**24, torch.float32),
         "tier": "cpu",
         "nvme_path": None,
         "periodic_save": None,
@@ -172,9 +176,9 @@ def test_batch_sizes_that_do_not_multiply(given):
 @pytest.mark.parametrize(
     ("path", "value", "expected"),
     [
-        ("zero_optimization.stage", 3, "is 3: not supported yet; use 0, 1 or 2"),
-        ("zero_optimization.stage", "2", 'is "2": expected 0, 1 or 2'),
-        ("zero_optimization.stage", True, "is true: expected 0, 1 or 2"),
+        ("zero_optimization.stage", 4, "is 4: expected 0, 1, 2 or 3"),
+        ("zero_optimization.stage", "2", 'is "2": expected 0, 1, 2 or 3'),
+        ("zero_optimization.stage", True, "is true: expected 0, 1, 2 or 3"),
         ("zero_optimization.reduce_bucket_size", -1, "is -1: expected a whole number"),
         ("zero_optimization.offload_optimizer.device", "nvme", 'is "nvme", but zero_opt'),
         ("zero_optimization.offload_optimizer.nvme_path", 3, "is 3: expected the path"),
@@ -196,7 +200,7 @@ def test_batch_sizes_that_do_not_multiply(given):
         ("scheduler.type", "WarmupLR", 'is "WarmupLR": not supported yet'),
         ("tensor_parallel.autotp_size", 2, "is 2: not supported yet"),
         ("zerod.transport", "nccl", 'is "nccl": not supported yet'),
-        ("zerod.team", "host", 'is "host": not supported yet'),
+        ("zerod.team", "node", 'is "node": expected "auto", "none", "host" or "world"'),
         ("zerod.overlap_step", True, "is true: not supported yet"),
         ("zerod.deterministic", True, "is true: not supported yet"),
         ("zerod.replicas", 2, "is 2: not supported yet"),
@@ -259,10 +263,25 @@ def test_keys_without_effect_are_listed_as_spelt():
     assert config.no_effect == (
         "steps_per_print",
         "aio",
-        "zero_optimization.stage3_max_live_parameters",
         "fp16.hysteresis",
         "optimizer.params.adam_w_mode",
+        "zero_optimization.stage3_max_live_parameters",
     )
+
+
+def test_the_keys_of_stage_3_and_of_teams_hold_only_there():
+    zero = {"stage3_max_live_parameters": 5, "reduce_bucket_size": 7}
+    zero["offload_param"] = {"device": "nvme", "nvme_path": "/disk"}
+    source = {"zero_optimization": zero, "communication_data_type": "bf16"}
+    config = load(source)
+    assert (config.tier, len(config.no_effect)) == ("cpu", 5)
+    zero["stage"] = 3
+    config = load(source | {"zerod": {"team": "host"}})
+    assert config.stage3 == Stage3(10**5, 2**63, 5 * 10**7, 5, 10**9, offloads=True)
+    assert config.teamwork == Teamwork(7, 2**24, torch.bfloat16)
+    assert (config.tier, config.nvme_path, config.no_effect) == ("nvme", "/disk", ())
+    del zero["offload_param"]["nvme_path"]
+    assert "offload_param.nvme_path is missing" in refusal(source)
 
 
 def test_legacy_spellings():

@@ -2,13 +2,10 @@
 
 import contextlib
 import ctypes
-import io
-import json
 import socket
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import pytest
 import torch
@@ -16,28 +13,10 @@ import torch
 import zerod
 from heavy import MIB, NVME, Heavy, disk_traffic, resident_bytes
 from oracle import make_config, train
+from planning import plan_of, run_plan
 from processes import BIN, run
-from zerod.__main__ import main
 
 SLACK_BYTES = 100 * MIB
-
-
-def run_plan(tmp_path, config, *flags):
-    """The exit status, and the output. In this process, which has imported PyTorch already."""
-    file = tmp_path / "config.json"
-    file.write_text(json.dumps(config))
-    output = io.StringIO()
-    with (
-        mock.patch.object(sys, "argv", ["zerod", "plan", str(file), *map(str, flags)]),
-        contextlib.redirect_stdout(output),
-    ):
-        return main(), output.getvalue()
-
-
-def plan_of(tmp_path, config, millions, *flags):
-    status, output = run_plan(tmp_path, config, "--parameters", f"{millions}M", "--json", *flags)
-    assert status == 0
-    return json.loads(output)
 
 
 def work(engine, directory):

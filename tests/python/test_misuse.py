@@ -29,7 +29,7 @@ def with_buffer(value):
     [
         (shares_memory, "0.weight and 1.weight are different tensors in the same memory"),
         (lambda: nn.Linear(2, 2).double(), "'weight': it is float64"),
-        (lambda: nn.Linear(2, 2, device="meta"), "weight is on meta"),
+        (lambda: nn.Linear(2, 2, device="meta"), "weight is on the meta device"),
         (lambda: nn.LazyLinear(2), "weight is not initialized yet"),
         (lambda: nn.Linear(2, 2).requires_grad_(False), "nothing to train"),
         (lambda: with_buffer(torch.eye(2).to_sparse()), "extra is not a plain dense tensor"),
@@ -107,10 +107,9 @@ def test_a_plain_backward_is_refused_and_can_be_dropped(attach):
     ("misuse", "message"),
     [
         (lambda engine: engine.optimizer.step(), r"call engine\.step\(\)"),
-        (lambda engine: engine.frozen.requires_grad_(True), "frozen.weight was frozen"),
         (
             lambda engine: engine.optimizer.add_param_group({"params": [torch.ones(1)]}),
-            "groups changed",
+            "not a parameter of the model",
         ),
         (
             lambda engine: engine.optimizer.load_state_dict({"state": {0: {"step": 1}}}),

@@ -147,8 +147,7 @@ def test_a_job_too_large_for_the_disk_is_refused_with_the_numbers(start_daemon, 
     ):
         _native.Trainer(  # No trainer could hold this model.
             tensors=[("w", [], _native.Kind.TRAINABLE, "float32", [elements], 0)],
-            rule="adam",
-            slots=["exp_avg", "exp_avg_sq"],
+            rule=("adam", ["exp_avg", "exp_avg_sq"]),
             groups=1,
             address=daemon.address,
             job="j",
@@ -162,5 +161,7 @@ def test_a_job_too_large_for_the_disk_is_refused_with_the_numbers(start_daemon, 
             settings="",
             tier=_native.Tier.nvme,
             periodic_save=None,
+            team="",
+            team_size=0,
         )
     eventually(lambda: not names_in(tmp_path))

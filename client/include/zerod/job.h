@@ -63,13 +63,21 @@ struct JobSpec {
   uint32_t groups = 1;
 };
 
-// The values of a tensor, or of a box of it, contiguous and row-major in the caller's memory.
+// Consecutive chunks of a tensor, which are a stretch of its flattened values.
+struct ChunkRange {
+  int64_t first = 0;
+  int64_t count = 0;
+};
+
+// The values of a tensor, or of a box or some chunks of it, contiguous and row-major in the
+// caller's memory.
 template <typename Byte>
 struct BasicView {
   uint32_t tensor = 0;
   DType dtype = DType::kFloat32;
   std::span<Byte> bytes;
   std::optional<Box> box = std::nullopt;
+  std::optional<ChunkRange> chunks = std::nullopt;
 };
 using View = BasicView<std::byte>;
 using ConstView = BasicView<const std::byte>;

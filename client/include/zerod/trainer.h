@@ -41,6 +41,10 @@ struct TrainerOptions {
   // For a new job.
   Tier tier = Tier::kCpu;
   std::optional<PeriodicSave> periodic_save = std::nullopt;
+  // Shared by `team_size` trainers that push each other's gradients, and never used again. They are
+  // admitted together and lost together.
+  std::string team = {};
+  uint32_t team_size = 0;
   // Asked about every 50 ms of a wait. True ends the call with CANCELLED.
   std::function<bool()> interrupted = nullptr;
   // Told, every 30 s of a wait for others, whom it is for.
@@ -53,15 +57,29 @@ struct Admission {
     Transport transport = Transport::kAuto;
     uint64_t memory_bytes = 0;  // without what the nvme tier caches in spare memory
     uint64_t disk_bytes = 0;
+    std::string host;
   };
 
   uint64_t member_id = 0;
   uint32_t trainers = 0;
   // The job is new: every member must Write all tensors, and one member's values are taken.
   bool needs_weights = false;
+  // Tensors that Amend added. Some member must Write them before any seals.
+  std::vector<uint32_t> unwritten;
   Progress progress;
   Tier tier = Tier::kCpu;
   std::vector<Shard> shards;
+};
+
+struct ChunkPlace {
+  int64_t elements = 0;
+  uint32_t shard = 0;  // an index into Admission::shards
+};
+
+// Tensor bytes between a trainer and one daemon, since Attach or Amend.
+struct Traffic {
+  uint64_t sent_bytes = 0;
+  uint64_t fetched_bytes = 0;
 };
 
 // Where a push's values come from. The daemons add weight / scale * values.
@@ -114,6 +132,10 @@ class Trainer {
   ~Trainer();
 
   const Admission& admission() const;
+  // A tensor's chunks, in order.
+  absl::StatusOr<std::vector<ChunkPlace>> Chunks(uint32_t tensor) const;
+  // By shard.
+  absl::StatusOr<std::vector<Traffic>> CountTraffic() const;
 
   // Adds gradients, or offers buffers' values, to the open attempt. The values are copied before it
   // returns. It blocks while the daemons are behind; small pushes wait for company until Flush.
@@ -135,6 +157,16 @@ class Trainer {
   // from one step. Not between Seal and its decision.
   absl::Status Fetch(std::span<const View> views, const std::string& slot = "");
 
+  // Fetches weights on a thread of its own, in the order asked, while the caller computes and
+  // pushes. Their memory must stay until the ticket is awaited or dropped. Seal, Write, Load,
+  // Amend, Leave and the end of the membership drop all.
+  absl::StatusOr<uint64_t> StartFetch(std::span<const View> views);
+  absl::Status AwaitFetch(uint64_t ticket);
+  // The memory may have been written in part. Any ticket will do.
+  void DropFetch(uint64_t ticket);
+
+  // For Edited: these are the job's weights, though they came another way than by Fetch.
+  absl::Status Remember(std::span<const ConstView> views);
   // Which of these whole tensors no longer hold the weights that Fetch last gave.
   absl::StatusOr<std::vector<uint32_t>> Edited(std::span<const ConstView> views) const;
 
@@ -148,6 +180,11 @@ class Trainer {
   // wherever their value is unchanged. A tensor's update count, which Adam's bias correction and
   // SGD's first momentum depend on, stays as it is.
   absl::Status Put(const ConstView& view, const std::string& slot = "");
+
+  // Changes the job's tensors and groups; zerod.v1.Amend has the rules. Every member calls it
+  // alike, before it pushes. A refusal changes nothing and keeps the membership, which CANCELLED
+  // ends. Then Write `admission().unwritten`, and Fetch all weights that Edited is to judge.
+  absl::Status Amend(const JobSpec& spec, std::span<const int32_t> sources);
 
   // Saves the last decided step, and returns once that is pinned. One member or all may call it:
   // those that name the same tag share one save. No error of it ends the membership.

@@ -18,6 +18,23 @@ _OVERRIDES = {
 }
 _DEVICE = "zero_optimization.offload_optimizer.device"
 _NVME_PATH = "zero_optimization.offload_optimizer.nvme_path"
+_PARAM_DEVICE = "zero_optimization.offload_param.device"
+_PARAM_NVME_PATH = "zero_optimization.offload_param.nvme_path"
+_STAGE3_KEYS = tuple(
+    f"zero_optimization.{name}"
+    for name in (
+        "param_persistence_threshold",
+        "model_persistence_threshold",
+        "prefetch_bucket_size",
+        "max_live_parameters",
+        "max_reuse_distance",
+        "offload_param.device",
+        "cpu_offload_param",
+    )
+)
+_BUCKET_KEYS = ("zero_optimization.reduce_bucket_size", "zero_optimization.allgather_bucket_size")
+# A larger one would gain nothing, and delay the overlap with backward.
+_MAX_BUCKET = 1 << 24
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _ADAM_ONLY = {"betas", "eps", "adam_w_mode", "torch_adam", "bias_correction"}
 _SGD_ONLY = {"momentum", "dampening", "nesterov"}
@@ -58,8 +75,30 @@ class PeriodicSave:
 
 
 @dataclass(frozen=True)
+class Stage3:
+    """In elements. The default releases nothing."""
+
+    persistence_threshold: int | None = None
+    max_persistent: int = 0
+    prefetch: int = 0
+    max_live: int = 0
+    max_reuse_distance: int = 0
+    offloads: bool = False  # A team's ranks keep no shares.
+
+
+@dataclass(frozen=True)
+class Teamwork:
+    reduce_bucket: int  # In elements.
+    gather_bucket: int
+    reduce_dtype: torch.dtype
+
+
+@dataclass(frozen=True)
 class Config:
     stage: int
+    stage3: Stage3 | None
+    team: Literal["none", "host", "world"]
+    teamwork: Teamwork
     tier: Literal["cpu", "nvme"]
     nvme_path: str | None  # For a private daemon.
     periodic_save: PeriodicSave | None
@@ -100,10 +139,15 @@ def load_config(
     dtype = _dtype(settings)
     loss_scale = _loss_scale(settings)
     optimizer = _optimizer(settings)
-    on_disk = settings[_DEVICE] == "nvme"
-    nvme_path = _nvme_path(settings, on_disk)
+    stage3 = _stage3(settings)
+    on_disk, nvme_path = _nvme(settings, stage3 is not None)
+    team: Any = "none" if settings["zerod.team"] == "auto" else settings["zerod.team"]
+    teamwork = _teamwork(settings, team != "none")
     return Config(
         stage=settings["zero_optimization.stage"],
+        stage3=stage3,
+        team=team,
+        teamwork=teamwork,
         tier="nvme" if on_disk else "cpu",
         nvme_path=nvme_path,
         periodic_save=_periodic_save(settings),
@@ -140,14 +184,39 @@ def _apply_environment(settings: Settings, environ: Mapping[str, str]) -> None:
         )
 
 
-def _nvme_path(settings: Settings, on_disk: bool) -> str | None:
-    if not on_disk or settings["zerod.address"]:
-        settings.ignore([_NVME_PATH])
+def _stage3(settings: Settings) -> Stage3 | None:
+    if settings["zero_optimization.stage"] != 3:
+        settings.ignore(_STAGE3_KEYS)
         return None
-    path: str | None = settings[_NVME_PATH]
-    if path is None:
-        raise ConfigError(f'{_DEVICE} is "nvme", but {_NVME_PATH} is missing: name a directory')
-    return path
+    threshold, persistent, prefetch, live, reuse, device, legacy = (
+        settings[key] for key in _STAGE3_KEYS
+    )
+    return Stage3(threshold, persistent, prefetch, live, reuse, device != "none" or legacy)
+
+
+def _teamwork(settings: Settings, in_team: bool) -> Teamwork:
+    if not in_team:
+        settings.ignore(_BUCKET_KEYS)
+    name = settings["communication_data_type"] or "fp32"
+    is_narrow = name.lower() in ("bf16", "bfp16", "bfloat16")
+    if not in_team or not (is_narrow or name.lower() == "fp32"):
+        settings.ignore(["communication_data_type"])
+    reduce, gather = (min(settings[key], _MAX_BUCKET) for key in _BUCKET_KEYS)
+    return Teamwork(reduce, gather, torch.bfloat16 if is_narrow else torch.float32)
+
+
+def _nvme(settings: Settings, releases: bool) -> tuple[bool, str | None]:
+    """Whether the state is on disk, and where a private daemon is to put it."""
+    sections = [(_DEVICE, _NVME_PATH)] + [(_PARAM_DEVICE, _PARAM_NVME_PATH)] * releases
+    asking = [(device, path) for device, path in sections if settings[device] == "nvme"]
+    used = next((path for _, path in asking if settings[path]), None)
+    if settings["zerod.address"]:
+        used = None
+    elif asking and used is None:
+        device, path = asking[0]
+        raise ConfigError(f'{device} is "nvme", but {path} is missing: name a directory')
+    settings.ignore([path for path in (_NVME_PATH, _PARAM_NVME_PATH) if path != used])
+    return bool(asking), used and settings[used]
 
 
 def _periodic_save(settings: Settings) -> PeriodicSave | None:

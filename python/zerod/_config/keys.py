@@ -113,9 +113,10 @@ _PRECISION: dict[str, Key] = {
     **_each("data_types.", "param_dtype buffer_dtype", Refused()),
     "data_types.keep_in_fp32_modules": Refused(([],)),
     **_each("", "amp torch_autocast", Refused()),
-    # Gradients travel in the model's dtype, and are summed and scaled in fp32.
+    # Gradients are summed and scaled in fp32, unless a team is told to reduce them in bf16.
     "data_types.grad_accum_dtype": NoEffect(text),
-    **_each("", "communication_data_type seq_parallel_communication_data_type", NoEffect(text)),
+    "communication_data_type": Honoured(text),
+    "seq_parallel_communication_data_type": NoEffect(text),
     "prescale_gradients": NoEffect(boolean),
     "gradient_predivide_factor": NoEffect(positive),
 }
@@ -127,7 +128,14 @@ _STAGE3_FLAGS = """gather_16bit_weights_on_model_save use_all_reduce_for_fetch_p
     allgather_sequential"""
 
 _ZERO: dict[str, Key] = {
-    "zero_optimization.stage": Honoured(one_of(0, 1, 2, unsupported=(3,)), 0),
+    "zero_optimization.stage": Honoured(one_of(0, 1, 2, 3), 0),
+    "zero_optimization.prefetch_bucket_size": Honoured(_size, 5 * 10**7),
+    "zero_optimization.param_persistence_threshold": Honoured(_size, 10**5),
+    "zero_optimization.model_persistence_threshold": Honoured(_size, 2**63),
+    **_each("zero_optimization.", "max_live_parameters max_reuse_distance", Honoured(_size, 10**9)),
+    **_each(
+        "zero_optimization.", "reduce_bucket_size allgather_bucket_size", Honoured(_size, 5 * 10**8)
+    ),
     # Any device but "nvme" means the cpu tier.
     "zero_optimization.offload_optimizer.device": Honoured(_offload_device, "none"),
     "zero_optimization.offload_optimizer.nvme_path": Honoured(path),
@@ -138,23 +146,24 @@ _ZERO: dict[str, Key] = {
         super_offload cpuadam_cores_perc""",
         NoEffect(),
     ),
-    "zero_optimization.offload_param.device": NoEffect(_offload_device),
+    "zero_optimization.offload_param.device": Honoured(_offload_device, "none"),
+    "zero_optimization.offload_param.nvme_path": Honoured(path),
+    "zero_optimization.cpu_offload_param": Honoured(boolean, False),
     **_each(
         "zero_optimization.offload_param.",
-        "nvme_path buffer_count buffer_size max_in_cpu pin_memory",
+        "buffer_count buffer_size max_in_cpu pin_memory",
         NoEffect(),
     ),
     **_each(
         "zero_optimization.",
-        f"""reduce_bucket_size allgather_bucket_size sub_group_size zero_hpz_partition_size
-        {_STAGE3_SIZES}""",
+        "sub_group_size zero_hpz_partition_size module_granularity_threshold",
         NoEffect(_size),
     ),
     **_each(
         "zero_optimization.",
         f"""contiguous_gradients reduce_scatter use_multi_rank_bucket_allreduce
         allgather_partitions overlap_comm compute_grad_norm retain_gpu_grad_partition_until_step
-        load_from_fp32_weights elastic_checkpoint cpu_offload_param cpu_offload_use_pin_memory
+        load_from_fp32_weights elastic_checkpoint cpu_offload_use_pin_memory
         ignore_unused_parameters legacy_stage1 round_robin_gradients parameter_alignment
         mics_hierarchical_params_gather memory_efficient_linear pipeline_loading_checkpoint
         override_module_apply log_trace_cache_warnings enable_sanity_checks
@@ -224,7 +233,7 @@ _ZEROD: dict[str, Key] = {
     "zerod.job": Honoured(text),
     "zerod.elastic": Honoured(boolean, False),
     "zerod.transport": Honoured(one_of("auto", "shm", "grpc", unsupported=("nccl",)), "auto"),
-    "zerod.team": Honoured(one_of("auto", "none", unsupported=("host", "world")), "auto"),
+    "zerod.team": Honoured(one_of("auto", "none", "host", "world"), "auto"),
     "zerod.min_trainers": Honoured(integer(1)),
     "zerod.step_timeout_s": Honoured(positive, 1800.0),
     **_each("zerod.", "overlap_step deterministic", Refused((False,), _NOT_YET)),

@@ -1,4 +1,4 @@
-// Random jobs through both tiers, saved while they train and resumed on another cluster.
+// Random jobs through both tiers: amended, saved while they train, and resumed on another cluster.
 #include "tests/cpp/end_to_end/local_cluster.h"
 #include "tests/cpp/scratch_directory.h"
 #include "tests/cpp/specs.h"
@@ -81,6 +81,53 @@ TEST_P(CheckpointsTest, ASaveAndASnapshotHoldTheirStepAndResumeAnywhere) {
   step.get();
   EXPECT_TRUE(snapshot->step() == 2 && read == weights);
   EXPECT_TRUE(resumed.Fetch() == original.Fetch());
+}
+
+TEST_P(CheckpointsTest, AnAmendedJobGoesOnLikeOneThatHadThoseTensorsFromTheStart) {
+  Dice dice(GetParam());
+  JobSpec before = RandomJob(dice);
+  JobSpec after = before;
+  std::vector<int32_t> sources(before.tensors.size());
+  std::iota(sources.begin(), sources.end(), 0);
+  for (TensorSpec& tensor : after.tensors) {
+    if (tensor.kind == TensorKind::kFrozen) tensor.kind = TensorKind::kTrainable;
+  }
+  const int64_t added = dice.Between(0, static_cast<int64_t>(sources.size()));
+  after.tensors.insert(after.tensors.begin() + added, {"added", {300'000}});
+  sources.insert(sources.begin() + added, -1);
+  const auto without_added = [&](Tensors tensors) {
+    tensors.erase(tensors.begin() + added);
+    return tensors;
+  };
+
+  const ScratchDirectory scratch;
+  const LocalCluster cluster(static_cast<int>(dice.Between(1, 3)),
+                             {.memory_bytes = uint64_t{256} << 20, .nvme_dirs = {scratch / "a"}});
+  TrainerOptions options = cluster.Options(Transport::kShm);
+  options.tier = GetParam() % 2 == 0 ? Tier::kNvme : Tier::kCpu;
+  const Tensors initial = RandomValues(after, dice);
+  Client amended(options, before, without_added(initial));
+  options.job = "twin";
+  const Client twin(options, after, initial);
+  Tensors gradients = RandomValues(after, dice);
+  for (size_t id = 0; id < sources.size(); ++id) {
+    if (sources[id] < 0 || before.tensors[sources[id]].kind == TensorKind::kFrozen)
+      gradients[id].clear();
+  }
+  amended.Push(without_added(gradients));
+  twin.Push(gradients);
+  EXPECT_FAILS(amended->Amend(after, sources), kFailedPrecondition, "after a Push");
+  amended.Finish(1, {.groups = {Adam{.lr = 0.1}}});
+  twin.Finish(1, {.groups = {Adam{.lr = 0.1}}});
+
+  ASSERT_OK(amended->Amend(after, sources));
+  amended.shapes = twin.shapes;
+  ASSERT_OK(amended->Write(amended->admission().unwritten, [&](uint32_t id) {
+    return amended->Put(Source(id, initial[id]), "master");
+  }));
+  Step(amended, after, 1);
+  Step(twin, after, 1);
+  for (const char* slot : {"", "master"}) EXPECT_EQ(amended.Fetch(slot), twin.Fetch(slot));
 }
 
 INSTANTIATE_TEST_SUITE_P(Seeds, CheckpointsTest, testing::Range(0, 8));

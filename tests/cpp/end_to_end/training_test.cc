@@ -296,5 +296,33 @@ TEST_P(TrainingTest, AnEphemeralJobGivesBackItsMemoryAndLanes) {
 
 INSTANTIATE_TEST_SUITE_P(All, TrainingTest, testing::Values(Transport::kShm, Transport::kGrpc));
 
+TEST(PrefetchTest, ChunksArriveBesidePushesUnlessTheyAreDropped) {
+  const JobSpec spec = SgdJob({{"large", {10, 200'000}}});
+  Tensors initial = Filled(spec, 0);
+  std::iota(initial[0].begin(), initial[0].end(), 0.0F);
+  const LocalCluster cluster(2);
+  const Client client(cluster.Options(Transport::kShm), spec, initial);
+  ASSERT_EQ(Must(client->Chunks(0)).size(), 10U);
+  Floats whole = client.shapes[0];
+  Floats part(600'000);
+  View some = Target(0, part);
+  some.chunks = {8, 3};
+  EXPECT_FAILS(client->StartFetch({{some}}), kOutOfRange, "has 10 chunks");
+  some.chunks = {7, 3};
+  for (int round = 0; round < 20; ++round) {
+    const uint64_t dropped = Must(client->StartFetch({{Target(0, whole)}}));
+    const uint64_t kept = Must(client->StartFetch({{some}}));
+    if (round % 2 == 0) client.Push(Filled(spec, 0));
+    client->DropFetch(dropped);
+    ASSERT_OK(client->AwaitFetch(kept));
+    ASSERT_EQ(std::exchange(part, Floats(part.size())),
+              Floats(initial[0].end() - 600'000, initial[0].end()));
+    some.bytes = Target(0, part).bytes;
+    EXPECT_FAILS(client->AwaitFetch(dropped), kInvalidArgument, "was dropped");
+    Must(client->StartFetch({{Target(0, whole)}}));
+    ASSERT_EQ(client.Finish().outcome, Outcome::kApplied);
+  }
+}
+
 }  // namespace
 }  // namespace zerod::test

@@ -1,0 +1,159 @@
+"""Ties a model's tensors to its job, and again whenever the script changes which there are."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from zerod._config import Config
+from zerod._connection import Connection
+from zerod._gradients import Gradients
+from zerod._native import Kind
+from zerod._optimizer import check_parameters, rule_of
+from zerod._team import Call, Team
+from zerod._tensors import JobTensor, list_tensors, replaced
+from zerod._weights import Weights
+from zerod.errors import ZerodError
+
+
+class _Hook:
+    """A copy of the model gets one that does nothing, and so no copy of the engine."""
+
+    def __init__(self, call: Callable[..., None] | None = None) -> None:
+        self._call = call
+
+    def __call__(self, *args: Any) -> None:
+        if self._call is not None:
+            self._call(*args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Hook, ()
+
+
+class Binding:
+    """`weights` and `gradients` are replaced whenever `tensors` is."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        config: Config,
+        connection: Connection,
+        tensors: list[JobTensor],
+    ) -> None:
+        self._model = model
+        self._optimizer = optimizer
+        self._config = config
+        self._connection = connection
+        self._hooks = []
+        self._forwards: list[bool] = []  # For each that is under way, whether the team joins in.
+        roster = connection.roster
+        self.team = None if roster is None else Team(roster, config, connection)
+        try:
+            self._bind(tensors)
+        except BaseException:
+            if self.team is not None:
+                self.team.close()
+            raise
+        if config.stage3 is not None:
+            self._hooks = [
+                model.register_forward_pre_hook(_Hook(self._before_forward), prepend=True),
+                model.register_forward_hook(_Hook(self._after_forward)),
+                model.register_forward_hook(_Hook(self._after_failure), always_call=True),
+            ]
+
+    def meet(self, call: Call) -> None:
+        """Before a call that waits for all trainers at the coordinator."""
+        self.weights.released.cache.clear()
+        if self.team is not None:
+            self.team.meet(call)
+
+    def follow_changes(self) -> None:
+        """Between steps, gives the job what was added or unfrozen. It waits for all trainers."""
+        if self.gradients.micro_batches or self.gradients.is_running:
+            return
+        if self.find_change(trained_only=False) is None:
+            return
+        check_parameters(self._optimizer, self._model)
+        tensors = list_tensors(self._model, self._optimizer, self._config.dtype, self.tensors)
+        present = {tensor.identity: tensor.id for tensor in self.tensors}
+        sources = [present.get(tensor.identity, -1) for tensor in tensors]
+        for tensor, source in zip(tensors, sources, strict=True):
+            is_idle = tensor.kind is Kind.FROZEN and tensor.value_as_found().requires_grad
+            if source < 0 and is_idle:
+                raise ZerodError(
+                    f"{tensor.name} was added after zerod.initialize, but not to the optimizer, so "
+                    "it would never train; call optimizer.add_param_group, or freeze it"
+                )
+        self.meet("change_of_parameters")
+        self.weights.write(self.weights.edited())
+        specs, groups = [tensor.spec() for tensor in tensors], len(self._optimizer.param_groups)
+        self._connection.trainer.amend(specs, rule_of(self._optimizer), groups, sources)
+        try:
+            self.gradients.remove_hooks()
+            self._bind(tensors)
+        except BaseException:
+            self._connection.close()
+            raise
+
+    def refuse_changes(self) -> None:
+        if (change := self.find_change(trained_only=True)) is not None:
+            raise ZerodError(
+                f"{change} within a step; make such changes after step(), and let the next "
+                "forward pass go through engine(...)"
+            )
+
+    def remove_hooks(self) -> None:
+        self.gradients.remove_hooks()
+        for hook in self._hooks:
+            hook.remove()
+
+    def _bind(self, tensors: list[JobTensor]) -> None:
+        self.tensors = tensors
+        self._groups = self._present_groups()
+        if self.team is not None:
+            self.team.bind(tensors)
+        self.weights = Weights(self._model, tensors, self._config, self._connection, self.team)
+        self.gradients = Gradients(tensors, self._connection, self._config.stage < 2, self.team)
+
+    def find_change(self, trained_only: bool) -> str | None:
+        present = {id(value): (name, value) for name, value in self._model.named_parameters()}
+        listed = {member for group in self._groups for member in group}
+        unfrozen = None
+        for tensor in self.tensors:
+            if tensor.parameter is None:
+                continue
+            if present.pop(id(tensor.parameter), None) is None:
+                raise replaced(tensor.name)
+            is_listed = id(tensor.parameter) in listed
+            if tensor.kind is Kind.FROZEN and is_listed and tensor.parameter.requires_grad:
+                unfrozen = f"{tensor.name} was unfrozen"
+        for name, parameter in present.values():
+            if parameter.requires_grad or not trained_only:
+                return f"{name} was added"
+        if self._present_groups() != self._groups:
+            return "the optimizer's parameters or groups changed"
+        return unfrozen
+
+    def _present_groups(self) -> list[list[int]]:
+        return [list(map(id, group["params"])) for group in self._optimizer.param_groups]
+
+    def _before_forward(self, model: nn.Module, _: object) -> None:
+        self._forwards.append(False)
+        if torch.is_grad_enabled() and len(self._forwards) == 1:
+            self.follow_changes()
+        if self.team is not None and model.training and torch.is_grad_enabled():
+            self.team.begin_pass()
+            self._forwards[-1] = True
+
+    def _after_forward(self, *_: object) -> None:
+        self.weights.released.cache.rest()
+        if self.team is not None and self._forwards[-1]:
+            self._forwards[-1] = False
+            self.team.end_pass()
+
+    def _after_failure(self, *_: object) -> None:
+        if self._forwards and self._forwards.pop() and self.team is not None:
+            self.team.end_pass(failed=True)

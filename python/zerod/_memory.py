@@ -1,0 +1,40 @@
+"""Memory for tensors that come and go with every module."""
+
+import ctypes
+import math
+import mmap
+from collections.abc import Sequence
+from contextlib import suppress
+
+import torch
+
+_MAPPED_BYTES = 1 << 17
+_HUGE_PAGE_BYTES = 2 << 20
+_LIBC = ctypes.CDLL(None)
+_CPU = torch.device("cpu")
+
+
+def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device = _CPU) -> torch.Tensor:
+    """Like `torch.empty`, but the memory is returned once the tensor is gone.
+
+    malloc would not reuse it: autograd's small allocations settle between the freed blocks, and the
+    heap grows to the size of the whole model.
+    """
+    elements = math.prod(shape)
+    size_bytes = elements * dtype.itemsize
+    with torch.inference_mode(False):
+        if device.type != "cpu" or size_bytes < _MAPPED_BYTES:
+            return torch.empty(shape, dtype=dtype, device=device)
+        if size_bytes >= _HUGE_PAGE_BYTES:  # The kernel aligns only whole numbers of them.
+            memory = mmap.mmap(-1, size_bytes + -size_bytes % _HUGE_PAGE_BYTES, mmap.MAP_PRIVATE)
+            with suppress(OSError):
+                memory.madvise(mmap.MADV_HUGEPAGE, 0, size_bytes - size_bytes % _HUGE_PAGE_BYTES)
+        else:
+            memory = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE)
+        return torch.frombuffer(memory, dtype=dtype, count=elements).view(shape)
+
+
+def return_freed() -> None:
+    """Gives the kernel what malloc holds of tensors that are gone."""
+    with suppress(AttributeError):  # Only glibc needs and has it.
+        _LIBC.malloc_trim(0)

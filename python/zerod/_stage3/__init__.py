@@ -1,0 +1,1 @@
+"""Parameters whose values are somewhere else until an operator needs them."""

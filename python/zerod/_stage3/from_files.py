@@ -1,0 +1,104 @@
+"""Points a model's parameters at the tensors of safetensors files."""
+
+import json
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import nn
+
+from zerod._stage3 import lazy
+from zerod._stage3.deferred import MIN_ELEMENTS, Deferred, Workbench
+from zerod._stage3.released import JobHome
+from zerod._tensors import walk
+from zerod.errors import CheckpointError, ConfigError
+
+_INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+
+
+def load(model: nn.Module, path: Path, strict: bool) -> tuple[list[str], list[str]]:
+    stored = _list_stored(path)
+    # transformers saves a base model without the prefix that it has under a head.
+    prefix = f"{getattr(model, 'base_model_prefix', '')}."
+    entries: dict[int, list[tuple[str, nn.Module, str, torch.Tensor]]] = {}
+    for entry in walk(model):
+        entries.setdefault(id(entry[3]), []).append(entry)
+    matches, missing, used = [], [], set()
+    for same in entries.values():
+        names, value = [entry[0] for entry in same], same[0][3]
+        if isinstance(lazy.home_of(value), JobHome):
+            raise ConfigError("load_safetensors comes before zerod.initialize")
+        keys = [key for key in names if key in stored]
+        keys = keys or [key for name in names if (key := name.removeprefix(prefix)) in stored]
+        if not keys:
+            missing.append(names[0])
+            continue
+        used.update(keys)
+        file, shape = stored[keys[0]]
+        if shape != list(value.shape):
+            raise CheckpointError(
+                f"{keys[0]} is {shape} in {file}, but {list(value.shape)} in the model"
+            )
+        matches.append((same, partial(_read, file, _identity(file), keys[0], value.dtype)))
+    if missing and (strict or not matches):
+        more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
+        raise CheckpointError(f"{path} lacks {', '.join(missing[:3])}{more}")
+
+    bench = Workbench()
+    for same, recipe in matches:
+        name, _, _, value = same[0]
+        if not isinstance(value, nn.Parameter):
+            values = recipe()
+            for _, owner, attribute, _ in same:
+                owner._buffers[attribute] = values
+        elif value.numel() < MIN_ELEMENTS or not (value.is_meta or lazy.home_of(value)):
+            _fill(value, recipe())
+        else:
+            lazy.move_in(value, Deferred(name, bench, recipe), value.shape, value.dtype)
+            for _, owner, _, _ in same:
+                lazy.guard_state_dict(owner)
+    return missing, [key for key in stored if key not in used]
+
+
+def _fill(parameter: nn.Parameter, values: torch.Tensor) -> None:
+    if parameter.is_meta:
+        lazy.move_out(parameter, values)
+    else:
+        parameter.detach().copy_(values)
+
+
+def _list_stored(path: Path) -> dict[str, tuple[Path, list[int]]]:
+    """Each tensor's file and shape."""
+    if path.is_dir():
+        path /= _INDEX if (path / _INDEX).exists() else _SINGLE
+    stored = {}
+    files = [path]
+    try:
+        if path.suffix == ".json":
+            names = set(json.loads(path.read_bytes())["weight_map"].values())
+            files = [path.parent / name for name in sorted(names)]
+        for path in files:
+            with safe_open(path, "pt") as file:
+                for key in file.keys():  # noqa: SIM118
+                    stored[key] = path.absolute(), list(file.get_slice(key).get_shape())
+    except (AttributeError, KeyError, OSError, SafetensorError, TypeError, ValueError) as error:
+        raise CheckpointError(f"cannot read {path}: {type(error).__name__}: {error}") from error
+    return stored
+
+
+def _identity(path: Path) -> tuple[int, int, int]:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _read(path: Path, identity: tuple[int, int, int], key: str, dtype: torch.dtype) -> torch.Tensor:
+    """The file is mapped afresh each time, so that its pages do not pile up in this process."""
+    try:
+        if _identity(path) != identity:
+            raise CheckpointError(f"{path} has changed since zerod.zero.load_safetensors")
+        with safe_open(path, "pt") as file:
+            values: torch.Tensor = file.get_tensor(key).to(dtype, copy=True)
+    except (OSError, SafetensorError) as error:
+        raise CheckpointError(f"cannot read {key} from {path}: {error}") from error
+    return values

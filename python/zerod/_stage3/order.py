@@ -1,0 +1,77 @@
+"""Foresees which weights come next, from what came next the last time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+_STEP = -1
+_REMEMBERED = 1 << 16
+
+
+@dataclass(slots=True)
+class _Use:
+    key: tuple[int, bool]  # The unit, or _STEP; and whether it was in backward.
+    step: int
+    start: int  # The elements of all uses before it, and with it.
+    end: int
+    next_use: "_Use | None" = None  # Of the same unit.
+
+
+class Order:
+    """It follows an earlier stretch of its history for as long as that matches. After a surprise
+    it goes on from the last time that the same thing happened, so it needs no notion of a pass."""
+
+    def __init__(self) -> None:
+        self._uses: list[_Use] = []
+        self._latest: dict[tuple[int, bool], int] = {}  # Indexes into `_uses`, by key.
+        self._latest_of_unit: dict[int, _Use] = {}
+        self._model: int | None = None  # The earlier use that the present one repeats.
+        self._step = 0
+        self._elements = 0
+
+    @property
+    def elements(self) -> int:
+        """Of all uses so far."""
+        return self._elements
+
+    def note_use(self, unit: int, elements: int, in_backward: bool) -> None:
+        key = unit, in_backward
+        follows = self._model is not None and self._uses[self._model + 1].key == key
+        self._model = (
+            self._model + 1 if self._model is not None and follows else self._latest.get(key)
+        )
+        use = _Use(key, self._step, self._elements, self._elements + elements)
+        self._elements += elements
+        if (before := self._latest_of_unit.get(unit)) is not None:
+            before.next_use = use
+        self._latest_of_unit[unit] = use
+        self._latest[key] = len(self._uses)
+        self._uses.append(use)
+        if len(self._uses) == 2 * _REMEMBERED:
+            self._forget()
+
+    def note_step(self) -> None:
+        """Nothing is foreseen beyond a step, since it changes the weights."""
+        self._step += 1
+        self.note_use(_STEP, 0, in_backward=False)
+
+    def upcoming(self) -> Iterator[int]:
+        if self._model is not None:
+            for index in range(self._model + 1, len(self._uses)):
+                if (unit := self._uses[index].key[0]) == _STEP:
+                    return
+                yield unit
+
+    def reuse_distance(self) -> int | None:
+        """The elements of other units that will be used before the present one is again."""
+        if self._model is None:
+            return None
+        model = self._uses[self._model]
+        again = model.next_use
+        return None if again is None or again.step != model.step else again.start - model.end
+
+    def _forget(self) -> None:
+        del self._uses[:_REMEMBERED]
+        latest = self._latest.items()
+        self._latest = {key: index - _REMEMBERED for key, index in latest if index >= _REMEMBERED}
+        is_recent = self._model is not None and self._model >= _REMEMBERED
+        self._model = self._model - _REMEMBERED if self._model is not None and is_recent else None

@@ -1,0 +1,225 @@
+"""The parameters that a stage-3 trainer does not keep."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from zerod._config import Stage3
+from zerod._connection import Connection
+from zerod._logging import log
+from zerod._memory import return_freed
+from zerod._stage3 import lazy
+from zerod._stage3.cache import Cache, Fetch, Unit, Values
+from zerod._team import Team
+from zerod._tensors import JobTensor, export
+from zerod.errors import ZerodError
+
+
+class JobHome(lazy.Home):
+    """The job has the values, but for edits that have yet to reach it."""
+
+    unit: Unit
+
+    def __init__(self, tensor: JobTensor, released: "Released") -> None:
+        super().__init__(tensor.name)
+        self.tensor = tensor
+        self.released = released
+        self.edited: torch.Tensor | None = None
+
+    def is_edited(self) -> bool:
+        self.keep_changes()
+        return self.edited is not None
+
+    def read(self) -> torch.Tensor:
+        if self.edited is not None:
+            return self.edited
+        return self.released.cache.use(self.unit)[self.tensor.id]
+
+    def copy(self) -> torch.Tensor:
+        with torch.inference_mode(False):
+            if self.edited is not None:
+                return self.edited.clone()
+            values = torch.empty(self.tensor.shape, dtype=self.tensor.dtype)
+        self.released.fetch({self.tensor.id: values})
+        return values
+
+    def keep(self, values: torch.Tensor) -> None:
+        if self.edited is None:
+            self.released.note_edit(self.tensor)
+        self.edited = values
+
+    def edit(self, edit: lazy.Edit) -> None:
+        loading = self.released.loading
+        is_copy = edit.operator is torch.ops.aten.copy_.default and edit.geometry is None
+        if loading is not None and is_copy and edit.args[0].shape == self.tensor.shape:
+            loading[self.tensor.id] = edit.args[0]
+            return
+        if loading is not None and self.tensor.id in loading:
+            self.keep(lazy.copy_of(loading.pop(self.tensor.id).to("cpu", self.tensor.dtype)))
+        super().edit(edit)
+
+
+class _Gone(lazy.Home):
+    def read(self) -> torch.Tensor:
+        raise ZerodError(
+            f"{self.name} stayed with the job when its engine closed; before close(), call "
+            "engine.save_checkpoint() or engine.full_state_dict()"
+        )
+
+    def copy(self) -> torch.Tensor:
+        return self.read()
+
+    def keep(self, values: torch.Tensor) -> None:
+        self.read()
+
+
+@dataclass(frozen=True)
+class _OwnFetch:
+    connection: Connection
+    ticket: int
+
+    def wait(self) -> None:
+        self.connection.trainer.await_fetch(self.ticket)
+
+    def drop(self) -> None:
+        if self.connection.usable:
+            self.connection.trainer.drop_fetch(self.ticket)
+
+
+class Released:
+    def __init__(
+        self,
+        model: nn.Module,
+        tensors: list[JobTensor],
+        limits: Stage3 | None,
+        connection: Connection,
+        team: Team | None,
+    ) -> None:
+        """Releases the parameters that `limits` does not let stay: without any, none."""
+        self.homes: dict[int, JobHome] = {}
+        # During load_state_dict: what is to be written, by tensor id, in place of copies of it.
+        self.loading: dict[int, torch.Tensor] | None = None
+        self._model = model
+        self._limits = limits = limits or Stage3()
+        self._connection = connection
+        self._team = team
+        self._edited_elements = 0
+        with _swappable(model):
+            self._release(tensors)
+        if self.homes:
+            return_freed()
+        self.cache = Cache(self._group(), limits, self._start)
+        for unit in self.cache.units:
+            for tensor in unit.tensors:
+                self.homes[tensor.id].unit = unit
+
+    def fetch(self, values: Values) -> None:
+        """At once, and with no other trainer's help."""
+        self._start_alone(values).wait()
+
+    def note_edit(self, tensor: JobTensor) -> None:
+        before = self._edited_elements
+        self._edited_elements += tensor.shape.numel()
+        if before <= max(self._limits.max_live, 1 << 26) < self._edited_elements:
+            log.warning(
+                "edited weights stay in memory until the next step, and now exceed "
+                "stage3_max_live_parameters; edit them within "
+                "zerod.zero.GatheredParameters(..., modifier_rank=0), a few at a time"
+            )
+
+    def renew(self, ids: Iterable[int]) -> None:
+        """The job has newer values of these, which also replace any edits."""
+        homes = [self.homes[index] for index in ids]
+        if not homes:
+            return
+        self.cache.clear()
+        for home in homes:
+            home.edited = None
+            if home.exposed is not None:
+                self.fetch({home.tensor.id: home.exposed})
+                home.mark_unchanged()
+        edits = (home.edited for home in self.homes.values())
+        self._edited_elements = sum(values.numel() for values in edits if values is not None)
+        if self._team is not None:
+            self._team.renew_share([home.tensor for home in homes])
+
+    def give_back(self, restore: bool) -> None:
+        """The model gets its weights if they are within the limit, and can still be had."""
+        parameters = [p for home in self.homes.values() if (p := home.tensor.parameter) is not None]
+        fits = sum(parameter.numel() for parameter in parameters) <= self._limits.max_live
+        try:
+            with suppress(ZerodError), _swappable(self._model):
+                self.cache.clear()
+                for parameter in parameters if restore and fits else ():
+                    lazy.move_out(parameter, lazy.copy_of(parameter))
+        finally:
+            for parameter in parameters:
+                if isinstance(home := lazy.home_of(parameter), JobHome):
+                    lazy.move_in(parameter, _Gone(home.name), parameter.shape, parameter.dtype)
+
+    def _release(self, tensors: list[JobTensor]) -> None:
+        threshold, persistent, stuck = self._limits.persistence_threshold, 0, []
+        for tensor in tensors:
+            if (parameter := tensor.parameter) is None:
+                continue
+            elements = tensor.shape.numel()
+            has_room = persistent + elements <= self._limits.max_persistent
+            if threshold is None or elements == 0 or (elements <= threshold and has_room):
+                persistent += elements
+                if lazy.home_of(parameter) is not None:
+                    lazy.move_out(parameter, torch.empty(tensor.shape, dtype=tensor.dtype))
+                continue
+            home = JobHome(tensor, self)
+            if type(parameter) in (nn.Parameter, lazy.LazyParameter):
+                with suppress(RuntimeError):
+                    lazy.move_in(parameter, home, tensor.shape, tensor.dtype)
+                    self.homes[tensor.id] = home
+            if tensor.id not in self.homes:
+                stuck.append(tensor.name)
+        if stuck:
+            log.warning(
+                "%s and %d more stay in memory: a parameter can be released only if it is a plain "
+                "nn.Parameter that no view, weak reference or autograd graph holds at initialize",
+                stuck[0],
+                len(stuck) - 1,
+            )
+
+    def _group(self) -> list[list[JobTensor]]:
+        """By module, unless a module alone is over the limit."""
+        by_module = defaultdict(list)
+        for home in self.homes.values():
+            by_module[id(home.tensor.owner)].append(home.tensor)
+        groups = []
+        for tensors in by_module.values():
+            fits = sum(tensor.shape.numel() for tensor in tensors) <= self._limits.max_live
+            groups += [tensors] if fits else [[tensor] for tensor in tensors]
+        return groups
+
+    def _start(self, units: list[Values]) -> list[Fetch]:
+        if self._team is not None and self._team.is_together:
+            return list(self._team.gather(units))
+        return [self._start_alone(values) for values in units]
+
+    def _start_alone(self, values: Values) -> Fetch:
+        arrays = [(index, export(tensor)) for index, tensor in values.items()]
+        return _OwnFetch(self._connection, self._connection.trainer.start_fetch(arrays))
+
+
+@contextmanager
+def _swappable(model: nn.Module) -> Iterator[None]:
+    """Within it, the model's parameters may become lazy or plain."""
+    recurrent = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
+    for rnn in recurrent:
+        rnn._flat_weight_refs = []
+    try:
+        yield
+    finally:
+        for rnn in recurrent:
+            rnn._init_flat_weights()
+        for module in model.modules():
+            is_lazy = any(lazy.home_of(value) for value in module._parameters.values())
+            (lazy.guard_state_dict if is_lazy else lazy.unguard_state_dict)(module)

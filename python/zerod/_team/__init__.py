@@ -1,0 +1,5 @@
+"""Trainers that reduce gradients and share weights among themselves."""
+
+from zerod._team.team import Call, Team
+
+__all__ = ["Call", "Team"]

@@ -1,0 +1,97 @@
+"""All-gathers weights: each piece is fetched by its owner alone, and broadcast from there."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import torch
+
+from zerod._connection import Connection
+from zerod._team.group import Group, Work
+from zerod._team.ownership import Piece
+from zerod._tensors import JobTensor, export
+
+# Smaller pieces travel together.
+_ALONE_BYTES = 1 << 18
+
+
+@dataclass(eq=False)
+class Broadcast:
+    work: Work
+    tensors: set[int]
+    values: torch.Tensor | None  # Until it is finished.
+    unpack_into: list[torch.Tensor]
+
+    def finish(self, group: Group) -> None:
+        if self.values is None:
+            return
+        group.wait(self.work)
+        if self.unpack_into:
+            parts = self.values.split([len(target) for target in self.unpack_into])
+            for target, part in zip(self.unpack_into, parts, strict=True):
+                target.copy_(part)
+        self.work, self.values, self.unpack_into = None, None, []
+
+
+class Gather:
+    def __init__(
+        self, group: Group, pieces: list[list[Piece]], connection: Connection, device: torch.device
+    ) -> None:
+        self._group = group
+        self._pieces = pieces
+        self._connection = connection
+        self._device = device
+        self._share: dict[tuple[int, int, int], torch.Tensor] = {}
+
+    def renew_share(self, tensors: list[JobTensor]) -> None:
+        """From now on this rank keeps its pieces of these."""
+        wanted = {}
+        for tensor in tensors:
+            for piece in self._own(tensor.id):
+                wanted[piece.target] = self._share.pop(piece.target, None)
+                if wanted[piece.target] is None:
+                    wanted[piece.target] = torch.empty(piece.elements, dtype=tensor.dtype)
+        arrays = {target: values for target, values in wanted.items() if values is not None}
+        self._connection.trainer.fetch([(key, export(values)) for key, values in arrays.items()])
+        self._share |= {key: values.to(self._device) for key, values in arrays.items()}
+
+    def start(self, targets: dict[int, torch.Tensor]) -> list[Broadcast]:
+        """All ranks name the same tensors in the same order, each with contiguous memory."""
+        flat = {tensor: values.detach().view(-1) for tensor, values in targets.items()}
+        self._fill_own(flat)
+        broadcasts = []
+        small = defaultdict(list)
+        for tensor, values in flat.items():
+            for piece in self._pieces[tensor]:
+                data = piece.of(values).view(torch.uint8)
+                if len(data) < _ALONE_BYTES:
+                    small[piece.owner].append((tensor, data))
+                else:
+                    work = self._group.broadcast(data, piece.owner)
+                    broadcasts.append(Broadcast(work, {tensor}, data, []))
+        for owner, entries in small.items():
+            parts = [data for _, data in entries]
+            packed = torch.cat(parts)
+            work = self._group.broadcast(packed, owner)
+            unpack_into = [] if owner == self._group.rank else parts
+            broadcasts.append(Broadcast(work, {t for t, _ in entries}, packed, unpack_into))
+        return broadcasts
+
+    def _fill_own(self, flat: dict[int, torch.Tensor]) -> None:
+        fetched = []
+        for tensor, values in flat.items():
+            for piece in self._own(tensor):
+                part = piece.of(values)
+                if piece.target in self._share:
+                    part.copy_(self._share[piece.target])
+                else:
+                    staged = part if part.is_cpu else torch.empty_like(part, device="cpu")
+                    fetched.append((piece.target, part, staged))
+        if fetched:
+            trainer = self._connection.trainer
+            trainer.await_fetch(trainer.start_fetch([(key, export(s)) for key, _, s in fetched]))
+        for _, part, staged in fetched:
+            if staged is not part:
+                part.copy_(staged)
+
+    def _own(self, tensor: int) -> list[Piece]:
+        return [piece for piece in self._pieces[tensor] if piece.owner == self._group.rank]

@@ -1,0 +1,145 @@
+"""A team's own process groups, with waits that have a deadline and heed Ctrl-C."""
+
+import ctypes
+import time
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
+
+from zerod._launch import TeamRoster
+from zerod._logging import log
+from zerod.errors import StepTimeout, Unavailable
+
+_SLICE = timedelta(milliseconds=100)
+_LOOK_AROUND_S = 0.5
+_REMINDER_S = 30
+# The backends' own deadline comes after ours, which names who is missing.
+_GRACE_S = 5
+
+Work = Any
+
+
+class Group:
+    """Tensors travel on their device's backend. Messages go by Gloo, so that no device waits."""
+
+    def __init__(self, roster: TeamRoster, device: torch.device, timeout_s: float) -> None:
+        self.rank = roster.rank
+        self.size = len(roster.launch_ranks)
+        self._roster = roster
+        self._timeout_s = timeout_s
+        self._device = device
+        self._under_way: dict[int, Work] = {}
+        try:
+            self._messages = self._connect("messages", torch.device("cpu"))
+            self._tensors = self._connect("tensors", device)
+        except RuntimeError as error:
+            raise Unavailable(f"cannot connect the team: {_first_line(error)}") from error
+
+    def exchange(self, message: bytes) -> list[bytes]:
+        """Every rank's, which are of one length."""
+        own, size = torch.frombuffer(bytearray(message), dtype=torch.uint8), len(message)
+        received = torch.empty(self.size, size, dtype=torch.uint8, device="cpu")
+        self._poll(self._note(self._messages.allgather([list(received)], [own])))
+        joined = received.numpy().tobytes()
+        return [joined[start : start + size] for start in range(0, len(joined), size)]
+
+    def broadcast(self, values: torch.Tensor, source: int) -> Work:
+        return self._note(self._tensors.broadcast(values, source))
+
+    def reduce(self, values: torch.Tensor, target: int) -> Work:
+        """Only the target's values mean anything afterwards."""
+        return self._note(self._tensors.reduce(values, target))
+
+    def wait(self, work: Work) -> None:
+        """On an accelerator it is the current stream that waits."""
+        if self._device.type == "cpu":
+            return self._poll(work)
+        work.wait()
+        del self._under_way[id(work)]
+
+    def name(self, rank: int) -> str:
+        return f"rank {self._roster.launch_ranks[rank]}"
+
+    def close(self, why: str) -> None:
+        """Teammates that wait for this trainer get an error."""
+        if self._tensors is None:
+            return
+        with suppress(RuntimeError):
+            self._roster.store.compare_set("ended", "", f"on {self.name(self.rank)}, {why}")
+        if not all(work.is_completed() for work in self._under_way.values()):
+            self._tensors.abort()
+            # Gloo cannot abort, and its destructor would wait for the absent ranks, even at exit.
+            immortal = self._messages, self._tensors, self._under_way
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(immortal))
+        self._messages = self._tensors = None
+        self._under_way = {}
+
+    def _connect(self, name: str, device: torch.device) -> Any:
+        store = PrefixStore(name, self._roster.store)
+        timeout = timedelta(seconds=min(self._timeout_s, 1e8) + _GRACE_S)
+        if device.type == "cpu":
+            return dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
+        options = dist.ProcessGroupNCCL.Options()
+        options._timeout = timeout
+        return dist.ProcessGroupNCCL(store, self.rank, self.size, options)
+
+    def _note(self, work: Work) -> Work:
+        self._under_way[id(work)] = work
+        return work
+
+    def _poll(self, work: Work) -> None:
+        start = time.monotonic()
+        look, reminder = start + _LOOK_AROUND_S, start + _REMINDER_S
+        is_announced = False
+        while not _ends_within_a_slice(work):
+            if (now := time.monotonic()) < look:
+                continue
+            look, is_announced = now + _LOOK_AROUND_S, True
+            with suppress(RuntimeError):
+                self._roster.store.set(f"waiting/{self.rank}", "")
+            if (why := self._why_ended()) is not None:
+                raise Unavailable(f"the team has ended: {why}")
+            if now - start >= self._timeout_s:
+                raise StepTimeout(
+                    f"waited {self._timeout_s:g}s (step_timeout_s) for {self._absent()} of the team"
+                )
+            if now >= reminder:
+                reminder += _REMINDER_S
+                log.warning("still waiting for %s of the team", self._absent())
+        try:
+            work.wait()
+        except RuntimeError as error:
+            why = self._why_ended() or f"one of it was lost ({_first_line(error)})"
+            raise Unavailable(f"the team has ended: {why}") from None
+        del self._under_way[id(work)]
+        if is_announced:
+            with suppress(RuntimeError):
+                self._roster.store.delete_key(f"waiting/{self.rank}")
+
+    def _why_ended(self) -> str | None:
+        with suppress(RuntimeError):
+            if self._roster.store.check(["ended"]):
+                return self._roster.store.get("ended").decode()
+        return None
+
+    def _absent(self) -> str:
+        with suppress(RuntimeError):
+            store = self._roster.store
+            absent = [rank for rank in range(self.size) if not store.check([f"waiting/{rank}"])]
+            if absent:
+                return ", ".join(map(self.name, absent[:4])) + ", ..." * (len(absent) > 4)
+        return "the rest"
+
+
+def _ends_within_a_slice(work: Work) -> bool:
+    with suppress(RuntimeError):  # That it timed out, or the error that it ended with.
+        work.wait(_SLICE)
+    return bool(work.is_completed())
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).partition("\n")[0]

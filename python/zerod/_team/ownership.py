@@ -1,0 +1,70 @@
+"""Which rank of a team pushes and fetches each chunk."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+# Each rank gets so many stretches of a daemon's chunks. More would spread the work more evenly
+# over a pass, in more and smaller collectives.
+_TURNS = 16
+
+
+@dataclass
+class Piece:
+    """Consecutive chunks of a tensor that have one owner."""
+
+    tensor: int
+    owner: int
+    first_chunk: int
+    start: int  # In the flattened tensor.
+    chunks: int = 0
+    elements: int = 0
+
+    @property
+    def target(self) -> tuple[int, int, int]:
+        return self.tensor, self.first_chunk, self.chunks
+
+    def of(self, flat: torch.Tensor) -> torch.Tensor:
+        return flat[self.start : self.start + self.elements]
+
+
+def deal(
+    chunks: Sequence[Sequence[tuple[int, int]]], nearness: Sequence[Sequence[int]]
+) -> list[list[Piece]]:
+    """By tensor. `chunks` has each one's elements and shard; a shard's go to its nearest ranks.
+
+    `nearness` is by rank, then by shard.
+    """
+    totals: Counter[int] = Counter()
+    for places in chunks:
+        for elements, shard in places:
+            totals[shard] += elements
+    nearest = {}
+    for shard in totals:
+        best = max(row[shard] for row in nearness)
+        nearest[shard] = [rank for rank, row in enumerate(nearness) if row[shard] == best]
+
+    dealt: Counter[int] = Counter()
+    load: Counter[int] = Counter()
+    turns: dict[int, tuple[int, int]] = {}  # By shard: whose turn it is, and until when.
+    pieces: list[list[Piece]] = []
+    for tensor, places in enumerate(chunks):
+        own: list[Piece] = []
+        start = 0
+        for chunk, (elements, shard) in enumerate(places):
+            owner, until = turns.get(shard, (0, 0))
+            if dealt[shard] >= until:
+                owner = min(nearest[shard], key=lambda rank: load[rank])
+                turn = totals[shard] // (_TURNS * len(nearest[shard]))
+                turns[shard] = owner, dealt[shard] + turn
+            if not own or own[-1].owner != owner:
+                own.append(Piece(tensor, owner, chunk, start))
+            own[-1].chunks += 1
+            own[-1].elements += elements
+            start += elements
+            dealt[shard] += elements
+            load[owner] += elements
+        pieces.append(own)
+    return pieces

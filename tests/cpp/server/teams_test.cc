@@ -1,0 +1,149 @@
+// Teams and amendments, as the coordinator sees them.
+#include "common/messages.h"
+#include "tests/cpp/server/cluster_fixture.h"
+
+namespace zerod::test {
+namespace {
+
+class TeamsTest : public ClusterFixture {
+ protected:
+  PeerId AttachToTeam(uint32_t rank) {
+    v1::Attach attach = AttachOf(rank, 1, "b");
+    attach.set_elastic(true);
+    attach.set_team("team");
+    attach.set_team_size(2);
+    return Attach(attach);
+  }
+
+  void StepAlone() {
+    Seal(lone_);
+    Measure();
+    ASSERT_TRUE(Next(lone_).has_decision());
+  }
+
+  std::pair<PeerId, PeerId> AdmitTeam() {
+    const std::pair team{AttachToTeam(0), AttachToTeam(1)};
+    StepAlone();
+    EXPECT_TRUE(Next(team.first).has_admitted() && Next(team.second).has_admitted());
+    return team;
+  }
+
+  const PeerId lone_ = Start(1)[0];
+};
+
+TEST_F(TeamsTest, ATeamIsAdmittedOnlyWhenItIsWhole) {
+  const PeerId first = AttachToTeam(0);
+  StepAlone();
+  EXPECT_TRUE(Quiet(first));
+  const PeerId second = AttachToTeam(1);
+  StepAlone();
+  EXPECT_EQ(Next(first).admitted().trainers(), 3U);
+  EXPECT_EQ(Next(second).admitted().trainers(), 3U);
+}
+
+TEST_F(TeamsTest, ATeamIsLostAsOne) {
+  const auto [first, second] = AdmitTeam();
+  Lose(first);
+  EXPECT_FAILS(End(second), kUnavailable, "its teammate trainer 2");
+  Seal(lone_);
+  EXPECT_EQ(Next(lone_).decision().outcome(), v1::OUTCOME_VOID);
+  StepAlone();
+}
+
+TEST_F(TeamsTest, NothingIsAppliedThatLacksTheShareOfOneThatLeft) {
+  const auto [first, second] = AdmitTeam();
+  Seal(first);
+  Leave(second);
+  Seal(lone_);
+  EXPECT_EQ(Next(first).decision().outcome(), v1::OUTCOME_VOID);
+  Seal(first);
+  EXPECT_FAILS(End(first), kUnavailable, "a trainer of its team has left");
+}
+
+TEST_F(TeamsTest, ATeamMayLeaveBetweenSteps) {
+  const auto [first, second] = AdmitTeam();
+  Leave(first);
+  Seal(lone_);
+  Leave(second);
+  Measure();
+  EXPECT_EQ(Next(lone_).decision().outcome(), v1::OUTCOME_APPLIED);
+}
+
+TEST_F(TeamsTest, AWholeTeamTimesOutTogether) {
+  const auto [first, second] = AdmitTeam();
+  Seal(lone_);
+  Pass(kStepTimeout + kTick);
+  EXPECT_FAILS(End(first), kDeadlineExceeded);
+  EXPECT_FAILS(End(second), kDeadlineExceeded);
+}
+
+class AmendmentsTest : public ClusterFixture {
+ protected:
+  static v1::JobSpec Longer() { return Spec({{{8}, 2}, {{8}, 2}, {{2}, 0, kBuffer}, {{4}}}); }
+
+  void Amend(PeerId trainer, const std::vector<int>& sources = {0, 1, 2, -1},
+             const v1::JobSpec& spec = Longer()) {
+    v1::TrainerMessage message;
+    *message.mutable_amend()->mutable_spec() = spec;
+    message.mutable_amend()->mutable_sources()->Add(sources.begin(), sources.end());
+    Say(trainer, message);
+  }
+
+  void Answer(PeerId daemon, const absl::Status& status = absl::OkStatus()) {
+    v1::DaemonMessage message;
+    *message.mutable_stamp() = peers_[daemon].commands.back().stamp();
+    *message.mutable_shard_created()->mutable_error() = ToProto(status);
+    Say(daemon, message);
+  }
+};
+
+TEST_F(AmendmentsTest, ADaemonWithoutRoomLeavesTheJobAsItWas) {
+  const PeerId trainer = Start(1)[0];
+  peers_[daemons_[1]].frozen = true;
+  Amend(trainer);
+  EXPECT_EQ(Job().phase(), "amending");
+  Answer(daemons_[1], absl::ResourceExhaustedError("no room"));
+  EXPECT_FAILS(FromProto(Next(trainer).amended().error()), kResourceExhausted, "no room");
+  EXPECT_TRUE(LastCommand().has_succession() && !LastCommand().succession().goes_ahead());
+  EXPECT_EQ(Job().parameters(), 16U);
+}
+
+TEST_F(AmendmentsTest, TensorsWhoseWritersWereLostMustBeWrittenByTheNext) {
+  const PeerId first = Start(1)[0];
+  Amend(first);
+  for (PeerId daemon : daemons_) Answer(daemon);
+  EXPECT_EQ(IdsOf(Next(first).amended().admitted().unwritten()), Ids{3});
+  Seal(first);
+  EXPECT_FAILS(End(first), kFailedPrecondition, "Seal came out of turn");
+
+  v1::Attach attach = AttachOf(0, 1, "b");
+  *attach.mutable_spec() = Longer();
+  const PeerId second = Attach(attach);
+  EXPECT_EQ(IdsOf(Next(second).admitted().unwritten()), Ids{3});
+  Offer(second, {3});
+  EndWrite(second);
+  Seal(second);
+  EXPECT_OK(End(second));
+}
+
+TEST_F(AmendmentsTest, MembersMustAgree) {
+  const std::vector<PeerId> trainers = Start(2);
+  Amend(trainers[0]);
+  Amend(trainers[1], {1, 0, 2, -1});
+  for (PeerId trainer : trainers) {
+    EXPECT_FAILS(FromProto(Next(trainer).amended().error()), kFailedPrecondition, "another way");
+  }
+}
+
+TEST_F(AmendmentsTest, NoTensorMayBeLostOrChanged) {
+  for (const std::vector<int>& sources : std::vector<std::vector<int>>{
+           {0, 1, 2}, {0, 0, 2, -1}, {0, -1, 2, -1}, {0, -1, 2, 1}, {0, 1, 2, 3}, {0, 1, 2, -2}}) {
+    const PeerId trainer = Start(1)[0];
+    Amend(trainer, sources);
+    EXPECT_FAILS(End(trainer), kInvalidArgument);
+    ASSERT_OK(Delete("job", /*force=*/true));
+  }
+}
+
+}  // namespace
+}  // namespace zerod::test

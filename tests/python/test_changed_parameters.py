@@ -1,0 +1,174 @@
+"""Freezing, unfreezing and adding parameters between steps."""
+
+import pytest
+import torch
+from torch import nn
+
+import remote
+import zerod
+from heavy import MIB, Heavy, resident_bytes
+from models import calm_adamw, stage3
+from oracle import Language, Oracle, assert_same, tokens, train
+from processes import together
+
+
+class Adapted(nn.Module):
+    def __init__(self, base, seed=0):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.down, self.base, self.up = nn.Linear(128, 4), base, nn.Linear(4, 96)
+
+    def forward(self, hidden):
+        return self.base(hidden) + self.up(self.down(hidden))
+
+
+def unfreeze(model, _, seed=0):
+    model.frozen.requires_grad_(True)
+
+
+def freeze(model, _, seed=0):
+    model.block[2].requires_grad_(False)
+
+
+def thaw(model, _, seed=0):
+    model.block[2].requires_grad_(True)
+
+
+def adapt(model, optimizer, seed=0):
+    """It renames a trained tensor, too."""
+    model.block[0] = added = Adapted(model.block[0], seed)
+    optimizer.add_param_group(
+        {"params": [*added.down.parameters(), *added.up.parameters()], "lr": 0.03}
+    )
+
+
+def change(state, how):
+    how(state.model, state.engine.optimizer, seed=state.rank)
+
+
+def at_stage(stage, **more):
+    config = stage3(param_persistence_threshold=128, **more)
+    config["zero_optimization"]["stage"] = stage
+    return config
+
+
+def change_oracle(oracle, how):
+    how(oracle.master, oracle.optimizer)
+    oracle.start = {key: value.clone() for key, value in oracle.master.state_dict().items()}
+
+
+@pytest.mark.parametrize(
+    "stage, team, tier",
+    [(1, "none", "cpu"), (2, "world", "nvme"), (3, "none", "nvme"), (3, "world", "cpu")],
+)
+def test_changes_match_pytorch(launch, start_daemon, tmp_path, stage, team, tier):
+    first = start_daemon("--nvme-dir", tmp_path / "a")
+    start_daemon("--join", first.address, "--nvme-dir", tmp_path / "b")
+    trainers, oracle = launch(2), Oracle(Language(), calm_adamw)
+    config = at_stage(stage, offload_optimizer={"device": tier})
+    together(trainers, remote.start, config, address=first.address, team=team)
+    for step, how in enumerate([thaw, freeze, unfreeze, adapt, thaw, thaw]):
+        together(trainers, change, how)
+        change_oracle(oracle, how)
+        assert [result.outcome for result in together(trainers, remote.step, step)] == [
+            "applied"
+        ] * 2
+        oracle.step([tokens(step, rank) for rank in range(2)])
+        masters = trainers[0].call(remote.masters)
+        assert oracle.error(masters) < 1e-3
+    assert_same(trainers[1].call(remote.local_weights), masters)
+    assert first.job()["parameters"] == sum(p.numel() for p in oracle.master.parameters())
+
+
+def test_an_unfrozen_16_bit_tensor_starts_from_its_weights(attach):
+    config = at_stage(3) | {"bf16": {"enabled": True}}
+    late, early = attach(Language(), config), Language()
+    early.frozen.requires_grad_(True).bfloat16().float()
+    early = attach(early, config)
+    early.frozen.requires_grad_(False)
+    for engine in (late, early):
+        train(engine, [tokens(0)])
+        engine.frozen.requires_grad_(True)
+        train(engine, [tokens(1)])
+    assert_same(late.full_state_dict(), early.full_state_dict())
+
+
+def test_the_changed_job_is_what_the_changed_script_would_create(attach, start_daemon, tmp_path):
+    def changed():
+        model = Language(seed=3)
+        optimizer = calm_adamw(model)
+        unfreeze(model, optimizer)
+        adapt(model, optimizer)
+        return model, optimizer
+
+    config = at_stage(3) | {"zerod": {"address": start_daemon().address, "job": "named"}}
+    del config["optimizer"]
+    model = Language()
+    first = attach(model, config, optimizer=calm_adamw(model))
+    train(first, [tokens(0)])
+    saving = first.save_checkpoint(tmp_path, "before", wait=False)
+    with zerod.connect(config["zerod"]["address"], "named").snapshot() as view:
+        unfreeze(model, first.optimizer)
+        adapt(model, first.optimizer)
+        first.save_checkpoint(tmp_path)
+        with pytest.raises(zerod.ZerodError, match="have changed"):
+            view.state_dict()
+    saving.wait()
+    first.close()
+
+    model, optimizer = changed()
+    resumed = attach(model, config, optimizer=optimizer)
+    model, optimizer = changed()
+    loaded = attach(model, config | {"zerod": {}}, optimizer=optimizer)
+    loaded.load_checkpoint(tmp_path)
+    for engine in (resumed, loaded):
+        assert train(engine, [tokens(1)]).step == 2
+    assert_same(resumed.full_state_dict(), loaded.full_state_dict())
+
+
+def test_a_change_that_does_not_fit_is_refused_and_loses_nothing(attach, start_daemon):
+    model = Language()
+    model.large = nn.Linear(2000, 2000).requires_grad_(False)
+    config = at_stage(2) | {"zerod": {"address": start_daemon("--memory", "64MiB").address}}
+    oracle, engine = Oracle(model, calm_adamw), attach(model, config)
+    model.large.requires_grad_(True)
+    with pytest.raises(zerod.ConfigError, match=r"needs 45\.8 MiB more on daemon .* free"):
+        engine(tokens(0))
+    model.large.requires_grad_(False)
+    train(engine, [tokens(0)])
+    oracle.step([tokens(0)])
+    assert oracle.error(engine.full_state_dict()) < 1e-4
+
+
+def test_the_budget_holds_while_the_state_moves(attach, start_daemon):
+    daemon, model = start_daemon("--memory", "360MiB"), Heavy(20)
+    model.weights[0].requires_grad_(False)
+    engine = attach(model, at_stage(2) | {"zerod": {"address": daemon.address}})
+    train(engine, [1.0])
+    model.weights[0].requires_grad_(True)
+    train(engine, [1.0])
+    assert daemon.job()["parameters"] == 20 * 10**6
+    assert resident_bytes(daemon.process.pid) < (360 + 100) * MIB
+
+
+@pytest.mark.parametrize("team, message", [("none", "did not"), ("world", "the same call")])
+def test_a_change_by_one_trainer_alone_is_refused(launch, clusters, team, message):
+    trainers = launch(2)
+    together(trainers, remote.start, at_stage(2), address=clusters[1], team=team)
+    trainers[0].call(change, unfreeze)
+    for trainer in trainers:
+        trainer.submit(remote.step, 0)
+    error = trainers[0].outcome()
+    assert isinstance(error, zerod.ConfigError) and message in str(error)
+
+
+def test_a_change_within_a_step_is_refused_until_it_is_undone(attach):
+    engine = attach(Language(), at_stage(2) | {"gradient_accumulation_steps": 2})
+    engine.backward(engine(tokens(0)))
+    engine.step()
+    engine.frozen.requires_grad_(True)
+    with pytest.raises(zerod.ZerodError, match=r"frozen\.\w+ was unfrozen within a step"):
+        engine.backward(engine(tokens(1)))
+    engine.frozen.requires_grad_(False)
+    engine.backward(engine(tokens(1)))
+    assert engine.step().outcome == "applied"
