@@ -154,6 +154,7 @@ class Loader {
                            reader.ReadState(reader.summary().user_state));
     TensorSet taken;
     std::vector<std::string> left_out;
+    std::vector<std::string> stateless;
     for (uint32_t id = 0; id < sources_.size(); ++id) {
       const StoredTensor* const stored = sources_[id];
       if (options_.optimizer_state) {
@@ -166,6 +167,10 @@ class Loader {
         continue;
       }
       taken.Add(id);
+      if (options_.optimizer_state && !layout_.tensors()[id].trainable() &&
+          stored->spec.kind() == v1::TENSOR_KIND_TRAINABLE && stored->update_count > 0) {
+        stateless.push_back(layout_.tensors()[id].name());
+      }
       const bool with_slots = options_.optimizer_state && layout_.tensors()[id].trainable();
       for (ArrayId array = kMaster; array < (with_slots ? layout_.rule().slots_size() : 0);
            ++array) {
@@ -174,6 +179,11 @@ class Loader {
     }
     if (!left_out.empty())
       differences_.push_back("it was saved without the frozen " + Some(left_out));
+    if (!stateless.empty()) {
+      differences_.push_back("the optimizer state of " + Some(stateless) +
+                             " is dropped, as the job has them frozen; to keep it, freeze them "
+                             "only after the load");
+    }
     if (!differences_.empty()) {
       result_.add_warnings(absl::StrCat(
           reader.path(), " is loaded in part: ", absl::StrJoin(differences_, ", and ")));

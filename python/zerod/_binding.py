@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 
 from zerod._config import Config
@@ -13,7 +14,7 @@ from zerod._gradients import Gradients
 from zerod._native import Kind
 from zerod._optimizer import check_parameters, rule_of
 from zerod._team import Call, Team
-from zerod._tensors import JobTensor, list_tensors, replaced
+from zerod._tensors import JobTensor, list_tensors, replaced, walk
 from zerod._weights import Weights
 from zerod.errors import ZerodError
 
@@ -24,6 +25,7 @@ class _Hook:
     def __init__(self, call: Callable[..., None] | None = None) -> None:
         self._call = call
 
+    @_disable_dynamo
     def __call__(self, *args: Any) -> None:
         if self._call is not None:
             self._call(*args)
@@ -66,7 +68,7 @@ class Binding:
 
     def meet(self, call: Call) -> None:
         """Before a call that waits for all trainers at the coordinator."""
-        self.weights.released.cache.clear()
+        self.weights.released.clear()
         if self.team is not None:
             self.team.meet(call)
 
@@ -98,6 +100,20 @@ class Binding:
             self._connection.close()
             raise
 
+    def follow_changes_in_forward(self) -> None:
+        """torch.func replaces parameters for one call. Backward and step refuse what lasts."""
+        try:
+            is_due = torch.is_grad_enabled() and self.find_change(trained_only=False) is not None
+        except ZerodError:
+            return
+        if is_due:
+            self.follow_changes()
+
+    def end_forwards(self) -> None:
+        """Ctrl-C ends a forward pass without calling any hook."""
+        while self._forwards:
+            self._after_failure()
+
     def refuse_changes(self) -> None:
         if (change := self.find_change(trained_only=True)) is not None:
             raise ZerodError(
@@ -112,6 +128,7 @@ class Binding:
 
     def _bind(self, tensors: list[JobTensor]) -> None:
         self.tensors = tensors
+        self._names = {name for tensor in tensors for name in tensor.names}
         self._groups = self._present_groups()
         if self.team is not None:
             self.team.bind(tensors)
@@ -119,38 +136,46 @@ class Binding:
         self.gradients = Gradients(tensors, self._connection, self._config.stage < 2, self.team)
 
     def find_change(self, trained_only: bool) -> str | None:
-        present = {id(value): (name, value) for name, value in self._model.named_parameters()}
+        """What the job does not know of yet."""
+        present = {name: value for name, _, _, value in walk(self._model)}
+        unknown = {id(value): name for name, value in present.items()}
         listed = {member for group in self._groups for member in group}
         unfrozen = None
         for tensor in self.tensors:
             if tensor.parameter is None:
                 continue
-            if present.pop(id(tensor.parameter), None) is None:
+            if unknown.pop(id(tensor.parameter), None) is None:
                 raise replaced(tensor.name)
             is_listed = id(tensor.parameter) in listed
             if tensor.kind is Kind.FROZEN and is_listed and tensor.parameter.requires_grad:
                 unfrozen = f"{tensor.name} was unfrozen"
-        for name, parameter in present.values():
-            if parameter.requires_grad or not trained_only:
+        for name in unknown.values():
+            if isinstance(value := present[name], nn.Parameter) and value.requires_grad:
                 return f"{name} was added"
-        if self._present_groups() != self._groups:
+        if not self.has_the_jobs_groups():
             return "the optimizer's parameters or groups changed"
+        if not trained_only and (new := present.keys() - self._names):
+            return f"{min(new)} was added or renamed"
         return unfrozen
+
+    def has_the_jobs_groups(self) -> bool:
+        return self._present_groups() == self._groups
 
     def _present_groups(self) -> list[list[int]]:
         return [list(map(id, group["params"])) for group in self._optimizer.param_groups]
 
     def _before_forward(self, model: nn.Module, _: object) -> None:
         self._forwards.append(False)
-        if torch.is_grad_enabled() and len(self._forwards) == 1:
-            self.follow_changes()
+        if len(self._forwards) == 1:
+            self.follow_changes_in_forward()
         if self.team is not None and model.training and torch.is_grad_enabled():
             self.team.begin_pass()
+            self.weights.released.begin_pass()
             self._forwards[-1] = True
 
     def _after_forward(self, *_: object) -> None:
-        self.weights.released.cache.rest()
-        if self.team is not None and self._forwards[-1]:
+        self.weights.released.rest()
+        if self.team is not None and self._forwards and self._forwards[-1]:
             self._forwards[-1] = False
             self.team.end_pass()
 

@@ -130,11 +130,15 @@ class Engine(nn.Module):
         if self._interrupted and self._connection.usable:
             self._settle()
         # At stage 3 the model's own hook does it.
-        if torch.is_grad_enabled() and self._connection.usable and self._config.stage < 3:
-            self._binding.follow_changes()
+        if self._connection.usable and self._config.stage < 3:
+            self._binding.follow_changes_in_forward()
         if self._config.auto_cast:
             args, kwargs = tree_map_only(torch.Tensor, _to_half, (args, kwargs))
-        return self.module(*args, **kwargs)
+        try:
+            return self.module(*args, **kwargs)
+        except KeyboardInterrupt:
+            self._binding.end_forwards()
+            raise
 
     def backward(
         self,
@@ -155,14 +159,10 @@ class Engine(nn.Module):
         if self._config.dtype == torch.float16:
             scale /= accumulation  # So that a scale overflows where it does in DeepSpeed.
         is_last = self.is_gradient_accumulation_boundary()
+        self._binding.end_forwards()
         self._binding.refuse_changes()
-        cache = self._binding.weights.released.cache
-        cache.in_backward = True
-        try:
+        with self._binding.weights.released.backward():
             self._binding.gradients.backward(loss, float(weight), scale, is_last, retain_graph)
-        finally:
-            cache.in_backward = False
-        cache.rest()
         return loss / accumulation
 
     def step(self) -> StepResult | None:
@@ -182,7 +182,7 @@ class Engine(nn.Module):
             self._binding.gradients.push_sums()
             self._binding.meet("step")
             self._binding.weights.send_edits()
-            self._binding.weights.released.cache.note_step()
+            self._binding.weights.released.note_step()
             self._connection.trainer.seal(
                 self._binding.gradients.weight,
                 hyperparameters(self.optimizer),
@@ -424,7 +424,8 @@ def _shut_down(
         with suppress(ZerodError):
             if named and weights.has_unsent_edits():
                 log.warning("edits of weights since the last step did not reach the job")
-        state = progress.state_for_leaving()
+        if binding.has_the_jobs_groups():
+            state = progress.state_for_leaving()
         if binding.team is not None:
             binding.team.close()
         # At exit the main thread has ended, and nobody is left to use the model.

@@ -9,16 +9,23 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import nn
 
+from zerod._stage3.lazy import copy_of, home_of
 from zerod.errors import CheckpointError
 
 
 def save_model(model: nn.Module, path: Path, without_frozen: bool) -> None:
     """The file is durable on return. Until then, `path` is what it was."""
-    state = model.state_dict()
+    state = model.state_dict(keep_vars=True)  # So that stage 3 fetches only what is saved.
     if without_frozen:
         for name, parameter in model.named_parameters(remove_duplicate=False):
             if not parameter.requires_grad:
                 state.pop(name, None)
+    plain: dict[int, torch.Tensor] = {}
+    for name, value in list(state.items()):
+        if isinstance(value, torch.Tensor):
+            if id(value) not in plain:
+                plain[id(value)] = value.detach() if home_of(value) is None else copy_of(value)
+            state[name] = plain[id(value)]
     temporary = path.with_name(f"{path.name}.zerod-{secrets.token_hex(8)}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -26,6 +26,7 @@ class Progress:
         self._schedule = Schedule(optimizer, scheduler)
         self._batch_size = config.train_batch_size or 0
         self._void_in_a_row = 0
+        self._optimizer = optimizer
         self.has_scheduler = scheduler is not None
         self.awaits_decision = False
         self.scaler = LossScaler(config.loss_scale)
@@ -45,6 +46,7 @@ class Progress:
             "version": _STATE_VERSION,
             "schedule_id": self.schedule_id,
             "schedule": self._schedule.state_dict(),
+            "groups_were_added": self._groups_were_added(),
             "loss_scaler": self.scaler.state_dict(),
             "data": {"samples": self.samples, "batch_size": self._batch_size},
         }
@@ -87,7 +89,7 @@ class Progress:
         state = self._take_counts(progress, loss_scale=True)
         if state is None:
             raise ConfigError("the job's last trainer left a state that this one cannot read")
-        if state["schedule_id"] != self.schedule_id:
+        if not self._has_same_settings(state):
             log.warning(
                 "the optimizer's or scheduler's settings are not those that the job had; "
                 "the new ones hold, as if they had from its first step"
@@ -106,7 +108,7 @@ class Progress:
             return
         try:
             if state is not None and self._take_schedule(state, progress):
-                if state["schedule_id"] != self.schedule_id:
+                if not self._has_same_settings(state):
                     log.warning(
                         "the checkpoint's optimizer and scheduler settings replace the script's, "
                         "which differ; load_lr_scheduler_states=False keeps the script's"
@@ -114,8 +116,24 @@ class Progress:
                 return
         except Exception as error:
             log.warning("%s; the script's schedule holds, as if it had from the first step", error)
-        self._schedule.load_state_dict(self._start)
+        if not self._groups_were_added():
+            self._schedule.load_state_dict(self._start)
         self._replay(self.steps - self.skipped_steps)
+
+    def _groups_were_added(self) -> bool:
+        return len(self._optimizer.param_groups) != len(self._start["groups"])
+
+    def _has_same_settings(self, state: dict[str, Any]) -> bool:
+        """A script that starts with groups which the job got later cannot be compared with it."""
+        schedule = state["schedule"]
+        if schedule is not None and len(schedule["groups"]) != len(self._optimizer.param_groups):
+            return False
+        if state["schedule_id"] == self.schedule_id:
+            return True
+        was_grown = state.get("groups_were_added") or self._groups_were_added()
+        return bool(
+            was_grown and schedule and schedule["scheduler_type"] == self._start["scheduler_type"]
+        )
 
     def _take_counts(self, progress: _native.Progress, loss_scale: bool) -> dict[str, Any] | None:
         """Returns the whole state, or None if it is not one of this class."""

@@ -10,7 +10,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.optim import Optimizer
 
 from zerod._native import Kind
-from zerod._stage3.lazy import LazyParameter, LazyTensor, read
+from zerod._stage3.lazy import LazyTensor, read
 from zerod.errors import ConfigError, ZerodError
 
 
@@ -126,6 +126,9 @@ def list_tensors(
             attribute=attribute,
             parameter=parameter,  # type: ignore[arg-type]
         )
+    for name, buffer in model.named_buffers():
+        if buffer.is_meta:
+            raise _is_meta(name)
     tensors = list(found.values())
     if not any(tensor.kind is Kind.TRAINABLE for tensor in tensors):
         raise ConfigError("there is nothing to train: no optimizer parameter has requires_grad")
@@ -140,21 +143,25 @@ def walk(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, torch.Tensor]]
                 yield f"{path}.{attribute}" if path else attribute, module, attribute, value
 
 
+def _is_meta(name: str) -> ConfigError:
+    return ConfigError(
+        f"{name} is on the meta device, so it has no values; build the model within "
+        "zerod.zero.Init() instead"
+    )
+
+
 def _check_supported(name: str, tensor: torch.Tensor) -> None:
     if nn.parameter.is_lazy(tensor):
         raise ConfigError(f"{name} is not initialized yet; run one forward pass first")
     if tensor.is_meta:
-        raise ConfigError(
-            f"{name} is on the meta device, so it has no values; build the model within "
-            "zerod.zero.Init(), or call zerod.zero.load_safetensors"
-        )
+        raise _is_meta(name)
     if not tensor.is_cpu:
         raise ConfigError(f"{name} is on {tensor.device}; trainers run on the CPU only, for now")
     dispatches = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     if (
         tensor.layout != torch.strided
         or tensor.is_quantized
-        or (dispatches and not isinstance(tensor, LazyParameter))
+        or (dispatches and not isinstance(tensor, LazyTensor))
     ):
         raise ConfigError(f"{name} is not a plain dense tensor, so zerod cannot hold it")
 
@@ -164,7 +171,9 @@ def _check_disjoint(tensors: list[JobTensor]) -> None:
     spans = []
     for tensor in tensors:
         value = tensor.value_as_found()
-        if value.numel() > 0 and not isinstance(value, LazyTensor):
+        if isinstance(value, LazyTensor):  # Its cell stands for its memory.
+            spans.append((-id(value._cell), 1 - id(value._cell), tensor))
+        elif value.numel() > 0:
             last = sum((n - 1) * step for n, step in zip(value.shape, value.stride(), strict=True))
             start = value.data_ptr()
             spans.append((start, start + (last + 1) * value.element_size(), tensor))

@@ -190,7 +190,7 @@ class Weights:
             slot, value = produce(self._tensors[index])
             return slot, export(value)
 
-        self.released.cache.clear()
+        self.released.clear()
         self._connection.trainer.forget_written()
         self._writing = [tensor.id for tensor in offer], produce_array
         self.refresh()

@@ -65,10 +65,9 @@ class Init(ContextDecorator):
 
 def _defer(bench: Workbench, module: nn.Module, name: str, parameter: nn.Parameter) -> None:
     is_plain = type(parameter) is nn.Parameter and parameter.layout == torch.strided
-    if is_plain and parameter.is_cpu and parameter.numel() >= MIN_ELEMENTS:
+    is_whole = is_plain and parameter.is_contiguous() and parameter.storage_offset() == 0
+    if is_whole and parameter.is_cpu and parameter.numel() >= MIN_ELEMENTS:
         values = parameter.data
-        if values.storage_offset() != 0 or not values.is_contiguous():
-            values = lazy.copy_of(values)
         home = Deferred(f"{type(module).__name__}.{name}", bench)
         try:
             lazy.move_in(parameter, home, parameter.shape, parameter.dtype)

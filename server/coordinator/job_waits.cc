@@ -70,6 +70,9 @@ void Job::Tick(absl::Duration elapsed) {
     if (trainer->silent >= lease && (someone_is_held_up || idle)) {
       Remove(*trainer, Fail(absl::StatusCode::kAborted, "it was silent for ",
                             absl::FormatDuration(trainer->silent), ", and its lease lapsed"));
+    } else if (trainer->team_is_broken && !IsWaiting(*trainer) && longest_wait >= lease) {
+      // It can never seal. Until now it had the time to leave, or to begin a save.
+      Remove(*trainer, Unavailable("a trainer of its team has left"));
     } else if (trainer->waited < trainer->timeout) {
       continue;
     } else if (trainer->state == State::kJoining) {

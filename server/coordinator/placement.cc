@@ -166,10 +166,11 @@ absl::StatusOr<JobSetup> Extend(const JobSetup& job, const v1::Amend& amend, con
 
   for (size_t i = 0; i < shards; ++i) {
     if (fits(i, 0)) continue;
-    return Fail(absl::StatusCode::kResourceExhausted, "the changed job needs ",
-                FormatBytes(next.shards[i].size.memory_bytes() - job.shards[i].size.memory_bytes()),
-                " more on ", job.DaemonName(i), ", which has ", FormatBytes(free_bytes[i]),
-                " free; delete another job, or save a checkpoint and resume with more --memory");
+    return Fail(
+        absl::StatusCode::kResourceExhausted, "the changed job needs ",
+        FormatBytes(next.shards[i].size.memory_bytes() - job.shards[i].size.memory_bytes()),
+        " more on ", job.DaemonName(i), ", which has ", FormatBytes(free_bytes[i]),
+        " free; delete another job, or undo the change, save, and resume with more --memory");
   }
   return next;
 }

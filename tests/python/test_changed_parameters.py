@@ -110,6 +110,7 @@ def test_the_changed_job_is_what_the_changed_script_would_create(attach, start_d
     with zerod.connect(config["zerod"]["address"], "named").snapshot() as view:
         unfreeze(model, first.optimizer)
         adapt(model, first.optimizer)
+        first.optimizer.param_groups[1]["lr"] = 0.004
         first.save_checkpoint(tmp_path)
         with pytest.raises(zerod.ZerodError, match="have changed"):
             view.state_dict()
@@ -122,6 +123,7 @@ def test_the_changed_job_is_what_the_changed_script_would_create(attach, start_d
     loaded = attach(model, config | {"zerod": {}}, optimizer=optimizer)
     loaded.load_checkpoint(tmp_path)
     for engine in (resumed, loaded):
+        assert engine.get_lr() == [0.01, 0.004]
         assert train(engine, [tokens(1)]).step == 2
     assert_same(resumed.full_state_dict(), loaded.full_state_dict())
 
@@ -172,3 +174,30 @@ def test_a_change_within_a_step_is_refused_until_it_is_undone(attach):
     engine.frozen.requires_grad_(False)
     engine.backward(engine(tokens(1)))
     assert engine.step().outcome == "applied"
+
+
+def test_a_change_that_never_reached_the_job_does_not_lock_it(attach, start_daemon):
+    config = at_stage(2) | {"zerod": {"address": start_daemon().address, "job": "named"}}
+    engine = attach(Language(), config)
+    train(engine, [tokens(0)])
+    adapt(engine.module, engine.optimizer)
+    engine.close()
+    assert train(attach(Language(), config), [tokens(1)]).step == 2
+
+
+def test_added_buffers_and_new_names_reach_checkpoints(attach, tmp_path, caplog):
+    def changed(model, value):
+        model.register_buffer("late", torch.full((2,), value))
+        model.norm = nn.Sequential(model.norm)
+        return model
+
+    engine = attach(Language(), at_stage(3))
+    changed(engine.module, 3.0)
+    train(engine, [tokens(0)])
+    engine.save_checkpoint(tmp_path)
+    model = changed(Language(), 0.0)
+    model.block.requires_grad_(False)
+    other = attach(model, at_stage(2))
+    other.load_checkpoint(tmp_path)
+    assert_same(other.full_state_dict(), engine.full_state_dict())
+    assert "the optimizer state of 'block.0.weight'" in caplog.text

@@ -171,6 +171,7 @@ def saved_and_loaded(value):
         lambda w: w[1, 2].double(),
         lambda w: torch.ones_like(w) * w.norm().item(),
         lambda w: torch._foreach_mul([w], 2)[0],
+        lambda w: torch.tensor(float(f"{w.data[0, 0]:.3f}")),
         copy.deepcopy,
         saved_and_loaded,
     ],
@@ -311,3 +312,37 @@ def test_a_parameter_that_cannot_be_released_stays_with_a_warning(attach, caplog
     oracle.step([ALL_EXPERTS])
     assert oracle.error(engine.full_state_dict()) < 1e-4
     assert view._base is model.experts[0].weight
+
+
+@pytest.mark.parametrize("gathered", [False, True])
+def test_data_can_be_put_aside_and_swapped(attach, gathered):
+    engine = attach(Routed(), stage3())
+    first, second, third = (expert.weight for expert in engine.experts[:3])
+    expected = [weight.clone() for weight in (first, third, second)]
+    with zerod.zero.GatheredParameters(engine.parameters(), enabled=gathered):
+        aside, first.data = first.data, torch.ones(64, 64)
+        assert first.eq(1).all()
+        first.data = aside
+        second.data, third.data = third.data, second.data
+    engine.step()
+    assert all(map(torch.equal, (first, second, third), expected))
+
+
+def test_a_plain_tensor_cannot_be_given_a_released_ones_memory(attach):
+    weight, plain = attach(Routed(), stage3()).experts[0].weight, nn.Linear(64, 64)
+    with pytest.raises(zerod.ZerodError, match=r"assign a clone\(\)"):
+        plain.weight.data = weight.data
+
+
+def test_a_functional_call_and_an_interrupted_forward_leave_no_trace(attach):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    model = Language()
+    engine = attach(model, stage3())
+    other = dict(Language(seed=1).named_parameters()) | dict(Language(seed=1).named_buffers())
+    assert torch.func.functional_call(model, other, tokens(0)) == Language(seed=1)(tokens(0))
+    with model.norm.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        engine(tokens(0))
+    model.frozen.requires_grad_(True)
+    assert train(engine, [tokens(0)]).outcome == "applied"

@@ -5,10 +5,11 @@ import signal
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import remote
 import zerod
-from models import calm_adamw, stage3
+from models import Routed, calm_adamw, stage3
 from oracle import Dot, Language, Oracle, assert_same, make_config, tokens
 from processes import eventually, together
 from zerod._team.ownership import deal
@@ -198,3 +199,40 @@ def test_chunks_are_dealt_evenly_to_the_ranks_nearest_their_daemon():
             assert shard == 2 or nearness[owner][shard] > 0
             load[owner] += elements
     assert max(load) < 1.05 * min(load)
+
+
+class Talkative(Routed):
+    def forward(self, route):
+        hidden = self.start
+        for index in route:
+            hidden = self.experts[index](hidden)
+            if self.training:
+                dist.all_reduce(torch.ones(1))
+        return hidden.sum()
+
+
+def train_and_look_alone(state):
+    dist.init_process_group("gloo")
+    config = stage3(max_reuse_distance=10**9, prefetch_bucket_size=10**4)
+    remote.start(state, config, Talkative(), team="world")
+    for step in range(6):
+        if state.rank == 0 and step % 2 == 1:
+            state.model.experts[4].weight.norm()
+            state.model.eval()([5, 0, 3])
+            state.model.train()
+        result = remote.step_on(state, [range(6)])
+    return result.step
+
+
+def test_reading_alone_keeps_a_rank_in_step_with_the_scripts_own_collectives(launch):
+    assert together(launch(2), train_and_look_alone) == [6, 6]
+
+
+def test_a_rank_without_data_only_steps(launch):
+    trainers, oracle = launch(2), Oracle(Language(), calm_adamw)
+    together(trainers, remote.start, at_stage(3), team="world")
+    trainers[0].submit(remote.finish_step)
+    trainers[1].submit(remote.step, 0)
+    assert [trainer.result().outcome for trainer in trainers] == ["applied"] * 2
+    oracle.step([tokens(0, 1)])
+    assert oracle.error(trainers[0].call(remote.masters)) < 1e-4

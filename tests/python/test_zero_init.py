@@ -12,7 +12,7 @@ from heavy import MIB, resident_bytes
 from models import Causal, Outsiders, stage3
 from oracle import Language, assert_same, make_config, tokens, train
 from processes import together
-from zerod._stage3.lazy import LazyParameter
+from zerod._stage3.lazy import LazyTensor
 
 
 def unusual():
@@ -27,6 +27,14 @@ def unusual():
     nn.init.normal_(model["redone"][2].weight, generator=torch.Generator().manual_seed(5))
     model["redone"][3].weight.data = torch.rand(70, 64)
     model["redone"][4].weight.data /= model["copies"].layers[0].linear1.weight.norm().item()
+    sources = [torch.empty(64, 64) for _ in range(8)]
+    model["aliased"] = nn.ParameterList(map(nn.Parameter, sources))
+    for source, parameter in zip(sources, model["aliased"], strict=True):
+        nn.init.normal_(parameter)
+        source.mul_(0.01)
+    for name in ("weight_norm", "spectral_norm", "orthogonal"):
+        model[name] = getattr(nn.utils.parametrizations, name)(nn.Linear(64, 64))
+    model["turned"] = nn.ParameterList([nn.Parameter(nn.Linear(64, 80).weight.detach().t())])
     for row in range(64):
         model["redone"][5].weight.data[row].normal_()
     return model
@@ -41,7 +49,7 @@ def test_init_gives_the_values_of_a_plain_construction(attach, build, stage):
     expected, next_number = build().state_dict(), torch.rand(1)
     with zerod.zero.Init():
         model = build()
-    assert any(isinstance(parameter, LazyParameter) for parameter in model.parameters())
+    assert any(isinstance(parameter, LazyTensor) for parameter in model.parameters())
     assert_same(model.state_dict(), expected)
     engine = attach(model, stage3() if stage == 3 else make_config())
     assert torch.rand(1) == next_number
@@ -123,6 +131,23 @@ def test_loading_what_transformers_saved(attach, tmp_path, building, part):
     assert train(engine, [tokens(0)]).outcome == "applied"
     with pytest.raises(zerod.ConfigError, match=r"comes before zerod\.initialize"):
         zerod.zero.load_safetensors(model.lm, tmp_path)
+
+
+def test_a_mixture_of_experts_loads_under_its_own_names(attach, tmp_path):
+    source = Causal("mixtral")
+    source.lm.lm_head.weight.data += 1
+    with zerod.zero.Init():
+        model = Causal("mixtral")
+    source.lm.save_pretrained(tmp_path, save_original_format=False)
+    zerod.zero.load_safetensors(model.lm, tmp_path)
+    assert_same(attach(model, stage3()).full_state_dict(), source.state_dict())
+
+
+def test_a_buffer_that_no_file_has_cannot_stay_on_the_meta_device(attach):
+    model = nn.Linear(2, 2)
+    model.register_buffer("table", torch.empty(2, device="meta"), persistent=False)
+    with pytest.raises(zerod.ConfigError, match="table is on the meta device"):
+        attach(model)
 
 
 def test_files_that_do_not_fit_are_refused_and_change_nothing(attach, tmp_path):

@@ -15,7 +15,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from zerod._memory import return_freed
-from zerod._stage3.lazy import Edit, Home
+from zerod._stage3.home import Edit, Home
 from zerod.errors import ZerodError
 
 # Smaller tensors are simply kept: parameters, and an edit's arguments.
@@ -34,6 +34,7 @@ class Workbench:
 
     def __init__(self) -> None:
         self._recent: dict[Deferred, int] = {}  # With their bytes, the latest last.
+        self._shared: list[Deferred] = []  # To be put away once they no longer are.
         self._descriptor: int | None = None
         self._size_bytes = 0
         self._freed_bytes = 0
@@ -50,6 +51,7 @@ class Workbench:
     def clear(self) -> None:
         for home in list(self._recent):
             self._put_away(home)
+        self._tidy()
 
     def spill(self, values: torch.Tensor) -> Recipe:
         data = values.reshape(-1).view(torch.uint8)
@@ -71,11 +73,16 @@ class Workbench:
         return partial(self._read, offset, values.shape, values.dtype)
 
     def _put_away(self, home: "Deferred") -> None:
-        home.put_away()
+        if not home.put_away():
+            self._shared.append(home)
         self._freed_bytes += self._recent.pop(home)
         if self._freed_bytes >= _FREED_BYTES:
-            self._freed_bytes = 0
-            return_freed()
+            self._tidy()
+
+    def _tidy(self) -> None:
+        self._shared = [h for h in self._shared if h not in self._recent and not h.put_away()]
+        self._freed_bytes = 0
+        return_freed()
 
     def _read(self, offset: int, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
         values = torch.empty(shape, dtype=dtype, device="cpu")
@@ -124,7 +131,7 @@ class Deferred(Home):
         if edit.geometry is None and edit.operator.overloadpacket in _OVERWRITE:
             recipe = partial(torch.empty, values.shape, dtype=values.dtype, device="cpu")
             edits = 1
-        if recipe is not None and is_small and edits <= _MAX_EDITS:
+        if recipe is not None and is_small and edits <= _MAX_EDITS and not self._is_shared():
             args, kwargs = tree_map_only(torch.Tensor, torch.clone, (edit.args, edit.kwargs))
             generator = None
             if torch.Tag.nondeterministic_seeded in edit.operator.tags:
@@ -142,14 +149,28 @@ class Deferred(Home):
         self._write_down()
         recipe = self._recipe
         assert recipe is not None
+        if self._is_shared():
+            self._recipe = None
         return Deferred(self.name, self._bench, lambda: recipe().to(dtype))
 
-    def replacement(self) -> "Deferred":
-        return Deferred(self.name, self._bench)
+    def replacement(self, values: torch.Tensor) -> "Deferred":
+        other = Deferred(self.name, self._bench)
+        other.keep(values)
+        return other
 
-    def put_away(self) -> None:
+    def put_away(self) -> bool:
+        """False if a script can still change the values behind its back."""
+        if self._is_shared():
+            return False
         self._write_down()
         self._values = None
+        return True
+
+    def _is_shared(self) -> bool:
+        if self._values is None:
+            return False
+        storage = self._values.untyped_storage()
+        return bool(torch._C._storage_Use_Count(storage._cdata) > 2)  # With `storage` itself.
 
     def _write_down(self) -> None:
         if self._recipe is None:

@@ -30,7 +30,8 @@ def load(model: nn.Module, path: Path, strict: bool) -> tuple[list[str], list[st
         if isinstance(lazy.home_of(value), JobHome):
             raise ConfigError("load_safetensors comes before zerod.initialize")
         keys = [key for key in names if key in stored]
-        keys = keys or [key for name in names if (key := name.removeprefix(prefix)) in stored]
+        others = (key for name in names for key in (name.removeprefix(prefix), prefix + name))
+        keys = keys or [key for key in others if key in stored]
         if not keys:
             missing.append(names[0])
             continue
@@ -41,9 +42,13 @@ def load(model: nn.Module, path: Path, strict: bool) -> tuple[list[str], list[st
                 f"{keys[0]} is {shape} in {file}, but {list(value.shape)} in the model"
             )
         matches.append((same, partial(_read, file, _identity(file), keys[0], value.dtype)))
+    unexpected = [key for key in stored if key not in used]
     if missing and (strict or not matches):
-        more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
-        raise CheckpointError(f"{path} lacks {', '.join(missing[:3])}{more}")
+        instead = (
+            f", and has {_some(unexpected)} instead; if transformers renames these as it loads, "
+            "save them again with save_original_format=False"
+        )
+        raise CheckpointError(f"{path} lacks {_some(missing)}{instead if unexpected else ''}")
 
     bench = Workbench()
     for same, recipe in matches:
@@ -58,7 +63,11 @@ def load(model: nn.Module, path: Path, strict: bool) -> tuple[list[str], list[st
             lazy.move_in(value, Deferred(name, bench, recipe), value.shape, value.dtype)
             for _, owner, _, _ in same:
                 lazy.guard_state_dict(owner)
-    return missing, [key for key in stored if key not in used]
+    return missing, unexpected
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def _fill(parameter: nn.Parameter, values: torch.Tensor) -> None:

@@ -6,17 +6,17 @@ unnoticed: in whatever module, recomputation or script.
 
 import copy
 import weakref
-from abc import ABC, abstractmethod
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Any, Self
 
 import torch
 from torch import nn
+from torch._compile import _disable_dynamo
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from zerod._native import fingerprint
+from zerod._stage3.home import Edit, Geometry, Home, Resident, select
 from zerod.errors import ZerodError
 
 _aten = torch.ops.aten
@@ -26,79 +26,6 @@ _NEED_ONLY_THE_SHAPE = {
 } | {_aten.new_empty, _aten.new_empty_strided, _aten.new_zeros, _aten.new_ones, _aten.new_full}
 _GATHER = "use it within `with zerod.zero.GatheredParameters(parameter):`"
 
-# Sizes, strides and offset in the parameter's values. None is all of them, as they are.
-Geometry = tuple[tuple[int, ...], tuple[int, ...], int] | None
-
-
-@dataclass(frozen=True)
-class Edit:
-    """An operator that changes its first argument alone, and has no other lazy one."""
-
-    operator: Any
-    geometry: Geometry
-    args: tuple[Any, ...]  # After the first.
-    kwargs: dict[str, Any]
-
-    def apply(self, values: torch.Tensor) -> None:
-        self.operator(_select(values, self.geometry), *self.args, **self.kwargs)
-
-
-class Home(ABC):
-    """Where one parameter's values are. Those that it gives out are whole and contiguous."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-        # Within GatheredParameters these are the values, and a script may do anything with them.
-        self.exposed: torch.Tensor | None = None
-        self._exposures = 0
-        self._fingerprint = 0
-
-    @abstractmethod
-    def read(self) -> torch.Tensor:
-        """For one operator, which leaves them as they are."""
-
-    @abstractmethod
-    def copy(self) -> torch.Tensor: ...
-
-    @abstractmethod
-    def keep(self, values: torch.Tensor) -> None:
-        """These are the values from now on. The caller's operator may yet change them."""
-
-    def edit(self, edit: Edit) -> None:
-        edit.apply(self.writable())
-
-    def writable(self) -> torch.Tensor:
-        self.keep(values := self.read())
-        return values
-
-    def fork(self, dtype: torch.dtype) -> "Home | None":
-        """The home of a copy, if it can be made without holding its values."""
-        return None
-
-    def replacement(self) -> "Home | None":
-        """A home for values of any shape and dtype, if the parameter may still get such."""
-        return None
-
-    def expose(self) -> None:
-        if self._exposures == 0:
-            self.exposed = self.copy()
-            self.mark_unchanged()
-        self._exposures += 1
-
-    def conceal(self) -> None:
-        self._exposures -= 1
-        if self._exposures == 0:
-            self.keep_changes()
-            self.exposed = None
-
-    def keep_changes(self) -> None:
-        if self.exposed is not None and self._fingerprint != fingerprint(self.exposed):
-            self.keep(self.exposed.clone())
-            self.mark_unchanged()
-
-    def mark_unchanged(self) -> None:
-        self._fingerprint = fingerprint(self.exposed)
-
 
 @dataclass(eq=False)
 class Cell:
@@ -106,6 +33,10 @@ class Cell:
 
     home: Home
     shape: torch.Size
+    # By id, since tensors compare by value.
+    views: weakref.WeakValueDictionary[int, torch.Tensor] = field(
+        default_factory=weakref.WeakValueDictionary
+    )
     # The last copy that went into a state dict, and that dict's id.
     saved: tuple[int, weakref.ref[torch.Tensor]] | None = field(default=None, repr=False)
 
@@ -113,6 +44,7 @@ class Cell:
 class LazyTensor(torch.Tensor):
     _cell: Cell
     _geometry: Geometry
+    _owns_cell = False  # Otherwise it is a view, even if it was made a parameter.
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -131,6 +63,13 @@ class LazyTensor(torch.Tensor):
         return tensor
 
     @classmethod
+    def make_parameter(cls, cell: Cell, form: torch.Tensor, requires_grad: bool) -> Self:
+        parameter = cls.make(cell, form, requires_grad)
+        vars(parameter).update(_owns_cell=True, _is_param=True)  # For isinstance(nn.Parameter).
+        return parameter
+
+    @classmethod
+    @_disable_dynamo
     def __torch_dispatch__(  # type: ignore[override]
         cls, operator: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
@@ -138,23 +77,51 @@ class LazyTensor(torch.Tensor):
 
     @property
     def data(self) -> torch.Tensor:
+        if self._cell.home.exposed is not None:
+            return self._exposed().detach()
         return _DATA.__get__(self)  # type: ignore[no-any-return]
 
     @data.setter
     def data(self, values: torch.Tensor) -> None:
-        home = self._cell.home
-        if values is self or values is home.exposed:
+        """As with any tensor, its earlier views keep the old values."""
+        cell, home = self._cell, self._cell.home
+        if (
+            isinstance(values, LazyTensor)
+            and values._cell is cell
+            and values._geometry == self._geometry
+        ):
             return
-        is_free = isinstance(self, LazyParameter) and home.exposed is None
-        if is_free and (other := home.replacement()) is not None:
-            if isinstance(values, LazyTensor) and (twin := _fork(values, values.dtype)):
-                other = twin
-            else:
-                other.keep(copy_of(values))
-            return move_in(self, other, values.shape, values.dtype)
-        if (values.shape, values.dtype) != (self.shape, self.dtype):
-            raise ZerodError(f"{home.name} cannot change its shape or dtype any more")
-        self.data.copy_(values)
+        same_form = (values.shape, values.dtype) == (self.shape, self.dtype)
+        if self._owns_cell and home.exposed is not None and same_form:
+            if (
+                isinstance(values, LazyTensor)
+                or values.storage_offset()
+                or not values.is_contiguous()
+            ):
+                values = copy_of(values)
+            home.exposed = values.detach()
+            return
+        other = (
+            _fork(values, values.dtype)
+            if isinstance(values, LazyTensor) and _fork(self, self.dtype)
+            else None
+        )
+        if (other := other or home.replacement(values := copy_of(values))) is not None:
+            return _rehouse(self, other, values.shape, values.dtype)
+        if not same_form or not self._owns_cell:
+            raise ZerodError(f"{home.name} can only be given values of its own shape and dtype now")
+        if cell.views:
+            cell.home, self._cell = Resident(home.name, home.copy()), Cell(home, cell.shape)
+        home.keep(values.cpu())
+
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) != 1 or kwargs or not isinstance(args[0], torch.Tensor):
+            return super().set_(*args, **kwargs)
+        self.data = args[0]
+        return self
+
+    def __format__(self, specification: str) -> str:
+        return format(read(self), specification)
 
     def data_ptr(self) -> int:
         return self._exposed().data_ptr()
@@ -184,9 +151,9 @@ class LazyTensor(torch.Tensor):
         return self._plain_copy().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        if not isinstance(self, LazyParameter) or (home := _fork(self, self.dtype)) is None:
+        if not self._owns_cell or (home := _fork(self, self.dtype)) is None:
             return self._plain_copy()
-        twin = LazyParameter.make(Cell(home, self.shape), self, self.requires_grad)
+        twin = LazyTensor.make_parameter(Cell(home, self.shape), self, self.requires_grad)
         vars(twin).update(copy.deepcopy(_own_attributes(self), memo))
         return twin
 
@@ -200,11 +167,7 @@ class LazyTensor(torch.Tensor):
         home = self._cell.home
         if home.exposed is None:
             raise ZerodError(f"{home.name} has no memory of its own in this process; {_GATHER}")
-        return _select(home.exposed, self._geometry)
-
-
-class LazyParameter(LazyTensor, nn.Parameter):
-    pass
+        return select(home.exposed, self._geometry)
 
 
 _DATA: Any = torch._C.TensorBase.data
@@ -219,7 +182,7 @@ def read(tensor: torch.Tensor) -> torch.Tensor:
     if not isinstance(tensor, LazyTensor):
         return tensor
     home = tensor._cell.home
-    return _select(home.read() if home.exposed is None else home.exposed, tensor._geometry)
+    return select(home.read() if home.exposed is None else home.exposed, tensor._geometry)
 
 
 def copy_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -235,39 +198,32 @@ def move_in(
     """Makes it lazy, or gives it another home. RuntimeError if a view or a graph still has it."""
     form = torch.empty(shape, dtype=dtype, device="meta")
     if not isinstance(parameter, LazyTensor):
-        _swap(parameter, LazyParameter.make(Cell(home, shape), form, parameter.requires_grad))
-    elif (parameter.shape, parameter.dtype) == (shape, dtype):
+        _swap(
+            parameter, LazyTensor.make_parameter(Cell(home, shape), form, parameter.requires_grad)
+        )
+    elif parameter._owns_cell and (parameter.shape, parameter.dtype) == (shape, dtype):
         parameter._cell.home = home
     else:
-        parameter._cell = Cell(home, shape)
-        _DATA.__set__(parameter, LazyTensor.make(parameter._cell, form))
+        _rehouse(parameter, home, shape, dtype)
+
+
+def _rehouse(tensor: LazyTensor, home: Home, shape: torch.Size, dtype: torch.dtype) -> None:
+    """Its views stay behind."""
+    tensor._cell.views.pop(id(tensor), None)
+    tensor._cell, tensor._geometry, tensor._owns_cell = Cell(home, shape), None, True
+    form = torch.empty(shape, dtype=dtype, device="meta")
+    _DATA.__set__(tensor, LazyTensor.make(tensor._cell, form))
 
 
 def move_out(parameter: nn.Parameter, values: torch.Tensor) -> None:
     """Gives a parameter this memory. If it cannot be swapped it stays lazy in form alone."""
     plain = nn.Parameter(values, parameter.requires_grad)
     if isinstance(parameter, LazyTensor):
-        move_in(parameter, _Resident(parameter._cell.home.name, values), values.shape, values.dtype)
+        move_in(parameter, Resident(parameter._cell.home.name, values), values.shape, values.dtype)
         with suppress(RuntimeError):
             _swap(parameter, plain)
     else:
         _swap(parameter, plain)
-
-
-class _Resident(Home):
-    def __init__(self, name: str, values: torch.Tensor) -> None:
-        super().__init__(name)
-        self.exposed, self._exposures = values, 1
-        self._values = values
-
-    def read(self) -> torch.Tensor:
-        return self._values
-
-    def copy(self) -> torch.Tensor:
-        return self._values.clone()
-
-    def keep(self, values: torch.Tensor) -> None:
-        self._values.copy_(values)
 
 
 def guard_state_dict(module: nn.Module) -> None:
@@ -286,7 +242,7 @@ def unguard_state_dict(module: nn.Module) -> None:
 def _fill_state_dict(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
     for name in module._parameters:
         value = state.get(prefix + name)
-        if type(value) is not LazyTensor:  # With keep_vars it is the parameter.
+        if not isinstance(value, LazyTensor) or isinstance(value, nn.Parameter):  # keep_vars
             continue
         cell = value._cell
         tied = cell.saved[1]() if cell.saved and cell.saved[0] == id(state) else None
@@ -308,7 +264,8 @@ def _swap(parameter: torch.Tensor, other: torch.Tensor) -> None:
 
 
 def _own_attributes(tensor: torch.Tensor) -> dict[str, Any]:
-    return {key: value for key, value in vars(tensor).items() if key not in ("_cell", "_geometry")}
+    ours = "_cell", "_geometry", "_owns_cell", "_is_param"
+    return {key: value for key, value in vars(tensor).items() if key not in ours}
 
 
 def _fork(tensor: LazyTensor, dtype: torch.dtype) -> Home | None:
@@ -316,13 +273,9 @@ def _fork(tensor: LazyTensor, dtype: torch.dtype) -> Home | None:
     return home.fork(dtype) if tensor._geometry is None and home.exposed is None else None
 
 
-def _select(values: torch.Tensor, geometry: Geometry) -> torch.Tensor:
-    return values if geometry is None else values.as_strided(*geometry)
-
-
 def _dispatch(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     first = args[0] if args else None
-    if isinstance(first, LazyTensor) and first._cell.home.exposed is None:
+    if isinstance(first, LazyTensor):
         result = _without_values(operator, first, args[1:], kwargs)
         if result is not NotImplemented:
             return result
@@ -339,7 +292,7 @@ def _dispatch(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     def unwrap(tensor: LazyTensor) -> torch.Tensor:
         home = tensor._cell.home
         if id(tensor) in written and home.exposed is None:
-            return _select(home.writable(), tensor._geometry)
+            return select(home.writable(), tensor._geometry)
         return read(tensor)
 
     args, kwargs = tree_map_only(LazyTensor, unwrap, (args, kwargs))
@@ -363,10 +316,16 @@ def _without_values(
     if operator._can_decompose():  # Such as reshape, which may copy. Only under inference_mode.
         return operator.decompose(tensor, *args, **kwargs)
     form = torch.empty(tensor._cell.shape, dtype=tensor.dtype, device="meta")
-    views = operator(_select(form, tensor._geometry), *args, **kwargs)
+    views = operator(select(form, tensor._geometry), *args, **kwargs)
     if any(v.dtype != tensor.dtype or v.is_conj() or v.is_neg() for v in tree_leaves(views)):
-        raise ZerodError(f"{operator} needs the memory of {tensor._cell.home.name}; {_GATHER}")
-    return tree_map_only(torch.Tensor, lambda view: LazyTensor.make(tensor._cell, view), views)
+        return operator(tensor._exposed(), *args, **kwargs)
+    return tree_map_only(torch.Tensor, partial(_view, tensor._cell), views)
+
+
+def _view(cell: Cell, form: torch.Tensor) -> LazyTensor:
+    view = LazyTensor.make(cell, form)
+    cell.views[id(view)] = view
+    return view
 
 
 def _written(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[LazyTensor]:
@@ -385,3 +344,14 @@ def _outputs(operator: Any) -> list[tuple[int, str]]:
         for position, argument in enumerate(operator._schema.arguments)
         if (argument.alias_info and argument.alias_info.is_write) or operator.namespace == "c10d"
     ]
+
+
+def _check_shallow_copy(target: torch.Tensor, source: torch.Tensor) -> Any:
+    """`target.data = source` asks this, and would leave a plain tensor pointing at no memory."""
+    if isinstance(source, LazyTensor) and not isinstance(target, LazyTensor):
+        raise ZerodError(f"{source._cell.home.name} has no memory to share; assign a clone() of it")
+    return _aten._has_compatible_shallow_copy_type.default.decompose(target, source)
+
+
+_library = torch.library.Library("aten", "IMPL")
+_library.impl("_has_compatible_shallow_copy_type", _check_shallow_copy, "PythonTLSSnapshot")

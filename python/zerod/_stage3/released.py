@@ -13,16 +13,17 @@ from zerod._connection import Connection
 from zerod._logging import log
 from zerod._memory import return_freed
 from zerod._stage3 import lazy
-from zerod._stage3.cache import Cache, Fetch, Unit, Values
+from zerod._stage3.cache import Cache, Fetch, Values
+from zerod._stage3.home import Edit, Home
 from zerod._team import Team
 from zerod._tensors import JobTensor, export
 from zerod.errors import ZerodError
 
 
-class JobHome(lazy.Home):
+class JobHome(Home):
     """The job has the values, but for edits that have yet to reach it."""
 
-    unit: Unit
+    unit: int
 
     def __init__(self, tensor: JobTensor, released: "Released") -> None:
         super().__init__(tensor.name)
@@ -37,7 +38,7 @@ class JobHome(lazy.Home):
     def read(self) -> torch.Tensor:
         if self.edited is not None:
             return self.edited
-        return self.released.cache.use(self.unit)[self.tensor.id]
+        return self.released.use(self.unit)[self.tensor.id]
 
     def copy(self) -> torch.Tensor:
         with torch.inference_mode(False):
@@ -52,7 +53,7 @@ class JobHome(lazy.Home):
             self.released.note_edit(self.tensor)
         self.edited = values
 
-    def edit(self, edit: lazy.Edit) -> None:
+    def edit(self, edit: Edit) -> None:
         loading = self.released.loading
         is_copy = edit.operator is torch.ops.aten.copy_.default and edit.geometry is None
         if loading is not None and is_copy and edit.args[0].shape == self.tensor.shape:
@@ -63,7 +64,7 @@ class JobHome(lazy.Home):
         super().edit(edit)
 
 
-class _Gone(lazy.Home):
+class _Gone(Home):
     def read(self) -> torch.Tensor:
         raise ZerodError(
             f"{self.name} stayed with the job when its engine closed; before close(), call "
@@ -112,10 +113,46 @@ class Released:
             self._release(tensors)
         if self.homes:
             return_freed()
-        self.cache = Cache(self._group(), limits, self._start)
-        for unit in self.cache.units:
-            for tensor in unit.tensors:
+        groups = self._group()
+        for unit, group in enumerate(groups):
+            for tensor in group:
                 self.homes[tensor.id].unit = unit
+        self.cache = self._own_cache = Cache(groups, limits, self._start_each_alone)
+        if team is not None:
+            # What a rank reads outside the team's passes must not change what it asks for within
+            # them, or ranks that run the same modules would no longer keep in step.
+            self.cache = Cache(groups, limits, lambda units: list(team.gather(units)))
+
+    def use(self, unit: int) -> Values:
+        is_together = self._team is not None and self._team.is_together
+        cache = self.cache if is_together else self._own_cache
+        return cache.use(cache.units[unit])
+
+    def begin_pass(self) -> None:
+        if self._own_cache is not self.cache:
+            self._own_cache.clear()
+
+    @contextmanager
+    def backward(self) -> Iterator[None]:
+        self.begin_pass()
+        self.cache.in_backward = True
+        try:
+            yield
+        finally:
+            self.cache.in_backward = False
+        self.rest()
+
+    def rest(self) -> None:
+        for cache in {self.cache, self._own_cache}:
+            cache.rest()
+
+    def clear(self) -> None:
+        for cache in {self.cache, self._own_cache}:
+            cache.clear()
+
+    def note_step(self) -> None:
+        for cache in {self.cache, self._own_cache}:
+            cache.note_step()
 
     def fetch(self, values: Values) -> None:
         """At once, and with no other trainer's help."""
@@ -136,7 +173,7 @@ class Released:
         homes = [self.homes[index] for index in ids]
         if not homes:
             return
-        self.cache.clear()
+        self.clear()
         for home in homes:
             home.edited = None
             if home.exposed is not None:
@@ -152,10 +189,12 @@ class Released:
         parameters = [p for home in self.homes.values() if (p := home.tensor.parameter) is not None]
         fits = sum(parameter.numel() for parameter in parameters) <= self._limits.max_live
         try:
-            with suppress(ZerodError), _swappable(self._model):
-                self.cache.clear()
+            with _swappable(self._model):
+                self.clear()
                 for parameter in parameters if restore and fits else ():
                     lazy.move_out(parameter, lazy.copy_of(parameter))
+        except ZerodError as error:
+            log.warning("the model does not get its weights back: %s", error)
         finally:
             for parameter in parameters:
                 if isinstance(home := lazy.home_of(parameter), JobHome):
@@ -174,7 +213,7 @@ class Released:
                     lazy.move_out(parameter, torch.empty(tensor.shape, dtype=tensor.dtype))
                 continue
             home = JobHome(tensor, self)
-            if type(parameter) in (nn.Parameter, lazy.LazyParameter):
+            if type(parameter) in (nn.Parameter, lazy.LazyTensor):
                 with suppress(RuntimeError):
                     lazy.move_in(parameter, home, tensor.shape, tensor.dtype)
                     self.homes[tensor.id] = home
@@ -199,9 +238,7 @@ class Released:
             groups += [tensors] if fits else [[tensor] for tensor in tensors]
         return groups
 
-    def _start(self, units: list[Values]) -> list[Fetch]:
-        if self._team is not None and self._team.is_together:
-            return list(self._team.gather(units))
+    def _start_each_alone(self, units: list[Values]) -> list[Fetch]:
         return [self._start_alone(values) for values in units]
 
     def _start_alone(self, values: Values) -> Fetch:

@@ -71,6 +71,8 @@ class Group:
         with suppress(RuntimeError):
             self._roster.store.compare_set("ended", "", f"on {self.name(self.rank)}, {why}")
         if not all(work.is_completed() for work in self._under_way.values()):
+            with suppress(RuntimeError):
+                self._roster.store.set("stuck", "")
             self._tensors.abort()
             # Gloo cannot abort, and its destructor would wait for the absent ranks, even at exit.
             immortal = self._messages, self._tensors, self._under_way
@@ -101,8 +103,9 @@ class Group:
             look, is_announced = now + _LOOK_AROUND_S, True
             with suppress(RuntimeError):
                 self._roster.store.set(f"waiting/{self.rank}", "")
-            if (why := self._why_ended()) is not None:
-                raise Unavailable(f"the team has ended: {why}")
+            # A rank that ends in good order may have done its part. If not, its sockets tell.
+            if self._read("stuck") is not None:
+                raise Unavailable(f"the team has ended: {self._read('ended')}")
             if now - start >= self._timeout_s:
                 raise StepTimeout(
                     f"waited {self._timeout_s:g}s (step_timeout_s) for {self._absent()} of the team"
@@ -113,17 +116,17 @@ class Group:
         try:
             work.wait()
         except RuntimeError as error:
-            why = self._why_ended() or f"one of it was lost ({_first_line(error)})"
+            why = self._read("ended") or f"one of it was lost ({_first_line(error)})"
             raise Unavailable(f"the team has ended: {why}") from None
         del self._under_way[id(work)]
         if is_announced:
             with suppress(RuntimeError):
                 self._roster.store.delete_key(f"waiting/{self.rank}")
 
-    def _why_ended(self) -> str | None:
+    def _read(self, key: str) -> str | None:
         with suppress(RuntimeError):
-            if self._roster.store.check(["ended"]):
-                return self._roster.store.get("ended").decode()
+            if self._roster.store.check([key]):
+                return self._roster.store.get(key).decode()
         return None
 
     def _absent(self) -> str:

@@ -69,6 +69,17 @@ TEST_F(TeamsTest, ATeamMayLeaveBetweenSteps) {
   EXPECT_EQ(Next(lone_).decision().outcome(), v1::OUTCOME_APPLIED);
 }
 
+TEST_F(TeamsTest, OneThatStaysBehindHoldsUpTheOthersForALeaseOnly) {
+  const auto [first, second] = AdmitTeam();
+  Leave(first);
+  Pass(2 * kLease);
+  EXPECT_OK(End(second));
+  Seal(lone_);
+  Pass(kLease + kTick);
+  EXPECT_FAILS(End(second), kUnavailable, "a trainer of its team has left");
+  EXPECT_TRUE(Next(lone_).has_decision());
+}
+
 TEST_F(TeamsTest, AWholeTeamTimesOutTogether) {
   const auto [first, second] = AdmitTeam();
   Seal(lone_);
