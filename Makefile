@@ -16,7 +16,7 @@ $(PIP) --no-build-isolation '.[$(1)]' -C build-dir=$(BUILD) \
   -C cmake.define.ZEROD_BUILD_TESTS=$(2) -C cmake.define.ZEROD_WERROR=$(WERROR)
 endef
 
-.PHONY: demo test bench bench-long lint format sanitize install-dev tools clean
+.PHONY: demo test bench bench-long lint format sanitize sanitize-build install-dev tools clean
 .NOTPARALLEL:
 
 demo: tools
@@ -52,12 +52,14 @@ format: install-dev
 	find $(SOURCE_DIRS) -name '*.cc' -o -name '*.h' -o -name '*.proto' | xargs clang-format -i
 	.venv/bin/ruff format
 
-sanitize:
+sanitize: sanitize-build
+	ctest --test-dir build/sanitize --output-on-failure --no-tests=error --progress -E '^package$$'
+
+sanitize-build:
 	scripts/install-system-packages
 	cmake -S . -B build/sanitize -G Ninja -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS=-O1 \
 	  -DZEROD_BUILD_TESTS=ON -DZEROD_SANITIZE=address,undefined
 	cmake --build build/sanitize -j $(JOBS) --target kernels_test zerod_test
-	ctest --test-dir build/sanitize --output-on-failure --no-tests=error --progress -E '^package$$'
 
 install-dev: tools
 	$(call install,dev,ON)

@@ -35,7 +35,7 @@ def mean_losses(by_rank: list[list[float]]) -> list[float]:
 
 def bench_large(directory: Path) -> None:
     print("\nGPT-2 XL", flush=True)
-    with daemon("--memory", "1GiB", "--nvme-dir", str(directory)) as (address, pid):
+    with daemon("--memory", "512MiB", "--nvme-dir", str(directory)) as (address, pid):
         ranks = run_trainers(WORKER, "large", {"address": address}, "default")
         daemon_gib = peak_bytes(pid) / 2**30
     losses = mean_losses([rank["losses"] for rank in ranks])
