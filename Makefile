@@ -53,11 +53,11 @@ format: install-dev
 	.venv/bin/ruff format
 
 sanitize: sanitize-build
-	ctest --test-dir build/sanitize --output-on-failure --no-tests=error --progress -E '^package$$'
+	ctest --test-dir build/sanitize --output-on-failure --no-tests=error --progress -j $(JOBS) -E '^package$$'
 
 sanitize-build:
 	scripts/install-system-packages
-	cmake -S . -B build/sanitize -G Ninja -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS=-O1 \
+	cmake -S . -B build/sanitize -G Ninja -DCMAKE_BUILD_TYPE=None \
 	  -DZEROD_BUILD_TESTS=ON -DZEROD_SANITIZE=address,undefined
 	cmake --build build/sanitize -j $(JOBS) --target kernels_test zerod_test
 
