@@ -8,14 +8,12 @@ many: a small GPT-2 learns the bytes of Python's argparse module, at stage 2 on 
 and then as a team. One process then trains it on the same batches.
 """
 
-import argparse
 import statistics
 import sys
-import tempfile
 from pathlib import Path
 
 from storage import daemon, peak_bytes
-from trainers import LOSS_TOLERANCE, print_versions, run_trainers
+from trainers import LOSS_TOLERANCE, run_on_disk, run_trainers
 
 WORKER = "at_scale_worker.py"
 TARGET_GIB = 6
@@ -55,7 +53,7 @@ def bench_large(directory: Path) -> None:
     check("the first loss and norm", [losses[0], ranks[0]["norms"][0]], plain)
 
 
-def bench_many(_: Path) -> None:
+def bench_many(directory: Path) -> None:
     print(f"\n{MANY} trainers", flush=True)
     ranks = run_trainers(WORKER, "many", {}, "default", trainers=MANY)
     (plain,) = run_trainers(WORKER, "many-plain", {"ranks": MANY}, "default", trainers=1)
@@ -65,17 +63,8 @@ def bench_many(_: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--directory", default="build", help="on a disk with 25 GB free")
-    parser.add_argument("--only", choices=["large", "many"])
-    arguments = parser.parse_args()
-    print_versions("torch", "transformers")
-    for name, bench in (("large", bench_large), ("many", bench_many)):
-        if arguments.only in (None, name):
-            with tempfile.TemporaryDirectory(dir=arguments.directory) as directory:
-                bench(Path(directory).resolve())
+    benches = {"large": bench_large, "many": bench_many}
+    run_on_disk(__doc__, "25 GB", ["torch", "transformers"], benches)
 
 
 if __name__ == "__main__":

@@ -5,20 +5,19 @@ rates are the best that fio reaches with O_DIRECT and blocks of 1 MiB, measured 
 just after the runs that they are compared with.
 """
 
-import argparse
 import json
 import os
 import re
 import statistics
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trainers import LOSS_TOLERANCE, print_versions, run_trainers
+from trainers import LOSS_TOLERANCE, run_on_disk, run_trainers
 
 MIB = 1 << 20
 # A little under a quarter of the model's state: 124M parameters of 16 bytes.
@@ -179,18 +178,9 @@ def bench_saves(run: Runner, directory: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--directory", default="build", help="on the disk to measure; needs 8 GiB")
-    parser.add_argument("--only", choices=["nvme", "saves"])
-    arguments = parser.parse_args()
-    print_versions("torch", "transformers", "deepspeed")
     run = Runner()
-    for name, bench in (("nvme", bench_nvme), ("saves", bench_saves)):
-        if arguments.only in (None, name):
-            with tempfile.TemporaryDirectory(dir=arguments.directory) as directory:
-                bench(run, Path(directory).resolve())
+    benches = {"nvme": partial(bench_nvme, run), "saves": partial(bench_saves, run)}
+    run_on_disk(__doc__, "8 GiB", ["torch", "transformers", "deepspeed"], benches)
 
 
 if __name__ == "__main__":

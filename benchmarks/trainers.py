@@ -1,10 +1,12 @@
 """Starts the trainers of a benchmark's run."""
 
+import argparse
 import json
 import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -66,3 +68,20 @@ def print_versions(*packages: str) -> None:
     except metadata.PackageNotFoundError as error:
         sys.exit(f"{error.name} is not installed; run: pip install '.[bench]'")
     print(f"{len(os.sched_getaffinity(0))} cores, {versions}")
+
+
+def run_on_disk(
+    description: str, space: str, packages: list[str], benches: Mapping[str, Callable[[Path], None]]
+) -> None:
+    """The command line of benchmarks that each work in a temporary directory."""
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--directory", default="build", help=f"on the disk to use; needs {space}")
+    parser.add_argument("--only", choices=list(benches))
+    arguments = parser.parse_args()
+    print_versions(*packages)
+    for name, bench in benches.items():
+        if arguments.only in (None, name):
+            with tempfile.TemporaryDirectory(dir=arguments.directory) as directory:
+                bench(Path(directory).resolve())

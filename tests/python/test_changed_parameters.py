@@ -47,9 +47,7 @@ def change(state, how):
 
 
 def at_stage(stage, **more):
-    config = stage3(param_persistence_threshold=128, **more)
-    config["zero_optimization"]["stage"] = stage
-    return config
+    return stage3(param_persistence_threshold=128, stage=stage, **more)
 
 
 def change_oracle(oracle, how):

@@ -272,8 +272,7 @@ def test_load_state_dict_streams_and_is_whole_or_absent(attach):
 def test_checkpoints_cross_between_stages(attach, tmp_path):
     oracle = Oracle(Language(), calm_adamw)
     for step, stage in enumerate([3, 2, 3]):
-        config = stage3()
-        config["zero_optimization"]["stage"] = stage
+        config = stage3(stage=stage)
         engine = attach(Language(seed=step), config)
         engine.load_checkpoint(tmp_path)
         train(engine, [tokens(step)])

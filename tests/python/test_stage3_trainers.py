@@ -68,8 +68,7 @@ def test_generate_may_end_at_different_lengths(pair, team):
 @BOTH_WAYS
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_trainers_may_run_different_modules_different_numbers_of_times(pair, stage, team):
-    config = stage3(reduce_bucket_size=5000)
-    config["zero_optimization"]["stage"] = stage
+    config = stage3(reduce_bucket_size=5000, stage=stage)
     together(pair, remote.start, config, Routed(experts=7), team=team)
     oracle, choose = Oracle(Routed(experts=7), calm_adamw), random.Random(stage)
     for _ in range(8):
@@ -100,8 +99,7 @@ def modify(state, modifier_rank):
 @BOTH_WAYS
 @pytest.mark.parametrize("stage", [2, 3])
 def test_gathered_parameters_take_the_modifiers_values(pair, stage, team):
-    config = stage3(param_persistence_threshold=128)
-    config["zero_optimization"]["stage"] = stage
+    config = stage3(param_persistence_threshold=128, stage=stage)
     together(pair, remote.start, config, team=team)
     oracle = Oracle(Language(), calm_adamw)
     together(pair, remote.step, 0)
