@@ -9,21 +9,20 @@ import torch.distributed as dist
 
 import remote
 import zerod
-from models import Routed, calm_adamw, stage3
+from models import Routed, calm_adamw, released, stage3
 from oracle import Dot, Language, Oracle, assert_same, make_config, tokens
 from processes import eventually, together
 from zerod._team.ownership import deal
 
 
 def at_stage(stage, accumulation=1):
-    config = stage3(
+    return stage3(
         accumulation,
         param_persistence_threshold=128,
         reduce_bucket_size=20000,
         allgather_bucket_size=20000,
+        stage=stage,
     )
-    config["zero_optimization"]["stage"] = stage
-    return config
 
 
 def two_micro_batches(state, step):
@@ -236,3 +235,30 @@ def test_a_rank_without_data_only_steps(launch):
     assert [trainer.result().outcome for trainer in trainers] == ["applied"] * 2
     oracle.step([tokens(0, 1)])
     assert oracle.error(trainers[0].call(remote.masters)) < 1e-4
+
+
+def watch_a_step(state):
+    """The live units as expert 2 ends its forward, and the bytes pushed before backward ends."""
+    for _ in range(2):
+        remote.step_on(state, [range(6)])
+    trainer, cache, seen = state.engine._connection.trainer, released(state.engine).cache, []
+
+    def pushed():
+        return sum(link.sent_bytes for link in trainer.traffic())
+
+    before, experts = pushed(), state.model.experts
+    experts[2].register_forward_hook(
+        lambda *_: seen.append([u.id for u in cache.units if u.values])
+    )
+    experts[0].weight.register_hook(lambda _: seen.append(pushed() - before))
+    remote.step_on(state, [range(6)])
+    return seen
+
+
+def test_gathers_run_ahead_of_forward_and_reductions_during_backward(launch):
+    trainers = launch(2)
+    config = stage3(prefetch_bucket_size=4096, reduce_bucket_size=4096)
+    together(trainers, remote.start, config, Routed(), team="world")
+    (live, pushed), (others_live, others_pushed) = together(trainers, watch_a_step)
+    assert live == others_live == [2, 3]
+    assert pushed + others_pushed >= 3 * 4096 * 4
