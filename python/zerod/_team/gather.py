@@ -44,13 +44,12 @@ class Gather:
 
     def renew_share(self, tensors: list[JobTensor]) -> None:
         """From now on this rank keeps its pieces of these."""
-        wanted = {}
+        arrays = {}
         for tensor in tensors:
             for piece in self._own(tensor.id):
-                wanted[piece.target] = self._share.pop(piece.target, None)
-                if wanted[piece.target] is None:
-                    wanted[piece.target] = torch.empty(piece.elements, dtype=tensor.dtype)
-        arrays = {target: values for target, values in wanted.items() if values is not None}
+                if (values := self._share.pop(piece.target, None)) is None:
+                    values = torch.empty(piece.elements, dtype=tensor.dtype)
+                arrays[piece.target] = values
         self._connection.trainer.fetch([(key, export(values)) for key, values in arrays.items()])
         self._share |= {key: values.to(self._device) for key, values in arrays.items()}
 
