@@ -16,7 +16,7 @@ $(PIP) --no-build-isolation '.[$(1)]' -C build-dir=$(BUILD) \
   -C cmake.define.ZEROD_BUILD_TESTS=$(2) -C cmake.define.ZEROD_WERROR=$(WERROR)
 endef
 
-.PHONY: demo test bench bench-long lint format sanitize sanitize-build install-dev tools clean
+.PHONY: demo test bench bench-long gpu-bundle lint format sanitize sanitize-build install-dev tools clean
 .NOTPARALLEL:
 
 demo: tools
@@ -39,17 +39,23 @@ bench-long: tools
 	$(call install,bench,OFF)
 	.venv/bin/python benchmarks/at_scale.py
 
+# Without nvcc there are no CUDA headers for clang-tidy.
+lint: UNLESS_CUDA = $$(grep -q cuda_runtime.cc $(BUILD)/compile_commands.json || echo ! -name cuda_runtime.cc)
+gpu-bundle:
+	scripts/install-system-packages patchelf pigz
+	WERROR=$(WERROR) JOBS=$(JOBS) scripts/gpu-bundle
+
 lint: install-dev
 	scripts/install-system-packages clang-format clang-tidy
-	find $(SOURCE_DIRS) -name '*.cc' -o -name '*.h' -o -name '*.proto' | xargs clang-format --dry-run -Werror
+	find $(SOURCE_DIRS) -name '*.cc' -o -name '*.cu' -o -name '*.h' -o -name '*.proto' | xargs clang-format --dry-run -Werror
 	.venv/bin/ruff format --check
 	.venv/bin/ruff check
 	.venv/bin/mypy
-	find $(SOURCE_DIRS) -name '*.cc' | xargs -n 1 -P $(JOBS) clang-tidy --quiet -p $(BUILD)
+	find $(SOURCE_DIRS) -name '*.cc' $(UNLESS_CUDA) | xargs -n 1 -P $(JOBS) clang-tidy --quiet -p $(BUILD)
 
 format: install-dev
 	scripts/install-system-packages clang-format
-	find $(SOURCE_DIRS) -name '*.cc' -o -name '*.h' -o -name '*.proto' | xargs clang-format -i
+	find $(SOURCE_DIRS) -name '*.cc' -o -name '*.cu' -o -name '*.h' -o -name '*.proto' | xargs clang-format -i
 	.venv/bin/ruff format
 
 sanitize: sanitize-build

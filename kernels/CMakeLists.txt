@@ -14,3 +14,7 @@ if(ZEROD_SANITIZE)
   # Only the kernels are too slow without it, and the rest builds in half the time.
   target_compile_options(zerod_kernels PRIVATE -O1)
 endif()
+
+if(zerod_has_cuda)
+  add_subdirectory(cuda)
+endif()

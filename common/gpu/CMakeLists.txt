@@ -1,0 +1,12 @@
+add_library(zerod_gpu STATIC nccl_library.cc)
+target_link_libraries(zerod_gpu
+  PUBLIC zerod_kernels absl::status absl::statusor absl::strings absl::synchronization absl::time
+  PRIVATE absl::str_format ${CMAKE_DL_LIBS})
+if(zerod_has_cuda)
+  target_sources(zerod_gpu PRIVATE cuda_runtime.cc)
+  target_link_libraries(zerod_gpu PRIVATE zerod_cuda_kernels)
+  # The target gives clang-tidy its flags.
+  add_library(zerod_no_cuda OBJECT EXCLUDE_FROM_ALL no_cuda.cc)
+else()
+  target_sources(zerod_gpu PRIVATE no_cuda.cc)
+endif()

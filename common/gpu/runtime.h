@@ -1,0 +1,114 @@
+// The seam to the CUDA runtime and the kernels. It adds no behaviour: each method is one or two
+// calls of CUDA's. Everything is thread-safe, and leaves the thread's current device as it was.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "kernels/cuda/tasks.h"
+#include "kernels/rules.h"
+
+namespace zerod::gpu {
+
+class Nccl;
+
+// Whether all that a stream had queued, when this was recorded, has ended. It never blocks.
+using Event = std::function<absl::StatusOr<bool>()>;
+
+// Frees, closes or unpins when it goes. No queued work may refer to it by then.
+using Memory = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
+
+// A queue of work on one GPU. Calls return before their work begins, and nothing orders the work of
+// two streams. Tasks are copied, and there may be any number of them.
+class Stream {
+ public:
+  virtual ~Stream() = default;
+
+  // Between this GPU and the host or any GPU of the process.
+  virtual absl::Status Copy(std::byte* to, const std::byte* from, size_t bytes) = 0;
+  virtual absl::Status Zero(std::byte* start, size_t bytes) = 0;
+
+  virtual absl::Status Launch(std::span<const kernels::cuda::AccumulateTask> tasks) = 0;
+  virtual absl::Status Launch(std::span<const kernels::cuda::NormTask> tasks) = 0;
+  virtual absl::Status Launch(std::span<const kernels::cuda::CopyTask> tasks) = 0;
+  virtual absl::Status Launch(std::span<const kernels::cuda::HashTask> tasks) = 0;
+  virtual absl::Status Launch(const kernels::Rule& rule, DType model_dtype,
+                              std::span<const kernels::cuda::UpdateTask> tasks) = 0;
+
+  virtual absl::StatusOr<Event> Record() = 0;
+
+  // The cudaStream_t.
+  virtual void* native() = 0;
+};
+
+// One GPU, as one process sees it.
+class Gpu {
+ public:
+  struct Identity {
+    int ordinal = 0;
+    std::string uuid;  // as nvidia-smi prints it: "GPU-" and 8-4-4-4-12 hex digits
+    std::string model;
+    uint64_t total_bytes = 0;
+  };
+
+  explicit Gpu(Identity identity) : identity_(std::move(identity)) {}
+  virtual ~Gpu() = default;
+
+  const Identity& identity() const { return identity_; }
+  // "GPU 0 (NVIDIA H100)".
+  std::string Name() const {
+    return "GPU " + std::to_string(identity_.ordinal) + " (" + identity_.model + ")";
+  }
+
+  // Not zeroed, and aligned to 256 bytes. RESOURCE_EXHAUSTED names the GPU, and says how much was
+  // asked for and how much is free; the GPU stays usable.
+  virtual absl::StatusOr<Memory> Allocate(size_t bytes) = 0;
+  // Host memory, for all GPUs of the process. Copies also work without it, but slowly.
+  virtual absl::StatusOr<Memory> Pin(std::span<std::byte> memory) = 0;
+
+  // CUDA IPC. `start` is what Allocate gave, and must not be freed while it is imported. Only
+  // another process can import it, and only on the same GPU.
+  virtual absl::StatusOr<std::string> Export(std::byte* start) = 0;
+  virtual absl::StatusOr<Memory> Import(const std::string& handle) = 0;
+
+  // It does not wait for the default stream, and goes before other streams' work where it can.
+  // FAILED_PRECONDITION if the kernels cannot run on this GPU.
+  virtual absl::StatusOr<std::unique_ptr<Stream>> NewStream() = 0;
+  // Someone else's cudaStream_t on this GPU; null is the default stream.
+  virtual std::unique_ptr<Stream> Borrow(void* native) = 0;
+
+  // See common/gpu/turn.h.
+  struct Turns {
+    absl::Mutex mutex;
+    bool taken ABSL_GUARDED_BY(mutex) = false;
+  } nccl_turns;
+
+ private:
+  const Identity identity_;
+};
+
+// What it returns lives as long as it does.
+class Runtime {
+ public:
+  virtual ~Runtime() = default;
+
+  // By ordinal, and never none. It makes no context. FAILED_PRECONDITION says what is lacking: a
+  // build with CUDA, a driver, a driver that is new enough, or a GPU.
+  virtual absl::StatusOr<std::vector<Gpu*>> Gpus() = 0;
+
+  // From `path`. If that is empty: the copy that this process has loaded already, else that of the
+  // PyTorch installed beside this program, else the system's. The first success stands.
+  virtual absl::StatusOr<Nccl*> LoadNccl(const std::string& path) = 0;
+};
+
+// The process's own, which is never destroyed. Until it is used it touches no driver.
+Runtime& CudaRuntime();
+
+}  // namespace zerod::gpu

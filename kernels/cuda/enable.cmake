@@ -1,0 +1,41 @@
+# Enables the CUDA language as ZEROD_CUDA says, and sets zerod_has_cuda. For the top directory.
+
+set(zerod_has_cuda OFF)
+string(TOUPPER "${ZEROD_CUDA}" cuda_choice)
+if(NOT cuda_choice OR (cuda_choice STREQUAL "AUTO" AND ZEROD_SANITIZE))
+  return()
+endif()
+
+set(nvcc "${CMAKE_CUDA_COMPILER}")
+if(NOT nvcc)
+  find_program(ZEROD_NVCC NAMES $ENV{CUDACXX} nvcc
+    HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin)
+  set(nvcc "${ZEROD_NVCC}")
+endif()
+execute_process(COMMAND ${nvcc} --version OUTPUT_VARIABLE nvcc_banner ERROR_QUIET)
+if(NOT nvcc_banner MATCHES "release ([0-9.]+)" OR CMAKE_MATCH_1 VERSION_LESS 12.1)
+  if(NOT cuda_choice STREQUAL "AUTO")
+    message(FATAL_ERROR "ZEROD_CUDA=${ZEROD_CUDA} needs nvcc 12.1 or newer. Set CMAKE_CUDA_COMPILER.")
+  endif()
+  message(STATUS "Building without CUDA: found no nvcc 12.1 or newer")
+  return()
+endif()
+
+message(STATUS "Building with CUDA ${CMAKE_MATCH_1}; ZEROD_CUDA=OFF builds without")
+set(CMAKE_CUDA_COMPILER ${nvcc})
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  # Machine code for Ampere, Ada and Hopper, and PTX for what follows.
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+endif()
+if(CCACHE AND NOT CMAKE_CUDA_COMPILER_LAUNCHER)
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CCACHE})
+endif()
+enable_language(CUDA)
+if(CMAKE_VERSION VERSION_LESS 3.25.2)
+  # These versions do not know that nvcc has C++20.
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+endif()
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_STANDARD_REQUIRED ON)
+set(zerod_has_cuda ON)
