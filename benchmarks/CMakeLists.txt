@@ -3,3 +3,6 @@ find_package(hwy CONFIG REQUIRED)
 add_executable(optimizer_step_bench optimizer_step.cc optimizer_step_bandwidth.cc)
 target_link_libraries(optimizer_step_bench
   PRIVATE zerod_kernels absl::flags absl::flags_parse absl::str_format absl::strings hwy::hwy)
+
+add_executable(gpu_kernels_bench gpu_kernels.cc)
+target_link_libraries(gpu_kernels_bench PRIVATE zerod_gpu absl::str_format)

@@ -1,0 +1,204 @@
+// The bandwidth of each CUDA kernel on the first GPU, beside that of a device-to-device copy.
+// Bytes read and bytes written both count. Times are the host's, so they include the launches.
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <random>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/strings/str_format.h"
+#include "common/gpu/runtime.h"
+#include "common/status.h"
+#include "kernels/kernels.h"
+
+namespace zerod::benchmarks {
+namespace {
+
+namespace cuda = kernels::cuda;
+using kernels::SumMode;
+
+constexpr size_t kElements = 124'439'808;  // GPT-2's
+constexpr size_t kChunkElements = cuda::kMaxTaskElements;
+constexpr size_t kChunks = (kElements + kChunkElements - 1) / kChunkElements;
+constexpr size_t kPlaneBytes = kChunkElements * sizeof(float);
+
+// A chunk's planes lie one after another. The model's holds 16-bit elements.
+enum Plane : size_t { kSum, kMaster, kFirstSlot, kSecondSlot, kModel };
+constexpr size_t kChunkBytes = kModel * kPlaneBytes + kPlaneBytes / 2;
+
+constexpr int kSamples = 15;
+constexpr int kPassesPerSample = 8;
+
+class Bench {
+ public:
+  absl::Status Run() {
+    ZEROD_RETURN_IF_ERROR(SetUp());
+    ZEROD_RETURN_IF_ERROR(DeviceCopy());
+    for (const DType dtype : {DType::kFloat32, DType::kBFloat16}) {
+      ZEROD_RETURN_IF_ERROR(Accumulate("accumulate, start", SumMode::kStart, dtype, 0));
+      ZEROD_RETURN_IF_ERROR(Accumulate("accumulate, add", SumMode::kAdd, dtype, 0));
+      ZEROD_RETURN_IF_ERROR(Accumulate("accumulate, misaligned", SumMode::kAdd, dtype, 1));
+    }
+    ZEROD_RETURN_IF_ERROR(Fill());
+    ZEROD_RETURN_IF_ERROR(Norm());
+    ZEROD_RETURN_IF_ERROR(Copy());
+    ZEROD_RETURN_IF_ERROR(Hash());
+    for (const DType dtype : {DType::kFloat32, DType::kBFloat16}) {
+      ZEROD_RETURN_IF_ERROR(Update("update, SGD", Sgd{}, dtype));
+      ZEROD_RETURN_IF_ERROR(Update("update, momentum", Sgd{.momentum = 0.9}, dtype));
+      ZEROD_RETURN_IF_ERROR(Update("update, AdamW", Adam{.weight_decay = 0.01}, dtype));
+    }
+    return DeviceCopy();  // again, to show any drift
+  }
+
+ private:
+  absl::Status SetUp() {
+    ZEROD_ASSIGN_OR_RETURN(const std::vector<gpu::Gpu*> gpus, gpu::CudaRuntime().Gpus());
+    gpu::Gpu& gpu = *gpus.front();
+    ZEROD_ASSIGN_OR_RETURN(stream_, gpu.NewStream());
+    ZEROD_ASSIGN_OR_RETURN(state_, gpu.Allocate(kChunks * kChunkBytes));
+    ZEROD_ASSIGN_OR_RETURN(flat_, gpu.Allocate(kChunks * kPlaneBytes));
+    ZEROD_ASSIGN_OR_RETURN(results_, gpu.Allocate(kChunks * cuda::kTiles * sizeof(double)));
+    absl::PrintF("%s, %d elements, medians of %d\n", gpu.Name(), kElements, kSamples);
+    absl::PrintF("%-24s %-9s %8s %8s %8s\n", "", "", "ms", "GB/s", "of copy");
+    return Fill();
+  }
+
+  // Ordinary numbers everywhere, also when read as bfloat16: zeros are cheaper to move, and both
+  // they and subnormals are dearer to divide.
+  absl::Status Fill() {
+    std::mt19937 random(1);
+    std::uniform_real_distribution<float> uniform(0.01F, 1);
+    std::vector<float> values(kChunkBytes / 2);
+    for (float& value : values) value = uniform(random);
+    std::vector<std::byte> chunk(kChunkBytes);
+    kernels::Narrow(values.data(), DType::kBFloat16, chunk.data(), values.size());
+    ZEROD_RETURN_IF_ERROR(stream_->Copy(state_.get(), chunk.data(), kChunkBytes));
+    for (size_t i = 1; i < kChunks; ++i) {
+      ZEROD_RETURN_IF_ERROR(stream_->Copy(At(i, kSum), state_.get(), kChunkBytes));
+    }
+    ZEROD_RETURN_IF_ERROR(stream_->Copy(flat_.get(), state_.get(), kChunks * kPlaneBytes));
+    ZEROD_RETURN_IF_ERROR(stream_->Zero(results_.get(), kChunks * cuda::kTiles * sizeof(double)));
+    return Finish();
+  }
+
+  absl::Status Finish() {
+    ZEROD_ASSIGN_OR_RETURN(const gpu::Event event, stream_->Record());
+    for (bool ended = false; !ended;) {
+      ZEROD_ASSIGN_OR_RETURN(ended, event());
+    }
+    return absl::OkStatus();
+  }
+
+  // The first measurement is the one that the others are compared with.
+  absl::Status Measure(const char* name, DType dtype, size_t bytes_per_element,
+                       absl::FunctionRef<absl::Status()> pass) {
+    ZEROD_RETURN_IF_ERROR(pass());
+    ZEROD_RETURN_IF_ERROR(Finish());
+    std::vector<double> times_s;
+    for (int sample = 0; sample < kSamples; ++sample) {
+      const auto start = std::chrono::steady_clock::now();
+      for (int i = 0; i < kPassesPerSample; ++i) ZEROD_RETURN_IF_ERROR(pass());
+      ZEROD_RETURN_IF_ERROR(Finish());
+      const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+      times_s.push_back(elapsed.count() / kPassesPerSample);
+    }
+    std::sort(times_s.begin(), times_s.end());
+    const double time_s = times_s[kSamples / 2];
+    const double gb_per_s = static_cast<double>(kElements * bytes_per_element) / time_s / 1e9;
+    if (copy_gb_per_s_ == 0) copy_gb_per_s_ = gb_per_s;
+    absl::PrintF("%-24s %-9s %8.3f %8.0f %8.3f\n", name, std::string(Name(dtype)), time_s * 1e3,
+                 gb_per_s, gb_per_s / copy_gb_per_s_);
+    return absl::OkStatus();
+  }
+
+  template <typename T = std::byte>
+  T* At(size_t chunk, Plane plane) {
+    return reinterpret_cast<T*>(state_.get() + chunk * kChunkBytes + plane * kPlaneBytes);
+  }
+
+  double* Tiles(size_t chunk) {
+    return reinterpret_cast<double*>(results_.get()) + chunk * cuda::kTiles;
+  }
+
+  // One task for each chunk, from make(chunk, its elements).
+  template <typename Make>
+  static auto Tasks(const Make& make) {
+    std::vector<decltype(make(0, 0))> tasks;
+    for (size_t i = 0; i < kChunks; ++i) {
+      tasks.push_back(make(i, std::min(kChunkElements, kElements - i * kChunkElements)));
+    }
+    return tasks;
+  }
+
+  // Within the state, whose contents it keeps ordinary; over gigabytes, as the updates are.
+  absl::Status DeviceCopy() {
+    constexpr size_t kBytes = kElements * 8;
+    return Measure("device copy", DType::kUInt8, 16,
+                   [&] { return stream_->Copy(state_.get() + kBytes, state_.get(), kBytes); });
+  }
+
+  absl::Status Accumulate(const char* name, SumMode mode, DType dtype, size_t offset) {
+    const auto tasks = Tasks([&](size_t chunk, uint32_t count) {
+      const std::byte* gradient =
+          &flat_.get()[(chunk * kChunkElements + offset) * SizeBytes(dtype)];
+      return cuda::AccumulateTask{
+          gradient, At<float>(chunk, kSum), Tiles(chunk), 0.5F, count, dtype, mode};
+    });
+    return Measure(name, dtype, SizeBytes(dtype) + (mode == SumMode::kAdd ? 8 : 4),
+                   [&] { return stream_->Launch(tasks); });
+  }
+
+  absl::Status Norm() {
+    const auto tasks = Tasks([&](size_t chunk, uint32_t count) {
+      return cuda::NormTask{At<float>(chunk, kSum), Tiles(chunk), count};
+    });
+    return Measure("norm", DType::kFloat32, 4, [&] { return stream_->Launch(tasks); });
+  }
+
+  absl::Status Copy() {
+    const auto tasks = Tasks([&](size_t chunk, uint32_t count) {
+      return cuda::CopyTask{flat_.get() + chunk * kPlaneBytes, At(chunk, kMaster), 4 * count};
+    });
+    return Measure("copy", DType::kFloat32, 8, [&] { return stream_->Launch(tasks); });
+  }
+
+  absl::Status Hash() {
+    const auto tasks = Tasks([&](size_t chunk, uint32_t count) {
+      return cuda::HashTask{At(chunk, kMaster), reinterpret_cast<uint64_t*>(results_.get()),
+                            chunk * kPlaneBytes / 8, 4 * count};
+    });
+    return Measure("hash", DType::kFloat32, 4, [&] { return stream_->Launch(tasks); });
+  }
+
+  absl::Status Update(const char* name, const Hyperparameters& hyperparameters, DType dtype) {
+    const kernels::Rule rule = kernels::PrepareRule(hyperparameters, 0.5F, 10);
+    const size_t slots = std::visit([](auto chosen) { return chosen.kSlots; }, rule);
+    const auto tasks = Tasks([&](size_t chunk, uint32_t count) {
+      return cuda::UpdateTask{
+          .sum = At<float>(chunk, kSum),
+          .master = At<float>(chunk, kMaster),
+          .slots = {At<float>(chunk, kFirstSlot), At<float>(chunk, kSecondSlot)},
+          .model = At(chunk, kModel),
+          .count = count};
+    });
+    return Measure(name, dtype, 4 + 8 * (1 + slots) + (dtype == DType::kFloat32 ? 0 : 2),
+                   [&] { return stream_->Launch(rule, dtype, tasks); });
+  }
+
+  std::unique_ptr<gpu::Stream> stream_;
+  gpu::Memory state_;
+  gpu::Memory flat_;  // gradients, and the copies of the weights
+  gpu::Memory results_;
+  double copy_gb_per_s_ = 0;
+};
+
+}  // namespace
+}  // namespace zerod::benchmarks
+
+int main() {
+  const absl::Status status = zerod::benchmarks::Bench().Run();
+  if (!status.ok()) absl::FPrintF(stderr, "gpu_kernels_bench: %s\n", status.message());
+  return status.ok() ? 0 : 1;
+}
