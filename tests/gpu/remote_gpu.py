@@ -1,0 +1,51 @@
+"""What the tests ask trainer processes to do on the GPU. Tensors come back on the CPU."""
+
+import faulthandler
+import itertools
+import os
+
+import torch
+
+import harness
+import remote
+from oracle import train
+
+
+def start(state, config, model, environ=None, **settings):
+    """Every rank takes the first GPU."""
+    faulthandler.enable()
+    os.environ.update(environ or {}, LOCAL_RANK="0")
+    harness.compute_exactly()
+    return remote.start(state, config, model, step_timeout_s=harness.STEP_TIMEOUT_S, **settings)
+
+
+def step(state, number, batch=harness.tokens):
+    return train(state.engine, [batch(number, state.rank, micro) for micro in range(2)])
+
+
+def batches_of(number, trainers=1, batch=harness.tokens):
+    """What that many trainers make that `step` of."""
+    return [batch(number, rank, micro) for rank in range(trainers) for micro in range(2)]
+
+
+def step_forever(state, batch):
+    for number in itertools.count(state.engine.global_steps):
+        step(state, number, batch)
+
+
+def steps_taken(state):
+    return state.engine.global_steps
+
+
+def local_weights(state):
+    return harness.on_cpu(state.model.state_dict())
+
+
+def route(state):
+    return harness.route(state.engine)
+
+
+def close_and_use_the_gpu(state):
+    state.engine.close()
+    torch.cuda.synchronize()
+    return torch.ones(3, device=harness.DEVICE).sum().item()

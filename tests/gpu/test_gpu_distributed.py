@@ -1,0 +1,146 @@
+"""Several trainers, NCCL, and peers that die. All share one GPU.
+
+NCCL puts two ranks on one GPU only if they seem to be on different hosts, and then uses sockets.
+"""
+
+import pytest
+import torch
+
+import remote
+import remote_gpu
+import zerod
+from harness import (
+    DEVICE,
+    GPU_BUDGET,
+    Oracle,
+    assert_same,
+    check_engine,
+    config_for,
+    dot,
+    gradients,
+    tiny,
+    train_beside,
+    usual_route,
+)
+from oracle import Dot
+from processes import eventually, together
+
+pytestmark = pytest.mark.usefixtures("gpu")
+GIB = 2**30
+
+
+def assert_train_like_pytorch(trainers):
+    """They have started from `tiny()`."""
+    reference, count = Oracle(tiny()), len(trainers)
+    for step in range(3):
+        results = together(trainers, remote_gpu.step, step)
+        norm = reference.step(remote_gpu.batches_of(step, count))
+        assert [(r.outcome, r.trainers) for r in results] == [("applied", count)] * count
+        assert [r.grad_norm for r in results] == pytest.approx([norm] * count, rel=1e-4), step
+    masters = trainers[-1].call(remote.masters)
+    reference.check(masters)
+    for weights in together(trainers, remote_gpu.local_weights):
+        assert_same(weights, masters)
+
+
+@pytest.mark.parametrize("tier, stage", [("gpu", 2), ("cpu", 2), ("gpu", 3)])
+def test_the_nccl_transport(launch, start_nccl_daemon, nccl_environ, tier, stage):
+    daemon, (trainer,) = start_nccl_daemon(), launch(1)
+    settings = {"address": daemon.address, "transport": "nccl"}
+    config = config_for(tier, stage)
+    trainer.call(remote_gpu.start, config, tiny(), nccl_environ("trainer"), **settings)
+    assert_train_like_pytorch([trainer])
+    assert trainer.call(remote_gpu.route) == (tier, "nccl")
+    assert [each["transports"] for each in daemon.job()["trainers"]] == [["nccl"]]
+    assert trainer.call(remote_gpu.close_and_use_the_gpu) == 3
+    assert daemon.stop() == 0
+
+
+def test_nccl_on_a_shared_gpu_is_refused(attach, start_daemon, nccl_library):
+    address = start_daemon(*GPU_BUDGET, "--nccl-library", nccl_library).address
+    with pytest.raises(zerod.ZerodError, match="same GPU"):
+        attach(dot(), config_for(), address=address, transport="nccl")
+
+
+def test_two_lone_trainers(launch, daemon):
+    trainers = launch(2)
+    together(trainers, remote_gpu.start, config_for(), tiny(), address=daemon.address, team="none")
+    assert_train_like_pytorch(trainers)
+    assert together(trainers, remote_gpu.route) == [usual_route("gpu")] * 2
+
+
+@pytest.mark.parametrize("tier, stage", [("gpu", 2), ("gpu", 3), ("cpu", 2)])
+def test_a_team_of_two(launch, daemon, nccl_environ, tier, stage):
+    trainers, config = launch(2), config_for(tier, stage)
+    for rank, trainer in enumerate(trainers):
+        environ = nccl_environ(f"rank{rank}")
+        settings = {"address": daemon.address, "transport": "shm"}
+        trainer.submit(remote_gpu.start, config, tiny(seed=rank), environ, **settings)
+    assert [trainer.result() for trainer in trainers] == [False, False]
+    assert "(a team of 2)" in trainers[0].call(remote.log)
+    assert_train_like_pytorch(trainers)
+    assert together(trainers, remote_gpu.route) == [usual_route(tier)] * 2
+    assert together(trainers, remote_gpu.close_and_use_the_gpu) == [3, 3]
+
+
+def keep_training(trainer, daemon, environ, **settings):
+    """Returns while it trains a model whose steps are mostly transfers."""
+    trainer.call(remote_gpu.start, config_for(), dot(), environ, **settings)
+    trainer.call(remote_gpu.step, 0, gradients)
+    trainer.submit(remote_gpu.step_forever, gradients)
+    eventually(lambda: daemon.job()["step"] >= 3)
+
+
+@pytest.mark.parametrize("transport", ["nccl", "shm"])
+def test_a_named_job_outlives_a_trainer_that_is_killed_in_mid_run(
+    launch, start_nccl_daemon, nccl_environ, transport
+):
+    daemon, (first, second) = start_nccl_daemon(), launch(2, alone=True)
+    settings = {"address": daemon.address, "job": "long", "transport": transport}
+    keep_training(first, daemon, nccl_environ("first"), **settings)
+    first.kill()
+    eventually(lambda: not daemon.job()["trainers"])
+
+    environ = nccl_environ("second")
+    assert second.call(remote_gpu.start, config_for(), dot(seed=1), environ, **settings)
+    taken = second.call(remote_gpu.steps_taken)
+    assert second.call(remote_gpu.step, taken, gradients).step == taken + 1 > 3
+    reference = Oracle(dot())
+    for step in range(taken + 1):
+        reference.step(remote_gpu.batches_of(step, batch=gradients))
+    reference.check(second.call(remote_gpu.local_weights))
+    expected = ("gpu", "nccl") if transport == "nccl" else usual_route("gpu")
+    assert second.call(remote_gpu.route) == expected
+
+
+@pytest.mark.parametrize("transport", ["nccl", "shm"])
+def test_a_killed_daemon_is_named_and_the_gpu_stays_usable(
+    launch, start_nccl_daemon, nccl_environ, transport
+):
+    daemon, (trainer,) = start_nccl_daemon(), launch(1)
+    settings = {"address": daemon.address, "transport": transport}
+    keep_training(trainer, daemon, nccl_environ("trainer"), **settings)
+    daemon.process.kill()
+    error = trainer.outcome()
+    assert isinstance(error, zerod.Unavailable) and daemon.address in str(error), repr(error)
+    assert trainer.call(remote_gpu.close_and_use_the_gpu) == 3
+
+
+@pytest.mark.alone
+def test_running_out_of_device_memory_names_the_flag(attach, start_daemon):
+    address = start_daemon("--gpu", "0", "--gpu-memory", "10GiB").address
+    large = Dot(w=torch.zeros(2**29, device=DEVICE))  # With 8 GiB of state.
+    torch.cuda.empty_cache()
+    spare_bytes = max(0, torch.cuda.mem_get_info(DEVICE)[0] - 3 * GIB)
+    ballast = torch.empty(spare_bytes, dtype=torch.uint8, device=DEVICE)
+    try:
+        with pytest.raises(zerod.ZerodError, match="--gpu-memory"):
+            attach(large, config_for(), address=address)
+    finally:
+        del ballast
+        torch.cuda.empty_cache()
+
+    model = dot()
+    reference, engine = Oracle(model), attach(model, config_for(), address=address)
+    train_beside(engine, reference, range(2), gradients)
+    check_engine(engine, reference)

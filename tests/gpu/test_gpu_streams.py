@@ -1,0 +1,88 @@
+"""The host runs far ahead of a stream that is not the default one, so a missing wait shows."""
+
+import pytest
+import torch
+
+from harness import DEVICE, Oracle, assert_same, check_engine, config_for, on_cpu, tiny, tokens
+from oracle import train
+
+# About 20 ms.
+DELAY_CYCLES = 40_000_000
+ROUTES = pytest.mark.parametrize(
+    "tier, stage, settings",
+    [
+        ("gpu", 2, {}),
+        ("gpu", 3, {}),
+        ("gpu", 2, {"cuda_ipc": False}),
+        ("cpu", 2, {}),
+        ("cpu", 3, {"transport": "grpc"}),
+    ],
+    ids=["ipc", "ipc-stage3", "gpu-pinned", "cpu-pinned", "grpc-stage3"],
+)
+
+
+def delay(*_):
+    torch.cuda._sleep(DELAY_CYCLES)
+
+
+def delay_its_backward(_module, _inputs, output):
+    output.register_hook(delay)
+
+
+@pytest.fixture
+def side_stream(gpu):
+    with torch.cuda.stream(stream := torch.cuda.Stream(DEVICE)):
+        yield stream
+    stream.synchronize()
+
+
+@ROUTES
+def test_gradients_and_weights_wait_for_slow_kernels(attach, side_stream, tier, stage, settings):
+    model = tiny()
+    reference = Oracle(model)
+    for module in (model.embedding, *model.blocks, model.head):
+        module.register_forward_pre_hook(delay)
+        module.register_forward_hook(delay_its_backward)
+    engine = attach(model, config_for(tier, stage), **settings)
+    # Made first, since a copy to the GPU waits for the stream.
+    steps = [[tokens(step, 0), tokens(step, 1)] for step in range(4)]
+    norms = [train(engine, batches).grad_norm for batches in steps]
+    assert norms == pytest.approx([reference.step(batches) for batches in steps], rel=1e-4)
+    check_engine(engine, reference)
+
+
+@ROUTES
+def test_a_step_falls_between_the_reads_before_and_after_it(
+    attach, side_stream, tier, stage, settings
+):
+    model = tiny()
+    engine = attach(model, config_for(tier, stage), **settings)
+
+    def read():
+        return {name: value.detach().clone() for name, value in model.named_parameters()}
+
+    for step in range(3):
+        old = engine.full_state_dict()
+        engine.backward(engine(tokens(step)))
+        delay()
+        before = read()
+        engine.step()
+        after, new = read(), engine.full_state_dict()
+        assert_same(on_cpu(before), {name: old[name] for name in before})
+        assert_same(on_cpu(after), {name: new[name] for name in after})
+
+
+@pytest.mark.parametrize("tier", ["gpu", "cpu"])
+def test_an_edit_that_is_still_queued_reaches_the_job(attach, side_stream, tier):
+    model = tiny()
+    reference, engine = Oracle(model), attach(model, config_for(tier))
+    for step in range(3):
+        batch = tokens(step)
+        reference.master(batch).backward()
+        engine.backward(engine(batch))
+        delay()
+        for each in (model, reference.master):
+            each.norm.bias.data[step] += 1
+        assert engine.step().outcome == "applied"
+        reference.step([])
+    check_engine(engine, reference)
