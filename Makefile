@@ -39,12 +39,12 @@ bench-long: tools
 	$(call install,bench,OFF)
 	.venv/bin/python benchmarks/at_scale.py
 
-# Without nvcc there are no CUDA headers for clang-tidy.
-lint: UNLESS_CUDA = $$(grep -q cuda_runtime.cc $(BUILD)/compile_commands.json || echo ! -name cuda_runtime.cc)
 gpu-bundle:
 	scripts/install-system-packages patchelf pigz
 	WERROR=$(WERROR) JOBS=$(JOBS) scripts/gpu-bundle
 
+# Without nvcc there are no CUDA headers for clang-tidy.
+lint: UNLESS_CUDA = $$(grep -q cuda_runtime.cc $(BUILD)/compile_commands.json || echo ! -name cuda_runtime.cc)
 lint: install-dev
 	scripts/install-system-packages clang-format clang-tidy
 	find $(SOURCE_DIRS) -name '*.cc' -o -name '*.cu' -o -name '*.h' -o -name '*.proto' | xargs clang-format --dry-run -Werror
@@ -65,7 +65,7 @@ sanitize-build:
 	scripts/install-system-packages
 	cmake -S . -B build/sanitize -G Ninja -DCMAKE_BUILD_TYPE=None \
 	  -DZEROD_BUILD_TESTS=ON -DZEROD_SANITIZE=address,undefined
-	cmake --build build/sanitize -j $(JOBS) --target kernels_test zerod_test
+	cmake --build build/sanitize -j $(JOBS) --target gpu_doubles_test kernels_test zerod_test
 
 install-dev: tools
 	$(call install,dev,ON)

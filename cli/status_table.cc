@@ -59,12 +59,13 @@ std::string DescribeJob(const v1::JobStatus& job,
     absl::StrAppend(&text, "  last checkpoint: ", job.last_checkpoint(), "\n");
   }
   if (!job.last_save_error().empty()) absl::StrAppend(&text, "  ", job.last_save_error(), "\n");
-  Rows shards{{"SHARD ON", "TIER", "CHUNKS", "MEMORY", "DISK"}};
+  Rows shards{{"SHARD ON", "TIER", "CHUNKS", "MEMORY", "DISK", "GPU"}};
   for (const v1::ShardStatus& shard : job.shards()) {
     const auto address = addresses.find(shard.daemon_id());
     shards.push_back({address == addresses.end() ? shard.daemon_id() : address->second,
                       shard.tier(), StrCat(shard.chunks()), FormatBytes(shard.bytes()),
-                      shard.disk_bytes() > 0 ? FormatBytes(shard.disk_bytes()) : "-"});
+                      shard.disk_bytes() > 0 ? FormatBytes(shard.disk_bytes()) : "-",
+                      shard.gpu_bytes() > 0 ? FormatBytes(shard.gpu_bytes()) : "-"});
   }
   text += Align(shards, "  ");
   if (job.trainers().empty()) return text + "  no trainers\n";
@@ -84,6 +85,7 @@ std::string DescribeJob(const v1::JobStatus& job,
 
 std::string StatusTable(const v1::ClusterStatus& status) {
   Rows daemons{{"DAEMON", "ADDRESS", "ROLE", "MEMORY", "THREADS", "SIMD"}};
+  Rows gpus{{"GPU", "OF DAEMON", "MODEL", "STATE"}};
   std::map<std::string, std::string> addresses;
   for (const v1::DaemonStatus& daemon : status.daemons()) {
     addresses[daemon.id()] = daemon.address();
@@ -92,8 +94,14 @@ std::string StatusTable(const v1::ClusterStatus& status) {
                        StrCat(FormatBytes(daemon.memory_used_bytes()), " of ",
                               FormatBytes(daemon.memory_budget_bytes())),
                        StrCat(daemon.threads()), daemon.simd_target()});
+    for (const v1::GpuStatus& gpu : daemon.gpus()) {
+      gpus.push_back(
+          {gpu.uuid(), daemon.id(), gpu.model(),
+           StrCat(FormatBytes(gpu.used_bytes()), " of ", FormatBytes(gpu.budget_bytes()))});
+    }
   }
   std::string text = Align(daemons, "");
+  if (gpus.size() > 1) absl::StrAppend(&text, "\n", Align(gpus, ""));
   for (const v1::JobStatus& job : status.jobs()) text += DescribeJob(job, addresses);
   return status.jobs().empty() ? text + "\nNo jobs.\n" : text;
 }

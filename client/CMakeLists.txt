@@ -1,9 +1,10 @@
 # The Python module, zeroctl and the tests link these objects themselves.
 add_library(zerod_client_objects OBJECT
-  cast.cc channel.cc convert.cc data_path.cc fingerprints.cc loader.cc parts.cc prefetcher.cc
-  reading.cc save.cc session.cc snapshot.cc trainer.cc trainer_impl.cc)
+  background.cc cast.cc channel.cc convert.cc cuda_device.cc data_path.cc device_slots.cc
+  fingerprints.cc loader.cc parts.cc reading.cc route.cc save.cc session.cc snapshot.cc trainer.cc
+  trainer_impl.cc)
 target_include_directories(zerod_client_objects PUBLIC include)
-target_link_libraries(zerod_client_objects PUBLIC zerod_common zerod_kernels)
+target_link_libraries(zerod_client_objects PUBLIC zerod_common zerod_gpu zerod_kernels)
 
 add_library(zerod_client SHARED)
 add_library(zerod::client ALIAS zerod_client)

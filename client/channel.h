@@ -12,26 +12,28 @@
 
 #include "absl/status/statusor.h"
 #include "client/parts.h"
+#include "client/route.h"
 #include "common/deadline.h"
-#include "common/lane/lane.h"
-#include "zerod/trainer.h"
 #include "zerod/v1/shard.pb.h"
 
 namespace zerod::client {
 
-// A wait that its Deadline ends leaves the channel whole, so the call can be repeated.
+// A wait that its Deadline ends leaves the channel whole, so the call can be repeated. No call
+// returns while a device is copying.
 class Channel {
  public:
-  // Gets each fetched part with its values.
+  // Gets each fetched part that passed through main memory, with its values. It is to copy those of
+  // a part that is not on a device.
   using Sink = std::function<void(const Part&, const std::byte*)>;
 
-  // `open` is the Open request. `deadline` is copied for each wait, now and later.
-  static absl::StatusOr<Channel> Open(const v1::Endpoint& endpoint, Transport transport,
-                                      const v1::Request& open, const Deadline& deadline, Sink sink);
+  // `deadline` is copied for each wait.
+  Channel(Route route, Deadline deadline, Sink sink)
+      : route_(std::move(route)), deadline_(std::move(deadline)), sink_(std::move(sink)) {}
 
   // Adds the part to the frame being filled, whose header is `header` if the part is its first.
-  // Unless it is a fetch, the values are copied now.
+  // Unless it is a fetch, the values are copied now or, from a device, by the next Settle.
   absl::Status Add(const v1::Request& header, const Part& part);
+  absl::Status Settle() { return CopyOnDevice(Device::Direction::kToHost, frame_.on_device()); }
   // Sends the frame being filled.
   absl::Status Flush();
   // Flushes, and waits for every reply.
@@ -39,29 +41,34 @@ class Channel {
   // Drops the frame being filled, and will drop the values of fetches in flight.
   void Forget();
 
-  Transport transport() const { return transport_; }
+  const Route& route() const { return route_; }
 
  private:
-  Channel(std::string name, Deadline deadline, Sink sink)
-      : name_(std::move(name)), deadline_(std::move(deadline)), sink_(std::move(sink)) {}
+  // What the reply to a fetch brings.
+  struct Expected {
+    bool on_device = false;
+    std::vector<std::pair<Part, size_t>> parts;  // and where in the slot each starts
+  };
 
-  absl::Status Connect(const v1::Endpoint& endpoint, Transport transport);
-  absl::StatusOr<size_t> AwaitReply(std::span<std::byte> slot, Deadline deadline);
+  std::span<std::byte> Slot(uint64_t request, bool on_device) const;
+  absl::Status BeginFrame(const v1::Request& header, const Part& part);
+  void QueueCopies(const Part& part, std::byte* in_slot, Device::Direction direction);
+  // The direction is that of a push or a fetch, also if the slot is on the device.
+  absl::Status CopyOnDevice(Device::Direction direction, bool slot_on_device);
   absl::Status AwaitOldest();
 
-  std::string name_;
+  Route route_;
   Deadline deadline_;
   Sink sink_;
-  Transport transport_ = Transport::kGrpc;
-  std::unique_ptr<Lane> lane_;
   uint64_t sent_ = 0;
   uint64_t answered_ = 0;
-  // For each slot, the parts that its reply brings, and where in it each starts.
-  std::array<std::vector<std::pair<Part, size_t>>, kLaneSlots> expected_;
+  std::array<Expected, kLaneSlots> expected_;
 
   v1::Request frame_;
   size_t payload_bytes_ = 0;
   size_t header_bytes_ = 0;
+  std::vector<Device::Copy> copies_;
+  const std::byte* last_copied_view_ = nullptr;
   v1::Reply reply_;
 };
 

@@ -43,6 +43,7 @@ absl::StatusOr<v1::Attach> MakeAttach(const TrainerOptions& options, const JobSp
   attach.set_host(HostName());
   attach.set_pid(getpid());
   attach.set_tier(static_cast<v1::Tier>(options.tier));
+  attach.mutable_gpus()->Add(options.gpus.begin(), options.gpus.end());
   if (options.periodic_save) {
     v1::PeriodicSave& periodic = *attach.mutable_periodic_save();
     ZEROD_ASSIGN_OR_RETURN(*periodic.mutable_directory(),

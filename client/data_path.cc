@@ -22,29 +22,43 @@ absl::Status DrainAll(std::vector<Channel>& channels) {
 
 absl::StatusOr<std::unique_ptr<DataPath>> DataPath::Open(const Layout& layout,
                                                          const v1::Placement& placement,
-                                                         Transport transport,
+                                                         const RouteOptions& options,
                                                          const v1::Request& header,
                                                          const Deadline& deadline) {
   ZEROD_ASSIGN_OR_RETURN(ChunkOwners owners, ChunkOwners::Create(layout, placement));
   std::unique_ptr<DataPath> path(
-      new DataPath(layout, std::move(owners), deadline, placement.daemons_size()));
+      new DataPath(layout, std::move(owners), deadline, placement.daemons_size(), options.device));
   const Channel::Sink sink = [self = path.get()](const Part& part, const std::byte* values) {
-    part.CopyIn(values,
-                self->fetching_weights_ && !self->layout_.tensors()[part.tensor].trainable());
-    if (self->fetching_weights_ && part.view_box == nullptr && !self->outgoing_.channels.empty())
-      self->fingerprints_.Record(part, values);
+    const bool is_kept = self->fetching_weights_;
+    if (!part.on_device)
+      part.CopyIn(values, is_kept && !self->layout_.tensors()[part.tensor].trainable());
+    if (self->IsToBeFingerprinted(part) && self->fingerprints_.TakesNotes(part)) {
+      self->fingerprints_.Note(part, values);
+    }
   };
   for (const v1::Endpoint& endpoint : placement.daemons()) {
     v1::Request open = header;
     open.mutable_open()->set_daemon_id(endpoint.daemon_id());
     for (std::vector<Channel>* channels : {&path->outgoing_.channels, &path->incoming_.channels}) {
       if (channels == &path->outgoing_.channels && header.snapshot() != 0) continue;
-      ZEROD_ASSIGN_OR_RETURN(Channel channel,
-                             Channel::Open(endpoint, transport, open, deadline, sink));
-      channels->push_back(std::move(channel));
+      ZEROD_ASSIGN_OR_RETURN(Route route, Route::Open(endpoint, options, open, deadline));
+      channels->emplace_back(std::move(route), deadline, sink);
     }
   }
   return path;
+}
+
+std::set<std::string> DataPath::Fallbacks() const {
+  std::set<std::string> reasons;
+  for (const Direction* direction : {&outgoing_, &incoming_}) {
+    for (const Channel& channel : direction->channels) reasons.insert(channel.route().fallback());
+  }
+  reasons.erase("");
+  return reasons;
+}
+
+bool DataPath::IsToBeFingerprinted(const Part& part) const {
+  return fetching_weights_ && part.view_box == nullptr && !outgoing_.channels.empty();
 }
 
 void DataPath::Queue(Direction& direction, std::span<const ConstView> views) {
@@ -79,7 +93,11 @@ absl::Status DataPath::Deal(Direction& direction, const v1::Request& header) {
 
 absl::Status DataPath::Send(const v1::Request& header, std::span<const ConstView> views) {
   Queue(outgoing_, views);
-  return Deal(outgoing_, header);
+  absl::Status status = Deal(outgoing_, header);
+  for (Channel& channel : outgoing_.channels) {
+    if (absl::Status settled = channel.Settle(); !settled.ok()) status = std::move(settled);
+  }
+  return status;
 }
 
 absl::Status DataPath::Flush() { return FlushAll(outgoing_.channels); }
@@ -107,7 +125,14 @@ absl::Status DataPath::FetchQueued(const v1::Request& header, bool fleeting) {
   absl::Status status = Deal(incoming_, header);
   if (status.ok()) status = DrainAll(incoming_.channels);
   for (Channel& channel : incoming_.channels) channel.Forget();
-  return status;
+  ZEROD_RETURN_IF_ERROR(status);
+  std::vector<Part> on_gpu;
+  for (const std::vector<Part>& queue : incoming_.queues) {
+    std::ranges::copy_if(queue, std::back_inserter(on_gpu), [this](const Part& part) {
+      return IsToBeFingerprinted(part) && !fingerprints_.TakesNotes(part);
+    });
+  }
+  return fingerprints_.Record(on_gpu);
 }
 
 }  // namespace zerod::client

@@ -4,25 +4,28 @@
 #include <atomic>
 #include <functional>
 #include <memory>
+#include <set>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "client/channel.h"
 #include "client/fingerprints.h"
 #include "common/layout.h"
+#include "zerod/trainer.h"
 
 namespace zerod::client {
 
-// Views must have been checked. A `header` is a request without pieces. One thread may Fetch while
-// another calls Send or Flush.
+// Views must have been checked, and those on a device must be ready. A `header` is a request
+// without pieces. One thread may Fetch while another calls Send or Flush.
 class DataPath {
  public:
   // `layout` must outlive it. Waits use `deadline`, whose check is also asked during long
   // transfers. If the header names a snapshot, the path only fetches.
   static absl::StatusOr<std::unique_ptr<DataPath>> Open(const Layout& layout,
                                                         const v1::Placement& placement,
-                                                        Transport transport,
+                                                        const RouteOptions& options,
                                                         const v1::Request& header,
                                                         const Deadline& deadline);
 
@@ -38,7 +41,9 @@ class DataPath {
                      bool fleeting = false);
   absl::Status Fetch(const v1::Request& header, std::span<const Part> parts);
 
-  Transport transport(size_t daemon) const { return incoming_.channels[daemon].transport(); }
+  const Route& route(size_t daemon) const { return incoming_.channels[daemon].route(); }
+  // Of all routes, without repeats.
+  std::set<std::string> Fallbacks() const;
   Traffic traffic(size_t daemon) const {
     return {outgoing_.bytes[daemon], incoming_.bytes[daemon]};
   }
@@ -55,16 +60,18 @@ class DataPath {
     std::vector<std::atomic<uint64_t>> bytes;
   };
 
-  DataPath(const Layout& layout, ChunkOwners owners, Deadline deadline, size_t daemons)
+  DataPath(const Layout& layout, ChunkOwners owners, Deadline deadline, size_t daemons,
+           std::shared_ptr<Device> device)
       : layout_(layout),
         owners_(std::move(owners)),
         deadline_(std::move(deadline)),
-        fingerprints_(layout.chunks()),
+        fingerprints_(layout.chunks(), std::move(device)),
         outgoing_(daemons),
         incoming_(daemons) {}
 
   void Queue(Direction& direction, std::span<const ConstView> views);
   absl::Status Deal(Direction& direction, const v1::Request& header);
+  bool IsToBeFingerprinted(const Part& part) const;
   absl::Status FetchQueued(const v1::Request& header, bool fleeting);
 
   const Layout& layout_;

@@ -1,15 +1,99 @@
 #include "client/fingerprints.h"
 
+#include <algorithm>
+#include <cstring>
+
+#include "client/cuda_device.h"
+#include "client/route.h"
+#include "common/gpu/await.h"
 #include "common/hash.h"
+#include "common/protocol.h"
 
 namespace zerod::client {
+namespace {
 
-void Fingerprints::Record(const Part& part, const std::byte* values) {
+constexpr size_t kChunksPerGpuPass = size_t{1} << 14;
+constexpr size_t kChunksPerStagedPass = 16;
+
+}  // namespace
+
+void Fingerprints::Note(const Part& part, const std::byte* values) {
   hashes_[part.number] = Hash(values, part.size_bytes);
 }
 
-bool Fingerprints::Matches(const Part& part) const {
-  return hashes_[part.number] == Hash(part.data, part.size_bytes);
+absl::Status Fingerprints::Record(std::span<const Part> parts) {
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<uint64_t> hashes, HashAll(parts));
+  for (size_t i = 0; i < parts.size(); ++i) hashes_[parts[i].number] = hashes[i];
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<uint32_t>> Fingerprints::Differing(std::span<const Part> parts) {
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<uint64_t> hashes, HashAll(parts));
+  std::vector<uint32_t> tensors;
+  for (size_t i = 0; i < parts.size(); ++i) {
+    if (hashes_[parts[i].number] == hashes[i]) continue;
+    if (tensors.empty() || tensors.back() != parts[i].tensor) tensors.push_back(parts[i].tensor);
+  }
+  return tensors;
+}
+
+absl::StatusOr<std::vector<uint64_t>> Fingerprints::HashAll(std::span<const Part> parts) {
+  std::vector<uint64_t> hashes(parts.size());
+  for (size_t i = 0; i < parts.size();) {
+    if (!parts[i].on_device) {
+      hashes[i] = Hash(parts[i].data, parts[i].size_bytes);
+      ++i;
+      continue;
+    }
+    const bool on_gpu = device_->cuda().has_value();
+    const size_t most =
+        std::min(parts.size() - i, on_gpu ? kChunksPerGpuPass : kChunksPerStagedPass);
+    std::span<const Part> pass = parts.subspan(i, most);
+    pass = {pass.begin(), std::ranges::find(pass, false, &Part::on_device)};
+    ZEROD_RETURN_IF_ERROR(
+        DeviceFailed(on_gpu ? HashOnGpu(pass, &hashes[i]) : HashStaged(pass, &hashes[i])));
+    i += pass.size();
+  }
+  return hashes;
+}
+
+absl::Status Fingerprints::HashOnGpu(std::span<const Part> parts, uint64_t* hashes) {
+  if (!stream_) {
+    ZEROD_ASSIGN_OR_RETURN(gpu::Gpu* const gpu, FindGpu(*device_->cuda()));
+    ZEROD_ASSIGN_OR_RETURN(gpu_hashes_, gpu->Allocate(kChunksPerGpuPass * sizeof(uint64_t)));
+    ZEROD_ASSIGN_OR_RETURN(staging_, Mapping::Private(kChunksPerGpuPass * sizeof(uint64_t)));
+    pinned_ = gpu->Pin(staging_.bytes()).value_or(nullptr);
+    ZEROD_ASSIGN_OR_RETURN(stream_, gpu->NewStream());
+  }
+  std::vector<kernels::cuda::HashTask> tasks;
+  tasks.reserve(parts.size());
+  for (const Part& part : parts) {
+    tasks.push_back({part.data, reinterpret_cast<uint64_t*>(gpu_hashes_.get()) + tasks.size(), 0,
+                     static_cast<uint32_t>(part.size_bytes)});
+  }
+  const size_t bytes = parts.size() * sizeof(uint64_t);
+  absl::Status status = stream_->Zero(gpu_hashes_.get(), bytes);
+  status.Update(stream_->Launch(tasks));
+  status.Update(stream_->Copy(staging_.bytes().data(), gpu_hashes_.get(), bytes));
+  status.Update(gpu::Await(*stream_));
+  if (status.ok()) std::memcpy(hashes, staging_.bytes().data(), bytes);
+  return status;
+}
+
+absl::Status Fingerprints::HashStaged(std::span<const Part> parts, uint64_t* hashes) {
+  if (staging_.bytes().empty()) {
+    ZEROD_ASSIGN_OR_RETURN(staging_, Mapping::Private(kChunksPerStagedPass * kFrameBytes));
+  }
+  std::vector<Device::Copy> copies;
+  copies.reserve(parts.size());
+  for (const Part& part : parts) {
+    copies.push_back({&staging_.bytes()[copies.size() * kFrameBytes], part.data, part.size_bytes});
+  }
+  ZEROD_ASSIGN_OR_RETURN(const Device::Event end,
+                         device_->StartCopies(Device::Direction::kToHost, copies));
+  ZEROD_RETURN_IF_ERROR(gpu::Await(end));
+  for (const Device::Copy& copy : copies) *hashes++ = Hash(copy.to, copy.bytes);
+  return absl::OkStatus();
 }
 
 }  // namespace zerod::client

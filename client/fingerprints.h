@@ -3,23 +3,48 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
+#include <span>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "client/parts.h"
+#include "common/gpu/runtime.h"
+#include "common/os/mapping.h"
+#include "zerod/device.h"
 
 namespace zerod::client {
 
+// All parts are whole, contiguous chunks. A CUDA GPU hashes its own; those of another device are
+// hashed in main memory. For one thread at a time.
 class Fingerprints {
  public:
-  explicit Fingerprints(int64_t chunks) : hashes_(chunks) {}
+  // `device` may be null.
+  Fingerprints(int64_t chunks, std::shared_ptr<Device> device)
+      : hashes_(chunks), device_(std::move(device)) {}
 
-  // `values` are those of the whole chunk.
-  void Record(const Part& part, const std::byte* values);
-  // The part must be contiguous.
-  bool Matches(const Part& part) const;
+  // Whether Note is enough for such a part.
+  bool TakesNotes(const Part& part) const { return !part.on_device || !device_->cuda(); }
+  // `values` are a copy of the part's, in main memory.
+  void Note(const Part& part, const std::byte* values);
+
+  absl::Status Record(std::span<const Part> parts);
+  // The tensors of the parts that differ from what was recorded, each once.
+  absl::StatusOr<std::vector<uint32_t>> Differing(std::span<const Part> parts);
 
  private:
+  absl::StatusOr<std::vector<uint64_t>> HashAll(std::span<const Part> parts);
+  // Both are for parts on the device, and write one hash for each.
+  absl::Status HashOnGpu(std::span<const Part> parts, uint64_t* hashes);
+  absl::Status HashStaged(std::span<const Part> parts, uint64_t* hashes);
+
   std::vector<uint64_t> hashes_;
+  const std::shared_ptr<Device> device_;
+  // These are made when they are first needed.
+  Mapping staging_;
+  gpu::Memory pinned_;
+  gpu::Memory gpu_hashes_;
+  std::unique_ptr<gpu::Stream> stream_;
 };
 
 }  // namespace zerod::client

@@ -1,5 +1,6 @@
 #include "client/parts.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "common/access.h"
@@ -7,30 +8,25 @@
 #include "common/status.h"
 
 namespace zerod::client {
-namespace {
 
-// Calls copy(address in the view, offset in the part, bytes).
-template <typename Copy>
-void ForEachStretch(const Part& part, const Copy& copy) {
-  if (part.view_box == nullptr) return copy(part.data, 0, part.size_bytes);
-  const size_t size = SizeBytes(part.dtype);
-  ForEachRun(*part.view_box, *part.region, [&](int64_t in_view, int64_t in_part, int64_t count) {
-    copy(part.data + in_view * size, in_part * size, count * size);
+void Part::ForEachStretch(absl::FunctionRef<void(std::byte*, size_t, size_t)> visit) const {
+  if (view_box == nullptr) return visit(data, 0, size_bytes);
+  const size_t size = SizeBytes(dtype);
+  ForEachRun(*view_box, *region, [&](int64_t in_view, int64_t in_part, int64_t count) {
+    visit(data + in_view * size, in_part * size, count * size);
   });
 }
 
-}  // namespace
-
 void Part::CopyOut(std::byte* out) const {
-  ForEachStretch(*this, [out](const std::byte* view, size_t offset, size_t bytes) {
-    std::memcpy(out + offset, view, bytes);
+  ForEachStretch([out](const std::byte* in_view, size_t offset, size_t bytes) {
+    std::memcpy(out + offset, in_view, bytes);
   });
 }
 
 void Part::CopyIn(const std::byte* in, bool likely_same) const {
-  ForEachStretch(*this, [=](std::byte* view, size_t offset, size_t bytes) {
-    if (!likely_same || std::memcmp(view, in + offset, bytes) != 0)
-      std::memcpy(view, in + offset, bytes);
+  ForEachStretch([=](std::byte* in_view, size_t offset, size_t bytes) {
+    if (!likely_same || std::memcmp(in_view, in + offset, bytes) != 0)
+      std::memcpy(in_view, in + offset, bytes);
   });
 }
 
@@ -75,8 +71,12 @@ std::vector<ConstView> AsConst(std::span<const View> views) {
   std::vector<ConstView> result;
   result.reserve(views.size());
   for (const View& view : views)
-    result.push_back({view.tensor, view.dtype, view.bytes, view.box, view.chunks});
+    result.push_back({view.tensor, view.dtype, view.bytes, view.box, view.chunks, view.on_device});
   return result;
+}
+
+bool AnyIsOnDevice(std::span<const ConstView> views) {
+  return std::ranges::any_of(views, &ConstView::on_device);
 }
 
 void ForEachPart(const Layout& layout, const ConstView& view, absl::FunctionRef<void(Part)> visit) {
@@ -89,7 +89,9 @@ void ForEachPart(const Layout& layout, const ConstView& view, absl::FunctionRef<
               .number = tensor.first_chunk() + chunk,
               .dtype = view.dtype,
               .size_bytes = tensor.ChunkElements(chunk) * size,
-              .data = const_cast<std::byte*>(view.bytes.data())};
+              .data = const_cast<std::byte*>(view.bytes.data()),
+              .on_device = view.on_device,
+              .view = view.bytes.data()};
     if (view.box) {
       part.region = Intersect(*view.box, tensor.ChunkBox(chunk));
       if (!part.region) continue;

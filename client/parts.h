@@ -14,7 +14,9 @@ namespace zerod::client {
 
 // What a view has of one chunk. It refers to the view.
 struct Part {
-  // Gather the values from the view into `out`, or scatter them from `in`.
+  // Calls visit(address in the view, offset in the part, bytes).
+  void ForEachStretch(absl::FunctionRef<void(std::byte*, size_t, size_t)> visit) const;
+  // In main memory: gather the values from the view into `out`, or scatter them from `in`.
   void CopyOut(std::byte* out) const;
   // With `likely_same`, memory that already holds them is not written: it may be a mapped file.
   void CopyIn(const std::byte* in, bool likely_same) const;
@@ -28,6 +30,8 @@ struct Part {
   const Box* view_box = nullptr;  // null if the view is whole chunks
   std::optional<Box> region;      // set with `view_box`
   bool whole_chunk = true;
+  bool on_device = false;
+  const std::byte* view = nullptr;  // where the view starts
 };
 
 // The view's tensor, if the view's dtype, box and size make sense for it.
@@ -39,6 +43,8 @@ absl::Status CheckViews(const Layout& layout, std::span<const ConstView> views,
 
 // A fetch's views, in the form that the rest of the library takes.
 std::vector<ConstView> AsConst(std::span<const View> views);
+
+bool AnyIsOnDevice(std::span<const ConstView> views);
 
 // In the order of the chunks. The view must have passed CheckView.
 void ForEachPart(const Layout& layout, const ConstView& view, absl::FunctionRef<void(Part)> visit);

@@ -76,8 +76,8 @@ absl::StatusOr<v1::ReaderEvent> Reading::Await() {
 absl::Status Reading::OpenLanes() {
   if (data_) return absl::OkStatus();
   const Deadline deadline(absl::Seconds(options_.timeout_s), [this] { return CheckWait(); });
-  ZEROD_ASSIGN_OR_RETURN(
-      data_, DataPath::Open(job_->layout, job_->placement, options_.transport, header_, deadline));
+  ZEROD_ASSIGN_OR_RETURN(data_, DataPath::Open(job_->layout, job_->placement, {options_.transport},
+                                               header_, deadline));
   return absl::OkStatus();
 }
 

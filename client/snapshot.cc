@@ -39,6 +39,7 @@ absl::Status Snapshot::Fetch(std::span<const View> views) {
   if (getpid() != impl_->pid) return Refused("a forked child cannot use its parent's snapshot");
   const std::vector<ConstView> targets = client::AsConst(views);
   ZEROD_RETURN_IF_ERROR(client::CheckViews(impl_->reading->job().layout, targets, impl_->slot));
+  if (client::AnyIsOnDevice(targets)) return Invalid("a snapshot is fetched into main memory");
   return impl_->reading->Fetch(impl_->slot, targets);
 }
 

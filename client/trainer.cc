@@ -35,7 +35,9 @@ absl::StatusOr<std::vector<ChunkPlace>> Trainer::Chunks(uint32_t tensor) const {
   ZEROD_ASSIGN_OR_RETURN(const TensorLayout* layout, impl_->layout().Find(tensor));
   std::vector<ChunkPlace> places(layout->chunks());
   for (int64_t i = 0; i < layout->chunks(); ++i) {
-    places[i] = {layout->ChunkElements(i), impl_->data->owners().Of(layout->first_chunk() + i)};
+    const ChunkOwners& owners = impl_->data->owners();
+    const int64_t chunk = layout->first_chunk() + i;
+    places[i] = {layout->ChunkElements(i), owners.Of(chunk), owners.GpuOf(chunk)};
   }
   return places;
 }
@@ -47,30 +49,45 @@ absl::StatusOr<std::vector<Traffic>> Trainer::CountTraffic() const {
   return traffic;
 }
 
+std::vector<std::string> Trainer::TakeFallbacks() {
+  std::vector<std::string> news;
+  if (!impl_->Usable().ok()) return news;
+  for (const std::string& reason : impl_->data->Fallbacks()) {
+    if (impl_->told_fallbacks.insert(reason).second) news.push_back(reason);
+  }
+  return news;
+}
+
 absl::Status Trainer::Push(std::span<const ConstView> views, const Contribution& contribution) {
   Impl& self = *impl_;
-  ZEROD_RETURN_IF_ERROR(self.ExpectWeights("Push"));
-  ZEROD_RETURN_IF_ERROR(PushFactor(contribution.weight, contribution.scale).status());
-  for (const ConstView& view : views) {
-    ZEROD_ASSIGN_OR_RETURN(const TensorLayout* tensor, client::CheckView(self.layout(), view));
-    ZEROD_RETURN_IF_ERROR(CheckPush(*tensor, view.dtype, view.box.has_value()));
-  }
-  if (self.last_push != contribution) ZEROD_RETURN_IF_ERROR(Flush());
-  self.last_push = contribution;
-  v1::Request header = self.Header();
-  v1::Push& push = *header.mutable_push();
-  push.set_first_micro_batch(contribution.first_micro_batch);
-  push.set_micro_batches(contribution.micro_batches);
-  push.set_weight(contribution.weight);
-  push.set_scale(contribution.scale);
-  absl::Status status = self.OnLanes(self.data->Send(header, views));
+  ZEROD_ASSIGN_OR_RETURN(Impl::Task push, self.PreparePush(views, contribution));
+  absl::Status status = self.Transfer(self.pusher, views, std::move(push));
   if (absl::IsCancelled(status)) Abandon("a push was interrupted");
   return status;
 }
 
-absl::Status Trainer::Flush() {
+absl::Status Trainer::StartPush(std::span<const ConstView> views,
+                                const Contribution& contribution) {
+  Impl& self = *impl_;
+  ZEROD_ASSIGN_OR_RETURN(Impl::Task push, self.PreparePush(views, contribution));
+  absl::StatusOr<Impl::Task> task = self.WhenReady(views, std::move(push));
+  if (absl::IsCancelled(task.status())) Abandon("a push was interrupted");
+  ZEROD_RETURN_IF_ERROR(task.status());
+  self.StartOnPusher(*std::move(task));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<size_t> Trainer::AwaitPushes(size_t most_unfinished) {
   ZEROD_RETURN_IF_ERROR(impl_->Usable());
-  return impl_->OnLanes(impl_->data->Flush());
+  return impl_->AwaitPushes(most_unfinished);
+}
+
+absl::Status Trainer::Flush() {
+  Impl& self = *impl_;
+  ZEROD_ASSIGN_OR_RETURN(const size_t unfinished, AwaitPushes(SIZE_MAX));
+  if (unfinished == 0) return self.OnLanes(self.data->Flush());
+  self.StartOnPusher([&self] { return self.data->Flush(); });
+  return absl::OkStatus();
 }
 
 void Trainer::Abandon(const std::string& reason) {
@@ -138,60 +155,48 @@ absl::Status Trainer::Fetch(std::span<const View> views, const std::string& slot
   ZEROD_RETURN_IF_ERROR(client::CheckViews(self.layout(), targets, slot));
   v1::Request header = self.Header();
   header.mutable_fetch()->set_slot(slot);
-  ZEROD_RETURN_IF_ERROR(
-      self.OnLanes(self.prefetcher.AwaitIdle([&self] { return self.CheckWait(); })));
-  return self.OnLanes(self.data->Fetch(header, targets));
+  return self.Transfer(self.fetcher, targets, [&] { return self.data->Fetch(header, targets); });
 }
 
 absl::StatusOr<uint64_t> Trainer::StartFetch(std::span<const View> views) {
   Impl& self = *impl_;
   ZEROD_RETURN_IF_ERROR(self.ExpectWeights("StartFetch"));
-  std::vector<ConstView> targets = client::AsConst(views);
+  const std::vector<ConstView> targets = client::AsConst(views);
   ZEROD_RETURN_IF_ERROR(client::CheckViews(self.layout(), targets, ""));
   v1::Request header = self.Header();
   header.mutable_fetch();
-  return self.prefetcher.Start([data = self.data.get(), header, targets = std::move(targets)] {
+  const auto fetch = [data = self.data.get(), header, targets] {
     return data->Fetch(header, targets, /*fleeting=*/true);
-  });
+  };
+  ZEROD_ASSIGN_OR_RETURN(Impl::Task task, self.WhenReady(targets, fetch));
+  return self.fetcher.Start(std::move(task));
 }
 
 absl::Status Trainer::AwaitFetch(uint64_t ticket) {
   Impl& self = *impl_;
   ZEROD_RETURN_IF_ERROR(self.Usable());
-  const absl::Status status = self.prefetcher.Await(ticket, [&self] { return self.CheckWait(); });
+  const absl::Status status = self.fetcher.Await(ticket, [&self] { return self.CheckWait(); });
   return absl::IsInvalidArgument(status) ? status : self.OnLanes(status);
 }
 
 void Trainer::DropFetch(uint64_t ticket) {
-  if (impl_->Usable().ok()) impl_->prefetcher.Drop(ticket);
+  if (impl_->Usable().ok()) impl_->fetcher.Drop(ticket);
 }
 
 absl::Status Trainer::Remember(std::span<const ConstView> views) {
   Impl& self = *impl_;
-  ZEROD_RETURN_IF_ERROR(self.Usable());
-  ZEROD_RETURN_IF_ERROR(client::CheckViews(self.layout(), views, ""));
-  for (const ConstView& view : views) {
-    if (view.box) return Invalid("Remember takes whole tensors");
-    client::ForEachPart(self.layout(), view, [&](const client::Part& part) {
-      self.data->fingerprints().Record(part, part.data);
-    });
-  }
-  return absl::OkStatus();
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<client::Part> parts, self.WholeParts(views, "Remember"));
+  return self.Transfer(self.fetcher, views,
+                       [&] { return self.data->fingerprints().Record(parts); });
 }
 
 absl::StatusOr<std::vector<uint32_t>> Trainer::Edited(std::span<const ConstView> views) const {
-  const Impl& self = *impl_;
-  ZEROD_RETURN_IF_ERROR(self.Usable());
-  ZEROD_RETURN_IF_ERROR(client::CheckViews(self.layout(), views, ""));
-  std::vector<uint32_t> edited;
-  for (const ConstView& view : views) {
-    if (view.box) return Invalid("Edited takes whole tensors");
-    bool same = true;
-    client::ForEachPart(self.layout(), view, [&](const client::Part& part) {
-      same = same && self.data->fingerprints().Matches(part);
-    });
-    if (!same) edited.push_back(view.tensor);
-  }
+  Impl& self = *impl_;
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<client::Part> parts, self.WholeParts(views, "Edited"));
+  absl::StatusOr<std::vector<uint32_t>> edited;
+  ZEROD_RETURN_IF_ERROR(self.Transfer(self.fetcher, views, [&] {
+    return (edited = self.data->fingerprints().Differing(parts)).status();
+  }));
   return edited;
 }
 
@@ -224,7 +229,9 @@ absl::Status Trainer::Put(const ConstView& view, const std::string& slot) {
   if (std::exchange(self.last_put_slot, slot) != slot) ZEROD_RETURN_IF_ERROR(Flush());
   v1::Request header = self.Header();
   header.mutable_write()->set_slot(slot);
-  return self.OnLanes(self.data->Send(header, {&view, 1}));
+  return self.Transfer(self.pusher, {&view, 1}, [&] {
+    return self.data->Send(header, {&view, 1});
+  });
 }
 
 absl::Status Trainer::Amend(const JobSpec& spec, std::span<const int32_t> sources) {
@@ -281,7 +288,7 @@ absl::StatusOr<bool> Trainer::Leave(const std::string& client_state) {
     ZEROD_RETURN_IF_ERROR(self.Expect(Impl::Turn::kComputing, "Leave"));
   }
   ZEROD_RETURN_IF_ERROR(CheckClientState(client_state));
-  self.prefetcher.DropAll();
+  self.DropTransfers();
   self.data.reset();
   ZEROD_RETURN_IF_ERROR(self.failure);
   v1::TrainerMessage message;

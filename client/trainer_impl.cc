@@ -1,9 +1,12 @@
 #include "client/trainer_impl.h"
 
 #include <array>
+#include <numeric>
 
 #include "absl/time/clock.h"
 #include "client/convert.h"
+#include "common/access.h"
+#include "common/gpu/await.h"
 #include "common/messages.h"
 #include "common/rpc/unary.h"
 
@@ -55,18 +58,26 @@ absl::Status Trainer::Impl::OpenLanes(const v1::Admitted& admitted) {
 
   job->SetPlacement(admitted.placement(), coordinator);
   const Deadline deadline(absl::Seconds(options.step_timeout_s), [this] { return CheckWait(); });
-  auto opened =
-      client::DataPath::Open(layout(), job->placement, options.transport, Header(), deadline);
+  const client::RouteOptions routes{
+      options.transport, options.device, options.cuda_ipc,
+      [this] { return is_ending ? Unavailable("the trainer is leaving") : session->Health(); }};
+  auto opened = client::DataPath::Open(layout(), job->placement, routes, Header(), deadline);
   ZEROD_RETURN_IF_ERROR(OnLanes(opened.status()));
   data = *std::move(opened);
 
   v1::TrainerMessage message;
   for (int i = 0; i < admitted.shards_size(); ++i) {
-    const Transport transport = data->transport(i);
-    admission.shards.push_back({job->placement.daemons(i).address(), transport,
-                                admitted.shards(i).memory_bytes(), admitted.shards(i).disk_bytes(),
-                                job->placement.daemons(i).host()});
-    message.mutable_connected()->add_transports(transport == Transport::kShm ? "shm" : "grpc");
+    const client::Route& route = data->route(i);
+    const v1::Endpoint& daemon = job->placement.daemons(i);
+    const v1::ShardSize& size = admitted.shards(i);
+    Admission::Shard& shard = admission.shards.emplace_back(Admission::Shard{
+        daemon.address(), route.transport(), size.memory_bytes(), size.disk_bytes(), daemon.host(),
+        std::accumulate(size.gpu_bytes().begin(), size.gpu_bytes().end(), uint64_t{0})});
+    for (const v1::Gpu& gpu : daemon.gpus()) shard.gpus.push_back(gpu.uuid());
+    shard.uses_ipc = shard.transport == Transport::kShm && route.device_slots() != nullptr;
+    constexpr std::array kNames{"", "shm", "grpc", "nccl"};
+    message.mutable_connected()->add_transports(
+        shard.uses_ipc ? "shm+ipc" : kNames.at(static_cast<size_t>(shard.transport)));
   }
   session->Send(message);
   return absl::OkStatus();
@@ -79,6 +90,7 @@ absl::StatusOr<v1::CoordinatorMessage> Trainer::Impl::Knock(const v1::TrainerMes
     absl::StatusOr<v1::CoordinatorMessage> answer = Await();
     if (!absl::IsAlreadyExists(answer.status()) || absl::Now() >= give_up) return answer;
     failure = absl::OkStatus();
+    is_ending = false;
     absl::SleepFor(absl::Seconds(kHeartbeatPeriodS));
     ZEROD_RETURN_IF_ERROR(client::CheckInterrupt(options.interrupted));
   }
@@ -109,17 +121,18 @@ absl::Status Trainer::Impl::ExpectWeights(const char* call) const {
 }
 
 absl::Status Trainer::Impl::CheckWait() const {
-  if (!client::Prefetcher::IsThisThread()) {
+  if (const client::Background* const background = client::Background::OfThisThread();
+      !background) {
     ZEROD_RETURN_IF_ERROR(client::CheckInterrupt(options.interrupted));
-  } else if (prefetcher.dropping()) {
-    return absl::CancelledError("the fetch was dropped");
+  } else if (background->dropping()) {
+    return absl::CancelledError("the transfer was dropped");
   }
   return session->Health();
 }
 
 absl::Status Trainer::Impl::End(const absl::Status& why) {
   failure.Update(why);
-  prefetcher.DropAll();
+  DropTransfers();
   session.reset();
   return why;
 }
@@ -133,8 +146,93 @@ absl::Status Trainer::Impl::OnLanes(const absl::Status& status) {
 }
 
 absl::Status Trainer::Impl::Quiesce() {
-  prefetcher.DropAll();
+  fetcher.DropAll();
+  ZEROD_RETURN_IF_ERROR(AwaitPushes(0).status());
   return OnLanes(data->Drain());
+}
+
+absl::StatusOr<size_t> Trainer::Impl::AwaitPushes(size_t most_unfinished) {
+  const auto unfinished = pusher.AwaitAllBut(most_unfinished, [this] { return CheckWait(); });
+  return unfinished.ok() ? unfinished : OnLanes(unfinished.status());
+}
+
+void Trainer::Impl::StartOnPusher(Task task) {
+  pusher.Start([this, task = std::move(task)] {
+    if (push_failure.ok()) push_failure = task();
+    return push_failure;
+  });
+}
+
+void Trainer::Impl::DropTransfers() {
+  is_ending = true;
+  fetcher.DropAll();
+  pusher.DropAll();
+}
+
+absl::StatusOr<Trainer::Impl::Task> Trainer::Impl::WhenReady(std::span<const ConstView> views,
+                                                             Task task) {
+  if (!client::AnyIsOnDevice(views)) return task;
+  if (!options.device) return Invalid("a view is on a device, but the trainer was given none");
+  absl::StatusOr<Device::Event> ready = options.device->Mark();
+  if (absl::IsCancelled(ready.status())) return ready.status();
+  if (!ready.ok()) return End(client::DeviceFailed(ready.status()));
+  return [this, ready = *std::move(ready), task = std::move(task)] {
+    absl::Status checked;
+    const absl::Status status = gpu::Await(ready, absl::Seconds(options.step_timeout_s),
+                                           [&] { return checked = CheckWait(); });
+    if (status.ok()) return task();
+    return checked.ok() && !absl::IsDeadlineExceeded(status) ? client::DeviceFailed(status)
+                                                             : status;
+  };
+}
+
+absl::Status Trainer::Impl::Transfer(client::Background& background,
+                                     std::span<const ConstView> views, Task task) {
+  const auto check = [this] { return CheckWait(); };
+  ZEROD_RETURN_IF_ERROR(&background == &pusher ? AwaitPushes(0).status()
+                                               : OnLanes(background.AwaitIdle(check)));
+  if (!client::AnyIsOnDevice(views)) return OnLanes(task());
+  // A Device may be Python code, which on the caller's thread a signal could stop half way.
+  ZEROD_ASSIGN_OR_RETURN(task, WhenReady(views, std::move(task)));
+  const uint64_t ticket = background.Start(std::move(task));
+  const absl::Status status = background.Await(ticket, check);
+  background.Drop(ticket);
+  return OnLanes(status);
+}
+
+absl::StatusOr<Trainer::Impl::Task> Trainer::Impl::PreparePush(std::span<const ConstView> views,
+                                                               const Contribution& contribution) {
+  ZEROD_RETURN_IF_ERROR(ExpectWeights("Push"));
+  ZEROD_RETURN_IF_ERROR(PushFactor(contribution.weight, contribution.scale).status());
+  for (const ConstView& view : views) {
+    ZEROD_ASSIGN_OR_RETURN(const TensorLayout* tensor, client::CheckView(layout(), view));
+    ZEROD_RETURN_IF_ERROR(CheckPush(*tensor, view.dtype, view.box.has_value()));
+  }
+  if (client::AnyIsOnDevice(views) && !options.device) return WhenReady(views, nullptr);
+  const bool new_header = std::exchange(last_push, contribution) != contribution;
+  v1::Request header = Header();
+  v1::Push& push = *header.mutable_push();
+  push.set_first_micro_batch(contribution.first_micro_batch);
+  push.set_micro_batches(contribution.micro_batches);
+  push.set_weight(contribution.weight);
+  push.set_scale(contribution.scale);
+  return [this, new_header, header, views = std::vector(views.begin(), views.end())] {
+    if (new_header) ZEROD_RETURN_IF_ERROR(data->Flush());
+    return data->Send(header, views);
+  };
+}
+
+absl::StatusOr<std::vector<client::Part>> Trainer::Impl::WholeParts(
+    std::span<const ConstView> views, const char* call) const {
+  ZEROD_RETURN_IF_ERROR(Usable());
+  ZEROD_RETURN_IF_ERROR(client::CheckViews(layout(), views, ""));
+  std::vector<client::Part> parts;
+  for (const ConstView& view : views) {
+    if (view.box) return Invalid(call, " takes whole tensors");
+    client::ForEachPart(layout(), view,
+                        [&](client::Part part) { parts.push_back(std::move(part)); });
+  }
+  return parts;
 }
 
 absl::StatusOr<v1::CoordinatorMessage> Trainer::Impl::Await() {
@@ -167,7 +265,9 @@ v1::Request Trainer::Impl::Header() const {
 }
 
 ReaderOptions Trainer::Impl::AsReader() const {
-  return {coordinator.ToString(), options.job, options.transport, options.step_timeout_s,
+  const Transport transport =
+      options.transport == Transport::kNccl ? Transport::kAuto : options.transport;
+  return {coordinator.ToString(), options.job, transport, options.step_timeout_s,
           options.interrupted};
 }
 

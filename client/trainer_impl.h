@@ -3,13 +3,16 @@
 
 #include <unistd.h>
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <optional>
+#include <set>
+#include <span>
 #include <string>
 
+#include "client/background.h"
 #include "client/data_path.h"
-#include "client/prefetcher.h"
 #include "client/reading.h"
 #include "client/session.h"
 #include "common/tensor_set.h"
@@ -37,7 +40,7 @@ class Trainer::Impl {
   absl::Status Usable() const;
   absl::Status Expect(Turn expected, const char* call) const;
   absl::Status ExpectWeights(const char* call) const;
-  // Also for the prefetcher's thread.
+  // Also for the background threads.
   absl::Status CheckWait() const;
   // Ends the membership. The lanes stay, since a call on them may be on the stack.
   absl::Status End(const absl::Status& why);
@@ -46,6 +49,25 @@ class Trainer::Impl {
   absl::Status OnLanes(const absl::Status& status);
   // Leaves no frame in flight, so that the stamp may change.
   absl::Status Quiesce();
+  absl::StatusOr<size_t> AwaitPushes(size_t most_unfinished);
+  // For good.
+  void DropTransfers();
+
+  using Task = client::Background::Task;
+  // The task, made to wait for what the caller has queued on the device, if a view is there.
+  absl::StatusOr<Task> WhenReady(std::span<const ConstView> views, Task task);
+  // Runs it once `background` is idle: on this thread, unless a view is on the device. Takes the
+  // outcome as OnLanes does.
+  absl::Status Transfer(client::Background& background, std::span<const ConstView> views,
+                        Task task);
+  // It is skipped if an earlier one has failed.
+  void StartOnPusher(Task task);
+  // Checks the push and notes it. The task owns a copy of the views.
+  absl::StatusOr<Task> PreparePush(std::span<const ConstView> views,
+                                   const Contribution& contribution);
+  // Of whole tensors' weights, for `call`.
+  absl::StatusOr<std::vector<client::Part>> WholeParts(std::span<const ConstView> views,
+                                                       const char* call) const;
 
   // The coordinator's next word, whose stamp holds from then on.
   absl::StatusOr<v1::CoordinatorMessage> Await();
@@ -79,8 +101,13 @@ class Trainer::Impl {
   size_t produced = 0;  // of the grant's tensors
   std::string last_put_slot;
 
-  // Last, since its thread uses the rest.
-  client::Prefetcher prefetcher;
+  std::set<std::string> told_fallbacks;
+  std::atomic<bool> is_ending = false;
+  absl::Status push_failure;  // the pusher's own
+
+  // Last, since their threads use the rest.
+  client::Background fetcher;
+  client::Background pusher;
 
  private:
   absl::Status OpenLanes(const v1::Admitted& admitted);

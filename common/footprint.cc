@@ -54,7 +54,14 @@ Footprint ChunkFootprint(const Layout& layout, const TensorLayout& tensor, int64
 uint64_t ShardOverheadBytes(const Layout& layout, v1::Tier tier, uint64_t budget_bytes,
                             uint32_t nvme_directories) {
   const size_t buffers = tier == v1::TIER_NVME ? NvmeBuffers(budget_bytes, nvme_directories) : 0;
-  return layout.tensors().size() * kTensorRecordBytes + buffers * kFrameBytes;
+  return layout.tensors().size() * kTensorRecordBytes + buffers * kFrameBytes +
+         (tier == v1::TIER_GPU ? kGpuStagingBytes : 0);
+}
+
+uint64_t GpuSlotsBytes(uint64_t budget_bytes) {
+  constexpr uint64_t kLeast = 4 * kLaneBytes;
+  constexpr uint64_t kMost = 4 * kLaneSlots * kIpcSlotBytes;
+  return std::min(std::clamp(budget_bytes / 16, kLeast, kMost), budget_bytes);
 }
 
 size_t NvmeBuffers(uint64_t budget_bytes, uint32_t nvme_directories) {

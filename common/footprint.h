@@ -37,6 +37,16 @@ inline constexpr size_t kTrainerFootprintBytes = kLanesPerTrainer * kGrpcLaneFoo
 // A daemon's buffers while it writes a checkpoint. A reader's lane takes no more.
 inline constexpr size_t kSaveFootprintBytes = kGrpcLaneFootprintBytes;
 
+// The gpu tier. On each GPU a shard has a scratch area, for frames that come from elsewhere, and
+// for each chunk the parts of its sum of squares. In main memory it stages a few batches.
+inline constexpr size_t kGpuScratchBytes = size_t{8} << 20;
+inline constexpr size_t kGpuChunkRecordBytes = 256;
+inline constexpr size_t kGpuStagedBatches = 4;
+inline constexpr size_t kGpuStagingBytes = kGpuStagedBatches * kPlanes * kFrameBytes;
+
+// The share of a GPU's budget that is for lanes' slots. The rest is for state.
+uint64_t GpuSlotsBytes(uint64_t budget_bytes);
+
 struct Footprint {
   Footprint& operator+=(const Footprint& other);
 
@@ -49,7 +59,7 @@ struct Footprint {
 Footprint ChunkFootprint(const Layout& layout, const TensorLayout& tensor, int64_t elements,
                          v1::Tier tier);
 
-// What a shard holds besides its chunks: its records of the tensors and, on the nvme tier, buffers.
+// What a shard holds besides its chunks: its records of the tensors and its tier's buffers.
 uint64_t ShardOverheadBytes(const Layout& layout, v1::Tier tier, uint64_t budget_bytes,
                             uint32_t nvme_directories);
 

@@ -156,20 +156,21 @@ absl::StatusOr<ChunkOwners> ChunkOwners::Create(const Layout& layout,
   int64_t end = 0;
   for (const v1::Placement::Run& run : placement.runs()) {
     if (run.daemon() >= static_cast<uint32_t>(placement.daemons_size()) ||
+        run.gpu() >
+            static_cast<uint32_t>(placement.daemons(static_cast<int>(run.daemon())).gpus_size()) ||
         run.chunks() > static_cast<uint64_t>(layout.chunks() - end)) {
-      return Invalid("the placement names daemons or chunks that do not exist");
+      return Invalid("the placement names daemons, GPUs or chunks that do not exist");
     }
     end += static_cast<int64_t>(run.chunks());
-    owners.run_ends_.push_back(end);
-    owners.run_daemons_.push_back(run.daemon());
+    owners.runs_.push_back({end, run.daemon(), run.gpu()});
   }
   if (end != layout.chunks()) return Invalid("the placement leaves chunks without a daemon");
   return owners;
 }
 
-uint32_t ChunkOwners::Of(int64_t chunk) const {
-  return run_daemons_[std::upper_bound(run_ends_.begin(), run_ends_.end(), chunk) -
-                      run_ends_.begin()];
+const ChunkOwners::Run& ChunkOwners::RunOf(int64_t chunk) const {
+  return *std::partition_point(runs_.begin(), runs_.end(),
+                               [chunk](const Run& run) { return run.end <= chunk; });
 }
 
 }  // namespace zerod

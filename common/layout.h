@@ -79,18 +79,26 @@ class Layout {
   int64_t trainable_elements_ = 0;
 };
 
-// Answers which daemon holds a chunk.
+// Answers which daemon holds a chunk, and on which GPU.
 class ChunkOwners {
  public:
   // Checks that the placement covers the layout exactly.
   static absl::StatusOr<ChunkOwners> Create(const Layout& layout, const v1::Placement& placement);
 
   // From a job-wide chunk number to an index into Placement.daemons.
-  uint32_t Of(int64_t chunk) const;
+  uint32_t Of(int64_t chunk) const { return RunOf(chunk).daemon; }
+  // As in Placement.Run.
+  uint32_t GpuOf(int64_t chunk) const { return RunOf(chunk).gpu; }
 
  private:
-  std::vector<int64_t> run_ends_;
-  std::vector<uint32_t> run_daemons_;
+  struct Run {
+    int64_t end;
+    uint32_t daemon;
+    uint32_t gpu;
+  };
+  const Run& RunOf(int64_t chunk) const;
+
+  std::vector<Run> runs_;
 };
 
 }  // namespace zerod

@@ -62,6 +62,7 @@ absl::Status CheckAttach(const v1::Attach& attach) {
     return Invalid("step_timeout_s is ", attach.step_timeout_s(), "; it must be above 0");
   }
   if (!v1::Tier_IsValid(attach.tier())) return Invalid("the tier is unknown");
+  if (static_cast<uint32_t>(attach.gpus_size()) > kMaxTrainers) return Invalid("too many GPUs");
   if (!attach.has_periodic_save()) return absl::OkStatus();
   if (attach.periodic_save().every_steps() == 0) return Invalid("every_steps must be above 0");
   return checkpoint::CheckDirectory(attach.periodic_save().directory());

@@ -3,19 +3,20 @@ pkg_check_modules(uring REQUIRED IMPORTED_TARGET liburing>=2.1)
 find_library(GRPC_REFLECTION grpc++_reflection REQUIRED)
 
 add_library(zerod_server STATIC
-  coordinator/agreement.cc coordinator/cluster.cc coordinator/job.cc coordinator/job_attempt.cc
+  coordinator/agreement.cc coordinator/cluster.cc coordinator/gpu_placement.cc
+  coordinator/job.cc coordinator/job_attempt.cc
   coordinator/job_amendments.cc coordinator/job_waits.cc coordinator/job_writes.cc
   coordinator/membership.cc coordinator/placement.cc
   coordinator/readers.cc coordinator/readers_saves.cc coordinator/service.cc coordinator/verdict.cc
   shard/chunk.cc shard/coordinator_link.cc shard/gate.cc shard/saver.cc shard/shard.cc
   shard/shard_frames.cc shard/shard_host.cc shard/snapshots.cc shard/store.cc shard/undo_log.cc
   tiers/cpu_tier.cc tiers/disks.cc tiers/memory_budget.cc tiers/nvme_tier.cc tiers/spare_memory.cc
-  tiers/uring_queue.cc
-  transport/lane_server.cc transport/listen_check.cc transport/rpc_server.cc
+  tiers/gpu_queue.cc tiers/gpu_tier.cc tiers/gpus.cc tiers/uring_queue.cc
+  transport/device_slots.cc transport/lane_server.cc transport/listen_check.cc transport/rpc_server.cc
   transport/shm_listener.cc
   daemon.cc log.cc)
 target_link_libraries(zerod_server
-  PUBLIC zerod_common zerod_kernels
+  PUBLIC zerod_common zerod_gpu zerod_kernels
   PRIVATE PkgConfig::uring spdlog::spdlog ${GRPC_REFLECTION})
 
 add_executable(zerod main.cc flags.cc)

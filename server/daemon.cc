@@ -5,7 +5,6 @@
 #include <filesystem>
 
 #include "common/checkpoint/names.h"
-#include "common/footprint.h"
 #include "common/os/host.h"
 #include "common/rpc/methods.h"
 #include "common/text.h"
@@ -55,13 +54,14 @@ absl::StatusOr<std::vector<std::string>> OpenRoots(const std::vector<std::string
 }  // namespace
 
 struct Daemon::Parts {
-  Parts(const DaemonOptions& options, std::unique_ptr<Disks> opened,
-        const std::vector<std::string>& roots)
+  Parts(const DaemonOptions& options, std::unique_ptr<Disks> its_disks,
+        std::unique_ptr<Gpus> its_gpus, const std::vector<std::string>& roots)
       : budget(options.memory_bytes),
         pool(options.threads),
-        disks(std::move(opened)),
-        shards({budget, pool, disks.get(), roots}),
-        lanes(id, shards, budget),
+        disks(std::move(its_disks)),
+        gpus(std::move(its_gpus)),
+        shards({budget, pool, disks.get(), roots, gpus.get()}),
+        lanes(id, shards, budget, *gpus),
         link(shards, budget) {
     if (options.join.empty()) coordinator.emplace(Leases{options.lease, !options.is_private});
   }
@@ -76,6 +76,7 @@ struct Daemon::Parts {
   MemoryBudget budget;
   kernels::ThreadPool pool;
   const std::unique_ptr<Disks> disks;
+  const std::unique_ptr<Gpus> gpus;
   ShardHost shards;
   LaneServer lanes;
   CoordinatorLink link;
@@ -91,7 +92,7 @@ RpcServer::Methods Daemon::Parts::Methods() {
     };
   };
   const auto transfer = [this](std::unique_ptr<rpc::Stream> stream) {
-    lanes.Accept(MakeGrpcLane(std::move(stream), LaneEnd::kDaemon), kGrpcLaneFootprintBytes);
+    lanes.Accept(MakeGrpcLane(std::move(stream), LaneEnd::kDaemon), LaneServer::Carrier::kGrpc);
   };
   const auto locate = [this](const rpc::Message&) -> Answer {
     v1::LocateReply reply;
@@ -139,14 +140,16 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& optio
     ZEROD_RETURN_IF_ERROR(Annotate(opened.status(), "--nvme-dir"));
     disks = *std::move(opened);
   }
+  absl::StatusOr<std::unique_ptr<Gpus>> gpus = Gpus::Open(options.gpus);
+  ZEROD_RETURN_IF_ERROR(Annotate(gpus.status(), "--gpu"));
   ZEROD_ASSIGN_OR_RETURN(const std::vector<std::string> roots, OpenRoots(options.checkpoint_roots));
   std::unique_ptr<Daemon> daemon(
-      new Daemon(std::make_unique<Parts>(options, std::move(disks), roots)));
+      new Daemon(std::make_unique<Parts>(options, std::move(disks), *std::move(gpus), roots)));
   Parts& parts = *daemon->parts_;
   ZEROD_ASSIGN_OR_RETURN(const Address shm_address, ShmAddress(options.socket_dir, parts.id));
   ZEROD_ASSIGN_OR_RETURN(parts.shm, ShmListener::Start(shm_address, [&parts](Descriptor socket) {
                            parts.lanes.Accept(MakeShmLane(std::move(socket), LaneEnd::kDaemon),
-                                              kShmLaneFootprintBytes);
+                                              LaneServer::Carrier::kShm);
                          }));
   ZEROD_ASSIGN_OR_RETURN(parts.rpc, RpcServer::Start(options.listen, parts.Methods()));
   listen.lock = Descriptor();
@@ -164,6 +167,12 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& optio
   hello.mutable_endpoint()->set_address(parts.address.ToString());
   hello.mutable_endpoint()->set_shm_address(shm_address.ToString());
   hello.mutable_endpoint()->set_is_coordinator(parts.coordinator.has_value());
+  for (const Card& card : parts.gpus->cards()) {
+    v1::Gpu& gpu = *hello.mutable_endpoint()->add_gpus();
+    gpu.set_uuid(card.gpu.identity().uuid);
+    gpu.set_model(card.gpu.identity().model);
+    gpu.set_budget_bytes(card.budget_bytes);
+  }
   hello.set_memory_budget_bytes(options.memory_bytes);
   hello.set_host(HostName());
   hello.set_pid(getpid());

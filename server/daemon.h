@@ -12,6 +12,7 @@
 #include "absl/time/time.h"
 #include "common/address.h"
 #include "common/protocol.h"
+#include "server/tiers/gpus.h"
 
 namespace zerod::server {
 
@@ -25,6 +26,7 @@ struct DaemonOptions {
   uint64_t memory_bytes = 0;
   std::vector<std::string> nvme_dirs;
   std::vector<std::string> checkpoint_roots;
+  GpuOptions gpus;
   int threads = 1;
   absl::Duration lease = absl::Seconds(kDefaultLeaseS);
   bool insecure = false;

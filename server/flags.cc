@@ -69,6 +69,24 @@ std::variant<Flags, int> ParseFlags(int argc, char** argv) {
   app.add_option("--nvme-dir", options.nvme_dirs,
                  "Directories for the nvme tier, one on each disk; state is striped over them")
       ->type_name("DIR");
+  CLI::Option* const gpu =
+      app.add_option("--gpu", options.gpus.devices,
+                     "GPUs for the gpu tier and the nccl transport: ordinals or UUIDs [none]")
+          ->delimiter(',')
+          ->type_name("GPU,...");
+  AddFlag(app, "--gpu-memory", "SIZE,...",
+          "The budget on each GPU: one size for all, or one for each [half of its memory]",
+          [&](const std::string& text) {
+            for (absl::string_view size : absl::StrSplit(text, ',')) {
+              options.gpus.budget_bytes.push_back(
+                  OrThrow("--gpu-memory", ParseBytes(std::string(size))));
+            }
+          })
+      ->needs(gpu);
+  app.add_option("--nccl-library", options.gpus.nccl_library,
+                 "libnccl.so.2, of the trainers' version [that of the PyTorch beside this program]")
+      ->type_name("PATH")
+      ->needs(gpu);
   app.add_option("--checkpoint-root", options.checkpoint_roots,
                  "Directories under which this daemon may write checkpoints")
       ->type_name("DIR");

@@ -12,7 +12,7 @@
 namespace zerod::gpu {
 
 // One end of a non-blocking communicator of two ranks. For one thread at a time, and no two threads
-// may be inside NCCL for the same GPU.
+// may be inside NCCL for the same GPU. A call in progress is polled, or aborted, by its own thread.
 //
 // After its creation, and after each Send or Receive, nothing but Poll may be called until that
 // gives true. Only then is the operation in its stream, so that an event may be recorded. There it

@@ -15,8 +15,8 @@ class GrpcLane final : public Lane {
     if (end_ == LaneEnd::kDaemon) mailbox_.stream().Finish(absl::OkStatus());
   }
 
-  absl::Status SetUpSlots(absl::Duration /*timeout*/) override {
-    ZEROD_ASSIGN_OR_RETURN(Mapping mapping, Mapping::Private(kLaneBytes));
+  absl::Status SetUpSlots(size_t slot_bytes, absl::Duration /*timeout*/) override {
+    ZEROD_ASSIGN_OR_RETURN(Mapping mapping, Mapping::Private(kLaneSlots * slot_bytes));
     slots_ = std::make_shared<Mapping>(std::move(mapping));
     return absl::OkStatus();
   }

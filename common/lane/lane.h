@@ -25,13 +25,14 @@ class Lane {
  public:
   virtual ~Lane() = default;
 
-  // Both ends call this once, straight after the reply to Open.
-  virtual absl::Status SetUpSlots(absl::Duration timeout) = 0;
+  // Both ends call this once, straight after the reply to Open, which gives the size.
+  virtual absl::Status SetUpSlots(size_t slot_bytes, absl::Duration timeout) = 0;
 
-  // Empty before SetUpSlots.
+  // Both are empty before SetUpSlots.
+  std::span<std::byte> slots() const { return slots_ ? slots_->bytes() : std::span<std::byte>(); }
   std::span<std::byte> Slot(uint64_t request) const {
-    if (!slots_) return {};
-    return slots_->bytes().subspan(request % kLaneSlots * kFrameBytes, kFrameBytes);
+    const size_t slot_bytes = slots().size() / kLaneSlots;
+    return slots().subspan(request % kLaneSlots * slot_bytes, slot_bytes);
   }
 
   // `payload` is empty or starts a slot. Never blocks.

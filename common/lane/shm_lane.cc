@@ -22,17 +22,17 @@ class ShmLane final : public Lane {
   // Shutting down reaches the peer even if a forked child has inherited the socket.
   ~ShmLane() override { ShmLane::Close(); }
 
-  absl::Status SetUpSlots(absl::Duration timeout) override {
+  absl::Status SetUpSlots(size_t slot_bytes, absl::Duration timeout) override {
     Descriptor memory;
     if (end_ == LaneEnd::kDaemon) {
-      ZEROD_ASSIGN_OR_RETURN(memory, CreateSharedMemory(kLaneBytes));
+      ZEROD_ASSIGN_OR_RETURN(memory, CreateSharedMemory(kLaneSlots * slot_bytes));
     } else {
       for (const absl::Time limit = absl::Now() + timeout; !Poll(socket_, limit - absl::Now());) {
         if (absl::Now() >= limit) return Unavailable("the daemon sent no shared memory");
       }
       ZEROD_RETURN_IF_ERROR(ReceivePacket(socket_, incoming_, &memory).status());
     }
-    ZEROD_ASSIGN_OR_RETURN(Mapping mapping, Mapping::Shared(memory, kLaneBytes));
+    ZEROD_ASSIGN_OR_RETURN(Mapping mapping, Mapping::Shared(memory, kLaneSlots * slot_bytes));
     slots_ = std::make_shared<Mapping>(std::move(mapping));
     if (end_ == LaneEnd::kTrainer) return absl::OkStatus();
     Prefault(slots_->bytes());

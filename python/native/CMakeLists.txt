@@ -3,7 +3,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NB_SUPPRESS_WARNINGS errors.cc module.cc readers.cc sizes.cc views.cc)
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS
+  device.cc errors.cc module.cc readers.cc sizes.cc views.cc)
 target_link_libraries(_native PRIVATE zerod_client_objects)
 # PyTorch and grpcio carry copies of protobuf and Abseil, which must not meet our symbols.
 target_link_options(_native PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)

@@ -8,11 +8,13 @@
 #include <nanobind/stl/vector.h>
 
 #include <array>
+#include <deque>
 #include <map>
 
 #include "common/hash.h"
 #include "common/status.h"
 #include "python/native/caller.h"
+#include "python/native/device.h"
 #include "python/native/parts.h"
 #include "python/native/views.h"
 #include "zerod/trainer.h"
@@ -51,7 +53,12 @@ Hyperparameters ToHyperparameters(const nb::dict& group) {
 
 class PyTrainer : public Caller {
  public:
-  PyTrainer(TrainerOptions options, const JobSpec& spec) : Caller("the engine") {
+  PyTrainer(TrainerOptions options, const JobSpec& spec, nb::handle accelerator)
+      : Caller("the engine") {
+    if (!accelerator.is_none()) {
+      place_ = nb::cast<Place>(accelerator.attr("dlpack_device"));
+      options.device = MakeDevice(accelerator, *place_, *this);
+    }
     options.interrupted = SignalCheck();
     options.on_long_wait = [this](const std::string& whom) {
       InPython([&] {
@@ -62,7 +69,37 @@ class PyTrainer : public Caller {
     trainer_ = Get([&] { return Trainer::Attach(std::move(options), spec); });
   }
 
+  // The client's threads may be waiting for the GIL.
+  ~PyTrainer() {
+    const nb::gil_scoped_release unlocked;
+    trainer_.reset();
+  }
+
   Trainer* operator->() const { return trainer_.get(); }
+
+  std::vector<View> Targets(const Arrays& arrays) const { return Views(arrays, place_); }
+  std::vector<ConstView> Sources(const Arrays& arrays) const { return ConstViews(arrays, place_); }
+
+  // The arrays are kept until they have been copied. It waits while too much is kept so.
+  void StartPush(Arrays arrays, const Contribution& contribution) {
+    constexpr size_t kMostKeptBytes = size_t{256} << 20;
+    const std::vector<ConstView> views = Sources(arrays);
+    size_t kept_bytes = 0;
+    size_t most_unfinished = SIZE_MAX;
+    for (size_t newer = 0; newer < pushing_.size() && most_unfinished == SIZE_MAX; ++newer) {
+      for (const auto& [target, array] : pushing_[pushing_.size() - 1 - newer])
+        kept_bytes += array.nbytes();
+      if (kept_bytes > kMostKeptBytes && newer > 0) most_unfinished = newer;
+    }
+    const size_t unfinished = Get([&] { return trainer_->AwaitPushes(most_unfinished); });
+    while (pushing_.size() > unfinished) pushing_.pop_front();
+    // Only a push that has started may be counted, and its arrays must be kept whatever is raised.
+    Run([&] {
+      ZEROD_RETURN_IF_ERROR(trainer_->StartPush(views, contribution));
+      pushing_.push_back(std::move(arrays));
+      return absl::OkStatus();
+    });
+  }
 
   void Seal(double weight, const Commit& commit) {
     Run([&] {
@@ -70,6 +107,7 @@ class PyTrainer : public Caller {
       sealed_ = true;
       return absl::OkStatus();
     });
+    pushing_.clear();
   }
 
   // Kept here until it is forgotten, since KeyboardInterrupt can drop a call's return value.
@@ -87,7 +125,8 @@ class PyTrainer : public Caller {
 
   // The arrays are kept for as long as the client's thread may write them.
   uint64_t StartFetch(Arrays arrays) {
-    const uint64_t ticket = Get([&] { return trainer_->StartFetch(Views(arrays)); });
+    const std::vector<View> views = Targets(arrays);
+    const uint64_t ticket = Get([&] { return trainer_->StartFetch(views); });
     fetching_[ticket] = std::move(arrays);
     return ticket;
   }
@@ -110,6 +149,7 @@ class PyTrainer : public Caller {
   // `produce` returns the slot and the values of a tensor. The result is kept like a decision.
   std::vector<uint32_t> Write(const std::vector<uint32_t>& tensors, const nb::callable& produce) {
     Arrays current;  // let go of only under the GIL
+    std::vector<ConstView> views;
     std::string slot;
     const auto put = [&](uint32_t tensor) {
       ZEROD_RETURN_IF_ERROR(InPython([&] {
@@ -117,8 +157,9 @@ class PyTrainer : public Caller {
         const nb::object made = produce(tensor);
         slot = nb::cast<std::string>(made[0]);
         current.emplace_back(tensor, nb::cast<Array>(made[1], /*convert=*/false));
+        views = Sources(current);
       }));
-      return trainer_->Put(ConstViews(current).front(), slot);
+      return trainer_->Put(views.front(), slot);
     };
     Run([&] {
       if (written_) return absl::OkStatus();
@@ -155,7 +196,9 @@ class PyTrainer : public Caller {
   std::optional<Decision> decision_;
   std::optional<std::vector<uint32_t>> written_;
   std::optional<Loaded> loaded_;
+  std::optional<Place> place_;
   std::map<uint64_t, Arrays> fetching_;
+  std::deque<Arrays> pushing_;
   std::unique_ptr<Trainer> trainer_;
 };
 
@@ -174,7 +217,8 @@ void Construct(PyTrainer* self, const std::vector<TensorTuple>& tensors, const R
                const std::string& launch, bool elastic, uint32_t rank, uint32_t min_trainers,
                double step_timeout_s, Transport transport, const std::string& settings, Tier tier,
                const std::optional<std::tuple<std::string, uint64_t, uint32_t>>& periodic_save,
-               const std::string& team, uint32_t team_size) {
+               const std::string& team, uint32_t team_size, nb::handle accelerator,
+               const std::vector<std::string>& gpus, bool cuda_ipc) {
   TrainerOptions options{address,        job,       ephemeral, launch, elastic, rank, min_trainers,
                          step_timeout_s, transport, settings,  tier};
   if (periodic_save) {
@@ -183,7 +227,9 @@ void Construct(PyTrainer* self, const std::vector<TensorTuple>& tensors, const R
   }
   options.team = team;
   options.team_size = team_size;
-  new (self) PyTrainer(std::move(options), ToSpec(tensors, rule, groups));
+  options.gpus = gpus;
+  options.cuda_ipc = cuda_ipc;
+  new (self) PyTrainer(std::move(options), ToSpec(tensors, rule, groups), accelerator);
 }
 
 void BindValues(nb::module_& module) {
@@ -194,17 +240,25 @@ void BindValues(nb::module_& module) {
   nb::enum_<Transport>(module, "Transport")
       .value("auto", Transport::kAuto)
       .value("shm", Transport::kShm)
-      .value("grpc", Transport::kGrpc);
-  nb::enum_<Tier>(module, "Tier").value("cpu", Tier::kCpu).value("nvme", Tier::kNvme);
+      .value("grpc", Transport::kGrpc)
+      .value("nccl", Transport::kNccl);
+  nb::enum_<Tier>(module, "Tier")
+      .value("cpu", Tier::kCpu)
+      .value("nvme", Tier::kNvme)
+      .value("gpu", Tier::kGpu);
   nb::class_<Admission::Shard>(module, "Shard")
       .def_ro("address", &Admission::Shard::address)
       .def_ro("host", &Admission::Shard::host)
       .def_ro("transport", &Admission::Shard::transport)
       .def_ro("memory_bytes", &Admission::Shard::memory_bytes)
-      .def_ro("disk_bytes", &Admission::Shard::disk_bytes);
+      .def_ro("disk_bytes", &Admission::Shard::disk_bytes)
+      .def_ro("gpu_bytes", &Admission::Shard::gpu_bytes)
+      .def_ro("gpus", &Admission::Shard::gpus)
+      .def_ro("uses_ipc", &Admission::Shard::uses_ipc);
   nb::class_<ChunkPlace>(module, "ChunkPlace")
       .def_ro("elements", &ChunkPlace::elements)
-      .def_ro("shard", &ChunkPlace::shard);
+      .def_ro("shard", &ChunkPlace::shard)
+      .def_ro("gpu", &ChunkPlace::gpu);
   nb::class_<Traffic>(module, "Traffic")
       .def_ro("sent_bytes", &Traffic::sent_bytes)
       .def_ro("fetched_bytes", &Traffic::fetched_bytes);
@@ -250,17 +304,27 @@ void BindTrainer(nb::module_& module) {
   nb::class_<PyTrainer>(module, "Trainer")
       .def("__init__", Construct, "tensors"_a, "rule"_a, "groups"_a, "address"_a, "job"_a,
            "ephemeral"_a, "launch"_a, "elastic"_a, "rank"_a, "min_trainers"_a, "step_timeout_s"_a,
-           "transport"_a, "settings"_a, "tier"_a, "periodic_save"_a.none(), "team"_a, "team_size"_a)
+           "transport"_a, "settings"_a, "tier"_a, "periodic_save"_a.none(), "team"_a, "team_size"_a,
+           "accelerator"_a.none() = nb::none(), "gpus"_a = std::vector<std::string>(),
+           "cuda_ipc"_a = true)
       .def_prop_ro("admission", [](const PyTrainer& self) { return self->admission(); })
       .def(
           "push",
           [](PyTrainer& self, const Arrays& arrays, uint32_t first_micro_batch,
              uint32_t micro_batches, double weight, double scale) {
             const Contribution contribution{first_micro_batch, micro_batches, weight, scale};
-            self.Run([&] { return self->Push(ConstViews(arrays), contribution); });
+            const std::vector<ConstView> views = self.Sources(arrays);
+            self.Run([&] { return self->Push(views, contribution); });
           },
-          "arrays"_a.noconvert(), "first_micro_batch"_a = 0, "micro_batches"_a = 1,
-          "weight"_a = 1.0, "scale"_a = 1.0)
+          "arrays"_a.noconvert(), "first_micro_batch"_a, "micro_batches"_a, "weight"_a, "scale"_a)
+      .def(
+          "start_push",
+          [](PyTrainer& self, Arrays arrays, uint32_t first_micro_batch, uint32_t micro_batches,
+             double weight, double scale) {
+            self.StartPush(std::move(arrays), {first_micro_batch, micro_batches, weight, scale});
+          },
+          "arrays"_a.noconvert(), "first_micro_batch"_a, "micro_batches"_a, "weight"_a, "scale"_a)
+      .def("take_fallbacks", [](PyTrainer& self) { return self->TakeFallbacks(); })
       .def("flush", [](PyTrainer& self) { self.Run([&] { return self->Flush(); }); })
       .def("abandon", [](PyTrainer& self, const std::string& reason) { self->Abandon(reason); })
       .def("seal",
@@ -277,13 +341,15 @@ void BindTrainer(nb::module_& module) {
       .def(
           "fetch",
           [](PyTrainer& self, const Arrays& arrays, const std::string& slot) {
-            self.Run([&] { return self->Fetch(Views(arrays), slot); });
+            const std::vector<View> views = self.Targets(arrays);
+            self.Run([&] { return self->Fetch(views, slot); });
           },
           "arrays"_a.noconvert(), "slot"_a = "")
       .def(
           "edited",
           [](PyTrainer& self, const Arrays& arrays) {
-            return self.Get([&] { return self->Edited(ConstViews(arrays)); });
+            const std::vector<ConstView> views = self.Sources(arrays);
+            return self.Get([&] { return self->Edited(views); });
           },
           "arrays"_a.noconvert())
       .def("start_fetch", &PyTrainer::StartFetch, "arrays"_a.noconvert())
@@ -292,7 +358,8 @@ void BindTrainer(nb::module_& module) {
       .def(
           "remember",
           [](PyTrainer& self, const Arrays& arrays) {
-            self.Run([&] { return self->Remember(ConstViews(arrays)); });
+            const std::vector<ConstView> views = self.Sources(arrays);
+            self.Run([&] { return self->Remember(views); });
           },
           "arrays"_a.noconvert())
       .def("chunks", [](PyTrainer& self,
@@ -327,8 +394,13 @@ void BindTrainer(nb::module_& module) {
         return self.Get([&] { return self->Leave(copy); });
       });
   module.def(
-      "fingerprint", [](const Array& array) { return Hash(array.data(), array.nbytes()); },
+      "fingerprint", [](const HostArray& array) { return Hash(array.data(), array.nbytes()); },
       "array"_a.noconvert(), nb::call_guard<nb::gil_scoped_release>());
+  module.def("cuda_uuid", [](int ordinal) {
+    const absl::StatusOr<std::string> uuid = CudaUuid({ordinal});
+    if (!uuid.ok()) Raise(uuid.status());
+    return *uuid;
+  });
 }
 
 }  // namespace

@@ -56,7 +56,8 @@ void BindReaders(nb::module_& module) {
       .def(
           "fetch",
           [](PySnapshot& self, const Arrays& arrays) {
-            self.Run([&] { return self.snapshot->Fetch(Views(arrays)); });
+            const std::vector<View> views = Views(arrays);
+            self.Run([&] { return self.snapshot->Fetch(views); });
           },
           "arrays"_a.noconvert());
   nb::class_<Save>(module, "Save").def("wait", Wait).def("headway", [](const Save& self) {

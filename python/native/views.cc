@@ -1,5 +1,8 @@
 #include "python/native/views.h"
 
+#include "common/status.h"
+#include "python/native/errors.h"
+
 namespace zerod::python {
 namespace {
 
@@ -25,13 +28,17 @@ DType DTypeOf(const Array& array) {
 }
 
 template <typename Byte>
-std::vector<BasicView<Byte>> ViewsOf(const Arrays& arrays) {
+std::vector<BasicView<Byte>> ViewsOf(const Arrays& arrays, const std::optional<Place>& device) {
   std::vector<BasicView<Byte>> views;
   views.reserve(arrays.size());
   for (const auto& [target, array] : arrays) {
     BasicView<Byte>& view = views.emplace_back();
     view.dtype = DTypeOf(array);
     view.bytes = {static_cast<Byte*>(array.data()), array.nbytes()};
+    view.on_device = Place(array.device_type(), array.device_id()) == device;
+    if (!view.on_device && array.device_type() != nanobind::device::cpu::value) {
+      Raise(Invalid("a tensor is neither in main memory nor on the engine's device"));
+    }
     if (target.index() == 0) {
       view.tensor = std::get<0>(target);
     } else {
@@ -44,8 +51,12 @@ std::vector<BasicView<Byte>> ViewsOf(const Arrays& arrays) {
 
 }  // namespace
 
-std::vector<View> Views(const Arrays& arrays) { return ViewsOf<std::byte>(arrays); }
+std::vector<View> Views(const Arrays& arrays, const std::optional<Place>& device) {
+  return ViewsOf<std::byte>(arrays, device);
+}
 
-std::vector<ConstView> ConstViews(const Arrays& arrays) { return ViewsOf<const std::byte>(arrays); }
+std::vector<ConstView> ConstViews(const Arrays& arrays, const std::optional<Place>& device) {
+  return ViewsOf<const std::byte>(arrays, device);
+}
 
 }  // namespace zerod::python

@@ -6,6 +6,7 @@
 #include <nanobind/stl/variant.h>
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <tuple>
 #include <utility>
@@ -17,12 +18,17 @@
 namespace zerod::python {
 
 // Never converted: a copy would take a fetch's values and throw them away.
-using Array = nanobind::ndarray<nanobind::c_contig, nanobind::device::cpu>;
+using Array = nanobind::ndarray<nanobind::c_contig>;
+using HostArray = nanobind::ndarray<nanobind::c_contig, nanobind::device::cpu>;
 // A tensor's id; or that, and the first and the number of some of its chunks.
 using Target = std::variant<uint32_t, std::tuple<uint32_t, int64_t, int64_t>>;
 using Arrays = std::vector<std::pair<Target, Array>>;
 
-std::vector<View> Views(const Arrays& arrays);
-std::vector<ConstView> ConstViews(const Arrays& arrays);
+// A DLPack device type and number.
+using Place = std::pair<int, int>;
+
+// Raises for an array that is neither in main memory nor on `device`.
+std::vector<View> Views(const Arrays& arrays, const std::optional<Place>& device = std::nullopt);
+std::vector<ConstView> ConstViews(const Arrays& arrays, const std::optional<Place>& device);
 
 }  // namespace zerod::python

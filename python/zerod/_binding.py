@@ -79,7 +79,9 @@ class Binding:
         if self.find_change(trained_only=False) is None:
             return
         check_parameters(self._optimizer, self._model)
-        tensors = list_tensors(self._model, self._optimizer, self._config.dtype, self.tensors)
+        tensors = list_tensors(
+            self._model, self._optimizer, self._config.dtype, self._connection.device, self.tensors
+        )
         present = {tensor.identity: tensor.id for tensor in self.tensors}
         sources = [present.get(tensor.identity, -1) for tensor in tensors]
         for tensor, source in zip(tensors, sources, strict=True):

@@ -5,16 +5,19 @@ import os
 import secrets
 import socket
 from contextlib import suppress
-from dataclasses import asdict, astuple, dataclass
+from dataclasses import asdict, astuple, dataclass, replace
 
+import torch
 from torch.optim import Optimizer
 
 from zerod import _native
+from zerod._accelerator import Accelerator
 from zerod._config import Config
 from zerod._launch import Launch, TeamRoster
 from zerod._optimizer import rule_of
 from zerod._private_daemon import PrivateDaemon, await_exit
 from zerod._tensors import JobTensor
+from zerod._transfers import Transfers
 from zerod.errors import ConfigError, Unavailable, ZerodError
 
 _NEEDS_ADDRESS = (
@@ -29,6 +32,8 @@ class _Invitation:
 
     launch: str
     host: str
+    gpus: list[str]  # The UUIDs of all ranks', where they are known.
+    shares_a_gpu: bool  # So that NCCL cannot connect all ranks.
     private_address: str = ""
     private_pid: int = 0
     error: str = ""
@@ -39,19 +44,22 @@ class Connection:
         self,
         config: Config,
         launch: Launch,
+        device: torch.device,
         tensors: list[JobTensor],
         optimizer: Optimizer,
         schedule_id: str,
     ) -> None:
         min_trainers = config.min_trainers or launch.world_size
         _check_launch(config, launch, min_trainers)
+        self.device = device
+        self.accelerator = _accelerator_of(device)
         self._pid = os.getpid()
         self._daemon: PrivateDaemon | None = None
         self._trainer: _native.Trainer | None = None
         try:
             self._invitation = invitation = self._meet(config, launch)
             self.job = config.job or f"job-{invitation.launch[:8]}"
-            self.roster = roster = _form_team(config, launch, invitation.launch)
+            self.roster = roster = _form_team(config, launch, invitation)
             self._trainer = _native.Trainer(
                 tensors=[tensor.spec() for tensor in tensors],
                 rule=rule_of(optimizer),
@@ -67,11 +75,18 @@ class Connection:
                 transport=_native.Transport[config.transport],
                 settings=f"gradient_clipping {config.gradient_clipping:g} and "
                 f"optimizer and scheduler settings {schedule_id}",
-                tier=_native.Tier[config.tier],
+                tier=_native.Tier[
+                    "cpu" if config.tier == "gpu" and not invitation.gpus else config.tier
+                ],
                 periodic_save=astuple(config.periodic_save) if config.periodic_save else None,
                 team="" if roster is None else roster.name,
                 team_size=0 if roster is None else len(roster.launch_ranks),
+                accelerator=self.accelerator,
+                # Over NCCL the daemons have GPUs of their own.
+                gpus=[] if config.transport == "nccl" else invitation.gpus,
+                cuda_ipc=config.cuda_ipc,
             )
+            self.transfers = Transfers(lambda: self.trainer, self.accelerator)
         except BaseException as error:
             if self._daemon is not None:
                 self._daemon.let_go()
@@ -96,6 +111,7 @@ class Connection:
         private = "the private daemon " if self._invitation.private_pid else ""
         places = [
             f"{_size(shard)} on {private}{shard.address} over {shard.transport.name}"
+            + " with CUDA IPC" * shard.uses_ipc
             for shard in shards[:4]
         ]
         others = f", and {len(shards) - 4} more daemons" if len(shards) > 4 else ""
@@ -123,22 +139,38 @@ class Connection:
             text = launch.broadcast(json.dumps(asdict(invitation)), config.step_timeout_s)
             return _Invitation(**json.loads(text))
 
-        launch_id, host = secrets.token_hex(16), socket.gethostname()
+        host = socket.gethostname()
+        own = _Invitation(secrets.token_hex(16), host, *self._survey_gpus(config, launch))
         if config.address is not None:
-            return share(_Invitation(launch_id, host))
+            return share(own)
         if launch.rank == 0 or not launch.has_store:
             try:
-                self._daemon = PrivateDaemon(config)
+                self._daemon = daemon = PrivateDaemon(config, own.gpus)
             except Unavailable as error:
-                share(_Invitation(launch_id, host, error=str(error)))
+                share(replace(own, error=str(error)))
                 raise
-            return share(_Invitation(launch_id, host, self._daemon.address, self._daemon.pid))
-        invitation = share(_Invitation(launch_id, host))
+            return share(replace(own, private_address=daemon.address, private_pid=daemon.pid))
+        invitation = share(own)
         if invitation.error:
             raise Unavailable(f"on rank 0: {invitation.error}")
         if invitation.host != host:
             raise ConfigError(_NEEDS_ADDRESS)
         return invitation
+
+    def _survey_gpus(self, config: Config, launch: Launch) -> tuple[list[str], bool]:
+        """As in the invitation. Only rank 0 learns of the others."""
+        if self.accelerator is None:
+            return [], False
+        identities = [self.accelerator.nccl_identity]
+        if launch.has_store:
+            identities = launch.collect(identities[0], "on a GPU", config.step_timeout_s)
+        known = [identity for identity in identities if identity]
+        uuids = dict.fromkeys(identity.split()[0] for identity in known)
+        return list(uuids), len(set(known)) < len(known)
+
+
+def _accelerator_of(device: torch.device) -> Accelerator | None:
+    return None if device.type == "cpu" else Accelerator(device)
 
 
 def _check_launch(config: Config, launch: Launch, min_trainers: int) -> None:
@@ -158,22 +190,33 @@ def _check_launch(config: Config, launch: Launch, min_trainers: int) -> None:
         )
 
 
-def _form_team(config: Config, launch: Launch, launch_id: str) -> TeamRoster | None:
+def _form_team(config: Config, launch: Launch, invitation: _Invitation) -> TeamRoster | None:
     """None for a lone trainer."""
     if config.team == "none" or launch.world_size == 1:
         return None
+    if config.team_is_optional and (invitation.shares_a_gpu or not launch.has_store):
+        return None
+    if invitation.shares_a_gpu:
+        raise ConfigError(
+            f'zerod.team is "{config.team}", but two ranks are on the same GPU, which NCCL cannot '
+            'connect: give each its own, or set zerod.team to "none"'
+        )
     if not launch.has_store:
         raise ConfigError(
             f'zerod.team is "{config.team}", but the trainers cannot find each other: use '
             "torchrun, or set MASTER_ADDR and MASTER_PORT"
         )
     settings = f"team {config.team} at stage {config.stage}, {config.teamwork}, {config.stage3}"
-    roster = launch.form_team(launch_id, config.team == "host", settings, config.step_timeout_s)
+    roster = launch.form_team(
+        invitation.launch, config.team == "host", settings, config.step_timeout_s
+    )
     return roster if len(roster.launch_ranks) > 1 else None
 
 
 def _size(shard: _native.Shard) -> str:
     memory = _native.format_bytes(shard.memory_bytes)
+    if shard.gpu_bytes:
+        return f"{_native.format_bytes(shard.gpu_bytes)} of GPU memory and {memory} of main memory"
     if not shard.disk_bytes:
         return memory
     return f"{_native.format_bytes(shard.disk_bytes)} of disk and at least {memory} of memory"

@@ -14,6 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
+from zerod._accelerator import choose_device
 from zerod._binding import Binding
 from zerod._checkpoints import Checkpoints, Load
 from zerod._config import Config
@@ -73,12 +74,13 @@ class Engine(nn.Module):
         self._forced_boundary: bool | None = None
         self._interrupted = False
         self._progress = Progress(optimizer, scheduler, config)
-        tensors = list_tensors(model, optimizer, config.dtype)
+        self.device = choose_device(model, config.on_gpu, launch.local_rank)
+        tensors = list_tensors(model, optimizer, config.dtype, self.device)
         for tensor in tensors:
             if isinstance(home_of(tensor.parameter), JobHome):
                 raise ConfigError(f"{tensor.name} belongs to another engine; close that one first")
         self._connection = Connection(
-            config, launch, tensors, optimizer, self._progress.schedule_id
+            config, launch, self.device, tensors, optimizer, self._progress.schedule_id
         )
         try:
             admission = self._connection.trainer.admission
@@ -194,7 +196,7 @@ class Engine(nn.Module):
     def full_state_dict(self) -> dict[str, Any]:
         """Copies of the fp32 master weights and the buffers, keyed like `model.state_dict()`.
 
-        One trainer may call it alone.
+        They are in main memory. One trainer may call it alone.
         """
         self._settle()
         return self._binding.weights.full_state_dict()
@@ -367,6 +369,7 @@ class Engine(nn.Module):
             self._progress.record(decision)
         finally:
             self._binding.weights.refresh()
+        self._connection.transfers.report_fallbacks()
         decision.raise_error()
         return result
 
@@ -383,7 +386,8 @@ class Engine(nn.Module):
             f" (a team of {self._binding.team.size})" if self._binding.team else "",
             self._connection.describe(),
         )
-        if (tier := self._connection.trainer.admission.tier.name) != self._config.tier:
+        tier = self._connection.trainer.admission.tier.name
+        if tier != self._config.tier and (tier, self._config.tier) != ("cpu", "gpu"):
             log.warning("the job stays on the %s tier, where it was created", tier)
 
 

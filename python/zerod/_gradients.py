@@ -8,10 +8,11 @@ from functools import partial
 import torch
 
 from zerod import _tied
+from zerod._bucket import Bucket
 from zerod._connection import Connection
 from zerod._native import Kind, Transport
 from zerod._team import Team
-from zerod._tensors import JobTensor, export
+from zerod._tensors import JobTensor
 from zerod.errors import ConfigError, ZerodError
 
 # Within these, the square of a weighted gradient neither overflows nor vanishes in float32.
@@ -42,15 +43,17 @@ class Gradients:
     ) -> None:
         self._team = team
         self._connection = connection
+        self._bucket = Bucket(connection.transfers, connection.accelerator)
         self._accumulates_locally = accumulates_locally
         self._trained = [
             (tensor, tensor.parameter)
             for tensor in tensors
             if tensor.kind is Kind.TRAINABLE and tensor.parameter is not None
         ]
-        # Over a network, the second push of a tied weight would cost more than it saves.
+        # Over a network or from a GPU, a tied weight's second push costs more than it saves.
         shards = connection.trainer.admission.shards
         is_local = all(shard.transport is Transport.shm for shard in shards)
+        is_local &= connection.accelerator is None
         splits = is_local and not accumulates_locally and team is None
         self._tied = [
             tensor
@@ -72,6 +75,7 @@ class Gradients:
         self.weight = 0.0
         self.micro_batches = 0
         self._sums: dict[int, torch.Tensor] = {}
+        self._bucket.drop()
         if self._team is not None:
             self._team.drop_gradients()
 
@@ -102,10 +106,12 @@ class Gradients:
             take = partial(self._take, running)
             with self._with_team(is_last), _tied.taking_each_use(scaled, self._tied, take):
                 scaled.backward(retain_graph=retain_graph)
+            self._bucket.send()
             trainer.flush()
             self.micro_batches += 1
             self.weight += weight
         except BaseException as error:
+            self._bucket.drop()
             if running.took_any:
                 trainer.abandon(f"backward stopped half way with {type(error).__name__}")
             for _, parameter in self._trained:
@@ -121,7 +127,9 @@ class Gradients:
             while self._sums:
                 index, total = self._sums.popitem()
                 self._send(index, total, range(self.micro_batches))
+            self._bucket.send()
         except BaseException as error:
+            self._bucket.drop()
             trainer.abandon(f"step stopped half way with {type(error).__name__}")
             raise
 
@@ -182,7 +190,4 @@ class Gradients:
     ) -> None:
         if self._team is not None:
             return self._team.add_gradient(index, values, weight / scale)
-        arrays = [(index, export(values))]
-        self._connection.trainer.push(
-            arrays, micro_batches.start, len(micro_batches), weight, scale
-        )
+        self._bucket.add(index, values, (micro_batches, weight, scale))

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -30,7 +31,8 @@ def initialize(
 
     The arguments are DeepSpeed's. `config` is a dict or a file, by default `args.deepspeed_config`.
     Every trainer of a launch calls it, and it returns once `min_trainers` have. The model is then
-    cast as configured and holds the job's weights: the lowest rank's, if the job is new.
+    cast as configured, is on `engine.device`, and holds the job's weights: the lowest rank's, if
+    the job is new.
     """
     _logging.enable()
     if not isinstance(model, nn.Module):
@@ -47,7 +49,9 @@ def initialize(
         raise ConfigError("config= and args.deepspeed_config are both given; keep one")
 
     launch = Launch.discover(os.environ)
-    settings = load_config(source, world_size=launch.world_size, environ=os.environ)
+    settings = load_config(
+        source, world_size=launch.world_size, environ=os.environ, has_gpu=torch.cuda.is_available
+    )
     if launch.rank == 0:
         _logging.report_no_effect(settings.no_effect)
     built = build_optimizer(settings, model, model_parameters, optimizer)

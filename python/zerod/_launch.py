@@ -19,6 +19,7 @@ _POLL_S = 0.02
 _REMINDER_S = 30
 _STORE_TIMEOUT = timedelta(seconds=30)
 _broadcasts = itertools.count()
+_collections = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -70,13 +71,26 @@ class Launch:
                 for rank in range(1, self.world_size):
                     store.set(f"{prefix}{rank}", text)
                 return text
-            key = f"{prefix}{self.rank}"
-            _poll(lambda: store.check([key]), deadline, "rank 0")
-            text = store.get(key).decode()
-            store.delete_key(key)  # The launcher's store may outlive this launch.
+            return _take(store, f"{prefix}{self.rank}", deadline, "rank 0")
         except dist.DistError as error:
             raise _store_failed(error) from None
-        return text
+
+    def collect(self, text: str, whom: str, timeout_s: float) -> list[str]:
+        """Rank 0 gets every rank's `text`. The others get nothing, and do not wait."""
+        deadline = time.monotonic() + timeout_s
+        restart = self.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        prefix = f"zerod/{restart}/collected/{next(_collections)}/"
+        try:
+            store = self._store(deadline)
+            if self.rank > 0:
+                store.set(f"{prefix}{self.rank}", text)
+                return []
+            return [text] + [
+                _take(store, f"{prefix}{rank}", deadline, f"rank {rank}, {whom},")
+                for rank in range(1, self.world_size)
+            ]
+        except dist.DistError as error:
+            raise _store_failed(error) from None
 
     def form_team(self, launch: str, by_host: bool, settings: str, timeout_s: float) -> TeamRoster:
         """All ranks call it, with the same `settings`. `launch` has never been used before."""
@@ -120,6 +134,13 @@ def _tcp_store(host: str, port: int, serves: bool) -> Store:
         wait_for_workers=False,
         multi_tenant=True,
     )
+
+
+def _take(store: Store, key: str, deadline: float, whom: str) -> str:
+    _poll(lambda: store.check([key]), deadline, whom)
+    text = store.get(key).decode()
+    store.delete_key(key)  # The launcher's store may outlive this launch.
+    return text
 
 
 def _store_failed(error: Exception) -> Unavailable:

@@ -11,10 +11,9 @@ import torch
 _MAPPED_BYTES = 1 << 17
 _HUGE_PAGE_BYTES = 2 << 20
 _LIBC = ctypes.CDLL(None)
-_CPU = torch.device("cpu")
 
 
-def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device = _CPU) -> torch.Tensor:
+def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Like `torch.empty`, but the memory is returned once the tensor is gone.
 
     malloc would not reuse it: autograd's small allocations settle between the freed blocks, and the

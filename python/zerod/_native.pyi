@@ -4,7 +4,10 @@ import enum
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, TypeAlias
 
-# A DLPack capsule, or an object that has __dlpack__: contiguous, in main memory.
+from zerod._accelerator import Accelerator
+
+# A DLPack capsule, or an object that has __dlpack__: contiguous, in main memory or on the
+# trainer's accelerator.
 _Array: TypeAlias = object
 # Each with a tensor's id; or that, and the first and the number of some of its chunks.
 _Arrays: TypeAlias = Sequence[tuple[int | tuple[int, int, int], _Array]]
@@ -22,10 +25,12 @@ class Transport(enum.Enum):
     auto = ...
     shm = ...
     grpc = ...
+    nccl = ...
 
 class Tier(enum.Enum):
     cpu = ...
     nvme = ...
+    gpu = ...
 
 class Shard:
     address: str
@@ -33,10 +38,14 @@ class Shard:
     transport: Transport
     memory_bytes: int
     disk_bytes: int
+    gpu_bytes: int
+    gpus: list[str]
+    uses_ipc: bool
 
 class ChunkPlace:
     elements: int
     shard: int
+    gpu: int
 
 class Traffic:
     sent_bytes: int
@@ -112,17 +121,30 @@ class Trainer:
         periodic_save: tuple[str, int, int] | None,
         team: str,
         team_size: int,
+        accelerator: Accelerator | None = None,
+        gpus: Sequence[str] = (),
+        cuda_ipc: bool = True,
     ) -> None: ...
     def chunks(self, tensor: int, /) -> list[ChunkPlace]: ...
     def traffic(self) -> list[Traffic]: ...
     def push(
         self,
         arrays: _Arrays,
-        first_micro_batch: int = 0,
-        micro_batches: int = 1,
-        weight: float = 1.0,
-        scale: float = 1.0,
+        first_micro_batch: int,
+        micro_batches: int,
+        weight: float,
+        scale: float,
     ) -> None: ...
+    def start_push(
+        self,
+        arrays: _Arrays,
+        first_micro_batch: int,
+        micro_batches: int,
+        weight: float,
+        scale: float,
+    ) -> None:
+        """Waits while the values of earlier ones that are still kept exceed a bound."""
+    def take_fallbacks(self) -> list[str]: ...
     def flush(self) -> None: ...
     def abandon(self, reason: str, /) -> None: ...
     def seal(
@@ -176,6 +198,7 @@ class Trainer:
     def forget_loaded(self) -> None: ...
     def leave(self, client_state: bytes, /) -> bool: ...
 
+def cuda_uuid(ordinal: int, /) -> str: ...
 def fingerprint(array: _Array) -> int: ...
 
 # common/footprint.h and common/text.h have the contracts of the rest.

@@ -18,18 +18,26 @@ from pathlib import Path
 from zerod._config import Config
 from zerod.errors import Unavailable
 
-_START_TIMEOUT_S = 30
+_START_TIMEOUT_S = 60
 _EXIT_TIMEOUT_S = 5
 
 
 class PrivateDaemon:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, gpus: list[str]) -> None:
+        """`gpus` are the UUIDs of the launch's."""
         self.address = f"unix-abstract:zerod-{secrets.token_hex(8)}"
         command = [_executable(), "--private", "--listen", self.address, "--log-level", "error"]
         if config.nvme_path is not None:
             command.append(f"--nvme-dir={config.nvme_path}")
         if config.periodic_save is not None:
             command.append(f"--checkpoint-root={config.periodic_save.directory}")
+        environment = dict(os.environ)
+        if config.tier == "gpu" and gpus:
+            command.append(f"--gpu={','.join(gpus)}")
+            if config.gpu_memory_bytes is not None:
+                command.append(f"--gpu-memory={config.gpu_memory_bytes}")
+            if len(gpus) > 1:  # A launcher may show each rank only its own.
+                environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         try:
             # In a session of its own, Ctrl-C and Ctrl-Z reach only the trainers.
             self._process = subprocess.Popen(
@@ -37,6 +45,7 @@ class PrivateDaemon:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 bufsize=0,
+                env=environment,
                 start_new_session=True,
             )
         except OSError as error:

@@ -127,6 +127,6 @@ def connect(
         raise ConfigError("zerod.connect takes the daemons' address and the job's name, as strings")
     if not isinstance(timeout_s, int | float) or not timeout_s > 0:
         raise ConfigError(f"timeout_s is {timeout_s!r}: expected a number above 0")
-    if transport not in _native.Transport.__members__:
+    if transport not in ("auto", "shm", "grpc"):
         raise ConfigError(f'transport is {transport!r}: expected "auto", "shm" or "grpc"')
     return Reader(address, job, _native.Transport[transport], timeout_s)

@@ -1,6 +1,6 @@
 """A model's parameters and persistent buffers, as the tensors of a job."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -20,6 +20,7 @@ class JobTensor:
     names: list[str]  # A tied tensor has several.
     kind: Kind
     dtype: torch.dtype
+    device: torch.device
     shape: torch.Size
     group: int
     owner: nn.Module
@@ -40,7 +41,7 @@ class JobTensor:
         return self.name, self.names[1:], self.kind, dtype, list(self.shape), self.group
 
     def value_as_found(self) -> torch.Tensor:
-        """The model's tensor, which may have yet to be cast."""
+        """The model's tensor, which may have yet to be cast and moved."""
         tensor = (
             self.owner._buffers.get(self.attribute) if self.parameter is None else self.parameter
         )
@@ -51,11 +52,12 @@ class JobTensor:
     def value(self) -> torch.Tensor:
         """The model's tensor, which must still be what the job knows it as."""
         tensor = self.value_as_found()
-        if tensor.dtype != self.dtype or tensor.shape != self.shape or not tensor.is_cpu:
+        if tensor.dtype != self.dtype or tensor.shape != self.shape or tensor.device != self.device:
             raise ZerodError(
                 f"{self.name} is now {tensor.dtype} {list(tensor.shape)} on {tensor.device}, but "
-                f"the job has it as {self.dtype} {list(self.shape)} on cpu; change the model "
-                "before zerod.initialize, and if its first forward pass changes it, run one before"
+                f"the job has it as {self.dtype} {list(self.shape)} on {self.device}; change the "
+                "model before zerod.initialize, and if its first forward pass changes it, run one "
+                "before"
             )
         return tensor
 
@@ -70,15 +72,29 @@ def export(tensor: torch.Tensor) -> object:
     """For one call of the C++ client. A copy, unless the tensor `is_plain`."""
     plain = read(tensor).detach()
     if not is_plain(plain):
-        plain = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(plain)
+        plain = torch.empty(tensor.shape, dtype=tensor.dtype, device=plain.device).copy_(plain)
     return torch.to_dlpack(plain)  # type: ignore[attr-defined]
 
 
 def copy_into(target: torch.Tensor, values: torch.Tensor) -> None:
     if 0 not in target.stride():
         target.detach().copy_(values)
-    elif not torch.equal(target, values):
+    elif not torch.equal(target, values := values.to(target.device)):
         target.data = values  # An expanded tensor has no room for them.
+
+
+def settle_in(model: nn.Module, tensors: Iterable[JobTensor], device: torch.device) -> None:
+    """Casts and moves these, and moves the model's buffers that no job has."""
+    for tensor in tensors:
+        value = tensor.value_as_found()
+        if (value.dtype, value.device) != (tensor.dtype, device):
+            value.data = value.data.to(device, tensor.dtype)
+    for module in model.modules():
+        for buffer in module.buffers(recurse=False):
+            if buffer.device != device:
+                buffer.data = buffer.data.to(device)
+        if isinstance(module, nn.RNNBase) and device.type != "cpu":
+            module.flatten_parameters()
 
 
 def replaced(name: str) -> ZerodError:
@@ -92,6 +108,7 @@ def list_tensors(
     model: nn.Module,
     optimizer: Optimizer,
     dtype: torch.dtype | None,
+    device: torch.device,
     before: Sequence[JobTensor] = (),
 ) -> list[JobTensor]:
     """In the order of the modules, which is near that of forward. Parameters will have `dtype`.
@@ -109,7 +126,7 @@ def list_tensors(
         if id(value) in found:
             found[id(value)].names.append(name)
             continue
-        _check_supported(name, value)
+        _check_supported(name, value, device)
         parameter = value if attribute in owner._parameters else None
         trained = id(value) in groups and (value.requires_grad or id(value) in has_state)
         # The normalisation kernels need their running statistics in the weights' dtype.
@@ -120,6 +137,7 @@ def list_tensors(
             names=[name],
             kind=Kind.TRAINABLE if trained else Kind.BUFFER if parameter is None else Kind.FROZEN,
             dtype=dtype if dtype is not None and casts else value.dtype,
+            device=device,
             shape=value.shape,
             group=groups[id(value)] if trained else 0,
             owner=owner,
@@ -150,13 +168,13 @@ def _is_meta(name: str) -> ConfigError:
     )
 
 
-def _check_supported(name: str, tensor: torch.Tensor) -> None:
+def _check_supported(name: str, tensor: torch.Tensor, device: torch.device) -> None:
     if nn.parameter.is_lazy(tensor):
         raise ConfigError(f"{name} is not initialized yet; run one forward pass first")
     if tensor.is_meta:
         raise _is_meta(name)
-    if not tensor.is_cpu:
-        raise ConfigError(f"{name} is on {tensor.device}; trainers run on the CPU only, for now")
+    if not tensor.is_cpu and tensor.device != device:
+        raise ConfigError(f"{name} is on {tensor.device}, but the trainer is on {device}")
     dispatches = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     if (
         tensor.layout != torch.strided

@@ -13,7 +13,7 @@ from zerod._native import Kind, fingerprint
 from zerod._stage3 import lazy
 from zerod._stage3.released import Released
 from zerod._team import Team
-from zerod._tensors import JobTensor, copy_into, export, is_plain
+from zerod._tensors import JobTensor, copy_into, export, is_plain, settle_in
 
 # A slot of the job, and the values for it.
 _Produced = tuple[str, torch.Tensor]
@@ -50,9 +50,7 @@ class Weights:
             trainer.forget_written()
         self.released = Released(model, tensors, config.stage3, connection, team)
         self._kept = [tensor for tensor in tensors if tensor.id not in self.released.homes]
-        for tensor in self._kept:
-            if (value := tensor.value_as_found()).dtype != tensor.dtype:
-                value.data = value.data.to(tensor.dtype)
+        settle_in(model, self._kept, connection.device)
         self.expect(everything)
         self.refresh()
 
@@ -81,10 +79,10 @@ class Weights:
                 self._team, {index: values.pop(index) for index in sorted(shared & values.keys())}
             )
         plain, others = _split(values.items())
-        trainer.fetch(plain)
+        self._connection.transfers.fetch(plain)
         for index, value in others:
-            dense = torch.empty(value.shape, dtype=value.dtype)
-            trainer.fetch([(index, export(dense))])
+            dense = _dense_like(value)
+            self._connection.transfers.fetch([(index, export(dense))])
             copy_into(value, dense)
         self._stale = set()
 
@@ -116,7 +114,7 @@ class Weights:
             )
         elif edited:
             self._pushed_buffers.update(tensor.id for tensor in edited)
-            self._connection.trainer.push([(t.id, export(t.value())) for t in edited])
+            self._connection.transfers.push([(t.id, export(t.value())) for t in edited])
 
     def write(self, tensors: Iterable[JobTensor]) -> None:
         """Offers this trainer's values, and waits for the other trainers to offer or to step."""
@@ -129,14 +127,14 @@ class Weights:
         masters = [torch.empty(t.shape, dtype=_master_dtype(t)) for t in self._tensors]
         self._connection.trainer.fetch(list(enumerate(map(export, masters))), "master")
         for tensor in self.edited():  # As the next step will write them.
-            value, master = tensor.value().detach(), masters[tensor.id]
+            value, master = lazy.read(tensor.value()).detach().cpu(), masters[tensor.id]
             master.copy_(torch.where(master.to(value.dtype) == value, master, value))
         by_identity = {id(tensor.value()): masters[tensor.id] for tensor in self._tensors}
         state = self._model.state_dict(keep_vars=True)
         for key, value in state.items():
             if isinstance(value, torch.Tensor):
                 known = by_identity.get(id(value))
-                state[key] = value.detach().clone() if known is None else known
+                state[key] = value.detach().to("cpu", copy=True) if known is None else known
         return state
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool) -> Any:
@@ -158,7 +156,7 @@ class Weights:
             value = tensor.value()
             if tensor.kind is Kind.TRAINABLE and value.dtype != torch.float32:
                 for source in (plain[name] for name in tensor.names if name in plain):
-                    if torch.equal(source.to("cpu", value.dtype), value):
+                    if torch.equal(source.to(value.device, value.dtype), value):
                         return "master", source.to("cpu", torch.float32)
             return "", value
 
@@ -176,7 +174,7 @@ class Weights:
 
     def _gather(self, team: Team, values: dict[int, torch.Tensor]) -> None:
         dense = {
-            index: value if is_plain(value) else torch.empty(value.shape, dtype=value.dtype)
+            index: value if is_plain(value) else _dense_like(value)
             for index, value in values.items()
         }
         team.gather_now(dense)
@@ -218,9 +216,13 @@ def _split(
     return plain, others
 
 
+def _dense_like(value: torch.Tensor) -> torch.Tensor:
+    return torch.empty(value.shape, dtype=value.dtype, device=value.device)
+
+
 def _master_dtype(tensor: JobTensor) -> torch.dtype:
     return torch.float32 if tensor.kind is Kind.TRAINABLE else tensor.dtype
 
 
 def _fingerprint(tensor: JobTensor) -> int:
-    return fingerprint(export(tensor.value()))
+    return fingerprint(export(lazy.read(tensor.value()).cpu()))

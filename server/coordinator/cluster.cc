@@ -8,7 +8,7 @@
 #include "common/messages.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "server/coordinator/placement.h"
+#include "server/coordinator/gpu_placement.h"
 
 namespace zerod::server {
 namespace {
@@ -56,34 +56,43 @@ absl::Status Cluster::Attach(PeerId peer, const v1::Attach& attach) {
 absl::StatusOr<Job*> Cluster::CreateJob(const v1::Attach& attach) {
   if (daemons_.empty()) return Unavailable("the coordinator has no daemons yet");
   ZEROD_ASSIGN_OR_RETURN(Layout layout, Layout::Create(attach.spec()));
-  const v1::Tier tier = attach.tier();
+  const std::vector<std::string> gpus(attach.gpus().begin(), attach.gpus().end());
+  std::vector<PeerId> peers;
+  std::vector<Room> rooms;
+  for (const auto& [peer, daemon] : daemons_) {
+    if (attach.tier() == v1::TIER_NVME && daemon.hello.nvme_directories() == 0) continue;
+    peers.push_back(peer);
+    rooms.push_back(RoomOn(peer));
+    KeepUsableGpus(attach.tier(), gpus, daemon.hello.endpoint(), rooms.back());
+  }
+  const bool lacks_gpus =
+      attach.tier() == v1::TIER_GPU && std::none_of(rooms.begin(), rooms.end(), HasGpuRoom);
+  const v1::Tier tier = lacks_gpus ? v1::TIER_CPU : attach.tier();
   const auto overhead = [&](const v1::Hello& hello) {
     return ShardOverheadBytes(layout, tier, hello.memory_budget_bytes(), hello.nvme_directories());
   };
-  std::vector<PeerId> peers;
-  std::vector<uint64_t> free_bytes;
   uint64_t overhead_bytes = 0;
-  for (const auto& [peer, daemon] : daemons_) {
-    if (tier == v1::TIER_NVME && daemon.hello.nvme_directories() == 0) continue;
-    peers.push_back(peer);
-    free_bytes.push_back(FreeBytes(peer));
-    overhead_bytes = std::max(overhead_bytes, overhead(daemon.hello));
+  for (const PeerId peer : peers) {
+    overhead_bytes = std::max(overhead_bytes, overhead(daemons_.at(peer).hello));
   }
   if (peers.empty()) {
     return Refused("the job asks for the nvme tier, but no daemon was started with --nvme-dir");
   }
   ZEROD_ASSIGN_OR_RETURN(
       const Plan plan,
-      Place(layout, tier, free_bytes, overhead_bytes + StagingBytes(attach.min_trainers())));
+      PlaceWithGpus(layout, tier, rooms, overhead_bytes + StagingBytes(attach.min_trainers())));
   JobSetup setup{.name = attach.job(),
                  .id = new_id_(),
                  .ephemeral = attach.ephemeral(),
                  .spec = attach.spec(),
                  .tier = tier,
+                 .gpus = gpus,
                  .leases = leases_};
   setup.placement.mutable_runs()->Add(plan.runs.begin(), plan.runs.end());
   Footprint total;
+  std::vector<Room> shard_rooms;
   for (const Plan::Share& share : plan.shares) {
+    shard_rooms.push_back(rooms[share.daemon]);
     const v1::Hello& hello = daemons_.at(peers[share.daemon]).hello;
     v1::Endpoint& endpoint = *setup.placement.add_daemons() = hello.endpoint();
     endpoint.set_host(hello.host());
@@ -99,17 +108,31 @@ absl::StatusOr<Job*> Cluster::CreateJob(const v1::Attach& attach) {
                tier == v1::TIER_NVME ? " on disk" : "", " in ", plan.shares.size(),
                plan.shares.size() == 1 ? " shard" : " shards");
   setup.layout = std::move(layout);
+  SpreadOverGpus(setup, shard_rooms);
   std::unique_ptr<Job>& job = jobs_[setup.id];
   job = std::make_unique<Job>(
-      std::move(setup), failed_launches_, new_id_,
-      [this](PeerId daemon) { return FreeBytes(daemon); }, outbox_);
+      std::move(setup), failed_launches_, new_id_, [this](PeerId daemon) { return RoomOn(daemon); },
+      outbox_);
   return job.get();
 }
 
-uint64_t Cluster::FreeBytes(PeerId daemon) const {
-  uint64_t free = daemons_.at(daemon).hello.memory_budget_bytes();
-  for (const auto& [id, job] : jobs_) free -= std::min(free, job->BytesOn(daemon));
-  return free;
+Room Cluster::RoomOn(PeerId daemon) const {
+  const v1::Hello& hello = daemons_.at(daemon).hello;
+  Room room{.memory_bytes = hello.memory_budget_bytes(), .gpu_bytes = UsedGpuBytes(daemon)};
+  for (const auto& [id, job] : jobs_) {
+    room.memory_bytes -= std::min(room.memory_bytes, job->BytesOn(daemon));
+  }
+  for (int gpu = 0; gpu < hello.endpoint().gpus_size(); ++gpu) {
+    const uint64_t budget = hello.endpoint().gpus(gpu).budget_bytes();
+    room.gpu_bytes[gpu] = budget - std::min(budget, GpuSlotsBytes(budget) + room.gpu_bytes[gpu]);
+  }
+  return room;
+}
+
+std::vector<uint64_t> Cluster::UsedGpuBytes(PeerId daemon) const {
+  std::vector<uint64_t> bytes(daemons_.at(daemon).hello.endpoint().gpus_size());
+  for (const auto& [id, job] : jobs_) job->AddGpuBytesOn(daemon, bytes);
+  return bytes;
 }
 
 void Cluster::OnReader(PeerId peer, const v1::ReaderMessage& message) {
@@ -149,6 +172,11 @@ absl::Status Cluster::Greet(PeerId peer, const v1::Hello& hello) {
   ZEROD_RETURN_IF_ERROR(CheckName("the host's name", hello.host()));
   ZEROD_RETURN_IF_ERROR(CheckName("the SIMD target", hello.simd_target()));
   ZEROD_RETURN_IF_ERROR(Address::Parse(endpoint.address()).status());
+  if (static_cast<size_t>(endpoint.gpus_size()) > kMaxGpus) return Invalid("too many GPUs");
+  for (const v1::Gpu& gpu : endpoint.gpus()) {
+    ZEROD_RETURN_IF_ERROR(CheckName("a GPU's UUID", gpu.uuid()));
+    ZEROD_RETURN_IF_ERROR(CheckName("a GPU's model", gpu.model()));
+  }
   for (const std::string& root : hello.checkpoint_roots()) {
     ZEROD_RETURN_IF_ERROR(checkpoint::CheckDirectory(root));
   }
@@ -247,6 +275,14 @@ v1::ClusterStatus Cluster::Describe() const {
     row.set_memory_used_bytes(daemon.used_bytes);
     row.set_threads(hello.threads());
     row.set_simd_target(hello.simd_target());
+    for (const uint64_t used_bytes : UsedGpuBytes(peer)) {
+      const v1::Gpu& gpu = hello.endpoint().gpus(row.gpus_size());
+      v1::GpuStatus& card = *row.add_gpus();
+      card.set_uuid(gpu.uuid());
+      card.set_model(gpu.model());
+      card.set_budget_bytes(gpu.budget_bytes());
+      card.set_used_bytes(used_bytes);
+    }
   }
   for (const auto& [id, job] : jobs_) *status.add_jobs() = job->Describe();
   std::sort(status.mutable_jobs()->begin(), status.mutable_jobs()->end(),

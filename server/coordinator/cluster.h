@@ -46,7 +46,9 @@ class Cluster {
 
   absl::Status Attach(PeerId peer, const v1::Attach& attach);
   absl::StatusOr<Job*> CreateJob(const v1::Attach& attach);
-  uint64_t FreeBytes(PeerId daemon) const;
+  Room RoomOn(PeerId daemon) const;
+  // By jobs' state.
+  std::vector<uint64_t> UsedGpuBytes(PeerId daemon) const;
   absl::Status OpenRead(PeerId peer, const v1::OpenRead& open);
   absl::Status Greet(PeerId peer, const v1::Hello& hello);
   absl::Status Hear(PeerId peer, const v1::DaemonMessage& message);

@@ -12,9 +12,9 @@
 namespace zerod::server {
 
 Job::Job(JobSetup setup, FailedLaunches& failed_launches, std::function<std::string()> new_id,
-         FreeBytes free_bytes, Outbox& outbox)
+         RoomOn room_on, Outbox& outbox)
     : setup_(std::move(setup)),
-      free_bytes_(std::move(free_bytes)),
+      room_on_(std::move(room_on)),
       failed_launches_(failed_launches),
       outbox_(outbox),
       readers_(setup_, record_, std::move(new_id), outbox) {
@@ -292,6 +292,15 @@ uint64_t Job::BytesOn(PeerId daemon) const {
     return shard.size.memory_bytes() + StagingBytes(trainers() + membership_.Missing());
   }
   return 0;
+}
+
+void Job::AddGpuBytesOn(PeerId daemon, std::vector<uint64_t>& bytes) const {
+  for (const JobSetup::Shard& shard : setup_.shards) {
+    if (shard.daemon != daemon || ended()) continue;
+    for (int gpu = 0; gpu < shard.size.gpu_bytes_size(); ++gpu) {
+      bytes[gpu] += shard.size.gpu_bytes(gpu);
+    }
+  }
 }
 
 v1::CoordinatorMessage& Job::To(const Trainer& trainer) {

@@ -29,12 +29,11 @@ namespace zerod::server {
 
 class Job {
  public:
-  // What no job has claimed of a daemon's memory.
-  using FreeBytes = std::function<uint64_t(PeerId daemon)>;
+  using RoomOn = std::function<Room(PeerId daemon)>;
 
   // Asks the daemons for their shards. The first Attach must follow at once.
   Job(JobSetup setup, FailedLaunches& failed_launches, std::function<std::string()> new_id,
-      FreeBytes free_bytes, Outbox& outbox);
+      RoomOn room_on, Outbox& outbox);
 
   // Makes way for a trainer that comes to a named job: a dead trainer's connection stays open for
   // as long as a forked child of it lives.
@@ -60,6 +59,8 @@ class Job {
   bool IsNeeded() const;
   // State and staging; 0 if the daemon has no shard of this job.
   uint64_t BytesOn(PeerId daemon) const;
+  // Adds what it has on each of the daemon's GPUs.
+  void AddGpuBytesOn(PeerId daemon, std::vector<uint64_t>& bytes) const;
   v1::JobStatus Describe() const;
 
  private:
@@ -140,7 +141,7 @@ class Job {
   void TimeOut(absl::Duration timeout);
 
   JobSetup setup_;
-  const FreeBytes free_bytes_;
+  const RoomOn room_on_;
   FailedLaunches& failed_launches_;
   Outbox& outbox_;
   Membership membership_;

@@ -7,8 +7,8 @@
 #include "common/messages.h"
 #include "common/status.h"
 #include "server/coordinator/agreement.h"
+#include "server/coordinator/gpu_placement.h"
 #include "server/coordinator/job.h"
-#include "server/coordinator/placement.h"
 
 namespace zerod::server {
 
@@ -53,12 +53,11 @@ bool Job::AdvanceAmendment() {
   }
   if (amendment.refusal.ok()) {
     if (readers_.saving()) return false;
-    std::vector<uint64_t> free_bytes;
-    free_bytes.reserve(setup_.shards.size());
-    for (const JobSetup::Shard& shard : setup_.shards) {
-      free_bytes.push_back(free_bytes_(shard.daemon));
-    }
-    absl::StatusOr<JobSetup> next = Extend(setup_, amendment.amend, amendment.layout, free_bytes);
+    std::vector<Room> rooms;
+    rooms.reserve(setup_.shards.size());
+    for (const JobSetup::Shard& shard : setup_.shards) rooms.push_back(room_on_(shard.daemon));
+    absl::StatusOr<JobSetup> next =
+        ExtendWithGpus(setup_, amendment.amend, amendment.layout, std::move(rooms));
     if (amendment.refusal = next.status(); next.ok()) {
       amendment.next = *std::move(next);
       amendment.stage = Amendment::Stage::kPreparing;

@@ -18,12 +18,19 @@ struct Leases {
   bool expire_idle = true;
 };
 
+// What no job has claimed on a daemon.
+struct Room {
+  uint64_t memory_bytes = 0;
+  std::vector<uint64_t> gpu_bytes;
+};
+
 struct JobSetup {
   struct Shard {
     PeerId daemon = 0;
     uint64_t chunks = 0;
     v1::ShardSize size;
     std::vector<std::string> checkpoint_roots;
+    uint64_t spared_bytes = 0;  // the main memory that its chunks on GPUs would take
   };
 
   // "daemon ADDRESS".
@@ -37,6 +44,7 @@ struct JobSetup {
   v1::JobSpec spec;
   Layout layout;
   v1::Tier tier = v1::TIER_CPU;
+  std::vector<std::string> gpus;  // as in Attach
   v1::Placement placement;
   std::vector<Shard> shards;  // one for each daemon of the placement
   Leases leases;

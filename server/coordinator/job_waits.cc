@@ -123,7 +123,10 @@ v1::JobStatus Job::Describe() const {
   for (int i = 0; i < setup_.placement.daemons_size(); ++i) {
     v1::ShardStatus& shard = *status.add_shards();
     shard.set_daemon_id(setup_.placement.daemons(i).daemon_id());
-    shard.set_tier(setup_.tier == v1::TIER_NVME ? "nvme" : "cpu");
+    for (const uint64_t bytes : setup_.shards[i].size.gpu_bytes()) {
+      shard.set_gpu_bytes(shard.gpu_bytes() + bytes);
+    }
+    shard.set_tier(setup_.tier == v1::TIER_NVME ? "nvme" : shard.gpu_bytes() > 0 ? "gpu" : "cpu");
     shard.set_chunks(setup_.shards[i].chunks);
     shard.set_bytes(setup_.shards[i].size.memory_bytes());
     shard.set_disk_bytes(setup_.shards[i].size.disk_bytes());

@@ -15,6 +15,12 @@ void Chunk::ForEachRunOf(const Region& region, const Visit& visit) const {
   ForEachRun(tensor().ChunkBox(index()), *region, visit);
 }
 
+void Chunk::Bind(const Place& place) {
+  absl::MutexLock lock(&mutex_);
+  place_ = place;
+  squares_.index = place.index_on_gpu;
+}
+
 PlaneSet Chunk::PlanesToWrite(ArrayId array) const {
   return array >= 0 ? PlanesToRead(array) : PlanesToRead(kMaster) | PlanesToRead(kWeights);
 }
@@ -26,51 +32,54 @@ Access Chunk::AccessToUpdate() const {
   return access;
 }
 
-void Chunk::AddGradient(const Blocks& blocks, uint64_t attempt, const Region& region, DType dtype,
-                        const std::byte* values, float factor) {
+void Chunk::AddGradient(Arithmetic& on, const Blocks& blocks, uint64_t attempt,
+                        const Region& region, DType dtype, const std::byte* values, float factor) {
   using kernels::SumMode;
   auto* const sum = At<float>(blocks, kSumPlane);
   absl::MutexLock lock(&mutex_);
   const bool first = std::exchange(attempt_, attempt) != attempt;
+  measured_ = !region;
   if (!region) {
-    squares_ = kernels::Accumulate(first ? SumMode::kStart : SumMode::kAdd, dtype, values, factor,
-                                   sum, elements());
-    return;
+    return on.Accumulate(first ? SumMode::kStart : SumMode::kAdd, dtype, values, factor, sum,
+                         elements(), &squares_);
   }
-  if (first) std::memset(sum, 0, elements() * sizeof(float));
-  squares_.reset();
+  if (first) on.Zero(sum, elements() * sizeof(float));
   ForEachRunOf(region, [&](size_t start, size_t done, size_t count) {
-    kernels::Accumulate(SumMode::kAdd, dtype, values + done * zerod::SizeBytes(dtype), factor,
-                        sum + start, count);
+    on.Accumulate(SumMode::kAdd, dtype, values + done * zerod::SizeBytes(dtype), factor,
+                  sum + start, count, nullptr);
   });
 }
 
-void Chunk::StageBuffer(const Blocks& blocks, uint64_t attempt, uint64_t member_id,
+void Chunk::StageBuffer(Arithmetic& on, const Blocks& blocks, uint64_t attempt, uint64_t member_id,
                         const std::byte* values) {
   absl::MutexLock lock(&mutex_);
   if (attempt_ == attempt && staged_by_ < member_id) return;
   attempt_ = attempt;
   staged_by_ = member_id;
-  squares_ = 0;
-  std::memcpy(At(blocks, kSumPlane), values, SizeBytes(kWeights));
+  measured_ = true;
+  on.Copy(At(blocks, kSumPlane), values, SizeBytes(kWeights));
 }
 
-bool Chunk::NeedsSumToMeasure(uint64_t attempt) {
+bool Chunk::NeedsMeasuring(uint64_t attempt) {
   absl::MutexLock lock(&mutex_);
-  return attempt_ == attempt && !squares_;
+  return attempt_ == attempt && !measured_;
 }
 
-std::optional<float> Chunk::Measure(const Blocks& blocks, uint64_t attempt) {
+void Chunk::Measure(Arithmetic& on, const Blocks& blocks) {
   absl::MutexLock lock(&mutex_);
-  if (attempt_ != attempt) return std::nullopt;
-  if (!squares_) squares_ = kernels::SumOfSquares(At<float>(blocks, kSumPlane), elements());
-  return squares_;
+  on.SumOfSquares(At<float>(blocks, kSumPlane), elements(), squares_);
+  measured_ = true;
 }
 
-void Chunk::Update(const Blocks& blocks, uint64_t attempt, const Hyperparameters& hyperparameters,
-                   float sum_factor, int64_t update_count) {
+std::optional<Arithmetic::Squares> Chunk::Squares(uint64_t attempt) {
   absl::MutexLock lock(&mutex_);
-  if (attempt_ != attempt) std::memset(At(blocks, kSumPlane), 0, elements() * sizeof(float));
+  return attempt_ == attempt ? std::optional(squares_) : std::nullopt;
+}
+
+void Chunk::Update(Arithmetic& on, const Blocks& blocks, uint64_t attempt,
+                   const Hyperparameters& hyperparameters, float sum_factor, int64_t update_count) {
+  absl::MutexLock lock(&mutex_);
+  if (attempt_ != attempt) on.Zero(At(blocks, kSumPlane), elements() * sizeof(float));
   kernels::UpdateArgs args{.sum = At<float>(blocks, kSumPlane),
                            .sum_factor = sum_factor,
                            .master = At<float>(blocks, PlaneOf(tensor(), kMaster)),
@@ -81,13 +90,14 @@ void Chunk::Update(const Blocks& blocks, uint64_t attempt, const Hyperparameters
   for (int plane = kFirstSlotPlane; plane < kPlanes && place_.planes[plane]; ++plane) {
     args.slots[plane - kFirstSlotPlane] = At<float>(blocks, plane);
   }
-  kernels::Update(hyperparameters, args);
+  on.Update(hyperparameters, args);
 }
 
-void Chunk::CommitBuffer(const Blocks& blocks, uint64_t attempt, uint64_t member_id) {
+void Chunk::CommitBuffer(Arithmetic& on, const Blocks& blocks, uint64_t attempt,
+                         uint64_t member_id) {
   absl::MutexLock lock(&mutex_);
   if (attempt_ != attempt || staged_by_ != member_id) return;
-  std::memcpy(At(blocks, kWeightsPlane), At(blocks, kSumPlane), SizeBytes(kWeights));
+  on.Copy(At(blocks, kWeightsPlane), At(blocks, kSumPlane), SizeBytes(kWeights));
 }
 
 std::span<const std::byte> Chunk::Values(const Blocks& blocks, ArrayId array) const {
@@ -98,12 +108,12 @@ size_t Chunk::SizeBytes(ArrayId array, const Region& region) const {
   return (region ? Elements(*region) : elements()) * zerod::SizeBytes(ArrayDType(tensor(), array));
 }
 
-void Chunk::Read(const std::byte* block, ArrayId array, const Region& region,
+void Chunk::Read(Arithmetic& on, const std::byte* block, ArrayId array, const Region& region,
                  std::byte* out) const {
   const size_t size = zerod::SizeBytes(ArrayDType(tensor(), array));
   const std::byte* const values = block + place_.offsets[PlaneOf(tensor(), array)];
   ForEachRunOf(region, [&](size_t start, size_t done, size_t count) {
-    std::memcpy(out + done * size, values + start * size, count * size);
+    on.Copy(out + done * size, values + start * size, count * size);
   });
 }
 

@@ -1,5 +1,6 @@
 // What can be done to one chunk. Every argument has been checked by the caller, who holds the
-// blocks that the chunk's arrays are in.
+// blocks that the chunk's arrays are in. Where there is an Arithmetic, it says in whose memory they
+// and the values are; otherwise they are in the host's.
 #pragma once
 
 #include <cstddef>
@@ -10,6 +11,7 @@
 #include "absl/synchronization/mutex.h"
 #include "common/access.h"
 #include "common/layout.h"
+#include "server/tiers/arithmetic.h"
 #include "server/tiers/tier.h"
 #include "zerod/box.h"
 #include "zerod/optimizer.h"
@@ -27,16 +29,18 @@ class Chunk {
     uint32_t tensor_id = 0;
     uint32_t index = 0;
     uint32_t batch = 0;
+    uint32_t index_on_gpu = 0;
     PlaneSet planes;
     PlaneBytes offsets{};  // in the batch's blocks
   };
 
-  void Bind(const Place& place) { place_ = place; }
+  void Bind(const Place& place);
 
   const TensorLayout& tensor() const { return *place_.tensor; }
   uint32_t tensor_id() const { return place_.tensor_id; }
   uint32_t index() const { return place_.index; }
   size_t batch() const { return place_.batch; }
+  size_t elements() const { return tensor().ChunkElements(index()); }
 
   // What each of the operations below needs.
   PlaneSet PlanesToRead(ArrayId array) const { return Only(PlaneOf(tensor(), array)); }
@@ -44,26 +48,28 @@ class Chunk {
   Access AccessToUpdate() const;
 
   // sum += factor * values. A sum left from an earlier attempt counts as zero.
-  void AddGradient(const Blocks& blocks, uint64_t attempt, const Region& region, DType dtype,
-                   const std::byte* values, float factor);
+  void AddGradient(Arithmetic& on, const Blocks& blocks, uint64_t attempt, const Region& region,
+                   DType dtype, const std::byte* values, float factor);
   // Keeps a buffer's value, unless a lower member sent one in this attempt.
-  void StageBuffer(const Blocks& blocks, uint64_t attempt, uint64_t member_id,
+  void StageBuffer(Arithmetic& on, const Blocks& blocks, uint64_t attempt, uint64_t member_id,
                    const std::byte* values);
 
-  // Whether Measure will read the sum. It seldom does, since a whole push measures as it adds.
-  bool NeedsSumToMeasure(uint64_t attempt);
-  // The gradient sum's sum of squares, 0 for a buffer, or nothing if the attempt pushed nothing.
-  std::optional<float> Measure(const Blocks& blocks, uint64_t attempt);
+  // Whether Measure is due. It seldom is, since a whole push measures as it adds.
+  bool NeedsMeasuring(uint64_t attempt);
+  void Measure(Arithmetic& on, const Blocks& blocks);
+  // Of the gradient sum, once it is measured; nothing if the attempt pushed nothing.
+  std::optional<Arithmetic::Squares> Squares(uint64_t attempt);
 
-  void Update(const Blocks& blocks, uint64_t attempt, const Hyperparameters& hyperparameters,
-              float sum_factor, int64_t update_count);
+  void Update(Arithmetic& on, const Blocks& blocks, uint64_t attempt,
+              const Hyperparameters& hyperparameters, float sum_factor, int64_t update_count);
   // Adopts the staged value if it is that member's.
-  void CommitBuffer(const Blocks& blocks, uint64_t attempt, uint64_t member_id);
+  void CommitBuffer(Arithmetic& on, const Blocks& blocks, uint64_t attempt, uint64_t member_id);
 
   std::span<const std::byte> Values(const Blocks& blocks, ArrayId array) const;
   size_t SizeBytes(ArrayId array, const Region& region = std::nullopt) const;
   // `block` is that of the array's plane, or a copy of it.
-  void Read(const std::byte* block, ArrayId array, const Region& region, std::byte* out) const;
+  void Read(Arithmetic& on, const std::byte* block, ArrayId array, const Region& region,
+            std::byte* out) const;
   void Write(const Blocks& blocks, ArrayId array, const Region& region, const std::byte* values);
 
   // Takes the values of a chunk of the same shape and dtype, and its slots if both have them.
@@ -73,7 +79,6 @@ class Chunk {
   // Calls visit(index in the chunk, index in the region, count).
   template <typename Visit>
   void ForEachRunOf(const Region& region, const Visit& visit) const;
-  size_t elements() const { return tensor().ChunkElements(index()); }
   template <typename T = std::byte>
   T* At(const Blocks& blocks, int plane) const {
     return reinterpret_cast<T*>(blocks[plane] + place_.offsets[plane]);
@@ -85,7 +90,8 @@ class Chunk {
   absl::Mutex mutex_;
   uint64_t attempt_ ABSL_GUARDED_BY(mutex_) = 0;  // that the sum belongs to; attempts start at 1
   uint64_t staged_by_ ABSL_GUARDED_BY(mutex_) = 0;
-  std::optional<float> squares_ ABSL_GUARDED_BY(mutex_);  // if known
+  bool measured_ ABSL_GUARDED_BY(mutex_) = false;
+  Arithmetic::Squares squares_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace zerod::server

@@ -8,6 +8,7 @@
 #include "common/status.h"
 #include "common/tensor_set.h"
 #include "server/exact_sum.h"
+#include "server/shard/parallel.h"
 
 namespace zerod::server {
 namespace {
@@ -81,6 +82,14 @@ bool Shard::Outlived(const v1::Request& open) {
   return open.snapshot() != 0 ? !snapshots_.Has(open.snapshot()) : gate_.Expelled(open.member_id());
 }
 
+gpu::Gpu* Shard::AnyGpu() const {
+  if (!UsesGpus()) return nullptr;
+  const auto shares = store_->gpu_tier()->shares();
+  return &(*std::ranges::find_if(shares, [](const auto& share) {
+            return share != nullptr;
+          }))->card->gpu;
+}
+
 absl::Status Shard::Inherit(Shard& predecessor) {
   predecessor.Shut();
   return store_->Inherit(*predecessor.store_);
@@ -104,26 +113,72 @@ absl::Status Shard::SetRoster(const v1::Stamp& stamp, const v1::Roster& roster) 
   return status;
 }
 
+absl::Status Shard::MeasureOnGpus(uint64_t attempt) {
+  GpuTier& tier = *store_->gpu_tier();
+  GpuWork work(&tier);
+  for (const std::unique_ptr<GpuTier::Share>& share : tier.shares()) {
+    if (!share) continue;
+    work.Start(*share, [&](GpuQueue& queue) {
+      for (Chunk& chunk : store_->chunks()) {
+        if (tier.ShareOf(chunk.batch()) != share.get() || !chunk.NeedsMeasuring(attempt)) continue;
+        chunk.Measure(queue, tier.DeviceBlocks(chunk.batch()));
+      }
+      const std::span<std::byte> tiles = std::as_writable_bytes(share->host_tiles);
+      queue.Transfer(tiles.data(), reinterpret_cast<std::byte*>(share->tiles(0)), tiles.size());
+    });
+  }
+  return work.Await();
+}
+
 absl::StatusOr<v1::Measurement> Shard::Measure(uint64_t attempt) {
+  using kernels::cuda::AddTiles;
+  using kernels::cuda::kTiles;
   gate_.ClosePushes();
+  if (UsesGpus()) ZEROD_RETURN_IF_ERROR(MeasureOnGpus(attempt));
   ExactSum squares;
   TensorSet pushed;
   TensorSet not_finite;
   for (Chunk& chunk : store_->chunks()) {
-    Tier::Hold hold;
-    if (chunk.NeedsSumToMeasure(attempt)) {
-      ZEROD_ASSIGN_OR_RETURN(hold, store_->tier().Acquire({chunk.batch(), Only(kSumPlane)}));
+    if (chunk.NeedsMeasuring(attempt)) {
+      ZEROD_ASSIGN_OR_RETURN(const Tier::Hold hold,
+                             store_->tier().Acquire({chunk.batch(), Only(kSumPlane)}));
+      chunk.Measure(OnHost(), hold.blocks);
     }
-    const std::optional<float> measured = chunk.Measure(hold.blocks, attempt);
-    if (!measured) continue;
+    const std::optional<Arithmetic::Squares> own = chunk.Squares(attempt);
+    if (!own) continue;
     pushed.Add(chunk.tensor_id());
-    std::isfinite(*measured) ? squares.Add(*measured) : not_finite.Add(chunk.tensor_id());
+    if (!chunk.tensor().trainable()) continue;
+    const GpuTier::Share* const share = store_->GpuShareOf(chunk.batch());
+    const float value = share != nullptr
+                            ? AddTiles(&share->host_tiles[own->index * kTiles], chunk.elements())
+                            : own->value;
+    std::isfinite(value) ? squares.Add(value) : not_finite.Add(chunk.tensor_id());
   }
   v1::Measurement measurement;
   measurement.mutable_sum_of_squares()->Add(squares.limbs.begin(), squares.limbs.end());
   *measurement.mutable_pushed() = pushed.ToProto();
   *measurement.mutable_not_finite() = not_finite.ToProto();
   return measurement;
+}
+
+absl::Status Shard::StartUpdateOnGpus(std::span<const Access> pass, UpdateBatch update,
+                                      GpuWork& work) {
+  GpuTier& tier = *store_->gpu_tier();
+  if (!snapshots_.IsEmpty()) {
+    ZEROD_RETURN_IF_ERROR(TryInParallel(pool_, pass.size(), [&](size_t batch) {
+      return tier.ShareOf(batch) != nullptr ? snapshots_.Preserve(batch, pass[batch].written)
+                                            : absl::OkStatus();
+    }));
+  }
+  for (const std::unique_ptr<GpuTier::Share>& share : tier.shares()) {
+    if (!share) continue;
+    work.Start(*share, [&](GpuQueue& queue) {
+      for (size_t batch = 0; batch < pass.size(); ++batch) {
+        if (tier.ShareOf(batch) == share.get()) update(queue, batch, tier.DeviceBlocks(batch));
+      }
+    });
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Shard::Update(const v1::Stamp& stamp, const v1::Update& update) {
@@ -153,31 +208,42 @@ absl::Status Shard::Update(const v1::Stamp& stamp, const v1::Update& update) {
   snapshots_.BeginChange();
   Tier& tier = store_->tier();
   tier.BeginPass(pass);
-  const auto apply = [&](const Access& access) {
-    ZEROD_RETURN_IF_ERROR(snapshots_.Preserve(access.batch, access.written));
-    ZEROD_ASSIGN_OR_RETURN(const Tier::Hold hold, tier.Acquire(access));
-    for (Chunk& chunk : store_->ChunksOf(access.batch)) {
+  const auto apply = [&](Arithmetic& on, size_t batch, const Blocks& blocks) {
+    for (Chunk& chunk : store_->ChunksOf(batch)) {
       if (!tensors.Has(chunk.tensor_id())) continue;
       if (chunk.tensor().trainable()) {
-        chunk.Update(hold.blocks, update.attempt(), groups[chunk.tensor().group()],
+        chunk.Update(on, blocks, update.attempt(), groups[chunk.tensor().group()],
                      update.sum_factor(), counts[chunk.tensor_id()]);
       } else if (chunk.tensor().kind() == v1::TENSOR_KIND_BUFFER) {
-        chunk.CommitBuffer(hold.blocks, update.attempt(), update.buffer_source());
+        chunk.CommitBuffer(on, blocks, update.attempt(), update.buffer_source());
       }
     }
+  };
+  GpuWork work(store_->gpu_tier());
+  if (UsesGpus()) ZEROD_RETURN_IF_ERROR(StartUpdateOnGpus(pass, apply, work));
+  std::vector<size_t> on_gpus;
+  std::vector<size_t> on_host;
+  for (size_t batch = 0; batch < pass.size(); ++batch) {
+    (store_->GpuShareOf(batch) != nullptr ? on_gpus : on_host).push_back(batch);
+  }
+  const auto await_gpus = [&] {
+    ZEROD_RETURN_IF_ERROR(work.Await());
+    for (const size_t batch : on_gpus) gate_.FinishTask(batch);
     return absl::OkStatus();
   };
-  absl::Mutex mutex;
-  absl::Status failure;
-  pool_.ParallelFor(pass.size(), [&](size_t batch) {
-    if (absl::Status status = apply(pass[batch]); !status.ok()) {
-      absl::MutexLock lock(&mutex);
-      return failure.Update(std::move(status));
+  const auto update_on_host = [&](size_t batch) {
+    ZEROD_RETURN_IF_ERROR(snapshots_.Preserve(batch, pass[batch].written));
+    {
+      ZEROD_ASSIGN_OR_RETURN(const Tier::Hold hold, tier.Acquire(pass[batch]));
+      apply(OnHost(), batch, hold.blocks);
     }
     tier.Discard(batch, kSumPlane);
     gate_.FinishTask(batch);
+    return absl::OkStatus();
+  };
+  return TryInParallel(pool_, 1 + on_host.size(), [&](size_t task) {
+    return task == 0 ? await_gpus() : update_on_host(on_host[task - 1]);
   });
-  return failure;
 }
 
 void Shard::Execute(v1::SnapshotCommand command) {

@@ -11,6 +11,7 @@
 
 #include "absl/status/statusor.h"
 #include "server/shard/gate.h"
+#include "server/shard/gpu_work.h"
 #include "server/shard/saver.h"
 #include "server/shard/snapshots.h"
 #include "server/shard/store.h"
@@ -32,6 +33,14 @@ class Shard {
     Region region;
     DType dtype = DType::kFloat32;
     size_t offset_bytes = 0;
+    size_t end_bytes = 0;
+  };
+
+  // A lane's slot on one of the daemon's GPUs, and an idle stream there.
+  struct DeviceSlot {
+    std::span<std::byte> memory;
+    gpu::Gpu* gpu = nullptr;
+    gpu::Stream* stream = nullptr;
   };
 
   static absl::StatusOr<std::shared_ptr<Shard>> Create(const v1::Stamp& stamp,
@@ -41,9 +50,16 @@ class Shard {
   ~Shard() { Shut(); }
 
   // `slot` holds the request's `payload_bytes`, and receives the reply's, whose size is returned.
-  // A refused request changes nothing. `scratch` saves allocations between calls.
+  // A refused request changes nothing. `scratch` saves allocations between calls. `device` is null
+  // if the lane has no such slots.
   absl::StatusOr<size_t> Serve(const v1::Request& request, std::span<std::byte> slot,
-                               size_t payload_bytes, std::vector<Part>& scratch);
+                               size_t payload_bytes, std::vector<Part>& scratch,
+                               const DeviceSlot* device = nullptr);
+  // The size, from kFrameBytes to `most_bytes`, at which a lane's slots hold all the weights.
+  size_t UsefulSlotBytes(size_t most_bytes) const;
+  bool UsesGpus() const { return store_->gpu_tier() != nullptr; }
+  // One that has some of its state, or null.
+  gpu::Gpu* AnyGpu() const;
   // Whether the member or the snapshot that a lane was opened for is gone.
   bool Outlived(const v1::Request& open);
 
@@ -65,12 +81,40 @@ class Shard {
   Shard(const v1::Stamp& stamp, const v1::CreateShard& create, const Resources& resources,
         Saver::Report report, std::unique_ptr<Store> store);
 
+  // A request that has been checked, and where its values are.
+  struct Frame {
+    bool IsOn(const GpuTier::Share& share) const {
+      return device != nullptr && device->gpu == &share.card->gpu;
+    }
+
+    const v1::Request& request;
+    ArrayId array;
+    float factor;
+    std::span<std::byte> slot;
+    const DeviceSlot* device;  // null unless the values are there
+  };
+  using UpdateBatch = absl::FunctionRef<void(Arithmetic&, size_t batch, const Blocks&)>;
+
+  // shard.cc
+  absl::Status MeasureOnGpus(uint64_t attempt);
+  // Starts the accesses of `pass` that are to batches on GPUs.
+  absl::Status StartUpdateOnGpus(std::span<const Access> pass, UpdateBatch update, GpuWork& work);
+
+  // shard_frames.cc
   // Returns the size of the payload that the pieces take.
-  absl::StatusOr<size_t> Resolve(const v1::Request& request, ArrayId array,
-                                 std::vector<Part>& parts) const;
-  // The parts are of one batch.
-  absl::Status ServeBatch(const v1::Request& request, ArrayId array, float factor,
-                          std::span<const Part> parts, std::byte* slot);
+  absl::StatusOr<size_t> Resolve(const Frame& frame, std::vector<Part>& parts) const;
+  absl::Status ServeParts(const Frame& frame, std::span<Part> parts);
+  // In these three, the parts lie side by side in the slot.
+  void QueueOnGpu(const Frame& frame, GpuTier::Share& share, std::span<const Part> parts,
+                  GpuWork& work);
+  absl::Status ServeThroughHostSlot(const Frame& frame, std::span<Part> parts);
+  // `values` are those of the first part. The parts are reordered.
+  absl::Status ServeOnHost(const Frame& frame, std::span<Part> parts, std::byte* values);
+  // The parts are of one batch, and their offsets count from `origin_bytes` at `values`.
+  absl::Status ServeBatch(const Frame& frame, std::span<const Part> parts, std::byte* values,
+                          size_t origin_bytes);
+  void ServePart(const Frame& frame, const Part& part, Arithmetic& on, const Blocks& blocks,
+                 std::byte* values);
 
   kernels::ThreadPool& pool_;
   const Saver::Report report_;

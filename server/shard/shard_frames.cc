@@ -1,10 +1,12 @@
 // Checking and serving the frames that trainers send to a shard.
 #include <algorithm>
 
+#include "absl/container/flat_hash_set.h"
 #include "common/box_math.h"
 #include "common/messages.h"
 #include "common/protocol.h"
 #include "common/status.h"
+#include "server/shard/parallel.h"
 #include "server/shard/shard.h"
 
 namespace zerod::server {
@@ -12,10 +14,23 @@ namespace {
 
 constexpr absl::StatusCode kOutOfRange = absl::StatusCode::kOutOfRange;
 
+// Removes the first part, and those after it for which `belongs` holds.
+template <typename Belongs>
+std::span<Shard::Part> TakeRun(std::span<Shard::Part>& parts, const Belongs& belongs) {
+  const size_t count = std::find_if_not(parts.begin() + 1, parts.end(), belongs) - parts.begin();
+  return std::exchange(parts, parts.subspan(count)).first(count);
+}
+
 }  // namespace
 
-absl::StatusOr<size_t> Shard::Resolve(const v1::Request& request, ArrayId array,
-                                      std::vector<Part>& parts) const {
+size_t Shard::UsefulSlotBytes(size_t most_bytes) const {
+  const size_t share = AlignUp(store_->weights_bytes() / kLaneSlots, kFrameBytes) + kFrameBytes;
+  return std::max(std::min(share, most_bytes / kFrameBytes * kFrameBytes), kFrameBytes);
+}
+
+absl::StatusOr<size_t> Shard::Resolve(const Frame& frame, std::vector<Part>& parts) const {
+  const v1::Request& request = frame.request;
+  const size_t limit = frame.device != nullptr ? frame.device->memory.size() : frame.slot.size();
   if (request.pieces().empty()) return Invalid("the request has no pieces");
   parts.clear();
   size_t end_bytes = 0;
@@ -28,7 +43,7 @@ absl::StatusOr<size_t> Shard::Resolve(const v1::Request& request, ArrayId array,
     }
     const auto dtype = static_cast<DType>(piece.dtype());
     ZEROD_RETURN_IF_ERROR(request.has_push() ? CheckPush(*tensor, dtype, piece.has_box())
-                                             : CheckAccess(*tensor, array, dtype));
+                                             : CheckAccess(*tensor, frame.array, dtype));
     Part& part = parts.emplace_back(Part{
         .chunk = chunk, .dtype = dtype, .offset_bytes = AlignUp(end_bytes, kPieceAlignmentBytes)});
     int64_t elements = tensor->ChunkElements(piece.chunk());
@@ -40,14 +55,18 @@ absl::StatusOr<size_t> Shard::Resolve(const v1::Request& request, ArrayId array,
       }
       elements = Elements(*part.region);
     }
-    end_bytes = part.offset_bytes + elements * SizeBytes(part.dtype);
-    if (end_bytes > kFrameBytes) return Invalid("the pieces exceed ", kFrameBytes, " bytes");
+    part.end_bytes = end_bytes = part.offset_bytes + elements * SizeBytes(part.dtype);
+    if (end_bytes > limit) return Invalid("the pieces exceed ", limit, " bytes");
   }
   return end_bytes;
 }
 
 absl::StatusOr<size_t> Shard::Serve(const v1::Request& request, std::span<std::byte> slot,
-                                    size_t payload_bytes, std::vector<Part>& scratch) {
+                                    size_t payload_bytes, std::vector<Part>& scratch,
+                                    const DeviceSlot* device) {
+  if (request.on_device() && (device == nullptr || request.snapshot() != 0)) {
+    return Invalid("the lane has no device slots for this");
+  }
   ArrayId array = kWeights;
   float factor = 0;
   if (request.has_push()) {
@@ -59,7 +78,9 @@ absl::StatusOr<size_t> Shard::Serve(const v1::Request& request, std::span<std::b
   } else {
     return Invalid("the request is empty, unknown, or a second Open");
   }
-  ZEROD_ASSIGN_OR_RETURN(const size_t piece_bytes, Resolve(request, array, scratch));
+  const Frame frame{request, array, factor, slot, request.on_device() ? device : nullptr};
+  ZEROD_ASSIGN_OR_RETURN(size_t piece_bytes, Resolve(frame, scratch));
+  if (request.on_device()) piece_bytes = 0;
   if (const size_t expected = request.has_fetch() ? 0 : piece_bytes; payload_bytes != expected) {
     return Invalid("the payload has ", payload_bytes, " bytes, but should have ", expected);
   }
@@ -76,44 +97,122 @@ absl::StatusOr<size_t> Shard::Serve(const v1::Request& request, std::span<std::b
   size_t last_batch = 0;
   for (const Part& part : scratch) last_batch = std::max(last_batch, part.chunk->batch());
   ZEROD_ASSIGN_OR_RETURN(const Gate::Pass pass, gate_.Enter(request, last_batch));
-  for (auto first = scratch.begin(); first != scratch.end();) {
-    const auto end = std::find_if(first, scratch.end(), [&](const Part& part) {
-      return part.chunk->batch() != first->chunk->batch();
-    });
-    ZEROD_RETURN_IF_ERROR(ServeBatch(request, array, factor, {first, end}, slot.data()));
-    first = end;
-  }
+  ZEROD_RETURN_IF_ERROR(ServeParts(frame, scratch));
   return request.has_fetch() ? piece_bytes : 0;
 }
 
-absl::Status Shard::ServeBatch(const v1::Request& request, ArrayId array, float factor,
-                               std::span<const Part> parts, std::byte* slot) {
+absl::Status Shard::ServeParts(const Frame& frame, std::span<Part> parts) {
+  // Writes are rare and have much to keep in step, so they are always done on the host.
+  const auto share_of = [&](const Part& part) {
+    return frame.request.has_write() ? nullptr : store_->GpuShareOf(part.chunk->batch());
+  };
+  GpuWork work(store_->gpu_tier());
+  while (!parts.empty()) {
+    GpuTier::Share* const share = share_of(parts.front());
+    const size_t start = parts.front().offset_bytes;
+    const size_t room = share == nullptr     ? frame.slot.size()
+                        : frame.IsOn(*share) ? frame.device->memory.size()
+                                             : kGpuScratchBytes;
+    const std::span<Part> run = TakeRun(parts, [&](const Part& part) {
+      return share_of(part) == share && part.end_bytes - start <= room;
+    });
+    if (share != nullptr) {
+      QueueOnGpu(frame, *share, run, work);
+    } else {
+      ZEROD_RETURN_IF_ERROR(frame.device != nullptr ? ServeThroughHostSlot(frame, run)
+                                                    : ServeOnHost(frame, run, &frame.slot[start]));
+    }
+  }
+  return work.Await();
+}
+
+void Shard::QueueOnGpu(const Frame& frame, GpuTier::Share& share, std::span<const Part> parts,
+                       GpuWork& work) {
+  const size_t start = parts.front().offset_bytes;
+  const size_t bytes = parts.back().end_bytes - start;
+  std::byte* const in_slot =
+      (frame.device != nullptr ? frame.device->memory : frame.slot).data() + start;
+  std::byte* const values = frame.IsOn(share) ? in_slot : share.scratch();
+  work.Start(share, [&](GpuQueue& queue) {
+    if (values != in_slot && frame.request.has_push()) queue.Transfer(values, in_slot, bytes);
+    absl::flat_hash_set<const Chunk*> in_launch;
+    for (const Part& part : parts) {
+      if (!in_launch.insert(part.chunk).second) {
+        queue.Flush();
+        in_launch = {part.chunk};
+      }
+      ServePart(frame, part, queue, store_->gpu_tier()->DeviceBlocks(part.chunk->batch()),
+                values + (part.offset_bytes - start));
+    }
+    if (values != in_slot && frame.request.has_fetch()) queue.Transfer(in_slot, values, bytes);
+  });
+}
+
+absl::Status Shard::ServeThroughHostSlot(const Frame& frame, std::span<Part> parts) {
+  std::byte* const host = frame.slot.data();
+  std::byte* const device = frame.device->memory.data() + parts.front().offset_bytes;
+  const size_t bytes = parts.back().end_bytes - parts.front().offset_bytes;
+  const auto copy = [&](std::byte* to, const std::byte* from) {
+    absl::Status status = frame.device->stream->Copy(to, from, bytes);
+    if (status.ok()) status = gpu::Await(*frame.device->stream);
+    return status.ok() ? status
+                       : Unavailable(frame.device->gpu->Name(), " failed: ", status.message());
+  };
+  if (!frame.request.has_fetch()) ZEROD_RETURN_IF_ERROR(copy(host, device));
+  ZEROD_RETURN_IF_ERROR(ServeOnHost(frame, parts, host));
+  return frame.request.has_fetch() ? copy(device, host) : absl::OkStatus();
+}
+
+absl::Status Shard::ServeOnHost(const Frame& frame, std::span<Part> parts, std::byte* values) {
+  const size_t start = parts.front().offset_bytes;
+  const auto batch_of = [](const Part& part) { return part.chunk->batch(); };
+  const auto take_batch = [&] {
+    return TakeRun(parts, [&](const Part& part) { return batch_of(part) == batch_of(parts[0]); });
+  };
+  if (parts.back().end_bytes - start <= kFrameBytes) {
+    while (!parts.empty()) ZEROD_RETURN_IF_ERROR(ServeBatch(frame, take_batch(), values, start));
+    return absl::OkStatus();
+  }
+  // One thread could not keep up with a GPU's link. Each chunk's parts stay in their order.
+  std::ranges::stable_sort(parts, {}, batch_of);
+  std::vector<std::span<Part>> batches;
+  while (!parts.empty()) batches.push_back(take_batch());
+  return TryInParallel(pool_, batches.size(),
+                       [&](size_t i) { return ServeBatch(frame, batches[i], values, start); });
+}
+
+absl::Status Shard::ServeBatch(const Frame& frame, std::span<const Part> parts, std::byte* values,
+                               size_t origin_bytes) {
+  const v1::Request& request = frame.request;
   Access access{.batch = parts.front().chunk->batch()};
   for (const Part& part : parts) {
     access.read |= request.has_push()    ? Only(kSumPlane)
-                   : request.has_fetch() ? part.chunk->PlanesToRead(array)
-                                         : part.chunk->PlanesToWrite(array);
+                   : request.has_fetch() ? part.chunk->PlanesToRead(frame.array)
+                                         : part.chunk->PlanesToWrite(frame.array);
   }
   if (!request.has_fetch()) access.written = access.read;
   if (request.has_write()) ZEROD_RETURN_IF_ERROR(snapshots_.Preserve(access.batch, access.written));
   ZEROD_ASSIGN_OR_RETURN(const Tier::Hold hold, store_->tier().Acquire(access));
-
-  const uint64_t attempt = request.stamp().attempt();
   for (const Part& part : parts) {
-    Chunk& chunk = *part.chunk;
-    std::byte* const values = slot + part.offset_bytes;
-    if (request.has_fetch()) {
-      chunk.Read(hold.blocks[PlaneOf(chunk.tensor(), array)], array, part.region, values);
-    } else if (request.has_write()) {
-      if (has_weights_) undo_.Save(chunk, hold.blocks, array);
-      chunk.Write(hold.blocks, array, part.region, values);
-    } else if (chunk.tensor().trainable()) {
-      chunk.AddGradient(hold.blocks, attempt, part.region, part.dtype, values, factor);
-    } else {
-      chunk.StageBuffer(hold.blocks, attempt, request.member_id(), values);
-    }
+    ServePart(frame, part, OnHost(), hold.blocks, values + (part.offset_bytes - origin_bytes));
   }
   return absl::OkStatus();
+}
+
+void Shard::ServePart(const Frame& frame, const Part& part, Arithmetic& on, const Blocks& blocks,
+                      std::byte* values) {
+  Chunk& chunk = *part.chunk;
+  const uint64_t attempt = frame.request.stamp().attempt();
+  if (frame.request.has_fetch()) {
+    chunk.Read(on, blocks[PlaneOf(chunk.tensor(), frame.array)], frame.array, part.region, values);
+  } else if (frame.request.has_write()) {
+    if (has_weights_) undo_.Save(chunk, blocks, frame.array);
+    chunk.Write(blocks, frame.array, part.region, values);
+  } else if (chunk.tensor().trainable()) {
+    chunk.AddGradient(on, blocks, attempt, part.region, part.dtype, values, frame.factor);
+  } else {
+    chunk.StageBuffer(on, blocks, attempt, frame.request.member_id(), values);
+  }
 }
 
 }  // namespace zerod::server

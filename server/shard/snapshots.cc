@@ -83,6 +83,11 @@ bool Snapshots::Has(uint64_t id) {
   return snapshots_.contains(id);
 }
 
+bool Snapshots::IsEmpty() {
+  absl::MutexLock lock(&mutex_);
+  return snapshots_.empty();
+}
+
 absl::StatusOr<Snapshots::Snapshot*> Snapshots::Find(uint64_t id) {
   const auto found = snapshots_.find(id);
   if (found == snapshots_.end()) return Fail(kAborted, "the snapshot has ended");
@@ -107,11 +112,11 @@ absl::Status Snapshots::Read(uint64_t id, const Chunk& chunk, ArrayId array, con
     copy = snapshot->blocks[block].copy;
   }
   if (copy) {
-    chunk.Read(copy.get(), array, region, out);
+    chunk.Read(OnHost(), copy.get(), array, region, out);
   } else {
     ZEROD_ASSIGN_OR_RETURN(const Tier::Hold hold,
                            store_.tier().Acquire({chunk.batch(), chunk.PlanesToRead(array)}));
-    chunk.Read(hold.blocks[block % kPlanes], array, region, out);
+    chunk.Read(OnHost(), hold.blocks[block % kPlanes], array, region, out);
   }
 
   absl::MutexLock lock(&mutex_);

@@ -35,6 +35,7 @@ class Snapshots {
   // Releases all, now and from now on.
   void Shut();
   bool Has(uint64_t id);
+  bool IsEmpty();
 
   // ABORTED if the snapshot is gone, or no longer has these values.
   absl::Status Read(uint64_t id, const Chunk& chunk, ArrayId array, const Region& region,

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/container/flat_hash_map.h"
 #include "common/status.h"
 #include "server/tiers/cpu_tier.h"
 #include "server/tiers/nvme_tier.h"
@@ -17,8 +18,15 @@ absl::StatusOr<std::unique_ptr<Store>> Store::Create(
   ZEROD_ASSIGN_OR_RETURN(const ChunkOwners owners,
                          ChunkOwners::Create(store->layout_, create.placement()));
   size_t chunks = 0;
+  uint32_t last_gpu = 0;
   for (const v1::Placement::Run& run : create.placement().runs()) {
-    if (run.daemon() == create.daemon()) chunks += run.chunks();
+    if (run.daemon() != create.daemon()) continue;
+    chunks += run.chunks();
+    last_gpu = std::max(last_gpu, run.gpu());
+  }
+  const bool may_use_gpus = create.tier() == v1::TIER_GPU && resources.gpus != nullptr;
+  if (last_gpu > (may_use_gpus ? resources.gpus->cards().size() : 0)) {
+    return Invalid("the placement names a GPU that this job does not have here");
   }
   if (chunks == 0) return Invalid("the placement gives this daemon no chunk");
   const bool on_disk = create.tier() == v1::TIER_NVME;
@@ -30,7 +38,7 @@ absl::StatusOr<std::unique_ptr<Store>> Store::Create(
       chunks * kChunkRecordBytes +
       ShardOverheadBytes(store->layout_, create.tier(), budget.limit_bytes(), disks);
   ZEROD_ASSIGN_OR_RETURN(store->overhead_, budget.Reserve(overhead_bytes, kReservePatience));
-  store->Cut(owners, create.daemon(), chunks);
+  const std::vector<uint32_t> gpus = store->Cut(owners, create.daemon(), chunks);
   store->sources_.assign(create.sources().begin(), create.sources().end());
   if (on_disk) {
     ZEROD_ASSIGN_OR_RETURN(store->tier_, MakeNvmeTier(store->batch_bytes_, budget, *resources.disks,
@@ -38,20 +46,42 @@ absl::StatusOr<std::unique_ptr<Store>> Store::Create(
                                                        std::move(on_failure)}));
     return store;
   }
-  const uint64_t bytes = CpuTierBytes(store->batch_bytes_);
-  if (predecessor != nullptr) {
-    store->inherited_bytes_ = std::min<uint64_t>(bytes, CpuTierBytes(predecessor->batch_bytes_));
+  ZEROD_ASSIGN_OR_RETURN(store->tier_, store->MakeMemoryTier(gpus, resources, predecessor));
+  if (last_gpu == 0) return store;
+  std::vector<GpuTier::Batch> batches;
+  for (size_t batch = 0; batch < store->batches(); ++batch) {
+    batches.push_back({store->batch_bytes_[batch], gpus[batch], store->ChunksOf(batch).size()});
   }
-  ZEROD_ASSIGN_OR_RETURN(store->state_,
-                         budget.Reserve(bytes - store->inherited_bytes_, kReservePatience));
   ZEROD_ASSIGN_OR_RETURN(
-      store->tier_,
-      MakeCpuTier(store->batch_bytes_, predecessor == nullptr ? &resources.pool : nullptr));
+      std::unique_ptr<GpuTier> tier,
+      GpuTier::Create(std::move(batches), std::move(store->tier_), *resources.gpus,
+                      std::move(on_failure),
+                      predecessor != nullptr ? predecessor->gpu_tier_ : nullptr));
+  store->gpu_tier_ = tier.get();
+  store->tier_ = std::move(tier);
   return store;
+}
+
+absl::StatusOr<std::unique_ptr<Tier>> Store::MakeMemoryTier(std::span<const uint32_t> gpus,
+                                                            const Resources& resources,
+                                                            const Store* predecessor) {
+  std::vector<PlaneBytes> in_memory = batch_bytes_;
+  for (size_t batch = 0; batch < batches(); ++batch) {
+    if (gpus[batch] != 0) in_memory[batch] = {};
+  }
+  state_bytes_ = CpuTierBytes(in_memory);
+  if (predecessor != nullptr) inherited_bytes_ = std::min(state_bytes_, predecessor->state_bytes_);
+  ZEROD_ASSIGN_OR_RETURN(
+      state_, resources.budget.Reserve(state_bytes_ - inherited_bytes_, kReservePatience));
+  if (state_bytes_ == 0) return nullptr;
+  return MakeCpuTier(in_memory, predecessor == nullptr ? &resources.pool : nullptr);
 }
 
 absl::Status Store::Inherit(Store& predecessor) {
   if (state_) MemoryBudget::Transfer(predecessor.state_, state_, inherited_bytes_);
+  if (gpu_tier_ != nullptr && predecessor.gpu_tier_ != nullptr) {
+    gpu_tier_->Succeed(*predecessor.gpu_tier_);
+  }
   const PlaneSet kept = ~Only(kSumPlane);
   std::vector<size_t> taken(predecessor.batches());
   for (size_t batch = 0; batch < batches(); ++batch) {
@@ -75,23 +105,29 @@ absl::Status Store::Inherit(Store& predecessor) {
   return absl::OkStatus();
 }
 
-void Store::Cut(const ChunkOwners& owners, uint32_t daemon, size_t chunks) {
+std::vector<uint32_t> Store::Cut(const ChunkOwners& owners, uint32_t daemon, size_t chunks) {
   chunks_ = std::make_unique<Chunk[]>(chunks);
   size_t next = 0;
+  std::vector<uint32_t> gpus;
+  absl::flat_hash_map<uint32_t, uint32_t> chunks_on_gpu;
   for (uint32_t id = 0; id < layout_.tensors().size(); ++id) {
     const TensorLayout& tensor = layout_.tensors()[id];
     for (uint32_t index = 0; index < tensor.chunks(); ++index) {
       if (owners.Of(tensor.first_chunk() + index) != daemon) continue;
       const PlaneBytes bytes = ChunkPlaneBytes(layout_, tensor, tensor.ChunkElements(index));
       const auto fit = [](size_t used, size_t more) { return used + more <= kFrameBytes; };
-      if (next == 0 || !std::equal(bytes.begin(), bytes.end(), batch_bytes_.back().begin(), fit)) {
+      const uint32_t gpu = owners.GpuOf(tensor.first_chunk() + index);
+      if (next == 0 || gpu != gpus.back() ||
+          !std::equal(bytes.begin(), bytes.end(), batch_bytes_.back().begin(), fit)) {
         batch_bytes_.emplace_back();
         batch_ends_.emplace_back();
+        gpus.push_back(gpu);
       }
       Chunk::Place place{.tensor = &tensor,
                          .tensor_id = id,
                          .index = index,
                          .batch = static_cast<uint32_t>(batches() - 1),
+                         .index_on_gpu = chunks_on_gpu[gpu]++,
                          .offsets = batch_bytes_.back()};
       for (int plane = 0; plane < kPlanes; ++plane) {
         place.planes[plane] = bytes[plane] > 0;
@@ -99,8 +135,10 @@ void Store::Cut(const ChunkOwners& owners, uint32_t daemon, size_t chunks) {
       }
       chunks_[next].Bind(place);
       batch_ends_.back() = ++next;
+      weights_bytes_ += bytes[kWeightsPlane];
     }
   }
+  return gpus;
 }
 
 Chunk* Store::Find(const TensorLayout& tensor, int64_t index) const {

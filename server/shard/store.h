@@ -14,6 +14,7 @@
 #include "kernels/cpu/thread_pool.h"
 #include "server/shard/chunk.h"
 #include "server/tiers/disks.h"
+#include "server/tiers/gpu_tier.h"
 #include "server/tiers/memory_budget.h"
 #include "server/tiers/tier.h"
 #include "zerod/v1/coordinator.pb.h"
@@ -26,6 +27,7 @@ struct Resources {
   kernels::ThreadPool& pool;
   const Disks* disks = nullptr;
   std::vector<std::string> checkpoint_roots = {};
+  Gpus* gpus = nullptr;
 };
 
 // Its shape never changes.
@@ -43,6 +45,12 @@ class Store {
   const v1::JobSpec& spec() const { return spec_; }
   const Layout& layout() const { return layout_; }
   Tier& tier() const { return *tier_; }
+  // The same, if any chunk is on a GPU; else null.
+  GpuTier* gpu_tier() const { return gpu_tier_; }
+  // Null if the batch is on no GPU.
+  GpuTier::Share* GpuShareOf(size_t batch) const {
+    return gpu_tier_ != nullptr ? gpu_tier_->ShareOf(batch) : nullptr;
+  }
 
   // In the order of their job-wide numbers.
   std::span<Chunk> chunks() const { return {chunks_.get(), batch_ends_.back()}; }
@@ -52,13 +60,21 @@ class Store {
   size_t batches() const { return batch_ends_.size(); }
   std::span<Chunk> ChunksOf(size_t batch) const;
   size_t BlockBytes(size_t batch, int plane) const { return batch_bytes_[batch][plane]; }
+  uint64_t weights_bytes() const { return weights_bytes_; }
 
  private:
   Store() = default;
-  void Cut(const ChunkOwners& owners, uint32_t daemon, size_t chunks);
+  // Returns each batch's GPU, as in Placement.Run.
+  std::vector<uint32_t> Cut(const ChunkOwners& owners, uint32_t daemon, size_t chunks);
+  // The tier of the batches that are on no GPU; null if there are none.
+  absl::StatusOr<std::unique_ptr<Tier>> MakeMemoryTier(std::span<const uint32_t> gpus,
+                                                       const Resources& resources,
+                                                       const Store* predecessor);
 
   MemoryBudget::Reservation overhead_;
-  MemoryBudget::Reservation state_;  // on the cpu tier
+  MemoryBudget::Reservation state_;  // in main memory
+  uint64_t state_bytes_ = 0;
+  uint64_t weights_bytes_ = 0;
   uint64_t inherited_bytes_ = 0;
   std::vector<int32_t> sources_;
   v1::JobSpec spec_;
@@ -67,6 +83,7 @@ class Store {
   std::vector<size_t> batch_ends_;
   std::vector<PlaneBytes> batch_bytes_;
   std::unique_ptr<Tier> tier_;
+  GpuTier* gpu_tier_ = nullptr;
 };
 
 }  // namespace zerod::server

@@ -19,6 +19,11 @@ uint64_t MemoryBudget::Shortfall(uint64_t bytes) const {
   return bytes - std::min(bytes, limit_bytes_ - used_bytes_);
 }
 
+uint64_t MemoryBudget::free_bytes() {
+  absl::MutexLock lock(&mutex_);
+  return limit_bytes_ - used_bytes_;
+}
+
 void MemoryBudget::ShedCaches(uint64_t bytes) {
   absl::MutexLock lock(&caches_mutex_);
   for (Cache* cache : caches_) {
@@ -45,7 +50,7 @@ absl::StatusOr<MemoryBudget::Reservation> MemoryBudget::Reserve(uint64_t bytes,
   --waiting_;
   if (!fits()) {
     return Fail(absl::StatusCode::kResourceExhausted, "it needs ", FormatBytes(bytes),
-                " more, but ", FormatBytes(used_bytes_), " of its --memory of ",
+                " more, but ", FormatBytes(used_bytes_), " of its ", name_, " of ",
                 FormatBytes(limit_bytes_), " are in use");
   }
   used_bytes_ += bytes;

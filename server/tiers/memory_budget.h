@@ -1,4 +1,5 @@
-// The daemon's --memory: state, staging and snapshots are reserved here before they are allocated.
+// The daemon's --memory, or a share of its --gpu-memory: state, staging and snapshots are reserved
+// here before they are allocated.
 #pragma once
 
 #include <cstdint>
@@ -29,9 +30,12 @@ class MemoryBudget {
     virtual void Shed(uint64_t bytes) = 0;
   };
 
-  explicit MemoryBudget(uint64_t limit_bytes) : limit_bytes_(limit_bytes) {}
+  // `name` is the budget's, as an operator knows it.
+  explicit MemoryBudget(uint64_t limit_bytes, const char* name = "--memory")
+      : limit_bytes_(limit_bytes), name_(name) {}
 
   uint64_t limit_bytes() const { return limit_bytes_; }
+  uint64_t free_bytes();
 
   // Takes from the caches if need be. Waits up to `patience`, since what a job that has just ended
   // held comes back a little later.
@@ -62,6 +66,7 @@ class MemoryBudget {
   void ShedCaches(uint64_t bytes) ABSL_LOCKS_EXCLUDED(mutex_);
 
   const uint64_t limit_bytes_;
+  const char* const name_;
   absl::Mutex caches_mutex_ ABSL_ACQUIRED_BEFORE(mutex_);
   std::vector<Cache*> caches_ ABSL_GUARDED_BY(caches_mutex_);
   absl::Mutex mutex_;

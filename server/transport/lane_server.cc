@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "common/deadline.h"
+#include "common/footprint.h"
 #include "common/messages.h"
 #include "zerod/v1/shard.pb.h"
 
@@ -26,7 +27,7 @@ void Refuse(Lane& lane, const absl::Status& status) { Answer(lane, status).Ignor
 
 }  // namespace
 
-void LaneServer::Accept(std::unique_ptr<Lane> lane, size_t footprint_bytes) {
+void LaneServer::Accept(std::unique_ptr<Lane> lane, Carrier carrier) {
   absl::MutexLock lock(&mutex_);
   connections_.remove_if([](Connection& connection) {
     if (!connection.lane) connection.thread.join();
@@ -37,9 +38,8 @@ void LaneServer::Accept(std::unique_ptr<Lane> lane, size_t footprint_bytes) {
   if (connections_.size() >= kMaxLanes) return Refuse(*lane, full);
   Connection& connection = connections_.emplace_back(Connection{std::move(lane)});
   try {
-    connection.thread = std::thread([this, &connection, &lane = *connection.lane, footprint_bytes] {
-      const absl::StatusOr<Binding> binding = Open(lane, footprint_bytes);
-      binding.ok() ? Serve(lane, *binding) : Refuse(lane, binding.status());
+    connection.thread = std::thread([this, &connection, &lane = *connection.lane, carrier] {
+      Run(lane, carrier);
       absl::MutexLock lock(&mutex_);
       connection.lane.reset();
     });
@@ -62,39 +62,87 @@ void LaneServer::Stop() {
   for (Connection& connection : connections) connection.thread.join();
 }
 
-absl::StatusOr<LaneServer::Binding> LaneServer::Open(Lane& lane, size_t footprint_bytes) {
-  v1::Request request;
+void LaneServer::Run(Lane& lane, Carrier carrier) {
+  Binding binding;
+  absl::Status end = Open(lane, carrier, binding);
+  if (end.ok()) end = Serve(lane, binding);
+  Refuse(lane, end);
+  // Exported memory must outlive the trainer's mapping of it, which goes before its socket.
+  for (v1::Request request; binding.device && binding.device->is_exported();) {
+    const auto received = lane.Receive(request, lane.Slot(0), kIdleCheck);
+    if (!received.ok()) return;
+    if (received->has_value()) Refuse(lane, end);
+  }
+}
+
+absl::Status LaneServer::Open(Lane& lane, Carrier carrier, Binding& binding) {
+  v1::Request& request = binding.open;
   Deadline deadline(kOpenTimeout);
   ZEROD_RETURN_IF_ERROR(lane.Receive(request, {}, deadline).status());
   if (!request.has_open()) return Invalid("the first request must be Open");
   if (request.open().daemon_id() != daemon_id_) {
     return absl::NotFoundError("another daemon answers at this address");
   }
-  Binding binding{.shard = shards_.Find(request.stamp().job_id()), .open = request};
-  if (binding.shard.expired()) return absl::NotFoundError("it has no shard of the job");
-  ZEROD_ASSIGN_OR_RETURN(binding.reservation, budget_.Reserve(footprint_bytes, kReservePatience));
-  ZEROD_RETURN_IF_ERROR(Answer(lane, absl::OkStatus()));
-  ZEROD_RETURN_IF_ERROR(lane.SetUpSlots(kOpenTimeout));
-  return binding;
+  const std::shared_ptr<Shard> shard = shards_.Find(request.stamp().job_id());
+  if (!shard) return absl::NotFoundError("it has no shard of the job");
+  binding.shard = shard;
+  const bool is_shm = carrier == Carrier::kShm;
+  ZEROD_ASSIGN_OR_RETURN(
+      binding.reservation,
+      budget_.Reserve(is_shm ? kShmLaneFootprintBytes : kGrpcLaneFootprintBytes, kReservePatience));
+  // Larger slots are a help, and come from spare memory.
+  size_t slot_bytes =
+      shard->UsefulSlotBytes(is_shm ? std::min(request.open().slot_bytes(), kPinnedSlotBytes) : 0);
+  if (!budget_.Grow(binding.reservation, kLaneSlots * slot_bytes - kLaneBytes)) {
+    slot_bytes = kFrameBytes;
+  }
+
+  v1::Reply reply;
+  v1::Opened& opened = *reply.mutable_opened();
+  opened.set_slot_bytes(slot_bytes);
+  if (request.open().has_device() && request.snapshot() == 0) {
+    auto device =
+        (is_shm ? DeviceSlots::ForIpc : DeviceSlots::ForNccl)(gpus_, *shard, request, opened);
+    if (!device.ok()) *opened.mutable_device_error() = ToProto(device.status());
+    binding.device = std::move(device).value_or(nullptr);
+  }
+  ZEROD_RETURN_IF_ERROR(lane.Send(reply, {}));
+  ZEROD_RETURN_IF_ERROR(lane.SetUpSlots(slot_bytes, kOpenTimeout));
+  if (gpu::Gpu* const gpu = binding.device ? &binding.device->gpu() : shard->AnyGpu()) {
+    binding.pinned = gpu->Pin(lane.slots()).value_or(nullptr);
+  }
+  return absl::OkStatus();
 }
 
-void LaneServer::Serve(Lane& lane, const Binding& binding) {
+absl::Status LaneServer::Serve(Lane& lane, const Binding& binding) {
+  const absl::Status ended = absl::NotFoundError("the job has ended");
+  const auto check_wanted = [&] {
+    const std::shared_ptr<Shard> shard = binding.shard.lock();
+    if (!shard) return ended;
+    if (!shard->Outlived(binding.open)) return absl::OkStatus();
+    return absl::AbortedError(binding.open.snapshot() != 0 ? "the snapshot has ended"
+                                                           : "the trainer is no longer a member");
+  };
   v1::Request request;
   std::vector<Shard::Part> scratch;
   for (uint64_t served = 0;;) {
     const std::span<std::byte> slot = lane.Slot(served);
-    const absl::StatusOr<std::optional<size_t>> received = lane.Receive(request, slot, kIdleCheck);
-    if (!received.ok()) return Refuse(lane, received.status());
-    const std::shared_ptr<Shard> shard = binding.shard.lock();
-    if (!shard) return Refuse(lane, absl::NotFoundError("the job has ended"));
-    if (!received->has_value()) {
-      if (!shard->Outlived(binding.open)) continue;
-      return Refuse(lane, absl::AbortedError(binding.open.snapshot() != 0
-                                                 ? "the snapshot has ended"
-                                                 : "the trainer is no longer a member"));
+    ZEROD_ASSIGN_OR_RETURN(const std::optional<size_t> received,
+                           lane.Receive(request, slot, kIdleCheck));
+    if (!received) {
+      ZEROD_RETURN_IF_ERROR(check_wanted());
+      continue;
     }
-    const absl::StatusOr<size_t> reply_bytes = shard->Serve(request, slot, **received, scratch);
-    if (!Answer(lane, reply_bytes.status(), slot.first(reply_bytes.value_or(0))).ok()) return;
+    if (request.has_move() && binding.device) {
+      ZEROD_RETURN_IF_ERROR(binding.device->Move(request.move(), lane, check_wanted));
+      continue;
+    }
+    const std::shared_ptr<Shard> shard = binding.shard.lock();
+    if (!shard) return ended;
+    const auto device = binding.device ? binding.device->Slot(served) : Shard::DeviceSlot();
+    const absl::StatusOr<size_t> reply_bytes =
+        shard->Serve(request, slot, *received, scratch, binding.device ? &device : nullptr);
+    ZEROD_RETURN_IF_ERROR(Answer(lane, reply_bytes.status(), slot.first(reply_bytes.value_or(0))));
     ++served;
   }
 }

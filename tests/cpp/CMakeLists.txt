@@ -1,15 +1,18 @@
+add_subdirectory(gpu)
 add_subdirectory(kernels)
 
 # One binary, since each translation unit and each link pays for gRPC and protobuf.
 add_executable(zerod_test
   client/data_path_test.cc common/layout_test.cc common/parsing_test.cc
-  end_to_end/checkpoints_test.cc end_to_end/faults_test.cc end_to_end/training_test.cc
+  end_to_end/checkpoints_test.cc end_to_end/faults_test.cc end_to_end/gpu_tier_test.cc
+  end_to_end/nccl_test.cc end_to_end/training_test.cc
   server/attempt_test.cc server/membership_test.cc server/nvme_tier_test.cc
   server/placement_test.cc server/readers_test.cc server/shard_test.cc server/simulation_test.cc
   server/teams_test.cc)
 # Optimizing the tests' own code takes far longer than it saves.
 target_compile_options(zerod_test PRIVATE -O0)
-target_link_libraries(zerod_test PRIVATE zerod_client_objects zerod_server GTest::gtest_main)
+target_link_libraries(zerod_test
+  PRIVATE gpu_doubles zerod_client_objects zerod_server GTest::gtest_main)
 gtest_discover_tests(zerod_test DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 120)
 
 # The Python tests build this themselves. The target gives clang-tidy its flags.

@@ -11,6 +11,7 @@ from processes import Daemon, Launches
 for _name in list(os.environ):
     if _name.startswith(("ZEROD_", "MASTER_")) or _name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
         del os.environ[_name]
+os.environ["ZEROD_DEVICE"] = "cpu"
 torch.set_num_threads(1)
 
 

@@ -21,9 +21,9 @@ enum class TensorKind {
 };
 
 // The numbers are those of zerod.v1.Tier.
-enum class Tier { kCpu, kNvme };
+enum class Tier { kCpu, kNvme, kGpu };
 
-enum class Transport { kAuto, kShm, kGrpc };
+enum class Transport { kAuto, kShm, kGrpc, kNccl };
 
 // The numbers are those of zerod.v1.Outcome.
 enum class Outcome {
@@ -78,6 +78,8 @@ struct BasicView {
   std::span<Byte> bytes;
   std::optional<Box> box = std::nullopt;
   std::optional<ChunkRange> chunks = std::nullopt;
+  // The memory is that of TrainerOptions::device.
+  bool on_device = false;
 };
 using View = BasicView<std::byte>;
 using ConstView = BasicView<const std::byte>;

@@ -15,6 +15,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "zerod/checkpoint.h"
+#include "zerod/device.h"
 #include "zerod/job.h"
 #include "zerod/optimizer.h"
 
@@ -45,6 +46,13 @@ struct TrainerOptions {
   // admitted together and lost together.
   std::string team = {};
   uint32_t team_size = 0;
+  // For views that are on_device.
+  std::shared_ptr<Device> device = nullptr;
+  // For a new job of Tier::kGpu: the UUIDs of the GPUs that may hold its state; none means any. If
+  // no daemon has room on one, the job gets Tier::kCpu.
+  std::vector<std::string> gpus = {};
+  // Whether the shm transport may use it, where the daemon has the trainer's GPU.
+  bool cuda_ipc = true;
   // Asked about every 50 ms of a wait. True ends the call with CANCELLED.
   std::function<bool()> interrupted = nullptr;
   // Told, every 30 s of a wait for others, whom it is for.
@@ -58,6 +66,9 @@ struct Admission {
     uint64_t memory_bytes = 0;  // without what the nvme tier caches in spare memory
     uint64_t disk_bytes = 0;
     std::string host;
+    uint64_t gpu_bytes = 0;
+    std::vector<std::string> gpus = {};  // the UUIDs of the daemon's
+    bool uses_ipc = false;
   };
 
   uint64_t member_id = 0;
@@ -74,6 +85,7 @@ struct Admission {
 struct ChunkPlace {
   int64_t elements = 0;
   uint32_t shard = 0;  // an index into Admission::shards
+  uint32_t gpu = 0;    // which of that one's `gpus`, counted from 1; 0 for none
 };
 
 // Tensor bytes between a trainer and one daemon, since Attach or Amend.
@@ -116,6 +128,9 @@ struct Decision {
   std::string warning;
 };
 
+// A call touches a view on the device only after all that the caller had queued there, and is done
+// with it when it returns.
+//
 // One thread at a time may use it; heartbeats run on a thread of their own. A forked child must
 // not use it, and may destroy it.
 //
@@ -136,11 +151,19 @@ class Trainer {
   absl::StatusOr<std::vector<ChunkPlace>> Chunks(uint32_t tensor) const;
   // By shard.
   absl::StatusOr<std::vector<Traffic>> CountTraffic() const;
+  // Why CUDA IPC or NCCL is not used where it might have been. Each reason is given once. NCCL
+  // connects when it is first needed, so ask again after a step. Only while nothing is under way.
+  std::vector<std::string> TakeFallbacks();
 
   // Adds gradients, or offers buffers' values, to the open attempt. The values are copied before it
   // returns. It blocks while the daemons are behind; small pushes wait for company until Flush.
   absl::Status Push(std::span<const ConstView> views, const Contribution& contribution = {});
   absl::Status Flush();
+  // Pushes on a thread of its own, once the device has computed the values. Their memory must stay
+  // until AwaitPushes has seen it end. Flush then goes in turn, and does not wait.
+  absl::Status StartPush(std::span<const ConstView> views, const Contribution& contribution = {});
+  // Until at most so many of those calls, Flush included, are unfinished. Returns how many are.
+  absl::StatusOr<size_t> AwaitPushes(size_t most_unfinished = 0);
 
   // The attempt will be void, for all members.
   void Abandon(const std::string& reason);

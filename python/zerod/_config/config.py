@@ -1,7 +1,7 @@
 """The typed configuration, and the rules that tie several keys together."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,6 +13,7 @@ from zerod.errors import ConfigError
 
 _OVERRIDES = {
     "ZEROD_ADDRESS": "zerod.address",
+    "ZEROD_DEVICE": "zerod.device",
     "ZEROD_JOB": "zerod.job",
     "ZEROD_TRANSPORT": "zerod.transport",
 }
@@ -98,8 +99,12 @@ class Config:
     stage: int
     stage3: Stage3 | None
     team: Literal["none", "host", "world"]
+    team_is_optional: bool  # Trainers that cannot form one stay alone.
     teamwork: Teamwork
-    tier: Literal["cpu", "nvme"]
+    on_gpu: bool
+    tier: Literal["gpu", "cpu", "nvme"]
+    gpu_memory_bytes: int | None  # For a private daemon.
+    cuda_ipc: bool
     nvme_path: str | None  # For a private daemon.
     periodic_save: PeriodicSave | None
     world_size: int
@@ -115,7 +120,7 @@ class Config:
     address: str | None
     job: str | None
     elastic: bool
-    transport: Literal["auto", "shm", "grpc"]
+    transport: Literal["auto", "shm", "grpc", "nccl"]
     min_trainers: int | None
     step_timeout_s: float
     no_effect: tuple[str, ...]  # Paths of the keys met that do nothing here, for the caller to log.
@@ -126,6 +131,7 @@ def load_config(
     *,
     world_size: int | None,
     environ: Mapping[str, str],
+    has_gpu: Callable[[], bool] = lambda: False,
 ) -> Config:
     """Reads a dict or an Hjson file, and raises ConfigError for whatever zerod refuses.
 
@@ -141,14 +147,23 @@ def load_config(
     optimizer = _optimizer(settings)
     stage3 = _stage3(settings)
     on_disk, nvme_path = _nvme(settings, stage3 is not None)
-    team: Any = "none" if settings["zerod.team"] == "auto" else settings["zerod.team"]
+    on_gpu = settings["zerod.device"] != "cpu" and has_gpu()
+    tier = _tier(settings, on_gpu, on_disk)
+    team_is_optional = settings["zerod.team"] == "auto"
+    team: Any = settings["zerod.team"]
+    if team_is_optional:
+        team = "world" if on_gpu and world_size > 1 else "none"
     teamwork = _teamwork(settings, team != "none")
     return Config(
         stage=settings["zero_optimization.stage"],
         stage3=stage3,
         team=team,
+        team_is_optional=team_is_optional,
         teamwork=teamwork,
-        tier="nvme" if on_disk else "cpu",
+        on_gpu=on_gpu,
+        tier=tier,
+        gpu_memory_bytes=settings["zerod.gpu_memory"],
+        cuda_ipc=settings["zerod.cuda_ipc"],
         nvme_path=nvme_path,
         periodic_save=_periodic_save(settings),
         world_size=world_size,
@@ -203,6 +218,18 @@ def _teamwork(settings: Settings, in_team: bool) -> Teamwork:
         settings.ignore(["communication_data_type"])
     reduce, gather = (min(settings[key], _MAX_BUCKET) for key in _BUCKET_KEYS)
     return Teamwork(reduce, gather, torch.bfloat16 if is_narrow else torch.float32)
+
+
+def _tier(settings: Settings, on_gpu: bool, on_disk: bool) -> Literal["gpu", "cpu", "nvme"]:
+    offloads = on_disk or settings[_DEVICE] != "none" or settings["zero_optimization.cpu_offload"]
+    if settings["zerod.transport"] == "nccl" and not on_gpu:
+        raise ConfigError('zerod.transport is "nccl", but this trainer is not on a GPU')
+    if offloads or not on_gpu:
+        settings.ignore(["zerod.gpu_memory", "zerod.cuda_ipc"])
+        return "nvme" if on_disk else "cpu"
+    if settings["zerod.address"]:
+        settings.ignore(["zerod.gpu_memory"])
+    return "gpu"
 
 
 def _nvme(settings: Settings, releases: bool) -> tuple[bool, str | None]:

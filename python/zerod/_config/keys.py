@@ -20,6 +20,7 @@ from zerod._config.values import (
     one_of,
     path,
     positive,
+    size_in_bytes,
     text,
 )
 
@@ -136,7 +137,7 @@ _ZERO: dict[str, Key] = {
     **_each(
         "zero_optimization.", "reduce_bucket_size allgather_bucket_size", Honoured(_size, 5 * 10**8)
     ),
-    # Any device but "nvme" means the cpu tier.
+    # "none" means the gpu tier for a trainer on a GPU, and otherwise the cpu tier.
     "zero_optimization.offload_optimizer.device": Honoured(_offload_device, "none"),
     "zero_optimization.offload_optimizer.nvme_path": Honoured(path),
     "zero_optimization.cpu_offload": Honoured(boolean, False),
@@ -232,7 +233,10 @@ _ZEROD: dict[str, Key] = {
     "zerod.address": Honoured(text),
     "zerod.job": Honoured(text),
     "zerod.elastic": Honoured(boolean, False),
-    "zerod.transport": Honoured(one_of("auto", "shm", "grpc", unsupported=("nccl",)), "auto"),
+    "zerod.transport": Honoured(one_of("auto", "shm", "grpc", "nccl"), "auto"),
+    "zerod.device": Honoured(one_of("auto", "cpu"), "auto"),
+    "zerod.gpu_memory": Honoured(size_in_bytes),
+    "zerod.cuda_ipc": Honoured(boolean, True),
     "zerod.team": Honoured(one_of("auto", "none", "host", "world"), "auto"),
     "zerod.min_trainers": Honoured(integer(1)),
     "zerod.step_timeout_s": Honoured(positive, 1800.0),

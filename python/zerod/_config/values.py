@@ -9,7 +9,11 @@ import math
 import numbers
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
+
+from zerod import _native
+from zerod.errors import ConfigError
 
 Kind = Callable[[Any], Any]
 
@@ -53,6 +57,12 @@ def path(value: object) -> str:
     if not isinstance(name, str) or not name.strip() or "\0" in name:
         raise ValueError("expected the path of a directory")
     return os.path.abspath(os.path.expanduser(name))
+
+
+def size_in_bytes(value: object) -> int:
+    with suppress(ValueError, ConfigError):
+        return _native.parse_bytes(value) if isinstance(value, str) else integer(1)(value)
+    raise ValueError('expected a size, such as "20GiB"')
 
 
 def arguments(value: object) -> dict[str, Any]:

@@ -130,7 +130,9 @@ class Cache:
     def _start(self, units: list[Unit]) -> None:
         if not units:
             return
-        values = [{t.id: allocate(t.shape, t.dtype) for t in unit.tensors} for unit in units]
+        values = [
+            {t.id: allocate(t.shape, t.dtype, t.device) for t in unit.tensors} for unit in units
+        ]
         fetches = self._source(values)
         for unit, own, fetch in zip(units, values, fetches, strict=True):
             unit.fetch, unit.values, unit.due = fetch, own, None

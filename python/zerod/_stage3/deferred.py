@@ -15,7 +15,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from zerod._memory import return_freed
-from zerod._stage3.home import Edit, Home
+from zerod._stage3.home import Edit, Home, Resident
 from zerod.errors import ZerodError
 
 # Smaller tensors are simply kept: parameters, and an edit's arguments.
@@ -153,7 +153,9 @@ class Deferred(Home):
             self._recipe = None
         return Deferred(self.name, self._bench, lambda: recipe().to(dtype))
 
-    def replacement(self, values: torch.Tensor) -> "Deferred":
+    def replacement(self, values: torch.Tensor) -> Home:
+        if not values.is_cpu:
+            return Resident(self.name, values)
         other = Deferred(self.name, self._bench)
         other.keep(values)
         return other

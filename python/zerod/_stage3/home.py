@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from zerod._accelerator import CPU
 from zerod._native import fingerprint
 
 # Sizes, strides and offset in the parameter's values. None is all of them, as they are.
@@ -32,8 +33,9 @@ class Edit:
 class Home(ABC):
     """Where one parameter's values are. Those that it gives out are whole and contiguous."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, device: torch.device = CPU) -> None:
         self.name = name
+        self.device = device
         # Within GatheredParameters these are the values, and a script may do anything with them.
         self.exposed: torch.Tensor | None = None
         self._exposures = 0
@@ -62,7 +64,7 @@ class Home(ABC):
         return None
 
     def replacement(self, values: torch.Tensor) -> "Home | None":
-        """A home for these values, of any shape and dtype, if the parameter may still get such."""
+        """A home for values of any shape, dtype and device, if the parameter may get any."""
         return None
 
     def expose(self) -> None:
@@ -78,19 +80,20 @@ class Home(ABC):
             self.exposed = None
 
     def keep_changes(self) -> None:
-        if self.exposed is not None and self._fingerprint != fingerprint(self.exposed):
+        if self.exposed is not None and self._fingerprint != fingerprint(self.exposed.cpu()):
             self.keep(self.exposed.clone())
             self.mark_unchanged()
 
     def mark_unchanged(self) -> None:
-        self._fingerprint = fingerprint(self.exposed)
+        assert self.exposed is not None
+        self._fingerprint = fingerprint(self.exposed.cpu())
 
 
 class Resident(Home):
     """The values are simply here."""
 
     def __init__(self, name: str, values: torch.Tensor) -> None:
-        super().__init__(name)
+        super().__init__(name, values.device)
         self.exposed, self._exposures = values, 1
 
     def read(self) -> torch.Tensor:

@@ -54,7 +54,13 @@ class LazyTensor(torch.Tensor):
         shape, strides, offset = form.shape, form.stride(), int(form.storage_offset())
         with torch.inference_mode(False):
             tensor: Self = torch.Tensor._make_wrapper_subclass(
-                cls, shape, strides, offset, dtype=form.dtype, requires_grad=requires_grad
+                cls,
+                shape,
+                strides,
+                offset,
+                dtype=form.dtype,
+                device=cell.home.device,
+                requires_grad=requires_grad,
             )
         torch._C._set_throw_on_mutable_data_ptr(tensor)
         is_whole = shape == cell.shape and offset == 0 and form.is_contiguous()
@@ -91,7 +97,11 @@ class LazyTensor(torch.Tensor):
             and values._geometry == self._geometry
         ):
             return
-        same_form = (values.shape, values.dtype) == (self.shape, self.dtype)
+        same_form = (values.shape, values.dtype, values.device) == (
+            self.shape,
+            self.dtype,
+            self.device,
+        )
         if self._owns_cell and home.exposed is not None and same_form:
             if (
                 isinstance(values, LazyTensor)
@@ -109,10 +119,12 @@ class LazyTensor(torch.Tensor):
         if (other := other or home.replacement(values := copy_of(values))) is not None:
             return _rehouse(self, other, values.shape, values.dtype)
         if not same_form or not self._owns_cell:
-            raise ZerodError(f"{home.name} can only be given values of its own shape and dtype now")
+            raise ZerodError(
+                f"{home.name} can only be given values of its own shape, dtype and device now"
+            )
         if cell.views:
             cell.home, self._cell = Resident(home.name, home.copy()), Cell(home, cell.shape)
-        home.keep(values.cpu())
+        home.keep(values)
 
     def set_(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or kwargs or not isinstance(args[0], torch.Tensor):
@@ -201,7 +213,11 @@ def move_in(
         _swap(
             parameter, LazyTensor.make_parameter(Cell(home, shape), form, parameter.requires_grad)
         )
-    elif parameter._owns_cell and (parameter.shape, parameter.dtype) == (shape, dtype):
+    elif parameter._owns_cell and (parameter.shape, parameter.dtype, parameter.device) == (
+        shape,
+        dtype,
+        home.device,
+    ):
         parameter._cell.home = home
     else:
         _rehouse(parameter, home, shape, dtype)
@@ -227,7 +243,7 @@ def move_out(parameter: nn.Parameter, values: torch.Tensor) -> None:
 
 
 def guard_state_dict(module: nn.Module) -> None:
-    """Makes `state_dict()` give plain copies of the module's own lazy parameters."""
+    """Makes `state_dict()` give copies of the module's own lazy parameters, in main memory."""
     if _fill_state_dict not in module._state_dict_hooks.values():
         module.register_state_dict_post_hook(_fill_state_dict)
 
@@ -247,7 +263,7 @@ def _fill_state_dict(module: nn.Module, state: dict[str, Any], prefix: str, _: o
         cell = value._cell
         tied = cell.saved[1]() if cell.saved and cell.saved[0] == id(state) else None
         if tied is None or not any(tied is other for other in state.values()):
-            tied = copy_of(value)
+            tied = copy_of(value).cpu()
         state[prefix + name] = tied
         cell.saved = id(state), weakref.ref(tied)
 
@@ -303,7 +319,9 @@ def _without_values(
     operator: Any, tensor: LazyTensor, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     if operator.overloadpacket in _NEED_ONLY_THE_SHAPE:
-        untouched = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
+        untouched = torch.empty_strided(
+            tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
+        )
         return operator(untouched, *args, **kwargs)
     if operator is _aten._to_copy.default:
         dtype, device = kwargs.get("dtype") or tensor.dtype, kwargs.get("device") or tensor.device

@@ -26,7 +26,7 @@ class JobHome(Home):
     unit: int
 
     def __init__(self, tensor: JobTensor, released: "Released") -> None:
-        super().__init__(tensor.name)
+        super().__init__(tensor.name, tensor.device)
         self.tensor = tensor
         self.released = released
         self.edited: torch.Tensor | None = None
@@ -44,7 +44,7 @@ class JobHome(Home):
         with torch.inference_mode(False):
             if self.edited is not None:
                 return self.edited.clone()
-            values = torch.empty(self.tensor.shape, dtype=self.tensor.dtype)
+            values = torch.empty(self.tensor.shape, dtype=self.tensor.dtype, device=self.device)
         self.released.fetch({self.tensor.id: values})
         return values
 
@@ -60,7 +60,7 @@ class JobHome(Home):
             loading[self.tensor.id] = edit.args[0]
             return
         if loading is not None and self.tensor.id in loading:
-            self.keep(lazy.copy_of(loading.pop(self.tensor.id).to("cpu", self.tensor.dtype)))
+            self.keep(lazy.copy_of(loading.pop(self.tensor.id).to(self.device, self.tensor.dtype)))
         super().edit(edit)
 
 
@@ -198,7 +198,9 @@ class Released:
         finally:
             for parameter in parameters:
                 if isinstance(home := lazy.home_of(parameter), JobHome):
-                    lazy.move_in(parameter, _Gone(home.name), parameter.shape, parameter.dtype)
+                    lazy.move_in(
+                        parameter, _Gone(home.name, home.device), parameter.shape, parameter.dtype
+                    )
 
     def _release(self, tensors: list[JobTensor]) -> None:
         threshold, persistent, stuck = self._limits.persistence_threshold, 0, []
@@ -207,10 +209,20 @@ class Released:
                 continue
             elements = tensor.shape.numel()
             has_room = persistent + elements <= self._limits.max_persistent
-            if threshold is None or elements == 0 or (elements <= threshold and has_room):
+            # cuDNN keeps a recurrent layer's weights in one block of its own.
+            must_stay = tensor.device.type != "cpu" and isinstance(tensor.owner, nn.RNNBase)
+            if (
+                threshold is None
+                or must_stay
+                or elements == 0
+                or (elements <= threshold and has_room)
+            ):
                 persistent += elements
                 if lazy.home_of(parameter) is not None:
-                    lazy.move_out(parameter, torch.empty(tensor.shape, dtype=tensor.dtype))
+                    lazy.move_out(
+                        parameter,
+                        torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device),
+                    )
                 continue
             home = JobHome(tensor, self)
             if type(parameter) in (nn.Parameter, lazy.LazyTensor):
@@ -243,7 +255,7 @@ class Released:
 
     def _start_alone(self, values: Values) -> Fetch:
         arrays = [(index, export(tensor)) for index, tensor in values.items()]
-        return _OwnFetch(self._connection, self._connection.trainer.start_fetch(arrays))
+        return _OwnFetch(self._connection, self._connection.transfers.start_fetch(arrays))
 
 
 @contextmanager

@@ -48,10 +48,10 @@ class Gather:
         for tensor in tensors:
             for piece in self._own(tensor.id):
                 if (values := self._share.pop(piece.target, None)) is None:
-                    values = torch.empty(piece.elements, dtype=tensor.dtype)
+                    values = torch.empty(piece.elements, dtype=tensor.dtype, device=self._device)
                 arrays[piece.target] = values
-        self._connection.trainer.fetch([(key, export(values)) for key, values in arrays.items()])
-        self._share |= {key: values.to(self._device) for key, values in arrays.items()}
+        self._connection.transfers.fetch([(key, export(values)) for key, values in arrays.items()])
+        self._share |= arrays
 
     def start(self, targets: dict[int, torch.Tensor]) -> list[Broadcast]:
         """All ranks name the same tensors in the same order, each with contiguous memory."""
@@ -83,14 +83,9 @@ class Gather:
                 if piece.target in self._share:
                     part.copy_(self._share[piece.target])
                 else:
-                    staged = part if part.is_cpu else torch.empty_like(part, device="cpu")
-                    fetched.append((piece.target, part, staged))
+                    fetched.append((piece.target, export(part)))
         if fetched:
-            trainer = self._connection.trainer
-            trainer.await_fetch(trainer.start_fetch([(key, export(s)) for key, _, s in fetched]))
-        for _, part, staged in fetched:
-            if staged is not part:
-                part.copy_(staged)
+            self._connection.trainer.await_fetch(self._connection.transfers.start_fetch(fetched))
 
     def _own(self, tensor: int) -> list[Piece]:
         return [piece for piece in self._pieces[tensor] if piece.owner == self._group.rank]

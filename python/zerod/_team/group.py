@@ -59,7 +59,14 @@ class Group:
         if self._device.type == "cpu":
             return self._poll(work)
         work.wait()
-        del self._under_way[id(work)]
+        # The rest stay known, so that `close` can abort them.
+        while self._under_way and (oldest := next(iter(self._under_way.values()))).is_completed():
+            del self._under_way[id(oldest)]
+
+    def follow_all(self) -> None:
+        """The accelerator's current stream waits for every collective so far."""
+        for work in list(self._under_way.values()):
+            self.wait(work)
 
     def name(self, rank: int) -> str:
         return f"rank {self._roster.launch_ranks[rank]}"
@@ -77,6 +84,8 @@ class Group:
             # Gloo cannot abort, and its destructor would wait for the absent ranks, even at exit.
             immortal = self._messages, self._tensors, self._under_way
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(immortal))
+        elif self._device.type != "cpu":
+            self._tensors.abort()  # A shutdown would wait for ranks that may be gone.
         self._messages = self._tensors = None
         self._under_way = {}
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-# Each rank gets so many stretches of a daemon's chunks. More would spread the work more evenly
+# Each rank gets so many stretches of a place's chunks. More would spread the work more evenly
 # over a pass, in more and smaller collectives.
 _TURNS = 16
 
@@ -33,38 +33,38 @@ class Piece:
 def deal(
     chunks: Sequence[Sequence[tuple[int, int]]], nearness: Sequence[Sequence[int]]
 ) -> list[list[Piece]]:
-    """By tensor. `chunks` has each one's elements and shard; a shard's go to its nearest ranks.
+    """By tensor. `chunks` has each one's elements and place; a place's go to its nearest ranks.
 
-    `nearness` is by rank, then by shard.
+    `nearness` is by rank, then by place.
     """
     totals: Counter[int] = Counter()
-    for places in chunks:
-        for elements, shard in places:
-            totals[shard] += elements
+    for of_tensor in chunks:
+        for elements, place in of_tensor:
+            totals[place] += elements
     nearest = {}
-    for shard in totals:
-        best = max(row[shard] for row in nearness)
-        nearest[shard] = [rank for rank, row in enumerate(nearness) if row[shard] == best]
+    for place in totals:
+        best = max(row[place] for row in nearness)
+        nearest[place] = [rank for rank, row in enumerate(nearness) if row[place] == best]
 
     dealt: Counter[int] = Counter()
     load: Counter[int] = Counter()
-    turns: dict[int, tuple[int, int]] = {}  # By shard: whose turn it is, and until when.
+    turns: dict[int, tuple[int, int]] = {}  # By place: whose turn it is, and until when.
     pieces: list[list[Piece]] = []
-    for tensor, places in enumerate(chunks):
+    for tensor, of_tensor in enumerate(chunks):
         own: list[Piece] = []
         start = 0
-        for chunk, (elements, shard) in enumerate(places):
-            owner, until = turns.get(shard, (0, 0))
-            if dealt[shard] >= until:
-                owner = min(nearest[shard], key=lambda rank: load[rank])
-                turn = totals[shard] // (_TURNS * len(nearest[shard]))
-                turns[shard] = owner, dealt[shard] + turn
+        for chunk, (elements, place) in enumerate(of_tensor):
+            owner, until = turns.get(place, (0, 0))
+            if dealt[place] >= until:
+                owner = min(nearest[place], key=lambda rank: load[rank])
+                turn = totals[place] // (_TURNS * len(nearest[place]))
+                turns[place] = owner, dealt[place] + turn
             if not own or own[-1].owner != owner:
                 own.append(Piece(tensor, owner, chunk, start))
             own[-1].chunks += 1
             own[-1].elements += elements
             start += elements
-            dealt[shard] += elements
+            dealt[place] += elements
             load[owner] += elements
         pieces.append(own)
     return pieces

@@ -15,6 +15,8 @@ from zerod._team.group import Group, Work
 from zerod._team.ownership import Piece
 from zerod._tensors import export
 
+_Shares = dict[tuple[int, int, int], torch.Tensor]  # By `Piece.target`.
+
 
 @dataclass(frozen=True)
 class _Reduction:
@@ -33,6 +35,7 @@ class Scatter:
         device: torch.device,
     ) -> None:
         self.holds_back = False  # Sums wait here for the step's later micro-batches.
+        self.bucket_elements = 0
         self._group = group
         self._pieces = pieces
         self._connection = connection
@@ -41,21 +44,19 @@ class Scatter:
         # By tensor: the gradient, and what it is to be multiplied by.
         self._bucket: dict[int, tuple[torch.Tensor, float]] = {}
         self._in_flight: list[_Reduction] = []
-        self._sums: dict[tuple[int, int, int], torch.Tensor] = {}
+        self._sums: _Shares = {}
 
     @property
     def bucket(self) -> list[int]:
         return list(self._bucket)
-
-    @property
-    def bucket_elements(self) -> int:
-        return sum(gradient.numel() for gradient, _ in self._bucket.values())
 
     def add(self, tensor: int, gradient: torch.Tensor, factor: float) -> None:
         gradient = gradient.reshape(-1)
         if tensor in self._bucket:
             earlier, its_factor = self._bucket[tensor]
             gradient, factor = (earlier.float() * its_factor).add_(gradient, alpha=factor), 1
+        else:
+            self.bucket_elements += len(gradient)
         self._bucket[tensor] = gradient, factor
 
     def start(self, tensors: list[int]) -> None:
@@ -79,7 +80,8 @@ class Scatter:
             own = pieces if owner == self._group.rank else []
             self._in_flight.append(_Reduction(self._group.reduce(values, owner), values, own))
         for tensor in tensors:
-            self._bucket.pop(tensor, None)
+            if tensor in self._bucket:
+                self.bucket_elements -= len(self._bucket.pop(tensor)[0])
 
     def finish(self) -> None:
         while self._in_flight:
@@ -87,27 +89,33 @@ class Scatter:
             self._group.wait(reduction.work)
             if reduction.own:
                 parts = reduction.values.split([piece.elements for piece in reduction.own])
-                for piece, part in zip(reduction.own, parts, strict=True):
-                    self._take(piece.target, part.float())
+                self._take(
+                    {piece.target: part for piece, part in zip(reduction.own, parts, strict=True)}
+                )
 
     def push_sums(self) -> None:
         self.holds_back = False
-        while self._sums:
-            self._push(*self._sums.popitem())
+        sums, self._sums = self._sums, {}
+        self._push(sums)
 
     def drop_bucket(self) -> None:
-        self._bucket = {}
+        self._bucket, self.bucket_elements = {}, 0
 
     def reset(self) -> None:
-        self._bucket, self._sums = {}, {}
+        self.drop_bucket()
+        self._sums = {}
 
-    def _take(self, target: tuple[int, int, int], values: torch.Tensor) -> None:
-        if (earlier := self._sums.pop(target, None)) is not None:
-            values = earlier.add_(values)
+    def _take(self, shares: _Shares) -> None:
+        for target, values in shares.items():
+            if (earlier := self._sums.pop(target, None)) is not None:
+                shares[target] = earlier.add_(values)
+            elif self.holds_back:
+                shares[target] = values.float()
         if self.holds_back:
-            self._sums[target] = values
+            self._sums |= shares
         else:
-            self._push(target, values)
+            self._push(shares)
 
-    def _push(self, target: tuple[int, int, int], values: torch.Tensor) -> None:
-        self._connection.trainer.push([(target, export(values.cpu()))])
+    def _push(self, shares: _Shares) -> None:
+        if shares:
+            self._connection.transfers.push([(key, export(part)) for key, part in shares.items()])

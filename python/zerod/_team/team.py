@@ -20,7 +20,7 @@ from zerod._config import Config
 from zerod._connection import Connection
 from zerod._launch import TeamRoster
 from zerod._memory import allocate
-from zerod._native import Transport
+from zerod._native import Shard, Transport
 from zerod._team.gather import Broadcast, Gather
 from zerod._team.group import Group
 from zerod._team.ownership import deal
@@ -64,8 +64,9 @@ class Team:
         self.size = len(roster.launch_ranks)
         self._config = config
         self._connection = connection
-        self._device = torch.device("cpu")
+        self._device = connection.device
         self._group = Group(roster, self._device, config.step_timeout_s)
+        connection.transfers.follow_collectives = self._group.follow_all
         self._keeps_shares = config.stage3 is None or not config.stage3.offloads
         self._failure: str | None = None
         self._passes = 0
@@ -73,12 +74,16 @@ class Team:
 
     def bind(self, tensors: list[JobTensor]) -> None:
         """All call it once they are admitted, and after each change of the job's tensors."""
-        trainer, host = self._connection.trainer, socket.gethostname()
-        nearness = bytes(
-            2 if shard.transport is Transport.shm else int(shard.host == host)
-            for shard in trainer.admission.shards
-        )
-        chunks = [[(c.elements, c.shard) for c in trainer.chunks(tensor.id)] for tensor in tensors]
+        trainer = self._connection.trainer
+        shards = trainer.admission.shards
+        # A place is a daemon's main memory, or one of its GPUs.
+        places = [(i, gpu) for i, shard in enumerate(shards) for gpu in range(len(shard.gpus) + 1)]
+        number = {place: index for index, place in enumerate(places)}
+        nearness = bytes(self._nearness(shards[i], gpu) for i, gpu in places)
+        chunks = [
+            [(c.elements, number[c.shard, c.gpu]) for c in trainer.chunks(tensor.id)]
+            for tensor in tensors
+        ]
         with self._guarded():
             pieces = deal(chunks, self._group.exchange(nearness))
         dtype = self._config.teamwork.reduce_dtype
@@ -192,6 +197,12 @@ class Team:
         if gradients := [index - count for index in reversed(named) if index >= count]:
             self._scatter.start(gradients)
         return [_Stand(message[0]) for message in messages], broadcasts
+
+    def _nearness(self, shard: Shard, gpu: int) -> int:
+        accelerator = self._connection.accelerator
+        if gpu and accelerator is not None and shard.gpus[gpu - 1] == accelerator.uuid:
+            return 3
+        return 2 if shard.transport is Transport.shm else int(shard.host == socket.gethostname())
 
     def _empty(self, index: int) -> torch.Tensor:
         tensor = self._tensors[index]

@@ -28,7 +28,7 @@ class DataPathTest : public testing::Test {
       Lane& lane = *lanes_.emplace_back(MakeShmLane(std::move(socket), LaneEnd::kDaemon));
       EXPECT_TRUE(Receive(lane).has_open());
       EXPECT_OK(lane.Send(v1::Reply(), {}));
-      EXPECT_OK(lane.SetUpSlots(kPatience));
+      EXPECT_OK(lane.SetUpSlots(kFrameBytes, kPatience));
     }));
     v1::Placement placement;
     placement.add_daemons()->set_shm_address(address.ToString());
@@ -37,7 +37,7 @@ class DataPathTest : public testing::Test {
       return interrupted_ && interrupted_() ? absl::CancelledError("interrupted")
                                             : absl::OkStatus();
     });
-    path_ = Must(client::DataPath::Open(layout_, placement, Transport::kShm, {}, deadline));
+    path_ = Must(client::DataPath::Open(layout_, placement, {Transport::kShm}, {}, deadline));
   }
 
   static v1::Request Receive(Lane& lane) {

@@ -269,7 +269,7 @@ class PacketTest : public testing::Test {
   void Open() {
     Connect();
     Must(Ask(Packet(0, open_)));
-    Must(lane_->SetUpSlots(kPatience));
+    Must(lane_->SetUpSlots(kFrameBytes, kPatience));
   }
 
   static std::string Packet(uint32_t payload_bytes, const v1::Request& request) {

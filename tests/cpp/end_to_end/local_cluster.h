@@ -43,15 +43,18 @@ class LocalCluster {
   LocalCluster(int count, server::DaemonOptions options, const Address& listen = FreshSocket()) {
     [[maybe_unused]] static const bool started = (server::StartLog("error"), true);
     options.threads = 2;
-    for (int i = 0; i < count; ++i) {
-      options.listen = i == 0 ? listen : FreshSocket();
-      options.join = i == 0 ? "" : address_.ToString();
-      daemons.push_back(Must(server::Daemon::Start(options)));
-      if (i == 0) address_ = daemons[0]->address();
-    }
+    options.listen = listen;
+    address_ = daemons.emplace_back(Must(server::Daemon::Start(options)))->address();
+    for (int i = 1; i < count; ++i) Add(options);
   }
   ~LocalCluster() {
     while (!daemons.empty()) daemons.pop_back();
+  }
+
+  void Add(server::DaemonOptions options) {
+    options.listen = FreshSocket();
+    options.join = address_.ToString();
+    daemons.push_back(Must(server::Daemon::Start(options)));
   }
 
   // They name the last daemon, which has to point to the coordinator.

@@ -1,4 +1,4 @@
-#include "client/prefetcher.h"
+#include "client/background.h"
 
 #include <utility>
 
@@ -8,11 +8,11 @@
 namespace zerod::client {
 namespace {
 
-thread_local bool is_prefetcher = false;
+thread_local const Background* of_this_thread = nullptr;
 
 }  // namespace
 
-Prefetcher::~Prefetcher() {
+Background::~Background() {
   DropAll();
   {
     absl::MutexLock lock(&mutex_);
@@ -21,34 +21,35 @@ Prefetcher::~Prefetcher() {
   if (thread_.joinable()) thread_.join();
 }
 
-bool Prefetcher::IsThisThread() { return is_prefetcher; }
+const Background* Background::OfThisThread() { return of_this_thread; }
 
-uint64_t Prefetcher::Start(Task fetch) {
+uint64_t Background::Start(Task task) {
   if (!thread_.joinable()) thread_ = std::thread([this] { Run(); });
   absl::MutexLock lock(&mutex_);
-  queued_[++last_ticket_] = std::move(fetch);
+  queued_[++last_ticket_] = std::move(task);
   return last_ticket_;
 }
 
-void Prefetcher::Run() {
-  is_prefetcher = true;
+void Background::Run() {
+  of_this_thread = this;
   const auto has_work = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
     return stopped_ || !queued_.empty();
   };
   absl::MutexLock lock(&mutex_);
   for (mutex_.Await(absl::Condition(&has_work)); !stopped_;
        mutex_.Await(absl::Condition(&has_work))) {
-    const auto next = queued_.extract(queued_.begin());
+    auto next = queued_.extract(queued_.begin());
     running_ = next.key();
     mutex_.Unlock();
     absl::Status outcome = next.mapped()();
+    next.mapped() = nullptr;  // what it holds may need a lock of the caller's
     mutex_.Lock();
     dropping_ = false;
     finished_[std::exchange(running_, 0)] = std::move(outcome);
   }
 }
 
-absl::Status Prefetcher::Wait(const std::function<bool()>& done, const Task& check) {
+absl::Status Background::Wait(const std::function<bool()>& done, const Task& check) {
   const auto is_done = [&done] { return done(); };
   while (!mutex_.AwaitWithTimeout(absl::Condition(&is_done), Deadline::kSlice)) {
     mutex_.Unlock();
@@ -59,7 +60,7 @@ absl::Status Prefetcher::Wait(const std::function<bool()>& done, const Task& che
   return absl::OkStatus();
 }
 
-absl::Status Prefetcher::Await(uint64_t ticket, const Task& check) {
+absl::Status Background::Await(uint64_t ticket, const Task& check) {
   absl::MutexLock lock(&mutex_);
   const auto has_ended = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
     return (ticket == 0 || running_ != ticket) && !queued_.contains(ticket);
@@ -69,13 +70,24 @@ absl::Status Prefetcher::Await(uint64_t ticket, const Task& check) {
   return outcome ? outcome.mapped() : Invalid("fetch ", ticket, " was dropped or awaited before");
 }
 
-absl::Status Prefetcher::AwaitIdle(const Task& check) {
+absl::Status Background::AwaitIdle(const Task& check) {
   absl::MutexLock lock(&mutex_);
   return Wait([&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return running_ == 0 && queued_.empty(); },
               check);
 }
 
-void Prefetcher::StopRunning() {
+absl::StatusOr<size_t> Background::AwaitAllBut(size_t count, const Task& check) {
+  absl::MutexLock lock(&mutex_);
+  const auto unfinished = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return queued_.size() + (running_ != 0 ? 1 : 0);
+  };
+  ZEROD_RETURN_IF_ERROR(
+      Wait([&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return unfinished() <= count; }, check));
+  for (const auto& [ticket, outcome] : std::exchange(finished_, {})) ZEROD_RETURN_IF_ERROR(outcome);
+  return unfinished();
+}
+
+void Background::StopRunning() {
   const uint64_t ticket = running_;
   if (ticket == 0) return;
   dropping_ = true;
@@ -83,14 +95,14 @@ void Prefetcher::StopRunning() {
   mutex_.Await(absl::Condition(&has_stopped));
 }
 
-void Prefetcher::Drop(uint64_t ticket) {
+void Background::Drop(uint64_t ticket) {
   absl::MutexLock lock(&mutex_);
   queued_.erase(ticket);
   if (running_ == ticket) StopRunning();
   finished_.erase(ticket);
 }
 
-void Prefetcher::DropAll() {
+void Background::DropAll() {
   absl::MutexLock lock(&mutex_);
   queued_.clear();
   StopRunning();

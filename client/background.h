@@ -1,4 +1,4 @@
-// Runs fetches on a thread of its own, one at a time and in order.
+// Runs transfers on a thread of its own, one at a time and in order.
 #pragma once
 
 #include <atomic>
@@ -7,28 +7,31 @@
 #include <map>
 #include <thread>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 
 namespace zerod::client {
 
-// For one caller at a time. The thread starts with the first fetch.
-class Prefetcher {
+// For one caller at a time. The thread starts with the first task.
+class Background {
  public:
-  // A fetch must end by itself, and soon once `dropping()`. A wait asks its check between slices.
+  // A task must end by itself, and soon once `dropping()`. A wait asks its check between slices.
   using Task = std::function<absl::Status()>;
 
-  ~Prefetcher();
+  ~Background();
 
-  uint64_t Start(Task fetch);
-  // The fetch's outcome, once; or the check's error.
+  uint64_t Start(Task task);
+  // The task's outcome, once; or the check's error.
   absl::Status Await(uint64_t ticket, const Task& check);
   absl::Status AwaitIdle(const Task& check);
-  // They return once the fetch no longer runs.
+  // For tasks whose tickets nobody keeps: how many are unfinished, or an error of one that is not.
+  absl::StatusOr<size_t> AwaitAllBut(size_t count, const Task& check);
+  // They return once the task no longer runs.
   void Drop(uint64_t ticket);
   void DropAll();
 
-  static bool IsThisThread();
+  // The one whose thread this is, or null.
+  static const Background* OfThisThread();
   bool dropping() const { return dropping_; }
 
  private:

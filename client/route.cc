@@ -1,0 +1,144 @@
+#include "client/route.h"
+
+#include <sys/socket.h>
+
+#include <algorithm>
+
+#include "common/messages.h"
+#include "common/os/unix_socket.h"
+#include "common/rpc/methods.h"
+
+namespace zerod::client {
+namespace {
+
+// Longer than a daemon waits for memory, and then for a busy GPU.
+constexpr absl::Duration kOpenTimeout = absl::Seconds(8);
+constexpr absl::Duration kDeviceOpenTimeout = absl::Seconds(60);
+
+}  // namespace
+
+absl::Status DeviceFailed(const absl::Status& status) {
+  if (status.ok()) return status;
+  return Fail(absl::StatusCode::kInternal, "the trainer's device failed: ", status.message());
+}
+
+absl::StatusOr<Route> Route::Open(const v1::Endpoint& endpoint, const RouteOptions& options,
+                                  v1::Request open, const Deadline& deadline) {
+  Route route("daemon " + endpoint.address(), options);
+  const std::optional<Device::Cuda> cuda = options.device ? options.device->cuda() : std::nullopt;
+  if (options.transport == Transport::kNccl && !cuda) {
+    return Refused("the nccl transport needs a trainer on a CUDA GPU");
+  }
+  ZEROD_RETURN_IF_ERROR(route.Dial(endpoint));
+  const bool over_nccl = !route.is_shm_;
+  const bool may_ask = over_nccl ? options.transport != Transport::kGrpc : options.cuda_ipc;
+  if (options.device) open.mutable_open()->set_slot_bytes(kPinnedSlotBytes);
+  if (cuda && may_ask && (!endpoint.gpus().empty() || options.transport == Transport::kNccl)) {
+    absl::StatusOr<v1::DeviceOffer> offer = DeviceSlots::Offer(*cuda, over_nccl);
+    if (offer.ok()) *open.mutable_open()->mutable_device() = *std::move(offer);
+    ZEROD_RETURN_IF_ERROR(route.FallBack(offer.status()));
+  }
+  ZEROD_ASSIGN_OR_RETURN(const v1::Opened opened, route.Greet(open, deadline));
+  if (open.open().has_device()) {
+    auto slots = DeviceSlots::Open(*cuda, over_nccl, opened, options.health);
+    ZEROD_RETURN_IF_ERROR(route.FallBack(slots.status()));
+    route.device_slots_ = std::move(slots).value_or(nullptr);
+  }
+  if (opened.device_slot_bytes() > 0 && !route.device_slots_) {
+    // The daemon frees its slots with the lane.
+    open.mutable_open()->clear_device();
+    ZEROD_RETURN_IF_ERROR(route.Dial(endpoint));
+    ZEROD_RETURN_IF_ERROR(route.Greet(open, deadline).status());
+  }
+  if (options.device) {
+    ZEROD_ASSIGN_OR_RETURN(route.pinned_, options.device->Pin(route.lane_->slots()));
+  }
+  return route;
+}
+
+absl::Status Route::Dial(const v1::Endpoint& endpoint) {
+  const Transport transport = options_.transport;
+  if (transport == Transport::kAuto || transport == Transport::kShm) {
+    ZEROD_ASSIGN_OR_RETURN(const Address shm, Address::Parse(endpoint.shm_address()));
+    absl::StatusOr<Descriptor> socket = ConnectUnix(shm, SOCK_SEQPACKET);
+    if (is_shm_ = socket.ok(); is_shm_) {
+      lane_ = MakeShmLane(*std::move(socket), LaneEnd::kTrainer);
+      return absl::OkStatus();
+    }
+    if (transport == Transport::kShm) {
+      return Refused("the shm transport cannot reach ", name_, " at ", shm.ToString(), " (",
+                     socket.status().message(),
+                     "); it needs the daemon on this host, and its --socket-dir if either is in a "
+                     "container");
+    }
+  }
+  ZEROD_ASSIGN_OR_RETURN(const Address address, Address::Parse(endpoint.address()));
+  ZEROD_ASSIGN_OR_RETURN(std::unique_ptr<rpc::Stream> stream, rpc::Dial(address, rpc::kTransfer));
+  lane_ = MakeGrpcLane(std::move(stream), LaneEnd::kTrainer);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<v1::Opened> Route::Greet(const v1::Request& open, const Deadline& deadline) {
+  lane_->Send(open, {}).IgnoreError();  // the reply tells more
+  v1::Reply reply;
+  const absl::Duration timeout = open.open().has_device() ? kDeviceOpenTimeout : kOpenTimeout;
+  ZEROD_RETURN_IF_ERROR(AwaitReply(reply, {}, deadline.WithTimeout(timeout)).status());
+  const size_t slot_bytes = std::clamp(reply.opened().slot_bytes(), kFrameBytes, kPinnedSlotBytes);
+  ZEROD_RETURN_IF_ERROR(Annotate(lane_->SetUpSlots(slot_bytes, kOpenTimeout), name_));
+  return reply.opened();
+}
+
+absl::Status Route::FallBack(const absl::Status& why) {
+  if (why.ok()) return why;
+  if (options_.transport == Transport::kNccl) {
+    return Refused("the nccl transport cannot reach ", name_, ": ", why.message());
+  }
+  // NOT_FOUND is a daemon that has nothing to offer this trainer.
+  if (!absl::IsNotFound(why)) {
+    fallback_ =
+        absl::StrCat("no ", is_shm_ ? "CUDA IPC" : "NCCL", " with ", name_, ": ", why.message());
+  }
+  return absl::OkStatus();
+}
+
+Transport Route::transport() const {
+  return is_shm_ ? Transport::kShm : device_slots_ ? Transport::kNccl : Transport::kGrpc;
+}
+
+absl::Status Route::Lost(const absl::Status& status) const {
+  return status.ok() ? status : Unavailable("lost ", name_, " (", status.message(), ")");
+}
+
+absl::StatusOr<size_t> Route::AwaitReply(v1::Reply& reply, std::span<std::byte> slot,
+                                         Deadline deadline) {
+  while (true) {
+    const auto received = lane_->Receive(reply, slot, Deadline::kSlice);
+    if (!received.ok()) {
+      return slot.empty()
+                 ? Unavailable("cannot reach ", name_, " (", received.status().message(), ")")
+                 : Lost(received.status());
+    }
+    if (received->has_value()) {
+      ZEROD_RETURN_IF_ERROR(Annotate(FromProto(reply.error()), name_));
+      return **received;
+    }
+    ZEROD_RETURN_IF_ERROR(deadline.Continue(name_));
+  }
+}
+
+absl::Status Route::Connect(bool to_daemon) {
+  if (!device_slots_ || device_slots_->connected()) return absl::OkStatus();
+  const auto outcome = device_slots_->Move(*lane_, kPieceAlignmentBytes, to_daemon);
+  if (!outcome.ok()) return Lost(outcome.status());
+  ZEROD_RETURN_IF_ERROR(FallBack(outcome->failure));
+  if (!outcome->failure.ok()) device_slots_.reset();
+  return absl::OkStatus();
+}
+
+absl::Status Route::Move(size_t bytes, bool to_daemon) {
+  if (transport() != Transport::kNccl) return absl::OkStatus();
+  const auto outcome = device_slots_->Move(*lane_, bytes, to_daemon);
+  return Lost(outcome.ok() ? outcome->failure : outcome.status());
+}
+
+}  // namespace zerod::client

@@ -1,0 +1,79 @@
+// How one lane reaches its daemon: the choice of transport, and its fall-backs.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "client/device_slots.h"
+#include "common/deadline.h"
+#include "common/lane/lane.h"
+#include "zerod/device.h"
+#include "zerod/job.h"
+#include "zerod/v1/shard.pb.h"
+
+namespace zerod::client {
+
+struct RouteOptions {
+  Transport transport = Transport::kAuto;
+  std::shared_ptr<Device> device = nullptr;
+  bool cuda_ipc = true;
+  // Why the job is lost, if it is. Unlike a Deadline's check, it never asks to pause.
+  std::function<absl::Status()> health = nullptr;
+};
+
+// An error of the trainer's own device, in a form that ends the membership.
+absl::Status DeviceFailed(const absl::Status& status);
+
+class Route {
+ public:
+  // `open` is the Open request.
+  static absl::StatusOr<Route> Open(const v1::Endpoint& endpoint, const RouteOptions& options,
+                                    v1::Request open, const Deadline& deadline);
+
+  // "daemon ADDRESS".
+  const std::string& name() const { return name_; }
+  // Never kAuto.
+  Transport transport() const;
+  // Why it uses neither CUDA IPC nor NCCL, although the daemon has a GPU for that; or empty.
+  const std::string& fallback() const { return fallback_; }
+
+  Lane& lane() const { return *lane_; }
+  Device* device() const { return options_.device.get(); }
+  // May be null.
+  DeviceSlots* device_slots() const { return device_slots_.get(); }
+
+  // The size of its payload, which is then in `slot`.
+  absl::StatusOr<size_t> AwaitReply(v1::Reply& reply, std::span<std::byte> slot, Deadline deadline);
+  // From an error of the lane.
+  absl::Status Lost(const absl::Status& status) const;
+
+  // Both do nothing unless it is over NCCL. Then no request may be unanswered.
+  // Call before each use of the device slot, which an `auto` transport loses if NCCL cannot
+  // connect.
+  absl::Status Connect(bool to_daemon);
+  absl::Status Move(size_t bytes, bool to_daemon);
+
+ private:
+  Route(std::string name, RouteOptions options)
+      : name_(std::move(name)), options_(std::move(options)) {}
+
+  absl::Status Dial(const v1::Endpoint& endpoint);
+  absl::StatusOr<v1::Opened> Greet(const v1::Request& open, const Deadline& deadline);
+  // OK if it can do without device slots.
+  absl::Status FallBack(const absl::Status& why);
+
+  std::string name_;
+  RouteOptions options_;
+  bool is_shm_ = false;
+  std::string fallback_;
+  // The last two refer to the lane's memory and the daemon's, so they go before the lane.
+  std::unique_ptr<Lane> lane_;
+  std::shared_ptr<void> pinned_;
+  std::unique_ptr<DeviceSlots> device_slots_;
+};
+
+}  // namespace zerod::client

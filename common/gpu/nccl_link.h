@@ -1,0 +1,64 @@
+// One end of the NCCL communicator between a trainer's lane and its daemon.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "common/gpu/nccl.h"
+#include "common/gpu/turn.h"
+
+namespace zerod::gpu {
+
+// NCCL finds its routes and opens its connections within a communicator's first transfer.
+inline constexpr absl::Duration kConnectTimeout = absl::Seconds(60);
+inline constexpr absl::Duration kTransferTimeout = absl::Seconds(20);
+inline constexpr absl::Duration kTurnTimeout = absl::Seconds(180);
+
+// For one thread at a time. A communicator is for one pair, so a lost peer disturbs no other.
+class NcclLink {
+ public:
+  // The lane, over which the two ends tell each other how their side of a transfer ended.
+  struct Peer {
+    std::function<absl::Status(const absl::Status&)> tell;
+    // Nothing if the time ran out; an error if the peer is lost.
+    std::function<absl::StatusOr<std::optional<absl::Status>>(absl::Duration)> hear;
+  };
+  struct Transfer {
+    std::span<std::byte> values;
+    bool sends = false;
+    std::string id;  // if not empty, a new communicator is made first
+  };
+  // Both ends have the same verdict. After a failure they have no communicator.
+  struct Outcome {
+    absl::Status failure;
+  };
+
+  NcclLink(Nccl& nccl, Gpu& gpu, Stream& stream, int rank)
+      : nccl_(nccl), gpu_(gpu), stream_(stream), rank_(rank) {}
+  ~NcclLink() { Abort(); }
+
+  bool connected() const { return communicator_ != nullptr; }
+
+  // Call it as soon as both ends have agreed. An error means that the peer is lost. The stream is
+  // idle afterwards in any case.
+  absl::StatusOr<Outcome> Run(Turn turn, const Transfer& transfer, const Peer& peer);
+
+ private:
+  absl::Status Issue(const Transfer& transfer, absl::Duration timeout,
+                     const std::function<absl::Status()>& check);
+  void Abort();
+
+  Nccl& nccl_;
+  Gpu& gpu_;
+  Stream& stream_;
+  const int rank_;
+  std::unique_ptr<Communicator> communicator_;
+};
+
+}  // namespace zerod::gpu

@@ -1,0 +1,18 @@
+// A zerod._accelerator.Accelerator, as the client's Device.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <memory>
+
+#include "python/native/caller.h"
+#include "python/native/views.h"
+#include "zerod/device.h"
+
+namespace zerod::python {
+
+// It takes the GIL when it needs it, so nobody may hold that while waiting for the client.
+// Exceptions on the caller's thread go to `caller`, which must outlive it.
+std::shared_ptr<Device> MakeDevice(nanobind::handle accelerator, Place place, Caller& caller);
+
+}  // namespace zerod::python

@@ -1,0 +1,97 @@
+"""The GPU that a trainer computes on, and its side streams.
+
+Only PyTorch's device-neutral calls move tensors here, so they serve CUDA and ROCm alike. CUDA IPC,
+the nccl transport and the gpu tier are the C++ client's, and need `cuda_ordinal`.
+"""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+import torch
+from torch import nn
+from torch.utils.dlpack import from_dlpack
+
+from zerod import _native
+from zerod._logging import log
+from zerod.errors import ConfigError, ZerodError
+
+CPU = torch.device("cpu")
+_PORTABLE = 1  # cudaHostRegisterPortable, and HIP's
+
+# Whether the work before it has ended.
+Event = Callable[[], bool]
+
+
+def choose_device(model: nn.Module, on_gpu: bool, local_rank: int) -> torch.device:
+    """The GPU that the model is on, if any; else the rank's own."""
+    tensors = (*model.parameters(), *model.buffers())
+    found = {t.device for t in tensors if not t.is_cpu and not t.is_meta}
+    names = " and ".join(sorted(map(str, found)))
+    if len(found) > 1:
+        raise ConfigError(f"the model is on {names}; a trainer has one device")
+    if any(device.type != "cuda" for device in found):
+        raise ConfigError(f"the model is on {names}; trainers run on the CPU, CUDA or ROCm")
+    if not on_gpu:
+        if found:
+            raise ConfigError(f'the model is on {names}, but zerod.device is "cpu"')
+        return CPU
+    index = found.pop().index if found else local_rank % torch.accelerator.device_count()
+    return torch.device("cuda", index)
+
+
+class Accelerator:
+    """Its methods are the C++ client's Device. It becomes the thread's current device."""
+
+    def __init__(self, device: torch.device) -> None:
+        torch.accelerator.set_device_index(device.index)
+        self.device = device
+        self.dlpack_device = tuple(map(int, torch.empty(0, device=device).__dlpack_device__()))
+        self.cuda_ordinal: int | None = None
+        self.uuid = ""
+        if torch.version.hip is None:
+            try:
+                self.uuid, self.cuda_ordinal = _native.cuda_uuid(device.index), device.index
+            except ZerodError as error:
+                log.warning("the gpu tier, CUDA IPC and the nccl transport are off: %s", error)
+        self._side_streams = [torch.Stream(device, priority=-1) for _ in range(2)]
+
+    @property
+    def nccl_identity(self) -> str:
+        """NCCL refuses two ranks that have the same. Empty if it is unknown."""
+        return self.uuid and f"{self.uuid} {os.environ.get('NCCL_HOSTID', '')}"
+
+    def current_stream(self) -> torch.Stream:
+        return torch.accelerator.current_stream(self.device.index)
+
+    def set_stream(self, stream: torch.Stream) -> None:
+        torch.accelerator.set_stream(stream)
+
+    def mark(self) -> Event:
+        return self.current_stream().record_event().query
+
+    def start_copies(self, to_device: bool, pairs: list[tuple[object, object]]) -> Event:
+        """On a thread of the client's. Each pair is a target and a source, as DLPack capsules."""
+        stream = self._side_streams[to_device]
+        self.set_stream(stream)
+        try:
+            for target, source in pairs:
+                from_dlpack(target).copy_(from_dlpack(source), non_blocking=True)
+        except BaseException:
+            stream.synchronize()
+            raise
+        return stream.record_event().query
+
+    def pinning(self, address: int, size: int) -> tuple[Callable[[], object], Callable[[], object]]:
+        """The calls that pin this memory and unpin it. The first returns an error number."""
+        runtime = torch.cuda.cudart()
+        return (
+            partial(runtime.cudaHostRegister, address, size, _PORTABLE),
+            partial(runtime.cudaHostUnregister, address),
+        )
+
+    def note_unpinned(self, error: int) -> None:
+        with suppress(RuntimeError):  # The next launch reports that error, whoever's it is.
+            torch.ones(1, device=self.device)
+        log.warning("transfers will be slow: memory for them cannot be pinned (error %d)", error)

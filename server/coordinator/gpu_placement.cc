@@ -1,0 +1,135 @@
+#include "server/coordinator/gpu_placement.h"
+
+#include <algorithm>
+
+#include "common/footprint.h"
+#include "common/status.h"
+
+namespace zerod::server {
+namespace {
+
+// Enough for every GPU to have work throughout backward.
+constexpr uint64_t kStripesPerGpu = 16;
+constexpr uint64_t kLargestChunkBytes = kPlanes * kFrameBytes + kGpuChunkRecordBytes;
+
+// The state that will surely fit.
+uint64_t GpuCapacity(const Room& room) {
+  uint64_t total = 0;
+  for (const uint64_t bytes : room.gpu_bytes) {
+    total += bytes - std::min(bytes, kGpuScratchBytes + kLargestChunkBytes);
+  }
+  return total;
+}
+
+// Deals one shard's chunks.
+class Dealer {
+ public:
+  Dealer(const Room& room, JobSetup::Shard& shard) : room_(room), shard_(shard) {
+    const auto usable = std::count_if(room.gpu_bytes.begin(), room.gpu_bytes.end(),
+                                      [](uint64_t bytes) { return bytes > 0; });
+    stripe_bytes_ = std::min(shard.size.memory_bytes(), GpuCapacity(room)) /
+                    (kStripesPerGpu * std::max<uint64_t>(usable, 1));
+    shard.size.mutable_gpu_bytes()->Resize(static_cast<int>(room.gpu_bytes.size()), 0);
+  }
+
+  // As in Placement.Run.
+  uint32_t Take(uint64_t state_bytes) {
+    const uint64_t bytes = state_bytes + kGpuChunkRecordBytes;
+    if (gpu_ < 0 || in_stripe_ >= stripe_bytes_ || !Fits(gpu_, bytes)) {
+      gpu_ = -1;
+      in_stripe_ = 0;
+      for (int gpu = 0; gpu < shard_.size.gpu_bytes_size(); ++gpu) {
+        if (Fits(gpu, bytes) && (gpu_ < 0 || Used(gpu) < Used(gpu_))) gpu_ = gpu;
+      }
+      if (gpu_ < 0) return 0;
+    }
+    in_stripe_ += bytes;
+    shard_.size.set_gpu_bytes(gpu_, Used(gpu_) + bytes);
+    shard_.size.set_memory_bytes(shard_.size.memory_bytes() - state_bytes);
+    shard_.spared_bytes += state_bytes;
+    return gpu_ + 1;
+  }
+
+ private:
+  uint64_t Used(int gpu) const { return std::max(shard_.size.gpu_bytes(gpu), kGpuScratchBytes); }
+  bool Fits(int gpu, uint64_t bytes) const { return Used(gpu) + bytes <= room_.gpu_bytes[gpu]; }
+
+  const Room& room_;
+  JobSetup::Shard& shard_;
+  uint64_t stripe_bytes_ = 0;
+  uint64_t in_stripe_ = 0;
+  int gpu_ = -1;
+};
+
+}  // namespace
+
+void KeepUsableGpus(v1::Tier tier, std::span<const std::string> gpus, const v1::Endpoint& daemon,
+                    Room& room) {
+  for (int gpu = 0; gpu < daemon.gpus_size(); ++gpu) {
+    const bool is_named = std::ranges::find(gpus, daemon.gpus(gpu).uuid()) != gpus.end();
+    if (tier != v1::TIER_GPU || !(gpus.empty() || is_named)) room.gpu_bytes[gpu] = 0;
+  }
+}
+
+bool HasGpuRoom(const Room& room) { return GpuCapacity(room) > 0; }
+
+absl::StatusOr<Plan> PlaceWithGpus(const Layout& layout, v1::Tier tier, std::span<const Room> rooms,
+                                   uint64_t staging_bytes) {
+  std::vector<uint64_t> on_gpus;
+  std::vector<uint64_t> anywhere;
+  for (const Room& room : rooms) {
+    const uint64_t capacity = room.memory_bytes < staging_bytes ? 0 : GpuCapacity(room);
+    on_gpus.push_back(staging_bytes + capacity);
+    anywhere.push_back(room.memory_bytes + capacity);
+  }
+  if (tier == v1::TIER_GPU) {
+    if (auto plan = Place(layout, tier, on_gpus, staging_bytes); plan.ok()) return plan;
+  }
+  return Place(layout, tier, anywhere, staging_bytes);
+}
+
+void SpreadOverGpus(JobSetup& job, std::span<const Room> rooms) {
+  if (job.tier != v1::TIER_GPU) return;
+  const ChunkOwners owners = *ChunkOwners::Create(job.layout, job.placement);
+  std::vector<Dealer> dealers;
+  dealers.reserve(rooms.size());
+  for (size_t i = 0; i < rooms.size(); ++i) dealers.emplace_back(rooms[i], job.shards[i]);
+  job.placement.clear_runs();
+  v1::Placement::Run* run = nullptr;
+  for (const TensorLayout& tensor : job.layout.tensors()) {
+    for (int64_t chunk = 0; chunk < tensor.chunks(); ++chunk) {
+      const Footprint size =
+          ChunkFootprint(job.layout, tensor, tensor.ChunkElements(chunk), job.tier);
+      const uint32_t daemon = owners.Of(tensor.first_chunk() + chunk);
+      const uint32_t gpu = dealers[daemon].Take(size.memory_bytes - kChunkRecordBytes);
+      if (run == nullptr || run->daemon() != daemon || run->gpu() != gpu) {
+        run = job.placement.add_runs();
+        run->set_daemon(daemon);
+        run->set_gpu(gpu);
+      }
+      run->set_chunks(run->chunks() + 1);
+    }
+  }
+}
+
+absl::StatusOr<JobSetup> ExtendWithGpus(const JobSetup& job, const v1::Amend& amend,
+                                        const Layout& layout, std::vector<Room> rooms) {
+  JobSetup in_memory = job;
+  std::vector<uint64_t> free_bytes;
+  for (int i = 0; i < job.placement.daemons_size(); ++i) {
+    JobSetup::Shard& shard = in_memory.shards[i];
+    for (int gpu = 0; gpu < shard.size.gpu_bytes_size(); ++gpu) {
+      rooms[i].gpu_bytes[gpu] += shard.size.gpu_bytes(gpu);
+    }
+    KeepUsableGpus(job.tier, job.gpus, job.placement.daemons(i), rooms[i]);
+    const uint64_t spared = std::exchange(shard.spared_bytes, 0);
+    shard.size.clear_gpu_bytes();
+    shard.size.set_memory_bytes(shard.size.memory_bytes() + spared);
+    free_bytes.push_back(rooms[i].memory_bytes + std::max(GpuCapacity(rooms[i]), spared) - spared);
+  }
+  ZEROD_ASSIGN_OR_RETURN(JobSetup next, Extend(in_memory, amend, layout, free_bytes));
+  SpreadOverGpus(next, rooms);
+  return next;
+}
+
+}  // namespace zerod::server

@@ -1,0 +1,81 @@
+#include "server/tiers/gpu_queue.h"
+
+#include <algorithm>
+
+#include "common/status.h"
+
+namespace zerod::server {
+namespace {
+
+// The GPU starts on so many while the rest are collected.
+constexpr size_t kMostWaitingTasks = 1024;
+
+}  // namespace
+
+template <typename Task>
+void GpuQueue::Add(std::vector<Task>& tasks, const Task& task) {
+  tasks.push_back(task);
+  if (++waiting_tasks_ == kMostWaitingTasks) Flush();
+}
+
+template <typename Task>
+void GpuQueue::Launch(std::vector<Task>& tasks) {
+  if (!tasks.empty()) failure_.Update(share_.stream->Launch(tasks));
+  tasks.clear();
+}
+
+void GpuQueue::Zero(void* start, size_t bytes) {
+  failure_.Update(share_.stream->Zero(static_cast<std::byte*>(start), bytes));
+}
+
+void GpuQueue::Copy(std::byte* to, const std::byte* from, size_t bytes) {
+  Add(copies_, {to, from, static_cast<uint32_t>(bytes)});
+}
+
+void GpuQueue::Accumulate(kernels::SumMode mode, DType dtype, const void* gradient, float factor,
+                          float* sum, size_t count, Squares* squares) {
+  double* const tiles = squares != nullptr ? share_.tiles(squares->index) : nullptr;
+  Add(sums_, {gradient, sum, tiles, factor, static_cast<uint32_t>(count), dtype, mode});
+}
+
+void GpuQueue::SumOfSquares(const float* values, size_t count, Squares& squares) {
+  Add(norms_, {values, share_.tiles(squares.index), static_cast<uint32_t>(count)});
+}
+
+void GpuQueue::Update(const Hyperparameters& hyperparameters, const kernels::UpdateArgs& args) {
+  auto alike = std::ranges::find_if(updates_, [&](const Updates& each) {
+    return each.hyperparameters == &hyperparameters && each.sum_factor == args.sum_factor &&
+           each.update_count == args.update_count && each.model_dtype == args.model_dtype;
+  });
+  if (alike == updates_.end()) {
+    alike = updates_.insert(
+        alike, {&hyperparameters, args.sum_factor, args.update_count, args.model_dtype, {}});
+  }
+  Add(alike->tasks,
+      {args.sum, args.master, args.slots, args.model, static_cast<uint32_t>(args.count)});
+}
+
+void GpuQueue::Flush() {
+  Launch(copies_);
+  Launch(sums_);
+  Launch(norms_);
+  for (const Updates& each : std::exchange(updates_, {})) {
+    const kernels::Rule rule =
+        kernels::PrepareRule(*each.hyperparameters, each.sum_factor, each.update_count);
+    failure_.Update(share_.stream->Launch(rule, each.model_dtype, each.tasks));
+  }
+  waiting_tasks_ = 0;
+}
+
+void GpuQueue::Transfer(std::byte* to, const std::byte* from, size_t bytes) {
+  Flush();
+  failure_.Update(share_.stream->Copy(to, from, bytes));
+}
+
+absl::StatusOr<gpu::Event> GpuQueue::Finish() {
+  Flush();
+  ZEROD_RETURN_IF_ERROR(failure_);
+  return share_.stream->Record();
+}
+
+}  // namespace zerod::server

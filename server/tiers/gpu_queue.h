@@ -1,0 +1,60 @@
+// Collects the work on many chunks of one GPU into few launches.
+#pragma once
+
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "server/tiers/arithmetic.h"
+#include "server/tiers/gpu_tier.h"
+
+namespace zerod::server {
+
+// A share has one queue at a time, and others wait for it. So work reaches the GPU in the order in
+// which chunks were told of it: the first push of an attempt does run first. Nothing here waits for
+// the GPU.
+//
+// Between two calls of Flush, work runs in no order, except that Zero comes first.
+class GpuQueue final : public Arithmetic {
+ public:
+  explicit GpuQueue(GpuTier::Share& share) : share_(share), lock_(&share.queueing) {}
+
+  void Zero(void* start, size_t bytes) override;
+  void Copy(std::byte* to, const std::byte* from, size_t bytes) override;
+  void Accumulate(kernels::SumMode mode, DType dtype, const void* gradient, float factor,
+                  float* sum, size_t count, Squares* squares) override;
+  void SumOfSquares(const float* values, size_t count, Squares& squares) override;
+  void Update(const Hyperparameters& hyperparameters, const kernels::UpdateArgs& args) override;
+
+  void Flush();
+  // After all earlier work: a copy of which one end is not on this GPU.
+  void Transfer(std::byte* to, const std::byte* from, size_t bytes);
+  // The end of all the work, or its first error.
+  absl::StatusOr<gpu::Event> Finish();
+
+ private:
+  // Those that one launch can take.
+  struct Updates {
+    const Hyperparameters* hyperparameters;
+    float sum_factor;
+    int64_t update_count;
+    DType model_dtype;
+    std::vector<kernels::cuda::UpdateTask> tasks;
+  };
+
+  template <typename Task>
+  void Add(std::vector<Task>& tasks, const Task& task);
+  template <typename Task>
+  void Launch(std::vector<Task>& tasks);
+
+  GpuTier::Share& share_;
+  const absl::MutexLock lock_;
+  absl::Status failure_;
+  size_t waiting_tasks_ = 0;
+  std::vector<kernels::cuda::CopyTask> copies_;
+  std::vector<kernels::cuda::AccumulateTask> sums_;
+  std::vector<kernels::cuda::NormTask> norms_;
+  std::vector<Updates> updates_;
+};
+
+}  // namespace zerod::server

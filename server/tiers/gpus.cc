@@ -1,0 +1,58 @@
+#include "server/tiers/gpus.h"
+
+#include <algorithm>
+
+#include "common/footprint.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace zerod::server {
+namespace {
+
+absl::StatusOr<gpu::Gpu*> FindGpu(const std::vector<gpu::Gpu*>& all, const std::string& name) {
+  std::string known;
+  for (gpu::Gpu* gpu : all) {
+    const gpu::Gpu::Identity& identity = gpu->identity();
+    if (name == identity.uuid || name == std::to_string(identity.ordinal)) return gpu;
+    absl::StrAppend(&known, known.empty() ? "" : ", ", identity.ordinal, " (", identity.uuid, ")");
+  }
+  return Invalid("there is no GPU '", name, "'; this process sees ", known);
+}
+
+}  // namespace
+
+Card::Card(gpu::Gpu& gpu, uint64_t budget_bytes)
+    : gpu(gpu),
+      budget_bytes(budget_bytes),
+      slots(GpuSlotsBytes(budget_bytes), "--gpu-memory for transfers"),
+      state(budget_bytes - slots.limit_bytes(), "--gpu-memory for state") {}
+
+absl::StatusOr<std::unique_ptr<Gpus>> Gpus::Open(const GpuOptions& options) {
+  std::unique_ptr<Gpus> gpus(new Gpus(options));
+  const std::vector<uint64_t>& budgets = options.budget_bytes;
+  if (budgets.size() > 1 && budgets.size() != options.devices.size()) {
+    return Invalid("--gpu-memory has ", budgets.size(), " sizes for ", options.devices.size(),
+                   " GPUs; give one for all, or one for each");
+  }
+  if (options.devices.empty()) return gpus;
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<gpu::Gpu*> all, options.runtime->Gpus());
+  for (const std::string& name : options.devices) {
+    ZEROD_ASSIGN_OR_RETURN(gpu::Gpu* const gpu, FindGpu(all, name));
+    if (std::ranges::any_of(gpus->cards_, [gpu](const Card& card) { return &card.gpu == gpu; })) {
+      return Invalid(gpu->Name(), " is named twice");
+    }
+    const uint64_t total_bytes = gpu->identity().total_bytes;
+    const uint64_t budget =
+        budgets.empty() ? total_bytes / 2 : budgets[gpus->cards_.size() % budgets.size()];
+    if (budget > total_bytes) {
+      return Invalid("--gpu-memory is ", FormatBytes(budget), ", but ", gpu->Name(), " has only ",
+                     FormatBytes(total_bytes));
+    }
+    ZEROD_RETURN_IF_ERROR(gpu->NewStream().status());
+    gpus->cards_.emplace_back(*gpu, budget);
+  }
+  if (!options.nccl_library.empty()) ZEROD_RETURN_IF_ERROR(gpus->LoadNccl().status());
+  return gpus;
+}
+
+}  // namespace zerod::server

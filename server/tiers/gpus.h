@@ -1,0 +1,55 @@
+// The GPUs that a daemon was given with --gpu.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/gpu/runtime.h"
+#include "server/tiers/memory_budget.h"
+
+namespace zerod::server {
+
+struct GpuOptions {
+  // Ordinals, or UUIDs.
+  std::vector<std::string> devices;
+  // One for each, or one for all; with none, half of each one's memory.
+  std::vector<uint64_t> budget_bytes;
+  std::string nccl_library;
+  gpu::Runtime* runtime = &gpu::CudaRuntime();
+};
+
+struct Card {
+  Card(gpu::Gpu& gpu, uint64_t budget_bytes);
+
+  gpu::Gpu& gpu;
+  const uint64_t budget_bytes;
+  // The two shares of that.
+  MemoryBudget slots;
+  MemoryBudget state;
+};
+
+// Thread-safe.
+class Gpus {
+ public:
+  // Makes each one's context, so that a daemon that starts can use them. With no devices it
+  // touches no driver.
+  static absl::StatusOr<std::unique_ptr<Gpus>> Open(const GpuOptions& options);
+
+  // In the order of Endpoint.gpus.
+  std::deque<Card>& cards() { return cards_; }
+  absl::StatusOr<gpu::Nccl*> LoadNccl() const {
+    return options_.runtime->LoadNccl(options_.nccl_library);
+  }
+
+ private:
+  explicit Gpus(GpuOptions options) : options_(std::move(options)) {}
+
+  const GpuOptions options_;
+  std::deque<Card> cards_;
+};
+
+}  // namespace zerod::server

@@ -1,0 +1,53 @@
+// A lane's slots in a GPU's memory, at the daemon's end.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "absl/status/statusor.h"
+#include "common/gpu/nccl_link.h"
+#include "common/lane/lane.h"
+#include "server/shard/shard.h"
+#include "server/tiers/gpus.h"
+#include "zerod/v1/shard.pb.h"
+
+namespace zerod::server {
+
+// The daemon allocates them, and they belong to this lane and no other. For the lane's thread.
+class DeviceSlots {
+ public:
+  // Both fill in `opened`. An error says why there can be none.
+  static absl::StatusOr<std::unique_ptr<DeviceSlots>> ForIpc(Gpus& gpus, const Shard& shard,
+                                                             const v1::Request& open,
+                                                             v1::Opened& opened);
+  static absl::StatusOr<std::unique_ptr<DeviceSlots>> ForNccl(Gpus& gpus, const Shard& shard,
+                                                              const v1::Request& open,
+                                                              v1::Opened& opened);
+
+  gpu::Gpu& gpu() const { return card_.gpu; }
+  // Whether the trainer has them mapped.
+  bool is_exported() const { return !link_; }
+  Shard::DeviceSlot Slot(uint64_t request) const;
+
+  // Answers a Move. `check` says whether the trainer is still wanted. An error ends the lane.
+  absl::Status Move(const v1::Move& move, Lane& lane, const std::function<absl::Status()>& check);
+
+ private:
+  explicit DeviceSlots(Card& card) : card_(card) {}
+  static absl::StatusOr<std::unique_ptr<DeviceSlots>> Allocate(Card& card, size_t slots,
+                                                               size_t wanted_bytes);
+
+  Card& card_;
+  size_t slots_ = 0;
+  size_t slot_bytes_ = 0;
+  MemoryBudget::Reservation reservation_;
+  gpu::Memory memory_;
+  std::unique_ptr<gpu::Stream> stream_;
+  gpu::Nccl* nccl_ = nullptr;
+  std::optional<gpu::NcclLink> link_;
+};
+
+}  // namespace zerod::server

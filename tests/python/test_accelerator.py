@@ -1,0 +1,166 @@
+"""The trainer's side of a GPU, on a stand-in: side streams, pinned slots and background pushes."""
+
+import os
+import signal
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+import late_accelerator
+import remote
+import zerod
+from models import calm_adamw, stage3
+from oracle import Dot, Language, Oracle, assert_same, make_config, run_steps, tokens, train
+from processes import eventually, together
+from zerod._accelerator import choose_device
+from zerod._config import load_config
+
+_BUCKET = 1 << 22  # Elements.
+
+
+@pytest.fixture
+def accelerator(monkeypatch):
+    made = late_accelerator.LateAccelerator()
+    monkeypatch.setattr(*late_accelerator.FACTORY, lambda _: made)
+    return made
+
+
+@pytest.mark.parametrize("stage, transport", [(1, "shm"), (2, "shm"), (2, "grpc"), (3, "shm")])
+def test_training_matches_that_in_main_memory(attach, request, stage, transport):
+    def run():
+        config = make_config(stage, 2, bf16={"enabled": True}, zerod={"transport": transport})
+        engine = attach(Language(recompute=True), config)
+        norms = [result.grad_norm for result in run_steps(engine, range(2))]
+        engine.module.norm.weight.data.mul_(0.5)
+        engine.module.offset.add_(1)
+        norms += [result.grad_norm for result in run_steps(engine, range(2, 4))]
+        return norms, engine.full_state_dict(), engine
+
+    norms, masters, _ = run()
+    accelerator = request.getfixturevalue("accelerator")
+    its_norms, its_masters, engine = run()
+    assert its_norms == norms
+    assert_same(its_masters, masters)
+    assert accelerator.copies > 0 and len(accelerator.pinned) == 4
+    engine.close()
+    assert not accelerator.pinned
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_team_matches_pytorch(launch, clusters, stage):
+    trainers, oracle = launch(2), Oracle(Language(), calm_adamw)
+    together(trainers, late_accelerator.install)
+    config = stage3(1, param_persistence_threshold=128, reduce_bucket_size=20000, stage=stage)
+    together(trainers, remote.start, config, address=clusters[2], team="world")
+    for step in range(3):
+        together(trainers, remote.step, step)
+        oracle.step([tokens(step, 0), tokens(step, 1)])
+    assert oracle.error(trainers[1].call(remote.masters)) < 1e-4
+
+
+def _buckets(count):
+    model = Dot(**{f"w{i}": torch.zeros(_BUCKET) for i in range(count)})
+    return model, {name: torch.ones(_BUCKET) for name, _ in model.named_parameters()}
+
+
+def _descend():
+    return make_config(optimizer=("SGD", {"lr": 1}), clip=0)
+
+
+def test_backward_does_not_wait_for_the_device_and_pushes_need_no_step(attach, accelerator):
+    model, inputs = _buckets(2)
+    engine = attach(model, _descend())
+
+    def sent_bytes():
+        return sum(each.sent_bytes for each in engine._connection.trainer.traffic())
+
+    before = sent_bytes()
+    accelerator.is_computed.clear()
+    engine.backward(engine(inputs))
+    assert sent_bytes() == before
+    accelerator.is_computed.set()
+    eventually(lambda: sent_bytes() == before + 2 * 4 * _BUCKET)
+    engine.step()
+    assert all(bool((weights == -1).all()) for weights in model.parameters())
+
+
+def test_backward_waits_once_too_many_gradients_are_kept_and_heeds_ctrl_c(attach, accelerator):
+    model, inputs = _buckets(1)
+    engine = attach(model, _descend())
+    engine.set_gradient_accumulation_boundary(False)
+    accelerator.is_computed.clear()
+    for _ in range(17):  # 256 MiB, and the one that passes it.
+        engine.backward(engine(inputs))
+    marks = len(accelerator.marks)
+    threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        engine.backward(engine(inputs))
+    assert len(accelerator.marks) == marks
+    accelerator.is_computed.set()
+    engine.set_gradient_accumulation_boundary(True)
+    assert engine.step().outcome == "void"
+    assert train(engine, [inputs]).outcome == "applied"
+    assert bool((model.w0 == -1).all())
+
+
+def test_each_gradient_is_awaited_on_the_stream_that_made_it(attach, accelerator):
+    model = Dot(early=torch.zeros(2), late=torch.zeros(2))
+    engine, first = attach(model, _descend()), accelerator.stream
+    model.early.register_hook(lambda _: accelerator.switch_stream())
+    accelerator.marks.clear()
+    engine.backward(engine({"early": torch.ones(2), "late": torch.ones(2)}))
+    assert accelerator.marks == [first, accelerator.stream] and accelerator.stream is not first
+
+
+def test_an_error_of_the_device_ends_the_training(attach, accelerator):
+    engine = attach(Language())
+    accelerator.failure = RuntimeError("an illegal memory access was encountered\nand advice")
+    with pytest.raises(zerod.ZerodError, match=r"device failed: an illegal .* encountered$"):
+        train(engine, [tokens(0)])
+
+
+def test_a_device_that_never_finishes_is_a_time_out(attach, accelerator):
+    engine = attach(Language(), make_config(zerod={"step_timeout_s": 1}))
+    accelerator.is_computed.clear()
+    with pytest.raises(zerod.StepTimeout, match="the GPU did not finish its work within 1s"):
+        train(engine, [tokens(0)])
+
+
+@pytest.mark.parametrize(
+    "zero, own, has_gpu, tier, team",
+    [
+        ({}, {}, True, "gpu", "world"),
+        ({}, {}, False, "cpu", "none"),
+        ({}, {"device": "cpu"}, True, "cpu", "none"),
+        ({}, {"team": "none"}, True, "gpu", "none"),
+        ({"offload_optimizer": {"device": "cpu"}}, {}, True, "cpu", "world"),
+        ({"cpu_offload": True}, {}, True, "cpu", "world"),
+        ({"offload_optimizer": {"device": "nvme"}}, {"address": "a:1"}, True, "nvme", "world"),
+    ],
+)
+def test_the_tier_and_the_team_follow_the_device(zero, own, has_gpu, tier, team):
+    source = {"zero_optimization": zero, "zerod": {"gpu_memory": "2GiB", **own}}
+    config = load_config(source, world_size=2, environ={}, has_gpu=lambda: has_gpu)
+    assert (config.tier, config.team, config.gpu_memory_bytes) == (tier, team, 2 << 30)
+    assert ("zerod.gpu_memory" in config.no_effect) == (tier != "gpu")
+
+
+@pytest.mark.parametrize(
+    "own, message",
+    [
+        ({"transport": "nccl"}, "this trainer is not on a GPU"),
+        ({"gpu_memory": "lots"}, 'zerod.gpu_memory is "lots": expected a size'),
+        ({"gpu_memory": -1}, "expected a size"),
+    ],
+)
+def test_bad_gpu_settings_are_refused(own, message):
+    with pytest.raises(zerod.ConfigError, match=message):
+        load_config({"zerod": own}, world_size=1, environ={})
+
+
+def test_a_model_in_main_memory_goes_to_the_local_ranks_gpu(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 4)
+    assert choose_device(nn.Linear(1, 1), True, 3) == torch.device("cuda", 3)
+    assert choose_device(nn.Linear(1, 1), False, 3) == torch.device("cpu")
