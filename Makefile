@@ -2,6 +2,7 @@
 
 PYTHON ?= python3
 WERROR ?= OFF
+CLANG_TIDY ?= clang-tidy-22
 JOBS ?= $(shell nproc)
 BUILD := build/release
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
@@ -46,12 +47,12 @@ gpu-bundle:
 # Without nvcc there are no CUDA headers for clang-tidy.
 lint: UNLESS_CUDA = $$(grep -q cuda_runtime.cc $(BUILD)/compile_commands.json || echo ! -name cuda_runtime.cc)
 lint: install-dev
-	scripts/install-system-packages clang-format clang-tidy
+	scripts/install-system-packages clang-format $(CLANG_TIDY)
 	find $(SOURCE_DIRS) -name '*.cc' -o -name '*.cu' -o -name '*.h' -o -name '*.proto' | xargs clang-format --dry-run -Werror
 	.venv/bin/ruff format --check
 	.venv/bin/ruff check
 	.venv/bin/mypy
-	find $(SOURCE_DIRS) -name '*.cc' $(UNLESS_CUDA) | xargs -n 1 -P $(JOBS) clang-tidy --quiet -p $(BUILD)
+	find $(SOURCE_DIRS) -name '*.cc' $(UNLESS_CUDA) | xargs -n 1 -P $(JOBS) $(CLANG_TIDY) --quiet -p $(BUILD)
 
 format: install-dev
 	scripts/install-system-packages clang-format

@@ -126,6 +126,7 @@ class Bench {
   template <typename Make>
   static auto Tasks(const Make& make) {
     std::vector<decltype(make(0, 0))> tasks;
+    tasks.reserve(kChunks);
     for (size_t i = 0; i < kChunks; ++i) {
       tasks.push_back(make(i, std::min(kChunkElements, kElements - i * kChunkElements)));
     }

@@ -60,7 +60,8 @@ absl::StatusOr<std::shared_ptr<Device>> CudaDevice(Device::Cuda gpu, void* strea
 }
 
 absl::StatusOr<std::string> CudaUuid(Device::Cuda gpu) {
-  ZEROD_ASSIGN_OR_RETURN(const gpu::Gpu* const found, client::FindGpu(gpu));
+  ZEROD_ASSIGN_OR_RETURN(gpu::Gpu* const found, client::FindGpu(gpu));
+  ZEROD_RETURN_IF_ERROR(found->NewStream().status());  // fails if the build has no kernels for it
   return found->identity().uuid;
 }
 

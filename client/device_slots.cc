@@ -32,7 +32,6 @@ absl::StatusOr<std::unique_ptr<DeviceSlots>> DeviceSlots::Open(
   ZEROD_ASSIGN_OR_RETURN(slots->stream_, gpu->NewStream());
   if (over_nccl) {
     ZEROD_ASSIGN_OR_RETURN(gpu::Nccl* const nccl, RuntimeOf(cuda).LoadNccl(""));
-    ZEROD_ASSIGN_OR_RETURN(slots->memory_, gpu->Allocate(slots->slot_bytes_));
     slots->link_.emplace(*nccl, *gpu, *slots->stream_, /*rank=*/1);
   } else {
     ZEROD_ASSIGN_OR_RETURN(slots->memory_, gpu->Import(opened.ipc_handle()));
@@ -68,6 +67,11 @@ absl::Status DeviceSlots::Copy(std::span<const Device::Copy> copies) {
 }
 
 absl::StatusOr<gpu::NcclLink::Outcome> DeviceSlots::Move(Lane& lane, size_t bytes, bool to_daemon) {
+  if (!memory_) {  // Most lanes of a team never carry a chunk.
+    absl::StatusOr<gpu::Memory> memory = gpu_.Allocate(slot_bytes_);
+    if (!memory.ok()) return gpu::NcclLink::Outcome{memory.status()};
+    memory_ = *std::move(memory);
+  }
   const bool was_connected = link_->connected();
   ZEROD_ASSIGN_OR_RETURN(const gpu::NcclLink::Outcome outcome, TryMove(lane, bytes, to_daemon));
   return outcome.failure.ok() || !was_connected ? outcome : TryMove(lane, bytes, to_daemon);
@@ -85,7 +89,7 @@ absl::StatusOr<gpu::NcclLink::Outcome> DeviceSlots::TryMove(Lane& lane, size_t b
     v1::Reply reply;
     ZEROD_ASSIGN_OR_RETURN(const std::optional<size_t> size, lane.Receive(reply, {}, timeout));
     if (!size) return std::nullopt;
-    const absl::Status theirs = FromProto(reply.error());
+    absl::Status theirs = FromProto(reply.error());
     if (!theirs.ok() && !absl::IsUnavailable(theirs)) return theirs;  // the lane's last word
     return std::optional(theirs);
   };
@@ -102,6 +106,9 @@ absl::StatusOr<gpu::NcclLink::Outcome> DeviceSlots::TryMove(Lane& lane, size_t b
   const absl::Status refusal = FromProto(go.error());
   if (absl::IsUnavailable(refusal)) return gpu::NcclLink::Outcome{refusal};
   ZEROD_RETURN_IF_ERROR(refusal);
+  if (request.move().connect()) {
+    slot_bytes_ = std::clamp(go.device_slot_bytes(), kFrameBytes, slot_bytes_);
+  }
   return link_->Run(std::move(turn), {{memory_.get(), bytes}, to_daemon, go.nccl_id()},
                     {tell, hear});
 }

@@ -33,9 +33,10 @@ absl::StatusOr<Route> Route::Open(const v1::Endpoint& endpoint, const RouteOptio
   const bool over_nccl = !route.is_shm_;
   const bool may_ask = over_nccl ? options.transport != Transport::kGrpc : options.cuda_ipc;
   if (options.device) open.mutable_open()->set_slot_bytes(kPinnedSlotBytes);
+  open.mutable_open()->set_trainers(options.trainers);
   if (cuda && may_ask && (!endpoint.gpus().empty() || options.transport == Transport::kNccl)) {
-    absl::StatusOr<v1::DeviceOffer> offer = DeviceSlots::Offer(*cuda, over_nccl);
-    if (offer.ok()) *open.mutable_open()->mutable_device() = *std::move(offer);
+    const absl::StatusOr<v1::DeviceOffer> offer = DeviceSlots::Offer(*cuda, over_nccl);
+    if (offer.ok()) *open.mutable_open()->mutable_device() = *offer;
     ZEROD_RETURN_IF_ERROR(route.FallBack(offer.status()));
   }
   ZEROD_ASSIGN_OR_RETURN(const v1::Opened opened, route.Greet(open, deadline));

@@ -23,6 +23,7 @@ struct RouteOptions {
   bool cuda_ipc = true;
   // Why the job is lost, if it is. Unlike a Deadline's check, it never asks to pause.
   std::function<absl::Status()> health = nullptr;
+  uint32_t trainers = 0;  // as in Open
 };
 
 // An error of the trainer's own device, in a form that ends the membership.

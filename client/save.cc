@@ -68,7 +68,7 @@ absl::StatusOr<std::string> Save::Impl::Follow() {
     if (event.has_saved()) return OutcomeOf(event.saved());
     v1::ReaderMessage answer;
     answer.mutable_report()->set_snapshot(event.command().snapshot());
-    const absl::Status status = Execute(event.command(), answer);
+    absl::Status status = Execute(event.command(), answer);
     if (absl::IsCancelled(status)) return status;
     if (!status.ok()) {
       // Before the report, since the next save may begin at once, and need the room.

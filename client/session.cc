@@ -14,7 +14,8 @@ constexpr bool kTrains = std::is_same_v<Outgoing, v1::TrainerMessage>;
 }  // namespace
 
 template <typename Outgoing, typename Incoming>
-auto Session<Outgoing, Incoming>::Open(const Address& coordinator, const Outgoing& first)
+auto Session<Outgoing, Incoming>::Open(const Address& coordinator, const Outgoing& first,
+                                       std::atomic<bool>* has_ended)
     -> absl::StatusOr<std::unique_ptr<Session>> {
   std::unique_ptr<Session> session(new Session(coordinator));
   Session* const self = session.get();
@@ -22,7 +23,11 @@ auto Session<Outgoing, Incoming>::Open(const Address& coordinator, const Outgoin
                          rpc::Dial(coordinator, kTrains<Outgoing> ? rpc::kTrain : rpc::kRead));
   self->stream_->Start(
       {.on_message = [self](const rpc::Message& bytes) { return self->OnMessage(bytes); },
-       .on_end = [self](const absl::Status& status) { self->OnEnd(status); }});
+       .on_end =
+           [self, has_ended](const absl::Status& status) {
+             self->OnEnd(status);
+             if (has_ended != nullptr) *has_ended = true;
+           }});
   self->Send(first);
   Outgoing heartbeat;
   heartbeat.mutable_heartbeat();

@@ -1,6 +1,7 @@
 // A trainer's or a reader's stream to the coordinator, and the heartbeats that keep it alive.
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <memory>
 #include <optional>
@@ -22,8 +23,10 @@ namespace zerod::client {
 template <typename Outgoing, typename Incoming>
 class Session {
  public:
+  // `has_ended`, if any, must outlive it, and is set when the stream ends.
   static absl::StatusOr<std::unique_ptr<Session>> Open(const Address& coordinator,
-                                                       const Outgoing& first);
+                                                       const Outgoing& first,
+                                                       std::atomic<bool>* has_ended = nullptr);
 
   void Send(const Outgoing& message) { stream_->Send(rpc::Message(message)); }
   // The next message that is not a Pulse. Fails if the coordinator is silent for a lease.

@@ -58,6 +58,8 @@ std::vector<std::string> Trainer::TakeFallbacks() {
   return news;
 }
 
+bool Trainer::IsCutOff() const { return impl_->is_cut_off; }
+
 absl::Status Trainer::Push(std::span<const ConstView> views, const Contribution& contribution) {
   Impl& self = *impl_;
   ZEROD_ASSIGN_OR_RETURN(Impl::Task push, self.PreparePush(views, contribution));

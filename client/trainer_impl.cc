@@ -60,7 +60,8 @@ absl::Status Trainer::Impl::OpenLanes(const v1::Admitted& admitted) {
   const Deadline deadline(absl::Seconds(options.step_timeout_s), [this] { return CheckWait(); });
   const client::RouteOptions routes{
       options.transport, options.device, options.cuda_ipc,
-      [this] { return is_ending ? Unavailable("the trainer is leaving") : session->Health(); }};
+      [this] { return is_ending ? Unavailable("the trainer is leaving") : session->Health(); },
+      std::max(admission.trainers, options.min_trainers)};
   auto opened = client::DataPath::Open(layout(), job->placement, routes, Header(), deadline);
   ZEROD_RETURN_IF_ERROR(OnLanes(opened.status()));
   data = *std::move(opened);
@@ -86,11 +87,11 @@ absl::Status Trainer::Impl::OpenLanes(const v1::Admitted& admitted) {
 absl::StatusOr<v1::CoordinatorMessage> Trainer::Impl::Knock(const v1::TrainerMessage& attach) {
   const absl::Time give_up = absl::Now() + absl::Seconds(options.step_timeout_s);
   while (true) {
-    ZEROD_ASSIGN_OR_RETURN(session, client::TrainSession::Open(coordinator, attach));
+    ZEROD_ASSIGN_OR_RETURN(session, client::TrainSession::Open(coordinator, attach, &is_cut_off));
     absl::StatusOr<v1::CoordinatorMessage> answer = Await();
     if (!absl::IsAlreadyExists(answer.status()) || absl::Now() >= give_up) return answer;
     failure = absl::OkStatus();
-    is_ending = false;
+    is_ending = is_cut_off = false;
     absl::SleepFor(absl::Seconds(kHeartbeatPeriodS));
     ZEROD_RETURN_IF_ERROR(client::CheckInterrupt(options.interrupted));
   }
@@ -134,6 +135,7 @@ absl::Status Trainer::Impl::End(const absl::Status& why) {
   failure.Update(why);
   DropTransfers();
   session.reset();
+  is_cut_off = true;
   return why;
 }
 

@@ -86,6 +86,7 @@ class Trainer::Impl {
   Address coordinator;
   std::shared_ptr<client::JobMap> job = std::make_shared<client::JobMap>();
   Admission admission;
+  std::atomic<bool> is_cut_off = false;
   std::unique_ptr<client::TrainSession> session;
   std::unique_ptr<client::DataPath> data;
   absl::Status failure;

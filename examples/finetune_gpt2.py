@@ -83,7 +83,7 @@ def evaluate(model: torch.nn.Module, sequences: torch.Tensor) -> float:
     model.eval()
     with torch.no_grad():
         for tokens in share:
-            total += model(input_ids=tokens[None], labels=tokens[None]).loss
+            total += model(input_ids=tokens[None], labels=tokens[None]).loss.cpu()
     model.train()
     if dist.is_initialized():
         dist.all_reduce(total)
@@ -100,6 +100,7 @@ def main() -> None:
 
     model = AutoModelForCausalLM.from_pretrained(MODEL)
     engine, *_ = zerod.initialize(model=model, model_parameters=model.parameters(), config=CONFIG)
+    training, held_out = training.to(engine.device), held_out.to(engine.device)
     reports = engine.global_rank == 0
     loss_before = evaluate(model, held_out)
 

@@ -69,7 +69,7 @@ using Located = std::pair<const v1::Part::Run*, uint32_t>;
 // For each tensor, its runs in order. Checks that they are exactly what should have been saved.
 absl::StatusOr<std::vector<std::vector<Located>>> SortRuns(const Layout& layout,
                                                            const v1::Publish& command) {
-  const absl::Status misfit = Invalid("the parts that were written do not make up the job");
+  absl::Status misfit = Invalid("the parts that were written do not make up the job");
   std::vector<std::vector<Located>> runs(layout.tensors().size());
   if (static_cast<size_t>(command.ledger().update_counts_size()) != runs.size()) return misfit;
   for (const v1::Part& part : command.parts()) {

@@ -307,6 +307,7 @@ class StaticRuntime final : public Runtime {
       for (const auto& identity : identities) gpus_.push_back(std::make_unique<CudaGpu>(identity));
     }
     std::vector<Gpu*> gpus;
+    gpus.reserve(gpus_.size());
     for (const auto& gpu : gpus_) gpus.push_back(gpu.get());
     return gpus;
   }

@@ -49,7 +49,7 @@ absl::StatusOr<Address> LocateCoordinator(const std::string& addresses, absl::Du
     std::vector<std::string> failures;
     for (const Address& daemon : daemons) {
       v1::LocateReply reply;
-      const absl::Status status =
+      absl::Status status =
           CallUnary(daemon, kLocate, v1::LocateRequest(), reply, Deadline(kLocateTimeout, check));
       if (status.ok()) {
         ZEROD_RETURN_IF_ERROR(CheckProtocolVersion(reply.protocol_version()));

@@ -325,6 +325,7 @@ void BindTrainer(nb::module_& module) {
           },
           "arrays"_a.noconvert(), "first_micro_batch"_a, "micro_batches"_a, "weight"_a, "scale"_a)
       .def("take_fallbacks", [](PyTrainer& self) { return self->TakeFallbacks(); })
+      .def("is_cut_off", [](const PyTrainer& self) { return self->IsCutOff(); })
       .def("flush", [](PyTrainer& self) { self.Run([&] { return self->Flush(); }); })
       .def("abandon", [](PyTrainer& self, const std::string& reason) { self->Abandon(reason); })
       .def("seal",

@@ -23,7 +23,7 @@ DType DTypeOf(const Array& array) {
     case Code::Bool:
       return DType::kBool;
     default:
-      return DType{};
+      return static_cast<DType>(0);  // not IsValid
   }
 }
 

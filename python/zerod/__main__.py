@@ -43,6 +43,7 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--daemons", type=_count, default=1, help="[1]")
     plan.add_argument("--hosts", type=_count, help="of the trainers, for team: host [--daemons]")
     plan.add_argument("--memory", type=_size, help="each daemon's; fail if the job does not fit")
+    plan.add_argument("--gpu", action="store_true", help="the trainers are on GPUs")
     plan.add_argument("--json", action="store_true", help="for programs")
     return parser
 
@@ -52,9 +53,11 @@ def _describe(plan: Plan) -> str:
     least = f"--memory must be at least {plan.daemon_least_budget_bytes // 2**20}MiB"
     if plan.tier == "nvme":
         least += f", and is taken to be {size(plan.daemon_budget_bytes)}"
+    on_gpus = f"all of it fits --gpu-memory {plan.daemon_least_gpu_budget_bytes // 2**20}MiB"
     rows = [
         ("Memory per trainer", plan.trainer_memory_bytes, "and activations, and PyTorch itself"),
         ("Memory per daemon", plan.daemon_memory_bytes, least),
+        ("GPU memory per daemon", plan.daemon_gpu_bytes, on_gpus),
         ("Disk per daemon", plan.daemon_disk_bytes, ""),
         ("One checkpoint", plan.checkpoint_bytes, ""),
         ("Per step, a trainer pushes", plan.trainer_push_bytes, ""),
@@ -81,7 +84,12 @@ def main() -> int:
     arguments = _parser().parse_args()
     _logging.enable()
     try:
-        config = load_config(arguments.config, world_size=arguments.trainers, environ=os.environ)
+        config = load_config(
+            arguments.config,
+            world_size=arguments.trainers,
+            environ=os.environ,
+            has_gpu=lambda: arguments.gpu,
+        )
         daemons, hosts = arguments.daemons, arguments.hosts or arguments.daemons
         plan = make_plan(config, arguments.parameters, daemons, arguments.memory, hosts)
     except ConfigError as error:

@@ -5,7 +5,7 @@ the nccl transport and the gpu tier are the C++ client's, and need `cuda_ordinal
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 
@@ -22,6 +22,8 @@ _PORTABLE = 1  # cudaHostRegisterPortable, and HIP's
 
 # Whether the work before it has ended.
 Event = Callable[[], bool]
+# See `Accelerator.adopt`.
+Adopt = Callable[[Iterable[torch.Tensor]], None]
 
 
 def choose_device(model: nn.Module, on_gpu: bool, local_rank: int) -> torch.device:
@@ -45,8 +47,8 @@ class Accelerator:
     """Its methods are the C++ client's Device. It becomes the thread's current device."""
 
     def __init__(self, device: torch.device) -> None:
-        torch.accelerator.set_device_index(device.index)
         self.device = device
+        self.make_current()
         self.dlpack_device = tuple(map(int, torch.empty(0, device=device).__dlpack_device__()))
         self.cuda_ordinal: int | None = None
         self.uuid = ""
@@ -56,6 +58,7 @@ class Accelerator:
             except ZerodError as error:
                 log.warning("the gpu tier, CUDA IPC and the nccl transport are off: %s", error)
         self._side_streams = [torch.Stream(device, priority=-1) for _ in range(2)]
+        self._streams: list[torch.Stream] = []  # The last two that adopted.
 
     @property
     def nccl_identity(self) -> str:
@@ -68,8 +71,27 @@ class Accelerator:
     def set_stream(self, stream: torch.Stream) -> None:
         torch.accelerator.set_stream(stream)
 
+    def make_current(self) -> None:
+        """For this thread. One that has no device would make a context on the first GPU."""
+        torch.accelerator.set_device_index(self.device.index)
+
+    def adopt(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Lets the current stream use these, whichever stream adopted or made them before."""
+        stream = self.current_stream()
+        if self._streams[-1:] != [stream]:
+            self._streams = [*self._streams[-1:], stream]
+            stream.wait_stream(self._streams[0])
+        for tensor in tensors if len(self._streams) > 1 else ():
+            tensor.record_stream(stream)
+
     def mark(self) -> Event:
-        return self.current_stream().record_event().query
+        event = self.current_stream().record_event()
+
+        def has_ended() -> bool:
+            self.make_current()
+            return event.query()
+
+        return has_ended
 
     def start_copies(self, to_device: bool, pairs: list[tuple[object, object]]) -> Event:
         """On a thread of the client's. Each pair is a target and a source, as DLPack capsules."""

@@ -11,7 +11,7 @@ import torch
 from torch.optim import Optimizer
 
 from zerod import _native
-from zerod._accelerator import Accelerator
+from zerod._accelerator import Accelerator, Adopt
 from zerod._config import Config
 from zerod._launch import Launch, TeamRoster
 from zerod._optimizer import rule_of
@@ -53,6 +53,7 @@ class Connection:
         _check_launch(config, launch, min_trainers)
         self.device = device
         self.accelerator = _accelerator_of(device)
+        self.adopt: Adopt = self.accelerator.adopt if self.accelerator else lambda _: None
         self._pid = os.getpid()
         self._daemon: PrivateDaemon | None = None
         self._trainer: _native.Trainer | None = None

@@ -104,7 +104,12 @@ class Gradients:
             self._running = running
             scaled = loss if scale == 1 else loss.float() * scale
             take = partial(self._take, running)
-            with self._with_team(is_last), _tied.taking_each_use(scaled, self._tied, take):
+            # On autograd's own thread for a GPU, our waits would not heed Ctrl-C.
+            with (
+                torch.autograd.set_multithreading_enabled(False),
+                self._with_team(is_last),
+                _tied.taking_each_use(scaled, self._tied, take),
+            ):
                 scaled.backward(retain_graph=retain_graph)
             self._bucket.send()
             trainer.flush()

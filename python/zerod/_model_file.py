@@ -24,7 +24,9 @@ def save_model(model: nn.Module, path: Path, without_frozen: bool) -> None:
     for name, value in list(state.items()):
         if isinstance(value, torch.Tensor):
             if id(value) not in plain:
-                plain[id(value)] = value.detach() if home_of(value) is None else copy_of(value)
+                plain[id(value)] = (
+                    value.detach() if home_of(value) is None else copy_of(value)
+                ).cpu()
             state[name] = plain[id(value)]
     temporary = path.with_name(f"{path.name}.zerod-{secrets.token_hex(8)}.tmp")
     try:

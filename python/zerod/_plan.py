@@ -14,6 +14,8 @@ from zerod.errors import ConfigError
 _MASTER_BYTES = 4
 # Every tensor has records of its own, and shares are even only to a stripe.
 _ALLOWANCE = 1.01
+# A GPU's scratch area, and a chunk that just does not fit.
+_GPU_SPARE_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Plan:
     daemon_budget_bytes: int
     daemon_least_budget_bytes: int
     daemon_disk_bytes: int
+    daemon_gpu_bytes: int  # Its state, over all its GPUs.
+    daemon_least_gpu_budget_bytes: int  # The sum of theirs, so that nothing overflows.
     checkpoint_bytes: int
     trainer_push_bytes: int
     trainer_fetch_bytes: int
@@ -66,9 +70,13 @@ def make_plan(
         tier = _native.Tier[config.tier]
         return _native.shard_footprint(share, dtype_name, rule, slots, tier, budget)
 
+    gpu_bytes = 0
+    if config.tier == "gpu":
+        gpu_bytes = share * (_MASTER_BYTES * (2 + len(slots)) + dtype.itemsize % _MASTER_BYTES)
+
     least_bytes = 0
     for _ in range(4):  # The nvme tier has more buffers in a larger budget.
-        state_bytes = math.ceil(footprint(least_bytes).memory_bytes * _ALLOWANCE)
+        state_bytes = math.ceil((footprint(least_bytes).memory_bytes - gpu_bytes) * _ALLOWANCE)
         least_bytes = math.ceil((state_bytes + _native.staging_bytes(trainers)) / 2**20) * 2**20
     if budget_bytes is None:
         default_bytes = _native.default_budget_bytes(config.address is None)
@@ -97,10 +105,12 @@ def make_plan(
         team_size=team_size,
         daemons=daemons,
         trainer_memory_bytes=costs.memory_bytes + daemons * lanes_bytes,
-        daemon_memory_bytes=shard.memory_bytes + cache_bytes + trainers * lanes_bytes,
+        daemon_memory_bytes=shard.memory_bytes - gpu_bytes + cache_bytes + trainers * lanes_bytes,
         daemon_budget_bytes=budget_bytes,
         daemon_least_budget_bytes=least_bytes,
         daemon_disk_bytes=shard.disk_bytes,
+        daemon_gpu_bytes=gpu_bytes,
+        daemon_least_gpu_budget_bytes=gpu_bytes and _least_gpu_budget_bytes(gpu_bytes),
         checkpoint_bytes=parameters * _MASTER_BYTES * (1 + len(slots)),
         trainer_push_bytes=costs.push_bytes,
         trainer_fetch_bytes=costs.fetch_bytes,
@@ -111,6 +121,13 @@ def make_plan(
         disk_reread_bytes=reread_bytes,
         disk_write_bytes=write_bytes,
     )
+
+
+def _least_gpu_budget_bytes(state_bytes: int) -> int:
+    needed_bytes = budget_bytes = math.ceil(state_bytes * _ALLOWANCE) + _GPU_SPARE_BYTES
+    for _ in range(8):  # The share for slots grows with the budget.
+        budget_bytes = needed_bytes + _native.gpu_slots_bytes(budget_bytes)
+    return math.ceil(budget_bytes / 2**20) * 2**20
 
 
 def _trainer_costs(config: Config, parameters: int, width: int, team_size: int) -> _TrainerCosts:

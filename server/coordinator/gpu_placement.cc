@@ -1,6 +1,7 @@
 #include "server/coordinator/gpu_placement.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "common/footprint.h"
 #include "common/status.h"
@@ -24,7 +25,8 @@ uint64_t GpuCapacity(const Room& room) {
 // Deals one shard's chunks.
 class Dealer {
  public:
-  Dealer(const Room& room, JobSetup::Shard& shard) : room_(room), shard_(shard) {
+  Dealer(const Room& room, JobSetup::Shard& shard)
+      : room_(room), shard_(shard), aside_(room.gpu_bytes.size()) {
     const auto usable = std::count_if(room.gpu_bytes.begin(), room.gpu_bytes.end(),
                                       [](uint64_t bytes) { return bytes > 0; });
     stripe_bytes_ = std::min(shard.size.memory_bytes(), GpuCapacity(room)) /
@@ -32,7 +34,21 @@ class Dealer {
     shard.size.mutable_gpu_bytes()->Resize(static_cast<int>(room.gpu_bytes.size()), 0);
   }
 
-  // As in Placement.Run.
+  // GPUs are numbered as in Placement.Run. The memory that a chunk had before an amendment is no
+  // other's, since it is still in use while the new state is made.
+  void SetAside(uint32_t gpu, uint64_t state_bytes) {
+    if (gpu != 0) aside_[gpu - 1] += state_bytes + kGpuChunkRecordBytes;
+  }
+
+  // A chunk stays where it was, unless it has outgrown its GPU.
+  uint32_t Keep(uint32_t gpu, uint64_t old_bytes, uint64_t state_bytes) {
+    if (gpu == 0) return 0;
+    const int index = static_cast<int>(gpu) - 1;
+    if (state_bytes > old_bytes && !Fits(index, state_bytes - old_bytes)) return 0;
+    aside_[index] -= std::min(old_bytes, state_bytes) + kGpuChunkRecordBytes;
+    return Put(index, state_bytes);
+  }
+
   uint32_t Take(uint64_t state_bytes) {
     const uint64_t bytes = state_bytes + kGpuChunkRecordBytes;
     if (gpu_ < 0 || in_stripe_ >= stripe_bytes_ || !Fits(gpu_, bytes)) {
@@ -44,22 +60,86 @@ class Dealer {
       if (gpu_ < 0) return 0;
     }
     in_stripe_ += bytes;
-    shard_.size.set_gpu_bytes(gpu_, Used(gpu_) + bytes);
-    shard_.size.set_memory_bytes(shard_.size.memory_bytes() - state_bytes);
-    shard_.spared_bytes += state_bytes;
-    return gpu_ + 1;
+    return Put(gpu_, state_bytes);
   }
 
  private:
-  uint64_t Used(int gpu) const { return std::max(shard_.size.gpu_bytes(gpu), kGpuScratchBytes); }
+  uint64_t Taken(int gpu) const { return std::max(shard_.size.gpu_bytes(gpu), kGpuScratchBytes); }
+  uint64_t Used(int gpu) const { return Taken(gpu) + aside_[gpu]; }
   bool Fits(int gpu, uint64_t bytes) const { return Used(gpu) + bytes <= room_.gpu_bytes[gpu]; }
+
+  uint32_t Put(int gpu, uint64_t state_bytes) {
+    shard_.size.set_gpu_bytes(gpu, Taken(gpu) + state_bytes + kGpuChunkRecordBytes);
+    shard_.size.set_memory_bytes(shard_.size.memory_bytes() - state_bytes);
+    shard_.spared_bytes += state_bytes;
+    return gpu + 1;
+  }
 
   const Room& room_;
   JobSetup::Shard& shard_;
+  std::vector<uint64_t> aside_;
   uint64_t stripe_bytes_ = 0;
   uint64_t in_stripe_ = 0;
   int gpu_ = -1;
 };
+
+uint64_t StateBytes(const JobSetup& job, const TensorLayout& tensor, int64_t chunk) {
+  return ChunkFootprint(job.layout, tensor, tensor.ChunkElements(chunk), job.tier).memory_bytes -
+         kChunkRecordBytes;
+}
+
+// A chunk before an amendment.
+struct Past {
+  uint32_t gpu;
+  uint64_t state_bytes;
+};
+// By the chunks' new numbers.
+using Pasts = std::vector<std::optional<Past>>;
+
+Pasts PastsOf(const JobSetup& job, const v1::Amend& amend, const Layout& layout) {
+  const ChunkOwners owners = *ChunkOwners::Create(job.layout, job.placement);
+  Pasts pasts(layout.chunks());
+  for (int id = 0; id < amend.sources_size(); ++id) {
+    if (amend.sources(id) < 0) continue;
+    const TensorLayout& old = job.layout.tensors()[amend.sources(id)];
+    for (int64_t chunk = 0; chunk < old.chunks(); ++chunk) {
+      pasts[layout.tensors()[id].first_chunk() + chunk] = {owners.GpuOf(old.first_chunk() + chunk),
+                                                           StateBytes(job, old, chunk)};
+    }
+  }
+  return pasts;
+}
+
+void Spread(JobSetup& job, std::span<const Room> rooms, Pasts pasts) {
+  if (job.tier != v1::TIER_GPU) return;
+  const ChunkOwners owners = *ChunkOwners::Create(job.layout, job.placement);
+  std::vector<Dealer> dealers;
+  dealers.reserve(rooms.size());
+  for (size_t i = 0; i < rooms.size(); ++i) dealers.emplace_back(rooms[i], job.shards[i]);
+  pasts.resize(job.layout.chunks());
+  for (int64_t number = 0; number < job.layout.chunks(); ++number) {
+    if (const auto& past = pasts[number]) {
+      dealers[owners.Of(number)].SetAside(past->gpu, past->state_bytes);
+    }
+  }
+  job.placement.clear_runs();
+  v1::Placement::Run* run = nullptr;
+  for (const TensorLayout& tensor : job.layout.tensors()) {
+    for (int64_t chunk = 0; chunk < tensor.chunks(); ++chunk) {
+      const uint64_t bytes = StateBytes(job, tensor, chunk);
+      const uint32_t daemon = owners.Of(tensor.first_chunk() + chunk);
+      const std::optional<Past>& past = pasts[tensor.first_chunk() + chunk];
+      const uint32_t gpu = past ? dealers[daemon].Keep(past->gpu, past->state_bytes, bytes)
+                                : dealers[daemon].Take(bytes);
+      if (run == nullptr || run->daemon() != daemon || run->gpu() != gpu) {
+        run = job.placement.add_runs();
+        run->set_daemon(daemon);
+        run->set_gpu(gpu);
+      }
+      run->set_chunks(run->chunks() + 1);
+    }
+  }
+}
 
 }  // namespace
 
@@ -88,29 +168,7 @@ absl::StatusOr<Plan> PlaceWithGpus(const Layout& layout, v1::Tier tier, std::spa
   return Place(layout, tier, anywhere, staging_bytes);
 }
 
-void SpreadOverGpus(JobSetup& job, std::span<const Room> rooms) {
-  if (job.tier != v1::TIER_GPU) return;
-  const ChunkOwners owners = *ChunkOwners::Create(job.layout, job.placement);
-  std::vector<Dealer> dealers;
-  dealers.reserve(rooms.size());
-  for (size_t i = 0; i < rooms.size(); ++i) dealers.emplace_back(rooms[i], job.shards[i]);
-  job.placement.clear_runs();
-  v1::Placement::Run* run = nullptr;
-  for (const TensorLayout& tensor : job.layout.tensors()) {
-    for (int64_t chunk = 0; chunk < tensor.chunks(); ++chunk) {
-      const Footprint size =
-          ChunkFootprint(job.layout, tensor, tensor.ChunkElements(chunk), job.tier);
-      const uint32_t daemon = owners.Of(tensor.first_chunk() + chunk);
-      const uint32_t gpu = dealers[daemon].Take(size.memory_bytes - kChunkRecordBytes);
-      if (run == nullptr || run->daemon() != daemon || run->gpu() != gpu) {
-        run = job.placement.add_runs();
-        run->set_daemon(daemon);
-        run->set_gpu(gpu);
-      }
-      run->set_chunks(run->chunks() + 1);
-    }
-  }
-}
+void SpreadOverGpus(JobSetup& job, std::span<const Room> rooms) { Spread(job, rooms, {}); }
 
 absl::StatusOr<JobSetup> ExtendWithGpus(const JobSetup& job, const v1::Amend& amend,
                                         const Layout& layout, std::vector<Room> rooms) {
@@ -128,7 +186,7 @@ absl::StatusOr<JobSetup> ExtendWithGpus(const JobSetup& job, const v1::Amend& am
     free_bytes.push_back(rooms[i].memory_bytes + std::max(GpuCapacity(rooms[i]), spared) - spared);
   }
   ZEROD_ASSIGN_OR_RETURN(JobSetup next, Extend(in_memory, amend, layout, free_bytes));
-  SpreadOverGpus(next, rooms);
+  Spread(next, rooms, PastsOf(job, amend, layout));
   return next;
 }
 

@@ -26,7 +26,7 @@ absl::StatusOr<Plan> PlaceWithGpus(const Layout& layout, v1::Tier tier, std::spa
 // overflows is last in forward order. `rooms` are by shard.
 void SpreadOverGpus(JobSetup& job, std::span<const Room> rooms);
 
-// Extend. Chunks keep their daemon, but are spread over its GPUs anew.
+// Extend. Chunks stay where they are, but one that outgrows its GPU goes to main memory.
 absl::StatusOr<JobSetup> ExtendWithGpus(const JobSetup& job, const v1::Amend& amend,
                                         const Layout& layout, std::vector<Room> rooms);
 

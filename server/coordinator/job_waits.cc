@@ -25,6 +25,7 @@ bool Job::IsWaiting(const Trainer& trainer) const {
 
 std::vector<std::string> Job::WaitingFor() const {
   std::vector<std::string> names;
+  names.reserve(awaited_shards_.size());
   for (size_t shard : awaited_shards_) names.push_back(setup_.DaemonName(shard));
   for (const Trainer* member : membership_.members()) {
     if (!IsWaiting(*member)) names.push_back(member->Name());

@@ -199,6 +199,7 @@ absl::Status Shard::Update(const v1::Stamp& stamp, const v1::Update& update) {
   for (size_t i = 0; i < ids.size(); ++i)
     counts[ids[i]] = update.update_counts(static_cast<int>(i));
   std::vector<Access> pass;
+  pass.reserve(store_->batches());
   for (size_t batch = 0; batch < store_->batches(); ++batch) {
     pass.push_back(AccessToUpdate(*store_, batch, tensors));
   }

@@ -49,6 +49,7 @@ absl::StatusOr<std::unique_ptr<Store>> Store::Create(
   ZEROD_ASSIGN_OR_RETURN(store->tier_, store->MakeMemoryTier(gpus, resources, predecessor));
   if (last_gpu == 0) return store;
   std::vector<GpuTier::Batch> batches;
+  batches.reserve(store->batches());
   for (size_t batch = 0; batch < store->batches(); ++batch) {
     batches.push_back({store->batch_bytes_[batch], gpus[batch], store->ChunksOf(batch).size()});
   }
@@ -57,6 +58,14 @@ absl::StatusOr<std::unique_ptr<Store>> Store::Create(
       GpuTier::Create(std::move(batches), std::move(store->tier_), *resources.gpus,
                       std::move(on_failure),
                       predecessor != nullptr ? predecessor->gpu_tier_ : nullptr));
+  if (predecessor != nullptr && predecessor->gpu_tier_ != nullptr) {
+    std::vector<size_t> retired_after(predecessor->batches());
+    for (const Chunk& chunk : store->chunks()) {
+      ZEROD_ASSIGN_OR_RETURN(const Chunk* const old, store->SourceOf(chunk, *predecessor));
+      if (old != nullptr) retired_after[old->batch()] = chunk.batch();
+    }
+    ZEROD_RETURN_IF_ERROR(tier->Rehearse(*predecessor->gpu_tier_, retired_after));
+  }
   store->gpu_tier_ = tier.get();
   store->tier_ = std::move(tier);
   return store;
@@ -77,6 +86,15 @@ absl::StatusOr<std::unique_ptr<Tier>> Store::MakeMemoryTier(std::span<const uint
   return MakeCpuTier(in_memory, predecessor == nullptr ? &resources.pool : nullptr);
 }
 
+absl::StatusOr<const Chunk*> Store::SourceOf(const Chunk& chunk, const Store& predecessor) const {
+  const int32_t source = sources_.at(chunk.tensor_id());
+  if (source < 0) return nullptr;
+  ZEROD_ASSIGN_OR_RETURN(const TensorLayout* tensor, predecessor.layout().Find(source));
+  const Chunk* const old = predecessor.Find(*tensor, chunk.index());
+  if (old == nullptr) return Invalid("a chunk of '", tensor->name(), "' was never here");
+  return old;
+}
+
 absl::Status Store::Inherit(Store& predecessor) {
   if (state_) MemoryBudget::Transfer(predecessor.state_, state_, inherited_bytes_);
   if (gpu_tier_ != nullptr && predecessor.gpu_tier_ != nullptr) {
@@ -87,11 +105,8 @@ absl::Status Store::Inherit(Store& predecessor) {
   for (size_t batch = 0; batch < batches(); ++batch) {
     ZEROD_ASSIGN_OR_RETURN(const Tier::Hold hold, tier_->Acquire({batch, kept, kept}));
     for (Chunk& chunk : ChunksOf(batch)) {
-      const int32_t source = sources_.at(chunk.tensor_id());
-      if (source < 0) continue;
-      ZEROD_ASSIGN_OR_RETURN(const TensorLayout* tensor, predecessor.layout().Find(source));
-      const Chunk* const old = predecessor.Find(*tensor, chunk.index());
-      if (old == nullptr) return Invalid("a chunk of '", tensor->name(), "' was never here");
+      ZEROD_ASSIGN_OR_RETURN(const Chunk* const old, SourceOf(chunk, predecessor));
+      if (old == nullptr) continue;
       {
         ZEROD_ASSIGN_OR_RETURN(const Tier::Hold from,
                                predecessor.tier().Acquire({old->batch(), kept}));

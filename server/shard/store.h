@@ -63,6 +63,8 @@ class Store {
   uint64_t weights_bytes() const { return weights_bytes_; }
 
  private:
+  // Null for a chunk of a new tensor.
+  absl::StatusOr<const Chunk*> SourceOf(const Chunk& chunk, const Store& predecessor) const;
   Store() = default;
   // Returns each batch's GPU, as in Placement.Run.
   std::vector<uint32_t> Cut(const ChunkOwners& owners, uint32_t daemon, size_t chunks);

@@ -11,7 +11,7 @@ namespace {
 
 static_assert(kGpuChunkRecordBytes == kernels::cuda::kTiles * sizeof(double));
 
-// A job that is amended has its old and its new state side by side for two of these.
+// While a job is amended, its old and its new state may exceed the budget by two of these.
 constexpr size_t kSegmentBytes = size_t{128} << 20;
 
 absl::StatusOr<gpu::Memory> AllocateState(Card& card, size_t bytes) {
@@ -93,11 +93,39 @@ absl::Status GpuTier::SetUp(Share& share, uint32_t gpu, const GpuTier* predecess
       share.records, AllocateState(card, kGpuScratchBytes + share.chunks * kGpuChunkRecordBytes));
   // The gaps between a frame's pieces must not show what another job left here.
   ZEROD_RETURN_IF_ERROR(share.stream->Zero(share.scratch(), kGpuScratchBytes));
-  ZEROD_RETURN_IF_ERROR(gpu::Await(*share.stream));
-  if (predecessor == nullptr) return absl::OkStatus();
-  // If memory is short, this fails now, while that does no harm.
-  ZEROD_ASSIGN_OR_RETURN(share.ballast,
-                         AllocateState(card, std::min(share.bytes, growth + 2 * kSegmentBytes)));
+  return gpu::Await(*share.stream);
+}
+
+absl::Status GpuTier::Rehearse(const GpuTier& predecessor, std::span<const size_t> retired_after) {
+  std::vector<size_t> freed_after(predecessor.segments_.size());
+  for (size_t old = 0; old < predecessor.batches_.size(); ++old) {
+    if (predecessor.batches_[old].gpu == 0) continue;
+    size_t& moment = freed_after[predecessor.positions_[old].segment];
+    moment = std::max(moment, retired_after[old]);
+  }
+  for (uint32_t gpu = 0; gpu < shares_.size(); ++gpu) {
+    if (!shares_[gpu]) continue;
+    std::vector<int64_t> freed_bytes(batches_.size());
+    for (size_t i = 0; i < freed_after.size(); ++i) {
+      const Segment& segment = predecessor.segments_[i];
+      if (segment.gpu == gpu) freed_bytes[freed_after[i]] += static_cast<int64_t>(segment.bytes);
+    }
+    int64_t more_bytes = 0;
+    int64_t peak_bytes = 0;
+    for (size_t batch = 0; batch < batches_.size(); ++batch) {
+      if (batches_[batch].gpu == gpu + 1 && positions_[batch].offset_bytes == 0) {
+        more_bytes += static_cast<int64_t>(segments_[positions_[batch].segment].bytes);
+      }
+      peak_bytes = std::max(peak_bytes, more_bytes);
+      more_bytes -= freed_bytes[batch];
+    }
+    Share& share = *shares_[gpu];
+    const uint64_t allowed_bytes = share.reservation.get_deleter().bytes + 2 * kSegmentBytes;
+    const uint64_t beyond_bytes = std::max<uint64_t>(peak_bytes, allowed_bytes) - allowed_bytes;
+    ZEROD_ASSIGN_OR_RETURN(share.passage,
+                           share.card->state.Reserve(beyond_bytes, kReservePatience));
+    ZEROD_ASSIGN_OR_RETURN(share.ballast, AllocateState(*share.card, peak_bytes));
+  }
   return absl::OkStatus();
 }
 
@@ -127,6 +155,7 @@ void GpuTier::Succeed(GpuTier& predecessor) {
     if (!shares_[gpu]) continue;
     Share& share = *shares_[gpu];
     share.ballast.reset();
+    share.passage.reset();
     if (Share* const old = predecessor.shares_[gpu].get()) {
       MemoryBudget::Transfer(old->reservation, share.reservation,
                              std::min(old->bytes, share.bytes));

@@ -37,7 +37,9 @@ class GpuTier final : public Tier {
     uint64_t bytes = 0;  // all told
     MemoryBudget::Reservation reservation;
     gpu::Memory records;
-    gpu::Memory ballast;  // until Succeed
+    // Until Succeed.
+    gpu::Memory ballast;
+    MemoryBudget::Reservation passage;
     // Where the tiles are downloaded to.
     std::span<double> host_tiles;
     absl::Mutex queueing;  // see GpuQueue
@@ -52,6 +54,9 @@ class GpuTier final : public Tier {
       std::function<void(const absl::Status&)> on_failure, const GpuTier* predecessor);
   ~GpuTier() override;
 
+  // Before Succeed: fails if the GPUs lack the memory that it will need at the worst moment, while
+  // that does no harm. Batch i of the predecessor is retired after batch `retired_after[i]`.
+  absl::Status Rehearse(const GpuTier& predecessor, std::span<const size_t> retired_after);
   // From now on its memory is allocated as it is first acquired, while the other's is retired.
   void Succeed(GpuTier& predecessor);
 

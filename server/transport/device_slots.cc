@@ -8,21 +8,18 @@
 
 namespace zerod::server {
 
-absl::StatusOr<std::unique_ptr<DeviceSlots>> DeviceSlots::Allocate(Card& card, size_t slots,
-                                                                   size_t wanted_bytes) {
-  std::unique_ptr<DeviceSlots> made(new DeviceSlots(card));
-  made->slots_ = slots;
+absl::Status DeviceSlots::Allocate() {
   // A lane takes a quarter of what is left, so that there is some for those that come later.
-  const size_t frames = card.slots.free_bytes() / 4 / slots / kFrameBytes;
-  made->slot_bytes_ = std::clamp(frames * kFrameBytes, kFrameBytes, wanted_bytes);
-  const size_t bytes = slots * made->slot_bytes_;
-  ZEROD_ASSIGN_OR_RETURN(made->reservation_, card.slots.Reserve(bytes, absl::ZeroDuration()));
-  ZEROD_ASSIGN_OR_RETURN(made->stream_, card.gpu.NewStream());
-  ZEROD_ASSIGN_OR_RETURN(made->memory_, card.gpu.Allocate(bytes));
+  const size_t frames = card_.slots.free_bytes() / 4 / slots_ / kFrameBytes;
+  const size_t each_bytes = std::clamp(frames * kFrameBytes, kFrameBytes, most_bytes_);
+  const size_t bytes = slots_ * each_bytes;
+  ZEROD_ASSIGN_OR_RETURN(reservation_, card_.slots.Reserve(bytes, absl::ZeroDuration()));
+  ZEROD_ASSIGN_OR_RETURN(memory_, gpu().Allocate(bytes));
   // It may have held another job's values.
-  ZEROD_RETURN_IF_ERROR(made->stream_->Zero(made->memory_.get(), bytes));
-  ZEROD_RETURN_IF_ERROR(gpu::Await(*made->stream_));
-  return made;
+  ZEROD_RETURN_IF_ERROR(stream_->Zero(memory_.get(), bytes));
+  ZEROD_RETURN_IF_ERROR(gpu::Await(*stream_));
+  slot_bytes_ = each_bytes;
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::unique_ptr<DeviceSlots>> DeviceSlots::ForIpc(Gpus& gpus, const Shard& shard,
@@ -33,8 +30,10 @@ absl::StatusOr<std::unique_ptr<DeviceSlots>> DeviceSlots::ForIpc(Gpus& gpus, con
   });
   if (card == gpus.cards().end()) return absl::NotFoundError("it does not have the trainer's GPU");
   if (!shard.UsesGpus()) return absl::NotFoundError("its state is on no GPU");
-  ZEROD_ASSIGN_OR_RETURN(std::unique_ptr<DeviceSlots> made,
-                         Allocate(*card, kLaneSlots, shard.UsefulSlotBytes(kIpcSlotBytes)));
+  std::unique_ptr<DeviceSlots> made(
+      new DeviceSlots(*card, kLaneSlots, shard.UsefulSlotBytes(kIpcSlotBytes)));
+  ZEROD_ASSIGN_OR_RETURN(made->stream_, made->gpu().NewStream());
+  ZEROD_RETURN_IF_ERROR(made->Allocate());
   const std::string probe = RandomId();
   ZEROD_RETURN_IF_ERROR(made->stream_->Copy(
       made->memory_.get(), reinterpret_cast<const std::byte*>(probe.data()), probe.size()));
@@ -68,12 +67,12 @@ absl::StatusOr<std::unique_ptr<DeviceSlots>> DeviceSlots::ForNccl(Gpus& gpus, co
         "it is on the same GPU as the trainer, and NCCL cannot put two ranks on one; "
         "use the shm transport, or give the daemon a GPU of its own");
   }
-  ZEROD_ASSIGN_OR_RETURN(std::unique_ptr<DeviceSlots> made,
-                         Allocate(*others[open.member_id() % others.size()], 1,
-                                  shard.UsefulSlotBytes(kNcclSlotBytes)));
+  std::unique_ptr<DeviceSlots> made(new DeviceSlots(*others[open.member_id() % others.size()], 1,
+                                                    shard.UsefulSlotBytes(kNcclSlotBytes)));
+  ZEROD_ASSIGN_OR_RETURN(made->stream_, made->gpu().NewStream());
   made->nccl_ = nccl;
   made->link_.emplace(*nccl, made->gpu(), *made->stream_, /*rank=*/0);
-  opened.set_device_slot_bytes(made->slot_bytes_);
+  opened.set_device_slot_bytes(made->most_bytes_);
   return made;
 }
 
@@ -84,7 +83,7 @@ Shard::DeviceSlot DeviceSlots::Slot(uint64_t request) const {
 absl::Status DeviceSlots::Move(const v1::Move& move, Lane& lane,
                                const std::function<absl::Status()>& check) {
   if (!link_) return Invalid("a Move needs a lane of the nccl transport");
-  if (move.bytes() == 0 || move.bytes() > slot_bytes_) {
+  if (move.bytes() == 0 || move.bytes() > std::max(slot_bytes_, kFrameBytes)) {
     return Invalid("a Move cannot have ", move.bytes(), " bytes");
   }
   const auto tell = [&lane](const absl::Status& status) {
@@ -101,6 +100,9 @@ absl::Status DeviceSlots::Move(const v1::Move& move, Lane& lane,
     return std::optional(FromProto(request.moved()));
   };
 
+  if (slot_bytes_ == 0) {
+    if (const absl::Status status = Allocate(); !status.ok()) return tell(status);
+  }
   absl::StatusOr<gpu::Turn> turn = gpu::TakeTurn(gpu(), gpu::kTurnTimeout);
   if (!turn.ok()) return tell(turn.status());
   ZEROD_RETURN_IF_ERROR(check());
@@ -109,11 +111,18 @@ absl::Status DeviceSlots::Move(const v1::Move& move, Lane& lane,
     const absl::StatusOr<std::string> id = nccl_->NewId();
     if (!id.ok()) return tell(id.status());
     go.set_nccl_id(*id);
+    go.set_device_slot_bytes(slot_bytes_);
   }
   ZEROD_RETURN_IF_ERROR(lane.Send(go, {}));
   const gpu::NcclLink::Transfer transfer{
       .values = {memory_.get(), move.bytes()}, .sends = !move.to_daemon(), .id = go.nccl_id()};
-  return link_->Run(*std::move(turn), transfer, {tell, hear}).status();
+  ZEROD_ASSIGN_OR_RETURN(const gpu::NcclLink::Outcome outcome,
+                         link_->Run(*std::move(turn), transfer, {tell, hear}));
+  // Each keeps the GPU from other lanes for a while, and an id that nobody used keeps a socket.
+  constexpr int kMostFailures = 3;
+  failures_in_a_row_ = outcome.failure.ok() ? 0 : failures_in_a_row_ + 1;
+  if (failures_in_a_row_ < kMostFailures) return absl::OkStatus();
+  return Refused(kMostFailures, " NCCL transfers in a row failed: ", outcome.failure.message());
 }
 
 }  // namespace zerod::server

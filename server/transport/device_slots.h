@@ -36,13 +36,15 @@ class DeviceSlots {
   absl::Status Move(const v1::Move& move, Lane& lane, const std::function<absl::Status()>& check);
 
  private:
-  explicit DeviceSlots(Card& card) : card_(card) {}
-  static absl::StatusOr<std::unique_ptr<DeviceSlots>> Allocate(Card& card, size_t slots,
-                                                               size_t wanted_bytes);
+  DeviceSlots(Card& card, size_t slots, size_t most_bytes)
+      : card_(card), slots_(slots), most_bytes_(most_bytes) {}
+  absl::Status Allocate();
 
   Card& card_;
-  size_t slots_ = 0;
-  size_t slot_bytes_ = 0;
+  const size_t slots_;
+  const size_t most_bytes_;
+  size_t slot_bytes_ = 0;  // until they are allocated
+  int failures_in_a_row_ = 0;
   MemoryBudget::Reservation reservation_;
   gpu::Memory memory_;
   std::unique_ptr<gpu::Stream> stream_;

@@ -1,5 +1,6 @@
 #include "server/transport/lane_server.h"
 
+#include <algorithm>
 #include <system_error>
 #include <vector>
 
@@ -24,6 +25,12 @@ absl::Status Answer(Lane& lane, const absl::Status& status,
 }
 
 void Refuse(Lane& lane, const absl::Status& status) { Answer(lane, status).IgnoreError(); }
+
+// Larger slots are only a help. A lane takes an eighth of the memory that the job can spare.
+size_t MostSlotBytes(const v1::Open& open, uint64_t free_bytes) {
+  const uint64_t spare_bytes = free_bytes - std::min(free_bytes, StagingBytes(open.trainers()));
+  return std::min({open.slot_bytes(), kPinnedSlotBytes, spare_bytes / 8 / kLaneSlots});
+}
 
 }  // namespace
 
@@ -90,9 +97,8 @@ absl::Status LaneServer::Open(Lane& lane, Carrier carrier, Binding& binding) {
   ZEROD_ASSIGN_OR_RETURN(
       binding.reservation,
       budget_.Reserve(is_shm ? kShmLaneFootprintBytes : kGrpcLaneFootprintBytes, kReservePatience));
-  // Larger slots are a help, and come from spare memory.
   size_t slot_bytes =
-      shard->UsefulSlotBytes(is_shm ? std::min(request.open().slot_bytes(), kPinnedSlotBytes) : 0);
+      shard->UsefulSlotBytes(is_shm ? MostSlotBytes(request.open(), budget_.free_bytes()) : 0);
   if (!budget_.Grow(binding.reservation, kLaneSlots * slot_bytes - kLaneBytes)) {
     slot_bytes = kFrameBytes;
   }
@@ -115,7 +121,7 @@ absl::Status LaneServer::Open(Lane& lane, Carrier carrier, Binding& binding) {
 }
 
 absl::Status LaneServer::Serve(Lane& lane, const Binding& binding) {
-  const absl::Status ended = absl::NotFoundError("the job has ended");
+  absl::Status ended = absl::NotFoundError("the job has ended");
   const auto check_wanted = [&] {
     const std::shared_ptr<Shard> shard = binding.shard.lock();
     if (!shard) return ended;

@@ -13,6 +13,7 @@ from oracle import CLIP, Dot, make_config, train
 
 DEVICE = torch.device("cuda", 0)
 STEP_TIMEOUT_S = 20
+DELAY_CYCLES = 40_000_000  # About 20 ms.
 GPU_BUDGET = ("--gpu", "0", "--gpu-memory", "1GiB")
 NCCL_OVER_SOCKETS = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 # Its tied embedding is large enough to be pushed once for each use, and ends in a part of a chunk.
@@ -40,6 +41,29 @@ def tokens(*seed, device=DEVICE):
     generator = torch.Generator().manual_seed(hash(seed) % 2**31)
     picks = torch.randint(100, (2, TINY.positions + 1), generator=generator)
     return (TINY.vocabulary - 1 - 164 * picks).to(device)
+
+
+def split_over_streams(model):
+    """The first block's second half runs late, and on a stream of its own."""
+    module, side = model.blocks[0].mlp, torch.cuda.Stream(DEVICE)
+    inner = module.forward
+
+    def delay(*_):
+        torch.cuda._sleep(DELAY_CYCLES)
+
+    def forward(hidden):
+        main = torch.cuda.current_stream()
+        side.wait_stream(main)
+        hidden.record_stream(side)
+        with torch.cuda.stream(side):
+            delay()
+            output = inner(hidden)
+            output.register_hook(delay)
+        main.wait_stream(side)
+        output.record_stream(main)
+        return output
+
+    module.forward = forward
 
 
 def dot(lengths=LENGTHS, seed=0):

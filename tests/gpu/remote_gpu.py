@@ -3,6 +3,7 @@
 import faulthandler
 import itertools
 import os
+import signal
 
 import torch
 
@@ -49,3 +50,14 @@ def close_and_use_the_gpu(state):
     state.engine.close()
     torch.cuda.synchronize()
     return torch.ones(3, device=harness.DEVICE).sum().item()
+
+
+def step_on_two_streams(state, number):
+    if number == 0:
+        harness.split_over_streams(state.model)
+    return step(state, number)
+
+
+def die_before_the_next_reduce(state):
+    """The others have agreed on it by then, so they are left waiting on the GPU."""
+    state.engine._binding.team._group.reduce = lambda *_: os.kill(os.getpid(), signal.SIGKILL)

@@ -29,11 +29,11 @@ pytestmark = pytest.mark.usefixtures("gpu")
 GIB = 2**30
 
 
-def assert_train_like_pytorch(trainers):
+def assert_train_like_pytorch(trainers, take_step=remote_gpu.step):
     """They have started from `tiny()`."""
     reference, count = Oracle(tiny()), len(trainers)
     for step in range(3):
-        results = together(trainers, remote_gpu.step, step)
+        results = together(trainers, take_step, step)
         norm = reference.step(remote_gpu.batches_of(step, count))
         assert [(r.outcome, r.trainers) for r in results] == [("applied", count)] * count
         assert [r.grad_norm for r in results] == pytest.approx([norm] * count, rel=1e-4), step
@@ -69,18 +69,36 @@ def test_two_lone_trainers(launch, daemon):
     assert together(trainers, remote_gpu.route) == [usual_route("gpu")] * 2
 
 
-@pytest.mark.parametrize("tier, stage", [("gpu", 2), ("gpu", 3), ("cpu", 2)])
-def test_a_team_of_two(launch, daemon, nccl_environ, tier, stage):
-    trainers, config = launch(2), config_for(tier, stage)
+def start_team(launch, daemon, nccl_environ, config):
+    trainers = launch(2)
     for rank, trainer in enumerate(trainers):
         environ = nccl_environ(f"rank{rank}")
         settings = {"address": daemon.address, "transport": "shm"}
         trainer.submit(remote_gpu.start, config, tiny(seed=rank), environ, **settings)
     assert [trainer.result() for trainer in trainers] == [False, False]
     assert "(a team of 2)" in trainers[0].call(remote.log)
-    assert_train_like_pytorch(trainers)
+    return trainers
+
+
+@pytest.mark.parametrize("tier, stage", [("gpu", 2), ("gpu", 3), ("cpu", 2)])
+def test_a_team_of_two(launch, daemon, nccl_environ, tier, stage):
+    trainers = start_team(launch, daemon, nccl_environ, config_for(tier, stage))
+    assert_train_like_pytorch(trainers, remote_gpu.step_on_two_streams)
     assert together(trainers, remote_gpu.route) == [usual_route(tier)] * 2
     assert together(trainers, remote_gpu.close_and_use_the_gpu) == [3, 3]
+
+
+def test_a_teammate_that_dies_within_a_collective_is_an_error(launch, daemon, nccl_environ):
+    config = config_for()
+    config["zero_optimization"]["reduce_bucket_size"] = 10**9
+    survivor, victim = trainers = start_team(launch, daemon, nccl_environ, config)
+    together(trainers, remote_gpu.step, 0)
+    victim.call(remote_gpu.die_before_the_next_reduce)
+    for trainer in trainers:
+        trainer.submit(remote_gpu.step, 1)
+    error = survivor.outcome()
+    assert isinstance(error, zerod.Unavailable) and "team" in str(error), repr(error)
+    assert survivor.call(remote_gpu.close_and_use_the_gpu) == 3
 
 
 def keep_training(trainer, daemon, environ, **settings):

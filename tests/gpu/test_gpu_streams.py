@@ -3,11 +3,21 @@
 import pytest
 import torch
 
-from harness import DEVICE, Oracle, assert_same, check_engine, config_for, on_cpu, tiny, tokens
+from harness import (
+    DELAY_CYCLES,
+    DEVICE,
+    Oracle,
+    assert_same,
+    check_engine,
+    config_for,
+    on_cpu,
+    split_over_streams,
+    tiny,
+    tokens,
+    train_beside,
+)
 from oracle import train
 
-# About 20 ms.
-DELAY_CYCLES = 40_000_000
 ROUTES = pytest.mark.parametrize(
     "tier, stage, settings",
     [
@@ -85,4 +95,14 @@ def test_an_edit_that_is_still_queued_reaches_the_job(attach, side_stream, tier)
             each.norm.bias.data[step] += 1
         assert engine.step().outcome == "applied"
         reference.step([])
+    check_engine(engine, reference)
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_a_model_may_use_several_streams(attach, gpu, stage):
+    model = tiny()
+    reference = Oracle(model)
+    split_over_streams(model)
+    engine = attach(model, config_for("gpu", stage))
+    train_beside(engine, reference, range(3))
     check_engine(engine, reference)

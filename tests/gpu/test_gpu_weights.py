@@ -14,6 +14,8 @@ from harness import (
     assert_same,
     check_engine,
     config_for,
+    elements,
+    gpu_bytes,
     on_cpu,
     route,
     tiny,
@@ -22,6 +24,7 @@ from harness import (
     usual_route,
 )
 from oracle import train
+from planning import plan_of
 
 TIERS = pytest.mark.parametrize("tier", ["gpu", "cpu"])
 TIERS_AND_STAGES = pytest.mark.parametrize("tier, stage", [("gpu", 2), ("gpu", 3), ("cpu", 2)])
@@ -179,3 +182,15 @@ def test_a_snapshot_outlasts_a_step_and_loads_into_a_cuda_model(attach, daemon):
     assert_same(on_cpu(other.state_dict()), expected)
     engine.close()
     daemon.zeroctl("delete", "watched")
+
+
+def test_the_budget_that_the_plan_names_holds_all_state(attach, start_daemon, tmp_path, gpu):
+    model, config = tiny(), config_for()
+    plan = plan_of(tmp_path, config, elements(model) / 1e6, "--gpu")
+    budget = str(plan["daemon_least_gpu_budget_bytes"])
+    engine = attach(
+        model, config, address=start_daemon("--gpu", "0", "--gpu-memory", budget).address
+    )
+    trainer = engine._connection.trainer
+    assert {chunk.gpu for t in engine._binding.tensors for chunk in trainer.chunks(t.id)} == {1}
+    assert 0 <= gpu_bytes(engine) - plan["daemon_gpu_bytes"] < 9 << 20

@@ -45,6 +45,9 @@ class LateAccelerator(Accelerator):
     def switch_stream(self):
         self.stream = _Stream()
 
+    def adopt(self, tensors):
+        pass
+
     def mark(self):
         self.marks.append(self.stream)
         return _late(self.is_computed.is_set)

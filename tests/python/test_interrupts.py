@@ -1,9 +1,11 @@
 """Ctrl-C in each kind of wait, and forks."""
 
+import itertools
 import os
 import random
 import signal
 import socket
+import sys
 import threading
 
 import pytest
@@ -14,6 +16,7 @@ import remote
 import zerod
 from oracle import Dot, Language, Oracle, assert_same, tokens, train
 from processes import eventually, together
+from zerod._stage3.order import Order
 
 
 def interrupted_soon(state, function, *arguments, **options):
@@ -100,6 +103,37 @@ def test_at_any_moment_of_a_step_that_writes_weights(launch, clusters):
     agreed = trainer.call(train_with_edits_under_a_hail_of_interrupts)
     assert len(agreed) > 100
     assert all(agreed)
+
+
+def test_the_prefetch_order_recovers_from_one_at_any_line():
+    def interrupt_at(lines):
+        def trace(_frame, event, _argument):
+            if event == "line" and next(lines, None) is None:
+                raise KeyboardInterrupt
+            return trace
+
+        return trace
+
+    def one_pass(order):
+        for unit in range(3):
+            order.note_use(unit, 1, in_backward=False)
+        order.note_step()
+
+    for line in itertools.count():
+        one_pass(order := Order())
+        sys.settrace(interrupt_at(iter(range(line))))
+        try:
+            one_pass(order)
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(None)
+        one_pass(order)
+        one_pass(order)
+        order.note_use(0, 1, in_backward=False)
+        assert list(order.upcoming()) == [1, 2]
+    assert line > 40
 
 
 def test_a_launch_that_is_stopped_for_longer_than_its_lease_goes_on(launch, start_daemon):

@@ -154,6 +154,8 @@ class Trainer {
   // Why CUDA IPC or NCCL is not used where it might have been. Each reason is given once. NCCL
   // connects when it is first needed, so ask again after a step. Only while nothing is under way.
   std::vector<std::string> TakeFallbacks();
+  // Whether the membership has ended, as it does when a teammate is lost. Any thread may ask.
+  bool IsCutOff() const;
 
   // Adds gradients, or offers buffers' values, to the open attempt. The values are copied before it
   // returns. It blocks while the daemons are behind; small pushes wait for company until Flush.

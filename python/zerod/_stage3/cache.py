@@ -72,6 +72,7 @@ class Cache:
         self._current = None
         for unit in list(self._live):
             self._release(unit)
+        self.live_elements = 0  # Ctrl-C may have put the count off.
 
     def note_step(self) -> None:
         self.clear()

@@ -27,6 +27,7 @@ class Order:
         self._model: int | None = None  # The earlier use that the present one repeats.
         self._step = 0
         self._elements = 0
+        self._is_noting = False
 
     @property
     def elements(self) -> int:
@@ -34,6 +35,9 @@ class Order:
         return self._elements
 
     def note_use(self, unit: int, elements: int, in_backward: bool) -> None:
+        if self._is_noting:  # Ctrl-C came half way through the last call.
+            self._uses, self._latest, self._latest_of_unit, self._model = [], {}, {}, None
+        self._is_noting = True
         key = unit, in_backward
         follows = self._model is not None and self._uses[self._model + 1].key == key
         self._model = (
@@ -48,6 +52,7 @@ class Order:
         self._uses.append(use)
         if len(self._uses) == 2 * _REMEMBERED:
             self._forget()
+        self._is_noting = False
 
     def note_step(self) -> None:
         """Nothing is foreseen beyond a step, since it changes the weights."""

@@ -126,7 +126,10 @@ class Released:
     def use(self, unit: int) -> Values:
         is_together = self._team is not None and self._team.is_together
         cache = self.cache if is_together else self._own_cache
-        return cache.use(cache.units[unit])
+        self._connection.adopt(())  # Before a prefetch that another stream began is finished.
+        values = cache.use(cache.units[unit])
+        self._connection.adopt(values.values())
+        return values
 
     def begin_pass(self) -> None:
         if self._own_cache is not self.cache:

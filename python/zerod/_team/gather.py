@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from zerod._accelerator import Adopt
 from zerod._connection import Connection
 from zerod._team.group import Group, Work
 from zerod._team.ownership import Piece
@@ -21,9 +22,10 @@ class Broadcast:
     values: torch.Tensor | None  # Until it is finished.
     unpack_into: list[torch.Tensor]
 
-    def finish(self, group: Group) -> None:
+    def finish(self, group: Group, adopt: Adopt) -> None:
         if self.values is None:
             return
+        adopt([self.values, *self.unpack_into])
         group.wait(self.work)
         if self.unpack_into:
             parts = self.values.split([len(target) for target in self.unpack_into])
@@ -50,7 +52,8 @@ class Gather:
                 if (values := self._share.pop(piece.target, None)) is None:
                     values = torch.empty(piece.elements, dtype=tensor.dtype, device=self._device)
                 arrays[piece.target] = values
-        self._connection.transfers.fetch([(key, export(values)) for key, values in arrays.items()])
+        exported = [(key, export(values)) for key, values in arrays.items()]
+        self._connection.transfers.fetch(exported, is_share=True)
         self._share |= arrays
 
     def start(self, targets: dict[int, torch.Tensor]) -> list[Broadcast]:
@@ -85,7 +88,8 @@ class Gather:
                 else:
                     fetched.append((piece.target, export(part)))
         if fetched:
-            self._connection.trainer.await_fetch(self._connection.transfers.start_fetch(fetched))
+            ticket = self._connection.transfers.start_fetch(fetched, is_share=True)
+            self._connection.trainer.await_fetch(ticket)
 
     def _own(self, tensor: int) -> list[Piece]:
         return [piece for piece in self._pieces[tensor] if piece.owner == self._group.rank]

@@ -2,6 +2,7 @@
 
 import ctypes
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -10,9 +11,11 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
 
+from zerod._connection import Connection
 from zerod._launch import TeamRoster
 from zerod._logging import log
-from zerod.errors import StepTimeout, Unavailable
+from zerod._team.nccl import Nccl, make_backend
+from zerod.errors import StepTimeout, Unavailable, ZerodError
 
 _SLICE = timedelta(milliseconds=100)
 _LOOK_AROUND_S = 0.5
@@ -26,18 +29,28 @@ Work = Any
 class Group:
     """Tensors travel on their device's backend. Messages go by Gloo, so that no device waits."""
 
-    def __init__(self, roster: TeamRoster, device: torch.device, timeout_s: float) -> None:
+    def __init__(self, roster: TeamRoster, connection: Connection, timeout_s: float) -> None:
         self.rank = roster.rank
         self.size = len(roster.launch_ranks)
         self._roster = roster
         self._timeout_s = timeout_s
-        self._device = device
-        self._under_way: dict[int, Work] = {}
+        self._is_cut_off = connection.trainer.is_cut_off
+        self._under_way: dict[int, Work] = {}  # Gloo's.
+        self._nccl: Nccl | None = None
+        self._messages: Any = None
+        self._tensors: Any = None
         try:
-            self._messages = self._connect("messages", torch.device("cpu"))
-            self._tensors = self._connect("tensors", device)
-        except RuntimeError as error:
-            raise Unavailable(f"cannot connect the team: {_first_line(error)}") from error
+            self._messages = self._connect("messages", dist.ProcessGroupGloo)
+            if connection.accelerator is None or connection.device.type == "cpu":
+                self._tensors = self._connect("tensors", dist.ProcessGroupGloo)
+            else:
+                self._tensors = self._connect("tensors", make_backend)
+                self._nccl = Nccl(self._tensors, connection.accelerator, self._verdict)
+        except BaseException as error:
+            self._leak()
+            if isinstance(error, RuntimeError) and not isinstance(error, ZerodError):
+                raise Unavailable(f"cannot connect the team: {_first_line(error)}") from error
+            raise
 
     def exchange(self, message: bytes) -> list[bytes]:
         """Every rank's, which are of one length."""
@@ -48,25 +61,25 @@ class Group:
         return [joined[start : start + size] for start in range(0, len(joined), size)]
 
     def broadcast(self, values: torch.Tensor, source: int) -> Work:
-        return self._note(self._tensors.broadcast(values, source))
+        return self._start(self._tensors.broadcast, values, source)
 
     def reduce(self, values: torch.Tensor, target: int) -> Work:
         """Only the target's values mean anything afterwards."""
-        return self._note(self._tensors.reduce(values, target))
+        return self._start(self._tensors.reduce, values, target)
 
     def wait(self, work: Work) -> None:
-        """On an accelerator it is the current stream that waits."""
-        if self._device.type == "cpu":
-            return self._poll(work)
-        work.wait()
-        # The rest stay known, so that `close` can abort them.
-        while self._under_way and (oldest := next(iter(self._under_way.values()))).is_completed():
-            del self._under_way[id(oldest)]
+        """On a GPU it is the current stream that waits."""
+        self._poll(work) if self._nccl is None else self._nccl.wait(work)
 
     def follow_all(self) -> None:
-        """The accelerator's current stream waits for every collective so far."""
-        for work in list(self._under_way.values()):
-            self.wait(work)
+        """A GPU's current stream waits for every collective so far."""
+        if self._nccl is not None:
+            self._nccl.follow_all()
+
+    def confirm(self) -> None:
+        """Returns once the collectives that a GPU has queued have succeeded."""
+        if self._nccl is not None:
+            self._nccl.confirm()
 
     def name(self, rank: int) -> str:
         return f"rank {self._roster.launch_ranks[rank]}"
@@ -77,26 +90,46 @@ class Group:
             return
         with suppress(RuntimeError):
             self._roster.store.compare_set("ended", "", f"on {self.name(self.rank)}, {why}")
-        if not all(work.is_completed() for work in self._under_way.values()):
+        is_stuck = not all(work.is_completed() for work in self._under_way.values())
+        if is_stuck:
+            self._leak()
+        if self._nccl is not None:
+            is_stuck |= self._nccl.close()
+        if is_stuck:
             with suppress(RuntimeError):
                 self._roster.store.set("stuck", "")
-            self._tensors.abort()
-            # Gloo cannot abort, and its destructor would wait for the absent ranks, even at exit.
-            immortal = self._messages, self._tensors, self._under_way
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(immortal))
-        elif self._device.type != "cpu":
-            self._tensors.abort()  # A shutdown would wait for ranks that may be gone.
-        self._messages = self._tensors = None
+        self._messages = self._tensors = self._nccl = None
         self._under_way = {}
 
-    def _connect(self, name: str, device: torch.device) -> Any:
-        store = PrefixStore(name, self._roster.store)
+    def _leak(self) -> None:
+        """The destructor of a backend that waits for absent ranks would too, even at exit."""
+        immortal = self._messages, self._tensors, self._under_way
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(immortal))
+
+    def _connect(self, name: str, make: Callable[..., Any]) -> Any:
         timeout = timedelta(seconds=min(self._timeout_s, 1e8) + _GRACE_S)
-        if device.type == "cpu":
-            return dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
-        options = dist.ProcessGroupNCCL.Options()
-        options._timeout = timeout
-        return dist.ProcessGroupNCCL(store, self.rank, self.size, options)
+        return make(PrefixStore(name, self._roster.store), self.rank, self.size, timeout)
+
+    def _start(self, collective: Callable[..., Work], values: torch.Tensor, rank: int) -> Work:
+        if self._nccl is None:
+            return self._note(collective(values, rank))
+        self._nccl.check()
+        try:
+            return self._nccl.note(collective(values, rank))
+        except dist.DistError as error:
+            self._nccl.check()
+            raise Unavailable(f"the team has ended: {_first_line(error)}") from None
+
+    def _verdict(self, waited_s: float) -> ZerodError | None:
+        """For a collective on a GPU. Any thread may ask."""
+        # A rank that ends in good order may have done its part.
+        is_late = waited_s >= _GRACE_S and self._read("ended") is not None
+        if self._is_cut_off() or is_late or self._read("stuck") is not None:
+            why = self._read("ended") or "one of it was lost, or the job was"
+            return Unavailable(f"the team has ended: {why}")
+        if waited_s >= self._timeout_s:
+            return StepTimeout(f"waited {self._timeout_s:g}s (step_timeout_s) for the team's GPUs")
+        return None
 
     def _note(self, work: Work) -> Work:
         self._under_way[id(work)] = work

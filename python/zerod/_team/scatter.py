@@ -6,6 +6,7 @@ owner, which is how PyTorch's NCCL backend carries out an uneven reduce-scatter 
 
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 
@@ -51,6 +52,7 @@ class Scatter:
         return list(self._bucket)
 
     def add(self, tensor: int, gradient: torch.Tensor, factor: float) -> None:
+        self._connection.adopt(self._bucket.get(tensor, ())[:1])
         gradient = gradient.reshape(-1)
         if tensor in self._bucket:
             earlier, its_factor = self._bucket[tensor]
@@ -62,6 +64,7 @@ class Scatter:
     def start(self, tensors: list[int]) -> None:
         """All ranks name the same. Those that have no gradient for one add zeros."""
         self.finish()
+        self._connection.adopt(gradient for gradient, _ in self._bucket.values())
         by_owner = defaultdict(list)
         for tensor in tensors:
             for piece in self._pieces[tensor]:
@@ -86,6 +89,7 @@ class Scatter:
     def finish(self) -> None:
         while self._in_flight:
             reduction = self._in_flight.pop(0)
+            self._connection.adopt(chain([reduction.values], self._sums.values()))
             self._group.wait(reduction.work)
             if reduction.own:
                 parts = reduction.values.split([piece.elements for piece in reduction.own])
@@ -96,6 +100,7 @@ class Scatter:
     def push_sums(self) -> None:
         self.holds_back = False
         sums, self._sums = self._sums, {}
+        self._connection.adopt(sums.values())
         self._push(sums)
 
     def drop_bucket(self) -> None:
@@ -118,4 +123,5 @@ class Scatter:
 
     def _push(self, shares: _Shares) -> None:
         if shares:
-            self._connection.transfers.push([(key, export(part)) for key, part in shares.items()])
+            arrays = [(key, export(part)) for key, part in shares.items()]
+            self._connection.transfers.push(arrays, is_share=True)

@@ -9,7 +9,7 @@ nobody has a gradient is never sent.
 
 import socket
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Literal
@@ -26,7 +26,7 @@ from zerod._team.group import Group
 from zerod._team.ownership import deal
 from zerod._team.scatter import Scatter
 from zerod._tensors import JobTensor
-from zerod.errors import ConfigError, Unavailable
+from zerod.errors import ConfigError, Unavailable, ZerodError
 
 
 class _Stand(IntEnum):
@@ -65,7 +65,7 @@ class Team:
         self._config = config
         self._connection = connection
         self._device = connection.device
-        self._group = Group(roster, self._device, config.step_timeout_s)
+        self._group = Group(roster, connection, config.step_timeout_s)
         connection.transfers.follow_collectives = self._group.follow_all
         self._keeps_shares = config.stage3 is None or not config.stage3.offloads
         self._failure: str | None = None
@@ -80,12 +80,18 @@ class Team:
         places = [(i, gpu) for i, shard in enumerate(shards) for gpu in range(len(shard.gpus) + 1)]
         number = {place: index for index, place in enumerate(places)}
         nearness = bytes(self._nearness(shards[i], gpu) for i, gpu in places)
-        chunks = [
-            [(c.elements, number[c.shard, c.gpu]) for c in trainer.chunks(tensor.id)]
-            for tensor in tensors
-        ]
+        places_of = [trainer.chunks(tensor.id) for tensor in tensors]
+        chunks = [[(c.elements, number[c.shard, c.gpu]) for c in own] for own in places_of]
         with self._guarded():
             pieces = deal(chunks, self._group.exchange(nearness))
+        own = (
+            chunk.shard
+            for tensor in tensors
+            for piece in pieces[tensor.id]
+            if piece.owner == self._group.rank
+            for chunk in places_of[tensor.id][piece.target[1] : sum(piece.target[1:])]
+        )
+        self._connection.transfers.note_share(set(own))
         dtype = self._config.teamwork.reduce_dtype
         self._tensors = tensors
         self._scatter = Scatter(self._group, pieces, self._connection, dtype, self._device)
@@ -165,7 +171,15 @@ class Team:
         if self._keeps_shares and self.is_whole:
             self._gather.renew_share(tensors)
 
+    def confirm(self) -> None:
+        """Returns once what the collectives have left on the GPU can be relied on."""
+        with self._guarded():
+            self._group.confirm()
+
     def close(self) -> None:
+        if self.is_whole:
+            with suppress(ZerodError):  # The others may need what is still queued here.
+                self.confirm()
         self._failure = self._failure or "the engine was closed"
         self._group.close(self._failure)
 
@@ -211,7 +225,7 @@ class Team:
     def _finish(self, broadcasts: Iterable[Broadcast]) -> None:
         with self._guarded():
             for broadcast in broadcasts:
-                broadcast.finish(self._group)
+                broadcast.finish(self._group, self._connection.adopt)
 
     def _finish_unwanted(self) -> None:
         unwanted, self._unwanted = self._unwanted, []

@@ -144,6 +144,7 @@ class Learner {
 
   std::vector<uint32_t> Edited() {
     std::vector<ConstView> views;
+    views.reserve(weights_.size());
     for (uint32_t id = 0; id < weights_.size(); ++id) {
       views.push_back({id, spec_.tensors[id].dtype, weights_[id].bytes(), {}, {}, gpu_ != nullptr});
     }

@@ -1,4 +1,6 @@
 // The gpu tier, CUDA IPC and pinned slots, on the doubles.
+#include <thread>
+
 #include "tests/cpp/end_to_end/gpu_cluster.h"
 #include "tests/cpp/scratch_directory.h"
 
@@ -75,6 +77,7 @@ TEST_F(GpuTierTest, AStepOverIpcMovesNoTensorThroughTheHostAndTakesFewLaunches) 
   const LocalCluster cluster(1, DaemonOn(On({0})));
   Learner learner(OnGpuTier(cluster.Options(Transport::kShm)), spec, &On({0}));
   std::vector<ConstView> views;
+  views.reserve(kTensors);
   for (uint32_t id = 0; id < kTensors; ++id) views.push_back(learner.Compute(id, Floats(2000, 1)));
 
   const FakeCounters before = machine_.counters();
@@ -203,12 +206,66 @@ TEST_F(GpuTierTest, AnAmendedJobKeepsItsStateWhereverThatMoves) {
     return Train(learner, 1, 2);
   };
   const Result expected = OnCpuTier(run);
-  // All fits; the new tensor pushes others out; and some have overflowed before.
+  // All fits; the new tensor overflows; and some have overflowed before.
   for (const uint64_t budget_bytes : {512 * kMiB, 40 * kMiB, kTightBytes}) {
     const LocalCluster cluster(1, DaemonOn(On({0}), budget_bytes));
     Learner learner(OnGpuTier(cluster.Options(Transport::kShm)), MixedJob(), &On({0}));
     EXPECT_TRUE(run(learner) == expected) << budget_bytes;
   }
+}
+
+TEST_F(GpuTierTest, AnAmendmentMovesNoChunkThatStillFits) {
+  const LocalCluster cluster(1, DaemonOn(On({0, 1}), kTightBytes));
+  Learner learner(OnGpuTier(cluster.Options(Transport::kShm)), MixedJob());
+  const auto gpus_from = [&](uint32_t first_tensor) {
+    std::vector<uint32_t> gpus;
+    for (uint32_t id = first_tensor; id < learner.spec().tensors.size(); ++id) {
+      for (const ChunkPlace& place : Must(learner->Chunks(id))) gpus.push_back(place.gpu);
+    }
+    return gpus;
+  };
+  const std::vector<uint32_t> before = gpus_from(0);
+  JobSpec spec = MixedJob();
+  spec.tensors.insert(spec.tensors.begin(), {"new", {2'000'000}});
+  learner.Amend(spec, {-1, 0, 1, 2, 3, 4, 5, 6});
+  EXPECT_EQ(gpus_from(1), before);
+  EXPECT_EQ(Must(learner->Chunks(0)).front().gpu, 0U);
+}
+
+// Each of the new allocations draws on all the old ones, so none of those is freed early.
+TEST_F(GpuTierTest, AnAmendmentThatWouldExceedTheBudgetOnTheWayIsRefused) {
+  constexpr int kSide = 4;
+  const LocalCluster cluster(1, DaemonOn(On({0}), 560 * kMiB));
+  JobSpec spec;
+  for (int id = 0; id < kSide * kSide; ++id) {
+    spec.tensors.push_back({std::to_string(id), {int64_t{2} << 20}});
+  }
+  Learner learner(OnGpuTier(cluster.Options(Transport::kShm)), spec);
+  JobSpec shuffled;
+  std::vector<int32_t> sources;
+  for (int id = 0; id < kSide * kSide; ++id) {
+    shuffled.tensors.push_back(spec.tensors[sources.emplace_back(id % kSide * kSide + id / kSide)]);
+  }
+  EXPECT_FAILS(learner->Amend(shuffled, sources), kResourceExhausted, "--gpu-memory");
+  EXPECT_EQ(learner.Masters().back()[1], Pattern(spec, 0).back()[1]);
+}
+
+TEST_F(GpuTierTest, LargerSlotsLeaveRoomForTheOtherTrainers) {
+  constexpr uint32_t kTrainers = 8;
+  const JobSpec spec{
+      .tensors = {{"frozen", {8 << 20}, DType::kFloat32, TensorKind::kFrozen}, {"trained", {1}}}};
+  const LocalCluster cluster(1, {.memory_bytes = 200 * kMiB});
+  std::array<std::optional<Learner>, kTrainers> learners;
+  {
+    std::vector<std::jthread> threads;
+    threads.reserve(kTrainers);
+    for (uint32_t rank = 0; rank < kTrainers; ++rank) {
+      threads.emplace_back([&, rank, process = &On({static_cast<int>(rank) % kGpus})] {
+        learners[rank].emplace(cluster.Options(Transport::kShm, rank, kTrainers), spec, process);
+      });
+    }
+  }
+  EXPECT_EQ(cluster.Status().jobs(0).trainers_size(), kTrainers);
 }
 
 TEST_F(GpuTierTest, AFullGpuRefusesAJobOrAnAmendmentAndLosesNothing) {

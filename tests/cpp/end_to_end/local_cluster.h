@@ -137,6 +137,7 @@ struct Client {
   Tensors Fetch(const std::string& slot = "") const {
     Tensors tensors = shapes;
     std::vector<View> views;
+    views.reserve(tensors.size());
     for (uint32_t id = 0; id < tensors.size(); ++id) views.push_back(Target(id, tensors[id]));
     Must(trainer->Fetch(views, slot));
     return tensors;

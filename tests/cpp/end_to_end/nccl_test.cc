@@ -52,11 +52,13 @@ TEST_F(NcclTest, TrainersAndDaemonsTakeTurnsWithoutACycle) {
               run(LocalCluster(1), Transport::kShm, {}));
 }
 
-TEST_F(NcclTest, OnlyLanesThatCarryChunksGetACommunicator) {
+TEST_F(NcclTest, OnlyLanesThatCarryChunksGetACommunicatorAndASlot) {
   const LocalCluster cluster(1, DaemonOn(On({1})));
   Learner learner(OnGpuTier(cluster.Options(Transport::kNccl)), MixedJob(), &On({0}));
   EXPECT_EQ(machine_.counters().nccl_communicators_made, 2);
+  const uint64_t daemons_bytes = machine_.used_bytes(1);
   TwoSteps(learner);
+  EXPECT_GT(machine_.used_bytes(1), daemons_bytes);
   EXPECT_EQ(machine_.counters().nccl_communicators_made, 4);
 }
 

@@ -99,6 +99,7 @@ class NvmeTierTest : public testing::TestWithParam<std::string> {
   // On two threads, as an update is.
   absl::Status Pass(PlaneSet read, PlaneSet written) {
     std::vector<Access> pass;
+    pass.reserve(kBatches);
     for (size_t batch = 0; batch < kBatches; ++batch) pass.push_back({batch, read, written, true});
     tier_->BeginPass(pass);
     std::atomic<size_t> next = 0;
@@ -117,6 +118,7 @@ class NvmeTierTest : public testing::TestWithParam<std::string> {
   void Churn() {
     for (uint64_t round = 0; round < 6; ++round) {
       std::vector<std::future<void>> users;
+      users.reserve(3);
       for (uint64_t user = 0; user < 3; ++user) {
         users.push_back(std::async(std::launch::async, [=, this] {
           Dice dice(10 * round + user);
@@ -163,6 +165,7 @@ TEST_P(NvmeTierTest, ReadsRunAheadOfAPass) {
   ASSERT_OK(Pass(kAll, {}));
   const int64_t before = queue_->reads;
   std::vector<Access> pass;
+  pass.reserve(kBatches);
   for (size_t batch = 0; batch < kBatches; ++batch) pass.push_back({batch, kAll, {}, true});
   tier_->BeginPass(pass);
   EXPECT_GE(queue_->reads - before, 4);

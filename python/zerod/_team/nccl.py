@@ -1,0 +1,158 @@
+"""A team's collectives on GPUs.
+
+NCCL may never notice a lost peer, and the trainer's thread may be blocked behind a collective in
+code that is not ours. So a thread watches them, and aborts those that cannot end.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from zerod._accelerator import Accelerator, Event
+from zerod.errors import Unavailable, ZerodError
+
+_WATCH_S = 0.25
+_POLL_S = 50e-6
+
+Work = Any
+# Why to give up on a collective that has been unfinished for so many seconds, if at all.
+Verdict = Callable[[float], ZerodError | None]
+
+
+class Nccl:
+    """What an aborted collective has written means nothing, so `confirm` before relying on it."""
+
+    def __init__(self, backend: Any, accelerator: Accelerator, verdict: Verdict) -> None:
+        self.backend = backend
+        self._accelerator = accelerator
+        self._verdict = verdict
+        self._failure: ZerodError | None = None
+        self._unawaited: dict[int, Work] = {}
+        self._awaited: torch.Event | None = None  # After all the others.
+        self._closing = threading.Event()
+        self._connect()
+        self._watcher = threading.Thread(target=self._watch, name="zerod-team", daemon=True)
+        self._watcher.start()
+
+    def note(self, work: Work) -> Work:
+        self._unawaited[id(work)] = work
+        return work
+
+    def wait(self, work: Work) -> None:
+        """It is the current stream that waits, and for all that were awaited before."""
+        self.check()
+        work.wait()
+        self._awaited = self._follow_awaited().record_event()
+        self._unawaited.pop(id(work), None)
+
+    def follow_all(self) -> None:
+        """The current stream waits for every collective so far."""
+        for work in list(self._unawaited.values()):
+            self.wait(work)
+        self._follow_awaited()
+
+    def confirm(self) -> None:
+        """Returns once every collective so far has succeeded."""
+        while self._failure is None and self._unfinished() is not None:
+            time.sleep(_POLL_S)
+        self.check()
+
+    def check(self) -> None:
+        if self._failure is not None:
+            raise self._failure
+
+    def close(self) -> bool:
+        """Returns whether that cut any collective short."""
+        self._closing.set()
+        self._watcher.join()
+        if self._failure is not None:
+            return True
+        self._failure = Unavailable("the team has ended")
+        try:
+            return self._unfinished() is not None
+        finally:
+            self.backend.abort()  # A shutdown would wait for ranks that may be gone.
+
+    def _connect(self) -> None:
+        """The first collective blocks its thread until all ranks have come, whatever happens."""
+        connected: Future[None] = Future()
+
+        def run() -> None:
+            try:
+                self._accelerator.make_current()
+                self.backend.broadcast(torch.zeros(1, device=self._accelerator.device), 0).wait()
+                self._awaited = self._accelerator.current_stream().record_event()
+                connected.set_result(None)
+            except RuntimeError as error:
+                connected.set_exception(error)
+
+        threading.Thread(target=run, name="zerod-connect", daemon=True).start()
+        began = time.monotonic()
+        while (error := self._verdict(time.monotonic() - began)) is None:
+            with suppress(TimeoutError):
+                return connected.result(_WATCH_S)
+        raise error
+
+    def _follow_awaited(self) -> torch.Stream:
+        stream = self._accelerator.current_stream()
+        if self._awaited is not None:
+            stream.wait_event(self._awaited)
+        return stream
+
+    def _unfinished(self) -> Event | None:
+        ends: list[Event] = [work.is_completed for work in list(self._unawaited.values())[-1:]]
+        ends += [self._awaited.query] if self._awaited is not None else []
+        return next((has_ended for has_ended in ends if not has_ended()), None)
+
+    def _watch(self) -> None:
+        self._accelerator.make_current()
+        watched: Event | None = None
+        since = 0.0
+        while not self._closing.wait(_WATCH_S):
+            try:
+                if watched is None or watched():
+                    watched, since = self._unfinished(), time.monotonic()
+                    continue
+                failure = self._verdict(time.monotonic() - since)
+                if failure is None and _has_lost_a_connection(self.backend):
+                    failure = Unavailable("the team has ended: NCCL lost a connection")
+            except RuntimeError as error:
+                failure = Unavailable(f"the team has ended: {error}".partition("\n")[0])
+            if failure is not None:
+                self._failure = failure
+                with suppress(RuntimeError):
+                    self.backend.abort()
+                return
+
+
+def make_backend(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    # Otherwise PyTorch ends the process at an error. It reads this once for each group.
+    with _variable("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0"):
+        return dist.ProcessGroupNCCL(store, rank, size, options)
+
+
+def _has_lost_a_connection(backend: Any) -> bool:
+    """PyTorch tells from 2.7 on."""
+    return hasattr(backend, "get_error") and backend.get_error().name == "COMM_ERROR"
+
+
+@contextmanager
+def _variable(name: str, value: str) -> Iterator[None]:
+    before, os.environ[name] = os.environ.get(name), value
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before
