@@ -183,9 +183,9 @@ class Engine(nn.Module):
         with self._resumable():
             self._binding.gradients.push_sums()
             self._binding.meet("step")
-            self._binding.weights.send_edits()
             if self._binding.team is not None:
                 self._binding.team.confirm()
+            self._binding.weights.send_edits()
             self._binding.weights.released.note_step()
             self._connection.trainer.seal(
                 self._binding.gradients.weight,

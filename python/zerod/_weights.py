@@ -179,7 +179,7 @@ class Weights:
         }
         team.gather_now(dense)
         self._connection.trainer.remember([(index, export(v)) for index, v in dense.items()])
-        team.confirm()
+        team.confirm(for_all=bool(dense))
         for index, value in values.items():
             if dense[index] is not value:
                 copy_into(value, dense[index])

@@ -117,6 +117,7 @@ absl::Status Store::Inherit(Store& predecessor) {
       }
     }
   }
+  if (gpu_tier_ != nullptr) gpu_tier_->EndSuccession();
   return absl::OkStatus();
 }
 

@@ -155,11 +155,16 @@ void GpuTier::Succeed(GpuTier& predecessor) {
     if (!shares_[gpu]) continue;
     Share& share = *shares_[gpu];
     share.ballast.reset();
-    share.passage.reset();
     if (Share* const old = predecessor.shares_[gpu].get()) {
       MemoryBudget::Transfer(old->reservation, share.reservation,
                              std::min(old->bytes, share.bytes));
     }
+  }
+}
+
+void GpuTier::EndSuccession() {
+  for (const std::unique_ptr<Share>& share : shares_) {
+    if (share) share->passage.reset();
   }
 }
 

@@ -37,9 +37,8 @@ class GpuTier final : public Tier {
     uint64_t bytes = 0;  // all told
     MemoryBudget::Reservation reservation;
     gpu::Memory records;
-    // Until Succeed.
-    gpu::Memory ballast;
-    MemoryBudget::Reservation passage;
+    gpu::Memory ballast;                // until Succeed
+    MemoryBudget::Reservation passage;  // until EndSuccession
     // Where the tiles are downloaded to.
     std::span<double> host_tiles;
     absl::Mutex queueing;  // see GpuQueue
@@ -59,6 +58,7 @@ class GpuTier final : public Tier {
   absl::Status Rehearse(const GpuTier& predecessor, std::span<const size_t> retired_after);
   // From now on its memory is allocated as it is first acquired, while the other's is retired.
   void Succeed(GpuTier& predecessor);
+  void EndSuccession();
 
   absl::StatusOr<Hold> Acquire(const Access& access) override;
   void Retire(size_t batch) override;

@@ -58,6 +58,14 @@ def step_on_two_streams(state, number):
     return step(state, number)
 
 
-def die_before_the_next_reduce(state):
+def die_before_the_steps_last_reduce(state):
     """The others have agreed on it by then, so they are left waiting on the GPU."""
-    state.engine._binding.team._group.reduce = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    team = state.engine._binding.team
+    reduce = team._group.reduce
+
+    def reduce_or_die(*arguments):
+        if state.engine.is_gradient_accumulation_boundary():
+            os.kill(os.getpid(), signal.SIGKILL)
+        return reduce(*arguments)
+
+    team._group.reduce = reduce_or_die

@@ -93,7 +93,7 @@ def test_a_teammate_that_dies_within_a_collective_is_an_error(launch, daemon, nc
     config["zero_optimization"]["reduce_bucket_size"] = 10**9
     survivor, victim = trainers = start_team(launch, daemon, nccl_environ, config)
     together(trainers, remote_gpu.step, 0)
-    victim.call(remote_gpu.die_before_the_next_reduce)
+    victim.call(remote_gpu.die_before_the_steps_last_reduce)
     for trainer in trainers:
         trainer.submit(remote_gpu.step, 1)
     error = survivor.outcome()

@@ -1,6 +1,7 @@
 """A team's own process groups, with waits that have a deadline and heed Ctrl-C."""
 
 import ctypes
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -37,6 +38,8 @@ class Group:
         self._is_cut_off = connection.trainer.is_cut_off
         self._under_way: dict[int, Work] = {}  # Gloo's.
         self._nccl: Nccl | None = None
+        self._asker: threading.Thread | None = None
+        self._ended: str | None = None
         self._messages: Any = None
         self._tensors: Any = None
         try:
@@ -76,10 +79,16 @@ class Group:
         if self._nccl is not None:
             self._nccl.follow_all()
 
-    def confirm(self) -> None:
-        """Returns once the collectives that a GPU has queued have succeeded."""
+    def confirm(self, for_all: bool) -> None:
+        """Returns once the collectives that a GPU has queued have succeeded.
+
+        A rank that aborts one may leave its peers with wrong values and no error. That only shows
+        if all ranks ask `for_all`, or in that it never seals.
+        """
         if self._nccl is not None:
             self._nccl.confirm()
+            if for_all:
+                self.exchange(b"!")
 
     def name(self, rank: int) -> str:
         return f"rank {self._roster.launch_ranks[rank]}"
@@ -91,11 +100,10 @@ class Group:
         with suppress(RuntimeError):
             self._roster.store.compare_set("ended", "", f"on {self.name(self.rank)}, {why}")
         is_stuck = not all(work.is_completed() for work in self._under_way.values())
-        if is_stuck:
-            self._leak()
         if self._nccl is not None:
             is_stuck |= self._nccl.close()
         if is_stuck:
+            self._leak()
             with suppress(RuntimeError):
                 self._roster.store.set("stuck", "")
         self._messages = self._tensors = self._nccl = None
@@ -121,15 +129,22 @@ class Group:
             raise Unavailable(f"the team has ended: {_first_line(error)}") from None
 
     def _verdict(self, waited_s: float) -> ZerodError | None:
-        """For a collective on a GPU. Any thread may ask."""
-        # A rank that ends in good order may have done its part.
-        is_late = waited_s >= _GRACE_S and self._read("ended") is not None
-        if self._is_cut_off() or is_late or self._read("stuck") is not None:
-            why = self._read("ended") or "one of it was lost, or the job was"
-            return Unavailable(f"the team has ended: {why}")
+        """For a collective on a GPU. Any thread may ask, and it never blocks."""
+        if self._is_cut_off():
+            return Unavailable("the team has ended: one of it was lost, or the job was")
         if waited_s >= self._timeout_s:
             return StepTimeout(f"waited {self._timeout_s:g}s (step_timeout_s) for the team's GPUs")
-        return None
+        # A rank that ends in good order may have done its part.
+        if waited_s < _GRACE_S:
+            return None
+        if self._asker is None or not self._asker.is_alive():
+            self._asker = threading.Thread(target=self._ask_whether_ended, daemon=True)
+            self._asker.start()
+        return None if self._ended is None else Unavailable(f"the team has ended: {self._ended}")
+
+    def _ask_whether_ended(self) -> None:
+        """The store may never answer."""
+        self._ended = self._read("ended")
 
     def _note(self, work: Work) -> Work:
         self._under_way[id(work)] = work

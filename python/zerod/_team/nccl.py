@@ -21,6 +21,16 @@ from zerod.errors import Unavailable, ZerodError
 
 _WATCH_S = 0.25
 _POLL_S = 50e-6
+# At an error PyTorch would sleep for a minute, and end the process. Each group reads these once.
+_TORCHS_OWN_HANDLING = [
+    f"TORCH_NCCL_{name}"
+    for name in (
+        "ASYNC_ERROR_HANDLING",
+        "DUMP_ON_TIMEOUT",
+        "ENABLE_MONITORING",
+        "WAIT_TIMEOUT_DUMP_MILSEC",
+    )
+]
 
 Work = Any
 # Why to give up on a collective that has been unfinished for so many seconds, if at all.
@@ -49,7 +59,11 @@ class Nccl:
     def wait(self, work: Work) -> None:
         """It is the current stream that waits, and for all that were awaited before."""
         self.check()
-        work.wait()
+        try:
+            work.wait()
+        except RuntimeError as error:
+            self._give_up(_ended_by(error))
+            self.check()
         self._awaited = self._follow_awaited().record_event()
         self._unawaited.pop(id(work), None)
 
@@ -125,19 +139,24 @@ class Nccl:
                 if failure is None and _has_lost_a_connection(self.backend):
                     failure = Unavailable("the team has ended: NCCL lost a connection")
             except RuntimeError as error:
-                failure = Unavailable(f"the team has ended: {error}".partition("\n")[0])
+                failure = _ended_by(error)
             if failure is not None:
-                self._failure = failure
-                with suppress(RuntimeError):
-                    self.backend.abort()
-                return
+                return self._give_up(failure)
+
+    def _give_up(self, failure: ZerodError) -> None:
+        self._failure = self._failure or failure
+        with suppress(RuntimeError):
+            self.backend.abort()
+
+
+def _ended_by(error: RuntimeError) -> ZerodError:
+    return Unavailable(f"the team has ended: {error}".partition("\n")[0])
 
 
 def make_backend(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = timeout
-    # Otherwise PyTorch ends the process at an error. It reads this once for each group.
-    with _variable("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0"):
+    with _switched_off(_TORCHS_OWN_HANDLING):
         return dist.ProcessGroupNCCL(store, rank, size, options)
 
 
@@ -147,12 +166,12 @@ def _has_lost_a_connection(backend: Any) -> bool:
 
 
 @contextmanager
-def _variable(name: str, value: str) -> Iterator[None]:
-    before, os.environ[name] = os.environ.get(name), value
+def _switched_off(variables: list[str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(dict.fromkeys(variables, "0"))
     try:
         yield
     finally:
-        if before is None:
+        for name in variables:
             del os.environ[name]
-        else:
-            os.environ[name] = before
+        os.environ.update(before)

@@ -171,10 +171,10 @@ class Team:
         if self._keeps_shares and self.is_whole:
             self._gather.renew_share(tensors)
 
-    def confirm(self) -> None:
+    def confirm(self, for_all: bool = False) -> None:
         """Returns once what the collectives have left on the GPU can be relied on."""
         with self._guarded():
-            self._group.confirm()
+            self._group.confirm(for_all)
 
     def close(self) -> None:
         if self.is_whole:
