@@ -6,7 +6,7 @@ import os
 import sys
 from dataclasses import asdict
 
-from zerod import _logging, _native
+from zerod import _launcher, _logging, _native
 from zerod._config import load_config
 from zerod._plan import Plan, make_plan
 from zerod.errors import ConfigError
@@ -45,6 +45,10 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--memory", type=_size, help="each daemon's; fail if the job does not fit")
     plan.add_argument("--gpu", action="store_true", help="the trainers are on GPUs")
     plan.add_argument("--json", action="store_true", help="for programs")
+    summary = "start a daemon, and run a training script on it under PyTorch's elastic agent"
+    _launcher.add_arguments(
+        commands.add_parser("launch", help=summary, description=summary, allow_abbrev=False)
+    )
     return parser
 
 
@@ -83,6 +87,10 @@ def _describe(plan: Plan) -> str:
 def main() -> int:
     arguments = _parser().parse_args()
     _logging.enable()
+    return _launcher.launch(arguments) if arguments.command == "launch" else _plan(arguments)
+
+
+def _plan(arguments: argparse.Namespace) -> int:
     try:
         config = load_config(
             arguments.config,

@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import threading
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -22,22 +23,10 @@ _START_TIMEOUT_S = 60
 _EXIT_TIMEOUT_S = 5
 
 
-class PrivateDaemon:
-    def __init__(self, config: Config, gpus: list[str]) -> None:
-        """`gpus` are the UUIDs of the launch's."""
-        self.address = f"unix-abstract:zerod-{secrets.token_hex(8)}"
-        command = [_executable(), "--private", "--listen", self.address, "--log-level", "error"]
-        if config.nvme_path is not None:
-            command.append(f"--nvme-dir={config.nvme_path}")
-        if config.periodic_save is not None:
-            command.append(f"--checkpoint-root={config.periodic_save.directory}")
-        environment = dict(os.environ)
-        if config.tier == "gpu" and gpus:
-            command.append(f"--gpu={','.join(gpus)}")
-            if config.gpu_memory_bytes is not None:
-                command.append(f"--gpu-memory={config.gpu_memory_bytes}")
-            if len(gpus) > 1:  # A launcher may show each rank only its own.
-                environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+class DaemonProcess:
+    """A child that runs `zerod --private`. It serves once the constructor returns."""
+
+    def __init__(self, command: list[str], environment: Mapping[str, str]) -> None:
         try:
             # In a session of its own, Ctrl-C and Ctrl-Z reach only the trainers.
             self._process = subprocess.Popen(
@@ -54,26 +43,63 @@ class PrivateDaemon:
         # It may end long after this trainer has let go, and must not stay behind as a zombie.
         threading.Thread(target=self._process.wait, name="zerod-daemon", daemon=True).start()
         try:
-            self._await_ready()
+            self.address = self._await_ready()
         except BaseException:
-            self._process.kill()
+            self.kill()
             self.let_go()
             raise
+
+    @property
+    def returncode(self) -> int | None:
+        """None while it runs."""
+        return self._process.returncode
+
+    def kill(self) -> None:
+        self._process.kill()
 
     def let_go(self) -> None:
         assert self._process.stdin is not None
         with suppress(BrokenPipeError), self._process.stdin as pipe:
             pipe.write(b"\n")  # Closing would not do: forked children hold the pipe open.
 
-    def _await_ready(self) -> None:
+    def _await_ready(self) -> str:
         assert self._process.stdout is not None
         with self._process.stdout as output:
             poller = select.poll()
             poller.register(output, select.POLLIN)
             if not poller.poll(_START_TIMEOUT_S * 1000):
                 raise Unavailable(f"the private daemon did not start in {_START_TIMEOUT_S} s")
-            if not output.readline():
+            if not (line := output.readline().decode()):
                 raise Unavailable("the private daemon failed to start; its own error is above")
+        return line.removeprefix("zerod ready at ").strip()
+
+
+class PrivateDaemon(DaemonProcess):
+    def __init__(self, config: Config, gpus: list[str]) -> None:
+        """`gpus` are the UUIDs of the launch's."""
+        command = private_command()
+        if config.nvme_path is not None:
+            command.append(f"--nvme-dir={config.nvme_path}")
+        if config.periodic_save is not None:
+            command.append(f"--checkpoint-root={config.periodic_save.directory}")
+        environment = dict(os.environ)
+        if config.tier == "gpu" and gpus:
+            command.append(f"--gpu={','.join(gpus)}")
+            if config.gpu_memory_bytes is not None:
+                command.append(f"--gpu-memory={config.gpu_memory_bytes}")
+            if len(gpus) > 1:  # A launcher may show each rank only its own.
+                environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        super().__init__(command, environment)
+
+
+def private_command(listen: str | None = None) -> list[str]:
+    """By default it listens on an abstract socket of its own."""
+    listen = listen or f"unix-abstract:zerod-{secrets.token_hex(8)}"
+    return [_executable(), "--private", "--listen", listen, "--log-level", "error"]
+
+
+def zeroctl_command(address: str) -> list[str]:
+    return [_executable("zeroctl"), "--address", address]
 
 
 def await_exit(pid: int) -> None:
@@ -86,11 +112,11 @@ def await_exit(pid: int) -> None:
             time.sleep(0.01)
 
 
-def _executable() -> str:
-    """The daemon of this very installation, whether or not that is on the PATH."""
+def _executable(name: str = "zerod") -> str:
+    """The program of this very installation, whether or not that is on the PATH."""
     for file in metadata.files("zerod") or ():
-        if file.name == "zerod" and os.access(path := str(file.locate()), os.X_OK):
+        if file.name == name and os.access(path := str(file.locate()), os.X_OK):
             return os.path.normpath(path)
-    if found := shutil.which("zerod"):
+    if found := shutil.which(name):
         return found
-    raise Unavailable("cannot find the zerod program; install the package again")
+    raise Unavailable(f"cannot find the {name} program; install the package again")

@@ -1,0 +1,149 @@
+"""One node's launcher, from its flags to its exit status."""
+
+import argparse
+import json
+import logging
+import os
+import secrets
+import signal
+import subprocess
+import time
+from contextlib import ExitStack
+from typing import NoReturn
+
+from torch.distributed import DistError
+from torch.distributed.elastic.multiprocessing.api import SignalException
+
+from zerod._launcher.agent import run_trainers
+from zerod._launcher.nodes import START_TIMEOUT_S, Nodes
+from zerod._launcher.plan import NodePlan, plan_node
+from zerod._launcher.tether import tethered
+from zerod._logging import log
+from zerod._private_daemon import DaemonProcess, private_command, zeroctl_command
+from zerod.errors import ConfigError, Unavailable, ZerodError
+
+_PATIENCE_S = 3
+
+
+def launch(flags: argparse.Namespace) -> int:
+    log.setLevel("ERROR" if flags.quiet else flags.log_level.upper())
+    if flags.log_level != "debug":  # The agent would repeat our messages, and blame the tether.
+        logging.getLogger("torch.distributed.elastic.multiprocessing.api").disabled = True
+        logging.getLogger("torch.distributed.elastic.agent.server.api").setLevel(logging.ERROR)
+    _catch_signals()
+    try:
+        plan = plan_node(flags, os.environ)
+        nodes = Nodes(plan.place)
+        with ExitStack() as cleanup:
+            try:
+                return _run(plan, nodes, cleanup)
+            except BaseException as error:
+                nodes.give_up(_describe(error))
+                raise
+            finally:
+                # Other nodes' daemons must outlast node 0's, which may have a save to finish.
+                if plan.place.rank == 0:
+                    cleanup.close()
+                nodes.part()
+    except (SignalException, ZerodError, DistError) as error:
+        log.error("%s", _describe(error))
+        if isinstance(error, SignalException):
+            return 128 + error.sigval
+        return 2 if isinstance(error, ConfigError) else 1
+
+
+def _run(plan: NodePlan, nodes: Nodes, cleanup: ExitStack) -> int:
+    place = plan.place
+    nodes.agree(
+        {
+            "--num_nodes": place.count,
+            "--max-restarts": plan.max_restarts,
+            "the daemons' address": "given" if plan.address else "not given",
+            "the job's name": plan.job or "not given",
+        }
+    )
+    job = nodes.share("job", plan.job or f"launch-{secrets.token_hex(4)}", START_TIMEOUT_S)
+    daemon = None
+    if plan.address:
+        address = plan.address
+        if plan.job is None and place.rank == 0:
+            cleanup.callback(_delete_job, address, job)
+    else:
+        coordinator = nodes.share("address", "", START_TIMEOUT_S) if place.rank > 0 else None
+        daemon = _start_daemon(plan, coordinator)
+        cleanup.callback(_stop_daemon, daemon)
+        address = coordinator or nodes.share("address", daemon.address, START_TIMEOUT_S)
+
+    def check_daemon() -> None:
+        if daemon is not None and daemon.returncode is not None:
+            raise Unavailable(
+                f"the daemon ended with status {daemon.returncode}, and the job with it; only a "
+                "checkpoint can resume this run"
+            )
+
+    log.info("launching job %s on %s; trainers on this node: %d", job, address, plan.trainers)
+    os.environ.update(plan.environment, ZEROD_ADDRESS=address, ZEROD_JOB=job)
+    return run_trainers(plan, nodes, check_daemon)
+
+
+def _start_daemon(plan: NodePlan, coordinator: str | None) -> DaemonProcess:
+    host = f"[{plan.place.host}]" if ":" in plan.place.host else plan.place.host
+    command = private_command(f"{host}:0" if plan.place.count > 1 else None) + plan.daemon_flags
+    if coordinator is not None:
+        command.append(f"--join={coordinator}")
+    return DaemonProcess(tethered(command), os.environ)
+
+
+def _stop_daemon(daemon: DaemonProcess) -> None:
+    """It first finishes its saves, unless a signal cuts that short."""
+    daemon.let_go()
+    notice: float | None = time.monotonic() + _PATIENCE_S
+    try:
+        while daemon.returncode is None:
+            if notice is not None and time.monotonic() > notice:
+                notice = None
+                log.info("waiting for the daemon's saves and trainers to end; Ctrl-C kills it")
+            time.sleep(0.01)
+    finally:
+        daemon.kill()
+
+
+def _delete_job(address: str, job: str) -> None:
+    """Once its saves have ended."""
+
+    def zeroctl(*arguments: str) -> bytes:
+        command = [*zeroctl_command(address), *arguments]
+        return subprocess.run(command, capture_output=True, check=True).stdout
+
+    try:
+        while found := [
+            one for one in json.loads(zeroctl("status", "--json"))["jobs"] if one["name"] == job
+        ]:
+            if not found[0]["saving"]:
+                zeroctl("delete", "--force", job)
+                return
+            time.sleep(0.2)
+    except subprocess.CalledProcessError as error:
+        log.warning("job %s may be left on %s: %s", job, address, error.stderr.decode().strip())
+
+
+def _catch_signals() -> None:
+    """As the agent will, once it has started trainers; but nohup is to keep its meaning."""
+
+    def stop(number: int, _: object) -> NoReturn:
+        raise SignalException("stopped", signal.Signals(number))
+
+    numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGQUIT]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
+    for number in numbers:
+        signal.signal(number, stop)
+    os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = ",".join(number.name for number in numbers)
+
+
+def _describe(error: BaseException) -> str:
+    if isinstance(error, SignalException):
+        return f"stopped by {error.sigval.name}"
+    if isinstance(error, DistError):
+        return f"lost node 0's launcher: {str(error).splitlines()[0]}"
+    return str(error) or type(error).__name__

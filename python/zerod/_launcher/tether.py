@@ -1,0 +1,34 @@
+"""Runs a command that the kernel kills when the launcher ends, however that ends.
+
+The agent starts its processes itself, each in its own session, so this goes in front of their
+command line. It is run by its path, and imports nothing slow.
+"""
+
+import ctypes
+import os
+import signal
+import sys
+
+_PR_SET_PDEATHSIG = 1
+
+
+def tethered(command: list[str]) -> list[str]:
+    """The main thread must start the result: it is tied to the thread that does."""
+    return [sys.executable, "-I", "-S", __file__, str(os.getpid()), *command]
+
+
+def _become(launcher_pid: int, command: list[str]) -> None:
+    if ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL)) != 0:
+        sys.exit(f"zerod: cannot tie {command[0]} to the launcher")
+    if os.getppid() != launcher_pid:
+        sys.exit(1)
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    try:
+        os.execvp(command[0], command)
+    except OSError as error:
+        sys.exit(f"zerod: cannot run {command[0]}: {error.strerror}")
+
+
+if __name__ == "__main__":
+    _become(int(sys.argv[1]), sys.argv[2:])

@@ -1,0 +1,242 @@
+"""`python -m zerod launch`. Where training is beside the point, the trainers are shell scripts."""
+
+import json
+import os
+import signal
+import socket
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from launcher_script import CRASH_STEP, STEPS
+from oracle import Language, Oracle, make_config, tokens
+from processes import BIN, Trainer, eventually, has_ended
+from zerod.__main__ import _parser, main
+from zerod._launcher import plan
+from zerod.errors import ConfigError
+
+SCRIPT = Path(__file__).with_name("launcher_script.py")
+SHELL = ("--no_python", "--no_local_rank", "sh", "-c")
+IDLE = (*SHELL, "echo started; exec sleep 600")
+
+
+@pytest.fixture(scope="module")
+def environment(tmp_path_factory):
+    environment = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "ZEROD_DEVICE": "cpu"}
+    if sys.dont_write_bytecode:  # Each trainer would compile PyTorch.
+        environment["PYTHONDONTWRITEBYTECODE"] = ""
+        environment["PYTHONPYCACHEPREFIX"] = str(tmp_path_factory.mktemp("bytecode"))
+    return environment
+
+
+class Launcher:
+    """Forked like the other tests' trainers, which spares it the imports."""
+
+    def __init__(self, arguments, environment, directory):
+        self._process = Trainer(environment)
+        self._files = [directory / f"{self._process.pid}.{name}" for name in ("out", "err")]
+        for file in self._files:
+            file.touch()
+        self._process.submit(_main, arguments, directory, self._files)
+        self.signal, self.kill = self._process.signal, self._process.kill
+
+    def finish(self, status):
+        """Returns its output and its errors."""
+        outcome = self._process.outcome()
+        output, errors = (file.read_text() for file in self._files)
+        assert isinstance(outcome, SystemExit) and outcome.code == status, (outcome, errors)
+        return output, errors
+
+    def children(self):
+        return {child.name(): child for child in psutil.Process(self._process.pid).children()}
+
+    def children_once_started(self):
+        eventually(lambda: self._files[0].read_text() == "started\n")
+        return self.children()
+
+
+def _main(_, arguments, directory, files):
+    os.chdir(directory)
+    for descriptor, file in enumerate(files, start=1):
+        os.dup2(os.open(file, os.O_WRONLY | os.O_APPEND), descriptor)
+    sys.argv = ["zerod", "launch", *map(str, arguments)]
+    sys.exit(main())
+
+
+@pytest.fixture
+def start(environment, tmp_path):
+    started = []
+
+    def start(*arguments):
+        started.append(Launcher(arguments, {**environment, "TMPDIR": str(tmp_path)}, tmp_path))
+        return started[-1]
+
+    yield start
+    for launcher in started:
+        launcher.kill()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def two_nodes():
+    shared = ("--num_nodes", 2, "--master_addr", "127.0.0.1", "--master_port", free_port())
+    return [(*shared, "--node_rank", rank) for rank in range(2)]
+
+
+def write_config(tmp_path, config):
+    (path := tmp_path / "ds_config.json").write_text(json.dumps(config))
+    return str(path)
+
+
+def planned(*arguments, **environ):
+    return plan.plan_node(_parser().parse_args(["launch", *map(str, arguments)]), environ)
+
+
+def test_a_crashed_run_goes_on_from_its_last_step(start, tmp_path):
+    config = make_config()
+    config["zero_optimization"]["offload_optimizer"] = {"device": "nvme", "nvme_path": "."}
+    config["zerod"] = {"checkpoint": {"dir": "saves", "every_steps": STEPS}}
+    script = (SCRIPT, "--deepspeed_config", write_config(tmp_path, config), "--out", "out.pt")
+    flags = ("--num_gpus", 2, "--max-restarts", 1, "--master_port", free_port())
+    _, errors = start(*flags, *script).finish(0)
+
+    assert "restart 1 of 1" in errors and "nvme tier" in errors
+    first_step, state = torch.load(tmp_path / "out.pt")
+    assert first_step == CRASH_STEP
+    oracle = Oracle(Language())
+    for step in range(STEPS):
+        oracle.step([tokens(step, 0), tokens(step, 1)])
+    assert oracle.error(state) < 1e-3
+    assert (tmp_path / "saves" / "latest").exists()
+
+
+def test_the_status_is_that_of_the_trainer_that_failed(start, tmp_path):
+    script = 'test $RANK = 0 && exec sleep 600; echo "$@" $MASTER_PORT; exit 7'
+    flags = ("--num_gpus=2", "--max_restarts=1", "--master_port", port := free_port())
+    (program := tmp_path / "train").write_text(f"#!/bin/sh\n{script}\n")
+    program.chmod(0o700)
+    output, errors = start(*flags, "--no_python", program, "--", "-q", "$$", "").finish(7)
+    assert output.splitlines() == [f"--local_rank=1 -- -q $$  {port}"] * 2
+    assert "rank 1 exited with status 7; no restarts are left" in errors
+
+
+def test_a_signal_reaches_trainers_that_still_have_their_daemon(start):
+    goodbye = f"{BIN}/zeroctl status --json; exit"
+    launcher = start("--max-restarts=1", *SHELL, f"trap '{goodbye}' INT; echo started; sleep 600")
+    children = launcher.children_once_started()
+    eventually(children["sh"].children)
+    launcher.signal(signal.SIGINT)
+    output, errors = launcher.finish(130)
+    assert len(json.loads(output.removeprefix("started"))["daemons"]) == 1
+    assert errors.endswith("stopped by SIGINT\n") and "Traceback" not in errors
+    assert all(has_ended(child.pid) for child in children.values())
+
+
+def test_a_second_signal_kills_trainers_that_ignore_the_first(start, tmp_path):
+    launcher = start(*SHELL, "trap 'touch warned' TERM; echo started; while :; do sleep 1; done")
+    trainer = launcher.children_once_started()["sh"]
+    launcher.signal(signal.SIGTERM)
+    eventually((tmp_path / "warned").exists)
+    launcher.signal(signal.SIGTERM)
+    trainer.wait(timeout=15)
+    launcher.finish(143)
+
+
+def test_nothing_outlives_a_killed_launcher(start):
+    launcher = start(*IDLE)
+    children = launcher.children_once_started()
+    assert len(children) == 2 and "zerod" in children
+    launcher.kill()
+    eventually(lambda: all(has_ended(child.pid) for child in children.values()))
+
+
+def test_a_lost_daemon_ends_the_run(start):
+    launcher = start("--max-restarts=3", *IDLE)
+    launcher.children_once_started()["zerod"].kill()
+    assert "the daemon ended with status -9" in launcher.finish(1)[1]
+
+
+def test_nodes_share_a_job_and_restart_together(start):
+    # Node 0's trainer succeeds both times.
+    script = (
+        f"echo $TORCHELASTIC_RESTART_COUNT $ZEROD_JOB $MASTER_PORT; {BIN}/zeroctl status --json "
+        "| grep -o '\"pid\"' | wc -l; test $RANK$TORCHELASTIC_RESTART_COUNT != 10 || "
+        "{ sleep 0.5; exit 1; }"
+    )
+    launchers = [start(*node, "--max-restarts=1", *SHELL, script) for node in two_nodes()]
+    first, second = (launcher.finish(0)[0].split() for launcher in launchers)
+    assert first == second
+    assert first[::4] == ["0", "1"] and first[3::4] == ["2", "2"]
+
+
+def test_stopping_one_node_stops_all(start):
+    launchers = [start(*node, *IDLE) for node in two_nodes()]
+    children = [child for one in launchers for child in one.children_once_started().values()]
+    launchers[1].signal(signal.SIGTERM)
+    assert "node 1 gave up: stopped by SIGTERM" in launchers[0].finish(1)[1]
+    launchers[1].finish(143)
+    assert all(has_ended(child.pid) for child in children)
+
+
+def test_on_given_daemons_a_job_without_a_name_is_deleted(start, start_daemon, tmp_path):
+    daemon = start_daemon()
+    config = make_config(zerod={"address": daemon.address})
+    launcher = start(SCRIPT, "--deepspeed_config", write_config(tmp_path, config))
+    assert eventually(lambda: daemon.job().get("name")).startswith("launch-")
+    assert "zerod" not in launcher.children()
+    assert "rank 0 was killed by SIGKILL" in launcher.finish(137)[1]
+    assert daemon.status()["jobs"] == []
+
+
+def test_all_gpus_are_used_and_given_to_the_daemon(monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setattr(plan._native, "cuda_uuid", lambda index: f"GPU-{index}")
+    monkeypatch.setattr(torch.version, "hip", None)
+    assert planned(SCRIPT).trainers == 3
+    assert planned(SCRIPT, ZEROD_DEVICE="cpu").trainers == 1
+
+    path = write_config(tmp_path, {"train_batch_size": "auto", "zerod": {"gpu_memory": "1GiB"}})
+    two = planned("--num_gpus=2", SCRIPT, "--deepspeed", path, CUDA_VISIBLE_DEVICES="5,3,1")
+    assert two.daemon_flags == ["--gpu=GPU-0,GPU-1", f"--gpu-memory={2**30}"]
+    assert two.environment["CUDA_VISIBLE_DEVICES"] == "5,3"
+
+    write_config(tmp_path, {"zero_optimization": {"offload_optimizer": {"device": "cpu"}}})
+    assert planned(SCRIPT, f"--deepspeed_config={path}").daemon_flags == []
+
+
+def test_a_daemon_listens_beyond_loopback_only_if_asked(monkeypatch):
+    monkeypatch.setattr(plan, "_is_loopback", lambda _: False)
+    node = two_nodes()[0]
+    with pytest.raises(ConfigError, match="pass --insecure"):
+        planned(*node, SCRIPT)
+    assert "--insecure" in planned(*node, "--insecure", SCRIPT).daemon_flags
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "name a script"),
+        (["missing.py"], "does not exist"),
+        (["--module", "--no_python", "train"], "keep one"),
+        (["--num_nodes=2", SCRIPT], "run the launcher on each"),
+        (["--node_rank=1", SCRIPT], "--num_nodes is 1"),
+        (["--address=unix:unused", "--nvme-dir=.", SCRIPT], "--nvme-dir is for the launcher's own"),
+        ([SCRIPT, "--deepspeed_config", "missing.json"], "cannot read the configuration"),
+    ],
+)
+def test_a_wrong_launch_is_refused(arguments, message):
+    with pytest.raises(ConfigError, match=message):
+        planned(*arguments)
+
+
+@pytest.mark.parametrize("flag", ["--include=localhost:0", "--hostfile", "--bind_cores_to_rank"])
+def test_deepspeeds_other_flags_are_refused(flag, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        planned(flag, SCRIPT)
+    assert f"DeepSpeed's {flag.partition('=')[0]} is not supported: " in capsys.readouterr().err
