@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <string>
 
+#include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
 #include "cli/checkpoints.h"
 #include "cli/status_view.h"
@@ -61,6 +62,22 @@ absl::Status Delete(const std::string& addresses, const std::string& job, bool f
   return absl::OkStatus();
 }
 
+absl::Status Drain(const std::string& addresses, const std::string& daemon) {
+  v1::DrainRequest request;
+  request.set_daemon(daemon);
+  for (std::string shown;; absl::SleepFor(2 * Deadline::kSlice)) {
+    v1::DrainReply reply;
+    ZEROD_RETURN_IF_ERROR(Ask(addresses, rpc::kDrain, request, reply));
+    if (reply.jobs().empty()) break;
+    const std::string jobs = absl::StrJoin(reply.jobs(), "', '");
+    if (std::exchange(shown, jobs) == jobs) continue;
+    std::printf("waiting for '%s' to move, between two steps\n", jobs.c_str());
+    std::fflush(stdout);
+  }
+  std::printf("daemon %s holds no chunks, and gets no more\n", daemon.c_str());
+  return absl::OkStatus();
+}
+
 void AddExportOptions(CLI::App& command, ExportOptions& options) {
   command.add_option("out", options.directory, "A directory; an earlier export there is replaced")
       ->required();
@@ -102,6 +119,11 @@ int Run(int argc, char** argv) {
   remove->add_option("job", job, "Its name")->required();
   remove->add_flag("--force", force, "Even if it has trainers");
 
+  std::string daemon;
+  CLI::App* const drain =
+      app.add_subcommand("drain", "Move a daemon's chunks to the others; training goes on");
+  drain->add_option("daemon", daemon, "Its address or id")->required();
+
   SaveOptions saving;
   CLI::App* const save =
       app.add_subcommand("checkpoint", "Save a job's last step; training goes on");
@@ -131,6 +153,7 @@ int Run(int argc, char** argv) {
   absl::Status status;
   if (show->parsed()) status = ShowStatus(addresses, json, watch);
   if (remove->parsed()) status = Delete(addresses, job, force);
+  if (drain->parsed()) status = Drain(addresses, daemon);
   if (save->parsed()) status = SaveJob({addresses, job}, saving);
   if (verify->parsed()) status = Verify(path);
   if (convert->parsed()) status = Export(path, exporting);

@@ -90,7 +90,8 @@ std::string StatusTable(const v1::ClusterStatus& status) {
   for (const v1::DaemonStatus& daemon : status.daemons()) {
     addresses[daemon.id()] = daemon.address();
     daemons.push_back({daemon.id(), daemon.address(),
-                       daemon.is_coordinator() ? "coordinator" : "shard",
+                       StrCat(daemon.is_coordinator() ? "coordinator" : "shard",
+                              daemon.is_draining() ? ", drained" : ""),
                        StrCat(FormatBytes(daemon.memory_used_bytes()), " of ",
                               FormatBytes(daemon.memory_budget_bytes())),
                        StrCat(daemon.threads()), daemon.simd_target()});

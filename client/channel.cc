@@ -94,6 +94,16 @@ absl::Status Channel::Flush() {
   if (frame_.on_device() && !frame_.has_fetch()) {
     ZEROD_RETURN_IF_ERROR(route_.Move(payload_bytes_, /*to_daemon=*/true));
   }
+  return SendFrame();
+}
+
+absl::Status Channel::SendBare(const v1::Request& header) {
+  ZEROD_RETURN_IF_ERROR(Flush());
+  ZEROD_RETURN_IF_ERROR(BeginFrame(header, Part()));
+  return SendFrame();
+}
+
+absl::Status Channel::SendFrame() {
   if (frame_.has_push()) frame_.mutable_push()->set_sequence(sent_ + 1);
   const size_t inline_bytes = frame_.has_fetch() || frame_.on_device() ? 0 : payload_bytes_;
   const absl::Status status = route_.lane().Send(frame_, Slot(sent_, false).first(inline_bytes));

@@ -36,6 +36,8 @@ class Channel {
   absl::Status Settle() { return CopyOnDevice(Device::Direction::kToHost, frame_.on_device()); }
   // Sends the frame being filled.
   absl::Status Flush();
+  // Flushes, and sends a push that has no pieces.
+  absl::Status SendBare(const v1::Request& header);
   // Flushes, and waits for every reply.
   absl::Status Drain();
   // Drops the frame being filled, and will drop the values of fetches in flight.
@@ -55,6 +57,7 @@ class Channel {
   void QueueCopies(const Part& part, std::byte* in_slot, Device::Direction direction);
   // The direction is that of a push or a fetch, also if the slot is on the device.
   absl::Status CopyOnDevice(Device::Direction direction, bool slot_on_device);
+  absl::Status SendFrame();
   absl::Status AwaitOldest();
 
   Route route_;

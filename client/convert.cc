@@ -37,6 +37,7 @@ absl::StatusOr<v1::Attach> MakeAttach(const TrainerOptions& options, const JobSp
   attach.set_min_trainers(options.min_trainers);
   attach.set_step_timeout_s(options.step_timeout_s);
   attach.set_settings(options.settings);
+  attach.set_deterministic(options.deterministic);
   attach.set_rank(options.rank);
   attach.set_team(options.team);
   attach.set_team_size(options.team_size);
@@ -138,7 +139,8 @@ Decision FromProto(const v1::Decision& decision) {
           .changed = TensorSet(decision.changed()).Ids(),
           .reason = decision.reason(),
           .error = zerod::FromProto(decision.error()),
-          .warning = decision.warning()};
+          .warning = decision.warning(),
+          .moved = decision.moves()};
 }
 
 }  // namespace zerod::client

@@ -102,6 +102,12 @@ absl::Status DataPath::Send(const v1::Request& header, std::span<const ConstView
 
 absl::Status DataPath::Flush() { return FlushAll(outgoing_.channels); }
 
+absl::Status DataPath::SendBare(const v1::Request& header) {
+  ZEROD_RETURN_IF_ERROR(Flush());
+  for (Channel& channel : outgoing_.channels) ZEROD_RETURN_IF_ERROR(channel.SendBare(header));
+  return absl::OkStatus();
+}
+
 // Replies to a fetch that was given up are taken too, before the stamp that they carry goes stale.
 absl::Status DataPath::Drain() {
   ZEROD_RETURN_IF_ERROR(DrainAll(outgoing_.channels));

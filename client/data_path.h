@@ -32,6 +32,8 @@ class DataPath {
   // For pushes and writes. Flush before the header changes.
   absl::Status Send(const v1::Request& header, std::span<const ConstView> views);
   absl::Status Flush();
+  // To every daemon, after all that was sent: a push that has no pieces.
+  absl::Status SendBare(const v1::Request& header);
   // Returns once the daemons have taken all that was sent.
   absl::Status Drain();
 

@@ -28,6 +28,9 @@ class Fingerprints {
   // `values` are a copy of the part's, in main memory.
   void Note(const Part& part, const std::byte* values);
 
+  // By chunk. For handing on to the successor of the same tensors.
+  std::vector<uint64_t>& hashes() { return hashes_; }
+
   absl::Status Record(std::span<const Part> parts);
   // The tensors of the parts that differ from what was recorded, each once.
   absl::StatusOr<std::vector<uint32_t>> Differing(std::span<const Part> parts);

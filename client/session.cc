@@ -33,7 +33,10 @@ auto Session<Outgoing, Incoming>::Open(const Address& coordinator, const Outgoin
   heartbeat.mutable_heartbeat();
   self->Send(heartbeat);  // its answer tells the lease
   const absl::Duration period = absl::Seconds(kHeartbeatPeriodS);
-  self->heartbeats_.emplace(period, [self, heartbeat, period] {
+  self->heartbeats_.emplace(period, [self, heartbeat, period]() mutable {
+    if constexpr (kTrains<Outgoing>) {
+      heartbeat.mutable_heartbeat()->set_awaits_turn(self->awaits_turn_.exchange(false));
+    }
     self->Send(heartbeat);
     absl::MutexLock lock(&self->mutex_);
     self->silent_ += period;

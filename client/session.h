@@ -36,6 +36,8 @@ class Session {
   absl::Status Health(absl::Duration patience = absl::ZeroDuration());
   // When a lane breaks, the coordinator soon tells the cause. Otherwise it is `error` itself.
   absl::Status CauseOf(const absl::Status& error);
+  // For the next heartbeat.
+  void NoteAwaitingTurn() { awaits_turn_ = true; }
   // The last one.
   v1::Pulse pulse();
 
@@ -48,6 +50,7 @@ class Session {
   absl::Status Silence() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
 
   const std::string name_;
+  std::atomic<bool> awaits_turn_ = false;
   absl::Mutex mutex_;
   std::deque<Incoming> inbox_ ABSL_GUARDED_BY(mutex_);
   absl::Status end_ ABSL_GUARDED_BY(mutex_);

@@ -19,7 +19,9 @@ absl::StatusOr<std::unique_ptr<Trainer>> Trainer::Attach(TrainerOptions options,
   auto impl = std::make_unique<Impl>();
   impl->options = std::move(options);
   ZEROD_RETURN_IF_ERROR(impl->Attach(spec));
-  return std::unique_ptr<Trainer>(new Trainer(std::move(impl)));
+  std::unique_ptr<Trainer> trainer(new Trainer(std::move(impl)));
+  ZEROD_RETURN_IF_ERROR(trainer->Restore());
+  return trainer;
 }
 
 Trainer::Trainer(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
@@ -29,6 +31,8 @@ Trainer::~Trainer() {
 }
 
 const Admission& Trainer::admission() const { return impl_->admission; }
+
+Seat Trainer::seat() const { return impl_->seat; }
 
 absl::StatusOr<std::vector<ChunkPlace>> Trainer::Chunks(uint32_t tensor) const {
   ZEROD_RETURN_IF_ERROR(impl_->Usable());
@@ -92,12 +96,33 @@ absl::Status Trainer::Flush() {
   return absl::OkStatus();
 }
 
+absl::Status Trainer::EndMicroBatch(uint32_t number) {
+  Impl& self = *impl_;
+  ZEROD_RETURN_IF_ERROR(self.ExpectWeights("EndMicroBatch"));
+  if (!self.abandon.empty()) return absl::OkStatus();
+  self.last_push = Contribution{.first_micro_batch = number, .micro_batches = 0};
+  v1::Request header = self.Header();
+  v1::Push& push = *header.mutable_push();
+  push.set_first_micro_batch(number);
+  push.set_weight(1);
+  push.set_scale(1);
+  push.set_in_order(true);
+  push.set_ends_micro_batch(true);
+  const auto send = [&self, header] { return self.data->SendBare(header); };
+  absl::StatusOr<size_t> unfinished = AwaitPushes(SIZE_MAX);
+  if (unfinished.ok() && *unfinished > 0) return self.StartOnPusher(send), absl::OkStatus();
+  absl::Status status = unfinished.ok() ? self.OnLanes(send()) : unfinished.status();
+  if (absl::IsCancelled(status)) Abandon("a push was interrupted");
+  return status;
+}
+
 void Trainer::Abandon(const std::string& reason) {
   if (!impl_->abandon.empty()) return;
   impl_->abandon = CheckName("", reason).ok() ? reason : "no reason was given that can be shown";
 }
 
-absl::Status Trainer::Seal(double weight, const std::optional<Commit>& commit) {
+absl::Status Trainer::Seal(double weight, const std::optional<Commit>& commit,
+                           const std::optional<Share>& share) {
   Impl& self = *impl_;
   ZEROD_RETURN_IF_ERROR(self.ExpectWeights("Seal"));
   ZEROD_RETURN_IF_ERROR(CheckSealedWeight(weight));
@@ -105,6 +130,15 @@ absl::Status Trainer::Seal(double weight, const std::optional<Commit>& commit) {
   v1::Seal& seal = *message.mutable_seal();
   seal.set_weight(weight);
   seal.set_abandon(self.abandon);
+  if (share) {
+    seal.mutable_share()->set_total(share->total);
+    for (const auto& [index, its_weight] : share->micro_batches) {
+      v1::Share::MicroBatch& each = *seal.mutable_share()->add_micro_batches();
+      each.set_index(index);
+      each.set_weight(its_weight);
+    }
+    ZEROD_RETURN_IF_ERROR(CheckShare(seal.share()));
+  }
   if (commit) {
     *seal.mutable_commit() = client::ToProto(*commit);
     ZEROD_RETURN_IF_ERROR(CheckCommit(self.layout(), seal.commit()));
@@ -143,11 +177,19 @@ absl::Status Trainer::SendCommit(const Commit& commit) {
 absl::StatusOr<Decision> Trainer::AwaitDecision() {
   Impl& self = *impl_;
   ZEROD_RETURN_IF_ERROR(self.Expect(Impl::Turn::kAwaitingDecision, "AwaitDecision"));
-  ZEROD_ASSIGN_OR_RETURN(const v1::CoordinatorMessage answer, self.Await());
-  if (!answer.has_decision()) return self.OutOfTurn();
+  if (!self.decided) {
+    ZEROD_ASSIGN_OR_RETURN(const v1::CoordinatorMessage answer, self.Await());
+    if (!answer.has_decision()) return self.OutOfTurn();
+    self.decided = answer.decision();
+    self.seat = {self.decided->seat().index(), std::max(self.decided->seat().count(), 1U)};
+  }
+  if (self.decided->moves()) {
+    // The decision holds even if the membership ends now. The next call tells of that.
+    if (absl::Status status = self.FollowMove(); absl::IsCancelled(status)) return status;
+  }
   self.turn = Impl::Turn::kComputing;
   self.last_push.reset();
-  return client::FromProto(answer.decision());
+  return client::FromProto(*std::exchange(self.decided, std::nullopt));
 }
 
 absl::Status Trainer::Fetch(std::span<const View> views, const std::string& slot) {
@@ -290,6 +332,7 @@ absl::StatusOr<bool> Trainer::Leave(const std::string& client_state) {
     ZEROD_RETURN_IF_ERROR(self.Expect(Impl::Turn::kComputing, "Leave"));
   }
   ZEROD_RETURN_IF_ERROR(CheckClientState(client_state));
+  self.has_given_up = true;
   self.DropTransfers();
   self.data.reset();
   ZEROD_RETURN_IF_ERROR(self.failure);

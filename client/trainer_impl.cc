@@ -38,6 +38,7 @@ absl::Status Trainer::Impl::Amend(const v1::Amend& amend) {
   Send(std::move(message));
   const absl::StatusOr<v1::CoordinatorMessage> answer = Await();
   if (!answer.ok()) {
+    has_given_up = true;  // it cannot know which tensors the job has
     End(Unavailable("a change of the job's tensors was interrupted")).IgnoreError();
     return answer.status();
   }
@@ -46,7 +47,9 @@ absl::Status Trainer::Impl::Amend(const v1::Amend& amend) {
   data.reset();
   job = std::make_shared<client::JobMap>();
   absl::Status status = job->SetSpec(amend.spec());
+  const Seat dealt_by = seat;
   if (status.ok()) status = OpenLanes(answer->amended().admitted());
+  seat = dealt_by;
   if (!status.ok()) End(Unavailable("it lost its lanes: ", status.message())).IgnoreError();
   return status;
 }
@@ -54,10 +57,18 @@ absl::Status Trainer::Impl::Amend(const v1::Amend& amend) {
 absl::Status Trainer::Impl::OpenLanes(const v1::Admitted& admitted) {
   if (admitted.shards_size() != admitted.placement().daemons_size()) return OutOfTurn();
   admission = client::FromProto(admitted);
+  admission.job_id = stamp.job_id();
+  seat = {admitted.seat().index(), std::max(admitted.seat().count(), 1U)};
+  run = admitted.run();
+  restore_from = admitted.restore_from();
+  is_durable = admitted.is_durable();
   has_weights = !admission.needs_weights;
 
   job->SetPlacement(admitted.placement(), coordinator);
-  const Deadline deadline(absl::Seconds(options.step_timeout_s), [this] { return CheckWait(); });
+  // The coordinator times a wait for a turn, and names the culprit.
+  const absl::Duration margin = options.deterministic ? kLongWait : absl::ZeroDuration();
+  const Deadline deadline(absl::Seconds(options.step_timeout_s) + margin,
+                          [this] { return CheckWait(); });
   const client::RouteOptions routes{
       options.transport, options.device, options.cuda_ipc,
       [this] { return is_ending ? Unavailable("the trainer is leaving") : session->Health(); },
@@ -65,6 +76,8 @@ absl::Status Trainer::Impl::OpenLanes(const v1::Admitted& admitted) {
   auto opened = client::DataPath::Open(layout(), job->placement, routes, Header(), deadline);
   ZEROD_RETURN_IF_ERROR(OnLanes(opened.status()));
   data = *std::move(opened);
+  if (!old_fingerprints.empty())
+    data->fingerprints().hashes() = std::exchange(old_fingerprints, {});
 
   v1::TrainerMessage message;
   for (int i = 0; i < admitted.shards_size(); ++i) {
@@ -128,6 +141,7 @@ absl::Status Trainer::Impl::CheckWait() const {
   } else if (background->dropping()) {
     return absl::CancelledError("the transfer was dropped");
   }
+  if (options.deterministic) session->NoteAwaitingTurn();
   return session->Health();
 }
 
@@ -211,13 +225,15 @@ absl::StatusOr<Trainer::Impl::Task> Trainer::Impl::PreparePush(std::span<const C
     ZEROD_RETURN_IF_ERROR(CheckPush(*tensor, view.dtype, view.box.has_value()));
   }
   if (client::AnyIsOnDevice(views) && !options.device) return WhenReady(views, nullptr);
-  const bool new_header = std::exchange(last_push, contribution) != contribution;
+  const bool new_header =
+      std::exchange(last_push, contribution) != contribution || !abandon.empty();
   v1::Request header = Header();
   v1::Push& push = *header.mutable_push();
   push.set_first_micro_batch(contribution.first_micro_batch);
   push.set_micro_batches(contribution.micro_batches);
   push.set_weight(contribution.weight);
   push.set_scale(contribution.scale);
+  push.set_in_order(contribution.in_order && abandon.empty());
   return [this, new_header, header, views = std::vector(views.begin(), views.end())] {
     if (new_header) ZEROD_RETURN_IF_ERROR(data->Flush());
     return data->Send(header, views);

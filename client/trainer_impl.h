@@ -35,6 +35,14 @@ class Trainer::Impl {
   absl::Status Attach(const JobSpec& spec);
   absl::Status Amend(const v1::Amend& amend);
 
+  // trainer_rejoin.cc
+  // One try, at the coordinator that was just found.
+  absl::Status AttachAgain();
+  // Keeps the fingerprints.
+  void CloseLanes();
+  // Waits for the new placement, after a decision that `moves`.
+  absl::Status FollowMove();
+
   const Layout& layout() const { return job->layout; }
 
   absl::Status Usable() const;
@@ -101,6 +109,14 @@ class Trainer::Impl {
   std::optional<TensorSet> grant;
   size_t produced = 0;  // of the grant's tensors
   std::string last_put_slot;
+
+  Seat seat;
+  std::optional<v1::Decision> decided;  // and not returned yet
+  std::string run;
+  std::string restore_from;
+  bool is_durable = false;
+  bool has_given_up = false;               // on rejoining
+  std::vector<uint64_t> old_fingerprints;  // while it has no lanes
 
   std::set<std::string> told_fallbacks;
   std::atomic<bool> is_ending = false;

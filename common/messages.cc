@@ -68,6 +68,20 @@ absl::Status CheckAttach(const v1::Attach& attach) {
   return checkpoint::CheckDirectory(attach.periodic_save().directory());
 }
 
+absl::Status CheckShare(const v1::Share& share) {
+  if (share.total() == 0 || share.total() > kMaxMicroBatches) {
+    return Invalid("a step cannot have ", share.total(), " micro-batches");
+  }
+  int64_t last = -1;
+  for (const v1::Share::MicroBatch& each : share.micro_batches()) {
+    if (std::exchange(last, each.index()) >= each.index() || each.index() >= share.total()) {
+      return Invalid("a share's micro-batches must ascend, below ", share.total());
+    }
+    ZEROD_RETURN_IF_ERROR(CheckSealedWeight(each.weight()));
+  }
+  return absl::OkStatus();
+}
+
 absl::Status CheckSealedWeight(double weight) {
   if (weight == 0 || (weight >= kMinWeight && weight <= kMaxWeight * kMaxWeight)) {
     return absl::OkStatus();

@@ -25,6 +25,8 @@ absl::Status CheckAttach(const v1::Attach& attach);
 // The sum of a member's weights, which is 0 if it had nothing to train on.
 absl::Status CheckSealedWeight(double weight);
 
+absl::Status CheckShare(const v1::Share& share);
+
 absl::Status CheckClientState(const std::string& state);
 absl::Status CheckCommit(const Layout& layout, const v1::Commit& commit);
 // Returns the amended layout.

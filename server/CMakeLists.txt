@@ -3,13 +3,16 @@ pkg_check_modules(uring REQUIRED IMPORTED_TARGET liburing>=2.1)
 find_library(GRPC_REFLECTION grpc++_reflection REQUIRED)
 
 add_library(zerod_server STATIC
-  coordinator/agreement.cc coordinator/cluster.cc coordinator/gpu_placement.cc
+  coordinator/agreement.cc coordinator/cluster.cc coordinator/cluster_daemons.cc
+  coordinator/job_moves.cc coordinator/job_recovery.cc coordinator/rebalance.cc coordinator/gpu_placement.cc
   coordinator/job.cc coordinator/job_attempt.cc
   coordinator/job_amendments.cc coordinator/job_waits.cc coordinator/job_writes.cc
   coordinator/membership.cc coordinator/placement.cc
   coordinator/readers.cc coordinator/readers_saves.cc coordinator/service.cc coordinator/verdict.cc
   shard/chunk.cc shard/coordinator_link.cc shard/gate.cc shard/saver.cc shard/shard.cc
   shard/shard_frames.cc shard/shard_host.cc shard/snapshots.cc shard/store.cc shard/undo_log.cc
+  shard/migration.cc shard/parcels.cc shard/shard_file.cc shard/shard_keeper.cc
+  state/state_directory.cc state/state_file.cc
   tiers/cpu_tier.cc tiers/disks.cc tiers/memory_budget.cc tiers/nvme_tier.cc tiers/spare_memory.cc
   tiers/gpu_queue.cc tiers/gpu_tier.cc tiers/gpus.cc tiers/uring_queue.cc
   transport/device_slots.cc transport/lane_server.cc transport/listen_check.cc transport/rpc_server.cc

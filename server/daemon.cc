@@ -4,6 +4,7 @@
 
 #include <filesystem>
 
+#include "absl/time/clock.h"
 #include "common/checkpoint/names.h"
 #include "common/os/host.h"
 #include "common/rpc/methods.h"
@@ -55,15 +56,19 @@ absl::StatusOr<std::vector<std::string>> OpenRoots(const std::vector<std::string
 
 struct Daemon::Parts {
   Parts(const DaemonOptions& options, std::unique_ptr<Disks> its_disks,
-        std::unique_ptr<Gpus> its_gpus, const std::vector<std::string>& roots)
-      : budget(options.memory_bytes),
+        std::unique_ptr<Gpus> its_gpus, const std::vector<std::string>& roots,
+        std::unique_ptr<StateDirectory> its_state)
+      : state(std::move(its_state)),
+        shutdown_timeout(options.shutdown_timeout),
+        budget(options.memory_bytes),
         pool(options.threads),
         disks(std::move(its_disks)),
         gpus(std::move(its_gpus)),
-        shards({budget, pool, disks.get(), roots, gpus.get()}),
+        shards({budget, pool, disks.get(), roots, gpus.get()}, state.get()),
         lanes(id, shards, budget, *gpus),
         link(shards, budget) {
-    if (options.join.empty()) coordinator.emplace(Leases{options.lease, !options.is_private});
+    if (options.join.empty())
+      coordinator.emplace(Leases{options.lease, !options.is_private}, state.get());
   }
 
   RpcServer::Methods Methods();
@@ -71,7 +76,9 @@ struct Daemon::Parts {
     return Refused("this daemon is not the coordinator; that is ", link.coordinator_address());
   }
 
-  const std::string id = RandomId();
+  const std::unique_ptr<StateDirectory> state;
+  const absl::Duration shutdown_timeout;
+  const std::string id = state ? state->daemon_id() : RandomId();
   Address address;
   MemoryBudget budget;
   kernels::ThreadPool pool;
@@ -115,13 +122,21 @@ RpcServer::Methods Daemon::Parts::Methods() {
     ZEROD_RETURN_IF_ERROR(coordinator->DeleteJob(request));
     return rpc::Message(v1::DeleteJobReply());
   };
+  const auto drain = [this](const rpc::Message& bytes) -> Answer {
+    if (!coordinator) return NotCoordinator();
+    v1::DrainRequest request;
+    ZEROD_RETURN_IF_ERROR(bytes.Parse(request));
+    ZEROD_ASSIGN_OR_RETURN(const v1::DrainReply reply, coordinator->Drain(request));
+    return rpc::Message(reply);
+  };
   return {{rpc::kTrain, to_coordinator(&CoordinatorService::AcceptTrainer)},
           {rpc::kJoin, to_coordinator(&CoordinatorService::AcceptDaemon)},
           {rpc::kRead, to_coordinator(&CoordinatorService::AcceptReader)},
           {rpc::kTransfer, transfer},
           {rpc::kLocate, Unary(locate)},
           {rpc::kGetStatus, Unary(get_status)},
-          {rpc::kDeleteJob, Unary(delete_job)}};
+          {rpc::kDeleteJob, Unary(delete_job)},
+          {rpc::kDrain, Unary(drain)}};
 }
 
 Daemon::Daemon(std::unique_ptr<Parts> parts) : parts_(std::move(parts)) {}
@@ -134,6 +149,13 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& optio
                    ", and nothing is encrypted or authenticated; on a network that you trust, "
                    "pass --insecure");
   }
+  std::unique_ptr<StateDirectory> state;
+  if (!options.state_dir.empty()) {
+    absl::StatusOr<std::unique_ptr<StateDirectory>> opened =
+        StateDirectory::Open(options.state_dir);
+    ZEROD_RETURN_IF_ERROR(Annotate(opened.status(), "--state-dir"));
+    state = *std::move(opened);
+  }
   std::unique_ptr<Disks> disks;
   if (!options.nvme_dirs.empty()) {
     absl::StatusOr<std::unique_ptr<Disks>> opened = Disks::Open(options.nvme_dirs);
@@ -143,9 +165,14 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& optio
   absl::StatusOr<std::unique_ptr<Gpus>> gpus = Gpus::Open(options.gpus);
   ZEROD_RETURN_IF_ERROR(Annotate(gpus.status(), "--gpu"));
   ZEROD_ASSIGN_OR_RETURN(const std::vector<std::string> roots, OpenRoots(options.checkpoint_roots));
-  std::unique_ptr<Daemon> daemon(
-      new Daemon(std::make_unique<Parts>(options, std::move(disks), *std::move(gpus), roots)));
+  std::unique_ptr<Daemon> daemon(new Daemon(std::make_unique<Parts>(
+      options, std::move(disks), *std::move(gpus), roots, std::move(state))));
   Parts& parts = *daemon->parts_;
+  if (parts.state) {
+    ZEROD_RETURN_IF_ERROR(parts.shards.Load([&] { return check ? check() : absl::OkStatus(); }));
+  }
+  if (parts.coordinator)
+    ZEROD_RETURN_IF_ERROR(Annotate(parts.coordinator->Restore(), "--state-dir"));
   ZEROD_ASSIGN_OR_RETURN(const Address shm_address, ShmAddress(options.socket_dir, parts.id));
   ZEROD_ASSIGN_OR_RETURN(parts.shm, ShmListener::Start(shm_address, [&parts](Descriptor socket) {
                            parts.lanes.Accept(MakeShmLane(std::move(socket), LaneEnd::kDaemon),
@@ -178,6 +205,7 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& optio
   hello.set_pid(getpid());
   hello.set_threads(options.threads);
   hello.set_simd_target(std::string(kernels::SimdTarget()));
+  hello.set_has_state_directory(parts.state != nullptr);
   hello.set_nvme_directories(options.nvme_dirs.size());
   hello.mutable_checkpoint_roots()->Add(roots.begin(), roots.end());
   // The coordinator's own shards join like any others.
@@ -186,6 +214,20 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& optio
       Annotate(parts.link.Start(join, hello, options.join_timeout, check), "cannot join"));
   parts.rpc->SetServing(true);
   return daemon;
+}
+
+absl::Status Daemon::Save() {
+  if (!parts_->state) return absl::OkStatus();
+  const absl::Duration timeout = parts_->shutdown_timeout;
+  const absl::Time give_up = absl::Now() + timeout;
+  parts_->rpc->SetServing(false);
+  absl::Status status = parts_->link.Depart(timeout / 2);
+  status.Update(parts_->shards.Save([&] {
+    if (absl::Now() < give_up) return absl::OkStatus();
+    return Fail(absl::StatusCode::kDeadlineExceeded, "--shutdown-timeout of ",
+                absl::FormatDuration(timeout), " has run out");
+  }));
+  return status;
 }
 
 Daemon::~Daemon() {

@@ -23,6 +23,8 @@ struct DaemonOptions {
   std::string join;
   absl::Duration join_timeout = absl::Seconds(10);
   std::string socket_dir;
+  std::string state_dir;
+  absl::Duration shutdown_timeout = absl::Seconds(25);
   uint64_t memory_bytes = 0;
   std::vector<std::string> nvme_dirs;
   std::vector<std::string> checkpoint_roots;
@@ -39,6 +41,9 @@ class Daemon {
   // Returns once it serves and has joined. `check` may end the wait.
   static absl::StatusOr<std::unique_ptr<Daemon>> Start(
       const DaemonOptions& options, const std::function<absl::Status()>& check = nullptr);
+  // With a state directory: has its jobs suspended, and saves their shards there. Then it can only
+  // be destroyed.
+  absl::Status Save();
   // Tells the trainers why, and frees everything.
   ~Daemon();
 

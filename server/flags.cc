@@ -61,6 +61,13 @@ std::variant<Flags, int> ParseFlags(int argc, char** argv) {
           });
   AddDuration(app, "--join-timeout", options.join_timeout, absl::ZeroDuration(),
               "How long to try at start-up");
+  CLI::Option* const state_dir =
+      app.add_option("--state-dir", options.state_dir,
+                     "Where it saves its shards as it stops, so that a restart loses no step")
+          ->type_name("DIR");
+  AddDuration(app, "--shutdown-timeout", options.shutdown_timeout, absl::Milliseconds(1),
+              "How long that may take");
+  app.get_option("--shutdown-timeout")->needs(state_dir);
   AddFlag(app, "--memory", "SIZE",
           "The budget for state, staging and snapshots, like 64GiB [80% of the limit]",
           [&](const std::string& text) {

@@ -90,7 +90,10 @@ int Run(const Flags& flags) {
     }
   }
   Log(LogLevel::kInfo, "stopping");
-  return 0;
+  const absl::Status saved = (*daemon)->Save();
+  if (saved.ok()) return 0;
+  Log(LogLevel::kError, "not all shards were saved: ", saved.message());
+  return 1;
 }
 
 }  // namespace

@@ -101,9 +101,19 @@ class PyTrainer : public Caller {
     });
   }
 
-  void Seal(double weight, const Commit& commit) {
+  void Rejoin() {
+    Run([&] { return trainer_->Rejoin(); });
+    sealed_ = false;
+    decision_.reset();
+    written_.reset();
+    loaded_.reset();
+    pushing_.clear();
+    fetching_.clear();
+  }
+
+  void Seal(double weight, const Commit& commit, const std::optional<Share>& share) {
     Run([&] {
-      ZEROD_RETURN_IF_ERROR(trainer_->Seal(weight, commit));
+      ZEROD_RETURN_IF_ERROR(trainer_->Seal(weight, commit, share));
       sealed_ = true;
       return absl::OkStatus();
     });
@@ -218,7 +228,7 @@ void Construct(PyTrainer* self, const std::vector<TensorTuple>& tensors, const R
                double step_timeout_s, Transport transport, const std::string& settings, Tier tier,
                const std::optional<std::tuple<std::string, uint64_t, uint32_t>>& periodic_save,
                const std::string& team, uint32_t team_size, nb::handle accelerator,
-               const std::vector<std::string>& gpus, bool cuda_ipc) {
+               const std::vector<std::string>& gpus, bool cuda_ipc, bool deterministic) {
   TrainerOptions options{address,        job,       ephemeral, launch, elastic, rank, min_trainers,
                          step_timeout_s, transport, settings,  tier};
   if (periodic_save) {
@@ -229,6 +239,7 @@ void Construct(PyTrainer* self, const std::vector<TensorTuple>& tensors, const R
   options.team_size = team_size;
   options.gpus = gpus;
   options.cuda_ipc = cuda_ipc;
+  options.deterministic = deterministic;
   new (self) PyTrainer(std::move(options), ToSpec(tensors, rule, groups), accelerator);
 }
 
@@ -272,6 +283,8 @@ void BindValues(nb::module_& module) {
                    })
       .def_prop_ro("client_state", [](const Progress& self) { return ToBytes(self.client_state); });
   nb::class_<Admission>(module, "Admission")
+      .def_ro("job_id", &Admission::job_id)
+      .def_ro("restored_from", &Admission::restored_from)
       .def_ro("trainers", &Admission::trainers)
       .def_ro("needs_weights", &Admission::needs_weights)
       .def_ro("unwritten", &Admission::unwritten)
@@ -295,6 +308,7 @@ void BindValues(nb::module_& module) {
       .def_ro("changed", &Decision::changed)
       .def_ro("reason", &Decision::reason)
       .def_ro("warning", &Decision::warning)
+      .def_ro("moved", &Decision::moved)
       .def("raise_error", [](const Decision& self) {
         if (!self.error.ok()) Raise(self.error);
       });
@@ -306,36 +320,51 @@ void BindTrainer(nb::module_& module) {
            "ephemeral"_a, "launch"_a, "elastic"_a, "rank"_a, "min_trainers"_a, "step_timeout_s"_a,
            "transport"_a, "settings"_a, "tier"_a, "periodic_save"_a.none(), "team"_a, "team_size"_a,
            "accelerator"_a.none() = nb::none(), "gpus"_a = std::vector<std::string>(),
-           "cuda_ipc"_a = true)
+           "cuda_ipc"_a = true, "deterministic"_a = false)
       .def_prop_ro("admission", [](const PyTrainer& self) { return self->admission(); })
       .def(
           "push",
           [](PyTrainer& self, const Arrays& arrays, uint32_t first_micro_batch,
-             uint32_t micro_batches, double weight, double scale) {
-            const Contribution contribution{first_micro_batch, micro_batches, weight, scale};
+             uint32_t micro_batches, double weight, double scale, bool in_order) {
+            const Contribution contribution{first_micro_batch, micro_batches, weight, scale,
+                                            in_order};
             const std::vector<ConstView> views = self.Sources(arrays);
             self.Run([&] { return self->Push(views, contribution); });
           },
-          "arrays"_a.noconvert(), "first_micro_batch"_a, "micro_batches"_a, "weight"_a, "scale"_a)
+          "arrays"_a.noconvert(), "first_micro_batch"_a, "micro_batches"_a, "weight"_a, "scale"_a,
+          "in_order"_a = false)
       .def(
           "start_push",
           [](PyTrainer& self, Arrays arrays, uint32_t first_micro_batch, uint32_t micro_batches,
-             double weight, double scale) {
-            self.StartPush(std::move(arrays), {first_micro_batch, micro_batches, weight, scale});
+             double weight, double scale, bool in_order) {
+            self.StartPush(std::move(arrays),
+                           {first_micro_batch, micro_batches, weight, scale, in_order});
           },
-          "arrays"_a.noconvert(), "first_micro_batch"_a, "micro_batches"_a, "weight"_a, "scale"_a)
+          "arrays"_a.noconvert(), "first_micro_batch"_a, "micro_batches"_a, "weight"_a, "scale"_a,
+          "in_order"_a = false)
       .def("take_fallbacks", [](PyTrainer& self) { return self->TakeFallbacks(); })
       .def("is_cut_off", [](const PyTrainer& self) { return self->IsCutOff(); })
+      .def("may_rejoin", [](const PyTrainer& self) { return self->MayRejoin(); })
+      .def("rejoin", &PyTrainer::Rejoin)
+      .def_prop_ro(
+          "seat",
+          [](const PyTrainer& self) { return std::pair(self->seat().index, self->seat().count); })
+      .def("end_micro_batch",
+           [](PyTrainer& self, uint32_t number) {
+             self.Run([&] { return self->EndMicroBatch(number); });
+           })
       .def("flush", [](PyTrainer& self) { self.Run([&] { return self->Flush(); }); })
       .def("abandon", [](PyTrainer& self, const std::string& reason) { self->Abandon(reason); })
       .def("seal",
            [](PyTrainer& self, double weight, const nb::list& groups, double max_norm,
-              const nb::bytes& state) {
+              const nb::bytes& state, uint32_t total,
+              const std::vector<std::pair<uint32_t, double>>& dealt) {
              Commit commit{.max_norm = max_norm, .client_state = FromBytes(state)};
              for (const nb::handle group : groups) {
                commit.groups.push_back(ToHyperparameters(nb::cast<nb::dict>(group)));
              }
-             self.Seal(weight, commit);
+             self.Seal(weight, commit,
+                       total > 0 ? std::optional(Share{total, dealt}) : std::nullopt);
            })
       .def("decision", &PyTrainer::AwaitDecision)
       .def("forget_decision", &PyTrainer::ForgetDecision)

@@ -3,14 +3,17 @@
 from importlib.metadata import version
 
 from zerod import zero
-from zerod._engine import Engine, StepResult
+from zerod._engine import Engine
 from zerod._initialize import initialize
+from zerod._loader import Loader
 from zerod._pending_save import PendingSave
 from zerod._reader import Reader, Snapshot, connect
+from zerod._stepper import StepResult
 from zerod.errors import (
     CheckpointError,
     ConfigError,
     NonFiniteGradient,
+    RolledBack,
     StepTimeout,
     Unavailable,
     ZerodError,
@@ -22,9 +25,11 @@ __all__ = [
     "CheckpointError",
     "ConfigError",
     "Engine",
+    "Loader",
     "NonFiniteGradient",
     "PendingSave",
     "Reader",
+    "RolledBack",
     "Snapshot",
     "StepResult",
     "StepTimeout",

@@ -97,6 +97,7 @@ def _plan(arguments: argparse.Namespace) -> int:
             world_size=arguments.trainers,
             environ=os.environ,
             has_gpu=lambda: arguments.gpu,
+            has_data=None,
         )
         daemons, hosts = arguments.daemons, arguments.hosts or arguments.daemons
         plan = make_plan(config, arguments.parameters, daemons, arguments.memory, hosts)

@@ -111,6 +111,14 @@ class Binding:
         if is_due:
             self.follow_changes()
 
+    def follow_placement(self) -> None:
+        """After chunks have moved, or may have. All of a team call it."""
+        self._connection.transfers.follow_placement()
+        if self.team is not None:
+            self.weights.released.clear()
+            self.team.bind(self.tensors)
+            self.weights.expect(range(len(self.tensors)))
+
     def end_forwards(self) -> None:
         """Ctrl-C ends a forward pass without calling any hook."""
         while self._forwards:
@@ -135,7 +143,9 @@ class Binding:
         if self.team is not None:
             self.team.bind(tensors)
         self.weights = Weights(self._model, tensors, self._config, self._connection, self.team)
-        self.gradients = Gradients(tensors, self._connection, self._config.stage < 2, self.team)
+        self.gradients = Gradients(
+            tensors, self._connection, self._config.stage < 2, self.team, self._config.deterministic
+        )
 
     def find_change(self, trained_only: bool) -> str | None:
         """What the job does not know of yet."""

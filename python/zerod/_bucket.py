@@ -8,8 +8,8 @@ from zerod._transfers import Transfers
 
 _FULL_BYTES = 16 << 20
 
-# Micro-batches, weight and scale.
-Contribution = tuple[range, float, float]
+# Micro-batches, weight, scale, and whether it is in order.
+Contribution = tuple[range, float, float, bool]
 
 
 class Bucket:

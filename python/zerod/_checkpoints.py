@@ -117,7 +117,7 @@ class Checkpoints:
         if loaded.path:
             self._binding.weights.expect(loaded.tensors)
             self._binding.gradients.reset()
-            self._progress.calls_in_step = 0
+            self._progress.begin_step()
             if request.progress:
                 self._note_restart(loaded, request)
                 self._progress.load(

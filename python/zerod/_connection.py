@@ -4,7 +4,8 @@ import json
 import os
 import secrets
 import socket
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, astuple, dataclass, replace
 
 import torch
@@ -14,6 +15,7 @@ from zerod import _native
 from zerod._accelerator import Accelerator, Adopt
 from zerod._config import Config
 from zerod._launch import Launch, TeamRoster
+from zerod._logging import log
 from zerod._optimizer import rule_of
 from zerod._private_daemon import PrivateDaemon, await_exit
 from zerod._tensors import JobTensor
@@ -47,13 +49,16 @@ class Connection:
         device: torch.device,
         tensors: list[JobTensor],
         optimizer: Optimizer,
-        schedule_id: str,
+        settings: str,
     ) -> None:
         min_trainers = config.min_trainers or launch.world_size
         _check_launch(config, launch, min_trainers)
         self.device = device
         self.accelerator = _accelerator_of(device)
         self.adopt: Adopt = self.accelerator.adopt if self.accelerator else lambda _: None
+        self.rejoins = 0
+        self.has_rejoined = False  # And has yet to catch up with the job.
+        self._loss = ""
         self._pid = os.getpid()
         self._daemon: PrivateDaemon | None = None
         self._trainer: _native.Trainer | None = None
@@ -74,8 +79,7 @@ class Connection:
                 min_trainers=min_trainers,
                 step_timeout_s=config.step_timeout_s,
                 transport=_native.Transport[config.transport],
-                settings=f"gradient_clipping {config.gradient_clipping:g} and "
-                f"optimizer and scheduler settings {schedule_id}",
+                settings=settings,
                 tier=_native.Tier[
                     "cpu" if config.tier == "gpu" and not invitation.gpus else config.tier
                 ],
@@ -86,8 +90,9 @@ class Connection:
                 # Over NCCL the daemons have GPUs of their own.
                 gpus=[] if config.transport == "nccl" else invitation.gpus,
                 cuda_ipc=config.cuda_ipc,
+                deterministic=config.deterministic,
             )
-            self.transfers = Transfers(lambda: self.trainer, self.accelerator)
+            self.transfers = Transfers(self)
         except BaseException as error:
             if self._daemon is not None:
                 self._daemon.let_go()
@@ -106,6 +111,30 @@ class Connection:
         if self._trainer is None:
             raise ZerodError("the engine is closed")
         return self._trainer
+
+    @property
+    def is_adrift(self) -> bool:
+        """Whether what this trainer computes can be part of no step."""
+        return self.has_rejoined or self.trainer.may_rejoin()
+
+    @contextmanager
+    def drifting(self) -> Iterator[None]:
+        """Lets an error pass that rejoining may mend."""
+        try:
+            yield
+        except ZerodError as error:
+            if not self.usable or not self.trainer.may_rejoin():
+                raise
+            if not self._loss:
+                self._loss = str(error)
+                log.warning("cut off from job '%s': %s", self.job, error)
+
+    def rejoin(self) -> None:
+        """Raises the cause of the loss if it cannot. All of a team must call it."""
+        self.rejoins += 1
+        self.has_rejoined = True
+        self.trainer.rejoin()
+        self._loss = ""
 
     def describe(self) -> str:
         shards = self.trainer.admission.shards

@@ -5,9 +5,8 @@ import threading
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import nn
@@ -22,12 +21,12 @@ from zerod._connection import Connection
 from zerod._launch import Launch
 from zerod._logging import log
 from zerod._model_file import save_model
-from zerod._optimizer import hyperparameters
 from zerod._optimizer_guard import OptimizerGuard
 from zerod._progress import Progress
 from zerod._schedule import Scheduler
 from zerod._stage3.lazy import home_of
 from zerod._stage3.released import JobHome
+from zerod._stepper import Stepper, StepResult
 from zerod._tensors import JobTensor, list_tensors
 from zerod.errors import CheckpointError, ConfigError, ZerodError
 
@@ -41,16 +40,6 @@ def open_engines() -> list["Engine"]:
     return engines
 
 
-@dataclass(frozen=True)
-class StepResult:
-    outcome: Literal["applied", "skipped", "void"]
-    step: int  # Applied and skipped steps so far, this one included.
-    grad_norm: float  # Before clipping. Infinite if skipped, 0 if void.
-    lr: float  # What this step used in the first parameter group.
-    loss_scale: float  # What this step used.
-    trainers: int
-
-
 class Engine(nn.Module):
     """Made by `zerod.initialize`. Attributes that it lacks are looked up on the model."""
 
@@ -61,7 +50,9 @@ class Engine(nn.Module):
         scheduler: Scheduler | None,
         config: Config,
         launch: Launch,
+        data_settings: str,
     ) -> None:
+        """`data_settings` says what trainers of one job must agree on about its data."""
         super().__init__()
         self.module = model
         self.optimizer = optimizer
@@ -71,17 +62,17 @@ class Engine(nn.Module):
         self.world_size = launch.world_size
         self.training = model.training
         self._config = config
-        self._forced_boundary: bool | None = None
-        self._interrupted = False
         self._progress = Progress(optimizer, scheduler, config)
         self.device = choose_device(model, config.on_gpu, launch.local_rank)
         tensors = list_tensors(model, optimizer, config.dtype, self.device)
         for tensor in tensors:
             if isinstance(home_of(tensor.parameter), JobHome):
                 raise ConfigError(f"{tensor.name} belongs to another engine; close that one first")
-        self._connection = Connection(
-            config, launch, self.device, tensors, optimizer, self._progress.schedule_id
+        settings = (
+            f"gradient_clipping {config.gradient_clipping:g} and "
+            f"optimizer and scheduler settings {self._progress.schedule_id}{data_settings}"
         )
+        self._connection = Connection(config, launch, self.device, tensors, optimizer, settings)
         try:
             admission = self._connection.trainer.admission
             self.resumed = not admission.needs_weights
@@ -93,6 +84,7 @@ class Engine(nn.Module):
             raise
         parts = self._connection, self._binding, self._progress
         self._checkpoints = Checkpoints(config, model, *parts, speaks=launch.rank == 0)
+        self._stepper = Stepper(config, *parts, self._checkpoints)
         self._finalize = weakref.finalize(
             self, _shut_down, *parts, self._guard, self._checkpoints, named=config.job is not None
         )
@@ -111,7 +103,7 @@ class Engine(nn.Module):
 
     @property
     def global_samples(self) -> int:
-        """The data position: `train_batch_size`, if it is known, for each of those steps."""
+        """The data position: the samples of those steps, if `train_batch_size` is known."""
         return self._progress.samples
 
     def get_lr(self) -> list[float]:
@@ -120,17 +112,18 @@ class Engine(nn.Module):
 
     def is_gradient_accumulation_boundary(self) -> bool:
         """Whether the next `step()` updates the weights."""
-        if self._forced_boundary is not None:
-            return self._forced_boundary
-        return self._progress.calls_in_step + 1 >= self._config.gradient_accumulation_steps
+        return self._stepper.is_boundary
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
-        """Decides that in place of the accumulation count, until it is called with None."""
-        self._forced_boundary = is_boundary
+        """Decides that in place of the accumulation count, until it is called with None.
+
+        It has no effect on the micro-batches that zerod's loader deals.
+        """
+        self._stepper.forced_boundary = is_boundary
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self._interrupted and self._connection.usable:
-            self._settle()
+        if self._stepper.is_interrupted and self._connection.usable:
+            self._stepper.settle()
         # At stage 3 the model's own hook does it.
         if self._connection.usable and self._config.stage < 3:
             self._binding.follow_changes_in_forward()
@@ -147,61 +140,31 @@ class Engine(nn.Module):
         loss: torch.Tensor,
         retain_graph: bool = False,
         *,
-        weight: float | torch.Tensor = 1.0,
+        weight: float | torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Adds a micro-batch: the step's gradient is sum(weight * gradient) / sum(weight).
 
-        A weight of 0 adds nothing. Returns the loss over the accumulation count, as DeepSpeed does.
+        The weight is by default 1, and less for a short micro-batch of zerod's loader; 0 adds
+        nothing. Returns the loss over the accumulation count, as DeepSpeed does.
         """
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             raise ConfigError("engine.backward takes the loss, a tensor of one element")
-        self._settle()
-        accumulation = self._config.gradient_accumulation_steps
-        scale = self._progress.scaler.scale
-        if self._config.dtype == torch.float16:
-            scale /= accumulation  # So that a scale overflows where it does in DeepSpeed.
-        is_last = self.is_gradient_accumulation_boundary()
-        self._binding.end_forwards()
-        self._binding.refuse_changes()
-        with self._binding.weights.released.backward():
-            self._binding.gradients.backward(loss, float(weight), scale, is_last, retain_graph)
-        return loss / accumulation
+        number = None if weight is None else float(weight)
+        return loss / self._stepper.backward(loss, number, retain_graph)
 
     def step(self) -> StepResult | None:
         """Call it after every micro-batch. Returns None between accumulation boundaries.
 
         At a boundary it waits for the other trainers, and returns with the new weights in place.
         """
-        self._settle()
-        self._binding.gradients.refuse_strays()
-        if not self.is_gradient_accumulation_boundary():
-            self._progress.calls_in_step += 1
-            return None
-        self._binding.follow_changes()
-        self._binding.refuse_changes()
-        self._checkpoints.before_step()
-        with self._resumable():
-            self._binding.gradients.push_sums()
-            self._binding.meet("step")
-            if self._binding.team is not None:
-                self._binding.team.confirm()
-            self._binding.weights.send_edits()
-            self._binding.weights.released.note_step()
-            self._connection.trainer.seal(
-                self._binding.gradients.weight,
-                hyperparameters(self.optimizer),
-                self._config.gradient_clipping,
-                self._progress.state_for_commit(),
-            )
-            return self._settle()
+        return self._stepper.step()
 
     def full_state_dict(self) -> dict[str, Any]:
         """Copies of the fp32 master weights and the buffers, keyed like `model.state_dict()`.
 
         They are in main memory. One trainer may call it alone.
         """
-        self._settle()
-        return self._binding.weights.full_state_dict()
+        return self._stepper.in_job(lambda: self._binding.weights.full_state_dict())
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
@@ -216,7 +179,7 @@ class Engine(nn.Module):
         prefixed = all(key.startswith("module.") for key in state_dict)
         if prefixed and not hasattr(self.module, "module"):
             state_dict = {key.removeprefix("module."): value for key, value in state_dict.items()}
-        with self._resumable():
+        with self._stepper.resumable():
             self._binding.follow_changes()
             self._binding.meet("load_state_dict")
             return self._binding.weights.load_state_dict(state_dict, strict)
@@ -235,19 +198,18 @@ class Engine(nn.Module):
 
         One trainer or all may call it. With `wait=False` it returns a PendingSave at once.
         """
-        self._settle()
-        with self._resumable():
-            pending = self._checkpoints.save(
-                _path(save_dir),
-                _tag(tag),
-                client_state,
-                bool(save_latest),
-                bool(exclude_frozen_parameters),
-            )
-        if not wait:
-            return pending
-        pending.wait()
-        return True
+        place = _path(save_dir), _tag(tag)
+        options = bool(save_latest), bool(exclude_frozen_parameters)
+
+        def save() -> Any:
+            with self._stepper.resumable():
+                pending = self._checkpoints.save(*place, client_state, *options)
+            if not wait:
+                return pending
+            pending.wait()
+            return True
+
+        return self._stepper.in_job(save)
 
     def load_checkpoint(
         self,
@@ -275,7 +237,7 @@ class Engine(nn.Module):
             schedule=load_lr_scheduler_states and (optimizer_state or self._progress.has_scheduler),
             progress=not load_module_only,
         )
-        with self._resumable():
+        with self._stepper.resumable():
             return self._checkpoints.load(request)
 
     def save_16bit_model(
@@ -286,7 +248,9 @@ class Engine(nn.Module):
     ) -> bool:
         """Rank 0 writes the model's `state_dict()`, as safetensors if the name ends that way."""
         if self._connection.usable:
-            self._settle()
+            self._stepper.settle()
+            if self._connection.is_adrift:
+                self._settle()
         if self.global_rank == 0:
             save_model(self.module, Path(_path(save_dir), save_filename), exclude_frozen_parameters)
         return True
@@ -333,51 +297,18 @@ class Engine(nn.Module):
             raise
         if self.global_rank != modifier_rank:
             weights.discard_edits(weights.edited(tensors))
-        with self._resumable():
+        with self._stepper.resumable():
             self._binding.meet("GatheredParameters")
             weights.write(weights.edited(tensors))
 
-    @contextmanager
-    def _resumable(self) -> Iterator[None]:
-        """If the block is interrupted, the weights may be stale until the next `_settle`."""
-        try:
-            yield
-        except BaseException:
-            self._interrupted = True
-            raise
-
-    def _settle(self) -> StepResult | None:
-        """Finishes a sealed step: the one just sealed, or one that Ctrl-C interrupted."""
-        trainer = self._connection.trainer
-        self._checkpoints.finish_load()
-        decision = trainer.decision()
-        if decision is None:
-            self._binding.weights.refresh()
-            self._interrupted = False
-            return None
-        result = StepResult(
-            outcome=decision.outcome,
-            step=decision.step,
-            grad_norm=decision.grad_norm,
-            lr=self.get_lr()[0],
-            loss_scale=self._progress.scaler.scale,
-            trainers=decision.trainers,
-        )
-        self._binding.weights.expect(decision.changed)
-        self._binding.gradients.reset()
-        self._progress.calls_in_step = 0
-        try:
-            trainer.forget_decision()
-            self._progress.record(decision)
-        finally:
-            self._binding.weights.refresh()
-        self._connection.transfers.report_fallbacks()
-        decision.raise_error()
-        return result
+    def _settle(self) -> None:
+        self._stepper.in_job(lambda: None)
 
     def _announce(self, trainers: int) -> None:
         job = f"job '{self._connection.job}'"
         if self.resumed:
+            if restored := self._connection.trainer.admission.restored_from:
+                log.warning("%s had lost its state, and has gone back to %s", job, restored)
             job = f"resumed {job} at step {self.global_steps}, with lr {self.get_lr()[0]:g}"
         log.info(
             "%s: stage %d, %d trainer%s%s, %s",

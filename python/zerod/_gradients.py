@@ -24,6 +24,7 @@ class _Backward:
     weight: float
     scale: float
     holds_back: bool
+    turn: int | None
     took_any: bool = False
 
 
@@ -32,6 +33,9 @@ class Gradients:
 
     With `accumulates_locally` (stages 0 and 1), those of a step's earlier micro-batches are summed
     here in fp32, and go with the last one's. In a `team`, all go by way of that.
+
+    In `deterministic` mode each micro-batch has a turn, in which it may push a tensor once. One
+    that turns out to get two gradients costs one void attempt, and is then kept to the turn's end.
     """
 
     def __init__(
@@ -40,11 +44,13 @@ class Gradients:
         connection: Connection,
         accumulates_locally: bool,
         team: Team | None,
+        deterministic: bool,
     ) -> None:
         self._team = team
         self._connection = connection
         self._bucket = Bucket(connection.transfers, connection.accelerator)
-        self._accumulates_locally = accumulates_locally
+        self._accumulates_locally = accumulates_locally and not deterministic
+        self._repeated: set[int] = set()
         self._trained = [
             (tensor, tensor.parameter)
             for tensor in tensors
@@ -54,7 +60,7 @@ class Gradients:
         shards = connection.trainer.admission.shards
         is_local = all(shard.transport is Transport.shm for shard in shards)
         is_local &= connection.accelerator is None
-        splits = is_local and not accumulates_locally and team is None
+        splits = is_local and not accumulates_locally and team is None and not deterministic
         self._tied = [
             tensor
             for tensor, parameter in self._trained
@@ -75,6 +81,8 @@ class Gradients:
         self.weight = 0.0
         self.micro_batches = 0
         self._sums: dict[int, torch.Tensor] = {}
+        self._sent_in_turn: set[int] = set()
+        self._kept_in_turn: dict[int, tuple[torch.Tensor, float, float]] = {}
         self._bucket.drop()
         if self._team is not None:
             self._team.drop_gradients()
@@ -88,7 +96,13 @@ class Gradients:
             hook.remove()
 
     def backward(
-        self, loss: torch.Tensor, weight: float, scale: float, is_last: bool, retain_graph: bool
+        self,
+        loss: torch.Tensor,
+        weight: float,
+        scale: float,
+        is_last: bool,
+        retain_graph: bool,
+        turn: int | None,
     ) -> None:
         if weight == 0:  # An empty micro-batch, whose loss is likely 0/0.
             with self._with_team(is_last):
@@ -98,8 +112,8 @@ class Gradients:
                 f"weight is {weight:g}: expected 0, or {_MIN_WEIGHT:g} to {_MAX_WEIGHT:g}"
             )
         self.refuse_strays()
-        trainer = self._connection.trainer
-        running = _Backward(weight, scale, holds_back=self._accumulates_locally and not is_last)
+        transfers = self._connection.transfers
+        running = _Backward(weight, scale, self._accumulates_locally and not is_last, turn)
         try:
             self._running = running
             scaled = loss if scale == 1 else loss.float() * scale
@@ -112,13 +126,13 @@ class Gradients:
             ):
                 scaled.backward(retain_graph=retain_graph)
             self._bucket.send()
-            trainer.flush()
+            transfers.flush()
             self.micro_batches += 1
             self.weight += weight
         except BaseException as error:
             self._bucket.drop()
             if running.took_any:
-                trainer.abandon(f"backward stopped half way with {type(error).__name__}")
+                transfers.abandon(f"backward stopped half way with {type(error).__name__}")
             for _, parameter in self._trained:
                 parameter.grad = None
             raise
@@ -127,16 +141,18 @@ class Gradients:
 
     def push_sums(self) -> None:
         """Sends those of tensors that the last micro-batch did not reach."""
-        trainer = self._connection.trainer
-        try:
+        with self._sending_the_rest():
             while self._sums:
                 index, total = self._sums.popitem()
                 self._send(index, total, range(self.micro_batches))
-            self._bucket.send()
-        except BaseException as error:
-            self._bucket.drop()
-            trainer.abandon(f"step stopped half way with {type(error).__name__}")
-            raise
+
+    def end_turn(self, turn: int) -> None:
+        with self._sending_the_rest():
+            while self._kept_in_turn:
+                index, (values, weight, scale) = self._kept_in_turn.popitem()
+                self._bucket.add(index, values, (range(turn, turn + 1), weight, scale, True))
+        self._sent_in_turn = set()
+        self._connection.transfers.flush(ending=turn)
 
     def refuse_strays(self) -> None:
         """A gradient that came from anywhere else has neither a weight nor the loss scale."""
@@ -149,6 +165,16 @@ class Gradients:
                     "engine.backward(loss) in place of loss.backward(), or drop it with zero_grad()"
                 )
             parameter.grad = None
+
+    @contextmanager
+    def _sending_the_rest(self) -> Iterator[None]:
+        try:
+            yield
+            self._bucket.send()
+        except BaseException as error:
+            self._bucket.drop()
+            self._connection.transfers.abandon(f"step stopped half way with {type(error).__name__}")
+            raise
 
     @contextmanager
     def _with_team(self, is_last: bool) -> Iterator[None]:
@@ -171,6 +197,8 @@ class Gradients:
     def _take(self, running: _Backward, index: int, gradient: torch.Tensor) -> None:
         running.took_any = True
         gradient = gradient.detach().to_dense()
+        if running.turn is not None:
+            return self._take_in_turn(running, running.turn, index, gradient)
         total = self._sums.pop(index, None)
         if total is None and not running.holds_back:
             this_one = range(self.micro_batches, self.micro_batches + 1)
@@ -185,6 +213,23 @@ class Gradients:
         else:
             self._send(index, total, range(self.micro_batches + 1))
 
+    def _take_in_turn(
+        self, running: _Backward, turn: int, index: int, values: torch.Tensor
+    ) -> None:
+        weight, scale = running.weight, running.scale
+        if index in self._kept_in_turn:
+            earlier, its_weight, its_scale = self._kept_in_turn[index]
+            total = earlier.to(torch.float32, copy=True).mul_(its_weight / its_scale)
+            self._kept_in_turn[index] = total.add_(values, alpha=weight / scale), 1, 1
+        elif index in self._repeated:
+            self._kept_in_turn[index] = values, weight, scale
+        elif index in self._sent_in_turn:
+            self._repeated.add(index)
+            self._connection.transfers.abandon("it has learnt which tensors get several gradients")
+        else:
+            self._sent_in_turn.add(index)
+            self._bucket.add(index, values, (range(turn, turn + 1), weight, scale, True))
+
     def _send(
         self,
         index: int,
@@ -195,4 +240,4 @@ class Gradients:
     ) -> None:
         if self._team is not None:
             return self._team.add_gradient(index, values, weight / scale)
-        self._bucket.add(index, values, (micro_batches, weight, scale))
+        self._bucket.add(index, values, (micro_batches, weight, scale, False))

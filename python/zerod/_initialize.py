@@ -12,6 +12,7 @@ from zerod import _logging
 from zerod._config import load_config
 from zerod._engine import Engine
 from zerod._launch import Launch
+from zerod._loader import Batching, Loader
 from zerod._optimizer import build_optimizer
 from zerod._schedule import Scheduler, build_scheduler
 from zerod.errors import ConfigError
@@ -22,25 +23,26 @@ def initialize(
     model: nn.Module | None = None,
     optimizer: Optimizer | Callable[[list[Any]], Optimizer] | None = None,
     model_parameters: Iterable[Any] | None = None,
-    training_data: None = None,
+    training_data: Any = None,
     lr_scheduler: Scheduler | Callable[[Optimizer], Scheduler] | None = None,
     *,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
     config: Mapping[str, Any] | str | os.PathLike[str] | None = None,
-) -> tuple[Engine, Optimizer, None, Scheduler | None]:
-    """Attaches `model` to its job, and returns (engine, optimizer, None, scheduler).
+) -> tuple[Engine, Optimizer, Loader | None, Scheduler | None]:
+    """Attaches `model` to its job, and returns (engine, optimizer, loader, scheduler).
 
     The arguments are DeepSpeed's. `config` is a dict or a file, by default `args.deepspeed_config`.
     Every trainer of a launch calls it, and it returns once `min_trainers` have. The model is then
     cast as configured, is on `engine.device`, and holds the job's weights: the lowest rank's, if
-    the job is new.
+    the job is new. There is a loader if there is `training_data`.
     """
     _logging.enable()
     if not isinstance(model, nn.Module):
         raise ConfigError(f"model= must be a torch.nn.Module, not {type(model).__name__}")
     if isinstance(model, Engine | nn.parallel.DistributedDataParallel):
         raise ConfigError(f"model= is a {type(model).__name__}; pass its .module")
-    if training_data is not None:
-        raise ConfigError("training_data is not supported yet; use a DataLoader of your own")
+    if collate_fn is not None and training_data is None:
+        raise ConfigError("collate_fn= is for training_data=, which is missing")
     from_args = getattr(args, "deepspeed_config", None)
     source = from_args if config is None else config
     if source is None:
@@ -50,10 +52,21 @@ def initialize(
 
     launch = Launch.discover(os.environ)
     settings = load_config(
-        source, world_size=launch.world_size, environ=os.environ, has_gpu=torch.cuda.is_available
+        source,
+        world_size=launch.world_size,
+        environ=os.environ,
+        has_gpu=torch.cuda.is_available,
+        has_data=training_data is not None,
     )
+    batching = None if training_data is None else Batching(training_data, settings)
     if launch.rank == 0:
         _logging.report_no_effect(settings.no_effect)
     built = build_optimizer(settings, model, model_parameters, optimizer)
     scheduler = build_scheduler(settings, built, lr_scheduler)
-    return Engine(model, built, scheduler, settings, launch), built, None, scheduler
+    engine = Engine(
+        model, built, scheduler, settings, launch, f", on {batching}" if batching else ""
+    )
+    if batching is None:
+        return engine, built, None, scheduler
+    loader = Loader(training_data, collate_fn, batching, engine._stepper, settings.on_gpu)
+    return engine, built, loader, scheduler

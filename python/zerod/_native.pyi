@@ -58,6 +58,8 @@ class Progress:
     client_state: bytes
 
 class Admission:
+    job_id: str
+    restored_from: str
     trainers: int
     needs_weights: bool
     unwritten: list[int]
@@ -96,9 +98,11 @@ class Decision:
     changed: list[int]
     reason: str
     warning: str
+    moved: bool
     def raise_error(self) -> None: ...
 
 class Trainer:
+    seat: tuple[int, int]
     admission: Admission
     def __init__(
         self,
@@ -124,6 +128,7 @@ class Trainer:
         accelerator: Accelerator | None = None,
         gpus: Sequence[str] = (),
         cuda_ipc: bool = True,
+        deterministic: bool = False,
     ) -> None: ...
     def chunks(self, tensor: int, /) -> list[ChunkPlace]: ...
     def traffic(self) -> list[Traffic]: ...
@@ -134,6 +139,7 @@ class Trainer:
         micro_batches: int,
         weight: float,
         scale: float,
+        in_order: bool = False,
     ) -> None: ...
     def start_push(
         self,
@@ -142,11 +148,15 @@ class Trainer:
         micro_batches: int,
         weight: float,
         scale: float,
+        in_order: bool = False,
     ) -> None:
         """Waits while the values of earlier ones that are still kept exceed a bound."""
     def take_fallbacks(self) -> list[str]: ...
     def is_cut_off(self) -> bool:
         """Any thread may ask, at any time."""
+    def may_rejoin(self) -> bool: ...
+    def rejoin(self) -> None: ...
+    def end_micro_batch(self, number: int, /) -> None: ...
     def flush(self) -> None: ...
     def abandon(self, reason: str, /) -> None: ...
     def seal(
@@ -155,6 +165,8 @@ class Trainer:
         groups: Sequence[Mapping[str, float | bool]],
         max_norm: float,
         client_state: bytes,
+        dealt_in_all: int,
+        dealt: Sequence[tuple[int, float]],
         /,
     ) -> None: ...
     def decision(self) -> Decision | None:

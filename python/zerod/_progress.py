@@ -4,6 +4,7 @@ import hashlib
 import json
 import warnings
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from torch.optim import Optimizer
@@ -21,12 +22,24 @@ _STATE_VERSION = 1
 _MAX_VOID_IN_A_ROW = 20
 
 
+@dataclass(eq=False)
+class Deal:
+    """This trainer's part of the open step, if the loader has dealt it."""
+
+    samples: int  # These two are of the whole step.
+    total: int
+    numbers: range
+    sizes: list[float]  # As shares of a full micro-batch.
+    weights: list[float]  # What backward has added.
+
+
 class Progress:
     def __init__(self, optimizer: Optimizer, scheduler: Scheduler | None, config: Config) -> None:
         self._schedule = Schedule(optimizer, scheduler)
-        self._batch_size = config.train_batch_size or 0
+        self._usual_batch_size = config.train_batch_size or 0
+        self._has_loader = config.loader is not None
         self._void_in_a_row = 0
-        self._optimizer = optimizer
+        self.optimizer = optimizer
         self.has_scheduler = scheduler is not None
         self.awaits_decision = False
         self.scaler = LossScaler(config.loss_scale)
@@ -35,10 +48,18 @@ class Progress:
         self.samples = 0
         self.trainers = 0
         self.calls_in_step = 0  # Of `engine.step()`, since the last boundary.
+        self.deal: Deal | None = None
         self._start = self._schedule.state_dict()
         # Tells a script that asks for the job's schedule from one that asks for another.
         start = json.dumps(self._start | {"groups": hyperparameters(optimizer)})
         self.schedule_id = hashlib.sha256(start.encode()).hexdigest()[:12]
+
+    @property
+    def _batch_size(self) -> int:
+        return self._usual_batch_size if self.deal is None else self.deal.samples
+
+    def begin_step(self) -> None:
+        self.calls_in_step, self.deal = 0, None
 
     def state(self) -> bytes:
         """With what the script has done since the last step, such as reacting to a plateau."""
@@ -67,8 +88,7 @@ class Progress:
         if decision.warning:
             log.warning("%s", decision.warning)
         if decision.outcome == "void":
-            self.awaits_decision = False
-            return self._record_void(decision.reason)
+            return self.record_void(decision.reason)
         self._void_in_a_row = 0
         self.steps = decision.step
         self.samples += self._batch_size
@@ -98,6 +118,14 @@ class Progress:
             return
         self._replay(self.steps - self.skipped_steps)
 
+    def follow(self, admission: _native.Admission, is_unchanged: bool) -> None:
+        """After rejoining. The job `is_unchanged` if it is still at this trainer's step."""
+        self.begin_step()
+        self.trainers, self.awaits_decision = admission.trainers, False
+        if not is_unchanged:
+            self._void_in_a_row = 0
+            self.load(admission.progress, loss_scale=True, schedule=True)
+
     def load(self, progress: _native.Progress, *, loss_scale: bool, schedule: bool) -> None:
         """Takes up a checkpoint. Its settings hold over the script's, as in PyTorch."""
         self.steps, self.skipped_steps, self.samples = progress.step, progress.skipped_steps, 0
@@ -121,12 +149,12 @@ class Progress:
         self._replay(self.steps - self.skipped_steps)
 
     def _groups_were_added(self) -> bool:
-        return len(self._optimizer.param_groups) != len(self._start["groups"])
+        return len(self.optimizer.param_groups) != len(self._start["groups"])
 
     def _has_same_settings(self, state: dict[str, Any]) -> bool:
         """A script that starts with groups which the job got later cannot be compared with it."""
         schedule = state["schedule"]
-        if schedule is not None and len(schedule["groups"]) != len(self._optimizer.param_groups):
+        if schedule is not None and len(schedule["groups"]) != len(self.optimizer.param_groups):
             return False
         if state["schedule_id"] == self.schedule_id:
             return True
@@ -167,8 +195,10 @@ class Progress:
         except Exception as error:  # A schedule that has run out must not lock up the weights.
             log.warning("the scheduler cannot advance to step %d: %s", self.steps, error)
 
-    def _record_void(self, reason: str) -> None:
+    def record_void(self, reason: str) -> None:
+        self.awaits_decision = False
         self._void_in_a_row += 1
-        log.warning("step %d is void and its batch dropped: %s", self.steps + 1, reason)
+        fate = "is dealt again" if self._has_loader else "dropped"
+        log.warning("step %d is void and its batch %s: %s", self.steps + 1, fate, reason)
         if self._void_in_a_row >= _MAX_VOID_IN_A_ROW:
             raise ZerodError(f"{self._void_in_a_row} steps in a row were void: {reason}")

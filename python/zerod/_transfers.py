@@ -1,12 +1,16 @@
 """When a trainer's pushes and prefetches run beside its other work."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
 from zerod import _native
-from zerod._accelerator import Accelerator
 from zerod._logging import log
+
+if TYPE_CHECKING:
+    from zerod._connection import Connection
 
 # A tensor's id, or that and some of its chunks; and the exported values.
 Arrays = Sequence[tuple[int | tuple[int, int, int], object]]
@@ -19,16 +23,17 @@ class Transfers:
     transfer begins after the earlier collectives, and its caller waits for it.
     """
 
-    def __init__(
-        self, trainer: Callable[[], _native.Trainer], accelerator: Accelerator | None
-    ) -> None:
+    def __init__(self, connection: "Connection") -> None:
         # A team's: makes the current stream wait for the collectives that are under way.
         self.follow_collectives: Callable[[], None] | None = None
-        self._trainer = trainer
-        self._on_gpu = accelerator is not None
-        shards = trainer().admission.shards
-        self._over_nccl = {i for i, s in enumerate(shards) if s.transport is _native.Transport.nccl}
+        self._connection = connection
+        self._on_gpu = connection.accelerator is not None
         self._share_is_over_nccl = False
+        self.follow_placement()
+
+    def follow_placement(self) -> None:
+        shards = self._connection.trainer.admission.shards
+        self._over_nccl = {i for i, s in enumerate(shards) if s.transport is _native.Transport.nccl}
         self.report_fallbacks()
 
     def note_share(self, shards: set[int]) -> None:
@@ -41,25 +46,38 @@ class Transfers:
         micro_batches: range = range(1),
         weight: float = 1,
         scale: float = 1,
+        in_order: bool = False,
         is_share: bool = False,
     ) -> None:
         """The values must stay as they are until the step."""
-        trainer = self._trainer()
-        contribution = micro_batches.start, len(micro_batches), weight, scale
-        if not self._on_gpu:
-            trainer.push(arrays, *contribution)
-        elif self._takes_turns(is_share):
-            trainer.push(arrays, *contribution)
-            trainer.flush()
-        else:
-            trainer.start_push(arrays, *contribution)
+        contribution = micro_batches.start, len(micro_batches), weight, scale, in_order
+        with self._pushing() as trainer:
+            if trainer is None:
+                return
+            if not self._on_gpu:
+                trainer.push(arrays, *contribution)
+            elif self._takes_turns(is_share):
+                trainer.push(arrays, *contribution)
+                trainer.flush()
+            else:
+                trainer.start_push(arrays, *contribution)
+
+    def flush(self, ending: int | None = None) -> None:
+        """`ending` is a micro-batch whose pushes were `in_order`, and that has no more."""
+        with self._pushing() as trainer:
+            if trainer is not None:
+                trainer.flush() if ending is None else trainer.end_micro_batch(ending)
+
+    def abandon(self, reason: str) -> None:
+        if not self._connection.is_adrift:
+            self._connection.trainer.abandon(reason)
 
     def fetch(self, arrays: Arrays, is_share: bool = False) -> None:
         self._takes_turns(is_share)
-        self._trainer().fetch(arrays)
+        self._connection.trainer.fetch(arrays)
 
     def start_fetch(self, arrays: Arrays, is_share: bool = False) -> int:
-        takes_turns, trainer = self._takes_turns(is_share), self._trainer()
+        takes_turns, trainer = self._takes_turns(is_share), self._connection.trainer
         ticket = trainer.start_fetch(arrays)
         if takes_turns:
             trainer.await_fetch(ticket)
@@ -67,8 +85,14 @@ class Transfers:
 
     def report_fallbacks(self) -> None:
         """Only while no transfer is under way."""
-        for reason in self._trainer().take_fallbacks() if self._on_gpu else ():
+        for reason in self._connection.trainer.take_fallbacks() if self._on_gpu else ():
             log.warning("transfers go through main memory, since there is %s", reason)
+
+    @contextmanager
+    def _pushing(self) -> Iterator[_native.Trainer | None]:
+        """A trainer that is adrift pushes nothing."""
+        with self._connection.drifting():
+            yield None if self._connection.is_adrift else self._connection.trainer
 
     def _takes_turns(self, is_share: bool) -> bool:
         if not (self._share_is_over_nccl if is_share else self._over_nccl):

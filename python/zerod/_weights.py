@@ -86,6 +86,21 @@ class Weights:
             copy_into(value, dense)
         self._stale = set()
 
+    def renew(self, keep_edits: bool) -> None:
+        """Fetches all, after the trainer has been away."""
+        self._writing = None
+        edited = {t.id for t in self.edited() if t.kind is not Kind.BUFFER} - self._stale
+        self.expect(t.id for t in self._tensors if not (keep_edits and t.id in edited))
+        self.refresh()
+
+    def rewind_buffers(self, offer: bool) -> None:
+        """Puts back the buffers that were changed, having offered them to the step if asked."""
+        edited = self.edited([tensor for tensor in self._tensors if tensor.kind is Kind.BUFFER])
+        if offer and edited:
+            self._pushed_buffers.update(tensor.id for tensor in edited)
+            self._connection.transfers.push([(t.id, export(t.value().clone())) for t in edited])
+        self.discard_edits(edited)
+
     def edited(self, among: list[JobTensor] | None = None) -> list[JobTensor]:
         """The tensors whose values have changed in this process since they were fetched."""
         trainer = self._connection.trainer
@@ -178,8 +193,8 @@ class Weights:
             for index, value in values.items()
         }
         team.gather_now(dense)
-        self._connection.trainer.remember([(index, export(v)) for index, v in dense.items()])
         team.confirm(for_all=bool(dense))
+        self._connection.trainer.remember([(index, export(v)) for index, v in dense.items()])
         for index, value in values.items():
             if dense[index] is not value:
                 copy_into(value, dense[index])

@@ -23,3 +23,17 @@ class CheckpointError(ZerodError):
 
 class NonFiniteGradient(ZerodError):
     """Step after step was skipped, and no smaller loss scale is left to try."""
+
+
+class RolledBack(ZerodError):
+    """The job has gone back to its last checkpoint, and the engine with it.
+
+    Training can go on once the script has put its data back to `step`.
+    """
+
+    def __init__(self, message: str, step: int) -> None:
+        super().__init__(message, step)
+        self.step = step
+
+    def __str__(self) -> str:
+        return str(self.args[0])

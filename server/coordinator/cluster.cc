@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "common/address.h"
-#include "common/checkpoint/names.h"
 #include "common/footprint.h"
 #include "common/messages.h"
 #include "common/status.h"
@@ -18,6 +16,32 @@ absl::Status NoSuchJob(const std::string& name) {
 }
 
 }  // namespace
+
+Job::Context Cluster::JobContext() {
+  return {failed_launches_, outbox_, new_id_, [this](PeerId daemon) { return RoomOn(daemon); },
+          [this](const JobSetup& job) { return OffersFor(job); }};
+}
+
+absl::Status Cluster::Restore(const v1::StoredJob& stored) {
+  if (stored.has_parked()) {
+    ZEROD_ASSIGN_OR_RETURN(std::unique_ptr<Job> job, Job::Restore(stored, leases_, JobContext()));
+    outbox_.Note(LogLevel::kInfo, "job '", stored.name(), "' waits for its daemons, at step ",
+                 stored.parked().progress().step());
+    jobs_[stored.parked().stamp().job_id()] = std::move(job);
+    return absl::OkStatus();
+  }
+  outbox_.Note(LogLevel::kWarning, "job '", stored.name(), "' was not stopped in good order, and ",
+               stored.checkpoint().empty() ? "has no checkpoint" : "goes back to ",
+               stored.checkpoint());
+  lost_[stored.name()] = {stored};
+  if (stored.checkpoint().empty()) Forget(stored.name());
+  return absl::OkStatus();
+}
+
+void Cluster::Forget(const std::string& lost_job) {
+  outbox_.records.emplace_back(lost_job, std::nullopt);
+  lost_.erase(outbox_.records.back().first);
+}
 
 void Cluster::OnOpened(PeerId peer) { strangers_[peer] = absl::ZeroDuration(); }
 
@@ -39,11 +63,16 @@ absl::Status Cluster::Attach(PeerId peer, const v1::Attach& attach) {
   ZEROD_RETURN_IF_ERROR(CheckAttach(attach));
   Job* job = FindJob(attach.job());
   if (job != nullptr) job->ExpireLapsed();
-  ZEROD_RETURN_IF_ERROR(failed_launches_.Check(attach.launch()));
+  if (is_stopping_) return Unavailable("it is stopping");
+  const bool returns = !attach.run().empty();
+  if (!returns) ZEROD_RETURN_IF_ERROR(failed_launches_.Check(attach.launch()));
   if (job == nullptr || job->ended()) {
-    const absl::StatusOr<Job*> created = CreateJob(attach);
+    const auto lost = lost_.find(attach.job());
+    if (returns && lost == lost_.end()) return NoSuchJob(attach.job());
+    const absl::StatusOr<Job*> created =
+        CreateJob(attach, lost == lost_.end() ? nullptr : &lost->second.record);
     if (!created.ok()) {
-      failed_launches_.Remember(attach.launch(), created.status());
+      if (!returns) failed_launches_.Remember(attach.launch(), created.status());
       return created.status();
     }
     job = *created;
@@ -53,13 +82,19 @@ absl::Status Cluster::Attach(PeerId peer, const v1::Attach& attach) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Job*> Cluster::CreateJob(const v1::Attach& attach) {
-  if (daemons_.empty()) return Unavailable("the coordinator has no daemons yet");
+absl::StatusOr<Job*> Cluster::CreateJob(const v1::Attach& attach, const v1::StoredJob* lost) {
+  const auto is_open = [](const auto& entry) {
+    return !entry.second.is_draining && !entry.second.is_stopping;
+  };
+  if (std::ranges::none_of(daemons_, is_open)) {
+    return Unavailable("the coordinator has no daemons yet, or only drained ones");
+  }
   ZEROD_ASSIGN_OR_RETURN(Layout layout, Layout::Create(attach.spec()));
   const std::vector<std::string> gpus(attach.gpus().begin(), attach.gpus().end());
   std::vector<PeerId> peers;
   std::vector<Room> rooms;
   for (const auto& [peer, daemon] : daemons_) {
+    if (daemon.is_draining || daemon.is_stopping) continue;
     if (attach.tier() == v1::TIER_NVME && daemon.hello.nvme_directories() == 0) continue;
     peers.push_back(peer);
     rooms.push_back(RoomOn(peer));
@@ -87,7 +122,8 @@ absl::StatusOr<Job*> Cluster::CreateJob(const v1::Attach& attach) {
                  .spec = attach.spec(),
                  .tier = tier,
                  .gpus = gpus,
-                 .leases = leases_};
+                 .leases = leases_,
+                 .is_durable = is_durable_};
   setup.placement.mutable_runs()->Add(plan.runs.begin(), plan.runs.end());
   Footprint total;
   std::vector<Room> shard_rooms;
@@ -110,29 +146,8 @@ absl::StatusOr<Job*> Cluster::CreateJob(const v1::Attach& attach) {
   setup.layout = std::move(layout);
   SpreadOverGpus(setup, shard_rooms);
   std::unique_ptr<Job>& job = jobs_[setup.id];
-  job = std::make_unique<Job>(
-      std::move(setup), failed_launches_, new_id_, [this](PeerId daemon) { return RoomOn(daemon); },
-      outbox_);
+  job = std::make_unique<Job>(std::move(setup), JobContext(), lost);
   return job.get();
-}
-
-Room Cluster::RoomOn(PeerId daemon) const {
-  const v1::Hello& hello = daemons_.at(daemon).hello;
-  Room room{.memory_bytes = hello.memory_budget_bytes(), .gpu_bytes = UsedGpuBytes(daemon)};
-  for (const auto& [id, job] : jobs_) {
-    room.memory_bytes -= std::min(room.memory_bytes, job->BytesOn(daemon));
-  }
-  for (int gpu = 0; gpu < hello.endpoint().gpus_size(); ++gpu) {
-    const uint64_t budget = hello.endpoint().gpus(gpu).budget_bytes();
-    room.gpu_bytes[gpu] = budget - std::min(budget, GpuSlotsBytes(budget) + room.gpu_bytes[gpu]);
-  }
-  return room;
-}
-
-std::vector<uint64_t> Cluster::UsedGpuBytes(PeerId daemon) const {
-  std::vector<uint64_t> bytes(daemons_.at(daemon).hello.endpoint().gpus_size());
-  for (const auto& [id, job] : jobs_) job->AddGpuBytesOn(daemon, bytes);
-  return bytes;
 }
 
 void Cluster::OnReader(PeerId peer, const v1::ReaderMessage& message) {
@@ -154,72 +169,11 @@ absl::Status Cluster::OpenRead(PeerId peer, const v1::OpenRead& open) {
   return absl::OkStatus();
 }
 
-void Cluster::OnDaemon(PeerId peer, const v1::DaemonMessage& message) {
-  absl::Status status = Refused("the first message must be Hello");
-  if (daemons_.contains(peer)) {
-    status = Hear(peer, message);
-  } else if (message.has_hello()) {
-    status = Greet(peer, message.hello());
-  }
-  if (!status.ok()) Lose(peer, status);
-}
-
-absl::Status Cluster::Greet(PeerId peer, const v1::Hello& hello) {
-  const v1::Endpoint& endpoint = hello.endpoint();
-  ZEROD_RETURN_IF_ERROR(CheckProtocolVersion(hello.protocol_version()));
-  ZEROD_RETURN_IF_ERROR(CheckName("the daemon's id", endpoint.daemon_id()));
-  ZEROD_RETURN_IF_ERROR(CheckName("the daemon's address", endpoint.address()));
-  ZEROD_RETURN_IF_ERROR(CheckName("the host's name", hello.host()));
-  ZEROD_RETURN_IF_ERROR(CheckName("the SIMD target", hello.simd_target()));
-  ZEROD_RETURN_IF_ERROR(Address::Parse(endpoint.address()).status());
-  if (static_cast<size_t>(endpoint.gpus_size()) > kMaxGpus) return Invalid("too many GPUs");
-  for (const v1::Gpu& gpu : endpoint.gpus()) {
-    ZEROD_RETURN_IF_ERROR(CheckName("a GPU's UUID", gpu.uuid()));
-    ZEROD_RETURN_IF_ERROR(CheckName("a GPU's model", gpu.model()));
-  }
-  for (const std::string& root : hello.checkpoint_roots()) {
-    ZEROD_RETURN_IF_ERROR(checkpoint::CheckDirectory(root));
-  }
-  const auto earlier = std::find_if(daemons_.begin(), daemons_.end(), [&](const auto& entry) {
-    return entry.second.hello.endpoint().daemon_id() == endpoint.daemon_id();
-  });
-  if (earlier != daemons_.end()) Lose(earlier->first, absl::AbortedError("it joined again"));
-  strangers_.erase(peer);
-  daemons_[peer].hello = hello;
-  outbox_.to_daemons.emplace_back(peer, v1::DaemonCommand()).second.mutable_welcome();
-  outbox_.Note(LogLevel::kInfo, "daemon ", endpoint.address(), " joined with ",
-               FormatBytes(hello.memory_budget_bytes()));
-  return absl::OkStatus();
-}
-
-absl::Status Cluster::Hear(PeerId peer, const v1::DaemonMessage& message) {
-  Daemon& daemon = daemons_.at(peer);
-  daemon.silent = absl::ZeroDuration();
-  if (message.has_usage()) {
-    daemon.used_bytes = message.usage().memory_used_bytes();
-    return absl::OkStatus();
-  }
-  if (!message.has_shard_created() && !message.has_measurement() && !message.has_shard_lost() &&
-      !message.has_snapshot()) {
-    return Invalid("the message is empty, unknown, or a second Hello");
-  }
-  const auto job = jobs_.find(message.stamp().job_id());
-  return job == jobs_.end() ? absl::OkStatus() : job->second->OnDaemon(peer, message);
-}
-
 void Cluster::Lose(PeerId peer, const absl::Status& why) {
   if (const auto found = job_of_.find(peer); found != job_of_.end()) {
     return found->second->Lose(peer, why);
   }
-  if (const auto daemon = daemons_.extract(peer)) {
-    const std::string loss = absl::StrCat("daemon ", daemon.mapped().hello.endpoint().address(),
-                                          " was lost (", why.message(), ")");
-    outbox_.Note(LogLevel::kInfo, loss);  // each job that it ends is a warning
-    for (const auto& [id, job] : jobs_) {
-      if (job->BytesOn(peer) == 0) continue;
-      job->End(Unavailable(loss, ", and with it a part of job '", job->name(), "'"));
-    }
-  }
+  if (daemons_.contains(peer)) LoseDaemon(peer, why);
   outbox_.ended.emplace_back(peer, why);
 }
 
@@ -228,6 +182,10 @@ void Cluster::Tick(absl::Duration elapsed) {
       Fail(absl::StatusCode::kAborted, "it was silent for ", absl::FormatDuration(leases_.lease));
   for (auto& [peer, silent] : strangers_) {
     if ((silent += elapsed) >= leases_.lease) outbox_.ended.emplace_back(peer, silence);
+  }
+  for (auto next = lost_.begin(); next != lost_.end();) {
+    auto& [name, lost] = *next++;
+    if (lost.record.ephemeral() && (lost.age += elapsed) >= absl::Hours(1)) Forget(name);
   }
   if (jobs_.empty()) return;  // an idle cluster sends nothing
   const bool ping = (since_ping_ += elapsed) >= leases_.lease / 8;
@@ -244,15 +202,23 @@ void Cluster::Tick(absl::Duration elapsed) {
 absl::Status Cluster::DeleteJob(const v1::DeleteJobRequest& request) {
   ZEROD_RETURN_IF_ERROR(CheckName("the job's name", request.name()));
   Job* const job = FindJob(request.name());
-  if (job == nullptr) return NoSuchJob(request.name());
-  if (job->trainers() > 0 && !request.force()) {
+  const bool is_lost = lost_.contains(request.name());
+  if (job == nullptr && !is_lost) return NoSuchJob(request.name());
+  if (job != nullptr && job->trainers() > 0 && !request.force()) {
     return Refused("job '", request.name(), "' has trainers; stop them first, or use --force");
   }
+  if (is_lost) Forget(request.name());
+  if (job == nullptr) return absl::OkStatus();
   job->End(Fail(absl::StatusCode::kAborted, "job '", request.name(), "' was deleted"));
   return absl::OkStatus();
 }
 
 Outbox Cluster::Flush() {
+  LetDaemonsGo();
+  for (const auto& [id, job] : jobs_) {
+    if (job->has_weights()) lost_.erase(job->name());
+    if (job->remains()) lost_[job->name()] = {*job->remains()};
+  }
   for (const auto& [peer, why] : outbox_.ended) {
     strangers_.erase(peer);
     job_of_.erase(peer);
@@ -273,6 +239,7 @@ v1::ClusterStatus Cluster::Describe() const {
     row.set_pid(hello.pid());
     row.set_memory_budget_bytes(hello.memory_budget_bytes());
     row.set_memory_used_bytes(daemon.used_bytes);
+    row.set_is_draining(daemon.is_draining);
     row.set_threads(hello.threads());
     row.set_simd_target(hello.simd_target());
     for (const uint64_t used_bytes : UsedGpuBytes(peer)) {
@@ -285,6 +252,14 @@ v1::ClusterStatus Cluster::Describe() const {
     }
   }
   for (const auto& [id, job] : jobs_) *status.add_jobs() = job->Describe();
+  for (const auto& [name, lost] : lost_) {
+    if (FindJob(name) != nullptr) continue;
+    v1::JobStatus& row = *status.add_jobs();
+    row.set_name(name);
+    row.set_ephemeral(lost.record.ephemeral());
+    row.set_phase("lost");
+    row.set_last_checkpoint(lost.record.checkpoint());
+  }
   std::sort(status.mutable_jobs()->begin(), status.mutable_jobs()->end(),
             [](const v1::JobStatus& a, const v1::JobStatus& b) { return a.name() < b.name(); });
   return status;

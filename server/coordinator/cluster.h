@@ -17,9 +17,12 @@ namespace zerod::server {
 // Not thread-safe. Call Flush after each event.
 class Cluster {
  public:
-  // `new_id` makes the ids of jobs and saves.
-  Cluster(Leases leases, std::function<std::string()> new_id)
-      : leases_(leases), new_id_(std::move(new_id)) {}
+  // `new_id` makes the ids of jobs and saves. It `is_durable` if the outbox's records are kept.
+  Cluster(Leases leases, std::function<std::string()> new_id, bool is_durable = false)
+      : leases_(leases), new_id_(std::move(new_id)), is_durable_(is_durable) {}
+
+  // Takes up a record of an earlier coordinator's, before any stream has begun.
+  absl::Status Restore(const v1::StoredJob& stored);
 
   // A stream has begun. Its first message must come within the lease.
   void OnOpened(PeerId peer);
@@ -30,6 +33,7 @@ class Cluster {
   void Lose(PeerId peer, const absl::Status& why);
   void Tick(absl::Duration elapsed);
   absl::Status DeleteJob(const v1::DeleteJobRequest& request);
+  absl::StatusOr<v1::DrainReply> Drain(const v1::DrainRequest& request);
 
   Outbox Flush();
 
@@ -42,25 +46,44 @@ class Cluster {
     v1::Hello hello;
     uint64_t used_bytes = 0;
     absl::Duration silent;
+    bool is_draining = false;
+    bool is_stopping = false;
+  };
+  // A job that can only go back to its checkpoint.
+  struct Lost {
+    v1::StoredJob record;
+    absl::Duration age;
   };
 
+  // cluster.cc
   absl::Status Attach(PeerId peer, const v1::Attach& attach);
-  absl::StatusOr<Job*> CreateJob(const v1::Attach& attach);
-  Room RoomOn(PeerId daemon) const;
-  // By jobs' state.
-  std::vector<uint64_t> UsedGpuBytes(PeerId daemon) const;
+  absl::StatusOr<Job*> CreateJob(const v1::Attach& attach, const v1::StoredJob* lost);
+  Job::Context JobContext();
   absl::Status OpenRead(PeerId peer, const v1::OpenRead& open);
+  Job* FindJob(const std::string& name) const;
+  void Forget(const std::string& lost_job);
+
+  // cluster_daemons.cc
   absl::Status Greet(PeerId peer, const v1::Hello& hello);
   absl::Status Hear(PeerId peer, const v1::DaemonMessage& message);
-  Job* FindJob(const std::string& name) const;
+  void LoseDaemon(PeerId peer, const absl::Status& why);
+  // Ends the streams of those that are stopping, once their jobs are parked.
+  void LetDaemonsGo();
+  Room RoomOn(PeerId daemon) const;
+  std::vector<Offer> OffersFor(const JobSetup& job) const;
+  // By jobs' state.
+  std::vector<uint64_t> UsedGpuBytes(PeerId daemon) const;
 
   const Leases leases_;
   const std::function<std::string()> new_id_;
+  const bool is_durable_;
+  bool is_stopping_ = false;
   Outbox outbox_;
   FailedLaunches failed_launches_;
   std::map<PeerId, absl::Duration> strangers_;  // and how long each has been silent
   std::map<PeerId, Daemon> daemons_;
   std::map<std::string, std::unique_ptr<Job>> jobs_;  // by id
+  std::map<std::string, Lost> lost_;                  // by name
   absl::flat_hash_map<PeerId, Job*> job_of_;
   absl::Duration since_ping_;
 };

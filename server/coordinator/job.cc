@@ -11,33 +11,50 @@
 
 namespace zerod::server {
 
-Job::Job(JobSetup setup, FailedLaunches& failed_launches, std::function<std::string()> new_id,
-         RoomOn room_on, Outbox& outbox)
+Job::Job(JobSetup setup, Context context)
     : setup_(std::move(setup)),
-      room_on_(std::move(room_on)),
-      failed_launches_(failed_launches),
-      outbox_(outbox),
-      readers_(setup_, record_, std::move(new_id), outbox) {
+      context_(std::move(context)),
+      outbox_(context_.outbox),
+      readers_(setup_, record_, context_.new_id, outbox_) {}
+
+Job::Job(JobSetup setup, Context context, const v1::StoredJob* lost)
+    : Job(std::move(setup), std::move(context)) {
   record_.stamp.set_job_id(setup_.id);
   record_.stamp.set_term(1);
   record_.update_counts.resize(setup_.layout.tensors().size());
+  if (lost != nullptr) {
+    run_ = lost->run();
+    checkpoint_ = lost->checkpoint();
+    AwaitReturns(lost->trainers());
+  }
   CreateShards(setup_, nullptr);
+}
+
+v1::DaemonCommand Job::CreateCommand(const JobSetup& setup, uint32_t shard) const {
+  v1::DaemonCommand command;
+  *command.mutable_stamp() = record_.stamp;
+  v1::CreateShard& create = *command.mutable_create_shard();
+  *create.mutable_spec() = setup.spec;
+  *create.mutable_placement() = setup.placement;
+  create.set_daemon(shard);
+  create.set_lease_s(absl::ToDoubleSeconds(setup.leases.lease));
+  create.set_tier(setup.tier);
+  return command;
 }
 
 void Job::CreateShards(const JobSetup& setup, const v1::Amend* amend) {
   for (uint32_t index = 0; index < setup.shards.size(); ++index) {
-    v1::DaemonCommand command;
-    *command.mutable_stamp() = record_.stamp;
-    v1::CreateShard& create = *command.mutable_create_shard();
-    *create.mutable_spec() = setup.spec;
-    *create.mutable_placement() = setup.placement;
-    create.set_daemon(index);
-    create.set_lease_s(absl::ToDoubleSeconds(setup.leases.lease));
-    create.set_tier(setup.tier);
-    if (amend != nullptr) *create.mutable_sources() = amend->sources();
+    v1::DaemonCommand command = CreateCommand(setup, index);
+    if (amend != nullptr) *command.mutable_create_shard()->mutable_sources() = amend->sources();
     awaited_shards_.insert(index);
     outbox_.to_daemons.emplace_back(setup.shards[index].daemon, std::move(command));
   }
+}
+
+std::optional<size_t> Job::ShardOn(PeerId daemon) const {
+  const auto found = std::ranges::find(setup_.shards, daemon, &JobSetup::Shard::daemon);
+  if (found == setup_.shards.end()) return std::nullopt;
+  return found - setup_.shards.begin();
 }
 
 absl::Status Job::Attach(PeerId peer, const v1::Attach& attach) {
@@ -53,8 +70,9 @@ absl::Status Job::Attach(PeerId peer, const v1::Attach& attach) {
   } else if (attach.has_periodic_save()) {
     refusal = readers_.CheckPeriodic(attach.periodic_save());
   }
+  if (refusal.ok()) refusal = CheckRun(attach);
   if (!refusal.ok()) {
-    if (membership_.members().empty()) FailLaunch(attach.launch(), refusal);
+    if (membership_.members().empty() && attach.run().empty()) FailLaunch(attach.launch(), refusal);
     Advance();
     return refusal;
   }
@@ -98,6 +116,7 @@ absl::Status Job::Handle(Trainer& trainer, const v1::TrainerMessage& message) {
   const bool has_values = has_weights_ && added_.Empty();
   switch (message.body_case()) {
     case v1::TrainerMessage::kHeartbeat: {
+      trainer.awaits_turn = trainer.deterministic && message.heartbeat().awaits_turn();
       v1::CoordinatorMessage& reply = To(trainer);
       reply.clear_stamp();
       reply.mutable_pulse()->set_lease_s(absl::ToDoubleSeconds(setup_.leases.lease));
@@ -152,6 +171,12 @@ absl::Status Job::OnSeal(Trainer& trainer, const v1::Seal& seal) {
     ZEROD_RETURN_IF_ERROR(CheckName("the reason to abandon", seal.abandon()));
     Doom(absl::StrCat(trainer.Name(), " abandoned it: ", seal.abandon()));
   }
+  if (seal.has_share()) {
+    ZEROD_RETURN_IF_ERROR(CheckShare(seal.share()));
+    trainer.share = seal.share();
+  } else if (membership_.IsOrdered()) {
+    Doom(trainer.Name() + " has no share of a step that is deterministic");
+  }
   trainer.weight = seal.weight();
   trainer.Become(State::kSealed);
   return absl::OkStatus();
@@ -163,6 +188,7 @@ absl::Status Job::OnLeave(Trainer& trainer, const v1::Leave& leave, bool in_open
     return absl::CancelledError("it left before it was admitted");
   ZEROD_RETURN_IF_ERROR(CheckClientState(leave.client_state()));
   if (in_open_attempt && leave.pushed()) Doom(trainer.Name() + " left in the middle of it");
+  if (membership_.IsOrdered()) Doom(trainer.Name() + " left, and its turns with it");
   for (Trainer* teammate : membership_.Team(trainer.team)) {
     teammate->team_is_broken = true;
     // Its pushes hold gradients of the one that leaves, which may hold a share of its own.
@@ -182,13 +208,22 @@ absl::Status Job::OnLeave(Trainer& trainer, const v1::Leave& leave, bool in_open
 }
 
 absl::Status Job::OnDaemon(PeerId peer, const v1::DaemonMessage& message) {
-  size_t shard = 0;
-  while (shard < setup_.shards.size() && setup_.shards[shard].daemon != peer) ++shard;
-  if (shard == setup_.shards.size()) return Invalid("it has no shard of job '", name(), "'");
+  const bool is_current = message.stamp().attempt() == record_.stamp.attempt();
+  if (move_ && message.has_shard_created() && is_current && move_->awaited.erase(peer) > 0) {
+    move_->failure.Update(FromProto(message.shard_created().error()));
+    Advance();
+    return absl::OkStatus();
+  }
+  if (!ShardOn(peer)) {
+    // Anything else may be from before its chunks moved away.
+    if (!is_current || !message.has_measurement()) return absl::OkStatus();
+    return Invalid("it has no shard of job '", name(), "'");
+  }
+  const size_t shard = *ShardOn(peer);
   const std::string daemon = setup_.DaemonName(shard);
   if (message.has_shard_lost()) {
-    End(Fail(absl::StatusCode::kDataLoss, daemon, " lost its part of job '", name(),
-             "': ", message.shard_lost().message()));
+    LoseState(Fail(absl::StatusCode::kDataLoss, daemon, " lost its part of job '", name(),
+                   "': ", message.shard_lost().message()));
     return absl::OkStatus();
   }
   if (message.has_snapshot()) {
@@ -197,19 +232,17 @@ absl::Status Job::OnDaemon(PeerId peer, const v1::DaemonMessage& message) {
     return absl::OkStatus();
   }
   // The answer to a question that was given up.
-  if (!awaited_shards_.contains(shard) || message.stamp().attempt() != record_.stamp.attempt()) {
-    return absl::OkStatus();
-  }
+  if (!awaited_shards_.contains(shard) || !is_current) return absl::OkStatus();
   if ((phase_ == Phase::kAllocating || phase_ == Phase::kAmending) && message.has_shard_created()) {
     const absl::Status status = Annotate(FromProto(message.shard_created().error()), daemon);
     if (phase_ == Phase::kAmending && amendment_->stage == Amendment::Stage::kPreparing) {
       amendment_->refusal.Update(status);
     } else if (!status.ok()) {
-      End(status);
+      LoseState(status);
     }
   } else if (phase_ == Phase::kMeasuring && message.has_measurement()) {
     ZEROD_RETURN_IF_ERROR(tally_.Add(setup_.layout, message.measurement()));
-  } else {
+  } else if (phase_ != Phase::kSuspended || !message.has_parked()) {
     return Invalid("its answer came out of turn");
   }
   awaited_shards_.erase(shard);
@@ -235,7 +268,7 @@ void Job::Lose(PeerId peer, const absl::Status& why) {
 
 void Job::Remove(Trainer& trainer, const absl::Status& why) {
   const std::string loss = absl::StrCat(trainer.Name(), " was lost: ", why.message());
-  const std::string launch = trainer.launch;
+  const std::string launch = trainer.returns ? "" : trainer.launch;
   const bool member = trainer.state != State::kJoining;
   for (const Trainer* teammate : membership_.Team(trainer.team)) {
     if (teammate == &trainer) continue;
@@ -256,7 +289,7 @@ void Job::Remove(Trainer& trainer, const absl::Status& why) {
 }
 
 void Job::FailLaunch(const std::string& launch, const absl::Status& why) {
-  failed_launches_.Remember(launch, why);
+  context_.failed_launches.Remember(launch, why);
   for (const Trainer* joiner : std::vector(membership_.joiners())) {
     if (joiner->launch != launch) continue;
     outbox_.ended.emplace_back(joiner->peer, why);
@@ -271,11 +304,13 @@ void Job::End(const absl::Status& why) {
                why.message());
   const bool starting = !has_weights_ || phase_ == Phase::kGathering;
   for (const Trainer* trainer : membership_.All()) {
-    if (starting) failed_launches_.Remember(trainer->launch, why);
+    if (starting && !trainer->returns) context_.failed_launches.Remember(trainer->launch, why);
     outbox_.ended.emplace_back(trainer->peer, why);
     membership_.Erase(trainer->peer);
   }
   readers_.End(why);
+  if (move_ && move_->stage == Move::Stage::kFetching) UndoMove();
+  if (!stored_.empty() && !remains_) outbox_.records.emplace_back(name(), std::nullopt);
   v1::DaemonCommand command;
   command.mutable_drop_shard();
   ToShards(std::move(command));
@@ -283,15 +318,18 @@ void Job::End(const absl::Status& why) {
 }
 
 bool Job::IsSpent() const {
-  return membership_.empty() && (setup_.ephemeral || !has_weights_) && !readers_.saving();
+  const bool is_over = !has_weights_ || (setup_.ephemeral && returning_ == 0);
+  return membership_.empty() && is_over && !readers_.saving();
 }
 
 uint64_t Job::BytesOn(PeerId daemon) const {
-  for (const JobSetup::Shard& shard : setup_.shards) {
-    if (shard.daemon != daemon || ended()) continue;
-    return shard.size.memory_bytes() + StagingBytes(trainers() + membership_.Missing());
+  uint64_t bytes = 0;
+  for (const JobSetup* setup : {&setup_, move_ ? &move_->plan.next : &setup_}) {
+    for (const JobSetup::Shard& shard : setup->shards) {
+      if (shard.daemon == daemon) bytes = std::max(bytes, shard.size.memory_bytes());
+    }
   }
-  return 0;
+  return bytes == 0 || ended() ? 0 : bytes + StagingBytes(trainers() + membership_.Missing());
 }
 
 void Job::AddGpuBytesOn(PeerId daemon, std::vector<uint64_t>& bytes) const {

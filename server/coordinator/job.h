@@ -2,14 +2,16 @@
 //
 //   allocating -> gathering -> computing -> measuring -> committing -> computing ...
 //                 amending <-> computing <-> writing
+//   suspended <-> gathering <-> moving                   committing -> moving -> computing
 //
 // job.cc takes the events, job_attempt.cc moves from phase to phase, job_writes.cc runs the write
-// rounds, job_amendments.cc changes the job's tensors, and job_waits.cc knows who waits for whom
-// and for how long.
+// rounds, job_amendments.cc changes the job's tensors, job_moves.cc moves its chunks,
+// job_recovery.cc sees it through daemons' restarts, and job_waits.cc knows who waits for whom.
 #pragma once
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
@@ -22,6 +24,7 @@
 #include "server/coordinator/membership.h"
 #include "server/coordinator/outbox.h"
 #include "server/coordinator/readers.h"
+#include "server/coordinator/rebalance.h"
 #include "server/coordinator/verdict.h"
 #include "zerod/v1/admin.pb.h"
 
@@ -29,11 +32,21 @@ namespace zerod::server {
 
 class Job {
  public:
-  using RoomOn = std::function<Room(PeerId daemon)>;
+  // What it needs of its cluster, which outlives it.
+  struct Context {
+    FailedLaunches& failed_launches;
+    Outbox& outbox;
+    std::function<std::string()> new_id;
+    std::function<Room(PeerId daemon)> room_on;
+    std::function<std::vector<Offer>(const JobSetup&)> offers;
+  };
 
-  // Asks the daemons for their shards. The first Attach must follow at once.
-  Job(JobSetup setup, FailedLaunches& failed_launches, std::function<std::string()> new_id,
-      RoomOn room_on, Outbox& outbox);
+  // Asks the daemons for their shards. The first Attach must follow at once. If it takes the place
+  // of a `lost` one, its first trainers load that one's checkpoint.
+  Job(JobSetup setup, Context context, const v1::StoredJob* lost);
+  // One that is parked. It is suspended until all its daemons have joined.
+  static absl::StatusOr<std::unique_ptr<Job>> Restore(const v1::StoredJob& stored, Leases leases,
+                                                      Context context);
 
   // Makes way for a trainer that comes to a named job: a dead trainer's connection stays open for
   // as long as a forked child of it lives.
@@ -53,9 +66,27 @@ class Job {
   // Sends trainers and readers away with `why`, and frees the shards.
   void End(const absl::Status& why);
 
+  // It moves chunks at the next chance, if that is worth it.
+  void Reconsider();
+  // Why the last move failed, once.
+  absl::Status TakeMoveError() { return std::exchange(move_error_, absl::OkStatus()); }
+  // Sends the trainers away, and parks the shards until that daemon has gone and come back.
+  void Suspend(PeerId daemon, const absl::Status& why);
+  // Whether the shards have been told to park; with `all`, whether they have also answered.
+  bool IsParked(bool all) const;
+  // Returns whether it has a use for a parked shard that the daemon holds.
+  bool Greet(PeerId daemon, const v1::Hello& hello);
+  // `loss` says what happened. A parked shard stays valid if the daemon `may_return`.
+  void LoseDaemon(PeerId daemon, const std::string& loss, bool may_return);
+  // Once it has ended: its record, if its trainers can go on from a checkpoint.
+  const std::optional<v1::StoredJob>& remains() const { return remains_; }
+
+  const std::string& id() const { return setup_.id; }
   const std::string& name() const { return setup_.name; }
   bool ended() const { return phase_ == Phase::kEnded; }
   size_t trainers() const { return membership_.All().size(); }
+  bool IsMoving() const { return move_ || should_reconsider_; }
+  bool has_weights() const { return has_weights_; }
   bool IsNeeded() const;
   // State and staging; 0 if the daemon has no shard of this job.
   uint64_t BytesOn(PeerId daemon) const;
@@ -72,6 +103,8 @@ class Job {
     kMeasuring,
     kCommitting,
     kAmending,
+    kMoving,
+    kSuspended,
     kEnded
   };
   using State = Trainer::State;
@@ -86,7 +119,17 @@ class Job {
     absl::Status refusal;
   };
 
+  struct Move {
+    enum class Stage { kProposed, kFetching, kSwitching };
+
+    Relocation plan;
+    Stage stage = Stage::kProposed;
+    std::set<PeerId> awaited;
+    absl::Status failure;
+  };
+
   // job.cc
+  Job(JobSetup setup, Context context);
   absl::Status Handle(Trainer& trainer, const v1::TrainerMessage& message);
   absl::Status OnSeal(Trainer& trainer, const v1::Seal& seal);
   absl::Status OnLeave(Trainer& trainer, const v1::Leave& leave, bool in_open_attempt);
@@ -97,6 +140,8 @@ class Job {
   bool IsSpent() const;
   v1::CoordinatorMessage& To(const Trainer& trainer);
   void ToShards(v1::DaemonCommand command);
+  v1::DaemonCommand CreateCommand(const JobSetup& setup, uint32_t shard) const;
+  std::optional<size_t> ShardOn(PeerId daemon) const;
   // Asks for them, and awaits them. `amend` is null for a new job.
   void CreateShards(const JobSetup& setup, const v1::Amend* amend);
 
@@ -107,7 +152,12 @@ class Job {
   void Enter(Phase phase);
   // The open attempt will be void. The first reason stands.
   void Doom(const std::string& reason, const absl::Status& error = absl::OkStatus());
-  void Measure();
+  // After a change that drops what was pushed. Seats that were dealt in order stay empty, though.
+  void Forgive();
+  // Of all micro-batches. Nothing if the members' shares lack one.
+  std::optional<double> SealedWeight() const;
+  void Measure(double weight);
+  void OpenAttempt();
   void AnnounceNorm();
   Verdict Judge() const;
   // Records and announces the decision, admits the joiners, and opens the next attempt.
@@ -133,6 +183,26 @@ class Job {
   void AdoptAmendment();
   void EndAmendment();
 
+  // job_moves.cc
+  // Whether there is one to make now.
+  bool PlanMove();
+  bool AdvanceMove();
+  void FetchChunks();
+  void SwitchShards();
+  // Frees what the daemons have made for it.
+  void UndoMove();
+
+  // job_recovery.cc
+  absl::Status CheckRun(const v1::Attach& attach);
+  void AwaitReturns(uint32_t trainers);
+  void Park();
+  bool Resume();
+  // Ends it, and keeps what a rollback needs.
+  void LoseState(const absl::Status& why);
+  v1::StoredJob Record() const;
+  // If what a restart needs has changed.
+  void StoreRecord();
+
   // job_waits.cc
   bool IsLive(const Trainer& trainer) const;
   bool IsWaiting(const Trainer& trainer) const;
@@ -141,8 +211,7 @@ class Job {
   void TimeOut(absl::Duration timeout);
 
   JobSetup setup_;
-  const RoomOn room_on_;
-  FailedLaunches& failed_launches_;
+  const Context context_;
   Outbox& outbox_;
   Membership membership_;
   Phase phase_ = Phase::kAllocating;
@@ -154,7 +223,21 @@ class Job {
   Readers readers_;
   std::optional<v1::PeriodicSave> periodic_save_;
 
+  bool should_reconsider_ = false;
+  std::optional<Move> move_;
+  absl::Status move_error_;
+
+  std::string run_;
+  std::string checkpoint_;  // what a rollback goes to
+  std::string stored_;      // what tells the last record from the next
+  std::optional<v1::StoredJob> remains_;
+  std::set<PeerId> stopping_;  // daemons
+  // The trainers that were sent away, and how much longer they are waited for.
+  uint32_t returning_ = 0;
+  absl::Duration grace_;
+
   // The open attempt.
+  bool doom_is_announced_ = false;
   std::optional<Verdict> doom_;
   TensorSet offered_;
   TensorSet unwritten_;

@@ -55,7 +55,8 @@ bool Job::AdvanceAmendment() {
     if (readers_.saving()) return false;
     std::vector<Room> rooms;
     rooms.reserve(setup_.shards.size());
-    for (const JobSetup::Shard& shard : setup_.shards) rooms.push_back(room_on_(shard.daemon));
+    for (const JobSetup::Shard& shard : setup_.shards)
+      rooms.push_back(context_.room_on(shard.daemon));
     absl::StatusOr<JobSetup> next =
         ExtendWithGpus(setup_, amendment.amend, amendment.layout, std::move(rooms));
     if (amendment.refusal = next.status(); next.ok()) {
@@ -85,7 +86,9 @@ void Job::AdoptAmendment() {
   }
   record_.stamp.set_term(record_.stamp.term() + 1);
   record_.stamp.set_attempt(record_.stamp.attempt() + 1);
-  doom_.reset();
+  Forgive();
+  StoreRecord();
+  checkpoint_.clear();  // it is of other tensors
   for (size_t shard = 0; shard < setup_.shards.size(); ++shard) awaited_shards_.insert(shard);
   amendment_->stage = Amendment::Stage::kMoving;
   outbox_.Note(LogLevel::kInfo, "job '", name(), "' now trains ",

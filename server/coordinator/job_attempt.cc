@@ -11,8 +11,13 @@ namespace zerod::server {
 void Job::Advance() {
   while (!ended() && Transition()) {
   }
-  const bool changing = phase_ == Phase::kWriting || phase_ == Phase::kAmending;
-  if (!ended()) readers_.Advance(/*whole=*/has_weights_ && added_.Empty() && !changing);
+  if (ended()) return;
+  const bool is_open = phase_ == Phase::kComputing && membership_.IsOrdered();
+  if (doom_ && is_open && !std::exchange(doom_is_announced_, true)) SendRoster();
+  const bool changing = phase_ == Phase::kWriting || phase_ == Phase::kAmending ||
+                        phase_ == Phase::kMoving || phase_ == Phase::kSuspended;
+  readers_.Advance(/*whole=*/has_weights_ && added_.Empty() && !changing && stopping_.empty());
+  StoreRecord();
 }
 
 bool Job::Transition() {
@@ -26,15 +31,17 @@ bool Job::Transition() {
       if (!awaited_shards_.empty()) return false;
       Enter(Phase::kGathering);
       return true;
-    case Phase::kGathering: {
-      if (!membership_.HasQuorum()) return false;
-      record_.stamp.set_attempt(record_.stamp.attempt() + 1);
-      const std::vector<Trainer*> admitted = membership_.Admit();
-      SendRoster();
-      Welcome(admitted);
-      Enter(Phase::kComputing);
+    case Phase::kGathering:
+      if (!stopping_.empty() && has_weights_) {
+        Park();
+      } else if (PlanMove()) {
+        Enter(Phase::kMoving);
+      } else if (membership_.HasQuorum() && trainers() >= returning_) {
+        OpenAttempt();
+      } else {
+        return false;
+      }
       return true;
-    }
     case Phase::kComputing:
       if (membership_.AnyMemberIs(State::kComputing)) return false;
       if (membership_.AnyMemberIs(State::kAmending)) {
@@ -44,8 +51,10 @@ bool Job::Transition() {
       } else if (doom_ || members.empty()) {
         // Only once all have sealed, so that the members stay in step with each other.
         Conclude(doom_.value_or(Verdict()));
+      } else if (const std::optional<double> weight = SealedWeight()) {
+        Measure(*weight);
       } else {
-        Measure();
+        Doom("some of its micro-batches were dealt to a trainer that has gone");
       }
       return true;
     case Phase::kWriting:
@@ -67,6 +76,10 @@ bool Job::Transition() {
       return true;
     case Phase::kAmending:
       return AdvanceAmendment();
+    case Phase::kMoving:
+      return AdvanceMove();
+    case Phase::kSuspended:
+      return Resume();
     case Phase::kEnded:
       return false;
   }
@@ -84,11 +97,40 @@ void Job::Doom(const std::string& reason, const absl::Status& error) {
   doom_->error.Update(error);
 }
 
-// From here on every push is in, so losing a member no longer makes the attempt void.
-void Job::Measure() {
-  const std::vector<Trainer*>& members = membership_.members();
+void Job::Forgive() {
+  if (!membership_.IsOrdered()) doom_.reset();
+}
+
+void Job::OpenAttempt() {
+  record_.stamp.set_attempt(record_.stamp.attempt() + 1);
+  doom_.reset();
+  doom_is_announced_ = false;
+  returning_ = 0;
+  const std::vector<Trainer*> stayed = membership_.members();
+  const std::vector<Trainer*> admitted = membership_.Admit();
+  SendRoster();
+  for (Trainer* member : stayed) {
+    member->Become(State::kComputing);
+    *To(*member).mutable_admitted() = Admission(*member);
+  }
+  Welcome(admitted);
+  Enter(Phase::kComputing);
+}
+
+std::optional<double> Job::SealedWeight() const {
   double weight = 0;
-  for (const Trainer* member : members) weight += member->weight;
+  std::vector<const v1::Share*> shares;
+  for (const Trainer* member : membership_.members()) {
+    weight += member->weight;
+    if (member->share) shares.push_back(&*member->share);
+  }
+  if (shares.empty()) return weight;
+  return shares.size() == membership_.members().size() ? WeightOfShares(shares) : std::nullopt;
+}
+
+// From here on every push is in, so losing a member no longer makes the attempt void.
+void Job::Measure(double weight) {
+  const std::vector<Trainer*>& members = membership_.members();
   tally_ = Tally(weight);
   buffer_source_ = members.front()->member_id;
   contributors_ = members.size();
@@ -110,6 +152,7 @@ Verdict Job::Judge() const {
   if (doom_ && !doom_->error.ok()) return *doom_;
   const Trainer& first = *membership_.members().front();
   for (const Trainer* member : membership_.members()) {
+    if (member->share && member->share->micro_batches().empty()) continue;
     if (const auto difference = CommitDifference(*first.commit, *member->commit)) {
       const std::string reason =
           absl::StrCat(first.Name(), " and ", member->Name(), " disagree on ", *difference);
@@ -123,7 +166,11 @@ void Job::Conclude(const Verdict& verdict) {
   const std::vector<Trainer*> members = membership_.members();
   const uint64_t attempt = record_.stamp.attempt();
   record_.stamp.set_attempt(attempt + 1);
-  const std::vector<Trainer*> admitted = membership_.Admit();
+  doom_.reset();
+  doom_is_announced_ = false;
+  const bool moves = !members.empty() && PlanMove();
+  const bool admits = !moves && stopping_.empty();
+  const std::vector<Trainer*> admitted = admits ? membership_.Admit() : std::vector<Trainer*>();
   if (verdict.outcome == v1::OUTCOME_VOID) {
     contributors_ = members.size();
     if (!members.empty()) {
@@ -164,15 +211,19 @@ void Job::Conclude(const Verdict& verdict) {
   decision.set_reason(verdict.reason);
   if (!members.empty()) decision.set_warning(readers_.TakeWarning());
   if (!verdict.error.ok()) *decision.mutable_error() = ToProto(verdict.error);
+  decision.set_moves(moves);
   for (Trainer* member : members) {
-    member->Become(State::kComputing);
+    member->Become(moves ? State::kMoving : State::kComputing);
     member->commit.reset();
+    member->share.reset();
+    *decision.mutable_seat() = membership_.SeatOf(*member);
     *To(*member).mutable_decision() = decision;
   }
   Welcome(admitted);
   awaited_shards_.clear();
-  doom_.reset();
-  Enter(membership_.members().empty() ? Phase::kGathering : Phase::kComputing);
+  Enter(moves                           ? Phase::kMoving
+        : membership_.members().empty() ? Phase::kGathering
+                                        : Phase::kComputing);
 }
 
 void Job::Welcome(const std::vector<Trainer*>& admitted) {
@@ -188,7 +239,11 @@ v1::Admitted Job::Admission(const Trainer& member) const {
   v1::Admitted message;
   message.set_member_id(member.member_id);
   *message.mutable_placement() = setup_.placement;
-  message.set_needs_weights(!has_weights_);
+  message.set_needs_weights(!has_weights_ && checkpoint_.empty());
+  if (!has_weights_) message.set_restore_from(checkpoint_);
+  *message.mutable_seat() = membership_.SeatOf(member);
+  message.set_run(run_);
+  message.set_is_durable(setup_.is_durable);
   *message.mutable_progress() = record_.progress;
   message.set_trainers(membership_.members().size());
   message.set_tier(setup_.tier);
@@ -199,6 +254,8 @@ v1::Admitted Job::Admission(const Trainer& member) const {
 
 v1::Roster Job::Roster() const {
   v1::Roster roster;
+  roster.set_is_doomed(doom_.has_value());
+  if (move_ && move_->stage == Move::Stage::kFetching) roster.add_members(0);
   for (const Trainer* member : membership_.members()) {
     if (member->state == State::kWriting) roster.add_writers(member->member_id);
   }

@@ -1,4 +1,4 @@
-// What is fixed when a job is created or amended, and what its ledger has recorded since.
+// What is fixed when a job is created, amended or moved, and what its ledger has recorded since.
 #pragma once
 
 #include <cstdint>
@@ -24,9 +24,19 @@ struct Room {
   std::vector<uint64_t> gpu_bytes;
 };
 
+// A daemon, as a place for some job's chunks.
+struct Offer {
+  PeerId daemon = 0;
+  v1::Endpoint endpoint;
+  std::vector<std::string> checkpoint_roots;
+  uint64_t free_bytes = 0;
+  uint64_t overhead_bytes = 0;  // of a shard of that job
+  bool is_draining = false;
+};
+
 struct JobSetup {
   struct Shard {
-    PeerId daemon = 0;
+    PeerId daemon = 0;  // 0 while the job is suspended and the daemon away
     uint64_t chunks = 0;
     v1::ShardSize size;
     std::vector<std::string> checkpoint_roots;
@@ -48,6 +58,7 @@ struct JobSetup {
   v1::Placement placement;
   std::vector<Shard> shards;  // one for each daemon of the placement
   Leases leases;
+  bool is_durable = false;  // its records outlive the coordinator
 };
 
 struct JobRecord {

@@ -20,7 +20,8 @@ bool Job::IsNeeded() const {
 
 bool Job::IsWaiting(const Trainer& trainer) const {
   if (trainer.state == State::kSealed) return phase_ != Phase::kCommitting || trainer.commit;
-  return trainer.state != State::kComputing && trainer.state != State::kWriting;
+  if (trainer.state == State::kComputing) return trainer.awaits_turn;
+  return trainer.state != State::kWriting;
 }
 
 std::vector<std::string> Job::WaitingFor() const {
@@ -34,9 +35,17 @@ std::vector<std::string> Job::WaitingFor() const {
     names.push_back(absl::StrCat(missing, missing == 1 ? " more trainer" : " more trainers",
                                  " to reach min_trainers"));
   } else if (phase_ == Phase::kGathering && !membership_.empty()) {
-    names.emplace_back("the rest of a team");
+    names.emplace_back(trainers() < returning_ ? "the other trainers to return"
+                                               : "the rest of a team");
   }
-  if (phase_ == Phase::kAmending && readers_.saving()) names.emplace_back("a save");
+  for (size_t shard = 0; shard < setup_.shards.size(); ++shard) {
+    const PeerId daemon = setup_.shards[shard].daemon;
+    if (daemon == 0 || stopping_.contains(daemon)) {
+      names.push_back(setup_.DaemonName(shard) + " to start again");
+    }
+  }
+  if (move_ && !move_->awaited.empty()) names.emplace_back("chunks to move");
+  if ((amendment_ || move_) && readers_.saving()) names.emplace_back("a save");
   return names;
 }
 
@@ -52,6 +61,10 @@ std::string Job::WaitingForPhrase() const {
 
 void Job::Tick(absl::Duration elapsed) {
   readers_.Tick(elapsed);
+  if (phase_ == Phase::kGathering && returning_ > 0) {
+    if (!membership_.empty()) grace_ = std::min(grace_, setup_.leases.lease);
+    if ((grace_ -= elapsed) <= absl::ZeroDuration()) returning_ = 0;
+  }
   absl::Duration longest_wait;
   for (Trainer* trainer : membership_.All()) {
     trainer->silent += elapsed;
@@ -92,6 +105,10 @@ void Job::TimeOut(absl::Duration timeout) {
       Fail(absl::StatusCode::kDeadlineExceeded, "step ", record_.progress.step() + 1, " waited ",
            absl::FormatDuration(timeout), " (step_timeout_s) for ", WaitingForPhrase());
   Doom(std::string(error.message()), error);
+  if (move_ && move_->stage != Move::Stage::kSwitching) {
+    move_->failure.Update(error);
+    move_->awaited.clear();
+  }
   if (phase_ == Phase::kMeasuring) {
     // A member that sealed without a commit takes the decision for its answer.
     return Conclude(Verdict(*doom_));
@@ -106,15 +123,16 @@ void Job::TimeOut(absl::Duration timeout) {
 }
 
 v1::JobStatus Job::Describe() const {
-  constexpr std::array kPhases{"allocating", "gathering",  "computing", "writing",
-                               "measuring",  "committing", "amending",  "ended"};
+  constexpr std::array kPhases{"allocating", "gathering", "computing", "writing",   "measuring",
+                               "committing", "amending",  "moving",    "suspended", "ended"};
   constexpr std::array kStates{"joining", "computing", "offering", "writing",
-                               "written", "sealed",    "amending"};
+                               "written", "sealed",    "amending", "moving"};
   v1::JobStatus status;
   status.set_name(name());
   status.set_id(record_.stamp.job_id());
   status.set_ephemeral(setup_.ephemeral);
-  status.set_phase(membership_.empty() ? "idle" : kPhases.at(static_cast<size_t>(phase_)));
+  const bool is_idle = membership_.empty() && phase_ < Phase::kMoving;
+  status.set_phase(is_idle ? "idle" : kPhases.at(static_cast<size_t>(phase_)));
   status.set_step(record_.progress.step());
   status.set_skipped_steps(record_.progress.skipped_steps());
   status.set_term(record_.stamp.term());
@@ -133,7 +151,9 @@ v1::JobStatus Job::Describe() const {
     shard.set_disk_bytes(setup_.shards[i].size.disk_bytes());
   }
   readers_.Describe(status);
-  bool held_up = false;
+  if (!checkpoint_.empty() && status.last_checkpoint().empty())
+    status.set_last_checkpoint(checkpoint_);
+  bool held_up = phase_ == Phase::kSuspended;
   for (const Trainer* trainer : membership_.All()) {
     v1::TrainerStatus& row = *status.add_trainers();
     row.set_member_id(trainer->member_id);

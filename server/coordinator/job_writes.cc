@@ -15,7 +15,10 @@ absl::Status Job::OnBeginWrite(Trainer& trainer, const v1::BeginWrite& begin) {
   if (!has_weights_ && trainer.offer.Ids().size() != tensors) {
     return Refused("the job has no weights yet, so a write must offer every tensor");
   }
-  if (begin.load() && (!has_weights_ || !added_.Empty() || trainer.offer.Ids().size() != tensors)) {
+  const bool restores = !has_weights_ && !checkpoint_.empty();
+  if (restores && !begin.load()) return Refused("the job must first load ", checkpoint_);
+  if (begin.load() &&
+      ((!has_weights_ && !restores) || !added_.Empty() || trainer.offer.Ids().size() != tensors)) {
     return Refused("a load must offer every tensor, after the job's first write");
   }
   if (!begin.load_settings().empty()) {
@@ -97,7 +100,8 @@ void Job::GrantOrFinishWrite() {
 }
 
 void Job::FinishWrite() {
-  if (!std::exchange(has_weights_, true)) doom_.reset();  // nobody can have pushed yet
+  if (!has_weights_) Forgive();  // nobody can have pushed yet
+  has_weights_ |= !loaded_ || !loaded_->path().empty();
   if (loaded_ && !loaded_->path().empty()) TakeLoaded();
   std::vector<PeerId> loaders;
   for (Trainer* member : membership_.members()) {
@@ -126,6 +130,11 @@ void Job::TakeLoaded() {
       record_.update_counts[tensor] = ledger.update_counts(static_cast<int>(tensor));
     }
   }
+  const size_t tensors = TensorSet(loaded_->tensors()).Ids().size();
+  if (loaded_->takes_progress() && !ledger.update_counts().empty() &&
+      tensors == setup_.layout.tensors().size()) {
+    checkpoint_ = loaded_->path();
+  }
   outbox_.Note(LogLevel::kInfo, "job '", name(), "': loaded a checkpoint, and is at step ",
                record_.progress.step());
   const std::vector<Trainer*>& members = membership_.members();
@@ -136,7 +145,7 @@ void Job::TakeLoaded() {
     return Doom("a checkpoint was loaded by some trainers, but not by all");
   }
   record_.stamp.set_attempt(record_.stamp.attempt() + 1);  // drops what was pushed
-  doom_.reset();
+  Forgive();
 }
 
 }  // namespace zerod::server

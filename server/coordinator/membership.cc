@@ -23,16 +23,19 @@ absl::Status Membership::Arrive(PeerId peer, const v1::Attach& attach) {
   if (!empty() && std::none_of(trainers_.begin(), trainers_.end(), same_launch)) {
     ZEROD_RETURN_IF_ERROR(CheckStranger(attach));
   }
-  Trainer& trainer = trainers_[peer] = {.peer = peer,
-                                        .rank = attach.rank(),
-                                        .host = attach.host(),
-                                        .pid = attach.pid(),
-                                        .launch = attach.launch(),
-                                        .settings = attach.settings(),
-                                        .team = attach.team(),
-                                        .team_size = attach.team_size(),
-                                        .quorum = members_.empty() ? attach.min_trainers() : 1,
-                                        .timeout = absl::Seconds(attach.step_timeout_s())};
+  Trainer& trainer = trainers_[peer] = {
+      .peer = peer,
+      .rank = attach.rank(),
+      .host = attach.host(),
+      .pid = attach.pid(),
+      .launch = attach.launch(),
+      .settings = attach.settings(),
+      .team = attach.team(),
+      .team_size = attach.team_size(),
+      .deterministic = attach.deterministic(),
+      .returns = !attach.run().empty(),
+      .quorum = members_.empty() && attach.run().empty() ? attach.min_trainers() : 1,
+      .timeout = absl::Seconds(attach.step_timeout_s())};
   joiners_.push_back(&trainer);
   if (!trainer.team.empty()) ++team_arrivals_[trainer.team];
   return absl::OkStatus();
@@ -40,7 +43,8 @@ absl::Status Membership::Arrive(PeerId peer, const v1::Attach& attach) {
 
 absl::Status Membership::CheckStranger(const v1::Attach& attach) const {
   const Trainer& present = trainers_.begin()->second;
-  if (attach.elastic() && attach.settings() == present.settings) return absl::OkStatus();
+  const bool may_join = attach.elastic() || !attach.run().empty();
+  if (may_join && attach.settings() == present.settings) return absl::OkStatus();
   // They may be dead, with forked children holding their connections. Their leases will tell.
   if (std::all_of(trainers_.begin(), trainers_.end(), [](const auto& entry) {
         return entry.second.silent >= absl::Seconds(2 * kHeartbeatPeriodS);
@@ -48,7 +52,7 @@ absl::Status Membership::CheckStranger(const v1::Attach& attach) const {
     return Fail(absl::StatusCode::kAlreadyExists, "job '", attach.job(), "' still has ",
                 present.Name(), ", which is silent");
   }
-  if (attach.elastic()) {
+  if (may_join) {
     return Refused("job '", attach.job(), "' is being trained with ", present.settings,
                    ", but this trainer has ", attach.settings());
   }
@@ -118,6 +122,18 @@ std::vector<Trainer*> Membership::All() const {
 bool Membership::AnyMemberIs(Trainer::State state) const {
   return std::any_of(members_.begin(), members_.end(),
                      [state](const Trainer* member) { return member->state == state; });
+}
+
+bool Membership::IsOrdered() const {
+  return std::ranges::any_of(members_, &Trainer::deterministic);
+}
+
+v1::Seat Membership::SeatOf(const Trainer& member) const {
+  v1::Seat seat;
+  seat.set_index(std::ranges::lower_bound(members_, member.member_id, {}, &Trainer::member_id) -
+                 members_.begin());
+  seat.set_count(members_.size());
+  return seat;
 }
 
 void FailedLaunches::Remember(const std::string& launch, const absl::Status& why) {

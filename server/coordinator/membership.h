@@ -17,7 +17,16 @@
 namespace zerod::server {
 
 struct Trainer {
-  enum class State { kJoining, kComputing, kOffering, kWriting, kWritten, kSealed, kAmending };
+  enum class State {
+    kJoining,
+    kComputing,
+    kOffering,
+    kWriting,
+    kWritten,
+    kSealed,
+    kAmending,
+    kMoving
+  };
 
   // "trainer 2 (rank 1, pid 4711 on alpha)".
   std::string Name() const;
@@ -25,6 +34,7 @@ struct Trainer {
   void Become(State next) {
     state = next;
     waited = absl::ZeroDuration();
+    awaits_turn = false;
   }
 
   PeerId peer = 0;
@@ -37,6 +47,8 @@ struct Trainer {
   std::string team;
   uint32_t team_size = 0;
   bool team_is_broken = false;  // a teammate has left
+  bool deterministic = false;
+  bool returns = false;  // it was a member before
   uint32_t quorum = 1;
   absl::Duration timeout;
   std::vector<std::string> transports;
@@ -48,12 +60,16 @@ struct Trainer {
   bool loads = false;
   std::string load_settings;
   TensorSet grant;
+  bool awaits_turn = false;
   double weight = 0;
+  std::optional<v1::Share> share;
   std::optional<v1::Commit> commit;
 };
 
 class Membership {
  public:
+  explicit Membership(uint64_t last_member_id = 0) : last_member_id_(last_member_id) {}
+
   // Adds a joiner, unless another launch has the job.
   absl::Status Arrive(PeerId peer, const v1::Attach& attach);
   bool HasQuorum() const;
@@ -70,6 +86,10 @@ class Membership {
   std::vector<Trainer*> All() const;
   bool empty() const { return trainers_.empty(); }
   bool AnyMemberIs(Trainer::State state) const;
+  // Whether pushes are added in the order of their micro-batches.
+  bool IsOrdered() const;
+  v1::Seat SeatOf(const Trainer& member) const;
+  uint64_t last_member_id() const { return last_member_id_; }
   // How many more must arrive before the joiners can start on their own.
   size_t Missing() const;
   bool AwaitsTeammates(const Trainer& joiner) const;
@@ -84,7 +104,7 @@ class Membership {
   std::vector<Trainer*> members_;
   std::vector<Trainer*> joiners_;
   std::map<std::string, uint32_t> team_arrivals_;
-  uint64_t last_member_id_ = 0;
+  uint64_t last_member_id_;
 };
 
 // The latest launches that failed while they gathered. Their slower trainers get the same error,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -10,6 +11,7 @@
 #include "server/log.h"
 #include "zerod/v1/coordinator.pb.h"
 #include "zerod/v1/reader.pb.h"
+#include "zerod/v1/state.pb.h"
 
 namespace zerod::server {
 
@@ -23,6 +25,8 @@ struct Outbox {
     log.emplace_back(level, absl::StrCat(parts...));
   }
 
+  // By job name, to be made durable; nothing to forget the job.
+  std::vector<std::pair<std::string, std::optional<v1::StoredJob>>> records;
   std::vector<std::pair<PeerId, v1::DaemonCommand>> to_daemons;
   std::vector<std::pair<PeerId, v1::CoordinatorMessage>> to_trainers;
   // For a message too large to copy for each.

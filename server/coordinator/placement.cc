@@ -10,23 +10,6 @@
 namespace zerod::server {
 namespace {
 
-// Enough for even shares; few enough that a placement is small whatever the model's size.
-constexpr uint64_t kStripesPerDaemon = 64;
-
-// Stops when `visit` returns false, and then returns false.
-template <typename Visit>
-bool ForEachChunk(const Layout& layout, v1::Tier tier, const Visit& visit) {
-  for (const TensorLayout& tensor : layout.tensors()) {
-    for (int64_t chunk = 0; chunk < tensor.chunks(); ++chunk) {
-      if (!visit(ChunkFootprint(layout, tensor, tensor.ChunkElements(chunk), tier))) return false;
-    }
-  }
-  return true;
-}
-
-// What shares are kept even in.
-uint64_t Bulk(const Footprint& size) { return size.memory_bytes + size.disk_bytes; }
-
 absl::Status DoesNotFit(const Footprint& state, std::span<const uint64_t> free_bytes,
                         uint64_t staging_bytes) {
   const uint64_t free = std::accumulate(free_bytes.begin(), free_bytes.end(), uint64_t{0});

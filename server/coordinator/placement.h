@@ -14,6 +14,23 @@
 
 namespace zerod::server {
 
+// Enough for even shares; few enough that a placement is small whatever the model's size.
+inline constexpr uint64_t kStripesPerDaemon = 64;
+
+// Stops when `visit` returns false, and then returns false.
+template <typename Visit>
+bool ForEachChunk(const Layout& layout, v1::Tier tier, const Visit& visit) {
+  for (const TensorLayout& tensor : layout.tensors()) {
+    for (int64_t chunk = 0; chunk < tensor.chunks(); ++chunk) {
+      if (!visit(ChunkFootprint(layout, tensor, tensor.ChunkElements(chunk), tier))) return false;
+    }
+  }
+  return true;
+}
+
+// What shares are kept even in.
+inline uint64_t Bulk(const Footprint& size) { return size.memory_bytes + size.disk_bytes; }
+
 struct Plan {
   struct Share {
     size_t daemon = 0;  // an index into `free_bytes`

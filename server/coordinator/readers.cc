@@ -180,7 +180,8 @@ void Readers::Tick(absl::Duration elapsed) {
                (reader.waited += elapsed) >= timeout) {
       lost.emplace_back(
           peer, Fail(absl::StatusCode::kDeadlineExceeded, "the weights of job '", setup_.name,
-                     "' were still being written after ", absl::FormatDuration(timeout)));
+                     "' were still being written, moved or awaited after ",
+                     absl::FormatDuration(timeout)));
     }
   }
   for (const auto& [peer, why] : lost) {

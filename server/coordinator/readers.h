@@ -57,6 +57,9 @@ class Readers {
   // A periodic save's failure, once.
   std::string TakeWarning() { return std::exchange(warning_, {}); }
 
+  // The whole checkpoint that was published since the last call, if any.
+  std::optional<std::string> TakeRestorable() { return std::exchange(restorable_, std::nullopt); }
+
   bool saving() const;
   void Describe(v1::JobStatus& status) const;
 
@@ -147,6 +150,7 @@ class Readers {
   // The latest saves that members asked for, and how each ended, for members that ask later.
   std::deque<std::pair<Request, absl::Status>> recent_;
   std::string last_checkpoint_;
+  std::optional<std::string> restorable_;
   absl::Status last_save_;
   absl::Status last_periodic_;
   std::string warning_;

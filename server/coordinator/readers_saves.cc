@@ -188,6 +188,7 @@ void Readers::RecordSave(const Save& save, const absl::Status& status) {
   last_save_ = Annotate(status, "cannot save " + path);
   if (status.ok()) {
     last_checkpoint_ = path;
+    if (!save.request.without_frozen) restorable_ = path;
     outbox_.Note(LogLevel::kInfo, "job '", setup_.name, "': saved ", path);
   } else {
     outbox_.Note(LogLevel::kWarning, "job '", setup_.name, "': ", last_save_.message());
@@ -208,6 +209,7 @@ void Readers::SendSaved(PeerId peer, const std::string& path, const absl::Status
 
 std::optional<size_t> Readers::ShardWithoutRoot(const std::string& directory) const {
   for (size_t shard = 0; shard < setup_.shards.size(); ++shard) {
+    if (setup_.shards[shard].daemon == 0) continue;  // it will tell when it is back
     const std::vector<std::string>& roots = setup_.shards[shard].checkpoint_roots;
     const auto holds_it = [&](const std::string& root) {
       return checkpoint::IsUnder(directory, root);

@@ -7,13 +7,25 @@ namespace zerod::server {
 
 constexpr absl::Duration kTick = absl::Milliseconds(100);
 
-CoordinatorService::CoordinatorService(Leases leases)
-    : cluster_(leases, RandomId), ticker_(kTick, [this] {
+CoordinatorService::CoordinatorService(Leases leases, const StateDirectory* state)
+    : state_(state), cluster_(leases, RandomId, state != nullptr), ticker_(kTick, [this] {
         absl::MutexLock lock(&mutex_);
         if (!stopped_.ok()) return;
         cluster_.Tick(kTick);
         Flush();
       }) {}
+
+absl::Status CoordinatorService::Restore() {
+  if (state_ == nullptr) return absl::OkStatus();
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<v1::StoredJob> jobs, state_->ReadJobs());
+  absl::MutexLock lock(&mutex_);
+  for (const v1::StoredJob& job : jobs) {
+    ZEROD_RETURN_IF_ERROR(
+        Annotate(cluster_.Restore(job), "the record of job '" + job.name() + "'"));
+  }
+  Flush();
+  return absl::OkStatus();
+}
 
 void CoordinatorService::AcceptTrainer(std::unique_ptr<rpc::Stream> stream) {
   Accept(std::move(stream), &Cluster::OnTrainer);
@@ -55,6 +67,12 @@ void CoordinatorService::Accept(std::unique_ptr<rpc::Stream> stream,
 
 void CoordinatorService::Flush() {
   const Outbox outbox = cluster_.Flush();
+  // An outdated record matches no shard, so at worst a restart goes back to an older checkpoint.
+  for (const auto& [name, record] : outbox.records) {
+    if (state_ == nullptr) break;
+    const absl::Status status = record ? state_->WriteJob(*record) : state_->RemoveJob(name);
+    if (!status.ok()) Log(LogLevel::kError, "job '", name, "': ", status.message());
+  }
   const auto send = [this](const auto& messages) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     for (const auto& [peer, message] : messages) {
       if (const auto found = streams_.find(peer); found != streams_.end()) {
@@ -88,6 +106,13 @@ absl::Status CoordinatorService::DeleteJob(const v1::DeleteJobRequest& request) 
   absl::Status status = cluster_.DeleteJob(request);
   Flush();
   return status;
+}
+
+absl::StatusOr<v1::DrainReply> CoordinatorService::Drain(const v1::DrainRequest& request) {
+  absl::MutexLock lock(&mutex_);
+  absl::StatusOr<v1::DrainReply> reply = cluster_.Drain(request);
+  Flush();
+  return reply;
 }
 
 bool CoordinatorService::IsNeeded() {

@@ -1,4 +1,4 @@
-// Connects the Cluster to streams, a clock and the log.
+// Connects the Cluster to streams, a clock, the state directory and the log.
 #pragma once
 
 #include <memory>
@@ -9,19 +9,25 @@
 #include "common/rpc/stream.h"
 #include "common/ticker.h"
 #include "server/coordinator/cluster.h"
+#include "server/state/state_directory.h"
 
 namespace zerod::server {
 
 // Thread-safe. It must outlive the threads that run its streams' handlers.
 class CoordinatorService {
  public:
-  explicit CoordinatorService(Leases leases);
+  // `state` may be null, and otherwise outlives it.
+  CoordinatorService(Leases leases, const StateDirectory* state);
+
+  // Takes up the jobs that `state` has records of.
+  absl::Status Restore();
 
   void AcceptTrainer(std::unique_ptr<rpc::Stream> stream);
   void AcceptDaemon(std::unique_ptr<rpc::Stream> stream);
   void AcceptReader(std::unique_ptr<rpc::Stream> stream);
   v1::ClusterStatus Describe();
   absl::Status DeleteJob(const v1::DeleteJobRequest& request);
+  absl::StatusOr<v1::DrainReply> Drain(const v1::DrainRequest& request);
   bool IsNeeded();
 
   // Ends every stream, now and from now on.
@@ -33,6 +39,7 @@ class CoordinatorService {
               void (Cluster::*on_message)(PeerId, const Incoming&));
   void Flush() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
+  const StateDirectory* const state_;
   absl::Mutex mutex_;
   Cluster cluster_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<PeerId, std::unique_ptr<rpc::Stream>> streams_ ABSL_GUARDED_BY(mutex_);

@@ -8,6 +8,22 @@
 
 namespace zerod::server {
 
+std::optional<double> WeightOfShares(std::span<const v1::Share* const> shares) {
+  std::vector<std::optional<double>> weights(shares.front()->total());
+  for (const v1::Share* share : shares) {
+    if (share->total() != weights.size()) return std::nullopt;
+    for (const v1::Share::MicroBatch& each : share->micro_batches()) {
+      if (std::exchange(weights[each.index()], each.weight())) return std::nullopt;
+    }
+  }
+  double total = 0;
+  for (const std::optional<double>& weight : weights) {
+    if (!weight) return std::nullopt;
+    total += *weight;
+  }
+  return total;
+}
+
 absl::Status Tally::Add(const Layout& layout, const v1::Measurement& measurement) {
   const TensorSet pushed(measurement.pushed());
   const TensorSet not_finite(measurement.not_finite());

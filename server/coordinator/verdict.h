@@ -1,6 +1,8 @@
 // From the shards' measurements to the outcome of an attempt.
 #pragma once
 
+#include <optional>
+#include <span>
 #include <string>
 
 #include "absl/status/status.h"
@@ -19,6 +21,10 @@ struct Verdict {
   std::string reason;
   absl::Status error;
 };
+
+// The weights of the step's micro-batches, added in their order. Nothing unless the shares have
+// each exactly once. They have passed CheckShare.
+std::optional<double> WeightOfShares(std::span<const v1::Share* const> shares);
 
 // All that went into one attempt.
 class Tally {

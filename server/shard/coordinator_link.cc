@@ -10,12 +10,18 @@ namespace {
 
 constexpr size_t kReadAhead = 16;
 constexpr absl::Duration kWelcomeTimeout = absl::Seconds(5);
-constexpr absl::Duration kRejoinPause = absl::Seconds(1);
+constexpr absl::Duration kRejoinPause = absl::Milliseconds(500);
 
 v1::DaemonMessage Usage(uint64_t used_bytes) {
   v1::DaemonMessage message;
   message.mutable_usage()->set_memory_used_bytes(used_bytes);
   return message;
+}
+
+rpc::Message Stopping() {
+  v1::DaemonMessage message;
+  message.set_stopping(true);
+  return rpc::Message(message);
 }
 
 }  // namespace
@@ -26,7 +32,10 @@ absl::Status CoordinatorLink::Start(const std::string& addresses, const v1::Hell
   addresses_ = addresses;
   hello_ = hello;
   ZEROD_RETURN_IF_ERROR(Join(patience, check));
-  thread_ = std::thread([this] { Run(); });
+  thread_ = std::thread([this] {
+    Run();
+    ended_.Notify();
+  });
   return absl::OkStatus();
 }
 
@@ -34,11 +43,25 @@ void CoordinatorLink::BeginStop() {
   if (!stop_.HasBeenNotified()) stop_.Notify();
 }
 
+absl::Status CoordinatorLink::Depart(absl::Duration timeout) {
+  BeginStop();
+  {
+    absl::MutexLock lock(&mutex_);
+    is_departing_ = true;
+    mailbox_->stream().Send(Stopping());
+  }
+  ended_.WaitForNotificationWithTimeout(timeout);
+  Stop();
+  if (dropped_at_end_ == 0) return absl::OkStatus();
+  return Unavailable("the coordinator did not suspend ", dropped_at_end_, " of its jobs in time");
+}
+
 void CoordinatorLink::Stop() {
   if (!thread_.joinable()) return;
   BeginStop();
   {
     absl::MutexLock lock(&mutex_);
+    is_departing_ = false;
     if (mailbox_) mailbox_->Close();
   }
   thread_.join();
@@ -59,6 +82,8 @@ absl::Status CoordinatorLink::Join(absl::Duration patience,
   auto mailbox = std::make_shared<rpc::Mailbox>(std::move(stream), kReadAhead);
   v1::DaemonMessage greeting;
   *greeting.mutable_hello() = hello_;
+  for (v1::Stamp& stamp : shards_.Parked())
+    *greeting.mutable_hello()->add_parked() = std::move(stamp);
   mailbox->stream().Send(rpc::Message(greeting));
   Deadline deadline(kWelcomeTimeout, check);
   ZEROD_ASSIGN_OR_RETURN(const rpc::Message answer, mailbox->Receive(deadline));
@@ -66,7 +91,8 @@ absl::Status CoordinatorLink::Join(absl::Duration patience,
   ZEROD_RETURN_IF_ERROR(answer.Parse(command));
   if (!command.has_welcome()) return Invalid("the coordinator did not answer with Welcome");
   absl::MutexLock lock(&mutex_);
-  if (stop_.HasBeenNotified()) return absl::CancelledError("stopping");
+  if (stop_.HasBeenNotified() && !is_departing_) return absl::CancelledError("stopping");
+  if (is_departing_) mailbox->stream().Send(Stopping());
   mailbox_ = std::move(mailbox);
   coordinator_address_ = address.ToString();
   return absl::OkStatus();
@@ -88,6 +114,12 @@ absl::Status CoordinatorLink::Follow() {
                            mailbox->Receive(absl::InfiniteDuration()));
     v1::DaemonCommand command;
     ZEROD_RETURN_IF_ERROR(message->Parse(command));
+    if (command.create_shard().has_donors()) {
+      for (v1::Endpoint& donor :
+           *command.mutable_create_shard()->mutable_donors()->mutable_daemons()) {
+        if (donor.is_coordinator()) donor.set_address(coordinator_address());
+      }
+    }
     if (command.has_ping()) {
       budget_.Report();
     } else {
@@ -103,14 +135,14 @@ void CoordinatorLink::Run() {
   while (true) {
     const absl::Status loss = Follow();
     budget_.Watch(nullptr);
-    shards_.DropAll();
+    const size_t dropped = shards_.DropUnparked();
     {
       absl::MutexLock lock(&mutex_);
       mailbox_->Close();
     }
-    if (stop_.HasBeenNotified()) return;
+    if (stop_.HasBeenNotified()) return void(dropped_at_end_ = dropped);
     Log(LogLevel::kWarning, "lost the coordinator (", loss.message(),
-        ") and its jobs; waiting for ", addresses_);
+        dropped > 0 ? ") and its jobs" : ")", "; waiting for ", addresses_);
     do {
       if (stop_.WaitForNotificationWithTimeout(kRejoinPause)) return;
     } while (!Join(absl::ZeroDuration(), stopping).ok());

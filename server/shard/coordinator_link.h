@@ -15,7 +15,7 @@
 
 namespace zerod::server {
 
-// When the coordinator is lost, its jobs are too: the link drops every shard, and joins again as
+// When the coordinator is lost, the link drops every shard that is not parked, and joins again as
 // soon as there is a coordinator.
 class CoordinatorLink {
  public:
@@ -27,7 +27,10 @@ class CoordinatorLink {
                      const std::function<absl::Status()>& check);
   // From now on, losing the coordinator is no news.
   void BeginStop();
-  // Leaves the cluster and drops every shard.
+  // Has the coordinator park this daemon's jobs, and leaves. An error if a shard was dropped
+  // instead.
+  absl::Status Depart(absl::Duration timeout);
+  // Leaves the cluster at once.
   void Stop();
 
   // Of the coordinator that it last joined. Empty before that.
@@ -43,8 +46,11 @@ class CoordinatorLink {
   std::string addresses_;
   v1::Hello hello_;
   absl::Notification stop_;
+  absl::Notification ended_;
+  size_t dropped_at_end_ = 0;  // the thread's, until it has ended
   absl::Mutex mutex_;
   std::shared_ptr<rpc::Mailbox> mailbox_ ABSL_GUARDED_BY(mutex_);
+  bool is_departing_ ABSL_GUARDED_BY(mutex_) = false;
   std::string coordinator_address_ ABSL_GUARDED_BY(mutex_);
   std::thread thread_;
 };

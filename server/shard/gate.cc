@@ -13,23 +13,40 @@ void Gate::Exit::operator()(Gate* gate) const {
   --gate->at_work_;
 }
 
-absl::StatusOr<Gate::Pass> Gate::Enter(const v1::Request& request, size_t last_task) {
+absl::StatusOr<Gate::Pass> Gate::Enter(const v1::Request& request, size_t last_task,
+                                       std::span<const uint32_t> chunks) {
   absl::MutexLock lock(&mutex_);
   const size_t needed = request.has_fetch() ? last_task + 1 : done_.size();
   const auto may_try = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    return shut_ || (!IsAhead(request.stamp()) && ready_ >= needed);
+    return shut_ || (!IsAhead(request.stamp()) && ready_ >= needed &&
+                     (!TakesTurns(request) || turns_.HasCome(request.push(), chunks)));
   };
-  // An update is this daemon's own work and ends by itself, so its time is not counted.
+  // An update is this daemon's own work and ends by itself, so its time is not counted. Nor is a
+  // wait for a turn, which the coordinator times and ends.
   Deadline deadline(patience_);
   while (!mutex_.AwaitWithTimeout(absl::Condition(&may_try), Deadline::kSlice)) {
-    if (ready_ == done_.size() && !deadline.Continue().ok()) {
+    if (ready_ == done_.size() && IsAhead(request.stamp()) && !deadline.Continue().ok()) {
       return Fail(absl::StatusCode::kDeadlineExceeded, "the coordinator never announced term ",
                   request.stamp().term(), ", attempt ", request.stamp().attempt());
     }
   }
   ZEROD_RETURN_IF_ERROR(Check(request));
+  if (TakesTurns(request) && turns_.HasPassed(request.push(), chunks)) {
+    return Fail(absl::StatusCode::kAlreadyExists, "the turn of micro-batch ",
+                request.push().first_micro_batch(), " has passed");
+  }
   ++at_work_;
   return Pass(this);
+}
+
+bool Gate::TakesTurns(const v1::Request& request) const {
+  return request.push().in_order() && !is_doomed_ && !pushes_closed_ &&
+         SameStamp(request.stamp(), stamp_) && members_.contains(request.member_id());
+}
+
+void Gate::EndTurn(const v1::Push& push, std::span<const uint32_t> chunks) {
+  absl::MutexLock lock(&mutex_);
+  turns_.Take(push, chunks);
 }
 
 bool Gate::IsAhead(const v1::Stamp& stamp) const {
@@ -76,7 +93,8 @@ void Gate::ClosePushes() {
 
 void Gate::Advance(const v1::Stamp& stamp, const v1::Roster& roster) {
   absl::MutexLock lock(&mutex_);
-  stamp_ = stamp;
+  const bool is_new_attempt = std::exchange(stamp_, stamp).attempt() != stamp.attempt();
+  is_doomed_ = roster.is_doomed();
   pushes_closed_ = false;
   writing_ = !roster.writers().empty();
   const auto before = std::exchange(members_, {});
@@ -89,6 +107,7 @@ void Gate::Advance(const v1::Stamp& stamp, const v1::Roster& roster) {
 
   ready_ = 0;
   Drain();
+  if (is_new_attempt) turns_.Reset();
   std::fill(done_.begin(), done_.end(), false);
 }
 

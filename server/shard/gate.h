@@ -11,12 +11,13 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
+#include "server/shard/turns.h"
 #include "zerod/v1/coordinator.pb.h"
 #include "zerod/v1/shard.pb.h"
 
 namespace zerod::server {
 
-// Any thread may call Enter, Expelled and Shut. One thread, the job's, calls the rest.
+// Any thread may call Enter, EndTurn, Expelled and Shut. One thread, the job's, calls the rest.
 class Gate {
  public:
   struct Exit {
@@ -30,8 +31,11 @@ class Gate {
       : patience_(patience), stamp_(std::move(stamp)), done_(tasks, true), ready_(tasks) {}
 
   // Waits until the update's parts up to `last_task` are done; for all of them unless it is a
-  // fetch. A push uses up its sequence number.
-  absl::StatusOr<Pass> Enter(const v1::Request& request, size_t last_task);
+  // fetch. A push uses up its sequence number. One that is in order waits for its turn at `chunks`,
+  // and passes that on by EndTurn, while it has the pass.
+  absl::StatusOr<Pass> Enter(const v1::Request& request, size_t last_task,
+                             std::span<const uint32_t> chunks = {});
+  void EndTurn(const v1::Push& push, std::span<const uint32_t> chunks);
 
   // Whether it was a member and no longer is.
   bool Expelled(uint64_t member_id);
@@ -56,6 +60,7 @@ class Gate {
 
   bool IsAhead(const v1::Stamp& stamp) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status Check(const v1::Request& request) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool TakesTurns(const v1::Request& request) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Drain() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const absl::Duration patience_;
@@ -65,6 +70,8 @@ class Gate {
   uint64_t highest_member_ ABSL_GUARDED_BY(mutex_) = 0;
   bool writing_ ABSL_GUARDED_BY(mutex_) = false;
   bool pushes_closed_ ABSL_GUARDED_BY(mutex_) = false;
+  bool is_doomed_ ABSL_GUARDED_BY(mutex_) = false;
+  Turns turns_ ABSL_GUARDED_BY(mutex_);
   bool shut_ ABSL_GUARDED_BY(mutex_) = false;
   int at_work_ ABSL_GUARDED_BY(mutex_) = 0;
   std::vector<bool> done_ ABSL_GUARDED_BY(mutex_);

@@ -71,6 +71,9 @@ class Shard {
   // In forward order; fetches follow close behind.
   absl::Status Update(const v1::Stamp& stamp, const v1::Update& update);
 
+  // For carrying its values in or out, while it serves nobody.
+  Store& store() const { return *store_; }
+
   // A Pin is for the job's thread. The others are for any, and do not block.
   void Execute(v1::SnapshotCommand command);
 

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "absl/container/flat_hash_set.h"
+#include "absl/container/inlined_vector.h"
 #include "common/box_math.h"
 #include "common/messages.h"
 #include "common/protocol.h"
@@ -31,7 +32,10 @@ size_t Shard::UsefulSlotBytes(size_t most_bytes) const {
 absl::StatusOr<size_t> Shard::Resolve(const Frame& frame, std::vector<Part>& parts) const {
   const v1::Request& request = frame.request;
   const size_t limit = frame.device != nullptr ? frame.device->memory.size() : frame.slot.size();
-  if (request.pieces().empty()) return Invalid("the request has no pieces");
+  const bool ends = request.push().in_order() && request.push().ends_micro_batch();
+  if (request.pieces().empty() != ends) {
+    return Invalid(ends ? "the end of a micro-batch has pieces" : "the request has no pieces");
+  }
   parts.clear();
   size_t end_bytes = 0;
   for (const v1::Piece& piece : request.pieces()) {
@@ -96,8 +100,13 @@ absl::StatusOr<size_t> Shard::Serve(const v1::Request& request, std::span<std::b
 
   size_t last_batch = 0;
   for (const Part& part : scratch) last_batch = std::max(last_batch, part.chunk->batch());
-  ZEROD_ASSIGN_OR_RETURN(const Gate::Pass pass, gate_.Enter(request, last_batch));
+  absl::InlinedVector<uint32_t, 64> turns;
+  if (request.push().in_order()) {
+    for (const Part& part : scratch) turns.push_back(part.chunk - store_->chunks().data());
+  }
+  ZEROD_ASSIGN_OR_RETURN(const Gate::Pass pass, gate_.Enter(request, last_batch, turns));
   ZEROD_RETURN_IF_ERROR(ServeParts(frame, scratch));
+  if (request.push().in_order()) gate_.EndTurn(request.push(), turns);
   return request.has_fetch() ? piece_bytes : 0;
 }
 

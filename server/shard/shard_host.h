@@ -9,6 +9,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/synchronization/mutex.h"
 #include "server/shard/shard.h"
+#include "server/state/state_directory.h"
 
 namespace zerod::server {
 
@@ -17,13 +18,22 @@ class ShardHost {
  public:
   using Reply = Shard::Tell;
 
-  explicit ShardHost(Resources resources);
+  // `state` may be null, and otherwise outlives it.
+  explicit ShardHost(Resources resources, const StateDirectory* state = nullptr);
   // Waits for updates in progress.
   ~ShardHost();
 
-  // Queues a command that names a job. A shard answers through the `reply` given at its creation.
+  // Queues a command that names a job. Every shard answers through the latest `reply`.
   void Execute(v1::DaemonCommand command, const Reply& reply);
-  void DropAll();
+  // For when the coordinator is lost. Returns how many it dropped.
+  size_t DropUnparked();
+  std::vector<v1::Stamp> Parked();
+
+  // Takes up the state directory's shards. A damaged one is left out, and its job goes back to a
+  // checkpoint; any other error loses nothing. `check` may end either.
+  absl::Status Load(const std::function<absl::Status()>& check);
+  // Saves the parked ones there. No command may come any more.
+  absl::Status Save(const std::function<absl::Status()>& check);
 
   // Null if there is none.
   std::shared_ptr<Shard> Find(const std::string& job_id);
@@ -31,7 +41,12 @@ class ShardHost {
  private:
   class Worker;
 
+  void Tell(const v1::DaemonMessage& message);
+
   const Resources resources_;
+  const StateDirectory* const state_;
+  absl::Mutex reply_mutex_;
+  Reply reply_ ABSL_GUARDED_BY(reply_mutex_);
   absl::Mutex mutex_;
   absl::flat_hash_map<std::string, std::unique_ptr<Worker>> workers_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::unique_ptr<Worker>> dropped_ ABSL_GUARDED_BY(mutex_);  // until they finish

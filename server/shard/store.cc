@@ -40,6 +40,7 @@ absl::StatusOr<std::unique_ptr<Store>> Store::Create(
   ZEROD_ASSIGN_OR_RETURN(store->overhead_, budget.Reserve(overhead_bytes, kReservePatience));
   const std::vector<uint32_t> gpus = store->Cut(owners, create.daemon(), chunks);
   store->sources_.assign(create.sources().begin(), create.sources().end());
+  store->moves_ = create.has_donors();
   if (on_disk) {
     ZEROD_ASSIGN_OR_RETURN(store->tier_, MakeNvmeTier(store->batch_bytes_, budget, *resources.disks,
                                                       {NvmeBuffers(budget.limit_bytes(), disks),
@@ -59,7 +60,7 @@ absl::StatusOr<std::unique_ptr<Store>> Store::Create(
                       std::move(on_failure),
                       predecessor != nullptr ? predecessor->gpu_tier_ : nullptr));
   if (predecessor != nullptr && predecessor->gpu_tier_ != nullptr) {
-    std::vector<size_t> retired_after(predecessor->batches());
+    std::vector<size_t> retired_after(predecessor->batches(), store->batches() - 1);
     for (const Chunk& chunk : store->chunks()) {
       ZEROD_ASSIGN_OR_RETURN(const Chunk* const old, store->SourceOf(chunk, *predecessor));
       if (old != nullptr) retired_after[old->batch()] = chunk.batch();
@@ -87,6 +88,10 @@ absl::StatusOr<std::unique_ptr<Tier>> Store::MakeMemoryTier(std::span<const uint
 }
 
 absl::StatusOr<const Chunk*> Store::SourceOf(const Chunk& chunk, const Store& predecessor) const {
+  if (moves_) {
+    ZEROD_ASSIGN_OR_RETURN(const TensorLayout* same, predecessor.layout().Find(chunk.tensor_id()));
+    return predecessor.Find(*same, chunk.index());
+  }
   const int32_t source = sources_.at(chunk.tensor_id());
   if (source < 0) return nullptr;
   ZEROD_ASSIGN_OR_RETURN(const TensorLayout* tensor, predecessor.layout().Find(source));

@@ -63,7 +63,7 @@ class Store {
   uint64_t weights_bytes() const { return weights_bytes_; }
 
  private:
-  // Null for a chunk of a new tensor.
+  // Null for a chunk of a new tensor, or one that another daemon had.
   absl::StatusOr<const Chunk*> SourceOf(const Chunk& chunk, const Store& predecessor) const;
   Store() = default;
   // Returns each batch's GPU, as in Placement.Run.
@@ -79,6 +79,7 @@ class Store {
   uint64_t weights_bytes_ = 0;
   uint64_t inherited_bytes_ = 0;
   std::vector<int32_t> sources_;
+  bool moves_ = false;
   v1::JobSpec spec_;
   Layout layout_;
   std::unique_ptr<Chunk[]> chunks_;

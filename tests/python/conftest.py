@@ -5,6 +5,7 @@ import torch
 
 import disk_faults
 import zerod
+from elastic import Cluster
 from oracle import make_config
 from processes import Daemon, Launches
 
@@ -26,6 +27,15 @@ def start_daemon():
     yield start
     for daemon in reversed(started):
         daemon.stop()
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    """With only its coordinator started."""
+    made = Cluster(tmp_path, "--lease", "3s", "--threads", "1")
+    made.start("a")
+    yield made
+    made.close()
 
 
 @pytest.fixture(scope="session")

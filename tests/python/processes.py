@@ -65,6 +65,10 @@ class Daemon:
     def zeroctl(self, *arguments):
         return run(BIN / "zeroctl", "--address", self.address, *arguments)
 
+    def start_zeroctl(self, *arguments):
+        command = [BIN / "zeroctl", "--address", self.address, *arguments]
+        return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+
     def status(self):
         result = self.zeroctl("status", "--json")
         assert result.returncode == 0, result.stderr

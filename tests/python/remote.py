@@ -8,7 +8,7 @@ import zerod
 from oracle import Language, make_config, tokens, train
 
 
-class _Recorder(logging.Handler):
+class Recorder(logging.Handler):
     def __init__(self):
         super().__init__()
         self.lines = []
@@ -19,7 +19,7 @@ class _Recorder(logging.Handler):
 
 def start(state, config=None, model=None, **settings):
     """Each rank starts from other weights, of which the job must take rank 0's."""
-    state.log = _Recorder()
+    state.log = Recorder()
     logging.getLogger("zerod").addHandler(state.log)
     state.model = Language(seed=state.rank) if model is None else model
     config = {**(config or make_config()), "zerod": settings}

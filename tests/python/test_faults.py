@@ -128,17 +128,21 @@ def test_too_few_trainers(launch, clusters):
     assert_error(trainer.outcome(), zerod.StepTimeout, "1 more trainer")
 
 
-def test_a_frozen_trainer_loses_its_lease_and_cannot_push_when_it_wakes(launch, start_daemon):
+def test_a_frozen_trainer_loses_its_lease_and_its_pushes_and_rejoins(launch, start_daemon):
     daemon = start_daemon("--lease", "3s")
     survivor, frozen = trainers = launch(2)
     together(trainers, remote.start, address=daemon.address)
     frozen.signal(signal.SIGSTOP)
     assert survivor.call(remote.step, 0).outcome == "void"
     frozen.signal(signal.SIGCONT)
-    assert_error(frozen.submit(remote.step, 0).outcome(), zerod.ZerodError, "lease lapsed")
-    survivor.call(remote.step, 1)
+    frozen.submit(remote.step, 0)
+    eventually(lambda: len(daemon.job()["trainers"]) == 2)
+    assert survivor.call(remote.step, 1).trainers == 1
+    assert frozen.result().outcome == "void" and "lease lapsed" in frozen.call(remote.log)
+    assert [result.step for result in together(trainers, remote.step, 2)] == [2, 2]
     oracle = Oracle(Language())
     oracle.step([tokens(1, 0)])
+    oracle.step([tokens(2, 0), tokens(2, 1)])
     assert oracle.error(survivor.call(remote.masters)) < 1e-4
 
 

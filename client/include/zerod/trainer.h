@@ -53,6 +53,8 @@ struct TrainerOptions {
   std::vector<std::string> gpus = {};
   // Whether the shm transport may use it, where the daemon has the trainer's GPU.
   bool cuda_ipc = true;
+  // Every push of a gradient is `in_order`, every micro-batch is ended, and every seal has a share.
+  bool deterministic = false;
   // Asked about every 50 ms of a wait. True ends the call with CANCELLED.
   std::function<bool()> interrupted = nullptr;
   // Told, every 30 s of a wait for others, whom it is for.
@@ -71,12 +73,16 @@ struct Admission {
     bool uses_ipc = false;
   };
 
+  // Another one after a rollback.
+  std::string job_id;
   uint64_t member_id = 0;
   uint32_t trainers = 0;
   // The job is new: every member must Write all tensors, and one member's values are taken.
   bool needs_weights = false;
   // Tensors that Amend added. Some member must Write them before any seals.
   std::vector<uint32_t> unwritten;
+  // The checkpoint that the job has just gone back to, if this trainer helped with that.
+  std::string restored_from;
   Progress progress;
   Tier tier = Tier::kCpu;
   std::vector<Shard> shards;
@@ -88,7 +94,7 @@ struct ChunkPlace {
   uint32_t gpu = 0;    // which of that one's `gpus`, counted from 1; 0 for none
 };
 
-// Tensor bytes between a trainer and one daemon, since Attach or Amend.
+// Tensor bytes between a trainer and one daemon, since its lanes were last opened.
 struct Traffic {
   uint64_t sent_bytes = 0;
   uint64_t fetched_bytes = 0;
@@ -101,8 +107,25 @@ struct Contribution {
   uint32_t micro_batches = 1;
   double weight = 1;
   double scale = 1;
+  // `first_micro_batch` counts through the whole step, and each chunk adds them in that order. A
+  // micro-batch pushes a tensor once at most.
+  bool in_order = false;
 
   bool operator==(const Contribution&) const = default;
+};
+
+// A member's place in the open attempt. Its micro-batches are those whose number % count is index.
+struct Seat {
+  uint32_t index = 0;
+  uint32_t count = 1;
+};
+
+// What a member has done of a step whose micro-batches were dealt by seat. The attempt is void
+// unless the members' shares have each exactly once.
+struct Share {
+  uint32_t total = 0;
+  // Numbers, ascending, and weights.
+  std::vector<std::pair<uint32_t, double>> micro_batches;
 };
 
 // Members must agree on `groups` and `max_norm`.
@@ -126,6 +149,8 @@ struct Decision {
   absl::Status error;
   // A periodic save has failed since the last decision.
   std::string warning;
+  // Chunks have changed their daemons, and so the admission has changed.
+  bool moved = false;
 };
 
 // A call touches a view on the device only after all that the caller had queued there, and is done
@@ -136,17 +161,25 @@ struct Decision {
 //
 // INVALID_ARGUMENT, OUT_OF_RANGE and a call out of turn change nothing. After CANCELLED, repeat the
 // call to go on; but a cancelled Push makes the attempt void. Any other error ends the membership,
-// and every later call returns that error.
+// and every later call returns that error, until Rejoin.
 class Trainer {
  public:
   // Creates the job if need be. Returns once `min_trainers` have come or, in a job that is being
-  // trained, at its next decision.
+  // trained, at its next decision. If the job has lost its state, this loads its last checkpoint.
   static absl::StatusOr<std::unique_ptr<Trainer>> Attach(TrainerOptions options,
                                                          const JobSpec& spec);
   // Leaves.
   ~Trainer();
 
+  // Whether the membership has ended through a fault that Rejoin may mend.
+  bool MayRejoin() const;
+  // Ends the membership if need be, and makes it a new member once the job can go on. What it had
+  // pushed is void, and the job may be at any step: see the admission. An error other than
+  // CANCELLED is final.
+  absl::Status Rejoin();
+
   const Admission& admission() const;
+  Seat seat() const;
   // A tensor's chunks, in order.
   absl::StatusOr<std::vector<ChunkPlace>> Chunks(uint32_t tensor) const;
   // By shard.
@@ -167,12 +200,16 @@ class Trainer {
   // Until at most so many of those calls, Flush included, are unfinished. Returns how many are.
   absl::StatusOr<size_t> AwaitPushes(size_t most_unfinished = 0);
 
+  // It pushes nothing more `in_order`, so later micro-batches need not wait for it.
+  absl::Status EndMicroBatch(uint32_t number);
+
   // The attempt will be void, for all members.
   void Abandon(const std::string& reason);
 
   // Ends this member's pushes. `weight` is the sum of its micro-batches' weights. Without a commit,
   // AwaitNorm and SendCommit must follow.
-  absl::Status Seal(double weight, const std::optional<Commit>& commit);
+  absl::Status Seal(double weight, const std::optional<Commit>& commit,
+                    const std::optional<Share>& share = std::nullopt);
   // Nothing if the attempt is void; then go straight to AwaitDecision.
   absl::StatusOr<std::optional<double>> AwaitNorm();
   absl::Status SendCommit(const Commit& commit);
@@ -227,6 +264,7 @@ class Trainer {
  private:
   class Impl;
   explicit Trainer(std::unique_ptr<Impl> impl);
+  absl::Status Restore();
 
   std::unique_ptr<Impl> impl_;
 };

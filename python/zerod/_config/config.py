@@ -1,5 +1,6 @@
 """The typed configuration, and the rules that tie several keys together."""
 
+import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -95,6 +96,15 @@ class Teamwork:
 
 
 @dataclass(frozen=True)
+class LoaderConfig:
+    seed: int
+    shuffle: bool
+    drop_last: bool
+    workers: int
+    prefetch: int
+
+
+@dataclass(frozen=True)
 class Config:
     stage: int
     stage3: Stage3 | None
@@ -120,6 +130,8 @@ class Config:
     address: str | None
     job: str | None
     elastic: bool
+    deterministic: bool
+    loader: LoaderConfig | None  # None without training_data.
     transport: Literal["auto", "shm", "grpc", "nccl"]
     min_trainers: int | None
     step_timeout_s: float
@@ -132,16 +144,19 @@ def load_config(
     world_size: int | None,
     environ: Mapping[str, str],
     has_gpu: Callable[[], bool] = lambda: False,
+    has_data: bool | None = False,
 ) -> Config:
     """Reads a dict or an Hjson file, and raises ConfigError for whatever zerod refuses.
 
     `source` is not changed. An empty variable in `environ` counts as unset. Without a
-    `world_size`, it is the one that the batch sizes imply.
+    `world_size`, it is the one that the batch sizes imply. `has_data` is None if that is unknown.
     """
     settings = Settings(read(source))
     _apply_environment(settings, environ)
     world_size = world_size or _implied_world_size(settings)
-    batch, micro_batch, accumulation = _batch_sizes(settings, world_size)
+    batch, micro_batch, accumulation = _batch_sizes(settings, world_size, bool(has_data))
+    loader = _loader(settings, has_data, batch)
+    deterministic = settings["zerod.deterministic"]
     dtype = _dtype(settings)
     loss_scale = _loss_scale(settings)
     optimizer = _optimizer(settings)
@@ -152,7 +167,9 @@ def load_config(
     team_is_optional = settings["zerod.team"] == "auto"
     team: Any = settings["zerod.team"]
     if team_is_optional:
-        team = "world" if on_gpu and world_size > 1 else "none"
+        team = "world" if on_gpu and world_size > 1 and not deterministic else "none"
+    if deterministic and team != "none":
+        raise ConfigError(f'zerod.deterministic needs lone trainers, but zerod.team is "{team}"')
     teamwork = _teamwork(settings, team != "none")
     return Config(
         stage=settings["zero_optimization.stage"],
@@ -179,6 +196,8 @@ def load_config(
         address=settings["zerod.address"],
         job=settings["zerod.job"],
         elastic=settings["zerod.elastic"],
+        deterministic=deterministic,
+        loader=loader,
         transport=settings["zerod.transport"],
         min_trainers=settings["zerod.min_trainers"],
         step_timeout_s=settings["zerod.step_timeout_s"],
@@ -262,9 +281,31 @@ def _implied_world_size(settings: Settings) -> int:
     return max(1, batch // (micro_batch * (accumulation or 1))) if batch and micro_batch else 1
 
 
-def _batch_sizes(settings: Settings, world_size: int) -> tuple[int | None, int | None, int]:
-    """Completes batch = micro-batch x accumulation x trainers."""
+def _loader(settings: Settings, has_data: bool | None, batch: int | None) -> LoaderConfig | None:
+    paths = [f"zerod.loader.{name}" for name in ("seed", "shuffle", "workers", "prefetch")]
+    if has_data is None:
+        return None
+    if not has_data:
+        if settings["zerod.deterministic"]:
+            raise ConfigError("zerod.deterministic needs zerod's loader: pass training_data=")
+        settings.ignore([*paths, "dataloader_drop_last"])
+        return None
+    if not batch:
+        raise ConfigError("training_data needs train_batch_size or train_micro_batch_size_per_gpu")
+    seed, shuffle, workers, prefetch = (settings[path] for path in paths)
+    return LoaderConfig(seed, shuffle, settings["dataloader_drop_last"], workers, prefetch)
+
+
+def _batch_sizes(
+    settings: Settings, world_size: int, is_dealt: bool
+) -> tuple[int | None, int | None, int]:
+    """Completes batch = micro-batch x accumulation x trainers.
+
+    A batch that `is_dealt` needs only be whole micro-batches, unless the accumulation is given too.
+    """
     batch, micro_batch, accumulation = (settings[name] for name in _BATCH_KEYS)
+    if is_dealt and batch and micro_batch and not accumulation and batch % micro_batch == 0:
+        return batch, micro_batch, math.ceil(batch // micro_batch / world_size)
     if batch and micro_batch:
         accumulation = accumulation or batch // (micro_batch * world_size)
     elif "gradient_accumulation_steps" in settings.left_to_auto:

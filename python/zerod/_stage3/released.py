@@ -2,8 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext, suppress
 
 import torch
 from torch import nn
@@ -78,17 +77,33 @@ class _Gone(Home):
         self.read()
 
 
-@dataclass(frozen=True)
 class _OwnFetch:
-    connection: Connection
-    ticket: int
+    """A lone trainer that is cut off rejoins at once, since it cannot compute without weights."""
+
+    def __init__(self, connection: Connection, values: Values) -> None:
+        self._connection = connection
+        self._values = values
+        self._ticket = self._rejoins = -1
+        with connection.drifting():
+            self._start()
 
     def wait(self) -> None:
-        self.connection.trainer.await_fetch(self.ticket)
+        connection = self._connection
+        while True:
+            with connection.drifting() if connection.roster is None else nullcontext():
+                if self._rejoins != connection.rejoins:
+                    self._start()
+                return connection.trainer.await_fetch(self._ticket)
+            connection.rejoin()
 
     def drop(self) -> None:
-        if self.connection.usable:
-            self.connection.trainer.drop_fetch(self.ticket)
+        if self._connection.usable and self._rejoins == self._connection.rejoins:
+            self._connection.trainer.drop_fetch(self._ticket)
+
+    def _start(self) -> None:
+        arrays = [(index, export(tensor)) for index, tensor in self._values.items()]
+        self._ticket = self._connection.transfers.start_fetch(arrays)
+        self._rejoins = self._connection.rejoins
 
 
 class Released:
@@ -159,7 +174,7 @@ class Released:
 
     def fetch(self, values: Values) -> None:
         """At once, and with no other trainer's help."""
-        self._start_alone(values).wait()
+        _OwnFetch(self._connection, values).wait()
 
     def note_edit(self, tensor: JobTensor) -> None:
         before = self._edited_elements
@@ -254,11 +269,7 @@ class Released:
         return groups
 
     def _start_each_alone(self, units: list[Values]) -> list[Fetch]:
-        return [self._start_alone(values) for values in units]
-
-    def _start_alone(self, values: Values) -> Fetch:
-        arrays = [(index, export(tensor)) for index, tensor in values.items()]
-        return _OwnFetch(self._connection, self._connection.transfers.start_fetch(arrays))
+        return [_OwnFetch(self._connection, values) for values in units]
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """All-gathers weights: each piece is fetched by its owner alone, and broadcast from there."""
 
 from collections import defaultdict
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -53,13 +54,18 @@ class Gather:
                     values = torch.empty(piece.elements, dtype=tensor.dtype, device=self._device)
                 arrays[piece.target] = values
         exported = [(key, export(values)) for key, values in arrays.items()]
-        self._connection.transfers.fetch(exported, is_share=True)
+        with self._connection.drifting():
+            self._connection.transfers.fetch(exported, is_share=True)
         self._share |= arrays
 
-    def start(self, targets: dict[int, torch.Tensor]) -> list[Broadcast]:
-        """All ranks name the same tensors in the same order, each with contiguous memory."""
+    def start(self, targets: dict[int, torch.Tensor], may_drift: bool = False) -> list[Broadcast]:
+        """All ranks name the same tensors in the same order, each with contiguous memory.
+
+        With `may_drift`, a rank that is cut off sends what it has, and the team must catch up.
+        """
         flat = {tensor: values.detach().view(-1) for tensor, values in targets.items()}
-        self._fill_own(flat)
+        with self._connection.drifting() if may_drift else nullcontext():
+            self._fill_own(flat)
         broadcasts = []
         small = defaultdict(list)
         for tensor, values in flat.items():

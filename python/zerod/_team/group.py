@@ -130,13 +130,13 @@ class Group:
 
     def _verdict(self, waited_s: float) -> ZerodError | None:
         """For a collective on a GPU. Any thread may ask, and it never blocks."""
-        if self._is_cut_off():
-            return Unavailable("the team has ended: one of it was lost, or the job was")
         if waited_s >= self._timeout_s:
             return StepTimeout(f"waited {self._timeout_s:g}s (step_timeout_s) for the team's GPUs")
-        # A rank that ends in good order may have done its part.
+        # A rank that ends in good order may have done its part, and a whole team may rejoin.
         if waited_s < _GRACE_S:
             return None
+        if self._is_cut_off():
+            return Unavailable("the team has ended: one of it was lost, or the job was")
         if self._asker is None or not self._asker.is_alive():
             self._asker = threading.Thread(target=self._ask_whether_ended, daemon=True)
             self._asker.start()

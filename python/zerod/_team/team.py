@@ -73,7 +73,7 @@ class Team:
         self._unwanted: list[Broadcast] = []
 
     def bind(self, tensors: list[JobTensor]) -> None:
-        """All call it once they are admitted, and after each change of the job's tensors."""
+        """All call it once they are admitted, and after each change of tensors or placement."""
         trainer = self._connection.trainer
         shards = trainer.admission.shards
         # A place is a daemon's main memory, or one of its GPUs.
@@ -162,7 +162,7 @@ class Team:
         with self._guarded():
             travelling: list[Broadcast] = []
             for bucket in _buckets(targets, self._config.teamwork.gather_bucket):
-                started = self._gather.start(bucket)
+                started = self._gather.start(bucket, may_drift=True)
                 self._finish(travelling)
                 travelling = started
             self._finish(travelling)
@@ -170,6 +170,11 @@ class Team:
     def renew_share(self, tensors: list[JobTensor]) -> None:
         if self._keeps_shares and self.is_whole:
             self._gather.renew_share(tensors)
+
+    def any(self, is_true: bool) -> bool:
+        """All ranks call it, outside any pass."""
+        with self._guarded():
+            return b"1" in self._group.exchange(b"1" if is_true else b"0")
 
     def confirm(self, for_all: bool = False) -> None:
         """Returns once what the collectives have left on the GPU can be relied on."""

@@ -1,0 +1,126 @@
+// How a trainer follows its job: to other daemons, through their restarts, and back to a
+// checkpoint.
+#include "absl/time/clock.h"
+#include "client/convert.h"
+#include "client/trainer_impl.h"
+#include "common/messages.h"
+#include "common/rpc/unary.h"
+
+namespace zerod {
+namespace {
+
+constexpr absl::Duration kPause = absl::Milliseconds(250);
+constexpr absl::Duration kReminder = absl::Seconds(30);
+// Each try that is admitted and then fails costs the other trainers a step.
+constexpr int kMostAdmissions = 12;
+
+bool IsTransient(const absl::Status& status) {
+  return absl::IsUnavailable(status) || absl::IsAborted(status) || absl::IsNotFound(status);
+}
+
+}  // namespace
+
+void Trainer::Impl::CloseLanes() {
+  if (data) old_fingerprints = std::move(data->fingerprints().hashes());
+  data.reset();
+}
+
+absl::Status Trainer::Impl::FollowMove() {
+  ZEROD_ASSIGN_OR_RETURN(const v1::CoordinatorMessage answer, Await());
+  if (!answer.has_admitted()) return OutOfTurn();
+  CloseLanes();
+  absl::Status status = OpenLanes(answer.admitted());
+  if (!status.ok()) End(Unavailable("it lost its lanes: ", status.message())).IgnoreError();
+  return status;
+}
+
+absl::Status Trainer::Impl::AttachAgain() {
+  CloseLanes();
+  failure = push_failure = absl::OkStatus();
+  is_ending = is_cut_off = false;
+  turn = Turn::kComputing;
+  unread.reset();
+  decided.reset();
+  last_push.reset();
+  grant.reset();
+  abandon.clear();
+  v1::TrainerMessage message;
+  ZEROD_ASSIGN_OR_RETURN(*message.mutable_attach(), client::MakeAttach(options, {}));
+  *message.mutable_attach()->mutable_spec() = job->spec;
+  message.mutable_attach()->set_run(run);
+  ZEROD_ASSIGN_OR_RETURN(const v1::CoordinatorMessage answer, Knock(message));
+  return answer.has_admitted() ? OpenLanes(answer.admitted()) : OutOfTurn();
+}
+
+absl::Status Trainer::Restore() {
+  Impl& self = *impl_;
+  const std::string path = std::exchange(self.restore_from, {});
+  if (path.empty()) return absl::OkStatus();
+  const size_t slash = path.rfind('/');
+  ZEROD_ASSIGN_OR_RETURN(const Loaded loaded, Load({.directory = path.substr(0, slash + 1),
+                                                    .tag = path.substr(slash + 1)}));
+  if (loaded.path.empty()) {
+    return Fail(absl::StatusCode::kDataLoss, "job '", self.options.job,
+                "' has lost its state, and cannot go back to ", path, " (",
+                loaded.error.ok() ? "it is gone" : loaded.error.message(),
+                "); zeroctl delete gives the job up");
+  }
+  self.admission.progress = loaded.progress;
+  self.admission.restored_from = path;
+  return absl::OkStatus();
+}
+
+bool Trainer::MayRejoin() const {
+  return getpid() == impl_->pid && !impl_->has_given_up && IsTransient(impl_->failure);
+}
+
+absl::Status Trainer::Rejoin() {
+  Impl& self = *impl_;
+  if (self.Usable().ok()) {
+    absl::Status why = self.session->Health(kPause);
+    why.Update(Unavailable("it gave up its membership"));
+    self.End(why).IgnoreError();
+  }
+  if (!MayRejoin()) return self.Usable();
+  const absl::Status loss = self.failure;
+  const auto check = [&self] { return client::CheckInterrupt(self.options.interrupted); };
+  const absl::Time give_up = absl::Now() + absl::Seconds(self.options.step_timeout_s);
+  absl::Time reminder = absl::Now() + kReminder;
+  for (int admissions = 0;;) {
+    const absl::StatusOr<Address> found =
+        rpc::LocateCoordinator(self.options.address, absl::ZeroDuration(), check);
+    absl::Status status = found.status();
+    bool may_pass = self.is_durable && absl::IsUnavailable(status);
+    if (found.ok()) {
+      self.coordinator = *found;
+      const v1::Stamp before = self.stamp;
+      if (status = self.AttachAgain(); status.ok()) status = Restore();
+      if (status.ok()) return status;
+      const bool was_admitted = !SameStamp(before, self.stamp);
+      // A job that goes back to a checkpoint may have to wait for a daemon with room.
+      may_pass = was_admitted ? IsTransient(status) && ++admissions < kMostAdmissions
+                              : !absl::IsNotFound(status) &&
+                                    (IsTransient(status) || absl::IsResourceExhausted(status));
+    }
+    self.End(loss).IgnoreError();
+    self.failure = loss;
+    if (absl::IsCancelled(status)) return status;
+    if (!may_pass || absl::Now() >= give_up) {
+      self.has_given_up = true;
+      const bool is_news = found.ok() ? !absl::IsNotFound(status) : self.is_durable;
+      if (!is_news) return loss;
+      const bool is_late = may_pass || absl::IsDeadlineExceeded(status);
+      return self.failure =
+                 Fail(is_late ? absl::StatusCode::kDeadlineExceeded : loss.code(), loss.message(),
+                      "; this trainer cannot return: ", status.message());
+    }
+    if (absl::Now() >= reminder && self.options.on_long_wait) {
+      reminder += kReminder;
+      self.options.on_long_wait(absl::StrCat("the job to go on (", status.message(), ")"));
+    }
+    absl::SleepFor(admissions > 1 ? 4 * kPause : kPause);
+    ZEROD_RETURN_IF_ERROR(check());
+  }
+}
+
+}  // namespace zerod

@@ -1,0 +1,178 @@
+// The cluster's daemons: how they join, are drained, stop and are lost, and what room they have.
+#include <algorithm>
+#include <set>
+
+#include "common/address.h"
+#include "common/checkpoint/names.h"
+#include "common/footprint.h"
+#include "common/messages.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "server/coordinator/cluster.h"
+
+namespace zerod::server {
+
+void Cluster::OnDaemon(PeerId peer, const v1::DaemonMessage& message) {
+  absl::Status status = Refused("the first message must be Hello");
+  if (daemons_.contains(peer)) {
+    status = Hear(peer, message);
+  } else if (message.has_hello()) {
+    status = Greet(peer, message.hello());
+  }
+  if (!status.ok()) Lose(peer, status);
+}
+
+absl::Status Cluster::Greet(PeerId peer, const v1::Hello& hello) {
+  const v1::Endpoint& endpoint = hello.endpoint();
+  ZEROD_RETURN_IF_ERROR(CheckProtocolVersion(hello.protocol_version()));
+  ZEROD_RETURN_IF_ERROR(CheckName("the daemon's id", endpoint.daemon_id()));
+  ZEROD_RETURN_IF_ERROR(CheckName("the daemon's address", endpoint.address()));
+  ZEROD_RETURN_IF_ERROR(CheckName("the host's name", hello.host()));
+  ZEROD_RETURN_IF_ERROR(CheckName("the SIMD target", hello.simd_target()));
+  ZEROD_RETURN_IF_ERROR(Address::Parse(endpoint.address()).status());
+  if (static_cast<size_t>(endpoint.gpus_size()) > kMaxGpus) return Invalid("too many GPUs");
+  for (const v1::Gpu& gpu : endpoint.gpus()) {
+    ZEROD_RETURN_IF_ERROR(CheckName("a GPU's UUID", gpu.uuid()));
+    ZEROD_RETURN_IF_ERROR(CheckName("a GPU's model", gpu.model()));
+  }
+  for (const std::string& root : hello.checkpoint_roots()) {
+    ZEROD_RETURN_IF_ERROR(checkpoint::CheckDirectory(root));
+  }
+  if (is_stopping_) return Unavailable("the coordinator is stopping");
+  const auto earlier = std::find_if(daemons_.begin(), daemons_.end(), [&](const auto& entry) {
+    return entry.second.hello.endpoint().daemon_id() == endpoint.daemon_id();
+  });
+  if (earlier != daemons_.end()) Lose(earlier->first, absl::AbortedError("it joined again"));
+  strangers_.erase(peer);
+  daemons_[peer].hello = hello;
+  outbox_.to_daemons.emplace_back(peer, v1::DaemonCommand()).second.mutable_welcome();
+  outbox_.Note(LogLevel::kInfo, "daemon ", endpoint.address(), " joined with ",
+               FormatBytes(hello.memory_budget_bytes()));
+  std::set<std::string> claimed;
+  for (const auto& [id, job] : jobs_) {
+    if (job->Greet(peer, hello)) claimed.insert(id);
+  }
+  for (const v1::Stamp& stamp : hello.parked()) {
+    if (claimed.contains(stamp.job_id())) continue;
+    v1::DaemonCommand& drop = outbox_.to_daemons.emplace_back(peer, v1::DaemonCommand()).second;
+    *drop.mutable_stamp() = stamp;
+    drop.mutable_drop_shard();
+  }
+  for (const auto& [id, job] : jobs_) job->Reconsider();
+  return absl::OkStatus();
+}
+
+absl::Status Cluster::Hear(PeerId peer, const v1::DaemonMessage& message) {
+  Daemon& daemon = daemons_.at(peer);
+  daemon.silent = absl::ZeroDuration();
+  if (message.has_usage()) {
+    daemon.used_bytes = message.usage().memory_used_bytes();
+    return absl::OkStatus();
+  }
+  if (message.has_stopping()) {
+    daemon.is_stopping = true;
+    const bool is_coordinator = daemon.hello.endpoint().is_coordinator();
+    is_stopping_ |= is_coordinator;
+    const absl::Status why =
+        Unavailable("daemon ", daemon.hello.endpoint().address(), " is stopping");
+    for (const auto& [id, job] : jobs_) {
+      // No daemon is peer 0, so then the job never resumes.
+      if (is_coordinator || job->BytesOn(peer) > 0) job->Suspend(is_coordinator ? 0 : peer, why);
+    }
+    return absl::OkStatus();
+  }
+  if (!message.has_parked() && !message.has_shard_created() && !message.has_measurement() &&
+      !message.has_shard_lost() && !message.has_snapshot()) {
+    return Invalid("the message is empty, unknown, or a second Hello");
+  }
+  const auto job = jobs_.find(message.stamp().job_id());
+  return job == jobs_.end() ? absl::OkStatus() : job->second->OnDaemon(peer, message);
+}
+
+void Cluster::LoseDaemon(PeerId peer, const absl::Status& why) {
+  const Daemon daemon = std::move(daemons_.extract(peer).mapped());
+  const std::string name = "daemon " + daemon.hello.endpoint().address();
+  const std::string loss = absl::StrCat(name, " was lost (", why.message(), ")");
+  outbox_.Note(LogLevel::kInfo, why.ok() ? name + " has stopped" : loss);
+  for (const auto& [id, job] : jobs_) {
+    job->LoseDaemon(peer, loss, daemon.hello.has_state_directory() || is_stopping_);
+  }
+}
+
+void Cluster::LetDaemonsGo() {
+  std::vector<PeerId> done;
+  for (const auto& [peer, daemon] : daemons_) {
+    if (!daemon.is_stopping) continue;
+    // Nobody else would tell the other daemons to keep their shards.
+    const bool all = daemon.hello.endpoint().is_coordinator();
+    const auto is_ready = [&, peer = peer](const auto& job) {
+      return job.second->IsParked(all) || (!all && job.second->BytesOn(peer) == 0);
+    };
+    if (std::ranges::all_of(jobs_, is_ready)) done.push_back(peer);
+  }
+  for (const PeerId peer : done) Lose(peer, absl::OkStatus());
+}
+
+absl::StatusOr<v1::DrainReply> Cluster::Drain(const v1::DrainRequest& request) {
+  ZEROD_RETURN_IF_ERROR(CheckName("the daemon", request.daemon()));
+  const auto found = std::ranges::find_if(daemons_, [&](const auto& entry) {
+    const v1::Endpoint& endpoint = entry.second.hello.endpoint();
+    return endpoint.address() == request.daemon() || endpoint.daemon_id() == request.daemon();
+  });
+  if (found == daemons_.end()) {
+    return Fail(absl::StatusCode::kNotFound, "no daemon has the address or id '", request.daemon(),
+                "'");
+  }
+  const bool is_news = !std::exchange(found->second.is_draining, true);
+  v1::DrainReply reply;
+  for (const auto& [id, job] : jobs_) {
+    if (job->BytesOn(found->first) == 0) continue;
+    absl::Status error = job->TakeMoveError();
+    if (!is_news && !error.ok()) {
+      found->second.is_draining = false;
+      return error;
+    }
+    if (is_news || !job->IsMoving()) job->Reconsider();
+    reply.add_jobs(job->name());
+  }
+  return reply;
+}
+
+std::vector<Offer> Cluster::OffersFor(const JobSetup& job) const {
+  std::vector<Offer> offers;
+  for (const auto& [peer, daemon] : daemons_) {
+    const v1::Hello& hello = daemon.hello;
+    if (daemon.is_stopping || (job.tier == v1::TIER_NVME && hello.nvme_directories() == 0))
+      continue;
+    offers.push_back({peer,
+                      hello.endpoint(),
+                      {hello.checkpoint_roots().begin(), hello.checkpoint_roots().end()},
+                      RoomOn(peer).memory_bytes,
+                      ShardOverheadBytes(job.layout, job.tier, hello.memory_budget_bytes(),
+                                         hello.nvme_directories()),
+                      daemon.is_draining});
+    offers.back().endpoint.set_host(hello.host());
+  }
+  return offers;
+}
+
+Room Cluster::RoomOn(PeerId daemon) const {
+  const v1::Hello& hello = daemons_.at(daemon).hello;
+  Room room{.memory_bytes = hello.memory_budget_bytes(), .gpu_bytes = UsedGpuBytes(daemon)};
+  for (const auto& [id, job] : jobs_) {
+    room.memory_bytes -= std::min(room.memory_bytes, job->BytesOn(daemon));
+  }
+  for (int gpu = 0; gpu < hello.endpoint().gpus_size(); ++gpu) {
+    const uint64_t budget = hello.endpoint().gpus(gpu).budget_bytes();
+    room.gpu_bytes[gpu] = budget - std::min(budget, GpuSlotsBytes(budget) + room.gpu_bytes[gpu]);
+  }
+  return room;
+}
+
+std::vector<uint64_t> Cluster::UsedGpuBytes(PeerId daemon) const {
+  std::vector<uint64_t> bytes(daemons_.at(daemon).hello.endpoint().gpus_size());
+  for (const auto& [id, job] : jobs_) job->AddGpuBytesOn(daemon, bytes);
+  return bytes;
+}
+
+}  // namespace zerod::server

@@ -1,0 +1,25 @@
+// Which chunks move when a daemon joins or is drained.
+#pragma once
+
+#include <cstdint>
+#include <set>
+#include <span>
+
+#include "absl/status/statusor.h"
+#include "server/coordinator/job_setup.h"
+
+namespace zerod::server {
+
+struct Relocation {
+  JobSetup next;
+  // The daemons that gain or lose chunks. Empty if nothing moves.
+  std::set<PeerId> changed;
+};
+
+// Draining daemons give all their chunks to the emptiest others. If there are none, daemons that
+// have no shard get an even share, as far as they have room, from those that have more. So no
+// daemon both gives and takes. A gpu-tier job is only ever drained, into main memory.
+absl::StatusOr<Relocation> Rebalance(const JobSetup& job, std::span<const Offer> offers,
+                                     uint64_t staging_bytes);
+
+}  // namespace zerod::server

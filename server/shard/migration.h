@@ -1,0 +1,21 @@
+// Fetches the chunks that move to this daemon from those that have them.
+#pragma once
+
+#include <functional>
+
+#include "absl/status/statusor.h"
+#include "common/lane/lane.h"
+#include "server/shard/store.h"
+
+namespace zerod::server {
+
+// A lane to that daemon, on which nothing has been sent yet.
+using DialLane = std::function<absl::StatusOr<std::unique_ptr<Lane>>(const v1::Endpoint&)>;
+absl::StatusOr<std::unique_ptr<Lane>> DialGrpcLane(const v1::Endpoint& daemon);
+
+// Fills in those of `store` that `create.donors` has on other daemons. `check` may end it.
+absl::Status FetchFromDonors(Store& store, const v1::Stamp& stamp, const v1::CreateShard& create,
+                             MemoryBudget& budget, const DialLane& dial,
+                             const std::function<absl::Status()>& check);
+
+}  // namespace zerod::server

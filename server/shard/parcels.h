@@ -1,0 +1,31 @@
+// A shard's lasting state, cut up for carrying: to a file as its daemon stops, or to another
+// daemon.
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "server/shard/store.h"
+
+namespace zerod::server {
+
+// One array of some chunks of one batch. It fits in a frame.
+struct Parcel {
+  // With each chunk's values starting at a multiple of the alignment.
+  size_t SizeBytes(size_t alignment_bytes) const;
+
+  ArrayId array = kMaster;
+  std::vector<Chunk*> chunks;
+};
+
+// First all masters, and then each slot in turn, in the order of the chunks.
+std::vector<Parcel> CutParcels(const Store& store, absl::FunctionRef<bool(const Chunk&)> is_wanted);
+
+// Nothing else may change the store meanwhile.
+absl::Status Pack(const Store& store, const Parcel& parcel, size_t alignment_bytes, std::byte* out);
+absl::Status Unpack(Store& store, const Parcel& parcel, size_t alignment_bytes,
+                    const std::byte* values);
+
+}  // namespace zerod::server

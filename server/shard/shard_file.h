@@ -1,0 +1,23 @@
+// A parked shard, in the state directory.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "server/shard/shard.h"
+#include "server/state/state_directory.h"
+
+namespace zerod::server {
+
+// `check` may end either.
+absl::Status SaveShard(const StateDirectory& state, const v1::StoredShard& header,
+                       const Store& store, const std::function<absl::Status()>& check);
+absl::StatusOr<std::shared_ptr<Shard>> LoadShard(const StateDirectory& state,
+                                                 const std::string& file,
+                                                 const Resources& resources,
+                                                 const Shard::Tell& tell, v1::StoredShard& header,
+                                                 const std::function<absl::Status()>& check);
+
+}  // namespace zerod::server

@@ -1,0 +1,96 @@
+#include "server/state/state_directory.h"
+
+#include <sys/file.h>
+
+#include <cerrno>
+
+#include "common/status.h"
+#include "common/text.h"
+#include "server/state/state_file.h"
+
+namespace zerod::server {
+namespace {
+
+constexpr char kLockFile[] = "lock";
+constexpr char kDaemonFile[] = "daemon";
+constexpr char kJobSuffix[] = ".job";
+constexpr char kShardSuffix[] = ".shard";
+
+// A job's name may hold anything.
+std::string FileName(const std::string& key, const char* suffix) {
+  return absl::StrCat(absl::Hex(Hash(key.data(), key.size()), absl::kZeroPad16), suffix);
+}
+
+absl::Status ReadWhole(const io::Directory& directory, const std::string& name,
+                       google::protobuf::MessageLite& message) {
+  ZEROD_ASSIGN_OR_RETURN(StateFileReader reader, StateFileReader::Open(directory, name, message));
+  return reader.Finish();
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<StateDirectory>> StateDirectory::Open(const std::string& path) {
+  ZEROD_ASSIGN_OR_RETURN(io::Directory directory,
+                         io::Directory::Open(path, io::Directory::IfMissing::kCreate));
+  ZEROD_ASSIGN_OR_RETURN(io::File lock, directory.Has(kLockFile) ? directory.OpenFile(kLockFile)
+                                                                 : directory.CreateFile(kLockFile));
+  if (flock(lock.fd(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    return Refused("another daemon is using ", path, "; each needs a directory of its own");
+  }
+  std::unique_ptr<StateDirectory> state(new StateDirectory(std::move(directory), std::move(lock)));
+  for (const char* kind : {kDaemonFile, kJobSuffix, kShardSuffix}) {
+    ZEROD_ASSIGN_OR_RETURN(const std::vector<std::string> unfinished,
+                           state->FilesEndingIn(absl::StrCat(kind, kUnfinishedSuffix).c_str()));
+    for (const std::string& file : unfinished) ZEROD_RETURN_IF_ERROR(state->Remove(file));
+  }
+  v1::Endpoint self;
+  self.set_daemon_id(RandomId());
+  ZEROD_RETURN_IF_ERROR(state->directory_.Has(kDaemonFile)
+                            ? ReadWhole(state->directory_, kDaemonFile, self)
+                            : WriteStateFile(state->directory_, kDaemonFile, self));
+  state->daemon_id_ = self.daemon_id();
+  return state;
+}
+
+absl::StatusOr<std::vector<std::string>> StateDirectory::FilesEndingIn(const char* suffix) const {
+  ZEROD_ASSIGN_OR_RETURN(std::vector<std::string> files, directory_.List());
+  std::erase_if(files, [&](const std::string& file) { return !file.ends_with(suffix); });
+  return files;
+}
+
+absl::Status StateDirectory::Remove(const std::string& file) const {
+  if (!directory_.Has(file)) return absl::OkStatus();
+  ZEROD_RETURN_IF_ERROR(directory_.Remove(file));
+  return directory_.Sync();
+}
+
+absl::StatusOr<std::vector<v1::StoredJob>> StateDirectory::ReadJobs() const {
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<std::string> files, FilesEndingIn(kJobSuffix));
+  std::vector<v1::StoredJob> jobs;
+  for (const std::string& file : files) {
+    ZEROD_RETURN_IF_ERROR(ReadWhole(directory_, file, jobs.emplace_back()));
+  }
+  return jobs;
+}
+
+absl::Status StateDirectory::WriteJob(const v1::StoredJob& job) const {
+  return WriteStateFile(directory_, FileName(job.name(), kJobSuffix), job);
+}
+
+absl::Status StateDirectory::RemoveJob(const std::string& name) const {
+  return Remove(FileName(name, kJobSuffix));
+}
+
+std::string StateDirectory::ShardFile(const std::string& job_id) {
+  return FileName(job_id, kShardSuffix);
+}
+
+absl::StatusOr<std::vector<std::string>> StateDirectory::ShardFiles() const {
+  return FilesEndingIn(kShardSuffix);
+}
+
+absl::Status StateDirectory::RemoveShard(const std::string& job_id) const {
+  return Remove(ShardFile(job_id));
+}
+
+}  // namespace zerod::server

@@ -1,0 +1,43 @@
+// A daemon's --state-dir: its id, the shards that it saved as it stopped and, if it is the
+// coordinator, its records of the jobs.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/io/directory.h"
+#include "zerod/v1/state.pb.h"
+
+namespace zerod::server {
+
+// Any thread may use it, but only one at a time for a given job.
+class StateDirectory {
+ public:
+  // Creates it if need be. Refused while another daemon has it.
+  static absl::StatusOr<std::unique_ptr<StateDirectory>> Open(const std::string& path);
+
+  const std::string& daemon_id() const { return daemon_id_; }
+  const io::Directory& directory() const { return directory_; }
+
+  absl::StatusOr<std::vector<v1::StoredJob>> ReadJobs() const;
+  absl::Status WriteJob(const v1::StoredJob& job) const;
+  absl::Status RemoveJob(const std::string& name) const;
+
+  static std::string ShardFile(const std::string& job_id);
+  absl::StatusOr<std::vector<std::string>> ShardFiles() const;
+  absl::Status RemoveShard(const std::string& job_id) const;
+
+ private:
+  StateDirectory(io::Directory directory, io::File lock)
+      : directory_(std::move(directory)), lock_(std::move(lock)) {}
+  absl::StatusOr<std::vector<std::string>> FilesEndingIn(const char* suffix) const;
+  absl::Status Remove(const std::string& file) const;
+
+  const io::Directory directory_;
+  const io::File lock_;
+  std::string daemon_id_;
+};
+
+}  // namespace zerod::server

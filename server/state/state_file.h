@@ -1,0 +1,47 @@
+// A file of the state directory: a header, values of any length, and a checksum of it all. It has
+// its name only once it is whole and synced.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <string>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "common/hash.h"
+#include "common/io/directory.h"
+#include "google/protobuf/message_lite.h"
+
+namespace zerod::server {
+
+inline constexpr char kUnfinishedSuffix[] = ".part";
+
+using AppendBytes = absl::FunctionRef<absl::Status(std::span<const std::byte>)>;
+
+// `write_values` appends exactly `value_bytes`. An older file of that name stays if it fails.
+absl::Status WriteStateFile(const io::Directory& directory, const std::string& name,
+                            const google::protobuf::MessageLite& header, uint64_t value_bytes = 0,
+                            const std::function<absl::Status(AppendBytes)>& write_values = nullptr);
+
+class StateFileReader {
+ public:
+  static absl::StatusOr<StateFileReader> Open(const io::Directory& directory,
+                                              const std::string& name,
+                                              google::protobuf::MessageLite& header);
+
+  absl::Status Read(std::span<std::byte> out);
+  // Until it has succeeded, nothing that was read can be trusted.
+  absl::Status Finish();
+
+ private:
+  explicit StateFileReader(io::File file) : file_(std::move(file)) {}
+  absl::Status Damaged() const;
+
+  io::File file_;
+  uint64_t offset_bytes_ = 0;
+  Hasher hasher_;
+};
+
+}  // namespace zerod::server
