@@ -17,12 +17,16 @@ $(PIP) --no-build-isolation '.[$(1)]' -C build-dir=$(BUILD) \
   -C cmake.define.ZEROD_BUILD_TESTS=$(2) -C cmake.define.ZEROD_WERROR=$(WERROR)
 endef
 
-.PHONY: demo test bench bench-long gpu-bundle lint format sanitize sanitize-build install-dev tools clean
+.PHONY: demo demo-elastic test bench bench-long gpu-bundle lint format sanitize sanitize-build install-dev tools clean
 .NOTPARALLEL:
 
 demo: tools
 	$(call install,demo,OFF)
 	.venv/bin/python examples/demo.py $(if $(TEXT),--text '$(TEXT)') $(if $(STEPS),--steps $(STEPS))
+
+demo-elastic: tools
+	$(call install,demo,OFF)
+	.venv/bin/python examples/elastic.py --plot build/elastic.png
 
 test: install-dev
 	scripts/install-system-packages iproute2
@@ -35,6 +39,7 @@ bench: tools
 	.venv/bin/python benchmarks/optimizer_step.py --binary $(BUILD)/bin/optimizer_step_bench
 	.venv/bin/python benchmarks/training_step.py
 	.venv/bin/python benchmarks/storage.py
+	.venv/bin/python benchmarks/recovery.py
 
 bench-long: tools
 	$(call install,bench,OFF)

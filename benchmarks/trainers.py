@@ -40,13 +40,19 @@ def environment(allocator: str) -> dict[str, str]:
 
 
 def run_trainers(
-    worker: str, system: str, options: dict[str, Any], allocator: str, trainers: int = 2
+    worker: str,
+    system: str,
+    options: dict[str, Any],
+    allocator: str,
+    trainers: int = 2,
+    restarts: int = 0,
 ) -> list[Any]:
     """Returns each rank's result. Exits with the trainers' output if they fail."""
     with tempfile.TemporaryDirectory() as directory, tempfile.TemporaryFile() as log:
         command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
         command += ["--local-addr=127.0.0.1", f"--nproc-per-node={trainers}"]
-        command += [f"--log-dir={directory}", str(Path(__file__).with_name(worker))]
+        command += [f"--max-restarts={restarts}", f"--log-dir={directory}"]
+        command += [str(Path(__file__).with_name(worker))]
         command += [system, json.dumps(options), directory]
         env = environment(allocator)
         with subprocess.Popen(command, env=env, stdout=log, stderr=log) as torchrun:

@@ -37,13 +37,14 @@ void SilenceGrpcLog() {
 Poller::Poller(std::unique_ptr<grpc::CompletionQueue> queue, int threads)
     : queue_(std::move(queue)) {
   for (int i = 0; i < threads; ++i) {
-    threads_.emplace_back([this] {
+    threads_.emplace_back([queue = queue_, drained = i == 0 ? drained_ : nullptr] {
       void* tag = nullptr;
       bool ok = false;
-      while (queue_->Next(&tag, &ok)) {
+      while (queue->Next(&tag, &ok)) {
         const std::unique_ptr<Completion> done(static_cast<Completion*>(tag));
         (*done)(ok);
       }
+      if (drained) drained->Notify();
     });
   }
 }
@@ -53,13 +54,15 @@ void Poller::Run(absl::FunctionRef<void(void*)> start, std::function<void(bool)>
   if (!stopped_) start(new Completion(std::move(done)));
 }
 
-void Poller::Stop() {
+bool Poller::Stop(absl::Duration patience) {
   {
     absl::MutexLock lock(&mutex_);
-    if (std::exchange(stopped_, true)) return;
+    if (std::exchange(stopped_, true)) return true;
     queue_->Shutdown();
   }
-  for (std::thread& thread : threads_) thread.join();
+  const bool is_drained = drained_->WaitForNotificationWithTimeout(patience);
+  for (std::thread& thread : threads_) is_drained ? thread.join() : thread.detach();
+  return is_drained;
 }
 
 void Call::Start(Stream::Handlers handlers) {
@@ -106,6 +109,11 @@ void Call::Release() {
   if (!status_) CancelLocked();
 }
 
+void Call::Mute() {
+  absl::MutexLock lock(&handling_);
+  is_muted_ = true;
+}
+
 void Call::CancelLocked() {
   writable_ = false;
   TryCancel();
@@ -136,10 +144,13 @@ void Call::OnRead(bool ok) {
   // `reading_` stays set after the end, so that Resume starts nothing.
   if (!ok) {
     return AwaitStatus([self = shared_from_this()](absl::Status status) {
-      std::exchange(self->handlers_, {}).on_end(std::move(status));
+      absl::MutexLock lock(&self->handling_);
+      if (!self->is_muted_) std::exchange(self->handlers_, {}).on_end(std::move(status));
     });
   }
-  const bool read_on = handlers_.on_message(std::exchange(incoming_, Message()));
+  handling_.Lock();
+  const bool read_on = !is_muted_ && handlers_.on_message(std::exchange(incoming_, Message()));
+  handling_.Unlock();
   absl::MutexLock lock(&mutex_);
   reading_ = false;
   wants_read_ |= read_on;
@@ -160,7 +171,9 @@ Stream::Stream(std::shared_ptr<Call> call, std::shared_ptr<Poller> own_poller)
 
 Stream::~Stream() {
   call_->Release();
-  if (own_poller_) own_poller_->Stop();
+  // A write to a host that has vanished outlasts its cancellation, until the connection times out.
+  constexpr absl::Duration kPatience = absl::Milliseconds(250);
+  if (own_poller_ && !own_poller_->Stop(kPatience)) call_->Mute();
 }
 
 void Stream::Start(Handlers handlers) { call_->Start(std::move(handlers)); }

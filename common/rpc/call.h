@@ -13,6 +13,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/synchronization/mutex.h"
+#include "absl/synchronization/notification.h"
 #include "common/rpc/stream.h"
 
 namespace zerod::rpc {
@@ -28,13 +29,16 @@ class Poller {
   // Calls start(tag) and, when that operation completes, done(ok). Does neither after Stop.
   void Run(absl::FunctionRef<void(void*)> start, std::function<void(bool)> done);
 
-  // Waits for the operations in progress, so cancel them first. Must precede destruction.
-  void Stop();
+  // Waits for the operations in progress, so cancel them first. Must precede destruction. Returns
+  // false if some outlast `patience`; they then complete later.
+  bool Stop(absl::Duration patience = absl::InfiniteDuration());
 
   grpc::CompletionQueue* queue() const { return queue_.get(); }
 
  private:
-  const std::unique_ptr<grpc::CompletionQueue> queue_;
+  // The threads may outlive it.
+  const std::shared_ptr<grpc::CompletionQueue> queue_;
+  const std::shared_ptr<absl::Notification> drained_ = std::make_shared<absl::Notification>();
   std::vector<std::thread> threads_;
   absl::Mutex mutex_;
   bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
@@ -53,6 +57,8 @@ class Call : public std::enable_shared_from_this<Call> {
   void Cancel();
   // The Stream is gone.
   void Release();
+  // Waits for a handler that is running. None is called afterwards.
+  void Mute();
 
  protected:
   // Calls `ready` once messages may flow.
@@ -76,6 +82,8 @@ class Call : public std::enable_shared_from_this<Call> {
   void CancelLocked() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::shared_ptr<Poller> poller_;
+  absl::Mutex handling_;
+  bool is_muted_ ABSL_GUARDED_BY(handling_) = false;
   // Both belong to whoever runs the single read in progress.
   Stream::Handlers handlers_;
   Message incoming_;

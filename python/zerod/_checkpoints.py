@@ -65,8 +65,10 @@ class Checkpoints:
         encoded = _user_state.pack(user_state, self._model)
         self._await_own_save()
         self._send_edits()
+        # One that has yet to catch up knows less than the job does.
+        state = b"" if self._connection.has_rejoined else self._progress.state()
         save = self._connection.trainer.start_save(
-            directory, tag, latest, without_frozen, self._progress.state(), encoded
+            directory, tag, latest, without_frozen, state, encoded
         )
         self._pending = PendingSave(save, directory)
         return self._pending

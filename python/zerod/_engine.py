@@ -361,7 +361,7 @@ def _shut_down(
         with suppress(ZerodError):
             if named and weights.has_unsent_edits():
                 log.warning("edits of weights since the last step did not reach the job")
-        if binding.has_the_jobs_groups():
+        if binding.has_the_jobs_groups() and not connection.has_rejoined:
             state = progress.state_for_leaving()
         if binding.team is not None:
             binding.team.close()

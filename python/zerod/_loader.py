@@ -181,6 +181,13 @@ class Loader:
         return self._until(lambda: self._stepper.progress.steps >= step)
 
     def _until(self, is_done: Callable[[], bool]) -> Iterator[Any]:
+        self._stepper.open_loops += 1
+        try:
+            yield from self._deal_until(is_done)
+        finally:
+            self._stepper.open_loops -= 1
+
+    def _deal_until(self, is_done: Callable[[], bool]) -> Iterator[Any]:
         stepper, progress = self._stepper, self._stepper.progress
         while True:
             if progress.deal is None:

@@ -22,6 +22,10 @@ from zerod._progress import Progress
 from zerod.errors import ConfigError, RolledBack, ZerodError
 
 _T = TypeVar("_T")
+_SAT_OUT = (
+    "In an earlier step some trainer was dealt no micro-batch, so its loop's body did not run. "
+    "Leave hyperparameters to a scheduler, or set them from engine.global_steps in each step."
+)
 
 
 @dataclass(frozen=True)
@@ -45,13 +49,16 @@ class Stepper:
     ) -> None:
         self.forced_boundary: bool | None = None
         self.is_interrupted = False
+        self.open_loops = 0  # Over the loader. They replay after a rollback.
         self.progress = progress
         self._config = config
         self._connection = connection
         self._binding = binding
         self._checkpoints = checkpoints
         self._job_id = connection.trainer.admission.job_id
+        self._told_job_id = self._job_id
         self._may_be_sealed = False
+        self._someone_sat_out = False
 
     @property
     def seat(self) -> tuple[int, int]:
@@ -130,8 +137,8 @@ class Stepper:
             if is_lone and (self._connection.is_adrift or trainer.is_cut_off()):
                 if not self._is_in_step:
                     self._catch_up()
-                elif trainer.is_cut_off():
-                    self._connection.rejoin()
+                else:
+                    self._rejoin_in_step()
             try:
                 return call()
             except ZerodError:
@@ -173,6 +180,7 @@ class Stepper:
         self._binding.weights.send_edits()
         self._binding.weights.released.note_step()
         deal = self.progress.deal
+        self._someone_sat_out |= deal is not None and deal.total < deal.numbers.step
         self._connection.trainer.seal(
             self._binding.gradients.weight,
             hyperparameters(self.progress.optimizer),
@@ -200,7 +208,12 @@ class Stepper:
         if self._anyone(self._connection.is_adrift):
             self._catch_up()
         self._connection.transfers.report_fallbacks()
-        decision.raise_error()
+        try:
+            decision.raise_error()
+        except ConfigError as error:
+            if self._someone_sat_out:
+                error.add_note(_SAT_OUT)
+            raise
         return StepResult(
             decision.outcome, decision.step, decision.grad_norm, lr, scale, decision.trainers
         )
@@ -249,10 +262,23 @@ class Stepper:
                 if not self._anyone(connection.trainer.may_rejoin()):
                     break
             connection.has_rejoined = self._may_be_sealed = False
-            self._job_id = admission.job_id
-        if not is_rolled_back:
-            return log.warning("rejoined job '%s' at step %d", connection.job, progress.steps)
-        news = f"job '{connection.job}' has gone back from step {before} to step {progress.steps}"
-        if self._config.loader is None:
-            raise RolledBack(f"{news}, its last checkpoint", progress.steps)
+            self._job_id = self._told_job_id = admission.job_id
+        if is_rolled_back:
+            self._tell_of_rollback(before, progress.steps)
+        else:
+            log.warning("rejoined job '%s' at step %d", connection.job, progress.steps)
+
+    def _rejoin_in_step(self) -> None:
+        """The script may hold a graph or a batch, so catching up has to wait for the boundary."""
+        if self._connection.trainer.is_cut_off():
+            self._connection.rejoin()
+        admission = self._connection.trainer.admission
+        if admission.job_id != self._told_job_id:
+            self._told_job_id = admission.job_id
+            self._tell_of_rollback(self.progress.steps, admission.progress.step)
+
+    def _tell_of_rollback(self, before: int, now: int) -> None:
+        news = f"job '{self._connection.job}' has gone back from step {before} to step {now}"
+        if not self.open_loops:
+            raise RolledBack(f"{news}, its last checkpoint", now)
         log.warning("%s, and the loader replays from there", news)

@@ -6,6 +6,7 @@ import torch
 import disk_faults
 import zerod
 from elastic import Cluster
+from hosts import Hosts, can_make_hosts
 from oracle import make_config
 from processes import Daemon, Launches
 
@@ -62,6 +63,18 @@ def disk(fault_library, tmp_path):
     faulty = disk_faults.FaultyDisk(fault_library, tmp_path)
     yield faulty
     faulty.mend()
+
+
+@pytest.fixture
+def hosts():
+    if not can_make_hosts():
+        pytest.skip("this user may not make network namespaces")
+    made = Hosts()
+    try:
+        made.connect()
+        yield made
+    finally:
+        made.remove()
 
 
 @pytest.fixture

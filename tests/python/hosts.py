@@ -47,14 +47,27 @@ class Hosts:
         ]
         return counts["rx"]["bytes"] + counts["tx"]["bytes"]
 
+    def partition(self, is_cut=True):
+        """Packets between the hosts vanish, and neither is told."""
+        for name in self.names:
+            rule = ["add", "dev", "daemons", "root", "pfifo", "limit", "0"]
+            rule = rule if is_cut else ["delete", "dev", "daemons", "root"]
+            result = run("tc", "-n", name, "qdisc", *rule)
+            assert result.returncode == 0, result.stderr
+
     def remove(self):
         for name in self.names:
             run("ip", "netns", "delete", name)
 
 
-def move_to(state, names, address):
-    """For a trainer that has opened no socket yet. Ranks 0 and 1 go to the first host."""
-    with open(f"/run/netns/{names[state.rank // 2]}") as namespace:
+def enter(_, name):
+    """For a trainer that has opened no socket yet."""
+    with open(f"/run/netns/{name}") as namespace:
         assert ctypes.CDLL(None).setns(namespace.fileno(), _CLONE_NEWNET) == 0
+
+
+def move_to(state, names, address):
+    """Ranks 0 and 1 of a launch go to the first host."""
+    enter(state, names[state.rank // 2])
     del os.environ["TORCHELASTIC_USE_AGENT_STORE"]
     os.environ |= {"MASTER_ADDR": address, "GLOO_SOCKET_IFNAME": "team"}

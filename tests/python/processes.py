@@ -58,12 +58,13 @@ class Daemon:
     def __init__(self, *flags, listen="127.0.0.1:0", env=None, prefix=()):
         command = [*prefix, BIN / "zerod", "--listen", listen, *flags]
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE, bufsize=0, env=env)
+        self._prefix = prefix
         line = read_line(self.process.stdout)
         assert line.startswith(READY), line
         self.address = line.removeprefix(READY).strip()
 
     def zeroctl(self, *arguments):
-        return run(BIN / "zeroctl", "--address", self.address, *arguments)
+        return run(*self._prefix, BIN / "zeroctl", "--address", self.address, *arguments)
 
     def start_zeroctl(self, *arguments):
         command = [BIN / "zeroctl", "--address", self.address, *arguments]

@@ -153,3 +153,41 @@ def test_every_sample_counts_once_though_a_trainer_dies_before_its_commit(
     uses = -survivors[0].call(remote.masters)["uses"].sort().values
     last = SAMPLES % BATCH
     assert torch.allclose(uses, torch.tensor([1 / last] * last + [1 / BATCH] * (SAMPLES - last)))
+
+
+@pytest.mark.parametrize("is_in_step", [False, True])
+def test_a_rollback_that_no_loop_replays_is_raised_and_spoils_no_position(
+    attach_with, cluster, tmp_path, is_in_step
+):
+    settings = {"address": cluster.coordinator.address, "job": "j"}
+    engine, loader = attach_with(Tally(), tally_config(), **settings)
+    indexes_of(engine, loader.until(1))
+    engine.save_checkpoint(tmp_path / "first")
+    indexes_of(engine, loader.until(3))
+    if is_in_step:
+        next(iter(loader))
+    cluster.kill("a")
+    cluster.start("a")
+    with pytest.raises(zerod.RolledBack, match="from step 3 to step 1"):
+        engine.save_checkpoint(tmp_path / "last")
+    engine.save_checkpoint(tmp_path / "last")
+    engine.close()
+    engine, _ = attach_with(Tally(), tally_config(), **settings)
+    assert (engine.global_steps, engine.global_samples) == (1, BATCH)
+    engine.load_checkpoint(tmp_path / "last")
+    assert (engine.global_steps, engine.global_samples) == (1, BATCH)
+
+
+def lower_the_rate_by_hand(state):
+    for batch in state.loader.until(4):
+        state.engine.backward(state.engine(batch))
+        if state.engine.step():
+            state.engine.optimizer.param_groups[0]["lr"] *= 0.9
+
+
+def test_a_trainer_that_missed_a_change_by_sitting_out_is_told_why(launch, clusters):
+    trainers, config = launch(2), tally_config() | {"train_batch_size": 22}
+    together(trainers, elastic.start, config, Tally, address=clusters[1])
+    for trainer in [trainer.submit(lower_the_rate_by_hand) for trainer in trainers]:
+        error = trainer.outcome()
+        assert "disagree" in str(error) and "dealt no micro-batch" in error.__notes__[0]

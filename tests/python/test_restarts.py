@@ -94,10 +94,12 @@ def test_an_edit_and_a_save_between_steps_outlast_a_restart(attach, cluster, tmp
     assert (attach(Language(), named(cluster)).module.norm.bias == 3).all()
 
 
-@pytest.mark.parametrize("stage", [2, 3])
-def test_a_team_follows_moves_and_restarts(launch, cluster, stage):
+@pytest.mark.parametrize(
+    "stage, more", [(2, {}), (3, {}), (3, {"offload_param": {"device": "cpu"}})]
+)
+def test_a_team_follows_moves_and_restarts(launch, cluster, stage, more):
     trainers, oracle = launch(2), Oracle(Language(), calm_adamw)
-    config = stage3(1, param_persistence_threshold=128, stage=stage)
+    config = stage3(1, param_persistence_threshold=128, stage=stage, **more)
     together(trainers, remote.start, config, address=cluster.coordinator.address, team="world")
 
     def step(number, outcome="applied"):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import remote
-from hosts import Hosts, can_make_hosts, move_to
+from hosts import move_to
 from oracle import make_config
 from planning import plan_of
 from processes import together
@@ -79,18 +79,6 @@ def test_plan_foretells_the_bytes_of_a_step(launch, clusters, tmp_path, config, 
     assert total[transport] == total["pushed"] + total["fetched"]
     if team == "world" and "offload_param" not in config["zero_optimization"]:
         assert total["pushed"] == total["fetched"] == MODEL_BYTES
-
-
-@pytest.fixture
-def hosts():
-    if not can_make_hosts():
-        pytest.skip("this user may not make network namespaces")
-    made = Hosts()
-    try:
-        made.connect()
-        yield made
-    finally:
-        made.remove()
 
 
 @pytest.mark.parametrize("stage", [2, 3])

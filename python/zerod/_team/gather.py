@@ -1,7 +1,6 @@
 """All-gathers weights: each piece is fetched by its owner alone, and broadcast from there."""
 
 from collections import defaultdict
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -58,14 +57,14 @@ class Gather:
             self._connection.transfers.fetch(exported, is_share=True)
         self._share |= arrays
 
-    def start(self, targets: dict[int, torch.Tensor], may_drift: bool = False) -> list[Broadcast]:
+    def start(self, targets: dict[int, torch.Tensor], are_new: bool = True) -> list[Broadcast]:
         """All ranks name the same tensors in the same order, each with contiguous memory.
 
-        With `may_drift`, a rank that is cut off sends what it has, and the team must catch up.
+        A rank that is cut off sends what the memory holds, or zeros if the targets `are_new`. Its
+        team can then seal no step, and catches up.
         """
         flat = {tensor: values.detach().view(-1) for tensor, values in targets.items()}
-        with self._connection.drifting() if may_drift else nullcontext():
-            self._fill_own(flat)
+        self._fill_own(flat, are_new)
         broadcasts = []
         small = defaultdict(list)
         for tensor, values in flat.items():
@@ -84,7 +83,7 @@ class Gather:
             broadcasts.append(Broadcast(work, {t for t, _ in entries}, packed, unpack_into))
         return broadcasts
 
-    def _fill_own(self, flat: dict[int, torch.Tensor]) -> None:
+    def _fill_own(self, flat: dict[int, torch.Tensor], are_new: bool) -> None:
         fetched = []
         for tensor, values in flat.items():
             for piece in self._own(tensor):
@@ -92,10 +91,15 @@ class Gather:
                 if piece.target in self._share:
                     part.copy_(self._share[piece.target])
                 else:
-                    fetched.append((piece.target, export(part)))
-        if fetched:
-            ticket = self._connection.transfers.start_fetch(fetched, is_share=True)
-            self._connection.trainer.await_fetch(ticket)
+                    fetched.append((piece.target, part))
+        if not fetched:
+            return
+        with self._connection.drifting():
+            arrays = [(target, export(part)) for target, part in fetched]
+            ticket = self._connection.transfers.start_fetch(arrays, is_share=True)
+            return self._connection.trainer.await_fetch(ticket)
+        for _, part in fetched if are_new else ():
+            part.zero_()
 
     def _own(self, tensor: int) -> list[Piece]:
         return [piece for piece in self._pieces[tensor] if piece.owner == self._group.rank]

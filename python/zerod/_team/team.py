@@ -162,7 +162,7 @@ class Team:
         with self._guarded():
             travelling: list[Broadcast] = []
             for bucket in _buckets(targets, self._config.teamwork.gather_bucket):
-                started = self._gather.start(bucket, may_drift=True)
+                started = self._gather.start(bucket, are_new=False)
                 self._finish(travelling)
                 travelling = started
             self._finish(travelling)
