@@ -189,6 +189,8 @@ class Job {
   bool AdvanceMove();
   void FetchChunks();
   void SwitchShards();
+  // Fails the move if chunks were to go to that daemon, which has no shard yet. Returns whether so.
+  bool LoseTaker(PeerId daemon, const absl::Status& why);
   // Frees what the daemons have made for it.
   void UndoMove();
 
@@ -206,6 +208,7 @@ class Job {
   // job_waits.cc
   bool IsLive(const Trainer& trainer) const;
   bool IsWaiting(const Trainer& trainer) const;
+  std::vector<Trainer*> StuckPushers() const;
   std::vector<std::string> WaitingFor() const;
   std::string WaitingForPhrase() const;
   void TimeOut(absl::Duration timeout);

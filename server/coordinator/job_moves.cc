@@ -101,6 +101,15 @@ void Job::SwitchShards() {
   }
 }
 
+bool Job::LoseTaker(PeerId daemon, const absl::Status& why) {
+  if (!move_ || move_->stage == Move::Stage::kSwitching || !move_->plan.changed.contains(daemon)) {
+    return false;
+  }
+  move_->awaited.erase(daemon);
+  move_->failure.Update(why);
+  return true;
+}
+
 void Job::UndoMove() {
   for (const PeerId daemon : move_->plan.changed) {
     v1::DaemonCommand& command =

@@ -146,10 +146,7 @@ void Job::LoseDaemon(PeerId daemon, const std::string& loss, bool may_return) {
     }
     setup_.shards[*shard].daemon = 0;
     awaited_shards_.erase(*shard);
-  } else if (move_ && move_->stage != Move::Stage::kSwitching &&
-             move_->plan.changed.contains(daemon)) {
-    move_->awaited.erase(daemon);
-    move_->failure.Update(Unavailable(loss));
+  } else if (LoseTaker(daemon, Unavailable(loss))) {
     should_reconsider_ = true;
   }
   Advance();

@@ -24,12 +24,26 @@ bool Job::IsWaiting(const Trainer& trainer) const {
   return trainer.state != State::kWriting;
 }
 
+// The lowest micro-batch waits for no other. So if nobody computes, it is a daemon or the way to
+// it.
+std::vector<Trainer*> Job::StuckPushers() const {
+  std::vector<Trainer*> stuck;
+  for (Trainer* member : membership_.members()) {
+    if (!IsWaiting(*member)) return {};
+    if (member->state == State::kComputing) stuck.push_back(member);
+  }
+  return stuck;
+}
+
 std::vector<std::string> Job::WaitingFor() const {
   std::vector<std::string> names;
   names.reserve(awaited_shards_.size());
   for (size_t shard : awaited_shards_) names.push_back(setup_.DaemonName(shard));
   for (const Trainer* member : membership_.members()) {
     if (!IsWaiting(*member)) names.push_back(member->Name());
+  }
+  for (const Trainer* member : StuckPushers()) {
+    names.push_back("the daemons to take the pushes of " + member->Name());
   }
   if (const size_t missing = membership_.Missing(); missing > 0) {
     names.push_back(absl::StrCat(missing, missing == 1 ? " more trainer" : " more trainers",
@@ -44,6 +58,7 @@ std::vector<std::string> Job::WaitingFor() const {
       names.push_back(setup_.DaemonName(shard) + " to start again");
     }
   }
+  if (names.empty() && stopping_.contains(0)) names.emplace_back("the coordinator to start again");
   if (move_ && !move_->awaited.empty()) names.emplace_back("chunks to move");
   if ((amendment_ || move_) && readers_.saving()) names.emplace_back("a save");
   return names;
@@ -118,6 +133,7 @@ void Job::TimeOut(absl::Duration timeout) {
     return std::find_if(members.begin(), members.end(),
                         [&](const Trainer* member) { return !IsWaiting(*member); });
   };
+  while (!StuckPushers().empty()) Remove(*StuckPushers().front(), error);
   for (auto late = find_late(); late != members.end(); late = find_late()) Remove(**late, error);
   Enter(phase_);
 }

@@ -355,5 +355,58 @@ TEST_F(ClusterTest, DeletesAJobWithTrainersOnlyByForce) {
   EXPECT_NE(Job().id(), id);
 }
 
+TEST_F(LeaseTest, PushesThatNoDaemonTakesAreNamedAndTimeOut) {
+  std::vector<PeerId> trainers;
+  for (const uint32_t rank : {0, 1}) {
+    v1::Attach attach = AttachOf(rank, 2);
+    attach.set_deterministic(true);
+    trainers.push_back(Attach(attach));
+  }
+  for (const PeerId trainer : trainers) Offer(trainer, {0, 1, 2});
+  EndWrite(trainers[0]);
+  Seal(trainers[1]);
+  peers_[trainers[0]].frozen = true;  // its heartbeats are these
+  v1::TrainerMessage heartbeat;
+  heartbeat.mutable_heartbeat()->set_awaits_turn(true);
+  for (absl::Duration waited; waited < kStepTimeout; waited += kTick) {
+    Say(trainers[0], heartbeat);
+    ASSERT_TRUE(Mentions(peers_[trainers[0]].pulse.waiting_for(), "the pushes of trainer 1"));
+    Pass(kTick);
+  }
+  EXPECT_FAILS(End(trainers[0]), kDeadlineExceeded, "the pushes of trainer 1");
+  EXPECT_EQ(peers_[trainers[1]].inbox.back().decision().outcome(), v1::OUTCOME_VOID);
+}
+
+TEST_F(ClusterTest, AMoveFailsIfATakerLosesItsCopyBeforeTheSwitch) {
+  Lose(Start(1)[0]);
+  for (const PeerId donor : daemons_) peers_[donor].frozen = true;
+  const PeerId taker = Join();
+  ASSERT_EQ(Job().phase(), "moving");
+  v1::DaemonMessage message;
+  *message.mutable_stamp() = peers_[taker].commands.back().stamp();
+  message.mutable_shard_lost()->set_code(static_cast<int>(absl::StatusCode::kDataLoss));
+  Say(taker, message);
+  message.mutable_shard_created();
+  for (const PeerId donor : daemons_) Say(donor, message);
+  EXPECT_TRUE(peers_[taker].commands.back().has_drop_shard());
+  EXPECT_EQ(Job().phase(), "idle");
+  EXPECT_EQ(Job().shards_size(), 2);
+}
+
+TEST_F(ClusterTest, AStoppingCoordinatorIsNamedEvenIfItHasNoShard) {
+  Start(1);
+  v1::DaemonMessage message = HelloOf(Open(), /*memory_bytes=*/1);
+  message.mutable_hello()->mutable_endpoint()->set_is_coordinator(true);
+  const PeerId own = peers_.rbegin()->first;
+  Say(own, message);
+  message.set_stopping(true);
+  Say(own, message);
+  *message.mutable_stamp() = LastCommand().stamp();
+  message.set_parked(true);
+  for (const PeerId daemon : daemons_) Say(daemon, message);
+  ASSERT_EQ(Job().waiting_for_size(), 1);
+  EXPECT_EQ(Job().waiting_for(0), "the coordinator to start again");
+}
+
 }  // namespace
 }  // namespace zerod::test
