@@ -16,10 +16,8 @@ void Gate::Exit::operator()(Gate* gate) const {
 absl::StatusOr<Gate::Pass> Gate::Enter(const v1::Request& request, size_t last_task,
                                        std::span<const uint32_t> chunks) {
   absl::MutexLock lock(&mutex_);
-  const size_t needed = request.has_fetch() ? last_task + 1 : done_.size();
   const auto may_try = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    return shut_ || (!IsAhead(request.stamp()) && ready_ >= needed &&
-                     (!TakesTurns(request) || turns_.HasCome(request.push(), chunks)));
+    return MayTry(request, last_task, chunks);
   };
   // An update is this daemon's own work and ends by itself, so its time is not counted. Nor is a
   // wait for a turn, which the coordinator times and ends.
@@ -37,6 +35,19 @@ absl::StatusOr<Gate::Pass> Gate::Enter(const v1::Request& request, size_t last_t
   }
   ++at_work_;
   return Pass(this);
+}
+
+bool Gate::WouldWait(const v1::Request& request, size_t last_task,
+                     std::span<const uint32_t> chunks) {
+  absl::MutexLock lock(&mutex_);
+  return !MayTry(request, last_task, chunks);
+}
+
+bool Gate::MayTry(const v1::Request& request, size_t last_task,
+                  std::span<const uint32_t> chunks) const {
+  const size_t needed = request.has_fetch() ? last_task + 1 : done_.size();
+  return shut_ || (!IsAhead(request.stamp()) && ready_ >= needed &&
+                   (!TakesTurns(request) || turns_.HasCome(request.push(), chunks)));
 }
 
 bool Gate::TakesTurns(const v1::Request& request) const {

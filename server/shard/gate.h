@@ -17,7 +17,8 @@
 
 namespace zerod::server {
 
-// Any thread may call Enter, EndTurn, Expelled and Shut. One thread, the job's, calls the rest.
+// Any thread may call Enter, WouldWait, EndTurn, Expelled and Shut. One thread, the job's, calls
+// the rest.
 class Gate {
  public:
   struct Exit {
@@ -35,6 +36,8 @@ class Gate {
   // and passes that on by EndTurn, while it has the pass.
   absl::StatusOr<Pass> Enter(const v1::Request& request, size_t last_task,
                              std::span<const uint32_t> chunks = {});
+  // Whether Enter would wait now.
+  bool WouldWait(const v1::Request& request, size_t last_task, std::span<const uint32_t> chunks);
   void EndTurn(const v1::Push& push, std::span<const uint32_t> chunks);
 
   // Whether it was a member and no longer is.
@@ -58,6 +61,8 @@ class Gate {
     uint64_t sequence = 0;
   };
 
+  bool MayTry(const v1::Request& request, size_t last_task, std::span<const uint32_t> chunks) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool IsAhead(const v1::Stamp& stamp) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status Check(const v1::Request& request) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool TakesTurns(const v1::Request& request) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

@@ -110,6 +110,19 @@ absl::StatusOr<size_t> Shard::Serve(const v1::Request& request, std::span<std::b
   return request.has_fetch() ? piece_bytes : 0;
 }
 
+bool Shard::WouldWait(const v1::Request& request) {
+  size_t last_batch = 0;
+  absl::InlinedVector<uint32_t, 64> turns;
+  for (const v1::Piece& piece : request.pieces()) {
+    const absl::StatusOr<const TensorLayout*> tensor = store_->layout().Find(piece.tensor());
+    const Chunk* const chunk = tensor.ok() ? store_->Find(**tensor, piece.chunk()) : nullptr;
+    if (chunk == nullptr) return false;
+    last_batch = std::max(last_batch, chunk->batch());
+    turns.push_back(chunk - store_->chunks().data());
+  }
+  return request.snapshot() == 0 && gate_.WouldWait(request, last_batch, turns);
+}
+
 absl::Status Shard::ServeParts(const Frame& frame, std::span<Part> parts) {
   // Writes are rare and have much to keep in step, so they are always done on the host.
   const auto share_of = [&](const Part& part) {

@@ -8,7 +8,7 @@ add_executable(zerod_test
   end_to_end/nccl_test.cc end_to_end/training_test.cc
   server/attempt_test.cc server/membership_test.cc server/nvme_tier_test.cc
   server/placement_test.cc server/readers_test.cc server/shard_test.cc server/simulation_test.cc
-  server/teams_test.cc)
+  server/teams_test.cc simulator/simulator_test.cc)
 # Optimizing the tests' own code takes far longer than it saves.
 target_compile_options(zerod_test PRIVATE -O0)
 target_link_libraries(zerod_test

@@ -4,8 +4,10 @@
 #include <algorithm>
 #include <bit>
 #include <limits>
+#include <numeric>
 
 #include "common/footprint.h"
+#include "server/coordinator/rebalance.h"
 #include "server/exact_sum.h"
 #include "tests/cpp/checks.h"
 #include "tests/cpp/specs.h"
@@ -161,6 +163,102 @@ TEST(PlacementTest, FitsToTheByteAndOtherwiseGivesTheNumbers) {
   EXPECT_FAILS(Place(layout, v1::TIER_CPU, Bytes{needed - 1}, 2048), kResourceExhausted,
                "needs 3.0 MiB for its state and 2.0 KiB on each daemon for transfers, but 1 daemon "
                "has 3.0 MiB free");
+}
+
+// The daemon of each chunk.
+std::vector<server::PeerId> Owners(const server::JobSetup& job) {
+  std::vector<server::PeerId> owners;
+  for (const v1::Placement::Run& run : job.placement.runs()) {
+    owners.insert(owners.end(), run.chunks(), job.shards.at(run.daemon()).daemon);
+  }
+  return owners;
+}
+
+// Daemons join and are drained, one change after another, under jobs of random shapes.
+TEST(RebalanceTest, KeepsSharesEvenAndWithinBudgetsAndMovesNoMoreThanItMust) {
+  constexpr uint64_t kStaging = 1000;
+  constexpr uint64_t kOverhead = 100;
+  int refusals = 0;
+  for (uint64_t seed = 0; seed < 200 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    Dice dice(seed);
+    std::vector<Tensor> tensors(dice.Between(1, 6));
+    for (Tensor& tensor : tensors) tensor = {{dice.Between(1, 20000)}, dice.Between(20, 200)};
+    server::JobSetup job{.layout = Must(Layout::Create(Spec(tensors)))};
+    const Bytes chunks = ChunkBytes(job.layout);
+    const uint64_t total = std::accumulate(chunks.begin(), chunks.end(), uint64_t{0});
+    const uint64_t largest = std::ranges::max(chunks);
+    job.placement.add_daemons();
+    job.placement.add_runs()->set_chunks(chunks.size());
+    job.shards.push_back({.daemon = 1, .chunks = chunks.size()});
+    job.shards[0].size.set_memory_bytes(total + kOverhead);
+    const bool is_tight = dice.OneIn(2);
+    server::PeerId last_daemon = 1;
+
+    for (int change = 0; change < 6; ++change) {
+      const bool drains = dice.OneIn(3);
+      std::vector<server::Offer> offers;
+      for (const server::JobSetup::Shard& shard : job.shards) offers.push_back({shard.daemon});
+      if (drains) offers[dice.Between(0, std::ssize(offers) - 1)].is_draining = true;
+      for (int64_t i = dice.Between(drains ? 0 : 1, 2); i > 0; --i)
+        offers.push_back({++last_daemon});
+      for (server::Offer& offer : offers) {
+        offer.overhead_bytes = kOverhead;
+        offer.free_bytes = is_tight ? dice.Between(0, static_cast<int64_t>(total / 2)) : kPlenty;
+      }
+      const auto moved = server::Rebalance(job, offers, kStaging);
+      if (!moved.ok()) {
+        EXPECT_FAILS(moved, kResourceExhausted);
+        EXPECT_TRUE(drains && (is_tight || offers.size() == 1));
+        ++refusals;
+        continue;
+      }
+      const server::JobSetup next = moved->changed.empty() ? job : moved->next;
+      const std::vector<server::PeerId> before = Owners(job);
+      const std::vector<server::PeerId> after = Owners(next);
+      ASSERT_EQ(after.size(), chunks.size());
+      Bytes had(last_daemon + 1);
+      Bytes given = had;
+      Bytes taken = had;
+      for (size_t chunk = 0; chunk < chunks.size(); ++chunk) {
+        had[before[chunk]] += chunks[chunk];
+        if (before[chunk] == after[chunk]) continue;
+        given[before[chunk]] += chunks[chunk];
+        taken[after[chunk]] += chunks[chunk];
+      }
+      const auto held = [&](server::PeerId id) { return had[id] + taken[id] - given[id]; };
+      for (const server::JobSetup::Shard& shard : next.shards) {
+        EXPECT_GT(shard.chunks, 0U);
+        EXPECT_EQ(shard.chunks, static_cast<uint64_t>(std::ranges::count(after, shard.daemon)));
+        EXPECT_EQ(shard.size.memory_bytes(), held(shard.daemon) + kOverhead);
+      }
+      const uint64_t even = total / offers.size();
+      const uint64_t stripe = even / server::kStripesPerDaemon + largest;
+      uint64_t least = total;
+      for (const server::Offer& offer : offers) {
+        const bool may_take = drains ? !offer.is_draining : had[offer.daemon] == 0;
+        if (may_take) least = std::min(least, held(offer.daemon));
+      }
+      for (const server::Offer& offer : offers) {
+        const server::PeerId id = offer.daemon;
+        EXPECT_EQ(moved->changed.contains(id), given[id] + taken[id] > 0);
+        if (taken[id] > 0) {
+          EXPECT_LE(taken[id] + kOverhead + (had[id] == 0 ? kStaging : 0), offer.free_bytes);
+          // A stripe from each donor may be under way to it.
+          EXPECT_TRUE(is_tight || held(id) <= least + stripe * job.shards.size());
+        }
+        if (drains) {
+          EXPECT_EQ(given[id], offer.is_draining ? had[id] : 0);
+          continue;
+        }
+        EXPECT_TRUE(had[id] == 0 || taken[id] == 0);
+        EXPECT_LE(given[id], had[id] - std::min(had[id], even) + largest);
+        EXPECT_TRUE(is_tight || had[id] == 0 || held(id) <= even + stripe);
+      }
+      job = next;
+    }
+  }
+  EXPECT_GT(refusals, 10);
 }
 
 }  // namespace

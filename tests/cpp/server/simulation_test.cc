@@ -1,4 +1,5 @@
-// The coordinator under seeded crashes, freezes, slow daemons and misbehaving trainers.
+// The coordinator alone, with two jobs, under seeded crashes, freezes, slow daemons and misbehaving
+// trainers. tests/cpp/simulator has real shards, and daemons that come and go.
 #include <algorithm>
 #include <set>
 
@@ -262,7 +263,8 @@ class Simulation {
       trainer.needs_weights = false;
       if (message.has_write_grant()) trainer.turn = Turn::kWrite;
     } else {
-      const v1::Decision& decision = message.decision();
+      v1::Decision decision = message.decision();
+      decision.clear_seat();  // all else is the same for every member
       const bool counts = decision.outcome() != v1::OUTCOME_VOID;
       ASSERT_TRUE(turn == Turn::kDecision || (turn == Turn::kNorm && !counts));
       ASSERT_EQ(decision.step(), trainer.step += counts ? 1 : 0);

@@ -1,0 +1,228 @@
+// The real coordinator, with its streams and its disk. It checks all that the coordinator says.
+#pragma once
+
+#include "server/coordinator/cluster.h"
+#include "tests/cpp/simulator/world.h"
+
+namespace zerod::test::sim {
+
+// Parts of its log that show how far the dice have reached.
+inline constexpr std::array kNews{
+    "is void",           "lease lapsed",          "step_timeout_s",
+    "has moved",         "cannot move",           "is suspended",
+    "goes on from step", "waits for its daemons", "not stopped in good order",
+    "came back without", "joined again",          "now trains",
+    "its disk failed",   "loaded a checkpoint",   "no checkpoint to go back to"};
+
+class Coordinator {
+ public:
+  explicit Coordinator(World& world) : world_(world) {}
+
+  bool is_up() const { return cluster_.has_value(); }
+  bool has_records() const { return !disk_.empty(); }
+  v1::ClusterStatus Describe() const { return cluster_->Describe(); }
+
+  void Start() {
+    cluster_.emplace(
+        server::Leases{absl::Seconds(kLeaseS)}, [this] { return absl::StrCat("id", ++last_id_); },
+        /*is_durable=*/true);
+    for (const auto& [name, record] : std::map(disk_)) Must(cluster_->Restore(record));
+    Flush();
+  }
+
+  // If it `crashes`, some of what it has sent never arrives.
+  void Exit(bool crashes) {
+    cluster_.reset();
+    is_serving_ = false;
+    EndAll(trainers_, crashes);
+    EndAll(daemons_, crashes);
+  }
+
+  // Nobody else can locate it until its own daemon has joined.
+  std::shared_ptr<TrainerStream> AcceptTrainer() { return Accept(trainers_); }
+  std::shared_ptr<DaemonStream> AcceptDaemon(bool is_own) {
+    is_serving_ |= is_own;
+    return Accept(daemons_);
+  }
+
+  // Hears one message, if one has come.
+  bool Act() {
+    if (!is_up()) return false;
+    const size_t count = trainers_.size() + daemons_.size();
+    const size_t first = world_.dice.Between(0, 1023);
+    for (size_t i = 0; i < count; ++i) {
+      const size_t each = (first + i) % count;
+      if (each < trainers_.size()
+              ? Hear(*trainers_[each], &server::Cluster::OnTrainer)
+              : Hear(*daemons_[each - trainers_.size()], &server::Cluster::OnDaemon)) {
+        Flush();
+        return true;
+      }
+    }
+    return false;
+  }
+
+  void Tick() {
+    cluster_->Tick(absl::Seconds(1));
+    Flush();
+    const v1::ClusterStatus status = Describe();
+    for (const v1::JobStatus& job : status.jobs()) {
+      SIM_REQUIRE(job.waited_s() == 0 || !job.waiting_for().empty(),
+                  "the status does not say who is waited for: ", job.ShortDebugString());
+      SIM_REQUIRE(job.waited_s() <= world_.step_timeout_s,
+                  "a wait outlasts the step timeout: ", job.ShortDebugString());
+    }
+  }
+
+  // Whether it is done, or has failed.
+  bool Drain(const std::string& daemon_id) {
+    v1::DrainRequest request;
+    request.set_daemon(daemon_id);
+    const absl::StatusOr<v1::DrainReply> reply = cluster_->Drain(request);
+    Flush();
+    return !reply.ok() || reply->jobs().empty();
+  }
+
+  void DeleteJob() {
+    v1::DeleteJobRequest request;
+    request.set_name(kJob);
+    Must(cluster_->DeleteJob(request));
+    Flush();
+  }
+
+ private:
+  template <typename Kind>
+  using Streams = std::vector<std::shared_ptr<Kind>>;
+
+  template <typename Kind>
+  std::shared_ptr<Kind> Accept(Streams<Kind>& streams) {
+    if (!is_serving_) return nullptr;
+    streams.push_back(std::make_shared<Kind>(Kind{.peer = ++last_peer_}));
+    cluster_->OnOpened(last_peer_);
+    return streams.back();
+  }
+
+  template <typename Kind>
+  static Kind* Find(const Streams<Kind>& streams, PeerId peer) {
+    for (const std::shared_ptr<Kind>& stream : streams) {
+      if (stream->peer == peer) return stream.get();
+    }
+    return nullptr;
+  }
+
+  template <typename Kind>
+  void EndAll(Streams<Kind>& streams, bool crashes) {
+    for (const std::shared_ptr<Kind>& stream : std::exchange(streams, {})) {
+      if (crashes) stream->down.resize(world_.dice.Between(0, std::ssize(stream->down)));
+      stream->end = absl::UnavailableError("the coordinator has gone");
+    }
+  }
+
+  template <typename Kind>
+  static bool End(Streams<Kind>& streams, PeerId peer, const absl::Status& why) {
+    if (Kind* const stream = Find(streams, peer)) stream->end = why;
+    return std::erase_if(streams, [&](const auto& stream) { return stream->peer == peer; }) > 0;
+  }
+
+  template <typename Kind, typename Message>
+  bool Hear(Kind& stream, void (server::Cluster::*on_message)(PeerId, const Message&)) {
+    if (!world_.is_calm && world_.now_s < stream.cut_until_s) return false;
+    if (stream.up.empty()) {
+      if (stream.is_closed) cluster_->Lose(stream.peer, absl::UnavailableError("it hung up"));
+      return stream.is_closed;
+    }
+    SIM_TRACE(world_, "peer ", stream.peer, " says ", stream.up.front().ShortDebugString());
+    (*cluster_.*on_message)(stream.peer, stream.up.front());
+    stream.up.pop_front();
+    return true;
+  }
+
+  void Flush() {
+    server::Outbox outbox = cluster_->Flush();
+    for (const auto& [level, text] : outbox.log) Note(text);
+    for (const auto& [name, record] : outbox.records) {
+      record ? void(disk_[name] = *record) : void(disk_.erase(name));
+    }
+    for (auto& [peer, command] : outbox.to_daemons) {
+      if (command.has_update()) CheckUpdate(command);
+      if (DaemonStream* const to = Find(daemons_, peer)) to->down.push_back(std::move(command));
+    }
+    for (const auto& [peer, message] : outbox.to_trainers) Send(peer, message);
+    for (const auto& [peers, message] : outbox.to_many_trainers) {
+      for (const PeerId peer : peers) Send(peer, message);
+    }
+    for (const auto& [peer, why] : outbox.ended) {
+      SIM_TRACE(world_, "peer ", peer, " is ended: ", why.ToString());
+      if (End(trainers_, peer, why)) continue;
+      SIM_REQUIRE(End(daemons_, peer, why), "peer ", peer, " was ended twice");
+      SIM_REQUIRE(why.ok() || absl::IsAborted(why) || absl::IsUnavailable(why),
+                  "a daemon was sent away: ", why.ToString());
+      world_.may_lose_state |= absl::IsAborted(why);  // its lease has lapsed
+    }
+  }
+
+  void Note(const std::string& text) {
+    SIM_TRACE(world_, "the coordinator logs: ", text);
+    if (const size_t at = text.find("saved /"); at != std::string::npos) {
+      last_checkpoint_ = text.substr(text.find('/', at));
+    }
+    if (text.find("now trains") != std::string::npos) last_checkpoint_.clear();  // as amendments do
+    for (const char* news : kNews) {
+      if (text.find(news) != std::string::npos) ++world_.coverage[news];
+    }
+  }
+
+  void Send(PeerId peer, const v1::CoordinatorMessage& message) {
+    TrainerStream* const stream = Find(trainers_, peer);
+    SIM_REQUIRE(stream != nullptr, "peer ", peer, " is told something after its end");
+    if (message.has_pulse() || message.has_left()) return;
+    if (message.has_admitted()) CheckAdmission(message.stamp(), message.admitted());
+    if (message.has_written() && message.stamp().job_id() != job_id_) {
+      job_id_ = message.stamp().job_id();
+      step_ = message.written().loaded().ledger().progress().step();
+    }
+    if (message.has_decision()) {
+      SIM_REQUIRE(message.decision().step() == step_, "a decision is not what the shards got");
+    }
+    stream->down.push_back(message);
+  }
+
+  void CheckUpdate(const v1::DaemonCommand& command) {
+    const v1::Stamp& stamp = command.stamp();
+    if (SameStamp(std::exchange(last_update_, stamp), stamp)) return;  // for another shard
+    SIM_REQUIRE(stamp.job_id() == job_id_, "a job without weights has taken a step");
+    ++step_;
+    ++world_.coverage["steps"];
+  }
+
+  // No step is lost without cause, and then none that a checkpoint holds.
+  void CheckAdmission(const v1::Stamp& stamp, const v1::Admitted& admitted) const {
+    const v1::Progress& progress = admitted.progress();
+    if (admitted.needs_weights() || !admitted.restore_from().empty()) {
+      SIM_REQUIRE(step_ == 0 || world_.may_lose_state, "the job has lost its state without cause");
+      SIM_REQUIRE(admitted.restore_from() == last_checkpoint_, "the job forgot ", last_checkpoint_);
+      return;
+    }
+    if (stamp.job_id() != job_id_) return;
+    SIM_REQUIRE(progress.step() == step_, "the job is at step ", progress.step(), ", not ", step_);
+    SIM_REQUIRE(step_ == 0 || progress.client_state() == std::to_string(step_),
+                "the data position is not that of step ", step_);
+  }
+
+  World& world_;
+  std::optional<server::Cluster> cluster_;
+  std::map<std::string, v1::StoredJob> disk_;
+  Streams<TrainerStream> trainers_;
+  Streams<DaemonStream> daemons_;
+  bool is_serving_ = false;
+  PeerId last_peer_ = 0;
+  int last_id_ = 0;
+
+  // What it has announced, over all its lives.
+  std::string job_id_;
+  uint64_t step_ = 0;
+  v1::Stamp last_update_;
+  std::string last_checkpoint_;
+};
+
+}  // namespace zerod::test::sim

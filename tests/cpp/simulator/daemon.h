@@ -1,0 +1,364 @@
+// A daemon with real shards. It stands in for ShardHost, CoordinatorLink and Saver, which have
+// threads.
+#pragma once
+
+#include <functional>
+#include <set>
+
+#include "server/shard/shard_keeper.h"
+#include "tests/cpp/simulator/mutant.h"
+
+namespace zerod::test::sim {
+
+// Serves a migration straight from the donor's shard.
+class DonorLane final : public Lane {
+ public:
+  explicit DonorLane(std::shared_ptr<server::Shard> donor) : donor_(std::move(donor)) {}
+
+  absl::Status SetUpSlots(size_t slot_bytes, absl::Duration) override {
+    slots_ = std::make_shared<Mapping>(Must(Mapping::Private(slot_bytes * kLaneSlots)));
+    return absl::OkStatus();
+  }
+
+  absl::Status Send(const google::protobuf::MessageLite& header,
+                    std::span<const std::byte>) override {
+    requests_.emplace_back().CheckTypeAndMergeFrom(header);
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<std::optional<size_t>> Receive(google::protobuf::MessageLite&,
+                                                std::span<std::byte> slot,
+                                                absl::Duration) override {
+    const v1::Request request = std::move(requests_.front());
+    requests_.pop_front();
+    if (request.has_open()) return size_t{0};
+    if (donor_->WouldWait(request)) return absl::DeadlineExceededError("the donor is behind");
+    std::vector<server::Shard::Part> scratch;
+    return donor_->Serve(request, slot, 0, scratch);
+  }
+
+  void Close() override {}
+
+ private:
+  const std::shared_ptr<server::Shard> donor_;
+  std::deque<v1::Request> requests_;
+};
+
+class Daemon {
+ public:
+  using All = std::vector<std::unique_ptr<Daemon>>;
+  // Null while the coordinator is down.
+  using Dial = std::function<std::shared_ptr<DaemonStream>()>;
+
+  // The first is the coordinator's. Without a `state_path`, a saved shard just stays in memory.
+  Daemon(World& world, const All& all, Dial dial, Mutation mutation, const std::string& state_path)
+      : world_(world), all_(all), index_(all.size()), dial_(std::move(dial)), mutation_(mutation) {
+    if (!state_path.empty()) state_ = Must(server::StateDirectory::Open(state_path));
+  }
+
+  static size_t IndexOf(const std::string& daemon_id) { return daemon_id[0] - '0'; }
+  std::string id() const { return std::to_string(index_); }
+  bool is_up() const { return is_up_; }
+  bool is_stopping() const { return is_stopping_; }
+  uint64_t UsedBytes() { return budget_.limit_bytes() - budget_.free_bytes(); }
+  bool HoldsNothing() { return jobs_.empty() && (!state_ || Must(state_->ShardFiles()).empty()); }
+
+  void Start() {
+    is_up_ = true;
+    if (!state_) return;
+    for (const std::string& file : Must(state_->ShardFiles())) {
+      auto job = std::make_unique<Job>(*this);
+      job->parked = Must(job->keeper.Load(file));
+      job->saved_at = job->parked;
+      ++world_.coverage["a shard is read from its file"];
+      const std::string job_id = job->parked->job_id();
+      jobs_[job_id] = std::move(job);
+    }
+  }
+
+  // SIGTERM.
+  void Stop() {
+    is_stopping_ = true;
+    if (stream_) stream_->up.emplace_back().set_stopping(true);
+  }
+
+  void Kill() {
+    HangUp();
+    is_up_ = is_stopping_ = false;
+    std::erase_if(jobs_, [&](const auto& entry) { return state_ || !entry.second->saved_at; });
+    for (const auto& [job_id, job] : jobs_) {
+      job->queue.clear();
+      job->saves.clear();
+      job->parked = job->saved_at;
+    }
+  }
+
+  // Its connection breaks, and the coordinator hears of that later.
+  void Reset(int unnoticed_s) {
+    if (!stream_) return;
+    stream_->up.clear();
+    stream_->cut_until_s = world_.now_s + unnoticed_s;
+    LoseCoordinator();
+  }
+  // As when its tier reports an I/O error.
+  void LoseShards() {
+    for (const auto& [job_id, job] : jobs_) {
+      if (!job->shard || job->parked) continue;
+      job->shard->Shut();
+      v1::DaemonMessage message;
+      message.mutable_stamp()->set_job_id(job_id);
+      *message.mutable_shard_lost() = ToProto(absl::DataLossError("its disk failed"));
+      Tell(message);
+      job->is_lost = true;
+      job->queue.clear();
+      job->saves.clear();
+    }
+  }
+  void CutControl(int until_s) {
+    if (stream_) stream_->cut_until_s = until_s;
+  }
+  void CutData(int until_s) { unreachable_until_s_ = until_s; }
+  // Its jobs' threads get nothing done.
+  void Stall(int until_s) { stalled_until_s_ = until_s; }
+
+  // Does one thing, if it can.
+  bool Act() {
+    if (!is_up_) return false;
+    if (!stream_ && is_stopping_) return Work() || SaveAndExit();
+    if (!stream_) return Work() || Join();
+    return world_.dice.OneIn(2) ? Work() || Listen() : Listen() || Work();
+  }
+
+  // Nothing if the frame has to wait.
+  std::optional<absl::Status> Serve(const Frame& frame) {
+    if (!is_up_) return absl::UnavailableError("the daemon is down");
+    if (!IsReachable()) return std::nullopt;
+    const auto found = jobs_.find(frame.request.stamp().job_id());
+    if (found == jobs_.end() || !found->second->shard) return absl::NotFoundError("no shard");
+    if (frame.request.has_write() && found->second->AwaitsSave()) return std::nullopt;
+    return found->second->mutant.Serve(*found->second->shard, frame);
+  }
+
+ private:
+  struct Job {
+    explicit Job(Daemon& daemon)
+        : mutant(daemon.world_, daemon.mutation_),
+          keeper(daemon.resources_, daemon.state_.get(),
+                 {.tell = [&daemon](const v1::DaemonMessage& message) { daemon.Tell(message); },
+                  .publish = [this](std::shared_ptr<server::Shard> next) { shard.swap(next); },
+                  .check = absl::OkStatus,
+                  .dial = [&daemon](const v1::Endpoint& to) { return daemon.DialDonor(to); }}) {}
+
+    // Only the oldest save gets copies. For a later one, a change waits.
+    bool AwaitsSave() const { return pinned.size() > 1; }
+
+    std::shared_ptr<server::Shard> shard;
+    Mutant mutant;
+    server::ShardKeeper keeper;
+    std::deque<v1::DaemonCommand> queue;
+    std::deque<v1::DaemonCommand> saves;  // as on the saver's thread
+    std::set<uint64_t> pinned;
+    std::optional<v1::Stamp> parked;    // once the queue is done
+    std::optional<v1::Stamp> saved_at;  // while it has a file
+    bool is_lost = false;
+    std::optional<int> patient_until_s;  // with donors
+  };
+
+  bool IsReachable() const { return world_.is_calm || world_.now_s >= unreachable_until_s_; }
+
+  void Tell(const v1::DaemonMessage& message) {
+    if (stream_) stream_->up.push_back(message);
+  }
+
+  bool Join() {
+    if (world_.now_s < rejoin_at_s_ || !(stream_ = dial_())) return false;
+    v1::Hello& hello = *stream_->up.emplace_back().mutable_hello();
+    hello.set_protocol_version(kProtocolVersion);
+    hello.mutable_endpoint()->set_daemon_id(id());
+    hello.mutable_endpoint()->set_address("unix:d" + id());
+    hello.mutable_endpoint()->set_is_coordinator(index_ == 0);
+    hello.set_memory_budget_bytes(budget_.limit_bytes());
+    hello.set_host("host");
+    hello.set_simd_target("none");
+    hello.add_checkpoint_roots(kCheckpointRoot);
+    hello.set_has_state_directory(true);
+    for (const auto& [job_id, job] : jobs_) *hello.add_parked() = *job->parked;
+    return true;
+  }
+
+  void HangUp() {
+    if (stream_) std::exchange(stream_, nullptr)->is_closed = true;
+  }
+
+  void LoseCoordinator() {
+    HangUp();
+    rejoin_at_s_ = world_.now_s + 1;
+    std::erase_if(jobs_, [](const auto& entry) {
+      if (!entry.second->parked) Must(entry.second->keeper.ForgetFile());
+      return !entry.second->parked;
+    });
+  }
+
+  bool SaveAndExit() {
+    for (const auto& [job_id, job] : jobs_) {
+      if (!job->queue.empty()) return false;
+    }
+    for (const auto& [job_id, job] : jobs_) {
+      if (state_) Must(job->keeper.Save(absl::OkStatus));
+      job->saved_at = job->parked;
+    }
+    SIM_TRACE(world_, "daemon ", index_, " exits");
+    Kill();
+    return true;
+  }
+
+  bool Listen() {
+    if (!world_.is_calm && world_.now_s < stream_->cut_until_s) return false;
+    if (stream_->down.empty()) {
+      if (!stream_->end) return false;
+      LoseCoordinator();
+      return true;
+    }
+    v1::DaemonCommand command = std::move(stream_->down.front());
+    stream_->down.pop_front();
+    if (command.has_ping()) stream_->up.emplace_back().mutable_usage();
+    const std::string job_id = command.stamp().job_id();
+    if (command.has_create_shard() && !jobs_.contains(job_id)) {
+      jobs_[job_id] = std::make_unique<Job>(*this);
+    }
+    const auto found = jobs_.find(job_id);
+    if (found == jobs_.end()) return true;
+    Job& job = *found->second;
+    if (command.has_drop_shard()) {
+      SIM_TRACE(world_, "daemon ", index_, " drops its shard of ", job_id);
+      Must(job.keeper.ForgetFile());
+      jobs_.erase(found);
+      return true;
+    }
+    if (job.is_lost) return true;
+    if (command.has_snapshot() && !command.snapshot().has_pin()) {
+      Overtake(job, std::move(command));
+      return true;
+    }
+    if (command.has_park()) job.parked = command.stamp();
+    if (command.has_roster()) job.parked.reset();
+    job.queue.push_back(std::move(command));
+    return true;
+  }
+
+  void Overtake(Job& job, v1::DaemonCommand command) {
+    const uint64_t id = command.snapshot().snapshot();
+    if (!command.snapshot().has_release()) return job.saves.push_back(std::move(command));
+    const auto is_its = [id](const auto& each) { return each.snapshot().snapshot() == id; };
+    std::erase_if(job.queue, is_its);
+    std::erase_if(job.saves, is_its);
+    job.pinned.erase(id);
+    command.mutable_snapshot()->mutable_release()->clear_discard();  // there are no files
+    Execute(job, command);
+  }
+
+  bool Work() {
+    if (!world_.is_calm && world_.now_s < stalled_until_s_) return false;
+    for (const auto& [job_id, job] : jobs_) {
+      const bool waits = job->queue.empty() || AwaitsDonors(*job) ||
+                         (job->queue.front().has_update() && job->AwaitsSave());
+      if (!job->saves.empty() && (waits || world_.dice.OneIn(4))) {
+        Save(*job, job->saves.front());
+        job->saves.pop_front();
+        return true;
+      }
+      if (waits) continue;
+      const v1::DaemonCommand command = std::move(job->queue.front());
+      job->queue.pop_front();
+      job->patient_until_s.reset();
+      Execute(*job, command);
+      return true;
+    }
+    return false;
+  }
+
+  void Execute(Job& job, const v1::DaemonCommand& command) {
+    SIM_TRACE(world_, "daemon ", index_, " executes ", command.ShortDebugString());
+    if (command.snapshot().has_pin()) job.pinned.insert(command.snapshot().snapshot());
+    if (command.has_roster() || command.has_park()) job.saved_at.reset();
+    working_on_ = command.stamp().job_id();
+    Must(job.keeper.Execute(command));
+    if (job.shard) job.mutant.Follow(*job.shard, command);
+  }
+
+  // Reads the snapshot as a writer of checkpoints would.
+  void Save(Job& job, const v1::DaemonCommand& command) {
+    const v1::SnapshotCommand& order = command.snapshot();
+    v1::DaemonMessage answer;
+    *answer.mutable_stamp() = command.stamp();
+    answer.mutable_snapshot()->set_snapshot(order.snapshot());
+    if (order.has_publish()) {
+      const v1::Destination& to = order.publish().destination();
+      world_.checkpoints[to.directory() + "/" + to.tag()] = order.publish().ledger();
+      answer.mutable_snapshot()->set_published(true);
+      return Tell(answer);
+    }
+    const std::string& tag = order.write_part().destination().tag();
+    Frame frame{.daemon = index_, .step = std::stoul(tag.substr(tag.find_first_of("0123456789")))};
+    *frame.request.mutable_stamp() = command.stamp();
+    frame.request.set_snapshot(order.snapshot());
+    for (const server::Chunk& chunk : job.shard->store().chunks()) {
+      frame.Add(chunk.tensor_id() * kChunksOfFirst + chunk.index());
+    }
+    for (const char* slot : {"master", kMomentum}) {
+      frame.request.mutable_fetch()->set_slot(slot);
+      Must(world_.Serve(*job.shard, frame));
+    }
+    answer.mutable_snapshot()->mutable_part()->set_part(order.write_part().part());
+    Tell(answer);
+  }
+
+  std::shared_ptr<server::Shard> Find(const std::string& job_id) const {
+    const auto found = jobs_.find(job_id);
+    return is_up_ && found != jobs_.end() ? found->second->shard : nullptr;
+  }
+
+  // A migration runs in one go, so the wait that it would have for its donors comes before it.
+  bool AwaitsDonors(Job& job) {
+    const v1::DaemonCommand& command = job.queue.front();
+    if (!command.create_shard().has_donors()) return false;
+    if (!job.patient_until_s) job.patient_until_s = world_.now_s + kLeaseS;
+    v1::Request probe;
+    *probe.mutable_stamp() = command.stamp();
+    for (const v1::Endpoint& endpoint : command.create_shard().donors().daemons()) {
+      const Daemon& donor = *all_[IndexOf(endpoint.daemon_id())];
+      const std::shared_ptr<server::Shard> shard = donor.Find(command.stamp().job_id());
+      if (shard && &donor != this && (!donor.IsReachable() || shard->WouldWait(probe))) {
+        return world_.now_s < *job.patient_until_s;
+      }
+    }
+    return false;
+  }
+
+  absl::StatusOr<std::unique_ptr<Lane>> DialDonor(const v1::Endpoint& endpoint) const {
+    const Daemon& donor = *all_[IndexOf(endpoint.daemon_id())];
+    std::shared_ptr<server::Shard> shard = donor.Find(working_on_);
+    if (!shard || !donor.IsReachable()) return absl::UnavailableError("the donor does not answer");
+    return std::make_unique<DonorLane>(std::move(shard));
+  }
+
+  World& world_;
+  const All& all_;
+  const size_t index_;
+  const Dial dial_;
+  const Mutation mutation_;
+  server::MemoryBudget budget_{uint64_t{1} << 30};
+  kernels::ThreadPool pool_{1};
+  const server::Resources resources_{budget_, pool_};
+  std::unique_ptr<server::StateDirectory> state_;
+  std::shared_ptr<DaemonStream> stream_;
+  std::map<std::string, std::unique_ptr<Job>> jobs_;  // by id
+  std::string working_on_;
+  bool is_up_ = false;
+  bool is_stopping_ = false;
+  int rejoin_at_s_ = 0;
+  int unreachable_until_s_ = 0;
+  int stalled_until_s_ = 0;
+};
+
+}  // namespace zerod::test::sim

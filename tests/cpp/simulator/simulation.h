@@ -1,0 +1,263 @@
+// One seed's run: a cluster on one thread, whose events come in an order that the dice choose.
+//
+// First there are faults. Then they stop, and every trainer must get further. Then the job is
+// deleted, and nothing may be left. Whatever goes wrong is thrown as an exception.
+#pragma once
+
+#include "tests/cpp/simulator/coordinator.h"
+#include "tests/cpp/simulator/trainer.h"
+
+namespace zerod::test::sim {
+
+struct Options {
+  Mutation mutation = Mutation::kNone;
+  std::string state_prefix;  // of state directories, if parked shards go through real files
+  bool traces = false;
+};
+
+class Simulation {
+ public:
+  Simulation(uint64_t seed, Options options, Coverage& coverage)
+      : options_(std::move(options)), world_(seed, options_.traces, coverage) {}
+
+  void Run() {
+    for (int64_t i = dice_.Between(1, 3); i > 0; --i) AddDaemon();
+    // Some seeds have time to recover between faults, and others have one fault in the next.
+    const int64_t events_per_fault = int64_t{12} << dice_.Between(0, 3);
+    for (int event = 0; event < kEventsWithFaults; ++event) {
+      if (dice_.OneIn(events_per_fault)) Fault();
+      if (dice_.OneIn(kEventsPerSecond) || !Act()) Tick();
+    }
+    Recover();
+    TearDown();
+    world_.coverage["events"] += events_;
+  }
+
+ private:
+  static constexpr int kEventsWithFaults = 1200;
+  static constexpr int kEventsPerSecond = 80;
+  static constexpr size_t kMostDaemons = 5;
+  static constexpr size_t kMostTrainers = 4;
+  static constexpr size_t kMostStrays = 16;
+
+  void AddDaemon() {
+    const std::string& prefix = options_.state_prefix;
+    daemons_.push_back(std::make_unique<Daemon>(
+        world_, daemons_,
+        [this, is_own = daemons_.empty()] { return coordinator_.AcceptDaemon(is_own); },
+        options_.mutation, prefix.empty() ? "" : absl::StrCat(prefix, daemons_.size())));
+    Start(*daemons_.back());
+  }
+
+  void Start(Daemon& daemon) {
+    SIM_TRACE(world_, "daemon ", daemon.id(), " starts");
+    daemon.Start();
+    if (!coordinator_.is_up() && daemons_[0]->is_up()) coordinator_.Start();
+  }
+
+  void AddTrainer() {
+    trainers_.push_back(std::make_unique<Trainer>(
+        world_, daemons_, [this] { return coordinator_.AcceptTrainer(); }, ++last_pid_));
+  }
+
+  // One process does one thing. False if all wait.
+  bool Act() {
+    ++events_;
+    if (!world_.strays.empty() && dice_.OneIn(10)) ServeStray();
+    // The coordinator has two turns, since everyone talks to it.
+    const size_t count = trainers_.size() + daemons_.size() + 2;
+    const size_t first = dice_.Between(0, 1023);
+    for (size_t i = 0; i < count; ++i) {
+      const size_t each = (first + i) % count;
+      if (each < trainers_.size()) {
+        if (trainers_[each]->Act()) return true;
+      } else if (each - trainers_.size() >= daemons_.size()) {
+        if (coordinator_.Act()) return true;
+      } else if (daemons_[each - trainers_.size()]->Act()) {
+        if (coordinator_.is_up() && !daemons_[0]->is_up()) coordinator_.Exit(/*crashes=*/false);
+        return true;
+      }
+    }
+    return false;
+  }
+
+  void ServeStray() {
+    std::vector<Frame>& strays = world_.strays;
+    std::swap(strays[dice_.Between(0, std::ssize(strays) - 1)], strays.back());
+    const std::optional<absl::Status> status = daemons_[strays.back().daemon]->Serve(strays.back());
+    if (status && absl::IsAborted(*status)) ++world_.coverage["a stale frame is refused"];
+    if (status && absl::IsAlreadyExists(*status)) ++world_.coverage["a repeated push is refused"];
+    if (status || strays.size() > kMostStrays) strays.pop_back();
+  }
+
+  // A second passes. Operators start what is down, sooner or later.
+  void Tick() {
+    ++world_.now_s;
+    if (coordinator_.is_up()) coordinator_.Tick();
+    std::erase_if(trainers_, [](const auto& trainer) { return trainer->has_exited(); });
+    for (const auto& trainer : trainers_) trainer->Beat();
+    for (const auto& daemon : daemons_) {
+      if (!daemon->is_up() && (world_.is_calm || dice_.OneIn(3))) Start(*daemon);
+    }
+    if (trainers_.empty() && (world_.is_calm || dice_.OneIn(2))) {
+      for (int64_t i = dice_.Between(1, 3); i > 0; --i) AddTrainer();
+    }
+  }
+
+  void Fault() {
+    const int duration_s = static_cast<int>(dice_.Between(1, int64_t{3} * kLeaseS));
+    if (dice_.OneIn(2)) {
+      Trouble(*daemons_[dice_.Between(0, std::ssize(daemons_) - 1)], duration_s);
+    } else if (trainers_.size() < kMostTrainers && (trainers_.empty() || dice_.OneIn(3))) {
+      AddTrainer();
+    } else {
+      Trouble(*trainers_[dice_.Between(0, std::ssize(trainers_) - 1)], duration_s);
+    }
+  }
+
+  void Announce(const char* fault, const std::string& whom) {
+    SIM_TRACE(world_, "FAULT: ", fault, ": ", whom);
+    ++world_.coverage[fault];
+  }
+
+  void Trouble(Trainer& trainer, int duration_s) {
+    const std::string pid = std::to_string(trainer.pid());
+    switch (dice_.Between(0, 3)) {
+      case 0:
+        Announce("a trainer is killed", pid);
+        return trainer.Kill(dice_.OneIn(4) ? duration_s : 0);
+      case 1:
+        Announce("a trainer leaves", pid);
+        return trainer.Leave();
+      case 2:
+        Announce("a trainer freezes", pid);
+        return trainer.Freeze(world_.now_s + duration_s);
+      default:
+        Announce("a trainer is cut off from the coordinator", pid);
+        return trainer.CutControl(world_.now_s + duration_s);
+    }
+  }
+
+  void Trouble(Daemon& daemon, int duration_s) {
+    constexpr int64_t kLastGentle = 6;
+    if (!daemon.is_up()) return Start(daemon);
+    const bool is_coordinator = &daemon == daemons_[0].get();
+    const int64_t fault = dice_.Between(0, world_.is_harsh ? kLastGentle + 5 : kLastGentle);
+    world_.may_lose_state |= fault > kLastGentle;
+    switch (fault) {
+      case 0:
+        if (daemons_.size() == kMostDaemons) return;
+        Announce("a daemon is added", std::to_string(daemons_.size()));
+        return AddDaemon();
+      case 1:
+      case 2:
+        if (!coordinator_.is_up()) return;
+        Announce("a daemon is drained", daemon.id());
+        return void(coordinator_.Drain(daemon.id()));
+      case 3:
+      case 4:
+        if (daemon.is_stopping()) return;
+        Announce(is_coordinator ? "the coordinator stops" : "a daemon stops", daemon.id());
+        return daemon.Stop();
+      case 5:
+        Announce("a daemon stalls", daemon.id());
+        return daemon.Stall(world_.now_s + duration_s);
+      case kLastGentle:
+        Announce("a daemon's lanes are cut", daemon.id());
+        return daemon.CutData(world_.now_s + duration_s);
+      case 7:
+        if (is_coordinator) return;
+        Announce("a daemon is cut off from the coordinator", daemon.id());
+        return daemon.CutControl(world_.now_s + duration_s);
+      case 8:
+        if (is_coordinator) return;
+        Announce("a daemon's connection breaks", daemon.id());
+        return daemon.Reset(dice_.OneIn(2) ? duration_s : 0);
+      case 9:
+        Announce("a daemon's disk fails", daemon.id());
+        return daemon.LoseShards();
+      default:
+        Announce(is_coordinator ? "the coordinator is killed" : "a daemon is killed", daemon.id());
+        if (is_coordinator) coordinator_.Exit(/*crashes=*/true);
+        return daemon.Kill();
+    }
+  }
+
+  // Asks again for every drain, as zeroctl does, and adds a daemon if all are drained.
+  bool FinishDrains() {
+    const v1::ClusterStatus status = coordinator_.Describe();
+    if (status.daemons_size() < std::ssize(daemons_)) return false;
+    if (std::ranges::all_of(status.daemons(), &v1::DaemonStatus::is_draining)) {
+      AddDaemon();
+      return false;
+    }
+    bool are_done = true;
+    for (const v1::DaemonStatus& daemon : status.daemons()) {
+      if (daemon.is_draining()) are_done &= coordinator_.Drain(daemon.id());
+    }
+    return are_done;
+  }
+
+  // Far sooner than the default step timeout, which would hide a hang.
+  void Recover() {
+    SIM_TRACE(world_, "the faults stop");
+    world_.is_calm = true;
+    const int deadline_s = world_.now_s + 5 * kLeaseS;
+    const auto has_got_further = [](const auto& trainer) {
+      return trainer->steps_since_calm() >= 2;
+    };
+    const auto is_settled = [](const auto& daemon) {
+      return daemon->is_up() && !daemon->is_stopping();
+    };
+    while (true) {
+      for (int event = 0; event < kEventsPerSecond && Act();) ++event;
+      if (std::ranges::all_of(daemons_, is_settled) && FinishDrains() && !trainers_.empty() &&
+          std::ranges::all_of(trainers_, has_got_further)) {
+        return;
+      }
+      SIM_REQUIRE(world_.now_s < deadline_s, "no progress without faults: ",
+                  coordinator_.is_up() ? coordinator_.Describe().ShortDebugString() : "");
+      Tick();
+    }
+  }
+
+  void Quiesce() {
+    for (int events = 0; Act(); ++events) SIM_REQUIRE(events < 10000, "it never comes to rest");
+  }
+
+  void TearDown() {
+    for (const auto& trainer : trainers_) trainer->Leave();
+    Quiesce();
+    const v1::ClusterStatus status = coordinator_.Describe();
+    SIM_REQUIRE(status.jobs_size() == 1 && status.jobs(0).phase() == "idle" &&
+                    status.jobs(0).snapshots() == 0,
+                "the job is not at rest: ", status.ShortDebugString());
+    std::vector<uint64_t> planned_bytes(daemons_.size());
+    for (const v1::ShardStatus& shard : status.jobs(0).shards()) {
+      planned_bytes[Daemon::IndexOf(shard.daemon_id())] = shard.bytes();
+    }
+    for (size_t i = 0; i < daemons_.size(); ++i) {
+      SIM_REQUIRE(daemons_[i]->UsedBytes() == planned_bytes[i], "daemon ", i, " uses ",
+                  daemons_[i]->UsedBytes(), " bytes, but should use ", planned_bytes[i]);
+    }
+    coordinator_.DeleteJob();
+    Quiesce();
+    SIM_REQUIRE(coordinator_.Describe().jobs().empty() && !coordinator_.has_records(),
+                "the coordinator keeps something of a deleted job");
+    for (const auto& daemon : daemons_) {
+      SIM_REQUIRE(daemon->HoldsNothing() && daemon->UsedBytes() == 0, "daemon ", daemon->id(),
+                  " keeps something of a deleted job");
+    }
+  }
+
+  const Options options_;
+  World world_;
+  Dice& dice_ = world_.dice;
+  Coordinator coordinator_{world_};
+  Daemon::All daemons_;
+  std::vector<std::unique_ptr<Trainer>> trainers_;
+  uint32_t last_pid_ = 0;
+  int events_ = 0;
+};
+
+}  // namespace zerod::test::sim

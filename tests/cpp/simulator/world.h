@@ -1,0 +1,124 @@
+// What the simulator's processes share: the dice, the clock, and the things that travel.
+#pragma once
+
+#include <cstring>
+#include <deque>
+#include <iostream>
+#include <map>
+#include <memory>
+#include <optional>
+#include <stdexcept>
+#include <string>
+
+#include "absl/strings/str_cat.h"
+#include "common/messages.h"
+#include "server/coordinator/outbox.h"
+#include "server/shard/shard.h"
+#include "tests/cpp/checks.h"
+#include "tests/cpp/simulator/oracle.h"
+
+// Ends the run. The parts are only evaluated then.
+#define SIM_REQUIRE(condition, ...) \
+  ((condition) ? void() : throw std::runtime_error(absl::StrCat(__VA_ARGS__)))
+#define SIM_TRACE(world, ...)                                                                 \
+  ((world).traces ? void(std::cout << absl::StrCat((world).now_s, " s: ", __VA_ARGS__, "\n")) \
+                  : void())
+
+namespace zerod::test::sim {
+
+using server::PeerId;
+
+inline constexpr int kLeaseS = 6;
+inline constexpr const char* kJob = "job";
+inline constexpr const char* kCheckpointRoot = "/checkpoints";
+
+// How often each thing that is worth reaching was reached.
+using Coverage = std::map<std::string, int64_t>;
+
+// A connection to the coordinator. It keeps the order, and loses messages only as it breaks.
+template <typename Up, typename Down>
+struct Stream {
+  PeerId peer = 0;
+  std::deque<Up> up;
+  std::deque<Down> down;
+  bool is_closed = false;           // by the process; it follows `up`
+  std::optional<absl::Status> end;  // by the coordinator; it follows `down`
+  int cut_until_s = 0;
+};
+using TrainerStream = Stream<v1::TrainerMessage, v1::CoordinatorMessage>;
+using DaemonStream = Stream<v1::DaemonMessage, v1::DaemonCommand>;
+
+// A request for whole chunks.
+struct Frame {
+  void Add(uint32_t chunk) {
+    v1::Piece& piece = *request.add_pieces();
+    piece.set_tensor(TensorOf(chunk));
+    piece.set_chunk(chunk % kChunksOfFirst);
+    piece.set_dtype(v1::DTYPE_FLOAT32);
+  }
+  void Add(uint32_t chunk, const Values& its_values) {
+    values[request.pieces_size()] = its_values;
+    Add(chunk);
+  }
+
+  size_t daemon = 0;
+  uint64_t step = 0;  // whose state a fetch must see
+  v1::Request request;
+  std::array<Values, kChunks> values{};
+  bool was_served = false;
+  bool may_repeat = true;  // not a write that a later one replaces
+};
+
+struct World {
+  explicit World(uint64_t seed, bool traces, Coverage& coverage)
+      : dice(seed), traces(traces), coverage(coverage) {}
+
+  // Compares whatever a fetch brings with the oracle.
+  absl::Status Serve(server::Shard& shard, const Frame& frame) {
+    const v1::Request& request = frame.request;
+    const size_t pieces = request.pieces_size();
+    std::array<std::byte, kChunks * kPieceAlignmentBytes> slot{};
+    size_t payload_bytes = 0;
+    for (size_t i = 0; i < pieces && !request.has_fetch(); ++i) {
+      std::memcpy(&slot[i * kPieceAlignmentBytes], &frame.values[i], sizeof(Values));
+      payload_bytes = i * kPieceAlignmentBytes + sizeof(Values);
+    }
+    absl::Status status = shard.Serve(request, slot, payload_bytes, scratch).status();
+    SIM_TRACE(*this, "daemon ", frame.daemon, " serves ", request.ShortDebugString(), ": ",
+              status.ToString());
+    if (!status.ok() || !request.has_fetch()) return status;
+    const Oracle::State& state = oracle.After(frame.step);
+    const auto& expected = request.fetch().slot() == kMomentum ? state.momentum : state.weights;
+    for (size_t i = 0; i < pieces; ++i) {
+      const uint32_t chunk = ChunkOf(request.pieces(static_cast<int>(i)));
+      const std::span<const std::byte> bits = std::as_bytes(std::span(expected[chunk]));
+      SIM_REQUIRE(std::memcmp(&slot[i * kPieceAlignmentBytes], bits.data(), bits.size()) == 0,
+                  "chunk ", chunk, " differs from the oracle's after step ", frame.step);
+    }
+    return status;
+  }
+
+  Dice dice;
+  const bool traces;
+  Coverage& coverage;
+
+  // Each seed has its own kind of job, and of trouble.
+  const bool is_deterministic = !dice.OneIn(3);
+  const bool is_harsh = dice.OneIn(2);  // daemons are killed and cut off too
+  const bool amends = dice.OneIn(3);
+  const int step_timeout_s = dice.OneIn(4) ? 2 * kLeaseS : 1800;
+  const uint64_t save_every_steps = dice.Between(1, 6);
+  Oracle oracle{is_deterministic};
+
+  int now_s = 0;
+  bool is_calm = false;
+  // Something has happened after which the job may go back to a checkpoint.
+  bool may_lose_state = false;
+  // Copies of frames that were served, and frames whose trainer has gone. They come in any order.
+  std::vector<Frame> strays;
+  // By path. Their values were compared with the oracle's as they were written.
+  std::map<std::string, v1::Ledger> checkpoints;
+  std::vector<server::Shard::Part> scratch;
+};
+
+}  // namespace zerod::test::sim
