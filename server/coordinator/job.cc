@@ -215,7 +215,10 @@ absl::Status Job::OnDaemon(PeerId peer, const v1::DaemonMessage& message) {
     return absl::OkStatus();
   }
   if (!ShardOn(peer)) {
-    if (message.has_shard_lost() && LoseTaker(peer, FromProto(message.shard_lost()))) Advance();
+    if (message.has_shard_lost() &&
+        LoseTaker(peer, absl::DataLossError(message.shard_lost().message()))) {
+      Advance();
+    }
     // Anything else may be from before its chunks moved away.
     if (!is_current || !message.has_measurement()) return absl::OkStatus();
     return Invalid("it has no shard of job '", name(), "'");

@@ -24,8 +24,7 @@ bool Job::IsWaiting(const Trainer& trainer) const {
   return trainer.state != State::kWriting;
 }
 
-// The lowest micro-batch waits for no other. So if nobody computes, it is a daemon or the way to
-// it.
+// The lowest micro-batch has its turn. So if all wait, a daemon or the way to it is to blame.
 std::vector<Trainer*> Job::StuckPushers() const {
   std::vector<Trainer*> stuck;
   for (Trainer* member : membership_.members()) {

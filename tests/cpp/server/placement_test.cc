@@ -198,6 +198,7 @@ TEST(RebalanceTest, KeepsSharesEvenAndWithinBudgetsAndMovesNoMoreThanItMust) {
     for (int change = 0; change < 6; ++change) {
       const bool drains = dice.OneIn(3);
       std::vector<server::Offer> offers;
+      offers.reserve(job.shards.size() + 2);
       for (const server::JobSetup::Shard& shard : job.shards) offers.push_back({shard.daemon});
       if (drains) offers[dice.Between(0, std::ssize(offers) - 1)].is_draining = true;
       for (int64_t i = dice.Between(drains ? 0 : 1, 2); i > 0; --i)
