@@ -125,8 +125,8 @@ absl::Status Session<Outgoing, Incoming>::Silence() const {
 template <typename Outgoing, typename Incoming>
 absl::Status Session<Outgoing, Incoming>::CauseOf(const absl::Status& error) {
   constexpr absl::Duration kPatience = absl::Milliseconds(500);
-  const bool may_know =
-      absl::IsUnavailable(error) || absl::IsAborted(error) || absl::IsNotFound(error);
+  const bool may_know = absl::IsUnavailable(error) || absl::IsAborted(error) ||
+                        absl::IsNotFound(error) || absl::IsDataLoss(error);
   const absl::Status cause = Health(may_know ? kPatience : absl::ZeroDuration());
   return cause.ok() ? error : cause;
 }

@@ -68,7 +68,7 @@ struct Daemon::Parts {
         lanes(id, shards, budget, *gpus),
         link(shards, budget) {
     if (options.join.empty())
-      coordinator.emplace(Leases{options.lease, !options.is_private}, state.get());
+      coordinator.emplace(Leases{options.lease, !options.is_private}, state.get(), id);
   }
 
   RpcServer::Methods Methods();
@@ -242,6 +242,8 @@ Daemon::~Daemon() {
 
 const Address& Daemon::address() const { return parts_->address; }
 
-bool Daemon::IsNeeded() const { return parts_->coordinator && parts_->coordinator->IsNeeded(); }
+bool Daemon::IsNeeded() const {
+  return parts_->coordinator ? parts_->coordinator->IsNeeded() : !parts_->shards.IsEmpty();
+}
 
 }  // namespace zerod::server

@@ -49,7 +49,8 @@ class Daemon {
 
   // The address at which others reach it.
   const Address& address() const;
-  // Whether a trainer is alive or a save under way. False unless it is the coordinator.
+  // Whether a trainer is alive or a save under way. Any but the coordinator knows only whether
+  // it has a shard.
   bool IsNeeded() const;
 
  private:

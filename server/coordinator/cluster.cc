@@ -117,7 +117,7 @@ absl::StatusOr<Job*> Cluster::CreateJob(const v1::Attach& attach, const v1::Stor
       const Plan plan,
       PlaceWithGpus(layout, tier, rooms, overhead_bytes + StagingBytes(attach.min_trainers())));
   JobSetup setup{.name = attach.job(),
-                 .id = new_id_(),
+                 .id = id_ + new_id_(),
                  .ephemeral = attach.ephemeral(),
                  .spec = attach.spec(),
                  .tier = tier,

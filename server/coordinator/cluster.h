@@ -18,8 +18,10 @@ namespace zerod::server {
 class Cluster {
  public:
   // `new_id` makes the ids of jobs and saves. It `is_durable` if the outbox's records are kept.
-  Cluster(Leases leases, std::function<std::string()> new_id, bool is_durable = false)
-      : leases_(leases), new_id_(std::move(new_id)), is_durable_(is_durable) {}
+  // Jobs' ids begin with `id`, which tells its own parked shards from another cluster's.
+  Cluster(Leases leases, std::function<std::string()> new_id, bool is_durable = false,
+          std::string id = "")
+      : leases_(leases), new_id_(std::move(new_id)), is_durable_(is_durable), id_(std::move(id)) {}
 
   // Takes up a record of an earlier coordinator's, before any stream has begun.
   absl::Status Restore(const v1::StoredJob& stored);
@@ -77,6 +79,7 @@ class Cluster {
   const Leases leases_;
   const std::function<std::string()> new_id_;
   const bool is_durable_;
+  const std::string id_;
   bool is_stopping_ = false;
   Outbox outbox_;
   FailedLaunches failed_launches_;

@@ -39,6 +39,12 @@ absl::Status Cluster::Greet(PeerId peer, const v1::Hello& hello) {
     ZEROD_RETURN_IF_ERROR(checkpoint::CheckDirectory(root));
   }
   if (is_stopping_) return Unavailable("the coordinator is stopping");
+  const auto is_own = [&](const v1::Stamp& stamp) { return stamp.job_id().starts_with(id_); };
+  if (!std::ranges::all_of(hello.parked(), is_own)) {
+    return Refused(
+        "this daemon holds shards of another cluster; check its --join and the coordinator's "
+        "--state-dir, or give them up by removing *.shard from its own and starting it again");
+  }
   const auto earlier = std::find_if(daemons_.begin(), daemons_.end(), [&](const auto& entry) {
     return entry.second.hello.endpoint().daemon_id() == endpoint.daemon_id();
   });

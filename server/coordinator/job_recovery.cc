@@ -4,6 +4,7 @@
 // and leaves every shard at one version. There the shards are parked, under a stamp of their own.
 #include <algorithm>
 
+#include "common/checkpoint/names.h"
 #include "common/messages.h"
 #include "common/status.h"
 #include "server/coordinator/job.h"
@@ -191,7 +192,12 @@ v1::StoredJob Job::Record() const {
 }
 
 void Job::StoreRecord() {
-  if (std::optional<std::string> path = readers_.TakeRestorable()) checkpoint_ = *std::move(path);
+  // Scripts move or remove what they save themselves, so the periodic directory goes first.
+  const auto is_periodic = [&](const std::string& path) {
+    return periodic_save_ && checkpoint::IsUnder(path, periodic_save_->directory());
+  };
+  std::optional<std::string> path = readers_.TakeRestorable();
+  if (path && (is_periodic(*path) || !is_periodic(checkpoint_))) checkpoint_ = *std::move(path);
   if (!has_weights_) return;
   const std::string gist = absl::StrCat(run_, " ", checkpoint_, " ",
                                         phase_ == Phase::kSuspended ? record_.stamp.attempt() : 0);

@@ -7,8 +7,11 @@ namespace zerod::server {
 
 constexpr absl::Duration kTick = absl::Milliseconds(100);
 
-CoordinatorService::CoordinatorService(Leases leases, const StateDirectory* state)
-    : state_(state), cluster_(leases, RandomId, state != nullptr), ticker_(kTick, [this] {
+CoordinatorService::CoordinatorService(Leases leases, const StateDirectory* state,
+                                       const std::string& daemon_id)
+    : state_(state),
+      cluster_(leases, RandomId, state != nullptr, daemon_id.substr(0, 8)),
+      ticker_(kTick, [this] {
         absl::MutexLock lock(&mutex_);
         if (!stopped_.ok()) return;
         cluster_.Tick(kTick);

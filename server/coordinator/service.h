@@ -17,7 +17,7 @@ namespace zerod::server {
 class CoordinatorService {
  public:
   // `state` may be null, and otherwise outlives it.
-  CoordinatorService(Leases leases, const StateDirectory* state);
+  CoordinatorService(Leases leases, const StateDirectory* state, const std::string& daemon_id);
 
   // Takes up the jobs that `state` has records of.
   absl::Status Restore();

@@ -143,9 +143,13 @@ void CoordinatorLink::Run() {
     if (stop_.HasBeenNotified()) return void(dropped_at_end_ = dropped);
     Log(LogLevel::kWarning, "lost the coordinator (", loss.message(),
         dropped > 0 ? ") and its jobs" : ")", "; waiting for ", addresses_);
-    do {
+    for (absl::Status joined = loss; !joined.ok();) {
       if (stop_.WaitForNotificationWithTimeout(kRejoinPause)) return;
-    } while (!Join(absl::ZeroDuration(), stopping).ok());
+      const absl::Status before = std::exchange(joined, Join(absl::ZeroDuration(), stopping));
+      if (absl::IsFailedPrecondition(joined) && joined != before) {
+        Log(LogLevel::kError, "cannot join: ", joined.message());
+      }
+    }
     Log(LogLevel::kInfo, "joined ", coordinator_address(), " again");
   }
 }

@@ -193,6 +193,11 @@ size_t ShardHost::DropUnparked() {
   return before - workers_.size();
 }
 
+bool ShardHost::IsEmpty() {
+  absl::MutexLock lock(&mutex_);
+  return workers_.empty();
+}
+
 std::vector<v1::Stamp> ShardHost::Parked() {
   absl::MutexLock lock(&mutex_);
   std::vector<v1::Stamp> stamps;

@@ -28,6 +28,7 @@ class ShardHost {
   // For when the coordinator is lost. Returns how many it dropped.
   size_t DropUnparked();
   std::vector<v1::Stamp> Parked();
+  bool IsEmpty();
 
   // Takes up the state directory's shards. A damaged one is left out, and its job goes back to a
   // checkpoint; any other error loses nothing. `check` may end either.

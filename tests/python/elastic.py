@@ -124,7 +124,7 @@ class Cluster:
     def coordinator(self):
         return self.daemons["a"]
 
-    def start(self, name, *more):
+    def start(self, name, *more, env=None):
         """The coordinator is "a"."""
         if name not in self._addresses:
             with socket.create_server(("127.0.0.1", 0)) as free:
@@ -137,7 +137,7 @@ class Cluster:
         ]
         flags += ["--checkpoint-root", self.directory, *self.flags, *more]
         flags += ["--join", self._addresses["a"]] if name != "a" else []
-        self.daemons[name] = Daemon(*flags, listen=self._addresses[name])
+        self.daemons[name] = Daemon(*flags, listen=self._addresses[name], env=env)
         return self.daemons[name]
 
     def stop(self, name):

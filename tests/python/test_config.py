@@ -338,6 +338,14 @@ def test_the_environment_overrides_the_file():
     assert "ZEROD_TOKEN_FILE" in refusal({}, ZEROD_TOKEN_FILE="token")
 
 
+def test_a_daemons_setting_has_an_effect_only_if_the_launcher_has_read_it():
+    offload = {"offload_optimizer": {"device": "nvme", "nvme_path": "disk"}}
+    for flag, ignored in [("", 1), ("1", 0)]:
+        environ = {"ZEROD_ADDRESS": "a:1", "ZEROD_READ_BY_LAUNCHER": flag}
+        config = load_config({"zero_optimization": offload}, world_size=1, environ=environ)
+        assert (config.tier, len(config.no_effect)) == ("nvme", ignored)
+
+
 def test_the_documentation_lists_every_key_in_its_class():
     page = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
     table = page.split("## Every key")[1]

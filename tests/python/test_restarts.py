@@ -10,6 +10,7 @@ from torch import nn
 
 import remote
 import zerod
+from disk_faults import ERROR, KILL, WRITES
 from models import calm_adamw, stage3
 from oracle import Dot, Language, Oracle, assert_same, make_config, tokens, train
 from processes import BIN, run, together
@@ -144,6 +145,47 @@ def test_a_lost_shard_takes_the_job_back_to_its_checkpoint(attach, cluster, tmp_
         train(engine, [tokens(9)])
     assert raised.value.step == engine.global_steps == 2
     assert_steps(engine, oracle, range(2, 4))
+
+
+@pytest.mark.parametrize("fault", [KILL, ERROR], ids=["killed", "disk fails"])
+def test_a_daemon_lost_in_the_middle_of_an_update_leaves_all_shards_at_one_step(
+    attach, cluster, disk, tmp_path, fault
+):
+    cluster.flags = (*cluster.flags, "--nvme-dir", disk.path)
+    cluster.start("b", env=disk.environ(io_uring=False))
+    config = named(cluster) | {"zero_optimization": {"offload_optimizer": {"device": "nvme"}}}
+    engine, oracle = attach(Language(), config), Oracle(Language())
+    assert_steps(engine, oracle, range(2))
+    engine.save_checkpoint(tmp_path / "saves")
+    disk.arm(fault, WRITES)
+    with pytest.raises(zerod.RolledBack, match="from step 3 to step 2"):
+        for step in (8, 9):  # Its last write may come after the weights have been fetched.
+            train(engine, [tokens(step)])
+    assert disk.struck()
+    assert_steps(engine, oracle, range(2, 4))
+
+
+def test_a_save_elsewhere_does_not_displace_the_periodic_ones(attach, cluster, tmp_path):
+    saves = {"dir": str(tmp_path / "saves"), "every_steps": 2}
+    engine = attach(Language(), named(cluster, checkpoint=saves))
+    for step in range(3):
+        train(engine, [tokens(step)])
+    engine.save_checkpoint(tmp_path / "scratch")
+    shutil.rmtree(tmp_path / "scratch")
+    cluster.kill("a")
+    cluster.start("a")
+    with pytest.raises(zerod.RolledBack, match="from step 3 to step 2"):
+        engine.full_state_dict()
+
+
+def test_a_daemon_that_is_started_in_the_wrong_cluster_keeps_its_shards(attach, cluster):
+    cluster.start("b")
+    attach(Language(), named(cluster)).close()
+    cluster.stop("b")
+    refusal = run(BIN / "zerod", "--listen", "127.0.0.1:0", "--state-dir", cluster.directory / "b")
+    assert refusal.returncode == 1 and "another cluster" in refusal.stderr
+    cluster.start("b")
+    assert attach(Language(), named(cluster)).resumed
 
 
 def test_a_new_launch_restores_a_lost_job_or_learns_why_not(attach, cluster, tmp_path):

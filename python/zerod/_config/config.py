@@ -12,6 +12,8 @@ from zerod._config.checking import Settings
 from zerod._config.reading import read
 from zerod.errors import ConfigError
 
+# Set by the launcher if it has started the daemon as the configuration asks.
+READ_BY_LAUNCHER = "ZEROD_READ_BY_LAUNCHER"
 _OVERRIDES = {
     "ZEROD_ADDRESS": "zerod.address",
     "ZEROD_DEVICE": "zerod.device",
@@ -161,9 +163,10 @@ def load_config(
     loss_scale = _loss_scale(settings)
     optimizer = _optimizer(settings)
     stage3 = _stage3(settings)
-    on_disk, nvme_path = _nvme(settings, stage3 is not None)
+    sets_daemon = not settings["zerod.address"] or bool(environ.get(READ_BY_LAUNCHER))
+    on_disk, nvme_path = _nvme(settings, stage3 is not None, sets_daemon)
     on_gpu = settings["zerod.device"] != "cpu" and has_gpu()
-    tier = _tier(settings, on_gpu, on_disk)
+    tier = _tier(settings, on_gpu, on_disk, sets_daemon)
     team_is_optional = settings["zerod.team"] == "auto"
     team: Any = settings["zerod.team"]
     if team_is_optional:
@@ -239,26 +242,28 @@ def _teamwork(settings: Settings, in_team: bool) -> Teamwork:
     return Teamwork(reduce, gather, torch.bfloat16 if is_narrow else torch.float32)
 
 
-def _tier(settings: Settings, on_gpu: bool, on_disk: bool) -> Literal["gpu", "cpu", "nvme"]:
+def _tier(
+    settings: Settings, on_gpu: bool, on_disk: bool, sets_daemon: bool
+) -> Literal["gpu", "cpu", "nvme"]:
     offloads = on_disk or settings[_DEVICE] != "none" or settings["zero_optimization.cpu_offload"]
     if settings["zerod.transport"] == "nccl" and not on_gpu:
         raise ConfigError('zerod.transport is "nccl", but this trainer is not on a GPU')
     if offloads or not on_gpu:
         settings.ignore(["zerod.gpu_memory", "zerod.cuda_ipc"])
         return "nvme" if on_disk else "cpu"
-    if settings["zerod.address"]:
+    if not sets_daemon:
         settings.ignore(["zerod.gpu_memory"])
     return "gpu"
 
 
-def _nvme(settings: Settings, releases: bool) -> tuple[bool, str | None]:
+def _nvme(settings: Settings, releases: bool, sets_daemon: bool) -> tuple[bool, str | None]:
     """Whether the state is on disk, and where a private daemon is to put it."""
     sections = [(_DEVICE, _NVME_PATH)] + [(_PARAM_DEVICE, _PARAM_NVME_PATH)] * releases
     asking = [(device, path) for device, path in sections if settings[device] == "nvme"]
     used = next((path for _, path in asking if settings[path]), None)
-    if settings["zerod.address"]:
+    if not sets_daemon:
         used = None
-    elif asking and used is None:
+    elif asking and used is None and not settings["zerod.address"]:
         device, path = asking[0]
         raise ConfigError(f'{device} is "nvme", but {path} is missing: name a directory')
     settings.ignore([path for path in (_NVME_PATH, _PARAM_NVME_PATH) if path != used])

@@ -14,6 +14,7 @@ import torch
 
 from zerod import _native
 from zerod._config.checking import Settings
+from zerod._config.config import READ_BY_LAUNCHER
 from zerod._config.reading import read
 from zerod._logging import log
 from zerod.errors import ConfigError, ZerodError
@@ -50,7 +51,7 @@ class NodePlan:
 def plan_node(flags: argparse.Namespace, environ: Mapping[str, str]) -> NodePlan:
     script = flags.script[flags.script[:1] == ["--"] :]
     program = _program(flags, script)
-    settings = _settings(flags.config or _config_among(script[1:]))
+    settings = _settings(file := flags.config or _config_among(script[1:]))
     if device := environ.get("ZEROD_DEVICE"):
         settings.override("zerod.device", device, "ZEROD_DEVICE")
     address = flags.address or environ.get("ZEROD_ADDRESS") or settings["zerod.address"]
@@ -73,7 +74,8 @@ def plan_node(flags: argparse.Namespace, environ: Mapping[str, str]) -> NodePlan
         program=program,
         script_arguments=script[1:],
         passes_local_rank=not flags.no_local_rank,
-        environment=_environment(place, trainers, gpus, environ),
+        environment=_environment(place, trainers, gpus, environ)
+        | {READ_BY_LAUNCHER: "1" if file and not address else ""},
         address=address,
         job=flags.job or environ.get("ZEROD_JOB") or settings["zerod.job"],
         daemon_flags=[] if address else _daemon_flags(flags, settings, min(gpus, trainers)),
