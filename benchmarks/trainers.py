@@ -55,6 +55,8 @@ def run_trainers(
         command += [str(Path(__file__).with_name(worker))]
         command += [system, json.dumps(options), directory]
         env = environment(allocator)
+        if restarts:  # The agent's own store would keep the dead trainers' addresses.
+            env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
         with subprocess.Popen(command, env=env, stdout=log, stderr=log) as torchrun:
             try:
                 failure = "failed" if torchrun.wait(LAUNCH_TIMEOUT_S) else None
