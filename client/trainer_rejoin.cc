@@ -82,7 +82,7 @@ absl::Status Trainer::Rejoin() {
     self.End(why).IgnoreError();
   }
   if (!MayRejoin()) return self.Usable();
-  const absl::Status loss = self.failure;
+  absl::Status loss = self.failure;
   const auto check = [&self] { return client::CheckInterrupt(self.options.interrupted); };
   const absl::Time give_up = absl::Now() + absl::Seconds(self.options.step_timeout_s);
   absl::Time reminder = absl::Now() + kReminder;
