@@ -68,3 +68,15 @@ if(ZEROD_BUILD_TESTS)
     COMMAND ${PROJECT_SOURCE_DIR}/tests/package_test.sh ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR})
   set_tests_properties(package PROPERTIES TIMEOUT 300)
 endif()
+
+# Unoptimized, most of a file's time goes into these. The other builds check each file's includes.
+if(ZEROD_SANITIZE AND ZEROD_BUILD_TESTS)
+  set(headers <algorithm> <filesystem> <functional> <thread> <absl/container/flat_hash_map.h>
+    <absl/status/statusor.h> <absl/synchronization/mutex.h> <google/protobuf/message.h>)
+  set(messages <zerod/v1/coordinator.pb.h> <zerod/v1/reader.pb.h> <zerod/v1/shard.pb.h>)
+  target_precompile_headers(zerod_proto PRIVATE ${headers})
+  foreach(target zerod_common zerod_server zerod_client_objects zerod_test)
+    target_precompile_headers(${target} PRIVATE ${headers} ${messages})
+  endforeach()
+  target_precompile_headers(zerod_test PRIVATE <gtest/gtest.h>)
+endif()

@@ -2,7 +2,7 @@
 
 PYTHON ?= python3
 WERROR ?= OFF
-CLANG_TIDY ?= clang-tidy-22
+CLANG ?= 22
 JOBS ?= $(shell nproc)
 BUILD := build/release
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
@@ -52,12 +52,12 @@ gpu-bundle:
 # Without nvcc there are no CUDA headers for clang-tidy.
 lint: UNLESS_CUDA = $$(grep -q cuda_runtime.cc $(BUILD)/compile_commands.json || echo ! -name cuda_runtime.cc)
 lint: install-dev
-	scripts/install-system-packages clang-format $(CLANG_TIDY)
+	scripts/install-system-packages clang-format clang-tidy-$(CLANG)
 	find $(SOURCE_DIRS) -name '*.cc' -o -name '*.cu' -o -name '*.h' -o -name '*.proto' | xargs clang-format --dry-run -Werror
 	.venv/bin/ruff format --check
 	.venv/bin/ruff check
 	.venv/bin/mypy
-	find $(SOURCE_DIRS) -name '*.cc' $(UNLESS_CUDA) | xargs -n 1 -P $(JOBS) $(CLANG_TIDY) --quiet -p $(BUILD)
+	find $(SOURCE_DIRS) -name '*.cc' $(UNLESS_CUDA) | xargs -n 1 -P $(JOBS) clang-tidy-$(CLANG) --quiet -p $(BUILD)
 
 format: install-dev
 	scripts/install-system-packages clang-format
@@ -68,10 +68,11 @@ sanitize: sanitize-build
 	ctest --test-dir build/sanitize --output-on-failure --no-tests=error --progress -j $(JOBS) -E '^package$$'
 
 sanitize-build:
-	scripts/install-system-packages
+	scripts/install-system-packages clang-$(CLANG) libclang-rt-$(CLANG)-dev
 	cmake -S . -B build/sanitize -G Ninja -DCMAKE_BUILD_TYPE=None \
+	  -DCMAKE_C_COMPILER=clang-$(CLANG) -DCMAKE_CXX_COMPILER=clang++-$(CLANG) \
 	  -DZEROD_BUILD_TESTS=ON -DZEROD_SANITIZE=address,undefined
-	cmake --build build/sanitize -j $(JOBS) --target gpu_doubles_test kernels_test zerod_test
+	cmake --build build/sanitize -j $(JOBS) --target cuda_kernels_test gpu_doubles_test kernels_test zerod_test
 
 install-dev: tools
 	$(call install,dev,ON)
