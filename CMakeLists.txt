@@ -3,6 +3,7 @@ project(zerod VERSION 0.1.0 LANGUAGES C CXX)
 
 option(ZEROD_BUILD_TESTS "Build the C++ tests, examples and benchmarks" OFF)
 option(ZEROD_WERROR "Treat warnings as errors" OFF)
+option(ZEROD_UNITY "Compile several files as one" ON)
 set(ZEROD_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as address,undefined")
 set(ZEROD_CUDA AUTO CACHE STRING "ON, OFF, or AUTO: on where nvcc is found, except with sanitizers")
 set_property(CACHE ZEROD_CUDA PROPERTY STRINGS AUTO ON OFF)
@@ -69,14 +70,11 @@ if(ZEROD_BUILD_TESTS)
   set_tests_properties(package PROPERTIES TIMEOUT 300)
 endif()
 
-# Unoptimized, most of a file's time goes into these. The other builds check each file's includes.
-if(ZEROD_SANITIZE AND ZEROD_BUILD_TESTS)
-  set(headers <algorithm> <filesystem> <functional> <thread> <absl/container/flat_hash_map.h>
-    <absl/status/statusor.h> <absl/synchronization/mutex.h> <google/protobuf/message.h>)
-  set(messages <zerod/v1/coordinator.pb.h> <zerod/v1/reader.pb.h> <zerod/v1/shard.pb.h>)
-  target_precompile_headers(zerod_proto PRIVATE ${headers})
-  foreach(target zerod_common zerod_server zerod_client_objects zerod_test)
-    target_precompile_headers(${target} PRIVATE ${headers} ${messages})
-  endforeach()
-  target_precompile_headers(zerod_test PRIVATE <gtest/gtest.h>)
-endif()
+# Most of a file's time goes into the headers of Protobuf and Abseil, so several are compiled as one.
+# Their private names must differ. The linter reads each file alone, which checks its includes.
+foreach(target zerod_common zerod_gpu zerod_server zerod_client_objects zerod zeroctl
+    _native gpu_doubles kernels_test zerod_test)
+  if(TARGET ${target})
+    set_target_properties(${target} PROPERTIES UNITY_BUILD ${ZEROD_UNITY} UNITY_BUILD_BATCH_SIZE 10)
+  endif()
+endforeach()

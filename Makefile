@@ -8,6 +8,7 @@ BUILD := build/release
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
 PIP := .venv/bin/python -m pip install --quiet
+OLDEST_HF := transformers==5.0.0 accelerate==1.12.0 peft==0.18.1 huggingface-hub==1.3.7 tokenizers==0.22.2
 SOURCE_DIRS := benchmarks cli client common examples kernels proto python server tests
 
 # $(call install,EXTRA,BUILD_TESTS). The build directory stays, so the next build is incremental.
@@ -17,7 +18,7 @@ $(PIP) --no-build-isolation '.[$(1)]' -C build-dir=$(BUILD) \
   -C cmake.define.ZEROD_BUILD_TESTS=$(2) -C cmake.define.ZEROD_WERROR=$(WERROR)
 endef
 
-.PHONY: demo demo-elastic test bench bench-long gpu-bundle lint format sanitize sanitize-build install-dev tools clean
+.PHONY: demo demo-elastic test test-oldest-hf bench bench-long gpu-bundle lint format sanitize sanitize-build install-dev tools clean
 .NOTPARALLEL:
 
 demo: tools
@@ -33,10 +34,16 @@ test: install-dev
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --progress
 	.venv/bin/python -m pytest -q
 
+test-oldest-hf: install-dev
+	$(PIP) --upgrade --no-deps --target build/oldest-hf $(OLDEST_HF)
+	PYTHONPATH=$(CURDIR)/build/oldest-hf .venv/bin/python -m pytest -q \
+	  tests/python/test_hf.py tests/python/test_tensor_parallel.py
+
 bench: tools
 	scripts/install-system-packages fio libaio-dev
 	$(call install,bench,ON)
 	.venv/bin/python benchmarks/optimizer_step.py --binary $(BUILD)/bin/optimizer_step_bench
+	.venv/bin/python benchmarks/optimizer_rules.py --binary $(BUILD)/bin/optimizer_step_bench
 	.venv/bin/python benchmarks/training_step.py
 	.venv/bin/python benchmarks/storage.py
 	.venv/bin/python benchmarks/recovery.py
@@ -49,15 +56,19 @@ gpu-bundle:
 	scripts/install-system-packages patchelf pigz
 	WERROR=$(WERROR) JOBS=$(JOBS) scripts/gpu-bundle
 
-# Without nvcc there are no CUDA headers for clang-tidy.
-lint: UNLESS_CUDA = $$(grep -q cuda_runtime.cc $(BUILD)/compile_commands.json || echo ! -name cuda_runtime.cc)
+# clang-tidy reads each file alone, so it needs the commands of a build that does. Without nvcc
+# there are no CUDA headers for it.
+lint: UNLESS_CUDA = $$(grep -q cuda_runtime.cc build/lint/compile_commands.json || echo ! -name cuda_runtime.cc)
 lint: install-dev
 	scripts/install-system-packages clang-format clang-tidy-$(CLANG)
 	find $(SOURCE_DIRS) -name '*.cc' -o -name '*.cu' -o -name '*.h' -o -name '*.proto' | xargs clang-format --dry-run -Werror
 	.venv/bin/ruff format --check
 	.venv/bin/ruff check
 	.venv/bin/mypy
-	find $(SOURCE_DIRS) -name '*.cc' $(UNLESS_CUDA) | xargs -n 1 -P $(JOBS) clang-tidy-$(CLANG) --quiet -p $(BUILD)
+	cmake -S . -B build/lint -G Ninja --log-level=WARNING -DZEROD_UNITY=OFF -DZEROD_BUILD_TESTS=ON \
+	  -DSKBUILD=ON -DSKBUILD_SCRIPTS_DIR=bin -DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python
+	find $(SOURCE_DIRS) -name '*.cc' $(UNLESS_CUDA) | xargs -n 1 -P $(JOBS) \
+	  clang-tidy-$(CLANG) --quiet -p build/lint --extra-arg=-isystem$(CURDIR)/$(BUILD)/proto
 
 format: install-dev
 	scripts/install-system-packages clang-format

@@ -48,7 +48,13 @@ class Bench {
       ZEROD_RETURN_IF_ERROR(Update("update, SGD", Sgd{}, dtype));
       ZEROD_RETURN_IF_ERROR(Update("update, momentum", Sgd{.momentum = 0.9}, dtype));
       ZEROD_RETURN_IF_ERROR(Update("update, AdamW", Adam{.weight_decay = 0.01}, dtype));
+      ZEROD_RETURN_IF_ERROR(Update("update, LAMB", Lamb{.weight_decay = 0.01}, dtype));
+      ZEROD_RETURN_IF_ERROR(Update("update, Lion", Lion{.lr = 1e-5}, dtype));
+      ZEROD_RETURN_IF_ERROR(Fill());
+      ZEROD_RETURN_IF_ERROR(Update("update, Adagrad", Adagrad{.lr = 1e-5}, dtype));
+      ZEROD_RETURN_IF_ERROR(Fill());
     }
+    ZEROD_RETURN_IF_ERROR(Probe());
     return DeviceCopy();  // again, to show any drift
   }
 
@@ -156,6 +162,19 @@ class Bench {
       return cuda::NormTask{At<float>(chunk, kSum), Tiles(chunk), count};
     });
     return Measure("norm", DType::kFloat32, 4, [&] { return stream_->Launch(tasks); });
+  }
+
+  absl::Status Probe() {
+    const auto rule = std::get<kernels::LambRule>(kernels::PrepareRule(Lamb{}, 0.5F, 10));
+    const auto tasks = Tasks([&](size_t chunk, uint32_t count) {
+      return cuda::ProbeTask{At<float>(chunk, kSum),
+                             At<float>(chunk, kMaster),
+                             {At<float>(chunk, kFirstSlot), At<float>(chunk, kSecondSlot)},
+                             Tiles(chunk),
+                             count};
+    });
+    return Measure("LAMB's norms", DType::kFloat32, 16,
+                   [&] { return stream_->Launch(rule, tasks); });
   }
 
   absl::Status Copy() {

@@ -1,6 +1,6 @@
 // zerod's side of optimizer_step.py. Reads from stdin a pattern of float32 weights and then one of
 // bfloat16 gradients, which it repeats over the model, and then one-letter commands: `s` times a
-// daemon's mixed-precision AdamW step and `b` measures the memory's bandwidth. Prints a newline
+// daemon's mixed-precision step and `b` measures the memory's bandwidth. Prints a newline
 // after each command, and the results as JSON at the end of the input.
 #include <sys/mman.h>
 
@@ -17,6 +17,7 @@
 #include <random>
 #include <span>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "absl/flags/flag.h"
@@ -31,6 +32,7 @@ ABSL_FLAG(uint64_t, parameters, 0, "Size of the model");
 ABSL_FLAG(uint64_t, pattern, 0, "Length of each pattern on stdin");
 ABSL_FLAG(uint64_t, sample_stride, 0, "Distance between the weights to print");
 ABSL_FLAG(int, threads, 1, "Threads in the pool");
+ABSL_FLAG(std::string, rule, "AdamW", "AdamW, or with its own defaults Lion, Adagrad or LAMB");
 ABSL_FLAG(double, lr, 1e-3, "Learning rate");
 ABSL_FLAG(double, eps, 1e-8, "Adam's epsilon");
 ABSL_FLAG(double, weight_decay, 0, "Decoupled weight decay");
@@ -96,18 +98,21 @@ class Shard {
     return std::sqrt(std::accumulate(squares_.begin(), squares_.end(), 0.0));
   }
 
-  void Update(kernels::ThreadPool& pool, const Hyperparameters& adam, double clip, int step) {
-    pool.ParallelFor(chunk_count(), [&](size_t c) {
-      Chunk& chunk = chunks_[c];
-      kernels::Update(adam, {.sum = chunk.sum,
-                             .sum_factor = static_cast<float>(clip),
-                             .master = chunk.master,
-                             .slots = {chunk.exp_avg, chunk.exp_avg_sq},
-                             .model_dtype = DType::kBFloat16,
-                             .model = chunk.model,
-                             .update_count = step,
-                             .count = Elements(c)});
-    });
+  // The whole model counts as one tensor.
+  void Update(kernels::ThreadPool& pool, const Hyperparameters& rule, double clip, int step) {
+    float trust_ratio = 1;
+    if (const Lamb* lamb = std::get_if<Lamb>(&rule)) {
+      std::atomic<double> weights = 0;
+      std::atomic<double> direction = 0;
+      pool.ParallelFor(chunk_count(), [&](size_t c) {
+        const kernels::ProbedSquares squares = kernels::Probe(*lamb, Args(c, clip, step, 1));
+        weights += squares.weights;
+        direction += squares.direction;
+      });
+      trust_ratio = static_cast<float>(std::sqrt(weights / direction));
+    }
+    pool.ParallelFor(chunk_count(),
+                     [&](size_t c) { kernels::Update(rule, Args(c, clip, step, trust_ratio)); });
   }
 
   float Master(size_t i) const { return chunks_[i / kChunkElements].master[i % kChunkElements]; }
@@ -120,6 +125,19 @@ class Shard {
   }
 
  private:
+  kernels::UpdateArgs Args(size_t c, double clip, int step, float trust_ratio) const {
+    Chunk& chunk = chunks_[c];
+    return {.sum = chunk.sum,
+            .sum_factor = static_cast<float>(clip),
+            .master = chunk.master,
+            .slots = {chunk.exp_avg, chunk.exp_avg_sq},
+            .model_dtype = DType::kBFloat16,
+            .model = chunk.model,
+            .update_count = step,
+            .count = Elements(c),
+            .trust_ratio = trust_ratio};
+  }
+
   size_t Elements(size_t c) const {
     return std::min(kChunkElements, parameters_ - c * kChunkElements);
   }
@@ -194,6 +212,13 @@ int Run() {
   const Adam adam{.lr = absl::GetFlag(FLAGS_lr),
                   .eps = absl::GetFlag(FLAGS_eps),
                   .weight_decay = absl::GetFlag(FLAGS_weight_decay)};
+  const std::map<std::string, Hyperparameters> rules = {
+      {"AdamW", adam}, {"Lion", Lion{}}, {"Adagrad", Adagrad{}}, {"LAMB", Lamb{}}};
+  const auto rule = rules.find(absl::GetFlag(FLAGS_rule));
+  if (rule == rules.end()) {
+    std::fputs("Unknown --rule: expected AdamW, Lion, Adagrad or LAMB.\n", stderr);
+    return 2;
+  }
   kernels::ThreadPool pool(absl::GetFlag(FLAGS_threads));
   Shard shard(parameters, weights, gradients);
   const HugeArray<Chunk> scratch(shard.chunk_count());
@@ -207,7 +232,7 @@ int Run() {
       results["step_s"].push_back(Seconds([&] {
         const double norm = shard.Accumulate(pool);
         const double clip = std::min(1.0, absl::GetFlag(FLAGS_max_norm) / (norm + 1e-6));
-        shard.Update(pool, adam, clip, ++step);
+        shard.Update(pool, rule->second, clip, ++step);
         results["norm"] = {norm};
       }));
     } else if (command == 'b') {

@@ -58,8 +58,9 @@ def make_workload(parameters: int) -> Workload:
 class Zerod:
     """Drives optimizer_step_bench, which ends when its input closes."""
 
-    def __init__(self, binary: Path, workload: Workload, threads: int) -> None:
+    def __init__(self, binary: Path, workload: Workload, threads: int, rule: str = "AdamW") -> None:
         flags = {
+            "rule": rule,
             "parameters": workload.parameters,
             "pattern": PATTERN,
             "sample_stride": SAMPLE_STRIDE,
@@ -197,8 +198,8 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def parse_arguments(description: str | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--binary", type=Path, required=True, help="path of optimizer_step_bench")
     parser.add_argument("--parameters", type=positive, default=100_000_000)
     parser.add_argument("--threads", type=positive, default=len(os.sched_getaffinity(0)))
@@ -206,6 +207,11 @@ def main() -> None:
     args = parser.parse_args()
     if not args.binary.is_file():
         parser.error(f"{args.binary} does not exist; build with -DZEROD_BUILD_TESTS=ON")
+    return args
+
+
+def main() -> None:
+    args = parse_arguments(__doc__)
 
     # DeepSpeed compiles its kernel on first use, with the ninja installed beside this Python.
     os.environ["DS_ACCELERATOR"] = "cpu"

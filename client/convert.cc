@@ -59,8 +59,7 @@ absl::StatusOr<v1::Attach> MakeAttach(const TrainerOptions& options, const JobSp
 v1::JobSpec ToProto(const JobSpec& spec) {
   v1::JobSpec job;
   job.set_groups(spec.groups);
-  job.mutable_rule()->set_name(spec.rule.name);
-  job.mutable_rule()->mutable_slots()->Add(spec.rule.slots.begin(), spec.rule.slots.end());
+  *job.mutable_rule() = MakeRule(spec.rule.name, spec.rule.slots);
   for (const TensorSpec& tensor : spec.tensors) {
     v1::TensorSpec& out = *job.add_tensors();
     out.set_name(tensor.name);

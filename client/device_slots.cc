@@ -21,7 +21,7 @@ absl::StatusOr<v1::DeviceOffer> DeviceSlots::Offer(Device::Cuda cuda, bool over_
 absl::StatusOr<std::unique_ptr<DeviceSlots>> DeviceSlots::Open(
     Device::Cuda cuda, bool over_nccl, const v1::Opened& opened,
     std::function<absl::Status()> health) {
-  ZEROD_RETURN_IF_ERROR(FromProto(opened.device_error()));
+  ZEROD_RETURN_IF_ERROR(zerod::FromProto(opened.device_error()));
   if (opened.device_slot_bytes() < kFrameBytes || opened.device_slot_bytes() > kIpcSlotBytes) {
     return Refused("it offers no slots on a GPU");
   }
@@ -81,7 +81,7 @@ absl::StatusOr<gpu::NcclLink::Outcome> DeviceSlots::TryMove(Lane& lane, size_t b
                                                             bool to_daemon) {
   const auto tell = [&lane](const absl::Status& status) {
     v1::Request request;
-    *request.mutable_moved() = ToProto(status);
+    *request.mutable_moved() = zerod::ToProto(status);
     return lane.Send(request, {});
   };
   const auto hear = [&](absl::Duration timeout) -> absl::StatusOr<std::optional<absl::Status>> {
@@ -89,7 +89,7 @@ absl::StatusOr<gpu::NcclLink::Outcome> DeviceSlots::TryMove(Lane& lane, size_t b
     v1::Reply reply;
     ZEROD_ASSIGN_OR_RETURN(const std::optional<size_t> size, lane.Receive(reply, {}, timeout));
     if (!size) return std::nullopt;
-    absl::Status theirs = FromProto(reply.error());
+    absl::Status theirs = zerod::FromProto(reply.error());
     if (!theirs.ok() && !absl::IsUnavailable(theirs)) return theirs;  // the lane's last word
     return std::optional(theirs);
   };
@@ -103,7 +103,7 @@ absl::StatusOr<gpu::NcclLink::Outcome> DeviceSlots::TryMove(Lane& lane, size_t b
   v1::Reply go;
   Deadline deadline(gpu::kTurnTimeout + gpu::kTransferTimeout, health_);
   ZEROD_RETURN_IF_ERROR(lane.Receive(go, {}, deadline).status());
-  const absl::Status refusal = FromProto(go.error());
+  const absl::Status refusal = zerod::FromProto(go.error());
   if (absl::IsUnavailable(refusal)) return gpu::NcclLink::Outcome{refusal};
   ZEROD_RETURN_IF_ERROR(refusal);
   if (request.move().connect()) {

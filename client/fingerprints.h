@@ -15,7 +15,7 @@
 
 namespace zerod::client {
 
-// All parts are whole, contiguous chunks. A CUDA GPU hashes its own; those of another device are
+// All parts are contiguous. A CUDA GPU hashes its own; those of another device are
 // hashed in main memory. For one thread at a time.
 class Fingerprints {
  public:

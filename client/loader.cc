@@ -7,6 +7,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_join.h"
 #include "client/cast.h"
+#include "client/convert.h"
 #include "common/box_math.h"
 #include "common/checkpoint/catalog.h"
 #include "common/checkpoint/names.h"
@@ -50,15 +51,42 @@ absl::Status CheckFit(const TensorLayout& tensor, const StoredTensor& stored) {
                  " [", absl::StrJoin(tensor.box().extent, ", "), "] in the model");
 }
 
+// A checkpoint of either kind.
+struct Source {
+  std::string path;
+  v1::Rule rule;
+  std::span<const StoredTensor> tensors;
+  std::function<absl::StatusOr<std::span<const std::byte>>(
+      const StoredTensor&, const std::string& slot, const checkpoint::Piece&)>
+      read;
+};
+
+// Each array is one piece.
+std::vector<StoredTensor> TensorsOf(const ForeignCheckpoint::Contents& contents,
+                                    const v1::JobSpec& spec) {
+  std::vector<StoredTensor> tensors;
+  for (const v1::TensorSpec& tensor : spec.tensors()) {
+    const size_t id = tensors.size();
+    StoredTensor& stored = tensors.emplace_back(StoredTensor{tensor, contents.update_counts[id]});
+    if (!contents.has_values[id]) continue;
+    const std::vector<int64_t>& shape = contents.spec.tensors[id].shape;
+    const checkpoint::Piece whole{.box = {std::vector<int64_t>(shape.size()), shape}};
+    stored.slots[checkpoint::kMasterSlot] = {whole};
+    if (tensor.kind() != v1::TENSOR_KIND_TRAINABLE) continue;
+    for (const std::string& slot : contents.spec.rule.slots) stored.slots[slot] = {whole};
+  }
+  return tensors;
+}
+
 class Loader {
  public:
   Loader(const LoadOptions& options, const LoadTarget& target)
       : options_(options), target_(target), layout_(target.job.layout) {}
 
   absl::StatusOr<v1::Loaded> Run() {
-    const absl::Status status = Load();
+    const absl::Status status = options_.foreign != nullptr ? LoadForeign() : Load();
     ZEROD_RETURN_IF_ERROR(stopped_);
-    if (!status.ok()) *result_.mutable_error() = ToProto(status);
+    if (!status.ok()) *result_.mutable_error() = zerod::ToProto(status);
     return std::move(result_);
   }
 
@@ -71,9 +99,15 @@ class Loader {
     for (const std::string& path : candidates.paths) {
       absl::StatusOr<Reader> reader = Reader::Open(path);
       absl::Status status = reader.status();
+      Source source;
       if (status.ok()) {
+        source = {
+            reader->path(), reader->summary().rule, reader->tensors(),
+            [&](const StoredTensor& stored, const std::string&, const checkpoint::Piece& piece) {
+              return reader->Read(piece, stored.stored_dtype());
+            }};
         // An older one that happens to fit is not what the user meant.
-        ZEROD_RETURN_IF_ERROR(Annotate(Match(*reader), path + " does not fit the model"));
+        ZEROD_RETURN_IF_ERROR(Annotate(Match(source), path + " does not fit the model"));
         status = Check(*reader);
       }
       ZEROD_RETURN_IF_ERROR(stopped_);
@@ -81,7 +115,8 @@ class Loader {
         for (const std::string& failure : failures) {
           result_.add_warnings(absl::StrCat(failure, "; the newest good checkpoint is ", path));
         }
-        return Take(*reader);
+        ZEROD_ASSIGN_OR_RETURN(v1::Ledger ledger, ReadLedger(*reader));
+        return Take(source, std::move(ledger));
       }
       failures.emplace_back(status.message());
     }
@@ -94,18 +129,61 @@ class Loader {
         absl::StrJoin(failures, "; "));
   }
 
-  absl::Status Match(const Reader& reader) {
-    const v1::Rule& rule = reader.summary().rule;
+  absl::Status LoadForeign() {
+    const auto heeded = [&]<typename T>(absl::StatusOr<T> result) {
+      if (absl::IsCancelled(result.status())) stopped_ = result.status();
+      return result;
+    };
+    ZEROD_ASSIGN_OR_RETURN(const ForeignCheckpoint::Contents contents,
+                           heeded(options_.foreign->Open()));
+    const v1::JobSpec spec = client::ToProto(contents.spec);
+    if (contents.update_counts.size() != contents.spec.tensors.size() ||
+        contents.has_values.size() != contents.spec.tensors.size()) {
+      return Invalid("the contents of ", contents.path, " do not fit each other");
+    }
+    const std::vector<StoredTensor> tensors = TensorsOf(contents, spec);
+    const auto read = [&](const StoredTensor& stored, const std::string& slot,
+                          const checkpoint::Piece& piece) {
+      auto values = heeded(options_.foreign->Read(&stored - tensors.data(), slot));
+      if (values.ok() && values->size() != Elements(piece.box) * SizeBytes(stored.stored_dtype())) {
+        values = Invalid("the ", slot, " of '", stored.spec.name(), "' has the wrong size");
+      }
+      return values;
+    };
+    const Source source{contents.path, spec.rule(), tensors, read};
+    ZEROD_RETURN_IF_ERROR(Annotate(Match(source), source.path + " does not fit the model"));
+    v1::Ledger& ledger = *result_.mutable_ledger();
+    ledger.mutable_progress()->set_step(contents.progress.step);
+    ledger.mutable_progress()->set_skipped_steps(contents.progress.skipped_steps);
+    ledger.mutable_progress()->set_client_state(contents.progress.client_state);
+    ledger.set_user_state(contents.user_state);
+    const absl::Status acceptable = CheckLoaded(layout_, result_);
+    v1::Ledger taken = std::exchange(ledger, {});
+    ZEROD_RETURN_IF_ERROR(Annotate(acceptable, source.path));
+    headway_ = {source.path};
+    for (const StoredTensor* stored : sources_) {
+      if (stored == nullptr || !stored->has_values()) continue;
+      const uint64_t arrays = options_.optimizer_state ? stored->slots.size() : 1;
+      headway_.total_bytes += arrays * Elements(stored->slots.begin()->second[0].box) *
+                              SizeBytes(stored->stored_dtype());
+    }
+    result_.set_is_foreign(true);
+    result_.mutable_warnings()->Add(contents.warnings.begin(), contents.warnings.end());
+    return Take(source, std::move(taken));
+  }
+
+  absl::Status Match(const Source& source) {
+    const v1::Rule& rule = source.rule;
     if (options_.optimizer_state && Describe(rule) != Describe(layout_.rule())) {
       return Refused("its optimizer is ", Describe(rule), ", but the job's is ",
                      Describe(layout_.rule()), "; load it without optimizer states");
     }
     absl::flat_hash_map<std::string, const StoredTensor*> by_name;
-    for (const StoredTensor& stored : reader.tensors()) {
+    for (const StoredTensor& stored : source.tensors) {
       for (const std::string& name : NamesOf(stored.spec)) by_name[name] = &stored;
     }
     sources_.assign(layout_.tensors().size(), nullptr);
-    std::vector<bool> used(reader.tensors().size());
+    std::vector<bool> used(source.tensors.size());
     std::vector<std::string> missing;
     for (size_t id = 0; id < sources_.size(); ++id) {
       for (const std::string& name : NamesOf(target_.job.spec.tensors(static_cast<int>(id)))) {
@@ -117,11 +195,11 @@ class Loader {
         continue;
       }
       ZEROD_RETURN_IF_ERROR(CheckFit(layout_.tensors()[id], *sources_[id]));
-      used[sources_[id] - reader.tensors().data()] = true;
+      used[sources_[id] - source.tensors.data()] = true;
     }
     std::vector<std::string> others;
     for (size_t i = 0; i < used.size(); ++i) {
-      if (!used[i]) others.push_back(reader.tensors()[i].spec.name());
+      if (!used[i]) others.push_back(source.tensors[i].spec.name());
     }
     differences_.clear();
     if (!missing.empty()) differences_.push_back("it lacks " + Some(missing));
@@ -144,14 +222,19 @@ class Loader {
     return stopped_ = target_.check();
   }
 
-  absl::Status Take(Reader& reader) {
-    headway_.done_bytes = 0;
+  // Without the update counts.
+  static absl::StatusOr<v1::Ledger> ReadLedger(Reader& reader) {
     v1::Ledger ledger;
     *ledger.mutable_progress() = reader.summary().progress;
     ZEROD_ASSIGN_OR_RETURN(*ledger.mutable_progress()->mutable_client_state(),
                            reader.ReadState(reader.summary().client_state));
     ZEROD_ASSIGN_OR_RETURN(*ledger.mutable_user_state(),
                            reader.ReadState(reader.summary().user_state));
+    return ledger;
+  }
+
+  absl::Status Take(const Source& source, v1::Ledger ledger) {
+    headway_.done_bytes = 0;
     TensorSet taken;
     std::vector<std::string> left_out;
     std::vector<std::string> stateless;
@@ -174,7 +257,7 @@ class Loader {
       const bool with_slots = options_.optimizer_state && layout_.tensors()[id].trainable();
       for (ArrayId array = kMaster; array < (with_slots ? layout_.rule().slots_size() : 0);
            ++array) {
-        ZEROD_RETURN_IF_ERROR(TakeArray(reader, id, array));
+        ZEROD_RETURN_IF_ERROR(TakeArray(source, id, array));
       }
     }
     if (!left_out.empty())
@@ -185,10 +268,10 @@ class Loader {
                              "only after the load");
     }
     if (!differences_.empty()) {
-      result_.add_warnings(absl::StrCat(
-          reader.path(), " is loaded in part: ", absl::StrJoin(differences_, ", and ")));
+      result_.add_warnings(
+          absl::StrCat(source.path, " is loaded in part: ", absl::StrJoin(differences_, ", and ")));
     }
-    result_.set_path(reader.path());
+    result_.set_path(source.path);
     result_.set_takes_progress(options_.progress);
     *result_.mutable_tensors() = taken.ToProto();
     *result_.mutable_ledger() = std::move(ledger);
@@ -196,7 +279,7 @@ class Loader {
   }
 
   // A tensor that was frozen when it was saved starts with slots of zeros.
-  absl::Status TakeArray(Reader& reader, uint32_t id, ArrayId array) {
+  absl::Status TakeArray(const Source& source, uint32_t id, ArrayId array) {
     const StoredTensor& stored = *sources_[id];
     const std::string& slot = checkpoint::SlotName(layout_, array);
     const DType dtype = ArrayDType(layout_.tensors()[id], array);
@@ -205,7 +288,7 @@ class Loader {
          stored.slots.at(is_stored ? slot : checkpoint::kMasterSlot)) {
       std::span<const std::byte> values;
       if (is_stored) {
-        ZEROD_ASSIGN_OR_RETURN(values, reader.Read(piece, stored.stored_dtype()));
+        ZEROD_ASSIGN_OR_RETURN(values, source.read(stored, slot, piece));
         ZEROD_RETURN_IF_ERROR(Advance(/*checking=*/false, values.size()));
         values = caster_.Cast(values, stored.stored_dtype(), dtype);
       } else {

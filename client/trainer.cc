@@ -168,8 +168,10 @@ absl::Status Trainer::SendCommit(const Commit& commit) {
   ZEROD_RETURN_IF_ERROR(self.Expect(Impl::Turn::kCommitting, "SendCommit"));
   v1::TrainerMessage message;
   *message.mutable_commit() = client::ToProto(commit);
+  message.mutable_commit()->set_abandon(self.abandon);
   ZEROD_RETURN_IF_ERROR(CheckCommit(self.layout(), message.commit()));
   self.Send(std::move(message));
+  self.abandon.clear();
   self.turn = Impl::Turn::kAwaitingDecision;
   return absl::OkStatus();
 }
@@ -229,14 +231,14 @@ void Trainer::DropFetch(uint64_t ticket) {
 
 absl::Status Trainer::Remember(std::span<const ConstView> views) {
   Impl& self = *impl_;
-  ZEROD_ASSIGN_OR_RETURN(const std::vector<client::Part> parts, self.WholeParts(views, "Remember"));
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<client::Part> parts, self.PartsToHash(views));
   return self.Transfer(self.fetcher, views,
                        [&] { return self.data->fingerprints().Record(parts); });
 }
 
 absl::StatusOr<std::vector<uint32_t>> Trainer::Edited(std::span<const ConstView> views) const {
   Impl& self = *impl_;
-  ZEROD_ASSIGN_OR_RETURN(const std::vector<client::Part> parts, self.WholeParts(views, "Edited"));
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<client::Part> parts, self.PartsToHash(views));
   absl::StatusOr<std::vector<uint32_t>> edited;
   ZEROD_RETURN_IF_ERROR(self.Transfer(self.fetcher, views, [&] {
     return (edited = self.data->fingerprints().Differing(parts)).status();

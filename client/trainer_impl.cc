@@ -240,15 +240,20 @@ absl::StatusOr<Trainer::Impl::Task> Trainer::Impl::PreparePush(std::span<const C
   };
 }
 
-absl::StatusOr<std::vector<client::Part>> Trainer::Impl::WholeParts(
-    std::span<const ConstView> views, const char* call) const {
+absl::StatusOr<std::vector<client::Part>> Trainer::Impl::PartsToHash(
+    std::span<const ConstView> views) const {
   ZEROD_RETURN_IF_ERROR(Usable());
   ZEROD_RETURN_IF_ERROR(client::CheckViews(layout(), views, ""));
   std::vector<client::Part> parts;
-  for (const ConstView& view : views) {
-    if (view.box) return Invalid(call, " takes whole tensors");
-    client::ForEachPart(layout(), view,
-                        [&](client::Part part) { parts.push_back(std::move(part)); });
+  for (ConstView view : views) {
+    // A box's values are taken for the start of the tensor's.
+    view.box.reset();
+    size_t rest_bytes = view.bytes.size();
+    client::ForEachPart(layout(), view, [&](client::Part part) {
+      part.size_bytes = std::min(part.size_bytes, rest_bytes);
+      rest_bytes -= part.size_bytes;
+      if (part.size_bytes > 0) parts.push_back(std::move(part));
+    });
   }
   return parts;
 }

@@ -74,8 +74,7 @@ class Trainer::Impl {
   absl::StatusOr<Task> PreparePush(std::span<const ConstView> views,
                                    const Contribution& contribution);
   // Of whole tensors' weights, for `call`.
-  absl::StatusOr<std::vector<client::Part>> WholeParts(std::span<const ConstView> views,
-                                                       const char* call) const;
+  absl::StatusOr<std::vector<client::Part>> PartsToHash(std::span<const ConstView> views) const;
 
   // The coordinator's next word, whose stamp holds from then on.
   absl::StatusOr<v1::CoordinatorMessage> Await();

@@ -100,6 +100,9 @@ absl::Status CheckCommit(const Layout& layout, const v1::Commit& commit) {
     return Invalid("the clip limit is ", commit.max_norm(), "; it must be at least 0");
   }
   ZEROD_RETURN_IF_ERROR(CheckClientState(commit.client_state()));
+  if (!commit.abandon().empty()) {
+    ZEROD_RETURN_IF_ERROR(CheckName("the reason to abandon", commit.abandon()));
+  }
   if (static_cast<uint32_t>(commit.groups_size()) != layout.groups()) {
     return Invalid("got hyperparameters for ", commit.groups_size(),
                    " parameter groups, but the job has ", layout.groups());

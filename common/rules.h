@@ -1,11 +1,17 @@
 // Optimizer rules as they travel: which exist, and which values they accept.
 #pragma once
 
+#include <span>
+#include <string>
+
 #include "absl/status/status.h"
 #include "zerod/optimizer.h"
 #include "zerod/v1/job.pb.h"
 
 namespace zerod {
+
+// With the scope that the name implies.
+v1::Rule MakeRule(const std::string& name, std::span<const std::string> slots);
 
 // Refuses a rule that the kernels do not have, or whose slots or scope are not theirs.
 absl::Status CheckRule(const v1::Rule& rule);

@@ -46,10 +46,19 @@ struct UpdateArgs {
   void* model = nullptr;     // receives the new weights; unused for kFloat32, where it is `master`
   int64_t update_count = 1;  // of this tensor, this update included
   size_t count = 0;
+  float trust_ratio = 1;  // of this tensor
 };
 
 // Scales, applies the rule and narrows, in one pass over memory.
 void Update(const Hyperparameters& hyperparameters, const UpdateArgs& args);
+
+struct ProbedSquares {
+  float weights = 0;
+  float direction = 0;
+};
+
+// The SumOfSquares of the masters, and of the direction that Update would take. It writes nothing.
+ProbedSquares Probe(const Lamb& lamb, const UpdateArgs& args);
 
 // The instruction set that run-time dispatch chose, such as "AVX2".
 std::string_view SimdTarget();

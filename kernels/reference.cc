@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <numeric>
+#include <vector>
 
 #include "kernels/elements.h"
 
@@ -14,6 +15,7 @@ V Splat(float value) {
 }
 
 float Sqrt(float value) { return std::sqrt(value); }
+float Sign(float value) { return std::abs(value) > 0 ? std::copysign(1.0F, value) : value; }
 
 #define ZEROD_RULE_FUNCTION inline
 #include "kernels/rules-inl.h"
@@ -75,8 +77,24 @@ void Update(const Hyperparameters& hyperparameters, const UpdateArgs& args) {
   UpdateFrom(0, PrepareRule(hyperparameters, args.sum_factor, args.update_count), args);
 }
 
+ProbedSquares Probe(const Lamb& lamb, const UpdateArgs& args) {
+  std::vector<float> directions(args.count);
+  const Rule rule = PrepareRule(lamb, args.sum_factor, args.update_count);
+  DirectionsFrom(0, std::get<LambRule>(rule), args, directions.data());
+  return {SumOfSquares(args.master, args.count), SumOfSquares(directions.data(), args.count)};
+}
+
+void DirectionsFrom(size_t begin, const LambRule& rule, const UpdateArgs& args, float* out) {
+  for (size_t i = begin; i < args.count; ++i) {
+    std::array slots{args.slots[0][i], args.slots[1][i]};
+    out[i - begin] = Direction(rule, args.sum[i], args.master[i], slots.data());
+  }
+}
+
 void UpdateFrom(size_t begin, const Rule& rule, const UpdateArgs& args) {
-  std::visit([&](const auto& chosen) { UpdateState(begin, chosen, args); }, rule);
+  std::visit(
+      [&](const auto& chosen) { UpdateState(begin, Trusting(chosen, args.trust_ratio), args); },
+      rule);
   if (args.model_dtype == DType::kFloat32) return;
   Narrow(args.master + begin, args.model_dtype,
          static_cast<std::byte*>(args.model) + begin * SizeBytes(args.model_dtype),

@@ -6,6 +6,7 @@
 //   ZEROD_RULE_FUNCTION   the qualifiers of these functions
 //   Splat<V>(float)       a V with that value in every lane
 //   Sqrt(V)
+//   Sign(V)               1 or -1; a zero or a NaN stays
 // Sqrt and V's + - * / must each round once, as IEEE 754 says. Backends then agree bit for bit.
 
 template <typename V>
@@ -14,18 +15,33 @@ ZEROD_RULE_FUNCTION V Gradient(const GradientTerms& terms, V sum, V weight) {
   return terms.l2_decay == 0 ? gradient : gradient + Splat<V>(terms.l2_decay) * weight;
 }
 
+template <typename V>
+ZEROD_RULE_FUNCTION V Blend(const Average& average, V old, V value) {
+  return Splat<V>(average.beta) * old + Splat<V>(average.one_minus_beta) * value;
+}
+
+// Adam's two, in `slots`.
+template <typename R, typename V>
+ZEROD_RULE_FUNCTION void UpdateMoments(const R& rule, V gradient, V* slots) {
+  slots[0] = Blend(rule.exp_avg, slots[0], gradient);
+  slots[1] = Splat<V>(rule.exp_avg_sq.beta) * slots[1] +
+             Splat<V>(rule.exp_avg_sq.one_minus_beta) * gradient * gradient;
+}
+
+// Updates the `slots`, and returns what the weight moves against.
+template <typename V>
+ZEROD_RULE_FUNCTION V Direction(const LambRule& rule, V sum, V weight, V* slots) {
+  UpdateMoments(rule, Splat<V>(rule.sum_factor) * sum, slots);
+  return slots[0] / (Sqrt(slots[1]) + Splat<V>(rule.eps)) + Splat<V>(rule.weight_decay) * weight;
+}
+
 // Each Apply updates the rule's kSlots `slots` and returns the new weight.
 
 template <typename V>
 ZEROD_RULE_FUNCTION V Apply(const AdamRule& rule, V sum, V weight, V* slots) {
-  const V gradient = Gradient(rule.gradient, sum, weight);
-  V& exp_avg = slots[0];
-  V& exp_avg_sq = slots[1];
-  exp_avg = Splat<V>(rule.beta1) * exp_avg + Splat<V>(rule.one_minus_beta1) * gradient;
-  exp_avg_sq =
-      Splat<V>(rule.beta2) * exp_avg_sq + Splat<V>(rule.one_minus_beta2) * gradient * gradient;
-  const V denominator = Sqrt(exp_avg_sq) * Splat<V>(rule.root_correction) + Splat<V>(rule.eps);
-  return Splat<V>(rule.weight_factor) * weight - Splat<V>(rule.step_size) * exp_avg / denominator;
+  UpdateMoments(rule, Gradient(rule.gradient, sum, weight), slots);
+  const V denominator = Sqrt(slots[1]) * Splat<V>(rule.root_correction) + Splat<V>(rule.eps);
+  return Splat<V>(rule.weight_factor) * weight - Splat<V>(rule.step_size) * slots[0] / denominator;
 }
 
 template <typename V>
@@ -42,4 +58,24 @@ ZEROD_RULE_FUNCTION V Apply(const MomentumRule& rule, V sum, V weight, V* slots)
                              : momentum * buffer + Splat<V>(rule.one_minus_dampening) * gradient;
   const V direction = rule.nesterov ? gradient + momentum * buffer : buffer;
   return weight - Splat<V>(rule.lr) * direction;
+}
+
+template <typename V>
+ZEROD_RULE_FUNCTION V Apply(const LionRule& rule, V sum, V weight, V* slots) {
+  const V gradient = Splat<V>(rule.sum_factor) * sum;
+  const V direction = Sign(Blend(rule.direction, slots[0], gradient));
+  slots[0] = Blend(rule.exp_avg, slots[0], gradient);
+  return Splat<V>(rule.weight_factor) * weight - Splat<V>(rule.lr) * direction;
+}
+
+template <typename V>
+ZEROD_RULE_FUNCTION V Apply(const AdagradRule& rule, V sum, V weight, V* slots) {
+  const V gradient = Gradient(rule.gradient, sum, weight);
+  slots[0] = slots[0] + Splat<V>(rule.start) + gradient * gradient;
+  return weight - Splat<V>(rule.step_size) * gradient / (Sqrt(slots[0]) + Splat<V>(rule.eps));
+}
+
+template <typename V>
+ZEROD_RULE_FUNCTION V Apply(const LambRule& rule, V sum, V weight, V* slots) {
+  return weight - Splat<V>(rule.step_size) * Direction(rule, sum, weight, slots);
 }

@@ -11,21 +11,24 @@ GradientTerms PrepareGradient(float sum_factor, bool maximize, double l2_decay) 
   return {.sum_factor = maximize ? -sum_factor : sum_factor, .l2_decay = Round(l2_decay)};
 }
 
+Average PrepareAverage(double beta) { return {Round(beta), Round(1 - beta)}; }
+
+double Correction(bool is_wanted, double beta, int64_t update_count) {
+  return is_wanted ? 1 - std::pow(beta, static_cast<double>(update_count)) : 1;
+}
+
 Rule Prepare(const Adam& adam, float sum_factor, int64_t update_count) {
-  const auto correction = [&](double beta) {
-    return adam.bias_correction ? 1 - std::pow(beta, static_cast<double>(update_count)) : 1;
-  };
+  const double first = Correction(adam.bias_correction, adam.beta1, update_count);
+  const double second = Correction(adam.bias_correction, adam.beta2, update_count);
   const bool decoupled = adam.decoupled_weight_decay;
   return AdamRule{
       .gradient = PrepareGradient(sum_factor, adam.maximize, decoupled ? 0 : adam.weight_decay),
       .weight_factor = Round(decoupled ? 1 - adam.lr * adam.weight_decay : 1),
-      .beta1 = Round(adam.beta1),
-      .one_minus_beta1 = Round(1 - adam.beta1),
-      .beta2 = Round(adam.beta2),
-      .one_minus_beta2 = Round(1 - adam.beta2),
-      .root_correction = Round(1 / std::sqrt(correction(adam.beta2))),
+      .exp_avg = PrepareAverage(adam.beta1),
+      .exp_avg_sq = PrepareAverage(adam.beta2),
+      .root_correction = Round(1 / std::sqrt(second)),
       .eps = Round(adam.eps),
-      .step_size = Round(adam.lr / correction(adam.beta1)),
+      .step_size = Round(adam.lr / first),
   };
 }
 
@@ -39,6 +42,39 @@ Rule Prepare(const Sgd& sgd, float sum_factor, int64_t update_count) {
       .one_minus_dampening = Round(1 - sgd.dampening),
       .first_update = update_count == 1,
       .nesterov = sgd.nesterov,
+  };
+}
+
+Rule Prepare(const Lion& lion, float sum_factor, int64_t /*update_count*/) {
+  return LionRule{
+      .sum_factor = sum_factor,
+      .weight_factor = Round(1 - lion.lr * lion.weight_decay),
+      .direction = PrepareAverage(lion.beta1),
+      .exp_avg = PrepareAverage(lion.beta2),
+      .lr = Round(lion.lr),
+  };
+}
+
+Rule Prepare(const Adagrad& adagrad, float sum_factor, int64_t update_count) {
+  return AdagradRule{
+      .gradient = PrepareGradient(sum_factor, adagrad.maximize, adagrad.weight_decay),
+      .start = Round(update_count == 1 ? adagrad.initial_accumulator_value : 0),
+      .eps = Round(adagrad.eps),
+      .step_size =
+          Round(adagrad.lr / (1 + static_cast<double>(update_count - 1) * adagrad.lr_decay)),
+  };
+}
+
+Rule Prepare(const Lamb& lamb, float sum_factor, int64_t update_count) {
+  const double first = Correction(lamb.bias_correction, lamb.beta1, update_count);
+  const double second = Correction(lamb.bias_correction, lamb.beta2, update_count);
+  return LambRule{
+      .sum_factor = sum_factor,
+      .exp_avg = PrepareAverage(lamb.beta1),
+      .exp_avg_sq = PrepareAverage(lamb.beta2),
+      .eps = Round(lamb.eps),
+      .weight_decay = Round(lamb.weight_decay),
+      .step_size = Round(lamb.lr * std::sqrt(second) / first),
   };
 }
 

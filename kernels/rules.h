@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 #include <variant>
 
 #include "zerod/optimizer.h"
@@ -18,14 +19,18 @@ struct GradientTerms {
   float l2_decay;
 };
 
+// An exponential one.
+struct Average {
+  float beta;
+  float one_minus_beta;
+};
+
 struct AdamRule {
   static constexpr size_t kSlots = 2;  // exp_avg, exp_avg_sq
   GradientTerms gradient;
   float weight_factor;  // decoupled decay
-  float beta1;
-  float one_minus_beta1;
-  float beta2;
-  float one_minus_beta2;
+  Average exp_avg;
+  Average exp_avg_sq;
   float root_correction;  // 1 / sqrt(1 - beta2^t)
   float eps;
   float step_size;  // lr / (1 - beta1^t)
@@ -47,7 +52,41 @@ struct MomentumRule {
   bool nesterov;
 };
 
-using Rule = std::variant<AdamRule, SgdRule, MomentumRule>;
+struct LionRule {
+  static constexpr size_t kSlots = 1;  // exp_avg
+  float sum_factor;
+  float weight_factor;
+  Average direction;
+  Average exp_avg;
+  float lr;
+};
+
+struct AdagradRule {
+  static constexpr size_t kSlots = 1;  // sum
+  GradientTerms gradient;
+  float start;  // added to the slot; 0 after the first update
+  float eps;
+  float step_size;  // the decayed lr
+};
+
+struct LambRule {
+  static constexpr size_t kSlots = 2;  // exp_avg, exp_avg_sq
+  float sum_factor;
+  Average exp_avg;
+  Average exp_avg_sq;
+  float eps;
+  float weight_decay;
+  float step_size;  // lr * sqrt(1 - beta2^t) / (1 - beta1^t)
+};
+
+using Rule = std::variant<AdamRule, SgdRule, MomentumRule, LionRule, AdagradRule, LambRule>;
+
+// The rule for one tensor. Only LAMB has trust ratios.
+template <typename R>
+constexpr R Trusting(R rule, float trust_ratio) {
+  if constexpr (std::is_same_v<R, LambRule>) rule.step_size *= trust_ratio;
+  return rule;
+}
 
 // Works in double and rounds each coefficient once. `update_count` starts at 1.
 Rule PrepareRule(const Hyperparameters& hyperparameters, float sum_factor, int64_t update_count);

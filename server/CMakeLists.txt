@@ -11,7 +11,7 @@ add_library(zerod_server STATIC
   coordinator/readers.cc coordinator/readers_saves.cc coordinator/service.cc coordinator/verdict.cc
   shard/chunk.cc shard/coordinator_link.cc shard/gate.cc shard/saver.cc shard/shard.cc
   shard/shard_frames.cc shard/shard_host.cc shard/snapshots.cc shard/store.cc shard/undo_log.cc
-  shard/migration.cc shard/parcels.cc shard/shard_file.cc shard/shard_keeper.cc
+  shard/shard_norms.cc shard/migration.cc shard/parcels.cc shard/shard_file.cc shard/shard_keeper.cc
   state/state_directory.cc state/state_file.cc
   tiers/cpu_tier.cc tiers/disks.cc tiers/memory_budget.cc tiers/nvme_tier.cc tiers/spare_memory.cc
   tiers/gpu_queue.cc tiers/gpu_tier.cc tiers/gpus.cc tiers/uring_queue.cc
@@ -24,3 +24,6 @@ target_link_libraries(zerod_server
 
 add_executable(zerod main.cc flags.cc)
 target_link_libraries(zerod PRIVATE zerod_server CLI11::CLI11)
+
+# GCC takes a file that another includes for a header, and objects to its private types.
+set_source_files_properties(transport/rpc_server.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

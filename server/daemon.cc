@@ -22,7 +22,7 @@
 namespace zerod::server {
 namespace {
 
-using Answer = absl::StatusOr<rpc::Message>;
+using UnaryReply = absl::StatusOr<rpc::Message>;
 
 absl::StatusOr<Address> ShmAddress(const std::string& socket_dir, const std::string& daemon_id) {
   // An abstract socket leaves no file, and is reachable from the daemon's network namespace.
@@ -101,7 +101,7 @@ RpcServer::Methods Daemon::Parts::Methods() {
   const auto transfer = [this](std::unique_ptr<rpc::Stream> stream) {
     lanes.Accept(MakeGrpcLane(std::move(stream), LaneEnd::kDaemon), LaneServer::Carrier::kGrpc);
   };
-  const auto locate = [this](const rpc::Message&) -> Answer {
+  const auto locate = [this](const rpc::Message&) -> UnaryReply {
     v1::LocateReply reply;
     reply.set_protocol_version(kProtocolVersion);
     reply.set_version(ZEROD_VERSION);
@@ -111,18 +111,18 @@ RpcServer::Methods Daemon::Parts::Methods() {
     if (!coordinator) reply.set_coordinator_address(joined);
     return rpc::Message(reply);
   };
-  const auto get_status = [this](const rpc::Message&) -> Answer {
+  const auto get_status = [this](const rpc::Message&) -> UnaryReply {
     if (!coordinator) return NotCoordinator();
     return rpc::Message(coordinator->Describe());
   };
-  const auto delete_job = [this](const rpc::Message& bytes) -> Answer {
+  const auto delete_job = [this](const rpc::Message& bytes) -> UnaryReply {
     if (!coordinator) return NotCoordinator();
     v1::DeleteJobRequest request;
     ZEROD_RETURN_IF_ERROR(bytes.Parse(request));
     ZEROD_RETURN_IF_ERROR(coordinator->DeleteJob(request));
     return rpc::Message(v1::DeleteJobReply());
   };
-  const auto drain = [this](const rpc::Message& bytes) -> Answer {
+  const auto drain = [this](const rpc::Message& bytes) -> UnaryReply {
     if (!coordinator) return NotCoordinator();
     v1::DrainRequest request;
     ZEROD_RETURN_IF_ERROR(bytes.Parse(request));

@@ -1,11 +1,13 @@
 // A sum of floats that does not depend on their order, and so not on which daemon holds which.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 
 namespace zerod::server {
 
@@ -20,6 +22,14 @@ struct ExactSum {
     const uint64_t units = mantissa << shift % 32;
     limbs[shift / 32] += units & 0xffffffff;
     limbs[shift / 32 + 1] += units >> 32;
+  }
+
+  // Another sum's limbs. Returns whether they are as many as its own.
+  template <typename Limbs>
+  bool AddLimbs(const Limbs& others) {
+    if (static_cast<size_t>(others.size()) != limbs.size()) return false;
+    std::ranges::transform(limbs, others, limbs.begin(), std::plus());
+    return true;
   }
 
   double Value() const {

@@ -9,6 +9,7 @@
 #include "common/checkpoint/json.h"
 #include "common/checkpoint/names.h"
 #include "common/hash.h"
+#include "common/rules.h"
 #include "common/text.h"
 
 namespace zerod::checkpoint {
@@ -192,10 +193,11 @@ absl::Status ParseSummary(const Value& document, const std::string& path, Summar
   summary.progress.set_last_outcome(
       static_cast<v1::Outcome>(ParseChoice(document, "pending_outcome", kOutcomeNames)));
   const Value& rule = json::Member(document, "rule", Type::object);
-  summary.rule.set_name(json::Text(rule, "name"));
+  std::vector<std::string> slots;
   for (const Value& slot : json::Member(rule, "slots", Type::array)) {
-    summary.rule.add_slots(ParseName(slot, "a slot's name"));
+    slots.push_back(ParseName(slot, "a slot's name"));
   }
+  summary.rule = MakeRule(json::Text(rule, "name"), slots);
   summary.groups = std::min<int64_t>(json::Count(document, "groups"), kMaxGroups + 1);
   const Value& states = json::Member(document, "states", Type::object);
   summary.client_state = ParseState(states, "client", kMaxClientStateBytes);

@@ -124,6 +124,10 @@ class CudaStream final : public Stream {
                       std::span<const cuda::UpdateTask> tasks) override {
     return Run(rule, model_dtype, tasks);
   }
+  absl::Status Launch(const kernels::LambRule& rule,
+                      std::span<const cuda::ProbeTask> tasks) override {
+    return Run(rule, tasks);
+  }
 
   absl::StatusOr<Event> Record() override {
     std::shared_ptr<CUevent_st> event;

@@ -41,6 +41,8 @@ class Stream {
   virtual absl::Status Launch(std::span<const kernels::cuda::HashTask> tasks) = 0;
   virtual absl::Status Launch(const kernels::Rule& rule, DType model_dtype,
                               std::span<const kernels::cuda::UpdateTask> tasks) = 0;
+  virtual absl::Status Launch(const kernels::LambRule& rule,
+                              std::span<const kernels::cuda::ProbeTask> tasks) = 0;
 
   virtual absl::StatusOr<Event> Record() = 0;
 

@@ -31,7 +31,7 @@ namespace {
 constexpr size_t kLineBytes = 64;
 constexpr size_t kRow = reference::Squares::kLanes;
 static_assert(kRow % kWidth == 0);
-static_assert(kRow * sizeof(float) == kLineBytes, "UpdateRows prefetches one line per row");
+static_assert(kRow * sizeof(float) == kLineBytes, "one line is prefetched per row");
 constexpr size_t kPrefetchElements = 256;
 
 template <typename V>
@@ -39,6 +39,10 @@ HWY_INLINE V Splat(float value) {
   return hn::Set(FloatTag(), value);
 }
 using hn::Sqrt;
+HWY_INLINE Floats Sign(Floats values) {
+  const auto is_signed = hn::Gt(hn::Abs(values), hn::Zero(FloatTag()));
+  return hn::IfThenElse(is_signed, hn::CopySign(Splat<Floats>(1), values), values);
+}
 
 #define ZEROD_RULE_FUNCTION HWY_INLINE
 #include "kernels/rules-inl.h"
@@ -112,6 +116,15 @@ void Convert(const From* from, To* to, size_t count) {
   for (size_t i = end; i < count; ++i) to[i] = FromFloat<To>(ToFloat(from[i]));
 }
 
+template <size_t kSlots>
+HWY_INLINE void PrefetchAfter(size_t row, size_t end, const UpdateArgs& args) {
+  if (const size_t ahead = row + kPrefetchElements; ahead < end) {
+    hwy::Prefetch(args.sum + ahead);
+    hwy::Prefetch(args.master + ahead);
+    for (size_t s = 0; s != kSlots; ++s) hwy::Prefetch(args.slots[s] + ahead);
+  }
+}
+
 // `rule` and `args` are copies so that no store can alias them and they stay in registers.
 template <typename T, typename R>
 void UpdateRows(const R rule, const UpdateArgs args) {  // NOLINT(performance-*)
@@ -120,11 +133,7 @@ void UpdateRows(const R rule, const UpdateArgs args) {  // NOLINT(performance-*)
   const size_t end = WholeRows(args.count);
   const bool stream = kHasModel && ShouldStream(model, args.count);
   for (size_t row = 0; row < end; row += kRow) {
-    if (const size_t ahead = row + kPrefetchElements; ahead < end) {
-      hwy::Prefetch(args.sum + ahead);
-      hwy::Prefetch(args.master + ahead);
-      for (size_t s = 0; s != R::kSlots; ++s) hwy::Prefetch(args.slots[s] + ahead);
-    }
+    PrefetchAfter<R::kSlots>(row, end, args);
 #pragma GCC unroll 4
     for (size_t j = 0; j < kRow; j += kWidth) {
       const size_t i = row + j;
@@ -163,9 +172,32 @@ void Widen(DType dtype, const void* values, float* out, size_t count) {
 
 void Update(const Rule& rule, const UpdateArgs& args) {
   VisitElement(args.model_dtype, [&]<typename T>(T) {
-    std::visit([&](const auto& chosen) { UpdateRows<T>(chosen, args); }, rule);
+    std::visit([&](const auto& chosen) { UpdateRows<T>(Trusting(chosen, args.trust_ratio), args); },
+               rule);
   });
   reference::UpdateFrom(WholeRows(args.count), rule, args);
+}
+
+ProbedSquares Probe(const LambRule rule, const UpdateArgs args) {  // NOLINT(performance-*)
+  const size_t end = WholeRows(args.count);
+  SquareLanes weights;
+  SquareLanes directions;
+  for (size_t row = 0; row < end; row += kRow) {
+    PrefetchAfter<LambRule::kSlots>(row, end, args);
+    HWY_ALIGN float direction[kRow];
+#pragma GCC unroll 4
+    for (size_t j = 0; j < kRow; j += kWidth) {
+      const size_t i = row + j;
+      Floats slots[] = {Read(args.slots[0] + i), Read(args.slots[1] + i)};
+      Write(Direction(rule, Read(args.sum + i), Read(args.master + i), slots), direction + j);
+    }
+    weights.AddRow(args.master + row);
+    directions.AddRow(direction);
+  }
+  float rest[kRow];
+  reference::DirectionsFrom(end, rule, args, rest);
+  return {weights.Total(args.master + end, args.count - end),
+          directions.Total(rest, args.count - end)};
 }
 
 int64_t Target() { return HWY_TARGET; }
@@ -182,6 +214,7 @@ HWY_EXPORT(SumOfSquares);
 HWY_EXPORT(Narrow);
 HWY_EXPORT(Widen);
 HWY_EXPORT(Update);
+HWY_EXPORT(Probe);
 HWY_EXPORT(Target);
 
 float Accumulate(SumMode mode, DType dtype, const void* gradient, float factor, float* sum,
@@ -204,6 +237,11 @@ void Widen(DType dtype, const void* values, float* out, size_t count) {
 void Update(const Hyperparameters& hyperparameters, const UpdateArgs& args) {
   const Rule rule = PrepareRule(hyperparameters, args.sum_factor, args.update_count);
   HWY_DYNAMIC_DISPATCH(Update)(rule, args);
+}
+
+ProbedSquares Probe(const Lamb& lamb, const UpdateArgs& args) {
+  const Rule rule = PrepareRule(lamb, args.sum_factor, args.update_count);
+  return HWY_DYNAMIC_DISPATCH(Probe)(std::get<LambRule>(rule), args);
 }
 
 std::string_view SimdTarget() { return hwy::TargetName(HWY_DYNAMIC_DISPATCH(Target)()); }

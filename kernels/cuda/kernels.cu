@@ -55,17 +55,19 @@ __device__ void ForEachStripOfTile(uint32_t count, const Visit& visit) {
 }
 
 // A float's square is exact in double, so fusing it with the add changes nothing.
-__device__ void AddSquares(const Floats<kSumPerLane>& values, double& squares) {
+template <size_t N>
+__device__ void AddSquares(const std::array<float, N>& values, double& squares) {
 #pragma unroll
   for (const double value : values) squares = fma(value, value, squares);
 }
 
 // What Whole would give each lane, so that the order of the squares does not depend on alignment.
-__device__ Floats<kSumPerLane> LoadInOrder(const float* strip, uint32_t count) {
-  Floats<kSumPerLane> values;
+template <uint32_t N = kSumPerLane>
+__device__ Floats<N> LoadInOrder(const float* strip, uint32_t count) {
+  Floats<N> values;
 #pragma unroll
-  for (uint32_t i = 0; i < kSumPerLane; ++i) {
-    const uint32_t index = Whole<kSumPerLane>::Index(i);
+  for (uint32_t i = 0; i < N; ++i) {
+    const uint32_t index = Whole<N>::Index(i);
     values[i] = index < count ? strip[index] : 0;
   }
   return values;
@@ -147,6 +149,7 @@ __device__ V Splat(float value) {
 }
 
 __device__ float Sqrt(float value) { return __fsqrt_rn(value); }
+__device__ float Sign(float value) { return fabsf(value) > 0 ? copysignf(1, value) : value; }
 
 #define ZEROD_RULE_FUNCTION __device__ __forceinline__
 #include "kernels/rules-inl.h"
@@ -165,7 +168,7 @@ __device__ void UpdateStrip(const Strip& strip, const R& rule, const UpdateTask&
     float state[kMaxSlots] = {};
 #pragma unroll
     for (size_t s = 0; s != R::kSlots; ++s) state[s] = slots[s][i];
-    weights[i] = Apply(rule, sums[i], weights[i], state);
+    weights[i] = Apply(Trusting(rule, task.trust_ratio), sums[i], weights[i], state);
 #pragma unroll
     for (size_t s = 0; s != R::kSlots; ++s) slots[s][i] = state[s];
   }
@@ -192,6 +195,57 @@ __global__ void __launch_bounds__(kThreads, 4)
   } else {
     UpdateStrip<Model>(Partial<kUpdatePerLane>{task.count - at}, rule, task, at);
   }
+}
+
+// Probe. A block takes a tile, and its warps take the tile's strips in turn.
+
+// `load(array)` gives this lane's part of the strip, in Whole's order.
+template <typename Load>
+__device__ void ProbeStrip(const LambRule& rule, const ProbeTask& task, uint32_t rest,
+                           const Load& load, double& weight_squares, double& direction_squares) {
+  Floats<kUpdatePerLane> values = load(task.sum);
+  const Floats<kUpdatePerLane> weights = load(task.master);
+  const Floats<kUpdatePerLane> first = load(task.slots[0]);
+  const Floats<kUpdatePerLane> second = load(task.slots[1]);
+#pragma unroll
+  for (uint32_t i = 0; i < kUpdatePerLane; ++i) {
+    float slots[] = {first[i], second[i]};
+    const float direction = Direction(rule, values[i], weights[i], slots);
+    values[i] = Whole<kUpdatePerLane>::Index(i) < rest ? direction : 0;
+  }
+  AddSquares(weights, weight_squares);
+  AddSquares(values, direction_squares);
+}
+
+__global__ void __launch_bounds__(kThreads, 3)
+    ProbeKernel(const __grid_constant__ Batch<ProbeTask> batch,
+                const __grid_constant__ LambRule rule) {
+  const ProbeTask& task = batch.tasks[blockIdx.y];
+  const uint32_t tile = blockIdx.x * uint32_t{kProbeTileElements};
+  if (tile >= task.count) return;
+  const uint32_t end = min(task.count, tile + uint32_t{kProbeTileElements});
+  const bool aligned = Aligned(task.sum, task.master, task.slots[0], task.slots[1]);
+  double weights = 0;
+  double direction = 0;
+#pragma unroll 1
+  for (uint32_t at = tile + Warp() * kUpdateStrip; at < end; at += kWarps * kUpdateStrip) {
+    const uint32_t rest = task.count - at;
+    if (aligned && rest >= kUpdateStrip) {
+      const auto load = [&](const float* run) { return Whole<kUpdatePerLane>{}.Load(run + at); };
+      ProbeStrip(rule, task, kUpdateStrip, load, weights, direction);
+    } else {
+      const auto load = [&](const float* run) {
+        return LoadInOrder<kUpdatePerLane>(run + at, rest);
+      };
+      ProbeStrip(rule, task, rest, load, weights, direction);
+    }
+  }
+  weights = BlockSum(weights);
+  __syncthreads();  // the next sum reuses the shared memory
+  direction = BlockSum(direction);
+  if (threadIdx.x != 0) return;
+  task.tiles[2 * blockIdx.x] = weights;
+  task.tiles[2 * blockIdx.x + 1] = direction;
 }
 
 // Copy and hash. A block takes a piece of so many bytes.
@@ -319,8 +373,9 @@ cudaError_t Load(Kernels*... kernels) {
 
 template <typename... R>
 cudaError_t LoadAll(const std::variant<R...>& /*rules*/) {
-  return Load(&AccumulateKernel, &NormKernel, &CopyKernel, &HashKernel, &UpdateKernel<R, float>...,
-              &UpdateKernel<R, BFloat16>..., &UpdateKernel<R, Float16>...);
+  return Load(&AccumulateKernel, &NormKernel, &CopyKernel, &HashKernel, &ProbeKernel,
+              &UpdateKernel<R, float>..., &UpdateKernel<R, BFloat16>...,
+              &UpdateKernel<R, Float16>...);
 }
 
 }  // namespace
@@ -353,6 +408,10 @@ cudaError_t Launch(cudaStream_t stream, const Rule& rule, DType model_dtype,
                              chosen);
       },
       rule);
+}
+
+cudaError_t Launch(cudaStream_t stream, const LambRule& rule, std::span<const ProbeTask> tasks) {
+  return LaunchBatches(stream, ProbeKernel, tasks, &ProbeTask::count, kProbeTileElements, rule);
 }
 
 }  // namespace zerod::kernels::cuda

@@ -23,5 +23,6 @@ cudaError_t Launch(cudaStream_t stream, std::span<const CopyTask> tasks);
 cudaError_t Launch(cudaStream_t stream, std::span<const HashTask> tasks);
 cudaError_t Launch(cudaStream_t stream, const Rule& rule, DType model_dtype,
                    std::span<const UpdateTask> tasks);
+cudaError_t Launch(cudaStream_t stream, const LambRule& rule, std::span<const ProbeTask> tasks);
 
 }  // namespace zerod::kernels::cuda

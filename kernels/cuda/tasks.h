@@ -51,6 +51,28 @@ struct UpdateTask {
   std::array<float*, kMaxSlots> slots;
   void* model;
   uint32_t count;
+  float trust_ratio = 1;
+};
+
+// A probe's tiles are twice as long, and each has two doubles: the weights' and the direction's.
+inline constexpr size_t kProbeTileElements = 2 * kTileElements;
+
+inline ProbedSquares AddProbeTiles(const double* tiles, size_t count) {
+  double weights = 0;
+  double direction = 0;
+  for (size_t tile = 0; tile * kProbeTileElements < count; ++tile) {
+    weights += tiles[2 * tile];
+    direction += tiles[2 * tile + 1];
+  }
+  return {static_cast<float>(weights), static_cast<float>(direction)};
+}
+
+struct ProbeTask {
+  const float* sum;
+  const float* master;
+  std::array<const float*, kMaxSlots> slots;
+  double* tiles;
+  uint32_t count;
 };
 
 struct CopyTask {

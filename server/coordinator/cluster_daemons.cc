@@ -88,7 +88,7 @@ absl::Status Cluster::Hear(PeerId peer, const v1::DaemonMessage& message) {
     return absl::OkStatus();
   }
   if (!message.has_parked() && !message.has_shard_created() && !message.has_measurement() &&
-      !message.has_shard_lost() && !message.has_snapshot()) {
+      !message.has_tensor_norms() && !message.has_shard_lost() && !message.has_snapshot()) {
     return Invalid("the message is empty, unknown, or a second Hello");
   }
   const auto job = jobs_.find(message.stamp().job_id());

@@ -246,6 +246,8 @@ absl::Status Job::OnDaemon(PeerId peer, const v1::DaemonMessage& message) {
     }
   } else if (phase_ == Phase::kMeasuring && message.has_measurement()) {
     ZEROD_RETURN_IF_ERROR(tally_.Add(setup_.layout, message.measurement()));
+  } else if (phase_ == Phase::kProbing && message.has_tensor_norms()) {
+    ZEROD_RETURN_IF_ERROR(tally_.Add(setup_.layout, message.tensor_norms()));
   } else if (phase_ != Phase::kSuspended || !message.has_parked()) {
     return Invalid("its answer came out of turn");
   }
@@ -355,6 +357,22 @@ v1::CoordinatorMessage& Job::To(const Trainer& trainer) {
 void Job::ToShards(v1::DaemonCommand command) {
   *command.mutable_stamp() = record_.stamp;
   for (const auto& shard : setup_.shards) outbox_.to_daemons.emplace_back(shard.daemon, command);
+}
+
+void Job::AskShards(v1::DaemonCommand command) {
+  for (size_t shard = 0; shard < setup_.shards.size(); ++shard) awaited_shards_.insert(shard);
+  ToShards(std::move(command));
+}
+
+v1::DaemonCommand& Job::ToDaemon(PeerId daemon) {
+  v1::DaemonCommand& command = outbox_.to_daemons.emplace_back(daemon, v1::DaemonCommand()).second;
+  *command.mutable_stamp() = record_.stamp;
+  return command;
+}
+
+void Job::RaiseStamp() {
+  record_.stamp.set_term(record_.stamp.term() + 1);
+  record_.stamp.set_attempt(record_.stamp.attempt() + 1);
 }
 
 }  // namespace zerod::server

@@ -1,6 +1,6 @@
 // One job's ledger: a state machine that takes events and decides each attempt exactly once.
 //
-//   allocating -> gathering -> computing -> measuring -> committing -> computing ...
+//   allocating -> gathering -> computing -> measuring -> committing -> (probing) -> computing ...
 //                 amending <-> computing <-> writing
 //   suspended <-> gathering <-> moving                   committing -> moving -> computing
 //
@@ -102,6 +102,7 @@ class Job {
     kWriting,
     kMeasuring,
     kCommitting,
+    kProbing,
     kAmending,
     kMoving,
     kSuspended,
@@ -140,6 +141,12 @@ class Job {
   bool IsSpent() const;
   v1::CoordinatorMessage& To(const Trainer& trainer);
   void ToShards(v1::DaemonCommand command);
+  // The same, and awaits their answers.
+  void AskShards(v1::DaemonCommand command);
+  // With the job's stamp.
+  v1::DaemonCommand& ToDaemon(PeerId daemon);
+  // Fences off every frame and every sum so far.
+  void RaiseStamp();
   v1::DaemonCommand CreateCommand(const JobSetup& setup, uint32_t shard) const;
   std::optional<size_t> ShardOn(PeerId daemon) const;
   // Asks for them, and awaits them. `amend` is null for a new job.
@@ -160,6 +167,10 @@ class Job {
   void OpenAttempt();
   void AnnounceNorm();
   Verdict Judge() const;
+  // Concludes, unless the rule first needs tensor norms.
+  void Decide(Verdict verdict);
+  // Without a roster or trust ratios.
+  v1::Update Draft(const Verdict& verdict) const;
   // Records and announces the decision, admits the joiners, and opens the next attempt.
   void Conclude(const Verdict& verdict);
   void Welcome(const std::vector<Trainer*>& admitted);
@@ -191,6 +202,8 @@ class Job {
   void SwitchShards();
   // Fails the move if chunks were to go to that daemon, which has no shard yet. Returns whether so.
   bool LoseTaker(PeerId daemon, const absl::Status& why);
+  // Fails a move that can still be undone. Returns whether there is one.
+  bool AbortMove(const absl::Status& why);
   // Frees what the daemons have made for it.
   void UndoMove();
 
@@ -246,6 +259,7 @@ class Job {
   TensorSet unwritten_;
   std::optional<v1::Loaded> loaded_;
   Tally tally_;
+  Verdict probed_;
   uint64_t buffer_source_ = 0;
   uint32_t contributors_ = 0;
 };

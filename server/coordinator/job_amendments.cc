@@ -84,8 +84,7 @@ void Job::AdoptAmendment() {
     const bool is_frozen = setup_.layout.tensors()[id].kind() == v1::TENSOR_KIND_FROZEN;
     record_.update_counts.push_back(source < 0 || is_frozen ? 0 : counts[source]);
   }
-  record_.stamp.set_term(record_.stamp.term() + 1);
-  record_.stamp.set_attempt(record_.stamp.attempt() + 1);
+  RaiseStamp();
   Forgive();
   StoreRecord();
   checkpoint_.clear();  // it is of other tensors

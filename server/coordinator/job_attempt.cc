@@ -72,7 +72,12 @@ bool Job::Transition() {
                        [](const Trainer* member) { return member->commit.has_value(); })) {
         return false;
       }
-      Conclude(Judge());
+      Decide(Judge());
+      return true;
+    case Phase::kProbing:
+      if (members.empty()) break;
+      if (!awaited_shards_.empty()) return false;
+      Conclude(std::exchange(probed_, {}));
       return true;
     case Phase::kAmending:
       return AdvanceAmendment();
@@ -134,10 +139,9 @@ void Job::Measure(double weight) {
   tally_ = Tally(weight);
   buffer_source_ = members.front()->member_id;
   contributors_ = members.size();
-  for (size_t shard = 0; shard < setup_.shards.size(); ++shard) awaited_shards_.insert(shard);
   v1::DaemonCommand command;
   command.mutable_measure();
-  ToShards(std::move(command));
+  AskShards(std::move(command));
   Enter(Phase::kMeasuring);
 }
 
@@ -152,6 +156,9 @@ Verdict Job::Judge() const {
   if (doom_ && !doom_->error.ok()) return *doom_;
   const Trainer& first = *membership_.members().front();
   for (const Trainer* member : membership_.members()) {
+    if (const std::string& reason = member->commit->abandon(); !reason.empty()) {
+      return {.reason = absl::StrCat(member->Name(), " abandoned it: ", reason)};
+    }
     if (member->share && member->share->micro_batches().empty()) continue;
     if (const auto difference = CommitDifference(*first.commit, *member->commit)) {
       const std::string reason =
@@ -159,13 +166,41 @@ Verdict Job::Judge() const {
       return {.reason = reason, .error = Refused(reason)};
     }
   }
-  return tally_.Judge(setup_.layout, first.commit->max_norm());
+  Verdict verdict = tally_.Judge(setup_.layout, first.commit->max_norm());
+  verdict.commit = *first.commit;
+  return verdict;
+}
+
+void Job::Decide(Verdict verdict) {
+  if (verdict.outcome != v1::OUTCOME_APPLIED ||
+      setup_.layout.rule().scope() != v1::Rule::SCOPE_TENSOR_NORMS) {
+    return Conclude(verdict);
+  }
+  v1::DaemonCommand command;
+  *command.mutable_probe() = Draft(verdict);
+  AskShards(std::move(command));
+  probed_ = std::move(verdict);
+  Enter(Phase::kProbing);
+}
+
+v1::Update Job::Draft(const Verdict& verdict) const {
+  v1::Update update;
+  update.set_attempt(record_.stamp.attempt());
+  *update.mutable_tensors() = verdict.changed.ToProto();
+  update.set_sum_factor(verdict.sum_factor);
+  *update.mutable_groups() = verdict.commit.groups();
+  update.set_buffer_source(buffer_source_);
+  for (uint32_t tensor : verdict.changed.Ids()) {
+    update.add_update_counts(record_.update_counts[tensor] + 1);
+  }
+  return update;
 }
 
 void Job::Conclude(const Verdict& verdict) {
   const std::vector<Trainer*> members = membership_.members();
-  const uint64_t attempt = record_.stamp.attempt();
-  record_.stamp.set_attempt(attempt + 1);
+  v1::DaemonCommand command;
+  v1::Update& update = *command.mutable_update() = Draft(verdict);
+  record_.stamp.set_attempt(record_.stamp.attempt() + 1);
   doom_.reset();
   doom_is_announced_ = false;
   const bool moves = !members.empty() && PlanMove();
@@ -179,22 +214,16 @@ void Job::Conclude(const Verdict& verdict) {
     }
     SendRoster();
   } else {
-    const v1::Commit& commit = *members.front()->commit;
     record_.progress.set_step(record_.progress.step() + 1);
     record_.progress.set_skipped_steps(record_.progress.skipped_steps() +
                                        (verdict.outcome == v1::OUTCOME_SKIPPED ? 1 : 0));
     record_.progress.set_last_outcome(verdict.outcome);
-    record_.progress.set_client_state(commit.client_state());
-    v1::DaemonCommand command;
-    v1::Update& update = *command.mutable_update();
-    update.set_attempt(attempt);
-    *update.mutable_tensors() = verdict.changed.ToProto();
-    update.set_sum_factor(verdict.sum_factor);
-    *update.mutable_groups() = commit.groups();
-    update.set_buffer_source(buffer_source_);
+    record_.progress.set_client_state(verdict.commit.client_state());
     *update.mutable_roster() = Roster();
     for (uint32_t tensor : verdict.changed.Ids()) {
-      update.add_update_counts(++record_.update_counts[tensor]);
+      ++record_.update_counts[tensor];
+      const auto& group = update.groups(static_cast<int>(setup_.layout.tensors()[tensor].group()));
+      if (group.has_lamb()) update.add_trust_ratios(tally_.TrustRatio(tensor, group.lamb()));
     }
     ToShards(std::move(command));
     if (periodic_save_ && record_.progress.step() % periodic_save_->every_steps() == 0) {

@@ -89,9 +89,7 @@ void Job::SwitchShards() {
   move_->stage = Move::Stage::kSwitching;
   for (const JobSetup::Shard& shard : before.shards) {
     if (!move_->plan.changed.contains(shard.daemon)) continue;
-    v1::DaemonCommand& command =
-        outbox_.to_daemons.emplace_back(shard.daemon, v1::DaemonCommand()).second;
-    *command.mutable_stamp() = record_.stamp;
+    v1::DaemonCommand& command = ToDaemon(shard.daemon);
     if (ShardOn(shard.daemon)) {
       command.mutable_succession()->set_goes_ahead(true);
       move_->awaited.insert(shard.daemon);
@@ -110,11 +108,16 @@ bool Job::LoseTaker(PeerId daemon, const absl::Status& why) {
   return true;
 }
 
+bool Job::AbortMove(const absl::Status& why) {
+  if (!move_ || move_->stage == Move::Stage::kSwitching) return false;
+  move_->failure.Update(why);
+  move_->awaited.clear();
+  return true;
+}
+
 void Job::UndoMove() {
   for (const PeerId daemon : move_->plan.changed) {
-    v1::DaemonCommand& command =
-        outbox_.to_daemons.emplace_back(daemon, v1::DaemonCommand()).second;
-    *command.mutable_stamp() = record_.stamp;
+    v1::DaemonCommand& command = ToDaemon(daemon);
     ShardOn(daemon) ? void(command.mutable_succession()) : void(command.mutable_drop_shard());
   }
 }

@@ -82,21 +82,15 @@ void Job::Suspend(PeerId daemon, const absl::Status& why) {
     membership_.Erase(trainer->peer);
   }
   readers_.EndSnapshots(why);
-  if (move_ && move_->stage != Move::Stage::kSwitching) {
-    move_->failure.Update(why);
-    move_->awaited.clear();
-    should_reconsider_ = true;
-  }
+  if (AbortMove(why)) should_reconsider_ = true;
   Advance();
 }
 
 void Job::Park() {
-  record_.stamp.set_term(record_.stamp.term() + 1);
-  record_.stamp.set_attempt(record_.stamp.attempt() + 1);
+  RaiseStamp();
   v1::DaemonCommand command;
   command.set_park(true);
-  ToShards(std::move(command));
-  for (size_t shard = 0; shard < setup_.shards.size(); ++shard) awaited_shards_.insert(shard);
+  AskShards(std::move(command));
   outbox_.Note(LogLevel::kInfo, "job '", name(), "' is suspended at step ",
                record_.progress.step());
   Enter(Phase::kSuspended);
@@ -109,8 +103,7 @@ bool Job::IsParked(bool all) const {
 bool Job::Resume() {
   if (!stopping_.empty() || ShardOn(0)) return false;
   awaited_shards_.clear();
-  record_.stamp.set_term(record_.stamp.term() + 1);
-  record_.stamp.set_attempt(record_.stamp.attempt() + 1);
+  RaiseStamp();
   SendRoster();
   outbox_.Note(LogLevel::kInfo, "job '", name(), "' goes on from step ", record_.progress.step());
   Enter(Phase::kGathering);

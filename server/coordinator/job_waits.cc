@@ -119,11 +119,8 @@ void Job::TimeOut(absl::Duration timeout) {
       Fail(absl::StatusCode::kDeadlineExceeded, "step ", record_.progress.step() + 1, " waited ",
            absl::FormatDuration(timeout), " (step_timeout_s) for ", WaitingForPhrase());
   Doom(std::string(error.message()), error);
-  if (move_ && move_->stage != Move::Stage::kSwitching) {
-    move_->failure.Update(error);
-    move_->awaited.clear();
-  }
-  if (phase_ == Phase::kMeasuring) {
+  AbortMove(error);
+  if (phase_ == Phase::kMeasuring || phase_ == Phase::kProbing) {
     // A member that sealed without a commit takes the decision for its answer.
     return Conclude(Verdict(*doom_));
   }
@@ -138,8 +135,9 @@ void Job::TimeOut(absl::Duration timeout) {
 }
 
 v1::JobStatus Job::Describe() const {
-  constexpr std::array kPhases{"allocating", "gathering", "computing", "writing",   "measuring",
-                               "committing", "amending",  "moving",    "suspended", "ended"};
+  constexpr std::array kPhases{"allocating", "gathering",  "computing", "writing",
+                               "measuring",  "committing", "probing",   "amending",
+                               "moving",     "suspended",  "ended"};
   constexpr std::array kStates{"joining", "computing", "offering", "writing",
                                "written", "sealed",    "amending", "moving"};
   v1::JobStatus status;

@@ -131,8 +131,10 @@ void Job::TakeLoaded() {
     }
   }
   const size_t tensors = TensorSet(loaded_->tensors()).Ids().size();
-  if (loaded_->takes_progress() && !ledger.update_counts().empty() &&
-      tensors == setup_.layout.tensors().size()) {
+  if (loaded_->is_foreign()) {
+    checkpoint_.clear();
+  } else if (loaded_->takes_progress() && !ledger.update_counts().empty() &&
+             tensors == setup_.layout.tensors().size()) {
     checkpoint_ = loaded_->path();
   }
   outbox_.Note(LogLevel::kInfo, "job '", name(), "': loaded a checkpoint, and is at step ",

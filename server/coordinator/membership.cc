@@ -1,6 +1,8 @@
 #include "server/coordinator/membership.h"
 
 #include <algorithm>
+#include <map>
+#include <tuple>
 
 #include "common/protocol.h"
 #include "common/status.h"
@@ -84,8 +86,16 @@ bool Membership::HasQuorum() const {
 }
 
 std::vector<Trainer*> Membership::Admit() {
-  std::stable_sort(joiners_.begin(), joiners_.end(),
-                   [](const Trainer* a, const Trainer* b) { return a->rank < b->rank; });
+  // By rank, but with each team in a row.
+  std::map<std::string, uint32_t> lowest_rank;
+  for (const Trainer* joiner : joiners_) {
+    uint32_t& lowest = lowest_rank.try_emplace(joiner->team, joiner->rank).first->second;
+    lowest = std::min(lowest, joiner->rank);
+  }
+  std::ranges::stable_sort(joiners_, {}, [&](const Trainer* joiner) {
+    const uint32_t place = joiner->team.empty() ? joiner->rank : lowest_rank[joiner->team];
+    return std::tuple(place, std::string_view(joiner->team), joiner->rank);
+  });
   std::vector<Trainer*> admitted;
   for (Trainer* joiner : std::exchange(joiners_, {})) {
     (AwaitsTeammates(*joiner) ? joiners_ : admitted).push_back(joiner);

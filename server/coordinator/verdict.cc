@@ -27,16 +27,34 @@ std::optional<double> WeightOfShares(std::span<const v1::Share* const> shares) {
 absl::Status Tally::Add(const Layout& layout, const v1::Measurement& measurement) {
   const TensorSet pushed(measurement.pushed());
   const TensorSet not_finite(measurement.not_finite());
-  if (static_cast<size_t>(measurement.sum_of_squares_size()) != squares_.limbs.size() ||
-      !pushed.Within(layout.tensors().size()) || !not_finite.Within(layout.tensors().size())) {
+  if (!squares_.AddLimbs(measurement.sum_of_squares()) || !pushed.Within(layout.tensors().size()) ||
+      !not_finite.Within(layout.tensors().size())) {
     return Invalid("the measurement is malformed");
-  }
-  for (int i = 0; i < measurement.sum_of_squares_size(); ++i) {
-    squares_.limbs[i] += measurement.sum_of_squares(i);
   }
   pushed_.Add(pushed);
   not_finite_.Add(not_finite);
   return absl::OkStatus();
+}
+
+absl::Status Tally::Add(const Layout& layout, const v1::TensorNorms& norms) {
+  for (const v1::TensorNorms::Part& part : norms.parts()) {
+    if (part.tensor() >= layout.tensors().size() ||
+        !of_tensor_[part.tensor()].weights.AddLimbs(part.weight_squares()) ||
+        !of_tensor_[part.tensor()].direction.AddLimbs(part.direction_squares())) {
+      return Invalid("the tensor norms are malformed");
+    }
+  }
+  return absl::OkStatus();
+}
+
+float Tally::TrustRatio(uint32_t tensor, const v1::Hyperparameters::Lamb& lamb) const {
+  const auto found = of_tensor_.find(tensor);
+  if (found == of_tensor_.end()) return 1;
+  const double weights = found->second.weights.Value();
+  const double direction = found->second.direction.Value();
+  if (weights == 0 || direction == 0) return 1;
+  return static_cast<float>(
+      std::clamp(std::sqrt(weights / direction), lamb.min_trust(), lamb.max_trust()));
 }
 
 double Tally::GradNorm() const {

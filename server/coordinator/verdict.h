@@ -1,6 +1,7 @@
 // From the shards' measurements to the outcome of an attempt.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -20,6 +21,7 @@ struct Verdict {
   TensorSet changed;
   std::string reason;
   absl::Status error;
+  v1::Commit commit;  // that counts, unless it is void
 };
 
 // The weights of the step's micro-batches, added in their order. Nothing unless the shares have
@@ -33,6 +35,7 @@ class Tally {
   explicit Tally(double weight = 0) : weight_(weight) {}
 
   absl::Status Add(const Layout& layout, const v1::Measurement& measurement);
+  absl::Status Add(const Layout& layout, const v1::TensorNorms& norms);
 
   // Of the weighted mean gradient. Infinite if any value is not finite.
   double GradNorm() const;
@@ -40,11 +43,20 @@ class Tally {
   // Clips as torch.nn.utils.clip_grad_norm_ does. A `max_norm` of 0 is no limit.
   Verdict Judge(const Layout& layout, double max_norm) const;
 
+  // 1 for a tensor of which no norms were added.
+  float TrustRatio(uint32_t tensor, const v1::Hyperparameters::Lamb& lamb) const;
+
  private:
+  struct TensorSquares {
+    ExactSum weights;
+    ExactSum direction;
+  };
+
   double weight_;
   ExactSum squares_;
   TensorSet pushed_;
   TensorSet not_finite_;
+  std::map<uint32_t, TensorSquares> of_tensor_;
 };
 
 }  // namespace zerod::server

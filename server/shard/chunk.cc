@@ -76,21 +76,37 @@ std::optional<Arithmetic::Squares> Chunk::Squares(uint64_t attempt) {
   return attempt_ == attempt ? std::optional(squares_) : std::nullopt;
 }
 
-void Chunk::Update(Arithmetic& on, const Blocks& blocks, uint64_t attempt,
-                   const Hyperparameters& hyperparameters, float sum_factor, int64_t update_count) {
-  absl::MutexLock lock(&mutex_);
-  if (attempt_ != attempt) on.Zero(At(blocks, kSumPlane), elements() * sizeof(float));
+kernels::UpdateArgs Chunk::BeginUpdate(Arithmetic& on, const Blocks& blocks,
+                                       const UpdateInputs& inputs) {
+  if (attempt_ != inputs.attempt) on.Zero(At(blocks, kSumPlane), elements() * sizeof(float));
+  const UpdateInputs::OfTensor& own = inputs.of_tensor[tensor_id()];
   kernels::UpdateArgs args{.sum = At<float>(blocks, kSumPlane),
-                           .sum_factor = sum_factor,
+                           .sum_factor = inputs.sum_factor,
                            .master = At<float>(blocks, PlaneOf(tensor(), kMaster)),
                            .model_dtype = tensor().dtype(),
                            .model = At(blocks, kWeightsPlane),
-                           .update_count = update_count,
-                           .count = elements()};
+                           .update_count = own.update_count,
+                           .count = elements(),
+                           .trust_ratio = own.trust_ratio};
   for (int plane = kFirstSlotPlane; plane < kPlanes && place_.planes[plane]; ++plane) {
     args.slots[plane - kFirstSlotPlane] = At<float>(blocks, plane);
   }
-  on.Update(hyperparameters, args);
+  return args;
+}
+
+void Chunk::Probe(Arithmetic& on, const Blocks& blocks, const UpdateInputs& inputs) {
+  absl::MutexLock lock(&mutex_);
+  on.Probe(inputs.groups[tensor().group()], BeginUpdate(on, blocks, inputs), squares_);
+}
+
+Arithmetic::Squares Chunk::Probed() {
+  absl::MutexLock lock(&mutex_);
+  return squares_;
+}
+
+void Chunk::Update(Arithmetic& on, const Blocks& blocks, const UpdateInputs& inputs) {
+  absl::MutexLock lock(&mutex_);
+  on.Update(inputs.groups[tensor().group()], BeginUpdate(on, blocks, inputs));
 }
 
 void Chunk::CommitBuffer(Arithmetic& on, const Blocks& blocks, uint64_t attempt,

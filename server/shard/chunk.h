@@ -11,10 +11,10 @@
 #include "absl/synchronization/mutex.h"
 #include "common/access.h"
 #include "common/layout.h"
+#include "server/shard/update_inputs.h"
 #include "server/tiers/arithmetic.h"
 #include "server/tiers/tier.h"
 #include "zerod/box.h"
-#include "zerod/optimizer.h"
 
 namespace zerod::server {
 
@@ -60,8 +60,10 @@ class Chunk {
   // Of the gradient sum, once it is measured; nothing if the attempt pushed nothing.
   std::optional<Arithmetic::Squares> Squares(uint64_t attempt);
 
-  void Update(Arithmetic& on, const Blocks& blocks, uint64_t attempt,
-              const Hyperparameters& hyperparameters, float sum_factor, int64_t update_count);
+  // It reads what Update does. `inputs` must stay until the work of either is done.
+  void Probe(Arithmetic& on, const Blocks& blocks, const UpdateInputs& inputs);
+  Arithmetic::Squares Probed();
+  void Update(Arithmetic& on, const Blocks& blocks, const UpdateInputs& inputs);
   // Adopts the staged value if it is that member's.
   void CommitBuffer(Arithmetic& on, const Blocks& blocks, uint64_t attempt, uint64_t member_id);
 
@@ -83,6 +85,9 @@ class Chunk {
   T* At(const Blocks& blocks, int plane) const {
     return reinterpret_cast<T*>(blocks[plane] + place_.offsets[plane]);
   }
+  // Clears a sum that is left from an earlier attempt.
+  kernels::UpdateArgs BeginUpdate(Arithmetic& on, const Blocks& blocks, const UpdateInputs& inputs)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void WriteNarrowWeights(const Blocks& blocks, size_t start, const std::byte* values,
                           size_t count) const;
 

@@ -1,34 +1,13 @@
-// A shard's creation, and the coordinator's commands.
+// A shard's creation, and the coordinator's commands but those for norms.
 #include "server/shard/shard.h"
 
-#include <cmath>
-
 #include "common/messages.h"
-#include "common/rules.h"
 #include "common/status.h"
 #include "common/tensor_set.h"
-#include "server/exact_sum.h"
 #include "server/shard/parallel.h"
 
 namespace zerod::server {
 namespace {
-
-// Writes nothing if no chunk of the batch is among `tensors`.
-Access AccessToUpdate(const Store& store, size_t batch, const TensorSet& tensors) {
-  Access access{.batch = batch, .in_pass = true};
-  bool leaves_some = false;
-  for (const Chunk& chunk : store.ChunksOf(batch)) {
-    if (!tensors.Has(chunk.tensor_id())) {
-      leaves_some = true;
-      continue;
-    }
-    const Access own = chunk.AccessToUpdate();
-    access.read |= own.read;
-    access.written |= own.written;
-  }
-  if (leaves_some) access.read |= access.written;
-  return access;
-}
 
 v1::SnapshotReport ReportOf(uint64_t snapshot, const absl::Status& error) {
   v1::SnapshotReport report;
@@ -113,96 +92,44 @@ absl::Status Shard::SetRoster(const v1::Stamp& stamp, const v1::Roster& roster) 
   return status;
 }
 
-absl::Status Shard::MeasureOnGpus(uint64_t attempt) {
-  GpuTier& tier = *store_->gpu_tier();
-  GpuWork work(&tier);
-  for (const std::unique_ptr<GpuTier::Share>& share : tier.shares()) {
-    if (!share) continue;
-    work.Start(*share, [&](GpuQueue& queue) {
-      for (Chunk& chunk : store_->chunks()) {
-        if (tier.ShareOf(chunk.batch()) != share.get() || !chunk.NeedsMeasuring(attempt)) continue;
-        chunk.Measure(queue, tier.DeviceBlocks(chunk.batch()));
-      }
-      const std::span<std::byte> tiles = std::as_writable_bytes(share->host_tiles);
-      queue.Transfer(tiles.data(), reinterpret_cast<std::byte*>(share->tiles(0)), tiles.size());
-    });
-  }
-  return work.Await();
-}
-
-absl::StatusOr<v1::Measurement> Shard::Measure(uint64_t attempt) {
-  using kernels::cuda::AddTiles;
-  using kernels::cuda::kTiles;
-  gate_.ClosePushes();
-  if (UsesGpus()) ZEROD_RETURN_IF_ERROR(MeasureOnGpus(attempt));
-  ExactSum squares;
-  TensorSet pushed;
-  TensorSet not_finite;
-  for (Chunk& chunk : store_->chunks()) {
-    if (chunk.NeedsMeasuring(attempt)) {
-      ZEROD_ASSIGN_OR_RETURN(const Tier::Hold hold,
-                             store_->tier().Acquire({chunk.batch(), Only(kSumPlane)}));
-      chunk.Measure(OnHost(), hold.blocks);
-    }
-    const std::optional<Arithmetic::Squares> own = chunk.Squares(attempt);
-    if (!own) continue;
-    pushed.Add(chunk.tensor_id());
-    if (!chunk.tensor().trainable()) continue;
-    const GpuTier::Share* const share = store_->GpuShareOf(chunk.batch());
-    const float value = share != nullptr
-                            ? AddTiles(&share->host_tiles[own->index * kTiles], chunk.elements())
-                            : own->value;
-    std::isfinite(value) ? squares.Add(value) : not_finite.Add(chunk.tensor_id());
-  }
-  v1::Measurement measurement;
-  measurement.mutable_sum_of_squares()->Add(squares.limbs.begin(), squares.limbs.end());
-  *measurement.mutable_pushed() = pushed.ToProto();
-  *measurement.mutable_not_finite() = not_finite.ToProto();
-  return measurement;
-}
-
-absl::Status Shard::StartUpdateOnGpus(std::span<const Access> pass, UpdateBatch update,
-                                      GpuWork& work) {
-  GpuTier& tier = *store_->gpu_tier();
-  if (!snapshots_.IsEmpty()) {
-    ZEROD_RETURN_IF_ERROR(TryInParallel(pool_, pass.size(), [&](size_t batch) {
-      return tier.ShareOf(batch) != nullptr ? snapshots_.Preserve(batch, pass[batch].written)
-                                            : absl::OkStatus();
-    }));
-  }
-  for (const std::unique_ptr<GpuTier::Share>& share : tier.shares()) {
-    if (!share) continue;
-    work.Start(*share, [&](GpuQueue& queue) {
-      for (size_t batch = 0; batch < pass.size(); ++batch) {
-        if (tier.ShareOf(batch) == share.get()) update(queue, batch, tier.DeviceBlocks(batch));
-      }
-    });
-  }
-  return absl::OkStatus();
-}
-
-absl::Status Shard::Update(const v1::Stamp& stamp, const v1::Update& update) {
-  const Layout& layout = store_->layout();
-  const TensorSet tensors(update.tensors());
-  const std::vector<uint32_t> ids = tensors.Ids();
-  if (!tensors.Within(layout.tensors().size()) ||
-      static_cast<size_t>(update.update_counts_size()) != ids.size() ||
-      static_cast<uint32_t>(update.groups_size()) != layout.groups()) {
-    return Invalid("the update does not fit the job");
-  }
-  std::vector<Hyperparameters> groups;
-  for (const v1::Hyperparameters& group : update.groups()) {
-    ZEROD_RETURN_IF_ERROR(CheckHyperparameters(layout.rule(), group));
-    groups.push_back(FromProto(group));
-  }
-  std::vector<int64_t> counts(layout.tensors().size());
-  for (size_t i = 0; i < ids.size(); ++i)
-    counts[ids[i]] = update.update_counts(static_cast<int>(i));
+std::vector<Access> Shard::PassToUpdate(const TensorSet& tensors) const {
   std::vector<Access> pass;
   pass.reserve(store_->batches());
   for (size_t batch = 0; batch < store_->batches(); ++batch) {
-    pass.push_back(AccessToUpdate(*store_, batch, tensors));
+    Access& access = pass.emplace_back(Access{.batch = batch, .in_pass = true});
+    bool leaves_some = false;
+    for (const Chunk& chunk : store_->ChunksOf(batch)) {
+      if (!tensors.Has(chunk.tensor_id())) {
+        leaves_some = true;
+        continue;
+      }
+      const Access own = chunk.AccessToUpdate();
+      access.read |= own.read;
+      access.written |= own.written;
+    }
+    if (leaves_some) access.read |= access.written;
   }
+  return pass;
+}
+
+void Shard::StartOnGpus(GpuWork& work, VisitBatch visit, bool downloads) {
+  if (!UsesGpus()) return;
+  GpuTier& tier = *store_->gpu_tier();
+  for (const std::unique_ptr<GpuTier::Share>& share : tier.shares()) {
+    if (!share) continue;
+    work.Start(*share, [&](GpuQueue& queue) {
+      for (size_t batch = 0; batch < store_->batches(); ++batch) {
+        if (tier.ShareOf(batch) == share.get()) visit(queue, batch, tier.DeviceBlocks(batch));
+      }
+      if (downloads) queue.DownloadTiles();
+    });
+  }
+}
+
+absl::Status Shard::Update(const v1::Stamp& stamp, const v1::Update& update) {
+  ZEROD_ASSIGN_OR_RETURN(const UpdateInputs inputs,
+                         UpdateInputs::Create(store_->layout(), update, /*is_probe=*/false));
+  const std::vector<Access> pass = PassToUpdate(inputs.tensors);
 
   gate_.Advance(stamp, update.roster());
   attempt_ = stamp.attempt();
@@ -211,22 +138,26 @@ absl::Status Shard::Update(const v1::Stamp& stamp, const v1::Update& update) {
   tier.BeginPass(pass);
   const auto apply = [&](Arithmetic& on, size_t batch, const Blocks& blocks) {
     for (Chunk& chunk : store_->ChunksOf(batch)) {
-      if (!tensors.Has(chunk.tensor_id())) continue;
+      if (!inputs.tensors.Has(chunk.tensor_id())) continue;
       if (chunk.tensor().trainable()) {
-        chunk.Update(on, blocks, update.attempt(), groups[chunk.tensor().group()],
-                     update.sum_factor(), counts[chunk.tensor_id()]);
+        chunk.Update(on, blocks, inputs);
       } else if (chunk.tensor().kind() == v1::TENSOR_KIND_BUFFER) {
         chunk.CommitBuffer(on, blocks, update.attempt(), update.buffer_source());
       }
     }
   };
-  GpuWork work(store_->gpu_tier());
-  if (UsesGpus()) ZEROD_RETURN_IF_ERROR(StartUpdateOnGpus(pass, apply, work));
   std::vector<size_t> on_gpus;
   std::vector<size_t> on_host;
   for (size_t batch = 0; batch < pass.size(); ++batch) {
     (store_->GpuShareOf(batch) != nullptr ? on_gpus : on_host).push_back(batch);
   }
+  if (!on_gpus.empty() && !snapshots_.IsEmpty()) {
+    ZEROD_RETURN_IF_ERROR(TryInParallel(pool_, on_gpus.size(), [&](size_t i) {
+      return snapshots_.Preserve(on_gpus[i], pass[on_gpus[i]].written);
+    }));
+  }
+  GpuWork work(store_->gpu_tier());
+  StartOnGpus(work, apply, /*downloads=*/false);
   const auto await_gpus = [&] {
     ZEROD_RETURN_IF_ERROR(work.Await());
     for (const size_t batch : on_gpus) gate_.FinishTask(batch);

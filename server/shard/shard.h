@@ -70,6 +70,8 @@ class Shard {
   absl::Status Inherit(Shard& predecessor);
   absl::Status SetRoster(const v1::Stamp& stamp, const v1::Roster& roster);
   absl::StatusOr<v1::Measurement> Measure(uint64_t attempt);
+  // Only between a Measure and the next stamp.
+  absl::StatusOr<v1::TensorNorms> Probe(const v1::Update& update);
   // In forward order; fetches follow close behind.
   absl::Status Update(const v1::Stamp& stamp, const v1::Update& update);
 
@@ -98,12 +100,13 @@ class Shard {
     std::span<std::byte> slot;
     const DeviceSlot* device;  // null unless the values are there
   };
-  using UpdateBatch = absl::FunctionRef<void(Arithmetic&, size_t batch, const Blocks&)>;
+  using VisitBatch = absl::FunctionRef<void(Arithmetic&, size_t batch, const Blocks&)>;
 
   // shard.cc
-  absl::Status MeasureOnGpus(uint64_t attempt);
-  // Starts the accesses of `pass` that are to batches on GPUs.
-  absl::Status StartUpdateOnGpus(std::span<const Access> pass, UpdateBatch update, GpuWork& work);
+  // For each batch. One in which no chunk is among `tensors` has no planes.
+  std::vector<Access> PassToUpdate(const TensorSet& tensors) const;
+  // Starts `visit` for the batches that are on GPUs, and the download of their sums of squares.
+  void StartOnGpus(GpuWork& work, VisitBatch visit, bool downloads);
 
   // shard_frames.cc
   // Returns the size of the payload that the pieces take.

@@ -58,6 +58,9 @@ absl::Status ShardKeeper::Apply(const v1::DaemonCommand& command, v1::DaemonMess
     ZEROD_ASSIGN_OR_RETURN(*answer.mutable_measurement(),
                            shard_->Measure(command.stamp().attempt()));
   }
+  if (command.has_probe()) {
+    ZEROD_ASSIGN_OR_RETURN(*answer.mutable_tensor_norms(), shard_->Probe(command.probe()));
+  }
   if (command.has_park()) {
     ZEROD_RETURN_IF_ERROR(ForgetFile());
     ZEROD_RETURN_IF_ERROR(shard_->SetRoster(command.stamp(), {}));

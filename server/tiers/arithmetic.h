@@ -11,10 +11,11 @@ namespace zerod::server {
 // As in kernels.h. This class is the host's.
 class Arithmetic {
  public:
-  // Where a whole chunk's sum of squares goes.
+  // Where a whole chunk's sums of squares go.
   struct Squares {
-    float value = 0;     // the host's
-    uint32_t index = 0;  // among the shard's chunks on its GPU, which keeps the value itself
+    float value = 0;  // the host's
+    kernels::ProbedSquares probed;
+    uint32_t index = 0;  // among the shard's chunks on its GPU, which keeps the last values itself
   };
 
   virtual ~Arithmetic() = default;
@@ -35,6 +36,11 @@ class Arithmetic {
   // `hyperparameters` must stay until the work is done.
   virtual void Update(const Hyperparameters& hyperparameters, const kernels::UpdateArgs& args) {
     kernels::Update(hyperparameters, args);
+  }
+  // The same, of which it needs a Lamb.
+  virtual void Probe(const Hyperparameters& hyperparameters, const kernels::UpdateArgs& args,
+                     Squares& squares) {
+    squares.probed = kernels::Probe(std::get<Lamb>(hyperparameters), args);
   }
 };
 

@@ -42,17 +42,29 @@ void GpuQueue::SumOfSquares(const float* values, size_t count, Squares& squares)
   Add(norms_, {values, share_.tiles(squares.index), static_cast<uint32_t>(count)});
 }
 
-void GpuQueue::Update(const Hyperparameters& hyperparameters, const kernels::UpdateArgs& args) {
-  auto alike = std::ranges::find_if(updates_, [&](const Updates& each) {
+GpuQueue::Updates& GpuQueue::Alike(const Hyperparameters& hyperparameters,
+                                   const kernels::UpdateArgs& args) {
+  const auto found = std::ranges::find_if(updates_, [&](const Updates& each) {
     return each.hyperparameters == &hyperparameters && each.sum_factor == args.sum_factor &&
            each.update_count == args.update_count && each.model_dtype == args.model_dtype;
   });
-  if (alike == updates_.end()) {
-    alike = updates_.insert(
-        alike, {&hyperparameters, args.sum_factor, args.update_count, args.model_dtype, {}});
-  }
-  Add(alike->tasks,
-      {args.sum, args.master, args.slots, args.model, static_cast<uint32_t>(args.count)});
+  if (found != updates_.end()) return *found;
+  return updates_.emplace_back(
+      Updates{&hyperparameters, args.sum_factor, args.update_count, args.model_dtype, {}, {}});
+}
+
+void GpuQueue::Update(const Hyperparameters& hyperparameters, const kernels::UpdateArgs& args) {
+  const auto count = static_cast<uint32_t>(args.count);
+  Add(Alike(hyperparameters, args).tasks,
+      {args.sum, args.master, args.slots, args.model, count, args.trust_ratio});
+}
+
+void GpuQueue::Probe(const Hyperparameters& hyperparameters, const kernels::UpdateArgs& args,
+                     Squares& squares) {
+  const std::array<const float*, kernels::kMaxSlots> slots{args.slots[0], args.slots[1]};
+  Add(Alike(hyperparameters, args).probes,
+      {args.sum, args.master, slots, share_.tiles(squares.index),
+       static_cast<uint32_t>(args.count)});
 }
 
 void GpuQueue::Flush() {
@@ -62,7 +74,12 @@ void GpuQueue::Flush() {
   for (const Updates& each : std::exchange(updates_, {})) {
     const kernels::Rule rule =
         kernels::PrepareRule(*each.hyperparameters, each.sum_factor, each.update_count);
-    failure_.Update(share_.stream->Launch(rule, each.model_dtype, each.tasks));
+    if (!each.probes.empty()) {
+      failure_.Update(share_.stream->Launch(std::get<kernels::LambRule>(rule), each.probes));
+    }
+    if (!each.tasks.empty()) {
+      failure_.Update(share_.stream->Launch(rule, each.model_dtype, each.tasks));
+    }
   }
   waiting_tasks_ = 0;
 }
@@ -70,6 +87,11 @@ void GpuQueue::Flush() {
 void GpuQueue::Transfer(std::byte* to, const std::byte* from, size_t bytes) {
   Flush();
   failure_.Update(share_.stream->Copy(to, from, bytes));
+}
+
+void GpuQueue::DownloadTiles() {
+  const std::span<std::byte> tiles = std::as_writable_bytes(share_.host_tiles);
+  Transfer(tiles.data(), reinterpret_cast<std::byte*>(share_.tiles(0)), tiles.size());
 }
 
 absl::StatusOr<gpu::Event> GpuQueue::Finish() {

@@ -25,10 +25,14 @@ class GpuQueue final : public Arithmetic {
                   float* sum, size_t count, Squares* squares) override;
   void SumOfSquares(const float* values, size_t count, Squares& squares) override;
   void Update(const Hyperparameters& hyperparameters, const kernels::UpdateArgs& args) override;
+  void Probe(const Hyperparameters& hyperparameters, const kernels::UpdateArgs& args,
+             Squares& squares) override;
 
   void Flush();
   // After all earlier work: a copy of which one end is not on this GPU.
   void Transfer(std::byte* to, const std::byte* from, size_t bytes);
+  // After all earlier work: fills the share's `host_tiles`.
+  void DownloadTiles();
   // The end of all the work, or its first error.
   absl::StatusOr<gpu::Event> Finish();
 
@@ -40,8 +44,10 @@ class GpuQueue final : public Arithmetic {
     int64_t update_count;
     DType model_dtype;
     std::vector<kernels::cuda::UpdateTask> tasks;
+    std::vector<kernels::cuda::ProbeTask> probes;
   };
 
+  Updates& Alike(const Hyperparameters& hyperparameters, const kernels::UpdateArgs& args);
   template <typename Task>
   void Add(std::vector<Task>& tasks, const Task& task);
   template <typename Task>

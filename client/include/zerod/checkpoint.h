@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -66,6 +67,30 @@ class Save {
   std::unique_ptr<Impl> impl_;
 };
 
+// A checkpoint in another format, which the caller reads. Only the member that loads is asked. An
+// error fails the load and leaves the job as it was; after CANCELLED the load may be repeated.
+class ForeignCheckpoint {
+ public:
+  struct Contents {
+    std::string path;
+    // Trainable tensors have a float32 master and the rule's slots.
+    JobSpec spec;
+    // These two are by tensor. A frozen one may be without values.
+    std::vector<uint64_t> update_counts;
+    std::vector<bool> has_values;
+    Progress progress;
+    std::string user_state;
+    std::vector<std::string> warnings;
+  };
+
+  virtual ~ForeignCheckpoint() = default;
+
+  virtual absl::StatusOr<Contents> Open() = 0;
+  // All of "master" or of a slot. The values must stay until the next call.
+  virtual absl::StatusOr<std::span<const std::byte>> Read(uint32_t tensor,
+                                                          const std::string& slot) = 0;
+};
+
 struct LoadOptions {
   std::string directory;
   // If empty, the one that DIRECTORY/latest names or, should that be of no use, the newest that is.
@@ -79,6 +104,8 @@ struct LoadOptions {
   std::string settings = {};
   // Told often. Every byte is checked before the first is loaded.
   std::function<void(bool checking, const Headway&)> on_headway = nullptr;
+  // In place of the directory's. Nothing of it is checked beforehand, and no rollback goes to it.
+  ForeignCheckpoint* foreign = nullptr;
 };
 
 struct Loaded {

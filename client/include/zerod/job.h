@@ -50,7 +50,7 @@ struct TensorSpec {
   std::vector<std::string> aliases = {};  // the other names of a tied tensor
 };
 
-// "adam" with slots exp_avg and exp_avg_sq, or "sgd" with momentum_buffer or with none.
+// "adam", "sgd", "lion", "adagrad" or "lamb", with the slots that zerod/optimizer.h names.
 struct RuleSpec {
   std::string name = "adam";
   std::vector<std::string> slots = {"exp_avg", "exp_avg_sq"};

@@ -115,6 +115,7 @@ struct Contribution {
 };
 
 // A member's place in the open attempt. Its micro-batches are those whose number % count is index.
+// A team's seats are in a row, by rank.
 struct Seat {
   uint32_t index = 0;
   uint32_t count = 1;
@@ -203,7 +204,7 @@ class Trainer {
   // It pushes nothing more `in_order`, so later micro-batches need not wait for it.
   absl::Status EndMicroBatch(uint32_t number);
 
-  // The attempt will be void, for all members.
+  // The attempt will be void, for all members. It goes with the next Seal or SendCommit.
   void Abandon(const std::string& reason);
 
   // Ends this member's pushes. `weight` is the sum of its micro-batches' weights. Without a commit,
@@ -229,7 +230,8 @@ class Trainer {
 
   // For Edited: these are the job's weights, though they came another way than by Fetch.
   absl::Status Remember(std::span<const ConstView> views);
-  // Which of these whole tensors no longer hold the weights that Fetch last gave.
+  // Which of these tensors no longer hold the weights that Fetch last gave. A box is compared with
+  // what Remember was given for it; a tensor can have one such, in place of its whole.
   absl::StatusOr<std::vector<uint32_t>> Edited(std::span<const ConstView> views) const;
 
   // Offers new values, and waits until every member has offered or sealed. Each tensor is taken

@@ -15,7 +15,7 @@ namespace {
 
 using Floats = std::vector<float>;
 
-constexpr absl::Duration kPatience = absl::Seconds(30);
+constexpr absl::Duration kLanePatience = absl::Seconds(30);
 constexpr int64_t kFrameElements = kFrameBytes / sizeof(float);
 
 // Tensor 0 has two elements, and tensor 1 is one frame more than a lane holds.
@@ -28,12 +28,12 @@ class DataPathTest : public testing::Test {
       Lane& lane = *lanes_.emplace_back(MakeShmLane(std::move(socket), LaneEnd::kDaemon));
       EXPECT_TRUE(Receive(lane).has_open());
       EXPECT_OK(lane.Send(v1::Reply(), {}));
-      EXPECT_OK(lane.SetUpSlots(kFrameBytes, kPatience));
+      EXPECT_OK(lane.SetUpSlots(kFrameBytes, kLanePatience));
     }));
     v1::Placement placement;
     placement.add_daemons()->set_shm_address(address.ToString());
     placement.add_runs()->set_chunks(layout_.chunks());
-    const Deadline deadline(kPatience, [this] {
+    const Deadline deadline(kLanePatience, [this] {
       return interrupted_ && interrupted_() ? absl::CancelledError("interrupted")
                                             : absl::OkStatus();
     });
@@ -42,7 +42,7 @@ class DataPathTest : public testing::Test {
 
   static v1::Request Receive(Lane& lane) {
     v1::Request request;
-    Deadline deadline(kPatience);
+    Deadline deadline(kLanePatience);
     EXPECT_OK(lane.Receive(request, lane.Slot(0), deadline));
     return request;
   }

@@ -177,7 +177,7 @@ TEST(LayoutTest, RefusesBadJobs) {
   refuses("group 1 of 1", [](auto& spec) { spec.mutable_tensors(1)->set_group(1); });
   refuses("named 't0'", [](auto& spec) { spec.mutable_tensors(1)->add_aliases("t0"); });
   refuses("name is empty", [](auto& spec) { spec.mutable_tensors(1)->clear_name(); });
-  refuses("rule 'lion'", [](auto& spec) { spec.mutable_rule()->set_name("lion"); });
+  refuses("rule 'muon'", [](auto& spec) { spec.mutable_rule()->set_name("muon"); });
   refuses("slots of adam", [](auto& spec) { spec.mutable_rule()->set_name("adam"); });
   refuses("slot of sgd", [](auto& spec) { spec.mutable_rule()->add_slots("more"); });
   refuses("elementwise",

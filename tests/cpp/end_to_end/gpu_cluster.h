@@ -15,7 +15,7 @@ using Bytes = std::vector<std::byte>;
 inline constexpr uint64_t kMiB = uint64_t{1} << 20;
 
 // About 13 MiB of state. "wide" has three chunks, and "half" two.
-inline JobSpec MixedJob() {
+inline JobSpec MixedJob(RuleSpec rule = {}) {
   return {.tensors = {{"wide", {5, 110'000}},
                       {.name = "bias", .shape = {77}, .group = 1},
                       {"half", {270'001}, DType::kBFloat16},
@@ -23,6 +23,7 @@ inline JobSpec MixedJob() {
                       {"frozen", {1000}, DType::kFloat32, TensorKind::kFrozen},
                       {"running", {40}, DType::kFloat32, TensorKind::kBuffer},
                       {"empty", {0}}},
+          .rule = std::move(rule),
           .groups = 2};
 }
 
@@ -89,7 +90,7 @@ class Learner {
   }
 
   Decision Finish() {
-    Decision decision = client_->Finish(2, MixedCommit());
+    Decision decision = client_->Finish(2, commit);
     gradients_.clear();
     FetchWeights();
     return decision;
@@ -161,6 +162,8 @@ class Learner {
     }
     return {id, DType::kFloat32, array.bytes(), {}, {}, gpu_ != nullptr};
   }
+
+  Commit commit = MixedCommit();
 
  private:
   struct Array {

@@ -70,6 +70,38 @@ INSTANTIATE_TEST_SUITE_P(
 
 using GpuTierTest = GpuFixture;
 
+// Two boxes miss the last chunk of "wide", whose sum is then left from the step before.
+TEST_F(GpuTierTest, EveryRuleGivesTheSameOnEveryTierAndAnyNumberOfDaemons) {
+  const std::vector<std::pair<RuleSpec, Hyperparameters>> rules{
+      {{"lion", {"exp_avg"}}, Lion{.weight_decay = 0.1}},
+      {{"adagrad", {"sum"}}, Adagrad{.initial_accumulator_value = 1}},
+      {{"lamb"}, Lamb{.lr = 0.1, .weight_decay = 0.1}}};
+  for (const auto& each : rules) {
+    const RuleSpec& rule = each.first;
+    const auto train = [&](Tier tier, int daemons) {
+      const ScratchDirectory scratch;
+      server::DaemonOptions daemon = DaemonOn(On({0}), kTightBytes);
+      daemon.nvme_dirs = {scratch / "disk"};
+      const LocalCluster cluster(daemons, daemon);
+      TrainerOptions options = cluster.Options(Transport::kShm);
+      options.tier = tier;
+      Learner learner(options, MixedJob(rule));
+      learner.commit.groups = {each.second, each.second};
+      learner.Step(0);
+      const Floats ones(1000, 1);
+      Must(learner->Push(
+          {{Source(0, ones, Box{{0, 0}, {1, 1000}}), Source(0, ones, Box{{2, 7}, {2, 500}})}}));
+      learner.Finish();
+      return Train(learner, 1, 1);
+    };
+    const Result expected = train(Tier::kCpu, 1);
+    EXPECT_NE(expected.masters[1], Pattern(MixedJob(), 0)[1]);
+    EXPECT_TRUE(train(Tier::kGpu, 1) == expected) << rule.name;
+    EXPECT_TRUE(train(Tier::kNvme, 1) == expected) << rule.name;
+    EXPECT_TRUE(train(Tier::kCpu, 3) == expected) << rule.name;
+  }
+}
+
 TEST_F(GpuTierTest, AStepOverIpcMovesNoTensorThroughTheHostAndTakesFewLaunches) {
   constexpr int kTensors = 300;
   JobSpec spec = SgdJob({});

@@ -31,11 +31,12 @@ void Resolve(Footprint& footprint, Void*& values, size_t count, Access::Mode mod
 
 size_t TilesOf(size_t count) { return (count + cuda::kTileElements - 1) / cuda::kTileElements; }
 
-void SumTiles(const float* values, size_t count, double* tiles) {
-  for (size_t begin = 0; begin < count; begin += cuda::kTileElements) {
+void SumTiles(const float* values, size_t count, double* tiles, size_t width = 1) {
+  const size_t length = width * cuda::kTileElements;
+  for (size_t begin = 0; begin < count; begin += length, tiles += width) {
     reference::Squares squares;
-    squares.Add(values + begin, std::min(cuda::kTileElements, count - begin));
-    *tiles++ = std::accumulate(squares.lanes.begin(), squares.lanes.end(), 0.0);
+    squares.Add(values + begin, std::min(length, count - begin));
+    *tiles = std::accumulate(squares.lanes.begin(), squares.lanes.end(), 0.0);
   }
 }
 
@@ -194,7 +195,32 @@ absl::Status FakeStream::Launch(const kernels::Rule& rule, DType model_dtype,
                                .slots = task.slots,
                                .model_dtype = model_dtype,
                                .model = task.model,
-                               .count = task.count});
+                               .count = task.count,
+                               .trust_ratio = task.trust_ratio});
+      });
+}
+
+absl::Status FakeStream::Launch(const kernels::LambRule& rule,
+                                std::span<const cuda::ProbeTask> tasks) {
+  return LaunchEach(
+      "probe kernel", &FakeCounters::norm_launches, tasks,
+      [](Footprint& footprint, cuda::ProbeTask& task) {
+        footprint.Require(task.count <= cuda::kMaxTaskElements, kTooLong);
+        for (const float** run : {&task.sum, &task.master, &task.slots[0], &task.slots[1]}) {
+          Resolve(footprint, *run, task.count, Access::kRead);
+        }
+        Resolve(footprint, task.tiles, (TilesOf(task.count) + 1) / 2 * 2, Access::kWrite);
+      },
+      [rule](const cuda::ProbeTask& task) {
+        const kernels::UpdateArgs args{
+            .sum = task.sum,
+            .master = const_cast<float*>(task.master),
+            .slots = {const_cast<float*>(task.slots[0]), const_cast<float*>(task.slots[1])},
+            .count = task.count};
+        std::vector<float> directions(task.count);
+        reference::DirectionsFrom(0, rule, args, directions.data());
+        SumTiles(task.master, task.count, task.tiles, 2);
+        SumTiles(directions.data(), task.count, task.tiles + 1, 2);
       });
 }
 

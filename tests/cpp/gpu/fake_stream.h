@@ -23,6 +23,8 @@ class FakeStream final : public gpu::Stream {
   absl::Status Launch(std::span<const kernels::cuda::HashTask> tasks) override;
   absl::Status Launch(const kernels::Rule& rule, DType model_dtype,
                       std::span<const kernels::cuda::UpdateTask> tasks) override;
+  absl::Status Launch(const kernels::LambRule& rule,
+                      std::span<const kernels::cuda::ProbeTask> tasks) override;
   absl::StatusOr<gpu::Event> Record() override;
   void* native() override { return native_; }
 

@@ -56,16 +56,18 @@ std::vector<float> Values(const Case& of) {
   return values;
 }
 
+bool IsClose(float got, float expected) {
+  if (std::isfinite(expected)) return std::abs(int64_t{Bits(got)} - int64_t{Bits(expected)}) <= 1;
+  return got == expected || (std::isnan(got) && std::isnan(expected));
+}
+
 // The arena's host side takes over the tiles that a run reaches into, so the rest count as guards.
 testing::AssertionResult TilesGive(float expected, const Arena& arena, const Array& tiles,
                                    size_t count) {
   std::copy_n(arena.Result<double>(tiles), (count + kTileElements - 1) / kTileElements,
               tiles.OnHost<double>());
   const float got = AddTiles(tiles.OnHost<double>(), count);
-  const bool close = std::isfinite(expected)
-                         ? std::abs(int64_t{Bits(got)} - int64_t{Bits(expected)}) <= 1
-                         : got == expected || (std::isnan(got) && std::isnan(expected));
-  if (close) return testing::AssertionSuccess();
+  if (IsClose(got, expected)) return testing::AssertionSuccess();
   return testing::AssertionFailure() << count << " squares give " << got << ", not " << expected;
 }
 
@@ -199,23 +201,27 @@ class Updates {
     std::array<Array, kMaxSlots> slots;
     for (size_t s = 0; s < std::visit([](auto rule) { return rule.kSlots; }, rule_); ++s) {
       std::vector<float> values = Values(c);
-      // Adam takes the root of its second.
-      if (s == 1) std::ranges::for_each(values, [](float& value) { value = std::abs(value); });
+      const bool has_root_taken = s == 1 || std::holds_alternative<AdagradRule>(rule_);
+      if (has_root_taken)
+        std::ranges::for_each(values, [](float& value) { value = std::abs(value); });
       slots[s] = arena_.AddNarrowed(DType::kFloat32, values, c.offsets[2 + s]);
     }
     const Array model =
         dtype_ == DType::kFloat32 ? Array{} : arena_.Add(dtype_, c.count, c.offsets[4]);
+    const float trust_ratio = 0.1F * static_cast<float>(tasks_.size() % 17);
     tasks_.push_back({.sum = sum.OnGpu<float>(),
                       .master = master.OnGpu<float>(),
                       .slots = {slots[0].OnGpu<float>(), slots[1].OnGpu<float>()},
                       .model = model.gpu,
-                      .count = c.count});
+                      .count = c.count,
+                      .trust_ratio = trust_ratio});
     on_host_.push_back({.sum = sum.OnHost<float>(),
                         .master = master.OnHost<float>(),
                         .slots = {slots[0].OnHost<float>(), slots[1].OnHost<float>()},
                         .model_dtype = dtype_,
                         .model = model.host,
-                        .count = c.count});
+                        .count = c.count,
+                        .trust_ratio = trust_ratio});
   }
 
   void Check(gpu::Stream& stream) {
@@ -224,6 +230,29 @@ class Updates {
     for (const UpdateArgs& args : on_host_) reference::UpdateFrom(0, rule_, args);
     ASSERT_TRUE(Ok(arena_.Download()));
     EXPECT_TRUE(arena_.Matches()) << Name(dtype_);
+  }
+
+  // `lamb` is what the rule was prepared from, for a factor and an update count of 1.
+  void CheckProbe(gpu::Stream& stream, const Lamb& lamb) {
+    std::vector<Array> tiles;
+    std::vector<ProbeTask> probes;
+    for (const UpdateTask& task : tasks_) {
+      auto* const own = tiles.emplace_back(arena_.Add(DType::kFloat64, kTiles, 0)).OnGpu<double>();
+      probes.push_back({task.sum, task.master, {task.slots[0], task.slots[1]}, own, task.count});
+    }
+    ASSERT_TRUE(Ok(arena_.Upload()));
+    ASSERT_TRUE(Ok(stream.Launch(std::get<LambRule>(rule_), probes)));
+    ASSERT_TRUE(Ok(arena_.Download()));
+    for (size_t i = 0; i < tiles.size(); ++i) {
+      const size_t count = on_host_[i].count;
+      const size_t used = (count + kProbeTileElements - 1) / kProbeTileElements * 2;
+      std::copy_n(arena_.Result<double>(tiles[i]), used, tiles[i].OnHost<double>());
+      const ProbedSquares got = AddProbeTiles(tiles[i].OnHost<double>(), count);
+      const ProbedSquares expected = reference::Probe(lamb, on_host_[i]);
+      EXPECT_PRED2(IsClose, got.weights, expected.weights) << count;
+      EXPECT_PRED2(IsClose, got.direction, expected.direction) << count;
+    }
+    EXPECT_TRUE(arena_.Matches());
   }
 
  private:
@@ -248,6 +277,15 @@ TEST_F(CudaKernels, Update) {
         updates.Check(*stream_);
       }
     }
+  }
+}
+
+TEST_F(CudaKernels, Probe) {
+  for (const Lamb& lamb : {Lamb{.weight_decay = 0.1}, Lamb{.eps = 0}}) {
+    Arena arena(*gpu_, *stream_);
+    Updates updates(arena, PrepareRule(lamb, 1, 1), DType::kFloat32);
+    for (const Case& c : Cases()) updates.Add(c, Values(c), Values(c));
+    updates.CheckProbe(*stream_, lamb);
   }
 }
 
@@ -340,11 +378,13 @@ TEST_F(CudaKernels, StayWithinExactAllocations) {
     const AccumulateTask add{model, sum, tiles, 1, count, DType::kBFloat16, SumMode::kAdd};
     const NormTask norm{sum, tiles, count};
     const UpdateTask update{sum, floats(), {floats(), floats()}, model, count};
+    const ProbeTask probe{sum, floats(), {floats(), floats()}, allocate(0.0, 2), count};
     const CopyTask copy{allocate(std::byte{}, size_t{2} * count), model, 2 * count};
     const HashTask hash{model, allocate(uint64_t{}, 1), 0, 2 * count};
     EXPECT_TRUE(Ok(stream_->Launch({&add, 1})));
     EXPECT_TRUE(Ok(stream_->Launch({&norm, 1})));
     EXPECT_TRUE(Ok(stream_->Launch(PrepareRule(Adam{}, 1, 1), DType::kBFloat16, {&update, 1})));
+    EXPECT_TRUE(Ok(stream_->Launch(std::get<LambRule>(PrepareRule(Lamb{}, 1, 1)), {&probe, 1})));
     EXPECT_TRUE(Ok(stream_->Launch({&copy, 1})));
     EXPECT_TRUE(Ok(stream_->Launch({&hash, 1})));
   }

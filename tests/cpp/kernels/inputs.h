@@ -57,6 +57,12 @@ inline std::vector<Hyperparameters> EveryRule() {
       Sgd{.lr = 0.1, .weight_decay = 0.1, .maximize = true},
       Sgd{.lr = 0.1, .momentum = 0.9, .dampening = 0.3, .weight_decay = 0.1},
       Sgd{.lr = 0.1, .momentum = 0.8, .nesterov = true, .maximize = true},
+      Lion{.lr = 0.01, .beta2 = 0.99, .weight_decay = 0.1},
+      Adagrad{.lr = 0.1},
+      Adagrad{
+          .lr_decay = 0.1, .weight_decay = 0.1, .initial_accumulator_value = 2, .maximize = true},
+      Lamb{.lr = 0.02, .weight_decay = 0.1},
+      Lamb{.eps = 0, .bias_correction = false},
   };
 }
 

@@ -104,8 +104,10 @@ TEST(ReferenceTest, AccumulatesScaledGradients) {
   EXPECT_EQ(sum, (std::array{3.0F, -6.0F}));
 }
 
-// One element under the algorithms that torch.optim documents.
+// One element under the algorithms that torch.optim and zerod/optimizer.h document.
 struct Model {
+  static constexpr float kTrustRatio = 0.5;
+
   void Step(const Adam& adam, double gradient, int step) {
     if (adam.maximize) gradient = -gradient;
     if (adam.decoupled_weight_decay) {
@@ -131,7 +133,30 @@ struct Model {
     weight -= sgd.lr * gradient;
   }
 
+  void Step(const Lion& lion, double gradient, int /*step*/) {
+    const double blend = std::lerp(gradient, slots[0], lion.beta1);
+    weight -= lion.lr * (lion.weight_decay * weight + (blend > 0 ? 1 : -1));
+    slots[0] = std::lerp(gradient, slots[0], lion.beta2);
+  }
+
+  void Step(const Adagrad& adagrad, double gradient, int step) {
+    gradient = (adagrad.maximize ? -gradient : gradient) + adagrad.weight_decay * weight;
+    slots[0] = (step == 1 ? adagrad.initial_accumulator_value : slots[0]) + gradient * gradient;
+    const double lr = adagrad.lr / (1 + (step - 1) * adagrad.lr_decay);
+    weight -= lr * gradient / (std::sqrt(slots[0]) + adagrad.eps);
+  }
+
+  void Step(const Lamb& lamb, double gradient, int step) {
+    slots[0] = std::lerp(gradient, slots[0], lamb.beta1);
+    slots[1] = std::lerp(gradient * gradient, slots[1], lamb.beta2);
+    direction = slots[0] / (std::sqrt(slots[1]) + lamb.eps) + lamb.weight_decay * weight;
+    const double correction =
+        std::sqrt(1 - std::pow(lamb.beta2, step)) / (1 - std::pow(lamb.beta1, step));
+    weight -= lamb.lr * (lamb.bias_correction ? correction : 1) * kTrustRatio * direction;
+  }
+
   double weight;
+  double direction = 0;
   std::array<double, 2> slots{};
 };
 
@@ -147,21 +172,41 @@ TEST(ReferenceTest, RulesFollowTheModel) {
     for (size_t i = 0; i < kCount; ++i) models[i].weight = master[i];
     for (int step = 1; step <= 20; ++step) {
       const std::vector<float> sum = Normal(kCount, step);
-      reference::Update(rule, {.sum = sum.data(),
-                               .sum_factor = kFactor,
-                               .master = master.data(),
-                               .slots = {slots[0].data(), slots[1].data()},
-                               .update_count = step,
-                               .count = kCount});
+      const UpdateArgs args{.sum = sum.data(),
+                            .sum_factor = kFactor,
+                            .master = master.data(),
+                            .slots = {slots[0].data(), slots[1].data()},
+                            .update_count = step,
+                            .count = kCount,
+                            .trust_ratio = Model::kTrustRatio};
+      const Lamb* const lamb = std::get_if<Lamb>(&rule);
+      const ProbedSquares probed = lamb ? reference::Probe(*lamb, args) : ProbedSquares();
+      reference::Update(rule, args);
+      double weights = 0;
+      double directions = 0;
       for (size_t i = 0; i < kCount; ++i) {
         Model& model = models[i];
+        weights += lamb ? model.weight * model.weight : 0;
         std::visit([&](const auto& r) { model.Step(r, double{kFactor} * sum[i], step); }, rule);
         ASSERT_NEAR(master[i], model.weight, 3e-6);
-        ASSERT_NEAR(slots[0][i], model.slots[0], 1e-6);
+        ASSERT_NEAR(slots[0][i], model.slots[0], 1e-6 * std::max(1.0, model.slots[0]));
         ASSERT_NEAR(slots[1][i], model.slots[1], 1e-5 * model.slots[1]);
+        directions += model.direction * model.direction;
       }
+      ASSERT_NEAR(probed.weights, weights, 1e-5 * weights);
+      ASSERT_NEAR(probed.direction, directions, 1e-5 * directions);
     }
   }
+}
+
+TEST(ReferenceTest, LionLeavesAWeightWhoseDirectionIsZero) {
+  const std::array sum{0.0F, -0.0F, 1e-30F};
+  std::array master{1.0F, 1.0F, 1.0F};
+  std::array<float, 3> exp_avg{};
+  reference::Update(
+      Lion{.lr = 0.25},
+      {.sum = sum.data(), .master = master.data(), .slots = {exp_avg.data()}, .count = 3});
+  EXPECT_EQ(master, (std::array{1.0F, 1.0F, 0.75F}));
 }
 
 }  // namespace

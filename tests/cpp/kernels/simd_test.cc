@@ -223,16 +223,17 @@ struct State {
 
   // Whatever the rule and dtype do not need is null.
   UpdateArgs Args(const Hyperparameters& rule, int64_t update_count) {
-    const Sgd* sgd = std::get_if<Sgd>(&rule);
-    return {.sum = sum.floats(),
-            .sum_factor = 0.7F,
-            .master = master.floats(),
-            .slots = {sgd && sgd->momentum == 0 ? nullptr : slots[0].floats(),
-                      sgd ? nullptr : slots[1].floats()},
-            .model_dtype = dtype,
-            .model = dtype == DType::kFloat32 ? nullptr : model.data(),
-            .update_count = update_count,
-            .count = count};
+    const size_t used = std::visit([](auto own) { return own.kSlots; }, PrepareRule(rule, 1, 1));
+    return {
+        .sum = sum.floats(),
+        .sum_factor = 0.7F,
+        .master = master.floats(),
+        .slots = {used > 0 ? slots[0].floats() : nullptr, used > 1 ? slots[1].floats() : nullptr},
+        .model_dtype = dtype,
+        .model = dtype == DType::kFloat32 ? nullptr : model.data(),
+        .update_count = update_count,
+        .count = count,
+        .trust_ratio = 0.3F};
   }
 
   DType dtype;
@@ -248,8 +249,15 @@ TEST_P(SimdTest, Updates) {
     const State initial(dtype, c);
     for (const Hyperparameters& rule : EveryRule()) {
       State got = initial;
-      State expected = initial;
+      if (std::holds_alternative<Adagrad>(rule)) got.slots[0] = got.slots[1];  // not negative
+      State expected = got;
       for (const int64_t update_count : {1, 2}) {
+        if (const Lamb* const lamb = std::get_if<Lamb>(&rule)) {
+          const ProbedSquares probed = Probe(*lamb, got.Args(rule, update_count));
+          const ProbedSquares right = reference::Probe(*lamb, expected.Args(rule, update_count));
+          ASSERT_PRED2(Array::Same, probed.weights, right.weights);
+          ASSERT_PRED2(Array::Same, probed.direction, right.direction);
+        }
         Update(rule, got.Args(rule, update_count));
         reference::Update(rule, expected.Args(rule, update_count));
         ASSERT_TRUE(got.master.Matches(expected.master));

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "common/messages.h"
+#include "common/rules.h"
 #include "tests/cpp/server/cluster_fixture.h"
 
 namespace zerod::test {
@@ -315,6 +316,104 @@ TEST_F(AttemptTest, RefusesASealThatMakesNoSense) {
   Seal(trainers[4], CommitOf(1, 0, std::string(kMaxClientStateBytes + 1, 'x')));
   for (PeerId trainer : trainers) EXPECT_FAILS(End(trainer), kInvalidArgument) << trainer;
   EXPECT_EQ(Job().step(), 0U);
+}
+
+TEST_F(AttemptTest, AMemberMayAbandonAfterItHasSeenTheNorm) {
+  const std::vector<PeerId> trainers = Start(2);
+  Seal(trainers[0]);
+  Seal(trainers[1], std::nullopt);
+  Measure();
+  EXPECT_EQ(Next(trainers[1]).norm().grad_norm(), 5);
+  v1::Commit commit = CommitOf();
+  commit.set_abandon("too large");
+  Commit(trainers[1], commit);
+  const v1::Decision decision = Next(trainers[0]).decision();
+  EXPECT_EQ(decision.outcome(), v1::OUTCOME_VOID);
+  EXPECT_TRUE(Mentions(decision.reason(), "too large"));
+}
+
+// Two members have sealed a step of LAMB, and the shards have been asked for its norms.
+class ProbeTest : public ClusterFixture {
+ protected:
+  void SetUp() override {
+    for (uint32_t rank = 0; rank < 2; ++rank) {
+      v1::Attach attach = AttachOf(rank, 2);
+      *attach.mutable_spec()->mutable_rule() =
+          MakeRule("lamb", std::vector<std::string>{"exp_avg", "exp_avg_sq"});
+      trainers_.push_back(Attach(attach));
+    }
+    for (PeerId trainer : trainers_) Offer(trainer, {0, 1, 2});
+    EndWrite(trainers_[0]);
+    for (PeerId trainer : trainers_) peers_[trainer].inbox.clear();
+    SealAll();
+    Measure();
+    ASSERT_TRUE(LastCommand().has_probe());
+    stamp_ = LastCommand().stamp();
+  }
+
+  void SealAll() {
+    v1::Commit commit;
+    *commit.add_groups() = ToProto(Hyperparameters(Lamb{.max_trust = 4}));
+    for (PeerId trainer : trainers_) Seal(trainer, commit);
+  }
+
+  // Each part is a tensor, and its squares of weights and of the direction.
+  void Answer(PeerId daemon, const std::vector<std::tuple<uint32_t, float, float>>& parts) {
+    v1::DaemonMessage message;
+    *message.mutable_stamp() = stamp_;
+    v1::TensorNorms& norms = *message.mutable_tensor_norms();
+    for (const auto& [tensor, weights, direction] : parts) {
+      v1::TensorNorms::Part& part = *norms.add_parts();
+      part.set_tensor(tensor);
+      *part.mutable_weight_squares() = MeasurementOf(weights, {}).sum_of_squares();
+      *part.mutable_direction_squares() = MeasurementOf(direction, {}).sum_of_squares();
+    }
+    Say(daemon, message);
+  }
+
+  std::vector<float> Ratios() {
+    return {LastCommand().update().trust_ratios().begin(),
+            LastCommand().update().trust_ratios().end()};
+  }
+
+  std::vector<PeerId> trainers_;
+  v1::Stamp stamp_;
+};
+
+TEST_F(ProbeTest, TrustRatiosCoverWholeTensorsAndAreBounded) {
+  Answer(daemons_[0], {{0, 30, 1}});
+  EXPECT_TRUE(Quiet(trainers_[0]));
+  EXPECT_EQ(Job().phase(), "probing");
+  Lose(trainers_[0]);
+  Answer(daemons_[1], {{0, 6, 3}, {1, 100, 1}});
+  EXPECT_EQ(Next(trainers_[1]).decision().outcome(), v1::OUTCOME_APPLIED);
+  EXPECT_EQ(Ratios(), (std::vector<float>{3, 4}));
+}
+
+TEST_F(ProbeTest, ATensorWithANormOfZeroIsTrustedAsItIs) {
+  Answer(daemons_[0], {{0, 0, 1}});
+  Answer(daemons_[1], {{1, 1, 0}});
+  EXPECT_EQ(Ratios(), (std::vector<float>{1, 1}));
+}
+
+TEST_F(ProbeTest, AShardThatNeverAnswersVoidsTheAttemptAndItsLateAnswerIsIgnored) {
+  Answer(daemons_[0], {{0, 1, 1}});
+  Pass(kStepTimeout + kTick);
+  const v1::Decision decision = Next(trainers_[0]).decision();
+  EXPECT_EQ(decision.outcome(), v1::OUTCOME_VOID);
+  EXPECT_TRUE(Mentions(decision.reason(), "unix:d2"));
+  Answer(daemons_[1], {{0, 1, 1}});
+  EXPECT_TRUE(End(daemons_[1]).ok());
+
+  SealAll();
+  Measure(MeasurementOf(1, {0, 2}, {0}));
+  EXPECT_EQ(Ratios(), std::vector<float>{1});  // the buffer's; a skipped step needs no probe
+  EXPECT_EQ(Job().skipped_steps(), 1U);
+}
+
+TEST_F(ProbeTest, MalformedNormsLoseTheirDaemon) {
+  Answer(daemons_[1], {{3, 1, 1}});
+  EXPECT_FAILS(End(daemons_[1]), kInvalidArgument, "malformed");
 }
 
 }  // namespace

@@ -41,6 +41,23 @@ TEST_F(TeamsTest, ATeamIsAdmittedOnlyWhenItIsWhole) {
   EXPECT_EQ(Next(second).admitted().trainers(), 3U);
 }
 
+TEST_F(TeamsTest, TeamsOfTwoLaunchesEachSitInARow) {
+  std::vector<PeerId> joiners;
+  for (const uint32_t rank : {1, 0}) {
+    for (const char* launch : {"b", "c"}) {
+      v1::Attach attach = AttachOf(rank, 1, launch);
+      attach.set_elastic(true);
+      attach.set_team(launch);
+      attach.set_team_size(2);
+      joiners.push_back(Attach(attach));
+    }
+  }
+  StepAlone();
+  Ids seats;
+  for (const PeerId joiner : joiners) seats.push_back(Next(joiner).admitted().seat().index());
+  EXPECT_EQ(seats, (Ids{2, 4, 1, 3}));
+}
+
 TEST_F(TeamsTest, ATeamIsLostAsOne) {
   const auto [first, second] = AdmitTeam();
   Lose(first);

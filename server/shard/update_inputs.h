@@ -1,0 +1,52 @@
+// What the coordinator has said of an update, checked and indexed by tensor.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/layout.h"
+#include "common/rules.h"
+#include "common/status.h"
+#include "common/tensor_set.h"
+#include "zerod/v1/daemon.pb.h"
+
+namespace zerod::server {
+
+struct UpdateInputs {
+  struct OfTensor {
+    int64_t update_count = 0;
+    float trust_ratio = 1;
+  };
+
+  static absl::StatusOr<UpdateInputs> Create(const Layout& layout, const v1::Update& update,
+                                             bool is_probe) {
+    UpdateInputs inputs{update.attempt(), update.sum_factor(), TensorSet(update.tensors())};
+    const std::vector<uint32_t> ids = inputs.tensors.Ids();
+    const bool has_norms = layout.rule().scope() == v1::Rule::SCOPE_TENSOR_NORMS;
+    if (!inputs.tensors.Within(layout.tensors().size()) || (is_probe && !has_norms) ||
+        update.update_counts_size() != std::ssize(ids) ||
+        update.trust_ratios_size() != (has_norms && !is_probe ? std::ssize(ids) : 0) ||
+        static_cast<uint32_t>(update.groups_size()) != layout.groups()) {
+      return Invalid("the update does not fit the job");
+    }
+    for (const v1::Hyperparameters& group : update.groups()) {
+      ZEROD_RETURN_IF_ERROR(CheckHyperparameters(layout.rule(), group));
+      inputs.groups.push_back(FromProto(group));
+    }
+    inputs.of_tensor.resize(layout.tensors().size());
+    for (int i = 0; i < std::ssize(ids); ++i) {
+      inputs.of_tensor[ids[i]] = {static_cast<int64_t>(update.update_counts(i)),
+                                  update.trust_ratios().empty() ? 1 : update.trust_ratios(i)};
+    }
+    return inputs;
+  }
+
+  uint64_t attempt = 0;  // whose sums are used
+  float sum_factor = 0;
+  TensorSet tensors;
+  std::vector<Hyperparameters> groups = {};
+  std::vector<OfTensor> of_tensor = {};
+};
+
+}  // namespace zerod::server
