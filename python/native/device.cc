@@ -11,7 +11,7 @@ namespace {
 // A reference that any thread may drop.
 using Shared = std::shared_ptr<PyObject>;
 
-Shared Share(nb::object object) {
+Shared Keep(nb::object object) {
   return {object.release().ptr(), [](PyObject* last) {
             const nb::gil_scoped_acquire locked;
             Py_DECREF(last);
@@ -32,7 +32,7 @@ absl::Status Catching(const Code& code) {
 }
 
 Device::Event ToEvent(nb::object query) {
-  return [query = Share(std::move(query))]() -> absl::StatusOr<bool> {
+  return [query = Keep(std::move(query))]() -> absl::StatusOr<bool> {
     bool done = false;
     ZEROD_RETURN_IF_ERROR(Catching([&] { done = nb::handle(query.get())().is(Py_True); }));
     // Without a pause, the threads that compute would hardly get the GIL.
@@ -50,7 +50,7 @@ nb::object ToCapsule(const std::byte* start, size_t bytes, Place place) {
 class PythonDevice final : public Device {
  public:
   PythonDevice(nb::handle accelerator, Place place, Caller& caller)
-      : accelerator_(Share(nb::borrow(accelerator))),
+      : accelerator_(Keep(nb::borrow(accelerator))),
         place_(std::move(place)),
         cuda_ordinal_(nb::cast<std::optional<int>>(accelerator.attr("cuda_ordinal"))),
         caller_(caller) {}
@@ -85,7 +85,7 @@ class PythonDevice final : public Device {
       if (const nb::int_ error(calls[0]()); nb::cast<int>(error) != 0) {
         return void(Method("note_unpinned")(error));
       }
-      pinned = {host.data(), [unpin = Share(calls[1])](void*) {
+      pinned = {host.data(), [unpin = Keep(calls[1])](void*) {
                   Catching([&] { nb::handle(unpin.get())(); }).IgnoreError();
                 }};
     }));

@@ -7,7 +7,6 @@
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
-#include <array>
 #include <deque>
 #include <map>
 
@@ -15,7 +14,9 @@
 #include "common/status.h"
 #include "python/native/caller.h"
 #include "python/native/device.h"
+#include "python/native/foreign.h"
 #include "python/native/parts.h"
+#include "python/native/values.h"
 #include "python/native/views.h"
 #include "zerod/trainer.h"
 
@@ -23,33 +24,6 @@ namespace zerod::python {
 namespace {
 
 using namespace nb::literals;
-
-// name, aliases, kind, dtype, shape, group
-using TensorTuple = std::tuple<std::string, std::vector<std::string>, TensorKind, std::string,
-                               std::vector<int64_t>, uint32_t>;
-// name, slots
-using RuleTuple = std::pair<std::string, std::vector<std::string>>;
-
-const char* OutcomeName(Outcome outcome) {
-  return std::array{"applied", "skipped", "void"}.at(static_cast<size_t>(outcome) - 1);
-}
-
-Hyperparameters ToHyperparameters(const nb::dict& group) {
-  const auto number = [&](const char* key) { return nb::cast<double>(group[key]); };
-  const auto flag = [&](const char* key) { return nb::cast<bool>(group[key]); };
-  if (group.contains("momentum")) {
-    return Sgd{number("lr"),           number("momentum"), number("dampening"),
-               number("weight_decay"), flag("nesterov"),   flag("maximize")};
-  }
-  return Adam{number("lr"),
-              number("beta1"),
-              number("beta2"),
-              number("eps"),
-              number("weight_decay"),
-              flag("decoupled_weight_decay"),
-              flag("bias_correction"),
-              flag("maximize")};
-}
 
 class PyTrainer : public Caller {
  public:
@@ -103,7 +77,7 @@ class PyTrainer : public Caller {
 
   void Rejoin() {
     Run([&] { return trainer_->Rejoin(); });
-    sealed_ = false;
+    turn_ = Turn::kComputing;
     decision_.reset();
     written_.reset();
     loaded_.reset();
@@ -111,21 +85,42 @@ class PyTrainer : public Caller {
     fetching_.clear();
   }
 
-  void Seal(double weight, const Commit& commit, const std::optional<Share>& share) {
+  void Seal(double weight, const std::optional<Commit>& commit, const std::optional<Share>& share) {
     Run([&] {
       ZEROD_RETURN_IF_ERROR(trainer_->Seal(weight, commit, share));
-      sealed_ = true;
+      turn_ = commit ? Turn::kDeciding : Turn::kMeasuring;
+      norm_.reset();
       return absl::OkStatus();
     });
     pushing_.clear();
   }
 
+  // These two may be repeated, and do nothing once the attempt has turned out void.
+  std::optional<double> AwaitNorm() {
+    Run([&] {
+      if (turn_ != Turn::kMeasuring) return absl::OkStatus();
+      ZEROD_ASSIGN_OR_RETURN(norm_, trainer_->AwaitNorm());
+      turn_ = norm_ ? Turn::kCommitting : Turn::kDeciding;
+      return absl::OkStatus();
+    });
+    return norm_;
+  }
+  void SendCommit(const Commit& commit) {
+    AwaitNorm();
+    Run([&] {
+      if (turn_ != Turn::kCommitting) return absl::OkStatus();
+      ZEROD_RETURN_IF_ERROR(trainer_->SendCommit(commit));
+      turn_ = Turn::kDeciding;
+      return absl::OkStatus();
+    });
+  }
+
   // Kept here until it is forgotten, since KeyboardInterrupt can drop a call's return value.
   std::optional<Decision> AwaitDecision() {
     Run([&] {
-      if (!sealed_) return absl::OkStatus();
+      if (turn_ == Turn::kComputing) return absl::OkStatus();
       ZEROD_ASSIGN_OR_RETURN(decision_, trainer_->AwaitDecision());
-      sealed_ = false;
+      turn_ = Turn::kComputing;
       return absl::OkStatus();
     });
     return decision_;
@@ -185,7 +180,8 @@ class PyTrainer : public Caller {
   // is kept like a decision.
   Loaded Load(const std::string& directory, const std::string& tag, bool strict,
               bool optimizer_state, bool progress, const std::string& settings,
-              const nb::callable& on_headway) {
+              const nb::callable& on_headway, nb::handle foreign) {
+    PyForeign reader(foreign, *this);
     const auto tell = [&](bool checking, const Headway& headway) {
       InPython([&] {
         on_headway(checking, headway.path, headway.done_bytes, headway.total_bytes);
@@ -193,8 +189,9 @@ class PyTrainer : public Caller {
     };
     Run([&] {
       if (loaded_) return absl::OkStatus();
-      ZEROD_ASSIGN_OR_RETURN(loaded_, trainer_->Load({directory, tag, strict, optimizer_state,
-                                                      progress, settings, tell}));
+      ZEROD_ASSIGN_OR_RETURN(
+          loaded_, trainer_->Load({directory, tag, strict, optimizer_state, progress, settings,
+                                   tell, foreign.is_none() ? nullptr : &reader}));
       return absl::OkStatus();
     });
     return *loaded_;
@@ -202,7 +199,10 @@ class PyTrainer : public Caller {
   void ForgetLoaded() { loaded_.reset(); }
 
  private:
-  bool sealed_ = false;
+  enum class Turn { kComputing, kMeasuring, kCommitting, kDeciding };
+
+  Turn turn_ = Turn::kComputing;
+  std::optional<double> norm_;
   std::optional<Decision> decision_;
   std::optional<std::vector<uint32_t>> written_;
   std::optional<Loaded> loaded_;
@@ -211,16 +211,6 @@ class PyTrainer : public Caller {
   std::deque<Arrays> pushing_;
   std::unique_ptr<Trainer> trainer_;
 };
-
-JobSpec ToSpec(const std::vector<TensorTuple>& tensors, const RuleTuple& rule, uint32_t groups) {
-  JobSpec spec{.rule = {rule.first, rule.second}, .groups = groups};
-  for (const auto& [name, aliases, kind, dtype, shape, group] : tensors) {
-    if (!IsValid(DTypeNamed(dtype)))
-      Raise(Invalid("'", name, "' is ", dtype, ", which is not supported"));
-    spec.tensors.push_back({name, shape, DTypeNamed(dtype), kind, group, aliases});
-  }
-  return spec;
-}
 
 void Construct(PyTrainer* self, const std::vector<TensorTuple>& tensors, const RuleTuple& rule,
                uint32_t groups, const std::string& address, const std::string& job, bool ephemeral,
@@ -241,77 +231,6 @@ void Construct(PyTrainer* self, const std::vector<TensorTuple>& tensors, const R
   options.cuda_ipc = cuda_ipc;
   options.deterministic = deterministic;
   new (self) PyTrainer(std::move(options), ToSpec(tensors, rule, groups), accelerator);
-}
-
-void BindValues(nb::module_& module) {
-  nb::enum_<TensorKind>(module, "Kind")
-      .value("TRAINABLE", TensorKind::kTrainable)
-      .value("FROZEN", TensorKind::kFrozen)
-      .value("BUFFER", TensorKind::kBuffer);
-  nb::enum_<Transport>(module, "Transport")
-      .value("auto", Transport::kAuto)
-      .value("shm", Transport::kShm)
-      .value("grpc", Transport::kGrpc)
-      .value("nccl", Transport::kNccl);
-  nb::enum_<Tier>(module, "Tier")
-      .value("cpu", Tier::kCpu)
-      .value("nvme", Tier::kNvme)
-      .value("gpu", Tier::kGpu);
-  nb::class_<Admission::Shard>(module, "Shard")
-      .def_ro("address", &Admission::Shard::address)
-      .def_ro("host", &Admission::Shard::host)
-      .def_ro("transport", &Admission::Shard::transport)
-      .def_ro("memory_bytes", &Admission::Shard::memory_bytes)
-      .def_ro("disk_bytes", &Admission::Shard::disk_bytes)
-      .def_ro("gpu_bytes", &Admission::Shard::gpu_bytes)
-      .def_ro("gpus", &Admission::Shard::gpus)
-      .def_ro("uses_ipc", &Admission::Shard::uses_ipc);
-  nb::class_<ChunkPlace>(module, "ChunkPlace")
-      .def_ro("elements", &ChunkPlace::elements)
-      .def_ro("shard", &ChunkPlace::shard)
-      .def_ro("gpu", &ChunkPlace::gpu);
-  nb::class_<Traffic>(module, "Traffic")
-      .def_ro("sent_bytes", &Traffic::sent_bytes)
-      .def_ro("fetched_bytes", &Traffic::fetched_bytes);
-  nb::class_<Progress>(module, "Progress")
-      .def_ro("step", &Progress::step)
-      .def_ro("skipped_steps", &Progress::skipped_steps)
-      .def_prop_ro("last_outcome",
-                   [](const Progress& self) -> std::optional<std::string> {
-                     if (!self.last_outcome) return std::nullopt;
-                     return OutcomeName(*self.last_outcome);
-                   })
-      .def_prop_ro("client_state", [](const Progress& self) { return ToBytes(self.client_state); });
-  nb::class_<Admission>(module, "Admission")
-      .def_ro("job_id", &Admission::job_id)
-      .def_ro("restored_from", &Admission::restored_from)
-      .def_ro("trainers", &Admission::trainers)
-      .def_ro("needs_weights", &Admission::needs_weights)
-      .def_ro("unwritten", &Admission::unwritten)
-      .def_ro("progress", &Admission::progress)
-      .def_ro("tier", &Admission::tier)
-      .def_ro("shards", &Admission::shards);
-  nb::class_<Loaded>(module, "Loaded")
-      .def_ro("path", &Loaded::path)
-      .def_ro("tensors", &Loaded::tensors)
-      .def_ro("progress", &Loaded::progress)
-      .def_ro("warnings", &Loaded::warnings)
-      .def_prop_ro("user_state", [](const Loaded& self) { return ToBytes(self.user_state); })
-      .def("raise_error", [](const Loaded& self) {
-        if (!self.error.ok()) Raise(self.error, kCheckpointError);
-      });
-  nb::class_<Decision>(module, "Decision")
-      .def_prop_ro("outcome", [](const Decision& self) { return OutcomeName(self.outcome); })
-      .def_ro("step", &Decision::step)
-      .def_ro("grad_norm", &Decision::grad_norm)
-      .def_ro("trainers", &Decision::trainers)
-      .def_ro("changed", &Decision::changed)
-      .def_ro("reason", &Decision::reason)
-      .def_ro("warning", &Decision::warning)
-      .def_ro("moved", &Decision::moved)
-      .def("raise_error", [](const Decision& self) {
-        if (!self.error.ok()) Raise(self.error);
-      });
 }
 
 void BindTrainer(nb::module_& module) {
@@ -355,17 +274,17 @@ void BindTrainer(nb::module_& module) {
            })
       .def("flush", [](PyTrainer& self) { self.Run([&] { return self->Flush(); }); })
       .def("abandon", [](PyTrainer& self, const std::string& reason) { self->Abandon(reason); })
-      .def("seal",
-           [](PyTrainer& self, double weight, const nb::list& groups, double max_norm,
-              const nb::bytes& state, uint32_t total,
-              const std::vector<std::pair<uint32_t, double>>& dealt) {
-             Commit commit{.max_norm = max_norm, .client_state = FromBytes(state)};
-             for (const nb::handle group : groups) {
-               commit.groups.push_back(ToHyperparameters(nb::cast<nb::dict>(group)));
-             }
-             self.Seal(weight, commit,
-                       total > 0 ? std::optional(Share{total, dealt}) : std::nullopt);
-           })
+      .def(
+          "seal",
+          [](PyTrainer& self, double weight, const std::optional<CommitTuple>& commit,
+             uint32_t total, const std::vector<std::pair<uint32_t, double>>& dealt) {
+            self.Seal(weight, commit ? std::optional(ToCommit(*commit)) : std::nullopt,
+                      total > 0 ? std::optional(Share{total, dealt}) : std::nullopt);
+          },
+          nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
+      .def("norm", &PyTrainer::AwaitNorm)
+      .def("commit",
+           [](PyTrainer& self, const CommitTuple& commit) { self.SendCommit(ToCommit(commit)); })
       .def("decision", &PyTrainer::AwaitDecision)
       .def("forget_decision", &PyTrainer::ForgetDecision)
       .def(
@@ -417,7 +336,8 @@ void BindTrainer(nb::module_& module) {
            })
       .def("watch_saves",
            [](PyTrainer& self) { return self.Get([&] { return self->WatchSaves(); }); })
-      .def("load", &PyTrainer::Load)
+      .def("load", &PyTrainer::Load, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg(), nb::arg(), nb::arg().none())
       .def("forget_loaded", &PyTrainer::ForgetLoaded)
       .def("leave", [](PyTrainer& self, const nb::bytes& state) {
         const std::string copy = FromBytes(state);

@@ -3,6 +3,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "common/footprint.h"
+#include "common/rules.h"
 #include "common/text.h"
 #include "python/native/caller.h"
 #include "python/native/parts.h"
@@ -22,8 +23,7 @@ Footprint ShardFootprint(int64_t elements, const std::string& dtype, const std::
                          const std::vector<std::string>& slots, Tier tier, uint64_t budget_bytes) {
   v1::JobSpec spec;
   spec.set_groups(1);
-  spec.mutable_rule()->set_name(rule);
-  spec.mutable_rule()->mutable_slots()->Add(slots.begin(), slots.end());
+  *spec.mutable_rule() = MakeRule(rule, slots);
   v1::TensorSpec& parameters = *spec.add_tensors();
   parameters.set_name("parameters");
   parameters.set_kind(v1::TENSOR_KIND_TRAINABLE);

@@ -41,6 +41,9 @@ std::vector<BasicView<Byte>> ViewsOf(const Arrays& arrays, const std::optional<P
     }
     if (target.index() == 0) {
       view.tensor = std::get<0>(target);
+    } else if (target.index() == 2) {
+      Box& box = view.box.emplace();
+      std::tie(view.tensor, box.offset, box.extent) = std::get<2>(target);
     } else {
       ChunkRange& chunks = view.chunks.emplace();
       std::tie(view.tensor, chunks.first, chunks.count) = std::get<1>(target);

@@ -4,6 +4,7 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
 
 #include <cstdint>
 #include <optional>
@@ -20,8 +21,10 @@ namespace zerod::python {
 // Never converted: a copy would take a fetch's values and throw them away.
 using Array = nanobind::ndarray<nanobind::c_contig>;
 using HostArray = nanobind::ndarray<nanobind::c_contig, nanobind::device::cpu>;
-// A tensor's id; or that, and the first and the number of some of its chunks.
-using Target = std::variant<uint32_t, std::tuple<uint32_t, int64_t, int64_t>>;
+// A tensor's id; or that, and the first and the number of some of its chunks; or that, and the
+// offset and the extent of a box.
+using Target = std::variant<uint32_t, std::tuple<uint32_t, int64_t, int64_t>,
+                            std::tuple<uint32_t, std::vector<int64_t>, std::vector<int64_t>>>;
 using Arrays = std::vector<std::pair<Target, Array>>;
 
 // A DLPack device type and number.

@@ -1,14 +1,19 @@
 """ZeRO as a service: optimizer state lives in shard daemons, and trainers are their clients."""
 
+from importlib import import_module
 from importlib.metadata import version
+from types import ModuleType
 
-from zerod import zero
+from zerod import comm, ops, runtime, utils, zero
+from zerod._deepspeed.engine import DeepSpeedEngine
+from zerod._deepspeed.startup import add_config_arguments, init_distributed
 from zerod._engine import Engine
 from zerod._initialize import initialize
 from zerod._loader import Loader
 from zerod._pending_save import PendingSave
 from zerod._reader import Reader, Snapshot, connect
 from zerod._stepper import StepResult
+from zerod.accelerator import get_accelerator
 from zerod.errors import (
     CheckpointError,
     ConfigError,
@@ -24,6 +29,7 @@ __version__ = version("zerod")
 __all__ = [
     "CheckpointError",
     "ConfigError",
+    "DeepSpeedEngine",
     "Engine",
     "Loader",
     "NonFiniteGradient",
@@ -35,7 +41,20 @@ __all__ = [
     "StepTimeout",
     "Unavailable",
     "ZerodError",
+    "add_config_arguments",
+    "comm",
     "connect",
+    "get_accelerator",
+    "init_distributed",
     "initialize",
+    "ops",
+    "runtime",
+    "utils",
     "zero",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "hf":  # It imports transformers.
+        return import_module("zerod.hf")
+    raise AttributeError(f"module 'zerod' has no attribute {name!r}")

@@ -81,6 +81,10 @@ def _describe(plan: Plan) -> str:
     lines = [
         f"{name:<28}{size(value):>10}   {note}".rstrip() for name, value, note in rows if value
     ]
+    if plan.left_to_auto:
+        lines.append(
+            f"Left to Hugging Face, and taken at their defaults: {', '.join(plan.left_to_auto)}"
+        )
     return "\n".join([heading, *lines])
 
 
@@ -98,6 +102,7 @@ def _plan(arguments: argparse.Namespace) -> int:
             environ=os.environ,
             has_gpu=lambda: arguments.gpu,
             has_data=None,
+            leaves_auto=True,
         )
         daemons, hosts = arguments.daemons, arguments.hosts or arguments.daemons
         plan = make_plan(config, arguments.parameters, daemons, arguments.memory, hosts)

@@ -1,37 +1,21 @@
 """Ties a model's tensors to its job, and again whenever the script changes which there are."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import nn
-from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 
 from zerod._config import Config
 from zerod._connection import Connection
 from zerod._gradients import Gradients
+from zerod._hook import Hook
 from zerod._native import Kind
-from zerod._optimizer import check_parameters, rule_of
+from zerod._optimizer import check_parameters
+from zerod._rules import rule_of
 from zerod._team import Call, Team
+from zerod._tensor_parallel import Splitting
 from zerod._tensors import JobTensor, list_tensors, replaced, walk
 from zerod._weights import Weights
 from zerod.errors import ZerodError
-
-
-class _Hook:
-    """A copy of the model gets one that does nothing, and so no copy of the engine."""
-
-    def __init__(self, call: Callable[..., None] | None = None) -> None:
-        self._call = call
-
-    @_disable_dynamo
-    def __call__(self, *args: Any) -> None:
-        if self._call is not None:
-            self._call(*args)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Hook, ()
 
 
 class Binding:
@@ -44,7 +28,9 @@ class Binding:
         config: Config,
         connection: Connection,
         tensors: list[JobTensor],
+        splitting: Splitting | None,
     ) -> None:
+        self.splitting = splitting
         self._model = model
         self._optimizer = optimizer
         self._config = config
@@ -52,7 +38,9 @@ class Binding:
         self._hooks = []
         self._forwards: list[bool] = []  # For each that is under way, whether the team joins in.
         roster = connection.roster
-        self.team = None if roster is None else Team(roster, config, connection)
+        self.team = None if roster is None or splitting else Team(roster, config, connection)
+        # Those with whom this trainer is admitted, is lost and rejoins.
+        self.fellows = self.team if splitting is None else splitting.group
         try:
             self._bind(tensors)
         except BaseException:
@@ -61,9 +49,9 @@ class Binding:
             raise
         if config.stage3 is not None:
             self._hooks = [
-                model.register_forward_pre_hook(_Hook(self._before_forward), prepend=True),
-                model.register_forward_hook(_Hook(self._after_forward)),
-                model.register_forward_hook(_Hook(self._after_failure), always_call=True),
+                model.register_forward_pre_hook(Hook(self._before_forward), prepend=True),
+                model.register_forward_hook(Hook(self._after_forward)),
+                model.register_forward_hook(Hook(self._after_failure), always_call=True),
             ]
 
     def meet(self, call: Call) -> None:
@@ -82,6 +70,8 @@ class Binding:
         tensors = list_tensors(
             self._model, self._optimizer, self._config.dtype, self._connection.device, self.tensors
         )
+        if self.splitting is not None:
+            self.splitting.describe(tensors)
         present = {tensor.identity: tensor.id for tensor in self.tensors}
         sources = [present.get(tensor.identity, -1) for tensor in tensors]
         for tensor, source in zip(tensors, sources, strict=True):
@@ -92,6 +82,7 @@ class Binding:
                     "it would never train; call optimizer.add_param_group, or freeze it"
                 )
         self.meet("change_of_parameters")
+        self.weights.share_edits()
         self.weights.write(self.weights.edited())
         specs, groups = [tensor.spec() for tensor in tensors], len(self._optimizer.param_groups)
         self._connection.trainer.amend(specs, rule_of(self._optimizer), groups, sources)
@@ -142,7 +133,9 @@ class Binding:
         self._groups = self._present_groups()
         if self.team is not None:
             self.team.bind(tensors)
-        self.weights = Weights(self._model, tensors, self._config, self._connection, self.team)
+        self.weights = Weights(
+            self._model, tensors, self._config, self._connection, self.team, self.splitting
+        )
         self.gradients = Gradients(
             tensors, self._connection, self._config.stage < 2, self.team, self._config.deterministic
         )

@@ -3,7 +3,7 @@
 import torch
 
 from zerod._accelerator import Accelerator
-from zerod._tensors import export
+from zerod._tensors import Target, export
 from zerod._transfers import Transfers
 
 _FULL_BYTES = 16 << 20
@@ -18,19 +18,19 @@ class Bucket:
     def __init__(self, transfers: Transfers, accelerator: Accelerator | None) -> None:
         self._transfers = transfers
         self._accelerator = accelerator
-        self._arrays: list[tuple[int, object]] = []
+        self._arrays: list[tuple[Target, object]] = []
         self._size_bytes = 0
         self._origin: tuple[Contribution, torch.Stream] | None = None
 
-    def add(self, index: int, values: torch.Tensor, contribution: Contribution) -> None:
+    def add(self, target: Target, values: torch.Tensor, contribution: Contribution) -> None:
         """The current stream has the work that computes `values`."""
         if self._accelerator is None:
-            return self._transfers.push([(index, export(values))], *contribution)
+            return self._transfers.push([(target, export(values))], *contribution)
         origin = contribution, self._accelerator.current_stream()
         if origin != self._origin:
             self.send()
             self._origin = origin
-        self._arrays.append((index, export(values)))
+        self._arrays.append((target, export(values)))
         self._size_bytes += values.nbytes
         if self._size_bytes >= _FULL_BYTES:
             self.send()

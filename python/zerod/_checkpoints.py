@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
@@ -18,6 +18,9 @@ from zerod._pending_save import PendingSave
 from zerod._progress import Progress
 from zerod.errors import CheckpointError, ZerodError
 
+if TYPE_CHECKING:
+    from zerod._native import Foreign
+
 
 @dataclass(frozen=True)
 class Load:
@@ -27,6 +30,7 @@ class Load:
     optimizer_state: bool
     schedule: bool
     progress: bool
+    foreign: "Foreign | None"
 
 
 class Checkpoints:
@@ -115,6 +119,7 @@ class Checkpoints:
             request.progress,
             "" if request.schedule else "without the schedule",
             lambda checking, *headway: meter.show("checking" if checking else "loading", *headway),
+            request.foreign,
         )
         if loaded.path:
             self._binding.weights.expect(loaded.tensors)

@@ -16,8 +16,8 @@ from zerod._accelerator import Accelerator, Adopt
 from zerod._config import Config
 from zerod._launch import Launch, TeamRoster
 from zerod._logging import log
-from zerod._optimizer import rule_of
 from zerod._private_daemon import PrivateDaemon, await_exit
+from zerod._rules import rule_of
 from zerod._tensors import JobTensor
 from zerod._transfers import Transfers
 from zerod.errors import ConfigError, Unavailable, ZerodError
@@ -58,7 +58,7 @@ class Connection:
         self.adopt: Adopt = self.accelerator.adopt if self.accelerator else lambda _: None
         self.rejoins = 0
         self.has_rejoined = False  # And has yet to catch up with the job.
-        self._loss = ""
+        self._has_told_of_loss = False
         self._pid = os.getpid()
         self._daemon: PrivateDaemon | None = None
         self._trainer: _native.Trainer | None = None
@@ -125,8 +125,8 @@ class Connection:
         except ZerodError as error:
             if not self.usable or not self.trainer.may_rejoin():
                 raise
-            if not self._loss:
-                self._loss = str(error)
+            if not self._has_told_of_loss:
+                self._has_told_of_loss = True
                 log.warning("cut off from job '%s': %s", self.job, error)
 
     def rejoin(self) -> None:
@@ -134,7 +134,7 @@ class Connection:
         self.rejoins += 1
         self.has_rejoined = True
         self.trainer.rejoin()
-        self._loss = ""
+        self._has_told_of_loss = False
 
     def describe(self) -> str:
         shards = self.trainer.admission.shards
@@ -221,7 +221,12 @@ def _check_launch(config: Config, launch: Launch, min_trainers: int) -> None:
 
 
 def _form_team(config: Config, launch: Launch, invitation: _Invitation) -> TeamRoster | None:
-    """None for a lone trainer."""
+    """None for a lone trainer. A tensor-parallel group comes and goes as a team does."""
+    if (size := config.tensor_parallel) > 1:
+        if invitation.shares_a_gpu:
+            raise ConfigError("tensor parallelism needs a GPU for each rank, but two share one")
+        group, settings = str(launch.rank // size), f"autotp_size {size}"
+        return launch.form_team(invitation.launch, group, settings, config.step_timeout_s)
     if config.team == "none" or launch.world_size == 1:
         return None
     if config.team_is_optional and (invitation.shares_a_gpu or not launch.has_store):
@@ -237,9 +242,8 @@ def _form_team(config: Config, launch: Launch, invitation: _Invitation) -> TeamR
             "torchrun, or set MASTER_ADDR and MASTER_PORT"
         )
     settings = f"team {config.team} at stage {config.stage}, {config.teamwork}, {config.stage3}"
-    roster = launch.form_team(
-        invitation.launch, config.team == "host", settings, config.step_timeout_s
-    )
+    host = launch.host if config.team == "host" else ""
+    roster = launch.form_team(invitation.launch, host, settings, config.step_timeout_s)
     return roster if len(roster.launch_ranks) > 1 else None
 
 

@@ -1,12 +1,13 @@
 """The object that a training script drives."""
 
+import math
 import os
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -19,7 +20,7 @@ from zerod._checkpoints import Checkpoints, Load
 from zerod._config import Config
 from zerod._connection import Connection
 from zerod._launch import Launch
-from zerod._logging import log
+from zerod._logging import log, warn_once
 from zerod._model_file import save_model
 from zerod._optimizer_guard import OptimizerGuard
 from zerod._progress import Progress
@@ -27,8 +28,12 @@ from zerod._schedule import Scheduler
 from zerod._stage3.lazy import home_of
 from zerod._stage3.released import JobHome
 from zerod._stepper import Stepper, StepResult
+from zerod._tensor_parallel import split_if_asked
 from zerod._tensors import JobTensor, list_tensors
 from zerod.errors import CheckpointError, ConfigError, ZerodError
+
+if TYPE_CHECKING:
+    from zerod._native import Foreign
 
 # In the order of their making, which all trainers share.
 _engines: list["weakref.ref[Engine]"] = []
@@ -46,13 +51,17 @@ class Engine(nn.Module):
     def __init__(
         self,
         model: nn.Module,
-        optimizer: Optimizer,
+        optimizer: Optimizer | None,
         scheduler: Scheduler | None,
         config: Config,
         launch: Launch,
         data_settings: str,
+        takes_over: bool,
     ) -> None:
-        """`data_settings` says what trainers of one job must agree on about its data."""
+        """`data_settings` says what trainers of one job must agree on about its data.
+
+        If it `takes_over`, the weights may be with another engine, which is about to close.
+        """
         super().__init__()
         self.module = model
         self.optimizer = optimizer
@@ -60,14 +69,20 @@ class Engine(nn.Module):
         self.global_rank = launch.rank
         self.local_rank = launch.local_rank
         self.world_size = launch.world_size
+        self.data_parallel_rank = launch.rank // config.tensor_parallel
+        self.data_parallel_size = launch.world_size // config.tensor_parallel
         self.training = model.training
         self._config = config
+        if optimizer is None:  # The job's tensors are all frozen.
+            optimizer = torch.optim.SGD([{"params": []}])
         self._progress = Progress(optimizer, scheduler, config)
         self.device = choose_device(model, config.on_gpu, launch.local_rank)
         tensors = list_tensors(model, optimizer, config.dtype, self.device)
         for tensor in tensors:
-            if isinstance(home_of(tensor.parameter), JobHome):
+            if isinstance(home_of(tensor.parameter), JobHome) and not takes_over:
                 raise ConfigError(f"{tensor.name} belongs to another engine; close that one first")
+        splitting = split_if_asked(model, tensors, config, launch, self.device)
+        data_settings += f", split {config.tensor_parallel} ways" if splitting else ""
         settings = (
             f"gradient_clipping {config.gradient_clipping:g} and "
             f"optimizer and scheduler settings {self._progress.schedule_id}{data_settings}"
@@ -77,7 +92,7 @@ class Engine(nn.Module):
             admission = self._connection.trainer.admission
             self.resumed = not admission.needs_weights
             self._progress.resume(admission)
-            self._binding = Binding(model, optimizer, config, self._connection, tensors)
+            self._binding = Binding(model, optimizer, config, self._connection, tensors, splitting)
             self._guard = OptimizerGuard(optimizer, self.resumed)
         except BaseException:
             self._connection.close()
@@ -108,7 +123,7 @@ class Engine(nn.Module):
 
     def get_lr(self) -> list[float]:
         """What the next step will use in each parameter group."""
-        return [float(group["lr"]) for group in self.optimizer.param_groups]
+        return [float(group["lr"]) for group in self._progress.optimizer.param_groups]
 
     def is_gradient_accumulation_boundary(self) -> bool:
         """Whether the next `step()` updates the weights."""
@@ -122,11 +137,7 @@ class Engine(nn.Module):
         self._stepper.forced_boundary = is_boundary
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self._stepper.is_interrupted and self._connection.usable:
-            self._stepper.settle()
-        # At stage 3 the model's own hook does it.
-        if self._connection.usable and self._config.stage < 3:
-            self._binding.follow_changes_in_forward()
+        self._before_forward()
         if self._config.auto_cast:
             args, kwargs = tree_map_only(torch.Tensor, _to_half, (args, kwargs))
         try:
@@ -139,24 +150,43 @@ class Engine(nn.Module):
         self,
         loss: torch.Tensor,
         retain_graph: bool = False,
+        scale_wrt_gas: bool = True,
         *,
         weight: float | torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Adds a micro-batch: the step's gradient is sum(weight * gradient) / sum(weight).
 
         The weight is by default 1, and less for a short micro-batch of zerod's loader; 0 adds
-        nothing. Returns the loss over the accumulation count, as DeepSpeed does.
+        nothing. Returns the loss over the accumulation count, as DeepSpeed does. Without
+        `scale_wrt_gas`, a trainer's micro-batches are summed, and only trainers are averaged.
         """
+        self._need_optimizer()
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             raise ConfigError("engine.backward takes the loss, a tensor of one element")
         number = None if weight is None else float(weight)
-        return loss / self._stepper.backward(loss, number, retain_graph)
+        return loss / self._stepper.backward(loss, number, retain_graph, not scale_wrt_gas)
+
+    def clip_grad_norm_(self, max_norm: float) -> float:
+        """Returns the norm of the step's gradient, and limits it, as `gradient_clipping` also does.
+
+        Call it between a step's last `backward` and `step()`. It waits for the other trainers.
+        """
+        self._need_optimizer()
+        if not float(max_norm) > 0:
+            raise ConfigError(f"max_norm is {max_norm}: expected more than 0")
+        if 0 < self._config.gradient_clipping < max_norm < math.inf:
+            warn_once(
+                f"gradient_clipping is {self._config.gradient_clipping:g}, so a max_norm of "
+                f"{max_norm:g} has no effect"
+            )
+        return self._stepper.measure(float(max_norm))
 
     def step(self) -> StepResult | None:
         """Call it after every micro-batch. Returns None between accumulation boundaries.
 
         At a boundary it waits for the other trainers, and returns with the new weights in place.
         """
+        self._need_optimizer()
         return self._stepper.step()
 
     def full_state_dict(self) -> dict[str, Any]:
@@ -229,13 +259,16 @@ class Engine(nn.Module):
             raise ConfigError("custom_load_fn is not supported: weights go straight to the daemons")
         self._settle()
         optimizer_state = bool(load_optimizer_states) and not load_module_only
+        optimizer_state &= self.optimizer is not None
+        place = _path(load_dir), _tag(tag)
         request = Load(
-            _path(load_dir),
-            _tag(tag),
+            *place,
             strict=bool(load_module_strict),
             optimizer_state=optimizer_state,
-            schedule=load_lr_scheduler_states and (optimizer_state or self._progress.has_scheduler),
+            schedule=load_lr_scheduler_states
+            and (optimizer_state or self.lr_scheduler is not None),
             progress=not load_module_only,
+            foreign=self._find_foreign(*place, optimizer_state),
         )
         with self._stepper.resumable():
             return self._checkpoints.load(request)
@@ -252,7 +285,9 @@ class Engine(nn.Module):
             if self._connection.is_adrift:
                 self._settle()
         if self.global_rank == 0:
-            save_model(self.module, Path(_path(save_dir), save_filename), exclude_frozen_parameters)
+            path, splitting = Path(_path(save_dir), save_filename), self._binding.splitting
+            whole_of = (lambda value: value) if splitting is None else splitting.whole_of
+            save_model(self.module, path, exclude_frozen_parameters, whole_of)
         return True
 
     def close(self) -> None:
@@ -273,10 +308,31 @@ class Engine(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         raise ZerodError("an engine cannot be copied or pickled; save engine.full_state_dict()")
 
+    def _before_forward(self, *_: object) -> None:
+        if self._stepper.is_interrupted and self._connection.usable:
+            self._stepper.settle()
+        # At stage 3 the model's own hook does it.
+        if self._connection.usable and self._config.stage < 3 and not self._stepper.is_measured:
+            self._binding.follow_changes_in_forward()
+
+    def _need_optimizer(self) -> None:
+        if self.optimizer is None:
+            raise ConfigError(
+                'there is no optimizer: add an "optimizer" section to the configuration, '
+                "or pass optimizer= to initialize"
+            )
+
+    def _find_foreign(self, directory: str, tag: str, optimizer_state: bool) -> "Foreign | None":
+        """A reader, if the checkpoint is another program's."""
+        return None
+
     def _select(self, parameters: list[torch.Tensor]) -> dict[int, JobTensor]:
         """Those that are this engine's, by their `id`."""
         wanted = set(map(id, parameters))
         return {id(t.parameter): t for t in self._binding.tensors if id(t.parameter) in wanted}
+
+    def _read(self, tensor: JobTensor, slot: str) -> torch.Tensor:
+        return self._stepper.in_job(lambda: self._binding.weights.read(tensor, slot))
 
     @contextmanager
     def _gathering(self, tensors: list[JobTensor], modifier_rank: int | None) -> Iterator[None]:
@@ -284,6 +340,11 @@ class Engine(nn.Module):
         if modifier_rank is not None and modifier_rank not in range(self.world_size):
             raise ConfigError(
                 f"modifier_rank is {modifier_rank!r}: expected None, or 0 to {self.world_size - 1}"
+            )
+        if modifier_rank is not None and (sliced := [t.name for t in tensors if t.slice]):
+            raise ConfigError(
+                f"{sliced[0]} is split between ranks: edit each rank's slice, or call "
+                "engine.load_state_dict"
             )
         self._settle()
         if modifier_rank is None:
@@ -304,6 +365,11 @@ class Engine(nn.Module):
     def _settle(self) -> None:
         self._stepper.in_job(lambda: None)
 
+    def _describe_fellows(self) -> str:
+        if self._binding.splitting is not None:
+            return f" (tensor-parallel groups of {self._config.tensor_parallel})"
+        return f" (a team of {self._binding.team.size})" if self._binding.team else ""
+
     def _announce(self, trainers: int) -> None:
         job = f"job '{self._connection.job}'"
         if self.resumed:
@@ -311,12 +377,13 @@ class Engine(nn.Module):
                 log.warning("%s had lost its state, and has gone back to %s", job, restored)
             job = f"resumed {job} at step {self.global_steps}, with lr {self.get_lr()[0]:g}"
         log.info(
-            "%s: stage %d, %d trainer%s%s, %s",
+            "%s: stage %d%s, %d trainer%s%s, %s",
             job,
             self._config.stage,
+            "" if self.optimizer is not None else " without an optimizer",
             trainers,
             "" if trainers == 1 else "s",
-            f" (a team of {self._binding.team.size})" if self._binding.team else "",
+            self._describe_fellows(),
             self._connection.describe(),
         )
         tier = self._connection.trainer.admission.tier.name

@@ -46,6 +46,7 @@ class Gradients:
         team: Team | None,
         deterministic: bool,
     ) -> None:
+        self._tensors = tensors
         self._team = team
         self._connection = connection
         self._bucket = Bucket(connection.transfers, connection.accelerator)
@@ -196,6 +197,8 @@ class Gradients:
 
     def _take(self, running: _Backward, index: int, gradient: torch.Tensor) -> None:
         running.took_any = True
+        if not self._tensors[index].is_pushed:
+            return
         gradient = gradient.detach().to_dense()
         if running.turn is not None:
             return self._take_in_turn(running, running.turn, index, gradient)
@@ -240,4 +243,4 @@ class Gradients:
     ) -> None:
         if self._team is not None:
             return self._team.add_gradient(index, values, weight / scale)
-        self._bucket.add(index, values, (micro_batches, weight, scale, False))
+        self._bucket.add(self._tensors[index].target, values, (micro_batches, weight, scale, False))

@@ -1,21 +1,30 @@
 """`zerod.initialize`."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
 from zerod import _logging
-from zerod._config import load_config
-from zerod._engine import Engine
+from zerod._config import Config, load_config
+from zerod._deepspeed.engine import DeepSpeedEngine
+from zerod._engine import Engine, open_engines
 from zerod._launch import Launch
 from zerod._loader import Batching, Loader
 from zerod._optimizer import build_optimizer
 from zerod._schedule import Scheduler, build_scheduler
 from zerod.errors import ConfigError
+
+ConfigSource = Mapping[str, Any] | str | os.PathLike[str]
+
+# How many of this process's engines have trained under a daemon's address and a ZEROD_JOB.
+_uses: Counter[tuple[str | None, str | None]] = Counter()
 
 
 def initialize(
@@ -25,31 +34,60 @@ def initialize(
     model_parameters: Iterable[Any] | None = None,
     training_data: Any = None,
     lr_scheduler: Scheduler | Callable[[Optimizer], Scheduler] | None = None,
-    *,
+    distributed_port: int = 29500,
+    mpu: None = None,
+    dist_init_required: bool | None = None,
     collate_fn: Callable[[list[Any]], Any] | None = None,
-    config: Mapping[str, Any] | str | os.PathLike[str] | None = None,
-) -> tuple[Engine, Optimizer, Loader | None, Scheduler | None]:
+    config: ConfigSource | None = None,
+    mesh_param: None = None,
+    config_params: ConfigSource | None = None,
+) -> tuple[DeepSpeedEngine, Any, Loader | None, Scheduler | None]:
     """Attaches `model` to its job, and returns (engine, optimizer, loader, scheduler).
 
     The arguments are DeepSpeed's. `config` is a dict or a file, by default `args.deepspeed_config`.
     Every trainer of a launch calls it, and it returns once `min_trainers` have. The model is then
     cast as configured, is on `engine.device`, and holds the job's weights: the lowest rank's, if
-    the job is new. There is a loader if there is `training_data`.
+    the job is new. There is a loader if there is `training_data`. Without an optimizer, the engine
+    can only compute.
     """
-    _logging.enable()
     if not isinstance(model, nn.Module):
         raise ConfigError(f"model= must be a torch.nn.Module, not {type(model).__name__}")
     if isinstance(model, Engine | nn.parallel.DistributedDataParallel):
         raise ConfigError(f"model= is a {type(model).__name__}; pass its .module")
     if collate_fn is not None and training_data is None:
         raise ConfigError("collate_fn= is for training_data=, which is missing")
-    from_args = getattr(args, "deepspeed_config", None)
-    source = from_args if config is None else config
-    if source is None:
-        raise ConfigError("there is no configuration: pass config=, a dict or a file's path")
-    if from_args is not None and from_args != source:
-        raise ConfigError("config= and args.deepspeed_config are both given; keep one")
+    if mpu is not None or mesh_param is not None:
+        raise ConfigError("mpu= and mesh_param= are not supported; see tensor_parallel.autotp_size")
 
+    idle = [each for each in open_engines() if each.module is model and each.optimizer is None]
+    engine = start_engine(
+        model,
+        _choose_source(args, config if config is not None else config_params),
+        optimizer,
+        predecessors=idle,
+        model_parameters=model_parameters,
+        lr_scheduler=lr_scheduler,
+        training_data=training_data,
+        collate_fn=collate_fn,
+        starts_process_group=dist_init_required is not False,
+    )
+    return engine, engine.optimizer, engine.training_dataloader, engine.lr_scheduler
+
+
+def start_engine(
+    model: nn.Module,
+    source: ConfigSource,
+    optimizer: Optimizer | Callable[[list[Any]], Optimizer] | None,
+    *,
+    predecessors: list[Engine],
+    model_parameters: Iterable[Any] | None = None,
+    lr_scheduler: Scheduler | Callable[[Optimizer], Scheduler] | None = None,
+    training_data: Any = None,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+    starts_process_group: bool = False,
+) -> DeepSpeedEngine:
+    """`predecessors` have the same model. They hand over its weights, and are closed."""
+    _logging.enable()
     launch = Launch.discover(os.environ)
     settings = load_config(
         source,
@@ -57,16 +95,61 @@ def initialize(
         environ=os.environ,
         has_gpu=torch.cuda.is_available,
         has_data=training_data is not None,
+        gets_optimizer=optimizer is not None,
     )
     batching = None if training_data is None else Batching(training_data, settings)
     if launch.rank == 0:
         _logging.report_no_effect(settings.no_effect)
     built = build_optimizer(settings, model, model_parameters, optimizer)
-    scheduler = build_scheduler(settings, built, lr_scheduler)
-    engine = Engine(
-        model, built, scheduler, settings, launch, f", on {batching}" if batching else ""
+    if built is None and (batching or lr_scheduler is not None):
+        raise ConfigError("there is no optimizer, which training_data= and lr_scheduler= need")
+    if built is None and settings.scheduler is not None:
+        _logging.log.warning('the "scheduler" section has no effect: there is no optimizer')
+    scheduler = None if built is None else build_scheduler(settings, built, lr_scheduler)
+    if starts_process_group:
+        _start_process_group(launch, settings)
+    place = settings.address, settings.job
+    if settings.job == os.environ.get("ZEROD_JOB", "") and _uses[place]:
+        # Else a script's second model would take up the first one's weights.
+        settings = replace(settings, job=f"{settings.job}-{_uses[place] + 1}")
+    _check_save_directory(settings)
+    data_settings = f", on {batching}" if batching else ""
+    engine = DeepSpeedEngine(
+        model, built, scheduler, settings, launch, data_settings, bool(predecessors), source
     )
-    if batching is None:
-        return engine, built, None, scheduler
-    loader = Loader(training_data, collate_fn, batching, engine._stepper, settings.on_gpu)
-    return engine, built, loader, scheduler
+    _uses[place] += 1
+    for predecessor in predecessors:
+        predecessor.close()
+    if batching is not None:
+        engine.training_dataloader = Loader(
+            training_data, collate_fn, batching, engine._stepper, settings.on_gpu
+        )
+    return engine
+
+
+def _choose_source(args: Any, config: ConfigSource | None) -> ConfigSource:
+    from_args = getattr(args, "deepspeed_config", None) or getattr(args, "deepscale_config", None)
+    source = from_args if config is None else config
+    if source is None:
+        raise ConfigError("there is no configuration: pass config=, a dict or a file's path")
+    if from_args is not None and from_args != source:
+        raise ConfigError("config= and args.deepspeed_config are both given; keep one")
+    return source
+
+
+def _start_process_group(launch: Launch, config: Config) -> None:
+    """Unless training is to begin before all ranks have come."""
+    needs_all = (config.min_trainers or launch.world_size) >= launch.world_size
+    if launch.is_launched and needs_all and not dist.is_initialized():
+        launch.start_process_group("nccl" if config.on_gpu else "gloo", config.step_timeout_s)
+
+
+def _check_save_directory(config: Config) -> None:
+    others = [engine._config for engine in open_engines()]
+    taken_directories = {
+        other.periodic_save.directory
+        for other in others
+        if other.periodic_save is not None and (other.job is None or other.job != config.job)
+    }
+    if config.periodic_save is not None and config.periodic_save.directory in taken_directories:
+        raise ConfigError("another engine of this process has the same zerod.checkpoint.dir")

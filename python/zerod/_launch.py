@@ -10,16 +10,18 @@ from datetime import timedelta
 from functools import cache, partial
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
+from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 
 from zerod._logging import log
-from zerod.errors import ConfigError, StepTimeout, Unavailable
+from zerod.errors import ConfigError, StepTimeout, Unavailable, ZerodError
 
+MAX_TIMEOUT_S = 1e8  # That PyTorch can count.
 _POLL_S = 0.02
 _REMINDER_S = 30
 _STORE_TIMEOUT = timedelta(seconds=30)
 _broadcasts = itertools.count()
 _collections = itertools.count()
+_groups = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,12 @@ class Launch:
             rank, world_size = dist.get_rank(), dist.get_world_size()
         else:
             rank, world_size = _integer(environ, "RANK", 0), _integer(environ, "WORLD_SIZE", 1)
+        for name in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE") if world_size == 1 else ():
+            if not environ.get("WORLD_SIZE") and _integer(environ, name, 1) > 1:
+                raise ConfigError(
+                    f"{name} is {environ[name]}, but zerod does not ask MPI: set RANK, LOCAL_RANK, "
+                    "WORLD_SIZE, MASTER_ADDR and MASTER_PORT, or use torchrun"
+                )
         if world_size > 1 and not dist.is_initialized() and not environ.get("RANK"):
             raise ConfigError(f"WORLD_SIZE is {world_size}, but RANK is not set")
         if rank < 0 or world_size < 1 or 1 < world_size <= rank:
@@ -60,11 +68,23 @@ class Launch:
     def spans_hosts(self) -> bool:
         return _integer(self.environ, "LOCAL_WORLD_SIZE", self.world_size) < self.world_size
 
+    @property
+    def is_launched(self) -> bool:
+        """Whether torchrun, or a launcher like it, has started this process."""
+        return all(self.environ.get(name) for name in ("RANK", "MASTER_ADDR", "MASTER_PORT"))
+
+    @property
+    def host(self) -> str:
+        return f"{socket.gethostname()} {self.environ.get('GROUP_RANK', '')}"
+
+    @property
+    def _prefix(self) -> str:
+        return f"zerod/{self.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
+
     def broadcast(self, text: str, timeout_s: float) -> str:
         """Returns rank 0's `text`. Rank 0 does not wait, and no process group is started."""
         deadline = time.monotonic() + timeout_s
-        restart = self.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        prefix = f"zerod/{restart}/{next(_broadcasts)}/"
+        prefix = f"{self._prefix}/{next(_broadcasts)}/"
         try:
             store = self._store(deadline)
             if self.rank == 0:
@@ -78,8 +98,7 @@ class Launch:
     def collect(self, text: str, whom: str, timeout_s: float) -> list[str]:
         """Rank 0 gets every rank's `text`. The others get nothing, and do not wait."""
         deadline = time.monotonic() + timeout_s
-        restart = self.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        prefix = f"zerod/{restart}/collected/{next(_collections)}/"
+        prefix = f"{self._prefix}/collected/{next(_collections)}/"
         try:
             store = self._store(deadline)
             if self.rank > 0:
@@ -92,10 +111,35 @@ class Launch:
         except dist.DistError as error:
             raise _store_failed(error) from None
 
-    def form_team(self, launch: str, by_host: bool, settings: str, timeout_s: float) -> TeamRoster:
-        """All ranks call it, with the same `settings`. `launch` has never been used before."""
+    def start_process_group(self, backend: str, timeout_s: float) -> None:
+        """Starts the default one, once every rank has come. Without a launcher it has one rank."""
         deadline = time.monotonic() + timeout_s
-        host = f"{socket.gethostname()} {self.environ.get('GROUP_RANK', '')}" if by_host else ""
+        try:
+            store: Store = HashStore()
+            if self.world_size > 1:
+                store = PrefixStore(f"{self._prefix}/group/{next(_groups)}", self._store(deadline))
+            store.set(f"came/{self.rank}", "")
+            for rank in range(self.world_size if self.world_size > 1 else 0):
+                _poll(partial(store.check, [f"came/{rank}"]), deadline, f"rank {rank}")
+            dist.init_process_group(
+                backend,
+                store=store,
+                rank=self.rank if self.world_size > 1 else 0,
+                world_size=self.world_size,
+                timeout=timedelta(seconds=min(timeout_s, MAX_TIMEOUT_S)),
+            )
+        except RuntimeError as error:
+            if isinstance(error, ZerodError):
+                raise
+            reason = str(error).splitlines()[0]
+            raise Unavailable(f"cannot start torch.distributed: {reason}") from None
+
+    def form_team(self, launch: str, host: str, settings: str, timeout_s: float) -> TeamRoster:
+        """Of the ranks that name the same `host`. All call it, with the same `settings`.
+
+        `launch` has never been used before.
+        """
+        deadline = time.monotonic() + timeout_s
         try:
             store = PrefixStore(f"zerod/{launch}", self._store(deadline))
             store.set(str(self.rank), json.dumps([host, settings]))

@@ -3,6 +3,7 @@
 import logging
 import sys
 import time
+from functools import cache
 
 from zerod._native import format_share
 
@@ -35,6 +36,11 @@ def enable() -> None:
         log.setLevel(logging.INFO)
     if not log.handlers:
         log.addHandler(_Fallback())
+
+
+@cache
+def warn_once(message: str) -> None:
+    log.warning("%s", message)
 
 
 def report_no_effect(keys: tuple[str, ...]) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -13,9 +14,14 @@ from zerod._stage3.lazy import copy_of, home_of
 from zerod.errors import CheckpointError
 
 
-def save_model(model: nn.Module, path: Path, without_frozen: bool) -> None:
+def save_model(
+    model: nn.Module,
+    path: Path,
+    without_frozen: bool,
+    whole_of: Callable[[torch.Tensor], torch.Tensor],
+) -> None:
     """The file is durable on return. Until then, `path` is what it was."""
-    state = model.state_dict(keep_vars=True)  # So that stage 3 fetches only what is saved.
+    state = model.state_dict(keep_vars=True)  # So that only what is saved is fetched.
     if without_frozen:
         for name, parameter in model.named_parameters(remove_duplicate=False):
             if not parameter.requires_grad:
@@ -24,9 +30,8 @@ def save_model(model: nn.Module, path: Path, without_frozen: bool) -> None:
     for name, value in list(state.items()):
         if isinstance(value, torch.Tensor):
             if id(value) not in plain:
-                plain[id(value)] = (
-                    value.detach() if home_of(value) is None else copy_of(value)
-                ).cpu()
+                is_lazy = home_of(value) is not None
+                plain[id(value)] = (copy_of(value) if is_lazy else whole_of(value).detach()).cpu()
             state[name] = plain[id(value)]
     temporary = path.with_name(f"{path.name}.zerod-{secrets.token_hex(8)}.tmp")
     try:

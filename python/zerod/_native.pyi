@@ -2,19 +2,31 @@
 
 import enum
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, TypeAlias
+from typing import Literal, Protocol, TypeAlias
 
 from zerod._accelerator import Accelerator
 
 # A DLPack capsule, or an object that has __dlpack__: contiguous, in main memory or on the
 # trainer's accelerator.
 _Array: TypeAlias = object
-# Each with a tensor's id; or that, and the first and the number of some of its chunks.
-_Arrays: TypeAlias = Sequence[tuple[int | tuple[int, int, int], _Array]]
+# A tensor's id; or that, and the first and the number of some of its chunks; or that, and the
+# offset and the extent of a box.
+_Target: TypeAlias = int | tuple[int, int, int] | tuple[int, list[int], list[int]]
+_Arrays: TypeAlias = Sequence[tuple[_Target, _Array]]
 # name, aliases, kind, dtype, shape, group
 _Tensors: TypeAlias = Sequence[tuple[str, Sequence[str], Kind, str, Sequence[int], int]]
 # name, slots
 _Rule: TypeAlias = tuple[str, Sequence[str]]
+# the rule's name, each group's values, max_norm, client_state
+_Commit: TypeAlias = tuple[str, Sequence[Mapping[str, float | bool]], float, bytes]
+
+class Foreign(Protocol):
+    """A checkpoint in another format. An Exception from either call fails the load."""
+
+    def open(self) -> object:
+        """Has path, tensors, rule, update_counts, has_values, step, skipped_steps, client_state,
+        user_state and warnings."""
+    def read(self, tensor: int, slot: str, /) -> _Array: ...
 
 class Kind(enum.Enum):
     TRAINABLE = ...
@@ -162,13 +174,15 @@ class Trainer:
     def seal(
         self,
         weight: float,
-        groups: Sequence[Mapping[str, float | bool]],
-        max_norm: float,
-        client_state: bytes,
+        commit: _Commit | None,
         dealt_in_all: int,
         dealt: Sequence[tuple[int, float]],
         /,
     ) -> None: ...
+    def norm(self) -> float | None:
+        """After a seal without a commit. None if the attempt is void."""
+    def commit(self, commit: _Commit, /) -> None:
+        """Does nothing unless one is owed."""
     def decision(self) -> Decision | None:
         """Waits for the last seal's decision, and gives it until `forget_decision`."""
     def forget_decision(self) -> None: ...
@@ -206,6 +220,7 @@ class Trainer:
         progress: bool,
         settings: str,
         on_headway: Callable[[bool, str, int, int], None],
+        foreign: Foreign | None,
         /,
     ) -> Loaded:
         """Goes on with an interrupted load, and gives its result until `forget_loaded`."""

@@ -10,14 +10,16 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
 from zerod._config import Component, Config
+from zerod._deepspeed.optimizers import FusedLamb, FusedLion
+from zerod._rules import check_rule
 from zerod.errors import ConfigError
 
 _log = logging.getLogger("zerod")
 
-_DEEPSPEED_ADAMS = ("FusedAdam", "DeepSpeedCPUAdam")
+_CLASSES: dict[str, Callable[..., Optimizer]] = {"SGD": SGD, "Lion": FusedLion, "Lamb": FusedLamb}
 
 
 def build_optimizer(
@@ -25,74 +27,25 @@ def build_optimizer(
     model: nn.Module,
     model_parameters: Iterable[Any] | None,
     optimizer: Optimizer | Callable[[list[Any]], Optimizer] | None,
-) -> Optimizer:
-    """Returns `optimizer`, what it makes of the parameters, or else the configuration's.
+) -> Optimizer | None:
+    """Returns `optimizer`, what it makes of the parameters, or else the configuration's, if any.
 
     `model_parameters` holds tensors or group dicts; None means all of the model's. Raises
     ConfigError unless the daemons can do exactly what the result would.
     """
     if optimizer is None:
         if config.optimizer is None:
-            raise ConfigError(
-                'there is no optimizer: add an "optimizer" section to the configuration, '
-                "or pass optimizer= to initialize"
-            )
-        optimizer = _from_config(config.optimizer, _listed(model, model_parameters))
+            return None
+        optimizer = optimizer_from_config(config.optimizer, _listed(model, model_parameters))
     else:
         if config.optimizer is not None:
             _log.warning('the "optimizer" section has no effect: an optimizer was passed in')
         if not isinstance(optimizer, Optimizer) and callable(optimizer):
             optimizer = optimizer(_listed(model, model_parameters))
-    _check_rule(optimizer)
+    check_rule(optimizer)
+    optimizer.state.clear()
     check_parameters(optimizer, model)
     return optimizer
-
-
-def rule_of(optimizer: Optimizer) -> tuple[str, list[str]]:
-    """The rule's name and its state slots.
-
-    Call it once the scheduler exists: some give SGD a momentum when they are constructed.
-    """
-    if not isinstance(optimizer, SGD):
-        return "adam", ["exp_avg", "exp_avg_sq"]
-    has_momentum = any(group["momentum"] != 0 for group in optimizer.param_groups)
-    return "sgd", ["momentum_buffer"] if has_momentum else []
-
-
-def hyperparameters(optimizer: Optimizer) -> list[dict[str, float | bool]]:
-    """Each group's present values, keyed like the fields of `zerod::Adam` or `zerod::Sgd`."""
-    if isinstance(optimizer, SGD):
-        return [
-            {
-                "lr": _rate(group["lr"]),
-                "momentum": float(group["momentum"]),
-                "dampening": float(group["dampening"]),
-                "weight_decay": float(group["weight_decay"]),
-                "nesterov": bool(group["nesterov"]),
-                "maximize": bool(group["maximize"]),
-            }
-            for group in optimizer.param_groups
-        ]
-    # DeepSpeed's classes keep the choice on the object, and PyTorch's in the class or the group.
-    decoupled = getattr(optimizer, "adam_w_mode", isinstance(optimizer, AdamW))
-    return [
-        {
-            "lr": _rate(group["lr"]),
-            "beta1": float(group["betas"][0]),
-            "beta2": float(group["betas"][1]),
-            "eps": float(group["eps"]),
-            "weight_decay": float(group["weight_decay"]),
-            "decoupled_weight_decay": bool(group.get("decoupled_weight_decay", decoupled)),
-            "bias_correction": bool(group.get("bias_correction", True)),
-            "maximize": bool(group.get("maximize", False)),
-        }
-        for group in optimizer.param_groups
-    ]
-
-
-def _rate(lr: float | torch.Tensor) -> float:
-    """A schedule that ends at 0 may round to just below it."""
-    return 0.0 if -1e-12 < lr < 0 else float(lr)
 
 
 def _listed(model: nn.Module, model_parameters: Iterable[Any] | None) -> list[Any]:
@@ -112,13 +65,24 @@ def _listed(model: nn.Module, model_parameters: Iterable[Any] | None) -> list[An
     return parameters
 
 
-def _from_config(spec: Component, parameters: list[Any]) -> Optimizer:
+def optimizer_from_config(spec: Component, parameters: list[Any]) -> Optimizer:
     try:
-        if spec.type == "SGD":
-            return SGD(parameters, **spec.params)
+        if spec.type == "Adagrad":
+            return _stateless_adagrad(spec, parameters)
+        if spec.type in _CLASSES:
+            return _CLASSES[spec.type](parameters, **spec.params)
         return _deepspeed_style_adam(spec, parameters)
     except (KeyError, TypeError, ValueError) as error:
         raise ConfigError(f"cannot build the optimizer {spec.type}: {error}") from error
+
+
+def _stateless_adagrad(spec: Component, parameters: list[Any]) -> Optimizer:
+    """Its constructor would allocate state for every parameter that it is given."""
+    optimizer = Adagrad([{"params": []}], **spec.params)
+    optimizer.param_groups.clear()
+    for group in parameters if isinstance(parameters[0], dict) else [{"params": parameters}]:
+        Optimizer.add_param_group(optimizer, group)
+    return optimizer
 
 
 def _deepspeed_style_adam(spec: Component, parameters: list[Any]) -> Optimizer:
@@ -133,26 +97,6 @@ def _deepspeed_style_adam(spec: Component, parameters: list[Any]) -> Optimizer:
     for group in optimizer.param_groups:
         group.setdefault("bias_correction", bias_correction)
     return optimizer
-
-
-def _check_rule(optimizer: Optimizer) -> None:
-    kind = type(optimizer)
-    name = kind.__name__
-    is_deepspeed_adam = name in _DEEPSPEED_ADAMS and kind.__module__.startswith("deepspeed.")
-    # A subclass may step differently, and its code does not run on the daemons.
-    if kind not in (Adam, AdamW, SGD) and not is_deepspeed_adam:
-        raise ConfigError(
-            f"zerod cannot run the optimizer {kind.__module__}.{name}; "
-            "use torch.optim.Adam, AdamW or SGD itself"
-        )
-    for option in ("amsgrad", "differentiable"):
-        if any(group.get(option) for group in optimizer.param_groups):
-            raise ConfigError(f"zerod cannot run {name} with {option}=True")
-    if any(optimizer.state.values()):
-        raise ConfigError(
-            f"this {name} already has state, which would not reach the daemons; "
-            "pass one that has neither stepped nor loaded a state dict"
-        )
 
 
 def check_parameters(optimizer: Optimizer, model: nn.Module) -> None:

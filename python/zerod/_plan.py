@@ -7,7 +7,8 @@ import torch
 
 from zerod import _native
 from zerod._config import Config
-from zerod._optimizer import build_optimizer, rule_of
+from zerod._optimizer import build_optimizer
+from zerod._rules import rule_of
 from zerod._schedule import build_scheduler
 from zerod.errors import ConfigError
 
@@ -46,6 +47,7 @@ class Plan:
     disk_read_bytes: int
     disk_reread_bytes: int  # Besides, for each trainer that fetches well behind the update.
     disk_write_bytes: int
+    left_to_auto: tuple[str, ...]  # Keys that count with their defaults here.
 
 
 @dataclass(frozen=True)
@@ -91,9 +93,9 @@ def make_plan(
     if trainers % hosts != 0 and config.team == "host":
         raise ConfigError(f"{trainers} trainers cannot be spread evenly over {hosts} hosts")
     team_size = {"none": 1, "host": trainers // hosts, "world": trainers}[config.team]
-    costs = _trainer_costs(config, parameters, dtype.itemsize, team_size)
+    costs = _trainer_costs(config, parameters // config.tensor_parallel, dtype.itemsize, team_size)
     read_bytes, reread_bytes, write_bytes = _disk_traffic(
-        shard, cache_bytes, share, dtype, costs.pushes
+        shard, cache_bytes, share, dtype, costs.pushes, passes=2 if rule == "lamb" else 1
     )
     return Plan(
         parameters=parameters,
@@ -120,6 +122,7 @@ def make_plan(
         disk_read_bytes=read_bytes,
         disk_reread_bytes=reread_bytes,
         disk_write_bytes=write_bytes,
+        left_to_auto=config.left_to_auto,
     )
 
 
@@ -172,6 +175,7 @@ def _rule(config: Config) -> tuple[str, list[str]]:
     model = torch.nn.Linear(1, 1)
     given = None if config.optimizer else torch.optim.AdamW(model.parameters())
     optimizer = build_optimizer(config, model, None, given)
+    assert optimizer is not None
     build_scheduler(config, optimizer, None)
     return rule_of(optimizer)
 
@@ -182,12 +186,14 @@ def _disk_traffic(
     elements: int,
     dtype: torch.dtype,
     pushes: int,
+    passes: int,
 ) -> tuple[int, int, int]:
     """Reads, rereads and writes, if trainers push at the same pace."""
     if not shard.disk_bytes:
         return 0, 0, 0
     sums_bytes = max(0, elements * _MASTER_BYTES - cache_bytes)
     weights_bytes = max(0, shard.cached_bytes - cache_bytes - sums_bytes)
-    both_ways = shard.disk_bytes - shard.cached_bytes + sums_bytes * pushes
-    is_master = dtype == torch.float32
-    return both_ways + weights_bytes * is_master, weights_bytes, both_ways + weights_bytes
+    pass_bytes = shard.disk_bytes - shard.cached_bytes + sums_bytes
+    push_bytes = sums_bytes * (pushes - 1)
+    read_bytes = (pass_bytes + weights_bytes * (dtype == torch.float32)) * passes + push_bytes
+    return read_bytes, weights_bytes, pass_bytes + push_bytes + weights_bytes

@@ -13,7 +13,7 @@ from zerod import _native
 from zerod._config import Config
 from zerod._logging import log
 from zerod._loss_scaler import LossScaler
-from zerod._optimizer import hyperparameters
+from zerod._rules import hyperparameters
 from zerod._schedule import Schedule, Scheduler
 from zerod._tagged_json import is_whole
 from zerod.errors import ConfigError, NonFiniteGradient, ZerodError
@@ -40,7 +40,7 @@ class Progress:
         self._has_loader = config.loader is not None
         self._void_in_a_row = 0
         self.optimizer = optimizer
-        self.has_scheduler = scheduler is not None
+        self.scheduler = scheduler
         self.awaits_decision = False
         self.scaler = LossScaler(config.loss_scale)
         self.steps = 0
@@ -63,13 +63,26 @@ class Progress:
 
     def state(self) -> bytes:
         """With what the script has done since the last step, such as reacting to a plateau."""
+        return self._pack(self._schedule.state_dict(), self.scaler.state_dict(), self.samples)
+
+    def state_of_other(
+        self,
+        schedule: tuple[list[dict[str, Any]], Any] | None,
+        scaler: dict[str, Any],
+        samples: int,
+    ) -> bytes:
+        """Of a run outside zerod. `schedule` is its groups and its scheduler's state, if known."""
+        encoded = None if schedule is None else self._schedule.encode(*schedule)
+        return self._pack(encoded, self.scaler.state_dict() | scaler, samples)
+
+    def _pack(self, schedule: dict[str, Any] | None, scaler: dict[str, Any], samples: int) -> bytes:
         state = {
             "version": _STATE_VERSION,
             "schedule_id": self.schedule_id,
-            "schedule": self._schedule.state_dict(),
+            "schedule": schedule,
             "groups_were_added": self._groups_were_added(),
-            "loss_scaler": self.scaler.state_dict(),
-            "data": {"samples": self.samples, "batch_size": self._batch_size},
+            "loss_scaler": scaler,
+            "data": {"samples": samples, "batch_size": self._batch_size},
         }
         text = json.dumps(state, separators=(",", ":"))
         if len(text) > _native.MAX_CLIENT_STATE_BYTES:  # Whoever resumes will replay the schedule.
@@ -190,7 +203,7 @@ class Progress:
     def _replay(self, steps: int) -> None:
         try:
             with warnings.catch_warnings(action="ignore"):
-                for _ in range(steps if self.has_scheduler else 0):
+                for _ in range(steps if self.scheduler is not None else 0):
                     self._schedule.advance()
         except Exception as error:  # A schedule that has run out must not lock up the weights.
             log.warning("the scheduler cannot advance to step %d: %s", self.steps, error)

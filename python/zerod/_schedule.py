@@ -8,6 +8,8 @@ from torch.optim import Optimizer
 from torch.optim import lr_scheduler as torch_schedulers
 
 from zerod._config import Component, Config
+from zerod._config.keys import DEEPSPEED_SCHEDULERS
+from zerod._deepspeed import schedules
 from zerod._tagged_json import decode, encode
 from zerod.errors import ConfigError
 
@@ -32,7 +34,9 @@ def build_scheduler(
 ) -> Scheduler | None:
     """Returns `lr_scheduler`, what it makes of the optimizer, or else the configuration's."""
     if lr_scheduler is None:
-        return None if config.scheduler is None else _from_config(config.scheduler, optimizer)
+        return (
+            None if config.scheduler is None else scheduler_from_config(config.scheduler, optimizer)
+        )
     if config.scheduler is not None:
         _log.warning('the "scheduler" section has no effect: a scheduler was passed in')
     scheduler: Any = lr_scheduler
@@ -54,13 +58,14 @@ def build_scheduler(
     return scheduler
 
 
-def _from_config(spec: Component, optimizer: Optimizer) -> Scheduler:
+def scheduler_from_config(spec: Component, optimizer: Optimizer) -> Scheduler:
+    module = schedules if spec.type in DEEPSPEED_SCHEDULERS else torch_schedulers
     for name, value in spec.params.items():
         # PyTorch stores most arguments unchecked, and would fail at some later step.
-        if isinstance(value, str) and not name.endswith(("mode", "strategy")):
+        if isinstance(value, str) and not name.endswith(("mode", "strategy", "type")):
             raise ConfigError(f'scheduler.params.{name} is "{value}": expected a number')
     try:
-        scheduler: Scheduler = getattr(torch_schedulers, spec.type)(optimizer, **spec.params)
+        scheduler: Scheduler = getattr(module, spec.type)(optimizer, **spec.params)
     except (ArithmeticError, KeyError, TypeError, ValueError) as error:
         raise ConfigError(f"scheduler.params do not suit {spec.type}: {error}") from error
     return scheduler
@@ -83,10 +88,15 @@ class Schedule:
 
     def state_dict(self) -> dict[str, Any]:
         """The groups' hyperparameters and the scheduler's state, as strict JSON."""
+        scheduler = self._scheduler
+        return self.encode(self._groups(), None if scheduler is None else scheduler.state_dict())
+
+    def encode(self, groups: list[dict[str, Any]], scheduler: Any) -> dict[str, Any]:
+        """As `state_dict`, if the groups and the scheduler had these states."""
         return {
-            "groups": encode(self._groups()),
+            "groups": encode(groups),
             "scheduler_type": self._scheduler_type(),
-            "scheduler": None if self._scheduler is None else encode(self._scheduler.state_dict()),
+            "scheduler": encode(scheduler),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

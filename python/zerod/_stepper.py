@@ -4,6 +4,7 @@ A trainer that loses its membership in mid-step is adrift: it computes on, but p
 At the boundary it rejoins, catches up with the job, and reports the step as void.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,8 +18,8 @@ from zerod._checkpoints import Checkpoints
 from zerod._config import Config
 from zerod._connection import Connection
 from zerod._logging import log
-from zerod._optimizer import hyperparameters
 from zerod._progress import Progress
+from zerod._rules import Values, hyperparameters, rule_of
 from zerod.errors import ConfigError, RolledBack, ZerodError
 
 _T = TypeVar("_T")
@@ -57,12 +58,19 @@ class Stepper:
         self._checkpoints = checkpoints
         self._job_id = connection.trainer.admission.job_id
         self._told_job_id = self._job_id
-        self._may_be_sealed = False
+        self._is_unsettled = False  # A step may have been sealed, or catching up has begun.
         self._someone_sat_out = False
+        self._is_summed = False  # Of the open step's micro-batches.
+        self._limit: float | None = None  # From `measure`, until the step is committed.
 
     @property
     def seat(self) -> tuple[int, int]:
-        return self._connection.trainer.seat
+        seat, splitting = self._connection.trainer.seat, self._binding.splitting
+        return seat if splitting is None else splitting.group.seat_of(*seat)
+
+    @property
+    def is_measured(self) -> bool:
+        return self._limit is not None
 
     @property
     def is_boundary(self) -> bool:
@@ -72,14 +80,24 @@ class Stepper:
             return self.forced_boundary
         return self.progress.calls_in_step + 1 >= self._config.gradient_accumulation_steps
 
-    def backward(self, loss: torch.Tensor, weight: float | None, retain_graph: bool) -> int:
-        """Returns how many micro-batches this trainer has in the step."""
+    def backward(
+        self, loss: torch.Tensor, weight: float | None, retain_graph: bool, is_summed: bool
+    ) -> int:
+        """Returns what the loss is divided by.
+
+        Micro-batches that are summed count as one together, so only trainers are averaged.
+        """
         self.settle()
         deal, index = self.progress.deal, self.progress.calls_in_step
         self._check_dealt()
+        if is_summed and (weight is not None or deal is not None):
+            raise ConfigError("scale_wrt_gas=False goes with neither weight= nor zerod's loader")
+        if self._binding.gradients.micro_batches and is_summed != self._is_summed:
+            raise ConfigError("scale_wrt_gas must be the same for all of a step's micro-batches")
+        self._is_summed = is_summed
         if weight is None:
             weight = 1.0 if deal is None else deal.sizes[index]
-        accumulation = self._config.gradient_accumulation_steps
+        accumulation = 1 if is_summed else self._config.gradient_accumulation_steps
         scale = self.progress.scaler.scale
         if self._config.dtype == torch.float16:
             # So that a scale overflows where it does in DeepSpeed, and for any number of trainers.
@@ -90,39 +108,51 @@ class Stepper:
         with self._binding.weights.released.backward():
             gradients = self._binding.gradients
             gradients.backward(loss, weight, scale, self.is_boundary, retain_graph, turn)
+        if self._binding.splitting is not None and weight > 0:
+            self._binding.splitting.group.note_loss(loss)
         if deal is None:
             return accumulation
         deal.weights[index] += weight
         return len(deal.numbers)
 
     def step(self) -> StepResult | None:
-        self.settle()
-        self._check_dealt()
-        binding, deal = self._binding, self.progress.deal
-        binding.gradients.refuse_strays()
-        if deal is not None and deal.numbers and self._config.deterministic:
-            self._end_turn(deal.numbers[self.progress.calls_in_step])
-        if not self.is_boundary:
-            self.progress.calls_in_step += 1
+        if self.is_measured and not self.is_interrupted:
+            return self._commit()
+        if not self._close(commits=True):
             return None
-        binding.follow_changes()
-        binding.refuse_changes()
-        self._checkpoints.before_step()
         with self.resumable():
-            binding.gradients.push_sums()
-            binding.meet("step")
-            if binding.team is not None:
-                binding.team.confirm()
-            self._may_be_sealed = True
-            if not self._connection.is_adrift:
-                with self._connection.drifting():
-                    self._seal()
             return self.settle()
+
+    def measure(self, limit: float) -> float:
+        """Seals the step, whose gradient is to be clipped to `limit`, and returns its norm."""
+        if self.is_interrupted:
+            self.settle()
+        if not self.is_measured:
+            if not self.is_boundary:
+                raise ConfigError("the gradient has a norm only at an accumulation boundary")
+            self._close(commits=False)
+        assert self._limit is not None
+        earlier, self._limit = self._limit, min(self._limit, limit)
+        norm = 0.0
+        with self.resumable(), self._connection.drifting():
+            if not self._connection.is_adrift:
+                norm = self._connection.trainer.norm() or 0.0
+        return min(norm, earlier) if math.isfinite(norm) else norm
+
+    def discard(self, reason: str) -> StepResult | None:
+        """Ends the open step as void."""
+        self._connection.transfers.abandon(reason)
+        return self.step()
 
     def settle(self) -> StepResult | None:
         """Finishes a sealed step: the one just sealed, or one that Ctrl-C interrupted."""
+        if self.is_measured:
+            if not self.is_interrupted:
+                raise ZerodError("clip_grad_norm_ has ended the step's backward; step comes next")
+            self._connection.transfers.abandon("it was interrupted")
+            return self._commit()
         self._checkpoints.finish_load()
-        result = self._finish_step() if self._may_be_sealed else None
+        result = self._finish_step() if self._is_unsettled else None
         if result is None and not self._connection.is_adrift:
             with self._connection.drifting():
                 self._binding.weights.refresh()
@@ -133,7 +163,7 @@ class Stepper:
         """For what a trainer may do alone, and again if it is cut off meanwhile."""
         while True:
             self.settle()
-            is_lone, trainer = self._binding.team is None, self._connection.trainer
+            is_lone, trainer = self._binding.fellows is None, self._connection.trainer
             if is_lone and (self._connection.is_adrift or trainer.is_cut_off()):
                 if not self._is_in_step:
                     self._catch_up()
@@ -168,6 +198,54 @@ class Stepper:
                 "zerod.initialize returned"
             )
 
+    def _close(self, commits: bool) -> bool:
+        """Ends a micro-batch and, at a boundary, seals the step. Returns whether it did."""
+        self.settle()
+        self._check_dealt()
+        binding, deal = self._binding, self.progress.deal
+        binding.gradients.refuse_strays()
+        if deal is not None and deal.numbers and self._config.deterministic:
+            self._end_turn(deal.numbers[self.progress.calls_in_step])
+        if not self.is_boundary:
+            self.progress.calls_in_step += 1
+            return False
+        binding.follow_changes()
+        binding.refuse_changes()
+        self._checkpoints.before_step()
+        with self.resumable():
+            binding.gradients.push_sums()
+            binding.meet("step")
+            if binding.team is not None:
+                binding.team.confirm()
+            if binding.splitting is not None:
+                try:
+                    binding.splitting.group.compare_losses()
+                except ConfigError:
+                    self._connection.transfers.abandon("its group computed different losses")
+                    raise
+                binding.weights.share_edits()
+            self._is_unsettled = True
+            self._limit = None if commits else math.inf
+            if not self._connection.is_adrift:
+                with self._connection.drifting():
+                    self._seal(commits)
+        return True
+
+    def _commit(self) -> StepResult | None:
+        with self.resumable():
+            if not self._connection.is_adrift:
+                with self._connection.drifting():
+                    self._connection.trainer.commit(self._commit_values())
+            self._limit = None
+            return self.settle()
+
+    def _commit_values(self) -> tuple[str, list[Values], float, bytes]:
+        optimizer = self.progress.optimizer
+        limits = (self._config.gradient_clipping, self._limit)
+        limit = min((each for each in limits if each and each < math.inf), default=0)
+        rule = rule_of(optimizer)[0]
+        return rule, hyperparameters(optimizer), limit, self.progress.state_for_commit()
+
     def _end_turn(self, number: int) -> None:
         """Every micro-batch starts from the step's buffers, and the first one's changes count."""
         with self.resumable():
@@ -176,30 +254,30 @@ class Stepper:
                 with self._connection.drifting():
                     self._binding.weights.rewind_buffers(offer=number == 0)
 
-    def _seal(self) -> None:
+    def _seal(self, commits: bool) -> None:
         self._binding.weights.send_edits()
         self._binding.weights.released.note_step()
         deal = self.progress.deal
         self._someone_sat_out |= deal is not None and deal.total < deal.numbers.step
-        self._connection.trainer.seal(
-            self._binding.gradients.weight,
-            hyperparameters(self.progress.optimizer),
-            self._config.gradient_clipping,
-            self.progress.state_for_commit(),
-            0 if deal is None else deal.total,
-            [] if deal is None else list(zip(deal.numbers, deal.weights, strict=True)),
-        )
+        weight, splitting = self._binding.gradients.weight, self._binding.splitting
+        dealt = [] if deal is None else list(zip(deal.numbers, deal.weights, strict=True))
+        if self._is_summed:
+            weight = min(weight, 1)
+        if splitting is not None and splitting.group.rank > 0:  # The first counts for all.
+            weight, dealt = 0, []
+        commit = self._commit_values() if commits else None
+        self._connection.trainer.seal(weight, commit, 0 if deal is None else deal.total, dealt)
 
     def _finish_step(self) -> StepResult | None:
         decision = None
         with self._connection.drifting():
             decision = self._connection.trainer.decision()
         if decision is None and not self._connection.is_adrift:
-            self._may_be_sealed = False
+            self._is_unsettled = False
             return None
         lr, scale = float(self.progress.optimizer.param_groups[0]["lr"]), self.progress.scaler.scale
         # A team can take a decision only together, since it gathers the weights.
-        is_cut_off = self._binding.team is not None and self._anyone(self._connection.is_adrift)
+        is_cut_off = self._binding.fellows is not None and self._anyone(self._connection.is_adrift)
         if decision is None or is_cut_off:
             self._catch_up()
             self.progress.record_void("this trainer was cut off from the job")
@@ -226,7 +304,7 @@ class Stepper:
             self._binding.follow_placement()
         try:
             self._connection.trainer.forget_decision()
-            self._may_be_sealed = False
+            self._is_unsettled = False
             self.progress.record(decision)
         finally:
             self.progress.begin_step()
@@ -234,21 +312,21 @@ class Stepper:
                 weights.refresh()
 
     def _anyone(self, is_true: bool) -> bool:
-        """Of the team. A private daemon never comes back, so nobody is asked then."""
-        team = self._binding.team
-        return is_true if team is None or self._config.address is None else team.any(is_true)
+        """Of its fellows. A private daemon never comes back, so nobody is asked then."""
+        fellows = self._binding.fellows
+        return is_true if fellows is None or self._config.address is None else fellows.any(is_true)
 
     def _catch_up(self) -> None:
         """Rejoins, and takes the job's weights and progress."""
         connection, progress = self._connection, self.progress
         before = progress.steps
         with self.resumable():
-            self._may_be_sealed = True  # So that `settle` goes on with this.
+            self._is_unsettled = True  # So that `settle` goes on with this.
             while True:
                 if (
                     not connection.has_rejoined
                     or connection.trainer.is_cut_off()
-                    or self._binding.team
+                    or self._binding.fellows
                 ):
                     connection.rejoin()
                 admission = connection.trainer.admission
@@ -261,7 +339,7 @@ class Stepper:
                     self._binding.weights.renew(keep_edits=is_unchanged)
                 if not self._anyone(connection.trainer.may_rejoin()):
                     break
-            connection.has_rejoined = self._may_be_sealed = False
+            connection.has_rejoined = self._is_unsettled = False
             self._job_id = self._told_job_id = admission.job_id
         if is_rolled_back:
             self._tell_of_rollback(before, progress.steps)

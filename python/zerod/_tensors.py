@@ -13,6 +13,24 @@ from zerod._native import Kind
 from zerod._stage3.lazy import LazyTensor, read
 from zerod.errors import ConfigError, ZerodError
 
+# What the C++ client is told that some values are: see `_Target` in _native.pyi.
+Target = int | tuple[int, int, int] | tuple[int, list[int], list[int]]
+
+
+@dataclass(frozen=True)
+class Slice:
+    """A tensor-parallel rank's part of a tensor."""
+
+    dimension: int
+    start: int
+    length: int
+
+    def of(self, whole: torch.Tensor) -> torch.Tensor:
+        return whole.narrow(self.dimension, self.start, self.length)
+
+    def shape_in(self, whole: torch.Size) -> torch.Size:
+        return torch.Size((*whole[: self.dimension], self.length, *whole[self.dimension + 1 :]))
+
 
 @dataclass(eq=False)
 class JobTensor:
@@ -26,6 +44,20 @@ class JobTensor:
     owner: nn.Module
     attribute: str
     parameter: nn.Parameter | None  # None for a buffer, which its owner may replace.
+    slice: Slice | None = None  # What the model has of it, if not all.
+    is_pushed: bool = True  # Otherwise another rank sends the same gradient.
+
+    @property
+    def own_shape(self) -> torch.Size:
+        return self.shape if self.slice is None else self.slice.shape_in(self.shape)
+
+    @property
+    def target(self) -> Target:
+        if self.slice is None:
+            return self.id
+        offset = [0] * len(self.shape)
+        offset[self.slice.dimension] = self.slice.start
+        return self.id, offset, list(self.own_shape)
 
     @property
     def name(self) -> str:
@@ -52,10 +84,11 @@ class JobTensor:
     def value(self) -> torch.Tensor:
         """The model's tensor, which must still be what the job knows it as."""
         tensor = self.value_as_found()
-        if tensor.dtype != self.dtype or tensor.shape != self.shape or tensor.device != self.device:
+        shape = self.own_shape
+        if tensor.dtype != self.dtype or tensor.shape != shape or tensor.device != self.device:
             raise ZerodError(
                 f"{self.name} is now {tensor.dtype} {list(tensor.shape)} on {tensor.device}, but "
-                f"the job has it as {self.dtype} {list(self.shape)} on {self.device}; change the "
+                f"the job has it as {self.dtype} {list(shape)} on {self.device}; change the "
                 "model before zerod.initialize, and if its first forward pass changes it, run one "
                 "before"
             )
@@ -148,7 +181,7 @@ def list_tensors(
         if buffer.is_meta:
             raise _is_meta(name)
     tensors = list(found.values())
-    if not any(tensor.kind is Kind.TRAINABLE for tensor in tensors):
+    if groups and not any(tensor.kind is Kind.TRAINABLE for tensor in tensors):
         raise ConfigError("there is nothing to train: no optimizer parameter has requires_grad")
     _check_disjoint(tensors)
     return tensors

@@ -1,19 +1,18 @@
 """When a trainer's pushes and prefetches run beside its other work."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
 from zerod import _native
 from zerod._logging import log
+from zerod._tensors import Target
 
 if TYPE_CHECKING:
     from zerod._connection import Connection
 
-# A tensor's id, or that and some of its chunks; and the exported values.
-Arrays = Sequence[tuple[int | tuple[int, int, int], object]]
+Arrays = Sequence[tuple[Target, object]]
 
 
 class Transfers:
@@ -49,11 +48,13 @@ class Transfers:
         in_order: bool = False,
         is_share: bool = False,
     ) -> None:
-        """The values must stay as they are until the step."""
+        """The values must stay as they are until the step. One that is adrift pushes nothing."""
         contribution = micro_batches.start, len(micro_batches), weight, scale, in_order
-        with self._pushing() as trainer:
-            if trainer is None:
-                return
+        connection = self._connection
+        if connection.is_adrift:
+            return
+        with connection.drifting():
+            trainer = connection.trainer
             if not self._on_gpu:
                 trainer.push(arrays, *contribution)
             elif self._takes_turns(is_share):
@@ -64,8 +65,9 @@ class Transfers:
 
     def flush(self, ending: int | None = None) -> None:
         """`ending` is a micro-batch whose pushes were `in_order`, and that has no more."""
-        with self._pushing() as trainer:
-            if trainer is not None:
+        if not self._connection.is_adrift:
+            with self._connection.drifting():
+                trainer = self._connection.trainer
                 trainer.flush() if ending is None else trainer.end_micro_batch(ending)
 
     def abandon(self, reason: str) -> None:
@@ -87,12 +89,6 @@ class Transfers:
         """Only while no transfer is under way."""
         for reason in self._connection.trainer.take_fallbacks() if self._on_gpu else ():
             log.warning("transfers go through main memory, since there is %s", reason)
-
-    @contextmanager
-    def _pushing(self) -> Iterator[_native.Trainer | None]:
-        """A trainer that is adrift pushes nothing."""
-        with self._connection.drifting():
-            yield None if self._connection.is_adrift else self._connection.trainer
 
     def _takes_turns(self, is_share: bool) -> bool:
         if not (self._share_is_over_nccl if is_share else self._over_nccl):

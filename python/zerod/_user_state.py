@@ -15,7 +15,11 @@ def pack(client_state: Mapping[str, Any] | None, model: nn.Module) -> bytes:
     if client_state is not None and not isinstance(client_state, Mapping):
         raise CheckpointError(f"client_state must be a dict, not a {type(client_state).__name__}")
     extra = {name: module.get_extra_state() for name, module in _with_extra_state(model).items()}
-    parts = {"client_state": dict(client_state or {}), "extra_state": extra}
+    return pack_parts(client_state or {}, extra)
+
+
+def pack_parts(client_state: Mapping[str, Any], extra_states: Mapping[str, Any]) -> bytes:
+    parts = {"client_state": dict(client_state), "extra_state": dict(extra_states)}
     data = {name: _encode(name, part) for name, part in parts.items()}
     return json.dumps(data, separators=(",", ":")).encode()
 

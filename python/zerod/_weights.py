@@ -1,6 +1,6 @@
 """Keeps a trainer's copy of the weights and the daemons' masters in step."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -13,10 +13,12 @@ from zerod._native import Kind, fingerprint
 from zerod._stage3 import lazy
 from zerod._stage3.released import Released
 from zerod._team import Team
-from zerod._tensors import JobTensor, copy_into, export, is_plain, settle_in
+from zerod._tensor_parallel import Splitting
+from zerod._tensors import JobTensor, Target, copy_into, export, is_plain, settle_in
 
 # A slot of the job, and the values for it.
 _Produced = tuple[str, torch.Tensor]
+_Aimed = tuple[Target, torch.Tensor]
 
 
 class Weights:
@@ -27,12 +29,15 @@ class Weights:
         config: Config,
         connection: Connection,
         team: Team | None,
+        splitting: Splitting | None,
     ) -> None:
         """Gives the job the values that it lacks, then casts the model and gives it the job's."""
         self._model = model
         self._tensors = tensors
         self._connection = connection
         self._team = team
+        self._splitting = splitting
+        self._edited_wholes: dict[int, torch.Tensor] = {}  # See `share_edits`.
         # What the job has newer values of. An interrupted fetch leaves it set.
         self._stale: set[int] = set()
         self._stale_for_all: set[int] = set()  # Of those, what the team is to gather.
@@ -48,6 +53,8 @@ class Weights:
             trainer.forget_written()
             trainer.write(lacking, self._initial_value)
             trainer.forget_written()
+        if splitting is not None:
+            splitting.split(tensors, self.copy_of_whole)
         self.released = Released(model, tensors, config.stage3, connection, team)
         self._kept = [tensor for tensor in tensors if tensor.id not in self.released.homes]
         settle_in(model, self._kept, connection.device)
@@ -78,11 +85,11 @@ class Weights:
             self._gather(
                 self._team, {index: values.pop(index) for index in sorted(shared & values.keys())}
             )
-        plain, others = _split(values.items())
-        self._connection.transfers.fetch(plain)
-        for index, value in others:
+        plain, others = _split((self._tensors[i].target, value) for i, value in values.items())
+        self._fetch(plain)
+        for target, value in others:
             dense = _dense_like(value)
-            self._connection.transfers.fetch([(index, export(dense))])
+            self._fetch([(target, dense)])
             copy_into(value, dense)
         self._stale = set()
 
@@ -105,23 +112,36 @@ class Weights:
         """The tensors whose values have changed in this process since they were fetched."""
         trainer = self._connection.trainer
         among, homes = self._tensors if among is None else among, self.released.homes
-        plain, others = _split((t.id, t.value()) for t in among if t.id not in homes)
-        ids = trainer.edited(plain) + [
-            t.id for t in among if t.id in homes and homes[t.id].is_edited()
-        ]
-        for index, value in others:
-            ids += trainer.edited([(index, export(value))])
+        plain, others = _split((t.target, t.value()) for t in among if t.id not in homes)
+        ids = trainer.edited([(target, export(value)) for target, value in plain])
+        ids += [t.id for t in among if t.id in homes and homes[t.id].is_edited()]
+        for target, value in others:
+            ids += trainer.edited([(target, export(value))])
         return [self._tensors[index] for index in sorted(ids)]
 
     def discard_edits(self, tensors: Iterable[JobTensor]) -> None:
         self._stale.update(tensor.id for tensor in tensors)
         self.refresh()
 
+    def share_edits(self, but: Container[int] = ()) -> None:
+        """Puts together the tensors of which any rank has edited its slice, for the next write.
+
+        All of a tensor-parallel group call it, even one that is adrift.
+        """
+        if self._splitting is None:
+            return
+        sliced = [t for t in self._tensors if t.slice is not None and t.id not in but]
+        edited = []
+        if not self._connection.is_adrift:
+            with self._connection.drifting():
+                edited = self.edited(sliced)
+        self._edited_wholes = self._splitting.gather(sliced, edited)
+
     def send_edits(self) -> None:
         """Buffers go with the step. If a parameter was edited, all is written at once."""
-        edited = self.edited()
+        edited = self.edited([tensor for tensor in self._tensors if tensor.slice is None])
         parameters = [tensor for tensor in edited if tensor.kind is not Kind.BUFFER]
-        if parameters:
+        if parameters or self._edited_wholes:
             offered = {t: _fingerprint(t) for t in parameters if t.id not in self._warned_of}
             self.write(edited)
             self._warn_of_overruled(
@@ -132,8 +152,12 @@ class Weights:
             self._connection.transfers.push([(t.id, export(t.value())) for t in edited])
 
     def write(self, tensors: Iterable[JobTensor]) -> None:
-        """Offers this trainer's values, and waits for the other trainers to offer or to step."""
-        self._write(tensors, lambda tensor: ("", tensor.value()))
+        """Offers this trainer's values, and waits for the other trainers to offer or to step.
+
+        Of sliced tensors it offers those that `share_edits` found.
+        """
+        whole = [tensor for tensor in tensors if tensor.slice is None]
+        self._write(whole, lambda tensor: ("", tensor.value()))
 
     def has_unsent_edits(self) -> bool:
         return not self._stale and any(t.kind is not Kind.BUFFER for t in self.edited())
@@ -142,8 +166,7 @@ class Weights:
         masters = [torch.empty(t.shape, dtype=_master_dtype(t)) for t in self._tensors]
         self._connection.trainer.fetch(list(enumerate(map(export, masters))), "master")
         for tensor in self.edited():  # As the next step will write them.
-            value, master = lazy.read(tensor.value()).detach().cpu(), masters[tensor.id]
-            master.copy_(torch.where(master.to(value.dtype) == value, master, value))
+            _overlay(tensor, masters[tensor.id])
         by_identity = {id(tensor.value()): masters[tensor.id] for tensor in self._tensors}
         state = self._model.state_dict(keep_vars=True)
         for key, value in state.items():
@@ -151,6 +174,18 @@ class Weights:
                 known = by_identity.get(id(value))
                 state[key] = value.detach().to("cpu", copy=True) if known is None else known
         return state
+
+    def read(self, tensor: JobTensor, slot: str = "master") -> torch.Tensor:
+        """All of one master or slot, in main memory."""
+        values = torch.empty(tensor.shape, dtype=_master_dtype(tensor), device="cpu")
+        self._connection.trainer.fetch([(tensor.id, export(values))], slot)
+        if slot == "master" and self.edited([tensor]):
+            _overlay(tensor, values)
+        return values
+
+    def copy_of_whole(self, tensor: JobTensor) -> torch.Tensor | None:
+        """None once the engine is closed."""
+        return self.read(tensor).to(tensor.dtype) if self._connection.usable else None
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool) -> Any:
         edited_before = self.edited()
@@ -178,14 +213,24 @@ class Weights:
         # Nothing can be fetched while the job is being written.
         plain = {name: value for name, value in state.items() if lazy.home_of(value) is None}
         named = {t for t in self._kept if any(name in state for name in t.names)}
-        named.update(self._tensors[index] for index in sources)
-        self._write(named.union(self.edited()), produce)
+        for tensor in named:
+            given = [plain[name] for name in tensor.names if name in plain]
+            if tensor.slice is not None and given and given[-1].shape == tensor.shape:
+                sources[tensor.id] = given[-1]
+        self.share_edits(but=sources)
+        offer = {tensor for tensor in named.union(self.edited()) if tensor.slice is None}
+        self._write(offer.union(self._tensors[index] for index in sources), produce)
         return mismatches
 
     def _initial_value(self, index: int) -> tuple[str, object]:
         tensor = self._tensors[index]
         value = lazy.read(tensor.value_as_found())
         return "master", export(value.detach().to(_master_dtype(tensor)))
+
+    def _fetch(self, values: list[_Aimed]) -> None:
+        self._connection.transfers.fetch([(target, export(value)) for target, value in values])
+        if slices := [(target, export(v)) for target, v in values if not isinstance(target, int)]:
+            self._connection.trainer.remember(slices)
 
     def _gather(self, team: Team, values: dict[int, torch.Tensor]) -> None:
         dense = {
@@ -200,13 +245,15 @@ class Weights:
                 copy_into(value, dense[index])
 
     def _write(self, offer: Iterable[JobTensor], produce: Callable[[JobTensor], _Produced]) -> None:
+        wholes, self._edited_wholes = self._edited_wholes, {}
+
         def produce_array(index: int) -> tuple[str, object]:
-            slot, value = produce(self._tensors[index])
+            slot, value = ("", wholes[index]) if index in wholes else produce(self._tensors[index])
             return slot, export(value)
 
         self.released.clear()
         self._connection.trainer.forget_written()
-        self._writing = [tensor.id for tensor in offer], produce_array
+        self._writing = [tensor.id for tensor in offer] + list(wholes), produce_array
         self.refresh()
 
     def _warn_of_overruled(self, tensors: list[JobTensor]) -> None:
@@ -219,17 +266,20 @@ class Weights:
             )
 
 
-def _split(
-    values: Iterable[tuple[int, torch.Tensor]],
-) -> tuple[list[tuple[int, object]], list[tuple[int, torch.Tensor]]]:
-    """The plain tensors, exported; and those that need a copy, to be made one at a time."""
-    plain, others = [], []
-    for index, value in values:
-        if is_plain(value):
-            plain.append((index, export(value)))
-        else:
-            others.append((index, value))
+def _split(values: Iterable[_Aimed]) -> tuple[list[_Aimed], list[_Aimed]]:
+    """The plain tensors; and those that need a copy, to be made one at a time."""
+    plain: list[_Aimed] = []
+    others: list[_Aimed] = []
+    for pair in values:
+        (plain if is_plain(pair[1]) else others).append(pair)
     return plain, others
+
+
+def _overlay(tensor: JobTensor, master: torch.Tensor) -> None:
+    """Gives a copy of the master the values that this trainer has changed."""
+    value = lazy.read(tensor.value()).detach().cpu()
+    own = master if tensor.slice is None else tensor.slice.of(master)
+    own.copy_(torch.where(own.to(value.dtype) == value, own, value))
 
 
 def _dense_like(value: torch.Tensor) -> torch.Tensor:

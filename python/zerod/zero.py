@@ -11,12 +11,13 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from zerod._deepspeed.parameters import ZeroParamStatus
 from zerod._engine import open_engines
 from zerod._stage3 import from_files, lazy
 from zerod._stage3.deferred import MIN_ELEMENTS, Deferred, Workbench
 from zerod.errors import ConfigError
 
-__all__ = ["GatheredParameters", "Init", "Mismatches", "load_safetensors"]
+__all__ = ["GatheredParameters", "Init", "Mismatches", "ZeroParamStatus", "load_safetensors"]
 
 # DeepSpeed's, for how it would partition. `zerod.initialize` decides all of that.
 _IDLE_ARGUMENTS = {

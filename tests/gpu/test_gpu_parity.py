@@ -25,6 +25,7 @@ from harness import (
     usual_route,
 )
 from oracle import train
+from plain_rules import RULES
 from processes import eventually, has_ended
 
 MIB = 2**20
@@ -127,6 +128,18 @@ def test_sgd_with_momentum(attach):
     engine = attach(model, config_for(optimizer=("SGD", settings)))
     train_beside(engine, reference, range(4))
     check_engine(engine, reference)
+    assert route(engine) == usual_route("gpu")
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_the_other_rules(attach, name):
+    arguments, kind = RULES[name]
+    model = dot()
+    reference = Oracle(model, lambda copy: kind(copy.parameters(), **arguments))
+    engine = attach(model, config_for(optimizer=(name, arguments)))
+    train_beside(engine, reference, range(3), gradients)
+    # Where Lion's direction is all but zero, rounding decides its sign.
+    check_engine(engine, reference, 3e-3 if name == "Lion" else 1e-4)
     assert route(engine) == usual_route("gpu")
 
 

@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -8,13 +9,15 @@ import zerod
 from elastic import Cluster
 from hosts import Hosts, can_make_hosts
 from oracle import make_config
-from processes import Daemon, Launches
+from processes import Daemon, Launches, hide_deepspeed
 
 for _name in list(os.environ):
     if _name.startswith(("ZEROD_", "MASTER_")) or _name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
         del os.environ[_name]
 os.environ["ZEROD_DEVICE"] = "cpu"
 torch.set_num_threads(1)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
+hide_deepspeed()
 
 
 @pytest.fixture

@@ -24,7 +24,18 @@ READY = "zerod ready at "
 
 # Trainers are forked from a process that has done the slow imports, and nothing else.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "zerod", "pytest", "psutil"])
+_PRELOADED = ["torch", "torch._dynamo", "torch.distributed.tensor", "zerod", "pytest", "psutil"]
+_CONTEXT.set_forkserver_preload(_PRELOADED)
+
+
+def preload(*modules):
+    """It counts until the first trainer is started."""
+    _PRELOADED.extend(modules)
+
+
+def hide_deepspeed():
+    """Only the script that is compared with it may use it."""
+    sys.modules["deepspeed"] = None
 
 
 def run(*command, **options):
@@ -105,13 +116,13 @@ class Trainer:
         self._pipe.send_bytes(pickle.dumps((function, arguments, options)))
         return self
 
-    def outcome(self):
+    def outcome(self, timeout_s=None):
         """What the call returned, or the exception that it raised."""
-        assert self._pipe.poll(TIMEOUT_S), "the trainer hangs"
+        assert self._pipe.poll(timeout_s or TIMEOUT_S), "the trainer hangs"
         return pickle.loads(self._pipe.recv_bytes())
 
-    def result(self):
-        if isinstance(outcome := self.outcome(), BaseException):
+    def result(self, timeout_s=None):
+        if isinstance(outcome := self.outcome(timeout_s), BaseException):
             raise AssertionError("the trainer failed") from outcome
         return outcome
 
@@ -142,7 +153,10 @@ class Launches:
             "TORCHELASTIC_USE_AGENT_STORE": "True",
             "GLOO_SOCKET_IFNAME": "lo",
         }
-        trainers = [Trainer({} if alone else {**shared, "RANK": str(i)}) for i in range(count)]
+        trainers = [
+            Trainer({} if alone else {**shared, "RANK": str(i), "LOCAL_RANK": str(i)})
+            for i in range(count)
+        ]
         self._trainers += trainers
         return trainers
 
@@ -159,6 +173,7 @@ def together(trainers, function, *arguments, **options):
 
 def _serve(pipe, environ):
     torch.set_num_threads(1)
+    hide_deepspeed()
     os.environ.update(environ)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     state = SimpleNamespace(rank=int(environ.get("RANK", 0)))

@@ -1,13 +1,16 @@
+import base64
 import copy
+import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
 from zerod._config import Component, LossScaleConfig, load_config
-from zerod._config.config import Stage3, Teamwork
 from zerod._config.keys import KEYS, Honoured, NoEffect, Refused
+from zerod._config.types import Reports, Stage3, Teamwork
 from zerod.errors import ConfigError
 
 
@@ -58,6 +61,10 @@ def test_defaults():
         "transport": "auto",
         "min_trainers": None,
         "step_timeout_s": 1800,
+        "tensor_parallel": 1,
+        "reports": Reports(0, False, None),
+        "prefers_universal": False,
+        "left_to_auto": (),
         "no_effect": (),
     }
 
@@ -142,6 +149,25 @@ def test_bad_files(tmp_path, contents, expected):
     assert expected in refusal(path)
 
 
+def test_a_configuration_may_be_in_base64():
+    source = {"train_batch_size": 8, "tensorboard": {"enabled": True, "job_name": "???>>>"}}
+    assert load(base64.urlsafe_b64encode(json.dumps(source).encode()).decode()) == load(source)
+
+
+def test_a_tensor_parallel_group_counts_once_and_needs_what_it_needs():
+    split = {"tensor_parallel": {"autotp_size": 2}}
+    config = load(split | batch_keys((24, 4, None)), world_size=4)
+    assert (config.tensor_parallel, config.gradient_accumulation_steps) == (2, 3)
+    assert load(split | batch_keys((24, 4, 3)), world_size=None).world_size == 4
+    for more, expected in [
+        (batch_keys((16, 4, 1)), "the number of tensor-parallel groups is 2"),
+        ({"zero_optimization": {"stage": 3}}, "stage of 0, 1 or 2"),
+        ({"zerod": {"team": "host"}}, "remove zerod.team"),
+        ({"zerod": {"deterministic": True}}, "needs lone trainers"),
+    ]:
+        assert expected in refusal(split | more, world_size=4)
+
+
 def test_bad_sources(tmp_path):
     assert "absent.json': No such file" in refusal(tmp_path / "absent.json")
     assert "Is a directory" in refusal(tmp_path)
@@ -199,12 +225,14 @@ def test_batch_sizes_that_do_not_multiply(given):
         ("fp16", True, 'is true: expected an object, {"enabled": true}'),
         ("fp16.enabled", "false", 'is "false": expected true or false'),
         ("amp", {"enabled": True}, 'is {"enabled": true}: not supported'),
-        ("optimizer.type", "Lamb", 'is "Lamb": expected "Adam", "AdamW" or "SGD"'),
+        ("optimizer.type", "OneBitAdam", 'is "OneBitAdam": expected "Adam", "AdamW", "SGD", "L'),
         ("optimizer.params.lr", "auto", 'is "auto"'),
         ("optimizer.params.betas", [0.9, 1], "is [0.9, 1]: expected two numbers"),
         ("optimizer.params.max_grad_norm", 1, "is 1: gradient_clipping"),
-        ("scheduler.type", "WarmupLR", 'is "WarmupLR": not supported yet'),
-        ("tensor_parallel.autotp_size", 2, "is 2: not supported yet"),
+        ("scheduler.type", "warmuplr", 'is "warmuplr": expected "WarmupLR", '),
+        ("scheduler.params.warmup_max_lr", "auto", 'is "auto", which only zerod.hf can fill in'),
+        ("steps_per_print", 0.5, "is 0.5: expected a whole number"),
+        ("tensor_parallel.autotp_size", 2, "is 2, which does not divide the launch's 1"),
         ("zerod.transport", "nccl", 'is "nccl", but this trainer is not on a GPU'),
         ("zerod.team", "node", 'is "node": expected "auto", "none", "host" or "world"'),
         ("zerod.overlap_step", True, "is true: not supported yet"),
@@ -236,7 +264,10 @@ def test_keys_that_conflict(source, expected):
 
 
 def test_all_problems_are_reported_at_once():
-    source = {"optimizer": {"params": {"max_coeff": 1}, "type": "Lamb"}, "zerod": {"replicas": 2}}
+    source = {
+        "optimizer": {"params": {"freeze_step": 1}, "type": "OneBitLamb"},
+        "zerod": {"replicas": 2},
+    }
     lines = refusal(source).splitlines()
     assert [line.split()[0] for line in lines[1:]] == ["optimizer.type", "zerod.replicas"]
 
@@ -253,12 +284,12 @@ def test_what_is_switched_off_is_accepted():
         "zero_optimization": {"offload_optimizer": None, "zero_quantized_weights": False},
         "zerod": {"team": "auto", "replicas": 1, "deterministic": False, "checkpoint": None},
     }
-    assert load(source) == load({})
+    assert replace(load(source), left_to_auto=()) == load({})
 
 
 def test_keys_without_effect_are_listed_as_spelt():
     source = {
-        "steps_per_print": 10,
+        "dump_state": True,
         "aio": {"queue_depth": 8},
         "zero_optimization": {"stage": 1, "stage3_max_live_parameters": 1e9},
         "fp16": {"enabled": True, "loss_scale": 128, "hysteresis": 4},
@@ -267,7 +298,7 @@ def test_keys_without_effect_are_listed_as_spelt():
     config = load(source)
     assert config.loss_scale == LossScaleConfig(dynamic=False, initial=128)
     assert config.no_effect == (
-        "steps_per_print",
+        "dump_state",
         "aio",
         "fp16.hysteresis",
         "optimizer.params.adam_w_mode",

@@ -15,7 +15,7 @@ from launcher_script import CRASH_STEP, STEPS
 from oracle import Language, Oracle, make_config, tokens
 from processes import BIN, Trainer, eventually, has_ended
 from zerod.__main__ import _parser, main
-from zerod._launcher import plan
+from zerod._launcher import plan, run
 from zerod.errors import ConfigError
 
 SCRIPT = Path(__file__).with_name("launcher_script.py")
@@ -192,6 +192,14 @@ def test_on_given_daemons_a_job_without_a_name_is_deleted(start, start_daemon, t
     assert "zerod" not in launcher.children()
     assert "rank 0 was killed by SIGKILL" in launcher.finish(137)[1]
     assert daemon.status()["jobs"] == []
+
+
+def test_the_jobs_of_further_engines_are_deleted_too(start_daemon, attach):
+    daemon = start_daemon()
+    for job in ["run", "run-2", "run-other"]:
+        attach(Language(), make_config(zerod={"address": daemon.address, "job": job})).close()
+    run._delete_jobs(daemon.address, "run")
+    assert [job["name"] for job in daemon.status()["jobs"]] == ["run-other"]
 
 
 def test_all_gpus_are_used_and_given_to_the_daemon(monkeypatch, tmp_path):

@@ -7,8 +7,10 @@ from torch import nn
 from torch.optim import SGD, Adam, AdamW
 
 from zerod._config import load_config
-from zerod._optimizer import build_optimizer, hyperparameters, rule_of
+from zerod._optimizer import build_optimizer
+from zerod._rules import hyperparameters, rule_of
 from zerod.errors import ConfigError
+from zerod.ops.lamb import FusedLamb
 
 ADAM_DEFAULTS = {
     "lr": 1e-3,
@@ -61,7 +63,7 @@ def test_sgd_has_a_slot_only_with_momentum(model):
     assert hyperparameters(optimizer) == [shared | {"momentum": 0}, shared | {"momentum": 0.5}]
 
 
-@pytest.mark.parametrize("struct", ["Adam", "Sgd"])
+@pytest.mark.parametrize("struct", ["Adam", "Sgd", "Lion", "Adagrad", "Lamb"])
 def test_hyperparameters_are_the_fields_of_the_cpp_struct(model, struct):
     header = (Path(__file__).parents[2] / "common/include/zerod/optimizer.h").read_text()
     body = header.split(f"struct {struct} {{")[1].split("};")[0]
@@ -115,7 +117,8 @@ def stepped(parameters):
 @pytest.mark.parametrize(
     ("optimizer", "expected"),
     [
-        (None, "there is no optimizer"),
+        (lambda parameters: FusedLamb(parameters, eps_inside_sqrt=True), "eps_inside_sqrt"),
+        (lambda parameters: FusedLamb(parameters, max_grad_norm=1), "max_grad_norm=1"),
         ("AdamW", "cannot run the optimizer builtins.str"),
         (torch.optim.RMSprop, "RMSprop"),
         (Lookahead, "Lookahead"),

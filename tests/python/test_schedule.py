@@ -10,7 +10,7 @@ from torch.optim import SGD, AdamW
 from torch.optim import lr_scheduler as lrs
 
 from zerod._config import load_config
-from zerod._optimizer import hyperparameters
+from zerod._rules import hyperparameters
 from zerod._schedule import Schedule, build_scheduler
 from zerod._tagged_json import decode, encode
 from zerod.errors import ConfigError

@@ -1,5 +1,6 @@
 """DeepSpeed's configuration format, with zerod's own settings in its "zerod" section."""
 
-from zerod._config.config import Component, Config, LossScaleConfig, Stage3, load_config
+from zerod._config.config import load_config
+from zerod._config.types import Component, Config, LossScaleConfig, Reports, Stage3
 
-__all__ = ["Component", "Config", "LossScaleConfig", "Stage3", "load_config"]
+__all__ = ["Component", "Config", "LossScaleConfig", "Reports", "Stage3", "load_config"]

@@ -12,17 +12,18 @@ from zerod.errors import ConfigError
 _log = logging.getLogger("zerod")
 
 _SECTIONS = {path[:i] for path in KEYS for i, letter in enumerate(path) if letter == "."}
-_SWITCHED_SECTIONS = ("fp16", "bf16", "tensor_parallel")
+_SWITCHED_SECTIONS = ("fp16", "bf16", "tensor_parallel", "tensorboard")
 
 
 class Settings:
     """A document's values by dotted path, parsed and under their canonical names.
 
     The constructor raises one ConfigError that lists everything the table refuses. A key that is
-    null counts as absent.
+    null counts as absent. With `leaves_auto`, Hugging Face may yet fill in any "auto".
     """
 
-    def __init__(self, document: Mapping[str, Any]) -> None:
+    def __init__(self, document: Mapping[str, Any], leaves_auto: bool = False) -> None:
+        self.leaves_auto = leaves_auto
         self.given: dict[str, Any] = {}  # Honoured keys only.
         self.sections: set[str] = set()  # Those that are present and not empty.
         self.left_to_auto: set[str] = set()
@@ -87,10 +88,11 @@ class Settings:
 
     def _visit_key(self, path: str, key: Key, value: Any) -> None:
         if same(value, "auto") and not (isinstance(key, Honoured) and key.default == "auto"):
-            if path.startswith(NO_AUTO):
-                raise ValueError("zerod cannot work this value out; write it in")
-            self.left_to_auto.add(path)
-            return
+            return self._visit_auto(path)
+        if path == "scheduler.params" and isinstance(value, Mapping):
+            for name in value:
+                if same(value[name], "auto"):
+                    self._visit_auto(f"{path}.{name}")
         match key:
             case Honoured():
                 self.given[path] = key.kind(value)
@@ -108,6 +110,14 @@ class Settings:
                         if name not in key.members:
                             self._visit_unknown(path + ".", str(name), list(key.members))
                     self.no_effect.append(self._spellings[path])
+
+    def _visit_auto(self, path: str) -> None:
+        if path.startswith("zerod.") or path.endswith(".type"):
+            self._problems[path] = f'{path} is "auto": zerod cannot work this out; write it in'
+        elif path.startswith(NO_AUTO) and not self.leaves_auto:
+            self._problems[path] = f'{path} is "auto", which only zerod.hf can fill in; write it in'
+        else:
+            self.left_to_auto.add(path)
 
     def _visit_unknown(self, prefix: str, name: str, known: list[str]) -> None:
         path = prefix + name

@@ -1,15 +1,25 @@
-"""The typed configuration, and the rules that tie several keys together."""
+"""The rules that tie several keys together."""
 
 import math
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 
 from zerod._config.checking import Settings
+from zerod._config.keys import OPTIMIZER_ARGUMENTS
 from zerod._config.reading import read
+from zerod._config.types import (
+    Component,
+    Config,
+    LoaderConfig,
+    LossScaleConfig,
+    PeriodicSave,
+    Reports,
+    Stage3,
+    Teamwork,
+)
 from zerod.errors import ConfigError
 
 # Set by the launcher if it has started the daemon as the configuration asks.
@@ -40,8 +50,6 @@ _BUCKET_KEYS = ("zero_optimization.reduce_bucket_size", "zero_optimization.allga
 # A larger one would gain nothing, and delay the overlap with backward.
 _MAX_BUCKET = 1 << 24
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
-_ADAM_ONLY = {"betas", "eps", "adam_w_mode", "torch_adam", "bias_correction"}
-_SGD_ONLY = {"momentum", "dampening", "nesterov"}
 _DYNAMIC_SCALE_KEYS = (
     "fp16.initial_scale_power",
     "fp16.loss_scale_window",
@@ -51,95 +59,6 @@ _DYNAMIC_SCALE_KEYS = (
 )
 
 
-@dataclass(frozen=True)
-class LossScaleConfig:
-    """The default is no scaling. A static scale uses `initial` alone."""
-
-    dynamic: bool = False
-    initial: float = 1.0
-    window: int = 1000
-    hysteresis: int = 2
-    consecutive_hysteresis: bool = False
-    minimum: float = 1.0
-
-
-@dataclass(frozen=True)
-class Component:
-    """An optimizer or a scheduler: its canonical name, and only the arguments that were given."""
-
-    type: str
-    params: Mapping[str, Any]
-
-
-@dataclass(frozen=True)
-class PeriodicSave:
-    directory: str
-    every_steps: int
-    keep: int  # 0 keeps all.
-
-
-@dataclass(frozen=True)
-class Stage3:
-    """In elements. The default releases nothing."""
-
-    persistence_threshold: int | None = None
-    max_persistent: int = 0
-    prefetch: int = 0
-    max_live: int = 0
-    max_reuse_distance: int = 0
-    offloads: bool = False  # A team's ranks keep no shares.
-
-
-@dataclass(frozen=True)
-class Teamwork:
-    reduce_bucket: int  # In elements.
-    gather_bucket: int
-    reduce_dtype: torch.dtype
-
-
-@dataclass(frozen=True)
-class LoaderConfig:
-    seed: int
-    shuffle: bool
-    drop_last: bool
-    workers: int
-    prefetch: int
-
-
-@dataclass(frozen=True)
-class Config:
-    stage: int
-    stage3: Stage3 | None
-    team: Literal["none", "host", "world"]
-    team_is_optional: bool  # Trainers that cannot form one stay alone.
-    teamwork: Teamwork
-    on_gpu: bool
-    tier: Literal["gpu", "cpu", "nvme"]
-    gpu_memory_bytes: int | None  # For a private daemon.
-    cuda_ipc: bool
-    nvme_path: str | None  # For a private daemon.
-    periodic_save: PeriodicSave | None
-    world_size: int
-    dtype: torch.dtype | None  # None leaves the model as it is.
-    auto_cast: bool
-    loss_scale: LossScaleConfig
-    gradient_clipping: float  # 0 is off.
-    gradient_accumulation_steps: int
-    train_batch_size: int | None  # Both sizes are known, or neither.
-    train_micro_batch_size_per_gpu: int | None
-    optimizer: Component | None
-    scheduler: Component | None
-    address: str | None
-    job: str | None
-    elastic: bool
-    deterministic: bool
-    loader: LoaderConfig | None  # None without training_data.
-    transport: Literal["auto", "shm", "grpc", "nccl"]
-    min_trainers: int | None
-    step_timeout_s: float
-    no_effect: tuple[str, ...]  # Paths of the keys met that do nothing here, for the caller to log.
-
-
 def load_config(
     source: Mapping[str, Any] | str | os.PathLike[str],
     *,
@@ -147,46 +66,49 @@ def load_config(
     environ: Mapping[str, str],
     has_gpu: Callable[[], bool] = lambda: False,
     has_data: bool | None = False,
+    gets_optimizer: bool = True,
+    leaves_auto: bool = False,
 ) -> Config:
     """Reads a dict or an Hjson file, and raises ConfigError for whatever zerod refuses.
 
     `source` is not changed. An empty variable in `environ` counts as unset. Without a
     `world_size`, it is the one that the batch sizes imply. `has_data` is None if that is unknown.
+    `gets_optimizer` is false if the script passes none. `leaves_auto` is for a look at a file that
+    Hugging Face has yet to complete.
     """
-    settings = Settings(read(source))
-    _apply_environment(settings, environ)
-    world_size = world_size or _implied_world_size(settings)
-    batch, micro_batch, accumulation = _batch_sizes(settings, world_size, bool(has_data))
+    settings = Settings(read(source), leaves_auto)
+    loss_scale = _loss_scale(settings)
+    optimizer = _optimizer(settings)
+    trains = gets_optimizer or optimizer is not None
+    _apply_environment(settings, environ, trains)
+    split = settings["tensor_parallel.autotp_size"] or 1
+    world_size = world_size or _implied_world_size(settings) * split
+    _check_tensor_parallel(settings, split, world_size)
+    batch, micro_batch, accumulation = _batch_sizes(settings, world_size // split, bool(has_data))
     loader = _loader(settings, has_data, batch)
     deterministic = settings["zerod.deterministic"]
     dtype = _dtype(settings)
-    loss_scale = _loss_scale(settings)
-    optimizer = _optimizer(settings)
     stage3 = _stage3(settings)
     sets_daemon = not settings["zerod.address"] or bool(environ.get(READ_BY_LAUNCHER))
     on_disk, nvme_path = _nvme(settings, stage3 is not None, sets_daemon)
     on_gpu = settings["zerod.device"] != "cpu" and has_gpu()
-    tier = _tier(settings, on_gpu, on_disk, sets_daemon)
-    team_is_optional = settings["zerod.team"] == "auto"
-    team: Any = settings["zerod.team"]
-    if team_is_optional:
-        team = "world" if on_gpu and world_size > 1 and not deterministic else "none"
-    if deterministic and team != "none":
-        raise ConfigError(f'zerod.deterministic needs lone trainers, but zerod.team is "{team}"')
+    tier = _tier(settings, on_gpu, on_disk, bool(stage3 and stage3.offloads), sets_daemon)
+    team = _team(settings, on_gpu and world_size > 1 and split == 1, trains)
     teamwork = _teamwork(settings, team != "none")
     return Config(
         stage=settings["zero_optimization.stage"],
         stage3=stage3,
         team=team,
-        team_is_optional=team_is_optional,
+        team_is_optional=settings["zerod.team"] == "auto",
         teamwork=teamwork,
         on_gpu=on_gpu,
         tier=tier,
         gpu_memory_bytes=settings["zerod.gpu_memory"],
         cuda_ipc=settings["zerod.cuda_ipc"],
         nvme_path=nvme_path,
-        periodic_save=_periodic_save(settings),
+        periodic_save=_periodic_save(settings, trains),
         world_size=world_size,
+        tensor_parallel=split,
         dtype=dtype,
         auto_cast=settings["fp16.enabled"] and settings["fp16.auto_cast"],
         loss_scale=loss_scale,
@@ -204,21 +126,60 @@ def load_config(
         transport=settings["zerod.transport"],
         min_trainers=settings["zerod.min_trainers"],
         step_timeout_s=settings["zerod.step_timeout_s"],
+        reports=_reports(settings),
+        prefers_universal=settings["checkpoint.load_universal"],
+        left_to_auto=tuple(sorted(settings.left_to_auto)),
         no_effect=tuple(settings.no_effect),
     )
 
 
-def _apply_environment(settings: Settings, environ: Mapping[str, str]) -> None:
+def _apply_environment(settings: Settings, environ: Mapping[str, str], trains: bool) -> None:
     if environ.get("ZEROD_TOKEN_FILE"):
         raise ConfigError("ZEROD_TOKEN_FILE is set, but tokens are not supported yet; unset it")
     for variable, path in _OVERRIDES.items():
-        if value := environ.get(variable):
+        if (value := environ.get(variable)) and (trains or variable != "ZEROD_JOB"):
             settings.override(path, value, variable)
     if settings["zerod.job"] and not settings["zerod.address"]:
         raise ConfigError(
             f'zerod.job (or ZEROD_JOB) is "{settings["zerod.job"]}", but a named job needs a '
             "daemon that outlives its trainers: set zerod.address or ZEROD_ADDRESS"
         )
+
+
+def _check_tensor_parallel(settings: Settings, size: int, world_size: int) -> None:
+    if size == 1:
+        return
+    given = f"tensor_parallel.autotp_size is {size}"
+    if world_size % size != 0:
+        raise ConfigError(f"{given}, which does not divide the launch's {world_size} trainers")
+    if settings["zero_optimization.stage"] == 3:
+        raise ConfigError(f"{given}, which needs a zero_optimization.stage of 0, 1 or 2")
+    if settings["zerod.deterministic"]:
+        raise ConfigError(f"{given}, but zerod.deterministic needs lone trainers")
+    if settings["zerod.team"] not in ("auto", "none"):
+        raise ConfigError(f"{given}, and the ranks of each copy are its team: remove zerod.team")
+
+
+def _team(settings: Settings, pays: bool, trains: bool) -> Literal["none", "host", "world"]:
+    team: Literal["auto", "none", "host", "world"] = settings["zerod.team"]
+    if not trains:
+        settings.ignore(["zerod.team"])
+        return "none"
+    if team == "auto":
+        return "world" if pays and not settings["zerod.deterministic"] else "none"
+    if settings["zerod.deterministic"] and team != "none":
+        raise ConfigError(f'zerod.deterministic needs lone trainers, but zerod.team is "{team}"')
+    return team
+
+
+def _reports(settings: Settings) -> Reports:
+    parts = ("tensorboard.output_path", "tensorboard.job_name")
+    directory = None
+    if settings["tensorboard.enabled"]:
+        directory = os.path.abspath(os.path.expanduser(os.path.join(*(settings[p] for p in parts))))
+    else:
+        settings.ignore(parts)
+    return Reports(settings["steps_per_print"], settings["wall_clock_breakdown"], directory)
 
 
 def _stage3(settings: Settings) -> Stage3 | None:
@@ -243,9 +204,9 @@ def _teamwork(settings: Settings, in_team: bool) -> Teamwork:
 
 
 def _tier(
-    settings: Settings, on_gpu: bool, on_disk: bool, sets_daemon: bool
+    settings: Settings, on_gpu: bool, on_disk: bool, offloads: bool, sets_daemon: bool
 ) -> Literal["gpu", "cpu", "nvme"]:
-    offloads = on_disk or settings[_DEVICE] != "none" or settings["zero_optimization.cpu_offload"]
+    offloads |= on_disk or settings[_DEVICE] != "none" or settings["zero_optimization.cpu_offload"]
     if settings["zerod.transport"] == "nccl" and not on_gpu:
         raise ConfigError('zerod.transport is "nccl", but this trainer is not on a GPU')
     if offloads or not on_gpu:
@@ -270,8 +231,9 @@ def _nvme(settings: Settings, releases: bool, sets_daemon: bool) -> tuple[bool, 
     return bool(asking), used and settings[used]
 
 
-def _periodic_save(settings: Settings) -> PeriodicSave | None:
-    if "zerod.checkpoint" not in settings.sections:
+def _periodic_save(settings: Settings, trains: bool) -> PeriodicSave | None:
+    if "zerod.checkpoint" not in settings.sections or not trains:
+        settings.ignore(f"zerod.checkpoint.{name}" for name in ("dir", "every_steps", "keep"))
         return None
     values = {name: settings[f"zerod.checkpoint.{name}"] for name in ("dir", "every_steps")}
     for name, value in values.items():
@@ -313,7 +275,7 @@ def _batch_sizes(
         return batch, micro_batch, math.ceil(batch // micro_batch / world_size)
     if batch and micro_batch:
         accumulation = accumulation or batch // (micro_batch * world_size)
-    elif "gradient_accumulation_steps" in settings.left_to_auto:
+    elif "gradient_accumulation_steps" in settings.left_to_auto and not settings.leaves_auto:
         raise ConfigError(
             'gradient_accumulation_steps is "auto": zerod can work it out only from '
             "train_batch_size and train_micro_batch_size_per_gpu; write it in"
@@ -326,8 +288,11 @@ def _batch_sizes(
             batch = micro_batch * accumulation * world_size
     if batch and batch != micro_batch * accumulation * world_size:
         given = ", ".join(f"{name} is {settings[name]}" for name in _BATCH_KEYS if settings[name])
+        whom = (
+            "tensor-parallel groups" if settings["tensor_parallel.autotp_size"] > 1 else "trainers"
+        )
         raise ConfigError(
-            f"{given}, and the number of trainers is {world_size}: train_batch_size must be the "
+            f"{given}, and the number of {whom} is {world_size}: train_batch_size must be the "
             "product of train_micro_batch_size_per_gpu, gradient_accumulation_steps and that number"
         )
     return batch, micro_batch, accumulation
@@ -381,7 +346,9 @@ def _optimizer(settings: Settings) -> Component | None:
         for path, value in settings.given.items()
         if path.startswith(prefix)
     }
-    if foreign := sorted(params.keys() & (_ADAM_ONLY if name == "SGD" else _SGD_ONLY)):
+    if foreign := sorted(
+        params.keys() - {"lr", "weight_decay", *OPTIMIZER_ARGUMENTS[name].split()}
+    ):
         raise ConfigError(f"{prefix}{foreign[0]} is not an argument of {name}; remove it")
     if name == "AdamW":
         settings.ignore([f"{prefix}adam_w_mode"])
@@ -390,4 +357,6 @@ def _optimizer(settings: Settings) -> Component | None:
 
 def _scheduler(settings: Settings) -> Component | None:
     name = _type_of(settings, "scheduler")
-    return None if name is None else Component(name, settings["scheduler.params"] or {})
+    if name is None or any(path.startswith("scheduler.") for path in settings.left_to_auto):
+        return None
+    return Component(name, settings["scheduler.params"] or {})

@@ -11,6 +11,7 @@ from torch.optim import lr_scheduler
 
 from zerod._config.values import (
     Kind,
+    any_text,
     anything,
     arguments,
     betas,
@@ -19,6 +20,7 @@ from zerod._config.values import (
     non_negative,
     one_of,
     path,
+    period,
     positive,
     size_in_bytes,
     text,
@@ -50,12 +52,22 @@ class Refused:
 Key = Honoured | NoEffect | Refused
 
 _NOT_YET = "not supported yet"
-_DEEPSPEED_SCHEDULERS = ("WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "OneCycle", "LRRangeTest")
+DEEPSPEED_SCHEDULERS = ("WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "OneCycle", "LRRangeTest")
 # The others in torch.optim.lr_scheduler take functions or schedulers, which JSON cannot spell.
 _TORCH_SCHEDULERS = sorted(
     set(lr_scheduler.__all__)
     - {"LRScheduler", "LambdaLR", "MultiplicativeLR", "SequentialLR", "ChainedScheduler"}
 )
+_ADAM_ARGUMENTS = "betas eps adam_w_mode torch_adam bias_correction maximize"
+# Besides lr and weight_decay.
+OPTIMIZER_ARGUMENTS = {
+    "Adam": _ADAM_ARGUMENTS,
+    "AdamW": _ADAM_ARGUMENTS,
+    "SGD": "momentum dampening nesterov maximize",
+    "Lion": "betas",
+    "Adagrad": "eps lr_decay initial_accumulator_value maximize",
+    "Lamb": "betas eps bias_correction min_coeff max_coeff",
+}
 _size = integer(0)
 _offload_device = one_of("none", "cpu", "nvme")
 
@@ -74,12 +86,19 @@ _TRAINING: dict[str, Key] = {
     "gradient_accumulation_steps": Honoured(integer(1)),
     "gradient_clipping": Honoured(non_negative, 1.0),
     "gradient_allreduce_op": Refused(("mean",)),
-    "managed_gradient_accumulation": Refused((True,), _NOT_YET),
+    "managed_gradient_accumulation": Refused(
+        (True,), "engine.set_gradient_accumulation_boundary decides when to step"
+    ),
     "dataloader_drop_last": Honoured(boolean, False),
-    "optimizer.type": Honoured(one_of("Adam", "AdamW", "SGD", any_case=True)),
+    "optimizer.type": Honoured(one_of(*OPTIMIZER_ARGUMENTS, any_case=True)),
     "optimizer.legacy_fusion": NoEffect(boolean),
     "optimizer.params.betas": Honoured(betas),
-    **_each("optimizer.params.", "lr eps weight_decay momentum dampening", Honoured(non_negative)),
+    **_each(
+        "optimizer.params.",
+        """lr eps weight_decay momentum dampening lr_decay initial_accumulator_value min_coeff
+        max_coeff""",
+        Honoured(non_negative),
+    ),
     **_each(
         "optimizer.params.",
         "adam_w_mode torch_adam bias_correction nesterov maximize",
@@ -90,9 +109,9 @@ _TRAINING: dict[str, Key] = {
         "foreach fused capturable set_grad_none fp32_optimizer_states",
         NoEffect(boolean),
     ),
-    **_each("optimizer.params.", "amsgrad differentiable", Refused((False,))),
+    **_each("optimizer.params.", "amsgrad differentiable eps_inside_sqrt", Refused((False,))),
     "optimizer.params.max_grad_norm": Refused(reason="gradient_clipping sets this limit"),
-    "scheduler.type": Honoured(one_of(*_TORCH_SCHEDULERS, unsupported=_DEEPSPEED_SCHEDULERS)),
+    "scheduler.type": Honoured(one_of(*DEEPSPEED_SCHEDULERS, *_TORCH_SCHEDULERS)),
     "scheduler.params": Honoured(arguments),
 }
 
@@ -183,11 +202,15 @@ _ZERO: dict[str, Key] = {
 }
 
 _TUNING_AND_REPORTS: dict[str, Key] = {
-    "steps_per_print": NoEffect(non_negative),
+    "steps_per_print": Honoured(period, 0),
+    "wall_clock_breakdown": Honoured(boolean, False),
+    "tensorboard.enabled": Honoured(boolean, False),
+    "tensorboard.output_path": Honoured(any_text, ""),
+    "tensorboard.job_name": Honoured(any_text, "DeepSpeedJobName"),
     "log_level": NoEffect(),
     **_each(
         "",
-        """wall_clock_breakdown memory_breakdown dump_state disable_allgather disable_python_gc
+        """memory_breakdown dump_state disable_allgather disable_python_gc
         sparse_gradients graph_harvesting use_data_before_expert_parallelism""",
         NoEffect(boolean),
     ),
@@ -199,16 +222,18 @@ _TUNING_AND_REPORTS: dict[str, Key] = {
         """block_size queue_depth thread_count intra_op_parallelism single_submit overlap_events
         use_gds"""
     ),
-    "checkpoint": _idle_section(
-        """tag_validation load_universal use_node_local_storage parallel_write writer
-        checkpoint_serialization"""
+    "checkpoint.load_universal": Honoured(boolean, False),
+    **_each(
+        "checkpoint.",
+        "tag_validation use_node_local_storage parallel_write writer checkpoint_serialization",
+        NoEffect(),
     ),
     "comms_logger": _idle_section("enabled verbose prof_all prof_ops debug"),
     "flops_profiler": _idle_section(
         "enabled recompute_fwd_factor profile_step module_depth top_modules detailed output_file"
     ),
     "timers": _idle_section("throughput"),
-    **_each("", "tensorboard csv_monitor", _idle_section("enabled output_path job_name")),
+    "csv_monitor": _idle_section("enabled output_path job_name"),
     "wandb": _idle_section("enabled group team project"),
     "comet": _idle_section(
         """enabled samples_log_interval project workspace api_key experiment_name experiment_key
@@ -217,7 +242,14 @@ _TUNING_AND_REPORTS: dict[str, Key] = {
 }
 
 _OTHER_FEATURES: dict[str, Key] = {
-    "tensor_parallel.autotp_size": Refused((0, 1), _NOT_YET),
+    "tensor_parallel.autotp_size": Honoured(integer(0), 1),
+    **_each(
+        "tensor_parallel.",
+        """tp_overlap_comm keep_module_on_host preset_model vocab_parallel_embedding
+        vocab_parallel_lm_head vocab_parallel_ce_backend""",
+        NoEffect(),
+    ),
+    "tensor_parallel.partition_config": Refused(reason="the model's tp_plan says how to split it"),
     "sequence_parallel_size": Refused((1,)),
     "compile": Refused(({"deepcompile": False},)),
     **_each(
@@ -267,4 +299,4 @@ ALIASES = {
 }
 
 # "auto" means a key's default, except under these paths: only Hugging Face knows their values.
-NO_AUTO = ("gradient_clipping", "optimizer.", "scheduler.", "zerod.")
+NO_AUTO = ("gradient_clipping", "optimizer.", "scheduler.")

@@ -1,8 +1,10 @@
 """Reads a configuration file into nested dicts. It knows no key."""
 
+import base64
 import codecs
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import hjson
@@ -25,13 +27,16 @@ class _Object(dict[str, Any]):
 
 
 def read(source: object) -> Mapping[str, Any]:
-    """Returns `source` if it is a mapping, else the contents of the Hjson file that it names."""
+    """`source` is a mapping, the name of an Hjson file, or Hjson in base64."""
     if isinstance(source, Mapping):
         return source
     if not isinstance(source, str | os.PathLike):
         raise ConfigError(f"config must be a dict or the path of a JSON file, not {source!r}")
     path = os.fspath(source)
-    text = _read_text(path)
+    if (text := _decode(path)) is None:
+        text = _read_text(path)
+    else:
+        path = "the base64 configuration"
     try:
         document = hjson.loads(text, object_pairs_hook=_Object)
     except hjson.HjsonDecodeError as error:
@@ -48,6 +53,14 @@ def read(source: object) -> Mapping[str, Any]:
     if repeated := list(_repeated_keys(document, "")):
         raise ConfigError(f"{path} sets {', '.join(repeated)} more than once")
     return document
+
+
+def _decode(name: str) -> str | None:
+    with suppress(ValueError):
+        text = base64.b64decode(name, altchars="-_", validate=True).decode()
+        if text.lstrip().startswith("{") and not os.path.exists(name):
+            return text
+    return None
 
 
 def _read_text(path: str) -> str:

@@ -52,6 +52,13 @@ def text(value: object) -> str:
     return value.strip()
 
 
+def any_text(value: object) -> str:
+    name = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(name, str) or "\0" in name:
+        raise ValueError("expected a string")
+    return name
+
+
 def path(value: object) -> str:
     name = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(name, str) or not name.strip() or "\0" in name:
@@ -85,6 +92,11 @@ def integer(minimum: int, maximum: int | None = None) -> Kind:
     return parse
 
 
+def period(value: object) -> int:
+    """In steps. Never is 0, or infinity."""
+    return 0 if same(value, math.inf) else int(integer(0)(value))
+
+
 def non_negative(value: object) -> float:
     real = _finite(value)
     if real is None or real < 0:
@@ -107,8 +119,7 @@ def betas(value: object) -> tuple[float, ...]:
     return valid
 
 
-def one_of(*choices: object, unsupported: tuple[object, ...] = (), any_case: bool = False) -> Kind:
-    """`unsupported` are the values that mean something to DeepSpeed or to a later zerod."""
+def one_of(*choices: object, any_case: bool = False) -> Kind:
     spelled = [show(choice) for choice in choices]
     allowed = " or ".join(filter(None, [", ".join(spelled[:-1]), spelled[-1]]))
 
@@ -116,8 +127,6 @@ def one_of(*choices: object, unsupported: tuple[object, ...] = (), any_case: boo
         for choice in choices:
             if same(value, choice) or (any_case and str(value).lower() == str(choice).lower()):
                 return choice
-        if any(same(value, choice) for choice in unsupported):
-            raise ValueError(f"not supported yet; use {allowed}")
         raise ValueError(f"expected {allowed}")
 
     return parse

@@ -4,6 +4,7 @@ import argparse
 import json
 import logging
 import os
+import re
 import secrets
 import signal
 import subprocess
@@ -67,7 +68,7 @@ def _run(plan: NodePlan, nodes: Nodes, cleanup: ExitStack) -> int:
     if plan.address:
         address = plan.address
         if plan.job is None and place.rank == 0:
-            cleanup.callback(_delete_job, address, job)
+            cleanup.callback(_delete_jobs, address, job)
     else:
         coordinator = nodes.share("address", "", START_TIMEOUT_S) if place.rank > 0 else None
         daemon = _start_daemon(plan, coordinator)
@@ -108,8 +109,9 @@ def _stop_daemon(daemon: DaemonProcess) -> None:
         daemon.kill()
 
 
-def _delete_job(address: str, job: str) -> None:
-    """Once its saves have ended."""
+def _delete_jobs(address: str, job: str) -> None:
+    """The script's first engine's and those of further ones, each once its saves have ended."""
+    names = re.compile(re.escape(job) + r"(-\d+)?")
 
     def zeroctl(*arguments: str) -> bytes:
         command = [*zeroctl_command(address), *arguments]
@@ -117,12 +119,14 @@ def _delete_job(address: str, job: str) -> None:
 
     try:
         while found := [
-            one for one in json.loads(zeroctl("status", "--json"))["jobs"] if one["name"] == job
+            one
+            for one in json.loads(zeroctl("status", "--json"))["jobs"]
+            if names.fullmatch(one["name"])
         ]:
-            if not found[0]["saving"]:
-                zeroctl("delete", "--force", job)
-                return
-            time.sleep(0.2)
+            if idle := [one["name"] for one in found if not one["saving"]]:
+                zeroctl("delete", "--force", idle[0])
+            else:
+                time.sleep(0.2)
     except subprocess.CalledProcessError as error:
         log.warning("job %s may be left on %s: %s", job, address, error.stderr.decode().strip())
 

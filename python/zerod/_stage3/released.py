@@ -204,7 +204,11 @@ class Released:
 
     def give_back(self, restore: bool) -> None:
         """The model gets its weights if they are within the limit, and can still be had."""
-        parameters = [p for home in self.homes.values() if (p := home.tensor.parameter) is not None]
+        parameters = [
+            parameter
+            for home in self.homes.values()
+            if (parameter := home.tensor.parameter) is not None and lazy.home_of(parameter) is home
+        ]
         fits = sum(parameter.numel() for parameter in parameters) <= self._limits.max_live
         try:
             with _swappable(self._model):

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
 
 from zerod._connection import Connection
-from zerod._launch import TeamRoster
+from zerod._launch import MAX_TIMEOUT_S, TeamRoster
 from zerod._logging import log
 from zerod._team.nccl import Nccl, make_backend
 from zerod.errors import StepTimeout, Unavailable, ZerodError
@@ -115,7 +115,7 @@ class Group:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(immortal))
 
     def _connect(self, name: str, make: Callable[..., Any]) -> Any:
-        timeout = timedelta(seconds=min(self._timeout_s, 1e8) + _GRACE_S)
+        timeout = timedelta(seconds=min(self._timeout_s, MAX_TIMEOUT_S) + _GRACE_S)
         return make(PrefixStore(name, self._roster.store), self.rank, self.size, timeout)
 
     def _start(self, collective: Callable[..., Work], values: torch.Tensor, rank: int) -> Work:

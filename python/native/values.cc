@@ -1,0 +1,146 @@
+#include "python/native/values.h"
+
+#include <nanobind/stl/optional.h>
+
+#include <array>
+
+#include "python/native/caller.h"
+
+namespace zerod::python {
+namespace {
+
+const char* OutcomeName(Outcome outcome) {
+  return std::array{"applied", "skipped", "void"}.at(static_cast<size_t>(outcome) - 1);
+}
+
+Hyperparameters ToHyperparameters(const std::string& rule, const nb::dict& group) {
+  const auto number = [&](const char* key) { return nb::cast<double>(group[key]); };
+  const auto flag = [&](const char* key) { return nb::cast<bool>(group[key]); };
+  const double lr = number("lr");
+  const double decay = number("weight_decay");
+  if (rule == "sgd") {
+    return Sgd{lr,    number("momentum"), number("dampening"),
+               decay, flag("nesterov"),   flag("maximize")};
+  }
+  if (rule == "adagrad") {
+    return Adagrad{lr,
+                   number("lr_decay"),
+                   number("eps"),
+                   decay,
+                   number("initial_accumulator_value"),
+                   flag("maximize")};
+  }
+  const double beta1 = number("beta1");
+  const double beta2 = number("beta2");
+  if (rule == "lion") return Lion{lr, beta1, beta2, decay};
+  if (rule == "lamb") {
+    return Lamb{lr,
+                beta1,
+                beta2,
+                number("eps"),
+                decay,
+                number("min_trust"),
+                number("max_trust"),
+                flag("bias_correction")};
+  }
+  return Adam{lr,
+              beta1,
+              beta2,
+              number("eps"),
+              decay,
+              flag("decoupled_weight_decay"),
+              flag("bias_correction"),
+              flag("maximize")};
+}
+
+}  // namespace
+
+JobSpec ToSpec(const std::vector<TensorTuple>& tensors, const RuleTuple& rule, uint32_t groups) {
+  JobSpec spec{.rule = {rule.first, rule.second}, .groups = groups};
+  for (const auto& [name, aliases, kind, dtype, shape, group] : tensors) {
+    if (!IsValid(DTypeNamed(dtype)))
+      Raise(Invalid("'", name, "' is ", dtype, ", which is not supported"));
+    spec.tensors.push_back({name, shape, DTypeNamed(dtype), kind, group, aliases});
+  }
+  return spec;
+}
+
+Commit ToCommit(const CommitTuple& tuple) {
+  const auto& [rule, groups, max_norm, state] = tuple;
+  Commit commit{.max_norm = max_norm, .client_state = FromBytes(state)};
+  for (const nb::dict& group : groups) commit.groups.push_back(ToHyperparameters(rule, group));
+  return commit;
+}
+
+void BindValues(nb::module_& module) {
+  nb::enum_<TensorKind>(module, "Kind")
+      .value("TRAINABLE", TensorKind::kTrainable)
+      .value("FROZEN", TensorKind::kFrozen)
+      .value("BUFFER", TensorKind::kBuffer);
+  nb::enum_<Transport>(module, "Transport")
+      .value("auto", Transport::kAuto)
+      .value("shm", Transport::kShm)
+      .value("grpc", Transport::kGrpc)
+      .value("nccl", Transport::kNccl);
+  nb::enum_<Tier>(module, "Tier")
+      .value("cpu", Tier::kCpu)
+      .value("nvme", Tier::kNvme)
+      .value("gpu", Tier::kGpu);
+  nb::class_<Admission::Shard>(module, "Shard")
+      .def_ro("address", &Admission::Shard::address)
+      .def_ro("host", &Admission::Shard::host)
+      .def_ro("transport", &Admission::Shard::transport)
+      .def_ro("memory_bytes", &Admission::Shard::memory_bytes)
+      .def_ro("disk_bytes", &Admission::Shard::disk_bytes)
+      .def_ro("gpu_bytes", &Admission::Shard::gpu_bytes)
+      .def_ro("gpus", &Admission::Shard::gpus)
+      .def_ro("uses_ipc", &Admission::Shard::uses_ipc);
+  nb::class_<ChunkPlace>(module, "ChunkPlace")
+      .def_ro("elements", &ChunkPlace::elements)
+      .def_ro("shard", &ChunkPlace::shard)
+      .def_ro("gpu", &ChunkPlace::gpu);
+  nb::class_<Traffic>(module, "Traffic")
+      .def_ro("sent_bytes", &Traffic::sent_bytes)
+      .def_ro("fetched_bytes", &Traffic::fetched_bytes);
+  nb::class_<Progress>(module, "Progress")
+      .def_ro("step", &Progress::step)
+      .def_ro("skipped_steps", &Progress::skipped_steps)
+      .def_prop_ro("last_outcome",
+                   [](const Progress& self) -> std::optional<std::string> {
+                     if (!self.last_outcome) return std::nullopt;
+                     return OutcomeName(*self.last_outcome);
+                   })
+      .def_prop_ro("client_state", [](const Progress& self) { return ToBytes(self.client_state); });
+  nb::class_<Admission>(module, "Admission")
+      .def_ro("job_id", &Admission::job_id)
+      .def_ro("restored_from", &Admission::restored_from)
+      .def_ro("trainers", &Admission::trainers)
+      .def_ro("needs_weights", &Admission::needs_weights)
+      .def_ro("unwritten", &Admission::unwritten)
+      .def_ro("progress", &Admission::progress)
+      .def_ro("tier", &Admission::tier)
+      .def_ro("shards", &Admission::shards);
+  nb::class_<Loaded>(module, "Loaded")
+      .def_ro("path", &Loaded::path)
+      .def_ro("tensors", &Loaded::tensors)
+      .def_ro("progress", &Loaded::progress)
+      .def_ro("warnings", &Loaded::warnings)
+      .def_prop_ro("user_state", [](const Loaded& self) { return ToBytes(self.user_state); })
+      .def("raise_error", [](const Loaded& self) {
+        if (!self.error.ok()) Raise(self.error, kCheckpointError);
+      });
+  nb::class_<Decision>(module, "Decision")
+      .def_prop_ro("outcome", [](const Decision& self) { return OutcomeName(self.outcome); })
+      .def_ro("step", &Decision::step)
+      .def_ro("grad_norm", &Decision::grad_norm)
+      .def_ro("trainers", &Decision::trainers)
+      .def_ro("changed", &Decision::changed)
+      .def_ro("reason", &Decision::reason)
+      .def_ro("warning", &Decision::warning)
+      .def_ro("moved", &Decision::moved)
+      .def("raise_error", [](const Decision& self) {
+        if (!self.error.ok()) Raise(self.error);
+      });
+}
+
+}  // namespace zerod::python

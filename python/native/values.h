@@ -1,0 +1,32 @@
+// The client's plain values, as Python spells them.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "zerod/trainer.h"
+
+namespace zerod::python {
+
+// name, aliases, kind, dtype, shape, group
+using TensorTuple = std::tuple<std::string, std::vector<std::string>, TensorKind, std::string,
+                               std::vector<int64_t>, uint32_t>;
+// name, slots
+using RuleTuple = std::pair<std::string, std::vector<std::string>>;
+// the rule's name, each group's values, max_norm, client_state
+using CommitTuple = std::tuple<std::string, std::vector<nanobind::dict>, double, nanobind::bytes>;
+
+// Raises for a dtype that it does not know.
+JobSpec ToSpec(const std::vector<TensorTuple>& tensors, const RuleTuple& rule, uint32_t groups);
+Commit ToCommit(const CommitTuple& tuple);
+
+void BindValues(nanobind::module_& module);
+
+}  // namespace zerod::python

@@ -1,0 +1,107 @@
+"""The configuration, once it has been checked."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+
+@dataclass(frozen=True)
+class LossScaleConfig:
+    """The default is no scaling. A static scale uses `initial` alone."""
+
+    dynamic: bool = False
+    initial: float = 1.0
+    window: int = 1000
+    hysteresis: int = 2
+    consecutive_hysteresis: bool = False
+    minimum: float = 1.0
+
+
+@dataclass(frozen=True)
+class Component:
+    """An optimizer or a scheduler: its canonical name, and only the arguments that were given."""
+
+    type: str
+    params: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class PeriodicSave:
+    directory: str
+    every_steps: int
+    keep: int  # 0 keeps all.
+
+
+@dataclass(frozen=True)
+class Stage3:
+    """In elements. The default releases nothing."""
+
+    persistence_threshold: int | None = None
+    max_persistent: int = 0
+    prefetch: int = 0
+    max_live: int = 0
+    max_reuse_distance: int = 0
+    offloads: bool = False  # A team's ranks keep no shares.
+
+
+@dataclass(frozen=True)
+class Teamwork:
+    reduce_bucket: int  # In elements.
+    gather_bucket: int
+    reduce_dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class LoaderConfig:
+    seed: int
+    shuffle: bool
+    drop_last: bool
+    workers: int
+    prefetch: int
+
+
+@dataclass(frozen=True)
+class Reports:
+    every_steps: int  # 0 is never.
+    wall_clock: bool
+    tensorboard_directory: str | None
+
+
+@dataclass(frozen=True)
+class Config:
+    stage: int
+    stage3: Stage3 | None
+    team: Literal["none", "host", "world"]
+    team_is_optional: bool  # Trainers that cannot form one stay alone.
+    teamwork: Teamwork
+    on_gpu: bool
+    tier: Literal["gpu", "cpu", "nvme"]
+    gpu_memory_bytes: int | None  # For a private daemon.
+    cuda_ipc: bool
+    nvme_path: str | None  # For a private daemon.
+    periodic_save: PeriodicSave | None
+    world_size: int
+    tensor_parallel: int  # The ranks that split one copy of the model.
+    dtype: torch.dtype | None  # None leaves the model as it is.
+    auto_cast: bool
+    loss_scale: LossScaleConfig
+    gradient_clipping: float  # 0 is off.
+    gradient_accumulation_steps: int
+    train_batch_size: int | None  # Both sizes are known, or neither.
+    train_micro_batch_size_per_gpu: int | None
+    optimizer: Component | None
+    scheduler: Component | None
+    address: str | None
+    job: str | None
+    elastic: bool
+    deterministic: bool
+    loader: LoaderConfig | None  # None without training_data.
+    transport: Literal["auto", "shm", "grpc", "nccl"]
+    min_trainers: int | None
+    step_timeout_s: float
+    reports: Reports
+    prefers_universal: bool  # Among DeepSpeed's checkpoints.
+    left_to_auto: tuple[str, ...]
+    no_effect: tuple[str, ...]  # Paths of the keys met that do nothing here, for the caller to log.

@@ -1,0 +1,1 @@
+"""DeepSpeed's names and habits, as a layer over the engine."""

@@ -1,0 +1,21 @@
+"""A hook on a model that keeps the engine out of its copies and out of torch.compile."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch._compile import _disable_dynamo
+
+
+class Hook:
+    """A copy of the model gets one that does nothing, and so no copy of the engine."""
+
+    def __init__(self, call: Callable[..., None] | None = None) -> None:
+        self._call = call
+
+    @_disable_dynamo
+    def __call__(self, *args: Any) -> None:
+        if self._call is not None:
+            self._call(*args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Hook, ()

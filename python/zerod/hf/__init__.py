@@ -1,0 +1,22 @@
+"""Hugging Face's Trainer and Accelerator, with zerod in DeepSpeed's place."""
+
+from zerod.hf import _versions
+
+_versions.check()
+
+# Without DeepSpeed, accelerate.utils does not export these.
+from accelerate.utils.deepspeed import DummyOptim, DummyScheduler  # noqa: E402
+
+from zerod.hf._accelerator import Accelerator  # noqa: E402
+from zerod.hf._arguments import TrainingArguments  # noqa: E402
+from zerod.hf._pretrained import from_pretrained  # noqa: E402
+from zerod.hf._trainer import Trainer  # noqa: E402
+
+__all__ = [
+    "Accelerator",
+    "DummyOptim",
+    "DummyScheduler",
+    "Trainer",
+    "TrainingArguments",
+    "from_pretrained",
+]

@@ -1,0 +1,57 @@
+"""`TrainingArguments`, and what they say of a configuration's values."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import transformers
+
+from zerod.hf._document import Document
+
+DEFAULT_CONFIG = {"zero_optimization": {"stage": 2}}
+
+
+@dataclass
+class TrainingArguments(transformers.TrainingArguments):  # type: ignore[misc]
+    """`deepspeed` is read by zerod, and DeepSpeed need not be installed."""
+
+    def __post_init__(self) -> None:
+        source: Any = self.deepspeed
+        if isinstance(source, str) and source.lstrip().startswith("{"):
+            source = json.loads(source)
+        self.deepspeed: Any = None
+        super().__post_init__()
+        make_document(self, source)  # To refuse it before a model is loaded.
+        self.deepspeed = source
+
+
+def make_document(args: Any, source: object) -> Document:
+    """Complete but for the schedule's lengths and the sizes that depend on the model."""
+    document = Document(source or DEFAULT_CONFIG)
+    micro_batch, accumulation = args.per_device_train_batch_size, args.gradient_accumulation_steps
+    copies = max(1, args.world_size // document.tensor_parallel)
+    precision = "fp16" if args.fp16 or args.fp16_full_eval else None
+    document.match_precision("{}", "bf16" if args.bf16 or args.bf16_full_eval else precision)
+    document.match(
+        {
+            "train_micro_batch_size_per_gpu": ("per_device_train_batch_size", micro_batch),
+            "gradient_accumulation_steps": ("gradient_accumulation_steps", accumulation),
+            "train_batch_size": ("the arguments' total", micro_batch * accumulation * copies),
+            "gradient_clipping": ("max_grad_norm", args.max_grad_norm or 0),
+        },
+        adds=True,
+    )
+    document.match(
+        {
+            "optimizer.params.lr": ("learning_rate", args.learning_rate),
+            "optimizer.params.betas": (
+                "adam_beta1 and adam_beta2",
+                [args.adam_beta1, args.adam_beta2],
+            ),
+            "optimizer.params.eps": ("adam_epsilon", args.adam_epsilon),
+            "optimizer.params.weight_decay": ("weight_decay", args.weight_decay),
+            "scheduler.params.warmup_max_lr": ("learning_rate", args.learning_rate),
+        }
+    )
+    document.fill({"scheduler.params.warmup_min_lr": 0})
+    return document

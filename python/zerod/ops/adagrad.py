@@ -1,0 +1,5 @@
+"""PyTorch's Adagrad."""
+
+from zerod._deepspeed.optimizers import DeepSpeedCPUAdagrad
+
+__all__ = ["DeepSpeedCPUAdagrad"]

@@ -1,0 +1,5 @@
+"""LAMB."""
+
+from zerod._deepspeed.optimizers import FusedLamb
+
+__all__ = ["FusedLamb"]

@@ -1,0 +1,5 @@
+"""What `zerod.initialize` returns."""
+
+from zerod._deepspeed.engine import DeepSpeedEngine
+
+__all__ = ["DeepSpeedEngine"]

@@ -1,0 +1,5 @@
+"""Stage 3's parameters."""
+
+from zerod.runtime.zero import partition_parameters
+
+__all__ = ["partition_parameters"]
