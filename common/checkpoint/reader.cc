@@ -14,7 +14,8 @@ absl::Status ExplainMissingManifest(const io::Directory& directory) {
   const std::vector<std::string> names = directory.List().value_or(std::vector<std::string>());
   const auto has = [&](const auto& is) { return std::any_of(names.begin(), names.end(), is); };
   if (has([](const std::string& name) { return name.ends_with("_model_states.pt"); })) {
-    return Refused(directory.path(), " is DeepSpeed's checkpoint, which zerod cannot load yet");
+    return Refused(directory.path(),
+                   " is DeepSpeed's checkpoint, which only engine.load_checkpoint reads");
   }
   const bool begun = has([](const std::string& name) { return SaveIdOf(name).has_value(); });
   return Fail(absl::StatusCode::kNotFound, directory.path(), " has no ", kManifestName,

@@ -17,13 +17,18 @@ class Recorder(logging.Handler):
         self.lines.append(record.getMessage())
 
 
-def start(state, config=None, model=None, **settings):
-    """Each rank starts from other weights, of which the job must take rank 0's."""
+def start(state, config=None, model=None, grouped=None, **settings):
+    """Each rank starts from other weights, of which the job must take rank 0's.
+
+    If `grouped` is false, it attaches without waiting for a process group of all ranks.
+    """
     state.log = Recorder()
     logging.getLogger("zerod").addHandler(state.log)
     state.model = Language(seed=state.rank) if model is None else model
     config = {**(config or make_config()), "zerod": settings}
-    state.engine, *_ = zerod.initialize(model=state.model, config=config)
+    state.engine, *_ = zerod.initialize(
+        model=state.model, config=config, dist_init_required=grouped
+    )
     return state.engine.resumed
 
 

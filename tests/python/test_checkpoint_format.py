@@ -156,9 +156,10 @@ def test_no_change_of_a_byte_loads_other_values(attach, copy):
     assert refusals > 200
 
 
-def test_a_checkpoint_of_deepspeeds_is_named_as_such(attach, tmp_path):
+def test_zeroctl_names_a_checkpoint_of_deepspeeds_as_such(tmp_path):
     (tmp_path / "t").mkdir()
     (tmp_path / "t" / "mp_rank_00_model_states.pt").touch()
     (tmp_path / "latest").write_text("t")
-    with pytest.raises(zerod.CheckpointError, match="is DeepSpeed's checkpoint"):
-        attach(Tiny(), CONFIG).load_checkpoint(tmp_path)
+    result = run(BIN / "zeroctl", "verify", tmp_path)
+    assert result.returncode == 1
+    assert "is DeepSpeed's checkpoint" in result.stderr

@@ -35,12 +35,12 @@ def test_an_unreachable_daemon(listens):
 
 def test_trainers_whose_models_differ_all_get_the_difference(launch, start_daemon):
     daemon, trainers = start_daemon(), launch(3)
-    trainers[0].submit(remote.start, model=nn.Linear(4, 4), address=daemon.address)
+    trainers[0].submit(remote.start, model=nn.Linear(4, 4), grouped=False, address=daemon.address)
     eventually(lambda: daemon.job()["trainers"])
-    trainers[1].submit(remote.start, model=nn.Linear(4, 5), address=daemon.address)
+    trainers[1].submit(remote.start, model=nn.Linear(4, 5), grouped=False, address=daemon.address)
     outcomes = [trainers[0].outcome(), trainers[1].outcome()]
     # One that comes after the others have failed must not wait for them.
-    trainers[2].submit(remote.start, model=nn.Linear(4, 4), address=daemon.address)
+    trainers[2].submit(remote.start, model=nn.Linear(4, 4), grouped=False, address=daemon.address)
     for outcome in [*outcomes, trainers[2].outcome()]:
         assert_error(outcome, zerod.ConfigError, "'weight' (float32 [5, 4]", "[4, 4]", "rank 1")
     assert daemon.status()["jobs"] == []
@@ -93,7 +93,7 @@ def test_a_trainer_killed_after_backward_voids_the_step(launch, clusters, transp
 def test_a_trainer_killed_before_training_began(launch, start_daemon):
     daemon, trainers = start_daemon(), launch(3)
     for trainer in trainers[:2]:
-        trainer.submit(remote.start, address=daemon.address)
+        trainer.submit(remote.start, grouped=False, address=daemon.address)
     eventually(lambda: len(daemon.job()["trainers"]) == 2)
     trainers[1].kill()
     assert_error(trainers[0].outcome(), zerod.ZerodError, "before training began", "rank 1")
@@ -122,10 +122,11 @@ def test_status_names_a_stalled_trainer_and_the_deadline_ends_the_wait(launch, s
     assert_error(stalled.submit(remote.step, 0).outcome(), zerod.StepTimeout, awaited)
 
 
-def test_too_few_trainers(launch, clusters):
+@pytest.mark.parametrize("grouped, expected", [(False, "1 more trainer"), (True, "rank 1 did not")])
+def test_too_few_trainers(launch, clusters, grouped, expected):
     trainer, _ = launch(2)
-    trainer.submit(remote.start, address=clusters[1], step_timeout_s=1)
-    assert_error(trainer.outcome(), zerod.StepTimeout, "1 more trainer")
+    trainer.submit(remote.start, grouped=grouped, address=clusters[1], step_timeout_s=1)
+    assert_error(trainer.outcome(), zerod.StepTimeout, expected)
 
 
 def test_a_frozen_trainer_loses_its_lease_and_its_pushes_and_rejoins(launch, start_daemon):

@@ -42,7 +42,7 @@ def test_while_waiting_for_rank_0(launch):
 
 def test_while_gathering(launch, start_daemon):
     daemon, (trainer, _) = start_daemon(), launch(2)
-    trainer.submit(remote.start, address=daemon.address)
+    trainer.submit(remote.start, grouped=False, address=daemon.address)
     eventually(lambda: daemon.job()["trainers"])
     trainer.signal(signal.SIGINT)
     assert isinstance(trainer.outcome(), KeyboardInterrupt)

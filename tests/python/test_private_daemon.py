@@ -107,9 +107,9 @@ def test_after_sigterm_it_lets_its_trainers_finish_and_save(launch):
 
 def test_it_ends_when_initialize_fails(launch):
     trainers = launch(2)
-    trainers[0].submit(remote.start, model=nn.Linear(2, 2))
+    trainers[0].submit(remote.start, model=nn.Linear(2, 2), grouped=False)
     daemon = eventually(lambda: psutil.Process(trainers[0].pid).children())[0]
-    trainers[1].submit(remote.start, model=nn.Linear(2, 3))
+    trainers[1].submit(remote.start, model=nn.Linear(2, 3), grouped=False)
     for trainer in trainers:
         assert isinstance(trainer.outcome(), zerod.ConfigError)
     eventually(lambda: has_ended(daemon.pid))
