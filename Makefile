@@ -8,7 +8,6 @@ BUILD := build/release
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
 PIP := .venv/bin/python -m pip install --quiet
-OLDEST_HF := transformers==5.0.0 accelerate==1.12.0 peft==0.18.1 huggingface-hub==1.3.7 tokenizers==0.22.2
 SOURCE_DIRS := benchmarks cli client common examples kernels proto python server tests
 
 # $(call install,EXTRA,BUILD_TESTS). The build directory stays, so the next build is incremental.
@@ -35,9 +34,10 @@ test: install-dev
 	.venv/bin/python -m pytest -q
 
 test-oldest-hf: install-dev
-	$(PIP) --upgrade --no-deps --target build/oldest-hf $(OLDEST_HF)
-	PYTHONPATH=$(CURDIR)/build/oldest-hf .venv/bin/python -m pytest -q \
-	  tests/python/test_hf.py tests/python/test_tensor_parallel.py
+	$(PIP) --upgrade --target build/oldest-hf transformers==5.0.0
+	$(PIP) --upgrade --target build/oldest-hf --no-deps accelerate==1.12.0 peft==0.18.1 kernels==0.11.7
+	PYTHONPATH=$(CURDIR)/build/oldest-hf PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .venv/bin/python -m pytest \
+	  -q -p pytest_timeout tests/python/test_hf.py tests/python/test_tensor_parallel.py
 
 bench: tools
 	scripts/install-system-packages fio libaio-dev

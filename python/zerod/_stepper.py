@@ -219,9 +219,9 @@ class Stepper:
                 binding.team.confirm()
             if binding.splitting is not None:
                 try:
-                    binding.splitting.group.compare_losses()
+                    binding.splitting.group.compare_step()
                 except ConfigError:
-                    self._connection.transfers.abandon("its group computed different losses")
+                    self._connection.transfers.abandon("the ranks of its group disagree")
                     raise
                 binding.weights.share_edits()
             self._is_unsettled = True

@@ -174,6 +174,8 @@ def together(trainers, function, *arguments, **options):
 def _serve(pipe, environ):
     torch.set_num_threads(1)
     hide_deepspeed()
+    for name in ("ZEROD_ADDRESS", "ZEROD_JOB"):  # Of the test in which the fork server started.
+        os.environ.pop(name, None)
     os.environ.update(environ)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     state = SimpleNamespace(rank=int(environ.get("RANK", 0)))

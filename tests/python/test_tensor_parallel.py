@@ -64,9 +64,9 @@ def _save(state, path):
 def test_llama_at_tp_2_by_dp_2(launch, clusters, attach, tmp_path, record_property, stage, tied):
     trainers, options = launch(4), {"tie_word_embeddings": tied, "attention_bias": tied}
     shapes = together(trainers, _start, clusters[2], config_of(stage, **SPLIT), **options)
-    assert [
-        own["lm_head.weight" if not tied else "model.embed_tokens.weight"] for own in shapes
-    ] == [(51, 32), (50, 32)] * 2
+    heads = [own["model.embed_tokens.weight" if tied else "lm_head.weight"] for own in shapes]
+    is_planned = "lm_head" in make_model(**options).tp_plan  # Not in transformers 5.0.
+    assert heads == ([(51, 32), (50, 32)] * 2 if is_planned else [(101, 32)] * 4)
     assert shapes[1]["model.layers.0.mlp.down_proj.weight"] == (32, 24)
     norms = together(trainers, _train, range(3))
     together(trainers, _save, tmp_path)
@@ -107,6 +107,22 @@ def test_norms_within_heads_and_fused_projections(launch, clusters, family):
         trainers[0].call(remote.masters), plain.state_dict(), make_model(family).state_dict()
     )
     assert error < 1e-4
+
+
+def _start_with_a_slope(state, address):
+    model = make_model()
+    model.model.layers[1].mlp.act_fn = nn.PReLU()
+    remote.start(state, config_of(**SPLIT), model, address=address)
+
+
+def test_a_parameter_that_the_plan_forgot_is_an_error_and_changes_nothing(launch, clusters):
+    trainers = launch(2)
+    together(trainers, _start_with_a_slope, clusters[1])
+    before = trainers[0].call(remote.masters)
+    for trainer in [trainer.submit(_train, [0]) for trainer in trainers]:
+        assert "layers.1.mlp.act_fn.weight has another gradient on each" in str(trainer.outcome())
+    assert {result.outcome for result in together(trainers, remote.finish_step)} == {"void"}
+    assert_same(trainers[0].call(remote.masters), before)
 
 
 def _train_on_the_loader(state, address, config):

@@ -12,6 +12,8 @@ from zerod.errors import ConfigError, Unavailable
 
 # Kernels that add in a varying order leave far less. Other batches leave far more.
 _LOSS_TOLERANCE = 1e-5
+_GRADIENT_TOLERANCE = 0.1  # Of 16-bit values, too.
+_SAMPLED_ELEMENTS = 64
 
 
 class Group:
@@ -28,6 +30,7 @@ class Group:
         self._first = launch.rank - self.rank
         self._device = device
         self._losses: list[torch.Tensor] = []
+        self._samples: dict[str, torch.Tensor] = {}  # Of this step's watched gradients.
         if device.type != "cpu":
             torch.accelerator.set_device_index(device.index)
         timeout = timedelta(seconds=min(timeout_s, MAX_TIMEOUT_S))
@@ -68,15 +71,38 @@ class Group:
     def note_loss(self, loss: torch.Tensor) -> None:
         self._losses.append(loss.detach().to(self._device, torch.float64).reshape(1).abs())
 
-    def compare_losses(self) -> None:
-        """Of the step's micro-batches. They are equal if the ranks have computed one function."""
-        own = sum(self._losses, torch.zeros(1, dtype=torch.float64, device=self._device))
+    def watch(self, name: str, parameter: torch.Tensor) -> None:
+        """Its gradient is to be the same on every rank."""
+        sample = torch.zeros(_SAMPLED_ELEMENTS, dtype=torch.float64, device=self._device)
+        self._samples[name] = sample
+
+        def add(gradient: torch.Tensor) -> None:
+            first = gradient.detach().flatten()[:_SAMPLED_ELEMENTS]
+            sample[: len(first)] += first
+
+        parameter.register_hook(add)
+
+    def compare_step(self) -> None:
+        """Losses and watched gradients are equal if the ranks have computed one function."""
+        loss = sum(self._losses, torch.zeros(1, dtype=torch.float64, device=self._device))
+        rows = self.exchange(torch.cat([loss, *self._samples.values()]))
         self._losses = []
-        losses = self.exchange(own).flatten()
+        for sample in self._samples.values():
+            sample.zero_()
+        losses = rows[:, 0]
         if losses.max() - losses.min() > _LOSS_TOLERANCE * losses.max():
             raise self._disagreement(
                 f"have different losses, {losses.min():g} and {losses.max():g}"
             )
+        for name, samples in zip(
+            self._samples, rows[:, 1:].split(_SAMPLED_ELEMENTS, 1), strict=False
+        ):
+            if (samples - samples[0]).norm() > _GRADIENT_TOLERANCE * samples[0].norm():
+                raise ConfigError(
+                    f"{name} has another gradient on each rank of a tensor-parallel group, so it "
+                    "sees only that rank's features; the model's tp_plan must name its module as "
+                    '"replicated_with_grad_allreduce"'
+                )
 
     def _disagreement(self, what: str) -> ConfigError:
         return ConfigError(

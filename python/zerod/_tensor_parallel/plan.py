@@ -28,6 +28,7 @@ _STYLES = {
 _OLD_NAMES = {"colwise_rep": "colwise_gather_output", "rowwise_rep": "rowwise_split_input"}
 # The module is whole on each rank, but sees only that rank's heads.
 _PARTIAL = "replicated_with_grad_allreduce"
+_HEAD_NORM = re.compile(r"\.(q|k|v|query|key|value)_(layer)?norm\.\w+$")
 
 
 @dataclass
@@ -37,6 +38,8 @@ class Plan:
     styles: list[tuple[nn.Module, Style]] = field(default_factory=list)
     dimensions: dict[int, int] = field(default_factory=dict)
     partial: set[int] = field(default_factory=set)  # Their gradient is the sum of the ranks'.
+    # By name: whole ones beside a module that gives a part, so that they might see only that.
+    doubtful: dict[str, nn.Parameter] = field(default_factory=dict)
 
 
 def make_plan(model: nn.Module, size: int) -> Plan:
@@ -76,7 +79,20 @@ def _make_plan(model: nn.Module, size: int) -> Plan:
     # Without one, a rank would pass on only its part of the features.
     if any(s.gives_part for s in styles.values()) != any(s.takes_part for s in styles.values()):
         raise ValueError('its tp_plan needs both "colwise" and "rowwise" modules, or neither')
+    for parent in dict.fromkeys(n.rpartition(".")[0] for n, s in styles.items() if s.gives_part):
+        _add_neighbours(plan, parent, modules[parent], styles)
     return plan
+
+
+def _add_neighbours(plan: Plan, prefix: str, parent: nn.Module, styles: dict[str, Style]) -> None:
+    """Older plans leave out the norms that attention applies to each head."""
+    for name, parameter in parent.named_parameters(prefix):
+        if name.rpartition(".")[0] in styles or id(parameter) in plan.partial:
+            continue
+        if _HEAD_NORM.search(name) and parameter.shape == (getattr(parent, "head_dim", None),):
+            plan.partial.add(id(parameter))
+        else:
+            plan.doubtful[name] = parameter
 
 
 def _read_plan(model: nn.Module) -> dict[str, str]:

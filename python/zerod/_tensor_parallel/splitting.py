@@ -99,6 +99,9 @@ class Splitting:
             module.register_state_dict_post_hook(_Hook(self._fill_state_dict))
             module.register_load_state_dict_pre_hook(_Hook(self._slice_state_dict))
         self._model.register_forward_pre_hook(_Hook(self._compare_inputs), with_kwargs=True)
+        for name, parameter in self._plan.doubtful.items():
+            if parameter.requires_grad:
+                self.group.watch(name, parameter)
         self.group.share_random_state()
 
     def whole_of(self, value: torch.Tensor) -> torch.Tensor:
