@@ -85,6 +85,7 @@ def start_engine(
     training_data: Any = None,
     collate_fn: Callable[[list[Any]], Any] | None = None,
     starts_process_group: bool = False,
+    environ: Mapping[str, str] = os.environ,
 ) -> DeepSpeedEngine:
     """`predecessors` have the same model. They hand over its weights, and are closed."""
     _logging.enable()
@@ -92,7 +93,7 @@ def start_engine(
     settings = load_config(
         source,
         world_size=launch.world_size,
-        environ=os.environ,
+        environ=environ,
         has_gpu=torch.cuda.is_available,
         has_data=training_data is not None,
         gets_optimizer=optimizer is not None,
@@ -109,7 +110,7 @@ def start_engine(
     if starts_process_group:
         _start_process_group(launch, settings)
     place = settings.address, settings.job
-    if settings.job == os.environ.get("ZEROD_JOB", "") and _uses[place]:
+    if settings.job == environ.get("ZEROD_JOB", "") and _uses[place]:
         # Else a script's second model would take up the first one's weights.
         settings = replace(settings, job=f"{settings.job}-{_uses[place] + 1}")
     _check_save_directory(settings)

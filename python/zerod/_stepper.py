@@ -109,7 +109,7 @@ class Stepper:
             gradients = self._binding.gradients
             gradients.backward(loss, weight, scale, self.is_boundary, retain_graph, turn)
         if self._binding.splitting is not None and weight > 0:
-            self._binding.splitting.group.note_loss(loss)
+            self._binding.splitting.agreement.note_loss(loss)
         if deal is None:
             return accumulation
         deal.weights[index] += weight
@@ -219,7 +219,7 @@ class Stepper:
                 binding.team.confirm()
             if binding.splitting is not None:
                 try:
-                    binding.splitting.group.compare_step()
+                    binding.splitting.agreement.check()
                 except ConfigError:
                     self._connection.transfers.abandon("the ranks of its group disagree")
                     raise

@@ -1,6 +1,7 @@
 """zerod.hf against the stock Trainer and Accelerator."""
 
 import copy
+import gc
 import json
 import os
 import re
@@ -17,7 +18,8 @@ import zerod.hf
 from llamas import distance, make_batch, make_model, make_sample
 from models import RELEASE_ALL, calm_adamw
 from oracle import assert_same
-from processes import together
+from processes import eventually, together
+from zerod._config.config import JOB_IS_TEMPORARY
 from zerod._stage3.lazy import home_of
 from zerod.runtime.lr_schedules import WarmupDecayLR
 
@@ -238,15 +240,25 @@ def test_pretrained_files_with_another_head_or_other_names(tmp_path, caplog):
     with pytest.raises(zerod.ConfigError, match="does not take device_map="):
         zerod.hf.from_pretrained(kind, tmp_path / "llama", device_map="auto")
 
+    (neox := make_model("gpt_neox")).save_pretrained(tmp_path / "neox")  # Its head is renamed.
+    loaded = zerod.hf.from_pretrained(transformers.AutoModelForCausalLM, tmp_path / "neox")
+    assert_same(loaded.state_dict(), neox.state_dict())
+
     (experts := make_model("mixtral", num_local_experts=2)).save_pretrained(tmp_path / "mixtral")
     loaded = zerod.hf.from_pretrained(transformers.AutoModelForCausalLM, tmp_path / "mixtral")
     assert_same(loaded.state_dict(), experts.state_dict())
 
 
-def test_the_best_model_is_loaded_at_the_end(tmp_path):
+@pytest.mark.parametrize("only_model", [False, True])
+def test_the_best_model_is_loaded_at_the_end(tmp_path, only_model):
+    earlier = make_trainer(
+        tmp_path, config_of(2), make_model(seed=3), save_strategy="steps", save_steps=2
+    )
+    earlier.train()
     every = {"save_strategy": "steps", "eval_strategy": "steps", "save_steps": 2, "eval_steps": 2}
     best = {
         "load_best_model_at_end": True,
+        "save_only_model": only_model,
         "greater_is_better": False,
         "metric_for_best_model": "loss",
     }
@@ -263,6 +275,93 @@ def test_in_bf16_the_model_is_cast_and_the_masters_are_not(tmp_path, stock):
     assert trainer.model.dtype == torch.bfloat16
     assert logged(trainer, "loss") == pytest.approx(logged(stock, "loss"), rel=0.01)
     assert error_of(trainer.engine.full_state_dict(), stock) < 0.1
+
+
+def test_float_inputs_are_cast_with_the_model(tmp_path):
+    class Regression(torch.nn.Sequential):
+        def forward(self, x):
+            assert x.dtype == torch.bfloat16
+            return (super().forward(x).square().mean(),)
+
+    trainer = make_trainer(tmp_path, config_of(2), Regression(torch.nn.LayerNorm(3)), bf16=True)
+    trainer.train_dataset = [{"x": torch.arange(3.0)}] * 8
+    assert trainer.train().global_step == 2
+
+
+class StopOnce(transformers.TrainerCallback):
+    has_stopped = False
+
+    def on_substep_end(self, *_, **__):
+        if not self.has_stopped:
+            self.has_stopped = True
+            raise KeyboardInterrupt
+
+
+def test_an_interrupted_window_is_not_part_of_the_next_run(tmp_path, stock):
+    trainer = make_trainer(tmp_path, config_of(2))
+    trainer.add_callback(StopOnce())
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    trainer.train()
+    assert error_of(trainer.model.state_dict(), stock) < 1e-4
+
+
+def test_engines_go_with_their_trainers_and_their_models(tmp_path):
+    make_trainer(tmp_path, config_of(2), max_steps=1).train()
+    gc.collect()
+    assert zerod._engine.open_engines() == []
+    trainer = make_trainer(tmp_path, config_of(3), max_steps=1)
+    trainer.model_init = lambda: make_model()
+    for _ in range(2):
+        trainer.train()
+        assert zerod._engine.open_engines() == [trainer.engine]
+
+
+def test_a_restart_by_the_launcher_begins_anew(tmp_path, start_daemon, monkeypatch):
+    monkeypatch.setenv("ZEROD_ADDRESS", (daemon := start_daemon()).address)
+    monkeypatch.setenv("ZEROD_JOB", "launch-1")
+    monkeypatch.setenv(JOB_IS_TEMPORARY, "1")
+    (trainer := make_trainer(tmp_path, config_of(2), max_steps=1)).train()
+    trainer.engine.close()
+    eventually(lambda: not daemon.status()["jobs"])
+
+
+def test_seq2seq_generates_at_stage_3(tmp_path):
+    results = []
+    for package, more in [(transformers, {}), (zerod.hf, {"deepspeed": config_of(3)})]:
+        more |= {"predict_with_generate": True, "generation_max_length": 13, "max_steps": 2}
+        arguments = package.Seq2SeqTrainingArguments(tmp_path, **ARGUMENTS, **more)
+        trainer = package.Seq2SeqTrainer(make_model(), arguments, train_dataset=TRAIN)
+        trainer.train()
+        results.append(trainer.predict(EVAL).predictions.tolist())
+    assert results[0] == results[1] and len(results[0]) == len(EVAL)
+
+
+def _resume_split(state, address, out):
+    os.environ["ZEROD_ADDRESS"] = address
+    options = {"neftune_noise_alpha": 5, "save_strategy": "steps", "save_steps": 2, "max_steps": 3}
+    first = make_trainer(out, config_of(2), copies=2, **options)
+    first.add_callback(DrawByRank())
+    first.train()
+    split = make_trainer(out, config_of(2, tensor_parallel={"autotp_size": 2}), **options)
+    split.train(resume_from_checkpoint=str(out / "checkpoint-2"))
+    random_state = torch.get_rng_state()
+    accelerate.state.AcceleratorState._reset_state()
+    accelerator = zerod.hf.Accelerator(cpu=True, config={"tensor_parallel": {"autotp_size": 2}})
+    *_, scheduler, loader = parts = prepare(accelerator)
+    loop(*parts)
+    return random_state, scheduler.scheduler.last_epoch, len(loader)
+
+
+class DrawByRank(transformers.TrainerCallback):
+    def on_step_end(self, arguments, *_, **__):
+        torch.rand(arguments.process_index)
+
+
+def test_a_group_resumes_with_one_random_state_and_counts_as_one(launch, clusters, tmp_path):
+    first, second = together(launch(2), _resume_split, clusters[2], tmp_path)
+    assert torch.equal(first[0], second[0])
+    assert first[1:] == (10, 10)
 
 
 def test_what_cannot_be_resumed_is_refused(tmp_path, start_daemon, monkeypatch):

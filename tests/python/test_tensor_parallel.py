@@ -96,8 +96,8 @@ def test_llama_at_tp_2_by_dp_2(launch, clusters, attach, tmp_path, record_proper
     assert distance(whole.full_state_dict(), plain.state_dict(), start) < 1e-4
 
 
-@pytest.mark.parametrize("family", ["qwen3", "phi3"])
-def test_norms_within_heads_and_fused_projections(launch, clusters, family):
+@pytest.mark.parametrize("family", ["qwen3", "phi3", "apertus"])
+def test_norms_of_heads_fused_projections_and_activations_that_learn(launch, clusters, family):
     trainers = launch(2)
     together(trainers, _start, clusters[1], config_of(**SPLIT), family=family)
     together(trainers, _train, range(2))
@@ -111,7 +111,10 @@ def test_norms_within_heads_and_fused_projections(launch, clusters, family):
 
 def _start_with_a_slope(state, address):
     model = make_model()
-    model.model.layers[1].mlp.act_fn = nn.PReLU()
+    model.model.layers[0].mlp.act_fn = nn.PReLU()  # Its gradient is summed.
+    mlp = model.model.layers[1].mlp
+    mlp.slope = nn.PReLU()
+    mlp.act_fn.register_forward_hook(lambda *passed: mlp.slope(passed[-1]))
     remote.start(state, config_of(**SPLIT), model, address=address)
 
 
@@ -120,7 +123,7 @@ def test_a_parameter_that_the_plan_forgot_is_an_error_and_changes_nothing(launch
     together(trainers, _start_with_a_slope, clusters[1])
     before = trainers[0].call(remote.masters)
     for trainer in [trainer.submit(_train, [0]) for trainer in trainers]:
-        assert "layers.1.mlp.act_fn.weight has another gradient on each" in str(trainer.outcome())
+        assert "layers.1.mlp.slope.weight has another gradient on each" in str(trainer.outcome())
     assert {result.outcome for result in together(trainers, remote.finish_step)} == {"void"}
     assert_same(trainers[0].call(remote.masters), before)
 
@@ -174,21 +177,27 @@ def test_whole_weights_can_be_loaded_and_a_slice_edited(launch, clusters):
         assert_same(edited, expected)
 
 
-def _step_on_own_data(state, step):
-    state.engine.backward(state.engine(**make_batch(step, state.rank)).loss)
+def _step_apart(state, what):
+    batch, loss_factor = make_batch(0), 1 + state.rank * (what == "losses")
+    if what == "batches":
+        batch["input_ids"] = make_batch(state.rank)["input_ids"]
+    noise = state.rank * (what == "hidden states")
+    with state.model.model.norm.register_forward_hook(lambda *passed: passed[-1] + noise):
+        loss = state.engine(**batch).loss
+    state.engine.backward(loss * 0 if what == "hidden states" else loss * loss_factor)
     return state.engine.step()
 
 
-def test_different_batches_within_a_group_are_an_error_and_change_nothing(launch, clusters):
+def test_ranks_of_a_group_that_disagree_get_an_error_and_change_nothing(launch, clusters):
     trainers = launch(2)
     together(trainers, _start, clusters[1], config_of(2, 1, **SPLIT), attention_dropout=0.1)
-    for expected in ("were given different batches", "have different losses"):
+    cases = ["batches", "batches", "losses"]  # The first forward is checked at once.
+    cases += ["hidden states"] * ("lm_head" in make_model().tp_plan)
+    for number, what in enumerate(cases):
         before = trainers[0].call(remote.masters)
-        for trainer in trainers:
-            trainer.submit(_step_on_own_data, 0)
-        for trainer in trainers:
-            assert expected in str(trainer.outcome())
-        if "losses" in expected:
+        for trainer in [trainer.submit(_step_apart, what) for trainer in trainers]:
+            assert f"different {what}" in str(trainer.outcome())
+        if number > 0:
             assert {result.outcome for result in together(trainers, remote.finish_step)} == {"void"}
         assert_same(trainers[0].call(remote.masters), before)
         together(trainers, _train, [1])
@@ -243,6 +252,7 @@ def _with_style(style):
         (make_model, 4, "k_proj has 2 attention heads, which 4 does not divide"),
         (lambda: make_model(intermediate_size=47), 2, "gate_proj has 47 features"),
         (lambda: nn.Linear(2, 2), 2, "Linear cannot be split: it has no tp_plan"),
+        (lambda: make_model("cohere", use_qk_norm=True), 2, "q_norm.weight spans all attention"),
         (_with_lora, 2, r"q_proj is a peft\..*not a plain Linear"),
         (
             lambda: _with_style("packed_colwise"),

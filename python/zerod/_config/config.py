@@ -24,6 +24,8 @@ from zerod.errors import ConfigError
 
 # Set by the launcher if it has started the daemon as the configuration asks.
 READ_BY_LAUNCHER = "ZEROD_READ_BY_LAUNCHER"
+# Set where the launcher has made up ZEROD_JOB.
+JOB_IS_TEMPORARY = "ZEROD_JOB_IS_TEMPORARY"
 _OVERRIDES = {
     "ZEROD_ADDRESS": "zerod.address",
     "ZEROD_DEVICE": "zerod.device",

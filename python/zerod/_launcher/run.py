@@ -15,6 +15,7 @@ from typing import NoReturn
 from torch.distributed import DistError
 from torch.distributed.elastic.multiprocessing.api import SignalException
 
+from zerod._config.config import JOB_IS_TEMPORARY
 from zerod._launcher.agent import run_trainers
 from zerod._launcher.nodes import START_TIMEOUT_S, Nodes
 from zerod._launcher.plan import NodePlan, plan_node
@@ -84,6 +85,7 @@ def _run(plan: NodePlan, nodes: Nodes, cleanup: ExitStack) -> int:
 
     log.info("launching job %s on %s; trainers on this node: %d", job, address, plan.trainers)
     os.environ.update(plan.environment, ZEROD_ADDRESS=address, ZEROD_JOB=job)
+    os.environ[JOB_IS_TEMPORARY] = "" if plan.job else "1"
     return run_trainers(plan, nodes, check_daemon)
 
 

@@ -1,6 +1,8 @@
-"""The ranks that split one copy of the model, and what they must agree on."""
+"""The ranks that split one copy of the model."""
 
 import math
+import random
+import sys
 from datetime import timedelta
 
 import torch
@@ -9,11 +11,6 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from zerod._launch import MAX_TIMEOUT_S, Launch
 from zerod.errors import ConfigError, Unavailable
-
-# Kernels that add in a varying order leave far less. Other batches leave far more.
-_LOSS_TOLERANCE = 1e-5
-_GRADIENT_TOLERANCE = 0.1  # Of 16-bit values, too.
-_SAMPLED_ELEMENTS = 64
 
 
 class Group:
@@ -27,10 +24,8 @@ class Group:
             )
         self.rank = launch.rank % size
         self.size = size
-        self._first = launch.rank - self.rank
+        self.launch_ranks = range(launch.rank - self.rank, launch.rank - self.rank + size)
         self._device = device
-        self._losses: list[torch.Tensor] = []
-        self._samples: dict[str, torch.Tensor] = {}  # Of this step's watched gradients.
         if device.type != "cpu":
             torch.accelerator.set_device_index(device.index)
         timeout = timedelta(seconds=min(timeout_s, MAX_TIMEOUT_S))
@@ -57,55 +52,12 @@ class Group:
 
     def share_random_state(self) -> None:
         """Dropout must do the same on every rank to what they all compute."""
+        version, words, gauss = random.getstate()
+        random.setstate((version, tuple(self.exchange(torch.tensor(words))[0].tolist()), gauss))
+        if (numpy := sys.modules.get("numpy")) is not None:  # Collators may draw from it.
+            numpy.random.seed(int(self.exchange(torch.tensor([numpy.random.randint(2**31)]))[0]))
         torch.set_rng_state(self.exchange(torch.get_rng_state())[0].clone())
         if self._device.type != "cpu":
             module = torch.get_device_module(self._device)
             state = self.exchange(module.get_rng_state(self._device))[0].clone()
             module.set_rng_state(state, self._device)
-
-    def compare_inputs(self, fingerprint: int) -> None:
-        own = torch.tensor([float(fingerprint % 2**53)], dtype=torch.float64)
-        if len(set(self.exchange(own).flatten().tolist())) > 1:
-            raise self._disagreement("were given different batches")
-
-    def note_loss(self, loss: torch.Tensor) -> None:
-        self._losses.append(loss.detach().to(self._device, torch.float64).reshape(1).abs())
-
-    def watch(self, name: str, parameter: torch.Tensor) -> None:
-        """Its gradient is to be the same on every rank."""
-        sample = torch.zeros(_SAMPLED_ELEMENTS, dtype=torch.float64, device=self._device)
-        self._samples[name] = sample
-
-        def add(gradient: torch.Tensor) -> None:
-            first = gradient.detach().flatten()[:_SAMPLED_ELEMENTS]
-            sample[: len(first)] += first
-
-        parameter.register_hook(add)
-
-    def compare_step(self) -> None:
-        """Losses and watched gradients are equal if the ranks have computed one function."""
-        loss = sum(self._losses, torch.zeros(1, dtype=torch.float64, device=self._device))
-        rows = self.exchange(torch.cat([loss, *self._samples.values()]))
-        self._losses = []
-        for sample in self._samples.values():
-            sample.zero_()
-        losses = rows[:, 0]
-        if losses.max() - losses.min() > _LOSS_TOLERANCE * losses.max():
-            raise self._disagreement(
-                f"have different losses, {losses.min():g} and {losses.max():g}"
-            )
-        for name, samples in zip(
-            self._samples, rows[:, 1:].split(_SAMPLED_ELEMENTS, 1), strict=False
-        ):
-            if (samples - samples[0]).norm() > _GRADIENT_TOLERANCE * samples[0].norm():
-                raise ConfigError(
-                    f"{name} has another gradient on each rank of a tensor-parallel group, so it "
-                    "sees only that rank's features; the model's tp_plan must name its module as "
-                    '"replicated_with_grad_allreduce"'
-                )
-
-    def _disagreement(self, what: str) -> ConfigError:
-        return ConfigError(
-            f"ranks {self._first} to {self._first + self.size - 1} split one model, but {what}; "
-            "deal data and seeds by engine.data_parallel_rank and engine.data_parallel_size"
-        )

@@ -85,11 +85,16 @@ def _make_plan(model: nn.Module, size: int) -> Plan:
 
 
 def _add_neighbours(plan: Plan, prefix: str, parent: nn.Module, styles: dict[str, Style]) -> None:
-    """Older plans leave out the norms that attention applies to each head."""
+    """Plans may leave out the norms of each head, and an activation's own parameters."""
     for name, parameter in parent.named_parameters(prefix):
         if name.rpartition(".")[0] in styles or id(parameter) in plan.partial:
             continue
-        if _HEAD_NORM.search(name) and parameter.shape == (getattr(parent, "head_dim", None),):
+        head = getattr(parent, "head_dim", None)
+        if head is not None and _HEAD_NORM.search(name):
+            if parameter.shape != (head,):
+                raise ValueError(f"{name} spans all attention heads, but its tp_plan splits those")
+            plan.partial.add(id(parameter))
+        elif ".act_fn." in name and parameter.numel() == 1:
             plan.partial.add(id(parameter))
         else:
             plan.doubtful[name] = parameter

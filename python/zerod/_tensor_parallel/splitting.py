@@ -18,6 +18,7 @@ from zerod._config import Config
 from zerod._launch import Launch
 from zerod._native import fingerprint
 from zerod._stage3 import lazy
+from zerod._tensor_parallel.agreement import Agreement
 from zerod._tensor_parallel.group import Group
 from zerod._tensor_parallel.plan import Plan, Style, make_plan
 from zerod._tensors import JobTensor, Slice, export
@@ -38,7 +39,7 @@ def split_if_asked(
         return None
     plan = make_plan(model, config.tensor_parallel)
     group = Group(launch, config.tensor_parallel, device, config.step_timeout_s)
-    splitting = Splitting(model, plan, group)
+    splitting = Splitting(model, plan, group, Agreement(group, device))
     splitting.describe(tensors)
     return splitting
 
@@ -55,10 +56,13 @@ class _Hook:
 
 
 class Splitting:
-    def __init__(self, model: nn.Module, plan: Plan, group: Group) -> None:
+    def __init__(self, model: nn.Module, plan: Plan, group: Group, agreement: Agreement) -> None:
         self.group = group
+        self.agreement = agreement
         self._model = model
         self._plan = plan
+        given_all = {m for m, s in plan.styles if s.kind is nn.Linear and not s.takes_part}
+        self._last = next((m for m in reversed(list(model.modules())) if m in given_all), None)
         self._shapes = {id(p): p.shape for p in model.parameters() if id(p) in plan.dimensions}
         self._sliced: dict[int, JobTensor] = {}  # By the parameter's `id`, once it is split.
         self._fetch: Fetch = lambda _: None
@@ -101,7 +105,7 @@ class Splitting:
         self._model.register_forward_pre_hook(_Hook(self._compare_inputs), with_kwargs=True)
         for name, parameter in self._plan.doubtful.items():
             if parameter.requires_grad:
-                self.group.watch(name, parameter)
+                self.agreement.watch(name, parameter)
         self.group.share_random_state()
 
     def whole_of(self, value: torch.Tensor) -> torch.Tensor:
@@ -145,9 +149,10 @@ class Splitting:
         for name, parameter in module.named_parameters(recurse=False):
             vars(module)[name] = self._spread(parameter, self._sliced.get(id(parameter)))
         if style.takes_part:
-            return DTensor.from_local(args[0], self.group.mesh, [Shard(args[0].ndim - 1)]), *args[
-                1:
-            ]
+            part = DTensor.from_local(args[0], self.group.mesh, [Shard(args[0].ndim - 1)])
+            return part, *args[1:]
+        if module is self._last and _is_training(module):
+            self.agreement.note_hidden(args[0])
         given = self._spread(args[0])
         if style.dimensions["weight"] == 1:
             given = given.redistribute(placements=[Shard(given.ndim - 1)])
@@ -164,11 +169,14 @@ class Splitting:
         return output.redistribute(placements=[placement]).to_local()
 
     def _compare_inputs(self, model: nn.Module, *inputs: Any) -> None:
-        """Other shapes would crash a collective. Later steps have their losses compared."""
-        if not self._has_compared_inputs and model.training and torch.is_grad_enabled():
-            tensors = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
-            self.group.compare_inputs(sum(fingerprint(export(t.cpu())) for t in tensors))
+        if not _is_training(model):
+            return
+        tensors = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
+        if not self._has_compared_inputs:  # At once, since other shapes would crash a collective.
+            self.agreement.check_now(sum(fingerprint(export(t.cpu())) for t in tensors))
             self._has_compared_inputs = True
+        for tensor in tensors:
+            self.agreement.note_input(tensor)
 
     def _fill_state_dict(
         self, module: nn.Module, state: dict[str, Any], prefix: str, _: object
@@ -190,3 +198,7 @@ class Splitting:
             tensor, given = self._sliced.get(id(parameter)), state.get(prefix + name)
             if tensor and tensor.slice and getattr(given, "shape", None) == tensor.shape:
                 state[prefix + name] = tensor.slice.of(state[prefix + name])
+
+
+def _is_training(module: nn.Module) -> bool:
+    return module.training and torch.is_grad_enabled()

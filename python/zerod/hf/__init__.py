@@ -8,14 +8,16 @@ _versions.check()
 from accelerate.utils.deepspeed import DummyOptim, DummyScheduler  # noqa: E402
 
 from zerod.hf._accelerator import Accelerator  # noqa: E402
-from zerod.hf._arguments import TrainingArguments  # noqa: E402
+from zerod.hf._arguments import Seq2SeqTrainingArguments, TrainingArguments  # noqa: E402
 from zerod.hf._pretrained import from_pretrained  # noqa: E402
-from zerod.hf._trainer import Trainer  # noqa: E402
+from zerod.hf._trainer import Seq2SeqTrainer, Trainer  # noqa: E402
 
 __all__ = [
     "Accelerator",
     "DummyOptim",
     "DummyScheduler",
+    "Seq2SeqTrainer",
+    "Seq2SeqTrainingArguments",
     "Trainer",
     "TrainingArguments",
     "from_pretrained",

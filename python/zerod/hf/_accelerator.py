@@ -7,13 +7,13 @@ from typing import Any
 
 import accelerate
 import torch
-from accelerate.scheduler import AcceleratedScheduler
 from accelerate.utils import MODEL_NAME, recursively_apply
 from accelerate.utils.deepspeed import DummyScheduler
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.optim import Optimizer
 
+from zerod._config.config import JOB_IS_TEMPORARY
 from zerod._deepspeed.engine import DeepSpeedEngine
 from zerod._engine import open_engines
 from zerod._initialize import start_engine
@@ -23,6 +23,7 @@ from zerod.hf._arguments import DEFAULT_CONFIG
 from zerod.hf._document import Document
 from zerod.hf._dummies import replace_dummies
 from zerod.hf._optimizer import EngineOptimizer
+from zerod.hf._scheduler import CountedScheduler
 
 
 class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
@@ -79,8 +80,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return self._optimizers[0].engine if self._optimizers else None
 
     def prepare(self, *args: Any, device_placement: list[bool | None] | None = None) -> Any:
-        copies = 1 if self.split_batches else self.num_processes // self._document.tensor_parallel
-        objects = replace_dummies(args, self._document, copies)
+        objects = replace_dummies(args, self._document, self._readers)
         models = [each for each in objects if isinstance(each, nn.Module)]
         for model in models:
             self._register(model)
@@ -98,9 +98,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             objects, args, device_placement or [None] * len(args), strict=True
         ):
             if isinstance(given, DummyScheduler):  # It counts steps, however many ranks there are.
-                self._schedulers.append(
-                    AcceleratedScheduler(each, self._optimizers, split_batches=True)
-                )
+                self._schedulers.append(CountedScheduler(each, self._optimizers, 1, True))
                 results.append(self._schedulers[-1])
             elif id(each) in prepared:
                 results.append(prepared[id(each)])
@@ -137,6 +135,14 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             )
         self._optimizers.append(EngineOptimizer(self._start(owners[0], optimizer)))
         return self._optimizers[0]
+
+    def prepare_scheduler(self, scheduler: Any) -> Any:
+        if not isinstance(scheduler, CountedScheduler):
+            settings = self._optimizers, self._readers, self.step_scheduler_with_optimizer
+            scheduler = CountedScheduler(scheduler, *settings)
+        if scheduler not in self._schedulers:
+            self._schedulers.append(scheduler)
+        return scheduler
 
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
         optimizer = self._need_optimizer()
@@ -178,7 +184,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
         def firsts(rows: torch.Tensor) -> torch.Tensor:
             by_rank = rows.unflatten(0, (self.num_processes, -1))
-            return by_rank.unflatten(0, shape)[:, 0].flatten(0, 1)
+            return torch.unflatten(by_rank, 0, shape)[:, 0].flatten(0, 1)
 
         return recursively_apply(firsts, gathered)
 
@@ -216,6 +222,11 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         with self._without(engine), self.register_load_state_pre_hook(load):
             super().load_state(input_dir, *args, **kwargs)
 
+    @property
+    def _readers(self) -> int:
+        """How many batches of a loader each step takes."""
+        return 1 if self.split_batches else self.num_processes // self._document.tensor_parallel
+
     def _prepare_device_mesh(self) -> DeviceMesh | None:
         """By it, accelerate's loaders give the ranks of a group the same batches."""
         if (size := self._document.tensor_parallel) > 1 and self._mesh is None:
@@ -240,7 +251,11 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self._document.fill_sizes(model)
         config = self._document.for_engine()
         earlier = [engine for engine in open_engines() if engine.module is model]
-        return start_engine(model, config, optimizer, predecessors=earlier)
+        self._idle_engines = [each for each in self._idle_engines if each._connection.usable]
+        environ = dict(os.environ)
+        if environ.get(JOB_IS_TEMPORARY):  # A restarted script begins anew, or at a checkpoint.
+            environ.pop("ZEROD_JOB", None)
+        return start_engine(model, config, optimizer, predecessors=earlier, environ=environ)
 
     def _need_optimizer(self) -> EngineOptimizer:
         if not self._optimizers:

@@ -25,6 +25,11 @@ class TrainingArguments(transformers.TrainingArguments):  # type: ignore[misc]
         self.deepspeed = source
 
 
+@dataclass
+class Seq2SeqTrainingArguments(TrainingArguments, transformers.Seq2SeqTrainingArguments):  # type: ignore[misc]
+    """For `Seq2SeqTrainer`."""
+
+
 def make_document(args: Any, source: object) -> Document:
     """Complete but for the schedule's lengths and the sizes that depend on the model."""
     document = Document(source or DEFAULT_CONFIG)

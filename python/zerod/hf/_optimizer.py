@@ -1,10 +1,15 @@
 """The optimizer that `Accelerator.prepare` returns."""
 
+import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from accelerate.optimizer import AcceleratedOptimizer
+from torch import nn
 
 from zerod._deepspeed.engine import DeepSpeedEngine
+from zerod._engine import Engine, open_engines
 from zerod._hook import Hook
 from zerod.errors import ConfigError
 
@@ -16,8 +21,12 @@ class EngineOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
         super().__init__(engine.optimizer, device_placement=False, scaler=None)
         self.engine = engine
         self.has_whole_gradient = False  # A window's last backward has run, and no step yet.
-        # The script calls the model itself.
-        engine.module.register_forward_pre_hook(Hook(engine._before_forward), prepend=True)
+        model = engine.module
+        # The script calls the model itself. One whose weights are with the job keeps its engine.
+        needs_engine = engine.zero_optimization_stage() == 3 or engine.autotp_size() > 1
+        find = (lambda: engine) if needs_engine else weakref.ref(engine)
+        model.register_forward_pre_hook(Hook(partial(_before_forward, find)), prepend=True)
+        vars(model)["zero_grad"] = partial(_zero_grad, model)
 
     def step(self, closure: Any = None) -> None:
         if closure is not None:
@@ -32,4 +41,24 @@ class EngineOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
         """In place of a step, it drops the gradient. Every rank must do so."""
         if self.has_whole_gradient:
             self.has_whole_gradient = False
-            self.engine._stepper.discard("zero_grad came in place of step")
+            _drop_gradient(self.engine)
+
+
+def _before_forward(find: Callable[[], Engine | None], *_: object) -> None:
+    if (engine := find()) is not None:
+        engine._before_forward()
+
+
+def _zero_grad(model: nn.Module, *args: Any, **kwargs: Any) -> None:
+    type(model).zero_grad(model, *args, **kwargs)
+    for engine in open_engines():
+        if engine.module is model:
+            _drop_gradient(engine)
+
+
+def _drop_gradient(engine: Engine) -> None:
+    if engine._stepper.is_interrupted:
+        engine._stepper.settle()
+    if engine._binding.gradients.micro_batches:
+        engine.set_gradient_accumulation_boundary(True)
+        engine._stepper.discard("zero_grad came in place of step")

@@ -78,7 +78,10 @@ def _load(model: nn.Module, path: Path, name: str) -> str:
         return str(error)
     base = {id(p) for p in getattr(model, "base_model", model).state_dict(keep_vars=True).values()}
     own = model.state_dict(keep_vars=True)
-    if unexpected and (renamed := [key for key in missing if id(own[key]) in base]):
+    # Only a model for another task than the files' may lack its head.
+    classes = {kind.__name__ for kind in type(model).__mro__}
+    is_other = classes.isdisjoint(getattr(model.config, "architectures", None) or classes)
+    if unexpected and (renamed := [k for k in missing if id(own[k]) in base or not is_other]):
         return f"it has no {renamed[0]} under that name"
     if missing:
         log.warning("%s lacks %s, which are newly initialized", name, ", ".join(missing))

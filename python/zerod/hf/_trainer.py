@@ -3,6 +3,7 @@
 import os
 import warnings
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.optim import Optimizer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from zerod._deepspeed.engine import DeepSpeedEngine
+from zerod._engine import Engine, open_engines
 from zerod._logging import log
 from zerod._optimizer import optimizer_from_config
 from zerod._schedule import scheduler_from_config
@@ -25,7 +27,7 @@ from zerod.hf._document import Document
 class Trainer(transformers.Trainer):  # type: ignore[misc]
     """Without `deepspeed=` in its arguments, it trains at stage 2.
 
-    It also serves as the first base of a subclass: `class Mine(zerod.hf.Trainer, Seq2SeqTrainer)`.
+    It also serves as the first base of a subclass: `class Mine(zerod.hf.Trainer, OtherTrainer)`.
     """
 
     accelerator: Accelerator
@@ -54,6 +56,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 "zerod.hf supports neither auto_find_batch_size nor parallelism_config"
             )
         refuse_other_backends(self.args.fsdp)
+        if (
+            self._make_document().tensor_parallel > 1
+            and not self.args.average_tokens_across_devices
+        ):
+            raise ConfigError("tensor parallelism needs average_tokens_across_devices=True")
         self.args._n_gpu = min(self.args.n_gpu, 1)  # No DataParallel.
         super().create_accelerator_and_postprocess()
         self.accelerator.__class__ = Accelerator
@@ -87,6 +94,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 self._created_lr_scheduler = True
         return super().create_scheduler(num_training_steps, optimizer)
 
+    def call_model_init(self, *args: Any, **kwargs: Any) -> Any:
+        for engine in self._engines():
+            engine.close()
+        return super().call_model_init(*args, **kwargs)
+
     def get_tp_size(self) -> int:
         return self.accelerator._document.tensor_parallel
 
@@ -102,6 +114,22 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _make_document(self) -> Document:
         return make_document(self.args, self.args.deepspeed)
 
+    def _engines(self) -> list[Engine]:
+        """The model's, with or without an optimizer."""
+        return [each for each in open_engines() if each.module is vars(self).get("model")]
+
+    def _prepare_input(self, data: Any) -> Any:
+        data = super()._prepare_input(data)
+        if isinstance(data, torch.Tensor) and data.is_floating_point():
+            for engine in self._engines():
+                data = data.to(dtype=engine._config.dtype)
+        return data
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        super()._load_rng_state(checkpoint)
+        if self.engine is not None and (splitting := self.engine._binding.splitting) is not None:
+            splitting.group.share_random_state()
+
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """`Accelerator.prepare` moves what this rank is to hold."""
 
@@ -109,6 +137,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         adapters = getattr(self.model, "peft_config", None)
         if state_dict is None and adapters and self.args.should_save and self.get_tp_size() == 1:
             state_dict = _without_frozen_base(self.model, list(adapters))
+        if self.args.save_only_model and Path(output_dir or "").name.startswith("checkpoint-"):
+            for name in _MARKS:  # An earlier run's state would be taken for these weights'.
+                Path(output_dir or "", name).unlink(missing_ok=True)
         super()._save(output_dir, state_dict)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
@@ -155,11 +186,18 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return self.engine
 
 
+class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):  # type: ignore[misc]
+    """Takes `Seq2SeqTrainingArguments`."""
+
+
+_MARKS = ("latest", "latest_universal")
 _OVERRIDDEN = (
     "_load_best_model",
     "_load_from_checkpoint",
     "_load_optimizer_and_scheduler",
+    "_load_rng_state",
     "_move_model_to_device",
+    "_prepare_input",
     "_save",
     "_save_optimizer_and_scheduler",
     "get_tp_size",
@@ -167,7 +205,7 @@ _OVERRIDDEN = (
 
 
 def _has_engine_state(checkpoint: str) -> bool:
-    return any(os.path.exists(os.path.join(checkpoint, n)) for n in ("latest", "latest_universal"))
+    return any(os.path.exists(os.path.join(checkpoint, n)) for n in _MARKS)
 
 
 def _without_frozen_base(model: Any, adapters: list[str]) -> dict[str, Any]:
