@@ -260,15 +260,16 @@ class Engine(nn.Module):
         self._settle()
         optimizer_state = bool(load_optimizer_states) and not load_module_only
         optimizer_state &= self.optimizer is not None
+        has_schedule = optimizer_state or self.lr_scheduler is not None
+        schedule = bool(load_lr_scheduler_states) and has_schedule
         place = _path(load_dir), _tag(tag)
         request = Load(
             *place,
             strict=bool(load_module_strict),
             optimizer_state=optimizer_state,
-            schedule=load_lr_scheduler_states
-            and (optimizer_state or self.lr_scheduler is not None),
+            schedule=schedule,
             progress=not load_module_only,
-            foreign=self._find_foreign(*place, optimizer_state),
+            foreign=self._find_foreign(*place, optimizer_state, schedule and not load_module_only),
         )
         with self._stepper.resumable():
             return self._checkpoints.load(request)
@@ -311,6 +312,10 @@ class Engine(nn.Module):
     def _before_forward(self, *_: object) -> None:
         if self._stepper.is_interrupted and self._connection.usable:
             self._stepper.settle()
+        if self._stepper.is_measured and self._config.stage == 3:
+            raise ZerodError(
+                "at stage 3, no forward pass can come between clip_grad_norm_ and step"
+            )
         # At stage 3 the model's own hook does it.
         if self._connection.usable and self._config.stage < 3 and not self._stepper.is_measured:
             self._binding.follow_changes_in_forward()
@@ -322,7 +327,9 @@ class Engine(nn.Module):
                 "or pass optimizer= to initialize"
             )
 
-    def _find_foreign(self, directory: str, tag: str, optimizer_state: bool) -> "Foreign | None":
+    def _find_foreign(
+        self, directory: str, tag: str, optimizer_state: bool, schedule: bool
+    ) -> "Foreign | None":
         """A reader, if the checkpoint is another program's."""
         return None
 

@@ -76,6 +76,10 @@ class Gradients:
             parameter.requires_grad_(True)
             self._hooks.append(parameter.register_post_accumulate_grad_hook(take))
             parameter.requires_grad_(requires_grad)
+        # Another engine's backward may pass through a model that has no optimizer.
+        for tensor in () if self._trained else tensors:
+            if tensor.parameter is not None and tensor.parameter.requires_grad:
+                self._hooks.append(tensor.parameter.register_post_accumulate_grad_hook(_drop))
         self.reset()
 
     def reset(self) -> None:
@@ -244,3 +248,7 @@ class Gradients:
         if self._team is not None:
             return self._team.add_gradient(index, values, weight / scale)
         self._bucket.add(self._tensors[index].target, values, (micro_batches, weight, scale, False))
+
+
+def _drop(parameter: torch.Tensor) -> None:
+    parameter.grad = None

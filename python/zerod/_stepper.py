@@ -17,7 +17,7 @@ from zerod._binding import Binding
 from zerod._checkpoints import Checkpoints
 from zerod._config import Config
 from zerod._connection import Connection
-from zerod._logging import log
+from zerod._logging import log, warn_once
 from zerod._progress import Progress
 from zerod._rules import Values, hyperparameters, rule_of
 from zerod.errors import ConfigError, RolledBack, ZerodError
@@ -61,6 +61,8 @@ class Stepper:
         self._is_unsettled = False  # A step may have been sealed, or catching up has begun.
         self._someone_sat_out = False
         self._is_summed = False  # Of the open step's micro-batches.
+        self._unweighted: set[int] = set()  # Those of them that had a backward without a weight.
+        self._repeated_weight = 0.0  # Of further such backwards, which add to their micro-batch.
         self._limit: float | None = None  # From `measure`, until the step is committed.
 
     @property
@@ -85,7 +87,8 @@ class Stepper:
     ) -> int:
         """Returns what the loss is divided by.
 
-        Micro-batches that are summed count as one together, so only trainers are averaged.
+        Micro-batches that are summed count as one together, so only trainers are averaged. So do
+        backwards without a weight that no `step` separates.
         """
         self.settle()
         deal, index = self.progress.deal, self.progress.calls_in_step
@@ -95,6 +98,9 @@ class Stepper:
         if self._binding.gradients.micro_batches and is_summed != self._is_summed:
             raise ConfigError("scale_wrt_gas must be the same for all of a step's micro-batches")
         self._is_summed = is_summed
+        if not self._binding.gradients.micro_batches:
+            self._unweighted, self._repeated_weight = set(), 0.0
+        is_unweighted = weight is None and not is_summed
         if weight is None:
             weight = 1.0 if deal is None else deal.sizes[index]
         accumulation = 1 if is_summed else self._config.gradient_accumulation_steps
@@ -110,6 +116,10 @@ class Stepper:
             gradients.backward(loss, weight, scale, self.is_boundary, retain_graph, turn)
         if self._binding.splitting is not None and weight > 0:
             self._binding.splitting.agreement.note_loss(loss)
+        if is_unweighted and index in self._unweighted:
+            self._repeated_weight, weight = self._repeated_weight + weight, 0
+        elif is_unweighted:
+            self._unweighted.add(index)
         if deal is None:
             return accumulation
         deal.weights[index] += weight
@@ -263,10 +273,22 @@ class Stepper:
         dealt = [] if deal is None else list(zip(deal.numbers, deal.weights, strict=True))
         if self._is_summed:
             weight = min(weight, 1)
+        elif weight > 0:
+            weight -= self._repeated_weight
+            self._warn_of_another_count()
         if splitting is not None and splitting.group.rank > 0:  # The first counts for all.
             weight, dealt = 0, []
         commit = self._commit_values() if commits else None
         self._connection.trainer.seal(weight, commit, 0 if deal is None else deal.total, dealt)
+
+    def _warn_of_another_count(self) -> None:
+        usual = self._config.gradient_accumulation_steps
+        if self.progress.deal is None and len(self._unweighted) not in (0, usual):
+            warn_once(
+                "a step has another number of micro-batches than gradient_accumulation_steps, "
+                f"{usual}. Its gradient is their mean, where DeepSpeed divides their sum by that; "
+                "pass scale_wrt_gas=False to engine.backward for the sum, or weight=1 for the mean"
+            )
 
     def _finish_step(self) -> StepResult | None:
         decision = None

@@ -206,6 +206,11 @@ def _check_supported(name: str, tensor: torch.Tensor, device: torch.device) -> N
         raise ConfigError(f"{name} is not initialized yet; run one forward pass first")
     if tensor.is_meta:
         raise _is_meta(name)
+    if hasattr(tensor, "ds_tensor"):
+        raise ConfigError(
+            f"DeepSpeed has partitioned {name}, by its own zero.Init or for an HfDeepSpeedConfig; "
+            "remove that, and use zerod.zero.Init or zerod.hf.from_pretrained"
+        )
     if not tensor.is_cpu and tensor.device != device:
         raise ConfigError(f"{name} is on {tensor.device}, but the trainer is on {device}")
     dispatches = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__

@@ -56,6 +56,7 @@ _SGD = {"optimizer": {"type": "SGD", "params": {"lr": 0.1, "momentum": 0.9, "dam
 _ADAGRAD = {"optimizer": {"type": "Adagrad", "params": {"lr": 0.1, "lr_decay": 0.1}}}
 
 COMPARED = {f"{name}-{stage}": _case(stage, name) for name in SCHEDULES for stage in (1, 2, 3)}
+COMPARED["two-backwards-3"] = _case(3, more={"train_batch_size": 4}, twice=True)
 COMPARED["fp16"] = _case(2, more=_FP16, steps=16, overflows=[1, 2, 3, 9, 12, 13])
 SAVED = {
     "stage1": _case(1, save={}, pickles=True),
@@ -73,6 +74,7 @@ SAVED = {
     "bf16-1": _case(1, more=_BF16 | {"data_types": {"grad_accum_dtype": "fp32"}}, save={}),
     "scaled": _case(2, more=_FP16, overflows=[1, 2], save={}),
 }
+UNPARTITIONED = {"stage0": _case(0, save={})}
 UNIVERSAL = ("stage2", "stage3", "sub-groups")
 _CYCLE = {"cycle_min_lr": [0.1, 0.2], "cycle_max_lr": 1, "cycle_first_step_size": 7}
 FOLLOWED = {

@@ -6,6 +6,7 @@ It trains each case of a JSON file, and rank 0 writes what it saw.
 import argparse
 import json
 import sys
+from collections import defaultdict, deque
 from fractions import Fraction
 from pathlib import Path
 
@@ -54,8 +55,9 @@ def weights_of(model):
     weights = {}
     for name, parameter in model.named_parameters():
         away = hasattr(parameter, "ds_id") and parameter.ds_status == status.NOT_AVAILABLE
-        if parameter.requires_grad:
-            weights[name] = deepspeed.utils.safe_get_full_fp32_param(parameter).clone()
+        master = parameter.requires_grad and deepspeed.utils.safe_get_full_fp32_param(parameter)
+        if isinstance(master, torch.Tensor):
+            weights[name] = master.clone()
             continue
         with deepspeed.zero.GatheredParameters([parameter] if away else [], enabled=away):
             weights[name] = parameter.data.float().clone()
@@ -82,13 +84,16 @@ def train(case, out):
         engine.offset.shape,
         [(p.ds_shape, p.ds_numel) for p in engine.module.parameters() if hasattr(p, "ds_id")],
     ]
+    share = 0.4 if case.get("twice") else 1.0
     for step in range(case.get("steps", STEPS)):
         seen["lr"].append([group["lr"] for group in optimizer.param_groups])
         seen["beta1"].append(optimizer.param_groups[0].get("betas", [0])[0])
         for micro in range(engine.gradient_accumulation_steps()):
             tokens = batch_of(step, deepspeed.comm.get_rank(), micro).to(engine.device)
-            loss = engine(tokens, 1e9 if step in case.get("overflows", []) else 1.0)
+            loss = engine(tokens, 1e9 if step in case.get("overflows", []) else share)
             seen["loss"].append(engine.backward(loss).item())
+            if case.get("twice"):
+                engine.backward(engine(tokens.flip(1), share))
             is_boundary = engine.is_gradient_accumulation_boundary()
             engine.step()
             assert is_boundary == (engine.global_steps == step + 1)
@@ -97,7 +102,9 @@ def train(case, out):
         seen["scale"].append(optimizer.loss_scale if engine.fp16_enabled() else 1)
         if step + 1 == SAVED_STEP and "save" in case:
             client_state = {"epoch": 3, "args": argparse.Namespace(seed=1)}
-            client_state |= {"share": Fraction(1, 3)} if case.get("pickles") else {}
+            if case.get("pickles"):
+                client_state |= {"share": Fraction(1, 3), "out": Path("run")}
+                client_state["history"] = defaultdict(list, loss=deque([1.0, 2.0]))
             engine.save_checkpoint(out, client_state=client_state, **case["save"])
     seen["weights"] = weights_of(model)
     seen["counts"] = [engine.global_steps, engine.skipped_steps, engine.global_samples]

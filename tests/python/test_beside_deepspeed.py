@@ -5,6 +5,7 @@ import os
 import pickle
 import shutil
 from argparse import Namespace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -16,6 +17,7 @@ from deepspeed_runs import (
     FOLLOWED,
     SAVED,
     UNIVERSAL,
+    UNPARTITIONED,
     convert_to_universal,
     run_script,
     script_names,
@@ -32,7 +34,7 @@ def theirs(tmp_path_factory):
     out, launches = tmp_path_factory.mktemp("deepspeed"), Launches()
     try:
         trainers = launches.start(2)
-        seen = run_script(trainers, "deepspeed", COMPARED | SAVED | FOLLOWED, out)
+        seen = run_script(trainers, "deepspeed", COMPARED | SAVED | UNPARTITIONED | FOLLOWED, out)
         for name in UNIVERSAL:
             trainers[0].call(
                 convert_to_universal, out / name / TAG, out / f"universal-{name}" / "u"
@@ -123,7 +125,7 @@ def go_on(engine):
 
 @pytest.mark.parametrize("name", [*SAVED, *(f"universal-{name}" for name in UNIVERSAL)])
 def test_a_run_goes_on_from_its_checkpoint_as_deepspeeds_did(
-    theirs, clusters, record_property, name
+    theirs, clusters, record_property, caplog, name
 ):
     original = name.removeprefix("universal-")
     config, expected = SAVED[original]["config"], theirs.seen[original]
@@ -133,7 +135,9 @@ def test_a_run_goes_on_from_its_checkpoint_as_deepspeeds_did(
     try:
         path, client_state = engine.load_checkpoint(theirs.out / name)
         assert path == str(theirs.out / name / (TAG if name == original else "u"))
-        assert client_state == {"epoch": 3, "args": Namespace(seed=1)}
+        more = {"out": Path("run"), "history": {"loss": [1, 2]}} if name == "stage1" else {}
+        assert client_state == {"epoch": 3, "args": Namespace(seed=1), **more}
+        assert "the script's" not in caplog.text
         rates, scales = zip(*go_on(engine), strict=True)
         counts = [engine.global_steps, engine.skipped_steps, engine.global_samples]
         error = distance(engine.full_state_dict(), expected["weights"])
@@ -193,6 +197,31 @@ def test_only_the_weights_or_no_optimizer_state(theirs, engine):
     assert engine.global_steps == script.SAVED_STEP
     assert_same(engine.full_state_dict(), weights)
     assert not zerod.utils.safe_get_full_optimizer_state(engine.module.head.bias, "exp_avg").any()
+
+
+def test_weights_need_neither_partitions_nor_zero(theirs, copied, engine):
+    engine.load_checkpoint(theirs.out / "stage1", load_module_only=True)
+    expected, thinned = engine.full_state_dict(), copied("stage1")
+    for file in thinned.glob("*/*optim_states.pt"):
+        file.unlink()
+    for path, refusal in [(thinned, "of 0 ranks"), (theirs.out / "stage0", "of stage 0")]:
+        with pytest.raises(zerod.CheckpointError, match=refusal):
+            engine.load_checkpoint(path)
+        engine.load_state_dict(script.Model().state_dict())
+        engine.load_checkpoint(path, load_module_only=True)
+        torch.testing.assert_close(engine.full_state_dict(), expected, rtol=0, atol=1e-5)
+
+
+def test_other_settings_than_the_scripts_get_a_warning(theirs, attach, caplog):
+    config = {"optimizer": {"type": "AdamW", "params": {"lr": 1e-5, "weight_decay": 0.5}}}
+    model = script.Model()
+    engine = attach(model, config, model_parameters=script.groups_of(model))
+    engine.load_checkpoint(theirs.out / "stage1")
+    assert "replace the script's" in caplog.text and "weight_decay 0.1 for 0.5" in caplog.text
+    engine = attach(script.Model(), config)
+    engine.load_checkpoint(theirs.out / "stage1")
+    assert "parameter groups are not the script's" in caplog.text
+    assert [(g["lr"], g["weight_decay"]) for g in engine.optimizer.param_groups] == [(1e-5, 0.5)]
 
 
 def test_the_latest_is_zerods_own_once_it_has_saved(copied, clusters):

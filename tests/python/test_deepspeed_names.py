@@ -120,6 +120,40 @@ def test_without_scaling_micro_batches_are_summed_and_trainers_averaged(launch, 
     assert together(trainers, _sum_two) == [-4.5, -4.5]
 
 
+@pytest.mark.parametrize("stage", [1, 2])
+def test_backwards_add_up_until_step_and_another_count_gets_a_warning(attach, caplog, stage):
+    model = Dot(w=torch.zeros(1))
+    engine = attach(model, make_config(stage, 2, **DESCEND))
+    zerod._logging.warn_once.cache_clear()
+    for micro_batches, expected in [([[1, 2], [5]], -4), ([[1], [2], [6]], -7)]:
+        assert "DeepSpeed divides" not in caplog.text
+        for number, values in enumerate(micro_batches, 1):
+            engine.set_gradient_accumulation_boundary(number == len(micro_batches))
+            for value in values:
+                engine.backward(engine({"w": torch.tensor([float(value)])}))
+            engine.step()
+        assert model.w.item() == pytest.approx(expected)
+    assert "DeepSpeed divides their sum" in caplog.text
+
+
+def test_a_model_that_deepspeed_has_partitioned_is_refused(attach):
+    model = Dot(w=torch.zeros(0))
+    model.w.ds_tensor = torch.zeros(3)
+    with pytest.raises(zerod.ConfigError, match="HfDeepSpeedConfig"):
+        attach(model)
+
+
+def test_stage_3_parameters_can_be_saved_and_forward_waits_for_the_step(attach, tmp_path):
+    engine = attach(model := Language(), stage3())
+    torch.save(dict(model.named_parameters()), tmp_path / "weights")
+    assert_same(torch.load(tmp_path / "weights"), dict(Language().named_parameters()))
+    engine.backward(engine(tokens(0)))
+    engine.clip_grad_norm_(1)
+    with pytest.raises(zerod.ZerodError, match="between clip_grad_norm_ and step"):
+        engine(tokens(0))
+    assert engine.step().outcome == "applied"
+
+
 def test_clipping_by_a_call(attach, caplog):
     model = Dot(w=torch.zeros(2))
     engine, gradient = (
@@ -172,6 +206,8 @@ def test_an_engine_without_an_optimizer_computes_and_keeps_no_state(attach, tmp_
     assert engine.optimizer is None and bool(released(engine).homes) == (stage == 3)
     with torch.no_grad():
         assert engine(tokens(0)) == Language()(tokens(0))
+    engine(tokens(0)).backward()
+    assert all(parameter.grad is None for parameter in engine.parameters())
     trained = attach(Language(seed=1))
     sizes = [
         sum(shard.memory_bytes for shard in each._connection.trainer.admission.shards)

@@ -125,6 +125,8 @@ class Settings:
         homes = [key for key in (*KEYS, *sorted(_SECTIONS)) if key.split(".")[-1] == name]
         if "." in name and (path in KEYS or path in _SECTIONS):
             hint = "write each part of the path as an object of its own"
+        elif path == "max_grad_norm":
+            hint = "did you mean gradient_clipping?"
         elif homes and not (meant and _closest(name, known, cutoff=0.8)):
             hint = f"did you mean {' or '.join(homes[:3])}?"
         elif meant:
@@ -165,10 +167,10 @@ def _is_disabled(value: object) -> bool:
 
 
 def _switches(value: object) -> Iterator[object]:
-    """The outermost "enabled" values of a section."""
+    """The outermost "enabled" values of a section. That of "compile" has another name."""
     if isinstance(value, Mapping):
-        if "enabled" in value:
-            yield value["enabled"]
+        if "enabled" in value or "deepcompile" in value:
+            yield value.get("enabled", value.get("deepcompile"))
         else:
             for member in value.values():
                 yield from _switches(member)

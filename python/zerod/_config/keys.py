@@ -246,12 +246,17 @@ _OTHER_FEATURES: dict[str, Key] = {
     **_each(
         "tensor_parallel.",
         """tp_overlap_comm keep_module_on_host preset_model vocab_parallel_embedding
-        vocab_parallel_lm_head vocab_parallel_ce_backend""",
+        vocab_parallel_lm_head vocab_parallel_ce_backend tp dtype""",
         NoEffect(),
     ),
-    "tensor_parallel.partition_config": Refused(reason="the model's tp_plan says how to split it"),
+    **_each(
+        "tensor_parallel.",
+        "partition_config injection_policy_tuple",
+        Refused(reason="the model's tp_plan says how to split it"),
+    ),
+    "tensor_parallel.replace_with_kernel_inject": Refused((False,)),
     "sequence_parallel_size": Refused((1,)),
-    "compile": Refused(({"deepcompile": False},)),
+    "compile": Refused(({},)),
     **_each(
         "",
         """autotuning compression_training curriculum_learning data_efficiency datastates

@@ -159,8 +159,10 @@ class DeepSpeedEngine(Engine):
         overflow = self._last is not None and self._last.outcome == "skipped"
         vars(self._progress.optimizer).update(loss_scale=scale, cur_scale=scale, overflow=overflow)
 
-    def _find_foreign(self, directory: str, tag: str, optimizer_state: bool) -> Importer | None:
+    def _find_foreign(
+        self, directory: str, tag: str, optimizer_state: bool, schedule: bool
+    ) -> Importer | None:
         path = find_checkpoint(directory, tag, self._config.prefers_universal)
         if path is None:
             return None
-        return Importer(path, self._binding.tensors, self._progress, optimizer_state)
+        return Importer(path, self._binding.tensors, self._progress, optimizer_state, schedule)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from enum import Enum
+from functools import partial
 
 import torch
 from torch import nn
@@ -34,6 +35,12 @@ def label(model: nn.Module) -> None:
     for parameter in model.parameters():
         if home_of(parameter) is None:
             vars(parameter).update({name: get(parameter) for name, get in _ATTRIBUTES.items()})
+            vars(parameter)["__getstate__"] = partial(_unlabelled, vars(parameter))
+
+
+def _unlabelled(state: dict[str, object]) -> dict[str, object]:
+    """What is pickled with a parameter. `torch.load` would refuse a `ZeroParamStatus`."""
+    return {key: state[key] for key in state.keys() - {"__getstate__", *_ATTRIBUTES}}
 
 
 for _name, _get in _ATTRIBUTES.items():

@@ -3,30 +3,16 @@
 import re
 from argparse import Namespace
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PosixPath
 from typing import Any
 
 import torch
 from torch import serialization
 
+from zerod._deepspeed.checkpoint import stand_ins
 from zerod.errors import CheckpointError
 
 _MAX_TAG_BYTES = 4096
-
-
-class StandIn:
-    """For an object of any class that the unpickler does not know. It keeps what it is given."""
-
-    def __new__(cls, *arguments: Any) -> "StandIn":
-        made = super().__new__(cls)
-        made.arguments, made.state = arguments, {}
-        return made
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-    arguments: tuple[Any, ...]
-    state: Any
 
 
 def find_checkpoint(directory: str, tag: str, prefers_universal: bool) -> Path | None:
@@ -55,9 +41,9 @@ def ranked_files(path: Path, kind: str) -> list[Path]:
 def load(path: Path) -> Any:
     """Its tensors are mapped, not read. PyTorch's restricted unpickler calls only stand-ins."""
     try:
-        with serialization.safe_globals([Namespace]):
+        with serialization.safe_globals([Namespace, PosixPath]):
             unknown = serialization.get_unsafe_globals_in_checkpoint(path)
-            with serialization.safe_globals([(StandIn, name) for name in unknown]):
+            with serialization.safe_globals(stand_ins.choose(path, unknown)):
                 return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except OSError as error:
         raise CheckpointError(f"cannot read {path.name}: {error.strerror}") from None

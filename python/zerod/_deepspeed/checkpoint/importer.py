@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from zerod import _user_state
-from zerod._deepspeed.checkpoint.files import StandIn
 from zerod._deepspeed.checkpoint.layouts import Layout, Stored, read_layout
+from zerod._deepspeed.checkpoint.stand_ins import StandIn
 from zerod._native import Kind
 from zerod._progress import Progress
 from zerod._rules import rule_of
@@ -46,18 +46,24 @@ class _Contents:
 
 class Importer:
     def __init__(
-        self, path: Path, tensors: list[JobTensor], progress: Progress, optimizer_state: bool
+        self,
+        path: Path,
+        tensors: list[JobTensor],
+        progress: Progress,
+        optimizer_state: bool,
+        schedule: bool,
     ) -> None:
         self._path = path.absolute()
         self._tensors = tensors
         self._progress = progress
         self._optimizer_state = optimizer_state
+        self._takes_schedule = schedule
         self._stored: list[Stored] = []
         self._sources: dict[str, str] = {}  # The stored name of each of the rule's slots.
 
     def open(self) -> _Contents:
         with self._blaming_the_files():
-            layout = read_layout(self._path)
+            layout = read_layout(self._path, self._optimizer_state)
             state = layout.model_state
             rule = rule_of(self._progress.optimizer)
             steps, skipped = int(state["global_steps"]), int(state["skipped_steps"])
@@ -67,8 +73,9 @@ class Importer:
                 if rule[0] != "sgd":  # Its groups may differ in having momentum.
                     self._check_slots(layout)
             self._list_tensors(layout, contents)
+            schedule = self._schedule(layout, contents.warnings) if self._takes_schedule else None
             contents.client_state = self._progress.state_of_other(
-                self._schedule(layout), _loss_scaler(layout), int(state.get("global_samples", 0))
+                schedule, _loss_scaler(layout), int(state.get("global_samples", 0))
             )
             contents.user_state = _script_state(state, contents.warnings)
             return contents
@@ -105,7 +112,7 @@ class Importer:
 
     def _list_tensors(self, layout: Layout, contents: _Contents) -> None:
         aliases: dict[str, list[str]] = {}
-        for alias, owner in (layout.model_state.get("shared_params") or {}).items():
+        for alias, owner in layout.owners.items():
             aliases.setdefault(owner, []).append(alias)
         self._stored = list(layout.tensors.values())
         for name, stored in layout.tensors.items():
@@ -126,31 +133,45 @@ class Importer:
                 contents.update_counts.append(0)
                 contents.has_values.append(False)
 
-    def _schedule(self, layout: Layout) -> tuple[list[dict[str, Any]], Any] | None:
+    def _schedule(
+        self, layout: Layout, warnings: list[str]
+    ) -> tuple[list[dict[str, Any]], Any] | None:
         """None if it has to be replayed, for lack of a state that fits."""
         scheduler, saved = self._progress.scheduler, layout.model_state.get("lr_scheduler")
         groups = self._progress.optimizer.param_groups
-        if scheduler is not None and not (
+        if not layout.groups:
+            return None
+        pairs = {
+            (tensor.group, stored.group)
+            for tensor in self._tensors
+            for stored in filter(None, map(layout.tensors.get, tensor.names))
+            if tensor.kind is Kind.TRAINABLE and stored.group is not None
+        }
+        theirs = dict(pairs)
+        misfit = None
+        if len(pairs) > min(len(theirs), len(set(theirs.values()))) or (
+            scheduler is not None and len(theirs) < len(groups)
+        ):
+            misfit = "parameter groups are"
+        elif scheduler is not None and not (
             isinstance(saved, Mapping) and saved.keys() == scheduler.state_dict().keys()
         ):
+            misfit = "scheduler is"
+        if misfit is not None:
+            warnings.append(
+                f"the checkpoint's {misfit} not the script's; the script's schedule holds, as if "
+                "it had from the first step"
+            )
             return None
-        theirs: dict[int, int] = {}
-        for tensor in self._tensors:
-            for stored in filter(None, map(layout.tensors.get, tensor.names)):
-                if tensor.kind is Kind.TRAINABLE and stored.group is not None:
-                    theirs.setdefault(tensor.group, stored.group)
-        if not layout.groups or (scheduler is not None and len(theirs) < len(groups)):
-            return None
-        values = [
-            {
-                key: value
-                for key, value in layout.groups[theirs[index]].items()
-                if key in _HYPERPARAMETERS.split()
-            }
-            if index in theirs
-            else {}
-            for index in range(len(groups))
-        ]
+        values: list[dict[str, Any]] = [{} for _ in groups]
+        for ours, index in theirs.items():
+            group = layout.groups[index]
+            values[ours] = {key: group[key] for key in _HYPERPARAMETERS.split() if key in group}
+        if changes := _changes(groups, values, scheduler):
+            warnings.append(
+                f"the checkpoint's settings replace the script's: {', '.join(changes)}; "
+                "load_lr_scheduler_states=False keeps the script's"
+            )
         return values, None if scheduler is None else saved
 
     @contextmanager
@@ -165,6 +186,26 @@ class Importer:
             raise CheckpointError(
                 f"{start}: it is damaged, or of an unknown layout ({what})"
             ) from None
+
+
+def _changes(
+    groups: list[dict[str, Any]], values: list[dict[str, Any]], scheduler: object
+) -> list[str]:
+    """Other than those that the scheduler would make."""
+    scheduled = set() if scheduler is None else {"lr"}
+    if getattr(scheduler, "cycle_momentum", False):
+        scheduled |= {"betas", "momentum"}
+    changes = {
+        f"{key} {value} for {group[key]}"
+        for group, saved in zip(groups, values, strict=True)
+        for key, value in saved.items()
+        if key in group.keys() - scheduled and _numbers(value) != _numbers(group[key])
+    }
+    return sorted(changes)
+
+
+def _numbers(value: Any) -> list[float]:
+    return [float(each) for each in (value if isinstance(value, tuple | list) else [value])]
 
 
 def _loss_scaler(layout: Layout) -> dict[str, Any]:

@@ -31,9 +31,10 @@ class Layout:
     tensors: dict[str, Stored] = field(default_factory=dict)
     groups: Sequence[Mapping[str, Any]] = ()  # Their hyperparameters, if they were saved.
     loss_scaler: Any = None
+    owners: dict[str, str] = field(default_factory=dict)  # Of each further name of a tied tensor.
 
 
-def read_layout(path: Path) -> Layout:
+def read_layout(path: Path, needs_optimizer: bool) -> Layout:
     models = ranked_files(path, "model")
     if not models:
         raise CheckpointError("it lacks its model states")
@@ -45,13 +46,11 @@ def read_layout(path: Path) -> Layout:
     if state.get("mp_world_size", 1) > 1 and not is_universal:
         raise CheckpointError("it is model-parallel; convert it with DeepSpeed's ds_to_universal")
     if not state.get("param_shapes"):
-        if state.get("optimizer") is not None:
-            raise CheckpointError(
-                "it is of stage 0; only its weights can be had, by load_state_dict"
-            )
+        if state.get("optimizer") is not None and needs_optimizer:
+            raise CheckpointError("it is of stage 0; load it without optimizer states")
     elif is_universal:
         _read_universal(path / "zero", layout)
-    else:
+    elif needs_optimizer or _is_of_stage3(models) or ranked_files(path, "optim"):
         _read_partitions(path, layout)
     _read_untrained(models, layout)
     return layout
@@ -181,8 +180,8 @@ def _read_array(file: Path) -> torch.Tensor:
 
 def _read_untrained(models: list[Path], layout: Layout) -> None:
     state = layout.model_state
-    is_stage3 = models[0].name.startswith("zero_pp_rank_")
-    aliases = state.get("shared_params") or {}
+    is_stage3 = _is_of_stage3(models)
+    layout.owners = dict(state.get("shared_params") or {})
     shapes = state.get("frozen_param_shapes") or {}
     frozen = [name for name in shapes if name not in layout.tensors]
     if frozen and is_stage3:
@@ -196,11 +195,22 @@ def _read_untrained(models: list[Path], layout: Layout) -> None:
             cuts = _cut_each([rank[name].flatten() for rank in ranks], 0, elements, name)
             arrays: dict[str, _Read] = {"master": partial(_join, cuts, elements)}
             layout.tensors[name] = Stored(list(shapes[name]), cuts[0].dtype, arrays)
+    places: dict[object, str] = {}  # Stage 0 shows ties only by their memory.
     for name, value in _tensors_in(state["module"]):
         # Stage 3 has placeholders for its parameters there.
         is_real = not is_stage3 or name in state["buffer_names"]
-        if is_real and name not in layout.tensors and name not in aliases:
+        if not is_real or name in layout.tensors or name in layout.owners:
+            continue
+        owner = places.setdefault((value.data_ptr(), value.shape, value.stride()), name)
+        if owner != name and value.numel() > 0:
+            layout.owners[name] = owner
+        else:
             layout.tensors[name] = Stored(list(value.shape), value.dtype, {"master": value.detach})
+
+
+def _is_of_stage3(models: list[Path]) -> bool:
+    """Below it, the model file has whole weights too, in the model's dtype."""
+    return models[0].name.startswith("zero_pp_rank_")
 
 
 def _tensors_in(module: Mapping[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
