@@ -5,7 +5,9 @@
 #include <cstdio>
 #include <string>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
 #include "cli/checkpoints.h"
 #include "cli/status_view.h"
@@ -13,37 +15,65 @@
 #include "common/rpc/stream.h"
 #include "common/rpc/unary.h"
 #include "common/text.h"
+#include "common/version.h"
 
 namespace zerod::cli {
 namespace {
 
 constexpr absl::Duration kTimeout = absl::Seconds(5);
+constexpr absl::Duration kOwnTimeout = absl::Seconds(2);
 constexpr absl::Duration kWatchPeriod = absl::Seconds(1);
 
-absl::Status Ask(const std::string& addresses, const char* method,
+struct Target {
+  std::string addresses = kDefaultAddress;
+  Credentials credentials;
+};
+
+absl::Status Ask(const Target& target, const char* method,
                  const google::protobuf::MessageLite& request,
                  google::protobuf::MessageLite& reply) {
-  ZEROD_ASSIGN_OR_RETURN(const Address coordinator,
-                         rpc::LocateCoordinator(addresses, absl::ZeroDuration()));
-  absl::Status status = rpc::CallUnary(coordinator, method, request, reply, Deadline(kTimeout));
+  ZEROD_ASSIGN_OR_RETURN(
+      const Address coordinator,
+      rpc::LocateCoordinator(target.addresses, absl::ZeroDuration(), nullptr, target.credentials));
+  absl::Status status =
+      rpc::CallUnary(coordinator, method, request, reply, Deadline(kTimeout), target.credentials);
   if (!absl::IsUnavailable(status) && !absl::IsDeadlineExceeded(status)) return status;
   return Annotate(status, "the coordinator at " + coordinator.ToString());
 }
 
 void Complain(const absl::Status& status) {
-  std::fprintf(stderr, "zeroctl: %s\n", std::string(status.message()).c_str());
+  std::fprintf(stderr, "zeroctl: %s\n", Printable(std::string(status.message())).c_str());
+}
+
+// Without a coordinator, what each of the daemons that were named says of itself.
+absl::StatusOr<v1::ClusterStatus> GetStatus(const Target& target) {
+  v1::ClusterStatus cluster;
+  const absl::Status status = Ask(target, rpc::kGetStatus, v1::GetStatusRequest(), cluster);
+  if (status.ok()) return cluster;
+  if (!absl::IsUnavailable(status) && !absl::IsDeadlineExceeded(status)) return status;
+  for (const absl::string_view text : absl::StrSplit(target.addresses, ',')) {
+    ZEROD_ASSIGN_OR_RETURN(const Address daemon,
+                           Address::Parse(std::string(absl::StripAsciiWhitespace(text))));
+    v1::ClusterStatus own;
+    const absl::Status asked = rpc::CallUnary(daemon, rpc::kGetStatus, v1::GetStatusRequest(), own,
+                                              Deadline(kOwnTimeout), target.credentials);
+    if (asked.ok() && own.is_partial()) cluster.MergeFrom(own);
+  }
+  if (!cluster.is_partial()) return status;
+  Complain(status);
+  return cluster;
 }
 
 // A watch outlasts a cluster that is away, but only once it has seen it.
-absl::Status ShowStatus(const std::string& addresses, bool json, bool watch) {
+absl::Status ShowStatus(const Target& target, bool json, bool watch) {
   const bool redraw = watch && !json && isatty(STDOUT_FILENO) != 0;
   for (bool first = true;; first = false) {
-    v1::ClusterStatus cluster;
-    absl::Status status = Ask(addresses, rpc::kGetStatus, v1::GetStatusRequest(), cluster);
+    const absl::StatusOr<v1::ClusterStatus> cluster = GetStatus(target);
+    absl::Status status = cluster.status();
     if (first && !status.ok()) return status;
     std::fputs(redraw ? "\033[H\033[2J" : first || json ? "" : "\n", stdout);
     if (status.ok()) {
-      std::fputs((json ? StatusJson(cluster, watch) : StatusTable(cluster)).c_str(), stdout);
+      std::fputs((json ? StatusJson(*cluster, watch) : StatusTable(*cluster)).c_str(), stdout);
     }
     if (std::fflush(stdout) != 0) return Unavailable("cannot write to standard output");
     if (!status.ok()) Complain(status);
@@ -52,22 +82,22 @@ absl::Status ShowStatus(const std::string& addresses, bool json, bool watch) {
   }
 }
 
-absl::Status Delete(const std::string& addresses, const std::string& job, bool force) {
+absl::Status Delete(const Target& target, const std::string& job, bool force) {
   v1::DeleteJobRequest request;
   request.set_name(job);
   request.set_force(force);
   v1::DeleteJobReply reply;
-  ZEROD_RETURN_IF_ERROR(Ask(addresses, rpc::kDeleteJob, request, reply));
+  ZEROD_RETURN_IF_ERROR(Ask(target, rpc::kDeleteJob, request, reply));
   std::printf("deleted job '%s'\n", job.c_str());
   return absl::OkStatus();
 }
 
-absl::Status Drain(const std::string& addresses, const std::string& daemon) {
+absl::Status Drain(const Target& target, const std::string& daemon) {
   v1::DrainRequest request;
   request.set_daemon(daemon);
   for (std::string shown;; absl::SleepFor(2 * Deadline::kSlice)) {
     v1::DrainReply reply;
-    ZEROD_RETURN_IF_ERROR(Ask(addresses, rpc::kDrain, request, reply));
+    ZEROD_RETURN_IF_ERROR(Ask(target, rpc::kDrain, request, reply));
     if (reply.jobs().empty()) break;
     const std::string jobs = absl::StrJoin(reply.jobs(), "', '");
     if (std::exchange(shown, jobs) == jobs) continue;
@@ -96,20 +126,37 @@ void AddExportOptions(CLI::App& command, ExportOptions& options) {
       ->type_name("SIZE");
 }
 
+void AddCredentialOptions(CLI::App& app, CredentialFiles& files) {
+  const auto add = [&](const char* flag, std::string& value, const char* type, const char* variable,
+                       const char* help) {
+    app.add_option(flag, value, help)->type_name(type)->envname(variable);
+  };
+  add("--token-file", files.token_file, "FILE", "ZEROD_TOKEN_FILE",
+      "Its first token is shown to the daemons");
+  add("--tls-ca", files.tls_ca, "FILE", "ZEROD_TLS_CA", "Use TLS, and trust daemons of this CA");
+  add("--tls-cert", files.tls_cert, "FILE", "ZEROD_TLS_CERT", "For daemons that have a --tls-ca");
+  add("--tls-key", files.tls_key, "FILE", "ZEROD_TLS_KEY", "The key of --tls-cert");
+  add("--tls-name", files.tls_name, "NAME", "ZEROD_TLS_NAME",
+      "In the daemons' certificates [each one's host]");
+}
+
 int Run(int argc, char** argv) {
   CLI::App app("Inspects and manages a zerod cluster, and its checkpoints.", "zeroctl");
-  app.set_version_flag("--version", "zeroctl " ZEROD_VERSION);
+  app.set_version_flag("--version", DescribeRelease("zeroctl"));
   app.require_subcommand(1);
   app.fallthrough();
-  std::string addresses = kDefaultAddress;
-  app.add_option("--address", addresses, "Any daemons of the cluster, separated by commas")
+  app.footer("Exit status: 0 on success, 1 on failure, 2 for a wrong command line.");
+  Target target;
+  CredentialFiles files;
+  AddCredentialOptions(app, files);
+  app.add_option("--address", target.addresses, "Any daemons of the cluster, separated by commas")
       ->envname("ZEROD_ADDRESS")
       ->capture_default_str();
 
   bool json = false;
   bool watch = false;
   CLI::App* const show =
-      app.add_subcommand("status", "Daemons, jobs, trainers, and who is awaited");
+      app.add_subcommand("status", "Daemons, jobs, where their time goes, and who is awaited");
   show->add_flag("--json", json, "For programs; with --watch, one object a line");
   show->add_flag("--watch", watch, "Refresh every second");
 
@@ -129,7 +176,7 @@ int Run(int argc, char** argv) {
       app.add_subcommand("checkpoint", "Save a job's last step; training goes on");
   save->add_option("job", job, "Its name")->required();
   save->add_option("dir", saving.directory, "The checkpoint will be DIR/TAG")->required();
-  save->add_option("--tag", saving.tag, "[global_stepN]");
+  save->add_option("--tag", saving.tag, "The checkpoint's name [global_stepN]");
   save->add_flag("--force", force, "Replace a checkpoint that has this tag");
 
   std::string path;
@@ -151,10 +198,17 @@ int Run(int argc, char** argv) {
   rpc::SilenceGrpcLog();
   saving.replace = force;
   absl::Status status;
-  if (show->parsed()) status = ShowStatus(addresses, json, watch);
-  if (remove->parsed()) status = Delete(addresses, job, force);
-  if (drain->parsed()) status = Drain(addresses, daemon);
-  if (save->parsed()) status = SaveJob({addresses, job}, saving);
+  if (!verify->parsed() && !convert->parsed()) {
+    absl::StatusOr<Credentials> credentials = ReadCredentials(files);
+    if (!credentials.ok()) return Complain(credentials.status()), 1;
+    target.credentials = *std::move(credentials);
+  }
+  if (show->parsed()) status = ShowStatus(target, json, watch);
+  if (remove->parsed()) status = Delete(target, job, force);
+  if (drain->parsed()) status = Drain(target, daemon);
+  if (save->parsed())
+    status = SaveJob({.address = target.addresses, .job = job, .credentials = target.credentials},
+                     saving);
   if (verify->parsed()) status = Verify(path);
   if (convert->parsed()) status = Export(path, exporting);
   if (!status.ok()) Complain(status);

@@ -18,6 +18,8 @@ Json Singular(const Message& message, const FieldDescriptor* field) {
       return get.GetBool(message, field);
     case FieldDescriptor::CPPTYPE_DOUBLE:
       return get.GetDouble(message, field);
+    case FieldDescriptor::CPPTYPE_MESSAGE:
+      return ToJson(get.GetMessage(message, field));
     case FieldDescriptor::CPPTYPE_UINT32:
       return get.GetUInt32(message, field);
     case FieldDescriptor::CPPTYPE_UINT64:

@@ -41,12 +41,50 @@ std::string FormatCount(uint64_t count) {
   return absl::StrFormat("%.1f%s", value, kUnits[unit]);
 }
 
+std::string FormatSeconds(double seconds) {
+  return seconds < 1 ? absl::StrFormat("%.1f ms", seconds * 1e3)
+                     : absl::StrFormat("%.2f s", seconds);
+}
+
+std::string DescribeTimes(const v1::JobStatus& job) {
+  const v1::StepTimes& times = job.last_step();
+  double total_s = 0;
+  std::vector<std::string> parts;
+  for (const auto& [phase, seconds] :
+       {std::pair{"update", times.update_s()}, std::pair{"compute", times.compute_s()},
+        std::pair{"straggle", times.straggle_s()}, std::pair{"measure", times.measure_s()},
+        std::pair{"commit", times.commit_s()}, std::pair{"other", times.other_s()}}) {
+    total_s += seconds;
+    if (seconds >= 5e-5) parts.push_back(StrCat(phase, " ", FormatSeconds(seconds)));
+  }
+  if (parts.empty()) return "";
+  std::string text =
+      StrCat("  last step ", FormatSeconds(total_s), ": ", absl::StrJoin(parts, ", "), "\n");
+  if (job.trainers_size() < 2) return text;
+  const auto slowest = std::ranges::max_element(job.trainers(), {}, &v1::TrainerStatus::lateness_s);
+  return StrCat(text, "  slowest: rank ", slowest->rank(), " (pid ", slowest->pid(), " on ",
+                slowest->host(), "), usually ", FormatSeconds(slowest->lateness_s()),
+                " after the first\n");
+}
+
+std::string DescribeOwnShards(const v1::ClusterStatus& status) {
+  Rows rows{{"JOB", "SHARD ON", "CHUNKS", "PHASE"}};
+  for (const v1::JobStatus& job : status.jobs()) {
+    for (const v1::ShardStatus& shard : job.shards()) {
+      rows.push_back({job.name(), shard.daemon_id(), StrCat(shard.chunks()), job.phase()});
+    }
+  }
+  return StrCat("\nThe coordinator does not answer, so this is not the whole cluster.\n",
+                rows.size() > 1 ? "\n" + Align(rows, "") : "");
+}
+
 std::string DescribeJob(const v1::JobStatus& job,
                         const std::map<std::string, std::string>& addresses) {
   std::string text =
       StrCat("\nJob ", job.name(), ": step ", job.step(),
              job.skipped_steps() > 0 ? StrCat(" (", job.skipped_steps(), " skipped)") : "", ", ",
-             job.phase(), ", ", FormatCount(job.parameters()), " parameters, ", job.rule(), "\n");
+             job.phase(), ", ", FormatCount(job.parameters()), " parameters, ", job.rule(),
+             job.owner().empty() ? "" : ", of " + job.owner(), "\n", DescribeTimes(job));
   if (!job.waiting_for().empty()) {
     absl::StrAppendFormat(&text, "  waiting %.1f s for %s\n", job.waited_s(),
                           absl::StrJoin(job.waiting_for(), ", "));
@@ -84,7 +122,7 @@ std::string DescribeJob(const v1::JobStatus& job,
 }  // namespace
 
 std::string StatusTable(const v1::ClusterStatus& status) {
-  Rows daemons{{"DAEMON", "ADDRESS", "ROLE", "MEMORY", "THREADS", "SIMD"}};
+  Rows daemons{{"DAEMON", "ADDRESS", "ROLE", "MEMORY", "THREADS", "SIMD", "VERSION"}};
   Rows gpus{{"GPU", "OF DAEMON", "MODEL", "STATE"}};
   std::map<std::string, std::string> addresses;
   for (const v1::DaemonStatus& daemon : status.daemons()) {
@@ -94,7 +132,7 @@ std::string StatusTable(const v1::ClusterStatus& status) {
                               daemon.is_draining() ? ", drained" : ""),
                        StrCat(FormatBytes(daemon.memory_used_bytes()), " of ",
                               FormatBytes(daemon.memory_budget_bytes())),
-                       StrCat(daemon.threads()), daemon.simd_target()});
+                       StrCat(daemon.threads()), daemon.simd_target(), daemon.version()});
     for (const v1::GpuStatus& gpu : daemon.gpus()) {
       gpus.push_back(
           {gpu.uuid(), daemon.id(), gpu.model(),
@@ -103,6 +141,7 @@ std::string StatusTable(const v1::ClusterStatus& status) {
   }
   std::string text = Align(daemons, "");
   if (gpus.size() > 1) absl::StrAppend(&text, "\n", Align(gpus, ""));
+  if (status.is_partial()) return text + DescribeOwnShards(status);
   for (const v1::JobStatus& job : status.jobs()) text += DescribeJob(job, addresses);
   return status.jobs().empty() ? text + "\nNo jobs.\n" : text;
 }

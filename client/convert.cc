@@ -10,6 +10,7 @@
 #include "common/rules.h"
 #include "common/status.h"
 #include "common/tensor_set.h"
+#include "common/version.h"
 
 namespace zerod::client {
 
@@ -30,6 +31,10 @@ Progress FromProto(const v1::Progress& message) {
 absl::StatusOr<v1::Attach> MakeAttach(const TrainerOptions& options, const JobSpec& spec) {
   v1::Attach attach;
   attach.set_protocol_version(kProtocolVersion);
+  attach.set_version(Version());
+  if (options.deterministic) attach.add_needs("deterministic");
+  if (!options.team.empty()) attach.add_needs("teams");
+  if (std::ranges::count(kFeatures, spec.rule.name) > 0) attach.add_needs(spec.rule.name);
   attach.set_job(options.job);
   attach.set_ephemeral(options.ephemeral);
   attach.set_launch(options.launch);

@@ -36,12 +36,14 @@ absl::StatusOr<std::unique_ptr<DataPath>> DataPath::Open(const Layout& layout,
       self->fingerprints_.Note(part, values);
     }
   };
+  RouteOptions routes = options;
+  routes.expects_proof = !placement.owner().name().empty();
   for (const v1::Endpoint& endpoint : placement.daemons()) {
     v1::Request open = header;
     open.mutable_open()->set_daemon_id(endpoint.daemon_id());
     for (std::vector<Channel>* channels : {&path->outgoing_.channels, &path->incoming_.channels}) {
       if (channels == &path->outgoing_.channels && header.snapshot() != 0) continue;
-      ZEROD_ASSIGN_OR_RETURN(Route route, Route::Open(endpoint, options, open, deadline));
+      ZEROD_ASSIGN_OR_RETURN(Route route, Route::Open(endpoint, routes, open, deadline));
       channels->emplace_back(std::move(route), deadline, sink);
     }
   }

@@ -2,6 +2,7 @@
 
 #include "common/messages.h"
 #include "common/rpc/unary.h"
+#include "common/version.h"
 
 namespace zerod::client {
 
@@ -25,18 +26,21 @@ absl::Status CheckInterrupt(const std::function<bool()>& interrupted) {
 absl::StatusOr<std::unique_ptr<Reading>> Reading::Open(ReaderOptions options, v1::OpenRead open,
                                                        std::shared_ptr<const JobMap> job) {
   open.set_protocol_version(kProtocolVersion);
+  open.set_version(Version());
   open.set_job(options.job);
   open.set_timeout_s(options.timeout_s);
   ZEROD_RETURN_IF_ERROR(CheckOpenRead(open));
   std::unique_ptr<Reading> reading(new Reading());
-  ZEROD_ASSIGN_OR_RETURN(reading->coordinator_,
-                         job ? Address::Parse(options.address)
-                             : rpc::LocateCoordinator(options.address, kConnectPatience, [&] {
-                                 return CheckInterrupt(options.interrupted);
-                               }));
+  ZEROD_ASSIGN_OR_RETURN(
+      reading->coordinator_,
+      job ? Address::Parse(options.address)
+          : rpc::LocateCoordinator(
+                options.address, kConnectPatience,
+                [&] { return CheckInterrupt(options.interrupted); }, options.credentials));
   v1::ReaderMessage message;
   *message.mutable_open() = std::move(open);
-  ZEROD_ASSIGN_OR_RETURN(reading->session_, ReadSession::Open(reading->coordinator_, message));
+  ZEROD_ASSIGN_OR_RETURN(reading->session_,
+                         ReadSession::Open(reading->coordinator_, options.credentials, message));
   reading->options_ = std::move(options);
   reading->job_ = std::move(job);
   return reading;
@@ -76,8 +80,10 @@ absl::StatusOr<v1::ReaderEvent> Reading::Await() {
 absl::Status Reading::OpenLanes() {
   if (data_) return absl::OkStatus();
   const Deadline deadline(absl::Seconds(options_.timeout_s), [this] { return CheckWait(); });
-  ZEROD_ASSIGN_OR_RETURN(data_, DataPath::Open(job_->layout, job_->placement, {options_.transport},
-                                               header_, deadline));
+  ZEROD_ASSIGN_OR_RETURN(
+      data_, DataPath::Open(job_->layout, job_->placement,
+                            {.transport = options_.transport, .credentials = options_.credentials},
+                            header_, deadline));
   return absl::OkStatus();
 }
 

@@ -7,6 +7,7 @@
 #include "common/messages.h"
 #include "common/os/unix_socket.h"
 #include "common/rpc/methods.h"
+#include "common/security/tokens.h"
 
 namespace zerod::client {
 namespace {
@@ -74,16 +75,28 @@ absl::Status Route::Dial(const v1::Endpoint& endpoint) {
     }
   }
   ZEROD_ASSIGN_OR_RETURN(const Address address, Address::Parse(endpoint.address()));
-  ZEROD_ASSIGN_OR_RETURN(std::unique_ptr<rpc::Stream> stream, rpc::Dial(address, rpc::kTransfer));
+  ZEROD_ASSIGN_OR_RETURN(std::unique_ptr<rpc::Stream> stream,
+                         rpc::Dial(address, rpc::kTransfer, options_.credentials));
   lane_ = MakeGrpcLane(std::move(stream), LaneEnd::kTrainer);
   return absl::OkStatus();
 }
 
-absl::StatusOr<v1::Opened> Route::Greet(const v1::Request& open, const Deadline& deadline) {
+absl::StatusOr<v1::Opened> Route::Greet(v1::Request open, const Deadline& deadline) {
+  const std::string& token = options_.credentials.token;
+  const Challenge challenge{open.open().daemon_id(), NewToken()};
+  if (is_shm_ && !token.empty()) {
+    open.mutable_open()->set_nonce(challenge.nonce);
+    open.mutable_open()->set_proof(challenge.TrainersProof(token));
+  }
   lane_->Send(open, {}).IgnoreError();  // the reply tells more
   v1::Reply reply;
   const absl::Duration timeout = open.open().has_device() ? kDeviceOpenTimeout : kOpenTimeout;
   ZEROD_RETURN_IF_ERROR(AwaitReply(reply, {}, deadline.WithTimeout(timeout)).status());
+  if (is_shm_ && options_.expects_proof && !token.empty() &&
+      !SameSecret(reply.opened().proof(), challenge.DaemonsProof(token))) {
+    return Fail(absl::StatusCode::kUnauthenticated, "what listens at the shm socket of ", name_,
+                " does not know the token");
+  }
   const size_t slot_bytes = std::clamp(reply.opened().slot_bytes(), kFrameBytes, kPinnedSlotBytes);
   ZEROD_RETURN_IF_ERROR(Annotate(lane_->SetUpSlots(slot_bytes, kOpenTimeout), name_));
   return reply.opened();

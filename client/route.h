@@ -24,6 +24,9 @@ struct RouteOptions {
   // Why the job is lost, if it is. Unlike a Deadline's check, it never asks to pause.
   std::function<absl::Status()> health = nullptr;
   uint32_t trainers = 0;  // as in Open
+  Credentials credentials = {};
+  // The job has an owner, so a daemon on a shm socket must prove that it knows the token.
+  bool expects_proof = false;
 };
 
 // An error of the trainer's own device, in a form that ends the membership.
@@ -63,7 +66,7 @@ class Route {
       : name_(std::move(name)), options_(std::move(options)) {}
 
   absl::Status Dial(const v1::Endpoint& endpoint);
-  absl::StatusOr<v1::Opened> Greet(const v1::Request& open, const Deadline& deadline);
+  absl::StatusOr<v1::Opened> Greet(v1::Request open, const Deadline& deadline);
   // OK if it can do without device slots.
   absl::Status FallBack(const absl::Status& why);
 

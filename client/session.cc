@@ -14,13 +14,14 @@ constexpr bool kTrains = std::is_same_v<Outgoing, v1::TrainerMessage>;
 }  // namespace
 
 template <typename Outgoing, typename Incoming>
-auto Session<Outgoing, Incoming>::Open(const Address& coordinator, const Outgoing& first,
-                                       std::atomic<bool>* has_ended)
+auto Session<Outgoing, Incoming>::Open(const Address& coordinator, const Credentials& credentials,
+                                       const Outgoing& first, std::atomic<bool>* has_ended)
     -> absl::StatusOr<std::unique_ptr<Session>> {
   std::unique_ptr<Session> session(new Session(coordinator));
   Session* const self = session.get();
-  ZEROD_ASSIGN_OR_RETURN(self->stream_,
-                         rpc::Dial(coordinator, kTrains<Outgoing> ? rpc::kTrain : rpc::kRead));
+  ZEROD_ASSIGN_OR_RETURN(
+      self->stream_,
+      rpc::Dial(coordinator, kTrains<Outgoing> ? rpc::kTrain : rpc::kRead, credentials));
   self->stream_->Start(
       {.on_message = [self](const rpc::Message& bytes) { return self->OnMessage(bytes); },
        .on_end =
@@ -76,7 +77,9 @@ void Session<Outgoing, Incoming>::OnEnd(const absl::Status& status) {
     case absl::StatusCode::kFailedPrecondition:
     case absl::StatusCode::kInvalidArgument:
     case absl::StatusCode::kNotFound:
+    case absl::StatusCode::kPermissionDenied:
     case absl::StatusCode::kResourceExhausted:
+    case absl::StatusCode::kUnauthenticated:
       return end_.Update(status);
     default:
       // The coordinator reports a lost daemon with the code that gRPC has for a lost coordinator.

@@ -25,6 +25,7 @@ class Session {
  public:
   // `has_ended`, if any, must outlive it, and is set when the stream ends.
   static absl::StatusOr<std::unique_ptr<Session>> Open(const Address& coordinator,
+                                                       const Credentials& credentials,
                                                        const Outgoing& first,
                                                        std::atomic<bool>* has_ended = nullptr);
 

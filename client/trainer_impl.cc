@@ -22,10 +22,11 @@ absl::Status Trainer::Impl::Attach(const JobSpec& spec) {
   ZEROD_ASSIGN_OR_RETURN(*message.mutable_attach(), client::MakeAttach(options, spec));
   ZEROD_RETURN_IF_ERROR(CheckAttach(message.attach()));
   ZEROD_RETURN_IF_ERROR(job->SetSpec(message.attach().spec()));
-  ZEROD_ASSIGN_OR_RETURN(coordinator,
-                         rpc::LocateCoordinator(options.address, client::kConnectPatience, [this] {
-                           return client::CheckInterrupt(options.interrupted);
-                         }));
+  ZEROD_ASSIGN_OR_RETURN(
+      coordinator,
+      rpc::LocateCoordinator(
+          options.address, client::kConnectPatience,
+          [this] { return client::CheckInterrupt(options.interrupted); }, options.credentials));
   ZEROD_ASSIGN_OR_RETURN(const v1::CoordinatorMessage answer, Knock(message));
   return answer.has_admitted() ? OpenLanes(answer.admitted()) : OutOfTurn();
 }
@@ -70,9 +71,12 @@ absl::Status Trainer::Impl::OpenLanes(const v1::Admitted& admitted) {
   const Deadline deadline(absl::Seconds(options.step_timeout_s) + margin,
                           [this] { return CheckWait(); });
   const client::RouteOptions routes{
-      options.transport, options.device, options.cuda_ipc,
+      options.transport,
+      options.device,
+      options.cuda_ipc,
       [this] { return is_ending ? Unavailable("the trainer is leaving") : session->Health(); },
-      std::max(admission.trainers, options.min_trainers)};
+      std::max(admission.trainers, options.min_trainers),
+      options.credentials};
   auto opened = client::DataPath::Open(layout(), job->placement, routes, Header(), deadline);
   ZEROD_RETURN_IF_ERROR(OnLanes(opened.status()));
   data = *std::move(opened);
@@ -100,7 +104,8 @@ absl::Status Trainer::Impl::OpenLanes(const v1::Admitted& admitted) {
 absl::StatusOr<v1::CoordinatorMessage> Trainer::Impl::Knock(const v1::TrainerMessage& attach) {
   const absl::Time give_up = absl::Now() + absl::Seconds(options.step_timeout_s);
   while (true) {
-    ZEROD_ASSIGN_OR_RETURN(session, client::TrainSession::Open(coordinator, attach, &is_cut_off));
+    ZEROD_ASSIGN_OR_RETURN(
+        session, client::TrainSession::Open(coordinator, options.credentials, attach, &is_cut_off));
     absl::StatusOr<v1::CoordinatorMessage> answer = Await();
     if (!absl::IsAlreadyExists(answer.status()) || absl::Now() >= give_up) return answer;
     failure = absl::OkStatus();
@@ -290,8 +295,8 @@ v1::Request Trainer::Impl::Header() const {
 ReaderOptions Trainer::Impl::AsReader() const {
   const Transport transport =
       options.transport == Transport::kNccl ? Transport::kAuto : options.transport;
-  return {coordinator.ToString(), options.job, transport, options.step_timeout_s,
-          options.interrupted};
+  return {coordinator.ToString(), options.job,         transport,
+          options.step_timeout_s, options.interrupted, options.credentials};
 }
 
 absl::StatusOr<v1::Written> Trainer::Impl::WriteRound(

@@ -87,8 +87,8 @@ absl::Status Trainer::Rejoin() {
   const absl::Time give_up = absl::Now() + absl::Seconds(self.options.step_timeout_s);
   absl::Time reminder = absl::Now() + kReminder;
   for (int admissions = 0;;) {
-    const absl::StatusOr<Address> found =
-        rpc::LocateCoordinator(self.options.address, absl::ZeroDuration(), check);
+    const absl::StatusOr<Address> found = rpc::LocateCoordinator(
+        self.options.address, absl::ZeroDuration(), check, self.options.credentials);
     absl::Status status = found.status();
     bool may_pass = self.is_durable && absl::IsUnavailable(status);
     if (found.ok()) {

@@ -8,6 +8,7 @@
 #include "common/status.h"
 #include "common/tensor_set.h"
 #include "common/text.h"
+#include "common/version.h"
 
 namespace zerod {
 
@@ -37,16 +38,14 @@ bool SameStamp(const v1::Stamp& a, const v1::Stamp& b) {
   return a.job_id() == b.job_id() && a.term() == b.term() && a.attempt() == b.attempt();
 }
 
-absl::Status CheckProtocolVersion(uint32_t peer_version) {
-  if (peer_version == kProtocolVersion) return absl::OkStatus();
-  return Refused("the two ends speak protocol versions ", peer_version, " and ", kProtocolVersion,
-                 "; install the same release of zerod on both");
-}
-
 absl::Status CheckAttach(const v1::Attach& attach) {
-  ZEROD_RETURN_IF_ERROR(CheckProtocolVersion(attach.protocol_version()));
+  ZEROD_RETURN_IF_ERROR(
+      CheckProtocol("the client", attach.protocol_version(), attach.version(), "the daemons"));
   ZEROD_RETURN_IF_ERROR(CheckName("the job's name", attach.job()));
   ZEROD_RETURN_IF_ERROR(CheckName("the host's name", attach.host()));
+  for (const std::string& feature : attach.needs()) {
+    ZEROD_RETURN_IF_ERROR(CheckName("a feature", feature));
+  }
   if (!attach.launch().empty()) ZEROD_RETURN_IF_ERROR(CheckName("the launch", attach.launch()));
   if (!attach.settings().empty()) ZEROD_RETURN_IF_ERROR(CheckName("settings", attach.settings()));
   if (attach.min_trainers() == 0 || attach.min_trainers() > kMaxTrainers) {
@@ -166,7 +165,8 @@ absl::Status CheckLoaded(const Layout& layout, const v1::Loaded& loaded) {
 }
 
 absl::Status CheckOpenRead(const v1::OpenRead& open) {
-  ZEROD_RETURN_IF_ERROR(CheckProtocolVersion(open.protocol_version()));
+  ZEROD_RETURN_IF_ERROR(
+      CheckProtocol("the client", open.protocol_version(), open.version(), "the daemons"));
   ZEROD_RETURN_IF_ERROR(CheckName("the job's name", open.job()));
   if (!(open.timeout_s() > 0)) return Invalid("the timeout must be above 0");
   if (open.purpose_case() == v1::OpenRead::PURPOSE_NOT_SET) return Invalid("no purpose is given");

@@ -17,8 +17,6 @@ Box FromProto(const v1::Box& box);
 
 bool SameStamp(const v1::Stamp& a, const v1::Stamp& b);
 
-absl::Status CheckProtocolVersion(uint32_t peer_version);
-
 // Every field but the spec.
 absl::Status CheckAttach(const v1::Attach& attach);
 

@@ -39,7 +39,11 @@ inline constexpr uint32_t kMaxGroups = 1 << 16;
 inline constexpr int64_t kMaxChunks = int64_t{1} << 24;
 inline constexpr int64_t kMaxTensorElements = int64_t{1} << 42;
 inline constexpr uint32_t kMaxTrainers = 1 << 14;
-inline constexpr uint32_t kMaxMicroBatches = 1 << 20;  // of one step
+inline constexpr size_t kMaxDaemons = 4096;
+inline constexpr size_t kMaxTokens = 4096;
+inline constexpr size_t kDefaultMaxJobs = 1024;
+inline constexpr size_t kDefaultMaxConnections = 1 << 15;  // of one daemon, over TCP
+inline constexpr uint32_t kMaxMicroBatches = 1 << 20;      // of one step
 // Of steps, and of updates.
 inline constexpr uint64_t kMaxCount = uint64_t{1} << 62;
 // Of one job at one time.

@@ -14,6 +14,32 @@
 #include "common/status.h"
 
 namespace zerod {
+namespace {
+
+// The size of the UTF-8 character that `text` begins with, if that can move a terminal's cursor,
+// break a line, or turn the text's direction; else 0.
+size_t ControlBytes(std::string_view text) {
+  const auto within = [&](std::string_view first, std::string_view last) {
+    const std::string_view start = text.substr(0, first.size());
+    return start.size() == first.size() && start >= first && start <= last ? first.size() : 0;
+  };
+  // NOLINTNEXTLINE(misc-misleading-bidirectional)
+  const size_t layout =
+      within("\xE2\x80\xA8", "\xE2\x80\xAE") + within("\xE2\x81\xA6", "\xE2\x81\xA9");
+  return absl::ascii_iscntrl(text.front()) ? 1 : within("\xC2\x80", "\xC2\x9F") + layout;
+}
+
+}  // namespace
+
+std::string Printable(std::string_view text) {
+  std::string plain;
+  while (!text.empty()) {
+    const size_t size = ControlBytes(text);
+    plain += size > 0 ? absl::CHexEscape({text.data(), size}) : std::string(1, text.front());
+    text.remove_prefix(std::max<size_t>(size, 1));
+  }
+  return plain;
+}
 
 std::string FormatBytes(uint64_t bytes) {
   if (bytes < 1024) return absl::StrCat(bytes, " B");
@@ -50,8 +76,9 @@ absl::Status CheckName(const std::string& what, const std::string& name) {
   if (name.size() > kMaxNameBytes) {
     return Invalid(what, " has ", name.size(), " bytes; the limit is ", kMaxNameBytes);
   }
-  if (std::any_of(name.begin(), name.end(), absl::ascii_iscntrl)) {
-    return Invalid(what, " '", absl::CHexEscape(name), "' has control characters");
+  for (std::string_view rest = name; !rest.empty(); rest.remove_prefix(1)) {
+    if (ControlBytes(rest) > 0)
+      return Invalid(what, " '", Printable(name), "' has control characters");
   }
   return absl::OkStatus();
 }

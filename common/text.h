@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -17,6 +18,9 @@ std::string FormatShare(uint64_t done_bytes, uint64_t total_bytes);
 
 // "64GiB", "1.5 GB", "512Mi" or "1048576". A unit with an "i" is binary, one without is decimal.
 absl::StatusOr<uint64_t> ParseBytes(const std::string& text);
+
+// With its control characters escaped, for logs and terminals.
+std::string Printable(std::string_view text);
 
 // Refuses a name that is empty, too long, or has control characters. `what` says what it names.
 absl::Status CheckName(const std::string& what, const std::string& name);

@@ -1,5 +1,8 @@
 find_package(spdlog CONFIG REQUIRED)
 pkg_check_modules(uring REQUIRED IMPORTED_TARGET liburing>=2.1)
+find_package(nlohmann_json CONFIG REQUIRED)
+pkg_check_modules(prometheus REQUIRED IMPORTED_TARGET prometheus-cpp-core)
+find_library(CIVETWEB civetweb REQUIRED)
 find_library(GRPC_REFLECTION grpc++_reflection REQUIRED)
 
 add_library(zerod_server STATIC
@@ -9,6 +12,7 @@ add_library(zerod_server STATIC
   coordinator/job_amendments.cc coordinator/job_waits.cc coordinator/job_writes.cc
   coordinator/membership.cc coordinator/placement.cc
   coordinator/readers.cc coordinator/readers_saves.cc coordinator/service.cc coordinator/verdict.cc
+  coordinator/step_clock.cc
   shard/chunk.cc shard/coordinator_link.cc shard/gate.cc shard/saver.cc shard/shard.cc
   shard/shard_frames.cc shard/shard_host.cc shard/snapshots.cc shard/store.cc shard/undo_log.cc
   shard/shard_norms.cc shard/migration.cc shard/parcels.cc shard/shard_file.cc shard/shard_keeper.cc
@@ -16,11 +20,13 @@ add_library(zerod_server STATIC
   tiers/cpu_tier.cc tiers/disks.cc tiers/memory_budget.cc tiers/nvme_tier.cc tiers/spare_memory.cc
   tiers/gpu_queue.cc tiers/gpu_tier.cc tiers/gpus.cc tiers/uring_queue.cc
   transport/device_slots.cc transport/lane_server.cc transport/listen_check.cc transport/rpc_server.cc
-  transport/shm_listener.cc
+  transport/doorkeeper.cc transport/shm_listener.cc transport/tcp_listener.cc
+  monitoring/http_server.cc monitoring/metrics.cc monitoring/service_manager.cc
   daemon.cc log.cc)
 target_link_libraries(zerod_server
   PUBLIC zerod_common zerod_gpu zerod_kernels
-  PRIVATE PkgConfig::uring spdlog::spdlog ${GRPC_REFLECTION})
+  PRIVATE nlohmann_json::nlohmann_json PkgConfig::prometheus PkgConfig::uring spdlog::spdlog
+    ${CIVETWEB} ${GRPC_REFLECTION})
 
 add_executable(zerod main.cc flags.cc)
 target_link_libraries(zerod PRIVATE zerod_server CLI11::CLI11)

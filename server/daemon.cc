@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <atomic>
 #include <filesystem>
 
 #include "absl/time/clock.h"
@@ -9,8 +10,10 @@
 #include "common/os/host.h"
 #include "common/rpc/methods.h"
 #include "common/text.h"
+#include "common/version.h"
 #include "kernels/kernels.h"
 #include "server/coordinator/service.h"
+#include "server/monitoring/metrics.h"
 #include "server/shard/coordinator_link.h"
 #include "server/shard/shard_host.h"
 #include "server/transport/lane_server.h"
@@ -52,34 +55,74 @@ absl::StatusOr<std::vector<std::string>> OpenRoots(const std::vector<std::string
   return roots;
 }
 
+// As the options name them.
+struct Secrets {
+  Credentials own;
+  std::optional<Tokens> tokens;
+};
+
+absl::StatusOr<Secrets> ReadSecrets(const DaemonOptions& options, bool is_exposed) {
+  const CredentialFiles& files = options.credentials;
+  if (is_exposed && !options.insecure && (files.tls_cert.empty() || files.token_file.empty())) {
+    return Refused("other hosts could reach ", options.listen.ToString(), ", so it needs ",
+                   files.token_file.empty() ? "--token-file" : "",
+                   files.token_file.empty() && files.tls_cert.empty() ? ", " : "",
+                   files.tls_cert.empty() ? "--tls-cert and --tls-key" : "",
+                   "; or, on a network that you trust, --insecure");
+  }
+  Secrets secrets;
+  ZEROD_ASSIGN_OR_RETURN(secrets.own, ReadCredentials(files));
+  if (files.token_file.empty()) return secrets;
+  ZEROD_ASSIGN_OR_RETURN(secrets.tokens, Tokens::Read(files.token_file));
+  return secrets;
+}
+
+// Without a CA, a daemon trusts the certificates in its own file.
+Credentials AsClient(Credentials own) {
+  if (own.tls_ca.empty()) own.tls_ca = own.tls_cert;
+  return own;
+}
+
 }  // namespace
 
 struct Daemon::Parts {
   Parts(const DaemonOptions& options, std::unique_ptr<Disks> its_disks,
         std::unique_ptr<Gpus> its_gpus, const std::vector<std::string>& roots,
-        std::unique_ptr<StateDirectory> its_state)
-      : state(std::move(its_state)),
+        std::unique_ptr<StateDirectory> its_state, const Secrets& secrets)
+      : token_file(options.credentials.token_file),
+        own_token(secrets.own.token),
+        doorkeeper(secrets.tokens),
+        state(std::move(its_state)),
         shutdown_timeout(options.shutdown_timeout),
         budget(options.memory_bytes),
         pool(options.threads),
         disks(std::move(its_disks)),
         gpus(std::move(its_gpus)),
-        shards({budget, pool, disks.get(), roots, gpus.get()}, state.get()),
-        lanes(id, shards, budget, *gpus),
+        shards({budget, pool, disks.get(), roots, gpus.get(), AsClient(secrets.own)}, state.get()),
+        lanes(id, shards, budget, *gpus, doorkeeper),
         link(shards, budget) {
     if (options.join.empty())
-      coordinator.emplace(Leases{options.lease, !options.is_private}, state.get(), id);
+      coordinator.emplace(Leases{options.lease, !options.is_private}, state.get(), id,
+                          options.max_jobs);
   }
 
   RpcServer::Methods Methods();
+  v1::DaemonStatus DescribeSelf();
+  v1::ClusterStatus DescribeAlone(const Caller& caller);
   absl::Status NotCoordinator() {
     return Refused("this daemon is not the coordinator; that is ", link.coordinator_address());
   }
 
+  const std::string token_file;
+  const std::string own_token;
+  Doorkeeper doorkeeper;
   const std::unique_ptr<StateDirectory> state;
   const absl::Duration shutdown_timeout;
   const std::string id = state ? state->daemon_id() : RandomId();
   Address address;
+  v1::Hello hello;
+  std::atomic<bool> has_hello = false;  // calls can come before that
+  std::atomic<bool> is_stopping = false;
   MemoryBudget budget;
   kernels::ThreadPool pool;
   const std::unique_ptr<Disks> disks;
@@ -92,41 +135,64 @@ struct Daemon::Parts {
   std::unique_ptr<RpcServer> rpc;
 };
 
+v1::DaemonStatus Daemon::Parts::DescribeSelf() {
+  v1::DaemonStatus self = DescribeDaemon(hello);
+  self.set_memory_used_bytes(budget.limit_bytes() - budget.free_bytes());
+  int index = 0;
+  for (Card& card : gpus->cards()) {
+    self.mutable_gpus(index++)->set_used_bytes(card.state.limit_bytes() - card.state.free_bytes());
+  }
+  return self;
+}
+
+v1::ClusterStatus Daemon::Parts::DescribeAlone(const Caller& caller) {
+  v1::ClusterStatus status;
+  status.set_is_partial(true);
+  *status.add_daemons() = DescribeSelf();
+  for (v1::JobStatus& job : shards.Describe()) {
+    job.mutable_shards(0)->set_daemon_id(id);
+    if (caller.MayReach(job.owner())) *status.add_jobs() = std::move(job);
+  }
+  return status;
+}
+
 RpcServer::Methods Daemon::Parts::Methods() {
   const auto to_coordinator = [this](auto accept) {
-    return [this, accept](std::unique_ptr<rpc::Stream> stream) {
-      coordinator ? (*coordinator.*accept)(std::move(stream)) : stream->Finish(NotCoordinator());
+    return [this, accept](std::unique_ptr<rpc::Stream> stream, const Caller& caller) {
+      coordinator ? (*coordinator.*accept)(std::move(stream), caller)
+                  : stream->Finish(NotCoordinator());
     };
   };
-  const auto transfer = [this](std::unique_ptr<rpc::Stream> stream) {
-    lanes.Accept(MakeGrpcLane(std::move(stream), LaneEnd::kDaemon), LaneServer::Carrier::kGrpc);
+  const auto transfer = [this](std::unique_ptr<rpc::Stream> stream, const Caller& caller) {
+    lanes.AcceptGrpc(std::move(stream), caller);
   };
-  const auto locate = [this](const rpc::Message&) -> UnaryReply {
+  const auto locate = [this](const rpc::Message&, const Caller&) -> UnaryReply {
     v1::LocateReply reply;
     reply.set_protocol_version(kProtocolVersion);
-    reply.set_version(ZEROD_VERSION);
+    reply.set_version(Version());
+    for (const char* feature : kFeatures) reply.add_features(feature);
     // Even a coordinator is of no use to trainers until its own shards have joined.
     const std::string joined = link.coordinator_address();
     if (joined.empty()) return Unavailable("it has joined no cluster yet");
     if (!coordinator) reply.set_coordinator_address(joined);
     return rpc::Message(reply);
   };
-  const auto get_status = [this](const rpc::Message&) -> UnaryReply {
-    if (!coordinator) return NotCoordinator();
-    return rpc::Message(coordinator->Describe());
+  const auto get_status = [this](const rpc::Message&, const Caller& caller) -> UnaryReply {
+    if (!has_hello) return Unavailable("it is starting");
+    return rpc::Message(coordinator ? coordinator->Describe(caller) : DescribeAlone(caller));
   };
-  const auto delete_job = [this](const rpc::Message& bytes) -> UnaryReply {
+  const auto delete_job = [this](const rpc::Message& bytes, const Caller& caller) -> UnaryReply {
     if (!coordinator) return NotCoordinator();
     v1::DeleteJobRequest request;
     ZEROD_RETURN_IF_ERROR(bytes.Parse(request));
-    ZEROD_RETURN_IF_ERROR(coordinator->DeleteJob(request));
+    ZEROD_RETURN_IF_ERROR(coordinator->DeleteJob(request, caller));
     return rpc::Message(v1::DeleteJobReply());
   };
-  const auto drain = [this](const rpc::Message& bytes) -> UnaryReply {
+  const auto drain = [this](const rpc::Message& bytes, const Caller& caller) -> UnaryReply {
     if (!coordinator) return NotCoordinator();
     v1::DrainRequest request;
     ZEROD_RETURN_IF_ERROR(bytes.Parse(request));
-    ZEROD_ASSIGN_OR_RETURN(const v1::DrainReply reply, coordinator->Drain(request));
+    ZEROD_ASSIGN_OR_RETURN(const v1::DrainReply reply, coordinator->Drain(request, caller));
     return rpc::Message(reply);
   };
   return {{rpc::kTrain, to_coordinator(&CoordinatorService::AcceptTrainer)},
@@ -144,11 +210,7 @@ Daemon::Daemon(std::unique_ptr<Parts> parts) : parts_(std::move(parts)) {}
 absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& options,
                                                       const std::function<absl::Status()>& check) {
   ZEROD_ASSIGN_OR_RETURN(ListenCheck listen, CheckListenAddress(options.listen));
-  if (!listen.local_only && !options.insecure) {
-    return Refused("other hosts could reach ", options.listen.ToString(),
-                   ", and nothing is encrypted or authenticated; on a network that you trust, "
-                   "pass --insecure");
-  }
+  ZEROD_ASSIGN_OR_RETURN(const Secrets secrets, ReadSecrets(options, !listen.local_only));
   std::unique_ptr<StateDirectory> state;
   if (!options.state_dir.empty()) {
     absl::StatusOr<std::unique_ptr<StateDirectory>> opened =
@@ -166,7 +228,7 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& optio
   ZEROD_RETURN_IF_ERROR(Annotate(gpus.status(), "--gpu"));
   ZEROD_ASSIGN_OR_RETURN(const std::vector<std::string> roots, OpenRoots(options.checkpoint_roots));
   std::unique_ptr<Daemon> daemon(new Daemon(std::make_unique<Parts>(
-      options, std::move(disks), *std::move(gpus), roots, std::move(state))));
+      options, std::move(disks), *std::move(gpus), roots, std::move(state), secrets)));
   Parts& parts = *daemon->parts_;
   if (parts.state) {
     ZEROD_RETURN_IF_ERROR(parts.shards.Load([&] { return check ? check() : absl::OkStatus(); }));
@@ -175,10 +237,11 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& optio
     ZEROD_RETURN_IF_ERROR(Annotate(parts.coordinator->Restore(), "--state-dir"));
   ZEROD_ASSIGN_OR_RETURN(const Address shm_address, ShmAddress(options.socket_dir, parts.id));
   ZEROD_ASSIGN_OR_RETURN(parts.shm, ShmListener::Start(shm_address, [&parts](Descriptor socket) {
-                           parts.lanes.Accept(MakeShmLane(std::move(socket), LaneEnd::kDaemon),
-                                              LaneServer::Carrier::kShm);
+                           parts.lanes.AcceptShm(std::move(socket));
                          }));
-  ZEROD_ASSIGN_OR_RETURN(parts.rpc, RpcServer::Start(options.listen, parts.Methods()));
+  ZEROD_ASSIGN_OR_RETURN(parts.rpc,
+                         RpcServer::Start(options.listen, secrets.own, options.max_connections,
+                                          parts.doorkeeper, parts.Methods()));
   listen.lock = Descriptor();
 
   Address own = parts.address = Absolute(parts.rpc->address());
@@ -188,8 +251,12 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& optio
   }
   parts.address = options.advertise.value_or(parts.address);
 
-  v1::Hello hello;
+  v1::Hello& hello = parts.hello;
   hello.set_protocol_version(kProtocolVersion);
+  hello.set_version(Version());
+  for (const char* feature : kFeatures) hello.add_features(feature);
+  hello.set_has_tokens(parts.doorkeeper.has_tokens());
+  hello.set_metrics_address(options.metrics_address);
   hello.mutable_endpoint()->set_daemon_id(parts.id);
   hello.mutable_endpoint()->set_address(parts.address.ToString());
   hello.mutable_endpoint()->set_shm_address(shm_address.ToString());
@@ -208,15 +275,22 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& optio
   hello.set_has_state_directory(parts.state != nullptr);
   hello.set_nvme_directories(options.nvme_dirs.size());
   hello.mutable_checkpoint_roots()->Add(roots.begin(), roots.end());
+  parts.has_hello = true;
   // The coordinator's own shards join like any others.
-  const std::string join = parts.coordinator ? own.ToString() : options.join;
-  ZEROD_RETURN_IF_ERROR(
-      Annotate(parts.link.Start(join, hello, options.join_timeout, check), "cannot join"));
+  std::string join = parts.coordinator ? own.ToString() : options.join;
+  Credentials credentials = AsClient(secrets.own);
+  if (const auto& door = parts.rpc->side_door(); door && parts.coordinator) {
+    join = door->address.ToString();
+    credentials = {.token = door->token};
+  }
+  ZEROD_RETURN_IF_ERROR(Annotate(
+      parts.link.Start(join, credentials, hello, options.join_timeout, check), "cannot join"));
   parts.rpc->SetServing(true);
   return daemon;
 }
 
 absl::Status Daemon::Save() {
+  parts_->is_stopping = true;
   if (!parts_->state) return absl::OkStatus();
   const absl::Duration timeout = parts_->shutdown_timeout;
   const absl::Time give_up = absl::Now() + timeout;
@@ -241,6 +315,32 @@ Daemon::~Daemon() {
 }
 
 const Address& Daemon::address() const { return parts_->address; }
+
+bool Daemon::IsReady() const { return parts_->link.is_joined() && !parts_->is_stopping; }
+
+void Daemon::CheckAlive() const {
+  if (parts_->coordinator) parts_->coordinator->IsNeeded();
+  parts_->shards.IsEmpty();
+  parts_->budget.free_bytes();
+}
+
+std::string Daemon::Metrics() const {
+  std::optional<v1::ClusterStatus> cluster;
+  if (parts_->coordinator) cluster = parts_->coordinator->Describe(Caller());
+  return RenderMetrics({parts_->DescribeSelf(), IsReady(), parts_->lanes.traffic(),
+                        parts_->disks.get(), parts_->doorkeeper, cluster ? &*cluster : nullptr});
+}
+
+absl::Status Daemon::ReloadTokens() {
+  if (parts_->token_file.empty()) return Refused("it has no --token-file");
+  ZEROD_ASSIGN_OR_RETURN(Tokens tokens, Tokens::Read(parts_->token_file));
+  if (const std::optional<Caller> self = tokens.Find(parts_->own_token); !self || !self->is_admin) {
+    return Refused(
+        "the token that this daemon started with must stay an admin's until it restarts");
+  }
+  parts_->doorkeeper.Replace(std::move(tokens));
+  return absl::OkStatus();
+}
 
 bool Daemon::IsNeeded() const {
   return parts_->coordinator ? parts_->coordinator->IsNeeded() : !parts_->shards.IsEmpty();

@@ -13,6 +13,7 @@
 #include "common/address.h"
 #include "common/protocol.h"
 #include "server/tiers/gpus.h"
+#include "zerod/credentials.h"
 
 namespace zerod::server {
 
@@ -31,7 +32,11 @@ struct DaemonOptions {
   GpuOptions gpus;
   int threads = 1;
   absl::Duration lease = absl::Seconds(kDefaultLeaseS);
+  CredentialFiles credentials;
   bool insecure = false;
+  size_t max_jobs = kDefaultMaxJobs;
+  size_t max_connections = kDefaultMaxConnections;
+  std::string metrics_address;  // only for its status
   // It serves one launch, which may be stopped for any length of time.
   bool is_private = false;
 };
@@ -52,6 +57,15 @@ class Daemon {
   // Whether a trainer is alive or a save under way. Any but the coordinator knows only whether
   // it has a shard.
   bool IsNeeded() const;
+
+  // These are thread-safe, also during Save.
+  // Whether it is in a cluster, and not stopping.
+  bool IsReady() const;
+  // Returns once it has had the locks that all work needs, so not if the daemon has hung.
+  void CheckAlive() const;
+  std::string Metrics() const;
+  // Reads its token file again. After an error the tokens are as they were.
+  absl::Status ReloadTokens();
 
  private:
   struct Parts;

@@ -1,5 +1,7 @@
 #include "server/flags.h"
 
+#include <sys/resource.h>
+
 #include <CLI/CLI.hpp>
 
 #include "absl/strings/ascii.h"
@@ -7,6 +9,7 @@
 #include "common/footprint.h"
 #include "common/os/host.h"
 #include "common/text.h"
+#include "common/version.h"
 
 namespace zerod::server {
 namespace {
@@ -33,6 +36,50 @@ void AddDuration(CLI::App& app, const std::string& flag, absl::Duration& value,
           });
 }
 
+void AddSecurityFlags(CLI::App& app, DaemonOptions& options) {
+  CredentialFiles& files = options.credentials;
+  const auto add = [&](const char* flag, std::string& value, const char* type, const char* help) {
+    // An unset variable in a unit or a manifest must not turn a guard off.
+    const auto is_given = [](const std::string& text) { return text.empty() ? "it is empty" : ""; };
+    return app.add_option(flag, value, help)->type_name(type)->check(is_given)->group("Security");
+  };
+  add("--token-file", files.token_file, "FILE",
+      "Lines of TOKEN [NAME [admin]]; the first is an admin's, and this daemon's own");
+  CLI::Option* const cert =
+      add("--tls-cert", files.tls_cert, "FILE", "Use TLS over TCP, with this chain in PEM");
+  cert->needs(add("--tls-key", files.tls_key, "FILE", "Its key")->needs(cert));
+  add("--tls-ca", files.tls_ca, "FILE",
+      "Trust only peers with a certificate of this CA, clients too")
+      ->needs(cert);
+  add("--tls-name", files.tls_name, "NAME", "In other daemons' certificates [each one's host]")
+      ->needs(cert);
+  app.add_flag("--insecure", options.insecure,
+               "Allow listening beyond loopback without both tokens and TLS")
+      ->group("Security");
+}
+
+void AddMonitoringFlags(CLI::App& app, Flags& flags) {
+  AddFlag(app, "--metrics-listen", "HOST:PORT",
+          "Serve /metrics, /healthz and /readyz, in plain HTTP [none]",
+          [&](const std::string& text) {
+            flags.metrics = OrThrow("--metrics-listen", Address::Parse(text));
+          })
+      ->group("Monitoring");
+  app.add_option("--log-level", flags.log_level, "The least that is logged [info]")
+      ->check(CLI::IsMember({"info", "warn", "error", "off"}))
+      ->group("Monitoring");
+  app.add_option("--log-format", flags.log_format, "Of the lines on standard error [text]")
+      ->check(CLI::IsMember({"text", "json"}))
+      ->group("Monitoring");
+}
+
+size_t DefaultMaxConnections() {
+  rlimit files{};
+  return getrlimit(RLIMIT_NOFILE, &files) == 0
+             ? std::min<size_t>(kDefaultMaxConnections, files.rlim_max / 2)
+             : kDefaultMaxConnections;
+}
+
 }  // namespace
 
 std::variant<Flags, int> ParseFlags(int argc, char** argv) {
@@ -40,9 +87,13 @@ std::variant<Flags, int> ParseFlags(int argc, char** argv) {
   DaemonOptions& options = flags.daemon;
   options.listen = *Address::Parse(kDefaultAddress);
   options.threads = UsableCpus();
+  options.max_connections = DefaultMaxConnections();
 
   CLI::App app("Holds shards of training state, and updates them for PyTorch trainers.", "zerod");
-  app.set_version_flag("--version", "zerod " ZEROD_VERSION);
+  app.set_version_flag("--version", DescribeRelease("zerod"));
+  app.footer(
+      "SIGTERM and SIGINT stop it, and SIGHUP reloads --token-file.\n"
+      "Exit status: 0 after a clean stop, 1 on failure, 2 for a wrong command line.");
   AddFlag(
       app, "--listen", "ADDRESS",
       std::string("HOST:PORT or unix:PATH; port 0 picks a free one [") + kDefaultAddress + "]",
@@ -52,7 +103,7 @@ std::variant<Flags, int> ParseFlags(int argc, char** argv) {
             options.advertise = OrThrow("--advertise", Address::Parse(text));
           });
   AddFlag(app, "--join", "ADDRESS,...",
-          "Daemons of the cluster to join; without it, this is the coordinator",
+          "Daemons of the cluster; without it, or if it is --advertise, this is the coordinator",
           [&](const std::string& text) {
             for (absl::string_view part : absl::StrSplit(text, ',')) {
               OrThrow("--join", Address::Parse(std::string(absl::StripAsciiWhitespace(part))));
@@ -104,9 +155,17 @@ std::variant<Flags, int> ParseFlags(int argc, char** argv) {
       ->check(CLI::ExistingDirectory);
   AddDuration(app, "--lease", options.lease, absl::Seconds(kMinLeaseS),
               "How long the coordinator bears a silent peer");
-  app.add_flag("--insecure", options.insecure, "Allow listening beyond loopback, in plain text");
-  app.add_option("--log-level", flags.log_level, "[info]")
-      ->check(CLI::IsMember({"info", "warn", "error", "off"}));
+  app.add_option("--max-jobs", options.max_jobs,
+                 absl::StrCat("The coordinator's limit [", kDefaultMaxJobs, "]"))
+      ->type_name("N")
+      ->check(CLI::Range(1, 1 << 20).description(""));
+  app.add_option(
+         "--max-connections", options.max_connections,
+         absl::StrCat("Over TCP [", kDefaultMaxConnections, ", or half the limit on open files]"))
+      ->type_name("N")
+      ->check(CLI::Range(4, 1 << 24).description(""));
+  AddSecurityFlags(app, options);
+  AddMonitoringFlags(app, flags);
   // For zerod.initialize alone.
   app.add_flag("--private", options.is_private)->group("");
 
@@ -115,6 +174,8 @@ std::variant<Flags, int> ParseFlags(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
   }
+  // So that all of a StatefulSet's pods can have the same flags.
+  if (options.advertise && options.advertise->ToString() == options.join) options.join.clear();
   if (options.memory_bytes == 0) {
     options.memory_bytes = DefaultBudgetBytes(options.is_private && !options.nvme_dirs.empty());
   }

@@ -11,6 +11,8 @@ namespace zerod::server {
 struct Flags {
   DaemonOptions daemon;
   std::string log_level = "info";
+  std::string log_format = "text";
+  std::optional<Address> metrics;
 };
 
 // Or the exit status, once help, the version or an error has been printed.

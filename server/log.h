@@ -9,8 +9,9 @@ namespace zerod::server {
 
 enum class LogLevel { kInfo, kWarning, kError };
 
-// `level` is "info", "warn", "error" or "off".
-void StartLog(const std::string& level);
+// `level` is "info", "warn", "error" or "off". As JSON, a line is an object of "time", "level" and
+// "message". Control characters are escaped in either form.
+void StartLog(const std::string& level, bool as_json = false);
 
 void WriteLog(LogLevel level, const std::string& text);
 

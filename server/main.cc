@@ -4,39 +4,62 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <csignal>
 #include <cstdio>
 
 #include "absl/time/clock.h"
 #include "common/rpc/stream.h"
 #include "common/text.h"
+#include "common/version.h"
 #include "server/daemon.h"
 #include "server/flags.h"
 #include "server/log.h"
+#include "server/monitoring/http_server.h"
+#include "server/monitoring/service_manager.h"
 
 namespace zerod::server {
 namespace {
 
 // Must be made before any thread, so that all inherit the blocked signals.
-class StopSignals {
+class Signals {
  public:
-  StopSignals() {
+  explicit Signals(bool reloads) {
     sigemptyset(&signals_);
     sigaddset(&signals_, SIGINT);
     sigaddset(&signals_, SIGTERM);
+    if (reloads) sigaddset(&signals_, SIGHUP);
     pthread_sigmask(SIG_BLOCK, &signals_, nullptr);
   }
 
-  // Whether one has come, by the end of `timeout`.
-  bool Await(absl::Duration timeout) {
+  // Whether one to stop has come. It returns at any signal, or else after `timeout`.
+  bool AwaitStop(absl::Duration timeout) {
+    if (stops_) return true;
     const timespec limit = absl::ToTimespec(timeout);
-    return received_ = received_ || sigtimedwait(&signals_, nullptr, &limit) > 0;
+    const int number = sigtimedwait(&signals_, nullptr, &limit);
+    reloads_ |= number == SIGHUP;
+    return stops_ = number > 0 && number != SIGHUP;
   }
+  bool TakeReload() { return std::exchange(reloads_, false); }
 
  private:
   sigset_t signals_{};
-  bool received_ = false;
+  bool stops_ = false;
+  bool reloads_ = false;
 };
+
+// `daemon` is null while it starts, which may take long and is no reason to restart it.
+HttpServer::Page Answer(const Daemon* daemon, const std::string& path) {
+  if (path == "/healthz") {
+    if (daemon != nullptr) daemon->CheckAlive();
+    return {200, "alive\n"};
+  }
+  if (path != "/readyz" && path != "/metrics") return {404, "try /metrics, /healthz or /readyz\n"};
+  if (daemon == nullptr) return {503, "starting\n"};
+  if (path == "/metrics") return {200, daemon->Metrics()};
+  if (daemon->IsReady()) return {200, "ready\n"};
+  return {503, "stopping, or without its coordinator\n"};
+}
 
 void TuneProcess() {
   std::signal(SIGPIPE, SIG_IGN);
@@ -59,37 +82,75 @@ bool ParentLetGo(pid_t parent) {
   return getppid() != parent || poll(&input, 1, 0) > 0;
 }
 
-int Run(const Flags& flags) {
-  StopSignals stop;
+int CannotStart(const Flags& flags, const absl::Status& status) {
+  if (absl::IsCancelled(status)) return 0;
+  const std::string text(status.message());
+  if (flags.log_format == "json" && flags.log_level != "off") {
+    WriteLog(LogLevel::kError, text);
+  } else {
+    std::fprintf(stderr, "zerod: %s\n", Printable(text).c_str());
+  }
+  return 1;
+}
+
+void ServeUntilStopped(Daemon& daemon, Signals& signals, ServiceManager& manager) {
+  while (!signals.AwaitStop(std::min(manager.ping_period(), absl::Hours(1)))) {
+    if (signals.TakeReload()) {
+      const absl::Status status = daemon.ReloadTokens();
+      status.ok() ? Log(LogLevel::kInfo, "reloaded the tokens")
+                  : Log(LogLevel::kError, "the tokens stay as they were: ", status.message());
+    }
+    daemon.CheckAlive();
+    manager.Ping();
+  }
+}
+
+int Run(Flags flags) {
+  const bool is_private = flags.daemon.is_private;
+  Signals signals(/*reloads=*/!flags.daemon.credentials.token_file.empty());
   const pid_t parent = getppid();
   TuneProcess();
-  StartLog(flags.log_level);
+  StartLog(flags.log_level, flags.log_format == "json");
   rpc::SilenceGrpcLog();
+  // A private daemon would speak for its trainer's unit.
+  ServiceManager manager = is_private ? ServiceManager() : ServiceManager::FromEnvironment();
 
-  const auto daemon = Daemon::Start(flags.daemon, [&] {
-    return stop.Await(absl::ZeroDuration()) ? absl::CancelledError("stopped") : absl::OkStatus();
-  });
-  if (absl::IsCancelled(daemon.status())) return 0;
-  if (!daemon.ok()) {
-    std::fprintf(stderr, "zerod: %s\n", std::string(daemon.status().message()).c_str());
-    return 1;
+  absl::StatusOr<std::unique_ptr<Daemon>> daemon;
+  std::atomic<const Daemon*> serving = nullptr;
+  absl::StatusOr<std::unique_ptr<HttpServer>> http;  // goes before the daemon does
+  if (flags.metrics) {
+    http = HttpServer::Start(*flags.metrics,
+                             [&](const std::string& path) { return Answer(serving, path); });
+    if (!http.ok()) return CannotStart(flags, Annotate(http.status(), "--metrics-listen"));
+    flags.daemon.metrics_address = (*http)->address().ToString();
   }
-  Log(LogLevel::kInfo, "version " ZEROD_VERSION ", ",
-      flags.daemon.join.empty() ? "coordinator" : "joined " + flags.daemon.join, ", ",
+  daemon = Daemon::Start(flags.daemon, [&] {
+    manager.NoteProgress();
+    return signals.AwaitStop(absl::ZeroDuration()) ? absl::CancelledError("stopped")
+                                                   : absl::OkStatus();
+  });
+  if (!daemon.ok()) return CannotStart(flags, daemon.status());
+  serving = daemon->get();
+  const std::string role =
+      flags.daemon.join.empty() ? "coordinator" : "joined " + flags.daemon.join;
+  Log(LogLevel::kInfo, "version ", Version(), ", ", role, ", ",
       FormatBytes(flags.daemon.memory_bytes), ", ", flags.daemon.threads, " threads");
-  std::printf("zerod ready at %s\n", (*daemon)->address().ToString().c_str());
+  const std::string ready = "ready at " + (*daemon)->address().ToString();
+  std::printf("zerod %s\n", ready.c_str());
   std::fflush(stdout);
+  manager.Ready(ready + ", " + role);
 
-  if (flags.daemon.is_private) {
+  if (is_private) {
     // Slurm and systemd signal every process of a job, and its trainers may yet want to save.
-    while (!(stop.Await(absl::ZeroDuration()) || ParentLetGo(parent)) || (*daemon)->IsNeeded()) {
+    while (!(signals.AwaitStop(absl::ZeroDuration()) || ParentLetGo(parent)) ||
+           (*daemon)->IsNeeded()) {
       absl::SleepFor(absl::Milliseconds(50));
     }
   } else {
-    while (!stop.Await(absl::Hours(1))) {
-    }
+    ServeUntilStopped(**daemon, signals, manager);
   }
   Log(LogLevel::kInfo, "stopping");
+  manager.Stopping(flags.daemon.shutdown_timeout);
   const absl::Status saved = (*daemon)->Save();
   if (saved.ok()) return 0;
   Log(LogLevel::kError, "not all shards were saved: ", saved.message());

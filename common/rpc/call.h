@@ -18,6 +18,10 @@
 
 namespace zerod::rpc {
 
+// A token travels in this metadata, after this prefix.
+inline constexpr char kAuthorization[] = "authorization";
+inline constexpr char kBearer[] = "Bearer ";
+
 // Starts gRPC for the life of the process. Fails in a child forked after that.
 absl::Status InitializeGrpc();
 

@@ -10,7 +10,7 @@
 namespace zerod::rpc {
 namespace {
 
-std::shared_ptr<grpc::Channel> Connect(const Address& address) {
+std::shared_ptr<grpc::Channel> Connect(const Address& address, const Credentials& credentials) {
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);  // a connection of its own
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
@@ -21,15 +21,24 @@ std::shared_ptr<grpc::Channel> Connect(const Address& address) {
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 60'000);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   arguments.SetMaxReceiveMessageSize(kMaxControlMessageBytes);
-  const std::string scheme = address.kind == Address::Kind::kTcp ? "dns:///" : "";
-  return grpc::CreateCustomChannel(scheme + address.ToString(), grpc::InsecureChannelCredentials(),
+  const bool is_tcp = address.kind == Address::Kind::kTcp;
+  std::shared_ptr<grpc::ChannelCredentials> security = grpc::InsecureChannelCredentials();
+  if (is_tcp && !credentials.tls_ca.empty()) {
+    security =
+        grpc::SslCredentials({credentials.tls_ca, credentials.tls_key, credentials.tls_cert});
+    if (!credentials.tls_name.empty()) arguments.SetSslTargetNameOverride(credentials.tls_name);
+  }
+  return grpc::CreateCustomChannel((is_tcp ? "dns:///" : "") + address.ToString(), security,
                                    arguments);
 }
 
 class ClientCall final : public Call {
  public:
-  ClientCall(std::shared_ptr<Poller> own_poller, const Address& address, const std::string& method)
-      : Call(std::move(own_poller)), method_("/" + method), stub_(Connect(address)) {
+  ClientCall(std::shared_ptr<Poller> own_poller, const Address& address, const std::string& method,
+             const Credentials& credentials)
+      : Call(std::move(own_poller)), method_("/" + method), stub_(Connect(address, credentials)) {
+    if (!credentials.token.empty())
+      context_.AddMetadata(kAuthorization, kBearer + credentials.token);
     stream_ = stub_.PrepareCall(&context_, method_, poller().queue());
   }
 
@@ -58,10 +67,12 @@ class ClientCall final : public Call {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Stream>> Dial(const Address& address, const std::string& method) {
+absl::StatusOr<std::unique_ptr<Stream>> Dial(const Address& address, const std::string& method,
+                                             const Credentials& credentials) {
   ZEROD_RETURN_IF_ERROR(InitializeGrpc());
   auto poller = std::make_shared<Poller>(std::make_unique<grpc::CompletionQueue>(), 1);
-  return std::make_unique<Stream>(std::make_shared<ClientCall>(poller, address, method), poller);
+  return std::make_unique<Stream>(
+      std::make_shared<ClientCall>(poller, address, method, credentials), poller);
 }
 
 }  // namespace zerod::rpc

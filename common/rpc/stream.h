@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 #include "common/address.h"
 #include "common/rpc/message.h"
+#include "zerod/credentials.h"
 
 namespace zerod::rpc {
 
@@ -52,7 +53,8 @@ class Stream {
 
 // Starts a call on a connection and a polling thread of its own. `method` is like
 // "zerod.v1.Admin/Locate". A connection that fails is reported through on_end.
-absl::StatusOr<std::unique_ptr<Stream>> Dial(const Address& address, const std::string& method);
+absl::StatusOr<std::unique_ptr<Stream>> Dial(const Address& address, const std::string& method,
+                                             const Credentials& credentials = {});
 
 // For a program that reports failures in its own words. GRPC_VERBOSITY turns the log back on.
 void SilenceGrpcLog();

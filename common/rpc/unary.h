@@ -8,16 +8,19 @@
 #include "common/address.h"
 #include "common/deadline.h"
 #include "common/rpc/message.h"
+#include "zerod/credentials.h"
 
 namespace zerod::rpc {
 
 absl::Status CallUnary(const Address& address, const std::string& method,
                        const google::protobuf::MessageLite& request,
-                       google::protobuf::MessageLite& reply, Deadline deadline);
+                       google::protobuf::MessageLite& reply, Deadline deadline,
+                       const Credentials& credentials = {});
 
 // Asks the daemons in `addresses`, which are separated by commas, where the coordinator is. Daemons
 // that refuse the connection are tried again for `patience`. `check` may end the wait.
 absl::StatusOr<Address> LocateCoordinator(const std::string& addresses, absl::Duration patience,
-                                          const std::function<absl::Status()>& check = nullptr);
+                                          const std::function<absl::Status()>& check = nullptr,
+                                          const Credentials& credentials = {});
 
 }  // namespace zerod::rpc

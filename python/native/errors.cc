@@ -12,7 +12,9 @@ const char* ExceptionName(absl::StatusCode code) {
     case absl::StatusCode::kInvalidArgument:
     case absl::StatusCode::kOutOfRange:
     case absl::StatusCode::kFailedPrecondition:
+    case absl::StatusCode::kPermissionDenied:
     case absl::StatusCode::kResourceExhausted:
+    case absl::StatusCode::kUnauthenticated:
       return "ConfigError";
     case absl::StatusCode::kUnavailable:
       return "Unavailable";

@@ -218,13 +218,15 @@ void Construct(PyTrainer* self, const std::vector<TensorTuple>& tensors, const R
                double step_timeout_s, Transport transport, const std::string& settings, Tier tier,
                const std::optional<std::tuple<std::string, uint64_t, uint32_t>>& periodic_save,
                const std::string& team, uint32_t team_size, nb::handle accelerator,
-               const std::vector<std::string>& gpus, bool cuda_ipc, bool deterministic) {
+               const std::vector<std::string>& gpus, bool cuda_ipc, bool deterministic,
+               const Credentials& credentials) {
   TrainerOptions options{address,        job,       ephemeral, launch, elastic, rank, min_trainers,
                          step_timeout_s, transport, settings,  tier};
   if (periodic_save) {
     const auto& [directory, every_steps, keep] = *periodic_save;
     options.periodic_save = {directory, every_steps, keep};
   }
+  options.credentials = credentials;
   options.team = team;
   options.team_size = team_size;
   options.gpus = gpus;
@@ -239,7 +241,7 @@ void BindTrainer(nb::module_& module) {
            "ephemeral"_a, "launch"_a, "elastic"_a, "rank"_a, "min_trainers"_a, "step_timeout_s"_a,
            "transport"_a, "settings"_a, "tier"_a, "periodic_save"_a.none(), "team"_a, "team_size"_a,
            "accelerator"_a.none() = nb::none(), "gpus"_a = std::vector<std::string>(),
-           "cuda_ipc"_a = true, "deterministic"_a = false)
+           "cuda_ipc"_a = true, "deterministic"_a = false, "credentials"_a = Credentials())
       .def_prop_ro("admission", [](const PyTrainer& self) { return self->admission(); })
       .def(
           "push",
@@ -362,5 +364,6 @@ NB_MODULE(_native, module) {
   zerod::python::BindValues(module);
   zerod::python::BindReaders(module);
   zerod::python::BindSizes(module);
+  zerod::python::BindCredentials(module);
   zerod::python::BindTrainer(module);
 }

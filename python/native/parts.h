@@ -5,6 +5,7 @@
 
 namespace zerod::python {
 
+void BindCredentials(nanobind::module_& module);
 void BindReaders(nanobind::module_& module);
 void BindSizes(nanobind::module_& module);
 

@@ -19,9 +19,10 @@ using namespace nb::literals;
 
 struct PySnapshot : Caller {
   PySnapshot(const std::string& address, const std::string& job, Transport transport,
-             double timeout_s, bool masters)
+             double timeout_s, const Credentials& credentials, bool masters)
       : Caller("the snapshot"), snapshot(Get([&] {
-          return Snapshot::Open({address, job, transport, timeout_s, SignalCheck()}, masters);
+          return Snapshot::Open({address, job, transport, timeout_s, SignalCheck(), credentials},
+                                masters);
         })) {}
 
   const std::unique_ptr<Snapshot> snapshot;
@@ -50,7 +51,8 @@ std::optional<std::string> Wait(Save& save, double timeout_s) {
 
 void BindReaders(nb::module_& module) {
   nb::class_<PySnapshot>(module, "Snapshot")
-      .def(nb::init<const std::string&, const std::string&, Transport, double, bool>())
+      .def(nb::init<const std::string&, const std::string&, Transport, double, const Credentials&,
+                    bool>())
       .def_prop_ro("step", [](const PySnapshot& self) { return self.snapshot->step(); })
       .def_prop_ro("tensors", Tensors)
       .def(

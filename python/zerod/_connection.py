@@ -1,12 +1,9 @@
-"""Finding or starting the daemons, attaching to the job, and leaving it."""
+"""Attaching to the job, and leaving it."""
 
-import json
 import os
-import secrets
-import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, astuple, dataclass, replace
+from dataclasses import astuple
 
 import torch
 from torch.optim import Optimizer
@@ -16,29 +13,12 @@ from zerod._accelerator import Accelerator, Adopt
 from zerod._config import Config
 from zerod._launch import Launch, TeamRoster
 from zerod._logging import log
-from zerod._private_daemon import PrivateDaemon, await_exit
+from zerod._meeting import Invitation, Meeting
+from zerod._private_daemon import await_exit
 from zerod._rules import rule_of
 from zerod._tensors import JobTensor
 from zerod._transfers import Transfers
 from zerod.errors import ConfigError, Unavailable, ZerodError
-
-_NEEDS_ADDRESS = (
-    "a private daemon serves one host, and this launch spans several: start zerod yourself, and "
-    "set zerod.address or ZEROD_ADDRESS"
-)
-
-
-@dataclass(frozen=True)
-class _Invitation:
-    """What rank 0 tells the others."""
-
-    launch: str
-    host: str
-    gpus: list[str]  # The UUIDs of all ranks', where they are known.
-    shares_a_gpu: bool  # So that NCCL cannot connect all ranks.
-    private_address: str = ""
-    private_pid: int = 0
-    error: str = ""
 
 
 class Connection:
@@ -60,10 +40,12 @@ class Connection:
         self.has_rejoined = False  # And has yet to catch up with the job.
         self._has_told_of_loss = False
         self._pid = os.getpid()
-        self._daemon: PrivateDaemon | None = None
+        self._meeting = Meeting(config, launch)
         self._trainer: _native.Trainer | None = None
         try:
-            self._invitation = invitation = self._meet(config, launch)
+            gpu = self.accelerator.nccl_identity if self.accelerator else None
+            invitation, credentials = self._meeting.hold(gpu)
+            self._invitation = invitation
             self.job = config.job or f"job-{invitation.launch[:8]}"
             self.roster = roster = _form_team(config, launch, invitation)
             self._trainer = _native.Trainer(
@@ -91,11 +73,12 @@ class Connection:
                 gpus=[] if config.transport == "nccl" else invitation.gpus,
                 cuda_ipc=config.cuda_ipc,
                 deterministic=config.deterministic,
+                credentials=credentials,
             )
             self.transfers = Transfers(self)
         except BaseException as error:
-            if self._daemon is not None:
-                self._daemon.let_go()
+            if self._meeting.daemon is not None:
+                self._meeting.daemon.let_go()
             elif isinstance(error, Unavailable) and config.address is None and launch.rank > 0:
                 error.add_note("Rank 0 starts the private daemon; its error may tell the cause.")
             raise
@@ -138,9 +121,10 @@ class Connection:
 
     def describe(self) -> str:
         shards = self.trainer.admission.shards
-        private = "the private daemon " if self._invitation.private_pid else ""
+        private = "the private daemon " if self._invitation.private_address else ""
+        token = f" (token in {file})" if (file := self._invitation.token_file) else ""
         places = [
-            f"{_size(shard)} on {private}{shard.address} over {shard.transport.name}"
+            f"{_size(shard)} on {private}{shard.address}{token} over {shard.transport.name}"
             + " with CUDA IPC" * shard.uses_ipc
             for shard in shards[:4]
         ]
@@ -157,46 +141,10 @@ class Connection:
             with suppress(ZerodError):
                 job_ended = trainer.leave(client_state)
         finally:
-            if self._daemon is not None:
-                self._daemon.let_go()
+            if self._meeting.daemon is not None:
+                self._meeting.daemon.let_go()
         if job_ended and self._invitation.private_pid:
             await_exit(self._invitation.private_pid)
-
-    def _meet(self, config: Config, launch: Launch) -> _Invitation:
-        def share(invitation: _Invitation) -> _Invitation:
-            if not launch.has_store:
-                return invitation
-            text = launch.broadcast(json.dumps(asdict(invitation)), config.step_timeout_s)
-            return _Invitation(**json.loads(text))
-
-        host = socket.gethostname()
-        own = _Invitation(secrets.token_hex(16), host, *self._survey_gpus(config, launch))
-        if config.address is not None:
-            return share(own)
-        if launch.rank == 0 or not launch.has_store:
-            try:
-                self._daemon = daemon = PrivateDaemon(config, own.gpus)
-            except Unavailable as error:
-                share(replace(own, error=str(error)))
-                raise
-            return share(replace(own, private_address=daemon.address, private_pid=daemon.pid))
-        invitation = share(own)
-        if invitation.error:
-            raise Unavailable(f"on rank 0: {invitation.error}")
-        if invitation.host != host:
-            raise ConfigError(_NEEDS_ADDRESS)
-        return invitation
-
-    def _survey_gpus(self, config: Config, launch: Launch) -> tuple[list[str], bool]:
-        """As in the invitation. Only rank 0 learns of the others."""
-        if self.accelerator is None:
-            return [], False
-        identities = [self.accelerator.nccl_identity]
-        if launch.has_store:
-            identities = launch.collect(identities[0], "on a GPU", config.step_timeout_s)
-        known = [identity for identity in identities if identity]
-        uuids = dict.fromkeys(identity.split()[0] for identity in known)
-        return list(uuids), len(set(known)) < len(known)
 
 
 def _accelerator_of(device: torch.device) -> Accelerator | None:
@@ -204,8 +152,6 @@ def _accelerator_of(device: torch.device) -> Accelerator | None:
 
 
 def _check_launch(config: Config, launch: Launch, min_trainers: int) -> None:
-    if config.address is None and launch.spans_hosts:
-        raise ConfigError(_NEEDS_ADDRESS)
     if config.job is not None:
         return
     if launch.world_size > 1 and not launch.has_store:
@@ -220,7 +166,7 @@ def _check_launch(config: Config, launch: Launch, min_trainers: int) -> None:
         )
 
 
-def _form_team(config: Config, launch: Launch, invitation: _Invitation) -> TeamRoster | None:
+def _form_team(config: Config, launch: Launch, invitation: Invitation) -> TeamRoster | None:
     """None for a lone trainer. A tensor-parallel group comes and goes as a team does."""
     if (size := config.tensor_parallel) > 1:
         if invitation.shares_a_gpu:

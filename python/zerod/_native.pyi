@@ -93,12 +93,32 @@ class Save:
     def headway(self) -> tuple[str, int, int]:
         """The path, and the bytes done and in all."""
 
+class Credentials:
+    token: str
+    tls_ca: str
+    tls_cert: str
+    tls_key: str
+    tls_name: str
+    def __init__(self, token: str, ca: str, cert: str, key: str, name: str, /) -> None: ...
+
+def read_credentials(
+    token_file: str, ca: str, cert: str, key: str, name: str, /
+) -> Credentials: ...
+def generate_credentials() -> Credentials: ...
+
 class Snapshot:
     step: int
     # name, aliases, kind, dtype, shape
     tensors: list[tuple[str, list[str], Kind, str, list[int]]]
     def __init__(
-        self, address: str, job: str, transport: Transport, timeout_s: float, masters: bool, /
+        self,
+        address: str,
+        job: str,
+        transport: Transport,
+        timeout_s: float,
+        credentials: Credentials,
+        masters: bool,
+        /,
     ) -> None: ...
     def fetch(self, arrays: _Arrays) -> None: ...
 
@@ -141,6 +161,7 @@ class Trainer:
         gpus: Sequence[str] = (),
         cuda_ipc: bool = True,
         deterministic: bool = False,
+        credentials: Credentials = ...,
     ) -> None: ...
     def chunks(self, tensor: int, /) -> list[ChunkPlace]: ...
     def traffic(self) -> list[Traffic]: ...

@@ -1,9 +1,11 @@
 """A daemon for one launch, for scripts that name no address.
 
-Its sockets are abstract and its shared memory is anonymous, so it leaves no file. It stops by
-itself once its parent has let go of it or died, no live trainer is left, and no save is under way.
+Its sockets are abstract, and its shared memory and secrets anonymous, so it leaves no file. It
+stops by itself once its parent has let go of it or died, no live trainer is left, and no save is
+under way.
 """
 
+import fcntl
 import os
 import secrets
 import select
@@ -17,6 +19,7 @@ from importlib import metadata
 from pathlib import Path
 
 from zerod._config import Config
+from zerod._credentials import CredentialFiles
 from zerod.errors import Unavailable
 
 _START_TIMEOUT_S = 60
@@ -24,13 +27,27 @@ _EXIT_TIMEOUT_S = 5
 
 
 class DaemonProcess:
-    """A child that runs `zerod --private`. It serves once the constructor returns."""
+    """A child that runs `zerod --private`. It serves once the constructor returns.
 
-    def __init__(self, command: list[str], environment: Mapping[str, str]) -> None:
+    While it runs, processes of the same user can read its secrets from `files`.
+    """
+
+    def __init__(
+        self, command: list[str], environment: Mapping[str, str], secret_texts: list[str]
+    ) -> None:
+        *texts, tls_name = secret_texts
+        held = {
+            name: _in_memory(text)
+            for name, text in zip(CredentialFiles._fields, texts, strict=False)
+            if text
+        }
+        flags = [f"--{name.replace('_', '-')}=/proc/self/fd/{fd}" for name, fd in held.items()]
+        flags += [f"--tls-name={tls_name}"] if tls_name else []
         try:
             # In a session of its own, Ctrl-C and Ctrl-Z reach only the trainers.
             self._process = subprocess.Popen(
-                command,
+                command + flags,
+                pass_fds=list(held.values()),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 bufsize=0,
@@ -39,7 +56,12 @@ class DaemonProcess:
             )
         except OSError as error:
             raise Unavailable(f"cannot start {command[0]}: {error.strerror}") from error
+        finally:
+            for fd in held.values():
+                os.close(fd)
         self.pid = self._process.pid
+        paths = {name: f"/proc/{self.pid}/fd/{fd}" for name, fd in held.items()}
+        self.files = CredentialFiles(**paths, tls_name=tls_name)
         # It may end long after this trainer has let go, and must not stay behind as a zombie.
         threading.Thread(target=self._process.wait, name="zerod-daemon", daemon=True).start()
         try:
@@ -75,9 +97,16 @@ class DaemonProcess:
 
 
 class PrivateDaemon(DaemonProcess):
-    def __init__(self, config: Config, gpus: list[str]) -> None:
-        """`gpus` are the UUIDs of the launch's."""
-        command = private_command()
+    def __init__(
+        self,
+        config: Config,
+        gpus: list[str],
+        secret_texts: list[str],
+        host: str = "",
+        join: str = "",
+    ) -> None:
+        """`gpus` are the UUIDs of the launch's on this host."""
+        command = private_command(host, join)
         if config.nvme_path is not None:
             command.append(f"--nvme-dir={config.nvme_path}")
         if config.periodic_save is not None:
@@ -89,13 +118,18 @@ class PrivateDaemon(DaemonProcess):
                 command.append(f"--gpu-memory={config.gpu_memory_bytes}")
             if len(gpus) > 1:  # A launcher may show each rank only its own.
                 environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-        super().__init__(command, environment)
+        super().__init__(command, environment, secret_texts)
 
 
-def private_command(listen: str | None = None) -> list[str]:
-    """By default it listens on an abstract socket of its own."""
-    listen = listen or f"unix-abstract:zerod-{secrets.token_hex(8)}"
-    return [_executable(), "--private", "--listen", listen, "--log-level", "error"]
+def private_command(host: str = "", join: str = "") -> list[str]:
+    """It listens on a free port of `host`, or without one on an abstract socket of its own."""
+    listen = host_and_port(host, "0") if host else f"unix-abstract:zerod-{secrets.token_hex(8)}"
+    command = [_executable(), "--private", "--listen", listen, "--log-level", "error"]
+    return command + [f"--join={join}"] * bool(join)
+
+
+def host_and_port(host: str, port: str) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def zeroctl_command(address: str) -> list[str]:
@@ -110,6 +144,13 @@ def await_exit(pid: int) -> None:
             if Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z":
                 return
             time.sleep(0.01)
+
+
+def _in_memory(text: str) -> int:
+    """A descriptor above 2, which the child's own would replace."""
+    with open(os.memfd_create("zerod-secret"), "w") as file:
+        file.write(text)
+        return fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, 3)
 
 
 def _executable(name: str = "zerod") -> str:

@@ -1,5 +1,6 @@
 """Reading a job's weights without joining it."""
 
+import os
 from collections.abc import Mapping
 from types import TracebackType
 from typing import Literal, Self
@@ -8,8 +9,11 @@ import torch
 from torch import nn
 
 from zerod import _native
+from zerod._credentials import CredentialFiles
 from zerod._tensors import copy_into, export, is_plain
 from zerod.errors import ConfigError, ZerodError
+
+_Path = str | os.PathLike[str]
 
 
 class Snapshot:
@@ -103,9 +107,14 @@ class Reader:
     """Made by `zerod.connect`. It holds nothing between snapshots."""
 
     def __init__(
-        self, address: str, job: str, transport: _native.Transport, timeout_s: float
+        self,
+        address: str,
+        job: str,
+        transport: _native.Transport,
+        timeout_s: float,
+        credentials: _native.Credentials,
     ) -> None:
-        self._where = address, job, transport, timeout_s
+        self._where = address, job, transport, timeout_s, credentials
 
     def snapshot(self, *, masters: bool = False) -> Snapshot:
         """Of the last decided step. With `masters`, trained tensors are the fp32 master weights."""
@@ -118,10 +127,16 @@ def connect(
     *,
     transport: Literal["auto", "shm", "grpc"] = "auto",
     timeout_s: float = 1800.0,
+    token_file: _Path = "",
+    tls_ca: _Path = "",
+    tls_cert: _Path = "",
+    tls_key: _Path = "",
+    tls_name: str = "",
 ) -> Reader:
     """For an evaluator or an inference server. It joins nothing, and needs no configuration.
 
-    `address` names any daemons of the cluster. They are first contacted by `snapshot()`.
+    `address` names any daemons of the cluster. They are first contacted by `snapshot()`. The
+    last five are as in the configuration, and by default from ZEROD_TOKEN_FILE and its like.
     """
     if not isinstance(address, str) or not isinstance(job, str):
         raise ConfigError("zerod.connect takes the daemons' address and the job's name, as strings")
@@ -129,4 +144,6 @@ def connect(
         raise ConfigError(f"timeout_s is {timeout_s!r}: expected a number above 0")
     if transport not in ("auto", "shm", "grpc"):
         raise ConfigError(f'transport is {transport!r}: expected "auto", "shm" or "grpc"')
-    return Reader(address, job, _native.Transport[transport], timeout_s)
+    files = CredentialFiles(*(os.fspath(path) for path in (token_file, tls_ca, tls_cert, tls_key)), tls_name)
+    credentials = files.filled_from(os.environ).read()
+    return Reader(address, job, _native.Transport[transport], timeout_s, credentials)

@@ -18,8 +18,12 @@ absl::Status NoSuchJob(const std::string& name) {
 }  // namespace
 
 Job::Context Cluster::JobContext() {
-  return {failed_launches_, outbox_, new_id_, [this](PeerId daemon) { return RoomOn(daemon); },
-          [this](const JobSetup& job) { return OffersFor(job); }};
+  return {failed_launches_,
+          outbox_,
+          new_id_,
+          [this](PeerId daemon) { return RoomOn(daemon); },
+          [this](const JobSetup& job) { return OffersFor(job); },
+          options_.now};
 }
 
 absl::Status Cluster::Restore(const v1::StoredJob& stored) {
@@ -43,7 +47,17 @@ void Cluster::Forget(const std::string& lost_job) {
   lost_.erase(outbox_.records.back().first);
 }
 
-void Cluster::OnOpened(PeerId peer) { strangers_[peer] = absl::ZeroDuration(); }
+void Cluster::OnOpened(PeerId peer, const Caller& caller) { strangers_[peer] = {caller}; }
+
+absl::Status Cluster::CheckOwner(const std::string& job, const Caller& caller) const {
+  const Job* const live = FindJob(job);
+  const auto lost = lost_.find(job);
+  if ((live == nullptr || caller.MayReach(live->owner().name())) &&
+      (lost == lost_.end() || caller.MayReach(lost->second.record.owner().name()))) {
+    return absl::OkStatus();
+  }
+  return Fail(absl::StatusCode::kPermissionDenied, "job '", job, "' belongs to another token");
+}
 
 void Cluster::OnTrainer(PeerId peer, const v1::TrainerMessage& message) {
   if (const auto found = job_of_.find(peer); found != job_of_.end()) {
@@ -61,6 +75,9 @@ void Cluster::OnTrainer(PeerId peer, const v1::TrainerMessage& message) {
 
 absl::Status Cluster::Attach(PeerId peer, const v1::Attach& attach) {
   ZEROD_RETURN_IF_ERROR(CheckAttach(attach));
+  const Caller& caller = strangers_.at(peer).caller;
+  ZEROD_RETURN_IF_ERROR(CheckOwner(attach.job(), caller));
+  ZEROD_RETURN_IF_ERROR(CheckFeatures(attach));
   Job* job = FindJob(attach.job());
   if (job != nullptr) job->ExpireLapsed();
   if (is_stopping_) return Unavailable("it is stopping");
@@ -70,7 +87,7 @@ absl::Status Cluster::Attach(PeerId peer, const v1::Attach& attach) {
     const auto lost = lost_.find(attach.job());
     if (returns && lost == lost_.end()) return NoSuchJob(attach.job());
     const absl::StatusOr<Job*> created =
-        CreateJob(attach, lost == lost_.end() ? nullptr : &lost->second.record);
+        CreateJob(attach, lost == lost_.end() ? nullptr : &lost->second.record, caller);
     if (!created.ok()) {
       if (!returns) failed_launches_.Remember(attach.launch(), created.status());
       return created.status();
@@ -82,7 +99,12 @@ absl::Status Cluster::Attach(PeerId peer, const v1::Attach& attach) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Job*> Cluster::CreateJob(const v1::Attach& attach, const v1::StoredJob* lost) {
+absl::StatusOr<Job*> Cluster::CreateJob(const v1::Attach& attach, const v1::StoredJob* lost,
+                                        const Caller& caller) {
+  if (lost == nullptr && jobs_.size() + lost_.size() >= options_.max_jobs) {
+    return Fail(absl::StatusCode::kResourceExhausted, "the cluster has ", options_.max_jobs,
+                " jobs, which is its --max-jobs");
+  }
   const auto is_open = [](const auto& entry) {
     return !entry.second.is_draining && !entry.second.is_stopping;
   };
@@ -125,6 +147,10 @@ absl::StatusOr<Job*> Cluster::CreateJob(const v1::Attach& attach, const v1::Stor
                  .leases = leases_,
                  .is_durable = is_durable_};
   setup.placement.mutable_runs()->Add(plan.runs.begin(), plan.runs.end());
+  v1::Owner& owner = *setup.placement.mutable_owner();
+  owner.set_name(caller.name);
+  owner.set_is_confined(!caller.is_admin);
+  if (lost != nullptr) owner = lost->owner();
   Footprint total;
   std::vector<Room> shard_rooms;
   for (const Plan::Share& share : plan.shares) {
@@ -161,6 +187,7 @@ void Cluster::OnReader(PeerId peer, const v1::ReaderMessage& message) {
 
 absl::Status Cluster::OpenRead(PeerId peer, const v1::OpenRead& open) {
   ZEROD_RETURN_IF_ERROR(CheckOpenRead(open));
+  ZEROD_RETURN_IF_ERROR(CheckOwner(open.job(), strangers_.at(peer).caller));
   Job* const job = FindJob(open.job());
   if (job == nullptr) return NoSuchJob(open.job());
   ZEROD_RETURN_IF_ERROR(job->OpenRead(peer, open));
@@ -180,8 +207,8 @@ void Cluster::Lose(PeerId peer, const absl::Status& why) {
 void Cluster::Tick(absl::Duration elapsed) {
   const absl::Status silence =
       Fail(absl::StatusCode::kAborted, "it was silent for ", absl::FormatDuration(leases_.lease));
-  for (auto& [peer, silent] : strangers_) {
-    if ((silent += elapsed) >= leases_.lease) outbox_.ended.emplace_back(peer, silence);
+  for (auto& [peer, stranger] : strangers_) {
+    if ((stranger.silent += elapsed) >= leases_.lease) outbox_.ended.emplace_back(peer, silence);
   }
   for (auto next = lost_.begin(); next != lost_.end();) {
     auto& [name, lost] = *next++;
@@ -199,8 +226,9 @@ void Cluster::Tick(absl::Duration elapsed) {
   for (const auto& [id, job] : jobs_) job->Tick(elapsed);
 }
 
-absl::Status Cluster::DeleteJob(const v1::DeleteJobRequest& request) {
+absl::Status Cluster::DeleteJob(const v1::DeleteJobRequest& request, const Caller& caller) {
   ZEROD_RETURN_IF_ERROR(CheckName("the job's name", request.name()));
+  ZEROD_RETURN_IF_ERROR(CheckOwner(request.name(), caller));
   Job* const job = FindJob(request.name());
   const bool is_lost = lost_.contains(request.name());
   if (job == nullptr && !is_lost) return NoSuchJob(request.name());
@@ -227,37 +255,25 @@ Outbox Cluster::Flush() {
   return std::exchange(outbox_, {});
 }
 
-v1::ClusterStatus Cluster::Describe() const {
+v1::ClusterStatus Cluster::Describe(const Caller& caller) const {
   v1::ClusterStatus status;
   for (const auto& [peer, daemon] : daemons_) {
-    const v1::Hello& hello = daemon.hello;
-    v1::DaemonStatus& row = *status.add_daemons();
-    row.set_id(hello.endpoint().daemon_id());
-    row.set_address(hello.endpoint().address());
-    row.set_is_coordinator(hello.endpoint().is_coordinator());
-    row.set_host(hello.host());
-    row.set_pid(hello.pid());
-    row.set_memory_budget_bytes(hello.memory_budget_bytes());
+    v1::DaemonStatus& row = *status.add_daemons() = DescribeDaemon(daemon.hello);
     row.set_memory_used_bytes(daemon.used_bytes);
     row.set_is_draining(daemon.is_draining);
-    row.set_threads(hello.threads());
-    row.set_simd_target(hello.simd_target());
-    for (const uint64_t used_bytes : UsedGpuBytes(peer)) {
-      const v1::Gpu& gpu = hello.endpoint().gpus(row.gpus_size());
-      v1::GpuStatus& card = *row.add_gpus();
-      card.set_uuid(gpu.uuid());
-      card.set_model(gpu.model());
-      card.set_budget_bytes(gpu.budget_bytes());
-      card.set_used_bytes(used_bytes);
-    }
+    int gpu = 0;
+    for (const uint64_t bytes : UsedGpuBytes(peer)) row.mutable_gpus(gpu++)->set_used_bytes(bytes);
   }
-  for (const auto& [id, job] : jobs_) *status.add_jobs() = job->Describe();
+  for (const auto& [id, job] : jobs_) {
+    if (caller.MayReach(job->owner().name())) *status.add_jobs() = job->Describe();
+  }
   for (const auto& [name, lost] : lost_) {
-    if (FindJob(name) != nullptr) continue;
+    if (FindJob(name) != nullptr || !caller.MayReach(lost.record.owner().name())) continue;
     v1::JobStatus& row = *status.add_jobs();
     row.set_name(name);
     row.set_ephemeral(lost.record.ephemeral());
     row.set_phase("lost");
+    row.set_owner(lost.record.owner().name());
     row.set_last_checkpoint(lost.record.checkpoint());
   }
   std::sort(status.mutable_jobs()->begin(), status.mutable_jobs()->end(),

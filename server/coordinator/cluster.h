@@ -9,10 +9,21 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
 #include "absl/time/time.h"
+#include "common/protocol.h"
+#include "common/security/tokens.h"
 #include "server/coordinator/job.h"
 #include "server/coordinator/outbox.h"
 
 namespace zerod::server {
+
+struct ClusterOptions {
+  size_t max_jobs = kDefaultMaxJobs;
+  // From any fixed moment. Only the status depends on it.
+  std::function<absl::Duration()> now = absl::ZeroDuration;
+};
+
+// What is known of a daemon from its Hello.
+v1::DaemonStatus DescribeDaemon(const v1::Hello& hello);
 
 // Not thread-safe. Call Flush after each event.
 class Cluster {
@@ -20,26 +31,30 @@ class Cluster {
   // `new_id` makes the ids of jobs and saves. It `is_durable` if the outbox's records are kept.
   // Jobs' ids begin with `id`, which tells its own parked shards from another cluster's.
   Cluster(Leases leases, std::function<std::string()> new_id, bool is_durable = false,
-          std::string id = "")
-      : leases_(leases), new_id_(std::move(new_id)), is_durable_(is_durable), id_(std::move(id)) {}
+          std::string id = "", ClusterOptions options = {})
+      : leases_(leases),
+        new_id_(std::move(new_id)),
+        is_durable_(is_durable),
+        id_(std::move(id)),
+        options_(std::move(options)) {}
 
   // Takes up a record of an earlier coordinator's, before any stream has begun.
   absl::Status Restore(const v1::StoredJob& stored);
 
   // A stream has begun. Its first message must come within the lease.
-  void OnOpened(PeerId peer);
+  void OnOpened(PeerId peer, const Caller& caller = {});
   void OnTrainer(PeerId peer, const v1::TrainerMessage& message);
   void OnDaemon(PeerId peer, const v1::DaemonMessage& message);
   void OnReader(PeerId peer, const v1::ReaderMessage& message);
   // The stream closed, or cannot be understood.
   void Lose(PeerId peer, const absl::Status& why);
   void Tick(absl::Duration elapsed);
-  absl::Status DeleteJob(const v1::DeleteJobRequest& request);
+  absl::Status DeleteJob(const v1::DeleteJobRequest& request, const Caller& caller = {});
   absl::StatusOr<v1::DrainReply> Drain(const v1::DrainRequest& request);
 
   Outbox Flush();
 
-  v1::ClusterStatus Describe() const;
+  v1::ClusterStatus Describe(const Caller& caller = {}) const;
   // Whether a trainer is alive, or a save under way.
   bool IsNeeded() const;
 
@@ -51,6 +66,11 @@ class Cluster {
     bool is_draining = false;
     bool is_stopping = false;
   };
+  // A stream before its first message.
+  struct Stranger {
+    Caller caller;
+    absl::Duration silent;
+  };
   // A job that can only go back to its checkpoint.
   struct Lost {
     v1::StoredJob record;
@@ -59,7 +79,10 @@ class Cluster {
 
   // cluster.cc
   absl::Status Attach(PeerId peer, const v1::Attach& attach);
-  absl::StatusOr<Job*> CreateJob(const v1::Attach& attach, const v1::StoredJob* lost);
+  absl::StatusOr<Job*> CreateJob(const v1::Attach& attach, const v1::StoredJob* lost,
+                                 const Caller& caller);
+  // Of the job of that name, whether it lives or is lost; if there is one.
+  absl::Status CheckOwner(const std::string& job, const Caller& caller) const;
   Job::Context JobContext();
   absl::Status OpenRead(PeerId peer, const v1::OpenRead& open);
   Job* FindJob(const std::string& name) const;
@@ -71,6 +94,7 @@ class Cluster {
   void LoseDaemon(PeerId peer, const absl::Status& why);
   // Ends the streams of those that are stopping, once their jobs are parked.
   void LetDaemonsGo();
+  absl::Status CheckFeatures(const v1::Attach& attach) const;
   Room RoomOn(PeerId daemon) const;
   std::vector<Offer> OffersFor(const JobSetup& job) const;
   // By jobs' state.
@@ -80,10 +104,11 @@ class Cluster {
   const std::function<std::string()> new_id_;
   const bool is_durable_;
   const std::string id_;
+  const ClusterOptions options_;
   bool is_stopping_ = false;
   Outbox outbox_;
   FailedLaunches failed_launches_;
-  std::map<PeerId, absl::Duration> strangers_;  // and how long each has been silent
+  std::map<PeerId, Stranger> strangers_;
   std::map<PeerId, Daemon> daemons_;
   std::map<std::string, std::unique_ptr<Job>> jobs_;  // by id
   std::map<std::string, Lost> lost_;                  // by name

@@ -8,9 +8,31 @@
 #include "common/messages.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "common/version.h"
 #include "server/coordinator/cluster.h"
 
 namespace zerod::server {
+
+v1::DaemonStatus DescribeDaemon(const v1::Hello& hello) {
+  v1::DaemonStatus row;
+  row.set_id(hello.endpoint().daemon_id());
+  row.set_address(hello.endpoint().address());
+  row.set_is_coordinator(hello.endpoint().is_coordinator());
+  row.set_host(hello.host());
+  row.set_pid(hello.pid());
+  row.set_memory_budget_bytes(hello.memory_budget_bytes());
+  row.set_threads(hello.threads());
+  row.set_simd_target(hello.simd_target());
+  row.set_version(hello.version());
+  row.set_metrics_address(hello.metrics_address());
+  for (const v1::Gpu& gpu : hello.endpoint().gpus()) {
+    v1::GpuStatus& card = *row.add_gpus();
+    card.set_uuid(gpu.uuid());
+    card.set_model(gpu.model());
+    card.set_budget_bytes(gpu.budget_bytes());
+  }
+  return row;
+}
 
 void Cluster::OnDaemon(PeerId peer, const v1::DaemonMessage& message) {
   absl::Status status = Refused("the first message must be Hello");
@@ -24,7 +46,14 @@ void Cluster::OnDaemon(PeerId peer, const v1::DaemonMessage& message) {
 
 absl::Status Cluster::Greet(PeerId peer, const v1::Hello& hello) {
   const v1::Endpoint& endpoint = hello.endpoint();
-  ZEROD_RETURN_IF_ERROR(CheckProtocolVersion(hello.protocol_version()));
+  ZEROD_RETURN_IF_ERROR(CheckProtocol("the joining daemon", hello.protocol_version(),
+                                      hello.version(), "the coordinator"));
+  if (hello.has_tokens() && strangers_.at(peer).caller.name.empty()) {
+    return Refused("this daemon has a --token-file, and the coordinator none; give all the same");
+  }
+  for (const std::string* text : {&hello.version(), &hello.metrics_address()}) {
+    if (!text->empty()) ZEROD_RETURN_IF_ERROR(CheckName("a daemon's description", *text));
+  }
   ZEROD_RETURN_IF_ERROR(CheckName("the daemon's id", endpoint.daemon_id()));
   ZEROD_RETURN_IF_ERROR(CheckName("the daemon's address", endpoint.address()));
   ZEROD_RETURN_IF_ERROR(CheckName("the host's name", hello.host()));
@@ -48,6 +77,10 @@ absl::Status Cluster::Greet(PeerId peer, const v1::Hello& hello) {
   const auto earlier = std::find_if(daemons_.begin(), daemons_.end(), [&](const auto& entry) {
     return entry.second.hello.endpoint().daemon_id() == endpoint.daemon_id();
   });
+  if (earlier == daemons_.end() && daemons_.size() >= kMaxDaemons) {
+    return Fail(absl::StatusCode::kResourceExhausted, "a cluster has at most ", kMaxDaemons,
+                " daemons");
+  }
   if (earlier != daemons_.end()) Lose(earlier->first, absl::AbortedError("it joined again"));
   strangers_.erase(peer);
   daemons_[peer].hello = hello;
@@ -160,6 +193,19 @@ std::vector<Offer> Cluster::OffersFor(const JobSetup& job) const {
     offers.back().endpoint.set_host(hello.host());
   }
   return offers;
+}
+
+absl::Status Cluster::CheckFeatures(const v1::Attach& attach) const {
+  for (const std::string& feature : attach.needs()) {
+    for (const auto& [peer, daemon] : daemons_) {
+      const v1::Hello& hello = daemon.hello;
+      if (std::ranges::count(hello.features(), feature) > 0) continue;
+      return Refused("the job needs the feature '", feature, "', which daemon ",
+                     hello.endpoint().address(), " (zerod ", hello.version(),
+                     ") lacks; upgrade the daemons");
+    }
+  }
+  return absl::OkStatus();
 }
 
 Room Cluster::RoomOn(PeerId daemon) const {

@@ -37,6 +37,7 @@ v1::DaemonCommand Job::CreateCommand(const JobSetup& setup, uint32_t shard) cons
   *create.mutable_spec() = setup.spec;
   *create.mutable_placement() = setup.placement;
   create.set_daemon(shard);
+  create.set_job(setup.name);
   create.set_lease_s(absl::ToDoubleSeconds(setup.leases.lease));
   create.set_tier(setup.tier);
   return command;
@@ -178,6 +179,8 @@ absl::Status Job::OnSeal(Trainer& trainer, const v1::Seal& seal) {
     Doom(trainer.Name() + " has no share of a step that is deterministic");
   }
   trainer.weight = seal.weight();
+  const absl::Duration late = clock_.NoteSeal(context_.now());
+  trainer.lateness = trainer.lateness.value_or(late) * 0.9 + late * 0.1;
   trainer.Become(State::kSealed);
   return absl::OkStatus();
 }
@@ -246,6 +249,7 @@ absl::Status Job::OnDaemon(PeerId peer, const v1::DaemonMessage& message) {
     }
   } else if (phase_ == Phase::kMeasuring && message.has_measurement()) {
     ZEROD_RETURN_IF_ERROR(tally_.Add(setup_.layout, message.measurement()));
+    clock_.NoteUpdate(message.measurement().update_s());
   } else if (phase_ == Phase::kProbing && message.has_tensor_norms()) {
     ZEROD_RETURN_IF_ERROR(tally_.Add(setup_.layout, message.tensor_norms()));
   } else if (phase_ != Phase::kSuspended || !message.has_parked()) {

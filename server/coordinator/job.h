@@ -25,6 +25,7 @@
 #include "server/coordinator/outbox.h"
 #include "server/coordinator/readers.h"
 #include "server/coordinator/rebalance.h"
+#include "server/coordinator/step_clock.h"
 #include "server/coordinator/verdict.h"
 #include "zerod/v1/admin.pb.h"
 
@@ -39,6 +40,7 @@ class Job {
     std::function<std::string()> new_id;
     std::function<Room(PeerId daemon)> room_on;
     std::function<std::vector<Offer>(const JobSetup&)> offers;
+    std::function<absl::Duration()> now;  // for the StepClock alone
   };
 
   // Asks the daemons for their shards. The first Attach must follow at once. If it takes the place
@@ -83,6 +85,7 @@ class Job {
 
   const std::string& id() const { return setup_.id; }
   const std::string& name() const { return setup_.name; }
+  const v1::Owner& owner() const { return setup_.placement.owner(); }
   bool ended() const { return phase_ == Phase::kEnded; }
   size_t trainers() const { return membership_.All().size(); }
   bool IsMoving() const { return move_ || should_reconsider_; }
@@ -238,6 +241,7 @@ class Job {
   std::set<size_t> awaited_shards_;
   Readers readers_;
   std::optional<v1::PeriodicSave> periodic_save_;
+  StepClock clock_{context_.now()};
 
   bool should_reconsider_ = false;
   std::optional<Move> move_;

@@ -1,5 +1,6 @@
 // The transitions of a job's ledger.
 #include <algorithm>
+#include <array>
 
 #include "common/messages.h"
 #include "common/status.h"
@@ -17,6 +18,7 @@ void Job::Advance() {
   const bool changing = phase_ == Phase::kWriting || phase_ == Phase::kAmending ||
                         phase_ == Phase::kMoving || phase_ == Phase::kSuspended;
   readers_.Advance(/*whole=*/has_weights_ && added_.Empty() && !changing && stopping_.empty());
+  clock_.NoteSaves(readers_.published(), context_.now());
   StoreRecord();
 }
 
@@ -93,6 +95,11 @@ bool Job::Transition() {
 }
 
 void Job::Enter(Phase phase) {
+  using enum StepClock::Phase;
+  // In the order of Phase.
+  constexpr std::array kTimedAs{kStopped, kStopped, kCompute, kOther,   kMeasure, kCommit,
+                                kCommit,  kOther,   kOther,   kStopped, kStopped};
+  clock_.Enter(kTimedAs.at(static_cast<size_t>(phase)), context_.now());
   phase_ = phase;
   for (Trainer* member : membership_.members()) member->waited = absl::ZeroDuration();
 }
@@ -198,6 +205,8 @@ v1::Update Job::Draft(const Verdict& verdict) const {
 
 void Job::Conclude(const Verdict& verdict) {
   const std::vector<Trainer*> members = membership_.members();
+  // When the last trainer leaves between steps, no attempt is lost.
+  clock_.Conclude(verdict.outcome, !members.empty(), context_.now());
   v1::DaemonCommand command;
   v1::Update& update = *command.mutable_update() = Draft(verdict);
   record_.stamp.set_attempt(record_.stamp.attempt() + 1);

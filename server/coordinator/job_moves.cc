@@ -23,9 +23,7 @@ bool Job::PlanMove() {
   std::vector<Offer> offers = context_.offers(setup_);
   std::erase_if(offers, [&](const Offer& offer) {
     return periodic_save_ && !ShardOn(offer.daemon) &&
-           std::ranges::none_of(offer.checkpoint_roots, [&](const std::string& root) {
-             return checkpoint::IsUnder(periodic_save_->directory(), root);
-           });
+           !setup_.MayWrite(offer.checkpoint_roots, periodic_save_->directory());
   });
   absl::StatusOr<Relocation> plan = Rebalance(setup_, offers, StagingBytes(trainers()));
   move_error_.Update(plan.status());

@@ -162,6 +162,7 @@ v1::StoredJob Job::Record() const {
   stored.set_name(name());
   stored.set_ephemeral(setup_.ephemeral);
   stored.set_run(run_);
+  *stored.mutable_owner() = owner();
   stored.set_checkpoint(checkpoint_);
   stored.set_trainers(std::max<size_t>(returning_, membership_.members().size()));
   if (phase_ != Phase::kSuspended) return stored;

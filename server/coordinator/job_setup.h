@@ -1,11 +1,13 @@
 // What is fixed when a job is created, amended or moved, and what its ledger has recorded since.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <vector>
 
 #include "absl/time/time.h"
+#include "common/checkpoint/names.h"
 #include "common/layout.h"
 #include "server/coordinator/outbox.h"
 
@@ -46,6 +48,15 @@ struct JobSetup {
   // "daemon ADDRESS".
   std::string DaemonName(size_t shard) const {
     return "daemon " + placement.daemons(static_cast<int>(shard)).address();
+  }
+
+  // Whether a daemon with these roots may write the job's checkpoints there.
+  bool MayWrite(const std::vector<std::string>& roots, const std::string& directory) const {
+    const v1::Owner& owner = placement.owner();
+    return std::ranges::any_of(roots, [&](const std::string& root) {
+      const std::string folder = absl::StrCat(root, root == "/" ? "" : "/", owner.name());
+      return checkpoint::IsUnder(directory, owner.is_confined() ? folder : root);
+    });
   }
 
   std::string name;

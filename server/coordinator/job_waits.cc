@@ -163,6 +163,8 @@ v1::JobStatus Job::Describe() const {
     shard.set_bytes(setup_.shards[i].size.memory_bytes());
     shard.set_disk_bytes(setup_.shards[i].size.disk_bytes());
   }
+  status.set_owner(owner().name());
+  clock_.Describe(status, context_.now());
   readers_.Describe(status);
   if (!checkpoint_.empty() && status.last_checkpoint().empty())
     status.set_last_checkpoint(checkpoint_);
@@ -175,6 +177,7 @@ v1::JobStatus Job::Describe() const {
     row.set_pid(trainer->pid);
     row.set_state(kStates.at(static_cast<size_t>(trainer->state)));
     row.mutable_transports()->Add(trainer->transports.begin(), trainer->transports.end());
+    row.set_lateness_s(absl::ToDoubleSeconds(trainer->lateness.value_or(absl::ZeroDuration())));
     held_up |= IsWaiting(*trainer);
     status.set_waited_s(std::max(status.waited_s(), absl::ToDoubleSeconds(trainer->waited)));
   }

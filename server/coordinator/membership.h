@@ -56,6 +56,7 @@ struct Trainer {
   State state = State::kJoining;
   absl::Duration silent;
   absl::Duration waited;
+  std::optional<absl::Duration> lateness;  // as in TrainerStatus
   TensorSet offer;
   bool loads = false;
   std::string load_settings;

@@ -59,6 +59,8 @@ class Readers {
 
   // The whole checkpoint that was published since the last call, if any.
   std::optional<std::string> TakeRestorable() { return std::exchange(restorable_, std::nullopt); }
+  // How many checkpoints.
+  uint64_t published() const { return published_; }
 
   bool saving() const;
   void Describe(v1::JobStatus& status) const;
@@ -150,6 +152,7 @@ class Readers {
   // The latest saves that members asked for, and how each ended, for members that ask later.
   std::deque<std::pair<Request, absl::Status>> recent_;
   std::string last_checkpoint_;
+  uint64_t published_ = 0;
   std::optional<std::string> restorable_;
   absl::Status last_save_;
   absl::Status last_periodic_;

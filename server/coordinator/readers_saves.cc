@@ -137,8 +137,11 @@ absl::StatusOr<uint64_t> Readers::NewSave(const v1::Save& ask) {
 absl::Status Readers::CheckPeriodic(const v1::PeriodicSave& periodic) const {
   const std::optional<size_t> shard = ShardWithoutRoot(periodic.directory());
   if (!shard) return absl::OkStatus();
+  const v1::Owner& owner = setup_.placement.owner();
   return Refused("periodic checkpoints are written by the daemons, but ", periodic.directory(),
-                 " is not under a --checkpoint-root of ", setup_.DaemonName(*shard));
+                 " is not under ",
+                 owner.is_confined() ? "the folder '" + owner.name() + "' of " : "",
+                 "a --checkpoint-root of ", setup_.DaemonName(*shard));
 }
 
 void Readers::SavePeriodic(const v1::PeriodicSave& periodic) {
@@ -188,6 +191,7 @@ void Readers::RecordSave(const Save& save, const absl::Status& status) {
   last_save_ = Annotate(status, "cannot save " + path);
   if (status.ok()) {
     last_checkpoint_ = path;
+    ++published_;
     if (!save.request.without_frozen) restorable_ = path;
     outbox_.Note(LogLevel::kInfo, "job '", setup_.name, "': saved ", path);
   } else {
@@ -210,11 +214,7 @@ void Readers::SendSaved(PeerId peer, const std::string& path, const absl::Status
 std::optional<size_t> Readers::ShardWithoutRoot(const std::string& directory) const {
   for (size_t shard = 0; shard < setup_.shards.size(); ++shard) {
     if (setup_.shards[shard].daemon == 0) continue;  // it will tell when it is back
-    const std::vector<std::string>& roots = setup_.shards[shard].checkpoint_roots;
-    const auto holds_it = [&](const std::string& root) {
-      return checkpoint::IsUnder(directory, root);
-    };
-    if (std::none_of(roots.begin(), roots.end(), holds_it)) return shard;
+    if (!setup_.MayWrite(setup_.shards[shard].checkpoint_roots, directory)) return shard;
   }
   return std::nullopt;
 }

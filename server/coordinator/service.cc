@@ -1,16 +1,29 @@
 #include "server/coordinator/service.h"
 
+#include <chrono>
+
 #include "common/status.h"
 #include "common/text.h"
 
 namespace zerod::server {
+namespace {
 
 constexpr absl::Duration kTick = absl::Milliseconds(100);
 
+absl::Duration SteadyNow() {
+  return absl::FromChrono(std::chrono::steady_clock::now().time_since_epoch());
+}
+
+absl::Status NeedsAdmin(const char* what) {
+  return Fail(absl::StatusCode::kPermissionDenied, "only an admin's token may ", what);
+}
+
+}  // namespace
+
 CoordinatorService::CoordinatorService(Leases leases, const StateDirectory* state,
-                                       const std::string& daemon_id)
+                                       const std::string& daemon_id, size_t max_jobs)
     : state_(state),
-      cluster_(leases, RandomId, state != nullptr, daemon_id.substr(0, 8)),
+      cluster_(leases, RandomId, state != nullptr, daemon_id.substr(0, 8), {max_jobs, SteadyNow}),
       ticker_(kTick, [this] {
         absl::MutexLock lock(&mutex_);
         if (!stopped_.ok()) return;
@@ -30,20 +43,21 @@ absl::Status CoordinatorService::Restore() {
   return absl::OkStatus();
 }
 
-void CoordinatorService::AcceptTrainer(std::unique_ptr<rpc::Stream> stream) {
-  Accept(std::move(stream), &Cluster::OnTrainer);
+void CoordinatorService::AcceptTrainer(std::unique_ptr<rpc::Stream> stream, const Caller& caller) {
+  Accept(std::move(stream), caller, &Cluster::OnTrainer);
 }
 
-void CoordinatorService::AcceptDaemon(std::unique_ptr<rpc::Stream> stream) {
-  Accept(std::move(stream), &Cluster::OnDaemon);
+void CoordinatorService::AcceptDaemon(std::unique_ptr<rpc::Stream> stream, const Caller& caller) {
+  if (!caller.is_admin) return stream->Finish(NeedsAdmin("join a daemon"));
+  Accept(std::move(stream), caller, &Cluster::OnDaemon);
 }
 
-void CoordinatorService::AcceptReader(std::unique_ptr<rpc::Stream> stream) {
-  Accept(std::move(stream), &Cluster::OnReader);
+void CoordinatorService::AcceptReader(std::unique_ptr<rpc::Stream> stream, const Caller& caller) {
+  Accept(std::move(stream), caller, &Cluster::OnReader);
 }
 
 template <typename Incoming>
-void CoordinatorService::Accept(std::unique_ptr<rpc::Stream> stream,
+void CoordinatorService::Accept(std::unique_ptr<rpc::Stream> stream, const Caller& caller,
                                 void (Cluster::*on_message)(PeerId, const Incoming&)) {
   absl::MutexLock lock(&mutex_);
   if (!stopped_.ok()) return stream->Finish(stopped_);
@@ -65,7 +79,7 @@ void CoordinatorService::Accept(std::unique_ptr<rpc::Stream> stream,
   };
   stream->Start({.on_message = hear, .on_end = end});
   streams_[peer] = std::move(stream);
-  cluster_.OnOpened(peer);
+  cluster_.OnOpened(peer, caller);
 }
 
 void CoordinatorService::Flush() {
@@ -99,19 +113,22 @@ void CoordinatorService::Flush() {
   for (const auto& [level, text] : outbox.log) WriteLog(level, text);
 }
 
-v1::ClusterStatus CoordinatorService::Describe() {
+v1::ClusterStatus CoordinatorService::Describe(const Caller& caller) {
   absl::MutexLock lock(&mutex_);
-  return cluster_.Describe();
+  return cluster_.Describe(caller);
 }
 
-absl::Status CoordinatorService::DeleteJob(const v1::DeleteJobRequest& request) {
+absl::Status CoordinatorService::DeleteJob(const v1::DeleteJobRequest& request,
+                                           const Caller& caller) {
   absl::MutexLock lock(&mutex_);
-  absl::Status status = cluster_.DeleteJob(request);
+  absl::Status status = cluster_.DeleteJob(request, caller);
   Flush();
   return status;
 }
 
-absl::StatusOr<v1::DrainReply> CoordinatorService::Drain(const v1::DrainRequest& request) {
+absl::StatusOr<v1::DrainReply> CoordinatorService::Drain(const v1::DrainRequest& request,
+                                                         const Caller& caller) {
+  if (!caller.is_admin) return NeedsAdmin("drain a daemon");
   absl::MutexLock lock(&mutex_);
   absl::StatusOr<v1::DrainReply> reply = cluster_.Drain(request);
   Flush();

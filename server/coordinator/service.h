@@ -17,17 +17,18 @@ namespace zerod::server {
 class CoordinatorService {
  public:
   // `state` may be null, and otherwise outlives it.
-  CoordinatorService(Leases leases, const StateDirectory* state, const std::string& daemon_id);
+  CoordinatorService(Leases leases, const StateDirectory* state, const std::string& daemon_id,
+                     size_t max_jobs);
 
   // Takes up the jobs that `state` has records of.
   absl::Status Restore();
 
-  void AcceptTrainer(std::unique_ptr<rpc::Stream> stream);
-  void AcceptDaemon(std::unique_ptr<rpc::Stream> stream);
-  void AcceptReader(std::unique_ptr<rpc::Stream> stream);
-  v1::ClusterStatus Describe();
-  absl::Status DeleteJob(const v1::DeleteJobRequest& request);
-  absl::StatusOr<v1::DrainReply> Drain(const v1::DrainRequest& request);
+  void AcceptTrainer(std::unique_ptr<rpc::Stream> stream, const Caller& caller);
+  void AcceptDaemon(std::unique_ptr<rpc::Stream> stream, const Caller& caller);
+  void AcceptReader(std::unique_ptr<rpc::Stream> stream, const Caller& caller);
+  v1::ClusterStatus Describe(const Caller& caller);
+  absl::Status DeleteJob(const v1::DeleteJobRequest& request, const Caller& caller);
+  absl::StatusOr<v1::DrainReply> Drain(const v1::DrainRequest& request, const Caller& caller);
   bool IsNeeded();
 
   // Ends every stream, now and from now on.
@@ -35,7 +36,7 @@ class CoordinatorService {
 
  private:
   template <typename Incoming>
-  void Accept(std::unique_ptr<rpc::Stream> stream,
+  void Accept(std::unique_ptr<rpc::Stream> stream, const Caller& caller,
               void (Cluster::*on_message)(PeerId, const Incoming&));
   void Flush() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 

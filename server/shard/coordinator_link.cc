@@ -26,10 +26,11 @@ rpc::Message Stopping() {
 
 }  // namespace
 
-absl::Status CoordinatorLink::Start(const std::string& addresses, const v1::Hello& hello,
-                                    absl::Duration patience,
+absl::Status CoordinatorLink::Start(const std::string& addresses, const Credentials& credentials,
+                                    const v1::Hello& hello, absl::Duration patience,
                                     const std::function<absl::Status()>& check) {
   addresses_ = addresses;
+  credentials_ = credentials;
   hello_ = hello;
   ZEROD_RETURN_IF_ERROR(Join(patience, check));
   thread_ = std::thread([this] {
@@ -77,8 +78,9 @@ absl::Status CoordinatorLink::Join(absl::Duration patience,
   ZEROD_ASSIGN_OR_RETURN(const Address address,
                          hello_.endpoint().is_coordinator()
                              ? Address::Parse(addresses_)
-                             : rpc::LocateCoordinator(addresses_, patience, check));
-  ZEROD_ASSIGN_OR_RETURN(std::unique_ptr<rpc::Stream> stream, rpc::Dial(address, rpc::kJoin));
+                             : rpc::LocateCoordinator(addresses_, patience, check, credentials_));
+  ZEROD_ASSIGN_OR_RETURN(std::unique_ptr<rpc::Stream> stream,
+                         rpc::Dial(address, rpc::kJoin, credentials_));
   auto mailbox = std::make_shared<rpc::Mailbox>(std::move(stream), kReadAhead);
   v1::DaemonMessage greeting;
   *greeting.mutable_hello() = hello_;
@@ -95,6 +97,7 @@ absl::Status CoordinatorLink::Join(absl::Duration patience,
   if (is_departing_) mailbox->stream().Send(Stopping());
   mailbox_ = std::move(mailbox);
   coordinator_address_ = address.ToString();
+  is_joined_ = true;
   return absl::OkStatus();
 }
 
@@ -134,6 +137,7 @@ void CoordinatorLink::Run() {
   };
   while (true) {
     const absl::Status loss = Follow();
+    is_joined_ = false;
     budget_.Watch(nullptr);
     const size_t dropped = shards_.DropUnparked();
     {
@@ -146,7 +150,9 @@ void CoordinatorLink::Run() {
     for (absl::Status joined = loss; !joined.ok();) {
       if (stop_.WaitForNotificationWithTimeout(kRejoinPause)) return;
       const absl::Status before = std::exchange(joined, Join(absl::ZeroDuration(), stopping));
-      if (absl::IsFailedPrecondition(joined) && joined != before) {
+      const bool may_pass = absl::IsUnavailable(joined) || absl::IsCancelled(joined) ||
+                            absl::IsDeadlineExceeded(joined);
+      if (!joined.ok() && !may_pass && joined != before) {
         Log(LogLevel::kError, "cannot join: ", joined.message());
       }
     }

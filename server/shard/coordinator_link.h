@@ -1,6 +1,7 @@
 // A daemon's membership of the cluster.
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <string>
@@ -23,7 +24,8 @@ class CoordinatorLink {
   ~CoordinatorLink() { Stop(); }
 
   // Joins through any of `addresses`, trying for `patience`. `check` may end the wait.
-  absl::Status Start(const std::string& addresses, const v1::Hello& hello, absl::Duration patience,
+  absl::Status Start(const std::string& addresses, const Credentials& credentials,
+                     const v1::Hello& hello, absl::Duration patience,
                      const std::function<absl::Status()>& check);
   // From now on, losing the coordinator is no news.
   void BeginStop();
@@ -35,6 +37,7 @@ class CoordinatorLink {
 
   // Of the coordinator that it last joined. Empty before that.
   std::string coordinator_address();
+  bool is_joined() const { return is_joined_; }
 
  private:
   absl::Status Join(absl::Duration patience, const std::function<absl::Status()>& check);
@@ -44,7 +47,9 @@ class CoordinatorLink {
   ShardHost& shards_;
   MemoryBudget& budget_;
   std::string addresses_;
+  Credentials credentials_;
   v1::Hello hello_;
+  std::atomic<bool> is_joined_ = false;
   absl::Notification stop_;
   absl::Notification ended_;
   size_t dropped_at_end_ = 0;  // the thread's, until it has ended

@@ -61,9 +61,11 @@ absl::Status FetchFrom(Lane& lane, const v1::Endpoint& donor, const v1::Stamp& s
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Lane>> DialGrpcLane(const v1::Endpoint& daemon) {
+absl::StatusOr<std::unique_ptr<Lane>> DialGrpcLane(const v1::Endpoint& daemon,
+                                                   const Credentials& credentials) {
   ZEROD_ASSIGN_OR_RETURN(const Address address, Address::Parse(daemon.address()));
-  ZEROD_ASSIGN_OR_RETURN(std::unique_ptr<rpc::Stream> stream, rpc::Dial(address, rpc::kTransfer));
+  ZEROD_ASSIGN_OR_RETURN(std::unique_ptr<rpc::Stream> stream,
+                         rpc::Dial(address, rpc::kTransfer, credentials));
   return MakeGrpcLane(std::move(stream), LaneEnd::kTrainer);
 }
 

@@ -11,7 +11,8 @@ namespace zerod::server {
 
 // A lane to that daemon, on which nothing has been sent yet.
 using DialLane = std::function<absl::StatusOr<std::unique_ptr<Lane>>(const v1::Endpoint&)>;
-absl::StatusOr<std::unique_ptr<Lane>> DialGrpcLane(const v1::Endpoint& daemon);
+absl::StatusOr<std::unique_ptr<Lane>> DialGrpcLane(const v1::Endpoint& daemon,
+                                                   const Credentials& credentials);
 
 // Fills in those of `store` that `create.donors` has on other daemons. `check` may end it.
 absl::Status FetchFromDonors(Store& store, const v1::Stamp& stamp, const v1::CreateShard& create,

@@ -43,7 +43,9 @@ absl::StatusOr<std::shared_ptr<Shard>> Shard::Create(const v1::Stamp& stamp,
 
 Shard::Shard(const v1::Stamp& stamp, const v1::CreateShard& create, const Resources& resources,
              Saver::Report report, std::unique_ptr<Store> store)
-    : pool_(resources.pool),
+    : job_(create.job()),
+      owner_(create.placement().owner().name()),
+      pool_(resources.pool),
       report_(std::move(report)),
       store_(std::move(store)),
       gate_(stamp, store_->batches(), absl::Seconds(create.lease_s())),

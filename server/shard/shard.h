@@ -75,6 +75,9 @@ class Shard {
   // In forward order; fetches follow close behind.
   absl::Status Update(const v1::Stamp& stamp, const v1::Update& update);
 
+  const std::string& job() const { return job_; }
+  const std::string& owner() const { return owner_; }
+
   // For carrying its values in or out, while it serves nobody.
   Store& store() const { return *store_; }
 
@@ -124,6 +127,8 @@ class Shard {
   void ServePart(const Frame& frame, const Part& part, Arithmetic& on, const Blocks& blocks,
                  std::byte* values);
 
+  const std::string job_;
+  const std::string owner_;
   kernels::ThreadPool& pool_;
   const Saver::Report report_;
   const std::unique_ptr<Store> store_;

@@ -1,6 +1,7 @@
 #include "server/shard/shard_host.h"
 
 #include <atomic>
+#include <chrono>
 #include <deque>
 #include <thread>
 
@@ -15,9 +16,16 @@ class ShardHost::Worker {
   explicit Worker(ShardHost& host)
       : keeper_(std::in_place, host.resources_, host.state_,
                 ShardKeeper::Hooks{
-                    .tell = [&host](const v1::DaemonMessage& message) { host.Tell(message); },
+                    .tell =
+                        [this, &host](const v1::DaemonMessage& message) {
+                          host.Tell(message.has_measurement() ? WithUpdateTime(message) : message);
+                        },
                     .publish = [this](std::shared_ptr<Shard> shard) { Publish(std::move(shard)); },
-                    .check = [this] { return Check(); }}),
+                    .check = [this] { return Check(); },
+                    .dial =
+                        [&host](const v1::Endpoint& donor) {
+                          return DialGrpcLane(donor, host.resources_.credentials);
+                        }}),
         thread_([this] { Run(); }) {}
 
   ~Worker() {
@@ -117,11 +125,18 @@ class ShardHost::Worker {
         queue_.pop_front();
         if (command.snapshot().has_pin()) last_pinned_ = command.snapshot().snapshot();
       }
+      const auto began = std::chrono::steady_clock::now();
       if (!keeper_->Execute(command).ok()) Drop();
+      if (command.has_update()) update_time_ = std::chrono::steady_clock::now() - began;
     }
     if (drops_file) keeper_->ForgetFile().IgnoreError();  // a stale one is dropped again
     keeper_.reset();
     finished_ = true;
+  }
+
+  v1::DaemonMessage WithUpdateTime(v1::DaemonMessage message) {
+    message.mutable_measurement()->set_update_s(std::exchange(update_time_, {}).count());
+    return message;
   }
 
   void Publish(std::shared_ptr<Shard> shard) {
@@ -138,6 +153,7 @@ class ShardHost::Worker {
 
   std::optional<ShardKeeper> keeper_;
   std::function<absl::Status()> outer_check_;
+  std::chrono::duration<double> update_time_{};  // the thread's
   absl::Mutex mutex_;
   std::deque<v1::DaemonCommand> queue_ ABSL_GUARDED_BY(mutex_);
   std::shared_ptr<Shard> shard_ ABSL_GUARDED_BY(mutex_);
@@ -196,6 +212,23 @@ size_t ShardHost::DropUnparked() {
 bool ShardHost::IsEmpty() {
   absl::MutexLock lock(&mutex_);
   return workers_.empty();
+}
+
+std::vector<v1::JobStatus> ShardHost::Describe() {
+  std::vector<std::shared_ptr<Shard>> shards;  // to be let go of without the lock
+  std::vector<v1::JobStatus> jobs;
+  absl::MutexLock lock(&mutex_);
+  for (const auto& [job_id, worker] : workers_) {
+    const Shard* const shard = shards.emplace_back(worker->shard()).get();
+    if (shard == nullptr) continue;
+    v1::JobStatus& job = jobs.emplace_back();
+    job.set_name(shard->job());
+    job.set_id(job_id);
+    job.set_owner(shard->owner());
+    job.set_phase(worker->parked() ? "suspended" : "unknown");
+    job.add_shards()->set_chunks(shard->store().chunks().size());
+  }
+  return jobs;
 }
 
 std::vector<v1::Stamp> ShardHost::Parked() {

@@ -10,6 +10,7 @@
 #include "absl/synchronization/mutex.h"
 #include "server/shard/shard.h"
 #include "server/state/state_directory.h"
+#include "zerod/v1/admin.pb.h"
 
 namespace zerod::server {
 
@@ -29,6 +30,8 @@ class ShardHost {
   size_t DropUnparked();
   std::vector<v1::Stamp> Parked();
   bool IsEmpty();
+  // As in a partial ClusterStatus, without the daemon's id.
+  std::vector<v1::JobStatus> Describe();
 
   // Takes up the state directory's shards. A damaged one is left out, and its job goes back to a
   // checkpoint; any other error loses nothing. `check` may end either.

@@ -19,7 +19,7 @@ class ShardKeeper {
     // Lanes are to get this shard from now on; null if there is none.
     std::function<void(std::shared_ptr<Shard>)> publish;
     std::function<absl::Status()> check;
-    DialLane dial = DialGrpcLane;
+    DialLane dial;
   };
 
   // `state` may be null. It and `resources` outlive the keeper.

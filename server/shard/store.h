@@ -17,6 +17,7 @@
 #include "server/tiers/gpu_tier.h"
 #include "server/tiers/memory_budget.h"
 #include "server/tiers/tier.h"
+#include "zerod/credentials.h"
 #include "zerod/v1/coordinator.pb.h"
 
 namespace zerod::server {
@@ -28,6 +29,7 @@ struct Resources {
   const Disks* disks = nullptr;
   std::vector<std::string> checkpoint_roots = {};
   Gpus* gpus = nullptr;
+  Credentials credentials = {};  // for other daemons
 };
 
 // Its shape never changes.

@@ -64,7 +64,7 @@ absl::StatusOr<std::unique_ptr<Disks::StateFile>> Disks::CreateFile(size_t disk,
   RemoveOrphans(directory);
   const std::string name = kPrefix + RandomId() + kSuffix;
   ZEROD_ASSIGN_OR_RETURN(io::File created, directory.CreateFile(name, 0600));
-  auto state = std::make_unique<StateFile>(directory, name, std::move(created));
+  auto state = std::make_unique<StateFile>(directory, name, std::move(created), meters_);
   const int fd = state->file().fd();
   flock(fd, LOCK_EX | LOCK_NB);
 
@@ -79,6 +79,7 @@ absl::StatusOr<std::unique_ptr<Disks::StateFile>> Disks::CreateFile(size_t disk,
   }
   ZEROD_RETURN_IF_ERROR(io::Cannot("reserve space for", state->file().path(), status));
   io::TryDirect(fd);
+  meters_.reserved_bytes += state->size_bytes_ = bytes;
   return state;
 }
 

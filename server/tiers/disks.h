@@ -1,6 +1,7 @@
 // The daemon's --nvme-dir directories, and the files that hold shards in them.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -16,21 +17,34 @@ namespace zerod::server {
 // Thread-safe. It must outlive its files.
 class Disks {
  public:
+  struct Meters {
+    std::atomic<uint64_t> reserved_bytes = 0;
+    std::atomic<uint64_t> read_bytes = 0;
+    std::atomic<uint64_t> written_bytes = 0;
+  };
+
   // Reads as zeros at first, and is removed with this object.
   class StateFile {
    public:
-    StateFile(const io::Directory& directory, std::string name, io::File file)
-        : directory_(directory), name_(std::move(name)), file_(std::move(file)) {}
+    StateFile(const io::Directory& directory, std::string name, io::File file, Meters& meters)
+        : directory_(directory), name_(std::move(name)), file_(std::move(file)), meters_(meters) {}
     StateFile(const StateFile&) = delete;
     StateFile& operator=(const StateFile&) = delete;
-    ~StateFile() { directory_.Remove(name_).IgnoreError(); }
+    ~StateFile() {
+      directory_.Remove(name_).IgnoreError();
+      meters_.reserved_bytes -= size_bytes_;
+    }
 
     const io::File& file() const { return file_; }
 
    private:
+    friend class Disks;
+
     const io::Directory& directory_;
     const std::string name_;
     const io::File file_;
+    Meters& meters_;
+    uint64_t size_bytes_ = 0;
   };
 
   // Tries each directory, and removes the files of daemons that have died. Without a `queue` it
@@ -40,6 +54,7 @@ class Disks {
 
   size_t size() const { return directories_.size(); }
   io::Queue& queue() const { return *queue_; }
+  Meters& meters() const { return meters_; }
 
   // With all its space reserved. RESOURCE_EXHAUSTED gives the numbers.
   absl::StatusOr<std::unique_ptr<StateFile>> CreateFile(size_t disk, uint64_t bytes) const;
@@ -49,6 +64,7 @@ class Disks {
 
   std::vector<io::Directory> directories_;
   std::unique_ptr<io::Queue> queue_;
+  mutable Meters meters_;
 };
 
 }  // namespace zerod::server

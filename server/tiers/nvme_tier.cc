@@ -292,6 +292,7 @@ class NvmeTier final : public Tier, public MemoryBudget::Cache {
     block.motion = motion;
     block.dirty = false;
     ++moving_;
+    (write ? disks_.meters().written_bytes : disks_.meters().read_bytes) += block.size_bytes;
     io::Transfer(disks_.queue(),
                  {file.fd(), write, block.offset_bytes, {block.data, block.size_bytes}},
                  [this, &block, &file, write](const absl::Status& status) {

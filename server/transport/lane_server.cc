@@ -34,7 +34,15 @@ size_t MostSlotBytes(const v1::Open& open, uint64_t free_bytes) {
 
 }  // namespace
 
-void LaneServer::Accept(std::unique_ptr<Lane> lane, Carrier carrier) {
+void LaneServer::AcceptShm(Descriptor socket) {
+  Accept(MakeShmLane(std::move(socket), LaneEnd::kDaemon), std::nullopt);
+}
+
+void LaneServer::AcceptGrpc(std::unique_ptr<rpc::Stream> stream, const Caller& caller) {
+  Accept(MakeGrpcLane(std::move(stream), LaneEnd::kDaemon), caller);
+}
+
+void LaneServer::Accept(std::unique_ptr<Lane> lane, const std::optional<Caller>& caller) {
   absl::MutexLock lock(&mutex_);
   connections_.remove_if([](Connection& connection) {
     if (!connection.lane) connection.thread.join();
@@ -42,11 +50,14 @@ void LaneServer::Accept(std::unique_ptr<Lane> lane, Carrier carrier) {
   });
   if (stopped_) return Refuse(*lane, Unavailable("it is shutting down"));
   const absl::Status full = absl::ResourceExhaustedError("it cannot take another connection");
-  if (connections_.size() >= kMaxLanes) return Refuse(*lane, full);
+  if (connections_.size() >= kMaxLanes) {
+    doorkeeper_.NoteTooManyConnections();
+    return Refuse(*lane, full);
+  }
   Connection& connection = connections_.emplace_back(Connection{std::move(lane)});
   try {
-    connection.thread = std::thread([this, &connection, &lane = *connection.lane, carrier] {
-      Run(lane, carrier);
+    connection.thread = std::thread([this, &connection, &lane = *connection.lane, caller] {
+      Run(lane, caller);
       absl::MutexLock lock(&mutex_);
       connection.lane.reset();
     });
@@ -69,10 +80,10 @@ void LaneServer::Stop() {
   for (Connection& connection : connections) connection.thread.join();
 }
 
-void LaneServer::Run(Lane& lane, Carrier carrier) {
+void LaneServer::Run(Lane& lane, const std::optional<Caller>& caller) {
   Binding binding;
-  absl::Status end = Open(lane, carrier, binding);
-  if (end.ok()) end = Serve(lane, binding);
+  absl::Status end = Open(lane, caller, binding);
+  if (end.ok()) end = Serve(lane, binding, !caller);
   Refuse(lane, end);
   // Exported memory must outlive the trainer's mapping of it, which goes before its socket.
   for (v1::Request request; binding.device && binding.device->is_exported();) {
@@ -82,7 +93,7 @@ void LaneServer::Run(Lane& lane, Carrier carrier) {
   }
 }
 
-absl::Status LaneServer::Open(Lane& lane, Carrier carrier, Binding& binding) {
+absl::Status LaneServer::Open(Lane& lane, std::optional<Caller> caller, Binding& binding) {
   v1::Request& request = binding.open;
   Deadline deadline(kOpenTimeout);
   ZEROD_RETURN_IF_ERROR(lane.Receive(request, {}, deadline).status());
@@ -90,10 +101,20 @@ absl::Status LaneServer::Open(Lane& lane, Carrier carrier, Binding& binding) {
   if (request.open().daemon_id() != daemon_id_) {
     return absl::NotFoundError("another daemon answers at this address");
   }
+  v1::Reply reply;
+  v1::Opened& opened = *reply.mutable_opened();
+  const bool is_shm = !caller;
+  if (!caller) {
+    ZEROD_ASSIGN_OR_RETURN(
+        caller, doorkeeper_.Admit({daemon_id_, request.open().nonce()}, request.open().proof(),
+                                  *opened.mutable_proof()));
+  }
   const std::shared_ptr<Shard> shard = shards_.Find(request.stamp().job_id());
   if (!shard) return absl::NotFoundError("it has no shard of the job");
+  if (!caller->MayReach(shard->owner())) {
+    return absl::PermissionDeniedError("the job belongs to another token");
+  }
   binding.shard = shard;
-  const bool is_shm = carrier == Carrier::kShm;
   ZEROD_ASSIGN_OR_RETURN(
       binding.reservation,
       budget_.Reserve(is_shm ? kShmLaneFootprintBytes : kGrpcLaneFootprintBytes, kReservePatience));
@@ -103,8 +124,6 @@ absl::Status LaneServer::Open(Lane& lane, Carrier carrier, Binding& binding) {
     slot_bytes = kFrameBytes;
   }
 
-  v1::Reply reply;
-  v1::Opened& opened = *reply.mutable_opened();
   opened.set_slot_bytes(slot_bytes);
   if (request.open().has_device() && request.snapshot() == 0) {
     auto device =
@@ -120,7 +139,7 @@ absl::Status LaneServer::Open(Lane& lane, Carrier carrier, Binding& binding) {
   return absl::OkStatus();
 }
 
-absl::Status LaneServer::Serve(Lane& lane, const Binding& binding) {
+absl::Status LaneServer::Serve(Lane& lane, const Binding& binding, bool is_shm) {
   absl::Status ended = absl::NotFoundError("the job has ended");
   const auto check_wanted = [&] {
     const std::shared_ptr<Shard> shard = binding.shard.lock();
@@ -148,6 +167,11 @@ absl::Status LaneServer::Serve(Lane& lane, const Binding& binding) {
     const auto device = binding.device ? binding.device->Slot(served) : Shard::DeviceSlot();
     const absl::StatusOr<size_t> reply_bytes =
         shard->Serve(request, slot, *received, scratch, binding.device ? &device : nullptr);
+    if (reply_bytes.ok() && !scratch.empty()) {
+      Traffic& traffic = traffic_[(request.on_device() ? 2 : 0) + (is_shm ? 1 : 0)];
+      (request.has_fetch() ? traffic.sent_bytes : traffic.received_bytes) +=
+          std::ranges::max_element(scratch, {}, &Shard::Part::end_bytes)->end_bytes;
+    }
     ZEROD_RETURN_IF_ERROR(Answer(lane, reply_bytes.status(), slot.first(reply_bytes.value_or(0))));
     ++served;
   }

@@ -1,10 +1,13 @@
 // The daemon's end of every lane, whatever its transport.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstddef>
 #include <list>
 #include <memory>
+#include <optional>
+#include <span>
 #include <string>
 #include <thread>
 
@@ -13,20 +16,34 @@
 #include "server/shard/shard_host.h"
 #include "server/tiers/memory_budget.h"
 #include "server/transport/device_slots.h"
+#include "server/transport/doorkeeper.h"
 
 namespace zerod::server {
 
 // Each lane has a thread, which does the work of its frames. Thread-safe.
 class LaneServer {
  public:
-  enum class Carrier { kShm, kGrpc };
+  // Of the values in frames that were served.
+  struct Traffic {
+    const char* transport;
+    std::atomic<uint64_t> received_bytes = 0;
+    std::atomic<uint64_t> sent_bytes = 0;
+  };
 
-  LaneServer(std::string daemon_id, ShardHost& shards, MemoryBudget& budget, Gpus& gpus)
-      : daemon_id_(std::move(daemon_id)), shards_(shards), budget_(budget), gpus_(gpus) {}
+  LaneServer(std::string daemon_id, ShardHost& shards, MemoryBudget& budget, Gpus& gpus,
+             Doorkeeper& doorkeeper)
+      : daemon_id_(std::move(daemon_id)),
+        shards_(shards),
+        budget_(budget),
+        gpus_(gpus),
+        doorkeeper_(doorkeeper) {}
   ~LaneServer() { Stop(); }
 
-  // Its memory is charged to the budget while it is open.
-  void Accept(std::unique_ptr<Lane> lane, Carrier carrier);
+  // Its memory is charged to the budget while it is open. Over shm, its Open tells who calls.
+  void AcceptShm(Descriptor socket);
+  void AcceptGrpc(std::unique_ptr<rpc::Stream> stream, const Caller& caller);
+
+  std::span<const Traffic> traffic() const { return traffic_; }
 
   // Ends every lane, now and from now on. Drop the shards first, to end their waits.
   void Stop();
@@ -44,15 +61,19 @@ class LaneServer {
     std::unique_ptr<DeviceSlots> device;
   };
 
-  void Run(Lane& lane, Carrier carrier);
-  absl::Status Open(Lane& lane, Carrier carrier, Binding& binding);
+  // There is no `caller` for a shm lane.
+  void Accept(std::unique_ptr<Lane> lane, const std::optional<Caller>& caller);
+  void Run(Lane& lane, const std::optional<Caller>& caller);
+  absl::Status Open(Lane& lane, std::optional<Caller> caller, Binding& binding);
   // Returns why the lane ends.
-  static absl::Status Serve(Lane& lane, const Binding& binding);
+  absl::Status Serve(Lane& lane, const Binding& binding, bool is_shm);
 
   const std::string daemon_id_;
   ShardHost& shards_;
   MemoryBudget& budget_;
   Gpus& gpus_;
+  Doorkeeper& doorkeeper_;
+  std::array<Traffic, 4> traffic_{{{"grpc"}, {"shm"}, {"nccl"}, {"ipc"}}};
   absl::Mutex mutex_;
   std::list<Connection> connections_ ABSL_GUARDED_BY(mutex_);
   bool stopped_ ABSL_GUARDED_BY(mutex_) = false;

@@ -1,22 +1,28 @@
 #include "server/transport/rpc_server.h"
 
+#include <grpc/grpc_security_constants.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/impl/service_type.h>
+#include <grpcpp/resource_quota.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 #include <grpcpp/server_context.h>
 #include <grpcpp/support/async_stream.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 #include <chrono>
 #include <deque>
 
+#include "absl/strings/strip.h"
 #include "common/os/host.h"
 #include "common/protocol.h"
 #include "common/rpc/call.h"
 #include "common/status.h"
+#include "common/text.h"
+#include "server/transport/tcp_listener.h"
 
 namespace zerod::server {
 namespace {
@@ -39,6 +45,8 @@ class ServerCall final : public rpc::Call {
 // generic service, it is listed by reflection.
 class RawService final : public grpc::Service {
  public:
+  using Identify = std::function<absl::StatusOr<Caller>(const grpc::ServerContext&)>;
+
   void Add(const std::string& name, RpcServer::Acceptor accept) {
     const Method& method = methods_.emplace_back(Method{"/" + name, std::move(accept)});
     AddMethod(new grpc::internal::RpcServiceMethod(
@@ -46,7 +54,8 @@ class RawService final : public grpc::Service {
     MarkMethodRaw(static_cast<int>(methods_.size()) - 1);
   }
 
-  void Listen(const std::shared_ptr<rpc::Poller>& poller) {
+  void Listen(const std::shared_ptr<rpc::Poller>& poller, const Identify& identify) {
+    identify_ = identify;
     for (size_t index = 0; index < methods_.size(); ++index) AwaitCall(index, poller);
   }
 
@@ -67,12 +76,48 @@ class RawService final : public grpc::Service {
         [this, index, poller, call](bool ok) {
           if (!ok) return;
           AwaitCall(index, poller);
-          methods_[index].accept(std::make_unique<rpc::Stream>(call));
+          auto stream = std::make_unique<rpc::Stream>(call);
+          const absl::StatusOr<Caller> caller = identify_(call->context);
+          caller.ok() ? methods_[index].accept(std::move(stream), *caller)
+                      : stream->Finish(caller.status());
         });
   }
 
   std::deque<Method> methods_;  // gRPC keeps pointers to the paths
+  Identify identify_;
 };
+
+std::string TokenOf(const grpc::ServerContext& context) {
+  const auto found = context.client_metadata().find(rpc::kAuthorization);
+  if (found == context.client_metadata().end()) return "";
+  return std::string(absl::StripPrefix({found->second.data(), found->second.size()}, rpc::kBearer));
+}
+
+bool IsOverTls(const grpc::ServerContext& context) {
+  const std::shared_ptr<const grpc::AuthContext> security = context.auth_context();
+  if (!security) return false;
+  const auto kinds = security->FindPropertyValues(GRPC_TRANSPORT_SECURITY_TYPE_PROPERTY_NAME);
+  return !kinds.empty() && kinds.front() == GRPC_SSL_TRANSPORT_SECURITY_TYPE;
+}
+
+std::shared_ptr<grpc::ServerCredentials> SecurityOf(const Credentials& tls) {
+  if (tls.tls_cert.empty()) return grpc::InsecureServerCredentials();
+  grpc::SslServerCredentialsOptions options(
+      tls.tls_ca.empty() ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
+                         : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
+  options.pem_root_certs = tls.tls_ca;
+  options.pem_key_cert_pairs.push_back({tls.tls_key, tls.tls_cert});
+  return grpc::SslServerCredentials(options);
+}
+
+void SetLimits(grpc::ServerBuilder& builder) {
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 10'000);
+  builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, 20'000);
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, 60'000);
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, 16);
+  builder.SetMaxReceiveMessageSize(kMaxControlMessageBytes);
+  builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(32));  // reflection takes one a call
+}
 
 }  // namespace
 
@@ -80,22 +125,38 @@ struct RpcServer::Impl {
   std::shared_ptr<rpc::Poller> poller;
   std::map<std::string, RawService> services;
   std::unique_ptr<grpc::Server> server;
+  std::optional<SideDoor> side_door;
+  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor;
+  std::unique_ptr<TcpListener> tcp;
 };
 
 absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const Address& address,
+                                                            const Credentials& tls,
+                                                            size_t max_connections,
+                                                            Doorkeeper& doorkeeper,
                                                             const Methods& methods) {
   ZEROD_RETURN_IF_ERROR(rpc::InitializeGrpc());
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
-  int port = 0;
-  builder.AddListeningPort(address.ToString(), grpc::InsecureServerCredentials(), &port);
-  // Otherwise a second daemon would bind the port in silence, and take some of the connections.
-  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-  builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 10'000);
-  builder.SetMaxReceiveMessageSize(kMaxControlMessageBytes);
-
+  SetLimits(builder);
   auto impl = std::make_unique<Impl>();
+  Address bound = address;
+  if (address.kind != Address::Kind::kTcp) {
+    builder.AddListeningPort(address.ToString(), grpc::InsecureServerCredentials());
+  } else {
+    ZEROD_ASSIGN_OR_RETURN(impl->tcp, TcpListener::Bind(address));
+    bound.port = impl->tcp->port();
+    impl->acceptor = builder.experimental().AddExternalConnectionAcceptor(
+        grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, SecurityOf(tls));
+    if (!tls.tls_cert.empty()) {
+      SideDoor& door = impl->side_door.emplace();
+      door.address = {Address::Kind::kUnixAbstract, "zerod-own-" + RandomId()};
+      door.token = NewToken();
+      builder.AddListeningPort(impl->side_door->address.ToString(),
+                               grpc::InsecureServerCredentials());
+    }
+  }
   for (const auto& [name, accept] : methods) {
     impl->services[name.substr(0, name.find('/'))].Add(name, accept);
   }
@@ -104,23 +165,43 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const Address& addre
   impl->server = builder.BuildAndStart();
   impl->poller =
       std::make_shared<rpc::Poller>(std::move(queue), std::clamp(UsableCpus() / 4, 2, 8));
-  if (!impl->server || port == 0) {
+  if (!impl->server) {
     impl->poller->Stop();
     return Unavailable("cannot listen on ", address.ToString());
   }
-  for (auto& [name, service] : impl->services) service.Listen(impl->poller);
+  const auto identify = [&doorkeeper, door = impl->side_door](
+                            const grpc::ServerContext& context) -> absl::StatusOr<Caller> {
+    if (!door || IsOverTls(context)) return doorkeeper.Admit(TokenOf(context), context.peer());
+    if (SameSecret(TokenOf(context), door->token)) return Caller{"zerod"};
+    return absl::UnauthenticatedError("this socket is for the daemon's own use");
+  };
+  for (auto& [name, service] : impl->services) service.Listen(impl->poller, identify);
 
-  Address bound = address;
-  if (bound.kind == Address::Kind::kTcp) bound.port = port;
   std::unique_ptr<RpcServer> server(new RpcServer(std::move(bound), std::move(impl)));
   server->SetServing(false);
+  if (const Impl& parts = *server->impl_; parts.tcp) {
+    const auto hand_over = [&parts](int socket) {
+      grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
+      connection.fd = socket;
+      parts.acceptor->HandleNewConnection(&connection);
+    };
+    parts.tcp->Start(max_connections,
+                     {hand_over, [&doorkeeper] { doorkeeper.NoteTooManyConnections(); }});
+  }
+  // As with a port, tokens decide who is served; and the directory, who can connect.
+  if (address.kind == Address::Kind::kUnixPath && chmod(address.name.c_str(), 0666) != 0) {
+    return Errno("cannot open the socket to other users");
+  }
   return server;
 }
+
+const std::optional<RpcServer::SideDoor>& RpcServer::side_door() const { return impl_->side_door; }
 
 RpcServer::RpcServer(Address address, std::unique_ptr<Impl> impl)
     : address_(std::move(address)), impl_(std::move(impl)) {}
 
 RpcServer::~RpcServer() {
+  impl_->tcp.reset();
   impl_->server->Shutdown(std::chrono::system_clock::now() + std::chrono::milliseconds(300));
   impl_->poller->Stop();
 }
@@ -131,13 +212,14 @@ void RpcServer::SetServing(bool serving) {
   for (const auto& [name, service] : impl_->services) health.SetServingStatus(name, serving);
 }
 
-RpcServer::Acceptor Unary(std::function<absl::StatusOr<rpc::Message>(const rpc::Message&)> answer) {
-  return [answer = std::move(answer)](std::unique_ptr<rpc::Stream> accepted) {
+RpcServer::Acceptor Unary(
+    std::function<absl::StatusOr<rpc::Message>(const rpc::Message&, const Caller&)> answer) {
+  return [answer = std::move(answer)](std::unique_ptr<rpc::Stream> accepted, const Caller& caller) {
     // The handlers own the stream, and whichever runs first lets go of it.
     const auto holder = std::make_shared<std::unique_ptr<rpc::Stream>>(std::move(accepted));
-    const auto reply = [holder, answer](const rpc::Message& request) {
+    const auto reply = [holder, answer, caller](const rpc::Message& request) {
       const std::unique_ptr<rpc::Stream> stream = std::move(*holder);
-      absl::StatusOr<rpc::Message> message = answer(request);
+      absl::StatusOr<rpc::Message> message = answer(request, caller);
       const absl::Status status = message.status();
       if (status.ok()) stream->Send(*std::move(message));
       stream->Finish(status);

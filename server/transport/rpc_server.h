@@ -4,29 +4,42 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
 #include "common/address.h"
 #include "common/rpc/stream.h"
+#include "server/transport/doorkeeper.h"
 
 namespace zerod::server {
 
 class RpcServer {
  public:
   // Runs on a polling thread, and must not block.
-  using Acceptor = std::function<void(std::unique_ptr<rpc::Stream>)>;
+  using Acceptor = std::function<void(std::unique_ptr<rpc::Stream>, const Caller&)>;
   // By names like "zerod.v1.Admin/Locate".
   using Methods = std::map<std::string, Acceptor>;
 
-  // Health checks get NOT_SERVING until SetServing.
+  // Health checks get NOT_SERVING until SetServing. They and reflection need no token. Over TCP it
+  // uses TLS if `tls` has a certificate, and asks for the client's if it has a CA. `doorkeeper`
+  // outlives it.
   static absl::StatusOr<std::unique_ptr<RpcServer>> Start(const Address& address,
+                                                          const Credentials& tls,
+                                                          size_t max_connections,
+                                                          Doorkeeper& doorkeeper,
                                                           const Methods& methods);
   // Every accepted Stream must be gone. Waits briefly for their last messages to go out.
   ~RpcServer();
 
   // With the port that was chosen for port 0.
   const Address& address() const { return address_; }
+  // With TLS: how its own process calls it, since its certificate need not serve for that.
+  struct SideDoor {
+    Address address;
+    std::string token;
+  };
+  const std::optional<SideDoor>& side_door() const;
   void SetServing(bool serving);
 
  private:
@@ -38,6 +51,7 @@ class RpcServer {
 };
 
 // Serves a call of one request and one reply.
-RpcServer::Acceptor Unary(std::function<absl::StatusOr<rpc::Message>(const rpc::Message&)> answer);
+RpcServer::Acceptor Unary(
+    std::function<absl::StatusOr<rpc::Message>(const rpc::Message&, const Caller&)> answer);
 
 }  // namespace zerod::server

@@ -174,8 +174,9 @@ def together(trainers, function, *arguments, **options):
 def _serve(pipe, environ):
     torch.set_num_threads(1)
     hide_deepspeed()
-    for name in ("ZEROD_ADDRESS", "ZEROD_JOB"):  # Of the test in which the fork server started.
-        os.environ.pop(name, None)
+    for name in list(os.environ):  # Of the test in which the fork server started.
+        if name.startswith(("ZEROD_ADDRESS", "ZEROD_JOB", "ZEROD_TLS", "ZEROD_TOKEN")):
+            del os.environ[name]
     os.environ.update(environ)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     state = SimpleNamespace(rank=int(environ.get("RANK", 0)))

@@ -69,3 +69,11 @@ def fork_a_child_that_holds_every_socket(_):
         time.sleep(120)
         os._exit(0)
     return child
+
+
+def invitation(state):
+    return state.engine._connection._invitation
+
+
+def transports(state):
+    return [shard.transport.name for shard in state.engine._connection.trainer.admission.shards]

@@ -366,7 +366,7 @@ def test_the_environment_overrides_the_file():
     assert load(source, ZEROD_ADDRESS="") == load(source)
     assert load({"zerod": {"job": "run"}}, ZEROD_ADDRESS="b:2").job == "run"
     assert refusal({}, ZEROD_TRANSPORT="tcp").startswith('ZEROD_TRANSPORT is "tcp": expected')
-    assert "ZEROD_TOKEN_FILE" in refusal({}, ZEROD_TOKEN_FILE="token")
+    assert load(source, ZEROD_TOKEN_FILE="/token").credential_files.token_file == "/token"
 
 
 def test_a_daemons_setting_has_an_effect_only_if_the_launcher_has_read_it():

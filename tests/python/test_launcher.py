@@ -218,14 +218,6 @@ def test_all_gpus_are_used_and_given_to_the_daemon(monkeypatch, tmp_path):
     assert planned(SCRIPT, f"--deepspeed_config={path}").daemon_flags == []
 
 
-def test_a_daemon_listens_beyond_loopback_only_if_asked(monkeypatch):
-    monkeypatch.setattr(plan, "_is_loopback", lambda _: False)
-    node = two_nodes()[0]
-    with pytest.raises(ConfigError, match="pass --insecure"):
-        planned(*node, SCRIPT)
-    assert "--insecure" in planned(*node, "--insecure", SCRIPT).daemon_flags
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

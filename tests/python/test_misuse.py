@@ -63,7 +63,6 @@ def test_wrong_settings(attach, settings, message):
         ({"WORLD_SIZE": "2"}, "RANK is not set"),
         ({"WORLD_SIZE": "2", "RANK": "2"}, "RANK is 2, but WORLD_SIZE is 2"),
         ({"WORLD_SIZE": "2", "RANK": "1"}, "cannot find each other"),
-        ({"WORLD_SIZE": "2", "RANK": "1", "LOCAL_WORLD_SIZE": "1"}, "spans several"),
     ],
 )
 def test_wrong_launches(monkeypatch, environ, message):

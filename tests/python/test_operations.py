@@ -96,7 +96,11 @@ def test_an_address_in_use(start_daemon, tmp_path, kind):
 @pytest.mark.parametrize(
     ("flags", "status", "message"),
     [
-        (["--listen", "0.0.0.0:0"], 1, "pass --insecure"),
+        (
+            ["--listen", "0.0.0.0:0"],
+            1,
+            "--token-file, --tls-cert and --tls-key; or, on a network that you trust, --insecure",
+        ),
         (["--listen", "7460"], 2, "'7460' is not an address"),
         (["--memory", "lots"], 2, "'lots' is not a size"),
         (["--threads", "0"], 2, "--threads"),

@@ -9,6 +9,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "zerod/credentials.h"
 #include "zerod/job.h"
 
 namespace zerod {
@@ -22,6 +23,7 @@ struct ReaderOptions {
   double timeout_s = 1800;
   // Asked about every 50 ms of a wait. True ends the call with CANCELLED.
   std::function<bool()> interrupted = nullptr;
+  Credentials credentials = {};
 };
 
 // The weights and buffers of one step, for as long as it lives, while training goes on.

@@ -15,6 +15,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "zerod/checkpoint.h"
+#include "zerod/credentials.h"
 #include "zerod/device.h"
 #include "zerod/job.h"
 #include "zerod/optimizer.h"
@@ -59,6 +60,7 @@ struct TrainerOptions {
   std::function<bool()> interrupted = nullptr;
   // Told, every 30 s of a wait for others, whom it is for.
   std::function<void(const std::string&)> on_long_wait = nullptr;
+  Credentials credentials = {};
 };
 
 struct Admission {

@@ -20,6 +20,7 @@ from zerod._config.types import (
     Stage3,
     Teamwork,
 )
+from zerod._credentials import VARIABLES, CredentialFiles
 from zerod.errors import ConfigError
 
 # Set by the launcher if it has started the daemon as the configuration asks.
@@ -31,6 +32,7 @@ _OVERRIDES = {
     "ZEROD_DEVICE": "zerod.device",
     "ZEROD_JOB": "zerod.job",
     "ZEROD_TRANSPORT": "zerod.transport",
+    **VARIABLES,
 }
 _DEVICE = "zero_optimization.offload_optimizer.device"
 _NVME_PATH = "zero_optimization.offload_optimizer.nvme_path"
@@ -121,6 +123,7 @@ def load_config(
         optimizer=optimizer,
         scheduler=_scheduler(settings),
         address=settings["zerod.address"],
+        credential_files=credential_files(settings),
         job=settings["zerod.job"],
         elastic=settings["zerod.elastic"],
         deterministic=deterministic,
@@ -135,9 +138,13 @@ def load_config(
     )
 
 
+def credential_files(settings: Settings) -> CredentialFiles:
+    return CredentialFiles(*(settings[path] or "" for path in VARIABLES.values()))
+
+
 def _apply_environment(settings: Settings, environ: Mapping[str, str], trains: bool) -> None:
-    if environ.get("ZEROD_TOKEN_FILE"):
-        raise ConfigError("ZEROD_TOKEN_FILE is set, but tokens are not supported yet; unset it")
+    if not (settings["zerod.address"] or environ.get("ZEROD_ADDRESS")):
+        settings.ignore(VARIABLES.values())  # A private daemon's are generated.
     for variable, path in _OVERRIDES.items():
         if (value := environ.get(variable)) and (trains or variable != "ZEROD_JOB"):
             settings.override(path, value, variable)

@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 import torch
 
+from zerod._credentials import CredentialFiles
+
 
 @dataclass(frozen=True)
 class LossScaleConfig:
@@ -94,6 +96,7 @@ class Config:
     optimizer: Component | None
     scheduler: Component | None
     address: str | None
+    credential_files: CredentialFiles
     job: str | None
     elastic: bool
     deterministic: bool

@@ -64,7 +64,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ports = {"type": _integer(1, 65535), "metavar": "PORT"}
     add(group, "--master_port", "[a free one, or 29500 for several nodes]", **ports)
     add(group, "--no_ssh", "always so", **switch)
-    add(group, "--insecure", "let the daemons listen beyond loopback, in plain text", **switch)
 
     group = parser.add_argument_group("the job and its daemon")
     add(group, "--address", "use these daemons, and start none [ZEROD_ADDRESS]")

@@ -62,6 +62,13 @@ class Nodes:
         self._wait(lambda: self.store.check([key]), "node 0", timeout_s)
         return self.store.get(key).decode()
 
+    def confide(self, text: str) -> str:
+        """As `share`, but the store, which anyone may read, keeps it only until all have it."""
+        text = self.share("secret", text, START_TIMEOUT_S)
+        self.meet("confided", START_TIMEOUT_S)
+        self.store.delete_key("secret")
+        return text
+
     def agree(self, terms: Mapping[str, object]) -> None:
         theirs = json.loads(self.share("terms", json.dumps(terms), START_TIMEOUT_S))
         for name, value in terms.items():

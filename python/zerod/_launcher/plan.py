@@ -14,8 +14,9 @@ import torch
 
 from zerod import _native
 from zerod._config.checking import Settings
-from zerod._config.config import READ_BY_LAUNCHER
+from zerod._config.config import READ_BY_LAUNCHER, credential_files
 from zerod._config.reading import read
+from zerod._credentials import VARIABLES, CredentialFiles
 from zerod._logging import log
 from zerod.errors import ConfigError, ZerodError
 
@@ -44,6 +45,7 @@ class NodePlan:
     passes_local_rank: bool
     environment: dict[str, str]  # What the trainers get beyond the launcher's own.
     address: str | None  # Of the user's daemons.
+    credential_files: CredentialFiles  # For those.
     job: str | None
     daemon_flags: list[str]
 
@@ -62,11 +64,9 @@ def plan_node(flags: argparse.Namespace, environ: Mapping[str, str]) -> NodePlan
         log.warning("%d trainers will share %d GPUs", trainers, gpus)
     if address:
         _refuse_daemon_flags(flags, address)
-    elif place.count > 1 and not _is_loopback(place.host) and not flags.insecure:
-        raise ConfigError(
-            f"this node's daemon would listen on {place.host}, and nothing is encrypted or "
-            "authenticated; on a network that you trust, pass --insecure"
-        )
+    for variable, path in VARIABLES.items():
+        if value := environ.get(variable):
+            settings.override(path, value, variable)
     return NodePlan(
         place=place,
         trainers=trainers,
@@ -77,6 +77,7 @@ def plan_node(flags: argparse.Namespace, environ: Mapping[str, str]) -> NodePlan
         environment=_environment(place, trainers, gpus, environ)
         | {READ_BY_LAUNCHER: "1" if file and not address else ""},
         address=address,
+        credential_files=credential_files(settings),
         job=flags.job or environ.get("ZEROD_JOB") or settings["zerod.job"],
         daemon_flags=[] if address else _daemon_flags(flags, settings, min(gpus, trainers)),
     )
@@ -195,7 +196,7 @@ def _daemon_flags(flags: argparse.Namespace, settings: Settings, gpus: int) -> l
         "gpu-memory": [uuids and (flags.gpu_memory or settings["zerod.gpu_memory"])],
     }
     chosen = [f"--{name}={value}" for name, some in values.items() for value in some if value]
-    return chosen + ["--insecure"] * flags.insecure
+    return chosen
 
 
 def _uuids(gpus: int) -> list[str]:

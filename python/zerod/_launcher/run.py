@@ -16,6 +16,7 @@ from torch.distributed import DistError
 from torch.distributed.elastic.multiprocessing.api import SignalException
 
 from zerod._config.config import JOB_IS_TEMPORARY
+from zerod._credentials import generate_secrets
 from zerod._launcher.agent import run_trainers
 from zerod._launcher.nodes import START_TIMEOUT_S, Nodes
 from zerod._launcher.plan import NodePlan, plan_node
@@ -71,8 +72,10 @@ def _run(plan: NodePlan, nodes: Nodes, cleanup: ExitStack) -> int:
         if plan.job is None and place.rank == 0:
             cleanup.callback(_delete_jobs, address, job)
     else:
-        coordinator = nodes.share("address", "", START_TIMEOUT_S) if place.rank > 0 else None
-        daemon = _start_daemon(plan, coordinator)
+        texts = json.loads(nodes.confide(json.dumps(generate_secrets(with_tls=place.count > 1))))
+        coordinator = nodes.share("address", "", START_TIMEOUT_S) if place.rank > 0 else ""
+        command = private_command(place.host if place.count > 1 else "", coordinator)
+        daemon = DaemonProcess(tethered(command + plan.daemon_flags), os.environ, texts)
         cleanup.callback(_stop_daemon, daemon)
         address = coordinator or nodes.share("address", daemon.address, START_TIMEOUT_S)
 
@@ -85,16 +88,9 @@ def _run(plan: NodePlan, nodes: Nodes, cleanup: ExitStack) -> int:
 
     log.info("launching job %s on %s; trainers on this node: %d", job, address, plan.trainers)
     os.environ.update(plan.environment, ZEROD_ADDRESS=address, ZEROD_JOB=job)
+    os.environ.update((plan.credential_files if daemon is None else daemon.files).as_environment())
     os.environ[JOB_IS_TEMPORARY] = "" if plan.job else "1"
     return run_trainers(plan, nodes, check_daemon)
-
-
-def _start_daemon(plan: NodePlan, coordinator: str | None) -> DaemonProcess:
-    host = f"[{plan.place.host}]" if ":" in plan.place.host else plan.place.host
-    command = private_command(f"{host}:0" if plan.place.count > 1 else None) + plan.daemon_flags
-    if coordinator is not None:
-        command.append(f"--join={coordinator}")
-    return DaemonProcess(tethered(command), os.environ)
 
 
 def _stop_daemon(daemon: DaemonProcess) -> None:

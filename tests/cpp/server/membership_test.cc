@@ -57,6 +57,9 @@ TEST_F(AdmissionTest, RefusesMalformedAttaches) {
   v1::Attach newer = AttachOf(0, 1);
   newer.set_protocol_version(kProtocolVersion + 1);
   EXPECT_FAILS(End(Attach(newer)), kFailedPrecondition, "protocol versions");
+  v1::Attach needy = AttachOf(0, 1);
+  needy.add_needs("time travel");
+  EXPECT_FAILS(End(Attach(needy)), kFailedPrecondition, "'time travel'", "upgrade the daemons");
   const PeerId rude = Open();
   Seal(rude);
   EXPECT_FAILS(End(rude), kFailedPrecondition, "must be Attach");

@@ -1,0 +1,146 @@
+#include "common/security/tokens.h"
+
+#include <openssl/crypto.h>
+#include <openssl/hmac.h>
+#include <openssl/sha.h>
+#include <sys/random.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "common/protocol.h"
+#include "common/security/credentials.h"
+#include "common/status.h"
+
+namespace zerod {
+namespace {
+
+constexpr size_t kMinTokenBytes = 16;
+constexpr size_t kMaxTokenBytes = 512;
+constexpr size_t kMaxHolderBytes = 64;
+
+const unsigned char* Bytes(const std::string& text) {
+  return reinterpret_cast<const unsigned char*>(text.data());
+}
+
+std::string Sha256(const std::string& text) {
+  std::string digest(SHA256_DIGEST_LENGTH, '\0');
+  SHA256(Bytes(text), text.size(), reinterpret_cast<unsigned char*>(digest.data()));
+  return digest;
+}
+
+std::string Hmac(const std::string& token, const std::string& message) {
+  const std::string key = Sha256(token);
+  std::string digest(SHA256_DIGEST_LENGTH, '\0');
+  if (HMAC(EVP_sha256(), key.data(), static_cast<int>(key.size()), Bytes(message), message.size(),
+           reinterpret_cast<unsigned char*>(digest.data()), nullptr) == nullptr) {
+    std::abort();  // zeros would be a proof that anyone can give
+  }
+  return digest;
+}
+
+// It names a directory too.
+bool IsHolder(const std::string& name) {
+  return name.size() <= kMaxHolderBytes && absl::ascii_isalnum(name.front()) &&
+         std::ranges::all_of(name, [](char letter) {
+           return absl::ascii_isalnum(letter) || letter == '.' || letter == '-' || letter == '_';
+         });
+}
+
+absl::StatusOr<Tokens::Entry> ParseEntry(const std::vector<std::string>& words) {
+  ZEROD_RETURN_IF_ERROR(CheckToken(words[0]));
+  if (words.size() > 3 || (words.size() == 3 && words[2] != "admin")) {
+    return Invalid("expected TOKEN, TOKEN NAME, or TOKEN NAME admin");
+  }
+  if (words.size() > 1 && !IsHolder(words[1])) {
+    return Invalid("a name is up to ", kMaxHolderBytes,
+                   " letters, digits, '.', '-' and '_', and begins with a letter or a digit");
+  }
+  // Status shows it, so it must say nothing of the token's own digest, which is a key.
+  const std::string made_up =
+      "token-" + absl::BytesToHexString(Hmac(words[0], "name").substr(0, 6));
+  return Tokens::Entry{words[0], {words.size() > 1 ? words[1] : made_up, words.size() == 3}};
+}
+
+}  // namespace
+
+absl::Status CheckToken(const std::string& token) {
+  if (token.size() >= kMinTokenBytes && token.size() <= kMaxTokenBytes &&
+      std::ranges::all_of(token, absl::ascii_isgraph)) {
+    return absl::OkStatus();
+  }
+  return Invalid("a token is ", kMinTokenBytes, " to ", kMaxTokenBytes,
+                 " ASCII characters without spaces; `openssl rand -hex 32` makes one");
+}
+
+std::string NewToken() {
+  std::string bytes(32, '\0');
+  if (getentropy(bytes.data(), bytes.size()) != 0) std::abort();
+  return absl::BytesToHexString(bytes);
+}
+
+bool SameSecret(const std::string& a, const std::string& b) {
+  return a.size() == b.size() && CRYPTO_memcmp(a.data(), b.data(), a.size()) == 0;
+}
+
+std::string Challenge::TrainersProof(const std::string& token) const {
+  return Hmac(token, absl::StrCat("trainer ", daemon_id, " ", nonce));
+}
+
+std::string Challenge::DaemonsProof(const std::string& token) const {
+  return Hmac(token, absl::StrCat("daemon ", daemon_id, " ", nonce));
+}
+
+absl::StatusOr<Tokens> Tokens::Read(const std::string& path) {
+  ZEROD_ASSIGN_OR_RETURN(const std::string text, ReadSecretFile(path));
+  absl::StatusOr<Tokens> tokens = Parse(text);
+  ZEROD_RETURN_IF_ERROR(Annotate(tokens.status(), path));
+  return tokens;
+}
+
+absl::StatusOr<Tokens> Tokens::Parse(const std::string& text) {
+  Tokens tokens;
+  int number = 0;
+  for (const absl::string_view line :
+       absl::StrSplit(absl::StripPrefix(text, "\xEF\xBB\xBF"), '\n')) {
+    const std::string where = absl::StrCat("line ", ++number);
+    std::vector<std::string> words =
+        absl::StrSplit(line, absl::ByAnyChar(" \t\r"), absl::SkipEmpty());
+    words.erase(std::ranges::find_if(words, [](const auto& word) { return word[0] == '#'; }),
+                words.end());
+    if (words.empty()) continue;
+    absl::StatusOr<Entry> entry = ParseEntry(words);
+    ZEROD_RETURN_IF_ERROR(Annotate(entry.status(), where));
+    if (tokens.Find(entry->token)) return Invalid(where, " repeats an earlier token");
+    if (tokens.entries_.size() == kMaxTokens) return Invalid("it has over ", kMaxTokens, " tokens");
+    entry->holder.is_admin |= tokens.entries_.empty();
+    tokens.digests_.push_back(Sha256(entry->token));
+    tokens.entries_.push_back(*std::move(entry));
+  }
+  if (tokens.entries_.empty()) return Invalid("it has no token");
+  return tokens;
+}
+
+std::optional<Caller> Tokens::Find(const std::string& token) const {
+  const std::string digest = Sha256(token);
+  std::optional<Caller> found;
+  for (size_t i = 0; i < entries_.size(); ++i) {
+    if (SameSecret(digests_[i], digest)) found = entries_[i].holder;
+  }
+  return found;
+}
+
+std::optional<Tokens::Entry> Tokens::FindProver(const Challenge& challenge,
+                                                const std::string& proof) const {
+  std::optional<Entry> found;
+  for (const Entry& entry : entries_) {
+    if (SameSecret(challenge.TrainersProof(entry.token), proof)) found = entry;
+  }
+  return found;
+}
+
+}  // namespace zerod

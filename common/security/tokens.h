@@ -1,0 +1,57 @@
+// Tokens, and who holds each. No error quotes one.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+namespace zerod {
+
+// Who makes a call. Where there are no tokens, everyone is this nameless admin.
+struct Caller {
+  bool MayReach(const std::string& owner) const { return is_admin || name == owner; }
+
+  std::string name = {};
+  bool is_admin = true;
+};
+
+absl::Status CheckToken(const std::string& token);
+std::string NewToken();
+
+// Its time depends on the sizes alone.
+bool SameSecret(const std::string& a, const std::string& b);
+
+// Each end of a shm lane proves that it has the token, without showing it. See Open in shard.proto.
+struct Challenge {
+  std::string TrainersProof(const std::string& token) const;
+  std::string DaemonsProof(const std::string& token) const;
+
+  std::string daemon_id;
+  std::string nonce;
+};
+
+// A file has a line "TOKEN [NAME [admin]]" for each; its first is an admin's in any case.
+class Tokens {
+ public:
+  struct Entry {
+    std::string token;
+    Caller holder;
+  };
+
+  static absl::StatusOr<Tokens> Read(const std::string& path);
+  static absl::StatusOr<Tokens> Parse(const std::string& text);
+
+  const std::string& first() const { return entries_.front().token; }
+
+  // Both compare with every entry, so their time tells nothing of any.
+  std::optional<Caller> Find(const std::string& token) const;
+  std::optional<Entry> FindProver(const Challenge& challenge, const std::string& proof) const;
+
+ private:
+  std::vector<Entry> entries_;
+  std::vector<std::string> digests_;
+};
+
+}  // namespace zerod

@@ -1,0 +1,27 @@
+#include "common/version.h"
+
+#include "absl/strings/str_join.h"
+#include "common/protocol.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace zerod {
+
+const char* Version() { return ZEROD_VERSION; }
+
+std::string DescribeRelease(const std::string& program) {
+  return absl::StrCat(program, " ", Version(), "\nprotocol ", kProtocolVersion,
+                      "\nfeatures: ", absl::StrJoin(kFeatures, " "));
+}
+
+absl::Status CheckProtocol(const std::string& peer, uint32_t its_protocol,
+                           const std::string& its_version, const std::string& self) {
+  if (its_protocol == kProtocolVersion) return absl::OkStatus();
+  const std::string release =
+      CheckName("", its_version).ok() ? "zerod " + its_version : "an unknown release";
+  return Refused("the protocol versions differ: ", peer, " has ", its_protocol, " (", release,
+                 "), and ", self, " ", kProtocolVersion, " (zerod ", Version(), "); upgrade ",
+                 its_protocol < kProtocolVersion ? peer : self);
+}
+
+}  // namespace zerod

@@ -1,0 +1,27 @@
+// This release, and whether it can work with a peer's.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+
+#include "absl/status/status.h"
+
+namespace zerod {
+
+// What a client may need of a daemon. A release that adds to the protocol adds a name here, so that
+// an older daemon refuses the request rather than ignore a part of it.
+inline constexpr std::array kFeatures{"adagrad", "adam",          "lamb", "lion",
+                                      "sgd",     "deterministic", "teams"};
+
+// "0.1.0".
+const char* Version();
+
+// For --version.
+std::string DescribeRelease(const std::string& program);
+
+// `peer` and `self` are like "the client". The error says which to upgrade.
+absl::Status CheckProtocol(const std::string& peer, uint32_t its_protocol,
+                           const std::string& its_version, const std::string& self);
+
+}  // namespace zerod

@@ -1,0 +1,34 @@
+// zerod::Credentials for Python.
+#include "common/security/credentials.h"
+
+#include <nanobind/stl/string.h>
+
+#include "python/native/errors.h"
+#include "python/native/parts.h"
+
+namespace zerod::python {
+namespace {
+
+Credentials OrRaise(absl::StatusOr<Credentials> credentials) {
+  if (!credentials.ok()) Raise(credentials.status());
+  return *std::move(credentials);
+}
+
+}  // namespace
+
+void BindCredentials(nanobind::module_& module) {
+  using Text = const std::string&;
+  nanobind::class_<Credentials>(module, "Credentials")
+      .def(nanobind::init<Text, Text, Text, Text, Text>())
+      .def_ro("token", &Credentials::token)
+      .def_ro("tls_ca", &Credentials::tls_ca)
+      .def_ro("tls_cert", &Credentials::tls_cert)
+      .def_ro("tls_key", &Credentials::tls_key)
+      .def_ro("tls_name", &Credentials::tls_name);
+  module.def("read_credentials", [](Text token_file, Text ca, Text cert, Text key, Text name) {
+    return OrRaise(ReadCredentials({token_file, ca, cert, key, name}));
+  });
+  module.def("generate_credentials", [] { return OrRaise(GenerateCredentials()); });
+}
+
+}  // namespace zerod::python

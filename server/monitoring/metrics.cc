@@ -1,0 +1,142 @@
+#include "server/monitoring/metrics.h"
+
+#include <prometheus/metric_family.h>
+#include <prometheus/text_serializer.h>
+
+#include <algorithm>
+#include <vector>
+
+#include "common/protocol.h"
+
+namespace zerod::server {
+namespace {
+
+using Labels = std::vector<prometheus::ClientMetric::Label>;
+
+class Families {
+ public:
+  // A name that ends in "_total" is a counter's, and any other a gauge's.
+  template <typename Number>
+  void Add(const std::string& name, const char* help, Labels labels, Number value) {
+    auto family = std::ranges::find(families_, name, &prometheus::MetricFamily::name);
+    if (family == families_.end()) {
+      using enum prometheus::MetricType;
+      family = families_.insert(family, {name, help, name.ends_with("_total") ? Counter : Gauge});
+    }
+    prometheus::ClientMetric& metric = family->metric.emplace_back();
+    metric.label = std::move(labels);
+    metric.counter.value = metric.gauge.value = static_cast<double>(value);
+  }
+
+  std::string Render() const { return prometheus::TextSerializer().Serialize(families_); }
+
+ private:
+  std::vector<prometheus::MetricFamily> families_;
+};
+
+void AddMemory(const Readings& readings, Families& out) {
+  const auto add = [&](const char* tier, uint64_t used_bytes, uint64_t budget_bytes) {
+    out.Add("zerod_memory_used_bytes", "Memory, or for nvme disk space, in use.", {{"tier", tier}},
+            used_bytes);
+    if (budget_bytes == 0) return;
+    out.Add("zerod_memory_budget_bytes", "--memory, and --gpu-memory over all GPUs.",
+            {{"tier", tier}}, budget_bytes);
+  };
+  add("cpu", readings.daemon.memory_used_bytes(), readings.daemon.memory_budget_bytes());
+  uint64_t used_bytes = 0;
+  uint64_t budget_bytes = 0;
+  for (const v1::GpuStatus& gpu : readings.daemon.gpus()) {
+    used_bytes += gpu.used_bytes();
+    budget_bytes += gpu.budget_bytes();
+  }
+  add("gpu", used_bytes, budget_bytes);
+  const Disks::Meters none;
+  const Disks::Meters& disks = readings.disks != nullptr ? readings.disks->meters() : none;
+  add("nvme", disks.reserved_bytes, 0);
+  for (const auto& [direction, bytes] : {std::pair{"read", disks.read_bytes.load()},
+                                         std::pair{"written", disks.written_bytes.load()}}) {
+    out.Add("zerod_nvme_bytes_total", "State moved to and from --nvme-dir.",
+            {{"direction", direction}}, bytes);
+  }
+}
+
+void AddDaemon(const Readings& readings, Families& out) {
+  out.Add("zerod_info", "The daemon's release and role; always 1.",
+          {{"version", readings.daemon.version()},
+           {"protocol", absl::StrCat(kProtocolVersion)},
+           {"role", readings.daemon.is_coordinator() ? "coordinator" : "shard"}},
+          1);
+  out.Add("zerod_ready", "Whether it is in a cluster, and not stopping.", {}, readings.is_ready);
+  AddMemory(readings, out);
+  for (const LaneServer::Traffic& traffic : readings.traffic) {
+    for (const auto& [direction, bytes] : {std::pair{"received", traffic.received_bytes.load()},
+                                           std::pair{"sent", traffic.sent_bytes.load()}}) {
+      out.Add("zerod_transfer_bytes_total", "Tensor bytes on lanes.",
+              {{"transport", traffic.transport}, {"direction", direction}}, bytes);
+    }
+  }
+  for (const auto& [reason, count] :
+       {std::pair{"token", readings.doorkeeper.refused_tokens()},
+        std::pair{"connections", readings.doorkeeper.refused_connections()}}) {
+    out.Add("zerod_refused_total",
+            "Callers turned away, for their token or by the limit on connections.",
+            {{"reason", reason}}, count);
+  }
+}
+
+void AddJob(const v1::JobStatus& job, Families& out) {
+  // Prometheus keeps the label "job" for itself.
+  const auto add = [&](const char* name, const char* help, auto value, Labels more = {}) {
+    more.insert(more.begin(), {"job_name", job.name()});
+    out.Add(name, help, std::move(more), value);
+  };
+  add("zerod_job_info", "The job's owner and phase; always 1.", 1,
+      {{"owner", job.owner()}, {"phase", job.phase()}});
+  add("zerod_job_step", "Applied and skipped steps, over the job's whole life.", job.step());
+  const uint64_t skipped = std::min(job.step(), job.skipped_steps());
+  for (const auto& [outcome, count] :
+       {std::pair{"applied", job.step() - skipped}, std::pair{"skipped", skipped},
+        std::pair{"void", job.void_attempts()}}) {
+    add("zerod_job_attempts_total", "Attempts at a step, by how they ended.", count,
+        {{"outcome", outcome}});
+  }
+  const v1::StepTimes& times = job.all_steps();
+  for (const auto& [phase, seconds] :
+       {std::pair{"update", times.update_s()}, std::pair{"compute", times.compute_s()},
+        std::pair{"straggle", times.straggle_s()}, std::pair{"measure", times.measure_s()},
+        std::pair{"commit", times.commit_s()}, std::pair{"other", times.other_s()}}) {
+    add("zerod_job_step_seconds_total", "Time of attempts that have ended, by phase.", seconds,
+        {{"phase", phase}});
+  }
+  add("zerod_job_trainers", "Members, and those that wait to join.", job.trainers_size());
+  add("zerod_job_waiting_seconds", "The longest that a trainer has now been held up.",
+      job.waited_s());
+  add("zerod_job_checkpoint_age_seconds",
+      "Since the last checkpoint, or else since the coordinator took up the job.",
+      job.checkpoint_age_s());
+  add("zerod_job_last_save_failed", "Whether the last save failed.",
+      !job.last_save_error().empty());
+  for (const v1::TrainerStatus& trainer : job.trainers()) {
+    if (trainer.member_id() == 0) continue;
+    add("zerod_trainer_lateness_seconds",
+        "How long after the first it seals; a mean over about ten steps.", trainer.lateness_s(),
+        {{"member", absl::StrCat(trainer.member_id())},
+         {"rank", absl::StrCat(trainer.rank())},
+         {"host", trainer.host()}});
+  }
+}
+
+}  // namespace
+
+std::string RenderMetrics(const Readings& readings) {
+  Families families;
+  AddDaemon(readings, families);
+  if (readings.cluster != nullptr) {
+    families.Add("zerod_cluster_daemons", "Daemons that have joined.", {},
+                 readings.cluster->daemons_size());
+    for (const v1::JobStatus& job : readings.cluster->jobs()) AddJob(job, families);
+  }
+  return families.Render();
+}
+
+}  // namespace zerod::server

@@ -1,0 +1,26 @@
+// A daemon's metrics, in Prometheus's text format. docs/monitoring.md lists them.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+
+#include "server/tiers/disks.h"
+#include "server/transport/doorkeeper.h"
+#include "server/transport/lane_server.h"
+#include "zerod/v1/admin.pb.h"
+
+namespace zerod::server {
+
+struct Readings {
+  v1::DaemonStatus daemon;
+  bool is_ready = false;
+  std::span<const LaneServer::Traffic> traffic;
+  const Disks* disks = nullptr;  // may be null
+  const Doorkeeper& doorkeeper;
+  const v1::ClusterStatus* cluster = nullptr;  // null but on the coordinator
+};
+
+std::string RenderMetrics(const Readings& readings);
+
+}  // namespace zerod::server

@@ -1,0 +1,35 @@
+// Tells systemd how the daemon is, as sd_notify(3) describes.
+#pragma once
+
+#include <string>
+
+#include "absl/time/time.h"
+#include "common/os/descriptor.h"
+
+namespace zerod::server {
+
+// Without a socket, every call does nothing. None blocks.
+class ServiceManager {
+ public:
+  ServiceManager() = default;
+  // From NOTIFY_SOCKET, WATCHDOG_USEC and WATCHDOG_PID.
+  static ServiceManager FromEnvironment();
+
+  // While it starts: asks for more time, so that no fixed limit cuts a long restore short.
+  void NoteProgress();
+  void Ready(const std::string& status);
+  // Infinite without a watchdog.
+  absl::Duration ping_period() const { return ping_period_; }
+  void Ping();
+  void Stopping(absl::Duration timeout);
+
+ private:
+  void Send(const std::string& text);
+
+  std::string address_;
+  Descriptor socket_;
+  absl::Duration ping_period_ = absl::InfiniteDuration();
+  absl::Time extended_;
+};
+
+}  // namespace zerod::server

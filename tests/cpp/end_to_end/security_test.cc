@@ -1,0 +1,94 @@
+// The guards that no well-behaved client reaches.
+#include <gtest/gtest.h>
+#include <sys/socket.h>
+
+#include <fstream>
+
+#include "common/lane/lane.h"
+#include "common/messages.h"
+#include "common/os/unix_socket.h"
+#include "common/security/tokens.h"
+#include "common/version.h"
+#include "tests/cpp/end_to_end/local_cluster.h"
+#include "tests/cpp/scratch_directory.h"
+#include "zerod/v1/shard.pb.h"
+
+namespace zerod {
+namespace {
+
+constexpr char kRootToken[] = "root-0123456789abcdef";
+constexpr char kAnnsToken[] = "ann-0123456789abcdef";
+constexpr char kBobsToken[] = "bob-0123456789abcdef";
+
+class LockedLaneTest : public testing::TestWithParam<Transport> {
+ protected:
+  LockedLaneTest() : cluster_(1, Locked()) {
+    TrainerOptions options = cluster_.Options(GetParam());
+    options.credentials.token = kAnnsToken;
+    trainer_ = Must(Trainer::Attach(options, {.tensors = {{.name = "w", .shape = {4}}}}));
+    Must(rpc::CallUnary(cluster_.daemons[0]->address(), rpc::kGetStatus, v1::GetStatusRequest(),
+                        status_, Deadline(kPatience), {.token = kRootToken}));
+  }
+
+  server::DaemonOptions Locked() const {
+    const std::string path = scratch_.path() + "/tokens";
+    std::ofstream(path) << kRootToken << "\n" << kAnnsToken << " ann\n" << kBobsToken << " bob\n";
+    return {.memory_bytes = uint64_t{256} << 20, .credentials = {.token_file = path}};
+  }
+
+  // As one who has learnt the ids, and so needs no coordinator.
+  absl::Status OpenLane(const std::string& token, const std::string& proven_for = "") {
+    const std::string& daemon_id = status_.daemons(0).id();
+    v1::Request open;
+    open.mutable_stamp()->set_job_id(status_.jobs(0).id());
+    open.mutable_open()->set_daemon_id(daemon_id);
+    std::unique_ptr<Lane> lane;
+    if (GetParam() == Transport::kShm) {
+      const Address socket{Address::Kind::kUnixAbstract, "zerod-shm-" + daemon_id};
+      lane = MakeShmLane(Must(ConnectUnix(socket, SOCK_SEQPACKET)), LaneEnd::kTrainer);
+      const Challenge challenge{proven_for.empty() ? daemon_id : proven_for, "nonce"};
+      open.mutable_open()->set_nonce(challenge.nonce);
+      if (!token.empty()) open.mutable_open()->set_proof(challenge.TrainersProof(token));
+    } else {
+      lane = MakeGrpcLane(Must(rpc::Dial(cluster_.daemons[0]->address(), rpc::kTransfer, {token})), LaneEnd::kTrainer);
+    }
+    ZEROD_RETURN_IF_ERROR(lane->Send(open, {}));
+    v1::Reply reply;
+    Deadline deadline(kPatience);
+    ZEROD_RETURN_IF_ERROR(lane->Receive(reply, {}, deadline).status());
+    return FromProto(reply.error());
+  }
+
+  ScratchDirectory scratch_;
+  LocalCluster cluster_;
+  std::unique_ptr<Trainer> trainer_;
+  v1::ClusterStatus status_;
+};
+
+TEST_P(LockedLaneTest, OnlyTheOwnerAndAdminsOpenOne) {
+  EXPECT_TRUE(OpenLane(kAnnsToken).ok());
+  EXPECT_TRUE(OpenLane(kRootToken).ok());
+  EXPECT_FAILS(OpenLane(kBobsToken), kPermissionDenied, "another token");
+  EXPECT_FAILS(OpenLane("eve-0123456789abcdef"), kUnauthenticated, "does not know");
+  EXPECT_FAILS(OpenLane(""), kUnauthenticated, "needs a token");
+  if (GetParam() == Transport::kShm) {
+    EXPECT_FAILS(OpenLane(kAnnsToken, "another daemon"), kUnauthenticated, "does not know");
+  }
+}
+
+TEST_P(LockedLaneTest, EveryCallNeedsAToken) {
+  for (const char* method : {rpc::kLocate, rpc::kGetStatus, rpc::kDeleteJob, rpc::kDrain, rpc::kTrain, rpc::kJoin, rpc::kRead, rpc::kTransfer}) {
+    v1::LocateReply reply;
+    EXPECT_FAILS(rpc::CallUnary(cluster_.daemons[0]->address(), method, v1::LocateRequest(), reply, Deadline(kPatience)), kUnauthenticated);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(All, LockedLaneTest, testing::Values(Transport::kShm, Transport::kGrpc));
+
+TEST(VersionTest, AMismatchSaysWhichSideToUpgrade) {
+  EXPECT_FAILS(CheckProtocol("the client", kProtocolVersion + 1, "9.0.0", "the daemons"), kFailedPrecondition, "(zerod 9.0.0)", "upgrade the daemons");
+  EXPECT_FAILS(CheckProtocol("the client", 0, "\x1b[2J", "the daemons"), kFailedPrecondition, "an unknown release", "upgrade the client");
+}
+
+}  // namespace
+}  // namespace zerod

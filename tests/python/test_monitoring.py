@@ -1,0 +1,152 @@
+"""Metrics, probes, status and logs."""
+
+import json
+import re
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import remote
+from heavy import NVME
+from metrics import Scrape, get
+from oracle import Dot, Language, make_config, train
+from processes import BIN, eventually, run, together
+
+METRICS = "--metrics-listen", "127.0.0.1:0"
+
+
+def metrics_address(daemon):
+    (own,) = (each for each in daemon.status()["daemons"] if each["address"] == daemon.address)
+    return own["metrics_address"]
+
+
+@pytest.mark.parametrize("transport", ["shm", "grpc"])
+def test_bytes_outcomes_memory_and_checkpoints_are_counted(
+    attach, start_daemon, tmp_path, transport
+):
+    daemon = start_daemon(*METRICS, "--nvme-dir", tmp_path, "--memory", "1GiB")
+    name, address, size = '../a "b" \\n {c} %s é', metrics_address(daemon), 4 * 2**18
+    settings = {"address": daemon.address, "job": name, "transport": transport}
+    engine = attach(Dot(w=torch.zeros(size)), make_config(zero_optimization=NVME, zerod=settings))
+    before = Scrape(address)
+    for value in (1, 1, torch.inf):
+        train(engine, [{"w": torch.full([size], float(value))}])
+    assert engine._stepper.discard("a test").outcome == "void"
+
+    after = Scrape(address)
+
+    def growth(metric, **labels):
+        return after.total(metric, **labels) - before.total(metric, **labels)
+
+    counts = [
+        after.total("zerod_job_attempts_total", job_name=name, outcome=o)
+        for o in ("applied", "skipped", "void")
+    ]
+    assert counts == [2, 1, 1] and after.total("zerod_job_step") == 3
+    assert (
+        growth("zerod_transfer_bytes_total", transport=transport, direction="received")
+        == 3 * 4 * size
+    )
+    assert (
+        growth("zerod_transfer_bytes_total", transport=transport, direction="sent") == 2 * 4 * size
+    )
+    assert growth("zerod_transfer_bytes_total") == 5 * 4 * size
+    assert after.total("zerod_memory_used_bytes", tier="nvme") >= 16 * size
+    assert (
+        0
+        < after.total("zerod_memory_used_bytes", tier="cpu")
+        < after.total("zerod_memory_budget_bytes")
+        == 2**30
+    )
+    eventually(
+        lambda: Scrape(address).total("zerod_nvme_bytes_total", direction="written") >= 8 * size
+    )
+
+    began = time.monotonic()
+    engine.save_checkpoint(tmp_path / "saved")
+    assert Scrape(address).total("zerod_job_checkpoint_age_seconds") <= time.monotonic() - began
+    page = (Path(__file__).parents[2] / "docs" / "monitoring.md").read_text()
+    assert set(re.findall(r"^\| `(zerod_\w+)`", page, re.MULTILINE)) == after.names()
+    assert daemon.zeroctl("delete", "--force", name).returncode == 0
+    eventually(lambda: Scrape(address).total("zerod_memory_used_bytes", tier="nvme") == 0)
+
+
+def test_status_and_metrics_name_the_slowest_trainer_and_its_phase(launch, start_daemon):
+    daemon, trainers = start_daemon(*METRICS), launch(2)
+    together(trainers, remote.start, address=daemon.address)
+    trainers[0].submit(remote.step, 0)
+    waited_s = eventually(lambda: (job := daemon.job())["waited_s"] > 0.25 and job["waited_s"])
+    trainers[1].call(remote.step, 0)
+    trainers[0].result()
+    job = daemon.job()
+    late = {trainer["rank"]: trainer["lateness_s"] for trainer in job["trainers"]}
+    assert late[0] == 0 and late[1] == pytest.approx(job["last_step"]["straggle_s"], abs=1e-3)
+    assert late[1] > waited_s - 0.1 and job["last_step"]["measure_s"] > 0
+    table = daemon.zeroctl("status").stdout
+    assert (
+        re.search(r"last step .*: .*straggle", table)
+        and f"slowest: rank 1 (pid {trainers[1].pid}" in table
+    )
+
+    together(trainers, remote.step, 1)
+    scrape = Scrape(metrics_address(daemon))
+    assert scrape.total("zerod_job_step_seconds_total", phase="update") > 0
+    assert scrape.total("zerod_trainer_lateness_seconds", rank="1") >= 0.9 * late[1]
+
+
+def test_without_its_coordinator_a_daemon_answers_for_itself_and_is_not_ready(attach, cluster):
+    shard = cluster.start("b", *METRICS)
+    address = metrics_address(shard)
+    attach(Language(), make_config(zerod={"address": shard.address, "job": "run"})).close()
+    assert [get(address, path)[0] for path in ("/healthz", "/readyz", "/etc/passwd")] == [
+        200,
+        200,
+        404,
+    ]
+    cluster.stop("a")
+    eventually(lambda: get(address, "/readyz")[0] == 503)
+    assert get(address, "/healthz")[0] == 200 and Scrape(address).total("zerod_ready") == 0
+    status = shard.status()
+    assert status["is_partial"] and [each["address"] for each in status["daemons"]] == [
+        shard.address
+    ]
+    assert [(job["name"], job["phase"]) for job in status["jobs"]] == [("run", "suspended")]
+    table = shard.zeroctl("status")
+    assert "not the whole cluster" in table.stdout and "the coordinator at" in table.stderr
+    cluster.start("a")
+    eventually(lambda: get(address, "/readyz")[0] == 200)
+    assert not shard.status()["is_partial"]
+
+
+def test_the_log_has_levels_and_a_json_form(attach, start_daemon, capfd):
+    daemon, name = start_daemon("--log-format", "json"), 'a "quoted" \\ {} %v é'
+    attach(Language(), make_config(zerod={"address": daemon.address, "job": name})).close()
+    assert daemon.stop() == 0
+    lines = [
+        json.loads(line) for line in capfd.readouterr().err.splitlines() if line[:6] != "zerod:"
+    ]
+    assert {tuple(line) for line in lines} == {("time", "level", "message")}
+    assert any(line["message"].startswith(f"job '{name}' created") for line in lines)
+    failed = run(
+        BIN / "zerod", "--log-format", "json", "--token-file", "/missing", "--listen", "127.0.0.1:0"
+    )
+    assert json.loads(failed.stderr)["level"] == "error"
+    assert start_daemon("--log-level", "warn").stop() == 0 and capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("program", ["zerod", "zeroctl"])
+def test_the_help_and_the_manual_have_the_same_flags(program):
+    manual = (Path(__file__).parents[2] / "docs" / "operations.md").read_text()
+    section = manual.split(f"## {program}\n")[1].split("\n## ")[0]
+    flags = set(re.findall(r"^ +(--[a-z-]+)", run(BIN / program, "--help").stdout, re.MULTILINE))
+    assert (
+        flags - {"--version"}
+        <= set(re.findall(r"`(--[a-z-]+)", section))
+        <= flags | {"--force", "--json"}
+    )
+    assert re.fullmatch(
+        rf"{program} [\d.]+\nprotocol 1\nfeatures: .*lamb.*\n",
+        run(BIN / program, "--version").stdout,
+    )
