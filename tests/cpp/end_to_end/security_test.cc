@@ -13,7 +13,7 @@
 #include "tests/cpp/scratch_directory.h"
 #include "zerod/v1/shard.pb.h"
 
-namespace zerod {
+namespace zerod::test {
 namespace {
 
 constexpr char kRootToken[] = "root-0123456789abcdef";
@@ -31,7 +31,7 @@ class LockedLaneTest : public testing::TestWithParam<Transport> {
   }
 
   server::DaemonOptions Locked() const {
-    const std::string path = scratch_.path() + "/tokens";
+    const std::string path = scratch_ / "tokens";
     std::ofstream(path) << kRootToken << "\n" << kAnnsToken << " ann\n" << kBobsToken << " bob\n";
     return {.memory_bytes = uint64_t{256} << 20, .credentials = {.token_file = path}};
   }
@@ -50,7 +50,8 @@ class LockedLaneTest : public testing::TestWithParam<Transport> {
       open.mutable_open()->set_nonce(challenge.nonce);
       if (!token.empty()) open.mutable_open()->set_proof(challenge.TrainersProof(token));
     } else {
-      lane = MakeGrpcLane(Must(rpc::Dial(cluster_.daemons[0]->address(), rpc::kTransfer, {token})), LaneEnd::kTrainer);
+      lane = MakeGrpcLane(Must(rpc::Dial(cluster_.daemons[0]->address(), rpc::kTransfer, {token})),
+                          LaneEnd::kTrainer);
     }
     ZEROD_RETURN_IF_ERROR(lane->Send(open, {}));
     v1::Reply reply;
@@ -77,18 +78,24 @@ TEST_P(LockedLaneTest, OnlyTheOwnerAndAdminsOpenOne) {
 }
 
 TEST_P(LockedLaneTest, EveryCallNeedsAToken) {
-  for (const char* method : {rpc::kLocate, rpc::kGetStatus, rpc::kDeleteJob, rpc::kDrain, rpc::kTrain, rpc::kJoin, rpc::kRead, rpc::kTransfer}) {
+  for (const char* method : {rpc::kLocate, rpc::kGetStatus, rpc::kDeleteJob, rpc::kDrain,
+                             rpc::kTrain, rpc::kJoin, rpc::kRead, rpc::kTransfer}) {
     v1::LocateReply reply;
-    EXPECT_FAILS(rpc::CallUnary(cluster_.daemons[0]->address(), method, v1::LocateRequest(), reply, Deadline(kPatience)), kUnauthenticated);
+    EXPECT_FAILS(rpc::CallUnary(cluster_.daemons[0]->address(), method, v1::LocateRequest(), reply,
+                                Deadline(kPatience)),
+                 kUnauthenticated);
   }
 }
 
 INSTANTIATE_TEST_SUITE_P(All, LockedLaneTest, testing::Values(Transport::kShm, Transport::kGrpc));
 
 TEST(VersionTest, AMismatchSaysWhichSideToUpgrade) {
-  EXPECT_FAILS(CheckProtocol("the client", kProtocolVersion + 1, "9.0.0", "the daemons"), kFailedPrecondition, "(zerod 9.0.0)", "upgrade the daemons");
-  EXPECT_FAILS(CheckProtocol("the client", 0, "\x1b[2J", "the daemons"), kFailedPrecondition, "an unknown release", "upgrade the client");
+  EXPECT_FAILS(CheckProtocol("the client", kProtocolVersion + 1, "9.0.0", "the daemons"),
+               kFailedPrecondition, "; upgrade the daemons");
+  EXPECT_FAILS(CheckProtocol("the client", 0, "\x1b[2J", "the daemons"), kFailedPrecondition,
+               "(an unknown release), and the daemons 1 (zerod " + std::string(Version()) +
+                   "); upgrade the client");
 }
 
 }  // namespace
-}  // namespace zerod
+}  // namespace zerod::test

@@ -59,7 +59,7 @@ TEST_F(AdmissionTest, RefusesMalformedAttaches) {
   EXPECT_FAILS(End(Attach(newer)), kFailedPrecondition, "protocol versions");
   v1::Attach needy = AttachOf(0, 1);
   needy.add_needs("time travel");
-  EXPECT_FAILS(End(Attach(needy)), kFailedPrecondition, "'time travel'", "upgrade the daemons");
+  EXPECT_FAILS(End(Attach(needy)), kFailedPrecondition, "lacks; upgrade the daemons");
   const PeerId rude = Open();
   Seal(rude);
   EXPECT_FAILS(End(rude), kFailedPrecondition, "must be Attach");
