@@ -155,8 +155,10 @@ def _in_memory(text: str) -> int:
 
 def _executable(name: str = "zerod") -> str:
     """The program of this very installation, whether or not that is on the PATH."""
-    for file in metadata.files("zerod") or ():
-        if file.name == name and os.access(path := str(file.locate()), os.X_OK):
+    moved = Path(__file__).parents[1] / "bin" / name  # By pip --target, which records another path.
+    recorded = [file.locate() for file in metadata.files("zerod") or () if file.name == name]
+    for path in map(str, [moved, *recorded]):
+        if os.access(path, os.X_OK):
             return os.path.normpath(path)
     if found := shutil.which(name):
         return found
