@@ -11,6 +11,7 @@
 #include "common/version.h"
 #include "tests/cpp/end_to_end/local_cluster.h"
 #include "tests/cpp/scratch_directory.h"
+#include "zerod/v1/reader.pb.h"
 #include "zerod/v1/shard.pb.h"
 
 namespace zerod::test {
@@ -88,6 +89,26 @@ TEST_P(LockedLaneTest, EveryCallNeedsAToken) {
 }
 
 INSTANTIATE_TEST_SUITE_P(All, LockedLaneTest, testing::Values(Transport::kShm, Transport::kGrpc));
+
+TEST(CheckpointRootTest, NoPathFromAClientClimbsOut) {
+  const ScratchDirectory scratch;
+  const LocalCluster cluster(
+      1, {.memory_bytes = uint64_t{256} << 20, .checkpoint_roots = {scratch / "root"}});
+  for (const auto& [directory, tag] : {std::pair{"root/..", "t"}, std::pair{"root/a/../../b", "t"},
+                                       std::pair{"root", ".."}, std::pair{"root", "../t"}}) {
+    v1::ReaderMessage message;
+    v1::OpenRead& open = *message.mutable_open();
+    open.set_protocol_version(kProtocolVersion);
+    open.set_job("job");
+    open.set_timeout_s(1);
+    open.mutable_save()->set_directory(scratch / directory);
+    open.mutable_save()->set_tag(tag);
+    v1::ReaderEvent event;
+    EXPECT_FAILS(rpc::CallUnary(cluster.daemons[0]->address(), rpc::kRead, message, event,
+                                Deadline(kPatience)),
+                 kInvalidArgument, "..");
+  }
+}
 
 TEST(VersionTest, AMismatchSaysWhichSideToUpgrade) {
   EXPECT_FAILS(CheckProtocol("the client", kProtocolVersion + 1, "9.0.0", "the daemons"),
