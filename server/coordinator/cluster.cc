@@ -82,14 +82,16 @@ absl::Status Cluster::Attach(PeerId peer, const v1::Attach& attach) {
   if (job != nullptr) job->ExpireLapsed();
   if (is_stopping_) return Unavailable("it is stopping");
   const bool returns = !attach.run().empty();
-  if (!returns) ZEROD_RETURN_IF_ERROR(failed_launches_.Check(attach.launch()));
+  if (!returns) ZEROD_RETURN_IF_ERROR(failed_launches_.Check(caller, attach));
   if (job == nullptr || job->ended()) {
     const auto lost = lost_.find(attach.job());
     if (returns && lost == lost_.end()) return NoSuchJob(attach.job());
     const absl::StatusOr<Job*> created =
         CreateJob(attach, lost == lost_.end() ? nullptr : &lost->second.record, caller);
     if (!created.ok()) {
-      if (!returns) failed_launches_.Remember(attach.launch(), created.status());
+      if (!returns) {
+        failed_launches_.Remember({caller.name, attach.job(), attach.launch(), created.status()});
+      }
       return created.status();
     }
     job = *created;

@@ -299,7 +299,7 @@ void Job::Remove(Trainer& trainer, const absl::Status& why) {
 }
 
 void Job::FailLaunch(const std::string& launch, const absl::Status& why) {
-  context_.failed_launches.Remember(launch, why);
+  context_.failed_launches.Remember({owner().name(), name(), launch, why});
   for (const Trainer* joiner : std::vector(membership_.joiners())) {
     if (joiner->launch != launch) continue;
     outbox_.ended.emplace_back(joiner->peer, why);
@@ -314,7 +314,9 @@ void Job::End(const absl::Status& why) {
                why.message());
   const bool starting = !has_weights_ || phase_ == Phase::kGathering;
   for (const Trainer* trainer : membership_.All()) {
-    if (starting && !trainer->returns) context_.failed_launches.Remember(trainer->launch, why);
+    if (starting && !trainer->returns) {
+      context_.failed_launches.Remember({owner().name(), name(), trainer->launch, why});
+    }
     outbox_.ended.emplace_back(trainer->peer, why);
     membership_.Erase(trainer->peer);
   }

@@ -146,16 +146,21 @@ v1::Seat Membership::SeatOf(const Trainer& member) const {
   return seat;
 }
 
-void FailedLaunches::Remember(const std::string& launch, const absl::Status& why) {
+void FailedLaunches::Remember(Failure failure) {
   constexpr size_t kRemembered = 64;
-  if (launch.empty() || !Check(launch).ok()) return;
+  const auto is_same = [&](const Failure& known) {
+    return known.owner == failure.owner && known.launch == failure.launch;
+  };
+  if (failure.launch.empty() || failure.why.ok() || std::ranges::any_of(failures_, is_same)) return;
   if (failures_.size() == kRemembered) failures_.pop_front();
-  failures_.emplace_back(launch, why);
+  failures_.push_back(std::move(failure));
 }
 
-absl::Status FailedLaunches::Check(const std::string& launch) const {
-  for (const auto& [failed, why] : failures_) {
-    if (failed == launch) return why;
+absl::Status FailedLaunches::Check(const Caller& caller, const v1::Attach& attach) const {
+  for (const Failure& failure : failures_) {
+    const bool concerns_it =
+        failure.owner == caller.name || (caller.is_admin && failure.job == attach.job());
+    if (concerns_it && failure.launch == attach.launch()) return failure.why;
   }
   return absl::OkStatus();
 }

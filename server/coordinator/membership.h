@@ -11,6 +11,7 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
+#include "common/security/tokens.h"
 #include "common/tensor_set.h"
 #include "server/coordinator/outbox.h"
 
@@ -109,14 +110,22 @@ class Membership {
 };
 
 // The latest launches that failed while they gathered. Their slower trainers get the same error,
-// where they would otherwise wait for peers that are gone.
+// where they would otherwise wait for peers that are gone. Anyone may name any launch, so a failure
+// holds only for the owner of the job, and for an admin who asks for that job.
 class FailedLaunches {
  public:
-  void Remember(const std::string& launch, const absl::Status& why);
-  absl::Status Check(const std::string& launch) const;
+  struct Failure {
+    std::string owner;
+    std::string job;
+    std::string launch;
+    absl::Status why;
+  };
+
+  void Remember(Failure failure);
+  absl::Status Check(const Caller& caller, const v1::Attach& attach) const;
 
  private:
-  std::deque<std::pair<std::string, absl::Status>> failures_;
+  std::deque<Failure> failures_;
 };
 
 }  // namespace zerod::server

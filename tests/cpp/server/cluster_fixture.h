@@ -82,10 +82,10 @@ class ClusterFixture : public testing::Test {
       : cluster_({kLease, expire_idle}, [next = 0]() mutable { return std::to_string(++next); }),
         daemons_{Join(), Join()} {}
 
-  PeerId Open() {
+  PeerId Open(const Caller& caller = {}) {
     const PeerId peer = peers_.size() + 1;
     peers_[peer];
-    cluster_.OnOpened(peer);
+    cluster_.OnOpened(peer, caller);
     return peer;
   }
 
@@ -114,8 +114,8 @@ class ClusterFixture : public testing::Test {
     Deliver();
   }
 
-  PeerId Attach(const v1::Attach& attach) {
-    const PeerId peer = Open();
+  PeerId Attach(const v1::Attach& attach, const Caller& caller = {}) {
+    const PeerId peer = Open(caller);
     v1::TrainerMessage message;
     *message.mutable_attach() = attach;
     Say(peer, message);

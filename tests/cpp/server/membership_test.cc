@@ -396,6 +396,17 @@ TEST_F(ClusterTest, AMoveFailsIfATakerLosesItsCopyBeforeTheSwitch) {
   EXPECT_EQ(Job().shards_size(), 2);
 }
 
+TEST_F(ClusterTest, AFailedLaunchIsNothingToAnotherToken) {
+  const Caller alice{"alice", /*is_admin=*/false};
+  Lose(Attach(AttachOf(0, 2), alice));
+  EXPECT_FAILS(End(Attach(AttachOf(1, 2), alice)), kAborted, "before training began");
+  EXPECT_FAILS(End(Attach(AttachOf(1, 2), {"root"})), kAborted, "before training began");
+  v1::Attach attach = AttachOf(0, 1);
+  EXPECT_TRUE(Next(Attach(attach, {"bob", /*is_admin=*/false})).has_admitted());
+  attach.set_job("other");
+  EXPECT_TRUE(Next(Attach(attach, {"root"})).has_admitted());
+}
+
 TEST_F(ClusterTest, AStoppingCoordinatorIsNamedEvenIfItHasNoShard) {
   Start(1);
   v1::DaemonMessage message = HelloOf(Open(), /*memory_bytes=*/1);
