@@ -94,6 +94,12 @@ absl::Status CheckClientState(const std::string& state) {
                  kMaxClientStateBytes);
 }
 
+absl::Status CheckRemark(const char* what, const std::string& text) {
+  constexpr size_t kMaxRemarkBytes = 4 * kMaxPathBytes;
+  if (text.size() <= kMaxRemarkBytes) return absl::OkStatus();
+  return Invalid(what, " has ", text.size(), " bytes; the limit is ", kMaxRemarkBytes);
+}
+
 absl::Status CheckCommit(const Layout& layout, const v1::Commit& commit) {
   if (!(commit.max_norm() >= 0)) {
     return Invalid("the clip limit is ", commit.max_norm(), "; it must be at least 0");
@@ -152,6 +158,7 @@ absl::Status CheckLoaded(const Layout& layout, const v1::Loaded& loaded) {
   if (!TensorSet(loaded.tensors()).Within(tensors) || (counts != 0 && counts != tensors)) {
     return Invalid("what was loaded does not fit the job");
   }
+  ZEROD_RETURN_IF_ERROR(CheckRemark("the checkpoint's path", loaded.path()));
   const v1::Progress& progress = loaded.ledger().progress();
   const auto& updates = loaded.ledger().update_counts();
   if (progress.step() > kMaxCount || progress.skipped_steps() > progress.step() ||

@@ -26,6 +26,8 @@ absl::Status CheckSealedWeight(double weight);
 absl::Status CheckShare(const v1::Share& share);
 
 absl::Status CheckClientState(const std::string& state);
+// Bounds free text from a client that the coordinator keeps, and repeats in every status.
+absl::Status CheckRemark(const char* what, const std::string& text);
 absl::Status CheckCommit(const Layout& layout, const v1::Commit& commit);
 // Returns the amended layout.
 absl::StatusOr<Layout> CheckAmend(const v1::JobSpec& present, const v1::Amend& amend);

@@ -278,6 +278,11 @@ v1::ClusterStatus Cluster::Describe(const Caller& caller) const {
     row.set_owner(lost.record.owner().name());
     row.set_last_checkpoint(lost.record.checkpoint());
   }
+  // These two are in a client's words, which no check has made plain.
+  for (v1::JobStatus& row : *status.mutable_jobs()) {
+    row.set_last_checkpoint(Printable(row.last_checkpoint()));
+    row.set_last_save_error(Printable(row.last_save_error()));
+  }
   std::sort(status.mutable_jobs()->begin(), status.mutable_jobs()->end(),
             [](const v1::JobStatus& a, const v1::JobStatus& b) { return a.name() < b.name(); });
   return status;

@@ -94,7 +94,8 @@ void Readers::OnReader(PeerId peer, const v1::ReaderMessage& message) {
   if (!message.has_report() || save == nullptr || save->client != peer) {
     return Lose(peer, Invalid("the message is empty, unknown, or out of turn"));
   }
-  OnReport(reader.snapshot, 0, message.report());
+  const absl::Status status = CheckRemark("the error", message.report().error().message());
+  status.ok() ? OnReport(reader.snapshot, 0, message.report()) : Lose(peer, status);
 }
 
 void Readers::OnShard(size_t shard, const v1::SnapshotReport& report) {

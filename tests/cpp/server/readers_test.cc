@@ -240,6 +240,39 @@ TEST_F(ReadersTest, AnEphemeralJobOutlivesItsTrainerForASave) {
   EXPECT_EQ(Jobs(), 0);
 }
 
+TEST_F(ReadersTest, AWritersErrorIsPlainAndShortInTheStatus) {
+  Start(1);
+  const auto fail_with = [&](const std::string& text) {
+    const PeerId writer = Save("/elsewhere");
+    Obey();
+    v1::ReaderMessage message;
+    *message.mutable_report()->mutable_error() = ToProto(absl::DataLossError(text));
+    Say(writer, message);
+    return Job().last_save_error();
+  };
+  EXPECT_TRUE(Mentions(fail_with("\x1b[2J"), R"(: \x1b[2J)"));
+  EXPECT_TRUE(Mentions(fail_with(std::string(1 << 20, 'x')), "the limit is"));
+}
+
+TEST_F(ReadersTest, ALoadersPathIsPlainAndShortInTheStatus) {
+  const PeerId trainer = Start(1)[0];
+  const auto load = [&](const std::string& path) {
+    BeginLoad(trainer);
+    v1::TrainerMessage message;
+    v1::Loaded& loaded = *message.mutable_end_write()->mutable_loaded();
+    loaded.set_path(path);
+    loaded.set_takes_progress(true);
+    *loaded.mutable_tensors() = SetOf({0, 1, 2});
+    loaded.mutable_ledger()->mutable_update_counts()->Resize(3, 0);
+    Say(trainer, message);
+  };
+  load("/a\nb");
+  load(std::string(1 << 20, 'x'));
+  EXPECT_FAILS(End(trainer), kInvalidArgument, "the limit is");
+  Lose(daemons_[0]);
+  EXPECT_EQ(Job().last_checkpoint(), R"(/a\nb)");
+}
+
 TEST_F(ReadersTest, ALostLoadersWorkIsUndoneAndTheNextOneLoads) {
   const std::vector<PeerId> trainers = Start(2);
   for (PeerId trainer : trainers) BeginLoad(trainer);
