@@ -62,6 +62,7 @@ if(ZEROD_BUILD_TESTS)
   find_package(GTest CONFIG REQUIRED)
   include(GoogleTest)
   add_subdirectory(tests/cpp)
+  add_subdirectory(tests/cpp/fuzz)
   add_subdirectory(benchmarks)
   add_subdirectory(examples/cpp)
   add_test(NAME package
