@@ -1,0 +1,72 @@
+# Each cluster is one scrape job, whose name starts with "zerod".
+groups:
+  - name: zerod-daemons
+    rules:
+      - alert: ZerodDown
+        expr: up{job=~"zerod.*"} == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer. Read its log."
+      # Discovery forgets a pod that is gone, so that ZerodDown never fires.
+      - alert: ZerodNoCoordinator
+        expr: count by (job) (last_over_time(zerod_cluster_daemons[1h])) unless count by (job) (zerod_cluster_daemons)
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.job }} has no coordinator, so all its jobs wait."
+      - alert: ZerodNotReady
+        expr: zerod_ready == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} does not reach its coordinator."
+      - alert: ZerodRefusesCallers
+        expr: rate(zerod_refused_total[5m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps refusing callers: {{ $labels.reason }}. Read its log."
+
+  - name: zerod-jobs
+    rules:
+      - alert: ZerodJobHalted
+        expr: max by (job, job_name) (zerod_job_info{phase=~"lost|suspended"})
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.job_name }} waits for a daemon, or has lost its state. See zeroctl status."
+      - alert: ZerodStepStuck
+        expr: zerod_job_waiting_seconds > 600
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.job_name }} has waited for 10 minutes. zeroctl status says for whom."
+      - alert: ZerodStepsWasted
+        expr: |
+          sum by (job, job_name, outcome) (rate(zerod_job_attempts_total{outcome!="applied"}[15m]))
+            / on (job, job_name) group_left
+          sum by (job, job_name) (rate(zerod_job_attempts_total[15m])) > 0.1
+        for: 20m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over a tenth of the attempts of {{ $labels.job_name }} are {{ $labels.outcome }}."
+      - alert: ZerodStraggler
+        expr: |
+          sum by (job, job_name) (rate(zerod_job_step_seconds_total{phase="straggle"}[15m]))
+            /
+          sum by (job, job_name) (rate(zerod_job_step_seconds_total[15m])) > 0.3
+        for: 20m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.job_name }} waits over 30% of its time for a trainer. zeroctl status names it."
+      - alert: ZerodSaveFailed
+        expr: zerod_job_last_save_failed == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "The last save of {{ $labels.job_name }} failed. zeroctl status has the cause."
+      - alert: ZerodCheckpointOld
+        expr: zerod_job_checkpoint_age_seconds > 6 * 3600 and changes(zerod_job_step[1h]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.job_name }} trains, and has no checkpoint of the last 6 hours."
