@@ -17,7 +17,7 @@ $(PIP) --no-build-isolation '.[$(1)]' -C build-dir=$(BUILD) \
   -C cmake.define.ZEROD_BUILD_TESTS=$(2) -C cmake.define.ZEROD_WERROR=$(WERROR)
 endef
 
-.PHONY: demo demo-elastic test test-oldest-hf bench bench-long gpu-bundle lint format sanitize sanitize-build install-dev tools clean
+.PHONY: demo demo-elastic test test-oldest-hf bench bench-long wheel check-wheel deb gpu-bundle lint format sanitize sanitize-build install-dev tools clean
 .NOTPARALLEL:
 
 demo: tools
@@ -29,9 +29,10 @@ demo-elastic: tools
 	.venv/bin/python examples/elastic.py --plot build/elastic.png
 
 test: install-dev
-	scripts/install-system-packages iproute2
+	scripts/install-system-packages iproute2 openssl
+	scripts/install-deploy-tools
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --progress
-	.venv/bin/python -m pytest -q
+	BUILD_DIR=$(BUILD) .venv/bin/python -m pytest -q
 
 test-oldest-hf: install-dev
 	$(PIP) --upgrade --target build/oldest-hf transformers==5.0.0
@@ -51,6 +52,19 @@ bench: tools
 bench-long: tools
 	$(call install,bench,OFF)
 	.venv/bin/python benchmarks/at_scale.py
+	.venv/bin/python benchmarks/soak.py
+
+wheel:
+	BUILD=$(BUILD) PYTHON=$(PYTHON) scripts/build-wheel
+
+check-wheel:
+	wheel=$$(BUILD=$(BUILD) PYTHON=$(PYTHON) scripts/build-wheel) && scripts/check-wheel "$$wheel"
+
+deb:
+	scripts/install-system-packages dpkg-dev file
+	cmake -S . -B build/deb -G Ninja
+	cmake --build build/deb --target zerod zeroctl
+	cpack --config build/deb/CPackConfig.cmake -B dist
 
 gpu-bundle:
 	scripts/install-system-packages patchelf pigz

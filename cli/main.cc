@@ -38,7 +38,8 @@ absl::Status Ask(const Target& target, const char* method,
   absl::Status status =
       rpc::CallUnary(coordinator, method, request, reply, Deadline(kTimeout), target.credentials);
   if (!absl::IsUnavailable(status) && !absl::IsDeadlineExceeded(status)) return status;
-  return Annotate(status, "the coordinator at " + coordinator.ToString());
+  return Fail(status.code(), "the coordinator at ", coordinator.ToString(), ": ",
+              rpc::Cause(status));
 }
 
 void Complain(const absl::Status& status) {

@@ -25,37 +25,53 @@ absl::Status DeviceFailed(const absl::Status& status) {
 
 absl::StatusOr<Route> Route::Open(const v1::Endpoint& endpoint, const RouteOptions& options,
                                   v1::Request open, const Deadline& deadline) {
-  Route route("daemon " + endpoint.address(), options);
-  const std::optional<Device::Cuda> cuda = options.device ? options.device->cuda() : std::nullopt;
-  if (options.transport == Transport::kNccl && !cuda) {
+  Route first("daemon " + endpoint.address(), options);
+  const absl::Status status = first.Establish(endpoint, open, deadline);
+  if (status.ok()) return first;
+  // Another user may have taken the socket's name, if the daemon is on another host.
+  if (!first.is_shm_ || !options.expects_proof || options.transport != Transport::kAuto ||
+      absl::IsCancelled(status)) {
+    return status;
+  }
+  Route second(first.name_, options);
+  second.options_.transport = Transport::kGrpc;
+  second.fallback_ = absl::StrCat("no shm with ", first.name_, ": ", status.message());
+  ZEROD_RETURN_IF_ERROR(second.Establish(endpoint, std::move(open), deadline));
+  return second;
+}
+
+absl::Status Route::Establish(const v1::Endpoint& endpoint, v1::Request open,
+                              const Deadline& deadline) {
+  const std::optional<Device::Cuda> cuda = options_.device ? options_.device->cuda() : std::nullopt;
+  if (options_.transport == Transport::kNccl && !cuda) {
     return Refused("the nccl transport needs a trainer on a CUDA GPU");
   }
-  ZEROD_RETURN_IF_ERROR(route.Dial(endpoint));
-  const bool over_nccl = !route.is_shm_;
-  const bool may_ask = over_nccl ? options.transport != Transport::kGrpc : options.cuda_ipc;
-  if (options.device) open.mutable_open()->set_slot_bytes(kPinnedSlotBytes);
-  open.mutable_open()->set_trainers(options.trainers);
-  if (cuda && may_ask && (!endpoint.gpus().empty() || options.transport == Transport::kNccl)) {
+  ZEROD_RETURN_IF_ERROR(Dial(endpoint));
+  const bool over_nccl = !is_shm_;
+  const bool may_ask = over_nccl ? options_.transport != Transport::kGrpc : options_.cuda_ipc;
+  if (options_.device) open.mutable_open()->set_slot_bytes(kPinnedSlotBytes);
+  open.mutable_open()->set_trainers(options_.trainers);
+  if (cuda && may_ask && (!endpoint.gpus().empty() || options_.transport == Transport::kNccl)) {
     const absl::StatusOr<v1::DeviceOffer> offer = DeviceSlots::Offer(*cuda, over_nccl);
     if (offer.ok()) *open.mutable_open()->mutable_device() = *offer;
-    ZEROD_RETURN_IF_ERROR(route.FallBack(offer.status()));
+    ZEROD_RETURN_IF_ERROR(FallBack(offer.status()));
   }
-  ZEROD_ASSIGN_OR_RETURN(const v1::Opened opened, route.Greet(open, deadline));
+  ZEROD_ASSIGN_OR_RETURN(const v1::Opened opened, Greet(open, deadline));
   if (open.open().has_device()) {
-    auto slots = DeviceSlots::Open(*cuda, over_nccl, opened, options.health);
-    ZEROD_RETURN_IF_ERROR(route.FallBack(slots.status()));
-    route.device_slots_ = std::move(slots).value_or(nullptr);
+    auto slots = DeviceSlots::Open(*cuda, over_nccl, opened, options_.health);
+    ZEROD_RETURN_IF_ERROR(FallBack(slots.status()));
+    device_slots_ = std::move(slots).value_or(nullptr);
   }
-  if (opened.device_slot_bytes() > 0 && !route.device_slots_) {
+  if (opened.device_slot_bytes() > 0 && !device_slots_) {
     // The daemon frees its slots with the lane.
     open.mutable_open()->clear_device();
-    ZEROD_RETURN_IF_ERROR(route.Dial(endpoint));
-    ZEROD_RETURN_IF_ERROR(route.Greet(open, deadline).status());
+    ZEROD_RETURN_IF_ERROR(Dial(endpoint));
+    ZEROD_RETURN_IF_ERROR(Greet(open, deadline).status());
   }
-  if (options.device) {
-    ZEROD_ASSIGN_OR_RETURN(route.pinned_, options.device->Pin(route.lane_->slots()));
+  if (options_.device) {
+    ZEROD_ASSIGN_OR_RETURN(pinned_, options_.device->Pin(lane_->slots()));
   }
-  return route;
+  return absl::OkStatus();
 }
 
 absl::Status Route::Dial(const v1::Endpoint& endpoint) {
@@ -83,19 +99,23 @@ absl::Status Route::Dial(const v1::Endpoint& endpoint) {
 
 absl::StatusOr<v1::Opened> Route::Greet(v1::Request open, const Deadline& deadline) {
   const std::string& token = options_.credentials.token;
-  const Challenge challenge{open.open().daemon_id(), NewToken()};
-  if (is_shm_ && !token.empty()) {
-    open.mutable_open()->set_nonce(challenge.nonce);
-    open.mutable_open()->set_proof(challenge.TrainersProof(token));
-  }
-  lane_->Send(open, {}).IgnoreError();  // the reply tells more
+  if (is_shm_ && !token.empty()) open.mutable_open()->set_nonce(NewToken());
   v1::Reply reply;
-  const absl::Duration timeout = open.open().has_device() ? kDeviceOpenTimeout : kOpenTimeout;
-  ZEROD_RETURN_IF_ERROR(AwaitReply(reply, {}, deadline.WithTimeout(timeout)).status());
-  if (is_shm_ && options_.expects_proof && !token.empty() &&
-      !SameSecret(reply.opened().proof(), challenge.DaemonsProof(token))) {
-    return Fail(absl::StatusCode::kUnauthenticated, "what listens at the shm socket of ", name_,
-                " does not know the token");
+  const auto ask = [&] {
+    lane_->Send(open, {}).IgnoreError();  // the reply tells more
+    const absl::Duration timeout = open.open().has_device() ? kDeviceOpenTimeout : kOpenTimeout;
+    return AwaitReply(reply, {}, deadline.WithTimeout(timeout)).status();
+  };
+  ZEROD_RETURN_IF_ERROR(ask());
+  if (!open.open().nonce().empty() && (options_.expects_proof || !reply.challenge().empty())) {
+    const Challenge challenge{open.open().daemon_id(), open.stamp().job_id(), reply.challenge(),
+                              open.open().nonce()};
+    open.mutable_open()->set_proof(challenge.TrainersProof(token));
+    if (!reply.challenge().empty()) ZEROD_RETURN_IF_ERROR(ask());
+    if (!SameSecret(reply.opened().proof(), challenge.DaemonsProof(token))) {
+      return Fail(absl::StatusCode::kUnauthenticated, "what listens at the shm socket of ", name_,
+                  " does not know the token");
+    }
   }
   const size_t slot_bytes = std::clamp(reply.opened().slot_bytes(), kFrameBytes, kPinnedSlotBytes);
   ZEROD_RETURN_IF_ERROR(Annotate(lane_->SetUpSlots(slot_bytes, kOpenTimeout), name_));

@@ -42,7 +42,7 @@ class Route {
   const std::string& name() const { return name_; }
   // Never kAuto.
   Transport transport() const;
-  // Why it uses neither CUDA IPC nor NCCL, although the daemon has a GPU for that; or empty.
+  // Why it does without shm, CUDA IPC or NCCL, although the daemon seems to offer it; or empty.
   const std::string& fallback() const { return fallback_; }
 
   Lane& lane() const { return *lane_; }
@@ -65,6 +65,7 @@ class Route {
   Route(std::string name, RouteOptions options)
       : name_(std::move(name)), options_(std::move(options)) {}
 
+  absl::Status Establish(const v1::Endpoint& endpoint, v1::Request open, const Deadline& deadline);
   absl::Status Dial(const v1::Endpoint& endpoint);
   absl::StatusOr<v1::Opened> Greet(v1::Request open, const Deadline& deadline);
   // OK if it can do without device slots.

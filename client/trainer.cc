@@ -121,6 +121,8 @@ void Trainer::Abandon(const std::string& reason) {
   impl_->abandon = CheckName("", reason).ok() ? reason : "no reason was given that can be shown";
 }
 
+void Trainer::NoteWait(double seconds) { impl_->waited_s += seconds; }
+
 absl::Status Trainer::Seal(double weight, const std::optional<Commit>& commit,
                            const std::optional<Share>& share) {
   Impl& self = *impl_;
@@ -130,6 +132,7 @@ absl::Status Trainer::Seal(double weight, const std::optional<Commit>& commit,
   v1::Seal& seal = *message.mutable_seal();
   seal.set_weight(weight);
   seal.set_abandon(self.abandon);
+  seal.set_waited_s(std::exchange(self.waited_s, 0));
   if (share) {
     seal.mutable_share()->set_total(share->total);
     for (const auto& [index, its_weight] : share->micro_batches) {

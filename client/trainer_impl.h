@@ -105,6 +105,7 @@ class Trainer::Impl {
   // The open attempt.
   std::optional<Contribution> last_push;
   std::string abandon;
+  double waited_s = 0;
   std::optional<TensorSet> grant;
   size_t produced = 0;  // of the grant's tensors
   std::string last_put_slot;

@@ -42,7 +42,7 @@ inline constexpr uint32_t kMaxTrainers = 1 << 14;
 inline constexpr size_t kMaxDaemons = 4096;
 inline constexpr size_t kMaxTokens = 4096;
 inline constexpr size_t kDefaultMaxJobs = 1024;
-inline constexpr size_t kDefaultMaxConnections = 1 << 15;  // of one daemon, over TCP
+inline constexpr size_t kDefaultMaxConnections = 1 << 15;  // of one daemon, for gRPC
 inline constexpr uint32_t kMaxMicroBatches = 1 << 20;      // of one step
 // Of steps, and of updates.
 inline constexpr uint64_t kMaxCount = uint64_t{1} << 62;

@@ -2,7 +2,6 @@ find_package(spdlog CONFIG REQUIRED)
 pkg_check_modules(uring REQUIRED IMPORTED_TARGET liburing>=2.1)
 find_package(nlohmann_json CONFIG REQUIRED)
 pkg_check_modules(prometheus REQUIRED IMPORTED_TARGET prometheus-cpp-core)
-find_library(CIVETWEB civetweb REQUIRED)
 find_library(GRPC_REFLECTION grpc++_reflection REQUIRED)
 
 add_library(zerod_server STATIC
@@ -20,13 +19,13 @@ add_library(zerod_server STATIC
   tiers/cpu_tier.cc tiers/disks.cc tiers/memory_budget.cc tiers/nvme_tier.cc tiers/spare_memory.cc
   tiers/gpu_queue.cc tiers/gpu_tier.cc tiers/gpus.cc tiers/uring_queue.cc
   transport/device_slots.cc transport/lane_server.cc transport/listen_check.cc transport/rpc_server.cc
-  transport/doorkeeper.cc transport/shm_listener.cc transport/tcp_listener.cc
+  transport/doorkeeper.cc transport/shm_listener.cc transport/stream_listener.cc
   monitoring/http_server.cc monitoring/metrics.cc monitoring/service_manager.cc
   daemon.cc log.cc)
 target_link_libraries(zerod_server
   PUBLIC zerod_common zerod_gpu zerod_kernels
   PRIVATE nlohmann_json::nlohmann_json PkgConfig::prometheus PkgConfig::uring spdlog::spdlog
-    ${CIVETWEB} ${GRPC_REFLECTION})
+    ${GRPC_REFLECTION})
 
 add_executable(zerod main.cc flags.cc)
 target_link_libraries(zerod PRIVATE zerod_server CLI11::CLI11)

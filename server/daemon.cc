@@ -1,5 +1,6 @@
 #include "server/daemon.h"
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -74,6 +75,10 @@ absl::StatusOr<Secrets> ReadSecrets(const DaemonOptions& options, bool is_expose
   ZEROD_ASSIGN_OR_RETURN(secrets.own, ReadCredentials(files));
   if (files.token_file.empty()) return secrets;
   ZEROD_ASSIGN_OR_RETURN(secrets.tokens, Tokens::Read(files.token_file));
+  if (struct stat info{};
+      stat(files.token_file.c_str(), &info) == 0 && (info.st_mode & S_IROTH) != 0) {
+    Log(LogLevel::kWarning, "the mode of ", files.token_file, " lets every user read the tokens");
+  }
   return secrets;
 }
 

@@ -159,9 +159,9 @@ std::variant<Flags, int> ParseFlags(int argc, char** argv) {
                  absl::StrCat("The coordinator's limit [", kDefaultMaxJobs, "]"))
       ->type_name("N")
       ->check(CLI::Range(1, 1 << 20).description(""));
-  app.add_option(
-         "--max-connections", options.max_connections,
-         absl::StrCat("Over TCP [", kDefaultMaxConnections, ", or half the limit on open files]"))
+  app.add_option("--max-connections", options.max_connections,
+                 absl::StrCat("To --listen [", kDefaultMaxConnections,
+                              ", or half the limit on open files]"))
       ->type_name("N")
       ->check(CLI::Range(4, 1 << 24).description(""));
   AddSecurityFlags(app, options);

@@ -24,11 +24,11 @@ namespace {
 // Must be made before any thread, so that all inherit the blocked signals.
 class Signals {
  public:
-  explicit Signals(bool reloads) {
+  Signals() {
     sigemptyset(&signals_);
     sigaddset(&signals_, SIGINT);
     sigaddset(&signals_, SIGTERM);
-    if (reloads) sigaddset(&signals_, SIGHUP);
+    sigaddset(&signals_, SIGHUP);
     pthread_sigmask(SIG_BLOCK, &signals_, nullptr);
   }
 
@@ -107,7 +107,7 @@ void ServeUntilStopped(Daemon& daemon, Signals& signals, ServiceManager& manager
 
 int Run(Flags flags) {
   const bool is_private = flags.daemon.is_private;
-  Signals signals(/*reloads=*/!flags.daemon.credentials.token_file.empty());
+  Signals signals;
   const pid_t parent = getppid();
   TuneProcess();
   StartLog(flags.log_level, flags.log_format == "json");

@@ -38,6 +38,12 @@ std::optional<uint64_t> Statistic(const std::filesystem::path& path, const std::
 
 }  // namespace
 
+std::string BootId() {
+  std::string id;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> id;
+  return id;
+}
+
 std::string HostName() {
   std::array<char, 256> name{};
   return gethostname(name.data(), name.size() - 1) == 0 && name[0] != 0 ? name.data() : "unknown";

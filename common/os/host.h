@@ -8,6 +8,9 @@ namespace zerod {
 
 std::string HostName();
 
+// Shared by all containers on one kernel. Empty if it is unknown.
+std::string BootId();
+
 // Physical memory, or the tightest limit on this process's cgroup and its ancestors.
 uint64_t MemoryLimitBytes();
 

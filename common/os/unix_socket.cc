@@ -42,13 +42,13 @@ absl::StatusOr<Descriptor> ConnectUnix(const Address& address, int type) {
   return fd;
 }
 
-absl::StatusOr<Descriptor> ListenUnix(const Address& address) {
+absl::StatusOr<Descriptor> ListenUnix(const Address& address, int type) {
   struct stat info {};
   if (address.kind == Address::Kind::kUnixPath && lstat(address.name.c_str(), &info) == 0 &&
-      S_ISSOCK(info.st_mode) && !ConnectUnix(address, SOCK_SEQPACKET).ok()) {
+      S_ISSOCK(info.st_mode) && !ConnectUnix(address, type).ok()) {
     unlink(address.name.c_str());
   }
-  ZEROD_ASSIGN_OR_RETURN(Descriptor fd, OpenSocket(SOCK_SEQPACKET));
+  ZEROD_ASSIGN_OR_RETURN(Descriptor fd, OpenSocket(type));
   const SocketAddress own(address);
   if (bind(fd.get(), own.get(), own.size) != 0 || listen(fd.get(), SOMAXCONN) != 0) {
     return Errno("cannot listen");

@@ -15,8 +15,8 @@ namespace zerod {
 // `type` is SOCK_STREAM or SOCK_SEQPACKET.
 absl::StatusOr<Descriptor> ConnectUnix(const Address& address, int type);
 
-// A SOCK_SEQPACKET listener. It replaces a socket file that nobody listens on.
-absl::StatusOr<Descriptor> ListenUnix(const Address& address);
+// It replaces a socket file that nobody listens on.
+absl::StatusOr<Descriptor> ListenUnix(const Address& address, int type);
 
 // Whether `fd` became readable, or was closed, in time. A signal ends the wait early.
 bool Poll(const Descriptor& fd, absl::Duration timeout);

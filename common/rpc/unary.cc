@@ -19,14 +19,6 @@ namespace {
 
 constexpr absl::Duration kLocateTimeout = absl::Seconds(5);
 
-// gRPC wraps the cause of a failed connection in words that say nothing.
-std::string Cause(const absl::Status& status) {
-  if (absl::IsUnimplemented(status)) return "it is not a zerod daemon";
-  const std::vector<std::string> parts = absl::StrSplit(status.message(), ": ");
-  return absl::StartsWith(parts.front(), "failed to connect") ? parts.back()
-                                                              : std::string(status.message());
-}
-
 // A peer that objects to a handshake just hangs up.
 const char* TlsHint(const std::string& cause, const Address& daemon,
                     const Credentials& credentials) {
@@ -43,6 +35,13 @@ const char* TlsHint(const std::string& cause, const Address& daemon,
 }
 
 }  // namespace
+
+std::string Cause(const absl::Status& status) {
+  if (absl::IsUnimplemented(status)) return "it is not a zerod daemon";
+  const std::vector<std::string> parts = absl::StrSplit(status.message(), ": ");
+  return absl::StartsWith(parts.front(), "failed to connect") ? parts.back()
+                                                              : std::string(status.message());
+}
 
 absl::Status CallUnary(const Address& address, const std::string& method,
                        const google::protobuf::MessageLite& request,

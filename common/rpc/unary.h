@@ -12,6 +12,9 @@
 
 namespace zerod::rpc {
 
+// gRPC wraps the cause of a failed connection in words that say nothing.
+std::string Cause(const absl::Status& status);
+
 absl::Status CallUnary(const Address& address, const std::string& method,
                        const google::protobuf::MessageLite& request,
                        google::protobuf::MessageLite& reply, Deadline deadline,

@@ -12,6 +12,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "common/os/host.h"
 #include "common/protocol.h"
 #include "common/security/credentials.h"
 #include "common/status.h"
@@ -43,6 +44,13 @@ std::string Hmac(const std::string& token, const std::string& message) {
   return digest;
 }
 
+std::string Prove(const std::string& token, const char* role, const Challenge& challenge) {
+  static const auto* const boot_id = new std::string(BootId());
+  return Hmac(
+      token, absl::StrCat(role, " ", *boot_id, " ", challenge.daemon_id, " ", challenge.job_id, " ",
+                          challenge.daemons_nonce, " ", challenge.trainers_nonce));
+}
+
 // It names a directory too.
 bool IsHolder(const std::string& name) {
   return name.size() <= kMaxHolderBytes && absl::ascii_isalnum(name.front()) &&
@@ -53,7 +61,8 @@ bool IsHolder(const std::string& name) {
 
 absl::StatusOr<Tokens::Entry> ParseEntry(const std::vector<std::string>& words) {
   ZEROD_RETURN_IF_ERROR(CheckToken(words[0]));
-  if (words.size() > 3 || (words.size() == 3 && words[2] != "admin")) {
+  if (words.size() > 3 || (words.size() == 3 && words[2] != "admin") ||
+      (words.size() == 2 && words[1] == "admin")) {
     return Invalid("expected TOKEN, TOKEN NAME, or TOKEN NAME admin");
   }
   if (words.size() > 1 && !IsHolder(words[1])) {
@@ -88,11 +97,11 @@ bool SameSecret(const std::string& a, const std::string& b) {
 }
 
 std::string Challenge::TrainersProof(const std::string& token) const {
-  return Hmac(token, absl::StrCat("trainer ", daemon_id, " ", nonce));
+  return Prove(token, "trainer", *this);
 }
 
 std::string Challenge::DaemonsProof(const std::string& token) const {
-  return Hmac(token, absl::StrCat("daemon ", daemon_id, " ", nonce));
+  return Prove(token, "daemon", *this);
 }
 
 absl::StatusOr<Tokens> Tokens::Read(const std::string& path) {

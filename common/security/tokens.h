@@ -29,7 +29,9 @@ struct Challenge {
   std::string DaemonsProof(const std::string& token) const;
 
   std::string daemon_id;
-  std::string nonce;
+  std::string job_id;
+  std::string daemons_nonce;
+  std::string trainers_nonce;
 };
 
 // A file has a line "TOKEN [NAME [admin]]" for each; its first is an admin's in any case.

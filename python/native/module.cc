@@ -275,6 +275,7 @@ void BindTrainer(nb::module_& module) {
              self.Run([&] { return self->EndMicroBatch(number); });
            })
       .def("flush", [](PyTrainer& self) { self.Run([&] { return self->Flush(); }); })
+      .def("note_wait", [](PyTrainer& self, double seconds) { self->NoteWait(seconds); })
       .def("abandon", [](PyTrainer& self, const std::string& reason) { self->Abandon(reason); })
       .def(
           "seal",

@@ -110,7 +110,8 @@ def start_engine(
     if starts_process_group:
         _start_process_group(launch, settings)
     place = settings.address, settings.job
-    if settings.job == environ.get("ZEROD_JOB", "") and _uses[place]:
+    is_counted = settings.job == environ.get("ZEROD_JOB", "")
+    if is_counted and _uses[place]:
         # Else a script's second model would take up the first one's weights.
         settings = replace(settings, job=f"{settings.job}-{_uses[place] + 1}")
     _check_save_directory(settings)
@@ -118,7 +119,8 @@ def start_engine(
     engine = DeepSpeedEngine(
         model, built, scheduler, settings, launch, data_settings, bool(predecessors), source
     )
-    _uses[place] += 1
+    if is_counted:
+        _uses[place] += 1
     for predecessor in predecessors:
         predecessor.close()
     if batching is not None:

@@ -11,6 +11,7 @@ from zerod import _native
 from zerod._config import Config
 from zerod._credentials import CredentialFiles, generate_secrets
 from zerod._launch import Launch
+from zerod._logging import log
 from zerod._private_daemon import PrivateDaemon, host_and_port
 from zerod.errors import ConfigError, Unavailable
 
@@ -106,6 +107,7 @@ class Meeting:
         # On all interfaces, since a host often takes its own name for a loopback address.
         texts = generate_secrets(with_tls=True)
         self.daemon = PrivateDaemon(self._config, own.hosts["0"], texts, "0.0.0.0")
+        log.info("to watch this launch: %s", self.daemon.status_command)
         name = self._launch.environ.get("MASTER_ADDR") or own.host
         address = host_and_port(name, self.daemon.address.rpartition(":")[2])
         return replace(own, private_address=address, secret_texts=texts)

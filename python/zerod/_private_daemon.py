@@ -76,6 +76,12 @@ class DaemonProcess:
         """None while it runs."""
         return self._process.returncode
 
+    @property
+    def status_command(self) -> str:
+        """For a shell of the same user on this host."""
+        variables = [f"{k}={v}" for k, v in self.files.as_environment().items() if v]
+        return " ".join([*variables, "zeroctl", "--address", self.address, "status"])
+
     def kill(self) -> None:
         self._process.kill()
 
@@ -149,6 +155,7 @@ def await_exit(pid: int) -> None:
 def _in_memory(text: str) -> int:
     """A descriptor above 2, which the child's own would replace."""
     with open(os.memfd_create("zerod-secret"), "w") as file:
+        os.fchmod(file.fileno(), 0o600)
         file.write(text)
         return fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, 3)
 

@@ -144,6 +144,7 @@ def connect(
         raise ConfigError(f"timeout_s is {timeout_s!r}: expected a number above 0")
     if transport not in ("auto", "shm", "grpc"):
         raise ConfigError(f'transport is {transport!r}: expected "auto", "shm" or "grpc"')
-    files = CredentialFiles(*(os.fspath(path) for path in (token_file, tls_ca, tls_cert, tls_key)), tls_name)
+    paths = [os.fspath(path) for path in (token_file, tls_ca, tls_cert, tls_key)]
+    files = CredentialFiles._make([*paths, tls_name])
     credentials = files.filled_from(os.environ).read()
     return Reader(address, job, _native.Transport[transport], timeout_s, credentials)

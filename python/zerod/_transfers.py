@@ -87,8 +87,8 @@ class Transfers:
 
     def report_fallbacks(self) -> None:
         """Only while no transfer is under way."""
-        for reason in self._connection.trainer.take_fallbacks() if self._on_gpu else ():
-            log.warning("transfers go through main memory, since there is %s", reason)
+        for reason in self._connection.trainer.take_fallbacks():
+            log.warning("transfers take a slower way, since there is %s", reason)
 
     def _takes_turns(self, is_share: bool) -> bool:
         if not (self._share_is_over_nccl if is_share else self._over_nccl):

@@ -183,6 +183,10 @@ std::vector<Offer> Cluster::OffersFor(const JobSetup& job) const {
     const v1::Hello& hello = daemon.hello;
     if (daemon.is_stopping || (job.tier == v1::TIER_NVME && hello.nvme_directories() == 0))
       continue;
+    const auto has = [&](const std::string& need) {
+      return std::ranges::count(hello.features(), need) > 0;
+    };
+    if (!std::ranges::all_of(job.needs, has)) continue;
     offers.push_back({peer,
                       hello.endpoint(),
                       {hello.checkpoint_roots().begin(), hello.checkpoint_roots().end()},

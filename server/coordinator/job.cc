@@ -78,6 +78,9 @@ absl::Status Job::Attach(PeerId peer, const v1::Attach& attach) {
     return refusal;
   }
   ZEROD_RETURN_IF_ERROR(membership_.Arrive(peer, attach));
+  for (const std::string& feature : attach.needs()) {
+    if (std::ranges::count(setup_.needs, feature) == 0) setup_.needs.push_back(feature);
+  }
   if (trainers() == 1) periodic_save_.reset();
   if (attach.has_periodic_save()) periodic_save_ = attach.periodic_save();
   absl::Duration timeout = absl::InfiniteDuration();
@@ -179,8 +182,8 @@ absl::Status Job::OnSeal(Trainer& trainer, const v1::Seal& seal) {
     Doom(trainer.Name() + " has no share of a step that is deterministic");
   }
   trainer.weight = seal.weight();
-  const absl::Duration late = clock_.NoteSeal(context_.now());
-  trainer.lateness = trainer.lateness.value_or(late) * 0.9 + late * 0.1;
+  const double waited_s = seal.waited_s() > 0 ? std::min(seal.waited_s(), 1e6) : 0;
+  trainer.ready = clock_.NoteSeal(context_.now()) - absl::Seconds(waited_s);
   trainer.Become(State::kSealed);
   return absl::OkStatus();
 }

@@ -143,6 +143,11 @@ std::optional<double> Job::SealedWeight() const {
 // From here on every push is in, so losing a member no longer makes the attempt void.
 void Job::Measure(double weight) {
   const std::vector<Trainer*>& members = membership_.members();
+  const absl::Duration first = std::ranges::min(members, {}, &Trainer::ready)->ready;
+  for (Trainer* member : members) {
+    const absl::Duration late = member->ready - first;
+    member->lateness = member->lateness.value_or(late) * 0.9 + late * 0.1;
+  }
   tally_ = Tally(weight);
   buffer_source_ = members.front()->member_id;
   contributors_ = members.size();

@@ -69,7 +69,8 @@ struct JobSetup {
   v1::Placement placement;
   std::vector<Shard> shards;  // one for each daemon of the placement
   Leases leases;
-  bool is_durable = false;  // its records outlive the coordinator
+  std::vector<std::string> needs;  // the features that its trainers have asked for
+  bool is_durable = false;         // its records outlive the coordinator
 };
 
 struct JobRecord {

@@ -57,6 +57,7 @@ struct Trainer {
   State state = State::kJoining;
   absl::Duration silent;
   absl::Duration waited;
+  absl::Duration ready;                    // when it could have sealed, from the first seal
   std::optional<absl::Duration> lateness;  // as in TrainerStatus
   TensorSet offer;
   bool loads = false;

@@ -1,52 +1,93 @@
 #include "server/monitoring/http_server.h"
 
-#include <civetweb.h>
+#include <poll.h>
+#include <sys/socket.h>
 
-#include <array>
-
-#include "common/status.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_split.h"
+#include "absl/time/clock.h"
 #include "server/transport/listen_check.h"
+#include "server/transport/stream_listener.h"
 
 namespace zerod::server {
+namespace {
 
-absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const Address& address,
-                                                              Answer answer) {
+constexpr size_t kMaxHttpClients = 64;
+constexpr size_t kMaxHttpRequestBytes = size_t{16} << 10;
+constexpr absl::Duration kHttpTimeout = absl::Seconds(10);
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(Address address, Answer answer) {
   if (address.kind != Address::Kind::kTcp) return Invalid("expected HOST:PORT");
   ZEROD_RETURN_IF_ERROR(CheckListenAddress(address).status());
-  std::unique_ptr<HttpServer> server(new HttpServer(address, std::move(answer)));
-  // In civetweb's words, "+PORT" is every address of both versions of IP.
-  const std::string where =
-      address.name == "::" ? absl::StrCat("+", address.port) : address.ToString();
-  std::array<const char*, 7> options{"listening_ports",    where.c_str(), "num_threads", "8",
-                                     "request_timeout_ms", "2000",        nullptr};
-  mg_callbacks callbacks{};
-  callbacks.begin_request = Handle;
-  server->context_ = mg_start(&callbacks, server.get(), options.data());
-  mg_server_port port{};
-  if (server->context_ == nullptr || mg_get_server_ports(server->context_, 1, &port) != 1) {
-    return Unavailable("cannot listen on ", address.ToString());
-  }
-  server->address_.port = port.port;
-  return server;
+  ZEROD_ASSIGN_OR_RETURN(std::vector<Descriptor> sockets, ListenTcp(address));
+  return std::unique_ptr<HttpServer>(
+      new HttpServer(std::move(address), std::move(sockets), std::move(answer)));
 }
+
+HttpServer::HttpServer(Address address, std::vector<Descriptor> sockets, Answer answer)
+    : address_(std::move(address)),
+      sockets_(std::move(sockets)),
+      answer_(std::move(answer)),
+      thread_([this] { Run(); }) {}
 
 HttpServer::~HttpServer() {
-  if (context_ != nullptr) mg_stop(context_);
+  stopped_ = true;
+  for (const Descriptor& socket : sockets_) shutdown(socket.get(), SHUT_RDWR);
+  thread_.join();
 }
 
-// It takes every request, so civetweb serves nothing by itself.
-int HttpServer::Handle(mg_connection* connection) {
-  const mg_request_info& request = *mg_get_request_info(connection);
-  const Page page =
-      std::string_view(request.request_method) == "GET" && request.local_uri != nullptr
-          ? static_cast<HttpServer*>(request.user_data)->answer_(request.local_uri)
-          : Page{405, "only GET\n"};
-  const std::string reply = absl::StrCat(
-      "HTTP/1.1 ", page.status, " ", mg_get_response_code_text(connection, page.status),
+void HttpServer::Run() {
+  std::list<Client> clients;  // the oldest first
+  std::vector<pollfd> waits;
+  while (!stopped_) {
+    waits.clear();
+    for (const Client& client : clients) {
+      waits.push_back(
+          {client.socket.get(), static_cast<int16_t>(client.reply.empty() ? POLLIN : POLLOUT)});
+    }
+    for (const Descriptor& socket : sockets_) waits.push_back({socket.get(), POLLIN});
+    if (poll(waits.data(), waits.size(), clients.empty() ? -1 : 1000) < 0 || stopped_) continue;
+    auto wait = waits.begin();
+    for (auto client = clients.begin(); client != clients.end(); ++wait) {
+      const bool stays = (wait->revents == 0 || Serve(*client)) && absl::Now() < client->deadline;
+      client = stays ? std::next(client) : clients.erase(client);
+    }
+    for (; wait != waits.end(); ++wait) {
+      if (wait->revents == 0) continue;
+      if (clients.size() == kMaxHttpClients) clients.pop_front();
+      Descriptor peer(accept4(wait->fd, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+      // Out of descriptors, the connection stays pending and would make this loop spin.
+      if (!peer.valid()) absl::SleepFor(absl::Milliseconds(10));
+      if (peer.valid()) clients.push_back({std::move(peer), absl::Now() + kHttpTimeout});
+    }
+  }
+}
+
+bool HttpServer::Serve(Client& client) const {
+  if (client.reply.empty()) {
+    char buffer[4096];
+    const ssize_t size = recv(client.socket.get(), buffer, sizeof(buffer), 0);
+    if (size <= 0) return size < 0 && errno == EAGAIN;
+    if (client.request.append(buffer, size).size() > kMaxHttpRequestBytes) return false;
+    if (!absl::StrContains(client.request, "\r\n\r\n")) return true;
+    client.reply = ReplyTo(client.request);
+  }
+  const ssize_t sent =
+      send(client.socket.get(), client.reply.data(), client.reply.size(), MSG_NOSIGNAL);
+  return sent < 0 ? errno == EAGAIN : !client.reply.erase(0, sent).empty();
+}
+
+std::string HttpServer::ReplyTo(const std::string& request) const {
+  const std::vector<std::string> words = absl::StrSplit(request, absl::MaxSplits(' ', 2));
+  const Page page = words.size() == 3 && words[0] == "GET"
+                        ? answer_(words[1].substr(0, words[1].find('?')))
+                        : Page{405, "only GET\n"};
+  return absl::StrCat(
+      "HTTP/1.1 ", page.status, page.status == 200 ? " OK" : " Error",
       "\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\nContent-Length: ",
       page.text.size(), "\r\nConnection: close\r\n\r\n", page.text);
-  mg_write(connection, reply.data(), reply.size());
-  return page.status;
 }
 
 }  // namespace zerod::server

@@ -23,9 +23,10 @@ absl::StatusOr<Caller> Doorkeeper::Admit(const Challenge& challenge, const std::
                                          std::string& answer) {
   absl::MutexLock lock(&mutex_);
   if (!tokens_) return Caller();
-  const std::optional<Tokens::Entry> prover = challenge.nonce.size() <= kMaxNameBytes
-                                                  ? tokens_->FindProver(challenge, proof)
-                                                  : std::nullopt;
+  const std::optional<Tokens::Entry> prover =
+      challenge.job_id.size() + challenge.trainers_nonce.size() <= kMaxNameBytes
+          ? tokens_->FindProver(challenge, proof)
+          : std::nullopt;
   if (!prover) return Refuse(!proof.empty(), "the shm socket");
   answer = challenge.DaemonsProof(prover->token);
   return prover->holder;

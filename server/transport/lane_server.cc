@@ -105,9 +105,16 @@ absl::Status LaneServer::Open(Lane& lane, std::optional<Caller> caller, Binding&
   v1::Opened& opened = *reply.mutable_opened();
   const bool is_shm = !caller;
   if (!caller) {
+    Challenge challenge{daemon_id_, request.stamp().job_id(), NewToken(), request.open().nonce()};
+    if (doorkeeper_.has_tokens() && !challenge.trainers_nonce.empty()) {
+      v1::Reply question;
+      question.set_challenge(challenge.daemons_nonce);
+      ZEROD_RETURN_IF_ERROR(lane.Send(question, {}));
+      ZEROD_RETURN_IF_ERROR(lane.Receive(request, {}, deadline).status());
+      challenge.job_id = request.stamp().job_id();
+    }
     ZEROD_ASSIGN_OR_RETURN(
-        caller, doorkeeper_.Admit({daemon_id_, request.open().nonce()}, request.open().proof(),
-                                  *opened.mutable_proof()));
+        caller, doorkeeper_.Admit(challenge, request.open().proof(), *opened.mutable_proof()));
   }
   const std::shared_ptr<Shard> shard = shards_.Find(request.stamp().job_id());
   if (!shard) return absl::NotFoundError("it has no shard of the job");

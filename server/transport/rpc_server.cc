@@ -10,7 +10,6 @@
 #include <grpcpp/server_builder.h>
 #include <grpcpp/server_context.h>
 #include <grpcpp/support/async_stream.h>
-#include <sys/stat.h>
 
 #include <algorithm>
 #include <chrono>
@@ -22,10 +21,12 @@
 #include "common/rpc/call.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "server/transport/tcp_listener.h"
+#include "server/transport/stream_listener.h"
 
 namespace zerod::server {
 namespace {
+
+constexpr size_t kSideDoorConnections = 16;
 
 class ServerCall final : public rpc::Call {
  public:
@@ -110,6 +111,32 @@ std::shared_ptr<grpc::ServerCredentials> SecurityOf(const Credentials& tls) {
   return grpc::SslServerCredentials(options);
 }
 
+struct Entrance {
+  // Once the server runs.
+  void Open(Doorkeeper& doorkeeper) const {
+    const auto hand_over = [to = acceptor.get()](int socket) {
+      grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
+      connection.fd = socket;
+      to->HandleNewConnection(&connection);
+    };
+    listener->Start(max_connections,
+                    {hand_over, [&doorkeeper] { doorkeeper.NoteTooManyConnections(); }});
+  }
+
+  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor;
+  std::unique_ptr<StreamListener> listener;
+  size_t max_connections = 0;
+};
+
+absl::StatusOr<Entrance> AddEntrance(grpc::ServerBuilder& builder, const Address& address,
+                                     const Credentials& tls, size_t max_connections) {
+  ZEROD_ASSIGN_OR_RETURN(std::unique_ptr<StreamListener> listener, StreamListener::Bind(address));
+  return Entrance{
+      builder.experimental().AddExternalConnectionAcceptor(
+          grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, SecurityOf(tls)),
+      std::move(listener), max_connections};
+}
+
 void SetLimits(grpc::ServerBuilder& builder) {
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 10'000);
   builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, 20'000);
@@ -126,8 +153,7 @@ struct RpcServer::Impl {
   std::map<std::string, RawService> services;
   std::unique_ptr<grpc::Server> server;
   std::optional<SideDoor> side_door;
-  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor;
-  std::unique_ptr<TcpListener> tcp;
+  std::vector<Entrance> entrances;
 };
 
 absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const Address& address,
@@ -141,21 +167,17 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const Address& addre
   grpc::ServerBuilder builder;
   SetLimits(builder);
   auto impl = std::make_unique<Impl>();
-  Address bound = address;
-  if (address.kind != Address::Kind::kTcp) {
-    builder.AddListeningPort(address.ToString(), grpc::InsecureServerCredentials());
-  } else {
-    ZEROD_ASSIGN_OR_RETURN(impl->tcp, TcpListener::Bind(address));
-    bound.port = impl->tcp->port();
-    impl->acceptor = builder.experimental().AddExternalConnectionAcceptor(
-        grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, SecurityOf(tls));
-    if (!tls.tls_cert.empty()) {
-      SideDoor& door = impl->side_door.emplace();
-      door.address = {Address::Kind::kUnixAbstract, "zerod-own-" + RandomId()};
-      door.token = NewToken();
-      builder.AddListeningPort(impl->side_door->address.ToString(),
-                               grpc::InsecureServerCredentials());
-    }
+  const bool uses_tls = address.kind == Address::Kind::kTcp && !tls.tls_cert.empty();
+  ZEROD_ASSIGN_OR_RETURN(
+      impl->entrances.emplace_back(),
+      AddEntrance(builder, address, uses_tls ? tls : Credentials(), max_connections));
+  Address bound = impl->entrances.front().listener->address();
+  if (uses_tls) {
+    SideDoor& door = impl->side_door.emplace();
+    door.address = {Address::Kind::kUnixAbstract, "zerod-own-" + RandomId()};
+    door.token = NewToken();
+    ZEROD_ASSIGN_OR_RETURN(impl->entrances.emplace_back(),
+                           AddEntrance(builder, door.address, {}, kSideDoorConnections));
   }
   for (const auto& [name, accept] : methods) {
     impl->services[name.substr(0, name.find('/'))].Add(name, accept);
@@ -179,19 +201,7 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const Address& addre
 
   std::unique_ptr<RpcServer> server(new RpcServer(std::move(bound), std::move(impl)));
   server->SetServing(false);
-  if (const Impl& parts = *server->impl_; parts.tcp) {
-    const auto hand_over = [&parts](int socket) {
-      grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
-      connection.fd = socket;
-      parts.acceptor->HandleNewConnection(&connection);
-    };
-    parts.tcp->Start(max_connections,
-                     {hand_over, [&doorkeeper] { doorkeeper.NoteTooManyConnections(); }});
-  }
-  // As with a port, tokens decide who is served; and the directory, who can connect.
-  if (address.kind == Address::Kind::kUnixPath && chmod(address.name.c_str(), 0666) != 0) {
-    return Errno("cannot open the socket to other users");
-  }
+  for (const Entrance& entrance : server->impl_->entrances) entrance.Open(doorkeeper);
   return server;
 }
 
@@ -201,7 +211,7 @@ RpcServer::RpcServer(Address address, std::unique_ptr<Impl> impl)
     : address_(std::move(address)), impl_(std::move(impl)) {}
 
 RpcServer::~RpcServer() {
-  impl_->tcp.reset();
+  for (Entrance& entrance : impl_->entrances) entrance.listener.reset();
   impl_->server->Shutdown(std::chrono::system_clock::now() + std::chrono::milliseconds(300));
   impl_->poller->Stop();
 }

@@ -9,7 +9,7 @@ namespace zerod::server {
 
 absl::StatusOr<std::unique_ptr<ShmListener>> ShmListener::Start(const Address& address,
                                                                 Acceptor accept) {
-  absl::StatusOr<Descriptor> socket = ListenUnix(address);
+  absl::StatusOr<Descriptor> socket = ListenUnix(address, SOCK_SEQPACKET);
   if (!socket.ok()) return Annotate(socket.status(), address.ToString());
   return std::unique_ptr<ShmListener>(
       new ShmListener(address, *std::move(socket), std::move(accept)));

@@ -90,7 +90,11 @@ def test_bad_control_messages(cluster):
     cases = [
         (b"\xff\xff\xff", Code.INVALID_ARGUMENT, "not a valid"),
         (cluster.message("TrainerMessage", seal={}), Code.FAILED_PRECONDITION, "must be Attach"),
-        (attach_message(cluster, protocol_version=9), Code.FAILED_PRECONDITION, "upgrade the daemons"),
+        (
+            attach_message(cluster, protocol_version=9),
+            Code.FAILED_PRECONDITION,
+            "upgrade the daemons",
+        ),
         (attach_message(cluster, step_timeout_s=float("nan")), Code.INVALID_ARGUMENT, "timeout"),
         (attach_message(cluster, {"shape": [-1]}), Code.INVALID_ARGUMENT, "dimension of -1"),
         (attach_message(cluster, {"shape": [2**40] * 2}), Code.INVALID_ARGUMENT, "more than"),

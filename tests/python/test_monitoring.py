@@ -2,7 +2,9 @@
 
 import json
 import re
+import socket
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,7 @@ from heavy import NVME
 from metrics import Scrape, get
 from oracle import Dot, Language, make_config, train
 from processes import BIN, eventually, run, together
+from zerod._team import group
 
 METRICS = "--metrics-listen", "127.0.0.1:0"
 
@@ -94,6 +97,33 @@ def test_status_and_metrics_name_the_slowest_trainer_and_its_phase(launch, start
     scrape = Scrape(metrics_address(daemon))
     assert scrape.total("zerod_job_step_seconds_total", phase="update") > 0
     assert scrape.total("zerod_trainer_lateness_seconds", rank="1") > 0.89 * late[1]
+
+
+def test_a_slow_rank_of_a_team_is_late_though_all_seal_together(launch, start_daemon):
+    daemon, trainers = start_daemon(), launch(2)
+    together(trainers, remote.start, address=daemon.address, team="world")
+    trainers[0].submit(remote.step, 0)
+    while_waiting = trainers[1].call(_step_once_the_other_waits)
+    trainers[0].result()
+    late = {trainer["rank"]: trainer["lateness_s"] for trainer in daemon.job()["trainers"]}
+    assert late[0] == 0 and late[1] > while_waiting / 2
+
+
+def _step_once_the_other_waits(state):
+    """Returns how long that has waited at the least."""
+    eventually(lambda: state.engine._connection.roster.store.check(["waiting/0"]))
+    remote.step(state, 0)
+    return group._LOOK_AROUND_S
+
+
+def test_idle_connections_do_not_keep_a_probe_waiting(start_daemon):
+    host, port = (address := metrics_address(start_daemon(*METRICS))).split(":")
+    with ExitStack() as stack:
+        idle = [stack.enter_context(socket.create_connection((host, port), 60)) for _ in range(100)]
+        assert get(address, "/healthz?verbose") == (200, "alive\n")
+        assert idle[0].recv(1) == b""
+        idle[-1].sendall(b"POST /metrics HTTP/1.1\r\n\r\n")
+        assert idle[-1].recv(100).startswith(b"HTTP/1.1 405")
 
 
 def test_without_its_coordinator_a_daemon_answers_for_itself_and_is_not_ready(attach, cluster):

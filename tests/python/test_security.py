@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -205,6 +206,13 @@ def test_sighup_adds_and_revokes_tokens_and_a_bad_file_changes_nothing(start_dae
     assert admits("eve") and not admits("ann")
 
 
+def test_sighup_does_not_end_a_daemon_without_tokens(start_daemon, capfd):
+    daemon = start_daemon()
+    daemon.process.send_signal(signal.SIGHUP)
+    eventually(lambda: "it has no --token-file" in capfd.readouterr().err)
+    assert daemon.stop() == 0
+
+
 @pytest.mark.parametrize(
     "text, expected",
     [
@@ -214,6 +222,7 @@ def test_sighup_adds_and_revokes_tokens_and_a_bad_file_changes_nothing(start_dae
         ("hunter2-hunter2-hunter2\nhunter2-hunter2-hunter2 bob\n", "line 2 repeats"),
         ("hunter2-hunter2-hunter2 ../bob\n", "a name is up to 64"),
         ("hunter2-hunter2-hunter2 bob root\n", "expected TOKEN, TOKEN NAME"),
+        ("hunter2-hunter2-hunter2 admin\n", "or TOKEN NAME admin"),
     ],
 )
 def test_a_bad_token_file_is_refused_without_being_quoted(tmp_path, text, expected):
@@ -243,7 +252,7 @@ def test_beyond_loopback_it_needs_both_tokens_and_tls(hosts, keys):
 
 
 def test_an_impostor_at_the_shm_socket_gets_no_token_and_no_trust(
-    attach, start_daemon, keys, tmp_path
+    attach, start_daemon, keys, tmp_path, caplog
 ):
     (sockets := tmp_path / "sockets").mkdir()
     address = start_daemon(*keys.flags, "--socket-dir", sockets).address
@@ -257,15 +266,18 @@ def test_an_impostor_at_the_shm_socket_gets_no_token_and_no_trust(
         impostor.settimeout(60)
 
         def agree():
-            with impostor.accept()[0] as lane:
-                heard.append(lane.recv(65536))
-                lane.send(bytes(4))  # A reply without an error.
-                lane.recv(1)
+            for _ in range(3):  # One lane is refused, and two do without.
+                with impostor.accept()[0] as lane:
+                    heard.append(lane.recv(65536))
+                    lane.send(bytes(4))  # A reply without an error.
 
         (thread := threading.Thread(target=agree)).start()
         with pytest.raises(zerod.ZerodError, match="does not know the token"):
-            engine_on(attach, address, keys.of("ann"))
+            engine_on(attach, address, keys.of("ann"), transport="shm")
+        engine = engine_on(attach, address, keys.of("ann"))
         thread.join()
+    assert run_steps(engine, [0])[0].outcome == "applied"
+    assert "no shm with daemon" in caplog.text
     assert keys.tokens.values["ann"].encode() not in heard[0]
 
 
@@ -308,6 +320,10 @@ def test_private_daemons_span_hosts_with_generated_credentials(launch, hosts):
     address = trainers[0].call(remote.invitation).private_address
     result = run(*hosts.prefix(1), BIN / "zeroctl", "--address", address, "status")
     assert result.returncode == 1 and "if it uses TLS" in result.stderr
+    command = trainers[0].call(remote.log).partition("to watch this launch: ")[2].splitlines()[0]
+    command = re.sub(r"--address \S+:", "--address 127.0.0.1:", command)
+    result = run(*hosts.prefix(0), "sh", "-c", command, env={"PATH": f"{BIN}:{os.environ['PATH']}"})
+    assert "slowest: rank" in result.stdout, result.stderr
     together(trainers, remote.close)
     eventually(lambda: has_ended(daemons[0][0].pid) and has_ended(daemons[2][0].pid))
 
@@ -321,16 +337,23 @@ def test_the_limit_on_jobs(attach, start_daemon):
     assert run_steps(engine_on(attach, address, {}), [0])[0].outcome == "applied"
 
 
+@pytest.mark.parametrize("is_unix", [False, True], ids=["tcp", "unix"])
 def test_beyond_the_limit_on_connections_newcomers_are_closed_and_training_goes_on(
-    attach, start_daemon
+    attach, start_daemon, tmp_path, is_unix
 ):
-    daemon = start_daemon("--max-connections", "8")
+    listen = f"unix:{tmp_path}/socket" if is_unix else "127.0.0.1:0"
+    daemon = start_daemon(
+        "--max-connections", "8", listen=listen, prefix=["prlimit", "--nofile=96"]
+    )
     engine = engine_on(attach, daemon.address, {}, transport="grpc")
-    host, port = daemon.address.split(":")
-    idle = [socket.create_connection((host, int(port)), timeout=60) for _ in range(12)]
+    host, _, port = daemon.address.partition(":")
+    idle = [socket.socket(socket.AF_UNIX if is_unix else socket.AF_INET) for _ in range(120)]
+    for each in idle:
+        each.connect(port if is_unix else (host, int(port)))
+        each.settimeout(60)
     try:
         assert idle[-1].recv(1) == b""
-        assert "--max-connections" in daemon.zeroctl("status").stderr
+        assert daemon.zeroctl("status").returncode == 1
         assert run_steps(engine, [0])[0].outcome == "applied"
     finally:
         for each in idle:

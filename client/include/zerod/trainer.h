@@ -206,6 +206,9 @@ class Trainer {
   // It pushes nothing more `in_order`, so later micro-batches need not wait for it.
   absl::Status EndMicroBatch(uint32_t number);
 
+  // For the status alone: how long it has waited for its team. It goes with the next Seal.
+  void NoteWait(double seconds);
+
   // The attempt will be void, for all members. It goes with the next Seal or SendCommit.
   void Abandon(const std::string& reason);
 

@@ -87,6 +87,8 @@ def _run(plan: NodePlan, nodes: Nodes, cleanup: ExitStack) -> int:
             )
 
     log.info("launching job %s on %s; trainers on this node: %d", job, address, plan.trainers)
+    if daemon is not None:
+        log.info("to watch it: %s", daemon.status_command)
     os.environ.update(plan.environment, ZEROD_ADDRESS=address, ZEROD_JOB=job)
     os.environ.update((plan.credential_files if daemon is None else daemon.files).as_environment())
     os.environ[JOB_IS_TEMPORARY] = "" if plan.job else "1"

@@ -76,7 +76,8 @@ class Cache:
 
     def note_step(self) -> None:
         self.clear()
-        self._order.note_step()
+        if self.units:
+            self._order.note_step()
 
     def _turn_to(self, unit: Unit) -> None:
         self._current = None

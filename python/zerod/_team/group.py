@@ -36,6 +36,7 @@ class Group:
         self._roster = roster
         self._timeout_s = timeout_s
         self._is_cut_off = connection.trainer.is_cut_off
+        self._note_wait = connection.trainer.note_wait
         self._under_way: dict[int, Work] = {}  # Gloo's.
         self._nccl: Nccl | None = None
         self._asker: threading.Thread | None = None
@@ -176,6 +177,7 @@ class Group:
             why = self._read("ended") or f"one of it was lost ({_first_line(error)})"
             raise Unavailable(f"the team has ended: {why}") from None
         del self._under_way[id(work)]
+        self._note_wait(time.monotonic() - start)
         if is_announced:
             with suppress(RuntimeError):
                 self._roster.store.delete_key(f"waiting/{self.rank}")

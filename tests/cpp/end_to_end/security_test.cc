@@ -38,7 +38,7 @@ class LockedLaneTest : public testing::TestWithParam<Transport> {
   }
 
   // As one who has learnt the ids, and so needs no coordinator.
-  absl::Status OpenLane(const std::string& token, const std::string& proven_for = "") {
+  absl::Status OpenLane(const std::string& token, bool replays = false) {
     const std::string& daemon_id = status_.daemons(0).id();
     v1::Request open;
     open.mutable_stamp()->set_job_id(status_.jobs(0).id());
@@ -47,9 +47,7 @@ class LockedLaneTest : public testing::TestWithParam<Transport> {
     if (GetParam() == Transport::kShm) {
       const Address socket{Address::Kind::kUnixAbstract, "zerod-shm-" + daemon_id};
       lane = MakeShmLane(Must(ConnectUnix(socket, SOCK_SEQPACKET)), LaneEnd::kTrainer);
-      const Challenge challenge{proven_for.empty() ? daemon_id : proven_for, "nonce"};
-      open.mutable_open()->set_nonce(challenge.nonce);
-      if (!token.empty()) open.mutable_open()->set_proof(challenge.TrainersProof(token));
+      if (!token.empty()) open.mutable_open()->set_nonce("nonce");
     } else {
       lane = MakeGrpcLane(Must(rpc::Dial(cluster_.daemons[0]->address(), rpc::kTransfer, {token})),
                           LaneEnd::kTrainer);
@@ -58,6 +56,13 @@ class LockedLaneTest : public testing::TestWithParam<Transport> {
     v1::Reply reply;
     Deadline deadline(kPatience);
     ZEROD_RETURN_IF_ERROR(lane->Receive(reply, {}, deadline).status());
+    if (!reply.challenge().empty()) {
+      const Challenge challenge{daemon_id, open.stamp().job_id(), reply.challenge(), "nonce"};
+      if (!replays) last_proof_ = challenge.TrainersProof(token);
+      open.mutable_open()->set_proof(last_proof_);
+      ZEROD_RETURN_IF_ERROR(lane->Send(open, {}));
+      ZEROD_RETURN_IF_ERROR(lane->Receive(reply, {}, deadline).status());
+    }
     return FromProto(reply.error());
   }
 
@@ -65,6 +70,7 @@ class LockedLaneTest : public testing::TestWithParam<Transport> {
   LocalCluster cluster_;
   std::unique_ptr<Trainer> trainer_;
   v1::ClusterStatus status_;
+  std::string last_proof_;
 };
 
 TEST_P(LockedLaneTest, OnlyTheOwnerAndAdminsOpenOne) {
@@ -74,7 +80,8 @@ TEST_P(LockedLaneTest, OnlyTheOwnerAndAdminsOpenOne) {
   EXPECT_FAILS(OpenLane("eve-0123456789abcdef"), kUnauthenticated, "does not know");
   EXPECT_FAILS(OpenLane(""), kUnauthenticated, "needs a token");
   if (GetParam() == Transport::kShm) {
-    EXPECT_FAILS(OpenLane(kAnnsToken, "another daemon"), kUnauthenticated, "does not know");
+    EXPECT_OK(OpenLane(kAnnsToken));
+    EXPECT_FAILS(OpenLane(kAnnsToken, /*replays=*/true), kUnauthenticated, "does not know");
   }
 }
 

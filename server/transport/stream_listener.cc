@@ -1,4 +1,4 @@
-#include "server/transport/tcp_listener.h"
+#include "server/transport/stream_listener.h"
 
 #include <netdb.h>
 #include <netinet/in.h>
@@ -10,6 +10,7 @@
 #include <cstring>
 
 #include "absl/time/clock.h"
+#include "common/os/unix_socket.h"
 
 namespace zerod::server {
 namespace {
@@ -48,9 +49,8 @@ Descriptor ListenAt(const sockaddr* address, socklen_t size, int& port) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<TcpListener>> TcpListener::Bind(const Address& address) {
-  std::unique_ptr<TcpListener> listener(new TcpListener());
-  listener->port_ = address.port;
+absl::StatusOr<std::vector<Descriptor>> ListenTcp(Address& address) {
+  std::vector<Descriptor> sockets;
   const bool is_wildcard = address.name == "0.0.0.0" || address.name == "::";
   // The second is for hosts without IPv6.
   for (const char* host :
@@ -60,21 +60,38 @@ absl::StatusOr<std::unique_ptr<TcpListener>> TcpListener::Bind(const Address& ad
     if (getaddrinfo(host, nullptr, &hints, &first) != 0) continue;
     const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> owner(first, freeaddrinfo);
     for (const addrinfo* entry = first; entry != nullptr; entry = entry->ai_next) {
-      Descriptor socket = ListenAt(entry->ai_addr, entry->ai_addrlen, listener->port_);
-      if (socket.valid()) listener->sockets_.push_back(std::move(socket));
+      Descriptor socket = ListenAt(entry->ai_addr, entry->ai_addrlen, address.port);
+      if (socket.valid()) sockets.push_back(std::move(socket));
     }
-    if (!listener->sockets_.empty()) return listener;
+    if (!sockets.empty()) return sockets;
   }
   return Errno(("cannot listen on " + address.ToString()).c_str());
 }
 
-TcpListener::~TcpListener() {
+absl::StatusOr<std::unique_ptr<StreamListener>> StreamListener::Bind(const Address& address) {
+  Address bound = address;
+  std::vector<Descriptor> sockets;
+  if (address.kind == Address::Kind::kTcp) {
+    ZEROD_ASSIGN_OR_RETURN(sockets, ListenTcp(bound));
+  } else {
+    absl::StatusOr<Descriptor> socket = ListenUnix(address, SOCK_STREAM);
+    ZEROD_RETURN_IF_ERROR(Annotate(socket.status(), address.ToString()));
+    sockets.push_back(*std::move(socket));
+  }
+  std::unique_ptr<StreamListener> listener(new StreamListener());
+  listener->address_ = std::move(bound);
+  listener->sockets_ = std::move(sockets);
+  return listener;
+}
+
+StreamListener::~StreamListener() {
   stopped_ = true;
   for (const Descriptor& socket : sockets_) shutdown(socket.get(), SHUT_RDWR);
   if (thread_.joinable()) thread_.join();
+  if (address_.kind == Address::Kind::kUnixPath) unlink(address_.name.c_str());
 }
 
-void TcpListener::Start(size_t max_connections, Handlers handlers) {
+void StreamListener::Start(size_t max_connections, Handlers handlers) {
   thread_ = std::thread([this, max_connections, handlers = std::move(handlers)] {
     std::vector<pollfd> waits;
     waits.reserve(sockets_.size());
@@ -89,8 +106,8 @@ void TcpListener::Start(size_t max_connections, Handlers handlers) {
   });
 }
 
-void TcpListener::AcceptOne(const Descriptor& socket, size_t max_connections,
-                            const Handlers& handlers) {
+void StreamListener::AcceptOne(const Descriptor& socket, size_t max_connections,
+                               const Handlers& handlers) {
   const int peer = accept4(socket.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK);
   // Out of descriptors, the connection stays pending and would make the loop spin.
   if (peer < 0) return absl::SleepFor(absl::Milliseconds(10));
@@ -105,7 +122,7 @@ void TcpListener::AcceptOne(const Descriptor& socket, size_t max_connections,
   handlers.accept(peer);
 }
 
-bool TcpListener::HasRoom(size_t max_connections) {
+bool StreamListener::HasRoom(size_t max_connections) {
   if (connections_.size() >= max_connections && absl::Now() - swept_ >= kSweepPeriod) {
     absl::erase_if(connections_,
                    [](const auto& each) { return InodeOf(each.first) != each.second; });

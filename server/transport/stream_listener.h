@@ -1,4 +1,4 @@
-// Accepts TCP connections for gRPC, whose own listener has no bound on them, and which stops for
+// Accepts connections for gRPC, whose own listener has no bound on them, and which stops for
 // good once the process is out of descriptors.
 #pragma once
 
@@ -18,7 +18,11 @@
 
 namespace zerod::server {
 
-class TcpListener {
+// At each of the host's addresses; either wildcard means both versions of IP. A port of 0 is
+// replaced by the one that was chosen.
+absl::StatusOr<std::vector<Descriptor>> ListenTcp(Address& address);
+
+class StreamListener {
  public:
   struct Handlers {
     // It owns the descriptor.
@@ -27,21 +31,22 @@ class TcpListener {
     std::function<void()> refused;
   };
 
-  // At each of the host's addresses. Either wildcard means both versions of IP.
-  static absl::StatusOr<std::unique_ptr<TcpListener>> Bind(const Address& address);
-  ~TcpListener();
+  static absl::StatusOr<std::unique_ptr<StreamListener>> Bind(const Address& address);
+  // Removes the socket's file, if it has one.
+  ~StreamListener();
 
-  int port() const { return port_; }
+  // With the port that was chosen.
+  const Address& address() const { return address_; }
   // Call once. The handlers run on its own thread.
   void Start(size_t max_connections, Handlers handlers);
 
  private:
-  TcpListener() = default;
+  StreamListener() = default;
   void AcceptOne(const Descriptor& socket, size_t max_connections, const Handlers& handlers);
   bool HasRoom(size_t max_connections);
 
   std::vector<Descriptor> sockets_;
-  int port_ = 0;
+  Address address_;
   // By descriptor. gRPC does not tell when it closes one, but then the inode differs.
   absl::flat_hash_map<int, ino_t> connections_;
   absl::Time swept_;
