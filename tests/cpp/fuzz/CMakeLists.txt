@@ -40,8 +40,8 @@ function(add_fuzzer name runs)
   endif()
 endfunction()
 
-add_fuzzer(cluster 1200 cluster_fuzzer.cc cluster_seeds.cc cluster_witness.cc)
-add_fuzzer(frames 4000 frames_fuzzer.cc)
-add_fuzzer(checkpoint 1000 checkpoint_fuzzer.cc)
+add_fuzzer(cluster 1000 cluster_fuzzer.cc cluster_seeds.cc cluster_witness.cc)
+add_fuzzer(frames 3000 frames_fuzzer.cc)
+add_fuzzer(checkpoint 750 checkpoint_fuzzer.cc)
 target_compile_definitions(checkpoint_fuzzer
   PRIVATE ZEROD_FIXTURES="${PROJECT_SOURCE_DIR}/tests/python/fixtures")

@@ -24,7 +24,8 @@ constexpr size_t kPeersOfEachRole = 4;
 constexpr uint32_t kMostTicks = 25;
 // Peers that only answer soon have nothing more to say.
 constexpr int kMostRoundsOfAnswers = 100;
-const Caller& Admin() { return kCallers[ClusterInput::TOKEN_ADMIN]; }
+
+const Caller& Admin() { return Callers()[ClusterInput::TOKEN_ADMIN]; }
 
 template <typename List>
 auto& At(List& list, uint32_t index) {
@@ -135,7 +136,7 @@ class Play {
   }
 
   void Perform(const Event& event) {
-    const Caller& caller = At(kCallers, event.token());
+    const Caller& caller = At(Callers(), event.token());
     switch (event.action_case()) {
       case Event::kTrainer:
         Say(At(trainers_, event.peer()), event.trainer(), event.answers(), caller);
@@ -174,7 +175,7 @@ class Play {
 
   // Whatever has happened, an admin can clear it all away.
   void Finish() {
-    for (const Caller& caller : kCallers) witness_.See(cluster_->Describe(caller), caller);
+    for (const Caller& caller : Callers()) witness_.See(cluster_->Describe(caller), caller);
     for (Trainer& trainer : trainers_) Lose(trainer);
     for (Reader& reader : readers_) Lose(reader);
     const v1::ClusterStatus status = cluster_->Describe();

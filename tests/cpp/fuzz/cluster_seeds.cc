@@ -83,7 +83,11 @@ std::vector<Target::Seed> ClusterSeeds() {
     return absl::StrFormat("%s share { total: 2 micro_batches { index: %d weight: 1 } }",
                            kSgdCommit, index);
   };
+  // A change to a lone trainer's message needs no other's consent to take effect.
+  const auto alone = [] { return Story().Join(0).Attach(0, "min_trainers: 1"); };
   return {
+      alone().Seal(0, "").Say(0, kSgdCommit).Reaches({"an attempt ends OUTCOME_APPLIED"}),
+      alone().Say(0, amend).Seal(0).Reaches({"a job is amended"}),
       Story()
           .Begin()
           .Say(0, R"(connected { transports: ["shm", "grpc"] })")

@@ -18,7 +18,7 @@ bool IsOtherTenant(const Caller& one, const Caller& other) {
 }
 
 void RequireNoTrace(const Caller& caller, absl::string_view bytes) {
-  for (const Caller& other : kCallers) {
+  for (const Caller& other : Callers()) {
     Require(!IsOtherTenant(caller, other) || !absl::StrContains(bytes, other.name), caller.name,
             " is told of ", other.name, ": ", bytes);
   }
@@ -56,6 +56,12 @@ void RequirePlainText(const google::protobuf::Message& message) {
 }
 
 }  // namespace
+
+const std::array<Caller, 3>& Callers() {
+  static const std::array<Caller, 3> callers{
+      {{"Operator", true}, {"Alice", false}, {"Roberta", false}}};
+  return callers;
+}
 
 void Witness::OnOpened(PeerId peer, ClusterInput::Role role, const Caller& caller) {
   streams_[peer] = {role, caller};

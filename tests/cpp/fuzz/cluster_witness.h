@@ -16,8 +16,7 @@
 namespace zerod::fuzz {
 
 // In the order of ClusterInput.Token. No input has these names, so they mark their holders' data.
-inline const std::array<Caller, 3> kCallers{
-    {{"Operator", true}, {"Alice", false}, {"Roberta", false}}};
+const std::array<Caller, 3>& Callers();
 
 class Witness {
  public:
