@@ -4,6 +4,8 @@ PYTHON ?= python3
 WERROR ?= OFF
 CLANG ?= 22
 JOBS ?= $(shell nproc)
+FUZZERS ?= cluster frames checkpoint
+FUZZ_S ?= 600
 BUILD := build/release
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
@@ -17,7 +19,7 @@ $(PIP) --no-build-isolation '.[$(1)]' -C build-dir=$(BUILD) \
   -C cmake.define.ZEROD_BUILD_TESTS=$(2) -C cmake.define.ZEROD_WERROR=$(WERROR)
 endef
 
-.PHONY: demo demo-elastic test test-oldest-hf bench bench-long wheel check-wheel deb gpu-bundle lint format sanitize sanitize-build install-dev tools clean
+.PHONY: demo demo-elastic test test-oldest-hf bench bench-long wheel check-wheel deb gpu-bundle lint format sanitize sanitize-build fuzz install-dev tools clean
 .NOTPARALLEL:
 
 demo: tools
@@ -97,7 +99,14 @@ sanitize-build:
 	cmake -S . -B build/sanitize -G Ninja -DCMAKE_BUILD_TYPE=None \
 	  -DCMAKE_C_COMPILER=clang-$(CLANG) -DCMAKE_CXX_COMPILER=clang++-$(CLANG) \
 	  -DZEROD_BUILD_TESTS=ON -DZEROD_SANITIZE=address,undefined
-	cmake --build build/sanitize -j $(JOBS) --target cuda_kernels_test gpu_doubles_test kernels_test zerod_test
+	cmake --build build/sanitize -j $(JOBS) \
+	  --target cuda_kernels_test fuzzers gpu_doubles_test kernels_test zerod_test
+
+# Without LLVM's symbolizer, a report names no functions.
+fuzz: sanitize-build
+	scripts/install-system-packages llvm-$(CLANG)
+	for name in $(FUZZERS); do mkdir -p build/fuzz/$$name && build/sanitize/bin/$${name}_fuzzer \
+	  -max_total_time=$(FUZZ_S) -artifact_prefix=build/fuzz/$$name- build/fuzz/$$name || exit; done
 
 install-dev: tools
 	$(call install,dev,ON)
