@@ -34,7 +34,7 @@ test: install-dev
 	scripts/install-system-packages iproute2 openssl
 	scripts/install-deploy-tools
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --progress
-	BUILD_DIR=$(BUILD) .venv/bin/python -m pytest -q
+	BUILD_DIR=$(BUILD) .venv/bin/python -m pytest -q -rfEs
 
 test-oldest-hf: install-dev
 	$(PIP) --upgrade --target build/oldest-hf transformers==5.0.0

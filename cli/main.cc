@@ -49,7 +49,7 @@ void Complain(const absl::Status& status) {
 // Without a coordinator, what each of the daemons that were named says of itself.
 absl::StatusOr<v1::ClusterStatus> GetStatus(const Target& target) {
   v1::ClusterStatus cluster;
-  const absl::Status status = Ask(target, rpc::kGetStatus, v1::GetStatusRequest(), cluster);
+  absl::Status status = Ask(target, rpc::kGetStatus, v1::GetStatusRequest(), cluster);
   if (status.ok()) return cluster;
   if (!absl::IsUnavailable(status) && !absl::IsDeadlineExceeded(status)) return status;
   for (const absl::string_view text : absl::StrSplit(target.addresses, ',')) {

@@ -26,7 +26,7 @@ absl::Status DeviceFailed(const absl::Status& status) {
 absl::StatusOr<Route> Route::Open(const v1::Endpoint& endpoint, const RouteOptions& options,
                                   v1::Request open, const Deadline& deadline) {
   Route first("daemon " + endpoint.address(), options);
-  const absl::Status status = first.Establish(endpoint, open, deadline);
+  absl::Status status = first.Establish(endpoint, open, deadline);
   if (status.ok()) return first;
   // Another user may have taken the socket's name, if the daemon is on another host.
   if (!first.is_shm_ || !options.expects_proof || options.transport != Transport::kAuto ||

@@ -11,8 +11,10 @@ namespace {
 
 constexpr absl::Duration kPause = absl::Milliseconds(250);
 constexpr absl::Duration kReminder = absl::Seconds(30);
-// Each try that is admitted and then fails costs the other trainers a step.
-constexpr int kMostAdmissions = 12;
+// Each try that is admitted and then fails costs the other trainers a step. So they are few, and
+// spread over two minutes, within which a new daemon's name should come to resolve.
+constexpr int kMostAdmissions = 18;
+constexpr absl::Duration kLongestPause = absl::Seconds(8);
 
 bool IsTransient(const absl::Status& status) {
   return absl::IsUnavailable(status) || absl::IsAborted(status) || absl::IsNotFound(status);
@@ -118,8 +120,12 @@ absl::Status Trainer::Rejoin() {
       reminder += kReminder;
       self.options.on_long_wait(absl::StrCat("the job to go on (", status.message(), ")"));
     }
-    absl::SleepFor(admissions > 1 ? 4 * kPause : kPause);
-    ZEROD_RETURN_IF_ERROR(check());
+    const absl::Duration pause =
+        admissions > 1 ? std::min(kPause * (1 << admissions), kLongestPause) : kPause;
+    for (const absl::Time end = std::min(absl::Now() + pause, give_up); absl::Now() < end;) {
+      absl::SleepFor(Deadline::kSlice);
+      ZEROD_RETURN_IF_ERROR(check());
+    }
   }
 }
 

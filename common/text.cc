@@ -35,7 +35,8 @@ std::string Printable(std::string_view text) {
   std::string plain;
   while (!text.empty()) {
     const size_t size = ControlBytes(text);
-    plain += size > 0 ? absl::CHexEscape({text.data(), size}) : std::string(1, text.front());
+    plain += size > 0 ? absl::CHexEscape(std::string(text.substr(0, size)))
+                      : std::string(1, text.front());
     text.remove_prefix(std::max<size_t>(size, 1));
   }
   return plain;

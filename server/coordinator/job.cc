@@ -283,6 +283,7 @@ void Job::Remove(Trainer& trainer, const absl::Status& why) {
   const std::string loss = absl::StrCat(trainer.Name(), " was lost: ", why.message());
   const std::string launch = trainer.returns ? "" : trainer.launch;
   const bool member = trainer.state != State::kJoining;
+  const bool lacks_lanes = member && trainer.returns && trainer.transports.empty();
   for (const Trainer* teammate : membership_.Team(trainer.team)) {
     if (teammate == &trainer) continue;
     const auto code = absl::IsDeadlineExceeded(why) ? why.code() : absl::StatusCode::kUnavailable;
@@ -292,6 +293,8 @@ void Job::Remove(Trainer& trainer, const absl::Status& why) {
   outbox_.Note(LogLevel::kWarning, "job '", name(), "': ", loss);
   outbox_.ended.emplace_back(trainer.peer, why);
   membership_.Erase(trainer.peer);
+  // It will try again, so a job without a name must not end with it.
+  if (lacks_lanes && membership_.empty()) AwaitReturns(1);
   if (member) {
     Doom(loss);
   } else if (membership_.members().empty() && !launch.empty()) {

@@ -33,6 +33,8 @@ void StepClock::Conclude(v1::Outcome outcome, bool had_members, absl::Duration n
   open_[kCompute] -= open_[kUpdate];
   for (size_t phase = 0; phase < all_.size(); ++phase) all_[phase] += open_[phase];
   if (!is_void) last_ = open_;
+  applied_ += outcome == v1::OUTCOME_APPLIED ? 1 : 0;
+  skipped_ += outcome == v1::OUTCOME_SKIPPED ? 1 : 0;
   voids_ += is_void && had_members ? 1 : 0;
   open_ = {};
   first_seal_.reset();
@@ -48,6 +50,8 @@ void StepClock::Describe(v1::JobStatus& status, absl::Duration now) const {
     out->set_commit_s(seconds[kCommit]);
     out->set_other_s(seconds[kOther]);
   }
+  status.set_applied_attempts(applied_);
+  status.set_skipped_attempts(skipped_);
   status.set_void_attempts(voids_);
   status.set_checkpoint_age_s(absl::ToDoubleSeconds(now - saved_at_));
 }

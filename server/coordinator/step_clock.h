@@ -37,6 +37,8 @@ class StepClock {
   Seconds open_{};
   Seconds last_{};
   Seconds all_{};
+  uint64_t applied_ = 0;
+  uint64_t skipped_ = 0;
   uint64_t voids_ = 0;
   uint64_t saves_ = 0;
   absl::Duration saved_at_;

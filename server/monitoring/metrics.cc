@@ -93,9 +93,8 @@ void AddJob(const v1::JobStatus& job, Families& out) {
   add("zerod_job_info", "The job's owner and phase; always 1.", 1,
       {{"owner", job.owner()}, {"phase", job.phase()}});
   add("zerod_job_step", "Applied and skipped steps, over the job's whole life.", job.step());
-  const uint64_t skipped = std::min(job.step(), job.skipped_steps());
   for (const auto& [outcome, count] :
-       {std::pair{"applied", job.step() - skipped}, std::pair{"skipped", skipped},
+       {std::pair{"applied", job.applied_attempts()}, std::pair{"skipped", job.skipped_attempts()},
         std::pair{"void", job.void_attempts()}}) {
     add("zerod_job_attempts_total", "Attempts at a step, by how they ended.", count,
         {{"outcome", outcome}});

@@ -187,7 +187,7 @@ def test_secrets_are_kept_when_a_user_is_added(tmp_path):
     assert after.split()[1::2] == ["root", "ann", "an"]
     assert base64.b64decode(ann["data"]["token"]).decode() == after.splitlines(True)[1]
     assert (tmp_path / "tokens").stat().st_mode & 0o077 == 0
-    for wrong in ([], [tmp_path, "Ann"], [tmp_path, "a admin"]):
+    for wrong in ([], [tmp_path, "Ann"], [tmp_path, "a admin"], [tmp_path, "root"]):
         result = run(MANIFESTS / "make-secrets", *wrong)
         assert (result.returncode, result.stdout) == (2, "")
 

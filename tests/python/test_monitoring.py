@@ -70,6 +70,9 @@ def test_bytes_outcomes_memory_and_checkpoints_are_counted(
     began = time.monotonic()
     engine.save_checkpoint(tmp_path / "saved")
     assert Scrape(address).total("zerod_job_checkpoint_age_seconds") <= time.monotonic() - began
+    train(engine, [{"w": torch.ones(size)}])
+    engine.load_checkpoint(tmp_path / "saved")  # A counter does not go back with the job.
+    assert Scrape(address).total("zerod_job_attempts_total", outcome="applied") == 3
     page = (Path(__file__).parents[2] / "docs" / "monitoring.md").read_text()
     assert set(re.findall(r"^\| `(zerod_\w+)`", page, re.MULTILINE)) == after.names()
     assert daemon.zeroctl("delete", "--force", name).returncode == 0

@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ import zerod
 from disk_faults import ERROR, KILL, WRITES
 from models import calm_adamw, stage3
 from oracle import Dot, Language, Oracle, assert_same, make_config, tokens, train
-from processes import BIN, run, together
+from processes import BIN, Daemon, run, together
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -261,3 +262,20 @@ def test_a_state_directory_of_format_1_opens(attach, cluster):
         oracle.step([batch])
     assert train(engine, batches[2:]).step == 3
     assert oracle.error(engine.full_state_dict()) < 1e-4
+
+
+def test_a_trainer_waits_for_a_daemon_whose_address_is_slow_to_lead_anywhere(launch, cluster):
+    """As with a pod's name. It is given more time than a dozen tries a second apart would take."""
+    cluster.start("b")
+    (trainer,) = launch(1)
+    trainer.call(remote.start, address=cluster.coordinator.address, transport="grpc")
+    trainer.call(remote.step, 0)
+    cluster.stop("b")
+    real, name = cluster.directory / "real", cluster.directory / "name"
+    flags = "--state-dir", cluster.directory / "b", "--join", cluster.coordinator.address
+    cluster.daemons["b"] = Daemon(*flags, "--advertise", f"unix:{name}", listen=f"unix:{real}")
+    trainer.submit(remote.step, 1)
+    time.sleep(13)
+    name.symlink_to(real)
+    assert trainer.result().outcome == "void"
+    assert trainer.call(remote.step, 1).step == 2

@@ -182,10 +182,11 @@ def test_a_cluster_tells_systemd_the_truth_saves_as_it_stops_and_fits_the_filter
     coordinator = f"{hosts.address(0)}:7460"
     for host, unit in enumerate(units):
         lines = documented("systemd.md", "ZEROD_FLAGS=").replace("node1", hosts.address(0))
+        lines = lines.replace("--join ", "--join-timeout 60s --join ")  # It starts under strace.
         with unit.path("/etc/zerod/zerod.env").open("a") as file:
             file.write(lines.replace("node2", hosts.address(host)))
         shutil.copy(EXAMPLES / "storage.conf", directory(unit.path(DROP_INS)))
-        for path in unit.settings["RequiresMountsFor"][0].split():
+        for path in unit.settings["RequiresMountsFor"][-1].split():
             directory(unit.path(path), unit.uid)
 
     def start(unit, trace):

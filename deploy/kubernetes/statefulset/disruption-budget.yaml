@@ -6,8 +6,6 @@ metadata:
     app.kubernetes.io/name: zerod
 spec:
   maxUnavailable: 1
-  # A daemon that cannot start must not hold up the drain of its node.
-  unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels:
       app.kubernetes.io/name: zerod

@@ -15,6 +15,8 @@ patches:
           spec:
             nodeSelector:
               zerod-node: "true"
+            tolerations:
+              - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
             containers:
               - name: trainer
                 # At the daemon's own path. The directory, since a restart makes a new socket.

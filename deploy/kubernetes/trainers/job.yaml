@@ -5,6 +5,8 @@ metadata:
 spec:
   # Change it at any time. Without `completions`, the Job ends when its pods have.
   parallelism: 3
+  # A pod that starts while a daemon is away fails. The count is over the whole Job.
+  backoffLimit: 100
   # A pod that is preempted or evicted is replaced, and does not count as a failure.
   podFailurePolicy:
     rules:
@@ -18,6 +20,8 @@ spec:
         zerod-client: "true"
     spec:
       restartPolicy: Never
+      # As process 1, Python would ignore SIGTERM.
+      shareProcessNamespace: true
       automountServiceAccountToken: false
       enableServiceLinks: false
       securityContext:
