@@ -173,6 +173,8 @@ def together(trainers, function, *arguments, **options):
 
 def _serve(pipe, environ):
     torch.set_num_threads(1)
+    # As in a script. A loader's worker from a fork server would outlive a trainer that is killed.
+    multiprocessing.set_start_method("fork", force=True)
     hide_deepspeed()
     for name in list(os.environ):  # Of the test in which the fork server started.
         if name.startswith(("ZEROD_ADDRESS", "ZEROD_JOB", "ZEROD_TLS", "ZEROD_TOKEN")):
