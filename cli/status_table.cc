@@ -8,6 +8,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "cli/status_view.h"
+#include "common/step_times.h"
 #include "common/text.h"
 
 namespace zerod::cli {
@@ -47,13 +48,9 @@ std::string FormatSeconds(double seconds) {
 }
 
 std::string DescribeTimes(const v1::JobStatus& job) {
-  const v1::StepTimes& times = job.last_step();
   double total_s = 0;
   std::vector<std::string> parts;
-  for (const auto& [phase, seconds] :
-       {std::pair{"update", times.update_s()}, std::pair{"compute", times.compute_s()},
-        std::pair{"straggle", times.straggle_s()}, std::pair{"measure", times.measure_s()},
-        std::pair{"commit", times.commit_s()}, std::pair{"other", times.other_s()}}) {
+  for (const auto& [phase, seconds] : SecondsByPhase(job.last_step())) {
     total_s += seconds;
     if (seconds >= 5e-5) parts.push_back(StrCat(phase, " ", FormatSeconds(seconds)));
   }

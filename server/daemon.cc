@@ -72,9 +72,12 @@ absl::StatusOr<Secrets> ReadSecrets(const DaemonOptions& options, bool is_expose
                    "; or, on a network that you trust, --insecure");
   }
   Secrets secrets;
-  ZEROD_ASSIGN_OR_RETURN(secrets.own, ReadCredentials(files));
+  CredentialFiles tls = files;
+  tls.token_file.clear();
+  ZEROD_ASSIGN_OR_RETURN(secrets.own, ReadCredentials(tls));
   if (files.token_file.empty()) return secrets;
   ZEROD_ASSIGN_OR_RETURN(secrets.tokens, Tokens::Read(files.token_file));
+  secrets.own.token = secrets.tokens->first();
   if (struct stat info{};
       stat(files.token_file.c_str(), &info) == 0 && (info.st_mode & S_IROTH) != 0) {
     Log(LogLevel::kWarning, "the mode of ", files.token_file, " lets every user read the tokens");

@@ -167,6 +167,15 @@ class Launch:
         return _tcp_store(host, port, serves)
 
 
+def route_to(name: str, port: int) -> tuple[str, str]:
+    """The IP address of the interface that leads to that host, and the host's own."""
+    routes = socket.getaddrinfo(name, port, type=socket.SOCK_DGRAM)
+    family, kind, _, _, target = min(routes, key=lambda route: route[0] != socket.AF_INET)
+    with socket.socket(family, kind) as probe:
+        probe.connect(target)  # Sends nothing.
+        return probe.getsockname()[0], probe.getpeername()[0]
+
+
 @cache  # Rank 0 must serve for as long as others may ask.
 def _tcp_store(host: str, port: int, serves: bool) -> Store:
     # A multi-tenant server shares its port with a later init_process_group.

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from zerod import _native
 from zerod._config import Config
 from zerod._credentials import CredentialFiles, generate_secrets
-from zerod._launch import Launch
+from zerod._launch import Launch, route_to
 from zerod._logging import log
 from zerod._private_daemon import PrivateDaemon, host_and_port
 from zerod.errors import ConfigError, Unavailable
@@ -117,7 +117,8 @@ class Meeting:
         launch, address, failure = self._launch, invitation.private_address, ""
         if launch.rank > 0 and (gpus := invitation.hosts.get(str(launch.rank))) is not None:
             try:
-                host = _interface_to(address)
+                name, _, port = address.rpartition(":")
+                host, _ = route_to(name.strip("[]"), int(port))
                 self.daemon = PrivateDaemon(
                     self._config, gpus, invitation.secret_texts, host, address
                 )
@@ -127,12 +128,3 @@ class Meeting:
         failures = launch.collect(failure, "which has been invited", timeout_s)
         if first := launch.broadcast(next(filter(None, failures), ""), timeout_s):
             raise Unavailable(first)
-
-
-def _interface_to(address: str) -> str:
-    host, _, port = address.rpartition(":")
-    routes = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_DGRAM)
-    family, kind, _, _, target = min(routes, key=lambda route: route[0] != socket.AF_INET)
-    with socket.socket(family, kind) as probe:
-        probe.connect(target)  # Sends nothing.
-        return str(probe.getsockname()[0])

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "common/protocol.h"
+#include "common/step_times.h"
 
 namespace zerod::server {
 namespace {
@@ -99,11 +100,7 @@ void AddJob(const v1::JobStatus& job, Families& out) {
     add("zerod_job_attempts_total", "Attempts at a step, by how they ended.", count,
         {{"outcome", outcome}});
   }
-  const v1::StepTimes& times = job.all_steps();
-  for (const auto& [phase, seconds] :
-       {std::pair{"update", times.update_s()}, std::pair{"compute", times.compute_s()},
-        std::pair{"straggle", times.straggle_s()}, std::pair{"measure", times.measure_s()},
-        std::pair{"commit", times.commit_s()}, std::pair{"other", times.other_s()}}) {
+  for (const auto& [phase, seconds] : SecondsByPhase(job.all_steps())) {
     add("zerod_job_step_seconds_total", "Time of attempts that have ended, by phase.", seconds,
         {{"phase", phase}});
   }

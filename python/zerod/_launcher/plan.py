@@ -4,7 +4,6 @@ import argparse
 import ipaddress
 import os
 import shutil
-import socket
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from zerod._config.checking import Settings
 from zerod._config.config import READ_BY_LAUNCHER, credential_files
 from zerod._config.reading import read
 from zerod._credentials import VARIABLES, CredentialFiles
+from zerod._launch import route_to
 from zerod._logging import log
 from zerod.errors import ConfigError, ZerodError
 
@@ -129,11 +129,7 @@ def _place(flags: argparse.Namespace) -> Place:
     name = flags.master_addr or "127.0.0.1"
     port = flags.master_port or (_DEFAULT_PORT if count > 1 else 0)
     try:
-        routes = socket.getaddrinfo(name, port or _DEFAULT_PORT, type=socket.SOCK_DGRAM)
-        family, kind, _, _, master = min(routes, key=lambda route: route[0] != socket.AF_INET)
-        with socket.socket(family, kind) as probe:
-            probe.connect(master)  # Sends nothing; it picks the interface that leads there.
-            master_host, host = probe.getpeername()[0], probe.getsockname()[0]
+        host, master_host = route_to(name, port or _DEFAULT_PORT)
     except (OSError, UnicodeError) as error:
         raise ConfigError(f"--master_addr is {name}: {error}") from None
     if count > 1 and _is_loopback(master_host) and name not in ("localhost", master_host):
