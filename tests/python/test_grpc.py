@@ -108,6 +108,25 @@ def test_bad_control_messages(cluster):
         assert (caught.value.code(), phrase in caught.value.details()) == (code, True), phrase
 
 
+def test_limits_on_message_size_and_counts(cluster):
+    many_tensors = attach_message(cluster)
+    for _ in range(2**20):
+        many_tensors.attach.spec.tensors.add()
+    many_groups = attach_message(cluster)
+    many_groups.attach.spec.groups = 2**16 + 1
+    cases = [
+        (bytes(2**26), Code.INVALID_ARGUMENT, "not a valid"),  # The largest that is read.
+        (many_tensors, Code.INVALID_ARGUMENT, "1 to 1048576 tensors, not 1048577"),
+        (many_groups, Code.INVALID_ARGUMENT, "1 to 65536 parameter groups, not 65537"),
+        (bytes(2**26 + 1), Code.RESOURCE_EXHAUSTED, "larger than max"),
+    ]
+    for request, code, phrase in cases:
+        with Stream(cluster, "Coordinator/Train") as stream, pytest.raises(grpc.RpcError) as caught:
+            stream.ask(request)
+        assert caught.value.code() == code, caught.value.details()
+        assert phrase in caught.value.details()
+
+
 def test_bad_frames(cluster):
     status = cluster.daemon.status()
     (job,) = status["jobs"]
