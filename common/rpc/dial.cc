@@ -52,7 +52,10 @@ class ClientCall final : public Call {
     poller().Run(
         [&](void* tag) { stream_->Finish(&result_, tag); },
         [this, report](bool) {
-          report({static_cast<absl::StatusCode>(result_.error_code()), result_.error_message()});
+          // A daemon that stops cancels its calls. To callers, CANCELLED is the user's interrupt.
+          const auto code = static_cast<absl::StatusCode>(result_.error_code());
+          report({code == absl::StatusCode::kCancelled ? absl::StatusCode::kUnavailable : code,
+                  result_.error_message()});
         });
   }
   void SendStatus(const grpc::Status& /*status*/, void* tag) override { stream_->WritesDone(tag); }

@@ -2,6 +2,7 @@
 
 import queue
 import random
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import grpc
@@ -176,3 +177,27 @@ def test_random_bytes(cluster, method):
         with Stream(cluster, method) as stream, pytest.raises(grpc.RpcError) as caught:
             stream.ask(generator.randbytes(generator.randrange(40)))
         assert caught.value.code() in (Code.INVALID_ARGUMENT, Code.FAILED_PRECONDITION)
+
+
+def test_a_daemon_that_cancels_a_call_is_passed_over(start_daemon, attach):
+    """A daemon that is stopping does so, which is not the user's Ctrl-C."""
+    cancelled = []
+
+    def cancel(_, context):
+        cancelled.append(True)
+        context.abort(Code.CANCELLED, "CANCELLED")
+
+    class Stopping(grpc.GenericRpcHandler):
+        def service(self, _):
+            return grpc.unary_unary_rpc_method_handler(cancel)
+
+    stopping = grpc.server(ThreadPoolExecutor(1), handlers=[Stopping()])
+    port = stopping.add_insecure_port("127.0.0.1:0")
+    stopping.start()
+    try:
+        addresses = f"127.0.0.1:{port},{start_daemon().address}"
+        engine = attach(Language(), make_config(zerod={"address": addresses}))
+    finally:
+        stopping.stop(None).wait(60)
+    assert cancelled
+    assert train(engine, [tokens(0)]).outcome == "applied"
