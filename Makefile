@@ -111,10 +111,11 @@ fuzz: sanitize-build
 install-dev: tools
 	$(call install,dev,ON)
 
+# DeepSpeed comes as source, and without build isolation needs a setuptools that can make wheels.
 tools:
 	@scripts/install-system-packages
 	@test -x .venv/bin/pip || $(PYTHON) -m venv .venv
-	@$(PIP) 'pip>=23.1' 'scikit-build-core>=0.10' 'nanobind>=2.4'
+	@$(PIP) 'pip>=23.1' 'scikit-build-core>=0.10' 'nanobind>=2.4' 'setuptools>=70.1'
 
 clean:
 	rm -rf build
