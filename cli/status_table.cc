@@ -75,13 +75,27 @@ std::string DescribeOwnShards(const v1::ClusterStatus& status) {
                 rows.size() > 1 ? "\n" + Align(rows, "") : "");
 }
 
+std::string DescribeCopies(const v1::JobStatus& job) {
+  if (job.replicas() < 2) return "";
+  uint64_t filling = 0;
+  for (const v1::ShardStatus& shard : job.shards()) filling += shard.filling_chunks();
+  const auto count = [](uint64_t number, const char* one, const char* many) {
+    return number == 0 ? "" : StrCat(", ", number, " ", number == 1 ? one : many);
+  };
+  return StrCat("  copies: ", job.copies(), " of ", job.replicas(),
+                count(filling, "chunk filling", "chunks filling"),
+                count(job.failovers(), "failover", "failovers"),
+                count(job.checksum_mismatches(), "checksum mismatch", "checksum mismatches"), "\n");
+}
+
 std::string DescribeJob(const v1::JobStatus& job,
                         const std::map<std::string, std::string>& addresses) {
   std::string text =
       StrCat("\nJob ", job.name(), ": step ", job.step(),
              job.skipped_steps() > 0 ? StrCat(" (", job.skipped_steps(), " skipped)") : "", ", ",
              job.phase(), ", ", FormatCount(job.parameters()), " parameters, ", job.rule(),
-             job.owner().empty() ? "" : ", of " + job.owner(), "\n", DescribeTimes(job));
+             job.owner().empty() ? "" : ", of " + job.owner(), "\n", DescribeTimes(job),
+             DescribeCopies(job));
   if (!job.waiting_for().empty()) {
     absl::StrAppendFormat(&text, "  waiting %.1f s for %s\n", job.waited_s(),
                           absl::StrJoin(job.waiting_for(), ", "));
@@ -97,10 +111,12 @@ std::string DescribeJob(const v1::JobStatus& job,
   Rows shards{{"SHARD ON", "TIER", "CHUNKS", "MEMORY", "DISK", "GPU"}};
   for (const v1::ShardStatus& shard : job.shards()) {
     const auto address = addresses.find(shard.daemon_id());
-    shards.push_back({address == addresses.end() ? shard.daemon_id() : address->second,
-                      shard.tier(), StrCat(shard.chunks()), FormatBytes(shard.bytes()),
-                      shard.disk_bytes() > 0 ? FormatBytes(shard.disk_bytes()) : "-",
-                      shard.gpu_bytes() > 0 ? FormatBytes(shard.gpu_bytes()) : "-"});
+    shards.push_back(
+        {address == addresses.end() ? shard.daemon_id() : address->second, shard.tier(),
+         StrCat(shard.chunks(),
+                job.replicas() > 1 ? StrCat(" (", shard.backup_chunks(), " backups)") : ""),
+         FormatBytes(shard.bytes()), shard.disk_bytes() > 0 ? FormatBytes(shard.disk_bytes()) : "-",
+         shard.gpu_bytes() > 0 ? FormatBytes(shard.gpu_bytes()) : "-"});
   }
   text += Align(shards, "  ");
   if (job.trainers().empty()) return text + "  no trainers\n";
@@ -138,6 +154,7 @@ std::string StatusTable(const v1::ClusterStatus& status) {
   }
   std::string text = Align(daemons, "");
   if (gpus.size() > 1) absl::StrAppend(&text, "\n", Align(gpus, ""));
+  if (!status.trouble().empty()) absl::StrAppend(&text, "\nSteps wait: ", status.trouble(), "\n");
   if (status.is_partial()) return text + DescribeOwnShards(status);
   for (const v1::JobStatus& job : status.jobs()) text += DescribeJob(job, addresses);
   return status.jobs().empty() ? text + "\nNo jobs.\n" : text;

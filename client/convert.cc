@@ -33,6 +33,7 @@ absl::StatusOr<v1::Attach> MakeAttach(const TrainerOptions& options, const JobSp
   attach.set_protocol_version(kProtocolVersion);
   attach.set_version(Version());
   if (options.deterministic) attach.add_needs("deterministic");
+  if (options.replicas > 1) attach.add_needs("replicas");
   if (!options.team.empty()) attach.add_needs("teams");
   if (std::ranges::count(kFeatures, spec.rule.name) > 0) attach.add_needs(spec.rule.name);
   attach.set_job(options.job);
@@ -43,6 +44,7 @@ absl::StatusOr<v1::Attach> MakeAttach(const TrainerOptions& options, const JobSp
   attach.set_step_timeout_s(options.step_timeout_s);
   attach.set_settings(options.settings);
   attach.set_deterministic(options.deterministic);
+  attach.set_replicas(options.replicas);
   attach.set_rank(options.rank);
   attach.set_team(options.team);
   attach.set_team_size(options.team_size);
@@ -108,7 +110,8 @@ Admission FromProto(const v1::Admitted& admitted) {
           .needs_weights = admitted.needs_weights(),
           .unwritten = TensorSet(admitted.unwritten()).Ids(),
           .progress = FromProto(admitted.progress()),
-          .tier = static_cast<Tier>(admitted.tier())};
+          .tier = static_cast<Tier>(admitted.tier()),
+          .replicas = std::max(admitted.placement().replicas(), 1U)};
 }
 
 JobSpec FromProto(const v1::JobSpec& spec) {

@@ -63,10 +63,15 @@ bool DataPath::IsToBeFingerprinted(const Part& part) const {
   return fetching_weights_ && part.view_box == nullptr && !outgoing_.channels.empty();
 }
 
-void DataPath::Queue(Direction& direction, std::span<const ConstView> views) {
+void DataPath::Queue(Direction& direction, std::span<const ConstView> views, bool to_all_copies) {
   for (std::vector<Part>& queue : direction.queues) queue.clear();
   for (const ConstView& view : views) {
     ForEachPart(layout_, view, [&](Part part) {
+      if (to_all_copies) {
+        for (const uint32_t backup : owners_.BackupsOf(part.number)) {
+          direction.queues[backup].push_back(part);
+        }
+      }
       std::vector<Part>& queue = direction.queues[owners_.Of(part.number)];
       queue.push_back(std::move(part));
     });
@@ -94,7 +99,7 @@ absl::Status DataPath::Deal(Direction& direction, const v1::Request& header) {
 }
 
 absl::Status DataPath::Send(const v1::Request& header, std::span<const ConstView> views) {
-  Queue(outgoing_, views);
+  Queue(outgoing_, views, /*to_all_copies=*/header.has_write());
   absl::Status status = Deal(outgoing_, header);
   for (Channel& channel : outgoing_.channels) {
     if (absl::Status settled = channel.Settle(); !settled.ok()) status = std::move(settled);

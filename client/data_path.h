@@ -71,7 +71,7 @@ class DataPath {
         outgoing_(daemons),
         incoming_(daemons) {}
 
-  void Queue(Direction& direction, std::span<const ConstView> views);
+  void Queue(Direction& direction, std::span<const ConstView> views, bool to_all_copies = false);
   absl::Status Deal(Direction& direction, const v1::Request& header);
   bool IsToBeFingerprinted(const Part& part) const;
   absl::Status FetchQueued(const v1::Request& header, bool fleeting);

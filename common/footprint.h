@@ -64,6 +64,8 @@ uint64_t ShardOverheadBytes(const Layout& layout, v1::Tier tier, uint64_t budget
                             uint32_t nvme_directories);
 
 // What each of a job's daemons keeps free for its trainers' lanes, and for a save and a reader.
+// With replicas, each of its other daemons counts as a trainer: there is a lane in either
+// direction.
 constexpr uint64_t StagingBytes(uint64_t trainers) {
   return trainers * kTrainerFootprintBytes + 2 * kSaveFootprintBytes;
 }

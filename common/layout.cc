@@ -162,10 +162,28 @@ absl::StatusOr<ChunkOwners> ChunkOwners::Create(const Layout& layout,
       return Invalid("the placement names daemons, GPUs or chunks that do not exist");
     }
     end += static_cast<int64_t>(run.chunks());
-    owners.runs_.push_back({end, run.daemon(), run.gpu()});
+    std::vector<uint32_t> backups(run.backups().begin(), run.backups().end());
+    backups.insert(backups.end(), run.filling().begin(), run.filling().end());
+    for (const uint32_t backup : backups) {
+      if (backup >= static_cast<uint32_t>(placement.daemons_size()) || backup == run.daemon() ||
+          std::ranges::count(backups, backup) > 1) {
+        return Invalid("the placement has a copy on no daemon, or two on one");
+      }
+    }
+    owners.runs_.push_back({end, run.daemon(), run.gpu(), std::move(backups),
+                            static_cast<size_t>(run.backups_size())});
   }
   if (end != layout.chunks()) return Invalid("the placement leaves chunks without a daemon");
   return owners;
+}
+
+ChunkOwners::Role ChunkOwners::RoleOf(int64_t chunk, uint32_t daemon) const {
+  const Run& run = RunOf(chunk);
+  if (run.daemon == daemon) return Role::kPrimary;
+  const size_t index = std::ranges::find(run.backups, daemon) - run.backups.begin();
+  return index < run.whole_backups    ? Role::kBackup
+         : index < run.backups.size() ? Role::kFilling
+                                      : Role::kNone;
 }
 
 const ChunkOwners::Run& ChunkOwners::RunOf(int64_t chunk) const {

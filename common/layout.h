@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -79,14 +80,19 @@ class Layout {
   int64_t trainable_elements_ = 0;
 };
 
-// Answers which daemon holds a chunk, and on which GPU.
+// Answers which daemons hold a chunk, and on which GPU.
 class ChunkOwners {
  public:
+  enum class Role : uint8_t { kNone, kPrimary, kBackup, kFilling };
+
   // Checks that the placement covers the layout exactly.
   static absl::StatusOr<ChunkOwners> Create(const Layout& layout, const v1::Placement& placement);
 
-  // From a job-wide chunk number to an index into Placement.daemons.
+  // From a job-wide chunk number to its primary: an index into Placement.daemons.
   uint32_t Of(int64_t chunk) const { return RunOf(chunk).daemon; }
+  // Those that have its other copies, whole or filling.
+  std::span<const uint32_t> BackupsOf(int64_t chunk) const { return RunOf(chunk).backups; }
+  Role RoleOf(int64_t chunk, uint32_t daemon) const;
   // As in Placement.Run.
   uint32_t GpuOf(int64_t chunk) const { return RunOf(chunk).gpu; }
 
@@ -95,6 +101,8 @@ class ChunkOwners {
     int64_t end;
     uint32_t daemon;
     uint32_t gpu;
+    std::vector<uint32_t> backups;  // the whole ones first
+    size_t whole_backups;
   };
   const Run& RunOf(int64_t chunk) const;
 

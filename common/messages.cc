@@ -38,6 +38,10 @@ bool SameStamp(const v1::Stamp& a, const v1::Stamp& b) {
   return a.job_id() == b.job_id() && a.term() == b.term() && a.attempt() == b.attempt();
 }
 
+bool IsBefore(const v1::Stamp& a, const v1::Stamp& b) {
+  return std::pair(a.term(), a.attempt()) < std::pair(b.term(), b.attempt());
+}
+
 absl::Status CheckAttach(const v1::Attach& attach) {
   ZEROD_RETURN_IF_ERROR(
       CheckProtocol("the client", attach.protocol_version(), attach.version(), "the daemons"));
@@ -59,6 +63,9 @@ absl::Status CheckAttach(const v1::Attach& attach) {
   }
   if (!(attach.step_timeout_s() > 0)) {
     return Invalid("step_timeout_s is ", attach.step_timeout_s(), "; it must be above 0");
+  }
+  if (attach.replicas() > kMaxReplicas) {
+    return Invalid("replicas is ", attach.replicas(), "; the limit is ", kMaxReplicas);
   }
   if (!v1::Tier_IsValid(attach.tier())) return Invalid("the tier is unknown");
   if (static_cast<uint32_t>(attach.gpus_size()) > kMaxTrainers) return Invalid("too many GPUs");

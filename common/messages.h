@@ -16,6 +16,8 @@ v1::Box ToProto(const Box& box);
 Box FromProto(const v1::Box& box);
 
 bool SameStamp(const v1::Stamp& a, const v1::Stamp& b);
+// Of one job's stamps.
+bool IsBefore(const v1::Stamp& a, const v1::Stamp& b);
 
 // Every field but the spec.
 absl::Status CheckAttach(const v1::Attach& attach);

@@ -40,6 +40,7 @@ inline constexpr int64_t kMaxChunks = int64_t{1} << 24;
 inline constexpr int64_t kMaxTensorElements = int64_t{1} << 42;
 inline constexpr uint32_t kMaxTrainers = 1 << 14;
 inline constexpr size_t kMaxDaemons = 4096;
+inline constexpr uint32_t kMaxReplicas = 8;
 inline constexpr size_t kMaxTokens = 4096;
 inline constexpr size_t kDefaultMaxJobs = 1024;
 inline constexpr size_t kDefaultMaxConnections = 1 << 15;  // of one daemon, for gRPC

@@ -11,8 +11,8 @@ namespace zerod {
 
 // What a client may need of a daemon. A release that adds to the protocol adds a name here, so that
 // an older daemon refuses the request rather than ignore a part of it.
-inline constexpr std::array kFeatures{"adagrad", "adam",          "lamb", "lion",
-                                      "sgd",     "deterministic", "teams"};
+inline constexpr std::array kFeatures{"adagrad", "adam",          "lamb",  "lion",
+                                      "sgd",     "deterministic", "teams", "replicas"};
 
 // "0.1.0".
 const char* Version();

@@ -1,4 +1,5 @@
 add_library(zerod_proto STATIC
+  etcd/etcd.proto
   zerod/v1/admin.proto zerod/v1/coordinator.proto zerod/v1/daemon.proto zerod/v1/job.proto
   zerod/v1/reader.proto zerod/v1/shard.proto zerod/v1/snapshot.proto zerod/v1/state.proto)
 protobuf_generate(TARGET zerod_proto IMPORT_DIRS ${CMAKE_CURRENT_SOURCE_DIR})

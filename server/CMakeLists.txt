@@ -11,10 +11,15 @@ add_library(zerod_server STATIC
   coordinator/job_amendments.cc coordinator/job_waits.cc coordinator/job_writes.cc
   coordinator/membership.cc coordinator/placement.cc
   coordinator/readers.cc coordinator/readers_saves.cc coordinator/service.cc coordinator/verdict.cc
-  coordinator/step_clock.cc
+  coordinator/step_clock.cc coordinator/cluster_creation.cc coordinator/copies.cc
+  coordinator/job_copies.cc coordinator/job_records.cc coordinator/journal.cc
+  coordinator/scrubber.cc coordinator/stripes.cc
   shard/chunk.cc shard/coordinator_link.cc shard/gate.cc shard/saver.cc shard/shard.cc
   shard/shard_frames.cc shard/shard_host.cc shard/snapshots.cc shard/store.cc shard/undo_log.cc
   shard/shard_norms.cc shard/migration.cc shard/parcels.cc shard/shard_file.cc shard/shard_keeper.cc
+  shard/daemon_lane.cc shard/replicator.cc shard/shard_worker.cc
+  metadata/election.cc metadata/etcd_client.cc metadata/etcd_metadata.cc
+  metadata/local_metadata.cc metadata/record_writer.cc
   state/state_directory.cc state/state_file.cc
   tiers/cpu_tier.cc tiers/disks.cc tiers/memory_budget.cc tiers/nvme_tier.cc tiers/spare_memory.cc
   tiers/gpu_queue.cc tiers/gpu_tier.cc tiers/gpus.cc tiers/uring_queue.cc

@@ -10,10 +10,13 @@
 #include "common/checkpoint/names.h"
 #include "common/os/host.h"
 #include "common/rpc/methods.h"
+#include "common/rpc/unary.h"
 #include "common/text.h"
 #include "common/version.h"
 #include "kernels/kernels.h"
 #include "server/coordinator/service.h"
+#include "server/metadata/election.h"
+#include "server/metadata/local_metadata.h"
 #include "server/monitoring/metrics.h"
 #include "server/shard/coordinator_link.h"
 #include "server/shard/shard_host.h"
@@ -60,6 +63,7 @@ absl::StatusOr<std::vector<std::string>> OpenRoots(const std::vector<std::string
 struct Secrets {
   Credentials own;
   std::optional<Tokens> tokens;
+  Credentials etcd;
 };
 
 absl::StatusOr<Secrets> ReadSecrets(const DaemonOptions& options, bool is_exposed) {
@@ -75,6 +79,9 @@ absl::StatusOr<Secrets> ReadSecrets(const DaemonOptions& options, bool is_expose
   CredentialFiles tls = files;
   tls.token_file.clear();
   ZEROD_ASSIGN_OR_RETURN(secrets.own, ReadCredentials(tls));
+  absl::StatusOr<Credentials> etcd = ReadCredentials(options.etcd_credentials);
+  ZEROD_RETURN_IF_ERROR(Annotate(etcd.status(), "for etcd"));
+  secrets.etcd = *std::move(etcd);
   if (files.token_file.empty()) return secrets;
   ZEROD_ASSIGN_OR_RETURN(secrets.tokens, Tokens::Read(files.token_file));
   secrets.own.token = secrets.tokens->first();
@@ -109,10 +116,23 @@ struct Daemon::Parts {
         shards({budget, pool, disks.get(), roots, gpus.get(), AsClient(secrets.own)}, state.get()),
         lanes(id, shards, budget, *gpus, doorkeeper),
         link(shards, budget) {
-    if (options.join.empty())
-      coordinator.emplace(Leases{options.lease, !options.is_private}, state.get(), id,
-                          options.max_jobs);
+    if (options.join.empty()) {
+      coordinator.emplace(Leases{options.lease, !options.is_private}, options.max_jobs);
+    }
+    if (!options.etcd.empty()) {
+      election.emplace(EtcdOptions{options.etcd, options.etcd_prefix, secrets.etcd}, id,
+                       options.lease, ElectionHooks());
+    }
   }
+
+  Election::Hooks ElectionHooks();
+  // Without an election, for as long as the daemon lives.
+  absl::Status BeginOwnReign();
+  CoordinatorLink::Find FindCoordinator(const std::string& join, const Address& own,
+                                        const Credentials& credentials);
+  bool IsCoordinator() { return coordinator && (!election || coordinator->is_reigning()); }
+  // Of the cluster, if it is the coordinator.
+  std::optional<v1::ClusterStatus> DescribeCluster(const Caller& caller);
 
   RpcServer::Methods Methods();
   v1::DaemonStatus DescribeSelf();
@@ -138,13 +158,56 @@ struct Daemon::Parts {
   ShardHost shards;
   LaneServer lanes;
   CoordinatorLink link;
-  std::optional<CoordinatorService> coordinator;
+  std::optional<CoordinatorService> coordinator;  // if it is, or may be elected
+  std::optional<Election> election;
   std::unique_ptr<ShmListener> shm;
   std::unique_ptr<RpcServer> rpc;
 };
 
+Election::Hooks Daemon::Parts::ElectionHooks() {
+  return {.begin = [this](Reign reign) { return coordinator->Begin(std::move(reign)); },
+          .end = [this](const absl::Status& why) { coordinator->End(why); },
+          .is_reigning = [this] { return coordinator->is_reigning(); },
+          .on_registered = [this](const auto& ids) { coordinator->SetRegistered(ids); },
+          .on_leader = [this](uint64_t number) { link.OnElection(number); }};
+}
+
+absl::Status Daemon::Parts::BeginOwnReign() {
+  return coordinator->Begin(
+      {state ? std::make_unique<LocalMetadata>(*state) : nullptr, id.substr(0, kClusterIdLength)});
+}
+
+CoordinatorLink::Find Daemon::Parts::FindCoordinator(const std::string& join, const Address& own,
+                                                     const Credentials& credentials) {
+  using Target = CoordinatorLink::Target;
+  // The coordinator's own shards join like any others.
+  const auto& door = rpc->side_door();
+  const Target self =
+      door ? Target{door->address, {.token = door->token}} : Target{own, credentials};
+  return [=, this](absl::Duration patience, const auto& check) -> absl::StatusOr<Target> {
+    if (!coordinator) {
+      ZEROD_ASSIGN_OR_RETURN(Address found,
+                             rpc::LocateCoordinator(join, patience, check, credentials));
+      return Target{std::move(found), credentials};
+    }
+    if (!election) return self;
+    ZEROD_ASSIGN_OR_RETURN(const Election::Leader leader, election->AwaitLeader(Deadline::kSlice));
+    if (leader.is_self) return Target{self.address, self.credentials, leader.election, true};
+    ZEROD_ASSIGN_OR_RETURN(Address found, Address::Parse(leader.address));
+    return Target{std::move(found), credentials, leader.election};
+  };
+}
+
+std::optional<v1::ClusterStatus> Daemon::Parts::DescribeCluster(const Caller& caller) {
+  std::optional<v1::ClusterStatus> status;
+  if (coordinator) status = coordinator->Describe(caller);
+  if (status && election && status->trouble().empty()) status->set_trouble(election->trouble());
+  return status;
+}
+
 v1::DaemonStatus Daemon::Parts::DescribeSelf() {
   v1::DaemonStatus self = DescribeDaemon(hello);
+  self.set_is_coordinator(IsCoordinator());
   self.set_memory_used_bytes(budget.limit_bytes() - budget.free_bytes());
   int index = 0;
   for (Card& card : gpus->cards()) {
@@ -156,6 +219,7 @@ v1::DaemonStatus Daemon::Parts::DescribeSelf() {
 v1::ClusterStatus Daemon::Parts::DescribeAlone(const Caller& caller) {
   v1::ClusterStatus status;
   status.set_is_partial(true);
+  if (election) status.set_trouble(election->trouble());
   *status.add_daemons() = DescribeSelf();
   for (v1::JobStatus& job : shards.Describe()) {
     job.mutable_shards(0)->set_daemon_id(id);
@@ -182,12 +246,17 @@ RpcServer::Methods Daemon::Parts::Methods() {
     // Even a coordinator is of no use to trainers until its own shards have joined.
     const std::string joined = link.coordinator_address();
     if (joined.empty()) return Unavailable("it has joined no cluster yet");
-    if (!coordinator) reply.set_coordinator_address(joined);
+    if (election && !link.is_joined()) {
+      const std::string trouble = election->trouble();
+      return Unavailable("it has no coordinator", trouble.empty() ? " now" : ": ", trouble);
+    }
+    if (!IsCoordinator()) reply.set_coordinator_address(joined);
     return rpc::Message(reply);
   };
   const auto get_status = [this](const rpc::Message&, const Caller& caller) -> UnaryReply {
     if (!has_hello) return Unavailable("it is starting");
-    return rpc::Message(coordinator ? coordinator->Describe(caller) : DescribeAlone(caller));
+    const std::optional<v1::ClusterStatus> cluster = DescribeCluster(caller);
+    return cluster ? rpc::Message(*cluster) : rpc::Message(DescribeAlone(caller));
   };
   const auto delete_job = [this](const rpc::Message& bytes, const Caller& caller) -> UnaryReply {
     if (!coordinator) return NotCoordinator();
@@ -241,8 +310,9 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& optio
   if (parts.state) {
     ZEROD_RETURN_IF_ERROR(parts.shards.Load([&] { return check ? check() : absl::OkStatus(); }));
   }
-  if (parts.coordinator)
-    ZEROD_RETURN_IF_ERROR(Annotate(parts.coordinator->Restore(), "--state-dir"));
+  if (parts.coordinator && !parts.election) {
+    ZEROD_RETURN_IF_ERROR(Annotate(parts.BeginOwnReign(), "--state-dir"));
+  }
   ZEROD_ASSIGN_OR_RETURN(const Address shm_address, ShmAddress(options.socket_dir, parts.id));
   ZEROD_ASSIGN_OR_RETURN(parts.shm, ShmListener::Start(shm_address, [&parts](Descriptor socket) {
                            parts.lanes.AcceptShm(std::move(socket));
@@ -268,7 +338,7 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& optio
   hello.mutable_endpoint()->set_daemon_id(parts.id);
   hello.mutable_endpoint()->set_address(parts.address.ToString());
   hello.mutable_endpoint()->set_shm_address(shm_address.ToString());
-  hello.mutable_endpoint()->set_is_coordinator(parts.coordinator.has_value());
+  hello.mutable_endpoint()->set_is_coordinator(parts.coordinator && !parts.election);
   for (const Card& card : parts.gpus->cards()) {
     v1::Gpu& gpu = *hello.mutable_endpoint()->add_gpus();
     gpu.set_uuid(card.gpu.identity().uuid);
@@ -284,26 +354,25 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& optio
   hello.set_nvme_directories(options.nvme_dirs.size());
   hello.mutable_checkpoint_roots()->Add(roots.begin(), roots.end());
   parts.has_hello = true;
-  // The coordinator's own shards join like any others.
-  std::string join = parts.coordinator ? own.ToString() : options.join;
-  Credentials credentials = AsClient(secrets.own);
-  if (const auto& door = parts.rpc->side_door(); door && parts.coordinator) {
-    join = door->address.ToString();
-    credentials = {.token = door->token};
-  }
-  ZEROD_RETURN_IF_ERROR(Annotate(
-      parts.link.Start(join, credentials, hello, options.join_timeout, check), "cannot join"));
+  if (parts.election) parts.election->Stand(parts.address.ToString());
+  ZEROD_RETURN_IF_ERROR(
+      Annotate(parts.link.Start(parts.FindCoordinator(options.join, own, AsClient(secrets.own)),
+                                parts.coordinator ? "the next one" : options.join, hello,
+                                options.join_timeout, check),
+               "cannot join"));
   parts.rpc->SetServing(true);
   return daemon;
 }
 
 absl::Status Daemon::Save() {
   parts_->is_stopping = true;
+  if (parts_->election) parts_->election->Withdraw();
   if (!parts_->state) return absl::OkStatus();
   const absl::Duration timeout = parts_->shutdown_timeout;
   const absl::Time give_up = absl::Now() + timeout;
   parts_->rpc->SetServing(false);
   absl::Status status = parts_->link.Depart(timeout / 2);
+  if (parts_->election) parts_->election->Resign();
   status.Update(parts_->shards.Save([&] {
     if (absl::Now() < give_up) return absl::OkStatus();
     return Fail(absl::StatusCode::kDeadlineExceeded, "--shutdown-timeout of ",
@@ -315,7 +384,8 @@ absl::Status Daemon::Save() {
 Daemon::~Daemon() {
   if (parts_->rpc) parts_->rpc->SetServing(false);
   parts_->link.BeginStop();
-  if (parts_->coordinator) parts_->coordinator->Stop();
+  if (parts_->election) parts_->election->Stop();
+  if (parts_->coordinator) parts_->coordinator->End(Unavailable("it was shut down"));
   parts_->link.Stop();
   parts_->shm.reset();
   parts_->lanes.Stop();
@@ -333,8 +403,7 @@ void Daemon::CheckAlive() const {
 }
 
 std::string Daemon::Metrics() const {
-  std::optional<v1::ClusterStatus> cluster;
-  if (parts_->coordinator) cluster = parts_->coordinator->Describe(Caller());
+  const std::optional<v1::ClusterStatus> cluster = parts_->DescribeCluster(Caller());
   return RenderMetrics({parts_->DescribeSelf(), IsReady(), parts_->lanes.traffic(),
                         parts_->disks.get(), parts_->doorkeeper, cluster ? &*cluster : nullptr});
 }
@@ -351,7 +420,7 @@ absl::Status Daemon::ReloadTokens() {
 }
 
 bool Daemon::IsNeeded() const {
-  return parts_->coordinator ? parts_->coordinator->IsNeeded() : !parts_->shards.IsEmpty();
+  return parts_->IsCoordinator() ? parts_->coordinator->IsNeeded() : !parts_->shards.IsEmpty();
 }
 
 }  // namespace zerod::server

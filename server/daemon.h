@@ -1,4 +1,5 @@
-// One daemon: shards, the transports that reach them, and the coordinator if it is the first.
+// One daemon: shards, the transports that reach them, and the coordinator if it is the first or has
+// been elected.
 #pragma once
 
 #include <cstdint>
@@ -22,6 +23,9 @@ struct DaemonOptions {
   Address listen;
   std::optional<Address> advertise;
   std::string join;
+  std::vector<Address> etcd;
+  std::string etcd_prefix = "/zerod";
+  CredentialFiles etcd_credentials;
   absl::Duration join_timeout = absl::Seconds(10);
   std::string socket_dir;
   std::string state_dir;

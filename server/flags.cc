@@ -3,9 +3,11 @@
 #include <sys/resource.h>
 
 #include <CLI/CLI.hpp>
+#include <optional>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "common/footprint.h"
 #include "common/os/host.h"
 #include "common/text.h"
@@ -36,12 +38,13 @@ void AddDuration(CLI::App& app, const std::string& flag, absl::Duration& value,
           });
 }
 
+// An unset variable in a unit or a manifest must not turn a guard off.
+std::string IsGiven(const std::string& text) { return text.empty() ? "it is empty" : ""; }
+
 void AddSecurityFlags(CLI::App& app, DaemonOptions& options) {
   CredentialFiles& files = options.credentials;
   const auto add = [&](const char* flag, std::string& value, const char* type, const char* help) {
-    // An unset variable in a unit or a manifest must not turn a guard off.
-    const auto is_given = [](const std::string& text) { return text.empty() ? "it is empty" : ""; };
-    return app.add_option(flag, value, help)->type_name(type)->check(is_given)->group("Security");
+    return app.add_option(flag, value, help)->type_name(type)->check(IsGiven)->group("Security");
   };
   add("--token-file", files.token_file, "FILE",
       "Lines of TOKEN [NAME [admin]]; the first is an admin's, and this daemon's own");
@@ -56,6 +59,38 @@ void AddSecurityFlags(CLI::App& app, DaemonOptions& options) {
   app.add_flag("--insecure", options.insecure,
                "Allow listening beyond loopback without both tokens and TLS")
       ->group("Security");
+}
+
+// Sets `wants_tls` by the URLs' scheme, if they have one.
+void AddEtcdFlags(CLI::App& app, DaemonOptions& options, std::optional<bool>& wants_tls) {
+  const auto take = [&](const std::string& text) {
+    for (absl::string_view url : absl::StrSplit(text, ',')) {
+      url = absl::StripSuffix(absl::StripAsciiWhitespace(url), "/");
+      const bool is_https = absl::ConsumePrefix(&url, "https://");
+      if (is_https || absl::ConsumePrefix(&url, "http://")) {
+        if (wants_tls == !is_https) throw CLI::ValidationError("--etcd", "it mixes http and https");
+        wants_tls = is_https;
+      }
+      options.etcd.push_back(OrThrow("--etcd", Address::Parse(std::string(url))));
+    }
+  };
+  CLI::Option* const etcd = AddFlag(app, "--etcd", "URL,...",
+                                    "Its members; the daemons then elect their coordinator", take)
+                                ->excludes("--join")
+                                ->group("etcd");
+  const auto add = [&](const char* flag, std::string& value, const char* type, const char* help) {
+    return app.add_option(flag, value, help)
+        ->type_name(type)
+        ->check(IsGiven)
+        ->needs(etcd)
+        ->group("etcd");
+  };
+  add("--etcd-prefix", options.etcd_prefix, "KEY", "Of this cluster's keys [/zerod]");
+  CredentialFiles& files = options.etcd_credentials;
+  CLI::Option* const ca = add("--etcd-ca", files.tls_ca, "FILE", "Use TLS, and trust this CA");
+  CLI::Option* const cert =
+      add("--etcd-cert", files.tls_cert, "FILE", "For an etcd that asks for clients' certificates");
+  cert->needs(ca)->needs(add("--etcd-key", files.tls_key, "FILE", "Its key")->needs(cert));
 }
 
 void AddMonitoringFlags(CLI::App& app, Flags& flags) {
@@ -154,7 +189,7 @@ std::variant<Flags, int> ParseFlags(int argc, char** argv) {
                  "Put the shm socket here, for trainers in other containers [no file]")
       ->check(CLI::ExistingDirectory);
   AddDuration(app, "--lease", options.lease, absl::Seconds(kMinLeaseS),
-              "How long the coordinator bears a silent peer");
+              "How long the coordinator bears a silent peer, and etcd a silent coordinator");
   app.add_option("--max-jobs", options.max_jobs,
                  absl::StrCat("The coordinator's limit [", kDefaultMaxJobs, "]"))
       ->type_name("N")
@@ -164,6 +199,8 @@ std::variant<Flags, int> ParseFlags(int argc, char** argv) {
                               ", or half the limit on open files]"))
       ->type_name("N")
       ->check(CLI::Range(4, 1 << 24).description(""));
+  std::optional<bool> wants_etcd_tls;
+  AddEtcdFlags(app, options, wants_etcd_tls);
   AddSecurityFlags(app, options);
   AddMonitoringFlags(app, flags);
   // For zerod.initialize alone.
@@ -171,6 +208,9 @@ std::variant<Flags, int> ParseFlags(int argc, char** argv) {
 
   try {
     app.parse(argc, argv);
+    if (wants_etcd_tls == options.etcd_credentials.tls_ca.empty()) {
+      throw CLI::ValidationError("--etcd", "https needs --etcd-ca, and http goes without");
+    }
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
   }

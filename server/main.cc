@@ -131,8 +131,10 @@ int Run(Flags flags) {
   });
   if (!daemon.ok()) return CannotStart(flags, daemon.status());
   serving = daemon->get();
-  const std::string role =
-      flags.daemon.join.empty() ? "coordinator" : "joined " + flags.daemon.join;
+  const std::string role = !flags.daemon.etcd.empty()
+                               ? "with etcd at " + flags.daemon.etcd[0].ToString()
+                           : flags.daemon.join.empty() ? "coordinator"
+                                                       : "joined " + flags.daemon.join;
   Log(LogLevel::kInfo, "version ", Version(), ", ", role, ", ",
       FormatBytes(flags.daemon.memory_bytes), ", ", flags.daemon.threads, " threads");
   const std::string ready = "ready at " + (*daemon)->address().ToString();

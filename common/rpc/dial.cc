@@ -3,8 +3,10 @@
 #include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/security/credentials.h>
 
+#include "absl/time/clock.h"
 #include "common/protocol.h"
 #include "common/rpc/call.h"
+#include "common/rpc/connection.h"
 #include "common/status.h"
 
 namespace zerod::rpc {
@@ -76,6 +78,36 @@ absl::StatusOr<std::unique_ptr<Stream>> Dial(const Address& address, const std::
   auto poller = std::make_shared<Poller>(std::make_unique<grpc::CompletionQueue>(), 1);
   return std::make_unique<Stream>(
       std::make_shared<ClientCall>(poller, address, method, credentials), poller);
+}
+
+absl::StatusOr<Connection> Connection::Open(const Address& address, const Credentials& credentials,
+                                            Headers headers) {
+  ZEROD_RETURN_IF_ERROR(InitializeGrpc());
+  return Connection(Connect(address, credentials), std::move(headers));
+}
+
+absl::Status Connection::Call(const std::string& method,
+                              const google::protobuf::MessageLite& request,
+                              google::protobuf::MessageLite& reply, absl::Duration timeout) const {
+  grpc::ClientContext context;
+  context.set_deadline(absl::ToChronoTime(absl::Now() + timeout));
+  for (const auto& [name, value] : headers_) context.AddMetadata(name, value);
+  const std::string path = "/" + method;
+  grpc::CompletionQueue queue;
+  const Message answer;
+  grpc::Status status;
+  const auto call = grpc::GenericStub(channel_).PrepareUnaryCall(&context, path,
+                                                                 Message(request).buffer(), &queue);
+  call->StartCall();
+  call->Finish(&answer.buffer(), &status, &status);
+  void* tag = nullptr;
+  bool ok = false;
+  queue.Next(&tag, &ok);
+  queue.Shutdown();
+  while (queue.Next(&tag, &ok)) {
+  }
+  if (status.ok()) return answer.Parse(reply);
+  return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
 }
 
 }  // namespace zerod::rpc

@@ -1,5 +1,6 @@
 #include "common/rpc/unary.h"
 
+#include <list>
 #include <vector>
 
 #include "absl/strings/ascii.h"
@@ -18,6 +19,7 @@ namespace zerod::rpc {
 namespace {
 
 constexpr absl::Duration kLocateTimeout = absl::Seconds(5);
+constexpr size_t kSlicesBeforeTheNext = 5;
 
 // A peer that objects to a handshake just hangs up.
 const char* TlsHint(const std::string& cause, const Address& daemon,
@@ -32,6 +34,67 @@ const char* TlsHint(const std::string& cause, const Address& daemon,
   return credentials.tls_ca.empty()
              ? "; if it uses TLS, give its CA; or it is at --max-connections"
              : "; it may want a client certificate of its CA, or be at --max-connections";
+}
+
+struct Question {
+  const Address& daemon;
+  std::unique_ptr<Mailbox> mailbox;
+  Deadline deadline;
+};
+
+// Nothing while there is neither an answer nor an error. It is called once in each slice.
+absl::StatusOr<std::optional<Address>> AwaitAnswer(Question& question, absl::Duration timeout) {
+  ZEROD_ASSIGN_OR_RETURN(const std::optional<Message> answer, question.mailbox->Receive(timeout));
+  if (!answer) {
+    ZEROD_RETURN_IF_ERROR(question.deadline.Continue());
+    return std::nullopt;
+  }
+  v1::LocateReply reply;
+  ZEROD_RETURN_IF_ERROR(answer->Parse(reply));
+  ZEROD_RETURN_IF_ERROR(CheckProtocol("daemon " + question.daemon.ToString(),
+                                      reply.protocol_version(), reply.version(), "this side"));
+  if (reply.coordinator_address().empty()) return question.daemon;
+  ZEROD_ASSIGN_OR_RETURN(Address coordinator, Address::Parse(reply.coordinator_address()));
+  return coordinator;
+}
+
+// The next daemon is asked as soon as the last has failed or is slow, so that a host which has gone
+// silent costs little. Nothing if all have failed.
+absl::StatusOr<std::optional<Address>> AskInTurn(const std::vector<Address>& daemons,
+                                                 const std::function<absl::Status()>& check,
+                                                 const Credentials& credentials,
+                                                 std::vector<std::string>& failures) {
+  std::list<Question> questions;
+  for (size_t asked = 0, slices = 0; asked < daemons.size() || !questions.empty(); ++slices) {
+    const bool last_has_failed =
+        questions.empty() || &questions.back().daemon != &daemons[asked - 1];
+    if (asked < daemons.size() && (last_has_failed || slices >= kSlicesBeforeTheNext)) {
+      const Address& daemon = daemons[asked++];
+      ZEROD_ASSIGN_OR_RETURN(std::unique_ptr<Stream> stream, Dial(daemon, kLocate, credentials));
+      questions.push_back({daemon, std::make_unique<Mailbox>(std::move(stream), 1),
+                           Deadline(kLocateTimeout, check)});
+      questions.back().mailbox->stream().Send(Message(v1::LocateRequest()));
+      slices = 0;
+    }
+    for (auto each = questions.begin(); each != questions.end();) {
+      const bool is_last = &*each == &questions.back();
+      auto found = AwaitAnswer(*each, is_last ? Deadline::kSlice : absl::ZeroDuration());
+      const absl::Status& status = found.status();
+      if (status.ok() && !*found) {
+        ++each;
+        continue;
+      }
+      if (status.ok() || absl::IsCancelled(status) || absl::IsFailedPrecondition(status))
+        return found;
+      const std::string name = each->daemon.ToString();
+      if (absl::IsUnauthenticated(status)) return Annotate(status, "daemon " + name);
+      const std::string cause = Printable(Cause(status));
+      failures.push_back(
+          absl::StrCat(name, " (", cause, TlsHint(cause, each->daemon, credentials), ")"));
+      each = questions.erase(each);
+    }
+  }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -66,22 +129,9 @@ absl::StatusOr<Address> LocateCoordinator(const std::string& addresses, absl::Du
   const absl::Time give_up = absl::Now() + patience;
   while (true) {
     std::vector<std::string> failures;
-    for (const Address& daemon : daemons) {
-      v1::LocateReply reply;
-      absl::Status status = CallUnary(daemon, kLocate, v1::LocateRequest(), reply,
-                                      Deadline(kLocateTimeout, check), credentials);
-      if (status.ok()) {
-        ZEROD_RETURN_IF_ERROR(CheckProtocol("daemon " + daemon.ToString(), reply.protocol_version(),
-                                            reply.version(), "this side"));
-        if (reply.coordinator_address().empty()) return daemon;
-        return Address::Parse(reply.coordinator_address());
-      }
-      if (absl::IsCancelled(status) || absl::IsFailedPrecondition(status)) return status;
-      if (absl::IsUnauthenticated(status)) return Annotate(status, "daemon " + daemon.ToString());
-      const std::string cause = Printable(Cause(status));
-      failures.push_back(
-          absl::StrCat(daemon.ToString(), " (", cause, TlsHint(cause, daemon, credentials), ")"));
-    }
+    ZEROD_ASSIGN_OR_RETURN(const std::optional<Address> found,
+                           AskInTurn(daemons, check, credentials, failures));
+    if (found) return *found;
     if (absl::Now() >= give_up) {
       return Unavailable("cannot reach a zerod daemon at ", absl::StrJoin(failures, " or "));
     }

@@ -219,7 +219,7 @@ void Construct(PyTrainer* self, const std::vector<TensorTuple>& tensors, const R
                const std::optional<std::tuple<std::string, uint64_t, uint32_t>>& periodic_save,
                const std::string& team, uint32_t team_size, nb::handle accelerator,
                const std::vector<std::string>& gpus, bool cuda_ipc, bool deterministic,
-               const Credentials& credentials) {
+               const Credentials& credentials, uint32_t replicas) {
   TrainerOptions options{address,        job,       ephemeral, launch, elastic, rank, min_trainers,
                          step_timeout_s, transport, settings,  tier};
   if (periodic_save) {
@@ -232,6 +232,7 @@ void Construct(PyTrainer* self, const std::vector<TensorTuple>& tensors, const R
   options.gpus = gpus;
   options.cuda_ipc = cuda_ipc;
   options.deterministic = deterministic;
+  options.replicas = replicas;
   new (self) PyTrainer(std::move(options), ToSpec(tensors, rule, groups), accelerator);
 }
 
@@ -241,7 +242,8 @@ void BindTrainer(nb::module_& module) {
            "ephemeral"_a, "launch"_a, "elastic"_a, "rank"_a, "min_trainers"_a, "step_timeout_s"_a,
            "transport"_a, "settings"_a, "tier"_a, "periodic_save"_a.none(), "team"_a, "team_size"_a,
            "accelerator"_a.none() = nb::none(), "gpus"_a = std::vector<std::string>(),
-           "cuda_ipc"_a = true, "deterministic"_a = false, "credentials"_a = Credentials())
+           "cuda_ipc"_a = true, "deterministic"_a = false, "credentials"_a = Credentials(),
+           "replicas"_a = 1)
       .def_prop_ro("admission", [](const PyTrainer& self) { return self->admission(); })
       .def(
           "push",

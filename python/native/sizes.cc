@@ -58,6 +58,7 @@ void BindSizes(nb::module_& module) {
   module.def("format_bytes", FormatBytes);
   module.def("format_share", FormatShare);
   module.def("parse_bytes", [](const std::string& text) { return OrRaise(ParseBytes(text)); });
+  module.attr("MAX_REPLICAS") = kMaxReplicas;
   module.attr("MAX_CLIENT_STATE_BYTES") = kMaxClientStateBytes;
 }
 

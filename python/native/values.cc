@@ -119,6 +119,7 @@ void BindValues(nb::module_& module) {
       .def_ro("unwritten", &Admission::unwritten)
       .def_ro("progress", &Admission::progress)
       .def_ro("tier", &Admission::tier)
+      .def_ro("replicas", &Admission::replicas)
       .def_ro("shards", &Admission::shards);
   nb::class_<Loaded>(module, "Loaded")
       .def_ro("path", &Loaded::path)

@@ -69,6 +69,7 @@ def _describe(plan: Plan) -> str:
         ("  and sends its team", plan.trainer_team_bytes, ""),
         ("Per step, a daemon receives", plan.daemon_receive_bytes, ""),
         ("  and sends", plan.daemon_send_bytes, ""),
+        ("  of which to its backups", plan.daemon_forward_bytes, "and as much comes in"),
         ("  reads from its disks", plan.disk_read_bytes, ""),
         ("  may read again", plan.disk_reread_bytes, "for a trainer that fetches late"),
         ("  and writes", plan.disk_write_bytes, ""),
@@ -77,6 +78,7 @@ def _describe(plan: Plan) -> str:
     heading = (
         f"{plan.parameters:,} parameters in {plan.dtype}, {plan.rule}, stage {plan.stage}, "
         f"{plan.tier} tier; trainers: {plan.trainers}{teams}, daemons: {plan.daemons}"
+        + (f", replicas: {plan.replicas}" if plan.replicas > 1 else "")
     )
     lines = [
         f"{name:<28}{size(value):>10}   {note}".rstrip() for name, value, note in rows if value

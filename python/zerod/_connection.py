@@ -74,6 +74,7 @@ class Connection:
                 cuda_ipc=config.cuda_ipc,
                 deterministic=config.deterministic,
                 credentials=credentials,
+                replicas=config.replicas,
             )
             self.transfers = Transfers(self)
         except BaseException as error:
@@ -129,7 +130,9 @@ class Connection:
             for shard in shards[:4]
         ]
         others = f", and {len(shards) - 4} more daemons" if len(shards) > 4 else ""
-        return f"{self.trainer.admission.tier.name} tier, {', '.join(places)}{others}"
+        admission = self.trainer.admission
+        copies = f" with {admission.replicas} replicas" if admission.replicas > 1 else ""
+        return f"{admission.tier.name} tier{copies}, {', '.join(places)}{others}"
 
     def close(self, client_state: bytes = b"") -> None:
         """Never raises: a job that is gone needs no leaving."""

@@ -396,6 +396,9 @@ class Engine(nn.Module):
         tier = self._connection.trainer.admission.tier.name
         if tier != self._config.tier and (tier, self._config.tier) != ("cpu", "gpu"):
             log.warning("the job stays on the %s tier, where it was created", tier)
+        replicas = self._connection.trainer.admission.replicas
+        if replicas != self._config.replicas:
+            log.warning("the job stays with zerod.replicas %d, as it was created", replicas)
 
 
 def _path(directory: object) -> str:

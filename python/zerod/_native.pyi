@@ -77,6 +77,7 @@ class Admission:
     unwritten: list[int]
     progress: Progress
     tier: Tier
+    replicas: int
     shards: list[Shard]
 
 class Loaded:
@@ -162,6 +163,7 @@ class Trainer:
         cuda_ipc: bool = True,
         deterministic: bool = False,
         credentials: Credentials = ...,
+        replicas: int = 1,
     ) -> None: ...
     def chunks(self, tensor: int, /) -> list[ChunkPlace]: ...
     def traffic(self) -> list[Traffic]: ...
@@ -255,6 +257,7 @@ def fingerprint(array: _Array) -> int: ...
 # common/footprint.h and common/text.h have the contracts of the rest.
 
 MAX_CLIENT_STATE_BYTES: int
+MAX_REPLICAS: int
 
 class Footprint:
     memory_bytes: int

@@ -31,6 +31,7 @@ class Plan:
     trainers: int
     team_size: int
     daemons: int
+    replicas: int
     trainer_memory_bytes: int  # Without activations, the gradient in flight, and PyTorch itself.
     daemon_memory_bytes: int
     daemon_budget_bytes: int
@@ -42,6 +43,7 @@ class Plan:
     trainer_push_bytes: int
     trainer_fetch_bytes: int
     trainer_team_bytes: int  # What it sends to its teammates, and as much comes back.
+    daemon_forward_bytes: int  # To its backups, and as much comes in. The next two include it.
     daemon_receive_bytes: int
     daemon_send_bytes: int
     disk_read_bytes: int
@@ -66,7 +68,15 @@ def make_plan(
     rule, slots = _rule(config)
     dtype = config.dtype or torch.float32
     dtype_name = str(dtype).removeprefix("torch.")
-    trainers, share = config.world_size, math.ceil(parameters / daemons)
+    if config.replicas > daemons:
+        raise ConfigError(
+            f"zerod.replicas is {config.replicas}, but --daemons is {daemons}, and each copy needs "
+            "a daemon of its own"
+        )
+    trainers, share = config.world_size, math.ceil(parameters * config.replicas / daemons)
+    peers = daemons - 1 if config.replicas > 1 else 0
+    staging_bytes = _native.staging_bytes(trainers + peers)
+    forward_bytes = parameters * _MASTER_BYTES * (config.replicas - 1) // daemons
 
     def footprint(budget: int) -> _native.Footprint:
         tier = _native.Tier[config.tier]
@@ -79,7 +89,7 @@ def make_plan(
     least_bytes = 0
     for _ in range(4):  # The nvme tier has more buffers in a larger budget.
         state_bytes = math.ceil((footprint(least_bytes).memory_bytes - gpu_bytes) * _ALLOWANCE)
-        least_bytes = math.ceil((state_bytes + _native.staging_bytes(trainers)) / 2**20) * 2**20
+        least_bytes = math.ceil((state_bytes + staging_bytes) / 2**20) * 2**20
     if budget_bytes is None:
         default_bytes = _native.default_budget_bytes(config.address is None)
         budget_bytes = max(least_bytes, default_bytes if config.tier == "nvme" else 0)
@@ -87,7 +97,8 @@ def make_plan(
 
     is_local = config.transport == "shm" or (config.transport == "auto" and daemons == 1)
     lanes_bytes = _native.lanes_bytes(_native.Transport["shm" if is_local else "grpc"])
-    taken_bytes = max(_native.headroom_bytes(budget_bytes), trainers * lanes_bytes)
+    all_lanes_bytes = trainers * lanes_bytes + peers * _native.lanes_bytes(_native.Transport.grpc)
+    taken_bytes = max(_native.headroom_bytes(budget_bytes), all_lanes_bytes)
     cache_bytes = max(0, min(shard.cached_bytes, budget_bytes - shard.memory_bytes - taken_bytes))
 
     if trainers % hosts != 0 and config.team == "host":
@@ -106,8 +117,9 @@ def make_plan(
         trainers=trainers,
         team_size=team_size,
         daemons=daemons,
+        replicas=config.replicas,
         trainer_memory_bytes=costs.memory_bytes + daemons * lanes_bytes,
-        daemon_memory_bytes=shard.memory_bytes - gpu_bytes + cache_bytes + trainers * lanes_bytes,
+        daemon_memory_bytes=shard.memory_bytes - gpu_bytes + cache_bytes + all_lanes_bytes,
         daemon_budget_bytes=budget_bytes,
         daemon_least_budget_bytes=least_bytes,
         daemon_disk_bytes=shard.disk_bytes,
@@ -117,8 +129,9 @@ def make_plan(
         trainer_push_bytes=costs.push_bytes,
         trainer_fetch_bytes=costs.fetch_bytes,
         trainer_team_bytes=costs.team_bytes,
-        daemon_receive_bytes=costs.push_bytes * trainers // daemons,
-        daemon_send_bytes=costs.fetch_bytes * trainers // daemons,
+        daemon_forward_bytes=forward_bytes,
+        daemon_receive_bytes=costs.push_bytes * trainers // daemons + forward_bytes,
+        daemon_send_bytes=costs.fetch_bytes * trainers // daemons + forward_bytes,
         disk_read_bytes=read_bytes,
         disk_reread_bytes=reread_bytes,
         disk_write_bytes=write_bytes,

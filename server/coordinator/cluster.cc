@@ -2,11 +2,9 @@
 
 #include <algorithm>
 
-#include "common/footprint.h"
 #include "common/messages.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "server/coordinator/gpu_placement.h"
 
 namespace zerod::server {
 namespace {
@@ -23,7 +21,11 @@ Job::Context Cluster::JobContext() {
           new_id_,
           [this](PeerId daemon) { return RoomOn(daemon); },
           [this](const JobSetup& job) { return OffersFor(job); },
-          options_.now};
+          options_.now,
+          [this](const std::string& daemon_id) {
+            return options_.election == 0 ? std::nullopt
+                                          : std::optional(registered_.contains(daemon_id));
+          }};
 }
 
 absl::Status Cluster::Restore(const v1::StoredJob& stored) {
@@ -86,6 +88,7 @@ absl::Status Cluster::Attach(PeerId peer, const v1::Attach& attach) {
   if (job == nullptr || job->ended()) {
     const auto lost = lost_.find(attach.job());
     if (returns && lost == lost_.end()) return NoSuchJob(attach.job());
+    if (AwaitsDaemons()) return Unavailable("the new coordinator's daemons are still joining");
     const absl::StatusOr<Job*> created =
         CreateJob(attach, lost == lost_.end() ? nullptr : &lost->second.record, caller);
     if (!created.ok()) {
@@ -99,83 +102,6 @@ absl::Status Cluster::Attach(PeerId peer, const v1::Attach& attach) {
   ZEROD_RETURN_IF_ERROR(job->Attach(peer, attach));
   job_of_[peer] = job;
   return absl::OkStatus();
-}
-
-absl::StatusOr<Job*> Cluster::CreateJob(const v1::Attach& attach, const v1::StoredJob* lost,
-                                        const Caller& caller) {
-  if (lost == nullptr && jobs_.size() + lost_.size() >= options_.max_jobs) {
-    return Fail(absl::StatusCode::kResourceExhausted, "the cluster has ", options_.max_jobs,
-                " jobs, which is its --max-jobs");
-  }
-  const auto is_open = [](const auto& entry) {
-    return !entry.second.is_draining && !entry.second.is_stopping;
-  };
-  if (std::ranges::none_of(daemons_, is_open)) {
-    return Unavailable("the coordinator has no daemons yet, or only drained ones");
-  }
-  ZEROD_ASSIGN_OR_RETURN(Layout layout, Layout::Create(attach.spec()));
-  const std::vector<std::string> gpus(attach.gpus().begin(), attach.gpus().end());
-  std::vector<PeerId> peers;
-  std::vector<Room> rooms;
-  for (const auto& [peer, daemon] : daemons_) {
-    if (daemon.is_draining || daemon.is_stopping) continue;
-    if (attach.tier() == v1::TIER_NVME && daemon.hello.nvme_directories() == 0) continue;
-    peers.push_back(peer);
-    rooms.push_back(RoomOn(peer));
-    KeepUsableGpus(attach.tier(), gpus, daemon.hello.endpoint(), rooms.back());
-  }
-  const bool lacks_gpus =
-      attach.tier() == v1::TIER_GPU && std::none_of(rooms.begin(), rooms.end(), HasGpuRoom);
-  const v1::Tier tier = lacks_gpus ? v1::TIER_CPU : attach.tier();
-  const auto overhead = [&](const v1::Hello& hello) {
-    return ShardOverheadBytes(layout, tier, hello.memory_budget_bytes(), hello.nvme_directories());
-  };
-  uint64_t overhead_bytes = 0;
-  for (const PeerId peer : peers) {
-    overhead_bytes = std::max(overhead_bytes, overhead(daemons_.at(peer).hello));
-  }
-  if (peers.empty()) {
-    return Refused("the job asks for the nvme tier, but no daemon was started with --nvme-dir");
-  }
-  ZEROD_ASSIGN_OR_RETURN(
-      const Plan plan,
-      PlaceWithGpus(layout, tier, rooms, overhead_bytes + StagingBytes(attach.min_trainers())));
-  JobSetup setup{.name = attach.job(),
-                 .id = id_ + new_id_(),
-                 .ephemeral = attach.ephemeral(),
-                 .spec = attach.spec(),
-                 .tier = tier,
-                 .gpus = gpus,
-                 .leases = leases_,
-                 .is_durable = is_durable_};
-  setup.placement.mutable_runs()->Add(plan.runs.begin(), plan.runs.end());
-  v1::Owner& owner = *setup.placement.mutable_owner();
-  owner.set_name(caller.name);
-  owner.set_is_confined(!caller.is_admin);
-  if (lost != nullptr) owner = lost->owner();
-  Footprint total;
-  std::vector<Room> shard_rooms;
-  for (const Plan::Share& share : plan.shares) {
-    shard_rooms.push_back(rooms[share.daemon]);
-    const v1::Hello& hello = daemons_.at(peers[share.daemon]).hello;
-    v1::Endpoint& endpoint = *setup.placement.add_daemons() = hello.endpoint();
-    endpoint.set_host(hello.host());
-    JobSetup::Shard& shard =
-        setup.shards.emplace_back(JobSetup::Shard{peers[share.daemon], share.chunks});
-    shard.size.set_memory_bytes(share.size.memory_bytes + overhead(hello));
-    shard.size.set_disk_bytes(share.size.disk_bytes);
-    shard.checkpoint_roots.assign(hello.checkpoint_roots().begin(), hello.checkpoint_roots().end());
-    total += share.size;
-  }
-  outbox_.Note(LogLevel::kInfo, "job '", setup.name, "' created: ", layout.trainable_elements(),
-               " parameters, ", FormatBytes(std::max(total.memory_bytes, total.disk_bytes)),
-               tier == v1::TIER_NVME ? " on disk" : "", " in ", plan.shares.size(),
-               plan.shares.size() == 1 ? " shard" : " shards");
-  setup.layout = std::move(layout);
-  SpreadOverGpus(setup, shard_rooms);
-  std::unique_ptr<Job>& job = jobs_[setup.id];
-  job = std::make_unique<Job>(std::move(setup), JobContext(), lost);
-  return job.get();
 }
 
 void Cluster::OnReader(PeerId peer, const v1::ReaderMessage& message) {
@@ -207,6 +133,7 @@ void Cluster::Lose(PeerId peer, const absl::Status& why) {
 }
 
 void Cluster::Tick(absl::Duration elapsed) {
+  age_ += elapsed;
   const absl::Status silence =
       Fail(absl::StatusCode::kAborted, "it was silent for ", absl::FormatDuration(leases_.lease));
   for (auto& [peer, stranger] : strangers_) {

@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 
 #include "absl/container/flat_hash_map.h"
@@ -20,6 +21,8 @@ struct ClusterOptions {
   size_t max_jobs = kDefaultMaxJobs;
   // From any fixed moment. Only the status depends on it.
   std::function<absl::Duration()> now = absl::ZeroDuration;
+  // With etcd, the one that this coordinator has won. Every job is then journaled.
+  uint64_t election = 0;
 };
 
 // What is known of a daemon from its Hello.
@@ -40,6 +43,9 @@ class Cluster {
 
   // Takes up a record of an earlier coordinator's, before any stream has begun.
   absl::Status Restore(const v1::StoredJob& stored);
+
+  // The ids of the daemons that etcd knows to be running.
+  void SetRegistered(std::set<std::string> daemon_ids) { registered_ = std::move(daemon_ids); }
 
   // A stream has begun. Its first message must come within the lease.
   void OnOpened(PeerId peer, const Caller& caller = {});
@@ -79,8 +85,6 @@ class Cluster {
 
   // cluster.cc
   absl::Status Attach(PeerId peer, const v1::Attach& attach);
-  absl::StatusOr<Job*> CreateJob(const v1::Attach& attach, const v1::StoredJob* lost,
-                                 const Caller& caller);
   // Of the job of that name, whether it lives or is lost; if there is one.
   absl::Status CheckOwner(const std::string& job, const Caller& caller) const;
   Job::Context JobContext();
@@ -88,7 +92,18 @@ class Cluster {
   Job* FindJob(const std::string& name) const;
   void Forget(const std::string& lost_job);
 
+  // cluster_creation.cc
+  absl::StatusOr<Job*> CreateJob(const v1::Attach& attach, const v1::StoredJob* lost,
+                                 const Caller& caller);
+  // At least one.
+  absl::StatusOr<std::vector<Offer>> OffersForNew(const JobSetup& job) const;
+  // Both give it its tier, placement and shards.
+  absl::Status PlaceOnce(const v1::Attach& attach, JobSetup& job) const;
+  absl::Status PlaceReplicated(const v1::Attach& attach, bool rolls_back, JobSetup& job) const;
+
   // cluster_daemons.cc
+  // Whether it was elected a moment ago, and a registered daemon has yet to join.
+  bool AwaitsDaemons() const;
   absl::Status Greet(PeerId peer, const v1::Hello& hello);
   absl::Status Hear(PeerId peer, const v1::DaemonMessage& message);
   void LoseDaemon(PeerId peer, const absl::Status& why);
@@ -113,7 +128,9 @@ class Cluster {
   std::map<std::string, std::unique_ptr<Job>> jobs_;  // by id
   std::map<std::string, Lost> lost_;                  // by name
   absl::flat_hash_map<PeerId, Job*> job_of_;
+  std::set<std::string> registered_;
   absl::Duration since_ping_;
+  absl::Duration age_;
 };
 
 }  // namespace zerod::server

@@ -17,7 +17,7 @@ v1::DaemonStatus DescribeDaemon(const v1::Hello& hello) {
   v1::DaemonStatus row;
   row.set_id(hello.endpoint().daemon_id());
   row.set_address(hello.endpoint().address());
-  row.set_is_coordinator(hello.endpoint().is_coordinator());
+  row.set_is_coordinator(hello.endpoint().is_coordinator() || hello.is_elected());
   row.set_host(hello.host());
   row.set_pid(hello.pid());
   row.set_memory_budget_bytes(hello.memory_budget_bytes());
@@ -32,6 +32,13 @@ v1::DaemonStatus DescribeDaemon(const v1::Hello& hello) {
     card.set_budget_bytes(gpu.budget_bytes());
   }
   return row;
+}
+
+bool Cluster::AwaitsDaemons() const {
+  if (age_ >= leases_.lease) return false;
+  std::set<std::string> missing = registered_;
+  for (const auto& [peer, daemon] : daemons_) missing.erase(daemon.hello.endpoint().daemon_id());
+  return !missing.empty();
 }
 
 void Cluster::OnDaemon(PeerId peer, const v1::DaemonMessage& message) {
@@ -68,11 +75,18 @@ absl::Status Cluster::Greet(PeerId peer, const v1::Hello& hello) {
     ZEROD_RETURN_IF_ERROR(checkpoint::CheckDirectory(root));
   }
   if (is_stopping_) return Unavailable("the coordinator is stopping");
+  if ((hello.election() == 0) != (options_.election == 0)) {
+    return Refused("either every daemon of a cluster has --etcd, or none");
+  }
+  if (hello.election() != options_.election) return Unavailable("there has been another election");
+  std::vector<v1::Stamp> held(hello.parked().begin(), hello.parked().end());
+  held.insert(held.end(), hello.live().begin(), hello.live().end());
   const auto is_own = [&](const v1::Stamp& stamp) { return stamp.job_id().starts_with(id_); };
-  if (!std::ranges::all_of(hello.parked(), is_own)) {
+  if (!std::ranges::all_of(held, is_own)) {
     return Refused(
-        "this daemon holds shards of another cluster; check its --join and the coordinator's "
-        "--state-dir, or give them up by removing *.shard from its own and starting it again");
+        "this daemon holds shards of another cluster; check its --join or --etcd and the "
+        "coordinator's --state-dir, or give them up by removing *.shard from its own and starting "
+        "it again");
   }
   const auto earlier = std::find_if(daemons_.begin(), daemons_.end(), [&](const auto& entry) {
     return entry.second.hello.endpoint().daemon_id() == endpoint.daemon_id();
@@ -91,7 +105,7 @@ absl::Status Cluster::Greet(PeerId peer, const v1::Hello& hello) {
   for (const auto& [id, job] : jobs_) {
     if (job->Greet(peer, hello)) claimed.insert(id);
   }
-  for (const v1::Stamp& stamp : hello.parked()) {
+  for (const v1::Stamp& stamp : held) {
     if (claimed.contains(stamp.job_id())) continue;
     v1::DaemonCommand& drop = outbox_.to_daemons.emplace_back(peer, v1::DaemonCommand()).second;
     *drop.mutable_stamp() = stamp;
@@ -121,7 +135,8 @@ absl::Status Cluster::Hear(PeerId peer, const v1::DaemonMessage& message) {
     return absl::OkStatus();
   }
   if (!message.has_parked() && !message.has_shard_created() && !message.has_measurement() &&
-      !message.has_tensor_norms() && !message.has_shard_lost() && !message.has_snapshot()) {
+      !message.has_tensor_norms() && !message.has_shard_lost() && !message.has_snapshot() &&
+      !message.has_confirmed() && !message.has_filled()) {
     return Invalid("the message is empty, unknown, or a second Hello");
   }
   const auto job = jobs_.find(message.stamp().job_id());

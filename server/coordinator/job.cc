@@ -40,6 +40,7 @@ v1::DaemonCommand Job::CreateCommand(const JobSetup& setup, uint32_t shard) cons
   create.set_job(setup.name);
   create.set_lease_s(absl::ToDoubleSeconds(setup.leases.lease));
   create.set_tier(setup.tier);
+  create.set_is_journaled(setup.is_journaled);
   return command;
 }
 
@@ -223,26 +224,34 @@ absl::Status Job::OnDaemon(PeerId peer, const v1::DaemonMessage& message) {
   if (!ShardOn(peer)) {
     if (message.has_shard_lost() &&
         LoseTaker(peer, absl::DataLossError(message.shard_lost().message()))) {
+      shunned_.insert(peer);
       Advance();
     }
-    // Anything else may be from before its chunks moved away.
-    if (!is_current || !message.has_measurement()) return absl::OkStatus();
+    // Anything else may be from before its chunks moved away, or were lost.
+    if (!is_current || !message.has_measurement() || HasLostShard()) return absl::OkStatus();
     return Invalid("it has no shard of job '", name(), "'");
   }
   const size_t shard = *ShardOn(peer);
-  const std::string daemon = setup_.DaemonName(shard);
   if (message.has_shard_lost()) {
-    LoseState(Fail(absl::StatusCode::kDataLoss, daemon, " lost its part of job '", name(),
-                   "': ", message.shard_lost().message()));
-    return absl::OkStatus();
-  }
-  if (message.has_snapshot()) {
+    shunned_.insert(peer);
+    LoseShard(shard,
+              Fail(absl::StatusCode::kDataLoss, setup_.DaemonName(shard), " lost its part of job '",
+                   name(), "': ", message.shard_lost().message()));
+  } else if (message.has_snapshot()) {
     readers_.OnShard(shard, message.snapshot());
-    Advance();
-    return absl::OkStatus();
+  } else if (message.has_confirmed()) {
+    journal_.Confirm(setup_.DaemonId(shard), message.stamp());
+  } else if (message.has_filled()) {
+    OnFilled(shard, message.stamp());
+  } else if (awaited_shards_.contains(shard) && is_current) {  // else the question was given up
+    ZEROD_RETURN_IF_ERROR(OnAnswer(shard, message));
   }
-  // The answer to a question that was given up.
-  if (!awaited_shards_.contains(shard) || !is_current) return absl::OkStatus();
+  Advance();
+  return absl::OkStatus();
+}
+
+absl::Status Job::OnAnswer(size_t shard, const v1::DaemonMessage& message) {
+  const std::string daemon = setup_.DaemonName(shard);
   if ((phase_ == Phase::kAllocating || phase_ == Phase::kAmending) && message.has_shard_created()) {
     const absl::Status status = Annotate(FromProto(message.shard_created().error()), daemon);
     if (phase_ == Phase::kAmending && amendment_->stage == Amendment::Stage::kPreparing) {
@@ -251,15 +260,24 @@ absl::Status Job::OnDaemon(PeerId peer, const v1::DaemonMessage& message) {
       LoseState(status);
     }
   } else if (phase_ == Phase::kMeasuring && message.has_measurement()) {
-    ZEROD_RETURN_IF_ERROR(tally_.Add(setup_.layout, message.measurement()));
-    clock_.NoteUpdate(message.measurement().update_s());
+    const v1::Measurement& measurement = message.measurement();
+    if (measurement.has_unforwarded()) {
+      unforwarded_[shard] = {Printable(measurement.unforwarded().message())};
+      return absl::OkStatus();
+    }
+    unforwarded_.erase(shard);
+    ZEROD_RETURN_IF_ERROR(tally_.Add(setup_.layout, measurement));
+    clock_.NoteUpdate(measurement.update_s());
+    if (const absl::Status same = scrubber_.Add(setup_, shard, measurement); !same.ok()) {
+      outbox_.Note(LogLevel::kError, "job '", name(), "': ", same.message());
+      Doom(std::string(same.message()), same);
+    }
   } else if (phase_ == Phase::kProbing && message.has_tensor_norms()) {
     ZEROD_RETURN_IF_ERROR(tally_.Add(setup_.layout, message.tensor_norms()));
   } else if (phase_ != Phase::kSuspended || !message.has_parked()) {
     return Invalid("its answer came out of turn");
   }
   awaited_shards_.erase(shard);
-  Advance();
   return absl::OkStatus();
 }
 
@@ -347,7 +365,8 @@ uint64_t Job::BytesOn(PeerId daemon) const {
       if (shard.daemon == daemon) bytes = std::max(bytes, shard.size.memory_bytes());
     }
   }
-  return bytes == 0 || ended() ? 0 : bytes + StagingBytes(trainers() + membership_.Missing());
+  if (bytes == 0 || ended()) return 0;
+  return bytes + StagingBytes(trainers() + membership_.Missing() + setup_.peers());
 }
 
 void Job::AddGpuBytesOn(PeerId daemon, std::vector<uint64_t>& bytes) const {
@@ -368,11 +387,15 @@ v1::CoordinatorMessage& Job::To(const Trainer& trainer) {
 
 void Job::ToShards(v1::DaemonCommand command) {
   *command.mutable_stamp() = record_.stamp;
-  for (const auto& shard : setup_.shards) outbox_.to_daemons.emplace_back(shard.daemon, command);
+  for (const JobSetup::Shard& shard : setup_.shards) {
+    if (shard.daemon != 0) outbox_.to_daemons.emplace_back(shard.daemon, command);
+  }
 }
 
 void Job::AskShards(v1::DaemonCommand command) {
-  for (size_t shard = 0; shard < setup_.shards.size(); ++shard) awaited_shards_.insert(shard);
+  for (size_t shard = 0; shard < setup_.shards.size(); ++shard) {
+    if (!setup_.shards[shard].is_lost) awaited_shards_.insert(shard);
+  }
   ToShards(std::move(command));
 }
 

@@ -6,11 +6,13 @@
 //
 // job.cc takes the events, job_attempt.cc moves from phase to phase, job_writes.cc runs the write
 // rounds, job_amendments.cc changes the job's tensors, job_moves.cc moves its chunks,
-// job_recovery.cc sees it through daemons' restarts, and job_waits.cc knows who waits for whom.
+// job_copies.cc looks after its replicas, job_recovery.cc sees it through daemons' restarts,
+// job_records.cc keeps its records, and job_waits.cc knows who waits for whom.
 #pragma once
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <set>
@@ -21,10 +23,12 @@
 #include "absl/time/time.h"
 #include "common/layout.h"
 #include "server/coordinator/job_setup.h"
+#include "server/coordinator/journal.h"
 #include "server/coordinator/membership.h"
 #include "server/coordinator/outbox.h"
 #include "server/coordinator/readers.h"
 #include "server/coordinator/rebalance.h"
+#include "server/coordinator/scrubber.h"
 #include "server/coordinator/step_clock.h"
 #include "server/coordinator/verdict.h"
 #include "zerod/v1/admin.pb.h"
@@ -41,12 +45,14 @@ class Job {
     std::function<Room(PeerId daemon)> room_on;
     std::function<std::vector<Offer>(const JobSetup&)> offers;
     std::function<absl::Duration()> now;  // for the StepClock alone
+    // Whether etcd knows the daemon to be running. Nothing without etcd.
+    std::function<std::optional<bool>(const std::string& daemon_id)> is_registered;
   };
 
   // Asks the daemons for their shards. The first Attach must follow at once. If it takes the place
   // of a `lost` one, its first trainers load that one's checkpoint.
   Job(JobSetup setup, Context context, const v1::StoredJob* lost);
-  // One that is parked. It is suspended until all its daemons have joined.
+  // One that is parked or journaled. It is suspended until its daemons have joined.
   static absl::StatusOr<std::unique_ptr<Job>> Restore(const v1::StoredJob& stored, Leases leases,
                                                       Context context);
 
@@ -72,11 +78,12 @@ class Job {
   void Reconsider();
   // Why the last move failed, once.
   absl::Status TakeMoveError() { return std::exchange(move_error_, absl::OkStatus()); }
-  // Sends the trainers away, and parks the shards until that daemon has gone and come back.
+  // Sends the trainers away, and parks the shards until that daemon has gone and come back; unless
+  // other copies can take over.
   void Suspend(PeerId daemon, const absl::Status& why);
   // Whether the shards have been told to park; with `all`, whether they have also answered.
   bool IsParked(bool all) const;
-  // Returns whether it has a use for a parked shard that the daemon holds.
+  // Returns whether it has a use for a shard that the daemon holds.
   bool Greet(PeerId daemon, const v1::Hello& hello);
   // `loss` says what happened. A parked shard stays valid if the daemon `may_return`.
   void LoseDaemon(PeerId daemon, const std::string& loss, bool may_return);
@@ -88,7 +95,7 @@ class Job {
   const v1::Owner& owner() const { return setup_.placement.owner(); }
   bool ended() const { return phase_ == Phase::kEnded; }
   size_t trainers() const { return membership_.All().size(); }
-  bool IsMoving() const { return move_ || should_reconsider_; }
+  bool IsMoving() const { return move_ || should_reconsider_ || !unfilled_.empty(); }
   bool has_weights() const { return has_weights_; }
   bool IsNeeded() const;
   // State and staging; 0 if the daemon has no shard of this job.
@@ -132,11 +139,18 @@ class Job {
     absl::Status failure;
   };
 
+  // A shard that could not give its backups their sums.
+  struct Unforwarded {
+    std::string why;
+    bool is_due = true;  // to be asked again
+  };
+
   // job.cc
   Job(JobSetup setup, Context context);
   absl::Status Handle(Trainer& trainer, const v1::TrainerMessage& message);
   absl::Status OnSeal(Trainer& trainer, const v1::Seal& seal);
   absl::Status OnLeave(Trainer& trainer, const v1::Leave& leave, bool in_open_attempt);
+  absl::Status OnAnswer(size_t shard, const v1::DaemonMessage& message);
   // Neither advances. A trainer's team goes with it.
   void Remove(Trainer& trainer, const absl::Status& why);
   void FailLaunch(const std::string& launch, const absl::Status& why);
@@ -179,7 +193,8 @@ class Job {
   void Welcome(const std::vector<Trainer*>& admitted);
   v1::Admitted Admission(const Trainer& member) const;
   v1::Roster Roster() const;
-  void SendRoster(const TensorSet& revert = {});
+  v1::DaemonCommand RosterCommand(const TensorSet& revert) const;
+  void SendRoster() { ToShards(RosterCommand({})); }
 
   // job_writes.cc
   absl::Status OnBeginWrite(Trainer& trainer, const v1::BeginWrite& begin);
@@ -210,14 +225,43 @@ class Job {
   // Frees what the daemons have made for it.
   void UndoMove();
 
+  // job_copies.cc
+  bool HasLostShard() const;
+  // Whether every chunk has a whole copy on another shard.
+  bool CanSpare(size_t shard);
+  // Loses the state unless it can be spared. It does not advance.
+  void LoseShard(size_t shard, const absl::Status& why);
+  // Promotes the backups of lost shards, and gives the rest a new stamp.
+  void Regroup();
+  // Tells the shards their roles, which starts every fill afresh.
+  void Recast();
+  void OnFilled(size_t shard, const v1::Stamp& stamp);
+  void TickCopies(absl::Duration elapsed);
+  void DescribeCopies(v1::JobStatus& status) const;
+
   // job_recovery.cc
   absl::Status CheckRun(const v1::Attach& attach);
   void AwaitReturns(uint32_t trainers);
+  void SendMembersAway(const absl::Status& why);
   void Park();
+  // Those whose daemon may yet come back.
+  std::vector<size_t> AbsentShards() const;
   bool Resume();
+  // Returns whether it was time to.
+  bool GiveUpOnAbsent();
+  // Returns whether the daemon has that shard, in a state that can be brought up to date.
+  bool TakeBack(size_t shard, PeerId daemon, const v1::Hello& hello);
   // Ends it, and keeps what a rollback needs.
   void LoseState(const absl::Status& why);
+
+  // job_records.cc
+  // ToShards, for a command that changes the state. Its stamp is new, and none is pending.
+  void Announce(v1::DaemonCommand command);
+  // Without `parked`.
   v1::StoredJob Record() const;
+  v1::StoredJob::Parked ParkedRecord(bool with_setup) const;
+  // Notes the checkpoint that was published last, if a rollback should go there.
+  void TakeCheckpoint();
   // If what a restart needs has changed.
   void StoreRecord();
 
@@ -237,6 +281,7 @@ class Job {
   JobRecord record_;
   bool has_weights_ = false;
   TensorSet added_;  // and not written yet
+  TensorSet added_before_round_;
   std::optional<Amendment> amendment_;
   std::set<size_t> awaited_shards_;
   Readers readers_;
@@ -247,6 +292,17 @@ class Job {
   std::optional<Move> move_;
   absl::Status move_error_;
 
+  Scrubber scrubber_;
+  v1::Stamp recast_stamp_;
+  std::set<size_t> unfilled_;  // shards
+  std::set<PeerId> shunned_;   // daemons that have lost a shard of this job
+  absl::Duration since_rebuild_;
+  uint64_t failovers_ = 0;
+
+  Journal journal_;
+  bool has_new_setup_ = true;  // since the last record
+  bool was_live_ = false;      // it is suspended because its last coordinator was lost
+  absl::Duration absent_for_;
   std::string run_;
   std::string checkpoint_;  // what a rollback goes to
   std::string stored_;      // what tells the last record from the next
@@ -263,6 +319,7 @@ class Job {
   TensorSet unwritten_;
   std::optional<v1::Loaded> loaded_;
   Tally tally_;
+  std::map<size_t, Unforwarded> unforwarded_;  // by shard
   Verdict probed_;
   uint64_t buffer_source_ = 0;
   uint32_t contributors_ = 0;

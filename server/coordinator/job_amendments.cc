@@ -7,6 +7,7 @@
 #include "common/messages.h"
 #include "common/status.h"
 #include "server/coordinator/agreement.h"
+#include "server/coordinator/copies.h"
 #include "server/coordinator/gpu_placement.h"
 #include "server/coordinator/job.h"
 
@@ -39,6 +40,7 @@ bool Job::AdvanceAmendment() {
   Amendment& amendment = *amendment_;
   if (!awaited_shards_.empty()) return false;
   if (amendment.stage == Amendment::Stage::kMoving) {
+    Recast();
     SendRoster();
     EndAmendment();
     return true;
@@ -47,18 +49,26 @@ bool Job::AdvanceAmendment() {
   if (amendment.stage == Amendment::Stage::kPreparing) {
     v1::DaemonCommand command;
     command.mutable_succession()->set_goes_ahead(amendment.refusal.ok());
-    amendment.refusal.ok() ? AdoptAmendment() : EndAmendment();
-    ToShards(std::move(command));
+    if (amendment.refusal.ok()) {
+      AdoptAmendment();
+      Announce(std::move(command));
+    } else {
+      EndAmendment();
+      ToShards(std::move(command));
+    }
     return true;
   }
   if (amendment.refusal.ok()) {
-    if (readers_.saving()) return false;
+    if (readers_.saving() || journal_.pending()) return false;
     std::vector<Room> rooms;
-    rooms.reserve(setup_.shards.size());
-    for (const JobSetup::Shard& shard : setup_.shards)
-      rooms.push_back(context_.room_on(shard.daemon));
+    std::vector<uint64_t> free_bytes;
+    for (const JobSetup::Shard& shard : setup_.shards) {
+      free_bytes.push_back(rooms.emplace_back(context_.room_on(shard.daemon)).memory_bytes);
+    }
     absl::StatusOr<JobSetup> next =
-        ExtendWithGpus(setup_, amendment.amend, amendment.layout, std::move(rooms));
+        setup_.replicas() > 1
+            ? ExtendCopies(setup_, amendment.amend, amendment.layout, free_bytes)
+            : ExtendWithGpus(setup_, amendment.amend, amendment.layout, std::move(rooms));
     if (amendment.refusal = next.status(); next.ok()) {
       amendment.next = *std::move(next);
       amendment.stage = Amendment::Stage::kPreparing;
@@ -77,6 +87,7 @@ void Job::AdoptAmendment() {
   while (!membership_.joiners().empty()) Remove(*membership_.joiners().front(), changed);
 
   setup_ = std::move(amendment_->next);
+  has_new_setup_ = true;
   const std::vector<uint64_t> counts = std::exchange(record_.update_counts, {});
   for (const int32_t source : amendment_->amend.sources()) {
     const size_t id = record_.update_counts.size();
@@ -86,7 +97,7 @@ void Job::AdoptAmendment() {
   }
   RaiseStamp();
   Forgive();
-  StoreRecord();
+  TakeCheckpoint();
   checkpoint_.clear();  // it is of other tensors
   for (size_t shard = 0; shard < setup_.shards.size(); ++shard) awaited_shards_.insert(shard);
   amendment_->stage = Amendment::Stage::kMoving;

@@ -17,7 +17,8 @@ void Job::Advance() {
   if (doom_ && is_open && !std::exchange(doom_is_announced_, true)) SendRoster();
   const bool changing = phase_ == Phase::kWriting || phase_ == Phase::kAmending ||
                         phase_ == Phase::kMoving || phase_ == Phase::kSuspended;
-  readers_.Advance(/*whole=*/has_weights_ && added_.Empty() && !changing && stopping_.empty());
+  readers_.Advance(/*whole=*/has_weights_ && added_.Empty() && !changing && stopping_.empty() &&
+                   !HasLostShard());
   clock_.NoteSaves(readers_.published(), context_.now());
   StoreRecord();
 }
@@ -34,7 +35,9 @@ bool Job::Transition() {
       Enter(Phase::kGathering);
       return true;
     case Phase::kGathering:
-      if (!stopping_.empty() && has_weights_) {
+      if (HasLostShard()) {
+        Regroup();
+      } else if (!stopping_.empty() && has_weights_) {
         Park();
       } else if (PlanMove()) {
         Enter(Phase::kMoving);
@@ -49,6 +52,7 @@ bool Job::Transition() {
       if (membership_.AnyMemberIs(State::kAmending)) {
         BeginAmendment();
       } else if (membership_.AnyMemberIs(State::kOffering)) {
+        if (journal_.pending()) return false;
         BeginWrite();
       } else if (doom_ || members.empty()) {
         // Only once all have sealed, so that the members stay in step with each other.
@@ -152,7 +156,9 @@ void Job::Measure(double weight) {
   buffer_source_ = members.front()->member_id;
   contributors_ = members.size();
   v1::DaemonCommand command;
-  command.mutable_measure();
+  *command.mutable_measure() = setup_.replicas() > 1
+                                   ? scrubber_.Next(setup_.layout, record_.progress.step())
+                                   : v1::Measure();
   AskShards(std::move(command));
   Enter(Phase::kMeasuring);
 }
@@ -218,7 +224,7 @@ void Job::Conclude(const Verdict& verdict) {
   doom_.reset();
   doom_is_announced_ = false;
   const bool moves = !members.empty() && PlanMove();
-  const bool admits = !moves && stopping_.empty();
+  const bool admits = !moves && stopping_.empty() && !HasLostShard();
   const std::vector<Trainer*> admitted = admits ? membership_.Admit() : std::vector<Trainer*>();
   if (verdict.outcome == v1::OUTCOME_VOID) {
     contributors_ = members.size();
@@ -239,7 +245,7 @@ void Job::Conclude(const Verdict& verdict) {
       const auto& group = update.groups(static_cast<int>(setup_.layout.tensors()[tensor].group()));
       if (group.has_lamb()) update.add_trust_ratios(tally_.TrustRatio(tensor, group.lamb()));
     }
-    ToShards(std::move(command));
+    Announce(std::move(command));
     if (periodic_save_ && record_.progress.step() % periodic_save_->every_steps() == 0) {
       readers_.SavePeriodic(*periodic_save_);
     }
@@ -264,6 +270,7 @@ void Job::Conclude(const Verdict& verdict) {
   }
   Welcome(admitted);
   awaited_shards_.clear();
+  unforwarded_.clear();
   Enter(moves                           ? Phase::kMoving
         : membership_.members().empty() ? Phase::kGathering
                                         : Phase::kComputing);
@@ -308,11 +315,11 @@ v1::Roster Job::Roster() const {
   return roster;
 }
 
-void Job::SendRoster(const TensorSet& revert) {
+v1::DaemonCommand Job::RosterCommand(const TensorSet& revert) const {
   v1::DaemonCommand command;
   *command.mutable_roster() = Roster();
   if (!revert.Empty()) *command.mutable_roster()->mutable_revert() = revert.ToProto();
-  ToShards(std::move(command));
+  return command;
 }
 
 }  // namespace zerod::server

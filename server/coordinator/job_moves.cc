@@ -1,12 +1,14 @@
 // Moves: how chunks change their daemon between two attempts.
 //
 // Each daemon that gains chunks first fetches copies, so until all have done so a failure changes
-// nothing. Then those that gain or lose switch to their new shards.
+// nothing. Then those that gain or lose switch to their new shards. With replicas the first stage
+// only makes room, and the new copies fill after the move.
 #include <algorithm>
 
 #include "common/checkpoint/names.h"
 #include "common/footprint.h"
 #include "common/status.h"
+#include "server/coordinator/copies.h"
 #include "server/coordinator/job.h"
 
 namespace zerod::server {
@@ -18,16 +20,23 @@ void Job::Reconsider() {
 }
 
 bool Job::PlanMove() {
-  if (!has_weights_ || !stopping_.empty() || !std::exchange(should_reconsider_, false))
-    return false;
+  if (!should_reconsider_ || !has_weights_ || !stopping_.empty()) return false;
+  should_reconsider_ = false;
+  if (IsFilling(setup_.placement)) return false;  // it is reconsidered when that is done
   std::vector<Offer> offers = context_.offers(setup_);
   std::erase_if(offers, [&](const Offer& offer) {
-    return periodic_save_ && !ShardOn(offer.daemon) &&
-           !setup_.MayWrite(offer.checkpoint_roots, periodic_save_->directory());
+    if (ShardOn(offer.daemon)) return false;
+    return shunned_.contains(offer.daemon) ||
+           (periodic_save_ &&
+            !setup_.MayWrite(offer.checkpoint_roots, periodic_save_->directory()));
   });
-  absl::StatusOr<Relocation> plan = Rebalance(setup_, offers, StagingBytes(trainers()));
+  absl::StatusOr<Relocation> plan =
+      setup_.replicas() > 1
+          ? Replan(setup_, offers,
+                   StagingBytes(std::max<size_t>(trainers(), returning_) + setup_.shards.size()))
+          : Rebalance(setup_, offers, StagingBytes(trainers()));
   move_error_.Update(plan.status());
-  if (plan.ok() && !plan->changed.empty()) move_ = {*std::move(plan)};
+  if (plan.ok() && (!plan->changed.empty() || plan->recasts)) move_ = {*std::move(plan)};
   return move_.has_value();
 }
 
@@ -35,7 +44,7 @@ bool Job::AdvanceMove() {
   Move& move = *move_;
   if (!move.awaited.empty()) return false;
   if (move.stage == Move::Stage::kProposed && move.failure.ok()) {
-    if (readers_.saving()) return false;
+    if (readers_.saving() || journal_.pending()) return false;
     FetchChunks();
     return true;
   }
@@ -44,6 +53,8 @@ bool Job::AdvanceMove() {
     return true;
   }
   if (move.failure.ok()) {
+    Recast();
+    should_reconsider_ |= setup_.replicas() > 1;
     outbox_.Note(LogLevel::kInfo, "job '", name(), "' has moved, and is on ", setup_.shards.size(),
                  setup_.shards.size() == 1 ? " daemon" : " daemons");
   } else if (move.stage == Move::Stage::kSwitching) {
@@ -84,17 +95,17 @@ void Job::FetchChunks() {
 void Job::SwitchShards() {
   readers_.EndSnapshots(Fail(absl::StatusCode::kAborted, "job '", name(), "' has moved"));
   const JobSetup before = std::exchange(setup_, move_->plan.next);
+  has_new_setup_ = true;
   move_->stage = Move::Stage::kSwitching;
+  record_.stamp.set_term(record_.stamp.term() + 1);
   for (const JobSetup::Shard& shard : before.shards) {
     if (!move_->plan.changed.contains(shard.daemon)) continue;
-    v1::DaemonCommand& command = ToDaemon(shard.daemon);
-    if (ShardOn(shard.daemon)) {
-      command.mutable_succession()->set_goes_ahead(true);
-      move_->awaited.insert(shard.daemon);
-    } else {
-      command.mutable_drop_shard();
-    }
+    ShardOn(shard.daemon) ? void(move_->awaited.insert(shard.daemon))
+                          : void(ToDaemon(shard.daemon).mutable_drop_shard());
   }
+  v1::DaemonCommand command;
+  command.mutable_succession()->set_goes_ahead(true);
+  Announce(std::move(command));
 }
 
 bool Job::LoseTaker(PeerId daemon, const absl::Status& why) {

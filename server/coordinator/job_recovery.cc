@@ -2,11 +2,12 @@
 //
 // To suspend it, its trainers are sent away. That ends whatever was under way, as their loss would,
 // and leaves every shard at one version. There the shards are parked, under a stamp of their own.
+// A coordinator that takes up a journaled job brings its shards to that same point.
 #include <algorithm>
 
-#include "common/checkpoint/names.h"
 #include "common/messages.h"
 #include "common/status.h"
+#include "server/coordinator/copies.h"
 #include "server/coordinator/job.h"
 
 namespace zerod::server {
@@ -15,45 +16,10 @@ namespace {
 // For the first trainer to return, which notices only at the end of its step. The rest get one
 // more.
 constexpr int kLeasesOfGrace = 180;
+// For a daemon that a running job cannot do without, after the coordinator has changed.
+constexpr int kLeasesOfAbsence = 3;
 
 }  // namespace
-
-absl::StatusOr<std::unique_ptr<Job>> Job::Restore(const v1::StoredJob& stored, Leases leases,
-                                                  Context context) {
-  const v1::StoredJob::Parked& parked = stored.parked();
-  JobSetup setup{.name = stored.name(),
-                 .id = parked.stamp().job_id(),
-                 .ephemeral = stored.ephemeral(),
-                 .spec = parked.spec(),
-                 .tier = parked.tier(),
-                 .gpus = {parked.gpus().begin(), parked.gpus().end()},
-                 .placement = parked.placement(),
-                 .leases = leases,
-                 .is_durable = true};
-  ZEROD_ASSIGN_OR_RETURN(setup.layout, Layout::Create(parked.spec()));
-  ZEROD_RETURN_IF_ERROR(ChunkOwners::Create(setup.layout, setup.placement).status());
-  if (parked.shards_size() != parked.placement().daemons_size() ||
-      parked.update_counts_size() != parked.spec().tensors_size()) {
-    return Invalid("its parts do not fit each other");
-  }
-  for (const v1::StoredJob::Shard& shard : parked.shards()) {
-    setup.shards.push_back(
-        {.chunks = shard.chunks(), .size = shard.size(), .spared_bytes = shard.spared_bytes()});
-  }
-  std::unique_ptr<Job> job(new Job(std::move(setup), std::move(context)));
-  job->record_ = {.stamp = parked.stamp(),
-                  .progress = parked.progress(),
-                  .update_counts = {parked.update_counts().begin(), parked.update_counts().end()}};
-  job->membership_ = Membership(parked.last_member_id());
-  job->has_weights_ = true;
-  job->added_ = TensorSet(parked.unwritten());
-  job->run_ = stored.run();
-  job->checkpoint_ = stored.checkpoint();
-  job->AwaitReturns(stored.trainers());
-  job->phase_ = Phase::kSuspended;
-  job->StoreRecord();
-  return job;
-}
 
 absl::Status Job::CheckRun(const v1::Attach& attach) {
   if (!attach.run().empty()) {
@@ -73,9 +39,19 @@ void Job::AwaitReturns(uint32_t trainers) {
 }
 
 void Job::Suspend(PeerId daemon, const absl::Status& why) {
+  const std::optional<size_t> shard = daemon != 0 ? ShardOn(daemon) : std::nullopt;
+  if (shard && stopping_.empty() && phase_ != Phase::kSuspended && CanSpare(*shard)) {
+    LoseShard(*shard, Unavailable(why.message(), ", and gives up its part of job '", name(), "'"));
+    return Advance();
+  }
   stopping_.insert(daemon);
   if (!has_weights_) return End(why);
-  if (phase_ == Phase::kSuspended) return;
+  was_live_ = false;
+  if (phase_ != Phase::kSuspended) SendMembersAway(why);
+  Advance();
+}
+
+void Job::SendMembersAway(const absl::Status& why) {
   AwaitReturns(membership_.members().size());
   for (const Trainer* trainer : std::vector(membership_.members())) {
     outbox_.ended.emplace_back(trainer->peer, why);
@@ -83,7 +59,6 @@ void Job::Suspend(PeerId daemon, const absl::Status& why) {
   }
   readers_.EndSnapshots(why);
   if (AbortMove(why)) should_reconsider_ = true;
-  Advance();
 }
 
 void Job::Park() {
@@ -100,46 +75,102 @@ bool Job::IsParked(bool all) const {
   return ended() || (phase_ == Phase::kSuspended && (!all || awaited_shards_.empty()));
 }
 
+std::vector<size_t> Job::AbsentShards() const {
+  std::vector<size_t> absent;
+  for (size_t shard = 0; shard < setup_.shards.size(); ++shard) {
+    if (setup_.shards[shard].daemon == 0 && !setup_.shards[shard].is_lost) absent.push_back(shard);
+  }
+  return absent;
+}
+
 bool Job::Resume() {
-  if (!stopping_.empty() || ShardOn(0)) return false;
+  if (!stopping_.empty()) return false;
+  if (!AbsentShards().empty()) return GiveUpOnAbsent();
   awaited_shards_.clear();
-  RaiseStamp();
-  SendRoster();
+  was_live_ = false;
+  absent_for_ = absl::ZeroDuration();
+  has_new_setup_ = true;  // the daemons may have other addresses
+  Regroup();
   outbox_.Note(LogLevel::kInfo, "job '", name(), "' goes on from step ", record_.progress.step());
   Enter(Phase::kGathering);
   return true;
 }
 
+bool Job::GiveUpOnAbsent() {
+  const std::vector<size_t> absent = AbsentShards();
+  const auto count = [&](bool is_registered) {
+    return static_cast<size_t>(std::ranges::count_if(absent, [&](size_t shard) {
+      return context_.is_registered(setup_.DaemonId(shard)) == is_registered;
+    }));
+  };
+  const absl::Duration lease = setup_.leases.lease;
+  const bool is_due =
+      FewestCopies(setup_, /*must_be_present=*/true) > 0
+          ? absent_for_ >= lease || (was_live_ && count(false) == absent.size())
+          : was_live_ && absent_for_ >= kLeasesOfAbsence * lease && count(true) == 0;
+  if (!is_due) return false;
+  for (const size_t shard : absent) {
+    if (ended()) break;
+    LoseShard(shard, Unavailable(setup_.DaemonName(shard), " did not come back with its part of ",
+                                 "job '", name(), "'"));
+  }
+  return true;
+}
+
 bool Job::Greet(PeerId daemon, const v1::Hello& hello) {
-  for (int shard = 0; shard < setup_.placement.daemons_size() && !ended(); ++shard) {
-    v1::Endpoint& endpoint = *setup_.placement.mutable_daemons(shard);
-    if (endpoint.daemon_id() != hello.endpoint().daemon_id()) continue;
-    const auto is_its = [&](const v1::Stamp& stamp) { return SameStamp(stamp, record_.stamp); };
-    if (std::ranges::none_of(hello.parked(), is_its) ||
-        setup_.shards[shard].size.gpu_bytes_size() > hello.endpoint().gpus_size()) {
-      LoseState(Unavailable(setup_.DaemonName(shard), " came back without its part of job '",
-                            name(), "'"));
-      return false;
-    }
-    endpoint = hello.endpoint();
-    endpoint.set_host(hello.host());
-    setup_.shards[shard].daemon = daemon;
-    setup_.shards[shard].checkpoint_roots.assign(hello.checkpoint_roots().begin(),
-                                                 hello.checkpoint_roots().end());
-    return true;
+  for (const size_t shard : AbsentShards()) {
+    if (ended() || setup_.DaemonId(shard) != hello.endpoint().daemon_id()) continue;
+    if (TakeBack(shard, daemon, hello)) return true;
+    LoseShard(shard, Unavailable(setup_.DaemonName(shard), " came back without its part of job '",
+                                 name(), "'"));
   }
   return false;
+}
+
+bool Job::TakeBack(size_t shard, PeerId daemon, const v1::Hello& hello) {
+  Journal::Fit fit = Journal::Fit::kOfNoUse;
+  bool is_parked_here = false;
+  for (const auto* stamps : {&hello.parked(), &hello.live()}) {
+    const auto stamp = std::ranges::find(*stamps, id(), &v1::Stamp::job_id);
+    if (stamp == stamps->end() || IsBefore(record_.stamp, *stamp)) continue;
+    const bool is_live = stamps == &hello.live();
+    is_parked_here = !is_live && SameStamp(*stamp, record_.stamp);
+    if (setup_.is_journaled) fit = journal_.Judge(*stamp, is_live);
+  }
+  if ((fit == Journal::Fit::kOfNoUse && !is_parked_here) ||
+      setup_.shards[shard].size.gpu_bytes_size() > hello.endpoint().gpus_size()) {
+    return false;
+  }
+  v1::Endpoint& endpoint = *setup_.placement.mutable_daemons(static_cast<int>(shard));
+  endpoint = hello.endpoint();
+  endpoint.set_host(hello.host());
+  setup_.shards[shard].daemon = daemon;
+  setup_.shards[shard].checkpoint_roots.assign(hello.checkpoint_roots().begin(),
+                                               hello.checkpoint_roots().end());
+  absent_for_ = absl::ZeroDuration();
+  if (fit == Journal::Fit::kLacksPending) {
+    outbox_.to_daemons.emplace_back(daemon, *journal_.pending());
+  } else {
+    journal_.Excuse(setup_.DaemonId(shard));
+  }
+  if (!is_parked_here) {
+    ToDaemon(daemon).set_park(true);
+    awaited_shards_.insert(shard);
+  }
+  return true;
 }
 
 void Job::LoseDaemon(PeerId daemon, const std::string& loss, bool may_return) {
   if (ended()) return;
   stopping_.erase(daemon);
+  shunned_.erase(daemon);
   if (const std::optional<size_t> shard = ShardOn(daemon)) {
     if (phase_ != Phase::kSuspended || !may_return) {
-      return LoseState(Unavailable(loss, ", and with it a part of job '", name(), "'"));
+      LoseShard(*shard, Unavailable(loss, ", and with it a part of job '", name(), "'"));
+    } else {
+      setup_.shards[*shard].daemon = 0;
+      awaited_shards_.erase(*shard);
     }
-    setup_.shards[*shard].daemon = 0;
-    awaited_shards_.erase(*shard);
   } else if (LoseTaker(daemon, Unavailable(loss))) {
     should_reconsider_ = true;
   }
@@ -152,50 +183,8 @@ void Job::LoseState(const absl::Status& why) {
     return End(Fail(why.code(), why.message(), "; it has no checkpoint to go back to"));
   }
   remains_ = Record();
-  remains_->clear_parked();
   outbox_.records.emplace_back(name(), remains_);
   End(Unavailable(why.message(), "; it goes back to ", checkpoint_));
-}
-
-v1::StoredJob Job::Record() const {
-  v1::StoredJob stored;
-  stored.set_name(name());
-  stored.set_ephemeral(setup_.ephemeral);
-  stored.set_run(run_);
-  *stored.mutable_owner() = owner();
-  stored.set_checkpoint(checkpoint_);
-  stored.set_trainers(std::max<size_t>(returning_, membership_.members().size()));
-  if (phase_ != Phase::kSuspended) return stored;
-  v1::StoredJob::Parked& parked = *stored.mutable_parked();
-  *parked.mutable_stamp() = record_.stamp;
-  *parked.mutable_spec() = setup_.spec;
-  parked.set_tier(setup_.tier);
-  parked.mutable_gpus()->Add(setup_.gpus.begin(), setup_.gpus.end());
-  *parked.mutable_placement() = setup_.placement;
-  for (const JobSetup::Shard& shard : setup_.shards) {
-    v1::StoredJob::Shard& out = *parked.add_shards();
-    out.set_chunks(shard.chunks);
-    *out.mutable_size() = shard.size;
-    out.set_spared_bytes(shard.spared_bytes);
-  }
-  *parked.mutable_progress() = record_.progress;
-  parked.mutable_update_counts()->Add(record_.update_counts.begin(), record_.update_counts.end());
-  *parked.mutable_unwritten() = added_.ToProto();
-  parked.set_last_member_id(membership_.last_member_id());
-  return stored;
-}
-
-void Job::StoreRecord() {
-  // Scripts move or remove what they save themselves, so the periodic directory goes first.
-  const auto is_periodic = [&](const std::string& path) {
-    return periodic_save_ && checkpoint::IsUnder(path, periodic_save_->directory());
-  };
-  std::optional<std::string> path = readers_.TakeRestorable();
-  if (path && (is_periodic(*path) || !is_periodic(checkpoint_))) checkpoint_ = *std::move(path);
-  if (!has_weights_) return;
-  const std::string gist = absl::StrCat(run_, " ", checkpoint_, " ",
-                                        phase_ == Phase::kSuspended ? record_.stamp.attempt() : 0);
-  if (std::exchange(stored_, gist) != gist) outbox_.records.emplace_back(name(), Record());
 }
 
 }  // namespace zerod::server

@@ -43,7 +43,16 @@ struct JobSetup {
     v1::ShardSize size;
     std::vector<std::string> checkpoint_roots;
     uint64_t spared_bytes = 0;  // the main memory that its chunks on GPUs would take
+    bool is_lost = false;       // until its backups are promoted; it has no daemon
   };
+
+  uint32_t replicas() const { return std::max(placement.replicas(), 1U); }
+  // How many other daemons each of its daemons exchanges sums with.
+  size_t peers() const { return replicas() > 1 ? shards.size() - 1 : 0; }
+
+  const std::string& DaemonId(size_t shard) const {
+    return placement.daemons(static_cast<int>(shard)).daemon_id();
+  }
 
   // "daemon ADDRESS".
   std::string DaemonName(size_t shard) const {
@@ -71,6 +80,7 @@ struct JobSetup {
   Leases leases;
   std::vector<std::string> needs;  // the features that its trainers have asked for
   bool is_durable = false;         // its records outlive the coordinator
+  bool is_journaled = false;       // as in CreateShard
 };
 
 struct JobRecord {

@@ -37,7 +37,14 @@ std::vector<Trainer*> Job::StuckPushers() const {
 std::vector<std::string> Job::WaitingFor() const {
   std::vector<std::string> names;
   names.reserve(awaited_shards_.size());
-  for (size_t shard : awaited_shards_) names.push_back(setup_.DaemonName(shard));
+  for (size_t shard = 0; shard < setup_.shards.size(); ++shard) {
+    const bool is_behind =
+        journal_.Awaits(setup_.DaemonId(shard)) && setup_.shards[shard].daemon != 0;
+    if (!awaited_shards_.contains(shard) && !is_behind) continue;
+    const auto trouble = unforwarded_.find(shard);
+    names.push_back(setup_.DaemonName(shard) +
+                    (trouble == unforwarded_.end() ? "" : " (" + trouble->second.why + ")"));
+  }
   for (const Trainer* member : membership_.members()) {
     if (!IsWaiting(*member)) names.push_back(member->Name());
   }
@@ -53,7 +60,7 @@ std::vector<std::string> Job::WaitingFor() const {
   }
   for (size_t shard = 0; shard < setup_.shards.size(); ++shard) {
     const PeerId daemon = setup_.shards[shard].daemon;
-    if (daemon == 0 || stopping_.contains(daemon)) {
+    if (!setup_.shards[shard].is_lost && (daemon == 0 || stopping_.contains(daemon))) {
       names.push_back(setup_.DaemonName(shard) + " to start again");
     }
   }
@@ -75,6 +82,8 @@ std::string Job::WaitingForPhrase() const {
 
 void Job::Tick(absl::Duration elapsed) {
   readers_.Tick(elapsed);
+  TickCopies(elapsed);
+  if (phase_ == Phase::kSuspended) absent_for_ += elapsed;
   if (phase_ == Phase::kGathering && returning_ > 0) {
     if (!membership_.empty()) grace_ = std::min(grace_, setup_.leases.lease);
     if ((grace_ -= elapsed) <= absl::ZeroDuration()) returning_ = 0;
@@ -163,6 +172,7 @@ v1::JobStatus Job::Describe() const {
     shard.set_bytes(setup_.shards[i].size.memory_bytes());
     shard.set_disk_bytes(setup_.shards[i].size.disk_bytes());
   }
+  DescribeCopies(status);
   status.set_owner(owner().name());
   clock_.Describe(status, context_.now());
   readers_.Describe(status);

@@ -44,6 +44,7 @@ absl::Status Job::OnEndWrite(Trainer& trainer, const v1::EndWrite& end) {
 
 void Job::BeginWrite() {
   offered_ = {};
+  added_before_round_ = added_;
   const Trainer* loader = nullptr;
   for (Trainer* member : membership_.members()) {
     if (member->state != State::kOffering) continue;
@@ -95,7 +96,8 @@ void Job::GrantOrFinishWrite() {
   if (finished) FinishWrite();
   // The next loader may not write all that a lost one did.
   const bool reloads = !finished && writers.front()->loads;
-  SendRoster(reloads ? unwritten_ : orphans);
+  v1::DaemonCommand command = RosterCommand(reloads ? unwritten_ : orphans);
+  finished ? Announce(std::move(command)) : ToShards(std::move(command));
   Enter(finished ? Phase::kComputing : Phase::kWriting);
 }
 

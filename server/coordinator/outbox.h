@@ -25,6 +25,12 @@ struct Outbox {
     log.emplace_back(level, absl::StrCat(parts...));
   }
 
+  // Whether there is nothing but records, if that.
+  bool IsSilent() const {
+    return to_daemons.empty() && to_trainers.empty() && to_many_trainers.empty() &&
+           to_readers.empty() && ended.empty() && log.empty();
+  }
+
   // By job name, to be made durable; nothing to forget the job.
   std::vector<std::pair<std::string, std::optional<v1::StoredJob>>> records;
   std::vector<std::pair<PeerId, v1::DaemonCommand>> to_daemons;

@@ -45,6 +45,9 @@ class Readers {
   // The shards are being dropped.
   void End(const absl::Status& why);
 
+  // So that a reader of an earlier coordinator's snapshot never reaches one of this one's.
+  void NumberAfter(uint64_t id) { last_id_ = id; }
+
   // The job is `whole` unless it has no weights yet or is being written.
   void Advance(bool whole);
   // No snapshot may hold a step up for so long that it times out.

@@ -12,8 +12,10 @@ namespace zerod::server {
 
 struct Relocation {
   JobSetup next;
-  // The daemons that gain or lose chunks. Empty if nothing moves.
+  // The daemons that gain or lose chunks.
   std::set<PeerId> changed;
+  // Whether copies change their roles. If neither, nothing moves.
+  bool recasts = false;
 };
 
 // Draining daemons give all their chunks to the emptiest others. If there are none, daemons that

@@ -1,7 +1,11 @@
-// Connects the Cluster to streams, a clock, the state directory and the log.
+// Connects the Cluster to streams, a clock, the metadata and the log.
 #pragma once
 
+#include <deque>
 #include <memory>
+#include <optional>
+#include <set>
+#include <string>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
@@ -9,43 +13,68 @@
 #include "common/rpc/stream.h"
 #include "common/ticker.h"
 #include "server/coordinator/cluster.h"
-#include "server/state/state_directory.h"
+#include "server/metadata/record_writer.h"
+#include "server/metadata/reign.h"
 
 namespace zerod::server {
 
+// Nothing leaves it before the records that came earlier are durable, but for signs of life.
 // Thread-safe. It must outlive the threads that run its streams' handlers.
 class CoordinatorService {
  public:
-  // `state` may be null, and otherwise outlives it.
-  CoordinatorService(Leases leases, const StateDirectory* state, const std::string& daemon_id,
-                     size_t max_jobs);
+  CoordinatorService(Leases leases, size_t max_jobs);
+  ~CoordinatorService() { End(absl::CancelledError()); }
 
-  // Takes up the jobs that `state` has records of.
-  absl::Status Restore();
+  // Takes up the jobs that are on record. Outside a reign every call gets UNAVAILABLE. One thread
+  // at a time calls these two.
+  absl::Status Begin(Reign reign);
+  // Ends every stream, and forgets what has not been announced.
+  void End(const absl::Status& why);
+  // A reign also ends when its records are refused.
+  bool is_reigning();
+  void SetRegistered(std::set<std::string> daemon_ids);
 
   void AcceptTrainer(std::unique_ptr<rpc::Stream> stream, const Caller& caller);
   void AcceptDaemon(std::unique_ptr<rpc::Stream> stream, const Caller& caller);
   void AcceptReader(std::unique_ptr<rpc::Stream> stream, const Caller& caller);
-  v1::ClusterStatus Describe(const Caller& caller);
+  // Nothing outside a reign.
+  std::optional<v1::ClusterStatus> Describe(const Caller& caller);
   absl::Status DeleteJob(const v1::DeleteJobRequest& request, const Caller& caller);
   absl::StatusOr<v1::DrainReply> Drain(const v1::DrainRequest& request, const Caller& caller);
   bool IsNeeded();
 
-  // Ends every stream, now and from now on.
-  void Stop();
-
  private:
+  struct Peer {
+    std::unique_ptr<rpc::Stream> stream;
+    bool is_heard = true;  // false once the cluster has ended it
+  };
+  struct Held {
+    uint64_t ticket = 0;
+    Outbox outbox;
+  };
+
   template <typename Incoming>
   void Accept(std::unique_ptr<rpc::Stream> stream, const Caller& caller,
               void (Cluster::*on_message)(PeerId, const Incoming&));
+  bool Hears(PeerId peer) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Flush() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Deliver(const Outbox& outbox) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void OnWritten(uint64_t ticket, const absl::Status& status);
+  // Waits briefly until all that has happened so far is on record.
+  absl::Status AwaitRecords() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Close(const absl::Status& why) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  const StateDirectory* const state_;
+  const Leases leases_;
+  const size_t max_jobs_;
   absl::Mutex mutex_;
-  Cluster cluster_ ABSL_GUARDED_BY(mutex_);
-  absl::flat_hash_map<PeerId, std::unique_ptr<rpc::Stream>> streams_ ABSL_GUARDED_BY(mutex_);
+  std::optional<Cluster> cluster_ ABSL_GUARDED_BY(mutex_);
+  absl::Status why_not_ ABSL_GUARDED_BY(mutex_);  // there is no cluster
+  absl::flat_hash_map<PeerId, Peer> peers_ ABSL_GUARDED_BY(mutex_);
   PeerId last_peer_ ABSL_GUARDED_BY(mutex_) = 0;
-  absl::Status stopped_ ABSL_GUARDED_BY(mutex_);
+  std::unique_ptr<RecordWriter> writer_ ABSL_GUARDED_BY(mutex_);
+  std::deque<Held> held_ ABSL_GUARDED_BY(mutex_);
+  absl::Status unwritten_ ABSL_GUARDED_BY(mutex_);  // why the last write failed
+  absl::Duration unwritten_for_ ABSL_GUARDED_BY(mutex_);
   Ticker ticker_;
 };
 

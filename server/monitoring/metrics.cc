@@ -112,6 +112,12 @@ void AddJob(const v1::JobStatus& job, Families& out) {
       job.checkpoint_age_s());
   add("zerod_job_last_save_failed", "Whether the last save failed.",
       !job.last_save_error().empty());
+  add("zerod_job_replicas", "How many copies each chunk should have.", job.replicas());
+  add("zerod_job_copies", "The fewest whole copies that any chunk has.", job.copies());
+  add("zerod_job_failovers_total", "Shards that were lost, and made up for by other copies.",
+      job.failovers());
+  add("zerod_job_checksum_mismatches_total", "Times that copies of a chunk were found to differ.",
+      job.checksum_mismatches());
   for (const v1::TrainerStatus& trainer : job.trainers()) {
     if (trainer.member_id() == 0) continue;
     add("zerod_trainer_lateness_seconds",
@@ -130,6 +136,8 @@ std::string RenderMetrics(const Readings& readings) {
   if (readings.cluster != nullptr) {
     families.Add("zerod_cluster_daemons", "Daemons that have joined.", {},
                  readings.cluster->daemons_size());
+    families.Add("zerod_cluster_stalled", "Whether steps wait because records cannot be kept.", {},
+                 !readings.cluster->trouble().empty());
     for (const v1::JobStatus& job : readings.cluster->jobs()) AddJob(job, families);
   }
   return families.Render();

@@ -60,6 +60,21 @@ void Chunk::StageBuffer(Arithmetic& on, const Blocks& blocks, uint64_t attempt, 
   on.Copy(At(blocks, kSumPlane), values, SizeBytes(kWeights));
 }
 
+uint64_t Chunk::ReadSum(const Blocks& blocks, std::byte* out) {
+  absl::MutexLock lock(&mutex_);
+  std::memcpy(out, At(blocks, kSumPlane), SizeBytes(kMaster));
+  return staged_by_;
+}
+
+void Chunk::TakeSum(Arithmetic& on, const Blocks& blocks, uint64_t attempt, uint64_t staged_by,
+                    const std::byte* values) {
+  absl::MutexLock lock(&mutex_);
+  attempt_ = attempt;
+  staged_by_ = staged_by;
+  measured_ = true;  // the primary's part of the norm counts
+  on.Copy(At(blocks, kSumPlane), values, SizeBytes(kMaster));
+}
+
 bool Chunk::NeedsMeasuring(uint64_t attempt) {
   absl::MutexLock lock(&mutex_);
   return attempt_ == attempt && !measured_;

@@ -3,6 +3,7 @@
 // and the values are; otherwise they are in the host's.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -24,6 +25,8 @@ using Region = std::optional<Box>;
 // Pushes may come from many threads. All else relies on the Gate to keep changes apart.
 class Chunk {
  public:
+  using Role = ChunkOwners::Role;
+
   struct Place {
     const TensorLayout* tensor = nullptr;
     uint32_t tensor_id = 0;
@@ -39,8 +42,13 @@ class Chunk {
   const TensorLayout& tensor() const { return *place_.tensor; }
   uint32_t tensor_id() const { return place_.tensor_id; }
   uint32_t index() const { return place_.index; }
+  int64_t number() const { return tensor().first_chunk() + index(); }  // job-wide
   size_t batch() const { return place_.batch; }
   size_t elements() const { return tensor().ChunkElements(index()); }
+
+  Role role() const { return role_; }
+  bool is_primary() const { return role_ == Role::kPrimary; }
+  void set_role(Role role) { role_ = role; }
 
   // What each of the operations below needs.
   PlaneSet PlanesToRead(ArrayId array) const { return Only(PlaneOf(tensor(), array)); }
@@ -53,6 +61,12 @@ class Chunk {
   // Keeps a buffer's value, unless a lower member sent one in this attempt.
   void StageBuffer(Arithmetic& on, const Blocks& blocks, uint64_t attempt, uint64_t member_id,
                    const std::byte* values);
+
+  // A primary's sum or staged value goes to its backups. It has the size of the master. Returns the
+  // member that staged it, or 0 for a sum.
+  uint64_t ReadSum(const Blocks& blocks, std::byte* out);
+  void TakeSum(Arithmetic& on, const Blocks& blocks, uint64_t attempt, uint64_t staged_by,
+               const std::byte* values);
 
   // Whether Measure is due. It seldom is, since a whole push measures as it adds.
   bool NeedsMeasuring(uint64_t attempt);
@@ -92,6 +106,7 @@ class Chunk {
                           size_t count) const;
 
   Place place_;
+  std::atomic<Role> role_ = Role::kPrimary;
   absl::Mutex mutex_;
   uint64_t attempt_ ABSL_GUARDED_BY(mutex_) = 0;  // that the sum belongs to; attempts start at 1
   uint64_t staged_by_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -1,8 +1,8 @@
 #include "server/shard/coordinator_link.h"
 
+#include "absl/time/clock.h"
 #include "common/deadline.h"
 #include "common/rpc/methods.h"
-#include "common/rpc/unary.h"
 #include "server/log.h"
 
 namespace zerod::server {
@@ -10,12 +10,26 @@ namespace {
 
 constexpr size_t kReadAhead = 16;
 constexpr absl::Duration kWelcomeTimeout = absl::Seconds(5);
-constexpr absl::Duration kRejoinPause = absl::Milliseconds(500);
+constexpr absl::Duration kFirstRejoinPause = absl::Milliseconds(50);
+constexpr absl::Duration kLongestRejoinPause = absl::Milliseconds(500);
+
+bool MayPass(const absl::Status& status) {
+  return absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status);
+}
 
 v1::DaemonMessage Usage(uint64_t used_bytes) {
   v1::DaemonMessage message;
   message.mutable_usage()->set_memory_used_bytes(used_bytes);
   return message;
+}
+
+// The one whose daemons the shard may call, if any.
+v1::Placement* PlacementToDial(v1::DaemonCommand& command) {
+  if (command.has_recast()) return command.mutable_recast()->mutable_placement();
+  if (!command.has_create_shard()) return nullptr;
+  v1::CreateShard& create = *command.mutable_create_shard();
+  if (create.placement().replicas() > 1) return create.mutable_placement();
+  return create.has_donors() ? create.mutable_donors() : nullptr;
 }
 
 rpc::Message Stopping() {
@@ -26,18 +40,29 @@ rpc::Message Stopping() {
 
 }  // namespace
 
-absl::Status CoordinatorLink::Start(const std::string& addresses, const Credentials& credentials,
-                                    const v1::Hello& hello, absl::Duration patience,
-                                    const std::function<absl::Status()>& check) {
-  addresses_ = addresses;
-  credentials_ = credentials;
+absl::Status CoordinatorLink::Start(Find find, std::string sought, const v1::Hello& hello,
+                                    absl::Duration patience, const Check& check) {
+  find_ = std::move(find);
+  sought_ = std::move(sought);
   hello_ = hello;
-  ZEROD_RETURN_IF_ERROR(Join(patience, check));
+  // Whom it finds may have been lost, or be about to step down.
+  const absl::Time give_up = absl::Now() + patience;
+  for (absl::Status joined; !(joined = Join(give_up - absl::Now(), check)).ok();) {
+    if (!MayPass(joined) || absl::Now() >= give_up) return joined;
+    if (check) ZEROD_RETURN_IF_ERROR(check());
+    absl::SleepFor(kFirstRejoinPause);
+  }
   thread_ = std::thread([this] {
     Run();
     ended_.Notify();
   });
   return absl::OkStatus();
+}
+
+void CoordinatorLink::OnElection(uint64_t election) {
+  absl::MutexLock lock(&mutex_);
+  latest_election_ = election;
+  if (mailbox_ && joined_election_ < election) mailbox_->Close();
 }
 
 void CoordinatorLink::BeginStop() {
@@ -73,30 +98,37 @@ std::string CoordinatorLink::coordinator_address() {
   return coordinator_address_;
 }
 
-absl::Status CoordinatorLink::Join(absl::Duration patience,
-                                   const std::function<absl::Status()>& check) {
-  ZEROD_ASSIGN_OR_RETURN(const Address address,
-                         hello_.endpoint().is_coordinator()
-                             ? Address::Parse(addresses_)
-                             : rpc::LocateCoordinator(addresses_, patience, check, credentials_));
+absl::Status CoordinatorLink::Join(absl::Duration patience, const Check& check) {
+  ZEROD_ASSIGN_OR_RETURN(const Target target, find_(patience, check));
   ZEROD_ASSIGN_OR_RETURN(std::unique_ptr<rpc::Stream> stream,
-                         rpc::Dial(address, rpc::kJoin, credentials_));
+                         rpc::Dial(target.address, rpc::kJoin, target.credentials));
   auto mailbox = std::make_shared<rpc::Mailbox>(std::move(stream), kReadAhead);
   v1::DaemonMessage greeting;
-  *greeting.mutable_hello() = hello_;
-  for (v1::Stamp& stamp : shards_.Parked())
-    *greeting.mutable_hello()->add_parked() = std::move(stamp);
+  v1::Hello& hello = *greeting.mutable_hello() = hello_;
+  hello.set_election(target.election);
+  hello.set_is_elected(target.is_elected);
+  shards_.AddStamps(hello);
   mailbox->stream().Send(rpc::Message(greeting));
-  Deadline deadline(kWelcomeTimeout, check);
+  const auto check_election = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return latest_election_ > target.election ? Unavailable("there has been another election")
+                                              : absl::OkStatus();
+  };
+  Deadline deadline(kWelcomeTimeout, [&] {
+    if (check) ZEROD_RETURN_IF_ERROR(check());
+    absl::MutexLock lock(&mutex_);
+    return check_election();
+  });
   ZEROD_ASSIGN_OR_RETURN(const rpc::Message answer, mailbox->Receive(deadline));
   v1::DaemonCommand command;
   ZEROD_RETURN_IF_ERROR(answer.Parse(command));
   if (!command.has_welcome()) return Invalid("the coordinator did not answer with Welcome");
   absl::MutexLock lock(&mutex_);
   if (stop_.HasBeenNotified() && !is_departing_) return absl::CancelledError("stopping");
+  ZEROD_RETURN_IF_ERROR(check_election());
   if (is_departing_) mailbox->stream().Send(Stopping());
   mailbox_ = std::move(mailbox);
-  coordinator_address_ = address.ToString();
+  coordinator_address_ = target.address.ToString();
+  joined_election_ = target.election;
   is_joined_ = true;
   return absl::OkStatus();
 }
@@ -117,10 +149,10 @@ absl::Status CoordinatorLink::Follow() {
                            mailbox->Receive(absl::InfiniteDuration()));
     v1::DaemonCommand command;
     ZEROD_RETURN_IF_ERROR(message->Parse(command));
-    if (command.create_shard().has_donors()) {
-      for (v1::Endpoint& donor :
-           *command.mutable_create_shard()->mutable_donors()->mutable_daemons()) {
-        if (donor.is_coordinator()) donor.set_address(coordinator_address());
+    // The coordinator is known to answer where it was joined.
+    if (v1::Placement* const placement = PlacementToDial(command)) {
+      for (v1::Endpoint& daemon : *placement->mutable_daemons()) {
+        if (daemon.is_coordinator()) daemon.set_address(coordinator_address());
       }
     }
     if (command.has_ping()) {
@@ -139,20 +171,22 @@ void CoordinatorLink::Run() {
     const absl::Status loss = Follow();
     is_joined_ = false;
     budget_.Watch(nullptr);
-    const size_t dropped = shards_.DropUnparked();
-    {
-      absl::MutexLock lock(&mutex_);
-      mailbox_->Close();
-    }
+    const size_t dropped = shards_.Orphan();
+    mutex_.Lock();
+    mailbox_->Close();
+    const bool had_election = joined_election_ != 0;
+    mutex_.Unlock();
     if (stop_.HasBeenNotified()) return void(dropped_at_end_ = dropped);
     Log(LogLevel::kWarning, "lost the coordinator (", loss.message(),
-        dropped > 0 ? ") and its jobs" : ")", "; waiting for ", addresses_);
+        dropped > 0 ? ") and its jobs" : ")", "; waiting for ", sought_);
+    absl::Duration pause = kFirstRejoinPause;
     for (absl::Status joined = loss; !joined.ok();) {
-      if (stop_.WaitForNotificationWithTimeout(kRejoinPause)) return;
+      if (stop_.WaitForNotificationWithTimeout(pause)) return;
       const absl::Status before = std::exchange(joined, Join(absl::ZeroDuration(), stopping));
-      const bool may_pass = absl::IsUnavailable(joined) || absl::IsCancelled(joined) ||
-                            absl::IsDeadlineExceeded(joined);
-      if (!joined.ok() && !may_pass && joined != before) {
+      // A try at etcd's choice costs little, and trainers wait for its success.
+      const bool hurries = MayPass(joined) && had_election;
+      pause = std::min(2 * pause, hurries ? 2 * kFirstRejoinPause : kLongestRejoinPause);
+      if (!joined.ok() && !MayPass(joined) && !absl::IsCancelled(joined) && joined != before) {
         Log(LogLevel::kError, "cannot join: ", joined.message());
       }
     }

@@ -16,17 +16,29 @@
 
 namespace zerod::server {
 
-// When the coordinator is lost, the link drops every shard that is not parked, and joins again as
-// soon as there is a coordinator.
+// When the coordinator is lost, the link drops every shard that is neither parked nor journaled,
+// and joins again as soon as there is a coordinator.
 class CoordinatorLink {
  public:
+  struct Target {
+    Address address;
+    Credentials credentials;
+    // As in Hello.
+    uint64_t election = 0;
+    bool is_elected = false;
+  };
+  using Check = std::function<absl::Status()>;
+  // Looks for the coordinator, for about `patience`.
+  using Find = std::function<absl::StatusOr<Target>(absl::Duration patience, const Check&)>;
+
   CoordinatorLink(ShardHost& shards, MemoryBudget& budget) : shards_(shards), budget_(budget) {}
   ~CoordinatorLink() { Stop(); }
 
-  // Joins through any of `addresses`, trying for `patience`. `check` may end the wait.
-  absl::Status Start(const std::string& addresses, const Credentials& credentials,
-                     const v1::Hello& hello, absl::Duration patience,
-                     const std::function<absl::Status()>& check);
+  // Joins, trying for `patience`. `check` may end the wait. `sought` names what `find` looks for.
+  absl::Status Start(Find find, std::string sought, const v1::Hello& hello, absl::Duration patience,
+                     const Check& check);
+  // Leaves a coordinator that won an earlier one: it may be frozen, or cut off.
+  void OnElection(uint64_t election);
   // From now on, losing the coordinator is no news.
   void BeginStop();
   // Has the coordinator park this daemon's jobs, and leaves. An error if a shard was dropped
@@ -40,14 +52,14 @@ class CoordinatorLink {
   bool is_joined() const { return is_joined_; }
 
  private:
-  absl::Status Join(absl::Duration patience, const std::function<absl::Status()>& check);
+  absl::Status Join(absl::Duration patience, const Check& check);
   absl::Status Follow();
   void Run();
 
   ShardHost& shards_;
   MemoryBudget& budget_;
-  std::string addresses_;
-  Credentials credentials_;
+  Find find_;
+  std::string sought_;
   v1::Hello hello_;
   std::atomic<bool> is_joined_ = false;
   absl::Notification stop_;
@@ -56,6 +68,8 @@ class CoordinatorLink {
   absl::Mutex mutex_;
   std::shared_ptr<rpc::Mailbox> mailbox_ ABSL_GUARDED_BY(mutex_);
   bool is_departing_ ABSL_GUARDED_BY(mutex_) = false;
+  uint64_t latest_election_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t joined_election_ ABSL_GUARDED_BY(mutex_) = 0;
   std::string coordinator_address_ ABSL_GUARDED_BY(mutex_);
   std::thread thread_;
 };

@@ -72,6 +72,9 @@ absl::Status Gate::Check(const v1::Request& request) {
     return Fail(absl::StatusCode::kAborted, "the stamp is stale: the job is at term ",
                 stamp_.term(), ", attempt ", stamp_.attempt());
   }
+  if (request.from_daemon()) {
+    return writing_ ? Refused("the job's tensors are being written") : absl::OkStatus();
+  }
   const auto found = members_.find(request.member_id());
   if (found == members_.end()) {
     return Fail(absl::StatusCode::kAborted, "trainer ", request.member_id(), " is not a member");
@@ -91,9 +94,9 @@ absl::Status Gate::Check(const v1::Request& request) {
   return absl::OkStatus();
 }
 
-bool Gate::Expelled(uint64_t member_id) {
+bool Gate::Expelled(std::optional<uint64_t> member_id) {
   absl::MutexLock lock(&mutex_);
-  return shut_ || (member_id <= highest_member_ && !members_.contains(member_id));
+  return shut_ || (member_id && *member_id <= highest_member_ && !members_.contains(*member_id));
 }
 
 void Gate::ClosePushes() {

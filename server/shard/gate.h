@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -40,8 +41,8 @@ class Gate {
   bool WouldWait(const v1::Request& request, size_t last_task, std::span<const uint32_t> chunks);
   void EndTurn(const v1::Push& push, std::span<const uint32_t> chunks);
 
-  // Whether it was a member and no longer is.
-  bool Expelled(uint64_t member_id);
+  // Whether it was a member and no longer is. Nothing stands for another daemon.
+  bool Expelled(std::optional<uint64_t> member_id);
 
   // Refuses pushes for the rest of the attempt, and waits for those at work.
   void ClosePushes();

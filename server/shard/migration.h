@@ -4,15 +4,10 @@
 #include <functional>
 
 #include "absl/status/statusor.h"
-#include "common/lane/lane.h"
+#include "server/shard/daemon_lane.h"
 #include "server/shard/store.h"
 
 namespace zerod::server {
-
-// A lane to that daemon, on which nothing has been sent yet.
-using DialLane = std::function<absl::StatusOr<std::unique_ptr<Lane>>(const v1::Endpoint&)>;
-absl::StatusOr<std::unique_ptr<Lane>> DialGrpcLane(const v1::Endpoint& daemon,
-                                                   const Credentials& credentials);
 
 // Fills in those of `store` that `create.donors` has on other daemons. `check` may end it.
 absl::Status FetchFromDonors(Store& store, const v1::Stamp& stamp, const v1::CreateShard& create,

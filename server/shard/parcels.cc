@@ -14,26 +14,36 @@ size_t Parcel::SizeBytes(size_t alignment_bytes) const {
   return bytes;
 }
 
-std::vector<Parcel> CutParcels(const Store& store,
-                               absl::FunctionRef<bool(const Chunk&)> is_wanted) {
-  constexpr size_t kMostChunks = kFrameHeaderBytes / 64;
-  std::vector<Parcel> parcels;
-  for (ArrayId array = kMaster; array < store.layout().rule().slots_size(); ++array) {
-    size_t bytes = 0;
-    for (Chunk& chunk : store.chunks()) {
-      if (!is_wanted(chunk) || (array != kMaster && !chunk.tensor().trainable())) continue;
-      const size_t more_bytes = AlignUp(chunk.SizeBytes(array), kPieceAlignmentBytes);
-      const Parcel* const last = parcels.empty() ? nullptr : &parcels.back();
-      if (last == nullptr || last->array != array ||
-          last->chunks.back()->batch() != chunk.batch() || last->chunks.size() == kMostChunks ||
-          bytes + more_bytes > kFrameBytes) {
-        parcels.push_back({array});
-        bytes = 0;
-      }
-      parcels.back().chunks.push_back(&chunk);
-      bytes += more_bytes;
-    }
+std::vector<Chunk*> Select(std::span<Chunk> chunks, absl::FunctionRef<bool(Chunk&)> is_wanted) {
+  std::vector<Chunk*> wanted;
+  for (Chunk& chunk : chunks) {
+    if (is_wanted(chunk)) wanted.push_back(&chunk);
   }
+  return wanted;
+}
+
+void AddParcels(std::span<Chunk* const> chunks, ArrayId array, std::vector<Parcel>& parcels) {
+  constexpr size_t kMostChunks = kFrameHeaderBytes / 64;
+  size_t bytes = 0;
+  for (Chunk* chunk : chunks) {
+    const size_t more_bytes = AlignUp(chunk->SizeBytes(array), kPieceAlignmentBytes);
+    const Parcel* const last = parcels.empty() ? nullptr : &parcels.back();
+    if (last == nullptr || last->array != array || last->chunks.back()->batch() != chunk->batch() ||
+        last->chunks.size() == kMostChunks || bytes + more_bytes > kFrameBytes) {
+      parcels.push_back({array});
+      bytes = 0;
+    }
+    parcels.back().chunks.push_back(chunk);
+    bytes += more_bytes;
+  }
+}
+
+std::vector<Parcel> CutParcels(const Layout& layout, std::vector<Chunk*> chunks) {
+  std::vector<Parcel> parcels;
+  AddParcels(chunks, kMaster, parcels);
+  std::erase_if(chunks, [](const Chunk* chunk) { return !chunk->tensor().trainable(); });
+  for (ArrayId slot = 0; slot < layout.rule().slots_size(); ++slot)
+    AddParcels(chunks, slot, parcels);
   return parcels;
 }
 

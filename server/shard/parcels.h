@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -20,8 +21,13 @@ struct Parcel {
   std::vector<Chunk*> chunks;
 };
 
+std::vector<Chunk*> Select(std::span<Chunk> chunks, absl::FunctionRef<bool(Chunk&)> is_wanted);
+
+// Of that array of all the chunks, which are in order.
+void AddParcels(std::span<Chunk* const> chunks, ArrayId array, std::vector<Parcel>& parcels);
+
 // First all masters, and then each slot in turn, in the order of the chunks.
-std::vector<Parcel> CutParcels(const Store& store, absl::FunctionRef<bool(const Chunk&)> is_wanted);
+std::vector<Parcel> CutParcels(const Layout& layout, std::vector<Chunk*> chunks);
 
 // Nothing else may change the store meanwhile.
 absl::Status Pack(const Store& store, const Parcel& parcel, size_t alignment_bytes, std::byte* out);

@@ -52,7 +52,9 @@ absl::Status Saver::Write(uint64_t snapshot, const v1::WritePart& command,
   const bool has_spare_memory = resources_.budget.Grow(
       buffers, (Writer::kAmpleBuffers - Writer::kFewestBuffers) * Writer::kBufferBytes);
   std::vector<checkpoint::ChunkName> chunks;
-  for (const Chunk& chunk : store_.chunks()) chunks.push_back({chunk.tensor_id(), chunk.index()});
+  for (const Chunk& chunk : store_.chunks()) {
+    if (chunk.is_primary()) chunks.push_back({chunk.tensor_id(), chunk.index()});
+  }
   const auto read = [&](ArrayId array, std::span<const checkpoint::PartSource::Target> targets) {
     for (const auto& [name, bytes] : targets) {
       const Chunk& chunk = *store_.Find(store_.layout().tensors()[name.tensor], name.chunk);

@@ -60,7 +60,8 @@ void Shard::Shut() {
 }
 
 bool Shard::Outlived(const v1::Request& open) {
-  return open.snapshot() != 0 ? !snapshots_.Has(open.snapshot()) : gate_.Expelled(open.member_id());
+  if (open.snapshot() != 0) return !snapshots_.Has(open.snapshot());
+  return gate_.Expelled(open.from_daemon() ? std::nullopt : std::optional(open.member_id()));
 }
 
 gpu::Gpu* Shard::AnyGpu() const {
@@ -92,6 +93,15 @@ absl::Status Shard::SetRoster(const v1::Stamp& stamp, const v1::Roster& roster) 
   }
   gate_.FinishAll();
   return status;
+}
+
+absl::Status Shard::Park(const v1::Stamp& stamp) {
+  snapshots_.ReleaseAll();
+  TensorSet all;
+  for (uint32_t id = 0; id < store_->layout().tensors().size(); ++id) all.Add(id);
+  v1::Roster nobody;
+  *nobody.mutable_revert() = all.ToProto();
+  return SetRoster(stamp, nobody);
 }
 
 std::vector<Access> Shard::PassToUpdate(const TensorSet& tensors) const {

@@ -32,6 +32,7 @@ class Shard {
     Chunk* chunk = nullptr;
     Region region;
     DType dtype = DType::kFloat32;
+    int piece = 0;  // its index in the request
     size_t offset_bytes = 0;
     size_t end_bytes = 0;
   };
@@ -69,7 +70,9 @@ class Shard {
   // Comes first, if it was created with a predecessor, which it shuts.
   absl::Status Inherit(Shard& predecessor);
   absl::Status SetRoster(const v1::Stamp& stamp, const v1::Roster& roster);
-  absl::StatusOr<v1::Measurement> Measure(uint64_t attempt);
+  // Serves nobody, undoes an open write round, and ends its snapshots.
+  absl::Status Park(const v1::Stamp& stamp);
+  absl::StatusOr<v1::Measurement> Measure(uint64_t attempt, const v1::Measure& command = {});
   // Only between a Measure and the next stamp.
   absl::StatusOr<v1::TensorNorms> Probe(const v1::Update& update);
   // In forward order; fetches follow close behind.
@@ -81,6 +84,8 @@ class Shard {
   // For carrying its values in or out, while it serves nobody.
   Store& store() const { return *store_; }
 
+  // From any thread.
+  void ReleaseSnapshots() { snapshots_.ReleaseAll(); }
   // A Pin is for the job's thread. The others are for any, and do not block.
   void Execute(v1::SnapshotCommand command);
 
@@ -111,15 +116,19 @@ class Shard {
   // Starts `visit` for the batches that are on GPUs, and the download of their sums of squares.
   void StartOnGpus(GpuWork& work, VisitBatch visit, bool downloads);
 
+  // shard_norms.cc
+  absl::Status AddChecksums(const v1::Measure& command, v1::Measurement& measurement) const;
+
   // shard_frames.cc
   // Returns the size of the payload that the pieces take.
   absl::StatusOr<size_t> Resolve(const Frame& frame, std::vector<Part>& parts) const;
+  static absl::Status CheckRole(const v1::Request& request, const Chunk& chunk);
   absl::Status ServeParts(const Frame& frame, std::span<Part> parts);
   // In these three, the parts lie side by side in the slot.
   void QueueOnGpu(const Frame& frame, GpuTier::Share& share, std::span<const Part> parts,
                   GpuWork& work);
   absl::Status ServeThroughHostSlot(const Frame& frame, std::span<Part> parts);
-  // `values` are those of the first part. The parts are reordered.
+  // `values` are those of the first part.
   absl::Status ServeOnHost(const Frame& frame, std::span<Part> parts, std::byte* values);
   // The parts are of one batch, and their offsets count from `origin_bytes` at `values`.
   absl::Status ServeBatch(const Frame& frame, std::span<const Part> parts, std::byte* values,

@@ -11,7 +11,7 @@ namespace {
 constexpr size_t kAlignmentBytes = 64;
 
 std::vector<Parcel> AllParcels(const Store& store) {
-  return CutParcels(store, [](const Chunk&) { return true; });
+  return CutParcels(store.layout(), Select(store.chunks(), [](const Chunk&) { return true; }));
 }
 
 size_t PaddedBytes(const Parcel& parcel) {

@@ -1,4 +1,4 @@
-// Checking and serving the frames that trainers send to a shard.
+// Checking and serving the frames that trainers and other daemons send to a shard.
 #include <algorithm>
 
 #include "absl/container/flat_hash_set.h"
@@ -36,6 +36,9 @@ absl::StatusOr<size_t> Shard::Resolve(const Frame& frame, std::vector<Part>& par
   if (request.pieces().empty() != ends) {
     return Invalid(ends ? "the end of a micro-batch has pieces" : "the request has no pieces");
   }
+  if (request.has_forward() && request.forward().staged_by_size() != request.pieces_size()) {
+    return Invalid("a forward needs one member for each piece");
+  }
   parts.clear();
   size_t end_bytes = 0;
   for (const v1::Piece& piece : request.pieces()) {
@@ -48,8 +51,13 @@ absl::StatusOr<size_t> Shard::Resolve(const Frame& frame, std::vector<Part>& par
     const auto dtype = static_cast<DType>(piece.dtype());
     ZEROD_RETURN_IF_ERROR(request.has_push() ? CheckPush(*tensor, dtype, piece.has_box())
                                              : CheckAccess(*tensor, frame.array, dtype));
-    Part& part = parts.emplace_back(Part{
-        .chunk = chunk, .dtype = dtype, .offset_bytes = AlignUp(end_bytes, kPieceAlignmentBytes)});
+    Part& part = parts.emplace_back(Part{.chunk = chunk,
+                                         .dtype = dtype,
+                                         .piece = static_cast<int>(parts.size()),
+                                         .offset_bytes = AlignUp(end_bytes, kPieceAlignmentBytes)});
+    if (request.has_forward() && (piece.has_box() || tensor->kind() == v1::TENSOR_KIND_FROZEN)) {
+      return Invalid("only the sums of whole chunks are forwarded");
+    }
     int64_t elements = tensor->ChunkElements(piece.chunk());
     if (piece.has_box()) {
       part.region = FromProto(piece.box());
@@ -71,9 +79,15 @@ absl::StatusOr<size_t> Shard::Serve(const v1::Request& request, std::span<std::b
   if (request.on_device() && (device == nullptr || request.snapshot() != 0)) {
     return Invalid("the lane has no device slots for this");
   }
+  if (request.from_daemon() ? !request.has_fetch() && !request.has_forward()
+                            : request.has_forward()) {
+    return Refused("a daemon's lane fetches and forwards, and no other lane forwards");
+  }
   ArrayId array = kWeights;
   float factor = 0;
-  if (request.has_push()) {
+  if (request.has_forward()) {
+    array = kMaster;  // which has the dtype of the sum
+  } else if (request.has_push()) {
     ZEROD_ASSIGN_OR_RETURN(factor, PushFactor(request.push().weight(), request.push().scale()));
   } else if (request.has_fetch() || request.has_write()) {
     ZEROD_ASSIGN_OR_RETURN(
@@ -92,6 +106,7 @@ absl::StatusOr<size_t> Shard::Serve(const v1::Request& request, std::span<std::b
   if (request.snapshot() != 0) {
     if (!request.has_fetch()) return Refused("a snapshot can only be fetched");
     for (const Part& part : scratch) {
+      ZEROD_RETURN_IF_ERROR(CheckRole(request, *part.chunk));
       ZEROD_RETURN_IF_ERROR(snapshots_.Read(request.snapshot(), *part.chunk, array, part.region,
                                             slot.data() + part.offset_bytes));
     }
@@ -105,9 +120,17 @@ absl::StatusOr<size_t> Shard::Serve(const v1::Request& request, std::span<std::b
     for (const Part& part : scratch) turns.push_back(part.chunk - store_->chunks().data());
   }
   ZEROD_ASSIGN_OR_RETURN(const Gate::Pass pass, gate_.Enter(request, last_batch, turns));
+  // Only now, since the roles go with the stamp.
+  for (const Part& part : scratch) ZEROD_RETURN_IF_ERROR(CheckRole(request, *part.chunk));
   ZEROD_RETURN_IF_ERROR(ServeParts(frame, scratch));
   if (request.push().in_order()) gate_.EndTurn(request.push(), turns);
   return request.has_fetch() ? piece_bytes : 0;
+}
+
+absl::Status Shard::CheckRole(const v1::Request& request, const Chunk& chunk) {
+  if (request.has_write() || chunk.is_primary() != request.has_forward()) return absl::OkStatus();
+  return Fail(absl::StatusCode::kAborted, "this daemon is ", chunk.is_primary() ? "" : "not ",
+              "the primary of chunk ", chunk.index(), " of '", chunk.tensor().name(), "'");
 }
 
 bool Shard::WouldWait(const v1::Request& request) {
@@ -196,7 +219,13 @@ absl::Status Shard::ServeOnHost(const Frame& frame, std::span<Part> parts, std::
     return absl::OkStatus();
   }
   // One thread could not keep up with a GPU's link. Each chunk's parts stay in their order.
-  std::ranges::stable_sort(parts, {}, batch_of);
+  std::vector<const Part*> order;
+  for (const Part& part : parts) order.push_back(&part);
+  std::ranges::stable_sort(order, {}, [&](const Part* part) { return batch_of(*part); });
+  std::vector<Part> sorted;
+  sorted.reserve(order.size());
+  for (const Part* part : order) sorted.push_back(*part);
+  parts = sorted;
   std::vector<std::span<Part>> batches;
   while (!parts.empty()) batches.push_back(take_batch());
   return TryInParallel(pool_, batches.size(),
@@ -208,7 +237,7 @@ absl::Status Shard::ServeBatch(const Frame& frame, std::span<const Part> parts, 
   const v1::Request& request = frame.request;
   Access access{.batch = parts.front().chunk->batch()};
   for (const Part& part : parts) {
-    access.read |= request.has_push()    ? Only(kSumPlane)
+    access.read |= request.has_push() || request.has_forward() ? Only(kSumPlane)
                    : request.has_fetch() ? part.chunk->PlanesToRead(frame.array)
                                          : part.chunk->PlanesToWrite(frame.array);
   }
@@ -230,6 +259,8 @@ void Shard::ServePart(const Frame& frame, const Part& part, Arithmetic& on, cons
   } else if (frame.request.has_write()) {
     if (has_weights_) undo_.Save(chunk, blocks, frame.array);
     chunk.Write(blocks, frame.array, part.region, values);
+  } else if (frame.request.has_forward()) {
+    chunk.TakeSum(on, blocks, attempt, frame.request.forward().staged_by(part.piece), values);
   } else if (chunk.tensor().trainable()) {
     chunk.AddGradient(on, blocks, attempt, part.region, part.dtype, values, frame.factor);
   } else {

@@ -8,7 +8,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/synchronization/mutex.h"
-#include "server/shard/shard.h"
+#include "server/shard/shard_worker.h"
 #include "server/state/state_directory.h"
 #include "zerod/v1/admin.pb.h"
 
@@ -26,9 +26,11 @@ class ShardHost {
 
   // Queues a command that names a job. Every shard answers through the latest `reply`.
   void Execute(v1::DaemonCommand command, const Reply& reply);
-  // For when the coordinator is lost. Returns how many it dropped.
-  size_t DropUnparked();
-  std::vector<v1::Stamp> Parked();
+  // For when the coordinator is lost: drops those that are neither parked nor journaled, and
+  // returns how many.
+  size_t Orphan();
+  // Of those that it has kept.
+  void AddStamps(v1::Hello& hello);
   bool IsEmpty();
   // As in a partial ClusterStatus, without the daemon's id.
   std::vector<v1::JobStatus> Describe();
@@ -36,24 +38,22 @@ class ShardHost {
   // Takes up the state directory's shards. A damaged one is left out, and its job goes back to a
   // checkpoint; any other error loses nothing. `check` may end either.
   absl::Status Load(const std::function<absl::Status()>& check);
-  // Saves the parked ones there. No command may come any more.
+  // Saves the parked and the journaled ones there. No command may come any more.
   absl::Status Save(const std::function<absl::Status()>& check);
 
   // Null if there is none.
   std::shared_ptr<Shard> Find(const std::string& job_id);
 
  private:
-  class Worker;
-
-  void Tell(const v1::DaemonMessage& message);
+  std::unique_ptr<ShardWorker> NewWorker();
 
   const Resources resources_;
   const StateDirectory* const state_;
   absl::Mutex reply_mutex_;
   Reply reply_ ABSL_GUARDED_BY(reply_mutex_);
   absl::Mutex mutex_;
-  absl::flat_hash_map<std::string, std::unique_ptr<Worker>> workers_ ABSL_GUARDED_BY(mutex_);
-  std::vector<std::unique_ptr<Worker>> dropped_ ABSL_GUARDED_BY(mutex_);  // until they finish
+  absl::flat_hash_map<std::string, std::unique_ptr<ShardWorker>> workers_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::unique_ptr<ShardWorker>> dropped_ ABSL_GUARDED_BY(mutex_);  // until they finish
 };
 
 }  // namespace zerod::server

@@ -11,20 +11,17 @@ absl::Status ShardKeeper::Execute(const v1::DaemonCommand& command) {
   absl::Status loss;
   if (command.has_create_shard()) {
     *answer.mutable_shard_created()->mutable_error() = ToProto(Create(command));
-  } else if (command.succession().goes_ahead() && successor_) {
-    const absl::Status status = successor_->Inherit(*shard_);
-    shard_ = std::exchange(successor_, nullptr);
-    *description_.mutable_shard() = std::move(successors_description_);
-    hooks_.publish(status.ok() ? shard_ : nullptr);
-    *answer.mutable_shard_created()->mutable_error() = ToProto(status);
-  } else if (command.has_succession()) {
-    successor_.reset();
   } else if (shard_) {
     loss = Apply(command, answer);
     if (!loss.ok()) *answer.mutable_shard_lost() = ToProto(loss);
   }
+  if (!command.has_snapshot()) stamp_ = command.stamp();
   if (!loss.ok()) shard_->Shut();
   if (answer.body_case() != v1::DaemonMessage::BODY_NOT_SET) hooks_.tell(answer);
+  if (command.confirm() && loss.ok()) {
+    answer.set_confirmed(true);
+    hooks_.tell(answer);
+  }
   return loss;
 }
 
@@ -34,7 +31,7 @@ absl::Status ShardKeeper::Create(const v1::DaemonCommand& command) {
   ZEROD_ASSIGN_OR_RETURN(
       std::shared_ptr<Shard> made,
       Shard::Create(command.stamp(), create, resources_, hooks_.tell, shard_.get()));
-  if (create.has_donors()) {
+  if (create.has_donors() && create.placement().replicas() <= 1) {
     ZEROD_RETURN_IF_ERROR(FetchFromDonors(made->store(), command.stamp(), create, resources_.budget,
                                           hooks_.dial, hooks_.check));
   }
@@ -42,31 +39,109 @@ absl::Status ShardKeeper::Create(const v1::DaemonCommand& command) {
   create.clear_donors();
   (shard_ ? successors_description_ : *description_.mutable_shard()) = std::move(create);
   (shard_ ? successor_ : shard_) = std::move(made);
+  if (!successor_) ResetReplicator();
   hooks_.publish(shard_);
   return absl::OkStatus();
 }
 
 absl::Status ShardKeeper::Apply(const v1::DaemonCommand& command, v1::DaemonMessage& answer) {
-  if (command.has_roster()) {
-    ZEROD_RETURN_IF_ERROR(ForgetFile());
-    description_.clear_stamp();
-    return shard_->SetRoster(command.stamp(), command.roster());
+  switch (command.body_case()) {
+    case v1::DaemonCommand::kRoster:
+      ZEROD_RETURN_IF_ERROR(ForgetFile());
+      description_.clear_stamp();
+      is_computing_ = command.roster().writers().empty();
+      return shard_->SetRoster(command.stamp(), command.roster());
+    case v1::DaemonCommand::kUpdate:
+      is_computing_ = true;
+      return shard_->Update(command.stamp(), command.update());
+    case v1::DaemonCommand::kMeasure:
+      return Measure(command, answer);
+    case v1::DaemonCommand::kProbe: {
+      ZEROD_ASSIGN_OR_RETURN(*answer.mutable_tensor_norms(), shard_->Probe(command.probe()));
+      return absl::OkStatus();
+    }
+    case v1::DaemonCommand::kSuccession:
+      if (successor_ && command.succession().goes_ahead()) return Succeed(answer);
+      successor_.reset();
+      return absl::OkStatus();
+    case v1::DaemonCommand::kRecast:
+      return Recast(command);
+    case v1::DaemonCommand::kPark:
+      answer.set_parked(true);
+      return Park(command.stamp());
+    case v1::DaemonCommand::kSnapshot:
+      shard_->Execute(command.snapshot());
+      return absl::OkStatus();
+    default:
+      return absl::OkStatus();
   }
-  if (command.has_update()) return shard_->Update(command.stamp(), command.update());
-  if (command.has_snapshot()) shard_->Execute(command.snapshot());
-  if (command.has_measure()) {
-    ZEROD_ASSIGN_OR_RETURN(*answer.mutable_measurement(),
-                           shard_->Measure(command.stamp().attempt()));
+}
+
+absl::Status ShardKeeper::Succeed(v1::DaemonMessage& answer) {
+  replicator_.reset();
+  filling_for_.reset();
+  is_computing_ = false;
+  absl::Status status = successor_->Inherit(*shard_);
+  shard_ = std::exchange(successor_, nullptr);
+  *description_.mutable_shard() = std::move(successors_description_);
+  hooks_.publish(status.ok() ? shard_ : nullptr);
+  ResetReplicator();
+  answer.mutable_shard_created();
+  return status;
+}
+
+absl::Status ShardKeeper::Measure(const v1::DaemonCommand& command, v1::DaemonMessage& answer) {
+  is_computing_ = false;
+  ZEROD_ASSIGN_OR_RETURN(v1::Measurement measurement,
+                         shard_->Measure(command.stamp().attempt(), command.measure()));
+  const absl::Status sent = replicator_ ? replicator_->Forward(command.stamp()) : absl::OkStatus();
+  if (!sent.ok()) {
+    measurement.Clear();
+    *measurement.mutable_unforwarded() = ToProto(sent);
   }
-  if (command.has_probe()) {
-    ZEROD_ASSIGN_OR_RETURN(*answer.mutable_tensor_norms(), shard_->Probe(command.probe()));
-  }
-  if (command.has_park()) {
-    ZEROD_RETURN_IF_ERROR(ForgetFile());
-    ZEROD_RETURN_IF_ERROR(shard_->SetRoster(command.stamp(), {}));
-    *description_.mutable_stamp() = command.stamp();
-    answer.set_parked(true);
-  }
+  *answer.mutable_measurement() = std::move(measurement);
+  return absl::OkStatus();
+}
+
+absl::Status ShardKeeper::Recast(const v1::DaemonCommand& command) {
+  const v1::Recast& recast = command.recast();
+  ZEROD_RETURN_IF_ERROR(shard_->store().Recast(recast.placement(), recast.daemon()));
+  *description_.mutable_shard()->mutable_placement() = recast.placement();
+  description_.mutable_shard()->set_daemon(recast.daemon());
+  ResetReplicator();
+  // Under a new stamp, the fill waits for the Roster.
+  is_computing_ &= SameStamp(command.stamp(), stamp_);
+  filling_for_.reset();
+  if (replicator_ && !replicator_->is_filled()) filling_for_ = command.stamp();
+  return absl::OkStatus();
+}
+
+absl::Status ShardKeeper::Park(const v1::Stamp& stamp) {
+  ZEROD_RETURN_IF_ERROR(ForgetFile());
+  successor_.reset();
+  replicator_.reset();
+  filling_for_.reset();
+  is_computing_ = false;
+  ZEROD_RETURN_IF_ERROR(shard_->Park(stamp));
+  *description_.mutable_stamp() = stamp;
+  return absl::OkStatus();
+}
+
+void ShardKeeper::ResetReplicator() {
+  if (description_.shard().placement().replicas() <= 1) return;
+  replicator_.emplace(shard_->store(), description_.shard(), resources_.budget, hooks_.dial,
+                      hooks_.check);
+}
+
+bool ShardKeeper::WantsToFill() const { return filling_for_ && is_computing_ && !successor_; }
+
+absl::Status ShardKeeper::Fill() {
+  ZEROD_RETURN_IF_ERROR(replicator_->FillSlice(stamp_));
+  if (!replicator_->is_filled()) return absl::OkStatus();
+  v1::DaemonMessage news;
+  *news.mutable_stamp() = *std::exchange(filling_for_, std::nullopt);
+  news.set_filled(true);
+  hooks_.tell(news);
   return absl::OkStatus();
 }
 
@@ -79,6 +154,9 @@ absl::StatusOr<v1::Stamp> ShardKeeper::Load(const std::string& file) {
 }
 
 absl::Status ShardKeeper::Save(const std::function<absl::Status()>& check) {
+  if (shard_ && !description_.has_stamp() && is_journaled()) {
+    ZEROD_RETURN_IF_ERROR(Park(stamp_));
+  }
   if (!description_.has_stamp() || has_file_) return absl::OkStatus();
   ZEROD_RETURN_IF_ERROR(SaveShard(*state_, description_, shard_->store(), check));
   has_file_ = true;

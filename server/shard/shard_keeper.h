@@ -3,9 +3,11 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "server/shard/migration.h"
+#include "server/shard/replicator.h"
 #include "server/shard/shard.h"
 #include "server/state/state_directory.h"
 
@@ -29,17 +31,31 @@ class ShardKeeper {
   // Any but DropShard. After an error the shard is lost, and the coordinator has been told.
   absl::Status Execute(const v1::DaemonCommand& command);
 
+  // Whether it has copies to fetch, and now is a time for that. If so, call Fill while no command
+  // waits. An error loses nothing.
+  bool WantsToFill() const;
+  absl::Status Fill();
+
   // In place of CreateShard: takes up a parked shard, and returns its stamp.
   absl::StatusOr<v1::Stamp> Load(const std::string& file);
-  // If the shard is parked, and not in the state directory yet.
+  // If the shard is parked or journaled, and not in the state directory yet.
   absl::Status Save(const std::function<absl::Status()>& check);
   // The file, if any, is of no more use.
   absl::Status ForgetFile();
 
+  const std::string& job() const { return description_.shard().job(); }
+  bool is_journaled() const { return description_.shard().is_journaled(); }
+
  private:
   absl::Status Create(const v1::DaemonCommand& command);
-  // Fills in the answer, if there is one.
+  // These fill in the answer, if there is one.
   absl::Status Apply(const v1::DaemonCommand& command, v1::DaemonMessage& answer);
+  absl::Status Succeed(v1::DaemonMessage& answer);
+  absl::Status Measure(const v1::DaemonCommand& command, v1::DaemonMessage& answer);
+  absl::Status Recast(const v1::DaemonCommand& command);
+  absl::Status Park(const v1::Stamp& stamp);
+  // For the shard as it is described now.
+  void ResetReplicator();
 
   const Resources& resources_;
   const StateDirectory* const state_;
@@ -49,6 +65,11 @@ class ShardKeeper {
   v1::StoredShard description_;  // it has a stamp while the shard is parked
   v1::CreateShard successors_description_;
   bool has_file_ = false;
+  std::optional<Replicator> replicator_;
+  v1::Stamp stamp_;  // of the last command, but for those about snapshots
+  // The attempt at that stamp is open, and nobody writes.
+  bool is_computing_ = false;
+  std::optional<v1::Stamp> filling_for_;  // the Recast that awaits `filled`
 };
 
 }  // namespace zerod::server

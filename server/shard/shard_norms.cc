@@ -1,8 +1,11 @@
 // A shard's parts of the norms that a decision needs: the gradient's, and those of each tensor.
+// And the checksums by which copies are compared.
+#include <algorithm>
 #include <cmath>
 #include <limits>
 #include <map>
 
+#include "common/hash.h"
 #include "server/exact_sum.h"
 #include "server/shard/parallel.h"
 #include "server/shard/shard.h"
@@ -24,7 +27,7 @@ float Finite(float value) {
 
 }  // namespace
 
-absl::StatusOr<v1::Measurement> Shard::Measure(uint64_t attempt) {
+absl::StatusOr<v1::Measurement> Shard::Measure(uint64_t attempt, const v1::Measure& command) {
   gate_.ClosePushes();
   const auto measure = [&](Arithmetic& on, size_t batch, const Blocks& blocks) {
     for (Chunk& chunk : store_->ChunksOf(batch)) {
@@ -53,7 +56,7 @@ absl::StatusOr<v1::Measurement> Shard::Measure(uint64_t attempt) {
   TensorSet not_finite;
   for (Chunk& chunk : store_->chunks()) {
     const std::optional<Arithmetic::Squares> own = chunk.Squares(attempt);
-    if (!own) continue;
+    if (!own || !chunk.is_primary()) continue;
     pushed.Add(chunk.tensor_id());
     if (!chunk.tensor().trainable()) continue;
     const double* const tiles = TilesOf(*store_, chunk, *own);
@@ -64,14 +67,39 @@ absl::StatusOr<v1::Measurement> Shard::Measure(uint64_t attempt) {
   measurement.mutable_sum_of_squares()->Add(squares.limbs.begin(), squares.limbs.end());
   *measurement.mutable_pushed() = pushed.ToProto();
   *measurement.mutable_not_finite() = not_finite.ToProto();
+  ZEROD_RETURN_IF_ERROR(AddChecksums(command, measurement));
   return measurement;
+}
+
+absl::Status Shard::AddChecksums(const v1::Measure& command, v1::Measurement& measurement) const {
+  const std::span<Chunk> all = store_->chunks();
+  const auto first = static_cast<int64_t>(command.first_chunk());
+  Hasher hasher;
+  for (auto chunk = std::ranges::lower_bound(all, first, {}, &Chunk::number);
+       chunk != all.end() && static_cast<uint64_t>(chunk->number() - first) < command.chunks();
+       ++chunk) {
+    if (chunk->role() == Chunk::Role::kFilling) continue;
+    ZEROD_ASSIGN_OR_RETURN(const Tier::Hold hold,
+                           store_->tier().Acquire({chunk->batch(), ~Only(kSumPlane)}));
+    const ArrayId end =
+        chunk->tensor().trainable() ? store_->layout().rule().slots_size() : kMaster;
+    for (ArrayId array = kWeights; array < end; ++array) {
+      const std::span<const std::byte> values = chunk->Values(hold.blocks, array);
+      hasher.Add(values.data(), values.size());
+    }
+    v1::Measurement::Checksum& checksum = *measurement.add_checksums();
+    checksum.set_chunk(chunk->number());
+    checksum.set_value(hasher.Finish());
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<v1::TensorNorms> Shard::Probe(const v1::Update& update) {
   ZEROD_ASSIGN_OR_RETURN(const UpdateInputs inputs,
                          UpdateInputs::Create(store_->layout(), update, /*is_probe=*/true));
   const auto is_probed = [&](const Chunk& chunk) {
-    return chunk.tensor().trainable() && inputs.tensors.Has(chunk.tensor_id());
+    return chunk.is_primary() && chunk.tensor().trainable() &&
+           inputs.tensors.Has(chunk.tensor_id());
   };
   const auto probe = [&](Arithmetic& on, size_t batch, const Blocks& blocks) {
     for (Chunk& chunk : store_->ChunksOf(batch)) {

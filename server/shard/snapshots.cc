@@ -50,6 +50,7 @@ absl::Status Snapshots::Pin(uint64_t id, const v1::Pin& pin) {
   }
   snapshot.blocks.resize(blocks);
   for (const Chunk& chunk : store_.chunks()) {
+    if (!chunk.is_primary()) continue;
     const auto [first, end] = ArraysOf(store_.layout(), chunk.tensor(), pin.contents());
     for (ArrayId array = first; array < end; ++array) {
       Version& version = snapshot.blocks[BlockOf(chunk, array)];
@@ -68,6 +69,12 @@ void Snapshots::Release(uint64_t id) {
   if (found == snapshots_.end()) return;
   if (found->second.is_save()) last_saved_ = absl::Now();
   snapshots_.erase(found);
+  changed_.SignalAll();
+}
+
+void Snapshots::ReleaseAll() {
+  absl::MutexLock lock(&mutex_);
+  snapshots_.clear();
   changed_.SignalAll();
 }
 

@@ -32,6 +32,7 @@ class Snapshots {
   // Only while nothing changes the state.
   absl::Status Pin(uint64_t id, const v1::Pin& pin);
   void Release(uint64_t id);
+  void ReleaseAll();
   // Releases all, now and from now on.
   void Shut();
   bool Has(uint64_t id);

@@ -8,6 +8,14 @@
 #include "server/tiers/nvme_tier.h"
 
 namespace zerod::server {
+namespace {
+
+bool HasCopy(const v1::Placement::Run& run, uint32_t daemon) {
+  return run.daemon() == daemon || std::ranges::count(run.backups(), daemon) > 0 ||
+         std::ranges::count(run.filling(), daemon) > 0;
+}
+
+}  // namespace
 
 absl::StatusOr<std::unique_ptr<Store>> Store::Create(
     const v1::CreateShard& create, const Resources& resources,
@@ -15,12 +23,11 @@ absl::StatusOr<std::unique_ptr<Store>> Store::Create(
   std::unique_ptr<Store> store(new Store());
   store->spec_ = create.spec();
   ZEROD_ASSIGN_OR_RETURN(store->layout_, Layout::Create(create.spec()));
-  ZEROD_ASSIGN_OR_RETURN(const ChunkOwners owners,
-                         ChunkOwners::Create(store->layout_, create.placement()));
+  ZEROD_ASSIGN_OR_RETURN(store->owners_, ChunkOwners::Create(store->layout_, create.placement()));
   size_t chunks = 0;
   uint32_t last_gpu = 0;
   for (const v1::Placement::Run& run : create.placement().runs()) {
-    if (run.daemon() != create.daemon()) continue;
+    if (!HasCopy(run, create.daemon())) continue;
     chunks += run.chunks();
     last_gpu = std::max(last_gpu, run.gpu());
   }
@@ -28,6 +35,7 @@ absl::StatusOr<std::unique_ptr<Store>> Store::Create(
   if (last_gpu > (may_use_gpus ? resources.gpus->cards().size() : 0)) {
     return Invalid("the placement names a GPU that this job does not have here");
   }
+  if (last_gpu > 0 && create.placement().replicas() > 1) return Invalid("copies are on no GPU");
   if (chunks == 0) return Invalid("the placement gives this daemon no chunk");
   const bool on_disk = create.tier() == v1::TIER_NVME;
   if (on_disk && resources.disks == nullptr) return Refused("it has no --nvme-dir");
@@ -38,7 +46,7 @@ absl::StatusOr<std::unique_ptr<Store>> Store::Create(
       chunks * kChunkRecordBytes +
       ShardOverheadBytes(store->layout_, create.tier(), budget.limit_bytes(), disks);
   ZEROD_ASSIGN_OR_RETURN(store->overhead_, budget.Reserve(overhead_bytes, kReservePatience));
-  const std::vector<uint32_t> gpus = store->Cut(owners, create.daemon(), chunks);
+  const std::vector<uint32_t> gpus = store->Cut(create.daemon(), chunks);
   store->sources_.assign(create.sources().begin(), create.sources().end());
   store->moves_ = create.has_donors();
   if (on_disk) {
@@ -106,7 +114,15 @@ absl::Status Store::Inherit(Store& predecessor) {
     gpu_tier_->Succeed(*predecessor.gpu_tier_);
   }
   const PlaneSet kept = ~Only(kSumPlane);
-  std::vector<size_t> taken(predecessor.batches());
+  // Each old batch goes as soon as it has given all that is wanted of it.
+  std::vector<size_t> wanted(predecessor.batches());
+  for (const Chunk& chunk : chunks()) {
+    ZEROD_ASSIGN_OR_RETURN(const Chunk* const old, SourceOf(chunk, predecessor));
+    if (old != nullptr) ++wanted[old->batch()];
+  }
+  for (size_t batch = 0; batch < wanted.size(); ++batch) {
+    if (wanted[batch] == 0) predecessor.tier().Retire(batch);
+  }
   for (size_t batch = 0; batch < batches(); ++batch) {
     ZEROD_ASSIGN_OR_RETURN(const Tier::Hold hold, tier_->Acquire({batch, kept, kept}));
     for (Chunk& chunk : ChunksOf(batch)) {
@@ -117,16 +133,30 @@ absl::Status Store::Inherit(Store& predecessor) {
                                predecessor.tier().Acquire({old->batch(), kept}));
         chunk.Inherit(hold.blocks, *old, from.blocks);
       }
-      if (++taken[old->batch()] == predecessor.ChunksOf(old->batch()).size()) {
-        predecessor.tier().Retire(old->batch());
-      }
+      if (--wanted[old->batch()] == 0) predecessor.tier().Retire(old->batch());
     }
   }
   if (gpu_tier_ != nullptr) gpu_tier_->EndSuccession();
   return absl::OkStatus();
 }
 
-std::vector<uint32_t> Store::Cut(const ChunkOwners& owners, uint32_t daemon, size_t chunks) {
+absl::Status Store::Recast(const v1::Placement& placement, uint32_t daemon) {
+  ZEROD_ASSIGN_OR_RETURN(ChunkOwners owners, ChunkOwners::Create(layout_, placement));
+  size_t count = 0;
+  for (const v1::Placement::Run& run : placement.runs())
+    count += HasCopy(run, daemon) ? run.chunks() : 0;
+  const auto is_kept = [&](const Chunk& chunk) {
+    return owners.RoleOf(chunk.number(), daemon) != Chunk::Role::kNone;
+  };
+  if (count != chunks().size() || !std::ranges::all_of(chunks(), is_kept)) {
+    return Invalid("the new roles are for other chunks than this daemon has");
+  }
+  owners_ = std::move(owners);
+  for (Chunk& chunk : chunks()) chunk.set_role(owners_.RoleOf(chunk.number(), daemon));
+  return absl::OkStatus();
+}
+
+std::vector<uint32_t> Store::Cut(uint32_t daemon, size_t chunks) {
   chunks_ = std::make_unique<Chunk[]>(chunks);
   size_t next = 0;
   std::vector<uint32_t> gpus;
@@ -134,10 +164,11 @@ std::vector<uint32_t> Store::Cut(const ChunkOwners& owners, uint32_t daemon, siz
   for (uint32_t id = 0; id < layout_.tensors().size(); ++id) {
     const TensorLayout& tensor = layout_.tensors()[id];
     for (uint32_t index = 0; index < tensor.chunks(); ++index) {
-      if (owners.Of(tensor.first_chunk() + index) != daemon) continue;
+      const Chunk::Role role = owners_.RoleOf(tensor.first_chunk() + index, daemon);
+      if (role == Chunk::Role::kNone) continue;
       const PlaneBytes bytes = ChunkPlaneBytes(layout_, tensor, tensor.ChunkElements(index));
       const auto fit = [](size_t used, size_t more) { return used + more <= kFrameBytes; };
-      const uint32_t gpu = owners.GpuOf(tensor.first_chunk() + index);
+      const uint32_t gpu = owners_.GpuOf(tensor.first_chunk() + index);
       if (next == 0 || gpu != gpus.back() ||
           !std::equal(bytes.begin(), bytes.end(), batch_bytes_.back().begin(), fit)) {
         batch_bytes_.emplace_back();
@@ -155,6 +186,7 @@ std::vector<uint32_t> Store::Cut(const ChunkOwners& owners, uint32_t daemon, siz
         batch_bytes_.back()[plane] += bytes[plane];
       }
       chunks_[next].Bind(place);
+      chunks_[next].set_role(role);
       batch_ends_.back() = ++next;
       weights_bytes_ += bytes[kWeightsPlane];
     }
@@ -165,7 +197,7 @@ std::vector<uint32_t> Store::Cut(const ChunkOwners& owners, uint32_t daemon, siz
 Chunk* Store::Find(const TensorLayout& tensor, int64_t index) const {
   const std::span<Chunk> all = chunks();
   const auto found = std::partition_point(all.begin(), all.end(), [&](const Chunk& chunk) {
-    return chunk.tensor().first_chunk() + chunk.index() < tensor.first_chunk() + index;
+    return chunk.number() < tensor.first_chunk() + index;
   });
   const bool here = found != all.end() && &found->tensor() == &tensor && found->index() == index;
   return here ? &*found : nullptr;

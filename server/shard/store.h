@@ -32,7 +32,7 @@ struct Resources {
   Credentials credentials = {};  // for other daemons
 };
 
-// Its shape never changes.
+// Its shape never changes; only the roles of its copies do.
 class Store {
  public:
   // `on_failure` is told if the tier loses the state. With a `predecessor` it reserves only the
@@ -43,6 +43,10 @@ class Store {
 
   // Takes over the state and the memory, bit by bit. Nothing else may use either store.
   absl::Status Inherit(Store& predecessor);
+
+  // The placement must give this daemon the same chunks. Only the job's thread may use `owners`.
+  absl::Status Recast(const v1::Placement& placement, uint32_t daemon);
+  const ChunkOwners& owners() const { return owners_; }
 
   const v1::JobSpec& spec() const { return spec_; }
   const Layout& layout() const { return layout_; }
@@ -69,7 +73,7 @@ class Store {
   absl::StatusOr<const Chunk*> SourceOf(const Chunk& chunk, const Store& predecessor) const;
   Store() = default;
   // Returns each batch's GPU, as in Placement.Run.
-  std::vector<uint32_t> Cut(const ChunkOwners& owners, uint32_t daemon, size_t chunks);
+  std::vector<uint32_t> Cut(uint32_t daemon, size_t chunks);
   // The tier of the batches that are on no GPU; null if there are none.
   absl::StatusOr<std::unique_ptr<Tier>> MakeMemoryTier(std::span<const uint32_t> gpus,
                                                        const Resources& resources,
@@ -84,6 +88,7 @@ class Store {
   bool moves_ = false;
   v1::JobSpec spec_;
   Layout layout_;
+  ChunkOwners owners_;
   std::unique_ptr<Chunk[]> chunks_;
   std::vector<size_t> batch_ends_;
   std::vector<PlaneBytes> batch_bytes_;

@@ -121,6 +121,9 @@ absl::Status LaneServer::Open(Lane& lane, std::optional<Caller> caller, Binding&
   if (!caller->MayReach(shard->owner())) {
     return absl::PermissionDeniedError("the job belongs to another token");
   }
+  if (request.from_daemon() && !caller->is_admin) {
+    return absl::PermissionDeniedError("only an admin's token may open a daemon's lane");
+  }
   binding.shard = shard;
   ZEROD_ASSIGN_OR_RETURN(
       binding.reservation,
@@ -164,6 +167,9 @@ absl::Status LaneServer::Serve(Lane& lane, const Binding& binding, bool is_shm) 
     if (!received) {
       ZEROD_RETURN_IF_ERROR(check_wanted());
       continue;
+    }
+    if (request.from_daemon() != binding.open.from_daemon()) {
+      return Invalid("a request and its lane's Open differ in from_daemon");
     }
     if (request.has_move() && binding.device) {
       ZEROD_RETURN_IF_ERROR(binding.device->Move(request.move(), lane, check_wanted));

@@ -6,6 +6,7 @@ import torch
 
 import disk_faults
 import zerod
+from available import ElectingCluster, Etcd
 from elastic import Cluster
 from hosts import Hosts, can_make_hosts
 from oracle import make_config
@@ -40,6 +41,30 @@ def cluster(tmp_path):
     made.start("a")
     yield made
     made.close()
+
+
+@pytest.fixture
+def start_etcd(tmp_path):
+    started = []
+
+    def start(*flags, **options):
+        started.append(Etcd(tmp_path, *flags, **options))
+        return started[-1]
+
+    yield start
+    for etcd in started:
+        etcd.kill()
+
+
+@pytest.fixture
+def electing(tmp_path, start_etcd):
+    """With "a", "b" and "c" started, and so "a" elected."""
+    made = ElectingCluster(tmp_path, start_etcd().await_ready())
+    try:
+        made.start(*"abc")
+        yield made
+    finally:
+        made.close()
 
 
 @pytest.fixture(scope="session")

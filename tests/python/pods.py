@@ -5,11 +5,10 @@ import json
 import os
 import re
 import secrets
-import socket
 import ssl
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from http.client import HTTPSConnection
 
 import yaml
@@ -19,7 +18,7 @@ import sandbox
 from deployed import directory, output, tool
 from metrics import get
 from pki import Authority
-from processes import BIN, TIMEOUT_S, eventually, run
+from processes import BIN, TIMEOUT_S, eventually, free_ports, run
 
 
 def build(kustomization):
@@ -31,17 +30,9 @@ def find(objects, kind):
     return found
 
 
-def _free_ports(count):
-    with ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [each.getsockname()[1] for each in sockets]
-
-
 class ApiServer:
     def __init__(self, path, processes):
-        self._port, client, peer = _free_ports(3)
+        self._port, client, peer = free_ports(3)
         self._token, authority = secrets.token_hex(16), Authority(path)
         self._tls = ssl.create_default_context(cafile=authority.cert)
         self._tls.verify_flags &= ~ssl.VERIFY_X509_STRICT

@@ -238,7 +238,7 @@ def test_batch_sizes_that_do_not_multiply(given):
         ("zerod.team", "node", 'is "node": expected "auto", "none", "host" or "world"'),
         ("zerod.overlap_step", True, "is true: not supported yet"),
         ("zerod.loader.workers", -1, "is -1"),
-        ("zerod.replicas", 2, "is 2: not supported yet"),
+        ("zerod.replicas", 9, "is 9: expected a whole number"),
         ("zerod.checkpoint", "out", 'is "out": expected an object'),
         ("zerod.checkpoint.keep", 0, "is 0: expected a whole number"),
         ("zerod.step_timeout_s", 0, "is 0: expected a number above 0"),
@@ -267,7 +267,7 @@ def test_keys_that_conflict(source, expected):
 def test_all_problems_are_reported_at_once():
     source = {
         "optimizer": {"params": {"freeze_step": 1}, "type": "OneBitLamb"},
-        "zerod": {"replicas": 2},
+        "zerod": {"replicas": 0},
     }
     lines = refusal(source).splitlines()
     assert [line.split()[0] for line in lines[1:]] == ["optimizer.type", "zerod.replicas"]

@@ -56,6 +56,8 @@ struct TrainerOptions {
   bool cuda_ipc = true;
   // Every push of a gradient is `in_order`, every micro-batch is ended, and every seal has a share.
   bool deterministic = false;
+  // For a new job: the copies of each chunk. With more than one, Tier::kGpu becomes Tier::kCpu.
+  uint32_t replicas = 1;
   // Asked about every 50 ms of a wait. True ends the call with CANCELLED.
   std::function<bool()> interrupted = nullptr;
   // Told, every 30 s of a wait for others, whom it is for.
@@ -87,12 +89,13 @@ struct Admission {
   std::string restored_from;
   Progress progress;
   Tier tier = Tier::kCpu;
+  uint32_t replicas = 1;
   std::vector<Shard> shards;
 };
 
 struct ChunkPlace {
   int64_t elements = 0;
-  uint32_t shard = 0;  // an index into Admission::shards
+  uint32_t shard = 0;  // its primary: an index into Admission::shards
   uint32_t gpu = 0;    // which of that one's `gpus`, counted from 1; 0 for none
 };
 

@@ -130,6 +130,7 @@ def load_config(
         loader=loader,
         transport=settings["zerod.transport"],
         min_trainers=settings["zerod.min_trainers"],
+        replicas=settings["zerod.replicas"],
         step_timeout_s=settings["zerod.step_timeout_s"],
         reports=_reports(settings),
         prefers_universal=settings["checkpoint.load_universal"],
@@ -216,6 +217,7 @@ def _tier(
     settings: Settings, on_gpu: bool, on_disk: bool, offloads: bool, sets_daemon: bool
 ) -> Literal["gpu", "cpu", "nvme"]:
     offloads |= on_disk or settings[_DEVICE] != "none" or settings["zero_optimization.cpu_offload"]
+    offloads |= settings["zerod.replicas"] > 1  # Copies are kept on no GPU.
     if settings["zerod.transport"] == "nccl" and not on_gpu:
         raise ConfigError('zerod.transport is "nccl", but this trainer is not on a GPU')
     if offloads or not on_gpu:

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.optim import lr_scheduler
 
+from zerod import _native
 from zerod._config.values import (
     Kind,
     any_text,
@@ -285,7 +286,7 @@ _ZEROD: dict[str, Key] = {
     "zerod.loader.workers": Honoured(integer(0, 1024), 0),
     "zerod.loader.prefetch": Honoured(integer(1, 1024), 2),
     "zerod.overlap_step": Refused((False,), _NOT_YET),
-    "zerod.replicas": Refused((1,), _NOT_YET),
+    "zerod.replicas": Honoured(integer(1, _native.MAX_REPLICAS), 1),
     "zerod.checkpoint.dir": Honoured(path),
     "zerod.checkpoint.every_steps": Honoured(integer(1, 2**63)),
     "zerod.checkpoint.keep": Honoured(integer(1, 2**31)),

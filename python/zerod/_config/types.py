@@ -103,6 +103,7 @@ class Config:
     loader: LoaderConfig | None  # None without training_data.
     transport: Literal["auto", "shm", "grpc", "nccl"]
     min_trainers: int | None
+    replicas: int
     step_timeout_s: float
     reports: Reports
     prefers_universal: bool  # Among DeepSpeed's checkpoints.

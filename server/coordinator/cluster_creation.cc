@@ -1,0 +1,112 @@
+// How the cluster makes a job: which daemons get it, and on which tier.
+#include <algorithm>
+
+#include "common/footprint.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "server/coordinator/cluster.h"
+#include "server/coordinator/copies.h"
+#include "server/coordinator/gpu_placement.h"
+
+namespace zerod::server {
+
+absl::StatusOr<Job*> Cluster::CreateJob(const v1::Attach& attach, const v1::StoredJob* lost,
+                                        const Caller& caller) {
+  if (lost == nullptr && jobs_.size() + lost_.size() >= options_.max_jobs) {
+    return Fail(absl::StatusCode::kResourceExhausted, "the cluster has ", options_.max_jobs,
+                " jobs, which is its --max-jobs");
+  }
+  const auto is_open = [](const auto& entry) {
+    return !entry.second.is_draining && !entry.second.is_stopping;
+  };
+  if (std::ranges::none_of(daemons_, is_open)) {
+    return Unavailable("the coordinator has no daemons yet, or only drained ones");
+  }
+  JobSetup setup{.name = attach.job(),
+                 .ephemeral = attach.ephemeral(),
+                 .spec = attach.spec(),
+                 .tier = attach.tier(),
+                 .gpus = {attach.gpus().begin(), attach.gpus().end()},
+                 .leases = leases_,
+                 .is_durable = is_durable_,
+                 .is_journaled = options_.election != 0 || (is_durable_ && attach.replicas() > 1)};
+  ZEROD_ASSIGN_OR_RETURN(setup.layout, Layout::Create(attach.spec()));
+  v1::Owner& owner = *setup.placement.mutable_owner();
+  owner.set_name(caller.name);
+  owner.set_is_confined(!caller.is_admin);
+  if (lost != nullptr) owner = lost->owner();
+  ZEROD_RETURN_IF_ERROR(attach.replicas() > 1 ? PlaceReplicated(attach, lost != nullptr, setup)
+                                              : PlaceOnce(attach, setup));
+  setup.id = id_ + new_id_();
+
+  Footprint total;
+  ForEachChunk(setup.layout, setup.tier, [&](const Footprint& size) {
+    total += size;
+    return true;
+  });
+  outbox_.Note(LogLevel::kInfo, "job '", setup.name,
+               "' created: ", setup.layout.trainable_elements(), " parameters, ",
+               setup.replicas() > 1 ? absl::StrCat(FewestCopies(setup), " times ") : "",
+               FormatBytes(std::max(total.memory_bytes, total.disk_bytes)),
+               setup.tier == v1::TIER_NVME ? " on disk" : "", " in ", setup.shards.size(),
+               setup.shards.size() == 1 ? " shard" : " shards");
+  std::unique_ptr<Job>& job = jobs_[setup.id];
+  job = std::make_unique<Job>(std::move(setup), JobContext(), lost);
+  return job.get();
+}
+
+absl::StatusOr<std::vector<Offer>> Cluster::OffersForNew(const JobSetup& job) const {
+  std::vector<Offer> offers = OffersFor(job);
+  std::erase_if(offers, [](const Offer& offer) { return offer.is_draining; });
+  if (!offers.empty()) return offers;
+  return Refused("the job asks for the nvme tier, but no daemon was started with --nvme-dir");
+}
+
+absl::Status Cluster::PlaceOnce(const v1::Attach& attach, JobSetup& job) const {
+  ZEROD_ASSIGN_OR_RETURN(std::vector<Offer> offers, OffersForNew(job));
+  std::vector<Room> rooms;
+  for (const Offer& offer : offers) {
+    KeepUsableGpus(job.tier, job.gpus, offer.endpoint, rooms.emplace_back(RoomOn(offer.daemon)));
+  }
+  if (job.tier == v1::TIER_GPU && std::ranges::none_of(rooms, HasGpuRoom)) {
+    job.tier = v1::TIER_CPU;
+    ZEROD_ASSIGN_OR_RETURN(offers, OffersForNew(job));
+  }
+  const uint64_t overhead_bytes =
+      std::ranges::max(offers, {}, &Offer::overhead_bytes).overhead_bytes;
+  ZEROD_ASSIGN_OR_RETURN(const Plan plan,
+                         PlaceWithGpus(job.layout, job.tier, rooms,
+                                       overhead_bytes + StagingBytes(attach.min_trainers())));
+  job.placement.mutable_runs()->Add(plan.runs.begin(), plan.runs.end());
+  std::vector<Room> shard_rooms;
+  for (const Plan::Share& share : plan.shares) {
+    const Offer& offer = offers[share.daemon];
+    shard_rooms.push_back(rooms[share.daemon]);
+    *job.placement.add_daemons() = offer.endpoint;
+    JobSetup::Shard& shard = job.shards.emplace_back(JobSetup::Shard{offer.daemon, share.chunks});
+    shard.size.set_memory_bytes(share.size.memory_bytes + offer.overhead_bytes);
+    shard.size.set_disk_bytes(share.size.disk_bytes);
+    shard.checkpoint_roots = offer.checkpoint_roots;
+  }
+  SpreadOverGpus(job, shard_rooms);
+  return absl::OkStatus();
+}
+
+absl::Status Cluster::PlaceReplicated(const v1::Attach& attach, bool rolls_back,
+                                      JobSetup& job) const {
+  if (job.tier == v1::TIER_GPU) job.tier = v1::TIER_CPU;
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<Offer> offers, OffersForNew(job));
+  // A job that has been running goes on with the copies that it can get.
+  if (offers.size() < attach.replicas() && !rolls_back) {
+    return Refused("zerod.replicas is ", attach.replicas(), ", but only ", offers.size(),
+                   offers.size() == 1 ? " daemon" : " daemons",
+                   " can take the job, and each copy needs its own; start more, or lower it");
+  }
+  job.placement.set_replicas(attach.replicas());
+  ZEROD_ASSIGN_OR_RETURN(
+      job, PlaceCopies(job, std::min<size_t>(attach.replicas(), offers.size()), offers,
+                       StagingBytes(attach.min_trainers() + offers.size() - 1)));
+  return absl::OkStatus();
+}
+
+}  // namespace zerod::server

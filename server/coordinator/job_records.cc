@@ -1,0 +1,136 @@
+// What a job puts on record for the next coordinator, and how that one takes it up.
+#include <algorithm>
+
+#include "common/checkpoint/names.h"
+#include "common/messages.h"
+#include "common/status.h"
+#include "server/coordinator/job.h"
+
+namespace zerod::server {
+
+absl::StatusOr<std::unique_ptr<Job>> Job::Restore(const v1::StoredJob& stored, Leases leases,
+                                                  Context context) {
+  const v1::StoredJob::Parked& parked = stored.parked();
+  JobSetup setup{.name = stored.name(),
+                 .id = parked.stamp().job_id(),
+                 .ephemeral = stored.ephemeral(),
+                 .spec = parked.spec(),
+                 .tier = parked.tier(),
+                 .gpus = {parked.gpus().begin(), parked.gpus().end()},
+                 .placement = parked.placement(),
+                 .leases = leases,
+                 .needs = {parked.needs().begin(), parked.needs().end()},
+                 .is_durable = true,
+                 .is_journaled = parked.is_journaled()};
+  ZEROD_ASSIGN_OR_RETURN(setup.layout, Layout::Create(parked.spec()));
+  ZEROD_RETURN_IF_ERROR(ChunkOwners::Create(setup.layout, setup.placement).status());
+  if (parked.shards_size() != parked.placement().daemons_size() ||
+      parked.update_counts_size() != parked.spec().tensors_size()) {
+    return Invalid("its parts do not fit each other");
+  }
+  for (const v1::StoredJob::Shard& shard : parked.shards()) {
+    setup.shards.push_back({.chunks = shard.chunks(),
+                            .size = shard.size(),
+                            .spared_bytes = shard.spared_bytes(),
+                            .is_lost = shard.is_lost()});
+  }
+  std::unique_ptr<Job> job(new Job(std::move(setup), std::move(context)));
+  job->record_ = {.stamp = parked.stamp(),
+                  .progress = parked.progress(),
+                  .update_counts = {parked.update_counts().begin(), parked.update_counts().end()}};
+  job->membership_ = Membership(parked.last_member_id());
+  job->has_weights_ = true;
+  job->added_ = TensorSet(parked.unwritten());
+  job->run_ = stored.run();
+  job->checkpoint_ = stored.checkpoint();
+  job->AwaitReturns(stored.trainers());
+  job->phase_ = Phase::kSuspended;
+  if (parked.is_journaled()) {
+    job->journal_ = Journal(parked);
+    job->was_live_ = parked.is_live();
+    job->RaiseStamp();
+    job->readers_.NumberAfter(job->record_.stamp.term() << 32);
+  }
+  job->StoreRecord();
+  return job;
+}
+
+void Job::Announce(v1::DaemonCommand command) {
+  if (setup_.is_journaled) {
+    *command.mutable_stamp() = record_.stamp;
+    command.set_confirm(true);
+    journal_.Add(command, setup_.placement);
+    for (size_t shard = 0; shard < setup_.shards.size(); ++shard) {
+      if (setup_.shards[shard].is_lost) journal_.Excuse(setup_.DaemonId(shard));
+    }
+  }
+  ToShards(std::move(command));
+}
+
+v1::StoredJob Job::Record() const {
+  v1::StoredJob stored;
+  stored.set_name(name());
+  stored.set_ephemeral(setup_.ephemeral);
+  stored.set_run(run_);
+  *stored.mutable_owner() = owner();
+  stored.set_checkpoint(checkpoint_);
+  stored.set_trainers(std::max<size_t>(returning_, membership_.members().size()));
+  return stored;
+}
+
+v1::StoredJob::Parked Job::ParkedRecord(bool with_setup) const {
+  v1::StoredJob::Parked parked;
+  *parked.mutable_stamp() = record_.stamp;
+  parked.set_tier(setup_.tier);
+  parked.mutable_gpus()->Add(setup_.gpus.begin(), setup_.gpus.end());
+  parked.mutable_needs()->Add(setup_.needs.begin(), setup_.needs.end());
+  *parked.mutable_progress() = record_.progress;
+  parked.mutable_update_counts()->Add(record_.update_counts.begin(), record_.update_counts.end());
+  // The next coordinator undoes an open write round.
+  *parked.mutable_unwritten() =
+      (phase_ == Phase::kWriting ? added_before_round_ : added_).ToProto();
+  parked.set_last_member_id(membership_.last_member_id());
+  if (setup_.is_journaled) {
+    parked.set_is_journaled(true);
+    parked.set_is_live(phase_ != Phase::kSuspended || was_live_);
+    journal_.Save(parked);
+  }
+  if (!with_setup) return parked;
+  *parked.mutable_spec() = setup_.spec;
+  *parked.mutable_placement() = setup_.placement;
+  for (const JobSetup::Shard& shard : setup_.shards) {
+    v1::StoredJob::Shard& out = *parked.add_shards();
+    out.set_chunks(shard.chunks);
+    *out.mutable_size() = shard.size;
+    out.set_spared_bytes(shard.spared_bytes);
+    out.set_is_lost(shard.is_lost);
+  }
+  return parked;
+}
+
+void Job::TakeCheckpoint() {
+  // Scripts move or remove what they save themselves, so the periodic directory goes first.
+  const auto is_periodic = [&](const std::string& path) {
+    return periodic_save_ && checkpoint::IsUnder(path, periodic_save_->directory());
+  };
+  std::optional<std::string> path = readers_.TakeRestorable();
+  if (path && (is_periodic(*path) || !is_periodic(checkpoint_))) checkpoint_ = *std::move(path);
+}
+
+void Job::StoreRecord() {
+  TakeCheckpoint();
+  if (!has_weights_) return;
+  v1::StoredJob stored = Record();
+  const bool is_parked = setup_.is_journaled || phase_ == Phase::kSuspended;
+  std::string gist = absl::StrCat(run_, " ", checkpoint_);
+  if (is_parked) {
+    absl::StrAppend(&gist, " ", record_.stamp.term(), " ", record_.stamp.attempt(), " ",
+                    stored.trainers(), was_live_ ? " live" : "");
+  }
+  const bool with_setup = std::exchange(has_new_setup_, false);
+  if (std::exchange(stored_, gist) == gist && !(is_parked && with_setup)) return;
+  if (is_parked) *stored.mutable_parked() = ParkedRecord(with_setup || !setup_.is_journaled);
+  outbox_.records.emplace_back(name(), std::move(stored));
+}
+
+}  // namespace zerod::server

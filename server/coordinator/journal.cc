@@ -1,0 +1,43 @@
+#include "server/coordinator/journal.h"
+
+#include "common/messages.h"
+
+namespace zerod::server {
+
+Journal::Journal(const v1::StoredJob::Parked& record) : settled_(record.settled()) {
+  if (record.has_pending()) Add(record.pending(), record.placement());
+  for (int shard = 0; shard < record.shards_size(); ++shard) {
+    if (record.shards(shard).is_lost()) Excuse(record.placement().daemons(shard).daemon_id());
+  }
+}
+
+void Journal::Save(v1::StoredJob::Parked& record) const {
+  if (pending_) *record.mutable_pending() = *pending_;
+  *record.mutable_settled() = settled_;
+}
+
+void Journal::Add(const v1::DaemonCommand& command, const v1::Placement& placement) {
+  if (pending_) settled_ = pending_->stamp();
+  pending_ = command;
+  awaited_.clear();
+  for (const v1::Endpoint& daemon : placement.daemons()) awaited_.insert(daemon.daemon_id());
+}
+
+void Journal::Confirm(const std::string& daemon_id, const v1::Stamp& stamp) {
+  if (pending_ && SameStamp(stamp, pending_->stamp())) Excuse(daemon_id);
+}
+
+void Journal::Excuse(const std::string& daemon_id) {
+  awaited_.erase(daemon_id);
+  if (!pending_ || !awaited_.empty()) return;
+  settled_ = pending_->stamp();
+  pending_.reset();
+}
+
+Journal::Fit Journal::Judge(const v1::Stamp& stamp, bool is_live) const {
+  if (IsBefore(stamp, settled_)) return Fit::kOfNoUse;
+  if (!pending_ || !IsBefore(stamp, pending_->stamp())) return Fit::kCurrent;
+  return is_live ? Fit::kLacksPending : Fit::kOfNoUse;
+}
+
+}  // namespace zerod::server

@@ -1,0 +1,43 @@
+// What lets the next coordinator finish this one's last decision.
+//
+// A command that changes a job's state is put on record before it is sent, and stays there until
+// every shard has confirmed it. No other such command is issued meanwhile, so a shard is never
+// more than this one behind.
+#pragma once
+
+#include <optional>
+#include <set>
+#include <string>
+
+#include "zerod/v1/state.pb.h"
+
+namespace zerod::server {
+
+class Journal {
+ public:
+  enum class Fit { kOfNoUse, kLacksPending, kCurrent };
+
+  Journal() = default;
+  explicit Journal(const v1::StoredJob::Parked& record);
+  void Save(v1::StoredJob::Parked& record) const;
+
+  // Its stamp is later than any before.
+  void Add(const v1::DaemonCommand& command, const v1::Placement& placement);
+  void Confirm(const std::string& daemon_id, const v1::Stamp& stamp);
+  // Its shard has the command already, or is lost.
+  void Excuse(const std::string& daemon_id);
+
+  // Of a shard whose last command had this stamp. Only one that `is_live` still has the sums, the
+  // old values or the successor that the pending command needs.
+  Fit Judge(const v1::Stamp& stamp, bool is_live) const;
+
+  const std::optional<v1::DaemonCommand>& pending() const { return pending_; }
+  bool Awaits(const std::string& daemon_id) const { return awaited_.contains(daemon_id); }
+
+ private:
+  std::optional<v1::DaemonCommand> pending_;
+  std::set<std::string> awaited_;
+  v1::Stamp settled_;
+};
+
+}  // namespace zerod::server

@@ -1,0 +1,39 @@
+// Compares the copies of a job's chunks, a few at each step.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+
+#include "absl/status/status.h"
+#include "server/coordinator/job_setup.h"
+
+namespace zerod::server {
+
+class Scrubber {
+ public:
+  // Every chunk has its turn within so many steps.
+  static constexpr int64_t kStepsPerRound = 256;
+
+  // Which chunks are next. After a mismatch they are the same again, so that no step is applied
+  // until a load has replaced the values.
+  v1::Measure Next(const Layout& layout, uint64_t step);
+  // DATA_LOSS names a chunk whose copies differ, once for each Next.
+  absl::Status Add(const JobSetup& job, size_t shard, const v1::Measurement& measurement);
+
+  const v1::Measure& measure() const { return measure_; }
+  uint64_t mismatches() const { return mismatches_; }
+
+ private:
+  struct Witness {
+    size_t shard;
+    uint64_t checksum;
+  };
+
+  v1::Measure measure_;
+  std::map<uint64_t, Witness> first_;  // by chunk
+  bool has_mismatch_ = false;
+  uint64_t mismatches_ = 0;
+};
+
+}  // namespace zerod::server

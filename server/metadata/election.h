@@ -1,0 +1,97 @@
+// A daemon's part in etcd: it keeps the daemon registered, follows who the coordinator is, and
+// stands when there is none.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <thread>
+
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "server/metadata/etcd_client.h"
+#include "server/metadata/reign.h"
+
+namespace zerod::server {
+
+// Nothing's safety rests on its clocks: a coordinator that does not know that it is deposed can
+// record nothing, and so announces nothing. Thread-safe.
+class Election {
+ public:
+  struct Leader {
+    uint64_t election = 0;
+    std::string address;
+    bool is_self = false;
+  };
+  // All are called from the election's thread.
+  struct Hooks {
+    std::function<absl::Status(Reign)> begin;
+    std::function<void(const absl::Status& why)> end;
+    std::function<bool()> is_reigning;
+    std::function<void(const std::set<std::string>& daemon_ids)> on_registered;
+    std::function<void(uint64_t election)> on_leader;
+  };
+
+  // Registers the daemon from now on.
+  Election(EtcdOptions options, std::string daemon_id, absl::Duration lease, Hooks hooks);
+  ~Election() { Stop(); }
+
+  // Once the daemon serves, at this address.
+  void Stand(const std::string& address);
+  // It stands no more, but stays the coordinator if it is.
+  void Withdraw();
+  // And hands over, soon.
+  void Resign();
+  // Ends its reign and its registration. No hook is called afterwards.
+  void Stop();
+
+  // UNAVAILABLE says why there is none yet.
+  absl::StatusOr<Leader> AwaitLeader(absl::Duration timeout);
+  // Why it cannot use etcd now; or empty.
+  std::string trouble();
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  enum class Stance { kLoading, kStanding, kWithdrawn, kResigned };
+
+  void Run();
+  absl::Status Round();
+  absl::Status Register(const std::string& address);
+  absl::Status Follow(const etcd::KeyValue& key, Stance stance);
+  void EndReign(const absl::Status& why);
+  void SetStance(Stance stance);
+  void SetLeader(std::optional<Leader> leader);
+  // Returns whether it should go on.
+  bool Pause(absl::Duration time);
+
+  EtcdClient etcd_;
+  const std::string daemon_id_;
+  const absl::Duration lease_time_;
+  const Hooks hooks_;
+
+  // The thread's.
+  int64_t lease_ = 0;
+  absl::Duration ttl_;
+  Clock::time_point renewed_;
+  std::optional<std::string> registered_as_;
+  std::string cluster_id_;
+  int64_t last_won_ = 0;
+  bool reigns_ = false;
+  std::unique_ptr<rpc::Stream> watch_;
+
+  absl::Mutex mutex_;
+  Stance stance_ ABSL_GUARDED_BY(mutex_) = Stance::kLoading;
+  std::string address_ ABSL_GUARDED_BY(mutex_);
+  std::optional<Leader> leader_ ABSL_GUARDED_BY(mutex_);
+  absl::Status trouble_ ABSL_GUARDED_BY(mutex_);
+  bool has_news_ ABSL_GUARDED_BY(mutex_) = false;
+  bool is_watching_ ABSL_GUARDED_BY(mutex_) = false;
+  bool stops_ ABSL_GUARDED_BY(mutex_) = false;
+  std::thread thread_;
+};
+
+}  // namespace zerod::server

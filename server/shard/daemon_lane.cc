@@ -1,0 +1,113 @@
+#include "server/shard/daemon_lane.h"
+
+#include <algorithm>
+
+#include "common/address.h"
+#include "common/messages.h"
+#include "common/rpc/methods.h"
+
+namespace zerod::server {
+namespace {
+
+absl::StatusOr<size_t> AwaitReply(Lane& lane, std::span<std::byte> slot, Deadline deadline) {
+  v1::Reply reply;
+  ZEROD_ASSIGN_OR_RETURN(const size_t bytes, lane.Receive(reply, slot, deadline));
+  ZEROD_RETURN_IF_ERROR(FromProto(reply.error()));
+  return bytes;
+}
+
+void AddPiece(v1::Request& request, const Chunk& chunk, ArrayId array) {
+  v1::Piece& piece = *request.add_pieces();
+  piece.set_tensor(chunk.tensor_id());
+  piece.set_chunk(chunk.index());
+  piece.set_dtype(static_cast<v1::DType>(ArrayDType(chunk.tensor(), array)));
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Lane>> DialGrpcLane(const v1::Endpoint& daemon,
+                                                   const Credentials& credentials) {
+  ZEROD_ASSIGN_OR_RETURN(const Address address, Address::Parse(daemon.address()));
+  ZEROD_ASSIGN_OR_RETURN(std::unique_ptr<rpc::Stream> stream,
+                         rpc::Dial(address, rpc::kTransfer, credentials));
+  return MakeGrpcLane(std::move(stream), LaneEnd::kTrainer);
+}
+
+absl::StatusOr<DaemonLane> DaemonLane::Open(const DialLane& dial, const v1::Endpoint& daemon,
+                                            const v1::Stamp& stamp, bool from_daemon,
+                                            MemoryBudget& budget, absl::Duration timeout,
+                                            const std::function<absl::Status()>& check) {
+  DaemonLane opened;
+  opened.from_daemon_ = from_daemon;
+  ZEROD_ASSIGN_OR_RETURN(opened.slots_, budget.Reserve(kGrpcLaneFootprintBytes, kReservePatience));
+  ZEROD_ASSIGN_OR_RETURN(opened.lane_, dial(daemon));
+  v1::Request open;
+  *open.mutable_stamp() = stamp;
+  open.set_from_daemon(from_daemon);
+  open.mutable_open()->set_daemon_id(daemon.daemon_id());
+  opened.lane_->Send(open, {}).IgnoreError();  // the reply tells more
+  ZEROD_RETURN_IF_ERROR(AwaitReply(*opened.lane_, {}, Deadline(timeout, check)).status());
+  ZEROD_RETURN_IF_ERROR(opened.lane_->SetUpSlots(kFrameBytes, timeout));
+  return opened;
+}
+
+absl::Status DaemonLane::Exchange(const v1::Stamp& stamp, size_t requests, Prepare prepare,
+                                  Take take, const Deadline& deadline) {
+  const uint64_t first = answered_;
+  for (size_t sent = 0, answered = 0; answered < requests; ++answered) {
+    ZEROD_RETURN_IF_ERROR(deadline.Check());
+    for (; sent < std::min(requests, answered + kLaneSlots); ++sent) {
+      v1::Request request;
+      *request.mutable_stamp() = stamp;
+      request.set_from_daemon(from_daemon_);
+      const std::span<std::byte> slot = lane_->Slot(first + sent);
+      ZEROD_ASSIGN_OR_RETURN(const size_t bytes, prepare(sent, request, slot));
+      ZEROD_RETURN_IF_ERROR(lane_->Send(request, slot.first(bytes)));
+    }
+    const std::span<std::byte> slot = lane_->Slot(answered_++);
+    ZEROD_ASSIGN_OR_RETURN(const size_t bytes, AwaitReply(*lane_, slot, deadline));
+    ZEROD_RETURN_IF_ERROR(take(answered, slot.first(bytes)));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status DaemonLane::Fetch(const v1::Stamp& stamp, std::span<const Parcel> parcels,
+                               Store& store, const Deadline& deadline) {
+  const auto prepare = [&](size_t index, v1::Request& request, std::span<std::byte>) {
+    const ArrayId array = parcels[index].array;
+    request.mutable_fetch()->set_slot(array == kMaster ? "master"
+                                                       : store.layout().rule().slots(array));
+    for (const Chunk* chunk : parcels[index].chunks) AddPiece(request, *chunk, array);
+    return absl::StatusOr<size_t>(0);
+  };
+  const auto take = [&](size_t index, std::span<const std::byte> values) {
+    if (values.size() != parcels[index].SizeBytes(kPieceAlignmentBytes)) {
+      return Unavailable("it answered with the wrong number of bytes");
+    }
+    return Unpack(store, parcels[index], kPieceAlignmentBytes, values.data());
+  };
+  return Exchange(stamp, parcels.size(), prepare, take, deadline);
+}
+
+absl::Status DaemonLane::Forward(const v1::Stamp& stamp, std::span<Chunk* const> chunks,
+                                 const Store& store, const Deadline& deadline) {
+  std::vector<Parcel> parcels;  // a sum has the size and the dtype of a master
+  AddParcels(chunks, kMaster, parcels);
+  const auto prepare = [&](size_t index, v1::Request& request,
+                           std::span<std::byte> slot) -> absl::StatusOr<size_t> {
+    const Parcel& parcel = parcels[index];
+    ZEROD_ASSIGN_OR_RETURN(const Tier::Hold hold,
+                           store.tier().Acquire({parcel.chunks.front()->batch(), Only(kSumPlane)}));
+    std::byte* out = slot.data();
+    for (Chunk* chunk : parcel.chunks) {
+      AddPiece(request, *chunk, kMaster);
+      request.mutable_forward()->add_staged_by(chunk->ReadSum(hold.blocks, out));
+      out += AlignUp(chunk->SizeBytes(kMaster), kPieceAlignmentBytes);
+    }
+    return parcel.SizeBytes(kPieceAlignmentBytes);
+  };
+  const auto take = [](size_t, std::span<const std::byte>) { return absl::OkStatus(); };
+  return Exchange(stamp, parcels.size(), prepare, take, deadline);
+}
+
+}  // namespace zerod::server

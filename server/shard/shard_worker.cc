@@ -1,0 +1,183 @@
+#include "server/shard/shard_worker.h"
+
+#include "common/deadline.h"
+#include "server/log.h"
+
+namespace zerod::server {
+namespace {
+
+constexpr absl::Duration kFillPause = absl::Milliseconds(100);
+// A slice fails now and then, when its primary has gone on to the next stamp.
+constexpr int kFailedFillsToWarn = 10;
+
+}  // namespace
+
+ShardWorker::ShardWorker(const Resources& resources, const StateDirectory* state, Shard::Tell tell)
+    : keeper_(std::in_place, resources, state,
+              ShardKeeper::Hooks{
+                  .tell =
+                      [this, tell = std::move(tell)](const v1::DaemonMessage& message) {
+                        tell(message.has_measurement() ? WithUpdateTime(message) : message);
+                      },
+                  .publish = [this](std::shared_ptr<Shard> shard) { Publish(std::move(shard)); },
+                  .check = [this] { return Check(); },
+                  .dial =
+                      [&resources](const v1::Endpoint& daemon) {
+                        return DialGrpcLane(daemon, resources.credentials);
+                      }}),
+      thread_([this] { Run(); }) {}
+
+ShardWorker::~ShardWorker() {
+  Drop();
+  thread_.join();
+}
+
+// The queue stays short: the coordinator sends no Update before the last Measure is answered, and
+// of the Rosters that void attempts bring, only the last matters.
+void ShardWorker::Queue(v1::DaemonCommand command) {
+  const auto is_plain_roster = [](const v1::DaemonCommand& each) {
+    return each.has_roster() && !each.confirm() && each.roster().writers().empty() &&
+           !each.roster().members().empty() && !each.roster().has_revert();
+  };
+  absl::MutexLock lock(&mutex_);
+  is_orphan_ = false;
+  if (command.has_snapshot() && !command.snapshot().has_pin()) return Overtake(std::move(command));
+  if (!command.has_snapshot()) last_queued_ = command.stamp();
+  is_journaled_ |= command.create_shard().is_journaled();
+  if (command.has_park()) parked_ = command.stamp();
+  if (command.has_roster()) parked_.reset();
+  if (is_plain_roster(command) && !queue_.empty() && is_plain_roster(queue_.back())) {
+    queue_.pop_back();
+  }
+  queue_.push_back(std::move(command));
+}
+
+// The update at the head of the queue may be waiting for this very command.
+void ShardWorker::Overtake(v1::DaemonCommand command) {
+  const uint64_t id = command.snapshot().snapshot();
+  std::erase_if(queue_, [id](const v1::DaemonCommand& each) {
+    return each.has_snapshot() && each.snapshot().snapshot() == id;
+  });
+  if (command.snapshot().has_release() && id == last_pinned_) queue_.push_front(command);
+  if (shard_) shard_->Execute(std::move(*command.mutable_snapshot()));
+}
+
+void ShardWorker::Orphan() {
+  absl::MutexLock lock(&mutex_);
+  is_orphan_ = true;
+  std::erase_if(queue_, [](const v1::DaemonCommand& each) { return each.snapshot().has_pin(); });
+  if (shard_) shard_->ReleaseSnapshots();
+}
+
+void ShardWorker::Drop(bool with_file) {
+  absl::MutexLock lock(&mutex_);
+  dropped_ = true;
+  drops_file_ |= with_file;
+  if (shard_) shard_->Shut();
+}
+
+absl::StatusOr<v1::Stamp> ShardWorker::Load(const std::string& file,
+                                            std::function<absl::Status()> check) {
+  outer_check_ = std::move(check);
+  absl::StatusOr<v1::Stamp> stamp = keeper_->Load(file);
+  outer_check_ = nullptr;
+  absl::MutexLock lock(&mutex_);
+  if (stamp.ok()) parked_ = *stamp;
+  is_journaled_ = keeper_->is_journaled();
+  return stamp;
+}
+
+absl::Status ShardWorker::Save(const std::function<absl::Status()>& check) {
+  {
+    const auto is_idle = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+      return dropped_ || (queue_.empty() && !is_busy_);
+    };
+    absl::MutexLock lock(&mutex_);
+    is_orphan_ = true;
+    while (!mutex_.AwaitWithTimeout(absl::Condition(&is_idle), Deadline::kSlice)) {
+      ZEROD_RETURN_IF_ERROR(check());
+    }
+    if (dropped_) return absl::DataLossError("a shard was lost before it could be saved");
+  }
+  return keeper_->Save(check);
+}
+
+std::optional<ShardWorker::Standing> ShardWorker::standing() {
+  absl::MutexLock lock(&mutex_);
+  if (dropped_ || (!parked_ && !is_journaled_)) return std::nullopt;
+  return Standing{parked_.value_or(last_queued_), parked_.has_value()};
+}
+
+std::shared_ptr<Shard> ShardWorker::shard() {
+  absl::MutexLock lock(&mutex_);
+  return shard_;
+}
+
+void ShardWorker::Run() {
+  bool drops_file = false;
+  for (absl::Duration until_fill = absl::InfiniteDuration();;) {
+    std::optional<v1::DaemonCommand> command;
+    {
+      absl::MutexLock lock(&mutex_);
+      is_busy_ = false;
+      mutex_.AwaitWithTimeout(absl::Condition(this, &ShardWorker::HasWork), until_fill);
+      if (dropped_) {
+        shard_.reset();  // not the last reference, so nothing is waited for under the lock
+        drops_file = drops_file_;
+        break;
+      }
+      until_fill = absl::InfiniteDuration();
+      if (queue_.empty() && is_orphan_) continue;
+      is_busy_ = true;
+      if (!queue_.empty()) {
+        command = std::move(queue_.front());
+        queue_.pop_front();
+        if (command->snapshot().has_pin()) last_pinned_ = command->snapshot().snapshot();
+        if (!command->has_snapshot()) attempt_ = command->stamp().attempt();
+      }
+    }
+    absl::Duration pause;
+    if (command) {
+      const auto began = std::chrono::steady_clock::now();
+      if (!keeper_->Execute(*command).ok()) Drop();
+      if (command->has_update()) update_time_ = std::chrono::steady_clock::now() - began;
+    } else {
+      pause = Fill();
+    }
+    if (keeper_->WantsToFill()) until_fill = pause;
+  }
+  if (drops_file) keeper_->ForgetFile().IgnoreError();  // a stale one is dropped again
+  keeper_.reset();
+  finished_ = true;
+}
+
+absl::Duration ShardWorker::Fill() {
+  const absl::Status status = keeper_->Fill();
+  failed_fills_ = status.ok() ? 0 : failed_fills_ + 1;
+  if (failed_fills_ == kFailedFillsToWarn) {
+    Log(LogLevel::kWarning, "job '", keeper_->job(), "': ", status.message());
+  }
+  return status.ok() ? absl::ZeroDuration() : kFillPause;
+}
+
+v1::DaemonMessage ShardWorker::WithUpdateTime(v1::DaemonMessage message) {
+  message.mutable_measurement()->set_update_s(std::exchange(update_time_, {}).count());
+  return message;
+}
+
+void ShardWorker::Publish(std::shared_ptr<Shard> shard) {
+  mutex_.Lock();
+  shard_.swap(shard);
+  mutex_.Unlock();
+}
+
+absl::Status ShardWorker::Check() {
+  if (outer_check_) return outer_check_();
+  absl::MutexLock lock(&mutex_);
+  if (dropped_) return absl::CancelledError("the job has ended");
+  if (is_orphan_) return absl::CancelledError("the coordinator was lost");
+  if (last_queued_.attempt() > attempt_) return absl::CancelledError("the attempt is over");
+  return absl::OkStatus();
+}
+
+}  // namespace zerod::server
