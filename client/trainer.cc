@@ -148,6 +148,7 @@ absl::Status Trainer::Seal(double weight, const std::optional<Commit>& commit,
   }
   ZEROD_RETURN_IF_ERROR(self.Quiesce());
   self.Send(std::move(message));
+  self.sealed = self.stamp;
   self.abandon.clear();
   self.turn = commit ? Impl::Turn::kAwaitingDecision : Impl::Turn::kAwaitingNorm;
   return absl::OkStatus();

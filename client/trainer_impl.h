@@ -111,6 +111,7 @@ class Trainer::Impl {
   std::string last_put_slot;
 
   Seat seat;
+  v1::Stamp sealed;                     // last
   std::optional<v1::Decision> decided;  // and not returned yet
   std::string run;
   std::string restore_from;

@@ -1,6 +1,7 @@
 #include "python/native/values.h"
 
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 
 #include <array>
 
@@ -119,6 +120,11 @@ void BindValues(nb::module_& module) {
       .def_ro("unwritten", &Admission::unwritten)
       .def_ro("progress", &Admission::progress)
       .def_ro("tier", &Admission::tier)
+      .def_prop_ro("own_step",
+                   [](const Admission& self) -> std::optional<std::pair<double, uint32_t>> {
+                     if (!self.own_step) return std::nullopt;
+                     return std::pair(self.own_step->grad_norm, self.own_step->trainers);
+                   })
       .def_ro("replicas", &Admission::replicas)
       .def_ro("shards", &Admission::shards);
   nb::class_<Loaded>(module, "Loaded")

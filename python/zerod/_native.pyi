@@ -76,6 +76,7 @@ class Admission:
     needs_weights: bool
     unwritten: list[int]
     progress: Progress
+    own_step: tuple[float, int] | None  # Its gradient's norm, and its trainers.
     tier: Tier
     replicas: int
     shards: list[Shard]

@@ -301,7 +301,13 @@ class Stepper:
         # A team can take a decision only together, since it gathers the weights.
         is_cut_off = self._binding.fellows is not None and self._anyone(self._connection.is_adrift)
         if decision is None or is_cut_off:
+            before = self.progress.steps
             self._catch_up()
+            admission = self._connection.trainer.admission
+            outcome = admission.progress.last_outcome
+            if admission.own_step and outcome and self.progress.steps == before + 1:
+                norm, trainers = admission.own_step  # It was decided, but the word was lost.
+                return StepResult(outcome, self.progress.steps, norm, lr, scale, trainers)
             self.progress.record_void("this trainer was cut off from the job")
             return StepResult("void", self.progress.steps, 0, lr, scale, self.progress.trainers)
         self._take(decision)

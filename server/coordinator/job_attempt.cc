@@ -238,6 +238,9 @@ void Job::Conclude(const Verdict& verdict) {
     record_.progress.set_skipped_steps(record_.progress.skipped_steps() +
                                        (verdict.outcome == v1::OUTCOME_SKIPPED ? 1 : 0));
     record_.progress.set_last_outcome(verdict.outcome);
+    record_.last_step.set_attempt(update.attempt());
+    record_.last_step.set_grad_norm(verdict.grad_norm);
+    record_.last_step.set_trainers(contributors_);
     record_.progress.set_client_state(verdict.commit.client_state());
     *update.mutable_roster() = Roster();
     for (uint32_t tensor : verdict.changed.Ids()) {
@@ -295,6 +298,7 @@ v1::Admitted Job::Admission(const Trainer& member) const {
   message.set_run(run_);
   message.set_is_durable(setup_.is_durable);
   *message.mutable_progress() = record_.progress;
+  *message.mutable_last_step() = record_.last_step;
   message.set_trainers(membership_.members().size());
   message.set_tier(setup_.tier);
   for (const JobSetup::Shard& shard : setup_.shards) *message.add_shards() = shard.size;

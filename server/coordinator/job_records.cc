@@ -37,7 +37,8 @@ absl::StatusOr<std::unique_ptr<Job>> Job::Restore(const v1::StoredJob& stored, L
   std::unique_ptr<Job> job(new Job(std::move(setup), std::move(context)));
   job->record_ = {.stamp = parked.stamp(),
                   .progress = parked.progress(),
-                  .update_counts = {parked.update_counts().begin(), parked.update_counts().end()}};
+                  .update_counts = {parked.update_counts().begin(), parked.update_counts().end()},
+                  .last_step = parked.last_step()};
   job->membership_ = Membership(parked.last_member_id());
   job->has_weights_ = true;
   job->added_ = TensorSet(parked.unwritten());
@@ -85,6 +86,7 @@ v1::StoredJob::Parked Job::ParkedRecord(bool with_setup) const {
   parked.mutable_gpus()->Add(setup_.gpus.begin(), setup_.gpus.end());
   parked.mutable_needs()->Add(setup_.needs.begin(), setup_.needs.end());
   *parked.mutable_progress() = record_.progress;
+  *parked.mutable_last_step() = record_.last_step;
   parked.mutable_update_counts()->Add(record_.update_counts.begin(), record_.update_counts.end());
   // The next coordinator undoes an open write round.
   *parked.mutable_unwritten() =

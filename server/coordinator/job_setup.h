@@ -88,6 +88,7 @@ struct JobRecord {
   v1::Progress progress;
   uint64_t admissions = 0;              // of trainers, ever
   std::vector<uint64_t> update_counts;  // by tensor
+  v1::LastStep last_step;
 };
 
 }  // namespace zerod::server

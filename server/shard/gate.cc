@@ -114,7 +114,7 @@ void Gate::Advance(const v1::Stamp& stamp, const v1::Roster& roster) {
   const auto before = std::exchange(members_, {});
   for (uint64_t id : roster.members()) {
     const auto known = before.find(id);
-    members_[id].sequence = known == before.end() ? 0 : known->second.sequence;
+    members_[id].sequence = is_new_attempt || known == before.end() ? 0 : known->second.sequence;
     highest_member_ = std::max(highest_member_, id);
   }
   for (uint64_t id : roster.writers()) members_[id].writer = true;

@@ -77,6 +77,11 @@ struct Admission {
     bool uses_ipc = false;
   };
 
+  struct OwnStep {
+    double grad_norm = 0;
+    uint32_t trainers = 0;
+  };
+
   // Another one after a rollback.
   std::string job_id;
   uint64_t member_id = 0;
@@ -88,6 +93,8 @@ struct Admission {
   // The checkpoint that the job has just gone back to, if this trainer helped with that.
   std::string restored_from;
   Progress progress;
+  // If the job's last step is the attempt that this trainer sealed last.
+  std::optional<OwnStep> own_step;
   Tier tier = Tier::kCpu;
   uint32_t replicas = 1;
   std::vector<Shard> shards;

@@ -2,17 +2,31 @@
 #pragma once
 
 #include "server/coordinator/cluster.h"
+#include "server/metadata/metadata.h"
 #include "tests/cpp/simulator/world.h"
 
 namespace zerod::test::sim {
 
 // Parts of its log that show how far the dice have reached.
-inline constexpr std::array kNews{
-    "is void",           "lease lapsed",          "step_timeout_s",
-    "has moved",         "cannot move",           "is suspended",
-    "goes on from step", "waits for its daemons", "not stopped in good order",
-    "came back without", "joined again",          "now trains",
-    "its disk failed",   "loaded a checkpoint",   "no checkpoint to go back to"};
+inline constexpr std::array kNews{"is void",
+                                  "lease lapsed",
+                                  "step_timeout_s",
+                                  "has moved",
+                                  "cannot move",
+                                  "is suspended",
+                                  "goes on from step",
+                                  "waits for its daemons",
+                                  "not stopped in good order",
+                                  "came back without",
+                                  "joined again",
+                                  "now trains",
+                                  "its disk failed",
+                                  "loaded a checkpoint",
+                                  "no checkpoint to go back to",
+                                  "other copies take over",
+                                  "gives up its part",
+                                  "new copies are whole",
+                                  "did not come back"};
 
 class Coordinator {
  public:
@@ -22,20 +36,27 @@ class Coordinator {
   bool has_records() const { return !disk_.empty(); }
   v1::ClusterStatus Describe() const { return cluster_->Describe(); }
 
-  void Start() {
+  void SetRegistered(std::set<std::string> ids) { cluster_->SetRegistered(std::move(ids)); }
+
+  void Start(std::set<std::string> registered) {
+    election_ += world_.elects ? 1 : 0;
+    is_serving_ = world_.elects;
+    ++life_;
     cluster_.emplace(
         server::Leases{absl::Seconds(kLeaseS)}, [this] { return absl::StrCat("id", ++last_id_); },
-        /*is_durable=*/true);
+        /*is_durable=*/true, "", server::ClusterOptions{.election = election_});
+    SetRegistered(std::move(registered));
     for (const auto& [name, record] : std::map(disk_)) Must(cluster_->Restore(record));
     Flush();
   }
 
-  // If it `crashes`, some of what it has sent never arrives.
-  void Exit(bool crashes) {
+  // If it `crashes`, some of what it has sent never arrives. Some peers hear the rest, and of its
+  // end, only after `unnoticed_s`.
+  void Exit(bool crashes, int unnoticed_s = 0) {
     cluster_.reset();
     is_serving_ = false;
-    EndAll(trainers_, crashes);
-    EndAll(daemons_, crashes);
+    EndAll(trainers_, crashes, unnoticed_s);
+    EndAll(daemons_, crashes, unnoticed_s);
   }
 
   // Nobody else can locate it until its own daemon has joined.
@@ -86,6 +107,7 @@ class Coordinator {
   void DeleteJob() {
     v1::DeleteJobRequest request;
     request.set_name(kJob);
+    is_deleting_ = true;
     Must(cluster_->DeleteJob(request));
     Flush();
   }
@@ -97,7 +119,7 @@ class Coordinator {
   template <typename Kind>
   std::shared_ptr<Kind> Accept(Streams<Kind>& streams) {
     if (!is_serving_) return nullptr;
-    streams.push_back(std::make_shared<Kind>(Kind{.peer = ++last_peer_}));
+    streams.push_back(std::make_shared<Kind>(Kind{.peer = ++last_peer_, .election = election_}));
     cluster_->OnOpened(last_peer_);
     return streams.back();
   }
@@ -111,9 +133,10 @@ class Coordinator {
   }
 
   template <typename Kind>
-  void EndAll(Streams<Kind>& streams, bool crashes) {
+  void EndAll(Streams<Kind>& streams, bool crashes, int unnoticed_s) {
     for (const std::shared_ptr<Kind>& stream : std::exchange(streams, {})) {
       if (crashes) stream->down.resize(world_.dice.Between(0, std::ssize(stream->down)));
+      if (unnoticed_s > 0 && world_.dice.OneIn(3)) stream->cut_until_s = world_.now_s + unnoticed_s;
       stream->end = absl::UnavailableError("the coordinator has gone");
     }
   }
@@ -132,6 +155,10 @@ class Coordinator {
       return stream.is_closed;
     }
     SIM_TRACE(world_, "peer ", stream.peer, " says ", stream.up.front().ShortDebugString());
+    if constexpr (std::is_same_v<Kind, DaemonStream>) {
+      const v1::DaemonMessage& message = stream.up.front();
+      if (message.has_hello()) daemon_ids_[stream.peer] = message.hello().endpoint().daemon_id();
+    }
     (*cluster_.*on_message)(stream.peer, stream.up.front());
     stream.up.pop_front();
     return true;
@@ -140,11 +167,18 @@ class Coordinator {
   void Flush() {
     server::Outbox outbox = cluster_->Flush();
     for (const auto& [level, text] : outbox.log) Note(text);
+    for (const auto& [peer, why] : outbox.ended) {
+      // Its lease has lapsed.
+      if (daemon_ids_.contains(peer) && absl::IsAborted(why)) world_.Harm(daemon_ids_[peer]);
+    }
     for (const auto& [name, record] : outbox.records) {
-      record ? void(disk_[name] = *record) : void(disk_.erase(name));
+      if (!record || !record->has_parked()) CheckLoss(disk_[name]);
+      record ? server::Supersede(disk_[name], *record) : void(disk_.erase(name));
+      SIM_REQUIRE(!record || !server::IsNews(disk_[name]), "there is news without a record");
     }
     for (auto& [peer, command] : outbox.to_daemons) {
       if (command.has_update()) CheckUpdate(command);
+      CheckRecorded(command);
       if (DaemonStream* const to = Find(daemons_, peer)) to->down.push_back(std::move(command));
     }
     for (const auto& [peer, message] : outbox.to_trainers) Send(peer, message);
@@ -157,12 +191,12 @@ class Coordinator {
       SIM_REQUIRE(End(daemons_, peer, why), "peer ", peer, " was ended twice");
       SIM_REQUIRE(why.ok() || absl::IsAborted(why) || absl::IsUnavailable(why),
                   "a daemon was sent away: ", why.ToString());
-      world_.may_lose_state |= absl::IsAborted(why);  // its lease has lapsed
     }
   }
 
   void Note(const std::string& text) {
     SIM_TRACE(world_, "the coordinator logs: ", text);
+    SIM_REQUIRE(!Mentions(text, "the copies of chunk"), "a copy differs from the oracle's: ", text);
     if (const size_t at = text.find("saved /"); at != std::string::npos) {
       last_checkpoint_ = text.substr(text.find('/', at));
     }
@@ -187,9 +221,40 @@ class Coordinator {
     stream->down.push_back(message);
   }
 
+  // A journaled job loses its state only with the last whole copy of some chunk.
+  void CheckLoss(const v1::StoredJob& last) {
+    const v1::StoredJob::Parked& record = last.parked();
+    if (!record.is_journaled() || is_deleting_) return;
+    const auto is_gone = [&](uint32_t shard) {
+      const auto index = static_cast<int>(shard);
+      return record.shards(index).is_lost() ||
+             world_.harmed.contains(record.placement().daemons(index).daemon_id());
+    };
+    const auto has_no_copy = [&](const v1::Placement::Run& run) {
+      return is_gone(run.daemon()) && std::ranges::all_of(run.backups(), is_gone);
+    };
+    SIM_REQUIRE(std::ranges::any_of(record.placement().runs(), has_no_copy),
+                "the job has lost its state, though every chunk has a copy");
+    world_.may_lose_state = true;
+  }
+
+  void CheckRecorded(const v1::DaemonCommand& command) {
+    const auto found = disk_.find(kJob);
+    if (found == disk_.end() || !found->second.parked().is_journaled()) return;
+    const v1::Stamp& recorded = found->second.parked().stamp();
+    SIM_REQUIRE(
+        command.stamp().job_id() != recorded.job_id() || !IsBefore(recorded, command.stamp()),
+        "a stamp is announced before it is on record");
+  }
+
   void CheckUpdate(const v1::DaemonCommand& command) {
     const v1::Stamp& stamp = command.stamp();
-    if (SameStamp(std::exchange(last_update_, stamp), stamp)) return;  // for another shard
+    if (SameStamp(std::exchange(last_update_, stamp), stamp)) {  // for another shard
+      if (life_ != last_updates_life_)
+        ++world_.coverage["the next coordinator finishes a decision"];
+      return;
+    }
+    last_updates_life_ = life_;
     SIM_REQUIRE(stamp.job_id() == job_id_, "a job without weights has taken a step");
     ++step_;
     ++world_.coverage["steps"];
@@ -215,6 +280,9 @@ class Coordinator {
   Streams<TrainerStream> trainers_;
   Streams<DaemonStream> daemons_;
   bool is_serving_ = false;
+  bool is_deleting_ = false;
+  uint64_t election_ = 0;
+  std::map<PeerId, std::string> daemon_ids_;
   PeerId last_peer_ = 0;
   int last_id_ = 0;
 
@@ -222,6 +290,8 @@ class Coordinator {
   std::string job_id_;
   uint64_t step_ = 0;
   v1::Stamp last_update_;
+  int life_ = 0;
+  int last_updates_life_ = 0;
   std::string last_checkpoint_;
 };
 

@@ -6,43 +6,9 @@
 #include <set>
 
 #include "server/shard/shard_keeper.h"
-#include "tests/cpp/simulator/mutant.h"
+#include "tests/cpp/simulator/peer_lane.h"
 
 namespace zerod::test::sim {
-
-// Serves a migration straight from the donor's shard.
-class DonorLane final : public Lane {
- public:
-  explicit DonorLane(std::shared_ptr<server::Shard> donor) : donor_(std::move(donor)) {}
-
-  absl::Status SetUpSlots(size_t slot_bytes, absl::Duration) override {
-    slots_ = std::make_shared<Mapping>(Must(Mapping::Private(slot_bytes * kLaneSlots)));
-    return absl::OkStatus();
-  }
-
-  absl::Status Send(const google::protobuf::MessageLite& header,
-                    std::span<const std::byte>) override {
-    requests_.emplace_back().CheckTypeAndMergeFrom(header);
-    return absl::OkStatus();
-  }
-
-  absl::StatusOr<std::optional<size_t>> Receive(google::protobuf::MessageLite&,
-                                                std::span<std::byte> slot,
-                                                absl::Duration) override {
-    const v1::Request request = std::move(requests_.front());
-    requests_.pop_front();
-    if (request.has_open()) return size_t{0};
-    if (donor_->WouldWait(request)) return absl::DeadlineExceededError("the donor is behind");
-    std::vector<server::Shard::Part> scratch;
-    return donor_->Serve(request, slot, 0, scratch);
-  }
-
-  void Close() override {}
-
- private:
-  const std::shared_ptr<server::Shard> donor_;
-  std::deque<v1::Request> requests_;
-};
 
 class Daemon {
  public:
@@ -50,7 +16,8 @@ class Daemon {
   // Null while the coordinator is down.
   using Dial = std::function<std::shared_ptr<DaemonStream>()>;
 
-  // The first is the coordinator's. Without a `state_path`, a saved shard just stays in memory.
+  // Without elections the first is the coordinator's. Without a `state_path`, a saved shard just
+  // stays in memory.
   Daemon(World& world, const All& all, Dial dial, Mutation mutation, const std::string& state_path)
       : world_(world), all_(all), index_(all.size()), dial_(std::move(dial)), mutation_(mutation) {
     if (!state_path.empty()) state_ = Must(server::StateDirectory::Open(state_path));
@@ -60,6 +27,8 @@ class Daemon {
   std::string id() const { return std::to_string(index_); }
   bool is_up() const { return is_up_; }
   bool is_stopping() const { return is_stopping_; }
+  // Since it last joined.
+  bool has_bad_disk() const { return has_bad_disk_; }
   uint64_t UsedBytes() { return budget_.limit_bytes() - budget_.free_bytes(); }
   bool HoldsNothing() { return jobs_.empty() && (!state_ || Must(state_->ShardFiles()).empty()); }
 
@@ -104,6 +73,7 @@ class Daemon {
   void LoseShards() {
     for (const auto& [job_id, job] : jobs_) {
       if (!job->shard || job->parked) continue;
+      has_bad_disk_ = true;
       job->shard->Shut();
       v1::DaemonMessage message;
       message.mutable_stamp()->set_job_id(job_id);
@@ -147,7 +117,7 @@ class Daemon {
                  {.tell = [&daemon](const v1::DaemonMessage& message) { daemon.Tell(message); },
                   .publish = [this](std::shared_ptr<server::Shard> next) { shard.swap(next); },
                   .check = absl::OkStatus,
-                  .dial = [&daemon](const v1::Endpoint& to) { return daemon.DialDonor(to); }}) {}
+                  .dial = [&daemon](const v1::Endpoint& to) { return daemon.DialPeer(to); }}) {}
 
     // Only the oldest save gets copies. For a later one, a change waits.
     bool AwaitsSave() const { return pinned.size() > 1; }
@@ -161,7 +131,9 @@ class Daemon {
     std::optional<v1::Stamp> parked;    // once the queue is done
     std::optional<v1::Stamp> saved_at;  // while it has a file
     bool is_lost = false;
-    std::optional<int> patient_until_s;  // with donors
+    v1::Stamp last_queued;
+    v1::Placement placement;             // as last told
+    std::optional<int> patient_until_s;  // with peers
   };
 
   bool IsReachable() const { return world_.is_calm || world_.now_s >= unreachable_until_s_; }
@@ -176,13 +148,18 @@ class Daemon {
     hello.set_protocol_version(kProtocolVersion);
     hello.mutable_endpoint()->set_daemon_id(id());
     hello.mutable_endpoint()->set_address("unix:d" + id());
-    hello.mutable_endpoint()->set_is_coordinator(index_ == 0);
+    hello.mutable_endpoint()->set_is_coordinator(index_ == 0 && !world_.elects);
+    hello.set_election(stream_->election);
     hello.set_memory_budget_bytes(budget_.limit_bytes());
-    hello.set_host("host");
+    hello.set_host(absl::StrCat("host", index_ % 3));
     hello.set_simd_target("none");
     hello.add_checkpoint_roots(kCheckpointRoot);
     hello.set_has_state_directory(true);
-    for (const auto& [job_id, job] : jobs_) *hello.add_parked() = *job->parked;
+    for (const auto& [job_id, job] : jobs_) {
+      *(job->parked ? hello.add_parked() : hello.add_live()) =
+          job->parked.value_or(job->last_queued);
+    }
+    has_bad_disk_ = false;
     return true;
   }
 
@@ -193,10 +170,17 @@ class Daemon {
   void LoseCoordinator() {
     HangUp();
     rejoin_at_s_ = world_.now_s + 1;
-    std::erase_if(jobs_, [](const auto& entry) {
-      if (!entry.second->parked) Must(entry.second->keeper.ForgetFile());
-      return !entry.second->parked;
+    std::erase_if(jobs_, [&](const auto& entry) {
+      const bool stays = entry.second->parked || (world_.is_journaled && !entry.second->is_lost);
+      if (!stays) Must(entry.second->keeper.ForgetFile());
+      return !stays;
     });
+    for (const auto& [job_id, job] : jobs_) {
+      std::erase_if(job->queue, [](const auto& command) { return command.has_snapshot(); });
+      job->saves.clear();
+      job->pinned.clear();
+      if (job->shard) job->shard->ReleaseSnapshots();
+    }
   }
 
   bool SaveAndExit() {
@@ -204,6 +188,15 @@ class Daemon {
       if (!job->queue.empty()) return false;
     }
     for (const auto& [job_id, job] : jobs_) {
+      if (!job->parked) {
+        // Without its sums, it cannot make up for a decision that it has missed.
+        world_.Harm(id());
+        ++world_.coverage["a shard is saved without a coordinator"];
+        v1::DaemonCommand park;
+        *park.mutable_stamp() = *(job->parked = job->last_queued);
+        park.set_park(true);
+        if (!state_) Must(job->keeper.Execute(park));
+      }
       if (state_) Must(job->keeper.Save(absl::OkStatus));
       job->saved_at = job->parked;
     }
@@ -225,6 +218,7 @@ class Daemon {
     const std::string job_id = command.stamp().job_id();
     if (command.has_create_shard() && !jobs_.contains(job_id)) {
       jobs_[job_id] = std::make_unique<Job>(*this);
+      world_.harmed.erase(id());
     }
     const auto found = jobs_.find(job_id);
     if (found == jobs_.end()) return true;
@@ -240,6 +234,7 @@ class Daemon {
       Overtake(job, std::move(command));
       return true;
     }
+    if (!command.has_snapshot()) job.last_queued = command.stamp();
     if (command.has_park()) job.parked = command.stamp();
     if (command.has_roster()) job.parked.reset();
     job.queue.push_back(std::move(command));
@@ -260,7 +255,13 @@ class Daemon {
   bool Work() {
     if (!world_.is_calm && world_.now_s < stalled_until_s_) return false;
     for (const auto& [job_id, job] : jobs_) {
-      const bool waits = job->queue.empty() || AwaitsDonors(*job) ||
+      working_on_ = job_id;
+      const bool may_fill = stream_ && !job->is_lost && job->queue.empty();
+      if (may_fill && job->keeper.WantsToFill() && world_.dice.OneIn(world_.is_calm ? 1 : 8) &&
+          job->keeper.Fill().ok()) {
+        return true;
+      }
+      const bool waits = job->queue.empty() || AwaitsPeers(*job) ||
                          (job->queue.front().has_update() && job->AwaitsSave());
       if (!job->saves.empty() && (waits || world_.dice.OneIn(4))) {
         Save(*job, job->saves.front());
@@ -281,7 +282,9 @@ class Daemon {
     SIM_TRACE(world_, "daemon ", index_, " executes ", command.ShortDebugString());
     if (command.snapshot().has_pin()) job.pinned.insert(command.snapshot().snapshot());
     if (command.has_roster() || command.has_park()) job.saved_at.reset();
-    working_on_ = command.stamp().job_id();
+    if (command.has_create_shard() && !job.shard)
+      job.placement = command.create_shard().placement();
+    if (command.has_recast()) job.placement = command.recast().placement();
     Must(job.keeper.Execute(command));
     if (job.shard) job.mutant.Follow(*job.shard, command);
   }
@@ -303,11 +306,11 @@ class Daemon {
     *frame.request.mutable_stamp() = command.stamp();
     frame.request.set_snapshot(order.snapshot());
     for (const server::Chunk& chunk : job.shard->store().chunks()) {
-      frame.Add(chunk.tensor_id() * kChunksOfFirst + chunk.index());
+      if (chunk.is_primary()) frame.Add(chunk.tensor_id() * kChunksOfFirst + chunk.index());
     }
     for (const char* slot : {"master", kMomentum}) {
       frame.request.mutable_fetch()->set_slot(slot);
-      Must(world_.Serve(*job.shard, frame));
+      if (!frame.request.pieces().empty()) Must(world_.Serve(*job.shard, frame));
     }
     answer.mutable_snapshot()->mutable_part()->set_part(order.write_part().part());
     Tell(answer);
@@ -318,28 +321,31 @@ class Daemon {
     return is_up_ && found != jobs_.end() ? found->second->shard : nullptr;
   }
 
-  // A migration runs in one go, so the wait that it would have for its donors comes before it.
-  bool AwaitsDonors(Job& job) {
+  // A migration or a forward runs in one go, so the wait that it would have comes before it.
+  bool AwaitsPeers(Job& job) {
     const v1::DaemonCommand& command = job.queue.front();
-    if (!command.create_shard().has_donors()) return false;
+    const bool copies = world_.replicas > 1;
+    if (copies ? !command.has_measure() : !command.create_shard().has_donors()) return false;
+    if (job.last_queued.attempt() > command.stamp().attempt()) return false;
     if (!job.patient_until_s) job.patient_until_s = world_.now_s + kLeaseS;
     v1::Request probe;
     *probe.mutable_stamp() = command.stamp();
-    for (const v1::Endpoint& endpoint : command.create_shard().donors().daemons()) {
-      const Daemon& donor = *all_[IndexOf(endpoint.daemon_id())];
-      const std::shared_ptr<server::Shard> shard = donor.Find(command.stamp().job_id());
-      if (shard && &donor != this && (!donor.IsReachable() || shard->WouldWait(probe))) {
+    for (const v1::Endpoint& endpoint :
+         (copies ? job.placement : command.create_shard().donors()).daemons()) {
+      const Daemon& peer = *all_[IndexOf(endpoint.daemon_id())];
+      const std::shared_ptr<server::Shard> shard = peer.Find(command.stamp().job_id());
+      if (shard && &peer != this && (!peer.IsReachable() || shard->WouldWait(probe))) {
         return world_.now_s < *job.patient_until_s;
       }
     }
     return false;
   }
 
-  absl::StatusOr<std::unique_ptr<Lane>> DialDonor(const v1::Endpoint& endpoint) const {
-    const Daemon& donor = *all_[IndexOf(endpoint.daemon_id())];
-    std::shared_ptr<server::Shard> shard = donor.Find(working_on_);
-    if (!shard || !donor.IsReachable()) return absl::UnavailableError("the donor does not answer");
-    return std::make_unique<DonorLane>(std::move(shard));
+  absl::StatusOr<std::unique_ptr<Lane>> DialPeer(const v1::Endpoint& endpoint) const {
+    const auto find = [&peer = *all_[IndexOf(endpoint.daemon_id())], job_id = working_on_] {
+      return peer.IsReachable() ? peer.Find(job_id) : nullptr;
+    };
+    return std::make_unique<PeerLane>(find, mutation_);
   }
 
   World& world_;
@@ -356,6 +362,7 @@ class Daemon {
   std::string working_on_;
   bool is_up_ = false;
   bool is_stopping_ = false;
+  bool has_bad_disk_ = false;
   int rejoin_at_s_ = 0;
   int unreachable_until_s_ = 0;
   int stalled_until_s_ = 0;

@@ -13,6 +13,7 @@ enum class Mutation {
   kKeepsVoidSums,       // rule 1: an accumulator is tagged with its attempt
   kServesEarlyFrames,   // rule 1: later frames wait until the decision has been applied
   kServesStalePushes,   // rule 2: a stale stamp is refused
+  kDropsForwards,       // rule 6: backups have the sums before a decision
 };
 
 class Mutant {
@@ -21,7 +22,7 @@ class Mutant {
 
   // Nothing if the frame has to wait.
   std::optional<absl::Status> Serve(server::Shard& shard, const Frame& frame) {
-    if (mutation_ == Mutation::kNone) return TryToServe(shard, frame);
+    if (LeavesFramesAlone()) return TryToServe(shard, frame);
     Frame changed = frame;
     v1::Request& request = changed.request;
     const uint64_t attempt = request.stamp().attempt();
@@ -42,7 +43,7 @@ class Mutant {
 
   // After the shard has carried it out.
   void Follow(server::Shard& shard, const v1::DaemonCommand& command) {
-    if (mutation_ == Mutation::kNone || (!command.has_roster() && !command.has_update())) return;
+    if (LeavesFramesAlone() || (!command.has_roster() && !command.has_update())) return;
     const v1::Roster& roster = command.has_update() ? command.update().roster() : command.roster();
     member_id_ = roster.members().empty() ? 0 : roster.members(0);
     if (std::exchange(stamp_, command.stamp()).attempt() == command.stamp().attempt()) return;
@@ -55,6 +56,10 @@ class Mutant {
   }
 
  private:
+  bool LeavesFramesAlone() const {
+    return mutation_ == Mutation::kNone || mutation_ == Mutation::kDropsForwards;
+  }
+
   std::optional<absl::Status> TryToServe(server::Shard& shard, const Frame& frame) {
     if (shard.WouldWait(frame.request)) return std::nullopt;
     return world_.Serve(shard, frame);

@@ -21,7 +21,7 @@ class Simulation {
       : options_(std::move(options)), world_(seed, options_.traces, coverage) {}
 
   void Run() {
-    for (int64_t i = dice_.Between(1, 3); i > 0; --i) AddDaemon();
+    for (int64_t i = dice_.Between(world_.replicas, 3); i > 0; --i) AddDaemon();
     // Some seeds have time to recover between faults, and others have one fault in the next.
     const int64_t events_per_fault = int64_t{12} << dice_.Between(0, 3);
     for (int event = 0; event < kEventsWithFaults; ++event) {
@@ -52,7 +52,23 @@ class Simulation {
   void Start(Daemon& daemon) {
     SIM_TRACE(world_, "daemon ", daemon.id(), " starts");
     daemon.Start();
-    if (!coordinator_.is_up() && daemons_[0]->is_up()) coordinator_.Start();
+    if (!world_.elects && !coordinator_.is_up() && daemons_[0]->is_up()) coordinator_.Start({});
+  }
+
+  // Plays etcd.
+  void Elect() {
+    std::set<std::string> registered;
+    for (const auto& daemon : daemons_) {
+      if (daemon->is_up()) registered.insert(daemon->id());
+    }
+    if (coordinator_.is_up()) return coordinator_.SetRegistered(registered);
+    const size_t first = dice_.Between(0, 1023);
+    for (size_t i = 0; i < daemons_.size() && (world_.is_calm || dice_.OneIn(2)); ++i) {
+      leader_ = (first + i) % daemons_.size();
+      if (!daemons_[leader_]->is_up() || daemons_[leader_]->is_stopping()) continue;
+      Announce("a coordinator is elected", daemons_[leader_]->id());
+      return coordinator_.Start(registered);
+    }
   }
 
   void AddTrainer() {
@@ -74,7 +90,8 @@ class Simulation {
       } else if (each - trainers_.size() >= daemons_.size()) {
         if (coordinator_.Act()) return true;
       } else if (daemons_[each - trainers_.size()]->Act()) {
-        if (coordinator_.is_up() && !daemons_[0]->is_up()) coordinator_.Exit(/*crashes=*/false);
+        if (coordinator_.is_up() && !daemons_[leader_]->is_up())
+          coordinator_.Exit(/*crashes=*/false);
         return true;
       }
     }
@@ -99,6 +116,7 @@ class Simulation {
     for (const auto& daemon : daemons_) {
       if (!daemon->is_up() && (world_.is_calm || dice_.OneIn(3))) Start(*daemon);
     }
+    if (world_.elects) Elect();
     if (trainers_.empty() && (world_.is_calm || dice_.OneIn(2))) {
       for (int64_t i = dice_.Between(1, 3); i > 0; --i) AddTrainer();
     }
@@ -141,9 +159,13 @@ class Simulation {
   void Trouble(Daemon& daemon, int duration_s) {
     constexpr int64_t kLastGentle = 6;
     if (!daemon.is_up()) return Start(daemon);
-    const bool is_coordinator = &daemon == daemons_[0].get();
+    const bool is_coordinator = coordinator_.is_up() && &daemon == daemons_[leader_].get();
+    if (world_.elects && coordinator_.is_up() && dice_.OneIn(8)) {
+      Announce("the coordinator is deposed", daemons_[leader_]->id());
+      return coordinator_.Exit(/*crashes=*/true, duration_s);
+    }
     const int64_t fault = dice_.Between(0, world_.is_harsh ? kLastGentle + 5 : kLastGentle);
-    world_.may_lose_state |= fault > kLastGentle;
+    if (fault > kLastGentle) world_.Harm(daemon.id());
     switch (fault) {
       case 0:
         if (daemons_.size() == kMostDaemons) return;
@@ -183,11 +205,14 @@ class Simulation {
     }
   }
 
-  // Asks again for every drain, as zeroctl does, and adds a daemon if all are drained.
+  // Asks again for every drain, as zeroctl does, and adds a daemon if too few are of use.
   bool FinishDrains() {
     const v1::ClusterStatus status = coordinator_.Describe();
     if (status.daemons_size() < std::ssize(daemons_)) return false;
-    if (std::ranges::all_of(status.daemons(), &v1::DaemonStatus::is_draining)) {
+    const auto is_of_use = [&](const v1::DaemonStatus& daemon) {
+      return !daemon.is_draining() && !daemons_[Daemon::IndexOf(daemon.id())]->has_bad_disk();
+    };
+    if (std::ranges::count_if(status.daemons(), is_of_use) < world_.replicas) {
       AddDaemon();
       return false;
     }
@@ -196,6 +221,11 @@ class Simulation {
       if (daemon.is_draining()) are_done &= coordinator_.Drain(daemon.id());
     }
     return are_done;
+  }
+
+  bool HasAllCopies() const {
+    const v1::ClusterStatus status = coordinator_.Describe();
+    return status.jobs_size() == 1 && status.jobs(0).copies() == world_.replicas;
   }
 
   // Far sooner than the default step timeout, which would hide a hang.
@@ -211,8 +241,8 @@ class Simulation {
     };
     while (true) {
       for (int event = 0; event < kEventsPerSecond && Act();) ++event;
-      if (std::ranges::all_of(daemons_, is_settled) && FinishDrains() && !trainers_.empty() &&
-          std::ranges::all_of(trainers_, has_got_further)) {
+      if (coordinator_.is_up() && std::ranges::all_of(daemons_, is_settled) && FinishDrains() &&
+          HasAllCopies() && !trainers_.empty() && std::ranges::all_of(trainers_, has_got_further)) {
         return;
       }
       SIM_REQUIRE(world_.now_s < deadline_s, "no progress without faults: ",
@@ -237,8 +267,12 @@ class Simulation {
       planned_bytes[Daemon::IndexOf(shard.daemon_id())] = shard.bytes();
     }
     for (size_t i = 0; i < daemons_.size(); ++i) {
-      SIM_REQUIRE(daemons_[i]->UsedBytes() == planned_bytes[i], "daemon ", i, " uses ",
-                  daemons_[i]->UsedBytes(), " bytes, but should use ", planned_bytes[i]);
+      const uint64_t lanes_bytes = daemons_[i]->UsedBytes() - planned_bytes[i];
+      const uint64_t peers = world_.replicas > 1 ? status.jobs(0).shards_size() - 1 : 0;
+      SIM_REQUIRE(lanes_bytes % kGrpcLaneFootprintBytes == 0 &&
+                      lanes_bytes / kGrpcLaneFootprintBytes <= peers,
+                  "daemon ", i, " uses ", daemons_[i]->UsedBytes(), " bytes, but should use ",
+                  planned_bytes[i]);
     }
     coordinator_.DeleteJob();
     Quiesce();
@@ -256,6 +290,7 @@ class Simulation {
   Coordinator coordinator_{world_};
   Daemon::All daemons_;
   std::vector<std::unique_ptr<Trainer>> trainers_;
+  size_t leader_ = 0;  // the daemon that is the coordinator
   uint32_t last_pid_ = 0;
   int events_ = 0;
 };

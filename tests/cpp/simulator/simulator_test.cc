@@ -53,8 +53,10 @@ TEST(SimulatorTest, GuaranteesHoldUnderFaultsAndTrainingGoesOnAfterThem) {
   for (const auto& [what, count] : coverage) std::cout << count << "\t" << what << "\n";
   if (failures > 0 || seeds < kSeeds) return;
   for (const char* news : kNews) EXPECT_GT(coverage[news], 0) << news;
-  for (const char* news : {"a stale frame is refused", "a repeated push is refused",
-                           "a shard is read from its file"}) {
+  for (const char* news :
+       {"a stale frame is refused", "a repeated push is refused", "a shard is read from its file",
+        "a shard is saved without a coordinator", "the coordinator is deposed",
+        "the next coordinator finishes a decision"}) {
     EXPECT_GT(coverage[news], 0) << news;
   }
 }
@@ -94,6 +96,7 @@ TEST(SimulatorTest, CatchesFramesOvertakingADecision) {
   ExpectCaught(Mutation::kServesEarlyFrames);
 }
 TEST(SimulatorTest, CatchesStalePushesBeingAdded) { ExpectCaught(Mutation::kServesStalePushes); }
+TEST(SimulatorTest, CatchesBackupsWithoutTheSums) { ExpectCaught(Mutation::kDropsForwards); }
 
 }  // namespace
 }  // namespace zerod::test::sim

@@ -77,6 +77,7 @@ class Trainer {
     attach.mutable_periodic_save()->set_directory(kCheckpointRoot);
     attach.mutable_periodic_save()->set_every_steps(world_.save_every_steps);
     attach.set_deterministic(world_.is_deterministic);
+    attach.set_replicas(world_.replicas);
     attach.set_run(admitted_.run());
     return true;
   }
@@ -94,9 +95,10 @@ class Trainer {
 
   void OnEnd(const absl::Status& why) {
     HangUp();
-    const bool is_taken_over = Mentions(std::string(why.message()), "taken over");
+    const bool is_refused = Mentions(std::string(why.message()), "taken over") ||
+                            Mentions(std::string(why.message()), "can take the job");
     const bool is_transient = absl::IsUnavailable(why) || absl::IsAborted(why);
-    SIM_REQUIRE(is_transient || is_taken_over || absl::IsDataLoss(why) || absl::IsNotFound(why) ||
+    SIM_REQUIRE(is_transient || is_refused || absl::IsDataLoss(why) || absl::IsNotFound(why) ||
                     absl::IsDeadlineExceeded(why),
                 "trainer ", pid_, " was sent away: ", why.ToString());
     has_exited_ = !is_transient || admitted_.run().empty();
@@ -137,10 +139,17 @@ class Trainer {
     admitted_ = admitted;
     step_ = admitted.progress().step();
     chunks_of_lane_.assign(admitted.placement().daemons_size(), {});
+    copies_of_lane_ = chunks_of_lane_;
     lanes_.assign(chunks_of_lane_.size(), {});
+    sequence_ = 0;
     uint32_t chunk = 0;
     for (const v1::Placement::Run& run : admitted.placement().runs()) {
-      for (uint64_t i = 0; i < run.chunks(); ++i) chunks_of_lane_[run.daemon()].push_back(chunk++);
+      for (uint64_t i = 0; i < run.chunks(); ++i, ++chunk) {
+        chunks_of_lane_[run.daemon()].push_back(chunk);
+        copies_of_lane_[run.daemon()].push_back(chunk);
+        for (const uint32_t lane : run.backups()) copies_of_lane_[lane].push_back(chunk);
+        for (const uint32_t lane : run.filling()) copies_of_lane_[lane].push_back(chunk);
+      }
     }
   }
 
@@ -192,7 +201,7 @@ class Trainer {
       const auto write = [&](const char* slot, const std::array<Values, kChunks>& values) {
         Frame& frame = NewFrame(lane);
         frame.request.mutable_write()->set_slot(slot);
-        for (const uint32_t chunk : chunks_of_lane_[lane]) frame.Add(chunk, values[chunk]);
+        for (const uint32_t chunk : copies_of_lane_[lane]) frame.Add(chunk, values[chunk]);
       };
       write("master", {});
       lanes_[lane].back().may_repeat = false;
@@ -217,7 +226,7 @@ class Trainer {
   void BeginFetches() {
     task_ = Task::kFetching;
     for (size_t lane = 0; lane < lanes_.size(); ++lane) {
-      if (world_.dice.OneIn(4)) continue;
+      if (world_.dice.OneIn(4) || chunks_of_lane_[lane].empty()) continue;
       Frame& frame = NewFrame(lane);
       frame.request.mutable_fetch()->set_slot(world_.dice.OneIn(4) ? kMomentum : "");
       for (const uint32_t chunk : chunks_of_lane_[lane]) frame.Add(chunk);
@@ -298,7 +307,7 @@ class Trainer {
 
   void OnReply(std::deque<Frame>& lane, const absl::Status& status) {
     if (!status.ok()) {
-      SIM_REQUIRE(stream_->end || world_.may_lose_state, "trainer ", pid_,
+      SIM_REQUIRE(stream_->end || world_.has_harmed, "trainer ", pid_,
                   " is a member, but its frame was refused: ", status.ToString());
       return HangUp();
     }
@@ -321,7 +330,8 @@ class Trainer {
   Task task_ = Task::kWaiting;
   // One for each daemon of the placement.
   std::vector<std::deque<Frame>> lanes_;
-  std::vector<Ids> chunks_of_lane_;
+  std::vector<Ids> chunks_of_lane_;  // whose primary it is
+  std::vector<Ids> copies_of_lane_;
   bool has_pushed_ = false;
   bool awaits_turn_ = false;
   bool has_exited_ = false;

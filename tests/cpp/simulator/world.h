@@ -7,6 +7,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <stdexcept>
 #include <string>
 
@@ -44,6 +45,7 @@ struct Stream {
   bool is_closed = false;           // by the process; it follows `up`
   std::optional<absl::Status> end;  // by the coordinator; it follows `down`
   int cut_until_s = 0;
+  uint64_t election = 0;  // that its coordinator has won
 };
 using TrainerStream = Stream<v1::TrainerMessage, v1::CoordinatorMessage>;
 using DaemonStream = Stream<v1::DaemonMessage, v1::DaemonCommand>;
@@ -98,6 +100,13 @@ struct World {
     return status;
   }
 
+  // For a journaled job that is not yet cause to lose its state: the last copy of a chunk must go.
+  void Harm(const std::string& daemon_id) {
+    has_harmed = true;
+    harmed.insert(daemon_id);
+    may_lose_state |= !is_journaled;
+  }
+
   Dice dice;
   const bool traces;
   Coverage& coverage;
@@ -108,10 +117,17 @@ struct World {
   const bool amends = dice.OneIn(3);
   const int step_timeout_s = dice.OneIn(4) ? 2 * kLeaseS : 1800;
   const uint64_t save_every_steps = dice.Between(1, 6);
+  const uint32_t replicas = dice.OneIn(2) ? 1 : dice.OneIn(4) ? 3 : 2;
+  const bool elects = dice.OneIn(2);  // as with etcd
+  const bool is_journaled = elects || replicas > 1;
   Oracle oracle{is_deterministic};
 
   int now_s = 0;
   bool is_calm = false;
+  // Some daemon has been killed, cut off or the like, so frames may be refused.
+  bool has_harmed = false;
+  // The ids of those whose present shard, if any, may be given up.
+  std::set<std::string> harmed;
   // Something has happened after which the job may go back to a checkpoint.
   bool may_lose_state = false;
   // Copies of frames that were served, and frames whose trainer has gone. They come in any order.
