@@ -44,12 +44,14 @@ test-oldest-hf: install-dev
 
 bench: tools
 	scripts/install-system-packages fio libaio-dev
+	scripts/install-deploy-tools
 	$(call install,bench,ON)
 	.venv/bin/python benchmarks/optimizer_step.py --binary $(BUILD)/bin/optimizer_step_bench
 	.venv/bin/python benchmarks/optimizer_rules.py --binary $(BUILD)/bin/optimizer_step_bench
 	.venv/bin/python benchmarks/training_step.py
 	.venv/bin/python benchmarks/storage.py
 	.venv/bin/python benchmarks/recovery.py
+	PATH=$$PATH:build/deploy-tools/bin .venv/bin/python benchmarks/failover.py
 
 bench-long: tools
 	$(call install,bench,OFF)
@@ -92,6 +94,7 @@ format: install-dev
 	.venv/bin/ruff format
 
 sanitize: sanitize-build
+	scripts/install-deploy-tools
 	ctest --test-dir build/sanitize --output-on-failure --no-tests=error --progress -j $(JOBS) -E '^package$$'
 
 sanitize-build:

@@ -1,11 +1,14 @@
 """One trainer of elastic.py: a small language model that learns Python's own help texts.
 
 It is an ordinary script. Any number of copies may run, start late or be killed.
+
+Usage: elastic_trainer.py STEPS [REPLICAS]
 """
 
 import json
 import sys
 from pydoc_data.topics import topics
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,7 +17,7 @@ from torch.nn import functional
 import zerod
 
 CONTEXT = 16
-CONFIG = {
+CONFIG: dict[str, Any] = {
     "train_batch_size": 768,
     "train_micro_batch_size_per_gpu": 128,
     "optimizer": {"type": "AdamW", "params": {"lr": 2e-3}},
@@ -26,6 +29,7 @@ CONFIG = {
 
 def main() -> None:
     steps = int(sys.argv[1])
+    CONFIG["zerod"]["replicas"] = int(sys.argv[2]) if sys.argv[2:] else 1
     torch.set_num_threads(1)
     torch.manual_seed(0)
     text = "".join(topics[name] for name in sorted(topics)).encode("ascii", "replace")

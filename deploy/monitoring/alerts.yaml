@@ -70,3 +70,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.job_name }} trains, and has no checkpoint of the last 6 hours."
+      - alert: ZerodCopiesMissing
+        expr: zerod_job_copies < zerod_job_replicas
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.job_name }} has fewer copies than it should. Add a daemon, or memory."
+      - alert: ZerodCopiesDiffer
+        expr: increase(zerod_job_checksum_mismatches_total[1h]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "Copies of {{ $labels.job_name }} differ. The coordinator's log names the chunk."

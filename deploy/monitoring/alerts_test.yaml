@@ -32,6 +32,12 @@ tests:
       - {series: 'zerod_job_step{job_name="unsaved"}', values: 0+1x40}
       - {series: 'zerod_job_checkpoint_age_seconds{job_name="finished"}', values: 30000+60x40}
       - {series: 'zerod_job_step{job_name="finished"}', values: 7x40}
+      - {series: 'zerod_job_copies{job_name="exposed"}', values: 1x40}
+      - {series: 'zerod_job_replicas{job_name="exposed"}', values: 2x40}
+      - {series: 'zerod_job_copies{job_name="rebuilding"}', values: 2x25 1x14}
+      - {series: 'zerod_job_replicas{job_name="rebuilding"}', values: 2x40}
+      - {series: 'zerod_job_checksum_mismatches_total{job_name="damaged"}', values: 0x20 1x19}
+      - {series: 'zerod_job_checksum_mismatches_total{job_name="fine"}', values: 0x40}
     promql_expr_test:
       - expr: count without (alertstate, severity) (ALERTS{alertstate="firing"})
         eval_time: 30m
@@ -46,3 +52,5 @@ tests:
           - {value: 1, labels: '{alertname="ZerodStraggler",job_name="slow"}'}
           - {value: 1, labels: '{alertname="ZerodSaveFailed",job_name="full"}'}
           - {value: 1, labels: '{alertname="ZerodCheckpointOld",job_name="unsaved"}'}
+          - {value: 1, labels: '{alertname="ZerodCopiesMissing",job_name="exposed"}'}
+          - {value: 1, labels: '{alertname="ZerodCopiesDiffer",job_name="damaged"}'}

@@ -13,12 +13,10 @@ constexpr int kFailedFillsToWarn = 10;
 }  // namespace
 
 ShardWorker::ShardWorker(const Resources& resources, const StateDirectory* state, Shard::Tell tell)
-    : keeper_(std::in_place, resources, state,
+    : tell_(std::move(tell)),
+      keeper_(std::in_place, resources, state,
               ShardKeeper::Hooks{
-                  .tell =
-                      [this, tell = std::move(tell)](const v1::DaemonMessage& message) {
-                        tell(message.has_measurement() ? WithUpdateTime(message) : message);
-                      },
+                  .tell = [this](const v1::DaemonMessage& message) { Tell(message); },
                   .publish = [this](std::shared_ptr<Shard> shard) { Publish(std::move(shard)); },
                   .check = [this] { return Check(); },
                   .dial =
@@ -40,7 +38,10 @@ void ShardWorker::Queue(v1::DaemonCommand command) {
            !each.roster().members().empty() && !each.roster().has_revert();
   };
   absl::MutexLock lock(&mutex_);
-  is_orphan_ = false;
+  if (std::exchange(is_orphan_, false)) {
+    absl::MutexLock also(&loss_mutex_);
+    if (loss_) tell_(*loss_);  // it may have been told to nobody
+  }
   if (command.has_snapshot() && !command.snapshot().has_pin()) return Overtake(std::move(command));
   if (!command.has_snapshot()) last_queued_ = command.stamp();
   is_journaled_ |= command.create_shard().is_journaled();
@@ -84,6 +85,7 @@ absl::StatusOr<v1::Stamp> ShardWorker::Load(const std::string& file,
   absl::MutexLock lock(&mutex_);
   if (stamp.ok()) parked_ = *stamp;
   is_journaled_ = keeper_->is_journaled();
+  is_orphan_ = true;
   return stamp;
 }
 
@@ -160,9 +162,15 @@ absl::Duration ShardWorker::Fill() {
   return status.ok() ? absl::ZeroDuration() : kFillPause;
 }
 
-v1::DaemonMessage ShardWorker::WithUpdateTime(v1::DaemonMessage message) {
-  message.mutable_measurement()->set_update_s(std::exchange(update_time_, {}).count());
-  return message;
+void ShardWorker::Tell(const v1::DaemonMessage& message) {
+  if (message.has_shard_lost()) {
+    absl::MutexLock lock(&loss_mutex_);
+    loss_ = message;
+  }
+  if (!message.has_measurement()) return tell_(message);
+  v1::DaemonMessage timed = message;
+  timed.mutable_measurement()->set_update_s(std::exchange(update_time_, {}).count());
+  tell_(timed);
 }
 
 void ShardWorker::Publish(std::shared_ptr<Shard> shard) {

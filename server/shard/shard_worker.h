@@ -47,10 +47,13 @@ class ShardWorker {
   void Run();
   // Returns how long to pause before the next slice.
   absl::Duration Fill();
-  v1::DaemonMessage WithUpdateTime(v1::DaemonMessage message);
+  void Tell(const v1::DaemonMessage& message);
   void Publish(std::shared_ptr<Shard> shard);
   absl::Status Check();
 
+  const Shard::Tell tell_;
+  absl::Mutex loss_mutex_;
+  std::optional<v1::DaemonMessage> loss_ ABSL_GUARDED_BY(loss_mutex_);
   std::optional<ShardKeeper> keeper_;
   std::function<absl::Status()> outer_check_;
   std::chrono::duration<double> update_time_{};  // the thread's

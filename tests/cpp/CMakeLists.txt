@@ -8,9 +8,11 @@ add_executable(zerod_test
   end_to_end/nccl_test.cc end_to_end/security_test.cc end_to_end/training_test.cc
   server/attempt_test.cc server/membership_test.cc server/nvme_tier_test.cc
   server/placement_test.cc server/readers_test.cc server/shard_test.cc server/simulation_test.cc
-  server/teams_test.cc simulator/simulator_test.cc)
+  server/copies_test.cc server/metadata_test.cc server/teams_test.cc simulator/simulator_test.cc)
 # Optimizing the tests' own code takes far longer than it saves.
 target_compile_options(zerod_test PRIVATE -O0)
+target_compile_definitions(zerod_test
+  PRIVATE ZEROD_TEST_ETCD="${PROJECT_SOURCE_DIR}/build/deploy-tools/bin/etcd")
 target_link_libraries(zerod_test
   PRIVATE gpu_doubles zerod_client_objects zerod_server GTest::gtest_main)
 gtest_discover_tests(zerod_test DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 120)

@@ -25,8 +25,12 @@ def build(kustomization):
     return list(yaml.safe_load_all(output(tool("kustomize"), "build", kustomization)))
 
 
-def find(objects, kind):
-    (found,) = (each for each in objects if each["kind"] == kind)
+def find(objects, kind, of_etcd=False):
+    (found,) = (
+        each
+        for each in objects
+        if each["kind"] == kind and (each["metadata"]["name"] == "etcd") == of_etcd
+    )
     return found
 
 
@@ -146,13 +150,14 @@ class Pod:
 
     def __init__(self, cluster, kind, name, node):
         self._cluster, self._name, self._node = cluster, name, node
-        workload = find(cluster.objects, kind)
+        of_etcd = name.startswith("etcd")
+        workload = find(cluster.objects, kind, of_etcd)
         self._spec = workload["spec"]["template"]["spec"]
         (self.container,) = self._spec["containers"]
         self.network, self.address = cluster.connect()
         namespace = workload["metadata"]["namespace"]
         if service := workload["spec"].get("serviceName"):
-            assert service == find(cluster.objects, "Service")["metadata"]["name"]
+            assert service == find(cluster.objects, "Service", of_etcd)["metadata"]["name"]
             cluster.publish(f"{name}.{service}.{namespace}.svc", self.address)
         fields = {
             "metadata.name": name,
@@ -180,13 +185,15 @@ class Pod:
         }
         mounts |= {f"/etc/{n}": (self._cluster.path / n, False) for n in ("hosts", "nsswitch.conf")}
         mounts |= {f"/image/{name}": (BIN / name, False) for name in ("zerod", "zeroctl")}
+        mounts["/image/etcd"] = tool("etcd"), False
         uid, groups = context["runAsUser"], [context["fsGroup"]]
         return {"uid": uid, "groups": groups, "mounts": mounts, "network": self.network}
 
     def start_daemon(self):
         for container in self._spec.get("initContainers", []):
             output(*sandbox.prefix(**self.sandbox(container)), *container["command"])
-        command = [*sandbox.prefix(**self.sandbox()), "/image/zerod", *self.arguments]
+        (program,) = self.container.get("command", ["zerod"])
+        command = [*sandbox.prefix(**self.sandbox()), f"/image/{program}", *self.arguments]
         self.process = self._cluster.processes.start(
             command, env=self.environ, stdout=subprocess.DEVNULL
         )

@@ -22,10 +22,11 @@ from processes import BIN, eventually, run
 MANIFESTS = DEPLOY / "kubernetes"
 DOCKERFILE = (DEPLOY / "Dockerfile").read_text()
 WORKLOADS = "StatefulSet", "DaemonSet", "Job"
-# Each with the example's trainers, and the shared checkpoints or not.
+# Each with the example's trainers, and its components.
 LAYOUTS = {
     "statefulset": (["statefulset", "trainers"], []),
     "per-node": (["per-node", "trainers-per-node"], ["checkpoints"]),
+    "highly-available": (["statefulset", "trainers"], ["highly-available"]),
     "gpu": (["gpu", "trainers-per-node"], []),
 }
 
@@ -84,8 +85,8 @@ def pod_of(workload):
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"]}
 
 
-def run_script(state, path, steps):
-    sys.argv = [path, str(steps)]
+def run_script(state, path, *arguments):
+    sys.argv = [path, *map(str, arguments)]
     runpy.run_path(path, run_name="__main__")
 
 
@@ -99,7 +100,7 @@ def train(launch, cluster, nodes, steps):
         options["mounts"][script] = CHECKOUT / "examples" / os.path.basename(script), False
         trainer.call(sandbox.confine, pod.environ | {"USER": "trainer"}, **options)
     for trainer in trainers:
-        trainer.submit(run_script, script, steps)
+        trainer.submit(run_script, script, steps, *pod.arguments[1:])
     for trainer in trainers:
         trainer.result()
         trainer.kill()
@@ -176,14 +177,14 @@ def test_selectors_and_time_outs_fit_the_pods(layouts):
 
 
 def test_secrets_are_kept_when_a_user_is_added(tmp_path):
-    (daemon, ann), (later, same, _) = (
+    (daemon, etcd, ann), (later, same_etcd, same, _) = (
         make_secrets(tmp_path, "ann"),
         make_secrets(tmp_path, "ann", "an"),
     )
     before, after = (
         base64.b64decode(each["data"].pop("tokens")).decode() for each in (daemon, later)
     )
-    assert (daemon, ann) == (later, same) and after.startswith(before)
+    assert (daemon, etcd, ann) == (later, same_etcd, same) and after.startswith(before)
     assert after.split()[1::2] == ["root", "ann", "an"]
     assert base64.b64decode(ann["data"]["token"]).decode() == after.splitlines(True)[1]
     assert (tmp_path / "tokens").stat().st_mode & 0o077 == 0
@@ -209,6 +210,28 @@ def test_the_statefulset_trains_and_comes_back_at_other_addresses(make_cluster, 
     train(launch, cluster, ["node2"], steps=3)
     (job,) = status(second)["jobs"]
     assert (job["name"], job["owner"], job["step"], len(job["shards"])) == ("demo", "demo", 3, 2)
+
+
+@needs_root
+def test_the_highly_available_layout_outlasts_its_coordinators_node(make_cluster, launch):
+    cluster = make_cluster("highly-available")
+    etcd, daemons = (
+        [Pod(cluster, "StatefulSet", f"{name}-{i}", f"node{i}") for i in range(3)]
+        for name in ("etcd", "zerod")
+    )
+    await_ready(*(pod.start_daemon() for pod in etcd))
+    await_ready(daemons[0].start_daemon())
+    await_ready(*(pod.start_daemon() for pod in daemons[1:]))
+    train(launch, cluster, ["node3"], steps=2)
+    assert status(daemons[1])["jobs"][0]["copies"] == 2
+
+    for pod in (etcd[0], daemons[0]):
+        pod.process.kill()
+    eventually(lambda: not daemons[1].passes("readinessProbe"))
+    await_ready(*daemons[1:])
+    train(launch, cluster, ["node3"], steps=3)
+    (job,) = status(daemons[1])["jobs"]
+    assert (job["step"], job["applied_attempts"], job["failovers"]) == (3, 1, 1)
 
 
 @needs_root

@@ -174,8 +174,9 @@ def test_the_plan_is_within_a_tenth_of_what_is_measured(
     assert {key: plan[key] for key in measured} == pytest.approx(measured, rel=0.1)
 
 
-def test_the_plan_holds_for_several_trainers_and_daemons(start_daemon, tmp_path):
-    config = make_config(zerod={"address": "127.0.0.1:1", "transport": "shm"})
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_the_plan_holds_for_several_trainers_and_daemons(start_daemon, tmp_path, replicas):
+    config = make_config(zerod={"address": "127.0.0.1:1", "transport": "shm", "replicas": replicas})
     plan = plan_of(tmp_path, config, 30, "--trainers", 3, "--daemons", 2)
     flags = ["--memory", str(plan["daemon_least_budget_bytes"])]
     daemons = [first := start_daemon(*flags), start_daemon(*flags, "--join", first.address)]
@@ -225,6 +226,7 @@ def test_the_plan_fails_for_what_training_would_refuse(tmp_path, capsys):
         ({"zero_optimization": NVME}, [], "nvme_path is missing"),
         ({"scheduler": {"type": "StepLR"}}, [], "do not suit StepLR"),
         ({"zerod": {"checkpoint": {"dir": "a"}}}, [], "every_steps is missing"),
+        ({"zerod": {"replicas": 2}}, [], "zerod.replicas is 2, but --daemons is 1"),
         ({}, ["--memory", "1GiB"], "does not fit --memory 1.0 GiB"),
     ]:
         assert run_plan(tmp_path, config, "--parameters", "7e9", *flags)[0] == 1

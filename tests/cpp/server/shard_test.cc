@@ -170,6 +170,38 @@ class ShardTest : public testing::Test {
   std::shared_ptr<Shard> shard_;
 };
 
+TEST_F(ShardTest, NewLanesMayNumberTheirPushesAfreshInANewAttempt) {
+  Push(PieceOf(kVector), {1, 2});
+  Push(PieceOf(kVector), {1, 2});
+  NextAttempt();
+  sequence_ = 0;
+  EXPECT_OK(Serve(PushOf(PieceOf(kVector)), Floats{3, 4}));
+}
+
+TEST_F(ShardTest, ABackupTakesWritesAndSumsFromDaemonsAndNothingElse) {
+  v1::Placement placement = Command(shard_->store().spec()).placement();
+  placement.mutable_runs(0)->set_daemon(1);
+  placement.mutable_runs(0)->add_backups(0);
+  v1::Request forward = Request(PieceOf(kVector));
+  forward.mutable_forward()->add_staged_by(0);
+  EXPECT_FAILS(Serve(forward, Floats{3, 4}), kFailedPrecondition, "no other lane forwards");
+  forward.set_from_daemon(true);
+  EXPECT_FAILS(Serve(forward, Floats{3, 4}), kAborted, "is the primary");
+
+  ASSERT_OK(shard_->store().Recast(placement, 0));
+  EXPECT_FAILS(Serve(PushOf(PieceOf(kVector)), Floats{1, 2}), kAborted, "is not the primary");
+  EXPECT_FAILS(Serve(FetchOf(PieceOf(kVector))), kAborted, "is not the primary");
+  EXPECT_EQ(Squares(), 0);
+  for (int repeat = 0; repeat < 2; ++repeat) ASSERT_OK(Serve(forward, Floats{3, 4}));
+  EXPECT_EQ(Squares(), 0);
+  Update({kVector});
+  EXPECT_FAILS(Serve(forward, Floats{3, 4}), kAborted, "stale");
+
+  EXPECT_FAILS(shard_->store().Recast(placement, 1), kInvalidArgument, "other chunks");
+  ASSERT_OK(shard_->store().Recast(Command(shard_->store().spec()).placement(), 0));
+  EXPECT_EQ(Fetch(PieceOf(kVector)), (Floats{3, 4}));
+}
+
 TEST_F(ShardTest, SumsWeightedPushesOfAnyDtype) {
   v1::Request scaled = PushOf(PieceOf(kVector));
   scaled.mutable_push()->set_weight(2);

@@ -62,7 +62,7 @@ class Coordinator {
   // Nobody else can locate it until its own daemon has joined.
   std::shared_ptr<TrainerStream> AcceptTrainer() { return Accept(trainers_); }
   std::shared_ptr<DaemonStream> AcceptDaemon(bool is_own) {
-    is_serving_ |= is_own;
+    is_serving_ |= is_own && is_up();
     return Accept(daemons_);
   }
 

@@ -75,10 +75,7 @@ class Daemon {
       if (!job->shard || job->parked) continue;
       has_bad_disk_ = true;
       job->shard->Shut();
-      v1::DaemonMessage message;
-      message.mutable_stamp()->set_job_id(job_id);
-      *message.mutable_shard_lost() = ToProto(absl::DataLossError("its disk failed"));
-      Tell(message);
+      TellOfLoss(job_id);
       job->is_lost = true;
       job->queue.clear();
       job->saves.clear();
@@ -131,6 +128,7 @@ class Daemon {
     std::optional<v1::Stamp> parked;    // once the queue is done
     std::optional<v1::Stamp> saved_at;  // while it has a file
     bool is_lost = false;
+    bool is_orphan = false;
     v1::Stamp last_queued;
     v1::Placement placement;             // as last told
     std::optional<int> patient_until_s;  // with peers
@@ -140,6 +138,13 @@ class Daemon {
 
   void Tell(const v1::DaemonMessage& message) {
     if (stream_) stream_->up.push_back(message);
+  }
+
+  void TellOfLoss(const std::string& job_id) {
+    v1::DaemonMessage message;
+    message.mutable_stamp()->set_job_id(job_id);
+    *message.mutable_shard_lost() = ToProto(absl::DataLossError("its disk failed"));
+    Tell(message);
   }
 
   bool Join() {
@@ -179,6 +184,7 @@ class Daemon {
       std::erase_if(job->queue, [](const auto& command) { return command.has_snapshot(); });
       job->saves.clear();
       job->pinned.clear();
+      job->is_orphan = true;
       if (job->shard) job->shard->ReleaseSnapshots();
     }
   }
@@ -229,6 +235,7 @@ class Daemon {
       jobs_.erase(found);
       return true;
     }
+    if (std::exchange(job.is_orphan, false) && job.is_lost) TellOfLoss(job_id);
     if (job.is_lost) return true;
     if (command.has_snapshot() && !command.snapshot().has_pin()) {
       Overtake(job, std::move(command));

@@ -1,0 +1,134 @@
+"""What a second copy costs a step, and how long a killed daemon stalls training.
+
+One trainer runs the workload of training_step.py on three daemons. It reaches them over shm, and
+they reach each other over TCP on loopback. `etcd` must be on the PATH.
+"""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from trainers import run_on_disk
+from training_step_worker import ADAMW, engine_config, loss_of, model_and_batches
+
+import zerod
+
+BIN = Path(sys.executable).parent
+LEASE_S = 3
+TARGET_S = 2
+WARM_UP_STEPS, TIMED_STEPS, MOST_STEPS = 2, 8, 60
+
+
+def free_url() -> str:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return f"http://127.0.0.1:{free.getsockname()[1]}"
+
+
+class Cluster:
+    """The first daemon is the coordinator."""
+
+    def __init__(self, stack: ExitStack, directory: Path, elects: bool) -> None:
+        self._stack = stack
+        self.daemons: list[subprocess.Popen[str]] = []
+        addresses: list[str] = []
+        url = free_url()
+        if elects:
+            urls = [f"--{kind}-client-urls={url}" for kind in ("listen", "advertise")]
+            self._start(
+                "etcd", f"--data-dir={directory}", f"--listen-peer-urls={free_url()}", *urls
+            )
+        for _ in range(3):
+            flags = ["--listen=127.0.0.1:0", f"--lease={LEASE_S}s", "--memory=4GiB"]
+            flags += [f"--etcd={url}"] if elects else [f"--join={each}" for each in addresses[:1]]
+            self.daemons.append(daemon := self._start(BIN / "zerod", *flags))
+            assert daemon.stdout is not None
+            addresses.append(daemon.stdout.readline().split()[-1])
+        self.address = ",".join(addresses)
+
+    def job(self) -> Any:
+        command = [str(BIN / "zeroctl"), "--address", self.address, "status", "--json"]
+        return json.loads(subprocess.check_output(command))["jobs"][0]
+
+    def _start(self, *command: str | Path) -> "subprocess.Popen[str]":
+        process = subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+        )
+        self._stack.enter_context(process)
+        self._stack.callback(process.kill)
+        return process
+
+
+class Run:
+    def __init__(self, cluster: Cluster, replicas: int) -> None:
+        self.cluster = cluster
+        model, self._batches = model_and_batches(MOST_STEPS)
+        config = engine_config(stage=2) | {
+            "optimizer": {"type": "AdamW", "params": ADAMW},
+            "zerod": {"address": cluster.address, "replicas": replicas, "device": "cpu"},
+        }
+        self.engine, *_ = zerod.initialize(model=model, config=config)
+        self.losses: list[float] = []
+
+    def attempt(self, victim: int | None = None) -> float:
+        """Returns how long it took; or, if it kills a daemon after backward, how long from then."""
+        began_at = time.monotonic()
+        loss = loss_of(self.engine, self._batches[self.engine.global_steps])
+        self.engine.backward(loss)
+        if victim is not None:
+            self.cluster.daemons[victim].kill()
+            began_at = time.monotonic()
+        result = self.engine.step()
+        if result is not None and result.outcome == "applied":
+            self.losses.append(float(loss.detach()))
+        return time.monotonic() - began_at
+
+    def step_s(self) -> float:
+        return median([self.attempt() for _ in range(WARM_UP_STEPS + TIMED_STEPS)][WARM_UP_STEPS:])
+
+
+@contextmanager
+def running(directory: Path, elects: bool, replicas: int) -> Iterator[Run]:
+    with ExitStack() as stack:
+        run = Run(Cluster(stack, directory, elects), replicas)
+        stack.callback(run.engine.close)
+        yield run
+
+
+def compare(directory: Path) -> None:
+    with running(directory / "plain", elects=False, replicas=1) as plain:
+        plain_s = plain.step_s()
+        plain.step_s()
+    print(f"One copy: a step takes {plain_s:.2f} s")
+    with running(directory / "etcd", elects=True, replicas=1) as run:
+        print(f"One copy, with etcd: {run.step_s() / plain_s:.2f}x")
+    for name, victim, target_s in (("shard", 1, TARGET_S), ("coordinator", 0, LEASE_S + TARGET_S)):
+        with running(directory / name, elects=True, replicas=2) as run:
+            step_s = run.step_s()
+            print(f"Two copies, with etcd: {step_s / plain_s:.2f}x")
+            stall_s = run.attempt(victim)
+            rebuild = [run.attempt()]
+            while run.cluster.job()["copies"] < 2:
+                rebuild.append(run.attempt())
+            rebuild += [run.attempt() for _ in range(2)]
+        shared = min(len(run.losses), len(plain.losses))
+        if run.losses[:shared] != plain.losses[:shared]:
+            sys.exit(f"the losses differ after the {name}'s kill")
+        print(
+            f"  From killing the {name} until the step begins again: {stall_s:.2f} s; the target "
+            f"is under {target_s} s: {'met' if stall_s < target_s else 'missed'}.\n"
+            f"  The copies were whole {len(rebuild) - 2} steps later. With two more, these took "
+            f"{', '.join(f'{each / step_s:.2f}x' for each in rebuild)} of a step."
+        )
+
+
+if __name__ == "__main__":
+    os.environ["RANK"] = "0"
+    run_on_disk(__doc__, "1 GB", ["torch", "zerod"], {"failover": compare})
