@@ -16,10 +16,9 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+import zerod
 from trainers import run_on_disk
 from training_step_worker import ADAMW, engine_config, loss_of, model_and_batches
-
-import zerod
 
 BIN = Path(sys.executable).parent
 LEASE_S = 3
@@ -90,9 +89,6 @@ class Run:
             self.losses.append(float(loss.detach()))
         return time.monotonic() - began_at
 
-    def step_s(self) -> float:
-        return median([self.attempt() for _ in range(WARM_UP_STEPS + TIMED_STEPS)][WARM_UP_STEPS:])
-
 
 @contextmanager
 def running(directory: Path, elects: bool, replicas: int) -> Iterator[Run]:
@@ -102,31 +98,44 @@ def running(directory: Path, elects: bool, replicas: int) -> Iterator[Run]:
         yield run
 
 
+def time_in_turns(*runs: Run) -> list[float]:
+    """Each one's median. They take turns step by step, so that the machine's drift cancels."""
+    rounds = [[run.attempt() for run in runs] for _ in range(WARM_UP_STEPS + TIMED_STEPS)]
+    return [median(times) for times in zip(*rounds[WARM_UP_STEPS:], strict=True)]
+
+
+def kill(run: Run, name: str, victim: int, target_s: float, step_s: float) -> None:
+    stall_s = run.attempt(victim)
+    rebuild = [run.attempt()]
+    while run.cluster.job()["copies"] < 2:
+        rebuild.append(run.attempt())
+    later = [run.attempt() for _ in range(2)]
+    print(
+        f"From killing {name} until the step begins again: {stall_s:.2f} s; the target is under "
+        f"{target_s} s: {'met' if stall_s < target_s else 'missed'}."
+    )
+    for label, times in (("until the copies are whole", rebuild), ("after that", later)):
+        print(f"  Steps {label}: {', '.join(f'{each / step_s:.2f}x' for each in times)}")
+
+
 def compare(directory: Path) -> None:
-    with running(directory / "plain", elects=False, replicas=1) as plain:
-        plain_s = plain.step_s()
-        plain.step_s()
-    print(f"One copy: a step takes {plain_s:.2f} s")
-    with running(directory / "etcd", elects=True, replicas=1) as run:
-        print(f"One copy, with etcd: {run.step_s() / plain_s:.2f}x")
-    for name, victim, target_s in (("shard", 1, TARGET_S), ("coordinator", 0, LEASE_S + TARGET_S)):
-        with running(directory / name, elects=True, replicas=2) as run:
-            step_s = run.step_s()
-            print(f"Two copies, with etcd: {step_s / plain_s:.2f}x")
-            stall_s = run.attempt(victim)
-            rebuild = [run.attempt()]
-            while run.cluster.job()["copies"] < 2:
-                rebuild.append(run.attempt())
-            rebuild += [run.attempt() for _ in range(2)]
-        shared = min(len(run.losses), len(plain.losses))
-        if run.losses[:shared] != plain.losses[:shared]:
-            sys.exit(f"the losses differ after the {name}'s kill")
-        print(
-            f"  From killing the {name} until the step begins again: {stall_s:.2f} s; the target "
-            f"is under {target_s} s: {'met' if stall_s < target_s else 'missed'}.\n"
-            f"  The copies were whole {len(rebuild) - 2} steps later. With two more, these took "
-            f"{', '.join(f'{each / step_s:.2f}x' for each in rebuild)} of a step."
-        )
+    with (
+        running(directory / "plain", elects=False, replicas=1) as plain,
+        running(directory / "shard", elects=True, replicas=2) as copied,
+    ):
+        with running(directory / "etcd", elects=True, replicas=1) as elected:
+            plain_s, elected_s, copied_s = time_in_turns(plain, elected, copied)
+        print(f"A step with one copy: {plain_s:.2f} s")
+        print(f"With etcd: {elected_s:.2f} s, {elected_s / plain_s:.2f}x")
+        print(f"With etcd and two copies: {copied_s:.2f} s, {copied_s / plain_s:.2f}x")
+        kill(copied, "a shard", 1, TARGET_S, copied_s)
+        while len(plain.losses) < len(copied.losses):
+            plain.attempt()
+    with running(directory / "coordinator", elects=True, replicas=2) as run:
+        kill(run, "the coordinator", 0, LEASE_S + TARGET_S, *time_in_turns(run))
+    for losses in (copied.losses, run.losses):
+        if any(ours != theirs for ours, theirs in zip(losses, plain.losses, strict=False)):
+            sys.exit("the losses after a kill differ from the undisturbed ones")
 
 
 if __name__ == "__main__":

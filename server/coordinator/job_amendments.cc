@@ -59,7 +59,7 @@ bool Job::AdvanceAmendment() {
     return true;
   }
   if (amendment.refusal.ok()) {
-    if (readers_.saving() || journal_.pending()) return false;
+    if (readers_.saving() || journal_.is_busy()) return false;
     std::vector<Room> rooms;
     std::vector<uint64_t> free_bytes;
     for (const JobSetup::Shard& shard : setup_.shards) {

@@ -52,7 +52,7 @@ bool Job::Transition() {
       if (membership_.AnyMemberIs(State::kAmending)) {
         BeginAmendment();
       } else if (membership_.AnyMemberIs(State::kOffering)) {
-        if (journal_.pending()) return false;
+        if (journal_.is_busy()) return false;
         BeginWrite();
       } else if (doom_ || members.empty()) {
         // Only once all have sealed, so that the members stay in step with each other.

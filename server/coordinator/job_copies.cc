@@ -55,7 +55,10 @@ void Job::Regroup() {
   }
   RaiseStamp();
   Recast();
-  SendRoster();
+  v1::DaemonCommand command = RosterCommand({});
+  command.set_confirm(setup_.is_journaled);
+  if (setup_.is_journaled) journal_.AwaitWaking(record_.stamp, setup_.placement);
+  ToShards(std::move(command));
 }
 
 void Job::Recast() {

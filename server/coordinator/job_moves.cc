@@ -44,7 +44,7 @@ bool Job::AdvanceMove() {
   Move& move = *move_;
   if (!move.awaited.empty()) return false;
   if (move.stage == Move::Stage::kProposed && move.failure.ok()) {
-    if (readers_.saving() || journal_.pending()) return false;
+    if (readers_.saving() || journal_.is_busy()) return false;
     FetchChunks();
     return true;
   }

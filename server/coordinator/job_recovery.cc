@@ -103,11 +103,13 @@ bool Job::GiveUpOnAbsent() {
       return context_.is_registered(setup_.DaemonId(shard)) == is_registered;
     }));
   };
+  const bool is_covered = FewestCopies(setup_, /*must_be_present=*/true) > 0;
+  // One that is registered may be restarting, or loading its shards.
+  if (!is_covered && count(true) > 0) absent_for_ = absl::ZeroDuration();
   const absl::Duration lease = setup_.leases.lease;
-  const bool is_due =
-      FewestCopies(setup_, /*must_be_present=*/true) > 0
-          ? absent_for_ >= lease || (was_live_ && count(false) == absent.size())
-          : was_live_ && absent_for_ >= kLeasesOfAbsence * lease && count(true) == 0;
+  const bool is_due = is_covered
+                          ? absent_for_ >= lease || (was_live_ && count(false) == absent.size())
+                          : was_live_ && absent_for_ >= kLeasesOfAbsence * lease;
   if (!is_due) return false;
   for (const size_t shard : absent) {
     if (ended()) break;

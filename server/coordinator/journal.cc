@@ -23,11 +23,23 @@ void Journal::Add(const v1::DaemonCommand& command, const v1::Placement& placeme
   for (const v1::Endpoint& daemon : placement.daemons()) awaited_.insert(daemon.daemon_id());
 }
 
+void Journal::AwaitWaking(const v1::Stamp& stamp, const v1::Placement& placement) {
+  wakes_at_ = stamp;
+  waking_.clear();
+  for (const v1::Endpoint& daemon : placement.daemons()) waking_.insert(daemon.daemon_id());
+}
+
 void Journal::Confirm(const std::string& daemon_id, const v1::Stamp& stamp) {
-  if (pending_ && SameStamp(stamp, pending_->stamp())) Excuse(daemon_id);
+  if (SameStamp(stamp, wakes_at_)) waking_.erase(daemon_id);
+  if (pending_ && SameStamp(stamp, pending_->stamp())) Settle(daemon_id);
 }
 
 void Journal::Excuse(const std::string& daemon_id) {
+  waking_.erase(daemon_id);
+  Settle(daemon_id);
+}
+
+void Journal::Settle(const std::string& daemon_id) {
   awaited_.erase(daemon_id);
   if (!pending_ || !awaited_.empty()) return;
   settled_ = pending_->stamp();

@@ -23,6 +23,9 @@ class Journal {
 
   // Its stamp is later than any before.
   void Add(const v1::DaemonCommand& command, const v1::Placement& placement);
+  // For a command that changes nothing and is not kept, but ends the shards' being parked. One that
+  // is parked could not make up for a command that it has missed.
+  void AwaitWaking(const v1::Stamp& stamp, const v1::Placement& placement);
   void Confirm(const std::string& daemon_id, const v1::Stamp& stamp);
   // Its shard has the command already, or is lost.
   void Excuse(const std::string& daemon_id);
@@ -32,12 +35,20 @@ class Journal {
   Fit Judge(const v1::Stamp& stamp, bool is_live) const;
 
   const std::optional<v1::DaemonCommand>& pending() const { return pending_; }
-  bool Awaits(const std::string& daemon_id) const { return awaited_.contains(daemon_id); }
+  bool Awaits(const std::string& daemon_id) const {
+    return awaited_.contains(daemon_id) || waking_.contains(daemon_id);
+  }
+  // Until it is not, no command may be added, unless each shard has answered a later one.
+  bool is_busy() const { return pending_ || !waking_.empty(); }
 
  private:
+  void Settle(const std::string& daemon_id);
+
   std::optional<v1::DaemonCommand> pending_;
   std::set<std::string> awaited_;
   v1::Stamp settled_;
+  v1::Stamp wakes_at_;
+  std::set<std::string> waking_;
 };
 
 }  // namespace zerod::server

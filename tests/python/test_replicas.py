@@ -7,13 +7,11 @@ import elastic
 import remote
 import zerod
 from elastic import loader_config
+from heavy import NVME, Heavy
 from metrics import Scrape
-from oracle import Language, assert_same, make_config, run_steps
+from oracle import Language, assert_same, make_config, run_steps, train
 from processes import eventually, together
 from test_changed_parameters import adapt
-from test_elastic import NVME
-
-ON_DISK = loader_config() | {"zero_optimization": NVME}
 
 
 def start(launch, cluster, config, **settings):
@@ -83,38 +81,40 @@ def test_a_failed_disk_costs_no_step_and_gets_no_new_copies(launch, cluster, clu
     cluster.start("b")
     cluster.directory.joinpath("c-nvme").symlink_to(disk.path)
     cluster.start("c", env=disk.environ(io_uring=False))
-    trainer = start(launch, cluster, ON_DISK)
+    trainer = start(launch, cluster, loader_config() | {"zero_optimization": NVME})
     disk.arm(disk_faults.ERROR, disk_faults.READS | disk_faults.WRITES)
     trainer.call(elastic.train_until, 5)
     job = cluster.await_job(lambda job: job["copies"] == 2)
     assert (job["failovers"], len(job["shards"])) == (1, 2)
     cluster.kill("b")
     trainer.call(elastic.train_until, 6)
-    assert_undisturbed(launch, trainer, clusters[1], loader_config(3), 6)
+    assert_undisturbed(launch, trainer, clusters[1], loader_config(), 6)
 
 
-def test_copies_that_differ_stop_the_job_until_a_load(launch, cluster, clusters, tmp_path):
-    cluster.start("b")
-    trainer = start(launch, cluster, ON_DISK)
-    trainer.call(save_or_load, "save_checkpoint", tmp_path / "saves")
-    for file in (tmp_path / "b-nvme").iterdir():
+def test_copies_that_differ_stop_the_job_until_a_load(attach, start_daemon, tmp_path):
+    first = start_daemon("--memory", "80MiB", "--nvme-dir", tmp_path / "a")
+    second = start_daemon(
+        "--memory", "80MiB", "--nvme-dir", tmp_path / "b", "--join", first.address
+    )
+    settings = {"address": first.address, "replicas": 2}
+    engine = attach(Heavy(6), make_config(zero_optimization=NVME, zerod=settings))
+    train(engine, [1.0])
+    engine.save_checkpoint(tmp_path / "saves")
+    for file in (tmp_path / "b").iterdir():
         with file.open("r+b") as damaged:
             damaged.write(bytes(file.stat().st_size))
-    steps = set()
     for _ in range(2):
-        error = trainer.submit(elastic.train_until, 50).outcome()
-        assert isinstance(error, zerod.ZerodError), repr(error)
-        assert "the copies of chunk" in str(error) and cluster.daemons["b"].address in str(error)
-        steps.add(cluster.coordinator.job()["step"])
-    assert len(steps) == 1 and cluster.coordinator.job()["checksum_mismatches"] == 2
+        naming = rf"the copies of chunk \d+ of 'weights.\d' differ: .* {second.address}"
+        with pytest.raises(zerod.ZerodError, match=naming):
+            train(engine, [2.0])
+    assert (first.job()["step"], first.job()["checksum_mismatches"]) == (1, 2)
 
-    trainer.call(save_or_load, "load_checkpoint", tmp_path / "saves")
-    trainer.call(elastic.train_until, 4)
-    assert_undisturbed(launch, trainer, clusters[1], loader_config(3), 4)
-
-
-def save_or_load(state, method, directory):
-    getattr(state.engine, method)(directory)
+    engine.load_checkpoint(tmp_path / "saves")
+    train(engine, [2.0])
+    healthy = attach(Heavy(6))
+    for batch in (1.0, 2.0):
+        train(healthy, [batch])
+    assert_same(engine.full_state_dict(), healthy.full_state_dict())
 
 
 def test_a_drain_keeps_every_copy_throughout(launch, cluster, clusters):
@@ -157,7 +157,9 @@ def test_a_team_goes_on_after_a_kill(launch, cluster, clusters):
         {"address": clusters[1]},
     ):
         team = launch(2)
-        together(team, elastic.start, loader_config(), team="world", **settings)
+        together(
+            team, elastic.start, elastic.tally_config(), elastic.Tally, team="world", **settings
+        )
         together(team, elastic.train_until, 2)
         if "b" in cluster.daemons:
             cluster.kill("b")

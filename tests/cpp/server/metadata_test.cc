@@ -1,6 +1,7 @@
 // One suite for both places where records are kept, and what only etcd has to guard against.
 #include <google/protobuf/util/message_differencer.h>
 
+#include "absl/strings/escaping.h"
 #include "absl/synchronization/notification.h"
 #include "server/metadata/etcd_metadata.h"
 #include "server/metadata/local_metadata.h"
@@ -170,6 +171,18 @@ TEST_F(EtcdMetadataTest, LeavesNoPiecesBehind) {
   EXPECT_EQ(Pieces(), 1U);
   ASSERT_OK(metadata_->RemoveJob("a"));
   EXPECT_EQ(Pieces(), 0U);
+}
+
+// These bytes are never written anew.
+TEST_F(EtcdMetadataTest, ReadsFormat1) {
+  const auto put = [&](const char* key, const char* hex) {
+    Must(etcd_->Commit(EtcdTransaction().Put(etcd_->Key(key), absl::HexStringToBytes(hex))));
+  };
+  put("jobs/a", "0801120d120936312e626173652e3118011a100a0e0a016132093a0508022201785801");
+  put("pieces/61.base.1/0",
+      "0a0161323a12270a0b0a027430180120012a010412160a03736764120f6d6f6d656e74756d5f6275666665721801"
+      "2a022002320208013a0508012201785801");
+  EXPECT_TRUE(NextFinds({WithSetup(NewsOf("a", 2))}));
 }
 
 TEST_F(EtcdMetadataTest, RefusesALaterFormatAndNamesADamagedRecord) {

@@ -27,6 +27,7 @@ class Daemon {
   std::string id() const { return std::to_string(index_); }
   bool is_up() const { return is_up_; }
   bool is_stopping() const { return is_stopping_; }
+  int down_s() const { return is_up_ ? 0 : world_.now_s - down_since_s_; }
   // Since it last joined.
   bool has_bad_disk() const { return has_bad_disk_; }
   uint64_t UsedBytes() { return budget_.limit_bytes() - budget_.free_bytes(); }
@@ -54,6 +55,7 @@ class Daemon {
   void Kill() {
     HangUp();
     is_up_ = is_stopping_ = false;
+    down_since_s_ = world_.now_s;
     std::erase_if(jobs_, [&](const auto& entry) { return state_ || !entry.second->saved_at; });
     for (const auto& [job_id, job] : jobs_) {
       job->queue.clear();
@@ -73,7 +75,6 @@ class Daemon {
   void LoseShards() {
     for (const auto& [job_id, job] : jobs_) {
       if (!job->shard || job->parked) continue;
-      has_bad_disk_ = true;
       job->shard->Shut();
       TellOfLoss(job_id);
       job->is_lost = true;
@@ -141,6 +142,7 @@ class Daemon {
   }
 
   void TellOfLoss(const std::string& job_id) {
+    has_bad_disk_ = true;
     v1::DaemonMessage message;
     message.mutable_stamp()->set_job_id(job_id);
     *message.mutable_shard_lost() = ToProto(absl::DataLossError("its disk failed"));
@@ -370,6 +372,7 @@ class Daemon {
   bool is_up_ = false;
   bool is_stopping_ = false;
   bool has_bad_disk_ = false;
+  int down_since_s_ = 0;
   int rejoin_at_s_ = 0;
   int unreachable_until_s_ = 0;
   int stalled_until_s_ = 0;

@@ -114,6 +114,7 @@ class Simulation {
     std::erase_if(trainers_, [](const auto& trainer) { return trainer->has_exited(); });
     for (const auto& trainer : trainers_) trainer->Beat();
     for (const auto& daemon : daemons_) {
+      if (world_.is_journaled && daemon->down_s() >= 2 * kLeaseS) world_.Harm(daemon->id());
       if (!daemon->is_up() && (world_.is_calm || dice_.OneIn(3))) Start(*daemon);
     }
     if (world_.elects) Elect();
