@@ -245,7 +245,7 @@ absl::StatusOr<JobSetup> ExtendCopies(const JobSetup& job, const v1::Amend& amen
         const int32_t source = amend.sources(static_cast<int>(tensor));
         return source < 0 ? nullptr : runs.Find(job.layout.tensors()[source].first_chunk() + index);
       });
-  const absl::Status no_room =
+  absl::Status no_room =
       Fail(absl::StatusCode::kResourceExhausted, "the job's daemons have no room for ",
            job.replicas(), " copies of the changed job; delete another job, or undo the change, ",
            "save, and resume with more --memory");

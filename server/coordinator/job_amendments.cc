@@ -62,6 +62,7 @@ bool Job::AdvanceAmendment() {
     if (readers_.saving() || journal_.is_busy()) return false;
     std::vector<Room> rooms;
     std::vector<uint64_t> free_bytes;
+    free_bytes.reserve(setup_.shards.size());
     for (const JobSetup::Shard& shard : setup_.shards) {
       free_bytes.push_back(rooms.emplace_back(context_.room_on(shard.daemon)).memory_bytes);
     }

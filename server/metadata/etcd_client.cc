@@ -13,7 +13,7 @@ namespace {
 std::string EtcdCause(const absl::Status& status, bool uses_tls) {
   if (absl::IsDeadlineExceeded(status)) return "it does not answer";
   if (absl::IsUnimplemented(status)) return "it is not etcd, or older than version 3";
-  const std::string cause = Printable(rpc::Cause(status));
+  std::string cause = Printable(rpc::Cause(status));
   if (absl::StrContains(cause, "space exceeded")) {
     return cause + "; compact and defragment it, and give it --auto-compaction-retention";
   }

@@ -9,6 +9,7 @@
 #include "absl/strings/str_format.h"
 #include "server/coordinator/cluster.h"
 #include "server/exact_sum.h"
+#include "server/metadata/metadata.h"
 #include "tests/cpp/fuzz/cluster_seeds.h"
 #include "tests/cpp/fuzz/cluster_witness.h"
 #include "tests/cpp/fuzz/fuzzer.h"
@@ -81,9 +82,11 @@ void Hear(Daemon& daemon, const v1::DaemonCommand& command) {
   if (const auto report = command.has_snapshot() ? ReportOn(command.snapshot()) : std::nullopt) {
     *answer.mutable_snapshot() = *report;
   }
-  if (answer.body_case() == v1::DaemonMessage::BODY_NOT_SET) return;
+  if (command.has_recast()) answer.set_filled(true);
   *answer.mutable_stamp() = command.stamp();
-  daemon.owed.push_back(std::move(answer));
+  if (answer.body_case() != v1::DaemonMessage::BODY_NOT_SET) daemon.owed.push_back(answer);
+  answer.set_confirmed(true);
+  if (command.confirm()) daemon.owed.push_back(std::move(answer));
 }
 
 void Hear(Trainer& trainer, const v1::CoordinatorMessage& message) {
@@ -322,8 +325,7 @@ class Play {
     const server::Outbox outbox = cluster_->Flush();
     witness_.See(outbox, actor);
     for (const auto& [name, record] : outbox.records) {
-      records_.erase(name);
-      if (record) records_.emplace(name, *record);
+      record ? server::Supersede(records_[name], *record) : void(records_.erase(name));
     }
     const auto tell = [](auto& peers, PeerId id, const auto& message) {
       for (auto& peer : peers) {

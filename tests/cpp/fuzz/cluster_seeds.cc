@@ -154,6 +154,18 @@ std::vector<Target::Seed> ClusterSeeds() {
           .Event(R"(drain { daemon: "d0" })")
           .Reaches({"chunks move"}),
       Story()
+          .Join(2)
+          .Begin("replicas: 2")
+          .Say(0, amend)
+          .Say(1, amend)
+          .Seal(0)
+          .Seal(1, kSgdCommit, kHold)
+          .Event("peer: 1 lose: ROLE_DAEMON")
+          .Join(1)
+          .Event("restart: true")
+          .Join(0)
+          .Reaches({"a job is amended", "copies get new roles", "chunks move"}),
+      Story()
           .Begin()
           .Event("daemon { stopping: true }")
           .Event("restart: true")

@@ -137,6 +137,10 @@ void Witness::SeeCommand(PeerId daemon, const v1::DaemonCommand& command, const 
     RequireOk(server::UpdateInputs::Create(
         job.layout, command.has_probe() ? command.probe() : command.update(), command.has_probe()));
   }
+  if (command.has_recast()) {
+    RequireOk(ChunkOwners::Create(job.layout, command.recast().placement()));
+    Reach("copies get new roles");
+  }
   if (command.has_probe()) Reach("shards are probed");
   if (command.has_park()) Reach("shards are parked");
 }
