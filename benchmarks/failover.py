@@ -6,6 +6,7 @@ they reach each other over TCP on loopback. `etcd` must be on the PATH.
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -76,13 +77,13 @@ class Run:
         self.engine, *_ = zerod.initialize(model=model, config=config)
         self.losses: list[float] = []
 
-    def attempt(self, victim: int | None = None) -> float:
+    def attempt(self, victim: int | None = None, number: int = signal.SIGKILL) -> float:
         """Returns how long it took; or, if it kills a daemon after backward, how long from then."""
         began_at = time.monotonic()
         loss = loss_of(self.engine, self._batches[self.engine.global_steps])
         self.engine.backward(loss)
         if victim is not None:
-            self.cluster.daemons[victim].kill()
+            self.cluster.daemons[victim].send_signal(number)
             began_at = time.monotonic()
         result = self.engine.step()
         if result is not None and result.outcome == "applied":
@@ -104,14 +105,14 @@ def time_in_turns(*runs: Run) -> list[float]:
     return [median(times) for times in zip(*rounds[WARM_UP_STEPS:], strict=True)]
 
 
-def kill(run: Run, name: str, victim: int, target_s: float, step_s: float) -> None:
-    stall_s = run.attempt(victim)
+def strike(run: Run, what: str, victim: int, number: int, target_s: float, step_s: float) -> None:
+    stall_s = run.attempt(victim, number)
     rebuild = [run.attempt()]
     while run.cluster.job()["copies"] < 2:
         rebuild.append(run.attempt())
     later = [run.attempt() for _ in range(2)]
     print(
-        f"From killing {name} until the step begins again: {stall_s:.2f} s; the target is under "
+        f"From {what} until the step begins again: {stall_s:.2f} s; the target is under "
         f"{target_s} s: {'met' if stall_s < target_s else 'missed'}."
     )
     for label, times in (("until the copies are whole", rebuild), ("after that", later)):
@@ -128,12 +129,17 @@ def compare(directory: Path) -> None:
         print(f"A step with one copy: {plain_s:.2f} s")
         print(f"With etcd: {elected_s:.2f} s, {elected_s / plain_s:.2f}x")
         print(f"With etcd and two copies: {copied_s:.2f} s, {copied_s / plain_s:.2f}x")
-        kill(copied, "a shard", 1, TARGET_S, copied_s)
+        strike(copied, "killing a shard", 1, signal.SIGKILL, TARGET_S, copied_s)
         while len(plain.losses) < len(copied.losses):
             plain.attempt()
-    with running(directory / "coordinator", elects=True, replicas=2) as run:
-        kill(run, "the coordinator", 0, LEASE_S + TARGET_S, *time_in_turns(run))
-    for losses in (copied.losses, run.losses):
+    all_losses = [copied.losses]
+    # A host that is lost closes no connection, and so is like one that is frozen.
+    for verb, number in (("killing", signal.SIGKILL), ("freezing", signal.SIGSTOP)):
+        with running(directory / verb, elects=True, replicas=2) as run:
+            what = f"{verb} the coordinator"
+            strike(run, what, 0, number, LEASE_S + TARGET_S, *time_in_turns(run))
+        all_losses.append(run.losses)
+    for losses in all_losses:
         if any(ours != theirs for ours, theirs in zip(losses, plain.losses, strict=False)):
             sys.exit("the losses after a kill differ from the undisturbed ones")
 

@@ -30,11 +30,11 @@ struct Target {
 };
 
 absl::Status Ask(const Target& target, const char* method,
-                 const google::protobuf::MessageLite& request,
-                 google::protobuf::MessageLite& reply) {
+                 const google::protobuf::MessageLite& request, google::protobuf::MessageLite& reply,
+                 absl::Duration patience = Deadline::kSlice) {
   ZEROD_ASSIGN_OR_RETURN(
       const Address coordinator,
-      rpc::LocateCoordinator(target.addresses, absl::ZeroDuration(), nullptr, target.credentials));
+      rpc::LocateCoordinator(target.addresses, patience, nullptr, target.credentials));
   absl::Status status =
       rpc::CallUnary(coordinator, method, request, reply, Deadline(kTimeout), target.credentials);
   if (!absl::IsUnavailable(status) && !absl::IsDeadlineExceeded(status)) return status;
@@ -49,7 +49,8 @@ void Complain(const absl::Status& status) {
 // Without a coordinator, what each of the daemons that were named says of itself.
 absl::StatusOr<v1::ClusterStatus> GetStatus(const Target& target) {
   v1::ClusterStatus cluster;
-  absl::Status status = Ask(target, rpc::kGetStatus, v1::GetStatusRequest(), cluster);
+  absl::Status status =
+      Ask(target, rpc::kGetStatus, v1::GetStatusRequest(), cluster, absl::ZeroDuration());
   if (status.ok()) return cluster;
   if (!absl::IsUnavailable(status) && !absl::IsDeadlineExceeded(status)) return status;
   for (const absl::string_view text : absl::StrSplit(target.addresses, ',')) {

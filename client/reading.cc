@@ -40,7 +40,9 @@ absl::StatusOr<std::unique_ptr<Reading>> Reading::Open(ReaderOptions options, v1
   v1::ReaderMessage message;
   *message.mutable_open() = std::move(open);
   ZEROD_ASSIGN_OR_RETURN(reading->session_,
-                         ReadSession::Open(reading->coordinator_, options.credentials, message));
+                         (OpenWithElected<v1::ReaderMessage, v1::ReaderEvent>(
+                             reading->coordinator_, options.address, options.credentials, message,
+                             [&] { return CheckInterrupt(options.interrupted); })));
   reading->options_ = std::move(options);
   reading->job_ = std::move(job);
   return reading;

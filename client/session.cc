@@ -52,6 +52,7 @@ bool Session<Outgoing, Incoming>::OnMessage(const rpc::Message& bytes) {
   const bool parsed = bytes.Parse(message).ok();
   absl::MutexLock lock(&mutex_);
   silent_ = absl::ZeroDuration();
+  has_heard_ = true;
   if (!parsed || inbox_.size() == kMaxUnread) {
     end_.Update(Unavailable("the coordinator at ", name_, " broke the protocol"));
   } else if (message.has_pulse()) {
@@ -116,6 +117,14 @@ absl::Status Session<Outgoing, Incoming>::Health(absl::Duration patience) {
   absl::MutexLock lock(&mutex_);
   const auto ended = [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return !end_.ok(); };
   return mutex_.AwaitWithTimeout(absl::Condition(&ended), patience) ? end_ : Silence();
+}
+
+template <typename Outgoing, typename Incoming>
+bool Session<Outgoing, Incoming>::HasAnswered(absl::Duration patience) {
+  absl::MutexLock lock(&mutex_);
+  const auto has = [this]()
+                       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return has_heard_ || !end_.ok(); };
+  return mutex_.AwaitWithTimeout(absl::Condition(&has), patience);
 }
 
 template <typename Outgoing, typename Incoming>

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <deque>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -13,6 +14,7 @@
 #include "common/deadline.h"
 #include "common/protocol.h"
 #include "common/rpc/stream.h"
+#include "common/rpc/unary.h"
 #include "common/ticker.h"
 #include "zerod/v1/coordinator.pb.h"
 #include "zerod/v1/reader.pb.h"
@@ -35,6 +37,8 @@ class Session {
   // Why the stream ended, waiting up to `patience` for that; or that the coordinator has been
   // silent for a lease; or OK. Never CANCELLED.
   absl::Status Health(absl::Duration patience = absl::ZeroDuration());
+  // Whether anything has come, or the stream has ended, waiting up to `patience` for that.
+  bool HasAnswered(absl::Duration patience);
   // When a lane breaks, the coordinator soon tells the cause. Otherwise it is `error` itself.
   absl::Status CauseOf(const absl::Status& error);
   // For the next heartbeat.
@@ -55,6 +59,7 @@ class Session {
   absl::Mutex mutex_;
   std::deque<Incoming> inbox_ ABSL_GUARDED_BY(mutex_);
   absl::Status end_ ABSL_GUARDED_BY(mutex_);
+  bool has_heard_ ABSL_GUARDED_BY(mutex_) = false;
   absl::Duration silent_ ABSL_GUARDED_BY(mutex_);
   v1::Pulse pulse_ ABSL_GUARDED_BY(mutex_);
   // Last, since their threads use the rest.
@@ -64,6 +69,33 @@ class Session {
 
 using TrainSession = Session<v1::TrainerMessage, v1::CoordinatorMessage>;
 using ReadSession = Session<v1::ReaderMessage, v1::ReaderEvent>;
+
+// Opens a session with `coordinator`. While that says nothing, it asks `addresses` whether another
+// has been elected, and then turns to that one. `check` may end the wait.
+template <typename Outgoing, typename Incoming>
+absl::StatusOr<std::unique_ptr<Session<Outgoing, Incoming>>> OpenWithElected(
+    Address& coordinator, const std::string& addresses, const Credentials& credentials,
+    const Outgoing& first, const std::function<absl::Status()>& check,
+    std::atomic<bool>* has_ended = nullptr) {
+  constexpr absl::Duration kPatience = absl::Milliseconds(250);
+  while (true) {
+    ZEROD_ASSIGN_OR_RETURN(auto session, (Session<Outgoing, Incoming>::Open(
+                                             coordinator, credentials, first, has_ended)));
+    const auto end_wait = [&] {
+      if (session->HasAnswered(absl::ZeroDuration())) return Unavailable("it has answered");
+      return session->Health().ok() ? check() : session->Health();
+    };
+    for (const std::string called = coordinator.ToString(); coordinator.ToString() == called;) {
+      if (session->HasAnswered(kPatience) || !session->Health().ok()) return session;
+      const auto found =
+          rpc::LocateCoordinator(addresses, absl::ZeroDuration(), end_wait, credentials);
+      if (absl::IsCancelled(found.status())) return found.status();
+      if (found.ok() && !session->HasAnswered(absl::ZeroDuration())) coordinator = *found;
+    }
+    session.reset();
+    if (has_ended != nullptr) *has_ended = false;
+  }
+}
 
 // For a daemon that is just starting.
 inline constexpr absl::Duration kConnectPatience = absl::Seconds(3);

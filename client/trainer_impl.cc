@@ -108,8 +108,12 @@ absl::Status Trainer::Impl::OpenLanes(const v1::Admitted& admitted) {
 absl::StatusOr<v1::CoordinatorMessage> Trainer::Impl::Knock(const v1::TrainerMessage& attach) {
   const absl::Time give_up = absl::Now() + absl::Seconds(options.step_timeout_s);
   while (true) {
+    session.reset();
+    is_cut_off = false;
     ZEROD_ASSIGN_OR_RETURN(
-        session, client::TrainSession::Open(coordinator, options.credentials, attach, &is_cut_off));
+        session, (client::OpenWithElected<v1::TrainerMessage, v1::CoordinatorMessage>(
+                     coordinator, options.address, options.credentials, attach,
+                     [this] { return client::CheckInterrupt(options.interrupted); }, &is_cut_off)));
     absl::StatusOr<v1::CoordinatorMessage> answer = Await();
     if (!absl::IsAlreadyExists(answer.status()) || absl::Now() >= give_up) return answer;
     failure = absl::OkStatus();

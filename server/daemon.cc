@@ -109,6 +109,7 @@ struct Daemon::Parts {
         doorkeeper(secrets.tokens),
         state(std::move(its_state)),
         shutdown_timeout(options.shutdown_timeout),
+        lease(options.lease),
         budget(options.memory_bytes),
         pool(options.threads),
         disks(std::move(its_disks)),
@@ -146,6 +147,7 @@ struct Daemon::Parts {
   Doorkeeper doorkeeper;
   const std::unique_ptr<StateDirectory> state;
   const absl::Duration shutdown_timeout;
+  const absl::Duration lease;
   const std::string id = state ? state->daemon_id() : RandomId();
   Address address;
   v1::Hello hello;
@@ -248,7 +250,10 @@ RpcServer::Methods Daemon::Parts::Methods() {
     if (joined.empty()) return Unavailable("it has joined no cluster yet");
     if (election && !link.is_joined()) {
       const std::string trouble = election->trouble();
-      return Unavailable("it has no coordinator", trouble.empty() ? " now" : ": ", trouble);
+      reply.set_vacancy(trouble.empty() ? "it has no coordinator now"
+                                        : "it has no coordinator: " + trouble);
+      reply.set_election_s(absl::ToDoubleSeconds(3 * lease));
+      return rpc::Message(reply);
     }
     if (!IsCoordinator()) reply.set_coordinator_address(joined);
     return rpc::Message(reply);

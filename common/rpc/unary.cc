@@ -36,6 +36,12 @@ const char* TlsHint(const std::string& cause, const Address& daemon,
              : "; it may want a client certificate of its CA, or be at --max-connections";
 }
 
+// What a round of questions has brought, if no coordinator.
+struct Failures {
+  std::vector<std::string> causes;
+  absl::Duration election;  // how long one may take, if one is under way
+};
+
 struct Question {
   const Address& daemon;
   std::unique_ptr<Mailbox> mailbox;
@@ -43,7 +49,8 @@ struct Question {
 };
 
 // Nothing while there is neither an answer nor an error. It is called once in each slice.
-absl::StatusOr<std::optional<Address>> AwaitAnswer(Question& question, absl::Duration timeout) {
+absl::StatusOr<std::optional<Address>> AwaitAnswer(Question& question, absl::Duration timeout,
+                                                   Failures& failures) {
   ZEROD_ASSIGN_OR_RETURN(const std::optional<Message> answer, question.mailbox->Receive(timeout));
   if (!answer) {
     ZEROD_RETURN_IF_ERROR(question.deadline.Continue());
@@ -53,6 +60,10 @@ absl::StatusOr<std::optional<Address>> AwaitAnswer(Question& question, absl::Dur
   ZEROD_RETURN_IF_ERROR(answer->Parse(reply));
   ZEROD_RETURN_IF_ERROR(CheckProtocol("daemon " + question.daemon.ToString(),
                                       reply.protocol_version(), reply.version(), "this side"));
+  if (!reply.vacancy().empty()) {
+    failures.election = std::min(absl::Seconds(reply.election_s()), absl::Hours(1));
+    return Unavailable(reply.vacancy());
+  }
   if (reply.coordinator_address().empty()) return question.daemon;
   ZEROD_ASSIGN_OR_RETURN(Address coordinator, Address::Parse(reply.coordinator_address()));
   return coordinator;
@@ -63,7 +74,7 @@ absl::StatusOr<std::optional<Address>> AwaitAnswer(Question& question, absl::Dur
 absl::StatusOr<std::optional<Address>> AskInTurn(const std::vector<Address>& daemons,
                                                  const std::function<absl::Status()>& check,
                                                  const Credentials& credentials,
-                                                 std::vector<std::string>& failures) {
+                                                 Failures& failures) {
   std::list<Question> questions;
   for (size_t asked = 0, slices = 0; asked < daemons.size() || !questions.empty(); ++slices) {
     const bool last_has_failed =
@@ -78,7 +89,7 @@ absl::StatusOr<std::optional<Address>> AskInTurn(const std::vector<Address>& dae
     }
     for (auto each = questions.begin(); each != questions.end();) {
       const bool is_last = &*each == &questions.back();
-      auto found = AwaitAnswer(*each, is_last ? Deadline::kSlice : absl::ZeroDuration());
+      auto found = AwaitAnswer(*each, is_last ? Deadline::kSlice : absl::ZeroDuration(), failures);
       const absl::Status& status = found.status();
       if (status.ok() && !*found) {
         ++each;
@@ -89,7 +100,7 @@ absl::StatusOr<std::optional<Address>> AskInTurn(const std::vector<Address>& dae
       const std::string name = each->daemon.ToString();
       if (absl::IsUnauthenticated(status)) return Annotate(status, "daemon " + name);
       const std::string cause = Printable(Cause(status));
-      failures.push_back(
+      failures.causes.push_back(
           absl::StrCat(name, " (", cause, TlsHint(cause, each->daemon, credentials), ")"));
       each = questions.erase(each);
     }
@@ -126,14 +137,15 @@ absl::StatusOr<Address> LocateCoordinator(const std::string& addresses, absl::Du
     ZEROD_ASSIGN_OR_RETURN(daemons.emplace_back(),
                            Address::Parse(std::string(absl::StripAsciiWhitespace(text))));
   }
-  const absl::Time give_up = absl::Now() + patience;
+  const absl::Time began = absl::Now();
   while (true) {
-    std::vector<std::string> failures;
+    Failures failures;
     ZEROD_ASSIGN_OR_RETURN(const std::optional<Address> found,
                            AskInTurn(daemons, check, credentials, failures));
     if (found) return *found;
-    if (absl::Now() >= give_up) {
-      return Unavailable("cannot reach a zerod daemon at ", absl::StrJoin(failures, " or "));
+    if (patience > absl::ZeroDuration()) patience = std::max(patience, failures.election);
+    if (absl::Now() >= began + patience) {
+      return Unavailable("cannot reach a zerod daemon at ", absl::StrJoin(failures.causes, " or "));
     }
     if (check) ZEROD_RETURN_IF_ERROR(check());
     absl::SleepFor(2 * Deadline::kSlice);

@@ -21,7 +21,8 @@ absl::Status CallUnary(const Address& address, const std::string& method,
                        const Credentials& credentials = {});
 
 // Asks the daemons in `addresses`, which are separated by commas, where the coordinator is. Daemons
-// that refuse the connection are tried again for `patience`. `check` may end the wait.
+// that refuse the connection are tried again for `patience`; with any at all, it also waits out an
+// election. `check` may end the wait.
 absl::StatusOr<Address> LocateCoordinator(const std::string& addresses, absl::Duration patience,
                                           const std::function<absl::Status()>& check = nullptr,
                                           const Credentials& credentials = {});

@@ -88,7 +88,8 @@ absl::Status Cluster::Attach(PeerId peer, const v1::Attach& attach) {
   if (job == nullptr || job->ended()) {
     const auto lost = lost_.find(attach.job());
     if (returns && lost == lost_.end()) return NoSuchJob(attach.job());
-    if (AwaitsDaemons()) return Unavailable("the new coordinator's daemons are still joining");
+    if (AwaitsDaemons())
+      return absl::AlreadyExistsError("the coordinator's daemons are still joining");
     const absl::StatusOr<Job*> created =
         CreateJob(attach, lost == lost_.end() ? nullptr : &lost->second.record, caller);
     if (!created.ok()) {

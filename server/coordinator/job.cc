@@ -270,6 +270,7 @@ absl::Status Job::OnAnswer(size_t shard, const v1::DaemonMessage& message) {
     clock_.NoteUpdate(measurement.update_s());
     if (const absl::Status same = scrubber_.Add(setup_, shard, measurement); !same.ok()) {
       outbox_.Note(LogLevel::kError, "job '", name(), "': ", same.message());
+      record_.damage = same;
       Doom(std::string(same.message()), same);
     }
   } else if (phase_ == Phase::kProbing && message.has_tensor_norms()) {
@@ -282,6 +283,7 @@ absl::Status Job::OnAnswer(size_t shard, const v1::DaemonMessage& message) {
 }
 
 absl::Status Job::OpenRead(PeerId peer, const v1::OpenRead& open) {
+  if (open.has_save()) ZEROD_RETURN_IF_ERROR(record_.damage);
   ZEROD_RETURN_IF_ERROR(readers_.Open(peer, open));
   Advance();
   return absl::OkStatus();

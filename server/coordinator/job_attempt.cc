@@ -54,6 +54,8 @@ bool Job::Transition() {
       } else if (membership_.AnyMemberIs(State::kOffering)) {
         if (journal_.is_busy()) return false;
         BeginWrite();
+      } else if (!record_.damage.ok() && !members.empty() && (!doom_ || doom_->error.ok())) {
+        Doom(std::string(record_.damage.message()), record_.damage);
       } else if (doom_ || members.empty()) {
         // Only once all have sealed, so that the members stay in step with each other.
         Conclude(doom_.value_or(Verdict()));

@@ -44,7 +44,7 @@ void Job::LoseShard(size_t shard, const absl::Status& why) {
   if (move_) move_->awaited.erase(daemon);
   outbox_.Note(LogLevel::kWarning, why.message(), "; its other copies take over at step ",
                record_.progress.step());
-  SendMembersAway(Unavailable(why.message(), "; its other copies take over"));
+  SendMembersAway(Unavailable(why.message(), "; it has other copies"));
 }
 
 void Job::Regroup() {

@@ -20,7 +20,8 @@ void Job::Reconsider() {
 }
 
 bool Job::PlanMove() {
-  if (!should_reconsider_ || !has_weights_ || !stopping_.empty()) return false;
+  if (!should_reconsider_ || !has_weights_ || !stopping_.empty() || !record_.damage.ok())
+    return false;
   should_reconsider_ = false;
   if (IsFilling(setup_.placement)) return false;  // it is reconsidered when that is done
   std::vector<Offer> offers = context_.offers(setup_);

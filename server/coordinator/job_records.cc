@@ -38,7 +38,8 @@ absl::StatusOr<std::unique_ptr<Job>> Job::Restore(const v1::StoredJob& stored, L
   job->record_ = {.stamp = parked.stamp(),
                   .progress = parked.progress(),
                   .update_counts = {parked.update_counts().begin(), parked.update_counts().end()},
-                  .last_step = parked.last_step()};
+                  .last_step = parked.last_step(),
+                  .damage = FromProto(parked.damage())};
   job->membership_ = Membership(parked.last_member_id());
   job->has_weights_ = true;
   job->added_ = TensorSet(parked.unwritten());
@@ -87,6 +88,7 @@ v1::StoredJob::Parked Job::ParkedRecord(bool with_setup) const {
   parked.mutable_needs()->Add(setup_.needs.begin(), setup_.needs.end());
   *parked.mutable_progress() = record_.progress;
   *parked.mutable_last_step() = record_.last_step;
+  if (!record_.damage.ok()) *parked.mutable_damage() = ToProto(record_.damage);
   parked.mutable_update_counts()->Add(record_.update_counts.begin(), record_.update_counts.end());
   // The next coordinator undoes an open write round.
   *parked.mutable_unwritten() =
@@ -127,7 +129,10 @@ void Job::StoreRecord() {
   std::string gist = absl::StrCat(run_, " ", checkpoint_);
   if (is_parked) {
     absl::StrAppend(&gist, " ", record_.stamp.term(), " ", record_.stamp.attempt(), " ",
-                    stored.trainers(), was_live_ ? " live" : "");
+                    stored.trainers(), was_live_ ? " live" : "",
+                    record_.damage.ok() ? "" : " damaged");
+    // So a deposed coordinator publishes no checkpoint: that waits for this write, which fails.
+    absl::StrAppend(&gist, " ", readers_.publications());
   }
   const bool with_setup = std::exchange(has_new_setup_, false);
   if (std::exchange(stored_, gist) == gist && !(is_parked && with_setup)) return;

@@ -40,7 +40,8 @@ void Job::AwaitReturns(uint32_t trainers) {
 
 void Job::Suspend(PeerId daemon, const absl::Status& why) {
   const std::optional<size_t> shard = daemon != 0 ? ShardOn(daemon) : std::nullopt;
-  if (shard && stopping_.empty() && phase_ != Phase::kSuspended && CanSpare(*shard)) {
+  if (shard && stopping_.empty() && phase_ != Phase::kSuspended && record_.damage.ok() &&
+      CanSpare(*shard)) {
     LoseShard(*shard, Unavailable(why.message(), ", and gives up its part of job '", name(), "'"));
     return Advance();
   }
@@ -86,7 +87,7 @@ std::vector<size_t> Job::AbsentShards() const {
 bool Job::Resume() {
   if (!stopping_.empty()) return false;
   if (!AbsentShards().empty()) return GiveUpOnAbsent();
-  awaited_shards_.clear();
+  if (!awaited_shards_.empty()) return false;  // a lane could yet reach a shard that is replaced
   was_live_ = false;
   absent_for_ = absl::ZeroDuration();
   has_new_setup_ = true;  // the daemons may have other addresses
@@ -106,10 +107,12 @@ bool Job::GiveUpOnAbsent() {
   const bool is_covered = FewestCopies(setup_, /*must_be_present=*/true) > 0;
   // One that is registered may be restarting, or loading its shards.
   if (!is_covered && count(true) > 0) absent_for_ = absl::ZeroDuration();
+  // Otherwise nothing is gained by giving up a daemon that may yet come back.
+  const bool may_roll_back = was_live_ && !checkpoint_.empty() && !membership_.empty();
   const absl::Duration lease = setup_.leases.lease;
   const bool is_due = is_covered
                           ? absent_for_ >= lease || (was_live_ && count(false) == absent.size())
-                          : was_live_ && absent_for_ >= kLeasesOfAbsence * lease;
+                          : may_roll_back && absent_for_ >= kLeasesOfAbsence * lease;
   if (!is_due) return false;
   for (const size_t shard : absent) {
     if (ended()) break;
@@ -120,6 +123,8 @@ bool Job::GiveUpOnAbsent() {
 }
 
 bool Job::Greet(PeerId daemon, const v1::Hello& hello) {
+  // If this one was stopped in good order, so may the others have been.
+  if (hello.has_loaded_shards()) was_live_ = false;
   for (const size_t shard : AbsentShards()) {
     if (ended() || setup_.DaemonId(shard) != hello.endpoint().daemon_id()) continue;
     if (TakeBack(shard, daemon, hello)) return true;

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "common/checkpoint/names.h"
 #include "common/layout.h"
@@ -89,6 +90,9 @@ struct JobRecord {
   uint64_t admissions = 0;              // of trainers, ever
   std::vector<uint64_t> update_counts;  // by tensor
   v1::LastStep last_step;
+  // Copies were found to differ. Any may be the wrong one, so until a checkpoint is loaded the job
+  // takes no step, is not saved, and gives up no copy of its own accord.
+  absl::Status damage;
 };
 
 }  // namespace zerod::server

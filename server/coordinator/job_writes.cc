@@ -133,6 +133,9 @@ void Job::TakeLoaded() {
     }
   }
   const size_t tensors = TensorSet(loaded_->tensors()).Ids().size();
+  if (!ledger.update_counts().empty() && tensors == setup_.layout.tensors().size()) {
+    record_.damage = absl::OkStatus();
+  }
   if (loaded_->is_foreign()) {
     checkpoint_.clear();
   } else if (loaded_->takes_progress() && !ledger.update_counts().empty() &&

@@ -65,6 +65,9 @@ class Readers {
   // How many checkpoints.
   uint64_t published() const { return published_; }
 
+  // How many it has asked to be published.
+  uint64_t publications() const { return publications_; }
+
   bool saving() const;
   void Describe(v1::JobStatus& status) const;
 
@@ -155,6 +158,7 @@ class Readers {
   // The latest saves that members asked for, and how each ended, for members that ask later.
   std::deque<std::pair<Request, absl::Status>> recent_;
   std::string last_checkpoint_;
+  uint64_t publications_ = 0;
   uint64_t published_ = 0;
   std::optional<std::string> restorable_;
   absl::Status last_save_;

@@ -165,6 +165,7 @@ void Readers::AdvanceSave(uint64_t id, Snapshot& snapshot) {
   if (snapshot.phase == Phase::kWriting) {
     if (save.states_owner) return;
     snapshot.phase = Phase::kPublishing;
+    ++publications_;
     *command.mutable_publish() = save.publish;
     return Command(snapshot, 0, command);
   }

@@ -10,7 +10,8 @@ namespace zerod::server {
 v1::Measure Scrubber::Next(const Layout& layout, uint64_t step) {
   first_.clear();
   const auto all = static_cast<uint64_t>(layout.chunks());
-  if (std::exchange(has_mismatch_, false) || all == 0) return measure_;
+  has_mismatch_ = false;
+  if (all == 0) return measure_;
   const uint64_t chunks = (all + kStepsPerRound - 1) / kStepsPerRound;
   const uint64_t turns = (all + chunks - 1) / chunks;
   measure_.set_first_chunk(step % turns * chunks);
@@ -33,7 +34,7 @@ absl::Status Scrubber::Add(const JobSetup& job, size_t shard, const v1::Measurem
     return Fail(absl::StatusCode::kDataLoss, "the copies of chunk ", index, " of '", tensor.name(),
                 "' differ: elements ", ToString(tensor.ChunkBox(index)), " on ",
                 job.DaemonName(first.shard), " and ", job.DaemonName(shard),
-                "; check their memory and disks, and load a checkpoint");
+                "; check their memory and disks, and load a whole checkpoint");
   }
   return absl::OkStatus();
 }

@@ -15,8 +15,7 @@ class Scrubber {
   // Every chunk has its turn within so many steps.
   static constexpr int64_t kStepsPerRound = 256;
 
-  // Which chunks are next. After a mismatch they are the same again, so that no step is applied
-  // until a load has replaced the values.
+  // Which chunks are next.
   v1::Measure Next(const Layout& layout, uint64_t step);
   // DATA_LOSS names a chunk whose copies differ, once for each Next.
   absl::Status Add(const JobSetup& job, size_t shard, const v1::Measurement& measurement);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <type_traits>
 
 #include "common/status.h"
 #include "common/text.h"
@@ -49,7 +50,10 @@ CoordinatorService::CoordinatorService(Leases leases, size_t max_jobs)
       ticker_(kTick, [this] {
         absl::MutexLock lock(&mutex_);
         if (!cluster_) return;
-        if (!unwritten_.ok()) unwritten_for_ += kTick;
+        if (!unwritten_.ok()) {
+          unwritten_for_ += kTick;
+          TimeOutHeldTrainers();
+        }
         cluster_->Tick(kTick);
         Flush();
       }) {}
@@ -135,6 +139,11 @@ void CoordinatorService::Accept(std::unique_ptr<rpc::Stream> stream, const Calle
     const absl::Status parsed = bytes.Parse(message);
     absl::MutexLock lock(&mutex_);
     if (!Hears(peer)) return true;
+    if constexpr (std::is_same_v<Incoming, v1::TrainerMessage>) {
+      if (const double timeout_s = message.attach().step_timeout_s(); timeout_s > 0) {
+        peers_[peer].step_timeout = absl::Seconds(timeout_s);
+      }
+    }
     parsed.ok() ? (*cluster_.*on_message)(peer, message) : cluster_->Lose(peer, parsed);
     Flush();
     return true;
@@ -173,6 +182,23 @@ void CoordinatorService::Flush() {
   const uint64_t ticket =
       has_records ? writer_->Submit(std::exchange(outbox.records, {})) : held_.back().ticket;
   held_.push_back({ticket, std::move(outbox)});
+}
+
+void CoordinatorService::TimeOutHeldTrainers() {
+  std::vector<PeerId> late;
+  for (const auto& [id, peer] : peers_) {
+    if (unwritten_for_ >= peer.step_timeout) late.push_back(id);
+  }
+  for (const PeerId id : late) {
+    const Peer peer = std::move(peers_.extract(id).mapped());
+    const absl::Status why = Fail(absl::StatusCode::kDeadlineExceeded, "waited ",
+                                  absl::FormatDuration(peer.step_timeout),
+                                  " (step_timeout_s) for the records: ", unwritten_.message());
+    peer.stream->Finish(why);
+    if (!peer.is_heard) continue;
+    cluster_->Lose(id, why);
+    Flush();
+  }
 }
 
 void CoordinatorService::OnWritten(uint64_t ticket, const absl::Status& status) {

@@ -46,7 +46,8 @@ class CoordinatorService {
  private:
   struct Peer {
     std::unique_ptr<rpc::Stream> stream;
-    bool is_heard = true;  // false once the cluster has ended it
+    bool is_heard = true;                                    // false once the cluster has ended it
+    absl::Duration step_timeout = absl::InfiniteDuration();  // a trainer's
   };
   struct Held {
     uint64_t ticket = 0;
@@ -59,6 +60,8 @@ class CoordinatorService {
   bool Hears(PeerId peer) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Flush() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Deliver(const Outbox& outbox) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // The ledger has moved on, and so cannot time these waits.
+  void TimeOutHeldTrainers() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void OnWritten(uint64_t ticket, const absl::Status& status);
   // Waits briefly until all that has happened so far is on record.
   absl::Status AwaitRecords() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

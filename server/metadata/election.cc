@@ -102,7 +102,7 @@ void Election::Run() {
     absl::MutexLock lock(&mutex_);
     if (std::exchange(trouble_, status).ok() == status.ok()) continue;
     status.ok() ? Log(LogLevel::kInfo, "etcd is of use again")
-                : Log(LogLevel::kWarning, "nothing can be decided: ", status.message());
+                : Log(LogLevel::kWarning, "cannot use etcd: ", status.message());
   }
   EndReign(Unavailable("it was shut down"));
   watch_.reset();

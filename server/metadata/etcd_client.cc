@@ -10,14 +10,15 @@
 namespace zerod::server {
 namespace {
 
-std::string EtcdCause(const absl::Status& status, bool uses_tls) {
+std::string EtcdCause(const absl::Status& status, bool uses_tls, bool has_answered) {
   if (absl::IsDeadlineExceeded(status)) return "it does not answer";
   if (absl::IsUnimplemented(status)) return "it is not etcd, or older than version 3";
   std::string cause = Printable(rpc::Cause(status));
   if (absl::StrContains(cause, "space exceeded")) {
     return cause + "; compact and defragment it, and give it --auto-compaction-retention";
   }
-  if (!absl::StrContains(cause, "closed") && !absl::StrContains(cause, "reset")) return cause;
+  const bool hangs_up = absl::StrContains(cause, "closed") || absl::StrContains(cause, "reset");
+  if (!hangs_up || has_answered) return cause;
   return cause + (uses_tls ? "; it may want a certificate, from --etcd-cert"
                            : "; if it uses TLS, give --etcd-ca");
 }
@@ -75,6 +76,7 @@ absl::Status EtcdClient::Call(const char* method, const google::protobuf::Messag
   lock.Release();
 
   absl::Status status = connection.Call(method, request, reply, timeout_);
+  if (status.ok()) has_answered_ = true;
   if (status.ok() || absl::IsNotFound(status)) return status;
   absl::MutexLock again(&mutex_);
   if (turn_ == turn) {
@@ -82,7 +84,7 @@ absl::Status EtcdClient::Call(const char* method, const google::protobuf::Messag
     connection_.reset();
   }
   return Unavailable("etcd at ", member.ToString(), ": ",
-                     EtcdCause(status, !options_.credentials.tls_ca.empty()));
+                     EtcdCause(status, !options_.credentials.tls_ca.empty(), has_answered_));
 }
 
 absl::StatusOr<EtcdClient::Reading> EtcdClient::Get(const std::string& key) {

@@ -1,6 +1,7 @@
 // The calls that zerod makes to etcd, under one prefix of its keys.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -80,6 +81,7 @@ class EtcdClient {
 
   const EtcdOptions options_;
   const absl::Duration timeout_;
+  std::atomic<bool> has_answered_ = false;
   absl::Mutex mutex_;
   size_t turn_ ABSL_GUARDED_BY(mutex_) = 0;
   std::optional<rpc::Connection> connection_ ABSL_GUARDED_BY(mutex_);

@@ -60,9 +60,13 @@ void Chunk::StageBuffer(Arithmetic& on, const Blocks& blocks, uint64_t attempt, 
   on.Copy(At(blocks, kSumPlane), values, SizeBytes(kWeights));
 }
 
-uint64_t Chunk::ReadSum(const Blocks& blocks, std::byte* out) {
+void Chunk::ReadSum(const Blocks& blocks, std::byte* out) {
   absl::MutexLock lock(&mutex_);
   std::memcpy(out, At(blocks, kSumPlane), SizeBytes(kMaster));
+}
+
+uint64_t Chunk::staged_by() {
+  absl::MutexLock lock(&mutex_);
   return staged_by_;
 }
 

@@ -62,9 +62,9 @@ class Chunk {
   void StageBuffer(Arithmetic& on, const Blocks& blocks, uint64_t attempt, uint64_t member_id,
                    const std::byte* values);
 
-  // A primary's sum or staged value goes to its backups. It has the size of the master. Returns the
-  // member that staged it, or 0 for a sum.
-  uint64_t ReadSum(const Blocks& blocks, std::byte* out);
+  // A primary's sum or staged value goes to its backups. It has the size of the master.
+  void ReadSum(const Blocks& blocks, std::byte* out);
+  uint64_t staged_by();  // 0 for a sum
   void TakeSum(Arithmetic& on, const Blocks& blocks, uint64_t attempt, uint64_t staged_by,
                const std::byte* values);
 

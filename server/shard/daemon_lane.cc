@@ -101,7 +101,8 @@ absl::Status DaemonLane::Forward(const v1::Stamp& stamp, std::span<Chunk* const>
     std::byte* out = slot.data();
     for (Chunk* chunk : parcel.chunks) {
       AddPiece(request, *chunk, kMaster);
-      request.mutable_forward()->add_staged_by(chunk->ReadSum(hold.blocks, out));
+      request.mutable_forward()->add_staged_by(chunk->staged_by());
+      chunk->ReadSum(hold.blocks, out);
       out += AlignUp(chunk->SizeBytes(kMaster), kPieceAlignmentBytes);
     }
     return parcel.SizeBytes(kPieceAlignmentBytes);

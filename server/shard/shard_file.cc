@@ -20,17 +20,42 @@ size_t PaddedBytes(const Parcel& parcel) {
 
 }  // namespace
 
+void ListSums(const Store& store, v1::StoredShard& header) {
+  header.set_is_sealed(true);
+  for (size_t index = 0; index < store.chunks().size(); ++index) {
+    Chunk& chunk = store.chunks()[index];
+    if (!chunk.Squares(header.stamp().attempt())) continue;
+    v1::StoredShard::Sum& sum = *header.add_sums();
+    sum.set_chunk(index);
+    sum.set_staged_by(chunk.staged_by());
+  }
+}
+
 absl::Status SaveShard(const StateDirectory& state, const v1::StoredShard& header,
                        const Store& store, const std::function<absl::Status()>& check) {
   const std::vector<Parcel> parcels = AllParcels(store);
   uint64_t total_bytes = 0;
   for (const Parcel& parcel : parcels) total_bytes += PaddedBytes(parcel);
+  for (const v1::StoredShard::Sum& sum : header.sums()) {
+    total_bytes += PaddedBytes({kMaster, {&store.chunks()[sum.chunk()]}});
+  }
   const auto write = [&](AppendBytes append) {
     std::vector<std::byte> buffer;
     for (const Parcel& parcel : parcels) {
       ZEROD_RETURN_IF_ERROR(check());
       buffer.assign(PaddedBytes(parcel), std::byte{0});
       ZEROD_RETURN_IF_ERROR(Pack(store, parcel, kAlignmentBytes, buffer.data()));
+      ZEROD_RETURN_IF_ERROR(append(buffer));
+    }
+    for (const v1::StoredShard::Sum& sum : header.sums()) {
+      ZEROD_RETURN_IF_ERROR(check());
+      Chunk& chunk = store.chunks()[sum.chunk()];
+      buffer.assign(PaddedBytes({kMaster, {&chunk}}), std::byte{0});
+      {
+        ZEROD_ASSIGN_OR_RETURN(const Tier::Hold hold,
+                               store.tier().Acquire({chunk.batch(), Only(kSumPlane)}));
+        chunk.ReadSum(hold.blocks, buffer.data());
+      }
       ZEROD_RETURN_IF_ERROR(append(buffer));
     }
     return absl::OkStatus();
@@ -54,6 +79,17 @@ absl::StatusOr<std::shared_ptr<Shard>> LoadShard(const StateDirectory& state,
     buffer.resize(PaddedBytes(parcel));
     ZEROD_RETURN_IF_ERROR(reader.Read(buffer));
     ZEROD_RETURN_IF_ERROR(Unpack(shard->store(), parcel, kAlignmentBytes, buffer.data()));
+  }
+  for (const v1::StoredShard::Sum& sum : header.sums()) {
+    ZEROD_RETURN_IF_ERROR(check());
+    const Store& store = shard->store();
+    if (sum.chunk() >= store.chunks().size()) return absl::DataLossError(file + " is damaged");
+    Chunk& chunk = store.chunks()[sum.chunk()];
+    buffer.resize(PaddedBytes({kMaster, {&chunk}}));
+    ZEROD_RETURN_IF_ERROR(reader.Read(buffer));
+    ZEROD_ASSIGN_OR_RETURN(const Tier::Hold hold,
+                           store.tier().Acquire({chunk.batch(), Only(kSumPlane), Only(kSumPlane)}));
+    chunk.TakeSum(OnHost(), hold.blocks, header.stamp().attempt(), sum.staged_by(), buffer.data());
   }
   ZEROD_RETURN_IF_ERROR(reader.Finish());
   return shard;

@@ -11,6 +11,9 @@
 
 namespace zerod::server {
 
+// Has the sums of the attempt at the header's stamp saved too.
+void ListSums(const Store& store, v1::StoredShard& header);
+
 // `check` may end either.
 absl::Status SaveShard(const StateDirectory& state, const v1::StoredShard& header,
                        const Store& store, const std::function<absl::Status()>& check);

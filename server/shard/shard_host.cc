@@ -81,6 +81,7 @@ void ShardHost::AddStamps(v1::Hello& hello) {
   for (const auto& [job_id, worker] : workers_) {
     if (const std::optional<ShardWorker::Standing> standing = worker->standing()) {
       *(standing->is_parked ? hello.add_parked() : hello.add_live()) = standing->stamp;
+      if (standing->is_as_loaded) hello.set_has_loaded_shards(true);
     }
   }
 }

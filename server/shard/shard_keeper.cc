@@ -15,7 +15,10 @@ absl::Status ShardKeeper::Execute(const v1::DaemonCommand& command) {
     loss = Apply(command, answer);
     if (!loss.ok()) *answer.mutable_shard_lost() = ToProto(loss);
   }
-  if (!command.has_snapshot()) stamp_ = command.stamp();
+  if (!command.has_snapshot()) {
+    is_sealed_ = command.has_measure() || (is_sealed_ && SameStamp(stamp_, command.stamp()));
+    stamp_ = command.stamp();
+  }
   if (!loss.ok()) shard_->Shut();
   if (answer.body_case() != v1::DaemonMessage::BODY_NOT_SET) hooks_.tell(answer);
   if (command.confirm() && loss.ok()) {
@@ -52,6 +55,7 @@ absl::Status ShardKeeper::Apply(const v1::DaemonCommand& command, v1::DaemonMess
       is_computing_ = command.roster().writers().empty();
       return shard_->SetRoster(command.stamp(), command.roster());
     case v1::DaemonCommand::kUpdate:
+      ZEROD_RETURN_IF_ERROR(ForgetFile());
       is_computing_ = true;
       return shard_->Update(command.stamp(), command.update());
     case v1::DaemonCommand::kMeasure:
@@ -150,22 +154,29 @@ absl::StatusOr<v1::Stamp> ShardKeeper::Load(const std::string& file) {
       shard_, LoadShard(*state_, file, resources_, hooks_.tell, description_, hooks_.check));
   has_file_ = true;
   hooks_.publish(shard_);
-  return description_.stamp();
+  stamp_ = description_.stamp();
+  is_sealed_ = description_.is_sealed();
+  description_.clear_is_sealed();
+  description_.clear_sums();
+  if (is_sealed_) description_.clear_stamp();
+  return stamp_;
 }
 
 absl::Status ShardKeeper::Save(const std::function<absl::Status()>& check) {
-  if (shard_ && !description_.has_stamp() && is_journaled()) {
-    ZEROD_RETURN_IF_ERROR(Park(stamp_));
-  }
-  if (!description_.has_stamp() || has_file_) return absl::OkStatus();
-  ZEROD_RETURN_IF_ERROR(SaveShard(*state_, description_, shard_->store(), check));
+  if (!shard_ || has_file_ || (!description_.has_stamp() && !is_journaled()))
+    return absl::OkStatus();
+  if (!description_.has_stamp() && !is_sealed_) ZEROD_RETURN_IF_ERROR(Park(stamp_));
+  v1::StoredShard header = description_;
+  *header.mutable_stamp() = description_.has_stamp() ? description_.stamp() : stamp_;
+  if (is_sealed_) ListSums(shard_->store(), header);
+  ZEROD_RETURN_IF_ERROR(SaveShard(*state_, header, shard_->store(), check));
   has_file_ = true;
   return absl::OkStatus();
 }
 
 absl::Status ShardKeeper::ForgetFile() {
   if (!std::exchange(has_file_, false)) return absl::OkStatus();
-  return state_->RemoveShard(description_.stamp().job_id());
+  return state_->RemoveShard(stamp_.job_id());
 }
 
 }  // namespace zerod::server

@@ -36,7 +36,7 @@ class ShardKeeper {
   bool WantsToFill() const;
   absl::Status Fill();
 
-  // In place of CreateShard: takes up a parked shard, and returns its stamp.
+  // In place of CreateShard: takes up a saved shard, and returns its stamp.
   absl::StatusOr<v1::Stamp> Load(const std::string& file);
   // If the shard is parked or journaled, and not in the state directory yet.
   absl::Status Save(const std::function<absl::Status()>& check);
@@ -44,6 +44,9 @@ class ShardKeeper {
   absl::Status ForgetFile();
 
   const std::string& job() const { return description_.shard().job(); }
+  // It has been measured, and has heard no decision: one may be on record. So it is saved with its
+  // sums, and is not parked when it is loaded.
+  bool is_sealed() const { return is_sealed_; }
   bool is_journaled() const { return description_.shard().is_journaled(); }
 
  private:
@@ -69,6 +72,7 @@ class ShardKeeper {
   v1::Stamp stamp_;  // of the last command, but for those about snapshots
   // The attempt at that stamp is open, and nobody writes.
   bool is_computing_ = false;
+  bool is_sealed_ = false;
   std::optional<v1::Stamp> filling_for_;  // the Recast that awaits `filled`
 };
 

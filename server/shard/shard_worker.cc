@@ -44,6 +44,7 @@ void ShardWorker::Queue(v1::DaemonCommand command) {
   }
   if (command.has_snapshot() && !command.snapshot().has_pin()) return Overtake(std::move(command));
   if (!command.has_snapshot()) last_queued_ = command.stamp();
+  is_as_loaded_ = false;
   is_journaled_ |= command.create_shard().is_journaled();
   if (command.has_park()) parked_ = command.stamp();
   if (command.has_roster()) parked_.reset();
@@ -83,7 +84,9 @@ absl::StatusOr<v1::Stamp> ShardWorker::Load(const std::string& file,
   absl::StatusOr<v1::Stamp> stamp = keeper_->Load(file);
   outer_check_ = nullptr;
   absl::MutexLock lock(&mutex_);
-  if (stamp.ok()) parked_ = *stamp;
+  if (stamp.ok()) last_queued_ = *stamp;
+  if (stamp.ok() && !keeper_->is_sealed()) parked_ = *stamp;
+  is_as_loaded_ = true;
   is_journaled_ = keeper_->is_journaled();
   is_orphan_ = true;
   return stamp;
@@ -107,7 +110,7 @@ absl::Status ShardWorker::Save(const std::function<absl::Status()>& check) {
 std::optional<ShardWorker::Standing> ShardWorker::standing() {
   absl::MutexLock lock(&mutex_);
   if (dropped_ || (!parked_ && !is_journaled_)) return std::nullopt;
-  return Standing{parked_.value_or(last_queued_), parked_.has_value()};
+  return Standing{parked_.value_or(last_queued_), parked_.has_value(), is_as_loaded_};
 }
 
 std::shared_ptr<Shard> ShardWorker::shard() {

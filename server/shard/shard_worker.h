@@ -22,6 +22,7 @@ class ShardWorker {
   struct Standing {
     v1::Stamp stamp;
     bool is_parked = false;
+    bool is_as_loaded = false;
   };
 
   ShardWorker(const Resources& resources, const StateDirectory* state, Shard::Tell tell);
@@ -65,6 +66,7 @@ class ShardWorker {
   bool drops_file_ ABSL_GUARDED_BY(mutex_) = false;
   bool is_busy_ ABSL_GUARDED_BY(mutex_) = false;
   bool is_journaled_ ABSL_GUARDED_BY(mutex_) = false;
+  bool is_as_loaded_ ABSL_GUARDED_BY(mutex_) = false;
   bool is_orphan_ ABSL_GUARDED_BY(mutex_) = false;
   std::optional<v1::Stamp> parked_ ABSL_GUARDED_BY(mutex_);
   v1::Stamp last_queued_ ABSL_GUARDED_BY(mutex_);

@@ -8,7 +8,7 @@ import subprocess
 import threading
 from contextlib import suppress
 
-from deployed import tool
+from deployed import output, tool
 from processes import BIN, TIMEOUT_S, Daemon, eventually, free_ports, run
 
 LEASE_S = 2
@@ -41,12 +41,13 @@ class Etcd:
         eventually(lambda: "ready to serve client requests" in self._log.read_text())
         return self
 
+    def etcdctl(self, *arguments):
+        return output(*self._prefix, tool("etcdctl"), "--endpoints", self.url, *arguments)
+
     def keys(self):
         """With the revision that last changed each."""
-        command = [*self._prefix, tool("etcdctl"), "--endpoints", self.url]
-        result = run(*command, "get", "--prefix", "/", "--keys-only", "--write-out", "fields")
-        assert result.returncode == 0, result.stderr
-        fields = [line.split(" : ", 1) for line in result.stdout.splitlines()]
+        text = self.etcdctl("get", "--prefix", "/", "--keys-only", "--write-out", "fields")
+        fields = [line.split(" : ", 1) for line in text.splitlines()]
         names = [json.loads(value) for field, value in fields if field == '"Key"']
         changed = [int(value) for field, value in fields if field == '"ModRevision"']
         return dict(zip(names, changed, strict=True))
@@ -91,9 +92,9 @@ class Relay:
 class ElectingCluster:
     """Daemons with state directories and fixed addresses. Others reach each through a Relay."""
 
-    def __init__(self, directory, etcd, *flags):
+    def __init__(self, directory, etcd, lease_s):
         self.directory, self.etcd = directory, etcd
-        self._flags = ["--etcd", etcd.url, "--lease", f"{LEASE_S}s", "--threads", "1", *flags]
+        self._flags = ["--etcd", etcd.url, "--lease", f"{lease_s}s", "--threads", "1"]
         self._ports = dict(zip("abcd", free_ports(4), strict=True))
         self.relays = {name: Relay(port) for name, port in self._ports.items()}
         self.address = ",".join(f"127.0.0.1:{port}" for port in self._ports.values())

@@ -6,7 +6,7 @@ import torch
 
 import disk_faults
 import zerod
-from available import ElectingCluster, Etcd
+from available import LEASE_S, ElectingCluster, Etcd
 from elastic import Cluster
 from hosts import Hosts, can_make_hosts
 from oracle import make_config
@@ -57,9 +57,9 @@ def start_etcd(tmp_path):
 
 
 @pytest.fixture
-def electing(tmp_path, start_etcd):
-    """With "a", "b" and "c" started, and so "a" elected."""
-    made = ElectingCluster(tmp_path, start_etcd().await_ready())
+def electing(request, tmp_path, start_etcd):
+    """With "a", "b" and "c" started, and so "a" elected. Its parameter, if any, is the lease."""
+    made = ElectingCluster(tmp_path, start_etcd().await_ready(), getattr(request, "param", LEASE_S))
     try:
         made.start(*"abc")
         yield made

@@ -2,8 +2,11 @@
 
 import signal
 
+import pytest
+
 import elastic
 import remote
+import zerod
 from available import LEASE_S
 from elastic import loader_config
 from hosts import enter
@@ -69,18 +72,32 @@ def end_step(state):
     return result.outcome, result.step, result.grad_norm
 
 
-def test_a_step_that_was_recorded_but_never_announced_is_reported_as_applied(
-    launch, electing, clusters
+@pytest.mark.parametrize("electing", [60], indirect=True)
+@pytest.mark.parametrize("restarts", [False, True], ids=["all stay", "a daemon restarts"])
+def test_a_step_that_was_recorded_but_never_announced_is_applied_and_reported(
+    launch, electing, clusters, restarts
 ):
+    """There is one copy, and none of it on the coordinator."""
+    assert electing.zeroctl("drain", electing.relays["a"].address).returncode == 0
     trainer, plain = launch(2, alone=True)
-    trainer.call(remote.start, address=electing.address, replicas=2)
+    trainer.call(remote.start, address=electing.address, job="j")
     plain.call(remote.start, address=clusters[1])
     together([trainer, plain], begin_step)
-    electing.etcd.process.send_signal(signal.SIGSTOP)
+    etcd = electing.etcd
+    before = etcd.keys()["/zerod/jobs/j"]
+    etcd.process.send_signal(signal.SIGSTOP)
     trainer.submit(end_step)
     electing.await_job(lambda job: job["step"] == 1)
     electing.signal("a", signal.SIGSTOP)
-    electing.etcd.process.send_signal(signal.SIGCONT)  # The write is waiting in its socket.
+    etcd.process.send_signal(signal.SIGCONT)  # The write is waiting in its socket.
+    eventually(lambda: etcd.keys()["/zerod/jobs/j"] > before)
+    electing.kill("a")
+    if restarts:
+        eventually(lambda: "no coordinator" in electing.daemons["b"].zeroctl("status").stderr)
+        electing.stop("b")
+    etcd.etcdctl("del", "/zerod/leader")  # As when its lease lapses.
+    if restarts:
+        electing.start("b")
     assert trainer.result() == plain.call(end_step)
     assert "rejoined" in trainer.call(remote.log)
     assert_same(*together([trainer, plain], remote.masters))
@@ -119,3 +136,44 @@ def test_a_coordinator_that_was_cut_off_decides_nothing(
     assert "gone back" not in "".join(together(trainers, remote.log))
     expected = elastic.undisturbed(launch, clusters[1], loader_config(), 8, deterministic=True)
     assert_same(strands.call(remote.masters), expected)
+
+
+def test_daemons_that_stop_after_etcd_may_start_long_after_each_other(launch, electing, tmp_path):
+    (trainer,) = launch(1)
+    saves = {"dir": str(tmp_path / "saves"), "every_steps": 2}
+    trainer.call(
+        elastic.start, loader_config(), address=electing.address, replicas=2, checkpoint=saves
+    )
+    trainer.call(elastic.train_until, 3)
+    electing.await_job(lambda job: job["last_checkpoint"])
+    electing.etcd.kill()
+    eventually(lambda: electing.status() is None)
+    for name in "abc":
+        electing.stop(name)
+    electing.etcd.start()
+    electing.start("a")
+    trainer.submit(elastic.train_until, 4)
+    electing.await_job(lambda job: job["waited_s"] > 4 * LEASE_S)
+    electing.start(*"bc")
+    trainer.result()
+    assert "gone back" not in trainer.call(remote.log)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "silent"])
+def test_a_new_launch_waits_out_an_election(attach, start_etcd, start_daemon, number):
+    etcd = start_etcd().await_ready()
+    daemons = [start_daemon("--etcd", etcd.url, "--lease", "5s") for _ in range(2)]
+    daemons[0].process.send_signal(number)
+    address = ",".join(daemon.address for daemon in daemons)
+    run_steps(attach(Language(), make_config(zerod={"address": address})), [0])
+    assert daemons[1].job()["step"] == 1
+
+
+def test_a_step_that_waits_for_a_full_etcd_times_out_and_says_so(attach, start_etcd, start_daemon):
+    etcd = start_etcd("--quota-backend-bytes=100000").await_ready()
+    daemon = start_daemon("--etcd", etcd.url)
+    settings = {"address": daemon.address, "step_timeout_s": 2}
+    engine = attach(Language(), make_config(zerod=settings))
+    with pytest.raises(zerod.StepTimeout, match=r"for the records: etcd at .* space exceeded"):
+        run_steps(engine, range(2000))
+    assert "space exceeded" in daemon.status()["trouble"]

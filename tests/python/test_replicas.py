@@ -107,7 +107,14 @@ def test_copies_that_differ_stop_the_job_until_a_load(attach, start_daemon, tmp_
         naming = rf"the copies of chunk \d+ of 'weights.\d' differ: .* {second.address}"
         with pytest.raises(zerod.ZerodError, match=naming):
             train(engine, [2.0])
-    assert (first.job()["step"], first.job()["checksum_mismatches"]) == (1, 2)
+    with pytest.raises(zerod.ZerodError, match="differ"):
+        engine.save_checkpoint(tmp_path / "saves", tag="damaged")
+    second.stop()  # The copy that is left might be the wrong one.
+    eventually(lambda: first.job()["failovers"])
+    with pytest.raises(zerod.ZerodError, match="differ"):
+        for _ in range(2):
+            train(engine, [2.0])
+    assert (first.job()["step"], first.job()["checksum_mismatches"]) == (1, 1)
 
     engine.load_checkpoint(tmp_path / "saves")
     train(engine, [2.0])

@@ -38,11 +38,12 @@ class LockedLaneTest : public testing::TestWithParam<Transport> {
   }
 
   // As one who has learnt the ids, and so needs no coordinator.
-  absl::Status OpenLane(const std::string& token, bool replays = false) {
+  absl::Status OpenLane(const std::string& token, bool replays = false, bool from_daemon = false) {
     const std::string& daemon_id = status_.daemons(0).id();
     v1::Request open;
     open.mutable_stamp()->set_job_id(status_.jobs(0).id());
     open.mutable_open()->set_daemon_id(daemon_id);
+    open.set_from_daemon(from_daemon);
     std::unique_ptr<Lane> lane;
     if (GetParam() == Transport::kShm) {
       const Address socket{Address::Kind::kUnixAbstract, "zerod-shm-" + daemon_id};
@@ -83,6 +84,12 @@ TEST_P(LockedLaneTest, OnlyTheOwnerAndAdminsOpenOne) {
     EXPECT_OK(OpenLane(kAnnsToken));
     EXPECT_FAILS(OpenLane(kAnnsToken, /*replays=*/true), kUnauthenticated, "does not know");
   }
+}
+
+TEST_P(LockedLaneTest, OnlyAdminsOpenOneAsADaemon) {
+  EXPECT_OK(OpenLane(kRootToken, /*replays=*/false, /*from_daemon=*/true));
+  EXPECT_FAILS(OpenLane(kAnnsToken, /*replays=*/false, /*from_daemon=*/true), kPermissionDenied,
+               "a daemon's lane");
 }
 
 TEST_P(LockedLaneTest, EveryCallNeedsAToken) {

@@ -234,8 +234,11 @@ class Bench {
     const auto is_among = [&](const auto& ids) {
       return SameStamp(request.stamp(), stamp_) && std::ranges::count(ids, request.member_id()) > 0;
     };
-    Require(request.snapshot() != 0
-                ? request.has_fetch()
+    // The lane server lets only admins be daemons. This shard has no backups to forward to.
+    const bool daemon_may = SameStamp(request.stamp(), stamp_) && roster_.writers().empty();
+    Require(request.snapshot() != 0 ? request.has_fetch()
+            : request.from_daemon()
+                ? request.has_fetch() && daemon_may
                 : is_among(request.has_write() ? roster_.writers() : roster_.members()),
             "a request is served that its sender may not make");
     Require(ForEachElement(layout_, request, [](auto...) {}) == payload.size(),

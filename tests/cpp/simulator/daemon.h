@@ -38,10 +38,10 @@ class Daemon {
     if (!state_) return;
     for (const std::string& file : Must(state_->ShardFiles())) {
       auto job = std::make_unique<Job>(*this);
-      job->parked = Must(job->keeper.Load(file));
-      job->saved_at = job->parked;
+      job->saved_at = job->last_queued = Must(job->keeper.Load(file));
+      if (!job->keeper.is_sealed()) job->parked = job->saved_at;
       ++world_.coverage["a shard is read from its file"];
-      const std::string job_id = job->parked->job_id();
+      const std::string job_id = job->saved_at->job_id();
       jobs_[job_id] = std::move(job);
     }
   }
@@ -60,7 +60,8 @@ class Daemon {
     for (const auto& [job_id, job] : jobs_) {
       job->queue.clear();
       job->saves.clear();
-      job->parked = job->saved_at;
+      job->last_queued = *job->saved_at;
+      job->parked = job->keeper.is_sealed() ? std::nullopt : job->saved_at;
     }
   }
 
@@ -74,7 +75,7 @@ class Daemon {
   // As when its tier reports an I/O error.
   void LoseShards() {
     for (const auto& [job_id, job] : jobs_) {
-      if (!job->shard || job->parked) continue;
+      if (!job->shard || job->parked || job->saved_at) continue;
       job->shard->Shut();
       TellOfLoss(job_id);
       job->is_lost = true;
@@ -166,6 +167,8 @@ class Daemon {
       *(job->parked ? hello.add_parked() : hello.add_live()) =
           job->parked.value_or(job->last_queued);
     }
+    hello.set_has_loaded_shards(std::ranges::any_of(
+        jobs_, [](const auto& entry) { return entry.second->saved_at.has_value(); }));
     has_bad_disk_ = false;
     return true;
   }
@@ -196,8 +199,10 @@ class Daemon {
       if (!job->queue.empty()) return false;
     }
     for (const auto& [job_id, job] : jobs_) {
-      if (!job->parked) {
-        // Without its sums, it cannot make up for a decision that it has missed.
+      if (job->keeper.is_sealed()) {
+        ++world_.coverage["a shard is saved with its sums"];
+      } else if (!job->parked) {
+        // It cannot make up for the end of a write round, or of a move, that it has missed.
         world_.Harm(id());
         ++world_.coverage["a shard is saved without a coordinator"];
         v1::DaemonCommand park;
@@ -206,7 +211,7 @@ class Daemon {
         if (!state_) Must(job->keeper.Execute(park));
       }
       if (state_) Must(job->keeper.Save(absl::OkStatus));
-      job->saved_at = job->parked;
+      job->saved_at = job->parked.value_or(job->last_queued);
     }
     SIM_TRACE(world_, "daemon ", index_, " exits");
     Kill();
@@ -290,7 +295,7 @@ class Daemon {
   void Execute(Job& job, const v1::DaemonCommand& command) {
     SIM_TRACE(world_, "daemon ", index_, " executes ", command.ShortDebugString());
     if (command.snapshot().has_pin()) job.pinned.insert(command.snapshot().snapshot());
-    if (command.has_roster() || command.has_park()) job.saved_at.reset();
+    if (command.has_roster() || command.has_park() || command.has_update()) job.saved_at.reset();
     if (command.has_create_shard() && !job.shard)
       job.placement = command.create_shard().placement();
     if (command.has_recast()) job.placement = command.recast().placement();

@@ -97,7 +97,8 @@ class Trainer {
     HangUp();
     const bool is_refused = Mentions(std::string(why.message()), "taken over") ||
                             Mentions(std::string(why.message()), "can take the job");
-    const bool is_transient = absl::IsUnavailable(why) || absl::IsAborted(why);
+    const bool is_transient =
+        absl::IsUnavailable(why) || absl::IsAborted(why) || absl::IsAlreadyExists(why);
     SIM_REQUIRE(is_transient || is_refused || absl::IsDataLoss(why) || absl::IsNotFound(why) ||
                     absl::IsDeadlineExceeded(why),
                 "trainer ", pid_, " was sent away: ", why.ToString());
