@@ -80,6 +80,7 @@ lint: UNLESS_CUDA = $$(grep -q cuda_runtime.cc build/lint/compile_commands.json 
 lint: install-dev
 	scripts/install-system-packages clang-format clang-tidy-$(CLANG)
 	find $(SOURCE_DIRS) -name '*.cc' -o -name '*.cu' -o -name '*.h' -o -name '*.proto' | xargs clang-format --dry-run -Werror
+	.venv/bin/python scripts/check-includes
 	.venv/bin/ruff format --check
 	.venv/bin/ruff check
 	.venv/bin/mypy
