@@ -8,7 +8,6 @@
 #include "client/loader.h"
 #include "client/save_impl.h"
 #include "client/trainer_impl.h"
-#include "common/access.h"
 #include "common/messages.h"
 #include "common/text.h"
 
@@ -132,7 +131,7 @@ absl::Status Trainer::Seal(double weight, const std::optional<Commit>& commit,
   v1::Seal& seal = *message.mutable_seal();
   seal.set_weight(weight);
   seal.set_abandon(self.abandon);
-  seal.set_waited_s(std::exchange(self.waited_s, 0));
+  seal.set_waited_s(self.waited_s);
   if (share) {
     seal.mutable_share()->set_total(share->total);
     for (const auto& [index, its_weight] : share->micro_batches) {
@@ -149,6 +148,7 @@ absl::Status Trainer::Seal(double weight, const std::optional<Commit>& commit,
   ZEROD_RETURN_IF_ERROR(self.Quiesce());
   self.Send(std::move(message));
   self.sealed = self.stamp;
+  self.waited_s = 0;
   self.abandon.clear();
   self.turn = commit ? Impl::Turn::kAwaitingDecision : Impl::Turn::kAwaitingNorm;
   return absl::OkStatus();
@@ -208,15 +208,15 @@ absl::Status Trainer::Fetch(std::span<const View> views, const std::string& slot
   return self.Transfer(self.fetcher, targets, [&] { return self.data->Fetch(header, targets); });
 }
 
-absl::StatusOr<uint64_t> Trainer::StartFetch(std::span<const View> views) {
+absl::StatusOr<uint64_t> Trainer::StartFetch(std::span<const View> views, bool remember) {
   Impl& self = *impl_;
   ZEROD_RETURN_IF_ERROR(self.ExpectWeights("StartFetch"));
   const std::vector<ConstView> targets = client::AsConst(views);
   ZEROD_RETURN_IF_ERROR(client::CheckViews(self.layout(), targets, ""));
   v1::Request header = self.Header();
   header.mutable_fetch();
-  const auto fetch = [data = self.data.get(), header, targets] {
-    return data->Fetch(header, targets, /*fleeting=*/true);
+  const auto fetch = [data = self.data.get(), header, targets, remember] {
+    return data->Fetch(header, targets, /*fleeting=*/!remember);
   };
   ZEROD_ASSIGN_OR_RETURN(Impl::Task task, self.WhenReady(targets, fetch));
   return self.fetcher.Start(std::move(task));

@@ -129,9 +129,9 @@ class PyTrainer : public Caller {
   void ForgetDecision() { decision_.reset(); }
 
   // The arrays are kept for as long as the client's thread may write them.
-  uint64_t StartFetch(Arrays arrays) {
+  uint64_t StartFetch(Arrays arrays, bool remember) {
     const std::vector<View> views = Targets(arrays);
-    const uint64_t ticket = Get([&] { return trainer_->StartFetch(views); });
+    const uint64_t ticket = Get([&] { return trainer_->StartFetch(views, remember); });
     fetching_[ticket] = std::move(arrays);
     return ticket;
   }
@@ -306,7 +306,7 @@ void BindTrainer(nb::module_& module) {
             return self.Get([&] { return self->Edited(views); });
           },
           "arrays"_a.noconvert())
-      .def("start_fetch", &PyTrainer::StartFetch, "arrays"_a.noconvert())
+      .def("start_fetch", &PyTrainer::StartFetch, "arrays"_a.noconvert(), "remember"_a)
       .def("await_fetch", &PyTrainer::AwaitFetch)
       .def("drop_fetch", &PyTrainer::DropFetch)
       .def(

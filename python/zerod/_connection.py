@@ -76,7 +76,7 @@ class Connection:
                 credentials=credentials,
                 replicas=config.replicas,
             )
-            self.transfers = Transfers(self)
+            self.transfers = Transfers(self, overlaps=config.overlap_step and roster is None)
         except BaseException as error:
             if self._meeting.daemon is not None:
                 self._meeting.daemon.let_go()

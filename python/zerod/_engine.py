@@ -184,10 +184,15 @@ class Engine(nn.Module):
     def step(self) -> StepResult | None:
         """Call it after every micro-batch. Returns None between accumulation boundaries.
 
-        At a boundary it waits for the other trainers, and returns with the new weights in place.
+        At a boundary it waits for the other trainers, and returns with the new weights in place;
+        with `overlap_step`, each is waited for when it is first used.
         """
         self._need_optimizer()
         return self._stepper.step()
+
+    def wait_for_weights(self) -> None:
+        """With `overlap_step`, before reading weights through views that were taken earlier."""
+        self._binding.weights.arrivals.wait()
 
     def full_state_dict(self) -> dict[str, Any]:
         """Copies of the fp32 master weights and the buffers, keyed like `model.state_dict()`.
@@ -370,6 +375,8 @@ class Engine(nn.Module):
             weights.write(weights.edited(tensors))
 
     def _settle(self) -> None:
+        self._stepper.settle()
+        self.wait_for_weights()
         self._stepper.in_job(lambda: None)
 
     def _describe_fellows(self) -> str:
@@ -432,18 +439,19 @@ def _shut_down(
     if not connection.usable:
         return weights.released.give_back(restore=False)
     state = b""
+    is_used = threading.main_thread().is_alive()  # At exit nobody is left to use the model.
     try:
         if gradients.micro_batches and not progress.awaits_decision:
             log.warning("closing in mid-step drops %d micro-batches", gradients.micro_batches)
         with suppress(ZerodError):
+            weights.arrivals.wait(recovers=is_used)
             if named and weights.has_unsent_edits():
                 log.warning("edits of weights since the last step did not reach the job")
         if binding.has_the_jobs_groups() and not connection.has_rejoined:
             state = progress.state_for_leaving()
         if binding.team is not None:
             binding.team.close()
-        # At exit the main thread has ended, and nobody is left to use the model.
-        weights.released.give_back(restore=threading.main_thread().is_alive())
+        weights.released.give_back(restore=is_used)
         checkpoints.await_saves()
     finally:
         connection.close(state)

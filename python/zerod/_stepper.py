@@ -310,10 +310,10 @@ class Stepper:
                 return StepResult(outcome, self.progress.steps, norm, lr, scale, trainers)
             self.progress.record_void("this trainer was cut off from the job")
             return StepResult("void", self.progress.steps, 0, lr, scale, self.progress.trainers)
+        self._connection.transfers.report_fallbacks()
         self._take(decision)
         if self._anyone(self._connection.is_adrift):
             self._catch_up()
-        self._connection.transfers.report_fallbacks()
         try:
             decision.raise_error()
         except ConfigError as error:
@@ -337,7 +337,7 @@ class Stepper:
         finally:
             self.progress.begin_step()
             with self._connection.drifting():
-                weights.refresh()
+                weights.refresh(may_overlap=True)
 
     def _anyone(self, is_true: bool) -> bool:
         """Of its fellows. A private daemon never comes back, so nobody is asked then."""

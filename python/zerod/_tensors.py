@@ -1,7 +1,7 @@
 """A model's parameters and persistent buffers, as the tensors of a job."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 import torch
@@ -44,6 +44,7 @@ class JobTensor:
     owner: nn.Module
     attribute: str
     parameter: nn.Parameter | None  # None for a buffer, which its owner may replace.
+    co_owners: list[nn.Module] = field(default_factory=list)  # Of a tied one.
     slice: Slice | None = None  # What the model has of it, if not all.
     is_pushed: bool = True  # Otherwise another rank sends the same gradient.
 
@@ -158,6 +159,7 @@ def list_tensors(
     for name, owner, attribute, value in walk(model):
         if id(value) in found:
             found[id(value)].names.append(name)
+            found[id(value)].co_owners.append(owner)
             continue
         _check_supported(name, value, device)
         parameter = value if attribute in owner._parameters else None

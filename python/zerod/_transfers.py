@@ -16,17 +16,17 @@ Arrays = Sequence[tuple[Target, object]]
 
 
 class Transfers:
-    """On the CPU a push is copied at once. On a GPU it goes in the background, once it is computed.
+    """On the CPU a push is copied at once, unless it `overlaps`. From a GPU it always does.
 
     But NCCL work of ours must never race PyTorch's on the same GPU. So where there may be both, a
     transfer begins after the earlier collectives, and its caller waits for it.
     """
 
-    def __init__(self, connection: "Connection") -> None:
+    def __init__(self, connection: "Connection", overlaps: bool) -> None:
         # A team's: makes the current stream wait for the collectives that are under way.
         self.follow_collectives: Callable[[], None] | None = None
         self._connection = connection
-        self._on_gpu = connection.accelerator is not None
+        self._overlaps = overlaps or connection.accelerator is not None
         self._share_is_over_nccl = False
         self.follow_placement()
 
@@ -55,7 +55,7 @@ class Transfers:
             return
         with connection.drifting():
             trainer = connection.trainer
-            if not self._on_gpu:
+            if not self._overlaps:
                 trainer.push(arrays, *contribution)
             elif self._takes_turns(is_share):
                 trainer.push(arrays, *contribution)
@@ -78,9 +78,9 @@ class Transfers:
         self._takes_turns(is_share)
         self._connection.trainer.fetch(arrays)
 
-    def start_fetch(self, arrays: Arrays, is_share: bool = False) -> int:
+    def start_fetch(self, arrays: Arrays, is_share: bool = False, remember: bool = False) -> int:
         takes_turns, trainer = self._takes_turns(is_share), self._connection.trainer
-        ticket = trainer.start_fetch(arrays)
+        ticket = trainer.start_fetch(arrays, remember)
         if takes_turns:
             trainer.await_fetch(ticket)
         return ticket

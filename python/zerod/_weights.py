@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from zerod._arrivals import Arrivals, can_arrive_late, is_compiled
 from zerod._config import Config
 from zerod._connection import Connection
-from zerod._logging import log
+from zerod._logging import log, warn_once
 from zerod._native import Kind, fingerprint
 from zerod._stage3 import lazy
 from zerod._stage3.released import Released
@@ -45,6 +46,8 @@ class Weights:
         # A write that has yet to finish: its tensors, and where their values come from.
         self._writing: tuple[list[int], Callable[[int], tuple[str, object]]] | None = None
         self._warned_of: set[int] = set()
+        self._overlaps = config.overlap_step
+        self.arrivals = Arrivals(connection, self._fetch_again)
 
         trainer = connection.trainer
         everything = range(len(tensors))
@@ -67,37 +70,30 @@ class Weights:
         self._stale.update(self._stale_for_all, self._pushed_buffers)
         self._pushed_buffers = set()
 
-    def refresh(self) -> None:
-        """Finishes any write, and fetches what is stale."""
-        trainer = self._connection.trainer
-        if self._writing is not None:
-            self._stale.update(trainer.write(*self._writing))
-            self._writing = None
-        if not self._stale:
+    def refresh(self, may_overlap: bool = False) -> None:
+        """Finishes any write, and fetches what is stale, if it `may_overlap` as `arrivals`."""
+        if self._writing is None and not self._stale:
             return
-        values = {index: self._tensors[index].value() for index in sorted(self._stale)}
+        self.arrivals.wait()
+        if self._writing is not None:
+            self._stale.update(self._connection.trainer.write(*self._writing))
+            self._writing = None
+        if not (values := self._stale_values()):
+            return
         # So that autograd refuses a graph from before the step, as it does after optimizer.step().
         torch.autograd.graph.increment_version(list(values.values()))
-        self.released.renew(index for index in values if index in self.released.homes)
-        values = {index: values[index] for index in values if index not in self.released.homes}
-        shared, self._stale_for_all = self._stale_for_all, set()
-        if self._team is not None and self._team.is_whole:
-            self._gather(
-                self._team, {index: values.pop(index) for index in sorted(shared & values.keys())}
-            )
-        plain, others = _split((self._tensors[i].target, value) for i, value in values.items())
-        self._fetch(plain)
-        for target, value in others:
-            dense = _dense_like(value)
-            self._fetch([(target, dense)])
-            copy_into(value, dense)
+        late = {}
+        if may_overlap and self._can_overlap():
+            late = {self._tensors[i]: v for i, v in values.items() if can_arrive_late(v)}
+        self._fetch_stale({i: v for i, v in values.items() if self._tensors[i] not in late})
+        self.arrivals.start(late)
         self._stale = set()
 
     def renew(self, keep_edits: bool) -> None:
         """Fetches all, after the trainer has been away."""
+        self._stale.update(self.arrivals.drop())
         self._writing = None
-        edited = {t.id for t in self.edited() if t.kind is not Kind.BUFFER} - self._stale
-        self.expect(t.id for t in self._tensors if not (keep_edits and t.id in edited))
+        self._expect_all(keep_edits)
         self.refresh()
 
     def rewind_buffers(self, offer: bool) -> None:
@@ -110,6 +106,7 @@ class Weights:
 
     def edited(self, among: list[JobTensor] | None = None) -> list[JobTensor]:
         """The tensors whose values have changed in this process since they were fetched."""
+        self.arrivals.wait()
         trainer = self._connection.trainer
         among, homes = self._tensors if among is None else among, self.released.homes
         plain, others = _split((t.target, t.value()) for t in among if t.id not in homes)
@@ -226,6 +223,51 @@ class Weights:
         tensor = self._tensors[index]
         value = lazy.read(tensor.value_as_found())
         return "master", export(value.detach().to(_master_dtype(tensor)))
+
+    def _stale_values(self) -> dict[int, torch.Tensor]:
+        return {index: self._tensors[index].value() for index in sorted(self._stale)}
+
+    def _expect_all(self, keep_edits: bool) -> None:
+        edited = {t.id for t in self.edited() if t.kind is not Kind.BUFFER} - self._stale
+        self.expect(t.id for t in self._tensors if not (keep_edits and t.id in edited))
+
+    def _can_overlap(self) -> bool:
+        if not self._overlaps:
+            return False
+        if self._team is not None:
+            warn_once('zerod.overlap_step has no effect in a team; see zerod.team "none"')
+        elif is_compiled(self._model):
+            warn_once("zerod.overlap_step has no effect on a compiled or scripted model")
+        else:
+            return True
+        return False
+
+    def _fetch_again(self, lost: set[int]) -> None:
+        """All, since the job may have gone on. A graph may be half built; its step will be void."""
+        connection = self._connection
+        self._stale.update(lost)
+        while self._stale:
+            if connection.trainer.is_cut_off():
+                connection.rejoin()
+            with connection.drifting():
+                self._expect_all(keep_edits=True)
+                self._fetch_stale(self._stale_values())
+                self._stale = set()
+
+    def _fetch_stale(self, values: dict[int, torch.Tensor]) -> None:
+        self.released.renew(index for index in values if index in self.released.homes)
+        values = {index: values[index] for index in values if index not in self.released.homes}
+        shared, self._stale_for_all = self._stale_for_all, set()
+        if self._team is not None and self._team.is_whole:
+            self._gather(
+                self._team, {index: values.pop(index) for index in sorted(shared & values.keys())}
+            )
+        plain, others = _split((self._tensors[i].target, value) for i, value in values.items())
+        self._fetch(plain)
+        for target, value in others:
+            dense = _dense_like(value)
+            self._fetch([(target, dense)])
+            copy_into(value, dense)
 
     def _fetch(self, values: list[_Aimed]) -> None:
         self._connection.transfers.fetch([(target, export(value)) for target, value in values])

@@ -237,8 +237,9 @@ class Trainer {
 
   // Fetches weights on a thread of its own, in the order asked, while the caller computes and
   // pushes. Their memory must stay until the ticket is awaited or dropped. Seal, Write, Load,
-  // Amend, Leave and the end of the membership drop all.
-  absl::StatusOr<uint64_t> StartFetch(std::span<const View> views);
+  // Amend, Leave and the end of the membership drop all. Edited knows of it only if it is to
+  // `remember` them.
+  absl::StatusOr<uint64_t> StartFetch(std::span<const View> views, bool remember = false);
   absl::Status AwaitFetch(uint64_t ticket);
   // The memory may have been written in part. Any ticket will do.
   void DropFetch(uint64_t ticket);

@@ -99,6 +99,9 @@ def load_config(
     tier = _tier(settings, on_gpu, on_disk, bool(stage3 and stage3.offloads), sets_daemon)
     team = _team(settings, on_gpu and world_size > 1 and split == 1, trains)
     teamwork = _teamwork(settings, team != "none")
+    may_overlap = trains and stage3 is None and split == 1
+    if not may_overlap:
+        settings.ignore(["zerod.overlap_step"])
     return Config(
         stage=settings["zero_optimization.stage"],
         stage3=stage3,
@@ -131,6 +134,7 @@ def load_config(
         transport=settings["zerod.transport"],
         min_trainers=settings["zerod.min_trainers"],
         replicas=settings["zerod.replicas"],
+        overlap_step=may_overlap and settings["zerod.overlap_step"],
         step_timeout_s=settings["zerod.step_timeout_s"],
         reports=_reports(settings),
         prefers_universal=settings["checkpoint.load_universal"],

@@ -52,7 +52,6 @@ class Refused:
 
 Key = Honoured | NoEffect | Refused
 
-_NOT_YET = "not supported yet"
 DEEPSPEED_SCHEDULERS = ("WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "OneCycle", "LRRangeTest")
 # The others in torch.optim.lr_scheduler take functions or schedulers, which JSON cannot spell.
 _TORCH_SCHEDULERS = sorted(
@@ -285,7 +284,7 @@ _ZEROD: dict[str, Key] = {
     "zerod.loader.shuffle": Honoured(boolean, True),
     "zerod.loader.workers": Honoured(integer(0, 1024), 0),
     "zerod.loader.prefetch": Honoured(integer(1, 1024), 2),
-    "zerod.overlap_step": Refused((False,), _NOT_YET),
+    "zerod.overlap_step": Honoured(boolean, False),
     "zerod.replicas": Honoured(integer(1, _native.MAX_REPLICAS), 1),
     "zerod.checkpoint.dir": Honoured(path),
     "zerod.checkpoint.every_steps": Honoured(integer(1, 2**63)),

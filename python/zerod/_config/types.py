@@ -104,6 +104,7 @@ class Config:
     transport: Literal["auto", "shm", "grpc", "nccl"]
     min_trainers: int | None
     replicas: int
+    overlap_step: bool
     step_timeout_s: float
     reports: Reports
     prefers_universal: bool  # Among DeepSpeed's checkpoints.

@@ -1,0 +1,165 @@
+"""Weights that are on their way while the script goes on, and what makes their users wait.
+
+Until its values have come, a tensor has a class of ours, which sees every PyTorch call on it. Its
+module has a hook as well, for extensions that read the memory without such a call.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch._compile import _disable_dynamo
+from torch.utils._pytree import tree_leaves
+from torch.utils.hooks import RemovableHandle
+
+from zerod._connection import Connection
+from zerod._hook import Hook
+from zerod._tensors import JobTensor, export, is_plain
+from zerod.errors import ZerodError
+
+# Smaller tensors share a fetch, so that they share its round trip.
+_FETCH_BYTES = 1 << 20
+
+_PROPERTIES = ("device", "dtype", "grad", "is_cpu", "is_cuda", "is_meta", "requires_grad", "shape")
+_NEEDS_NO_VALUES = {
+    *(getattr(torch.Tensor, name).__get__ for name in _PROPERTIES),
+    torch.Tensor.grad.__set__,  # type: ignore[union-attr]
+    torch.Tensor.is_floating_point,
+    torch.Tensor.numel,
+    torch.Tensor.size,
+}
+
+# By the `id` of a tensor that is on its way: what waits for it.
+_waits: dict[int, Callable[[], None]] = {}
+
+
+class _Awaited(torch.Tensor):
+    @classmethod
+    @_disable_dynamo
+    def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _NEEDS_NO_VALUES:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **(kwargs or {}))
+        # PyTorch may have found one in a container that it cannot flatten.
+        for key in [id(x) for x in tree_leaves((args, kwargs)) if id(x) in _waits] or [*_waits]:
+            _await(key)
+        return func(*args, **(kwargs or {}))
+
+
+class _AwaitedParameter(_Awaited, nn.Parameter):
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        _await(id(self))
+        return nn.Parameter.__deepcopy__(self, memo)
+
+
+def _await(key: int) -> None:
+    if (wait := _waits.get(key)) is not None:
+        wait()
+
+
+@dataclass(eq=False)
+class _Fetch:
+    values: dict[JobTensor, torch.Tensor]
+    ticket: int
+    rejoins: int  # A ticket lasts as long as the membership.
+    hooks: list[RemovableHandle] = field(default_factory=list)
+
+
+def can_arrive_late(value: torch.Tensor) -> bool:
+    return type(value) in (torch.Tensor, nn.Parameter) and is_plain(value)
+
+
+def is_compiled(model: nn.Module) -> bool:
+    """Hooks would cut a compiled graph to pieces, and a script would not see them."""
+    return any(
+        isinstance(module, torch.jit.ScriptModule)
+        or module._compiled_call_impl is not None
+        or "_orig_mod" in module._modules
+        for module in model.modules()
+    )
+
+
+class Arrivals:
+    """They come in the order of their tensors. `on_loss` is given the ids of those that did not."""
+
+    def __init__(self, connection: Connection, on_loss: Callable[[set[int]], None]) -> None:
+        self._connection = connection
+        self._on_loss = on_loss
+        self._fetches: deque[_Fetch] = deque()
+
+    def start(self, values: dict[JobTensor, torch.Tensor]) -> None:
+        for group in _grouped(values):
+            arrays = [(tensor.target, export(value)) for tensor, value in group.items()]
+            ticket = self._connection.transfers.start_fetch(arrays, remember=True)
+            self._guard(_Fetch(group, ticket, self._connection.rejoins))
+
+    def wait(self, last: _Fetch | None = None, recovers: bool = True) -> None:
+        """For all, or up to the `last`. Those that it fails to get stay guarded."""
+        while self._fetches and (last is None or last in self._fetches):
+            if self._has_come(self._fetches[0]):
+                self._release_first()
+                continue
+            if not recovers:
+                raise ZerodError("the job was lost before the last step's weights had arrived")
+            lost = list(self._fetches)
+            try:
+                self._on_loss(self.drop())
+            except BaseException:
+                for fetch in lost:
+                    self._guard(fetch)
+                raise
+
+    def drop(self) -> set[int]:
+        """Once the membership has ended. Returns the ids of those that may not have come."""
+        ids = {tensor.id for fetch in self._fetches for tensor in fetch.values}
+        while self._fetches:
+            self._release_first()
+        return ids
+
+    def _has_come(self, fetch: _Fetch) -> bool:
+        connection = self._connection
+        if not connection.usable:
+            raise ZerodError(
+                f"the new values of {next(iter(fetch.values)).name} had not arrived when the "
+                "engine was closed or this process forked; call engine.wait_for_weights() before"
+            )
+        if fetch.rejoins == connection.rejoins:
+            with connection.drifting():
+                connection.trainer.await_fetch(fetch.ticket)
+                return True
+        return False
+
+    def _guard(self, fetch: _Fetch) -> None:
+        self._fetches.append(fetch)
+        wait = partial(self.wait, fetch)
+        for value in fetch.values.values():
+            _waits[id(value)] = wait
+            value.__class__ = _AwaitedParameter if isinstance(value, nn.Parameter) else _Awaited
+        hook = Hook(lambda *_: wait())
+        for owner in {each for t in fetch.values for each in (t.owner, *t.co_owners)}:
+            fetch.hooks.append(owner.register_forward_pre_hook(hook, prepend=True))
+
+    def _release_first(self) -> None:
+        fetch = self._fetches[0]
+        for value in fetch.values.values():
+            value.__class__ = nn.Parameter if isinstance(value, nn.Parameter) else torch.Tensor
+            _waits.pop(id(value), None)
+        while fetch.hooks:
+            fetch.hooks.pop().remove()
+        self._fetches.popleft()
+
+
+def _grouped(values: dict[JobTensor, torch.Tensor]) -> Iterator[dict[JobTensor, torch.Tensor]]:
+    group, size_bytes = {}, 0
+    for tensor, value in values.items():
+        group[tensor] = value
+        size_bytes += value.nbytes
+        if size_bytes >= _FETCH_BYTES:
+            yield group
+            group, size_bytes = {}, 0
+    if group:
+        yield group
