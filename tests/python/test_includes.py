@@ -3,6 +3,8 @@
 import sys
 from pathlib import Path
 
+import pytest
+
 from processes import run
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "check-includes"
@@ -12,7 +14,11 @@ TREE = {
     "common/layout.h": ['"kernels/rules.h"', '"zerod/v1/job.pb.h"'],
     "common/pool.h": ['"common/layout.h"', "<thread>"],
     "client/include/zerod/trainer.h": ['"zerod/dtype.h"'],
+    "client/session.h": ['"zerod/trainer.h"'],
     "server/log.h": [],
+    "server/daemon.h": ['"server/shard/shard.h"'],
+    "server/tiers/tier.h": ['"server/log.h"'],
+    "server/shard/shard.h": ["<map>", '"server/tiers/tier.h"'],
     "server/coordinator/job.h": ['"common/layout.h"', '"absl/time/time.h"', "<vector>"],
     "server/coordinator/service.h": ['"server/coordinator/job.h"', "<grpcpp/grpcpp.h>"],
     "cli/main.cc": ['"zerod/trainer.h"'],
@@ -41,6 +47,10 @@ def test_each_wrong_include_is_named_with_its_place(tmp_path):
         ("client/b.cc", '"../server/log.h"', "server/log.h"),
         ("common/a.cc", '"zerod/trainer.h"', "client/include/zerod/trainer.h"),
         ("kernels/a.cu", '"server/log.h"', "server/log.h"),
+        ("kernels/b.cc", '"common/layout.h"', "kernels may not include common/layout.h"),
+        ("examples/a.cc", '"client/session.h"', "examples may not include client/session.h"),
+        ("client/include/a.h", '"client/session.h"', "header may not include client/session.h"),
+        ("common/include/a.h", '"zerod/v1/job.pb.h"', "header may not include zerod/v1/job.pb.h"),
         ("cli/a.cc", '"server/log.h"', "server/log.h"),
         ("python/native/a.cc", '"server/log.h"', "server/log.h"),
         ("benchmarks/a.cc", '"tests/cpp/checks.h"', "tests/cpp/checks.h"),
@@ -54,3 +64,18 @@ def test_each_wrong_include_is_named_with_its_place(tmp_path):
     assert result.returncode == 1 and len(faults) == len(wrong)
     for file, _, ending in wrong:
         assert faults[f"{file}:2"].endswith(ending)
+
+
+@pytest.mark.parametrize(
+    ("file", "include", "what", "others"),
+    [
+        ("kernels/rules.h", '"pair.h"', "headers", ["kernels/pair.h:1"]),
+        ("server/tiers/a.cc", '"server/shard/shard.h"', "components", ["server/shard/shard.h:2"]),
+        ("server/shard/a.cc", '"server/daemon.h"', "components", ["server/daemon.h:1"]),
+    ],
+)
+def test_each_step_of_a_cycle_is_named(tmp_path, file, include, what, others):
+    result = check(tmp_path, TREE | {"kernels/pair.h": ['"kernels/rules.h"'], file: [include]})
+    faults = dict(line.split(": ", 1) for line in result.stderr.splitlines())
+    assert result.returncode == 1 and faults.keys() == {f"{file}:1", *others}
+    assert all(f"{what} may not form a cycle" in fault for fault in faults.values())
