@@ -9,16 +9,19 @@ import json
 import os
 import re
 import shlex
+import shutil
+import socket
 import sys
 import textwrap
 from pathlib import Path
 
 import pytest
 import torch
+import yaml
 
-from deployed import CHECKOUT, output
+from deployed import CHECKOUT, DEPLOY, output, tool
 from pki import Authority
-from processes import BIN, TIMEOUT_S, free_ports, preload
+from processes import BIN, TIMEOUT_S, eventually, free_ports, preload, run
 
 # Only the forked processes use these, so this one is spared the imports.
 preload("transformers.models.llama.modeling_llama", "zerod.hf", "peft")
@@ -112,7 +115,12 @@ LAUNCH_NODES = ("launcher.md", "--num_nodes")
 SECURE = ("security.md", "openssl req")
 JOIN = ("operations.md", "--join")
 ELECT = ("availability.md", "--etcd")
+GPUS = ("gpu.md", "zerod --gpu")
+STATUS = ("monitoring.md", "$ zeroctl status")
+CMAKE = ("cpp-client.md", "find_package")
+COMPONENT = ("kubernetes.md", "components:")
 COMMANDS = [PLAN, SPLIT, MIGRATE, LAUNCH, LAUNCH_NODES, SECURE, JOIN, ELECT]
+COMMANDS += [GPUS, STATUS, CMAKE, COMPONENT]
 
 # The test that takes each from the page.
 ELSEWHERE = {
@@ -124,6 +132,7 @@ ELSEWHERE = {
     ("systemd.md", "ZEROD_FLAGS="): "test_systemd.py",
 }
 
+# Of these, only the targets, the files and the flags of zeroctl are checked.
 NOT_RUN = {
     ("README.md", "make demo"): "It builds the project, and runs these tests.",
     ("contributing.md", "make install-dev"): "It builds the project, and runs these tests.",
@@ -131,16 +140,12 @@ NOT_RUN = {
     ("installing.md", "make wheel"): "It compiles; `make check-wheel` builds and installs one.",
     ("installing.md", "git clone"): "It compiles, from a URL that is the reader's.",
     ("cpp-client.md", "cmake --install"): "It compiles; tests/package_test.sh installs a build.",
-    ("cpp-client.md", "find_package"): "A part of examples/cpp, which package_test.sh builds.",
-    ("gpu.md", "zerod --gpu"): "It needs two GPUs.",
     ("gpu.md", "make gpu-bundle"): "It needs nvcc, and then a GPU.",
     ("systemd.md", "make deb"): "It needs a running systemd; test_systemd.py has a stand-in.",
     ("kubernetes.md", "docker build"): "It needs a container engine and a registry.",
     ("kubernetes.md", "kubectl apply"): "It needs a cluster; test_kubernetes.py has a stand-in.",
     ("kubernetes.md", "kill -HUP"): "It needs a cluster.",
-    ("kubernetes.md", "components:"): "A fragment; test_kubernetes.py builds that component.",
     ("kubernetes.md", "scrape_configs:"): "The tests' promtool is built without that discovery.",
-    ("monitoring.md", "$ zeroctl status"): "An excerpt of the output, with one run's times.",
 }
 
 
@@ -203,7 +208,6 @@ def prelude():
 
     import zerod.hf
     from llamas import make_batch, make_model, make_sample
-    from processes import eventually
 
     loader = [BatchEncoding(make_batch(i)) for i in range(4)]
 
@@ -385,3 +389,67 @@ def test_a_daemon_is_elected_through_etcd(start_etcd, tmp_path):
     keys = sample(JOIN, {"10.0.0.1:7460": "", "10.0.0.2:7460": ""}).splitlines()[0]
     parts = make_keys(), keys, "mkdir state", sample(ELECT, changes), f"export {CLIENT}"
     assert [daemon["address"] for daemon in status_after(tmp_path, *parts)["daemons"]] == [address]
+
+
+def test_only_the_lack_of_gpus_stops_the_daemon_that_wants_them():
+    program, *flags = shlex.split(sample(GPUS), comments=True)
+    without_gpus = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    result = run(BIN / program, "--listen", "127.0.0.1:0", *flags, env=without_gpus)
+    assert result.returncode == 1 and re.search("--gpu: .*(driver|CUDA|device)", result.stderr)
+
+
+def test_status_has_the_lines_that_the_manual_shows(daemon, launch, tmp_path):
+    """They are compared without their numbers, which are one run's."""
+
+    def form(text):
+        return re.sub(r"\d[\d.,]*([kKMB]\b| m?s\b)?", "N", text)
+
+    trainers = launch(2)
+    steps = "os.environ['ZEROD_JOB'] = 'finetune'", ENGINE, "train_on(engine)"
+    for trainer in trainers:
+        (directory := tmp_path / str(trainer.pid)).mkdir()
+        trainer.submit(execute, directory, daemon.address, *steps)
+    for trainer in trainers:
+        trainer.result()
+    shown = sample(STATUS, {", of ann": "", "node2": socket.gethostname()})
+    command, _, job, times, slowest = form(shown).splitlines()
+    eventually(lambda: daemon.job()["phase"] == "computing")
+    printed = form(daemon.zeroctl(*command.split()[2:]).stdout)
+    assert job in printed and slowest in printed
+    assert times.startswith("  last step N: ") and "  last step N: " in printed
+
+
+def test_the_cmake_lines_are_those_of_the_example_that_the_package_test_builds():
+    example = (CHECKOUT / "examples" / "cpp" / "CMakeLists.txt").read_text()
+    lines = sample(CMAKE, {"my_trainer": "linear_regression"}).splitlines()
+    assert set(lines) <= {line.strip() for line in example.splitlines()}
+
+
+def test_the_component_builds_with_the_first_kustomization(tmp_path):
+    site = yaml.safe_load(sample(("kubernetes.md", "resources:")))
+    for key, entries in yaml.safe_load(sample(COMPONENT)).items():
+        site[key] = site.get(key, []) + entries
+    shutil.copytree(DEPLOY, tmp_path / "deploy")
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "kustomization.yaml").write_text(yaml.safe_dump(site))
+    images = re.findall(r"image: (\S+)", output(tool("kustomize"), "build", tmp_path / "site"))
+    assert set(images) == {f"{each['newName']}:{each['newTag']}" for each in site["images"]}
+
+
+def test_samples_that_cannot_run_name_real_targets_files_and_flags():
+    text = re.sub(r"#.*", "", "".join(sample(name) for name in NOT_RUN))
+
+    def found(pattern):
+        matches = set(re.findall(pattern, text))
+        assert matches, f"no sample has {pattern}"
+        return matches
+
+    targets = re.findall(r"^([\w-]+):", (CHECKOUT / "Makefile").read_text(), re.MULTILINE)
+    assert found(r"\bmake ([\w-]+)") <= set(targets)
+    files = found(r"(?:\.ci|deploy|scripts|tests)/[\w./-]+")
+    assert not [file for file in files if not (CHECKOUT / file).exists()]
+    stages = re.findall(r" AS (\w+)", (DEPLOY / "Dockerfile").read_text())
+    assert found(r"--target (\w+)") <= set(stages)
+    known = re.findall(r"^  ([\w-]+)", output(BIN / "zeroctl", "--help"), re.MULTILINE)
+    words = {word for line in found(r"zeroctl (.+)") for word in line.split() if "/" not in word}
+    assert words <= set(known)
