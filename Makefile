@@ -48,10 +48,9 @@ bench: tools
 	$(call install,bench,ON)
 	.venv/bin/python benchmarks/optimizer_step.py --binary $(BUILD)/bin/optimizer_step_bench
 	.venv/bin/python benchmarks/optimizer_rules.py --binary $(BUILD)/bin/optimizer_step_bench
-	.venv/bin/python benchmarks/training_step.py
-	.venv/bin/python benchmarks/storage.py
-	.venv/bin/python benchmarks/recovery.py
-	PATH=$$PATH:build/deploy-tools/bin .venv/bin/python benchmarks/failover.py
+	.venv/bin/python benchmarks/training_step.py --rounds 3 --chart docs/ratios.png
+	for name in overlap fixed_costs scale storage recovery failover; do \
+	  PATH=$$PATH:$(BUILD)/bin:build/deploy-tools/bin .venv/bin/python benchmarks/$$name.py || exit; done
 
 bench-long: tools
 	$(call install,bench,OFF)

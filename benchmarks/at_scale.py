@@ -12,7 +12,7 @@ import statistics
 import sys
 from pathlib import Path
 
-from storage import daemon, peak_bytes
+from daemons import daemon, peak_bytes
 from trainers import LOSS_TOLERANCE, run_on_disk, run_trainers
 
 WORKER = "at_scale_worker.py"
@@ -68,7 +68,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except KeyboardInterrupt:
-        sys.exit(130)
+    main()

@@ -7,7 +7,6 @@ they reach each other over TCP on loopback. `etcd` must be on the PATH.
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -18,52 +17,33 @@ from statistics import median
 from typing import Any
 
 import zerod
+from daemons import BIN, daemon, etcd
 from trainers import run_on_disk
 from training_step_worker import ADAMW, engine_config, loss_of, model_and_batches
 
-BIN = Path(sys.executable).parent
 LEASE_S = 3
 TARGET_S = 2
 WARM_UP_STEPS, TIMED_STEPS, MOST_STEPS = 2, 8, 60
-
-
-def free_url() -> str:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return f"http://127.0.0.1:{free.getsockname()[1]}"
 
 
 class Cluster:
     """The first daemon is the coordinator."""
 
     def __init__(self, stack: ExitStack, directory: Path, elects: bool) -> None:
-        self._stack = stack
-        self.daemons: list[subprocess.Popen[str]] = []
+        self.pids: list[int] = []
         addresses: list[str] = []
-        url = free_url()
-        if elects:
-            urls = [f"--{kind}-client-urls={url}" for kind in ("listen", "advertise")]
-            self._start(
-                "etcd", f"--data-dir={directory}", f"--listen-peer-urls={free_url()}", *urls
-            )
+        flags = [f"--lease={LEASE_S}s", "--memory=4GiB"]
+        flags += [f"--etcd=http://{stack.enter_context(etcd(directory))}"] if elects else []
         for _ in range(3):
-            flags = ["--listen=127.0.0.1:0", f"--lease={LEASE_S}s", "--memory=4GiB"]
-            flags += [f"--etcd={url}"] if elects else [f"--join={each}" for each in addresses[:1]]
-            self.daemons.append(daemon := self._start(BIN / "zerod", *flags))
-            assert daemon.stdout is not None
-            addresses.append(daemon.stdout.readline().split()[-1])
+            join = [f"--join={addresses[0]}"] if addresses and not elects else []
+            address, pid = stack.enter_context(daemon(*flags, *join))
+            addresses.append(address)
+            self.pids.append(pid)
         self.address = ",".join(addresses)
 
     def job(self) -> Any:
         command = [str(BIN / "zeroctl"), "--address", self.address, "status", "--json"]
         return json.loads(subprocess.check_output(command))["jobs"][0]
-
-    def _start(self, *command: str | Path) -> "subprocess.Popen[str]":
-        process = subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
-        )
-        self._stack.enter_context(process)
-        self._stack.callback(process.kill)
-        return process
 
 
 class Run:
@@ -83,7 +63,7 @@ class Run:
         loss = loss_of(self.engine, self._batches[self.engine.global_steps])
         self.engine.backward(loss)
         if victim is not None:
-            self.cluster.daemons[victim].send_signal(number)
+            os.kill(self.cluster.pids[victim], number)
             began_at = time.monotonic()
         result = self.engine.step()
         if result is not None and result.outcome == "applied":

@@ -34,9 +34,9 @@ import torch
 from torch import nn
 
 import zerod
+from daemons import BIN, daemon
 from trainers import print_versions
 
-BIN = Path(sys.executable).parent
 TIMEOUT_S = 60
 TRANSPORTS = ("shm", "grpc")
 WIDTH = 128
@@ -69,18 +69,10 @@ def as_flags(settings: dict[str, str]) -> list[str]:
 
 
 @contextmanager
-def daemon(settings: dict[str, str]) -> Iterator[tuple[psutil.Process, str]]:
+def monitored(settings: dict[str, str]) -> Iterator[tuple[psutil.Process, str]]:
     """Yields the process and its address."""
-    command = [str(BIN / "zerod"), "--listen=127.0.0.1:0", "--metrics-listen=127.0.0.1:0"]
-    command += ["--log-level=warn", *as_flags(settings)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            assert process.stdout is not None
-            if not (line := process.stdout.readline()):
-                sys.exit("a daemon did not start")
-            yield psutil.Process(process.pid), line.split()[-1]
-        finally:
-            process.terminate()
+    with daemon("--metrics-listen=127.0.0.1:0", *as_flags(settings)) as (address, pid):
+        yield psutil.Process(pid), address
 
 
 class User:
@@ -135,8 +127,8 @@ def measure(processes: dict[str, psutil.Process]) -> Sample:
 def soak(directory: Path, rounds: int) -> list[Sample]:
     theirs, ours = make_credentials(directory)
     with ExitStack() as stack:
-        coordinator, address = stack.enter_context(daemon(theirs))
-        second, _ = stack.enter_context(daemon(theirs | {"join": address}))
+        coordinator, address = stack.enter_context(monitored(theirs))
+        second, _ = stack.enter_context(monitored(theirs | {"join": address}))
         processes = {"coordinator": coordinator, "daemon": second, "trainer": psutil.Process()}
         user = User(ours | {"address": address})
         for name in (*TRANSPORTS, "resumed"):

@@ -7,17 +7,15 @@ just after the runs that they are compared with.
 
 import json
 import os
-import re
 import statistics
 import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trainers import LOSS_TOLERANCE, run_on_disk, run_trainers
+from daemons import daemon, peak_bytes
+from trainers import LOSS_TOLERANCE, run_on_disk, run_trainers, verdict
 
 MIB = 1 << 20
 # A little under a quarter of the model's state: 124M parameters of 16 bytes.
@@ -50,22 +48,6 @@ def disk_rate(directory: Path, mixed: bool) -> float:
     return max(rates)
 
 
-@contextmanager
-def daemon(*flags: str) -> Iterator[tuple[str, int]]:
-    """Its address and its pid."""
-    command = [str(Path(sys.executable).with_name("zerod")), "--listen", "127.0.0.1:0", *flags]
-    with subprocess.Popen([*command, "--log-level=error"], stdout=subprocess.PIPE) as process:
-        try:
-            assert process.stdout is not None
-            yield process.stdout.readline().decode().split()[-1], process.pid
-        finally:
-            process.terminate()
-
-
-def peak_bytes(pid: int) -> int:
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) << 10
-
-
 class Runner:
     """Exits if a run's losses are not those of the first."""
 
@@ -94,10 +76,6 @@ def step_s(ranks: list[Any]) -> float:
 
 def held_s(ranks: list[Any], kind: str) -> float:
     return float(max(statistics.median(save["held_s"] for save in rank[kind]) for rank in ranks))
-
-
-def verdict(what: str, ratio: float, target: str, met: bool) -> None:
-    print(f"  {what}: {ratio:.3f} (target {target}: {'met' if met else 'missed'})")
 
 
 def bench_nvme(run: Runner, directory: Path) -> None:
@@ -133,10 +111,10 @@ def bench_nvme(run: Runner, directory: Path) -> None:
         f"fio, mixed: {before / MIB:.0f} MiB/s before and {after / MIB:.0f} after."
     )
     ratio = rate / statistics.mean([before, after])
-    verdict("update's rate / fio's", ratio, "at least 0.8", ratio >= 0.8)
+    verdict("update's rate / fio's", ratio, at_least=0.8)
     for title, ranks in (("private daemon", private), (f"--memory {TIGHT_BUDGET}", tight)):
         ratio = step_s(ranks) / min(peers)
-        verdict(f"step / DeepSpeed's best, {title}", ratio, "at most 0.6", ratio <= 0.6)
+        verdict(f"step / DeepSpeed's best, {title}", ratio, at_most=0.6)
 
 
 def bench_saves(run: Runner, directory: Path) -> None:
@@ -172,9 +150,9 @@ def bench_saves(run: Runner, directory: Path) -> None:
             f"returns in {1000 * held_s(ranks, 'beside'):.0f} ms; the next steps take {slow_downs}."
         )
         ratio = size / seconds / statistics.mean([before, after])
-        verdict("  blocking save's rate / fio's", ratio, "at least 0.7", ratio >= 0.7)
+        verdict("  blocking save's rate / fio's", ratio, at_least=0.7)
         ratio = held_s(ranks, "beside") / min(peers)
-        verdict("  wait=False / DeepSpeed's fastest save", ratio, "under 0.05", ratio < 0.05)
+        verdict("  wait=False / DeepSpeed's fastest save", ratio, at_most=0.05)
 
 
 def main() -> None:
@@ -184,7 +162,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except KeyboardInterrupt:
-        sys.exit(130)
+    main()

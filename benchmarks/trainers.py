@@ -1,7 +1,8 @@
-"""Starts the trainers of a benchmark's run."""
+"""Starts the trainers of a benchmark's run, and gives it a command line."""
 
 import argparse
 import json
+import math
 import os
 import subprocess
 import sys
@@ -78,6 +79,12 @@ def print_versions(*packages: str) -> None:
     print(f"{len(os.sched_getaffinity(0))} cores, {versions}")
 
 
+def verdict(what: str, ratio: float, at_most: float = math.inf, at_least: float = 0) -> None:
+    target = f"at least {at_least}" if at_least else f"at most {at_most}"
+    outcome = "met" if at_least <= ratio <= at_most else "missed"
+    print(f"  {what}: {ratio:.3f} (target {target}: {outcome})")
+
+
 def run_on_disk(
     description: str, space: str, packages: list[str], benches: Mapping[str, Callable[[Path], None]]
 ) -> None:
@@ -92,4 +99,7 @@ def run_on_disk(
     for name, bench in benches.items():
         if arguments.only in (None, name):
             with tempfile.TemporaryDirectory(dir=arguments.directory) as directory:
-                bench(Path(directory).resolve())
+                try:
+                    bench(Path(directory).resolve())
+                except KeyboardInterrupt:
+                    sys.exit(130)

@@ -11,11 +11,15 @@ touched them. torchrun's own process is left out.
 
 import argparse
 import json
+import math
+import os
 import statistics
 import sys
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
+from chart import Comparison, draw
 from trainers import LOSS_TOLERANCE, print_versions, run_trainers
 
 
@@ -26,10 +30,15 @@ class Target:
     system: str
     peers: tuple[str, ...]
     step: float
-    memory: float
+    memory: float = math.inf
 
 
-TARGETS = [Target("zerod-shm", ("zero1", "zero2"), 0.65, 1), Target("zerod3", ("zero3",), 0.6, 0.7)]
+TARGETS = [
+    Target("zerod-shm", ("ddp",), 0.85, 0.85),
+    Target("zerod-shm", ("zero1", "zero2"), 0.65, 1),
+    Target("zerod-grpc", ("zero1", "zero2"), 0.85),
+    Target("zerod3", ("zero3",), 0.6, 0.7),
+]
 
 
 @dataclass(frozen=True)
@@ -128,20 +137,26 @@ def best(runs: list[Run]) -> tuple[float, float]:
     return min(run.step_s for run in runs), min(run.memory_gib for run in runs)
 
 
-def print_target(target: Target, runs: list[Run]) -> None:
+def judge(target: Target, runs: list[Run]) -> Comparison | None:
+    """Prints each of our runs, and returns the one that does best by the target."""
     peers = [run for run in runs if run.system in target.peers]
     ours = [run for run in runs if run.system == target.system]
     if not peers or not ours:
-        return
+        return None
     peer_s, peer_gib = best(peers)
-    names = " and ".join(TITLES[peer] for peer in target.peers)
-    print(
-        f"\nTarget: {target.step}x the best step and {target.memory}x the least memory of {names}."
-    )
-    for run in ours:
-        step, memory = run.step_s / peer_s, run.memory_gib / peer_gib
-        verdict = "met" if step <= target.step and memory <= target.memory else "missed"
-        print(f"  {run.system}, {run.setting}: step {step:.2f}x, memory {memory:.2f}x: {verdict}")
+    names = " or ".join(TITLES[peer] for peer in target.peers).replace("or DeepSpeed", "or")
+    limit = f" and {target.memory}x the least memory" if target.memory < math.inf else ""
+    print(f"\nTarget: {target.step}x the best step{limit} of {names}.")
+    title = f"{TITLES[target.system]}\nagainst {names}"
+    ratios = [Comparison(title, run.step_s / peer_s, run.memory_gib / peer_gib) for run in ours]
+
+    def excess(each: Comparison) -> float:
+        return max(each.step / target.step, each.memory / target.memory)
+
+    for run, each in zip(ours, ratios, strict=True):
+        print(f"  {run.system}, {run.setting}: step {each.step:.2f}x, ", end="")
+        print(f"memory {each.memory:.2f}x: {'met' if excess(each) <= 1 else 'missed'}")
+    return min(ratios, key=excess)
 
 
 def check_losses(runs: list[Run]) -> None:
@@ -184,6 +199,7 @@ def main() -> None:
     parser.add_argument(
         "--rounds", type=int, default=1, help="runs of each setting, in turn; medians count"
     )
+    parser.add_argument("--chart", type=Path, help="an image to draw the ratios in")
     arguments = parser.parse_args()
     systems = arguments.systems
     if arguments.rounds < 1:
@@ -204,8 +220,10 @@ def main() -> None:
     check_losses(every_run)
     runs = [median_run(every_run[i :: len(settings)]) for i in range(len(settings))]
     print_table(runs)
-    for target in TARGETS:
-        print_target(target, runs)
+    comparisons = [each for target in TARGETS if (each := judge(target, runs))]
+    if arguments.chart and comparisons:
+        cores = len(os.sched_getaffinity(0))
+        draw(comparisons, f"GPT-2 small, two CPU trainers, {cores} cores", arguments.chart)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import psutil
@@ -22,6 +23,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 WARM_UP_STEPS = 2
 TIMED_STEPS = 5
+TINY_STEPS = 500
 SEQUENCE_TOKENS = 64
 # Few enough that the loss falls within a few steps, so that a wrong update shows in it.
 DISTINCT_TOKENS = 512
@@ -174,6 +176,20 @@ def model_and_batches(steps: int) -> tuple[Any, torch.Tensor]:
     return GPT2LMHeadModel(config).train(), batches_of(int(os.environ["RANK"]), steps)
 
 
+class Tiny(nn.Module):
+    """So small that a step is all fixed costs. It is called as GPT-2 is."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        torch.manual_seed(0)
+        layers = [each for _ in range(3) for each in (nn.Linear(64, 64), nn.Tanh())]
+        self.layers = nn.Sequential(*layers)
+
+    def forward(self, input_ids: torch.Tensor, labels: torch.Tensor) -> Any:
+        errors = self.layers(input_ids / DISTINCT_TOKENS) - labels / DISTINCT_TOKENS
+        return SimpleNamespace(loss=errors.square().mean())
+
+
 def building(system: str) -> AbstractContextManager[Any]:
     """DeepSpeed's own zero.Init would gain nothing: its peak comes during a step."""
     if not system.startswith("zerod3"):
@@ -186,10 +202,14 @@ def building(system: str) -> AbstractContextManager[Any]:
 def main() -> None:
     system, options, result_dir = sys.argv[1:]
     rank = int(os.environ["RANK"])
-    with building(system):
-        model, batches = model_and_batches(WARM_UP_STEPS + TIMED_STEPS)
+    settings = json.loads(options)
+    if settings.pop("tiny", False):
+        model, batches = Tiny(), batches_of(rank, TINY_STEPS)
+    else:
+        with building(system):
+            model, batches = model_and_batches(WARM_UP_STEPS + TIMED_STEPS)
     losses, times_s = [], []
-    with SYSTEMS[system](model, **json.loads(options)) as step:
+    with SYSTEMS[system](model, **settings) as step:
         for tokens in batches:
             start = time.perf_counter()
             losses.append(step(tokens))

@@ -11,6 +11,7 @@
 #include "absl/time/clock.h"
 #include "cli/checkpoints.h"
 #include "cli/status_view.h"
+#include "common/rpc/locate.h"
 #include "common/rpc/methods.h"
 #include "common/rpc/stream.h"
 #include "common/rpc/unary.h"
@@ -53,9 +54,8 @@ absl::StatusOr<v1::ClusterStatus> GetStatus(const Target& target) {
       Ask(target, rpc::kGetStatus, v1::GetStatusRequest(), cluster, absl::ZeroDuration());
   if (status.ok()) return cluster;
   if (!absl::IsUnavailable(status) && !absl::IsDeadlineExceeded(status)) return status;
-  for (const absl::string_view text : absl::StrSplit(target.addresses, ',')) {
-    ZEROD_ASSIGN_OR_RETURN(const Address daemon,
-                           Address::Parse(std::string(absl::StripAsciiWhitespace(text))));
+  ZEROD_ASSIGN_OR_RETURN(const auto daemons, Address::ParseList(target.addresses));
+  for (const Address& daemon : daemons) {
     v1::ClusterStatus own;
     const absl::Status asked = rpc::CallUnary(daemon, rpc::kGetStatus, v1::GetStatusRequest(), own,
                                               Deadline(kOwnTimeout), target.credentials);

@@ -90,6 +90,10 @@ std::string DescribeCopies(const v1::JobStatus& job) {
 
 std::string DescribeJob(const v1::JobStatus& job,
                         const std::map<std::string, std::string>& addresses) {
+  if (job.phase() == "lost") {
+    return StrCat("\nJob ", job.name(), ": lost; its next trainer takes it back to ",
+                  job.last_checkpoint(), "\n");
+  }
   std::string text =
       StrCat("\nJob ", job.name(), ": step ", job.step(),
              job.skipped_steps() > 0 ? StrCat(" (", job.skipped_steps(), " skipped)") : "", ", ",
@@ -142,7 +146,7 @@ std::string StatusTable(const v1::ClusterStatus& status) {
     addresses[daemon.id()] = daemon.address();
     daemons.push_back({daemon.id(), daemon.address(),
                        StrCat(daemon.is_coordinator() ? "coordinator" : "shard",
-                              daemon.is_draining() ? ", drained" : ""),
+                              daemon.is_draining() ? ", draining" : ""),
                        StrCat(FormatBytes(daemon.memory_used_bytes()), " of ",
                               FormatBytes(daemon.memory_budget_bytes())),
                        StrCat(daemon.threads()), daemon.simd_target(), daemon.version()});

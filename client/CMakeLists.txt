@@ -21,7 +21,7 @@ target_link_options(zerod_client PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 
 include(CMakePackageConfigHelpers)
-write_basic_package_version_file(zerod-config-version.cmake COMPATIBILITY SameMajorVersion)
+write_basic_package_version_file(zerod-config-version.cmake COMPATIBILITY SameMinorVersion)
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/zerod)
 install(TARGETS zerod_client EXPORT zerod-targets)
 install(DIRECTORY include/ ${PROJECT_SOURCE_DIR}/common/include/ TYPE INCLUDE)

@@ -1,7 +1,6 @@
 #include "client/loader.h"
 
 #include <algorithm>
-#include <optional>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"

@@ -1,7 +1,7 @@
 #include "client/reading.h"
 
 #include "common/messages.h"
-#include "common/rpc/unary.h"
+#include "common/rpc/locate.h"
 #include "common/version.h"
 
 namespace zerod::client {

@@ -6,7 +6,6 @@
 
 #include "common/messages.h"
 #include "common/os/unix_socket.h"
-#include "common/rpc/methods.h"
 #include "common/security/tokens.h"
 
 namespace zerod::client {
@@ -90,10 +89,7 @@ absl::Status Route::Dial(const v1::Endpoint& endpoint) {
                      "container");
     }
   }
-  ZEROD_ASSIGN_OR_RETURN(const Address address, Address::Parse(endpoint.address()));
-  ZEROD_ASSIGN_OR_RETURN(std::unique_ptr<rpc::Stream> stream,
-                         rpc::Dial(address, rpc::kTransfer, options_.credentials));
-  lane_ = MakeGrpcLane(std::move(stream), LaneEnd::kTrainer);
+  ZEROD_ASSIGN_OR_RETURN(lane_, DialGrpcLane(endpoint.address(), options_.credentials));
   return absl::OkStatus();
 }
 

@@ -1,11 +1,26 @@
 #include "client/session.h"
 
+#include <algorithm>
+#include <array>
+
 #include <type_traits>
 
 #include "absl/strings/match.h"
 #include "common/rpc/methods.h"
 
 namespace zerod::client {
+namespace {
+
+// It reports these losses with the code that gRPC has for a lost coordinator.
+bool IsCoordinatorsWord(const absl::Status& status) {
+  constexpr std::array kOpenings{"daemon ", "its teammate ", "a trainer of its team ",
+                                 "the coordinator "};
+  return absl::IsUnavailable(status) && std::ranges::any_of(kOpenings, [&](const char* opening) {
+           return absl::StartsWith(status.message(), opening);
+         });
+}
+
+}  // namespace
 namespace {
 
 template <typename Outgoing>
@@ -83,11 +98,9 @@ void Session<Outgoing, Incoming>::OnEnd(const absl::Status& status) {
     case absl::StatusCode::kUnauthenticated:
       return end_.Update(status);
     default:
-      // The coordinator reports a lost daemon with the code that gRPC has for a lost coordinator.
-      end_.Update(
-          absl::IsUnavailable(status) && absl::StartsWith(status.message(), "daemon ")
-              ? status
-              : Unavailable("lost the coordinator at ", name_, " (", status.message(), ")"));
+      end_.Update(IsCoordinatorsWord(status) ? status
+                                             : Unavailable("lost the coordinator at ", name_, " (",
+                                                           status.message(), ")"));
   }
 }
 

@@ -317,8 +317,7 @@ absl::StatusOr<Loaded> Trainer::Load(const LoadOptions& options) {
       options.settings);
   if (const absl::Status status = CheckName("the tag", settings); !status.ok())
     return Loaded{.error = status};
-  TensorSet all;
-  for (uint32_t tensor = 0; tensor < self.layout().tensors().size(); ++tensor) all.Add(tensor);
+  const TensorSet all = TensorSet::All(self.layout().tensors().size());
   const client::LoadTarget target{
       .job = *self.job,
       .put = [this](const ConstView& view, const std::string& slot) { return Put(view, slot); },

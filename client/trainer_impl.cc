@@ -8,7 +8,7 @@
 #include "common/access.h"
 #include "common/gpu/await.h"
 #include "common/messages.h"
-#include "common/rpc/unary.h"
+#include "common/rpc/locate.h"
 
 namespace zerod {
 namespace {

@@ -73,7 +73,7 @@ class Trainer::Impl {
   // Checks the push and notes it. The task owns a copy of the views.
   absl::StatusOr<Task> PreparePush(std::span<const ConstView> views,
                                    const Contribution& contribution);
-  // Of whole tensors' weights, for `call`.
+  // Checks views of weights, and cuts them into the parts that are fingerprinted.
   absl::StatusOr<std::vector<client::Part>> PartsToHash(std::span<const ConstView> views) const;
 
   // The coordinator's next word, whose stamp holds from then on.
@@ -129,7 +129,8 @@ class Trainer::Impl {
 
  private:
   absl::Status OpenLanes(const v1::Admitted& admitted);
-  // Sends Attach, and again for as long as another launch's leases are running out.
+  // Sends Attach, and again for as long as another launch's leases are running out, or a new
+  // coordinator's daemons are joining.
   absl::StatusOr<v1::CoordinatorMessage> Knock(const v1::TrainerMessage& attach);
   absl::StatusOr<v1::Written> TakeGrants(const std::function<absl::Status(v1::EndWrite&)>& write);
 };

@@ -4,7 +4,7 @@
 #include "client/convert.h"
 #include "client/trainer_impl.h"
 #include "common/messages.h"
-#include "common/rpc/unary.h"
+#include "common/rpc/locate.h"
 
 namespace zerod {
 namespace {

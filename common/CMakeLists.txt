@@ -6,11 +6,11 @@ add_library(zerod_common STATIC
   access.cc address.cc box_math.cc footprint.cc hash.cc layout.cc messages.cc rules.cc tensor_set.cc
   text.cc version.cc
   checkpoint/catalog.cc checkpoint/manifest.cc checkpoint/names.cc checkpoint/part_writer.cc
-  checkpoint/publish.cc checkpoint/reader.cc checkpoint/safetensors.cc
+  checkpoint/publish.cc checkpoint/reader.cc checkpoint/safetensors.cc checkpoint/sizes.cc
   io/directory.cc io/io_queue.cc io/sequential_writer.cc
   lane/grpc_lane.cc lane/shm_lane.cc
   os/host.cc os/mapping.cc os/unix_socket.cc
-  rpc/call.cc rpc/dial.cc rpc/mailbox.cc rpc/message.cc rpc/unary.cc
+  rpc/call.cc rpc/dial.cc rpc/locate.cc rpc/mailbox.cc rpc/message.cc rpc/unary.cc
   security/credentials.cc security/tokens.cc)
 target_link_libraries(zerod_common PUBLIC
   zerod_proto PkgConfig::grpc Threads::Threads

@@ -7,6 +7,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "common/status.h"
 
@@ -49,6 +50,15 @@ absl::StatusOr<Address> Address::Parse(const std::string& text) {
     }
   }
   return Invalid("'", text, "' is not an address; write HOST:PORT or unix:PATH");
+}
+
+absl::StatusOr<std::vector<Address>> Address::ParseList(const std::string& text) {
+  std::vector<Address> addresses;
+  for (const absl::string_view part : absl::StrSplit(text, ',')) {
+    ZEROD_ASSIGN_OR_RETURN(addresses.emplace_back(),
+                           Parse(std::string(absl::StripAsciiWhitespace(part))));
+  }
+  return addresses;
 }
 
 std::string Address::ToString() const {

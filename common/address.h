@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 
@@ -14,6 +15,8 @@ struct Address {
 
   // HOST:PORT, [IPV6]:PORT, unix:PATH or unix-abstract:NAME.
   static absl::StatusOr<Address> Parse(const std::string& text);
+  // Separated by commas.
+  static absl::StatusOr<std::vector<Address>> ParseList(const std::string& text);
 
   std::string ToString() const;
 

@@ -4,6 +4,12 @@
 
 namespace zerod {
 
+TensorSet TensorSet::All(size_t tensors) {
+  TensorSet all;
+  for (uint32_t tensor = 0; tensor < tensors; ++tensor) all.Add(tensor);
+  return all;
+}
+
 void TensorSet::Add(uint32_t tensor) {
   if (bits_.size() <= tensor / 8) bits_.resize(tensor / 8 + 1);
   bits_[tensor / 8] = static_cast<char>(Byte(tensor / 8) | 1U << (tensor % 8));

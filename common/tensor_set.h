@@ -13,6 +13,7 @@ class TensorSet {
  public:
   TensorSet() = default;
   explicit TensorSet(const v1::TensorSet& message) : bits_(message.bits()) {}
+  static TensorSet All(size_t tensors);
 
   bool Has(uint32_t tensor) const {
     return tensor / 8 < bits_.size() && (Byte(tensor / 8) >> (tensor % 8) & 1) != 0;

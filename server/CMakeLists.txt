@@ -24,7 +24,7 @@ add_library(zerod_server STATIC
   tiers/cpu_tier.cc tiers/disks.cc tiers/memory_budget.cc tiers/nvme_tier.cc tiers/spare_memory.cc
   tiers/gpu_queue.cc tiers/gpu_tier.cc tiers/gpus.cc tiers/uring_queue.cc
   transport/device_slots.cc transport/lane_server.cc transport/listen_check.cc transport/rpc_server.cc
-  transport/doorkeeper.cc transport/shm_listener.cc transport/stream_listener.cc
+  transport/doorkeeper.cc transport/shm_listener.cc transport/sockets.cc transport/stream_listener.cc
   monitoring/http_server.cc monitoring/metrics.cc monitoring/service_manager.cc
   daemon.cc log.cc)
 target_link_libraries(zerod_server

@@ -9,8 +9,8 @@
 #include "absl/time/clock.h"
 #include "common/checkpoint/names.h"
 #include "common/os/host.h"
+#include "common/rpc/locate.h"
 #include "common/rpc/methods.h"
-#include "common/rpc/unary.h"
 #include "common/text.h"
 #include "common/version.h"
 #include "kernels/kernels.h"
@@ -329,7 +329,7 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& optio
 
   Address own = parts.address = Absolute(parts.rpc->address());
   if (listen.wildcard) {
-    own.name = "127.0.0.1";  // gRPC binds both IP versions for either wildcard
+    own.name = "127.0.0.1";  // ListenTcp binds both IP versions for either wildcard
     parts.address.name = HostName();
   }
   parts.address = options.advertise.value_or(parts.address);

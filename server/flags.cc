@@ -140,9 +140,7 @@ std::variant<Flags, int> ParseFlags(int argc, char** argv) {
   AddFlag(app, "--join", "ADDRESS,...",
           "Daemons of the cluster; without it, or if it is --advertise, this is the coordinator",
           [&](const std::string& text) {
-            for (absl::string_view part : absl::StrSplit(text, ',')) {
-              OrThrow("--join", Address::Parse(std::string(absl::StripAsciiWhitespace(part))));
-            }
+            OrThrow("--join", Address::ParseList(text));
             options.join = text;
           });
   AddDuration(app, "--join-timeout", options.join_timeout, absl::ZeroDuration(),

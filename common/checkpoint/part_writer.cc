@@ -5,6 +5,7 @@
 #include "absl/time/clock.h"
 #include "common/checkpoint/names.h"
 #include "common/checkpoint/safetensors.h"
+#include "common/checkpoint/sizes.h"
 #include "common/footprint.h"
 #include "common/hash.h"
 #include "common/io/sequential_writer.h"
@@ -17,17 +18,6 @@ static_assert(SequentialWriter::kFewestBuffers * SequentialWriter::kBufferBytes 
               kSaveFootprintBytes);
 
 constexpr absl::Duration kReportPeriod = absl::Milliseconds(200);
-
-// The master and the slots that are saved.
-int ArraysOf(const Layout& layout, const TensorLayout& tensor, bool without_frozen) {
-  if (tensor.trainable()) return 1 + layout.rule().slots_size();
-  return without_frozen && tensor.kind() == v1::TENSOR_KIND_FROZEN ? 0 : 1;
-}
-
-// The same for each of its saved arrays.
-size_t SavedBytes(const TensorLayout& tensor, int64_t elements) {
-  return elements * SizeBytes(ArrayDType(tensor, kMaster));
-}
 
 class PartWriter {
  public:
@@ -158,14 +148,6 @@ class PartWriter {
 };
 
 }  // namespace
-
-uint64_t CheckpointBytes(const Layout& layout, bool without_frozen) {
-  uint64_t bytes = 0;
-  for (const TensorLayout& tensor : layout.tensors()) {
-    bytes += ArraysOf(layout, tensor, without_frozen) * SavedBytes(tensor, tensor.elements());
-  }
-  return bytes;
-}
 
 absl::StatusOr<v1::Part> WritePart(const io::Directory& directory, const Layout& layout,
                                    const v1::WritePart& command, const PartSource& source) {

@@ -38,9 +38,6 @@ struct PartSource {
   bool has_spare_memory = true;
 };
 
-// The values that a checkpoint of the whole job holds.
-uint64_t CheckpointBytes(const Layout& layout, bool without_frozen);
-
 // Returns once the files are durable. `directory` is the destination's. After an error, Discard.
 absl::StatusOr<v1::Part> WritePart(const io::Directory& directory, const Layout& layout,
                                    const v1::WritePart& command, const PartSource& source);

@@ -1,6 +1,7 @@
 // Each end has slots of its own, and gRPC sends straight from them.
 #include "common/lane/lane.h"
 #include "common/rpc/mailbox.h"
+#include "common/rpc/methods.h"
 
 namespace zerod {
 namespace {
@@ -46,6 +47,14 @@ class GrpcLane final : public Lane {
 
 std::unique_ptr<Lane> MakeGrpcLane(std::unique_ptr<rpc::Stream> stream, LaneEnd end) {
   return std::make_unique<GrpcLane>(std::move(stream), end);
+}
+
+absl::StatusOr<std::unique_ptr<Lane>> DialGrpcLane(const std::string& address,
+                                                   const Credentials& credentials) {
+  ZEROD_ASSIGN_OR_RETURN(const Address daemon, Address::Parse(address));
+  ZEROD_ASSIGN_OR_RETURN(std::unique_ptr<rpc::Stream> stream,
+                         rpc::Dial(daemon, rpc::kTransfer, credentials));
+  return MakeGrpcLane(std::move(stream), LaneEnd::kTrainer);
 }
 
 }  // namespace zerod

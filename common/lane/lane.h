@@ -1,4 +1,5 @@
-// A lane carries frames between a trainer and a daemon. The transports differ only here.
+// A lane carries frames between a daemon and a trainer, or another daemon in a trainer's part. The
+// transports differ only here.
 #pragma once
 
 #include <cstddef>
@@ -6,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
@@ -68,5 +70,8 @@ std::unique_ptr<Lane> MakeShmLane(Descriptor socket, LaneEnd end);
 
 // Headers and payloads travel on a Shard.Transfer stream, which must not be started yet.
 std::unique_ptr<Lane> MakeGrpcLane(std::unique_ptr<rpc::Stream> stream, LaneEnd end);
+// A trainer's end of one. Nothing has been sent on it yet.
+absl::StatusOr<std::unique_ptr<Lane>> DialGrpcLane(const std::string& address,
+                                                   const Credentials& credentials);
 
 }  // namespace zerod

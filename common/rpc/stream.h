@@ -1,4 +1,5 @@
-// One end of a gRPC call. Every call, unary ones too, is handled as a stream in both directions.
+// One end of a gRPC call. Every call of our own protocol, unary ones too, is handled as a stream in
+// both directions.
 #pragma once
 
 #include <functional>

@@ -1,114 +1,13 @@
 #include "common/rpc/unary.h"
 
-#include <list>
 #include <vector>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "absl/time/clock.h"
 #include "common/rpc/mailbox.h"
-#include "common/rpc/methods.h"
-#include "common/security/credentials.h"
-#include "common/text.h"
-#include "common/version.h"
-#include "zerod/v1/admin.pb.h"
+#include "common/status.h"
 
 namespace zerod::rpc {
-namespace {
-
-constexpr absl::Duration kLocateTimeout = absl::Seconds(5);
-constexpr size_t kSlicesBeforeTheNext = 5;
-
-// A peer that objects to a handshake just hangs up.
-const char* TlsHint(const std::string& cause, const Address& daemon,
-                    const Credentials& credentials) {
-  const std::string lower = absl::AsciiStrToLower(cause);
-  const auto says = [&](const char* words) { return absl::StrContains(lower, words); };
-  if (daemon.kind != Address::Kind::kTcp) return "";
-  if (says("peer name")) return "; its certificate is for another name, so set the TLS name";
-  if (says("verify failed")) return "; it has a certificate of another CA, or an expired one";
-  if (says("wrong version") || says("handshake")) return "; it may not use TLS";
-  if (!says("closed") && !says("reset") && !says("broken pipe") && !says("write failed")) return "";
-  return credentials.tls_ca.empty()
-             ? "; if it uses TLS, give its CA; or it is at --max-connections"
-             : "; it may want a client certificate of its CA, or be at --max-connections";
-}
-
-// What a round of questions has brought, if no coordinator.
-struct Failures {
-  std::vector<std::string> causes;
-  absl::Duration election;  // how long one may take, if one is under way
-};
-
-struct Question {
-  const Address& daemon;
-  std::unique_ptr<Mailbox> mailbox;
-  Deadline deadline;
-};
-
-// Nothing while there is neither an answer nor an error. It is called once in each slice.
-absl::StatusOr<std::optional<Address>> AwaitAnswer(Question& question, absl::Duration timeout,
-                                                   Failures& failures) {
-  ZEROD_ASSIGN_OR_RETURN(const std::optional<Message> answer, question.mailbox->Receive(timeout));
-  if (!answer) {
-    ZEROD_RETURN_IF_ERROR(question.deadline.Continue());
-    return std::nullopt;
-  }
-  v1::LocateReply reply;
-  ZEROD_RETURN_IF_ERROR(answer->Parse(reply));
-  ZEROD_RETURN_IF_ERROR(CheckProtocol("daemon " + question.daemon.ToString(),
-                                      reply.protocol_version(), reply.version(), "this side"));
-  if (!reply.vacancy().empty()) {
-    failures.election = std::min(absl::Seconds(reply.election_s()), absl::Hours(1));
-    return Unavailable(reply.vacancy());
-  }
-  if (reply.coordinator_address().empty()) return question.daemon;
-  ZEROD_ASSIGN_OR_RETURN(Address coordinator, Address::Parse(reply.coordinator_address()));
-  return coordinator;
-}
-
-// The next daemon is asked as soon as the last has failed or is slow, so that a host which has gone
-// silent costs little. Nothing if all have failed.
-absl::StatusOr<std::optional<Address>> AskInTurn(const std::vector<Address>& daemons,
-                                                 const std::function<absl::Status()>& check,
-                                                 const Credentials& credentials,
-                                                 Failures& failures) {
-  std::list<Question> questions;
-  for (size_t asked = 0, slices = 0; asked < daemons.size() || !questions.empty(); ++slices) {
-    const bool last_has_failed =
-        questions.empty() || &questions.back().daemon != &daemons[asked - 1];
-    if (asked < daemons.size() && (last_has_failed || slices >= kSlicesBeforeTheNext)) {
-      const Address& daemon = daemons[asked++];
-      ZEROD_ASSIGN_OR_RETURN(std::unique_ptr<Stream> stream, Dial(daemon, kLocate, credentials));
-      questions.push_back({daemon, std::make_unique<Mailbox>(std::move(stream), 1),
-                           Deadline(kLocateTimeout, check)});
-      questions.back().mailbox->stream().Send(Message(v1::LocateRequest()));
-      slices = 0;
-    }
-    for (auto each = questions.begin(); each != questions.end();) {
-      const bool is_last = &*each == &questions.back();
-      auto found = AwaitAnswer(*each, is_last ? Deadline::kSlice : absl::ZeroDuration(), failures);
-      const absl::Status& status = found.status();
-      if (status.ok() && !*found) {
-        ++each;
-        continue;
-      }
-      if (status.ok() || absl::IsCancelled(status) || absl::IsFailedPrecondition(status))
-        return found;
-      const std::string name = each->daemon.ToString();
-      if (absl::IsUnauthenticated(status)) return Annotate(status, "daemon " + name);
-      const std::string cause = Printable(Cause(status));
-      failures.causes.push_back(
-          absl::StrCat(name, " (", cause, TlsHint(cause, each->daemon, credentials), ")"));
-      each = questions.erase(each);
-    }
-  }
-  return std::nullopt;
-}
-
-}  // namespace
 
 std::string Cause(const absl::Status& status) {
   if (absl::IsUnimplemented(status)) return "it is not a zerod daemon";
@@ -126,30 +25,6 @@ absl::Status CallUnary(const Address& address, const std::string& method,
   mailbox.stream().Send(Message(request));
   ZEROD_ASSIGN_OR_RETURN(const Message answer, mailbox.Receive(deadline));
   return answer.Parse(reply);
-}
-
-absl::StatusOr<Address> LocateCoordinator(const std::string& addresses, absl::Duration patience,
-                                          const std::function<absl::Status()>& check,
-                                          const Credentials& credentials) {
-  ZEROD_RETURN_IF_ERROR(CheckClientCredentials(credentials));
-  std::vector<Address> daemons;
-  for (absl::string_view text : absl::StrSplit(addresses, ',')) {
-    ZEROD_ASSIGN_OR_RETURN(daemons.emplace_back(),
-                           Address::Parse(std::string(absl::StripAsciiWhitespace(text))));
-  }
-  const absl::Time began = absl::Now();
-  while (true) {
-    Failures failures;
-    ZEROD_ASSIGN_OR_RETURN(const std::optional<Address> found,
-                           AskInTurn(daemons, check, credentials, failures));
-    if (found) return *found;
-    if (patience > absl::ZeroDuration()) patience = std::max(patience, failures.election);
-    if (absl::Now() >= began + patience) {
-      return Unavailable("cannot reach a zerod daemon at ", absl::StrJoin(failures.causes, " or "));
-    }
-    if (check) ZEROD_RETURN_IF_ERROR(check());
-    absl::SleepFor(2 * Deadline::kSlice);
-  }
 }
 
 }  // namespace zerod::rpc

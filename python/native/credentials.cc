@@ -7,14 +7,6 @@
 #include "python/native/parts.h"
 
 namespace zerod::python {
-namespace {
-
-Credentials OrRaise(absl::StatusOr<Credentials> credentials) {
-  if (!credentials.ok()) Raise(credentials.status());
-  return *std::move(credentials);
-}
-
-}  // namespace
 
 void BindCredentials(nanobind::module_& module) {
   using Text = const std::string&;

@@ -351,11 +351,7 @@ void BindTrainer(nb::module_& module) {
   module.def(
       "fingerprint", [](const HostArray& array) { return Hash(array.data(), array.nbytes()); },
       "array"_a.noconvert(), nb::call_guard<nb::gil_scoped_release>());
-  module.def("cuda_uuid", [](int ordinal) {
-    const absl::StatusOr<std::string> uuid = CudaUuid({ordinal});
-    if (!uuid.ok()) Raise(uuid.status());
-    return *uuid;
-  });
+  module.def("cuda_uuid", [](int ordinal) { return OrRaise(CudaUuid({ordinal})); });
 }
 
 }  // namespace

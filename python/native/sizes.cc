@@ -12,12 +12,6 @@
 namespace zerod::python {
 namespace {
 
-template <typename T>
-T OrRaise(absl::StatusOr<T> value) {
-  if (!value.ok()) Raise(value.status());
-  return *std::move(value);
-}
-
 // Of a shard that is one trainable tensor, on a daemon with one --nvme-dir.
 Footprint ShardFootprint(int64_t elements, const std::string& dtype, const std::string& rule,
                          const std::vector<std::string>& slots, Tier tier, uint64_t budget_bytes) {
@@ -58,6 +52,8 @@ void BindSizes(nb::module_& module) {
   module.def("format_bytes", FormatBytes);
   module.def("format_share", FormatShare);
   module.def("parse_bytes", [](const std::string& text) { return OrRaise(ParseBytes(text)); });
+  module.attr("MIN_WEIGHT") = kMinWeight;
+  module.attr("MAX_WEIGHT") = kMaxWeight;
   module.attr("MAX_REPLICAS") = kMaxReplicas;
   module.attr("MAX_CLIENT_STATE_BYTES") = kMaxClientStateBytes;
 }

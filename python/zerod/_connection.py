@@ -131,7 +131,7 @@ class Connection:
         ]
         others = f", and {len(shards) - 4} more daemons" if len(shards) > 4 else ""
         admission = self.trainer.admission
-        copies = f" with {admission.replicas} replicas" if admission.replicas > 1 else ""
+        copies = f" with {admission.replicas} copies" if admission.replicas > 1 else ""
         return f"{admission.tier.name} tier{copies}, {', '.join(places)}{others}"
 
     def close(self, client_state: bytes = b"") -> None:

@@ -10,13 +10,10 @@ import torch
 from zerod import _tied
 from zerod._bucket import Bucket
 from zerod._connection import Connection
-from zerod._native import Kind, Transport
+from zerod._native import MAX_WEIGHT, MIN_WEIGHT, Kind, Transport
 from zerod._team import Team
 from zerod._tensors import JobTensor
 from zerod.errors import ConfigError, ZerodError
-
-# Within these, the square of a weighted gradient neither overflows nor vanishes in float32.
-_MIN_WEIGHT, _MAX_WEIGHT = 1e-9, 1e12
 
 
 @dataclass
@@ -112,9 +109,9 @@ class Gradients:
         if weight == 0:  # An empty micro-batch, whose loss is likely 0/0.
             with self._with_team(is_last):
                 return
-        if not _MIN_WEIGHT <= weight <= _MAX_WEIGHT:
+        if not MIN_WEIGHT <= weight <= MAX_WEIGHT:
             raise ConfigError(
-                f"weight is {weight:g}: expected 0, or {_MIN_WEIGHT:g} to {_MAX_WEIGHT:g}"
+                f"weight is {weight:g}: expected 0, or {MIN_WEIGHT:g} to {MAX_WEIGHT:g}"
             )
         self.refuse_strays()
         transfers = self._connection.transfers

@@ -12,7 +12,7 @@ from functools import cache, partial
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 
-from zerod._logging import log
+from zerod._logging import first_line, log
 from zerod.errors import ConfigError, StepTimeout, Unavailable, ZerodError
 
 MAX_TIMEOUT_S = 1e8  # That PyTorch can count.
@@ -131,7 +131,7 @@ class Launch:
         except RuntimeError as error:
             if isinstance(error, ZerodError):
                 raise
-            reason = str(error).splitlines()[0]
+            reason = first_line(error)
             raise Unavailable(f"cannot start torch.distributed: {reason}") from None
 
     def form_team(self, launch: str, host: str, settings: str, timeout_s: float) -> TeamRoster:
@@ -163,7 +163,7 @@ class Launch:
         serves = self.rank == 0 and self.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
         if not serves:
             # TCPStore's own wait ignores Ctrl-C.
-            _poll(lambda: _accepts(host, port), deadline, "rank 0")
+            _poll(lambda: accepts(host, port), deadline, "rank 0")
         return _tcp_store(host, port, serves)
 
 
@@ -197,10 +197,10 @@ def _take(store: Store, key: str, deadline: float, whom: str) -> str:
 
 
 def _store_failed(error: Exception) -> Unavailable:
-    return Unavailable(f"cannot use the launch's store: {str(error).splitlines()[0]}")
+    return Unavailable(f"cannot use the launch's store: {first_line(error)}")
 
 
-def _accepts(host: str, port: int) -> bool:
+def accepts(host: str, port: int) -> bool:
     try:
         socket.create_connection((host, port), timeout=1).close()
     except OSError:

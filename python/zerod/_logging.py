@@ -38,6 +38,10 @@ def enable() -> None:
         log.addHandler(_Fallback())
 
 
+def first_line(error: BaseException) -> str:
+    return str(error).partition("\n")[0]
+
+
 @cache
 def warn_once(message: str) -> None:
     log.warning("%s", message)

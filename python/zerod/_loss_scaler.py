@@ -1,13 +1,11 @@
 """The loss scale, and the limit on steps skipped for a non-finite gradient."""
 
-import logging
 from collections.abc import Mapping
 from typing import Any
 
 from zerod._config import LossScaleConfig
+from zerod._logging import log
 from zerod.errors import NonFiniteGradient
-
-_log = logging.getLogger("zerod")
 
 _MAX_STATIC_SKIPS = 20
 
@@ -64,13 +62,13 @@ class LossScaler:
         self._skipped_in_a_row += 1
         problem = f"the gradient of {tensor} is not finite"
         if not self._config.dynamic:
-            _log.warning("step skipped: %s", problem)
+            log.warning("step skipped: %s", problem)
             if self._skipped_in_a_row >= _MAX_STATIC_SKIPS:
                 raise NonFiniteGradient(
                     f"{problem}, and {self._skipped_in_a_row} steps in a row were skipped"
                 )
             return
-        _log.warning("step skipped: %s at loss scale %g", problem, self.scale)
+        log.warning("step skipped: %s at loss scale %g", problem, self.scale)
         if self._hysteresis > 1:
             self._hysteresis -= 1
         elif self.scale > self._config.minimum:

@@ -258,6 +258,8 @@ def fingerprint(array: _Array) -> int: ...
 # common/footprint.h and common/text.h have the contracts of the rest.
 
 MAX_CLIENT_STATE_BYTES: int
+MIN_WEIGHT: float
+MAX_WEIGHT: float
 MAX_REPLICAS: int
 
 class Footprint:

@@ -4,7 +4,6 @@ The daemons run the rule. The object exists so that schedulers and scripts can r
 `param_groups`, whose values are sent with every step.
 """
 
-import logging
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,10 +13,9 @@ from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
 from zerod._config import Component, Config
 from zerod._deepspeed.optimizers import FusedLamb, FusedLion
+from zerod._logging import log
 from zerod._rules import check_rule
 from zerod.errors import ConfigError
-
-_log = logging.getLogger("zerod")
 
 _CLASSES: dict[str, Callable[..., Optimizer]] = {"SGD": SGD, "Lion": FusedLion, "Lamb": FusedLamb}
 
@@ -39,7 +37,7 @@ def build_optimizer(
         optimizer = optimizer_from_config(config.optimizer, _listed(model, model_parameters))
     else:
         if config.optimizer is not None:
-            _log.warning('the "optimizer" section has no effect: an optimizer was passed in')
+            log.warning('the "optimizer" section has no effect: an optimizer was passed in')
         if not isinstance(optimizer, Optimizer) and callable(optimizer):
             optimizer = optimizer(_listed(model, model_parameters))
     check_rule(optimizer)

@@ -24,12 +24,12 @@ class PendingSave:
         """Whether the save has ended, well or not."""
         return self._poll(0)
 
-    def wait(self, timeout: float | None = None) -> str:
+    def wait(self, timeout_s: float | None = None) -> str:
         """Returns the checkpoint's path once it is durable, or raises CheckpointError.
 
-        Raises TimeoutError after `timeout` seconds; the save then goes on.
+        Raises TimeoutError after `timeout_s`; the save then goes on.
         """
-        self._await_end(math.inf if timeout is None else timeout)
+        self._await_end(math.inf if timeout_s is None else timeout_s)
         if self._error:
             self._error_is_known = True
             raise CheckpointError(self._error)

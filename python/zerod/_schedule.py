@@ -1,6 +1,5 @@
 """The learning-rate schedule, and the state that lets another trainer continue it."""
 
-import logging
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, runtime_checkable
 
@@ -10,10 +9,9 @@ from torch.optim import lr_scheduler as torch_schedulers
 from zerod._config import Component, Config
 from zerod._config.keys import DEEPSPEED_SCHEDULERS
 from zerod._deepspeed import schedules
+from zerod._logging import log
 from zerod._tagged_json import decode, encode
 from zerod.errors import ConfigError
-
-_log = logging.getLogger("zerod")
 
 
 @runtime_checkable
@@ -38,7 +36,7 @@ def build_scheduler(
             None if config.scheduler is None else scheduler_from_config(config.scheduler, optimizer)
         )
     if config.scheduler is not None:
-        _log.warning('the "scheduler" section has no effect: a scheduler was passed in')
+        log.warning('the "scheduler" section has no effect: a scheduler was passed in')
     scheduler: Any = lr_scheduler
     if isinstance(scheduler, type) or (
         callable(scheduler) and not isinstance(scheduler, Scheduler)

@@ -63,6 +63,10 @@ class Cluster {
   v1::ClusterStatus Describe(const Caller& caller = {}) const;
   // Whether a trainer is alive, or a save under way.
   bool IsNeeded() const;
+  // Whether Tick could change nothing.
+  bool IsIdle() const {
+    return strangers_.empty() && lost_.empty() && jobs_.empty() && age_ >= leases_.lease;
+  }
 
  private:
   struct Daemon {

@@ -39,11 +39,7 @@ absl::StatusOr<Job*> Cluster::CreateJob(const v1::Attach& attach, const v1::Stor
                                               : PlaceOnce(attach, setup));
   setup.id = id_ + new_id_();
 
-  Footprint total;
-  ForEachChunk(setup.layout, setup.tier, [&](const Footprint& size) {
-    total += size;
-    return true;
-  });
+  const Footprint total = TotalFootprint(setup.layout, setup.tier);
   outbox_.Note(LogLevel::kInfo, "job '", setup.name,
                "' created: ", setup.layout.trainable_elements(), " parameters, ",
                setup.replicas() > 1 ? absl::StrCat(FewestCopies(setup), " times ") : "",

@@ -5,7 +5,6 @@
 #include "common/address.h"
 #include "common/checkpoint/names.h"
 #include "common/footprint.h"
-#include "common/messages.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "common/version.h"

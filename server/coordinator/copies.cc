@@ -204,8 +204,7 @@ Footprint SizeOn(uint32_t shard, const std::vector<Stripe>& stripes) {
 
 absl::StatusOr<JobSetup> PlaceCopies(JobSetup job, uint32_t copies, std::span<const Offer> offers,
                                      uint64_t staging_bytes) {
-  Footprint state;
-  for (const Stripe& stripe : CutStripes(job, 1)) state += stripe.size;
+  const Footprint state = TotalFootprint(job.layout, job.tier);
   if (auto placed = PlaceAnyhow(CopyPlanner(std::move(job), offers, staging_bytes), copies)) {
     return *std::move(placed);
   }

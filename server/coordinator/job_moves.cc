@@ -5,7 +5,6 @@
 // only makes room, and the new copies fill after the move.
 #include <algorithm>
 
-#include "common/checkpoint/names.h"
 #include "common/footprint.h"
 #include "common/status.h"
 #include "server/coordinator/copies.h"

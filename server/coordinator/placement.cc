@@ -25,13 +25,18 @@ absl::Status DoesNotFit(const Footprint& state, std::span<const uint64_t> free_b
 
 }  // namespace
 
-absl::StatusOr<Plan> Place(const Layout& layout, v1::Tier tier,
-                           std::span<const uint64_t> free_bytes, uint64_t staging_bytes) {
+Footprint TotalFootprint(const Layout& layout, v1::Tier tier) {
   Footprint total;
   ForEachChunk(layout, tier, [&](const Footprint& size) {
     total += size;
     return true;
   });
+  return total;
+}
+
+absl::StatusOr<Plan> Place(const Layout& layout, v1::Tier tier,
+                           std::span<const uint64_t> free_bytes, uint64_t staging_bytes) {
+  const Footprint total = TotalFootprint(layout, tier);
   const uint64_t stripe_bytes =
       Bulk(total) / (kStripesPerDaemon * std::max<size_t>(free_bytes.size(), 1));
 

@@ -28,6 +28,8 @@ bool ForEachChunk(const Layout& layout, v1::Tier tier, const Visit& visit) {
   return true;
 }
 
+Footprint TotalFootprint(const Layout& layout, v1::Tier tier);
+
 // What shares are kept even in.
 inline uint64_t Bulk(const Footprint& size) { return size.memory_bytes + size.disk_bytes; }
 

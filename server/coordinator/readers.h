@@ -48,7 +48,8 @@ class Readers {
   // So that a reader of an earlier coordinator's snapshot never reaches one of this one's.
   void NumberAfter(uint64_t id) { last_id_ = id; }
 
-  // The job is `whole` unless it has no weights yet or is being written.
+  // The job is `whole` if every tensor has values, no shard is lost or stopping, and it is not
+  // being written, amended, moved or suspended.
   void Advance(bool whole);
   // No snapshot may hold a step up for so long that it times out.
   void SetStepTimeout(absl::Duration timeout) { step_timeout_ = timeout; }

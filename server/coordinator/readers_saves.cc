@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "common/checkpoint/names.h"
-#include "common/checkpoint/part_writer.h"
+#include "common/checkpoint/sizes.h"
 #include "common/messages.h"
 #include "common/protocol.h"
 #include "common/status.h"

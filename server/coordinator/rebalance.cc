@@ -10,7 +10,7 @@
 namespace zerod::server {
 namespace {
 
-struct Host {
+struct Site {
   JobSetup::Shard shard;
   v1::Endpoint endpoint;
   uint64_t free_bytes = 0;
@@ -25,44 +25,44 @@ struct Host {
 };
 
 // The job's daemons, and then the others.
-std::vector<Host> HostsOf(const JobSetup& job, std::span<const Offer> offers,
+std::vector<Site> SitesOf(const JobSetup& job, std::span<const Offer> offers,
                           uint64_t staging_bytes) {
-  std::vector<Host> hosts;
-  hosts.reserve(job.shards.size() + offers.size());
+  std::vector<Site> sites;
+  sites.reserve(job.shards.size() + offers.size());
   for (int i = 0; i < job.placement.daemons_size(); ++i) {
-    hosts.push_back({job.shards[i], job.placement.daemons(i)});
+    sites.push_back({job.shards[i], job.placement.daemons(i)});
   }
   for (const Offer& offer : offers) {
     const auto known = std::ranges::find_if(
-        hosts, [&](const Host& host) { return host.shard.daemon == offer.daemon; });
+        sites, [&](const Site& site) { return site.shard.daemon == offer.daemon; });
     // Besides, a daemon needs room for the lanes that bring the chunks, and for a second overhead.
-    const uint64_t kept_bytes = offer.overhead_bytes + (known == hosts.end() ? staging_bytes : 0);
+    const uint64_t kept_bytes = offer.overhead_bytes + (known == sites.end() ? staging_bytes : 0);
     const uint64_t free_bytes = offer.free_bytes - std::min(offer.free_bytes, kept_bytes);
-    if (known != hosts.end()) {
+    if (known != sites.end()) {
       known->free_bytes = free_bytes;
       known->is_draining = offer.is_draining;
     } else if (!offer.is_draining && free_bytes > 0) {
-      hosts.push_back({{.daemon = offer.daemon, .checkpoint_roots = offer.checkpoint_roots},
+      sites.push_back({{.daemon = offer.daemon, .checkpoint_roots = offer.checkpoint_roots},
                        offer.endpoint,
                        free_bytes});
-      hosts.back().shard.size.set_memory_bytes(offer.overhead_bytes);
+      sites.back().shard.size.set_memory_bytes(offer.overhead_bytes);
     }
   }
-  return hosts;
+  return sites;
 }
 
-void Resize(Host& host, const Footprint& size, int sign) {
-  v1::ShardSize& total = host.shard.size;
+void Resize(Site& site, const Footprint& size, int sign) {
+  v1::ShardSize& total = site.shard.size;
   total.set_memory_bytes(total.memory_bytes() + sign * size.memory_bytes);
   total.set_disk_bytes(total.disk_bytes() + sign * size.disk_bytes);
-  host.shard.chunks += sign;
-  host.bulk += sign * Bulk(size);
+  site.shard.chunks += sign;
+  site.bulk += sign * Bulk(size);
 }
 
 // Who takes the donor's next chunk, if it is to go and anyone has room.
-std::optional<size_t> TakerOf(Host& donor, const Footprint& size, const std::vector<Host>& hosts,
+std::optional<size_t> TakerOf(Site& donor, const Footprint& size, const std::vector<Site>& sites,
                               uint64_t stripe_bytes) {
-  const auto fits = [&](size_t i) { return hosts[i].free_bytes >= size.memory_bytes; };
+  const auto fits = [&](size_t i) { return sites[i].free_bytes >= size.memory_bytes; };
   const auto bulk = static_cast<double>(Bulk(size));
   donor.owed += donor.giving * bulk;
   const double due = std::max(bulk / 2, donor.taker ? 0 : static_cast<double>(stripe_bytes));
@@ -70,9 +70,9 @@ std::optional<size_t> TakerOf(Host& donor, const Footprint& size, const std::vec
   if (!donor.taker || !fits(*donor.taker) || donor.in_stripe >= stripe_bytes) {
     donor.taker.reset();
     donor.in_stripe = 0;
-    for (size_t i = 0; i < hosts.size(); ++i) {
-      if (!hosts[i].takes || !fits(i)) continue;
-      if (!donor.taker || hosts[i].bulk < hosts[*donor.taker].bulk) donor.taker = i;
+    for (size_t i = 0; i < sites.size(); ++i) {
+      if (!sites[i].takes || !fits(i)) continue;
+      if (!donor.taker || sites[i].bulk < sites[*donor.taker].bulk) donor.taker = i;
     }
   }
   if (donor.taker) donor.owed -= bulk;
@@ -80,16 +80,16 @@ std::optional<size_t> TakerOf(Host& donor, const Footprint& size, const std::vec
   return donor.taker;
 }
 
-// Leaves out the hosts that have no chunk.
-void Settle(const std::vector<Host>& hosts, JobSetup& job) {
-  std::vector<uint32_t> index(hosts.size());
+// Leaves out the sites that have no chunk.
+void Settle(const std::vector<Site>& sites, JobSetup& job) {
+  std::vector<uint32_t> index(sites.size());
   job.shards.clear();
   job.placement.clear_daemons();
-  for (size_t i = 0; i < hosts.size(); ++i) {
-    if (hosts[i].shard.chunks == 0) continue;
+  for (size_t i = 0; i < sites.size(); ++i) {
+    if (sites[i].shard.chunks == 0) continue;
     index[i] = job.shards.size();
-    job.shards.push_back(hosts[i].shard);
-    *job.placement.add_daemons() = hosts[i].endpoint;
+    job.shards.push_back(sites[i].shard);
+    *job.placement.add_daemons() = sites[i].endpoint;
   }
   for (v1::Placement::Run& run : *job.placement.mutable_runs()) run.set_daemon(index[run.daemon()]);
 }
@@ -98,40 +98,40 @@ void Settle(const std::vector<Host>& hosts, JobSetup& job) {
 
 absl::StatusOr<Relocation> Rebalance(const JobSetup& job, std::span<const Offer> offers,
                                      uint64_t staging_bytes) {
-  std::vector<Host> hosts = HostsOf(job, offers, staging_bytes);
-  const bool drains = std::ranges::any_of(hosts, &Host::is_draining);
-  if (!drains && (hosts.size() == job.shards.size() || job.tier == v1::TIER_GPU)) {
+  std::vector<Site> sites = SitesOf(job, offers, staging_bytes);
+  const bool drains = std::ranges::any_of(sites, &Site::is_draining);
+  if (!drains && (sites.size() == job.shards.size() || job.tier == v1::TIER_GPU)) {
     return Relocation{};
   }
   ZEROD_ASSIGN_OR_RETURN(const ChunkOwners owners, ChunkOwners::Create(job.layout, job.placement));
   int64_t number = 0;
   uint64_t total = 0;
   ForEachChunk(job.layout, job.tier, [&](const Footprint& size) {
-    hosts[owners.Of(number++)].bulk += Bulk(size);
+    sites[owners.Of(number++)].bulk += Bulk(size);
     total += Bulk(size);
     return true;
   });
-  for (size_t i = 0; i < hosts.size(); ++i) {
-    Host& host = hosts[i];
-    host.takes = drains ? !host.is_draining : i >= job.shards.size();
-    const uint64_t excess = host.bulk - std::min(host.bulk, total / hosts.size());
-    if (!drains && excess > 0) host.giving = static_cast<double>(excess) / host.bulk;
+  for (size_t i = 0; i < sites.size(); ++i) {
+    Site& site = sites[i];
+    site.takes = drains ? !site.is_draining : i >= job.shards.size();
+    const uint64_t excess = site.bulk - std::min(site.bulk, total / sites.size());
+    if (!drains && excess > 0) site.giving = static_cast<double>(excess) / site.bulk;
   }
 
   Relocation relocation{job};
   auto& runs = *relocation.next.placement.mutable_runs();
   runs.Clear();
-  const uint64_t stripe_bytes = total / (kStripesPerDaemon * hosts.size());
+  const uint64_t stripe_bytes = total / (kStripesPerDaemon * sites.size());
   number = 0;
   const bool placed = ForEachChunk(job.layout, job.tier, [&](const Footprint& size) {
     uint32_t daemon = owners.Of(number);
     uint32_t gpu = owners.GpuOf(number++);
-    Host& donor = hosts[daemon];
-    if (const std::optional<size_t> taker = TakerOf(donor, size, hosts, stripe_bytes)) {
+    Site& donor = sites[daemon];
+    if (const std::optional<size_t> taker = TakerOf(donor, size, sites, stripe_bytes)) {
       Resize(donor, size, -1);
-      Resize(hosts[*taker], size, 1);
-      hosts[*taker].free_bytes -= size.memory_bytes;
-      relocation.changed.insert({donor.shard.daemon, hosts[*taker].shard.daemon});
+      Resize(sites[*taker], size, 1);
+      sites[*taker].free_bytes -= size.memory_bytes;
+      relocation.changed.insert({donor.shard.daemon, sites[*taker].shard.daemon});
       daemon = *taker;
       gpu = 0;
     } else if (donor.is_draining) {
@@ -145,12 +145,12 @@ absl::StatusOr<Relocation> Rebalance(const JobSetup& job, std::span<const Offer>
     return true;
   });
   if (!placed) {
-    const Host& stuck = hosts[owners.Of(number - 1)];
+    const Site& stuck = sites[owners.Of(number - 1)];
     return Fail(absl::StatusCode::kResourceExhausted, "no daemon has room for ",
                 FormatBytes(stuck.bulk), " of job '", job.name,
                 "'; add one, with the job's --nvme-dir and --checkpoint-root if it needs them");
   }
-  Settle(hosts, relocation.next);
+  Settle(sites, relocation.next);
   return relocation;
 }
 

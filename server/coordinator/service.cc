@@ -47,16 +47,29 @@ CoordinatorService::CoordinatorService(Leases leases, size_t max_jobs)
     : leases_(leases),
       max_jobs_(max_jobs),
       why_not_(Unavailable("this daemon is not the coordinator")),
-      ticker_(kTick, [this] {
-        absl::MutexLock lock(&mutex_);
-        if (!cluster_) return;
-        if (!unwritten_.ok()) {
-          unwritten_for_ += kTick;
-          TimeOutHeldTrainers();
-        }
-        cluster_->Tick(kTick);
-        Flush();
-      }) {}
+      ticker_(kTick, [this] { Tick(); }) {}
+
+CoordinatorService::~CoordinatorService() {
+  End(absl::CancelledError());
+  absl::MutexLock lock(&mutex_);
+  is_destroyed_ = true;
+}
+
+void CoordinatorService::Tick() {
+  absl::MutexLock lock(&mutex_);
+  if (cluster_) {
+    if (!unwritten_.ok()) {
+      unwritten_for_ += kTick;
+      TimeOutHeldTrainers();
+    }
+    cluster_->Tick(kTick);
+    Flush();
+  }
+  const auto has_to_tick = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return is_destroyed_ || (cluster_ && !(cluster_->IsIdle() && unwritten_.ok()));
+  };
+  mutex_.Await(absl::Condition(&has_to_tick));
+}
 
 absl::Status CoordinatorService::Begin(Reign reign) {
   End(Unavailable("this daemon is not the coordinator"));

@@ -23,7 +23,7 @@ namespace zerod::server {
 class CoordinatorService {
  public:
   CoordinatorService(Leases leases, size_t max_jobs);
-  ~CoordinatorService() { End(absl::CancelledError()); }
+  ~CoordinatorService();
 
   // Takes up the jobs that are on record. Outside a reign every call gets UNAVAILABLE. One thread
   // at a time calls these two.
@@ -58,6 +58,8 @@ class CoordinatorService {
   void Accept(std::unique_ptr<rpc::Stream> stream, const Caller& caller,
               void (Cluster::*on_message)(PeerId, const Incoming&));
   bool Hears(PeerId peer) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Then sleeps for as long as there is nothing to time.
+  void Tick();
   void Flush() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Deliver(const Outbox& outbox) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // The ledger has moved on, and so cannot time these waits.
@@ -78,6 +80,7 @@ class CoordinatorService {
   std::deque<Held> held_ ABSL_GUARDED_BY(mutex_);
   absl::Status unwritten_ ABSL_GUARDED_BY(mutex_);  // why the last write failed
   absl::Duration unwritten_for_ ABSL_GUARDED_BY(mutex_);
+  bool is_destroyed_ ABSL_GUARDED_BY(mutex_) = false;
   Ticker ticker_;
 };
 

@@ -37,11 +37,7 @@ const v1::Placement::Run* RunIndex::Find(int64_t chunk) const {
 std::vector<Stripe> CutStripes(
     const Layout& layout, v1::Tier tier, size_t daemons,
     absl::FunctionRef<const v1::Placement::Run*(uint32_t tensor, int64_t index)> run_of) {
-  uint64_t total = 0;
-  ForEachChunk(layout, tier, [&](const Footprint& size) {
-    total += Bulk(size);
-    return true;
-  });
+  const uint64_t total = Bulk(TotalFootprint(layout, tier));
   // Cuts lie on a fixed grid, so that planning again and again does not splinter the runs.
   const uint64_t grid_bytes = total / (kStripesPerDaemon * daemons) + 1;
   std::vector<Stripe> stripes;

@@ -23,7 +23,7 @@ constexpr absl::Duration kPauseAfterFailure = absl::Milliseconds(250);
 Election::Election(EtcdOptions options, std::string daemon_id, absl::Duration lease, Hooks hooks)
     : etcd_(std::move(options), std::max(absl::Seconds(1), lease / kRoundsPerLease)),
       daemon_id_(std::move(daemon_id)),
-      lease_time_(lease),
+      lease_(lease),
       hooks_(std::move(hooks)),
       thread_([this] { Run(); }) {}
 
@@ -92,9 +92,7 @@ void Election::Run() {
     failures = status.ok() ? 0 : failures + 1;
     // One member's failure is no trouble.
     const bool tried_all = failures >= etcd_.members();
-    pause = status.ok() ? lease_time_ / kRoundsPerLease
-            : tried_all ? kPauseAfterFailure
-                        : kRoundPause;
+    pause = status.ok() ? lease_ / kRoundsPerLease : tried_all ? kPauseAfterFailure : kRoundPause;
     if (!status.ok() && absl::FromChrono(Clock::now() - renewed_) >= ttl_) {
       EndReign(Unavailable("its lease has lapsed: ", status.message()));
     }
@@ -106,7 +104,7 @@ void Election::Run() {
   }
   EndReign(Unavailable("it was shut down"));
   watch_.reset();
-  if (lease_ != 0 && failures == 0) etcd_.Revoke(lease_).IgnoreError();  // or else it lapses
+  if (lease_id_ != 0 && failures == 0) etcd_.Revoke(lease_id_).IgnoreError();  // or else it lapses
 }
 
 void Election::EndReign(const absl::Status& why) {
@@ -119,21 +117,21 @@ void Election::EndReign(const absl::Status& why) {
 absl::Status Election::Register(const std::string& address) {
   const std::string key = etcd_.Key(kDaemonsPrefix + daemon_id_);
   const Clock::time_point asked = Clock::now();
-  if (lease_ != 0) {
-    ZEROD_ASSIGN_OR_RETURN(const bool is_alive, etcd_.KeepAlive(lease_));
+  if (lease_id_ != 0) {
+    ZEROD_ASSIGN_OR_RETURN(const bool is_alive, etcd_.KeepAlive(lease_id_));
     if (!is_alive) {
-      lease_ = 0;
+      lease_id_ = 0;
       EndReign(Unavailable("its lease has lapsed"));
     }
   }
-  if (lease_ == 0) {
+  if (lease_id_ == 0) {
     if (cluster_id_.empty()) {
       // This daemon's last life may still seem to be the coordinator.
       ZEROD_ASSIGN_OR_RETURN(const EtcdClient::Reading last, etcd_.Get(key));
       if (last.found) ZEROD_RETURN_IF_ERROR(etcd_.Revoke(last.found->lease()));
     }
-    ZEROD_ASSIGN_OR_RETURN(const etcd::LeaseResponse granted, etcd_.Grant(lease_time_));
-    lease_ = granted.id();
+    ZEROD_ASSIGN_OR_RETURN(const etcd::LeaseResponse granted, etcd_.Grant(lease_));
+    lease_id_ = granted.id();
     ttl_ = absl::Seconds(granted.ttl_s());
     registered_as_.reset();
   }
@@ -149,7 +147,7 @@ absl::Status Election::Register(const std::string& address) {
     return Refused(cluster, " is not zerod's; choose another --etcd-prefix");
   }
   cluster_id_ = id.found->value();
-  ZEROD_RETURN_IF_ERROR(etcd_.Commit(EtcdTransaction().Put(key, address, lease_)).status());
+  ZEROD_RETURN_IF_ERROR(etcd_.Commit(EtcdTransaction().Put(key, address, lease_id_)).status());
   registered_as_ = address;
   return absl::OkStatus();
 }
@@ -170,7 +168,7 @@ absl::Status Election::Round() {
   }
   if (!leader.found && stance == Stance::kStanding) {
     EtcdTransaction candidacy;
-    candidacy.IfCreatedAt(key, 0).Put(key, address, lease_).Put(etcd_.Key(kSequenceKey), "0");
+    candidacy.IfCreatedAt(key, 0).Put(key, address, lease_id_).Put(etcd_.Key(kSequenceKey), "0");
     ZEROD_RETURN_IF_ERROR(etcd_.Commit(candidacy).status());
     ZEROD_ASSIGN_OR_RETURN(leader, etcd_.Get(key));
   }
@@ -190,7 +188,7 @@ absl::Status Election::Round() {
 
 absl::Status Election::Follow(const etcd::KeyValue& key, Stance stance) {
   const Leader leader{static_cast<uint64_t>(key.create_revision()), key.value(),
-                      key.lease() == lease_};
+                      key.lease() == lease_id_};
   if (!leader.is_self || key.create_revision() != last_won_) {
     EndReign(Unavailable("there has been another election"));
   }

@@ -70,11 +70,11 @@ class Election {
 
   EtcdClient etcd_;
   const std::string daemon_id_;
-  const absl::Duration lease_time_;
+  const absl::Duration lease_;
   const Hooks hooks_;
 
   // The thread's.
-  int64_t lease_ = 0;
+  int64_t lease_id_ = 0;
   absl::Duration ttl_;
   Clock::time_point renewed_;
   std::optional<std::string> registered_as_;

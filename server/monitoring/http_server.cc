@@ -7,7 +7,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
 #include "server/transport/listen_check.h"
-#include "server/transport/stream_listener.h"
+#include "server/transport/sockets.h"
 
 namespace zerod::server {
 namespace {
@@ -57,9 +57,7 @@ void HttpServer::Run() {
     for (; wait != waits.end(); ++wait) {
       if (wait->revents == 0) continue;
       if (clients.size() == kMaxHttpClients) clients.pop_front();
-      Descriptor peer(accept4(wait->fd, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
-      // Out of descriptors, the connection stays pending and would make this loop spin.
-      if (!peer.valid()) absl::SleepFor(absl::Milliseconds(10));
+      Descriptor peer(AcceptPeer(wait->fd));
       if (peer.valid()) clients.push_back({std::move(peer), absl::Now() + kHttpTimeout});
     }
   }

@@ -2,9 +2,7 @@
 
 #include <algorithm>
 
-#include "common/address.h"
 #include "common/messages.h"
-#include "common/rpc/methods.h"
 
 namespace zerod::server {
 namespace {
@@ -24,14 +22,6 @@ void AddPiece(v1::Request& request, const Chunk& chunk, ArrayId array) {
 }
 
 }  // namespace
-
-absl::StatusOr<std::unique_ptr<Lane>> DialGrpcLane(const v1::Endpoint& daemon,
-                                                   const Credentials& credentials) {
-  ZEROD_ASSIGN_OR_RETURN(const Address address, Address::Parse(daemon.address()));
-  ZEROD_ASSIGN_OR_RETURN(std::unique_ptr<rpc::Stream> stream,
-                         rpc::Dial(address, rpc::kTransfer, credentials));
-  return MakeGrpcLane(std::move(stream), LaneEnd::kTrainer);
-}
 
 absl::StatusOr<DaemonLane> DaemonLane::Open(const DialLane& dial, const v1::Endpoint& daemon,
                                             const v1::Stamp& stamp, bool from_daemon,

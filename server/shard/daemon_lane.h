@@ -17,8 +17,6 @@ namespace zerod::server {
 
 // A lane to that daemon, on which nothing has been sent yet.
 using DialLane = std::function<absl::StatusOr<std::unique_ptr<Lane>>(const v1::Endpoint&)>;
-absl::StatusOr<std::unique_ptr<Lane>> DialGrpcLane(const v1::Endpoint& daemon,
-                                                   const Credentials& credentials);
 
 // Of no more use after an error.
 class DaemonLane {

@@ -97,10 +97,8 @@ absl::Status Shard::SetRoster(const v1::Stamp& stamp, const v1::Roster& roster) 
 
 absl::Status Shard::Park(const v1::Stamp& stamp) {
   snapshots_.ReleaseAll();
-  TensorSet all;
-  for (uint32_t id = 0; id < store_->layout().tensors().size(); ++id) all.Add(id);
   v1::Roster nobody;
-  *nobody.mutable_revert() = all.ToProto();
+  *nobody.mutable_revert() = TensorSet::All(store_->layout().tensors().size()).ToProto();
   return SetRoster(stamp, nobody);
 }
 

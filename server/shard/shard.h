@@ -56,7 +56,8 @@ class Shard {
   absl::StatusOr<size_t> Serve(const v1::Request& request, std::span<std::byte> slot,
                                size_t payload_bytes, std::vector<Part>& scratch,
                                const DeviceSlot* device = nullptr);
-  // Whether Serve would now wait for the coordinator's word, for an update or for a turn.
+  // Whether Serve would now wait for the coordinator's word, for an update or for a turn. The
+  // simulator, which has one thread, asks first.
   bool WouldWait(const v1::Request& request);
   // The size, from kFrameBytes to `most_bytes`, at which a lane's slots hold all the weights.
   size_t UsefulSlotBytes(size_t most_bytes) const;

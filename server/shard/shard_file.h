@@ -1,4 +1,4 @@
-// A parked shard, in the state directory.
+// A parked or sealed shard, in the state directory.
 #pragma once
 
 #include <functional>

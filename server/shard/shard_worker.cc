@@ -21,7 +21,7 @@ ShardWorker::ShardWorker(const Resources& resources, const StateDirectory* state
                   .check = [this] { return Check(); },
                   .dial =
                       [&resources](const v1::Endpoint& daemon) {
-                        return DialGrpcLane(daemon, resources.credentials);
+                        return DialGrpcLane(daemon.address(), resources.credentials);
                       }}),
       thread_([this] { Run(); }) {}
 

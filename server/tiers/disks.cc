@@ -58,13 +58,13 @@ absl::StatusOr<std::unique_ptr<Disks>> Disks::Open(const std::vector<std::string
   return disks;
 }
 
-absl::StatusOr<std::unique_ptr<Disks::StateFile>> Disks::CreateFile(size_t disk,
-                                                                    uint64_t bytes) const {
+absl::StatusOr<std::unique_ptr<Disks::TierFile>> Disks::CreateFile(size_t disk,
+                                                                   uint64_t bytes) const {
   const io::Directory& directory = directories_[disk];
   RemoveOrphans(directory);
   const std::string name = kPrefix + RandomId() + kSuffix;
   ZEROD_ASSIGN_OR_RETURN(io::File created, directory.CreateFile(name, 0600));
-  auto state = std::make_unique<StateFile>(directory, name, std::move(created), meters_);
+  auto state = std::make_unique<TierFile>(directory, name, std::move(created), meters_);
   const int fd = state->file().fd();
   flock(fd, LOCK_EX | LOCK_NB);
 

@@ -24,13 +24,13 @@ class Disks {
   };
 
   // Reads as zeros at first, and is removed with this object.
-  class StateFile {
+  class TierFile {
    public:
-    StateFile(const io::Directory& directory, std::string name, io::File file, Meters& meters)
+    TierFile(const io::Directory& directory, std::string name, io::File file, Meters& meters)
         : directory_(directory), name_(std::move(name)), file_(std::move(file)), meters_(meters) {}
-    StateFile(const StateFile&) = delete;
-    StateFile& operator=(const StateFile&) = delete;
-    ~StateFile() {
+    TierFile(const TierFile&) = delete;
+    TierFile& operator=(const TierFile&) = delete;
+    ~TierFile() {
       directory_.Remove(name_).IgnoreError();
       meters_.reserved_bytes -= size_bytes_;
     }
@@ -57,7 +57,7 @@ class Disks {
   Meters& meters() const { return meters_; }
 
   // With all its space reserved. RESOURCE_EXHAUSTED gives the numbers.
-  absl::StatusOr<std::unique_ptr<StateFile>> CreateFile(size_t disk, uint64_t bytes) const;
+  absl::StatusOr<std::unique_ptr<TierFile>> CreateFile(size_t disk, uint64_t bytes) const;
 
  private:
   Disks() = default;

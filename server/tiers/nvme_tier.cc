@@ -334,7 +334,7 @@ class NvmeTier final : public Tier, public MemoryBudget::Cache {
   MemoryBudget& budget_;
   const Disks& disks_;
   const NvmeOptions options_;
-  std::vector<std::unique_ptr<Disks::StateFile>> files_;
+  std::vector<std::unique_ptr<Disks::TierFile>> files_;
   MemoryBudget::Reservation cache_;
   Mapping homes_;
   Mapping pool_;

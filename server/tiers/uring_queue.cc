@@ -7,7 +7,6 @@
 
 #include <deque>
 #include <thread>
-#include <vector>
 
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"

@@ -1,5 +1,4 @@
-// What can be said about an address before gRPC listens on it. gRPC itself gives no reason when it
-// cannot, and takes over a unix socket that another daemon is using.
+// Whether an address is free, and whether other hosts could reach it.
 #pragma once
 
 #include "absl/status/statusor.h"
@@ -11,7 +10,7 @@ namespace zerod::server {
 struct ListenCheck {
   bool local_only = true;  // no other host can connect
   bool wildcard = false;
-  // Hold it until gRPC listens, so that no other daemon passes the check for the same socket file.
+  // Hold it until it is bound, so that no other daemon passes the check for the same socket file.
   Descriptor lock;
 };
 

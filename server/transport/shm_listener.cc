@@ -2,8 +2,8 @@
 
 #include <sys/socket.h>
 
-#include "absl/time/clock.h"
 #include "common/os/unix_socket.h"
+#include "server/transport/sockets.h"
 
 namespace zerod::server {
 
@@ -20,9 +20,7 @@ ShmListener::ShmListener(Address address, Descriptor socket, Acceptor accept)
   thread_ = std::thread([this, accept = std::move(accept)] {
     while (!stopped_) {
       if (!Poll(socket_, absl::InfiniteDuration()) || stopped_) continue;
-      Descriptor peer(accept4(socket_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
-      // Out of descriptors, the connection stays pending and would make this loop spin.
-      peer.valid() ? accept(std::move(peer)) : absl::SleepFor(absl::Milliseconds(10));
+      if (Descriptor peer(AcceptPeer(socket_.get())); peer.valid()) accept(std::move(peer));
     }
   });
 }

@@ -18,10 +18,6 @@
 
 namespace zerod::server {
 
-// At each of the host's addresses; either wildcard means both versions of IP. A port of 0 is
-// replaced by the one that was chosen.
-absl::StatusOr<std::vector<Descriptor>> ListenTcp(Address& address);
-
 class StreamListener {
  public:
   struct Handlers {

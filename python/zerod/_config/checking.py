@@ -1,15 +1,13 @@
 """Checks a document against the table of keys."""
 
 import difflib
-import logging
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from zerod._config.keys import ALIASES, KEYS, NO_AUTO, Honoured, Key, NoEffect, Refused
 from zerod._config.values import same, show
+from zerod._logging import log
 from zerod.errors import ConfigError
-
-_log = logging.getLogger("zerod")
 
 _SECTIONS = {path[:i] for path in KEYS for i, letter in enumerate(path) if letter == "."}
 _SWITCHED_SECTIONS = ("fp16", "bf16", "tensor_parallel", "tensorboard")
@@ -139,7 +137,7 @@ class Settings:
             self._problems[path] = f"unknown key {path}: {hint}"
         else:
             # Scripts keep settings of their own at the top level.
-            _log.warning("ignoring the unknown configuration key %s: %s", path, hint)
+            log.warning("ignoring the unknown configuration key %s: %s", path, hint)
 
 
 def _honoured(path: str) -> Honoured:

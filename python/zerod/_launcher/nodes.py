@@ -10,6 +10,7 @@ from datetime import timedelta
 from torch._C._distributed_c10d import HashStore, Store, TCPStore
 from torch.distributed import DistError
 
+from zerod._launch import accepts
 from zerod._launcher.plan import Place
 from zerod._logging import log
 from zerod.errors import ConfigError, Unavailable
@@ -133,13 +134,7 @@ def _open_store(place: Place) -> Store:
         return HashStore()
     if place.rank == 0:
         return serve_store(host, port)
-
-    def accepts() -> bool:
-        with suppress(OSError), socket.create_connection((host, port), timeout=1):
-            return True
-        return False
-
-    _poll(accepts, f"node 0, at {host} port {port}", START_TIMEOUT_S)
+    _poll(lambda: accepts(host, port), f"node 0, at {host} port {port}", START_TIMEOUT_S)
     return TCPStore(host, port, timeout=_STORE_TIMEOUT, wait_for_workers=False)
 
 

@@ -104,7 +104,7 @@ def _config_among(arguments: list[str]) -> str | None:
     for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
         flag, equals, value = argument.partition("=")
         path = value if equals else following
-        if flag in ("--deepspeed_config", "--deepspeed-config") or (
+        if flag in ("--deepspeed_config", "--deepspeed-config", "--deepscale_config") or (
             flag == "--deepspeed" and path.endswith("json") and os.path.isfile(path)
         ):
             found = path

@@ -21,7 +21,7 @@ from zerod._launcher.agent import run_trainers
 from zerod._launcher.nodes import START_TIMEOUT_S, Nodes
 from zerod._launcher.plan import NodePlan, plan_node
 from zerod._launcher.tether import tethered
-from zerod._logging import log
+from zerod._logging import first_line, log
 from zerod._private_daemon import DaemonProcess, private_command, zeroctl_command
 from zerod.errors import ConfigError, Unavailable, ZerodError
 
@@ -149,5 +149,5 @@ def _describe(error: BaseException) -> str:
     if isinstance(error, SignalException):
         return f"stopped by {error.sigval.name}"
     if isinstance(error, DistError):
-        return f"lost node 0's launcher: {str(error).splitlines()[0]}"
+        return f"lost node 0's launcher: {first_line(error)}"
     return str(error) or type(error).__name__

@@ -14,7 +14,7 @@ from torch._C._distributed_c10d import PrefixStore
 
 from zerod._connection import Connection
 from zerod._launch import MAX_TIMEOUT_S, TeamRoster
-from zerod._logging import log
+from zerod._logging import first_line, log
 from zerod._team.nccl import Nccl, make_backend
 from zerod.errors import StepTimeout, Unavailable, ZerodError
 
@@ -53,7 +53,7 @@ class Group:
         except BaseException as error:
             self._leak()
             if isinstance(error, RuntimeError) and not isinstance(error, ZerodError):
-                raise Unavailable(f"cannot connect the team: {_first_line(error)}") from error
+                raise Unavailable(f"cannot connect the team: {first_line(error)}") from error
             raise
 
     def exchange(self, message: bytes) -> list[bytes]:
@@ -127,7 +127,7 @@ class Group:
             return self._nccl.note(collective(values, rank))
         except dist.DistError as error:
             self._nccl.check()
-            raise Unavailable(f"the team has ended: {_first_line(error)}") from None
+            raise Unavailable(f"the team has ended: {first_line(error)}") from None
 
     def _verdict(self, waited_s: float) -> ZerodError | None:
         """For a collective on a GPU. Any thread may ask, and it never blocks."""
@@ -174,7 +174,7 @@ class Group:
         try:
             work.wait()
         except RuntimeError as error:
-            why = self._read("ended") or f"one of it was lost ({_first_line(error)})"
+            why = self._read("ended") or f"one of it was lost ({first_line(error)})"
             raise Unavailable(f"the team has ended: {why}") from None
         del self._under_way[id(work)]
         self._note_wait(time.monotonic() - start)
@@ -201,7 +201,3 @@ def _ends_within_a_slice(work: Work) -> bool:
     with suppress(RuntimeError):  # That it timed out, or the error that it ended with.
         work.wait(_SLICE)
     return bool(work.is_completed())
-
-
-def _first_line(error: BaseException) -> str:
-    return str(error).partition("\n")[0]

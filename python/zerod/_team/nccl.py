@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from zerod._accelerator import Accelerator, Event
+from zerod._logging import first_line
 from zerod.errors import Unavailable, ZerodError
 
 _WATCH_S = 0.25
@@ -150,7 +151,7 @@ class Nccl:
 
 
 def _ended_by(error: RuntimeError) -> ZerodError:
-    return Unavailable(f"the team has ended: {error}".partition("\n")[0])
+    return Unavailable(f"the team has ended: {first_line(error)}")
 
 
 def make_backend(store: Any, rank: int, size: int, timeout: timedelta) -> Any:

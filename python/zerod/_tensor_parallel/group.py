@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from zerod._launch import MAX_TIMEOUT_S, Launch
+from zerod._logging import first_line
 from zerod.errors import ConfigError, Unavailable
 
 
@@ -46,7 +47,7 @@ class Group:
         try:
             dist.all_gather(rows, own, self._group)
         except RuntimeError as error:
-            reason = str(error).partition("\n")[0]
+            reason = first_line(error)
             raise Unavailable(f"the tensor-parallel group has ended: {reason}") from None
         return torch.stack(rows).cpu()
 

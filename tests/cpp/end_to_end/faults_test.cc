@@ -6,6 +6,7 @@
 #include "common/lane/lane.h"
 #include "common/messages.h"
 #include "common/os/unix_socket.h"
+#include "common/rpc/locate.h"
 #include "tests/cpp/end_to_end/local_cluster.h"
 #include "zerod/v1/shard.pb.h"
 

@@ -1,0 +1,105 @@
+"""How much of the update and the transfers overlap_step hides, when compute takes no CPU.
+
+As on a GPU, the host only waits for each layer: here it sleeps. One trainer has 48 layers of 2^21
+parameters in fp32, with AdamW at stage 2. A step without sleeps or overlap is all update and
+transfers; the share of that which is not added to the sleeps is hidden. The runs take turns.
+"""
+
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+from torch import nn
+
+import zerod
+from trainers import run_on_disk, verdict
+
+LAYERS, ELEMENTS = 48, 1 << 21
+ROUNDS, STEPS = 7, 5
+
+
+class Sleep(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, hidden: torch.Tensor, weight: torch.Tensor, layer: Any) -> Any:
+        context.layer = layer
+        time.sleep(layer.forward_s)
+        return hidden + weight[-1]
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> Any:
+        time.sleep(context.layer.backward_s)
+        return gradients[0], context.layer.gradient.detach(), None
+
+
+class Layer(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(ELEMENTS))
+        self.gradient = torch.randn(ELEMENTS)
+        self.forward_s = self.backward_s = 0.0
+
+    def forward(self, hidden: torch.Tensor) -> Any:
+        return Sleep.apply(hidden, self.weight, self)
+
+
+class Run:
+    def __init__(self, transport: str, overlaps: bool) -> None:
+        torch.manual_seed(0)
+        self._layers = [Layer() for _ in range(LAYERS)]
+        config = {
+            "optimizer": {"type": "AdamW", "params": {"lr": 1e-3}},
+            "zero_optimization": {"stage": 2},
+            "zerod": {"transport": transport, "overlap_step": overlaps, "device": "cpu"},
+        }
+        self._engine, *_ = zerod.initialize(model=nn.Sequential(*self._layers), config=config)
+        self.close = self._engine.close
+        self.losses: list[float] = []
+
+    def time(self, forward_s: float = 0, backward_s: float = 0) -> float:
+        """The seconds of a step in the steady state."""
+        for layer in self._layers:
+            layer.forward_s, layer.backward_s = forward_s / LAYERS, backward_s / LAYERS
+        ends_s = []
+        for _ in range(1 + STEPS):
+            loss = self._engine(torch.zeros(()))
+            self._engine.backward(loss)
+            self._engine.step()
+            self.losses.append(loss.item())
+            ends_s.append(time.perf_counter())
+        self._engine.wait_for_weights()
+        return (ends_s[-1] - ends_s[0]) / STEPS
+
+
+def compare(transport: str) -> None:
+    with closing(Run(transport, False)) as plain, closing(Run(transport, True)) as overlapped:
+        for title, forward, backward in (("each pass", 1, 1), ("both together", 1 / 3, 2 / 3)):
+            rounds = []
+            for _ in range(ROUNDS):
+                overlapped.time()
+                work_s = plain.time()
+                sleeps = forward * work_s, backward * work_s
+                rounds.append((work_s, plain.time(*sleeps), overlapped.time(*sleeps)))
+            work_s, plain_s, overlapped_s = map(median, zip(*rounds, strict=True))
+            hidden = median(1 + forward + backward - ours / work for work, _, ours in rounds)
+            print(
+                f"\nOver {transport}, update and transfers take {work_s * 1e3:.0f} ms. With sleeps "
+                f"as long in {title}, a step takes {plain_s * 1e3:.0f} ms, and "
+                f"{overlapped_s * 1e3:.0f} ms with overlap_step."
+            )
+            verdict("hidden", hidden, at_least=0.8)
+        if plain.losses != overlapped.losses:
+            sys.exit("overlap_step changes the losses")
+
+
+def main(_: Path) -> None:
+    torch.set_num_threads(1)
+    for transport in ("shm", "grpc"):
+        compare(transport)
+
+
+if __name__ == "__main__":
+    run_on_disk(__doc__, "no space", ["torch", "zerod"], {"overlap": main})

@@ -1,0 +1,135 @@
+// A grpc lane beside a bare TCP connection, both on loopback, with no shard behind them.
+//
+// Both move frames of kFrameBytes between buffers that they reuse, and take turns. It prints the
+// median bytes a second of each as JSON.
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <chrono>
+#include <future>
+#include <iostream>
+#include <thread>
+
+#include "common/lane/lane.h"
+#include "common/rpc/methods.h"
+#include "common/status.h"
+#include "server/transport/rpc_server.h"
+#include "zerod/v1/shard.pb.h"
+
+namespace zerod::benchmarks {
+namespace {
+
+constexpr size_t kFrames = 512;
+constexpr int kRounds = 15;
+constexpr absl::Duration kTimeout = absl::Seconds(30);
+
+absl::Status Answer(Lane& lane) {
+  ZEROD_RETURN_IF_ERROR(lane.SetUpSlots(kFrameBytes, kTimeout));
+  v1::Request request;
+  for (uint64_t served = 0;; ++served) {
+    Deadline deadline(kTimeout);
+    const std::span<std::byte> slot = lane.Slot(served);
+    ZEROD_RETURN_IF_ERROR(lane.Receive(request, slot, deadline).status());
+    ZEROD_RETURN_IF_ERROR(
+        lane.Send(v1::Reply(), slot.first(request.has_fetch() ? slot.size() : 0)));
+  }
+}
+
+absl::Status OverLane(Lane& lane, bool fetches) {
+  v1::Request request;
+  fetches ? void(request.mutable_fetch()) : void(request.mutable_push());
+  v1::Reply reply;
+  for (size_t sent = 0, answered = 0; answered < kFrames; ++answered) {
+    for (; sent < std::min(answered + kLaneSlots, kFrames); ++sent) {
+      ZEROD_RETURN_IF_ERROR(lane.Send(request, lane.Slot(sent).first(fetches ? 0 : kFrameBytes)));
+    }
+    Deadline deadline(kTimeout);
+    ZEROD_ASSIGN_OR_RETURN(const size_t bytes, lane.Receive(reply, lane.Slot(answered), deadline));
+    if (bytes != (fetches ? kFrameBytes : 0)) return absl::DataLossError("a frame is short");
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::pair<Descriptor, Descriptor>> ConnectedSockets() {
+  const Descriptor listener(socket(AF_INET, SOCK_STREAM, 0));
+  Descriptor near(socket(AF_INET, SOCK_STREAM, 0));
+  sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  auto* const generic = reinterpret_cast<sockaddr*>(&address);
+  socklen_t size = sizeof(address);
+  if (bind(listener.get(), generic, size) != 0 || listen(listener.get(), 1) != 0 ||
+      getsockname(listener.get(), generic, &size) != 0 || connect(near.get(), generic, size) != 0) {
+    return absl::ErrnoToStatus(errno, "cannot connect on loopback");
+  }
+  return std::pair(std::move(near), Descriptor(accept(listener.get(), nullptr, nullptr)));
+}
+
+absl::Status OverTcp(int from, int to, std::span<std::byte> buffers) {
+  const auto move = [&](size_t first_slot, const auto& call) {
+    for (size_t frame = 0; frame < kFrames; ++frame) {
+      std::byte* const slot = &buffers[(first_slot + frame % kLaneSlots) * kFrameBytes];
+      if (call(slot) != static_cast<ssize_t>(kFrameBytes)) return false;
+    }
+    return true;
+  };
+  auto sent = std::async(std::launch::async, [&] {
+    return move(0, [&](std::byte* slot) { return send(from, slot, kFrameBytes, MSG_NOSIGNAL); });
+  });
+  const bool received =
+      move(kLaneSlots, [&](std::byte* slot) { return recv(to, slot, kFrameBytes, MSG_WAITALL); });
+  if (!received) shutdown(from, SHUT_RDWR);
+  return sent.get() && received ? absl::OkStatus() : Unavailable("the TCP connection broke");
+}
+
+absl::Status Compare(Lane& lane) {
+  ZEROD_RETURN_IF_ERROR(lane.SetUpSlots(kFrameBytes, kTimeout));
+  std::ranges::fill(lane.slots(), std::byte{1});
+  ZEROD_ASSIGN_OR_RETURN(const auto sockets, ConnectedSockets());
+  ZEROD_ASSIGN_OR_RETURN(const Mapping buffers, Mapping::Private(2 * kLaneBytes));
+  std::ranges::fill(buffers.bytes(), std::byte{1});
+  const std::map<std::string, std::function<absl::Status()>> ways{
+      {"tcp", [&] { return OverTcp(sockets.first.get(), sockets.second.get(), buffers.bytes()); }},
+      {"push", [&] { return OverLane(lane, /*fetches=*/false); }},
+      {"fetch", [&] { return OverLane(lane, /*fetches=*/true); }}};
+  std::map<std::string, std::vector<double>> rates;
+  for (int round = 0; round < kRounds; ++round) {
+    for (const auto& [name, run] : ways) {
+      const auto began = std::chrono::steady_clock::now();
+      ZEROD_RETURN_IF_ERROR(run());
+      const std::chrono::duration<double> took = std::chrono::steady_clock::now() - began;
+      rates[name].push_back(kFrames * kFrameBytes / took.count());
+    }
+  }
+  for (const char* separator = "{"; auto& [name, each] : rates) {
+    std::ranges::sort(each);
+    std::cout << std::exchange(separator, ", ") << '"' << name << "\": " << each[kRounds / 2];
+  }
+  std::cout << "}\n";
+  return absl::OkStatus();
+}
+
+absl::Status Run() {
+  server::Doorkeeper doorkeeper(std::nullopt);
+  std::unique_ptr<server::RpcServer> server;
+  std::jthread daemons_end;
+  const auto accept = [&](std::unique_ptr<rpc::Stream> stream, const Caller&) {
+    daemons_end = std::jthread([lane = MakeGrpcLane(std::move(stream), LaneEnd::kDaemon)] {
+      Answer(*lane).IgnoreError();
+    });
+  };
+  ZEROD_ASSIGN_OR_RETURN(const Address any_port, Address::Parse("127.0.0.1:0"));
+  ZEROD_ASSIGN_OR_RETURN(
+      server, server::RpcServer::Start(any_port, {}, 1, doorkeeper, {{rpc::kTransfer, accept}}));
+  ZEROD_ASSIGN_OR_RETURN(const auto lane, DialGrpcLane(server->address().ToString(), {}));
+  return Compare(*lane);
+}
+
+}  // namespace
+}  // namespace zerod::benchmarks
+
+int main() {
+  const absl::Status status = zerod::benchmarks::Run();
+  if (!status.ok()) std::cerr << status << '\n';
+  return status.ok() ? 0 : 1;
+}
