@@ -8,7 +8,7 @@ add_executable(gpu_kernels_bench gpu_kernels.cc)
 target_link_libraries(gpu_kernels_bench PRIVATE zerod_gpu absl::str_format)
 
 add_executable(load_generator load_generator.cc)
-target_link_libraries(load_generator PRIVATE zerod::client absl::flags absl::flags_parse)
+target_link_libraries(load_generator PRIVATE zerod_client_objects absl::flags absl::flags_parse)
 
 add_executable(transport_bench transport.cc)
 target_link_libraries(transport_bench PRIVATE zerod_server)

@@ -107,7 +107,8 @@ class Rehearsal {
       }
       for (const auto& [peer, told] : outbox.to_trainers) stamp_ = told.stamp();
       for (const auto& [peers, told] : outbox.to_many_trainers) stamp_ = told.stamp();
-      for (const auto& [peer, command] : outbox.to_daemons) Answer(peer, command);
+      for (const auto& [peer, command] : outbox.to_daemons)
+        Answer(peer, command.shared ? *command.shared : command.own);
     }
     return absl::OkStatus();
   }

@@ -6,6 +6,7 @@
 #include <grpcpp/support/proto_buffer_reader.h>
 
 #include <array>
+#include <vector>
 
 #include "common/protocol.h"
 #include "common/status.h"
@@ -57,6 +58,17 @@ Message Message::Share() const {
   Message shared;
   shared.buffer() = buffer();
   return shared;
+}
+
+Message Message::MergedWith(const Message& other) const {
+  std::vector<grpc::Slice> all;
+  for (const Message* part : {this, &other}) {
+    std::vector<grpc::Slice> slices;
+    if (part->buffer().Dump(&slices).ok()) all.insert(all.end(), slices.begin(), slices.end());
+  }
+  Message merged;
+  grpc::ByteBuffer(all.data(), all.size()).Swap(merged.buffer_.get());
+  return merged;
 }
 
 absl::Status Message::Parse(google::protobuf::MessageLite& message) const {

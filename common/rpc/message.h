@@ -30,6 +30,8 @@ class Message {
 
   // Another message of the same bytes, which are not copied.
   Message Share() const;
+  // The bytes of both, which are not copied. It parses as this one with `other` merged into it.
+  Message MergedWith(const Message& other) const;
 
   absl::Status Parse(google::protobuf::MessageLite& message) const;
 

@@ -150,7 +150,7 @@ void Cluster::Tick(absl::Duration elapsed) {
   std::vector<PeerId> lost;
   for (auto& [peer, daemon] : daemons_) {
     if ((daemon.silent += elapsed) >= leases_.lease) lost.push_back(peer);
-    if (ping) outbox_.to_daemons.emplace_back(peer, v1::DaemonCommand()).second.mutable_ping();
+    if (ping) outbox_.To(peer).mutable_ping();
   }
   for (PeerId peer : lost) Lose(peer, silence);
   for (const auto& [id, job] : jobs_) job->Tick(elapsed);

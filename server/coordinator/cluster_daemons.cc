@@ -97,7 +97,7 @@ absl::Status Cluster::Greet(PeerId peer, const v1::Hello& hello) {
   if (earlier != daemons_.end()) Lose(earlier->first, absl::AbortedError("it joined again"));
   strangers_.erase(peer);
   daemons_[peer].hello = hello;
-  outbox_.to_daemons.emplace_back(peer, v1::DaemonCommand()).second.mutable_welcome();
+  outbox_.To(peer).mutable_welcome();
   outbox_.Note(LogLevel::kInfo, "daemon ", endpoint.address(), " joined with ",
                FormatBytes(hello.memory_budget_bytes()));
   std::set<std::string> claimed;
@@ -106,7 +106,7 @@ absl::Status Cluster::Greet(PeerId peer, const v1::Hello& hello) {
   }
   for (const v1::Stamp& stamp : held) {
     if (claimed.contains(stamp.job_id())) continue;
-    v1::DaemonCommand& drop = outbox_.to_daemons.emplace_back(peer, v1::DaemonCommand()).second;
+    v1::DaemonCommand& drop = outbox_.To(peer);
     *drop.mutable_stamp() = stamp;
     drop.mutable_drop_shard();
   }

@@ -30,13 +30,12 @@ Job::Job(JobSetup setup, Context context, const v1::StoredJob* lost)
   CreateShards(setup_, nullptr);
 }
 
-v1::DaemonCommand Job::CreateCommand(const JobSetup& setup, uint32_t shard) const {
-  v1::DaemonCommand command;
-  *command.mutable_stamp() = record_.stamp;
-  v1::CreateShard& create = *command.mutable_create_shard();
+std::shared_ptr<v1::DaemonCommand> Job::CreateCommand(const JobSetup& setup) const {
+  auto command = std::make_shared<v1::DaemonCommand>();
+  *command->mutable_stamp() = record_.stamp;
+  v1::CreateShard& create = *command->mutable_create_shard();
   *create.mutable_spec() = setup.spec;
   *create.mutable_placement() = setup.placement;
-  create.set_daemon(shard);
   create.set_job(setup.name);
   create.set_lease_s(absl::ToDoubleSeconds(setup.leases.lease));
   create.set_tier(setup.tier);
@@ -44,12 +43,19 @@ v1::DaemonCommand Job::CreateCommand(const JobSetup& setup, uint32_t shard) cons
   return command;
 }
 
+void Job::CreateShard(const JobSetup& setup, uint32_t shard,
+                      std::shared_ptr<const v1::DaemonCommand> create) {
+  Command command{.shared = std::move(create)};
+  command.own.mutable_create_shard()->set_daemon(shard);
+  outbox_.to_daemons.emplace_back(setup.shards[shard].daemon, std::move(command));
+}
+
 void Job::CreateShards(const JobSetup& setup, const v1::Amend* amend) {
+  const auto create = CreateCommand(setup);
+  if (amend != nullptr) *create->mutable_create_shard()->mutable_sources() = amend->sources();
   for (uint32_t index = 0; index < setup.shards.size(); ++index) {
-    v1::DaemonCommand command = CreateCommand(setup, index);
-    if (amend != nullptr) *command.mutable_create_shard()->mutable_sources() = amend->sources();
     awaited_shards_.insert(index);
-    outbox_.to_daemons.emplace_back(setup.shards[index].daemon, std::move(command));
+    CreateShard(setup, index, create);
   }
 }
 
@@ -389,8 +395,9 @@ v1::CoordinatorMessage& Job::To(const Trainer& trainer) {
 
 void Job::ToShards(v1::DaemonCommand command) {
   *command.mutable_stamp() = record_.stamp;
+  const Command alike{.shared = std::make_shared<v1::DaemonCommand>(std::move(command))};
   for (const JobSetup::Shard& shard : setup_.shards) {
-    if (shard.daemon != 0) outbox_.to_daemons.emplace_back(shard.daemon, command);
+    if (shard.daemon != 0) outbox_.to_daemons.emplace_back(shard.daemon, alike);
   }
 }
 
@@ -402,7 +409,7 @@ void Job::AskShards(v1::DaemonCommand command) {
 }
 
 v1::DaemonCommand& Job::ToDaemon(PeerId daemon) {
-  v1::DaemonCommand& command = outbox_.to_daemons.emplace_back(daemon, v1::DaemonCommand()).second;
+  v1::DaemonCommand& command = outbox_.To(daemon);
   *command.mutable_stamp() = record_.stamp;
   return command;
 }

@@ -164,7 +164,10 @@ class Job {
   v1::DaemonCommand& ToDaemon(PeerId daemon);
   // Fences off every frame and every sum so far.
   void RaiseStamp();
-  v1::DaemonCommand CreateCommand(const JobSetup& setup, uint32_t shard) const;
+  // For any of its shards.
+  std::shared_ptr<v1::DaemonCommand> CreateCommand(const JobSetup& setup) const;
+  void CreateShard(const JobSetup& setup, uint32_t shard,
+                   std::shared_ptr<const v1::DaemonCommand> create);
   std::optional<size_t> ShardOn(PeerId daemon) const;
   // Asks for them, and awaits them. `amend` is null for a new job.
   void CreateShards(const JobSetup& setup, const v1::Amend* amend);

@@ -82,13 +82,13 @@ void Job::FetchChunks() {
   record_.stamp.set_term(record_.stamp.term() + 1);
   SendRoster();
   const JobSetup& next = move_->plan.next;
+  const auto create = CreateCommand(next);
+  *create->mutable_create_shard()->mutable_donors() = setup_.placement;
   for (uint32_t index = 0; index < next.shards.size(); ++index) {
     const PeerId daemon = next.shards[index].daemon;
     if (!move_->plan.changed.contains(daemon)) continue;
-    v1::DaemonCommand command = CreateCommand(next, index);
-    *command.mutable_create_shard()->mutable_donors() = setup_.placement;
     move_->awaited.insert(daemon);
-    outbox_.to_daemons.emplace_back(daemon, std::move(command));
+    CreateShard(next, index, create);
   }
 }
 

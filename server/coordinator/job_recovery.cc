@@ -156,7 +156,7 @@ bool Job::TakeBack(size_t shard, PeerId daemon, const v1::Hello& hello) {
                                                hello.checkpoint_roots().end());
   absent_for_ = absl::ZeroDuration();
   if (fit == Journal::Fit::kLacksPending) {
-    outbox_.to_daemons.emplace_back(daemon, *journal_.pending());
+    outbox_.To(daemon) = *journal_.pending();
   } else {
     journal_.Excuse(setup_.DaemonId(shard));
   }

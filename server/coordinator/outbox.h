@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
@@ -18,11 +19,22 @@ namespace zerod::server {
 // Names one Train, Read or Join stream. Never reused.
 using PeerId = uint64_t;
 
+// A DaemonCommand. What many daemons get alike is held, and sent from, one place: it may be a whole
+// job's spec.
+struct Command {
+  v1::DaemonCommand own;  // merged into the other
+  std::shared_ptr<const v1::DaemonCommand> shared = nullptr;
+};
+
 // To be carried out in the order of the fields.
 struct Outbox {
   template <typename... Parts>
   void Note(LogLevel level, const Parts&... parts) {
     log.emplace_back(level, absl::StrCat(parts...));
+  }
+
+  v1::DaemonCommand& To(PeerId daemon) {
+    return to_daemons.emplace_back(daemon, Command()).second.own;
   }
 
   // Whether there is nothing but records, if that.
@@ -33,7 +45,7 @@ struct Outbox {
 
   // By job name, to be made durable; nothing to forget the job.
   std::vector<std::pair<std::string, std::optional<v1::StoredJob>>> records;
-  std::vector<std::pair<PeerId, v1::DaemonCommand>> to_daemons;
+  std::vector<std::pair<PeerId, Command>> to_daemons;
   std::vector<std::pair<PeerId, v1::CoordinatorMessage>> to_trainers;
   // For a message too large to copy for each.
   std::vector<std::pair<std::vector<PeerId>, v1::CoordinatorMessage>> to_many_trainers;

@@ -228,8 +228,7 @@ v1::ReaderEvent& Readers::To(PeerId peer) {
 }
 
 void Readers::ToShard(size_t shard, const v1::SnapshotCommand& command) {
-  v1::DaemonCommand& message =
-      outbox_.to_daemons.emplace_back(setup_.shards[shard].daemon, v1::DaemonCommand()).second;
+  v1::DaemonCommand& message = outbox_.To(setup_.shards[shard].daemon);
   *message.mutable_stamp() = record_.stamp;
   *message.mutable_snapshot() = command;
 }

@@ -33,8 +33,8 @@ void MoveIf(std::vector<std::pair<PeerId, Message>>& from,
 // They tell nothing that a record could contradict.
 Outbox TakeSignsOfLife(Outbox& outbox) {
   Outbox signs;
-  MoveIf(outbox.to_daemons, signs.to_daemons, [](const v1::DaemonCommand& command) {
-    return command.has_ping() || command.has_welcome();
+  MoveIf(outbox.to_daemons, signs.to_daemons, [](const Command& command) {
+    return command.own.has_ping() || command.own.has_welcome();
   });
   MoveIf(outbox.to_trainers, signs.to_trainers, &v1::CoordinatorMessage::has_pulse);
   MoveIf(outbox.to_readers, signs.to_readers, &v1::ReaderEvent::has_pulse);
@@ -233,7 +233,14 @@ void CoordinatorService::Deliver(const Outbox& outbox) {
     const auto found = peers_.find(peer);
     if (found != peers_.end()) found->second.stream->Send(std::move(bytes));
   };
-  for (const auto& [peer, command] : outbox.to_daemons) send(peer, rpc::Message(command));
+  absl::flat_hash_map<const v1::DaemonCommand*, rpc::Message> shared;
+  for (const auto& [peer, command] : outbox.to_daemons) {
+    rpc::Message bytes(command.own);
+    if (const v1::DaemonCommand* const alike = command.shared.get()) {
+      bytes = shared.try_emplace(alike, *alike).first->second.MergedWith(bytes);
+    }
+    send(peer, std::move(bytes));
+  }
   for (const auto& [peer, message] : outbox.to_trainers) send(peer, rpc::Message(message));
   for (const auto& [peers, message] : outbox.to_many_trainers) {
     const rpc::Message bytes(message);

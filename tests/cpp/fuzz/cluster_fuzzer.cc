@@ -10,6 +10,7 @@
 #include "server/coordinator/cluster.h"
 #include "server/exact_sum.h"
 #include "server/metadata/metadata.h"
+#include "tests/cpp/commands.h"
 #include "tests/cpp/fuzz/cluster_seeds.h"
 #include "tests/cpp/fuzz/cluster_witness.h"
 #include "tests/cpp/fuzz/fuzzer.h"
@@ -332,7 +333,7 @@ class Play {
         if (id != 0 && peer.id == id) Hear(peer, message);
       }
     };
-    for (const auto& [id, command] : outbox.to_daemons) tell(daemons_, id, command);
+    for (const auto& [id, command] : test::CommandsOf(outbox)) tell(daemons_, id, command);
     for (const auto& [id, message] : outbox.to_trainers) tell(trainers_, id, message);
     for (const auto& [ids, message] : outbox.to_many_trainers) {
       for (const PeerId id : ids) tell(trainers_, id, message);

@@ -6,6 +6,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "server/shard/update_inputs.h"
+#include "tests/cpp/commands.h"
 #include "tests/cpp/fuzz/fuzzer.h"
 
 namespace zerod::fuzz {
@@ -74,7 +75,7 @@ void Witness::NoteJobs(const v1::ClusterStatus& status) {
 }
 
 void Witness::See(const server::Outbox& outbox, const Caller& actor) {
-  for (const auto& [peer, command] : outbox.to_daemons) SeeCommand(peer, command, actor);
+  for (const auto& [peer, command] : test::CommandsOf(outbox)) SeeCommand(peer, command, actor);
   for (const auto& [peer, message] : outbox.to_trainers) SeeMessage(peer, message);
   for (const auto& [peers, message] : outbox.to_many_trainers) {
     for (const PeerId peer : peers) SeeMessage(peer, message);

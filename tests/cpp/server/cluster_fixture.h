@@ -8,6 +8,7 @@
 #include "common/protocol.h"
 #include "server/coordinator/cluster.h"
 #include "tests/cpp/checks.h"
+#include "tests/cpp/commands.h"
 #include "tests/cpp/specs.h"
 
 namespace zerod::test {
@@ -255,10 +256,10 @@ class ClusterFixture : public testing::Test {
     }
     for (const auto& [id, event] : outbox.to_readers) peers_.at(id).events.push_back(event);
     for (const auto& [id, status] : outbox.ended) peers_.at(id).end = status;
-    for (const auto& [id, command] : outbox.to_daemons) {
+    for (const auto& [id, command] : CommandsOf(outbox)) {
       if (!command.has_ping()) peers_.at(id).commands.push_back(command);
     }
-    for (const auto& [id, command] : outbox.to_daemons) {
+    for (const auto& [id, command] : CommandsOf(outbox)) {
       if (peers_.at(id).frozen || peers_.at(id).end) continue;
       v1::DaemonMessage answer;
       *answer.mutable_stamp() = command.stamp();

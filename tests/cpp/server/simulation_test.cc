@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "tests/cpp/commands.h"
 #include "tests/cpp/server/cluster_fixture.h"
 
 namespace zerod::test {
@@ -282,7 +283,7 @@ class Simulation {
   void Deliver() {
     const server::Outbox outbox = cluster_.Flush();
     // `at` throws if the peer was ended earlier.
-    for (const auto& [peer, command] : outbox.to_daemons) Obey(daemons_.at(peer), command);
+    for (const auto& [peer, command] : CommandsOf(outbox)) Obey(daemons_.at(peer), command);
     for (const auto& [peer, message] : outbox.to_trainers) Hear(trainers_.at(peer), message);
     for (const auto& [peer, why] : outbox.ended) {
       if (trainers_.contains(peer)) RestartDeadlines(trainers_.at(peer).stamp.job_id());

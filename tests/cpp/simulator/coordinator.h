@@ -3,6 +3,7 @@
 
 #include "server/coordinator/cluster.h"
 #include "server/metadata/metadata.h"
+#include "tests/cpp/commands.h"
 #include "tests/cpp/simulator/world.h"
 
 namespace zerod::test::sim {
@@ -176,7 +177,7 @@ class Coordinator {
       record ? server::Supersede(disk_[name], *record) : void(disk_.erase(name));
       SIM_REQUIRE(!record || !server::IsNews(disk_[name]), "there is news without a record");
     }
-    for (auto& [peer, command] : outbox.to_daemons) {
+    for (auto& [peer, command] : CommandsOf(outbox)) {
       if (command.has_update()) CheckUpdate(command);
       CheckRecorded(command);
       if (DaemonStream* const to = Find(daemons_, peer)) to->down.push_back(std::move(command));
