@@ -3,8 +3,8 @@
 // Both move frames of kFrameBytes between buffers that they reuse, and take turns. It prints the
 // median bytes a second of each as JSON.
 #include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
@@ -13,6 +13,7 @@
 #include <thread>
 
 #include "common/lane/lane.h"
+#include "common/os/unix_socket.h"
 #include "common/rpc/methods.h"
 #include "common/status.h"
 #include "server/transport/rpc_server.h"
@@ -109,19 +110,35 @@ absl::Status Compare(Lane& lane) {
   return absl::OkStatus();
 }
 
-absl::Status Run() {
+// It tells its address on `line`, and ends when that closes.
+absl::Status BeDaemon(const Descriptor& line) {
+  server::TuneAllocator();
   server::Doorkeeper doorkeeper(std::nullopt);
   std::unique_ptr<server::RpcServer> server;
-  std::jthread daemons_end;
+  std::jthread answering;
   const auto accept = [&](std::unique_ptr<rpc::Stream> stream, const Caller&) {
-    daemons_end = std::jthread([lane = MakeGrpcLane(std::move(stream), LaneEnd::kDaemon)] {
+    answering = std::jthread([lane = MakeGrpcLane(std::move(stream), LaneEnd::kDaemon)] {
       Answer(*lane).IgnoreError();
     });
   };
   ZEROD_ASSIGN_OR_RETURN(const Address any_port, Address::Parse("127.0.0.1:0"));
   ZEROD_ASSIGN_OR_RETURN(
       server, server::RpcServer::Start(any_port, {}, 1, doorkeeper, {{rpc::kTransfer, accept}}));
-  ZEROD_ASSIGN_OR_RETURN(const auto lane, DialGrpcLane(server->address().ToString(), {}));
+  ZEROD_RETURN_IF_ERROR(SendPacket(line, server->address().ToString()));
+  Poll(line, absl::Minutes(10));
+  return absl::OkStatus();
+}
+
+// In one process the two ends would share gRPC's one poller.
+absl::Status Run() {
+  ZEROD_ASSIGN_OR_RETURN(auto line, ConnectedSockets());
+  const bool is_child = fork() == 0;
+  (is_child ? line.first : line.second) = Descriptor();
+  if (is_child) return BeDaemon(line.second);
+  std::string address(kMaxNameBytes, '\0');
+  Poll(line.first, kTimeout);
+  ZEROD_ASSIGN_OR_RETURN(const size_t size, ReceivePacket(line.first, address));
+  ZEROD_ASSIGN_OR_RETURN(const auto lane, DialGrpcLane(address.substr(0, size), {}));
   return Compare(*lane);
 }
 

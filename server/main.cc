@@ -1,5 +1,4 @@
 // The zerod daemon.
-#include <malloc.h>
 #include <poll.h>
 #include <sys/resource.h>
 #include <unistd.h>
@@ -17,6 +16,7 @@
 #include "server/log.h"
 #include "server/monitoring/http_server.h"
 #include "server/monitoring/service_manager.h"
+#include "server/transport/rpc_server.h"
 
 namespace zerod::server {
 namespace {
@@ -63,12 +63,7 @@ HttpServer::Page Answer(const Daemon* daemon, const std::string& path) {
 
 void TuneProcess() {
   std::signal(SIGPIPE, SIG_IGN);
-  // gRPC allocates and frees its receive buffers frame by frame. Returning them to the kernel each
-  // time halves its throughput.
-  mallopt(M_MMAP_THRESHOLD, 4 << 20);
-  mallopt(M_TRIM_THRESHOLD, 16 << 20);
-  // Each arena would keep that much, beyond what --memory counts.
-  mallopt(M_ARENA_MAX, 1);
+  TuneAllocator();
   if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
     files.rlim_cur = files.rlim_max;
     setrlimit(RLIMIT_NOFILE, &files);

@@ -1,10 +1,20 @@
 // Each end has slots of its own, and gRPC sends straight from them.
+#include <cstdlib>
+
 #include "common/lane/lane.h"
 #include "common/rpc/mailbox.h"
 #include "common/rpc/methods.h"
 
 namespace zerod {
 namespace {
+
+// gRPC allocates and frees its receive buffers frame by frame, and glibc would hand them back to
+// the kernel each time, which halves the throughput. It keeps twice the largest block that it has
+// unmapped, unless the program has set limits of its own; so this respects those.
+void KeepReceiveBuffers() {
+  void* volatile block = std::malloc(2 * kLaneBytes);
+  std::free(block);
+}
 
 class GrpcLane final : public Lane {
  public:
@@ -54,6 +64,7 @@ absl::StatusOr<std::unique_ptr<Lane>> DialGrpcLane(const std::string& address,
   ZEROD_ASSIGN_OR_RETURN(const Address daemon, Address::Parse(address));
   ZEROD_ASSIGN_OR_RETURN(std::unique_ptr<rpc::Stream> stream,
                          rpc::Dial(daemon, rpc::kTransfer, credentials));
+  KeepReceiveBuffers();
   return MakeGrpcLane(std::move(stream), LaneEnd::kTrainer);
 }
 

@@ -10,6 +10,7 @@
 #include <grpcpp/server_builder.h>
 #include <grpcpp/server_context.h>
 #include <grpcpp/support/async_stream.h>
+#include <malloc.h>
 
 #include <algorithm>
 #include <chrono>
@@ -147,6 +148,15 @@ void SetLimits(grpc::ServerBuilder& builder) {
 }
 
 }  // namespace
+
+void TuneAllocator() {
+  // gRPC allocates and frees its receive buffers frame by frame. Returning them to the kernel each
+  // time halves its throughput.
+  mallopt(M_MMAP_THRESHOLD, 4 << 20);
+  mallopt(M_TRIM_THRESHOLD, 16 << 20);
+  // Each arena would keep that much, beyond what --memory counts.
+  mallopt(M_ARENA_MAX, 1);
+}
 
 struct RpcServer::Impl {
   std::shared_ptr<rpc::Poller> poller;

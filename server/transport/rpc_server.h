@@ -14,6 +14,9 @@
 
 namespace zerod::server {
 
+// For a process that does little else. Call it before any thread starts.
+void TuneAllocator();
+
 class RpcServer {
  public:
   // Runs on a polling thread, and must not block.
