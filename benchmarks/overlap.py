@@ -2,7 +2,7 @@
 
 As on a GPU, the host only waits for each layer: here it sleeps. One trainer has 48 layers of 2^21
 parameters in fp32, with AdamW at stage 2. A step without sleeps or overlap is all update and
-transfers; the share of that which is not added to the sleeps is hidden. The runs take turns.
+transfers; what overlap_step saves, over that, is the share that it hides. The runs take turns.
 """
 
 import sys
@@ -84,7 +84,7 @@ def compare(transport: str) -> None:
                 sleeps = forward * work_s, backward * work_s
                 rounds.append((work_s, plain.time(*sleeps), overlapped.time(*sleeps)))
             work_s, plain_s, overlapped_s = map(median, zip(*rounds, strict=True))
-            hidden = median(1 + forward + backward - ours / work for work, _, ours in rounds)
+            hidden = median((without - ours) / work for work, without, ours in rounds)
             print(
                 f"\nOver {transport}, update and transfers take {work_s * 1e3:.0f} ms. With sleeps "
                 f"as long in {title}, a step takes {plain_s * 1e3:.0f} ms, and "

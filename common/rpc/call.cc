@@ -23,7 +23,15 @@ constexpr size_t kMaxStatusBytes = 2000;
 }  // namespace
 
 absl::Status InitializeGrpc() {
-  static const pid_t first_pid = (grpc_init(), getpid());
+  static const pid_t first_pid = [] {
+#ifdef NDEBUG
+    // As in any release build of Abseil. Debian's looks up each lock in one graph of all mutexes,
+    // and so slows down with the number of chunks.
+    absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+#endif
+    grpc_init();
+    return getpid();
+  }();
   if (getpid() == first_pid) return absl::OkStatus();
   return Refused(
       "this process was forked from one that had already used zerod, and gRPC does not survive a "
