@@ -9,6 +9,9 @@ import time
 from pathlib import Path
 from statistics import median
 
+from torch import nn
+
+import zerod
 from daemons import cpu_s, daemon
 from load import load
 from trainers import run_on_disk, verdict
@@ -16,6 +19,8 @@ from training_step import SETTINGS, Setting, check_losses, launch
 
 TENSORS = 10_000
 IDLE_S = 20
+# gRPC's own threads wake about once a second.
+NO_CPU_PERCENT = 0.1
 
 
 def bench_tiny(_: Path) -> None:
@@ -59,15 +64,17 @@ def bench_transport(_: Path) -> None:
 
 
 def bench_idle(_: Path) -> None:
-    with daemon() as (address, first), daemon(f"--join={address}") as (_address, second):
-        with load(address, tensors=4):
-            pass
-        time.sleep(12)  # A new coordinator keeps time for one lease.
-        before_s = {pid: cpu_s(pid) for pid in (first, second)}
-        time.sleep(IDLE_S)
-        print(f"\nIdle for {IDLE_S} s after a job")
-        for role, pid in (("the coordinator", first), ("another daemon", second)):
-            print(f"  {role} uses {(cpu_s(pid) - before_s[pid]) / IDLE_S:.4%} of a core")
+    print(f"\nPercent of a core, over {IDLE_S} s without trainers")
+    for title, settings in (("with no job", {}), ("with a job that waits", {"job": "idle"})):
+        with daemon() as (address, first), daemon(f"--join={address}") as (_address, second):
+            config = {"optimizer": {"type": "Adam"}, "zerod": {"address": address, **settings}}
+            zerod.initialize(model=nn.Linear(1024, 1024), config=config)[0].close()
+            time.sleep(12)  # A new coordinator keeps time for one lease.
+            before_s = {pid: cpu_s(pid) for pid in (first, second)}
+            time.sleep(IDLE_S)
+            for role, pid in (("the coordinator", first), ("another daemon", second)):
+                percent = 100 * (cpu_s(pid) - before_s[pid]) / IDLE_S
+                verdict(f"{role}, {title}", percent, at_most=NO_CPU_PERCENT)
 
 
 if __name__ == "__main__":

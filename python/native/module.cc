@@ -75,6 +75,11 @@ class PyTrainer : public Caller {
     });
   }
 
+  void AwaitPushes() {
+    Get([&] { return trainer_->AwaitPushes(); });
+    pushing_.clear();
+  }
+
   void Rejoin() {
     Run([&] { return trainer_->Rejoin(); });
     turn_ = Turn::kComputing;
@@ -265,6 +270,7 @@ void BindTrainer(nb::module_& module) {
           },
           "arrays"_a.noconvert(), "first_micro_batch"_a, "micro_batches"_a, "weight"_a, "scale"_a,
           "in_order"_a = false)
+      .def("await_pushes", &PyTrainer::AwaitPushes)
       .def("take_fallbacks", [](PyTrainer& self) { return self->TakeFallbacks(); })
       .def("is_cut_off", [](const PyTrainer& self) { return self->IsCutOff(); })
       .def("may_rejoin", [](const PyTrainer& self) { return self->MayRejoin(); })

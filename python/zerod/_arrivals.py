@@ -4,8 +4,11 @@ Until its values have come, a tensor has a class of ours, which sees every PyTor
 module has a hook as well, for extensions that read the memory without such a call.
 """
 
+import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -33,8 +36,11 @@ _NEEDS_NO_VALUES = {
     torch.Tensor.size,
 }
 
+# In evaluation these take another path if a weight below them has a class of ours, or a hook.
+_CHOOSY = nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer
+
 # By the `id` of a tensor that is on its way: what waits for it.
-_waits: dict[int, Callable[[], None]] = {}
+_waits: dict[int, Callable[..., None]] = {}
 
 
 class _Awaited(torch.Tensor):
@@ -61,6 +67,15 @@ def _await(key: int) -> None:
         wait()
 
 
+def _await_before_fork() -> None:
+    for wait in list(_waits.values()):
+        with suppress(ZerodError):
+            wait(recovers=False)
+
+
+os.register_at_fork(before=_await_before_fork)
+
+
 @dataclass(eq=False)
 class _Fetch:
     values: dict[JobTensor, torch.Tensor]
@@ -84,9 +99,16 @@ def is_compiled(model: nn.Module) -> bool:
 
 
 class Arrivals:
-    """They come in the order of their tensors. `on_loss` is given the ids of those that did not."""
+    """They come in the order of their tensors. `on_loss` is given the ids of those that did not.
 
-    def __init__(self, connection: Connection, on_loss: Callable[[set[int]], None]) -> None:
+    Any thread may wait. The one that trains does so before it uses the connection again.
+    """
+
+    def __init__(
+        self, model: nn.Module, connection: Connection, on_loss: Callable[[set[int]], None]
+    ) -> None:
+        self._model = model
+        self._lock = threading.RLock()
         self._connection = connection
         self._on_loss = on_loss
         self._fetches: deque[_Fetch] = deque()
@@ -96,22 +118,21 @@ class Arrivals:
             arrays = [(tensor.target, export(value)) for tensor, value in group.items()]
             ticket = self._connection.transfers.start_fetch(arrays, remember=True)
             self._guard(_Fetch(group, ticket, self._connection.rejoins))
+        hook = Hook(lambda module, _: None if module.training else self.wait())
+        for module in self._model.modules() if self._fetches else ():
+            if isinstance(module, _CHOOSY):
+                self._fetches[-1].hooks.append(module.register_forward_pre_hook(hook, prepend=True))
 
     def wait(self, last: _Fetch | None = None, recovers: bool = True) -> None:
         """For all, or up to the `last`. Those that it fails to get stay guarded."""
-        while self._fetches and (last is None or last in self._fetches):
-            if self._has_come(self._fetches[0]):
-                self._release_first()
-                continue
-            if not recovers:
-                raise ZerodError("the job was lost before the last step's weights had arrived")
-            lost = list(self._fetches)
-            try:
-                self._on_loss(self.drop())
-            except BaseException:
-                for fetch in lost:
-                    self._guard(fetch)
-                raise
+        with self._lock:
+            while self._fetches and (last is None or last in self._fetches):
+                if self._has_come(self._fetches[0]):
+                    self._release_first()
+                elif recovers:
+                    self._recover()
+                else:
+                    raise ZerodError("the job was lost before the last step's weights had arrived")
 
     def drop(self) -> set[int]:
         """Once the membership has ended. Returns the ids of those that may not have come."""
@@ -120,12 +141,21 @@ class Arrivals:
             self._release_first()
         return ids
 
+    def _recover(self) -> None:
+        lost = list(self._fetches)
+        try:
+            self._on_loss(self.drop())
+        except BaseException:
+            for fetch in lost:
+                self._guard(fetch)
+            raise
+
     def _has_come(self, fetch: _Fetch) -> bool:
         connection = self._connection
         if not connection.usable:
             raise ZerodError(
                 f"the new values of {next(iter(fetch.values)).name} had not arrived when the "
-                "engine was closed or this process forked; call engine.wait_for_weights() before"
+                "engine lost its job, and it has been closed since or this process has forked"
             )
         if fetch.rejoins == connection.rejoins:
             with connection.drifting():

@@ -31,6 +31,7 @@ class Binding:
         splitting: Splitting | None,
     ) -> None:
         self.splitting = splitting
+        self.rejoin_in_step = connection.rejoin  # The stepper has one that tells of a rollback.
         self._model = model
         self._optimizer = optimizer
         self._config = config
@@ -134,7 +135,13 @@ class Binding:
         if self.team is not None:
             self.team.bind(tensors)
         self.weights = Weights(
-            self._model, tensors, self._config, self._connection, self.team, self.splitting
+            self._model,
+            tensors,
+            self._config,
+            self._connection,
+            self.team,
+            self.splitting,
+            lambda: self.rejoin_in_step(),
         )
         self.gradients = Gradients(
             tensors, self._connection, self._config.stage < 2, self.team, self._config.deterministic

@@ -191,7 +191,7 @@ class Engine(nn.Module):
         return self._stepper.step()
 
     def wait_for_weights(self) -> None:
-        """With `overlap_step`, before reading weights through views that were taken earlier."""
+        """With `overlap_step`, before a use of the weights that PyTorch does not let us see."""
         self._binding.weights.arrivals.wait()
 
     def full_state_dict(self) -> dict[str, Any]:
@@ -199,6 +199,7 @@ class Engine(nn.Module):
 
         They are in main memory. One trainer may call it alone.
         """
+        self._stepper.await_weights()
         return self._stepper.in_job(lambda: self._binding.weights.full_state_dict())
 
     def load_state_dict(
@@ -244,6 +245,7 @@ class Engine(nn.Module):
             pending.wait()
             return True
 
+        self._stepper.await_weights()
         return self._stepper.in_job(save)
 
     def load_checkpoint(
@@ -287,7 +289,7 @@ class Engine(nn.Module):
     ) -> bool:
         """Rank 0 writes the model's `state_dict()`, as safetensors if the name ends that way."""
         if self._connection.usable:
-            self._stepper.settle()
+            self._stepper.await_weights()
             if self._connection.is_adrift:
                 self._settle()
         if self.global_rank == 0:
@@ -344,6 +346,7 @@ class Engine(nn.Module):
         return {id(t.parameter): t for t in self._binding.tensors if id(t.parameter) in wanted}
 
     def _read(self, tensor: JobTensor, slot: str) -> torch.Tensor:
+        self._stepper.await_weights()
         return self._stepper.in_job(lambda: self._binding.weights.read(tensor, slot))
 
     @contextmanager
@@ -375,8 +378,7 @@ class Engine(nn.Module):
             weights.write(weights.edited(tensors))
 
     def _settle(self) -> None:
-        self._stepper.settle()
-        self.wait_for_weights()
+        self._stepper.await_weights()
         self._stepper.in_job(lambda: None)
 
     def _describe_fellows(self) -> str:

@@ -192,8 +192,11 @@ class Loader:
         while True:
             if progress.deal is None:
                 stepper.in_job(lambda: None)
-            if is_done():
-                return
+            if is_done():  # Unless the job goes back while the last weights arrive.
+                stepper.await_weights()
+                stepper.in_job(lambda: None)
+                if is_done():
+                    return
             if progress.deal is None:
                 if progress.calls_in_step:
                     raise ZerodError("the loader cannot begin within a step of other batches")

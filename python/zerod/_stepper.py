@@ -64,6 +64,7 @@ class Stepper:
         self._unweighted: set[int] = set()  # Those of them that had a backward without a weight.
         self._repeated_weight = 0.0  # Of further such backwards, which add to their micro-batch.
         self._limit: float | None = None  # From `measure`, until the step is committed.
+        binding.rejoin_in_step = self._rejoin_in_step
 
     @property
     def seat(self) -> tuple[int, int]:
@@ -90,7 +91,7 @@ class Stepper:
         Micro-batches that are summed count as one together, so only trainers are averaged. So do
         backwards without a weight that no `step` separates.
         """
-        self.settle()
+        self.await_weights()
         deal, index = self.progress.deal, self.progress.calls_in_step
         self._check_dealt()
         if is_summed and (weight is not None or deal is not None):
@@ -169,6 +170,11 @@ class Stepper:
         self.is_interrupted = False
         return result
 
+    def await_weights(self) -> None:
+        """Settles, and waits for those that are on their way. That may leave it adrift."""
+        self.settle()
+        self._binding.weights.arrivals.wait()
+
     def in_job(self, call: Callable[[], _T]) -> _T:
         """For what a trainer may do alone, and again if it is cut off meanwhile."""
         while True:
@@ -210,7 +216,7 @@ class Stepper:
 
     def _close(self, commits: bool) -> bool:
         """Ends a micro-batch and, at a boundary, seals the step. Returns whether it did."""
-        self.settle()
+        self.await_weights()
         self._check_dealt()
         binding, deal = self._binding, self.progress.deal
         binding.gradients.refuse_strays()

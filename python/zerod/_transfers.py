@@ -69,6 +69,8 @@ class Transfers:
             with self._connection.drifting():
                 trainer = self._connection.trainer
                 trainer.flush() if ending is None else trainer.end_micro_batch(ending)
+                if self._overlaps and self._connection.accelerator is None:
+                    trainer.await_pushes()  # The script may have kept a gradient, and change it.
 
     def abandon(self, reason: str) -> None:
         if not self._connection.is_adrift:

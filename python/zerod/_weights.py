@@ -31,6 +31,7 @@ class Weights:
         connection: Connection,
         team: Team | None,
         splitting: Splitting | None,
+        rejoin_in_step: Callable[[], None],
     ) -> None:
         """Gives the job the values that it lacks, then casts the model and gives it the job's."""
         self._model = model
@@ -46,8 +47,9 @@ class Weights:
         # A write that has yet to finish: its tensors, and where their values come from.
         self._writing: tuple[list[int], Callable[[int], tuple[str, object]]] | None = None
         self._warned_of: set[int] = set()
+        self._rejoin_in_step = rejoin_in_step
         self._overlaps = config.overlap_step
-        self.arrivals = Arrivals(connection, self._fetch_again)
+        self.arrivals = Arrivals(model, connection, self._fetch_again)
 
         trainer = connection.trainer
         everything = range(len(tensors))
@@ -247,8 +249,7 @@ class Weights:
         connection = self._connection
         self._stale.update(lost)
         while self._stale:
-            if connection.trainer.is_cut_off():
-                connection.rejoin()
+            self._rejoin_in_step()
             with connection.drifting():
                 self._expect_all(keep_edits=True)
                 self._fetch_stale(self._stale_values())

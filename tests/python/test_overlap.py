@@ -6,6 +6,8 @@ import io
 import os
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 import torch
@@ -15,7 +17,7 @@ import elastic
 import remote
 import zerod
 from models import Causal, Outsiders, stage3
-from oracle import Language, Oracle, assert_same, make_config, run_steps, tokens, train
+from oracle import Dot, Language, Oracle, assert_same, make_config, run_steps, tokens, train
 from processes import together
 from zerod._arrivals import Arrivals
 
@@ -179,6 +181,97 @@ def test_a_restart_while_they_arrive_loses_nothing(attach, cluster, before_fetch
     elif first_use == "close":
         engine.close()
     assert oracle.error(engine.module.state_dict()) < 1e-4
+
+
+def test_a_loss_that_only_an_unused_weight_meets_voids_the_step(attach, cluster, monkeypatch):
+    model = Dot(used=torch.zeros(1 << 18), unused=torch.zeros(4))
+    config = make_config(optimizer=("SGD", {"lr": 1}), clip=0)
+    engine = attach(model, overlapping(config, address=cluster.coordinator.address, job="j"))
+    start_fetch = engine._connection.transfers.start_fetch
+
+    def stop_before_the_second(arrays, **options):
+        if arrays[0][0] == 1:
+            model.used.sum()
+            cluster.stop("a")
+        return start_fetch(arrays, **options)
+
+    monkeypatch.setattr(engine._connection.transfers, "start_fetch", stop_before_the_second)
+    train(engine, [{"used": 1.0, "unused": 1.0}])
+    monkeypatch.undo()
+    cluster.start("a")
+    engine.backward((model.used * 1.0).sum())
+    assert engine.step().outcome == "void"
+    assert model.used.max() == model.unused.max() == -1
+
+
+@pytest.mark.parametrize("use", ["state_dict", "save_checkpoint", "loader"])
+def test_a_rollback_while_they_arrive_is_told_or_replayed(cluster, before_fetch, use):
+    checkpoint = {"dir": str(cluster.directory / "saves"), "every_steps": 2}
+    settings = {"address": cluster.coordinator.address, "job": "j", "checkpoint": checkpoint}
+    model = elastic.Tally()
+    engine, _, loader, _ = zerod.initialize(
+        model=model,
+        training_data=elastic.Noisy(),
+        config=overlapping(elastic.tally_config(), **settings),
+    )
+
+    def train_until(step):
+        for batch in loader.until(step):
+            engine.backward(engine(batch))
+            engine.step()
+
+    with closing(engine):
+        train_until(2)
+        cluster.await_job(lambda job: job.get("last_checkpoint"))
+        before_fetch(lambda: (cluster.kill("a"), cluster.start("a")))
+        if use == "loader":
+            train_until(3)
+            assert engine.global_steps == 3 and model.uses.sum().item() == pytest.approx(-3)
+            return
+        assert train(engine, [[torch.arange(2)]]).step == 3
+        with pytest.raises(zerod.RolledBack, match="from step 3 to step 2"):
+            model.state_dict() if use == "state_dict" else engine.save_checkpoint(cluster.directory)
+
+
+def test_a_gradient_that_the_script_kept_may_change_after_backward(attach):
+    model, kept = Dot(w=torch.zeros(1 << 23)), []
+    model.w.register_hook(lambda gradient: kept.append(gradient.detach()))
+    engine = attach(model, overlapping(make_config(optimizer=("SGD", {"lr": 1}), clip=0)))
+    engine.backward(engine({"w": torch.ones(1 << 23)}))
+    kept.pop()[-8:].zero_()
+    engine.step()
+    assert model.w.max() == -1
+
+
+class Encoder(nn.TransformerEncoder):
+    def __init__(self):
+        torch.manual_seed(0)
+        super().__init__(nn.TransformerEncoderLayer(16, 2, 32, 0, batch_first=True), 2)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_evaluation_takes_the_same_fast_path(attach):
+    inputs, padding, outputs = torch.randn(2, 4, 16), torch.arange(4).expand(2, 4) > 2, []
+    for config in (make_config(), overlapping()):
+        engine = attach(Encoder(), config)
+        engine.backward(engine(inputs).exp().mean())
+        engine.step()
+        with torch.no_grad():
+            outputs.append(engine.eval()(inputs, src_key_padding_mask=padding))
+    assert torch.equal(*outputs)
+
+
+def test_threads_and_forked_children_get_the_new_weights(attach):
+    model = Dot(**{f"w{i}": torch.zeros(1 << 19) for i in range(8)})
+    engine = attach(model, overlapping(make_config(optimizer=("SGD", {"lr": 1}), clip=0)))
+    batch = {name: 1.0 for name, _ in model.named_parameters()}
+    train(engine, [batch])
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(lambda w: w.max().item(), model.parameters())) == [-1] * 8
+    train(engine, [batch])
+    if (child := os.fork()) == 0:
+        os._exit(0 if not is_awaited(model) and model.w7.detach().numpy().max() == -2 else 1)
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_weights_that_never_arrive_cannot_be_read(attach, start_daemon, before_fetch):
