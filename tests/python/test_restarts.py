@@ -198,6 +198,10 @@ def test_a_new_launch_restores_a_lost_job_or_learns_why_not(attach, cluster, tmp
     for is_gone in (False, True):
         cluster.kill("a")
         assert cluster.start("a").job()["phase"] == "lost"
+        assert (
+            "lost; its next trainer takes it back to /"
+            in cluster.coordinator.zeroctl("status").stdout
+        )
         if is_gone:
             shutil.rmtree(tmp_path / "saves")
             continue

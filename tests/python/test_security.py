@@ -190,6 +190,12 @@ def test_daemons_write_a_users_checkpoints_only_in_that_users_folder(
     assert (tmp_path / "root/ann/run/latest").exists()
 
 
+def await_log(capfd, text):
+    """readouterr would lose a line that comes while it empties the file."""
+    eventually(lambda: text.encode() in os.pread(2, 1 << 20, 0))
+    capfd.readouterr()
+
+
 def test_sighup_adds_and_revokes_tokens_and_a_bad_file_changes_nothing(start_daemon, keys, capfd):
     daemon = start_daemon(*keys.flags)
 
@@ -202,14 +208,14 @@ def test_sighup_adds_and_revokes_tokens_and_a_bad_file_changes_nothing(start_dae
     assert not admits("ann")
     keys.tokens.list("ann")
     daemon.process.send_signal(signal.SIGHUP)
-    eventually(lambda: "the tokens stay as they were" in capfd.readouterr().err)
+    await_log(capfd, "the tokens stay as they were")
     assert admits("eve") and not admits("ann")
 
 
 def test_sighup_does_not_end_a_daemon_without_tokens(start_daemon, capfd):
     daemon = start_daemon()
     daemon.process.send_signal(signal.SIGHUP)
-    eventually(lambda: "it has no --token-file" in capfd.readouterr().err)
+    await_log(capfd, "it has no --token-file")
     assert daemon.stop() == 0
 
 
