@@ -1,12 +1,16 @@
 #include "client/fingerprints.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
+#include <system_error>
+#include <thread>
 
 #include "client/cuda_device.h"
 #include "client/route.h"
 #include "common/gpu/await.h"
 #include "common/hash.h"
+#include "common/os/host.h"
 #include "common/protocol.h"
 
 namespace zerod::client {
@@ -14,6 +18,32 @@ namespace {
 
 constexpr size_t kChunksPerGpuPass = size_t{1} << 14;
 constexpr size_t kChunksPerStagedPass = 16;
+// About a millisecond of work, so that starting the thread costs little beside it.
+constexpr size_t kBytesPerThread = size_t{16} << 20;
+constexpr int kMostThreads = 8;
+
+// Of the parts in main memory. A step waits for this, and one core reads at a fraction of memory's
+// rate.
+void HashOnHost(std::span<const Part> parts, std::span<uint64_t> hashes) {
+  static const size_t most_threads = std::min(UsableCpus(), kMostThreads);
+  size_t bytes = 0;
+  for (const Part& part : parts) bytes += part.on_device ? 0 : part.size_bytes;
+  std::atomic<size_t> next = 0;
+  const auto work = [&] {
+    for (size_t i = next++; i < parts.size(); i = next++) {
+      if (!parts[i].on_device) hashes[i] = Hash(parts[i].data, parts[i].size_bytes);
+    }
+  };
+  std::vector<std::jthread> helpers;
+  while (helpers.size() + 1 < std::min(most_threads, bytes / kBytesPerThread)) {
+    try {
+      helpers.emplace_back(work);
+    } catch (const std::system_error&) {
+      break;  // those that did start do it all
+    }
+  }
+  work();
+}
 
 }  // namespace
 
@@ -39,9 +69,9 @@ absl::StatusOr<std::vector<uint32_t>> Fingerprints::Differing(std::span<const Pa
 
 absl::StatusOr<std::vector<uint64_t>> Fingerprints::HashAll(std::span<const Part> parts) {
   std::vector<uint64_t> hashes(parts.size());
+  HashOnHost(parts, hashes);
   for (size_t i = 0; i < parts.size();) {
     if (!parts[i].on_device) {
-      hashes[i] = Hash(parts[i].data, parts[i].size_bytes);
       ++i;
       continue;
     }

@@ -262,6 +262,19 @@ TEST_P(TrainingTest, EditsAreNoticedAndWrittenForAll) {
   });
 }
 
+TEST_P(TrainingTest, AnEditIsNoticedInAnyChunkOfATensorThatSeveralThreadsHash) {
+  constexpr int64_t kChunk = 1 << 18;
+  const Client client(Options(), SgdJob({{"w", {33 * kChunk}}}));
+  Tensors weights = client.Fetch();
+  const auto edited = [&] { return Must(client->Edited({{Source(0, weights[0])}})); };
+  for (size_t i = 7; i < weights[0].size(); i += kChunk) {
+    ASSERT_EQ(edited(), Ids{});
+    weights[0][i] = 1;
+    ASSERT_EQ(edited(), Ids{0}) << i;
+    weights[0][i] = 0;
+  }
+}
+
 TEST_P(TrainingTest, ANamedJobResumesWithItsSlotsAndClientState) {
   const JobSpec spec{{{"w", {1}}}, {"sgd", {"momentum_buffer"}}};
   const Commit commit{{Sgd{.lr = 1, .momentum = 0.5}}, 0, std::string("state\0\xff", 7)};
