@@ -22,6 +22,7 @@ ABSL_FLAG(std::string, address, "127.0.0.1:7460", "of a daemon");
 ABSL_FLAG(uint32_t, tensors, 1, "how many");
 ABSL_FLAG(int64_t, elements, 1 << 20, "of each tensor");
 ABSL_FLAG(uint32_t, members, 1, "each with a thread and a connection of its own");
+ABSL_FLAG(bool, sgd, false, "plain SGD, whose state is half of Adam's");
 
 namespace zerod::benchmarks {
 namespace {
@@ -34,6 +35,7 @@ constexpr double kLr = 1.0 / 1024;
 
 JobSpec Spec() {
   JobSpec spec;
+  if (absl::GetFlag(FLAGS_sgd)) spec.rule = {.name = "sgd", .slots = {}};
   for (uint32_t id = 0; id < absl::GetFlag(FLAGS_tensors); ++id) {
     spec.tensors.push_back(
         {.name = absl::StrCat("t", id), .shape = {absl::GetFlag(FLAGS_elements)}});
@@ -42,7 +44,8 @@ JobSpec Spec() {
 }
 
 const Commit& TheCommit() {
-  static const Commit commit{.groups = {Adam{.lr = kLr}}};
+  static const Commit commit = absl::GetFlag(FLAGS_sgd) ? Commit{.groups = {Sgd{.lr = kLr}}}
+                                                        : Commit{.groups = {Adam{.lr = kLr}}};
   return commit;
 }
 
@@ -63,13 +66,14 @@ class FirstMember {
       pushed_.push_back({.tensor = id, .bytes = std::as_bytes(place(gradients_))});
     }
     norm_ = kGradient * std::sqrt(spec.tensors.size() * elements) / members_;
+    // Under a constant gradient, Adam moves each weight by the learning rate.
+    move_ = absl::GetFlag(FLAGS_sgd) ? -kLr * kGradient / members_ : -kLr;
     const auto put = [&](uint32_t id) {
       return trainer_->Put({.tensor = id, .bytes = fetched_[id].bytes});
     };
     return trainer_->Write(TensorSet::All(spec.tensors.size()).Ids(), put).status();
   }
 
-  // Under a constant gradient, Adam moves each weight by the learning rate.
   absl::Status Step() {
     ZEROD_RETURN_IF_ERROR(trainer_->Push(pushed_));
     ZEROD_RETURN_IF_ERROR(trainer_->Seal(1, TheCommit()));
@@ -77,7 +81,7 @@ class FirstMember {
     ZEROD_RETURN_IF_ERROR(trainer_->Fetch(fetched_));
     const auto is_near = [](double a, double b) { return std::abs(a / b - 1) < 1e-3; };
     if (decision.trainers == members_ && is_near(decision.grad_norm, norm_) &&
-        is_near(weights_.back(), -kLr * static_cast<double>(decision.step))) {
+        is_near(weights_.back(), move_ * static_cast<double>(decision.step))) {
       return absl::OkStatus();
     }
     return absl::DataLossError(absl::StrCat("step ", decision.step, " is wrong ", decision.reason));
@@ -86,6 +90,7 @@ class FirstMember {
  private:
   uint32_t members_ = 0;
   double norm_ = 0;
+  double move_ = 0;
   std::vector<float> weights_;
   std::vector<float> gradients_;
   std::vector<View> fetched_;

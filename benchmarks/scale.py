@@ -1,13 +1,14 @@
 """How a step's cost grows with the model and with the members, and the metadata of a huge job.
 
-The load is the C++ client's, in fp32 with Adam over shm. `load_generator`, `metadata_size_bench`
-and `etcd` must be on the PATH. The largest model needs 16 GiB of memory.
+The load is the C++ client's, in fp32 over shm. `load_generator`, `metadata_size_bench` and `etcd`
+must be on the PATH. The models have plain SGD, so that the largest fits in 11 GiB of memory.
 """
 
 import json
 import subprocess
 import time
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from statistics import median
 
@@ -24,17 +25,19 @@ ROUNDS = 7
 LINEAR = 1.2
 
 
+def model(address: str, size: int) -> AbstractContextManager[Callable[[int], float]]:
+    return load(address, tensors=size // TENSOR_ELEMENTS, elements=TENSOR_ELEMENTS, sgd=True)
+
+
 def bench_parameters(_: Path) -> None:
     print("\nEach size takes turns with a job of 100M parameters, so that drift cancels.")
     print(f"{'parameters':>12}{'step, s':>9}{'ns each':>9}{'/ at 100M':>11}{'bytes each':>12}")
-    with daemon("--memory=2GiB") as (small_address, small_pid), ExitStack() as stack:
-        tensors = SIZES[0] // TENSOR_ELEMENTS
-        small = stack.enter_context(load(small_address, tensors=tensors, elements=TENSOR_ELEMENTS))
+    with (
+        daemon("--memory=1GiB") as (small_address, small_pid),
+        model(small_address, SIZES[0]) as small,
+    ):
         for size in SIZES:
-            with (
-                daemon("--memory=16GiB") as (address, pid),
-                load(address, tensors=size // TENSOR_ELEMENTS, elements=TENSOR_ELEMENTS) as large,
-            ):
+            with daemon("--memory=8GiB") as (address, pid), model(address, size) as large:
                 pairs = [(large(1), small(size // SIZES[0])) for _ in range(ROUNDS)]
                 bytes_each = peak_bytes(pid) / size
             step_s = median(ours for ours, _ in pairs)
