@@ -144,7 +144,10 @@ def _run(_, package, out):
 def convert_to_universal(_, source, target):
     """In a process that has run the script under DeepSpeed."""
     from deepspeed.checkpoint import ds_to_universal
+    from deepspeed.ops.op_builder import AsyncIOBuilder
 
+    # Where libaio is installed, it would first compile its own I/O, for minutes.
+    AsyncIOBuilder.is_compatible = lambda *_, **__: False
     workers = {"num_extract_workers": 1, "num_merge_workers": 1}
     options = {"keep_temp_folder": False, "strict": True, "inject_missing_state": True}
     folders = {"input_folder": str(source), "output_folder": str(target)}
