@@ -39,10 +39,11 @@ absl::StatusOr<std::unique_ptr<Reading>> Reading::Open(ReaderOptions options, v1
                 [&] { return CheckInterrupt(options.interrupted); }, options.credentials));
   v1::ReaderMessage message;
   *message.mutable_open() = std::move(open);
-  ZEROD_ASSIGN_OR_RETURN(reading->session_,
-                         (OpenWithElected<v1::ReaderMessage, v1::ReaderEvent>(
-                             reading->coordinator_, options.address, options.credentials, message,
-                             [&] { return CheckInterrupt(options.interrupted); })));
+  ZEROD_ASSIGN_OR_RETURN(
+      reading->session_,
+      (OpenWithElected<v1::ReaderMessage, v1::ReaderEvent>(
+          reading->coordinator_, options.address, options.credentials, message,
+          absl::Seconds(options.timeout_s), [&] { return CheckInterrupt(options.interrupted); })));
   reading->options_ = std::move(options);
   reading->job_ = std::move(job);
   return reading;

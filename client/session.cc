@@ -141,7 +141,14 @@ bool Session<Outgoing, Incoming>::HasAnswered(absl::Duration patience) {
 }
 
 template <typename Outgoing, typename Incoming>
+void Session<Outgoing, Incoming>::AllowSilence(absl::Duration time) {
+  absl::MutexLock lock(&mutex_);
+  allowed_silence_ = std::max(allowed_silence_, time);
+}
+
+template <typename Outgoing, typename Incoming>
 absl::Status Session<Outgoing, Incoming>::Silence() const {
+  if (!has_heard_ && silent_ < allowed_silence_) return absl::OkStatus();
   if (silent_ < absl::Seconds(pulse_.lease_s())) return absl::OkStatus();
   return Unavailable("the coordinator at ", name_, " has been silent for ",
                      absl::FormatDuration(silent_));

@@ -1,6 +1,7 @@
 // A trainer's or a reader's stream to the coordinator, and the heartbeats that keep it alive.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <deque>
 #include <functional>
@@ -39,6 +40,8 @@ class Session {
   absl::Status Health(absl::Duration patience = absl::ZeroDuration());
   // Whether anything has come, or the stream has ended, waiting up to `patience` for that.
   bool HasAnswered(absl::Duration patience);
+  // Before its first word, the coordinator may be silent this long, if that is more than a lease.
+  void AllowSilence(absl::Duration time);
   // When a lane breaks, the coordinator soon tells the cause. Otherwise it is `error` itself.
   absl::Status CauseOf(const absl::Status& error);
   // For the next heartbeat.
@@ -61,6 +64,7 @@ class Session {
   absl::Status end_ ABSL_GUARDED_BY(mutex_);
   bool has_heard_ ABSL_GUARDED_BY(mutex_) = false;
   absl::Duration silent_ ABSL_GUARDED_BY(mutex_);
+  absl::Duration allowed_silence_ ABSL_GUARDED_BY(mutex_);
   v1::Pulse pulse_ ABSL_GUARDED_BY(mutex_);
   // Last, since their threads use the rest.
   std::unique_ptr<rpc::Stream> stream_;
@@ -71,11 +75,12 @@ using TrainSession = Session<v1::TrainerMessage, v1::CoordinatorMessage>;
 using ReadSession = Session<v1::ReaderMessage, v1::ReaderEvent>;
 
 // Opens a session with `coordinator`. While that says nothing, it asks `addresses` whether another
-// has been elected, and then turns to that one. `check` may end the wait.
+// has been elected, and then turns to that one. It waits as long as an election may take, unless
+// `timeout` is shorter. `check` may end the wait.
 template <typename Outgoing, typename Incoming>
 absl::StatusOr<std::unique_ptr<Session<Outgoing, Incoming>>> OpenWithElected(
     Address& coordinator, const std::string& addresses, const Credentials& credentials,
-    const Outgoing& first, const std::function<absl::Status()>& check,
+    const Outgoing& first, absl::Duration timeout, const std::function<absl::Status()>& check,
     std::atomic<bool>* has_ended = nullptr) {
   constexpr absl::Duration kPatience = absl::Milliseconds(250);
   while (true) {
@@ -87,8 +92,10 @@ absl::StatusOr<std::unique_ptr<Session<Outgoing, Incoming>>> OpenWithElected(
     };
     for (const std::string called = coordinator.ToString(); coordinator.ToString() == called;) {
       if (session->HasAnswered(kPatience) || !session->Health().ok()) return session;
+      absl::Duration election;
       const auto found =
-          rpc::LocateCoordinator(addresses, absl::ZeroDuration(), end_wait, credentials);
+          rpc::LocateCoordinator(addresses, absl::ZeroDuration(), end_wait, credentials, &election);
+      session->AllowSilence(std::min(election, timeout));
       if (absl::IsCancelled(found.status())) return found.status();
       if (found.ok() && !session->HasAnswered(absl::ZeroDuration())) coordinator = *found;
     }

@@ -113,6 +113,7 @@ absl::StatusOr<v1::CoordinatorMessage> Trainer::Impl::Knock(const v1::TrainerMes
     ZEROD_ASSIGN_OR_RETURN(
         session, (client::OpenWithElected<v1::TrainerMessage, v1::CoordinatorMessage>(
                      coordinator, options.address, options.credentials, attach,
+                     absl::Seconds(options.step_timeout_s),
                      [this] { return client::CheckInterrupt(options.interrupted); }, &is_cut_off)));
     absl::StatusOr<v1::CoordinatorMessage> answer = Await();
     if (!absl::IsAlreadyExists(answer.status()) || absl::Now() >= give_up) return answer;

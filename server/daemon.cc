@@ -248,11 +248,11 @@ RpcServer::Methods Daemon::Parts::Methods() {
     // Even a coordinator is of no use to trainers until its own shards have joined.
     const std::string joined = link.coordinator_address();
     if (joined.empty()) return Unavailable("it has joined no cluster yet");
+    if (election) reply.set_election_s(absl::ToDoubleSeconds(3 * lease));
     if (election && !link.is_joined()) {
       const std::string trouble = election->trouble();
       reply.set_vacancy(trouble.empty() ? "it has no coordinator now"
                                         : "it has no coordinator: " + trouble);
-      reply.set_election_s(absl::ToDoubleSeconds(3 * lease));
       return rpc::Message(reply);
     }
     if (!IsCoordinator()) reply.set_coordinator_address(joined);

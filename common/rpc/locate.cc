@@ -1,6 +1,10 @@
 #include "common/rpc/locate.h"
 
+#include <deque>
+#include <iterator>
 #include <list>
+#include <map>
+#include <ranges>
 #include <vector>
 
 #include "absl/strings/ascii.h"
@@ -36,10 +40,12 @@ const char* TlsHint(const std::string& cause, const Address& daemon,
              : "; it may want a client certificate of its CA, or be at --max-connections";
 }
 
-// What a round of questions has brought, if no coordinator.
-struct Failures {
-  std::vector<std::string> causes;
-  absl::Duration election;  // how long one may take, if one is under way
+// What a round of questions has brought, besides a coordinator.
+struct Findings {
+  std::map<const Address*, std::string> causes;  // of each daemon's last failure
+  std::deque<const Address*> vacant;             // those that await an election
+  bool has_vacancy = false;
+  absl::Duration election;  // how long one may take
 };
 
 struct Question {
@@ -50,7 +56,7 @@ struct Question {
 
 // Nothing while there is neither an answer nor an error. It is called once in each slice.
 absl::StatusOr<std::optional<Address>> AwaitAnswer(Question& question, absl::Duration timeout,
-                                                   Failures& failures) {
+                                                   Findings& findings) {
   ZEROD_ASSIGN_OR_RETURN(const std::optional<Message> answer, question.mailbox->Receive(timeout));
   if (!answer) {
     ZEROD_RETURN_IF_ERROR(question.deadline.Continue());
@@ -60,8 +66,10 @@ absl::StatusOr<std::optional<Address>> AwaitAnswer(Question& question, absl::Dur
   ZEROD_RETURN_IF_ERROR(answer->Parse(reply));
   ZEROD_RETURN_IF_ERROR(CheckProtocol("daemon " + question.daemon.ToString(),
                                       reply.protocol_version(), reply.version(), "this side"));
+  findings.election = std::min(absl::Seconds(reply.election_s()), absl::Hours(1));
   if (!reply.vacancy().empty()) {
-    failures.election = std::min(absl::Seconds(reply.election_s()), absl::Hours(1));
+    findings.has_vacancy = true;
+    findings.vacant.push_back(&question.daemon);
     return Unavailable(reply.vacancy());
   }
   if (reply.coordinator_address().empty()) return question.daemon;
@@ -70,26 +78,35 @@ absl::StatusOr<std::optional<Address>> AwaitAnswer(Question& question, absl::Dur
 }
 
 // The next daemon is asked as soon as the last has failed or is slow, so that a host which has gone
-// silent costs little. Nothing if all have failed.
+// silent costs little. For the same reason, those that await an election are asked again meanwhile.
+// Nothing if all have failed.
 absl::StatusOr<std::optional<Address>> AskInTurn(const std::vector<Address>& daemons,
                                                  const std::function<absl::Status()>& check,
                                                  const Credentials& credentials,
-                                                 Failures& failures) {
+                                                 Findings& findings) {
+  const absl::Time last_repeat = absl::Now() + kLocateTimeout;
+  std::deque<const Address*> unasked;
+  for (const Address& daemon : daemons) unasked.push_back(&daemon);
   std::list<Question> questions;
-  for (size_t asked = 0, slices = 0; asked < daemons.size() || !questions.empty(); ++slices) {
-    const bool last_has_failed =
-        questions.empty() || &questions.back().daemon != &daemons[asked - 1];
-    if (asked < daemons.size() && (last_has_failed || slices >= kSlicesBeforeTheNext)) {
-      const Address& daemon = daemons[asked++];
-      ZEROD_ASSIGN_OR_RETURN(std::unique_ptr<Stream> stream, Dial(daemon, kLocate, credentials));
-      questions.push_back({daemon, std::make_unique<Mailbox>(std::move(stream), 1),
+  const Address* last = nullptr;
+  for (size_t slices = 0; !unasked.empty() || !questions.empty(); ++slices) {
+    const bool is_slow = slices >= kSlicesBeforeTheNext;
+    if (unasked.empty() && is_slow && absl::Now() < last_repeat) unasked.swap(findings.vacant);
+    const bool last_has_failed = questions.empty() || &questions.back().daemon != last;
+    if (!unasked.empty() && (last_has_failed || is_slow)) {
+      last = unasked.front();
+      unasked.pop_front();
+      ZEROD_ASSIGN_OR_RETURN(std::unique_ptr<Stream> stream, Dial(*last, kLocate, credentials));
+      questions.push_back({*last, std::make_unique<Mailbox>(std::move(stream), 1),
                            Deadline(kLocateTimeout, check)});
       questions.back().mailbox->stream().Send(Message(v1::LocateRequest()));
       slices = 0;
     }
-    for (auto each = questions.begin(); each != questions.end();) {
+    // A new question may be answered at once, which must not count as a slice for the older ones.
+    for (auto each = slices == 0 ? std::prev(questions.end()) : questions.begin();
+         each != questions.end();) {
       const bool is_last = &*each == &questions.back();
-      auto found = AwaitAnswer(*each, is_last ? Deadline::kSlice : absl::ZeroDuration(), failures);
+      auto found = AwaitAnswer(*each, is_last ? Deadline::kSlice : absl::ZeroDuration(), findings);
       const absl::Status& status = found.status();
       if (status.ok() && !*found) {
         ++each;
@@ -100,8 +117,8 @@ absl::StatusOr<std::optional<Address>> AskInTurn(const std::vector<Address>& dae
       const std::string name = each->daemon.ToString();
       if (absl::IsUnauthenticated(status)) return Annotate(status, "daemon " + name);
       const std::string cause = Printable(Cause(status));
-      failures.causes.push_back(
-          absl::StrCat(name, " (", cause, TlsHint(cause, each->daemon, credentials), ")"));
+      findings.causes[&each->daemon] =
+          absl::StrCat(name, " (", cause, TlsHint(cause, each->daemon, credentials), ")");
       each = questions.erase(each);
     }
   }
@@ -112,18 +129,23 @@ absl::StatusOr<std::optional<Address>> AskInTurn(const std::vector<Address>& dae
 
 absl::StatusOr<Address> LocateCoordinator(const std::string& addresses, absl::Duration patience,
                                           const std::function<absl::Status()>& check,
-                                          const Credentials& credentials) {
+                                          const Credentials& credentials,
+                                          absl::Duration* election) {
   ZEROD_RETURN_IF_ERROR(CheckClientCredentials(credentials));
   ZEROD_ASSIGN_OR_RETURN(const std::vector<Address> daemons, Address::ParseList(addresses));
   const absl::Time began = absl::Now();
   while (true) {
-    Failures failures;
+    Findings findings;
     ZEROD_ASSIGN_OR_RETURN(const std::optional<Address> found,
-                           AskInTurn(daemons, check, credentials, failures));
+                           AskInTurn(daemons, check, credentials, findings));
+    if (election != nullptr) *election = findings.election;
     if (found) return *found;
-    if (patience > absl::ZeroDuration()) patience = std::max(patience, failures.election);
+    if (findings.has_vacancy && patience > absl::ZeroDuration()) {
+      patience = std::max(patience, findings.election);
+    }
     if (absl::Now() >= began + patience) {
-      return Unavailable("cannot reach a zerod daemon at ", absl::StrJoin(failures.causes, " or "));
+      return Unavailable("cannot reach a zerod daemon at ",
+                         absl::StrJoin(std::views::values(findings.causes), " or "));
     }
     if (check) ZEROD_RETURN_IF_ERROR(check());
     absl::SleepFor(2 * Deadline::kSlice);

@@ -159,10 +159,14 @@ def test_daemons_that_stop_after_etcd_may_start_long_after_each_other(launch, el
     assert "gone back" not in trainer.call(remote.log)
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "silent"])
-def test_a_new_launch_waits_out_an_election(attach, start_etcd, start_daemon, number):
+@pytest.mark.parametrize(
+    ("number", "lease"),
+    [(signal.SIGKILL, "5s"), (signal.SIGSTOP, "5s"), (signal.SIGSTOP, "15s")],
+    ids=["killed", "silent", "silent for longer than the default lease"],
+)
+def test_a_new_launch_waits_out_an_election(attach, start_etcd, start_daemon, number, lease):
     etcd = start_etcd().await_ready()
-    daemons = [start_daemon("--etcd", etcd.url, "--lease", "5s") for _ in range(2)]
+    daemons = [start_daemon("--etcd", etcd.url, "--lease", lease) for _ in range(2)]
     daemons[0].process.send_signal(number)
     address = ",".join(daemon.address for daemon in daemons)
     run_steps(attach(Language(), make_config(zerod={"address": address})), [0])
