@@ -44,8 +44,7 @@ const char* TlsHint(const std::string& cause, const Address& daemon,
 struct Findings {
   std::map<const Address*, std::string> causes;  // of each daemon's last failure
   std::deque<const Address*> vacant;             // those that await an election
-  bool has_vacancy = false;
-  absl::Duration election;  // how long one may take
+  absl::Duration election;                       // how long one may take
 };
 
 struct Question {
@@ -68,7 +67,6 @@ absl::StatusOr<std::optional<Address>> AwaitAnswer(Question& question, absl::Dur
                                       reply.protocol_version(), reply.version(), "this side"));
   findings.election = std::min(absl::Seconds(reply.election_s()), absl::Hours(1));
   if (!reply.vacancy().empty()) {
-    findings.has_vacancy = true;
     findings.vacant.push_back(&question.daemon);
     return Unavailable(reply.vacancy());
   }
@@ -140,9 +138,7 @@ absl::StatusOr<Address> LocateCoordinator(const std::string& addresses, absl::Du
                            AskInTurn(daemons, check, credentials, findings));
     if (election != nullptr) *election = findings.election;
     if (found) return *found;
-    if (findings.has_vacancy && patience > absl::ZeroDuration()) {
-      patience = std::max(patience, findings.election);
-    }
+    if (patience > absl::ZeroDuration()) patience = std::max(patience, findings.election);
     if (absl::Now() >= began + patience) {
       return Unavailable("cannot reach a zerod daemon at ",
                          absl::StrJoin(std::views::values(findings.causes), " or "));
