@@ -53,6 +53,19 @@ def test_each_epoch_has_every_sample_once_in_a_new_order(attach_with):
     assert indexes_of(*attach_with(Tally(), tally_config(), loader={"seed": 1})) != epochs[0]
 
 
+def test_a_worker_loads_as_far_ahead_as_prefetch_says(attach_with, tmp_path):
+    class Noted(Noisy):
+        def __getitem__(self, index):
+            (tmp_path / str(index)).touch()
+            return super().__getitem__(index)
+
+    settings = {"workers": 1, "prefetch": 7, "shuffle": False}
+    _, loader = attach_with(Tally(), tally_config(), Noted(), loader=settings)
+    batches = iter(loader)
+    assert next(batches)[0].tolist() == list(range(MICRO))
+    eventually(lambda: {int(path.name) for path in tmp_path.iterdir()} == set(range(8 * MICRO)))
+
+
 def test_in_order_and_without_the_short_batch(attach_with):
     config = tally_config(dataloader_drop_last=True)
     seen = indexes_of(*attach_with(Tally(), config, loader={"shuffle": False}))
