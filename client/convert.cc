@@ -43,6 +43,7 @@ absl::StatusOr<v1::Attach> MakeAttach(const TrainerOptions& options, const JobSp
   attach.set_min_trainers(options.min_trainers);
   attach.set_step_timeout_s(options.step_timeout_s);
   attach.set_settings(options.settings);
+  attach.set_group_settings(options.group_settings);
   attach.set_deterministic(options.deterministic);
   attach.set_replicas(options.replicas);
   attach.set_rank(options.rank);

@@ -45,6 +45,7 @@ absl::Status Trainer::Impl::Amend(const v1::Amend& amend) {
   }
   if (!answer->has_amended()) return OutOfTurn();
   ZEROD_RETURN_IF_ERROR(FromProto(answer->amended().error()));
+  if (amend.spec().groups() != job->spec.groups()) options.group_settings.clear();
   data.reset();
   job = std::make_shared<client::JobMap>();
   absl::Status status = job->SetSpec(amend.spec());

@@ -52,6 +52,9 @@ absl::Status CheckAttach(const v1::Attach& attach) {
   }
   if (!attach.launch().empty()) ZEROD_RETURN_IF_ERROR(CheckName("the launch", attach.launch()));
   if (!attach.settings().empty()) ZEROD_RETURN_IF_ERROR(CheckName("settings", attach.settings()));
+  if (!attach.group_settings().empty()) {
+    ZEROD_RETURN_IF_ERROR(CheckName("the groups' settings", attach.group_settings()));
+  }
   if (attach.min_trainers() == 0 || attach.min_trainers() > kMaxTrainers) {
     return Invalid("min_trainers is ", attach.min_trainers(), "; it must be 1 to ", kMaxTrainers);
   }

@@ -220,13 +220,15 @@ class PyTrainer : public Caller {
 void Construct(PyTrainer* self, const std::vector<TensorTuple>& tensors, const RuleTuple& rule,
                uint32_t groups, const std::string& address, const std::string& job, bool ephemeral,
                const std::string& launch, bool elastic, uint32_t rank, uint32_t min_trainers,
-               double step_timeout_s, Transport transport, const std::string& settings, Tier tier,
+               double step_timeout_s, Transport transport, const std::string& settings,
+               const std::string& group_settings, Tier tier,
                const std::optional<std::tuple<std::string, uint64_t, uint32_t>>& periodic_save,
                const std::string& team, uint32_t team_size, nb::handle accelerator,
                const std::vector<std::string>& gpus, bool cuda_ipc, bool deterministic,
                const Credentials& credentials, uint32_t replicas) {
-  TrainerOptions options{address,        job,       ephemeral, launch, elastic, rank, min_trainers,
-                         step_timeout_s, transport, settings,  tier};
+  TrainerOptions options{address,   job,      ephemeral,      launch,
+                         elastic,   rank,     min_trainers,   step_timeout_s,
+                         transport, settings, group_settings, tier};
   if (periodic_save) {
     const auto& [directory, every_steps, keep] = *periodic_save;
     options.periodic_save = {directory, every_steps, keep};
@@ -245,10 +247,10 @@ void BindTrainer(nb::module_& module) {
   nb::class_<PyTrainer>(module, "Trainer")
       .def("__init__", Construct, "tensors"_a, "rule"_a, "groups"_a, "address"_a, "job"_a,
            "ephemeral"_a, "launch"_a, "elastic"_a, "rank"_a, "min_trainers"_a, "step_timeout_s"_a,
-           "transport"_a, "settings"_a, "tier"_a, "periodic_save"_a.none(), "team"_a, "team_size"_a,
-           "accelerator"_a.none() = nb::none(), "gpus"_a = std::vector<std::string>(),
-           "cuda_ipc"_a = true, "deterministic"_a = false, "credentials"_a = Credentials(),
-           "replicas"_a = 1)
+           "transport"_a, "settings"_a, "group_settings"_a, "tier"_a, "periodic_save"_a.none(),
+           "team"_a, "team_size"_a, "accelerator"_a.none() = nb::none(),
+           "gpus"_a = std::vector<std::string>(), "cuda_ipc"_a = true, "deterministic"_a = false,
+           "credentials"_a = Credentials(), "replicas"_a = 1)
       .def_prop_ro("admission", [](const PyTrainer& self) { return self->admission(); })
       .def(
           "push",

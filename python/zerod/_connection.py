@@ -30,6 +30,7 @@ class Connection:
         tensors: list[JobTensor],
         optimizer: Optimizer,
         settings: str,
+        group_settings: str,
     ) -> None:
         min_trainers = config.min_trainers or launch.world_size
         _check_launch(config, launch, min_trainers)
@@ -62,6 +63,7 @@ class Connection:
                 step_timeout_s=config.step_timeout_s,
                 transport=_native.Transport[config.transport],
                 settings=settings,
+                group_settings=group_settings,
                 tier=_native.Tier[
                     "cpu" if config.tier == "gpu" and not invitation.gpus else config.tier
                 ],

@@ -83,11 +83,12 @@ class Engine(nn.Module):
                 raise ConfigError(f"{tensor.name} belongs to another engine; close that one first")
         splitting = split_if_asked(model, tensors, config, launch, self.device)
         data_settings += f", split {config.tensor_parallel} ways" if splitting else ""
+        schedule = "no scheduler" if scheduler is None else type(scheduler).__name__
         settings = (
-            f"gradient_clipping {config.gradient_clipping:g} and "
-            f"optimizer and scheduler settings {self._progress.schedule_id}{data_settings}"
+            f"gradient_clipping {config.gradient_clipping:g} and {schedule}{data_settings}",
+            f"optimizer and scheduler settings {self._progress.schedule_id}",
         )
-        self._connection = Connection(config, launch, self.device, tensors, optimizer, settings)
+        self._connection = Connection(config, launch, self.device, tensors, optimizer, *settings)
         try:
             admission = self._connection.trainer.admission
             self.resumed = not admission.needs_weights

@@ -154,6 +154,7 @@ class Trainer:
         step_timeout_s: float,
         transport: Transport,
         settings: str,
+        group_settings: str,
         tier: Tier,
         # directory, every_steps, keep
         periodic_save: tuple[str, int, int] | None,

@@ -87,6 +87,9 @@ void Job::AdoptAmendment() {
   readers_.EndSnapshots(changed);
   while (!membership_.joiners().empty()) Remove(*membership_.joiners().front(), changed);
 
+  if (amendment_->next.spec.groups() != setup_.spec.groups()) {
+    for (Trainer* member : membership_.members()) member->group_settings.clear();
+  }
   setup_ = std::move(amendment_->next);
   has_new_setup_ = true;
   const std::vector<uint64_t> counts = std::exchange(record_.update_counts, {});

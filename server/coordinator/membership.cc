@@ -2,12 +2,28 @@
 
 #include <algorithm>
 #include <map>
+#include <optional>
 #include <tuple>
+#include <utility>
 
 #include "common/protocol.h"
 #include "common/status.h"
 
 namespace zerod::server {
+namespace {
+
+// The settings of `present` and of `attach`, if they differ.
+std::optional<std::pair<std::string, std::string>> Difference(const Trainer& present,
+                                                              const v1::Attach& attach) {
+  if (present.settings != attach.settings()) return {{present.settings, attach.settings()}};
+  const std::string& groups = attach.group_settings();
+  if (groups.empty() || present.group_settings.empty() || groups == present.group_settings) {
+    return std::nullopt;
+  }
+  return {{present.group_settings, groups}};
+}
+
+}  // namespace
 
 std::string Trainer::Name() const {
   return absl::StrCat(member_id > 0 ? absl::StrCat("trainer ", member_id) : "a trainer", " (rank ",
@@ -32,6 +48,7 @@ absl::Status Membership::Arrive(PeerId peer, const v1::Attach& attach) {
       .pid = attach.pid(),
       .launch = attach.launch(),
       .settings = attach.settings(),
+      .group_settings = attach.group_settings(),
       .team = attach.team(),
       .team_size = attach.team_size(),
       .deterministic = attach.deterministic(),
@@ -46,7 +63,11 @@ absl::Status Membership::Arrive(PeerId peer, const v1::Attach& attach) {
 absl::Status Membership::CheckStranger(const v1::Attach& attach) const {
   const Trainer& present = trainers_.begin()->second;
   const bool may_join = attach.elastic() || !attach.run().empty();
-  if (may_join && attach.settings() == present.settings) return absl::OkStatus();
+  std::optional<std::pair<std::string, std::string>> difference;
+  for (const auto& [peer, trainer] : trainers_) {
+    if ((difference = Difference(trainer, attach))) break;
+  }
+  if (may_join && !difference) return absl::OkStatus();
   // They may be dead, with forked children holding their connections. Their leases will tell.
   if (std::all_of(trainers_.begin(), trainers_.end(), [](const auto& entry) {
         return entry.second.silent >= absl::Seconds(2 * kHeartbeatPeriodS);
@@ -54,9 +75,9 @@ absl::Status Membership::CheckStranger(const v1::Attach& attach) const {
     return Fail(absl::StatusCode::kAlreadyExists, "job '", attach.job(), "' still has ",
                 present.Name(), ", which is silent");
   }
-  if (may_join) {
-    return Refused("job '", attach.job(), "' is being trained with ", present.settings,
-                   ", but this trainer has ", attach.settings());
+  if (may_join && difference) {
+    return Refused("job '", attach.job(), "' is being trained with ", difference->first,
+                   ", but this trainer has ", difference->second);
   }
   return Refused("another launch is training job '", attach.job(), "', with ", present.Name(),
                  "; choose another name, or set zerod.elastic to train it together");

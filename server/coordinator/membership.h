@@ -45,6 +45,7 @@ struct Trainer {
   uint32_t pid = 0;
   std::string launch;
   std::string settings;
+  std::string group_settings;
   std::string team;
   uint32_t team_size = 0;
   bool team_is_broken = false;  // a teammate has left

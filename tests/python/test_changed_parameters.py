@@ -1,5 +1,7 @@
 """Freezing, unfreezing and adding parameters between steps."""
 
+import signal
+
 import pytest
 import torch
 from torch import nn
@@ -9,7 +11,7 @@ import zerod
 from heavy import MIB, Heavy, resident_bytes
 from models import calm_adamw, stage3
 from oracle import Language, Oracle, assert_same, tokens, train
-from processes import together
+from processes import eventually, together
 
 
 class Adapted(nn.Module):
@@ -124,6 +126,47 @@ def test_the_changed_job_is_what_the_changed_script_would_create(attach, start_d
         assert engine.get_lr() == [0.01, 0.004]
         assert train(engine, [tokens(1)]).step == 2
     assert_same(resumed.full_state_dict(), loaded.full_state_dict())
+
+
+def start_after(state, changes, **settings):
+    state.model = Language(seed=state.rank + len(changes))
+    optimizer = calm_adamw(state.model)
+    for how in changes:
+        how(state.model, optimizer, seed=7)
+    config = at_stage(2) | {"zerod": settings}
+    del config["optimizer"]
+    state.engine, *_ = zerod.initialize(model=state.model, config=config, optimizer=optimizer)
+
+
+def test_a_trainer_joins_a_changed_job_if_it_has_made_the_change(launch, start_daemon):
+    daemon, oracle = start_daemon("--lease", "4s"), Oracle(Language(), calm_adamw)
+    early, late = trainers = launch(2, alone=True)
+    settings = {"address": daemon.address, "job": "shared", "elastic": True}
+    early.call(start_after, [], **settings)
+    early.call(change, adapt)
+    change_oracle(oracle, adapt)
+    early.call(remote.step, 0)
+
+    refusal = late.submit(start_after, [], **settings).outcome()
+    assert isinstance(refusal, zerod.ConfigError) and "block.0" in str(refusal)
+    late.submit(start_after, [adapt], **settings)
+    eventually(lambda: len(daemon.job()["trainers"]) == 2)
+    assert early.call(remote.step, 1).trainers == 1
+    late.result()
+    assert together(trainers, remote.step, 2)[1].trainers == 2
+    for step in range(3):
+        oracle.step([tokens(step, 0)])
+    assert oracle.error(late.call(remote.local_weights)) < 1e-3
+
+    # The one that started with fewer groups may come back, too.
+    early.signal(signal.SIGSTOP)
+    assert late.call(remote.step, 3).outcome == "void"
+    early.signal(signal.SIGCONT)
+    early.submit(remote.step, 3)
+    eventually(lambda: len(daemon.job()["trainers"]) == 2)
+    late.call(remote.step, 3)
+    assert early.result().outcome == "void"
+    assert together(trainers, remote.step, 4)[0].trainers == 2
 
 
 def test_a_change_that_does_not_fit_is_refused_and_loses_nothing(attach, start_daemon):

@@ -115,11 +115,19 @@ def test_a_restart_waits_out_a_dead_trainer_whose_child_lives(launch, start_daem
         os.kill(child, signal.SIGKILL)
 
 
-def test_an_elastic_trainer_with_other_settings_is_refused_alone(attach):
-    settings = {"zerod": {"job": "strict", "elastic": True}}
-    engine = attach(Dot(w=torch.zeros(1)), make_config(clip=1, **settings))
-    with pytest.raises(zerod.ConfigError, match=r"gradient_clipping 1 .* gradient_clipping 2"):
-        attach(Dot(w=torch.zeros(1)), make_config(clip=2, **settings))
+@pytest.mark.parametrize(
+    "other, cause",
+    [
+        ({"clip": 2}, "gradient_clipping 1 .* gradient_clipping 2"),
+        ({"scheduler": {"type": "ConstantLR"}}, "no scheduler.* ConstantLR"),
+        ({"optimizer": ("AdamW", {"lr": 0.7})}, "with optimizer and scheduler settings"),
+    ],
+)
+def test_an_elastic_trainer_with_other_settings_is_refused_alone(attach, other, cause):
+    settings = {"clip": 1, "zerod": {"job": "strict", "elastic": True}}
+    engine = attach(Dot(w=torch.zeros(1)), make_config(**settings))
+    with pytest.raises(zerod.ConfigError, match=cause):
+        attach(Dot(w=torch.zeros(1)), make_config(**settings | other))
     assert train(engine, BATCH).outcome == "applied"
 
 

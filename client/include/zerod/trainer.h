@@ -40,6 +40,9 @@ struct TrainerOptions {
   // What else trainers must share to step together, as a line of text. An elastic trainer whose own
   // differs from the running ones' is refused.
   std::string settings = {};
+  // The same for the values that its groups start with. Empty matches any. It becomes so when Amend
+  // changes the number of groups.
+  std::string group_settings = {};
   // For a new job.
   Tier tier = Tier::kCpu;
   std::optional<PeriodicSave> periodic_save = std::nullopt;

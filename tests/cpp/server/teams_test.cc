@@ -154,6 +154,32 @@ TEST_F(AmendmentsTest, TensorsWhoseWritersWereLostMustBeWrittenByTheNext) {
   EXPECT_OK(End(second));
 }
 
+TEST_F(AmendmentsTest, GroupSettingsAreComparedOnlyWithThoseOfAsManyGroups) {
+  v1::JobSpec spec = AttachOf(0, 1).spec();
+  const auto attach = [&](const std::string& launch, const std::string& group_settings) {
+    v1::Attach message = AttachOf(0, 1, launch);
+    *message.mutable_spec() = spec;
+    message.set_elastic(true);
+    message.set_group_settings(group_settings);
+    return Attach(message);
+  };
+  const PeerId first = attach("a", "lr 1");
+  const auto amend = [&](uint32_t groups) {
+    spec.set_groups(groups);
+    Amend(first, {0, 1, 2}, spec);
+    for (PeerId daemon : daemons_) Answer(daemon);
+  };
+  Offer(first, {0, 1, 2});
+  EndWrite(first);
+
+  amend(1);
+  EXPECT_FAILS(End(attach("b", "lr 2")), kFailedPrecondition, "lr 1, but this trainer has lr 2");
+  amend(2);
+  EXPECT_OK(End(attach("c", "lr 1 and 3")));
+  EXPECT_FAILS(End(attach("d", "lr 1 and 4")), kFailedPrecondition, "trained with lr 1 and 3");
+  EXPECT_OK(End(attach("e", "")));
+}
+
 TEST_F(AmendmentsTest, MembersMustAgree) {
   const std::vector<PeerId> trainers = Start(2);
   Amend(trainers[0]);
