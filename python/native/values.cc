@@ -117,6 +117,7 @@ void BindValues(nb::module_& module) {
       .def_ro("restored_from", &Admission::restored_from)
       .def_ro("trainers", &Admission::trainers)
       .def_ro("needs_weights", &Admission::needs_weights)
+      .def_ro("must_follow", &Admission::must_follow)
       .def_ro("unwritten", &Admission::unwritten)
       .def_ro("progress", &Admission::progress)
       .def_ro("tier", &Admission::tier)

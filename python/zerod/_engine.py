@@ -24,7 +24,8 @@ from zerod._logging import log, warn_once
 from zerod._model_file import save_model
 from zerod._optimizer_guard import OptimizerGuard
 from zerod._progress import Progress
-from zerod._schedule import Scheduler
+from zerod._rules import is_adam_w
+from zerod._schedule import Scheduler, classes_of
 from zerod._stage3.lazy import home_of
 from zerod._stage3.released import JobHome
 from zerod._stepper import Stepper, StepResult
@@ -83,9 +84,9 @@ class Engine(nn.Module):
                 raise ConfigError(f"{tensor.name} belongs to another engine; close that one first")
         splitting = split_if_asked(model, tensors, config, launch, self.device)
         data_settings += f", split {config.tensor_parallel} ways" if splitting else ""
-        schedule = "no scheduler" if scheduler is None else type(scheduler).__name__
+        classes = "AdamW with " * is_adam_w(optimizer) + classes_of(scheduler)
         settings = (
-            f"gradient_clipping {config.gradient_clipping:g} and {schedule}{data_settings}",
+            f"gradient_clipping {config.gradient_clipping:g} and {classes}{data_settings}",
             f"optimizer and scheduler settings {self._progress.schedule_id}",
         )
         self._connection = Connection(config, launch, self.device, tensors, optimizer, *settings)

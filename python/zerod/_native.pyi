@@ -74,6 +74,7 @@ class Admission:
     restored_from: str
     trainers: int
     needs_weights: bool
+    must_follow: bool
     unwritten: list[int]
     progress: Progress
     own_step: tuple[float, int] | None  # Its gradient's norm, and its trainers.

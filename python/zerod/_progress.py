@@ -122,6 +122,14 @@ class Progress:
         state = self._take_counts(progress, loss_scale=True)
         if state is None:
             raise ConfigError("the job's last trainer left a state that this one cannot read")
+        if admission.must_follow:
+            if not self._has_same_groups(state) or not self._take_schedule(state, progress):
+                raise ConfigError(
+                    "a group was added to the job, so a joiner needs the running trainers' "
+                    "schedule, and the job does not have it: they have finished no step since, "
+                    "or their scheduler's state is too large or holds objects that cannot be stored"
+                )
+            return
         if not self._has_same_settings(state):
             log.warning(
                 "the optimizer's or scheduler's settings are not those that the job had; "
@@ -164,13 +172,17 @@ class Progress:
     def _groups_were_added(self) -> bool:
         return len(self.optimizer.param_groups) != len(self._start["groups"])
 
+    def _has_same_groups(self, state: dict[str, Any]) -> bool:
+        schedule = state["schedule"]
+        return schedule is None or len(schedule["groups"]) == len(self.optimizer.param_groups)
+
     def _has_same_settings(self, state: dict[str, Any]) -> bool:
         """A script that starts with groups which the job got later cannot be compared with it."""
-        schedule = state["schedule"]
-        if schedule is not None and len(schedule["groups"]) != len(self.optimizer.param_groups):
+        if not self._has_same_groups(state):
             return False
         if state["schedule_id"] == self.schedule_id:
             return True
+        schedule = state["schedule"]
         was_grown = state.get("groups_were_added") or self._groups_were_added()
         return bool(
             was_grown and schedule and schedule["scheduler_type"] == self._start["scheduler_type"]

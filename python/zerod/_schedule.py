@@ -69,6 +69,14 @@ def scheduler_from_config(spec: Component, optimizer: Optimizer) -> Scheduler:
     return scheduler
 
 
+def classes_of(scheduler: object) -> str:
+    """Names a scheduler and those that it is made of."""
+    if scheduler is None:
+        return "no scheduler"
+    parts = dict.fromkeys(map(classes_of, getattr(scheduler, "_schedulers", ())))
+    return type(scheduler).__name__ + (f"({', '.join(parts)})" if parts else "")
+
+
 class Schedule:
     """An optimizer's hyperparameters over time. `scheduler` may be None."""
 

@@ -298,6 +298,7 @@ v1::Admitted Job::Admission(const Trainer& member) const {
   if (!has_weights_) message.set_restore_from(checkpoint_);
   *message.mutable_seat() = membership_.SeatOf(member);
   message.set_run(run_);
+  message.set_must_follow(member.must_follow);
   message.set_is_durable(setup_.is_durable);
   *message.mutable_progress() = record_.progress;
   *message.mutable_last_step() = record_.last_step;

@@ -16,6 +16,7 @@ namespace {
 std::optional<std::pair<std::string, std::string>> Difference(const Trainer& present,
                                                               const v1::Attach& attach) {
   if (present.settings != attach.settings()) return {{present.settings, attach.settings()}};
+  if (!attach.run().empty()) return std::nullopt;  // it had the job's values, and takes them again
   const std::string& groups = attach.group_settings();
   if (groups.empty() || present.group_settings.empty() || groups == present.group_settings) {
     return std::nullopt;
@@ -121,7 +122,10 @@ std::vector<Trainer*> Membership::Admit() {
   for (Trainer* joiner : std::exchange(joiners_, {})) {
     (AwaitsTeammates(*joiner) ? joiners_ : admitted).push_back(joiner);
   }
+  const auto is_comparable = [](const Trainer* member) { return !member->group_settings.empty(); };
+  const bool must_follow = !members_.empty() && std::ranges::none_of(members_, is_comparable);
   for (Trainer* joiner : admitted) {
+    joiner->must_follow = must_follow;
     joiner->member_id = ++last_member_id_;
     joiner->Become(Trainer::State::kComputing);
     members_.push_back(joiner);

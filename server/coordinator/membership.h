@@ -50,7 +50,8 @@ struct Trainer {
   uint32_t team_size = 0;
   bool team_is_broken = false;  // a teammate has left
   bool deterministic = false;
-  bool returns = false;  // it was a member before
+  bool returns = false;      // it was a member before
+  bool must_follow = false;  // as in Admitted
   uint32_t quorum = 1;
   absl::Duration timeout;
   std::vector<std::string> transports;

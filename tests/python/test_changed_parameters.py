@@ -5,6 +5,7 @@ import signal
 import pytest
 import torch
 from torch import nn
+from torch.optim.lr_scheduler import ExponentialLR
 
 import remote
 import zerod
@@ -128,18 +129,24 @@ def test_the_changed_job_is_what_the_changed_script_would_create(attach, start_d
     assert_same(resumed.full_state_dict(), loaded.full_state_dict())
 
 
-def start_after(state, changes, **settings):
+def start_after(state, changes, gamma=0.9, **settings):
     state.model = Language(seed=state.rank + len(changes))
     optimizer = calm_adamw(state.model)
     for how in changes:
         how(state.model, optimizer, seed=7)
     config = at_stage(2) | {"zerod": settings}
     del config["optimizer"]
-    state.engine, *_ = zerod.initialize(model=state.model, config=config, optimizer=optimizer)
+    state.engine, *_ = zerod.initialize(
+        model=state.model,
+        config=config,
+        optimizer=optimizer,
+        lr_scheduler=ExponentialLR(optimizer, gamma),
+    )
 
 
 def test_a_trainer_joins_a_changed_job_if_it_has_made_the_change(launch, start_daemon):
     daemon, oracle = start_daemon("--lease", "4s"), Oracle(Language(), calm_adamw)
+    schedule = ExponentialLR(oracle.optimizer, 0.9)
     early, late = trainers = launch(2, alone=True)
     settings = {"address": daemon.address, "job": "shared", "elastic": True}
     early.call(start_after, [], **settings)
@@ -149,16 +156,17 @@ def test_a_trainer_joins_a_changed_job_if_it_has_made_the_change(launch, start_d
 
     refusal = late.submit(start_after, [], **settings).outcome()
     assert isinstance(refusal, zerod.ConfigError) and "block.0" in str(refusal)
-    late.submit(start_after, [adapt], **settings)
+    late.submit(start_after, [adapt], gamma=0.1, **settings)
     eventually(lambda: len(daemon.job()["trainers"]) == 2)
     assert early.call(remote.step, 1).trainers == 1
     late.result()
     assert together(trainers, remote.step, 2)[1].trainers == 2
     for step in range(3):
         oracle.step([tokens(step, 0)])
+        schedule.step()
     assert oracle.error(late.call(remote.local_weights)) < 1e-3
 
-    # The one that started with fewer groups may come back, too.
+    # The one that started with fewer groups may come back.
     early.signal(signal.SIGSTOP)
     assert late.call(remote.step, 3).outcome == "void"
     early.signal(signal.SIGCONT)
@@ -167,6 +175,34 @@ def test_a_trainer_joins_a_changed_job_if_it_has_made_the_change(launch, start_d
     late.call(remote.step, 3)
     assert early.result().outcome == "void"
     assert together(trainers, remote.step, 4)[0].trainers == 2
+
+    # The next takes the job's schedule too, from a state that knows of no added group.
+    late.call(remote.close)
+    late.submit(start_after, [adapt], gamma=0.2, **settings)
+    eventually(lambda: len(daemon.job()["trainers"]) == 2)
+    early.call(remote.step, 5)
+    late.result()
+    assert together(trainers, remote.step, 6)[1].lr == pytest.approx(0.01 * 0.9**6)
+
+
+def step_in_vain(state):
+    return state.engine._stepper.discard("the test says so")
+
+
+def test_a_joiner_that_cannot_get_a_changed_jobs_schedule_is_refused_alone(launch, start_daemon):
+    daemon = start_daemon()
+    early, late = launch(2, alone=True)
+    settings = {"address": daemon.address, "job": "shared", "elastic": True}
+    early.call(start_after, [], **settings)
+    early.call(remote.step, 0)
+    early.call(change, adapt)
+    early.call(remote.backward, 1)
+    late.submit(start_after, [adapt], **settings)
+    eventually(lambda: len(daemon.job()["trainers"]) == 2)
+    assert early.call(step_in_vain).outcome == "void"
+    refusal = late.outcome()
+    assert isinstance(refusal, zerod.ConfigError) and "finished no step since" in str(refusal)
+    assert early.call(remote.step, 1).outcome == "applied"
 
 
 def test_a_change_that_does_not_fit_is_refused_and_loses_nothing(attach, start_daemon):

@@ -120,6 +120,7 @@ def test_a_restart_waits_out_a_dead_trainer_whose_child_lives(launch, start_daem
     [
         ({"clip": 2}, "gradient_clipping 1 .* gradient_clipping 2"),
         ({"scheduler": {"type": "ConstantLR"}}, "no scheduler.* ConstantLR"),
+        ({"optimizer": ("Adam", {"adam_w_mode": False})}, "and AdamW with no .* and no scheduler"),
         ({"optimizer": ("AdamW", {"lr": 0.7})}, "with optimizer and scheduler settings"),
     ],
 )

@@ -156,14 +156,17 @@ TEST_F(AmendmentsTest, TensorsWhoseWritersWereLostMustBeWrittenByTheNext) {
 
 TEST_F(AmendmentsTest, GroupSettingsAreComparedOnlyWithThoseOfAsManyGroups) {
   v1::JobSpec spec = AttachOf(0, 1).spec();
-  const auto attach = [&](const std::string& launch, const std::string& group_settings) {
+  const auto attach = [&](const std::string& launch, const std::string& group_settings,
+                          const std::string& run = "") {
     v1::Attach message = AttachOf(0, 1, launch);
     *message.mutable_spec() = spec;
     message.set_elastic(true);
     message.set_group_settings(group_settings);
+    message.set_run(run);
     return Attach(message);
   };
   const PeerId first = attach("a", "lr 1");
+  const std::string run = Next(first).admitted().run();
   const auto amend = [&](uint32_t groups) {
     spec.set_groups(groups);
     Amend(first, {0, 1, 2}, spec);
@@ -178,6 +181,7 @@ TEST_F(AmendmentsTest, GroupSettingsAreComparedOnlyWithThoseOfAsManyGroups) {
   EXPECT_OK(End(attach("c", "lr 1 and 3")));
   EXPECT_FAILS(End(attach("d", "lr 1 and 4")), kFailedPrecondition, "trained with lr 1 and 3");
   EXPECT_OK(End(attach("e", "")));
+  EXPECT_OK(End(attach("f", "lr 1 and 4", run)));
 }
 
 TEST_F(AmendmentsTest, MembersMustAgree) {
