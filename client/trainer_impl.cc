@@ -60,6 +60,7 @@ absl::Status Trainer::Impl::OpenLanes(const v1::Admitted& admitted) {
   if (admitted.shards_size() != admitted.placement().daemons_size()) return OutOfTurn();
   admission = client::FromProto(admitted);
   admission.job_id = stamp.job_id();
+  if (admission.must_follow) options.group_settings.clear();
   if (const v1::LastStep& last = admitted.last_step();
       sealed.job_id() == stamp.job_id() && sealed.attempt() == last.attempt()) {
     admission.own_step = {last.grad_norm(), last.trainers()};

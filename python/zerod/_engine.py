@@ -24,7 +24,7 @@ from zerod._logging import log, warn_once
 from zerod._model_file import save_model
 from zerod._optimizer_guard import OptimizerGuard
 from zerod._progress import Progress
-from zerod._rules import is_adam_w
+from zerod._rules import hyperparameters
 from zerod._schedule import Scheduler, classes_of
 from zerod._stage3.lazy import home_of
 from zerod._stage3.released import JobHome
@@ -84,7 +84,8 @@ class Engine(nn.Module):
                 raise ConfigError(f"{tensor.name} belongs to another engine; close that one first")
         splitting = split_if_asked(model, tensors, config, launch, self.device)
         data_settings += f", split {config.tensor_parallel} ways" if splitting else ""
-        classes = "AdamW with " * is_adam_w(optimizer) + classes_of(scheduler)
+        is_adam_w = hyperparameters(optimizer)[0].get("decoupled_weight_decay")
+        classes = ("AdamW with " if is_adam_w else "") + classes_of(scheduler)
         settings = (
             f"gradient_clipping {config.gradient_clipping:g} and {classes}{data_settings}",
             f"optimizer and scheduler settings {self._progress.schedule_id}",

@@ -117,19 +117,13 @@ class Progress:
         self.trainers = admission.trainers
         progress = admission.progress
         self.steps, self.skipped_steps = progress.step, progress.skipped_steps
+        if admission.must_follow:
+            return self._adopt(progress)
         if not progress.client_state:
             return
         state = self._take_counts(progress, loss_scale=True)
         if state is None:
             raise ConfigError("the job's last trainer left a state that this one cannot read")
-        if admission.must_follow:
-            if not self._has_same_groups(state) or not self._take_schedule(state, progress):
-                raise ConfigError(
-                    "a group was added to the job, so a joiner needs the running trainers' "
-                    "schedule, and the job does not have it: they have finished no step since, "
-                    "or their scheduler's state is too large or holds objects that cannot be stored"
-                )
-            return
         if not self._has_same_settings(state):
             log.warning(
                 "the optimizer's or scheduler's settings are not those that the job had; "
@@ -168,6 +162,17 @@ class Progress:
         if not self._groups_were_added():
             self._schedule.load_state_dict(self._start)
         self._replay(self.steps - self.skipped_steps)
+
+    def _adopt(self, progress: _native.Progress) -> None:
+        """Takes the running trainers' schedule, with which the script's was not compared."""
+        state = self._take_counts(progress, loss_scale=True)
+        if not (state and self._has_same_groups(state) and self._take_schedule(state, progress)):
+            raise ConfigError(
+                "this trainer did not start with the running trainers' groups and settings, so it "
+                "needs their schedule, and the job does not have it: they have finished no step "
+                "with these groups, or their scheduler's state is too large or holds objects that "
+                "cannot be stored"
+            )
 
     def _groups_were_added(self) -> bool:
         return len(self.optimizer.param_groups) != len(self._start["groups"])

@@ -61,12 +61,9 @@ def rule_of(optimizer: Optimizer) -> tuple[str, list[str]]:
 def hyperparameters(optimizer: Optimizer) -> list[Values]:
     """Each group's present values, keyed like the fields of the rule in zerod/optimizer.h."""
     rule = _name_of(optimizer)
-    return [_values(rule, group, is_adam_w(optimizer)) for group in optimizer.param_groups]
-
-
-def is_adam_w(optimizer: Optimizer) -> bool:
-    """DeepSpeed's classes keep the choice on the object; PyTorch's in the class or the group."""
-    return bool(getattr(optimizer, "adam_w_mode", isinstance(optimizer, AdamW)))
+    # DeepSpeed's classes keep the choice on the object, and PyTorch's in the class or the group.
+    decoupled = getattr(optimizer, "adam_w_mode", isinstance(optimizer, AdamW))
+    return [_values(rule, group, decoupled) for group in optimizer.param_groups]
 
 
 def _name_of(optimizer: Optimizer) -> str:

@@ -73,7 +73,7 @@ def classes_of(scheduler: object) -> str:
     """Names a scheduler and those that it is made of."""
     if scheduler is None:
         return "no scheduler"
-    parts = dict.fromkeys(map(classes_of, getattr(scheduler, "_schedulers", ())))
+    parts = [classes_of(part) for part in getattr(scheduler, "_schedulers", ())]
     return type(scheduler).__name__ + (f"({', '.join(parts)})" if parts else "")
 
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <optional>
+#include <set>
 #include <tuple>
 #include <utility>
 
@@ -12,11 +13,15 @@
 namespace zerod::server {
 namespace {
 
+// Whether it has the values that the job is trained with.
+bool IsIncumbent(const Trainer* trainer) { return trainer->member_id > 0 || trainer->returns; }
+
 // The settings of `present` and of `attach`, if they differ.
 std::optional<std::pair<std::string, std::string>> Difference(const Trainer& present,
-                                                              const v1::Attach& attach) {
+                                                              const v1::Attach& attach,
+                                                              bool compares_groups) {
   if (present.settings != attach.settings()) return {{present.settings, attach.settings()}};
-  if (!attach.run().empty()) return std::nullopt;  // it had the job's values, and takes them again
+  if (!compares_groups) return std::nullopt;
   const std::string& groups = attach.group_settings();
   if (groups.empty() || present.group_settings.empty() || groups == present.group_settings) {
     return std::nullopt;
@@ -65,8 +70,10 @@ absl::Status Membership::CheckStranger(const v1::Attach& attach) const {
   const Trainer& present = trainers_.begin()->second;
   const bool may_join = attach.elastic() || !attach.run().empty();
   std::optional<std::pair<std::string, std::string>> difference;
+  // A joiner's group_settings set the standard only if there is nobody for it to follow.
+  const bool starts_afresh = attach.run().empty() && std::ranges::none_of(All(), IsIncumbent);
   for (const auto& [peer, trainer] : trainers_) {
-    if ((difference = Difference(trainer, attach))) break;
+    if ((difference = Difference(trainer, attach, starts_afresh || IsIncumbent(&trainer)))) break;
   }
   if (may_join && !difference) return absl::OkStatus();
   // They may be dead, with forked children holding their connections. Their leases will tell.
@@ -118,14 +125,20 @@ std::vector<Trainer*> Membership::Admit() {
     const uint32_t place = joiner->team.empty() ? joiner->rank : lowest_rank[joiner->team];
     return std::tuple(place, std::string_view(joiner->team), joiner->rank);
   });
+  std::set<std::string> standards;
+  for (const Trainer* trainer : All()) {
+    if (IsIncumbent(trainer)) standards.insert(trainer->group_settings);
+  }
+  const bool has_incumbents = !standards.empty();
+  standards.erase("");
   std::vector<Trainer*> admitted;
   for (Trainer* joiner : std::exchange(joiners_, {})) {
     (AwaitsTeammates(*joiner) ? joiners_ : admitted).push_back(joiner);
   }
-  const auto is_comparable = [](const Trainer* member) { return !member->group_settings.empty(); };
-  const bool must_follow = !members_.empty() && std::ranges::none_of(members_, is_comparable);
   for (Trainer* joiner : admitted) {
-    joiner->must_follow = must_follow;
+    joiner->must_follow =
+        has_incumbents && !joiner->returns && !standards.contains(joiner->group_settings);
+    if (joiner->must_follow) joiner->group_settings.clear();
     joiner->member_id = ++last_member_id_;
     joiner->Become(Trainer::State::kComputing);
     members_.push_back(joiner);

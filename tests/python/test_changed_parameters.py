@@ -189,19 +189,23 @@ def step_in_vain(state):
     return state.engine._stepper.discard("the test says so")
 
 
-def test_a_joiner_that_cannot_get_a_changed_jobs_schedule_is_refused_alone(launch, start_daemon):
+@pytest.mark.parametrize("steps", [0, 1])
+def test_a_joiner_that_cannot_get_a_changed_jobs_schedule_is_refused_alone(
+    launch, start_daemon, steps
+):
     daemon = start_daemon()
     early, late = launch(2, alone=True)
     settings = {"address": daemon.address, "job": "shared", "elastic": True}
     early.call(start_after, [], **settings)
-    early.call(remote.step, 0)
+    for step in range(steps):
+        early.call(remote.step, step)
     early.call(change, adapt)
     early.call(remote.backward, 1)
     late.submit(start_after, [adapt], **settings)
     eventually(lambda: len(daemon.job()["trainers"]) == 2)
     assert early.call(step_in_vain).outcome == "void"
     refusal = late.outcome()
-    assert isinstance(refusal, zerod.ConfigError) and "finished no step since" in str(refusal)
+    assert isinstance(refusal, zerod.ConfigError) and "finished no step" in str(refusal)
     assert early.call(remote.step, 1).outcome == "applied"
 
 

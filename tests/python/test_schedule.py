@@ -11,7 +11,7 @@ from torch.optim import lr_scheduler as lrs
 
 from zerod._config import load_config
 from zerod._rules import hyperparameters
-from zerod._schedule import Schedule, build_scheduler
+from zerod._schedule import Schedule, build_scheduler, classes_of
 from zerod._tagged_json import decode, encode
 from zerod.errors import ConfigError
 
@@ -208,3 +208,9 @@ def test_where_the_scheduler_comes_from(caplog):
 def test_bad_schedulers(section, passed, expected):
     with pytest.raises(ConfigError, match=expected):
         build_scheduler(config_with(section), make_optimizer(), passed)
+
+
+def test_a_chain_is_named_with_all_its_parts():
+    optimizer = SGD([torch.zeros(1, requires_grad=True)], lr=1)
+    chain = lrs.ChainedScheduler([lrs.ExponentialLR(optimizer, 0.9) for _ in range(2)])
+    assert classes_of(chain) == "ChainedScheduler(ExponentialLR, ExponentialLR)"

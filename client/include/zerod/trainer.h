@@ -91,7 +91,7 @@ struct Admission {
   uint32_t trainers = 0;
   // The job is new: every member must Write all tensors, and one member's values are taken.
   bool needs_weights = false;
-  // Its group_settings were compared with no member's: it must take their values from `progress`.
+  // No running trainer has its group_settings: it must take their values from `progress`.
   bool must_follow = false;
   // Tensors that Amend added. Some member must Write them before any seals.
   std::vector<uint32_t> unwritten;

@@ -1,4 +1,6 @@
 // Who gets into a job and a cluster, and how they are lost.
+#include "server/coordinator/membership.h"
+
 #include "common/messages.h"
 #include "tests/cpp/server/cluster_fixture.h"
 
@@ -420,6 +422,40 @@ TEST_F(ClusterTest, AStoppingCoordinatorIsNamedEvenIfItHasNoShard) {
   for (const PeerId daemon : daemons_) Say(daemon, message);
   ASSERT_EQ(Job().waiting_for_size(), 1);
   EXPECT_EQ(Job().waiting_for(0), "the coordinator to start again");
+}
+
+v1::Attach Joiner(PeerId peer, const std::string& group_settings, const std::string& run = "") {
+  v1::Attach attach;
+  attach.set_launch(std::to_string(peer));
+  attach.set_elastic(true);
+  attach.set_group_settings(group_settings);
+  attach.set_run(run);
+  return attach;
+}
+
+TEST(FollowersTest, AJoinerWithOtherValuesFollowsThoseWhoReturnAfterIt) {
+  server::Membership membership;
+  ASSERT_OK(membership.Arrive(1, Joiner(1, "lr 2")));
+  EXPECT_FAILS(membership.Arrive(9, Joiner(9, "lr 3")), kFailedPrecondition, "with lr 2");
+  ASSERT_OK(membership.Arrive(2, Joiner(2, "lr 1", "run")));
+  ASSERT_OK(membership.Arrive(3, Joiner(3, "lr 1")));
+  membership.Admit();
+  EXPECT_TRUE(membership.Find(1)->must_follow);
+  EXPECT_FALSE(membership.Find(2)->must_follow);
+  EXPECT_FALSE(membership.Find(3)->must_follow);
+}
+
+TEST(FollowersTest, AFollowersOwnValuesAreNoStandard) {
+  server::Membership membership;
+  ASSERT_OK(membership.Arrive(1, Joiner(1, "")));
+  membership.Admit();
+  EXPECT_FALSE(membership.Find(1)->must_follow);
+  for (const auto& [peer, values] :
+       {std::pair<PeerId, std::string>{2, "lr 2"}, {3, "lr 1"}, {4, "lr 2"}}) {
+    ASSERT_OK(membership.Arrive(peer, Joiner(peer, values)));
+    membership.Admit();
+    EXPECT_TRUE(membership.Find(peer)->must_follow);
+  }
 }
 
 }  // namespace

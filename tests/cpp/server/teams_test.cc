@@ -179,9 +179,10 @@ TEST_F(AmendmentsTest, GroupSettingsAreComparedOnlyWithThoseOfAsManyGroups) {
   EXPECT_FAILS(End(attach("b", "lr 2")), kFailedPrecondition, "lr 1, but this trainer has lr 2");
   amend(2);
   EXPECT_OK(End(attach("c", "lr 1 and 3")));
-  EXPECT_FAILS(End(attach("d", "lr 1 and 4")), kFailedPrecondition, "trained with lr 1 and 3");
+  EXPECT_OK(End(attach("d", "lr 1 and 4")));
   EXPECT_OK(End(attach("e", "")));
-  EXPECT_OK(End(attach("f", "lr 1 and 4", run)));
+  EXPECT_OK(End(attach("f", "lr 1 and 5", run)));
+  EXPECT_FAILS(End(attach("g", "lr 1 and 4")), kFailedPrecondition, "trained with lr 1 and 5");
 }
 
 TEST_F(AmendmentsTest, MembersMustAgree) {
