@@ -9,7 +9,7 @@ import threading
 from contextlib import suppress
 
 from deployed import output, tool
-from processes import BIN, TIMEOUT_S, Daemon, eventually, free_ports, run
+from processes import BIN, TIMEOUT_S, Daemon, eventually, free_ports, freeze, run
 
 LEASE_S = 2
 
@@ -18,9 +18,9 @@ class Etcd:
     """One member, or one of `peers`, which are the ports at which the members talk."""
 
     def __init__(self, directory, *flags, host="127.0.0.1", scheme="http", prefix=(), peers=None):
-        port, peer = free_ports(2)
+        self.port, peer = free_ports(2)
         peer, peers = peers or (peer, [peer])
-        self.url = f"{scheme}://{host}:{port}"
+        self.url = f"{scheme}://{host}:{self.port}"
         self._log, self._prefix = directory / f"etcd-{peer}.log", prefix
         members = ",".join(f"m{each}=http://127.0.0.1:{each}" for each in peers)
         self._command = [
@@ -65,6 +65,7 @@ class Relay:
         self.address = f"127.0.0.1:{self._server.getsockname()[1]}"
         self.is_open = threading.Event()
         self.is_open.set()
+        self.drops_answers = False
         threading.Thread(target=self._accept, daemon=True).start()
 
     def _accept(self):
@@ -81,7 +82,10 @@ class Relay:
                 for source in select.select([near, far], [], [])[0]:
                     if not (data := source.recv(1 << 20)) or not self.is_open.wait(TIMEOUT_S):
                         return
-                    (far if source is near else near).sendall(data)
+                    if source is near:
+                        far.sendall(data)
+                    elif not self.drops_answers:
+                        near.sendall(data)
 
     def close(self):
         self.is_open.set()
@@ -94,16 +98,17 @@ class ElectingCluster:
 
     def __init__(self, directory, etcd, lease_s):
         self.directory, self.etcd = directory, etcd
-        self._flags = ["--etcd", etcd.url, "--lease", f"{lease_s}s", "--threads", "1"]
+        self._flags = ["--lease", f"{lease_s}s", "--threads", "1"]
         self._ports = dict(zip("abcd", free_ports(4), strict=True))
         self.relays = {name: Relay(port) for name, port in self._ports.items()}
         self.address = ",".join(f"127.0.0.1:{port}" for port in self._ports.values())
         self.daemons = {}
 
-    def start(self, *names):
+    def start(self, *names, etcd_url=None):
         for name in names:
             flags = ["--state-dir", self.directory / name, "--checkpoint-root", self.directory]
             flags += ["--advertise", self.relays[name].address, *self._flags]
+            flags += ["--etcd", etcd_url or self.etcd.url]
             self.daemons[name] = Daemon(*flags, listen=f"127.0.0.1:{self._ports[name]}")
 
     def stop(self, name):
@@ -116,6 +121,9 @@ class ElectingCluster:
 
     def signal(self, name, number):
         self.daemons[name].process.send_signal(number)
+
+    def freeze(self, name):
+        freeze(self.daemons[name].process.pid)
 
     def zeroctl(self, *arguments):
         return run(BIN / "zeroctl", "--address", self.address, *arguments)

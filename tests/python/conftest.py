@@ -57,9 +57,9 @@ def start_etcd(tmp_path):
 
 
 @pytest.fixture
-def electing(request, tmp_path, start_etcd):
-    """With "a", "b" and "c" started, and so "a" elected. Its parameter, if any, is the lease."""
-    made = ElectingCluster(tmp_path, start_etcd().await_ready(), getattr(request, "param", LEASE_S))
+def electing(tmp_path, start_etcd):
+    """With "a", "b" and "c" started, and so "a" elected."""
+    made = ElectingCluster(tmp_path, start_etcd().await_ready(), LEASE_S)
     try:
         made.start(*"abc")
         yield made

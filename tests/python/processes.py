@@ -69,6 +69,19 @@ def has_ended(pid):
         return True
 
 
+def freeze(pid):
+    """Threads run on after SIGSTOP is sent, on a busy machine for long enough to answer a call."""
+
+    def is_frozen(thread):
+        try:
+            return psutil.Process(thread.id).status() == psutil.STATUS_STOPPED
+        except psutil.NoSuchProcess:
+            return True
+
+    os.kill(pid, signal.SIGSTOP)
+    eventually(lambda: all(map(is_frozen, psutil.Process(pid).threads())))
+
+
 def read_line(pipe):
     """`pipe` must be unbuffered."""
     assert select.select([pipe], [], [], TIMEOUT_S)[0], "no output"

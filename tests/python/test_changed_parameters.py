@@ -12,7 +12,7 @@ import zerod
 from heavy import MIB, Heavy, resident_bytes
 from models import calm_adamw, stage3
 from oracle import Language, Oracle, assert_same, tokens, train
-from processes import eventually, together
+from processes import eventually, freeze, together
 
 
 class Adapted(nn.Module):
@@ -29,7 +29,7 @@ def unfreeze(model, _, seed=0):
     model.frozen.requires_grad_(True)
 
 
-def freeze(model, _, seed=0):
+def freeze_block(model, _, seed=0):
     model.block[2].requires_grad_(False)
 
 
@@ -68,7 +68,7 @@ def test_changes_match_pytorch(launch, start_daemon, tmp_path, stage, team, tier
     trainers, oracle = launch(2), Oracle(Language(), calm_adamw)
     config = at_stage(stage, offload_optimizer={"device": tier})
     together(trainers, remote.start, config, address=first.address, team=team)
-    for step, how in enumerate([thaw, freeze, unfreeze, adapt, thaw, thaw]):
+    for step, how in enumerate([thaw, freeze_block, unfreeze, adapt, thaw, thaw]):
         together(trainers, change, how)
         change_oracle(oracle, how)
         assert [result.outcome for result in together(trainers, remote.step, step)] == [
@@ -167,7 +167,7 @@ def test_a_trainer_joins_a_changed_job_if_it_has_made_the_change(launch, start_d
     assert oracle.error(late.call(remote.local_weights)) < 1e-3
 
     # The one that started with fewer groups may come back.
-    early.signal(signal.SIGSTOP)
+    freeze(early.pid)
     assert late.call(remote.step, 3).outcome == "void"
     early.signal(signal.SIGCONT)
     early.submit(remote.step, 3)

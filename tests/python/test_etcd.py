@@ -1,18 +1,18 @@
 """How daemons use etcd: its members, TLS, prefixes, and a coordinator that is cut off from it."""
 
-import signal
+from contextlib import closing
 
 import pytest
 
 import elastic
 import remote
 import zerod
-from available import LEASE_S
+from available import LEASE_S, ElectingCluster, Relay
 from elastic import loader_config
 from hosts import enter
 from oracle import Language, assert_same, make_config, run_steps, tokens
 from pki import Authority
-from processes import BIN, eventually, free_ports, run, together
+from processes import BIN, eventually, free_ports, freeze, run, together
 
 FLAGS = "--lease", f"{LEASE_S}s", "--threads", "1"
 
@@ -72,12 +72,22 @@ def end_step(state):
     return result.outcome, result.step, result.grad_norm
 
 
-@pytest.mark.parametrize("electing", [60], indirect=True)
+@pytest.fixture
+def relayed(tmp_path, start_etcd):
+    """Like `electing`, with a long lease, and the relay through which "a" reaches etcd."""
+    etcd = start_etcd().await_ready()
+    with closing(Relay(etcd.port)) as relay, closing(ElectingCluster(tmp_path, etcd, 60)) as made:
+        made.start("a", etcd_url=f"http://{relay.address}")
+        made.start(*"bc")
+        yield made, relay
+
+
 @pytest.mark.parametrize("restarts", [False, True], ids=["all stay", "a daemon restarts"])
 def test_a_step_that_was_recorded_but_never_announced_is_applied_and_reported(
-    launch, electing, clusters, restarts
+    launch, relayed, clusters, restarts
 ):
     """There is one copy, and none of it on the coordinator."""
+    electing, to_etcd = relayed
     assert electing.zeroctl("drain", electing.relays["a"].address).returncode == 0
     trainer, plain = launch(2, alone=True)
     trainer.call(remote.start, address=electing.address, job="j")
@@ -85,11 +95,8 @@ def test_a_step_that_was_recorded_but_never_announced_is_applied_and_reported(
     together([trainer, plain], begin_step)
     etcd = electing.etcd
     before = etcd.keys()["/zerod/jobs/j"]
-    etcd.process.send_signal(signal.SIGSTOP)
+    to_etcd.drops_answers = True
     trainer.submit(end_step)
-    electing.await_job(lambda job: job["step"] == 1)
-    electing.signal("a", signal.SIGSTOP)
-    etcd.process.send_signal(signal.SIGCONT)  # The write is waiting in its socket.
     eventually(lambda: etcd.keys()["/zerod/jobs/j"] > before)
     electing.kill("a")
     if restarts:
@@ -160,14 +167,16 @@ def test_daemons_that_stop_after_etcd_may_start_long_after_each_other(launch, el
 
 
 @pytest.mark.parametrize(
-    ("number", "lease"),
-    [(signal.SIGKILL, "5s"), (signal.SIGSTOP, "5s"), (signal.SIGSTOP, "15s")],
+    ("is_killed", "lease"),
+    [(True, "5s"), (False, "5s"), (False, "15s")],
     ids=["killed", "silent", "silent for longer than the default lease"],
 )
-def test_a_new_launch_waits_out_an_election(attach, start_etcd, start_daemon, number, lease):
+def test_a_new_launch_waits_out_an_election(attach, start_etcd, start_daemon, is_killed, lease):
     etcd = start_etcd().await_ready()
     daemons = [start_daemon("--etcd", etcd.url, "--lease", lease) for _ in range(2)]
-    daemons[0].process.send_signal(number)
+    freeze(daemons[0].process.pid)
+    if is_killed:
+        daemons[0].process.kill()
     address = ",".join(daemon.address for daemon in daemons)
     run_steps(attach(Language(), make_config(zerod={"address": address})), [0])
     assert daemons[1].job()["step"] == 1

@@ -10,7 +10,7 @@ import elastic
 import remote
 from elastic import loader_config
 from oracle import assert_same
-from processes import eventually, together
+from processes import eventually, freeze, together
 
 PHASES = ("forward", "backward", "measuring", "committing", "recording", "updating")
 
@@ -23,7 +23,10 @@ def train(state, step, strike=(None, None)):
         nonlocal phase
         if now == phase:
             phase = None
-            os.kill(pid, signal.SIGSTOP if now == "recording" else signal.SIGKILL)
+            if now == "recording":
+                freeze(pid)
+            else:
+                os.kill(pid, signal.SIGKILL)
 
     hooks = [
         state.model.twice.register_forward_pre_hook(lambda *_: reach("forward")),
@@ -169,7 +172,7 @@ def test_stopping_every_daemon_at_once_loses_no_step(launch, electing, clusters)
 
 def test_a_frozen_coordinator_decides_nothing_when_it_wakes(launch, electing, clusters):
     run = Run(launch, electing)
-    electing.signal("a", signal.SIGSTOP)
+    electing.freeze("a")
     run.advance()
     run.advance()
     elected, records = electing.coordinator(), electing.etcd.keys()
@@ -191,7 +194,7 @@ def test_losing_every_copy_goes_back_to_the_checkpoint(launch, electing, cluster
     run.end()
     electing.await_job(lambda job: job["last_checkpoint"].endswith("global_step2"))
     for name in names:
-        electing.signal(name, signal.SIGSTOP)
+        electing.freeze(name)
     for name in names:
         electing.kill(name)
     run.advance()

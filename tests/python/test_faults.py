@@ -10,7 +10,7 @@ from torch import nn
 import remote
 import zerod
 from oracle import Language, Oracle, assert_same, make_config, tokens, train
-from processes import eventually, together
+from processes import eventually, freeze, together
 
 
 def assert_error(outcome, kind, *phrases):
@@ -133,7 +133,7 @@ def test_a_frozen_trainer_loses_its_lease_and_its_pushes_and_rejoins(launch, sta
     daemon = start_daemon("--lease", "3s")
     survivor, frozen = trainers = launch(2)
     together(trainers, remote.start, address=daemon.address)
-    frozen.signal(signal.SIGSTOP)
+    freeze(frozen.pid)
     assert survivor.call(remote.step, 0).outcome == "void"
     frozen.signal(signal.SIGCONT)
     frozen.submit(remote.step, 0)
@@ -158,7 +158,11 @@ def test_a_lost_daemon_is_named(launch, start_daemon, role, how, transport):
     waiting.submit(remote.step, 0)
     eventually(lambda: coordinator.job()["waiting_for"])
     victim = coordinator if role == "coordinator" else shard
-    victim.process.send_signal(how)
+    if how == signal.SIGSTOP:
+        freeze(victim.process.pid)
+    else:
+        victim.process.send_signal(how)
+        victim.process.wait(60)
     computing.submit(remote.step, 0)
     for trainer in trainers:
         assert_error(trainer.outcome(), zerod.Unavailable, victim.address)

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 import remote
 import zerod
 from oracle import Dot, Language, Oracle, assert_same, tokens, train
-from processes import eventually, together
+from processes import eventually, freeze, together
 from zerod._stage3.order import Order
 
 
@@ -69,7 +69,7 @@ def test_while_a_daemon_stalls(launch, start_daemon, wait, transport):
     daemon, (trainer,) = start_daemon("--lease", "60s"), launch(1)
     model, batch = Dot(w=torch.ones(2**22)), {"w": torch.ones(2**22)}
     trainer.call(remote.start, model=model, address=daemon.address, transport=transport)
-    daemon.process.send_signal(signal.SIGSTOP)
+    freeze(daemon.process.pid)
     call = (remote.step_on, [batch]) if wait == "push" else (remote.masters,)
     assert isinstance(trainer.submit(interrupted_soon, *call).outcome(), KeyboardInterrupt)
     daemon.process.send_signal(signal.SIGCONT)
@@ -142,7 +142,7 @@ def test_a_launch_that_is_stopped_for_longer_than_its_lease_goes_on(launch, star
     trainers[0].submit(remote.step, 0)
     eventually(lambda: daemon.job()["waiting_for"])
     for trainer in trainers:
-        trainer.signal(signal.SIGSTOP)
+        freeze(trainer.pid)
     threading.Event().wait(5)
     for trainer in trainers:
         trainer.signal(signal.SIGCONT)

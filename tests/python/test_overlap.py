@@ -18,7 +18,7 @@ import remote
 import zerod
 from models import Causal, Outsiders, stage3
 from oracle import Dot, Language, Oracle, assert_same, make_config, run_steps, tokens, train
-from processes import together
+from processes import freeze, together
 from zerod._arrivals import Arrivals
 
 
@@ -128,12 +128,8 @@ def test_step_returns_before_the_weights_and_every_use_waits(attach, start_daemo
     engine = attach(model, overlapping(config, address=daemon.address))
     view, model.address = model.weight.detach(), model.weight.data_ptr()
 
-    def freeze():
-        daemon.process.send_signal(signal.SIGSTOP)
-        os.waitid(os.P_PID, daemon.process.pid, os.WSTOPPED)
-
     for step, (name, use) in enumerate(USES.items()):
-        before_fetch(freeze)
+        before_fetch(lambda: freeze(daemon.process.pid))
         train(engine, [-torch.ones(1)])
         engine.zero_grad()
         assert model.weight.shape == (1, 1) and model.weight.numel() == 1

@@ -14,7 +14,7 @@ import zerod
 from disk_faults import ERROR, KILL, WRITES
 from models import calm_adamw, stage3
 from oracle import Dot, Language, Oracle, assert_same, make_config, tokens, train
-from processes import BIN, Daemon, run, together
+from processes import BIN, Daemon, freeze, run, together
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -132,7 +132,7 @@ def test_a_lost_shard_takes_the_job_back_to_its_checkpoint(attach, cluster, tmp_
     if fault == "killed":
         cluster.kill("b")
     elif fault == "too slow":
-        cluster.coordinator.process.send_signal(signal.SIGSTOP)
+        freeze(cluster.coordinator.process.pid)
         assert shard.stop() == 1
         cluster.coordinator.process.send_signal(signal.SIGCONT)
     else:

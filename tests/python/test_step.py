@@ -1,7 +1,6 @@
 """What goes into a step: optimizers, schedules, weights, and gradients of every shape."""
 
 import random
-import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +12,7 @@ from torch.optim import SGD, Adam, AdamW, lr_scheduler
 import remote
 import zerod
 from oracle import ADAMW, Dot, Language, Oracle, make_config, tokens, train
-from processes import together
+from processes import freeze, together
 
 every_stage = pytest.mark.parametrize("stage", [0, 1, 2])
 
@@ -231,7 +230,7 @@ def test_which_backward_pushes_while_it_runs(attach, start_daemon, stage, pushes
     engine = attach(model, make_config(stage, accumulation=2, zerod=settings))
     reached_the_first_layer = []
     model[0].weight.register_hook(lambda _: reached_the_first_layer.append(True))
-    daemon.process.send_signal(signal.SIGSTOP)
+    freeze(daemon.process.pid)
     if not pushes_early:
         engine.backward(engine(torch.ones(4)).sum())
         assert reached_the_first_layer.pop()
