@@ -10,7 +10,7 @@ from available import LEASE_S, ElectingCluster, Etcd
 from elastic import Cluster
 from hosts import Hosts, can_make_hosts
 from oracle import make_config
-from processes import Daemon, Launches, hide_deepspeed
+from processes import Daemon, Launches, hide_deepspeed, release_ports
 
 for _name in list(os.environ):
     if _name.startswith(("ZEROD_", "MASTER_")) or _name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
@@ -19,6 +19,12 @@ os.environ["ZEROD_DEVICE"] = "cpu"
 torch.set_num_threads(1)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
 hide_deepspeed()
+
+
+@pytest.fixture(autouse=True)
+def _ports():
+    yield
+    release_ports()
 
 
 @pytest.fixture

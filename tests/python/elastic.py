@@ -2,7 +2,6 @@
 
 import logging
 import os
-import socket
 
 import torch
 from torch import nn
@@ -11,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import remote
 import zerod
 from oracle import DECAY, make_config
-from processes import Daemon, eventually
+from processes import Daemon, eventually, free_ports
 
 SAMPLES, BATCH, MICRO = 45, 10, 2  # An epoch ends with a step of 2, 2 and 1.
 
@@ -127,8 +126,7 @@ class Cluster:
     def start(self, name, *more, env=None):
         """The coordinator is "a"."""
         if name not in self._addresses:
-            with socket.create_server(("127.0.0.1", 0)) as free:
-                self._addresses[name] = f"127.0.0.1:{free.getsockname()[1]}"
+            self._addresses[name] = f"127.0.0.1:{free_ports(1)[0]}"
         flags = [
             "--state-dir",
             self.directory / name,

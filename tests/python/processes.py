@@ -23,6 +23,7 @@ from torch.distributed import TCPStore
 BIN = Path(sys.executable).parent
 TIMEOUT_S = 60
 READY = "zerod ready at "
+_RESERVED = ExitStack()
 
 # Trainers are forked from a process that has done the slow imports, and nothing else.
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -55,11 +56,16 @@ def eventually(condition):
 
 
 def free_ports(count):
-    with ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [each.getsockname()[1] for each in sockets]
+    """A server may listen on them. Until `release_ports`, the kernel picks them for no other."""
+    sockets = [_RESERVED.enter_context(socket.socket()) for _ in range(count)]
+    for each in sockets:
+        each.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        each.bind(("127.0.0.1", 0))
+    return [each.getsockname()[1] for each in sockets]
+
+
+def release_ports():
+    _RESERVED.close()
 
 
 def has_ended(pid):

@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import sys
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import torch
 
 from launcher_script import CRASH_STEP, STEPS
 from oracle import Language, Oracle, make_config, tokens
-from processes import BIN, Trainer, eventually, has_ended
+from processes import BIN, Trainer, eventually, free_ports, has_ended
 from zerod.__main__ import _parser, main
 from zerod._launcher import plan, run
 from zerod.errors import ConfigError
@@ -79,13 +78,8 @@ def start(environment, tmp_path):
         launcher.kill()
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
 def two_nodes():
-    shared = ("--num_nodes", 2, "--master_addr", "127.0.0.1", "--master_port", free_port())
+    shared = ("--num_nodes", 2, "--master_addr", "127.0.0.1", "--master_port", *free_ports(1))
     return [(*shared, "--node_rank", rank) for rank in range(2)]
 
 
@@ -103,7 +97,7 @@ def test_a_crashed_run_goes_on_from_its_last_step(start, tmp_path):
     config["zero_optimization"]["offload_optimizer"] = {"device": "nvme", "nvme_path": "."}
     config["zerod"] = {"checkpoint": {"dir": "saves", "every_steps": STEPS}}
     script = (SCRIPT, "--deepspeed_config", write_config(tmp_path, config), "--out", "out.pt")
-    flags = ("--num_gpus", 2, "--max-restarts", 1, "--master_port", free_port())
+    flags = ("--num_gpus", 2, "--max-restarts", 1, "--master_port", *free_ports(1))
     _, errors = start(*flags, *script).finish(0)
 
     assert "restart 1 of 1" in errors and "nvme tier" in errors
@@ -118,7 +112,7 @@ def test_a_crashed_run_goes_on_from_its_last_step(start, tmp_path):
 
 def test_the_status_is_that_of_the_trainer_that_failed(start, tmp_path):
     script = 'test $RANK = 0 && exec sleep 600; echo "$@" $MASTER_PORT; exit 7'
-    flags = ("--num_gpus=2", "--max_restarts=1", "--master_port", port := free_port())
+    flags = ("--num_gpus=2", "--max_restarts=1", "--master_port", port := free_ports(1)[0])
     (program := tmp_path / "train").write_text(f"#!/bin/sh\n{script}\n")
     program.chmod(0o700)
     output, errors = start(*flags, "--no_python", program, "--", "-q", "$$", "").finish(7)

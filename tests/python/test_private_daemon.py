@@ -14,7 +14,7 @@ from torch import nn
 import remote
 import zerod
 from oracle import Language, Oracle, assert_same, tokens
-from processes import Trainer, eventually, has_ended, run, together
+from processes import Trainer, eventually, free_ports, has_ended, run, together
 
 SCRIPT = Path(__file__).with_name("launched_script.py")
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
@@ -116,18 +116,15 @@ def test_it_ends_when_initialize_fails(launch):
 
 
 def test_ranks_started_without_an_agent_meet_at_rank_0s_store():
-    with socket.socket() as reserved:  # Keeps the port from others, but lets the store have it.
-        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        reserved.bind(("127.0.0.1", 0))
-        port = str(reserved.getsockname()[1])
-        shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-        trainers = [Trainer({**shared, "RANK": str(rank)}) for rank in (1, 0)]
-        try:
-            for _ in range(2):  # A second engine is a second job.
-                together(trainers, remote.start)
-                results = together(trainers, remote.step, 0)
-                assert [(result.step, result.trainers) for result in results] == [(1, 2)] * 2
-                together(trainers, remote.close)
-        finally:
-            for trainer in trainers:
-                trainer.kill()
+    port = str(free_ports(1)[0])
+    shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    trainers = [Trainer({**shared, "RANK": str(rank)}) for rank in (1, 0)]
+    try:
+        for _ in range(2):  # A second engine is a second job.
+            together(trainers, remote.start)
+            results = together(trainers, remote.step, 0)
+            assert [(result.step, result.trainers) for result in results] == [(1, 2)] * 2
+            together(trainers, remote.close)
+    finally:
+        for trainer in trainers:
+            trainer.kill()

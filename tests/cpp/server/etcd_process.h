@@ -22,7 +22,7 @@ namespace zerod::test {
 class EtcdProcess {
  public:
   EtcdProcess() {
-    const std::string client = absl::StrCat("127.0.0.1:", FreePort());
+    const std::string client = absl::StrCat("127.0.0.1:", ReservePort());
     std::vector<std::string> words{ZEROD_TEST_ETCD,
                                    "--data-dir=" + directory_ / "data",
                                    "--listen-client-urls=http://" + client,
@@ -55,17 +55,20 @@ class EtcdProcess {
   const server::EtcdOptions& options() const { return options_; }
 
  private:
-  static int FreePort() {
-    const Descriptor probe(socket(AF_INET, SOCK_STREAM, 0));
+  // etcd may listen on it, but the kernel picks it for no other socket.
+  int ReservePort() {
+    const int on = 1;
     sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
     socklen_t size = sizeof(address);
     auto* const generic = reinterpret_cast<sockaddr*>(&address);
-    if (bind(probe.get(), generic, size) != 0 || getsockname(probe.get(), generic, &size) != 0) {
+    if (setsockopt(port_.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on)) != 0 ||
+        bind(port_.get(), generic, size) != 0 || getsockname(port_.get(), generic, &size) != 0) {
       throw std::runtime_error("no port is free");
     }
     return ntohs(address.sin_port);
   }
 
+  const Descriptor port_{socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)};
   ScratchDirectory directory_;
   server::EtcdOptions options_;
   pid_t pid_ = 0;
