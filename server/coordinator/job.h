@@ -290,6 +290,9 @@ class Job {
   Readers readers_;
   std::optional<v1::PeriodicSave> periodic_save_;
   StepClock clock_{context_.now()};
+  // Others have joined the members since the last step. Further joiners wait for the next, since
+  // one that failed and came back at once would otherwise make every attempt void.
+  bool has_admitted_ = false;
 
   bool should_reconsider_ = false;
   std::optional<Move> move_;

@@ -226,8 +226,10 @@ void Job::Conclude(const Verdict& verdict) {
   doom_.reset();
   doom_is_announced_ = false;
   const bool moves = !members.empty() && PlanMove();
-  const bool admits = !moves && stopping_.empty() && !HasLostShard();
+  if (verdict.outcome != v1::OUTCOME_VOID || members.empty()) has_admitted_ = false;
+  const bool admits = !moves && stopping_.empty() && !HasLostShard() && !has_admitted_;
   const std::vector<Trainer*> admitted = admits ? membership_.Admit() : std::vector<Trainer*>();
+  has_admitted_ |= !members.empty() && !admitted.empty();
   if (verdict.outcome == v1::OUTCOME_VOID) {
     contributors_ = members.size();
     if (!members.empty()) {
@@ -251,6 +253,9 @@ void Job::Conclude(const Verdict& verdict) {
       if (group.has_lamb()) update.add_trust_ratios(tally_.TrustRatio(tensor, group.lamb()));
     }
     Announce(std::move(command));
+    for (Trainer* member : members) {
+      if (member->periodic_save) periodic_save_ = std::exchange(member->periodic_save, {});
+    }
     if (periodic_save_ && record_.progress.step() % periodic_save_->every_steps() == 0) {
       readers_.SavePeriodic(*periodic_save_);
     }

@@ -24,11 +24,17 @@ bool Job::PlanMove() {
   should_reconsider_ = false;
   if (IsFilling(setup_.placement)) return false;  // it is reconsidered when that is done
   std::vector<Offer> offers = context_.offers(setup_);
+  std::set<std::string> save_directories;
+  if (periodic_save_) save_directories.insert(periodic_save_->directory());
+  for (const Trainer* trainer : membership_.All()) {
+    if (trainer->periodic_save) save_directories.insert(trainer->periodic_save->directory());
+  }
   std::erase_if(offers, [&](const Offer& offer) {
     if (ShardOn(offer.daemon)) return false;
     return shunned_.contains(offer.daemon) ||
-           (periodic_save_ &&
-            !setup_.MayWrite(offer.checkpoint_roots, periodic_save_->directory()));
+           !std::ranges::all_of(save_directories, [&](const std::string& directory) {
+             return setup_.MayWrite(offer.checkpoint_roots, directory);
+           });
   });
   absl::StatusOr<Relocation> plan =
       setup_.replicas() > 1

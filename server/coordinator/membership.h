@@ -54,6 +54,7 @@ struct Trainer {
   bool must_follow = false;  // as in Admitted
   uint32_t quorum = 1;
   absl::Duration timeout;
+  std::optional<v1::PeriodicSave> periodic_save;  // that has yet to replace the job's
   std::vector<std::string> transports;
 
   State state = State::kJoining;

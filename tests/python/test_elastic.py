@@ -116,3 +116,38 @@ def test_a_backward_that_fails_holds_up_no_turn(launch, clusters):
     assert trainers[1].call(elastic.train_until, 3) == ["void", "applied", "applied"]
     expected = elastic.undisturbed(launch, config=loader_config(), steps=3, **settings)
     assert_same(trainers[1].call(remote.masters), expected)
+
+
+def attempt_once(state):
+    for batch in state.loader:
+        state.engine.backward(state.engine(batch))
+        if (result := state.engine.step()) is not None:
+            return result.outcome
+    raise AssertionError("the epoch ended in mid-step")
+
+
+def test_a_joiner_that_keeps_dying_neither_stops_the_job_nor_changes_its_saves(
+    launch, cluster, tmp_path
+):
+    """It is restarted so fast that one is waiting at the end of every attempt."""
+
+    def saving_in(name):
+        return settings | {"checkpoint": {"dir": str(tmp_path / name), "every_steps": 1}}
+
+    def has_joiner():
+        return "joining" in [each["state"] for each in cluster.coordinator.job()["trainers"]]
+
+    settings = {"address": cluster.coordinator.address, "job": "j", "elastic": True}
+    (steady,) = launch(1)
+    steady.call(elastic.start, loader_config(), **saving_in("saves"))
+    outcomes = []
+    for _ in range(5):
+        if not has_joiner():
+            (joiner,) = launch(1)
+            trap = 0, signal.SIGKILL
+            joiner.submit(train_through, 9, trap, config=loader_config(), **saving_in("stray"))
+            eventually(has_joiner)
+        outcomes.append(steady.call(attempt_once))
+    assert outcomes == ["applied", "void", "applied", "void", "applied"]
+    assert "/saves/" in cluster.await_job(lambda job: job["last_checkpoint"])["last_checkpoint"]
+    assert not (tmp_path / "stray").exists()

@@ -95,6 +95,45 @@ TEST_F(AdmissionTest, AModelThatDiffersFailsItsWholeLaunch) {
   EXPECT_TRUE(Next(Attach(AttachOf(0, 1, "b"))).has_admitted());
 }
 
+TEST_F(AdmissionTest, AfterJoinersTheNextOnesWaitForAStepUnlessNobodyIsLeftToTakeIt) {
+  const PeerId member = Start(1)[0];
+  const PeerId first = Attach(Elastic("b"));
+  Seal(member);
+  Measure();
+  ASSERT_TRUE(Next(first).has_admitted());
+  Lose(first);
+  const PeerId second = Attach(Elastic("c"));
+  Seal(member);
+  EXPECT_TRUE(Quiet(second));
+  Seal(member);
+  Measure();
+  ASSERT_TRUE(Next(second).has_admitted());
+  EXPECT_EQ(Job().step(), 2U);
+
+  const PeerId third = Attach(Elastic("d"));
+  Lose(second);
+  Lose(member);
+  EXPECT_TRUE(Next(third).has_admitted());
+}
+
+TEST_F(AdmissionTest, AJoinersPeriodicSaveHoldsFromItsFirstStep) {
+  const PeerId member = Start(1)[0];
+  v1::Attach attach = Elastic("b");
+  attach.mutable_periodic_save()->set_directory("/root/saves");
+  attach.mutable_periodic_save()->set_every_steps(1);
+  const PeerId joiner = Attach(attach);
+  const auto is_saving = [&] {
+    return std::ranges::any_of(peers_[daemons_[0]].commands, &v1::DaemonCommand::has_snapshot);
+  };
+  Seal(member);
+  Measure();
+  EXPECT_FALSE(is_saving());
+  Seal(member);
+  Seal(joiner);
+  Measure();
+  EXPECT_TRUE(is_saving());
+}
+
 TEST_F(AdmissionTest, AnotherModelOrOptimizerLeavesARunningJobAlone) {
   const PeerId member = Start(1)[0];
   std::vector<v1::Attach> others(4, Elastic("b"));
