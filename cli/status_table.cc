@@ -151,9 +151,10 @@ std::string StatusTable(const v1::ClusterStatus& status) {
                               FormatBytes(daemon.memory_budget_bytes())),
                        StrCat(daemon.threads()), daemon.simd_target(), daemon.version()});
     for (const v1::GpuStatus& gpu : daemon.gpus()) {
-      gpus.push_back(
-          {gpu.uuid(), daemon.id(), gpu.model(),
-           StrCat(FormatBytes(gpu.used_bytes()), " of ", FormatBytes(gpu.budget_bytes()))});
+      gpus.push_back({gpu.uuid(), daemon.id(), gpu.model(),
+                      gpu.has_failed() ? "failed; restart the daemon"
+                                       : StrCat(FormatBytes(gpu.used_bytes()), " of ",
+                                                FormatBytes(gpu.budget_bytes()))});
     }
   }
   std::string text = Align(daemons, "");

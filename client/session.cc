@@ -11,13 +11,12 @@
 namespace zerod::client {
 namespace {
 
-// It reports these losses with the code that gRPC has for a lost coordinator.
+// It reports these failures with codes that gRPC also has for a broken connection.
 bool IsCoordinatorsWord(const absl::Status& status) {
   constexpr std::array kOpenings{"daemon ", "its teammate ", "a trainer of its team ",
                                  "the coordinator "};
-  return absl::IsUnavailable(status) && std::ranges::any_of(kOpenings, [&](const char* opening) {
-           return absl::StartsWith(status.message(), opening);
-         });
+  return std::ranges::any_of(
+      kOpenings, [&](const char* opening) { return absl::StartsWith(status.message(), opening); });
 }
 
 }  // namespace
@@ -98,7 +97,7 @@ void Session<Outgoing, Incoming>::OnEnd(const absl::Status& status) {
     case absl::StatusCode::kUnauthenticated:
       return end_.Update(status);
     default:
-      end_.Update(IsCoordinatorsWord(status) ? status
+      end_.Update(IsCoordinatorsWord(status) ? Unavailable(status.message())
                                              : Unavailable("lost the coordinator at ", name_, " (",
                                                            status.message(), ")"));
   }

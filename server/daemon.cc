@@ -116,7 +116,7 @@ struct Daemon::Parts {
         gpus(std::move(its_gpus)),
         shards({budget, pool, disks.get(), roots, gpus.get(), AsClient(secrets.own)}, state.get()),
         lanes(id, shards, budget, *gpus, doorkeeper),
-        link(shards, budget) {
+        link(shards, budget, *gpus) {
     if (options.join.empty()) {
       coordinator.emplace(Leases{options.lease, !options.is_private}, options.max_jobs);
     }
@@ -213,7 +213,9 @@ v1::DaemonStatus Daemon::Parts::DescribeSelf() {
   self.set_memory_used_bytes(budget.limit_bytes() - budget.free_bytes());
   int index = 0;
   for (Card& card : gpus->cards()) {
-    self.mutable_gpus(index++)->set_used_bytes(card.state.limit_bytes() - card.state.free_bytes());
+    v1::GpuStatus& gpu = *self.mutable_gpus(index++);
+    gpu.set_used_bytes(card.state.limit_bytes() - card.state.free_bytes());
+    gpu.set_has_failed(card.has_failed);
   }
   return self;
 }

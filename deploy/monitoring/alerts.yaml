@@ -21,6 +21,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} does not reach its coordinator."
+      - alert: ZerodGpuFailed
+        expr: zerod_failed_gpus > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A GPU of {{ $labels.instance }} has failed, and gets no jobs. Read its log, and restart it."
       - alert: ZerodRefusesCallers
         expr: rate(zerod_refused_total[5m]) > 0
         for: 15m

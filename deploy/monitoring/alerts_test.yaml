@@ -11,6 +11,8 @@ tests:
       - {series: 'zerod_cluster_daemons{job="zerod-moved",instance="b"}', values: _x12 2x30}
       - {series: 'zerod_ready{instance="cut-off"}', values: 0x40}
       - {series: 'zerod_ready{instance="fine"}', values: 1x40}
+      - {series: 'zerod_failed_gpus{instance="broken"}', values: 0x20 1x19}
+      - {series: 'zerod_failed_gpus{instance="restarted"}', values: 1x20 0x19}
       - {series: 'zerod_refused_total{instance="often",reason="token"}', values: 0+1x40}
       - {series: 'zerod_refused_total{instance="once",reason="token"}', values: 0x27 1x12}
       - {series: 'zerod_job_info{job_name="halted",phase="suspended"}', values: 1x25 stale}
@@ -45,6 +47,7 @@ tests:
           - {value: 1, labels: '{alertname="ZerodDown",job="zerod",instance="dead"}'}
           - {value: 1, labels: '{alertname="ZerodNoCoordinator",job="zerod-gone"}'}
           - {value: 1, labels: '{alertname="ZerodNotReady",instance="cut-off"}'}
+          - {value: 1, labels: '{alertname="ZerodGpuFailed",instance="broken"}'}
           - {value: 1, labels: '{alertname="ZerodRefusesCallers",instance="often",reason="token"}'}
           - {value: 1, labels: '{alertname="ZerodJobHalted",job_name="halted"}'}
           - {value: 1, labels: '{alertname="ZerodStepStuck",job_name="stuck"}'}

@@ -11,6 +11,13 @@
 #include "server/coordinator/cluster.h"
 
 namespace zerod::server {
+namespace {
+
+bool HasFailed(const v1::Hello& hello, uint32_t gpu) {
+  return std::ranges::count(hello.failed_gpus(), gpu) > 0;
+}
+
+}  // namespace
 
 v1::DaemonStatus DescribeDaemon(const v1::Hello& hello) {
   v1::DaemonStatus row;
@@ -25,7 +32,9 @@ v1::DaemonStatus DescribeDaemon(const v1::Hello& hello) {
   row.set_version(hello.version());
   row.set_metrics_address(hello.metrics_address());
   for (const v1::Gpu& gpu : hello.endpoint().gpus()) {
+    const bool has_failed = HasFailed(hello, row.gpus_size());
     v1::GpuStatus& card = *row.add_gpus();
+    card.set_has_failed(has_failed);
     card.set_uuid(gpu.uuid());
     card.set_model(gpu.model());
     card.set_budget_bytes(gpu.budget_bytes());
@@ -119,6 +128,7 @@ absl::Status Cluster::Hear(PeerId peer, const v1::DaemonMessage& message) {
   daemon.silent = absl::ZeroDuration();
   if (message.has_usage()) {
     daemon.used_bytes = message.usage().memory_used_bytes();
+    *daemon.hello.mutable_failed_gpus() = message.usage().failed_gpus();
     return absl::OkStatus();
   }
   if (message.has_stopping()) {
@@ -233,7 +243,7 @@ Room Cluster::RoomOn(PeerId daemon) const {
     room.memory_bytes -= std::min(room.memory_bytes, job->BytesOn(daemon));
   }
   for (int gpu = 0; gpu < hello.endpoint().gpus_size(); ++gpu) {
-    const uint64_t budget = hello.endpoint().gpus(gpu).budget_bytes();
+    const uint64_t budget = HasFailed(hello, gpu) ? 0 : hello.endpoint().gpus(gpu).budget_bytes();
     room.gpu_bytes[gpu] = budget - std::min(budget, GpuSlotsBytes(budget) + room.gpu_bytes[gpu]);
   }
   return room;

@@ -266,6 +266,9 @@ absl::Status Job::OnAnswer(size_t shard, const v1::DaemonMessage& message) {
     const absl::Status status = Annotate(FromProto(message.shard_created().error()), daemon);
     if (phase_ == Phase::kAmending && amendment_->stage == Amendment::Stage::kPreparing) {
       amendment_->refusal.Update(status);
+    } else if (phase_ == Phase::kAllocating && absl::IsDeadlineExceeded(status)) {
+      // A GPU hangs. Another try avoids it, so a trainer that is going back must not give up.
+      LoseState(Unavailable(status.message()));
     } else if (!status.ok()) {
       LoseState(status);
     }

@@ -51,6 +51,8 @@ void AddMemory(const Readings& readings, Families& out) {
     budget_bytes += gpu.budget_bytes();
   }
   add("gpu", used_bytes, budget_bytes);
+  out.Add("zerod_failed_gpus", "GPUs that get no jobs until this daemon is restarted.", {},
+          std::ranges::count_if(readings.daemon.gpus(), &v1::GpuStatus::has_failed));
   const Disks::Meters none;
   const Disks::Meters& disks = readings.disks != nullptr ? readings.disks->meters() : none;
   add("nvme", disks.reserved_bytes, 0);

@@ -17,8 +17,9 @@ bool MayPass(const absl::Status& status) {
   return absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status);
 }
 
-v1::DaemonMessage Usage(uint64_t used_bytes) {
+v1::DaemonMessage Usage(uint64_t used_bytes, const Gpus& gpus) {
   v1::DaemonMessage message;
+  for (const uint32_t gpu : gpus.Failed()) message.mutable_usage()->add_failed_gpus(gpu);
   message.mutable_usage()->set_memory_used_bytes(used_bytes);
   return message;
 }
@@ -107,6 +108,7 @@ absl::Status CoordinatorLink::Join(absl::Duration patience, const Check& check) 
   v1::Hello& hello = *greeting.mutable_hello() = hello_;
   hello.set_election(target.election);
   hello.set_is_elected(target.is_elected);
+  for (const uint32_t gpu : gpus_.Failed()) hello.add_failed_gpus(gpu);
   shards_.AddStamps(hello);
   mailbox->stream().Send(rpc::Message(greeting));
   const auto check_election = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
@@ -139,10 +141,12 @@ absl::Status CoordinatorLink::Follow() {
     absl::MutexLock lock(&mutex_);
     mailbox = mailbox_;
   }
-  const ShardHost::Reply reply = [mailbox](const v1::DaemonMessage& message) {
+  const ShardHost::Reply reply = [mailbox, &budget = budget_](const v1::DaemonMessage& message) {
+    // If a GPU is the cause, the job's rollback must not go there.
+    if (message.has_shard_lost() || message.shard_created().error().code() != 0) budget.Report();
     mailbox->stream().Send(rpc::Message(message));
   };
-  budget_.Watch([reply](uint64_t used_bytes) { reply(Usage(used_bytes)); });
+  budget_.Watch([reply, &gpus = gpus_](uint64_t used_bytes) { reply(Usage(used_bytes, gpus)); });
   while (true) {
     // An idle cluster is silent; the connection's keepalive notices a vanished coordinator.
     ZEROD_ASSIGN_OR_RETURN(const std::optional<rpc::Message> message,

@@ -12,6 +12,7 @@
 #include "absl/synchronization/notification.h"
 #include "common/rpc/mailbox.h"
 #include "server/shard/shard_host.h"
+#include "server/tiers/gpus.h"
 #include "server/tiers/memory_budget.h"
 
 namespace zerod::server {
@@ -31,7 +32,8 @@ class CoordinatorLink {
   // Looks for the coordinator, for about `patience`.
   using Find = std::function<absl::StatusOr<Target>(absl::Duration patience, const Check&)>;
 
-  CoordinatorLink(ShardHost& shards, MemoryBudget& budget) : shards_(shards), budget_(budget) {}
+  CoordinatorLink(ShardHost& shards, MemoryBudget& budget, const Gpus& gpus)
+      : shards_(shards), budget_(budget), gpus_(gpus) {}
   ~CoordinatorLink() { Stop(); }
 
   // Joins, trying for `patience`. `check` may end the wait. `sought` names what `find` looks for.
@@ -58,6 +60,7 @@ class CoordinatorLink {
 
   ShardHost& shards_;
   MemoryBudget& budget_;
+  const Gpus& gpus_;
   Find find_;
   std::string sought_;
   v1::Hello hello_;

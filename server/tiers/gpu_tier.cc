@@ -15,7 +15,7 @@ static_assert(kGpuChunkRecordBytes == kernels::cuda::kTiles * sizeof(double));
 constexpr size_t kSegmentBytes = size_t{128} << 20;
 
 absl::StatusOr<gpu::Memory> AllocateState(Card& card, size_t bytes) {
-  absl::StatusOr<gpu::Memory> memory = card.gpu.Allocate(bytes);
+  absl::StatusOr<gpu::Memory> memory = card.Note(card.gpu.Allocate(bytes));
   if (!absl::IsResourceExhausted(memory.status())) return memory;
   return Fail(memory.status().code(), memory.status().message(),
               "; lower --gpu-memory (zerod.gpu_memory for a private daemon), so that more of the "
@@ -87,13 +87,12 @@ absl::Status GpuTier::SetUp(Share& share, uint32_t gpu, const GpuTier* predecess
   const Share* const old = predecessor != nullptr ? predecessor->shares_[gpu].get() : nullptr;
   const uint64_t growth = share.bytes - std::min(share.bytes, old != nullptr ? old->bytes : 0);
   ZEROD_ASSIGN_OR_RETURN(share.reservation, card.state.Reserve(growth, kReservePatience));
-  ZEROD_ASSIGN_OR_RETURN(share.stream, card.gpu.NewStream());
-  ZEROD_ASSIGN_OR_RETURN(share.staging_stream, card.gpu.NewStream());
+  ZEROD_ASSIGN_OR_RETURN(share.stream, card.Note(card.gpu.NewStream()));
+  ZEROD_ASSIGN_OR_RETURN(share.staging_stream, card.Note(card.gpu.NewStream()));
   ZEROD_ASSIGN_OR_RETURN(
       share.records, AllocateState(card, kGpuScratchBytes + share.chunks * kGpuChunkRecordBytes));
   // The gaps between a frame's pieces must not show what another job left here.
-  ZEROD_RETURN_IF_ERROR(share.stream->Zero(share.scratch(), kGpuScratchBytes));
-  return gpu::Await(*share.stream);
+  return card.Zero(*share.stream, {share.scratch(), kGpuScratchBytes});
 }
 
 absl::Status GpuTier::Rehearse(const GpuTier& predecessor, std::span<const size_t> retired_after) {
@@ -132,8 +131,7 @@ absl::Status GpuTier::Rehearse(const GpuTier& predecessor, std::span<const size_
 absl::Status GpuTier::Allocate(Segment& segment) {
   Share& share = *shares_[segment.gpu];
   ZEROD_ASSIGN_OR_RETURN(segment.memory, AllocateState(*share.card, segment.bytes));
-  ZEROD_RETURN_IF_ERROR(share.stream->Zero(segment.memory.get(), segment.bytes));
-  return gpu::Await(*share.stream);
+  return share.card->Zero(*share.stream, {segment.memory.get(), segment.bytes});
 }
 
 absl::Status GpuTier::MapStaging() {
@@ -246,7 +244,7 @@ void GpuTier::Retire(size_t batch) {
 
 absl::Status GpuTier::Note(const Share& share, const absl::Status& status) {
   absl::MutexLock lock(&mutex_);
-  if (!status.ok() && failure_.ok()) {
+  if (!share.card->Note(status).ok() && failure_.ok()) {
     failure_ =
         Fail(absl::StatusCode::kDataLoss, share.card->gpu.Name(), " failed: ", status.message());
     on_failure_(failure_);

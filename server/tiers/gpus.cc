@@ -3,8 +3,10 @@
 #include <algorithm>
 
 #include "common/footprint.h"
+#include "common/gpu/await.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "server/log.h"
 
 namespace zerod::server {
 namespace {
@@ -19,6 +21,16 @@ absl::StatusOr<gpu::Gpu*> FindGpu(const std::vector<gpu::Gpu*>& all, const std::
   return Invalid("there is no GPU '", name, "'; this process sees ", known);
 }
 
+// An error may pass, or be that of the other GPU of a copy. It does not wait.
+bool IsBroken(gpu::Gpu& gpu) {
+  const auto ask = [&gpu]() -> absl::Status {
+    ZEROD_ASSIGN_OR_RETURN(const std::unique_ptr<gpu::Stream> stream, gpu.NewStream());
+    ZEROD_ASSIGN_OR_RETURN(const gpu::Event event, stream->Record());
+    return event().status();
+  };
+  return absl::IsInternal(ask());
+}
+
 }  // namespace
 
 Card::Card(gpu::Gpu& gpu, uint64_t budget_bytes)
@@ -26,6 +38,28 @@ Card::Card(gpu::Gpu& gpu, uint64_t budget_bytes)
       budget_bytes(budget_bytes),
       slots(GpuSlotsBytes(budget_bytes), "--gpu-memory for transfers"),
       state(budget_bytes - slots.limit_bytes(), "--gpu-memory for state") {}
+
+absl::Status Card::Note(absl::Status result) {
+  const bool is_failure =
+      absl::IsDeadlineExceeded(result) || (absl::IsInternal(result) && IsBroken(gpu));
+  if (!is_failure || has_failed.exchange(true)) return result;
+  Log(LogLevel::kError, gpu.Name(), " has failed (", result.message(),
+      "); it gets no more jobs until this daemon is restarted");
+  return result;
+}
+
+absl::Status Card::Zero(gpu::Stream& stream, std::span<std::byte> memory) {
+  ZEROD_RETURN_IF_ERROR(Note(stream.Zero(memory.data(), memory.size())));
+  return Note(gpu::Await(stream));
+}
+
+std::vector<uint32_t> Gpus::Failed() const {
+  std::vector<uint32_t> failed;
+  for (uint32_t index = 0; index < cards_.size(); ++index) {
+    if (cards_[index].has_failed) failed.push_back(index);
+  }
+  return failed;
+}
 
 absl::StatusOr<std::unique_ptr<Gpus>> Gpus::Open(const GpuOptions& options) {
   std::unique_ptr<Gpus> gpus(new Gpus(options));

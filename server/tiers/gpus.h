@@ -1,9 +1,11 @@
 // The GPUs that a daemon was given with --gpu.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <deque>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -25,11 +27,23 @@ struct GpuOptions {
 struct Card {
   Card(gpu::Gpu& gpu, uint64_t budget_bytes);
 
+  // Returns the result of a call to `gpu`. It has failed for good if its context is broken, which
+  // lasts as long as the process, or if it hangs, since freeing memory there would hang too.
+  absl::Status Note(absl::Status result);
+  template <typename T>
+  absl::StatusOr<T> Note(absl::StatusOr<T> result) {
+    Note(result.status()).IgnoreError();
+    return result;
+  }
+  // Returns when it is done.
+  absl::Status Zero(gpu::Stream& stream, std::span<std::byte> memory);
+
   gpu::Gpu& gpu;
   const uint64_t budget_bytes;
   // The two shares of that.
   MemoryBudget slots;
   MemoryBudget state;
+  std::atomic<bool> has_failed = false;
 };
 
 // Thread-safe.
@@ -41,6 +55,8 @@ class Gpus {
 
   // In the order of Endpoint.gpus.
   std::deque<Card>& cards() { return cards_; }
+  // Their indexes.
+  std::vector<uint32_t> Failed() const;
   absl::StatusOr<gpu::Nccl*> LoadNccl() const {
     return options_.runtime->LoadNccl(options_.nccl_library);
   }

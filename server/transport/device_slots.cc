@@ -14,10 +14,9 @@ absl::Status DeviceSlots::Allocate() {
   const size_t each_bytes = std::clamp(frames * kFrameBytes, kFrameBytes, most_bytes_);
   const size_t bytes = slots_ * each_bytes;
   ZEROD_ASSIGN_OR_RETURN(reservation_, card_.slots.Reserve(bytes, absl::ZeroDuration()));
-  ZEROD_ASSIGN_OR_RETURN(memory_, gpu().Allocate(bytes));
+  ZEROD_ASSIGN_OR_RETURN(memory_, card_.Note(gpu().Allocate(bytes)));
   // It may have held another job's values.
-  ZEROD_RETURN_IF_ERROR(stream_->Zero(memory_.get(), bytes));
-  ZEROD_RETURN_IF_ERROR(gpu::Await(*stream_));
+  ZEROD_RETURN_IF_ERROR(card_.Zero(*stream_, {memory_.get(), bytes}));
   slot_bytes_ = each_bytes;
   return absl::OkStatus();
 }
@@ -30,9 +29,10 @@ absl::StatusOr<std::unique_ptr<DeviceSlots>> DeviceSlots::ForIpc(Gpus& gpus, con
   });
   if (card == gpus.cards().end()) return absl::NotFoundError("it does not have the trainer's GPU");
   if (!shard.UsesGpus()) return absl::NotFoundError("its state is on no GPU");
+  if (card->has_failed) return Refused(card->gpu.Name(), " has failed in that daemon; restart it");
   std::unique_ptr<DeviceSlots> made(
       new DeviceSlots(*card, kLaneSlots, shard.UsefulSlotBytes(kIpcSlotBytes)));
-  ZEROD_ASSIGN_OR_RETURN(made->stream_, made->gpu().NewStream());
+  ZEROD_ASSIGN_OR_RETURN(made->stream_, made->card_.Note(made->gpu().NewStream()));
   ZEROD_RETURN_IF_ERROR(made->Allocate());
   const std::string probe = RandomId();
   ZEROD_RETURN_IF_ERROR(made->stream_->Copy(
@@ -67,9 +67,11 @@ absl::StatusOr<std::unique_ptr<DeviceSlots>> DeviceSlots::ForNccl(Gpus& gpus, co
         "it is on the same GPU as the trainer, and NCCL cannot put two ranks on one; "
         "use the shm transport, or give the daemon a GPU of its own");
   }
+  std::erase_if(others, [](const Card* card) { return card->has_failed.load(); });
+  if (others.empty()) return Refused("every GPU that it could use for that has failed; restart it");
   std::unique_ptr<DeviceSlots> made(new DeviceSlots(*others[open.member_id() % others.size()], 1,
                                                     shard.UsefulSlotBytes(kNcclSlotBytes)));
-  ZEROD_ASSIGN_OR_RETURN(made->stream_, made->gpu().NewStream());
+  ZEROD_ASSIGN_OR_RETURN(made->stream_, made->card_.Note(made->gpu().NewStream()));
   made->nccl_ = nccl;
   made->link_.emplace(*nccl, made->gpu(), *made->stream_, /*rank=*/0);
   opened.set_device_slot_bytes(made->most_bytes_);

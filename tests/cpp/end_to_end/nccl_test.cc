@@ -170,6 +170,18 @@ TEST_F(NcclTest, AutoTakesItForAnotherHostUnlessItCannotConnect) {
   EXPECT_TRUE(Mentions(learner->TakeFallbacks().at(0), "no NCCL with daemon"));
 }
 
+TEST_F(NcclTest, ALaneAvoidsAGpuThatIsKnownToHaveFailed) {
+  FakeProcess& process = On({1, 2});
+  const LocalCluster cluster(1, DaemonOn(process));
+  TrainerOptions options = cluster.Options(Transport::kNccl);
+  options.device = Must(CudaDevice({0, &On({0})}));
+  process.BreakGpu(1);  // It is the first member's.
+  EXPECT_FAILS(Trainer::Attach(options, MixedJob()), kFailedPrecondition, "GPU 1");
+  options.job = "another";
+  Learner learner(options, MixedJob(), &On({0}));
+  EXPECT_TRUE(TwoSteps(learner) == OnCpuTier(TwoSteps));
+}
+
 TEST_F(NcclTest, ItNeedsAGpuAtBothEnds) {
   const LocalCluster cluster(1);
   TrainerOptions options = cluster.Options(Transport::kNccl);

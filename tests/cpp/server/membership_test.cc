@@ -48,6 +48,16 @@ TEST_F(AdmissionTest, WaitsForEveryShardAndPassesOnItsRefusal) {
   EXPECT_EQ(Jobs(), 0);
 }
 
+TEST_F(AdmissionTest, AShardThatTimesOutIsWorthAnotherTry) {
+  peers_[daemons_[1]].frozen = true;
+  const PeerId trainer = Attach(AttachOf(0, 1));
+  v1::DaemonMessage answer;
+  *answer.mutable_stamp() = LastCommand().stamp();
+  *answer.mutable_shard_created()->mutable_error() = ToProto(absl::DeadlineExceededError("hung"));
+  Say(daemons_[1], answer);
+  EXPECT_FAILS(End(trainer), kUnavailable, "daemon unix:d2: hung");
+}
+
 TEST_F(AdmissionTest, RefusesMalformedAttaches) {
   std::vector<v1::Attach> bad(5, AttachOf(0, 1, ""));
   bad[0].clear_job();
