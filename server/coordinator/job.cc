@@ -88,11 +88,13 @@ absl::Status Job::Attach(PeerId peer, const v1::Attach& attach) {
   for (const std::string& feature : attach.needs()) {
     if (std::ranges::count(setup_.needs, feature) == 0) setup_.needs.push_back(feature);
   }
-  if (trainers() == 1) periodic_save_.reset();
+  // One that joins others may yet find that it does not fit, and must then have changed nothing.
+  const bool others_return =
+      returning_ > 0 || std::ranges::any_of(membership_.All(), &Trainer::returns);
+  const bool joins = !membership_.members().empty() || (attach.run().empty() && others_return);
+  if (trainers() == 1 && !joins) periodic_save_.reset();
   if (attach.has_periodic_save()) {
-    // One that joins members may yet find that it does not fit, and must then have changed nothing.
-    (membership_.members().empty() ? periodic_save_ : membership_.Find(peer)->periodic_save) =
-        attach.periodic_save();
+    (joins ? membership_.Find(peer)->periodic_save : periodic_save_) = attach.periodic_save();
   }
   absl::Duration timeout = absl::InfiniteDuration();
   for (const Trainer* trainer : membership_.All()) timeout = std::min(timeout, trainer->timeout);

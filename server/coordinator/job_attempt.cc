@@ -126,6 +126,7 @@ void Job::OpenAttempt() {
   returning_ = 0;
   const std::vector<Trainer*> stayed = membership_.members();
   const std::vector<Trainer*> admitted = membership_.Admit();
+  has_admitted_ |= !stayed.empty() && !admitted.empty();
   SendRoster();
   for (Trainer* member : stayed) {
     member->Become(State::kComputing);

@@ -126,28 +126,56 @@ def attempt_once(state):
     raise AssertionError("the epoch ended in mid-step")
 
 
+def saving_in(directory, cluster):
+    return {
+        "address": cluster.coordinator.address,
+        "job": "j",
+        "elastic": True,
+        "checkpoint": {"dir": str(directory), "every_steps": 1},
+    }
+
+
+def start_doomed_joiner(launch, cluster, directory):
+    """It dies in its first backward."""
+    (joiner,) = launch(1)
+    trap = 0, signal.SIGKILL
+    joiner.submit(train_through, 9, trap, config=loader_config(), **saving_in(directory, cluster))
+
+
 def test_a_joiner_that_keeps_dying_neither_stops_the_job_nor_changes_its_saves(
     launch, cluster, tmp_path
 ):
     """It is restarted so fast that one is waiting at the end of every attempt."""
 
-    def saving_in(name):
-        return settings | {"checkpoint": {"dir": str(tmp_path / name), "every_steps": 1}}
-
     def has_joiner():
         return "joining" in [each["state"] for each in cluster.coordinator.job()["trainers"]]
 
-    settings = {"address": cluster.coordinator.address, "job": "j", "elastic": True}
     (steady,) = launch(1)
-    steady.call(elastic.start, loader_config(), **saving_in("saves"))
+    steady.call(elastic.start, loader_config(), **saving_in(tmp_path / "saves", cluster))
     outcomes = []
     for _ in range(5):
         if not has_joiner():
-            (joiner,) = launch(1)
-            trap = 0, signal.SIGKILL
-            joiner.submit(train_through, 9, trap, config=loader_config(), **saving_in("stray"))
+            start_doomed_joiner(launch, cluster, tmp_path / "stray")
             eventually(has_joiner)
         outcomes.append(steady.call(attempt_once))
     assert outcomes == ["applied", "void", "applied", "void", "applied"]
     assert "/saves/" in cluster.await_job(lambda job: job["last_checkpoint"])["last_checkpoint"]
+    assert not (tmp_path / "stray").exists()
+
+
+def test_a_joiner_that_comes_during_a_restart_and_dies_changes_no_saves(launch, cluster, tmp_path):
+    cluster.start("b")
+    (steady,) = launch(1)
+    steady.call(elastic.start, loader_config(), **saving_in(tmp_path / "saves", cluster))
+    steady.call(elastic.train_until, 1)
+    first = cluster.await_job(lambda job: job["last_checkpoint"])["last_checkpoint"]
+    cluster.stop("b")
+    steady.submit(elastic.train_until, 2)
+    cluster.await_job(lambda job: [each["state"] for each in job["trainers"]] == ["joining"])
+    start_doomed_joiner(launch, cluster, tmp_path / "stray")
+    cluster.await_job(lambda job: len(job["trainers"]) == 2)
+    cluster.start("b")
+    steady.result()
+    last = cluster.await_job(lambda job: job["last_checkpoint"] != first)["last_checkpoint"]
+    assert "/saves/" in last
     assert not (tmp_path / "stray").exists()
