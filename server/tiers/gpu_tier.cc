@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <tuple>
 
 #include "common/gpu/await.h"
 #include "common/status.h"
@@ -48,11 +49,25 @@ absl::StatusOr<std::unique_ptr<GpuTier>> GpuTier::Create(
 
 // Only after a failure is anything still queued.
 GpuTier::~GpuTier() {
-  for (const std::unique_ptr<Share>& share : shares_) {
-    if (!share || !share->staging_stream) continue;
-    gpu::Await(*share->stream).IgnoreError();
-    gpu::Await(*share->staging_stream).IgnoreError();
+  for (uint32_t gpu = 0; gpu < shares_.size(); ++gpu) {
+    const Share* const share = shares_[gpu].get();
+    if (share == nullptr || !share->staging_stream) continue;
+    Card& card = *share->card;
+    for (gpu::Stream* stream : {share->stream.get(), share->staging_stream.get()}) {
+      if (!card.hangs) card.Note(gpu::Await(*stream)).IgnoreError();
+    }
+    if (card.hangs) Abandon(gpu);
   }
+}
+
+void GpuTier::Abandon(uint32_t gpu) {
+  std::ignore = shares_[gpu]->records.release();
+  std::ignore = shares_[gpu]->ballast.release();
+  for (Segment& segment : segments_) {
+    if (segment.gpu == gpu) std::ignore = segment.memory.release();
+  }
+  std::ignore = pinned_.release();
+  staging_.Abandon();
 }
 
 void GpuTier::Cut(Gpus& gpus) {

@@ -40,6 +40,7 @@ Card::Card(gpu::Gpu& gpu, uint64_t budget_bytes)
       state(budget_bytes - slots.limit_bytes(), "--gpu-memory for state") {}
 
 absl::Status Card::Note(absl::Status result) {
+  if (absl::IsDeadlineExceeded(result)) hangs = true;
   const bool is_failure =
       absl::IsDeadlineExceeded(result) || (absl::IsInternal(result) && IsBroken(gpu));
   if (!is_failure || has_failed.exchange(true)) return result;

@@ -44,6 +44,7 @@ struct Card {
   MemoryBudget slots;
   MemoryBudget state;
   std::atomic<bool> has_failed = false;
+  std::atomic<bool> hangs = false;
 };
 
 // Thread-safe.

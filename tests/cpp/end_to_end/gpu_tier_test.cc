@@ -2,6 +2,7 @@
 #include <thread>
 
 #include "absl/strings/match.h"
+#include "server/tiers/gpu_tier.h"
 #include "tests/cpp/end_to_end/gpu_cluster.h"
 #include "tests/cpp/scratch_directory.h"
 
@@ -425,6 +426,22 @@ TEST_F(GpuTierTest, AGpuHasFailedOnlyIfItHangsOrStaysBroken) {
   EXPECT_FALSE(hung.has_failed);
   EXPECT_FAILS(hung.Note(absl::DeadlineExceededError("no answer")), kDeadlineExceeded);
   EXPECT_TRUE(hung.has_failed);
+}
+
+TEST_F(GpuTierTest, ATierNeitherAwaitsNorFreesAnythingOnAGpuThatHangs) {
+  FakeMachine machine(2, kGpuBytes);  // The fixture's must end with no memory in use.
+  FakeProcess& process = machine.NewProcess();
+  const auto gpus = Must(server::Gpus::Open({.devices = {"0", "1"}, .runtime = &process}));
+  auto tier = Must(server::GpuTier::Create(
+      {{.bytes = {4096}, .gpu = 1, .chunks = 1}, {.bytes = {4096}, .gpu = 2, .chunks = 1}}, nullptr,
+      *gpus, [](const absl::Status&) {}, nullptr));
+  const uint64_t used_bytes = machine.used_bytes(0);
+  const int64_t events = process.events_recorded();
+  gpus->cards()[0].Note(absl::DeadlineExceededError("no answer")).IgnoreError();
+  tier.reset();
+  EXPECT_EQ(process.events_recorded() - events, 2);  // on the streams of the sound one
+  EXPECT_EQ(machine.used_bytes(0), used_bytes);
+  EXPECT_EQ(machine.used_bytes(1), 0U);
 }
 
 TEST_F(GpuTierTest, ATrainerWhoseGpuFailsIsToldAndTheJobStays) {
