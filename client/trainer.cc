@@ -187,6 +187,7 @@ absl::StatusOr<Decision> Trainer::AwaitDecision() {
     ZEROD_ASSIGN_OR_RETURN(const v1::CoordinatorMessage answer, self.Await());
     if (!answer.has_decision()) return self.OutOfTurn();
     self.decided = answer.decision();
+    self.has_stepped |= answer.decision().outcome() != v1::OUTCOME_VOID;
     self.seat = {self.decided->seat().index(), std::max(self.decided->seat().count(), 1U)};
   }
   if (self.decided->moves()) {

@@ -64,6 +64,7 @@ absl::Status Trainer::Impl::OpenLanes(const v1::Admitted& admitted) {
   if (const v1::LastStep& last = admitted.last_step();
       sealed.job_id() == stamp.job_id() && sealed.attempt() == last.attempt()) {
     admission.own_step = {last.grad_norm(), last.trainers()};
+    has_stepped = true;
   }
   seat = {admitted.seat().index(), std::max(admitted.seat().count(), 1U)};
   run = admitted.run();

@@ -114,6 +114,7 @@ class Trainer::Impl {
   v1::Stamp sealed;                     // last
   std::optional<v1::Decision> decided;  // and not returned yet
   std::string run;
+  bool has_stepped = false;
   std::string restore_from;
   bool is_durable = false;
   bool has_given_up = false;               // on rejoining

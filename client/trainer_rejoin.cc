@@ -50,6 +50,7 @@ absl::Status Trainer::Impl::AttachAgain() {
   ZEROD_ASSIGN_OR_RETURN(*message.mutable_attach(), client::MakeAttach(options, {}));
   *message.mutable_attach()->mutable_spec() = job->spec;
   message.mutable_attach()->set_run(run);
+  message.mutable_attach()->set_has_stepped(has_stepped);
   ZEROD_ASSIGN_OR_RETURN(const v1::CoordinatorMessage answer, Knock(message));
   return answer.has_admitted() ? OpenLanes(answer.admitted()) : OutOfTurn();
 }

@@ -9,7 +9,7 @@ add_library(zerod_server STATIC
   coordinator/job_moves.cc coordinator/job_recovery.cc coordinator/rebalance.cc coordinator/gpu_placement.cc
   coordinator/job.cc coordinator/job_attempt.cc
   coordinator/job_amendments.cc coordinator/job_waits.cc coordinator/job_writes.cc
-  coordinator/membership.cc coordinator/placement.cc
+  coordinator/membership.cc coordinator/placement.cc coordinator/run.cc
   coordinator/readers.cc coordinator/readers_saves.cc coordinator/service.cc coordinator/verdict.cc
   coordinator/step_clock.cc coordinator/cluster_creation.cc coordinator/copies.cc
   coordinator/job_copies.cc coordinator/job_records.cc coordinator/journal.cc

@@ -100,10 +100,12 @@ class Cluster {
   absl::StatusOr<Job*> CreateJob(const v1::Attach& attach, const v1::StoredJob* lost,
                                  const Caller& caller);
   // At least one.
-  absl::StatusOr<std::vector<Offer>> OffersForNew(const JobSetup& job) const;
+  absl::StatusOr<std::vector<Offer>> OffersForNew(const JobSetup& job,
+                                                  const v1::StoredJob* lost) const;
   // Both give it its tier, placement and shards.
-  absl::Status PlaceOnce(const v1::Attach& attach, JobSetup& job) const;
-  absl::Status PlaceReplicated(const v1::Attach& attach, bool rolls_back, JobSetup& job) const;
+  absl::Status PlaceOnce(const v1::Attach& attach, const v1::StoredJob* lost, JobSetup& job) const;
+  absl::Status PlaceReplicated(const v1::Attach& attach, const v1::StoredJob* lost,
+                               JobSetup& job) const;
 
   // cluster_daemons.cc
   // Whether it was elected a moment ago, and a registered daemon has yet to join.

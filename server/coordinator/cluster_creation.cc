@@ -22,21 +22,24 @@ absl::StatusOr<Job*> Cluster::CreateJob(const v1::Attach& attach, const v1::Stor
   if (std::ranges::none_of(daemons_, is_open)) {
     return Unavailable("the coordinator has no daemons yet, or only drained ones");
   }
+  const bool is_recorded = lost != nullptr && lost->replicas() > 0;
+  const uint32_t replicas = is_recorded ? lost->replicas() : attach.replicas();
   JobSetup setup{.name = attach.job(),
                  .ephemeral = attach.ephemeral(),
                  .spec = attach.spec(),
-                 .tier = attach.tier(),
+                 .tier = is_recorded ? lost->tier() : attach.tier(),
                  .gpus = {attach.gpus().begin(), attach.gpus().end()},
                  .leases = leases_,
                  .is_durable = is_durable_,
-                 .is_journaled = options_.election != 0 || (is_durable_ && attach.replicas() > 1)};
+                 .is_journaled = options_.election != 0 || (is_durable_ && replicas > 1)};
   ZEROD_ASSIGN_OR_RETURN(setup.layout, Layout::Create(attach.spec()));
   v1::Owner& owner = *setup.placement.mutable_owner();
   owner.set_name(caller.name);
   owner.set_is_confined(!caller.is_admin);
   if (lost != nullptr) owner = lost->owner();
-  ZEROD_RETURN_IF_ERROR(attach.replicas() > 1 ? PlaceReplicated(attach, lost != nullptr, setup)
-                                              : PlaceOnce(attach, setup));
+  if (replicas > 1) setup.placement.set_replicas(replicas);
+  ZEROD_RETURN_IF_ERROR(replicas > 1 ? PlaceReplicated(attach, lost, setup)
+                                     : PlaceOnce(attach, lost, setup));
   setup.id = id_ + new_id_();
 
   const Footprint total = TotalFootprint(setup.layout, setup.tier);
@@ -51,22 +54,30 @@ absl::StatusOr<Job*> Cluster::CreateJob(const v1::Attach& attach, const v1::Stor
   return job.get();
 }
 
-absl::StatusOr<std::vector<Offer>> Cluster::OffersForNew(const JobSetup& job) const {
+absl::StatusOr<std::vector<Offer>> Cluster::OffersForNew(const JobSetup& job,
+                                                         const v1::StoredJob* lost) const {
   std::vector<Offer> offers = OffersFor(job);
   std::erase_if(offers, [](const Offer& offer) { return offer.is_draining; });
+  if (lost != nullptr && lost->has_periodic_save()) {
+    const auto cannot_save = [&](const Offer& offer) {
+      return !job.MayWrite(offer.checkpoint_roots, lost->periodic_save().directory());
+    };
+    if (!std::ranges::all_of(offers, cannot_save)) std::erase_if(offers, cannot_save);
+  }
   if (!offers.empty()) return offers;
   return Refused("the job asks for the nvme tier, but no daemon was started with --nvme-dir");
 }
 
-absl::Status Cluster::PlaceOnce(const v1::Attach& attach, JobSetup& job) const {
-  ZEROD_ASSIGN_OR_RETURN(std::vector<Offer> offers, OffersForNew(job));
+absl::Status Cluster::PlaceOnce(const v1::Attach& attach, const v1::StoredJob* lost,
+                                JobSetup& job) const {
+  ZEROD_ASSIGN_OR_RETURN(std::vector<Offer> offers, OffersForNew(job, lost));
   std::vector<Room> rooms;
   for (const Offer& offer : offers) {
     KeepUsableGpus(job.tier, job.gpus, offer.endpoint, rooms.emplace_back(RoomOn(offer.daemon)));
   }
   if (job.tier == v1::TIER_GPU && std::ranges::none_of(rooms, HasGpuRoom)) {
     job.tier = v1::TIER_CPU;
-    ZEROD_ASSIGN_OR_RETURN(offers, OffersForNew(job));
+    ZEROD_ASSIGN_OR_RETURN(offers, OffersForNew(job, lost));
   }
   const uint64_t overhead_bytes =
       std::ranges::max(offers, {}, &Offer::overhead_bytes).overhead_bytes;
@@ -88,20 +99,19 @@ absl::Status Cluster::PlaceOnce(const v1::Attach& attach, JobSetup& job) const {
   return absl::OkStatus();
 }
 
-absl::Status Cluster::PlaceReplicated(const v1::Attach& attach, bool rolls_back,
+absl::Status Cluster::PlaceReplicated(const v1::Attach& attach, const v1::StoredJob* lost,
                                       JobSetup& job) const {
   if (job.tier == v1::TIER_GPU) job.tier = v1::TIER_CPU;
-  ZEROD_ASSIGN_OR_RETURN(const std::vector<Offer> offers, OffersForNew(job));
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<Offer> offers, OffersForNew(job, lost));
   // A job that has been running goes on with the copies that it can get.
-  if (offers.size() < attach.replicas() && !rolls_back) {
-    return Refused("zerod.replicas is ", attach.replicas(), ", but only ", offers.size(),
+  if (offers.size() < job.replicas() && lost == nullptr) {
+    return Refused("zerod.replicas is ", job.replicas(), ", but only ", offers.size(),
                    offers.size() == 1 ? " daemon" : " daemons",
                    " can take the job, and each copy needs its own; start more, or lower it");
   }
-  job.placement.set_replicas(attach.replicas());
-  ZEROD_ASSIGN_OR_RETURN(
-      job, PlaceCopies(job, std::min<size_t>(attach.replicas(), offers.size()), offers,
-                       StagingBytes(attach.min_trainers() + offers.size() - 1)));
+  ZEROD_ASSIGN_OR_RETURN(job,
+                         PlaceCopies(job, std::min<size_t>(job.replicas(), offers.size()), offers,
+                                     StagingBytes(attach.min_trainers() + offers.size() - 1)));
   return absl::OkStatus();
 }
 

@@ -23,7 +23,7 @@ Job::Job(JobSetup setup, Context context, const v1::StoredJob* lost)
   record_.stamp.set_term(1);
   record_.update_counts.resize(setup_.layout.tensors().size());
   if (lost != nullptr) {
-    run_ = lost->run();
+    run_ = Run(*lost);
     checkpoint_ = lost->checkpoint();
     AwaitReturns(lost->trainers());
   }
@@ -70,17 +70,25 @@ absl::Status Job::Attach(PeerId peer, const v1::Attach& attach) {
     return Refused("job '", name(), "' exists and is ", setup_.ephemeral ? "" : "not ",
                    "ephemeral");
   }
+  // Otherwise a trainer that returns would undo what later ones have set.
+  const bool brings_save =
+      attach.has_periodic_save() && !(attach.has_stepped() && run_.periodic_save());
   absl::Status refusal;
   if (const auto difference = SpecDifference(setup_.spec, attach.spec())) {
     refusal =
         Refused("the model or optimizer of rank ", attach.rank(), " (pid ", attach.pid(), " on ",
                 attach.host(), ") differs from that of job '", name(), "': ", *difference);
-  } else if (attach.has_periodic_save()) {
+  } else if (brings_save) {
     refusal = readers_.CheckPeriodic(attach.periodic_save());
   }
   if (refusal.ok()) refusal = CheckRun(attach);
   if (!refusal.ok()) {
-    if (membership_.members().empty() && attach.run().empty()) FailLaunch(attach.launch(), refusal);
+    // Trainers that were started by hand count as one launch only until training begins.
+    const bool is_under_way = returning_ > 0 || membership_.HasIncumbents();
+    if (membership_.members().empty() && attach.run().empty() &&
+        !(attach.launch().empty() && is_under_way)) {
+      FailLaunch(attach.launch(), refusal);
+    }
     Advance();
     return refusal;
   }
@@ -89,15 +97,15 @@ absl::Status Job::Attach(PeerId peer, const v1::Attach& attach) {
     if (std::ranges::count(setup_.needs, feature) == 0) setup_.needs.push_back(feature);
   }
   // One that joins others may yet find that it does not fit, and must then have changed nothing.
-  const bool others_return =
-      returning_ > 0 || std::ranges::any_of(membership_.All(), &Trainer::returns);
-  const bool joins = !membership_.members().empty() || (attach.run().empty() && others_return);
-  if (trainers() == 1 && !joins) periodic_save_.reset();
-  if (attach.has_periodic_save()) {
-    (joins ? membership_.Find(peer)->periodic_save : periodic_save_) = attach.periodic_save();
+  Trainer& trainer = *membership_.Find(peer);
+  if (brings_save && (returning_ > 0 || membership_.HasIncumbents())) {
+    trainer.periodic_save = attach.periodic_save();
+  } else if (brings_save) {
+    run_.SetPeriodicSave(attach.periodic_save());
   }
+  if (!membership_.HasIncumbents()) trainer.must_follow = run_.MustFollow(attach);
   absl::Duration timeout = absl::InfiniteDuration();
-  for (const Trainer* trainer : membership_.All()) timeout = std::min(timeout, trainer->timeout);
+  for (const Trainer* each : membership_.All()) timeout = std::min(timeout, each->timeout);
   readers_.SetStepTimeout(timeout);
   Advance();
   return absl::OkStatus();
@@ -342,7 +350,7 @@ void Job::Remove(Trainer& trainer, const absl::Status& why) {
 void Job::FailLaunch(const std::string& launch, const absl::Status& why) {
   context_.failed_launches.Remember({owner().name(), name(), launch, why});
   for (const Trainer* joiner : std::vector(membership_.joiners())) {
-    if (joiner->launch != launch) continue;
+    if (joiner->launch != launch || joiner->returns) continue;
     outbox_.ended.emplace_back(joiner->peer, why);
     membership_.Erase(joiner->peer);
   }

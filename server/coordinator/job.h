@@ -28,6 +28,7 @@
 #include "server/coordinator/outbox.h"
 #include "server/coordinator/readers.h"
 #include "server/coordinator/rebalance.h"
+#include "server/coordinator/run.h"
 #include "server/coordinator/scrubber.h"
 #include "server/coordinator/step_clock.h"
 #include "server/coordinator/verdict.h"
@@ -260,6 +261,8 @@ class Job {
   // job_records.cc
   // ToShards, for a command that changes the state. Its stamp is new, and none is pending.
   void Announce(v1::DaemonCommand command);
+  // How many trainers would come back after a restart.
+  size_t MayReturn() const;
   // Without `parked`.
   v1::StoredJob Record() const;
   v1::StoredJob::Parked ParkedRecord(bool with_setup) const;
@@ -288,7 +291,6 @@ class Job {
   std::optional<Amendment> amendment_;
   std::set<size_t> awaited_shards_;
   Readers readers_;
-  std::optional<v1::PeriodicSave> periodic_save_;
   StepClock clock_{context_.now()};
   // Others have joined the members since the last step. Further joiners wait for the next, since
   // one that failed and came back at once would otherwise make every attempt void.
@@ -309,7 +311,7 @@ class Job {
   bool has_new_setup_ = true;  // since the last record
   bool was_live_ = false;      // it is suspended because its last coordinator was lost
   absl::Duration absent_for_;
-  std::string run_;
+  Run run_;
   std::string checkpoint_;  // what a rollback goes to
   std::string stored_;      // what tells the last record from the next
   std::optional<v1::StoredJob> remains_;

@@ -255,10 +255,12 @@ void Job::Conclude(const Verdict& verdict) {
     }
     Announce(std::move(command));
     for (Trainer* member : members) {
-      if (member->periodic_save) periodic_save_ = std::exchange(member->periodic_save, {});
+      if (auto own = std::exchange(member->periodic_save, {}))
+        run_.SetPeriodicSave(*std::move(own));
     }
-    if (periodic_save_ && record_.progress.step() % periodic_save_->every_steps() == 0) {
-      readers_.SavePeriodic(*periodic_save_);
+    const std::optional<v1::PeriodicSave>& periodic = run_.periodic_save();
+    if (periodic && record_.progress.step() % periodic->every_steps() == 0) {
+      readers_.SavePeriodic(*periodic);
     }
   }
 
@@ -303,7 +305,7 @@ v1::Admitted Job::Admission(const Trainer& member) const {
   message.set_needs_weights(!has_weights_ && checkpoint_.empty());
   if (!has_weights_) message.set_restore_from(checkpoint_);
   *message.mutable_seat() = membership_.SeatOf(member);
-  message.set_run(run_);
+  message.set_run(run_.id());
   message.set_must_follow(member.must_follow);
   message.set_is_durable(setup_.is_durable);
   *message.mutable_progress() = record_.progress;

@@ -25,7 +25,7 @@ bool Job::PlanMove() {
   if (IsFilling(setup_.placement)) return false;  // it is reconsidered when that is done
   std::vector<Offer> offers = context_.offers(setup_);
   std::set<std::string> save_directories;
-  if (periodic_save_) save_directories.insert(periodic_save_->directory());
+  if (const auto& periodic = run_.periodic_save()) save_directories.insert(periodic->directory());
   for (const Trainer* trainer : membership_.All()) {
     if (trainer->periodic_save) save_directories.insert(trainer->periodic_save->directory());
   }

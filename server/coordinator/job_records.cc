@@ -43,7 +43,7 @@ absl::StatusOr<std::unique_ptr<Job>> Job::Restore(const v1::StoredJob& stored, L
   job->membership_ = Membership(parked.last_member_id());
   job->has_weights_ = true;
   job->added_ = TensorSet(parked.unwritten());
-  job->run_ = stored.run();
+  job->run_ = Run(stored);
   job->checkpoint_ = stored.checkpoint();
   job->AwaitReturns(stored.trainers());
   job->phase_ = Phase::kSuspended;
@@ -69,14 +69,18 @@ void Job::Announce(v1::DaemonCommand command) {
   ToShards(std::move(command));
 }
 
+size_t Job::MayReturn() const { return std::max<size_t>(returning_, membership_.members().size()); }
+
 v1::StoredJob Job::Record() const {
   v1::StoredJob stored;
   stored.set_name(name());
   stored.set_ephemeral(setup_.ephemeral);
-  stored.set_run(run_);
+  run_.Save(stored);
+  stored.set_tier(setup_.tier);
+  stored.set_replicas(setup_.replicas());
   *stored.mutable_owner() = owner();
   stored.set_checkpoint(checkpoint_);
-  stored.set_trainers(std::max<size_t>(returning_, membership_.members().size()));
+  stored.set_trainers(MayReturn());
   return stored;
 }
 
@@ -115,7 +119,8 @@ v1::StoredJob::Parked Job::ParkedRecord(bool with_setup) const {
 void Job::TakeCheckpoint() {
   // Scripts move or remove what they save themselves, so the periodic directory goes first.
   const auto is_periodic = [&](const std::string& path) {
-    return periodic_save_ && checkpoint::IsUnder(path, periodic_save_->directory());
+    const std::optional<v1::PeriodicSave>& periodic = run_.periodic_save();
+    return periodic && checkpoint::IsUnder(path, periodic->directory());
   };
   std::optional<std::string> path = readers_.TakeRestorable();
   if (path && (is_periodic(*path) || !is_periodic(checkpoint_))) checkpoint_ = *std::move(path);
@@ -123,19 +128,20 @@ void Job::TakeCheckpoint() {
 
 void Job::StoreRecord() {
   TakeCheckpoint();
+  run_.NoteMembers(membership_.members());
   if (!has_weights_) return;
-  v1::StoredJob stored = Record();
+  const size_t trainers = MayReturn();
   const bool is_parked = setup_.is_journaled || phase_ == Phase::kSuspended;
-  std::string gist = absl::StrCat(run_, " ", checkpoint_);
+  std::string gist = absl::StrCat(run_.Edition(), trainers > 0 ? " " : " idle ", checkpoint_);
   if (is_parked) {
-    absl::StrAppend(&gist, " ", record_.stamp.term(), " ", record_.stamp.attempt(), " ",
-                    stored.trainers(), was_live_ ? " live" : "",
-                    record_.damage.ok() ? "" : " damaged");
+    absl::StrAppend(&gist, " ", record_.stamp.term(), " ", record_.stamp.attempt(), " ", trainers,
+                    was_live_ ? " live" : "", record_.damage.ok() ? "" : " damaged");
     // So a deposed coordinator publishes no checkpoint: that waits for this write, which fails.
     absl::StrAppend(&gist, " ", readers_.publications());
   }
   const bool with_setup = std::exchange(has_new_setup_, false);
   if (std::exchange(stored_, gist) == gist && !(is_parked && with_setup)) return;
+  v1::StoredJob stored = Record();
   if (is_parked) *stored.mutable_parked() = ParkedRecord(with_setup || !setup_.is_journaled);
   outbox_.records.emplace_back(name(), std::move(stored));
 }

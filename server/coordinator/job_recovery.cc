@@ -23,14 +23,15 @@ constexpr int kLeasesOfAbsence = 3;
 
 absl::Status Job::CheckRun(const v1::Attach& attach) {
   if (!attach.run().empty()) {
-    if (attach.run() == run_) return absl::OkStatus();
+    if (attach.run() == run_.id()) return absl::OkStatus();
     return Refused("another launch has taken over job '", name(), "'");
   }
   if (membership_.empty() && !(attach.elastic() && returning_ > 0)) {
-    run_ = context_.new_id();
+    run_ = Run(context_.new_id());
     returning_ = 0;
   }
-  return absl::OkStatus();
+  const bool stands_in = attach.elastic() && !membership_.HasIncumbents();
+  return stands_in ? run_.CheckJoiner(attach) : absl::OkStatus();
 }
 
 void Job::AwaitReturns(uint32_t trainers) {

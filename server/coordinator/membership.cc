@@ -16,20 +16,20 @@ namespace {
 // Whether it has the values that the job is trained with.
 bool IsIncumbent(const Trainer* trainer) { return trainer->member_id > 0 || trainer->returns; }
 
-// The settings of `present` and of `attach`, if they differ.
-std::optional<std::pair<std::string, std::string>> Difference(const Trainer& present,
-                                                              const v1::Attach& attach,
-                                                              bool compares_groups) {
-  if (present.settings != attach.settings()) return {{present.settings, attach.settings()}};
-  if (!compares_groups) return std::nullopt;
-  const std::string& groups = attach.group_settings();
-  if (groups.empty() || present.group_settings.empty() || groups == present.group_settings) {
-    return std::nullopt;
-  }
-  return {{present.group_settings, groups}};
-}
-
 }  // namespace
+
+std::optional<std::string> SettingsDifference(const std::string& settings,
+                                              const std::string& group_settings,
+                                              const v1::Attach& attach) {
+  const auto phrase = [&](const std::string& theirs, const std::string& own) {
+    return absl::StrCat("job '", attach.job(), "' is being trained with ", theirs,
+                        ", but this trainer has ", own);
+  };
+  if (settings != attach.settings()) return phrase(settings, attach.settings());
+  const std::string& groups = attach.group_settings();
+  if (groups.empty() || group_settings.empty() || groups == group_settings) return std::nullopt;
+  return phrase(group_settings, groups);
+}
 
 std::string Trainer::Name() const {
   return absl::StrCat(member_id > 0 ? absl::StrCat("trainer ", member_id) : "a trainer", " (rank ",
@@ -59,7 +59,7 @@ absl::Status Membership::Arrive(PeerId peer, const v1::Attach& attach) {
       .team_size = attach.team_size(),
       .deterministic = attach.deterministic(),
       .returns = !attach.run().empty(),
-      .quorum = members_.empty() && attach.run().empty() ? attach.min_trainers() : 1,
+      .quorum = HasIncumbents() || !attach.run().empty() ? 1 : attach.min_trainers(),
       .timeout = absl::Seconds(attach.step_timeout_s())};
   joiners_.push_back(&trainer);
   if (!trainer.team.empty()) ++team_arrivals_[trainer.team];
@@ -69,11 +69,14 @@ absl::Status Membership::Arrive(PeerId peer, const v1::Attach& attach) {
 absl::Status Membership::CheckStranger(const v1::Attach& attach) const {
   const Trainer& present = trainers_.begin()->second;
   const bool may_join = attach.elastic() || !attach.run().empty();
-  std::optional<std::pair<std::string, std::string>> difference;
+  std::optional<std::string> difference;
   // A joiner's group_settings set the standard only if there is nobody for it to follow.
-  const bool starts_afresh = attach.run().empty() && std::ranges::none_of(All(), IsIncumbent);
+  const bool starts_afresh = attach.run().empty() && !HasIncumbents();
   for (const auto& [peer, trainer] : trainers_) {
-    if ((difference = Difference(trainer, attach, starts_afresh || IsIncumbent(&trainer)))) break;
+    const bool compares_groups = starts_afresh || IsIncumbent(&trainer);
+    difference =
+        SettingsDifference(trainer.settings, compares_groups ? trainer.group_settings : "", attach);
+    if (difference) break;
   }
   if (may_join && !difference) return absl::OkStatus();
   // They may be dead, with forked children holding their connections. Their leases will tell.
@@ -83,15 +86,17 @@ absl::Status Membership::CheckStranger(const v1::Attach& attach) const {
     return Fail(absl::StatusCode::kAlreadyExists, "job '", attach.job(), "' still has ",
                 present.Name(), ", which is silent");
   }
-  if (may_join && difference) {
-    return Refused("job '", attach.job(), "' is being trained with ", difference->first,
-                   ", but this trainer has ", difference->second);
-  }
+  if (may_join && difference) return Refused(*difference);
   return Refused("another launch is training job '", attach.job(), "', with ", present.Name(),
                  "; choose another name, or set zerod.elastic to train it together");
 }
 
+bool Membership::HasIncumbents() const {
+  return !members_.empty() || std::ranges::any_of(joiners_, IsIncumbent);
+}
+
 size_t Membership::Missing() const {
+  if (HasIncumbents()) return 0;
   size_t quorum = joiners_.size();
   for (const Trainer* joiner : joiners_) quorum = std::max<size_t>(quorum, joiner->quorum);
   return quorum - joiners_.size();
@@ -136,8 +141,9 @@ std::vector<Trainer*> Membership::Admit() {
     (AwaitsTeammates(*joiner) ? joiners_ : admitted).push_back(joiner);
   }
   for (Trainer* joiner : admitted) {
-    joiner->must_follow =
-        has_incumbents && !joiner->returns && !standards.contains(joiner->group_settings);
+    if (has_incumbents) {
+      joiner->must_follow = !joiner->returns && !standards.contains(joiner->group_settings);
+    }
     if (joiner->must_follow) joiner->group_settings.clear();
     joiner->member_id = ++last_member_id_;
     joiner->Become(Trainer::State::kComputing);

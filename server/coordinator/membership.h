@@ -72,6 +72,11 @@ struct Trainer {
   std::optional<v1::Commit> commit;
 };
 
+// How `attach` differs from trainers with these settings, as a refusal's text.
+std::optional<std::string> SettingsDifference(const std::string& settings,
+                                              const std::string& group_settings,
+                                              const v1::Attach& attach);
+
 class Membership {
  public:
   explicit Membership(uint64_t last_member_id = 0) : last_member_id_(last_member_id) {}
@@ -96,7 +101,9 @@ class Membership {
   bool IsOrdered() const;
   v1::Seat SeatOf(const Trainer& member) const;
   uint64_t last_member_id() const { return last_member_id_; }
-  // How many more must arrive before the joiners can start on their own.
+  // Members, or trainers that return.
+  bool HasIncumbents() const;
+  // How many more must arrive before the joiners can start on their own. None beside incumbents.
   size_t Missing() const;
   bool AwaitsTeammates(const Trainer& joiner) const;
   // None for the empty name.

@@ -93,6 +93,13 @@ def train_until(state, step, trap=None):
     return outcomes
 
 
+def train_through(state, step, trap=None, **settings):
+    """Joins, and then trains without a pause."""
+    if settings:
+        start(state, **settings)
+    return train_until(state, step, trap)
+
+
 def spring_in_backward(parameter, number):
     """This parameter's gradient comes last, so the others have been pushed by then."""
 

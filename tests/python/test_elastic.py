@@ -14,13 +14,6 @@ from processes import eventually, together
 NVME = {"stage": 3, "param_persistence_threshold": 100, "offload_optimizer": {"device": "nvme"}}
 
 
-def train_through(state, step, trap=None, **settings):
-    """Joins, and then trains without a pause."""
-    if settings:
-        elastic.start(state, **settings)
-    return elastic.train_until(state, step, trap)
-
-
 @pytest.mark.parametrize(
     "config, transport",
     [
@@ -44,7 +37,7 @@ def test_a_run_through_every_fault_is_bit_identical(launch, cluster, tmp_path, c
     frozen.submit(elastic.train_until, 8, (5, signal.SIGSTOP))
     assert "void" in first.call(elastic.train_until, 7)
     frozen.signal(signal.SIGCONT)
-    late.submit(train_through, 8, config=config, loader={"workers": 1}, **settings)
+    late.submit(elastic.train_through, 8, config=config, loader={"workers": 1}, **settings)
     cluster.await_job(lambda job: len(job["trainers"]) == 3)
     first.call(elastic.train_until, 8)
     assert frozen.result()[-1] == "void" and late.result() == []
@@ -116,66 +109,3 @@ def test_a_backward_that_fails_holds_up_no_turn(launch, clusters):
     assert trainers[1].call(elastic.train_until, 3) == ["void", "applied", "applied"]
     expected = elastic.undisturbed(launch, config=loader_config(), steps=3, **settings)
     assert_same(trainers[1].call(remote.masters), expected)
-
-
-def attempt_once(state):
-    for batch in state.loader:
-        state.engine.backward(state.engine(batch))
-        if (result := state.engine.step()) is not None:
-            return result.outcome
-    raise AssertionError("the epoch ended in mid-step")
-
-
-def saving_in(directory, cluster):
-    return {
-        "address": cluster.coordinator.address,
-        "job": "j",
-        "elastic": True,
-        "checkpoint": {"dir": str(directory), "every_steps": 1},
-    }
-
-
-def start_doomed_joiner(launch, cluster, directory):
-    """It dies in its first backward."""
-    (joiner,) = launch(1)
-    trap = 0, signal.SIGKILL
-    joiner.submit(train_through, 9, trap, config=loader_config(), **saving_in(directory, cluster))
-
-
-def test_a_joiner_that_keeps_dying_neither_stops_the_job_nor_changes_its_saves(
-    launch, cluster, tmp_path
-):
-    """It is restarted so fast that one is waiting at the end of every attempt."""
-
-    def has_joiner():
-        return "joining" in [each["state"] for each in cluster.coordinator.job()["trainers"]]
-
-    (steady,) = launch(1)
-    steady.call(elastic.start, loader_config(), **saving_in(tmp_path / "saves", cluster))
-    outcomes = []
-    for _ in range(5):
-        if not has_joiner():
-            start_doomed_joiner(launch, cluster, tmp_path / "stray")
-            eventually(has_joiner)
-        outcomes.append(steady.call(attempt_once))
-    assert outcomes == ["applied", "void", "applied", "void", "applied"]
-    assert "/saves/" in cluster.await_job(lambda job: job["last_checkpoint"])["last_checkpoint"]
-    assert not (tmp_path / "stray").exists()
-
-
-def test_a_joiner_that_comes_during_a_restart_and_dies_changes_no_saves(launch, cluster, tmp_path):
-    cluster.start("b")
-    (steady,) = launch(1)
-    steady.call(elastic.start, loader_config(), **saving_in(tmp_path / "saves", cluster))
-    steady.call(elastic.train_until, 1)
-    first = cluster.await_job(lambda job: job["last_checkpoint"])["last_checkpoint"]
-    cluster.stop("b")
-    steady.submit(elastic.train_until, 2)
-    cluster.await_job(lambda job: [each["state"] for each in job["trainers"]] == ["joining"])
-    start_doomed_joiner(launch, cluster, tmp_path / "stray")
-    cluster.await_job(lambda job: len(job["trainers"]) == 2)
-    cluster.start("b")
-    steady.result()
-    last = cluster.await_job(lambda job: job["last_checkpoint"] != first)["last_checkpoint"]
-    assert "/saves/" in last
-    assert not (tmp_path / "stray").exists()

@@ -1,0 +1,42 @@
+// The trainers that train a job together, as far as that outlasts their connections: through a
+// restart, an election or a rollback, the job keeps its settings, whoever attaches first.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "server/coordinator/membership.h"
+#include "zerod/v1/state.pb.h"
+
+namespace zerod::server {
+
+class Run {
+ public:
+  explicit Run(std::string id = {}) : id_(std::move(id)) {}
+  explicit Run(const v1::StoredJob& stored);
+  void Save(v1::StoredJob& stored) const;
+
+  const std::string& id() const { return id_; }
+  // It changes whenever Save would write something else.
+  std::string Edition() const;
+
+  // Keeps their settings, for when they are away.
+  void NoteMembers(const std::vector<Trainer*>& members);
+  // Both are for a joiner that meets none of the run's trainers, since they are away.
+  absl::Status CheckJoiner(const v1::Attach& attach) const;
+  bool MustFollow(const v1::Attach& attach) const;
+
+  const std::optional<v1::PeriodicSave>& periodic_save() const { return periodic_save_; }
+  void SetPeriodicSave(v1::PeriodicSave periodic_save);
+
+ private:
+  std::string id_;
+  uint64_t changes_ = 0;
+  std::optional<v1::StoredJob::Standard> standard_;  // once it has had members
+  std::optional<v1::PeriodicSave> periodic_save_;
+};
+
+}  // namespace zerod::server
