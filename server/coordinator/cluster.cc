@@ -142,7 +142,9 @@ void Cluster::Tick(absl::Duration elapsed) {
   }
   for (auto next = lost_.begin(); next != lost_.end();) {
     auto& [name, lost] = *next++;
-    if (lost.record.ephemeral() && (lost.age += elapsed) >= absl::Hours(1)) Forget(name);
+    lost.age += elapsed;
+    if (lost.age >= kLeasesOfGrace * leases_.lease) lost.record.clear_trainers();
+    if (lost.record.ephemeral() && lost.age >= absl::Hours(1)) Forget(name);
   }
   if (jobs_.empty()) return;  // an idle cluster sends nothing
   const bool ping = (since_ping_ += elapsed) >= leases_.lease / 8;

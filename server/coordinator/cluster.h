@@ -100,11 +100,12 @@ class Cluster {
   absl::StatusOr<Job*> CreateJob(const v1::Attach& attach, const v1::StoredJob* lost,
                                  const Caller& caller);
   // At least one.
+  // If any can write to the directory `saves`, only those.
   absl::StatusOr<std::vector<Offer>> OffersForNew(const JobSetup& job,
-                                                  const v1::StoredJob* lost) const;
+                                                  const std::string& saves) const;
   // Both give it its tier, placement and shards.
-  absl::Status PlaceOnce(const v1::Attach& attach, const v1::StoredJob* lost, JobSetup& job) const;
-  absl::Status PlaceReplicated(const v1::Attach& attach, const v1::StoredJob* lost,
+  absl::Status PlaceOnce(const v1::Attach& attach, const std::string& saves, JobSetup& job) const;
+  absl::Status PlaceReplicated(const v1::Attach& attach, const std::string& saves, bool rolls_back,
                                JobSetup& job) const;
 
   // cluster_daemons.cc

@@ -22,12 +22,15 @@ absl::StatusOr<Job*> Cluster::CreateJob(const v1::Attach& attach, const v1::Stor
   if (std::ranges::none_of(daemons_, is_open)) {
     return Unavailable("the coordinator has no daemons yet, or only drained ones");
   }
-  const bool is_recorded = lost != nullptr && lost->replicas() > 0;
+  const bool goes_on = lost != nullptr && !TakesOver(attach, lost->trainers());
+  const bool is_recorded = goes_on && lost->replicas() > 0;
+  const v1::Tier tier = is_recorded ? lost->tier() : attach.tier();
   const uint32_t replicas = is_recorded ? lost->replicas() : attach.replicas();
   JobSetup setup{.name = attach.job(),
                  .ephemeral = attach.ephemeral(),
                  .spec = attach.spec(),
-                 .tier = is_recorded ? lost->tier() : attach.tier(),
+                 .tier = tier,
+                 .asked_tier = tier,
                  .gpus = {attach.gpus().begin(), attach.gpus().end()},
                  .leases = leases_,
                  .is_durable = is_durable_,
@@ -38,8 +41,9 @@ absl::StatusOr<Job*> Cluster::CreateJob(const v1::Attach& attach, const v1::Stor
   owner.set_is_confined(!caller.is_admin);
   if (lost != nullptr) owner = lost->owner();
   if (replicas > 1) setup.placement.set_replicas(replicas);
-  ZEROD_RETURN_IF_ERROR(replicas > 1 ? PlaceReplicated(attach, lost, setup)
-                                     : PlaceOnce(attach, lost, setup));
+  const std::string saves = goes_on ? lost->periodic_save().directory() : "";
+  ZEROD_RETURN_IF_ERROR(replicas > 1 ? PlaceReplicated(attach, saves, lost != nullptr, setup)
+                                     : PlaceOnce(attach, saves, setup));
   setup.id = id_ + new_id_();
 
   const Footprint total = TotalFootprint(setup.layout, setup.tier);
@@ -55,12 +59,12 @@ absl::StatusOr<Job*> Cluster::CreateJob(const v1::Attach& attach, const v1::Stor
 }
 
 absl::StatusOr<std::vector<Offer>> Cluster::OffersForNew(const JobSetup& job,
-                                                         const v1::StoredJob* lost) const {
+                                                         const std::string& saves) const {
   std::vector<Offer> offers = OffersFor(job);
   std::erase_if(offers, [](const Offer& offer) { return offer.is_draining; });
-  if (lost != nullptr && lost->has_periodic_save()) {
+  if (!saves.empty()) {
     const auto cannot_save = [&](const Offer& offer) {
-      return !job.MayWrite(offer.checkpoint_roots, lost->periodic_save().directory());
+      return !job.MayWrite(offer.checkpoint_roots, saves);
     };
     if (!std::ranges::all_of(offers, cannot_save)) std::erase_if(offers, cannot_save);
   }
@@ -68,16 +72,16 @@ absl::StatusOr<std::vector<Offer>> Cluster::OffersForNew(const JobSetup& job,
   return Refused("the job asks for the nvme tier, but no daemon was started with --nvme-dir");
 }
 
-absl::Status Cluster::PlaceOnce(const v1::Attach& attach, const v1::StoredJob* lost,
+absl::Status Cluster::PlaceOnce(const v1::Attach& attach, const std::string& saves,
                                 JobSetup& job) const {
-  ZEROD_ASSIGN_OR_RETURN(std::vector<Offer> offers, OffersForNew(job, lost));
+  ZEROD_ASSIGN_OR_RETURN(std::vector<Offer> offers, OffersForNew(job, saves));
   std::vector<Room> rooms;
   for (const Offer& offer : offers) {
     KeepUsableGpus(job.tier, job.gpus, offer.endpoint, rooms.emplace_back(RoomOn(offer.daemon)));
   }
   if (job.tier == v1::TIER_GPU && std::ranges::none_of(rooms, HasGpuRoom)) {
     job.tier = v1::TIER_CPU;
-    ZEROD_ASSIGN_OR_RETURN(offers, OffersForNew(job, lost));
+    ZEROD_ASSIGN_OR_RETURN(offers, OffersForNew(job, saves));
   }
   const uint64_t overhead_bytes =
       std::ranges::max(offers, {}, &Offer::overhead_bytes).overhead_bytes;
@@ -99,12 +103,12 @@ absl::Status Cluster::PlaceOnce(const v1::Attach& attach, const v1::StoredJob* l
   return absl::OkStatus();
 }
 
-absl::Status Cluster::PlaceReplicated(const v1::Attach& attach, const v1::StoredJob* lost,
-                                      JobSetup& job) const {
+absl::Status Cluster::PlaceReplicated(const v1::Attach& attach, const std::string& saves,
+                                      bool rolls_back, JobSetup& job) const {
   if (job.tier == v1::TIER_GPU) job.tier = v1::TIER_CPU;
-  ZEROD_ASSIGN_OR_RETURN(const std::vector<Offer> offers, OffersForNew(job, lost));
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<Offer> offers, OffersForNew(job, saves));
   // A job that has been running goes on with the copies that it can get.
-  if (offers.size() < job.replicas() && lost == nullptr) {
+  if (offers.size() < job.replicas() && !rolls_back) {
     return Refused("zerod.replicas is ", job.replicas(), ", but only ", offers.size(),
                    offers.size() == 1 ? " daemon" : " daemons",
                    " can take the job, and each copy needs its own; start more, or lower it");

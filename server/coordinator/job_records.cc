@@ -16,6 +16,7 @@ absl::StatusOr<std::unique_ptr<Job>> Job::Restore(const v1::StoredJob& stored, L
                  .ephemeral = stored.ephemeral(),
                  .spec = parked.spec(),
                  .tier = parked.tier(),
+                 .asked_tier = stored.replicas() > 0 ? stored.tier() : parked.tier(),
                  .gpus = {parked.gpus().begin(), parked.gpus().end()},
                  .placement = parked.placement(),
                  .leases = leases,
@@ -76,7 +77,7 @@ v1::StoredJob Job::Record() const {
   stored.set_name(name());
   stored.set_ephemeral(setup_.ephemeral);
   run_.Save(stored);
-  stored.set_tier(setup_.tier);
+  stored.set_tier(setup_.asked_tier);
   stored.set_replicas(setup_.replicas());
   *stored.mutable_owner() = owner();
   stored.set_checkpoint(checkpoint_);

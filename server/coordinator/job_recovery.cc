@@ -13,9 +13,6 @@
 namespace zerod::server {
 namespace {
 
-// For the first trainer to return, which notices only at the end of its step. The rest get one
-// more.
-constexpr int kLeasesOfGrace = 180;
 // For a daemon that a running job cannot do without, after the coordinator has changed.
 constexpr int kLeasesOfAbsence = 3;
 
@@ -26,12 +23,11 @@ absl::Status Job::CheckRun(const v1::Attach& attach) {
     if (attach.run() == run_.id()) return absl::OkStatus();
     return Refused("another launch has taken over job '", name(), "'");
   }
-  if (membership_.empty() && !(attach.elastic() && returning_ > 0)) {
+  if (membership_.empty() && TakesOver(attach, returning_)) {
     run_ = Run(context_.new_id());
     returning_ = 0;
   }
-  const bool stands_in = attach.elastic() && !membership_.HasIncumbents();
-  return stands_in ? run_.CheckJoiner(attach) : absl::OkStatus();
+  return membership_.HasIncumbents() ? absl::OkStatus() : run_.CheckJoiner(attach);
 }
 
 void Job::AwaitReturns(uint32_t trainers) {

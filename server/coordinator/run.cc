@@ -40,7 +40,7 @@ absl::Status Run::CheckJoiner(const v1::Attach& attach) const {
       SettingsDifference(standard_->settings(), standard_->group_settings(), attach);
   if (!difference) return absl::OkStatus();
   return Refused(*difference, "; the job's trainers are away and may yet return, so to take it ",
-                 "over, start without zerod.elastic");
+                 "over, start without zerod.elastic while no other trainer waits for it");
 }
 
 bool Run::MustFollow(const v1::Attach& attach) const {

@@ -13,6 +13,15 @@
 
 namespace zerod::server {
 
+// For the first trainer to return, which notices only at the end of its step. The rest get one
+// more.
+inline constexpr int kLeasesOfGrace = 180;
+
+// Whether it begins a new run of a job that has no trainers, of which so many may return.
+inline bool TakesOver(const v1::Attach& attach, uint32_t returning) {
+  return attach.run().empty() && !(attach.elastic() && returning > 0);
+}
+
 class Run {
  public:
   explicit Run(std::string id = {}) : id_(std::move(id)) {}

@@ -159,12 +159,14 @@ def test_other_settings_are_refused_while_the_trainers_are_away(
     steady.call(elastic.start, loader_config(), **settings)
     steady.call(elastic.train_until, 1)
     await_save(cluster, 1)
+    steady.call(elastic.train_until, 2)  # Its answer waits for the record of that save.
+    await_save(cluster, 2)
     restart(cluster, how, name)
     for other in ({"train_batch_size": 20}, {"optimizer": {"type": "AdamW", "params": {"lr": 1}}}):
         refusal = joiner.submit(elastic.start, loader_config() | other, **settings).outcome()
         assert isinstance(refusal, zerod.ZerodError)
         assert "is being trained with" in str(refusal) and "may yet return" in str(refusal)
-    assert steady.call(elastic.train_until, 2)[-1] == "applied"
+    assert steady.call(elastic.train_until, 3)[-1] == "applied"
 
 
 def test_a_joiner_with_another_model_takes_along_nobody_who_returns(launch, cluster):
@@ -216,12 +218,14 @@ def test_a_rollback_keeps_the_jobs_replicas_and_tier(launch, cluster, tmp_path):
     join(second, first, 1, cluster, **without_saves(cluster))
     first.call(remote.close)
     await_save(cluster, 1)
+    second.call(elastic.train_until, 2)  # Its answer waits for the record of that save.
+    await_save(cluster, 2)
     before = cluster.coordinator.job()["id"]
     for name in "ab":
         cluster.kill(name)
     for name in "ab":
         cluster.start(name)
-    second.call(elastic.train_until, 2)
+    second.call(elastic.train_until, 3)
     job = cluster.coordinator.job()
     assert job["id"] != before
     assert (job["replicas"], [shard["tier"] for shard in job["shards"]]) == (2, ["nvme", "nvme"])

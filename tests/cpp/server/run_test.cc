@@ -1,0 +1,68 @@
+// What a lost job keeps of its run, and who may replace that.
+#include "server/coordinator/run.h"
+
+#include "tests/cpp/server/cluster_fixture.h"
+
+namespace zerod::test {
+namespace {
+
+// Its one trainer may return.
+class LostRunTest : public ClusterFixture {
+ protected:
+  void Restore(const std::string& group_settings = "lr 1") {
+    v1::StoredJob stored;
+    stored.set_name("job");
+    stored.set_run("run");
+    stored.set_checkpoint("/root/saves/global_step1");
+    stored.set_trainers(1);
+    stored.set_replicas(2);
+    stored.mutable_standard()->set_settings("batch 8");
+    stored.mutable_standard()->set_group_settings(group_settings);
+    Must(cluster_.Restore(stored));
+  }
+
+  PeerId Come(const std::string& settings, bool elastic, uint32_t min_trainers = 1) {
+    v1::Attach attach = AttachOf(0, min_trainers, "");
+    attach.set_settings(settings);
+    attach.set_group_settings("lr 1");
+    attach.set_elastic(elastic);
+    return Attach(attach);
+  }
+};
+
+TEST_F(LostRunTest, OtherSettingsAreRefusedOnlyWhileItsTrainersMayReturn) {
+  Restore();
+  Pass(server::kLeasesOfGrace * kLease - kTick);
+  EXPECT_FAILS(End(Come("batch 16", true)), kFailedPrecondition, "may yet return");
+  Pass(kTick);
+  EXPECT_NE(Next(Come("batch 16", true)).admitted().restore_from(), "");
+}
+
+TEST_F(LostRunTest, AJoinerGetsItsReplicas) {
+  Restore();
+  const v1::Admitted admitted = Next(Come("batch 8", true)).admitted();
+  EXPECT_EQ(admitted.run(), "run");
+  EXPECT_FALSE(admitted.must_follow());
+  EXPECT_EQ(Job().replicas(), 2U);
+}
+
+TEST_F(LostRunTest, ALaunchThatTakesOverSetsItsOwnReplicas) {
+  Restore();
+  EXPECT_NE(Next(Come("batch 16", false)).admitted().restore_from(), "");
+  EXPECT_EQ(Job().replicas(), 1U);
+}
+
+TEST_F(LostRunTest, OtherSettingsDoNotGetInBesideAJoinerThatWaits) {
+  Restore();
+  const PeerId joiner = Come("batch 8", true, 3);
+  EXPECT_FAILS(End(Come("batch 16", false)), kFailedPrecondition, "trained with batch 8");
+  EXPECT_OK(End(joiner));
+}
+
+TEST_F(LostRunTest, AJoinerThatCannotBeComparedFollows) {
+  Restore(/*group_settings=*/"");
+  EXPECT_TRUE(Next(Come("batch 8", true)).admitted().must_follow());
+}
+
+}  // namespace
+}  // namespace zerod::test
