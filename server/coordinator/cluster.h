@@ -99,8 +99,7 @@ class Cluster {
   // cluster_creation.cc
   absl::StatusOr<Job*> CreateJob(const v1::Attach& attach, const v1::StoredJob* lost,
                                  const Caller& caller);
-  // At least one.
-  // If any can write to the directory `saves`, only those.
+  // At least one. If any can write to the directory `saves`, only those.
   absl::StatusOr<std::vector<Offer>> OffersForNew(const JobSetup& job,
                                                   const std::string& saves) const;
   // Both give it its tier, placement and shards.

@@ -84,9 +84,8 @@ absl::Status Job::Attach(PeerId peer, const v1::Attach& attach) {
   if (refusal.ok()) refusal = CheckRun(attach);
   if (!refusal.ok()) {
     // Trainers that were started by hand count as one launch only until training begins.
-    const bool is_under_way = returning_ > 0 || membership_.HasIncumbents();
     if (membership_.members().empty() && attach.run().empty() &&
-        !(attach.launch().empty() && is_under_way)) {
+        !(attach.launch().empty() && IsUnderWay())) {
       FailLaunch(attach.launch(), refusal);
     }
     Advance();
@@ -98,7 +97,7 @@ absl::Status Job::Attach(PeerId peer, const v1::Attach& attach) {
   }
   // One that joins others may yet find that it does not fit, and must then have changed nothing.
   Trainer& trainer = *membership_.Find(peer);
-  if (brings_save && (returning_ > 0 || membership_.HasIncumbents())) {
+  if (brings_save && IsUnderWay()) {
     trainer.periodic_save = attach.periodic_save();
   } else if (brings_save) {
     run_.SetPeriodicSave(attach.periodic_save());

@@ -194,6 +194,7 @@ class Job {
   v1::Update Draft(const Verdict& verdict) const;
   // Records and announces the decision, admits the joiners, and opens the next attempt.
   void Conclude(const Verdict& verdict);
+  std::vector<Trainer*> AdmitJoiners();
   void Welcome(const std::vector<Trainer*>& admitted);
   v1::Admitted Admission(const Trainer& member) const;
   v1::Roster Roster() const;
@@ -245,6 +246,8 @@ class Job {
 
   // job_recovery.cc
   absl::Status CheckRun(const v1::Attach& attach);
+  // Whether the run has trainers of its own, here or away.
+  bool IsUnderWay() const { return returning_ > 0 || membership_.HasIncumbents(); }
   void AwaitReturns(uint32_t trainers);
   void SendMembersAway(const absl::Status& why);
   void Park();

@@ -125,8 +125,7 @@ void Job::OpenAttempt() {
   doom_is_announced_ = false;
   returning_ = 0;
   const std::vector<Trainer*> stayed = membership_.members();
-  const std::vector<Trainer*> admitted = membership_.Admit();
-  has_admitted_ |= !stayed.empty() && !admitted.empty();
+  const std::vector<Trainer*> admitted = AdmitJoiners();
   SendRoster();
   for (Trainer* member : stayed) {
     member->Become(State::kComputing);
@@ -229,8 +228,7 @@ void Job::Conclude(const Verdict& verdict) {
   const bool moves = !members.empty() && PlanMove();
   if (verdict.outcome != v1::OUTCOME_VOID || members.empty()) has_admitted_ = false;
   const bool admits = !moves && stopping_.empty() && !HasLostShard() && !has_admitted_;
-  const std::vector<Trainer*> admitted = admits ? membership_.Admit() : std::vector<Trainer*>();
-  has_admitted_ |= !members.empty() && !admitted.empty();
+  const std::vector<Trainer*> admitted = admits ? AdmitJoiners() : std::vector<Trainer*>();
   if (verdict.outcome == v1::OUTCOME_VOID) {
     contributors_ = members.size();
     if (!members.empty()) {
@@ -287,6 +285,13 @@ void Job::Conclude(const Verdict& verdict) {
   Enter(moves                           ? Phase::kMoving
         : membership_.members().empty() ? Phase::kGathering
                                         : Phase::kComputing);
+}
+
+std::vector<Trainer*> Job::AdmitJoiners() {
+  const bool has_members = !membership_.members().empty();
+  std::vector<Trainer*> admitted = membership_.Admit();
+  has_admitted_ |= has_members && !admitted.empty();
+  return admitted;
 }
 
 void Job::Welcome(const std::vector<Trainer*>& admitted) {

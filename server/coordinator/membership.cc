@@ -47,20 +47,19 @@ absl::Status Membership::Arrive(PeerId peer, const v1::Attach& attach) {
   if (!empty() && std::none_of(trainers_.begin(), trainers_.end(), same_launch)) {
     ZEROD_RETURN_IF_ERROR(CheckStranger(attach));
   }
-  Trainer& trainer = trainers_[peer] = {
-      .peer = peer,
-      .rank = attach.rank(),
-      .host = attach.host(),
-      .pid = attach.pid(),
-      .launch = attach.launch(),
-      .settings = attach.settings(),
-      .group_settings = attach.group_settings(),
-      .team = attach.team(),
-      .team_size = attach.team_size(),
-      .deterministic = attach.deterministic(),
-      .returns = !attach.run().empty(),
-      .quorum = HasIncumbents() || !attach.run().empty() ? 1 : attach.min_trainers(),
-      .timeout = absl::Seconds(attach.step_timeout_s())};
+  Trainer& trainer = trainers_[peer] = {.peer = peer,
+                                        .rank = attach.rank(),
+                                        .host = attach.host(),
+                                        .pid = attach.pid(),
+                                        .launch = attach.launch(),
+                                        .settings = attach.settings(),
+                                        .group_settings = attach.group_settings(),
+                                        .team = attach.team(),
+                                        .team_size = attach.team_size(),
+                                        .deterministic = attach.deterministic(),
+                                        .returns = !attach.run().empty(),
+                                        .quorum = HasIncumbents() ? 1 : attach.min_trainers(),
+                                        .timeout = absl::Seconds(attach.step_timeout_s())};
   joiners_.push_back(&trainer);
   if (!trainer.team.empty()) ++team_arrivals_[trainer.team];
   return absl::OkStatus();
@@ -134,7 +133,7 @@ std::vector<Trainer*> Membership::Admit() {
   for (const Trainer* trainer : All()) {
     if (IsIncumbent(trainer)) standards.insert(trainer->group_settings);
   }
-  const bool has_incumbents = !standards.empty();
+  const bool has_incumbents = HasIncumbents();
   standards.erase("");
   std::vector<Trainer*> admitted;
   for (Trainer* joiner : std::exchange(joiners_, {})) {

@@ -19,13 +19,16 @@ def attempt_once(state):
     raise AssertionError("the epoch ended in mid-step")
 
 
+def without_saves(cluster):
+    return {"address": cluster.coordinator.address, "job": "j", "elastic": True}
+
+
 def saving_in(directory, cluster):
-    return {
-        "address": cluster.coordinator.address,
-        "job": "j",
-        "elastic": True,
-        "checkpoint": {"dir": str(directory), "every_steps": 1},
-    }
+    return without_saves(cluster) | {"checkpoint": {"dir": str(directory), "every_steps": 1}}
+
+
+def await_lone_joiner(cluster):
+    cluster.await_job(lambda job: [each["state"] for each in job["trainers"]] == ["joining"])
 
 
 def start_doomed_joiner(launch, cluster, directory):
@@ -66,7 +69,7 @@ def test_a_joiner_that_comes_during_a_restart_and_dies_changes_no_saves(launch, 
     first = cluster.await_job(lambda job: job["last_checkpoint"])["last_checkpoint"]
     cluster.stop("b")
     steady.submit(elastic.train_until, 2)
-    cluster.await_job(lambda job: [each["state"] for each in job["trainers"]] == ["joining"])
+    await_lone_joiner(cluster)
     start_doomed_joiner(launch, cluster, tmp_path / "stray")
     cluster.await_job(lambda job: len(job["trainers"]) == 2)
     cluster.start("b")
@@ -82,10 +85,6 @@ def join(joiner, member, step, cluster, **settings):
     cluster.await_job(lambda job: len(job["trainers"]) == 2)
     member.call(elastic.train_until, step)
     joiner.result()
-
-
-def without_saves(cluster):
-    return {"address": cluster.coordinator.address, "job": "j", "elastic": True}
 
 
 def await_save(cluster, step):
@@ -175,7 +174,7 @@ def test_a_joiner_with_another_model_takes_along_nobody_who_returns(launch, clus
     steady.call(elastic.start, loader_config(), **without_saves(cluster))
     cluster.stop("b")
     steady.submit(elastic.train_until, 1)
-    cluster.await_job(lambda job: [each["state"] for each in job["trainers"]] == ["joining"])
+    await_lone_joiner(cluster)
     joiner.submit(elastic.start, loader_config(), elastic.Tally, **without_saves(cluster))
     assert "differs from that of job 'j'" in str(joiner.outcome())
     cluster.start("b")
@@ -202,7 +201,7 @@ def test_a_joiners_min_trainers_holds_up_nobody_who_returns(launch, cluster):
     steady.call(elastic.start, loader_config(), **settings)
     cluster.stop("b")
     joiner.submit(elastic.train_through, 1, config=loader_config(), min_trainers=3, **settings)
-    cluster.await_job(lambda job: [each["state"] for each in job["trainers"]] == ["joining"])
+    await_lone_joiner(cluster)
     steady.submit(elastic.train_until, 1)
     cluster.await_job(lambda job: len(job["trainers"]) == 2)
     cluster.start("b")
