@@ -212,6 +212,8 @@ inline Result Train(Learner& learner, int first_step, int steps, int rank = 0) {
   return result;
 }
 
+inline Result ThreeSteps(Learner& learner) { return Train(learner, 0, 3); }
+
 // The same on the cpu tier, from main memory.
 inline Result OnCpuTier(const std::function<Result(Learner&)>& run) {
   const LocalCluster cluster(1);

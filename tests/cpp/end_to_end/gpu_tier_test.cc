@@ -1,8 +1,6 @@
 // The gpu tier, CUDA IPC and pinned slots, on the doubles.
 #include <thread>
 
-#include "absl/strings/match.h"
-#include "server/tiers/gpu_tier.h"
 #include "tests/cpp/end_to_end/gpu_cluster.h"
 #include "tests/cpp/scratch_directory.h"
 
@@ -11,15 +9,6 @@ namespace {
 
 // Leaves about 7 MiB for state, after the shares for slots and scratch.
 constexpr uint64_t kTightBytes = 31 * kMiB;
-
-Result ThreeSteps(Learner& learner) { return Train(learner, 0, 3); }
-
-// Work on a GPU is only queued, so any of a step's calls may be the first to hear of a failure.
-absl::Status TryStep(Learner& learner) {
-  ZEROD_RETURN_IF_ERROR(learner.Backward(0));
-  ZEROD_RETURN_IF_ERROR(learner->Seal(2, MixedCommit()));
-  return learner->AwaitDecision().status();
-}
 
 struct Case {
   std::string name;
@@ -335,128 +324,6 @@ TEST_F(GpuTierTest, ADaemonThatCannotUseItsGpusDoesNotStart) {
   EXPECT_FAILS(start({{"1", "1"}, {}, "", two}), kInvalidArgument, "named twice");
   EXPECT_FAILS(start({{"0"}, {1, 2}, "", two}), kInvalidArgument, "2 sizes for 1 GPUs");
   EXPECT_FAILS(start({{"0", "1"}, {1, 2 * kGpuBytes}, "", two}), kInvalidArgument, "GPU 1");
-}
-
-TEST_F(GpuTierTest, AFailedGpuEndsItsJobAndNoOther) {
-  FakeProcess& process = On({0});
-  const LocalCluster cluster(1, DaemonOn(process));
-  TrainerOptions options = cluster.Options(Transport::kShm);
-  Learner learner(OnGpuTier(options), MixedJob(), &On({0}));
-  options.job = "on the cpu tier";
-  Learner bystander(options, MixedJob());
-  process.BreakGpu(0);
-  EXPECT_FAILS(TryStep(learner), kDataLoss, "GPU 0");
-  EXPECT_EQ(bystander.Step(0).outcome, Outcome::kApplied);
-}
-
-TEST_F(GpuTierTest, AJobRollsBackOntoTheGpusThatAreLeftAndThenIntoMainMemory) {
-  const ScratchDirectory scratch;
-  FakeProcess& process = On({0, 1});
-  server::DaemonOptions daemon = DaemonOn(process);
-  daemon.checkpoint_roots = {scratch / "saved"};
-  const LocalCluster cluster(1, daemon);
-  Learner learner(OnGpuTier(cluster.Options(Transport::kShm)), MixedJob());
-  const Result expected = OnCpuTier([](Learner& plain) {
-    plain.Step(0);
-    return Train(plain, 1, 2);
-  });
-  learner.Step(0);
-  ASSERT_TRUE(Must(Must(learner->StartSave({.directory = scratch / "saved"}))->Wait(30)));
-  for (const int gpu : {0, 1}) {
-    process.BreakGpu(gpu);
-    EXPECT_FALSE(TryStep(learner).ok());
-    ASSERT_TRUE(Eventually([&] { return learner->MayRejoin(); }));
-    ASSERT_OK(learner->Rejoin());
-    EXPECT_EQ(learner->admission().tier, gpu == 0 ? Tier::kGpu : Tier::kCpu);
-    EXPECT_TRUE(Train(learner, 1, 2) == expected);
-    const v1::DaemonStatus status = cluster.Status().daemons(0);
-    EXPECT_TRUE(status.gpus(0).has_failed());
-    EXPECT_EQ(status.gpus(1).has_failed(), gpu == 1);
-  }
-}
-
-TEST_F(GpuTierTest, ARollbackOutlastsAGpuThatFailedWhileIdle) {
-  const ScratchDirectory scratch;
-  const auto saving = [&](FakeProcess& process) {
-    server::DaemonOptions daemon = DaemonOn(process);
-    daemon.checkpoint_roots = {scratch / "saved"};
-    return daemon;
-  };
-  FakeProcess& busy = On({0});
-  FakeProcess& idle = On({1});
-  LocalCluster cluster(1, saving(busy));
-  Learner learner(OnGpuTier(cluster.Options(Transport::kShm)), MixedJob());
-  ASSERT_TRUE(Must(Must(learner->StartSave({.directory = scratch / "saved"}))->Wait(30)));
-  cluster.Add(saving(idle));
-  busy.BreakGpu(0);
-  idle.BreakGpu(0);
-  EXPECT_FALSE(TryStep(learner).ok());
-  ASSERT_TRUE(Eventually([&] { return learner->MayRejoin(); }));
-  EXPECT_FALSE(cluster.Status().daemons(1).gpus(0).has_failed());
-  ASSERT_OK(learner->Rejoin());
-  EXPECT_TRUE(cluster.Status().daemons(1).gpus(0).has_failed());
-  EXPECT_EQ(learner->admission().tier, Tier::kCpu);
-  EXPECT_TRUE(Train(learner, 0, 2) == OnCpuTier([](Learner& plain) { return Train(plain, 0, 2); }));
-}
-
-TEST_F(GpuTierTest, AGpuThatFailedWhileIdleRefusesOnlyOneJob) {
-  FakeProcess& process = On({0, 1});
-  const LocalCluster cluster(1, DaemonOn(process));
-  const TrainerOptions options = OnGpuTier(cluster.Options(Transport::kShm));
-  process.BreakGpu(1);
-  const absl::Status refusal = Trainer::Attach(options, MixedJob()).status();
-  EXPECT_FAILS(refusal, kUnavailable, "GPU 1");
-  EXPECT_TRUE(absl::StartsWith(refusal.message(), "daemon ")) << refusal;
-  // The trainer's own context on that GPU is sound.
-  Learner learner(options, MixedJob(), &On({1}));
-  EXPECT_EQ(learner->admission().tier, Tier::kGpu);
-  EXPECT_TRUE(Mentions(learner->TakeFallbacks().at(0), "has failed in that daemon"));
-  EXPECT_TRUE(ThreeSteps(learner) == OnCpuTier(ThreeSteps));
-}
-
-TEST_F(GpuTierTest, AGpuHasFailedOnlyIfItHangsOrStaysBroken) {
-  FakeProcess& process = On({0, 1});
-  server::Card broken(*Must(process.Gpus())[0], kGpuBytes);
-  server::Card hung(*Must(process.Gpus())[1], kGpuBytes);
-  process.BreakGpu(0);
-  for (server::Card* card : {&broken, &hung}) {
-    EXPECT_FAILS(card->Note(absl::InternalError("a copy failed")), kInternal, "a copy failed");
-  }
-  EXPECT_TRUE(broken.has_failed);
-  EXPECT_FALSE(hung.has_failed);
-  EXPECT_FAILS(hung.Note(absl::DeadlineExceededError("no answer")), kDeadlineExceeded);
-  EXPECT_TRUE(hung.has_failed);
-}
-
-TEST_F(GpuTierTest, ATierNeitherAwaitsNorFreesAnythingOnAGpuThatHangs) {
-  FakeMachine machine(2, kGpuBytes);  // The fixture's must end with no memory in use.
-  FakeProcess& process = machine.NewProcess();
-  const auto gpus = Must(server::Gpus::Open({.devices = {"0", "1"}, .runtime = &process}));
-  auto tier = Must(server::GpuTier::Create(
-      {{.bytes = {4096}, .gpu = 1, .chunks = 1}, {.bytes = {4096}, .gpu = 2, .chunks = 1}}, nullptr,
-      *gpus, [](const absl::Status&) {}, nullptr));
-  const uint64_t used_bytes = machine.used_bytes(0);
-  const int64_t events = process.events_recorded();
-  gpus->cards()[0].Note(absl::DeadlineExceededError("no answer")).IgnoreError();
-  tier.reset();
-  EXPECT_EQ(process.events_recorded() - events, 2);  // on the streams of the sound one
-  EXPECT_EQ(machine.used_bytes(0), used_bytes);
-  EXPECT_EQ(machine.used_bytes(1), 0U);
-}
-
-TEST_F(GpuTierTest, ATrainerWhoseGpuFailsIsToldAndTheJobStays) {
-  const LocalCluster cluster(1, DaemonOn(On({0})));
-  const TrainerOptions options = OnGpuTier(cluster.Options(Transport::kShm));
-  {
-    FakeProcess& process = On({0});
-    Learner learner(options, MixedJob(), &process);
-    const ConstView gradient = learner.Compute(1, Floats(77, 1));
-    process.BreakGpu(0);
-    EXPECT_FAILS(learner->Push({{gradient}}), kInternal, "the trainer's device failed");
-  }
-  ASSERT_TRUE(Eventually([&] { return cluster.Status().jobs(0).trainers().empty(); }));
-  Learner next(options, MixedJob(), &On({0}));
-  EXPECT_TRUE(ThreeSteps(next) == OnCpuTier(ThreeSteps));
 }
 
 TEST_F(GpuTierTest, ExportedSlotsOutliveTheJobUntilTheTrainerLetsGo) {
