@@ -50,6 +50,12 @@ absl::StatusOr<std::unique_ptr<DataPath>> DataPath::Open(const Layout& layout,
   return path;
 }
 
+void DataPath::Close() {
+  for (const Direction* direction : {&outgoing_, &incoming_}) {
+    for (const Channel& channel : direction->channels) channel.route().lane().Close();
+  }
+}
+
 std::set<std::string> DataPath::Fallbacks() const {
   std::set<std::string> reasons;
   for (const Direction* direction : {&outgoing_, &incoming_}) {

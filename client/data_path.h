@@ -42,6 +42,9 @@ class DataPath {
                      bool fleeting = false);
   absl::Status Fetch(const v1::Request& header, std::span<const Part> parts);
 
+  // Ends every lane, and frees nothing.
+  void Close();
+
   const Route& route(size_t daemon) const { return incoming_.channels[daemon].route(); }
   // Of all routes, without repeats.
   std::set<std::string> Fallbacks() const;

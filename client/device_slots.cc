@@ -74,7 +74,8 @@ absl::StatusOr<gpu::NcclLink::Outcome> DeviceSlots::Move(Lane& lane, size_t byte
   }
   const bool was_connected = link_->connected();
   ZEROD_ASSIGN_OR_RETURN(const gpu::NcclLink::Outcome outcome, TryMove(lane, bytes, to_daemon));
-  return outcome.failure.ok() || !was_connected ? outcome : TryMove(lane, bytes, to_daemon);
+  if (outcome.failure.ok() || !was_connected || !stream_failure().ok()) return outcome;
+  return TryMove(lane, bytes, to_daemon);
 }
 
 absl::StatusOr<gpu::NcclLink::Outcome> DeviceSlots::TryMove(Lane& lane, size_t bytes,

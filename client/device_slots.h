@@ -34,6 +34,8 @@ class DeviceSlots {
   // A transfer that fails is tried once more, on a new communicator. With an Outcome the lane is
   // still whole. No request may be unanswered.
   absl::StatusOr<gpu::NcclLink::Outcome> Move(Lane& lane, size_t bytes, bool to_daemon);
+  // After a Move.
+  const absl::Status& stream_failure() const { return link_->stream_failure(); }
 
  private:
   explicit DeviceSlots(gpu::Gpu& gpu) : gpu_(gpu) {}

@@ -15,12 +15,23 @@ namespace {
 constexpr absl::Duration kOpenTimeout = absl::Seconds(8);
 constexpr absl::Duration kDeviceOpenTimeout = absl::Seconds(60);
 
+constexpr char kHangMark[] = "zerod/device-hangs";
+
 }  // namespace
 
 absl::Status DeviceFailed(const absl::Status& status) {
   if (status.ok()) return status;
-  return Fail(absl::StatusCode::kInternal, "the trainer's device failed: ", status.message());
+  const absl::Status failure =
+      Fail(absl::StatusCode::kInternal, "the trainer's device failed: ", status.message());
+  return absl::IsDeadlineExceeded(status) ? AsHang(failure) : failure;
 }
+
+absl::Status AsHang(absl::Status status) {
+  status.SetPayload(kHangMark, {});
+  return status;
+}
+
+bool IsHang(const absl::Status& status) { return status.GetPayload(kHangMark).has_value(); }
 
 absl::StatusOr<Route> Route::Open(const v1::Endpoint& endpoint, const RouteOptions& options,
                                   v1::Request open, const Deadline& deadline) {
@@ -159,6 +170,7 @@ absl::StatusOr<size_t> Route::AwaitReply(v1::Reply& reply, std::span<std::byte> 
 absl::Status Route::Connect(bool to_daemon) {
   if (!device_slots_ || device_slots_->connected()) return absl::OkStatus();
   const auto outcome = device_slots_->Move(*lane_, kPieceAlignmentBytes, to_daemon);
+  ZEROD_RETURN_IF_ERROR(DeviceFailed(device_slots_->stream_failure()));
   if (!outcome.ok()) return Lost(outcome.status());
   ZEROD_RETURN_IF_ERROR(FallBack(outcome->failure));
   if (!outcome->failure.ok()) device_slots_.reset();
@@ -168,6 +180,7 @@ absl::Status Route::Connect(bool to_daemon) {
 absl::Status Route::Move(size_t bytes, bool to_daemon) {
   if (transport() != Transport::kNccl) return absl::OkStatus();
   const auto outcome = device_slots_->Move(*lane_, bytes, to_daemon);
+  ZEROD_RETURN_IF_ERROR(DeviceFailed(device_slots_->stream_failure()));
   return Lost(outcome.ok() ? outcome->failure : outcome.status());
 }
 

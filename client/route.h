@@ -31,6 +31,9 @@ struct RouteOptions {
 
 // An error of the trainer's own device, in a form that ends the membership.
 absl::Status DeviceFailed(const absl::Status& status);
+// The same status, marked as that of a device that did not finish its work in time.
+absl::Status AsHang(absl::Status status);
+bool IsHang(const absl::Status& status);
 
 class Route {
  public:

@@ -8,6 +8,7 @@
 #include "client/loader.h"
 #include "client/save_impl.h"
 #include "client/trainer_impl.h"
+#include "common/gpu/abandon.h"
 #include "common/messages.h"
 #include "common/text.h"
 
@@ -340,6 +341,10 @@ absl::StatusOr<bool> Trainer::Leave(const std::string& client_state) {
   ZEROD_RETURN_IF_ERROR(CheckClientState(client_state));
   self.has_given_up = true;
   self.DropTransfers();
+  if (self.device_hangs && self.data) {
+    self.data->Close();
+    gpu::Abandon(std::move(self.data));
+  }
   self.data.reset();
   ZEROD_RETURN_IF_ERROR(self.failure);
   v1::TrainerMessage message;

@@ -175,6 +175,7 @@ absl::Status Trainer::Impl::OutOfTurn() {
 }
 
 absl::Status Trainer::Impl::OnLanes(const absl::Status& status) {
+  if (client::IsHang(status)) has_given_up = device_hangs = true;
   return status.ok() || absl::IsCancelled(status) ? status : End(session->CauseOf(status));
 }
 
@@ -214,8 +215,8 @@ absl::StatusOr<Trainer::Impl::Task> Trainer::Impl::WhenReady(std::span<const Con
     const absl::Status status = gpu::Await(ready, absl::Seconds(options.step_timeout_s),
                                            [&] { return checked = CheckWait(); });
     if (status.ok()) return task();
-    return checked.ok() && !absl::IsDeadlineExceeded(status) ? client::DeviceFailed(status)
-                                                             : status;
+    if (!checked.ok()) return status;
+    return absl::IsDeadlineExceeded(status) ? client::AsHang(status) : client::DeviceFailed(status);
   };
 }
 

@@ -120,6 +120,7 @@ class Trainer::Impl {
   bool has_given_up = false;               // on rejoining
   std::vector<uint64_t> old_fingerprints;  // while it has no lanes
 
+  bool device_hangs = false;
   std::set<std::string> told_fallbacks;
   std::atomic<bool> is_ending = false;
   absl::Status push_failure;  // the pusher's own

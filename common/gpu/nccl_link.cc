@@ -40,7 +40,7 @@ absl::StatusOr<NcclLink::Outcome> NcclLink::Run(Turn turn, const Transfer& trans
   }
   if (!own.ok()) {
     communicator_.reset();
-    Await(stream_).IgnoreError();
+    stream_failure_ = Await(stream_);
   }
   turn.reset();
 

@@ -46,8 +46,9 @@ class NcclLink {
   bool connected() const { return communicator_ != nullptr; }
 
   // Call it as soon as both ends have agreed. An error means that the peer is lost. The stream is
-  // idle afterwards in any case.
+  // idle afterwards, unless it has failed.
   absl::StatusOr<Outcome> Run(Turn turn, const Transfer& transfer, const Peer& peer);
+  const absl::Status& stream_failure() const { return stream_failure_; }
 
  private:
   absl::Status Issue(const Transfer& transfer, absl::Duration timeout,
@@ -59,6 +60,7 @@ class NcclLink {
   Stream& stream_;
   const int rank_;
   std::unique_ptr<Communicator> communicator_;
+  absl::Status stream_failure_;
 };
 
 }  // namespace zerod::gpu

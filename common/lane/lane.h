@@ -37,6 +37,9 @@ class Lane {
     return slots().subspan(request % kLaneSlots * slot_bytes, slot_bytes);
   }
 
+  // Keeps them mapped.
+  std::shared_ptr<const void> ShareSlots() const { return slots_; }
+
   // `payload` is empty or starts a slot. Never blocks.
   virtual absl::Status Send(const google::protobuf::MessageLite& header,
                             std::span<const std::byte> payload) = 0;

@@ -27,8 +27,6 @@ class Mapping {
   ~Mapping();
 
   std::span<std::byte> bytes() const { return bytes_; }
-  // It stays mapped for as long as the process lives.
-  void Abandon() { bytes_ = {}; }
 
  private:
   static absl::StatusOr<Mapping> Map(int fd, int flags, size_t bytes);

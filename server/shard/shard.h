@@ -40,7 +40,7 @@ class Shard {
   // A lane's slot on one of the daemon's GPUs, and an idle stream there.
   struct DeviceSlot {
     std::span<std::byte> memory;
-    gpu::Gpu* gpu = nullptr;
+    Card* card = nullptr;
     gpu::Stream* stream = nullptr;
   };
 
@@ -100,7 +100,7 @@ class Shard {
   // A request that has been checked, and where its values are.
   struct Frame {
     bool IsOn(const GpuTier::Share& share) const {
-      return device != nullptr && device->gpu == &share.card->gpu;
+      return device != nullptr && device->card == share.card;
     }
 
     const v1::Request& request;

@@ -200,8 +200,9 @@ absl::Status Shard::ServeThroughHostSlot(const Frame& frame, std::span<Part> par
   const auto copy = [&](std::byte* to, const std::byte* from) {
     absl::Status status = frame.device->stream->Copy(to, from, bytes);
     if (status.ok()) status = gpu::Await(*frame.device->stream);
-    return status.ok() ? status
-                       : Unavailable(frame.device->gpu->Name(), " failed: ", status.message());
+    Card& card = *frame.device->card;
+    return card.Note(status).ok() ? status
+                                  : Unavailable(card.gpu.Name(), " failed: ", status.message());
   };
   if (!frame.request.has_fetch()) ZEROD_RETURN_IF_ERROR(copy(host, device));
   ZEROD_RETURN_IF_ERROR(ServeOnHost(frame, parts, host));

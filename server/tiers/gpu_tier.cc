@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <numeric>
-#include <tuple>
 
+#include "common/gpu/abandon.h"
 #include "common/gpu/await.h"
 #include "common/status.h"
 
@@ -61,13 +61,13 @@ GpuTier::~GpuTier() {
 }
 
 void GpuTier::Abandon(uint32_t gpu) {
-  std::ignore = shares_[gpu]->records.release();
-  std::ignore = shares_[gpu]->ballast.release();
+  gpu::Abandon(std::move(shares_[gpu]->records));
+  gpu::Abandon(std::move(shares_[gpu]->ballast));
   for (Segment& segment : segments_) {
-    if (segment.gpu == gpu) std::ignore = segment.memory.release();
+    if (segment.gpu == gpu) gpu::Abandon(std::move(segment.memory));
   }
-  std::ignore = pinned_.release();
-  staging_.Abandon();
+  gpu::Abandon(std::move(pinned_));
+  gpu::Abandon(std::make_shared<Mapping>(std::move(staging_)));
 }
 
 void GpuTier::Cut(Gpus& gpus) {

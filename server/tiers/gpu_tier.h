@@ -88,7 +88,6 @@ class GpuTier final : public Tier {
 
   GpuTier() = default;
   void Cut(Gpus& gpus);
-  // Gives up all that a hung GPU's work may refer to. Freeing it would wait for that work.
   void Abandon(uint32_t gpu);
   absl::Status SetUp(Share& share, uint32_t gpu, const GpuTier* predecessor);
   absl::Status Allocate(Segment& segment);

@@ -62,6 +62,10 @@ std::vector<uint32_t> Gpus::Failed() const {
   return failed;
 }
 
+size_t Gpus::CountHung() const {
+  return std::ranges::count_if(cards_, [](const Card& card) { return card.hangs.load(); });
+}
+
 absl::StatusOr<std::unique_ptr<Gpus>> Gpus::Open(const GpuOptions& options) {
   std::unique_ptr<Gpus> gpus(new Gpus(options));
   const std::vector<uint64_t>& budgets = options.budget_bytes;

@@ -58,6 +58,7 @@ class Gpus {
   std::deque<Card>& cards() { return cards_; }
   // Their indexes.
   std::vector<uint32_t> Failed() const;
+  size_t CountHung() const;
   absl::StatusOr<gpu::Nccl*> LoadNccl() const {
     return options_.runtime->LoadNccl(options_.nccl_library);
   }

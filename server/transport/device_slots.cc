@@ -37,7 +37,7 @@ absl::StatusOr<std::unique_ptr<DeviceSlots>> DeviceSlots::ForIpc(Gpus& gpus, con
   const std::string probe = RandomId();
   ZEROD_RETURN_IF_ERROR(made->stream_->Copy(
       made->memory_.get(), reinterpret_cast<const std::byte*>(probe.data()), probe.size()));
-  ZEROD_RETURN_IF_ERROR(gpu::Await(*made->stream_));
+  ZEROD_RETURN_IF_ERROR(card->Note(gpu::Await(*made->stream_)));
   ZEROD_ASSIGN_OR_RETURN(*opened.mutable_ipc_handle(), card->gpu.Export(made->memory_.get()));
   opened.set_ipc_probe(probe);
   opened.set_device_slot_bytes(made->slot_bytes_);
@@ -79,7 +79,7 @@ absl::StatusOr<std::unique_ptr<DeviceSlots>> DeviceSlots::ForNccl(Gpus& gpus, co
 }
 
 Shard::DeviceSlot DeviceSlots::Slot(uint64_t request) const {
-  return {{memory_.get() + request % slots_ * slot_bytes_, slot_bytes_}, &gpu(), stream_.get()};
+  return {{memory_.get() + request % slots_ * slot_bytes_, slot_bytes_}, &card_, stream_.get()};
 }
 
 absl::Status DeviceSlots::Move(const v1::Move& move, Lane& lane,
@@ -118,8 +118,9 @@ absl::Status DeviceSlots::Move(const v1::Move& move, Lane& lane,
   ZEROD_RETURN_IF_ERROR(lane.Send(go, {}));
   const gpu::NcclLink::Transfer transfer{
       .values = {memory_.get(), move.bytes()}, .sends = !move.to_daemon(), .id = go.nccl_id()};
-  ZEROD_ASSIGN_OR_RETURN(const gpu::NcclLink::Outcome outcome,
-                         link_->Run(*std::move(turn), transfer, {tell, hear}));
+  const auto result = link_->Run(*std::move(turn), transfer, {tell, hear});
+  ZEROD_RETURN_IF_ERROR(card_.Note(link_->stream_failure()));
+  ZEROD_ASSIGN_OR_RETURN(const gpu::NcclLink::Outcome outcome, result);
   // Each keeps the GPU from other lanes for a while, and an id that nobody used keeps a socket.
   constexpr int kMostFailures = 3;
   failures_in_a_row_ = outcome.failure.ok() ? 0 : failures_in_a_row_ + 1;

@@ -6,6 +6,7 @@
 
 #include "common/deadline.h"
 #include "common/footprint.h"
+#include "common/gpu/abandon.h"
 #include "common/messages.h"
 #include "zerod/v1/shard.pb.h"
 
@@ -81,6 +82,7 @@ void LaneServer::Stop() {
 }
 
 void LaneServer::Run(Lane& lane, const std::optional<Caller>& caller) {
+  const size_t hung_before = gpus_.CountHung();  // which get no lanes, and none of their work
   Binding binding;
   absl::Status end = Open(lane, caller, binding);
   if (end.ok()) end = Serve(lane, binding, !caller);
@@ -88,8 +90,12 @@ void LaneServer::Run(Lane& lane, const std::optional<Caller>& caller) {
   // Exported memory must outlive the trainer's mapping of it, which goes before its socket.
   for (v1::Request request; binding.device && binding.device->is_exported();) {
     const auto received = lane.Receive(request, lane.Slot(0), kIdleCheck);
-    if (!received.ok()) return;
+    if (!received.ok()) break;
     if (received->has_value()) Refuse(lane, end);
+  }
+  if ((binding.pinned || binding.device) && gpus_.CountHung() > hung_before) {
+    gpu::Abandon(std::make_shared<Binding>(std::move(binding)));
+    gpu::Abandon(lane.ShareSlots());
   }
 }
 

@@ -121,11 +121,13 @@ def test_an_error_of_the_device_ends_the_training(attach, accelerator):
         train(engine, [tokens(0)])
 
 
-def test_a_device_that_never_finishes_is_a_time_out(attach, accelerator):
+def test_a_device_that_never_finishes_is_a_time_out_and_holds_up_no_close(attach, accelerator):
     engine = attach(Language(), make_config(zerod={"step_timeout_s": 1}))
     accelerator.is_computed.clear()
     with pytest.raises(zerod.StepTimeout, match="the GPU did not finish its work within 1s"):
         train(engine, [tokens(0)])
+    engine.close()
+    assert len(accelerator.pinned) == 2  # CUDA would wait for the device before it unpins.
 
 
 @pytest.mark.parametrize(

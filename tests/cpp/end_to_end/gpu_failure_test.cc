@@ -1,5 +1,6 @@
 // GPUs that break or hang, on the doubles.
 #include "absl/strings/match.h"
+#include "common/gpu/abandon.h"
 #include "server/tiers/gpu_tier.h"
 #include "tests/cpp/end_to_end/gpu_cluster.h"
 #include "tests/cpp/scratch_directory.h"
@@ -107,7 +108,7 @@ TEST_F(GpuFailureTest, AGpuHasFailedOnlyIfItHangsOrStaysBroken) {
   EXPECT_TRUE(hung.has_failed);
 }
 
-TEST_F(GpuFailureTest, ATierNeitherAwaitsNorFreesAnythingOnAGpuThatHangs) {
+TEST_F(GpuFailureTest, ATierAwaitsAGpuThatHangsOnceAndFreesNothingThere) {
   FakeMachine machine(2, kGpuBytes);  // The fixture's must end with no memory in use.
   FakeProcess& process = machine.NewProcess();
   const auto gpus = Must(server::Gpus::Open({.devices = {"0", "1"}, .runtime = &process}));
@@ -116,12 +117,86 @@ TEST_F(GpuFailureTest, ATierNeitherAwaitsNorFreesAnythingOnAGpuThatHangs) {
       *gpus, [](const absl::Status&) {}, nullptr));
   const uint64_t used_bytes = machine.used_bytes(0);
   const int64_t events = process.events_recorded();
-  gpus->cards()[0].Note(absl::DeadlineExceededError("no answer")).IgnoreError();
+  process.HangGpu(0);
   tier.reset();
-  EXPECT_EQ(process.events_recorded() - events, 2);  // on the streams of the sound one
+  EXPECT_EQ(process.events_recorded() - events, 3);  // the one that finds it out, and the other's
+  EXPECT_EQ(machine.violations(), std::vector<std::string>());
   EXPECT_EQ(machine.used_bytes(0), used_bytes);
   EXPECT_EQ(machine.used_bytes(1), 0U);
 }
+
+struct HangingPath {
+  std::string name;
+  Tier tier;
+  Transport transport;
+  bool cuda_ipc = true;
+};
+
+void PrintTo(const HangingPath& path, std::ostream* out) { *out << path.name; }
+
+// What is abandoned stays in use, so these have a machine of their own.
+class GpuHangTest : public GpuFixture, public testing::WithParamInterface<HangingPath> {
+ protected:
+  void TearDown() override { EXPECT_EQ(own_.violations(), std::vector<std::string>()); }
+
+  static TrainerOptions Options(const LocalCluster& cluster) {
+    TrainerOptions options = cluster.Options(GetParam().transport);
+    options.tier = GetParam().tier;
+    options.cuda_ipc = GetParam().cuda_ipc;
+    return options;
+  }
+
+  FakeProcess& NewTrainer() {
+    return own_.NewProcess({{GetParam().transport == Transport::kNccl ? 1 : 0}});
+  }
+
+  FakeMachine own_{2, kGpuBytes};
+  FakeProcess& daemon_ = own_.NewProcess({{0}});
+};
+
+TEST_P(GpuHangTest, ADaemonGivesItsGpuUpFreesNothingThereAndServesOn) {
+  const LocalCluster cluster(1, DaemonOn(daemon_));
+  {
+    Learner learner(Options(cluster), MixedJob(), &NewTrainer());
+    learner.Step(0);
+    daemon_.HangGpu(0);
+    EXPECT_FALSE(TryStep(learner).ok());
+  }
+  EXPECT_TRUE(Eventually([&] { return cluster.Status().daemons(0).gpus(0).has_failed(); }));
+  TrainerOptions options = OnGpuTier(cluster.Options(Transport::kShm));
+  options.job = "another";
+  Learner next(options, MixedJob());
+  EXPECT_TRUE(ThreeSteps(next) == OnCpuTier(ThreeSteps));
+}
+
+TEST_P(GpuHangTest, ATrainerIsToldLeavesWithoutFreeingAndTheJobStays) {
+  const LocalCluster cluster(1, DaemonOn(daemon_));
+  FakeProcess& process = NewTrainer();
+  auto learner = std::make_shared<Learner>(Options(cluster), MixedJob(), &process);
+  learner->Step(0);
+  process.HangGpu(0);
+  EXPECT_FAILS(TryStep(*learner), kDeadlineExceeded, "the GPU did not finish");
+  EXPECT_FALSE((*learner)->MayRejoin());
+  process.DieSilently();  // so the daemon may free what it has imported
+  EXPECT_FALSE((*learner)->Leave().ok());
+  gpu::Abandon(learner);  // for the sake of its own tensors
+  ASSERT_TRUE(Eventually([&] { return cluster.Status().jobs(0).trainers().empty(); }));
+  TrainerOptions options = cluster.Options(Transport::kShm);
+  options.tier = GetParam().tier;
+  Learner next(options, MixedJob());
+  EXPECT_TRUE(Train(next, 1, 1) == OnCpuTier([](Learner& plain) {
+                plain.Step(0);
+                return Train(plain, 1, 1);
+              }));
+}
+
+INSTANTIATE_TEST_SUITE_P(, GpuHangTest,
+                         testing::Values(HangingPath{"Ipc", Tier::kGpu, Transport::kShm},
+                                         HangingPath{"Pinned", Tier::kGpu, Transport::kShm, false},
+                                         HangingPath{"Nccl", Tier::kGpu, Transport::kNccl},
+                                         HangingPath{"NcclToTheCpuTier", Tier::kCpu,
+                                                     Transport::kNccl}),
+                         testing::PrintToStringParamName());
 
 TEST_F(GpuFailureTest, ATrainerWhoseGpuFailsIsToldAndTheJobStays) {
   const LocalCluster cluster(1, DaemonOn(On({0})));

@@ -202,6 +202,11 @@ class FakeRuntime final : public FakeProcess {
     }
   }
 
+  void HangGpu(int ordinal) override {
+    absl::MutexLock lock(&world_.mutex);
+    gpus_.at(ordinal)->context().hangs = true;
+  }
+
   void SkipWait(int64_t n) override {
     absl::MutexLock lock(&world_.mutex);
     process_.skipped_waits.insert(n);

@@ -68,6 +68,9 @@ class FakeProcess : public gpu::Runtime {
   virtual void FailNextNcclOperation() = 0;
   // Drops this process's work on that GPU. Every later call and query there gives INTERNAL.
   virtual void BreakGpu(int ordinal) = 0;
+  // This process's work there never ends. Queries give DEADLINE_EXCEEDED, as a wait would in time.
+  // To free, close or unpin anything there, which would wait for ever, is misuse.
+  virtual void HangGpu(int ordinal) = 0;
 
   // The n-th event that this process records, counting from 1, answers true at once and runs
   // nothing: as if the wait for it had been removed from the code.

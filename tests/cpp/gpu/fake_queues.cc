@@ -144,6 +144,7 @@ void EndTransfer(const Transfer& transfer) {
 
 void Release(State& state, const Context& context, const std::string& verb,
              const std::function<bool(const Queue&, const Access&)>& uses) {
+  if (context.hangs) state.Misuse(context, verb + " memory on a GPU that hangs").IgnoreError();
   std::string user;
   for (Queue& queue : state.queues) {
     for (Work& work : queue.pending) {

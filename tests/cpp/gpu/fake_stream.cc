@@ -239,6 +239,7 @@ absl::StatusOr<gpu::Event> FakeStream::Record() {
         absl::MutexLock lock(&world.mutex);
         if (!queue.context.health.ok()) return queue.context.health;
         if (number <= queue.events_seen) return true;
+        if (queue.context.hangs) return absl::DeadlineExceededError("the GPU did not finish");
         if (*polls_left > 0) {
           --*polls_left;
           return false;
