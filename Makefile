@@ -19,7 +19,7 @@ $(PIP) --no-build-isolation '.[$(1)]' -C build-dir=$(BUILD) \
   -C cmake.define.ZEROD_BUILD_TESTS=$(2) -C cmake.define.ZEROD_WERROR=$(WERROR)
 endef
 
-.PHONY: demo demo-elastic test test-oldest-hf bench bench-long wheel check-wheel deb gpu-bundle lint format sanitize sanitize-build fuzz install-dev tools clean
+.PHONY: demo demo-elastic test test-emulated test-oldest-hf bench bench-long wheel check-wheel deb gpu-bundle lint format sanitize sanitize-build fuzz install-dev tools clean
 .NOTPARALLEL:
 
 demo: tools
@@ -35,6 +35,12 @@ test: install-dev
 	scripts/install-deploy-tools
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --progress
 	BUILD_DIR=$(BUILD) .venv/bin/python -m pytest -q -rfEs
+
+test-emulated: install-dev
+	@test -d $(BUILD)/emulated || { echo "The GPU emulator needs nvcc and nccl.h." >&2; exit 1; }
+	cmake --build $(BUILD) --target emulated
+	PYTHONPATH=$(CURDIR)/$(BUILD)/emulated ZEROD_EMULATE_GPU=1 \
+	  .venv/bin/python -m pytest -q -rfEs -m '$(MARK)' tests/gpu
 
 test-oldest-hf: install-dev
 	$(PIP) --upgrade --target build/oldest-hf transformers==5.0.0
@@ -74,8 +80,9 @@ gpu-bundle:
 	WERROR=$(WERROR) JOBS=$(JOBS) scripts/gpu-bundle
 
 # clang-tidy reads each file alone, so it needs the commands of a build that does. Without nvcc
-# there are no CUDA headers for it.
-lint: UNLESS_CUDA = $$(grep -q cuda_runtime.cc build/lint/compile_commands.json || echo ! -name cuda_runtime.cc)
+# there are no CUDA headers for it, and without nccl.h no emulator.
+lint: UNLESS_CUDA = $$(for part in common/gpu/cuda_runtime.cc tests/cpp/kernels/ptx_test.cc tests/emulator; do \
+  grep -q $$part build/lint/compile_commands.json || echo ! -regex "$$part.*"; done)
 lint: install-dev
 	scripts/install-system-packages clang-format clang-tidy-$(CLANG)
 	find $(SOURCE_DIRS) -name '*.cc' -o -name '*.cu' -o -name '*.h' -o -name '*.proto' | xargs clang-format --dry-run -Werror

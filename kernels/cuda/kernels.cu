@@ -1,6 +1,10 @@
 // In every kernel, blockIdx.y is the task and blockIdx.x the piece of it. A thread issues all its
 // loads of a strip before it stores, since the compiler must assume that the arrays overlap.
+//
+// tests/emulator also compiles this file for the host. There `__grid_constant__` makes a parameter
+// a reference, so it comes after the type.
 #include <algorithm>
+#include <tuple>
 #include <variant>
 
 #include "kernels/cuda/launch.h"
@@ -114,7 +118,7 @@ __device__ double AccumulateTile(const AccumulateTask& task) {
 }
 
 __global__ void __launch_bounds__(kThreads, 4)
-    AccumulateKernel(const __grid_constant__ Batch<AccumulateTask> batch) {
+    AccumulateKernel(const Batch<AccumulateTask> __grid_constant__ batch) {
   const AccumulateTask task = batch.tasks[blockIdx.y];
   if (blockIdx.x * kTileElements >= task.count) return;
   const double squares = task.dtype == DType::kBFloat16  ? AccumulateTile<BFloat16>(task)
@@ -124,7 +128,7 @@ __global__ void __launch_bounds__(kThreads, 4)
 }
 
 __global__ void __launch_bounds__(kThreads, 4)
-    NormKernel(const __grid_constant__ Batch<NormTask> batch) {
+    NormKernel(const Batch<NormTask> __grid_constant__ batch) {
   const NormTask task = batch.tasks[blockIdx.y];
   if (blockIdx.x * kTileElements >= task.count) return;
   double squares = 0;
@@ -182,7 +186,7 @@ __device__ void UpdateStrip(const Strip& strip, const R& rule, const UpdateTask&
 
 template <typename R, typename Model>
 __global__ void __launch_bounds__(kThreads, 4)
-    UpdateKernel(const __grid_constant__ Batch<UpdateTask> batch, const __grid_constant__ R rule) {
+    UpdateKernel(const Batch<UpdateTask> __grid_constant__ batch, const R __grid_constant__ rule) {
   const UpdateTask& task = batch.tasks[blockIdx.y];
   const uint32_t at = (blockIdx.x * kWarps + Warp()) * kUpdateStrip;
   if (at >= task.count) return;
@@ -218,8 +222,8 @@ __device__ void ProbeStrip(const LambRule& rule, const ProbeTask& task, uint32_t
 }
 
 __global__ void __launch_bounds__(kThreads, 3)
-    ProbeKernel(const __grid_constant__ Batch<ProbeTask> batch,
-                const __grid_constant__ LambRule rule) {
+    ProbeKernel(const Batch<ProbeTask> __grid_constant__ batch,
+                const LambRule __grid_constant__ rule) {
   const ProbeTask& task = batch.tasks[blockIdx.y];
   const uint32_t tile = blockIdx.x * uint32_t{kProbeTileElements};
   if (tile >= task.count) return;
@@ -275,7 +279,7 @@ __device__ void CopyPiece(std::byte* to, const std::byte* from, uint32_t bytes) 
 }
 
 __global__ void __launch_bounds__(kThreads, 4)
-    CopyKernel(const __grid_constant__ Batch<CopyTask> batch) {
+    CopyKernel(const Batch<CopyTask> __grid_constant__ batch) {
   const CopyTask task = batch.tasks[blockIdx.y];
   const uint32_t at = blockIdx.x * kPieceBytes;
   if (at >= task.bytes) return;
@@ -323,7 +327,7 @@ __device__ uint64_t HashPartialPiece(const std::byte* piece, uint64_t first_word
 }
 
 __global__ void __launch_bounds__(kThreads, 4)
-    HashKernel(const __grid_constant__ Batch<HashTask> batch) {
+    HashKernel(const Batch<HashTask> __grid_constant__ batch) {
   const HashTask task = batch.tasks[blockIdx.y];
   const uint32_t at = blockIdx.x * kPieceBytes;
   if (at >= task.bytes) return;
@@ -339,11 +343,13 @@ __global__ void __launch_bounds__(kThreads, 4)
 // The host's side.
 
 // A block takes `per_block` of a task's `size`. `rule` is the kernel's second parameter, if any.
-template <typename Task, typename... R>
-cudaError_t LaunchBatches(cudaStream_t stream, void (*kernel)(Batch<Task>, R...),
+template <typename... Parameters, typename Task, typename... R>
+cudaError_t LaunchBatches(cudaStream_t stream, void (*kernel)(Parameters...),
                           std::span<const Task> tasks, uint32_t Task::*size, uint32_t per_block,
                           R... rule) {
-  Batch<Task> batch{};
+  static_assert(
+      std::is_same_v<std::tuple<std::decay_t<Parameters>...>, std::tuple<Batch<Task>, R...>>);
+  Batch<Task> batch{};  // NOLINT(bugprone-invalid-enum-default-initialization)
   void* parameters[] = {&batch, &rule...};
   while (!tasks.empty()) {
     uint32_t count = 0;

@@ -1,5 +1,5 @@
 // How a warp moves a strip, a run of N * 32 elements, between memory and N floats in each lane.
-// For nvcc only.
+// For kernels only.
 //
 // Whole and Partial have the same methods, but deal the elements to the lanes differently: what one
 // has loaded, only the same can store. Every lane of the warp must make each call.

@@ -18,12 +18,17 @@ from zerod._logging import log
 from zerod.errors import ConfigError, ZerodError
 
 CPU = torch.device("cpu")
+_GPU_TYPE = "cuda"  # ROCm's too.
 _PORTABLE = 1  # cudaHostRegisterPortable, and HIP's
 
 # Whether the work before it has ended.
 Event = Callable[[], bool]
 # See `Accelerator.adopt`.
 Adopt = Callable[[Iterable[torch.Tensor]], None]
+
+
+def has_gpu() -> bool:
+    return bool(torch.get_device_module(_GPU_TYPE).is_available())
 
 
 def choose_device(model: nn.Module, on_gpu: bool, local_rank: int) -> torch.device:
@@ -33,14 +38,14 @@ def choose_device(model: nn.Module, on_gpu: bool, local_rank: int) -> torch.devi
     names = " and ".join(sorted(map(str, found)))
     if len(found) > 1:
         raise ConfigError(f"the model is on {names}; a trainer has one device")
-    if any(device.type != "cuda" for device in found):
+    if any(device.type != _GPU_TYPE for device in found):
         raise ConfigError(f"the model is on {names}; trainers run on the CPU, CUDA or ROCm")
     if not on_gpu:
         if found:
             raise ConfigError(f'the model is on {names}, but zerod.device is "cpu"')
         return CPU
     index = found.pop().index if found else local_rank % torch.accelerator.device_count()
-    return torch.device("cuda", index)
+    return torch.device(_GPU_TYPE, index)
 
 
 class Accelerator:

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
 from zerod import _logging
+from zerod._accelerator import has_gpu
 from zerod._config import Config, load_config
 from zerod._deepspeed.engine import DeepSpeedEngine
 from zerod._engine import Engine, open_engines
@@ -94,7 +94,7 @@ def start_engine(
         source,
         world_size=launch.world_size,
         environ=environ,
-        has_gpu=torch.cuda.is_available,
+        has_gpu=has_gpu,
         has_data=training_data is not None,
         gets_optimizer=optimizer is not None,
     )

@@ -1,6 +1,7 @@
 """Tests that need a CUDA GPU. Run them apart from tests/python, and best with `-n 6`.
 
-Without a GPU they are skipped, unless ZEROD_REQUIRE_GPU is 1.
+Without a GPU they are skipped, unless ZEROD_REQUIRE_GPU is 1. `make test-emulated` runs them on
+tests/emulator.
 """
 
 import faulthandler
@@ -14,16 +15,17 @@ import psutil
 import pytest
 import torch
 
+import emulation
 import processes
 import zerod
-from harness import GPU_BUDGET, NCCL_OVER_SOCKETS, STEP_TIMEOUT_S, compute_exactly
+from harness import GPU, GPU_BUDGET, IS_EMULATED, NCCL_OVER_SOCKETS, STEP_TIMEOUT_S, compute_exactly
 from zerod import _private_daemon
 
 TEST_TIMEOUT_S = 60
 _TERMINAL = pytest.StashKey[int]()
 
 for _name in list(os.environ):
-    is_setting = _name.startswith(("ZEROD_", "MASTER_")) and _name != "ZEROD_REQUIRE_GPU"
+    is_setting = _name.startswith(("ZEROD_", "MASTER_")) and not _name.endswith("_GPU")
     if is_setting or _name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
         del os.environ[_name]
 # PyTorch's store looks up the names of loopback addresses, which is slow without a network.
@@ -68,7 +70,7 @@ def _exit_after(item, timeout_s):
 
 @pytest.fixture(scope="session")
 def gpu():
-    if not torch.cuda.is_available():
+    if not GPU.is_available():
         (pytest.fail if os.getenv("ZEROD_REQUIRE_GPU") == "1" else pytest.skip)("no CUDA GPU")
     forkserver.ensure_running()  # Its imports are slow, and go on in the background.
 
@@ -147,6 +149,8 @@ def nccl_environ(tmp_path):
 @pytest.fixture(scope="session")
 def nccl_library(gpu):
     """The one that PyTorch has loaded."""
+    if IS_EMULATED:
+        return emulation.CUDA_AND_NCCL
     paths = (region.path for region in psutil.Process().memory_maps())
     return next(path for path in paths if Path(path).name.startswith("libnccl.so"))
 

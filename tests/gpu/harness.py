@@ -2,18 +2,23 @@
 
 import copy
 import math
+import os
 
 import pytest
 import torch
 
+import emulation
 import oracle
 from gpt2 import Gpt2, Size
 from models import CALM_ADAMW, calm_adamw
 from oracle import CLIP, Dot, make_config, train
 
-DEVICE = torch.device("cuda", 0)
+IS_EMULATED = os.getenv("ZEROD_EMULATE_GPU") == "1"
+if IS_EMULATED:
+    emulation.install()
+DEVICE = torch.device(emulation.TYPE if IS_EMULATED else "cuda", 0)
+GPU = torch.get_device_module(DEVICE)
 STEP_TIMEOUT_S = 20
-DELAY_CYCLES = 40_000_000  # About 20 ms.
 GPU_BUDGET = ("--gpu", "0", "--gpu-memory", "1GiB")
 NCCL_OVER_SOCKETS = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 # Its tied embedding is large enough to be pushed once for each use, and ends in a part of a chunk.
@@ -21,6 +26,10 @@ TINY = Size(layers=2, width=256, heads=4, vocabulary=16411, positions=32)
 BF16 = {"bf16": {"enabled": True}}
 # Odd lengths, from within one vector to many chunks.
 LENGTHS = {"one": 1, "few": 13, "some": 70_001, "many": 3_000_003}
+
+
+def core(*arguments):
+    return pytest.param(*arguments, marks=pytest.mark.core)
 
 
 def compute_exactly():
@@ -43,19 +52,21 @@ def tokens(*seed, device=DEVICE):
     return (TINY.vocabulary - 1 - 164 * picks).to(device)
 
 
+def delay(*_):
+    """Holds the current stream up for about 20 ms."""
+    GPU._sleep(40_000_000)
+
+
 def split_over_streams(model):
     """The first block's second half runs late, and on a stream of its own."""
-    module, side = model.blocks[0].mlp, torch.cuda.Stream(DEVICE)
+    module, side = model.blocks[0].mlp, torch.Stream(DEVICE)
     inner = module.forward
 
-    def delay(*_):
-        torch.cuda._sleep(DELAY_CYCLES)
-
     def forward(hidden):
-        main = torch.cuda.current_stream()
+        main = torch.accelerator.current_stream()
         side.wait_stream(main)
         hidden.record_stream(side)
-        with torch.cuda.stream(side):
+        with side:
             delay()
             output = inner(hidden)
             output.register_hook(delay)
@@ -71,11 +82,11 @@ def dot(lengths=LENGTHS, seed=0):
     return Dot(**{name: torch.randn(length) for name, length in lengths.items()})
 
 
-def gradients(*seed, lengths=LENGTHS, dtype=torch.float32):
+def gradients(*seed, lengths=LENGTHS, dtype=torch.float32, device=DEVICE):
     """A batch for `dot`."""
-    generator = torch.Generator(DEVICE).manual_seed(hash(seed) % 2**31)
+    generator = torch.Generator().manual_seed(hash(seed) % 2**31)
     return {
-        name: (torch.randn(length, generator=generator, device=DEVICE) / 8).to(dtype)
+        name: (torch.randn(length, generator=generator) / 8).to(device, dtype)
         for name, length in lengths.items()
     }
 

@@ -12,16 +12,21 @@ import remote
 from oracle import train
 
 
-def start(state, config, model, environ=None, **settings):
-    """Every rank takes the first GPU."""
+def take_the_gpu(_, environ=None):
+    """Every rank takes the first, unless `environ` has a LOCAL_RANK."""
     faulthandler.enable()
-    os.environ.update(environ or {}, LOCAL_RANK="0")
+    os.environ.update({"LOCAL_RANK": "0"} if "LOCAL_RANK" in os.environ else {}, **environ or {})
     harness.compute_exactly()
+
+
+def start(state, config, model, environ=None, **settings):
+    take_the_gpu(state, environ)
     return remote.start(state, config, model, step_timeout_s=harness.STEP_TIMEOUT_S, **settings)
 
 
 def step(state, number, batch=harness.tokens):
-    return train(state.engine, [batch(number, state.rank, micro) for micro in range(2)])
+    batches = [batch(number, state.rank, micro, device=state.engine.device) for micro in range(2)]
+    return train(state.engine, batches)
 
 
 def batches_of(number, trainers=1, batch=harness.tokens):
@@ -46,9 +51,14 @@ def route(state):
     return harness.route(state.engine)
 
 
+def gpus_of_chunks(state):
+    trainer, tensors = state.engine._connection.trainer, state.engine._binding.tensors
+    return {chunk.gpu for tensor in tensors for chunk in trainer.chunks(tensor.id)}
+
+
 def close_and_use_the_gpu(state):
     state.engine.close()
-    torch.cuda.synchronize()
+    torch.accelerator.synchronize()
     return torch.ones(3, device=harness.DEVICE).sum().item()
 
 

@@ -1,4 +1,4 @@
-"""Several trainers, NCCL, and peers that die. All share one GPU.
+"""Several trainers, NCCL, and peers that die. Nearly all share one GPU.
 
 NCCL puts two ranks on one GPU only if they seem to be on different hosts, and then uses sockets.
 """
@@ -11,11 +11,14 @@ import remote_gpu
 import zerod
 from harness import (
     DEVICE,
+    GPU,
     GPU_BUDGET,
+    IS_EMULATED,
     Oracle,
     assert_same,
     check_engine,
     config_for,
+    core,
     dot,
     gradients,
     tiny,
@@ -43,7 +46,7 @@ def assert_train_like_pytorch(trainers, take_step=remote_gpu.step):
         assert_same(weights, masters)
 
 
-@pytest.mark.parametrize("tier, stage", [("gpu", 2), ("cpu", 2), ("gpu", 3)])
+@pytest.mark.parametrize("tier, stage", [core("gpu", 2), ("cpu", 2), ("gpu", 3)])
 def test_the_nccl_transport(launch, start_nccl_daemon, nccl_environ, tier, stage):
     daemon, (trainer,) = start_nccl_daemon(), launch(1)
     settings = {"address": daemon.address, "transport": "nccl"}
@@ -80,12 +83,26 @@ def start_team(launch, daemon, nccl_environ, config):
     return trainers
 
 
-@pytest.mark.parametrize("tier, stage", [("gpu", 2), ("gpu", 3), ("cpu", 2)])
+@pytest.mark.parametrize("tier, stage", [("gpu", 2), core("gpu", 3), ("cpu", 2)])
 def test_a_team_of_two(launch, daemon, nccl_environ, tier, stage):
     trainers = start_team(launch, daemon, nccl_environ, config_for(tier, stage))
     assert_train_like_pytorch(trainers, remote_gpu.step_on_two_streams)
     assert together(trainers, remote_gpu.route) == [usual_route(tier)] * 2
     assert together(trainers, remote_gpu.close_and_use_the_gpu) == [3, 3]
+
+
+@pytest.mark.parametrize("stage", [2, 3], ids="stage{}".format)
+def test_a_team_on_two_gpus_with_a_private_daemon(launch, stage):
+    if GPU.device_count() < 2:
+        pytest.skip("there is one GPU")
+    trainers = launch(2)
+    for rank, trainer in enumerate(trainers):
+        config, environ = config_for("gpu", stage), {"LOCAL_RANK": str(rank)}
+        trainer.submit(remote_gpu.start, config, tiny(seed=rank), environ, gpu_memory="1GiB")
+    assert [trainer.result() for trainer in trainers] == [False, False]
+    assert_train_like_pytorch(trainers)
+    assert together(trainers, remote_gpu.route) == [usual_route("gpu")] * 2
+    assert trainers[1].call(remote_gpu.gpus_of_chunks) == {1, 2}
 
 
 def test_a_teammate_that_dies_within_a_collective_is_an_error(launch, daemon, nccl_environ):
@@ -145,6 +162,7 @@ def test_a_killed_daemon_is_named_and_the_gpu_stays_usable(
 
 
 @pytest.mark.alone
+@pytest.mark.skipif(IS_EMULATED, reason="the emulator does not count memory")
 def test_running_out_of_device_memory_names_the_flag(attach, start_daemon):
     address = start_daemon("--gpu", "0", "--gpu-memory", "10GiB").address
     large = Dot(w=torch.zeros(2**29, device=DEVICE))  # With 8 GiB of state.

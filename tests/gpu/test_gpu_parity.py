@@ -6,14 +6,17 @@ import psutil
 import pytest
 import torch
 
+import zerod
 from harness import (
     BF16,
     DEVICE,
+    GPU,
     GPU_BUDGET,
     Oracle,
     assert_same,
     check_engine,
     config_for,
+    core,
     dot,
     elements,
     gpu_bytes,
@@ -75,6 +78,23 @@ def test_a_daemon_without_the_gpu_serves_the_cpu_and_nvme_tiers(attach, start_da
         assert route(engine) == (given, "shm")
 
 
+@pytest.mark.parametrize("tier, stage", [("gpu", 2), core("cpu", 3), ("nvme", 2)])
+def test_a_rocm_build_needs_only_pytorchs_own_calls(
+    attach, start_daemon, tmp_path, monkeypatch, tier, stage
+):
+    address = start_daemon(*GPU_BUDGET, "--nvme-dir", tmp_path).address
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.delattr(zerod._native, "cuda_uuid")
+    model = tiny()
+    reference, engine = Oracle(model), attach(model, config_for(tier, stage), address=address)
+    train_beside(engine, reference, range(2))
+    for each in (model, reference.master):
+        each.norm.bias.data[0] += 1
+    train_beside(engine, reference, range(2, 4))
+    check_engine(engine, reference)
+    assert route(engine) == ("cpu" if tier == "gpu" else tier, "shm")
+
+
 def test_state_beyond_the_budget_overflows_onto_the_cpu(attach, start_daemon):
     small = start_daemon("--gpu", "0", "--gpu-memory", "64MiB")
     engine = assert_trains_like_pytorch(attach, config_for(), address=small.address)
@@ -105,7 +125,7 @@ def test_status_shows_the_gpu_and_a_job_gives_its_memory_back(attach, start_daem
     job, busy, state_bytes = daemon.job(), card(), gpu_bytes(engine)
     assert [(s["tier"], s["gpu_bytes"]) for s in job["shards"]] == [("gpu", state_bytes)]
     assert [trainer["transports"] for trainer in job["trainers"]] == [["shm+ipc"]]
-    properties = torch.cuda.get_device_properties(DEVICE)
+    properties = GPU.get_device_properties(DEVICE)
     assert str(properties.uuid) in busy["uuid"]
     assert (busy["model"], busy["budget_bytes"]) == (properties.name, 1024 * MIB)
     engine.close()

@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from harness import (
-    DELAY_CYCLES,
     DEVICE,
     Oracle,
     assert_same,
     check_engine,
     config_for,
+    delay,
     on_cpu,
     split_over_streams,
     tiny,
@@ -25,14 +25,11 @@ ROUTES = pytest.mark.parametrize(
         ("gpu", 3, {}),
         ("gpu", 2, {"cuda_ipc": False}),
         ("cpu", 2, {}),
+        ("cpu", 2, {"overlap_step": True}),
         ("cpu", 3, {"transport": "grpc"}),
     ],
-    ids=["ipc", "ipc-stage3", "gpu-pinned", "cpu-pinned", "grpc-stage3"],
+    ids=["ipc", "ipc-stage3", "gpu-pinned", "cpu-pinned", "overlap", "grpc-stage3"],
 )
-
-
-def delay(*_):
-    torch.cuda._sleep(DELAY_CYCLES)
 
 
 def delay_its_backward(_module, _inputs, output):
@@ -41,7 +38,7 @@ def delay_its_backward(_module, _inputs, output):
 
 @pytest.fixture
 def side_stream(gpu):
-    with torch.cuda.stream(stream := torch.cuda.Stream(DEVICE)):
+    with torch.Stream(DEVICE) as stream:
         yield stream
     stream.synchronize()
 
@@ -98,11 +95,12 @@ def test_an_edit_that_is_still_queued_reaches_the_job(attach, side_stream, tier)
     check_engine(engine, reference)
 
 
-@pytest.mark.parametrize("stage", [1, 2, 3])
-def test_a_model_may_use_several_streams(attach, gpu, stage):
+@pytest.mark.parametrize("stage, overlap", [(1, False), (2, False), (2, True), (3, False)])
+@pytest.mark.parametrize("tier", ["gpu", "cpu"])
+def test_a_model_may_use_several_streams(attach, gpu, tier, stage, overlap):
     model = tiny()
     reference = Oracle(model)
     split_over_streams(model)
-    engine = attach(model, config_for("gpu", stage))
+    engine = attach(model, config_for(tier, stage), overlap_step=overlap)
     train_beside(engine, reference, range(3))
     check_engine(engine, reference)

@@ -89,6 +89,12 @@ def test_load_state_dict_from_either_device_keeps_the_optimizers_state(attach, t
     check_engine(engine, reference)
 
 
+def test_fp32_weights_from_main_memory_reach_the_masters_of_a_bf16_model(attach):
+    engine, state = attach(tiny(), config_for(**BF16)), tiny(seed=1).state_dict()
+    engine.load_state_dict(state)
+    assert_same(engine.full_state_dict(), state)
+
+
 def unfreeze(model, _):
     model.blocks[0].requires_grad_(True)
 

@@ -11,3 +11,16 @@ target_compile_definitions(cuda_kernels_test PRIVATE ZEROD_HAS_CUDA=$<BOOL:${zer
 target_compile_options(cuda_kernels_test PRIVATE -Og)
 target_link_libraries(cuda_kernels_test PRIVATE zerod_gpu GTest::gtest_main ${CMAKE_DL_LIBS})
 gtest_discover_tests(cuda_kernels_test PROPERTIES TIMEOUT 120)
+
+if(zerod_has_cuda)
+  add_library(kernels_ptx OBJECT ${PROJECT_SOURCE_DIR}/kernels/cuda/kernels.cu)
+  set_target_properties(kernels_ptx PROPERTIES CUDA_PTX_COMPILATION ON CUDA_ARCHITECTURES 90-virtual)
+  target_compile_options(kernels_ptx PRIVATE $<TARGET_PROPERTY:zerod_cuda_kernels,COMPILE_OPTIONS>)
+
+  add_executable(ptx_test ptx_test.cc)
+  add_dependencies(ptx_test kernels_ptx)
+  target_compile_definitions(ptx_test PRIVATE ZEROD_KERNELS_PTX="$<TARGET_OBJECTS:kernels_ptx>")
+  target_compile_options(ptx_test PRIVATE -O0)
+  target_link_libraries(ptx_test PRIVATE absl::strings GTest::gtest_main)
+  gtest_discover_tests(ptx_test)
+endif()

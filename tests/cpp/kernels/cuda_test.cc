@@ -362,15 +362,18 @@ TEST_F(CudaKernels, Hash) {
   EXPECT_TRUE(arena.Matches());
 }
 
-// Guard bytes cannot show a stray load, but compute-sanitizer does at the end of an allocation.
+// Guard bytes cannot show a stray load. At the end of an allocation compute-sanitizer does, and so
+// does the emulator if the size is a multiple of 256 bytes.
 TEST_F(CudaKernels, StayWithinExactAllocations) {
   std::vector<gpu::Memory> memory;
+  size_t multiple = 0;
   const auto allocate = [&]<typename T>(T, size_t count) {
-    std::byte* start = memory.emplace_back(gpu_->Allocate(count * sizeof(T)).value()).get();
-    EXPECT_TRUE(Ok(stream_->Zero(start, count * sizeof(T))));
-    return reinterpret_cast<T*>(start);
+    const size_t bytes = (count * sizeof(T) + multiple - 1) / multiple * multiple;
+    std::byte* start = memory.emplace_back(gpu_->Allocate(bytes).value()).get();
+    EXPECT_TRUE(Ok(stream_->Zero(start, bytes)));
+    return reinterpret_cast<T*>(start + bytes) - count;
   };
-  for (const uint32_t count : {1, 511, 512, 8193}) {
+  const auto launch_all = [&](uint32_t count) {
     const auto floats = [&] { return allocate(0.0F, count); };
     auto* model = reinterpret_cast<std::byte*>(allocate(BFloat16{}, count));
     double* tiles = allocate(0.0, (count - 1) / kTileElements + 1);
@@ -387,6 +390,10 @@ TEST_F(CudaKernels, StayWithinExactAllocations) {
     EXPECT_TRUE(Ok(stream_->Launch(std::get<LambRule>(PrepareRule(Lamb{}, 1, 1)), {&probe, 1})));
     EXPECT_TRUE(Ok(stream_->Launch({&copy, 1})));
     EXPECT_TRUE(Ok(stream_->Launch({&hash, 1})));
+  };
+  for (const size_t each : {1, 256}) {
+    multiple = each;
+    for (const uint32_t count : {1, 504, 511, 512, 8184, 8193}) launch_all(count);
   }
   EXPECT_TRUE(Ok(stream_->Launch(std::span<const NormTask>())));
   EXPECT_TRUE(Ok(Finish(*stream_)));
