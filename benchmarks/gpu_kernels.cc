@@ -67,6 +67,7 @@ class Bench {
     ZEROD_ASSIGN_OR_RETURN(flat_, gpu.Allocate(kChunks * kPlaneBytes));
     ZEROD_ASSIGN_OR_RETURN(results_, gpu.Allocate(kChunks * cuda::kTiles * sizeof(double)));
     absl::PrintF("%s, %d elements, medians of %d\n", gpu.Name(), kElements, kSamples);
+    absl::PrintF("The target for an update is 0.85 of the copy.\n");
     absl::PrintF("%-24s %-9s %8s %8s %8s\n", "", "", "ms", "GB/s", "of copy");
     return Fill();
   }

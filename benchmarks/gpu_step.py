@@ -27,6 +27,7 @@ WARM_UP_STEPS = 3
 SEQUENCE_TOKENS = 1024
 # Few enough that the loss falls within a few steps, so that a wrong update shows in it.
 DISTINCT_TOKENS = 512
+TARGET_RATIO = 1.05
 LOSS_TOLERANCE = 0.02
 CLIP = 1.0
 ADAMW: dict[str, Any] = {"lr": 1e-4, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
@@ -167,7 +168,12 @@ def compare(case: Case, options: argparse.Namespace) -> bool:
     ratios = [a / b for a, b in zip(ours.rounds_ms, peer.rounds_ms, strict=True)]
     disagreement = abs(ours.loss / peer.loss - 1)
     (shard,) = admission.shards
-    print(f"{case}: {statistics.median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})")
+    ratio = statistics.median(ratios)
+    verdict = f"; the target is {TARGET_RATIO}: {'met' if ratio <= TARGET_RATIO else 'missed'}"
+    print(
+        f"{case}: {ratio:.3f} ({min(ratios):.3f} to {max(ratios):.3f})"
+        + (verdict if case.tier == "gpu" else "")
+    )
     print(f"  {peer}\n  {ours}")
     print(
         f"  the daemon: {admission.tier.name} tier over {shard.transport.name}"

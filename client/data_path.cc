@@ -52,7 +52,9 @@ absl::StatusOr<std::unique_ptr<DataPath>> DataPath::Open(const Layout& layout,
 
 void DataPath::Close() {
   for (const Direction* direction : {&outgoing_, &incoming_}) {
-    for (const Channel& channel : direction->channels) channel.route().lane().Close();
+    for (const Channel& channel : direction->channels) {
+      if (!channel.route().uses_ipc()) channel.route().lane().Close();
+    }
   }
 }
 

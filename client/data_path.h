@@ -42,7 +42,8 @@ class DataPath {
                      bool fleeting = false);
   absl::Status Fetch(const v1::Request& header, std::span<const Part> parts);
 
-  // Ends every lane, and frees nothing.
+  // Ends the lanes, and frees nothing. Those with CUDA IPC stay, or the daemon would free what is
+  // still mapped here.
   void Close();
 
   const Route& route(size_t daemon) const { return incoming_.channels[daemon].route(); }

@@ -45,6 +45,7 @@ class Route {
   const std::string& name() const { return name_; }
   // Never kAuto.
   Transport transport() const;
+  bool uses_ipc() const { return is_shm_ && device_slots_; }
   // Why it does without shm, CUDA IPC or NCCL, although the daemon seems to offer it; or empty.
   const std::string& fallback() const { return fallback_; }
 

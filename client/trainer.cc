@@ -2,13 +2,14 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "client/convert.h"
 #include "client/loader.h"
 #include "client/save_impl.h"
 #include "client/trainer_impl.h"
-#include "common/gpu/abandon.h"
+#include "common/gpu/await.h"
 #include "common/messages.h"
 #include "common/text.h"
 
@@ -341,11 +342,7 @@ absl::StatusOr<bool> Trainer::Leave(const std::string& client_state) {
   ZEROD_RETURN_IF_ERROR(CheckClientState(client_state));
   self.has_given_up = true;
   self.DropTransfers();
-  if (self.device_hangs && self.data) {
-    self.data->Close();
-    gpu::Abandon(std::move(self.data));
-  }
-  self.data.reset();
+  self.CloseLanes(std::min(self.step_timeout(), gpu::kWorkTimeout)).IgnoreError();
   ZEROD_RETURN_IF_ERROR(self.failure);
   v1::TrainerMessage message;
   message.mutable_leave()->set_pushed(self.last_push.has_value());

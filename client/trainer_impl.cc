@@ -46,7 +46,8 @@ absl::Status Trainer::Impl::Amend(const v1::Amend& amend) {
   if (!answer->has_amended()) return OutOfTurn();
   ZEROD_RETURN_IF_ERROR(FromProto(answer->amended().error()));
   if (amend.spec().groups() != job->spec.groups()) options.group_settings.clear();
-  data.reset();
+  ZEROD_RETURN_IF_ERROR(CloseLanes(step_timeout()));
+  old_fingerprints.clear();
   job = std::make_shared<client::JobMap>();
   absl::Status status = job->SetSpec(amend.spec());
   const Seat dealt_by = seat;
@@ -75,8 +76,7 @@ absl::Status Trainer::Impl::OpenLanes(const v1::Admitted& admitted) {
   job->SetPlacement(admitted.placement(), coordinator);
   // The coordinator times a wait for a turn, and names the culprit.
   const absl::Duration margin = options.deterministic ? kLongWait : absl::ZeroDuration();
-  const Deadline deadline(absl::Seconds(options.step_timeout_s) + margin,
-                          [this] { return CheckWait(); });
+  const Deadline deadline(step_timeout() + margin, [this] { return CheckWait(); });
   const client::RouteOptions routes{
       options.transport,
       options.device,
@@ -99,7 +99,7 @@ absl::Status Trainer::Impl::OpenLanes(const v1::Admitted& admitted) {
         daemon.address(), route.transport(), size.memory_bytes(), size.disk_bytes(), daemon.host(),
         std::accumulate(size.gpu_bytes().begin(), size.gpu_bytes().end(), uint64_t{0})});
     for (const v1::Gpu& gpu : daemon.gpus()) shard.gpus.push_back(gpu.uuid());
-    shard.uses_ipc = shard.transport == Transport::kShm && route.device_slots() != nullptr;
+    shard.uses_ipc = route.uses_ipc();
     constexpr std::array kNames{"", "shm", "grpc", "nccl"};
     message.mutable_connected()->add_transports(
         shard.uses_ipc ? "shm+ipc" : kNames.at(static_cast<size_t>(shard.transport)));
@@ -109,14 +109,13 @@ absl::Status Trainer::Impl::OpenLanes(const v1::Admitted& admitted) {
 }
 
 absl::StatusOr<v1::CoordinatorMessage> Trainer::Impl::Knock(const v1::TrainerMessage& attach) {
-  const absl::Time give_up = absl::Now() + absl::Seconds(options.step_timeout_s);
+  const absl::Time give_up = absl::Now() + step_timeout();
   while (true) {
     session.reset();
     is_cut_off = false;
     ZEROD_ASSIGN_OR_RETURN(
         session, (client::OpenWithElected<v1::TrainerMessage, v1::CoordinatorMessage>(
-                     coordinator, options.address, options.credentials, attach,
-                     absl::Seconds(options.step_timeout_s),
+                     coordinator, options.address, options.credentials, attach, step_timeout(),
                      [this] { return client::CheckInterrupt(options.interrupted); }, &is_cut_off)));
     absl::StatusOr<v1::CoordinatorMessage> answer = Await();
     if (!absl::IsAlreadyExists(answer.status()) || absl::Now() >= give_up) return answer;
@@ -212,8 +211,8 @@ absl::StatusOr<Trainer::Impl::Task> Trainer::Impl::WhenReady(std::span<const Con
   if (!ready.ok()) return End(client::DeviceFailed(ready.status()));
   return [this, ready = *std::move(ready), task = std::move(task)] {
     absl::Status checked;
-    const absl::Status status = gpu::Await(ready, absl::Seconds(options.step_timeout_s),
-                                           [&] { return checked = CheckWait(); });
+    const absl::Status status =
+        gpu::Await(ready, step_timeout(), [&] { return checked = CheckWait(); });
     if (status.ok()) return task();
     if (!checked.ok()) return status;
     return absl::IsDeadlineExceeded(status) ? client::AsHang(status) : client::DeviceFailed(status);
@@ -279,7 +278,7 @@ absl::StatusOr<std::vector<client::Part>> Trainer::Impl::PartsToHash(
 absl::StatusOr<v1::CoordinatorMessage> Trainer::Impl::Await() {
   if (unread) return *std::exchange(unread, std::nullopt);
   // The coordinator times each phase, and names the culprit. This only backs it up.
-  const absl::Duration backstop = 5 * absl::Seconds(options.step_timeout_s) + kLongWait;
+  const absl::Duration backstop = 5 * step_timeout() + kLongWait;
   absl::Duration waited;
   Deadline deadline(backstop, [&] {
     if ((waited += Deadline::kSlice) % kLongWait == absl::ZeroDuration() && options.on_long_wait) {

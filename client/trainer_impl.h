@@ -38,12 +38,14 @@ class Trainer::Impl {
   // trainer_rejoin.cc
   // One try, at the coordinator that was just found.
   absl::Status AttachAgain();
-  // Keeps the fingerprints.
-  void CloseLanes();
+  // Keeps the fingerprints. If the device is not idle within `patience`, the lanes' memory is
+  // abandoned and the membership ends for good.
+  absl::Status CloseLanes(absl::Duration patience);
   // Waits for the new placement, after a decision that `moves`.
   absl::Status FollowMove();
 
   const Layout& layout() const { return job->layout; }
+  absl::Duration step_timeout() const { return absl::Seconds(options.step_timeout_s); }
 
   absl::Status Usable() const;
   absl::Status Expect(Turn expected, const char* call) const;

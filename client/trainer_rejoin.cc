@@ -3,6 +3,8 @@
 #include "absl/time/clock.h"
 #include "client/convert.h"
 #include "client/trainer_impl.h"
+#include "common/gpu/abandon.h"
+#include "common/gpu/await.h"
 #include "common/messages.h"
 #include "common/rpc/locate.h"
 
@@ -22,22 +24,38 @@ bool IsTransient(const absl::Status& status) {
 
 }  // namespace
 
-void Trainer::Impl::CloseLanes() {
-  if (data) old_fingerprints = std::move(data->fingerprints().hashes());
+absl::Status Trainer::Impl::CloseLanes(absl::Duration patience) {
+  if (!data) return absl::OkStatus();
+  old_fingerprints = std::move(data->fingerprints().hashes());
+  absl::Status idle;
+  if (options.device && !device_hangs) {
+    const absl::StatusOr<Device::Event> mark = options.device->Mark();
+    const auto check = [this] { return client::CheckInterrupt(options.interrupted); };
+    idle = mark.ok() ? gpu::Await(*mark, patience, check) : mark.status();
+    device_hangs = absl::IsDeadlineExceeded(idle);
+  }
+  // A device that is broken holds nothing up.
+  if (device_hangs || absl::IsCancelled(idle)) {
+    data->Close();
+    gpu::Abandon(std::move(data));
+  }
   data.reset();
+  if (!device_hangs) return absl::OkStatus();
+  has_given_up = true;
+  return End(idle.ok() ? failure : idle);
 }
 
 absl::Status Trainer::Impl::FollowMove() {
   ZEROD_ASSIGN_OR_RETURN(const v1::CoordinatorMessage answer, Await());
   if (!answer.has_admitted()) return OutOfTurn();
-  CloseLanes();
+  ZEROD_RETURN_IF_ERROR(CloseLanes(step_timeout()));
   absl::Status status = OpenLanes(answer.admitted());
   if (!status.ok()) End(Unavailable("it lost its lanes: ", status.message())).IgnoreError();
   return status;
 }
 
 absl::Status Trainer::Impl::AttachAgain() {
-  CloseLanes();
+  ZEROD_RETURN_IF_ERROR(CloseLanes(step_timeout()));
   failure = push_failure = absl::OkStatus();
   is_ending = is_cut_off = false;
   turn = Turn::kComputing;
@@ -87,7 +105,7 @@ absl::Status Trainer::Rejoin() {
   if (!MayRejoin()) return self.Usable();
   absl::Status loss = self.failure;
   const auto check = [&self] { return client::CheckInterrupt(self.options.interrupted); };
-  const absl::Time give_up = absl::Now() + absl::Seconds(self.options.step_timeout_s);
+  const absl::Time give_up = absl::Now() + self.step_timeout();
   absl::Time reminder = absl::Now() + kReminder;
   for (int admissions = 0;;) {
     const absl::StatusOr<Address> found = rpc::LocateCoordinator(

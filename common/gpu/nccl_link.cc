@@ -1,19 +1,31 @@
 #include "common/gpu/nccl_link.h"
 
+#include <future>
+#include <system_error>
+#include <thread>
+
 #include "common/deadline.h"
+#include "common/gpu/abandon.h"
 #include "common/gpu/await.h"
 
 namespace zerod::gpu {
 
 absl::Status NcclLink::Issue(const Transfer& transfer, absl::Duration timeout,
                              const std::function<absl::Status()>& check) {
-  const Event settled = [this] { return communicator_->Poll(); };
+  const Event settled = [this] {
+    const absl::StatusOr<bool> polled = communicator_->Poll();
+    is_settled_ |= polled.value_or(false);
+    return polled;
+  };
   if (!transfer.id.empty()) {
-    communicator_.reset();
+    AbortInTurn();
+    ZEROD_RETURN_IF_ERROR(stream_failure_);
+    is_settled_ = false;
     ZEROD_ASSIGN_OR_RETURN(communicator_, nccl_.Connect(gpu_, transfer.id, rank_));
     ZEROD_RETURN_IF_ERROR(Await(settled, timeout, check));
   }
   if (!communicator_) return Refused("there is no communicator");
+  is_settled_ = false;
   ZEROD_RETURN_IF_ERROR(transfer.sends ? communicator_->Send(transfer.values, stream_)
                                        : communicator_->Receive(transfer.values, stream_));
   ZEROD_RETURN_IF_ERROR(Await(settled, timeout, check));
@@ -39,8 +51,8 @@ absl::StatusOr<NcclLink::Outcome> NcclLink::Run(Turn turn, const Transfer& trans
     own = Unavailable("an NCCL transfer did not end within ", absl::FormatDuration(timeout));
   }
   if (!own.ok()) {
-    communicator_.reset();
-    stream_failure_ = Await(stream_);
+    AbortInTurn();
+    if (stream_failure_.ok()) stream_failure_ = Await(stream_);
   }
   turn.reset();
 
@@ -59,7 +71,25 @@ void NcclLink::Abort() {
   if (!communicator_) return;
   const absl::StatusOr<Turn> turn = TakeTurn(gpu_, kTurnTimeout);
   // Without the turn, another thread may be inside NCCL.
-  turn.ok() ? communicator_.reset() : void(communicator_.release());
+  turn.ok() ? AbortInTurn() : Abandon(std::move(communicator_));
+}
+
+// An abort waits for the GPU, which may hang. So another thread makes it, unless NCCL still has a
+// call of this one's in progress.
+void NcclLink::AbortInTurn() {
+  if (!communicator_ || !is_settled_) return communicator_.reset();
+  const auto abort = std::make_shared<std::packaged_task<void()>>(
+      [communicator = std::move(communicator_)]() mutable { communicator.reset(); });
+  const std::future<void> ended = abort->get_future();
+  try {
+    std::thread([abort] { (*abort)(); }).detach();
+  } catch (const std::system_error&) {  // out of threads
+    (*abort)();
+  }
+  if (ended.wait_for(absl::ToChronoNanoseconds(abort_timeout_)) == std::future_status::ready)
+    return;
+  stream_failure_ = Fail(absl::StatusCode::kDeadlineExceeded, "NCCL did not abort within ",
+                         absl::FormatDuration(abort_timeout_));
 }
 
 }  // namespace zerod::gpu

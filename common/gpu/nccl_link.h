@@ -10,6 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "common/gpu/await.h"
 #include "common/gpu/nccl.h"
 #include "common/gpu/turn.h"
 
@@ -39,8 +40,9 @@ class NcclLink {
     absl::Status failure;
   };
 
-  NcclLink(Nccl& nccl, Gpu& gpu, Stream& stream, int rank)
-      : nccl_(nccl), gpu_(gpu), stream_(stream), rank_(rank) {}
+  NcclLink(Nccl& nccl, Gpu& gpu, Stream& stream, int rank,
+           absl::Duration abort_timeout = kWorkTimeout)
+      : nccl_(nccl), gpu_(gpu), stream_(stream), rank_(rank), abort_timeout_(abort_timeout) {}
   ~NcclLink() { Abort(); }
 
   bool connected() const { return communicator_ != nullptr; }
@@ -54,12 +56,15 @@ class NcclLink {
   absl::Status Issue(const Transfer& transfer, absl::Duration timeout,
                      const std::function<absl::Status()>& check);
   void Abort();
+  void AbortInTurn();
 
   Nccl& nccl_;
   Gpu& gpu_;
   Stream& stream_;
   const int rank_;
+  const absl::Duration abort_timeout_;
   std::unique_ptr<Communicator> communicator_;
+  bool is_settled_ = false;  // no call is in progress
   absl::Status stream_failure_;
 };
 

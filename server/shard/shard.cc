@@ -64,12 +64,12 @@ bool Shard::Outlived(const v1::Request& open) {
   return gate_.Expelled(open.from_daemon() ? std::nullopt : std::optional(open.member_id()));
 }
 
-gpu::Gpu* Shard::AnyGpu() const {
+Card* Shard::AnyCard() const {
   if (!UsesGpus()) return nullptr;
-  const auto shares = store_->gpu_tier()->shares();
-  return &(*std::ranges::find_if(shares, [](const auto& share) {
-            return share != nullptr;
-          }))->card->gpu;
+  for (const auto& share : store_->gpu_tier()->shares()) {
+    if (share && !share->card->has_failed) return share->card;
+  }
+  return nullptr;
 }
 
 absl::Status Shard::Inherit(Shard& predecessor) {

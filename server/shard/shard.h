@@ -62,8 +62,8 @@ class Shard {
   // The size, from kFrameBytes to `most_bytes`, at which a lane's slots hold all the weights.
   size_t UsefulSlotBytes(size_t most_bytes) const;
   bool UsesGpus() const { return store_->gpu_tier() != nullptr; }
-  // One that has some of its state, or null.
-  gpu::Gpu* AnyGpu() const;
+  // One that has some of its state and has not failed, or null.
+  Card* AnyCard() const;
   // Whether the member or the snapshot that a lane was opened for is gone.
   bool Outlived(const v1::Request& open);
 

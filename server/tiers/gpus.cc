@@ -49,6 +49,13 @@ absl::Status Card::Note(absl::Status result) {
   return result;
 }
 
+bool Card::Hangs() {
+  if (hangs) return true;
+  const absl::StatusOr<std::unique_ptr<gpu::Stream>> stream = gpu.NewStream();
+  Note(stream.ok() ? gpu::Await(**stream) : stream.status()).IgnoreError();
+  return hangs;
+}
+
 absl::Status Card::Zero(gpu::Stream& stream, std::span<std::byte> memory) {
   ZEROD_RETURN_IF_ERROR(Note(stream.Zero(memory.data(), memory.size())));
   return Note(gpu::Await(stream));

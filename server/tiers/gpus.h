@@ -35,6 +35,8 @@ struct Card {
     Note(result.status()).IgnoreError();
     return result;
   }
+  // Unless that is known, it asks the GPU.
+  bool Hangs();
   // Returns when it is done.
   absl::Status Zero(gpu::Stream& stream, std::span<std::byte> memory);
 

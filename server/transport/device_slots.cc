@@ -2,11 +2,17 @@
 
 #include <algorithm>
 
+#include "common/gpu/abandon.h"
 #include "common/gpu/await.h"
 #include "common/messages.h"
 #include "common/text.h"
 
 namespace zerod::server {
+
+// It may be given up as it is made, before any lane has it.
+DeviceSlots::~DeviceSlots() {
+  if (card_.hangs) gpu::Abandon(std::move(memory_));
+}
 
 absl::Status DeviceSlots::Allocate() {
   // A lane takes a quarter of what is left, so that there is some for those that come later.

@@ -27,7 +27,9 @@ class DeviceSlots {
                                                               const v1::Request& open,
                                                               v1::Opened& opened);
 
-  gpu::Gpu& gpu() const { return card_.gpu; }
+  ~DeviceSlots();
+
+  Card& card() const { return card_; }
   // Whether the trainer has them mapped.
   bool is_exported() const { return !link_; }
   Shard::DeviceSlot Slot(uint64_t request) const;
@@ -38,6 +40,7 @@ class DeviceSlots {
  private:
   DeviceSlots(Card& card, size_t slots, size_t most_bytes)
       : card_(card), slots_(slots), most_bytes_(most_bytes) {}
+  gpu::Gpu& gpu() const { return card_.gpu; }
   absl::Status Allocate();
 
   Card& card_;

@@ -82,7 +82,7 @@ void LaneServer::Stop() {
 }
 
 void LaneServer::Run(Lane& lane, const std::optional<Caller>& caller) {
-  const size_t hung_before = gpus_.CountHung();  // which get no lanes, and none of their work
+  const size_t hung_before = gpus_.CountHung();
   Binding binding;
   absl::Status end = Open(lane, caller, binding);
   if (end.ok()) end = Serve(lane, binding, !caller);
@@ -93,7 +93,8 @@ void LaneServer::Run(Lane& lane, const std::optional<Caller>& caller) {
     if (!received.ok()) break;
     if (received->has_value()) Refuse(lane, end);
   }
-  if ((binding.pinned || binding.device) && gpus_.CountHung() > hung_before) {
+  // The slots may also have served the shard's other GPUs.
+  if (binding.card != nullptr && (gpus_.CountHung() > hung_before || binding.card->Hangs())) {
     gpu::Abandon(std::make_shared<Binding>(std::move(binding)));
     gpu::Abandon(lane.ShareSlots());
   }
@@ -147,11 +148,13 @@ absl::Status LaneServer::Open(Lane& lane, std::optional<Caller> caller, Binding&
     if (!device.ok()) *opened.mutable_device_error() = ToProto(device.status());
     binding.device = std::move(device).value_or(nullptr);
   }
+  if (request.snapshot() == 0) {  // A reader's slots get no copies from a GPU.
+    binding.card = binding.device ? &binding.device->card() : shard->AnyCard();
+  }
   ZEROD_RETURN_IF_ERROR(lane.Send(reply, {}));
   ZEROD_RETURN_IF_ERROR(lane.SetUpSlots(slot_bytes, kOpenTimeout));
-  if (gpu::Gpu* const gpu = binding.device ? &binding.device->gpu() : shard->AnyGpu()) {
-    binding.pinned = gpu->Pin(lane.slots()).value_or(nullptr);
-  }
+  if (binding.card != nullptr)
+    binding.pinned = binding.card->gpu.Pin(lane.slots()).value_or(nullptr);
   return absl::OkStatus();
 }
 

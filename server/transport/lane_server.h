@@ -57,6 +57,7 @@ class LaneServer {
     std::weak_ptr<Shard> shard;  // an open lane must not keep a job's memory
     v1::Request open;
     MemoryBudget::Reservation reservation;
+    Card* card = nullptr;  // of the next two
     gpu::Memory pinned;
     std::unique_ptr<DeviceSlots> device;
   };

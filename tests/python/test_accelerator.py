@@ -127,7 +127,14 @@ def test_a_device_that_never_finishes_is_a_time_out_and_holds_up_no_close(attach
     with pytest.raises(zerod.StepTimeout, match="the GPU did not finish its work within 1s"):
         train(engine, [tokens(0)])
     engine.close()
-    assert len(accelerator.pinned) == 2  # CUDA would wait for the device before it unpins.
+    assert len(accelerator.pinned) == 4  # CUDA would wait for the device before it unpins.
+
+
+def test_close_gives_up_on_a_device_that_nothing_has_waited_for(attach, accelerator):
+    engine = attach(Language(), make_config(zerod={"step_timeout_s": 1}))
+    accelerator.is_computed.clear()
+    engine.close()
+    assert len(accelerator.pinned) == 4
 
 
 @pytest.mark.parametrize(

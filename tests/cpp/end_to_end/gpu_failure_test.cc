@@ -177,7 +177,6 @@ TEST_P(GpuHangTest, ATrainerIsToldLeavesWithoutFreeingAndTheJobStays) {
   process.HangGpu(0);
   EXPECT_FAILS(TryStep(*learner), kDeadlineExceeded, "the GPU did not finish");
   EXPECT_FALSE((*learner)->MayRejoin());
-  process.DieSilently();  // so the daemon may free what it has imported
   EXPECT_FALSE((*learner)->Leave().ok());
   gpu::Abandon(learner);  // for the sake of its own tensors
   ASSERT_TRUE(Eventually([&] { return cluster.Status().jobs(0).trainers().empty(); }));
@@ -188,6 +187,33 @@ TEST_P(GpuHangTest, ATrainerIsToldLeavesWithoutFreeingAndTheJobStays) {
                 plain.Step(0);
                 return Train(plain, 1, 1);
               }));
+  process.DieSilently();  // before the daemon ends
+}
+
+TEST_P(GpuHangTest, NobodyFreesOnGpusThatHangBetweenSteps) {
+  const LocalCluster cluster(1, DaemonOn(daemon_));
+  FakeProcess& process = NewTrainer();
+  auto learner = std::make_shared<Learner>(Options(cluster), MixedJob(), &process);
+  learner->Step(0);
+  process.HangGpu(0);
+  daemon_.HangGpu(0);
+  EXPECT_FAILS((*learner)->Rejoin(), kDeadlineExceeded, "the GPU did not finish");
+  EXPECT_FALSE((*learner)->MayRejoin());
+  EXPECT_FALSE((*learner)->Leave().ok());
+  gpu::Abandon(learner);
+}
+
+TEST_P(GpuHangTest, NorDoLanesThatOpenOnOne) {
+  const LocalCluster cluster(1, DaemonOn(daemon_));
+  TrainerOptions options = Options(cluster);
+  Learner(options, MixedJob(), &NewTrainer()).Step(0);
+  ASSERT_TRUE(Eventually([&] { return cluster.Status().jobs(0).trainers().empty(); }));
+  daemon_.HangGpu(0);
+  options.device = Must(CudaDevice({0, &NewTrainer()}));
+  if (const auto trainer = Trainer::Attach(options, MixedJob()); trainer.ok()) {
+    EXPECT_FALSE((*trainer)->admission().shards[0].uses_ipc);
+  }
+  EXPECT_TRUE(Eventually([&] { return cluster.Status().daemons(0).gpus(0).has_failed(); }));
 }
 
 INSTANTIATE_TEST_SUITE_P(, GpuHangTest,

@@ -1,4 +1,5 @@
 // The nccl transport, on the doubles.
+#include "absl/synchronization/notification.h"
 #include "common/gpu/nccl_link.h"
 #include "tests/cpp/end_to_end/gpu_cluster.h"
 #include "tests/cpp/scratch_directory.h"
@@ -189,6 +190,39 @@ TEST_F(NcclTest, ItNeedsAGpuAtBothEnds) {
   options.job = "other";
   options.device = Must(CudaDevice({0, &On({0})}));
   EXPECT_FAILS(Trainer::Attach(options, MixedJob()), kFailedPrecondition, "without --gpu");
+}
+
+TEST_F(NcclTest, AnAbortThatWaitsForAHungGpuIsGivenUp) {
+  struct Stuck final : gpu::Communicator {
+    ~Stuck() override { recovered->WaitForNotification(); }
+    absl::Status Send(std::span<const std::byte>, gpu::Stream&) override { return {}; }
+    absl::Status Receive(std::span<std::byte>, gpu::Stream&) override { return {}; }
+    absl::StatusOr<bool> Poll() override { return true; }
+    std::shared_ptr<absl::Notification> recovered;
+  };
+  struct Library final : gpu::Nccl {
+    std::string Version() const override { return ""; }
+    std::string HostId() const override { return ""; }
+    absl::StatusOr<std::string> NewId() override { return ""; }
+    absl::StatusOr<std::unique_ptr<gpu::Communicator>> Connect(gpu::Gpu&, const std::string&,
+                                                               int) override {
+      auto made = std::make_unique<Stuck>();
+      made->recovered = recovered;
+      return made;
+    }
+    std::shared_ptr<absl::Notification> recovered = std::make_shared<absl::Notification>();
+  } nccl;
+  FakeProcess& process = On({0});
+  gpu::Gpu& gpu = *Must(process.Gpus())[0];
+  const auto stream = Must(gpu.NewStream());
+  gpu::NcclLink link(nccl, gpu, *stream, 0, absl::Milliseconds(10));
+  process.HangGpu(0);
+  const gpu::NcclLink::Peer peer{[](const absl::Status&) { return absl::OkStatus(); },
+                                 [](absl::Duration) { return std::optional(absl::OkStatus()); }};
+  EXPECT_FALSE(
+      Must(link.Run(Must(gpu::TakeTurn(gpu, kPatience)), {.id = "new"}, peer)).failure.ok());
+  EXPECT_FAILS(link.stream_failure(), kDeadlineExceeded, "NCCL did not abort");
+  nccl.recovered->Notify();
 }
 
 // Two processes with two links between them, and no agreement on which goes first.
