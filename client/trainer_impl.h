@@ -132,6 +132,8 @@ class Trainer::Impl {
   client::Background pusher;
 
  private:
+  // For all that the caller has queued there.
+  absl::Status AwaitDevice(absl::Duration patience);
   absl::Status OpenLanes(const v1::Admitted& admitted);
   // Sends Attach, and again for as long as another launch's leases are running out, or a new
   // coordinator's daemons are joining.

@@ -24,16 +24,31 @@ bool IsTransient(const absl::Status& status) {
 
 }  // namespace
 
+absl::Status Trainer::Impl::AwaitDevice(absl::Duration patience) {
+  // So that an interrupt costs the lanes' memory only if the device is stuck or very busy.
+  constexpr absl::Duration kGrace = absl::Seconds(1);
+  absl::StatusOr<Device::Event> mark = options.device->Mark();
+  if (!mark.ok()) return absl::OkStatus();  // there is nothing to go by
+  const uint64_t ticket = fetcher.Start([this, patience, mark = *std::move(mark)] {
+    return gpu::Await(mark, patience, [this] {
+      return fetcher.dropping() ? absl::CancelledError("interrupted") : absl::OkStatus();
+    });
+  });
+  absl::Duration waited;
+  const absl::Status status = fetcher.Await(ticket, [&] {
+    if ((waited += Deadline::kSlice) < kGrace) return absl::OkStatus();
+    return client::CheckInterrupt(options.interrupted);
+  });
+  fetcher.Drop(ticket);
+  return status;
+}
+
 absl::Status Trainer::Impl::CloseLanes(absl::Duration patience) {
   if (!data) return absl::OkStatus();
   old_fingerprints = std::move(data->fingerprints().hashes());
-  absl::Status idle;
-  if (options.device && !device_hangs) {
-    const absl::StatusOr<Device::Event> mark = options.device->Mark();
-    const auto check = [this] { return client::CheckInterrupt(options.interrupted); };
-    idle = mark.ok() ? gpu::Await(*mark, patience, check) : mark.status();
-    device_hangs = absl::IsDeadlineExceeded(idle);
-  }
+  const absl::Status idle =
+      options.device && !device_hangs ? AwaitDevice(patience) : absl::OkStatus();
+  device_hangs |= absl::IsDeadlineExceeded(idle);
   // A device that is broken holds nothing up.
   if (device_hangs || absl::IsCancelled(idle)) {
     data->Close();

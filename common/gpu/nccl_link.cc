@@ -40,6 +40,7 @@ absl::Status NcclLink::Issue(const Transfer& transfer, absl::Duration timeout,
 
 absl::StatusOr<NcclLink::Outcome> NcclLink::Run(Turn turn, const Transfer& transfer,
                                                 const Peer& peer) {
+  turn_ = std::move(turn);
   const absl::Duration timeout = transfer.id.empty() ? kTransferTimeout : kConnectTimeout;
   absl::StatusOr<std::optional<absl::Status>> theirs = std::nullopt;
   const auto listen = [&](absl::Duration patience) {
@@ -54,7 +55,7 @@ absl::StatusOr<NcclLink::Outcome> NcclLink::Run(Turn turn, const Transfer& trans
     AbortInTurn();
     if (stream_failure_.ok()) stream_failure_ = Await(stream_);
   }
-  turn.reset();
+  turn_.reset();
 
   absl::Status lane = theirs.ok() ? peer.tell(own) : theirs.status();
   for (Deadline deadline(3 * timeout); lane.ok() && !*theirs;) {
@@ -69,9 +70,12 @@ absl::StatusOr<NcclLink::Outcome> NcclLink::Run(Turn turn, const Transfer& trans
 
 void NcclLink::Abort() {
   if (!communicator_) return;
-  const absl::StatusOr<Turn> turn = TakeTurn(gpu_, kTurnTimeout);
+  absl::StatusOr<Turn> turn = TakeTurn(gpu_, kTurnTimeout);
   // Without the turn, another thread may be inside NCCL.
-  turn.ok() ? AbortInTurn() : Abandon(std::move(communicator_));
+  if (!turn.ok()) return Abandon(std::move(communicator_));
+  turn_ = *std::move(turn);
+  AbortInTurn();
+  turn_.reset();
 }
 
 // An abort waits for the GPU, which may hang. So another thread makes it, unless NCCL still has a
@@ -79,7 +83,10 @@ void NcclLink::Abort() {
 void NcclLink::AbortInTurn() {
   if (!communicator_ || !is_settled_) return communicator_.reset();
   const auto abort = std::make_shared<std::packaged_task<void()>>(
-      [communicator = std::move(communicator_)]() mutable { communicator.reset(); });
+      [communicator = std::move(communicator_), turn = turn_]() mutable {
+        communicator.reset();
+        turn.reset();
+      });
   const std::future<void> ended = abort->get_future();
   try {
     std::thread([abort] { (*abort)(); }).detach();

@@ -64,7 +64,8 @@ class NcclLink {
   const int rank_;
   const absl::Duration abort_timeout_;
   std::unique_ptr<Communicator> communicator_;
-  bool is_settled_ = false;  // no call is in progress
+  std::shared_ptr<void> turn_;  // shared with an abort, which may outlast this
+  bool is_settled_ = false;     // no call is in progress
   absl::Status stream_failure_;
 };
 

@@ -18,6 +18,11 @@ Shared Keep(nb::object object) {
           }};
 }
 
+absl::Status ToStatus(const nb::python_error& error) {
+  const std::string text = nb::str(error.value()).c_str();
+  return absl::InternalError(text.substr(0, text.find('\n')));
+}
+
 // On the client's own threads, where there is nobody to raise to.
 template <typename Code>
 absl::Status Catching(const Code& code) {
@@ -26,8 +31,7 @@ absl::Status Catching(const Code& code) {
     code();
     return absl::OkStatus();
   } catch (const nb::python_error& error) {
-    const std::string text = nb::str(error.value()).c_str();
-    return absl::InternalError(text.substr(0, text.find('\n')));
+    return ToStatus(error);
   }
 }
 
@@ -57,7 +61,16 @@ class PythonDevice final : public Device {
 
   absl::StatusOr<Event> Mark() override {
     Event event;
-    ZEROD_RETURN_IF_ERROR(caller_.InPython([&] { event = ToEvent(Method("mark")()); }));
+    absl::Status failure;
+    ZEROD_RETURN_IF_ERROR(caller_.InPython([&] {
+      try {
+        event = ToEvent(Method("mark")());
+      } catch (const nb::python_error& error) {
+        if (!error.matches(PyExc_RuntimeError)) throw;  // a signal handler's
+        failure = ToStatus(error);
+      }
+    }));
+    ZEROD_RETURN_IF_ERROR(failure);
     return event;
   }
 

@@ -137,6 +137,36 @@ def test_close_gives_up_on_a_device_that_nothing_has_waited_for(attach, accelera
     assert len(accelerator.pinned) == 4
 
 
+def test_ctrl_c_ends_the_wait_of_close_and_frees_nothing(attach, accelerator):
+    engine = attach(Language())
+    asked = threading.Event()
+
+    def never():
+        if not asked.is_set():
+            asked.set()
+            os.kill(os.getpid(), signal.SIGINT)
+        return False
+
+    accelerator.mark = lambda: never
+    with pytest.raises(KeyboardInterrupt):
+        engine.close()
+    assert len(accelerator.pinned) == 4
+
+
+@pytest.mark.parametrize("takes_a_step", [False, True])
+def test_a_broken_device_is_named_and_close_raises_nothing(attach, accelerator, takes_a_step):
+    def fail():
+        raise RuntimeError("device-side assert triggered")
+
+    engine = attach(Language())
+    accelerator.mark = fail
+    if takes_a_step:
+        with pytest.raises(zerod.ZerodError, match="device failed: device-side assert"):
+            train(engine, [tokens(0)])
+    engine.close()
+    assert not accelerator.pinned
+
+
 @pytest.mark.parametrize(
     "zero, own, has_gpu, tier, team",
     [

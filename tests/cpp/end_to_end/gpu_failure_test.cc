@@ -207,7 +207,12 @@ TEST_P(GpuHangTest, NorDoLanesThatOpenOnOne) {
   const LocalCluster cluster(1, DaemonOn(daemon_));
   TrainerOptions options = Options(cluster);
   Learner(options, MixedJob(), &NewTrainer()).Step(0);
-  ASSERT_TRUE(Eventually([&] { return cluster.Status().jobs(0).trainers().empty(); }));
+  // A lane unpins last. The gpu tier's staging stays.
+  ASSERT_TRUE(Eventually([&] {
+    const FakeCounters counters = own_.counters();
+    return counters.pins - counters.unpins == (options.tier == Tier::kGpu ? 1 : 0) &&
+           cluster.Status().jobs(0).trainers().empty();
+  }));
   daemon_.HangGpu(0);
   options.device = Must(CudaDevice({0, &NewTrainer()}));
   if (const auto trainer = Trainer::Attach(options, MixedJob()); trainer.ok()) {

@@ -222,7 +222,9 @@ TEST_F(NcclTest, AnAbortThatWaitsForAHungGpuIsGivenUp) {
   EXPECT_FALSE(
       Must(link.Run(Must(gpu::TakeTurn(gpu, kPatience)), {.id = "new"}, peer)).failure.ok());
   EXPECT_FAILS(link.stream_failure(), kDeadlineExceeded, "NCCL did not abort");
+  EXPECT_FALSE(gpu::TakeTurn(gpu, absl::ZeroDuration()).ok());
   nccl.recovered->Notify();
+  EXPECT_TRUE(gpu::TakeTurn(gpu, kPatience).ok());
 }
 
 // Two processes with two links between them, and no agreement on which goes first.

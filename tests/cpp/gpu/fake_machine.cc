@@ -65,6 +65,7 @@ class FakeGpu final : public gpu::Gpu {
         return &queue.context.process == &context_.process && access.Overlaps(*pin);
       });
       context_.process.pins.erase(pin);
+      ++world_.state.counters.unpins;
     });
   }
 

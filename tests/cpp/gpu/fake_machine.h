@@ -48,6 +48,7 @@ struct FakeCounters {
   int64_t event_records = 0;
   int64_t imports = 0;
   int64_t pins = 0;
+  int64_t unpins = 0;
   int64_t pageable_copies = 0;
   uint64_t host_to_device_bytes = 0;
   uint64_t device_to_host_bytes = 0;
