@@ -73,7 +73,7 @@ absl::StatusOr<gpu::NcclLink::Outcome> DeviceSlots::Move(Lane& lane, size_t byte
     memory_ = *std::move(memory);
   }
   const bool was_connected = link_->connected();
-  ZEROD_ASSIGN_OR_RETURN(const gpu::NcclLink::Outcome outcome, TryMove(lane, bytes, to_daemon));
+  ZEROD_ASSIGN_OR_RETURN(gpu::NcclLink::Outcome outcome, TryMove(lane, bytes, to_daemon));
   if (outcome.failure.ok() || !was_connected || !stream_failure().ok()) return outcome;
   return TryMove(lane, bytes, to_daemon);
 }

@@ -211,8 +211,7 @@ absl::StatusOr<Trainer::Impl::Task> Trainer::Impl::WhenReady(std::span<const Con
   if (!ready.ok()) return End(client::DeviceFailed(ready.status()));
   return [this, ready = *std::move(ready), task = std::move(task)] {
     absl::Status checked;
-    const absl::Status status =
-        gpu::Await(ready, step_timeout(), [&] { return checked = CheckWait(); });
+    absl::Status status = gpu::Await(ready, step_timeout(), [&] { return checked = CheckWait(); });
     if (status.ok()) return task();
     if (!checked.ok()) return status;
     return absl::IsDeadlineExceeded(status) ? client::AsHang(status) : client::DeviceFailed(status);
