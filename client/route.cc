@@ -167,21 +167,25 @@ absl::StatusOr<size_t> Route::AwaitReply(v1::Reply& reply, std::span<std::byte> 
   }
 }
 
+absl::StatusOr<gpu::NcclLink::Outcome> Route::MoveOverNccl(size_t bytes, bool to_daemon) {
+  auto outcome = device_slots_->Move(*lane_, bytes, to_daemon);
+  ZEROD_RETURN_IF_ERROR(DeviceFailed(device_slots_->stream_failure()));
+  ZEROD_RETURN_IF_ERROR(Lost(outcome.status()));
+  return outcome;
+}
+
 absl::Status Route::Connect(bool to_daemon) {
   if (!device_slots_ || device_slots_->connected()) return absl::OkStatus();
-  const auto outcome = device_slots_->Move(*lane_, kPieceAlignmentBytes, to_daemon);
-  ZEROD_RETURN_IF_ERROR(DeviceFailed(device_slots_->stream_failure()));
-  if (!outcome.ok()) return Lost(outcome.status());
-  ZEROD_RETURN_IF_ERROR(FallBack(outcome->failure));
-  if (!outcome->failure.ok()) device_slots_.reset();
+  ZEROD_ASSIGN_OR_RETURN(const auto outcome, MoveOverNccl(kPieceAlignmentBytes, to_daemon));
+  ZEROD_RETURN_IF_ERROR(FallBack(outcome.failure));
+  if (!outcome.failure.ok()) device_slots_.reset();
   return absl::OkStatus();
 }
 
 absl::Status Route::Move(size_t bytes, bool to_daemon) {
   if (transport() != Transport::kNccl) return absl::OkStatus();
-  const auto outcome = device_slots_->Move(*lane_, bytes, to_daemon);
-  ZEROD_RETURN_IF_ERROR(DeviceFailed(device_slots_->stream_failure()));
-  return Lost(outcome.ok() ? outcome->failure : outcome.status());
+  ZEROD_ASSIGN_OR_RETURN(const auto outcome, MoveOverNccl(bytes, to_daemon));
+  return Lost(outcome.failure);
 }
 
 }  // namespace zerod::client

@@ -72,6 +72,8 @@ class Route {
   absl::Status Establish(const v1::Endpoint& endpoint, v1::Request open, const Deadline& deadline);
   absl::Status Dial(const v1::Endpoint& endpoint);
   absl::StatusOr<v1::Opened> Greet(v1::Request open, const Deadline& deadline);
+  // An error means that the daemon is lost, or that the trainer's device has failed.
+  absl::StatusOr<gpu::NcclLink::Outcome> MoveOverNccl(size_t bytes, bool to_daemon);
   // OK if it can do without device slots.
   absl::Status FallBack(const absl::Status& why);
 

@@ -174,7 +174,7 @@ absl::Status Trainer::Impl::OutOfTurn() {
 }
 
 absl::Status Trainer::Impl::OnLanes(const absl::Status& status) {
-  if (client::IsHang(status)) has_given_up = device_hangs = true;
+  device_hangs |= client::IsHang(status);
   return status.ok() || absl::IsCancelled(status) ? status : End(session->CauseOf(status));
 }
 

@@ -55,9 +55,7 @@ absl::Status Trainer::Impl::CloseLanes(absl::Duration patience) {
     gpu::Abandon(std::move(data));
   }
   data.reset();
-  if (!device_hangs) return absl::OkStatus();
-  has_given_up = true;
-  return End(idle.ok() ? failure : idle);
+  return device_hangs ? End(idle.ok() ? failure : idle) : absl::OkStatus();
 }
 
 absl::Status Trainer::Impl::FollowMove() {
@@ -107,7 +105,8 @@ absl::Status Trainer::Restore() {
 }
 
 bool Trainer::MayRejoin() const {
-  return getpid() == impl_->pid && !impl_->has_given_up && IsTransient(impl_->failure);
+  return getpid() == impl_->pid && !impl_->has_given_up && !impl_->device_hangs &&
+         IsTransient(impl_->failure);
 }
 
 absl::Status Trainer::Rejoin() {

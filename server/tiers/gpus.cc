@@ -21,15 +21,15 @@ absl::StatusOr<gpu::Gpu*> FindGpu(const std::vector<gpu::Gpu*>& all, const std::
   return Invalid("there is no GPU '", name, "'; this process sees ", known);
 }
 
-// An error may pass, or be that of the other GPU of a copy. It does not wait.
-bool IsBroken(gpu::Gpu& gpu) {
-  const auto ask = [&gpu]() -> absl::Status {
-    ZEROD_ASSIGN_OR_RETURN(const std::unique_ptr<gpu::Stream> stream, gpu.NewStream());
-    ZEROD_ASSIGN_OR_RETURN(const gpu::Event event, stream->Record());
-    return event().status();
-  };
-  return absl::IsInternal(ask());
+// Whether the GPU gets through a new, empty stream in that time.
+absl::Status Ping(gpu::Gpu& gpu, absl::Duration timeout) {
+  ZEROD_ASSIGN_OR_RETURN(const std::unique_ptr<gpu::Stream> stream, gpu.NewStream());
+  ZEROD_ASSIGN_OR_RETURN(const gpu::Event event, stream->Record());
+  return gpu::Await(event, timeout);
 }
+
+// An error may pass, or be that of the other GPU of a copy. It does not wait.
+bool IsBroken(gpu::Gpu& gpu) { return absl::IsInternal(Ping(gpu, absl::ZeroDuration())); }
 
 }  // namespace
 
@@ -50,9 +50,7 @@ absl::Status Card::Note(absl::Status result) {
 }
 
 bool Card::Hangs() {
-  if (hangs) return true;
-  const absl::StatusOr<std::unique_ptr<gpu::Stream>> stream = gpu.NewStream();
-  Note(stream.ok() ? gpu::Await(**stream) : stream.status()).IgnoreError();
+  if (!hangs) Note(Ping(gpu, gpu::kWorkTimeout)).IgnoreError();
   return hangs;
 }
 
