@@ -17,8 +17,18 @@ import torch
 
 import emulation
 import processes
+import remote
+import remote_gpu
 import zerod
-from harness import GPU, GPU_BUDGET, IS_EMULATED, NCCL_OVER_SOCKETS, STEP_TIMEOUT_S, compute_exactly
+from harness import (
+    GPU,
+    GPU_BUDGET,
+    IS_EMULATED,
+    NCCL_OVER_SOCKETS,
+    STEP_TIMEOUT_S,
+    compute_exactly,
+    tiny,
+)
 from zerod import _private_daemon
 
 TEST_TIMEOUT_S = 60
@@ -144,6 +154,23 @@ def nccl_environ(tmp_path):
     yield on_host
     for log in sorted(tmp_path.glob("nccl-*.log")):  # Shown if the test has failed.
         print(log.name, *log.read_text(errors="replace").splitlines()[-25:], sep="\n")
+
+
+@pytest.fixture
+def start_team(launch, nccl_environ):
+    """Of two ranks on one GPU. The job gets the weights of `tiny()`, which are rank 0's."""
+
+    def start(daemon, config):
+        trainers = launch(2)
+        for rank, trainer in enumerate(trainers):
+            environ = nccl_environ(f"rank{rank}")
+            settings = {"address": daemon.address, "transport": "shm"}
+            trainer.submit(remote_gpu.start, config, tiny(seed=rank), environ, **settings)
+        assert [trainer.result() for trainer in trainers] == [False, False]
+        assert "(a team of 2)" in trainers[0].call(remote.log)
+        return trainers
+
+    return start
 
 
 @pytest.fixture(scope="session")

@@ -83,10 +83,11 @@ def dot(lengths=LENGTHS, seed=0):
 
 
 def gradients(*seed, lengths=LENGTHS, dtype=torch.float32, device=DEVICE):
-    """A batch for `dot`."""
-    generator = torch.Generator().manual_seed(hash(seed) % 2**31)
+    """A batch for `dot`. A real GPU draws it, so that a step is mostly transfers."""
+    source = "cpu" if IS_EMULATED else device
+    generator = torch.Generator(source).manual_seed(hash(seed) % 2**31)
     return {
-        name: (torch.randn(length, generator=generator) / 8).to(device, dtype)
+        name: (torch.randn(length, generator=generator, device=source) / 8).to(device, dtype)
         for name, length in lengths.items()
     }
 

@@ -72,20 +72,9 @@ def test_two_lone_trainers(launch, daemon):
     assert together(trainers, remote_gpu.route) == [usual_route("gpu")] * 2
 
 
-def start_team(launch, daemon, nccl_environ, config):
-    trainers = launch(2)
-    for rank, trainer in enumerate(trainers):
-        environ = nccl_environ(f"rank{rank}")
-        settings = {"address": daemon.address, "transport": "shm"}
-        trainer.submit(remote_gpu.start, config, tiny(seed=rank), environ, **settings)
-    assert [trainer.result() for trainer in trainers] == [False, False]
-    assert "(a team of 2)" in trainers[0].call(remote.log)
-    return trainers
-
-
 @pytest.mark.parametrize("tier, stage", [("gpu", 2), core("gpu", 3), ("cpu", 2)])
-def test_a_team_of_two(launch, daemon, nccl_environ, tier, stage):
-    trainers = start_team(launch, daemon, nccl_environ, config_for(tier, stage))
+def test_a_team_of_two(start_team, daemon, tier, stage):
+    trainers = start_team(daemon, config_for(tier, stage))
     assert_train_like_pytorch(trainers, remote_gpu.step_on_two_streams)
     assert together(trainers, remote_gpu.route) == [usual_route(tier)] * 2
     assert together(trainers, remote_gpu.close_and_use_the_gpu) == [3, 3]
@@ -105,10 +94,10 @@ def test_a_team_on_two_gpus_with_a_private_daemon(launch, stage):
     assert trainers[1].call(remote_gpu.gpus_of_chunks) == {1, 2}
 
 
-def test_a_teammate_that_dies_within_a_collective_is_an_error(launch, daemon, nccl_environ):
+def test_a_teammate_that_dies_within_a_collective_is_an_error(start_team, daemon):
     config = config_for()
     config["zero_optimization"]["reduce_bucket_size"] = 10**9
-    survivor, victim = trainers = start_team(launch, daemon, nccl_environ, config)
+    survivor, victim = trainers = start_team(daemon, config)
     together(trainers, remote_gpu.step, 0)
     victim.call(remote_gpu.die_before_the_steps_last_reduce)
     for trainer in trainers:

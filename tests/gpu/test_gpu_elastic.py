@@ -65,13 +65,8 @@ def test_a_deterministic_run_through_faults_is_bit_identical(launch, cluster, tm
 
 
 @pytest.mark.parametrize("stage", [2, 3], ids="stage{}".format)
-def test_a_team_follows_a_restart_and_a_drain(launch, cluster, nccl_environ, stage):
-    trainers, reference = launch(2), Oracle(tiny())
-    for rank, trainer in enumerate(trainers):
-        settings = {"address": cluster.coordinator.address, "transport": "shm"}
-        config, environ = config_for("gpu", stage), nccl_environ(f"rank{rank}")
-        trainer.submit(remote_gpu.start, config, tiny(), environ, **settings)
-    assert [trainer.result() for trainer in trainers] == [False, False]
+def test_a_team_follows_a_restart_and_a_drain(start_team, cluster, stage):
+    trainers, reference = start_team(cluster.coordinator, config_for("gpu", stage)), Oracle(tiny())
 
     def step(number, outcome="applied"):
         assert [r.outcome for r in together(trainers, remote_gpu.step, number)] == [outcome] * 2
