@@ -81,7 +81,7 @@ gpu-bundle:
 
 # clang-tidy reads each file alone, so it needs the commands of a build that does. Without nvcc
 # there are no CUDA headers for it, and without nccl.h no emulator.
-lint: UNLESS_CUDA = $$(for part in common/gpu/cuda_runtime.cc tests/cpp/kernels/ptx_test.cc tests/emulator; do \
+lint: UNLESS_CUDA = $$(for part in common/gpu/cuda_runtime.cc tests/cpp/kernels/nccl_ tests/cpp/kernels/ptx_ tests/emulator; do \
   grep -q $$part build/lint/compile_commands.json || echo ! -regex "$$part.*"; done)
 lint: install-dev
 	scripts/install-system-packages clang-format clang-tidy-$(CLANG)
