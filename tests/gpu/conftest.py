@@ -158,14 +158,14 @@ def nccl_environ(tmp_path):
 
 @pytest.fixture
 def start_team(launch, nccl_environ):
-    """Of two ranks on one GPU. The job gets the weights of `tiny()`, which are rank 0's."""
+    """Of two ranks on one GPU. The job gets the weights of `model()`, which are rank 0's."""
 
-    def start(daemon, config):
+    def start(daemon, config, model=tiny):
         trainers = launch(2)
         for rank, trainer in enumerate(trainers):
             environ = nccl_environ(f"rank{rank}")
             settings = {"address": daemon.address, "transport": "shm"}
-            trainer.submit(remote_gpu.start, config, tiny(seed=rank), environ, **settings)
+            trainer.submit(remote_gpu.start, config, model(seed=rank), environ, **settings)
         assert [trainer.result() for trainer in trainers] == [False, False]
         assert "(a team of 2)" in trainers[0].call(remote.log)
         return trainers

@@ -82,6 +82,28 @@ def dot(lengths=LENGTHS, seed=0):
     return Dot(**{name: torch.randn(length) for name, length in lengths.items()})
 
 
+def branch_over_streams(model):
+    """Each term of a `dot` runs late on a stream of its own, and backward never joins them."""
+    inner, sides = model.forward, [torch.Stream(DEVICE) for _ in model.parameters()]
+
+    def forward(inputs):
+        main, terms = torch.accelerator.current_stream(), []
+        # In backward the longest comes last, and fills a bucket that the others began.
+        for side, (name, value) in zip(sides, reversed(inputs.items()), strict=True):
+            side.wait_stream(main)
+            value.record_stream(side)
+            with side:
+                delay()
+                terms.append(inner({name: value}))
+                terms[-1].register_hook(delay)
+        for side, term in zip(sides, terms, strict=True):
+            main.wait_stream(side)
+            term.record_stream(main)
+        return sum(terms)
+
+    model.forward = forward
+
+
 def gradients(*seed, lengths=LENGTHS, dtype=torch.float32, device=DEVICE):
     """A batch for `dot`. A real GPU draws it, so that a step is mostly transfers."""
     source = "cpu" if IS_EMULATED else device

@@ -68,6 +68,12 @@ def step_on_two_streams(state, number):
     return step(state, number)
 
 
+def step_on_branches(state, number):
+    if number == 0:
+        harness.branch_over_streams(state.model)
+    return step(state, number, harness.gradients)
+
+
 def die_before_the_steps_last_reduce(state):
     """The others have agreed on it by then, so they are left waiting on the GPU."""
     team = state.engine._binding.team

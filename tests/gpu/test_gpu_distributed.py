@@ -22,6 +22,7 @@ from harness import (
     dot,
     gradients,
     tiny,
+    tokens,
     train_beside,
     usual_route,
 )
@@ -32,12 +33,12 @@ pytestmark = pytest.mark.usefixtures("gpu")
 GIB = 2**30
 
 
-def assert_train_like_pytorch(trainers, take_step=remote_gpu.step):
-    """They have started from `tiny()`."""
-    reference, count = Oracle(tiny()), len(trainers)
+def assert_train_like_pytorch(trainers, take_step=remote_gpu.step, model=tiny, batch=tokens):
+    """They have started from `model()`."""
+    reference, count = Oracle(model()), len(trainers)
     for step in range(3):
         results = together(trainers, take_step, step)
-        norm = reference.step(remote_gpu.batches_of(step, count))
+        norm = reference.step(remote_gpu.batches_of(step, count, batch))
         assert [(r.outcome, r.trainers) for r in results] == [("applied", count)] * count
         assert [r.grad_norm for r in results] == pytest.approx([norm] * count, rel=1e-4), step
     masters = trainers[-1].call(remote.masters)
@@ -78,6 +79,12 @@ def test_a_team_of_two(start_team, daemon, tier, stage):
     assert_train_like_pytorch(trainers, remote_gpu.step_on_two_streams)
     assert together(trainers, remote_gpu.route) == [usual_route(tier)] * 2
     assert together(trainers, remote_gpu.close_and_use_the_gpu) == [3, 3]
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3], ids="stage{}".format)
+def test_a_team_whose_model_branches_over_streams(start_team, daemon, stage):
+    trainers = start_team(daemon, config_for("gpu", stage), dot)
+    assert_train_like_pytorch(trainers, remote_gpu.step_on_branches, dot, gradients)
 
 
 @pytest.mark.parametrize("stage", [2, 3], ids="stage{}".format)

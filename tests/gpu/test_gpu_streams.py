@@ -7,9 +7,12 @@ from harness import (
     DEVICE,
     Oracle,
     assert_same,
+    branch_over_streams,
     check_engine,
     config_for,
     delay,
+    dot,
+    gradients,
     on_cpu,
     split_over_streams,
     tiny,
@@ -17,6 +20,7 @@ from harness import (
     train_beside,
 )
 from oracle import train
+from zerod._accelerator import Accelerator
 
 ROUTES = pytest.mark.parametrize(
     "tier, stage, settings",
@@ -95,6 +99,32 @@ def test_an_edit_that_is_still_queued_reaches_the_job(attach, side_stream, tier)
     check_engine(engine, reference)
 
 
+@pytest.mark.core
+def test_an_adopted_tensor_is_read_after_its_write_and_before_its_reuse(gpu):
+    # A kernel's first launch loads it, which may wait for the streams.
+    values = torch.full((1024,), 0.0, device=DEVICE)
+    accelerator = Accelerator(values.device)
+    writer, bystander, reader = (torch.Stream(DEVICE) for _ in range(3))
+    with writer:
+        accelerator.adopt(())
+        values = torch.full_like(values, 0.0)
+        delay()
+        delay()
+        values.fill_(1.0)
+    with bystander:
+        accelerator.adopt(())
+    with reader:
+        accelerator.adopt([values])
+        early = values.clone()
+        delay()
+        late = values.clone()
+    del values
+    with writer:
+        torch.full_like(early, 2.0)
+    torch.accelerator.synchronize()
+    assert early.tolist() == late.tolist() == [1.0] * 1024
+
+
 @pytest.mark.parametrize("stage, overlap", [(1, False), (2, False), (2, True), (3, False)])
 @pytest.mark.parametrize("tier", ["gpu", "cpu"])
 def test_a_model_may_use_several_streams(attach, gpu, tier, stage, overlap):
@@ -103,4 +133,14 @@ def test_a_model_may_use_several_streams(attach, gpu, tier, stage, overlap):
     split_over_streams(model)
     engine = attach(model, config_for(tier, stage), overlap_step=overlap)
     train_beside(engine, reference, range(3))
+    check_engine(engine, reference)
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3], ids="stage{}".format)
+def test_a_model_may_branch_over_streams(attach, gpu, stage):
+    model = dot()
+    reference = Oracle(model)
+    branch_over_streams(model)
+    engine = attach(model, config_for("gpu", stage))
+    train_beside(engine, reference, range(3), gradients)
     check_engine(engine, reference)
