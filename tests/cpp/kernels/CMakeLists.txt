@@ -27,7 +27,9 @@ if(zerod_has_cuda)
   # As in a virtual environment that has PyTorch.
   set(prefix ${CMAKE_CURRENT_BINARY_DIR}/prefix)
   add_executable(nccl_choice_test nccl_choice_test.cc)
-  set_target_properties(nccl_choice_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${prefix}/bin)
+  # The loader finds the other copy, as it would the system's.
+  set_target_properties(nccl_choice_test PROPERTIES
+    RUNTIME_OUTPUT_DIRECTORY ${prefix}/bin BUILD_RPATH ${prefix}/elsewhere)
   function(add_nccl_stub name version directory)
     add_library(${name} SHARED nccl_stub.cc)
     target_compile_definitions(${name} PRIVATE ZEROD_STUB_VERSION=${version})
