@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "common/gpu/release.h"
 #include "common/messages.h"
 #include "common/os/unix_socket.h"
 #include "common/security/tokens.h"
@@ -178,8 +179,8 @@ absl::Status Route::Connect(bool to_daemon) {
   if (!device_slots_ || device_slots_->connected()) return absl::OkStatus();
   ZEROD_ASSIGN_OR_RETURN(const auto outcome, MoveOverNccl(kPieceAlignmentBytes, to_daemon));
   ZEROD_RETURN_IF_ERROR(FallBack(outcome.failure));
-  if (!outcome.failure.ok()) device_slots_.reset();
-  return absl::OkStatus();
+  if (outcome.failure.ok()) return absl::OkStatus();
+  return DeviceFailed(gpu::Release(std::move(device_slots_), gpu::kReleaseTimeout));
 }
 
 absl::Status Route::Move(size_t bytes, bool to_daemon) {

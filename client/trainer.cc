@@ -342,7 +342,8 @@ absl::StatusOr<bool> Trainer::Leave(const std::string& client_state) {
   ZEROD_RETURN_IF_ERROR(CheckClientState(client_state));
   self.has_given_up = true;
   self.DropTransfers();
-  self.CloseLanes(std::min(self.step_timeout(), gpu::kWorkTimeout)).IgnoreError();
+  // The job is to have the state, even from a trainer whose GPU hangs.
+  if (self.data) self.CloseLanes(std::min(self.step_timeout(), gpu::kWorkTimeout)).IgnoreError();
   ZEROD_RETURN_IF_ERROR(self.failure);
   v1::TrainerMessage message;
   message.mutable_leave()->set_pushed(self.last_push.has_value());

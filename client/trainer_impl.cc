@@ -46,10 +46,10 @@ absl::Status Trainer::Impl::Amend(const v1::Amend& amend) {
   if (!answer->has_amended()) return OutOfTurn();
   ZEROD_RETURN_IF_ERROR(FromProto(answer->amended().error()));
   if (amend.spec().groups() != job->spec.groups()) options.group_settings.clear();
-  ZEROD_RETURN_IF_ERROR(CloseLanes(step_timeout()));
+  absl::Status status = CloseLanes(step_timeout());
   old_fingerprints.clear();
   job = std::make_shared<client::JobMap>();
-  absl::Status status = job->SetSpec(amend.spec());
+  status.Update(job->SetSpec(amend.spec()));
   const Seat dealt_by = seat;
   if (status.ok()) status = OpenLanes(answer->amended().admitted());
   seat = dealt_by;

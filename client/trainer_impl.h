@@ -38,8 +38,9 @@ class Trainer::Impl {
   // trainer_rejoin.cc
   // One try, at the coordinator that was just found.
   absl::Status AttachAgain();
-  // Keeps the fingerprints. If the device is not idle within `patience`, the lanes' memory is
-  // abandoned and the membership ends for good.
+  // Keeps the fingerprints. The device has `patience` to become idle, and as much to give the
+  // lanes' memory back. After an error, or an interrupt, the lanes are gone all the same, but their
+  // memory may stay, and no others are to be opened.
   absl::Status CloseLanes(absl::Duration patience);
   // Waits for the new placement, after a decision that `moves`.
   absl::Status FollowMove();

@@ -3,8 +3,8 @@
 #include "absl/time/clock.h"
 #include "client/convert.h"
 #include "client/trainer_impl.h"
-#include "common/gpu/abandon.h"
 #include "common/gpu/await.h"
+#include "common/gpu/release.h"
 #include "common/messages.h"
 #include "common/rpc/locate.h"
 
@@ -22,47 +22,51 @@ bool IsTransient(const absl::Status& status) {
   return absl::IsUnavailable(status) || absl::IsAborted(status) || absl::IsNotFound(status);
 }
 
+// It is not heeded at first, so that it costs the lanes' memory only if the device is stuck or very
+// busy.
+std::function<absl::Status()> LateInterrupt(const TrainerOptions& options) {
+  return [&options, from = absl::Now() + absl::Seconds(1)] {
+    return absl::Now() < from ? absl::OkStatus() : client::CheckInterrupt(options.interrupted);
+  };
+}
+
 }  // namespace
 
 absl::Status Trainer::Impl::AwaitDevice(absl::Duration patience) {
-  // So that an interrupt costs the lanes' memory only if the device is stuck or very busy.
-  constexpr absl::Duration kGrace = absl::Seconds(1);
   absl::StatusOr<Device::Event> mark = options.device->Mark();
-  if (!mark.ok()) return absl::OkStatus();  // there is nothing to go by
+  if (!mark.ok()) return mark.status();
   const uint64_t ticket = fetcher.Start([this, patience, mark = *std::move(mark)] {
     return gpu::Await(mark, patience, [this] {
       return fetcher.dropping() ? absl::CancelledError("interrupted") : absl::OkStatus();
     });
   });
-  absl::Duration waited;
-  const absl::Status status = fetcher.Await(ticket, [&] {
-    if ((waited += Deadline::kSlice) < kGrace) return absl::OkStatus();
-    return client::CheckInterrupt(options.interrupted);
-  });
+  const absl::Status status = fetcher.Await(ticket, LateInterrupt(options));
   fetcher.Drop(ticket);
   return status;
 }
 
 absl::Status Trainer::Impl::CloseLanes(absl::Duration patience) {
-  if (!data) return absl::OkStatus();
-  old_fingerprints = std::move(data->fingerprints().hashes());
-  const absl::Status idle =
-      options.device && !device_hangs ? AwaitDevice(patience) : absl::OkStatus();
-  device_hangs |= absl::IsDeadlineExceeded(idle);
-  // A device that is broken holds nothing up.
-  if (device_hangs || absl::IsCancelled(idle)) {
-    data->Close();
-    gpu::Abandon(std::move(data));
+  if (data) old_fingerprints = std::move(data->fingerprints().hashes());
+  std::unique_ptr<client::DataPath> lanes = std::move(data);
+  if (!options.device) return absl::OkStatus();
+  absl::Status status =
+      device_hangs ? absl::DeadlineExceededError("the GPU hangs") : AwaitDevice(patience);
+  if (lanes) lanes->Close();
+  if (absl::IsDeadlineExceeded(status) || absl::IsCancelled(status)) {
+    if (lanes) gpu::Abandon(std::move(lanes));
+  } else {
+    // A device that is broken holds nothing up. Other streams than the caller's still may.
+    status = gpu::Release(std::move(lanes), patience, LateInterrupt(options));
   }
-  data.reset();
-  return device_hangs ? End(idle.ok() ? failure : idle) : absl::OkStatus();
+  device_hangs |= absl::IsDeadlineExceeded(status);
+  return status;
 }
 
 absl::Status Trainer::Impl::FollowMove() {
   ZEROD_ASSIGN_OR_RETURN(const v1::CoordinatorMessage answer, Await());
   if (!answer.has_admitted()) return OutOfTurn();
-  ZEROD_RETURN_IF_ERROR(CloseLanes(step_timeout()));
-  absl::Status status = OpenLanes(answer.admitted());
+  absl::Status status = CloseLanes(step_timeout());
+  if (status.ok()) status = OpenLanes(answer.admitted());
   if (!status.ok()) End(Unavailable("it lost its lanes: ", status.message())).IgnoreError();
   return status;
 }

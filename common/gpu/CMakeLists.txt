@@ -1,4 +1,4 @@
-add_library(zerod_gpu STATIC await.cc nccl_library.cc nccl_link.cc)
+add_library(zerod_gpu STATIC await.cc nccl_library.cc nccl_link.cc release.cc)
 target_link_libraries(zerod_gpu
   PUBLIC zerod_kernels absl::status absl::statusor absl::strings absl::synchronization absl::time
   PRIVATE absl::str_format ${CMAKE_DL_LIBS})

@@ -1,12 +1,8 @@
 #include "common/gpu/nccl_link.h"
 
-#include <future>
-#include <system_error>
-#include <thread>
-
 #include "common/deadline.h"
-#include "common/gpu/abandon.h"
 #include "common/gpu/await.h"
+#include "common/gpu/release.h"
 
 namespace zerod::gpu {
 
@@ -82,19 +78,12 @@ void NcclLink::Abort() {
 // call of this one's in progress.
 void NcclLink::AbortInTurn() {
   if (!communicator_ || !is_settled_) return communicator_.reset();
-  const auto abort = std::make_shared<std::packaged_task<void()>>(
-      [communicator = std::move(communicator_), turn = turn_]() mutable {
-        communicator.reset();
-        turn.reset();
-      });
-  const std::future<void> ended = abort->get_future();
-  try {
-    std::thread([abort] { (*abort)(); }).detach();
-  } catch (const std::system_error&) {  // out of threads
-    (*abort)();
-  }
-  if (ended.wait_for(absl::ToChronoNanoseconds(abort_timeout_)) == std::future_status::ready)
-    return;
+  struct InTurn {
+    std::shared_ptr<void> turn;
+    std::unique_ptr<Communicator> communicator;  // goes first
+  };
+  auto both = std::make_unique<InTurn>(InTurn{turn_, std::move(communicator_)});
+  if (Release(std::move(both), abort_timeout_).ok()) return;
   stream_failure_ = Fail(absl::StatusCode::kDeadlineExceeded, "NCCL did not abort within ",
                          absl::FormatDuration(abort_timeout_));
 }

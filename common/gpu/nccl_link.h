@@ -50,12 +50,13 @@ class NcclLink {
   // Call it as soon as both ends have agreed. An error means that the peer is lost. The stream is
   // idle afterwards, unless it has failed.
   absl::StatusOr<Outcome> Run(Turn turn, const Transfer& transfer, const Peer& peer);
+  // Ends the communicator, if there is one. If that takes too long, the stream has failed.
+  void Abort();
   const absl::Status& stream_failure() const { return stream_failure_; }
 
  private:
   absl::Status Issue(const Transfer& transfer, absl::Duration timeout,
                      const std::function<absl::Status()>& check);
-  void Abort();
   void AbortInTurn();
 
   Nccl& nccl_;

@@ -66,7 +66,8 @@ class PythonDevice final : public Device {
       try {
         event = ToEvent(Method("mark")());
       } catch (const nb::python_error& error) {
-        if (!error.matches(PyExc_RuntimeError)) throw;  // a signal handler's
+        // A device that has failed does so again. Any other error is a signal handler's.
+        if (!error.matches(PyExc_RuntimeError) || Catching([&] { Method("mark")(); }).ok()) throw;
         failure = ToStatus(error);
       }
     }));

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "common/gpu/abandon.h"
 #include "common/gpu/await.h"
+#include "common/gpu/release.h"
 #include "common/status.h"
 
 namespace zerod::server {
@@ -49,23 +49,22 @@ absl::StatusOr<std::unique_ptr<GpuTier>> GpuTier::Create(
 
 // Only after a failure is anything still queued.
 GpuTier::~GpuTier() {
-  for (uint32_t gpu = 0; gpu < shares_.size(); ++gpu) {
-    const Share* const share = shares_[gpu].get();
-    if (share == nullptr || !share->staging_stream) continue;
+  for (const std::unique_ptr<Share>& share : shares_) {
+    if (!share || !share->staging_stream) continue;
     Card& card = *share->card;
     for (gpu::Stream* stream : {share->stream.get(), share->staging_stream.get()}) {
       if (!card.hangs) card.Note(gpu::Await(*stream)).IgnoreError();
     }
-    if (card.hangs) Abandon(gpu);
   }
-}
-
-void GpuTier::Abandon(uint32_t gpu) {
-  gpu::Abandon(std::move(shares_[gpu]->records));
-  gpu::Abandon(std::move(shares_[gpu]->ballast));
-  for (Segment& segment : segments_) {
-    if (segment.gpu == gpu) gpu::Abandon(std::move(segment.memory));
+  for (Segment& segment : segments_) shares_[segment.gpu]->card->Release(std::move(segment.memory));
+  for (const std::unique_ptr<Share>& share : shares_) {
+    if (!share) continue;
+    share->card->Release(std::move(share->records));
+    share->card->Release(std::move(share->ballast));
   }
+  const auto hangs = [](const auto& share) { return share && share->card->hangs; };
+  if (pinned_ && std::ranges::none_of(shares_, hangs)) pinner_->Release(std::move(pinned_));
+  if (std::ranges::none_of(shares_, hangs)) return;
   gpu::Abandon(std::move(pinned_));
   gpu::Abandon(std::make_shared<Mapping>(std::move(staging_)));
 }
@@ -158,7 +157,9 @@ absl::Status GpuTier::MapStaging() {
     if (!share) continue;
     share->host_tiles = {next, share->chunks * kernels::cuda::kTiles};
     next += share->host_tiles.size();
-    if (!pinned_) pinned_ = share->card->gpu.Pin(staging_.bytes()).value_or(nullptr);
+    if (pinned_) continue;
+    pinner_ = share->card;
+    pinned_ = pinner_->gpu.Pin(staging_.bytes()).value_or(nullptr);
   }
   return absl::OkStatus();
 }
@@ -167,7 +168,7 @@ void GpuTier::Succeed(GpuTier& predecessor) {
   for (size_t gpu = 0; gpu < shares_.size(); ++gpu) {
     if (!shares_[gpu]) continue;
     Share& share = *shares_[gpu];
-    share.ballast.reset();
+    share.card->Release(std::move(share.ballast));
     if (Share* const old = predecessor.shares_[gpu].get()) {
       MemoryBudget::Transfer(old->reservation, share.reservation,
                              std::min(old->bytes, share.bytes));
@@ -254,7 +255,7 @@ void GpuTier::Return(const Access& access) {
 void GpuTier::Retire(size_t batch) {
   if (ShareOf(batch) == nullptr) return overflow_->Retire(batch);
   Segment& segment = segments_[positions_[batch].segment];
-  if (--segment.live_batches == 0) segment.memory.reset();
+  if (--segment.live_batches == 0) ShareOf(batch)->card->Release(std::move(segment.memory));
 }
 
 absl::Status GpuTier::Note(const Share& share, const absl::Status& status) {

@@ -88,7 +88,6 @@ class GpuTier final : public Tier {
 
   GpuTier() = default;
   void Cut(Gpus& gpus);
-  void Abandon(uint32_t gpu);
   absl::Status SetUp(Share& share, uint32_t gpu, const GpuTier* predecessor);
   absl::Status Allocate(Segment& segment);
   absl::Status MapStaging();
@@ -102,6 +101,7 @@ class GpuTier final : public Tier {
   std::function<void(const absl::Status&)> on_failure_;
   Mapping staging_;
   gpu::Memory pinned_;
+  Card* pinner_ = nullptr;
   std::vector<std::unique_ptr<Share>> shares_;
   std::vector<Segment> segments_;
 

@@ -33,9 +33,10 @@ bool IsBroken(gpu::Gpu& gpu) { return absl::IsInternal(Ping(gpu, absl::ZeroDurat
 
 }  // namespace
 
-Card::Card(gpu::Gpu& gpu, uint64_t budget_bytes)
+Card::Card(gpu::Gpu& gpu, uint64_t budget_bytes, absl::Duration release_timeout)
     : gpu(gpu),
       budget_bytes(budget_bytes),
+      release_timeout(release_timeout),
       slots(GpuSlotsBytes(budget_bytes), "--gpu-memory for transfers"),
       state(budget_bytes - slots.limit_bytes(), "--gpu-memory for state") {}
 
@@ -52,6 +53,12 @@ absl::Status Card::Note(absl::Status result) {
 bool Card::Hangs() {
   if (!hangs) Note(Ping(gpu, gpu::kWorkTimeout)).IgnoreError();
   return hangs;
+}
+
+void Card::Release(gpu::Memory memory) {
+  if (!memory) return;
+  if (hangs) return gpu::Abandon(std::move(memory));
+  Note(gpu::Release(std::move(memory), release_timeout)).IgnoreError();
 }
 
 absl::Status Card::Zero(gpu::Stream& stream, std::span<std::byte> memory) {
@@ -93,7 +100,7 @@ absl::StatusOr<std::unique_ptr<Gpus>> Gpus::Open(const GpuOptions& options) {
                      FormatBytes(total_bytes));
     }
     ZEROD_RETURN_IF_ERROR(gpu->NewStream().status());
-    gpus->cards_.emplace_back(*gpu, budget);
+    gpus->cards_.emplace_back(*gpu, budget, options.release_timeout);
   }
   if (!options.nccl_library.empty()) ZEROD_RETURN_IF_ERROR(gpus->LoadNccl().status());
   return gpus;

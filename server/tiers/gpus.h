@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "common/gpu/release.h"
 #include "common/gpu/runtime.h"
 #include "server/tiers/memory_budget.h"
 
@@ -22,10 +23,11 @@ struct GpuOptions {
   std::vector<uint64_t> budget_bytes;
   std::string nccl_library;
   gpu::Runtime* runtime = &gpu::CudaRuntime();
+  absl::Duration release_timeout = gpu::kReleaseTimeout;
 };
 
 struct Card {
-  Card(gpu::Gpu& gpu, uint64_t budget_bytes);
+  Card(gpu::Gpu& gpu, uint64_t budget_bytes, absl::Duration release_timeout = gpu::kReleaseTimeout);
 
   // Returns the result of a call to `gpu`. It has failed for good if its context is broken, which
   // lasts as long as the process, or if it hangs, since freeing memory there would hang too.
@@ -35,14 +37,17 @@ struct Card {
     Note(result.status()).IgnoreError();
     return result;
   }
-  // Unless that is known, it asks the GPU.
+  // Unless that is known, it asks the GPU. A single stream that is stuck shows only in Release.
   bool Hangs();
+  // All of a daemon's GPU memory goes this way. If `hangs` afterwards, it may still be there.
+  void Release(gpu::Memory memory);
   // Returns when it is done.
   absl::Status Zero(gpu::Stream& stream, std::span<std::byte> memory);
 
   gpu::Gpu& gpu;
   const uint64_t budget_bytes;
-  // The two shares of that.
+  const absl::Duration release_timeout;
+  // The two shares of the budget.
   MemoryBudget slots;
   MemoryBudget state;
   std::atomic<bool> has_failed = false;

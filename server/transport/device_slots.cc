@@ -2,16 +2,18 @@
 
 #include <algorithm>
 
-#include "common/gpu/abandon.h"
 #include "common/gpu/await.h"
 #include "common/messages.h"
 #include "common/text.h"
 
 namespace zerod::server {
 
-// It may be given up as it is made, before any lane has it.
 DeviceSlots::~DeviceSlots() {
-  if (card_.hangs) gpu::Abandon(std::move(memory_));
+  if (link_) {
+    link_->Abort();
+    card_.Note(link_->stream_failure()).IgnoreError();
+  }
+  card_.Release(std::move(memory_));
 }
 
 absl::Status DeviceSlots::Allocate() {

@@ -6,7 +6,7 @@
 
 #include "common/deadline.h"
 #include "common/footprint.h"
-#include "common/gpu/abandon.h"
+#include "common/gpu/release.h"
 #include "common/messages.h"
 #include "zerod/v1/shard.pb.h"
 
@@ -93,11 +93,15 @@ void LaneServer::Run(Lane& lane, const std::optional<Caller>& caller) {
     if (!received.ok()) break;
     if (received->has_value()) Refuse(lane, end);
   }
+  if (binding.card == nullptr) return;
   // The slots may also have served the shard's other GPUs.
-  if (binding.card != nullptr && (gpus_.CountHung() > hung_before || binding.card->Hangs())) {
-    gpu::Abandon(std::make_shared<Binding>(std::move(binding)));
-    gpu::Abandon(lane.ShareSlots());
+  if (gpus_.CountHung() == hung_before && !binding.card->Hangs()) {
+    binding.device.reset();
+    binding.card->Release(std::move(binding.pinned));
+    if (!binding.card->hangs) return;
   }
+  gpu::Abandon(std::make_shared<Binding>(std::move(binding)));
+  gpu::Abandon(lane.ShareSlots());
 }
 
 absl::Status LaneServer::Open(Lane& lane, std::optional<Caller> caller, Binding& binding) {

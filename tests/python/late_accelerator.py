@@ -33,6 +33,8 @@ class LateAccelerator(Accelerator):
         self.failure = None
         self.is_computed = threading.Event()
         self.is_computed.set()
+        self.is_idle = threading.Event()  # On all its streams.
+        self.is_idle.set()
         self._side_streams = [_Stream(), _Stream()]
 
     def current_stream(self):
@@ -65,6 +67,7 @@ class LateAccelerator(Accelerator):
             return 0
 
         def unpin():
+            assert self.is_idle.wait(60)
             ctypes.string_at(address + size - 1, 1)  # It must still be mapped.
             del self.pinned[address]
 

@@ -153,6 +153,28 @@ def test_ctrl_c_ends_the_wait_of_close_and_frees_nothing(attach, accelerator):
     assert len(accelerator.pinned) == 4
 
 
+def test_close_gives_up_an_unpin_that_another_stream_blocks(attach, accelerator):
+    engine = attach(Language(), make_config(zerod={"step_timeout_s": 1}))
+    accelerator.is_idle.clear()
+    engine.close()
+    assert len(accelerator.pinned) == 4
+    accelerator.is_idle.set()
+    eventually(lambda: not accelerator.pinned)
+
+
+def test_an_error_of_a_signal_handler_is_not_the_devices(attach, accelerator):
+    def interrupted():
+        del accelerator.mark
+        raise RuntimeError("preempted")
+
+    engine = attach(Dot(w=torch.zeros(2)), _descend())
+    accelerator.mark = interrupted
+    with pytest.raises(RuntimeError, match=r"^preempted$"):
+        train(engine, [{"w": torch.ones(2)}])
+    assert engine.step().outcome == "void"
+    assert train(engine, [{"w": torch.ones(2)}]).outcome == "applied"
+
+
 @pytest.mark.parametrize("takes_a_step", [False, True])
 def test_a_broken_device_is_named_and_close_raises_nothing(attach, accelerator, takes_a_step):
     def fail():

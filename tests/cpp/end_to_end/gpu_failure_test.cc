@@ -1,6 +1,6 @@
 // GPUs that break or hang, on the doubles.
 #include "absl/strings/match.h"
-#include "common/gpu/abandon.h"
+#include "common/gpu/release.h"
 #include "server/tiers/gpu_tier.h"
 #include "tests/cpp/end_to_end/gpu_cluster.h"
 #include "tests/cpp/scratch_directory.h"
@@ -125,6 +125,31 @@ TEST_F(GpuFailureTest, ATierAwaitsAGpuThatHangsOnceAndFreesNothingThere) {
   EXPECT_EQ(machine.used_bytes(1), 0U);
 }
 
+// Threads stay stuck in it.
+FakeMachine& LastingMachine(int gpus, uint64_t bytes_each) {
+  const auto machine = std::make_shared<FakeMachine>(gpus, bytes_each);
+  gpu::Abandon(machine);
+  return *machine;
+}
+
+constexpr absl::Duration kShortWait = absl::Seconds(1);
+
+TEST_F(GpuFailureTest, ATierGivesUpAReleaseThatAStuckStreamBlocks) {
+  for (const bool is_retired : {false, true}) {
+    FakeMachine& machine = LastingMachine(1, kGpuBytes);
+    FakeProcess& process = machine.NewProcess();
+    const auto gpus = Must(
+        server::Gpus::Open({.devices = {"0"}, .runtime = &process, .release_timeout = kShortWait}));
+    auto tier = Must(server::GpuTier::Create(
+        {{.bytes = {4096}, .gpu = 1, .chunks = 1}}, nullptr, *gpus, [](const absl::Status&) {},
+        nullptr));
+    process.HangOneStream(0);
+    EXPECT_FALSE(gpus->cards()[0].Hangs());
+    is_retired ? tier->Retire(0) : tier.reset();
+    EXPECT_EQ(gpus->Failed(), std::vector<uint32_t>{0});
+  }
+}
+
 struct HangingPath {
   std::string name;
   Tier tier;
@@ -150,7 +175,7 @@ class GpuHangTest : public GpuFixture, public testing::WithParamInterface<Hangin
     return own_.NewProcess({{GetParam().transport == Transport::kNccl ? 1 : 0}});
   }
 
-  FakeMachine own_{2, kGpuBytes};
+  FakeMachine& own_ = LastingMachine(2, kGpuBytes);
   FakeProcess& daemon_ = own_.NewProcess({{0}});
 };
 
@@ -221,6 +246,38 @@ TEST_P(GpuHangTest, NorDoLanesThatOpenOnOne) {
   EXPECT_TRUE(Eventually([&] { return cluster.Status().daemons(0).gpus(0).has_failed(); }));
 }
 
+TEST_P(GpuHangTest, ADaemonsLanesEndDespiteAStuckStream) {
+  server::DaemonOptions daemon = DaemonOn(daemon_);
+  daemon.gpus.release_timeout = kShortWait;
+  const LocalCluster cluster(1, daemon);
+  {
+    Learner learner(Options(cluster), MixedJob(), &NewTrainer());
+    learner.Step(0);
+    daemon_.HangOneStream(0);
+  }
+  EXPECT_TRUE(Eventually([&] { return cluster.Status().daemons(0).gpus(0).has_failed(); }));
+}
+
+TEST_P(GpuHangTest, ATrainerThatFindsItOutAsItLeavesStillHandsItsStateIn) {
+  const LocalCluster cluster(1, DaemonOn(daemon_));
+  TrainerOptions options = Options(cluster);
+  Learner(options, MixedJob(), &NewTrainer()).Step(0);
+  for (const bool is_one_stream : {false, true}) {
+    FakeProcess& process = NewTrainer();
+    TrainerOptions hasty = options;
+    hasty.step_timeout_s = 3;
+    hasty.device = Must(CudaDevice({0, &process}));
+    const auto trainer = Must(Trainer::Attach(hasty, MixedJob()));
+    is_one_stream ? process.HangOneStream(0) : process.HangGpu(0);
+    const std::string state = is_one_stream ? "one stream" : "all streams";
+    EXPECT_FALSE(Must(trainer->Leave(state)));
+    process.DieSilently();
+    TrainerOptions on_cpu = options;
+    on_cpu.transport = Transport::kShm;
+    EXPECT_EQ(Must(Trainer::Attach(on_cpu, MixedJob()))->admission().progress.client_state, state);
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(, GpuHangTest,
                          testing::Values(HangingPath{"Ipc", Tier::kGpu, Transport::kShm},
                                          HangingPath{"Pinned", Tier::kGpu, Transport::kShm, false},
@@ -228,6 +285,32 @@ INSTANTIATE_TEST_SUITE_P(, GpuHangTest,
                                          HangingPath{"NcclToTheCpuTier", Tier::kCpu,
                                                      Transport::kNccl}),
                          testing::PrintToStringParamName());
+
+TEST_F(GpuFailureTest, AnInterruptedWaitForTheGpuOpensNoLanesThere) {
+  struct Interrupted final : Device {
+    absl::StatusOr<Event> Mark() override { return absl::CancelledError("interrupted"); }
+    absl::StatusOr<Event> StartCopies(Direction, std::span<const Copy>) override {
+      return absl::UnimplementedError("no view is there");
+    }
+    absl::StatusOr<std::shared_ptr<void>> Pin(std::span<std::byte>) override {
+      ++pins;
+      return in_use;
+    }
+    int pins = 0;
+    std::shared_ptr<void> in_use = std::make_shared<int>();
+  };
+  const LocalCluster cluster(1);
+  const auto device = std::make_shared<Interrupted>();
+  TrainerOptions options = cluster.Options(Transport::kShm);
+  options.device = device;
+  const JobSpec spec{.tensors = {{"only", {3}}}};
+  const Client client(options, spec);
+  EXPECT_FAILS(client->Amend(spec, std::array{0}), kCancelled);
+  EXPECT_FAILS(client->Flush(), kUnavailable, "it lost its lanes");
+  EXPECT_FAILS(client->Rejoin(), kCancelled);
+  EXPECT_EQ(device->pins, kLanesPerTrainer);
+  EXPECT_EQ(device->in_use.use_count(), 1 + kLanesPerTrainer);
+}
 
 TEST_F(GpuFailureTest, ATrainerWhoseGpuFailsIsToldAndTheJobStays) {
   const LocalCluster cluster(1, DaemonOn(On({0})));

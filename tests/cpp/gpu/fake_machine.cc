@@ -60,7 +60,7 @@ class FakeGpu final : public gpu::Gpu {
     ++state.counters.pins;
     const auto pin = process.pins.insert(process.pins.end(), memory);
     return gpu::Memory(memory.data(), [this, pin](std::byte*) {
-      absl::MutexLock lock(&world_.mutex);
+      absl::MutexLock lock(&world_.mutex, absl::Condition(&context_.releases));
       Release(world_.state, context_, "unpinned", [&](const Queue& queue, const Access& access) {
         return &queue.context.process == &context_.process && access.Overlaps(*pin);
       });
@@ -132,7 +132,7 @@ class FakeGpu final : public gpu::Gpu {
   }
 
   void Unmap(Mapping& mapping) {
-    absl::MutexLock lock(&world_.mutex);
+    absl::MutexLock lock(&world_.mutex, absl::Condition(&context_.releases));
     State& state = world_.state;
     const bool imported = mapping.imported_from != nullptr;
     Release(state, context_, imported ? "closed" : "freed",
@@ -206,6 +206,11 @@ class FakeRuntime final : public FakeProcess {
   void HangGpu(int ordinal) override {
     absl::MutexLock lock(&world_.mutex);
     gpus_.at(ordinal)->context().hangs = true;
+  }
+
+  void HangOneStream(int ordinal) override {
+    absl::MutexLock lock(&world_.mutex);
+    gpus_.at(ordinal)->context().releases = false;
   }
 
   void SkipWait(int64_t n) override {

@@ -72,6 +72,9 @@ class FakeProcess : public gpu::Runtime {
   // This process's work there never ends. Queries give DEADLINE_EXCEEDED, as a wait would in time.
   // To free, close or unpin anything there, which would wait for ever, is misuse.
   virtual void HangGpu(int ordinal) = 0;
+  // As if work were stuck on a stream that nobody awaits: all others go on, but a call that frees,
+  // closes or unpins there never returns. The machine must then never be destroyed.
+  virtual void HangOneStream(int ordinal) = 0;
 
   // The n-th event that this process records, counting from 1, answers true at once and runs
   // nothing: as if the wait for it had been removed from the code.

@@ -43,6 +43,7 @@ struct Context {
   const int gpu;  // the machine's number for it
   absl::Status health;
   bool hangs = false;
+  bool releases = true;
   std::map<void*, Queue*> queues;                  // by cudaStream_t
   std::list<std::shared_ptr<Transfer>> transfers;  // unfinished, in order of issue
   std::atomic<int> threads_in_nccl = 0;            // needs no lock
