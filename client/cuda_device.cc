@@ -16,6 +16,11 @@ absl::StatusOr<gpu::Gpu*> FindGpu(Device::Cuda cuda) {
   return Invalid("there is no GPU ", cuda.ordinal, "; this process sees ", gpus.size());
 }
 
+std::shared_ptr<void> PinForCuda(Device::Cuda cuda, std::span<std::byte> host) {
+  const absl::StatusOr<gpu::Gpu*> gpu = FindGpu(cuda);
+  return gpu.ok() ? (*gpu)->Pin(host).value_or(nullptr) : nullptr;
+}
+
 }  // namespace client
 
 namespace {
@@ -35,13 +40,12 @@ struct OnCuda final : Device {
   }
 
   absl::StatusOr<std::shared_ptr<void>> Pin(std::span<std::byte> host) override {
-    return std::shared_ptr<void>(gpu->Pin(host).value_or(nullptr));
+    return client::PinForCuda(place, host);
   }
 
   std::optional<Cuda> cuda() const override { return place; }
 
   Cuda place;
-  gpu::Gpu* gpu = nullptr;
   std::unique_ptr<gpu::Stream> callers;
   std::unique_ptr<gpu::Stream> to_host;
   std::unique_ptr<gpu::Stream> to_device;
@@ -52,10 +56,10 @@ struct OnCuda final : Device {
 absl::StatusOr<std::shared_ptr<Device>> CudaDevice(Device::Cuda gpu, void* stream) {
   auto device = std::make_shared<OnCuda>();
   device->place = gpu;
-  ZEROD_ASSIGN_OR_RETURN(device->gpu, client::FindGpu(gpu));
-  device->callers = device->gpu->Borrow(stream);
-  ZEROD_ASSIGN_OR_RETURN(device->to_host, device->gpu->NewStream());
-  ZEROD_ASSIGN_OR_RETURN(device->to_device, device->gpu->NewStream());
+  ZEROD_ASSIGN_OR_RETURN(gpu::Gpu* const found, client::FindGpu(gpu));
+  device->callers = found->Borrow(stream);
+  ZEROD_ASSIGN_OR_RETURN(device->to_host, found->NewStream());
+  ZEROD_ASSIGN_OR_RETURN(device->to_device, found->NewStream());
   return device;
 }
 

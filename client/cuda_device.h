@@ -9,5 +9,7 @@ namespace zerod::client {
 
 gpu::Runtime& RuntimeOf(Device::Cuda cuda);
 absl::StatusOr<gpu::Gpu*> FindGpu(Device::Cuda cuda);
+// As Device::Pin.
+std::shared_ptr<void> PinForCuda(Device::Cuda cuda, std::span<std::byte> host);
 
 }  // namespace zerod::client

@@ -53,8 +53,7 @@ absl::Status Trainer::Impl::Amend(const v1::Amend& amend) {
   const Seat dealt_by = seat;
   if (status.ok()) status = OpenLanes(answer->amended().admitted());
   seat = dealt_by;
-  if (!status.ok()) End(Unavailable("it lost its lanes: ", status.message())).IgnoreError();
-  return status;
+  return OnNewLanes(status);
 }
 
 absl::Status Trainer::Impl::OpenLanes(const v1::Admitted& admitted) {

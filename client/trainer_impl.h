@@ -136,6 +136,8 @@ class Trainer::Impl {
   // For all that the caller has queued there.
   absl::Status AwaitDevice(absl::Duration patience);
   absl::Status OpenLanes(const v1::Admitted& admitted);
+  // Takes the outcome of replacing the lanes. Any error ends the membership.
+  absl::Status OnNewLanes(const absl::Status& status);
   // Sends Attach, and again for as long as another launch's leases are running out, or a new
   // coordinator's daemons are joining.
   absl::StatusOr<v1::CoordinatorMessage> Knock(const v1::TrainerMessage& attach);

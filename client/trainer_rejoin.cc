@@ -58,7 +58,16 @@ absl::Status Trainer::Impl::CloseLanes(absl::Duration patience) {
     // A device that is broken holds nothing up. Other streams than the caller's still may.
     status = gpu::Release(std::move(lanes), patience, LateInterrupt(options));
   }
+  if (!status.ok()) gpu::Abandon(options.device);  // or a late release might destroy it
   device_hangs |= absl::IsDeadlineExceeded(status);
+  return status;
+}
+
+absl::Status Trainer::Impl::OnNewLanes(const absl::Status& status) {
+  if (status.ok()) return status;
+  const auto code =
+      device_hangs ? absl::StatusCode::kDeadlineExceeded : absl::StatusCode::kUnavailable;
+  End(Fail(code, "it lost its lanes: ", status.message())).IgnoreError();
   return status;
 }
 
@@ -67,8 +76,7 @@ absl::Status Trainer::Impl::FollowMove() {
   if (!answer.has_admitted()) return OutOfTurn();
   absl::Status status = CloseLanes(step_timeout());
   if (status.ok()) status = OpenLanes(answer.admitted());
-  if (!status.ok()) End(Unavailable("it lost its lanes: ", status.message())).IgnoreError();
-  return status;
+  return OnNewLanes(status);
 }
 
 absl::Status Trainer::Impl::AttachAgain() {

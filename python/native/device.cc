@@ -5,6 +5,8 @@
 #include <chrono>
 #include <thread>
 
+#include "client/cuda_device.h"
+
 namespace zerod::python {
 namespace {
 
@@ -90,9 +92,11 @@ class PythonDevice final : public Device {
     return event;
   }
 
-  // No Python code runs between pinning and taking ownership, so no signal can come between.
+  // An unpin that was given up may end while the interpreter exits, so it avoids Python if it can.
   absl::StatusOr<std::shared_ptr<void>> Pin(std::span<std::byte> host) override {
-    std::shared_ptr<void> pinned;
+    std::shared_ptr<void> pinned = cuda() ? client::PinForCuda(*cuda(), host) : nullptr;
+    if (pinned) return pinned;
+    // No Python code runs between pinning and taking ownership, so no signal can come between.
     ZEROD_RETURN_IF_ERROR(caller_.InPython([&] {
       const nb::object calls =
           Method("pinning")(reinterpret_cast<uintptr_t>(host.data()), host.size());

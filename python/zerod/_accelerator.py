@@ -111,12 +111,15 @@ class Accelerator:
         return stream.record_event().query
 
     def pinning(self, address: int, size: int) -> tuple[Callable[[], object], Callable[[], object]]:
-        """The calls that pin this memory and unpin it. The first returns an error number."""
+        """A call that pins this and gives an error number; and its undoing, for any thread."""
         runtime = torch.cuda.cudart()
-        return (
-            partial(runtime.cudaHostRegister, address, size, _PORTABLE),
-            partial(runtime.cudaHostUnregister, address),
-        )
+
+        def unpin() -> None:
+            with suppress(RuntimeError):
+                self.make_current()
+            runtime.cudaHostUnregister(address)
+
+        return partial(runtime.cudaHostRegister, address, size, _PORTABLE), unpin
 
     def note_unpinned(self, error: int) -> None:
         with suppress(RuntimeError):  # The next launch reports that error, whoever's it is.

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ import zerod
 from models import calm_adamw, stage3
 from oracle import Dot, Language, Oracle, assert_same, make_config, run_steps, tokens, train
 from processes import eventually, together
-from zerod._accelerator import choose_device
+from zerod._accelerator import Accelerator, choose_device
 from zerod._config import load_config
 
 _BUCKET = 1 << 22  # Elements.
@@ -160,6 +161,24 @@ def test_close_gives_up_an_unpin_that_another_stream_blocks(attach, accelerator)
     assert len(accelerator.pinned) == 4
     accelerator.is_idle.set()
     eventually(lambda: not accelerator.pinned)
+
+
+@pytest.mark.parametrize("is_broken", [False, True])
+def test_an_unpin_makes_no_context_on_the_first_gpu(monkeypatch, is_broken):
+    calls = []
+
+    def set_device_index(index):
+        calls.append(("device", index))
+        if is_broken:
+            raise RuntimeError("device-side assert triggered")
+
+    runtime = SimpleNamespace(cudaHostRegister=print, cudaHostUnregister=calls.append)
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
+    monkeypatch.setattr(torch.accelerator, "set_device_index", set_device_index)
+    accelerator = Accelerator.__new__(Accelerator)
+    accelerator.device = torch.device("cuda", 3)
+    accelerator.pinning(4096, 1)[1]()
+    assert calls == [("device", 3), 4096]
 
 
 def test_an_error_of_a_signal_handler_is_not_the_devices(attach, accelerator):

@@ -39,7 +39,8 @@ class Device {
   virtual absl::StatusOr<Event> Mark() = 0;
   // On a side stream for that direction, which does not wait for the caller's.
   virtual absl::StatusOr<Event> StartCopies(Direction direction, std::span<const Copy> copies) = 0;
-  // Until the result goes. Null if it cannot be pinned, and is to be copied as it is.
+  // Until the result goes, which may be on a new thread, and after the trainer has gone. Null if it
+  // cannot be pinned, and is to be copied as it is.
   virtual absl::StatusOr<std::shared_ptr<void>> Pin(std::span<std::byte> host) = 0;
 
   // CUDA IPC and the nccl transport need it.
