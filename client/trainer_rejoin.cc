@@ -53,7 +53,7 @@ absl::Status Trainer::Impl::CloseLanes(absl::Duration patience) {
       device_hangs ? absl::DeadlineExceededError("the GPU hangs") : AwaitDevice(patience);
   if (lanes) lanes->Close();
   if (absl::IsDeadlineExceeded(status) || absl::IsCancelled(status)) {
-    if (lanes) gpu::Abandon(std::move(lanes));
+    gpu::Abandon(std::move(lanes));
   } else {
     // A device that is broken holds nothing up. Other streams than the caller's still may.
     status = gpu::Release(std::move(lanes), patience, LateInterrupt(options));

@@ -14,6 +14,7 @@ namespace zerod::gpu {
 
 absl::Status Release(std::shared_ptr<const void> owner, absl::Duration timeout,
                      const std::function<absl::Status()>& check) {
+  if (!owner) return absl::OkStatus();
   const auto is_gone = std::make_shared<std::atomic<bool>>(false);
   try {
     std::thread([owner = std::move(owner), is_gone]() mutable {
@@ -27,6 +28,7 @@ absl::Status Release(std::shared_ptr<const void> owner, absl::Duration timeout,
 }
 
 void Abandon(std::shared_ptr<const void> owner) {
+  if (!owner) return;
   static absl::Mutex mutex(absl::kConstInit);
   static auto& kept = *new std::vector<std::shared_ptr<const void>>;
   absl::MutexLock lock(&mutex);

@@ -1,5 +1,6 @@
 // Letting go of what a GPU's work may refer to. CUDA waits, with no deadline, for all of a
 // context's streams before it frees, closes or unpins memory, and NCCL does before an abort ends.
+// An `owner` may be null.
 #pragma once
 
 #include <functional>

@@ -56,7 +56,6 @@ bool Card::Hangs() {
 }
 
 void Card::Release(gpu::Memory memory) {
-  if (!memory) return;
   if (hangs) return gpu::Abandon(std::move(memory));
   Note(gpu::Release(std::move(memory), release_timeout)).IgnoreError();
 }
