@@ -76,10 +76,10 @@ absl::Status Cluster::PlaceOnce(const v1::Attach& attach, const std::string& sav
                                 JobSetup& job) const {
   ZEROD_ASSIGN_OR_RETURN(std::vector<Offer> offers, OffersForNew(job, saves));
   std::vector<Room> rooms;
-  for (const Offer& offer : offers) {
-    KeepUsableGpus(job.tier, job.gpus, offer.endpoint, rooms.emplace_back(RoomOn(offer.daemon)));
-  }
-  if (job.tier == v1::TIER_GPU && std::ranges::none_of(rooms, HasGpuRoom)) {
+  rooms.reserve(offers.size());
+  for (const Offer& offer : offers) rooms.push_back({offer.free_bytes, offer.gpu_bytes});
+  const auto has_gpu_room = [](const Room& room) { return GpuCapacity(room.gpu_bytes) > 0; };
+  if (job.tier == v1::TIER_GPU && std::ranges::none_of(rooms, has_gpu_room)) {
     job.tier = v1::TIER_CPU;
     ZEROD_ASSIGN_OR_RETURN(offers, OffersForNew(job, saves));
   }

@@ -9,6 +9,7 @@
 #include "common/text.h"
 #include "common/version.h"
 #include "server/coordinator/cluster.h"
+#include "server/coordinator/gpu_placement.h"
 
 namespace zerod::server {
 namespace {
@@ -211,13 +212,16 @@ std::vector<Offer> Cluster::OffersFor(const JobSetup& job) const {
       return std::ranges::count(hello.features(), need) > 0;
     };
     if (!std::ranges::all_of(job.needs, has)) continue;
+    Room room = RoomOn(peer);
+    KeepUsableGpus(job.tier, job.gpus, hello.endpoint(), room);
     offers.push_back({peer,
                       hello.endpoint(),
                       {hello.checkpoint_roots().begin(), hello.checkpoint_roots().end()},
-                      RoomOn(peer).memory_bytes,
+                      room.memory_bytes,
                       ShardOverheadBytes(job.layout, job.tier, hello.memory_budget_bytes(),
                                          hello.nvme_directories()),
-                      daemon.is_draining});
+                      daemon.is_draining,
+                      std::move(room.gpu_bytes)});
     offers.back().endpoint.set_host(hello.host());
   }
   return offers;

@@ -13,15 +13,6 @@ namespace {
 constexpr uint64_t kStripesPerGpu = 16;
 constexpr uint64_t kLargestChunkBytes = kPlanes * kFrameBytes + kGpuChunkRecordBytes;
 
-// The state that will surely fit.
-uint64_t GpuCapacity(const Room& room) {
-  uint64_t total = 0;
-  for (const uint64_t bytes : room.gpu_bytes) {
-    total += bytes - std::min(bytes, kGpuScratchBytes + kLargestChunkBytes);
-  }
-  return total;
-}
-
 // Deals one shard's chunks.
 class Dealer {
  public:
@@ -29,7 +20,7 @@ class Dealer {
       : room_(room), shard_(shard), aside_(room.gpu_bytes.size()) {
     const auto usable = std::count_if(room.gpu_bytes.begin(), room.gpu_bytes.end(),
                                       [](uint64_t bytes) { return bytes > 0; });
-    stripe_bytes_ = std::min(shard.size.memory_bytes(), GpuCapacity(room)) /
+    stripe_bytes_ = std::min(shard.size.memory_bytes(), GpuCapacity(room.gpu_bytes)) /
                     (kStripesPerGpu * std::max<uint64_t>(usable, 1));
     shard.size.mutable_gpu_bytes()->Resize(static_cast<int>(room.gpu_bytes.size()), 0);
   }
@@ -88,7 +79,7 @@ uint64_t StateBytes(const JobSetup& job, const TensorLayout& tensor, int64_t chu
          kChunkRecordBytes;
 }
 
-// A chunk before an amendment.
+// A chunk before an amendment or a move, if it stays on its daemon.
 struct Past {
   uint32_t gpu;
   uint64_t state_bytes;
@@ -108,6 +99,28 @@ Pasts PastsOf(const JobSetup& job, const v1::Amend& amend, const Layout& layout)
     }
   }
   return pasts;
+}
+
+Pasts PastsOf(const JobSetup& before, const JobSetup& next) {
+  const ChunkOwners old_owners = *ChunkOwners::Create(before.layout, before.placement);
+  const ChunkOwners owners = *ChunkOwners::Create(next.layout, next.placement);
+  Pasts pasts(before.layout.chunks());
+  for (const TensorLayout& tensor : before.layout.tensors()) {
+    for (int64_t chunk = 0; chunk < tensor.chunks(); ++chunk) {
+      const int64_t number = tensor.first_chunk() + chunk;
+      if (before.shards[old_owners.Of(number)].daemon == next.shards[owners.Of(number)].daemon) {
+        pasts[number] = {old_owners.GpuOf(number), StateBytes(before, tensor, chunk)};
+      }
+    }
+  }
+  return pasts;
+}
+
+// A shard may keep what it has on GPUs.
+void AddOwn(const JobSetup::Shard& shard, Room& room) {
+  for (int gpu = 0; gpu < shard.size.gpu_bytes_size(); ++gpu) {
+    room.gpu_bytes[gpu] += shard.size.gpu_bytes(gpu);
+  }
 }
 
 void Spread(JobSetup& job, std::span<const Room> rooms, Pasts pasts) {
@@ -151,14 +164,26 @@ void KeepUsableGpus(v1::Tier tier, std::span<const std::string> gpus, const v1::
   }
 }
 
-bool HasGpuRoom(const Room& room) { return GpuCapacity(room) > 0; }
+uint64_t GpuCapacity(std::span<const uint64_t> gpu_bytes) {
+  uint64_t total = 0;
+  for (const uint64_t bytes : gpu_bytes) {
+    total += bytes - std::min(bytes, kGpuScratchBytes + kLargestChunkBytes);
+  }
+  return total;
+}
+
+JobSetup::Shard WithoutGpus(JobSetup::Shard shard) {
+  shard.size.clear_gpu_bytes();
+  shard.size.set_memory_bytes(shard.size.memory_bytes() + std::exchange(shard.spared_bytes, 0));
+  return shard;
+}
 
 absl::StatusOr<Plan> PlaceWithGpus(const Layout& layout, v1::Tier tier, std::span<const Room> rooms,
                                    uint64_t staging_bytes) {
   std::vector<uint64_t> on_gpus;
   std::vector<uint64_t> anywhere;
   for (const Room& room : rooms) {
-    const uint64_t capacity = room.memory_bytes < staging_bytes ? 0 : GpuCapacity(room);
+    const uint64_t capacity = room.memory_bytes < staging_bytes ? 0 : GpuCapacity(room.gpu_bytes);
     on_gpus.push_back(staging_bytes + capacity);
     anywhere.push_back(room.memory_bytes + capacity);
   }
@@ -170,20 +195,31 @@ absl::StatusOr<Plan> PlaceWithGpus(const Layout& layout, v1::Tier tier, std::spa
 
 void SpreadOverGpus(JobSetup& job, std::span<const Room> rooms) { Spread(job, rooms, {}); }
 
+void SpreadMoved(const JobSetup& before, std::span<const Offer> offers, JobSetup& next) {
+  if (next.tier != v1::TIER_GPU) return;
+  std::vector<Room> rooms(next.shards.size());
+  for (size_t i = 0; i < rooms.size(); ++i) {
+    const PeerId daemon = next.shards[i].daemon;
+    const auto offer = std::ranges::find(offers, daemon, &Offer::daemon);
+    if (offer != offers.end()) rooms[i].gpu_bytes = offer->gpu_bytes;
+    rooms[i].gpu_bytes.resize(next.placement.daemons(static_cast<int>(i)).gpus_size());
+    const auto old = std::ranges::find(before.shards, daemon, &JobSetup::Shard::daemon);
+    if (old != before.shards.end()) AddOwn(*old, rooms[i]);
+  }
+  Spread(next, rooms, PastsOf(before, next));
+}
+
 absl::StatusOr<JobSetup> ExtendWithGpus(const JobSetup& job, const v1::Amend& amend,
                                         const Layout& layout, std::vector<Room> rooms) {
   JobSetup in_memory = job;
   std::vector<uint64_t> free_bytes;
   for (int i = 0; i < job.placement.daemons_size(); ++i) {
-    JobSetup::Shard& shard = in_memory.shards[i];
-    for (int gpu = 0; gpu < shard.size.gpu_bytes_size(); ++gpu) {
-      rooms[i].gpu_bytes[gpu] += shard.size.gpu_bytes(gpu);
-    }
+    AddOwn(job.shards[i], rooms[i]);
     KeepUsableGpus(job.tier, job.gpus, job.placement.daemons(i), rooms[i]);
-    const uint64_t spared = std::exchange(shard.spared_bytes, 0);
-    shard.size.clear_gpu_bytes();
-    shard.size.set_memory_bytes(shard.size.memory_bytes() + spared);
-    free_bytes.push_back(rooms[i].memory_bytes + std::max(GpuCapacity(rooms[i]), spared) - spared);
+    in_memory.shards[i] = WithoutGpus(job.shards[i]);
+    const uint64_t spared = job.shards[i].spared_bytes;
+    free_bytes.push_back(rooms[i].memory_bytes + std::max(GpuCapacity(rooms[i].gpu_bytes), spared) -
+                         spared);
   }
   ZEROD_ASSIGN_OR_RETURN(JobSetup next, Extend(in_memory, amend, layout, free_bytes));
   Spread(next, rooms, PastsOf(job, amend, layout));

@@ -394,12 +394,17 @@ uint64_t Job::BytesOn(PeerId daemon) const {
 }
 
 void Job::AddGpuBytesOn(PeerId daemon, std::vector<uint64_t>& bytes) const {
-  for (const JobSetup::Shard& shard : setup_.shards) {
-    if (shard.daemon != daemon || ended()) continue;
-    for (int gpu = 0; gpu < shard.size.gpu_bytes_size(); ++gpu) {
-      bytes[gpu] += shard.size.gpu_bytes(gpu);
+  if (ended()) return;
+  std::vector<uint64_t> most(bytes.size());
+  for (const JobSetup* setup : {&setup_, move_ ? &move_->plan.next : &setup_}) {
+    for (const JobSetup::Shard& shard : setup->shards) {
+      if (shard.daemon != daemon) continue;
+      for (int gpu = 0; gpu < shard.size.gpu_bytes_size(); ++gpu) {
+        most[gpu] = std::max(most[gpu], shard.size.gpu_bytes(gpu));
+      }
     }
   }
+  std::ranges::transform(bytes, most, bytes.begin(), std::plus());
 }
 
 v1::CoordinatorMessage& Job::To(const Trainer& trainer) {

@@ -35,6 +35,7 @@ struct Offer {
   uint64_t free_bytes = 0;
   uint64_t overhead_bytes = 0;  // of a shard of that job
   bool is_draining = false;
+  std::vector<uint64_t> gpu_bytes = {};  // free on each of its GPUs; 0 if the job may not use it
 };
 
 struct JobSetup {

@@ -5,20 +5,37 @@
 
 #include "common/status.h"
 #include "common/text.h"
+#include "server/coordinator/gpu_placement.h"
 #include "server/coordinator/placement.h"
 
 namespace zerod::server {
 namespace {
 
 struct Site {
-  JobSetup::Shard shard;
+  bool FitsOnGpus(const Footprint& size) const {
+    return gpu_free_bytes >= size.memory_bytes && free_bytes >= kChunkRecordBytes;
+  }
+  bool Fits(const Footprint& size) const {
+    return FitsOnGpus(size) || (!needs_gpus && free_bytes >= size.memory_bytes);
+  }
+  void Claim(const Footprint& size) {
+    const bool on_gpus = FitsOnGpus(size);
+    if (on_gpus) gpu_free_bytes -= size.memory_bytes;
+    free_bytes -= on_gpus ? kChunkRecordBytes : size.memory_bytes;
+  }
+
+  JobSetup::Shard shard;  // WithoutGpus
   v1::Endpoint endpoint;
   uint64_t free_bytes = 0;
+  uint64_t gpu_free_bytes = 0;
   bool is_draining = false;
   bool takes = false;
+  bool needs_gpus = false;  // it takes nothing into main memory
   uint64_t bulk = 0;
-  // It gives this share of its bulk, in stripes that are spread over the model.
+  uint64_t gpu_bulk = 0;  // the part of it that is on GPUs
+  // It gives these shares of its bulk off and on GPUs, in stripes that are spread over the model.
   double giving = 0;
+  double giving_from_gpus = 0;
   double owed = 0;
   std::optional<size_t> taker;  // of the stripe under way
   uint64_t in_stripe = 0;
@@ -26,11 +43,11 @@ struct Site {
 
 // The job's daemons, and then the others.
 std::vector<Site> SitesOf(const JobSetup& job, std::span<const Offer> offers,
-                          uint64_t staging_bytes) {
+                          uint64_t staging_bytes, bool needs_gpus) {
   std::vector<Site> sites;
   sites.reserve(job.shards.size() + offers.size());
   for (int i = 0; i < job.placement.daemons_size(); ++i) {
-    sites.push_back({job.shards[i], job.placement.daemons(i)});
+    sites.push_back({WithoutGpus(job.shards[i]), job.placement.daemons(i)});
   }
   for (const Offer& offer : offers) {
     const auto known = std::ranges::find_if(
@@ -38,13 +55,18 @@ std::vector<Site> SitesOf(const JobSetup& job, std::span<const Offer> offers,
     // Besides, a daemon needs room for the lanes that bring the chunks, and for a second overhead.
     const uint64_t kept_bytes = offer.overhead_bytes + (known == sites.end() ? staging_bytes : 0);
     const uint64_t free_bytes = offer.free_bytes - std::min(offer.free_bytes, kept_bytes);
+    const uint64_t gpu_free_bytes = GpuCapacity(offer.gpu_bytes);
     if (known != sites.end()) {
       known->free_bytes = free_bytes;
+      known->gpu_free_bytes = gpu_free_bytes;
       known->is_draining = offer.is_draining;
-    } else if (!offer.is_draining && free_bytes > 0) {
-      sites.push_back({{.daemon = offer.daemon, .checkpoint_roots = offer.checkpoint_roots},
-                       offer.endpoint,
-                       free_bytes});
+    } else if (!offer.is_draining && free_bytes > 0 && (!needs_gpus || gpu_free_bytes > 0)) {
+      sites.push_back(
+          {.shard = {.daemon = offer.daemon, .checkpoint_roots = offer.checkpoint_roots},
+           .endpoint = offer.endpoint,
+           .free_bytes = free_bytes,
+           .gpu_free_bytes = gpu_free_bytes,
+           .needs_gpus = needs_gpus});
       sites.back().shard.size.set_memory_bytes(offer.overhead_bytes);
     }
   }
@@ -59,20 +81,57 @@ void Resize(Site& site, const Footprint& size, int sign) {
   site.bulk += sign * Bulk(size);
 }
 
+// Sets what each site gives to those that join: all beyond the `even` bulk.
+void GiveExcess(std::vector<Site>& sites, uint64_t even) {
+  for (Site& site : sites) {
+    if (site.bulk > even) site.giving = static_cast<double>(site.bulk - even) / site.bulk;
+  }
+}
+
+// The same for a gpu-tier job. What has overflowed goes first and whatever the shares, since it
+// gains most.
+void GiveToGpus(std::vector<Site>& sites, uint64_t even) {
+  const auto excess = [&](const Site& site) {
+    return site.gpu_bulk - std::min(site.gpu_bulk, even);
+  };
+  uint64_t room = 0;
+  uint64_t overflow = 0;
+  uint64_t all_excess = 0;
+  for (const Site& site : sites) {
+    if (site.takes) room += site.gpu_free_bytes;
+    overflow += site.bulk - site.gpu_bulk;
+    all_excess += excess(site);
+  }
+  const auto share = [](uint64_t part, uint64_t whole) {
+    return part >= whole ? 1 : static_cast<double>(part) / static_cast<double>(whole);
+  };
+  const uint64_t room_left = room - std::min(room, overflow);
+  for (Site& site : sites) {
+    site.giving = share(room, overflow);
+    site.giving_from_gpus = share(room_left, all_excess) * share(excess(site), site.gpu_bulk);
+  }
+}
+
 // Who takes the donor's next chunk, if it is to go and anyone has room.
-std::optional<size_t> TakerOf(Site& donor, const Footprint& size, const std::vector<Site>& sites,
-                              uint64_t stripe_bytes) {
-  const auto fits = [&](size_t i) { return sites[i].free_bytes >= size.memory_bytes; };
+std::optional<size_t> TakerOf(Site& donor, const Footprint& size, bool is_on_gpu,
+                              const std::vector<Site>& sites, uint64_t stripe_bytes) {
   const auto bulk = static_cast<double>(Bulk(size));
-  donor.owed += donor.giving * bulk;
+  const double giving = is_on_gpu ? donor.giving_from_gpus : donor.giving;
+  donor.owed += giving * bulk;
   const double due = std::max(bulk / 2, donor.taker ? 0 : static_cast<double>(stripe_bytes));
-  if (!donor.is_draining && donor.owed < due) return donor.taker = std::nullopt;
-  if (!donor.taker || !fits(*donor.taker) || donor.in_stripe >= stripe_bytes) {
+  if (!donor.is_draining && giving < 1 && donor.owed < due) return donor.taker = std::nullopt;
+  const auto cost = [&](size_t i) { return std::pair(!sites[i].FitsOnGpus(size), sites[i].bulk); };
+  const auto goes_on = [&](const Site& taker) {
+    const auto has_gpu_room = [&](const Site& site) { return site.takes && site.FitsOnGpus(size); };
+    return donor.in_stripe < stripe_bytes && taker.Fits(size) &&
+           (taker.FitsOnGpus(size) || std::ranges::none_of(sites, has_gpu_room));
+  };
+  if (!donor.taker || !goes_on(sites[*donor.taker])) {
     donor.taker.reset();
     donor.in_stripe = 0;
     for (size_t i = 0; i < sites.size(); ++i) {
-      if (!sites[i].takes || !fits(i)) continue;
-      if (!donor.taker || sites[i].bulk < sites[*donor.taker].bulk) donor.taker = i;
+      if (!sites[i].takes || !sites[i].Fits(size)) continue;
+      if (!donor.taker || cost(i) < cost(*donor.taker)) donor.taker = i;
     }
   }
   if (donor.taker) donor.owed -= bulk;
@@ -98,25 +157,27 @@ void Settle(const std::vector<Site>& sites, JobSetup& job) {
 
 absl::StatusOr<Relocation> Rebalance(const JobSetup& job, std::span<const Offer> offers,
                                      uint64_t staging_bytes) {
-  std::vector<Site> sites = SitesOf(job, offers, staging_bytes);
-  const bool drains = std::ranges::any_of(sites, &Site::is_draining);
-  if (!drains && (sites.size() == job.shards.size() || job.tier == v1::TIER_GPU)) {
-    return Relocation{};
-  }
+  const bool drains = std::ranges::any_of(offers, [&](const Offer& offer) {
+    return offer.is_draining &&
+           std::ranges::count(job.shards, offer.daemon, &JobSetup::Shard::daemon) > 0;
+  });
+  const bool needs_gpus = job.tier == v1::TIER_GPU && !drains;
+  std::vector<Site> sites = SitesOf(job, offers, staging_bytes, needs_gpus);
+  if (!drains && sites.size() == job.shards.size()) return Relocation{};
   ZEROD_ASSIGN_OR_RETURN(const ChunkOwners owners, ChunkOwners::Create(job.layout, job.placement));
   int64_t number = 0;
   uint64_t total = 0;
   ForEachChunk(job.layout, job.tier, [&](const Footprint& size) {
-    sites[owners.Of(number++)].bulk += Bulk(size);
+    Site& site = sites[owners.Of(number)];
+    site.bulk += Bulk(size);
+    if (owners.GpuOf(number++) != 0) site.gpu_bulk += Bulk(size);
     total += Bulk(size);
     return true;
   });
   for (size_t i = 0; i < sites.size(); ++i) {
-    Site& site = sites[i];
-    site.takes = drains ? !site.is_draining : i >= job.shards.size();
-    const uint64_t excess = site.bulk - std::min(site.bulk, total / sites.size());
-    if (!drains && excess > 0) site.giving = static_cast<double>(excess) / site.bulk;
+    sites[i].takes = drains ? !sites[i].is_draining : i >= job.shards.size();
   }
+  if (!drains) (needs_gpus ? GiveToGpus : GiveExcess)(sites, total / sites.size());
 
   Relocation relocation{job};
   auto& runs = *relocation.next.placement.mutable_runs();
@@ -125,22 +186,18 @@ absl::StatusOr<Relocation> Rebalance(const JobSetup& job, std::span<const Offer>
   number = 0;
   const bool placed = ForEachChunk(job.layout, job.tier, [&](const Footprint& size) {
     uint32_t daemon = owners.Of(number);
-    uint32_t gpu = owners.GpuOf(number++);
+    const bool is_on_gpu = owners.GpuOf(number++) != 0;
     Site& donor = sites[daemon];
-    if (const std::optional<size_t> taker = TakerOf(donor, size, sites, stripe_bytes)) {
+    if (const std::optional<size_t> taker = TakerOf(donor, size, is_on_gpu, sites, stripe_bytes)) {
       Resize(donor, size, -1);
       Resize(sites[*taker], size, 1);
-      sites[*taker].free_bytes -= size.memory_bytes;
+      sites[*taker].Claim(size);
       relocation.changed.insert({donor.shard.daemon, sites[*taker].shard.daemon});
       daemon = *taker;
-      gpu = 0;
     } else if (donor.is_draining) {
       return false;
     }
-    if (runs.empty() || runs.rbegin()->daemon() != daemon || runs.rbegin()->gpu() != gpu) {
-      runs.Add()->set_daemon(daemon);
-      runs.rbegin()->set_gpu(gpu);
-    }
+    if (runs.empty() || runs.rbegin()->daemon() != daemon) runs.Add()->set_daemon(daemon);
     runs.rbegin()->set_chunks(runs.rbegin()->chunks() + 1);
     return true;
   });
@@ -151,6 +208,7 @@ absl::StatusOr<Relocation> Rebalance(const JobSetup& job, std::span<const Offer>
                 "'; add one, with the job's --nvme-dir and --checkpoint-root if it needs them");
   }
   Settle(sites, relocation.next);
+  SpreadMoved(job, offers, relocation.next);
   return relocation;
 }
 

@@ -20,7 +20,8 @@ struct Relocation {
 
 // Draining daemons give all their chunks to the emptiest others. If there are none, daemons that
 // have no shard get an even share, as far as they have room, from those that have more. So no
-// daemon both gives and takes. A gpu-tier job is only ever drained, into main memory.
+// daemon both gives and takes. A gpu-tier job's chunks go to GPUs, and only a drain sends what
+// those cannot hold to main memory. A daemon that joins it first gets what has overflowed.
 absl::StatusOr<Relocation> Rebalance(const JobSetup& job, std::span<const Offer> offers,
                                      uint64_t staging_bytes);
 

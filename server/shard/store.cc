@@ -46,29 +46,24 @@ absl::StatusOr<std::unique_ptr<Store>> Store::Create(
       chunks * kChunkRecordBytes +
       ShardOverheadBytes(store->layout_, create.tier(), budget.limit_bytes(), disks);
   ZEROD_ASSIGN_OR_RETURN(store->overhead_, budget.Reserve(overhead_bytes, kReservePatience));
-  const std::vector<uint32_t> gpus = store->Cut(create.daemon(), chunks);
   store->sources_.assign(create.sources().begin(), create.sources().end());
   store->moves_ = create.has_donors();
+  std::vector<GpuTier::Batch> cut = store->Cut(create.daemon(), chunks, predecessor);
   if (on_disk) {
     ZEROD_ASSIGN_OR_RETURN(store->tier_, MakeNvmeTier(store->batch_bytes_, budget, *resources.disks,
                                                       {NvmeBuffers(budget.limit_bytes(), disks),
                                                        std::move(on_failure)}));
     return store;
   }
-  ZEROD_ASSIGN_OR_RETURN(store->tier_, store->MakeMemoryTier(gpus, resources, predecessor));
+  ZEROD_ASSIGN_OR_RETURN(store->tier_, store->MakeMemoryTier(cut, resources, predecessor));
   if (last_gpu == 0) return store;
-  std::vector<GpuTier::Batch> batches;
-  batches.reserve(store->batches());
-  for (size_t batch = 0; batch < store->batches(); ++batch) {
-    batches.push_back({store->batch_bytes_[batch], gpus[batch], store->ChunksOf(batch).size()});
-  }
   ZEROD_ASSIGN_OR_RETURN(
       std::unique_ptr<GpuTier> tier,
-      GpuTier::Create(std::move(batches), std::move(store->tier_), *resources.gpus,
+      GpuTier::Create(std::move(cut), std::move(store->tier_), *resources.gpus,
                       std::move(on_failure),
                       predecessor != nullptr ? predecessor->gpu_tier_ : nullptr));
   if (predecessor != nullptr && predecessor->gpu_tier_ != nullptr) {
-    std::vector<size_t> retired_after(predecessor->batches(), store->batches() - 1);
+    std::vector<size_t> retired_after(predecessor->batches());  // what nobody wants goes first
     for (const Chunk& chunk : store->chunks()) {
       ZEROD_ASSIGN_OR_RETURN(const Chunk* const old, store->SourceOf(chunk, *predecessor));
       if (old != nullptr) retired_after[old->batch()] = chunk.batch();
@@ -80,12 +75,12 @@ absl::StatusOr<std::unique_ptr<Store>> Store::Create(
   return store;
 }
 
-absl::StatusOr<std::unique_ptr<Tier>> Store::MakeMemoryTier(std::span<const uint32_t> gpus,
+absl::StatusOr<std::unique_ptr<Tier>> Store::MakeMemoryTier(std::span<const GpuTier::Batch> cut,
                                                             const Resources& resources,
                                                             const Store* predecessor) {
   std::vector<PlaneBytes> in_memory = batch_bytes_;
   for (size_t batch = 0; batch < batches(); ++batch) {
-    if (gpus[batch] != 0) in_memory[batch] = {};
+    if (cut[batch].gpu != 0) in_memory[batch] = {};
   }
   state_bytes_ = CpuTierBytes(in_memory);
   if (predecessor != nullptr) inherited_bytes_ = std::min(state_bytes_, predecessor->state_bytes_);
@@ -156,10 +151,16 @@ absl::Status Store::Recast(const v1::Placement& placement, uint32_t daemon) {
   return absl::OkStatus();
 }
 
-std::vector<uint32_t> Store::Cut(uint32_t daemon, size_t chunks) {
+bool Store::Arrives(uint32_t tensor_id, uint32_t index, const Store* predecessor) const {
+  if (!moves_ || predecessor == nullptr) return false;
+  const absl::StatusOr<const TensorLayout*> same = predecessor->layout().Find(tensor_id);
+  return same.ok() && predecessor->Find(**same, index) == nullptr;
+}
+
+std::vector<GpuTier::Batch> Store::Cut(uint32_t daemon, size_t chunks, const Store* predecessor) {
   chunks_ = std::make_unique<Chunk[]>(chunks);
   size_t next = 0;
-  std::vector<uint32_t> gpus;
+  std::vector<GpuTier::Batch> cut;
   absl::flat_hash_map<uint32_t, uint32_t> chunks_on_gpu;
   for (uint32_t id = 0; id < layout_.tensors().size(); ++id) {
     const TensorLayout& tensor = layout_.tensors()[id];
@@ -169,11 +170,12 @@ std::vector<uint32_t> Store::Cut(uint32_t daemon, size_t chunks) {
       const PlaneBytes bytes = ChunkPlaneBytes(layout_, tensor, tensor.ChunkElements(index));
       const auto fit = [](size_t used, size_t more) { return used + more <= kFrameBytes; };
       const uint32_t gpu = owners_.GpuOf(tensor.first_chunk() + index);
-      if (next == 0 || gpu != gpus.back() ||
+      const bool arrives = gpu != 0 && Arrives(id, index, predecessor);
+      if (next == 0 || gpu != cut.back().gpu || arrives != cut.back().arrives ||
           !std::equal(bytes.begin(), bytes.end(), batch_bytes_.back().begin(), fit)) {
         batch_bytes_.emplace_back();
         batch_ends_.emplace_back();
-        gpus.push_back(gpu);
+        cut.push_back({.gpu = gpu, .arrives = arrives});
       }
       Chunk::Place place{.tensor = &tensor,
                          .tensor_id = id,
@@ -188,10 +190,12 @@ std::vector<uint32_t> Store::Cut(uint32_t daemon, size_t chunks) {
       chunks_[next].Bind(place);
       chunks_[next].set_role(role);
       batch_ends_.back() = ++next;
+      cut.back().bytes = batch_bytes_.back();
+      ++cut.back().chunks;
       weights_bytes_ += bytes[kWeightsPlane];
     }
   }
-  return gpus;
+  return cut;
 }
 
 Chunk* Store::Find(const TensorLayout& tensor, int64_t index) const {

@@ -72,10 +72,11 @@ class Store {
   // Null for a chunk of a new tensor, or one that another daemon had.
   absl::StatusOr<const Chunk*> SourceOf(const Chunk& chunk, const Store& predecessor) const;
   Store() = default;
-  // Returns each batch's GPU, as in Placement.Run.
-  std::vector<uint32_t> Cut(uint32_t daemon, size_t chunks);
+  // Whether a move brings that chunk from another daemon to a shard that has a `predecessor`.
+  bool Arrives(uint32_t tensor_id, uint32_t index, const Store* predecessor) const;
+  std::vector<GpuTier::Batch> Cut(uint32_t daemon, size_t chunks, const Store* predecessor);
   // The tier of the batches that are on no GPU; null if there are none.
-  absl::StatusOr<std::unique_ptr<Tier>> MakeMemoryTier(std::span<const uint32_t> gpus,
+  absl::StatusOr<std::unique_ptr<Tier>> MakeMemoryTier(std::span<const GpuTier::Batch> cut,
                                                        const Resources& resources,
                                                        const Store* predecessor);
 

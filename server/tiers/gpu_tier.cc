@@ -12,7 +12,7 @@ namespace {
 
 static_assert(kGpuChunkRecordBytes == kernels::cuda::kTiles * sizeof(double));
 
-// While a job is amended, its old and its new state may exceed the budget by two of these.
+// While a job is amended or moved, its old and its new state may exceed the budget by two of these.
 constexpr size_t kSegmentBytes = size_t{128} << 20;
 
 absl::StatusOr<gpu::Memory> AllocateState(Card& card, size_t bytes) {
@@ -42,8 +42,9 @@ absl::StatusOr<std::unique_ptr<GpuTier>> GpuTier::Create(
       ZEROD_RETURN_IF_ERROR(tier->SetUp(*tier->shares_[gpu], gpu, predecessor));
   }
   ZEROD_RETURN_IF_ERROR(tier->MapStaging());
-  if (predecessor != nullptr) return tier;
-  for (Segment& segment : tier->segments_) ZEROD_RETURN_IF_ERROR(tier->Allocate(segment));
+  for (Segment& segment : tier->segments_) {
+    if (predecessor == nullptr || segment.arrives) ZEROD_RETURN_IF_ERROR(tier->Allocate(segment));
+  }
   return tier;
 }
 
@@ -72,23 +73,24 @@ GpuTier::~GpuTier() {
 void GpuTier::Cut(Gpus& gpus) {
   shares_.resize(gpus.cards().size());
   positions_.resize(batches_.size());
-  std::vector<size_t> open_segment(shares_.size());
+  std::vector<std::array<std::optional<size_t>, 2>> open_segments(shares_.size());
   for (size_t i = 0; i < batches_.size(); ++i) {
     const Batch& batch = batches_[i];
     if (batch.gpu == 0) continue;
     const uint32_t gpu = batch.gpu - 1;
     const size_t bytes = std::accumulate(batch.bytes.begin(), batch.bytes.end(), size_t{0});
-    if (!shares_[gpu] || segments_[open_segment[gpu]].bytes + bytes > kSegmentBytes) {
-      open_segment[gpu] = segments_.size();
-      segments_.push_back({.gpu = gpu});
+    std::optional<size_t>& open = open_segments[gpu][batch.arrives ? 1 : 0];
+    if (!open || segments_[*open].bytes + bytes > kSegmentBytes) {
+      open = segments_.size();
+      segments_.push_back({.gpu = gpu, .arrives = batch.arrives});
     }
     if (!shares_[gpu]) {
       shares_[gpu] = std::make_unique<Share>();
       shares_[gpu]->card = &gpus.cards()[gpu];
       shares_[gpu]->bytes = kGpuScratchBytes;
     }
-    Segment& segment = segments_[open_segment[gpu]];
-    positions_[i] = {open_segment[gpu], segment.bytes};
+    Segment& segment = segments_[*open];
+    positions_[i] = {*open, segment.bytes};
     segment.bytes += bytes;
     ++segment.live_batches;
     shares_[gpu]->chunks += batch.chunks;
@@ -123,20 +125,28 @@ absl::Status GpuTier::Rehearse(const GpuTier& predecessor, std::span<const size_
       const Segment& segment = predecessor.segments_[i];
       if (segment.gpu == gpu) freed_bytes[freed_after[i]] += static_cast<int64_t>(segment.bytes);
     }
+    uint64_t arrived_bytes = 0;  // they are allocated already
     int64_t more_bytes = 0;
     int64_t peak_bytes = 0;
     for (size_t batch = 0; batch < batches_.size(); ++batch) {
       if (batches_[batch].gpu == gpu + 1 && positions_[batch].offset_bytes == 0) {
-        more_bytes += static_cast<int64_t>(segments_[positions_[batch].segment].bytes);
+        const Segment& segment = segments_[positions_[batch].segment];
+        if (segment.arrives) {
+          arrived_bytes += segment.bytes;
+        } else {
+          more_bytes += static_cast<int64_t>(segment.bytes);
+        }
       }
       peak_bytes = std::max(peak_bytes, more_bytes);
       more_bytes -= freed_bytes[batch];
     }
     Share& share = *shares_[gpu];
     const uint64_t allowed_bytes = share.reservation.get_deleter().bytes + 2 * kSegmentBytes;
-    const uint64_t beyond_bytes = std::max<uint64_t>(peak_bytes, allowed_bytes) - allowed_bytes;
+    const uint64_t beyond_bytes =
+        std::max(arrived_bytes + peak_bytes, allowed_bytes) - allowed_bytes;
     ZEROD_ASSIGN_OR_RETURN(share.passage,
                            share.card->state.Reserve(beyond_bytes, kReservePatience));
+    if (peak_bytes == 0) continue;
     ZEROD_ASSIGN_OR_RETURN(share.ballast, AllocateState(*share.card, peak_bytes));
   }
   return absl::OkStatus();

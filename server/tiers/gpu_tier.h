@@ -25,6 +25,7 @@ class GpuTier final : public Tier {
     PlaneBytes bytes{};
     uint32_t gpu = 0;  // as in Placement.Run
     size_t chunks = 0;
+    bool arrives = false;  // from another daemon, and so is written before Succeed
   };
 
   // What the shard has on one GPU.
@@ -56,7 +57,8 @@ class GpuTier final : public Tier {
   // Before Succeed: fails if the GPUs lack the memory that it will need at the worst moment, while
   // that does no harm. Batch i of the predecessor is retired after batch `retired_after[i]`.
   absl::Status Rehearse(const GpuTier& predecessor, std::span<const size_t> retired_after);
-  // From now on its memory is allocated as it is first acquired, while the other's is retired.
+  // From now on the rest of its memory is allocated as it is first acquired, while the other's is
+  // retired.
   void Succeed(GpuTier& predecessor);
   void EndSuccession();
 
@@ -74,9 +76,10 @@ class GpuTier final : public Tier {
   absl::Status Note(const Share& share, const absl::Status& status);
 
  private:
-  // Batches of one GPU, in one allocation.
+  // Batches of one GPU that all arrive, or none of which do, in one allocation.
   struct Segment {
     uint32_t gpu = 0;
+    bool arrives = false;
     size_t bytes = 0;
     size_t live_batches = 0;
     gpu::Memory memory;

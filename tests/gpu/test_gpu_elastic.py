@@ -65,7 +65,7 @@ def test_a_deterministic_run_through_faults_is_bit_identical(launch, cluster, tm
 
 
 @pytest.mark.parametrize("stage", [2, 3], ids="stage{}".format)
-def test_a_team_follows_a_restart_and_a_drain(start_team, cluster, stage):
+def test_a_team_follows_a_restart_a_drain_and_a_join(start_team, cluster, stage):
     trainers, reference = start_team(cluster.coordinator, config_for("gpu", stage)), Oracle(tiny())
 
     def step(number, outcome="applied"):
@@ -84,6 +84,10 @@ def test_a_team_follows_a_restart_and_a_drain(start_team, cluster, stage):
         step(1)
         assert drain.wait(20) == 0
     step(2)
-    assert trainers[0].call(remote_gpu.gpus_of_chunks) == {0, 1}  # Those that moved are on none.
+    assert trainers[0].call(remote_gpu.gpus_of_chunks) == {1}
     assert together(trainers, remote_gpu.route) == [usual_route("gpu")] * 2
+    cluster.start("c")
+    step(3)
+    step(4)
+    assert [shard["gpu_bytes"] > 0 for shard in cluster.coordinator.job()["shards"]] == [True] * 2
     reference.check(trainers[1].call(remote.masters))

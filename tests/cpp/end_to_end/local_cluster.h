@@ -82,6 +82,14 @@ class LocalCluster {
     return rpc::CallUnary(address_, rpc::kDeleteJob, request, reply, Deadline(kPatience));
   }
 
+  // Asks once. If it was asked before, this gives the error of a move that failed meanwhile.
+  absl::Status Drain(size_t daemon) const {
+    v1::DrainRequest request;
+    request.set_daemon(daemons[daemon]->address().ToString());
+    v1::DrainReply reply;
+    return rpc::CallUnary(address_, rpc::kDrain, request, reply, Deadline(kPatience));
+  }
+
   uint64_t UsedBytes() const {
     const v1::ClusterStatus status = Status();
     uint64_t bytes = 0;

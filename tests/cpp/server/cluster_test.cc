@@ -25,6 +25,35 @@ TEST_F(ClusterTest, ADaemonThatJoinsAgainReplacesItself) {
   EXPECT_EQ(cluster_.Describe().daemons_size(), 2);
 }
 
+TEST_F(ClusterTest, TheGpuMemoryThatAMoveWillNeedIsClaimedMeanwhile) {
+  const auto join_with_gpu = [&] {
+    const PeerId peer = Open();
+    peers_[peer].is_daemon = true;
+    v1::DaemonMessage hello = HelloOf(peer);
+    v1::Gpu& gpu = *hello.mutable_hello()->mutable_endpoint()->add_gpus();
+    gpu.set_uuid(absl::StrCat("GPU-", peer));
+    gpu.set_model("model");
+    gpu.set_budget_bytes(uint64_t{1} << 30);
+    Say(peer, hello);
+    return peer;
+  };
+  for (const PeerId daemon : daemons_) Lose(daemon);
+  daemons_ = {join_with_gpu()};
+  v1::Attach attach = AttachOf(0, 1);
+  attach.set_tier(v1::TIER_GPU);
+  const PeerId trainer = Attach(attach);
+  Offer(trainer, {0, 1, 2});
+  EndWrite(trainer);
+  const PeerId joiner = join_with_gpu();
+  EXPECT_EQ(cluster_.Describe().daemons(1).gpus(0).used_bytes(), 0U);
+  Seal(trainer);
+  peers_[joiner].frozen = true;
+  Say(daemons_[0], AnswerToMeasure(MeasurementOf(1, {0})));
+  ASSERT_EQ(Job().phase(), "moving");
+  EXPECT_EQ(Job().shards_size(), 1);
+  EXPECT_GT(cluster_.Describe().daemons(1).gpus(0).used_bytes(), 0U);
+}
+
 TEST_F(ClusterTest, DropsDaemonsThatBreakTheProtocol) {
   const PeerId rude = Open();
   Say(rude, v1::DaemonMessage());

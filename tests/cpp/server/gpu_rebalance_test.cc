@@ -1,0 +1,168 @@
+// Where a gpu-tier job's chunks go when daemons join and are drained.
+#include <algorithm>
+#include <map>
+
+#include "common/footprint.h"
+#include "server/coordinator/gpu_placement.h"
+#include "server/coordinator/rebalance.h"
+#include "tests/cpp/checks.h"
+#include "tests/cpp/specs.h"
+
+namespace zerod::test {
+namespace {
+
+// Daemons with random GPUs, and a job of a random shape that begins on the first of them.
+class GpuHosts {
+ public:
+  static constexpr int64_t kMebibyte = 1 << 20;
+
+  // A daemon, and one of its GPUs as in Placement.Run.
+  using Home = std::pair<server::PeerId, uint32_t>;
+
+  explicit GpuHosts(Dice& dice) : dice_(dice) {
+    std::vector<Tensor> tensors(dice.Between(1, 6));
+    for (Tensor& tensor : tensors) tensor = {{dice.Between(1, 10'000'000)}, 1 << 18};
+    job = {.layout = Must(Layout::Create(Spec(tensors))), .tier = v1::TIER_GPU};
+    server::ForEachChunk(job.layout, job.tier, [&](const Footprint& size) {
+      state_bytes.push_back(size.memory_bytes - kChunkRecordBytes);
+      return true;
+    });
+    const server::Offer first = Add();
+    *job.placement.add_daemons() = first.endpoint;
+    job.placement.add_runs()->set_chunks(state_bytes.size());
+    job.shards.push_back({.daemon = first.daemon, .chunks = state_bytes.size()});
+    job.shards[0].size.set_memory_bytes(server::TotalFootprint(job.layout, job.tier).memory_bytes);
+    server::SpreadOverGpus(job, {{{.gpu_bytes = first.gpu_bytes}}});
+  }
+
+  // The offer has its whole budgets.
+  server::Offer& Add() {
+    server::Offer& offer = budgets.emplace_back(server::Offer{.daemon = ++last_daemon_});
+    offer.free_bytes = uint64_t{1} << 40;
+    for (int64_t gpus = dice_.Between(0, 2); gpus > 0; --gpus) {
+      offer.endpoint.add_gpus();
+      offer.gpu_bytes.push_back(dice_.Between(0, dice_.OneIn(2) ? 100 : 1000) * kMebibyte);
+    }
+    return offer;
+  }
+
+  std::vector<server::Offer> Offers() const {
+    std::vector<server::Offer> offers = budgets;
+    for (const server::JobSetup::Shard& shard : job.shards) {
+      server::Offer& offer = *std::ranges::find(offers, shard.daemon, &server::Offer::daemon);
+      for (int gpu = 0; gpu < shard.size.gpu_bytes_size(); ++gpu) {
+        EXPECT_LE(shard.size.gpu_bytes(gpu), offer.gpu_bytes.at(gpu));
+        offer.gpu_bytes[gpu] -= shard.size.gpu_bytes(gpu);
+      }
+    }
+    return offers;
+  }
+
+  std::vector<Home> Homes() const {
+    std::vector<Home> homes;
+    for (const v1::Placement::Run& run : job.placement.runs()) {
+      homes.insert(homes.end(), run.chunks(), {job.shards.at(run.daemon()).daemon, run.gpu()});
+    }
+    return homes;
+  }
+
+  // They must be what a daemon will allocate for the placement.
+  void CheckSizes() const {
+    std::map<Home, uint64_t> bytes;
+    const std::vector<Home> homes = Homes();
+    for (size_t chunk = 0; chunk < homes.size(); ++chunk) {
+      const auto [daemon, gpu] = homes[chunk];
+      bytes[{daemon, 0}] += kChunkRecordBytes + (gpu == 0 ? state_bytes[chunk] : 0);
+      if (gpu == 0) continue;
+      bytes.try_emplace(homes[chunk], kGpuScratchBytes).first->second +=
+          state_bytes[chunk] + kGpuChunkRecordBytes;
+    }
+    for (const server::JobSetup::Shard& shard : job.shards) {
+      EXPECT_EQ(shard.size.memory_bytes(), (bytes[{shard.daemon, 0}]));
+      for (int gpu = 0; gpu < shard.size.gpu_bytes_size(); ++gpu) {
+        EXPECT_EQ(shard.size.gpu_bytes(gpu), (bytes[{shard.daemon, gpu + 1}]));
+      }
+    }
+  }
+
+  server::JobSetup job;
+  std::vector<server::Offer> budgets;
+  std::vector<uint64_t> state_bytes;  // by chunk
+
+ private:
+  Dice& dice_;
+  server::PeerId last_daemon_ = 0;
+};
+
+TEST(GpuRebalanceTest, UsesGpusAsFarAsTheyHaveRoomAndLeavesOtherChunksAlone) {
+  constexpr uint64_t kChunkBytes = 3 * kFrameBytes + kChunkRecordBytes;
+  int spills = 0;
+  int rescues = 0;
+  int even_joins = 0;
+  for (uint64_t seed = 0; seed < 100 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    Dice dice(seed);
+    GpuHosts hosts(dice);
+    const uint64_t total = server::TotalFootprint(hosts.job.layout, v1::TIER_GPU).memory_bytes;
+    for (int change = 0; change < 6; ++change) {
+      const auto has_shard = [&](const server::Offer& offer) {
+        return std::ranges::count(hosts.job.shards, offer.daemon,
+                                  &server::JobSetup::Shard::daemon) > 0;
+      };
+      std::erase_if(hosts.budgets, std::not_fn(has_shard));
+      const size_t shards = hosts.budgets.size();
+      const bool drains = dice.OneIn(2);
+      if (drains) hosts.budgets[dice.Between(0, std::ssize(hosts.budgets) - 1)].is_draining = true;
+      const server::PeerId newcomer = hosts.Add().daemon;
+      const std::vector<server::Offer> offers = hosts.Offers();
+      const std::vector<GpuHosts::Home> before = hosts.Homes();
+      const server::Relocation moved = Must(server::Rebalance(hosts.job, offers, 0));
+      if (!moved.changed.empty()) hosts.job = moved.next;
+      hosts.CheckSizes();
+
+      const std::vector<GpuHosts::Home> after = hosts.Homes();
+      uint64_t onto_gpus = 0;
+      uint64_t spilled = 0;
+      uint64_t overflow = 0;
+      uint64_t left_over = 0;
+      for (size_t chunk = 0; chunk < after.size(); ++chunk) {
+        const uint64_t bytes = hosts.state_bytes[chunk] + kChunkRecordBytes;
+        if (before[chunk].second == 0) overflow += bytes;
+        if (after[chunk].second == 0) left_over += bytes;
+        if (after[chunk].first == before[chunk].first) {
+          EXPECT_EQ(after[chunk].second, before[chunk].second);
+          continue;
+        }
+        (after[chunk].second != 0 ? onto_gpus : spilled) += bytes;
+        EXPECT_TRUE(drains || after[chunk].first == newcomer);
+      }
+      spills += spilled > 0 ? 1 : 0;
+      for (const server::Offer& offer : hosts.Offers()) {
+        EXPECT_FALSE(offer.is_draining && has_shard(offer));
+        if (offer.is_draining || spilled == 0) continue;
+        // The plan counts on each GPU for a scratch area and the largest chunk less than it has.
+        const uint64_t margin = offer.gpu_bytes.size() * (kGpuScratchBytes + kPlanes * kFrameBytes);
+        EXPECT_LT(server::GpuCapacity(offer.gpu_bytes), margin + kChunkBytes);
+      }
+      if (drains) continue;
+      EXPECT_EQ(spilled, 0U);
+      const uint64_t room = server::GpuCapacity(offers.back().gpu_bytes);
+      const uint64_t even = total / offers.size();
+      const uint64_t slack = shards * (even / server::kStripesPerDaemon + 2 * kChunkBytes);
+      EXPECT_LE(left_over, overflow - std::min(overflow, room) + slack);
+      EXPECT_GE(onto_gpus + slack, std::min(room, even));
+      if (room >= total) {
+        EXPECT_EQ(left_over, 0U);
+        rescues += overflow > 0 ? 1 : 0;
+      }
+      if (overflow == 0 && shards == 1) {
+        EXPECT_LE(onto_gpus, even + slack);
+        even_joins += onto_gpus > 0 ? 1 : 0;
+      }
+    }
+  }
+  for (const int count : {spills, rescues, even_joins}) EXPECT_GT(count, 10);
+}
+
+}  // namespace
+}  // namespace zerod::test
