@@ -115,9 +115,9 @@ class Accelerator:
         runtime = torch.cuda.cudart()
 
         def unpin() -> None:
-            with suppress(RuntimeError):
+            with suppress(RuntimeError):  # On a GPU that has failed, there is nothing to undo.
                 self.make_current()
-            runtime.cudaHostUnregister(address)
+                runtime.cudaHostUnregister(address)
 
         return partial(runtime.cudaHostRegister, address, size, _PORTABLE), unpin
 

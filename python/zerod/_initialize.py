@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from zerod import _logging
-from zerod._accelerator import has_gpu
+from zerod._accelerator import choose_device, has_gpu
 from zerod._config import Config, load_config
 from zerod._deepspeed.engine import DeepSpeedEngine
 from zerod._engine import Engine, open_engines
@@ -108,7 +108,7 @@ def start_engine(
         _logging.log.warning('the "scheduler" section has no effect: there is no optimizer')
     scheduler = None if built is None else build_scheduler(settings, built, lr_scheduler)
     if starts_process_group:
-        _start_process_group(launch, settings)
+        _start_process_group(launch, settings, model)
     place = settings.address, settings.job
     is_counted = settings.job == environ.get("ZEROD_JOB", "")
     if is_counted and _uses[place]:
@@ -140,11 +140,13 @@ def _choose_source(args: Any, config: ConfigSource | None) -> ConfigSource:
     return source
 
 
-def _start_process_group(launch: Launch, config: Config) -> None:
+def _start_process_group(launch: Launch, config: Config, model: nn.Module) -> None:
     """Unless training is to begin before all ranks have come."""
     needs_all = (config.min_trainers or launch.world_size) >= launch.world_size
     if launch.is_launched and needs_all and not dist.is_initialized():
-        launch.start_process_group("nccl" if config.on_gpu else "gloo", config.step_timeout_s)
+        device = choose_device(model, config.on_gpu, launch.local_rank)
+        backend = "nccl" if config.on_gpu else "gloo"
+        launch.start_process_group(backend, config.step_timeout_s, device)
 
 
 def _check_save_directory(config: Config) -> None:

@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache, partial
 
+import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 
 from zerod._logging import first_line, log
+from zerod._torch_nccl import group_arguments
 from zerod.errors import ConfigError, StepTimeout, Unavailable, ZerodError
 
 MAX_TIMEOUT_S = 1e8  # That PyTorch can count.
@@ -111,7 +113,9 @@ class Launch:
         except dist.DistError as error:
             raise _store_failed(error) from None
 
-    def start_process_group(self, backend: str, timeout_s: float) -> None:
+    def start_process_group(
+        self, backend: str, timeout_s: float, device: torch.device | None = None
+    ) -> None:
         """Starts the default one, once every rank has come. Without a launcher it has one rank."""
         deadline = time.monotonic() + timeout_s
         try:
@@ -127,6 +131,7 @@ class Launch:
                 rank=self.rank if self.world_size > 1 else 0,
                 world_size=self.world_size,
                 timeout=timedelta(seconds=min(timeout_s, MAX_TIMEOUT_S)),
+                **group_arguments(backend, device),
             )
         except RuntimeError as error:
             if isinstance(error, ZerodError):

@@ -29,7 +29,7 @@ def install():
     _accelerator._GPU_TYPE = TYPE
     torch.accelerator.empty_cache = lambda: None
     torch.cuda.cudart = _cudart
-    dist.ProcessGroupNCCL = _TeamBackend
+    dist.ProcessGroupNCCL = dist.ProcessGroupNCCL2 = _TeamBackend
     with warnings.catch_warnings(action="ignore"):  # That these replace PyTorch's own.
         _ATEN.impl("_has_compatible_shallow_copy_type", _may_assign, "CompositeImplicitAutograd")
         _let_gloo_stand_in_for_nccl()
@@ -74,13 +74,17 @@ def _cudart():
 
 
 class _TeamBackend:
-    """Like NCCL's, its collectives run on a stream of their own, behind the caller's."""
+    """Like ProcessGroupNCCL2, it is bound to a GPU, by default by its rank.
 
-    Options = SimpleNamespace
+    Its collectives run on a stream of their own, behind the caller's.
+    """
 
-    def __init__(self, store, rank, size, options):
+    Options = partial(SimpleNamespace, lazy_init=False)
+
+    def __init__(self, store, rank, size, options, device_id=None):
+        assert options.lazy_init, "it would connect with no deadline"
         gloo = dist.ProcessGroupGloo(store, rank, size, options._timeout)
-        stream = torch.Stream(TYPE)
+        stream = torch.Stream(device_id or torch.device(TYPE, rank % 2))
         self.broadcast = partial(_TeamWork, gloo.broadcast, stream)
         self.reduce = partial(_TeamWork, gloo.reduce, stream)
         self.abort = gloo.abort
@@ -109,8 +113,14 @@ class _TeamWork:
 def _let_gloo_stand_in_for_nccl():
     """In the default process group, and those made from it."""
     start = dist.init_process_group
-    both = f"cpu:gloo,{TYPE}:gloo"
-    dist.init_process_group = lambda kind, **more: start(both if kind == "nccl" else kind, **more)
+
+    def start_gloo(kind, pg_options=None, device_id=None, **more):
+        if kind == "nccl":
+            assert pg_options.lazy_init, "it would connect ranks that may share a GPU"
+            kind = f"cpu:gloo,{TYPE}:gloo"
+        start(kind, **more)
+
+    dist.init_process_group = start_gloo
     for name in _COLLECTIVES:
         _C10D.impl(name, partial(_on_cpu, getattr(torch.ops.c10d, name)), "PrivateUse1")
 

@@ -178,7 +178,7 @@ def test_an_unpin_makes_no_context_on_the_first_gpu(monkeypatch, is_broken):
     accelerator = Accelerator.__new__(Accelerator)
     accelerator.device = torch.device("cuda", 3)
     accelerator.pinning(4096, 1)[1]()
-    assert calls == [("device", 3), 4096]
+    assert calls == [("device", 3)] + [4096] * (not is_broken)
 
 
 def test_an_error_of_a_signal_handler_is_not_the_devices(attach, accelerator):

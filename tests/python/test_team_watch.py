@@ -45,7 +45,7 @@ def test_a_collective_that_cannot_end_is_aborted_and_never_confirmed(is_awaited,
     gpu, verdicts = Gpu(), [None]
     nccl = Nccl(gpu, gpu, lambda _: verdicts[-1])
     gpu.is_idle.clear()
-    work = nccl.note(gpu)
+    work = nccl.start(gpu.broadcast)
     if is_awaited:
         nccl.wait(work)
     if "teammate" in cause:
@@ -62,11 +62,31 @@ def test_one_that_is_merely_queued_is_left_to_end():
     gpu = Gpu()
     nccl = Nccl(gpu, gpu, lambda _: None)
     gpu.is_idle.clear()
-    nccl.wait(nccl.note(gpu))
+    nccl.wait(nccl.start(gpu.broadcast))
     threading.Timer(0.6, gpu.is_idle.set).start()
     nccl.confirm()
     assert gpu.is_idle.is_set() and gpu.aborts == 0
     assert not nccl.close()
+
+
+@pytest.mark.parametrize("is_out_of_memory", [False, True])
+def test_a_collective_that_the_backend_refuses_ends_the_team(is_out_of_memory):
+    def refuse():
+        kind = torch.OutOfMemoryError if is_out_of_memory else RuntimeError
+        raise kind("NCCL communicator was aborted after a previous error")
+
+    gpu = Gpu()
+    nccl = Nccl(gpu, gpu, lambda _: None)
+    with pytest.raises(torch.OutOfMemoryError if is_out_of_memory else zerod.Unavailable):
+        nccl.start(refuse)
+    assert nccl.close() != is_out_of_memory and gpu.aborts == 1
+
+
+def test_an_error_while_connecting_is_raised_at_once():
+    gpu = Gpu()
+    gpu.broadcast = None
+    with pytest.raises(TypeError):
+        Nccl(gpu, gpu, lambda waited_s: zerod.StepTimeout("late") if waited_s > 30 else None)
 
 
 def test_connecting_has_a_deadline():

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,8 @@ from torch._C._distributed_c10d import PrefixStore
 from zerod._connection import Connection
 from zerod._launch import MAX_TIMEOUT_S, TeamRoster
 from zerod._logging import first_line, log
-from zerod._team.nccl import Nccl, make_backend
+from zerod._team.nccl import Nccl
+from zerod._torch_nccl import make_backend
 from zerod.errors import StepTimeout, Unavailable, ZerodError
 
 _SLICE = timedelta(milliseconds=100)
@@ -48,7 +50,7 @@ class Group:
             if connection.accelerator is None or connection.device.type == "cpu":
                 self._tensors = self._connect("tensors", dist.ProcessGroupGloo)
             else:
-                self._tensors = self._connect("tensors", make_backend)
+                self._tensors = self._connect("tensors", partial(make_backend, connection.device))
                 self._nccl = Nccl(self._tensors, connection.accelerator, self._verdict)
         except BaseException as error:
             self._leak()
@@ -122,12 +124,7 @@ class Group:
     def _start(self, collective: Callable[..., Work], values: torch.Tensor, rank: int) -> Work:
         if self._nccl is None:
             return self._note(collective(values, rank))
-        self._nccl.check()
-        try:
-            return self._nccl.note(collective(values, rank))
-        except dist.DistError as error:
-            self._nccl.check()
-            raise Unavailable(f"the team has ended: {first_line(error)}") from None
+        return self._nccl.start(partial(collective, values, rank))
 
     def _verdict(self, waited_s: float) -> ZerodError | None:
         """For a collective on a GPU. Any thread may ask, and it never blocks."""

@@ -4,17 +4,14 @@ NCCL may never notice a lost peer, and the trainer's thread may be blocked behin
 code that is not ours. So a thread watches them, and aborts those that cannot end.
 """
 
-import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
-from datetime import timedelta
+from contextlib import suppress
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from zerod._accelerator import Accelerator, Event
 from zerod._logging import first_line
@@ -22,16 +19,6 @@ from zerod.errors import Unavailable, ZerodError
 
 _WATCH_S = 0.25
 _POLL_S = 50e-6
-# At an error PyTorch would sleep for a minute, and end the process. Each group reads these once.
-_TORCHS_OWN_HANDLING = [
-    f"TORCH_NCCL_{name}"
-    for name in (
-        "ASYNC_ERROR_HANDLING",
-        "DUMP_ON_TIMEOUT",
-        "ENABLE_MONITORING",
-        "WAIT_TIMEOUT_DUMP_MILSEC",
-    )
-]
 
 Work = Any
 # Why to give up on a collective that has been unfinished for so many seconds, if at all.
@@ -49,11 +36,19 @@ class Nccl:
         self._unawaited: dict[int, Work] = {}
         self._awaited: torch.Event | None = None  # After all the others.
         self._closing = threading.Event()
+        self._aborting = threading.Lock()  # The backend's abort is for one thread at a time.
         self._connect()
         self._watcher = threading.Thread(target=self._watch, name="zerod-team", daemon=True)
         self._watcher.start()
 
-    def note(self, work: Work) -> Work:
+    def start(self, collective: Callable[[], Work]) -> Work:
+        self.check()
+        try:
+            work = collective()
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:  # Not every backend's is a DistError.
+            raise self._give_up(_ended_by(error)) from None
         self._unawaited[id(work)] = work
         return work
 
@@ -63,8 +58,7 @@ class Nccl:
         try:
             work.wait()
         except RuntimeError as error:
-            self._give_up(_ended_by(error))
-            self.check()
+            raise self._give_up(_ended_by(error)) from None
         self._awaited = self._follow_awaited().record_event()
         self._unawaited.pop(id(work), None)
 
@@ -106,7 +100,7 @@ class Nccl:
                 self.backend.broadcast(torch.zeros(1, device=self._accelerator.device), 0).wait()
                 self._awaited = self._accelerator.current_stream().record_event()
                 connected.set_result(None)
-            except RuntimeError as error:
+            except Exception as error:
                 connected.set_exception(error)
 
         threading.Thread(target=run, name="zerod-connect", daemon=True).start()
@@ -142,37 +136,21 @@ class Nccl:
             except RuntimeError as error:
                 failure = _ended_by(error)
             if failure is not None:
-                return self._give_up(failure)
+                self._give_up(failure)
+                return
 
-    def _give_up(self, failure: ZerodError) -> None:
+    def _give_up(self, failure: ZerodError) -> ZerodError:
+        """Returns the first cause."""
         self._failure = self._failure or failure
-        with suppress(RuntimeError):
+        with self._aborting, suppress(RuntimeError):
             self.backend.abort()
+        return self._failure
 
 
 def _ended_by(error: RuntimeError) -> ZerodError:
     return Unavailable(f"the team has ended: {first_line(error)}")
 
 
-def make_backend(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
-    options = dist.ProcessGroupNCCL.Options()
-    options._timeout = timeout
-    with _switched_off(_TORCHS_OWN_HANDLING):
-        return dist.ProcessGroupNCCL(store, rank, size, options)
-
-
 def _has_lost_a_connection(backend: Any) -> bool:
     """PyTorch tells from 2.7 on."""
     return hasattr(backend, "get_error") and backend.get_error().name == "COMM_ERROR"
-
-
-@contextmanager
-def _switched_off(variables: list[str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(dict.fromkeys(variables, "0"))
-    try:
-        yield
-    finally:
-        for name in variables:
-            del os.environ[name]
-        os.environ.update(before)
