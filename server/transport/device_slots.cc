@@ -81,7 +81,8 @@ absl::StatusOr<std::unique_ptr<DeviceSlots>> DeviceSlots::ForNccl(Gpus& gpus, co
                                                     shard.UsefulSlotBytes(kNcclSlotBytes)));
   ZEROD_ASSIGN_OR_RETURN(made->stream_, made->card_.Note(made->gpu().NewStream()));
   made->nccl_ = nccl;
-  made->link_.emplace(*nccl, made->gpu(), *made->stream_, /*rank=*/0);
+  made->link_.emplace(*nccl, made->gpu(), *made->stream_, /*rank=*/0,
+                      std::min(gpu::kWorkTimeout, made->card_.release_timeout));
   opened.set_device_slot_bytes(made->most_bytes_);
   return made;
 }

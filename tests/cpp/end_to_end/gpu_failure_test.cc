@@ -150,6 +150,22 @@ TEST_F(GpuFailureTest, ATierGivesUpAReleaseThatAStuckStreamBlocks) {
   }
 }
 
+TEST_F(GpuFailureTest, AnAbortThatDoesNotEndWithItsLaneFailsTheGpu) {
+  FakeMachine& machine = LastingMachine(2, kGpuBytes);
+  FakeProcess& process = machine.NewProcess({{0}});
+  server::DaemonOptions daemon = DaemonOn(process);
+  daemon.gpus.release_timeout = kShortWait;
+  const LocalCluster cluster(1, daemon);
+  {
+    // Only one of its lanes has a communicator.
+    const Learner learner(cluster.Options(Transport::kNccl), MixedJob(),
+                          &machine.NewProcess({{1}}));
+    process.HangAborts(0);
+  }
+  EXPECT_TRUE(Eventually([&] { return cluster.Status().daemons(0).gpus(0).has_failed(); }));
+  EXPECT_GT(machine.used_bytes(0), 0U);  // NCCL may still write to the slot
+}
+
 struct HangingPath {
   std::string name;
   Tier tier;

@@ -210,6 +210,9 @@ TEST_F(GpuTierTest, ASaveAndASnapshotHoldTheirStepAndLoadBack) {
   const TrainerOptions options = OnGpuTier(cluster.Options(Transport::kShm));
   Learner learner(options, MixedJob(), &On({0}));
   const Tensors masters = Train(learner, 0, 1).masters;
+  const int64_t pageable_copies = machine_.counters().pageable_copies;
+  Must(Must(learner->StartSave({.directory = scratch / "saved", .tag = "idle"}))->Wait(30));
+  EXPECT_EQ(machine_.counters().pageable_copies, pageable_copies);
   const auto snapshot = Must(Snapshot::Open({options.address, options.job}, /*masters=*/true));
   const auto save = Must(learner->StartSave({.directory = scratch / "saved"}));
   const Result later = Train(learner, 1, 2);
@@ -394,9 +397,35 @@ TEST_P(RemovedWaitTest, IsCaught) {
     for (int64_t skipped = 1; skipped <= *events; ++skipped) {
       caught += step(in_daemon, skipped) ? '.' : 'x';
     }
-    // The daemon's first is for the push. It guards a slot that is not used again here.
+    // The daemon's first is for the push. It guards the slot, which only the next test uses again.
     EXPECT_EQ(caught, in_daemon ? ".xxxx" : "xxxxx");
   }
+}
+
+TEST_P(RemovedWaitTest, ForAPushIsCaughtOnceItsSlotIsUsedAgain) {
+  constexpr int kPushes = kLaneSlots + 1;
+  const auto is_right = [&](bool skips) {
+    FakeMachine machine(1, 1024 * kMiB);
+    FakeProcess& daemon = machine.NewProcess();
+    const LocalCluster cluster(1, {.memory_bytes = 256 * kMiB, .gpus = {{"0"}, {}, "", &daemon}});
+    TrainerOptions options = cluster.Options(Transport::kShm);
+    options.tier = Tier::kGpu;
+    options.cuda_ipc = GetParam();
+    Learner learner(options, SgdJob({{"w", {1}}}), &machine.NewProcess());
+    for (int push = 1; skips && push <= kPushes; ++push) {
+      daemon.SkipWait(daemon.events_recorded() + push);
+    }
+    absl::Status status;
+    for (int push = 0; push < kPushes; ++push) {
+      status.Update(learner->Push({{learner.Compute(0, {static_cast<float>(1 << push)})}}));
+    }
+    status.Update(learner->Seal(1, Ascend()));
+    const absl::StatusOr<Decision> decision = learner->AwaitDecision();
+    return status.ok() && decision.ok() && decision->grad_norm == (1 << kPushes) - 1 &&
+           machine.violations().empty();
+  };
+  EXPECT_TRUE(is_right(false));
+  EXPECT_FALSE(is_right(true));
 }
 
 INSTANTIATE_TEST_SUITE_P(, RemovedWaitTest, testing::Bool());

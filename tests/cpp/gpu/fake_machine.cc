@@ -213,6 +213,11 @@ class FakeRuntime final : public FakeProcess {
     gpus_.at(ordinal)->context().releases = false;
   }
 
+  void HangAborts(int ordinal) override {
+    absl::MutexLock lock(&world_.mutex);
+    gpus_.at(ordinal)->context().aborts = false;
+  }
+
   void SkipWait(int64_t n) override {
     absl::MutexLock lock(&world_.mutex);
     process_.skipped_waits.insert(n);

@@ -75,6 +75,8 @@ class FakeProcess : public gpu::Runtime {
   // As if work were stuck on a stream that nobody awaits: all others go on, but a call that frees,
   // closes or unpins there never returns. The machine must then never be destroyed.
   virtual void HangOneStream(int ordinal) = 0;
+  // The same, but only for the end of a communicator there.
+  virtual void HangAborts(int ordinal) = 0;
 
   // The n-th event that this process records, counting from 1, answers true at once and runs
   // nothing: as if the wait for it had been removed from the code.

@@ -68,7 +68,7 @@ class FakeCommunicator final : public gpu::Communicator {
 
   ~FakeCommunicator() override {
     const Visit visit(world_, context_);
-    absl::MutexLock lock(&world_.mutex);
+    absl::MutexLock lock(&world_.mutex, absl::Condition(&context_.aborts));
     ++world_.state.counters.nccl_communicators_aborted;
     end_.aborted = true;
     issued_.pending.clear();

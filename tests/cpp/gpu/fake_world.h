@@ -44,6 +44,7 @@ struct Context {
   absl::Status health;
   bool hangs = false;
   bool releases = true;
+  bool aborts = true;
   std::map<void*, Queue*> queues;                  // by cudaStream_t
   std::list<std::shared_ptr<Transfer>> transfers;  // unfinished, in order of issue
   std::atomic<int> threads_in_nccl = 0;            // needs no lock
