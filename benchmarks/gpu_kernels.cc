@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
+#include <limits>
 #include <random>
 #include <vector>
 
@@ -27,6 +28,7 @@ constexpr size_t kPlaneBytes = kChunkElements * sizeof(float);
 enum Plane : size_t { kSum, kMaster, kFirstSlot, kSecondSlot, kModel };
 constexpr size_t kChunkBytes = kModel * kPlaneBytes + kPlaneBytes / 2;
 
+constexpr double kTargetRatio = 0.85;
 constexpr int kSamples = 15;
 constexpr int kPassesPerSample = 8;
 
@@ -55,7 +57,10 @@ class Bench {
       ZEROD_RETURN_IF_ERROR(Fill());
     }
     ZEROD_RETURN_IF_ERROR(Probe());
-    return DeviceCopy();  // again, to show any drift
+    ZEROD_RETURN_IF_ERROR(DeviceCopy());  // again, to show any drift
+    absl::PrintF("The slowest update over the copy: %.3f; the target is %g: %s\n", slowest_update_,
+                 kTargetRatio, slowest_update_ >= kTargetRatio ? "met" : "missed");
+    return absl::OkStatus();
   }
 
  private:
@@ -67,7 +72,6 @@ class Bench {
     ZEROD_ASSIGN_OR_RETURN(flat_, gpu.Allocate(kChunks * kPlaneBytes));
     ZEROD_ASSIGN_OR_RETURN(results_, gpu.Allocate(kChunks * cuda::kTiles * sizeof(double)));
     absl::PrintF("%s, %d elements, medians of %d\n", gpu.Name(), kElements, kSamples);
-    absl::PrintF("The target for an update is 0.85 of the copy.\n");
     absl::PrintF("%-24s %-9s %8s %8s %8s\n", "", "", "ms", "GB/s", "of copy");
     return Fill();
   }
@@ -115,8 +119,9 @@ class Bench {
     const double time_s = times_s[kSamples / 2];
     const double gb_per_s = static_cast<double>(kElements * bytes_per_element) / time_s / 1e9;
     if (copy_gb_per_s_ == 0) copy_gb_per_s_ = gb_per_s;
+    last_ratio_ = gb_per_s / copy_gb_per_s_;
     absl::PrintF("%-24s %-9s %8.3f %8.0f %8.3f\n", name, std::string(Name(dtype)), time_s * 1e3,
-                 gb_per_s, gb_per_s / copy_gb_per_s_);
+                 gb_per_s, last_ratio_);
     return absl::OkStatus();
   }
 
@@ -204,8 +209,11 @@ class Bench {
           .model = At(chunk, kModel),
           .count = count};
     });
-    return Measure(name, dtype, 4 + 8 * (1 + slots) + (dtype == DType::kFloat32 ? 0 : 2),
-                   [&] { return stream_->Launch(rule, dtype, tasks); });
+    const size_t bytes_per_element = 4 + 8 * (1 + slots) + (dtype == DType::kFloat32 ? 0 : 2);
+    ZEROD_RETURN_IF_ERROR(Measure(name, dtype, bytes_per_element,
+                                  [&] { return stream_->Launch(rule, dtype, tasks); }));
+    slowest_update_ = std::min(slowest_update_, last_ratio_);
+    return absl::OkStatus();
   }
 
   std::unique_ptr<gpu::Stream> stream_;
@@ -213,6 +221,8 @@ class Bench {
   gpu::Memory flat_;  // gradients, and the copies of the weights
   gpu::Memory results_;
   double copy_gb_per_s_ = 0;
+  double last_ratio_ = 0;
+  double slowest_update_ = std::numeric_limits<double>::infinity();
 };
 
 }  // namespace
