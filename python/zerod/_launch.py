@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 
 from zerod._logging import first_line, log
-from zerod._torch_nccl import group_arguments
+from zerod._torch_nccl import start_default_group
 from zerod.errors import ConfigError, StepTimeout, Unavailable, ZerodError
 
 MAX_TIMEOUT_S = 1e8  # That PyTorch can count.
@@ -125,13 +125,13 @@ class Launch:
             store.set(f"came/{self.rank}", "")
             for rank in range(self.world_size if self.world_size > 1 else 0):
                 _poll(partial(store.check, [f"came/{rank}"]), deadline, f"rank {rank}")
-            dist.init_process_group(
+            start_default_group(
                 backend,
+                device,
                 store=store,
                 rank=self.rank if self.world_size > 1 else 0,
                 world_size=self.world_size,
                 timeout=timedelta(seconds=min(timeout_s, MAX_TIMEOUT_S)),
-                **group_arguments(backend, device),
             )
         except RuntimeError as error:
             if isinstance(error, ZerodError):

@@ -39,17 +39,27 @@ def make_backend(device: torch.device, store: Any, rank: int, size: int, timeout
         return kind(store, rank, size, options, device)
 
 
-def group_arguments(backend: str, device: torch.device | None) -> dict[str, Any]:
-    """For `init_process_group`. Without a device, PyTorch takes that of the local rank."""
+def start_default_group(backend: str, device: torch.device | None, **arguments: Any) -> None:
+    """As `init_process_group`. Without a device, PyTorch takes that of the local rank."""
+    if (options := lazy_options(backend)) is None:
+        return dist.init_process_group(backend, **arguments)  # A device would make it connect.
+    dist.init_process_group(backend, pg_options=options, device_id=device, **arguments)
+    if not _is_the_only_backend_new():
+        # In 2.15 a DeviceMesh takes a group that has a device for one that has connected.
+        dist.distributed_c10d._get_default_group().bound_device_id = None
+
+
+def lazy_options(backend: str) -> Any:
+    """The `pg_options` for a group of that backend. None if it needs none."""
     names = {part.split(":")[-1] for part in backend.lower().split(",")}
     if "nccl" not in names or not dist.is_nccl_available():
-        return {}
+        return None
     options: Any = dist.ProcessGroupNCCL.Options()
     is_new = hasattr(options, "lazy_init") and os.environ.get("TORCH_DIST_USE_NCCL2") != "0"
     if not is_new and not _is_the_only_backend_new():
-        return {}  # A device would make the old one connect at once.
+        return None
     options.lazy_init = True
-    return {"pg_options": options, "device_id": device}
+    return options
 
 
 def _is_the_only_backend_new() -> bool:

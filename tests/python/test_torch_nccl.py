@@ -7,15 +7,17 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 
 import zerod
 from processes import free_ports
 from zerod._initialize import _start_process_group
 from zerod._launch import Launch
-from zerod._torch_nccl import make_backend
+from zerod._tensor_parallel.group import Group
+from zerod._torch_nccl import make_backend, start_default_group
 
 pytestmark = pytest.mark.skipif(
-    not dist.is_nccl_available() or torch.__version__ < "2.16",
+    not dist.is_nccl_available() or torch.__version__ < "2.15",
     reason="this PyTorch cannot make such a group without a GPU",
 )
 GPU = torch.device("cuda", 3)
@@ -27,6 +29,7 @@ def make_a_teams_backend(state):
     return state.backend.bound_device_id, "TORCH_NCCL_ASYNC_ERROR_HANDLING" in os.environ
 
 
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="its backend for teams needs a GPU")
 def test_a_teams_backend_is_on_the_trainers_gpu_and_waits_for_nobody(launch):
     (trainer,) = launch(1)
     assert trainer.call(make_a_teams_backend) == (GPU, False)
@@ -52,3 +55,24 @@ def test_the_default_group_connects_only_when_it_is_used(launch, how):
     (trainer,) = launch(1)
     (port,) = free_ports(1)
     assert trainer.call(start_the_default_group, how, port) == (3 if how == "initialize" else 2)
+
+
+def split_four_ranks(state):
+    torch.accelerator.device_count = torch.cuda.device_count = lambda: 4
+    torch.accelerator.is_available = torch.cuda.is_initialized = lambda: True
+    torch.accelerator.set_device_index = lambda _: None
+    os.environ["LOCAL_RANK"] = "3"
+    start_default_group("nccl", GPU, store=dist.HashStore(), rank=3, world_size=4)
+    state.group = Group(Launch.discover(os.environ), 2, GPU, 5)
+    options = dist.group.WORLD._get_backend(GPU).options
+    lazily = dict.fromkeys("ab", options)
+    state.mesh = init_device_mesh(
+        "cuda", (2, 2), mesh_dim_names=("a", "b"), backend_override=lazily
+    )
+    groups = state.group.mesh.get_group(), *state.mesh.get_all_groups()
+    return [group._get_backend(GPU).bound_device_id for group in groups]
+
+
+def test_groups_can_be_made_from_one_that_has_not_connected(launch):
+    (trainer,) = launch(1)
+    assert trainer.call(split_four_ranks) == [GPU] * 3

@@ -7,7 +7,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from zerod._launch import Launch
-from zerod._torch_nccl import group_arguments
+from zerod._torch_nccl import start_default_group
 from zerod.accelerator import get_accelerator
 from zerod.errors import ConfigError
 
@@ -37,8 +37,14 @@ def init_distributed(
         return
     backend = dist_backend or get_accelerator().communication_backend_name()
     if init_method is not None or rank >= 0:
-        more = group_arguments(backend, None)
-        dist.init_process_group(backend, init_method, timeout, world_size, rank, **more)
+        start_default_group(
+            backend,
+            None,
+            init_method=init_method,
+            timeout=timeout,
+            world_size=world_size,
+            rank=rank,
+        )
         return
     launch = Launch.discover(os.environ)
     if launch.world_size > 1 and not launch.has_store:

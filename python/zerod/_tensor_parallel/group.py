@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from zerod._launch import MAX_TIMEOUT_S, Launch
 from zerod._logging import first_line
+from zerod._torch_nccl import lazy_options
 from zerod.errors import ConfigError, Unavailable
 
 
@@ -30,7 +31,8 @@ class Group:
         if device.type != "cpu":
             torch.accelerator.set_device_index(device.index)
         timeout = timedelta(seconds=min(timeout_s, MAX_TIMEOUT_S))
-        self._group, _ = dist.new_subgroups(size, timeout=timeout)
+        options = lazy_options(dist.get_backend())
+        self._group, _ = dist.new_subgroups(size, timeout=timeout, pg_options=options)
         self.mesh = DeviceMesh.from_group(self._group, device.type)
 
     def seat_of(self, index: int, count: int) -> tuple[int, int]:
