@@ -352,6 +352,12 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& optio
     gpu.set_model(card.gpu.identity().model);
     gpu.set_budget_bytes(card.budget_bytes);
   }
+  if (!parts.gpus->cards().empty()) {
+    if (const absl::StatusOr<gpu::Nccl*> nccl = parts.gpus->LoadNccl(); nccl.ok()) {
+      hello.set_nccl_version((*nccl)->Version());
+      hello.set_nccl_host_id((*nccl)->HostId());
+    }
+  }
   hello.set_memory_budget_bytes(options.memory_bytes);
   hello.set_host(HostName());
   hello.set_pid(getpid());

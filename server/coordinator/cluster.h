@@ -100,7 +100,7 @@ class Cluster {
   absl::StatusOr<Job*> CreateJob(const v1::Attach& attach, const v1::StoredJob* lost,
                                  const Caller& caller);
   // At least one. If any can write to the directory `saves`, only those.
-  absl::StatusOr<std::vector<Offer>> OffersForNew(const JobSetup& job,
+  absl::StatusOr<std::vector<Offer>> OffersForNew(const JobSetup& job, const v1::Attach& attach,
                                                   const std::string& saves) const;
   // Both give it its tier, placement and shards.
   absl::Status PlaceOnce(const v1::Attach& attach, const std::string& saves, JobSetup& job) const;

@@ -7,6 +7,7 @@
 #include "server/coordinator/cluster.h"
 #include "server/coordinator/copies.h"
 #include "server/coordinator/gpu_placement.h"
+#include "server/coordinator/reach.h"
 
 namespace zerod::server {
 
@@ -59,14 +60,18 @@ absl::StatusOr<Job*> Cluster::CreateJob(const v1::Attach& attach, const v1::Stor
 }
 
 absl::StatusOr<std::vector<Offer>> Cluster::OffersForNew(const JobSetup& job,
+                                                         const v1::Attach& attach,
                                                          const std::string& saves) const {
   std::vector<Offer> offers = OffersFor(job);
   std::erase_if(offers, [](const Offer& offer) { return offer.is_draining; });
+  // If none will do, the error that follows says more than one could here.
+  const auto avoid = [&](const auto& is_unfit) {
+    if (!std::ranges::all_of(offers, is_unfit)) std::erase_if(offers, is_unfit);
+  };
+  const Reach reach(attach);
+  avoid([&](const Offer& offer) { return !reach.Includes(offer, job.placement); });
   if (!saves.empty()) {
-    const auto cannot_save = [&](const Offer& offer) {
-      return !job.MayWrite(offer.checkpoint_roots, saves);
-    };
-    if (!std::ranges::all_of(offers, cannot_save)) std::erase_if(offers, cannot_save);
+    avoid([&](const Offer& offer) { return !job.MayWrite(offer.checkpoint_roots, saves); });
   }
   if (!offers.empty()) return offers;
   return Refused("the job asks for the nvme tier, but no daemon was started with --nvme-dir");
@@ -74,14 +79,14 @@ absl::StatusOr<std::vector<Offer>> Cluster::OffersForNew(const JobSetup& job,
 
 absl::Status Cluster::PlaceOnce(const v1::Attach& attach, const std::string& saves,
                                 JobSetup& job) const {
-  ZEROD_ASSIGN_OR_RETURN(std::vector<Offer> offers, OffersForNew(job, saves));
+  ZEROD_ASSIGN_OR_RETURN(std::vector<Offer> offers, OffersForNew(job, attach, saves));
   std::vector<Room> rooms;
   rooms.reserve(offers.size());
   for (const Offer& offer : offers) rooms.push_back({offer.free_bytes, offer.gpu_bytes});
   const auto has_gpu_room = [](const Room& room) { return GpuCapacity(room.gpu_bytes) > 0; };
   if (job.tier == v1::TIER_GPU && std::ranges::none_of(rooms, has_gpu_room)) {
     job.tier = v1::TIER_CPU;
-    ZEROD_ASSIGN_OR_RETURN(offers, OffersForNew(job, saves));
+    ZEROD_ASSIGN_OR_RETURN(offers, OffersForNew(job, attach, saves));
   }
   const uint64_t overhead_bytes =
       std::ranges::max(offers, {}, &Offer::overhead_bytes).overhead_bytes;
@@ -106,7 +111,7 @@ absl::Status Cluster::PlaceOnce(const v1::Attach& attach, const std::string& sav
 absl::Status Cluster::PlaceReplicated(const v1::Attach& attach, const std::string& saves,
                                       bool rolls_back, JobSetup& job) const {
   if (job.tier == v1::TIER_GPU) job.tier = v1::TIER_CPU;
-  ZEROD_ASSIGN_OR_RETURN(const std::vector<Offer> offers, OffersForNew(job, saves));
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<Offer> offers, OffersForNew(job, attach, saves));
   // A job that has been running goes on with the copies that it can get.
   if (offers.size() < job.replicas() && !rolls_back) {
     return Refused("zerod.replicas is ", job.replicas(), ", but only ", offers.size(),

@@ -222,7 +222,12 @@ std::vector<Offer> Cluster::OffersFor(const JobSetup& job) const {
                                          hello.nvme_directories()),
                       daemon.is_draining,
                       std::move(room.gpu_bytes)});
-    offers.back().endpoint.set_host(hello.host());
+    Offer& offer = offers.back();
+    offer.endpoint.set_host(hello.host());
+    offer.nccl = {hello.nccl_version(), hello.nccl_host_id()};
+    for (int gpu = 0; gpu < hello.endpoint().gpus_size(); ++gpu) {
+      if (!HasFailed(hello, gpu)) offer.nccl.gpus.push_back(hello.endpoint().gpus(gpu).uuid());
+    }
   }
   return offers;
 }

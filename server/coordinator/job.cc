@@ -97,6 +97,7 @@ absl::Status Job::Attach(PeerId peer, const v1::Attach& attach) {
   }
   // One that joins others may yet find that it does not fit, and must then have changed nothing.
   Trainer& trainer = *membership_.Find(peer);
+  last_reach_ = trainer.reach;
   if (brings_save && IsUnderWay()) {
     trainer.periodic_save = attach.periodic_save();
   } else if (brings_save) {
@@ -236,7 +237,9 @@ absl::Status Job::OnLeave(Trainer& trainer, const v1::Leave& leave, bool in_open
 absl::Status Job::OnDaemon(PeerId peer, const v1::DaemonMessage& message) {
   const bool is_current = message.stamp().attempt() == record_.stamp.attempt();
   if (move_ && message.has_shard_created() && is_current && move_->awaited.erase(peer) > 0) {
-    move_->failure.Update(FromProto(message.shard_created().error()));
+    const absl::Status status = FromProto(message.shard_created().error());
+    if (absl::IsResourceExhausted(status) && !ShardOn(peer)) move_->full.insert(peer);
+    move_->failure.Update(status);
     Advance();
     return absl::OkStatus();
   }

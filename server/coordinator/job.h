@@ -137,6 +137,7 @@ class Job {
     Relocation plan;
     Stage stage = Stage::kProposed;
     std::set<PeerId> awaited;
+    std::set<PeerId> full;  // daemons without a shard that lacked the room that they had offered
     absl::Status failure;
   };
 
@@ -220,6 +221,9 @@ class Job {
   // job_moves.cc
   // Whether there is one to make now.
   bool PlanMove();
+  absl::StatusOr<Relocation> Relocate() const;
+  // After a move that failed: whether it is to be tried without the daemons that were full.
+  bool RetryMove(const std::set<PeerId>& full);
   bool AdvanceMove();
   void FetchChunks();
   void SwitchShards();
@@ -302,6 +306,8 @@ class Job {
   bool should_reconsider_ = false;
   std::optional<Move> move_;
   absl::Status move_error_;
+  std::set<PeerId> full_;  // as in Move, from the tries before
+  Reach last_reach_;       // of the trainer that came last; its like may come again
 
   Scrubber scrubber_;
   v1::Stamp recast_stamp_;

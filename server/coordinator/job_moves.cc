@@ -23,15 +23,32 @@ bool Job::PlanMove() {
     return false;
   should_reconsider_ = false;
   if (IsFilling(setup_.placement)) return false;  // it is reconsidered when that is done
+  absl::StatusOr<Relocation> plan = Relocate();
+  move_error_.Update(plan.status());
+  if (plan.ok() && !plan->IsEmpty()) move_ = {*std::move(plan)};
+  if (!move_) full_.clear();
+  return move_.has_value();
+}
+
+absl::StatusOr<Relocation> Job::Relocate() const {
   std::vector<Offer> offers = context_.offers(setup_);
   std::set<std::string> save_directories;
   if (const auto& periodic = run_.periodic_save()) save_directories.insert(periodic->directory());
-  for (const Trainer* trainer : membership_.All()) {
+  const auto all = membership_.All();
+  for (const Trainer* trainer : all) {
     if (trainer->periodic_save) save_directories.insert(trainer->periodic_save->directory());
   }
+  std::string unreached;
   std::erase_if(offers, [&](const Offer& offer) {
     if (ShardOn(offer.daemon)) return false;
-    return shunned_.contains(offer.daemon) ||
+    const auto reaches = [&](const Reach& reach) {
+      return reach.Includes(offer, setup_.placement);
+    };
+    if (!reaches(last_reach_) || !std::ranges::all_of(all, reaches, &Trainer::reach)) {
+      unreached = offer.endpoint.address();
+      return true;
+    }
+    return shunned_.contains(offer.daemon) || full_.contains(offer.daemon) ||
            !std::ranges::all_of(save_directories, [&](const std::string& directory) {
              return setup_.MayWrite(offer.checkpoint_roots, directory);
            });
@@ -41,9 +58,17 @@ bool Job::PlanMove() {
           ? Replan(setup_, offers,
                    StagingBytes(std::max<size_t>(trainers(), returning_) + setup_.shards.size()))
           : Rebalance(setup_, offers, StagingBytes(trainers()));
-  move_error_.Update(plan.status());
-  if (plan.ok() && (!plan->changed.empty() || plan->recasts)) move_ = {*std::move(plan)};
-  return move_.has_value();
+  if (plan.ok() || unreached.empty()) return plan;
+  return Fail(plan.status().code(), plan.status().message(),
+              "; its trainers' zerod.transport cannot reach daemon ", unreached);
+}
+
+bool Job::RetryMove(const std::set<PeerId>& full) {
+  const bool lacks_a_daemon = ShardOn(0).has_value();
+  if (full.empty() || lacks_a_daemon) return false;
+  full_.insert(full.begin(), full.end());
+  const absl::StatusOr<Relocation> plan = Relocate();
+  return plan.ok() && !plan->IsEmpty();
 }
 
 bool Job::AdvanceMove() {
@@ -58,6 +83,7 @@ bool Job::AdvanceMove() {
     SwitchShards();
     return true;
   }
+  absl::Status error;
   if (move.failure.ok()) {
     Recast();
     should_reconsider_ |= setup_.replicas() > 1;
@@ -67,11 +93,18 @@ bool Job::AdvanceMove() {
     LoseState(Annotate(move.failure, "job '" + name() + "' lost a part as it moved"));
     return false;
   } else {
-    move_error_ = Annotate(move.failure, "job '" + name() + "' cannot move");
-    outbox_.Note(LogLevel::kWarning, move_error_.message());
+    error = Annotate(move.failure, "job '" + name() + "' cannot move");
+    outbox_.Note(LogLevel::kWarning, error.message());
     if (move.stage == Move::Stage::kFetching) UndoMove();
   }
-  move_.reset();
+  const std::set<PeerId> full = std::move(move.full);
+  move_.reset();  // first, since it claims room
+  if (RetryMove(full)) {
+    should_reconsider_ = true;
+  } else {
+    full_.clear();
+    if (!error.ok()) move_error_ = error;
+  }
   if (!membership_.members().empty()) {
     OpenAttempt();
     return true;

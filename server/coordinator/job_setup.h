@@ -29,6 +29,13 @@ struct Room {
 
 // A daemon, as a place for some job's chunks.
 struct Offer {
+  // What it can do for the nccl transport.
+  struct Nccl {
+    std::string version;
+    std::string host_id;
+    std::vector<std::string> gpus;  // the UUIDs of those that have not failed
+  };
+
   PeerId daemon = 0;
   v1::Endpoint endpoint;
   std::vector<std::string> checkpoint_roots;
@@ -36,6 +43,7 @@ struct Offer {
   uint64_t overhead_bytes = 0;  // of a shard of that job
   bool is_draining = false;
   std::vector<uint64_t> gpu_bytes = {};  // free on each of its GPUs; 0 if the job may not use it
+  Nccl nccl = {};
 };
 
 struct JobSetup {

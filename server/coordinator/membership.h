@@ -14,6 +14,7 @@
 #include "common/security/tokens.h"
 #include "common/tensor_set.h"
 #include "server/coordinator/outbox.h"
+#include "server/coordinator/reach.h"
 
 namespace zerod::server {
 
@@ -56,6 +57,7 @@ struct Trainer {
   absl::Duration timeout;
   std::optional<v1::PeriodicSave> periodic_save;  // that has yet to replace the job's
   std::vector<std::string> transports;
+  Reach reach;
 
   State state = State::kJoining;
   absl::Duration silent;

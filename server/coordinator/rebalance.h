@@ -11,10 +11,12 @@
 namespace zerod::server {
 
 struct Relocation {
+  bool IsEmpty() const { return changed.empty() && !recasts; }
+
   JobSetup next;
   // The daemons that gain or lose chunks.
   std::set<PeerId> changed;
-  // Whether copies change their roles. If neither, nothing moves.
+  // Whether copies change their roles.
   bool recasts = false;
 };
 

@@ -77,6 +77,45 @@ TEST_F(GpuMoveTest, TheSameOverNccl) {
   EXPECT_EQ(in_memory, 0);
 }
 
+TEST_F(GpuMoveTest, AJobAvoidsDaemonsThatNcclCannotReach) {
+  LocalCluster cluster(1, DaemonOn(On({0})));
+  TrainerOptions options = OnGpuTier(cluster.Options(Transport::kNccl));
+  std::optional<Learner> learner(std::in_place, options, MixedJob(), &On({3}));
+  cluster.Add(DaemonOn(On({3})));
+  cluster.Add(DaemonOn(machine_.NewProcess({{1}, "2.27.3"})));
+  cluster.Add(DaemonOn(machine_.NewProcess({.visible = {1}, .has_nccl = false})));
+  StepTwice(*learner);
+  EXPECT_EQ(Whereabouts(cluster, *learner).first.size(), 1U);
+
+  learner.reset();
+  cluster.Add({.memory_bytes = 256 * kMiB});
+  ASSERT_OK(cluster.Drain(0));
+  EXPECT_FAILS(cluster.Drain(0), kResourceExhausted, "zerod.transport cannot reach daemon");
+  // To NCCL, this one is on another host.
+  cluster.Add(DaemonOn(machine_.NewProcess({.visible = {3}, .nccl_host_id = "other"})));
+  learner.emplace(options, MixedJob(), &On({3}));
+  StepTwice(*learner);
+  EXPECT_EQ(Whereabouts(cluster, *learner).first.size(), 2U);
+
+  options.job = "another";
+  EXPECT_EQ(Learner(options, MixedJob(), &On({3}))->admission().shards.size(), 2U);
+}
+
+TEST_F(GpuMoveTest, AJoinerWhoseGpuIsFullHoldsUpNoOtherMove) {
+  LocalCluster cluster(1, DaemonOn(On({0})));
+  Learner learner(OnGpuTier(cluster.Options(Transport::kShm)), MixedJob());
+  const gpu::Memory hog = Crowd(1, kMiB);
+  cluster.Add(DaemonOn(On({1})));
+  StepTwice(learner);
+  cluster.Add(DaemonOn(On({2})));
+  StepTwice(learner);
+  EXPECT_GT(machine_.used_bytes(2), 0U);
+  ASSERT_OK(cluster.Drain(0));
+  StepTwice(learner);
+  EXPECT_OK(cluster.Drain(0));
+  EXPECT_EQ(Whereabouts(cluster, learner), std::pair(std::vector{machine_.used_bytes(2)}, 0));
+}
+
 TEST_F(GpuMoveTest, AJoinerGetsTheOverflowButOnlyOnAGpuThatTheJobMayUse) {
   FakeProcess& all = On({0, 1, 2});
   LocalCluster cluster(1, DaemonOn(On({0}), kScarceBytes));

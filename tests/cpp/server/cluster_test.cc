@@ -54,6 +54,24 @@ TEST_F(ClusterTest, TheGpuMemoryThatAMoveWillNeedIsClaimedMeanwhile) {
   EXPECT_GT(cluster_.Describe().daemons(1).gpus(0).used_bytes(), 0U);
 }
 
+TEST_F(ClusterTest, AJobOverShmSpreadsOnlyOnItsHost) {
+  v1::Attach attach = AttachOf(0, 1);
+  attach.set_forces_shm(true);
+  attach.set_host("a container");
+  const PeerId trainer = Attach(attach);
+  Offer(trainer, {0, 1, 2});
+  EndWrite(trainer);
+  const PeerId far = Open();
+  v1::DaemonMessage hello = HelloOf(far);
+  hello.mutable_hello()->set_host("another");
+  Say(far, hello);
+  const PeerId near = Join();
+  Seal(trainer);
+  Measure();
+  EXPECT_TRUE(peers_[near].commands.at(1).has_create_shard());
+  EXPECT_EQ(peers_[far].commands.size(), 1U);  // its welcome
+}
+
 TEST_F(ClusterTest, DropsDaemonsThatBreakTheProtocol) {
   const PeerId rude = Open();
   Say(rude, v1::DaemonMessage());
