@@ -41,25 +41,24 @@ def make_backend(device: torch.device, store: Any, rank: int, size: int, timeout
 
 def start_default_group(backend: str, device: torch.device | None, **arguments: Any) -> None:
     """As `init_process_group`. Without a device, PyTorch takes that of the local rank."""
-    if (options := lazy_options(backend)) is None:
-        return dist.init_process_group(backend, **arguments)  # A device would make it connect.
-    dist.init_process_group(backend, pg_options=options, device_id=device, **arguments)
-    if not _is_the_only_backend_new():
+    lazily = group_arguments(backend, device)
+    dist.init_process_group(backend, **arguments, **lazily)
+    if lazily and not _is_the_only_backend_new():
         # In 2.15 a DeviceMesh takes a group that has a device for one that has connected.
         dist.distributed_c10d._get_default_group().bound_device_id = None
 
 
-def lazy_options(backend: str) -> Any:
-    """The `pg_options` for a group of that backend. None if it needs none."""
+def group_arguments(backend: str, device: torch.device | None) -> dict[str, Any]:
+    """For making a group of that backend."""
     names = {part.split(":")[-1] for part in backend.lower().split(",")}
     if "nccl" not in names or not dist.is_nccl_available():
-        return None
+        return {}
     options: Any = dist.ProcessGroupNCCL.Options()
     is_new = hasattr(options, "lazy_init") and os.environ.get("TORCH_DIST_USE_NCCL2") != "0"
     if not is_new and not _is_the_only_backend_new():
-        return None
+        return {}  # A device would make the old one connect at once.
     options.lazy_init = True
-    return options
+    return {"pg_options": options, "device_id": device}
 
 
 def _is_the_only_backend_new() -> bool:

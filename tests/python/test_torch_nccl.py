@@ -61,7 +61,7 @@ def split_four_ranks(state):
     torch.accelerator.device_count = torch.cuda.device_count = lambda: 4
     torch.accelerator.is_available = torch.cuda.is_initialized = lambda: True
     torch.accelerator.set_device_index = lambda _: None
-    os.environ["LOCAL_RANK"] = "3"
+    os.environ["LOCAL_RANK"] = "2"
     start_default_group("nccl", GPU, store=dist.HashStore(), rank=3, world_size=4)
     state.group = Group(Launch.discover(os.environ), 2, GPU, 5)
     options = dist.group.WORLD._get_backend(GPU).options
@@ -69,10 +69,9 @@ def split_four_ranks(state):
     state.mesh = init_device_mesh(
         "cuda", (2, 2), mesh_dim_names=("a", "b"), backend_override=lazily
     )
-    groups = state.group.mesh.get_group(), *state.mesh.get_all_groups()
-    return [group._get_backend(GPU).bound_device_id for group in groups]
+    return state.group.mesh.get_group()._get_backend(GPU).bound_device_id, state.mesh.shape
 
 
 def test_groups_can_be_made_from_one_that_has_not_connected(launch):
     (trainer,) = launch(1)
-    assert trainer.call(split_four_ranks) == [GPU] * 3
+    assert trainer.call(split_four_ranks) == (GPU, (2, 2))

@@ -4,6 +4,7 @@ import math
 import random
 import sys
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from zerod._launch import MAX_TIMEOUT_S, Launch
 from zerod._logging import first_line
-from zerod._torch_nccl import lazy_options
+from zerod._torch_nccl import group_arguments
 from zerod.errors import ConfigError, Unavailable
 
 
@@ -31,8 +32,12 @@ class Group:
         if device.type != "cpu":
             torch.accelerator.set_device_index(device.index)
         timeout = timedelta(seconds=min(timeout_s, MAX_TIMEOUT_S))
-        options = lazy_options(dist.get_backend())
-        self._group, _ = dist.new_subgroups(size, timeout=timeout, pg_options=options)
+        lazily = group_arguments(dist.get_backend(), device)
+        groups: list[Any] = [  # Each rank takes part in making all.
+            dist.new_group(list(range(first, first + size)), timeout, **lazily)
+            for first in range(0, launch.world_size, size)
+        ]
+        self._group = groups[launch.rank // size]
         self.mesh = DeviceMesh.from_group(self._group, device.type)
 
     def seat_of(self, index: int, count: int) -> tuple[int, int]:
