@@ -54,12 +54,16 @@ absl::StatusOr<v1::Attach> MakeAttach(const TrainerOptions& options, const JobSp
   attach.set_pid(getpid());
   attach.set_tier(static_cast<v1::Tier>(options.tier));
   attach.mutable_gpus()->Add(options.gpus.begin(), options.gpus.end());
-  if (options.transport == Transport::kShm) attach.set_forces_shm(true);
+  if (options.transport == Transport::kShm) {
+    v1::ForcedTransport::Shm& shm = *attach.mutable_forced_transport()->mutable_shm();
+    shm.set_host(attach.host());
+    shm.set_boot_id(BootId());
+  }
   const std::optional<Device::Cuda> cuda = options.device ? options.device->cuda() : std::nullopt;
   if (options.transport == Transport::kNccl && cuda) {
     // Without one, opening the lanes fails and says why.
     const absl::StatusOr<v1::DeviceOffer> offer = DeviceSlots::Offer(*cuda, /*over_nccl=*/true);
-    if (offer.ok()) *attach.mutable_forces_nccl() = *offer;
+    if (offer.ok()) *attach.mutable_forced_transport()->mutable_nccl() = *offer;
   }
   if (options.periodic_save) {
     v1::PeriodicSave& periodic = *attach.mutable_periodic_save();

@@ -55,9 +55,9 @@ absl::Status CheckAttach(const v1::Attach& attach) {
   if (!attach.group_settings().empty()) {
     ZEROD_RETURN_IF_ERROR(CheckName("the groups' settings", attach.group_settings()));
   }
-  const v1::DeviceOffer& nccl = attach.forces_nccl();
-  for (const std::string* text : {&nccl.gpu(), &nccl.nccl_version(), &nccl.nccl_host_id()}) {
-    if (!text->empty()) ZEROD_RETURN_IF_ERROR(CheckName("the trainer's GPU or NCCL", *text));
+  constexpr size_t kMaxForcedTransportBytes = 1024;
+  if (attach.forced_transport().ByteSizeLong() > kMaxForcedTransportBytes) {
+    return Invalid("the forced transport has more than ", kMaxForcedTransportBytes, " bytes");
   }
   if (attach.min_trainers() == 0 || attach.min_trainers() > kMaxTrainers) {
     return Invalid("min_trainers is ", attach.min_trainers(), "; it must be 1 to ", kMaxTrainers);

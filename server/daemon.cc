@@ -352,10 +352,12 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& optio
     gpu.set_model(card.gpu.identity().model);
     gpu.set_budget_bytes(card.budget_bytes);
   }
+  hello.set_boot_id(BootId());
+  v1::Hello::Nccl& own_nccl = *hello.mutable_nccl();
   if (!parts.gpus->cards().empty()) {
     if (const absl::StatusOr<gpu::Nccl*> nccl = parts.gpus->LoadNccl(); nccl.ok()) {
-      hello.set_nccl_version((*nccl)->Version());
-      hello.set_nccl_host_id((*nccl)->HostId());
+      own_nccl.set_version((*nccl)->Version());
+      own_nccl.set_host_id((*nccl)->HostId());
     }
   }
   hello.set_memory_budget_bytes(options.memory_bytes);

@@ -43,8 +43,14 @@ absl::StatusOr<Job*> Cluster::CreateJob(const v1::Attach& attach, const v1::Stor
   if (lost != nullptr) owner = lost->owner();
   if (replicas > 1) setup.placement.set_replicas(replicas);
   const std::string saves = goes_on ? lost->periodic_save().directory() : "";
-  ZEROD_RETURN_IF_ERROR(replicas > 1 ? PlaceReplicated(attach, saves, lost != nullptr, setup)
-                                     : PlaceOnce(attach, saves, setup));
+  absl::Status placed = replicas > 1 ? PlaceReplicated(attach, saves, lost != nullptr, setup)
+                                     : PlaceOnce(attach, saves, setup);
+  if (!placed.ok()) {
+    for (const Offer& offer : OffersFor(setup)) {
+      if (!Reaches(attach.forced_transport(), offer)) return WithUnreached(placed, offer.endpoint);
+    }
+    return placed;
+  }
   setup.id = id_ + new_id_();
 
   const Footprint total = TotalFootprint(setup.layout, setup.tier);
@@ -68,8 +74,7 @@ absl::StatusOr<std::vector<Offer>> Cluster::OffersForNew(const JobSetup& job,
   const auto avoid = [&](const auto& is_unfit) {
     if (!std::ranges::all_of(offers, is_unfit)) std::erase_if(offers, is_unfit);
   };
-  const Reach reach(attach);
-  avoid([&](const Offer& offer) { return !reach.Includes(offer, job.placement); });
+  avoid([&](const Offer& offer) { return !Reaches(attach.forced_transport(), offer); });
   if (!saves.empty()) {
     avoid([&](const Offer& offer) { return !job.MayWrite(offer.checkpoint_roots, saves); });
   }

@@ -224,9 +224,11 @@ std::vector<Offer> Cluster::OffersFor(const JobSetup& job) const {
                       std::move(room.gpu_bytes)});
     Offer& offer = offers.back();
     offer.endpoint.set_host(hello.host());
-    offer.nccl = {hello.nccl_version(), hello.nccl_host_id()};
+    offer.boot_id = hello.boot_id();
+    if (!hello.has_nccl()) continue;
+    offer.nccl = {hello.nccl().version(), hello.nccl().host_id()};
     for (int gpu = 0; gpu < hello.endpoint().gpus_size(); ++gpu) {
-      if (!HasFailed(hello, gpu)) offer.nccl.gpus.push_back(hello.endpoint().gpus(gpu).uuid());
+      if (!HasFailed(hello, gpu)) offer.nccl->gpus.push_back(hello.endpoint().gpus(gpu).uuid());
     }
   }
   return offers;

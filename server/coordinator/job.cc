@@ -97,7 +97,6 @@ absl::Status Job::Attach(PeerId peer, const v1::Attach& attach) {
   }
   // One that joins others may yet find that it does not fit, and must then have changed nothing.
   Trainer& trainer = *membership_.Find(peer);
-  last_reach_ = trainer.reach;
   if (brings_save && IsUnderWay()) {
     trainer.periodic_save = attach.periodic_save();
   } else if (brings_save) {
@@ -157,6 +156,7 @@ absl::Status Job::Handle(Trainer& trainer, const v1::TrainerMessage& message) {
         ZEROD_RETURN_IF_ERROR(CheckName("a transport", name));
       }
       trainer.transports.assign(transports.begin(), transports.end());
+      last_forced_ = trainer.forced_transport;
       return absl::OkStatus();
     }
     case v1::TrainerMessage::kBeginWrite:

@@ -307,7 +307,8 @@ class Job {
   std::optional<Move> move_;
   absl::Status move_error_;
   std::set<PeerId> full_;  // as in Move, from the tries before
-  Reach last_reach_;       // of the trainer that came last; its like may come again
+  // Of the trainer that connected last. Its like may come again.
+  v1::ForcedTransport last_forced_;
 
   Scrubber scrubber_;
   v1::Stamp recast_stamp_;

@@ -9,6 +9,7 @@
 #include "common/status.h"
 #include "server/coordinator/copies.h"
 #include "server/coordinator/job.h"
+#include "server/coordinator/reach.h"
 
 namespace zerod::server {
 
@@ -38,14 +39,12 @@ absl::StatusOr<Relocation> Job::Relocate() const {
   for (const Trainer* trainer : all) {
     if (trainer->periodic_save) save_directories.insert(trainer->periodic_save->directory());
   }
-  std::string unreached;
+  std::optional<v1::Endpoint> unreached;
   std::erase_if(offers, [&](const Offer& offer) {
     if (ShardOn(offer.daemon)) return false;
-    const auto reaches = [&](const Reach& reach) {
-      return reach.Includes(offer, setup_.placement);
-    };
-    if (!reaches(last_reach_) || !std::ranges::all_of(all, reaches, &Trainer::reach)) {
-      unreached = offer.endpoint.address();
+    const auto reaches = [&](const v1::ForcedTransport& forced) { return Reaches(forced, offer); };
+    if (!reaches(last_forced_) || !std::ranges::all_of(all, reaches, &Trainer::forced_transport)) {
+      unreached = offer.endpoint;
       return true;
     }
     return shunned_.contains(offer.daemon) || full_.contains(offer.daemon) ||
@@ -58,9 +57,8 @@ absl::StatusOr<Relocation> Job::Relocate() const {
           ? Replan(setup_, offers,
                    StagingBytes(std::max<size_t>(trainers(), returning_) + setup_.shards.size()))
           : Rebalance(setup_, offers, StagingBytes(trainers()));
-  if (plan.ok() || unreached.empty()) return plan;
-  return Fail(plan.status().code(), plan.status().message(),
-              "; its trainers' zerod.transport cannot reach daemon ", unreached);
+  if (plan.ok() || !unreached) return plan;
+  return WithUnreached(plan.status(), *unreached);
 }
 
 bool Job::RetryMove(const std::set<PeerId>& full) {

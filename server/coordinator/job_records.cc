@@ -43,6 +43,7 @@ absl::StatusOr<std::unique_ptr<Job>> Job::Restore(const v1::StoredJob& stored, L
                   .damage = FromProto(parked.damage())};
   job->membership_ = Membership(parked.last_member_id());
   job->has_weights_ = true;
+  job->last_forced_ = parked.forced_transport();
   job->added_ = TensorSet(parked.unwritten());
   job->run_ = Run(stored);
   job->checkpoint_ = stored.checkpoint();
@@ -98,6 +99,9 @@ v1::StoredJob::Parked Job::ParkedRecord(bool with_setup) const {
   // The next coordinator undoes an open write round.
   *parked.mutable_unwritten() =
       (phase_ == Phase::kWriting ? added_before_round_ : added_).ToProto();
+  if (last_forced_.kind_case() != v1::ForcedTransport::KIND_NOT_SET) {
+    *parked.mutable_forced_transport() = last_forced_;
+  }
   parked.set_last_member_id(membership_.last_member_id());
   if (setup_.is_journaled) {
     parked.set_is_journaled(true);

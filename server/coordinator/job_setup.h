@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -43,7 +44,8 @@ struct Offer {
   uint64_t overhead_bytes = 0;  // of a shard of that job
   bool is_draining = false;
   std::vector<uint64_t> gpu_bytes = {};  // free on each of its GPUs; 0 if the job may not use it
-  Nccl nccl = {};
+  std::optional<Nccl> nccl = {};
+  std::string boot_id = {};
 };
 
 struct JobSetup {

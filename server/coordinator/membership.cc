@@ -60,7 +60,7 @@ absl::Status Membership::Arrive(PeerId peer, const v1::Attach& attach) {
                                         .returns = !attach.run().empty(),
                                         .quorum = HasIncumbents() ? 1 : attach.min_trainers(),
                                         .timeout = absl::Seconds(attach.step_timeout_s()),
-                                        .reach = Reach(attach)};
+                                        .forced_transport = attach.forced_transport()};
   joiners_.push_back(&trainer);
   if (!trainer.team.empty()) ++team_arrivals_[trainer.team];
   return absl::OkStatus();

@@ -14,7 +14,6 @@
 #include "common/security/tokens.h"
 #include "common/tensor_set.h"
 #include "server/coordinator/outbox.h"
-#include "server/coordinator/reach.h"
 
 namespace zerod::server {
 
@@ -57,7 +56,7 @@ struct Trainer {
   absl::Duration timeout;
   std::optional<v1::PeriodicSave> periodic_save;  // that has yet to replace the job's
   std::vector<std::string> transports;
-  Reach reach;
+  v1::ForcedTransport forced_transport;
 
   State state = State::kJoining;
   absl::Duration silent;

@@ -2,26 +2,29 @@
 
 #include <algorithm>
 
+#include "common/status.h"
+
 namespace zerod::server {
 
-Reach::Reach(const v1::Attach& attach) {
-  if (attach.has_forces_shm()) shm_host_ = attach.host();
-  if (attach.has_forces_nccl()) nccl_ = attach.forces_nccl();
+bool Reaches(const v1::ForcedTransport& forced, const Offer& offer) {
+  if (forced.has_shm()) {
+    // Containers have names of their own, and a host that restarts has another boot id.
+    const v1::ForcedTransport::Shm& shm = forced.shm();
+    return shm.host() == offer.endpoint.host() || shm.boot_id() == offer.boot_id ||
+           shm.boot_id().empty() || offer.boot_id.empty();
+  }
+  if (!forced.has_nccl() || !offer.nccl) return true;
+  const v1::DeviceOffer& own = forced.nccl();
+  const auto is_another = [&](const std::string& gpu) {
+    return gpu != own.gpu() || offer.nccl->host_id != own.nccl_host_id();
+  };
+  return offer.nccl->version == own.nccl_version() &&
+         std::ranges::any_of(offer.nccl->gpus, is_another);
 }
 
-bool Reach::Includes(const Offer& offer, const v1::Placement& placement) const {
-  if (shm_host_) {
-    // In a container, the trainer has another name for the host than its daemons have.
-    const std::string& host = offer.endpoint.host();
-    return host == *shm_host_ ||
-           std::ranges::count(placement.daemons(), host, &v1::Endpoint::host) > 0;
-  }
-  if (!nccl_) return true;
-  const auto is_another = [&](const std::string& gpu) {
-    return gpu != nccl_->gpu() || offer.nccl.host_id != nccl_->nccl_host_id();
-  };
-  return offer.nccl.version == nccl_->nccl_version() &&
-         std::ranges::any_of(offer.nccl.gpus, is_another);
+absl::Status WithUnreached(const absl::Status& error, const v1::Endpoint& daemon) {
+  return Fail(error.code(), error.message(), "; its trainers' zerod.transport cannot reach daemon ",
+              daemon.address());
 }
 
 }  // namespace zerod::server

@@ -1,26 +1,16 @@
 // Which daemons can serve a trainer that has forced its transport, and so has no fall-back.
 #pragma once
 
-#include <optional>
-#include <string>
-
+#include "absl/status/status.h"
 #include "server/coordinator/job_setup.h"
 #include "zerod/v1/coordinator.pb.h"
 
 namespace zerod::server {
 
-class Reach {
- public:
-  // Includes every daemon.
-  Reach() = default;
-  explicit Reach(const v1::Attach& attach);
+// True unless it is known not to.
+bool Reaches(const v1::ForcedTransport& forced, const Offer& offer);
 
-  // The trainer is taken to reach the daemons that `placement` has already.
-  bool Includes(const Offer& offer, const v1::Placement& placement) const;
-
- private:
-  std::optional<std::string> shm_host_;
-  std::optional<v1::DeviceOffer> nccl_;
-};
+// Adds to an error for want of daemons that this one was left out.
+absl::Status WithUnreached(const absl::Status& error, const v1::Endpoint& daemon);
 
 }  // namespace zerod::server

@@ -1,5 +1,6 @@
 """State on a GPU through moves, restarts and rollbacks, and trainers there that come and go."""
 
+import os
 import signal
 
 import pytest
@@ -9,7 +10,7 @@ import remote
 import remote_gpu
 from elastic import loader_config
 from harness import DEVICE, GPU_BUDGET, Oracle, assert_same, config_for, core, tiny, usual_route
-from processes import together
+from processes import eventually, together
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -91,3 +92,34 @@ def test_a_team_follows_a_restart_a_drain_and_a_join(start_team, cluster, stage)
     step(4)
     assert [shard["gpu_bytes"] > 0 for shard in cluster.coordinator.job()["shards"]] == [True] * 2
     reference.check(trainers[1].call(remote.masters))
+
+
+@pytest.mark.core
+def test_an_idle_job_stays_within_nccls_reach_through_a_restart(
+    launch, tmp_path, nccl_environ, nccl_library
+):
+    cluster = elastic.Cluster(
+        tmp_path, "--memory", "2GiB", "--nccl-library", nccl_library, *GPU_BUDGET
+    )
+    (trainer,) = launch(1)
+
+    def start(name, host):
+        return cluster.start(name, env={**os.environ, **nccl_environ(host)})
+
+    def take_step(number):
+        settings = {"address": cluster.coordinator.address, "job": "j", "transport": "nccl"}
+        trainer.call(remote_gpu.start, config_for(), tiny(), nccl_environ("trainer"), **settings)
+        assert trainer.call(remote_gpu.step, number).step == number + 1
+        assert len(cluster.coordinator.job()["shards"]) == 1
+        trainer.call(remote.close)
+
+    try:
+        start("a", "daemon")
+        take_step(0)
+        start("b", "trainer")  # On the trainer's own GPU.
+        cluster.stop("a")
+        start("a", "daemon")
+        eventually(lambda: len(cluster.coordinator.status()["daemons"]) == 2)
+        take_step(1)
+    finally:
+        cluster.close()

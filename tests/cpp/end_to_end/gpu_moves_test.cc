@@ -1,4 +1,5 @@
 // Daemons that join and are drained under a gpu-tier job, on the doubles.
+#include "common/footprint.h"
 #include "tests/cpp/end_to_end/gpu_cluster.h"
 
 namespace zerod::test {
@@ -97,8 +98,25 @@ TEST_F(GpuMoveTest, AJobAvoidsDaemonsThatNcclCannotReach) {
   StepTwice(*learner);
   EXPECT_EQ(Whereabouts(cluster, *learner).first.size(), 2U);
 
+  options.job = "copied";
+  options.replicas = 3;
+  options.device = Must(CudaDevice({0, &On({3})}));
+  EXPECT_FAILS(Trainer::Attach(options, MixedJob()), kFailedPrecondition, "cannot reach daemon");
+  options.replicas = 1;
   options.job = "another";
   EXPECT_EQ(Learner(options, MixedJob(), &On({3}))->admission().shards.size(), 2U);
+}
+
+TEST_F(GpuMoveTest, ATrainerThatCouldNotConnectRulesOutNoDaemon) {
+  LocalCluster cluster(1, DaemonOn(On({0})));
+  const TrainerOptions options = OnGpuTier(cluster.Options(Transport::kShm));
+  Learner(options, MixedJob()).Step(0);
+  TrainerOptions hopeless = cluster.Options(Transport::kNccl);
+  hopeless.device = Must(CudaDevice({0, &On({0})}));
+  EXPECT_FAILS(Trainer::Attach(hopeless, MixedJob()), kFailedPrecondition, "same GPU");
+  ASSERT_TRUE(Eventually([&] { return cluster.Status().jobs(0).trainers().empty(); }));
+  cluster.Add(DaemonOn(On({0})));
+  EXPECT_TRUE(Eventually([&] { return cluster.Status().jobs(0).shards_size() == 2; }));
 }
 
 TEST_F(GpuMoveTest, AJoinerWhoseGpuIsFullHoldsUpNoOtherMove) {

@@ -56,19 +56,25 @@ TEST_F(ClusterTest, TheGpuMemoryThatAMoveWillNeedIsClaimedMeanwhile) {
 
 TEST_F(ClusterTest, AJobOverShmSpreadsOnlyOnItsHost) {
   v1::Attach attach = AttachOf(0, 1);
-  attach.set_forces_shm(true);
-  attach.set_host("a container");
+  *attach.mutable_spec() = Spec({{{80}, 2}, {{8}, 2}, {{2}, 0, kBuffer}});
+  attach.mutable_forced_transport()->mutable_shm()->set_host("host");
+  attach.mutable_forced_transport()->mutable_shm()->set_boot_id("boot");
   const PeerId trainer = Attach(attach);
   Offer(trainer, {0, 1, 2});
   EndWrite(trainer);
-  const PeerId far = Open();
-  v1::DaemonMessage hello = HelloOf(far);
-  hello.mutable_hello()->set_host("another");
-  Say(far, hello);
-  const PeerId near = Join();
+  const auto join = [&](const std::string& host, const std::string& boot_id) {
+    const PeerId peer = Open();
+    v1::DaemonMessage hello = HelloOf(peer);
+    hello.mutable_hello()->set_host(host);
+    hello.mutable_hello()->set_boot_id(boot_id);
+    Say(peer, hello);
+    return peer;
+  };
+  const PeerId far = join("another", "its own");
+  const std::array near{join("a container", "boot"), join("host", "next"), join("unknown", "")};
   Seal(trainer);
   Measure();
-  EXPECT_TRUE(peers_[near].commands.at(1).has_create_shard());
+  for (const PeerId peer : near) EXPECT_TRUE(peers_[peer].commands.at(1).has_create_shard());
   EXPECT_EQ(peers_[far].commands.size(), 1U);  // its welcome
 }
 
