@@ -204,4 +204,9 @@ absl::Status CheckStates(const std::string& client_state, const std::string& use
                  ", so keep large tensors as buffers of the model");
 }
 
+bool IsAnotherGpuToNccl(const v1::DeviceOffer& trainer, const std::string& gpu,
+                        const std::string& host_id) {
+  return gpu != trainer.gpu() || host_id != trainer.nccl_host_id();
+}
+
 }  // namespace zerod

@@ -38,4 +38,8 @@ absl::Status CheckLoaded(const Layout& layout, const v1::Loaded& loaded);
 absl::Status CheckStates(const std::string& client_state, const std::string& user_state);
 absl::Status CheckOpenRead(const v1::OpenRead& open);
 
+// Whether NCCL takes a daemon's GPU, under that NCCL_HOSTID, for another than the trainer's.
+bool IsAnotherGpuToNccl(const v1::DeviceOffer& trainer, const std::string& gpu,
+                        const std::string& host_id);
+
 }  // namespace zerod

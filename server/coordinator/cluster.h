@@ -99,7 +99,8 @@ class Cluster {
   // cluster_creation.cc
   absl::StatusOr<Job*> CreateJob(const v1::Attach& attach, const v1::StoredJob* lost,
                                  const Caller& caller);
-  // At least one. If any can write to the directory `saves`, only those.
+  // At least one. If the trainer can reach any, only those; and of them, likewise, those that can
+  // write to the directory `saves`.
   absl::StatusOr<std::vector<Offer>> OffersForNew(const JobSetup& job, const v1::Attach& attach,
                                                   const std::string& saves) const;
   // Both give it its tier, placement and shards.

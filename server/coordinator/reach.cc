@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "common/messages.h"
 #include "common/status.h"
 
 namespace zerod::server {
@@ -16,7 +17,7 @@ bool Reaches(const v1::ForcedTransport& forced, const Offer& offer) {
   if (!forced.has_nccl() || !offer.nccl) return true;
   const v1::DeviceOffer& own = forced.nccl();
   const auto is_another = [&](const std::string& gpu) {
-    return gpu != own.gpu() || offer.nccl->host_id != own.nccl_host_id();
+    return IsAnotherGpuToNccl(own, gpu, offer.nccl->host_id);
   };
   return offer.nccl->version == own.nccl_version() &&
          std::ranges::any_of(offer.nccl->gpus, is_another);

@@ -65,7 +65,8 @@ absl::StatusOr<std::unique_ptr<Store>> Store::Create(
   if (predecessor != nullptr && predecessor->gpu_tier_ != nullptr) {
     std::vector<size_t> retired_after(predecessor->batches());  // what nobody wants goes first
     for (const Chunk& chunk : store->chunks()) {
-      ZEROD_ASSIGN_OR_RETURN(const Chunk* const old, store->SourceOf(chunk, *predecessor));
+      ZEROD_ASSIGN_OR_RETURN(const Chunk* const old,
+                             store->SourceOf(chunk.tensor_id(), chunk.index(), *predecessor));
       if (old != nullptr) retired_after[old->batch()] = chunk.batch();
     }
     ZEROD_RETURN_IF_ERROR(tier->Rehearse(*predecessor->gpu_tier_, retired_after));
@@ -90,15 +91,16 @@ absl::StatusOr<std::unique_ptr<Tier>> Store::MakeMemoryTier(std::span<const GpuT
   return MakeCpuTier(in_memory, predecessor == nullptr ? &resources.pool : nullptr);
 }
 
-absl::StatusOr<const Chunk*> Store::SourceOf(const Chunk& chunk, const Store& predecessor) const {
+absl::StatusOr<const Chunk*> Store::SourceOf(uint32_t tensor_id, uint32_t index,
+                                             const Store& predecessor) const {
   if (moves_) {
-    ZEROD_ASSIGN_OR_RETURN(const TensorLayout* same, predecessor.layout().Find(chunk.tensor_id()));
-    return predecessor.Find(*same, chunk.index());
+    ZEROD_ASSIGN_OR_RETURN(const TensorLayout* same, predecessor.layout().Find(tensor_id));
+    return predecessor.Find(*same, index);
   }
-  const int32_t source = sources_.at(chunk.tensor_id());
+  const int32_t source = sources_.at(tensor_id);
   if (source < 0) return nullptr;
   ZEROD_ASSIGN_OR_RETURN(const TensorLayout* tensor, predecessor.layout().Find(source));
-  const Chunk* const old = predecessor.Find(*tensor, chunk.index());
+  const Chunk* const old = predecessor.Find(*tensor, index);
   if (old == nullptr) return Invalid("a chunk of '", tensor->name(), "' was never here");
   return old;
 }
@@ -112,7 +114,8 @@ absl::Status Store::Inherit(Store& predecessor) {
   // Each old batch goes as soon as it has given all that is wanted of it.
   std::vector<size_t> wanted(predecessor.batches());
   for (const Chunk& chunk : chunks()) {
-    ZEROD_ASSIGN_OR_RETURN(const Chunk* const old, SourceOf(chunk, predecessor));
+    ZEROD_ASSIGN_OR_RETURN(const Chunk* const old,
+                           SourceOf(chunk.tensor_id(), chunk.index(), predecessor));
     if (old != nullptr) ++wanted[old->batch()];
   }
   for (size_t batch = 0; batch < wanted.size(); ++batch) {
@@ -121,7 +124,8 @@ absl::Status Store::Inherit(Store& predecessor) {
   for (size_t batch = 0; batch < batches(); ++batch) {
     ZEROD_ASSIGN_OR_RETURN(const Tier::Hold hold, tier_->Acquire({batch, kept, kept}));
     for (Chunk& chunk : ChunksOf(batch)) {
-      ZEROD_ASSIGN_OR_RETURN(const Chunk* const old, SourceOf(chunk, predecessor));
+      ZEROD_ASSIGN_OR_RETURN(const Chunk* const old,
+                             SourceOf(chunk.tensor_id(), chunk.index(), predecessor));
       if (old == nullptr) continue;
       {
         ZEROD_ASSIGN_OR_RETURN(const Tier::Hold from,
@@ -151,16 +155,14 @@ absl::Status Store::Recast(const v1::Placement& placement, uint32_t daemon) {
   return absl::OkStatus();
 }
 
-bool Store::Arrives(uint32_t tensor_id, uint32_t index, const Store* predecessor) const {
-  if (!moves_ || predecessor == nullptr) return false;
-  const absl::StatusOr<const TensorLayout*> same = predecessor->layout().Find(tensor_id);
-  return same.ok() && predecessor->Find(**same, index) == nullptr;
-}
-
 std::vector<GpuTier::Batch> Store::Cut(uint32_t daemon, size_t chunks, const Store* predecessor) {
   chunks_ = std::make_unique<Chunk[]>(chunks);
   size_t next = 0;
   std::vector<GpuTier::Batch> cut;
+  const auto is_new = [&](uint32_t id, uint32_t index) {
+    const absl::StatusOr<const Chunk*> old = SourceOf(id, index, *predecessor);
+    return old.ok() && *old == nullptr;
+  };
   absl::flat_hash_map<uint32_t, uint32_t> chunks_on_gpu;
   for (uint32_t id = 0; id < layout_.tensors().size(); ++id) {
     const TensorLayout& tensor = layout_.tensors()[id];
@@ -170,7 +172,7 @@ std::vector<GpuTier::Batch> Store::Cut(uint32_t daemon, size_t chunks, const Sto
       const PlaneBytes bytes = ChunkPlaneBytes(layout_, tensor, tensor.ChunkElements(index));
       const auto fit = [](size_t used, size_t more) { return used + more <= kFrameBytes; };
       const uint32_t gpu = owners_.GpuOf(tensor.first_chunk() + index);
-      const bool arrives = gpu != 0 && Arrives(id, index, predecessor);
+      const bool arrives = gpu != 0 && moves_ && predecessor != nullptr && is_new(id, index);
       if (next == 0 || gpu != cut.back().gpu || arrives != cut.back().arrives ||
           !std::equal(bytes.begin(), bytes.end(), batch_bytes_.back().begin(), fit)) {
         batch_bytes_.emplace_back();

@@ -70,10 +70,9 @@ class Store {
 
  private:
   // Null for a chunk of a new tensor, or one that another daemon had.
-  absl::StatusOr<const Chunk*> SourceOf(const Chunk& chunk, const Store& predecessor) const;
+  absl::StatusOr<const Chunk*> SourceOf(uint32_t tensor_id, uint32_t index,
+                                        const Store& predecessor) const;
   Store() = default;
-  // Whether a move brings that chunk from another daemon to a shard that has a `predecessor`.
-  bool Arrives(uint32_t tensor_id, uint32_t index, const Store* predecessor) const;
   std::vector<GpuTier::Batch> Cut(uint32_t daemon, size_t chunks, const Store* predecessor);
   // The tier of the batches that are on no GPU; null if there are none.
   absl::StatusOr<std::unique_ptr<Tier>> MakeMemoryTier(std::span<const GpuTier::Batch> cut,

@@ -66,7 +66,7 @@ absl::StatusOr<std::unique_ptr<DeviceSlots>> DeviceSlots::ForNccl(Gpus& gpus, co
   }
   std::vector<Card*> others;
   for (Card& card : gpus.cards()) {
-    if (card.gpu.identity().uuid != offer.gpu() || nccl->HostId() != offer.nccl_host_id()) {
+    if (IsAnotherGpuToNccl(offer, card.gpu.identity().uuid, nccl->HostId())) {
       others.push_back(&card);
     }
   }
