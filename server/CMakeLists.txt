@@ -20,7 +20,7 @@ add_library(zerod_server STATIC
   shard/daemon_lane.cc shard/host_relay.cc shard/replicator.cc shard/shard_worker.cc
   metadata/election.cc metadata/etcd_client.cc metadata/etcd_metadata.cc
   metadata/local_metadata.cc metadata/record_writer.cc
-  state/state_directory.cc state/state_file.cc
+  state/default_directory.cc state/save_room.cc state/state_directory.cc state/state_file.cc
   tiers/cpu_tier.cc tiers/disks.cc tiers/memory_budget.cc tiers/nvme_tier.cc tiers/spare_memory.cc
   tiers/gpu_queue.cc tiers/gpu_tier.cc tiers/gpus.cc tiers/peer_access.cc tiers/uring_queue.cc
   transport/device_slots.cc transport/lane_server.cc transport/listen_check.cc transport/rpc_server.cc

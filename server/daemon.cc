@@ -7,6 +7,7 @@
 
 #include "absl/time/clock.h"
 #include "common/checkpoint/names.h"
+#include "common/deadline.h"
 #include "common/os/host.h"
 #include "common/rpc/locate.h"
 #include "common/rpc/methods.h"
@@ -22,6 +23,8 @@
 #include "server/secrets.h"
 #include "server/shard/coordinator_link.h"
 #include "server/shard/shard_host.h"
+#include "server/state/default_directory.h"
+#include "server/state/save_room.h"
 #include "server/transport/lane_server.h"
 #include "server/transport/listen_check.h"
 #include "server/transport/rpc_server.h"
@@ -73,22 +76,59 @@ absl::StatusOr<Secrets> ReadSecrets(const DaemonOptions& options, bool is_expose
   return Secrets::Read(files, options.etcd_credentials);
 }
 
+struct OpenedState {
+  std::unique_ptr<StateDirectory> directory;
+  std::unique_ptr<SaveRoom> room;  // null if it is not meant to have a directory
+};
+
+absl::StatusOr<OpenedState> OpenState(const DaemonOptions& options) {
+  absl::StatusOr<std::string> path = options.state_dir;
+  if (options.state_dir.empty()) {
+    if (!options.state_home) return OpenedState();
+    path = MakeDefaultDirectory(*options.state_home, Absolute(options.listen));
+  }
+  if (!path.ok()) {
+    Log(LogLevel::kWarning,
+        "it has no state directory, and refuses named jobs: ", path.status().message());
+    return OpenedState{.room = std::make_unique<SaveRoom>(path.status())};
+  }
+  absl::StatusOr<std::unique_ptr<StateDirectory>> opened = StateDirectory::Open(*path);
+  ZEROD_RETURN_IF_ERROR(Annotate(
+      opened.status(), options.state_dir.empty() ? "the default --state-dir" : "--state-dir"));
+  auto room = std::make_unique<SaveRoom>(opened->get());
+  return OpenedState{*std::move(opened), std::move(room)};
+}
+
+// For a start that may have failed because of saved shards, which its user may not know of.
+absl::Status WithWayOut(const absl::Status& status, const StateDirectory* state) {
+  const bool may_be_cause = absl::IsFailedPrecondition(status) || absl::IsResourceExhausted(status);
+  if (!may_be_cause || state == nullptr ||
+      state->ShardFiles().value_or(std::vector<std::string>()).empty()) {
+    return status;
+  }
+  return Fail(status.code(), status.message(), ". Its saved jobs are in ",
+              state->directory().path(),
+              "; to start without them, give it another --state-dir, or remove that directory");
+}
+
 }  // namespace
 
 struct Daemon::Parts {
   Parts(const DaemonOptions& options, std::unique_ptr<Disks> its_disks,
         std::unique_ptr<Gpus> its_gpus, int threads, const std::vector<std::string>& roots,
-        std::unique_ptr<StateDirectory> its_state, Secrets its_secrets)
+        OpenedState its_state, Secrets its_secrets)
       : secrets(std::move(its_secrets)),
         doorkeeper(secrets.first_tokens(), options.insecure),
-        state(std::move(its_state)),
+        state(std::move(its_state.directory)),
+        save_room(std::move(its_state.room)),
         shutdown_timeout(options.shutdown_timeout),
         lease(options.lease),
         budget(options.memory_bytes),
         pool(threads),
         disks(std::move(its_disks)),
         gpus(std::move(its_gpus)),
-        shards({budget, pool, disks.get(), roots, gpus.get(), secrets.AsClient()}, state.get()),
+        shards({budget, pool, disks.get(), roots, gpus.get(), secrets.AsClient(), save_room.get()},
+               state.get()),
         lanes(id, shards, budget, *gpus, doorkeeper, options.sysfs),
         link(shards, budget, *gpus) {
     if (options.join.empty()) {
@@ -109,6 +149,12 @@ struct Daemon::Parts {
   // Of the cluster, if it is the coordinator.
   std::optional<v1::ClusterStatus> DescribeCluster(const Caller& caller);
 
+  // What the nvme tier has read and written. It rises during a long update or move.
+  uint64_t DiskTraffic() const {
+    return disks ? disks->meters().read_bytes + disks->meters().written_bytes : 0;
+  }
+  absl::Status Depart();
+
   RpcServer::Methods Methods();
   v1::DaemonStatus DescribeSelf();
   v1::ClusterStatus DescribeAlone(const Caller& caller);
@@ -119,6 +165,7 @@ struct Daemon::Parts {
   const Secrets secrets;
   Doorkeeper doorkeeper;
   const std::unique_ptr<StateDirectory> state;
+  const std::unique_ptr<SaveRoom> save_room;
   const absl::Duration shutdown_timeout;
   const absl::Duration lease;
   const std::string id = state ? state->daemon_id() : RandomId();
@@ -126,6 +173,7 @@ struct Daemon::Parts {
   v1::Hello hello;
   std::atomic<bool> has_hello = false;  // calls can come before that
   std::atomic<bool> is_stopping = false;
+  std::atomic<uint64_t> save_steps = 0;
   MemoryBudget budget;
   kernels::ThreadPool pool;
   const std::unique_ptr<Disks> disks;
@@ -261,19 +309,26 @@ RpcServer::Methods Daemon::Parts::Methods() {
           {rpc::kDrain, Unary(drain)}};
 }
 
+absl::Status Daemon::Parts::Depart() {
+  absl::Duration waited;
+  uint64_t traffic = DiskTraffic();
+  return link.Depart([&] {
+    ++save_steps;  // this wait keeps its own deadline
+    const uint64_t before = std::exchange(traffic, DiskTraffic());
+    waited = before == traffic ? waited + Deadline::kSlice : absl::ZeroDuration();
+    // A fixed coordinator must also tell the other daemons to keep their shards.
+    const bool risks_state = (coordinator && !election) || !shards.AreAllKept();
+    return waited < (risks_state ? shutdown_timeout : std::min(shutdown_timeout, lease));
+  });
+}
+
 Daemon::Daemon(std::unique_ptr<Parts> parts) : parts_(std::move(parts)) {}
 
 absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& options,
                                                       const std::function<absl::Status()>& check) {
   ZEROD_ASSIGN_OR_RETURN(ListenCheck listen, CheckListenAddress(options.listen));
   ZEROD_ASSIGN_OR_RETURN(const Secrets secrets, ReadSecrets(options, !listen.local_only));
-  std::unique_ptr<StateDirectory> state;
-  if (!options.state_dir.empty()) {
-    absl::StatusOr<std::unique_ptr<StateDirectory>> opened =
-        StateDirectory::Open(options.state_dir);
-    ZEROD_RETURN_IF_ERROR(Annotate(opened.status(), "--state-dir"));
-    state = *std::move(opened);
-  }
+  ZEROD_ASSIGN_OR_RETURN(OpenedState state, OpenState(options));
   std::unique_ptr<Disks> disks;
   if (!options.nvme_dirs.empty()) {
     absl::StatusOr<std::unique_ptr<Disks>> opened = Disks::Open(options.nvme_dirs);
@@ -290,7 +345,9 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& optio
       options, std::move(disks), *std::move(gpus), threads, roots, std::move(state), secrets)));
   Parts& parts = *daemon->parts_;
   if (parts.state) {
-    ZEROD_RETURN_IF_ERROR(parts.shards.Load([&] { return check ? check() : absl::OkStatus(); }));
+    Log(LogLevel::kInfo, "its state directory is ", parts.state->directory().path());
+    ZEROD_RETURN_IF_ERROR(WithWayOut(
+        parts.shards.Load([&] { return check ? check() : absl::OkStatus(); }), parts.state.get()));
   }
   if (parts.coordinator && !parts.election) {
     ZEROD_RETURN_IF_ERROR(Annotate(parts.BeginOwnReign(), "--state-dir"));
@@ -346,11 +403,10 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& optio
   hello.mutable_checkpoint_roots()->Add(roots.begin(), roots.end());
   parts.has_hello = true;
   if (parts.election) parts.election->Stand(parts.address.ToString());
-  ZEROD_RETURN_IF_ERROR(
-      Annotate(parts.link.Start(parts.FindCoordinator(options.join, own, secrets.AsClient()),
-                                parts.coordinator ? "the next one" : options.join, hello,
-                                options.join_timeout, check),
-               "cannot join"));
+  const absl::Status joined = parts.link.Start(
+      parts.FindCoordinator(options.join, own, secrets.AsClient()),
+      parts.coordinator ? "the next one" : options.join, hello, options.join_timeout, check);
+  ZEROD_RETURN_IF_ERROR(WithWayOut(Annotate(joined, "cannot join"), parts.state.get()));
   parts.rpc->SetServing(true);
   return daemon;
 }
@@ -359,18 +415,17 @@ absl::Status Daemon::Save() {
   parts_->is_stopping = true;
   if (parts_->election) parts_->election->Withdraw();
   if (!parts_->state) return absl::OkStatus();
-  const absl::Duration timeout = parts_->shutdown_timeout;
-  const absl::Time give_up = absl::Now() + timeout;
   parts_->rpc->SetServing(false);
-  absl::Status status = parts_->link.Depart(timeout / 2);
+  absl::Status status = parts_->Depart();
   if (parts_->election) parts_->election->Resign();
   status.Update(parts_->shards.Save([&] {
-    if (absl::Now() < give_up) return absl::OkStatus();
-    return Fail(absl::StatusCode::kDeadlineExceeded, "--shutdown-timeout of ",
-                absl::FormatDuration(timeout), " has run out");
+    ++parts_->save_steps;
+    return absl::OkStatus();
   }));
   return status;
 }
+
+uint64_t Daemon::SaveProgress() const { return parts_->save_steps + parts_->DiskTraffic(); }
 
 Daemon::~Daemon() {
   if (parts_->rpc) parts_->rpc->SetServing(false);

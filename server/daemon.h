@@ -29,7 +29,9 @@ struct DaemonOptions {
   absl::Duration join_timeout = absl::Seconds(10);
   std::string socket_dir;
   std::string state_dir;
-  absl::Duration shutdown_timeout = absl::Seconds(25);
+  // Without a `state_dir`, it has its default one under this, which is as StateHome returns it.
+  std::optional<std::string> state_home;
+  absl::Duration shutdown_timeout = absl::Minutes(2);
   uint64_t memory_bytes = 0;
   std::vector<std::string> nvme_dirs;
   std::vector<std::string> checkpoint_roots;
@@ -54,7 +56,8 @@ class Daemon {
   static absl::StatusOr<std::unique_ptr<Daemon>> Start(
       const DaemonOptions& options, const std::function<absl::Status()>& check = nullptr);
   // With a state directory: has its jobs suspended, and saves their shards there. Then it can only
-  // be destroyed.
+  // be destroyed. A system call that hangs cannot be taken back, so the caller must keep the
+  // deadline, by watching SaveProgress.
   absl::Status Save();
   // Tells the trainers why, and frees everything.
   ~Daemon();
@@ -67,6 +70,8 @@ class Daemon {
   bool IsNeeded() const;
 
   // These are thread-safe, also during Save.
+  // It changes for as long as Save is getting further.
+  uint64_t SaveProgress() const;
   // Whether it is in a cluster, and not stopping.
   bool IsReady() const;
   // Returns once it has had the locks that all work needs, so not if the daemon has hung.

@@ -12,6 +12,7 @@
 #include "common/os/numa.h"
 #include "common/text.h"
 #include "common/version.h"
+#include "server/state/default_directory.h"
 
 namespace zerod::server {
 namespace {
@@ -127,7 +128,8 @@ std::variant<Flags, int> ParseFlags(int argc, char** argv) {
   CLI::App app("Holds shards of training state, and updates them for PyTorch trainers.", "zerod");
   app.set_version_flag("--version", DescribeRelease("zerod"));
   app.footer(
-      "SIGTERM and SIGINT stop it, and SIGHUP reloads its tokens and certificates.\n"
+      "SIGTERM and SIGINT stop it, once it has saved; only SIGKILL cuts that short.\n"
+      "SIGHUP reloads its tokens and certificates.\n"
       "Exit status: 0 after a clean stop, 1 on failure, 2 for a wrong command line.");
   AddFlag(
       app, "--listen", "ADDRESS",
@@ -147,11 +149,14 @@ std::variant<Flags, int> ParseFlags(int argc, char** argv) {
               "How long to try at start-up");
   CLI::Option* const state_dir =
       app.add_option("--state-dir", options.state_dir,
-                     "Where it saves its shards as it stops, so that a restart loses no step")
+                     "Where it saves its shards as it stops, so that a restart loses no step "
+                     "[~/.local/state/zerod/HOST/ADDRESS; none with port 0]")
           ->type_name("DIR");
+  bool wants_no_state = false;
+  app.add_flag("--no-state-dir", wants_no_state, "Save nothing, so that a stop ends its jobs")
+      ->excludes(state_dir);
   AddDuration(app, "--shutdown-timeout", options.shutdown_timeout, absl::Milliseconds(1),
-              "How long that may take");
-  app.get_option("--shutdown-timeout")->needs(state_dir);
+              "How long that save may go without getting further");
   AddFlag(app, "--memory", "SIZE",
           "The budget for state, staging and snapshots, like 64GiB [80% of the limit]",
           [&](const std::string& text) {
@@ -231,6 +236,9 @@ std::variant<Flags, int> ParseFlags(int argc, char** argv) {
   }
   // So that all of a StatefulSet's pods can have the same flags.
   if (options.advertise && options.advertise->ToString() == options.join) options.join.clear();
+  // A daemon on a port that it picked has no address to come back to.
+  const bool picks_port = options.listen.kind == Address::Kind::kTcp && options.listen.port == 0;
+  if (!wants_no_state && !options.is_private && !picks_port) options.state_home = StateHome();
   options.gpus.skips_unusable = options.is_private;
   if (options.memory_bytes == 0) {
     options.memory_bytes = DefaultBudgetBytes(options.is_private && !options.nvme_dirs.empty());

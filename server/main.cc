@@ -6,6 +6,8 @@
 #include <atomic>
 #include <csignal>
 #include <cstdio>
+#include <future>
+#include <thread>
 
 #include "absl/time/clock.h"
 #include "common/rpc/stream.h"
@@ -20,6 +22,8 @@
 
 namespace zerod::server {
 namespace {
+
+constexpr absl::Duration kLeastTimeToExit = absl::Seconds(5);
 
 // Must be made before any thread, so that all inherit the blocked signals.
 class Signals {
@@ -39,6 +43,13 @@ class Signals {
     const int number = sigtimedwait(&signals_, nullptr, &limit);
     reloads_ |= number == SIGHUP;
     return stops_ = number > 0 && number != SIGHUP;
+  }
+  // Whether another one to stop has come since.
+  bool TakeRepeat() {
+    stops_ = false;
+    const bool has_come = AwaitStop(absl::ZeroDuration());
+    stops_ = true;
+    return has_come;
   }
   bool TakeReload() { return std::exchange(reloads_, false); }
 
@@ -96,6 +107,40 @@ void ServeUntilStopped(Daemon& daemon, Signals& signals, ServiceManager& manager
   }
 }
 
+// Ends the process if the save gets no further for `timeout`. That is counted in ticks, so a pause
+// of the whole process is not held against it. Supervisors and people repeat their signals, so a
+// second one gives nothing up.
+absl::Status SaveUnlessStuck(Daemon& daemon, absl::Duration timeout, Signals& signals,
+                             ServiceManager& manager) {
+  constexpr absl::Duration kTick = absl::Milliseconds(100);
+  manager.Stopping(timeout);
+  std::future<absl::Status> saved = std::async(std::launch::async, [&] { return daemon.Save(); });
+  uint64_t progress = daemon.SaveProgress();
+  absl::Duration stuck_for;
+  while (saved.wait_for(absl::ToChronoMilliseconds(kTick)) != std::future_status::ready) {
+    if (signals.TakeRepeat()) {
+      Log(LogLevel::kWarning, "it is still saving its jobs; SIGKILL would end that, and lose them");
+    }
+    if (const uint64_t now = daemon.SaveProgress(); std::exchange(progress, now) != now) {
+      stuck_for = absl::ZeroDuration();
+      manager.NoteProgress();
+    } else if ((stuck_for += kTick) > timeout) {
+      Log(LogLevel::kError, "not all shards were saved: the save got no further for ",
+          absl::FormatDuration(timeout), ", which is the --shutdown-timeout");
+      _exit(1);
+    }
+  }
+  return saved.get();
+}
+
+// Freeing the daemon waits for its threads, one of which may hang in a write of a record.
+void ExitAtTheLatestAfter(absl::Duration time, int status) {
+  std::thread([=] {
+    absl::SleepFor(time);
+    _exit(status);
+  }).detach();
+}
+
 int Run(Flags flags) {
   const bool is_private = flags.daemon.is_private;
   Signals signals;
@@ -143,11 +188,12 @@ int Run(Flags flags) {
     ServeUntilStopped(**daemon, signals, manager);
   }
   Log(LogLevel::kInfo, "stopping");
-  manager.Stopping(flags.daemon.shutdown_timeout);
-  const absl::Status saved = (*daemon)->Save();
-  if (saved.ok()) return 0;
-  Log(LogLevel::kError, "not all shards were saved: ", saved.message());
-  return 1;
+  const absl::Status saved =
+      SaveUnlessStuck(**daemon, flags.daemon.shutdown_timeout, signals, manager);
+  if (!saved.ok()) Log(LogLevel::kError, "not all shards were saved: ", saved.message());
+  const int status = saved.ok() ? 0 : 1;
+  ExitAtTheLatestAfter(std::max(flags.daemon.shutdown_timeout, kLeastTimeToExit), status);
+  return status;
 }
 
 }  // namespace

@@ -13,7 +13,7 @@ cmake --build "$work/build"
 
 address="unix-abstract:$work"
 mkfifo "$work/ready"
-"$work/prefix/bin/zerod" --listen "$address" >"$work/ready" &
+"$work/prefix/bin/zerod" --listen "$address" --no-state-dir >"$work/ready" &
 daemon=$!
 read -r _ <"$work/ready"
 "$work/build/linear_regression" "$address" | tee "$work/output"

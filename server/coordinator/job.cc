@@ -42,6 +42,7 @@ std::shared_ptr<v1::DaemonCommand> Job::CreateCommand(const JobSetup& setup) con
   create.set_lease_s(absl::ToDoubleSeconds(setup.leases.lease));
   create.set_tier(setup.tier);
   create.set_is_journaled(setup.is_journaled);
+  create.set_ephemeral(setup.ephemeral);
   return command;
 }
 
@@ -428,6 +429,7 @@ v1::CoordinatorMessage& Job::To(const Trainer& trainer) {
 
 void Job::ToShards(v1::DaemonCommand command) {
   *command.mutable_stamp() = record_.stamp;
+  command.set_is_unchanged(IsUnchangedOnRecord());
   const Command alike{.shared = std::make_shared<v1::DaemonCommand>(std::move(command))};
   for (const JobSetup::Shard& shard : setup_.shards) {
     if (shard.daemon != 0) outbox_.to_daemons.emplace_back(shard.daemon, alike);

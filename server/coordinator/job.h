@@ -255,6 +255,9 @@ class Job {
   void AwaitReturns(uint32_t trainers);
   void SendMembersAway(const absl::Status& why);
   void Park();
+  bool IsUnchangedOnRecord() const { return setup_.is_durable && journal_.is_unchanged(); }
+  // Whether it is to wait for the shard's file, now that its daemon is lost.
+  bool AwaitsFileOf(size_t shard);
   // Those whose daemon may yet come back.
   std::vector<size_t> AbsentShards() const;
   bool Resume();

@@ -50,8 +50,8 @@ absl::StatusOr<std::unique_ptr<Job>> Job::Restore(const v1::StoredJob& stored, L
   job->added_ = TensorSet(parked.unwritten());
   job->TakeUp(stored);
   job->phase_ = Phase::kSuspended;
-  if (parked.is_journaled()) {
-    job->journal_ = Journal(parked);
+  job->journal_ = Journal(parked);
+  if (parked.is_journaled() || parked.is_live()) {
     job->was_live_ = parked.is_live();
     job->RaiseStamp();
     job->readers_.NumberAfter(job->record_.stamp.term() << 32);
@@ -77,6 +77,8 @@ void Job::Announce(v1::DaemonCommand command) {
     for (size_t shard = 0; shard < setup_.shards.size(); ++shard) {
       if (setup_.shards[shard].is_lost) journal_.Excuse(setup_.DaemonId(shard));
     }
+  } else {
+    journal_.NoteChange(record_.stamp);
   }
   ToShards(std::move(command));
 }
@@ -116,11 +118,9 @@ v1::StoredJob::Parked Job::ParkedRecord(bool with_setup) const {
     *parked.mutable_forced_transport() = last_forced_;
   }
   parked.set_last_member_id(membership_.last_member_id());
-  if (setup_.is_journaled) {
-    parked.set_is_journaled(true);
-    parked.set_is_live(phase_ != Phase::kSuspended || was_live_);
-    journal_.Save(parked);
-  }
+  parked.set_is_journaled(setup_.is_journaled);
+  parked.set_is_live(phase_ != Phase::kSuspended || was_live_);
+  journal_.Save(parked);
   if (!with_setup) return parked;
   *parked.mutable_spec() = setup_.spec;
   parked.mutable_spec()->set_description(record_.description);
@@ -156,7 +156,7 @@ void Job::StoreRecord() {
   run_.NoteMembers(membership_.members());
   if (!has_weights_) return;
   const size_t trainers = MayReturn();
-  const bool is_parked = setup_.is_journaled || phase_ == Phase::kSuspended;
+  const bool is_parked = setup_.is_journaled || journal_.is_unchanged();
   std::string gist = absl::StrCat(run_.Edition(), trainers > 0 ? " " : " idle ", checkpoint_, " ",
                                   record_.lineage.run(), record_.has_loaded ? " loaded" : "");
   if (is_parked) {

@@ -2,10 +2,12 @@
 //
 // To suspend it, its trainers are sent away. That ends whatever was under way, as their loss would,
 // and leaves every shard at one version. There the shards are parked, under a stamp of their own.
-// A coordinator that takes up a journaled job brings its shards to that same point.
+// A coordinator that takes up a journaled job brings its shards to that same point. The files that
+// daemons save of them stay of use until the job's state next changes.
 #include <algorithm>
 
 #include "common/checkpoint/names.h"
+#include "common/hash.h"
 #include "common/messages.h"
 #include "common/status.h"
 #include "server/coordinator/copies.h"
@@ -66,6 +68,7 @@ void Job::SendMembersAway(const absl::Status& why) {
 
 void Job::Park() {
   RaiseStamp();
+  journal_.NoteParked();
   v1::DaemonCommand command;
   command.set_park(true);
   AskShards(std::move(command));
@@ -143,6 +146,11 @@ bool Job::Greet(PeerId daemon, const v1::Hello& hello) {
       continue;
     }
     if (TakeBack(shard, daemon, hello)) return true;
+    if (std::ranges::count(hello.unread_jobs(), Hash(id().data(), id().size())) > 0) {
+      outbox_.Note(LogLevel::kError, setup_.DaemonName(shard), " cannot read its part of job '",
+                   name(), "'; see its log");
+      continue;
+    }
     LoseShard(shard, Unavailable(setup_.DaemonName(shard), " came back without its part of job '",
                                  name(), "'"));
   }
@@ -168,7 +176,7 @@ bool Job::TakeBack(size_t shard, PeerId daemon, const v1::Hello& hello) {
     if (stamp == stamps->end() || IsBefore(record_.stamp, *stamp)) continue;
     const bool is_live = stamps == &hello.live();
     is_parked_here = !is_live && SameStamp(*stamp, record_.stamp);
-    if (setup_.is_journaled) fit = journal_.Judge(*stamp, is_live);
+    fit = journal_.Judge(*stamp, is_live);
   }
   if ((fit == Journal::Fit::kOfNoUse && !is_parked_here) ||
       setup_.shards[shard].size.gpu_bytes_size() > hello.endpoint().gpus_size()) {
@@ -186,15 +194,32 @@ bool Job::TakeBack(size_t shard, PeerId daemon, const v1::Hello& hello) {
   } else {
     journal_.Excuse(setup_.DaemonId(shard));
   }
+  journal_.NoteSaved(setup_.DaemonId(shard), fit != Journal::Fit::kLacksPending &&
+                                                 IsUnchangedOnRecord() &&
+                                                 std::ranges::count(hello.saved_jobs(), id()) > 0);
   if (!is_parked_here) {
-    ToDaemon(daemon).set_park(true);
+    v1::DaemonCommand& command = ToDaemon(daemon);
+    command.set_park(true);
+    command.set_is_unchanged(IsUnchangedOnRecord());
     awaited_shards_.insert(shard);
   }
   return true;
 }
 
+bool Job::AwaitsFileOf(size_t shard) {
+  // These end with a command that counts as a change, or cannot be broken off at once.
+  const bool is_changing =
+      phase_ == Phase::kWriting || phase_ == Phase::kAmending || phase_ == Phase::kMoving;
+  return journal_.IsSaved(setup_.DaemonId(shard)) && !is_changing && !CanSpare(shard);
+}
+
 void Job::LoseDaemon(PeerId daemon, const std::string& loss, bool may_return) {
   if (ended()) return;
+  if (const std::optional<size_t> shard = ShardOn(daemon);
+      shard && phase_ != Phase::kSuspended && AwaitsFileOf(*shard)) {
+    Suspend(daemon, Unavailable(loss));
+    if (ended()) return;
+  }
   stopping_.erase(daemon);
   shunned_.erase(daemon);
   if (const std::optional<size_t> shard = ShardOn(daemon)) {

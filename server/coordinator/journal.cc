@@ -4,11 +4,13 @@
 
 namespace zerod::server {
 
-Journal::Journal(const v1::StoredJob::Parked& record) : settled_(record.settled()) {
+Journal::Journal(const v1::StoredJob::Parked& record)
+    : settled_(record.is_journaled() || record.has_settled() ? record.settled() : record.stamp()) {
   if (record.has_pending()) Add(record.pending(), record.placement());
   for (int shard = 0; shard < record.shards_size(); ++shard) {
     if (record.shards(shard).is_lost()) Excuse(record.placement().daemons(shard).daemon_id());
   }
+  NoteParked();
 }
 
 void Journal::Save(v1::StoredJob::Parked& record) const {
@@ -17,10 +19,20 @@ void Journal::Save(v1::StoredJob::Parked& record) const {
 }
 
 void Journal::Add(const v1::DaemonCommand& command, const v1::Placement& placement) {
-  if (pending_) settled_ = pending_->stamp();
+  NoteChange(pending_ ? pending_->stamp() : settled_);
   pending_ = command;
   awaited_.clear();
   for (const v1::Endpoint& daemon : placement.daemons()) awaited_.insert(daemon.daemon_id());
+}
+
+void Journal::NoteChange(const v1::Stamp& stamp) {
+  settled_ = stamp;
+  is_unchanged_ = false;
+  saved_.clear();
+}
+
+void Journal::NoteSaved(const std::string& daemon_id, bool is_saved) {
+  is_saved ? void(saved_.insert(daemon_id)) : void(saved_.erase(daemon_id));
 }
 
 void Journal::AwaitWaking(const v1::Stamp& stamp, const v1::Placement& placement) {

@@ -3,6 +3,9 @@
 // A command that changes a job's state is put on record before it is sent, and stays there until
 // every shard has confirmed it. No other such command is issued meanwhile, so a shard is never
 // more than this one behind.
+//
+// A job that is not journaled has no such command on record. But from its parking until its state
+// next changes it is on record too, so the files that its daemons saved stay of use.
 #pragma once
 
 #include <optional>
@@ -23,6 +26,11 @@ class Journal {
 
   // Its stamp is later than any before.
   void Add(const v1::DaemonCommand& command, const v1::Placement& placement);
+  // In place of Add, for a job that is not journaled.
+  void NoteChange(const v1::Stamp& stamp);
+  void NoteParked() { is_unchanged_ = true; }
+  // Whether that daemon would still have its shard after a crash, until the next change.
+  void NoteSaved(const std::string& daemon_id, bool is_saved);
   // For a command that changes nothing and is not kept, but ends the shards' being parked. One that
   // is parked could not make up for a command that it has missed.
   void AwaitWaking(const v1::Stamp& stamp, const v1::Placement& placement);
@@ -36,6 +44,9 @@ class Journal {
 
   const std::optional<v1::DaemonCommand>& pending() const { return pending_; }
   const v1::Stamp& settled() const { return settled_; }
+  // Whether no command has changed the state since the job was parked.
+  bool is_unchanged() const { return is_unchanged_; }
+  bool IsSaved(const std::string& daemon_id) const { return saved_.contains(daemon_id); }
   bool Awaits(const std::string& daemon_id) const {
     return awaited_.contains(daemon_id) || waking_.contains(daemon_id);
   }
@@ -50,6 +61,8 @@ class Journal {
   v1::Stamp settled_;
   v1::Stamp wakes_at_;
   std::set<std::string> waking_;
+  bool is_unchanged_ = false;
+  std::set<std::string> saved_;
 };
 
 }  // namespace zerod::server

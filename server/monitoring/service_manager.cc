@@ -13,7 +13,7 @@
 namespace zerod::server {
 namespace {
 
-constexpr absl::Duration kExtension = absl::Seconds(30);
+constexpr absl::Duration kBetweenExtensions = absl::Seconds(1);
 // For what follows the save.
 constexpr absl::Duration kExitMargin = absl::Seconds(10);
 
@@ -45,9 +45,9 @@ ServiceManager ServiceManager::FromEnvironment() {
 }
 
 void ServiceManager::NoteProgress() {
-  if (absl::Now() - extended_ < kExtension / 6) return;
+  if (absl::Now() - extended_ < kBetweenExtensions) return;
   extended_ = absl::Now();
-  Send(Extend(kExtension));
+  Send(Extend(extension_));
 }
 
 void ServiceManager::Ready(const std::string& status) { Send("READY=1\nSTATUS=" + status); }
@@ -57,7 +57,8 @@ void ServiceManager::Ping() {
 }
 
 void ServiceManager::Stopping(absl::Duration timeout) {
-  Send("STOPPING=1\nSTATUS=stopping\n" + Extend(timeout + kExitMargin));
+  extension_ = timeout + kExitMargin;
+  Send("STOPPING=1\nSTATUS=stopping\n" + Extend(extension_));
 }
 
 void ServiceManager::Send(const std::string& text) {

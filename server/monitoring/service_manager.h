@@ -15,12 +15,14 @@ class ServiceManager {
   // From NOTIFY_SOCKET, WATCHDOG_USEC and WATCHDOG_PID.
   static ServiceManager FromEnvironment();
 
-  // While it starts: asks for more time, so that no fixed limit cuts a long restore short.
+  // While it starts or stops: asks for more time, so that no fixed limit cuts a long restore or
+  // save short.
   void NoteProgress();
   void Ready(const std::string& status);
   // Infinite without a watchdog.
   absl::Duration ping_period() const { return ping_period_; }
   void Ping();
+  // The daemon gives up by itself after `timeout` without progress.
   void Stopping(absl::Duration timeout);
 
  private:
@@ -29,6 +31,7 @@ class ServiceManager {
   std::string address_;
   Descriptor socket_;
   absl::Duration ping_period_ = absl::InfiniteDuration();
+  absl::Duration extension_ = absl::Seconds(30);
   absl::Time extended_;
 };
 

@@ -70,14 +70,15 @@ void CoordinatorLink::BeginStop() {
   if (!stop_.HasBeenNotified()) stop_.Notify();
 }
 
-absl::Status CoordinatorLink::Depart(absl::Duration timeout) {
+absl::Status CoordinatorLink::Depart(const std::function<bool()>& is_patient) {
   BeginStop();
   {
     absl::MutexLock lock(&mutex_);
     is_departing_ = true;
     mailbox_->stream().Send(Stopping());
   }
-  ended_.WaitForNotificationWithTimeout(timeout);
+  while (!ended_.WaitForNotificationWithTimeout(Deadline::kSlice) && is_patient()) {
+  }
   Stop();
   if (dropped_at_end_ == 0) return absl::OkStatus();
   return Unavailable("the coordinator did not suspend ", dropped_at_end_, " of its jobs in time");

@@ -17,7 +17,7 @@
 
 namespace zerod::server {
 
-// When the coordinator is lost, the link drops every shard that is neither parked nor journaled,
+// When the coordinator is lost, the link drops every shard that is of no use to the next one,
 // and joins again as soon as there is a coordinator.
 class CoordinatorLink {
  public:
@@ -44,8 +44,8 @@ class CoordinatorLink {
   // From now on, losing the coordinator is no news.
   void BeginStop();
   // Has the coordinator park this daemon's jobs, and leaves. An error if a shard was dropped
-  // instead.
-  absl::Status Depart(absl::Duration timeout);
+  // instead. It waits for as long as `is_patient` says.
+  absl::Status Depart(const std::function<bool()>& is_patient);
   // Leaves the cluster at once.
   void Stop();
 

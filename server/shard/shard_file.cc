@@ -31,6 +31,19 @@ void ListSums(const Store& store, v1::StoredShard& header) {
   }
 }
 
+uint64_t MostSavedBytes(const v1::CreateShard& description, const Store& store) {
+  // The description is in the header, in the record, and in the record that replaces that one.
+  constexpr uint64_t kDescriptions = 3;
+  constexpr uint64_t kSlackBytes = uint64_t{64} << 10;
+  uint64_t bytes = kDescriptions * description.ByteSizeLong() + kSlackBytes;
+  for (const Parcel& parcel : AllParcels(store)) bytes += PaddedBytes(parcel);
+  if (!description.is_journaled()) return bytes;
+  for (Chunk& chunk : store.chunks()) {
+    if (chunk.tensor().kind() != v1::TENSOR_KIND_FROZEN) bytes += PaddedBytes({kMaster, {&chunk}});
+  }
+  return bytes;
+}
+
 absl::Status SaveShard(const StateDirectory& state, const v1::StoredShard& header,
                        const Store& store, const std::function<absl::Status()>& check) {
   const std::vector<Parcel> parcels = AllParcels(store);

@@ -14,6 +14,9 @@ namespace zerod::server {
 // Has the sums of the attempt at the header's stamp saved too.
 void ListSums(const Store& store, v1::StoredShard& header);
 
+// The most that the shard can take in the state directory, with its job's record.
+uint64_t MostSavedBytes(const v1::CreateShard& description, const Store& store);
+
 // `check` may end either.
 absl::Status SaveShard(const StateDirectory& state, const v1::StoredShard& header,
                        const Store& store, const std::function<absl::Status()>& check);

@@ -1,8 +1,18 @@
 #include "server/shard/shard_host.h"
 
+#include <algorithm>
+
+#include "absl/time/clock.h"
+#include "common/status.h"
 #include "server/log.h"
+#include "server/state/state_file.h"
 
 namespace zerod::server {
+namespace {
+
+constexpr absl::Duration kPauseForBusyShards = absl::Milliseconds(10);
+
+}  // namespace
 
 ShardHost::ShardHost(Resources resources, const StateDirectory* state)
     : resources_(std::move(resources)), state_(state) {}
@@ -53,6 +63,12 @@ size_t ShardHost::Orphan() {
   return before - workers_.size();
 }
 
+bool ShardHost::AreAllKept() {
+  absl::MutexLock lock(&mutex_);
+  return std::ranges::all_of(
+      workers_, [](const auto& entry) { return entry.second->standing().has_value(); });
+}
+
 bool ShardHost::IsEmpty() {
   absl::MutexLock lock(&mutex_);
   return workers_.empty();
@@ -82,23 +98,39 @@ void ShardHost::AddStamps(v1::Hello& hello) {
     if (const std::optional<ShardWorker::Standing> standing = worker->standing()) {
       *(standing->is_parked ? hello.add_parked() : hello.add_live()) = standing->stamp;
       if (standing->is_as_loaded) hello.set_has_loaded_shards(true);
+      if (standing->is_saved) hello.add_saved_jobs(job_id);
     }
   }
+  hello.mutable_unread_jobs()->Add(unread_jobs_.begin(), unread_jobs_.end());
+}
+
+absl::Status ShardHost::TakeUp(const std::string& file,
+                               const std::function<absl::Status()>& check) {
+  auto worker = NewWorker();
+  ZEROD_ASSIGN_OR_RETURN(const v1::Stamp stamp, worker->Load(file, check));
+  absl::MutexLock lock(&mutex_);
+  workers_[stamp.job_id()] = std::move(worker);
+  return absl::OkStatus();
 }
 
 absl::Status ShardHost::Load(const std::function<absl::Status()>& check) {
   ZEROD_ASSIGN_OR_RETURN(const std::vector<std::string> files, state_->ShardFiles());
   for (const std::string& file : files) {
-    auto worker = NewWorker();
-    const absl::StatusOr<v1::Stamp> stamp = worker->Load(file, check);
-    if (absl::IsDataLoss(stamp.status())) {
-      Log(LogLevel::kError, stamp.status().message());
-      continue;
+    if (TakeUp(file, check).ok()) continue;
+    // A damaged header can cause any error, and a read may fail only once.
+    const absl::Status fault = VerifyStateFile(state_->directory(), file, check);
+    if (fault.ok() || absl::IsCancelled(fault)) {
+      ZEROD_RETURN_IF_ERROR(Annotate(fault.ok() ? TakeUp(file, check) : fault,
+                                     "cannot take up " + state_->directory().PathOf(file)));
+    } else if (absl::IsDataLoss(fault)) {
+      const absl::StatusOr<std::string> kept = state_->SetAsideDamaged(file);
+      Log(LogLevel::kError, fault.message(), kept.ok() ? "; it is now " + *kept : "");
+    } else {
+      Log(LogLevel::kError, fault.message(),
+          "; its job waits until this daemon is started again, with that file mended or removed");
+      absl::MutexLock lock(&mutex_);
+      unread_jobs_.push_back(StateDirectory::JobHashOf(file));
     }
-    ZEROD_RETURN_IF_ERROR(
-        Annotate(stamp.status(), "cannot take up " + state_->directory().PathOf(file)));
-    absl::MutexLock lock(&mutex_);
-    workers_[stamp->job_id()] = std::move(worker);
   }
   return absl::OkStatus();
 }
@@ -111,7 +143,17 @@ absl::Status ShardHost::Save(const std::function<absl::Status()>& check) {
     for (const auto& [job_id, worker] : workers_) workers.push_back(worker.get());
   }
   absl::Status status;
-  for (ShardWorker* worker : workers) status.Update(worker->Save(check));
+  // One that hangs must not keep the others from being saved.
+  while (!workers.empty()) {
+    const auto idle = std::ranges::find_if(workers, &ShardWorker::Quiesce);
+    if (idle == workers.end()) {
+      absl::SleepFor(kPauseForBusyShards);
+      continue;
+    }
+    status.Update((*idle)->Save(check));
+    status.Update(check());
+    workers.erase(idle);
+  }
   return status;
 }
 

@@ -26,19 +26,23 @@ class ShardHost {
 
   // Queues a command that names a job. Every shard answers through the latest `reply`.
   void Execute(v1::DaemonCommand command, const Reply& reply);
-  // For when the coordinator is lost: drops those that are neither parked nor journaled, and
-  // returns how many.
+  // For when the coordinator is lost: drops those that are of no use to another, and returns how
+  // many.
   size_t Orphan();
+  // Whether Orphan would drop none.
+  bool AreAllKept();
   // Of those that it has kept.
   void AddStamps(v1::Hello& hello);
   bool IsEmpty();
   // As in a partial ClusterStatus, without the daemon's id.
   std::vector<v1::JobStatus> Describe();
 
-  // Takes up the state directory's shards. A damaged one is left out, and its job goes back to a
-  // checkpoint; any other error loses nothing. `check` may end either.
+  // Takes up the state directory's shards. A damaged one is set aside, and its job goes back to a
+  // checkpoint. One that cannot be read is left alone, and its job waits. An error loses nothing.
+  // `check` may end it, with CANCELLED.
   absl::Status Load(const std::function<absl::Status()>& check);
-  // Saves the parked and the journaled ones there. No command may come any more.
+  // Saves there all that Orphan has kept. No command may come any more. It calls `check` whenever
+  // it has got further, and waits for as long as a shard's last command runs.
   absl::Status Save(const std::function<absl::Status()>& check);
 
   // Null if there is none.
@@ -46,6 +50,7 @@ class ShardHost {
 
  private:
   std::unique_ptr<ShardWorker> NewWorker();
+  absl::Status TakeUp(const std::string& file, const std::function<absl::Status()>& check);
 
   const Resources resources_;
   const StateDirectory* const state_;
@@ -54,6 +59,7 @@ class ShardHost {
   absl::Mutex mutex_;
   absl::flat_hash_map<std::string, std::unique_ptr<ShardWorker>> workers_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::unique_ptr<ShardWorker>> dropped_ ABSL_GUARDED_BY(mutex_);  // until they finish
+  std::vector<uint64_t> unread_jobs_ ABSL_GUARDED_BY(mutex_);                  // as in Hello
 };
 
 }  // namespace zerod::server

@@ -5,20 +5,35 @@
 
 namespace zerod::server {
 
+bool MovesOn(const v1::DaemonCommand& command) {
+  return command.has_update() || command.succession().goes_ahead() ||
+         ((command.has_roster() || command.has_park()) && !command.is_unchanged());
+}
+
+bool ShardKeeper::Outdates(const v1::DaemonCommand& command) const {
+  // A sealed file is sent the command that is pending, so it must not outlast the start of another.
+  const bool prepares_change =
+      command.has_measure() || command.has_create_shard() || !command.roster().writers().empty();
+  return MovesOn(command) || (file_ == File::kSealed && prepares_change);
+}
+
 absl::Status ShardKeeper::Execute(const v1::DaemonCommand& command) {
   v1::DaemonMessage answer;
   *answer.mutable_stamp() = command.stamp();
-  absl::Status loss;
-  if (command.has_create_shard()) {
+  absl::Status loss = Outdates(command) ? ForgetFile() : absl::OkStatus();
+  if (loss.ok() && command.has_create_shard()) {
     *answer.mutable_shard_created()->mutable_error() = ToProto(Create(command));
-  } else if (shard_) {
+  } else if (loss.ok() && shard_) {
     loss = Apply(command, answer);
-    if (!loss.ok()) *answer.mutable_shard_lost() = ToProto(loss);
   }
+  if (!loss.ok()) *answer.mutable_shard_lost() = ToProto(loss);
   if (!command.has_snapshot()) {
     is_sealed_ = command.has_measure() || (is_sealed_ && SameStamp(stamp_, command.stamp()));
     stamp_ = command.stamp();
   }
+  const bool may_resize =
+      command.has_create_shard() || command.has_succession() || command.has_park();
+  if (may_resize && !successor_) ResetClaim();
   if (!loss.ok()) shard_->Shut();
   if (answer.body_case() != v1::DaemonMessage::BODY_NOT_SET) hooks_.tell(answer);
   if (command.confirm() && loss.ok()) {
@@ -34,6 +49,10 @@ absl::Status ShardKeeper::Create(const v1::DaemonCommand& command) {
   ZEROD_ASSIGN_OR_RETURN(
       std::shared_ptr<Shard> made,
       Shard::Create(command.stamp(), create, resources_, hooks_.tell, shard_.get()));
+  if (!create.ephemeral()) {
+    ZEROD_RETURN_IF_ERROR(
+        claim_.Raise(command.stamp().job_id(), MostSavedBytes(create, made->store())));
+  }
   if (create.has_donors() && create.placement().replicas() <= 1) {
     ZEROD_RETURN_IF_ERROR(FetchFromDonors(made->store(), command.stamp(), create, resources_.budget,
                                           hooks_.dial, hooks_.check));
@@ -50,12 +69,10 @@ absl::Status ShardKeeper::Create(const v1::DaemonCommand& command) {
 absl::Status ShardKeeper::Apply(const v1::DaemonCommand& command, v1::DaemonMessage& answer) {
   switch (command.body_case()) {
     case v1::DaemonCommand::kRoster:
-      ZEROD_RETURN_IF_ERROR(ForgetFile());
       description_.clear_stamp();
       is_computing_ = command.roster().writers().empty();
       return shard_->SetRoster(command.stamp(), command.roster());
     case v1::DaemonCommand::kUpdate:
-      ZEROD_RETURN_IF_ERROR(ForgetFile());
       is_computing_ = true;
       return shard_->Update(command.stamp(), command.update());
     case v1::DaemonCommand::kMeasure:
@@ -121,7 +138,6 @@ absl::Status ShardKeeper::Recast(const v1::DaemonCommand& command) {
 }
 
 absl::Status ShardKeeper::Park(const v1::Stamp& stamp) {
-  ZEROD_RETURN_IF_ERROR(ForgetFile());
   successor_.reset();
   replicator_.reset();
   filling_for_.reset();
@@ -137,11 +153,17 @@ void ShardKeeper::ResetReplicator() {
                       hooks_.check);
 }
 
+void ShardKeeper::ResetClaim() {
+  const bool is_kept = shard_ && !is_ephemeral();
+  claim_.Set(stamp_.job_id(), is_kept ? MostSavedBytes(description_.shard(), shard_->store()) : 0);
+}
+
 bool ShardKeeper::WantsToFill() const { return filling_for_ && is_computing_ && !successor_; }
 
 absl::Status ShardKeeper::Fill() {
   ZEROD_RETURN_IF_ERROR(replicator_->FillSlice(stamp_));
   if (!replicator_->is_filled()) return absl::OkStatus();
+  ZEROD_RETURN_IF_ERROR(ForgetFile());  // it lacks the copies that now count as whole
   v1::DaemonMessage news;
   *news.mutable_stamp() = *std::exchange(filling_for_, std::nullopt);
   news.set_filled(true);
@@ -152,31 +174,40 @@ absl::Status ShardKeeper::Fill() {
 absl::StatusOr<v1::Stamp> ShardKeeper::Load(const std::string& file) {
   ZEROD_ASSIGN_OR_RETURN(
       shard_, LoadShard(*state_, file, resources_, hooks_.tell, description_, hooks_.check));
-  has_file_ = true;
+  file_ = description_.is_sealed() ? File::kSealed : File::kParked;
   hooks_.publish(shard_);
   stamp_ = description_.stamp();
   is_sealed_ = description_.is_sealed();
   description_.clear_is_sealed();
   description_.clear_sums();
   if (is_sealed_) description_.clear_stamp();
+  ResetClaim();
   return stamp_;
 }
 
 absl::Status ShardKeeper::Save(const std::function<absl::Status()>& check) {
-  if (!shard_ || has_file_ || (!description_.has_stamp() && !is_journaled()))
+  const bool needs_sums = is_sealed_ && is_journaled();
+  if (!shard_ || file_ == File::kSealed || (file_ == File::kParked && !needs_sums)) {
     return absl::OkStatus();
-  if (!description_.has_stamp() && !is_sealed_) ZEROD_RETURN_IF_ERROR(Park(stamp_));
+  }
+  if (is_ephemeral()) {  // it must not take the room of the named jobs
+    ZEROD_RETURN_IF_ERROR(
+        claim_.Raise(stamp_.job_id(), MostSavedBytes(description_.shard(), shard_->store())));
+  }
+  if (!description_.has_stamp() && !needs_sums) ZEROD_RETURN_IF_ERROR(Park(stamp_));
   v1::StoredShard header = description_;
   *header.mutable_stamp() = description_.has_stamp() ? description_.stamp() : stamp_;
-  if (is_sealed_) ListSums(shard_->store(), header);
+  if (needs_sums) ListSums(shard_->store(), header);
   ZEROD_RETURN_IF_ERROR(SaveShard(*state_, header, shard_->store(), check));
-  has_file_ = true;
+  file_ = needs_sums ? File::kSealed : File::kParked;
   return absl::OkStatus();
 }
 
 absl::Status ShardKeeper::ForgetFile() {
-  if (!std::exchange(has_file_, false)) return absl::OkStatus();
-  return state_->RemoveShard(stamp_.job_id());
+  if (!has_file()) return absl::OkStatus();
+  ZEROD_RETURN_IF_ERROR(state_->RemoveShard(stamp_.job_id()));
+  file_ = File::kNone;
+  return absl::OkStatus();
 }
 
 }  // namespace zerod::server

@@ -1,6 +1,6 @@
 #include "server/shard/shard_worker.h"
 
-#include "common/deadline.h"
+#include "common/status.h"
 #include "server/log.h"
 
 namespace zerod::server {
@@ -46,6 +46,7 @@ void ShardWorker::Queue(v1::DaemonCommand command) {
   if (!command.has_snapshot()) last_queued_ = command.stamp();
   is_as_loaded_ = false;
   is_journaled_ |= command.create_shard().is_journaled();
+  is_unchanged_ = !MovesOn(command) && (is_unchanged_ || command.has_park());
   if (command.has_park()) parked_ = command.stamp();
   if (command.has_roster()) parked_.reset();
   if (is_plain_roster(command) && !queue_.empty() && is_plain_roster(queue_.back())) {
@@ -86,31 +87,28 @@ absl::StatusOr<v1::Stamp> ShardWorker::Load(const std::string& file,
   absl::MutexLock lock(&mutex_);
   if (stamp.ok()) last_queued_ = *stamp;
   if (stamp.ok() && !keeper_->is_sealed()) parked_ = *stamp;
-  is_as_loaded_ = true;
+  is_as_loaded_ = is_unchanged_ = true;
   is_journaled_ = keeper_->is_journaled();
   is_orphan_ = true;
   return stamp;
 }
 
+bool ShardWorker::Quiesce() {
+  absl::MutexLock lock(&mutex_);
+  is_orphan_ = true;
+  return dropped_ || (queue_.empty() && !is_busy_);
+}
+
 absl::Status ShardWorker::Save(const std::function<absl::Status()>& check) {
-  {
-    const auto is_idle = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
-      return dropped_ || (queue_.empty() && !is_busy_);
-    };
-    absl::MutexLock lock(&mutex_);
-    is_orphan_ = true;
-    while (!mutex_.AwaitWithTimeout(absl::Condition(&is_idle), Deadline::kSlice)) {
-      ZEROD_RETURN_IF_ERROR(check());
-    }
-    if (dropped_) return absl::DataLossError("a shard was lost before it could be saved");
-  }
-  return keeper_->Save(check);
+  if (!standing()) return absl::DataLossError("a shard was lost before it could be saved");
+  return Annotate(keeper_->Save(check), "job '" + keeper_->job() + "'");
 }
 
 std::optional<ShardWorker::Standing> ShardWorker::standing() {
   absl::MutexLock lock(&mutex_);
-  if (dropped_ || (!parked_ && !is_journaled_)) return std::nullopt;
-  return Standing{parked_.value_or(last_queued_), parked_.has_value(), is_as_loaded_};
+  if (dropped_ || (!parked_ && !is_unchanged_ && !is_journaled_)) return std::nullopt;
+  return Standing{parked_.value_or(last_queued_), parked_.has_value(), is_as_loaded_,
+                  is_unchanged_ && keeper_->has_file()};
 }
 
 std::shared_ptr<Shard> ShardWorker::shard() {

@@ -23,6 +23,7 @@ class ShardWorker {
     v1::Stamp stamp;
     bool is_parked = false;
     bool is_as_loaded = false;
+    bool is_saved = false;  // the state directory has it too
   };
 
   ShardWorker(const Resources& resources, const StateDirectory* state, Shard::Tell tell);
@@ -33,11 +34,15 @@ class ShardWorker {
   void Orphan();
   void Drop(bool with_file = false);
 
-  // Both are for a worker that no command is sent to meanwhile.
+  // These are for a worker that no command is sent to meanwhile.
   absl::StatusOr<v1::Stamp> Load(const std::string& file, std::function<absl::Status()> check);
+  // Whether it has carried out all its commands. It starts no more work of its own.
+  bool Quiesce();
+  // Once Quiesce has returned true.
   absl::Status Save(const std::function<absl::Status()>& check);
 
-  // Nothing unless the shard is of use to another coordinator: parked, or journaled.
+  // Nothing unless the shard is of use to another coordinator: parked, unchanged since, or
+  // journaled.
   std::optional<Standing> standing();
   std::shared_ptr<Shard> shard();
   bool finished() const { return finished_; }
@@ -66,6 +71,7 @@ class ShardWorker {
   bool drops_file_ ABSL_GUARDED_BY(mutex_) = false;
   bool is_busy_ ABSL_GUARDED_BY(mutex_) = false;
   bool is_journaled_ ABSL_GUARDED_BY(mutex_) = false;
+  bool is_unchanged_ ABSL_GUARDED_BY(mutex_) = false;
   bool is_as_loaded_ ABSL_GUARDED_BY(mutex_) = false;
   bool is_orphan_ ABSL_GUARDED_BY(mutex_) = false;
   std::optional<v1::Stamp> parked_ ABSL_GUARDED_BY(mutex_);

@@ -22,6 +22,8 @@
 
 namespace zerod::server {
 
+class SaveRoom;
+
 // What a daemon lends to its shards. It outlives them.
 struct Resources {
   MemoryBudget& budget;
@@ -30,6 +32,7 @@ struct Resources {
   std::vector<std::string> checkpoint_roots = {};
   Gpus* gpus = nullptr;
   Credentials credentials = {};  // for other daemons
+  SaveRoom* save_room = nullptr;
 };
 
 // Its shape never changes; only the roles of its copies do.

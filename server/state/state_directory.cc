@@ -1,5 +1,9 @@
 #include "server/state/state_directory.h"
 
+#include <algorithm>
+#include <cstdlib>
+
+#include "absl/time/clock.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "server/state/state_file.h"
@@ -9,8 +13,12 @@ namespace {
 
 constexpr char kLockFile[] = "lock";
 constexpr char kDaemonFile[] = "daemon";
+constexpr char kDamagedShardFile[] = "damaged-shard";
 constexpr char kJobSuffix[] = ".job";
 constexpr char kShardSuffix[] = ".shard";
+// Another daemon's Inspect holds the lock for a moment.
+constexpr int kLockTries = 20;
+constexpr absl::Duration kLockPause = absl::Milliseconds(50);
 
 // A job's name may hold anything.
 std::string FileName(const std::string& key, const char* suffix) {
@@ -29,7 +37,11 @@ absl::StatusOr<std::unique_ptr<StateDirectory>> StateDirectory::Open(const std::
   ZEROD_ASSIGN_OR_RETURN(io::Directory directory,
                          io::Directory::Open(path, io::Directory::IfMissing::kCreate));
   ZEROD_ASSIGN_OR_RETURN(io::File lock, directory.OpenLockFile(kLockFile));
-  const absl::StatusOr<bool> is_locked = lock.TryLock(io::File::LockMode::kExclusive);
+  absl::StatusOr<bool> is_locked = lock.TryLock(io::File::LockMode::kExclusive);
+  for (int tries = 1; tries < kLockTries && !is_locked.value_or(true); ++tries) {
+    absl::SleepFor(kLockPause);
+    is_locked = lock.TryLock(io::File::LockMode::kExclusive);
+  }
   if (!is_locked.ok()) {
     return Refused(is_locked.status().message(),
                    "; the state directory needs a file system with working locks");
@@ -50,6 +62,18 @@ absl::StatusOr<std::unique_ptr<StateDirectory>> StateDirectory::Open(const std::
                                : WriteStateFile(state->directory_, kDaemonFile, self));
   state->daemon_id_ = self.daemon_id();
   return state;
+}
+
+StateDirectory::Use StateDirectory::Inspect(const io::Directory& directory) {
+  const absl::StatusOr<std::vector<std::string>> files = directory.List();
+  if (!files.ok()) return Use::kOther;
+  const bool has_shards =
+      std::ranges::any_of(*files, [](const auto& file) { return file.ends_with(kShardSuffix); });
+  const bool has_nothing = std::ranges::all_of(
+      *files, [](const auto& file) { return file == kLockFile || file == kDaemonFile; });
+  const absl::StatusOr<io::File> lock = directory.OpenFile(kLockFile);
+  if (!lock.ok() || !lock->TryLock(io::File::LockMode::kShared).value_or(false)) return Use::kOther;
+  return has_shards ? Use::kHoldsShards : has_nothing ? Use::kHoldsNothing : Use::kOther;
 }
 
 absl::StatusOr<std::vector<std::string>> StateDirectory::FilesEndingIn(const char* suffix) const {
@@ -92,6 +116,15 @@ absl::StatusOr<std::vector<std::string>> StateDirectory::ShardFiles() const {
 
 absl::Status StateDirectory::RemoveShard(const std::string& job_id) const {
   return Remove(ShardFile(job_id));
+}
+
+uint64_t StateDirectory::JobHashOf(const std::string& shard_file) {
+  return std::strtoull(shard_file.c_str(), nullptr, 16);
+}
+
+absl::StatusOr<std::string> StateDirectory::SetAsideDamaged(const std::string& shard_file) const {
+  ZEROD_RETURN_IF_ERROR(directory_.Rename(shard_file, kDamagedShardFile));
+  return directory_.PathOf(kDamagedShardFile);
 }
 
 }  // namespace zerod::server

@@ -1,4 +1,4 @@
-// A daemon's --state-dir: its id, the shards that it saved as it stopped and, if it is the
+// A daemon's state directory: its id, the shards that it saved as it stopped and, if it is the
 // coordinator, its records of the jobs.
 #pragma once
 
@@ -18,6 +18,10 @@ class StateDirectory {
   // Creates it if need be. Refused while another daemon has it.
   static absl::StatusOr<std::unique_ptr<StateDirectory>> Open(const std::string& path);
 
+  // Of one that this process has not opened. It changes nothing.
+  enum class Use { kHoldsShards, kHoldsNothing, kOther };
+  static Use Inspect(const io::Directory& directory);
+
   const std::string& daemon_id() const { return daemon_id_; }
   const io::Directory& directory() const { return directory_; }
 
@@ -28,6 +32,10 @@ class StateDirectory {
   static std::string ShardFile(const std::string& job_id);
   absl::StatusOr<std::vector<std::string>> ShardFiles() const;
   absl::Status RemoveShard(const std::string& job_id) const;
+  // The hash of the job's id, which is all that the name of its shard's file tells.
+  static uint64_t JobHashOf(const std::string& shard_file);
+  // Keeps the file in place of the last one that was damaged, and returns its new path.
+  absl::StatusOr<std::string> SetAsideDamaged(const std::string& shard_file) const;
 
  private:
   StateDirectory(io::Directory directory, io::File lock)

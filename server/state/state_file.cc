@@ -1,6 +1,9 @@
 #include "server/state/state_file.h"
 
+#include <fcntl.h>
+
 #include <array>
+#include <vector>
 
 #include "common/io/sequential_writer.h"
 #include "common/protocol.h"
@@ -16,6 +19,10 @@ struct Preamble {
 };
 static_assert(sizeof(Preamble) == 24);
 
+// Where writes go through the page cache, one sync at the end could take so long that it would be
+// taken for a hang.
+constexpr uint64_t kBytesBetweenSyncs = uint64_t{256} << 20;
+
 template <typename T>
 std::span<std::byte> BytesOf(T& value) {
   return std::as_writable_bytes(std::span(&value, 1));
@@ -25,10 +32,16 @@ absl::Status Fill(io::File file, const std::string& header, uint64_t value_bytes
                   const std::function<absl::Status(AppendBytes)>& write_values) {
   ZEROD_ASSIGN_OR_RETURN(const auto writer, io::SequentialWriter::Create());
   const uint64_t size_bytes = sizeof(Preamble) + header.size() + value_bytes + sizeof(uint64_t);
+  const io::File to_sync(Descriptor(fcntl(file.fd(), F_DUPFD_CLOEXEC, 0)), file.path());
   ZEROD_ASSIGN_OR_RETURN(const size_t number, writer->Add(std::move(file), size_bytes));
   Hasher hasher;
+  uint64_t unsynced_bytes = 0;
   const auto append = [&](std::span<const std::byte> bytes) {
     hasher.Add(bytes.data(), bytes.size());
+    if ((unsynced_bytes += bytes.size()) >= kBytesBetweenSyncs) {
+      unsynced_bytes = 0;
+      ZEROD_RETURN_IF_ERROR(to_sync.Sync());
+    }
     return writer->Append(number, bytes);
   };
   Preamble preamble{.header_bytes = header.size()};
@@ -55,23 +68,44 @@ absl::Status WriteStateFile(const io::Directory& directory, const std::string& n
   return status;
 }
 
+absl::Status VerifyStateFile(const io::Directory& directory, const std::string& name,
+                             const std::function<absl::Status()>& check) {
+  ZEROD_ASSIGN_OR_RETURN(io::File file, directory.OpenFile(name));
+  ZEROD_ASSIGN_OR_RETURN(const uint64_t size_bytes, file.SizeBytes());
+  StateFileReader reader(std::move(file));
+  ZEROD_RETURN_IF_ERROR(reader.ReadPreamble().status());
+  std::vector<std::byte> buffer;
+  while (reader.offset_bytes_ + sizeof(uint64_t) < size_bytes) {
+    ZEROD_RETURN_IF_ERROR(check());
+    buffer.resize(
+        std::min<uint64_t>(kFrameBytes, size_bytes - sizeof(uint64_t) - reader.offset_bytes_));
+    ZEROD_RETURN_IF_ERROR(reader.Read(buffer));
+  }
+  return reader.Finish();
+}
+
 absl::StatusOr<StateFileReader> StateFileReader::Open(const io::Directory& directory,
                                                       const std::string& name,
                                                       google::protobuf::MessageLite& header) {
   ZEROD_ASSIGN_OR_RETURN(io::File file, directory.OpenFile(name));
   StateFileReader reader(std::move(file));
-  Preamble preamble;
-  ZEROD_RETURN_IF_ERROR(reader.Read(BytesOf(preamble)));
-  if (preamble.magic != Preamble().magic) return reader.Damaged();
-  if (preamble.version != Preamble().version) {
-    return Refused(reader.file_.path(), " has format version ", preamble.version,
-                   "; start the newer zerod that wrote it");
-  }
-  if (preamble.header_bytes > 4 * kMaxControlMessageBytes) return reader.Damaged();
-  std::string bytes(preamble.header_bytes, '\0');
+  ZEROD_ASSIGN_OR_RETURN(const uint64_t header_bytes, reader.ReadPreamble());
+  std::string bytes(header_bytes, '\0');
   ZEROD_RETURN_IF_ERROR(reader.Read(std::as_writable_bytes(std::span(bytes))));
   if (!header.ParseFromString(bytes)) return reader.Damaged();
   return reader;
+}
+
+absl::StatusOr<uint64_t> StateFileReader::ReadPreamble() {
+  Preamble preamble;
+  ZEROD_RETURN_IF_ERROR(Read(BytesOf(preamble)));
+  if (preamble.magic != Preamble().magic) return Damaged();
+  if (preamble.version != Preamble().version) {
+    return Refused(file_.path(), " has format version ", preamble.version,
+                   "; start the newer zerod that wrote it");
+  }
+  if (preamble.header_bytes > 4 * kMaxControlMessageBytes) return Damaged();
+  return preamble.header_bytes;
 }
 
 absl::Status StateFileReader::Read(std::span<std::byte> out) {

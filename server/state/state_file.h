@@ -25,6 +25,10 @@ absl::Status WriteStateFile(const io::Directory& directory, const std::string& n
                             const google::protobuf::MessageLite& header, uint64_t value_bytes = 0,
                             const std::function<absl::Status(AppendBytes)>& write_values = nullptr);
 
+// Reads it all, without trusting its header. DATA_LOSS if it is damaged. `check` may end that.
+absl::Status VerifyStateFile(const io::Directory& directory, const std::string& name,
+                             const std::function<absl::Status()>& check);
+
 class StateFileReader {
  public:
   static absl::StatusOr<StateFileReader> Open(const io::Directory& directory,
@@ -36,7 +40,12 @@ class StateFileReader {
   absl::Status Finish();
 
  private:
+  friend absl::Status VerifyStateFile(const io::Directory& directory, const std::string& name,
+                                      const std::function<absl::Status()>& check);
+
   explicit StateFileReader(io::File file) : file_(std::move(file)) {}
+  // Returns the header's size.
+  absl::StatusOr<uint64_t> ReadPreamble();
   absl::Status Damaged() const;
 
   io::File file_;

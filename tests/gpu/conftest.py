@@ -78,6 +78,12 @@ def _exit_after(item, timeout_s):
     faulthandler.dump_traceback_later(timeout_s, exit=True, file=item.config.stash[_TERMINAL])
 
 
+@pytest.fixture(autouse=True)
+def state_home(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        yield processes.isolate_state(patch, tmp_path_factory)
+
+
 @pytest.fixture(scope="session")
 def gpu():
     if not GPU.is_available():

@@ -10,7 +10,7 @@ from available import LEASE_S, ElectingCluster, Etcd
 from elastic import Cluster
 from hosts import Hosts, can_make_hosts
 from oracle import make_config
-from processes import Daemon, Launches, hide_deepspeed, release_ports
+from processes import Daemon, Launches, hide_deepspeed, isolate_state, release_ports
 
 _OF_LAUNCHERS = ("ZEROD_", "MASTER_", "SLURM_", "OMPI_", "PMI_", "MV2_")
 for _name in list(os.environ):
@@ -26,6 +26,12 @@ hide_deepspeed()
 def _ports():
     yield
     release_ports()
+
+
+@pytest.fixture(autouse=True)
+def state_home(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        yield isolate_state(patch, tmp_path_factory)
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@
 
 namespace {
 
-enum Fault : int64_t { kNone, kError, kKill, kShort, kHold, kErrors };
+enum Fault : int64_t { kNone, kError, kKill, kShort, kHold, kErrors, kSlow };
 enum Kind : int64_t { kRead = 1, kWrite = 2, kOther = 4 };
 
 struct Plan {
@@ -83,6 +83,7 @@ Fault Befall(Kind kind, const char* verb, int fd, const char* name = nullptr) {
   if (fault == kErrors && plan->countdown-- > 0) return kNone;
   ++plan->struck;
   if (fault == kKill) raise(SIGKILL);
+  if (fault == kSlow) usleep(500'000);
   for (int waited_ms = 0; plan->fault == kHold && waited_ms < 120'000; ++waited_ms) usleep(1000);
   errno = static_cast<int>(plan->error);
   return fault == kErrors ? kError : fault;

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from processes import run
 
-ERROR, KILL, SHORT, HOLD, ERRORS = 1, 2, 3, 4, 5
+ERROR, KILL, SHORT, HOLD, ERRORS, SLOW = 1, 2, 3, 4, 5, 6
 READS, WRITES, OTHERS = 1, 2, 4
 _PLAN = struct.Struct("5q")
 

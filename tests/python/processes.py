@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import pickle
+import secrets
 import select
 import signal
 import socket
@@ -66,6 +67,13 @@ def free_ports(count):
 
 def release_ports():
     _RESERVED.close()
+
+
+def isolate_state(monkeypatch, tmp_path_factory):
+    """Returns a new place for the default state directories of the daemons that a test starts."""
+    home = tmp_path_factory.getbasetemp() / "state-homes" / secrets.token_hex(8)
+    monkeypatch.setenv("XDG_STATE_HOME", str(home))
+    return home
 
 
 def has_ended(pid):

@@ -25,8 +25,8 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
-      # Longer than --shutdown-timeout.
-      terminationGracePeriodSeconds: 135
+      # The kubelet cannot be asked for more time. A save that hangs ends by --shutdown-timeout.
+      terminationGracePeriodSeconds: 3600
       securityContext:
         runAsNonRoot: true
         runAsUser: 7460

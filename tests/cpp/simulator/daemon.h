@@ -39,7 +39,9 @@ class Daemon {
     for (const std::string& file : Must(state_->ShardFiles())) {
       auto job = std::make_unique<Job>(*this);
       job->saved_at = job->last_queued = Must(job->keeper.Load(file));
-      if (!job->keeper.is_sealed()) job->parked = job->saved_at;
+      job->is_saved_sealed = job->keeper.is_sealed();
+      job->is_unchanged = true;
+      if (!job->is_saved_sealed) job->parked = job->saved_at;
       ++world_.coverage["a shard is read from its file"];
       const std::string job_id = job->saved_at->job_id();
       jobs_[job_id] = std::move(job);
@@ -56,12 +58,18 @@ class Daemon {
     HangUp();
     is_up_ = is_stopping_ = false;
     down_since_s_ = world_.now_s;
+    for (const auto& [job_id, job] : jobs_) {
+      if (job->saved_at && IsBefore(*job->saved_at, job->last_queued)) {
+        ++world_.coverage["a file outlasts its stamp"];
+      }
+    }
     std::erase_if(jobs_, [&](const auto& entry) { return state_ || !entry.second->saved_at; });
     for (const auto& [job_id, job] : jobs_) {
       job->queue.clear();
       job->saves.clear();
       job->last_queued = *job->saved_at;
-      job->parked = job->keeper.is_sealed() ? std::nullopt : job->saved_at;
+      job->parked = job->is_saved_sealed ? std::nullopt : job->saved_at;
+      job->is_unchanged = true;
     }
   }
 
@@ -129,6 +137,8 @@ class Daemon {
     std::set<uint64_t> pinned;
     std::optional<v1::Stamp> parked;    // once the queue is done
     std::optional<v1::Stamp> saved_at;  // while it has a file
+    bool is_saved_sealed = false;
+    bool is_unchanged = false;  // once the queue is done
     bool is_lost = false;
     bool is_orphan = false;
     v1::Stamp last_queued;
@@ -166,6 +176,7 @@ class Daemon {
     for (const auto& [job_id, job] : jobs_) {
       *(job->parked ? hello.add_parked() : hello.add_live()) =
           job->parked.value_or(job->last_queued);
+      if (job->saved_at && job->is_unchanged) hello.add_saved_jobs(job_id);
     }
     hello.set_has_loaded_shards(std::ranges::any_of(
         jobs_, [](const auto& entry) { return entry.second->saved_at.has_value(); }));
@@ -181,7 +192,8 @@ class Daemon {
     HangUp();
     rejoin_at_s_ = world_.now_s + 1;
     std::erase_if(jobs_, [&](const auto& entry) {
-      const bool stays = entry.second->parked || (world_.is_journaled && !entry.second->is_lost);
+      const Job& job = *entry.second;
+      const bool stays = job.parked || ((world_.is_journaled || job.is_unchanged) && !job.is_lost);
       if (!stays) Must(entry.second->keeper.ForgetFile());
       return !stays;
     });
@@ -199,7 +211,13 @@ class Daemon {
       if (!job->queue.empty()) return false;
     }
     for (const auto& [job_id, job] : jobs_) {
-      if (job->keeper.is_sealed()) {
+      const bool needs_sums = job->keeper.is_sealed() && world_.is_journaled;
+      if (job->saved_at && (job->is_saved_sealed || !needs_sums)) {
+        if (state_) Must(job->keeper.Save(absl::OkStatus));
+        continue;
+      }
+      job->is_saved_sealed = needs_sums;
+      if (needs_sums) {
         ++world_.coverage["a shard is saved with its sums"];
       } else if (!job->parked) {
         // It cannot make up for the end of a write round, or of a move, that it has missed.
@@ -249,6 +267,7 @@ class Daemon {
       return true;
     }
     if (!command.has_snapshot()) job.last_queued = command.stamp();
+    job.is_unchanged = !server::MovesOn(command) && (job.is_unchanged || command.has_park());
     if (command.has_park()) job.parked = command.stamp();
     if (command.has_roster()) job.parked.reset();
     job.queue.push_back(std::move(command));
@@ -273,6 +292,7 @@ class Daemon {
       const bool may_fill = stream_ && !job->is_lost && job->queue.empty();
       if (may_fill && job->keeper.WantsToFill() && world_.dice.OneIn(world_.is_calm ? 1 : 8) &&
           job->keeper.Fill().ok()) {
+        if (!job->keeper.WantsToFill()) job->saved_at.reset();
         return true;
       }
       const bool waits = job->queue.empty() || AwaitsPeers(*job) ||
@@ -295,11 +315,15 @@ class Daemon {
   void Execute(Job& job, const v1::DaemonCommand& command) {
     SIM_TRACE(world_, "daemon ", index_, " executes ", command.ShortDebugString());
     if (command.snapshot().has_pin()) job.pinned.insert(command.snapshot().snapshot());
-    if (command.has_roster() || command.has_park() || command.has_update()) job.saved_at.reset();
+    if (server::MovesOn(command)) job.saved_at.reset();
     if (command.has_create_shard() && !job.shard)
       job.placement = command.create_shard().placement();
     if (command.has_recast()) job.placement = command.recast().placement();
     Must(job.keeper.Execute(command));
+    // In memory, a sealed shard keeps its sums only until the next stamp.
+    if (state_ ? !job.keeper.has_file() : job.is_saved_sealed && !command.has_snapshot()) {
+      job.saved_at.reset();
+    }
     if (job.shard) job.mutant.Follow(*job.shard, command);
   }
 

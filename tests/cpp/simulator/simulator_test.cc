@@ -60,7 +60,8 @@ TEST(SimulatorTest, GuaranteesHoldUnderFaultsAndTrainingGoesOnAfterThem) {
   for (const char* news : kNews) EXPECT_GT(coverage[news], 0) << news;
   for (const char* news :
        {"a stale frame is refused", "a repeated push is refused", "a shard is read from its file",
-        "a shard is saved without a coordinator", "the coordinator is deposed"}) {
+        "a shard is saved without a coordinator", "a file outlasts its stamp",
+        "the coordinator is deposed"}) {
     EXPECT_GT(coverage[news], 0) << news;
   }
 }
