@@ -6,6 +6,9 @@ CLANG ?= 22
 JOBS ?= $(shell nproc)
 FUZZERS ?= cluster frames checkpoint
 FUZZ_S ?= 600
+SEEDS ?= 1-4
+NEMESIS_S ?= 300
+AT_ONCE ?= 4
 
 # VERSIONS=NAME gives a target the Python and the packages of tests/versions/NAME.txt, in an
 # environment and a build directory of their own.
@@ -40,7 +43,7 @@ $(PIP) --no-build-isolation '.[$(1)]' -C build-dir=$(BUILD) $(TARGETS:%=-C build
   -C cmake.define.ZEROD_BUILD_TESTS=$(2) -C cmake.define.ZEROD_WERROR=$(WERROR)
 endef
 
-.PHONY: demo demo-elastic test test-emulated test-gpu-versions test-core test-oldest bench bench-long wheel check-wheel deb gpu-bundle lint format sanitize sanitize-build fuzz install-dev tools clean
+.PHONY: demo demo-elastic test test-emulated test-gpu-versions test-core test-oldest nemesis bench bench-long wheel check-wheel deb gpu-bundle lint format sanitize sanitize-build fuzz install-dev tools clean
 .NOTPARALLEL:
 
 demo: tools
@@ -75,6 +78,11 @@ test-core: install-dev
 test-oldest:
 	$(MAKE) VERSIONS=oldest $(PACKAGE_ONLY) test-core \
 	  SELECT='not (halfway and sequential) and not (what_transformers_saved and lambda)'
+
+nemesis: install-dev
+	scripts/install-deploy-tools
+	PYTHONPATH=tests/python $(VENV)/bin/python -m nemesis $(SEEDS) \
+	  --seconds $(NEMESIS_S) --at-once $(AT_ONCE) --logs build/nemesis
 
 bench: tools
 	scripts/install-system-packages fio libaio-dev

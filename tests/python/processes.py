@@ -153,6 +153,10 @@ class Trainer:
         self._pipe.send_bytes(pickle.dumps((function, arguments, options)))
         return self
 
+    def has_outcome(self):
+        """Whether `outcome` would end at once. It raises EOFError if the process has died."""
+        return self._pipe.poll()
+
     def outcome(self, timeout_s=None):
         """What the call returned, or the exception that it raised."""
         assert self._pipe.poll(timeout_s or TIMEOUT_S), "the trainer hangs"

@@ -1,0 +1,1 @@
+"""Seeded faults against real daemons, etcd and trainers. docs/contributing.md describes it."""
