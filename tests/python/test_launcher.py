@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from torch.distributed.elastic.multiprocessing.api import PContext
 
 import zerod
 from launcher_script import CRASH_STEP, STEPS
@@ -18,7 +19,7 @@ from processes import BIN, Trainer, eventually, free_ports, has_ended
 from zerod.__main__ import _parser, main
 from zerod._config import load_config
 from zerod._config.launcher_defaults import as_defaults
-from zerod._launcher import plan, run
+from zerod._launcher import agent, plan, run
 from zerod.errors import ConfigError
 
 SCRIPT = Path(__file__).with_name("launcher_script.py")
@@ -39,8 +40,10 @@ def environment(tmp_path_factory):
 class Launcher:
     """Forked like the other tests' trainers, which spares it the imports."""
 
-    def __init__(self, arguments, environment, directory):
+    def __init__(self, arguments, environment, directory, prepare):
         self._process = Trainer(environment)
+        if prepare is not None:
+            self._process.call(prepare)
         self._files = [directory / f"{self._process.pid}.{name}" for name in ("out", "err")]
         for file in self._files:
             file.touch()
@@ -74,8 +77,9 @@ def _main(_, arguments, directory, files):
 def start(environment, tmp_path):
     started = []
 
-    def start(*arguments):
-        started.append(Launcher(arguments, {**environment, "TMPDIR": str(tmp_path)}, tmp_path))
+    def start(*arguments, prepare=None):
+        variables = {**environment, "TMPDIR": str(tmp_path)}
+        started.append(Launcher(arguments, variables, tmp_path, prepare))
         return started[-1]
 
     yield start
@@ -145,6 +149,32 @@ def test_a_second_signal_kills_trainers_that_ignore_the_first(start, tmp_path):
     launcher.signal(signal.SIGTERM)
     trainer.wait(timeout=15)
     launcher.finish(143)
+
+
+def _shorten_pytorchs_grace_period(_):
+    close = PContext.close
+    PContext.close = lambda context, death_sig=None, timeout=30: close(context, death_sig, 0.1)
+
+
+def test_trainers_may_save_for_longer_than_pytorchs_agent_would_wait(start, tmp_path):
+    script = "trap 'sleep 2; touch saved; exit' TERM; echo started; while :; do sleep 1; done"
+    launcher = start(*SHELL, script, prepare=_shorten_pytorchs_grace_period)
+    launcher.children_once_started()
+    launcher.signal(signal.SIGTERM)
+    launcher.finish(143)
+    assert (tmp_path / "saved").exists()
+
+
+def _shorten_the_time_to_save(_):
+    agent._TIME_TO_SAVE_S = 0.1
+
+
+def test_trainers_that_ignore_a_signal_are_killed_in_the_end(start):
+    script = "trap '' TERM; echo started; while :; do sleep 1; done"
+    launcher = start(*SHELL, script, prepare=_shorten_the_time_to_save)
+    trainer = launcher.children_once_started()["sh"]
+    launcher.signal(signal.SIGTERM)
+    assert "so they are killed" in launcher.finish(143)[1] and has_ended(trainer.pid)
 
 
 def test_nothing_outlives_a_killed_launcher(start):

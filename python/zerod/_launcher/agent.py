@@ -8,10 +8,13 @@ nodes' restart counts differ.
 
 import signal
 import tempfile
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from torch._C._distributed_c10d import PrefixStore, TCPStore
+from torch.distributed import DistError
 from torch.distributed.elastic.agent.server.api import (
     RunResult,
     WorkerGroup,
@@ -19,7 +22,11 @@ from torch.distributed.elastic.agent.server.api import (
     WorkerState,
 )
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
-from torch.distributed.elastic.multiprocessing.api import DefaultLogsSpecs, SignalException
+from torch.distributed.elastic.multiprocessing.api import (
+    DefaultLogsSpecs,
+    SignalException,
+    SubprocessContext,
+)
 from torch.distributed.elastic.rendezvous import (
     RendezvousHandler,
     RendezvousInfo,
@@ -31,6 +38,10 @@ from zerod._launcher.nodes import SILENCE_S, START_TIMEOUT_S, Nodes, serve_store
 from zerod._launcher.plan import NodePlan
 from zerod._launcher.tether import tethered
 from zerod._logging import log
+
+# A large model takes minutes to save. Whoever is in a hurry sends a second signal.
+_TIME_TO_SAVE_S = 1800
+_REMINDER_S = 10
 
 
 def run_trainers(plan: NodePlan, nodes: Nodes, check: Callable[[], None]) -> int:
@@ -117,6 +128,38 @@ class _Agent(LocalElasticAgent):
         self._rounds = rounds
         self._check = check
         self._success: RunResult | None = None
+
+    def _invoke_run(self, *arguments: Any, **options: Any) -> RunResult:
+        try:
+            return super()._invoke_run(*arguments, **options)
+        except SignalException as stop:
+            try:
+                self._let_trainers_finish(stop.sigval)
+            finally:
+                self._shutdown(signal.SIGKILL)
+            raise
+
+    def _let_trainers_finish(self, number: signal.Signals) -> None:
+        """Passes the signal on, and waits. PyTorch's agent would kill them after 30 s."""
+        if not isinstance(self._pcontext, SubprocessContext):
+            return
+        trainers = self._pcontext.subprocess_handlers.values()
+        for trainer in trainers:
+            if trainer.proc.poll() is None:
+                trainer.close(number)
+        start = reminded = time.monotonic()
+        while any(trainer.proc.poll() is None for trainer in trainers):
+            if time.monotonic() - start > _TIME_TO_SAVE_S:
+                log.error(
+                    "the trainers have not ended in %g s, so they are killed", _TIME_TO_SAVE_S
+                )
+                return
+            if time.monotonic() - reminded > _REMINDER_S:
+                reminded = time.monotonic()
+                log.warning("still waiting for the trainers to end; another signal kills them")
+            with suppress(DistError):  # They may finish without node 0's launcher.
+                self._rounds.nodes.beat()
+            time.sleep(0.1)
 
     def _shutdown(self, *arguments: Any, **options: Any) -> None:
         try:

@@ -17,7 +17,7 @@ from zerod._logging import log
 from zerod.errors import ConfigError, Unavailable
 
 START_TIMEOUT_S = 900
-# More than the agent may spend on stopping trainers, during which it is silent.
+# More than the agent may spend on stopping trainers after a failure, during which it is silent.
 SILENCE_S = 90
 _FAREWELL_S = 5
 _POLL_S = 0.05
@@ -92,10 +92,14 @@ class Nodes:
         self._wait(lambda: self.have_arrived(point), "the other nodes", timeout_s)
         self._heard = (self._heard[0], time.monotonic())
 
+    def beat(self) -> None:
+        """Tells the node that watches this one that it is alive."""
+        self.store.add(f"beat/{self.place.rank}", 1)
+
     def keep_watch(self) -> None:
         """To be called often while trainers run. Each node watches the next."""
         self._heed_others()
-        self.store.add(f"beat/{self.place.rank}", 1)
+        self.beat()
         watched = (self.place.rank + 1) % self.place.count
         if (beats := self.store.add(f"beat/{watched}", 0)) != self._heard[0]:
             self._heard = (beats, time.monotonic())
