@@ -213,3 +213,14 @@ def test_weights_are_not_gathered_if_the_configuration_says_so(tmp_path, monkeyp
     resumed.train(str(tmp_path / "checkpoint-2"))
     for weights in (load_file(tmp_path / "export/model.safetensors"), resumed.model.state_dict()):
         assert distance(weights, stock.model.state_dict(), make_model().state_dict()) < 1e-4
+
+
+def test_a_resume_with_another_global_batch_is_refused(tmp_path):
+    """Trainer would skip two of the new batches, and so samples that it has not trained on."""
+    make_trainer(tmp_path, config_of(2), **EVERY_TWO).train()
+    saved = str(tmp_path / "checkpoint-2")
+    larger = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 5, "max_steps": 3}
+    with pytest.raises(zerod.ConfigError, match=r"8 samples a step, but this run has 10"):
+        make_trainer(tmp_path, config_of(2), **larger).train(saved)
+    trainer = make_trainer(tmp_path, config_of(2), ignore_data_skip=True, **larger)
+    assert trainer.train(saved).global_step == 3

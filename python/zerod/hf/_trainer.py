@@ -31,6 +31,8 @@ from zerod.hf._folders import check_complete, has_engine_state, mark_incomplete,
 from zerod.hf._preemption import SaveAfterStep
 from zerod.hf._replacing import replacing
 
+_GLOBAL_BATCH = "global_batch"  # A key of a checkpoint's `client_state`.
+
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
     """Without `deepspeed=` in its arguments, it trains at stage 2.
@@ -194,13 +196,23 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 "gather_16bit_weights_on_model_save is false, so Trainer saves zerod's checkpoint "
                 f"in place of {SAFE_WEIGHTS_NAME}; `zeroctl export` makes that file from it"
             )
-        engine.save_checkpoint(output_dir)
+        self._save_engine(engine, output_dir)
+
+    def _save_engine(self, engine: Engine, output_dir: str) -> None:
+        engine.save_checkpoint(
+            output_dir,
+            client_state={_GLOBAL_BATCH: self._global_batch(engine)},
+            exclude_frozen_parameters=has_adapters(self.model),
+        )
+
+    def _global_batch(self, engine: Engine) -> int:
+        per_trainer: int = self._train_batch_size * self.args.gradient_accumulation_steps
+        return per_trainer * engine.data_parallel_size
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         assert self.engine is not None
         if self._engine_that_saves_the_weights() is None:  # Otherwise `_save` has done it.
-            is_adapted = has_adapters(self.model)
-            self.engine.save_checkpoint(output_dir, exclude_frozen_parameters=is_adapted)
+            self._save_engine(self.engine, output_dir)
         if self.args.should_save:
             torch.save(self.lr_scheduler.state_dict(), os.path.join(output_dir, SCHEDULER_NAME))
 
@@ -242,8 +254,17 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _load_engine(self, checkpoint: str, weights_only: bool) -> DeepSpeedEngine:
         assert self.engine is not None
-        if self.engine.load_checkpoint(checkpoint, load_module_only=weights_only)[0] is None:
+        _, saved = self.engine.load_checkpoint(checkpoint, load_module_only=weights_only)
+        if saved is None:
             raise CheckpointError(f"{checkpoint} lacks the checkpoint that its latest file names")
+        batch = self._global_batch(self.engine)
+        finds_its_place = not (weights_only or self.args.ignore_data_skip)
+        if finds_its_place and saved.get(_GLOBAL_BATCH, batch) != batch:
+            raise ConfigError(
+                f"{checkpoint} was trained with {saved[_GLOBAL_BATCH]} samples a step, but this "
+                f"run has {batch}, so Trainer would go on at the wrong place in the data; make "
+                "them equal with gradient_accumulation_steps, or set ignore_data_skip=True"
+            )
         return self.engine
 
 
