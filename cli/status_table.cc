@@ -112,6 +112,7 @@ std::string DescribeJob(const v1::JobStatus& job,
     absl::StrAppend(&text, "  last checkpoint: ", job.last_checkpoint(), "\n");
   }
   if (!job.last_save_error().empty()) absl::StrAppend(&text, "  ", job.last_save_error(), "\n");
+  if (!job.prune_warning().empty()) absl::StrAppend(&text, "  ", job.prune_warning(), "\n");
   Rows shards{{"SHARD ON", "TIER", "CHUNKS", "MEMORY", "DISK", "GPU"}};
   for (const v1::ShardStatus& shard : job.shards()) {
     const auto address = addresses.find(shard.daemon_id());

@@ -88,6 +88,13 @@ std::vector<StoredTensor> TensorsOf(const ForeignCheckpoint::Contents& contents,
   return tensors;
 }
 
+absl::StatusOr<checkpoint::Candidates> CandidatesOf(const LoadOptions& options,
+                                                    const LoadTarget& target) {
+  return target.rolls_back == nullptr
+             ? checkpoint::FindCandidates(options.directory, options.tag)
+             : checkpoint::FindInHistory(options.directory, options.tag, *target.rolls_back);
+}
+
 class Loader {
  public:
   Loader(const LoadOptions& options, const LoadTarget& target)
@@ -116,11 +123,8 @@ class Loader {
   }
 
   absl::Status Load() {
-    ZEROD_ASSIGN_OR_RETURN(
-        const checkpoint::Candidates candidates,
-        target_.rolls_back == nullptr
-            ? checkpoint::FindCandidates(options_.directory, options_.tag)
-            : checkpoint::FindInHistory(options_.directory, options_.tag, *target_.rolls_back));
+    ZEROD_ASSIGN_OR_RETURN(const checkpoint::Candidates candidates,
+                           CandidatesOf(options_, target_));
     std::vector<std::string> failures;
     if (!candidates.latest.ok()) failures.emplace_back(candidates.latest.message());
     for (const std::string& path : candidates.paths) {
@@ -371,6 +375,22 @@ class Loader {
 
 absl::StatusOr<v1::Loaded> LoadCheckpoint(const LoadOptions& options, const LoadTarget& target) {
   return Loader(options, target).Run();
+}
+
+v1::OwnCheckpoint FindOwnCheckpoint(const LoadOptions& options, const LoadTarget& target) {
+  v1::OwnCheckpoint own;
+  if (options.foreign != nullptr) return own;
+  const auto candidates = CandidatesOf(options, target).value_or(checkpoint::Candidates());
+  for (const std::string& path : candidates.paths) {
+    const absl::StatusOr<io::Directory> folder = io::Directory::Open(path);
+    const auto summary = folder.ok() ? checkpoint::ReadSummary(*folder) : folder.status();
+    if (!summary.ok()) continue;
+    own.set_run(summary->lineage.run());
+    own.set_step(summary->progress.step());
+    own.set_created_us(summary->created_us);
+    break;
+  }
+  return own;
 }
 
 }  // namespace zerod::client

@@ -25,4 +25,8 @@ struct LoadTarget {
 // is in the result; only an error of `put` or `check` is returned as such.
 absl::StatusOr<v1::Loaded> LoadCheckpoint(const LoadOptions& options, const LoadTarget& target);
 
+// What a load would take from this process's disk, judged by the manifests alone. It is empty if
+// that has none, or cannot be read.
+v1::OwnCheckpoint FindOwnCheckpoint(const LoadOptions& options, const LoadTarget& target);
+
 }  // namespace zerod::client

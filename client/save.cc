@@ -1,11 +1,19 @@
+#include <sys/stat.h>
+
+#include <algorithm>
 #include <vector>
 
+#include "absl/time/clock.h"
 #include "client/convert.h"
 #include "client/save_impl.h"
 #include "common/checkpoint/names.h"
 #include "common/checkpoint/part_writer.h"
 #include "common/checkpoint/publish.h"
+#include "common/checkpoint/stragglers.h"
+#include "common/hash.h"
+#include "common/io/io_queue.h"
 #include "common/messages.h"
+#include "common/os/host.h"
 
 namespace zerod {
 namespace {
@@ -13,12 +21,38 @@ namespace {
 // Enough to keep a lane's slots busy.
 constexpr size_t kWindowBytes = 2 * kLaneBytes;
 
+// Long enough for a thread that is merely slow to remove its files, and to tell the true cause.
+constexpr absl::Duration kLateness = absl::Seconds(10);
+
+// They belong to the process, and outlive every trainer.
+checkpoint::Stragglers& StragglersOfProcess() {
+  static const auto* const stragglers =
+      new std::shared_ptr(std::make_shared<checkpoint::Stragglers>());
+  return **stragglers;
+}
+
+// The folders of a run's saves, such as Trainer's checkpoint-N, are in one place.
+std::string PlaceOf(const std::string& directory) {
+  return directory.substr(0, std::max<size_t>(1, directory.rfind('/')));
+}
+
 absl::StatusOr<std::string> OutcomeOf(const v1::Saved& saved) {
   ZEROD_RETURN_IF_ERROR(FromProto(saved.error()));
   return saved.path();
 }
 
 }  // namespace
+
+absl::StatusOr<uint64_t> client::IdentifyDisk(const std::string& directory) {
+  ZEROD_RETURN_IF_ERROR(io::Directory::Open(directory, io::Directory::IfMissing::kCreate).status());
+  struct stat info {};
+  if (stat(directory.c_str(), &info) != 0) {
+    return io::Cannot("examine", directory, io::FileError(errno));
+  }
+  const std::string name =
+      absl::StrCat(HostName(), " ", BootId(), " ", info.st_dev, " ", info.st_ino);
+  return Hash(name.data(), name.size()) | 1;
+}
 
 absl::StatusOr<std::unique_ptr<Save>> Save::Impl::Start(const ReaderOptions& reader,
                                                         const v1::OpenRead& open,
@@ -53,6 +87,28 @@ absl::StatusOr<std::unique_ptr<Save>> Save::Impl::Start(const ReaderOptions& rea
 Save::Impl::~Impl() {
   given_up_ = true;
   if (thread_.joinable()) thread_.join();
+}
+
+void Save::Impl::Dispose(std::unique_ptr<Impl> impl) {
+  impl->given_up_ = true;
+  if (!impl->thread_.joinable() || impl->ended_.WaitForNotificationWithTimeout(
+                                       impl->Hangs() ? absl::ZeroDuration() : kLateness)) {
+    return;
+  }
+  std::shared_ptr<void> counted = StragglersOfProcess().Add(PlaceOf(impl->directory_path_));
+  std::thread([impl = std::move(impl), counted = std::move(counted)]() mutable {
+    impl.reset();
+  }).detach();
+}
+
+bool Save::Impl::Hangs() {
+  const bool is_over = !reading_->session().Health().ok();
+  const absl::Time now = absl::Now();
+  absl::MutexLock lock(&mutex_);
+  over_since_ = is_over ? std::optional(over_since_.value_or(now)) : std::nullopt;
+  hangs_ |= now - over_since_.value_or(now) >= kLateness && !ended_.HasBeenNotified();
+  if (hangs_) given_up_ = true;
+  return hangs_;
 }
 
 absl::StatusOr<v1::ReaderEvent> Save::Impl::Await() {
@@ -96,11 +152,14 @@ absl::Status Save::Impl::Execute(const v1::SnapshotCommand& command, v1::ReaderM
   begun_.reset();
   answer.mutable_report()->set_published(true);
   const client::JobMap& job = reading_->job();
-  return checkpoint::Publish(*directory_, job.layout, job.spec, command.publish()).status();
+  const auto is_wanted = [this] { return !given_up_ && reading_->session().Health().ok(); };
+  return checkpoint::Publish(*directory_, job.layout, job.spec, command.publish(), is_wanted)
+      .status();
 }
 
 absl::StatusOr<v1::Part> Save::Impl::Write(const v1::WritePart& command,
                                            v1::ReaderMessage& answer) {
+  ZEROD_RETURN_IF_ERROR(StragglersOfProcess().Admit(PlaceOf(directory_path_)));
   ZEROD_ASSIGN_OR_RETURN(directory_,
                          io::Directory::Open(directory_path_, io::Directory::IfMissing::kCreate));
   begun_ = command.destination();
@@ -138,8 +197,12 @@ absl::StatusOr<v1::Part> Save::Impl::Write(const v1::WritePart& command,
 
 absl::StatusOr<std::optional<std::string>> Save::Impl::Wait(double timeout_s) {
   if (getpid() != pid) return Refused("a forked child cannot wait for its parent's save");
-  if (!ended_.WaitForNotificationWithTimeout(absl::Seconds(timeout_s))) return std::nullopt;
-  return outcome_;
+  for (absl::Duration left = absl::Seconds(timeout_s); !Hangs(); left -= Deadline::kSlice) {
+    if (ended_.WaitForNotificationWithTimeout(std::min(left, Deadline::kSlice))) return outcome_;
+    if (left <= Deadline::kSlice) return std::nullopt;
+  }
+  return Fail(absl::StatusCode::kDeadlineExceeded, "the storage at ", directory_path_,
+              " does not answer, and the save was given up");
 }
 
 Headway Save::Impl::headway() const {
@@ -160,7 +223,9 @@ absl::StatusOr<std::unique_ptr<Save>> Save::Start(const ReaderOptions& reader,
 
 Save::Save(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
 
-Save::~Save() { client::LeakIfForked(impl_); }
+Save::~Save() {
+  if (!client::LeakIfForked(impl_)) Impl::Dispose(std::move(impl_));
+}
 
 absl::StatusOr<std::optional<std::string>> Save::Wait(double timeout_s) {
   return impl_->Wait(timeout_s);

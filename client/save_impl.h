@@ -9,12 +9,20 @@
 #include <string>
 #include <thread>
 
+#include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
 #include "client/reading.h"
 #include "common/io/directory.h"
 #include "zerod/checkpoint.h"
 
 namespace zerod {
+namespace client {
+
+// Creates the directory, and returns a number other than 0 that processes share only if the path
+// leads them to the same one. Different hosts never share it.
+absl::StatusOr<uint64_t> IdentifyDisk(const std::string& directory);
+
+}  // namespace client
 
 class Save::Impl {
  public:
@@ -24,6 +32,8 @@ class Save::Impl {
                                                      std::shared_ptr<const client::JobMap> job,
                                                      const SaveOptions& options = {});
   ~Impl();
+  // Destroys it, without waiting long for a thread that hangs in the storage.
+  static void Dispose(std::unique_ptr<Impl> impl);
 
   absl::StatusOr<std::optional<std::string>> Wait(double timeout_s);
   Headway headway() const;
@@ -31,6 +41,8 @@ class Save::Impl {
   const pid_t pid = getpid();
 
  private:
+  // Whether its thread has missed the end of the save, and so must be in the storage.
+  bool Hangs();
   // Answers a request for the states by the way.
   absl::StatusOr<v1::ReaderEvent> Await();
   absl::StatusOr<std::string> Follow();
@@ -47,6 +59,9 @@ class Save::Impl {
   std::atomic<bool> given_up_ = false;
   absl::StatusOr<std::string> outcome_;
   absl::Notification ended_;
+  absl::Mutex mutex_;
+  std::optional<absl::Time> over_since_ ABSL_GUARDED_BY(mutex_);
+  bool hangs_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread thread_;
 };
 

@@ -306,6 +306,10 @@ absl::StatusOr<std::unique_ptr<Save>> Trainer::StartSave(const SaveOptions& opti
   v1::OpenRead open;
   ZEROD_ASSIGN_OR_RETURN(*open.mutable_save(), client::ToProto(options));
   open.mutable_save()->set_member_id(impl_->admission.member_id);
+  if (impl_->options.node_local_storage) {
+    ZEROD_ASSIGN_OR_RETURN(const uint64_t disk, client::IdentifyDisk(open.save().directory()));
+    open.mutable_save()->set_disk(disk);
+  }
   return Save::Impl::Start(impl_->AsReader(), open, impl_->job, options);
 }
 
@@ -335,7 +339,13 @@ absl::StatusOr<Loaded> Trainer::Load(const LoadOptions& options) {
     ZEROD_ASSIGN_OR_RETURN(*end.mutable_loaded(), client::LoadCheckpoint(options, target));
     return absl::OkStatus();
   };
-  ZEROD_ASSIGN_OR_RETURN(const v1::Written written, self.WriteRound(all, settings, write));
+  v1::BeginWrite begin;
+  begin.set_load(true);
+  begin.set_load_settings(settings);
+  if (self.options.node_local_storage) {
+    *begin.mutable_own_checkpoint() = client::FindOwnCheckpoint(options, target);
+  }
+  ZEROD_ASSIGN_OR_RETURN(const v1::Written written, self.WriteRound(all, begin, write));
   return client::FromProto(written.loaded());
 }
 

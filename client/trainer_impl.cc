@@ -315,9 +315,8 @@ ReaderOptions Trainer::Impl::AsReader() const {
 }
 
 absl::StatusOr<v1::Written> Trainer::Impl::WriteRound(
-    const TensorSet& offer, const std::optional<std::string>& load_settings,
+    const TensorSet& offer, std::optional<v1::BeginWrite> load,
     const std::function<absl::Status(v1::EndWrite&)>& write) {
-  const bool load = load_settings.has_value();
   const Turn cancelled = load ? Turn::kLoadCancelled : Turn::kWriteCancelled;
   if (turn != cancelled) {
     ZEROD_RETURN_IF_ERROR(load ? ExpectWeights("Load") : Expect(Turn::kComputing, "Write"));
@@ -326,9 +325,8 @@ absl::StatusOr<v1::Written> Trainer::Impl::WriteRound(
     }
     ZEROD_RETURN_IF_ERROR(Quiesce());
     v1::TrainerMessage message;
+    if (load) *message.mutable_begin_write() = *std::move(load);
     *message.mutable_begin_write()->mutable_tensors() = offer.ToProto();
-    message.mutable_begin_write()->set_load(load);
-    message.mutable_begin_write()->set_load_settings(load_settings.value_or(""));
     Send(std::move(message));
   }
   ZEROD_RETURN_IF_ERROR(Usable());

@@ -86,9 +86,8 @@ class Trainer::Impl {
   ReaderOptions AsReader() const;
 
   // Takes part in a write round, from wherever an earlier call was cancelled. `write` is to Put
-  // what is in `grant`.
-  absl::StatusOr<v1::Written> WriteRound(const TensorSet& offer,
-                                         const std::optional<std::string>& load_settings,
+  // what is in `grant`. `load` has the fields that only a load sets.
+  absl::StatusOr<v1::Written> WriteRound(const TensorSet& offer, std::optional<v1::BeginWrite> load,
                                          const std::function<absl::Status(v1::EndWrite&)>& write);
 
   TrainerOptions options;

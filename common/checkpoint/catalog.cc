@@ -23,16 +23,20 @@ absl::Status NoSuchTag(const io::Directory& directory, const std::string& tag) {
 
 }  // namespace
 
-absl::StatusOr<std::vector<Listing>> ListCheckpoints(const io::Directory& directory) {
+absl::StatusOr<std::vector<Listing>> ListCheckpoints(const io::Directory& directory,
+                                                     IfUnreadable if_unreadable) {
   ZEROD_ASSIGN_OR_RETURN(const std::vector<std::string> names, directory.List());
   std::vector<Listing> listings;
   for (const std::string& tag : names) {
     if (!CheckTag(tag).ok()) continue;
     const absl::StatusOr<io::Directory> checkpoint = directory.Child(tag);
-    if (absl::IsInternal(checkpoint.status())) return checkpoint.status();
-    if (!checkpoint.ok()) continue;  // a file, or a folder such as lost+found
-    absl::StatusOr<Summary> summary = ReadSummary(*checkpoint);
-    if (IsReadFailure(summary.status())) return summary.status();
+    // A file, or a folder such as lost+found.
+    if (!checkpoint.ok() && !absl::IsInternal(checkpoint.status())) continue;
+    absl::StatusOr<Summary> summary =
+        checkpoint.ok() ? ReadSummary(*checkpoint) : checkpoint.status();
+    if (IsReadFailure(summary.status()) && if_unreadable == IfUnreadable::kFail) {
+      return summary.status();
+    }
     if (!absl::IsNotFound(summary.status())) listings.push_back({tag, std::move(summary)});
   }
   const auto created = [](const Listing& each) {

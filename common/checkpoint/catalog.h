@@ -20,10 +20,13 @@ inline bool IsReadFailure(const absl::Status& status) {
   return absl::IsInternal(status) || absl::IsPermissionDenied(status);
 }
 
-// Every subdirectory that has a manifest, the newest first. Damaged ones come last. One that cannot
-// be read is an error, since it may be the newest; but one that this user may not enter is left
-// out.
-absl::StatusOr<std::vector<Listing>> ListCheckpoints(const io::Directory& directory);
+enum class IfUnreadable { kFail, kList };
+
+// Every subdirectory that has a manifest, the newest first. Damaged ones come last. By default, one
+// that cannot be read is an error, since it may be the newest. One that this user may not enter is
+// left out.
+absl::StatusOr<std::vector<Listing>> ListCheckpoints(
+    const io::Directory& directory, IfUnreadable if_unreadable = IfUnreadable::kFail);
 
 // The tag in `latest`; NOT_FOUND if there is no such file.
 absl::StatusOr<std::string> ReadLatest(const io::Directory& directory);

@@ -38,12 +38,27 @@ bool IsAutomatic(const std::string& tag) {
 }
 
 // The manifest goes first, so that no half of a checkpoint is ever taken for a whole one.
-void Prune(const Directory& directory, const std::vector<Listing>& listings, const Summary& saved,
-           uint32_t keep) {
+absl::Status RemoveCheckpoint(const Directory& directory, const Listing& listing,
+                              IsWanted is_wanted) {
+  ZEROD_ASSIGN_OR_RETURN(const Directory checkpoint, directory.Child(listing.tag));
+  if (!is_wanted()) return absl::OkStatus();
+  ZEROD_RETURN_IF_ERROR(checkpoint.Remove(kManifestName));
+  ZEROD_RETURN_IF_ERROR(checkpoint.Sync());
+  RemoveFiles(checkpoint, [&](const std::string& id) { return id == listing.summary->id; });
+  directory.Remove(listing.tag).IgnoreError();  // if it is empty
+  return absl::OkStatus();
+}
+
+absl::Status Prune(const Directory& directory, const std::vector<Listing>& listings,
+                   const Summary& saved, uint32_t keep, IsWanted is_wanted) {
   const absl::StatusOr<std::string> latest = ReadLatest(directory);
-  if (IsReadFailure(latest.status())) return;
+  if (IsReadFailure(latest.status())) return latest.status();
+  absl::Status first_error;
   uint32_t kept = 0;
   for (const Listing& listing : listings) {
+    if (IsAutomatic(listing.tag) && IsReadFailure(listing.summary.status())) {
+      first_error.Update(listing.summary.status());
+    }
     if (!listing.summary.ok() || !listing.summary->periodic) continue;
     const std::string& run = listing.summary->lineage.run();
     const uint64_t step = listing.summary->progress.step();
@@ -52,12 +67,10 @@ void Prune(const Directory& directory, const std::vector<Listing>& listings, con
     if (!IsInHistory(saved.lineage, run, step) || step >= saved.progress.step()) continue;
     if (++kept < keep || listing.tag == latest.value_or("")) continue;
     if (IsAnotherJobsLast(*listing.summary, saved)) continue;
-    const absl::StatusOr<Directory> checkpoint = directory.Child(listing.tag);
-    if (!checkpoint.ok() || !checkpoint->Remove(kManifestName).ok()) continue;
-    if (!checkpoint->Sync().ok()) continue;
-    RemoveFiles(*checkpoint, [&](const std::string& id) { return id == listing.summary->id; });
-    directory.Remove(listing.tag).IgnoreError();
+    const absl::Status removed = RemoveCheckpoint(directory, listing, is_wanted);
+    if (!absl::IsNotFound(removed)) first_error.Update(removed);
   }
+  return first_error;
 }
 
 // By id, when each save that is not `published` last wrote into the folder.
@@ -76,7 +89,7 @@ std::map<std::string, absl::Time> LeftoversIn(const Directory& folder,
 // Files that no manifest names may also be those of a save that another run has under way, or of a
 // checkpoint that somebody is copying. A run's own saves are written one at a time.
 void Sweep(const Directory& directory, const std::vector<Listing>& listings,
-           const std::string& own_tag, const Summary& saved) {
+           const std::string& own_tag, const Summary& saved, IsWanted is_wanted) {
   const absl::StatusOr<Directory> own = directory.Child(own_tag);
   const absl::StatusOr<absl::Time> now = own.ok() ? own->ChangeTime(kManifestName) : own.status();
   if (!now.ok()) return;
@@ -88,7 +101,7 @@ void Sweep(const Directory& directory, const std::vector<Listing>& listings,
   }
   for (const std::string& tag : NamesIn(directory)) {
     if (const auto id = SaveIdOf(tag); id && tag == TemporaryFileName(kLatestName, *id)) {
-      directory.Remove(tag).IgnoreError();
+      if (is_wanted()) directory.Remove(tag).IgnoreError();
     }
     if (!IsAutomatic(tag)) continue;
     const bool has_manifest = is_readable.contains(tag);
@@ -99,6 +112,7 @@ void Sweep(const Directory& directory, const std::vector<Listing>& listings,
       const bool is_kin = kinship != Kinship::kStranger;
       const bool is_abandoned = (is_kin || has_manifest) && *now - last >= kAbandonedAfter;
       if (kinship != Kinship::kOwn && !is_abandoned) continue;
+      if (!is_wanted()) return;
       RemoveFiles(*folder, [swept = id](const std::string& each) { return each == swept; });
       directory.Remove(tag).IgnoreError();  // if it is empty
     }
@@ -113,12 +127,15 @@ void RemoveFiles(const Directory& folder, absl::FunctionRef<bool(const std::stri
   }
 }
 
-void CleanUp(const Directory& directory, const std::string& tag, const Summary& saved,
-             uint32_t keep) {
-  const absl::StatusOr<std::vector<Listing>> listings = ListCheckpoints(directory);
-  if (!listings.ok()) return;
-  if (keep > 0) Prune(directory, *listings, saved, keep);
-  Sweep(directory, *listings, tag, saved);
+absl::Status CleanUp(const Directory& directory, const std::string& tag, const Summary& saved,
+                     uint32_t keep, IsWanted is_wanted) {
+  const absl::StatusOr<std::vector<Listing>> listings =
+      ListCheckpoints(directory, IfUnreadable::kList);
+  if (!listings.ok()) return keep > 0 ? listings.status() : absl::OkStatus();
+  absl::Status pruned =
+      keep > 0 ? Prune(directory, *listings, saved, keep, is_wanted) : absl::OkStatus();
+  Sweep(directory, *listings, tag, saved, is_wanted);
+  return pruned;
 }
 
 }  // namespace zerod::checkpoint

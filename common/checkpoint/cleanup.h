@@ -11,11 +11,16 @@
 
 namespace zerod::checkpoint {
 
+// Whether a save is still wanted. One that has slept in hung storage may wake long after later ones
+// were written, so it asks again between looking at a folder and changing it.
+using IsWanted = absl::FunctionRef<bool()>;
+
 // Those of the saves whose ids pass the test.
 void RemoveFiles(const io::Directory& folder, absl::FunctionRef<bool(const std::string&)> of_save);
 
-// After `saved` was published under `tag`. A `keep` of 0 keeps all checkpoints.
-void CleanUp(const io::Directory& directory, const std::string& tag, const Summary& saved,
-             uint32_t keep);
+// After `saved` was published under `tag`. A `keep` of 0 keeps all checkpoints. Returns the first
+// error that may have left more than `keep` of them.
+absl::Status CleanUp(const io::Directory& directory, const std::string& tag, const Summary& saved,
+                     uint32_t keep, IsWanted is_wanted);
 
 }  // namespace zerod::checkpoint

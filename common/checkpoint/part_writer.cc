@@ -48,15 +48,28 @@ class PartWriter {
     }
   }
 
-  absl::StatusOr<v1::Part> Write(const io::Directory& checkpoint) {
+  absl::StatusOr<io::Directory> Start(const io::Directory& directory) {
+    ZEROD_ASSIGN_OR_RETURN(
+        io::Directory checkpoint,
+        directory.Child(command_.destination().tag(), io::Directory::IfMissing::kCreate));
+    ZEROD_ASSIGN_OR_RETURN(const bool is_taken, checkpoint.Has(kManifestName));
+    if (!command_.replace() && is_taken) {
+      return Fail(absl::StatusCode::kAlreadyExists, checkpoint.path(),
+                  " holds a checkpoint already");
+    }
     ZEROD_ASSIGN_OR_RETURN(
         writer_,
         SequentialWriter::Create(source_.has_spare_memory ? SequentialWriter::kAmpleBuffers
                                                           : SequentialWriter::kFewestBuffers));
     ZEROD_ASSIGN_OR_RETURN(window_, Mapping::Private(source_.window_bytes));
+    part_.clear_file_bytes();
     for (size_t index = 0; index < files_.size(); ++index) {
       ZEROD_RETURN_IF_ERROR(StartFile(checkpoint, static_cast<int>(index)));
     }
+    return checkpoint;
+  }
+
+  absl::StatusOr<v1::Part> Write(const io::Directory& checkpoint) {
     absl::Time reported = absl::Now();
     for (std::span<const Chunk> rest = chunks_; !rest.empty();) {
       size_t count = 0;
@@ -151,14 +164,15 @@ class PartWriter {
 
 absl::StatusOr<v1::Part> WritePart(const io::Directory& directory, const Layout& layout,
                                    const v1::WritePart& command, const PartSource& source) {
-  ZEROD_ASSIGN_OR_RETURN(
-      const io::Directory checkpoint,
-      directory.Child(command.destination().tag(), io::Directory::IfMissing::kCreate));
-  ZEROD_ASSIGN_OR_RETURN(const bool is_taken, checkpoint.Has(kManifestName));
-  if (!command.replace() && is_taken) {
-    return Fail(absl::StatusCode::kAlreadyExists, checkpoint.path(), " holds a checkpoint already");
+  // Earlier saves that discard their files also remove the folder, for as long as it is empty.
+  constexpr int kTries = 8;
+  PartWriter writer(layout, command, source);
+  absl::StatusOr<io::Directory> checkpoint = writer.Start(directory);
+  for (int tries = 1; tries < kTries && absl::IsNotFound(checkpoint.status()); ++tries) {
+    checkpoint = writer.Start(directory);
   }
-  return PartWriter(layout, command, source).Write(checkpoint);
+  ZEROD_RETURN_IF_ERROR(checkpoint.status());
+  return writer.Write(*checkpoint);
 }
 
 }  // namespace zerod::checkpoint

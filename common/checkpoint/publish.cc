@@ -29,12 +29,26 @@ void DiscardLocked(const Directory& directory, const v1::Destination& destinatio
   directory.Remove(destination.tag()).IgnoreError();  // if it is empty
 }
 
+absl::Status CheckWanted(IsWanted is_wanted) {
+  return is_wanted() ? absl::OkStatus() : absl::AbortedError("the save was given up");
+}
+
+// An earlier save may hang in its own rename, on a host that the directory's lock does not reach.
+// Its temporary file is removed first, so that its rename cannot undo this one.
 absl::Status ReplaceFile(const Directory& directory, const std::string& name, const std::string& id,
-                         absl::FunctionRef<absl::Status(io::File&)> write) {
+                         IsWanted is_wanted, absl::FunctionRef<absl::Status(io::File&)> write) {
   const std::string temporary = TemporaryFileName(name, id);
   ZEROD_ASSIGN_OR_RETURN(io::File file, directory.CreateFile(temporary));
   ZEROD_RETURN_IF_ERROR(write(file));
   ZEROD_RETURN_IF_ERROR(file.Sync());
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<std::string> names, directory.List());
+  for (const std::string& each : names) {
+    const std::string other = SaveIdOf(each).value_or(id);
+    if (other != id && each == TemporaryFileName(name, other) && is_wanted()) {
+      directory.Remove(each).IgnoreError();
+    }
+  }
+  ZEROD_RETURN_IF_ERROR(CheckWanted(is_wanted));
   ZEROD_RETURN_IF_ERROR(directory.Rename(temporary, name));
   return directory.Sync();
 }
@@ -131,9 +145,10 @@ absl::Status StepAside(const Directory& directory, const v1::Lineage& lineage, u
   return absl::OkStatus();
 }
 
-absl::Status PublishLocked(const Directory& directory, const Layout& layout,
-                           const v1::JobSpec& spec, const v1::Publish& command,
-                           v1::Destination& destination) {
+absl::StatusOr<Published> PublishLocked(const Directory& directory, const Layout& layout,
+                                        const v1::JobSpec& spec, const v1::Publish& command,
+                                        v1::Destination& destination, IsWanted is_wanted) {
+  ZEROD_RETURN_IF_ERROR(CheckWanted(is_wanted));
   const v1::Ledger& ledger = command.ledger();
   ZEROD_RETURN_IF_ERROR(CheckLineage(ledger.lineage()));
   ZEROD_ASSIGN_OR_RETURN(const auto runs, SortRuns(layout, command));
@@ -144,7 +159,6 @@ absl::Status PublishLocked(const Directory& directory, const Layout& layout,
   const std::string& tag = destination.tag();
   const std::string& id = destination.id();
   ZEROD_ASSIGN_OR_RETURN(const Directory checkpoint, directory.Child(tag));
-  ZEROD_RETURN_IF_ERROR(CheckFilesAreHere(checkpoint, layout, command));
   const std::string replaced = ReadSummary(checkpoint).value_or(Summary()).id;
 
   Summary summary{.id = id,
@@ -173,33 +187,35 @@ absl::Status PublishLocked(const Directory& directory, const Layout& layout,
     }
     return stored;
   };
-  ZEROD_RETURN_IF_ERROR(ReplaceFile(checkpoint, kManifestName, id, [&](io::File& file) {
+  ZEROD_RETURN_IF_ERROR(ReplaceFile(checkpoint, kManifestName, id, is_wanted, [&](io::File& file) {
+    // Only now, since a later save that removes the files then removes this one as well.
+    ZEROD_RETURN_IF_ERROR(CheckFilesAreHere(checkpoint, layout, command));
     return WriteManifest(file, summary, runs.size(), describe);
   }));
   // Another run may be writing its periodic save of this step into the same folder.
   RemoveFiles(checkpoint, [&](const std::string& other) {
-    return other != id && (other == replaced || !command.periodic());
+    return other != id && (other == replaced || (!command.periodic() && is_wanted()));
   });
 
   if (command.latest()) {
-    ZEROD_RETURN_IF_ERROR(
-        ReplaceFile(directory, kLatestName, id, [&](io::File& file) { return file.Append(tag); }));
+    ZEROD_RETURN_IF_ERROR(ReplaceFile(directory, kLatestName, id, is_wanted,
+                                      [&](io::File& file) { return file.Append(tag); }));
   }
-  CleanUp(directory, tag, summary, command.keep());
-  return absl::OkStatus();
+  return Published{tag, CleanUp(directory, tag, summary, command.keep(), is_wanted)};
 }
 
 }  // namespace
 
-absl::StatusOr<std::string> Publish(const Directory& directory, const Layout& layout,
-                                    const v1::JobSpec& spec, const v1::Publish& command) {
+absl::StatusOr<Published> Publish(const Directory& directory, const Layout& layout,
+                                  const v1::JobSpec& spec, const v1::Publish& command,
+                                  IsWanted is_wanted) {
   const absl::StatusOr<io::HeldLock> lock = directory.Lock();
   v1::Destination destination = command.destination();
-  absl::Status status =
-      lock.ok() ? PublishLocked(directory, layout, spec, command, destination) : lock.status();
-  if (status.ok()) return destination.tag();
-  DiscardLocked(directory, destination);
-  return status;
+  absl::StatusOr<Published> published =
+      lock.ok() ? PublishLocked(directory, layout, spec, command, destination, is_wanted)
+                : lock.status();
+  if (!published.ok()) DiscardLocked(directory, destination);
+  return published;
 }
 
 void Discard(const Directory& directory, const v1::Destination& destination) {

@@ -5,15 +5,23 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "common/checkpoint/cleanup.h"
 #include "common/io/directory.h"
 #include "common/layout.h"
 #include "zerod/v1/snapshot.pb.h"
 
 namespace zerod::checkpoint {
 
-// `directory` is the destination's. It cleans up after an error. Returns the checkpoint's tag.
-absl::StatusOr<std::string> Publish(const io::Directory& directory, const Layout& layout,
-                                    const v1::JobSpec& spec, const v1::Publish& command);
+struct Published {
+  std::string tag;
+  absl::Status pruning;  // the checkpoint stands whatever this says
+};
+
+// `directory` is the destination's. It cleans up after an error. Once the save is no longer wanted,
+// it changes nothing but the save's own files.
+absl::StatusOr<Published> Publish(const io::Directory& directory, const Layout& layout,
+                                  const v1::JobSpec& spec, const v1::Publish& command,
+                                  IsWanted is_wanted);
 
 // Removes what it can of a save's files, unless that save was published.
 void Discard(const io::Directory& directory, const v1::Destination& destination);

@@ -92,6 +92,7 @@ class Connection:
                     self._allowance.size_bytes if self._allowance and is_beside else 0
                 ),
                 least_released_elements=released,
+                node_local_storage=config.node_local_storage,
                 cuda_ipc=config.cuda_ipc,
                 deterministic=config.deterministic,
                 credentials=credentials,

@@ -174,6 +174,7 @@ class Trainer:
         replicas: int = 1,
         gpu_allowance_bytes: int = 0,
         least_released_elements: int = 0,
+        node_local_storage: bool = False,
         description: bytes = ...,
     ) -> None: ...
     def chunks(self, tensor: int, /) -> list[ChunkPlace]: ...

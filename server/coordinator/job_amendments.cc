@@ -60,7 +60,7 @@ bool Job::AdvanceAmendment() {
     return true;
   }
   if (amendment.refusal.ok()) {
-    if (readers_.saving() || journal_.is_busy()) return false;
+    if (!readers_.MakeWay() || journal_.is_busy()) return false;
     std::vector<Room> rooms;
     std::vector<uint64_t> free_bytes;
     free_bytes.reserve(setup_.shards.size());

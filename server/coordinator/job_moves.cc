@@ -85,7 +85,7 @@ bool Job::AdvanceMove() {
   Move& move = *move_;
   if (!move.awaited.empty()) return false;
   if (move.stage == Move::Stage::kProposed && move.failure.ok()) {
-    if (readers_.saving() || journal_.is_busy()) return false;
+    if (!readers_.MakeWay() || journal_.is_busy()) return false;
     FetchChunks();
     return true;
   }

@@ -8,6 +8,23 @@
 #include "server/coordinator/job.h"
 
 namespace zerod::server {
+namespace {
+
+// That is the lowest one that loads; where nodes have their own disks, the lowest that has the
+// newest checkpoint.
+void PutLoaderFirst(std::vector<Trainer*>& writers) {
+  const auto others = std::ranges::stable_partition(writers, &Trainer::loads);
+  const std::ranges::subrange loaders(writers.begin(), others.begin());
+  if (loaders.empty()) return;
+  const auto created = [](const Trainer* loader) { return loader->own_checkpoint.created_us(); };
+  const v1::OwnCheckpoint& newest = std::ranges::max(loaders, {}, created)->own_checkpoint;
+  std::ranges::stable_partition(loaders, [&](const Trainer* loader) {
+    const v1::OwnCheckpoint& own = loader->own_checkpoint;
+    return own.run() == newest.run() && own.step() == newest.step();
+  });
+}
+
+}  // namespace
 
 absl::Status Job::OnBeginWrite(Trainer& trainer, const v1::BeginWrite& begin) {
   const size_t tensors = setup_.layout.tensors().size();
@@ -27,6 +44,7 @@ absl::Status Job::OnBeginWrite(Trainer& trainer, const v1::BeginWrite& begin) {
   }
   trainer.loads = begin.load();
   trainer.load_settings = begin.load_settings();
+  trainer.own_checkpoint = begin.own_checkpoint();
   trainer.Become(State::kOffering);
   return absl::OkStatus();
 }
@@ -82,8 +100,7 @@ void Job::GrantOrFinishWrite() {
   std::vector<Trainer*> writers = membership_.members();
   std::erase_if(writers,
                 [&](Trainer* member) { return loaded_ || member->state != State::kWritten; });
-  std::stable_partition(writers.begin(), writers.end(),
-                        [](Trainer* member) { return member->loads; });
+  PutLoaderFirst(writers);
   TensorSet orphans = unwritten_;
   for (Trainer* writer : writers) {
     writer->grant = writer->offer.Intersect(orphans);

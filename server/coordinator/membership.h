@@ -69,6 +69,7 @@ struct Trainer {
   TensorSet offer;
   bool loads = false;
   std::string load_settings;
+  v1::OwnCheckpoint own_checkpoint;
   TensorSet grant;
   bool awaits_turn = false;
   double weight = 0;

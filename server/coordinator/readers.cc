@@ -13,10 +13,6 @@ namespace {
 constexpr absl::StatusCode kAborted = absl::StatusCode::kAborted;
 // A reader holds up no step for long, so it may be silent for longer than a trainer.
 constexpr int kLeasesOfSilence = 6;
-// A writer is slowed by its disk, where a reader that reads nothing has likely stopped.
-constexpr absl::Duration kWriterStall = absl::Minutes(1);
-// Syncing a large file shows no progress.
-constexpr absl::Duration kSaveStall = absl::Minutes(10);
 
 }  // namespace
 
@@ -31,7 +27,7 @@ absl::Status Readers::Open(PeerId peer, const v1::OpenRead& open) {
 void Readers::Advance(bool whole) {
   for (PeerId peer : ReadersOf(0)) {
     Reader& reader = readers_.at(peer);
-    if (!whole || reader.open.has_await_saves()) continue;
+    if (!whole || reader.open.has_await_saves() || MustAwaitRoom(reader.open.save())) continue;
     if (const absl::Status status = Begin(peer, reader); !status.ok()) Dismiss(peer, status);
   }
   for (auto& [id, snapshot] : snapshots_) {
@@ -132,6 +128,7 @@ void Readers::OnReport(uint64_t id, size_t part, const v1::SnapshotReport& repor
     std::string& path = snapshot.save->request.path;
     if (checkpoint::CheckTag(report.tag()).ok())
       path.replace(path.rfind('/') + 1, path.size(), report.tag());
+    if (snapshot.save->publish.keep() > 0) RecordPruning(report.warning());
     return Finish(id, absl::OkStatus());
   }
   if (report.has_part()) *snapshot.save->publish.add_parts() = report.part();
@@ -195,15 +192,7 @@ void Readers::Tick(absl::Duration elapsed) {
   for (const auto& [peer, why] : lost) {
     if (Has(peer)) Lose(peer, why);
   }
-  const std::optional<uint64_t> id = FirstSave();
-  if (!id) return;
-  Snapshot& snapshot = snapshots_.at(*id);
-  if (snapshot.phase < Phase::kWriting || (snapshot.save->stalled += elapsed) < kSaveStall) return;
-  Finish(*id,
-         Fail(absl::StatusCode::kDeadlineExceeded,
-              snapshot.save->client ? "its writer" : setup_.DaemonName(*snapshot.awaited.begin()),
-              " got no further with ", snapshot.save->request.path, " for ",
-              absl::FormatDuration(kSaveStall)));
+  TickSaves(elapsed);
 }
 
 void Readers::EndSnapshots(const absl::Status& why) {
@@ -244,6 +233,7 @@ void Readers::Describe(v1::JobStatus& status) const {
   status.set_snapshots(snapshots_.size());
   status.set_last_checkpoint(last_checkpoint_);
   status.set_last_save_error(std::string(last_save_.message()));
+  status.set_prune_warning(prune_warning_);
   const std::optional<uint64_t> id = FirstSave();
   if (!id) return;
   v1::Pulse progress;

@@ -42,6 +42,9 @@ class Readers {
   void Tick(absl::Duration elapsed);
   // The shards are being replaced. Readers that have no snapshot yet go on waiting.
   void EndSnapshots(const absl::Status& why);
+  // Whether no save is under way. A move or an amendment asks after each event, for as long as it
+  // waits for that. Saves that would keep it waiting for too long are given up.
+  bool MakeWay();
   // The shards are being dropped.
   void End(const absl::Status& why);
 
@@ -58,7 +61,7 @@ class Readers {
   absl::Status CheckPeriodic(const v1::PeriodicSave& periodic) const;
   // Of the step that was just decided.
   void SavePeriodic(const v1::PeriodicSave& periodic);
-  // A periodic save's failure, once.
+  // A periodic save's failure, or that of its pruning, once.
   std::string TakeWarning() { return std::exchange(warning_, {}); }
   // It is no concern of a new launch.
   void ForgetPeriodicError() { last_periodic_ = absl::OkStatus(); }
@@ -76,6 +79,9 @@ class Readers {
   void Describe(v1::JobStatus& status) const;
 
  private:
+  // A writer is slowed by its disk, where a reader that reads nothing has likely stopped.
+  static constexpr absl::Duration kWriterStall = absl::Minutes(1);
+
   enum class Phase { kPinning, kPinned, kWriting, kPublishing };
 
   struct Reader {
@@ -94,6 +100,7 @@ class Readers {
     uint64_t admissions = 0;  // a newcomer is no late rank of an earlier save
     uint64_t step = 0;
     std::string path;
+    uint64_t disk = 0;
     bool without_frozen = false;
     bool latest = false;
     std::set<uint64_t> members;
@@ -134,6 +141,10 @@ class Readers {
   void ToShard(size_t shard, const v1::SnapshotCommand& command);
 
   // readers_saves.cc
+  void TickSaves(absl::Duration elapsed);
+  absl::Status StallOf(const Snapshot& snapshot) const;
+  // Nodes that each save to their own disk may be many more than the saves that a job can have.
+  bool MustAwaitRoom(const v1::Save& ask) const;
   absl::Status BeginSave(PeerId peer, Reader& reader);
   absl::StatusOr<uint64_t> NewSave(const v1::Save& ask);
   Request RequestOf(const v1::Save& ask) const;
@@ -142,6 +153,7 @@ class Readers {
   static void TakeStates(Save& save, PeerId peer, const v1::States& states);
   void AdvanceSave(uint64_t id, Snapshot& snapshot);
   void Command(Snapshot& snapshot, size_t part, const v1::SnapshotCommand& command);
+  void RecordPruning(const std::string& trouble);
   void RecordSave(const Save& save, const absl::Status& status);
   void SendSaved(PeerId peer, const std::string& path, const absl::Status& status);
   // The first that may not write there.
@@ -158,6 +170,9 @@ class Readers {
   std::map<PeerId, Reader> readers_;
   std::map<uint64_t, Snapshot> snapshots_;
   uint64_t last_id_ = 0;
+  // For how long MakeWay has been refusing, and whether it has since the last tick.
+  absl::Duration in_the_way_for_;
+  bool is_in_the_way_ = false;
 
   // The latest saves that members asked for, and how each ended, for members that ask later.
   std::deque<std::pair<Request, absl::Status>> recent_;
@@ -168,6 +183,7 @@ class Readers {
   absl::Status last_save_;
   absl::Status last_periodic_;
   std::string warning_;
+  std::string prune_warning_;
 };
 
 }  // namespace zerod::server

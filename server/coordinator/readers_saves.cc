@@ -8,13 +8,22 @@
 #include "common/messages.h"
 #include "common/protocol.h"
 #include "common/status.h"
+#include "common/text.h"
 #include "server/coordinator/readers.h"
 
 namespace zerod::server {
+namespace {
+
+// Syncing a large file shows no progress.
+constexpr absl::Duration kSaveStall = absl::Minutes(10);
+// Enough for the late ranks of many nodes that each save to their own disk.
+constexpr size_t kRecentSaves = 64;
+
+}  // namespace
 
 bool Readers::Request::SameCheckpoint(const Request& other) const {
   return term == other.term && admissions == other.admissions && step == other.step &&
-         path == other.path && without_frozen == other.without_frozen;
+         path == other.path && disk == other.disk && without_frozen == other.without_frozen;
 }
 
 // A member that asks again means it: its state may have changed, or the files may be gone.
@@ -34,6 +43,7 @@ Readers::Request Readers::RequestOf(const v1::Save& ask) const {
       .step = step,
       .path = absl::StrCat(ask.directory(), ask.directory() == "/" ? "" : "/",
                            ask.tag().empty() ? checkpoint::DefaultTag(step) : ask.tag()),
+      .disk = ask.disk(),
       .without_frozen = ask.without_frozen(),
       .latest = ask.latest()};
   if (ask.member_id() == 0) return request;
@@ -76,6 +86,13 @@ void Readers::TakeStates(Save& save, PeerId peer, const v1::States& states) {
   ledger.mutable_progress()->clear_last_outcome();
 }
 
+bool Readers::MustAwaitRoom(const v1::Save& ask) const {
+  if (ask.disk() == 0) return false;
+  const auto is_save = [](const auto& entry) { return entry.second.save.has_value(); };
+  // One place is left for a periodic save.
+  return static_cast<size_t>(std::ranges::count_if(snapshots_, is_save)) + 1 >= kMaxSaves;
+}
+
 absl::Status Readers::BeginSave(PeerId peer, Reader& reader) {
   const v1::Save& ask = reader.open.save();
   bool latest_was_set = false;
@@ -113,7 +130,7 @@ absl::Status Readers::BeginSave(PeerId peer, Reader& reader) {
   Save& save = *snapshots_.at(reader.snapshot).save;
   save.latest_was_set = latest_was_set;
   Join(save, peer, ask);
-  if (ShardWithoutRoot(ask.directory())) save.client = peer;
+  if (ask.disk() != 0 || ShardWithoutRoot(ask.directory())) save.client = peer;
   return absl::OkStatus();
 }
 
@@ -193,6 +210,55 @@ void Readers::Command(Snapshot& snapshot, size_t part, const v1::SnapshotCommand
   *To(*snapshot.save->client).mutable_command() = command;
 }
 
+absl::Status Readers::StallOf(const Snapshot& snapshot) const {
+  const Save& save = *snapshot.save;
+  return Fail(absl::StatusCode::kDeadlineExceeded,
+              save.client || snapshot.awaited.empty()
+                  ? "its writer"
+                  : setup_.DaemonName(*snapshot.awaited.begin()),
+              " got no further with ", save.request.path, " for ",
+              absl::FormatDuration(absl::Trunc(save.stalled, absl::Milliseconds(100))));
+}
+
+void Readers::TickSaves(absl::Duration elapsed) {
+  in_the_way_for_ =
+      std::exchange(is_in_the_way_, false) ? in_the_way_for_ + elapsed : absl::ZeroDuration();
+  const std::optional<uint64_t> id = FirstSave();
+  if (!id) return;
+  Snapshot& first = snapshots_.at(*id);
+  if (first.phase < Phase::kWriting || (first.save->stalled += elapsed) < kWriterStall) return;
+  // Saves that wait their turn hold up the next step, and nobody has asked for these.
+  for (auto next = snapshots_.upper_bound(*id); next != snapshots_.end();) {
+    const auto& [later, snapshot] = *next++;
+    if (snapshot.save && snapshot.save->publish.periodic()) Finish(later, StallOf(first));
+  }
+  if (first.save->stalled >= kSaveStall) Finish(*id, StallOf(first));
+}
+
+bool Readers::MakeWay() {
+  const std::optional<uint64_t> first = FirstSave();
+  if (!first) return true;
+  const Snapshot& snapshot = snapshots_.at(*first);
+  const absl::Duration patience = step_timeout_ / 2;
+  const bool has_stalled = snapshot.save->stalled >= std::min(kWriterStall, patience);
+  is_in_the_way_ = !has_stalled && in_the_way_for_ < patience;
+  if (is_in_the_way_) return false;
+  const absl::Status why = Annotate(
+      has_stalled ? StallOf(snapshot)
+                  : absl::DeadlineExceededError("it had held up a step for half of step_timeout_s"),
+      "it was given up, so that the job could move or change its tensors");
+  while (const std::optional<uint64_t> id = FirstSave()) Finish(*id, why);
+  return true;
+}
+
+void Readers::RecordPruning(const std::string& trouble) {
+  const std::string warning =
+      trouble.empty() ? "" : "not all old checkpoints could be pruned: " + Printable(trouble);
+  if (std::exchange(prune_warning_, warning) == warning || warning.empty()) return;
+  outbox_.Note(LogLevel::kWarning, "job '", setup_.name, "': ", warning);
+  warning_ = warning;
+}
+
 void Readers::RecordSave(const Save& save, const absl::Status& status) {
   const std::string& path = save.request.path;
   last_save_ = Annotate(status, "cannot save " + path);
@@ -207,7 +273,7 @@ void Readers::RecordSave(const Save& save, const absl::Status& status) {
   if (save.was_due) last_periodic_ = last_save_;
   if (save.was_due && !status.ok()) warning_ = std::string(last_save_.message());
   if (save.request.members.empty()) return;
-  if (recent_.size() == kMaxSaves) recent_.pop_front();
+  if (recent_.size() == kRecentSaves) recent_.pop_front();
   recent_.emplace_back(save.request, status);
 }
 

@@ -1,7 +1,11 @@
 #include "server/shard/saver.h"
 
+#include <algorithm>
+#include <optional>
+#include <thread>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/strings/str_split.h"
 #include "common/checkpoint/names.h"
 #include "common/checkpoint/part_writer.h"
@@ -10,105 +14,263 @@
 #include "common/messages.h"
 
 namespace zerod::server {
+namespace {
+
+// It is short, since the shard's memory is freed only afterwards.
+constexpr absl::Duration kLastMoment = absl::Milliseconds(250);
+
+absl::Status SaveGivenUp() { return absl::AbortedError("the save was given up"); }
+
+// Empty if the path is under none.
+std::string RootOf(const std::string& path, const std::vector<std::string>& roots) {
+  const auto root = std::ranges::find_if(
+      roots, [&](const std::string& each) { return checkpoint::IsUnder(path, each); });
+  return root == roots.end() ? "" : *root;
+}
+
+}  // namespace
+
+// All that a save's thread may touch of its shard and its daemon.
+class Saver::Loan {
+ public:
+  struct ShardParts {
+    const Store& store;
+    Snapshots& snapshots;
+    MemoryBudget& budget;
+    Report report;
+  };
+
+  explicit Loan(ShardParts parts) : parts_(std::move(parts)) {}
+
+  // `use` must not touch the checkpoint's storage.
+  absl::Status Borrow(absl::FunctionRef<absl::Status(const ShardParts&)> use) {
+    absl::ReaderMutexLock lock(&mutex_);
+    return parts_ ? use(*parts_) : SaveGivenUp();
+  }
+
+  void End() {
+    absl::MutexLock lock(&mutex_);
+    parts_.reset();
+  }
+
+ private:
+  absl::Mutex mutex_;
+  std::optional<ShardParts> parts_ ABSL_GUARDED_BY(mutex_);
+};
+
+// One save. Its thread keeps it alive.
+class Saver::Task {
+ public:
+  Task(v1::SnapshotCommand write, std::shared_ptr<Loan> loan, const Resources& resources)
+      : write_(std::move(write)),
+        root_(RootOf(destination().directory(), resources.checkpoint_roots)),
+        loan_(std::move(loan)),
+        stragglers_(resources.stragglers) {}
+
+  uint64_t snapshot() const { return write_.snapshot(); }
+
+  void Run() {
+    if (const absl::Status status = Save(); !status.ok()) {
+      v1::SnapshotReport answer;
+      *answer.mutable_error() = ToProto(status);
+      Report(answer);
+    }
+    job_.reset();
+    absl::MutexLock lock(&mutex_);
+    has_ended_ = true;
+    as_straggler_.reset();
+  }
+
+  void Publish(v1::Publish command) {
+    absl::MutexLock lock(&mutex_);
+    if (!publish_) publish_ = std::move(command);
+  }
+
+  // Without `discard`, a part that has been reported stays, since another daemon may publish it.
+  void GiveUp(bool discard) {
+    absl::MutexLock lock(&mutex_);
+    if (std::exchange(is_given_up_, true)) return;
+    discards_ = discard;
+    buffers_.reset();  // The job's next save needs the room, and the budget may be destroyed.
+    if (!has_ended_) as_straggler_ = stragglers_->Add(root_);
+  }
+
+  void AwaitEnd(absl::Duration patience) {
+    absl::MutexLock lock(&mutex_);
+    mutex_.AwaitWithTimeout(absl::Condition(&has_ended_), patience);
+  }
+
+ private:
+  using ShardParts = Loan::ShardParts;
+  struct JobCopy {
+    v1::JobSpec spec;
+    Layout layout;
+    std::vector<checkpoint::ChunkName> primaries = {};
+  };
+
+  const v1::Destination& destination() const { return write_.write_part().destination(); }
+
+  bool IsWanted() {
+    absl::MutexLock lock(&mutex_);
+    return !is_given_up_;
+  }
+
+  absl::Status Borrow(absl::FunctionRef<absl::Status(const ShardParts&)> use) {
+    return IsWanted() ? loan_->Borrow(use) : SaveGivenUp();
+  }
+
+  // Returns whether anyone was told.
+  bool Report(v1::SnapshotReport& answer) {
+    answer.set_snapshot(snapshot());
+    const auto tell = [&](const ShardParts& shard) {
+      shard.report(answer);
+      return absl::OkStatus();
+    };
+    return Borrow(tell).ok();
+  }
+
+  absl::Status Save() {
+    ZEROD_RETURN_IF_ERROR(stragglers_->Admit(root_));
+    ZEROD_RETURN_IF_ERROR(Borrow([&](const ShardParts& shard) { return Prepare(shard); }));
+    ZEROD_ASSIGN_OR_RETURN(const io::Directory directory, Open());
+    absl::StatusOr<v1::Part> part = Write(directory);
+    v1::SnapshotReport answer;
+    if (part.ok()) *answer.mutable_part() = *part;
+    if (!part.ok() || !Report(answer) || AwaitDiscardOrPublish()) {
+      checkpoint::Discard(directory, destination());
+      return part.status();
+    }
+    mutex_.Lock();
+    const std::optional<v1::Publish> command = std::exchange(publish_, std::nullopt);
+    mutex_.Unlock();
+    if (!command) return absl::OkStatus();
+    ZEROD_ASSIGN_OR_RETURN(const checkpoint::Published published,
+                           checkpoint::Publish(directory, job_->layout, job_->spec, *command,
+                                               [this] { return IsWanted(); }));
+    answer.set_published(true);
+    answer.set_tag(published.tag);
+    answer.set_warning(std::string(published.pruning.message()));
+    Report(answer);
+    return absl::OkStatus();
+  }
+
+  // Copies what it needs to know of the shard, and reserves its buffers.
+  absl::Status Prepare(const ShardParts& shard) {
+    job_ = {shard.store.spec(), shard.store.layout()};
+    for (const Chunk& chunk : shard.store.chunks()) {
+      if (chunk.is_primary()) job_->primaries.push_back({chunk.tensor_id(), chunk.index()});
+    }
+    ZEROD_ASSIGN_OR_RETURN(MemoryBudget::Reservation buffers,
+                           shard.budget.Reserve(kSaveFootprintBytes, kReservePatience));
+    using Writer = io::SequentialWriter;
+    has_spare_memory_ = shard.budget.Grow(
+        buffers, (Writer::kAmpleBuffers - Writer::kFewestBuffers) * Writer::kBufferBytes);
+    absl::MutexLock lock(&mutex_);
+    if (is_given_up_) return SaveGivenUp();
+    buffers_ = std::move(buffers);
+    return absl::OkStatus();
+  }
+
+  // Refuses a path that is not under a root, or that gets there through a link.
+  absl::StatusOr<io::Directory> Open() const {
+    const std::string& path = destination().directory();
+    ZEROD_RETURN_IF_ERROR(checkpoint::CheckDestination(destination()));
+    if (root_.empty()) {
+      return Fail(absl::StatusCode::kPermissionDenied, path, " is not under a --checkpoint-root");
+    }
+    ZEROD_ASSIGN_OR_RETURN(io::Directory directory, io::Directory::Open(root_));
+    const std::vector<std::string> names =
+        absl::StrSplit(path.substr(root_.size()), '/', absl::SkipEmpty());
+    for (const std::string& name : names) {
+      ZEROD_ASSIGN_OR_RETURN(directory, directory.Child(name, io::Directory::IfMissing::kCreate));
+    }
+    return directory;
+  }
+
+  absl::StatusOr<v1::Part> Write(const io::Directory& directory) {
+    const auto read = [&](ArrayId array, std::span<const checkpoint::PartSource::Target> targets) {
+      return Borrow([&](const ShardParts& shard) {
+        const Store& store = shard.store;
+        for (const auto& [name, bytes] : targets) {
+          const Chunk& chunk = *store.Find(store.layout().tensors()[name.tensor], name.chunk);
+          ZEROD_RETURN_IF_ERROR(
+              shard.snapshots.Read(snapshot(), chunk, array, std::nullopt, bytes.data()));
+        }
+        return absl::OkStatus();
+      });
+    };
+    const auto report = [&](uint64_t bytes) {
+      v1::SnapshotReport answer;
+      answer.set_written_bytes(bytes);
+      Report(answer);
+    };
+    absl::StatusOr<v1::Part> part =
+        checkpoint::WritePart(directory, job_->layout, write_.write_part(),
+                              {job_->primaries, kFrameBytes, read, report, has_spare_memory_});
+    absl::MutexLock lock(&mutex_);
+    buffers_.reset();
+    return part;
+  }
+
+  // Returns whether the part is to be discarded. The coordinator's deadline bounds this wait, and
+  // its loss gives the save up.
+  bool AwaitDiscardOrPublish() {
+    const auto is_decided = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+      return is_given_up_ || publish_.has_value();
+    };
+    absl::MutexLock lock(&mutex_, absl::Condition(&is_decided));
+    return discards_;
+  }
+
+  const v1::SnapshotCommand write_;
+  const std::string root_;
+  const std::shared_ptr<Loan> loan_;
+  const std::shared_ptr<checkpoint::Stragglers> stragglers_;
+
+  // The thread's own.
+  std::optional<JobCopy> job_;
+  bool has_spare_memory_ = false;
+
+  absl::Mutex mutex_;
+  std::optional<v1::Publish> publish_ ABSL_GUARDED_BY(mutex_);
+  MemoryBudget::Reservation buffers_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<void> as_straggler_ ABSL_GUARDED_BY(mutex_);
+  bool is_given_up_ ABSL_GUARDED_BY(mutex_) = false;
+  bool discards_ ABSL_GUARDED_BY(mutex_) = false;
+  bool has_ended_ ABSL_GUARDED_BY(mutex_) = false;
+};
+
+Saver::Saver(const Store& store, Snapshots& snapshots, const Resources& resources, Report report)
+    : resources_(resources),
+      loan_(std::make_shared<Loan>(
+          Loan::ShardParts{store, snapshots, resources.budget, std::move(report)})) {}
 
 Saver::~Saver() {
-  {
-    absl::MutexLock lock(&mutex_);
-    stopping_ = true;
-  }
-  if (thread_.joinable()) thread_.join();
+  Close();
+  absl::MutexLock lock(&mutex_);
+  if (task_) task_->AwaitEnd(kLastMoment);
 }
 
 void Saver::Queue(v1::SnapshotCommand command) {
   absl::MutexLock lock(&mutex_);
-  queue_.push_back(std::move(command));
-  if (!thread_.joinable()) thread_ = std::thread([this] { Run(); });
+  if (command.has_write_part()) {
+    if (task_) task_->GiveUp(/*discard=*/false);
+    task_ = std::make_shared<Task>(std::move(command), loan_, resources_);
+    return std::thread([task = task_] { task->Run(); }).detach();
+  }
+  if (!task_ || task_->snapshot() != command.snapshot()) return;
+  command.has_publish() ? task_->Publish(std::move(*command.mutable_publish()))
+                        : task_->GiveUp(command.release().discard());
 }
 
-absl::StatusOr<io::Directory> Saver::Open(const v1::Destination& destination,
-                                          io::Directory::IfMissing if_missing) const {
-  const std::string& path = destination.directory();
-  ZEROD_RETURN_IF_ERROR(checkpoint::CheckDestination(destination));
-  for (const std::string& root : resources_.checkpoint_roots) {
-    if (!checkpoint::IsUnder(path, root)) continue;
-    ZEROD_ASSIGN_OR_RETURN(io::Directory directory, io::Directory::Open(root));
-    const std::vector<std::string> names =
-        absl::StrSplit(path.substr(root.size()), '/', absl::SkipEmpty());
-    for (const std::string& name : names) {
-      ZEROD_ASSIGN_OR_RETURN(directory, directory.Child(name, if_missing));
-    }
-    return directory;
-  }
-  return Fail(absl::StatusCode::kPermissionDenied, path, " is not under a --checkpoint-root");
+void Saver::GiveUp() {
+  absl::MutexLock lock(&mutex_);
+  if (task_) task_->GiveUp(/*discard=*/false);
 }
 
-absl::Status Saver::Write(uint64_t snapshot, const v1::WritePart& command,
-                          v1::SnapshotReport& answer) {
-  ZEROD_ASSIGN_OR_RETURN(const io::Directory directory,
-                         Open(command.destination(), io::Directory::IfMissing::kCreate));
-  ZEROD_ASSIGN_OR_RETURN(MemoryBudget::Reservation buffers,
-                         resources_.budget.Reserve(kSaveFootprintBytes, kReservePatience));
-  using Writer = io::SequentialWriter;
-  const bool has_spare_memory = resources_.budget.Grow(
-      buffers, (Writer::kAmpleBuffers - Writer::kFewestBuffers) * Writer::kBufferBytes);
-  std::vector<checkpoint::ChunkName> chunks;
-  for (const Chunk& chunk : store_.chunks()) {
-    if (chunk.is_primary()) chunks.push_back({chunk.tensor_id(), chunk.index()});
-  }
-  const auto read = [&](ArrayId array, std::span<const checkpoint::PartSource::Target> targets) {
-    for (const auto& [name, bytes] : targets) {
-      const Chunk& chunk = *store_.Find(store_.layout().tensors()[name.tensor], name.chunk);
-      ZEROD_RETURN_IF_ERROR(snapshots_.Read(snapshot, chunk, array, std::nullopt, bytes.data()));
-    }
-    return absl::OkStatus();
-  };
-  const auto report = [&](uint64_t bytes) {
-    answer.set_written_bytes(bytes);
-    report_(answer);
-  };
-  absl::StatusOr<v1::Part> part = checkpoint::WritePart(
-      directory, store_.layout(), command, {chunks, kFrameBytes, read, report, has_spare_memory});
-  if (!part.ok()) checkpoint::Discard(directory, command.destination());
-  ZEROD_ASSIGN_OR_RETURN(*answer.mutable_part(), std::move(part));
-  return absl::OkStatus();
-}
-
-void Saver::Run() {
-  v1::SnapshotCommand written;
-  while (true) {
-    v1::SnapshotCommand command;
-    {
-      absl::MutexLock lock(&mutex_, absl::Condition(this, &Saver::HasWork));
-      if (queue_.empty()) return;
-      command = std::move(queue_.front());
-      queue_.pop_front();
-    }
-    v1::SnapshotReport answer;
-    answer.set_snapshot(command.snapshot());
-    absl::Status status;
-    if (command.has_write_part()) {
-      status = Write(command.snapshot(), command.write_part(), answer);
-      written = status.ok() ? command : v1::SnapshotCommand();
-    } else if (command.has_publish()) {
-      const absl::StatusOr<io::Directory> directory = Open(command.publish().destination());
-      const absl::StatusOr<std::string> tag =
-          directory.ok()
-              ? checkpoint::Publish(*directory, store_.layout(), store_.spec(), command.publish())
-              : directory.status();
-      status = tag.status();
-      answer.set_tag(tag.value_or(""));
-      answer.set_published(true);
-    } else {
-      if (!written.has_write_part() || written.snapshot() != command.snapshot()) continue;
-      const v1::Destination& destination = written.write_part().destination();
-      if (const auto directory = Open(destination); directory.ok()) {
-        checkpoint::Discard(*directory, destination);
-      }
-      continue;
-    }
-    if (!status.ok()) *answer.mutable_error() = ToProto(status);
-    report_(answer);
-  }
+void Saver::Close() {
+  GiveUp();
+  loan_->End();
 }
 
 }  // namespace zerod::server

@@ -1,51 +1,42 @@
-// Writes a shard's part of checkpoints, on a thread of its own, so that no step waits for a disk
-// that it need not wait for.
+// Writes a shard's part of checkpoints. Each save has a thread of its own, which may hang in its
+// storage for ever. So nothing waits for that thread, and it borrows the shard only for moments.
 #pragma once
 
-#include <deque>
 #include <functional>
-#include <optional>
-#include <thread>
+#include <memory>
 
-#include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "common/io/directory.h"
 #include "server/shard/snapshots.h"
 #include "server/shard/store.h"
 #include "zerod/v1/snapshot.pb.h"
 
 namespace zerod::server {
 
+// Thread-safe.
 class Saver {
  public:
   using Report = std::function<void(const v1::SnapshotReport&)>;
 
-  Saver(const Store& store, Snapshots& snapshots, const Resources& resources, Report report)
-      : store_(store), snapshots_(snapshots), resources_(resources), report_(std::move(report)) {}
-  // Carries out what is queued. Shut the snapshots first, to cut that short.
+  Saver(const Store& store, Snapshots& snapshots, const Resources& resources, Report report);
+  // Closes, and gives the last save a moment to remove its files.
   ~Saver();
 
-  // WritePart, Publish or Release. The coordinator has one save under way at a time, which bounds
-  // the queue. Thread-safe.
+  // WritePart of a pinned snapshot, then perhaps Publish, and then Release. There is one save at a
+  // time, so WritePart gives up the one before. It never waits.
   void Queue(v1::SnapshotCommand command);
+  // The save under way reports, publishes and prunes nothing more. It never waits.
+  void GiveUp();
+  // Gives up, and returns once no save uses the constructor's arguments, or ever will again.
+  void Close();
 
  private:
-  void Run();
-  absl::Status Write(uint64_t snapshot, const v1::WritePart& command, v1::SnapshotReport& answer);
-  // Refuses a path that is not under a root, or that gets there through a link.
-  absl::StatusOr<io::Directory> Open(
-      const v1::Destination& destination,
-      io::Directory::IfMissing if_missing = io::Directory::IfMissing::kFail) const;
-  bool HasWork() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return stopping_ || !queue_.empty(); }
+  class Loan;
+  class Task;
 
-  const Store& store_;
-  Snapshots& snapshots_;
   const Resources& resources_;
-  const Report report_;
+  const std::shared_ptr<Loan> loan_;
   absl::Mutex mutex_;
-  std::deque<v1::SnapshotCommand> queue_ ABSL_GUARDED_BY(mutex_);
-  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
-  std::thread thread_;
+  std::shared_ptr<Task> task_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace zerod::server

@@ -56,7 +56,13 @@ Shard::Shard(const v1::Stamp& stamp, const v1::CreateShard& create, const Resour
 
 void Shard::Shut() {
   gate_.Shut();
+  saver_.GiveUp();
   snapshots_.Shut();
+}
+
+void Shard::ReleaseSnapshots() {
+  saver_.GiveUp();
+  snapshots_.ReleaseAll();
 }
 
 bool Shard::Outlived(const v1::Request& open) {
@@ -74,6 +80,7 @@ Card* Shard::AnyCard() const {
 
 absl::Status Shard::Inherit(Shard& predecessor) {
   predecessor.Shut();
+  predecessor.saver_.Close();
   return store_->Inherit(*predecessor.store_);
 }
 
@@ -96,7 +103,7 @@ absl::Status Shard::SetRoster(const v1::Stamp& stamp, const v1::Roster& roster) 
 }
 
 absl::Status Shard::Park(const v1::Stamp& stamp) {
-  snapshots_.ReleaseAll();
+  ReleaseSnapshots();
   v1::Roster nobody;
   *nobody.mutable_revert() = TensorSet::All(store_->layout().tensors().size()).ToProto();
   return SetRoster(stamp, nobody);
@@ -196,9 +203,7 @@ void Shard::Execute(v1::SnapshotCommand command) {
     return report_(answer);
   }
   if (command.has_release()) snapshots_.Release(command.snapshot());
-  if (command.has_write_part() || command.has_publish() || command.release().discard()) {
-    saver_.Queue(std::move(command));
-  }
+  saver_.Queue(std::move(command));
 }
 
 }  // namespace zerod::server

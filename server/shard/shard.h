@@ -86,7 +86,7 @@ class Shard {
   Store& store() const { return *store_; }
 
   // From any thread.
-  void ReleaseSnapshots() { snapshots_.ReleaseAll(); }
+  void ReleaseSnapshots();
   // A Pin is for the job's thread. The others are for any, and do not block.
   void Execute(v1::SnapshotCommand command);
 

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "common/checkpoint/stragglers.h"
 #include "common/layout.h"
 #include "kernels/cpu/thread_pool.h"
 #include "server/shard/chunk.h"
@@ -33,6 +34,7 @@ struct Resources {
   Gpus* gpus = nullptr;
   Credentials credentials = {};  // for other daemons
   SaveRoom* save_room = nullptr;
+  std::shared_ptr<checkpoint::Stragglers> stragglers = std::make_shared<checkpoint::Stragglers>();
 };
 
 // Its shape never changes; only the roles of its copies do.

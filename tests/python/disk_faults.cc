@@ -21,14 +21,14 @@
 
 namespace {
 
-enum Fault : int64_t { kNone, kError, kKill, kShort, kHold, kErrors, kSlow };
-enum Kind : int64_t { kRead = 1, kWrite = 2, kOther = 4 };
+enum Fault : int64_t { kNone, kError, kKill, kShort, kHold, kErrors, kSlow, kHoldOne };
+enum Kind : int64_t { kRead = 1, kWrite = 2, kOther = 4, kRemove = 8 };
 
 struct Plan {
   std::atomic<int64_t> fault;
   std::atomic<int64_t> kinds;
   std::atomic<int64_t> error;
-  std::atomic<int64_t> countdown;  // an error or a kill strikes the operation that finds it at 0
+  std::atomic<int64_t> countdown;  // a fault that strikes once does so when this is at 0
   std::atomic<int64_t> struck;
 };
 
@@ -76,15 +76,23 @@ Fault Befall(Kind kind, const char* verb, int fd, const char* name = nullptr) {
   if (!IsFaulty(path)) return kNone;
   const std::string line =
       verb + (" " + path) + (name != nullptr ? "/" + std::string(name) : "") + "\n";
-  if (kind != kRead && write(trace, line.data(), line.size()) < 0) std::abort();
+  if (kind != kRead && kind != kRemove && write(trace, line.data(), line.size()) < 0) std::abort();
+  if (struct stat info{}; kind == kRead && fstat(fd, &info) == 0 && (info.st_mode & S_ISVTX) != 0) {
+    errno = EIO;
+    return kError;
+  }
   const auto fault = static_cast<Fault>(plan->fault.load());
   if (fault == kNone || (plan->kinds & kind) == 0) return kNone;
-  if ((fault == kError || fault == kKill) && plan->countdown-- != 0) return kNone;
+  const bool strikes_once = fault == kError || fault == kKill || fault == kHoldOne;
+  if (strikes_once && plan->countdown-- != 0) return kNone;
   if (fault == kErrors && plan->countdown-- > 0) return kNone;
   ++plan->struck;
   if (fault == kKill) raise(SIGKILL);
   if (fault == kSlow) usleep(500'000);
-  for (int waited_ms = 0; plan->fault == kHold && waited_ms < 120'000; ++waited_ms) usleep(1000);
+  const bool holds = fault == kHold || fault == kHoldOne;
+  for (int waited_ms = 0; holds && plan->fault == fault && waited_ms < 120'000; waited_ms += 10) {
+    usleep(10'000);
+  }
   errno = static_cast<int>(plan->error);
   return fault == kErrors ? kError : fault;
 }
@@ -129,7 +137,12 @@ int fallocate(int fd, int mode, off_t offset, off_t size) {
 
 // Under the directory, locks follow the rules of NFS, or with FAULTS_NO_LOCKS are not available.
 int flock(int fd, int operation) noexcept {
-  if (struct stat info{}; IsFaulty(PathOf(fd)) && fstat(fd, &info) == 0 && S_ISREG(info.st_mode)) {
+  if (struct stat info{}; IsFaulty(PathOf(fd)) && fstat(fd, &info) == 0) {
+    if (!S_ISREG(info.st_mode)) {
+      // NFS locks a directory on each host alone.
+      const bool is_alone = std::getenv("FAULTS_OWN_HOST") != nullptr;
+      return is_alone ? 0 : Unless(kNone, "flock", fd, operation);
+    }
     const bool has_locks = std::getenv("FAULTS_NO_LOCKS") == nullptr;
     const bool is_writable = (fcntl(fd, F_GETFL) & O_ACCMODE) != O_RDONLY;
     if (!has_locks || ((operation & LOCK_EX) != 0 && !is_writable)) {
@@ -150,6 +163,10 @@ int mkdirat(int fd, const char* name, mode_t mode) noexcept {
 
 int renameat(int from_fd, const char* from, int to_fd, const char* to) noexcept {
   return Unless(Befall(kOther, "rename", to_fd, to), "renameat", from_fd, from, to_fd, to);
+}
+
+int unlinkat(int fd, const char* name, int flags) noexcept {
+  return Unless(Befall(kRemove, "remove", fd, name), "unlinkat", fd, name, flags);
 }
 
 }  // extern "C"

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from processes import run
 
-ERROR, KILL, SHORT, HOLD, ERRORS, SLOW = 1, 2, 3, 4, 5, 6
-READS, WRITES, OTHERS = 1, 2, 4
+ERROR, KILL, SHORT, HOLD, ERRORS, SLOW, HOLD_ONE = 1, 2, 3, 4, 5, 6, 7
+READS, WRITES, OTHERS, REMOVALS = 1, 2, 4, 8
 _PLAN = struct.Struct("5q")
 
 
@@ -29,7 +29,7 @@ class FaultyDisk:
         self._plan.touch()
         self.arm(0)
 
-    def environ(self, io_uring=True, fallocate=True, locks=True):
+    def environ(self, io_uring=True, fallocate=True, locks=True, own_host=False):
         return {
             **os.environ,
             "LD_PRELOAD": str(self._library),
@@ -39,6 +39,7 @@ class FaultyDisk:
             **({} if io_uring else {"FAULTS_BLOCK_IO_URING": "1"}),
             **({} if fallocate else {"FAULTS_NO_FALLOCATE": "1"}),
             **({} if locks else {"FAULTS_NO_LOCKS": "1"}),
+            **({"FAULTS_OWN_HOST": "1"} if own_host else {}),
         }
 
     def call(self, function, *arguments):
@@ -51,13 +52,17 @@ class FaultyDisk:
         return pickle.loads(call.read_bytes())
 
     def arm(self, fault, kinds=WRITES | OTHERS, after=0, error=errno.EIO):
-        """ERROR and KILL strike once, `after` so many operations, which is when ERRORS begin.
+        """ERROR, KILL and HOLD_ONE strike once, `after` so many operations; ERRORS begin then.
 
         The others last until `mend`.
         """
         self._trace.write_text("")
         with self._plan.open("r+b") as plan:
             plan.write(_PLAN.pack(fault, kinds, error, after, 0))
+
+    def make_unreadable(self, file, unreadable=True):
+        """The sticky bit marks it, since root may read a file whatever its permissions."""
+        file.chmod(0o1644 if unreadable else 0o644)
 
     def mend(self):
         with self._plan.open("r+b") as plan:
@@ -67,7 +72,7 @@ class FaultyDisk:
         return _PLAN.unpack(self._plan.read_bytes())[-1]
 
     def trace(self):
-        """(verb, path) of all but reads since `arm`."""
+        """(verb, path) of all but reads and removals since `arm`."""
         lines = self._trace.read_text().splitlines()
         return [(verb, Path(path)) for verb, path in (line.split(" ", 1) for line in lines)]
 

@@ -340,3 +340,28 @@ def test_a_bad_latest_falls_back_too(attach, start_daemon, tmp_path, caplog, lat
     if latest is not None:
         (tmp_path / "latest").write_text(latest)
     assert loaded_step(engine, tmp_path) == 2 and "the newest good checkpoint" in caplog.text
+
+
+def test_an_unreadable_manifest_is_reported_and_the_rest_are_pruned(
+    attach, start_daemon, disk, caplog
+):
+    daemon = saving_daemon(start_daemon, disk)
+    engine = counter(attach, daemon, checkpoint={"dir": disk.path, "every_steps": 1, "keep": 1})
+
+    def save():
+        count(engine)
+        eventually(lambda: daemon.job()["snapshots"] == 0)
+
+    save()
+    manifest = disk.path / "global_step1" / "manifest.json"
+    disk.make_unreadable(manifest)
+    save()
+    save()
+    assert names_in(disk.path) == ["global_step1", "global_step3", "latest"]
+    warning = f"could be pruned: cannot read {manifest}: Input/output error"
+    assert warning in caplog.text and warning in daemon.zeroctl("status").stdout
+    disk.make_unreadable(manifest, False)
+    save()
+    assert names_in(disk.path) == ["global_step4", "latest"]
+    assert "pruned" not in daemon.zeroctl("status").stdout
+    engine.close()

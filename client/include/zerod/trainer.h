@@ -72,6 +72,9 @@ struct TrainerOptions {
   // This trainer keeps no copy of frozen tensors that have at least so many elements, so the
   // daemons may have those on GPUs. 0 means that it keeps all.
   uint64_t least_released_elements = 0;
+  // A checkpoint's path may lead to another disk on each node. A save then puts a whole checkpoint
+  // on the disk of every member that asks, and a load takes the newest that any member has.
+  bool node_local_storage = false;
 };
 
 struct Admission {

@@ -141,6 +141,7 @@ def load_config(
         step_timeout_s=settings["zerod.step_timeout_s"],
         reports=_reports(settings),
         prefers_universal=settings["checkpoint.load_universal"],
+        node_local_storage=settings["checkpoint.use_node_local_storage"],
         left_to_auto=tuple(sorted(settings.left_to_auto)),
         no_effect=tuple(settings.no_effect),
     )

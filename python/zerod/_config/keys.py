@@ -223,9 +223,10 @@ _TUNING_AND_REPORTS: dict[str, Key] = {
         use_gds"""
     ),
     "checkpoint.load_universal": Honoured(boolean, False),
+    "checkpoint.use_node_local_storage": Honoured(boolean, False),
     **_each(
         "checkpoint.",
-        "tag_validation use_node_local_storage parallel_write writer checkpoint_serialization",
+        "tag_validation parallel_write writer checkpoint_serialization",
         NoEffect(),
     ),
     "comms_logger": _idle_section("enabled verbose prof_all prof_ops debug"),

@@ -124,5 +124,6 @@ class Config:
     step_timeout_s: float
     reports: Reports
     prefers_universal: bool  # Among DeepSpeed's checkpoints.
+    node_local_storage: bool
     left_to_auto: tuple[str, ...]
     no_effect: tuple[str, ...]  # Paths of the keys met that do nothing here, for the caller to log.

@@ -212,6 +212,49 @@ TEST_F(ReadersTest, ASaveThatGetsNoFurtherEnds) {
   EXPECT_TRUE(Mentions(Job().last_save_error(), "daemon unix:d1 got no further"));
 }
 
+TEST_F(ReadersTest, MoreNodesThanAJobMayHaveSavesTakeTurnsAtTheirDisks) {
+  Start(1);
+  std::vector<PeerId> nodes;
+  for (uint64_t disk = 1; disk <= 2 * kMaxSaves; ++disk) {
+    v1::OpenRead open;
+    open.mutable_save()->set_directory("/root");
+    open.mutable_save()->set_disk(disk);
+    nodes.push_back(Read(open));
+  }
+  uint64_t pinned = 0;
+  for (const PeerId node : nodes) {
+    v1::SnapshotCommand pin;
+    pin.set_snapshot(++pinned);
+    pin.mutable_pin();
+    for (const PeerId daemon : daemons_) Report(daemon, AnswerTo(pin));
+    for (int commands = 0; commands < 2; ++commands) {
+      ASSERT_TRUE(Last(node).has_command());
+      v1::ReaderMessage answer;
+      *answer.mutable_report() = AnswerTo(Last(node).command());
+      Say(node, answer);
+    }
+    EXPECT_TRUE(Last(node).has_saved());
+    EXPECT_FALSE(Last(node).saved().has_error());
+  }
+}
+
+TEST_F(ReadersTest, PeriodicSavesDoNotQueueBehindOneThatHangs) {
+  v1::Attach attach = AttachOf(0, 1);
+  attach.mutable_periodic_save()->set_directory("/root");
+  attach.mutable_periodic_save()->set_every_steps(1);
+  const PeerId trainer = Attach(attach);
+  Offer(trainer, {0, 1, 2});
+  EndWrite(trainer);
+  peers_[trainer].inbox.clear();
+  Step(trainer);
+  Obey();
+  Step(trainer);
+  ASSERT_EQ(Job().snapshots(), 2U);
+  Pass(absl::Minutes(1));
+  EXPECT_EQ(Job().saving(), "/root/global_step1");
+  EXPECT_TRUE(Mentions(Job().last_save_error(), "global_step2: daemon unix:d1 got no further"));
+}
+
 TEST_F(ReadersTest, BeyondTheRootsAClientWritesAndItsLossFailsTheSave) {
   Start(2);
   const PeerId writer = Save("/rooted", 1);
