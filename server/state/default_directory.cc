@@ -82,6 +82,7 @@ absl::StatusOr<std::string> MakeDefaultDirectory(const std::string& state_home,
   const absl::Status made = io::Directory::Open(path, io::Directory::IfMissing::kCreate).status();
   // One that exists may hold jobs, so the daemon must open it or fail.
   if (!made.ok() && access(path.c_str(), F_OK) != 0) return made;
+  chmod(host.c_str(), S_IRWXU);  // whatever the umask, no other user may replace a job's files
   if (const absl::StatusOr<io::Directory> parent = io::Directory::Open(host); parent.ok()) {
     for (const std::string& name : parent->List().value_or(std::vector<std::string>())) {
       if (name != own) Tidy(*parent, name);

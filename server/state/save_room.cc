@@ -50,8 +50,7 @@ absl::Status SaveRoom::Claim::Raise(const std::string& job_id, uint64_t size_byt
                 others_bytes > 0 ? ", and its other named jobs " + FormatBytes(others_bytes) : "",
                 ", but its state directory ", directory.path(), " has room for ",
                 FormatBytes(room_bytes),
-                "; make room there, delete a job, give the daemon a larger --state-dir, or leave "
-                "zerod.job unset");
+                "; make room there, delete a job, or give the daemon a larger --state-dir");
   }
   room_->claims_.insert(this);
   job_id_ = job_id;

@@ -50,6 +50,7 @@ def test_with_default_flags_a_named_job_outlasts_a_stop(attach, start_daemon, st
     assert [daemon.stop() for daemon in daemons] == [0, 0]
     host = state_home / "zerod" / socket.gethostname()
     assert {file.parent for file in state_home.rglob("*.shard")} == {host / first, host / second}
+    assert host.stat().st_mode & 0o077 == 0
 
     refusal = run(BIN / "zerod", "--listen", second)
     assert refusal.returncode == 1 and "another cluster" in refusal.stderr
@@ -117,6 +118,20 @@ def test_a_crash_right_after_a_restart_loses_nothing(attach, cluster, stopped, k
         reader.close()
     assert_goes_on(attach, cluster.coordinator, oracle)
     assert not list(cluster.directory.glob("*/*.shard"))
+
+
+def test_with_etcd_a_crash_right_after_a_restart_loses_nothing(attach, electing):
+    oracle = keep(attach, electing)
+    for name in "abc":
+        electing.stop(name)
+    for killed in ("b", "abc", ""):
+        electing.start(*(name for name in "abc" if name not in electing.daemons))
+        electing.await_job(lambda status: status["phase"] == "idle")
+        for name in killed:
+            electing.kill(name)
+        if killed == "b":
+            electing.await_job(lambda status: status["phase"] == "suspended")
+    assert_goes_on(attach, electing, oracle)
 
 
 def test_a_trainer_in_its_first_step_after_a_restart_outlasts_a_crash(attach, cluster):
