@@ -1,6 +1,7 @@
 #include "client/loader.h"
 
 #include <algorithm>
+#include <limits>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -380,10 +381,15 @@ absl::StatusOr<v1::Loaded> LoadCheckpoint(const LoadOptions& options, const Load
 v1::OwnCheckpoint FindOwnCheckpoint(const LoadOptions& options, const LoadTarget& target) {
   v1::OwnCheckpoint own;
   if (options.foreign != nullptr) return own;
-  const auto candidates = CandidatesOf(options, target).value_or(checkpoint::Candidates());
-  for (const std::string& path : candidates.paths) {
+  v1::OwnCheckpoint unreadable;
+  unreadable.set_run("unreadable");
+  unreadable.set_created_us(std::numeric_limits<int64_t>::max());
+  const absl::StatusOr<checkpoint::Candidates> candidates = CandidatesOf(options, target);
+  if (!candidates.ok()) return checkpoint::IsReadFailure(candidates.status()) ? unreadable : own;
+  for (const std::string& path : candidates->paths) {
     const absl::StatusOr<io::Directory> folder = io::Directory::Open(path);
     const auto summary = folder.ok() ? checkpoint::ReadSummary(*folder) : folder.status();
+    if (checkpoint::IsReadFailure(summary.status())) return unreadable;
     if (!summary.ok()) continue;
     own.set_run(summary->lineage.run());
     own.set_step(summary->progress.step());

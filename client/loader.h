@@ -26,7 +26,7 @@ struct LoadTarget {
 absl::StatusOr<v1::Loaded> LoadCheckpoint(const LoadOptions& options, const LoadTarget& target);
 
 // What a load would take from this process's disk, judged by the manifests alone. It is empty if
-// that has none, or cannot be read.
+// that has none. One that cannot be read may be the newest, and so counts as that.
 v1::OwnCheckpoint FindOwnCheckpoint(const LoadOptions& options, const LoadTarget& target);
 
 }  // namespace zerod::client

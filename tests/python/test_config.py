@@ -68,6 +68,7 @@ def test_defaults():
         "tensor_parallel": 1,
         "reports": Reports(0, False, None),
         "prefers_universal": False,
+        "node_local_storage": False,
         "left_to_auto": (),
         "no_effect": (),
         "gathers_on_save": True,

@@ -21,7 +21,7 @@ from zerod._launch import Launch
 from zerod.errors import CheckpointError, ConfigError
 from zerod.hf._arguments import DEFAULT_CONFIG
 from zerod.hf._casts import EnginelessCasts
-from zerod.hf._document import Document
+from zerod.hf._document import NODE_LOCAL, Document
 from zerod.hf._dummies import replace_dummies
 from zerod.hf._optimizer import EngineOptimizer
 from zerod.hf._replacing import replacing
@@ -56,6 +56,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             document.put("gradient_clipping", 0)
         # As in accelerate, "auto" is the engine's default limit of 1.
         document.fill({"gradient_clipping": None})
+        if self.project_configuration.save_on_each_node:
+            document.put(NODE_LOCAL, True)
         self._adopt(document)
 
     def _adopt(self, document: Document) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import transformers
 
 from zerod._launch import Launch
-from zerod.hf._document import Document
+from zerod.hf._document import NODE_LOCAL, Document
 
 DEFAULT_CONFIG = {"zero_optimization": {"stage": 2}}
 
@@ -81,4 +81,6 @@ def make_document(args: Any, source: object) -> Document:
         }
     )
     document.fill({"scheduler.params.warmup_min_lr": 0})
+    if args.save_on_each_node:
+        document.put(NODE_LOCAL, True)
     return document

@@ -11,6 +11,8 @@ from zerod._config.checking import Settings
 from zerod._config.reading import read
 from zerod.errors import ConfigError
 
+NODE_LOCAL = "checkpoint.use_node_local_storage"
+
 
 class Document:
     def __init__(self, source: object) -> None:

@@ -7,6 +7,7 @@ import json
 import re
 from pathlib import Path
 
+from accelerate.utils import gather_object
 from transformers.trainer import TRAINER_STATE_NAME
 
 from zerod._logging import log
@@ -25,25 +26,39 @@ def mark_incomplete(folder: Path) -> None:
         (folder / name).unlink(missing_ok=True)
 
 
-def newest_complete(output_dir: str) -> str:
+def newest_complete(output_dir: str, of_any_node: bool = False) -> str:
     """Without one it raises a ValueError, as the stock Trainer does."""
     matches = (re.fullmatch(r"checkpoint-(\d+)", each.name) for each in Path(output_dir).glob("*"))
-    for match in sorted(filter(None, matches), key=lambda match: int(match[1]), reverse=True):
-        if _is_complete(folder := Path(output_dir, match[0])):
-            return str(folder)
-        log.warning("%s is passed over, since its save did not finish", folder)
-    raise ConfigError(f"{output_dir} has no complete checkpoint to resume from")
+    newest: list[tuple[int, str]] = []
+    for step, name in sorted(((int(m[1]), m[0]) for m in matches if m), reverse=True):
+        if is_complete(folder := Path(output_dir, name)):
+            newest.append((step, name))
+            break
+        where = " on this node" if of_any_node else ""
+        log.warning("%s is passed over%s, since its save did not finish", folder, where)
+    if of_any_node:
+        newest = gather_object(newest)
+    if not newest:
+        raise ConfigError(f"{output_dir} has no complete checkpoint to resume from")
+    return str(Path(output_dir, max(newest)[1]))
+
+
+def best_named_by(folder: str) -> str | None:
+    """The folder must be complete."""
+    state = json.loads(Path(folder, TRAINER_STATE_NAME).read_bytes())
+    best: str | None = state.get("best_model_checkpoint")
+    return best
 
 
 def check_complete(folder: str) -> None:
-    if not _is_complete(Path(folder)):
+    if not is_complete(Path(folder)):
         raise CheckpointError(
             f"{folder} has no whole {TRAINER_STATE_NAME}, so it is not a complete checkpoint; "
             "resume_from_checkpoint=True takes the newest one that is"
         )
 
 
-def _is_complete(folder: Path) -> bool:
+def is_complete(folder: Path) -> bool:
     """Any other error of reading is raised, since the checkpoint may be sound."""
     try:
         json.loads((folder / TRAINER_STATE_NAME).read_bytes())

@@ -26,8 +26,15 @@ from zerod.hf._accelerator import Accelerator, refuse_other_backends
 from zerod.hf._adapters import has_adapters, load_adapters, state_without_frozen_base
 from zerod.hf._arguments import TrainingArguments, make_document
 from zerod.hf._casts import cast_inputs
-from zerod.hf._document import Document
-from zerod.hf._folders import check_complete, has_engine_state, mark_incomplete, newest_complete
+from zerod.hf._document import NODE_LOCAL, Document
+from zerod.hf._folders import (
+    best_named_by,
+    check_complete,
+    has_engine_state,
+    mark_incomplete,
+    newest_complete,
+)
+from zerod.hf._nodes import complete_everywhere, shares_disk_with_lower_writer
 from zerod.hf._preemption import SaveAfterStep
 from zerod.hf._replacing import replacing
 
@@ -116,12 +123,14 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return self.accelerator._document.tensor_parallel
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if resume_from_checkpoint is True:
-            resume_from_checkpoint = newest_complete(self.args.output_dir)
-        elif resume_from_checkpoint:
-            check_complete(resume_from_checkpoint)
+        folder = self._find_checkpoint(resume_from_checkpoint) if resume_from_checkpoint else None
         self._saved_step = None
-        return super().train(resume_from_checkpoint, *args, **kwargs)
+        # Two nodes that write and delete the same files would get in each other's way.
+        on_each_node = self.args.save_on_each_node and not shares_disk_with_lower_writer(
+            self.args.output_dir, self.args.should_save
+        )
+        with replacing(self.args, save_on_each_node=on_each_node):
+            return super().train(folder, *args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         """The base class would not prepare the model if a reference model had been prepared, and
@@ -143,6 +152,21 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _make_document(self) -> Document:
         return make_document(self.args, self.args.deepspeed)
 
+    @property
+    def _has_own_disks(self) -> bool:
+        return self.accelerator._document.get(NODE_LOCAL) is True
+
+    def _find_checkpoint(self, asked: Any) -> str:
+        if asked is True:
+            asked = newest_complete(self.args.output_dir, of_any_node=self._has_own_disks)
+        folder: str = os.fspath(asked)
+        if self._has_own_disks:
+            complete_everywhere(folder)
+        check_complete(folder)
+        if self._has_own_disks and (best := best_named_by(folder)):
+            complete_everywhere(best)
+        return folder
+
     def _engines(self) -> list[Engine]:
         """The model's, with or without an optimizer."""
         return [each for each in open_engines() if each.module is vars(self).get("model")]
@@ -157,6 +181,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         super()._load_rng_state(checkpoint)
         if self.engine is not None and (splitting := self.engine._binding.splitting) is not None:
             splitting.group.share_random_state()
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)
+        # No node may mark the folder complete, and delete older ones, before all ranks have saved.
+        self.accelerator.wait_for_everyone()
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """`Accelerator.prepare` moves what this rank is to hold, unless it is needed earlier."""
@@ -282,5 +311,6 @@ _OVERRIDDEN = (
     "_save",
     "_save_checkpoint",
     "_save_optimizer_and_scheduler",
+    "_save_rng_state",
     "get_tp_size",
 )

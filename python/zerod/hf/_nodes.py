@@ -1,0 +1,80 @@
+"""Trainer's own files, where each node has its own disk. All ranks call each function."""
+
+import os
+import uuid
+from pathlib import Path
+
+from accelerate import PartialState
+from accelerate.utils import broadcast_object_list, gather_object
+from transformers.trainer import TRAINER_STATE_NAME
+
+from zerod.hf._folders import has_engine_state, is_complete
+
+_PIECE_BYTES = 32 << 20
+_ENGINE_FILES = "global_step*/*"
+_WEIGHT_FILES = ("model*.safetensors*", "pytorch_model*.bin*")
+_RANDOM_STATE = "rng_state_{}.pth"
+
+
+def shares_disk_with_lower_writer(directory: str, writes: bool) -> bool:
+    """Each rank that `writes` leaves a mark in the directory, and looks for the others'."""
+    marks = gather_object([f".zerod-mark-{uuid.uuid4().hex}"])
+    state = PartialState()
+    own = Path(directory, marks[state.process_index])
+    if writes:
+        own.parent.mkdir(parents=True, exist_ok=True)
+        own.touch()
+    try:
+        state.wait_for_everyone()
+        shares = any(Path(directory, mark).exists() for mark in marks[: state.process_index])
+        state.wait_for_everyone()
+    finally:
+        own.unlink(missing_ok=True)
+    return shares
+
+
+def complete_everywhere(folder: str) -> None:
+    """If any disk has the whole folder, the others get what Trainer will read from it.
+
+    The engine's checkpoint is left out, since the engine loads it from whichever rank has it.
+    """
+    rank, path = PartialState().process_index, Path(folder)
+    offers = gather_object([_sound_files(path)])
+    if not any(TRAINER_STATE_NAME in offer for offer in offers):
+        return
+    # The state comes last, since it marks the folder as complete.
+    for name in sorted(set().union(*offers), key=lambda name: (name == TRAINER_STATE_NAME, name)):
+        holders = [each for each, offer in enumerate(offers) if name in offer]
+        takers = {each for each in range(len(offers)) if _reads(each, name)} - set(holders)
+        if takers:
+            _copy(path / name, holders[0], takes=rank in takers)
+    PartialState().wait_for_everyone()
+
+
+def _sound_files(folder: Path) -> set[str]:
+    """Of a save that was cut short, only the random states, which no other disk has."""
+    if not is_complete(folder):
+        return {each.name for each in folder.glob(_RANDOM_STATE.format("*"))}
+    skipped = (_ENGINE_FILES, *_WEIGHT_FILES) if has_engine_state(str(folder)) else ()
+    names = (each.relative_to(folder) for each in folder.rglob("[!.]*") if each.is_file())
+    return {str(name) for name in names if not any(map(name.match, skipped))}
+
+
+def _reads(rank: int, name: str) -> bool:
+    return name == _RANDOM_STATE.format(rank) or not Path(name).match(_RANDOM_STATE.format("*"))
+
+
+def _copy(file: Path, source: int, takes: bool) -> None:
+    """Ranks that share a disk may all take it, so each replaces it at one stroke."""
+    gives = PartialState().process_index == source
+    temporary = file.with_name(f".{file.name}.{uuid.uuid4().hex}")
+    if takes:
+        file.parent.mkdir(parents=True, exist_ok=True)
+    with (
+        open(file if gives else os.devnull, "rb") as given,
+        open(temporary if takes else os.devnull, "wb") as taken,
+    ):
+        while piece := broadcast_object_list([given.read(_PIECE_BYTES)], source)[0]:
+            taken.write(piece)
+    if takes:
+        temporary.replace(file)
