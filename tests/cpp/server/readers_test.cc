@@ -255,6 +255,27 @@ TEST_F(ReadersTest, PeriodicSavesDoNotQueueBehindOneThatHangs) {
   EXPECT_TRUE(Mentions(Job().last_save_error(), "global_step2: daemon unix:d1 got no further"));
 }
 
+TEST_F(ReadersTest, AnAmendmentWaitsForASlowSaveButNotUntilItTimesOut) {
+  const PeerId trainer = Start(1)[0];
+  Save("/root");
+  Obey();
+  v1::SnapshotReport progress;
+  progress.set_snapshot(Command().snapshot());
+  v1::TrainerMessage message;
+  v1::Amend& amend = *message.mutable_amend();
+  *amend.mutable_spec() = Spec({{{8}, 2}, {{8}, 2}, {{2}, 0, kBuffer}, {{2}, 0, kBuffer}});
+  for (const int source : {0, 1, 2, -1}) amend.add_sources(source);
+  Say(trainer, message);
+  for (absl::Duration waited; waited < kStepTimeout / 2; waited += kTick) {
+    ASSERT_EQ(Job().snapshots(), 1U);
+    progress.set_written_bytes(progress.written_bytes() + 1);
+    Report(daemons_[0], progress);
+    Pass(kTick);
+  }
+  EXPECT_TRUE(Mentions(Job().last_save_error(), "half of step_timeout_s"));
+  EXPECT_TRUE(LastCommand().succession().goes_ahead());
+}
+
 TEST_F(ReadersTest, BeyondTheRootsAClientWritesAndItsLossFailsTheSave) {
   Start(2);
   const PeerId writer = Save("/rooted", 1);
