@@ -11,7 +11,7 @@ import disk_faults
 import zerod
 from checkpoint_files import names_in, read_slot
 from oracle import Dot, Language, Oracle, make_config, tokens, train
-from processes import eventually, free_ports
+from processes import TIMEOUT_S, eventually, free_ports
 from test_changed_parameters import adapt
 from test_checkpoint_faults import count, counter, loaded_step, saving_daemon
 
@@ -68,6 +68,7 @@ def test_a_job_changes_and_trains_on_and_later_saves_work(attach, start_daemon, 
     elif event == "drain":
         with first.start_zeroctl("drain", others[0].address) as drain:
             step_until_on(2)
+            drain.communicate(timeout=TIMEOUT_S)
         assert drain.returncode == 0
     else:
         adapt(model, engine.optimizer)
