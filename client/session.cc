@@ -29,9 +29,9 @@ constexpr bool kTrains = std::is_same_v<Outgoing, v1::TrainerMessage>;
 
 template <typename Outgoing, typename Incoming>
 auto Session<Outgoing, Incoming>::Open(const Address& coordinator, const Credentials& credentials,
-                                       const Outgoing& first, std::atomic<bool>* has_ended)
+                                       const Outgoing& first, const SessionHooks& hooks)
     -> absl::StatusOr<std::unique_ptr<Session>> {
-  std::unique_ptr<Session> session(new Session(coordinator));
+  std::unique_ptr<Session> session(new Session(coordinator, hooks));
   Session* const self = session.get();
   ZEROD_ASSIGN_OR_RETURN(
       self->stream_,
@@ -39,7 +39,7 @@ auto Session<Outgoing, Incoming>::Open(const Address& coordinator, const Credent
   self->stream_->Start(
       {.on_message = [self](const rpc::Message& bytes) { return self->OnMessage(bytes); },
        .on_end =
-           [self, has_ended](const absl::Status& status) {
+           [self, has_ended = hooks.has_ended](const absl::Status& status) {
              self->OnEnd(status);
              if (has_ended != nullptr) *has_ended = true;
            }});
@@ -71,6 +71,7 @@ bool Session<Outgoing, Incoming>::OnMessage(const rpc::Message& bytes) {
     end_.Update(Unavailable("the coordinator at ", name_, " broke the protocol"));
   } else if (message.has_pulse()) {
     pulse_ = message.pulse();
+    hooks_.on_pulse(pulse_);
   } else {
     inbox_.push_back(std::move(message));
   }

@@ -22,15 +22,21 @@
 
 namespace zerod::client {
 
+// They are called on the stream's thread.
+struct SessionHooks {
+  std::function<void(const v1::Pulse&)> on_pulse = [](const v1::Pulse&) {};
+  // It must outlive the session, and is set when the stream ends.
+  std::atomic<bool>* has_ended = nullptr;
+};
+
 // Thread-safe.
 template <typename Outgoing, typename Incoming>
 class Session {
  public:
-  // `has_ended`, if any, must outlive it, and is set when the stream ends.
   static absl::StatusOr<std::unique_ptr<Session>> Open(const Address& coordinator,
                                                        const Credentials& credentials,
                                                        const Outgoing& first,
-                                                       std::atomic<bool>* has_ended = nullptr);
+                                                       const SessionHooks& hooks = {});
 
   void Send(const Outgoing& message) { stream_->Send(rpc::Message(message)); }
   // The next message that is not a Pulse. Fails if the coordinator is silent for a lease.
@@ -50,7 +56,8 @@ class Session {
   v1::Pulse pulse();
 
  private:
-  explicit Session(const Address& coordinator) : name_(coordinator.ToString()) {
+  Session(const Address& coordinator, SessionHooks hooks)
+      : name_(coordinator.ToString()), hooks_(std::move(hooks)) {
     pulse_.set_lease_s(kDefaultLeaseS);
   }
   bool OnMessage(const rpc::Message& bytes);
@@ -58,6 +65,7 @@ class Session {
   absl::Status Silence() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
 
   const std::string name_;
+  const SessionHooks hooks_;
   std::atomic<bool> awaits_turn_ = false;
   absl::Mutex mutex_;
   std::deque<Incoming> inbox_ ABSL_GUARDED_BY(mutex_);
@@ -81,11 +89,11 @@ template <typename Outgoing, typename Incoming>
 absl::StatusOr<std::unique_ptr<Session<Outgoing, Incoming>>> OpenWithElected(
     Address& coordinator, const std::string& addresses, const Credentials& credentials,
     const Outgoing& first, absl::Duration timeout, const std::function<absl::Status()>& check,
-    std::atomic<bool>* has_ended = nullptr) {
+    const SessionHooks& hooks = {}) {
   constexpr absl::Duration kPatience = absl::Milliseconds(250);
   while (true) {
-    ZEROD_ASSIGN_OR_RETURN(auto session, (Session<Outgoing, Incoming>::Open(
-                                             coordinator, credentials, first, has_ended)));
+    ZEROD_ASSIGN_OR_RETURN(
+        auto session, (Session<Outgoing, Incoming>::Open(coordinator, credentials, first, hooks)));
     const auto end_wait = [&] {
       if (session->HasAnswered(absl::ZeroDuration())) return Unavailable("it has answered");
       return session->Health().ok() ? check() : session->Health();
@@ -100,7 +108,7 @@ absl::StatusOr<std::unique_ptr<Session<Outgoing, Incoming>>> OpenWithElected(
       if (found.ok() && !session->HasAnswered(absl::ZeroDuration())) coordinator = *found;
     }
     session.reset();
-    if (has_ended != nullptr) *has_ended = false;
+    if (hooks.has_ended != nullptr) *hooks.has_ended = false;
   }
 }
 

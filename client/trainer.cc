@@ -65,6 +65,25 @@ std::vector<std::string> Trainer::TakeFallbacks() {
 
 bool Trainer::IsCutOff() const { return impl_->is_cut_off; }
 
+bool Trainer::WasSentAway() const { return impl_->tidings.is_sent_away(); }
+
+std::string Trainer::TeamLoss() const { return impl_->tidings.team_loss(); }
+
+absl::Status Trainer::Hold() {
+  Impl& self = *impl_;
+  ZEROD_RETURN_IF_ERROR(self.ExpectWeights("Hold"));
+  if (!self.takes_holds) return absl::OkStatus();
+  v1::TrainerMessage message;
+  message.mutable_hold();
+  self.Send(std::move(message));
+  ZEROD_ASSIGN_OR_RETURN(const v1::CoordinatorMessage answer, self.Await(/*wants_held=*/true));
+  if (!answer.has_held()) return self.OutOfTurn();
+  self.seat.count = std::max(answer.held().trainers(), 1U);
+  return absl::OkStatus();
+}
+
+bool Trainer::HasPushed() const { return impl_->last_push.has_value(); }
+
 absl::Status Trainer::Push(std::span<const ConstView> views, const Contribution& contribution) {
   Impl& self = *impl_;
   ZEROD_ASSIGN_OR_RETURN(Impl::Task push, self.PreparePush(views, contribution));

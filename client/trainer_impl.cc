@@ -72,6 +72,7 @@ absl::Status Trainer::Impl::OpenLanes(const v1::Admitted& admitted) {
   restore_from = admitted.restore_from();
   lineage = admitted.lineage();
   is_durable = admitted.is_durable();
+  takes_holds = admitted.takes_holds();
   has_weights = !admission.needs_weights;
 
   job->SetPlacement(admitted.placement(), coordinator);
@@ -114,13 +115,15 @@ absl::Status Trainer::Impl::OpenLanes(const v1::Admitted& admitted) {
 
 absl::StatusOr<v1::CoordinatorMessage> Trainer::Impl::Knock(const v1::TrainerMessage& attach) {
   const absl::Time give_up = absl::Now() + step_timeout();
+  const client::SessionHooks hooks{[this](const v1::Pulse& pulse) { tidings.Hear(pulse); },
+                                   &is_cut_off};
   while (true) {
     session.reset();
     is_cut_off = false;
     ZEROD_ASSIGN_OR_RETURN(
         session, (client::OpenWithElected<v1::TrainerMessage, v1::CoordinatorMessage>(
                      coordinator, options.address, options.credentials, attach, step_timeout(),
-                     [this] { return client::CheckInterrupt(options.interrupted); }, &is_cut_off)));
+                     [this] { return client::CheckInterrupt(options.interrupted); }, hooks)));
     absl::StatusOr<v1::CoordinatorMessage> answer = Await();
     if (!absl::IsAlreadyExists(answer.status()) || absl::Now() >= give_up) return answer;
     failure = absl::OkStatus();
@@ -278,7 +281,7 @@ absl::StatusOr<std::vector<client::Part>> Trainer::Impl::PartsToHash(
   return parts;
 }
 
-absl::StatusOr<v1::CoordinatorMessage> Trainer::Impl::Await() {
+absl::StatusOr<v1::CoordinatorMessage> Trainer::Impl::Await(bool wants_held) {
   if (unread) return *std::exchange(unread, std::nullopt);
   // The coordinator times each phase, and names the culprit. This only backs it up.
   const absl::Duration backstop = 5 * step_timeout() + kLongWait;
@@ -290,6 +293,8 @@ absl::StatusOr<v1::CoordinatorMessage> Trainer::Impl::Await() {
     return client::CheckInterrupt(options.interrupted);
   });
   absl::StatusOr<v1::CoordinatorMessage> message = session->Await(deadline);
+  // A Hold that was cancelled has left its answer.
+  while (!wants_held && message.ok() && message->has_held()) message = session->Await(deadline);
   if (message.ok()) stamp = message->stamp();
   if (message.ok() || absl::IsCancelled(message.status())) return message;
   return End(message.status());

@@ -15,6 +15,7 @@
 #include "client/data_path.h"
 #include "client/reading.h"
 #include "client/session.h"
+#include "client/tidings.h"
 #include "common/tensor_set.h"
 #include "zerod/trainer.h"
 
@@ -37,7 +38,7 @@ class Trainer::Impl {
 
   // trainer_rejoin.cc
   // One try, at the coordinator that was just found.
-  absl::Status AttachAgain();
+  absl::Status AttachAgain(bool resumes);
   // Keeps the fingerprints. The device has `patience` to become idle, and as much to give the
   // lanes' memory back. After an error, or an interrupt, the lanes are gone all the same, but their
   // memory may stay, and no others are to be opened.
@@ -80,7 +81,7 @@ class Trainer::Impl {
   absl::StatusOr<std::vector<client::Part>> PartsToHash(std::span<const ConstView> views) const;
 
   // The coordinator's next word, whose stamp holds from then on.
-  absl::StatusOr<v1::CoordinatorMessage> Await();
+  absl::StatusOr<v1::CoordinatorMessage> Await(bool wants_held = false);
   void Send(v1::TrainerMessage message);
   v1::Request Header() const;
   ReaderOptions AsReader() const;
@@ -96,6 +97,7 @@ class Trainer::Impl {
   std::shared_ptr<client::JobMap> job = std::make_shared<client::JobMap>();
   Admission admission;
   std::atomic<bool> is_cut_off = false;
+  client::Tidings tidings;
   std::unique_ptr<client::TrainSession> session;
   std::unique_ptr<client::DataPath> data;
   absl::Status failure;
@@ -121,6 +123,8 @@ class Trainer::Impl {
   v1::Lineage lineage;  // the job's, as of the admission
   bool is_restoring = false;
   bool is_durable = false;
+  bool takes_holds = false;
+  bool cannot_resume = false;              // the job has gone on, or back
   bool has_given_up = false;               // on rejoining
   std::vector<uint64_t> old_fingerprints;  // while it has no lanes
 

@@ -81,7 +81,7 @@ absl::Status Trainer::Impl::FollowMove() {
   return OnNewLanes(status);
 }
 
-absl::Status Trainer::Impl::AttachAgain() {
+absl::Status Trainer::Impl::AttachAgain(bool resumes) {
   ZEROD_RETURN_IF_ERROR(CloseLanes(step_timeout()));
   failure = push_failure = absl::OkStatus();
   is_ending = is_cut_off = false;
@@ -90,12 +90,13 @@ absl::Status Trainer::Impl::AttachAgain() {
   decided.reset();
   last_push.reset();
   grant.reset();
-  abandon.clear();
+  if (!resumes) abandon.clear();
   v1::TrainerMessage message;
   ZEROD_ASSIGN_OR_RETURN(*message.mutable_attach(), client::MakeAttach(options, {}));
   *message.mutable_attach()->mutable_spec() = job->spec;
   message.mutable_attach()->set_run(run);
   message.mutable_attach()->set_has_stepped(has_stepped);
+  if (resumes) *message.mutable_attach()->mutable_resumes() = stamp;
   ZEROD_ASSIGN_OR_RETURN(const v1::CoordinatorMessage answer, Knock(message));
   return answer.has_admitted() ? OpenLanes(answer.admitted()) : OutOfTurn();
 }
@@ -128,7 +129,26 @@ bool Trainer::MayRejoin() const {
          IsTransient(impl_->failure);
 }
 
-absl::Status Trainer::Rejoin() {
+bool Trainer::MayResume() const {
+  const Impl& self = *impl_;
+  if (!self.takes_holds || self.cannot_resume || self.has_given_up) return false;
+  if (!(self.Usable().ok() ? IsCutOff() : MayRejoin())) return false;
+  // What is left of a team takes no more steps, so nothing depends on what it had pushed.
+  if (!TeamLoss().empty()) return true;
+  return WasSentAway() && self.turn == Impl::Turn::kComputing && !HasPushed();
+}
+
+absl::StatusOr<bool> Trainer::Resume() {
+  if (!MayResume()) return false;
+  const absl::Status status = Return(/*resumes=*/true);
+  if (impl_->cannot_resume) return false;
+  ZEROD_RETURN_IF_ERROR(status);
+  return true;
+}
+
+absl::Status Trainer::Rejoin() { return Return(/*resumes=*/false); }
+
+absl::Status Trainer::Return(bool resumes) {
   Impl& self = *impl_;
   if (self.Usable().ok()) {
     absl::Status why = self.session->Health(kPause);
@@ -148,8 +168,14 @@ absl::Status Trainer::Rejoin() {
     if (found.ok()) {
       self.coordinator = *found;
       const v1::Stamp before = self.stamp;
-      if (status = self.AttachAgain(); status.ok()) status = Restore();
-      if (status.ok()) return status;
+      if (status = self.AttachAgain(resumes); status.ok()) status = Restore();
+      // A rejoin that is cut short has forgotten what was pushed, so no Resume may follow it.
+      self.cannot_resume =
+          resumes ? absl::IsFailedPrecondition(status) || absl::IsNotFound(status) : !status.ok();
+      if (status.ok()) {
+        self.tidings.Reset(/*with_team=*/!resumes);
+        return status;
+      }
       const bool was_admitted = !SameStamp(before, self.stamp);
       // A job that goes back to a checkpoint may have to wait for a daemon with room.
       may_pass = was_admitted ? IsTransient(status) && ++admissions < kMostAdmissions
@@ -158,7 +184,7 @@ absl::Status Trainer::Rejoin() {
     }
     self.End(loss).IgnoreError();
     self.failure = loss;
-    if (absl::IsCancelled(status)) return status;
+    if (absl::IsCancelled(status) || (resumes && self.cannot_resume)) return status;
     if (!may_pass || absl::Now() >= give_up) {
       self.has_given_up = true;
       const bool is_news = found.ok() ? !absl::IsNotFound(status) : self.is_durable;

@@ -13,6 +13,7 @@ add_library(zerod_server STATIC
   coordinator/readers.cc coordinator/readers_saves.cc coordinator/service.cc coordinator/verdict.cc
   coordinator/step_clock.cc coordinator/cluster_creation.cc coordinator/copies.cc
   coordinator/job_copies.cc coordinator/job_records.cc coordinator/journal.cc
+  coordinator/departures.cc
   coordinator/reach.cc coordinator/scrubber.cc coordinator/stripes.cc
   shard/chunk.cc shard/coordinator_link.cc shard/gate.cc shard/saver.cc shard/shard.cc
   shard/shard_frames.cc shard/shard_host.cc shard/snapshots.cc shard/store.cc shard/undo_log.cc

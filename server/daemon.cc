@@ -312,10 +312,12 @@ RpcServer::Methods Daemon::Parts::Methods() {
 absl::Status Daemon::Parts::Depart() {
   absl::Duration waited;
   uint64_t traffic = DiskTraffic();
-  return link.Depart([&] {
+  // A timeout may be shorter than the time between pings, so half of it is kept for parking.
+  return link.Depart(shutdown_timeout / 2, [&] {
     ++save_steps;  // this wait keeps its own deadline
     const uint64_t before = std::exchange(traffic, DiskTraffic());
-    waited = before == traffic ? waited + Deadline::kSlice : absl::ZeroDuration();
+    const bool gets_further = link.TakeAwaitsStep() || before != traffic;
+    waited = gets_further ? absl::ZeroDuration() : waited + Deadline::kSlice;
     // A fixed coordinator must also tell the other daemons to keep their shards.
     const bool risks_state = (coordinator && !election) || !shards.AreAllKept();
     return waited < (risks_state ? shutdown_timeout : std::min(shutdown_timeout, lease));
@@ -414,7 +416,12 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& optio
 absl::Status Daemon::Save() {
   parts_->is_stopping = true;
   if (parts_->election) parts_->election->Withdraw();
-  if (!parts_->state) return absl::OkStatus();
+  if (!parts_->state) {
+    // It saves nothing, but jobs that go on without it are to finish their steps first.
+    const bool is_of_use = parts_->election || (!parts_->coordinator && !parts_->shards.IsEmpty());
+    if (is_of_use && parts_->shards.AreAllKept()) parts_->Depart().IgnoreError();
+    return absl::OkStatus();
+  }
   parts_->rpc->SetServing(false);
   absl::Status status = parts_->Depart();
   if (parts_->election) parts_->election->Resign();

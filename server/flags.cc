@@ -156,7 +156,7 @@ std::variant<Flags, int> ParseFlags(int argc, char** argv) {
   app.add_flag("--no-state-dir", wants_no_state, "Save nothing, so that a stop ends its jobs")
       ->excludes(state_dir);
   AddDuration(app, "--shutdown-timeout", options.shutdown_timeout, absl::Milliseconds(1),
-              "How long that save may go without getting further");
+              "How long that save may go without getting further; an open step gets half");
   AddFlag(app, "--memory", "SIZE",
           "The budget for state, staging and snapshots, like 64GiB [80% of the limit]",
           [&](const std::string& text) {

@@ -86,12 +86,16 @@ class PyTrainer : public Caller {
 
   void Rejoin() {
     Run([&] { return trainer_->Rejoin(); });
-    turn_ = Turn::kComputing;
+    BeginMembership();
     decision_.reset();
     written_.reset();
     loaded_.reset();
-    pushing_.clear();
-    fetching_.clear();
+  }
+
+  bool Resume() {
+    const bool has_resumed = Get([&] { return trainer_->Resume(); });
+    if (has_resumed) BeginMembership();
+    return has_resumed;
   }
 
   void Seal(double weight, const std::optional<Commit>& commit, const std::optional<Share>& share) {
@@ -210,6 +214,12 @@ class PyTrainer : public Caller {
  private:
   enum class Turn { kComputing, kMeasuring, kCommitting, kDeciding };
 
+  void BeginMembership() {
+    turn_ = Turn::kComputing;
+    pushing_.clear();
+    fetching_.clear();
+  }
+
   Turn turn_ = Turn::kComputing;
   std::optional<double> norm_;
   std::optional<Decision> decision_;
@@ -300,6 +310,12 @@ void BindTrainer(nb::module_& module) {
       .def("is_cut_off", [](const PyTrainer& self) { return self->IsCutOff(); })
       .def("may_rejoin", [](const PyTrainer& self) { return self->MayRejoin(); })
       .def("rejoin", &PyTrainer::Rejoin)
+      .def("hold", [](PyTrainer& self) { self.Run([&] { return self->Hold(); }); })
+      .def("has_pushed", [](const PyTrainer& self) { return self->HasPushed(); })
+      .def("was_sent_away", [](const PyTrainer& self) { return self->WasSentAway(); })
+      .def("team_loss", [](const PyTrainer& self) { return self->TeamLoss(); })
+      .def("may_resume", [](const PyTrainer& self) { return self->MayResume(); })
+      .def("resume", &PyTrainer::Resume)
       .def_prop_ro(
           "seat",
           [](const PyTrainer& self) { return std::pair(self->seat().index, self->seat().count); })

@@ -15,6 +15,7 @@ from zerod._reader import Reader, Snapshot, connect
 from zerod._stepper import StepResult
 from zerod.accelerator import get_accelerator
 from zerod.errors import (
+    BatchLost,
     CheckpointError,
     ConfigError,
     NonFiniteGradient,
@@ -28,6 +29,7 @@ from zerod.errors import (
 __version__ = version("zerod")
 
 __all__ = [
+    "BatchLost",
     "CheckpointError",
     "ConfigError",
     "DeepSpeedEngine",

@@ -8,7 +8,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -21,7 +21,7 @@ from torch.utils.hooks import RemovableHandle
 
 from zerod._connection import Connection
 from zerod._hook import Hook
-from zerod._tensors import JobTensor, export, is_plain
+from zerod._tensors import JobTensor, is_plain
 from zerod.errors import ZerodError
 
 # Smaller tensors share a fetch, so that they share its round trip.
@@ -127,7 +127,7 @@ class Arrivals:
 
     def wait(self, last: _Fetch | None = None, recovers: bool = True) -> None:
         """For all, or up to the `last`. Those that it fails to get stay guarded."""
-        with self.lock:
+        with self.lock, nullcontext() if recovers else self._connection.without_resuming():
             while self._fetches and (last is None or last in self._fetches):
                 if self._has_come(self._fetches[0]):
                     self._release_first()
@@ -155,14 +155,14 @@ class Arrivals:
 
     def _start_fetch(self, tensors: list[JobTensor]) -> Callable[[], bool]:
         connection = self._connection
-        arrays = [(tensor.target, export(tensor.value())) for tensor in tensors]
-        ticket = connection.transfers.start_fetch(arrays, remember=True)
-        rejoins = connection.rejoins  # A ticket lasts as long as the membership.
+        values = [(tensor.target, tensor.value()) for tensor in tensors]
+        ticket = connection.transfers.start_fetch(values, remember=True)
+        rejoins = connection.rejoins  # A rejoin ends every ticket.
 
         def has_come() -> bool:
             if rejoins == connection.rejoins:
                 with connection.drifting():
-                    connection.trainer.await_fetch(ticket)
+                    connection.transfers.await_fetch(ticket)
                     return True
             return False
 

@@ -48,14 +48,33 @@ class Attendance:
         self._timeout_s = timeout_s
         self._expected = world_size
         self._is_behind = False  # The others have taken steps without this rank.
-        self._unreviewed: tuple[int, int] | None = None  # The steps and trainers at a rejoin.
+        self._has_returned = False  # And has yet to see whether the others have.
         self._waits_since: float | None = None  # For ranks that are rejoining.
         self._loss = ""
 
-    def before_step(self) -> None:
-        """Raises TrainerLost. After a rejoin, it waits for ranks that are still unaware."""
-        if self._unreviewed is not None:
-            self._review(*self._unreviewed, "not all have rejoined the job", self._timeout_s)
+    def await_others(self, steps: int, count: Callable[[], int | None]) -> None:
+        """Before a seal. After a restart, it waits for the ranks that have yet to notice it.
+
+        `count` tells how many trainers the step has by now, or None if this one is cut off.
+        """
+        start = time.monotonic()
+        reminder = start + _REMINDER_S
+        while self._has_returned and self._world_size > 1 and (trainers := count()) is not None:
+            if not self._is_short(trainers):
+                break
+            answers = self._read_answers()
+            if answers is None or time.monotonic() - start >= self._timeout_s:
+                self._review(steps, trainers, "not all have rejoined the job")
+                break
+            away = [answer for answer in answers if answer in (_CLOSED, _REJOINING)]
+            if trainers + len(away) >= self._world_size:
+                self._expected = trainers + away.count(_REJOINING)
+                break
+            if time.monotonic() >= reminder:
+                reminder += _REMINDER_S
+                log.warning("still waiting for the other ranks to come back into the job")
+            time.sleep(_POLL_S)
+        self._has_returned = False
         self.raise_loss()
 
     def raise_loss(self) -> None:
@@ -73,15 +92,19 @@ class Attendance:
             trouble = "it ended while the step was being decided"
         if self._is_behind and " left " in trouble:  # The others have run out of batches first.
             self._expected = trainers
-        self._review(decision.step, trainers, trouble, _ANSWER_S)
+        self._review(decision.step, trainers, trouble)
 
     def note_rejoining(self) -> None:
         self._say(_REJOINING)
 
     def note_return(self, steps: int, trainers: int, has_missed_steps: bool) -> None:
         self._is_behind |= has_missed_steps
-        self._unreviewed = steps, trainers
+        self._has_returned = True
         self._say(_present(steps, trainers))
+
+    def note_resuming(self) -> None:
+        self._has_returned = True
+        self._say("")
 
     def note_closing(self) -> None:
         """For `engine.close()`, which lets the others go on unless the script is failing."""
@@ -90,19 +113,21 @@ class Attendance:
             self.would_be_missed = False
         self._store = None  # Rank 0's serves for as long as it is kept.
 
-    def _review(self, steps: int, trainers: int, trouble: str, patience_s: float) -> None:
+    def _is_short(self, trainers: int) -> bool:
         is_enough = self._least < self._world_size and trainers >= self._least
-        if self._world_size > 1 and trainers < self._expected and not (is_enough or self._loss):
-            answers = self._call_roll(_present(steps, trainers), patience_s)
+        return self._world_size > 1 and trainers < self._expected and not (is_enough or self._loss)
+
+    def _review(self, steps: int, trainers: int, trouble: str) -> None:
+        if self._is_short(trainers):
+            answers = self._call_roll(_present(steps, trainers))
             if answers is None:
                 # Without the store, a rank that has left quietly between steps counts as closed.
                 self._loss = trouble and f"a rank is gone at step {steps}: {trouble}"
             elif self._awaits_returns(answers):
-                self._unreviewed = None
                 return time.sleep(_REJOIN_PAUSE_S)
             elif gone := _ranks_with("", answers) or _ranks_with(_REJOINING, answers):
                 self._loss = f"{_name(gone)} gone at step {steps}" + f": {trouble}" * bool(trouble)
-        self._expected, self._unreviewed, self._waits_since = trainers, None, None
+        self._expected, self._waits_since = trainers, None
 
     def _awaits_returns(self, answers: list[str]) -> bool:
         if not all(answers) or _REJOINING not in answers:
@@ -110,8 +135,18 @@ class Attendance:
         self._waits_since = self._waits_since or time.monotonic()
         return time.monotonic() - self._waits_since < min(_REJOIN_S, self._timeout_s)
 
-    def _call_roll(self, present: str, patience_s: float) -> list[str] | None:
+    def _call_roll(self, present: str) -> list[str] | None:
         """Each rank's answer, which is empty if it is absent. None if the store does not work."""
+        self._say(present)
+        deadline = time.monotonic() + _ANSWER_S
+        while (texts := self._read_answers()) is not None:
+            answers = [text if text in (present, _CLOSED, _REJOINING) else "" for text in texts]
+            if all(answers) or time.monotonic() >= deadline:
+                return answers
+            time.sleep(_POLL_S)
+        return None
+
+    def _read_answers(self) -> list[str] | None:
         if (store := self._store) is None:
             return None
         keys = [str(rank) for rank in range(self._world_size)]
@@ -119,17 +154,9 @@ class Attendance:
         def read() -> list[str]:
             for key in [] if store.check(keys) else keys:
                 store.compare_set(key, "", "")  # Reading waits for a key that is missing.
-            texts = [text.decode() for text in store.multi_get(keys)]
-            return [text if text in (present, _CLOSED, _REJOINING) else "" for text in texts]
+            return [text.decode() for text in store.multi_get(keys)]
 
-        self._say(present)
-        deadline, reminder = time.monotonic() + patience_s, time.monotonic() + _REMINDER_S
-        while (answers := _in_time(read)) and not all(answers) and time.monotonic() < deadline:
-            if time.monotonic() >= reminder:
-                reminder += _REMINDER_S
-                log.warning("%s still awaited in the job", _name(_ranks_with("", answers)))
-            time.sleep(_POLL_S)
-        return answers
+        return _in_time(read)
 
     def _say(self, text: str) -> None:
         if (store := self._store) is not None:

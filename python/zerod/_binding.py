@@ -68,6 +68,9 @@ class Binding:
     def meet(self, call: Call) -> None:
         """Before a call that waits for all trainers at the coordinator."""
         self.weights.released.clear()
+        if call in ("step", "change_of_parameters"):
+            # So all of a team are in the job before any of it goes to the coordinator.
+            self._connection.hold()
         if self.team is not None:
             self.finish_gathering()
             self.team.meet(call)
@@ -126,7 +129,7 @@ class Binding:
     def follow_placement(self) -> None:
         """After chunks have moved, or may have. All of a team call it."""
         self._connection.transfers.follow_placement()
-        if self.team is not None:
+        if self.team is not None and self.team.is_whole:
             self.weights.released.clear()
             self.team.bind(self.tensors)
             self.weights.expect(range(len(self.tensors)))

@@ -1,9 +1,10 @@
 """Attaching to the job, and leaving it."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import astuple
+from typing import TypeVar
 
 import torch
 from torch.optim import Optimizer
@@ -18,12 +19,21 @@ from zerod._logging import log
 from zerod._meeting import Invitation, Meeting
 from zerod._private_daemon import await_exit
 from zerod._rules import rule_of
+from zerod._team_loss import TeamLoss
 from zerod._tensors import JobTensor
 from zerod._transfers import Transfers
 from zerod.errors import ConfigError, Unavailable, ZerodError
 
+_T = TypeVar("_T")
+
 
 class Connection:
+    """There are two ways back into the job. After `rejoin`, the open step is void.
+
+    A trainer that a daemon's orderly stop has sent away before it had pushed may `resume` instead,
+    and goes on as if nothing had happened. Once it has pushed, its `hold` makes that stop wait.
+    """
+
     def __init__(
         self,
         config: Config,
@@ -42,6 +52,12 @@ class Connection:
         self.adopt: Adopt = self.accelerator.adopt if self.accelerator else lambda _: None
         self.rejoins = 0
         self.has_rejoined = False  # And has yet to catch up with the job.
+        self.resumes = 0
+        self.team_loss = TeamLoss(self, config.elastic)
+        # zerod's loader deals a void step again, and a private daemon never restarts.
+        self.keeps_batches = config.loader is None and config.address is not None
+        self._was_sent_away = False  # Before it rejoined.
+        self._may_wait = True
         self._has_told_of_loss = False
         self._pid = os.getpid()
         self._meeting = Meeting(config, launch)
@@ -138,10 +154,64 @@ class Connection:
     def rejoin(self) -> None:
         """Raises the cause of the loss if it cannot. All of a team must call it."""
         self.rejoins += 1
+        self._was_sent_away = self.was_sent_away
         self.has_rejoined = True
         self.attendance.note_rejoining()
+        self.transfers.forget_fetches()
         self.trainer.rejoin()
         self._has_told_of_loss = False
+
+    @property
+    def was_sent_away(self) -> bool:
+        """By a daemon's orderly stop, since it last caught up or resumed."""
+        return (self.has_rejoined and self._was_sent_away) or self.trainer.was_sent_away()
+
+    def resume(self) -> bool:
+        """Returns whether it was cut off, and is back with nothing lost. It needs no other rank."""
+        if not (self.usable and self._may_wait and self.trainer.may_resume()):
+            return False
+        is_wanted = self.team_loss.may_return_alone
+        if not (is_wanted if self.trainer.team_loss() else self.keeps_batches):
+            return False
+        if not self.trainer.resume():
+            return False
+        self.resumes += 1
+        self._has_told_of_loss = False
+        self.attendance.note_resuming()
+        self.transfers.follow_placement()
+        log.info("back in job '%s', with nothing lost", self.job)
+        return True
+
+    def resuming(self, call: Callable[[], _T]) -> _T:
+        """For a call that may be repeated."""
+        while True:
+            try:
+                return call()
+            except ZerodError:
+                if not self.resume():
+                    raise
+
+    @contextmanager
+    def without_resuming(self) -> Iterator[None]:
+        """For a caller that must not wait for a daemon's return."""
+        before, self._may_wait = self._may_wait, False
+        try:
+            yield
+        finally:
+            self._may_wait = before
+
+    def hold(self) -> None:
+        """Before anything that could not be done again after a daemon's restart."""
+        if self.keeps_batches and not self.trainer.has_pushed():
+            self.count_trainers()
+
+    def count_trainers(self) -> int | None:
+        """Holds the open attempt, and returns how many it has now. None if this one is adrift."""
+        if not self.has_rejoined:
+            with self.drifting():
+                self.resuming(self.trainer.hold)
+                return self.trainer.seat[1]
+        return None
 
     def review_gpu_memory(self, new_tensors: list[JobTensor] | None = None) -> None:
         """After a step's last backward, when its need of memory is known.
@@ -207,7 +277,7 @@ def _accelerator_of(device: torch.device) -> Accelerator | None:
 def _attendance(
     config: Config, launch: Launch, invitation: Invitation, roster: TeamRoster | None, trains: bool
 ) -> Attendance:
-    """zerod's loader deals a lost rank's data to the others, and a single team ends as one."""
+    """zerod's loader deals a lost rank's data to the others, and a single team has `TeamLoss`."""
     is_one_team = roster is not None and len(roster.launch_ranks) == launch.world_size
     timeout_s = config.step_timeout_s
     if config.elastic or config.loader is not None or is_one_team or not trains:

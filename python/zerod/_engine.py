@@ -162,6 +162,9 @@ class Engine(nn.Module):
             args, kwargs = tree_map_only(torch.Tensor, _to_half, (args, kwargs))
         try:
             return self.module(*args, **kwargs)
+        except RuntimeError as error:  # A `with` here would cut a compiled graph in two.
+            self._connection.team_loss.explain(error)
+            raise
         except KeyboardInterrupt:
             self._binding.end_forwards()
             raise
@@ -185,7 +188,8 @@ class Engine(nn.Module):
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             raise ConfigError("engine.backward takes the loss, a tensor of one element")
         number = None if weight is None else float(weight)
-        divisor = self._stepper.backward(loss, number, retain_graph, not scale_wrt_gas)
+        with self._connection.team_loss.naming():
+            divisor = self._stepper.backward(loss, number, retain_graph, not scale_wrt_gas)
         if self._stepper.is_boundary:
             self._connection.review_gpu_memory()
         return loss / divisor
@@ -205,7 +209,8 @@ class Engine(nn.Module):
                 f"gradient_clipping is {config.gradient_clipping:g}, so a max_norm of "
                 f"{max_norm:g} has no effect"
             )
-        return self._stepper.measure(float(max_norm))
+        with self._connection.team_loss.naming():
+            return self._stepper.measure(float(max_norm))
 
     def step(self) -> StepResult | None:
         """Call it after every micro-batch. Returns None between accumulation boundaries.
@@ -214,7 +219,9 @@ class Engine(nn.Module):
         with `overlap_step`, each is waited for when it is first used.
         """
         self._need_optimizer()
-        if (result := self._stepper.step()) is not None:
+        with self._connection.team_loss.naming():
+            result = self._stepper.step()
+        if result is not None:
             self._connection.report_gpu_memory()
         return result
 
@@ -361,6 +368,9 @@ class Engine(nn.Module):
             raise ZerodError(
                 "at stage 3, no forward pass can come between clip_grad_norm_ and step"
             )
+        is_training = self.module.training and torch.is_grad_enabled()
+        if is_training and self._connection.usable and not self._stepper.is_measured:
+            self._stepper.before_training_forward()
         # At stage 3 the model's own hook does it.
         if self._connection.usable and self._config.stage < 3 and not self._stepper.is_measured:
             self._binding.follow_changes_in_forward()
@@ -492,8 +502,9 @@ def _shut_down(
             log.warning("closing in mid-step drops %d micro-batches", gradients.micro_batches)
         with suppress(ZerodError):
             weights.arrivals.wait(recovers=is_used)
-            if named and weights.has_unsent_edits():
-                log.warning("edits of weights since the last step did not reach the job")
+            with connection.without_resuming():
+                if named and weights.has_unsent_edits():
+                    log.warning("edits of weights since the last step did not reach the job")
         if binding.has_the_jobs_groups() and not connection.has_rejoined:
             state = progress.state_for_leaving()
         if binding.team is not None:

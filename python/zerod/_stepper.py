@@ -1,7 +1,8 @@
 """Takes a trainer from micro-batch to step, and back into its job after it has been cut off.
 
 A trainer that loses its membership in mid-step is adrift: it computes on, but pushes nothing.
-At the boundary it rejoins, catches up with the job, and reports the step as void.
+At the boundary it rejoins, catches up with the job, and reports the step as void. With the script's
+own loader, a daemon's orderly stop does not lead there: see `Connection`.
 """
 
 import math
@@ -20,7 +21,7 @@ from zerod._connection import Connection
 from zerod._logging import log
 from zerod._progress import Progress
 from zerod._rules import Values, hyperparameters, rule_of
-from zerod.errors import ConfigError, RolledBack, ZerodError
+from zerod.errors import BatchLost, ConfigError, RolledBack, Unavailable, ZerodError
 
 _T = TypeVar("_T")
 _SAT_OUT = (
@@ -58,6 +59,7 @@ class Stepper:
         self._checkpoints = checkpoints
         self._job_id = connection.trainer.admission.job_id
         self._told_job_id = self._job_id
+        self._resumes = 0  # The connection's, as of the last step.
         self._is_unsettled = False  # A step may have been sealed, or catching up has begun.
         self._someone_sat_out = False
         self._is_summed = False  # Of the open step's micro-batches.
@@ -92,6 +94,7 @@ class Stepper:
         with neither weights nor a deal counts as the accumulation count, as in DeepSpeed. In any
         other, backwards without a weight that no `step` separates count as one.
         """
+        self._connection.team_loss.raise_loss()
         self._binding.end_forwards()
         self.await_weights(with_team=True)
         deal, index = self.progress.deal, self.progress.calls_in_step
@@ -185,9 +188,17 @@ class Stepper:
             self._binding.finish_gathering()
         self._binding.weights.arrivals.wait()
 
+    def before_training_forward(self) -> None:
+        """Others may have stepped since a restart, and a batch needs the weights of its step."""
+        connection = self._connection
+        is_lone = self._binding.fellows is None
+        if is_lone and connection.keeps_batches and connection.trainer.was_sent_away():
+            self.in_job(lambda: None)
+
     def in_job(self, call: Callable[[], _T]) -> _T:
         """For what a trainer may do alone, and again if it is cut off meanwhile."""
         while True:
+            self._connection.resume()
             self.settle()
             is_lone, trainer = self._binding.fellows is None, self._connection.trainer
             if is_lone and (self._connection.is_adrift or trainer.is_cut_off()):
@@ -198,7 +209,7 @@ class Stepper:
             try:
                 return call()
             except ZerodError:
-                if not (is_lone and trainer.is_cut_off()):
+                if not (self._connection.resume() or (is_lone and trainer.is_cut_off())):
                     raise
 
     @contextmanager
@@ -226,11 +237,12 @@ class Stepper:
 
     def _close(self, commits: bool) -> bool:
         """Ends a micro-batch and, at a boundary, seals the step. Returns whether it did."""
+        self._connection.team_loss.raise_loss()
         self.settle()
         self.await_weights(with_team=self.is_boundary)
         self._check_dealt()
         binding, deal = self._binding, self.progress.deal
-        self._connection.attendance.before_step()
+        self._connection.attendance.raise_loss()
         binding.gradients.refuse_strays()
         if deal is not None and deal.numbers and self._config.deterministic:
             self._end_turn(deal.numbers[self.progress.calls_in_step])
@@ -252,12 +264,19 @@ class Stepper:
                     self._connection.transfers.abandon("the ranks of its group disagree")
                     raise
                 binding.weights.share_edits()
+            self._await_others()
             self._is_unsettled = True
             self._limit = None if commits else math.inf
             if not self._connection.is_adrift:
                 with self._connection.drifting():
                     self._seal(commits)
         return True
+
+    def _await_others(self) -> None:
+        connection = self._connection
+        connection.attendance.await_others(self.progress.steps, connection.count_trainers)
+        if connection.resumes != self._resumes:
+            connection.count_trainers()  # Some may have come back later, and the commit counts all.
 
     def _commit(self) -> StepResult | None:
         with self.resumable():
@@ -311,9 +330,11 @@ class Stepper:
             self._is_unsettled = False
             return None
         lr, scale = float(self.progress.optimizer.param_groups[0]["lr"]), self.progress.scaler.scale
-        # A team can take a decision only together, since it gathers the weights.
-        is_cut_off = self._binding.fellows is not None and self._anyone(self._connection.is_adrift)
+        is_cut_off, has_resumed = self._confer(decision)
         if decision is None or is_cut_off:
+            is_orderly = self._connection.keeps_batches and self._anyone(
+                self._connection.was_sent_away
+            )
             before = self.progress.steps
             self._catch_up()
             admission = self._connection.trainer.admission
@@ -321,11 +342,17 @@ class Stepper:
             if admission.own_step and outcome and self.progress.steps == before + 1:
                 norm, trainers = admission.own_step  # It was decided, but the word was lost.
                 return StepResult(outcome, self.progress.steps, norm, lr, scale, trainers)
+            if is_orderly:
+                raise BatchLost(
+                    f"a daemon of job '{self._connection.job}' was stopped, and could not wait for "
+                    f"step {before + 1} to end, so this batch was not applied; feed it again, or "
+                    "give the daemons a longer --shutdown-timeout"
+                )
             self.progress.record_void("this trainer was cut off from the job")
             return StepResult("void", self.progress.steps, 0, lr, scale, self.progress.trainers)
         self._connection.attendance.note_decision(decision, self._connection.trainer.seat[1])
         self._connection.transfers.report_fallbacks()
-        self._take(decision)
+        self._take(decision, has_resumed)
         if self._anyone(self._connection.is_adrift):
             self._catch_up()
         try:
@@ -338,11 +365,39 @@ class Stepper:
             decision.outcome, decision.step, decision.grad_norm, lr, scale, decision.trainers
         )
 
-    def _take(self, decision: _native.Decision) -> None:
+    def _confer(self, decision: _native.Decision | None) -> tuple[bool, bool]:
+        """A team can take a decision only together, since it gathers the weights.
+
+        Returns whether any of it is cut off, and whether any has resumed since the last step.
+        """
+        connection, team = self._connection, self._binding.team
+        resumes, self._resumes = self._resumes, connection.resumes
+        if self._binding.fellows is None:
+            return False, False
+        # The teammate may be alive, and waiting for the team to rejoin.
+        is_broken = decision is not None and decision.outcome == "void"
+        is_broken &= bool(connection.trainer.team_loss())
+        is_cut_off = connection.is_adrift or is_broken
+        try:
+            with connection.team_loss.naming():
+                if is_broken and self._config.address is None:
+                    raise Unavailable("the team has ended")
+                if not self._anyone(is_cut_off or resumes != connection.resumes):
+                    return False, False
+                return self._anyone(is_cut_off), True
+        except ZerodError:  # What is left of the team can still save the last step.
+            if team is not None:
+                team.close()
+            self._is_unsettled = False
+            if decision is not None:
+                self._take(decision, has_resumed=False)
+            raise
+
+    def _take(self, decision: _native.Decision, has_resumed: bool) -> None:
         weights = self._binding.weights
         weights.expect(decision.changed)
         self._binding.gradients.reset()
-        if decision.moved:
+        if decision.moved or has_resumed:
             self._binding.follow_placement()
         try:
             self._connection.trainer.forget_decision()

@@ -115,13 +115,13 @@ class Weights:
     def edited(self, among: list[JobTensor] | None = None) -> list[JobTensor]:
         """The tensors whose values have changed in this process since they were fetched."""
         self.arrivals.wait()
-        trainer = self._connection.trainer
+        transfers = self._connection.transfers
         among, homes = self._tensors if among is None else among, self.released.homes
         plain, others = _split((t.target, t.value()) for t in among if t.id not in homes)
-        ids = trainer.edited([(target, export(value)) for target, value in plain])
+        ids = transfers.edited(plain)
         ids += [t.id for t in among if t.id in homes and homes[t.id].is_edited()]
         for target, value in others:
-            ids += trainer.edited([(target, export(value))])
+            ids += transfers.edited([(target, value)])
         return [self._tensors[index] for index in sorted(ids)]
 
     def discard_edits(self, tensors: Iterable[JobTensor]) -> None:
@@ -285,9 +285,9 @@ class Weights:
     def _fetch(self, values: list[_Aimed]) -> None:
         if not values:
             return  # Even an empty fetch would wait for those that are under way.
-        self._connection.transfers.fetch([(target, export(value)) for target, value in values])
-        if slices := [(target, export(v)) for target, v in values if not isinstance(target, int)]:
-            self._connection.trainer.remember(slices)
+        self._connection.transfers.fetch(values)
+        if slices := [(target, v) for target, v in values if not isinstance(target, int)]:
+            self._connection.transfers.remember(slices)
 
     def _write(self, offer: Iterable[JobTensor], produce: Callable[[JobTensor], _Produced]) -> None:
         wholes, self._edited_wholes = self._edited_wholes, {}

@@ -14,7 +14,14 @@ class Unavailable(ZerodError):
 
 
 class TrainerLost(ZerodError):
-    """A rank of a launch that is not elastic is gone. The others can save, but take no steps."""
+    """A rank that the others cannot train without is gone. They can save, but take no steps."""
+
+
+class BatchLost(ZerodError):
+    """A daemon had to stop before the step could end, and the step's gradients went with it.
+
+    The engine is back in the job, at the last step. Training can go on with that batch again.
+    """
 
 
 class StepTimeout(ZerodError, TimeoutError):

@@ -82,12 +82,13 @@ absl::Status Cluster::Attach(PeerId peer, const v1::Attach& attach) {
   ZEROD_RETURN_IF_ERROR(CheckFeatures(attach));
   Job* job = FindJob(attach.job());
   if (job != nullptr) job->ExpireLapsed();
-  if (is_stopping_) return Unavailable("it is stopping");
+  // The step that a stop waits for may need a trainer that resumes it.
+  if (is_stopping_ && !attach.has_resumes()) return Unavailable("it is stopping");
   const bool returns = !attach.run().empty();
   if (!returns) ZEROD_RETURN_IF_ERROR(failed_launches_.Check(caller, attach));
   if (job == nullptr || job->ended()) {
     const auto lost = lost_.find(attach.job());
-    if (returns && lost == lost_.end()) return NoSuchJob(attach.job());
+    if (attach.has_resumes() || (returns && lost == lost_.end())) return NoSuchJob(attach.job());
     if (AwaitsDaemons())
       return absl::AlreadyExistsError("the coordinator's daemons are still joining");
     const absl::StatusOr<Job*> created =
@@ -152,7 +153,9 @@ void Cluster::Tick(absl::Duration elapsed) {
   std::vector<PeerId> lost;
   for (auto& [peer, daemon] : daemons_) {
     if ((daemon.silent += elapsed) >= leases_.lease) lost.push_back(peer);
-    if (ping) outbox_.To(peer).mutable_ping();
+    const auto holds_up = [peer = peer](const auto& job) { return job.second->HoldsUp(peer); };
+    if (ping)
+      outbox_.To(peer).mutable_ping()->set_awaits_step(std::ranges::any_of(jobs_, holds_up));
   }
   for (PeerId peer : lost) Lose(peer, silence);
   for (const auto& [id, job] : jobs_) job->Tick(elapsed);

@@ -137,11 +137,17 @@ absl::Status Cluster::Hear(PeerId peer, const v1::DaemonMessage& message) {
     daemon.is_stopping = true;
     const bool is_coordinator = daemon.hello.endpoint().is_coordinator();
     is_stopping_ |= is_coordinator;
-    const absl::Status why =
-        Unavailable("daemon ", daemon.hello.endpoint().address(), " is stopping");
+    constexpr double kLongestPatienceS = 1e6;
+    const double patience_s = message.patience_s();
     for (const auto& [id, job] : jobs_) {
+      Departure departure{
+          .daemon = peer,
+          .why = Unavailable("daemon ", daemon.hello.endpoint().address(), " is stopping"),
+          .patience = absl::Seconds(patience_s > 0 ? std::min(patience_s, kLongestPatienceS) : 0),
+          .resigns = daemon.hello.is_elected()};
       // No daemon is peer 0, so then the job never resumes.
-      if (is_coordinator || job->BytesOn(peer) > 0) job->Suspend(is_coordinator ? 0 : peer, why);
+      if (is_coordinator || job->BytesOn(peer) > 0) departure.awaited = is_coordinator ? 0 : peer;
+      if (departure.awaited || departure.resigns) job->Suspend(std::move(departure));
     }
     return absl::OkStatus();
   }
@@ -171,6 +177,7 @@ void Cluster::LetDaemonsGo() {
     // Nobody else would tell the other daemons to keep their shards.
     const bool all = daemon.hello.endpoint().is_coordinator();
     const auto is_ready = [&, peer = peer](const auto& job) {
+      if (job.second->HoldsUp(peer)) return false;
       return job.second->IsParked(all) || (!all && job.second->BytesOn(peer) == 0);
     };
     if (std::ranges::all_of(jobs_, is_ready)) done.push_back(peer);

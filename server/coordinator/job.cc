@@ -73,6 +73,9 @@ absl::Status Job::Attach(PeerId peer, const v1::Attach& attach) {
     return Refused("job '", name(), "' exists and is ", setup_.ephemeral ? "" : "not ",
                    "ephemeral");
   }
+  if (attach.has_resumes() && (attach.resumes().job_id() != id() || attach.run().empty())) {
+    return Refused("job '", name(), "' is not the one that this trainer would resume");
+  }
   // Otherwise a trainer that returns would undo what later ones have set.
   const bool brings_save =
       attach.has_periodic_save() && !(attach.has_stepped() && run_.periodic_save());
@@ -139,7 +142,8 @@ void Job::OnTrainer(PeerId peer, const v1::TrainerMessage& message) {
 absl::Status Job::Handle(Trainer& trainer, const v1::TrainerMessage& message) {
   const auto expect = [&](bool in_turn, const char* what) {
     if (!in_turn) return Refused(what, " came out of turn");
-    if (trainer.team_is_broken && trainer.state == State::kComputing) {
+    if (!trainer.team_loss.empty() && trainer.state == State::kComputing &&
+        !(message.has_seal() && membership_.HasOnlyTeamOf(trainer))) {
       return Unavailable("a trainer of its team has left");
     }
     if (SameStamp(message.stamp(), record_.stamp)) return absl::OkStatus();
@@ -149,12 +153,15 @@ absl::Status Job::Handle(Trainer& trainer, const v1::TrainerMessage& message) {
   switch (message.body_case()) {
     case v1::TrainerMessage::kHeartbeat: {
       trainer.awaits_turn = trainer.deterministic && message.heartbeat().awaits_turn();
-      v1::CoordinatorMessage& reply = To(trainer);
-      reply.clear_stamp();
-      reply.mutable_pulse()->set_lease_s(absl::ToDoubleSeconds(setup_.leases.lease));
-      if (IsWaiting(trainer)) reply.mutable_pulse()->set_waiting_for(WaitingForPhrase());
+      v1::Pulse& pulse = PulseTo(trainer);
+      if (IsWaiting(trainer)) pulse.set_waiting_for(WaitingForPhrase());
       return absl::OkStatus();
     }
+    case v1::TrainerMessage::kHold:
+      if (trainer.state != State::kComputing) return Refused("Hold came out of turn");
+      trainer.holds_step = true;
+      To(trainer).mutable_held()->set_trainers(membership_.members().size());
+      return absl::OkStatus();
     case v1::TrainerMessage::kConnected: {
       const auto& transports = message.connected().transports();
       if (transports.size() != setup_.placement.daemons_size()) {
@@ -216,6 +223,7 @@ absl::Status Job::OnSeal(Trainer& trainer, const v1::Seal& seal) {
   const double waited_s = seal.waited_s() > 0 ? std::min(seal.waited_s(), 1e6) : 0;
   trainer.ready = clock_.NoteSeal(context_.now()) - absl::Seconds(waited_s);
   trainer.Become(State::kSealed);
+  if (!trainer.team_loss.empty()) Sideline(trainer, absl::StatusCode::kUnavailable);
   return absl::OkStatus();
 }
 
@@ -226,10 +234,12 @@ absl::Status Job::OnLeave(Trainer& trainer, const v1::Leave& leave, bool in_open
   ZEROD_RETURN_IF_ERROR(CheckClientState(leave.client_state()));
   if (in_open_attempt && leave.pushed()) Doom(trainer.Name() + " left in the middle of it");
   if (membership_.IsOrdered()) Doom(trainer.Name() + " left, and its turns with it");
-  for (Trainer* teammate : membership_.Team(trainer.team)) {
-    teammate->team_is_broken = true;
+  BreakTeam(trainer, trainer.Name() + " left");
+  for (Trainer* teammate : membership_.Teammates(trainer)) {
+    if (teammate->state != State::kSealed) continue;
     // Its pushes hold gradients of the one that leaves, which may hold a share of its own.
-    if (teammate->state == State::kSealed) Doom(trainer.Name() + " left its team");
+    Doom(trainer.Name() + " left its team");
+    if (membership_.HasOnlyTeamOf(trainer)) Sideline(*teammate, absl::StatusCode::kUnavailable);
   }
   if (in_open_attempt && trainer.state == State::kComputing && !leave.client_state().empty()) {
     record_.progress.set_client_state(leave.client_state());
@@ -339,24 +349,58 @@ void Job::Remove(Trainer& trainer, const absl::Status& why) {
   const std::string launch = trainer.returns ? "" : trainer.launch;
   const bool member = trainer.state != State::kJoining;
   const bool lacks_lanes = member && trainer.returns && trainer.transports.empty();
-  for (const Trainer* teammate : membership_.Team(trainer.team)) {
-    if (teammate == &trainer) continue;
-    const auto code = absl::IsDeadlineExceeded(why) ? why.code() : absl::StatusCode::kUnavailable;
-    outbox_.ended.emplace_back(teammate->peer, Fail(code, "its teammate ", loss));
-    membership_.Erase(teammate->peer);
+  const auto code = absl::IsDeadlineExceeded(why) ? why.code() : absl::StatusCode::kUnavailable;
+  if (member) {
+    Doom(loss);
+    BreakTeam(trainer, loss);
+  }
+  for (Trainer* teammate : membership_.Teammates(trainer)) {
+    if (member && has_weights_) {
+      Sideline(*teammate, code);
+    } else {
+      outbox_.ended.emplace_back(teammate->peer, Fail(code, "its teammate ", loss));
+      membership_.Erase(teammate->peer);
+    }
   }
   outbox_.Note(LogLevel::kWarning, "job '", name(), "': ", loss);
   outbox_.ended.emplace_back(trainer.peer, why);
   membership_.Erase(trainer.peer);
   // It will try again, so a job without a name must not end with it.
   if (lacks_lanes && membership_.empty()) AwaitReturns(1);
-  if (member) {
-    Doom(loss);
-  } else if (membership_.members().empty() && !launch.empty()) {
+  if (!member && membership_.members().empty() && !launch.empty()) {
     FailLaunch(launch, absl::IsDeadlineExceeded(why)
                            ? why
                            : Fail(absl::StatusCode::kAborted, "before training began, ", loss));
   }
+}
+
+void Job::BreakTeam(const Trainer& member, const std::string& loss) {
+  for (Trainer* teammate : membership_.Teammates(member)) {
+    if (!teammate->team_loss.empty()) continue;
+    teammate->team_loss = loss;
+    PulseTo(*teammate);
+  }
+}
+
+void Job::Sideline(Trainer& member, absl::StatusCode code) {
+  // Every push is in, so it is to hear the decision first.
+  const bool is_deciding =
+      phase_ == Phase::kMeasuring || phase_ == Phase::kCommitting || phase_ == Phase::kProbing;
+  if (is_deciding) return;
+  if (!membership_.HasOnlyTeamOf(member)) {
+    outbox_.ended.emplace_back(member.peer, Fail(code, "its teammate ", member.team_loss));
+    return membership_.Erase(member.peer);
+  }
+  if (member.state != State::kSealed) return;
+  Doom(member.team_loss);
+  member.BeginAttempt(State::kComputing);
+  v1::Decision& decision = *To(member).mutable_decision();
+  decision.set_outcome(v1::OUTCOME_VOID);
+  decision.set_step(record_.progress.step());
+  decision.set_trainers(member.team_size);
+  decision.set_reason(member.team_loss);
+  if (!doom_->error.ok()) *decision.mutable_error() = ToProto(doom_->error);
+  *decision.mutable_seat() = membership_.SeatOf(member);
 }
 
 void Job::FailLaunch(const std::string& launch, const absl::Status& why) {
@@ -425,6 +469,15 @@ v1::CoordinatorMessage& Job::To(const Trainer& trainer) {
       outbox_.to_trainers.emplace_back(trainer.peer, v1::CoordinatorMessage()).second;
   *message.mutable_stamp() = record_.stamp;
   return message;
+}
+
+v1::Pulse& Job::PulseTo(const Trainer& trainer) {
+  v1::CoordinatorMessage& message = To(trainer);
+  message.clear_stamp();
+  v1::Pulse& pulse = *message.mutable_pulse();
+  pulse.set_lease_s(absl::ToDoubleSeconds(setup_.leases.lease));
+  pulse.set_team_loss(trainer.team_loss);
+  return pulse;
 }
 
 void Job::ToShards(v1::DaemonCommand command) {

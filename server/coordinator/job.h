@@ -22,6 +22,7 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "common/layout.h"
+#include "server/coordinator/departures.h"
 #include "server/coordinator/job_setup.h"
 #include "server/coordinator/journal.h"
 #include "server/coordinator/membership.h"
@@ -79,9 +80,10 @@ class Job {
   void Reconsider();
   // Why the last move failed, once.
   absl::Status TakeMoveError() { return std::exchange(move_error_, absl::OkStatus()); }
-  // Sends the trainers away, and parks the shards until that daemon has gone and come back; unless
-  // other copies can take over.
-  void Suspend(PeerId daemon, const absl::Status& why);
+  // Once no step is held, it sends the trainers away, and parks the shards until that daemon has
+  // gone and come back; unless other copies can take over.
+  void Suspend(Departure departure);
+  bool HoldsUp(PeerId daemon) const { return !ended() && departures_.Has(daemon); }
   // Whether the shards have been told to park; with `all`, whether they have also answered.
   bool IsParked(bool all) const;
   // Returns whether it has a use for a shard that the daemon holds.
@@ -153,12 +155,18 @@ class Job {
   absl::Status OnSeal(Trainer& trainer, const v1::Seal& seal);
   absl::Status OnLeave(Trainer& trainer, const v1::Leave& leave, bool in_open_attempt);
   absl::Status OnAnswer(size_t shard, const v1::DaemonMessage& message);
-  // Neither advances. A trainer's team goes with it.
+  // None of these advances.
   void Remove(Trainer& trainer, const absl::Status& why);
+  // Tells the teammates of a member that goes.
+  void BreakTeam(const Trainer& member, const std::string& loss);
+  // For a member of a broken team. It is dropped if the job has other members. Otherwise it stays,
+  // and its seal is answered without an end of the attempt, which its teammates may never seal.
+  void Sideline(Trainer& member, absl::StatusCode code);
   void FailLaunch(const std::string& launch, const absl::Status& why);
   // Whether nothing is left that it should live for.
   bool IsSpent() const;
   v1::CoordinatorMessage& To(const Trainer& trainer);
+  v1::Pulse& PulseTo(const Trainer& trainer);
   void ToShards(v1::DaemonCommand command);
   // The same, and awaits their answers.
   void AskShards(v1::DaemonCommand command);
@@ -195,7 +203,12 @@ class Job {
   v1::Update Draft(const Verdict& verdict) const;
   // Records and announces the decision, admits the joiners, and opens the next attempt.
   void Conclude(const Verdict& verdict);
+  bool MayAdmit() const;
   std::vector<Trainer*> AdmitJoiners();
+  // Into the open attempt. Returns whether there were any.
+  bool AdmitResuming();
+  // Those that would resume at another step.
+  void RefuseResuming(uint64_t step);
   void Welcome(const std::vector<Trainer*>& admitted);
   v1::Admitted Admission(const Trainer& member) const;
   v1::Roster Roster() const;
@@ -253,6 +266,9 @@ class Job {
   // Whether the run has trainers of its own, here or away.
   bool IsUnderWay() const { return returning_ > 0 || membership_.HasIncumbents(); }
   void AwaitReturns(uint32_t trainers);
+  // Neither advances.
+  void LetGo(const Departure& departure);
+  void SuspendFor(PeerId daemon, const absl::Status& why);
   void SendMembersAway(const absl::Status& why);
   void Park();
   bool IsUnchangedOnRecord() const { return setup_.is_durable && journal_.is_unchanged(); }
@@ -333,6 +349,7 @@ class Job {
   std::string checkpoint_;  // what a rollback goes to
   std::string stored_;      // what tells the last record from the next
   std::optional<v1::StoredJob> remains_;
+  Departures departures_;
   std::set<PeerId> stopping_;  // daemons
   // The trainers that were sent away, and how much longer they are waited for.
   uint32_t returning_ = 0;

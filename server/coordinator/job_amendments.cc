@@ -119,6 +119,7 @@ void Job::EndAmendment() {
     if (amendment_->refusal.ok()) {
       *answer.mutable_admitted() = Admission(*member);
     } else {
+      member->holds_step = false;  // it has pushed nothing, and may never
       *answer.mutable_error() = ToProto(amendment_->refusal);
     }
   }

@@ -28,6 +28,12 @@ bool Job::Transition() {
     End(absl::OkStatus());
     return false;
   }
+  const bool is_held = !departures_.empty() && membership_.IsStepHeld(setup_.leases.lease);
+  if (const std::optional<Departure> departure = departures_.TakeDue(is_held)) {
+    LetGo(*departure);
+    return true;
+  }
+  RefuseResuming(record_.stamp.step());
   const std::vector<Trainer*>& members = membership_.members();
   switch (phase_) {
     case Phase::kAllocating:
@@ -41,13 +47,15 @@ bool Job::Transition() {
         Park();
       } else if (PlanMove()) {
         Enter(Phase::kMoving);
-      } else if (membership_.HasQuorum() && trainers() >= returning_) {
+      } else if (!departures_.has_resigned() && membership_.HasQuorum() &&
+                 trainers() >= returning_) {
         OpenAttempt();
       } else {
         return false;
       }
       return true;
     case Phase::kComputing:
+      if (AdmitResuming()) return true;
       if (membership_.AnyMemberIs(State::kComputing)) return false;
       if (membership_.AnyMemberIs(State::kAmending)) {
         BeginAmendment();
@@ -59,6 +67,8 @@ bool Job::Transition() {
       } else if (doom_ || members.empty()) {
         // Only once all have sealed, so that the members stay in step with each other.
         Conclude(doom_.value_or(Verdict()));
+      } else if (const Trainer* const member = membership_.MemberOfPartialTeam()) {
+        Doom("the team of " + member->Name() + " is not whole");
       } else if (const std::optional<double> weight = SealedWeight()) {
         Measure(*weight);
       } else {
@@ -225,9 +235,10 @@ void Job::Conclude(const Verdict& verdict) {
   record_.stamp.set_attempt(record_.stamp.attempt() + 1);
   doom_.reset();
   doom_is_announced_ = false;
-  const bool moves = !members.empty() && PlanMove();
+  const bool moves = !members.empty() && departures_.empty() && PlanMove();
   if (verdict.outcome != v1::OUTCOME_VOID || members.empty()) has_admitted_ = false;
-  const bool admits = !moves && stopping_.empty() && !HasLostShard() && !has_admitted_;
+  if (verdict.outcome != v1::OUTCOME_VOID) RefuseResuming(record_.progress.step() + 1);
+  const bool admits = !moves && MayAdmit() && !has_admitted_;
   const std::vector<Trainer*> admitted = admits ? AdmitJoiners() : std::vector<Trainer*>();
   if (verdict.outcome == v1::OUTCOME_VOID) {
     contributors_ = members.size();
@@ -275,9 +286,7 @@ void Job::Conclude(const Verdict& verdict) {
   if (!verdict.error.ok()) *decision.mutable_error() = ToProto(verdict.error);
   decision.set_moves(moves);
   for (Trainer* member : members) {
-    member->Become(moves ? State::kMoving : State::kComputing);
-    member->commit.reset();
-    member->share.reset();
+    member->BeginAttempt(moves ? State::kMoving : State::kComputing);
     *decision.mutable_seat() = membership_.SeatOf(*member);
     *To(*member).mutable_decision() = decision;
   }
@@ -287,6 +296,35 @@ void Job::Conclude(const Verdict& verdict) {
   Enter(moves                           ? Phase::kMoving
         : membership_.members().empty() ? Phase::kGathering
                                         : Phase::kComputing);
+  for (Trainer* member : members) {
+    if (member->team_loss.empty() || verdict.outcome == v1::OUTCOME_VOID) continue;
+    Sideline(*member, absl::StatusCode::kUnavailable);
+  }
+}
+
+bool Job::MayAdmit() const {
+  return stopping_.empty() && !departures_.has_resigned() && !HasLostShard();
+}
+
+bool Job::AdmitResuming() {
+  const auto resumes = [](const Trainer* joiner) { return joiner->resumes_at.has_value(); };
+  // Without members, the sums may be those of trainers that were sent away.
+  if (membership_.members().empty() || !MayAdmit() ||
+      std::ranges::none_of(membership_.joiners(), resumes)) {
+    return false;
+  }
+  const std::vector<Trainer*> admitted = membership_.Admit(/*only_resuming=*/true);
+  SendRoster();
+  Welcome(admitted);
+  return true;
+}
+
+void Job::RefuseResuming(uint64_t step) {
+  for (const Trainer* joiner : std::vector(membership_.joiners())) {
+    if (joiner->resumes_at.value_or(step) == step) continue;
+    outbox_.ended.emplace_back(joiner->peer, Refused("job '", name(), "' is at another step"));
+    membership_.Erase(joiner->peer);
+  }
 }
 
 std::vector<Trainer*> Job::AdmitJoiners() {
@@ -319,6 +357,7 @@ v1::Admitted Job::Admission(const Trainer& member) const {
   *message.mutable_seat() = membership_.SeatOf(member);
   message.set_run(run_.id());
   message.set_must_follow(member.must_follow);
+  message.set_takes_holds(true);
   message.set_is_durable(setup_.is_durable);
   *message.mutable_progress() = record_.progress;
   *message.mutable_last_step() = record_.last_step;

@@ -42,18 +42,28 @@ void Job::AwaitReturns(uint32_t trainers) {
   grace_ = kLeasesOfGrace * setup_.leases.lease;
 }
 
-void Job::Suspend(PeerId daemon, const absl::Status& why) {
+void Job::Suspend(Departure departure) {
+  departures_.Add(std::move(departure));
+  Advance();
+}
+
+void Job::LetGo(const Departure& departure) {
+  for (const Trainer* member : membership_.members()) PulseTo(*member).set_is_sent_away(true);
+  if (!departure.awaited) return SendMembersAway(departure.why);
+  SuspendFor(*departure.awaited, departure.why);
+}
+
+void Job::SuspendFor(PeerId daemon, const absl::Status& why) {
   const std::optional<size_t> shard = daemon != 0 ? ShardOn(daemon) : std::nullopt;
   if (shard && stopping_.empty() && phase_ != Phase::kSuspended && record_.damage.ok() &&
       CanSpare(*shard)) {
-    LoseShard(*shard, Unavailable(why.message(), ", and gives up its part of job '", name(), "'"));
-    return Advance();
+    return LoseShard(*shard,
+                     Unavailable(why.message(), ", and gives up its part of job '", name(), "'"));
   }
   stopping_.insert(daemon);
   if (!has_weights_) return End(why);
   was_live_ = false;
   if (phase_ != Phase::kSuspended) SendMembersAway(why);
-  Advance();
 }
 
 void Job::SendMembersAway(const absl::Status& why) {
@@ -215,9 +225,11 @@ bool Job::AwaitsFileOf(size_t shard) {
 
 void Job::LoseDaemon(PeerId daemon, const std::string& loss, bool may_return) {
   if (ended()) return;
+  departures_.Forget(daemon);
   if (const std::optional<size_t> shard = ShardOn(daemon);
       shard && phase_ != Phase::kSuspended && AwaitsFileOf(*shard)) {
-    Suspend(daemon, Unavailable(loss));
+    SuspendFor(daemon, Unavailable(loss));
+    Advance();
     if (ended()) return;
   }
   stopping_.erase(daemon);

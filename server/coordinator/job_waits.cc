@@ -82,6 +82,7 @@ std::string Job::WaitingForPhrase() const {
 
 void Job::Tick(absl::Duration elapsed) {
   readers_.Tick(elapsed);
+  departures_.Tick(elapsed);
   TickCopies(elapsed);
   if (phase_ == Phase::kSuspended) absent_for_ += elapsed;
   if (phase_ == Phase::kGathering && returning_ > 0) {
@@ -107,7 +108,7 @@ void Job::Tick(absl::Duration elapsed) {
     if (trainer->silent >= lease && (someone_is_held_up || idle)) {
       Remove(*trainer, Fail(absl::StatusCode::kAborted, "it was silent for ",
                             absl::FormatDuration(trainer->silent), ", and its lease lapsed"));
-    } else if (trainer->team_is_broken && !IsWaiting(*trainer) && longest_wait >= lease) {
+    } else if (!trainer->team_loss.empty() && !IsWaiting(*trainer) && longest_wait >= lease) {
       // It can never seal. Until now it had the time to leave, or to begin a save.
       Remove(*trainer, Unavailable("a trainer of its team has left"));
     } else if (trainer->waited < trainer->timeout) {
@@ -133,13 +134,15 @@ void Job::TimeOut(absl::Duration timeout) {
     // A member that sealed without a commit takes the decision for its answer.
     return Conclude(Verdict(*doom_));
   }
-  const std::vector<Trainer*>& members = membership_.members();
-  const auto find_late = [&] {
-    return std::find_if(members.begin(), members.end(),
-                        [&](const Trainer* member) { return !IsWaiting(*member); });
-  };
-  while (!StuckPushers().empty()) Remove(*StuckPushers().front(), error);
-  for (auto late = find_late(); late != members.end(); late = find_late()) Remove(**late, error);
+  // They are listed first, since a teammate's loss ends the wait of one that is not to blame.
+  std::vector<PeerId> late;
+  for (const Trainer* member : StuckPushers()) late.push_back(member->peer);
+  for (const Trainer* member : membership_.members()) {
+    if (!IsWaiting(*member)) late.push_back(member->peer);
+  }
+  for (const PeerId peer : late) {
+    if (Trainer* const member = membership_.Find(peer)) Remove(*member, error);
+  }
   Enter(phase_);
 }
 

@@ -16,6 +16,8 @@ namespace {
 // Whether it has the values that the job is trained with.
 bool IsIncumbent(const Trainer* trainer) { return trainer->member_id > 0 || trainer->returns; }
 
+bool JoinsWithTeam(const Trainer& joiner) { return !joiner.team.empty() && !joiner.resumes_at; }
+
 }  // namespace
 
 std::optional<std::string> SettingsDifference(const std::string& settings,
@@ -64,7 +66,8 @@ absl::Status Membership::Arrive(PeerId peer, const v1::Attach& attach) {
                          .forced_transport = attach.forced_transport(),
                          .least_released_elements = attach.gpu_limits().least_released_elements()};
   joiners_.push_back(&trainer);
-  if (!trainer.team.empty()) ++team_arrivals_[trainer.team];
+  if (attach.has_resumes()) trainer.resumes_at = attach.resumes().step();
+  if (JoinsWithTeam(trainer)) ++team_arrivals_[trainer.team];
   return absl::OkStatus();
 }
 
@@ -105,14 +108,38 @@ size_t Membership::Missing() const {
 }
 
 bool Membership::AwaitsTeammates(const Trainer& joiner) const {
-  return !joiner.team.empty() && team_arrivals_.at(joiner.team) < joiner.team_size;
+  return JoinsWithTeam(joiner) && team_arrivals_.at(joiner.team) < joiner.team_size;
 }
 
-std::vector<Trainer*> Membership::Team(const std::string& team) const {
-  if (team.empty()) return {};
-  std::vector<Trainer*> all = All();
-  std::erase_if(all, [&](const Trainer* trainer) { return trainer->team != team; });
-  return all;
+std::vector<Trainer*> Membership::Teammates(const Trainer& trainer) const {
+  const bool is_member = trainer.member_id > 0;
+  if (is_member ? trainer.team.empty() : !JoinsWithTeam(trainer)) return {};
+  std::vector<Trainer*> teammates = is_member ? members_ : joiners_;
+  std::erase_if(teammates, [&](const Trainer* other) {
+    return other == &trainer || other->team != trainer.team ||
+           !(is_member || JoinsWithTeam(*other));
+  });
+  return teammates;
+}
+
+bool Membership::HasOnlyTeamOf(const Trainer& member) const {
+  return std::ranges::all_of(members_,
+                             [&](const Trainer* other) { return other->team == member.team; });
+}
+
+const Trainer* Membership::MemberOfPartialTeam() const {
+  std::map<std::string_view, uint32_t> sizes;
+  for (const Trainer* member : members_) ++sizes[member->team];
+  const auto found = std::ranges::find_if(members_, [&](const Trainer* member) {
+    return !member->team.empty() && sizes[member->team] < member->team_size;
+  });
+  return found == members_.end() ? nullptr : *found;
+}
+
+bool Membership::IsStepHeld(absl::Duration lease) const {
+  return std::ranges::any_of(members_, [lease](const Trainer* member) {
+    return member->holds_step && member->team_loss.empty() && member->silent < lease;
+  });
 }
 
 bool Membership::HasQuorum() const {
@@ -121,7 +148,7 @@ bool Membership::HasQuorum() const {
                       [&](const Trainer* joiner) { return AwaitsTeammates(*joiner); });
 }
 
-std::vector<Trainer*> Membership::Admit() {
+std::vector<Trainer*> Membership::Admit(bool only_resuming) {
   // By rank, but with each team in a row.
   std::map<std::string, uint32_t> lowest_rank;
   for (const Trainer* joiner : joiners_) {
@@ -139,10 +166,13 @@ std::vector<Trainer*> Membership::Admit() {
   const bool has_incumbents = HasIncumbents();
   standards.erase("");
   std::vector<Trainer*> admitted;
-  for (Trainer* joiner : std::exchange(joiners_, {})) {
-    (AwaitsTeammates(*joiner) ? joiners_ : admitted).push_back(joiner);
+  for (Trainer* joiner : joiners_) {
+    if (joiner->resumes_at || !(only_resuming || AwaitsTeammates(*joiner))) {
+      admitted.push_back(joiner);
+    }
   }
   for (Trainer* joiner : admitted) {
+    StopJoining(*joiner);
     if (has_incumbents) {
       joiner->must_follow = !joiner->returns && !standards.contains(joiner->group_settings);
     }
@@ -154,13 +184,16 @@ std::vector<Trainer*> Membership::Admit() {
   return admitted;
 }
 
+void Membership::StopJoining(Trainer& joiner) {
+  if (std::erase(joiners_, &joiner) == 0 || !JoinsWithTeam(joiner)) return;
+  if (--team_arrivals_.at(joiner.team) == 0) team_arrivals_.erase(joiner.team);
+}
+
 void Membership::Erase(PeerId peer) {
   Trainer* const trainer = Find(peer);
+  if (trainer == nullptr) return;
   std::erase(members_, trainer);
-  std::erase(joiners_, trainer);
-  if (trainer != nullptr && !trainer->team.empty() && --team_arrivals_.at(trainer->team) == 0) {
-    team_arrivals_.erase(trainer->team);
-  }
+  StopJoining(*trainer);
   trainers_.erase(peer);
 }
 

@@ -38,6 +38,13 @@ struct Trainer {
     awaits_turn = false;
   }
 
+  void BeginAttempt(State next) {
+    Become(next);
+    holds_step = false;
+    commit.reset();
+    share.reset();
+  }
+
   PeerId peer = 0;
   uint64_t member_id = 0;  // 0 until it is admitted
   uint32_t rank = 0;
@@ -48,10 +55,11 @@ struct Trainer {
   std::string group_settings;
   std::string team;
   uint32_t team_size = 0;
-  bool team_is_broken = false;  // a teammate has left
+  std::string team_loss;  // as in Pulse
   bool deterministic = false;
-  bool returns = false;      // it was a member before
-  bool must_follow = false;  // as in Admitted
+  bool returns = false;                // it was a member before
+  bool must_follow = false;            // as in Admitted
+  std::optional<uint64_t> resumes_at;  // the step, for a joiner with Attach.resumes
   uint32_t quorum = 1;
   absl::Duration timeout;
   std::optional<v1::PeriodicSave> periodic_save;  // that has yet to replace the job's
@@ -72,6 +80,7 @@ struct Trainer {
   v1::OwnCheckpoint own_checkpoint;
   TensorSet grant;
   bool awaits_turn = false;
+  bool holds_step = false;
   double weight = 0;
   std::optional<v1::Share> share;
   std::optional<v1::Commit> commit;
@@ -90,7 +99,7 @@ class Membership {
   absl::Status Arrive(PeerId peer, const v1::Attach& attach);
   bool HasQuorum() const;
   // Makes members of the joiners, but for those whose team has yet to arrive, and returns them.
-  std::vector<Trainer*> Admit();
+  std::vector<Trainer*> Admit(bool only_resuming = false);
   void Erase(PeerId peer);
 
   // Null if there is none.
@@ -111,17 +120,24 @@ class Membership {
   // How many more must arrive before the joiners can start on their own. None beside incumbents.
   size_t Missing() const;
   bool AwaitsTeammates(const Trainer& joiner) const;
-  // None for the empty name.
-  std::vector<Trainer*> Team(const std::string& team) const;
+  // The others of its team among the members or, for a joiner, among those that it waits with.
+  std::vector<Trainer*> Teammates(const Trainer& trainer) const;
+  // Whether every member is of this one's team.
+  bool HasOnlyTeamOf(const Trainer& member) const;
+  // One whose teammates are not all members, or null.
+  const Trainer* MemberOfPartialTeam() const;
+  // Whether a member that can still seal holds the open attempt.
+  bool IsStepHeld(absl::Duration lease) const;
 
  private:
   // For a trainer of another launch than those present.
   absl::Status CheckStranger(const v1::Attach& attach) const;
+  void StopJoining(Trainer& joiner);
 
   std::map<PeerId, Trainer> trainers_;
   std::vector<Trainer*> members_;
   std::vector<Trainer*> joiners_;
-  std::map<std::string, uint32_t> team_arrivals_;
+  std::map<std::string, uint32_t> team_arrivals_;  // of joiners that wait for each other
   uint64_t last_member_id_;
 };
 

@@ -33,9 +33,10 @@ v1::Placement* PlacementToDial(v1::DaemonCommand& command) {
   return create.has_donors() ? create.mutable_donors() : nullptr;
 }
 
-rpc::Message Stopping() {
+rpc::Message Stopping(absl::Duration patience = absl::ZeroDuration()) {
   v1::DaemonMessage message;
   message.set_stopping(true);
+  message.set_patience_s(absl::ToDoubleSeconds(patience));
   return rpc::Message(message);
 }
 
@@ -70,12 +71,13 @@ void CoordinatorLink::BeginStop() {
   if (!stop_.HasBeenNotified()) stop_.Notify();
 }
 
-absl::Status CoordinatorLink::Depart(const std::function<bool()>& is_patient) {
+absl::Status CoordinatorLink::Depart(absl::Duration step_patience,
+                                     const std::function<bool()>& is_patient) {
   BeginStop();
   {
     absl::MutexLock lock(&mutex_);
     is_departing_ = true;
-    mailbox_->stream().Send(Stopping());
+    mailbox_->stream().Send(Stopping(step_patience));
   }
   while (!ended_.WaitForNotificationWithTimeout(Deadline::kSlice) && is_patient()) {
   }
@@ -163,6 +165,7 @@ absl::Status CoordinatorLink::Follow() {
     }
     if (command.has_ping()) {
       if (command.ping().has_is_draining()) is_draining_ = command.ping().is_draining();
+      if (command.ping().awaits_step()) awaits_step_ = true;
       budget_.Report();
     } else {
       shards_.Execute(std::move(command), reply);

@@ -44,8 +44,11 @@ class CoordinatorLink {
   // From now on, losing the coordinator is no news.
   void BeginStop();
   // Has the coordinator park this daemon's jobs, and leaves. An error if a shard was dropped
-  // instead. It waits for as long as `is_patient` says.
-  absl::Status Depart(const std::function<bool()>& is_patient);
+  // instead. The jobs have `step_patience` to finish their steps. It waits for as long as
+  // `is_patient` says.
+  absl::Status Depart(absl::Duration step_patience, const std::function<bool()>& is_patient);
+  // Whether the coordinator has said, since the last call, that a job is still at its step.
+  bool TakeAwaitsStep() { return awaits_step_.exchange(false); }
   // Leaves the cluster at once.
   void Stop();
 
@@ -65,6 +68,7 @@ class CoordinatorLink {
   std::string sought_;
   v1::Hello hello_;
   std::atomic<bool> is_draining_ = false;
+  std::atomic<bool> awaits_step_ = false;
   std::atomic<bool> is_joined_ = false;
   absl::Notification stop_;
   absl::Notification ended_;

@@ -150,7 +150,7 @@ def test_a_teammate_that_dies_within_a_collective_is_an_error(start_team, daemon
     for trainer in trainers:
         trainer.submit(remote_gpu.step, 1)
     error = survivor.outcome()
-    assert isinstance(error, zerod.Unavailable) and "team" in str(error), repr(error)
+    assert isinstance(error, zerod.TrainerLost) and "rank 1" in str(error), repr(error)
     assert survivor.call(remote_gpu.close_and_use_the_gpu) == 3
 
 

@@ -1,6 +1,7 @@
 """A launch whose ranks read their own data must not train on without one of them."""
 
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -9,7 +10,8 @@ import torch
 
 import remote
 import zerod
-from oracle import Language, Oracle, make_config, tokens
+from models import CALM_ADAMW, calm_adamw
+from oracle import Language, Oracle, make_config, tokens, train
 from processes import TIMEOUT_S, eventually, free_ports, freeze, run, together
 
 CONFIG = make_config(train_micro_batch_size_per_gpu=4)
@@ -159,12 +161,12 @@ def test_a_rank_that_is_late_after_a_restart_of_the_daemon_is_waited_for(
     daemon.stop()
     daemon = start_daemon(*flags, listen=listen)
     eventually(lambda: early.call(is_cut_off))
-    early.call(remote.masters)  # It rejoins alone, once it has waited a lease.
+    early.call(rejoin)  # It rejoins alone, once it has waited a lease.
     early.submit(remote.step, 1)
     with pytest.raises(AssertionError, match="hangs"):
         early.outcome(timeout_s=7)
     assert int(daemon.job()["step"]) == 1
-    late.submit(remote.masters)
+    late.submit(rejoin)
     assert early.result().outcome == "applied"
     late.result()
     assert together(trainers, remote.step, 2)[0].trainers == 2
@@ -179,3 +181,75 @@ def leave_as_at_exit(state):
 
 def is_cut_off(state):
     return state.engine._connection.trainer.is_cut_off()
+
+
+def die(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def step_and_die(state, moment):
+    engine = state.engine
+    if moment == "forward":
+        state.model.block.register_forward_hook(die)
+    elif moment == "backward":
+        state.model.block.register_forward_hook(
+            lambda *passed: passed[-1].register_hook(die) and None
+        )
+    elif moment == "seal":
+        engine._stepper._seal = die
+    elif moment == "decision":
+        engine._stepper._finish_step = lambda: (engine._connection.trainer.decision(), die())
+    elif moment == "failure":
+        return close_in_a_finally(state)
+    remote.step(state, 1)
+
+
+def step_until_an_error(state):
+    for number in (1, 2):
+        remote.step(state, number)
+
+
+def set_host(state):
+    os.environ["GROUP_RANK"] = str(state.rank // 2)
+
+
+@pytest.mark.parametrize(
+    "moment, stage, victim, is_private, settings",
+    [
+        ("forward", 3, 0, True, {}),
+        ("forward", 2, 1, True, {"overlap_step": True}),
+        ("backward", 2, 2, True, {}),
+        ("seal", 1, 1, True, {}),
+        ("seal", 2, 1, False, {}),
+        ("decision", 2, 1, True, {}),
+        ("decision", 3, 1, False, {}),
+        ("failure", 2, 1, True, {}),
+        ("backward", 2, 1, False, {"team": "host"}),
+        ("decision", 2, 1, False, {"team": "host"}),
+    ],
+)
+def test_the_rest_of_a_team_get_an_error_and_can_save(
+    launch, attach, clusters, tmp_path, moment, stage, victim, is_private, settings
+):
+    settings = {"team": "world", **settings} | ({} if is_private else {"address": clusters[2]})
+    zero = {"stage": stage} | ({"param_persistence_threshold": 128} if stage == 3 else {})
+    config = make_config(optimizer=("AdamW", CALM_ADAMW), zero_optimization=zero)
+    together(trainers := launch(3), serve_the_store_on_rank_0, *free_ports(1))
+    together(trainers, set_host)
+    together(trainers, remote.start, config, **settings)
+    together(trainers, remote.step, 0)
+    trainers.pop(victim).submit(step_and_die, moment)
+    for trainer in [trainer.submit(step_until_an_error) for trainer in trainers]:
+        error = trainer.outcome()
+        assert isinstance(error, zerod.TrainerLost) and f"rank {victim}" in str(error), repr(error)
+    assert_lost(trainers, victim)
+    oracle, steps = Oracle(Language(), calm_adamw), 1 + (moment == "decision")
+    for number in range(steps):
+        oracle.step([tokens(number, rank) for rank in range(3)])
+    assert trainers[0].call(save, tmp_path) and trainers[1].call(save, tmp_path / "other")
+    assert oracle.error(trainers[0].call(remote.masters)) < 1e-4
+    resumed = attach(Language(seed=5), config)
+    resumed.load_checkpoint(tmp_path)
+    assert train(resumed, [tokens(9)]).step == steps + 1
+    oracle.step([tokens(9)])
+    assert oracle.error(resumed.full_state_dict()) < 1e-4

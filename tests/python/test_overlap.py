@@ -171,7 +171,6 @@ def test_a_restart_while_they_arrive_loses_nothing(attach, cluster, before_fetch
     oracle.step([tokens(0)])
     cluster.start("a")
     if first_use == "forward":
-        assert train(engine, [tokens(1)]).outcome == "void"
         assert train(engine, [tokens(1)]).outcome == "applied"
         oracle.step([tokens(1)])
     elif first_use == "close":
@@ -179,7 +178,7 @@ def test_a_restart_while_they_arrive_loses_nothing(attach, cluster, before_fetch
     assert oracle.error(engine.module.state_dict()) < 1e-4
 
 
-def test_a_loss_that_only_an_unused_weight_meets_voids_the_step(attach, cluster, monkeypatch):
+def test_a_loss_that_only_an_unused_weight_meets_costs_no_batch(attach, cluster, monkeypatch):
     model = Dot(used=torch.zeros(1 << 18), unused=torch.zeros(4))
     config = make_config(optimizer=("SGD", {"lr": 1}), clip=0)
     engine = attach(model, overlapping(config, address=cluster.coordinator.address, job="j"))
@@ -196,8 +195,8 @@ def test_a_loss_that_only_an_unused_weight_meets_voids_the_step(attach, cluster,
     monkeypatch.undo()
     cluster.start("a")
     engine.backward((model.used * 1.0).sum())
-    assert engine.step().outcome == "void"
-    assert model.used.max() == model.unused.max() == -1
+    assert engine.step().outcome == "applied"
+    assert (model.used.max(), model.unused.max()) == (-2, -1)
 
 
 @pytest.mark.parametrize("use", ["state_dict", "save_checkpoint", "loader"])

@@ -71,7 +71,7 @@ def test_a_whole_cluster_restarts_and_loses_no_step(attach, cluster, order):
     cluster.start("b")
     engine, oracle = attach(Language(), named(cluster)), Oracle(Language())
     assert_steps(engine, oracle, range(2))
-    engine.backward(engine(tokens(9)))
+    loss = engine(tokens(2))
     if order == "at once":
         for daemon in cluster.daemons.values():
             daemon.process.send_signal(signal.SIGTERM)
@@ -80,8 +80,10 @@ def test_a_whole_cluster_restarts_and_loses_no_step(attach, cluster, order):
     job = cluster.start("a").job()
     assert job["phase"] == "suspended" and "to start again" in job["waiting_for"][0]
     cluster.start("b")
-    assert engine.step().outcome == "void"
-    assert_steps(engine, oracle, range(2, 4))
+    engine.backward(loss)
+    assert engine.step().outcome == "applied"
+    oracle.step([tokens(2)])
+    assert_steps(engine, oracle, range(3, 4))
     assert not list(cluster.directory.glob("*/*.shard"))
 
 
@@ -104,10 +106,9 @@ def test_a_team_follows_moves_and_restarts(launch, cluster, stage, more):
     config = stage3(1, param_persistence_threshold=128, stage=stage, **more)
     together(trainers, remote.start, config, address=cluster.coordinator.address, team="world")
 
-    def step(number, outcome="applied"):
-        assert [r.outcome for r in together(trainers, remote.step, number)] == [outcome] * 2
-        if outcome == "applied":
-            oracle.step([tokens(number, 0), tokens(number, 1)])
+    def step(number):
+        assert [r.outcome for r in together(trainers, remote.step, number)] == ["applied"] * 2
+        oracle.step([tokens(number, 0), tokens(number, 1)])
 
     step(0)
     cluster.start("b")
@@ -117,7 +118,6 @@ def test_a_team_follows_moves_and_restarts(launch, cluster, stage, more):
     for name in "ba":
         cluster.stop(name)
         cluster.start(name)
-        step(3, "void")
         step(3)
     assert oracle.error(trainers[1].call(remote.masters)) < 1e-4
 
@@ -283,5 +283,4 @@ def test_a_trainer_waits_for_a_daemon_whose_address_is_slow_to_lead_anywhere(lau
     trainer.submit(remote.step, 1)
     time.sleep(13)
     name.symlink_to(real)
-    assert trainer.result().outcome == "void"
-    assert trainer.call(remote.step, 1).step == 2
+    assert trainer.result().step == 2

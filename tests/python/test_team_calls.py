@@ -56,7 +56,7 @@ class Hardware:
 
     def __init__(self, rank, tensors):
         self.uuid = str(rank)
-        self.accelerator = self.trainer = self.transfers = self
+        self.accelerator = self.trainer = self.transfers = self.team_loss = self
         self.operations, self.moved = Counter(), Counter()
         self.log = []
         gpus = list(map(str, range(RANKS)))
@@ -100,12 +100,12 @@ class Hardware:
     def _itself(self, *_, **__):
         return self
 
-    drifting = nullcontext
+    drifting = naming = nullcontext
     query = is_completed = lambda _: True
     is_cut_off = lambda _: False  # noqa: E731
     make_current = current_stream = set_stream = wait_stream = wait_event = record_event = _itself
     adopt = broadcast = wait = abort = abandon = _itself
-    note_wait = note_share = await_fetch = remember = _itself
+    note_wait = note_share = await_fetch = remember = resume = _itself
 
 
 def train(rank, model, store, overlaps, backward_order, own):
@@ -157,8 +157,7 @@ def test_a_step_takes_at_most_150_nccl_calls_and_10_gloo_rounds(
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setattr("zerod._team.group.make_backend", lambda *_: own.hardware)
     monkeypatch.setattr("zerod._team.nccl.Nccl._side", lambda _: own.hardware)
-    for module in ("gather", "refresh", "scatter"):  # DLPack knows no meta device.
-        monkeypatch.setattr(f"zerod._team.{module}.export", lambda tensor: tensor)
+    monkeypatch.setattr("zerod._team.scatter.export", lambda tensor: tensor)  # DLPack has no meta.
     run = partial(
         train, store=dist.HashStore(), overlaps=overlaps, backward_order=backward_order, own=own
     )

@@ -31,8 +31,8 @@ def make_and_start(state, make_model, config, **settings):
     remote.start(state, config, make_model(), team="world", **settings)
 
 
-def step(trainers, oracle=None, outcome="applied"):
-    assert {r.outcome for r in together(trainers, remote.step_on, [ROUTE])} == {outcome}
+def step(trainers, oracle=None):
+    assert {r.outcome for r in together(trainers, remote.step_on, [ROUTE])} == {"applied"}
     if oracle is not None:
         oracle.step([ROUTE] * len(trainers))
 
@@ -270,9 +270,6 @@ def step_through_a_loss(state, when, directory):
         (directory / str(state.rank)).touch()
         trainer = state.engine._connection.trainer
         eventually(trainer.is_cut_off)
-        if state.rank == 1:  # The other's fetches have all succeeded, so it must be told.
-            with pytest.raises(zerod.Unavailable):
-                trainer.fetch([(1, torch.empty(64))], "master")
 
     if when == "before forward":
         await_the_loss()
@@ -286,7 +283,7 @@ def step_through_a_loss(state, when, directory):
 
 
 @pytest.mark.parametrize("when", ["before forward", "during forward"])
-def test_a_restart_while_the_weights_are_owed_voids_one_step(launch, cluster, tmp_path, when):
+def test_a_restart_while_the_weights_are_owed_loses_no_batch(launch, cluster, tmp_path, when):
     trainers = start(launch(2), address=cluster.coordinator.address)
     oracle = Oracle(Routed(), calm_adamw)
     step(trainers, oracle)
@@ -296,22 +293,26 @@ def test_a_restart_while_the_weights_are_owed_voids_one_step(launch, cluster, tm
     cluster.stop("a")
     cluster.start("a")
     for weights, outcome in [trainer.result() for trainer in trainers]:
-        assert outcome == "void" and oracle.error(weights) < 1e-4
+        assert outcome == "applied" and oracle.error(weights) < 1e-4
+    oracle.step([ROUTE] * 2)
     for _ in range(2):
         step(trainers, oracle)
     check(trainers, oracle)
 
 
-def test_weights_that_a_rank_cannot_fetch_alone_cannot_be_read(launch, cluster):
+def test_a_rank_that_reads_alone_waits_for_a_restart_and_raises_after_a_loss(launch, cluster):
     trainers = start(launch(2), address=cluster.coordinator.address)
     oracle = Oracle(Routed(), calm_adamw)
     step(trainers, oracle)
     cluster.stop("a")
-    assert isinstance(trainers[0].submit(remote.local_weights).outcome(), zerod.Unavailable)
+    trainers[0].submit(remote.local_weights)
     cluster.start("a")
-    step(trainers, outcome="void")
+    assert oracle.error(trainers[0].result()) < 1e-4
     step(trainers, oracle)
     check(trainers, oracle)
+    step(trainers)
+    cluster.kill("a")
+    assert isinstance(trainers[0].submit(remote.local_weights).outcome(), zerod.Unavailable)
 
 
 def send_garbage_and_leave_before_the_last_round(state):

@@ -1,6 +1,7 @@
 """Models that are split by their `tp_plan`, against plain training in one process."""
 
 import copy
+import os
 
 import pytest
 import torch
@@ -220,13 +221,33 @@ def test_a_group_is_lost_as_one_and_the_other_goes_on(launch, clusters):
     )
 
 
+def _train_and_die_in_forward(state):
+    state.model.model.layers[1].register_forward_pre_hook(lambda *_: os._exit(1))
+    _train(state, [1])
+
+
+def test_the_rest_of_a_group_get_an_error_and_can_save(launch, clusters, attach, tmp_path):
+    survivor, victim = trainers = launch(2)
+    together(trainers, _start, clusters[1], config_of(**SPLIT))
+    together(trainers, _train, [0])
+    victim.submit(_train_and_die_in_forward)
+    for _ in range(2):
+        error = survivor.submit(_train, [1]).outcome()
+        assert isinstance(error, zerod.TrainerLost) and "rank 1" in str(error), repr(error)
+    survivor.call(_save, tmp_path)
+    resumed, plain = attach(make_model(seed=5), config_of()), make_model()
+    resumed.load_checkpoint(tmp_path / "run")
+    train_plainly(plain, [batches_of(0, 1)])
+    assert distance(resumed.full_state_dict(), plain.state_dict(), make_model().state_dict()) < 1e-4
+
+
 def test_a_group_rejoins_after_its_daemon_has_restarted(launch, cluster):
     trainers = launch(2)
     together(trainers, _start, cluster.coordinator.address, config_of(**SPLIT))
     together(trainers, _train, [0])
     cluster.stop("a")
     cluster.start("a")
-    assert together(trainers, _train, [9, 1])[0][0] == 0
+    together(trainers, _train, [1])
     plain = make_model()
     train_plainly(plain, [batches_of(0, 1), batches_of(1, 1)])
     assert (

@@ -47,7 +47,7 @@ struct TrainerOptions {
   Tier tier = Tier::kCpu;
   std::optional<PeriodicSave> periodic_save = std::nullopt;
   // Shared by `team_size` trainers that push each other's gradients, and never used again. They are
-  // admitted together and lost together.
+  // admitted together, and take no step without each other.
   std::string team = {};
   uint32_t team_size = 0;
   // For views that are on_device.
@@ -211,6 +211,20 @@ class Trainer {
   // CANCELLED is final.
   absl::Status Rejoin();
 
+  // For gradients that cannot be computed again: call it before an attempt's first Push. A daemon
+  // that is asked to stop then waits for the decision. It also brings the seat's count up to date.
+  absl::Status Hold();
+  // In the open attempt.
+  bool HasPushed() const;
+  // Whether the membership was ended for a daemon that stopped in good order. Any thread may ask.
+  bool WasSentAway() const;
+  // Whether it was sent away before it had pushed or sealed, or was dropped with its team.
+  bool MayResume() const;
+  // Like Rejoin, but only into the step at which it was, so its weights and gradients still count.
+  // It waits for no teammate. If it returns false, Rejoin is the way back. Fetches that were
+  // started must be started again.
+  absl::StatusOr<bool> Resume();
+
   const Admission& admission() const;
   Seat seat() const;
   // A tensor's chunks, in order.
@@ -221,8 +235,11 @@ class Trainer {
   // once. NCCL connects when it is first needed, so ask again after a step. Only while nothing is
   // under way.
   std::vector<std::string> TakeFallbacks();
-  // Whether the membership has ended, as it does when a teammate is lost. Any thread may ask.
+  // Whether the membership has ended. Any thread may ask.
   bool IsCutOff() const;
+  // Which teammate is gone, if any, and how. Its attempts are then void until the whole team has
+  // rejoined. Any thread may ask.
+  std::string TeamLoss() const;
 
   // Adds gradients, or offers buffers' values, to the open attempt. The values are copied before it
   // returns. It blocks while the daemons are behind; small pushes wait for company until Flush.
@@ -310,6 +327,7 @@ class Trainer {
   class Impl;
   explicit Trainer(std::unique_ptr<Impl> impl);
   absl::Status Restore();
+  absl::Status Return(bool resumes);
 
   std::unique_ptr<Impl> impl_;
 };

@@ -15,7 +15,7 @@ from zerod._stage3 import lazy
 from zerod._stage3.cache import Cache, Fetch, Values
 from zerod._stage3.home import Edit, Home
 from zerod._team import Team
-from zerod._tensors import JobTensor, export
+from zerod._tensors import JobTensor
 from zerod.errors import ZerodError
 
 
@@ -93,16 +93,15 @@ class _OwnFetch:
             with connection.drifting() if connection.roster is None else nullcontext():
                 if self._rejoins != connection.rejoins:
                     self._start()
-                return connection.trainer.await_fetch(self._ticket)
+                return connection.transfers.await_fetch(self._ticket)
             connection.rejoin()
 
     def drop(self) -> None:
         if self._connection.usable and self._rejoins == self._connection.rejoins:
-            self._connection.trainer.drop_fetch(self._ticket)
+            self._connection.transfers.drop_fetch(self._ticket)
 
     def _start(self) -> None:
-        arrays = [(index, export(tensor)) for index, tensor in self._values.items()]
-        self._ticket = self._connection.transfers.start_fetch(arrays)
+        self._ticket = self._connection.transfers.start_fetch(list(self._values.items()))
         self._rejoins = self._connection.rejoins
 
 

@@ -10,7 +10,7 @@ from zerod._connection import Connection
 from zerod._memory import allocate
 from zerod._team.group import Group, Work
 from zerod._team.ownership import Piece, by_owner
-from zerod._tensors import JobTensor, export
+from zerod._tensors import JobTensor
 
 # A bucket travels as bytes, and its tensors may have any dtypes.
 _ALIGNMENT_BYTES = 16
@@ -66,9 +66,8 @@ class Gather:
                 if (values := self._share.pop(piece.target, None)) is None:
                     values = torch.empty(piece.elements, dtype=tensor.dtype, device=self._device)
                 arrays[piece.target] = values
-        exported = [(key, export(values)) for key, values in arrays.items()]
         with self._connection.drifting():
-            self._connection.transfers.fetch(exported, is_share=True)
+            self._connection.transfers.fetch(list(arrays.items()), is_share=True)
         self._share |= arrays
 
     def start_fetch(self, targets: Values) -> int | None:
@@ -117,12 +116,12 @@ class Gather:
         ]
 
     def _start_fetch(self, parts: _Packed) -> int:
-        arrays = [(piece.target, export(part)) for piece, part in parts]
-        return self._connection.transfers.start_fetch(arrays, is_share=True)
+        tensors = [(piece.target, part) for piece, part in parts]
+        return self._connection.transfers.start_fetch(tensors, is_share=True)
 
     def _fetch_or_zero(self, parts: _Packed) -> bool:
         with self._connection.drifting():
-            self._connection.trainer.await_fetch(self._start_fetch(parts))
+            self._connection.transfers.await_fetch(self._start_fetch(parts))
             return True
         for _, part in parts:
             part.zero_()

@@ -38,8 +38,7 @@ class Group:
         self.size = len(roster.launch_ranks)
         self._roster = roster
         self._timeout_s = timeout_s
-        self._is_cut_off = connection.trainer.is_cut_off
-        self._note_wait = connection.trainer.note_wait
+        self._trainer = connection.trainer
         self._under_way: dict[int, Any] = {}  # Gloo's.
         self._is_starting = False
         self._nccl: Nccl | None = None
@@ -154,8 +153,11 @@ class Group:
         # A rank that ends in good order may have done its part, and a whole team may rejoin.
         if waited_s < _GRACE_S:
             return None
-        if self._is_cut_off():
-            return Unavailable("the team has ended: one of it was lost, or the job was")
+        if loss := self._trainer.team_loss():
+            return Unavailable(f"the team has ended: {loss}")
+        # After an orderly stop, a teammate may be waiting for the daemon's return.
+        if self._trainer.is_cut_off() and not self._trainer.was_sent_away():
+            return Unavailable("the team has ended: it has lost its job")
         if self._asker is None or not self._asker.is_alive():
             self._asker = threading.Thread(target=self._ask_whether_ended, daemon=True)
             self._asker.start()
@@ -199,7 +201,7 @@ class Group:
             why = self._read("ended") or f"one of it was lost ({first_line(error)})"
             raise Unavailable(f"the team has ended: {why}") from None
         del self._under_way[id(work)]
-        self._note_wait(time.monotonic() - start)
+        self._trainer.note_wait(time.monotonic() - start)
         if is_announced:
             with suppress(RuntimeError):
                 self._roster.store.delete_key(f"waiting/{self.rank}")

@@ -8,7 +8,6 @@ from enum import Enum
 from zerod._connection import Connection
 from zerod._team.gather import Gather, Gathered, Values
 from zerod._team.group import Group
-from zerod._tensors import export
 
 # So many buckets are on their way behind the one that is waited for.
 _LOOKAHEAD = 1
@@ -73,6 +72,7 @@ class Refresh:
         self._is_open = True
         need = _Need.NOTHING if self.buckets[0].is_fetched_alone else _Need.BUCKETS
         with self._guarded():
+            self._connection.resume()
             if self._connection.trainer.is_cut_off():
                 need, self._is_complete = _Need.REJOIN, False
             needs = set(map(_Need, self._group.exchange(need.value)))
@@ -108,12 +108,12 @@ class Refresh:
         buckets = [bucket for bucket in buckets if not bucket.is_fetched_alone]
         if not buckets:
             return
-        self._connection.transfers.fetch([pair for each in buckets for pair in _arrays(each)])
+        self._connection.transfers.fetch([pair for each in buckets for pair in each.values.items()])
         for bucket in buckets:
             bucket.is_fetched_alone = True
         for bucket in buckets:
             if bucket.ticket is not None:
-                self._connection.trainer.drop_fetch(bucket.ticket)
+                self._connection.transfers.drop_fetch(bucket.ticket)
 
     def _start(self, bucket: RefreshBucket) -> None:
         if bucket.is_fetched_alone:
@@ -123,7 +123,7 @@ class Refresh:
             return
         if bucket.ticket is not None:
             with self._noting_loss():
-                self._connection.trainer.await_fetch(bucket.ticket)
+                self._connection.transfers.await_fetch(bucket.ticket)
         bucket.gathered = self._gather.start(list(bucket.values), bucket.values, are_fetched=True)
 
     def _unpack(self, bucket: RefreshBucket) -> None:
@@ -133,7 +133,7 @@ class Refresh:
         bucket.gathered.finish(self._group, on_host=True)
         if not bucket.is_fetched_alone:
             with self._noting_loss():
-                self._connection.trainer.remember(_arrays(bucket))
+                self._connection.transfers.remember(list(bucket.values.items()))
 
     @contextmanager
     def _noting_loss(self) -> Iterator[None]:
@@ -141,7 +141,3 @@ class Refresh:
         with self._connection.drifting():
             yield
             self._is_complete = was_complete
-
-
-def _arrays(bucket: RefreshBucket) -> list[tuple[int, object]]:
-    return [(tensor, export(values)) for tensor, values in bucket.values.items()]

@@ -66,6 +66,7 @@ class Team:
 
     def bind(self, tensors: list[JobTensor]) -> None:
         """All call it once they are admitted, and after each change of tensors or placement."""
+        self._connection.resume()
         trainer = self._connection.trainer
         shards = trainer.admission.shards
         # A place is a daemon's main memory, or one of its GPUs.
@@ -241,18 +242,20 @@ class Team:
 
     def _check_whole(self) -> None:
         if self._failure is not None:
+            self._connection.team_loss.raise_loss()
             raise Unavailable(f"the team cannot train any more: {self._failure}")
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
         self._check_whole()
-        try:
-            with torch.no_grad():
-                yield
-        except BaseException as error:
-            if self._failure is None:
-                self._failure = str(error) or f"it was interrupted by {type(error).__name__}"
-                if self._connection.usable:
-                    self._connection.trainer.abandon("its team broke up")
-                self.close()
-            raise
+        with self._connection.team_loss.naming():
+            try:
+                with torch.no_grad():
+                    yield
+            except BaseException as error:
+                if self._failure is None:
+                    self._failure = str(error) or f"it was interrupted by {type(error).__name__}"
+                    if self._connection.usable:
+                        self._connection.trainer.abandon("its team broke up")
+                    self.close()
+                raise

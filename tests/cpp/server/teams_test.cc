@@ -105,6 +105,37 @@ TEST_F(TeamsTest, AWholeTeamTimesOutTogether) {
   EXPECT_FAILS(End(second), kDeadlineExceeded);
 }
 
+class OnlyTeamTest : public ClusterFixture {
+ protected:
+  OnlyTeamTest() {
+    for (uint32_t rank = 0; rank < 3; ++rank) {
+      v1::Attach attach = AttachOf(rank, 3);
+      attach.set_ephemeral(true);
+      attach.set_team("team");
+      attach.set_team_size(3);
+      team_.push_back(Attach(attach));
+    }
+    for (const PeerId rank : team_) Offer(rank, {0, 1, 2});
+    EndWrite(team_[0]);
+    for (const PeerId rank : team_) peers_[rank].inbox.clear();
+  }
+
+  std::vector<PeerId> team_;
+};
+
+TEST_F(OnlyTeamTest, TheRestStayAndHearWhoWentFirstButTakeNoStep) {
+  Seal(team_[0]);
+  Lose(team_[2]);
+  EXPECT_EQ(Next(team_[0]).decision().outcome(), v1::OUTCOME_VOID);
+  Leave(team_[0]);
+  Seal(team_[1]);
+  EXPECT_EQ(Next(team_[1]).decision().outcome(), v1::OUTCOME_VOID);
+  Pass(2 * kStepTimeout);
+  EXPECT_OK(End(team_[1]));
+  EXPECT_TRUE(peers_[team_[1]].pulse.team_loss().starts_with("trainer 3 (rank 2,"));
+  EXPECT_EQ(Job().step(), 0U);
+}
+
 class AmendmentsTest : public ClusterFixture {
  protected:
   static v1::JobSpec Longer() { return Spec({{{8}, 2}, {{8}, 2}, {{2}, 0, kBuffer}, {{4}}}); }

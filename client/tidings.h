@@ -1,0 +1,43 @@
+// What the coordinator's pulses have told a trainer about the end of its membership or its team.
+#pragma once
+
+#include <string>
+
+#include "absl/synchronization/mutex.h"
+#include "zerod/v1/coordinator.pb.h"
+
+namespace zerod::client {
+
+// Thread-safe. It outlives the sessions, so it still answers while the trainer attaches again.
+class Tidings {
+ public:
+  void Hear(const v1::Pulse& pulse) {
+    absl::MutexLock lock(&mutex_);
+    is_sent_away_ |= pulse.is_sent_away();
+    if (team_loss_.empty()) team_loss_ = pulse.team_loss();
+  }
+
+  // For a new membership. A team is whole again only if it has come back together.
+  void Reset(bool with_team) {
+    absl::MutexLock lock(&mutex_);
+    is_sent_away_ = false;
+    if (with_team) team_loss_.clear();
+  }
+
+  bool is_sent_away() const {
+    absl::MutexLock lock(&mutex_);
+    return is_sent_away_;
+  }
+
+  std::string team_loss() const {
+    absl::MutexLock lock(&mutex_);
+    return team_loss_;
+  }
+
+ private:
+  mutable absl::Mutex mutex_;
+  bool is_sent_away_ ABSL_GUARDED_BY(mutex_) = false;
+  std::string team_loss_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace zerod::client
