@@ -69,17 +69,16 @@ def test_a_deterministic_run_through_faults_is_bit_identical(launch, cluster, tm
 def test_a_team_follows_a_restart_a_drain_and_a_join(start_team, cluster, stage):
     trainers, reference = start_team(cluster.coordinator, config_for("gpu", stage)), Oracle(tiny())
 
-    def step(number, outcome="applied"):
-        assert [r.outcome for r in together(trainers, remote_gpu.step, number)] == [outcome] * 2
-        if outcome == "applied":
-            reference.step(remote_gpu.batches_of(number, 2))
+    def step(number):
+        assert [r.outcome for r in together(trainers, remote_gpu.step, number)] == ["applied"] * 2
+        reference.step(remote_gpu.batches_of(number, 2))
 
     other = cluster.daemons["b"].address
     step(0)
     assert len(cluster.coordinator.job()["shards"]) == 2
     cluster.stop("b")
     cluster.start("b")
-    step(1, "void")
+    step(1)
     with cluster.coordinator.start_zeroctl("drain", other) as drain:
         assert drain.stdout.readline().startswith("waiting for")
         step(1)
