@@ -58,6 +58,8 @@ def make_credentials(directory: Path) -> tuple[dict[str, str], dict[str, str]]:
     command += ["-addext", "subjectAltName=IP:127.0.0.1", "-out", str(cert), "-keyout", str(key)]
     subprocess.run(command, check=True, capture_output=True)
     tokens, own = directory / "tokens", directory / "user.token"
+    for file in (tokens, own):
+        file.touch(mode=0o600)
     own.write_text(f"{secrets.token_hex(16)} user\n")
     tokens.write_text(f"{secrets.token_hex(16)} root\n{own.read_text()}")
     tls = {"tls_ca": str(cert), "tls_cert": str(cert), "tls_key": str(key)}

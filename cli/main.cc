@@ -148,6 +148,8 @@ void AddCredentialOptions(CLI::App& app, CredentialFiles& files) {
   add("--tls-key", files.tls_key, "FILE", "ZEROD_TLS_KEY", "The key of --tls-cert");
   add("--tls-name", files.tls_name, "NAME", "ZEROD_TLS_NAME",
       "In the daemons' certificates [each one's host]");
+  add("--daemon-user", files.daemon_user, "USER", "ZEROD_DAEMON_USER",
+      "Without a token or TLS, also trust a local daemon of this user, or * [own user and root]");
 }
 
 int Run(int argc, char** argv) {

@@ -8,6 +8,7 @@
 #include "common/gpu/release.h"
 #include "common/messages.h"
 #include "common/os/unix_socket.h"
+#include "common/security/local_daemon.h"
 #include "common/security/tokens.h"
 
 namespace zerod::client {
@@ -18,6 +19,15 @@ constexpr absl::Duration kOpenTimeout = absl::Seconds(8);
 constexpr absl::Duration kDeviceOpenTimeout = absl::Seconds(60);
 
 constexpr char kHangMark[] = "zerod/device-hangs";
+
+// The shm socket is held to the same rule as the daemon's own address.
+absl::StatusOr<Descriptor> ConnectShm(const Address& shm, const v1::Endpoint& endpoint,
+                                      const Credentials& credentials) {
+  ZEROD_ASSIGN_OR_RETURN(const Address daemon, Address::Parse(endpoint.address()));
+  ZEROD_ASSIGN_OR_RETURN(Descriptor socket, ConnectUnix(shm, SOCK_SEQPACKET));
+  if (IsLocal(daemon)) ZEROD_RETURN_IF_ERROR(CheckDaemonUser(socket, credentials));
+  return socket;
+}
 
 }  // namespace
 
@@ -95,7 +105,7 @@ absl::Status Route::Dial(const v1::Endpoint& endpoint) {
   const Transport transport = options_.transport;
   if (transport == Transport::kAuto || transport == Transport::kShm) {
     ZEROD_ASSIGN_OR_RETURN(const Address shm, Address::Parse(endpoint.shm_address()));
-    absl::StatusOr<Descriptor> socket = ConnectUnix(shm, SOCK_SEQPACKET);
+    absl::StatusOr<Descriptor> socket = ConnectShm(shm, endpoint, options_.credentials);
     if (is_shm_ = socket.ok(); is_shm_) {
       lane_ = MakeShmLane(*std::move(socket), LaneEnd::kTrainer);
       return absl::OkStatus();

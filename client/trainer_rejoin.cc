@@ -187,7 +187,8 @@ absl::Status Trainer::Return(bool resumes) {
     if (absl::IsCancelled(status) || (resumes && self.cannot_resume)) return status;
     if (!may_pass || absl::Now() >= give_up) {
       self.has_given_up = true;
-      const bool is_news = found.ok() ? !absl::IsNotFound(status) : self.is_durable;
+      const bool is_news = found.ok() ? !absl::IsNotFound(status)
+                                      : self.is_durable || absl::IsUnauthenticated(status);
       if (!is_news) return loss;
       const bool is_late = may_pass || absl::IsDeadlineExceeded(status);
       return self.failure =

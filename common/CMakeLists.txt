@@ -10,10 +10,11 @@ add_library(zerod_common STATIC
   checkpoint/publish.cc checkpoint/reader.cc checkpoint/safetensors.cc checkpoint/sizes.cc checkpoint/stragglers.cc
   io/directory.cc io/io_queue.cc io/sequential_writer.cc
   lane/grpc_lane.cc lane/shm_lane.cc
-  os/cgroups.cc os/host.cc os/mapping.cc os/numa.cc os/unix_socket.cc
+  os/cgroups.cc os/host.cc os/mapping.cc os/numa.cc os/peer_user.cc os/unix_socket.cc
   rpc/call.cc rpc/dial.cc rpc/locate.cc rpc/mailbox.cc rpc/message.cc rpc/proof.cc
   rpc/unary.cc
-  security/credentials.cc security/envelope.cc security/renewable.cc security/tokens.cc)
+  security/credentials.cc security/envelope.cc security/local_daemon.cc security/renewable.cc
+  security/tokens.cc)
 target_link_libraries(zerod_common PUBLIC
   zerod_proto PkgConfig::grpc Threads::Threads
   absl::flat_hash_map absl::status absl::statusor absl::str_format absl::strings

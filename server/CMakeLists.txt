@@ -26,7 +26,7 @@ add_library(zerod_server STATIC
   tiers/gpu_queue.cc tiers/gpu_tier.cc tiers/gpus.cc tiers/peer_access.cc tiers/uring_queue.cc
   transport/device_slots.cc transport/lane_server.cc transport/listen_check.cc transport/rpc_server.cc
   transport/doorkeeper.cc transport/shm_listener.cc transport/sockets.cc transport/stream_listener.cc
-  transport/grpc_server.cc transport/peer_user.cc transport/server_tls.cc
+  transport/grpc_server.cc transport/server_tls.cc
   transport/token_admission.cc
   monitoring/http_server.cc monitoring/metrics.cc monitoring/service_manager.cc
   cpus.cc daemon.cc log.cc secrets.cc)

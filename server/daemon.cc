@@ -73,6 +73,13 @@ absl::StatusOr<Secrets> ReadSecrets(const DaemonOptions& options, bool is_expose
                    files.tls_cert.empty() ? "--tls-cert and --tls-key" : "",
                    "; or, on a network that you trust, --insecure");
   }
+  for (const Address& member : options.etcd) {
+    if (options.insecure || !options.etcd_credentials.tls_ca.empty() || StaysOnHost(member))
+      continue;
+    return Refused("etcd at ", member.ToString(),
+                   " is beyond loopback, so it needs https and --etcd-ca; or, on a network that "
+                   "you trust, --insecure");
+  }
   return Secrets::Read(files, options.etcd_credentials);
 }
 

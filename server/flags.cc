@@ -9,6 +9,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "common/footprint.h"
+#include "common/os/host.h"
 #include "common/os/numa.h"
 #include "common/text.h"
 #include "common/version.h"
@@ -58,8 +59,9 @@ void AddSecurityFlags(CLI::App& app, DaemonOptions& options) {
       ->needs(cert);
   add("--tls-name", files.tls_name, "NAME", "In other daemons' certificates [each one's host]")
       ->needs(cert);
-  app.add_flag("--insecure", options.insecure,
-               "Listen beyond loopback without both tokens and TLS; without tokens, serve anyone")
+  app.add_flag(
+         "--insecure", options.insecure,
+         "Beyond loopback, do without tokens or TLS, for etcd too; without tokens, trust anyone")
       ->group("Security");
 }
 
@@ -108,6 +110,19 @@ void AddMonitoringFlags(CLI::App& app, Flags& flags) {
   app.add_option("--log-format", flags.log_format, "Of the lines on standard error [text]")
       ->check(CLI::IsMember({"text", "json"}))
       ->group("Monitoring");
+}
+
+// Whether --join is the address at which this daemon will be reached.
+bool JoinsItself(const DaemonOptions& options) {
+  const absl::StatusOr<std::vector<Address>> join = Address::ParseList(options.join);
+  if (!join.ok() || join->size() != 1) return false;
+  Address own = options.advertise.value_or(options.listen);
+  if (own.ToString() == join->front().ToString()) return true;
+  const bool is_wildcard =
+      own.kind == Address::Kind::kTcp && (own.name == "0.0.0.0" || own.name == "::");
+  if (options.advertise || !is_wildcard) return false;
+  own.name = HostName();
+  return own.ToString() == join->front().ToString();
 }
 
 size_t DefaultMaxConnections() {
@@ -235,7 +250,8 @@ std::variant<Flags, int> ParseFlags(int argc, char** argv) {
     return app.exit(error) == 0 ? 0 : 2;
   }
   // So that all of a StatefulSet's pods can have the same flags.
-  if (options.advertise && options.advertise->ToString() == options.join) options.join.clear();
+  if (JoinsItself(options)) options.join.clear();
+  if (options.insecure) options.credentials.daemon_user = kAnyUser;
   // A daemon on a port that it picked has no address to come back to.
   const bool picks_port = options.listen.kind == Address::Kind::kTcp && options.listen.port == 0;
   if (!wants_no_state && !options.is_private && !picks_port) options.state_home = StateHome();

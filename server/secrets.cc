@@ -1,26 +1,29 @@
 #include "server/secrets.h"
 
-#include <sys/stat.h>
-
 #include "common/security/credentials.h"
 #include "common/status.h"
-#include "server/log.h"
 
 namespace zerod::server {
+namespace {
 
-absl::StatusOr<Secrets> Secrets::Read(const CredentialFiles& own, const CredentialFiles& etcd) {
+absl::StatusOr<Tokens> ReadTokens(const std::string& path) {
+  ZEROD_ASSIGN_OR_RETURN(Tokens tokens, Tokens::Read(path));
+  ZEROD_RETURN_IF_ERROR(Annotate(tokens.CheckFirstIsAdmin(), path));
+  return tokens;
+}
+
+}  // namespace
+
+absl::StatusOr<Secrets> Secrets::Read(const CredentialFiles& own, CredentialFiles etcd) {
+  etcd.daemon_user = kAnyUser;  // etcd runs as a user of its own.
   Secrets secrets;
   ZEROD_ASSIGN_OR_RETURN(secrets.own_, RenewableCredentials::Read(own));
-  auto for_etcd = RenewableCredentials::Read(etcd);
+  auto for_etcd = RenewableCredentials::Read(std::move(etcd));
   ZEROD_RETURN_IF_ERROR(Annotate(for_etcd.status(), "for etcd"));
   secrets.etcd_ = *std::move(for_etcd);
   if (own.token_file.empty()) return secrets;
   secrets.token_file_ = own.token_file;
-  ZEROD_ASSIGN_OR_RETURN(secrets.first_tokens_, Tokens::Read(own.token_file));
-  if (struct stat info{};
-      stat(own.token_file.c_str(), &info) == 0 && (info.st_mode & S_IROTH) != 0) {
-    Log(LogLevel::kWarning, "the mode of ", own.token_file, " lets every user read the tokens");
-  }
+  ZEROD_ASSIGN_OR_RETURN(secrets.first_tokens_, ReadTokens(own.token_file));
   return secrets;
 }
 
@@ -38,7 +41,7 @@ Credentials Secrets::AsClient() const {
 }
 
 absl::StatusOr<Tokens> Secrets::ReadTokensAgain() const {
-  ZEROD_ASSIGN_OR_RETURN(Tokens tokens, Tokens::Read(token_file_));
+  ZEROD_ASSIGN_OR_RETURN(Tokens tokens, ReadTokens(token_file_));
   const std::optional<Caller> self = tokens.Find(first_tokens_->first());
   if (self && self->is_admin) return tokens;
   return Refused("the token that this daemon started with must stay an admin's until it restarts");

@@ -16,7 +16,7 @@ namespace zerod::server {
 // Thread-safe. The credentials that it returns follow every later ReloadCertificates.
 class Secrets {
  public:
-  static absl::StatusOr<Secrets> Read(const CredentialFiles& own, const CredentialFiles& etcd);
+  static absl::StatusOr<Secrets> Read(const CredentialFiles& own, CredentialFiles etcd);
 
   // As they were at the start. There are none without a token file.
   const std::optional<Tokens>& first_tokens() const { return first_tokens_; }

@@ -1,7 +1,12 @@
 // The client's side of a call.
+#include <grpcpp/alarm.h>
 #include <grpcpp/create_channel.h>
+#include <grpcpp/create_channel_posix.h>
 #include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/security/credentials.h>
+
+#include <atomic>
+#include <optional>
 
 #include "absl/strings/str_replace.h"
 #include "absl/time/clock.h"
@@ -9,6 +14,7 @@
 #include "common/rpc/call.h"
 #include "common/rpc/connection.h"
 #include "common/rpc/proof.h"
+#include "common/security/local_daemon.h"
 #include "common/security/tokens.h"
 #include "common/status.h"
 #include "zerod/v1/proof.pb.h"
@@ -20,7 +26,13 @@ bool UsesTls(const Address& address, const Credentials& credentials) {
   return address.kind == Address::Kind::kTcp && !credentials.tls_ca.empty();
 }
 
-std::shared_ptr<grpc::Channel> Connect(const Address& address, const Credentials& credentials) {
+// Whether only the kernel can tell who answers.
+bool NeedsUserCheck(const Address& address, const Credentials& credentials) {
+  return credentials.token.empty() && !UsesTls(address, credentials) &&
+         credentials.daemon_user != kAnyUser && IsLocal(address);
+}
+
+grpc::ChannelArguments Arguments() {
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);  // a connection of its own
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
@@ -31,6 +43,11 @@ std::shared_ptr<grpc::Channel> Connect(const Address& address, const Credentials
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 60'000);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   arguments.SetMaxReceiveMessageSize(kMaxControlMessageBytes);
+  return arguments;
+}
+
+std::shared_ptr<grpc::Channel> Connect(const Address& address, const Credentials& credentials) {
+  grpc::ChannelArguments arguments = Arguments();
   const bool is_tcp = address.kind == Address::Kind::kTcp;
   std::shared_ptr<grpc::ChannelCredentials> security = grpc::InsecureChannelCredentials();
   if (UsesTls(address, credentials)) {
@@ -49,22 +66,44 @@ class ClientCall final : public Call {
       : Call(std::move(own_poller)),
         address_(address),
         method_("/" + method),
-        token_(credentials.token),
-        stub_(Connect(address, credentials)) {
+        credentials_(credentials) {
+    const std::string& token = credentials.token;
     // Only TLS tells who answers before anything is sent, and hides what is.
-    if (!token_.empty() && UsesTls(address, credentials)) {
-      context_.AddMetadata(kAuthorization, kBearer + token_);
-    } else if (!token_.empty()) {
+    if (!token.empty() && UsesTls(address, credentials)) {
+      context_.AddMetadata(kAuthorization, kBearer + token);
+    } else if (!token.empty()) {
       context_.AddMetadata(kNonce, nonce_ = NewToken());
     }
-    stream_ = stub_.PrepareCall(&context_, method_, poller().queue());
+    if (!NeedsUserCheck(address, credentials)) Prepare(Connect(address, credentials));
   }
 
  private:
   // It keeps this call alive.
   using Ready = std::function<void(bool)>;
 
+  void Prepare(const std::shared_ptr<grpc::Channel>& channel) {
+    stream_ = stub_.emplace(channel).PrepareCall(&context_, method_, poller().queue());
+  }
+
   void Begin(const Ready& ready) override {
+    if (stream_) return StartCall(ready);
+    // The polling thread is this call's own and has nothing else to do yet, so it may wait.
+    poller().Run(
+        [&](void* tag) { at_once_.Set(poller().queue(), gpr_inf_past(GPR_CLOCK_MONOTONIC), tag); },
+        [this, ready](bool) { ConnectLocally(ready); });
+  }
+
+  // gRPC does not show a socket that it has connected itself, so it is given one.
+  void ConnectLocally(const Ready& ready) {
+    absl::StatusOr<Descriptor> socket = ConnectToLocalDaemon(address_, credentials_, is_cancelled_);
+    failure_ = is_cancelled_ ? Unavailable("the call was cancelled") : socket.status();
+    if (!failure_.ok()) return ready(false);
+    Prepare(grpc::CreateCustomInsecureChannelFromFd(address_.ToString(), socket->Release(),
+                                                    Arguments()));
+    StartCall(ready);
+  }
+
+  void StartCall(const Ready& ready) {
     poller().Run([&](void* tag) { stream_->StartCall(tag); },
                  [this, ready](bool ok) {
                    ok && !nonce_.empty() ? ReadProof(&ClientCall::Prove, ready) : ready(ok);
@@ -87,8 +126,8 @@ class ClientCall final : public Call {
     answer.set_address(ConnectedAddress());
     const auto challenge =
         Challenge::OfCall(method_, answer.address(), question.challenge(), nonce_);
-    answer.set_proof(challenge.TrainersProof(token_));
-    expected_proof_ = challenge.DaemonsProof(token_);
+    answer.set_proof(challenge.TrainersProof(credentials_.token));
+    expected_proof_ = challenge.DaemonsProof(credentials_.token);
     proof_ = Message(answer);
     poller().Run([&](void* tag) { Write(proof_.buffer(), tag); },
                  [this, ready](bool) { ReadProof(&ClientCall::CheckDaemon, ready); });
@@ -99,7 +138,7 @@ class ClientCall final : public Call {
   }
 
   void Distrust(const Ready& ready) {
-    distrust_ = absl::UnauthenticatedError(
+    failure_ = absl::UnauthenticatedError(
         "what listens there does not know the token, so it was sent nothing");
     TryCancel();
     ready(false);
@@ -115,10 +154,11 @@ class ClientCall final : public Call {
   void Read(grpc::ByteBuffer* buffer, void* tag) override { stream_->Read(buffer, tag); }
   void Write(const grpc::ByteBuffer& buffer, void* tag) override { stream_->Write(buffer, tag); }
   void AwaitStatus(const std::function<void(absl::Status)>& report) override {
+    if (!stream_) return report(failure_);
     poller().Run(
         [&](void* tag) { stream_->Finish(&result_, tag); },
         [this, report](bool) {
-          if (!distrust_.ok()) return report(distrust_);
+          if (!failure_.ok()) return report(failure_);
           // A daemon that stops cancels its calls. To callers, CANCELLED is the user's interrupt.
           const auto code = static_cast<absl::StatusCode>(result_.error_code());
           report({code == absl::StatusCode::kCancelled ? absl::StatusCode::kUnavailable : code,
@@ -126,20 +166,25 @@ class ClientCall final : public Call {
         });
   }
   void SendStatus(const grpc::Status& /*status*/, void* tag) override { stream_->WritesDone(tag); }
-  void TryCancel() override { context_.TryCancel(); }
+  void TryCancel() override {
+    is_cancelled_ = true;
+    context_.TryCancel();
+  }
 
   const Address address_;
   const std::string method_;
-  const std::string token_;
-  grpc::GenericStub stub_;
+  const Credentials credentials_;
+  std::optional<grpc::GenericStub> stub_;
   grpc::ClientContext context_;
   std::unique_ptr<grpc::GenericClientAsyncReaderWriter> stream_;
   grpc::Status result_;
+  absl::Status failure_;  // why this side gave the call up
+  grpc::Alarm at_once_;
+  std::atomic<bool> is_cancelled_ = false;
   // These serve the exchange of proofs, which takes place if there is a nonce.
   std::string nonce_;
   Message proof_;
   std::string expected_proof_;
-  absl::Status distrust_;
 };
 
 }  // namespace

@@ -3,11 +3,14 @@
 #include <fcntl.h>
 #include <openssl/err.h>
 #include <openssl/x509v3.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 #include <ctime>
+#include <filesystem>
 
 #include "common/os/descriptor.h"
+#include "common/security/local_daemon.h"
 #include "common/security/openssl.h"
 #include "common/security/tokens.h"
 
@@ -44,9 +47,24 @@ absl::Status CheckTls(const Credentials& credentials) {
   return absl::OkStatus();
 }
 
-}  // namespace
+// A directory that is closed to other users protects all that is below it.
+bool IsOpenToEveryone(const std::string& path) {
+  const auto lets_others = [](const std::filesystem::path& each, mode_t what) {
+    struct stat info {};
+    return stat(each.c_str(), &info) == 0 && (info.st_mode & what) != 0;
+  };
+  std::error_code error;
+  std::filesystem::path each = std::filesystem::canonical(path, error);
+  if (error || !std::filesystem::is_regular_file(each, error)) return false;
+  if (!lets_others(each, S_IROTH | S_IWOTH)) return false;
+  while (each.has_relative_path()) {
+    each = each.parent_path();
+    if (!lets_others(each, S_IXOTH)) return false;
+  }
+  return true;
+}
 
-absl::StatusOr<std::string> ReadSecretFile(const std::string& path) {
+absl::StatusOr<std::string> ReadFile(const std::string& path) {
   const auto cannot = [&] {
     return Errno(("cannot read " + path).c_str(), absl::StatusCode::kInvalidArgument);
   };
@@ -62,13 +80,21 @@ absl::StatusOr<std::string> ReadSecretFile(const std::string& path) {
   return text;
 }
 
+}  // namespace
+
+absl::StatusOr<std::string> ReadSecretFile(const std::string& path) {
+  if (!IsOpenToEveryone(path)) return ReadFile(path);
+  return Invalid(path, " holds a secret, but is open to every user of this host; run `chmod o-rw ",
+                 path, "`, and replace the secret if others may have seen it");
+}
+
 absl::StatusOr<Credentials> ReadTlsFiles(const CredentialFiles& files) {
-  Credentials credentials{.tls_name = files.tls_name};
+  Credentials credentials{.tls_name = files.tls_name, .daemon_user = files.daemon_user};
   for (const auto& [path, text] : {std::pair{&files.tls_ca, &credentials.tls_ca},
                                    std::pair{&files.tls_cert, &credentials.tls_cert},
                                    std::pair{&files.tls_key, &credentials.tls_key}}) {
     if (path->empty()) continue;
-    ZEROD_ASSIGN_OR_RETURN(*text, ReadSecretFile(*path));
+    ZEROD_ASSIGN_OR_RETURN(*text, path == &files.tls_key ? ReadSecretFile(*path) : ReadFile(*path));
   }
   ZEROD_RETURN_IF_ERROR(CheckTls(credentials));
   return credentials;
@@ -92,6 +118,9 @@ absl::Status CheckClientCredentials(const Credentials& credentials) {
   if (!credentials.token.empty()) ZEROD_RETURN_IF_ERROR(CheckToken(credentials.token));
   if (credentials.tls_ca.empty() && !(credentials.tls_cert + credentials.tls_name).empty()) {
     return Invalid("TLS needs a CA, by which to know the daemons");
+  }
+  if (!credentials.daemon_user.empty() && credentials.daemon_user != kAnyUser) {
+    ZEROD_RETURN_IF_ERROR(FindUser(credentials.daemon_user).status());
   }
   return CheckTls(credentials);
 }

@@ -10,6 +10,7 @@
 
 namespace zerod {
 
+// Refuses a file that every user of the host can read or write.
 absl::StatusOr<std::string> ReadSecretFile(const std::string& path);
 
 // Reads and checks all but the token file, once.

@@ -65,9 +65,9 @@ absl::StatusOr<Tokens::Entry> ParseEntry(const std::vector<std::string>& words) 
                    " letters, digits, '.', '-' and '_', and begins with a letter or a digit");
   }
   // Status shows it, so it must say nothing of the token's own digest, which is a key.
-  const std::string made_up =
-      "token-" + absl::BytesToHexString(Hmac(words[0], "name").substr(0, 6));
-  return Tokens::Entry{words[0], {words.size() > 1 ? words[1] : made_up, words.size() == 3}};
+  const std::string id = absl::BytesToHexString(Hmac(words[0], "name"));
+  const std::string name = words.size() > 1 ? words[1] : "token-" + id.substr(0, 12);
+  return Tokens::Entry{words[0], {name, words.size() == 3, id}};
 }
 
 }  // namespace
@@ -135,12 +135,32 @@ absl::StatusOr<Tokens> Tokens::Parse(const std::string& text) {
     ZEROD_RETURN_IF_ERROR(Annotate(entry.status(), where));
     if (tokens.Find(entry->token)) return Invalid(where, " repeats an earlier token");
     if (tokens.entries_.size() == kMaxTokens) return Invalid("it has over ", kMaxTokens, " tokens");
-    entry->holder.is_admin |= tokens.entries_.empty();
+    if (tokens.entries_.empty()) {
+      tokens.first_has_name_ = words.size() > 1;
+      tokens.first_says_admin_ = entry->holder.is_admin || entry->holder.name == "root";
+      entry->holder.is_admin = true;
+    }
     tokens.digests_.push_back(Sha256(entry->token));
     tokens.entries_.push_back(*std::move(entry));
   }
   if (tokens.entries_.empty()) return Invalid("it has no token");
   return tokens;
+}
+
+absl::Status Tokens::CheckFirstIsAdmin() const {
+  if (first_says_admin_ || (!first_has_name_ && entries_.size() == 1)) return absl::OkStatus();
+  return Invalid(
+      "its first token is the daemon's own and an admin's, but the line does not say so; put a "
+      "line "
+      "`TOKEN root` before it, or make it `TOKEN NAME admin`");
+}
+
+bool Tokens::Honours(const Caller& caller) const {
+  return std::ranges::any_of(entries_, [&](const Entry& entry) {
+    const Caller& now = entry.holder;
+    return now.token_id == caller.token_id && now.name == caller.name &&
+           (now.is_admin || !caller.is_admin);
+  });
 }
 
 std::optional<Caller> Tokens::Find(const std::string& token) const {

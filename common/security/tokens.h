@@ -15,6 +15,8 @@ struct Caller {
 
   std::string name = {};
   bool is_admin = true;
+  // Tells the tokens of one name apart, and is no secret. Empty for a caller without a token.
+  std::string token_id = {};
 };
 
 absl::Status CheckToken(const std::string& token);
@@ -56,6 +58,12 @@ class Tokens {
 
   const std::string& first() const { return entries_.front().token; }
 
+  // For a daemon's file. Fails unless the first line shows that it is meant to be an admin's, since
+  // it may have become the first when another was deleted.
+  absl::Status CheckFirstIsAdmin() const;
+  // Whether the token with which `caller` was admitted still gives that name and those rights.
+  bool Honours(const Caller& caller) const;
+
   // Both compare with every entry, so their time tells nothing of any.
   std::optional<Caller> Find(const std::string& token) const;
   std::optional<Entry> FindProver(const Challenge& challenge, const std::string& proof) const;
@@ -63,6 +71,8 @@ class Tokens {
  private:
   std::vector<Entry> entries_;
   std::vector<std::string> digests_;
+  bool first_says_admin_ = false;
+  bool first_has_name_ = false;
 };
 
 }  // namespace zerod

@@ -18,9 +18,10 @@ void BindCredentials(nanobind::module_& module) {
       .def_ro("tls_cert", &Credentials::tls_cert)
       .def_ro("tls_key", &Credentials::tls_key)
       .def_ro("tls_name", &Credentials::tls_name);
-  module.def("read_credentials", [](Text token_file, Text ca, Text cert, Text key, Text name) {
-    return OrRaise(ReadCredentials({token_file, ca, cert, key, name}));
-  });
+  module.def("read_credentials",
+             [](Text token_file, Text ca, Text cert, Text key, Text name, Text user) {
+               return OrRaise(ReadCredentials({token_file, ca, cert, key, name, user}));
+             });
   module.def("generate_credentials", [] { return OrRaise(GenerateCredentials()); });
   module.def("encrypt_for", [](Text certificate, Text secret) {
     return OrRaise(EncryptFor(certificate, secret));

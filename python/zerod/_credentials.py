@@ -7,13 +7,14 @@ from zerod import _native
 
 
 class CredentialFiles(NamedTuple):
-    """Named as the keys in "zerod". Any may be empty, and the last is no file."""
+    """Named as the keys in "zerod". Any may be empty, and the last two are no files."""
 
     token_file: str = ""
     tls_ca: str = ""
     tls_cert: str = ""
     tls_key: str = ""
     tls_name: str = ""
+    daemon_user: str = ""
 
     def read(self) -> _native.Credentials:
         return _native.read_credentials(*self)

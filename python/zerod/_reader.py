@@ -136,11 +136,12 @@ def connect(
     tls_cert: _Path = "",
     tls_key: _Path = "",
     tls_name: str = "",
+    daemon_user: str = "",
 ) -> Reader:
     """For an evaluator or an inference server. It joins nothing, and needs no configuration.
 
     `address` names any daemons of the cluster. They are first contacted by `snapshot()`. The
-    last five are as in the configuration, and by default from ZEROD_TOKEN_FILE and its like.
+    last six are as in the configuration, and by default from ZEROD_TOKEN_FILE and its like.
     """
     if not isinstance(address, str) or not isinstance(job, str):
         raise ConfigError("zerod.connect takes the daemons' address and the job's name, as strings")
@@ -149,6 +150,6 @@ def connect(
     if transport not in ("auto", "shm", "grpc"):
         raise ConfigError(f'transport is {transport!r}: expected "auto", "shm" or "grpc"')
     paths = [os.fspath(path) for path in (token_file, tls_ca, tls_cert, tls_key)]
-    files = CredentialFiles._make([*paths, tls_name])
+    files = CredentialFiles._make([*paths, tls_name, daemon_user])
     credentials = files.filled_from(os.environ).read()
     return Reader(address, job, _native.Transport[transport], timeout_s, credentials)

@@ -51,6 +51,12 @@ uint64_t PromisedBytes(const io::Directory& directory) {
   return bytes;
 }
 
+bool IsInMemory(const io::Directory& directory) {
+  struct statfs info {};
+  return statfs(directory.path().c_str(), &info) == 0 &&
+         (info.f_type == TMPFS_MAGIC || info.f_type == RAMFS_MAGIC);
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Disks>> Disks::Open(const std::vector<std::string>& paths,
@@ -62,10 +68,9 @@ absl::StatusOr<std::unique_ptr<Disks>> Disks::Open(const std::vector<std::string
     disks->directories_.push_back(std::move(directory));
   }
   for (size_t disk = 0; disk < paths.size(); ++disk) {
-    ZEROD_ASSIGN_OR_RETURN(const auto probe, disks->CreateFile(disk, io::kAlignmentBytes));
-    if (struct statfs info{};
-        fstatfs(probe->file().fd(), &info) == 0 && info.f_type == TMPFS_MAGIC) {
-      Log(LogLevel::kWarning, paths[disk], " is in memory (tmpfs), which --memory does not count");
+    ZEROD_ASSIGN_OR_RETURN(const auto probe, disks->Allocate(disk, io::kAlignmentBytes));
+    if (IsInMemory(disks->directories_[disk])) {
+      Log(LogLevel::kWarning, paths[disk], " is in memory, so its files count against --memory");
     } else if (!io::TryDirect(probe->file().fd())) {
       Log(LogLevel::kWarning, paths[disk], " refuses O_DIRECT, so it goes through the page cache");
     }
@@ -83,8 +88,20 @@ absl::StatusOr<std::unique_ptr<Disks>> Disks::Open(const std::vector<std::string
   return disks;
 }
 
-absl::StatusOr<std::unique_ptr<Disks::TierFile>> Disks::CreateFile(size_t disk,
-                                                                   uint64_t bytes) const {
+absl::StatusOr<std::unique_ptr<Disks::TierFile>> Disks::CreateFile(size_t disk, uint64_t bytes,
+                                                                   MemoryBudget& budget) const {
+  if (!IsInMemory(directories_[disk])) return Allocate(disk, bytes);
+  absl::StatusOr<MemoryBudget::Reservation> memory = budget.Reserve(bytes, kReservePatience);
+  ZEROD_RETURN_IF_ERROR(Annotate(memory.status(), "the nvme tier's directory " +
+                                                      directories_[disk].path() +
+                                                      " is in memory, and not on a disk"));
+  ZEROD_ASSIGN_OR_RETURN(std::unique_ptr<TierFile> file, Allocate(disk, bytes));
+  file->memory_ = *std::move(memory);
+  return file;
+}
+
+absl::StatusOr<std::unique_ptr<Disks::TierFile>> Disks::Allocate(size_t disk,
+                                                                 uint64_t bytes) const {
   const io::Directory& directory = directories_[disk];
   RemoveOrphans(directory);
   const std::string name = kPrefix + RandomId() + kSuffix;

@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "common/io/directory.h"
 #include "common/io/io_queue.h"
+#include "server/tiers/memory_budget.h"
 
 namespace zerod::server {
 
@@ -40,6 +41,7 @@ class Disks {
    private:
     friend class Disks;
 
+    MemoryBudget::Reservation memory_;  // given back after the file is closed
     const io::Directory& directory_;
     const std::string name_;
     const io::File file_;
@@ -56,11 +58,15 @@ class Disks {
   io::Queue& queue() const { return *queue_; }
   Meters& meters() const { return meters_; }
 
-  // With all its space reserved. RESOURCE_EXHAUSTED gives the numbers.
-  absl::StatusOr<std::unique_ptr<TierFile>> CreateFile(size_t disk, uint64_t bytes) const;
+  // With all its space reserved, in `budget` too if the directory is in memory, as on tmpfs.
+  // RESOURCE_EXHAUSTED gives the numbers.
+  absl::StatusOr<std::unique_ptr<TierFile>> CreateFile(size_t disk, uint64_t bytes,
+                                                       MemoryBudget& budget) const;
 
  private:
   Disks() = default;
+
+  absl::StatusOr<std::unique_ptr<TierFile>> Allocate(size_t disk, uint64_t bytes) const;
 
   std::vector<io::Directory> directories_;
   std::unique_ptr<io::Queue> queue_;

@@ -44,9 +44,18 @@ class NvmeTier final : public Tier, public MemoryBudget::Cache {
       : budget_(budget), disks_(disks), options_(std::move(options)) {}
 
   absl::Status Start(std::span<const PlaneBytes> batches) {
+    std::vector<uint64_t> file_bytes(disks_.size());
     {
       absl::MutexLock lock(&mutex_);
-      ZEROD_RETURN_IF_ERROR(Lay(batches));
+      ZEROD_RETURN_IF_ERROR(Lay(batches, file_bytes));
+    }
+    // Without the lock, since the budget may ask other tiers to shed their caches.
+    for (size_t disk = 0; disk < disks_.size(); ++disk) {
+      const uint64_t bytes = std::max<uint64_t>(file_bytes[disk], io::kAlignmentBytes);
+      ZEROD_ASSIGN_OR_RETURN(files_.emplace_back(), disks_.CreateFile(disk, bytes, budget_));
+    }
+    {
+      absl::MutexLock lock(&mutex_);
       GrowCache();
     }
     budget_.AddCache(this);
@@ -134,8 +143,8 @@ class NvmeTier final : public Tier, public MemoryBudget::Cache {
  private:
   using BlockList = absl::InlinedVector<Block*, kPlanes>;
 
-  absl::Status Lay(std::span<const PlaneBytes> batches) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    std::vector<uint64_t> file_bytes(disks_.size());
+  absl::Status Lay(std::span<const PlaneBytes> batches, std::span<uint64_t> file_bytes)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     blocks_.resize(batches.size() * kPlanes);
     for (size_t i = 0; i < blocks_.size(); ++i) {
       Block& block = blocks_[i];
@@ -145,10 +154,6 @@ class NvmeTier final : public Tier, public MemoryBudget::Cache {
       block.disk = (i / kPlanes + block.plane) % disks_.size();
       block.offset_bytes = file_bytes[block.disk];
       file_bytes[block.disk] += block.size_bytes;
-    }
-    for (size_t disk = 0; disk < disks_.size(); ++disk) {
-      const uint64_t bytes = std::max<uint64_t>(file_bytes[disk], io::kAlignmentBytes);
-      ZEROD_ASSIGN_OR_RETURN(files_.emplace_back(), disks_.CreateFile(disk, bytes));
     }
 
     size_t home_bytes = 0;

@@ -4,15 +4,37 @@
 #include <unistd.h>
 
 #include "absl/time/clock.h"
+#include "common/os/peer_user.h"
 #include "common/status.h"
 #include "server/log.h"
-#include "server/transport/peer_user.h"
 
 namespace zerod::server {
 
 void Doorkeeper::Replace(Tokens tokens) {
-  absl::MutexLock lock(&mutex_);
-  tokens_ = std::move(tokens);
+  std::vector<Watched> revoked;
+  {
+    absl::MutexLock lock(&mutex_);
+    for (Watched& each : std::exchange(watched_, {})) {
+      (tokens.Honours(each.caller) ? watched_ : revoked).push_back(std::move(each));
+    }
+    tokens_ = std::move(tokens);
+  }
+  for (const Watched& each : revoked) each.End();
+}
+
+void Doorkeeper::Watch(const Caller& caller, std::weak_ptr<void> subject,
+                       std::function<void()> end) {
+  Watched watched{caller, std::move(subject), std::move(end)};
+  {
+    absl::MutexLock lock(&mutex_);
+    if (!tokens_) return;
+    if (watched_.size() >= sweep_size_) {
+      std::erase_if(watched_, [](const Watched& each) { return each.subject.expired(); });
+      sweep_size_ = 2 * watched_.size();
+    }
+    if (tokens_->Honours(caller)) return watched_.push_back(std::move(watched));
+  }
+  watched.End();
 }
 
 bool Doorkeeper::ServesUserAt(int socket) {

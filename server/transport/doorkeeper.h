@@ -2,8 +2,11 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
+#include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
@@ -21,8 +24,11 @@ class Doorkeeper {
 
   bool has_tokens() const { return has_tokens_; }
   bool is_insecure() const { return is_insecure_; }
-  // For calls and lanes that begin from now on.
+  // Also ends the watched calls and lanes of tokens that are gone, or give other rights.
   void Replace(Tokens tokens);
+  // Calls `end` once the token of `caller` no longer holds, which may be now, unless `subject` has
+  // expired by then. The subject is kept alive while `end` runs.
+  void Watch(const Caller& caller, std::weak_ptr<void> subject, std::function<void()> end);
 
   // Every accepted connection must pass this. One that does not is to be told WrongUser.
   bool ServesUserAt(int socket);
@@ -43,6 +49,16 @@ class Doorkeeper {
   uint64_t refused_connections() const { return refused_connections_; }
 
  private:
+  struct Watched {
+    void End() const {
+      if (const std::shared_ptr<void> alive = subject.lock()) end();
+    }
+
+    Caller caller;
+    std::weak_ptr<void> subject;
+    std::function<void()> end;
+  };
+
   absl::Status RefuseUnknown(bool showed_any, const std::string& peer);
   // At most once a second, so that a stranger cannot fill the log.
   void Warn(const std::string& text);
@@ -51,6 +67,8 @@ class Doorkeeper {
   const bool is_insecure_;
   absl::Mutex mutex_;
   std::optional<Tokens> tokens_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Watched> watched_ ABSL_GUARDED_BY(mutex_);
+  size_t sweep_size_ ABSL_GUARDED_BY(mutex_) = 0;  // at which the expired ones are removed
   absl::Mutex log_mutex_ ABSL_ACQUIRED_AFTER(mutex_);
   absl::Time quiet_until_ ABSL_GUARDED_BY(log_mutex_);
   std::atomic<uint64_t> refused_users_ = 0;

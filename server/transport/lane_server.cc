@@ -60,8 +60,8 @@ void LaneServer::Accept(std::unique_ptr<Lane> lane, const std::optional<Caller>&
   }
   Connection& connection = connections_.emplace_back(Connection{std::move(lane)});
   try {
-    connection.thread = std::thread([this, &connection, &lane = *connection.lane, caller] {
-      Run(lane, caller);
+    connection.thread = std::thread([this, &connection, caller] {
+      Run(connection.lane, caller);
       absl::MutexLock lock(&mutex_);
       connection.lane.reset();
     });
@@ -84,10 +84,12 @@ void LaneServer::Stop() {
   for (Connection& connection : connections) connection.thread.join();
 }
 
-void LaneServer::Run(Lane& lane, const std::optional<Caller>& caller) {
+void LaneServer::Run(const std::shared_ptr<Lane>& shared_lane,
+                     const std::optional<Caller>& caller) {
+  Lane& lane = *shared_lane;
   const size_t hung_before = gpus_.CountHung();
   Binding binding;
-  absl::Status end = Open(lane, caller, binding);
+  absl::Status end = Open(shared_lane, caller, binding);
   if (end.ok()) end = Serve(lane, binding, !caller);
   Refuse(lane, end);
   // Exported memory must outlive the trainer's mapping of it, which goes before its socket.
@@ -107,7 +109,9 @@ void LaneServer::Run(Lane& lane, const std::optional<Caller>& caller) {
   gpu::Abandon(lane.ShareSlots());
 }
 
-absl::Status LaneServer::Open(Lane& lane, std::optional<Caller> caller, Binding& binding) {
+absl::Status LaneServer::Open(const std::shared_ptr<Lane>& shared_lane,
+                              std::optional<Caller> caller, Binding& binding) {
+  Lane& lane = *shared_lane;
   v1::Request& request = binding.open;
   Deadline deadline(kOpenTimeout);
   ZEROD_RETURN_IF_ERROR(lane.Receive(request, {}, deadline).status());
@@ -131,6 +135,7 @@ absl::Status LaneServer::Open(Lane& lane, std::optional<Caller> caller, Binding&
         Challenge::OfShmLane(daemon_id_, request.stamp().job_id(), daemons_nonce, trainers_nonce);
     ZEROD_ASSIGN_OR_RETURN(caller, doorkeeper_.Admit(challenge, request.open().proof(),
                                                      "the shm socket", *opened.mutable_proof()));
+    doorkeeper_.Watch(*caller, shared_lane, [&lane] { lane.Close(); });
   }
   const std::shared_ptr<Shard> shard = shards_.Find(request.stamp().job_id());
   if (!shard) return absl::NotFoundError("it has no shard of the job");

@@ -51,7 +51,7 @@ class LaneServer {
 
  private:
   struct Connection {
-    std::unique_ptr<Lane> lane;  // null once its thread is done with it
+    std::shared_ptr<Lane> lane;  // null once its thread is done with it
     std::thread thread;
   };
   struct Binding {
@@ -65,8 +65,9 @@ class LaneServer {
 
   // There is no `caller` for a shm lane.
   void Accept(std::unique_ptr<Lane> lane, const std::optional<Caller>& caller);
-  void Run(Lane& lane, const std::optional<Caller>& caller);
-  absl::Status Open(Lane& lane, std::optional<Caller> caller, Binding& binding);
+  void Run(const std::shared_ptr<Lane>& shared_lane, const std::optional<Caller>& caller);
+  absl::Status Open(const std::shared_ptr<Lane>& shared_lane, std::optional<Caller> caller,
+                    Binding& binding);
   // Returns why the lane ends.
   absl::Status Serve(Lane& lane, const Binding& binding, bool is_shm);
 

@@ -29,18 +29,24 @@ void Classify(const sockaddr* address, ListenCheck& check) {
   }
 }
 
-absl::StatusOr<ListenCheck> CheckTcp(const Address& address) {
+using Resolved = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
+
+absl::StatusOr<Resolved> Resolve(const Address& address) {
   const addrinfo hints{.ai_flags = AI_PASSIVE | AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
   addrinfo* first = nullptr;
   const std::string port = std::to_string(address.port);
   if (const int error = getaddrinfo(address.name.c_str(), port.c_str(), &hints, &first)) {
     return Invalid(gai_strerror(error));
   }
-  const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> owner(first, freeaddrinfo);
+  return Resolved(first, freeaddrinfo);
+}
+
+absl::StatusOr<ListenCheck> CheckTcp(const Address& address) {
+  ZEROD_ASSIGN_OR_RETURN(const Resolved resolved, Resolve(address));
   ListenCheck check;
   bool bindable = false;
   int error = 0;
-  for (const addrinfo* entry = first; entry != nullptr; entry = entry->ai_next) {
+  for (const addrinfo* entry = resolved.get(); entry != nullptr; entry = entry->ai_next) {
     Classify(entry->ai_addr, check);
     const Descriptor probe(socket(entry->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
     const int on = 1;
@@ -81,6 +87,17 @@ absl::StatusOr<ListenCheck> CheckListenAddress(const Address& address) {
   auto check = address.kind == Address::Kind::kTcp ? CheckTcp(address) : CheckUnix(address);
   if (!check.ok()) return Annotate(check.status(), "cannot listen on " + address.ToString());
   return check;
+}
+
+bool StaysOnHost(const Address& address) {
+  if (address.kind != Address::Kind::kTcp) return true;
+  const absl::StatusOr<Resolved> resolved = Resolve(address);
+  if (!resolved.ok()) return false;
+  ListenCheck check;
+  for (const addrinfo* entry = resolved->get(); entry != nullptr; entry = entry->ai_next) {
+    Classify(entry->ai_addr, check);
+  }
+  return check.local_only;
 }
 
 }  // namespace zerod::server

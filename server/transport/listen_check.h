@@ -16,4 +16,7 @@ struct ListenCheck {
 
 absl::StatusOr<ListenCheck> CheckListenAddress(const Address& address);
 
+// Whether a connection to `address` stays on this host. A name that does not resolve does not.
+bool StaysOnHost(const Address& address);
+
 }  // namespace zerod::server

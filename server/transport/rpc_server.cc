@@ -6,10 +6,10 @@
 #include <algorithm>
 
 #include "common/os/host.h"
+#include "common/os/peer_user.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "server/transport/grpc_server.h"
-#include "server/transport/peer_user.h"
 #include "server/transport/stream_listener.h"
 #include "server/transport/token_admission.h"
 
@@ -20,6 +20,17 @@ namespace {
 Admission Always(absl::StatusOr<Caller> answer) {
   return [answer = std::move(answer)](const std::shared_ptr<ServerCall>&, const OnAdmission& done) {
     done(answer);
+  };
+}
+
+// The calls that `admit` lets in last only as long as their tokens do.
+Admission WhileTokenHolds(Doorkeeper& doorkeeper, Admission admit) {
+  return [&doorkeeper, admit = std::move(admit)](const std::shared_ptr<ServerCall>& call,
+                                                 const OnAdmission& done) {
+    admit(call, [&doorkeeper, call, done](const absl::StatusOr<Caller>& caller) {
+      if (caller.ok()) doorkeeper.Watch(*caller, call, [&call = *call] { call.Cancel(); });
+      done(caller);
+    });
   };
 }
 
@@ -108,8 +119,9 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const Address& addre
   }
   const GrpcServer::Options options{
       impl->tls,
-      uses_tls ? AdmitByBearer(doorkeeper)
-               : AdmitByProof(doorkeeper, impl->listener->SocketAddresses()),
+      WhileTokenHolds(doorkeeper,
+                      uses_tls ? AdmitByBearer(doorkeeper)
+                               : AdmitByProof(doorkeeper, impl->listener->SocketAddresses())),
       max_connections, std::clamp(UsableCpus() / 4, 2, 8)};
   ZEROD_ASSIGN_OR_RETURN(impl->for_clients, GrpcServer::Start(options, methods));
   impl->listener->Start([&self = *impl](int socket) { self.Route(socket); });

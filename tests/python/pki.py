@@ -45,11 +45,13 @@ class Tokens:
     def __init__(self, directory):
         self.values = {name: secrets.token_hex(16) for name in ("root", "ops", "ann", "bob", "eve")}
         self.of = {name: directory / f"{name}.token" for name in self.values}
+        self.file = directory / "tokens"
+        for path in (self.file, *self.of.values()):
+            path.touch(mode=0o600)
         for name, path in self.of.items():
             path.write_text(self.values[name] + "\n")
-        self.file = directory / "tokens"
         self.list("root", "ops", "ann", "bob")
 
-    def list(self, *names):
-        lines = (f"{self.values[name]} {name}{' admin' * (name == 'ops')}\n" for name in names)
+    def list(self, *names, admins=("ops",)):
+        lines = (f"{self.values[name]} {name}{' admin' * (name in admins)}\n" for name in names)
         self.file.write_text("".join(lines))

@@ -32,7 +32,7 @@ def nested(path, value):
 
 def test_defaults():
     assert vars(load({})) == {
-        "credential_files": ("",) * 5,
+        "credential_files": ("",) * 6,
         "stage": 0,
         "stage3": None,
         "team": "none",

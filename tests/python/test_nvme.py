@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import tempfile
 
 import pytest
 
@@ -132,6 +133,18 @@ def test_only_a_dead_daemons_files_are_swept(attach, start_daemon, tmp_path):
     start_daemon("--nvme-dir", tmp_path)
     assert len(names_in(tmp_path)) == 2 and "mine.state" in names_in(tmp_path)
     assert train(engines[1], [tokens(0)]).outcome == "applied"
+
+
+def test_files_in_memory_count_against_the_budget(attach, start_daemon):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as directory:
+        daemon = start_daemon("--memory", "56MiB", "--nvme-dir", directory)
+        with pytest.raises(zerod.ZerodError, match=f"{directory} is in memory.*--memory"):
+            attach(Heavy(12), on_nvme(daemon))
+        assert not os.listdir(directory)
+        engine = attach(Language(), on_nvme(daemon))
+        assert train(engine, [tokens(0, 0)]).outcome == "applied"
+        engine.close()
+        eventually(lambda: not daemon.status()["daemons"][0].get("memory_used_bytes"))
 
 
 def test_a_cluster_without_disks_refuses_the_tier(attach):

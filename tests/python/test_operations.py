@@ -9,7 +9,7 @@ import pytest
 import remote
 import zerod
 from oracle import Language, make_config, tokens, train
-from processes import BIN, eventually, read_line, run, together
+from processes import BIN, eventually, free_ports, read_line, run, together
 
 
 def test_status_shows_daemons_shards_trainers_and_who_is_awaited(launch, start_daemon):
@@ -123,6 +123,21 @@ def test_a_file_is_not_replaced_by_the_socket(tmp_path):
     (tmp_path / "notes").write_text("precious")
     assert "is not a socket" in run(BIN / "zerod", "--listen", f"unix:{tmp_path}/notes").stderr
     assert (tmp_path / "notes").read_text() == "precious"
+
+
+def test_a_daemon_that_joins_its_own_address_is_the_coordinator(start_daemon, tmp_path):
+    (port,) = free_ports(1)
+    for address in (f"127.0.0.1:{port}", f"unix:{tmp_path}/socket"):
+        first = start_daemon("--join", address, "--no-state-dir", listen=address)
+        daemons = start_daemon("--join", address).status()["daemons"]
+        assert [each["address"] for each in daemons if each["is_coordinator"]] == [first.address]
+
+
+def test_a_daemon_on_a_wildcard_that_joins_its_hosts_name_is_the_coordinator(start_daemon, hosts):
+    flags = "--join", f"{socket.gethostname()}:7460", "--insecure", "--no-state-dir"
+    start_daemon(*flags, listen="0.0.0.0:7460", prefix=hosts.prefix(0))
+    result = run(*hosts.prefix(0), BIN / "zeroctl", "status", "--json")
+    assert [each["is_coordinator"] for each in json.loads(result.stdout)["daemons"]] == [True]
 
 
 def test_joining_a_cluster_that_is_not_there():

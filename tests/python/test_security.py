@@ -6,7 +6,9 @@ import re
 import signal
 import socket
 import subprocess
+import tempfile
 import threading
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -207,10 +209,57 @@ def test_sighup_adds_and_revokes_tokens_and_a_bad_file_changes_nothing(start_dae
     daemon.process.send_signal(signal.SIGHUP)
     eventually(lambda: admits("eve"))
     assert not admits("ann")
-    keys.tokens.list("ann")
-    daemon.process.send_signal(signal.SIGHUP)
-    await_log(capfd, "the tokens stay as they were")
-    assert admits("eve") and not admits("ann")
+    for names in (["ann"], ["ops", "ann"]):
+        keys.tokens.list(*names)
+        daemon.process.send_signal(signal.SIGHUP)
+        await_log(capfd, "the tokens stay as they were")
+        assert admits("eve") and not admits("ann")
+
+
+@pytest.mark.parametrize("transport", ["shm", "grpc"])
+def test_sighup_ends_the_connections_of_removed_and_demoted_tokens_and_no_others(
+    attach, start_daemon, keys, capfd, transport
+):
+    keys.tokens.list("ops", "ann", "bob", "eve", admins=["ops", "eve"])
+    daemon = start_daemon(*keys.flags)
+    ann, bob = (
+        engine_on(attach, daemon.address, keys.of(name), job=name, transport=transport)
+        for name in ("ann", "bob")
+    )
+    run_steps(ann, [0]), run_steps(bob, [0])
+    reader = zerod.connect(daemon.address, "bob", transport=transport, **keys.of("eve"))
+    with reader.snapshot() as view:
+        view.load_into(Language())
+        keys.tokens.list("ops", "bob", "eve")
+        daemon.process.send_signal(signal.SIGHUP)
+        await_log(capfd, "reloaded the tokens")
+        with pytest.raises(zerod.ZerodError):
+            view.load_into(Language())
+    with pytest.raises(zerod.ZerodError, match="does not know this token"):
+        run_steps(ann, [1])
+    assert run_steps(bob, [1])[0].outcome == "applied"
+    jobs = jobs_for(daemon.address, keys.of("ops"))
+    assert (jobs["ann"]["step"], jobs["ann"]["trainers"], jobs["bob"]["step"]) == (1, [], 2)
+
+
+@pytest.mark.parametrize("flag", ["--token-file", "--tls-key"])
+def test_a_secret_that_every_user_can_read_is_refused(start_daemon, keys, capfd, flag):
+    with tempfile.TemporaryDirectory(dir="/tmp") as top:
+        flags, secret = list(keys.flags), Path(top, "secret")
+        secret.write_bytes(flags[flags.index(flag) + 1].read_bytes())
+        flags[flags.index(flag) + 1] = secret
+        secret.chmod(0o644)
+        daemon = start_daemon(*flags)  # Its directory is closed to others.
+
+        os.chmod(top, 0o711)
+        refusal = f"{secret} holds a secret, but is open to every user"
+        daemon.process.send_signal(signal.SIGHUP)
+        await_log(capfd, f"stay as they were: {refusal}")
+        client = BIN / "zeroctl", "--address", daemon.address, *flags, "status"
+        for result in (run(BIN / "zerod", "--listen", "127.0.0.1:0", *flags), run(*client)):
+            assert result.returncode == 1 and refusal in result.stderr, result.stderr
+        secret.chmod(0o440)  # As systemd and the Kubernetes manifests leave it.
+        assert run(*client).returncode == 0
 
 
 def test_sighup_does_not_end_a_daemon_without_tokens(start_daemon, capfd):
@@ -230,6 +279,10 @@ def test_sighup_does_not_end_a_daemon_without_tokens(start_daemon, capfd):
         ("hunter2-hunter2-hunter2 ../bob\n", "a name is up to 64"),
         ("hunter2-hunter2-hunter2 bob root\n", "expected TOKEN, TOKEN NAME"),
         ("hunter2-hunter2-hunter2 admin\n", "or TOKEN NAME admin"),
+        # Each of these is what deleting the first line leaves.
+        ("hunter2-hunter2-hunter2 ann\n", "but the line does not say so"),
+        ("hunter2-hunter2-hunter2 ann\nhunter2-hunter2-hunter3 ops admin\n", "does not say so"),
+        ("hunter2-hunter2-hunter2\nhunter2-hunter2-hunter3\n", "does not say so"),
     ],
 )
 def test_a_bad_token_file_is_refused_without_being_quoted(tmp_path, text, expected):
@@ -240,7 +293,7 @@ def test_a_bad_token_file_is_refused_without_being_quoted(tmp_path, text, expect
 
 def test_a_token_file_may_have_comments_a_bom_and_crlf(start_daemon, tmp_path):
     (tmp_path / "tokens").write_bytes(
-        b"\xef\xbb\xbf# ours\r\n\r\n0123456789abcdef\tann # first\r\n"
+        b"\xef\xbb\xbf# ours\r\n\r\n0123456789abcdef\troot # first\r\n"
     )
     (tmp_path / "own").write_text("0123456789abcdef")
     address = start_daemon("--token-file", tmp_path / "tokens").address
@@ -256,6 +309,16 @@ def test_beyond_loopback_it_needs_both_tokens_and_tls(hosts, keys):
         result = run(*hosts.prefix(0), BIN / "zerod", "--listen", listen, *flags)
         assert result.returncode == 1 and expected in result.stderr
     assert Daemon(*keys.flags, listen=listen, prefix=hosts.prefix(0)).stop() == 0
+
+
+def test_etcd_beyond_loopback_needs_tls(hosts, keys):
+    member = f"{hosts.address(0)}:2379"
+    command = *hosts.prefix(0), BIN / "zerod", "--listen=127.0.0.1:0", "--join-timeout=1s", "--etcd"
+    for url in (member, f"http://127.0.0.1:2379,http://{member}"):
+        result = run(*command, url)
+        assert result.returncode == 1 and f"etcd at {member} is beyond loopback" in result.stderr
+    for flags in ([member, "--insecure"], [member, "--etcd-ca", keys.authority.cert]):
+        assert f"etcd at {member}: Connection refused" in run(*command, *flags).stderr
 
 
 def test_an_impostor_at_the_shm_socket_gets_no_token_and_no_trust(

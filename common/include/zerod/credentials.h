@@ -8,6 +8,9 @@
 
 namespace zerod {
 
+// As `daemon_user`, it turns the check of the daemon's user off.
+inline constexpr char kAnyUser[] = "*";
+
 // Any may be empty. TLS is used over TCP if there is a `tls_ca`.
 struct Credentials {
   // Returns what a connection that is made now uses.
@@ -16,6 +19,7 @@ struct Credentials {
     Credentials current = renewed();
     current.token = token;
     current.tls_name = tls_name;
+    current.daemon_user = daemon_user;
     return current;
   }
 
@@ -26,6 +30,9 @@ struct Credentials {
   std::string tls_key = {};
   // The name that every daemon's certificate must have, in place of the host of its address.
   std::string tls_name = {};
+  // Without a token or TLS, a daemon at a local address must be this process's user's or root's, or
+  // else this user's, by name or uid.
+  std::string daemon_user = {};
   // If set, it gives the PEM texts that have replaced these. Any thread may call it.
   std::function<Credentials()> renewed = {};
 };
@@ -37,6 +44,7 @@ struct CredentialFiles {
   std::string tls_cert = {};
   std::string tls_key = {};
   std::string tls_name = {};
+  std::string daemon_user = {};
 };
 
 // Each new connection reads the TLS files again, so a renewed certificate needs no restart. While

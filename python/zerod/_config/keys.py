@@ -271,7 +271,7 @@ _ZEROD: dict[str, Key] = {
     "zerod.address": Honoured(text),
     "zerod.job": Honoured(text),
     **_each("zerod.", "token_file tls_ca tls_cert tls_key", Honoured(path)),
-    "zerod.tls_name": Honoured(text),
+    **_each("zerod.", "tls_name daemon_user", Honoured(text)),
     "zerod.elastic": Honoured(boolean, False),
     "zerod.transport": Honoured(one_of("auto", "shm", "grpc", "nccl"), "auto"),
     "zerod.device": Honoured(one_of("auto", "cpu"), "auto"),

@@ -7,10 +7,10 @@
 
 #include "common/lane/lane.h"
 #include "common/messages.h"
+#include "common/os/peer_user.h"
 #include "common/os/unix_socket.h"
 #include "common/security/tokens.h"
 #include "common/version.h"
-#include "server/transport/peer_user.h"
 #include "server/transport/sockets.h"
 #include "tests/cpp/end_to_end/local_cluster.h"
 #include "tests/cpp/scratch_directory.h"
@@ -36,7 +36,11 @@ class LockedLaneTest : public testing::TestWithParam<Transport> {
 
   server::DaemonOptions Locked() const {
     const std::string path = scratch_ / "tokens";
-    std::ofstream(path) << kRootToken << "\n" << kAnnsToken << " ann\n" << kBobsToken << " bob\n";
+    std::ofstream(path) << kRootToken << " root\n"
+                        << kAnnsToken << " ann\n"
+                        << kBobsToken << " bob\n";
+    std::filesystem::permissions(
+        path, std::filesystem::perms::owner_read | std::filesystem::perms::owner_write);
     return {.memory_bytes = uint64_t{256} << 20, .credentials = {.token_file = path}};
   }
 
@@ -47,7 +51,7 @@ class LockedLaneTest : public testing::TestWithParam<Transport> {
     open.mutable_stamp()->set_job_id(status_.jobs(0).id());
     open.mutable_open()->set_daemon_id(daemon_id);
     open.set_from_daemon(from_daemon);
-    std::unique_ptr<Lane> lane;
+    std::unique_ptr<Lane>& lane = last_lane_;
     if (GetParam() == Transport::kShm) {
       const Address socket{Address::Kind::kUnixAbstract, "zerod-shm-" + daemon_id};
       lane = MakeShmLane(Must(ConnectUnix(socket, SOCK_SEQPACKET)), LaneEnd::kTrainer);
@@ -76,6 +80,7 @@ class LockedLaneTest : public testing::TestWithParam<Transport> {
   std::unique_ptr<Trainer> trainer_;
   v1::ClusterStatus status_;
   std::string last_proof_;
+  std::unique_ptr<Lane> last_lane_;
 };
 
 TEST_P(LockedLaneTest, OnlyTheOwnerAndAdminsOpenOne) {
@@ -94,6 +99,30 @@ TEST_P(LockedLaneTest, OnlyAdminsOpenOneAsADaemon) {
   EXPECT_OK(OpenLane(kRootToken, /*replays=*/false, /*from_daemon=*/true));
   EXPECT_FAILS(OpenLane(kAnnsToken, /*replays=*/false, /*from_daemon=*/true), kPermissionDenied,
                "a daemon's lane");
+}
+
+TEST_P(LockedLaneTest, ADaemonsLaneEndsWhenItsTokenIsNoLongerAnAdmins) {
+  const auto reload_with_bob_as = [&](const char* holder) {
+    std::ofstream(scratch_ / "tokens") << kRootToken << " root\n"
+                                       << kAnnsToken << " ann\n"
+                                       << kBobsToken << " " << holder << "\n";
+    cluster_.daemons[0]->Reload();
+  };
+  reload_with_bob_as("bob admin");
+  ASSERT_TRUE(OpenLane(kBobsToken, /*replays=*/false, /*from_daemon=*/true).ok());
+  ASSERT_TRUE(last_lane_->SetUpSlots(kFrameBytes, kPatience).ok());
+  const auto ask = [&]() -> absl::Status {
+    v1::Request request;
+    request.set_from_daemon(true);
+    v1::Reply reply;
+    Deadline deadline(kPatience);
+    ZEROD_RETURN_IF_ERROR(last_lane_->Send(request, {}));
+    return last_lane_->Receive(reply, {}, deadline).status();
+  };
+  reload_with_bob_as("bob admin");
+  EXPECT_OK(ask());
+  reload_with_bob_as("bob");
+  EXPECT_FAILS(ask(), kUnavailable);
 }
 
 TEST_P(LockedLaneTest, EveryCallNeedsAToken) {
@@ -124,11 +153,11 @@ TEST(PeerUserTest, BothTablesNameTheOwnerOfAnOpenSocketAndNobodyOnceItIsClosed) 
     ASSERT_TRUE(Poll(listeners[0], kPatience));
     const Descriptor accepted(server::AcceptPeer(listeners[0].get()));
 
-    EXPECT_EQ(Must(server::PeerUser(accepted.get())), owner);
-    EXPECT_EQ(Must(server::TcpPeerUserFromProc(accepted.get())), owner);
+    EXPECT_EQ(Must(PeerUser(accepted.get())), owner);
+    EXPECT_EQ(Must(TcpPeerUserFromProc(accepted.get())), owner);
     client.reset();
-    EXPECT_FAILS(server::PeerUser(accepted.get()), kNotFound);
-    EXPECT_FAILS(server::TcpPeerUserFromProc(accepted.get()), kNotFound);
+    EXPECT_FAILS(PeerUser(accepted.get()), kUnavailable);
+    EXPECT_FAILS(TcpPeerUserFromProc(accepted.get()), kUnavailable);
   }
 }
 

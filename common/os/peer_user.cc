@@ -1,4 +1,4 @@
-#include "server/transport/peer_user.h"
+#include "common/os/peer_user.h"
 
 #include <linux/inet_diag.h>
 #include <linux/netlink.h>
@@ -16,7 +16,7 @@
 #include "absl/strings/str_split.h"
 #include "common/os/descriptor.h"
 
-namespace zerod::server {
+namespace zerod {
 namespace {
 
 // One end of a TCP connection. An IPv4 address is in the form that IPv6 maps it to.
@@ -52,8 +52,10 @@ absl::StatusOr<TcpEnd> EndOf(int socket, decltype(getsockname) get) {
   return end;
 }
 
-// A socket without an inode has been closed, and one in another state is not this connection's.
+// A socket without an inode belongs to no process. One in another state is closing.
 bool IsOpen(int state, uint64_t inode) { return state == TCP_ESTABLISHED && inode != 0; }
+
+absl::Status NotOpen() { return Unavailable("its socket is not open"); }
 
 absl::StatusOr<uid_t> TcpPeerUserFromDiag(int connection) {
   ZEROD_ASSIGN_OR_RETURN(const TcpEnd own, EndOf(connection, getsockname));
@@ -84,9 +86,9 @@ absl::StatusOr<uid_t> TcpPeerUserFromDiag(int connection) {
       reply.header.nlmsg_type != SOCK_DIAG_BY_FAMILY) {
     return absl::UnimplementedError("sock_diag does not know the socket");
   }
-  if (!IsOpen(reply.body.idiag_state, reply.body.idiag_inode)) {
-    return absl::NotFoundError("its socket is closed");
-  }
+  // For want of the connection, the kernel answers with what listens at that address.
+  if (reply.body.idiag_state == TCP_LISTEN) return absl::NotFoundError("its socket is not here");
+  if (!IsOpen(reply.body.idiag_state, reply.body.idiag_inode)) return NotOpen();
   return reply.body.idiag_uid;
 }
 
@@ -127,12 +129,13 @@ absl::StatusOr<uid_t> TcpPeerUserFromProc(int socket) {
       uint64_t inode = 0;
       if (row.size() > kInode && row[kLocal] == local && row[kRemote] == remote &&
           absl::SimpleHexAtoi(row[kState], &state) && absl::SimpleAtoi(row[kUser], &user) &&
-          absl::SimpleAtoi(row[kInode], &inode) && IsOpen(state, inode)) {
+          absl::SimpleAtoi(row[kInode], &inode)) {
+        if (!IsOpen(state, inode)) return NotOpen();
         return user;
       }
     }
   }
-  return absl::NotFoundError("neither sock_diag nor /proc/net/tcp lists its socket as open");
+  return absl::NotFoundError("neither sock_diag nor /proc/net/tcp lists its socket");
 }
 
-}  // namespace zerod::server
+}  // namespace zerod
