@@ -118,6 +118,10 @@ absl::StatusOr<v1::Save> ToProto(const SaveOptions& options) {
   for (const std::string* state : {&options.client_state, &options.user_state}) {
     hasher.Add(state->data(), state->size());
   }
+  for (const auto& [tensor, values] : options.buffers) {
+    hasher.Add(&tensor, sizeof(tensor));
+    hasher.Add(values.data(), values.size());
+  }
   save.set_states_hash(hasher.Finish());
   return save;
 }

@@ -126,6 +126,7 @@ class Loader {
   absl::Status Load() {
     ZEROD_ASSIGN_OR_RETURN(const checkpoint::Candidates candidates,
                            CandidatesOf(options_, target_));
+    ZEROD_RETURN_IF_ERROR(candidates.ambiguity);
     std::vector<std::string> failures;
     if (!candidates.latest.ok()) failures.emplace_back(candidates.latest.message());
     for (const std::string& path : candidates.paths) {

@@ -64,6 +64,9 @@ absl::StatusOr<std::unique_ptr<Save>> Save::Impl::Start(const ReaderOptions& rea
   self->states_.mutable_states()->set_client_state(options.client_state);
   self->states_.mutable_states()->set_user_state(options.user_state);
   self->states_.mutable_states()->set_description(options.description);
+  auto& buffers = *self->states_.mutable_states()->mutable_buffers();
+  buffers.insert(options.buffers.begin(), options.buffers.end());
+  if (job != nullptr) ZEROD_RETURN_IF_ERROR(CheckBuffers(job->layout, buffers));
   self->directory_path_ = open.save().directory();
   ZEROD_ASSIGN_OR_RETURN(self->reading_, client::Reading::Open(reader, open, std::move(job)));
   if (open.has_save()) {
@@ -213,7 +216,7 @@ Headway Save::Impl::headway() const {
 absl::StatusOr<std::unique_ptr<Save>> Save::Start(const ReaderOptions& reader,
                                                   const SaveOptions& options) {
   if (!options.client_state.empty() || !options.user_state.empty() ||
-      !options.description.empty()) {
+      !options.description.empty() || !options.buffers.empty()) {
     return Invalid("only a member of the job can save a state of its own");
   }
   v1::OpenRead open;

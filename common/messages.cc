@@ -211,6 +211,24 @@ absl::Status CheckStates(const std::string& client_state, const std::string& use
                  ", so keep large tensors as buffers of the model");
 }
 
+absl::Status CheckBuffers(const Layout& layout,
+                          const google::protobuf::Map<uint32_t, std::string>& buffers) {
+  size_t total_bytes = 0;
+  for (const auto& [id, values] : buffers) {
+    if (id >= layout.tensors().size() || layout.tensors()[id].kind() != v1::TENSOR_KIND_BUFFER) {
+      return Invalid("tensor ", id, " is not a buffer");
+    }
+    const TensorLayout& tensor = layout.tensors()[id];
+    if (values.empty() || values.size() != tensor.elements() * SizeBytes(tensor.dtype())) {
+      return Invalid("the values of '", tensor.name(), "' have the wrong size");
+    }
+    total_bytes += values.size();
+  }
+  if (total_bytes <= kMaxChangedBuffersBytes) return absl::OkStatus();
+  return Invalid("the changed buffers take ", FormatBytes(total_bytes), "; the limit is ",
+                 FormatBytes(kMaxChangedBuffersBytes));
+}
+
 absl::Status CheckDescription(const std::string& description) {
   if (description.size() <= kMaxDescriptionBytes) return absl::OkStatus();
   return Invalid("the model's description takes ", FormatBytes(description.size()),

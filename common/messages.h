@@ -36,6 +36,8 @@ absl::StatusOr<Layout> CheckAmend(const v1::JobSpec& present, const v1::Amend& a
 absl::Status CheckLoaded(const Layout& layout, const v1::Loaded& loaded);
 
 absl::Status CheckStates(const std::string& client_state, const std::string& user_state);
+absl::Status CheckBuffers(const Layout& layout,
+                          const google::protobuf::Map<uint32_t, std::string>& buffers);
 absl::Status CheckDescription(const std::string& description);
 absl::Status CheckOpenRead(const v1::OpenRead& open);
 

@@ -31,6 +31,7 @@ inline constexpr double kDefaultLeaseS = 10;
 inline constexpr size_t kMaxControlMessageBytes = size_t{64} << 20;
 inline constexpr size_t kMaxClientStateBytes = size_t{1} << 20;
 inline constexpr size_t kMaxUserStateBytes = size_t{8} << 20;
+inline constexpr size_t kMaxChangedBuffersBytes = size_t{16} << 20;
 inline constexpr size_t kMaxDescriptionBytes = size_t{8} << 20;
 inline constexpr size_t kMaxNameBytes = 512;
 inline constexpr size_t kMaxPathBytes = 3000;

@@ -21,6 +21,25 @@ absl::Status NoSuchTag(const io::Directory& directory, const std::string& tag) {
               tags.empty() ? "" : "; the newest there: ", absl::StrJoin(tags, ", "));
 }
 
+// A launch that forgot to load looks the same as one that was meant to start again, and its
+// periodic saves take `latest` from a run that had come further. `listings` has the newest first.
+absl::Status CheckUnambiguous(const io::Directory& directory, const std::vector<Listing>& listings,
+                              const std::string& latest) {
+  const auto named = std::ranges::find(listings, latest, &Listing::tag);
+  if (named == listings.end() || !named->summary.ok()) return absl::OkStatus();
+  const Summary& fresh = *named->summary;
+  if (!fresh.periodic || !fresh.lineage.ancestors().empty()) return absl::OkStatus();
+  const auto further = std::find_if(named, listings.end(), [&](const Listing& older) {
+    return older.summary.ok() && older.summary->lineage.run() != fresh.lineage.run() &&
+           older.summary->progress.step() > fresh.progress.step();
+  });
+  if (further == listings.end()) return absl::OkStatus();
+  return Refused(
+      directory.PathOf(kLatestName), " names ", latest,
+      ", a periodic save of a run that did not resume, but an earlier run had come as far as ",
+      further->tag, "; pass the tag that you mean, or move the other run's checkpoints away");
+}
+
 }  // namespace
 
 absl::StatusOr<std::vector<Listing>> ListCheckpoints(const io::Directory& directory,
@@ -82,6 +101,9 @@ absl::StatusOr<Candidates> FindCandidates(const std::string& directory, const st
   if (!latest.ok() && !listings.ok()) return listings.status();
   Candidates candidates{.latest = latest.status(), .listing = listings.status()};
   if (latest.ok()) candidates.paths.push_back(opened->PathOf(*latest));
+  if (latest.ok() && listings.ok()) {
+    candidates.ambiguity = CheckUnambiguous(*opened, *listings, *latest);
+  }
   for (const Listing& listing : listings.value_or(std::vector<Listing>())) {
     if (!latest.ok() || listing.tag != *latest)
       candidates.paths.push_back(opened->PathOf(listing.tag));

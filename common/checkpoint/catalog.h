@@ -38,6 +38,8 @@ struct Candidates {
   absl::Status latest;
   // Why no others follow the one that `latest` names.
   absl::Status listing;
+  // Why `latest` may not name the run that the user wants to resume.
+  absl::Status ambiguity;
 };
 
 // With a tag, that one. Otherwise the directory itself, if it is a checkpoint; or else the one that

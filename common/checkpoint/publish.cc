@@ -1,6 +1,7 @@
 #include "common/checkpoint/publish.h"
 
 #include <algorithm>
+#include <map>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -11,6 +12,7 @@
 #include "common/checkpoint/names.h"
 #include "common/checkpoint/safetensors.h"
 #include "common/hash.h"
+#include "common/messages.h"
 
 namespace zerod::checkpoint {
 namespace {
@@ -104,7 +106,11 @@ absl::StatusOr<std::vector<std::vector<Located>>> SortRuns(const Layout& layout,
   return runs;
 }
 
-absl::Status WriteStates(const Directory& checkpoint, const v1::Ledger& ledger, Summary& summary) {
+// Returns the piece of each of the command's buffers, which go into the same file.
+absl::StatusOr<std::map<size_t, Piece>> WriteStates(const Directory& checkpoint,
+                                                    const Layout& layout,
+                                                    const v1::Publish& command, Summary& summary) {
+  const v1::Ledger& ledger = command.ledger();
   const std::string name = DataFileName("states", 0, summary.id);
   SafetensorsHeader header;
   const auto add = [&](const char* key, const std::string& bytes) {
@@ -115,12 +121,23 @@ absl::Status WriteStates(const Directory& checkpoint, const v1::Ledger& ledger, 
   summary.client_state = add("client", ledger.progress().client_state());
   summary.user_state = add("user", ledger.user_state());
   if (!ledger.description().empty()) summary.description = add("description", ledger.description());
+  std::map<size_t, Piece> buffers;
+  std::string values;
+  for (const auto& [id, bytes] : command.buffers()) {
+    const TensorLayout& tensor = layout.tensors()[id];
+    const std::string key = absl::StrCat("buffer", id);
+    header.Add(key, tensor.dtype(), tensor.box().extent);
+    buffers[id] = {name, key, tensor.box(), Hash(bytes.data(), bytes.size())};
+    values += bytes;
+  }
   ZEROD_ASSIGN_OR_RETURN(io::File file, checkpoint.CreateFile(name));
   ZEROD_RETURN_IF_ERROR(file.Append(header.Bytes() + ledger.progress().client_state()));
   ZEROD_RETURN_IF_ERROR(file.Append(ledger.user_state()));
   ZEROD_RETURN_IF_ERROR(file.Append(ledger.description()));
+  ZEROD_RETURN_IF_ERROR(file.Append(values));
   ZEROD_RETURN_IF_ERROR(file.Sync());
-  return checkpoint.Sync();
+  ZEROD_RETURN_IF_ERROR(checkpoint.Sync());
+  return buffers;
 }
 
 // A periodic save replaces only a periodic checkpoint of its own run's history. For any other's
@@ -151,6 +168,7 @@ absl::StatusOr<Published> PublishLocked(const Directory& directory, const Layout
   ZEROD_RETURN_IF_ERROR(CheckWanted(is_wanted));
   const v1::Ledger& ledger = command.ledger();
   ZEROD_RETURN_IF_ERROR(CheckLineage(ledger.lineage()));
+  ZEROD_RETURN_IF_ERROR(CheckBuffers(layout, command.buffers()));
   ZEROD_ASSIGN_OR_RETURN(const auto runs, SortRuns(layout, command));
   if (command.periodic()) {
     ZEROD_RETURN_IF_ERROR(
@@ -169,12 +187,16 @@ absl::StatusOr<Published> PublishLocked(const Directory& directory, const Layout
                   .progress = ledger.progress(),
                   .rule = spec.rule(),
                   .groups = spec.groups()};
-  ZEROD_RETURN_IF_ERROR(WriteStates(checkpoint, ledger, summary));
+  ZEROD_ASSIGN_OR_RETURN(const auto buffers, WriteStates(checkpoint, layout, command, summary));
   const auto describe = [&](size_t index) {
     const TensorLayout& tensor = layout.tensors()[index];
     StoredTensor stored{spec.tensors(static_cast<int>(index)),
                         ledger.update_counts(static_cast<int>(index))};
     if (command.without_frozen() && tensor.kind() == v1::TENSOR_KIND_FROZEN) return stored;
+    if (const auto changed = buffers.find(index); changed != buffers.end()) {
+      stored.slots[kMasterSlot] = {changed->second};
+      return stored;
+    }
     const int slots = tensor.trainable() ? layout.rule().slots_size() : 0;
     for (ArrayId array = kMaster; array < slots; ++array) {
       const std::string& slot = SlotName(layout, array);

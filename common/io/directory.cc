@@ -2,10 +2,13 @@
 
 #include <dirent.h>
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 
 #include <algorithm>
+#include <array>
 #include <filesystem>
 #include <memory>
 
@@ -18,6 +21,7 @@ namespace {
 
 constexpr int kDirectoryFlags = O_RDONLY | O_DIRECTORY | O_CLOEXEC;
 constexpr absl::Duration kLockTimeout = absl::Minutes(5);
+constexpr absl::Duration kOtherHostTimeout = absl::Minutes(1);
 
 absl::Status CannotBecauseOfErrno(const char* verb, const std::string& path) {
   return Cannot(verb, path, FileError(errno));
@@ -25,6 +29,36 @@ absl::Status CannotBecauseOfErrno(const char* verb, const std::string& path) {
 
 absl::Status IsLink(const std::string& path) {
   return Refused(path, " is a link, which is not followed here");
+}
+
+// These file systems lock a directory on each host alone, and a file on all hosts.
+bool IsOnNetwork(int fd) {
+  // Older kernel headers lack the two numbers of SMB.
+  constexpr std::array<uint32_t, 4> kTypes{NFS_SUPER_MAGIC, 0xFF534D42, 0xFE534D42,
+                                           /*FUSE*/ 0x65735546};
+  struct statfs info {};
+  return fstatfs(fd, &info) == 0 &&
+         std::ranges::count(kTypes, static_cast<uint32_t>(info.f_type)) > 0;
+}
+
+// Nothing if the file cannot be locked, since a full disk must still be cleaned up. The file stays,
+// because another host's cache might not show that it was replaced.
+std::optional<File> LockOutOtherHosts(const Directory& directory) {
+  absl::StatusOr<File> file = directory.CreateFile(kLockName);
+  if (file.ok()) {
+    fchmod(file->fd(), 0666);  // Every user who saves here must open it for writing.
+  } else if (file = directory.OpenLockFile(kLockName); !file.ok()) {
+    return std::nullopt;
+  }
+  for (Deadline deadline(kOtherHostTimeout); deadline.Continue().ok();
+       absl::SleepFor(Deadline::kSlice)) {
+    const absl::StatusOr<bool> is_locked = file->TryLock(File::LockMode::kExclusive);
+    if (!is_locked.ok()) return std::nullopt;
+    if (*is_locked) return *std::move(file);
+  }
+  // NFS version 3 keeps a dead host's locks until that host is back.
+  directory.Remove(kLockName).IgnoreError();
+  return std::nullopt;
 }
 
 }  // namespace
@@ -194,7 +228,9 @@ absl::Status Directory::Sync() const {
 }
 
 HeldLock::~HeldLock() {
-  if (fd_.valid()) flock(fd_.get(), LOCK_UN);
+  if (!directory_.valid()) return;
+  if (file_) flock(file_->fd(), LOCK_UN);
+  flock(directory_.get(), LOCK_UN);
 }
 
 absl::StatusOr<HeldLock> Directory::Lock() const {
@@ -205,7 +241,8 @@ absl::StatusOr<HeldLock> Directory::Lock() const {
     absl::SleepFor(Deadline::kSlice);
     ZEROD_RETURN_IF_ERROR(deadline.Continue("the process that has locked " + path_));
   }
-  return HeldLock(std::move(lock));
+  return HeldLock(std::move(lock),
+                  IsOnNetwork(fd_.get()) ? LockOutOtherHosts(*this) : std::nullopt);
 }
 
 std::string Directory::PathOf(const std::string& name) const {

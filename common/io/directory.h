@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -45,13 +46,17 @@ class File {
 // Closing would not release it, if a child has been forked meanwhile.
 class HeldLock {
  public:
-  explicit HeldLock(Descriptor fd) : fd_(std::move(fd)) {}
+  HeldLock(Descriptor directory, std::optional<File> file)
+      : directory_(std::move(directory)), file_(std::move(file)) {}
   HeldLock(HeldLock&&) = default;
   ~HeldLock();
 
  private:
-  Descriptor fd_;
+  Descriptor directory_;
+  std::optional<File> file_;
 };
+
+inline constexpr char kLockName[] = ".zerod-lock";
 
 // A `name` is one component of a path. No method that takes one follows a link.
 class Directory {
@@ -85,6 +90,8 @@ class Directory {
   absl::Status Sync() const;
 
   // Keeps other holders of the lock out while the result lives, where the file system has locks.
+  // On a network file system it leaves a file named kLockName. A holder on another host loses the
+  // lock once it has kept this call waiting for a minute.
   absl::StatusOr<HeldLock> Lock() const;
 
   const std::string& path() const { return path_; }

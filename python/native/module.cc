@@ -380,14 +380,18 @@ void BindTrainer(nb::module_& module) {
       .def("start_save",
            [](PyTrainer& self, const std::string& directory, const std::string& tag, bool latest,
               bool without_frozen, const nb::bytes& client_state, const nb::bytes& user_state,
-              const nb::bytes& description) {
-             const SaveOptions options{.directory = directory,
-                                       .tag = tag,
-                                       .latest = latest,
-                                       .without_frozen = without_frozen,
-                                       .client_state = FromBytes(client_state),
-                                       .user_state = FromBytes(user_state),
-                                       .description = FromBytes(description)};
+              const nb::bytes& description,
+              const std::vector<std::pair<uint32_t, nb::bytes>>& buffers) {
+             SaveOptions options{.directory = directory,
+                                 .tag = tag,
+                                 .latest = latest,
+                                 .without_frozen = without_frozen,
+                                 .client_state = FromBytes(client_state),
+                                 .user_state = FromBytes(user_state),
+                                 .description = FromBytes(description)};
+             for (const auto& [tensor, values] : buffers) {
+               options.buffers[tensor] = FromBytes(values);
+             }
              return self.Get([&] { return self->StartSave(options); }, kCheckpointError);
            })
       .def("watch_saves",

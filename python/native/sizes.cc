@@ -61,6 +61,7 @@ void BindSizes(nb::module_& module) {
   module.attr("MAX_REPLICAS") = kMaxReplicas;
   module.attr("MAX_DESCRIPTION_BYTES") = kMaxDescriptionBytes;
   module.attr("MAX_CLIENT_STATE_BYTES") = kMaxClientStateBytes;
+  module.attr("MAX_CHANGED_BUFFERS_BYTES") = kMaxChangedBuffersBytes;
 }
 
 }  // namespace zerod::python

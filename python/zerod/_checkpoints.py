@@ -16,9 +16,10 @@ from zerod._config import Config
 from zerod._connection import Connection
 from zerod._description import describe
 from zerod._logging import Meter, log
-from zerod._native import Kind, Loaded
+from zerod._native import MAX_CHANGED_BUFFERS_BYTES, Kind, Loaded
 from zerod._pending_save import PendingSave
 from zerod._progress import Progress
+from zerod._tagged_json import bytes_of
 from zerod.errors import CheckpointError, ZerodError
 
 if TYPE_CHECKING:
@@ -61,7 +62,6 @@ class Checkpoints:
         # Each until the first step, or a load that settles it.
         self._may_be_restart = speaks and is_new
         self._is_just_resumed = speaks and not is_new
-        self._warned_of_buffers = False
 
     def save(
         self,
@@ -71,27 +71,29 @@ class Checkpoints:
         latest: bool,
         without_frozen: bool,
     ) -> PendingSave:
-        encoded = _user_state.pack(user_state, self._model)
+        encoded = _user_state.pack(user_state, self._progress.extra_states.values())
         self._await_own_save()
-        self._send_edits(without_frozen)
+        buffers = self._send_edits(without_frozen)
         # One that has yet to catch up knows less than the job does.
         state = b"" if self._connection.has_rejoined else self._progress.state()
         description = describe(self._model, self._binding.tensors)
         save = self._connection.trainer.start_save(
-            directory, tag, latest, without_frozen, state, encoded, description
+            directory, tag, latest, without_frozen, state, encoded, description, buffers
         )
         self._pending = PendingSave(save, directory)
         return self._pending
 
     def before_step(self) -> None:
+        self._progress.refuse_faults()
+        self._progress.extra_states.before_step(self._binding.tensors)
         if self._pending is not None and self._pending.done():
             self._await_own_save()
         if self._may_be_restart and self._periodic is not None:
             directory = self._periodic.directory
             if os.path.exists(os.path.join(directory, "latest")):
                 log.warning(
-                    "%s has checkpoints, but this run has not resumed one, and its own will "
-                    "become the latest; to resume, call engine.load_checkpoint first",
+                    "%s has checkpoints, but this run has not resumed one; to resume, call "
+                    "engine.load_checkpoint first",
                     directory,
                 )
         self._may_be_restart = self._is_just_resumed = False
@@ -168,7 +170,10 @@ class Checkpoints:
                 )
         if not loaded.path:
             return None, None
-        return loaded.path, _user_state.unpack(loaded.user_state, self._model, loaded.path)
+        client_state, extra = _user_state.unpack(loaded.user_state, loaded.path)
+        committed = loaded.progress.client_state
+        self._progress.extra_states.load(committed, extra, loaded.path, request.strict)
+        return loaded.path, client_state
 
     def _note_restart(self, loaded: Loaded, request: Load) -> None:
         if self._periodic is not None:
@@ -200,8 +205,11 @@ class Checkpoints:
                 self._failed = self._pending
             self._pending = None
 
-    def _send_edits(self, without_frozen: bool) -> None:
-        """Sending is collective and saving is not, so only a sole trainer can."""
+    def _send_edits(self, without_frozen: bool) -> list[tuple[int, bytes]]:
+        """Sending is collective and saving is not, so only a sole trainer can.
+
+        For any other it returns the changed buffers, which go with the save instead.
+        """
         if self._progress.trainers == 1:
             self._binding.follow_changes()
         if change := self._binding.find_change(trained_only=False):
@@ -216,24 +224,17 @@ class Checkpoints:
         # What forward has done to buffers is part of a step.
         if self._binding.gradients.micro_batches:
             edited = parameters
-        if not edited:
-            return
-        if self._progress.trainers == 1:
-            return self._binding.weights.write(edited)
-        remedy = "call engine.load_state_dict(model.state_dict()) on every trainer before saving"
-        if parameters:
+        if edited and self._progress.trainers == 1:
+            self._binding.weights.write(edited)
+            return []
+        is_large = sum(tensor.value().nbytes for tensor in edited) > MAX_CHANGED_BUFFERS_BYTES
+        if left := parameters or [t for t in edited if is_large or t.slice is not None]:
             raise CheckpointError(
-                f"{parameters[0].name} has changed since the last step, and the checkpoint would "
-                f"lack that; {remedy}"
+                f"{left[0].name} has changed since the last step, and the checkpoint would lack "
+                "that; call engine.load_state_dict(model.state_dict()) on every trainer before "
+                "saving"
             )
-        if not self._warned_of_buffers:
-            self._warned_of_buffers = True
-            log.warning(
-                "%s has changed since the last step, and is saved as it was then; to save the "
-                "change, %s",
-                edited[0].name,
-                remedy,
-            )
+        return [(tensor.id, bytes_of(tensor.value())) for tensor in edited]
 
 
 def _await(save: PendingSave) -> str:

@@ -78,7 +78,7 @@ class Engine(nn.Module):
         self._config = config
         if optimizer is None:  # The job's tensors are all frozen.
             optimizer = torch.optim.SGD([{"params": []}])
-        self._progress = Progress(optimizer, scheduler, config)
+        self._progress = Progress(model, optimizer, scheduler, config)
         self.device = choose_device(model, config.on_gpu, launch.local_rank)
         tensors = list_tensors(model, optimizer, config.dtype, self.device)
         for tensor in tensors:
@@ -100,6 +100,8 @@ class Engine(nn.Module):
             self.resumed = admission.is_resumed
             self._progress.resume(admission)
             self._binding = Binding(model, optimizer, config, self._connection, tensors, splitting)
+            if admission.progress.client_state:
+                self._progress.extra_states.follow(admission.progress.client_state)
             self._guard = OptimizerGuard(optimizer, self.resumed)
         except BaseException:
             self._connection.close()
@@ -126,7 +128,12 @@ class Engine(nn.Module):
 
     @property
     def global_samples(self) -> int:
-        """The data position: the samples of those steps, if `train_batch_size` is known."""
+        """The data position: the samples of those steps."""
+        if self._config.train_batch_size is None:
+            raise ConfigError(
+                "global_samples needs train_batch_size or train_micro_batch_size_per_gpu in the "
+                "configuration; set one, or use global_steps"
+            )
         return self._progress.samples
 
     @property

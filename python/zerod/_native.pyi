@@ -261,6 +261,7 @@ class Trainer:
         client_state: bytes,
         user_state: bytes,
         description: bytes,
+        buffers: list[tuple[int, bytes]],
         /,
     ) -> Save: ...
     def watch_saves(self) -> Save: ...
@@ -291,6 +292,7 @@ def fingerprint(array: _Array) -> int: ...
 # common/footprint.h and common/text.h have the contracts of the rest.
 
 MAX_CLIENT_STATE_BYTES: int
+MAX_CHANGED_BUFFERS_BYTES: int
 MAX_DESCRIPTION_BYTES: int
 MIN_WEIGHT: float
 MAX_WEIGHT: float

@@ -74,9 +74,14 @@ def encode(value: Any) -> Any:
     return _tagged("omitted", None if stateless else kind.__name__)
 
 
+def bytes_of(tensor: torch.Tensor) -> bytes:
+    plain = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    plain.copy_(tensor.detach().to_dense())
+    return ctypes.string_at(plain.data_ptr(), plain.nbytes)
+
+
 def _encode_tensor(tensor: torch.Tensor) -> dict[str, Any]:
-    plain = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach().to_dense())
-    text = base64.b64encode(ctypes.string_at(plain.data_ptr(), plain.nbytes)).decode()
+    text = base64.b64encode(bytes_of(tensor)).decode()
     dtype = str(tensor.dtype).removeprefix("torch.")
     return _tagged("tensor", text, dtype=dtype, shape=list(tensor.shape))
 

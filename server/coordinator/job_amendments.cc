@@ -104,6 +104,7 @@ void Job::AdoptAmendment() {
   RaiseStamp();
   Forgive();
   TakeCheckpoint();
+  if (!checkpoint_.empty()) readers_.NoteCheckpointLost();
   checkpoint_.clear();  // it is of other tensors
   for (size_t shard = 0; shard < setup_.shards.size(); ++shard) awaited_shards_.insert(shard);
   amendment_->stage = Amendment::Stage::kMoving;

@@ -270,7 +270,8 @@ void Job::Conclude(const Verdict& verdict) {
         run_.SetPeriodicSave(*std::move(own));
     }
     const std::optional<v1::PeriodicSave>& periodic = run_.periodic_save();
-    if (periodic && record_.progress.step() % periodic->every_steps() == 0) {
+    const bool is_unprotected = readers_.TakeCheckpointLost() && checkpoint_.empty();
+    if (periodic && (is_unprotected || record_.progress.step() % periodic->every_steps() == 0)) {
       readers_.SavePeriodic(*periodic);
     }
   }

@@ -162,6 +162,7 @@ void Job::TakeLoaded() {
     }
   }
   if (loaded_->is_foreign()) {
+    readers_.NoteCheckpointLost();
     checkpoint_.clear();
     record_.lineage.Clear();
     record_.lineage.set_run(context_.new_id());

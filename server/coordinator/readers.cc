@@ -87,6 +87,7 @@ void Readers::OnReader(PeerId peer, const v1::ReaderMessage& message) {
     absl::Status status =
         CheckStates(message.states().client_state(), message.states().user_state());
     status.Update(CheckDescription(message.states().description()));
+    status.Update(CheckBuffers(setup_.layout, message.states().buffers()));
     return status.ok() ? TakeStates(*save, peer, message.states()) : Lose(peer, status);
   }
   if (!message.has_report() || save == nullptr || save->client != peer) {

@@ -61,6 +61,10 @@ class Readers {
   absl::Status CheckPeriodic(const v1::PeriodicSave& periodic) const;
   // Of the step that was just decided.
   void SavePeriodic(const v1::PeriodicSave& periodic);
+  // The job can no longer go back to its checkpoint, so a periodic save is due at its next step.
+  void NoteCheckpointLost() { has_lost_checkpoint_ = true; }
+  // Whether that was noted since the last call.
+  bool TakeCheckpointLost() { return std::exchange(has_lost_checkpoint_, false); }
   // A periodic save's failure, or that of its pruning, once.
   std::string TakeWarning() { return std::exchange(warning_, {}); }
   // It is no concern of a new launch.
@@ -180,6 +184,7 @@ class Readers {
   uint64_t publications_ = 0;
   uint64_t published_ = 0;
   std::optional<std::string> restorable_;
+  bool has_lost_checkpoint_ = false;
   absl::Status last_save_;
   absl::Status last_periodic_;
   std::string warning_;

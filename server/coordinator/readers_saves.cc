@@ -78,6 +78,7 @@ void Readers::TakeStates(Save& save, PeerId peer, const v1::States& states) {
   save.states_asked.reset();
   if (save.states_owner != peer) return;
   save.states_owner.reset();
+  *save.publish.mutable_buffers() = states.buffers();
   v1::Ledger& ledger = *save.publish.mutable_ledger();
   ledger.set_user_state(states.user_state());
   if (!states.description().empty()) ledger.set_description(states.description());

@@ -3,12 +3,14 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <linux/filter.h>
+#include <linux/magic.h>
 #include <linux/seccomp.h>
 #include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <array>
@@ -151,6 +153,14 @@ int flock(int fd, int operation) noexcept {
     }
   }
   return Unless(kNone, "flock", fd, operation);
+}
+
+int fstatfs(int fd, struct statfs* info) noexcept {
+  const int result = Unless(kNone, "fstatfs", fd, info);
+  if (std::getenv("FAULTS_OWN_HOST") != nullptr && IsFaulty(PathOf(fd))) {
+    info->f_type = NFS_SUPER_MAGIC;
+  }
+  return result;
 }
 
 int ftruncate(int fd, off_t size) noexcept {

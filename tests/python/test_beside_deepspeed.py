@@ -233,6 +233,17 @@ def test_the_rates_come_with_the_optimizers_state(theirs, attach):
     assert engine.lr_scheduler.state_dict() == fresh
 
 
+def test_the_first_step_after_its_checkpoint_is_saved_for_a_rollback(theirs, attach, tmp_path):
+    periodic = {"address": None, "checkpoint": {"dir": tmp_path, "every_steps": 1000}}
+    model = script.Model()
+    config = SAVED["stage2"]["config"] | {"zerod": periodic}
+    engine = attach(model, config, model_parameters=script.groups_of(model))
+    engine.load_checkpoint(theirs.out / "stage2")
+    go_on(engine)
+    engine.close()
+    assert sorted(os.listdir(tmp_path)) == [f"global_step{script.SAVED_STEP + 1}", "latest"]
+
+
 def test_the_latest_is_zerods_own_once_it_has_saved(copied, clusters):
     path = copied("stage2")
     shutil.copytree(copied("universal-stage2"), path, dirs_exist_ok=True)

@@ -178,6 +178,67 @@ def test_tied_frozen_and_adapter_weights_resume_under_another_seed(attach, tmp_p
     )
 
 
+def recalibrate(state, seed):
+    with torch.no_grad():
+        state.engine(rows(seed))
+    return {name: value.clone() for name, value in state.model.state_dict().items()}
+
+
+def grow_buffer(state):
+    state.model.large += 1
+
+
+@pytest.mark.parametrize("writer", ["trainer", "daemons"])
+def test_buffers_that_changed_since_the_step_are_saved_among_several_trainers(
+    attach, start_daemon, launch, tmp_path, writer
+):
+    daemon = start_daemon(*(["--checkpoint-root", tmp_path] if writer == "daemons" else []))
+    model, trainers = Adapted(0), launch(2)
+    model.register_buffer("large", torch.zeros(5 << 20))
+    together(trainers, remote.start, None, model, address=daemon.address)
+    together(trainers, remote.step_on, [rows(0)])
+    expected = [trainer.call(recalibrate, rank + 1) for rank, trainer in enumerate(trainers)]
+    for rank in (1, 0):
+        trainers[rank].call(save, tmp_path)
+        assert_same(
+            read_slot(tmp_path / "global_step1", "master"), dict(sorted(expected[rank].items()))
+        )
+    resumed = attach(model)
+    resumed.load_checkpoint(tmp_path)
+    assert_same(resumed.module.state_dict(), expected[0])
+    trainers[0].call(grow_buffer)
+    refusal = trainers[0].submit(save, tmp_path).outcome()
+    assert isinstance(refusal, zerod.CheckpointError) and "load_state_dict" in str(refusal)
+    assert {result.outcome for result in together(trainers, remote.step_on, [rows(3)])} == {
+        "applied"
+    }
+
+
+def test_the_data_position_needs_a_batch_size_and_can_be_had_later(attach, tmp_path):
+    engine = attach(Language())
+    run_steps(engine, range(3))
+    engine.save_checkpoint(tmp_path)
+    with pytest.raises(zerod.ConfigError, match="global_samples needs train_batch_size"):
+        _ = engine.global_samples
+    resumed = attach(Language(), make_config(train_batch_size=4))
+    resumed.load_checkpoint(tmp_path)
+    assert resumed.global_samples == 12
+
+
+def test_no_step_follows_a_state_that_cannot_be_read(attach, tmp_path, monkeypatch):
+    engine = attach(Language())
+    with monkeypatch.context() as patch:
+        patch.setattr(zerod._progress, "_STATE_VERSION", 2)
+        engine.save_checkpoint(tmp_path)
+    resumed = attach(Language(seed=1))
+    resumed.load_checkpoint(tmp_path, load_module_only=True)
+    assert run_steps(resumed, [0])[0].outcome == "applied"
+    resumed.load_checkpoint(tmp_path)
+    with pytest.raises(zerod.ZerodError, match="data position cannot be read"):
+        run_steps(resumed, [0])
+    assert_same(resumed.full_state_dict(), engine.full_state_dict())
+
+
 def test_frozen_weights_can_be_left_out(attach, tmp_path, caplog):
     engine = attach(Adapted(0))
     engine.save_checkpoint(tmp_path, "t", exclude_frozen_parameters=True)
@@ -318,7 +379,9 @@ def test_a_modules_extra_state_is_saved_or_missed_aloud(attach, tmp_path, caplog
     engine.save_checkpoint(tmp_path, "with")
     attach(Dot(a=torch.ones(2))).save_checkpoint(tmp_path, "without")
     resumed = attach(Stateful(a=torch.ones(2)))
-    resumed.load_checkpoint(tmp_path, "without")
+    with pytest.raises(zerod.ZerodError, match=r"lacks the extra state .*load_module_strict"):
+        resumed.load_checkpoint(tmp_path, "without")
+    resumed.load_checkpoint(tmp_path, "without", load_module_strict=False)
     assert "lacks the extra state" in caplog.text
     resumed.load_checkpoint(tmp_path, "with")
     assert resumed.module.seen == 5

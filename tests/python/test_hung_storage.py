@@ -140,7 +140,7 @@ def test_the_threads_that_hang_are_bounded(attach, start_daemon, disk, tmp_path)
 
 def test_a_save_that_wakes_at_any_operation_spares_newer_ones(attach, start_daemon, disk):
     flags = "--checkpoint-root", disk.path, "--log-level", "off"
-    daemon = start_daemon(*flags, env=disk.environ(own_host=True))
+    daemon = start_daemon(*flags, env=disk.environ(own_host=True, locks=False))
     newer = counter(attach, start_daemon("--log-level", "off"))
     for after in itertools.count():
         folder = disk.path / str(after)

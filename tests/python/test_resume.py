@@ -64,6 +64,8 @@ def test_a_scheduler_that_has_run_out_does_not_lock_the_job(resume):
         for _ in range(9):
             train(engine, BATCH)
     weight = engine.full_state_dict()["w"]
+    with pytest.raises(zerod.ZerodError, match="the scheduler cannot advance"):
+        train(resume(lr_scheduler=cycle(5)), BATCH)
     for scheduler in (cycle(5), None, cycle(50)):
         engine = resume(lr_scheduler=scheduler)
         assert engine.full_state_dict()["w"] == weight
@@ -92,6 +94,72 @@ class KeepsItsCountInAnObject:
 def test_a_scheduler_whose_state_cannot_be_stored(resume):
     rates = [train(resume(lr_scheduler=KeepsItsCountInAnObject), BATCH).lr for _ in range(4)]
     assert rates == [1, 1 / 2, 1 / 3, 1 / 4]
+
+
+def plateau_with(payload):
+    def make(optimizer):
+        scheduler = lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+        scheduler.payload = payload
+        return scheduler
+
+    return make
+
+
+@pytest.mark.parametrize("payload", [Counter(), "x" * (1 << 20)], ids=["object", "large"])
+def test_no_step_follows_a_replay_that_misses_the_runs_rate(resume, payload):
+    engine = resume(lr_scheduler=plateau_with(payload))
+    for _ in range(2):
+        train(engine, BATCH)
+        engine.lr_scheduler.step(5.0)
+    saved = engine.lr_scheduler.state_dict()
+    for _ in range(2):
+        engine = resume(lr_scheduler=plateau_with(payload))
+        with pytest.raises(zerod.ZerodError, match=r"the rate 1 where the run had 0\.1"):
+            train(engine, BATCH)
+    engine = resume(lr_scheduler=plateau_with(payload))
+    scheduler = engine.lr_scheduler
+    scheduler.load_state_dict(saved)
+    engine.lr_scheduler = scheduler
+    assert train(engine, BATCH).lr == 0.1
+
+
+def test_what_can_be_stored_of_a_scheduler_is_restored(resume):
+    engine = resume(lr_scheduler=plateau_with(Counter()))
+    train(engine, BATCH)
+    engine.lr_scheduler.step(5.0)
+    engine = resume(lr_scheduler=plateau_with(Counter()))
+    engine.lr_scheduler.step(5.0)
+    assert train(engine, BATCH).lr == 0.1
+
+
+def test_a_scheduler_that_cannot_be_stored_goes_on_from_where_it_is(resume, attach, tmp_path):
+    engine = resume(lr_scheduler=KeepsItsCountInAnObject)
+    behind = attach(
+        Dot(w=torch.zeros(1)),
+        make_config(optimizer=("SGD", {"lr": 1.0})),
+        lr_scheduler=KeepsItsCountInAnObject,
+    )
+    for each in (engine, engine, behind):
+        train(each, BATCH)
+    engine.save_checkpoint(tmp_path)
+    behind.load_checkpoint(tmp_path)
+    assert [train(behind, BATCH).lr for _ in range(2)] == [1 / 3, 1 / 4]
+
+
+def test_no_step_follows_a_scheduler_that_refuses_its_state(resume, tmp_path):
+    class Refusing(lr_scheduler.ConstantLR):
+        def load_state_dict(self, state):
+            if state["last_epoch"]:
+                raise KeyError("renamed")
+
+    engine = resume(lr_scheduler=Refusing)
+    train(engine, BATCH)
+    engine.save_checkpoint(tmp_path)
+    engine.load_checkpoint(tmp_path)
+    with pytest.raises(zerod.ZerodError, match=r"refuses its saved state .*renamed"):
+        train(engine, BATCH)
+    engine.load_checkpoint(tmp_path, load_lr_scheduler_states=False)
+    assert train(engine, BATCH).outcome == "applied"
 
 
 def start_with_decay(state, **settings):

@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+import time
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -45,6 +46,24 @@ def test_a_rerun_neither_replaces_nor_prunes_an_earlier_runs(tmp_path):
     assert values_in(tmp_path) == [1, 2, 3, 30, 40]
     short = manifest_of(tmp_path / "global_step4")["run"][-8:]
     assert f"global_step3-{short}" in names_in(tmp_path)
+
+
+def test_a_launch_that_forgot_to_load_does_not_lead_the_next_one_astray(tmp_path):
+    for by, steps in [(1, 3), (10, 1)]:
+        engine = counter(tmp_path)
+        count(engine, steps, by)
+        engine.close()
+    engine, early = counter(tmp_path), (tmp_path / "latest").read_text()
+    with pytest.raises(zerod.CheckpointError, match=f"names {early}, .* as far as global_step3"):
+        engine.load_checkpoint(tmp_path)
+    (tmp_path / "latest").write_text("global_step3")
+    engine.load_checkpoint(tmp_path)
+    assert (engine.a == 3).all()
+    engine.load_checkpoint(tmp_path, early)
+    count(engine, by=10)
+    engine.load_checkpoint(tmp_path)  # The choice has been made.
+    assert (engine.a == 20).all()
+    engine.close()
 
 
 def test_a_resumed_run_prunes_its_own_history_and_not_the_branch_that_it_left(tmp_path):
@@ -157,6 +176,49 @@ def test_a_rollback_falls_back_within_its_own_run(start_daemon, tmp_path, spoil)
     count(engine)
     engine.close()
     assert values_in(tmp_path) == [1, 2, *[-21] * (spoil is save_another_runs), 3]
+
+
+def test_a_job_can_go_back_right_after_its_tensors_have_changed(start_daemon, tmp_path):
+    first = start_daemon("--checkpoint-root", tmp_path)
+    second = start_daemon("--checkpoint-root", tmp_path, "--join", first.address)
+    eventually(lambda: len(first.status()["daemons"]) == 2)
+    engine = counter(address=first.address, job="j", checkpoint={"dir": tmp_path, "every_steps": 3})
+    count(engine, 3)
+    engine.module.register_buffer("added", torch.ones(2))
+    count(engine, 2)
+    eventually(lambda: first.job()["last_checkpoint"].endswith("global_step4"))
+    second.process.kill()
+    second.process.wait()
+    with pytest.raises(zerod.RolledBack, match="from step 5 to step 4"):
+        count(engine)
+    engine.close()
+    assert values_in(tmp_path) == [3, 4]
+
+
+def count_once_and_close(_, directory, address, by):
+    engine = counter(directory, address=address)
+    count(engine, by=by)
+    engine.close()
+
+
+def test_jobs_on_two_hosts_publish_one_at_a_time(start_daemon, launch, disk):
+    """The first is held up once it has found its tag free, and so the second must not."""
+    flags = "--checkpoint-root", disk.path
+    daemons = [start_daemon(*flags, env=disk.environ(own_host=True)) for _ in range(2)]
+    first, second = launch(2, alone=True)
+    first.call(count_once_and_close, disk.path / "rehearsal", daemons[0].address, 1)
+    writes = [path.name for verb, path in disk.trace() if verb == "write"]
+    states = next(index for index, name in enumerate(writes) if name.startswith("states"))
+    disk.arm(disk_faults.HOLD_ONE, disk_faults.WRITES, states)
+    first.submit(count_once_and_close, disk.path / "run", daemons[0].address, 1)
+    eventually(disk.struck)
+    second.submit(count_once_and_close, disk.path / "run", daemons[1].address, 10)
+    eventually(lambda: len(list(disk.path.glob("run/*/master-*"))) == 2)
+    time.sleep(1)  # For the second to get ahead, if it can.
+    disk.mend()
+    first.result()
+    second.result()
+    assert values_in(disk.path / "run") == [1, 10]
 
 
 def test_a_runs_next_save_removes_what_an_interrupted_one_left(start_daemon, disk):

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -37,6 +38,9 @@ struct SaveOptions {
   std::string user_state = {};
   // From members only. Unless empty, it stands in for that of the JobSpec.
   std::string description = {};
+  // From members only. By tensor, the bytes of whole buffers, up to 16 MiB in all. The checkpoint
+  // has them in place of the job's, which stay as they are.
+  std::map<uint32_t, std::string> buffers = {};
 };
 
 // How far a long operation is.

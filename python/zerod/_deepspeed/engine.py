@@ -69,7 +69,7 @@ class DeepSpeedEngine(Engine):
     def step(self, lr_kwargs: Mapping[str, Any] | None = None) -> StepResult | None:
         if lr_kwargs:
             raise ConfigError("lr_kwargs is not supported: step such a scheduler in the script")
-        samples = self.global_samples
+        samples = self._progress.samples
         with self._monitor.timing("step"):
             result = super().step()
         self.micro_steps += 1

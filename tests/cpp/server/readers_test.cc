@@ -115,6 +115,22 @@ TEST_F(ReadersTest, SnapshotsAreBounded) {
   EXPECT_OK(End(Save("/root")));
 }
 
+TEST_F(ReadersTest, ASaveTakesValuesOnlyOfWholeBuffers) {
+  Start(1);
+  for (const auto& [tensor, cause] : {std::pair{0U, "not a buffer"}, std::pair{2U, "wrong size"},
+                                      std::pair{3U, "not a buffer"}}) {
+    v1::OpenRead open;
+    open.mutable_save()->set_directory(absl::StrCat("/root/", tensor));
+    open.mutable_save()->set_member_id(1);
+    const PeerId peer = Read(open);
+    v1::ReaderMessage message;
+    (*message.mutable_states()->mutable_buffers())[tensor] = "odd";
+    Say(peer, message);
+    EXPECT_FAILS(End(peer), kInvalidArgument, cause);
+    EXPECT_EQ(Job().snapshots(), 0U);
+  }
+}
+
 TEST_F(ReadersTest, MembersShareASaveWithTheLowestOnesState) {
   Start(3);
   const PeerId second = Save("/root/a", 2, "second");

@@ -244,4 +244,4 @@ def _script_state(state: Mapping[str, Any], warnings: list[str]) -> bytes:
         for name, value in state["module"].items()
         if name.endswith("_extra_state")
     }
-    return _user_state.pack_parts(client_state, extra)
+    return _user_state.pack(client_state, extra)
