@@ -283,8 +283,9 @@ absl::StatusOr<std::vector<client::Part>> Trainer::Impl::PartsToHash(
 
 absl::StatusOr<v1::CoordinatorMessage> Trainer::Impl::Await(bool wants_held) {
   if (unread) return *std::exchange(unread, std::nullopt);
-  // The coordinator times each phase, and names the culprit. This only backs it up.
-  const absl::Duration backstop = 5 * step_timeout() + kLongWait;
+  // The coordinator times each phase, and names the culprit. This only backs it up. A Hold waits
+  // for nobody but the coordinator itself.
+  const absl::Duration backstop = wants_held ? step_timeout() : 5 * step_timeout() + kLongWait;
   absl::Duration waited;
   Deadline deadline(backstop, [&] {
     if ((waited += Deadline::kSlice) % kLongWait == absl::ZeroDuration() && options.on_long_wait) {
@@ -297,6 +298,10 @@ absl::StatusOr<v1::CoordinatorMessage> Trainer::Impl::Await(bool wants_held) {
   while (!wants_held && message.ok() && message->has_held()) message = session->Await(deadline);
   if (message.ok()) stamp = message->stamp();
   if (message.ok() || absl::IsCancelled(message.status())) return message;
+  if (wants_held && absl::IsDeadlineExceeded(message.status()) && !is_cut_off) {
+    return End(Fail(absl::StatusCode::kDeadlineExceeded, "no answer from daemon ",
+                    coordinator.ToString(), " within ", absl::FormatDuration(backstop)));
+  }
   return End(message.status());
 }
 

@@ -221,13 +221,16 @@ def test_sparse_gradients(attach):
     assert oracle.error(engine.full_state_dict()) < 1e-4
 
 
-@pytest.mark.parametrize(("stage", "pushes_early"), [(1, False), (2, True)])
-def test_which_backward_pushes_while_it_runs(attach, start_daemon, stage, pushes_early):
-    """A stopped daemon holds up a push that is larger than the lane, and backward with it."""
+@pytest.mark.parametrize(
+    ("stage", "pushes_early", "holds"), [(1, False, False), (2, True, False), (2, True, True)]
+)
+def test_which_backward_pushes_while_it_runs(attach, start_daemon, stage, pushes_early, holds):
+    """A stopped daemon holds up a hold, or a push that is larger than the lane, and so backward."""
     daemon = start_daemon("--lease", "60s")
     model = nn.Sequential(nn.Linear(4, 2048), nn.Linear(2048, 2048))
     settings = {"address": daemon.address, "step_timeout_s": 3}
     engine = attach(model, make_config(stage, accumulation=2, zerod=settings))
+    engine._connection.keeps_batches = holds
     reached_the_first_layer = []
     model[0].weight.register_hook(lambda _: reached_the_first_layer.append(True))
     freeze(daemon.process.pid)
