@@ -14,6 +14,7 @@
 #include "common/text.h"
 #include "common/version.h"
 #include "server/coordinator/cluster.h"
+#include "server/coordinator/held_outboxes.h"
 #include "server/exact_sum.h"
 #include "server/metadata/etcd_metadata.h"
 
@@ -100,17 +101,32 @@ class Rehearsal {
     cluster_.OnTrainer(kTrainer, message);
     for (server::Outbox outbox; outbox = cluster_.Flush(), !outbox.IsSilent();) {
       if (!outbox.ended.empty()) return outbox.ended.front().second;
-      for (const auto& [name, record] : outbox.records) {
-        if (!record) return Unavailable("the job has ended");
-        written_bytes_ += record->ByteSizeLong();
-        ZEROD_RETURN_IF_ERROR(metadata_.WriteJob(*record));
-      }
+      held_.Add(outbox);
+      for (const auto& [daemon, stamp] : std::exchange(drafts_, {}))
+        held_.OnDraftKept(daemon, stamp);
+      held_.OnWritten(ticket_);
+      ZEROD_RETURN_IF_ERROR(failure_);
       for (const auto& [peer, told] : outbox.to_trainers) stamp_ = told.stamp();
       for (const auto& [peers, told] : outbox.to_many_trainers) stamp_ = told.stamp();
       for (const auto& [peer, command] : outbox.to_daemons)
         Answer(peer, command.shared ? *command.shared : command.own);
     }
     return absl::OkStatus();
+  }
+
+  uint64_t Write(const server::HeldOutboxes::Records& records) {
+    for (const auto& [name, record] : records) {
+      if (record) written_bytes_ += record->ByteSizeLong();
+      failure_.Update(record ? metadata_.WriteJob(*record) : Unavailable("the job has ended"));
+    }
+    return ++ticket_;
+  }
+
+  void SendDraft(const server::CopyOrder& order) {
+    const v1::RecordCopy draft = server::CopyOf(order.record, /*is_draft=*/true);
+    for (const PeerId daemon : order.daemons) {
+      drafts_.emplace_back(daemon, draft.summary().last_change());
+    }
   }
 
   void Answer(PeerId daemon, const v1::DaemonCommand& command) {
@@ -134,6 +150,12 @@ class Rehearsal {
 
   server::EtcdMetadata metadata_;
   server::Cluster cluster_;
+  server::HeldOutboxes held_{{.submit = [this](const auto& records) { return Write(records); },
+                              .send_draft = [this](const auto& order) { SendDraft(order); },
+                              .deliver = [](const server::Outbox&) {}}};
+  std::vector<std::pair<PeerId, v1::Stamp>> drafts_;
+  uint64_t ticket_ = 0;
+  absl::Status failure_;
   const v1::TensorSet all_;
   v1::Stamp stamp_;
   uint64_t written_bytes_ = 0;
@@ -160,7 +182,8 @@ absl::Status Run() {
   for (uint32_t step = 0; step < steps; ++step) ZEROD_RETURN_IF_ERROR(rehearsal.Step());
   const Seconds stepping = Clock::now() - created;
 
-  ZEROD_ASSIGN_OR_RETURN(const auto jobs, server::EtcdMetadata(etcd, won.revision).ReadJobs());
+  ZEROD_ASSIGN_OR_RETURN(const auto contents, server::EtcdMetadata(etcd, won.revision).Read());
+  const std::vector<v1::StoredJob>& jobs = contents.jobs;
   if (jobs.size() != 1 || jobs[0].parked().progress().step() != steps) {
     return absl::DataLossError("etcd does not have the job's last step");
   }

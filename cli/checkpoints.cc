@@ -3,12 +3,15 @@
 #include <cstdio>
 
 #include "cli/meter.h"
+#include "cli/rescue.h"
 #include "common/checkpoint/catalog.h"
 #include "common/status.h"
 
 namespace zerod::cli {
+namespace {
 
-absl::Status SaveJob(const ReaderOptions& reader, const SaveOptions& options) {
+absl::StatusOr<std::string> SaveThroughCoordinator(const ReaderOptions& reader,
+                                                   const SaveOptions& options) {
   constexpr double kPollS = 0.1;
   ZEROD_ASSIGN_OR_RETURN(const std::unique_ptr<Save> save, Save::Start(reader, options));
   absl::StatusOr<std::optional<std::string>> path;
@@ -16,11 +19,25 @@ absl::Status SaveJob(const ReaderOptions& reader, const SaveOptions& options) {
     const Headway headway = save->headway();
     meter.Show(headway.done_bytes, headway.total_bytes);
   }
+  ZEROD_RETURN_IF_ERROR(path.status());
+  return **path;
+}
+
+}  // namespace
+
+absl::Status SaveJob(const ReaderOptions& reader, const SaveOptions& options) {
+  absl::StatusOr<std::string> path = SaveThroughCoordinator(reader, options);
+  if (const absl::Status failure = path.status(); absl::IsUnavailable(failure)) {
+    path = SaveFromDaemons(reader, options);
+    if (absl::IsNotFound(path.status())) return failure;
+    std::fprintf(stderr, "zeroctl: turned to the job's daemons, since: %s\n",
+                 Printable(std::string(failure.message())).c_str());
+  }
   if (absl::IsAlreadyExists(path.status())) {
     return Refused(path.status().message(), "; choose another --tag, or replace it with --force");
   }
   ZEROD_RETURN_IF_ERROR(path.status());
-  std::printf("saved %s\n", (*path)->c_str());
+  std::printf("saved %s\n", path->c_str());
   return absl::OkStatus();
 }
 

@@ -161,6 +161,9 @@ std::string StatusTable(const v1::ClusterStatus& status) {
   std::string text = Align(daemons, "");
   if (gpus.size() > 1) absl::StrAppend(&text, "\n", Align(gpus, ""));
   if (!status.trouble().empty()) absl::StrAppend(&text, "\nSteps wait: ", status.trouble(), "\n");
+  for (const std::string& fault : status.record_faults()) {
+    absl::StrAppend(&text, "\nRecord fault: ", fault, "\n");
+  }
   if (status.is_partial()) return text + DescribeOwnShards(status);
   for (const v1::JobStatus& job : status.jobs()) text += DescribeJob(job, addresses);
   return status.jobs().empty() ? text + "\nNo jobs.\n" : text;

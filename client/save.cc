@@ -5,9 +5,9 @@
 
 #include "absl/time/clock.h"
 #include "client/convert.h"
+#include "client/job_writer.h"
 #include "client/save_impl.h"
 #include "common/checkpoint/names.h"
-#include "common/checkpoint/part_writer.h"
 #include "common/checkpoint/publish.h"
 #include "common/checkpoint/stragglers.h"
 #include "common/hash.h"
@@ -17,9 +17,6 @@
 
 namespace zerod {
 namespace {
-
-// Enough to keep a lane's slots busy.
-constexpr size_t kWindowBytes = 2 * kLaneBytes;
 
 // Long enough for a thread that is merely slow to remove its files, and to tell the true cause.
 constexpr absl::Duration kLateness = absl::Seconds(10);
@@ -166,34 +163,16 @@ absl::StatusOr<v1::Part> Save::Impl::Write(const v1::WritePart& command,
   ZEROD_ASSIGN_OR_RETURN(directory_,
                          io::Directory::Open(directory_path_, io::Directory::IfMissing::kCreate));
   begun_ = command.destination();
-  const Layout& layout = reading_->job().layout;
-  std::vector<checkpoint::ChunkName> chunks;
-  for (uint32_t tensor = 0; tensor < layout.tensors().size(); ++tensor) {
-    for (uint32_t chunk = 0; chunk < layout.tensors()[tensor].chunks(); ++chunk) {
-      chunks.push_back({tensor, chunk});
-    }
-  }
-  std::vector<client::Part> parts;
-  const auto read = [&](ArrayId array, std::span<const checkpoint::PartSource::Target> targets) {
+  const auto fetch = [&](const std::string& slot, std::span<const client::Part> parts) {
     if (given_up_) return absl::CancelledError("the save was given up");
-    parts.clear();
-    for (const auto& [name, bytes] : targets) {
-      const TensorLayout& tensor = layout.tensors()[name.tensor];
-      parts.push_back({.tensor = name.tensor,
-                       .chunk = name.chunk,
-                       .number = tensor.first_chunk() + name.chunk,
-                       .dtype = ArrayDType(tensor, array),
-                       .size_bytes = bytes.size(),
-                       .data = bytes.data()});
-    }
-    return reading_->Fetch(checkpoint::SlotName(layout, array), parts);
+    return reading_->Fetch(slot, parts);
   };
   const auto report = [&](uint64_t bytes) {
     answer.mutable_report()->set_written_bytes(bytes);
     reading_->session().Send(answer);
   };
   absl::StatusOr<v1::Part> part =
-      checkpoint::WritePart(*directory_, layout, command, {chunks, kWindowBytes, read, report});
+      client::WriteWholeJob(*directory_, reading_->job().layout, command, fetch, report);
   reading_->CloseLanes();
   return part;
 }

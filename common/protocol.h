@@ -57,6 +57,8 @@ inline constexpr uint64_t kMaxCount = uint64_t{1} << 62;
 // Of one job at one time.
 inline constexpr size_t kMaxSnapshots = 64;
 inline constexpr size_t kMaxSaves = 8;
+// A coordinator's snapshots have lower ids than those that are pinned without one.
+inline constexpr uint64_t kFirstRescueSnapshot = uint64_t{1} << 63;
 
 // Within these, the square of a weighted gradient neither overflows nor vanishes in float32.
 inline constexpr double kMinWeight = 1e-9;

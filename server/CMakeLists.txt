@@ -14,6 +14,8 @@ add_library(zerod_server STATIC
   coordinator/step_clock.cc coordinator/cluster_creation.cc coordinator/copies.cc
   coordinator/job_copies.cc coordinator/job_records.cc coordinator/journal.cc
   coordinator/departures.cc
+  coordinator/held_outboxes.cc coordinator/record_recovery.cc metadata/records.cc
+  shard/kept_record.cc shard/shard_pins.cc
   coordinator/reach.cc coordinator/scrubber.cc coordinator/stripes.cc
   shard/chunk.cc shard/coordinator_link.cc shard/gate.cc shard/saver.cc shard/shard.cc
   shard/shard_frames.cc shard/shard_host.cc shard/snapshots.cc shard/store.cc shard/undo_log.cc

@@ -23,6 +23,7 @@
 #include "server/secrets.h"
 #include "server/shard/coordinator_link.h"
 #include "server/shard/shard_host.h"
+#include "server/shard/shard_pins.h"
 #include "server/state/default_directory.h"
 #include "server/state/save_room.h"
 #include "server/transport/lane_server.h"
@@ -269,6 +270,9 @@ RpcServer::Methods Daemon::Parts::Methods() {
   const auto transfer = [this](std::unique_ptr<rpc::Stream> stream, const Caller& caller) {
     lanes.AcceptGrpc(std::move(stream), caller);
   };
+  const auto pin_shard = [this](std::unique_ptr<rpc::Stream> stream, const Caller& caller) {
+    AcceptShardPin(shards, id, std::move(stream), caller);
+  };
   const auto locate = [this](const rpc::Message&, const Caller&) -> UnaryReply {
     v1::LocateReply reply;
     reply.set_protocol_version(kProtocolVersion);
@@ -310,6 +314,7 @@ RpcServer::Methods Daemon::Parts::Methods() {
           {rpc::kJoin, to_coordinator(&CoordinatorService::AcceptDaemon)},
           {rpc::kRead, to_coordinator(&CoordinatorService::AcceptReader)},
           {rpc::kTransfer, transfer},
+          {rpc::kPinShard, pin_shard},
           {rpc::kLocate, Unary(locate)},
           {rpc::kGetStatus, Unary(get_status)},
           {rpc::kDeleteJob, Unary(delete_job)},

@@ -10,6 +10,7 @@ inline constexpr char kDrain[] = "zerod.v1.Admin/Drain";
 inline constexpr char kTrain[] = "zerod.v1.Coordinator/Train";
 inline constexpr char kJoin[] = "zerod.v1.Coordinator/Join";
 inline constexpr char kRead[] = "zerod.v1.Reader/Read";
+inline constexpr char kPinShard[] = "zerod.v1.Rescue/PinShard";
 inline constexpr char kTransfer[] = "zerod.v1.Shard/Transfer";
 
 }  // namespace zerod::rpc

@@ -69,6 +69,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.job_name }} waits over 30% of its time for a trainer. zeroctl status names it."
+      - alert: ZerodRecordFault
+        expr: zerod_cluster_record_faults > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A job's record is damaged or out of date. zeroctl status has the cause."
       - alert: ZerodSaveFailed
         expr: zerod_job_last_save_failed == 1
         labels: {severity: warning}

@@ -30,6 +30,8 @@ tests:
       - {series: 'zerod_job_step_seconds_total{job_name="slow",phase="straggle"}', values: 0+30x40}
       - {series: 'zerod_job_step_seconds_total{job_name="fine",phase="compute"}', values: 0+50x40}
       - {series: 'zerod_job_step_seconds_total{job_name="fine",phase="straggle"}', values: 0+10x40}
+      - {series: 'zerod_cluster_record_faults{instance="full"}', values: 1x40}
+      - {series: 'zerod_cluster_record_faults{instance="mended"}', values: 1x20 0x19}
       - {series: 'zerod_job_last_save_failed{job_name="full"}', values: 1x40}
       - {series: 'zerod_job_last_save_failed{job_name="fine"}', values: 0x40}
       - {series: 'zerod_job_checkpoint_age_seconds{job_name="unsaved"}', values: 30000+60x40}
@@ -56,6 +58,7 @@ tests:
           - {value: 1, labels: '{alertname="ZerodStepStuck",job_name="stuck"}'}
           - {value: 1, labels: '{alertname="ZerodStepsWasted",job_name="diverged",outcome="skipped"}'}
           - {value: 1, labels: '{alertname="ZerodStraggler",job_name="slow"}'}
+          - {value: 1, labels: '{alertname="ZerodRecordFault",instance="full"}'}
           - {value: 1, labels: '{alertname="ZerodSaveFailed",job_name="full"}'}
           - {value: 1, labels: '{alertname="ZerodCheckpointOld",job_name="unsaved"}'}
           - {value: 1, labels: '{alertname="ZerodCopiesMissing",job_name="exposed"}'}

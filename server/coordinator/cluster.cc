@@ -23,23 +23,35 @@ Job::Context Cluster::JobContext() {
           [this](const JobSetup& job) { return OffersFor(job); },
           options_.now,
           [this](const std::string& daemon_id) {
-            return options_.election == 0 ? std::nullopt
-                                          : std::optional(registered_.contains(daemon_id));
+            // An etcd that has lost writes has lost the registrations too, until they are renewed.
+            const bool is_unsure = recovery_.has_lost_writes() && age_ < leases_.lease;
+            return options_.election == 0 || is_unsure
+                       ? std::nullopt
+                       : std::optional(registered_.contains(daemon_id));
           }};
 }
 
 absl::Status Cluster::Restore(const v1::StoredJob& stored) {
   if (stored.has_parked()) {
-    ZEROD_ASSIGN_OR_RETURN(std::unique_ptr<Job> job, Job::Restore(stored, leases_, JobContext()));
+    absl::StatusOr<std::unique_ptr<Job>> job = Job::Restore(stored, leases_, JobContext());
+    if (!job.ok()) {
+      const std::string& name = stored.name();
+      absl::Status damage = Annotate(job.status(), "the record of job '" + name + "' is damaged");
+      recovery_.NoteDamage({[name](const std::string& other) { return other == name; },
+                            std::string(damage.message())});
+      return damage;
+    }
     outbox_.Note(LogLevel::kInfo, "job '", stored.name(), "' waits for its daemons, at step ",
                  stored.parked().progress().step());
-    jobs_[stored.parked().stamp().job_id()] = std::move(job);
+    recovery_.NoteJob(stored.parked().stamp().job_id());
+    jobs_[stored.parked().stamp().job_id()] = *std::move(job);
     return absl::OkStatus();
   }
   outbox_.Note(LogLevel::kWarning, "job '", stored.name(), "' was not stopped in good order, and ",
                stored.checkpoint().empty() ? "has no checkpoint" : "goes back to ",
                stored.checkpoint());
   lost_[stored.name()] = {stored};
+  recovery_.NoteInterrupted(stored);
   if (stored.checkpoint().empty()) Forget(stored.name());
   return absl::OkStatus();
 }
@@ -88,9 +100,16 @@ absl::Status Cluster::Attach(PeerId peer, const v1::Attach& attach) {
   if (!returns) ZEROD_RETURN_IF_ERROR(failed_launches_.Check(caller, attach));
   if (job == nullptr || job->ended()) {
     const auto lost = lost_.find(attach.job());
-    if (attach.has_resumes() || (returns && lost == lost_.end())) return NoSuchJob(attach.job());
-    if (AwaitsDaemons())
+    const absl::Status record = recovery_.CheckRecord(attach.job());
+    const bool is_unknown = attach.has_resumes() || (returns && lost == lost_.end());
+    // A daemon may yet bring a record that the store lacks.
+    const bool may_learn =
+        age_ < leases_.lease && (!record.ok() || (returns && lost == lost_.end() && options_.history));
+    if (may_learn || (AwaitsDaemons() && !is_unknown)) {
       return absl::AlreadyExistsError("the coordinator's daemons are still joining");
+    }
+    ZEROD_RETURN_IF_ERROR(record);
+    if (is_unknown) return NoSuchJob(attach.job());
     const absl::StatusOr<Job*> created =
         CreateJob(attach, lost == lost_.end() ? nullptr : &lost->second.record, caller);
     if (!created.ok()) {
@@ -147,6 +166,7 @@ void Cluster::Tick(absl::Duration elapsed) {
     if (lost.age >= kLeasesOfGrace * leases_.lease) lost.record.clear_trainers();
     if (lost.record.ephemeral() && lost.age >= absl::Hours(1)) Forget(name);
   }
+  CountMissingShards();
   if (jobs_.empty()) return;  // an idle cluster sends nothing
   const bool ping = (since_ping_ += elapsed) >= leases_.lease / 8;
   if (ping) since_ping_ = absl::ZeroDuration();
@@ -165,11 +185,13 @@ absl::Status Cluster::DeleteJob(const v1::DeleteJobRequest& request, const Calle
   ZEROD_RETURN_IF_ERROR(CheckName("the job's name", request.name()));
   ZEROD_RETURN_IF_ERROR(CheckOwner(request.name(), caller));
   Job* const job = FindJob(request.name());
-  const bool is_lost = lost_.contains(request.name());
+  const bool is_lost = lost_.contains(request.name()) ||
+                       (caller.is_admin && !recovery_.CheckRecord(request.name()).ok());
   if (job == nullptr && !is_lost) return NoSuchJob(request.name());
   if (job != nullptr && job->trainers() > 0 && !request.force()) {
     return Refused("job '", request.name(), "' has trainers; stop them first, or use --force");
   }
+  recovery_.NoteDeletion(request.name());
   if (is_lost) Forget(request.name());
   if (job == nullptr) return absl::OkStatus();
   job->End(Fail(absl::StatusCode::kAborted, "job '", request.name(), "' was deleted"));
@@ -182,6 +204,7 @@ Outbox Cluster::Flush() {
     if (job->has_weights()) lost_.erase(job->name());
     if (job->remains()) lost_[job->name()] = {*job->remains()};
   }
+  for (const auto& [name, record] : outbox_.records) recovery_.NoteWrite(name);
   for (const auto& [peer, why] : outbox_.ended) {
     strangers_.erase(peer);
     job_of_.erase(peer);
@@ -210,6 +233,9 @@ v1::ClusterStatus Cluster::Describe(const Caller& caller) const {
     row.set_phase("lost");
     row.set_owner(lost.record.owner().name());
     row.set_last_checkpoint(lost.record.checkpoint());
+  }
+  if (caller.is_admin) {
+    for (const std::string& fault : recovery_.Faults()) status.add_record_faults(fault);
   }
   // These two are in a client's words, which no check has made plain.
   for (v1::JobStatus& row : *status.mutable_jobs()) {

@@ -14,6 +14,7 @@
 #include "common/security/tokens.h"
 #include "server/coordinator/job.h"
 #include "server/coordinator/outbox.h"
+#include "server/coordinator/record_recovery.h"
 
 namespace zerod::server {
 
@@ -23,6 +24,9 @@ struct ClusterOptions {
   std::function<absl::Duration()> now = absl::ZeroDuration;
   // With etcd, the one that this coordinator has won. Every job is then journaled.
   uint64_t election = 0;
+  // As in StoreContents.
+  std::vector<DamagedRecord> damaged = {};
+  std::optional<StoreHistory> history = {};
 };
 
 // What is known of a daemon from its Hello.
@@ -39,9 +43,11 @@ class Cluster {
         new_id_(std::move(new_id)),
         is_durable_(is_durable),
         id_(std::move(id)),
-        options_(std::move(options)) {}
+        options_(std::move(options)),
+        recovery_(id_, options_.damaged, options_.history) {}
 
-  // Takes up a record of an earlier coordinator's, before any stream has begun.
+  // Takes up a record of an earlier coordinator's, before any stream has begun. After an error
+  // that record counts as damaged, and the cluster can still be used.
   absl::Status Restore(const v1::StoredJob& stored);
 
   // The ids of the daemons that etcd knows to be running.
@@ -112,6 +118,14 @@ class Cluster {
   // Whether it was elected a moment ago, and a registered daemon has yet to join.
   bool AwaitsDaemons() const;
   absl::Status Greet(PeerId peer, const v1::Hello& hello);
+  // Tells the jobs which of their daemons have joined without a shard. After an election that waits
+  // for the other daemons, since one may bring a newer record, in which that shard has moved.
+  void CountMissingShards();
+  // Takes up the record that the Hello brings, and returns whether it has asked for another.
+  absl::StatusOr<bool> RecoverRecords(PeerId peer, const v1::Hello& hello);
+  absl::StatusOr<RecordRecovery::Wanted> WantedOf(const v1::RecordSummary& copy) const;
+  // The job takes the place of any other of its name, without a word to their shards.
+  absl::Status Adopt(v1::StoredJob record, const v1::RecordSummary& copy);
   absl::Status Hear(PeerId peer, const v1::DaemonMessage& message);
   void LoseDaemon(PeerId peer, const absl::Status& why);
   // Ends the streams of those that are stopping, once their jobs are parked.
@@ -127,6 +141,7 @@ class Cluster {
   const bool is_durable_;
   const std::string id_;
   const ClusterOptions options_;
+  RecordRecovery recovery_;
   bool is_stopping_ = false;
   Outbox outbox_;
   FailedLaunches failed_launches_;
@@ -136,6 +151,7 @@ class Cluster {
   std::map<std::string, Lost> lost_;                  // by name
   absl::flat_hash_map<PeerId, Job*> job_of_;
   std::set<std::string> registered_;
+  std::set<PeerId> newcomers_;  // daemons that CountMissingShards has yet to look at
   absl::Duration since_ping_;
   absl::Duration age_;
 };

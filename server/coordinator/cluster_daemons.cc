@@ -5,6 +5,7 @@
 #include "common/address.h"
 #include "common/checkpoint/names.h"
 #include "common/footprint.h"
+#include "common/messages.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "common/version.h"
@@ -13,6 +14,15 @@
 
 namespace zerod::server {
 namespace {
+
+// Within this time of etcd's return, every daemon that can reach it has registered again.
+constexpr absl::Duration kTimeToRegister = absl::Seconds(1);
+
+v1::Hello WithoutShards(v1::Hello hello) {
+  hello.clear_parked();
+  hello.clear_live();
+  return hello;
+}
 
 bool HasFailed(const v1::Hello& hello, uint32_t gpu) {
   return std::ranges::count(hello.failed_gpus(), gpu) > 0;
@@ -88,15 +98,8 @@ absl::Status Cluster::Greet(PeerId peer, const v1::Hello& hello) {
     return Refused("either every daemon of a cluster has --etcd, or none");
   }
   if (hello.election() != options_.election) return Unavailable("there has been another election");
-  std::vector<v1::Stamp> held(hello.parked().begin(), hello.parked().end());
-  held.insert(held.end(), hello.live().begin(), hello.live().end());
-  const auto is_own = [&](const v1::Stamp& stamp) { return stamp.job_id().starts_with(id_); };
-  if (!std::ranges::all_of(held, is_own)) {
-    return Refused(
-        "this daemon holds shards of another cluster; check its --join or --etcd and the "
-        "coordinator's --state-dir, or give them up by removing *.shard from its own and starting "
-        "it again");
-  }
+  ZEROD_RETURN_IF_ERROR(
+      recovery_.CheckShards(hello, /*may_inherit=*/is_durable_ && jobs_.empty() && lost_.empty()));
   const auto earlier = std::find_if(daemons_.begin(), daemons_.end(), [&](const auto& entry) {
     return entry.second.hello.endpoint().daemon_id() == endpoint.daemon_id();
   });
@@ -105,23 +108,132 @@ absl::Status Cluster::Greet(PeerId peer, const v1::Hello& hello) {
                 " daemons");
   }
   if (earlier != daemons_.end()) Lose(earlier->first, absl::AbortedError("it joined again"));
+  ZEROD_ASSIGN_OR_RETURN(const bool has_asked, RecoverRecords(peer, hello));
+  if (has_asked) return absl::OkStatus();
   strangers_.erase(peer);
   daemons_[peer].hello = hello;
+  daemons_[peer].hello.clear_record();
   daemons_[peer].is_draining = hello.is_draining();
   outbox_.To(peer).mutable_welcome();
   outbox_.Note(LogLevel::kInfo, "daemon ", endpoint.address(), " joined with ",
                FormatBytes(hello.memory_budget_bytes()));
+  std::vector<v1::Stamp> held(hello.parked().begin(), hello.parked().end());
+  held.insert(held.end(), hello.live().begin(), hello.live().end());
   std::set<std::string> claimed;
-  for (const auto& [id, job] : jobs_) {
-    if (job->Greet(peer, hello)) claimed.insert(id);
-  }
   for (const v1::Stamp& stamp : held) {
-    if (claimed.contains(stamp.job_id())) continue;
+    const auto job = jobs_.find(stamp.job_id());
+    if (job != jobs_.end() && job->second->Greet(peer, hello)) claimed.insert(job->first);
+  }
+  newcomers_.insert(peer);
+  CountMissingShards();
+  for (const v1::Stamp& stamp : held) {
+    const auto describes_it = [&](const v1::RecordSummary& copy) {
+      return copy.stamp().job_id() == stamp.job_id();
+    };
+    const bool is_in_doubt = recovery_.has_damage() && !jobs_.contains(stamp.job_id()) &&
+                             std::ranges::none_of(hello.records(), describes_it);
+    if (claimed.contains(stamp.job_id()) || is_in_doubt) continue;
     v1::DaemonCommand& drop = outbox_.To(peer);
-    *drop.mutable_stamp() = stamp;
+    drop.mutable_stamp()->set_job_id(stamp.job_id());
     drop.mutable_drop_shard();
   }
   for (const auto& [id, job] : jobs_) job->Reconsider();
+  return absl::OkStatus();
+}
+
+void Cluster::CountMissingShards() {
+  if (options_.history && (AwaitsDaemons() || age_ < kTimeToRegister)) return;
+  for (const PeerId peer : std::exchange(newcomers_, {})) {
+    const auto daemon = daemons_.find(peer);
+    if (daemon == daemons_.end()) continue;
+    const v1::Hello hello = WithoutShards(daemon->second.hello);
+    for (const auto& [id, job] : jobs_) job->Greet(peer, hello);
+  }
+}
+
+absl::StatusOr<bool> Cluster::RecoverRecords(PeerId peer, const v1::Hello& hello) {
+  v1::StoredJob brought;
+  if (!brought.ParseFromString(hello.record())) return Invalid("its copy of a record is damaged");
+  for (const v1::RecordSummary& copy : hello.records()) {
+    ZEROD_RETURN_IF_ERROR(CheckName("a job's name", copy.job()));
+    ZEROD_ASSIGN_OR_RETURN(const RecordRecovery::Wanted wanted, WantedOf(copy));
+    if (!wanted) continue;
+    if (brought.name() == copy.job() &&
+        brought.parked().stamp().job_id() == copy.stamp().job_id()) {
+      ZEROD_RETURN_IF_ERROR(Annotate(Adopt(std::exchange(brought, {}), copy),
+                                     "its copy of the record of job '" + copy.job() + "'"));
+      continue;
+    }
+    v1::DaemonCommand& request = outbox_.To(peer);
+    request.mutable_stamp()->set_job_id(copy.stamp().job_id());
+    request.set_wanted_record(*wanted);
+    strangers_.at(peer).silent = absl::ZeroDuration();
+    return true;
+  }
+  return false;
+}
+
+absl::StatusOr<RecordRecovery::Wanted> Cluster::WantedOf(const v1::RecordSummary& copy) const {
+  if (const auto same = jobs_.find(copy.stamp().job_id()); same != jobs_.end()) {
+    const Job& job = *same->second;
+    if (job.ended() || !job.IsParked(/*all=*/false) || job.name() != copy.job())
+      return std::nullopt;
+    return RecordRecovery::Compare(copy, job.WholeRecord(), job.has_trained());
+  }
+  const Job* const namesake = FindJob(copy.job());
+  if (!is_durable_ || !recovery_.IsMissing(copy, namesake != nullptr)) return std::nullopt;
+  const auto holds_it = [&](const auto& daemon) { return namesake->BytesOn(daemon.first) > 0; };
+  if (namesake == nullptr || std::ranges::none_of(daemons_, holds_it)) {
+    return v1::RecordCopy::KIND_WHOLE;
+  }
+  return Refused(
+      "this daemon holds step ", copy.stamp().step(), " of a job '", copy.job(),
+      "' whose record was lost, and another job has that name now; delete that one, or "
+      "give this one up by removing *.shard from the state directory and starting again");
+}
+
+absl::Status Cluster::Adopt(v1::StoredJob record, const v1::RecordSummary& copy) {
+  const std::string& id = copy.stamp().job_id();
+  const Job* const old = FindJob(copy.job());
+  // Those of its daemons that have come back are parked under its stamp, in its state.
+  std::optional<v1::Stamp> parked;
+  if (old != nullptr && old->id() == id) {
+    v1::StoredJob whole = old->WholeRecord();
+    const v1::RecordSummary before = Summarize(whole);
+    if (SameStamp(before.last_change(), Summarize(record).last_change())) parked = before.stamp();
+    Supersede(whole, std::move(record));
+    record = std::move(whole);
+    v1::Stamp& stamp = *record.mutable_parked()->mutable_stamp();
+    stamp.set_term(std::max(stamp.term(), before.stamp().term()));
+    stamp.set_attempt(std::max(stamp.attempt(), before.stamp().attempt()));
+  }
+  ZEROD_ASSIGN_OR_RETURN(std::unique_ptr<Job> job, Job::Restore(record, leases_, JobContext()));
+  if (!parked) {
+    outbox_.Note(LogLevel::kWarning, "job '", copy.job(), "' is taken up at step ",
+                 record.parked().progress().step(), " from a daemon's copy of its record");
+  }
+  for (const auto& [peer, daemon] : daemons_) {
+    const bool had_it = old != nullptr && old->BytesOn(peer) > 0;
+    newcomers_.insert(peer);
+    if (!had_it) continue;
+    v1::Hello hello = WithoutShards(daemon.hello);
+    if (parked) *hello.add_parked() = *parked;
+    if (parked && job->Greet(peer, hello)) continue;
+    v1::DaemonCommand& drop = outbox_.To(peer);
+    drop.mutable_stamp()->set_job_id(old->id());
+    drop.mutable_drop_shard();
+  }
+  for (const auto& [peer, its_job] : job_of_) {
+    if (its_job != old) continue;
+    // On this code a trainer attaches again at once.
+    const auto code =
+        old->IsReader(peer) ? absl::StatusCode::kUnavailable : absl::StatusCode::kAlreadyExists;
+    outbox_.ended.emplace_back(peer, Fail(code, "the job's record has just been replaced"));
+  }
+  if (old != nullptr) jobs_.erase(std::string(old->id()));
+  recovery_.NoteJob(id, &copy);
+  recovery_.NoteWrite(copy.job());
+  jobs_[id] = std::move(job);
   return absl::OkStatus();
 }
 

@@ -97,9 +97,14 @@ class Job {
   const std::string& name() const { return setup_.name; }
   const v1::Owner& owner() const { return setup_.placement.owner(); }
   bool ended() const { return phase_ == Phase::kEnded; }
+  bool IsReader(PeerId peer) const { return readers_.Has(peer); }
   size_t trainers() const { return membership_.All().size(); }
   bool IsMoving() const { return move_ || should_reconsider_ || !unfilled_.empty(); }
   bool has_weights() const { return has_weights_; }
+  // Whether this coordinator has admitted a trainer to it.
+  bool has_trained() const { return record_.admissions > 0; }
+  // With `parked`, and not only news.
+  v1::StoredJob WholeRecord() const;
   bool IsNeeded() const;
   // State and staging; 0 if the daemon has no shard of this job.
   uint64_t BytesOn(PeerId daemon) const;

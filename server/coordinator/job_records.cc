@@ -28,7 +28,7 @@ absl::StatusOr<std::unique_ptr<Job>> Job::Restore(const v1::StoredJob& stored, L
   ZEROD_ASSIGN_OR_RETURN(setup.layout, Layout::Create(parked.spec()));
   ZEROD_RETURN_IF_ERROR(ChunkOwners::Create(setup.layout, setup.placement).status());
   if (parked.shards_size() != parked.placement().daemons_size() ||
-      parked.update_counts_size() != parked.spec().tensors_size()) {
+      parked.update_counts_size() != (parked.is_abridged() ? 0 : parked.spec().tensors_size())) {
     return Invalid("its parts do not fit each other");
   }
   for (const v1::StoredJob::Shard& shard : parked.shards()) {
@@ -43,7 +43,8 @@ absl::StatusOr<std::unique_ptr<Job>> Job::Restore(const v1::StoredJob& stored, L
                   .update_counts = {parked.update_counts().begin(), parked.update_counts().end()},
                   .last_step = parked.last_step(),
                   .description = parked.spec().description(),
-                  .damage = FromProto(parked.damage())};
+                  .damage = FromProto(parked.damage()),
+                  .is_abridged = parked.is_abridged()};
   job->membership_ = Membership(parked.last_member_id());
   job->has_weights_ = true;
   job->last_forced_ = parked.forced_transport();
@@ -88,6 +89,7 @@ size_t Job::MayReturn() const { return std::max<size_t>(returning_, membership_.
 v1::StoredJob Job::Record() const {
   v1::StoredJob stored;
   stored.set_name(name());
+  stored.set_id(id());
   stored.set_ephemeral(setup_.ephemeral);
   run_.Save(stored);
   stored.set_tier(setup_.asked_tier);
@@ -117,6 +119,7 @@ v1::StoredJob::Parked Job::ParkedRecord(bool with_setup) const {
   if (last_forced_.kind_case() != v1::ForcedTransport::KIND_NOT_SET) {
     *parked.mutable_forced_transport() = last_forced_;
   }
+  parked.set_is_abridged(record_.is_abridged);
   parked.set_last_member_id(membership_.last_member_id());
   parked.set_is_journaled(setup_.is_journaled);
   parked.set_is_live(phase_ != Phase::kSuspended || was_live_);
@@ -133,6 +136,12 @@ v1::StoredJob::Parked Job::ParkedRecord(bool with_setup) const {
     out.set_is_lost(shard.is_lost);
   }
   return parked;
+}
+
+v1::StoredJob Job::WholeRecord() const {
+  v1::StoredJob stored = Record();
+  *stored.mutable_parked() = ParkedRecord(/*with_setup=*/true);
+  return stored;
 }
 
 void Job::SetDescription(const std::string& description) {
@@ -168,7 +177,15 @@ void Job::StoreRecord() {
   const bool with_setup = std::exchange(has_new_setup_, false);
   if (std::exchange(stored_, gist) == gist && !(is_parked && with_setup)) return;
   v1::StoredJob stored = Record();
-  if (is_parked) *stored.mutable_parked() = ParkedRecord(with_setup || !setup_.is_journaled);
+  if (is_parked) {
+    *stored.mutable_parked() = ParkedRecord(with_setup || !setup_.is_journaled);
+    CopyOrder& copy = outbox_.copies.emplace_back(CopyOrder{.record = stored});
+    for (const JobSetup::Shard& shard : setup_.shards) {
+      if (shard.daemon != 0) copy.daemons.push_back(shard.daemon);
+    }
+    const bool is_step = stored.parked().pending().has_update() && !with_setup;
+    if (is_step && phase_ != Phase::kSuspended) copy.step_record = outbox_.records.size();
+  }
   outbox_.records.emplace_back(name(), std::move(stored));
 }
 

@@ -6,7 +6,6 @@
 // daemons save of them stay of use until the job's state next changes.
 #include <algorithm>
 
-#include "common/checkpoint/names.h"
 #include "common/hash.h"
 #include "common/messages.h"
 #include "common/status.h"
@@ -143,19 +142,15 @@ bool Job::Greet(PeerId daemon, const v1::Hello& hello) {
   for (const size_t shard : AbsentShards()) {
     if (ended() || setup_.DaemonId(shard) != hello.endpoint().daemon_id()) continue;
     if (const std::optional<uint64_t> step = StepAhead(hello)) {
-      // The record has not heard of the periodic saves since, either.
-      const std::optional<v1::PeriodicSave>& periodic = run_.periodic_save();
-      const uint64_t due = periodic ? *step - *step % periodic->every_steps() : 0;
-      if (periodic && due > record_.progress.step() &&
-          !checkpoint::IsUnder(checkpoint_, periodic->directory())) {
-        checkpoint_ = periodic->directory() + "/" + checkpoint::DefaultTag(due);
-      }
       LoseShard(shard, Unavailable(setup_.DaemonName(shard), " has job '", name(), "' at step ",
                                    *step, ", but its record is of step ", record_.progress.step(),
                                    ", as after etcd was restored from a snapshot"));
       continue;
     }
-    if (TakeBack(shard, daemon, hello)) return true;
+    if (!record_.is_abridged && TakeBack(shard, daemon, hello)) {
+      outbox_.copies.push_back({{daemon}, WholeRecord()});
+      return true;
+    }
     if (std::ranges::count(hello.unread_jobs(), Hash(id().data(), id().size())) > 0) {
       outbox_.Note(LogLevel::kError, setup_.DaemonName(shard), " cannot read its part of job '",
                    name(), "'; see its log");

@@ -113,6 +113,9 @@ struct JobRecord {
   absl::Status damage;
   v1::Lineage lineage;
   bool has_loaded = false;  // a checkpoint, or a part of one
+  // As in StoredJob.Parked. Such a job takes no shard back: it only stands in for the one that a
+  // daemon's copy of the record will make.
+  bool is_abridged = false;
 };
 
 }  // namespace zerod::server

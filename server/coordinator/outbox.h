@@ -26,6 +26,15 @@ struct Command {
   std::shared_ptr<const v1::DaemonCommand> shared = nullptr;
 };
 
+// A job's record, for its daemons to keep.
+struct CopyOrder {
+  std::vector<PeerId> daemons;
+  v1::StoredJob record;
+  // Its place among the outbox's records, if it is a step's news and no daemon of the job is away.
+  // That record may be abridged once they all have a draft.
+  std::optional<size_t> step_record = std::nullopt;
+};
+
 // To be carried out in the order of the fields.
 struct Outbox {
   template <typename... Parts>
@@ -39,12 +48,13 @@ struct Outbox {
 
   // Whether there is nothing but records, if that.
   bool IsSilent() const {
-    return to_daemons.empty() && to_trainers.empty() && to_many_trainers.empty() &&
-           to_readers.empty() && ended.empty() && log.empty();
+    return copies.empty() && to_daemons.empty() && to_trainers.empty() &&
+           to_many_trainers.empty() && to_readers.empty() && ended.empty() && log.empty();
   }
 
   // By job name, to be made durable; nothing to forget the job.
   std::vector<std::pair<std::string, std::optional<v1::StoredJob>>> records;
+  std::vector<CopyOrder> copies;
   std::vector<std::pair<PeerId, Command>> to_daemons;
   std::vector<std::pair<PeerId, v1::CoordinatorMessage>> to_trainers;
   // For a message too large to copy for each.

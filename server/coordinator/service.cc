@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <type_traits>
 
 #include "common/status.h"
 #include "common/text.h"
@@ -34,7 +33,7 @@ void MoveIf(std::vector<std::pair<PeerId, Message>>& from,
 Outbox TakeSignsOfLife(Outbox& outbox) {
   Outbox signs;
   MoveIf(outbox.to_daemons, signs.to_daemons, [](const Command& command) {
-    return command.own.has_ping() || command.own.has_welcome();
+    return command.own.has_ping() || command.own.has_welcome() || command.own.has_wanted_record();
   });
   MoveIf(outbox.to_trainers, signs.to_trainers, &v1::CoordinatorMessage::has_pulse);
   MoveIf(outbox.to_readers, signs.to_readers, &v1::ReaderEvent::has_pulse);
@@ -60,13 +59,14 @@ void CoordinatorService::Tick() {
   if (cluster_) {
     if (!unwritten_.ok()) {
       unwritten_for_ += kTick;
-      TimeOutHeldTrainers();
+      TimeOutHeldPeers();
     }
+    held_->Tick(kTick);
     cluster_->Tick(kTick);
     Flush();
   }
   const auto has_to_tick = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
-    return is_destroyed_ || (cluster_ && !(cluster_->IsIdle() && unwritten_.ok()));
+    return is_destroyed_ || (cluster_ && !(cluster_->IsIdle() && held_->empty()));
   };
   mutex_.Await(absl::Condition(&has_to_tick));
 }
@@ -74,20 +74,19 @@ void CoordinatorService::Tick() {
 absl::Status CoordinatorService::Begin(Reign reign) {
   End(Unavailable("this daemon is not the coordinator"));
   const bool is_durable = reign.metadata != nullptr;
-  std::vector<v1::StoredJob> jobs;
+  StoreContents contents;
   if (is_durable) {
-    ZEROD_ASSIGN_OR_RETURN(jobs, reign.metadata->ReadJobs());
+    ZEROD_ASSIGN_OR_RETURN(contents, reign.metadata->Read());
   }
   absl::MutexLock lock(&mutex_);
   cluster_.emplace(leases_, RandomId, is_durable, reign.cluster_id,
-                   ClusterOptions{max_jobs_, SteadyNow, reign.election});
+                   ClusterOptions{max_jobs_, SteadyNow, reign.election, std::move(contents.damaged),
+                                  std::move(contents.history)});
   cluster_->SetRegistered(std::move(reign.registered));
-  for (const v1::StoredJob& job : jobs) {
-    if (const absl::Status status = cluster_->Restore(job); !status.ok()) {
-      cluster_.reset();
-      return Annotate(status, "the record of job '" + job.name() + "'");
-    }
-  }
+  for (const v1::StoredJob& job : contents.jobs) cluster_->Restore(job).IgnoreError();
+  const v1::ClusterStatus status = cluster_->Describe();
+  for (const std::string& fault : status.record_faults()) Log(LogLevel::kError, fault);
+  held_.emplace(HeldHooks(/*abridges=*/reign.election != 0));
   if (is_durable) {
     writer_ = std::make_unique<RecordWriter>(
         std::move(reign.metadata), /*insists=*/reign.election != 0,
@@ -95,6 +94,24 @@ absl::Status CoordinatorService::Begin(Reign reign) {
   }
   Flush();
   return absl::OkStatus();
+}
+
+HeldOutboxes::Hooks CoordinatorService::HeldHooks(bool abridges) {
+  HeldOutboxes::Hooks hooks;
+  hooks.submit = [this](HeldOutboxes::Records records) {
+    mutex_.AssertHeld();
+    return writer_->Submit(std::move(records));
+  };
+  hooks.deliver = [this](const Outbox& outbox) {
+    mutex_.AssertHeld();
+    Deliver(outbox);
+  };
+  if (!abridges) return hooks;
+  hooks.send_draft = [this](const CopyOrder& order) {
+    mutex_.AssertHeld();
+    SendCopy(order, /*is_draft=*/true);
+  };
+  return hooks;
 }
 
 void CoordinatorService::End(const absl::Status& why) {
@@ -107,7 +124,7 @@ void CoordinatorService::End(const absl::Status& why) {
 void CoordinatorService::Close(const absl::Status& why) {
   why_not_ = why;
   cluster_.reset();
-  held_.clear();
+  held_.reset();
   unwritten_ = absl::OkStatus();
   unwritten_for_ = absl::ZeroDuration();
   for (const auto& [id, peer] : peers_) peer.stream->Finish(why);
@@ -151,12 +168,7 @@ void CoordinatorService::Accept(std::unique_ptr<rpc::Stream> stream, const Calle
     Incoming message;
     const absl::Status parsed = bytes.Parse(message);
     absl::MutexLock lock(&mutex_);
-    if (!Hears(peer)) return true;
-    if constexpr (std::is_same_v<Incoming, v1::TrainerMessage>) {
-      if (const double timeout_s = message.attach().step_timeout_s(); timeout_s > 0) {
-        peers_[peer].step_timeout = absl::Seconds(timeout_s);
-      }
-    }
+    if (!Hears(peer) || (parsed.ok() && !Note(peer, message))) return true;
     parsed.ok() ? (*cluster_.*on_message)(peer, message) : cluster_->Lose(peer, parsed);
     Flush();
     return true;
@@ -172,6 +184,27 @@ void CoordinatorService::Accept(std::unique_ptr<rpc::Stream> stream, const Calle
   cluster_->OnOpened(peer, caller);
 }
 
+bool CoordinatorService::Note(PeerId peer, const v1::TrainerMessage& message) {
+  if (const double timeout_s = message.attach().step_timeout_s(); timeout_s > 0) {
+    peers_[peer].is_trainer = true;
+    peers_[peer].patience = absl::Seconds(timeout_s);
+  }
+  return true;
+}
+
+bool CoordinatorService::Note(PeerId peer, const v1::DaemonMessage& message) {
+  if (message.has_draft_kept()) held_->OnDraftKept(peer, message.stamp());
+  return !message.has_draft_kept();
+}
+
+// Whoever saves from outside the job can turn to its daemons instead, and so need not wait long.
+bool CoordinatorService::Note(PeerId peer, const v1::ReaderMessage& message) {
+  if (message.open().has_save() && message.open().save().member_id() == 0) {
+    peers_[peer].patience = unwritten_.ok() ? leases_.lease : kRecordPatience;
+  }
+  return true;
+}
+
 bool CoordinatorService::Hears(PeerId peer) const {
   const auto found = peers_.find(peer);
   return found != peers_.end() && found->second.is_heard;
@@ -179,8 +212,12 @@ bool CoordinatorService::Hears(PeerId peer) const {
 
 void CoordinatorService::Flush() {
   Outbox outbox = cluster_->Flush();
-  const bool has_records = writer_ && !outbox.records.empty();
-  if (!has_records && held_.empty()) return Deliver(outbox);
+  if (!writer_) {
+    outbox.records.clear();
+    outbox.copies.clear();
+  }
+  const bool has_records = !outbox.records.empty();
+  if (!has_records && outbox.copies.empty() && held_->empty()) return Deliver(outbox);
   Outbox signs = TakeSignsOfLife(outbox);
   for (auto& [peer, message] : signs.to_trainers) {
     if (unwritten_.ok()) break;
@@ -192,21 +229,21 @@ void CoordinatorService::Flush() {
   for (const auto& [peer, why] : outbox.ended) {
     if (const auto found = peers_.find(peer); found != peers_.end()) found->second.is_heard = false;
   }
-  const uint64_t ticket =
-      has_records ? writer_->Submit(std::exchange(outbox.records, {})) : held_.back().ticket;
-  held_.push_back({ticket, std::move(outbox)});
+  held_->Add(std::move(outbox));
 }
 
-void CoordinatorService::TimeOutHeldTrainers() {
+void CoordinatorService::TimeOutHeldPeers() {
   std::vector<PeerId> late;
   for (const auto& [id, peer] : peers_) {
-    if (unwritten_for_ >= peer.step_timeout) late.push_back(id);
+    if (unwritten_for_ >= peer.patience) late.push_back(id);
   }
   for (const PeerId id : late) {
     const Peer peer = std::move(peers_.extract(id).mapped());
-    const absl::Status why = Fail(absl::StatusCode::kDeadlineExceeded, "waited ",
-                                  absl::FormatDuration(peer.step_timeout),
-                                  " (step_timeout_s) for the records: ", unwritten_.message());
+    const absl::Status why = peer.is_trainer
+                                 ? Fail(absl::StatusCode::kDeadlineExceeded, "waited ",
+                                        absl::FormatDuration(peer.patience),
+                                        " (step_timeout_s) for the records: ", unwritten_.message())
+                                 : Unavailable("it cannot keep records: ", unwritten_.message());
     peer.stream->Finish(why);
     if (!peer.is_heard) continue;
     cluster_->Lose(id, why);
@@ -223,30 +260,38 @@ void CoordinatorService::OnWritten(uint64_t ticket, const absl::Status& status) 
   }
   if (!status.ok()) return;
   unwritten_for_ = absl::ZeroDuration();
-  for (; !held_.empty() && held_.front().ticket <= ticket; held_.pop_front()) {
-    Deliver(held_.front().outbox);
-  }
+  held_->OnWritten(ticket);
+}
+
+void CoordinatorService::Send(PeerId peer, rpc::Message bytes) {
+  const auto found = peers_.find(peer);
+  if (found != peers_.end()) found->second.stream->Send(std::move(bytes));
+}
+
+void CoordinatorService::SendCopy(const CopyOrder& order, bool is_draft) {
+  v1::DaemonCommand command;
+  *command.mutable_record() = CopyOf(order.record, is_draft);
+  *command.mutable_record()->mutable_summary()->mutable_origin() = writer_->origin();
+  const rpc::Message bytes(command);
+  for (const PeerId daemon : order.daemons) Send(daemon, bytes.Share());
 }
 
 void CoordinatorService::Deliver(const Outbox& outbox) {
-  const auto send = [this](PeerId peer, rpc::Message bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    const auto found = peers_.find(peer);
-    if (found != peers_.end()) found->second.stream->Send(std::move(bytes));
-  };
+  for (const CopyOrder& order : outbox.copies) SendCopy(order, /*is_draft=*/false);
   absl::flat_hash_map<const v1::DaemonCommand*, rpc::Message> shared;
   for (const auto& [peer, command] : outbox.to_daemons) {
     rpc::Message bytes(command.own);
     if (const v1::DaemonCommand* const alike = command.shared.get()) {
       bytes = shared.try_emplace(alike, *alike).first->second.MergedWith(bytes);
     }
-    send(peer, std::move(bytes));
+    Send(peer, std::move(bytes));
   }
-  for (const auto& [peer, message] : outbox.to_trainers) send(peer, rpc::Message(message));
+  for (const auto& [peer, message] : outbox.to_trainers) Send(peer, rpc::Message(message));
   for (const auto& [peers, message] : outbox.to_many_trainers) {
     const rpc::Message bytes(message);
-    for (const PeerId peer : peers) send(peer, bytes.Share());
+    for (const PeerId peer : peers) Send(peer, bytes.Share());
   }
-  for (const auto& [peer, event] : outbox.to_readers) send(peer, rpc::Message(event));
+  for (const auto& [peer, event] : outbox.to_readers) Send(peer, rpc::Message(event));
   for (const auto& [peer, status] : outbox.ended) {
     if (const auto ended = peers_.extract(peer)) ended.mapped().stream->Finish(status);
   }
@@ -255,9 +300,9 @@ void CoordinatorService::Deliver(const Outbox& outbox) {
 
 absl::Status CoordinatorService::AwaitRecords() {
   Flush();
-  const uint64_t ticket = held_.empty() ? 0 : held_.back().ticket;
+  const uint64_t added = held_->added();
   const auto is_done = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
-    return held_.empty() || held_.front().ticket > ticket;
+    return !held_ || held_->delivered() >= added;
   };
   if (mutex_.AwaitWithTimeout(absl::Condition(&is_done), kRecordPatience)) {
     return cluster_ ? absl::OkStatus() : why_not_;
@@ -271,6 +316,8 @@ std::optional<v1::ClusterStatus> CoordinatorService::Describe(const Caller& call
   if (!cluster_) return std::nullopt;
   v1::ClusterStatus status = cluster_->Describe(caller);
   status.set_trouble(std::string(unwritten_.message()));
+  if (!writer_ || !caller.is_admin) return status;
+  for (const std::string& fault : writer_->Faults()) status.add_record_faults(Printable(fault));
   return status;
 }
 

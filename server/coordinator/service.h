@@ -1,7 +1,6 @@
 // Connects the Cluster to streams, a clock, the metadata and the log.
 #pragma once
 
-#include <deque>
 #include <memory>
 #include <optional>
 #include <set>
@@ -13,6 +12,7 @@
 #include "common/rpc/stream.h"
 #include "common/ticker.h"
 #include "server/coordinator/cluster.h"
+#include "server/coordinator/held_outboxes.h"
 #include "server/metadata/record_writer.h"
 #include "server/metadata/reign.h"
 
@@ -46,24 +46,28 @@ class CoordinatorService {
  private:
   struct Peer {
     std::unique_ptr<rpc::Stream> stream;
-    bool is_heard = true;                                    // false once the cluster has ended it
-    absl::Duration step_timeout = absl::InfiniteDuration();  // a trainer's
-  };
-  struct Held {
-    uint64_t ticket = 0;
-    Outbox outbox;
+    bool is_heard = true;  // false once the cluster has ended it
+    bool is_trainer = false;
+    absl::Duration patience = absl::InfiniteDuration();  // with records that cannot be written
   };
 
   template <typename Incoming>
   void Accept(std::unique_ptr<rpc::Stream> stream, const Caller& caller,
               void (Cluster::*on_message)(PeerId, const Incoming&));
+  // Each returns whether the message is for the cluster.
+  bool Note(PeerId peer, const v1::TrainerMessage& message) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool Note(PeerId peer, const v1::DaemonMessage& message) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool Note(PeerId peer, const v1::ReaderMessage& message) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool Hears(PeerId peer) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Then sleeps for as long as there is nothing to time.
   void Tick();
   void Flush() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Deliver(const Outbox& outbox) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void SendCopy(const CopyOrder& order, bool is_draft) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Send(PeerId peer, rpc::Message bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  HeldOutboxes::Hooks HeldHooks(bool abridges);
   // The ledger has moved on, and so cannot time these waits.
-  void TimeOutHeldTrainers() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void TimeOutHeldPeers() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void OnWritten(uint64_t ticket, const absl::Status& status);
   // Waits briefly until all that has happened so far is on record.
   absl::Status AwaitRecords() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -77,8 +81,8 @@ class CoordinatorService {
   absl::flat_hash_map<PeerId, Peer> peers_ ABSL_GUARDED_BY(mutex_);
   PeerId last_peer_ ABSL_GUARDED_BY(mutex_) = 0;
   std::unique_ptr<RecordWriter> writer_ ABSL_GUARDED_BY(mutex_);
-  std::deque<Held> held_ ABSL_GUARDED_BY(mutex_);
-  absl::Status unwritten_ ABSL_GUARDED_BY(mutex_);  // why the last write failed
+  std::optional<HeldOutboxes> held_ ABSL_GUARDED_BY(mutex_);  // as long as the cluster
+  absl::Status unwritten_ ABSL_GUARDED_BY(mutex_);            // why the last write failed
   absl::Duration unwritten_for_ ABSL_GUARDED_BY(mutex_);
   bool is_destroyed_ ABSL_GUARDED_BY(mutex_) = false;
   Ticker ticker_;

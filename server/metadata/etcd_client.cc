@@ -15,7 +15,9 @@ std::string EtcdCause(const absl::Status& status, bool uses_tls, bool has_answer
   if (absl::IsUnimplemented(status)) return "it is not etcd, or older than version 3";
   std::string cause = Printable(rpc::Cause(status));
   if (absl::StrContains(cause, "space exceeded")) {
-    return cause + "; compact and defragment it, and give it --auto-compaction-retention";
+    return cause +
+           "; compact and defragment it, run `etcdctl alarm disarm`, and give it "
+           "--auto-compaction-retention";
   }
   const bool hangs_up = absl::StrContains(cause, "closed") || absl::StrContains(cause, "reset");
   if (!hangs_up || has_answered) return cause;
@@ -39,6 +41,11 @@ EtcdTransaction& EtcdTransaction::IfLess(const std::string& key, const std::stri
   compare.set_target(etcd::Compare::VALUE);
   compare.set_key(key);
   compare.set_value(value);
+  return *this;
+}
+
+EtcdTransaction& EtcdTransaction::IfGreater(const std::string& key, const std::string& value) {
+  IfLess(key, value).request_.mutable_compare()->rbegin()->set_result(etcd::Compare::GREATER);
   return *this;
 }
 
@@ -97,18 +104,31 @@ absl::StatusOr<EtcdClient::Reading> EtcdClient::Get(const std::string& key) {
   return reading;
 }
 
-absl::StatusOr<std::vector<std::string>> EtcdClient::List(const std::string& prefix) {
+absl::StatusOr<std::map<std::string, std::string>> EtcdClient::Range(const std::string& prefix,
+                                                                     bool keys_only) {
   etcd::RangeRequest request;
   request.set_key(prefix);
   request.set_range_end(PrefixEnd(prefix));
-  request.set_keys_only(true);
+  request.set_keys_only(keys_only);
   etcd::RangeResponse reply;
   ZEROD_RETURN_IF_ERROR(Call("etcdserverpb.KV/Range", request, reply));
-  std::vector<std::string> names;
+  std::map<std::string, std::string> values;
   for (const etcd::KeyValue& each : reply.kvs()) {
-    if (each.key().starts_with(prefix)) names.push_back(each.key().substr(prefix.size()));
+    if (each.key().starts_with(prefix)) values[each.key().substr(prefix.size())] = each.value();
   }
+  return values;
+}
+
+absl::StatusOr<std::vector<std::string>> EtcdClient::List(const std::string& prefix) {
+  ZEROD_ASSIGN_OR_RETURN(const auto found, Range(prefix, /*keys_only=*/true));
+  std::vector<std::string> names;
+  names.reserve(found.size());
+  for (const auto& [name, value] : found) names.push_back(name);
   return names;
+}
+
+absl::StatusOr<std::map<std::string, std::string>> EtcdClient::GetAll(const std::string& prefix) {
+  return Range(prefix, /*keys_only=*/false);
 }
 
 absl::StatusOr<bool> EtcdClient::Commit(const EtcdTransaction& transaction) {

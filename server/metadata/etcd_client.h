@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -31,6 +32,7 @@ class EtcdTransaction {
   // A `revision` of 0: the key does not exist.
   EtcdTransaction& IfCreatedAt(const std::string& key, int64_t revision);
   EtcdTransaction& IfLess(const std::string& key, const std::string& value);
+  EtcdTransaction& IfGreater(const std::string& key, const std::string& value);
   EtcdTransaction& Put(const std::string& key, std::string value, int64_t lease = 0);
   // With an `end`, every key from `key` up to that one.
   EtcdTransaction& Delete(const std::string& key, const std::string& end = "");
@@ -62,6 +64,8 @@ class EtcdClient {
   absl::StatusOr<Reading> Get(const std::string& key);
   // What follows the prefix in each key that has it.
   absl::StatusOr<std::vector<std::string>> List(const std::string& prefix);
+  // The same, each with its value.
+  absl::StatusOr<std::map<std::string, std::string>> GetAll(const std::string& prefix);
   // Whether its conditions held.
   absl::StatusOr<bool> Commit(const EtcdTransaction& transaction);
 
@@ -76,6 +80,8 @@ class EtcdClient {
                                                      const std::function<void()>& on_change);
 
  private:
+  absl::StatusOr<std::map<std::string, std::string>> Range(const std::string& prefix,
+                                                           bool keys_only);
   absl::Status Call(const char* method, const google::protobuf::MessageLite& request,
                     google::protobuf::MessageLite& reply);
 

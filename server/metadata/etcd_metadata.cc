@@ -3,36 +3,50 @@
 #include <set>
 
 #include "absl/strings/escaping.h"
+#include "absl/strings/numbers.h"
 #include "common/status.h"
+#include "common/text.h"
 
 namespace zerod::server {
 namespace {
 
-constexpr uint32_t kEtcdFormat = 1;
+constexpr uint32_t kPlainFormat = 1;
+constexpr uint32_t kAbridgedFormat = 2;
+constexpr char kHistoryPrefix[] = "history/";
+constexpr size_t kCoordinatorsInHistory = 256;
 
 // What the ids of all a job's pieces begin with.
 std::string FamilyOf(const std::string& job) { return absl::BytesToHexString(job) + "."; }
 
 }  // namespace
 
-std::string EtcdMetadata::NextSequence() {
-  return absl::StrCat(absl::Hex(election_, absl::kZeroPad16),
-                      absl::Hex(++writes_, absl::kZeroPad16));
+EtcdMetadata::EtcdMetadata(EtcdClient& etcd, int64_t election) : etcd_(etcd), election_(election) {
+  // An etcd that was restored from a snapshot may use an election's number again.
+  origin_.set_coordinator(absl::StrCat(absl::Hex(election, absl::kZeroPad16), RandomId()));
+}
+
+std::string EtcdMetadata::Sequence(uint64_t write) const {
+  return absl::StrCat(absl::Hex(election_, absl::kZeroPad16), absl::Hex(write, absl::kZeroPad16));
 }
 
 absl::Status EtcdMetadata::Commit(EtcdTransaction transaction) {
-  const std::string sequence = NextSequence();
+  const std::string key = etcd_.Key(kSequenceKey);
+  const std::string sequence = Sequence(++writes_);
+  if (origin_.writes() > 0) transaction.IfGreater(key, Sequence(origin_.writes() - 1));
   transaction.IfCreatedAt(etcd_.Key(kLeaderKey), election_)
-      .IfLess(etcd_.Key(kSequenceKey), sequence)
-      .Put(etcd_.Key(kSequenceKey), sequence);
+      .IfLess(key, sequence)
+      .Put(key, sequence)
+      .Put(etcd_.Key(kHistoryPrefix + origin_.coordinator()), absl::StrCat(writes_));
   ZEROD_ASSIGN_OR_RETURN(const bool is_leader, etcd_.Commit(transaction));
-  return is_leader ? absl::OkStatus() : absl::AbortedError("it is no longer the coordinator");
+  if (!is_leader) return absl::AbortedError("it is no longer the coordinator");
+  origin_.set_writes(writes_);
+  return absl::OkStatus();
 }
 
 absl::StatusOr<v1::EtcdJob::Bytes> EtcdMetadata::WritePieces(const std::string& family,
                                                              const std::string& bytes) {
   v1::EtcdJob::Bytes written;
-  written.set_id(family + NextSequence());
+  written.set_id(family + Sequence(++writes_));
   for (size_t start = 0; start < bytes.size(); start += kPieceBytes) {
     const std::string key = PiecesKey(absl::StrCat(written.id(), "/", written.pieces()));
     ZEROD_RETURN_IF_ERROR(Commit(EtcdTransaction().Put(key, bytes.substr(start, kPieceBytes))));
@@ -45,7 +59,7 @@ absl::Status EtcdMetadata::WriteJob(const v1::StoredJob& job) {
   const std::string family = FamilyOf(job.name());
   const std::string bytes = job.SerializeAsString();
   v1::EtcdJob head;
-  head.set_format(kEtcdFormat);
+  head.set_format(job.parked().is_abridged() ? kAbridgedFormat : kPlainFormat);
   if (IsNews(job)) {
     const auto last = heads_.find(job.name());
     if (last == heads_.end()) return Invalid("there is news of a job that has no record");
@@ -76,7 +90,7 @@ absl::Status EtcdMetadata::RemoveJob(const std::string& name) {
       EtcdTransaction().Delete(etcd_.Key("jobs/" + name)).Delete(pieces, PrefixEnd(pieces)));
 }
 
-absl::StatusOr<v1::StoredJob> EtcdMetadata::Read(const v1::EtcdJob::Bytes& bytes) {
+absl::StatusOr<v1::StoredJob> EtcdMetadata::ReadBytes(const v1::EtcdJob::Bytes& bytes) {
   std::string whole = bytes.whole();
   for (uint32_t index = 0; index < bytes.pieces(); ++index) {
     const std::string key = PiecesKey(absl::StrCat(bytes.id(), "/", index));
@@ -95,26 +109,30 @@ absl::StatusOr<v1::StoredJob> EtcdMetadata::ReadJob(const std::string& name) {
   if (!reading.found || !head.ParseFromString(reading.found->value()) || head.format() == 0) {
     return absl::DataLossError("it is damaged");
   }
-  if (head.format() > kEtcdFormat) {
-    return Refused("it has format ", head.format(), ", and this release knows up to ", kEtcdFormat,
-                   "; upgrade this daemon");
+  if (head.format() > kAbridgedFormat) {
+    return Refused("it has format ", head.format(), ", and this release knows up to ",
+                   kAbridgedFormat, "; upgrade this daemon");
   }
-  ZEROD_ASSIGN_OR_RETURN(v1::StoredJob job, Read(head.base()));
+  ZEROD_ASSIGN_OR_RETURN(v1::StoredJob job, ReadBytes(head.base()));
   if (head.has_news()) {
-    ZEROD_ASSIGN_OR_RETURN(v1::StoredJob news, Read(head.news()));
+    ZEROD_ASSIGN_OR_RETURN(v1::StoredJob news, ReadBytes(head.news()));
     Supersede(job, std::move(news));
   }
   if (job.name() != name || IsNews(job)) return absl::DataLossError("it is damaged");
   return job;
 }
 
-absl::Status EtcdMetadata::SweepPieces() {
+absl::Status EtcdMetadata::SweepPieces(const std::vector<std::string>& damaged_jobs) {
   ZEROD_ASSIGN_OR_RETURN(const std::vector<std::string> keys, etcd_.List(PiecesKey("")));
   std::set<std::string> stray;
   for (const std::string& key : keys) stray.insert(key.substr(0, key.find('/')));
   for (const auto& [name, head] : heads_) {
     stray.erase(head.base().id());
     stray.erase(head.news().id());
+  }
+  for (const std::string& name : damaged_jobs) {
+    const std::string family = FamilyOf(name);
+    stray.erase(stray.lower_bound(family), stray.lower_bound(PrefixEnd(family)));
   }
   for (const std::string& id : stray) {
     const std::string pieces = PiecesKey(id + "/");
@@ -123,16 +141,39 @@ absl::Status EtcdMetadata::SweepPieces() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<v1::StoredJob>> EtcdMetadata::ReadJobs() {
+absl::StatusOr<StoreHistory> EtcdMetadata::ReadHistory() {
+  const std::string prefix = etcd_.Key(kHistoryPrefix);
+  ZEROD_ASSIGN_OR_RETURN(const auto entries, etcd_.GetAll(prefix));
+  StoreHistory history{.present = origin_.coordinator()};
+  for (const auto& [coordinator, text] : entries) {
+    if (uint64_t writes = 0; absl::SimpleAtoi(text, &writes)) history.writes[coordinator] = writes;
+  }
+  if (entries.size() > kCoordinatorsInHistory) {
+    const std::string& oldest_kept = std::prev(entries.end(), kCoordinatorsInHistory)->first;
+    ZEROD_RETURN_IF_ERROR(Commit(EtcdTransaction().Delete(prefix, prefix + oldest_kept)));
+  }
+  return history;
+}
+
+absl::StatusOr<StoreContents> EtcdMetadata::Read() {
   ZEROD_ASSIGN_OR_RETURN(const std::vector<std::string> names, etcd_.List(etcd_.Key("jobs/")));
-  std::vector<v1::StoredJob> jobs;
+  StoreContents contents;
+  std::vector<std::string> damaged_jobs;
   for (const std::string& name : names) {
     absl::StatusOr<v1::StoredJob> job = ReadJob(name);
-    ZEROD_RETURN_IF_ERROR(Annotate(job.status(), "the record " + etcd_.Key("jobs/" + name)));
-    jobs.push_back(*std::move(job));
+    const absl::Status status = Annotate(job.status(), "the record " + etcd_.Key("jobs/" + name));
+    if (absl::IsDataLoss(status)) {
+      damaged_jobs.push_back(name);
+      contents.damaged.push_back({[name](const std::string& other) { return other == name; },
+                                  std::string(status.message())});
+      continue;
+    }
+    ZEROD_RETURN_IF_ERROR(status);
+    contents.jobs.push_back(*std::move(job));
   }
-  ZEROD_RETURN_IF_ERROR(SweepPieces());
-  return jobs;
+  ZEROD_ASSIGN_OR_RETURN(contents.history, ReadHistory());
+  ZEROD_RETURN_IF_ERROR(SweepPieces(damaged_jobs));
+  return contents;
 }
 
 }  // namespace zerod::server

@@ -4,10 +4,21 @@
 
 namespace zerod::server {
 
-absl::StatusOr<std::vector<v1::StoredJob>> LocalMetadata::ReadJobs() {
-  ZEROD_ASSIGN_OR_RETURN(std::vector<v1::StoredJob> jobs, state_.ReadJobs());
-  for (const v1::StoredJob& job : jobs) jobs_[job.name()] = job;
-  return jobs;
+absl::StatusOr<StoreContents> LocalMetadata::Read() {
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<std::string> files, state_.JobFiles());
+  StoreContents contents;
+  for (const std::string& file : files) {
+    const absl::StatusOr<v1::StoredJob> job = state_.ReadJob(file);
+    if (absl::IsDataLoss(job.status())) {
+      contents.damaged.push_back(
+          {[file](const std::string& name) { return StateDirectory::JobFile(name) == file; },
+           std::string(job.status().message())});
+      continue;
+    }
+    ZEROD_RETURN_IF_ERROR(job.status());
+    contents.jobs.push_back(jobs_[job->name()] = *job);
+  }
+  return contents;
 }
 
 absl::Status LocalMetadata::WriteJob(const v1::StoredJob& job) {

@@ -3,7 +3,6 @@
 
 #include <map>
 #include <string>
-#include <vector>
 
 #include "server/metadata/metadata.h"
 #include "server/state/state_directory.h"
@@ -15,7 +14,7 @@ class LocalMetadata final : public Metadata {
   // `state` outlives it.
   explicit LocalMetadata(const StateDirectory& state) : state_(state) {}
 
-  absl::StatusOr<std::vector<v1::StoredJob>> ReadJobs() override;
+  absl::StatusOr<StoreContents> Read() override;
   absl::Status WriteJob(const v1::StoredJob& job) override;
   absl::Status RemoveJob(const std::string& name) override;
 

@@ -1,15 +1,44 @@
 // Where the coordinator keeps its records of the jobs.
 #pragma once
 
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "zerod/v1/state.pb.h"
+#include "server/metadata/records.h"
 
 namespace zerod::server {
 
-// One coordinator's access, for one thread at a time. ReadJobs comes first.
+// A record that is there, but cannot be used.
+struct DamagedRecord {
+  // A damaged file does not tell its job's name, but a name tells its file.
+  std::function<bool(const std::string& job)> is_of;
+  std::string why;
+};
+
+// Which writes a store has seen. One that was restored from a snapshot, or emptied, lacks some.
+struct StoreHistory {
+  bool Has(const v1::RecordOrigin& origin) const {
+    const auto found = writes.find(origin.coordinator());
+    return origin.coordinator() == present ||
+           (found != writes.end() && found->second >= origin.writes());
+  }
+
+  std::string present;                     // the coordinator that has read it
+  std::map<std::string, uint64_t> writes;  // of each earlier one
+};
+
+struct StoreContents {
+  std::vector<v1::StoredJob> jobs;  // none is only news
+  std::vector<DamagedRecord> damaged;
+  std::optional<StoreHistory> history;  // only etcd keeps one
+};
+
+// One coordinator's access, for one thread at a time. Read comes first.
 //
 // A change is durable when it returns. After an error it may or may not have been made, and can be
 // repeated; but ABORTED means that this coordinator is deposed, and can change nothing any more.
@@ -17,26 +46,13 @@ class Metadata {
  public:
   virtual ~Metadata() = default;
 
-  // Each is whole, and none only news.
-  virtual absl::StatusOr<std::vector<v1::StoredJob>> ReadJobs() = 0;
+  // A damaged record is no error, and stays as it is. One that may be readable later, or by a later
+  // release, is an error.
+  virtual absl::StatusOr<StoreContents> Read() = 0;
   virtual absl::Status WriteJob(const v1::StoredJob& job) = 0;
   virtual absl::Status RemoveJob(const std::string& name) = 0;
+  // Of the last change that succeeded, if the store keeps a history.
+  virtual v1::RecordOrigin origin() const { return {}; }
 };
-
-// As in StoredJob.Parked.
-inline bool IsNews(const v1::StoredJob& job) {
-  return job.has_parked() && !job.parked().has_spec();
-}
-
-// Makes `record` the one record that says what it and the `newer` one say together.
-inline void Supersede(v1::StoredJob& record, v1::StoredJob newer) {
-  if (IsNews(newer) && record.parked().has_spec()) {
-    v1::StoredJob::Parked& base = *record.mutable_parked();
-    newer.mutable_parked()->mutable_spec()->Swap(base.mutable_spec());
-    newer.mutable_parked()->mutable_placement()->Swap(base.mutable_placement());
-    newer.mutable_parked()->mutable_shards()->Swap(base.mutable_shards());
-  }
-  record = std::move(newer);
-}
 
 }  // namespace zerod::server

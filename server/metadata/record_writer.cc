@@ -6,6 +6,7 @@ namespace zerod::server {
 namespace {
 
 constexpr absl::Duration kPauseBeforeRewrite = absl::Milliseconds(100);
+constexpr absl::Duration kPauseBeforePostponed = absl::Milliseconds(500);
 
 }  // namespace
 
@@ -13,6 +14,7 @@ RecordWriter::RecordWriter(std::unique_ptr<Metadata> metadata, bool insists, Rep
     : metadata_(std::move(metadata)),
       insists_(insists),
       report_(std::move(report)),
+      origin_(metadata_->origin()),
       thread_([this] { Run(); }) {}
 
 RecordWriter::~RecordWriter() {
@@ -32,13 +34,35 @@ uint64_t RecordWriter::Submit(Records records) {
   return ++ticket_;
 }
 
+v1::RecordOrigin RecordWriter::origin() {
+  absl::MutexLock lock(&mutex_);
+  return origin_;
+}
+
+std::vector<std::string> RecordWriter::Faults() {
+  absl::MutexLock lock(&mutex_);
+  std::vector<std::string> faults;
+  faults.reserve(faults_.size());
+  for (const auto& [name, fault] : faults_) faults.push_back(fault);
+  return faults;
+}
+
 absl::Status RecordWriter::Write(Batch& batch) {
-  for (; !batch.empty(); batch.erase(batch.begin())) {
+  while (!batch.empty()) {
     const auto& [name, record] = *batch.begin();
     absl::Status status = record ? metadata_->WriteJob(*record) : metadata_->RemoveJob(name);
-    if (status.ok()) continue;
-    if (insists_ || (record && record->parked().is_journaled())) return status;
-    Log(LogLevel::kError, "job '", name, "': ", status.message());
+    if (!status.ok() && (insists_ || (record && record->parked().is_journaled()))) return status;
+    absl::MutexLock lock(&mutex_);
+    origin_ = metadata_->origin();
+    if (status.ok()) {
+      faults_.erase(name);
+      batch.erase(batch.begin());
+      continue;
+    }
+    const std::string fault =
+        absl::StrCat("the record of job '", name, "' is out of date: ", status.message());
+    if (faults_.insert_or_assign(name, fault).second) Log(LogLevel::kError, fault);
+    postponed_.insert(batch.extract(batch.begin()));
   }
   return absl::OkStatus();
 }
@@ -52,8 +76,11 @@ void RecordWriter::Run() {
     {
       absl::MutexLock lock(&mutex_);
       if (batch.empty()) {
-        mutex_.Await(absl::Condition(&has_work));
+        mutex_.AwaitWithTimeout(absl::Condition(&has_work), postponed_.empty()
+                                                                ? absl::InfiniteDuration()
+                                                                : kPauseBeforePostponed);
         batch.swap(waiting_);
+        batch.merge(std::exchange(postponed_, {}));  // unless there is a newer one
         ticket = ticket_;
       } else {
         mutex_.AwaitWithTimeout(absl::Condition(&stops_), kPauseBeforeRewrite);

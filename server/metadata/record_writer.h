@@ -26,14 +26,18 @@ class RecordWriter {
   // tries again.
   using Report = std::function<void(uint64_t ticket, const absl::Status&)>;
 
-  // Unless it `insists` on all, a record that is not journaled is tried once: an outdated one
-  // matches no shard, so at worst a restart goes back to an older checkpoint.
+  // Unless it `insists` on all, a record that is not journaled holds nothing up, since an outdated
+  // one matches no shard. If it fails it counts as durable, and is tried again from time to time.
   RecordWriter(std::unique_ptr<Metadata> metadata, bool insists, Report report);
   // Waits for a write that is under way, and drops the rest.
   ~RecordWriter();
 
   // Returns their ticket. Tickets rise from 1.
   uint64_t Submit(Records records);
+  // As in Metadata. It is up to date when a report is made.
+  v1::RecordOrigin origin();
+  // Why each record that holds nothing up is still unwritten.
+  std::vector<std::string> Faults();
 
  private:
   using Batch = std::map<std::string, std::optional<v1::StoredJob>>;
@@ -45,7 +49,10 @@ class RecordWriter {
   const std::unique_ptr<Metadata> metadata_;
   const bool insists_;
   const Report report_;
+  Batch postponed_;  // the thread's
   absl::Mutex mutex_;
+  std::map<std::string, std::string> faults_ ABSL_GUARDED_BY(mutex_);  // of the postponed ones
+  v1::RecordOrigin origin_ ABSL_GUARDED_BY(mutex_);
   Batch waiting_ ABSL_GUARDED_BY(mutex_);
   uint64_t ticket_ ABSL_GUARDED_BY(mutex_) = 0;
   bool stops_ ABSL_GUARDED_BY(mutex_) = false;

@@ -147,6 +147,9 @@ std::string RenderMetrics(const Readings& readings) {
                  readings.cluster->daemons_size());
     families.Add("zerod_cluster_stalled", "Whether steps wait because records cannot be kept.", {},
                  !readings.cluster->trouble().empty());
+    families.Add("zerod_cluster_record_faults",
+                 "Records that are damaged, or out of date because they cannot be written.", {},
+                 readings.cluster->record_faults_size());
     for (const v1::JobStatus& job : readings.cluster->jobs()) AddJob(job, families);
   }
   return families.Render();

@@ -114,19 +114,27 @@ absl::Status CoordinatorLink::Join(absl::Duration patience, const Check& check) 
   hello.set_is_draining(is_draining_);
   for (const uint32_t gpu : gpus_.Failed()) hello.add_failed_gpus(gpu);
   shards_.AddStamps(hello);
-  mailbox->stream().Send(rpc::Message(greeting));
   const auto check_election = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     return latest_election_ > target.election ? Unavailable("there has been another election")
                                               : absl::OkStatus();
   };
-  Deadline deadline(kWelcomeTimeout, [&] {
+  const auto go_on = [&] {
     if (check) ZEROD_RETURN_IF_ERROR(check());
     absl::MutexLock lock(&mutex_);
     return check_election();
-  });
-  ZEROD_ASSIGN_OR_RETURN(const rpc::Message answer, mailbox->Receive(deadline));
+  };
   v1::DaemonCommand command;
-  ZEROD_RETURN_IF_ERROR(answer.Parse(command));
+  // The coordinator may first ask for each record, and for each draft.
+  for (int round = 0; round <= 2 * hello.records_size(); ++round) {
+    mailbox->stream().Send(rpc::Message(greeting));
+    Deadline deadline(kWelcomeTimeout, go_on);
+    ZEROD_ASSIGN_OR_RETURN(const rpc::Message answer, mailbox->Receive(deadline));
+    ZEROD_RETURN_IF_ERROR(answer.Parse(command));
+    if (!command.has_wanted_record()) break;
+    ZEROD_ASSIGN_OR_RETURN(const v1::StoredJob record,
+                           shards_.Record(command.stamp().job_id(), command.wanted_record()));
+    hello.set_record(record.SerializeAsString());
+  }
   if (!command.has_welcome()) return Invalid("the coordinator did not answer with Welcome");
   absl::MutexLock lock(&mutex_);
   if (stop_.HasBeenNotified() && !is_departing_) return absl::CancelledError("stopping");

@@ -87,6 +87,8 @@ class Shard {
 
   // From any thread.
   void ReleaseSnapshots();
+  // For a snapshot that no coordinator knows of. Only while nothing changes the state.
+  absl::Status Pin(uint64_t id, const v1::Pin& pin) { return snapshots_.Pin(id, pin); }
   // A Pin is for the job's thread. The others are for any, and do not block.
   void Execute(v1::SnapshotCommand command);
 

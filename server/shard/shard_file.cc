@@ -32,8 +32,9 @@ void ListSums(const Store& store, v1::StoredShard& header) {
 }
 
 uint64_t MostSavedBytes(const v1::CreateShard& description, const Store& store) {
-  // The description is in the header, in the record, and in the record that replaces that one.
-  constexpr uint64_t kDescriptions = 3;
+  // The description is twice in the header, in the record, and in the record that replaces that
+  // one.
+  constexpr uint64_t kDescriptions = 4;
   constexpr uint64_t kSlackBytes = uint64_t{64} << 10;
   uint64_t bytes = kDescriptions * description.ByteSizeLong() + kSlackBytes;
   for (const Parcel& parcel : AllParcels(store)) bytes += PaddedBytes(parcel);

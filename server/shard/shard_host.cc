@@ -35,11 +35,20 @@ void ShardHost::Execute(v1::DaemonCommand command, const Reply& reply) {
   absl::MutexLock lock(&mutex_);
   std::erase_if(dropped_,
                 [](const std::unique_ptr<ShardWorker>& worker) { return worker->finished(); });
-  const std::string& job_id = command.stamp().job_id();
+  const std::string job_id =
+      (command.has_record() ? command.record().summary().stamp() : command.stamp()).job_id();
   auto found = workers_.find(job_id);
   if (found == workers_.end()) {
     if (!command.has_create_shard()) return;
     found = workers_.emplace(job_id, NewWorker()).first;
+  }
+  if (command.has_record()) {
+    v1::DaemonMessage answer;
+    *answer.mutable_stamp() = command.record().summary().last_change();
+    answer.set_draft_kept(command.record().kind() == v1::RecordCopy::KIND_DRAFT);
+    found->second->Keep(std::move(*command.mutable_record()));
+    if (answer.draft_kept()) reply(answer);
+    return;
   }
   if (!command.has_drop_shard()) return found->second->Queue(std::move(command));
   found->second->Drop(/*with_file=*/true);
@@ -99,6 +108,7 @@ void ShardHost::AddStamps(v1::Hello& hello) {
       *(standing->is_parked ? hello.add_parked() : hello.add_live()) = standing->stamp;
       if (standing->is_as_loaded) hello.set_has_loaded_shards(true);
       if (standing->is_saved) hello.add_saved_jobs(job_id);
+      if (auto summary = worker->RecordSummary()) *hello.add_records() = *std::move(summary);
     }
   }
   hello.mutable_unread_jobs()->Add(unread_jobs_.begin(), unread_jobs_.end());
@@ -111,6 +121,30 @@ absl::Status ShardHost::TakeUp(const std::string& file,
   absl::MutexLock lock(&mutex_);
   workers_[stamp.job_id()] = std::move(worker);
   return absl::OkStatus();
+}
+
+absl::StatusOr<v1::StoredJob> ShardHost::Record(const std::string& job_id,
+                                                v1::RecordCopy::Kind kind) {
+  absl::MutexLock lock(&mutex_);
+  const auto found = workers_.find(job_id);
+  if (found == workers_.end()) return Unavailable("the shard whose record is wanted has gone");
+  return found->second->Record(kind);
+}
+
+absl::StatusOr<std::shared_ptr<Shard>> ShardHost::PinWithRecord(const v1::PinShardRequest& request,
+                                                                const Caller& caller,
+                                                                v1::PinShardReply& reply) {
+  std::vector<std::shared_ptr<Shard>> shards;  // to be let go of without the lock
+  absl::MutexLock lock(&mutex_);
+  for (const auto& [job_id, worker] : workers_) {
+    const Shard* const shard = shards.emplace_back(worker->shard()).get();
+    if (shard == nullptr || shard->job() != request.job() || !caller.MayReach(shard->owner())) {
+      continue;
+    }
+    ZEROD_RETURN_IF_ERROR(worker->PinWithRecord(request, reply));
+    return shards.back();
+  }
+  return Fail(absl::StatusCode::kNotFound, "it has no shard of job '", request.job(), "'");
 }
 
 absl::Status ShardHost::Load(const std::function<absl::Status()>& check) {

@@ -8,6 +8,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/synchronization/mutex.h"
+#include "common/security/tokens.h"
 #include "server/shard/shard_worker.h"
 #include "server/state/state_directory.h"
 #include "zerod/v1/admin.pb.h"
@@ -33,6 +34,12 @@ class ShardHost {
   bool AreAllKept();
   // Of those that it has kept.
   void AddStamps(v1::Hello& hello);
+  // The one that a coordinator has asked for.
+  absl::StatusOr<v1::StoredJob> Record(const std::string& job_id, v1::RecordCopy::Kind kind);
+  // As in ShardWorker. Returns the shard.
+  absl::StatusOr<std::shared_ptr<Shard>> PinWithRecord(const v1::PinShardRequest& request,
+                                                       const Caller& caller,
+                                                       v1::PinShardReply& reply);
   bool IsEmpty();
   // As in a partial ClusterStatus, without the daemon's id.
   std::vector<v1::JobStatus> Describe();

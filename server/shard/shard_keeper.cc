@@ -180,12 +180,15 @@ absl::StatusOr<v1::Stamp> ShardKeeper::Load(const std::string& file) {
   is_sealed_ = description_.is_sealed();
   description_.clear_is_sealed();
   description_.clear_sums();
+  loaded_record_.assign(description_.records().begin(), description_.records().end());
+  description_.clear_records();
   if (is_sealed_) description_.clear_stamp();
   ResetClaim();
   return stamp_;
 }
 
-absl::Status ShardKeeper::Save(const std::function<absl::Status()>& check) {
+absl::Status ShardKeeper::Save(const std::vector<v1::RecordCopy>& record,
+                               const std::function<absl::Status()>& check) {
   const bool needs_sums = is_sealed_ && is_journaled();
   if (!shard_ || file_ == File::kSealed || (file_ == File::kParked && !needs_sums)) {
     return absl::OkStatus();
@@ -197,6 +200,7 @@ absl::Status ShardKeeper::Save(const std::function<absl::Status()>& check) {
   if (!description_.has_stamp() && !needs_sums) ZEROD_RETURN_IF_ERROR(Park(stamp_));
   v1::StoredShard header = description_;
   *header.mutable_stamp() = description_.has_stamp() ? description_.stamp() : stamp_;
+  header.mutable_records()->Add(record.begin(), record.end());
   if (needs_sums) ListSums(shard_->store(), header);
   ZEROD_RETURN_IF_ERROR(SaveShard(*state_, header, shard_->store(), check));
   file_ = needs_sums ? File::kSealed : File::kParked;

@@ -6,6 +6,8 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "server/shard/migration.h"
 #include "server/shard/replicator.h"
@@ -46,8 +48,11 @@ class ShardKeeper {
 
   // In place of CreateShard: takes up a saved shard, and returns its stamp.
   absl::StatusOr<v1::Stamp> Load(const std::string& file);
+  // The parts of the job's record that were saved with it, once.
+  std::vector<v1::RecordCopy> TakeLoadedRecord() { return std::exchange(loaded_record_, {}); }
   // For a shard that is of use to another coordinator. A file that is still right is kept.
-  absl::Status Save(const std::function<absl::Status()>& check);
+  absl::Status Save(const std::vector<v1::RecordCopy>& record,
+                    const std::function<absl::Status()>& check);
   // The file, if any, is of no more use.
   absl::Status ForgetFile();
 
@@ -83,6 +88,7 @@ class ShardKeeper {
   std::shared_ptr<Shard> successor_;
   v1::StoredShard description_;  // it has a stamp while the shard is parked
   v1::CreateShard successors_description_;
+  std::vector<v1::RecordCopy> loaded_record_;
   std::atomic<File> file_ = File::kNone;
   std::optional<Replicator> replicator_;
   v1::Stamp stamp_;  // of the last command, but for those about snapshots

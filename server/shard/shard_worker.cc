@@ -1,5 +1,7 @@
 #include "server/shard/shard_worker.h"
 
+#include "common/messages.h"
+#include "common/protocol.h"
 #include "common/status.h"
 #include "server/log.h"
 
@@ -49,6 +51,9 @@ void ShardWorker::Queue(v1::DaemonCommand command) {
   is_unchanged_ = !MovesOn(command) && (is_unchanged_ || command.has_park());
   if (command.has_park()) parked_ = command.stamp();
   if (command.has_roster()) parked_.reset();
+  if (command.has_roster() || command.has_park()) {
+    is_being_written_ = !command.roster().writers().empty();
+  }
   if (is_plain_roster(command) && !queue_.empty() && is_plain_roster(queue_.back())) {
     queue_.pop_back();
   }
@@ -68,6 +73,7 @@ void ShardWorker::Overtake(v1::DaemonCommand command) {
 void ShardWorker::Orphan() {
   absl::MutexLock lock(&mutex_);
   is_orphan_ = true;
+  record_.Interrupt();
   std::erase_if(queue_, [](const v1::DaemonCommand& each) { return each.snapshot().has_pin(); });
   if (shard_) shard_->ReleaseSnapshots();
 }
@@ -87,6 +93,8 @@ absl::StatusOr<v1::Stamp> ShardWorker::Load(const std::string& file,
   absl::MutexLock lock(&mutex_);
   if (stamp.ok()) last_queued_ = *stamp;
   if (stamp.ok() && !keeper_->is_sealed()) parked_ = *stamp;
+  for (v1::RecordCopy& part : keeper_->TakeLoadedRecord()) record_.Take(std::move(part));
+  record_.Interrupt();
   is_as_loaded_ = is_unchanged_ = true;
   is_journaled_ = keeper_->is_journaled();
   is_orphan_ = true;
@@ -101,7 +109,10 @@ bool ShardWorker::Quiesce() {
 
 absl::Status ShardWorker::Save(const std::function<absl::Status()>& check) {
   if (!standing()) return absl::DataLossError("a shard was lost before it could be saved");
-  return Annotate(keeper_->Save(check), "job '" + keeper_->job() + "'");
+  mutex_.Lock();
+  const std::vector<v1::RecordCopy> record = record_.Parts();
+  mutex_.Unlock();
+  return Annotate(keeper_->Save(record, check), "job '" + keeper_->job() + "'");
 }
 
 std::optional<ShardWorker::Standing> ShardWorker::standing() {
@@ -114,6 +125,44 @@ std::optional<ShardWorker::Standing> ShardWorker::standing() {
 std::shared_ptr<Shard> ShardWorker::shard() {
   absl::MutexLock lock(&mutex_);
   return shard_;
+}
+
+void ShardWorker::Keep(v1::RecordCopy copy) {
+  absl::MutexLock lock(&mutex_);
+  record_.Take(std::move(copy));
+}
+
+std::optional<v1::RecordSummary> ShardWorker::RecordSummary() {
+  absl::MutexLock lock(&mutex_);
+  return record_.Summary();
+}
+
+absl::StatusOr<v1::StoredJob> ShardWorker::Record(v1::RecordCopy::Kind kind) {
+  absl::MutexLock lock(&mutex_);
+  return record_.Get(kind);
+}
+
+absl::Status ShardWorker::PinWithRecord(const v1::PinShardRequest& request,
+                                        v1::PinShardReply& reply) {
+  absl::MutexLock lock(&mutex_);  // which keeps the thread from beginning a command
+  if (is_busy_ || !queue_.empty()) return Unavailable("its shard is changing");
+  const std::optional<v1::RecordSummary> summary = record_.Summary();
+  if (dropped_ || !shard_ || !summary || !summary->is_journaled()) {
+    return absl::NotFoundError("it keeps no record of the job's steps");
+  }
+  if (is_being_written_ || IsBefore(last_queued_, summary->last_change()) ||
+      last_queued_.step() != summary->stamp().step()) {
+    return Refused("its shard is in the middle of a change, which only a coordinator can finish");
+  }
+  *reply.mutable_summary() = *summary;
+  ZEROD_ASSIGN_OR_RETURN(*reply.mutable_record(), record_.Get(v1::RecordCopy::KIND_WHOLE));
+  v1::Pin pin;
+  pin.set_contents(request.without_frozen() ? v1::Pin::CONTENTS_STATE_WITHOUT_FROZEN
+                                            : v1::Pin::CONTENTS_STATE);
+  // If the job takes a step again, it has a coordinator that can save it.
+  pin.set_hold_s(kMinLeaseS);
+  pin.set_stall_s(kMinLeaseS);
+  return shard_->Pin(request.snapshot(), pin);
 }
 
 void ShardWorker::Run() {

@@ -11,6 +11,7 @@
 #include <thread>
 
 #include "absl/synchronization/mutex.h"
+#include "server/shard/kept_record.h"
 #include "server/shard/shard_keeper.h"
 
 namespace zerod::server {
@@ -45,6 +46,15 @@ class ShardWorker {
   // journaled.
   std::optional<Standing> standing();
   std::shared_ptr<Shard> shard();
+
+  void Keep(v1::RecordCopy copy);
+  // As in KeptRecord.
+  std::optional<v1::RecordSummary> RecordSummary();
+  absl::StatusOr<v1::StoredJob> Record(v1::RecordCopy::Kind kind);
+  // Pins the shard if it is in the state that its record describes, and gives the reply that
+  // record.
+  absl::Status PinWithRecord(const v1::PinShardRequest& request, v1::PinShardReply& reply);
+
   bool finished() const { return finished_; }
 
  private:
@@ -73,6 +83,8 @@ class ShardWorker {
   bool is_journaled_ ABSL_GUARDED_BY(mutex_) = false;
   bool is_unchanged_ ABSL_GUARDED_BY(mutex_) = false;
   bool is_as_loaded_ ABSL_GUARDED_BY(mutex_) = false;
+  bool is_being_written_ ABSL_GUARDED_BY(mutex_) = false;
+  KeptRecord record_ ABSL_GUARDED_BY(mutex_);
   bool is_orphan_ ABSL_GUARDED_BY(mutex_) = false;
   std::optional<v1::Stamp> parked_ ABSL_GUARDED_BY(mutex_);
   v1::Stamp last_queued_ ABSL_GUARDED_BY(mutex_);

@@ -89,21 +89,24 @@ absl::Status StateDirectory::Remove(const std::string& file) const {
   return directory_.Sync();
 }
 
-absl::StatusOr<std::vector<v1::StoredJob>> StateDirectory::ReadJobs() const {
-  ZEROD_ASSIGN_OR_RETURN(const std::vector<std::string> files, FilesEndingIn(kJobSuffix));
-  std::vector<v1::StoredJob> jobs;
-  for (const std::string& file : files) {
-    ZEROD_RETURN_IF_ERROR(ReadWhole(directory_, file, jobs.emplace_back()));
-  }
-  return jobs;
+std::string StateDirectory::JobFile(const std::string& name) { return FileName(name, kJobSuffix); }
+
+absl::StatusOr<std::vector<std::string>> StateDirectory::JobFiles() const {
+  return FilesEndingIn(kJobSuffix);
+}
+
+absl::StatusOr<v1::StoredJob> StateDirectory::ReadJob(const std::string& file) const {
+  v1::StoredJob job;
+  ZEROD_RETURN_IF_ERROR(ReadWhole(directory_, file, job));
+  return job;
 }
 
 absl::Status StateDirectory::WriteJob(const v1::StoredJob& job) const {
-  return WriteStateFile(directory_, FileName(job.name(), kJobSuffix), job);
+  return WriteStateFile(directory_, JobFile(job.name()), job);
 }
 
 absl::Status StateDirectory::RemoveJob(const std::string& name) const {
-  return Remove(FileName(name, kJobSuffix));
+  return Remove(JobFile(name));
 }
 
 std::string StateDirectory::ShardFile(const std::string& job_id) {

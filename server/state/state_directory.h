@@ -25,7 +25,9 @@ class StateDirectory {
   const std::string& daemon_id() const { return daemon_id_; }
   const io::Directory& directory() const { return directory_; }
 
-  absl::StatusOr<std::vector<v1::StoredJob>> ReadJobs() const;
+  static std::string JobFile(const std::string& name);
+  absl::StatusOr<std::vector<std::string>> JobFiles() const;
+  absl::StatusOr<v1::StoredJob> ReadJob(const std::string& file) const;
   absl::Status WriteJob(const v1::StoredJob& job) const;
   absl::Status RemoveJob(const std::string& name) const;
 

@@ -21,10 +21,11 @@ class Etcd:
         self.port, peer = free_ports(2)
         peer, peers = peers or (peer, [peer])
         self.url = f"{scheme}://{host}:{self.port}"
+        self.data = directory / f"etcd-{peer}"
         self._log, self._prefix = directory / f"etcd-{peer}.log", prefix
         members = ",".join(f"m{each}=http://127.0.0.1:{each}" for each in peers)
         self._command = [
-            *(*prefix, tool("etcd"), f"--name=m{peer}", f"--data-dir={directory}/etcd-{peer}"),
+            *(*prefix, tool("etcd"), f"--name=m{peer}", f"--data-dir={self.data}"),
             *(f"--listen-client-urls={self.url}", f"--advertise-client-urls={self.url}"),
             f"--listen-peer-urls=http://127.0.0.1:{peer}",
             f"--initial-advertise-peer-urls=http://127.0.0.1:{peer}",

@@ -1,10 +1,8 @@
 """How daemons use etcd: its members, TLS, prefixes, and a coordinator that is cut off from it."""
 
-import shutil
 from contextlib import closing
 
 import pytest
-import torch
 
 import elastic
 import remote
@@ -12,7 +10,7 @@ import zerod
 from available import LEASE_S, ElectingCluster, Relay
 from elastic import loader_config
 from hosts import enter
-from oracle import Dot, Language, assert_same, make_config, run_steps, tokens, train
+from oracle import Language, assert_same, make_config, run_steps, tokens
 from pki import Authority
 from processes import BIN, eventually, free_ports, freeze, run, together
 
@@ -192,39 +190,6 @@ def test_a_step_that_waits_for_a_full_etcd_times_out_and_says_so(attach, start_e
     with pytest.raises(zerod.StepTimeout, match=r"for the records: etcd at .* space exceeded"):
         run_steps(engine, range(2000))
     assert "space exceeded" in daemon.status()["trouble"]
-
-
-@pytest.mark.parametrize("backup_step", [3, 7])
-def test_a_job_that_is_ahead_of_a_restored_etcd_takes_its_newest_save(
-    attach, electing, backup_step
-):
-    """The weight counts the updates."""
-    etcd, saves = electing.etcd, {"dir": str(electing.directory / "saves"), "every_steps": 5}
-    settings = {"address": electing.address, "job": "j", "checkpoint": saves}
-    config = make_config(optimizer=("SGD", {"lr": 1, "maximize": True}), clip=0, zerod=settings)
-    engine = attach(Dot(a=torch.zeros(1)), config)
-
-    def count_to(step):
-        while engine.global_steps < step:
-            train(engine, [{"a": torch.ones(1)}])
-        last = f"step{step // 5 * 5}" if step >= 5 else ""
-        electing.await_job(lambda job: job["last_checkpoint"].endswith(last))
-
-    count_to(backup_step)
-    (data,) = electing.directory.glob("etcd-*/")
-    etcd.kill()
-    backup = shutil.copytree(data, electing.directory / "backup")
-    etcd.start()
-    count_to(12)
-    etcd.kill()
-    shutil.rmtree(data)
-    backup.rename(data)
-    eventually(lambda: electing.status() is None)
-    etcd.start()
-    with pytest.raises(zerod.RolledBack):
-        count_to(13)
-    assert engine.global_steps == engine.a.item() == 10
-    engine.close()
 
 
 def test_a_drain_outlasts_the_coordinator(attach, electing):

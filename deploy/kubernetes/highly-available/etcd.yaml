@@ -63,9 +63,12 @@ spec:
             - --listen-peer-urls=https://0.0.0.0:2380
             - --listen-client-urls=https://0.0.0.0:2379
             - --listen-metrics-urls=http://0.0.0.0:2381
-            # Every step makes a revision.
+            # Every step makes a revision and an entry of the log, of up to 4 KiB each. These flags
+            # keep both within the memory limit: the database is mapped, and the log is in memory.
             - --auto-compaction-mode=periodic
-            - --auto-compaction-retention=5m
+            - --auto-compaction-retention=30s
+            - --quota-backend-bytes=536870912
+            - --snapshot-count=5000
             - --cert-file=/etc/etcd/tls.crt
             - --key-file=/etc/etcd/tls.key
             - --trusted-ca-file=/etc/etcd/tls.crt

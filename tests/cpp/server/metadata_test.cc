@@ -1,6 +1,8 @@
 // One suite for both places where records are kept, and what only etcd has to guard against.
 #include <google/protobuf/util/message_differencer.h>
 
+#include <filesystem>
+
 #include "absl/strings/escaping.h"
 #include "absl/synchronization/notification.h"
 #include "server/metadata/etcd_metadata.h"
@@ -53,7 +55,8 @@ class MetadataFixture : public testing::Test {
       state_ = Must(server::StateDirectory::Open(directory_ / "state"));
       metadata_ = std::make_unique<server::LocalMetadata>(*state_);
     }
-    Records records = Must(metadata_->ReadJobs());
+    contents_ = Must(metadata_->Read());
+    Records records = contents_.jobs;
     std::ranges::sort(records, {}, &v1::StoredJob::name);
     return records;
   }
@@ -74,6 +77,7 @@ class MetadataFixture : public testing::Test {
   std::optional<server::EtcdClient> etcd_;
   std::unique_ptr<Metadata> metadata_;
   std::unique_ptr<Metadata> deposed_;
+  server::StoreContents contents_;  // as the last coordinator has found them
 };
 
 class MetadataTest : public MetadataFixture, public testing::WithParamInterface<bool> {
@@ -116,6 +120,29 @@ TEST_P(MetadataTest, TakesRecordsOfManyMegabytes) {
   EXPECT_TRUE(NextFinds({WithSetup(NewsOf("a", 2, size_t{2} << 20), kTensors)}));
 }
 
+TEST_P(MetadataTest, ADamagedRecordIsNamedAndKeptAndStopsNoOther) {
+  const v1::StoredJob intact = WithSetup(NewsOf("b", 1));
+  ASSERT_OK(metadata_->WriteJob(WithSetup(NewsOf("a", 1))));
+  ASSERT_OK(metadata_->WriteJob(intact));
+  if (etcd_) {
+    Must(etcd_->Commit(EtcdTransaction().Put(etcd_->Key("jobs/a"), "nonsense")));
+  } else {
+    std::filesystem::resize_file(directory_ / "state/" + server::StateDirectory::JobFile("a"), 40);
+  }
+  for (int coordinator = 0; coordinator < 2; ++coordinator) {
+    EXPECT_TRUE(NextFinds({intact}));
+    ASSERT_EQ(contents_.damaged.size(), 1U);
+    EXPECT_TRUE(contents_.damaged[0].is_of("a"));
+    EXPECT_FALSE(contents_.damaged[0].is_of("b"));
+  }
+  if (etcd_) {
+    EXPECT_EQ(Must(etcd_->List(etcd_->Key("pieces/"))).size(), 2U);
+  }
+  ASSERT_OK(metadata_->RemoveJob("a"));
+  Succeed();
+  EXPECT_TRUE(contents_.damaged.empty());
+}
+
 TEST_P(MetadataTest, AWriterReportsOnlyWhatIsDurable) {
   constexpr uint64_t kSteps = 200;
   absl::Notification is_done;
@@ -135,6 +162,14 @@ TEST_P(MetadataTest, AWriterReportsOnlyWhatIsDurable) {
 class EtcdMetadataTest : public MetadataFixture {
  protected:
   EtcdMetadataTest() : MetadataFixture(/*in_etcd=*/true) {}
+
+  static constexpr char kBaseOfFormat1[] =
+      "0a0161323a12270a0b0a027430180120012a010412160a03736764120f6d6f6d656e74756d5f6275666665721801"
+      "2a022002320208013a0508012201785801";
+
+  void Put(const std::string& key, const char* hex) {
+    Must(etcd_->Commit(EtcdTransaction().Put(etcd_->Key(key), absl::HexStringToBytes(hex))));
+  }
 
   size_t Pieces() { return Must(etcd_->List(etcd_->Key("pieces/"))).size(); }
 };
@@ -175,25 +210,56 @@ TEST_F(EtcdMetadataTest, LeavesNoPiecesBehind) {
 
 // These bytes are never written anew.
 TEST_F(EtcdMetadataTest, ReadsFormat1) {
-  const auto put = [&](const char* key, const char* hex) {
-    Must(etcd_->Commit(EtcdTransaction().Put(etcd_->Key(key), absl::HexStringToBytes(hex))));
-  };
-  put("jobs/a", "0801120d120936312e626173652e3118011a100a0e0a016132093a0508022201785801");
-  put("pieces/61.base.1/0",
-      "0a0161323a12270a0b0a027430180120012a010412160a03736764120f6d6f6d656e74756d5f6275666665721801"
-      "2a022002320208013a0508012201785801");
+  Put("jobs/a", "0801120d120936312e626173652e3118011a100a0e0a016132093a0508022201785801");
+  Put("pieces/61.base.1/0", kBaseOfFormat1);
   EXPECT_TRUE(NextFinds({WithSetup(NewsOf("a", 2))}));
 }
 
-TEST_F(EtcdMetadataTest, RefusesALaterFormatAndNamesADamagedRecord) {
-  v1::EtcdJob head;
-  head.set_format(2);
-  Must(etcd_->Commit(EtcdTransaction().Put(etcd_->Key("jobs/a"), head.SerializeAsString())));
-  EXPECT_FAILS(metadata_->ReadJobs(), kFailedPrecondition, "/zerod/jobs/a: it has format 2");
-  head.set_format(1);
-  head.mutable_base()->set_pieces(1);
-  Must(etcd_->Commit(EtcdTransaction().Put(etcd_->Key("jobs/a"), head.SerializeAsString())));
-  EXPECT_FAILS(metadata_->ReadJobs(), kDataLoss, "is missing");
+// These bytes are never written anew.
+TEST_F(EtcdMetadataTest, ReadsFormat2) {
+  Put("jobs/a", "0802120d120936312e626173652e3118011a120a100a0161320b3a02080258016a00a00101");
+  Put("pieces/61.base.1/0", kBaseOfFormat1);
+  v1::StoredJob abridged = NewsOf("a", 2);
+  server::Abridge(abridged);
+  EXPECT_TRUE(NextFinds({WithSetup(abridged)}));
+}
+
+TEST_F(EtcdMetadataTest, RefusesALaterFormat) {
+  Put("jobs/a", "0803");
+  EXPECT_FAILS(metadata_->Read(), kFailedPrecondition, "/zerod/jobs/a: it has format 3");
+}
+
+TEST_F(EtcdMetadataTest, KnowsWhichWritesItHasSeen) {
+  ASSERT_OK(metadata_->WriteJob(WithSetup(NewsOf("a", 1))));
+  const v1::RecordOrigin before = metadata_->origin();
+  ASSERT_OK(metadata_->WriteJob(NewsOf("a", 2)));
+  const v1::RecordOrigin after = metadata_->origin();
+  // This is what a snapshot from between the two would hold.
+  Must(etcd_->Commit(EtcdTransaction().Put(etcd_->Key("history/" + before.coordinator()),
+                                           absl::StrCat(before.writes()))));
+  Succeed();
+  EXPECT_TRUE(contents_.history->Has(before));
+  EXPECT_FALSE(contents_.history->Has(after));
+  ASSERT_OK(metadata_->RemoveJob("a"));
+  EXPECT_TRUE(contents_.history->Has(metadata_->origin()));
+}
+
+TEST_F(EtcdMetadataTest, ACoordinatorWhoseWritesWereLostIsDeposed) {
+  const std::string key = etcd_->Key(server::kSequenceKey);
+  ASSERT_OK(metadata_->WriteJob(WithSetup(NewsOf("a", 1))));
+  const std::string earlier = Must(etcd_->Get(key)).found->value();
+  ASSERT_OK(metadata_->WriteJob(NewsOf("a", 2)));
+  Must(etcd_->Commit(EtcdTransaction().Put(key, earlier)));
+  EXPECT_FAILS(metadata_->WriteJob(NewsOf("a", 3)), kAborted);
+}
+
+TEST_F(EtcdMetadataTest, KeepsTheHistoryOfTheLatestCoordinatorsOnly) {
+  const std::string election(16, '0');
+  for (int each = 100; each < 400; ++each) Put(absl::StrCat("history/", election, each), "31");
+  Succeed();
+  const std::vector<std::string> kept = Must(etcd_->List(etcd_->Key("history/")));
+  EXPECT_EQ(kept.size(), 257U);
+  EXPECT_EQ(kept.front(), election + "144");
 }
 
 }  // namespace

@@ -27,7 +27,8 @@ inline constexpr std::array kNews{"is void",
                                   "other copies take over",
                                   "gives up its part",
                                   "new copies are whole",
-                                  "did not come back"};
+                                  "did not come back",
+                                  "from a daemon's copy"};
 
 class Coordinator {
  public:
@@ -46,7 +47,8 @@ class Coordinator {
     cluster_.emplace(
         server::Leases{absl::Seconds(kLeaseS)},
         [this] { return absl::StrCat(absl::Hex(++last_id_, absl::kZeroPad16)); },
-        /*is_durable=*/true, "", server::ClusterOptions{.election = election_});
+        /*is_durable=*/true, "",
+        server::ClusterOptions{.election = election_, .history = History()});
     SetRegistered(std::move(registered));
     for (const auto& [name, record] : std::map(disk_)) Must(cluster_->Restore(record));
     Flush();
@@ -59,6 +61,20 @@ class Coordinator {
     is_serving_ = false;
     EndAll(trainers_, crashes, unnoticed_s);
     EndAll(daemons_, crashes, unnoticed_s);
+  }
+
+  void TakeSnapshot() { snapshot_ = {disk_, writes_}; }
+  // Whether the daemons have all that is on record.
+  bool HasOnlyCopiedRecords() const {
+    const auto found = disk_.find(kJob);
+    return found != disk_.end() && found->second.has_parked() &&
+           !cluster_->Describe().jobs().empty() &&
+           cluster_->Describe().jobs(0).phase() != "suspended";
+  }
+  // Until the first snapshot, this empties the store.
+  void RestoreSnapshot() {
+    Exit(/*crashes=*/false);
+    std::tie(disk_, writes_) = snapshot_;
   }
 
   // Nobody else can locate it until its own daemon has joined.
@@ -118,6 +134,38 @@ class Coordinator {
   template <typename Kind>
   using Streams = std::vector<std::shared_ptr<Kind>>;
 
+  std::optional<server::StoreHistory> History() const {
+    if (!world_.elects) return std::nullopt;
+    return server::StoreHistory{std::to_string(life_), writes_};
+  }
+
+  // Those whose daemons all take a draft.
+  void AbridgeRecords(server::Outbox& outbox) {
+    for (const server::CopyOrder& order : outbox.copies) {
+      if (!world_.abridges || !order.step_record) continue;
+      const auto takes_it = [&](PeerId daemon) {
+        const DaemonStream* const stream = Find(daemons_, daemon);
+        return stream != nullptr &&
+               std::ranges::none_of(stream->down, &v1::DaemonCommand::has_record) &&
+               stream->offer_draft(server::CopyOf(order.record, /*is_draft=*/true));
+      };
+      if (std::ranges::all_of(order.daemons, takes_it)) {
+        server::Abridge(*outbox.records[*order.step_record].second);
+      }
+    }
+  }
+
+  void SendCopy(const server::CopyOrder& order) {
+    v1::DaemonCommand command;
+    *command.mutable_record() = server::CopyOf(order.record, /*is_draft=*/false);
+    v1::RecordOrigin& origin = *command.mutable_record()->mutable_summary()->mutable_origin();
+    origin.set_coordinator(std::to_string(life_));
+    origin.set_writes(writes_[origin.coordinator()]);
+    for (const PeerId daemon : order.daemons) {
+      if (DaemonStream* const to = Find(daemons_, daemon)) to->down.push_back(command);
+    }
+  }
+
   template <typename Kind>
   std::shared_ptr<Kind> Accept(Streams<Kind>& streams) {
     if (!is_serving_) return nullptr;
@@ -173,11 +221,14 @@ class Coordinator {
       // Its lease has lapsed.
       if (daemon_ids_.contains(peer) && absl::IsAborted(why)) world_.Harm(daemon_ids_[peer]);
     }
+    AbridgeRecords(outbox);
     for (const auto& [name, record] : outbox.records) {
+      ++writes_[std::to_string(life_)];
       if (!record || !record->has_parked()) CheckLoss(disk_[name]);
       record ? server::Supersede(disk_[name], *record) : void(disk_.erase(name));
       SIM_REQUIRE(!record || !server::IsNews(disk_[name]), "there is news without a record");
     }
+    for (const server::CopyOrder& order : outbox.copies) SendCopy(order);
     for (auto& [peer, command] : CommandsOf(outbox)) {
       if (command.has_update()) CheckUpdate(command);
       CheckRecorded(command);
@@ -279,6 +330,8 @@ class Coordinator {
   World& world_;
   std::optional<server::Cluster> cluster_;
   std::map<std::string, v1::StoredJob> disk_;
+  std::map<std::string, uint64_t> writes_;  // as in StoreHistory
+  std::pair<decltype(disk_), decltype(writes_)> snapshot_;
   Streams<TrainerStream> trainers_;
   Streams<DaemonStream> daemons_;
   bool is_serving_ = false;

@@ -5,6 +5,7 @@
 #include <functional>
 #include <set>
 
+#include "server/shard/kept_record.h"
 #include "server/shard/shard_keeper.h"
 #include "tests/cpp/simulator/peer_lane.h"
 
@@ -31,6 +32,12 @@ class Daemon {
   // Since it last joined.
   bool has_bad_disk() const { return has_bad_disk_; }
   uint64_t UsedBytes() { return budget_.limit_bytes() - budget_.free_bytes(); }
+  // It has joined, hears all that it is sent, and has no file that could go stale.
+  bool IsInStep() const {
+    const auto is_saved = [](const auto& entry) { return entry.second->saved_at.has_value(); };
+    return is_welcome_ && !is_stopping_ && !stream_->end && world_.now_s >= stream_->cut_until_s &&
+           std::ranges::none_of(jobs_, is_saved);
+  }
   bool HoldsNothing() { return jobs_.empty() && (!state_ || Must(state_->ShardFiles()).empty()); }
 
   void Start() {
@@ -40,6 +47,8 @@ class Daemon {
       auto job = std::make_unique<Job>(*this);
       job->saved_at = job->last_queued = Must(job->keeper.Load(file));
       job->is_saved_sealed = job->keeper.is_sealed();
+      job->saved_record = job->keeper.TakeLoadedRecord();
+      job->ReloadRecord();
       job->is_unchanged = true;
       if (!job->is_saved_sealed) job->parked = job->saved_at;
       ++world_.coverage["a shard is read from its file"];
@@ -51,7 +60,7 @@ class Daemon {
   // SIGTERM.
   void Stop() {
     is_stopping_ = true;
-    if (stream_) stream_->up.emplace_back().set_stopping(true);
+    if (is_welcome_) stream_->up.emplace_back().set_stopping(true);
   }
 
   void Kill() {
@@ -68,6 +77,7 @@ class Daemon {
       job->queue.clear();
       job->saves.clear();
       job->last_queued = *job->saved_at;
+      job->ReloadRecord();
       job->parked = job->is_saved_sealed ? std::nullopt : job->saved_at;
       job->is_unchanged = true;
     }
@@ -129,6 +139,14 @@ class Daemon {
     // Only the oldest save gets copies. For a later one, a change waits.
     bool AwaitsSave() const { return pinned.size() > 1; }
 
+    void ReloadRecord() {
+      record = {};
+      for (const v1::RecordCopy& part : saved_record) record.Take(part);
+      record.Interrupt();
+    }
+
+    server::KeptRecord record;
+    std::vector<v1::RecordCopy> saved_record;
     std::shared_ptr<server::Shard> shard;
     Mutant mutant;
     server::ShardKeeper keeper;
@@ -149,7 +167,7 @@ class Daemon {
   bool IsReachable() const { return world_.is_calm || world_.now_s >= unreachable_until_s_; }
 
   void Tell(const v1::DaemonMessage& message) {
-    if (stream_) stream_->up.push_back(message);
+    if (is_welcome_) stream_->up.push_back(message);
   }
 
   void TellOfLoss(const std::string& job_id) {
@@ -162,7 +180,13 @@ class Daemon {
 
   bool Join() {
     if (world_.now_s < rejoin_at_s_ || !(stream_ = dial_())) return false;
-    v1::Hello& hello = *stream_->up.emplace_back().mutable_hello();
+    stream_->offer_draft = [this, stream = stream_.get()](const v1::RecordCopy& draft) {
+      const auto found = jobs_.find(draft.summary().stamp().job_id());
+      if (stream_.get() != stream || found == jobs_.end()) return false;
+      found->second->record.Take(draft);
+      return true;
+    };
+    v1::Hello& hello = hello_ = v1::Hello();
     hello.set_protocol_version(kProtocolVersion);
     hello.mutable_endpoint()->set_daemon_id(id());
     hello.mutable_endpoint()->set_address("unix:d" + id());
@@ -177,14 +201,38 @@ class Daemon {
       *(job->parked ? hello.add_parked() : hello.add_live()) =
           job->parked.value_or(job->last_queued);
       if (job->saved_at && job->is_unchanged) hello.add_saved_jobs(job_id);
+      if (const auto summary = job->record.Summary()) *hello.add_records() = *summary;
     }
     hello.set_has_loaded_shards(std::ranges::any_of(
         jobs_, [](const auto& entry) { return entry.second->saved_at.has_value(); }));
     has_bad_disk_ = false;
+    *stream_->up.emplace_back().mutable_hello() = hello;
+    return true;
+  }
+
+  // Returns whether the command was one of those that are for no shard.
+  bool HearOfRecords(const v1::DaemonCommand& command) {
+    if (command.has_welcome()) {
+      is_welcome_ = true;
+      if (is_stopping_) Stop();
+    } else if (command.has_wanted_record()) {
+      const server::KeptRecord& record = jobs_.at(command.stamp().job_id())->record;
+      hello_.set_record(Must(record.Get(command.wanted_record())).SerializeAsString());
+      *stream_->up.emplace_back().mutable_hello() = hello_;
+      if (command.wanted_record() == v1::RecordCopy::KIND_DRAFT) {
+        ++world_.coverage["a draft completes a record"];
+      }
+    } else if (command.has_record()) {
+      const auto found = jobs_.find(command.record().summary().stamp().job_id());
+      if (found != jobs_.end()) found->second->record.Take(command.record());
+    } else {
+      return false;
+    }
     return true;
   }
 
   void HangUp() {
+    is_welcome_ = false;
     if (stream_) std::exchange(stream_, nullptr)->is_closed = true;
   }
 
@@ -202,6 +250,7 @@ class Daemon {
       job->saves.clear();
       job->pinned.clear();
       job->is_orphan = true;
+      job->record.Interrupt();
       if (job->shard) job->shard->ReleaseSnapshots();
     }
   }
@@ -213,10 +262,11 @@ class Daemon {
     for (const auto& [job_id, job] : jobs_) {
       const bool needs_sums = job->keeper.is_sealed() && world_.is_journaled;
       if (job->saved_at && (job->is_saved_sealed || !needs_sums)) {
-        if (state_) Must(job->keeper.Save(absl::OkStatus));
+        if (state_) Must(job->keeper.Save(job->record.Parts(), absl::OkStatus));
         continue;
       }
       job->is_saved_sealed = needs_sums;
+      job->saved_record = job->record.Parts();
       if (needs_sums) {
         ++world_.coverage["a shard is saved with its sums"];
       } else if (!job->parked) {
@@ -228,7 +278,7 @@ class Daemon {
         park.set_park(true);
         if (!state_) Must(job->keeper.Execute(park));
       }
-      if (state_) Must(job->keeper.Save(absl::OkStatus));
+      if (state_) Must(job->keeper.Save(job->record.Parts(), absl::OkStatus));
       job->saved_at = job->parked.value_or(job->last_queued);
     }
     SIM_TRACE(world_, "daemon ", index_, " exits");
@@ -245,6 +295,7 @@ class Daemon {
     }
     v1::DaemonCommand command = std::move(stream_->down.front());
     stream_->down.pop_front();
+    if (HearOfRecords(command)) return true;
     if (command.has_ping()) stream_->up.emplace_back().mutable_usage();
     const std::string job_id = command.stamp().job_id();
     if (command.has_create_shard() && !jobs_.contains(job_id)) {
@@ -398,6 +449,8 @@ class Daemon {
   std::shared_ptr<DaemonStream> stream_;
   std::map<std::string, std::unique_ptr<Job>> jobs_;  // by id
   std::string working_on_;
+  v1::Hello hello_;
+  bool is_welcome_ = false;
   bool is_up_ = false;
   bool is_stopping_ = false;
   bool has_bad_disk_ = false;

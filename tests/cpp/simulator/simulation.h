@@ -165,6 +165,9 @@ class Simulation {
       Announce("the coordinator is deposed", daemons_[leader_]->id());
       return coordinator_.Exit(/*crashes=*/true, duration_s);
     }
+    if (world_.elects && !world_.is_harsh && coordinator_.is_up() && dice_.OneIn(6)) {
+      return TroubleEtcd();
+    }
     const int64_t fault = dice_.Between(0, world_.is_harsh ? kLastGentle + 5 : kLastGentle);
     if (fault > kLastGentle) world_.Harm(daemon.id());
     switch (fault) {
@@ -203,6 +206,18 @@ class Simulation {
         Announce(is_coordinator ? "the coordinator is killed" : "a daemon is killed", daemon.id());
         if (is_coordinator) coordinator_.Exit(/*crashes=*/true);
         return daemon.Kill();
+    }
+  }
+
+  // The daemons then have the job's only good record, so they rejoin before the next fault.
+  void TroubleEtcd() {
+    if (dice_.OneIn(2)) return coordinator_.TakeSnapshot();
+    const auto is_in_step = [](const auto& daemon) { return daemon->IsInStep(); };
+    if (!std::ranges::all_of(daemons_, is_in_step) || !coordinator_.HasOnlyCopiedRecords()) return;
+    Announce("etcd loses writes", daemons_[leader_]->id());
+    coordinator_.RestoreSnapshot();
+    while (!coordinator_.is_up() || !std::ranges::all_of(daemons_, is_in_step)) {
+      if (dice_.OneIn(kEventsPerSecond) || !Act()) Tick();
     }
   }
 

@@ -53,15 +53,15 @@ TEST(SimulatorTest, GuaranteesHoldUnderFaultsAndTrainingGoesOnAfterThem) {
   for (const auto& [what, count] : coverage) std::cout << count << "\t" << what << "\n";
   if (failures > 0 || seeds < kSeeds) return;
   // The rarest need more seeds than the sanitizers leave time for.
-  for (const char* news :
-       {"the next coordinator finishes a decision", "a shard is saved with its sums"}) {
+  for (const char* news : {"the next coordinator finishes a decision",
+                           "a shard is saved with its sums", "a draft completes a record"}) {
     EXPECT_TRUE(coverage[news] > 0 || seeds < 2000) << news;
   }
   for (const char* news : kNews) EXPECT_GT(coverage[news], 0) << news;
   for (const char* news :
        {"a stale frame is refused", "a repeated push is refused", "a shard is read from its file",
         "a shard is saved without a coordinator", "a file outlasts its stamp",
-        "the coordinator is deposed"}) {
+        "the coordinator is deposed", "etcd loses writes"}) {
     EXPECT_GT(coverage[news], 0) << news;
   }
 }

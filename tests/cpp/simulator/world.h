@@ -3,6 +3,7 @@
 
 #include <cstring>
 #include <deque>
+#include <functional>
 #include <iostream>
 #include <map>
 #include <memory>
@@ -46,6 +47,9 @@ struct Stream {
   std::optional<absl::Status> end;  // by the coordinator; it follows `down`
   int cut_until_s = 0;
   uint64_t election = 0;  // that its coordinator has won
+  // Hands a daemon a draft at once, as if the coordinator had waited for its answer. It returns
+  // whether the daemon has taken it.
+  std::function<bool(const v1::RecordCopy&)> offer_draft = nullptr;
 };
 using TrainerStream = Stream<v1::TrainerMessage, v1::CoordinatorMessage>;
 using DaemonStream = Stream<v1::DaemonMessage, v1::DaemonCommand>;
@@ -120,6 +124,7 @@ struct World {
   const uint32_t replicas = dice.OneIn(2) ? 1 : dice.OneIn(4) ? 3 : 2;
   const bool elects = dice.OneIn(2);  // as with etcd
   const bool is_journaled = elects || replicas > 1;
+  const bool abridges = elects && dice.OneIn(2);  // as for a model with many tensors
   Oracle oracle{is_deterministic};
 
   int now_s = 0;

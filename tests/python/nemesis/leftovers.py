@@ -48,9 +48,10 @@ def among_checkpoints(directory, keep):
 
 
 def in_etcd(etcd):
-    """Once the daemons have stopped too, only the cluster's identity is left."""
+    """Once the daemons have stopped too, only the cluster's identity and its history are left."""
     for key in sorted(set(etcd.keys()) - {"/zerod/cluster", "/zerod/sequence"}):
-        yield f"the etcd key {key}"
+        if not key.startswith("/zerod/history/"):
+            yield f"the etcd key {key}"
 
 
 def processes(directory):

@@ -1,0 +1,25 @@
+// Writes a whole job as one part of a checkpoint, in the client's process.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "client/parts.h"
+#include "common/io/directory.h"
+#include "common/layout.h"
+#include "zerod/v1/snapshot.pb.h"
+
+namespace zerod::client {
+
+// Fills the parts with that slot of a snapshot.
+using FetchParts = std::function<absl::Status(const std::string& slot, std::span<const Part>)>;
+
+// `report` gets the bytes that have been written so far.
+absl::StatusOr<v1::Part> WriteWholeJob(const io::Directory& directory, const Layout& layout,
+                                       const v1::WritePart& command, const FetchParts& fetch,
+                                       const std::function<void(uint64_t)>& report);
+
+}  // namespace zerod::client
