@@ -64,7 +64,7 @@ absl::StatusOr<Descriptor> ConnectTcp(const addrinfo& target, const Credentials&
   for (bool is_connected = false; !is_cancelled && absl::Now() < deadline;) {
     is_connected |= poll(&wait, 1, kPollMs) > 0;
     if (!is_connected) continue;
-    const absl::Status verdict = CheckDaemonUser(fd, credentials);
+    absl::Status verdict = CheckDaemonUser(fd, credentials);
     // A connection that has been reset has no other end, which would pass the check.
     if (pollfd end{.fd = fd.get(), .events = POLLRDHUP}; poll(&end, 1, 0) > 0) {
       int error = 0;

@@ -79,7 +79,7 @@ absl::StatusOr<std::string> MakeDefaultDirectory(const std::string& state_home,
   const std::string host = absl::StrCat(state_home, "/zerod/", HostName());
   const std::string own = NameFor(listen);
   std::string path = absl::StrCat(host, "/", own);
-  const absl::Status made = io::Directory::Open(path, io::Directory::IfMissing::kCreate).status();
+  absl::Status made = io::Directory::Open(path, io::Directory::IfMissing::kCreate).status();
   // One that exists may hold jobs, so the daemon must open it or fail.
   if (!made.ok() && access(path.c_str(), F_OK) != 0) return made;
   chmod(host.c_str(), S_IRWXU);  // whatever the umask, no other user may replace a job's files
