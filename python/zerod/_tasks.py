@@ -1,5 +1,6 @@
 """Turns the tasks that Slurm's `srun` or MPI's `mpirun` started into the ranks of a launch."""
 
+import os
 import re
 import socket
 import struct
@@ -102,7 +103,7 @@ def integer(environ: Mapping[str, str], name: str, default: int) -> int:
 def _slurm_task(environ: Mapping[str, str]) -> Task | None:
     """A batch script has SLURM_PROCID and SLURM_NTASKS too, so only the step's variables count."""
     step = integer(environ, "SLURM_STEP_ID", 0)
-    is_shell = step >= _FIRST_SPECIAL_STEP or "SLURM_PTY_PORT" in environ
+    is_shell = step >= _FIRST_SPECIAL_STEP or _is_in_pty_shell(environ)
     if is_shell or not (environ.get("SLURM_STEP_NUM_TASKS") and environ.get("SLURM_PROCID")):
         return None
     count = integer(environ, "SLURM_STEP_NUM_TASKS", 1)
@@ -119,6 +120,22 @@ def _slurm_task(environ: Mapping[str, str]) -> Task | None:
         first_host=_first_host(environ.get("SLURM_STEP_NODELIST", "")),
         is_of_mpi=False,
     )
+
+
+def _is_in_pty_shell(environ: Mapping[str, str]) -> bool:
+    """Whether the shell of `srun --pty`, which is task 0 of its step, has started this process.
+
+    A further `srun` from that shell, or from that of `salloc`, hands SLURM_PTY_PORT on to its own
+    tasks. But those have no terminal.
+    """
+    is_task_itself = integer(environ, "SLURM_TASK_PID", 0) == os.getpid()
+    if "SLURM_PTY_PORT" not in environ or integer(environ, "SLURM_PROCID", 0) or is_task_itself:
+        return False
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True
 
 
 def _first_host(nodes: str) -> str:

@@ -1,8 +1,11 @@
 """Launches by Slurm, by MPI, and by a torchrun that restarts its trainers."""
 
+import fcntl
 import os
+import signal
 import socket
 import sys
+import termios
 from datetime import timedelta
 from types import SimpleNamespace
 
@@ -116,16 +119,39 @@ def test_init_distributed_joins_the_tasks_on_the_port_that_it_is_given(launch):
         BATCH_SCRIPT,
         srun(0, count=1),
         srun(0, STEP_ID=0xFFFFFFFA),
-        srun(0, PTY_PORT=4000),
         srun(1) | {"WORLD_SIZE": "1"},
         srun(1) | {"RANK": "5", "WORLD_SIZE": "8"},
         open_mpi(1) | {"RANK": "0", "WORLD_SIZE": "2"},
         srun(1) | {"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "1"},
     ],
-    ids=["sbatch", "one", "salloc", "pty", "sweep", "torchrun", "by hand", "mpirun -n 1"],
+    ids=["sbatch", "one", "salloc", "sweep", "torchrun", "by hand", "mpirun -n 1"],
 )
 def test_these_are_left_as_they_are(environ):
     assert exported(environ) == {}
+
+
+def _size_under_pty(_, rank, has_terminal, is_task_itself):
+    if os.fork() == 0:  # Only a process that leads no group can begin a session.
+        size = 0
+        try:
+            os.setsid()
+            if has_terminal:
+                fcntl.ioctl(os.openpty()[1], termios.TIOCSCTTY, 0)
+            pid = os.getpid() if is_task_itself else os.getppid()
+            size = int(exported(srun(rank, PTY_PORT=4000, TASK_PID=pid)).get("WORLD_SIZE", 1))
+        finally:
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)
+            os._exit(size)
+    return os.waitstatus_to_exitcode(os.wait()[1])
+
+
+def test_only_the_shell_of_srun_pty_is_alone(launch):
+    """Whatever that shell starts inherits SLURM_PTY_PORT, the tasks of a further srun too."""
+    (process,) = launch(1, alone=True)
+    assert process.call(_size_under_pty, 0, has_terminal=True, is_task_itself=False) == 1
+    assert process.call(_size_under_pty, 0, has_terminal=True, is_task_itself=True) == 2
+    assert process.call(_size_under_pty, 0, has_terminal=False, is_task_itself=False) == 2
+    assert process.call(_size_under_pty, 1, has_terminal=False, is_task_itself=False) == 2
 
 
 @pytest.mark.parametrize(
