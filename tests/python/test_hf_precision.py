@@ -40,6 +40,28 @@ def test_only_the_models_inputs_are_cast(tmp_path, stage, precision):
     assert model.head.weight.dtype == torch.float32
 
 
+class TwoInputs(nn.Module):
+    """Nothing tells Trainer that `y` is a target, and that `extra` is an input."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.head = nn.BatchNorm1d(3), nn.Linear(3, 1)
+        self.targets = set()
+
+    def forward(self, x, extra, y):
+        self.targets.update(y.tolist())
+        return {"loss": nn.functional.mse_loss(self.head(x + self.norm(extra))[:, 0].float(), y)}
+
+
+@pytest.mark.parametrize("stage, precision", [(3, "bf16"), (2, "bf16_full_eval")])
+def test_a_target_of_any_name_keeps_its_precision(tmp_path, stage, precision):
+    rows = [{"x": torch.ones(3), "extra": torch.arange(3.0) * i, "y": 1000.0 + i} for i in range(8)]
+    trainer = make_trainer(tmp_path, config_of(stage), model := TwoInputs(), **{precision: True})
+    trainer.train_dataset = rows
+    trainer.train()
+    assert model.targets == {row["y"] for row in rows}
+
+
 def test_every_prepared_model_is_cast_and_the_masters_start_unrounded():
     accelerator = zerod.hf.Accelerator(cpu=True, mixed_precision="bf16")
     before, model = accelerator.prepare(make_model(), make_model())

@@ -1,14 +1,34 @@
 """The casts that the Hugging Face classes make themselves, outside an engine."""
 
 import inspect
+import re
 from collections.abc import Collection, MutableMapping
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map
 
 from zerod._tensors import dtypes_under, walk
+
+# The names that transformers gives to further inputs of a model.
+_USUAL_INPUTS = re.compile(
+    "pixel_values|input_values|input_features|inputs_embeds|encoder_hidden_states|attention_mask"
+)
+# PyTorch's layers that need their inputs in the dtype of their weights.
+_LAYERS = (
+    nn.Bilinear,
+    nn.GroupNorm,
+    nn.LayerNorm,
+    nn.Linear,
+    nn.MultiheadAttention,
+    nn.PReLU,
+    nn.RMSNorm,
+    nn.RNNBase,
+    nn.RNNCellBase,
+    nn.modules.batchnorm._NormBase,
+    nn.modules.conv._ConvNd,
+)
 
 
 class EnginelessCasts:
@@ -45,16 +65,38 @@ class EnginelessCasts:
 def cast_inputs(
     batch: MutableMapping[str, Any], model: Any, dtype: torch.dtype, labels: Collection[str]
 ) -> None:
-    """Casts the floating-point values that the model's `forward` names, other than labels.
+    """Casts the values that are known to be a model's inputs.
 
-    Whatever else a batch holds, such as rewards or a reference model's log-probabilities, is for
-    the loss, and keeps its precision.
+    No name tells whether any other argument of `forward` is an input or a target of the loss. So
+    it keeps its precision until it reaches a layer.
     """
-
-    def cast(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(dtype) if tensor.is_floating_point() else tensor
-
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
-    for name in batch.keys() & inspect.signature(base.forward).parameters.keys():
-        if name not in labels and "label" not in name:
-            batch[name] = tree_map_only(torch.Tensor, cast, batch[name])
+    names = list(inspect.signature(base.forward).parameters)
+    for name in batch.keys() & names:
+        if name in labels or "label" in name:
+            continue
+        if name == names[0] or _USUAL_INPUTS.search(name):
+            batch[name] = _cast(batch[name], dtype)
+        elif any(map(_is_float, tree_leaves(batch[name]))):
+            _let_layers_cast(model)
+
+
+def _let_layers_cast(model: nn.Module) -> None:
+    for layer in model.modules():
+        if isinstance(layer, _LAYERS) and _cast_for_layer not in layer._forward_pre_hooks.values():
+            layer.register_forward_pre_hook(_cast_for_layer, with_kwargs=True)
+
+
+def _cast_for_layer(layer: nn.Module, args: Any, kwargs: Any) -> Any:
+    weight = next(layer.parameters(), None)
+    if weight is None or weight.dtype not in (torch.bfloat16, torch.float16):
+        return None
+    return _cast((args, kwargs), weight.dtype)
+
+
+def _cast(values: Any, dtype: torch.dtype) -> Any:
+    return tree_map(lambda value: value.to(dtype) if _is_float(value) else value, values)
+
+
+def _is_float(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
