@@ -20,7 +20,7 @@ from llamas import distance, make_batch, make_model
 from models import calm_adamw
 from oracle import assert_same
 from processes import eventually, together
-from zerod._config.config import JOB_IS_TEMPORARY
+from zerod._config.config import TEMPORARY_JOB
 from zerod._stage3.lazy import home_of
 from zerod.runtime.lr_schedules import WarmupDecayLR
 
@@ -231,10 +231,15 @@ def test_engines_go_with_their_trainers_and_their_models(tmp_path):
 def test_a_restart_by_the_launcher_begins_anew(tmp_path, start_daemon, monkeypatch):
     monkeypatch.setenv("ZEROD_ADDRESS", (daemon := start_daemon()).address)
     monkeypatch.setenv("ZEROD_JOB", "launch-1")
-    monkeypatch.setenv(JOB_IS_TEMPORARY, "1")
+    monkeypatch.setenv(TEMPORARY_JOB, "launch-1")
     (trainer := make_trainer(tmp_path, config_of(2), max_steps=1)).train()
     trainer.engine.close()
     eventually(lambda: not daemon.status()["jobs"])
+
+    monkeypatch.setenv("ZEROD_JOB", "own")  # A name that the script sets itself holds.
+    (trainer := make_trainer(tmp_path, config_of(2), max_steps=1)).train()
+    trainer.engine.close()
+    assert daemon.job()["name"] == "own"
 
 
 def test_seq2seq_generates_at_stage_3(tmp_path):

@@ -26,8 +26,8 @@ from zerod.errors import ConfigError
 
 # Set by the launcher if it has started the daemon as the configuration asks.
 READ_BY_LAUNCHER = "ZEROD_READ_BY_LAUNCHER"
-# Set where the launcher has made up ZEROD_JOB.
-JOB_IS_TEMPORARY = "ZEROD_JOB_IS_TEMPORARY"
+# The value of ZEROD_JOB, if the launcher has made that up.
+TEMPORARY_JOB = "ZEROD_TEMPORARY_JOB"
 _OVERRIDES = {
     "ZEROD_ADDRESS": "zerod.address",
     "ZEROD_DEVICE": "zerod.device",

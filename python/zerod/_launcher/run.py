@@ -15,7 +15,7 @@ from typing import NoReturn
 from torch.distributed import DistError
 from torch.distributed.elastic.multiprocessing.api import SignalException
 
-from zerod._config.config import JOB_IS_TEMPORARY, READ_BY_LAUNCHER
+from zerod._config.config import READ_BY_LAUNCHER, TEMPORARY_JOB
 from zerod._config.launcher_defaults import as_defaults
 from zerod._credentials import generate_secrets
 from zerod._launcher.agent import run_trainers
@@ -93,7 +93,7 @@ def _run(plan: NodePlan, nodes: Nodes, cleanup: ExitStack) -> int:
     chosen = (plan.credential_files if daemon is None else daemon.files).as_environment() | {
         "ZEROD_ADDRESS": address,
         "ZEROD_JOB": job,
-        JOB_IS_TEMPORARY: "" if plan.job else "1",
+        TEMPORARY_JOB: "" if plan.job else job,
         READ_BY_LAUNCHER: "1" if plan.has_read_config and daemon is not None else "",
     }
     defaults = {name: value for name, value in chosen.items() if name not in plan.overrides}

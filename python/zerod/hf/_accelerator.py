@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.optim import Optimizer
 
-from zerod._config.config import JOB_IS_TEMPORARY
+from zerod._config.config import TEMPORARY_JOB
 from zerod._deepspeed.engine import DeepSpeedEngine
 from zerod._engine import open_engines
 from zerod._initialize import start_engine
@@ -300,8 +300,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         earlier = [engine for engine in open_engines() if engine.module is model]
         self._idle_engines = [each for each in self._idle_engines if each._connection.usable]
         environ = dict(os.environ)
-        if environ.get(JOB_IS_TEMPORARY):  # A restarted script begins anew, or at a checkpoint.
-            environ.pop("ZEROD_JOB", None)
+        if environ.get("ZEROD_JOB") == environ.get(TEMPORARY_JOB):
+            environ.pop("ZEROD_JOB", None)  # A restarted script begins anew, or at a checkpoint.
         return start_engine(model, config, optimizer, predecessors=earlier, environ=environ)
 
     def _need_optimizer(self) -> EngineOptimizer:
