@@ -41,6 +41,7 @@ absl::StatusOr<v1::Attach> MakeAttach(const TrainerOptions& options, const JobSp
   attach.set_ephemeral(options.ephemeral);
   attach.set_launch(options.launch);
   attach.set_elastic(options.elastic);
+  attach.set_always_resumes(options.always_resumes);
   attach.set_min_trainers(options.min_trainers);
   attach.set_step_timeout_s(options.step_timeout_s);
   attach.set_settings(options.settings);

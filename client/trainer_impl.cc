@@ -115,8 +115,11 @@ absl::Status Trainer::Impl::OpenLanes(const v1::Admitted& admitted) {
 
 absl::StatusOr<v1::CoordinatorMessage> Trainer::Impl::Knock(const v1::TrainerMessage& attach) {
   const absl::Time give_up = absl::Now() + step_timeout();
-  const client::SessionHooks hooks{[this](const v1::Pulse& pulse) { tidings.Hear(pulse); },
-                                   &is_cut_off};
+  const auto hear = [this](const v1::Pulse& pulse) {
+    tidings.Hear(pulse);
+    if (pulse.is_sent_away()) is_cut_off = true;
+  };
+  const client::SessionHooks hooks{hear, &is_cut_off};
   while (true) {
     session.reset();
     is_cut_off = false;

@@ -240,7 +240,7 @@ void Construct(PyTrainer* self, const std::vector<TensorTuple>& tensors, const R
                const std::string& team, uint32_t team_size, nb::handle accelerator,
                const std::vector<std::string>& gpus, bool cuda_ipc, bool deterministic,
                const Credentials& credentials, uint32_t replicas, uint64_t gpu_allowance_bytes,
-               uint64_t least_released_elements, bool node_local_storage,
+               uint64_t least_released_elements, bool node_local_storage, bool always_resumes,
                const nb::bytes& description) {
   TrainerOptions options{address,   job,      ephemeral,      launch,
                          elastic,   rank,     min_trainers,   step_timeout_s,
@@ -259,6 +259,7 @@ void Construct(PyTrainer* self, const std::vector<TensorTuple>& tensors, const R
   options.gpu_allowance_bytes = gpu_allowance_bytes;
   options.least_released_elements = least_released_elements;
   options.node_local_storage = node_local_storage;
+  options.always_resumes = always_resumes;
   new (self) PyTrainer(std::move(options), ToSpec(tensors, rule, groups, FromBytes(description)),
                        accelerator);
 }
@@ -283,7 +284,7 @@ void BindTrainer(nb::module_& module) {
            "gpus"_a = std::vector<std::string>(), "cuda_ipc"_a = true, "deterministic"_a = false,
            "credentials"_a = Credentials(), "replicas"_a = 1, "gpu_allowance_bytes"_a = 0,
            "least_released_elements"_a = 0, "node_local_storage"_a = false,
-           "description"_a = nb::bytes(""))
+           "always_resumes"_a = false, "description"_a = nb::bytes(""))
       .def_prop_ro("admission", [](const PyTrainer& self) { return self->admission(); })
       .def(
           "push",

@@ -109,6 +109,7 @@ class Connection:
                 ),
                 least_released_elements=released,
                 node_local_storage=config.node_local_storage,
+                always_resumes=self.keeps_batches,
                 cuda_ipc=config.cuda_ipc,
                 deterministic=config.deterministic,
                 credentials=credentials,

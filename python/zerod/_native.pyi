@@ -175,6 +175,7 @@ class Trainer:
         gpu_allowance_bytes: int = 0,
         least_released_elements: int = 0,
         node_local_storage: bool = False,
+        always_resumes: bool = False,
         description: bytes = ...,
     ) -> None: ...
     def chunks(self, tensor: int, /) -> list[ChunkPlace]: ...

@@ -319,6 +319,7 @@ absl::StatusOr<v1::DrainReply> Cluster::Drain(const v1::DrainRequest& request) {
       return error;
     }
     if (is_news || !job->IsMoving()) job->Reconsider();
+    job->MoveIfUntrained();
     reply.add_jobs(job->name());
   }
   return reply;

@@ -149,6 +149,9 @@ absl::Status Job::Handle(Trainer& trainer, const v1::TrainerMessage& message) {
     if (SameStamp(message.stamp(), record_.stamp)) return absl::OkStatus();
     return Fail(absl::StatusCode::kAborted, what, " came with a stale stamp");
   };
+  if (trainer.is_displaced && !message.has_heartbeat() && !message.has_leave()) {
+    return Unavailable("the coordinator has moved job '", name(), "'");
+  }
   const bool has_values = has_weights_ && added_.Empty();
   switch (message.body_case()) {
     case v1::TrainerMessage::kHeartbeat: {
@@ -345,6 +348,12 @@ void Job::Lose(PeerId peer, const absl::Status& why) {
 }
 
 void Job::Remove(Trainer& trainer, const absl::Status& why) {
+  if (trainer.is_displaced) {  // It is about to resume, so its team and the attempt stay whole.
+    outbox_.ended.emplace_back(trainer.peer, why);
+    membership_.Vacate(trainer.peer, setup_.leases.lease);
+    if (membership_.empty()) AwaitReturns(1);
+    return;
+  }
   const std::string loss = absl::StrCat(trainer.Name(), " was lost: ", why.message());
   const std::string launch = trainer.returns ? "" : trainer.launch;
   const bool member = trainer.state != State::kJoining;
@@ -436,7 +445,7 @@ void Job::End(const absl::Status& why) {
 
 bool Job::IsSpent() const {
   const bool is_over = !has_weights_ || (setup_.ephemeral && returning_ == 0);
-  return membership_.empty() && is_over && !readers_.saving();
+  return membership_.empty() && !membership_.HasVacancy() && is_over && !readers_.saving();
 }
 
 uint64_t Job::BytesOn(PeerId daemon) const {

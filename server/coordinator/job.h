@@ -78,6 +78,8 @@ class Job {
 
   // It moves chunks at the next chance, if that is worth it.
   void Reconsider();
+  // A job that has nothing to train takes no steps, so for a drain it moves between its fetches.
+  void MoveIfUntrained();
   // Why the last move failed, once.
   absl::Status TakeMoveError() { return std::exchange(move_error_, absl::OkStatus()); }
   // Once no step is held, it sends the trainers away, and parks the shards until that daemon has
@@ -242,6 +244,8 @@ class Job {
   absl::StatusOr<Relocation> Relocate() const;
   // After a move that failed: whether it is to be tried without the daemons that were full.
   bool RetryMove(const std::set<PeerId>& full);
+  // Reports a move that has waited a step timeout for the next step. The move stays due.
+  void TickMove(absl::Duration elapsed);
   bool AdvanceMove();
   void FetchChunks();
   void SwitchShards();

@@ -57,6 +57,7 @@ bool Job::Transition() {
     case Phase::kComputing:
       if (AdmitResuming()) return true;
       if (membership_.AnyMemberIs(State::kComputing)) return false;
+      if (!members.empty() && membership_.HasVacancy()) return false;
       if (membership_.AnyMemberIs(State::kAmending)) {
         BeginAmendment();
       } else if (membership_.AnyMemberIs(State::kOffering)) {
@@ -139,7 +140,7 @@ void Job::OpenAttempt() {
   SendRoster();
   for (Trainer* member : stayed) {
     member->Become(State::kComputing);
-    *To(*member).mutable_admitted() = Admission(*member);
+    if (!member->is_displaced) *To(*member).mutable_admitted() = Admission(*member);
   }
   Welcome(admitted);
   Enter(Phase::kComputing);

@@ -19,7 +19,33 @@ namespace zerod::server {
 void Job::Reconsider() {
   should_reconsider_ = true;
   move_error_ = absl::OkStatus();
+  for (Trainer* member : membership_.members()) member->delays_move = absl::ZeroDuration();
   Advance();
+}
+
+void Job::MoveIfUntrained() {
+  if (phase_ != Phase::kComputing || setup_.layout.trainable_elements() > 0 || !added_.Empty() ||
+      !departures_.empty() || !membership_.CanAllResume() || !PlanMove()) {
+    return;
+  }
+  for (Trainer* member : membership_.members()) {
+    member->is_displaced = true;
+    PulseTo(*member).set_is_sent_away(true);
+  }
+  Enter(Phase::kMoving);
+  Advance();
+}
+
+void Job::TickMove(absl::Duration elapsed) {
+  if (!should_reconsider_ || phase_ != Phase::kComputing) return;
+  for (Trainer* member : membership_.members()) {
+    if (IsWaiting(*member) || (member->delays_move += elapsed) < member->timeout) continue;
+    member->delays_move = absl::ZeroDuration();
+    move_error_ = Fail(absl::StatusCode::kDeadlineExceeded, "job '", name(),
+                       "' moves only between two steps, but ", member->Name(),
+                       " has taken none for ", absl::FormatDuration(member->timeout),
+                       " (step_timeout_s); try again when it trains, or once it has closed");
+  }
 }
 
 bool Job::PlanMove() {

@@ -48,6 +48,7 @@ std::vector<std::string> Job::WaitingFor() const {
   for (const Trainer* member : membership_.members()) {
     if (!IsWaiting(*member)) names.push_back(member->Name());
   }
+  if (membership_.HasVacancy()) names.emplace_back("a trainer to follow the job's move");
   for (const Trainer* member : StuckPushers()) {
     names.push_back("the daemons to take the pushes of " + member->Name());
   }
@@ -83,7 +84,9 @@ std::string Job::WaitingForPhrase() const {
 void Job::Tick(absl::Duration elapsed) {
   readers_.Tick(elapsed);
   departures_.Tick(elapsed);
+  membership_.Tick(elapsed);
   TickCopies(elapsed);
+  TickMove(elapsed);
   if (phase_ == Phase::kSuspended) absent_for_ += elapsed;
   if (phase_ == Phase::kGathering && returning_ > 0) {
     if (!membership_.empty()) grace_ = std::min(grace_, setup_.leases.lease);

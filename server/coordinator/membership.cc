@@ -60,6 +60,7 @@ absl::Status Membership::Arrive(PeerId peer, const v1::Attach& attach) {
                          .team = attach.team(),
                          .team_size = attach.team_size(),
                          .deterministic = attach.deterministic(),
+                         .always_resumes = attach.always_resumes(),
                          .returns = !attach.run().empty(),
                          .quorum = HasIncumbents() ? 1 : attach.min_trainers(),
                          .timeout = absl::Seconds(attach.step_timeout_s()),
@@ -142,6 +143,13 @@ bool Membership::IsStepHeld(absl::Duration lease) const {
   });
 }
 
+bool Membership::CanAllResume() const {
+  return std::ranges::all_of(members_, [](const Trainer* member) {
+    return member->always_resumes && member->state == Trainer::State::kComputing &&
+           !member->holds_step && (member->is_displaced || !member->transports.empty());
+  });
+}
+
 bool Membership::HasQuorum() const {
   return !joiners_.empty() && Missing() == 0 &&
          std::none_of(joiners_.begin(), joiners_.end(),
@@ -177,6 +185,7 @@ std::vector<Trainer*> Membership::Admit(bool only_resuming) {
       joiner->must_follow = !joiner->returns && !standards.contains(joiner->group_settings);
     }
     if (joiner->must_follow) joiner->group_settings.clear();
+    if (joiner->resumes_at && vacancies_ > 0) --vacancies_;
     joiner->member_id = ++last_member_id_;
     joiner->Become(Trainer::State::kComputing);
     members_.push_back(joiner);
@@ -195,6 +204,16 @@ void Membership::Erase(PeerId peer) {
   std::erase(members_, trainer);
   StopJoining(*trainer);
   trainers_.erase(peer);
+}
+
+void Membership::Vacate(PeerId peer, absl::Duration patience) {
+  Erase(peer);
+  ++vacancies_;
+  vacancies_last_ = patience;
+}
+
+void Membership::Tick(absl::Duration elapsed) {
+  if (vacancies_ > 0 && (vacancies_last_ -= elapsed) <= absl::ZeroDuration()) vacancies_ = 0;
 }
 
 Trainer* Membership::Find(PeerId peer) {

@@ -41,6 +41,7 @@ struct Trainer {
   void BeginAttempt(State next) {
     Become(next);
     holds_step = false;
+    delays_move = absl::ZeroDuration();
     commit.reset();
     share.reset();
   }
@@ -57,6 +58,9 @@ struct Trainer {
   uint32_t team_size = 0;
   std::string team_loss;  // as in Pulse
   bool deterministic = false;
+  bool always_resumes = false;
+  // The job has moved without it. It is a member only so that the job lives until it resumes.
+  bool is_displaced = false;
   bool returns = false;                // it was a member before
   bool must_follow = false;            // as in Admitted
   std::optional<uint64_t> resumes_at;  // the step, for a joiner with Attach.resumes
@@ -72,6 +76,7 @@ struct Trainer {
   State state = State::kJoining;
   absl::Duration silent;
   absl::Duration waited;
+  absl::Duration delays_move;              // for how long a move has waited for its next step
   absl::Duration ready;                    // when it could have sealed, from the first seal
   std::optional<absl::Duration> lateness;  // as in TrainerStatus
   TensorSet offer;
@@ -101,6 +106,10 @@ class Membership {
   // Makes members of the joiners, but for those whose team has yet to arrive, and returns them.
   std::vector<Trainer*> Admit(bool only_resuming = false);
   void Erase(PeerId peer);
+  // Erases a member that is about to resume. Its place is kept until then, for `patience` at most.
+  void Vacate(PeerId peer, absl::Duration patience);
+  bool HasVacancy() const { return vacancies_ > 0; }
+  void Tick(absl::Duration elapsed);
 
   // Null if there is none.
   Trainer* Find(PeerId peer);
@@ -128,6 +137,8 @@ class Membership {
   const Trainer* MemberOfPartialTeam() const;
   // Whether a member that can still seal holds the open attempt.
   bool IsStepHeld(absl::Duration lease) const;
+  // Whether all members could be sent away now, and would resume with nothing lost.
+  bool CanAllResume() const;
 
  private:
   // For a trainer of another launch than those present.
@@ -139,6 +150,8 @@ class Membership {
   std::vector<Trainer*> joiners_;
   std::map<std::string, uint32_t> team_arrivals_;  // of joiners that wait for each other
   uint64_t last_member_id_;
+  uint32_t vacancies_ = 0;
+  absl::Duration vacancies_last_;
 };
 
 // The latest launches that failed while they gathered. Their slower trainers get the same error,

@@ -75,6 +75,9 @@ struct TrainerOptions {
   // A checkpoint's path may lead to another disk on each node. A save then puts a whole checkpoint
   // on the disk of every member that asks, and a load takes the newest that any member has.
   bool node_local_storage = false;
+  // The caller calls Hold before it pushes, and Resume whenever MayResume. A job that has nothing
+  // to train then leaves a drained daemon without waiting for a step.
+  bool always_resumes = false;
 };
 
 struct Admission {
@@ -216,7 +219,7 @@ class Trainer {
   absl::Status Hold();
   // In the open attempt.
   bool HasPushed() const;
-  // Whether the membership was ended for a daemon that stopped in good order. Any thread may ask.
+  // Whether the membership was ended for a daemon's orderly stop or drain. Any thread may ask.
   bool WasSentAway() const;
   // Whether it was sent away before it had pushed or sealed, or was dropped with its team.
   bool MayResume() const;
