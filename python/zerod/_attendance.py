@@ -164,6 +164,23 @@ class Attendance:
                 store.set(str(self._rank), text)
 
 
+class Headcount(Attendance):
+    """For trainers that were started by hand. They have no store in which to call the roll.
+
+    One that goes without making an attempt void has closed its engine. After a daemon's restart
+    they wait for each other only as long as the coordinator does.
+    """
+
+    def __init__(self, least: int, timeout_s: float) -> None:
+        super().__init__(None, 0, least, least, timeout_s)
+
+    def await_others(self, steps: int, count: Callable[[], int | None]) -> None:
+        self.raise_loss()
+
+    def _is_short(self, trainers: int) -> bool:
+        return trainers < self._least and super()._is_short(trainers)
+
+
 def _present(steps: int, trainers: int) -> str:
     return f"present at step {steps} among {trainers}"
 

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from zerod import _native
 from zerod._accelerator import Accelerator, Adopt
-from zerod._attendance import Attendance
+from zerod._attendance import Attendance, Headcount
 from zerod._config import Config
 from zerod._gpu_allowance import GpuAllowance, least_released_elements
 from zerod._launch import Launch, TeamRoster
@@ -283,8 +283,10 @@ def _attendance(
     timeout_s = config.step_timeout_s
     if config.elastic or config.loader is not None or is_one_team or not trains:
         return Attendance(None, 0, 1, 1, timeout_s)
-    store = launch.store_for(f"{invitation.launch}/attendance", timeout_s)
     least = config.min_trainers or launch.world_size
+    if launch.world_size == 1:
+        return Headcount(least, timeout_s)
+    store = launch.store_for(f"{invitation.launch}/attendance", timeout_s)
     return Attendance(store, launch.rank, launch.world_size, least, timeout_s)
 
 

@@ -134,6 +134,38 @@ def test_min_trainers_is_how_many_must_be_left(launch, start_daemon):
     assert_lost(trainers[:1], 1)
 
 
+def start_by_hand(launch, daemon):
+    settings = {"address": daemon.address, "job": "j", "min_trainers": 2}
+    together(trainers := launch(2, alone=True), remote.start, CONFIG, **settings)
+    together(trainers, remote.step, 0)
+    return trainers
+
+
+@pytest.mark.parametrize("how", ["killed", "failed"])
+def test_trainers_that_were_started_by_hand_miss_one_too(launch, start_daemon, tmp_path, how):
+    survivor, lost = start_by_hand(launch, start_daemon())
+    lost.kill() if how == "killed" else lost.submit(close_in_a_finally).outcome()
+    for _ in range(2):
+        outcome = survivor.submit(remote.step, 1).outcome()
+        assert isinstance(outcome, zerod.TrainerLost) and f"pid {lost.pid} " in str(outcome)
+    assert survivor.call(save, tmp_path)
+    assert oracle_after([0, 0]).error(survivor.call(remote.masters)) < 1e-4
+
+
+def test_those_go_on_without_an_elastic_joiner_or_one_that_has_closed(launch, start_daemon):
+    trainers = start_by_hand(launch, daemon := start_daemon())
+    (joiner,) = launch(1, alone=True)
+    joiner.submit(remote.start, CONFIG, address=daemon.address, job="j", elastic=True)
+    eventually(lambda: len(daemon.job()["trainers"]) == 3)
+    together(trainers, remote.step, 1)
+    joiner.result()
+    joiner.kill()
+    assert together(trainers, remote.step, 9)[0].outcome == "void"
+    trainers[1].call(remote.close)
+    assert trainers[0].call(remote.step, 2).outcome == "applied"
+    assert oracle_after([0, 0], [0, 0], [0]).error(trainers[0].call(remote.masters)) < 1e-4
+
+
 def rejoin(state):
     state.engine._stepper._catch_up()
 
