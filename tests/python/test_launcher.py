@@ -6,12 +6,14 @@ import secrets
 import signal
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
 from torch.distributed.elastic.multiprocessing.api import PContext
 
+import remote
 import zerod
 from launcher_script import CRASH_STEP, STEPS
 from oracle import Language, Oracle, make_config, tokens
@@ -19,7 +21,8 @@ from processes import BIN, Trainer, eventually, free_ports, has_ended
 from zerod.__main__ import _parser, main
 from zerod._config import load_config
 from zerod._config.launcher_defaults import as_defaults
-from zerod._launcher import agent, plan, run
+from zerod._launcher import agent, plan, sweeper
+from zerod._private_daemon import zeroctl_command
 from zerod.errors import ConfigError
 
 SCRIPT = Path(__file__).with_name("launcher_script.py")
@@ -259,8 +262,43 @@ def test_the_jobs_of_further_engines_are_deleted_too(start_daemon, attach):
     daemon = start_daemon()
     for job in ["run", "run-2", "run-other"]:
         attach(Language(), make_config(zerod={"address": daemon.address, "job": job})).close()
-    run._delete_jobs(daemon.address, "run")
+    assert sweeper.delete_jobs(zeroctl_command(daemon.address), "run", force=True) == ""
     assert [job["name"] for job in daemon.status()["jobs"]] == ["run-other"]
+
+
+@pytest.mark.parametrize("flags", [(), ("--job", "asked-for")])
+def test_after_kill_9_only_a_job_without_a_name_is_deleted(start, start_daemon, attach, flags):
+    daemon = start_daemon()
+    launcher = start("--address", daemon.address, *flags, *IDLE)
+    children = launcher.children_once_started()
+    settings = {"address": daemon.address, "job": children["sleep"].environ()["ZEROD_JOB"]}
+    attach(Language(), make_config(zerod=settings)).close()
+    assert daemon.job()["name"] == settings["job"]
+    launcher.signal(signal.SIGKILL)
+    eventually(lambda: all(has_ended(child.pid) for child in children.values()))
+    assert [job["name"] for job in daemon.status()["jobs"]] == list(flags[1:])
+
+
+def test_a_job_that_still_has_a_trainer_outlasts_the_sweep(start_daemon, attach):
+    daemon = start_daemon()
+    engine = attach(Language(), make_config(zerod={"address": daemon.address, "job": "run"}))
+    why = sweeper.delete_jobs(zeroctl_command(daemon.address), "run", force=False, patience_s=0.1)
+    assert "still has a save or a trainer" in why
+    torch.testing.assert_close(engine.full_state_dict(), Language().state_dict())
+
+
+def test_a_job_that_is_taken_up_outlasts_the_sweep(start_daemon, attach, launch, monkeypatch):
+    daemon, (last,) = start_daemon(), launch(1)
+    settings = {"address": daemon.address, "job": "run"}
+    last.call(remote.start, **settings)
+
+    def take_it_up(_):
+        last.call(remote.close)
+        attach(Language(), make_config(zerod=settings))
+
+    monkeypatch.setattr(sweeper, "time", SimpleNamespace(monotonic=lambda: 0, sleep=take_it_up))
+    why = sweeper.delete_jobs(zeroctl_command(daemon.address), "run", force=False)
+    assert why == "another launch has taken it up" and daemon.job()["name"] == "run"
 
 
 def test_all_gpus_are_used_and_given_to_the_daemon(monkeypatch, tmp_path):

@@ -4,10 +4,8 @@ import argparse
 import json
 import logging
 import os
-import re
 import secrets
 import signal
-import subprocess
 import time
 from contextlib import ExitStack
 from typing import NoReturn
@@ -21,6 +19,7 @@ from zerod._credentials import generate_secrets
 from zerod._launcher.agent import run_trainers
 from zerod._launcher.nodes import START_TIMEOUT_S, Nodes
 from zerod._launcher.plan import NodePlan, plan_node
+from zerod._launcher.sweeper import Sweeper
 from zerod._launcher.tether import tethered
 from zerod._logging import first_line, log
 from zerod._private_daemon import DaemonProcess, private_command, zeroctl_command
@@ -71,7 +70,8 @@ def _run(plan: NodePlan, nodes: Nodes, cleanup: ExitStack) -> int:
     if plan.address:
         address = plan.address
         if plan.job is None and place.rank == 0:
-            cleanup.callback(_delete_jobs, address, job)
+            environ = os.environ | plan.credential_files.as_environment()
+            cleanup.callback(Sweeper(zeroctl_command(address), job, environ).sweep)
     else:
         texts = json.loads(nodes.confide(json.dumps(generate_secrets(with_tls=place.count > 1))))
         coordinator = nodes.share("address", "", START_TIMEOUT_S) if place.rank > 0 else ""
@@ -113,28 +113,6 @@ def _stop_daemon(daemon: DaemonProcess) -> None:
             time.sleep(0.01)
     finally:
         daemon.kill()
-
-
-def _delete_jobs(address: str, job: str) -> None:
-    """The script's first engine's and those of further ones, each once its saves have ended."""
-    names = re.compile(re.escape(job) + r"(-\d+)?")
-
-    def zeroctl(*arguments: str) -> bytes:
-        command = [*zeroctl_command(address), *arguments]
-        return subprocess.run(command, capture_output=True, check=True).stdout
-
-    try:
-        while found := [
-            one
-            for one in json.loads(zeroctl("status", "--json"))["jobs"]
-            if names.fullmatch(one["name"])
-        ]:
-            if idle := [one["name"] for one in found if not one["saving"]]:
-                zeroctl("delete", "--force", idle[0])
-            else:
-                time.sleep(0.2)
-    except subprocess.CalledProcessError as error:
-        log.warning("job %s may be left on %s: %s", job, address, error.stderr.decode().strip())
 
 
 def _catch_signals() -> None:
