@@ -5,7 +5,6 @@ module has a hook as well, for extensions that read the memory without such a ca
 """
 
 import os
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext, suppress
@@ -107,7 +106,7 @@ class Arrivals:
         self, model: nn.Module, connection: Connection, on_loss: Callable[[set[int]], None]
     ) -> None:
         self._model = model
-        self.lock = threading.RLock()
+        self.lock = connection.lock
         self._connection = connection
         self._on_loss = on_loss
         self._fetches: deque[_Fetch] = deque()

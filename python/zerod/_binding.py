@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from zerod._config import Config
 from zerod._connection import Connection
 from zerod._description import AdapterWatch, describe
+from zerod._exclusive import exclusive
 from zerod._gradients import Gradients
 from zerod._hook import Hook
 from zerod._native import Kind
@@ -22,7 +23,7 @@ from zerod.errors import ZerodError
 
 
 class _Forwards(threading.local):
-    """A thread's forward passes that are under way. Below stage 3, any thread may run one."""
+    """A thread's forward passes that are under way. Any thread may run one."""
 
     def __init__(self) -> None:
         self.with_team: list[bool] = []  # For each, whether the team joins in.
@@ -41,6 +42,7 @@ class Binding:
         splitting: Splitting | None,
     ) -> None:
         self.splitting = splitting
+        self.lock = connection.lock
         self.rejoin_in_step = connection.rejoin  # The stepper has one that tells of a rollback.
         self._model = model
         self._optimizer = optimizer
@@ -80,6 +82,7 @@ class Binding:
         if self.weights.gathered is not None:
             self.weights.gathered.finish()
 
+    @exclusive
     def follow_changes(self) -> None:
         """Between steps, gives the job what was added or unfrozen. It waits for all trainers."""
         if self.gradients.micro_batches or self.gradients.is_running:
@@ -112,7 +115,9 @@ class Binding:
         )
         try:
             self.gradients.remove_hooks()
+            released = self.weights.released
             self._bind(tensors)
+            released.is_outdated = True
         except BaseException:
             self._connection.close()
             raise

@@ -13,6 +13,7 @@ from zerod import _native
 from zerod._accelerator import Accelerator, Adopt
 from zerod._attendance import Attendance, Headcount
 from zerod._config import Config
+from zerod._exclusive import exclusive, make_lock
 from zerod._gpu_allowance import GpuAllowance, least_released_elements
 from zerod._launch import Launch, TeamRoster
 from zerod._logging import log
@@ -47,6 +48,8 @@ class Connection:
     ) -> None:
         min_trainers = config.min_trainers or launch.world_size
         _check_launch(config, launch, min_trainers)
+        # Held for each use of the trainer, and through a step: any thread may read a weight.
+        self.lock = make_lock()
         self.device = device
         self.accelerator = _accelerator_of(device)
         self.adopt: Adopt = self.accelerator.adopt if self.accelerator else lambda _: None
@@ -135,6 +138,7 @@ class Connection:
         return self._trainer
 
     @property
+    @exclusive
     def is_adrift(self) -> bool:
         """Whether what this trainer computes can be part of no step."""
         return self.has_rejoined or self.trainer.may_rejoin()
@@ -152,6 +156,7 @@ class Connection:
                 self.attendance.note_rejoining()
                 log.warning("cut off from job '%s': %s", self.job, error)
 
+    @exclusive
     def rejoin(self) -> None:
         """Raises the cause of the loss if it cannot. All of a team must call it."""
         self.rejoins += 1
@@ -167,6 +172,7 @@ class Connection:
         """By a daemon's orderly stop, since it last caught up or resumed."""
         return (self.has_rejoined and self._was_sent_away) or self.trainer.was_sent_away()
 
+    @exclusive
     def resume(self) -> bool:
         """Returns whether it was cut off, and is back with nothing lost. It needs no other rank."""
         if not (self.usable and self._may_wait and self.trainer.may_resume()):
@@ -206,6 +212,7 @@ class Connection:
         if self.keeps_batches and not self.trainer.has_pushed():
             self.count_trainers()
 
+    @exclusive
     def count_trainers(self) -> int | None:
         """Holds the open attempt, and returns how many it has now. None if this one is adrift."""
         if not self.has_rejoined:
@@ -214,6 +221,7 @@ class Connection:
                 return self.trainer.seat[1]
         return None
 
+    @exclusive
     def review_gpu_memory(self, new_tensors: list[JobTensor] | None = None) -> None:
         """After a step's last backward, when its need of memory is known.
 
@@ -229,6 +237,7 @@ class Connection:
         if self._is_beside:
             self.trainer.set_gpu_allowance(allowance.size_bytes, allowance.uuid)
 
+    @exclusive
     def report_gpu_memory(self) -> None:
         """After a step, at which chunks may have moved."""
         if self._allowance is not None:
@@ -251,6 +260,7 @@ class Connection:
         copies = f" with {admission.replicas} copies" if admission.replicas > 1 else ""
         return f"{admission.tier.name} tier{copies}, {', '.join(places)}{others}"
 
+    @exclusive
     def close(self, client_state: bytes = b"") -> None:
         """Never raises: a job that is gone needs no leaving."""
         if not self.usable:

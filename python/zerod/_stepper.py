@@ -18,6 +18,7 @@ from zerod._binding import Binding
 from zerod._checkpoints import Checkpoints
 from zerod._config import Config
 from zerod._connection import Connection
+from zerod._exclusive import exclusive
 from zerod._logging import log
 from zerod._progress import Progress
 from zerod._rules import Values, hyperparameters, rule_of
@@ -53,6 +54,7 @@ class Stepper:
         self.is_interrupted = False
         self.open_loops = 0  # Over the loader. They replay after a rollback.
         self.progress = progress
+        self.lock = connection.lock
         self._config = config
         self._connection = connection
         self._binding = binding
@@ -131,6 +133,7 @@ class Stepper:
         deal.weights[index] += weight
         return len(deal.numbers)
 
+    @exclusive
     def step(self) -> StepResult | None:
         if self.is_measured and not self.is_interrupted:
             result = self._commit()
@@ -142,6 +145,7 @@ class Stepper:
         self._connection.attendance.raise_loss()
         return result
 
+    @exclusive
     def measure(self, limit: float) -> float:
         """Seals the step, whose gradient is to be clipped to `limit`, and returns its norm."""
         if self.is_interrupted:
@@ -163,6 +167,7 @@ class Stepper:
         self._connection.transfers.abandon(reason)
         return self.step()
 
+    @exclusive
     def settle(self) -> StepResult | None:
         """Finishes a sealed step: the one just sealed, or one that Ctrl-C interrupted."""
         if self.is_measured:
@@ -195,6 +200,7 @@ class Stepper:
         if is_lone and connection.keeps_batches and connection.trainer.was_sent_away():
             self.in_job(lambda: None)
 
+    @exclusive
     def in_job(self, call: Callable[[], _T]) -> _T:
         """For what a trainer may do alone, and again if it is cut off meanwhile."""
         while True:
@@ -216,7 +222,8 @@ class Stepper:
     def resumable(self) -> Iterator[None]:
         """If the block is interrupted, the weights may be stale until the next `settle`."""
         try:
-            yield
+            with self.lock:
+                yield
         except BaseException:
             self.is_interrupted = True
             raise

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from zerod import _native
+from zerod._exclusive import exclusive
 from zerod._logging import log
 from zerod._tensors import Target, export
 
@@ -39,6 +40,7 @@ class Transfers:
     def __init__(self, connection: "Connection", overlaps: bool) -> None:
         # A team's: makes the current stream wait for the collectives that are under way.
         self.follow_collectives: Callable[[], None] | None = None
+        self.lock = connection.lock
         self._connection = connection
         self._overlaps = overlaps or connection.accelerator is not None
         self._fetches: dict[int, _Fetch] = {}  # Those under way, by their first ticket.
@@ -54,6 +56,7 @@ class Transfers:
         """Where this rank's share in its team is. Arrays that are of it say so by `is_share`."""
         self._share_is_over_nccl = bool(shards & self._over_nccl)
 
+    @exclusive
     def push(
         self,
         arrays: Arrays,
@@ -79,6 +82,7 @@ class Transfers:
             else:
                 trainer.start_push(arrays, *contribution)
 
+    @exclusive
     def flush(self, ending: int | None = None) -> None:
         """`ending` is a micro-batch whose pushes were `in_order`, and that has no more."""
         if not self._connection.is_adrift:
@@ -92,6 +96,7 @@ class Transfers:
         if not self._connection.has_rejoined:
             self._connection.trainer.abandon(reason)
 
+    @exclusive
     def fetch(self, tensors: Tensors, is_share: bool = False) -> None:
         def fetch() -> None:
             self._takes_turns(is_share)
@@ -99,6 +104,7 @@ class Transfers:
 
         self._connection.resuming(fetch)
 
+    @exclusive
     def start_fetch(self, tensors: Tensors, is_share: bool = False, remember: bool = False) -> int:
         """The ticket outlasts a resume, but not a rejoin."""
         fetch = _Fetch(
@@ -108,6 +114,7 @@ class Transfers:
         self._fetches[fetch.ticket] = fetch
         return fetch.ticket
 
+    @exclusive
     def await_fetch(self, ticket: int) -> None:
         """It may be repeated."""
         if (fetch := self._fetches.get(ticket)) is None:
@@ -121,6 +128,7 @@ class Transfers:
         self._connection.resuming(wait)
         del self._fetches[ticket]
 
+    @exclusive
     def drop_fetch(self, ticket: int) -> None:
         if (fetch := self._fetches.pop(ticket, None)) is not None:
             self._connection.trainer.drop_fetch(fetch.ticket)
@@ -128,9 +136,11 @@ class Transfers:
     def forget_fetches(self) -> None:
         self._fetches.clear()
 
+    @exclusive
     def remember(self, tensors: Tensors) -> None:
         self._connection.resuming(lambda: self._connection.trainer.remember(_arrays(tensors)))
 
+    @exclusive
     def edited(self, tensors: Tensors) -> list[int]:
         return self._connection.resuming(lambda: self._connection.trainer.edited(_arrays(tensors)))
 

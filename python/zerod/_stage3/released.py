@@ -1,5 +1,6 @@
 """The parameters that a stage-3 trainer does not keep."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -9,6 +10,7 @@ from torch import nn
 
 from zerod._config import Stage3
 from zerod._connection import Connection
+from zerod._exclusive import exclusive
 from zerod._logging import log
 from zerod._memory import return_freed
 from zerod._stage3 import lazy
@@ -118,6 +120,9 @@ class Released:
         self.homes: dict[int, JobHome] = {}
         # During load_state_dict: what is to be written, by tensor id, in place of copies of it.
         self.loading: dict[int, torch.Tensor] | None = None
+        self.lock = connection.lock
+        self.is_outdated = False  # The job's tensors have changed, and so may have their ids.
+        self._pass_thread: int | None = None  # Only this one's reads are the team's business.
         self._model = model
         self._limits = limits = limits or Stage3()
         self._connection = connection
@@ -137,15 +142,19 @@ class Released:
             # them, or ranks that run the same modules would no longer keep in step.
             self.cache = Cache(groups, limits, lambda units: list(team.gather(units)))
 
+    @exclusive
     def use(self, unit: int) -> Values:
-        is_together = self._team is not None and self._team.is_together
+        self._check_current()
+        is_together = self._team is not None and self._team.is_together and self._runs_passes()
         cache = self.cache if is_together else self._own_cache
         self._connection.adopt(())  # Before a prefetch that another stream began is finished.
         values = cache.use(cache.units[unit])
         self._connection.adopt(values.values())
         return values
 
+    @exclusive
     def begin_pass(self) -> None:
+        self._pass_thread = threading.get_ident()
         if self._own_cache is not self.cache:
             self._own_cache.clear()
 
@@ -159,20 +168,25 @@ class Released:
             self.cache.in_backward = False
         self.rest()
 
+    @exclusive
     def rest(self) -> None:
-        for cache in {self.cache, self._own_cache}:
+        for cache in {self.cache, self._own_cache} if self._runs_passes() else {self._own_cache}:
             cache.rest()
 
+    @exclusive
     def clear(self) -> None:
         for cache in {self.cache, self._own_cache}:
             cache.clear()
 
+    @exclusive
     def note_step(self) -> None:
         for cache in {self.cache, self._own_cache}:
             cache.note_step()
 
+    @exclusive
     def fetch(self, values: Values) -> None:
         """At once, and with no other trainer's help."""
+        self._check_current()
         _OwnFetch(self._connection, values).wait()
 
     def note_edit(self, tensor: JobTensor) -> None:
@@ -185,6 +199,7 @@ class Released:
                 "zerod.zero.GatheredParameters(..., modifier_rank=0), a few at a time"
             )
 
+    @exclusive
     def renew(self, ids: Iterable[int]) -> None:
         """The job has newer values of these, which also replace any edits."""
         homes = [self.homes[index] for index in ids]
@@ -201,6 +216,7 @@ class Released:
         if self._team is not None:
             self._team.renew_share([home.tensor for home in homes])
 
+    @exclusive
     def give_back(self, restore: bool) -> None:
         """The model gets its weights if they are within the limit, and can still be had."""
         parameters = [
@@ -222,6 +238,13 @@ class Released:
                     lazy.move_in(
                         parameter, _Gone(home.name, home.device), parameter.shape, parameter.dtype
                     )
+
+    def _runs_passes(self) -> bool:
+        return threading.get_ident() == self._pass_thread
+
+    def _check_current(self) -> None:
+        if self.is_outdated:
+            raise ZerodError("another thread changed the model's parameters during this read")
 
     def _release(self, tensors: list[JobTensor]) -> None:
         threshold, persistent, stuck = self._limits.persistence_threshold, 0, []
