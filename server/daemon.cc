@@ -3,7 +3,10 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <chrono>
 #include <filesystem>
+#include <future>
+#include <thread>
 
 #include "absl/time/clock.h"
 #include "common/checkpoint/names.h"
@@ -55,12 +58,30 @@ Address Absolute(Address address) {
   return address;
 }
 
+absl::StatusOr<std::string> OpenRoot(const std::string& path) {
+  ZEROD_ASSIGN_OR_RETURN(std::string root, checkpoint::ResolveDirectory(path));
+  const auto opened = io::Directory::Open(root, io::Directory::IfMissing::kCreate);
+  ZEROD_RETURN_IF_ERROR(Annotate(opened.status(), "--checkpoint-root"));
+  return root;
+}
+
+// Jobs may be waiting for this daemon, so a thread that hangs in a root's storage is left behind.
 absl::StatusOr<std::vector<std::string>> OpenRoots(const std::vector<std::string>& paths) {
+  constexpr std::chrono::seconds kPatience(10);
   std::vector<std::string> roots;
   for (const std::string& path : paths) {
-    ZEROD_ASSIGN_OR_RETURN(roots.emplace_back(), checkpoint::ResolveDirectory(path));
-    const auto opened = io::Directory::Open(roots.back(), io::Directory::IfMissing::kCreate);
-    ZEROD_RETURN_IF_ERROR(Annotate(opened.status(), "--checkpoint-root"));
+    std::packaged_task open([path] { return OpenRoot(path); });
+    std::future<absl::StatusOr<std::string>> root = open.get_future();
+    std::thread(std::move(open)).detach();
+    if (root.wait_for(kPatience) == std::future_status::ready) {
+      ZEROD_ASSIGN_OR_RETURN(roots.emplace_back(), root.get());
+      continue;
+    }
+    Log(LogLevel::kWarning, "the storage at --checkpoint-root ", path,
+        " does not answer, so that path is taken to have no links");
+    std::error_code ignored;
+    std::filesystem::path plain = std::filesystem::absolute(path, ignored).lexically_normal();
+    roots.push_back(plain.has_filename() ? plain : plain.parent_path());
   }
   return roots;
 }

@@ -24,6 +24,16 @@ void PutLoaderFirst(std::vector<Trainer*>& writers) {
   });
 }
 
+// Whether a load that found only damage on its node's disk may yet succeed from another.
+bool HasOtherDisk(const Trainer& loader, const std::vector<Trainer*>& members) {
+  const auto has_checkpoint = [](const Trainer* member) {
+    return member->loads && member->own_checkpoint.created_us() > 0;
+  };
+  return has_checkpoint(&loader) && std::ranges::any_of(members, [&](const Trainer* member) {
+           return member->state == Trainer::State::kWritten && has_checkpoint(member);
+         });
+}
+
 }  // namespace
 
 absl::Status Job::OnBeginWrite(Trainer& trainer, const v1::BeginWrite& begin) {
@@ -52,7 +62,14 @@ absl::Status Job::OnBeginWrite(Trainer& trainer, const v1::BeginWrite& begin) {
 absl::Status Job::OnEndWrite(Trainer& trainer, const v1::EndWrite& end) {
   if (trainer.loads) {
     ZEROD_RETURN_IF_ERROR(CheckLoaded(setup_.layout, end.loaded()));
-    loaded_ = end.loaded();
+    const absl::Status error = FromProto(end.loaded().error());
+    if (absl::IsDataLoss(error) && HasOtherDisk(trainer, membership_.members())) {
+      outbox_.Note(LogLevel::kWarning, "job '", name(), "': another node's disk is tried, since ",
+                   trainer.Name(), " cannot load: ", Printable(std::string(error.message())));
+      trainer.own_checkpoint.Clear();
+    } else {
+      loaded_ = end.loaded();
+    }
   }
   // What a failed load has written is undone, like the work of a lost writer.
   if (!trainer.loads || !end.loaded().path().empty()) unwritten_.Remove(trainer.grant);

@@ -121,6 +121,22 @@ def test_sigterm_saves_the_state_and_exits(attach, start_daemon, disk, tmp_path)
     assert (engine.full_state_dict()["a"] == 2).all()
 
 
+def test_a_daemon_joins_although_its_root_hangs(attach, start_daemon, disk):
+    first = saving_daemon(start_daemon, disk)
+    disk.arm(disk_faults.HOLD, ANYTHING)
+    flags = "--checkpoint-root", f"{disk.path}/./new/", "--join", first.address
+    start_daemon(*flags, env=disk.environ())
+    assert disk.struck()
+    periodic = {"dir": disk.path / "new", "every_steps": 1000}
+    engine = counter(attach, first, checkpoint=periodic)
+    count(engine, 2)
+    assert len(first.job()["shards"]) == 2
+    disk.mend()
+    eventually((disk.path / "new").exists)
+    engine.save_checkpoint(disk.path / "new")
+    assert loaded_step(engine, disk.path / "new") == 2
+
+
 def test_the_threads_that_hang_are_bounded(attach, start_daemon, disk, tmp_path):
     daemon = saving_daemon(start_daemon, disk, "--checkpoint-root", tmp_path / "sound")
     engines = [counter(attach, daemon, job=str(number)) for number in range(5)]

@@ -114,6 +114,24 @@ def test_disks_that_disagree_resume_from_the_newest(nodes, clusters):
     assert oracle_after(2, 2).error(trainers[0].call(remote.masters)) < 1e-4
 
 
+def test_a_disk_that_has_only_damage_gives_way_to_the_next(nodes, clusters):
+    def damage(name):
+        os.truncate(next((nodes.disk(name) / "global_step1").glob("master*")), 100)
+
+    trainers = start(nodes, "aab", clusters[2])
+    together(trainers, remote.step, 0)
+    together(trainers, save, nodes.path)
+    together(trainers, remote.step, 1)
+    damage("a")
+    assert together(trainers, load, nodes.path) == [(1, {"rank": 2})] * 3
+    damage("b")
+    for trainer in [trainer.submit(load, nodes.path) for trainer in trainers]:
+        assert isinstance(error := trainer.outcome(), zerod.CheckpointError), error
+        assert "damaged" in str(error)
+    together(trainers, remote.step, 1)
+    assert oracle_after(2, 3).error(trainers[0].call(remote.masters)) < 1e-4
+
+
 def test_a_rollback_finds_the_disk_that_has_the_checkpoint(nodes, start_daemon):
     first = start_daemon("--log-level", "off")
     second = start_daemon("--join", first.address)
