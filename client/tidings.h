@@ -14,13 +14,21 @@ class Tidings {
   void Hear(const v1::Pulse& pulse) {
     absl::MutexLock lock(&mutex_);
     is_sent_away_ |= pulse.is_sent_away();
+    is_sent_away_again_ |= pulse.is_sent_away();
     if (team_loss_.empty()) team_loss_ = pulse.team_loss();
   }
 
-  // For a new membership. A team is whole again only if it has come back together.
-  void Reset(bool with_team) {
+  // Before each try to attach again, once the last session has ended.
+  void BeginReturn() {
     absl::MutexLock lock(&mutex_);
-    is_sent_away_ = false;
+    is_sent_away_again_ = false;
+  }
+
+  // Once that try has succeeded. The new membership may have been sent away already. A team is
+  // whole again only if it has come back together.
+  void EndReturn(bool with_team) {
+    absl::MutexLock lock(&mutex_);
+    is_sent_away_ = is_sent_away_again_;
     if (with_team) team_loss_.clear();
   }
 
@@ -37,6 +45,7 @@ class Tidings {
  private:
   mutable absl::Mutex mutex_;
   bool is_sent_away_ ABSL_GUARDED_BY(mutex_) = false;
+  bool is_sent_away_again_ ABSL_GUARDED_BY(mutex_) = false;
   std::string team_loss_ ABSL_GUARDED_BY(mutex_);
 };
 

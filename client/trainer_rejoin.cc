@@ -168,15 +168,17 @@ absl::Status Trainer::Return(bool resumes) {
     if (found.ok()) {
       self.coordinator = *found;
       const v1::Stamp before = self.stamp;
+      self.tidings.BeginReturn();
       if (status = self.AttachAgain(resumes); status.ok()) status = Restore();
+      const bool was_admitted = !SameStamp(before, self.stamp);
+      const bool is_refused =
+          !was_admitted && (absl::IsFailedPrecondition(status) || absl::IsNotFound(status));
       // A rejoin that is cut short has forgotten what was pushed, so no Resume may follow it.
-      self.cannot_resume =
-          resumes ? absl::IsFailedPrecondition(status) || absl::IsNotFound(status) : !status.ok();
+      self.cannot_resume = resumes ? is_refused : !status.ok();
       if (status.ok()) {
-        self.tidings.Reset(/*with_team=*/!resumes);
+        self.tidings.EndReturn(/*with_team=*/!resumes);
         return status;
       }
-      const bool was_admitted = !SameStamp(before, self.stamp);
       // A job that goes back to a checkpoint may have to wait for a daemon with room.
       may_pass = was_admitted ? IsTransient(status) && ++admissions < kMostAdmissions
                               : !absl::IsNotFound(status) &&

@@ -1,6 +1,7 @@
 """Ties a model's tensors to its job, and again whenever the script changes which there are."""
 
 import threading
+from collections.abc import Callable
 
 import torch
 from torch import nn
@@ -44,6 +45,7 @@ class Binding:
         self.splitting = splitting
         self.lock = connection.lock
         self.rejoin_in_step = connection.rejoin  # The stepper has one that tells of a rollback.
+        self.await_returns: Callable[[], None] = lambda: None  # The stepper sets its own.
         self._model = model
         self._optimizer = optimizer
         self._config = config
@@ -76,6 +78,8 @@ class Binding:
         if self.team is not None:
             self.finish_gathering()
             self.team.meet(call)
+        if call != "step":  # That waits just before its seal.
+            self.await_returns()
 
     def finish_gathering(self) -> None:
         """With overlap_step a rank owes its team the last step's weights, before anything else."""

@@ -7,7 +7,7 @@ own loader, a daemon's orderly stop does not lead there: see `Connection`.
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
@@ -22,7 +22,7 @@ from zerod._exclusive import exclusive
 from zerod._logging import log
 from zerod._progress import Progress
 from zerod._rules import Values, hyperparameters, rule_of
-from zerod.errors import BatchLost, ConfigError, RolledBack, Unavailable, ZerodError
+from zerod.errors import BatchLost, ConfigError, RolledBack, TrainerLost, Unavailable, ZerodError
 
 _T = TypeVar("_T")
 _SAT_OUT = (
@@ -69,6 +69,7 @@ class Stepper:
         self._repeated_weight = 0.0  # Of further such backwards, which add to their micro-batch.
         self._limit: float | None = None  # From `measure`, until the step is committed.
         binding.rejoin_in_step = self._rejoin_in_step
+        binding.await_returns = self._await_returns
 
     @property
     def seat(self) -> tuple[int, int]:
@@ -208,6 +209,8 @@ class Stepper:
             self.settle()
             is_lone, trainer = self._binding.fellows is None, self._connection.trainer
             if is_lone and (self._connection.is_adrift or trainer.is_cut_off()):
+                if self._connection.resume():  # It was sent away only just now.
+                    continue
                 if not self._is_in_step:
                     self._catch_up()
                 else:
@@ -284,6 +287,12 @@ class Stepper:
         connection.attendance.await_others(self.progress.steps, connection.count_trainers)
         if connection.resumes != self._resumes:
             connection.count_trainers()  # Some may have come back later, and the commit counts all.
+
+    def _await_returns(self) -> None:
+        """After a restart, a load or a change must not go ahead without the ranks that are late."""
+        connection = self._connection
+        with suppress(TrainerLost):  # The next step raises it.
+            connection.attendance.await_others(self.progress.steps, connection.count_trainers)
 
     def _commit(self) -> StepResult | None:
         with self.resumable():

@@ -139,7 +139,11 @@ const Trainer* Membership::MemberOfPartialTeam() const {
 
 bool Membership::IsStepHeld(absl::Duration lease) const {
   return std::ranges::any_of(members_, [lease](const Trainer* member) {
-    return member->holds_step && member->team_loss.empty() && member->silent < lease;
+    // The script could repeat a write or a load no more than it could a batch.
+    const bool writes = member->state == Trainer::State::kOffering ||
+                        member->state == Trainer::State::kWriting ||
+                        member->state == Trainer::State::kWritten;
+    return (member->holds_step || writes) && member->team_loss.empty() && member->silent < lease;
   });
 }
 

@@ -135,7 +135,7 @@ class Membership {
   bool HasOnlyTeamOf(const Trainer& member) const;
   // One whose teammates are not all members, or null.
   const Trainer* MemberOfPartialTeam() const;
-  // Whether a member that can still seal holds the open attempt.
+  // Whether a member that can still seal holds the open attempt, or is in a write round.
   bool IsStepHeld(absl::Duration lease) const;
   // Whether all members could be sent away now, and would resume with nothing lost.
   bool CanAllResume() const;

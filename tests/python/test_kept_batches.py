@@ -2,7 +2,9 @@
 
 import os
 import signal
+import subprocess
 import time
+from contextlib import suppress
 
 import pytest
 import torch
@@ -11,7 +13,8 @@ import remote
 import zerod
 from models import CALM_ADAMW, calm_adamw
 from oracle import Dot, Language, Oracle, make_config, tokens, train
-from processes import TIMEOUT_S, together
+from processes import TIMEOUT_S, eventually, together
+from test_lost_ranks import save
 
 MOMENTS = ["before", "forward", "first backward", "between", "last backward", "clipped"]
 OFFLOADED = {"offload_param": {"device": "cpu"}}
@@ -162,6 +165,109 @@ def test_a_rank_that_returns_long_after_the_other_is_in_the_same_step(launch, cl
     late.submit(step_with_a_stop, 1)
     run.expect_step()
     run.check()
+
+
+def change(model, what):
+    if what == "load_state_dict":
+        return model.load_state_dict(Language(seed=7).state_dict())
+    return getattr(model, "module", model).register_buffer("added", torch.zeros(3))
+
+
+def change_and_step(state, what, directory):
+    if what == "load_checkpoint":
+        state.engine.load_checkpoint(directory)
+    else:
+        change(state.engine, what)
+    return step_with_a_stop(state, 1)
+
+
+@pytest.mark.parametrize("what", ["load_checkpoint", "load_state_dict", "new buffer"])
+def test_a_load_or_a_change_waits_for_a_rank_that_returns_late(launch, cluster, tmp_path, what):
+    run = Run(launch(2), config_at(2), address=cluster.coordinator.address)
+    early, late = run.trainers
+    if what == "load_checkpoint":
+        early.call(save, tmp_path / "saves")
+        together(run.trainers, step_with_a_stop, 9)
+    else:
+        change(run.oracle.master, what)
+        run.oracle.start["added"] = torch.zeros(3)
+    cluster.stop("a")
+    cluster.start("a")
+    early.call(remote.masters)  # Alone, after a lease.
+    early.submit(change_and_step, what, tmp_path / "saves")
+    with pytest.raises(AssertionError, match="hangs"):
+        early.outcome(timeout_s=1)
+    late.submit(change_and_step, what, tmp_path / "saves")
+    run.expect_step()
+    run.check()
+
+
+def test_a_stop_waits_for_a_load_that_has_begun(launch, cluster, tmp_path):
+    run = Run(launch(2), config_at(2), address=cluster.coordinator.address)
+    early, late = run.trainers
+    early.call(save, tmp_path / "saves")
+    together(run.trainers, step_with_a_stop, 9)
+    early.submit(change_and_step, "load_checkpoint", tmp_path / "saves")
+    cluster.await_job(lambda job: job["waiting_for"])
+    daemon = cluster.daemons.pop("a").process
+    daemon.terminate()
+    with suppress(subprocess.TimeoutExpired):
+        daemon.wait(1)
+    late.submit(change_and_step, "load_checkpoint", tmp_path / "saves")
+    assert daemon.wait(TIMEOUT_S) == 0
+    cluster.start("a")
+    run.expect_step()
+    run.check()
+
+
+def be_sent_away_within_a_call(state, pid):
+    """That is after the trainer has looked whether it must resume."""
+    stepper, trainer = state.engine._stepper, state.engine._connection.trainer
+
+    def settle():
+        del stepper.settle
+        os.kill(pid, signal.SIGTERM)
+        eventually(trainer.is_cut_off)
+
+    stepper.settle = settle
+    stepper.in_job(lambda: None)
+    return micro_step(state, 1, 1)
+
+
+def test_sums_outlast_a_stop_that_comes_within_a_read_or_a_save(launch, cluster):
+    run = Run(launch(1), config_at(1), address=cluster.coordinator.address)
+    together(run.trainers, micro_step, 1, 0)
+    daemon = cluster.daemons.pop("a").process
+    run.trainers[0].submit(be_sent_away_within_a_call, daemon.pid)
+    assert daemon.wait(TIMEOUT_S) == 0
+    cluster.start("a")
+    run.expect_step()
+    run.check()
+
+
+def count_until(state, file):
+    """Each step adds 1 to the weight. Returns how many were taken, and the weight."""
+    steps = 0
+    while not os.path.exists(file):
+        train(state.engine, [{"w": -1}])
+        steps += 1
+    return steps, state.engine.full_state_dict()["w"]
+
+
+def test_stops_that_meet_a_trainer_on_its_way_back(launch, cluster, tmp_path):
+    """As in a rolling restart, where a daemon stops as soon as the one before it is ready."""
+    cluster.start("b")
+    (trainer,) = launch(1)
+    model, config = Dot(w=torch.zeros(2**19)), make_config(optimizer=("SGD", {"lr": 1}), clip=0)
+    trainer.call(remote.start, config, model, address=cluster.coordinator.address)
+    trainer.submit(count_until, tmp_path / "end")
+    for number in range(60):
+        cluster.stop("b")
+        cluster.start("b")
+        time.sleep(number % 20 / 4000)
+    (tmp_path / "end").touch()
+    steps, weight = trainer.result()
+    assert weight.unique().tolist() == [steps]
 
 
 def test_an_elastic_trainer_that_returns_late_catches_up_before_its_forward(launch, cluster):

@@ -72,8 +72,7 @@ class Refresh:
         self._is_open = True
         need = _Need.NOTHING if self.buckets[0].is_fetched_alone else _Need.BUCKETS
         with self._guarded():
-            self._connection.resume()
-            if self._connection.trainer.is_cut_off():
+            if self._connection.trainer.is_cut_off() and not self._connection.resume():
                 need, self._is_complete = _Need.REJOIN, False
             needs = set(map(_Need, self._group.exchange(need.value)))
             self._group.lead_side_stream()
