@@ -4,17 +4,25 @@
 #include "server/shard/shard_file.h"
 
 namespace zerod::server {
+namespace {
 
-bool MovesOn(const v1::DaemonCommand& command) {
+bool PreparesChange(const v1::DaemonCommand& command) {
+  return command.has_measure() || command.has_create_shard() || !command.roster().writers().empty();
+}
+
+}  // namespace
+
+bool MovesOn(const v1::DaemonCommand& command, bool is_journaled) {
+  // Without a journal, trainers may hear of a change that no shard gets. A shard that outlasted the
+  // coordinator would then take the job back without their knowing.
+  if (!is_journaled && PreparesChange(command)) return true;
   return command.has_update() || command.succession().goes_ahead() ||
          ((command.has_roster() || command.has_park()) && !command.is_unchanged());
 }
 
 bool ShardKeeper::Outdates(const v1::DaemonCommand& command) const {
   // A sealed file is sent the command that is pending, so it must not outlast the start of another.
-  const bool prepares_change =
-      command.has_measure() || command.has_create_shard() || !command.roster().writers().empty();
-  return MovesOn(command) || (file_ == File::kSealed && prepares_change);
+  return MovesOn(command, is_journaled()) || (file_ == File::kSealed && PreparesChange(command));
 }
 
 absl::Status ShardKeeper::Execute(const v1::DaemonCommand& command) {

@@ -18,7 +18,7 @@
 namespace zerod::server {
 
 // Whether, after this command, the job can no longer go on from the state that it was parked with.
-bool MovesOn(const v1::DaemonCommand& command);
+bool MovesOn(const v1::DaemonCommand& command, bool is_journaled);
 
 // It has no thread of its own. `Hooks::check` may end a long command.
 class ShardKeeper {

@@ -48,7 +48,7 @@ void ShardWorker::Queue(v1::DaemonCommand command) {
   if (!command.has_snapshot()) last_queued_ = command.stamp();
   is_as_loaded_ = false;
   is_journaled_ |= command.create_shard().is_journaled();
-  is_unchanged_ = !MovesOn(command) && (is_unchanged_ || command.has_park());
+  is_unchanged_ = !MovesOn(command, is_journaled_) && (is_unchanged_ || command.has_park());
   if (command.has_park()) parked_ = command.stamp();
   if (command.has_roster()) parked_.reset();
   if (command.has_roster() || command.has_park()) {

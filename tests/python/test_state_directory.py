@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 
 import zerod
 from deployed import needs_root
-from disk_faults import ERROR, HOLD, READS, SLOW, WRITES
+from disk_faults import ERROR, HOLD, READS, REMOVALS, SLOW, WRITES
 from oracle import Dot, Language, Oracle, assert_same, make_config, tokens, train
 from processes import BIN, TIMEOUT_S, eventually, free_ports, run
 from test_restarts import assert_steps
@@ -144,6 +145,33 @@ def test_a_trainer_in_its_first_step_after_a_restart_outlasts_a_crash(attach, cl
     cluster.kill("b")
     cluster.start("b")
     assert engine.step().outcome == "void"
+    assert_steps(engine, oracle, range(2, 4))
+
+
+def test_a_crash_that_leaves_the_file_takes_back_no_step(attach, start_daemon, disk):
+    listen = fixed_address()
+
+    def start():
+        return start_daemon("--state-dir", disk.path, listen=listen, env=disk.environ())
+
+    def crash_in_the_removal():
+        eventually(disk.struck)
+        daemon.status()  # Whatever has been decided is sent by now.
+        daemon.process.kill()
+        daemon.stop()
+        disk.mend()
+        start()
+
+    daemon = start()
+    oracle = keep(attach, daemon)
+    assert daemon.stop() == 0
+    daemon = start()
+    engine = attach(Language(), job(daemon))
+    disk.arm(HOLD, REMOVALS)
+    with ThreadPoolExecutor() as pool:
+        crash = pool.submit(crash_in_the_removal)
+        assert train(engine, [tokens(9)]).outcome == "void"
+        crash.result()
     assert_steps(engine, oracle, range(2, 4))
 
 

@@ -318,7 +318,8 @@ class Daemon {
       return true;
     }
     if (!command.has_snapshot()) job.last_queued = command.stamp();
-    job.is_unchanged = !server::MovesOn(command) && (job.is_unchanged || command.has_park());
+    job.is_unchanged =
+        !server::MovesOn(command, world_.is_journaled) && (job.is_unchanged || command.has_park());
     if (command.has_park()) job.parked = command.stamp();
     if (command.has_roster()) job.parked.reset();
     job.queue.push_back(std::move(command));
@@ -366,7 +367,7 @@ class Daemon {
   void Execute(Job& job, const v1::DaemonCommand& command) {
     SIM_TRACE(world_, "daemon ", index_, " executes ", command.ShortDebugString());
     if (command.snapshot().has_pin()) job.pinned.insert(command.snapshot().snapshot());
-    if (server::MovesOn(command)) job.saved_at.reset();
+    if (server::MovesOn(command, world_.is_journaled)) job.saved_at.reset();
     if (command.has_create_shard() && !job.shard)
       job.placement = command.create_shard().placement();
     if (command.has_recast()) job.placement = command.recast().placement();
