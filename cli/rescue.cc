@@ -1,5 +1,8 @@
 #include "cli/rescue.h"
 
+#include <algorithm>
+#include <map>
+#include <optional>
 #include <vector>
 
 #include "cli/meter.h"
@@ -42,42 +45,109 @@ absl::StatusOr<PinnedShard> PinShard(const Address& daemon, const Credentials& c
   return shard;
 }
 
-absl::StatusOr<PinnedShard> PinAnyShard(const ReaderOptions& reader,
-                                        const v1::PinShardRequest& request) {
-  ZEROD_ASSIGN_OR_RETURN(const std::vector<Address> daemons, Address::ParseList(reader.address));
-  absl::Status failure = absl::NotFoundError("no daemon has a record of the job");
-  for (const Address& daemon : daemons) {
-    absl::StatusOr<PinnedShard> shard = PinShard(daemon, reader.credentials, request);
-    if (shard.ok()) return shard;
-    if (absl::IsFailedPrecondition(shard.status())) failure = shard.status();
-  }
-  return failure;
-}
+// The shards of one job that could be pinned. They may be in different states, since a daemon that
+// the job has left behind does not know that.
+class PinnedShards {
+ public:
+  PinnedShards(const Credentials& credentials, v1::PinShardRequest request)
+      : credentials_(credentials), request_(std::move(request)) {}
 
-// Pins the job's other shards, in the same state as the first.
-absl::StatusOr<std::vector<PinnedShard>> PinOtherShards(const PinnedShard& first,
-                                                        const v1::Placement& placement,
-                                                        const Credentials& credentials,
-                                                        const v1::PinShardRequest& request) {
-  const v1::RecordSummary& wanted = first.reply.summary();
-  std::vector<PinnedShard> shards;
-  for (const v1::Endpoint& daemon : placement.daemons()) {
-    if (daemon.daemon_id() == first.reply.daemon_id()) continue;
-    ZEROD_ASSIGN_OR_RETURN(const Address address, Address::Parse(daemon.address()));
-    ZEROD_ASSIGN_OR_RETURN(PinnedShard shard, PinShard(address, credentials, request));
-    const v1::RecordSummary& found = shard.reply.summary();
-    if (shard.reply.daemon_id() != daemon.daemon_id() ||
-        found.stamp().job_id() != wanted.stamp().job_id() ||
-        !SameStamp(found.last_change(), wanted.last_change())) {
-      return Refused("daemons ", first.daemon.ToString(), " (step ", wanted.stamp().step(),
-                     ") and ", daemon.address(), " (step ", found.stamp().step(),
-                     ") hold different states of it");
+  // Asks these daemons, and all that the newest record names.
+  absl::Status Gather(const std::vector<Address>& daemons) {
+    absl::Status failure = absl::NotFoundError("no daemon has a record of the job");
+    for (const Address& daemon : daemons) {
+      const absl::Status status = Add(daemon);
+      if (absl::IsFailedPrecondition(status)) failure = status;
     }
-    shard.reply.clear_record();
-    shards.push_back(std::move(shard));
+    if (shards_.empty()) return failure;
+    while (const std::optional<v1::Endpoint> daemon = NextToAsk()) {
+      ZEROD_ASSIGN_OR_RETURN(const Address address, Address::Parse(daemon->address()));
+      const absl::Status status = Add(address);
+      asked_[daemon->daemon_id()] =
+          status.ok() ? Refused("another daemon has the address ", daemon->address()) : status;
+    }
+    for (const PinnedShard& shard : shards_) {
+      if (shard.reply.summary().stamp().job_id() == record().parked().stamp().job_id()) continue;
+      return Refused("daemons ", shards_[newest_].daemon.ToString(), " and ",
+                     shard.daemon.ToString(), " hold different jobs of that name");
+    }
+    return absl::OkStatus();
   }
-  return shards;
-}
+
+  const v1::StoredJob& record() const { return shards_[newest_].reply.record(); }
+
+  // Has each chunk read from its primary, or else from a whole backup.
+  absl::StatusOr<v1::Placement> ChooseCopies() const {
+    const v1::Placement& all = record().parked().placement();
+    v1::Placement chosen;
+    *chosen.mutable_owner() = all.owner();
+    std::map<uint32_t, uint32_t> places;  // in `chosen`, by those in `all`
+    for (const v1::Placement::Run& run : all.runs()) {
+      uint32_t holder = run.daemon();
+      absl::StatusOr<Address> address = AddressOf(all.daemons(static_cast<int>(holder)));
+      const absl::Status why_not_primary = address.status();
+      for (int backup = 0; !address.ok() && backup < run.backups_size(); ++backup) {
+        holder = run.backups(backup);
+        address = AddressOf(all.daemons(static_cast<int>(holder)));
+      }
+      if (!address.ok()) return why_not_primary;
+      const auto [place, is_new] = places.try_emplace(holder, chosen.daemons_size());
+      if (is_new) {
+        v1::Endpoint& daemon = *chosen.add_daemons() = all.daemons(static_cast<int>(holder));
+        daemon.set_address(address->ToString());
+      }
+      v1::Placement::Run& copy = *chosen.add_runs();
+      copy.set_daemon(place->second);
+      copy.set_chunks(run.chunks());
+    }
+    return chosen;
+  }
+
+ private:
+  absl::Status Add(const Address& daemon) {
+    ZEROD_ASSIGN_OR_RETURN(PinnedShard shard, PinShard(daemon, credentials_, request_));
+    if (shards_.empty() || IsBefore(last_change(), shard.reply.summary().last_change())) {
+      newest_ = shards_.size();
+    } else {
+      shard.reply.clear_record();
+    }
+    shards_.push_back(std::move(shard));
+    return absl::OkStatus();
+  }
+
+  const v1::Stamp& last_change() const { return shards_[newest_].reply.summary().last_change(); }
+
+  const PinnedShard* ShardOf(const v1::Endpoint& daemon) const {
+    const auto found = std::ranges::find_if(shards_, [&](const PinnedShard& shard) {
+      return shard.reply.daemon_id() == daemon.daemon_id();
+    });
+    return found == shards_.end() ? nullptr : &*found;
+  }
+
+  std::optional<v1::Endpoint> NextToAsk() const {
+    for (const v1::Endpoint& daemon : record().parked().placement().daemons()) {
+      if (ShardOf(daemon) == nullptr && !asked_.contains(daemon.daemon_id())) return daemon;
+    }
+    return std::nullopt;
+  }
+
+  // Where it answered, if its shard is in the newest state.
+  absl::StatusOr<Address> AddressOf(const v1::Endpoint& daemon) const {
+    const PinnedShard* const shard = ShardOf(daemon);
+    if (shard == nullptr) return Unavailable(asked_.at(daemon.daemon_id()).message());
+    const v1::RecordSummary& found = shard->reply.summary();
+    if (SameStamp(found.last_change(), last_change())) return shard->daemon;
+    return Refused("daemons ", shards_[newest_].daemon.ToString(), " (step ",
+                   record().parked().stamp().step(), ") and ", daemon.address(), " (step ",
+                   found.stamp().step(), ") hold different states of it");
+  }
+
+  const Credentials& credentials_;
+  const v1::PinShardRequest request_;
+  std::vector<PinnedShard> shards_;
+  size_t newest_ = 0;
+  std::map<std::string, absl::Status> asked_;  // by id; the error is for one that has no shard here
+};
 
 v1::Publish PublicationOf(const v1::StoredJob& record, const v1::Save& ask) {
   const v1::StoredJob::Parked& parked = record.parked();
@@ -135,18 +205,17 @@ absl::StatusOr<std::string> SaveFromDaemons(const ReaderOptions& reader,
   const std::string id = RandomId();
   request.set_snapshot(kFirstRescueSnapshot | Hash(id.data(), id.size()));
   request.set_without_frozen(ask.without_frozen());
-  ZEROD_ASSIGN_OR_RETURN(const PinnedShard first, PinAnyShard(reader, request));
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<Address> daemons, Address::ParseList(reader.address));
+  PinnedShards shards(reader.credentials, request);
+  ZEROD_RETURN_IF_ERROR(shards.Gather(daemons));
 
-  const v1::StoredJob::Parked& parked = first.reply.record().parked();
+  const v1::StoredJob::Parked& parked = shards.record().parked();
   ZEROD_RETURN_IF_ERROR(FromProto(parked.damage()));
   if (!TensorSet(parked.unwritten()).Empty()) return Refused("some of its tensors have no values");
-  client::JobMap job{.placement = parked.placement()};
+  client::JobMap job;
   ZEROD_RETURN_IF_ERROR(job.SetSpec(parked.spec()));
-  for (v1::Endpoint& daemon : *job.placement.mutable_daemons()) {
-    if (daemon.daemon_id() == first.reply.daemon_id()) daemon.set_address(first.daemon.ToString());
-  }
-  ZEROD_ASSIGN_OR_RETURN(const std::vector<PinnedShard> others,
-                         PinOtherShards(first, job.placement, reader.credentials, request));
+  ZEROD_RETURN_IF_ERROR(ChunkOwners::Create(job.layout, parked.placement()).status());
+  ZEROD_ASSIGN_OR_RETURN(job.placement, shards.ChooseCopies());
 
   v1::Request header;
   *header.mutable_stamp() = parked.stamp();
@@ -156,8 +225,7 @@ absl::StatusOr<std::string> SaveFromDaemons(const ReaderOptions& reader,
       client::DataPath::Open(job.layout, job.placement,
                              {.transport = reader.transport, .credentials = reader.credentials},
                              header, Deadline(absl::Seconds(reader.timeout_s))));
-  return WriteAndPublish(job, *data, header, PublicationOf(first.reply.record(), ask),
-                         ask.replace());
+  return WriteAndPublish(job, *data, header, PublicationOf(shards.record(), ask), ask.replace());
 }
 
 }  // namespace zerod::cli

@@ -7,6 +7,11 @@
 #include "common/text.h"
 
 namespace zerod::server {
+namespace {
+
+bool IsFromEtcd(const v1::RecordSummary& copy) { return !copy.origin().coordinator().empty(); }
+
+}  // namespace
 
 RecordRecovery::RecordRecovery(std::string cluster, std::vector<DamagedRecord> damaged,
                                std::optional<StoreHistory> history)
@@ -25,10 +30,9 @@ void RecordRecovery::NoteWrite(const std::string& job) {
 }
 
 void RecordRecovery::NoteJob(const std::string& job_id, const v1::RecordSummary* copy) {
-  const bool is_new = known_clusters_.insert(ClusterOf(job_id)).second;
+  known_clusters_.insert(ClusterOf(job_id));
   if (copy == nullptr) return;
   interrupted_.erase(copy->job());
-  if (is_new) inherited_.insert(ClusterOf(job_id));
   has_lost_writes_ |= history_ && !history_->Has(copy->origin());
 }
 
@@ -36,8 +40,7 @@ absl::Status RecordRecovery::CheckShards(const v1::Hello& hello, bool may_inheri
   std::set<std::string> clusters = known_clusters_;
   may_inherit &= !history_ || history_->writes.empty();
   for (const v1::RecordSummary& copy : hello.records()) {
-    const bool is_from_etcd = !copy.origin().coordinator().empty();
-    if ((may_inherit && is_from_etcd) || !CheckRecord(copy.job()).ok()) {
+    if ((may_inherit && IsFromEtcd(copy)) || !CheckRecord(copy.job()).ok()) {
       clusters.insert(ClusterOf(copy.stamp().job_id()));
     }
   }
@@ -72,8 +75,8 @@ bool RecordRecovery::IsMissing(const v1::RecordSummary& copy, bool is_name_in_us
   }
   if (!CheckRecord(copy.job()).ok()) return true;
   if (history_) return !history_->Has(copy.origin());
-  const std::string cluster = ClusterOf(copy.stamp().job_id());
-  return !known_clusters_.contains(cluster) || inherited_.contains(cluster);
+  // A state directory has seen nothing of an etcd's job whose daemons have not joined since.
+  return IsFromEtcd(copy) && ClusterOf(copy.stamp().job_id()) != cluster_;
 }
 
 absl::Status RecordRecovery::CheckRecord(const std::string& job) const {

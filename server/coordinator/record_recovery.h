@@ -60,7 +60,6 @@ class RecordRecovery {
   std::vector<DamagedRecord> damaged_;
   const std::optional<StoreHistory> history_;
   std::set<std::string> known_clusters_;  // its own, and those in which its jobs were created
-  std::set<std::string> inherited_;       // those of them that the store knew nothing of
   std::map<std::string, std::string> interrupted_;  // jobs' ids, by name
   bool has_lost_writes_ = false;
 };

@@ -9,13 +9,12 @@ absl::StatusOr<StoreContents> LocalMetadata::Read() {
   StoreContents contents;
   for (const std::string& file : files) {
     const absl::StatusOr<v1::StoredJob> job = state_.ReadJob(file);
-    if (absl::IsDataLoss(job.status())) {
+    if (!job.ok()) {
       contents.damaged.push_back(
           {[file](const std::string& name) { return StateDirectory::JobFile(name) == file; },
            std::string(job.status().message())});
       continue;
     }
-    ZEROD_RETURN_IF_ERROR(job.status());
     contents.jobs.push_back(jobs_[job->name()] = *job);
   }
   return contents;

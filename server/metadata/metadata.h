@@ -46,8 +46,8 @@ class Metadata {
  public:
   virtual ~Metadata() = default;
 
-  // A damaged record is no error, and stays as it is. One that may be readable later, or by a later
-  // release, is an error.
+  // A record that is damaged, or whose file cannot be read, is no error and stays as it is. One
+  // that another candidate for coordinator may be able to read is an error.
   virtual absl::StatusOr<StoreContents> Read() = 0;
   virtual absl::Status WriteJob(const v1::StoredJob& job) = 0;
   virtual absl::Status RemoveJob(const std::string& name) = 0;

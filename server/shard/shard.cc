@@ -62,7 +62,7 @@ void Shard::Shut() {
 
 void Shard::ReleaseSnapshots() {
   saver_.GiveUp();
-  snapshots_.ReleaseAll();
+  snapshots_.ReleaseCoordinated();
 }
 
 bool Shard::Outlived(const v1::Request& open) {

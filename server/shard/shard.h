@@ -85,7 +85,7 @@ class Shard {
   // For carrying its values in or out, while it serves nobody.
   Store& store() const { return *store_; }
 
-  // From any thread.
+  // Those of a coordinator. From any thread.
   void ReleaseSnapshots();
   // For a snapshot that no coordinator knows of. Only while nothing changes the state.
   absl::Status Pin(uint64_t id, const v1::Pin& pin) { return snapshots_.Pin(id, pin); }

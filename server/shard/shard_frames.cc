@@ -129,7 +129,8 @@ absl::StatusOr<size_t> Shard::Serve(const v1::Request& request, std::span<std::b
 }
 
 absl::Status Shard::CheckRole(const v1::Request& request, const Chunk& chunk) {
-  if (request.has_write() || chunk.is_primary() != request.has_forward()) return absl::OkStatus();
+  const bool suits_any_copy = request.has_write() || request.snapshot() >= kFirstRescueSnapshot;
+  if (suits_any_copy || chunk.is_primary() != request.has_forward()) return absl::OkStatus();
   return Fail(absl::StatusCode::kAborted, "this daemon is ", chunk.is_primary() ? "" : "not ",
               "the primary of chunk ", chunk.index(), " of '", chunk.tensor().name(), "'");
 }

@@ -4,6 +4,7 @@
 
 #include "absl/time/clock.h"
 #include "common/deadline.h"
+#include "common/protocol.h"
 #include "common/status.h"
 
 namespace zerod::server {
@@ -50,7 +51,7 @@ absl::Status Snapshots::Pin(uint64_t id, const v1::Pin& pin) {
   }
   snapshot.blocks.resize(blocks);
   for (const Chunk& chunk : store_.chunks()) {
-    if (!chunk.is_primary()) continue;
+    if (!chunk.is_primary() && id < kFirstRescueSnapshot) continue;
     const auto [first, end] = ArraysOf(store_.layout(), chunk.tensor(), pin.contents());
     for (ArrayId array = first; array < end; ++array) {
       Version& version = snapshot.blocks[BlockOf(chunk, array)];
@@ -72,9 +73,9 @@ void Snapshots::Release(uint64_t id) {
   changed_.SignalAll();
 }
 
-void Snapshots::ReleaseAll() {
+void Snapshots::ReleaseCoordinated() {
   absl::MutexLock lock(&mutex_);
-  snapshots_.clear();
+  snapshots_.erase(snapshots_.begin(), snapshots_.lower_bound(kFirstRescueSnapshot));
   changed_.SignalAll();
 }
 

@@ -29,10 +29,11 @@ class Snapshots {
 
   Snapshots(Store& store, MemoryBudget& budget, OnAbandoned on_abandoned);
 
-  // Only while nothing changes the state.
+  // Only while nothing changes the state. A rescue's snapshot holds the backups' chunks too.
   absl::Status Pin(uint64_t id, const v1::Pin& pin);
   void Release(uint64_t id);
-  void ReleaseAll();
+  // A rescue's snapshot stays: it ends with its own stream.
+  void ReleaseCoordinated();
   // Releases all, now and from now on.
   void Shut();
   bool Has(uint64_t id);

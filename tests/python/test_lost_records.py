@@ -4,15 +4,17 @@ or gone."""
 import errno
 import json
 import shutil
+import signal
+import subprocess
 
 import pytest
 import torch
 
 import zerod
-from disk_faults import ERRORS
+from disk_faults import ERRORS, HOLD
 from oracle import DECAY, Dot, make_config, train
 from plain_rules import Lamb
-from processes import Daemon, eventually, free_ports
+from processes import BIN, TIMEOUT_S, Daemon, eventually, free_ports
 
 SGD = "SGD", {"lr": 0.1, "momentum": 0.9}
 
@@ -43,8 +45,9 @@ class Run:
             if used[index] or index == 0
         }
 
-    def start(self, **settings):
+    def start(self, device="cpu", **settings):
         config = make_config(optimizer=self._optimizer, clip=0, scheduler=DECAY, zerod=settings)
+        config["zero_optimization"]["offload_optimizer"] = {"device": device}
         return self._attach(self._model(), config)
 
     def train_to(self, step):
@@ -145,6 +148,43 @@ def test_a_save_without_etcd_names_the_daemon_that_it_lacks(attach, electing, tm
     assert not (tmp_path / "saves").exists()
 
 
+@pytest.mark.parametrize("absence", ["killed", "left behind"])
+def test_a_save_without_etcd_takes_a_daemons_chunks_from_their_other_copies(
+    attach, electing, tmp_path, absence
+):
+    run = Run(attach, electing.address, size=900_000, replicas=2)
+    run.train_to(2)
+    if absence == "left behind":
+        electing.freeze("a")
+    run.train_to(4)
+    run.engine.close()
+    lose_etcd(electing)
+    electing.kill("a") if absence == "killed" else electing.signal("a", signal.SIGCONT)
+    first = electing.daemons.get("a", electing.daemons["c"])
+    result = first.zeroctl("checkpoint", "j", tmp_path / "saves")
+    assert result.stdout == f"saved {tmp_path}/saves/global_step4\n", result.stderr
+    run.resume_elsewhere(tmp_path / "saves")
+
+
+def test_a_save_without_etcd_outlasts_the_coordinators_stepping_down(
+    attach, start_etcd, start_daemon, disk
+):
+    etcd = start_etcd("--quota-backend-bytes=100000").await_ready()
+    daemon = start_daemon("--etcd", etcd.url, "--lease", "2s")
+    run = Run(attach, daemon.address, size=2, step_timeout_s=2)
+    with pytest.raises(zerod.StepTimeout):
+        run.train_to(2000)
+    disk.arm(HOLD)
+    command = BIN / "zeroctl", "--address", daemon.address, "checkpoint", "j", disk.path / "saves"
+    with subprocess.Popen(command, env=disk.environ(io_uring=False)) as save:
+        eventually(disk.struck)
+        etcd.kill()
+        eventually(lambda: json.loads(daemon.zeroctl("status", "--json").stdout)["is_partial"])
+        disk.mend()
+        assert save.wait(TIMEOUT_S) == 0
+    run.resume_elsewhere(disk.path / "saves")
+
+
 def test_a_job_is_saved_while_etcd_is_full(attach, start_etcd, start_daemon, tmp_path):
     etcd = start_etcd("--quota-backend-bytes=100000").await_ready()
     daemon = start_daemon("--etcd", etcd.url)
@@ -170,6 +210,27 @@ def test_daemons_can_be_started_again_without_their_etcd(attach, electing, start
     run.engine.close()
 
 
+def test_a_job_without_its_etcd_waits_for_its_daemon_through_the_coordinators_restart(
+    attach, start_etcd, start_daemon, tmp_path
+):
+    etcd = start_etcd().await_ready()
+    daemons = [start_daemon("--etcd", etcd.url, "--state-dir", tmp_path / "a")]
+    Run(attach, daemons[0].address, job="on a", size=2).engine.close()
+    only_b = "--state-dir", tmp_path / "b", "--nvme-dir", tmp_path / "nvme"
+    daemons.append(start_daemon("--etcd", etcd.url, *only_b))
+    run = Run(attach, daemons[0].address, size=2, device="nvme")
+    run.train_to(2)
+    run.engine.close()
+    assert [daemon.stop() for daemon in daemons] == [0, 0]
+    etcd.kill()
+    assert start_daemon("--state-dir", tmp_path / "a").stop() == 0
+    first = start_daemon("--state-dir", tmp_path / "a")
+    start_daemon(*only_b, "--join", first.address)
+    run.engine = run.start(address=first.address, job="j", device="nvme")
+    run.train_to(3)
+    run.engine.close()
+
+
 def test_a_steps_record_is_small_for_many_tensors_and_outlasts_the_coordinator(attach, electing):
     """LAMB's decision has a number for each tensor, and their update counts all differ."""
     lamb = "Lamb", {"lr": 0.01}
@@ -187,20 +248,26 @@ def test_a_steps_record_is_small_for_many_tensors_and_outlasts_the_coordinator(a
     run.engine.close()
 
 
-def damage(file):
+def damage(file, at=None):
     values = bytearray(file.read_bytes())
-    values[len(values) // 2] ^= 1
+    values[at or len(values) // 2] ^= 1
     file.write_bytes(values)
 
 
-def test_a_damaged_record_is_mended_from_the_shards_copy(attach, cluster, tmp_path):
-    run = Run(attach, cluster.coordinator.address)
+@pytest.mark.parametrize("fault", ["values", "version", "unreadable"])
+def test_a_damaged_record_is_mended_from_the_shards_copy(attach, start_daemon, disk, fault):
+    daemon = start_daemon("--state-dir", disk.path, listen=f"127.0.0.1:{free_ports(1)[0]}")
+    run = Run(attach, daemon.address)
     run.train_to(3)
-    cluster.stop("a")
-    damage(*(tmp_path / "a").glob("*.job"))
-    cluster.start("a")
+    assert daemon.stop() == 0
+    (file,) = disk.path.glob("*.job")
+    if fault == "unreadable":
+        disk.make_unreadable(file)
+    else:
+        damage(file, at=len("zerod-state\n") + 1 if fault == "version" else None)
+    daemon = start_daemon("--state-dir", disk.path, listen=daemon.address, env=disk.environ())
     run.train_to(5)
-    assert cluster.coordinator.status()["record_faults"] == []
+    assert daemon.status()["record_faults"] == []
     run.engine.close()
 
 
