@@ -214,7 +214,7 @@ class Job {
   std::vector<Trainer*> AdmitJoiners();
   // Into the open attempt. Returns whether there were any.
   bool AdmitResuming();
-  // Those that would resume at another step.
+  // Those that would resume at another step, or that have missed a write.
   void RefuseResuming(uint64_t step);
   void Welcome(const std::vector<Trainer*>& admitted);
   v1::Admitted Admission(const Trainer& member) const;

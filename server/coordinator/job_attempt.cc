@@ -323,8 +323,9 @@ bool Job::AdmitResuming() {
 
 void Job::RefuseResuming(uint64_t step) {
   for (const Trainer* joiner : std::vector(membership_.joiners())) {
-    if (joiner->resumes_at.value_or(step) == step) continue;
-    outbox_.ended.emplace_back(joiner->peer, Refused("job '", name(), "' is at another step"));
+    const std::optional<v1::Stamp>& left_at = joiner->resumes_at;
+    if (!left_at || (left_at->step() == step && left_at->term() >= record_.written_term)) continue;
+    outbox_.ended.emplace_back(joiner->peer, Refused("job '", name(), "' has other weights now"));
     membership_.Erase(joiner->peer);
   }
 }

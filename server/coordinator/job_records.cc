@@ -44,6 +44,7 @@ absl::StatusOr<std::unique_ptr<Job>> Job::Restore(const v1::StoredJob& stored, L
                   .last_step = parked.last_step(),
                   .description = parked.spec().description(),
                   .damage = FromProto(parked.damage()),
+                  .written_term = parked.written_term(),
                   .is_abridged = parked.is_abridged()};
   job->membership_ = Membership(parked.last_member_id());
   job->has_weights_ = true;
@@ -119,6 +120,7 @@ v1::StoredJob::Parked Job::ParkedRecord(bool with_setup) const {
   if (last_forced_.kind_case() != v1::ForcedTransport::KIND_NOT_SET) {
     *parked.mutable_forced_transport() = last_forced_;
   }
+  parked.set_written_term(record_.written_term);
   parked.set_is_abridged(record_.is_abridged);
   parked.set_last_member_id(membership_.last_member_id());
   parked.set_is_journaled(setup_.is_journaled);

@@ -111,6 +111,7 @@ struct JobRecord {
   // Copies were found to differ. Any may be the wrong one, so until a checkpoint is loaded the job
   // takes no step, is not saved, and gives up no copy of its own accord.
   absl::Status damage;
+  uint64_t written_term = 0;  // as in StoredJob.Parked
   v1::Lineage lineage;
   bool has_loaded = false;  // a checkpoint, or a part of one
   // As in StoredJob.Parked. Such a job takes no shard back: it only stands in for the one that a

@@ -137,6 +137,7 @@ void Job::GrantOrFinishWrite() {
 }
 
 void Job::FinishWrite() {
+  record_.written_term = record_.stamp.term();
   if (!has_weights_) Forgive();  // nobody can have pushed yet
   if (loaded_ && !loaded_->path().empty()) TakeLoaded();
   has_weights_ |= !loaded_ || !loaded_->path().empty();

@@ -67,7 +67,7 @@ absl::Status Membership::Arrive(PeerId peer, const v1::Attach& attach) {
                          .forced_transport = attach.forced_transport(),
                          .least_released_elements = attach.gpu_limits().least_released_elements()};
   joiners_.push_back(&trainer);
-  if (attach.has_resumes()) trainer.resumes_at = attach.resumes().step();
+  if (attach.has_resumes()) trainer.resumes_at = attach.resumes();
   if (JoinsWithTeam(trainer)) ++team_arrivals_[trainer.team];
   return absl::OkStatus();
 }

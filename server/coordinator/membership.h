@@ -61,9 +61,9 @@ struct Trainer {
   bool always_resumes = false;
   // The job has moved without it. It is a member only so that the job lives until it resumes.
   bool is_displaced = false;
-  bool returns = false;                // it was a member before
-  bool must_follow = false;            // as in Admitted
-  std::optional<uint64_t> resumes_at;  // the step, for a joiner with Attach.resumes
+  bool returns = false;                 // it was a member before
+  bool must_follow = false;             // as in Admitted
+  std::optional<v1::Stamp> resumes_at;  // for a joiner with Attach.resumes
   uint32_t quorum = 1;
   absl::Duration timeout;
   std::optional<v1::PeriodicSave> periodic_save;  // that has yet to replace the job's

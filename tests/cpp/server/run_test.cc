@@ -64,5 +64,27 @@ TEST_F(LostRunTest, AJoinerThatCannotBeComparedFollows) {
   EXPECT_TRUE(Next(Come("batch 8", true)).admitted().must_follow());
 }
 
+using ResumeTest = ClusterFixture;
+
+TEST_F(ResumeTest, ATrainerThatHasMissedAWriteCannotResume) {
+  const PeerId stayer = Attach(AttachOf(0, 1));
+  const std::string run = Next(stayer).admitted().run();
+  const auto write = [&] {
+    Offer(stayer, {0, 1, 2});
+    EndWrite(stayer);
+    return peers_[stayer].stamp;
+  };
+  const auto resume = [&](const v1::Stamp& stamp) {
+    v1::Attach attach = AttachOf(1, 1);
+    attach.set_run(run);
+    *attach.mutable_resumes() = stamp;
+    return Attach(attach);
+  };
+  const v1::Stamp before = write();
+  const v1::Stamp after = write();
+  EXPECT_FAILS(End(resume(before)), kFailedPrecondition, "has other weights now");
+  EXPECT_TRUE(Next(resume(after)).has_admitted());
+}
+
 }  // namespace
 }  // namespace zerod::test
