@@ -85,7 +85,7 @@ def bench_metadata(directory: Path) -> None:
         f"{sizes['shards']} daemons. An etcd with default limits took it, and gave it back."
     )
     for what in ("creation", "step"):
-        print(f"  {what}: {sizes[f'{what}_bytes'] / 1024:,.0f} KiB, {sizes[f'{what}_s']:.3f} s")
+        print(f"  {what}: {sizes[f'{what}_bytes']:,} bytes, {sizes[f'{what}_s']:.3f} s")
 
 
 if __name__ == "__main__":

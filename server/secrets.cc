@@ -15,7 +15,7 @@ absl::StatusOr<Tokens> ReadTokens(const std::string& path) {
 }  // namespace
 
 absl::StatusOr<Secrets> Secrets::Read(const CredentialFiles& own, CredentialFiles etcd) {
-  etcd.daemon_user = kAnyUser;  // etcd runs as a user of its own.
+  etcd.daemon_user = std::string(kAnyUser);  // etcd runs as a user of its own.
   Secrets secrets;
   ZEROD_ASSIGN_OR_RETURN(secrets.own_, RenewableCredentials::Read(own));
   auto for_etcd = RenewableCredentials::Read(std::move(etcd));
