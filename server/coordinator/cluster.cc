@@ -103,8 +103,8 @@ absl::Status Cluster::Attach(PeerId peer, const v1::Attach& attach) {
     const absl::Status record = recovery_.CheckRecord(attach.job());
     const bool is_unknown = attach.has_resumes() || (returns && lost == lost_.end());
     // A daemon may yet bring a record that the store lacks.
-    const bool may_learn =
-        age_ < leases_.lease && (!record.ok() || (returns && lost == lost_.end() && options_.history));
+    const bool may_learn = age_ < leases_.lease &&
+                           (!record.ok() || (returns && lost == lost_.end() && options_.history));
     if (may_learn || (AwaitsDaemons() && !is_unknown)) {
       return absl::AlreadyExistsError("the coordinator's daemons are still joining");
     }
