@@ -31,7 +31,9 @@ class DataPathTest : public testing::Test {
       EXPECT_OK(lane.SetUpSlots(kFrameBytes, kLanePatience));
     }));
     v1::Placement placement;
-    placement.add_daemons()->set_shm_address(address.ToString());
+    v1::Endpoint& daemon = *placement.add_daemons();
+    daemon.set_address(address.ToString());
+    daemon.set_shm_address(address.ToString());
     placement.add_runs()->set_chunks(layout_.chunks());
     const Deadline deadline(kLanePatience, [this] {
       return interrupted_ && interrupted_() ? absl::CancelledError("interrupted")
