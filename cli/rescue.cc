@@ -85,7 +85,7 @@ class PinnedShards {
     for (const v1::Placement::Run& run : all.runs()) {
       uint32_t holder = run.daemon();
       absl::StatusOr<Address> address = AddressOf(all.daemons(static_cast<int>(holder)));
-      const absl::Status why_not_primary = address.status();
+      absl::Status why_not_primary = address.status();
       for (int backup = 0; !address.ok() && backup < run.backups_size(); ++backup) {
         holder = run.backups(backup);
         address = AddressOf(all.daemons(static_cast<int>(holder)));

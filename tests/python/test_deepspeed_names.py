@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import mmap
 import os
 import re
 
@@ -66,7 +67,8 @@ def test_the_accelerator_of_a_cpu():
         accelerator.device_name(0)
     )
     before = accelerator.memory_allocated()
-    values = torch.ones(1 << 24)
+    # In a mapping of its own, since malloc may hand out freed memory that is still resident.
+    values = torch.frombuffer(mmap.mmap(-1, 1 << 26), dtype=torch.float32).fill_(1)
     assert accelerator.memory_allocated() >= before + values.nbytes * 0.9
     assert accelerator.total_memory() > accelerator.max_memory_allocated() >= values.nbytes
 
