@@ -12,6 +12,7 @@ import torch
 import disk_faults
 import zerod
 from checkpoint_files import flip_a_bit, manifest_of, names_in, read_slot, rewrite_manifest
+from elastic import Cluster
 from oracle import Dot, make_config, train
 from processes import BIN, eventually, run
 
@@ -235,6 +236,29 @@ def test_a_runs_next_save_removes_what_an_interrupted_one_left(start_daemon, dis
     assert names_in(disk.path) == ["global_step2", "latest", "next"]
     for engine in engines.values():
         engine.close()
+
+
+@pytest.mark.parametrize("victim", "ab", ids=["the coordinator", "another daemon"])
+def test_the_next_job_removes_what_the_first_save_of_a_lost_one_left(request, disk, victim):
+    cluster = Cluster(disk.path.with_name("cluster"))  # It may not write the disk, so zeroctl does.
+    request.addfinalizer(cluster.close)
+    for name in "ab":
+        cluster.start(name)
+    settings = {"address": cluster.coordinator.address, "job": "j"}
+    lost = counter(**settings)
+    count(lost)
+    disk.arm(disk_faults.KILL, disk_faults.WRITES, after=2)
+    command = ["--address", settings["address"], "checkpoint", "j", disk.path]
+    assert run(BIN / "zeroctl", *command, env=disk.environ()).returncode < 0
+    assert names_in(disk.path) == ["global_step1"]
+    cluster.kill(victim)
+    cluster.start(victim)
+    eventually(lambda: not cluster.coordinator.status()["jobs"])
+    lost.close()
+    engine = counter(**settings)
+    engine.save_checkpoint(disk.path, "next")
+    assert names_in(disk.path) == ["latest", "next"]
+    engine.close()
 
 
 def block(directory, step):

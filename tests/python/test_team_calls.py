@@ -55,7 +55,7 @@ class Hardware:
     device, usable = META, True
 
     def __init__(self, rank, tensors):
-        self.uuid = str(rank)
+        self.uuid, self.lock = str(rank), threading.RLock()
         self.accelerator = self.trainer = self.transfers = self.team_loss = self
         self.operations, self.moved = Counter(), Counter()
         self.log = []
