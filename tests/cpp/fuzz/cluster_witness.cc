@@ -161,10 +161,17 @@ void Witness::SeeCreation(const v1::Stamp& stamp, const v1::CreateShard& create,
 
 void Witness::SeeMessage(PeerId trainer, const v1::CoordinatorMessage& message) {
   CheckDelivery(trainer, ClusterInput::ROLE_TRAINER, message, message.stamp());
+  const uint64_t attempt = message.stamp().attempt();
+  const bool keeps_attempt =
+      message.has_stamp() && std::exchange(attempt_of_[trainer], attempt) == attempt;
   if (message.has_decision()) {
     const std::tuple told{message.decision().outcome(), message.decision().step()};
     auto& decisions = jobs_.at(message.stamp().job_id()).decisions;
-    Require(decisions.try_emplace(message.stamp().attempt(), told).first->second == told,
+    // A decision carries the next stamp. Only a broken team hears one before the attempt ends.
+    const uint64_t next_attempt = attempt + (keeps_attempt ? 1 : 0);
+    Require(!keeps_attempt || message.decision().outcome() == v1::OUTCOME_VOID,
+            "an attempt counts, but does not end");
+    Require(decisions.try_emplace(next_attempt, told).first->second == told,
             "an attempt is decided in two ways");
     Reach("an attempt ends " + v1::Outcome_Name(message.decision().outcome()));
   }

@@ -49,7 +49,8 @@ class Witness {
 
   std::map<server::PeerId, Stream> streams_;
   std::map<std::string, std::string> owner_by_name_;
-  std::map<std::string, Job> jobs_;  // by id
+  std::map<server::PeerId, uint64_t> attempt_of_;  // as each trainer last heard it
+  std::map<std::string, Job> jobs_;                // by id
   std::map<std::pair<server::PeerId, std::string>, v1::Stamp> shard_stamps_;
 };
 
