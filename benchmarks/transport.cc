@@ -27,14 +27,14 @@ constexpr int kRounds = 15;
 constexpr absl::Duration kTimeout = absl::Seconds(30);
 
 absl::Status Answer(Lane& lane) {
-  ZEROD_RETURN_IF_ERROR(lane.SetUpSlots(kFrameBytes, kTimeout));
+  ZEROD_RETURN_IF_ERROR(lane.SetUpBuffers(kFrameBytes, kTimeout));
   v1::Request request;
   for (uint64_t served = 0;; ++served) {
     Deadline deadline(kTimeout);
-    const std::span<std::byte> slot = lane.Slot(served);
-    ZEROD_RETURN_IF_ERROR(lane.Receive(request, slot, deadline).status());
+    const std::span<std::byte> buffer = lane.Buffer(served);
+    ZEROD_RETURN_IF_ERROR(lane.Receive(request, buffer, deadline).status());
     ZEROD_RETURN_IF_ERROR(
-        lane.Send(v1::Reply(), slot.first(request.has_fetch() ? slot.size() : 0)));
+        lane.Send(v1::Reply(), buffer.first(request.has_fetch() ? buffer.size() : 0)));
   }
 }
 
@@ -43,11 +43,12 @@ absl::Status OverLane(Lane& lane, bool fetches) {
   fetches ? void(request.mutable_fetch()) : void(request.mutable_push());
   v1::Reply reply;
   for (size_t sent = 0, answered = 0; answered < kFrames; ++answered) {
-    for (; sent < std::min(answered + kLaneSlots, kFrames); ++sent) {
-      ZEROD_RETURN_IF_ERROR(lane.Send(request, lane.Slot(sent).first(fetches ? 0 : kFrameBytes)));
+    for (; sent < std::min(answered + kLaneBuffers, kFrames); ++sent) {
+      ZEROD_RETURN_IF_ERROR(lane.Send(request, lane.Buffer(sent).first(fetches ? 0 : kFrameBytes)));
     }
     Deadline deadline(kTimeout);
-    ZEROD_ASSIGN_OR_RETURN(const size_t bytes, lane.Receive(reply, lane.Slot(answered), deadline));
+    ZEROD_ASSIGN_OR_RETURN(const size_t bytes,
+                           lane.Receive(reply, lane.Buffer(answered), deadline));
     if (bytes != (fetches ? kFrameBytes : 0)) return absl::DataLossError("a frame is short");
   }
   return absl::OkStatus();
@@ -67,25 +68,26 @@ absl::StatusOr<std::pair<Descriptor, Descriptor>> ConnectedSockets() {
 }
 
 absl::Status OverTcp(int from, int to, std::span<std::byte> buffers) {
-  const auto move = [&](size_t first_slot, const auto& call) {
+  const auto move = [&](size_t first_buffer, const auto& call) {
     for (size_t frame = 0; frame < kFrames; ++frame) {
-      std::byte* const slot = &buffers[(first_slot + frame % kLaneSlots) * kFrameBytes];
-      if (call(slot) != static_cast<ssize_t>(kFrameBytes)) return false;
+      std::byte* const buffer = &buffers[(first_buffer + frame % kLaneBuffers) * kFrameBytes];
+      if (call(buffer) != static_cast<ssize_t>(kFrameBytes)) return false;
     }
     return true;
   };
   auto sent = std::async(std::launch::async, [&] {
-    return move(0, [&](std::byte* slot) { return send(from, slot, kFrameBytes, MSG_NOSIGNAL); });
+    return move(0,
+                [&](std::byte* buffer) { return send(from, buffer, kFrameBytes, MSG_NOSIGNAL); });
   });
-  const bool received =
-      move(kLaneSlots, [&](std::byte* slot) { return recv(to, slot, kFrameBytes, MSG_WAITALL); });
+  const bool received = move(
+      kLaneBuffers, [&](std::byte* buffer) { return recv(to, buffer, kFrameBytes, MSG_WAITALL); });
   if (!received) shutdown(from, SHUT_RDWR);
   return sent.get() && received ? absl::OkStatus() : Unavailable("the TCP connection broke");
 }
 
 absl::Status Compare(Lane& lane) {
-  ZEROD_RETURN_IF_ERROR(lane.SetUpSlots(kFrameBytes, kTimeout));
-  std::ranges::fill(lane.slots(), std::byte{1});
+  ZEROD_RETURN_IF_ERROR(lane.SetUpBuffers(kFrameBytes, kTimeout));
+  std::ranges::fill(lane.buffers(), std::byte{1});
   ZEROD_ASSIGN_OR_RETURN(const auto sockets, ConnectedSockets());
   ZEROD_ASSIGN_OR_RETURN(const Mapping buffers, Mapping::Private(2 * kLaneBytes));
   std::ranges::fill(buffers.bytes(), std::byte{1});

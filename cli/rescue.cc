@@ -82,12 +82,12 @@ class PinnedShards {
     v1::Placement chosen;
     *chosen.mutable_owner() = all.owner();
     std::map<uint32_t, uint32_t> places;  // in `chosen`, by those in `all`
-    for (const v1::Placement::Run& run : all.runs()) {
-      uint32_t holder = run.daemon();
+    for (const v1::Placement::Range& range : all.ranges()) {
+      uint32_t holder = range.daemon();
       absl::StatusOr<Address> address = AddressOf(all.daemons(static_cast<int>(holder)));
       absl::Status why_not_primary = address.status();
-      for (int backup = 0; !address.ok() && backup < run.backups_size(); ++backup) {
-        holder = run.backups(backup);
+      for (int backup = 0; !address.ok() && backup < range.backups_size(); ++backup) {
+        holder = range.backups(backup);
         address = AddressOf(all.daemons(static_cast<int>(holder)));
       }
       if (!address.ok()) return why_not_primary;
@@ -96,9 +96,9 @@ class PinnedShards {
         v1::Endpoint& daemon = *chosen.add_daemons() = all.daemons(static_cast<int>(holder));
         daemon.set_address(address->ToString());
       }
-      v1::Placement::Run& copy = *chosen.add_runs();
+      v1::Placement::Range& copy = *chosen.add_ranges();
       copy.set_daemon(place->second);
-      copy.set_chunks(run.chunks());
+      copy.set_chunks(range.chunks());
     }
     return chosen;
   }

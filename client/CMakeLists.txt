@@ -1,6 +1,6 @@
 # The Python module, zeroctl and the tests link these objects themselves.
 add_library(zerod_client_objects OBJECT
-  background.cc cast.cc channel.cc convert.cc cuda_device.cc data_path.cc device_slots.cc
+  background.cc cast.cc channel.cc convert.cc cuda_device.cc data_path.cc device_buffers.cc
   fingerprints.cc loader.cc parts.cc reading.cc route.cc save.cc session.cc snapshot.cc trainer.cc
   trainer_impl.cc trainer_rejoin.cc job_writer.cc)
 target_include_directories(zerod_client_objects PUBLIC include)

@@ -13,25 +13,26 @@ size_t HeaderBytes(const Part& part) {
 
 }  // namespace
 
-std::span<std::byte> Channel::Slot(uint64_t request, bool on_device) const {
-  return on_device ? route_.device_slots()->Slot(request) : route_.lane().Slot(request);
+std::span<std::byte> Channel::Buffer(uint64_t request, bool on_device) const {
+  return on_device ? route_.device_buffers()->Buffer(request) : route_.lane().Buffer(request);
 }
 
 absl::Status Channel::BeginFrame(const v1::Request& header, const Part& part) {
-  // An NCCL transfer needs the lane to itself, and there is one slot for them.
+  // An NCCL transfer needs the lane to itself, and there is one buffer for them.
   if (route_.transport() == Transport::kNccl && (part.on_device || last_was_over_nccl_)) {
     ZEROD_RETURN_IF_ERROR(Drain());
   }
   Frame& frame = FrameOf(filled_);
-  while (filled_ - answered_ >= kLaneSlots) ZEROD_RETURN_IF_ERROR(AwaitOldest());
-  // A fetch's copies out of this slot may be running. Those out of the next one queue behind them.
+  while (filled_ - answered_ >= kLaneBuffers) ZEROD_RETURN_IF_ERROR(AwaitOldest());
+  // A fetch's copies out of this buffer may be running. Those out of the next one queue behind
+  // them.
   if (frame.copying && answered_ < sent_ && !FrameOf(filled_ + 1).copying) {
     ZEROD_RETURN_IF_ERROR(AwaitOldest());
   }
   ZEROD_RETURN_IF_ERROR(AwaitCopies(frame));
   if (part.on_device) ZEROD_RETURN_IF_ERROR(route_.Connect(/*to_daemon=*/!header.has_fetch()));
   frame.request = header;
-  frame.request.set_on_device(part.on_device && route_.device_slots() != nullptr);
+  frame.request.set_on_device(part.on_device && route_.device_buffers() != nullptr);
   frame.payload_bytes = header_bytes_ = 0;
   last_was_over_nccl_ = frame.request.on_device() && route_.transport() == Transport::kNccl;
   is_filling_ = true;
@@ -41,9 +42,9 @@ absl::Status Channel::BeginFrame(const v1::Request& header, const Part& part) {
 absl::Status Channel::Add(const v1::Request& header, const Part& part) {
   if (const Frame& open = FrameOf(filled_);
       is_filling_ &&
-      (open.request.on_device() != (part.on_device && route_.device_slots() != nullptr) ||
+      (open.request.on_device() != (part.on_device && route_.device_buffers() != nullptr) ||
        AlignUp(open.payload_bytes, kPieceAlignmentBytes) + part.size_bytes >
-           Slot(filled_, open.request.on_device()).size() ||
+           Buffer(filled_, open.request.on_device()).size() ||
        header_bytes_ + HeaderBytes(part) > kFrameHeaderBytes / 2)) {
     ZEROD_RETURN_IF_ERROR(EndFrame());
   }
@@ -54,19 +55,19 @@ absl::Status Channel::Add(const v1::Request& header, const Part& part) {
   piece.set_chunk(part.chunk);
   piece.set_dtype(static_cast<v1::DType>(part.dtype));
   if (!part.whole_chunk) *piece.mutable_box() = ToProto(*part.region);
-  const std::span<std::byte> slot = Slot(filled_, frame.request.on_device());
+  const std::span<std::byte> buffer = Buffer(filled_, frame.request.on_device());
   const size_t offset = AlignUp(frame.payload_bytes, kPieceAlignmentBytes);
   if (header.has_fetch()) {
     frame.expected.emplace_back(part, offset);
   } else if (part.on_device) {
-    QueueCopies(part, slot.data() + offset, Device::Direction::kToHost);
+    QueueCopies(part, buffer.data() + offset, Device::Direction::kToHost);
   } else {
-    part.CopyOut(slot.data() + offset);
+    part.CopyOut(buffer.data() + offset);
   }
   frame.payload_bytes = offset + part.size_bytes;
   header_bytes_ += HeaderBytes(part);
   // A frame this full goes at once, while its values are still in the cache.
-  return frame.payload_bytes > slot.size() - kFrameBytes / 2 ? EndFrame() : absl::OkStatus();
+  return frame.payload_bytes > buffer.size() - kFrameBytes / 2 ? EndFrame() : absl::OkStatus();
 }
 
 absl::Status Channel::EndFrame() {
@@ -76,11 +77,11 @@ absl::Status Channel::EndFrame() {
   return SendAllBut(frame.copying ? 1 : 0);
 }
 
-void Channel::QueueCopies(const Part& part, std::byte* in_slot, Device::Direction direction) {
+void Channel::QueueCopies(const Part& part, std::byte* in_buffer, Device::Direction direction) {
   part.ForEachStretch([&](std::byte* in_view, size_t offset, size_t bytes) {
     const Device::Copy copy = direction == Device::Direction::kToHost
-                                  ? Device::Copy{in_slot + offset, in_view, bytes}
-                                  : Device::Copy{in_view, in_slot + offset, bytes};
+                                  ? Device::Copy{in_buffer + offset, in_view, bytes}
+                                  : Device::Copy{in_view, in_buffer + offset, bytes};
     // Views that merely lie side by side may be in two allocations.
     const bool same_view = std::exchange(last_copied_view_, part.view) == part.view;
     if (Device::Copy* const last = copies_.empty() ? nullptr : &copies_.back();
@@ -96,7 +97,7 @@ void Channel::QueueCopies(const Part& part, std::byte* in_slot, Device::Directio
 absl::Status Channel::StartCopies(Frame& frame, Device::Direction direction) {
   if (copies_.empty()) return failure_;
   absl::StatusOr<Device::Event> end = frame.request.on_device()
-                                          ? route_.device_slots()->StartCopies(copies_)
+                                          ? route_.device_buffers()->StartCopies(copies_)
                                           : route_.device()->StartCopies(direction, copies_);
   copies_.clear();
   failure_.Update(DeviceFailed(end.status()));
@@ -117,14 +118,14 @@ absl::Status Channel::SendAllBut(uint64_t frames) {
     v1::Request& request = frame.request;
     ZEROD_RETURN_IF_ERROR(AwaitCopies(frame));
     if (request.on_device() && !request.has_fetch()) {
-      failure_ = route_.Move(frame.payload_bytes, /*to_daemon=*/true);
+      failure_ = route_.DeviceCopy(frame.payload_bytes, /*to_daemon=*/true);
       ZEROD_RETURN_IF_ERROR(failure_);
     }
     if (request.has_push()) request.mutable_push()->set_sequence(sent_ + 1);
     const size_t inline_bytes =
         request.has_fetch() || request.on_device() ? 0 : frame.payload_bytes;
     ZEROD_RETURN_IF_ERROR(
-        route_.Lost(route_.lane().Send(request, Slot(sent_++, false).first(inline_bytes))));
+        route_.Lost(route_.lane().Send(request, Buffer(sent_++, false).first(inline_bytes))));
   }
   return absl::OkStatus();
 }
@@ -133,7 +134,7 @@ absl::Status Channel::Settle() {
   absl::Status status = StartCopies(FrameOf(filled_), Device::Direction::kToHost);
   status.Update(SendAllBut(0));
   // From the oldest to the frame being filled.
-  for (uint64_t i = 1; i <= kLaneSlots; ++i) status.Update(AwaitCopies(FrameOf(filled_ + i)));
+  for (uint64_t i = 1; i <= kLaneBuffers; ++i) status.Update(AwaitCopies(FrameOf(filled_ + i)));
   return status;
 }
 
@@ -167,7 +168,7 @@ void Channel::Forget() {
 
 absl::Status Channel::AwaitOldest() {
   ZEROD_ASSIGN_OR_RETURN(const size_t inline_bytes,
-                         route_.AwaitReply(reply_, Slot(answered_, false), deadline_));
+                         route_.AwaitReply(reply_, Buffer(answered_, false), deadline_));
   Frame& frame = FrameOf(answered_);
   const bool on_device = frame.request.on_device();
   const uint64_t request = answered_++;
@@ -175,11 +176,11 @@ absl::Status Channel::AwaitOldest() {
   if (inline_bytes != (on_device ? 0 : frame.payload_bytes)) {
     return Unavailable(route_.name(), " answered a fetch with the wrong number of bytes");
   }
-  if (on_device) ZEROD_RETURN_IF_ERROR(route_.Move(frame.payload_bytes, /*to_daemon=*/false));
-  std::byte* const slot = Slot(request, on_device).data();
+  if (on_device) ZEROD_RETURN_IF_ERROR(route_.DeviceCopy(frame.payload_bytes, /*to_daemon=*/false));
+  std::byte* const buffer = Buffer(request, on_device).data();
   for (const auto& [part, offset] : frame.expected) {
-    if (part.on_device) QueueCopies(part, slot + offset, Device::Direction::kToDevice);
-    if (!on_device) sink_(part, slot + offset);
+    if (part.on_device) QueueCopies(part, buffer + offset, Device::Direction::kToDevice);
+    if (!on_device) sink_(part, buffer + offset);
   }
   frame.expected.clear();
   return StartCopies(frame, Device::Direction::kToDevice);

@@ -49,23 +49,23 @@ class Channel {
   const Route& route() const { return route_; }
 
  private:
-  // A request, from its first part until its slot is free again.
+  // A request, from its first part until its buffer is free again.
   struct Frame {
     v1::Request request;
     size_t payload_bytes = 0;
-    // What the reply to a fetch brings, and where in the slot each part starts.
+    // What the reply to a fetch brings, and where in the buffer each part starts.
     std::vector<std::pair<Part, size_t>> expected;
-    // The end of the device's copies into the slot or out of it, if there may be any.
+    // The end of the device's copies into the buffer or out of it, if there may be any.
     Device::Event copying;
   };
 
-  Frame& FrameOf(uint64_t request) { return frames_[request % kLaneSlots]; }
-  std::span<std::byte> Slot(uint64_t request, bool on_device) const;
+  Frame& FrameOf(uint64_t request) { return frames_[request % kLaneBuffers]; }
+  std::span<std::byte> Buffer(uint64_t request, bool on_device) const;
   absl::Status BeginFrame(const v1::Request& header, const Part& part);
   // Takes no more parts into the frame being filled, and sends it as soon as it has its values.
   absl::Status EndFrame();
-  void QueueCopies(const Part& part, std::byte* in_slot, Device::Direction direction);
-  // Of those that are queued. The direction is that of a push or a fetch, also if the slot is on
+  void QueueCopies(const Part& part, std::byte* in_buffer, Device::Direction direction);
+  // Of those that are queued. The direction is that of a push or a fetch, also if the buffer is on
   // the device.
   absl::Status StartCopies(Frame& frame, Device::Direction direction);
   absl::Status AwaitCopies(Frame& frame);
@@ -80,13 +80,13 @@ class Channel {
   uint64_t filled_ = 0;
   uint64_t sent_ = 0;
   uint64_t answered_ = 0;
-  std::array<Frame, kLaneSlots> frames_;
+  std::array<Frame, kLaneBuffers> frames_;
   bool is_filling_ = false;
   bool last_was_over_nccl_ = false;
   size_t header_bytes_ = 0;
   std::vector<Device::Copy> copies_;
   const std::byte* last_copied_view_ = nullptr;
-  // Once a copy or an NCCL transfer has failed, no slot can be trusted, so nothing more is sent.
+  // Once a copy or an NCCL transfer has failed, no buffer can be trusted, so nothing more is sent.
   absl::Status failure_;
   v1::Reply reply_;
 };

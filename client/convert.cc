@@ -2,7 +2,7 @@
 
 #include <unistd.h>
 
-#include "client/device_slots.h"
+#include "client/device_buffers.h"
 #include "common/checkpoint/names.h"
 #include "common/hash.h"
 #include "common/messages.h"
@@ -65,7 +65,7 @@ absl::StatusOr<v1::Attach> MakeAttach(const TrainerOptions& options, const JobSp
   const std::optional<Device::Cuda> cuda = options.device ? options.device->cuda() : std::nullopt;
   if (options.transport == Transport::kNccl && cuda) {
     // Without one, opening the lanes fails and says why.
-    const absl::StatusOr<v1::DeviceOffer> offer = DeviceSlots::Offer(*cuda, /*over_nccl=*/true);
+    const absl::StatusOr<v1::DeviceInfo> offer = DeviceBuffers::Offer(*cuda, /*over_nccl=*/true);
     if (offer.ok()) *attach.mutable_forced_transport()->mutable_nccl() = *offer;
   }
   if (options.periodic_save) {

@@ -60,7 +60,7 @@ absl::StatusOr<v1::ReaderEvent> Reading::Await() {
   absl::Duration stalled;
   uint64_t written_bytes = 0;
   Deadline deadline(absl::InfiniteDuration(), [&] {
-    const uint64_t now_written = session_->pulse().written_bytes();
+    const uint64_t now_written = session_->heartbeat_reply().written_bytes();
     if (std::exchange(written_bytes, now_written) != now_written) stalled = absl::ZeroDuration();
     if ((stalled += Deadline::kSlice) < backstop) return CheckInterrupt(options_.interrupted);
     return Fail(absl::StatusCode::kDeadlineExceeded, "the coordinator gave no answer within ",

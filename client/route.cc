@@ -71,31 +71,31 @@ absl::Status Route::Establish(const v1::Endpoint& endpoint, v1::Request open,
   ZEROD_RETURN_IF_ERROR(Dial(endpoint));
   const bool over_nccl = !is_shm_;
   const bool may_ask = over_nccl ? options_.transport != Transport::kGrpc : options_.cuda_ipc;
-  if (options_.device) open.mutable_open()->set_slot_bytes(kPinnedSlotBytes);
+  if (options_.device) open.mutable_open()->set_buffer_bytes(kPinnedBufferBytes);
   open.mutable_open()->set_trainers(options_.trainers);
   if (const absl::StatusOr<gpu::Gpu*> gpu = cuda && is_shm_ ? FindGpu(*cuda) : nullptr;
       gpu.ok() && *gpu != nullptr) {
     open.mutable_open()->set_pci_address((*gpu)->identity().pci_address);
   }
   if (cuda && may_ask && (!endpoint.gpus().empty() || options_.transport == Transport::kNccl)) {
-    const absl::StatusOr<v1::DeviceOffer> offer = DeviceSlots::Offer(*cuda, over_nccl);
+    const absl::StatusOr<v1::DeviceInfo> offer = DeviceBuffers::Offer(*cuda, over_nccl);
     if (offer.ok()) *open.mutable_open()->mutable_device() = *offer;
     ZEROD_RETURN_IF_ERROR(FallBack(offer.status()));
   }
   ZEROD_ASSIGN_OR_RETURN(const v1::Opened opened, Greet(open, deadline));
   if (open.open().has_device()) {
-    auto slots = DeviceSlots::Open(*cuda, over_nccl, opened, options_.health);
-    ZEROD_RETURN_IF_ERROR(FallBack(slots.status()));
-    device_slots_ = std::move(slots).value_or(nullptr);
+    auto buffers = DeviceBuffers::Open(*cuda, over_nccl, opened, options_.health);
+    ZEROD_RETURN_IF_ERROR(FallBack(buffers.status()));
+    device_buffers_ = std::move(buffers).value_or(nullptr);
   }
-  if (opened.device_slot_bytes() > 0 && !device_slots_) {
-    // The daemon frees its slots with the lane.
+  if (opened.device_buffer_bytes() > 0 && !device_buffers_) {
+    // The daemon frees its buffers with the lane.
     open.mutable_open()->clear_device();
     ZEROD_RETURN_IF_ERROR(Dial(endpoint));
     ZEROD_RETURN_IF_ERROR(Greet(open, deadline).status());
   }
   if (options_.device) {
-    ZEROD_ASSIGN_OR_RETURN(pinned_, options_.device->Pin(lane_->slots()));
+    ZEROD_ASSIGN_OR_RETURN(pinned_, options_.device->Pin(lane_->buffers()));
     if (!pinned_ && fallback_.empty()) fallback_ = "no pinned memory for " + name_;
   }
   return absl::OkStatus();
@@ -141,8 +141,9 @@ absl::StatusOr<v1::Opened> Route::Greet(v1::Request open, const Deadline& deadli
                   " does not know the token");
     }
   }
-  const size_t slot_bytes = std::clamp(reply.opened().slot_bytes(), kFrameBytes, kPinnedSlotBytes);
-  ZEROD_RETURN_IF_ERROR(Annotate(lane_->SetUpSlots(slot_bytes, kOpenTimeout), name_));
+  const size_t buffer_bytes =
+      std::clamp(reply.opened().buffer_bytes(), kFrameBytes, kPinnedBufferBytes);
+  ZEROD_RETURN_IF_ERROR(Annotate(lane_->SetUpBuffers(buffer_bytes, kOpenTimeout), name_));
   return reply.opened();
 }
 
@@ -160,19 +161,19 @@ absl::Status Route::FallBack(const absl::Status& why) {
 }
 
 Transport Route::transport() const {
-  return is_shm_ ? Transport::kShm : device_slots_ ? Transport::kNccl : Transport::kGrpc;
+  return is_shm_ ? Transport::kShm : device_buffers_ ? Transport::kNccl : Transport::kGrpc;
 }
 
 absl::Status Route::Lost(const absl::Status& status) const {
   return status.ok() ? status : Unavailable("lost ", name_, " (", status.message(), ")");
 }
 
-absl::StatusOr<size_t> Route::AwaitReply(v1::Reply& reply, std::span<std::byte> slot,
+absl::StatusOr<size_t> Route::AwaitReply(v1::Reply& reply, std::span<std::byte> buffer,
                                          Deadline deadline) {
   while (true) {
-    const auto received = lane_->Receive(reply, slot, Deadline::kSlice);
+    const auto received = lane_->Receive(reply, buffer, Deadline::kSlice);
     if (!received.ok()) {
-      return slot.empty()
+      return buffer.empty()
                  ? Unavailable("cannot reach ", name_, " (", received.status().message(), ")")
                  : Lost(received.status());
     }
@@ -185,21 +186,21 @@ absl::StatusOr<size_t> Route::AwaitReply(v1::Reply& reply, std::span<std::byte> 
 }
 
 absl::StatusOr<gpu::NcclLink::Outcome> Route::MoveOverNccl(size_t bytes, bool to_daemon) {
-  auto outcome = device_slots_->Move(*lane_, bytes, to_daemon);
-  ZEROD_RETURN_IF_ERROR(DeviceFailed(device_slots_->stream_failure()));
+  auto outcome = device_buffers_->DeviceCopy(*lane_, bytes, to_daemon);
+  ZEROD_RETURN_IF_ERROR(DeviceFailed(device_buffers_->stream_failure()));
   ZEROD_RETURN_IF_ERROR(Lost(outcome.status()));
   return outcome;
 }
 
 absl::Status Route::Connect(bool to_daemon) {
-  if (!device_slots_ || device_slots_->connected()) return absl::OkStatus();
+  if (!device_buffers_ || device_buffers_->connected()) return absl::OkStatus();
   ZEROD_ASSIGN_OR_RETURN(const auto outcome, MoveOverNccl(kPieceAlignmentBytes, to_daemon));
   ZEROD_RETURN_IF_ERROR(FallBack(outcome.failure));
   if (outcome.failure.ok()) return absl::OkStatus();
-  return DeviceFailed(gpu::Release(std::move(device_slots_), gpu::kReleaseTimeout));
+  return DeviceFailed(gpu::Release(std::move(device_buffers_), gpu::kReleaseTimeout));
 }
 
-absl::Status Route::Move(size_t bytes, bool to_daemon) {
+absl::Status Route::DeviceCopy(size_t bytes, bool to_daemon) {
   if (transport() != Transport::kNccl) return absl::OkStatus();
   ZEROD_ASSIGN_OR_RETURN(const auto outcome, MoveOverNccl(bytes, to_daemon));
   return Lost(outcome.failure);

@@ -8,7 +8,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "client/device_slots.h"
+#include "client/device_buffers.h"
 #include "common/deadline.h"
 #include "common/lane/lane.h"
 #include "zerod/device.h"
@@ -45,25 +45,26 @@ class Route {
   const std::string& name() const { return name_; }
   // Never kAuto.
   Transport transport() const;
-  bool uses_ipc() const { return is_shm_ && device_slots_; }
+  bool uses_ipc() const { return is_shm_ && device_buffers_; }
   // Why it does without shm, CUDA IPC, NCCL or pinned memory, which might have served; or empty.
   const std::string& fallback() const { return fallback_; }
 
   Lane& lane() const { return *lane_; }
   Device* device() const { return options_.device.get(); }
   // May be null.
-  DeviceSlots* device_slots() const { return device_slots_.get(); }
+  DeviceBuffers* device_buffers() const { return device_buffers_.get(); }
 
-  // The size of its payload, which is then in `slot`.
-  absl::StatusOr<size_t> AwaitReply(v1::Reply& reply, std::span<std::byte> slot, Deadline deadline);
+  // The size of its payload, which is then in `buffer`.
+  absl::StatusOr<size_t> AwaitReply(v1::Reply& reply, std::span<std::byte> buffer,
+                                    Deadline deadline);
   // From an error of the lane.
   absl::Status Lost(const absl::Status& status) const;
 
   // Both do nothing unless it is over NCCL. Then no request may be unanswered.
-  // Call before each use of the device slot, which an `auto` transport loses if NCCL cannot
+  // Call before each use of the device buffer, which an `auto` transport loses if NCCL cannot
   // connect.
   absl::Status Connect(bool to_daemon);
-  absl::Status Move(size_t bytes, bool to_daemon);
+  absl::Status DeviceCopy(size_t bytes, bool to_daemon);
 
  private:
   Route(std::string name, RouteOptions options)
@@ -74,7 +75,7 @@ class Route {
   absl::StatusOr<v1::Opened> Greet(v1::Request open, const Deadline& deadline);
   // An error means that the daemon is lost, or that the trainer's device has failed.
   absl::StatusOr<gpu::NcclLink::Outcome> MoveOverNccl(size_t bytes, bool to_daemon);
-  // OK if it can do without device slots.
+  // OK if it can do without device buffers.
   absl::Status FallBack(const absl::Status& why);
 
   std::string name_;
@@ -84,7 +85,7 @@ class Route {
   // The last two refer to the lane's memory and the daemon's, so they go before the lane.
   std::unique_ptr<Lane> lane_;
   std::shared_ptr<void> pinned_;
-  std::unique_ptr<DeviceSlots> device_slots_;
+  std::unique_ptr<DeviceBuffers> device_buffers_;
 };
 
 }  // namespace zerod::client

@@ -188,8 +188,8 @@ absl::StatusOr<std::optional<std::string>> Save::Impl::Wait(double timeout_s) {
 }
 
 Headway Save::Impl::headway() const {
-  const v1::Pulse pulse = reading_->session().pulse();
-  return {pulse.waiting_for(), pulse.written_bytes(), pulse.total_bytes()};
+  const v1::HeartbeatReply reply = reading_->session().heartbeat_reply();
+  return {reply.waiting_for(), reply.written_bytes(), reply.total_bytes()};
 }
 
 absl::StatusOr<std::unique_ptr<Save>> Save::Start(const ReaderOptions& reader,

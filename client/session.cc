@@ -69,9 +69,9 @@ bool Session<Outgoing, Incoming>::OnMessage(const rpc::Message& bytes) {
   has_heard_ = true;
   if (!parsed || inbox_.size() == kMaxUnread) {
     end_.Update(Unavailable("the coordinator at ", name_, " broke the protocol"));
-  } else if (message.has_pulse()) {
-    pulse_ = message.pulse();
-    hooks_.on_pulse(pulse_);
+  } else if (message.has_heartbeat_reply()) {
+    heartbeat_reply_ = message.heartbeat_reply();
+    hooks_.on_heartbeat_reply(heartbeat_reply_);
   } else {
     inbox_.push_back(std::move(message));
   }
@@ -149,7 +149,7 @@ void Session<Outgoing, Incoming>::AllowSilence(absl::Duration time) {
 template <typename Outgoing, typename Incoming>
 absl::Status Session<Outgoing, Incoming>::Silence() const {
   if (!has_heard_ && silent_ < allowed_silence_) return absl::OkStatus();
-  if (silent_ < absl::Seconds(pulse_.lease_s())) return absl::OkStatus();
+  if (silent_ < absl::Seconds(heartbeat_reply_.lease_s())) return absl::OkStatus();
   return Unavailable("the coordinator at ", name_, " has been silent for ",
                      absl::FormatDuration(silent_));
 }
@@ -164,9 +164,9 @@ absl::Status Session<Outgoing, Incoming>::CauseOf(const absl::Status& error) {
 }
 
 template <typename Outgoing, typename Incoming>
-v1::Pulse Session<Outgoing, Incoming>::pulse() {
+v1::HeartbeatReply Session<Outgoing, Incoming>::heartbeat_reply() {
   absl::MutexLock lock(&mutex_);
-  return pulse_;
+  return heartbeat_reply_;
 }
 
 template class Session<v1::TrainerMessage, v1::CoordinatorMessage>;

@@ -24,7 +24,8 @@ namespace zerod::client {
 
 // They are called on the stream's thread.
 struct SessionHooks {
-  std::function<void(const v1::Pulse&)> on_pulse = [](const v1::Pulse&) {};
+  std::function<void(const v1::HeartbeatReply&)> on_heartbeat_reply =
+      [](const v1::HeartbeatReply&) {};
   // It must outlive the session, and is set when the stream ends.
   std::atomic<bool>* has_ended = nullptr;
 };
@@ -39,7 +40,7 @@ class Session {
                                                        const SessionHooks& hooks = {});
 
   void Send(const Outgoing& message) { stream_->Send(rpc::Message(message)); }
-  // The next message that is not a Pulse. Fails if the coordinator is silent for a lease.
+  // The next message that is not a HeartbeatReply. Fails if the coordinator is silent for a lease.
   absl::StatusOr<Incoming> Await(Deadline& deadline);
   // Why the stream ended, waiting up to `patience` for that; or that the coordinator has been
   // silent for a lease; or OK. Never CANCELLED.
@@ -53,12 +54,12 @@ class Session {
   // For the next heartbeat.
   void NoteAwaitingTurn() { awaits_turn_ = true; }
   // The last one.
-  v1::Pulse pulse();
+  v1::HeartbeatReply heartbeat_reply();
 
  private:
   Session(const Address& coordinator, SessionHooks hooks)
       : name_(coordinator.ToString()), hooks_(std::move(hooks)) {
-    pulse_.set_lease_s(kDefaultLeaseS);
+    heartbeat_reply_.set_lease_s(kDefaultLeaseS);
   }
   bool OnMessage(const rpc::Message& bytes);
   void OnEnd(const absl::Status& status);
@@ -73,7 +74,7 @@ class Session {
   bool has_heard_ ABSL_GUARDED_BY(mutex_) = false;
   absl::Duration silent_ ABSL_GUARDED_BY(mutex_);
   absl::Duration allowed_silence_ ABSL_GUARDED_BY(mutex_);
-  v1::Pulse pulse_ ABSL_GUARDED_BY(mutex_);
+  v1::HeartbeatReply heartbeat_reply_ ABSL_GUARDED_BY(mutex_);
   // Last, since their threads use the rest.
   std::unique_ptr<rpc::Stream> stream_;
   std::optional<Ticker> heartbeats_;

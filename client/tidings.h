@@ -1,4 +1,5 @@
-// What the coordinator's pulses have told a trainer about the end of its membership or its team.
+// What the coordinator's replies to heartbeats have told a trainer about the end of its membership
+// or its team.
 #pragma once
 
 #include <string>
@@ -11,11 +12,11 @@ namespace zerod::client {
 // Thread-safe. It outlives the sessions, so it still answers while the trainer attaches again.
 class Tidings {
  public:
-  void Hear(const v1::Pulse& pulse) {
+  void Hear(const v1::HeartbeatReply& reply) {
     absl::MutexLock lock(&mutex_);
-    is_sent_away_ |= pulse.is_sent_away();
-    is_sent_away_again_ |= pulse.is_sent_away();
-    if (team_loss_.empty()) team_loss_ = pulse.team_loss();
+    is_sent_away_ |= reply.is_sent_away();
+    is_sent_away_again_ |= reply.is_sent_away();
+    if (team_loss_.empty()) team_loss_ = reply.team_loss();
   }
 
   // Before each try to attach again, once the last session has ended.

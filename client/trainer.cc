@@ -303,7 +303,7 @@ absl::Status Trainer::Put(const ConstView& view, const std::string& slot) {
     return Refused("Put is only for the tensors that Write asks for");
   }
   ZEROD_RETURN_IF_ERROR(client::CheckViews(self.layout(), {&view, 1}, slot));
-  if (std::exchange(self.last_put_slot, slot) != slot) ZEROD_RETURN_IF_ERROR(Flush());
+  if (std::exchange(self.last_put_buffer, slot) != slot) ZEROD_RETURN_IF_ERROR(Flush());
   v1::Request header = self.Header();
   header.mutable_write()->set_slot(slot);
   return self.Transfer(self.pusher, {&view, 1}, [&] {

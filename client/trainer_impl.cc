@@ -68,7 +68,7 @@ absl::Status Trainer::Impl::OpenLanes(const v1::Admitted& admitted) {
     has_stepped = true;
   }
   seat = {admitted.seat().index(), std::max(admitted.seat().count(), 1U)};
-  run = admitted.run();
+  cohort = admitted.cohort();
   restore_from = admitted.restore_from();
   lineage = admitted.lineage();
   is_durable = admitted.is_durable();
@@ -115,9 +115,9 @@ absl::Status Trainer::Impl::OpenLanes(const v1::Admitted& admitted) {
 
 absl::StatusOr<v1::CoordinatorMessage> Trainer::Impl::Knock(const v1::TrainerMessage& attach) {
   const absl::Time give_up = absl::Now() + step_timeout();
-  const auto hear = [this](const v1::Pulse& pulse) {
-    tidings.Hear(pulse);
-    if (pulse.is_sent_away()) is_cut_off = true;
+  const auto hear = [this](const v1::HeartbeatReply& reply) {
+    tidings.Hear(reply);
+    if (reply.is_sent_away()) is_cut_off = true;
   };
   const client::SessionHooks hooks{hear, &is_cut_off};
   while (true) {
@@ -292,7 +292,7 @@ absl::StatusOr<v1::CoordinatorMessage> Trainer::Impl::Await(bool wants_held) {
   absl::Duration waited;
   Deadline deadline(backstop, [&] {
     if ((waited += Deadline::kSlice) % kLongWait == absl::ZeroDuration() && options.on_long_wait) {
-      options.on_long_wait(session->pulse().waiting_for());
+      options.on_long_wait(session->heartbeat_reply().waiting_for());
     }
     return client::CheckInterrupt(options.interrupted);
   });

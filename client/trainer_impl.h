@@ -112,12 +112,12 @@ class Trainer::Impl {
   double waited_s = 0;
   std::optional<TensorSet> grant;
   size_t produced = 0;  // of the grant's tensors
-  std::string last_put_slot;
+  std::string last_put_buffer;
 
   Seat seat;
   v1::Stamp sealed;                     // last
   std::optional<v1::Decision> decided;  // and not returned yet
-  std::string run;
+  std::string cohort;
   bool has_stepped = false;
   std::string restore_from;
   v1::Lineage lineage;  // the job's, as of the admission

@@ -94,7 +94,7 @@ absl::Status Trainer::Impl::AttachAgain(bool resumes) {
   v1::TrainerMessage message;
   ZEROD_ASSIGN_OR_RETURN(*message.mutable_attach(), client::MakeAttach(options, {}));
   *message.mutable_attach()->mutable_spec() = job->spec;
-  message.mutable_attach()->set_run(run);
+  message.mutable_attach()->set_cohort(cohort);
   message.mutable_attach()->set_has_stepped(has_stepped);
   if (resumes) *message.mutable_attach()->mutable_resumes() = stamp;
   ZEROD_ASSIGN_OR_RETURN(const v1::CoordinatorMessage answer, Knock(message));
@@ -106,7 +106,7 @@ absl::Status Trainer::Restore() {
   const std::string path = std::exchange(self.restore_from, {});
   if (path.empty()) return absl::OkStatus();
   const size_t slash = path.rfind('/');
-  self.is_restoring = !self.lineage.run().empty();  // a coordinator of 0.1.0 names no run
+  self.is_restoring = !self.lineage.cohort().empty();  // a coordinator of 0.1.0 names no cohort
   const absl::Cleanup end = [&self] { self.is_restoring = false; };
   ZEROD_ASSIGN_OR_RETURN(const Loaded loaded, Load({.directory = path.substr(0, slash + 1),
                                                     .tag = path.substr(slash + 1)}));

@@ -63,9 +63,9 @@ uint64_t ShardOverheadBytes(const Layout& layout, v1::Tier tier, uint64_t budget
          (tier == v1::TIER_GPU ? kGpuStagingBytes : 0);
 }
 
-uint64_t GpuSlotsBytes(uint64_t budget_bytes) {
+uint64_t GpuBuffersBytes(uint64_t budget_bytes) {
   constexpr uint64_t kLeast = 4 * kLaneBytes;
-  constexpr uint64_t kMost = 4 * kLaneSlots * kIpcSlotBytes;
+  constexpr uint64_t kMost = 4 * kLaneBuffers * kIpcBufferBytes;
   return std::min(std::clamp(budget_bytes / 16, kLeast, kMost), budget_bytes);
 }
 

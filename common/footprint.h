@@ -37,7 +37,7 @@ inline constexpr size_t kShortNameBytes = 16;
 // What every daemon of a job needs for its records of all the tensors.
 uint64_t TensorRecordsBytes(const TensorNames& names);
 
-// A lane has its slots, and a thread. A grpc lane has as much again in what gRPC has received.
+// A lane has its buffers, and a thread. A grpc lane has as much again in what gRPC has received.
 inline constexpr size_t kShmLaneFootprintBytes = kLaneBytes + (size_t{128} << 10);
 inline constexpr size_t kGrpcLaneFootprintBytes = 2 * kLaneBytes;
 inline constexpr size_t kTrainerFootprintBytes = kLanesPerTrainer * kGrpcLaneFootprintBytes;
@@ -51,8 +51,8 @@ inline constexpr size_t kGpuChunkRecordBytes = 256;
 inline constexpr size_t kGpuStagedBatches = 4;
 inline constexpr size_t kGpuStagingBytes = kGpuStagedBatches * kPlanes * kFrameBytes;
 
-// The share of a GPU's budget that is for lanes' slots. The rest is for state.
-uint64_t GpuSlotsBytes(uint64_t budget_bytes);
+// The share of a GPU's budget that is for lanes' buffers. The rest is for state.
+uint64_t GpuBuffersBytes(uint64_t budget_bytes);
 
 struct Footprint {
   Footprint& operator+=(const Footprint& other);

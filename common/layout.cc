@@ -107,7 +107,7 @@ Box TensorLayout::ChunkBox(int64_t chunk) const {
   return box;
 }
 
-Box TensorLayout::RunBox(int64_t first_chunk, int64_t chunks) const {
+Box TensorLayout::RangeBox(int64_t first_chunk, int64_t chunks) const {
   Box box = ChunkBox(first_chunk);
   if (chunks > 1) box.extent[cut_] = std::min(chunks * rows_per_chunk_, rows_ - box.offset[cut_]);
   return box;
@@ -175,41 +175,41 @@ absl::StatusOr<ChunkOwners> ChunkOwners::Create(const Layout& layout,
                                                 const v1::Placement& placement) {
   ChunkOwners owners;
   int64_t end = 0;
-  for (const v1::Placement::Run& run : placement.runs()) {
-    if (run.daemon() >= static_cast<uint32_t>(placement.daemons_size()) ||
-        run.gpu() >
-            static_cast<uint32_t>(placement.daemons(static_cast<int>(run.daemon())).gpus_size()) ||
-        run.chunks() > static_cast<uint64_t>(layout.chunks() - end)) {
+  for (const v1::Placement::Range& range : placement.ranges()) {
+    if (range.daemon() >= static_cast<uint32_t>(placement.daemons_size()) ||
+        range.gpu() > static_cast<uint32_t>(
+                          placement.daemons(static_cast<int>(range.daemon())).gpus_size()) ||
+        range.chunks() > static_cast<uint64_t>(layout.chunks() - end)) {
       return Invalid("the placement names daemons, GPUs or chunks that do not exist");
     }
-    end += static_cast<int64_t>(run.chunks());
-    std::vector<uint32_t> backups(run.backups().begin(), run.backups().end());
-    backups.insert(backups.end(), run.filling().begin(), run.filling().end());
+    end += static_cast<int64_t>(range.chunks());
+    std::vector<uint32_t> backups(range.backups().begin(), range.backups().end());
+    backups.insert(backups.end(), range.filling().begin(), range.filling().end());
     for (const uint32_t backup : backups) {
-      if (backup >= static_cast<uint32_t>(placement.daemons_size()) || backup == run.daemon() ||
+      if (backup >= static_cast<uint32_t>(placement.daemons_size()) || backup == range.daemon() ||
           std::ranges::count(backups, backup) > 1) {
         return Invalid("the placement has a copy on no daemon, or two on one");
       }
     }
-    owners.runs_.push_back({end, run.daemon(), run.gpu(), std::move(backups),
-                            static_cast<size_t>(run.backups_size())});
+    owners.ranges_.push_back({end, range.daemon(), range.gpu(), std::move(backups),
+                              static_cast<size_t>(range.backups_size())});
   }
   if (end != layout.chunks()) return Invalid("the placement leaves chunks without a daemon");
   return owners;
 }
 
 ChunkOwners::Role ChunkOwners::RoleOf(int64_t chunk, uint32_t daemon) const {
-  const Run& run = RunOf(chunk);
-  if (run.daemon == daemon) return Role::kPrimary;
-  const size_t index = std::ranges::find(run.backups, daemon) - run.backups.begin();
-  return index < run.whole_backups    ? Role::kBackup
-         : index < run.backups.size() ? Role::kFilling
-                                      : Role::kNone;
+  const Range& range = RangeOf(chunk);
+  if (range.daemon == daemon) return Role::kPrimary;
+  const size_t index = std::ranges::find(range.backups, daemon) - range.backups.begin();
+  return index < range.whole_backups    ? Role::kBackup
+         : index < range.backups.size() ? Role::kFilling
+                                        : Role::kNone;
 }
 
-const ChunkOwners::Run& ChunkOwners::RunOf(int64_t chunk) const {
-  return *std::partition_point(runs_.begin(), runs_.end(),
-                               [chunk](const Run& run) { return run.end <= chunk; });
+const ChunkOwners::Range& ChunkOwners::RangeOf(int64_t chunk) const {
+  return *std::partition_point(ranges_.begin(), ranges_.end(),
+                               [chunk](const Range& range) { return range.end <= chunk; });
 }
 
 }  // namespace zerod

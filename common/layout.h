@@ -36,7 +36,7 @@ class TensorLayout {
   // Whether the chunk and the one before it together form a box.
   bool ContinuesBox(int64_t chunk) const { return chunk % cuts_ != 0; }
   // Of so many chunks, of which all but the first continue the box.
-  Box RunBox(int64_t first_chunk, int64_t chunks) const;
+  Box RangeBox(int64_t first_chunk, int64_t chunks) const;
 
  private:
   friend class Layout;
@@ -101,24 +101,24 @@ class ChunkOwners {
   static absl::StatusOr<ChunkOwners> Create(const Layout& layout, const v1::Placement& placement);
 
   // From a job-wide chunk number to its primary: an index into Placement.daemons.
-  uint32_t Of(int64_t chunk) const { return RunOf(chunk).daemon; }
+  uint32_t Of(int64_t chunk) const { return RangeOf(chunk).daemon; }
   // Those that have its other copies, whole or filling.
-  std::span<const uint32_t> BackupsOf(int64_t chunk) const { return RunOf(chunk).backups; }
+  std::span<const uint32_t> BackupsOf(int64_t chunk) const { return RangeOf(chunk).backups; }
   Role RoleOf(int64_t chunk, uint32_t daemon) const;
-  // As in Placement.Run.
-  uint32_t GpuOf(int64_t chunk) const { return RunOf(chunk).gpu; }
+  // As in Placement.Range.
+  uint32_t GpuOf(int64_t chunk) const { return RangeOf(chunk).gpu; }
 
  private:
-  struct Run {
+  struct Range {
     int64_t end;
     uint32_t daemon;
     uint32_t gpu;
     std::vector<uint32_t> backups;  // the whole ones first
     size_t whole_backups;
   };
-  const Run& RunOf(int64_t chunk) const;
+  const Range& RangeOf(int64_t chunk) const;
 
-  std::vector<Run> runs_;
+  std::vector<Range> ranges_;
 };
 
 }  // namespace zerod

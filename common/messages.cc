@@ -235,7 +235,7 @@ absl::Status CheckDescription(const std::string& description) {
                  "; the limit is ", FormatBytes(kMaxDescriptionBytes));
 }
 
-bool IsAnotherGpuToNccl(const v1::DeviceOffer& trainer, const std::string& gpu,
+bool IsAnotherGpuToNccl(const v1::DeviceInfo& trainer, const std::string& gpu,
                         const std::string& host_id) {
   return gpu != trainer.gpu() || host_id != trainer.nccl_host_id();
 }

@@ -42,7 +42,7 @@ absl::Status CheckDescription(const std::string& description);
 absl::Status CheckOpenRead(const v1::OpenRead& open);
 
 // Whether NCCL takes a daemon's GPU, under that NCCL_HOSTID, for another than the trainer's.
-bool IsAnotherGpuToNccl(const v1::DeviceOffer& trainer, const std::string& gpu,
+bool IsAnotherGpuToNccl(const v1::DeviceInfo& trainer, const std::string& gpu,
                         const std::string& host_id);
 
 }  // namespace zerod

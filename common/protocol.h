@@ -12,14 +12,14 @@ inline constexpr uint32_t kProtocolVersion = 1;
 inline constexpr size_t kFrameBytes = size_t{1} << 20;
 inline constexpr size_t kFrameHeaderBytes = size_t{32} << 10;
 inline constexpr size_t kPieceAlignmentBytes = 64;
-// How many requests of one lane may be unanswered. Each has a slot of kFrameBytes.
-inline constexpr size_t kLaneSlots = 4;
-inline constexpr size_t kLaneBytes = kLaneSlots * kFrameBytes;
-// A trainer on an accelerator pays more for each frame, and may get slots of up to this size.
-inline constexpr size_t kPinnedSlotBytes = size_t{16} << 20;
+// How many requests of one lane may be unanswered. Each has a buffer of kFrameBytes.
+inline constexpr size_t kLaneBuffers = 4;
+inline constexpr size_t kLaneBytes = kLaneBuffers * kFrameBytes;
+// A trainer on an accelerator pays more for each frame, and may get buffers of up to this size.
+inline constexpr size_t kPinnedBufferBytes = size_t{16} << 20;
 // A daemon that shares the trainer's GPU interrupts backward for each frame.
-inline constexpr size_t kIpcSlotBytes = size_t{128} << 20;
-inline constexpr size_t kNcclSlotBytes = size_t{32} << 20;
+inline constexpr size_t kIpcBufferBytes = size_t{128} << 20;
+inline constexpr size_t kNcclBufferBytes = size_t{32} << 20;
 inline constexpr size_t kMaxGpus = 64;  // of one daemon
 // One for pushes and writes and one for fetches, so that fetches never queue behind pushes.
 inline constexpr size_t kLanesPerTrainer = 2;

@@ -9,7 +9,7 @@ add_library(zerod_server STATIC
   coordinator/job_moves.cc coordinator/job_recovery.cc coordinator/rebalance.cc coordinator/gpu_placement.cc
   coordinator/gpu_limits.cc coordinator/job.cc coordinator/job_attempt.cc
   coordinator/job_amendments.cc coordinator/job_waits.cc coordinator/job_writes.cc
-  coordinator/membership.cc coordinator/placement.cc coordinator/run.cc
+  coordinator/membership.cc coordinator/placement.cc coordinator/cohort.cc
   coordinator/readers.cc coordinator/readers_saves.cc coordinator/service.cc coordinator/verdict.cc
   coordinator/step_clock.cc coordinator/cluster_creation.cc coordinator/copies.cc
   coordinator/job_copies.cc coordinator/job_records.cc coordinator/journal.cc
@@ -26,7 +26,7 @@ add_library(zerod_server STATIC
   state/default_directory.cc state/save_room.cc state/state_directory.cc state/state_file.cc
   tiers/cpu_tier.cc tiers/disks.cc tiers/memory_budget.cc tiers/nvme_tier.cc tiers/spare_memory.cc
   tiers/gpu_queue.cc tiers/gpu_tier.cc tiers/gpus.cc tiers/peer_access.cc tiers/uring_queue.cc
-  transport/device_slots.cc transport/lane_server.cc transport/listen_check.cc transport/rpc_server.cc
+  transport/device_buffers.cc transport/lane_server.cc transport/listen_check.cc transport/rpc_server.cc
   transport/doorkeeper.cc transport/shm_listener.cc transport/sockets.cc transport/stream_listener.cc
   transport/grpc_server.cc transport/server_tls.cc
   transport/token_admission.cc

@@ -171,10 +171,10 @@ struct Daemon::Parts {
 
   Election::Hooks ElectionHooks();
   // Without an election, for as long as the daemon lives.
-  absl::Status BeginOwnReign();
+  absl::Status BeginOwnLeadership();
   CoordinatorLink::Find FindCoordinator(const std::string& join, const Address& own,
                                         const Credentials& credentials);
-  bool IsCoordinator() { return coordinator && (!election || coordinator->is_reigning()); }
+  bool IsCoordinator() { return coordinator && (!election || coordinator->is_leader()); }
   // Of the cluster, if it is the coordinator.
   std::optional<v1::ClusterStatus> DescribeCluster(const Caller& caller);
 
@@ -217,14 +217,15 @@ struct Daemon::Parts {
 };
 
 Election::Hooks Daemon::Parts::ElectionHooks() {
-  return {.begin = [this](Reign reign) { return coordinator->Begin(std::move(reign)); },
-          .end = [this](const absl::Status& why) { coordinator->End(why); },
-          .is_reigning = [this] { return coordinator->is_reigning(); },
-          .on_registered = [this](const auto& ids) { coordinator->SetRegistered(ids); },
-          .on_leader = [this](uint64_t number) { link.OnElection(number); }};
+  return {
+      .begin = [this](Leadership leadership) { return coordinator->Begin(std::move(leadership)); },
+      .end = [this](const absl::Status& why) { coordinator->End(why); },
+      .is_leader = [this] { return coordinator->is_leader(); },
+      .on_registered = [this](const auto& ids) { coordinator->SetRegistered(ids); },
+      .on_leader = [this](uint64_t number) { link.OnElection(number); }};
 }
 
-absl::Status Daemon::Parts::BeginOwnReign() {
+absl::Status Daemon::Parts::BeginOwnLeadership() {
   return coordinator->Begin(
       {state ? std::make_unique<LocalMetadata>(*state) : nullptr, id.substr(0, kClusterIdLength)});
 }
@@ -385,7 +386,7 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& optio
         parts.shards.Load([&] { return check ? check() : absl::OkStatus(); }), parts.state.get()));
   }
   if (parts.coordinator && !parts.election) {
-    ZEROD_RETURN_IF_ERROR(Annotate(parts.BeginOwnReign(), "--state-dir"));
+    ZEROD_RETURN_IF_ERROR(Annotate(parts.BeginOwnLeadership(), "--state-dir"));
   }
   ZEROD_ASSIGN_OR_RETURN(const Address shm_address, ShmAddress(options.socket_dir, parts.id));
   ZEROD_ASSIGN_OR_RETURN(parts.shm, ShmListener::Start(shm_address, [&parts](Descriptor socket) {

@@ -36,15 +36,15 @@ class PartWriter {
       if (chunks_.empty() || chunks_.back().name.tensor != name.tensor ||
           chunks_.back().name.chunk + 1 != name.chunk || !tensor.ContinuesBox(name.chunk) ||
           run_bytes + bytes > kMaxPieceBytes) {
-        v1::Part::Run& run = *part_.add_runs();
-        run.set_tensor(name.tensor);
-        run.set_first_chunk(name.chunk);
+        v1::Part::Range& range = *part_.add_ranges();
+        range.set_tensor(name.tensor);
+        range.set_first_chunk(name.chunk);
         run_bytes = 0;
       }
-      v1::Part::Run& run = *part_.mutable_runs()->rbegin();
-      run.set_chunks(run.chunks() + 1);
+      v1::Part::Range& range = *part_.mutable_ranges()->rbegin();
+      range.set_chunks(range.chunks() + 1);
       run_bytes += bytes;
-      chunks_.push_back({name, arrays, bytes, &run});
+      chunks_.push_back({name, arrays, bytes, &range});
     }
   }
 
@@ -95,7 +95,7 @@ class PartWriter {
     ChunkName name;
     int arrays = 0;
     size_t bytes = 0;
-    v1::Part::Run* run = nullptr;
+    v1::Part::Range* range = nullptr;
   };
   struct DataFile {
     size_t number = 0;
@@ -107,10 +107,10 @@ class PartWriter {
 
   absl::Status StartFile(const io::Directory& checkpoint, int index) {
     SafetensorsHeader header;
-    for (const v1::Part::Run& run : part_.runs()) {
-      const TensorLayout& tensor = layout_.tensors()[run.tensor()];
+    for (const v1::Part::Range& range : part_.ranges()) {
+      const TensorLayout& tensor = layout_.tensors()[range.tensor()];
       if (index >= ArraysOf(layout_, tensor, command_.without_frozen())) continue;
-      const Box box = tensor.RunBox(run.first_chunk(), run.chunks());
+      const Box box = tensor.RangeBox(range.first_chunk(), range.chunks());
       header.Add(PieceKey(tensor, box), ArrayDType(tensor, kMaster), box.extent);
     }
     const std::string start = header.Bytes();
@@ -140,8 +140,8 @@ class PartWriter {
       if (index >= chunk.arrays) continue;
       const std::span<const std::byte> values = (target++)->bytes;
       file.hasher.Add(values.data(), values.size());
-      if (chunk.name.chunk + 1 == chunk.run->first_chunk() + chunk.run->chunks()) {
-        chunk.run->add_checksums(file.hasher.Finish());
+      if (chunk.name.chunk + 1 == chunk.range->first_chunk() + chunk.range->chunks()) {
+        chunk.range->add_checksums(file.hasher.Finish());
       }
       ZEROD_RETURN_IF_ERROR(writer_->Append(file.number, values));
       done_bytes_ += values.size();

@@ -73,37 +73,37 @@ absl::Status CheckFilesAreHere(const Directory& checkpoint, const Layout& layout
   return absl::OkStatus();
 }
 
-// A run, and the part that has it.
-using Located = std::pair<const v1::Part::Run*, uint32_t>;
+// A range, and the part that has it.
+using Located = std::pair<const v1::Part::Range*, uint32_t>;
 
-// For each tensor, its runs in order. Checks that they are exactly what should have been saved.
-absl::StatusOr<std::vector<std::vector<Located>>> SortRuns(const Layout& layout,
-                                                           const v1::Publish& command) {
+// For each tensor, its ranges in order. Checks that they are exactly what should have been saved.
+absl::StatusOr<std::vector<std::vector<Located>>> SortRanges(const Layout& layout,
+                                                             const v1::Publish& command) {
   absl::Status misfit = Invalid("the parts that were written do not make up the job");
-  std::vector<std::vector<Located>> runs(layout.tensors().size());
-  if (static_cast<size_t>(command.ledger().update_counts_size()) != runs.size()) return misfit;
+  std::vector<std::vector<Located>> ranges(layout.tensors().size());
+  if (static_cast<size_t>(command.ledger().update_counts_size()) != ranges.size()) return misfit;
   for (const v1::Part& part : command.parts()) {
     if (part.file_bytes_size() != 1 + layout.rule().slots_size()) return misfit;
-    for (const v1::Part::Run& run : part.runs()) {
-      if (run.tensor() >= runs.size()) return misfit;
-      runs[run.tensor()].emplace_back(&run, part.part());
+    for (const v1::Part::Range& range : part.ranges()) {
+      if (range.tensor() >= ranges.size()) return misfit;
+      ranges[range.tensor()].emplace_back(&range, part.part());
     }
   }
-  for (size_t id = 0; id < runs.size(); ++id) {
+  for (size_t id = 0; id < ranges.size(); ++id) {
     const TensorLayout& tensor = layout.tensors()[id];
-    std::sort(runs[id].begin(), runs[id].end(), [](const Located& a, const Located& b) {
+    std::sort(ranges[id].begin(), ranges[id].end(), [](const Located& a, const Located& b) {
       return a.first->first_chunk() < b.first->first_chunk();
     });
     const int arrays = 1 + (tensor.trainable() ? layout.rule().slots_size() : 0);
     int64_t next = 0;
-    for (const auto& [run, part] : runs[id]) {
-      if (run->first_chunk() != next || run->checksums_size() != arrays) return misfit;
-      next += run->chunks();
+    for (const auto& [range, part] : ranges[id]) {
+      if (range->first_chunk() != next || range->checksums_size() != arrays) return misfit;
+      next += range->chunks();
     }
     const bool left_out = command.without_frozen() && tensor.kind() == v1::TENSOR_KIND_FROZEN;
     if (next != (left_out ? 0 : tensor.chunks())) return misfit;
   }
-  return runs;
+  return ranges;
 }
 
 // Returns the piece of each of the command's buffers, which go into the same file.
@@ -169,7 +169,7 @@ absl::StatusOr<Published> PublishLocked(const Directory& directory, const Layout
   const v1::Ledger& ledger = command.ledger();
   ZEROD_RETURN_IF_ERROR(CheckLineage(ledger.lineage()));
   ZEROD_RETURN_IF_ERROR(CheckBuffers(layout, command.buffers()));
-  ZEROD_ASSIGN_OR_RETURN(const auto runs, SortRuns(layout, command));
+  ZEROD_ASSIGN_OR_RETURN(const auto ranges, SortRanges(layout, command));
   if (command.periodic()) {
     ZEROD_RETURN_IF_ERROR(
         StepAside(directory, ledger.lineage(), ledger.progress().step(), destination));
@@ -201,10 +201,10 @@ absl::StatusOr<Published> PublishLocked(const Directory& directory, const Layout
     for (ArrayId array = kMaster; array < slots; ++array) {
       const std::string& slot = SlotName(layout, array);
       std::vector<Piece>& pieces = stored.slots[slot];
-      for (const auto& [run, part] : runs[index]) {
-        const Box box = tensor.RunBox(run->first_chunk(), run->chunks());
+      for (const auto& [range, part] : ranges[index]) {
+        const Box box = tensor.RangeBox(range->first_chunk(), range->chunks());
         pieces.push_back({DataFileName(slot, part, id), PieceKey(tensor, box), box,
-                          run->checksums(array - kMaster)});
+                          range->checksums(array - kMaster)});
       }
     }
     return stored;
@@ -212,7 +212,7 @@ absl::StatusOr<Published> PublishLocked(const Directory& directory, const Layout
   ZEROD_RETURN_IF_ERROR(ReplaceFile(checkpoint, kManifestName, id, is_wanted, [&](io::File& file) {
     // Only now, since a later save that removes the files then removes this one as well.
     ZEROD_RETURN_IF_ERROR(CheckFilesAreHere(checkpoint, layout, command));
-    return WriteManifest(file, summary, runs.size(), describe);
+    return WriteManifest(file, summary, ranges.size(), describe);
   }));
   // Another run may be writing its periodic save of this step into the same folder.
   RemoveFiles(checkpoint, [&](const std::string& other) {

@@ -1,4 +1,4 @@
-// Each end has slots of its own, and gRPC sends straight from them.
+// Each end has buffers of its own, and gRPC sends straight from them.
 #include <cstdlib>
 
 #include "common/lane/lane.h"
@@ -19,31 +19,31 @@ void KeepReceiveBuffers() {
 class GrpcLane final : public Lane {
  public:
   GrpcLane(std::unique_ptr<rpc::Stream> stream, LaneEnd end)
-      : mailbox_(std::move(stream), kLaneSlots), end_(end) {}
+      : mailbox_(std::move(stream), kLaneBuffers), end_(end) {}
 
   // The daemon's last reply says why the lane ends, so it must not be cancelled.
   ~GrpcLane() override {
     if (end_ == LaneEnd::kDaemon) mailbox_.stream().Finish(absl::OkStatus());
   }
 
-  absl::Status SetUpSlots(size_t slot_bytes, absl::Duration /*timeout*/) override {
-    ZEROD_ASSIGN_OR_RETURN(Mapping mapping, Mapping::Private(kLaneSlots * slot_bytes));
-    slots_ = std::make_shared<Mapping>(std::move(mapping));
+  absl::Status SetUpBuffers(size_t buffer_bytes, absl::Duration /*timeout*/) override {
+    ZEROD_ASSIGN_OR_RETURN(Mapping mapping, Mapping::Private(kLaneBuffers * buffer_bytes));
+    buffers_ = std::make_shared<Mapping>(std::move(mapping));
     return absl::OkStatus();
   }
 
   absl::Status Send(const google::protobuf::MessageLite& header,
                     std::span<const std::byte> payload) override {
-    mailbox_.stream().Send(rpc::Message::Frame(header, payload, slots_));
+    mailbox_.stream().Send(rpc::Message::Frame(header, payload, buffers_));
     return absl::OkStatus();
   }
 
   absl::StatusOr<std::optional<size_t>> Receive(google::protobuf::MessageLite& header,
-                                                std::span<std::byte> slot,
+                                                std::span<std::byte> buffer,
                                                 absl::Duration timeout) override {
     ZEROD_ASSIGN_OR_RETURN(const std::optional<rpc::Message> frame, mailbox_.Receive(timeout));
     if (!frame) return std::nullopt;
-    return frame->ParseFrame(header, slot);
+    return frame->ParseFrame(header, buffer);
   }
 
   void Close() override { mailbox_.Close(); }

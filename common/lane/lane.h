@@ -19,8 +19,8 @@
 
 namespace zerod {
 
-// After Open, request n and its reply both use Slot(n). The slot is the trainer's until it sends
-// the request, and again once it has the reply. Its memory belongs to this lane and no other.
+// After Open, request n and its reply both use Buffer(n). The buffer is the trainer's until it
+// sends the request, and again once it has the reply. Its memory belongs to this lane and no other.
 //
 // One thread uses a lane; only Close may come from another.
 class Lane {
@@ -28,32 +28,34 @@ class Lane {
   virtual ~Lane() = default;
 
   // Both ends call this once, straight after the reply to Open, which gives the size.
-  virtual absl::Status SetUpSlots(size_t slot_bytes, absl::Duration timeout) = 0;
+  virtual absl::Status SetUpBuffers(size_t buffer_bytes, absl::Duration timeout) = 0;
 
-  // Both are empty before SetUpSlots.
-  std::span<std::byte> slots() const { return slots_ ? slots_->bytes() : std::span<std::byte>(); }
-  std::span<std::byte> Slot(uint64_t request) const {
-    const size_t slot_bytes = slots().size() / kLaneSlots;
-    return slots().subspan(request % kLaneSlots * slot_bytes, slot_bytes);
+  // Both are empty before SetUpBuffers.
+  std::span<std::byte> buffers() const {
+    return buffers_ ? buffers_->bytes() : std::span<std::byte>();
+  }
+  std::span<std::byte> Buffer(uint64_t request) const {
+    const size_t buffer_bytes = buffers().size() / kLaneBuffers;
+    return buffers().subspan(request % kLaneBuffers * buffer_bytes, buffer_bytes);
   }
 
   // Keeps them mapped.
-  std::shared_ptr<const void> ShareSlots() const { return slots_; }
+  std::shared_ptr<const void> ExportBuffers() const { return buffers_; }
 
-  // `payload` is empty or starts a slot. Never blocks.
+  // `payload` is empty or starts a buffer. Never blocks.
   virtual absl::Status Send(const google::protobuf::MessageLite& header,
                             std::span<const std::byte> payload) = 0;
 
-  // The size of the payload, which is now in `slot`; or nothing if the time ran out.
+  // The size of the payload, which is now in `buffer`; or nothing if the time ran out.
   virtual absl::StatusOr<std::optional<size_t>> Receive(google::protobuf::MessageLite& header,
-                                                        std::span<std::byte> slot,
+                                                        std::span<std::byte> buffer,
                                                         absl::Duration timeout) = 0;
 
-  absl::StatusOr<size_t> Receive(google::protobuf::MessageLite& header, std::span<std::byte> slot,
+  absl::StatusOr<size_t> Receive(google::protobuf::MessageLite& header, std::span<std::byte> buffer,
                                  Deadline& deadline) {
     while (true) {
       ZEROD_ASSIGN_OR_RETURN(const std::optional<size_t> size,
-                             Receive(header, slot, Deadline::kSlice));
+                             Receive(header, buffer, Deadline::kSlice));
       if (size) return *size;
       ZEROD_RETURN_IF_ERROR(deadline.Continue());
     }
@@ -63,12 +65,12 @@ class Lane {
   virtual void Close() = 0;
 
  protected:
-  std::shared_ptr<const Mapping> slots_;
+  std::shared_ptr<const Mapping> buffers_;
 };
 
 enum class LaneEnd { kTrainer, kDaemon };
 
-// Headers travel as packets on `socket`; the slots are memory that the daemon shares.
+// Headers travel as packets on `socket`; the buffers are memory that the daemon shares.
 std::unique_ptr<Lane> MakeShmLane(Descriptor socket, LaneEnd end);
 
 // Headers and payloads travel on a Shard.Transfer stream, which must not be started yet.

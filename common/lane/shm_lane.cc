@@ -1,5 +1,5 @@
 // A packet is the payload's size, as four little-endian bytes, and then the header. The packet
-// after the reply to Open is one byte, with the slots' memfd attached.
+// after the reply to Open is one byte, with the buffers' memfd attached.
 #include <sys/socket.h>
 
 #include <bit>
@@ -22,20 +22,20 @@ class ShmLane final : public Lane {
   // Shutting down reaches the peer even if a forked child has inherited the socket.
   ~ShmLane() override { ShmLane::Close(); }
 
-  absl::Status SetUpSlots(size_t slot_bytes, absl::Duration timeout) override {
+  absl::Status SetUpBuffers(size_t buffer_bytes, absl::Duration timeout) override {
     Descriptor memory;
     if (end_ == LaneEnd::kDaemon) {
-      ZEROD_ASSIGN_OR_RETURN(memory, CreateSharedMemory(kLaneSlots * slot_bytes));
+      ZEROD_ASSIGN_OR_RETURN(memory, CreateSharedMemory(kLaneBuffers * buffer_bytes));
     } else {
       for (const absl::Time limit = absl::Now() + timeout; !Poll(socket_, limit - absl::Now());) {
         if (absl::Now() >= limit) return Unavailable("the daemon sent no shared memory");
       }
       ZEROD_RETURN_IF_ERROR(ReceivePacket(socket_, incoming_, &memory).status());
     }
-    ZEROD_ASSIGN_OR_RETURN(Mapping mapping, Mapping::Shared(memory, kLaneSlots * slot_bytes));
-    slots_ = std::make_shared<Mapping>(std::move(mapping));
+    ZEROD_ASSIGN_OR_RETURN(Mapping mapping, Mapping::Shared(memory, kLaneBuffers * buffer_bytes));
+    buffers_ = std::make_shared<Mapping>(std::move(mapping));
     if (end_ == LaneEnd::kTrainer) return absl::OkStatus();
-    Prefault(slots_->bytes());
+    Prefault(buffers_->bytes());
     return SendPacket(socket_, "m", &memory);
   }
 
@@ -48,7 +48,7 @@ class ShmLane final : public Lane {
   }
 
   absl::StatusOr<std::optional<size_t>> Receive(google::protobuf::MessageLite& header,
-                                                std::span<std::byte> slot,
+                                                std::span<std::byte> buffer,
                                                 absl::Duration timeout) override {
     if (!Poll(socket_, timeout)) return std::nullopt;
     ZEROD_ASSIGN_OR_RETURN(const size_t received, ReceivePacket(socket_, incoming_));
@@ -59,8 +59,8 @@ class ShmLane final : public Lane {
       return Invalid("the packet is not a valid frame");
     }
     std::memcpy(&size, incoming_.data(), sizeof(size));
-    if (size > slot.size()) {
-      return Invalid("a frame's payload has ", size, " bytes; the limit is ", slot.size());
+    if (size > buffer.size()) {
+      return Invalid("a frame's payload has ", size, " bytes; the limit is ", buffer.size());
     }
     return size;
   }

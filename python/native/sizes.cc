@@ -46,7 +46,7 @@ void BindSizes(nb::module_& module) {
     return kLanesPerTrainer *
            (transport == Transport::kGrpc ? kGrpcLaneFootprintBytes : kShmLaneFootprintBytes);
   });
-  module.def("gpu_slots_bytes", GpuSlotsBytes);
+  module.def("gpu_buffers_bytes", GpuBuffersBytes);
   module.def("headroom_bytes", HeadroomBytes);
   module.def("default_budget_bytes", DefaultBudgetBytes);
   module.def("format_bytes", FormatBytes);

@@ -6,7 +6,7 @@ from zerod._accelerator import Accelerator
 from zerod._tensors import Target, export
 from zerod._transfers import Transfers
 
-# What a lane's pinned slots hold together, so that several copies follow each other without a gap.
+# What a lane's pinned buffers hold together, so that several copies follow each other without a gap.
 _FULL_BYTES = 64 << 20
 
 # Micro-batches, weight, scale, and whether it is in order.

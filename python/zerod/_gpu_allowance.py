@@ -51,14 +51,14 @@ class GpuAllowance:
         self,
         accelerator: Accelerator,
         tensors: Sequence[JobTensor],
-        slots: int,
+        buffers: int,
         least_released: int,
     ) -> None:
-        """It is made before the model is moved to the GPU. `slots` are the optimizer's."""
+        """It is made before the model is moved to the GPU. `buffers` are the optimizer's."""
         self._device, self.uuid = accelerator.device, accelerator.uuid
         self._memory = torch.get_device_module(self._device)
         self._total_bytes: int = self._memory.mem_get_info(self._device)[1]
-        self._slots, self._least_released = slots, least_released
+        self._buffers, self._least_released = buffers, least_released
         self._told_overflow_bytes = 0
         self.start(tensors, ())
         self._all.add(self)
@@ -77,7 +77,7 @@ class GpuAllowance:
             elif not _is_on_the_gpu(tensor):
                 free_bytes -= _size_bytes(tensor)
             if tensor.kind is Kind.TRAINABLE:
-                arrays = self._slots + (tensor.dtype != torch.float32)
+                arrays = self._buffers + (tensor.dtype != torch.float32)
                 optimizer_bytes += elements * _FP32_BYTES * arrays
         overhead_bytes = _FIXED_OVERHEAD_BYTES + min(_MOST_SLOT_BYTES, self._total_bytes // 32)
         # A small model's state is not worth a move.

@@ -141,8 +141,8 @@ def make_plan(
 
 def _least_gpu_budget_bytes(state_bytes: int) -> int:
     needed_bytes = budget_bytes = math.ceil(state_bytes * _ALLOWANCE) + _GPU_SPARE_BYTES
-    for _ in range(8):  # The share for slots grows with the budget.
-        budget_bytes = needed_bytes + _native.gpu_slots_bytes(budget_bytes)
+    for _ in range(8):  # The share for buffers grows with the budget.
+        budget_bytes = needed_bytes + _native.gpu_buffers_bytes(budget_bytes)
     return math.ceil(budget_bytes / 2**20) * 2**20
 
 

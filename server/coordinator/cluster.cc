@@ -97,7 +97,7 @@ absl::Status Cluster::Attach(PeerId peer, const v1::Attach& attach) {
   if (job != nullptr) job->ExpireLapsed();
   // The step that a stop waits for may need a trainer that resumes it.
   if (is_stopping_ && !attach.has_resumes()) return Unavailable("it is stopping");
-  const bool returns = !attach.run().empty();
+  const bool returns = !attach.cohort().empty();
   if (!returns) ZEROD_RETURN_IF_ERROR(failed_launches_.Check(caller, attach));
   if (job == nullptr || job->ended()) {
     const auto lost = lost_.find(attach.job());

@@ -117,7 +117,7 @@ absl::Status Cluster::PlaceOnce(const v1::Attach& attach, const std::string& sav
       std::ranges::max(offers, {}, &Offer::overhead_bytes).overhead_bytes;
   ZEROD_ASSIGN_OR_RETURN(const Plan plan,
                          PlaceWithGpus(job, rooms, overhead_bytes + staging_bytes));
-  job.placement.mutable_runs()->Add(plan.runs.begin(), plan.runs.end());
+  job.placement.mutable_ranges()->Add(plan.ranges.begin(), plan.ranges.end());
   std::vector<Room> shard_rooms;
   for (const Plan::Share& share : plan.shares) {
     const Offer& offer = offers[share.daemon];

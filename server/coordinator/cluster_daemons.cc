@@ -378,7 +378,7 @@ Room Cluster::RoomOn(PeerId daemon) const {
   }
   for (int gpu = 0; gpu < hello.endpoint().gpus_size(); ++gpu) {
     const uint64_t budget = HasFailed(hello, gpu) ? 0 : hello.endpoint().gpus(gpu).budget_bytes();
-    room.gpu_bytes[gpu] = budget - std::min(budget, GpuSlotsBytes(budget) + room.gpu_bytes[gpu]);
+    room.gpu_bytes[gpu] = budget - std::min(budget, GpuBuffersBytes(budget) + room.gpu_bytes[gpu]);
   }
   return room;
 }

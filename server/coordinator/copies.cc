@@ -230,19 +230,20 @@ absl::StatusOr<Relocation> Replan(const JobSetup& job, std::span<const Offer> of
   }
   if (!planner.has_changed()) planner.Spread();
   Relocation relocation = std::move(planner).Finish();
-  relocation.recasts =
+  relocation.changes_roles =
       relocation.next.placement.SerializeAsString() != job.placement.SerializeAsString();
   return relocation;
 }
 
 absl::StatusOr<JobSetup> ExtendCopies(const JobSetup& job, const v1::Amend& amend,
                                       const Layout& layout, std::span<const uint64_t> free_bytes) {
-  const RunIndex runs(job.placement);
+  const RangeIndex ranges(job.placement);
   const std::vector<Stripe> before = CutStripes(job, job.shards.size());
   std::vector<Stripe> stripes =
       CutStripes(layout, job.tier, job.shards.size(), [&](uint32_t tensor, int64_t index) {
         const int32_t source = amend.sources(static_cast<int>(tensor));
-        return source < 0 ? nullptr : runs.Find(job.layout.tensors()[source].first_chunk() + index);
+        return source < 0 ? nullptr
+                          : ranges.Find(job.layout.tensors()[source].first_chunk() + index);
       });
   absl::Status no_room =
       Fail(absl::StatusCode::kResourceExhausted, "the job's daemons have no room for ",
@@ -278,9 +279,9 @@ uint32_t FewestCopies(const JobSetup& job, bool must_be_present) {
     return !job.shards[shard].is_lost && (!must_be_present || job.shards[shard].daemon != 0);
   };
   uint32_t fewest = job.replicas();
-  for (const v1::Placement::Run& run : job.placement.runs()) {
+  for (const v1::Placement::Range& range : job.placement.ranges()) {
     fewest = std::min<uint32_t>(
-        fewest, (counts(run.daemon()) ? 1 : 0) + std::ranges::count_if(run.backups(), counts));
+        fewest, (counts(range.daemon()) ? 1 : 0) + std::ranges::count_if(range.backups(), counts));
   }
   return fewest;
 }
@@ -298,15 +299,16 @@ JobSetup WithoutLost(JobSetup job) {
 }
 
 bool IsFilling(const v1::Placement& placement) {
-  return std::ranges::any_of(placement.runs(),
-                             [](const v1::Placement::Run& run) { return !run.filling().empty(); });
+  return std::ranges::any_of(placement.ranges(), [](const v1::Placement::Range& range) {
+    return !range.filling().empty();
+  });
 }
 
 void FinishFill(v1::Placement& placement) {
-  for (v1::Placement::Run& run : *placement.mutable_runs()) {
-    run.mutable_backups()->MergeFrom(run.filling());
-    std::sort(run.mutable_backups()->begin(), run.mutable_backups()->end());
-    run.clear_filling();
+  for (v1::Placement::Range& range : *placement.mutable_ranges()) {
+    range.mutable_backups()->MergeFrom(range.filling());
+    std::sort(range.mutable_backups()->begin(), range.mutable_backups()->end());
+    range.clear_filling();
   }
 }
 

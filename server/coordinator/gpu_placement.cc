@@ -30,7 +30,7 @@ class Dealer {
     shard.size.mutable_gpu_bytes()->Resize(static_cast<int>(room.gpu_bytes.size()), 0);
   }
 
-  // GPUs are numbered as in Placement.Run. The memory that a chunk had before an amendment is no
+  // GPUs are numbered as in Placement.Range. The memory that a chunk had before an amendment is no
   // other's, since it is still in use while the new state is made.
   void SetAside(uint32_t gpu, uint64_t state_bytes) {
     if (gpu != 0) aside_[gpu - 1] += state_bytes + kGpuChunkRecordBytes;
@@ -160,20 +160,20 @@ void Spread(JobSetup& job, std::span<const Room> rooms, Pasts pasts) {
       dealers[owners.Of(number)].SetAside(past->gpu, past->state_bytes);
     }
   }
-  job.placement.clear_runs();
-  v1::Placement::Run* run = nullptr;
+  job.placement.clear_ranges();
+  v1::Placement::Range* range = nullptr;
   ForEachState(job, [&](int64_t number, uint64_t bytes, bool may_be_on_gpu) {
     const uint32_t daemon = owners.Of(number);
     const std::optional<Past>& past = pasts[number];
     const uint32_t gpu = !may_be_on_gpu ? 0
                          : past         ? dealers[daemon].Keep(past->gpu, past->state_bytes, bytes)
                                         : dealers[daemon].Take(bytes);
-    if (run == nullptr || run->daemon() != daemon || run->gpu() != gpu) {
-      run = job.placement.add_runs();
-      run->set_daemon(daemon);
-      run->set_gpu(gpu);
+    if (range == nullptr || range->daemon() != daemon || range->gpu() != gpu) {
+      range = job.placement.add_ranges();
+      range->set_daemon(daemon);
+      range->set_gpu(gpu);
     }
-    run->set_chunks(run->chunks() + 1);
+    range->set_chunks(range->chunks() + 1);
   });
   for (size_t i = 0; i < rooms.size(); ++i) {
     job.shards[i].size.set_overflow_bytes(wanted_bytes[i] - job.shards[i].spared_bytes);

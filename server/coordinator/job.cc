@@ -75,12 +75,12 @@ absl::Status Job::Attach(PeerId peer, const v1::Attach& attach) {
     return Refused("job '", name(), "' exists and is ", setup_.ephemeral ? "" : "not ",
                    "ephemeral");
   }
-  if (attach.has_resumes() && (attach.resumes().job_id() != id() || attach.run().empty())) {
+  if (attach.has_resumes() && (attach.resumes().job_id() != id() || attach.cohort().empty())) {
     return Refused("job '", name(), "' is not the one that this trainer would resume");
   }
   // Otherwise a trainer that returns would undo what later ones have set.
   const bool brings_save =
-      attach.has_periodic_save() && !(attach.has_stepped() && run_.periodic_save());
+      attach.has_periodic_save() && !(attach.has_stepped() && cohort_.periodic_save());
   absl::Status refusal;
   if (const auto difference = SpecDifference(setup_.spec, attach.spec())) {
     refusal =
@@ -89,10 +89,10 @@ absl::Status Job::Attach(PeerId peer, const v1::Attach& attach) {
   } else if (brings_save) {
     refusal = readers_.CheckPeriodic(attach.periodic_save());
   }
-  if (refusal.ok()) refusal = CheckRun(attach);
+  if (refusal.ok()) refusal = CheckCohort(attach);
   if (!refusal.ok()) {
     // Trainers that were started by hand count as one launch only until training begins.
-    if (membership_.members().empty() && attach.run().empty() &&
+    if (membership_.members().empty() && attach.cohort().empty() &&
         !(attach.launch().empty() && IsUnderWay())) {
       FailLaunch(attach.launch(), refusal);
     }
@@ -108,10 +108,10 @@ absl::Status Job::Attach(PeerId peer, const v1::Attach& attach) {
   if (brings_save && IsUnderWay()) {
     trainer.periodic_save = attach.periodic_save();
   } else if (brings_save) {
-    run_.SetPeriodicSave(attach.periodic_save());
+    cohort_.SetPeriodicSave(attach.periodic_save());
   }
   if (!IsUnderWay()) SetDescription(attach.spec().description());
-  if (!membership_.HasIncumbents()) trainer.must_follow = run_.MustFollow(attach);
+  if (!membership_.HasIncumbents()) trainer.must_follow = cohort_.MustFollow(attach);
   // What an earlier launch left free on its GPUs says nothing about this one.
   if (!membership_.HasIncumbents() && has_weights_) {
     trainer.gpu_allowance.set_bytes(attach.gpu_limits().allowance_bytes());
@@ -158,8 +158,8 @@ absl::Status Job::Handle(Trainer& trainer, const v1::TrainerMessage& message) {
   switch (message.body_case()) {
     case v1::TrainerMessage::kHeartbeat: {
       trainer.awaits_turn = trainer.deterministic && message.heartbeat().awaits_turn();
-      v1::Pulse& pulse = PulseTo(trainer);
-      if (IsWaiting(trainer)) pulse.set_waiting_for(WaitingForPhrase());
+      v1::HeartbeatReply& reply = HeartbeatReplyTo(trainer);
+      if (IsWaiting(trainer)) reply.set_waiting_for(WaitingForPhrase());
       return absl::OkStatus();
     }
     case v1::TrainerMessage::kHold:
@@ -389,7 +389,7 @@ void Job::BreakTeam(const Trainer& member, const std::string& loss) {
   for (Trainer* teammate : membership_.Teammates(member)) {
     if (!teammate->team_loss.empty()) continue;
     teammate->team_loss = loss;
-    PulseTo(*teammate);
+    HeartbeatReplyTo(*teammate);
   }
 }
 
@@ -482,13 +482,13 @@ v1::CoordinatorMessage& Job::To(const Trainer& trainer) {
   return message;
 }
 
-v1::Pulse& Job::PulseTo(const Trainer& trainer) {
+v1::HeartbeatReply& Job::HeartbeatReplyTo(const Trainer& trainer) {
   v1::CoordinatorMessage& message = To(trainer);
   message.clear_stamp();
-  v1::Pulse& pulse = *message.mutable_pulse();
-  pulse.set_lease_s(absl::ToDoubleSeconds(setup_.leases.lease));
-  pulse.set_team_loss(trainer.team_loss);
-  return pulse;
+  v1::HeartbeatReply& reply = *message.mutable_heartbeat_reply();
+  reply.set_lease_s(absl::ToDoubleSeconds(setup_.leases.lease));
+  reply.set_team_loss(trainer.team_loss);
+  return reply;
 }
 
 void Job::ToShards(v1::DaemonCommand command) {

@@ -22,6 +22,7 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "common/layout.h"
+#include "server/coordinator/cohort.h"
 #include "server/coordinator/departures.h"
 #include "server/coordinator/job_setup.h"
 #include "server/coordinator/journal.h"
@@ -29,7 +30,6 @@
 #include "server/coordinator/outbox.h"
 #include "server/coordinator/readers.h"
 #include "server/coordinator/rebalance.h"
-#include "server/coordinator/run.h"
 #include "server/coordinator/scrubber.h"
 #include "server/coordinator/step_clock.h"
 #include "server/coordinator/verdict.h"
@@ -173,7 +173,7 @@ class Job {
   // Whether nothing is left that it should live for.
   bool IsSpent() const;
   v1::CoordinatorMessage& To(const Trainer& trainer);
-  v1::Pulse& PulseTo(const Trainer& trainer);
+  v1::HeartbeatReply& HeartbeatReplyTo(const Trainer& trainer);
   void ToShards(v1::DaemonCommand command);
   // The same, and awaits their answers.
   void AskShards(v1::DaemonCommand command);
@@ -265,13 +265,13 @@ class Job {
   // Promotes the backups of lost shards, and gives the rest a new stamp.
   void Regroup();
   // Tells the shards their roles, which starts every fill afresh.
-  void Recast();
+  void AssignRoles();
   void OnFilled(size_t shard, const v1::Stamp& stamp);
   void TickCopies(absl::Duration elapsed);
   void DescribeCopies(v1::JobStatus& status) const;
 
   // job_recovery.cc
-  absl::Status CheckRun(const v1::Attach& attach);
+  absl::Status CheckCohort(const v1::Attach& attach);
   // Whether the run has trainers of its own, here or away.
   bool IsUnderWay() const { return returning_ > 0 || membership_.HasIncumbents(); }
   void AwaitReturns(uint32_t trainers);
@@ -344,7 +344,7 @@ class Job {
   v1::ForcedTransport last_forced_;
 
   Scrubber scrubber_;
-  v1::Stamp recast_stamp_;
+  v1::Stamp roles_stamp_;
   std::set<size_t> unfilled_;  // shards
   std::set<PeerId> shunned_;   // daemons that have lost a shard of this job
   absl::Duration since_rebuild_;
@@ -354,7 +354,7 @@ class Job {
   bool has_new_setup_ = true;  // since the last record
   bool was_live_ = false;      // it is suspended because its last coordinator was lost
   absl::Duration absent_for_;
-  Run run_;
+  Cohort cohort_;
   std::string checkpoint_;  // what a rollback goes to
   std::string stored_;      // what tells the last record from the next
   std::optional<v1::StoredJob> remains_;

@@ -41,7 +41,7 @@ bool Job::AdvanceAmendment() {
   Amendment& amendment = *amendment_;
   if (!awaited_shards_.empty()) return false;
   if (amendment.stage == Amendment::Stage::kMoving) {
-    Recast();
+    AssignRoles();
     SendRoster();
     EndAmendment();
     return true;
@@ -49,7 +49,7 @@ bool Job::AdvanceAmendment() {
   if (membership_.members().empty()) amendment.refusal.Update(absl::CancelledError());
   if (amendment.stage == Amendment::Stage::kPreparing) {
     v1::DaemonCommand command;
-    command.mutable_succession()->set_goes_ahead(amendment.refusal.ok());
+    command.mutable_replace_shard()->set_commit(amendment.refusal.ok());
     if (amendment.refusal.ok()) {
       AdoptAmendment();
       Announce(std::move(command));

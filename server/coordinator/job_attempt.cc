@@ -268,9 +268,9 @@ void Job::Conclude(const Verdict& verdict) {
     Announce(std::move(command));
     for (Trainer* member : members) {
       if (auto own = std::exchange(member->periodic_save, {}))
-        run_.SetPeriodicSave(*std::move(own));
+        cohort_.SetPeriodicSave(*std::move(own));
     }
-    const std::optional<v1::PeriodicSave>& periodic = run_.periodic_save();
+    const std::optional<v1::PeriodicSave>& periodic = cohort_.periodic_save();
     const bool is_unprotected = readers_.TakeCheckpointLost() && checkpoint_.empty();
     if (periodic && (is_unprotected || record_.progress.step() % periodic->every_steps() == 0)) {
       readers_.SavePeriodic(*periodic);
@@ -358,7 +358,7 @@ v1::Admitted Job::Admission(const Trainer& member) const {
   message.set_is_resumed(record_.progress.step() > 0 || record_.has_loaded || member.found_others ||
                          !message.restore_from().empty());
   *message.mutable_seat() = membership_.SeatOf(member);
-  message.set_run(run_.id());
+  message.set_cohort(cohort_.id());
   message.set_must_follow(member.must_follow);
   message.set_takes_holds(true);
   message.set_is_durable(setup_.is_durable);
@@ -373,7 +373,7 @@ v1::Admitted Job::Admission(const Trainer& member) const {
 
 v1::Roster Job::Roster() const {
   v1::Roster roster;
-  roster.set_is_doomed(doom_.has_value());
+  roster.set_is_void(doom_.has_value());
   if (move_ && move_->stage == Move::Stage::kFetching) roster.add_members(0);
   for (const Trainer* member : membership_.members()) {
     if (member->state == State::kWriting) roster.add_writers(member->member_id);

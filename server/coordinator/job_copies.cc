@@ -54,25 +54,25 @@ void Job::Regroup() {
     should_reconsider_ = true;
   }
   RaiseStamp();
-  Recast();
+  AssignRoles();
   v1::DaemonCommand command = RosterCommand({});
   command.set_confirm(setup_.is_journaled);
   if (setup_.is_journaled) journal_.AwaitWaking(record_.stamp, setup_.placement);
   ToShards(std::move(command));
 }
 
-void Job::Recast() {
+void Job::AssignRoles() {
   if (setup_.replicas() == 1) return;
-  recast_stamp_ = record_.stamp;
+  roles_stamp_ = record_.stamp;
   unfilled_.clear();
-  for (const v1::Placement::Run& run : setup_.placement.runs()) {
-    unfilled_.insert(run.filling().begin(), run.filling().end());
+  for (const v1::Placement::Range& range : setup_.placement.ranges()) {
+    unfilled_.insert(range.filling().begin(), range.filling().end());
   }
   for (uint32_t shard = 0; shard < setup_.shards.size(); ++shard) {
     if (setup_.shards[shard].is_lost) continue;
-    v1::Recast& recast = *ToDaemon(setup_.shards[shard].daemon).mutable_recast();
-    *recast.mutable_placement() = setup_.placement;
-    recast.set_daemon(shard);
+    v1::AssignRoles& assign_roles = *ToDaemon(setup_.shards[shard].daemon).mutable_assign_roles();
+    *assign_roles.mutable_placement() = setup_.placement;
+    assign_roles.set_daemon(shard);
   }
   if (HasLostShard()) unfilled_.clear();
 }
@@ -80,12 +80,12 @@ void Job::Recast() {
 void Job::OnFilled(size_t shard, const v1::Stamp& stamp) {
   // In these phases another placement is on its way, and the fill starts again with it.
   if (phase_ == Phase::kAmending && amendment_->stage == Amendment::Stage::kMoving) return;
-  if (phase_ == Phase::kSuspended || !SameStamp(stamp, recast_stamp_)) return;
+  if (phase_ == Phase::kSuspended || !SameStamp(stamp, roles_stamp_)) return;
   if (unfilled_.erase(shard) == 0 || !unfilled_.empty()) return;
   FinishFill(setup_.placement);
   has_new_setup_ = true;
   should_reconsider_ = true;
-  Recast();
+  AssignRoles();
   outbox_.Note(LogLevel::kInfo, "job '", name(), "': its new copies are whole, and each chunk has ",
                FewestCopies(setup_));
 }
@@ -108,12 +108,13 @@ void Job::DescribeCopies(v1::JobStatus& status) const {
   status.set_copies(FewestCopies(setup_, /*must_be_present=*/true));
   status.set_failovers(failovers_);
   status.set_checksum_mismatches(scrubber_.mismatches());
-  for (const v1::Placement::Run& run : setup_.placement.runs()) {
-    for (const auto* list : {&run.backups(), &run.filling()}) {
+  for (const v1::Placement::Range& range : setup_.placement.ranges()) {
+    for (const auto* list : {&range.backups(), &range.filling()}) {
       for (const uint32_t index : *list) {
         v1::ShardStatus& shard = *status.mutable_shards(static_cast<int>(index));
-        shard.set_backup_chunks(shard.backup_chunks() + run.chunks());
-        if (list == &run.filling()) shard.set_filling_chunks(shard.filling_chunks() + run.chunks());
+        shard.set_backup_chunks(shard.backup_chunks() + range.chunks());
+        if (list == &range.filling())
+          shard.set_filling_chunks(shard.filling_chunks() + range.chunks());
       }
     }
   }

@@ -30,7 +30,7 @@ void Job::MoveIfUntrained() {
   }
   for (Trainer* member : membership_.members()) {
     member->is_displaced = true;
-    PulseTo(*member).set_is_sent_away(true);
+    HeartbeatReplyTo(*member).set_is_sent_away(true);
   }
   Enter(Phase::kMoving);
   Advance();
@@ -71,7 +71,8 @@ bool Job::PlanMove() {
 absl::StatusOr<Relocation> Job::Relocate() const {
   std::vector<Offer> offers = context_.offers(setup_);
   std::set<std::string> save_directories;
-  if (const auto& periodic = run_.periodic_save()) save_directories.insert(periodic->directory());
+  if (const auto& periodic = cohort_.periodic_save())
+    save_directories.insert(periodic->directory());
   const auto all = membership_.All();
   for (const Trainer* trainer : all) {
     if (trainer->periodic_save) save_directories.insert(trainer->periodic_save->directory());
@@ -121,7 +122,7 @@ bool Job::AdvanceMove() {
   }
   absl::Status error;
   if (move.failure.ok()) {
-    Recast();
+    AssignRoles();
     should_reconsider_ |= setup_.replicas() > 1 || setup_.tier == v1::TIER_GPU;
     outbox_.Note(LogLevel::kInfo, "job '", name(), "' has moved, and is on ", setup_.shards.size(),
                  setup_.shards.size() == 1 ? " daemon" : " daemons");
@@ -179,7 +180,7 @@ void Job::SwitchShards() {
                           : void(ToDaemon(shard.daemon).mutable_drop_shard());
   }
   v1::DaemonCommand command;
-  command.mutable_succession()->set_goes_ahead(true);
+  command.mutable_replace_shard()->set_commit(true);
   Announce(std::move(command));
 }
 
@@ -202,7 +203,7 @@ bool Job::AbortMove(const absl::Status& why) {
 void Job::UndoMove() {
   for (const PeerId daemon : move_->plan.changed) {
     v1::DaemonCommand& command = ToDaemon(daemon);
-    ShardOn(daemon) ? void(command.mutable_succession()) : void(command.mutable_drop_shard());
+    ShardOn(daemon) ? void(command.mutable_replace_shard()) : void(command.mutable_drop_shard());
   }
 }
 

@@ -63,7 +63,7 @@ absl::StatusOr<std::unique_ptr<Job>> Job::Restore(const v1::StoredJob& stored, L
 }
 
 void Job::TakeUp(const v1::StoredJob& stored) {
-  run_ = Run(stored);
+  cohort_ = Cohort(stored);
   checkpoint_ = stored.checkpoint();
   record_.lineage = stored.lineage();
   if (!stored.has_lineage()) record_.lineage.set_run(checkpoint::RunOfJob(stored.name()));
@@ -92,7 +92,7 @@ v1::StoredJob Job::Record() const {
   stored.set_name(name());
   stored.set_id(id());
   stored.set_ephemeral(setup_.ephemeral);
-  run_.Save(stored);
+  cohort_.Save(stored);
   stored.set_tier(setup_.asked_tier);
   stored.set_replicas(setup_.replicas());
   *stored.mutable_owner() = owner();
@@ -155,7 +155,7 @@ void Job::SetDescription(const std::string& description) {
 void Job::TakeCheckpoint() {
   // Scripts move or remove what they save themselves, so the periodic directory goes first.
   const auto is_periodic = [&](const std::string& path) {
-    const std::optional<v1::PeriodicSave>& periodic = run_.periodic_save();
+    const std::optional<v1::PeriodicSave>& periodic = cohort_.periodic_save();
     return periodic && checkpoint::IsUnder(path, periodic->directory());
   };
   std::optional<std::string> path = readers_.TakeRestorable();
@@ -164,12 +164,12 @@ void Job::TakeCheckpoint() {
 
 void Job::StoreRecord() {
   TakeCheckpoint();
-  run_.NoteMembers(membership_.members());
+  cohort_.NoteMembers(membership_.members());
   if (!has_weights_) return;
   const size_t trainers = MayReturn();
   const bool is_parked = setup_.is_journaled || journal_.is_unchanged();
-  std::string gist = absl::StrCat(run_.Edition(), trainers > 0 ? " " : " idle ", checkpoint_, " ",
-                                  record_.lineage.run(), record_.has_loaded ? " loaded" : "");
+  std::string gist = absl::StrCat(cohort_.Edition(), trainers > 0 ? " " : " idle ", checkpoint_,
+                                  " ", record_.lineage.run(), record_.has_loaded ? " loaded" : "");
   if (is_parked) {
     absl::StrAppend(&gist, " ", record_.stamp.term(), " ", record_.stamp.attempt(), " ", trainers,
                     was_live_ ? " live" : "", record_.damage.ok() ? "" : " damaged");

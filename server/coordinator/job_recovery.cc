@@ -20,20 +20,20 @@ constexpr int kLeasesOfAbsence = 3;
 
 }  // namespace
 
-absl::Status Job::CheckRun(const v1::Attach& attach) {
-  if (!attach.run().empty()) {
-    if (attach.run() == run_.id()) return absl::OkStatus();
+absl::Status Job::CheckCohort(const v1::Attach& attach) {
+  if (!attach.cohort().empty()) {
+    if (attach.cohort() == cohort_.id()) return absl::OkStatus();
     return Refused("another launch has taken over job '", name(), "'");
   }
   if (membership_.empty() && TakesOver(attach, returning_)) {
     // Trainers that were dropped may yet wake, and an elastic one like them does not shut them out.
-    const bool is_alike = attach.elastic() && !run_.id().empty() && run_.CheckJoiner(attach).ok() &&
-                          !run_.MustFollow(attach);
-    run_ = Run(is_alike ? run_.id() : context_.new_id());
+    const bool is_alike = attach.elastic() && !cohort_.id().empty() &&
+                          cohort_.CheckJoiner(attach).ok() && !cohort_.MustFollow(attach);
+    cohort_ = Cohort(is_alike ? cohort_.id() : context_.new_id());
     returning_ = 0;
     readers_.ForgetPeriodicError();
   }
-  return membership_.HasIncumbents() ? absl::OkStatus() : run_.CheckJoiner(attach);
+  return membership_.HasIncumbents() ? absl::OkStatus() : cohort_.CheckJoiner(attach);
 }
 
 void Job::AwaitReturns(uint32_t trainers) {
@@ -47,7 +47,8 @@ void Job::Suspend(Departure departure) {
 }
 
 void Job::LetGo(const Departure& departure) {
-  for (const Trainer* member : membership_.members()) PulseTo(*member).set_is_sent_away(true);
+  for (const Trainer* member : membership_.members())
+    HeartbeatReplyTo(*member).set_is_sent_away(true);
   if (!departure.awaited) return SendMembersAway(departure.why);
   SuspendFor(*departure.awaited, departure.why);
 }

@@ -61,7 +61,7 @@ absl::Status Membership::Arrive(PeerId peer, const v1::Attach& attach) {
                          .team_size = attach.team_size(),
                          .deterministic = attach.deterministic(),
                          .always_resumes = attach.always_resumes(),
-                         .returns = !attach.run().empty(),
+                         .returns = !attach.cohort().empty(),
                          .quorum = HasIncumbents() ? 1 : attach.min_trainers(),
                          .timeout = absl::Seconds(attach.step_timeout_s()),
                          .forced_transport = attach.forced_transport(),
@@ -74,10 +74,10 @@ absl::Status Membership::Arrive(PeerId peer, const v1::Attach& attach) {
 
 absl::Status Membership::CheckStranger(const v1::Attach& attach) const {
   const Trainer& present = trainers_.begin()->second;
-  const bool may_join = attach.elastic() || !attach.run().empty();
+  const bool may_join = attach.elastic() || !attach.cohort().empty();
   std::optional<std::string> difference;
   // A joiner's group_settings set the standard only if there is nobody for it to follow.
-  const bool starts_afresh = attach.run().empty() && !HasIncumbents();
+  const bool starts_afresh = attach.cohort().empty() && !HasIncumbents();
   for (const auto& [peer, trainer] : trainers_) {
     const bool compares_groups = starts_afresh || IsIncumbent(&trainer);
     difference =

@@ -56,7 +56,7 @@ struct Trainer {
   std::string group_settings;
   std::string team;
   uint32_t team_size = 0;
-  std::string team_loss;  // as in Pulse
+  std::string team_loss;  // as in HeartbeatReply
   bool deterministic = false;
   bool always_resumes = false;
   // The job has moved without it. It is a member only so that the job lives until it resumes.

@@ -62,11 +62,11 @@ absl::StatusOr<Plan> Place(const Layout& layout, v1::Tier tier,
       daemon = emptiest(size.memory_bytes);
       if (!daemon) return false;
       in_stripe = 0;
-      if (plan.runs.empty() || plan.runs.back().daemon() != *daemon) {
-        plan.runs.emplace_back().set_daemon(*daemon);
+      if (plan.ranges.empty() || plan.ranges.back().daemon() != *daemon) {
+        plan.ranges.emplace_back().set_daemon(*daemon);
       }
     }
-    plan.runs.back().set_chunks(plan.runs.back().chunks() + 1);
+    plan.ranges.back().set_chunks(plan.ranges.back().chunks() + 1);
     in_stripe += Bulk(size);
     shares[*daemon].size += size;
     ++shares[*daemon].chunks;
@@ -80,7 +80,7 @@ absl::StatusOr<Plan> Place(const Layout& layout, v1::Tier tier,
     index_of[i] = plan.shares.size();
     if (shares[i].chunks > 0) plan.shares.push_back(shares[i]);
   }
-  for (v1::Placement::Run& run : plan.runs) run.set_daemon(index_of[run.daemon()]);
+  for (v1::Placement::Range& range : plan.ranges) range.set_daemon(index_of[range.daemon()]);
   return plan;
 }
 
@@ -90,7 +90,7 @@ absl::StatusOr<JobSetup> Extend(const JobSetup& job, const v1::Amend& amend, con
   JobSetup next = job;
   next.spec = amend.spec();
   next.layout = layout;
-  next.placement.clear_runs();
+  next.placement.clear_ranges();
   const auto footprint = [&](const Layout& of, const TensorLayout& tensor, int64_t chunk) {
     return ChunkFootprint(of, tensor, tensor.ChunkElements(chunk), job.tier);
   };
@@ -148,9 +148,9 @@ absl::StatusOr<JobSetup> Extend(const JobSetup& job, const v1::Amend& amend, con
       resize(*shard, now, {});
       ++next.shards[*shard].chunks;
     }
-    auto& runs = *next.placement.mutable_runs();
-    if (runs.empty() || runs.rbegin()->daemon() != *shard) runs.Add()->set_daemon(*shard);
-    runs.rbegin()->set_chunks(runs.rbegin()->chunks() + 1);
+    auto& ranges = *next.placement.mutable_ranges();
+    if (ranges.empty() || ranges.rbegin()->daemon() != *shard) ranges.Add()->set_daemon(*shard);
+    ranges.rbegin()->set_chunks(ranges.rbegin()->chunks() + 1);
   });
 
   for (size_t i = 0; i < shards; ++i) {

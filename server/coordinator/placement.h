@@ -43,7 +43,7 @@ struct Plan {
   // Only daemons that get a chunk.
   std::vector<Share> shares;
   // Their `daemon` is an index into `shares`.
-  std::vector<v1::Placement::Run> runs;
+  std::vector<v1::Placement::Range> ranges;
 };
 
 // Deals stripes of consecutive chunks, so that every daemon has work throughout backward and

@@ -15,7 +15,7 @@ bool Reaches(const v1::ForcedTransport& forced, const Offer& offer) {
            shm.boot_id().empty() || offer.boot_id.empty();
   }
   if (!forced.has_nccl() || !offer.nccl) return true;
-  const v1::DeviceOffer& own = forced.nccl();
+  const v1::DeviceInfo& own = forced.nccl();
   const auto is_another = [&](const std::string& gpu) {
     return IsAnotherGpuToNccl(own, gpu, offer.nccl->host_id);
   };

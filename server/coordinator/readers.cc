@@ -76,9 +76,9 @@ void Readers::OnReader(PeerId peer, const v1::ReaderMessage& message) {
   Reader& reader = readers_.at(peer);
   reader.silent = absl::ZeroDuration();
   if (message.has_heartbeat()) {
-    v1::Pulse& pulse = *To(peer).mutable_pulse();
-    pulse.set_lease_s(absl::ToDoubleSeconds(setup_.leases.lease));
-    return FillProgress(pulse);
+    v1::HeartbeatReply& reply = *To(peer).mutable_heartbeat_reply();
+    reply.set_lease_s(absl::ToDoubleSeconds(setup_.leases.lease));
+    return FillProgress(reply);
   }
   const auto found = snapshots_.find(reader.snapshot);
   Save* const save =
@@ -237,7 +237,7 @@ void Readers::Describe(v1::JobStatus& status) const {
   status.set_prune_warning(prune_warning_);
   const std::optional<uint64_t> id = FirstSave();
   if (!id) return;
-  v1::Pulse progress;
+  v1::HeartbeatReply progress;
   FillProgress(progress);
   status.set_saving(snapshots_.at(*id).save->request.path);
   status.set_saving_written_bytes(progress.written_bytes());

@@ -164,7 +164,7 @@ class Readers {
   std::optional<size_t> ShardWithoutRoot(const std::string& directory) const;
   // The one whose turn it is.
   std::optional<uint64_t> FirstSave() const;
-  void FillProgress(v1::Pulse& pulse) const;
+  void FillProgress(v1::HeartbeatReply& reply) const;
 
   const JobSetup& setup_;
   const JobRecord& record_;

@@ -302,14 +302,14 @@ std::optional<uint64_t> Readers::FirstSave() const {
 
 bool Readers::saving() const { return FirstSave().has_value(); }
 
-void Readers::FillProgress(v1::Pulse& pulse) const {
+void Readers::FillProgress(v1::HeartbeatReply& reply) const {
   const std::optional<uint64_t> id = FirstSave();
   if (!id) return;
   const Save& save = *snapshots_.at(*id).save;
-  pulse.set_waiting_for(save.request.path);
-  pulse.set_written_bytes(
+  reply.set_waiting_for(save.request.path);
+  reply.set_written_bytes(
       std::accumulate(save.written_bytes.begin(), save.written_bytes.end(), uint64_t{0}));
-  pulse.set_total_bytes(checkpoint::CheckpointBytes(setup_.layout, save.request.without_frozen));
+  reply.set_total_bytes(checkpoint::CheckpointBytes(setup_.layout, save.request.without_frozen));
 }
 
 }  // namespace zerod::server

@@ -173,7 +173,8 @@ void Settle(const std::vector<Site>& sites, JobSetup& job) {
     job.shards.push_back(sites[i].shard);
     *job.placement.add_daemons() = sites[i].endpoint;
   }
-  for (v1::Placement::Run& run : *job.placement.mutable_runs()) run.set_daemon(index[run.daemon()]);
+  for (v1::Placement::Range& range : *job.placement.mutable_ranges())
+    range.set_daemon(index[range.daemon()]);
 }
 
 }  // namespace
@@ -204,8 +205,8 @@ absl::StatusOr<Relocation> Rebalance(const JobSetup& job, std::span<const Offer>
   if (!drains) (needs_gpus ? GiveToGpus : GiveExcess)(sites, total / sites.size());
 
   Relocation relocation{job};
-  auto& runs = *relocation.next.placement.mutable_runs();
-  runs.Clear();
+  auto& ranges = *relocation.next.placement.mutable_ranges();
+  ranges.Clear();
   const uint64_t stripe_bytes = total / (kStripesPerDaemon * sites.size());
   uint32_t last_donor = 0;
   const bool placed = ForEachNeed(job, owners, [&](const Need& need, uint32_t daemon) {
@@ -220,8 +221,8 @@ absl::StatusOr<Relocation> Rebalance(const JobSetup& job, std::span<const Offer>
     } else if (donor.is_draining) {
       return false;
     }
-    if (runs.empty() || runs.rbegin()->daemon() != daemon) runs.Add()->set_daemon(daemon);
-    runs.rbegin()->set_chunks(runs.rbegin()->chunks() + 1);
+    if (ranges.empty() || ranges.rbegin()->daemon() != daemon) ranges.Add()->set_daemon(daemon);
+    ranges.rbegin()->set_chunks(ranges.rbegin()->chunks() + 1);
     return true;
   });
   if (!placed) {

@@ -11,13 +11,13 @@
 namespace zerod::server {
 
 struct Relocation {
-  bool IsEmpty() const { return changed.empty() && !recasts; }
+  bool IsEmpty() const { return changed.empty() && !changes_roles; }
 
   JobSetup next;
   // The daemons that gain or lose chunks.
   std::set<PeerId> changed;
   // Whether copies change their roles.
-  bool recasts = false;
+  bool changes_roles = false;
   // It only makes the job faster.
   bool can_wait = false;
 };

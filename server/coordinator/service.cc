@@ -35,8 +35,8 @@ Outbox TakeSignsOfLife(Outbox& outbox) {
   MoveIf(outbox.to_daemons, signs.to_daemons, [](const Command& command) {
     return command.own.has_ping() || command.own.has_welcome() || command.own.has_wanted_record();
   });
-  MoveIf(outbox.to_trainers, signs.to_trainers, &v1::CoordinatorMessage::has_pulse);
-  MoveIf(outbox.to_readers, signs.to_readers, &v1::ReaderEvent::has_pulse);
+  MoveIf(outbox.to_trainers, signs.to_trainers, &v1::CoordinatorMessage::has_heartbeat_reply);
+  MoveIf(outbox.to_readers, signs.to_readers, &v1::ReaderEvent::has_heartbeat_reply);
   return signs;
 }
 
@@ -71,25 +71,25 @@ void CoordinatorService::Tick() {
   mutex_.Await(absl::Condition(&has_to_tick));
 }
 
-absl::Status CoordinatorService::Begin(Reign reign) {
+absl::Status CoordinatorService::Begin(Leadership leadership) {
   End(Unavailable("this daemon is not the coordinator"));
-  const bool is_durable = reign.metadata != nullptr;
+  const bool is_durable = leadership.metadata != nullptr;
   StoreContents contents;
   if (is_durable) {
-    ZEROD_ASSIGN_OR_RETURN(contents, reign.metadata->Read());
+    ZEROD_ASSIGN_OR_RETURN(contents, leadership.metadata->Read());
   }
   absl::MutexLock lock(&mutex_);
-  cluster_.emplace(leases_, RandomId, is_durable, reign.cluster_id,
-                   ClusterOptions{max_jobs_, SteadyNow, reign.election, std::move(contents.damaged),
-                                  std::move(contents.history)});
-  cluster_->SetRegistered(std::move(reign.registered));
+  cluster_.emplace(leases_, RandomId, is_durable, leadership.cluster_id,
+                   ClusterOptions{max_jobs_, SteadyNow, leadership.election,
+                                  std::move(contents.damaged), std::move(contents.history)});
+  cluster_->SetRegistered(std::move(leadership.registered));
   for (const v1::StoredJob& job : contents.jobs) cluster_->Restore(job).IgnoreError();
   const v1::ClusterStatus status = cluster_->Describe();
   for (const std::string& fault : status.record_faults()) Log(LogLevel::kError, fault);
-  held_.emplace(HeldHooks(/*abridges=*/reign.election != 0));
+  held_.emplace(HeldHooks(/*abridges=*/leadership.election != 0));
   if (is_durable) {
     writer_ = std::make_unique<RecordWriter>(
-        std::move(reign.metadata), /*insists=*/reign.election != 0,
+        std::move(leadership.metadata), /*insists=*/leadership.election != 0,
         [this](uint64_t ticket, const absl::Status& status) { OnWritten(ticket, status); });
   }
   Flush();
@@ -131,7 +131,7 @@ void CoordinatorService::Close(const absl::Status& why) {
   peers_.clear();
 }
 
-bool CoordinatorService::is_reigning() {
+bool CoordinatorService::is_leader() {
   absl::MutexLock lock(&mutex_);
   return cluster_.has_value();
 }
@@ -221,7 +221,7 @@ void CoordinatorService::Flush() {
   Outbox signs = TakeSignsOfLife(outbox);
   for (auto& [peer, message] : signs.to_trainers) {
     if (unwritten_.ok()) break;
-    message.mutable_pulse()->set_waiting_for(
+    message.mutable_heartbeat_reply()->set_waiting_for(
         absl::StrCat("the records (", unwritten_.message(), ")"));
   }
   Deliver(signs);

@@ -13,8 +13,8 @@
 #include "common/ticker.h"
 #include "server/coordinator/cluster.h"
 #include "server/coordinator/held_outboxes.h"
+#include "server/metadata/leadership.h"
 #include "server/metadata/record_writer.h"
-#include "server/metadata/reign.h"
 
 namespace zerod::server {
 
@@ -25,19 +25,19 @@ class CoordinatorService {
   CoordinatorService(Leases leases, size_t max_jobs);
   ~CoordinatorService();
 
-  // Takes up the jobs that are on record. Outside a reign every call gets UNAVAILABLE. One thread
-  // at a time calls these two.
-  absl::Status Begin(Reign reign);
+  // Takes up the jobs that are on record. Outside a leadership every call gets UNAVAILABLE. One
+  // thread at a time calls these two.
+  absl::Status Begin(Leadership leadership);
   // Ends every stream, and forgets what has not been announced.
   void End(const absl::Status& why);
-  // A reign also ends when its records are refused.
-  bool is_reigning();
+  // A leadership also ends when its records are refused.
+  bool is_leader();
   void SetRegistered(std::set<std::string> daemon_ids);
 
   void AcceptTrainer(std::unique_ptr<rpc::Stream> stream, const Caller& caller);
   void AcceptDaemon(std::unique_ptr<rpc::Stream> stream, const Caller& caller);
   void AcceptReader(std::unique_ptr<rpc::Stream> stream, const Caller& caller);
-  // Nothing outside a reign.
+  // Nothing outside a leadership.
   std::optional<v1::ClusterStatus> Describe(const Caller& caller);
   absl::Status DeleteJob(const v1::DeleteJobRequest& request, const Caller& caller);
   absl::StatusOr<v1::DrainReply> Drain(const v1::DrainRequest& request, const Caller& caller);

@@ -21,40 +21,40 @@ std::vector<uint32_t> Stripe::Staying() const {
   return shards;
 }
 
-RunIndex::RunIndex(const v1::Placement& placement) : placement_(placement) {
+RangeIndex::RangeIndex(const v1::Placement& placement) : placement_(placement) {
   int64_t end = 0;
-  ends_.reserve(placement.runs_size());
-  for (const v1::Placement::Run& run : placement.runs()) {
-    ends_.push_back(end += static_cast<int64_t>(run.chunks()));
+  ends_.reserve(placement.ranges_size());
+  for (const v1::Placement::Range& range : placement.ranges()) {
+    ends_.push_back(end += static_cast<int64_t>(range.chunks()));
   }
 }
 
-const v1::Placement::Run* RunIndex::Find(int64_t chunk) const {
+const v1::Placement::Range* RangeIndex::Find(int64_t chunk) const {
   const auto index = static_cast<int>(std::ranges::upper_bound(ends_, chunk) - ends_.begin());
-  return index < placement_.runs_size() ? &placement_.runs(index) : nullptr;
+  return index < placement_.ranges_size() ? &placement_.ranges(index) : nullptr;
 }
 
 std::vector<Stripe> CutStripes(
     const Layout& layout, v1::Tier tier, size_t daemons,
-    absl::FunctionRef<const v1::Placement::Run*(uint32_t tensor, int64_t index)> run_of) {
+    absl::FunctionRef<const v1::Placement::Range*(uint32_t tensor, int64_t index)> range_of) {
   const uint64_t total = Bulk(TotalFootprint(layout, tier));
-  // Cuts lie on a fixed grid, so that planning again and again does not splinter the runs.
+  // Cuts lie on a fixed grid, so that planning again and again does not splinter the ranges.
   const uint64_t grid_bytes = total / (kStripesPerDaemon * daemons) + 1;
   std::vector<Stripe> stripes;
-  std::pair<const v1::Placement::Run*, uint64_t> last;
+  std::pair<const v1::Placement::Range*, uint64_t> last;
   uint64_t passed_bytes = 0;
   for (uint32_t id = 0; id < layout.tensors().size(); ++id) {
     const TensorLayout& tensor = layout.tensors()[id];
     for (int64_t index = 0; index < tensor.chunks(); ++index) {
-      const v1::Placement::Run* const run = run_of(id, index);
-      const std::pair place(run, passed_bytes / grid_bytes);
+      const v1::Placement::Range* const range = range_of(id, index);
+      const std::pair place(range, passed_bytes / grid_bytes);
       if (std::exchange(last, place) != place || stripes.empty()) {
         Stripe& stripe = stripes.emplace_back();
-        if (run != nullptr) {
-          stripe.whole = {run->daemon()};
-          stripe.whole.insert(stripe.whole.end(), run->backups().begin(), run->backups().end());
-          stripe.filling.assign(run->filling().begin(), run->filling().end());
-          stripe.leaving.assign(run->leaving().begin(), run->leaving().end());
+        if (range != nullptr) {
+          stripe.whole = {range->daemon()};
+          stripe.whole.insert(stripe.whole.end(), range->backups().begin(), range->backups().end());
+          stripe.filling.assign(range->filling().begin(), range->filling().end());
+          stripe.leaving.assign(range->leaving().begin(), range->leaving().end());
         }
       }
       const Footprint size = ChunkFootprint(layout, tensor, tensor.ChunkElements(index), tier);
@@ -67,9 +67,9 @@ std::vector<Stripe> CutStripes(
 }
 
 std::vector<Stripe> CutStripes(const JobSetup& job, size_t daemons) {
-  const RunIndex runs(job.placement);
+  const RangeIndex ranges(job.placement);
   return CutStripes(job.layout, job.tier, daemons, [&](uint32_t tensor, int64_t index) {
-    return runs.Find(job.layout.tensors()[tensor].first_chunk() + index);
+    return ranges.Find(job.layout.tensors()[tensor].first_chunk() + index);
   });
 }
 
@@ -120,18 +120,18 @@ void JoinStripes(const std::vector<Stripe>& stripes, JobSetup& job) {
     for (const uint32_t shard : from) to.Add(index[shard]);
     std::sort(to.begin(), to.end());
   };
-  auto& runs = *job.placement.mutable_runs();
-  runs.Clear();
+  auto& ranges = *job.placement.mutable_ranges();
+  ranges.Clear();
   std::string last;
   for (const Stripe& stripe : stripes) {
-    v1::Placement::Run run;
-    run.set_daemon(index[stripe.whole.front()]);
-    renumber(std::span(stripe.whole).subspan(1), *run.mutable_backups());
-    renumber(stripe.filling, *run.mutable_filling());
-    renumber(stripe.leaving, *run.mutable_leaving());
-    const std::string roles = run.SerializeAsString();
-    if (std::exchange(last, roles) != roles || runs.empty()) *runs.Add() = std::move(run);
-    runs.rbegin()->set_chunks(runs.rbegin()->chunks() + stripe.chunks);
+    v1::Placement::Range range;
+    range.set_daemon(index[stripe.whole.front()]);
+    renumber(std::span(stripe.whole).subspan(1), *range.mutable_backups());
+    renumber(stripe.filling, *range.mutable_filling());
+    renumber(stripe.leaving, *range.mutable_leaving());
+    const std::string roles = range.SerializeAsString();
+    if (std::exchange(last, roles) != roles || ranges.empty()) *ranges.Add() = std::move(range);
+    ranges.rbegin()->set_chunks(ranges.rbegin()->chunks() + stripe.chunks);
   }
 }
 

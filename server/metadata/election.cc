@@ -94,7 +94,7 @@ void Election::Run() {
     const bool tried_all = failures >= etcd_.members();
     pause = status.ok() ? lease_ / kRoundsPerLease : tried_all ? kPauseAfterFailure : kRoundPause;
     if (!status.ok() && absl::FromChrono(Clock::now() - renewed_) >= ttl_) {
-      EndReign(Unavailable("its lease has lapsed: ", status.message()));
+      EndLeadership(Unavailable("its lease has lapsed: ", status.message()));
     }
     if (!status.ok() && !tried_all) continue;
     absl::MutexLock lock(&mutex_);
@@ -102,13 +102,13 @@ void Election::Run() {
     status.ok() ? Log(LogLevel::kInfo, "etcd is of use again")
                 : Log(LogLevel::kWarning, "cannot use etcd: ", status.message());
   }
-  EndReign(Unavailable("it was shut down"));
+  EndLeadership(Unavailable("it was shut down"));
   watch_.reset();
   if (lease_id_ != 0 && failures == 0) etcd_.Revoke(lease_id_).IgnoreError();  // or else it lapses
 }
 
-void Election::EndReign(const absl::Status& why) {
-  if (!std::exchange(reigns_, false)) return;
+void Election::EndLeadership(const absl::Status& why) {
+  if (!std::exchange(leads_, false)) return;
   Log(LogLevel::kInfo, "no longer the coordinator: ", why.message());
   SetLeader(std::nullopt);
   hooks_.end(Unavailable("the coordinator has stepped down: ", why.message()));
@@ -121,7 +121,7 @@ absl::Status Election::Register(const std::string& address) {
     ZEROD_ASSIGN_OR_RETURN(const bool is_alive, etcd_.KeepAlive(lease_id_));
     if (!is_alive) {
       lease_id_ = 0;
-      EndReign(Unavailable("its lease has lapsed"));
+      EndLeadership(Unavailable("its lease has lapsed"));
     }
   }
   if (lease_id_ == 0) {
@@ -163,7 +163,7 @@ absl::Status Election::Round() {
   const std::string key = etcd_.Key(kLeaderKey);
   ZEROD_ASSIGN_OR_RETURN(EtcdClient::Reading leader, etcd_.Get(key));
   if (!leader.found) {
-    EndReign(Unavailable("its key in etcd is gone"));
+    EndLeadership(Unavailable("its key in etcd is gone"));
     SetLeader(std::nullopt);
   }
   if (!leader.found && stance == Stance::kStanding) {
@@ -190,30 +190,30 @@ absl::Status Election::Follow(const etcd::KeyValue& key, Stance stance) {
   const Leader leader{static_cast<uint64_t>(key.create_revision()), key.value(),
                       key.lease() == lease_id_};
   if (!leader.is_self || key.create_revision() != last_won_) {
-    EndReign(Unavailable("there has been another election"));
+    EndLeadership(Unavailable("there has been another election"));
   }
   if (!leader.is_self) {
     SetLeader(leader);
     return absl::OkStatus();
   }
-  if (stance == Stance::kResigned) EndReign(Unavailable("it is stopping"));
-  if (reigns_ && !hooks_.is_reigning()) EndReign(Unavailable("etcd has refused its records"));
+  if (stance == Stance::kResigned) EndLeadership(Unavailable("it is stopping"));
+  if (leads_ && !hooks_.is_leader()) EndLeadership(Unavailable("etcd has refused its records"));
 
   ZEROD_ASSIGN_OR_RETURN(const std::vector<std::string> ids, etcd_.List(etcd_.Key(kDaemonsPrefix)));
   const std::set<std::string> registered(ids.begin(), ids.end());
-  if (reigns_) {
+  if (leads_) {
     hooks_.on_registered(registered);
     return absl::OkStatus();
   }
-  // No election serves for two reigns, since the first one's writes may still be on their way.
+  // No election serves for two leads, since the first one's writes may still be on their way.
   const bool is_fresh = std::exchange(last_won_, key.create_revision()) != key.create_revision();
   absl::Status status;
   if (is_fresh && stance == Stance::kStanding) {
     status = hooks_.begin({std::make_unique<EtcdMetadata>(etcd_, last_won_), cluster_id_,
                            leader.election, registered});
-    reigns_ = status.ok();
+    leads_ = status.ok();
   }
-  if (reigns_) {
+  if (leads_) {
     Log(LogLevel::kInfo, "elected as the coordinator");
     SetLeader(leader);
     return absl::OkStatus();

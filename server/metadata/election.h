@@ -14,7 +14,7 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "server/metadata/etcd_client.h"
-#include "server/metadata/reign.h"
+#include "server/metadata/leadership.h"
 
 namespace zerod::server {
 
@@ -29,9 +29,9 @@ class Election {
   };
   // All are called from the election's thread.
   struct Hooks {
-    std::function<absl::Status(Reign)> begin;
+    std::function<absl::Status(Leadership)> begin;
     std::function<void(const absl::Status& why)> end;
-    std::function<bool()> is_reigning;
+    std::function<bool()> is_leader;
     std::function<void(const std::set<std::string>& daemon_ids)> on_registered;
     std::function<void(uint64_t election)> on_leader;
   };
@@ -46,7 +46,7 @@ class Election {
   void Withdraw();
   // And hands over, soon.
   void Resign();
-  // Ends its reign and its registration. No hook is called afterwards.
+  // Ends its leadership and its registration. No hook is called afterwards.
   void Stop();
 
   // UNAVAILABLE says why there is none yet.
@@ -62,7 +62,7 @@ class Election {
   absl::Status Round();
   absl::Status Register(const std::string& address);
   absl::Status Follow(const etcd::KeyValue& key, Stance stance);
-  void EndReign(const absl::Status& why);
+  void EndLeadership(const absl::Status& why);
   void SetStance(Stance stance);
   void SetLeader(std::optional<Leader> leader);
   // Returns whether it should go on.
@@ -80,7 +80,7 @@ class Election {
   std::optional<std::string> registered_as_;
   std::string cluster_id_;
   int64_t last_won_ = 0;
-  bool reigns_ = false;
+  bool leads_ = false;
   std::unique_ptr<rpc::Stream> watch_;
 
   absl::Mutex mutex_;

@@ -26,7 +26,7 @@ v1::DaemonMessage Usage(uint64_t used_bytes, const Gpus& gpus) {
 
 // The one whose daemons the shard may call, if any.
 v1::Placement* PlacementToDial(v1::DaemonCommand& command) {
-  if (command.has_recast()) return command.mutable_recast()->mutable_placement();
+  if (command.has_assign_roles()) return command.mutable_assign_roles()->mutable_placement();
   if (!command.has_create_shard()) return nullptr;
   v1::CreateShard& create = *command.mutable_create_shard();
   if (create.placement().replicas() > 1) return create.mutable_placement();

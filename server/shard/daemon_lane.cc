@@ -7,9 +7,9 @@
 namespace zerod::server {
 namespace {
 
-absl::StatusOr<size_t> AwaitReply(Lane& lane, std::span<std::byte> slot, Deadline deadline) {
+absl::StatusOr<size_t> AwaitReply(Lane& lane, std::span<std::byte> buffer, Deadline deadline) {
   v1::Reply reply;
-  ZEROD_ASSIGN_OR_RETURN(const size_t bytes, lane.Receive(reply, slot, deadline));
+  ZEROD_ASSIGN_OR_RETURN(const size_t bytes, lane.Receive(reply, buffer, deadline));
   ZEROD_RETURN_IF_ERROR(FromProto(reply.error()));
   return bytes;
 }
@@ -29,7 +29,8 @@ absl::StatusOr<DaemonLane> DaemonLane::Open(const DialLane& dial, const v1::Endp
                                             const std::function<absl::Status()>& check) {
   DaemonLane opened;
   opened.from_daemon_ = from_daemon;
-  ZEROD_ASSIGN_OR_RETURN(opened.slots_, budget.Reserve(kGrpcLaneFootprintBytes, kReservePatience));
+  ZEROD_ASSIGN_OR_RETURN(opened.buffers_,
+                         budget.Reserve(kGrpcLaneFootprintBytes, kReservePatience));
   ZEROD_ASSIGN_OR_RETURN(opened.lane_, dial(daemon));
   v1::Request open;
   *open.mutable_stamp() = stamp;
@@ -37,7 +38,7 @@ absl::StatusOr<DaemonLane> DaemonLane::Open(const DialLane& dial, const v1::Endp
   open.mutable_open()->set_daemon_id(daemon.daemon_id());
   opened.lane_->Send(open, {}).IgnoreError();  // the reply tells more
   ZEROD_RETURN_IF_ERROR(AwaitReply(*opened.lane_, {}, Deadline(timeout, check)).status());
-  ZEROD_RETURN_IF_ERROR(opened.lane_->SetUpSlots(kFrameBytes, timeout));
+  ZEROD_RETURN_IF_ERROR(opened.lane_->SetUpBuffers(kFrameBytes, timeout));
   return opened;
 }
 
@@ -46,17 +47,17 @@ absl::Status DaemonLane::Exchange(const v1::Stamp& stamp, size_t requests, Prepa
   const uint64_t first = answered_;
   for (size_t sent = 0, answered = 0; answered < requests; ++answered) {
     ZEROD_RETURN_IF_ERROR(deadline.Check());
-    for (; sent < std::min(requests, answered + kLaneSlots); ++sent) {
+    for (; sent < std::min(requests, answered + kLaneBuffers); ++sent) {
       v1::Request request;
       *request.mutable_stamp() = stamp;
       request.set_from_daemon(from_daemon_);
-      const std::span<std::byte> slot = lane_->Slot(first + sent);
-      ZEROD_ASSIGN_OR_RETURN(const size_t bytes, prepare(sent, request, slot));
-      ZEROD_RETURN_IF_ERROR(lane_->Send(request, slot.first(bytes)));
+      const std::span<std::byte> buffer = lane_->Buffer(first + sent);
+      ZEROD_ASSIGN_OR_RETURN(const size_t bytes, prepare(sent, request, buffer));
+      ZEROD_RETURN_IF_ERROR(lane_->Send(request, buffer.first(bytes)));
     }
-    const std::span<std::byte> slot = lane_->Slot(answered_++);
-    ZEROD_ASSIGN_OR_RETURN(const size_t bytes, AwaitReply(*lane_, slot, deadline));
-    ZEROD_RETURN_IF_ERROR(take(answered, slot.first(bytes)));
+    const std::span<std::byte> buffer = lane_->Buffer(answered_++);
+    ZEROD_ASSIGN_OR_RETURN(const size_t bytes, AwaitReply(*lane_, buffer, deadline));
+    ZEROD_RETURN_IF_ERROR(take(answered, buffer.first(bytes)));
   }
   return absl::OkStatus();
 }
@@ -84,11 +85,11 @@ absl::Status DaemonLane::Forward(const v1::Stamp& stamp, std::span<Chunk* const>
   std::vector<Parcel> parcels;  // a sum has the size and the dtype of a master
   AddParcels(chunks, kMaster, parcels);
   const auto prepare = [&](size_t index, v1::Request& request,
-                           std::span<std::byte> slot) -> absl::StatusOr<size_t> {
+                           std::span<std::byte> buffer) -> absl::StatusOr<size_t> {
     const Parcel& parcel = parcels[index];
     ZEROD_ASSIGN_OR_RETURN(const Tier::Hold hold,
                            store.tier().Acquire({parcel.chunks.front()->batch(), Only(kSumPlane)}));
-    std::byte* out = slot.data();
+    std::byte* out = buffer.data();
     for (Chunk* chunk : parcel.chunks) {
       AddPiece(request, *chunk, kMaster);
       request.mutable_forward()->add_staged_by(chunk->staged_by());

@@ -36,17 +36,17 @@ class DaemonLane {
                        const Deadline& deadline);
 
  private:
-  // Fills in a request and its slot, and returns the size of its payload.
+  // Fills in a request and its buffer, and returns the size of its payload.
   using Prepare =
       absl::FunctionRef<absl::StatusOr<size_t>(size_t index, v1::Request&, std::span<std::byte>)>;
   using Take = absl::FunctionRef<absl::Status(size_t index, std::span<const std::byte> payload)>;
 
   DaemonLane() = default;
-  // Keeps every slot busy.
+  // Keeps every buffer busy.
   absl::Status Exchange(const v1::Stamp& stamp, size_t requests, Prepare prepare, Take take,
                         const Deadline& deadline);
 
-  MemoryBudget::Reservation slots_;
+  MemoryBudget::Reservation buffers_;
   std::unique_ptr<Lane> lane_;
   bool from_daemon_ = false;
   uint64_t answered_ = 0;

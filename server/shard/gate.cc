@@ -51,7 +51,7 @@ bool Gate::MayTry(const v1::Request& request, size_t last_task,
 }
 
 bool Gate::TakesTurns(const v1::Request& request) const {
-  return request.push().in_order() && !is_doomed_ && !pushes_closed_ &&
+  return request.push().in_order() && !is_void_ && !pushes_closed_ &&
          SameStamp(request.stamp(), stamp_) && members_.contains(request.member_id());
 }
 
@@ -108,7 +108,7 @@ void Gate::ClosePushes() {
 void Gate::Advance(const v1::Stamp& stamp, const v1::Roster& roster) {
   absl::MutexLock lock(&mutex_);
   const bool is_new_attempt = std::exchange(stamp_, stamp).attempt() != stamp.attempt();
-  is_doomed_ = roster.is_doomed();
+  is_void_ = roster.is_void();
   pushes_closed_ = false;
   writing_ = !roster.writers().empty();
   const auto before = std::exchange(members_, {});

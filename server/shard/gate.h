@@ -76,7 +76,7 @@ class Gate {
   uint64_t highest_member_ ABSL_GUARDED_BY(mutex_) = 0;
   bool writing_ ABSL_GUARDED_BY(mutex_) = false;
   bool pushes_closed_ ABSL_GUARDED_BY(mutex_) = false;
-  bool is_doomed_ ABSL_GUARDED_BY(mutex_) = false;
+  bool is_void_ ABSL_GUARDED_BY(mutex_) = false;
   Turns turns_ ABSL_GUARDED_BY(mutex_);
   bool shut_ ABSL_GUARDED_BY(mutex_) = false;
   int at_work_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -12,7 +12,7 @@ namespace {
 
 // The parts that pass through the host together.
 struct Load {
-  // Bytes that lie side by side both in the GPU's slot and on the host.
+  // Bytes that lie side by side both in the GPU's buffer and on the host.
   struct Stretch {
     size_t device_offset_bytes;
     size_t host_offset_bytes;
@@ -51,14 +51,14 @@ std::vector<Load> PackLoads(std::span<const Shard::Part> parts, size_t room_byte
 }  // namespace
 
 absl::Status RelayThroughHost(
-    const Shard::DeviceSlot& device, std::span<std::byte> host_slot, bool is_fetch,
+    const Shard::DeviceBuffer& device, std::span<std::byte> host_buffer, bool is_fetch,
     std::span<const Shard::Part> parts,
     absl::FunctionRef<absl::Status(std::span<Shard::Part>, std::byte* values)> serve) {
-  // A slot of the least size holds one chunk, and is not halved.
-  const size_t areas = host_slot.size() >= 2 * kFrameBytes ? 2 : 1;
-  const size_t area_bytes = host_slot.size() / areas;
+  // A buffer of the least size holds one chunk, and is not halved.
+  const size_t areas = host_buffer.size() >= 2 * kFrameBytes ? 2 : 1;
+  const size_t area_bytes = host_buffer.size() / areas;
   std::vector<Load> loads = PackLoads(parts, area_bytes);
-  const auto area_of = [&](size_t load) { return host_slot.data() + load % areas * area_bytes; };
+  const auto area_of = [&](size_t load) { return host_buffer.data() + load % areas * area_bytes; };
 
   const auto on_gpu = [&](const absl::Status& status) {
     if (device.card->Note(status).ok()) return status;

@@ -1,4 +1,5 @@
-// Serves a frame whose values are in a slot on a GPU, for those of its chunks that are on the host.
+// Serves a frame whose values are in a buffer on a GPU, for those of its chunks that are on the
+// host.
 #pragma once
 
 #include <cstddef>
@@ -10,11 +11,11 @@
 
 namespace zerod::server {
 
-// Packs as many of `parts` as fit into one half of `host_slot`, and has `serve` work on them there
-// while the GPU copies the other half. `serve` gets parts whose offsets count from its `values`.
-// A fetch's values go to the GPU afterwards, and all others come from it beforehand.
+// Packs as many of `parts` as fit into one half of `host_buffer`, and has `serve` work on them
+// there while the GPU copies the other half. `serve` gets parts whose offsets count from its
+// `values`. A fetch's values go to the GPU afterwards, and all others come from it beforehand.
 absl::Status RelayThroughHost(
-    const Shard::DeviceSlot& device, std::span<std::byte> host_slot, bool is_fetch,
+    const Shard::DeviceBuffer& device, std::span<std::byte> host_buffer, bool is_fetch,
     std::span<const Shard::Part> parts,
     absl::FunctionRef<absl::Status(std::span<Shard::Part>, std::byte* values)> serve);
 

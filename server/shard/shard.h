@@ -37,8 +37,8 @@ class Shard {
     size_t end_bytes = 0;
   };
 
-  // A lane's slot on one of the daemon's GPUs, and an idle stream there.
-  struct DeviceSlot {
+  // A lane's buffer on one of the daemon's GPUs, and an idle stream there.
+  struct DeviceBuffer {
     std::span<std::byte> memory;
     Card* card = nullptr;
     gpu::Stream* stream = nullptr;
@@ -50,17 +50,17 @@ class Shard {
                                                        const Shard* predecessor = nullptr);
   ~Shard() { Shut(); }
 
-  // `slot` holds the request's `payload_bytes`, and receives the reply's, whose size is returned.
+  // `buffer` holds the request's `payload_bytes`, and receives the reply's, whose size is returned.
   // A refused request changes nothing. `scratch` saves allocations between calls. `device` is null
-  // if the lane has no such slots.
-  absl::StatusOr<size_t> Serve(const v1::Request& request, std::span<std::byte> slot,
+  // if the lane has no such buffers.
+  absl::StatusOr<size_t> Serve(const v1::Request& request, std::span<std::byte> buffer,
                                size_t payload_bytes, std::vector<Part>& scratch,
-                               const DeviceSlot* device = nullptr);
+                               const DeviceBuffer* device = nullptr);
   // Whether Serve would now wait for the coordinator's word, for an update or for a turn. The
   // simulator, which has one thread, asks first.
   bool WouldWait(const v1::Request& request);
-  // The size, from kFrameBytes to `most_bytes`, at which a lane's slots hold all the weights.
-  size_t UsefulSlotBytes(size_t most_bytes) const;
+  // The size, from kFrameBytes to `most_bytes`, at which a lane's buffers hold all the weights.
+  size_t UsefulBufferBytes(size_t most_bytes) const;
   bool UsesGpus() const { return store_->gpu_tier() != nullptr; }
   // One that has some of its state and has not failed, or null.
   Card* AnyCard() const;
@@ -109,8 +109,8 @@ class Shard {
     const v1::Request& request;
     ArrayId array;
     float factor;
-    std::span<std::byte> slot;
-    const DeviceSlot* device;  // null unless the values are there
+    std::span<std::byte> buffer;
+    const DeviceBuffer* device;  // null unless the values are there
   };
   using VisitBatch = absl::FunctionRef<void(Arithmetic&, size_t batch, const Blocks&)>;
 
@@ -128,7 +128,7 @@ class Shard {
   absl::StatusOr<size_t> Resolve(const Frame& frame, std::vector<Part>& parts) const;
   static absl::Status CheckRole(const v1::Request& request, const Chunk& chunk);
   absl::Status ServeParts(const Frame& frame, std::span<Part> parts);
-  // In these two, the parts lie side by side in the slot.
+  // In these two, the parts lie side by side in the buffer.
   void QueueOnGpu(const Frame& frame, GpuTier::Share& share, std::span<const Part> parts,
                   GpuWork& work);
   // `values` are those of the first part.

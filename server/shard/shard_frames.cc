@@ -25,14 +25,14 @@ std::span<Shard::Part> TakeRun(std::span<Shard::Part>& parts, const Belongs& bel
 
 }  // namespace
 
-size_t Shard::UsefulSlotBytes(size_t most_bytes) const {
-  const size_t share = AlignUp(store_->weights_bytes() / kLaneSlots, kFrameBytes) + kFrameBytes;
+size_t Shard::UsefulBufferBytes(size_t most_bytes) const {
+  const size_t share = AlignUp(store_->weights_bytes() / kLaneBuffers, kFrameBytes) + kFrameBytes;
   return std::max(std::min(share, most_bytes / kFrameBytes * kFrameBytes), kFrameBytes);
 }
 
 absl::StatusOr<size_t> Shard::Resolve(const Frame& frame, std::vector<Part>& parts) const {
   const v1::Request& request = frame.request;
-  const size_t limit = frame.device != nullptr ? frame.device->memory.size() : frame.slot.size();
+  const size_t limit = frame.device != nullptr ? frame.device->memory.size() : frame.buffer.size();
   const bool ends = request.push().in_order() && request.push().ends_micro_batch();
   if (request.pieces().empty() != ends) {
     return Invalid(ends ? "the end of a micro-batch has pieces" : "the request has no pieces");
@@ -74,11 +74,11 @@ absl::StatusOr<size_t> Shard::Resolve(const Frame& frame, std::vector<Part>& par
   return end_bytes;
 }
 
-absl::StatusOr<size_t> Shard::Serve(const v1::Request& request, std::span<std::byte> slot,
+absl::StatusOr<size_t> Shard::Serve(const v1::Request& request, std::span<std::byte> buffer,
                                     size_t payload_bytes, std::vector<Part>& scratch,
-                                    const DeviceSlot* device) {
+                                    const DeviceBuffer* device) {
   if (request.on_device() && (device == nullptr || request.snapshot() != 0)) {
-    return Invalid("the lane has no device slots for this");
+    return Invalid("the lane has no device buffers for this");
   }
   if (request.from_daemon() ? !request.has_fetch() && !request.has_forward()
                             : request.has_forward()) {
@@ -97,7 +97,7 @@ absl::StatusOr<size_t> Shard::Serve(const v1::Request& request, std::span<std::b
   } else {
     return Invalid("the request is empty, unknown, or a second Open");
   }
-  const Frame frame{request, array, factor, slot, request.on_device() ? device : nullptr};
+  const Frame frame{request, array, factor, buffer, request.on_device() ? device : nullptr};
   ZEROD_ASSIGN_OR_RETURN(size_t piece_bytes, Resolve(frame, scratch));
   if (request.on_device()) piece_bytes = 0;
   if (const size_t expected = request.has_fetch() ? 0 : piece_bytes; payload_bytes != expected) {
@@ -109,7 +109,7 @@ absl::StatusOr<size_t> Shard::Serve(const v1::Request& request, std::span<std::b
     for (const Part& part : scratch) {
       ZEROD_RETURN_IF_ERROR(CheckRole(request, *part.chunk));
       ZEROD_RETURN_IF_ERROR(snapshots_.Read(request.snapshot(), *part.chunk, array, part.region,
-                                            slot.data() + part.offset_bytes));
+                                            buffer.data() + part.offset_bytes));
     }
     return piece_bytes;
   }
@@ -170,11 +170,11 @@ absl::Status Shard::ServeParts(const Frame& frame, std::span<Part> parts) {
     } else if (frame.device != nullptr) {
       relayed.insert(relayed.end(), run.begin(), run.end());
     } else {
-      ZEROD_RETURN_IF_ERROR(serve_on_host(run, &frame.slot[start]));
+      ZEROD_RETURN_IF_ERROR(serve_on_host(run, &frame.buffer[start]));
     }
   }
   if (!relayed.empty()) {
-    ZEROD_RETURN_IF_ERROR(RelayThroughHost(*frame.device, frame.slot, frame.request.has_fetch(),
+    ZEROD_RETURN_IF_ERROR(RelayThroughHost(*frame.device, frame.buffer, frame.request.has_fetch(),
                                            relayed, serve_on_host));
   }
   return work.Await();
@@ -184,11 +184,11 @@ void Shard::QueueOnGpu(const Frame& frame, GpuTier::Share& share, std::span<cons
                        GpuWork& work) {
   const size_t start = parts.front().offset_bytes;
   const size_t bytes = parts.back().end_bytes - start;
-  std::byte* const in_slot =
-      (frame.device != nullptr ? frame.device->memory : frame.slot).data() + start;
-  std::byte* const values = frame.IsReachedBy(share) ? in_slot : share.scratch();
+  std::byte* const in_buffer =
+      (frame.device != nullptr ? frame.device->memory : frame.buffer).data() + start;
+  std::byte* const values = frame.IsReachedBy(share) ? in_buffer : share.scratch();
   work.Start(share, [&](GpuQueue& queue) {
-    if (values != in_slot && frame.request.has_push()) queue.Transfer(values, in_slot, bytes);
+    if (values != in_buffer && frame.request.has_push()) queue.Transfer(values, in_buffer, bytes);
     absl::flat_hash_set<const Chunk*> in_launch;
     for (const Part& part : parts) {
       if (!in_launch.insert(part.chunk).second) {
@@ -198,7 +198,7 @@ void Shard::QueueOnGpu(const Frame& frame, GpuTier::Share& share, std::span<cons
       ServePart(frame, part, queue, store_->gpu_tier()->DeviceBlocks(part.chunk->batch()),
                 values + (part.offset_bytes - start));
     }
-    if (values != in_slot && frame.request.has_fetch()) queue.Transfer(in_slot, values, bytes);
+    if (values != in_buffer && frame.request.has_fetch()) queue.Transfer(in_buffer, values, bytes);
   });
 }
 

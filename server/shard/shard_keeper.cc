@@ -16,7 +16,7 @@ bool MovesOn(const v1::DaemonCommand& command, bool is_journaled) {
   // Without a journal, trainers may hear of a change that no shard gets. A shard that outlasted the
   // coordinator would then take the job back without their knowing.
   if (!is_journaled && PreparesChange(command)) return true;
-  return command.has_update() || command.succession().goes_ahead() ||
+  return command.has_update() || command.replace_shard().commit() ||
          ((command.has_roster() || command.has_park()) && !command.is_unchanged());
 }
 
@@ -40,7 +40,7 @@ absl::Status ShardKeeper::Execute(const v1::DaemonCommand& command) {
     stamp_ = command.stamp();
   }
   const bool may_resize =
-      command.has_create_shard() || command.has_succession() || command.has_park();
+      command.has_create_shard() || command.has_replace_shard() || command.has_park();
   if (may_resize && !successor_) ResetClaim();
   if (!loss.ok()) shard_->Shut();
   if (answer.body_case() != v1::DaemonMessage::BODY_NOT_SET) hooks_.tell(answer);
@@ -89,12 +89,12 @@ absl::Status ShardKeeper::Apply(const v1::DaemonCommand& command, v1::DaemonMess
       ZEROD_ASSIGN_OR_RETURN(*answer.mutable_tensor_norms(), shard_->Probe(command.probe()));
       return absl::OkStatus();
     }
-    case v1::DaemonCommand::kSuccession:
-      if (successor_ && command.succession().goes_ahead()) return Succeed(answer);
+    case v1::DaemonCommand::kReplaceShard:
+      if (successor_ && command.replace_shard().commit()) return Succeed(answer);
       successor_.reset();
       return absl::OkStatus();
-    case v1::DaemonCommand::kRecast:
-      return Recast(command);
+    case v1::DaemonCommand::kAssignRoles:
+      return AssignRoles(command);
     case v1::DaemonCommand::kPark:
       answer.set_parked(true);
       return Park(command.stamp());
@@ -132,11 +132,12 @@ absl::Status ShardKeeper::Measure(const v1::DaemonCommand& command, v1::DaemonMe
   return absl::OkStatus();
 }
 
-absl::Status ShardKeeper::Recast(const v1::DaemonCommand& command) {
-  const v1::Recast& recast = command.recast();
-  ZEROD_RETURN_IF_ERROR(shard_->store().Recast(recast.placement(), recast.daemon()));
-  *description_.mutable_shard()->mutable_placement() = recast.placement();
-  description_.mutable_shard()->set_daemon(recast.daemon());
+absl::Status ShardKeeper::AssignRoles(const v1::DaemonCommand& command) {
+  const v1::AssignRoles& assign_roles = command.assign_roles();
+  ZEROD_RETURN_IF_ERROR(
+      shard_->store().AssignRoles(assign_roles.placement(), assign_roles.daemon()));
+  *description_.mutable_shard()->mutable_placement() = assign_roles.placement();
+  description_.mutable_shard()->set_daemon(assign_roles.daemon());
   ResetReplicator();
   // Under a new stamp, the fill waits for the Roster.
   is_computing_ &= SameStamp(command.stamp(), stamp_);

@@ -73,7 +73,7 @@ class ShardKeeper {
   absl::Status Apply(const v1::DaemonCommand& command, v1::DaemonMessage& answer);
   absl::Status Succeed(v1::DaemonMessage& answer);
   absl::Status Measure(const v1::DaemonCommand& command, v1::DaemonMessage& answer);
-  absl::Status Recast(const v1::DaemonCommand& command);
+  absl::Status AssignRoles(const v1::DaemonCommand& command);
   absl::Status Park(const v1::Stamp& stamp);
   bool Outdates(const v1::DaemonCommand& command) const;
   // Both are for the shard as it is described now.
@@ -95,7 +95,7 @@ class ShardKeeper {
   // The attempt at that stamp is open, and nobody writes.
   bool is_computing_ = false;
   bool is_sealed_ = false;
-  std::optional<v1::Stamp> filling_for_;  // the Recast that awaits `filled`
+  std::optional<v1::Stamp> filling_for_;  // the AssignRoles that awaits `filled`
 };
 
 }  // namespace zerod::server

@@ -10,9 +10,9 @@
 namespace zerod::server {
 namespace {
 
-bool HasCopy(const v1::Placement::Run& run, uint32_t daemon) {
-  return run.daemon() == daemon || std::ranges::count(run.backups(), daemon) > 0 ||
-         std::ranges::count(run.filling(), daemon) > 0;
+bool HasCopy(const v1::Placement::Range& range, uint32_t daemon) {
+  return range.daemon() == daemon || std::ranges::count(range.backups(), daemon) > 0 ||
+         std::ranges::count(range.filling(), daemon) > 0;
 }
 
 }  // namespace
@@ -26,10 +26,10 @@ absl::StatusOr<std::unique_ptr<Store>> Store::Create(
   ZEROD_ASSIGN_OR_RETURN(store->owners_, ChunkOwners::Create(store->layout_, create.placement()));
   size_t chunks = 0;
   uint32_t last_gpu = 0;
-  for (const v1::Placement::Run& run : create.placement().runs()) {
-    if (!HasCopy(run, create.daemon())) continue;
-    chunks += run.chunks();
-    last_gpu = std::max(last_gpu, run.gpu());
+  for (const v1::Placement::Range& range : create.placement().ranges()) {
+    if (!HasCopy(range, create.daemon())) continue;
+    chunks += range.chunks();
+    last_gpu = std::max(last_gpu, range.gpu());
   }
   const bool may_use_gpus = create.tier() == v1::TIER_GPU && resources.gpus != nullptr;
   if (last_gpu > (may_use_gpus ? resources.gpus->cards().size() : 0)) {
@@ -135,15 +135,15 @@ absl::Status Store::Inherit(Store& predecessor) {
       if (--wanted[old->batch()] == 0) predecessor.tier().Retire(old->batch());
     }
   }
-  if (gpu_tier_ != nullptr) gpu_tier_->EndSuccession();
+  if (gpu_tier_ != nullptr) gpu_tier_->ReplaceShard();
   return absl::OkStatus();
 }
 
-absl::Status Store::Recast(const v1::Placement& placement, uint32_t daemon) {
+absl::Status Store::AssignRoles(const v1::Placement& placement, uint32_t daemon) {
   ZEROD_ASSIGN_OR_RETURN(ChunkOwners owners, ChunkOwners::Create(layout_, placement));
   size_t count = 0;
-  for (const v1::Placement::Run& run : placement.runs())
-    count += HasCopy(run, daemon) ? run.chunks() : 0;
+  for (const v1::Placement::Range& range : placement.ranges())
+    count += HasCopy(range, daemon) ? range.chunks() : 0;
   const auto is_kept = [&](const Chunk& chunk) {
     return owners.RoleOf(chunk.number(), daemon) != Chunk::Role::kNone;
   };

@@ -50,7 +50,7 @@ class Store {
   absl::Status Inherit(Store& predecessor);
 
   // The placement must give this daemon the same chunks. Only the job's thread may use `owners`.
-  absl::Status Recast(const v1::Placement& placement, uint32_t daemon);
+  absl::Status AssignRoles(const v1::Placement& placement, uint32_t daemon);
   const ChunkOwners& owners() const { return owners_; }
 
   const v1::JobSpec& spec() const { return spec_; }

@@ -187,7 +187,7 @@ void GpuTier::Succeed(GpuTier& predecessor) {
   }
 }
 
-void GpuTier::EndSuccession() {
+void GpuTier::ReplaceShard() {
   for (const std::unique_ptr<Share>& share : shares_) {
     if (share) share->passage.reset();
   }

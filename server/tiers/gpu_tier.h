@@ -39,7 +39,7 @@ class GpuTier final : public Tier {
     MemoryBudget::Reservation reservation;
     gpu::Memory records;
     gpu::Memory ballast;                // until Succeed
-    MemoryBudget::Reservation passage;  // until EndSuccession
+    MemoryBudget::Reservation passage;  // until ReplaceShard
     // Where the tiles are downloaded to.
     std::span<double> host_tiles;
     absl::Mutex queueing;  // see GpuQueue
@@ -60,7 +60,7 @@ class GpuTier final : public Tier {
   // From now on the rest of its memory is allocated as it is first acquired, while the other's is
   // retired.
   void Succeed(GpuTier& predecessor);
-  void EndSuccession();
+  void ReplaceShard();
 
   absl::StatusOr<Hold> Acquire(const Access& access) override;
   void Retire(size_t batch) override;

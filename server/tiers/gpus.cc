@@ -38,8 +38,8 @@ Card::Card(gpu::Gpu& gpu, uint64_t budget_bytes, absl::Duration release_timeout)
     : gpu(gpu),
       budget_bytes(budget_bytes),
       release_timeout(release_timeout),
-      slots(GpuSlotsBytes(budget_bytes), "--gpu-memory for transfers"),
-      state(budget_bytes - slots.limit_bytes(), "--gpu-memory for state") {}
+      buffers(GpuBuffersBytes(budget_bytes), "--gpu-memory for transfers"),
+      state(budget_bytes - buffers.limit_bytes(), "--gpu-memory for state") {}
 
 absl::Status Card::Note(absl::Status result) {
   if (absl::IsDeadlineExceeded(result)) hangs = true;

@@ -55,7 +55,7 @@ struct Card {
   const uint64_t budget_bytes;
   const absl::Duration release_timeout;
   // The two shares of the budget.
-  MemoryBudget slots;
+  MemoryBudget buffers;
   MemoryBudget state;
   std::atomic<bool> has_failed = false;
   std::atomic<bool> hangs = false;

@@ -69,17 +69,17 @@ class UringQueue final : public io::Queue {
   void Ring() { eventfd_write(bell_.get(), 1); }
 
   void ListenForBell() {
-    io_uring_sqe* const slot = io_uring_get_sqe(&ring_);
-    io_uring_prep_read(slot, bell_.get(), &rings_, sizeof(rings_), 0);
-    io_uring_sqe_set_data(slot, nullptr);
+    io_uring_sqe* const submission = io_uring_get_sqe(&ring_);
+    io_uring_prep_read(submission, bell_.get(), &rings_, sizeof(rings_), 0);
+    io_uring_sqe_set_data(submission, nullptr);
   }
 
   void Prepare(std::unique_ptr<Entry> entry) {
     const auto& [fd, write, offset, bytes] = entry->request;
-    io_uring_sqe* const slot = io_uring_get_sqe(&ring_);
-    write ? io_uring_prep_write(slot, fd, bytes.data(), bytes.size(), offset)
-          : io_uring_prep_read(slot, fd, bytes.data(), bytes.size(), offset);
-    io_uring_sqe_set_data(slot, entry.release());
+    io_uring_sqe* const submission = io_uring_get_sqe(&ring_);
+    write ? io_uring_prep_write(submission, fd, bytes.data(), bytes.size(), offset)
+          : io_uring_prep_read(submission, fd, bytes.data(), bytes.size(), offset);
+    io_uring_sqe_set_data(submission, entry.release());
   }
 
   void Run() {

@@ -28,10 +28,10 @@ absl::Status Answer(Lane& lane, const absl::Status& status,
 
 void Refuse(Lane& lane, const absl::Status& status) { Answer(lane, status).IgnoreError(); }
 
-// Larger slots are only a help. A lane takes an eighth of the memory that the job can spare.
-size_t MostSlotBytes(const v1::Open& open, uint64_t free_bytes) {
+// Larger buffers are only a help. A lane takes an eighth of the memory that the job can spare.
+size_t MostBufferBytes(const v1::Open& open, uint64_t free_bytes) {
   const uint64_t spare_bytes = free_bytes - std::min(free_bytes, StagingBytes(open.trainers()));
-  return std::min({open.slot_bytes(), kPinnedSlotBytes, spare_bytes / 8 / kLaneSlots});
+  return std::min({open.buffer_bytes(), kPinnedBufferBytes, spare_bytes / 8 / kLaneBuffers});
 }
 
 }  // namespace
@@ -94,19 +94,19 @@ void LaneServer::Run(const std::shared_ptr<Lane>& shared_lane,
   Refuse(lane, end);
   // Exported memory must outlive the trainer's mapping of it, which goes before its socket.
   for (v1::Request request; binding.device && binding.device->is_exported();) {
-    const auto received = lane.Receive(request, lane.Slot(0), kIdleCheck);
+    const auto received = lane.Receive(request, lane.Buffer(0), kIdleCheck);
     if (!received.ok()) break;
     if (received->has_value()) Refuse(lane, end);
   }
   if (binding.card == nullptr) return;
-  // The slots may also have served the shard's other GPUs.
+  // The buffers may also have served the shard's other GPUs.
   if (gpus_.CountHung() == hung_before && !binding.card->Hangs()) {
     binding.device.reset();
     binding.card->Release(std::move(binding.pinned));
     if (!binding.card->hangs) return;
   }
   gpu::Abandon(std::make_shared<Binding>(std::move(binding)));
-  gpu::Abandon(lane.ShareSlots());
+  gpu::Abandon(lane.ExportBuffers());
 }
 
 absl::Status LaneServer::Open(const std::shared_ptr<Lane>& shared_lane,
@@ -145,32 +145,32 @@ absl::Status LaneServer::Open(const std::shared_ptr<Lane>& shared_lane,
   if (request.from_daemon() && !caller->is_admin) {
     return absl::PermissionDeniedError("only an admin's token may open a daemon's lane");
   }
-  // Before the slots are made, so that they are on that node too.
+  // Before the buffers are made, so that they are on that node too.
   RunOnlyOn(CpusNear(sysfs_, {&request.open().pci_address(), 1}));
   binding.shard = shard;
   ZEROD_ASSIGN_OR_RETURN(
       binding.reservation,
       budget_.Reserve(is_shm ? kShmLaneFootprintBytes : kGrpcLaneFootprintBytes, kReservePatience));
-  size_t slot_bytes =
-      shard->UsefulSlotBytes(is_shm ? MostSlotBytes(request.open(), budget_.free_bytes()) : 0);
-  if (!budget_.Grow(binding.reservation, kLaneSlots * slot_bytes - kLaneBytes)) {
-    slot_bytes = kFrameBytes;
+  size_t buffer_bytes =
+      shard->UsefulBufferBytes(is_shm ? MostBufferBytes(request.open(), budget_.free_bytes()) : 0);
+  if (!budget_.Grow(binding.reservation, kLaneBuffers * buffer_bytes - kLaneBytes)) {
+    buffer_bytes = kFrameBytes;
   }
 
-  opened.set_slot_bytes(slot_bytes);
+  opened.set_buffer_bytes(buffer_bytes);
   if (request.open().has_device() && request.snapshot() == 0) {
     auto device =
-        (is_shm ? DeviceSlots::ForIpc : DeviceSlots::ForNccl)(gpus_, *shard, request, opened);
+        (is_shm ? DeviceBuffers::ForIpc : DeviceBuffers::ForNccl)(gpus_, *shard, request, opened);
     if (!device.ok()) *opened.mutable_device_error() = ToProto(device.status());
     binding.device = std::move(device).value_or(nullptr);
   }
-  if (request.snapshot() == 0) {  // A reader's slots get no copies from a GPU.
+  if (request.snapshot() == 0) {  // A reader's buffers get no copies from a GPU.
     binding.card = binding.device ? &binding.device->card() : shard->AnyCard();
   }
   ZEROD_RETURN_IF_ERROR(lane.Send(reply, {}));
-  ZEROD_RETURN_IF_ERROR(lane.SetUpSlots(slot_bytes, kOpenTimeout));
+  ZEROD_RETURN_IF_ERROR(lane.SetUpBuffers(buffer_bytes, kOpenTimeout));
   if (binding.card != nullptr)
-    binding.pinned = binding.card->gpu.Pin(lane.slots()).value_or(nullptr);
+    binding.pinned = binding.card->gpu.Pin(lane.buffers()).value_or(nullptr);
   return absl::OkStatus();
 }
 
@@ -186,9 +186,9 @@ absl::Status LaneServer::Serve(Lane& lane, const Binding& binding, bool is_shm) 
   v1::Request request;
   std::vector<Shard::Part> scratch;
   for (uint64_t served = 0;;) {
-    const std::span<std::byte> slot = lane.Slot(served);
+    const std::span<std::byte> buffer = lane.Buffer(served);
     ZEROD_ASSIGN_OR_RETURN(const std::optional<size_t> received,
-                           lane.Receive(request, slot, kIdleCheck));
+                           lane.Receive(request, buffer, kIdleCheck));
     if (!received) {
       ZEROD_RETURN_IF_ERROR(check_wanted());
       continue;
@@ -196,21 +196,22 @@ absl::Status LaneServer::Serve(Lane& lane, const Binding& binding, bool is_shm) 
     if (request.from_daemon() != binding.open.from_daemon()) {
       return Invalid("a request and its lane's Open differ in from_daemon");
     }
-    if (request.has_move() && binding.device) {
-      ZEROD_RETURN_IF_ERROR(binding.device->Move(request.move(), lane, check_wanted));
+    if (request.has_device_copy() && binding.device) {
+      ZEROD_RETURN_IF_ERROR(binding.device->DeviceCopy(request.device_copy(), lane, check_wanted));
       continue;
     }
     const std::shared_ptr<Shard> shard = binding.shard.lock();
     if (!shard) return ended;
-    const auto device = binding.device ? binding.device->Slot(served) : Shard::DeviceSlot();
+    const auto device = binding.device ? binding.device->Buffer(served) : Shard::DeviceBuffer();
     const absl::StatusOr<size_t> reply_bytes =
-        shard->Serve(request, slot, *received, scratch, binding.device ? &device : nullptr);
+        shard->Serve(request, buffer, *received, scratch, binding.device ? &device : nullptr);
     if (reply_bytes.ok() && !scratch.empty()) {
       Traffic& traffic = traffic_[(request.on_device() ? 2 : 0) + (is_shm ? 1 : 0)];
       (request.has_fetch() ? traffic.sent_bytes : traffic.received_bytes) +=
           std::ranges::max_element(scratch, {}, &Shard::Part::end_bytes)->end_bytes;
     }
-    ZEROD_RETURN_IF_ERROR(Answer(lane, reply_bytes.status(), slot.first(reply_bytes.value_or(0))));
+    ZEROD_RETURN_IF_ERROR(
+        Answer(lane, reply_bytes.status(), buffer.first(reply_bytes.value_or(0))));
     ++served;
   }
 }

@@ -15,7 +15,7 @@
 #include "common/lane/lane.h"
 #include "server/shard/shard_host.h"
 #include "server/tiers/memory_budget.h"
-#include "server/transport/device_slots.h"
+#include "server/transport/device_buffers.h"
 #include "server/transport/doorkeeper.h"
 
 namespace zerod::server {
@@ -60,7 +60,7 @@ class LaneServer {
     MemoryBudget::Reservation reservation;
     Card* card = nullptr;  // of the next two
     gpu::Memory pinned;
-    std::unique_ptr<DeviceSlots> device;
+    std::unique_ptr<DeviceBuffers> device;
   };
 
   // There is no `caller` for a shm lane.

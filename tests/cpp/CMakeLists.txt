@@ -9,7 +9,7 @@ add_executable(zerod_test
   end_to_end/gpu_moves_test.cc
   end_to_end/locate_test.cc end_to_end/nccl_test.cc end_to_end/security_test.cc
   end_to_end/training_test.cc server/memory_budget_test.cc
-  server/attempt_test.cc server/membership_test.cc server/nvme_tier_test.cc server/run_test.cc
+  server/attempt_test.cc server/membership_test.cc server/nvme_tier_test.cc server/cohort_test.cc
   server/cluster_test.cc server/gpu_rebalance_test.cc server/lease_test.cc
   server/placement_test.cc server/readers_test.cc server/shard_test.cc server/simulation_test.cc
   server/copies_test.cc server/metadata_test.cc server/teams_test.cc

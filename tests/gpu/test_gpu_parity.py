@@ -133,7 +133,7 @@ def test_status_shows_the_gpu_and_a_job_gives_its_memory_back(attach, start_daem
 
 
 @pytest.mark.parametrize("tier", ["gpu", "cpu"])
-def test_a_tensor_that_is_larger_than_all_transfer_slots(attach, tier):
+def test_a_tensor_that_is_larger_than_all_transfer_buffers(attach, tier):
     lengths = {"huge": 40_000_001, "few": 3}
     model = dot(lengths)
     reference, engine = Oracle(model), attach(model, config_for(tier))

@@ -28,13 +28,13 @@ class DataPathTest : public testing::Test {
       Lane& lane = *lanes_.emplace_back(MakeShmLane(std::move(socket), LaneEnd::kDaemon));
       EXPECT_TRUE(Receive(lane).has_open());
       EXPECT_OK(lane.Send(v1::Reply(), {}));
-      EXPECT_OK(lane.SetUpSlots(kFrameBytes, kLanePatience));
+      EXPECT_OK(lane.SetUpBuffers(kFrameBytes, kLanePatience));
     }));
     v1::Placement placement;
     v1::Endpoint& daemon = *placement.add_daemons();
     daemon.set_address(address.ToString());
     daemon.set_shm_address(address.ToString());
-    placement.add_runs()->set_chunks(layout_.chunks());
+    placement.add_ranges()->set_chunks(layout_.chunks());
     const Deadline deadline(kLanePatience, [this] {
       return interrupted_ && interrupted_() ? absl::CancelledError("interrupted")
                                             : absl::OkStatus();
@@ -45,7 +45,7 @@ class DataPathTest : public testing::Test {
   static v1::Request Receive(Lane& lane) {
     v1::Request request;
     Deadline deadline(kLanePatience);
-    EXPECT_OK(lane.Receive(request, lane.Slot(0), deadline));
+    EXPECT_OK(lane.Receive(request, lane.Buffer(0), deadline));
     return request;
   }
 
@@ -59,11 +59,11 @@ class DataPathTest : public testing::Test {
     Lane& lane = *lanes_.at(1);
     EXPECT_TRUE(Receive(lane).has_fetch());
     const std::span<const std::byte> bytes = std::as_bytes(std::span(values));
-    std::copy(bytes.begin(), bytes.end(), lane.Slot(number).begin());
-    EXPECT_OK(lane.Send(v1::Reply(), lane.Slot(number).first(bytes.size())));
+    std::copy(bytes.begin(), bytes.end(), lane.Buffer(number).begin());
+    EXPECT_OK(lane.Send(v1::Reply(), lane.Buffer(number).first(bytes.size())));
   }
 
-  const Layout layout_ = Must(Layout::Create(Spec({{{2}}, {{kLaneSlots + 1, kFrameElements}}})));
+  const Layout layout_ = Must(Layout::Create(Spec({{{2}}, {{kLaneBuffers + 1, kFrameElements}}})));
   std::vector<std::unique_ptr<Lane>> lanes_;  // the daemon's ends, for pushes and for fetches
   Descriptor fetch_socket_;
   std::function<bool()> interrupted_;
@@ -96,10 +96,10 @@ TEST_F(DataPathTest, AFullLanePausesThePusherWhoCanBeInterrupted) {
   Lane& lane = *lanes_.at(0);
   std::vector<uint64_t> sequences;
   interrupted_ = [&] {
-    for (v1::Request request; Must(lane.Receive(request, lane.Slot(0), absl::ZeroDuration()));) {
+    for (v1::Request request; Must(lane.Receive(request, lane.Buffer(0), absl::ZeroDuration()));) {
       sequences.push_back(request.push().sequence());
     }
-    return sequences.size() >= kLaneSlots;
+    return sequences.size() >= kLaneBuffers;
   };
   const Floats values(layout_.tensors()[1].elements());
   v1::Request header;
@@ -108,7 +108,7 @@ TEST_F(DataPathTest, AFullLanePausesThePusherWhoCanBeInterrupted) {
                kCancelled);
   EXPECT_FAILS(path_->Drain(), kCancelled);
   EXPECT_EQ(sequences, (std::vector<uint64_t>{1, 2, 3, 4}));
-  for (size_t i = 0; i < kLaneSlots; ++i) ASSERT_OK(lane.Send(v1::Reply(), {}));
+  for (size_t i = 0; i < kLaneBuffers; ++i) ASSERT_OK(lane.Send(v1::Reply(), {}));
   EXPECT_OK(path_->Drain());
 }
 

@@ -63,14 +63,14 @@ TEST(BoxTest, IntersectionContainmentAndRunsMatchTheModel) {
 }
 
 TEST(BoxTest, WholeRowsMakeOneRunAndAnEmptyBoxNone) {
-  const auto runs = [](const Box& inner) {
+  const auto ranges = [](const Box& inner) {
     int count = 0;
     ForEachRun({{0, 0, 0}, {4, 5, 6}}, inner, [&](int64_t, int64_t, int64_t) { ++count; });
     return count;
   };
-  EXPECT_EQ(runs({{1, 0, 0}, {2, 5, 6}}), 1);
-  EXPECT_EQ(runs({{1, 1, 0}, {2, 3, 6}}), 2);
-  EXPECT_EQ(runs({{1, 1, 6}, {2, 3, 0}}), 0);
+  EXPECT_EQ(ranges({{1, 0, 0}, {2, 5, 6}}), 1);
+  EXPECT_EQ(ranges({{1, 1, 0}, {2, 3, 6}}), 2);
+  EXPECT_EQ(ranges({{1, 1, 6}, {2, 3, 0}}), 0);
 }
 
 TEST(BoxTest, ContainsRefusesAnyRankAndValue) {
@@ -186,14 +186,14 @@ TEST(LayoutTest, RefusesBadJobs) {
 
 TEST(ChunkOwnersTest, FollowsRunsThatCoverTheLayoutExactly) {
   const Layout layout = Must(Layout::Create(Spec({{{5}, 1}})));
-  const auto create = [&](const std::vector<std::pair<uint32_t, uint64_t>>& runs) {
+  const auto create = [&](const std::vector<std::pair<uint32_t, uint64_t>>& ranges) {
     v1::Placement placement;
     placement.add_daemons();
     placement.add_daemons();
-    for (const auto& [daemon, chunks] : runs) {
-      v1::Placement::Run& run = *placement.add_runs();
-      run.set_daemon(daemon);
-      run.set_chunks(chunks);
+    for (const auto& [daemon, chunks] : ranges) {
+      v1::Placement::Range& range = *placement.add_ranges();
+      range.set_daemon(daemon);
+      range.set_chunks(chunks);
     }
     return ChunkOwners::Create(layout, placement);
   };

@@ -270,7 +270,7 @@ class PacketTest : public testing::Test {
   void Open() {
     Connect();
     Must(Ask(Packet(0, open_)));
-    Must(lane_->SetUpSlots(kFrameBytes, kPatience));
+    Must(lane_->SetUpBuffers(kFrameBytes, kPatience));
   }
 
   static std::string Packet(uint32_t payload_bytes, const v1::Request& request) {
@@ -281,7 +281,7 @@ class PacketTest : public testing::Test {
   absl::Status Reply() {
     v1::Reply reply;
     Deadline deadline(kPatience);
-    ZEROD_RETURN_IF_ERROR(lane_->Receive(reply, lane_->Slot(0), deadline).status());
+    ZEROD_RETURN_IF_ERROR(lane_->Receive(reply, lane_->Buffer(0), deadline).status());
     return FromProto(reply.error());
   }
 

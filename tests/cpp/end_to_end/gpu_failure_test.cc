@@ -163,7 +163,7 @@ TEST_F(GpuFailureTest, AnAbortThatDoesNotEndWithItsLaneFailsTheGpu) {
     process.HangAborts(0);
   }
   EXPECT_TRUE(Eventually([&] { return cluster.Status().daemons(0).gpus(0).has_failed(); }));
-  EXPECT_GT(machine.used_bytes(0), 0U);  // NCCL may still write to the slot
+  EXPECT_GT(machine.used_bytes(0), 0U);  // NCCL may still write to the buffer
 }
 
 struct HangingPath {

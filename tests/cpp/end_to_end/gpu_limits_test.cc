@@ -116,7 +116,7 @@ TEST_F(GpuLimitsTest, StateFollowsTheAllowanceBothWaysAndTrainsTheSame) {
     EXPECT_EQ(shard.gpu_bytes == 0, allowed_bytes == kMiB);
     EXPECT_EQ(shard.overflow_bytes == 0, allowed_bytes == 500 * kMiB);
     EXPECT_EQ(shard.uses_ipc, shard.gpu_bytes > 0);
-    // Besides the state there are the learner's own arrays, and the slots of two lanes.
+    // Besides the state there are the learner's own arrays, and the buffers of two lanes.
     EXPECT_TRUE(Eventually([&] { return machine_.used_bytes(0) < shard.gpu_bytes + 24 * kMiB; }));
   }
 }
@@ -207,7 +207,7 @@ TEST_F(GpuLimitsTest, WithoutAnAllowanceAJobLeavesHalfOfTheGpu) {
   const LocalCluster cluster(1, WithDefaultBudget(machine.NewProcess()));
   const Client client(OnGpuTier(cluster.Options(Transport::kShm)), Adapted(40));
   EXPECT_GT(machine.used_bytes(0), 30 * kMiB);
-  EXPECT_LE(machine.used_bytes(0) + GpuSlotsBytes(100 * kMiB), 50 * kMiB);
+  EXPECT_LE(machine.used_bytes(0) + GpuBuffersBytes(100 * kMiB), 50 * kMiB);
 }
 
 TEST_F(GpuLimitsTest, TheGpuKeepsWhatMainMemoryCannotHold) {

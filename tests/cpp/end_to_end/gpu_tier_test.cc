@@ -1,4 +1,4 @@
-// The gpu tier, CUDA IPC and pinned slots, on the doubles.
+// The gpu tier, CUDA IPC and pinned buffers, on the doubles.
 #include <thread>
 
 #include "tests/cpp/end_to_end/gpu_cluster.h"
@@ -7,7 +7,7 @@
 namespace zerod::test {
 namespace {
 
-// Leaves about 7 MiB for state, after the shares for slots and scratch.
+// Leaves about 7 MiB for state, after the shares for buffers and scratch.
 constexpr uint64_t kTightBytes = 31 * kMiB;
 
 struct Case {
@@ -144,7 +144,7 @@ TEST_F(GpuTierTest, StateGoesOnlyToTheGpusThatAreNamedAndEvenly) {
   EXPECT_EQ(Client(options, SgdJob({{"w", {8}}}))->admission().tier, Tier::kCpu);
 }
 
-TEST_F(GpuTierTest, TheBudgetHoldsStateAndSlotsAndTheLastChunksOverflow) {
+TEST_F(GpuTierTest, TheBudgetHoldsStateAndBuffersAndTheLastChunksOverflow) {
   const LocalCluster cluster(1, DaemonOn(On({0}), kTightBytes));
   const Client first(OnGpuTier(cluster.Options(Transport::kShm)), SgdJob({{"w", {8, 1 << 18}}}));
   std::vector<uint32_t> gpus;
@@ -283,7 +283,7 @@ TEST_F(GpuTierTest, AnAmendmentThatWouldExceedTheBudgetOnTheWayIsRefused) {
   EXPECT_EQ(learner.Masters().back()[1], Pattern(spec, 0).back()[1]);
 }
 
-TEST_F(GpuTierTest, LargerSlotsLeaveRoomForTheOtherTrainers) {
+TEST_F(GpuTierTest, LargerBuffersLeaveRoomForTheOtherTrainers) {
   constexpr uint32_t kTrainers = 8;
   const JobSpec spec{
       .tensors = {{"frozen", {8 << 20}, DType::kFloat32, TensorKind::kFrozen}, {"trained", {1}}}};
@@ -329,7 +329,7 @@ TEST_F(GpuTierTest, ADaemonThatCannotUseItsGpusDoesNotStart) {
   EXPECT_FAILS(start({{"0", "1"}, {1, 2 * kGpuBytes}, "", two}), kInvalidArgument, "GPU 1");
 }
 
-TEST_F(GpuTierTest, ExportedSlotsOutliveTheJobUntilTheTrainerLetsGo) {
+TEST_F(GpuTierTest, ExportedBuffersOutliveTheJobUntilTheTrainerLetsGo) {
   const LocalCluster cluster(1, DaemonOn(On({0})));
   {
     Learner learner(OnGpuTier(cluster.Options(Transport::kShm)), MixedJob(), &On({0}));
@@ -424,13 +424,14 @@ TEST_P(RemovedWaitTest, IsCaught) {
     for (int64_t skipped = 1; skipped <= *events; ++skipped) {
       caught += step(in_daemon, skipped) ? '.' : 'x';
     }
-    // The daemon's first is for the push. It guards the slot, which only the next test uses again.
+    // The daemon's first is for the push. It guards the buffer, which only the next test uses
+    // again.
     EXPECT_EQ(caught, in_daemon ? ".xxxx" : "xxxxx");
   }
 }
 
-TEST_P(RemovedWaitTest, ForAPushIsCaughtOnceItsSlotIsUsedAgain) {
-  constexpr int kPushes = kLaneSlots + 1;
+TEST_P(RemovedWaitTest, ForAPushIsCaughtOnceItsBufferIsUsedAgain) {
+  constexpr int kPushes = kLaneBuffers + 1;
   const auto is_right = [&](bool skips) {
     FakeMachine machine(1, 1024 * kMiB);
     FakeProcess& daemon = machine.NewProcess();

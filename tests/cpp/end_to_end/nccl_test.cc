@@ -53,7 +53,7 @@ TEST_F(NcclTest, TrainersAndDaemonsTakeTurnsWithoutACycle) {
               run(LocalCluster(1), Transport::kShm, {}));
 }
 
-TEST_F(NcclTest, OnlyLanesThatCarryChunksGetACommunicatorAndASlot) {
+TEST_F(NcclTest, OnlyLanesThatCarryChunksGetACommunicatorAndABuffer) {
   const LocalCluster cluster(1, DaemonOn(On({1})));
   Learner learner(OnGpuTier(cluster.Options(Transport::kNccl)), MixedJob(), &On({0}));
   EXPECT_EQ(machine_.counters().nccl_communicators_made, 2);

@@ -110,7 +110,7 @@ TEST_P(LockedLaneTest, ADaemonsLaneEndsWhenItsTokenIsNoLongerAnAdmins) {
   };
   reload_with_bob_as("bob admin");
   ASSERT_TRUE(OpenLane(kBobsToken, /*replays=*/false, /*from_daemon=*/true).ok());
-  ASSERT_TRUE(last_lane_->SetUpSlots(kFrameBytes, kPatience).ok());
+  ASSERT_TRUE(last_lane_->SetUpBuffers(kFrameBytes, kPatience).ok());
   const auto ask = [&]() -> absl::Status {
     v1::Request request;
     request.set_from_daemon(true);

@@ -64,7 +64,7 @@ void Hear(Daemon& daemon, const v1::DaemonCommand& command) {
   one.Add(1);
   v1::DaemonMessage answer;
   if (command.has_ping()) answer.mutable_usage();
-  if (command.has_create_shard() || command.succession().goes_ahead()) {
+  if (command.has_create_shard() || command.replace_shard().commit()) {
     answer.mutable_shard_created();
   }
   if (command.has_measure()) {
@@ -83,7 +83,7 @@ void Hear(Daemon& daemon, const v1::DaemonCommand& command) {
   if (const auto report = command.has_snapshot() ? ReportOn(command.snapshot()) : std::nullopt) {
     *answer.mutable_snapshot() = *report;
   }
-  if (command.has_recast()) answer.set_filled(true);
+  if (command.has_assign_roles()) answer.set_filled(true);
   *answer.mutable_stamp() = command.stamp();
   if (answer.body_case() != v1::DaemonMessage::BODY_NOT_SET) daemon.owed.push_back(answer);
   answer.set_confirmed(true);
@@ -96,7 +96,7 @@ void Hear(Trainer& trainer, const v1::CoordinatorMessage& message) {
   if (!message.has_admitted() && !message.amended().has_admitted()) return;
   const auto& admitted = message.has_admitted() ? message.admitted() : message.amended().admitted();
   v1::Attach& attach = *trainer.greeting.mutable_attach();
-  attach.set_run(admitted.run());
+  attach.set_cohort(admitted.cohort());
   TensorSet unwritten(admitted.unwritten());
   for (int id = 0; admitted.needs_weights() && id < attach.spec().tensors_size(); ++id) {
     unwritten.Add(id);

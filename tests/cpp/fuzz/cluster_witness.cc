@@ -130,16 +130,16 @@ void Witness::SeeCommand(PeerId daemon, const v1::DaemonCommand& command, const 
   Require(!command.has_update() || command.update().attempt() < stamp.attempt(),
           "an update leaves its attempt open");
   last = stamp;
-  if (command.has_succession() && job.successor) {
-    if (command.succession().goes_ahead()) job.layout = *job.successor;
+  if (command.has_replace_shard() && job.successor) {
+    if (command.replace_shard().commit()) job.layout = *job.successor;
     job.successor.reset();
   }
   if (command.has_update() || command.has_probe()) {
     RequireOk(server::UpdateInputs::Create(
         job.layout, command.has_probe() ? command.probe() : command.update(), command.has_probe()));
   }
-  if (command.has_recast()) {
-    RequireOk(ChunkOwners::Create(job.layout, command.recast().placement()));
+  if (command.has_assign_roles()) {
+    RequireOk(ChunkOwners::Create(job.layout, command.assign_roles().placement()));
     Reach("copies get new roles");
   }
   if (command.has_probe()) Reach("shards are probed");

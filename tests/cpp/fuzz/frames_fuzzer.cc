@@ -25,7 +25,7 @@ using server::Shard;
 using Event = FramesInput::Event;
 
 // Far less than a lane's, so that small tensors reach its end.
-constexpr size_t kSlotBytes = 1024;
+constexpr size_t kBufferBytes = 1024;
 constexpr int64_t kMostChunks = 32;
 constexpr int64_t kMostElements = 1024;  // of a tensor
 
@@ -89,9 +89,9 @@ class Bench {
     *create.mutable_spec() = spec;
     for (const uint32_t daemon : {0, 1}) {
       create.mutable_placement()->add_daemons();
-      v1::Placement::Run& run = *create.mutable_placement()->add_runs();
-      run.set_daemon(daemon);
-      run.set_chunks(daemon == 0 ? layout.chunks() - 1 : 1);
+      v1::Placement::Range& range = *create.mutable_placement()->add_ranges();
+      range.set_daemon(daemon);
+      range.set_chunks(daemon == 0 ? layout.chunks() - 1 : 1);
     }
     stamp_.set_job_id("id");
     stamp_.set_term(1);
@@ -195,7 +195,7 @@ class Bench {
     }
     const int64_t due =
         request.has_fetch() ? 0 : ForEachElement(layout_, request, [](auto...) {}).value_or(0);
-    const size_t size = std::clamp<int64_t>(due + frame.extra_bytes(), 0, 2 * kSlotBytes);
+    const size_t size = std::clamp<int64_t>(due + frame.extra_bytes(), 0, 2 * kBufferBytes);
     std::string& payload = *sent.mutable_payload();
     while (payload.size() < size && !frame.pattern().empty()) payload += frame.pattern();
     payload.resize(size);
@@ -207,22 +207,22 @@ class Bench {
     const rpc::Message message =
         Sliced(Damaged(sent.SerializeAsString(), frame.damage()), frame.slice_bytes());
     v1::Request request;
-    const absl::StatusOr<size_t> payload_bytes = message.ParseFrame(request, slot_);
+    const absl::StatusOr<size_t> payload_bytes = message.ParseFrame(request, buffer_);
     if (frame.damage().empty()) {
-      Require(payload_bytes.ok() == (sent.payload().size() <= kSlotBytes) &&
+      Require(payload_bytes.ok() == (sent.payload().size() <= kBufferBytes) &&
                   (!payload_bytes.ok() ||
-                   (Slot(*payload_bytes) == sent.payload() &&
+                   (Buffer(*payload_bytes) == sent.payload() &&
                     request.SerializeAsString() == sent.request().SerializeAsString())),
               "a frame does not arrive as it was sent");
     }
     if (!payload_bytes.ok()) return Reach("a frame is malformed");
     if (shard_->WouldWait(request)) return Reach("a frame would wait");
 
-    const std::string payload = Slot(*payload_bytes);
-    const absl::StatusOr<size_t> served = shard_->Serve(request, slot_, *payload_bytes, scratch_);
+    const std::string payload = Buffer(*payload_bytes);
+    const absl::StatusOr<size_t> served = shard_->Serve(request, buffer_, *payload_bytes, scratch_);
     Values expected = std::exchange(values_, ReadValues());
     if (served.ok()) {
-      Judge(request, request.has_fetch() ? Slot(*served) : payload, expected);
+      Judge(request, request.has_fetch() ? Buffer(*served) : payload, expected);
     } else {
       Reach("a request is refused with " + absl::StatusCodeToString(served.status().code()));
     }
@@ -270,8 +270,8 @@ class Bench {
     });
   }
 
-  std::string Slot(size_t bytes) const {
-    return {reinterpret_cast<const char*>(slot_.data()), bytes};
+  std::string Buffer(size_t bytes) const {
+    return {reinterpret_cast<const char*>(buffer_.data()), bytes};
   }
 
   const Layout& layout_;
@@ -279,7 +279,7 @@ class Bench {
   kernels::ThreadPool pool_{1};
   const server::Resources resources_{budget_, pool_};
   std::shared_ptr<Shard> shard_;
-  std::vector<std::byte> slot_ = std::vector<std::byte>(kSlotBytes);
+  std::vector<std::byte> buffer_ = std::vector<std::byte>(kBufferBytes);
   std::vector<Shard::Part> scratch_;
   v1::Stamp stamp_;
   v1::Roster roster_;

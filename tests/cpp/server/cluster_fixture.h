@@ -72,8 +72,8 @@ class ClusterFixture : public testing::Test {
     bool is_daemon = false;
     bool frozen = false;
     v1::Stamp stamp;
-    std::deque<v1::CoordinatorMessage> inbox;  // without pulses
-    v1::Pulse pulse;
+    std::deque<v1::CoordinatorMessage> inbox;  // without replies to heartbeats
+    v1::HeartbeatReply heartbeat_reply;
     std::vector<v1::DaemonCommand> commands;  // without pings
     std::vector<v1::ReaderEvent> events;
     std::optional<absl::Status> end;
@@ -242,8 +242,8 @@ class ClusterFixture : public testing::Test {
     for (const auto& [id, message] : outbox.to_trainers) {
       Peer& peer = peers_.at(id);
       if (message.has_stamp()) peer.stamp = message.stamp();
-      if (message.has_pulse()) {
-        peer.pulse = message.pulse();
+      if (message.has_heartbeat_reply()) {
+        peer.heartbeat_reply = message.heartbeat_reply();
       } else {
         peer.inbox.push_back(message);
       }

@@ -41,11 +41,11 @@ class CopiesTest : public testing::Test {
     for (int steps = 0; steps < 8; ++steps) {
       const uint32_t before = FewestCopies(job_);
       ZEROD_ASSIGN_OR_RETURN(const server::Relocation plan, Replan(job_, offers_, 0));
-      if (plan.changed.empty() && !plan.recasts) return fetched;
+      if (plan.changed.empty() && !plan.changes_roles) return fetched;
       job_ = plan.next;
       Check();
       EXPECT_GE(FewestCopies(job_), before);
-      for (const auto& run : job_.placement.runs()) fetched += run.chunks() * run.filling_size();
+      for (const auto& run : job_.placement.ranges()) fetched += run.chunks() * run.filling_size();
       server::FinishFill(job_.placement);
     }
     return absl::InternalError("it never settles");

@@ -25,7 +25,7 @@ class DeparturesTest : public ClusterFixture {
   void ExpectSentAway() {
     for (const PeerId trainer : trainers_) {
       EXPECT_FAILS(End(trainer), kUnavailable, "is stopping");
-      EXPECT_TRUE(peers_[trainer].pulse.is_sent_away());
+      EXPECT_TRUE(peers_[trainer].heartbeat_reply.is_sent_away());
     }
     EXPECT_TRUE(peers_[daemons_[1]].end.has_value());
   }

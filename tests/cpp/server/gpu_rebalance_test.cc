@@ -16,7 +16,7 @@ class GpuHosts {
  public:
   static constexpr int64_t kMebibyte = 1 << 20;
 
-  // A daemon, and one of its GPUs as in Placement.Run.
+  // A daemon, and one of its GPUs as in Placement.Range.
   using Home = std::pair<server::PeerId, uint32_t>;
 
   explicit GpuHosts(Dice& dice) : dice_(dice) {
@@ -29,7 +29,7 @@ class GpuHosts {
     });
     const server::Offer first = Add();
     *job.placement.add_daemons() = first.endpoint;
-    job.placement.add_runs()->set_chunks(state_bytes.size());
+    job.placement.add_ranges()->set_chunks(state_bytes.size());
     job.shards.push_back({.daemon = first.daemon, .chunks = state_bytes.size()});
     job.shards[0].size.set_memory_bytes(server::TotalFootprint(job.layout, job.tier).memory_bytes);
     server::SpreadOverGpus(job, {{{.gpu_bytes = first.gpu_bytes}}});
@@ -60,8 +60,9 @@ class GpuHosts {
 
   std::vector<Home> Homes() const {
     std::vector<Home> homes;
-    for (const v1::Placement::Run& run : job.placement.runs()) {
-      homes.insert(homes.end(), run.chunks(), {job.shards.at(run.daemon()).daemon, run.gpu()});
+    for (const v1::Placement::Range& range : job.placement.ranges()) {
+      homes.insert(homes.end(), range.chunks(),
+                   {job.shards.at(range.daemon()).daemon, range.gpu()});
     }
     return homes;
   }

@@ -81,7 +81,7 @@ TEST_F(LeaseTest, TheStepTimeoutNamesAndDropsTheStraggler) {
   Pass(kStepTimeout - kTick);
   EXPECT_TRUE(Quiet(trainers[0]));
   EXPECT_EQ(Job().waiting_for().at(0), straggler);
-  EXPECT_EQ(peers_[trainers[0]].pulse.waiting_for(), straggler);
+  EXPECT_EQ(peers_[trainers[0]].heartbeat_reply.waiting_for(), straggler);
   Pass(kTick);
   EXPECT_FAILS(End(trainers[1]), kDeadlineExceeded, straggler);
   EXPECT_FAILS(FromProto(Next(trainers[0]).decision().error()), kDeadlineExceeded, straggler);
@@ -146,7 +146,8 @@ TEST_F(LeaseTest, PushesThatNoDaemonTakesAreNamedAndTimeOut) {
   heartbeat.mutable_heartbeat()->set_awaits_turn(true);
   for (absl::Duration waited; waited < kStepTimeout; waited += kTick) {
     Say(trainers[0], heartbeat);
-    ASSERT_TRUE(Mentions(peers_[trainers[0]].pulse.waiting_for(), "the pushes of trainer 1"));
+    ASSERT_TRUE(
+        Mentions(peers_[trainers[0]].heartbeat_reply.waiting_for(), "the pushes of trainer 1"));
     Pass(kTick);
   }
   EXPECT_FAILS(End(trainers[0]), kDeadlineExceeded, "the pushes of trainer 1");

@@ -20,7 +20,7 @@ TEST_F(AdmissionTest, WaitsForTheQuorumAndNumbersMembersByRank) {
   const PeerId first = Attach(AttachOf(0, 3));
   Pass(kTick);
   EXPECT_TRUE(Quiet(first));
-  EXPECT_EQ(peers_[first].pulse.waiting_for(), "1 more trainer to reach min_trainers");
+  EXPECT_EQ(peers_[first].heartbeat_reply.waiting_for(), "1 more trainer to reach min_trainers");
   const PeerId middle = Attach(AttachOf(1, 3));
   uint64_t expected_id = 0;
   for (PeerId trainer : {first, middle, last}) {
@@ -236,7 +236,7 @@ v1::Attach Joiner(PeerId peer, const std::string& group_settings, const std::str
   attach.set_launch(std::to_string(peer));
   attach.set_elastic(true);
   attach.set_group_settings(group_settings);
-  attach.set_run(run);
+  attach.set_cohort(run);
   return attach;
 }
 

@@ -76,16 +76,16 @@ Bytes ChunkBytes(const Layout& layout) {
   return bytes;
 }
 
-// What each daemon holds by the plan's runs, which must agree with its shares.
+// What each daemon holds by the plan's ranges, which must agree with its shares.
 Bytes Held(const Layout& layout, const Plan& plan, size_t daemons) {
   const Bytes chunks = ChunkBytes(layout);
   Bytes held(daemons);
   Bytes counts(daemons);
   size_t next = 0;
-  for (const v1::Placement::Run& run : plan.runs) {
-    const size_t daemon = plan.shares.at(run.daemon()).daemon;
-    counts.at(daemon) += run.chunks();
-    for (uint64_t i = 0; i < run.chunks(); ++i) held[daemon] += chunks.at(next++);
+  for (const v1::Placement::Range& range : plan.ranges) {
+    const size_t daemon = plan.shares.at(range.daemon()).daemon;
+    counts.at(daemon) += range.chunks();
+    for (uint64_t i = 0; i < range.chunks(); ++i) held[daemon] += chunks.at(next++);
   }
   EXPECT_EQ(next, chunks.size());
   for (const Plan::Share& share : plan.shares) {
@@ -117,8 +117,8 @@ TEST(PlacementTest, SharesAreEvenAndRunsFew) {
     const Bytes held = Held(layout, plan, daemons);
     const auto [least, most] = std::minmax_element(held.begin(), held.end());
     EXPECT_LT(*most - *least, *most / 20) << daemons;
-    EXPECT_LE(plan.runs.size(), daemons == 1 ? 1 : 65 * daemons);
-    EXPECT_GE(plan.runs.size(), daemons == 1 ? 1 : 16 * daemons);
+    EXPECT_LE(plan.ranges.size(), daemons == 1 ? 1 : 65 * daemons);
+    EXPECT_GE(plan.ranges.size(), daemons == 1 ? 1 : 16 * daemons);
   }
 }
 
@@ -168,8 +168,8 @@ TEST(PlacementTest, FitsToTheByteAndOtherwiseGivesTheNumbers) {
 // The daemon of each chunk.
 std::vector<server::PeerId> Owners(const server::JobSetup& job) {
   std::vector<server::PeerId> owners;
-  for (const v1::Placement::Run& run : job.placement.runs()) {
-    owners.insert(owners.end(), run.chunks(), job.shards.at(run.daemon()).daemon);
+  for (const v1::Placement::Range& range : job.placement.ranges()) {
+    owners.insert(owners.end(), range.chunks(), job.shards.at(range.daemon()).daemon);
   }
   return owners;
 }
@@ -189,7 +189,7 @@ TEST(RebalanceTest, KeepsSharesEvenAndWithinBudgetsAndMovesNoMoreThanItMust) {
     const uint64_t total = std::accumulate(chunks.begin(), chunks.end(), uint64_t{0});
     const uint64_t largest = std::ranges::max(chunks);
     job.placement.add_daemons();
-    job.placement.add_runs()->set_chunks(chunks.size());
+    job.placement.add_ranges()->set_chunks(chunks.size());
     job.shards.push_back({.daemon = 1, .chunks = chunks.size()});
     job.shards[0].size.set_memory_bytes(total + kOverhead);
     const bool is_tight = dice.OneIn(2);

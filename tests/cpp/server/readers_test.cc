@@ -289,7 +289,7 @@ TEST_F(ReadersTest, AnAmendmentWaitsForASlowSaveButNotUntilItTimesOut) {
     Pass(kTick);
   }
   EXPECT_TRUE(Mentions(Job().last_save_error(), "half of step_timeout_s"));
-  EXPECT_TRUE(LastCommand().succession().goes_ahead());
+  EXPECT_TRUE(LastCommand().replace_shard().commit());
 }
 
 TEST_F(ReadersTest, BeyondTheRootsAClientWritesAndItsLossFailsTheSave) {

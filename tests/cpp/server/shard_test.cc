@@ -57,9 +57,9 @@ class ShardTest : public testing::Test {
     create.set_lease_s(patience_s);
     for (uint32_t daemon : {0, 1}) {
       create.mutable_placement()->add_daemons();
-      v1::Placement::Run& run = *create.mutable_placement()->add_runs();
-      run.set_daemon(daemon);
-      run.set_chunks(daemon == 0 ? Must(Layout::Create(spec)).chunks() - 1 : 1);
+      v1::Placement::Range& range = *create.mutable_placement()->add_ranges();
+      range.set_daemon(daemon);
+      range.set_chunks(daemon == 0 ? Must(Layout::Create(spec)).chunks() - 1 : 1);
     }
     return create;
   }
@@ -180,15 +180,15 @@ TEST_F(ShardTest, NewLanesMayNumberTheirPushesAfreshInANewAttempt) {
 
 TEST_F(ShardTest, ABackupTakesWritesAndSumsFromDaemonsAndNothingElse) {
   v1::Placement placement = Command(shard_->store().spec()).placement();
-  placement.mutable_runs(0)->set_daemon(1);
-  placement.mutable_runs(0)->add_backups(0);
+  placement.mutable_ranges(0)->set_daemon(1);
+  placement.mutable_ranges(0)->add_backups(0);
   v1::Request forward = Request(PieceOf(kVector));
   forward.mutable_forward()->add_staged_by(0);
   EXPECT_FAILS(Serve(forward, Floats{3, 4}), kFailedPrecondition, "no other lane forwards");
   forward.set_from_daemon(true);
   EXPECT_FAILS(Serve(forward, Floats{3, 4}), kAborted, "is the primary");
 
-  ASSERT_OK(shard_->store().Recast(placement, 0));
+  ASSERT_OK(shard_->store().AssignRoles(placement, 0));
   EXPECT_FAILS(Serve(PushOf(PieceOf(kVector)), Floats{1, 2}), kAborted, "is not the primary");
   EXPECT_FAILS(Serve(FetchOf(PieceOf(kVector))), kAborted, "is not the primary");
   EXPECT_EQ(Squares(), 0);
@@ -197,8 +197,8 @@ TEST_F(ShardTest, ABackupTakesWritesAndSumsFromDaemonsAndNothingElse) {
   Update({kVector});
   EXPECT_FAILS(Serve(forward, Floats{3, 4}), kAborted, "stale");
 
-  EXPECT_FAILS(shard_->store().Recast(placement, 1), kInvalidArgument, "other chunks");
-  ASSERT_OK(shard_->store().Recast(Command(shard_->store().spec()).placement(), 0));
+  EXPECT_FAILS(shard_->store().AssignRoles(placement, 1), kInvalidArgument, "other chunks");
+  ASSERT_OK(shard_->store().AssignRoles(Command(shard_->store().spec()).placement(), 0));
   EXPECT_EQ(Fetch(PieceOf(kVector)), (Floats{3, 4}));
 }
 

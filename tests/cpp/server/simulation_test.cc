@@ -245,7 +245,7 @@ class Simulation {
   }
 
   void Hear(Trainer& trainer, const v1::CoordinatorMessage& message) {
-    if (message.has_pulse() || message.has_left()) return;
+    if (message.has_heartbeat_reply() || message.has_left()) return;
     const Turn turn = std::exchange(trainer.turn, Turn::kCompute);
     const v1::Stamp before = std::exchange(trainer.stamp, message.stamp());
     RestartDeadlines(trainer.stamp.job_id());

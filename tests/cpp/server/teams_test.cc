@@ -132,7 +132,7 @@ TEST_F(OnlyTeamTest, TheRestStayAndHearWhoWentFirstButTakeNoStep) {
   EXPECT_EQ(Next(team_[1]).decision().outcome(), v1::OUTCOME_VOID);
   Pass(2 * kStepTimeout);
   EXPECT_OK(End(team_[1]));
-  EXPECT_TRUE(peers_[team_[1]].pulse.team_loss().starts_with("trainer 3 (rank 2,"));
+  EXPECT_TRUE(peers_[team_[1]].heartbeat_reply.team_loss().starts_with("trainer 3 (rank 2,"));
   EXPECT_EQ(Job().step(), 0U);
 }
 
@@ -163,7 +163,7 @@ TEST_F(AmendmentsTest, ADaemonWithoutRoomLeavesTheJobAsItWas) {
   EXPECT_EQ(Job().phase(), "amending");
   Answer(daemons_[1], absl::ResourceExhaustedError("no room"));
   EXPECT_FAILS(FromProto(Next(trainer).amended().error()), kResourceExhausted, "no room");
-  EXPECT_TRUE(LastCommand().has_succession() && !LastCommand().succession().goes_ahead());
+  EXPECT_TRUE(LastCommand().has_replace_shard() && !LastCommand().replace_shard().commit());
   EXPECT_EQ(Job().parameters(), 16U);
 }
 
@@ -193,11 +193,11 @@ TEST_F(AmendmentsTest, GroupSettingsAreComparedOnlyWithThoseOfAsManyGroups) {
     *message.mutable_spec() = spec;
     message.set_elastic(true);
     message.set_group_settings(group_settings);
-    message.set_run(run);
+    message.set_cohort(run);
     return Attach(message);
   };
   const PeerId first = attach("a", "lr 1");
-  const std::string run = Next(first).admitted().run();
+  const std::string run = Next(first).admitted().cohort();
   const auto amend = [&](uint32_t groups) {
     spec.set_groups(groups);
     Amend(first, {0, 1, 2}, spec);

@@ -262,7 +262,7 @@ class Coordinator {
   void Send(PeerId peer, const v1::CoordinatorMessage& message) {
     TrainerStream* const stream = Find(trainers_, peer);
     SIM_REQUIRE(stream != nullptr, "peer ", peer, " is told something after its end");
-    if (message.has_pulse() || message.has_left()) return;
+    if (message.has_heartbeat_reply() || message.has_left()) return;
     if (message.has_admitted()) CheckAdmission(message.stamp(), message.admitted());
     if (message.has_written() && message.stamp().job_id() != job_id_) {
       job_id_ = message.stamp().job_id();
@@ -283,10 +283,10 @@ class Coordinator {
       return record.shards(index).is_lost() ||
              world_.harmed.contains(record.placement().daemons(index).daemon_id());
     };
-    const auto has_no_copy = [&](const v1::Placement::Run& run) {
-      return is_gone(run.daemon()) && std::ranges::all_of(run.backups(), is_gone);
+    const auto has_no_copy = [&](const v1::Placement::Range& range) {
+      return is_gone(range.daemon()) && std::ranges::all_of(range.backups(), is_gone);
     };
-    SIM_REQUIRE(std::ranges::any_of(record.placement().runs(), has_no_copy),
+    SIM_REQUIRE(std::ranges::any_of(record.placement().ranges(), has_no_copy),
                 "the job has lost its state, though every chunk has a copy");
     world_.may_lose_state = true;
   }

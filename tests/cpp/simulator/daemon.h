@@ -370,7 +370,7 @@ class Daemon {
     if (server::MovesOn(command, world_.is_journaled)) job.saved_at.reset();
     if (command.has_create_shard() && !job.shard)
       job.placement = command.create_shard().placement();
-    if (command.has_recast()) job.placement = command.recast().placement();
+    if (command.has_assign_roles()) job.placement = command.assign_roles().placement();
     Must(job.keeper.Execute(command));
     // In memory, a sealed shard keeps its sums only until the next stamp.
     if (state_ ? !job.keeper.has_file() : job.is_saved_sealed && !command.has_snapshot()) {

@@ -15,8 +15,8 @@ class PeerLane final : public Lane {
   PeerLane(std::function<std::shared_ptr<server::Shard>()> find, Mutation mutation)
       : find_(std::move(find)), bound_(find_()), mutation_(mutation) {}
 
-  absl::Status SetUpSlots(size_t slot_bytes, absl::Duration) override {
-    slots_ = std::make_shared<Mapping>(Must(Mapping::Private(slot_bytes * kLaneSlots)));
+  absl::Status SetUpBuffers(size_t buffer_bytes, absl::Duration) override {
+    buffers_ = std::make_shared<Mapping>(Must(Mapping::Private(buffer_bytes * kLaneBuffers)));
     return absl::OkStatus();
   }
 
@@ -27,7 +27,7 @@ class PeerLane final : public Lane {
   }
 
   absl::StatusOr<std::optional<size_t>> Receive(google::protobuf::MessageLite&,
-                                                std::span<std::byte> slot,
+                                                std::span<std::byte> buffer,
                                                 absl::Duration) override {
     const auto [request, payload_bytes] = std::move(requests_.front());
     requests_.pop_front();
@@ -37,7 +37,7 @@ class PeerLane final : public Lane {
     if (shard->WouldWait(request)) return absl::DeadlineExceededError("the peer is behind");
     if (request.has_forward() && mutation_ == Mutation::kDropsForwards) return size_t{0};
     std::vector<server::Shard::Part> scratch;
-    return shard->Serve(request, slot, payload_bytes, scratch);
+    return shard->Serve(request, buffer, payload_bytes, scratch);
   }
 
   void Close() override {}

@@ -78,7 +78,7 @@ class Trainer {
     attach.mutable_periodic_save()->set_every_steps(world_.save_every_steps);
     attach.set_deterministic(world_.is_deterministic);
     attach.set_replicas(world_.replicas);
-    attach.set_run(admitted_.run());
+    attach.set_cohort(admitted_.cohort());
     return true;
   }
 
@@ -102,7 +102,7 @@ class Trainer {
     SIM_REQUIRE(is_transient || is_refused || absl::IsDataLoss(why) || absl::IsNotFound(why) ||
                     absl::IsDeadlineExceeded(why),
                 "trainer ", pid_, " was sent away: ", why.ToString());
-    has_exited_ = !is_transient || admitted_.run().empty();
+    has_exited_ = !is_transient || admitted_.cohort().empty();
   }
 
   bool Listen() {
@@ -144,12 +144,12 @@ class Trainer {
     lanes_.assign(chunks_of_lane_.size(), {});
     sequence_ = 0;
     uint32_t chunk = 0;
-    for (const v1::Placement::Run& run : admitted.placement().runs()) {
-      for (uint64_t i = 0; i < run.chunks(); ++i, ++chunk) {
-        chunks_of_lane_[run.daemon()].push_back(chunk);
-        copies_of_lane_[run.daemon()].push_back(chunk);
-        for (const uint32_t lane : run.backups()) copies_of_lane_[lane].push_back(chunk);
-        for (const uint32_t lane : run.filling()) copies_of_lane_[lane].push_back(chunk);
+    for (const v1::Placement::Range& range : admitted.placement().ranges()) {
+      for (uint64_t i = 0; i < range.chunks(); ++i, ++chunk) {
+        chunks_of_lane_[range.daemon()].push_back(chunk);
+        copies_of_lane_[range.daemon()].push_back(chunk);
+        for (const uint32_t lane : range.backups()) copies_of_lane_[lane].push_back(chunk);
+        for (const uint32_t lane : range.filling()) copies_of_lane_[lane].push_back(chunk);
       }
     }
   }

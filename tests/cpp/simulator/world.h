@@ -83,13 +83,13 @@ struct World {
   absl::Status Serve(server::Shard& shard, const Frame& frame) {
     const v1::Request& request = frame.request;
     const size_t pieces = request.pieces_size();
-    std::array<std::byte, kChunks * kPieceAlignmentBytes> slot{};
+    std::array<std::byte, kChunks * kPieceAlignmentBytes> buffer{};
     size_t payload_bytes = 0;
     for (size_t i = 0; i < pieces && !request.has_fetch(); ++i) {
-      std::memcpy(&slot[i * kPieceAlignmentBytes], &frame.values[i], sizeof(Values));
+      std::memcpy(&buffer[i * kPieceAlignmentBytes], &frame.values[i], sizeof(Values));
       payload_bytes = i * kPieceAlignmentBytes + sizeof(Values);
     }
-    absl::Status status = shard.Serve(request, slot, payload_bytes, scratch).status();
+    absl::Status status = shard.Serve(request, buffer, payload_bytes, scratch).status();
     SIM_TRACE(*this, "daemon ", frame.daemon, " serves ", request.ShortDebugString(), ": ",
               status.ToString());
     if (!status.ok() || !request.has_fetch()) return status;
@@ -98,7 +98,7 @@ struct World {
     for (size_t i = 0; i < pieces; ++i) {
       const uint32_t chunk = ChunkOf(request.pieces(static_cast<int>(i)));
       const std::span<const std::byte> bits = std::as_bytes(std::span(expected[chunk]));
-      SIM_REQUIRE(std::memcmp(&slot[i * kPieceAlignmentBytes], bits.data(), bits.size()) == 0,
+      SIM_REQUIRE(std::memcmp(&buffer[i * kPieceAlignmentBytes], bits.data(), bits.size()) == 0,
                   "chunk ", chunk, " differs from the oracle's after step ", frame.step);
     }
     return status;

@@ -17,15 +17,15 @@ namespace zerod::server {
 // more.
 inline constexpr int kLeasesOfGrace = 180;
 
-// Whether it begins a new run of a job that has no trainers, of which so many may return.
+// Whether it begins a new cohort of a job that has no trainers, of which so many may return.
 inline bool TakesOver(const v1::Attach& attach, uint32_t returning) {
-  return attach.run().empty() && !(attach.elastic() && returning > 0);
+  return attach.cohort().empty() && !(attach.elastic() && returning > 0);
 }
 
-class Run {
+class Cohort {
  public:
-  explicit Run(std::string id = {}) : id_(std::move(id)) {}
-  explicit Run(const v1::StoredJob& stored);
+  explicit Cohort(std::string id = {}) : id_(std::move(id)) {}
+  explicit Cohort(const v1::StoredJob& stored);
   void Save(v1::StoredJob& stored) const;
 
   const std::string& id() const { return id_; }
@@ -34,7 +34,7 @@ class Run {
 
   // Keeps their settings, for when they are away.
   void NoteMembers(const std::vector<Trainer*>& members);
-  // Both are for a joiner that meets none of the run's trainers, since they are away.
+  // Both are for a joiner that meets none of the cohort's trainers, since they are away.
   absl::Status CheckJoiner(const v1::Attach& attach) const;
   bool MustFollow(const v1::Attach& attach) const;
 

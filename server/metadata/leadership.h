@@ -13,7 +13,7 @@ namespace zerod::server {
 // How many characters of a job's id tell its cluster.
 inline constexpr size_t kClusterIdLength = 8;
 
-struct Reign {
+struct Leadership {
   std::unique_ptr<Metadata> metadata;  // null if nothing outlives the coordinator
   std::string cluster_id;
   // Both only with etcd.

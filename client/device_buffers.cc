@@ -1,4 +1,4 @@
-#include "client/device_slots.h"
+#include "client/device_buffers.h"
 
 #include <algorithm>
 
@@ -8,8 +8,8 @@
 
 namespace zerod::client {
 
-absl::StatusOr<v1::DeviceOffer> DeviceSlots::Offer(Device::Cuda cuda, bool over_nccl) {
-  v1::DeviceOffer offer;
+absl::StatusOr<v1::DeviceInfo> DeviceBuffers::Offer(Device::Cuda cuda, bool over_nccl) {
+  v1::DeviceInfo offer;
   ZEROD_ASSIGN_OR_RETURN(*offer.mutable_gpu(), CudaUuid(cuda));
   if (!over_nccl) return offer;
   ZEROD_ASSIGN_OR_RETURN(const gpu::Nccl* const nccl, RuntimeOf(cuda).LoadNccl(""));
@@ -18,29 +18,30 @@ absl::StatusOr<v1::DeviceOffer> DeviceSlots::Offer(Device::Cuda cuda, bool over_
   return offer;
 }
 
-absl::StatusOr<std::unique_ptr<DeviceSlots>> DeviceSlots::Open(
+absl::StatusOr<std::unique_ptr<DeviceBuffers>> DeviceBuffers::Open(
     Device::Cuda cuda, bool over_nccl, const v1::Opened& opened,
     std::function<absl::Status()> health) {
   ZEROD_RETURN_IF_ERROR(zerod::FromProto(opened.device_error()));
-  if (opened.device_slot_bytes() < kFrameBytes || opened.device_slot_bytes() > kIpcSlotBytes) {
-    return Refused("it offers no slots on a GPU");
+  if (opened.device_buffer_bytes() < kFrameBytes ||
+      opened.device_buffer_bytes() > kIpcBufferBytes) {
+    return Refused("it offers no buffers on a GPU");
   }
   ZEROD_ASSIGN_OR_RETURN(gpu::Gpu* const gpu, FindGpu(cuda));
-  std::unique_ptr<DeviceSlots> slots(new DeviceSlots(*gpu));
-  slots->health_ = std::move(health);
-  slots->slot_bytes_ = opened.device_slot_bytes();
-  ZEROD_ASSIGN_OR_RETURN(slots->stream_, gpu->NewStream());
+  std::unique_ptr<DeviceBuffers> buffers(new DeviceBuffers(*gpu));
+  buffers->health_ = std::move(health);
+  buffers->buffer_bytes_ = opened.device_buffer_bytes();
+  ZEROD_ASSIGN_OR_RETURN(buffers->stream_, gpu->NewStream());
   if (over_nccl) {
     ZEROD_ASSIGN_OR_RETURN(gpu::Nccl* const nccl, RuntimeOf(cuda).LoadNccl(""));
-    slots->link_.emplace(*nccl, *gpu, *slots->stream_, /*rank=*/1);
+    buffers->link_.emplace(*nccl, *gpu, *buffers->stream_, /*rank=*/1);
   } else {
-    ZEROD_ASSIGN_OR_RETURN(slots->memory_, gpu->Import(opened.ipc_handle()));
-    ZEROD_RETURN_IF_ERROR(slots->Probe(opened.ipc_probe()));
+    ZEROD_ASSIGN_OR_RETURN(buffers->memory_, gpu->Import(opened.ipc_handle()));
+    ZEROD_RETURN_IF_ERROR(buffers->Probe(opened.ipc_probe()));
   }
-  return slots;
+  return buffers;
 }
 
-absl::Status DeviceSlots::Probe(const std::string& expected) {
+absl::Status DeviceBuffers::Probe(const std::string& expected) {
   std::string found(expected.size(), '\0');
   ZEROD_RETURN_IF_ERROR(
       stream_->Copy(reinterpret_cast<std::byte*>(found.data()), memory_.get(), found.size()));
@@ -48,11 +49,11 @@ absl::Status DeviceSlots::Probe(const std::string& expected) {
   return found == expected ? absl::OkStatus() : Refused("its handle led to other memory");
 }
 
-std::span<std::byte> DeviceSlots::Slot(uint64_t request) const {
-  return {memory_.get() + (link_ ? 0 : request % kLaneSlots * slot_bytes_), slot_bytes_};
+std::span<std::byte> DeviceBuffers::Buffer(uint64_t request) const {
+  return {memory_.get() + (link_ ? 0 : request % kLaneBuffers * buffer_bytes_), buffer_bytes_};
 }
 
-absl::StatusOr<Device::Event> DeviceSlots::StartCopies(std::span<const Device::Copy> copies) {
+absl::StatusOr<Device::Event> DeviceBuffers::StartCopies(std::span<const Device::Copy> copies) {
   using kernels::cuda::kMaxTaskBytes;
   tasks_.clear();
   for (const auto& [to, from, bytes] : copies) {
@@ -64,9 +65,10 @@ absl::StatusOr<Device::Event> DeviceSlots::StartCopies(std::span<const Device::C
   return gpu::EndOf(*stream_, stream_->Launch(tasks_));
 }
 
-absl::StatusOr<gpu::NcclLink::Outcome> DeviceSlots::Move(Lane& lane, size_t bytes, bool to_daemon) {
+absl::StatusOr<gpu::NcclLink::Outcome> DeviceBuffers::DeviceCopy(Lane& lane, size_t bytes,
+                                                                 bool to_daemon) {
   if (!memory_) {  // Most lanes of a team never carry a chunk.
-    absl::StatusOr<gpu::Memory> memory = gpu_.Allocate(slot_bytes_);
+    absl::StatusOr<gpu::Memory> memory = gpu_.Allocate(buffer_bytes_);
     if (!memory.ok()) return gpu::NcclLink::Outcome{memory.status()};
     memory_ = *std::move(memory);
   }
@@ -76,11 +78,11 @@ absl::StatusOr<gpu::NcclLink::Outcome> DeviceSlots::Move(Lane& lane, size_t byte
   return TryMove(lane, bytes, to_daemon);
 }
 
-absl::StatusOr<gpu::NcclLink::Outcome> DeviceSlots::TryMove(Lane& lane, size_t bytes,
-                                                            bool to_daemon) {
+absl::StatusOr<gpu::NcclLink::Outcome> DeviceBuffers::TryMove(Lane& lane, size_t bytes,
+                                                              bool to_daemon) {
   const auto tell = [&lane](const absl::Status& status) {
     v1::Request request;
-    *request.mutable_moved() = zerod::ToProto(status);
+    *request.mutable_device_copy_end() = zerod::ToProto(status);
     return lane.Send(request, {});
   };
   const auto hear = [&](absl::Duration timeout) -> absl::StatusOr<std::optional<absl::Status>> {
@@ -95,9 +97,9 @@ absl::StatusOr<gpu::NcclLink::Outcome> DeviceSlots::TryMove(Lane& lane, size_t b
 
   ZEROD_ASSIGN_OR_RETURN(gpu::Turn turn, gpu::TakeTurn(gpu_, gpu::kTurnTimeout));
   v1::Request request;
-  request.mutable_move()->set_bytes(bytes);
-  request.mutable_move()->set_to_daemon(to_daemon);
-  request.mutable_move()->set_connect(!link_->connected());
+  request.mutable_device_copy()->set_bytes(bytes);
+  request.mutable_device_copy()->set_to_daemon(to_daemon);
+  request.mutable_device_copy()->set_connect(!link_->connected());
   ZEROD_RETURN_IF_ERROR(lane.Send(request, {}));
   v1::Reply go;
   Deadline deadline(gpu::kTurnTimeout + gpu::kTransferTimeout, health_);
@@ -105,8 +107,8 @@ absl::StatusOr<gpu::NcclLink::Outcome> DeviceSlots::TryMove(Lane& lane, size_t b
   const absl::Status refusal = zerod::FromProto(go.error());
   if (absl::IsUnavailable(refusal)) return gpu::NcclLink::Outcome{refusal};
   ZEROD_RETURN_IF_ERROR(refusal);
-  if (request.move().connect()) {
-    slot_bytes_ = std::clamp(go.device_slot_bytes(), kFrameBytes, slot_bytes_);
+  if (request.device_copy().connect()) {
+    buffer_bytes_ = std::clamp(go.device_buffer_bytes(), kFrameBytes, buffer_bytes_);
   }
   return link_->Run(std::move(turn), {{memory_.get(), bytes}, to_daemon, go.nccl_id()},
                     {tell, hear});

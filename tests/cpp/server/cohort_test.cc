@@ -1,5 +1,5 @@
-// What a lost job keeps of its run, and who may replace that.
-#include "server/coordinator/run.h"
+// What a lost job keeps of its cohort, and who may replace that.
+#include "server/coordinator/cohort.h"
 
 #include "tests/cpp/server/cluster_fixture.h"
 
@@ -7,12 +7,12 @@ namespace zerod::test {
 namespace {
 
 // Its one trainer may return.
-class LostRunTest : public ClusterFixture {
+class LostCohortTest : public ClusterFixture {
  protected:
   void Restore(const std::string& group_settings = "lr 1") {
     v1::StoredJob stored;
     stored.set_name("job");
-    stored.set_run("run");
+    stored.set_cohort("cohort");
     stored.set_checkpoint("/root/saves/global_step1");
     stored.set_trainers(1);
     stored.set_replicas(2);
@@ -30,7 +30,7 @@ class LostRunTest : public ClusterFixture {
   }
 };
 
-TEST_F(LostRunTest, OtherSettingsAreRefusedOnlyWhileItsTrainersMayReturn) {
+TEST_F(LostCohortTest, OtherSettingsAreRefusedOnlyWhileItsTrainersMayReturn) {
   Restore();
   Pass(server::kLeasesOfGrace * kLease - kTick);
   EXPECT_FAILS(End(Come("batch 16", true)), kFailedPrecondition, "may yet return");
@@ -38,28 +38,28 @@ TEST_F(LostRunTest, OtherSettingsAreRefusedOnlyWhileItsTrainersMayReturn) {
   EXPECT_NE(Next(Come("batch 16", true)).admitted().restore_from(), "");
 }
 
-TEST_F(LostRunTest, AJoinerGetsItsReplicas) {
+TEST_F(LostCohortTest, AJoinerGetsItsReplicas) {
   Restore();
   const v1::Admitted admitted = Next(Come("batch 8", true)).admitted();
-  EXPECT_EQ(admitted.run(), "run");
+  EXPECT_EQ(admitted.cohort(), "cohort");
   EXPECT_FALSE(admitted.must_follow());
   EXPECT_EQ(Job().replicas(), 2U);
 }
 
-TEST_F(LostRunTest, ALaunchThatTakesOverSetsItsOwnReplicas) {
+TEST_F(LostCohortTest, ALaunchThatTakesOverSetsItsOwnReplicas) {
   Restore();
   EXPECT_NE(Next(Come("batch 16", false)).admitted().restore_from(), "");
   EXPECT_EQ(Job().replicas(), 1U);
 }
 
-TEST_F(LostRunTest, OtherSettingsDoNotGetInBesideAJoinerThatWaits) {
+TEST_F(LostCohortTest, OtherSettingsDoNotGetInBesideAJoinerThatWaits) {
   Restore();
   const PeerId joiner = Come("batch 8", true, 3);
   EXPECT_FAILS(End(Come("batch 16", false)), kFailedPrecondition, "trained with batch 8");
   EXPECT_OK(End(joiner));
 }
 
-TEST_F(LostRunTest, AJoinerThatCannotBeComparedFollows) {
+TEST_F(LostCohortTest, AJoinerThatCannotBeComparedFollows) {
   Restore(/*group_settings=*/"");
   EXPECT_TRUE(Next(Come("batch 8", true)).admitted().must_follow());
 }
@@ -68,7 +68,7 @@ using ResumeTest = ClusterFixture;
 
 TEST_F(ResumeTest, ATrainerThatHasMissedAWriteCannotResume) {
   const PeerId stayer = Attach(AttachOf(0, 1));
-  const std::string run = Next(stayer).admitted().run();
+  const std::string cohort = Next(stayer).admitted().cohort();
   const auto write = [&] {
     Offer(stayer, {0, 1, 2});
     EndWrite(stayer);
@@ -76,7 +76,7 @@ TEST_F(ResumeTest, ATrainerThatHasMissedAWriteCannotResume) {
   };
   const auto resume = [&](const v1::Stamp& stamp) {
     v1::Attach attach = AttachOf(1, 1);
-    attach.set_run(run);
+    attach.set_cohort(cohort);
     *attach.mutable_resumes() = stamp;
     return Attach(attach);
   };

@@ -1,4 +1,4 @@
-#include "server/coordinator/run.h"
+#include "server/coordinator/cohort.h"
 
 #include <algorithm>
 #include <utility>
@@ -7,20 +7,20 @@
 
 namespace zerod::server {
 
-Run::Run(const v1::StoredJob& stored) : id_(stored.run()) {
+Cohort::Cohort(const v1::StoredJob& stored) : id_(stored.cohort()) {
   if (stored.has_standard()) standard_ = stored.standard();
   if (stored.has_periodic_save()) periodic_save_ = stored.periodic_save();
 }
 
-void Run::Save(v1::StoredJob& stored) const {
-  stored.set_run(id_);
+void Cohort::Save(v1::StoredJob& stored) const {
+  stored.set_cohort(id_);
   if (standard_) *stored.mutable_standard() = *standard_;
   if (periodic_save_) *stored.mutable_periodic_save() = *periodic_save_;
 }
 
-std::string Run::Edition() const { return absl::StrCat(id_, ".", changes_); }
+std::string Cohort::Edition() const { return absl::StrCat(id_, ".", changes_); }
 
-void Run::NoteMembers(const std::vector<Trainer*>& members) {
+void Cohort::NoteMembers(const std::vector<Trainer*>& members) {
   if (members.empty()) return;
   const auto found = std::ranges::find_if(
       members, [](const Trainer* member) { return !member->group_settings.empty(); });
@@ -34,7 +34,7 @@ void Run::NoteMembers(const std::vector<Trainer*>& members) {
   ++changes_;
 }
 
-absl::Status Run::CheckJoiner(const v1::Attach& attach) const {
+absl::Status Cohort::CheckJoiner(const v1::Attach& attach) const {
   if (!standard_) return absl::OkStatus();
   const std::optional<std::string> difference =
       SettingsDifference(standard_->settings(), standard_->group_settings(), attach);
@@ -43,12 +43,12 @@ absl::Status Run::CheckJoiner(const v1::Attach& attach) const {
                  "over, start without zerod.elastic while no other trainer waits for it");
 }
 
-bool Run::MustFollow(const v1::Attach& attach) const {
+bool Cohort::MustFollow(const v1::Attach& attach) const {
   return standard_ && (attach.group_settings().empty() ||
                        attach.group_settings() != standard_->group_settings());
 }
 
-void Run::SetPeriodicSave(v1::PeriodicSave periodic_save) {
+void Cohort::SetPeriodicSave(v1::PeriodicSave periodic_save) {
   periodic_save_ = std::move(periodic_save);
   ++changes_;
 }

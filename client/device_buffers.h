@@ -1,4 +1,4 @@
-// A lane's slots in a GPU's memory, at the trainer's end: the daemon's own, by CUDA IPC; or one
+// A lane's buffers in a GPU's memory, at the trainer's end: the daemon's own, by CUDA IPC; or one
 // from which NCCL sends and to which it receives.
 #pragma once
 
@@ -17,34 +17,34 @@
 
 namespace zerod::client {
 
-class DeviceSlots {
+class DeviceBuffers {
  public:
-  // For Open. An error from any of these says why there can be no such slots.
-  static absl::StatusOr<v1::DeviceOffer> Offer(Device::Cuda cuda, bool over_nccl);
+  // For Open. An error from any of these says why there can be no such buffers.
+  static absl::StatusOr<v1::DeviceInfo> Offer(Device::Cuda cuda, bool over_nccl);
   // From its reply. `health` ends a wait for a transfer if it fails.
-  static absl::StatusOr<std::unique_ptr<DeviceSlots>> Open(Device::Cuda cuda, bool over_nccl,
-                                                           const v1::Opened& opened,
-                                                           std::function<absl::Status()> health);
+  static absl::StatusOr<std::unique_ptr<DeviceBuffers>> Open(Device::Cuda cuda, bool over_nccl,
+                                                             const v1::Opened& opened,
+                                                             std::function<absl::Status()> health);
 
-  std::span<std::byte> Slot(uint64_t request) const;
-  // Between views and a slot.
+  std::span<std::byte> Buffer(uint64_t request) const;
+  // Between views and a buffer.
   absl::StatusOr<Device::Event> StartCopies(std::span<const Device::Copy> copies);
 
   bool connected() const { return !link_ || link_->connected(); }
   // A transfer that fails is tried once more, on a new communicator. With an Outcome the lane is
   // still whole. No request may be unanswered.
-  absl::StatusOr<gpu::NcclLink::Outcome> Move(Lane& lane, size_t bytes, bool to_daemon);
-  // After a Move.
+  absl::StatusOr<gpu::NcclLink::Outcome> DeviceCopy(Lane& lane, size_t bytes, bool to_daemon);
+  // After a DeviceCopy.
   const absl::Status& stream_failure() const { return link_->stream_failure(); }
 
  private:
-  explicit DeviceSlots(gpu::Gpu& gpu) : gpu_(gpu) {}
+  explicit DeviceBuffers(gpu::Gpu& gpu) : gpu_(gpu) {}
   absl::Status Probe(const std::string& expected);
   absl::StatusOr<gpu::NcclLink::Outcome> TryMove(Lane& lane, size_t bytes, bool to_daemon);
 
   gpu::Gpu& gpu_;
   std::function<absl::Status()> health_;
-  size_t slot_bytes_ = 0;
+  size_t buffer_bytes_ = 0;
   gpu::Memory memory_;
   std::unique_ptr<gpu::Stream> stream_;
   std::optional<gpu::NcclLink> link_;
