@@ -30,10 +30,12 @@ PIP := $(VENV)/bin/python -m pip install --quiet
 SOURCE_DIRS := benchmarks cli client common examples kernels proto python server tests
 PACKAGE_ONLY := TARGETS='_native zerod zeroctl'
 # The files of tests/python whose subject is how zerod works with PyTorch and Hugging Face.
-CORE_TESTS := accelerator changed_parameters checkpoints export hf hf_checkpoints hf_precision \
-  hf_pretrained kept_in_fp32 loader loss_scaler misuse optimizer overlap parity precision \
-  private_daemon resume rules schedule stage3 stage3_trainers step teams tensor_parallel tied \
-  weights zero_init
+CORE_TESTS := checkpoint/checkpoints checkpoint/export client/accelerator \
+  engine/changed_parameters engine/loader engine/misuse engine/parity engine/precision \
+  engine/resume engine/step engine/tied hf/hf hf/hf_checkpoints hf/hf_precision hf/hf_pretrained \
+  launch/private_daemon model/kept_in_fp32 model/zero_init optim/loss_scaler optim/optimizer \
+  optim/rules optim/schedule parallel/teams parallel/tensor_parallel weights/overlap \
+  weights/stage3 weights/stage3_trainers weights/weights
 
 # $(call install,EXTRA,BUILD_TESTS). The build directory stays, so the next build is incremental.
 # TARGETS names what CMake builds, by default everything.
@@ -70,7 +72,7 @@ test-gpu-versions:
 	$(MAKE) VERSIONS=gpu-machine $(PACKAGE_ONLY) test-emulated
 
 test-core: install-dev
-	$(VENV)/bin/python -m pytest -q -rfEs -k '$(SELECT)' $(CORE_TESTS:%=tests/python/test_%.py)
+	$(VENV)/bin/python -m pytest -q -rfEs -k '$(SELECT)' $(patsubst %,tests/python/%.py,$(subst /,/test_,$(CORE_TESTS)))
 
 # Six cases cannot pass there, for reasons outside zerod. In PyTorch 2.6, SequentialLR warns of its
 # own call, which four cases forbid, and it loses a rate that is a tensor. Two cases need tied
@@ -81,7 +83,7 @@ test-oldest:
 
 nemesis: install-dev
 	scripts/install-deploy-tools
-	PYTHONPATH=tests/python $(VENV)/bin/python -m nemesis $(SEEDS) \
+	PYTHONPATH=tests/python/helpers $(VENV)/bin/python -m nemesis $(SEEDS) \
 	  --seconds $(NEMESIS_S) --at-once $(AT_ONCE) --logs build/nemesis
 
 bench: tools

@@ -22,7 +22,7 @@ CONFIG: dict[str, Any] = {
     "train_micro_batch_size_per_gpu": 128,
     "optimizer": {"type": "AdamW", "params": {"lr": 2e-3}},
     "zero_optimization": {"stage": 2},
-    # The address and the job's name come from ZEROD_ADDRESS and ZEROD_JOB.
+    # The address and the job's name come from zerod_ADDRESS and ZEROD_JOB.
     "zerod": {"elastic": True, "deterministic": True, "device": "cpu"},
 }
 

@@ -1,4 +1,4 @@
-// A zerod._accelerator.Accelerator, as the client's Device.
+// A zerod._base.device.Accelerator, as the client's Device.
 #pragma once
 
 #include <nanobind/nanobind.h>

@@ -5,14 +5,14 @@ from importlib.metadata import version
 from types import ModuleType
 
 from zerod import comm, ops, runtime, utils, zero
-from zerod._deepspeed.engine import DeepSpeedEngine
-from zerod._deepspeed.startup import add_config_arguments, init_distributed
-from zerod._engine import Engine
-from zerod._initialize import initialize
-from zerod._loader import Loader
-from zerod._pending_save import PendingSave
-from zerod._reader import Reader, Snapshot, connect
-from zerod._stepper import StepResult
+from zerod._checkpoint.pending_save import PendingSave
+from zerod._client.reader import Reader, Snapshot, connect
+from zerod._compat.deepspeed_engine import DeepSpeedEngine
+from zerod._compat.initialize import initialize
+from zerod._compat.startup import add_config_arguments, init_distributed
+from zerod._engine.engine import Engine
+from zerod._engine.loader import Loader
+from zerod._engine.stepper import StepResult
 from zerod.accelerator import get_accelerator
 from zerod.errors import (
     BatchLost,

@@ -6,9 +6,11 @@ import os
 import sys
 from dataclasses import asdict
 
-from zerod import _launcher, _logging, _native
+from zerod import _native
+from zerod._base import logs
+from zerod._cli import launcher
+from zerod._cli.estimate import Plan, make_plan
 from zerod._config import load_config
-from zerod._plan import Plan, make_plan
 from zerod.errors import ConfigError
 
 _SUFFIXES = {"K": 1e3, "M": 1e6, "B": 1e9, "T": 1e12}
@@ -46,7 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--gpu", action="store_true", help="the trainers are on GPUs")
     plan.add_argument("--json", action="store_true", help="for programs")
     summary = "start a daemon, and run a training script on it under PyTorch's elastic agent"
-    _launcher.add_arguments(
+    launcher.add_arguments(
         commands.add_parser("launch", help=summary, description=summary, allow_abbrev=False)
     )
     return parser
@@ -92,8 +94,8 @@ def _describe(plan: Plan) -> str:
 
 def main() -> int:
     arguments = _parser().parse_args()
-    _logging.enable()
-    return _launcher.launch(arguments) if arguments.command == "launch" else _plan(arguments)
+    logs.enable()
+    return launcher.launch(arguments) if arguments.command == "launch" else _plan(arguments)
 
 
 def _plan(arguments: argparse.Namespace) -> int:
@@ -111,7 +113,7 @@ def _plan(arguments: argparse.Namespace) -> int:
     except ConfigError as error:
         print(f"zerod: {error}", file=sys.stderr)
         return 1
-    _logging.report_no_effect(config.no_effect)
+    logs.report_no_effect(config.no_effect)
     print(json.dumps(asdict(plan), indent=2) if arguments.json else _describe(plan))
     if plan.daemon_budget_bytes >= plan.daemon_least_budget_bytes:
         return 0

@@ -1,4 +1,7 @@
-"""A hook on a model that keeps the engine out of its copies and out of torch.compile."""
+"""A hook on a model that keeps the engine out of its copies and out of torch.compile.
+
+This module must keep its path: the files that `torch.save(model)` writes name `zerod._hook.Hook`.
+"""
 
 from collections.abc import Callable
 from typing import Any

@@ -4,7 +4,7 @@ import enum
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, Protocol, TypeAlias
 
-from zerod._accelerator import Accelerator
+from zerod._base.device import Accelerator
 
 # A DLPack capsule, or an object that has __dlpack__: contiguous, in main memory or on the
 # trainer's accelerator.

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from zerod._deepspeed.startup import init_distributed
-from zerod._launch import Launch
+from zerod._compat.startup import init_distributed
+from zerod._launch.ranks import Launch
 
 __all__ = ["get_local_rank", "get_rank", "get_world_size", "init_distributed", "is_initialized"]
 

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from zerod import comm
-from zerod._engine import open_engines
-from zerod._logging import enable
-from zerod._logging import log as logger
+from zerod._base.logs import enable
+from zerod._base.logs import log as logger
+from zerod._engine.engine import open_engines
 from zerod._native import Kind
 
 __all__ = [

@@ -11,10 +11,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from zerod._deepspeed.parameters import ZeroParamStatus
-from zerod._engine import open_engines
-from zerod._stage3 import from_files, lazy
-from zerod._stage3.deferred import MIN_ELEMENTS, Deferred, Workbench
+from zerod._compat.parameters import ZeroParamStatus
+from zerod._engine.engine import open_engines
+from zerod._model import lazy
+from zerod._model.deferred import MIN_ELEMENTS, Deferred, Workbench
+from zerod._weights import from_files
 from zerod.errors import ConfigError
 
 __all__ = ["GatheredParameters", "Init", "Mismatches", "ZeroParamStatus", "load_safetensors"]

@@ -29,7 +29,7 @@ from harness import (
     compute_exactly,
     tiny,
 )
-from zerod import _private_daemon
+from zerod._launch import private_daemon
 
 TEST_TIMEOUT_S = 60
 _TERMINAL = pytest.StashKey[int]()
@@ -41,7 +41,7 @@ for _name in list(os.environ):
 # PyTorch's store looks up the names of loopback addresses, which is slow without a network.
 os.environ["RES_OPTIONS"] = "attempts:0"
 # In the bundle, the programs are not beside the interpreter.
-processes.BIN = Path(_private_daemon._executable()).parent
+processes.BIN = Path(private_daemon._executable()).parent
 processes.TIMEOUT_S = 2 * STEP_TIMEOUT_S
 torch.set_num_threads(1)
 compute_exactly()

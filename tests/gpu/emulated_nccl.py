@@ -1,7 +1,7 @@
 """Stands in for PyTorch's NCCL backend on the emulated GPUs. Gloo moves the values.
 
 The stand-in is of the same generation as the installed PyTorch's backend, and takes its real
-options, so that `zerod._torch_nccl` takes the branches that it would take on a GPU.
+options, so that `zerod._launch.torch_nccl` takes the branches that it would take on a GPU.
 """
 
 from functools import partial

@@ -10,10 +10,10 @@ from types import ModuleType, SimpleNamespace
 import torch
 
 import emulated_nccl
-from zerod import _accelerator
+from zerod._base import device as zerod_device
 
 TYPE = "emulated"
-LIBRARIES = Path(_accelerator.__file__).parents[1] / "lib"
+LIBRARIES = Path(zerod_device.__file__).parents[2] / "lib"
 CUDA_AND_NCCL = str(LIBRARIES / "libgpu_emulator.so")
 _ATEN = torch.library.Library("aten", "IMPL")
 
@@ -22,7 +22,7 @@ def install():
     torch.ops.load_library(LIBRARIES / "libtorch_device.so")
     torch.utils.rename_privateuse1_backend(TYPE)
     torch._register_device_module(TYPE, _device_module())
-    _accelerator._GPU_TYPE = TYPE
+    zerod_device._GPU_TYPE = TYPE
     torch.accelerator.empty_cache = lambda: None
     torch.cuda.cudart = _cudart
     with warnings.catch_warnings(action="ignore"):  # That these replace PyTorch's own.

@@ -18,9 +18,9 @@ import remote_gpu
 import zerod
 from harness import BF16, DEVICE, GPU, IS_EMULATED, config_for, elements, gpu_bytes, tiny, tokens
 from oracle import make_config, train
-from zerod._gpu_allowance import spare_memory
-from zerod._launcher import plan
-from zerod._launcher.arguments import add_arguments
+from zerod._cli.launcher import node_plan
+from zerod._cli.launcher.arguments import add_arguments
+from zerod._client.gpu_allowance import spare_memory
 
 pytestmark = pytest.mark.usefixtures("gpu")
 ROOM_BYTES = (512 << 20) if IS_EMULATED else (20 << 30)
@@ -244,7 +244,7 @@ def plan_a_launch(_, config_file):
     if IS_EMULATED:
         torch.cuda.device_count = GPU.device_count
     flags = parser.parse_args(["--num_gpus=1", f"--config={config_file}", __file__])
-    daemon_flags = plan.plan_node(flags, {}).daemon_flags
+    daemon_flags = node_plan.plan_node(flags, {}).daemon_flags
     has_one = emulation.count_contexts() if IS_EMULATED else torch._C._cuda_hasPrimaryContext(0)
     return daemon_flags, bool(has_one)
 

@@ -20,7 +20,7 @@ from harness import (
     train_beside,
 )
 from oracle import train
-from zerod._accelerator import Accelerator
+from zerod._base.device import Accelerator
 
 ROUTES = pytest.mark.parametrize(
     "tier, stage, settings",

@@ -148,7 +148,7 @@ def fresh_hf_state(clusters, monkeypatch):
 
     monkeypatch.setenv("ZEROD_ADDRESS", clusters[2])
     yield
-    for engine in zerod._engine.open_engines():
+    for engine in zerod._engine.engine.open_engines():
         engine.close()
     state.AcceleratorState._reset_state(reset_partial_state=True)
     state.GradientState._reset_state()

@@ -4,9 +4,9 @@ import difflib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from zerod._base.logs import log
 from zerod._config.keys import ALIASES, KEYS, NO_AUTO, Honoured, Key, NoEffect, Refused
 from zerod._config.values import same, show
-from zerod._logging import log
 from zerod.errors import ConfigError
 
 _SECTIONS = {path[:i] for path in KEYS for i, letter in enumerate(path) if letter == "."}

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 
 from zerod._config.checking import Settings
+from zerod._config.credentials import VARIABLES, CredentialFiles
 from zerod._config.keys import OPTIMIZER_ARGUMENTS
 from zerod._config.launcher_defaults import without_defaults
 from zerod._config.reading import read
@@ -21,7 +22,6 @@ from zerod._config.types import (
     Stage3,
     Teamwork,
 )
-from zerod._credentials import VARIABLES, CredentialFiles
 from zerod.errors import ConfigError
 
 # Set by the launcher if it has started the daemon as the configuration asks.

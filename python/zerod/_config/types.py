@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import torch
 
-from zerod._credentials import CredentialFiles
+from zerod._config.credentials import CredentialFiles
 
 # A team's buckets. Smaller ones cost more calls. Larger ones take more memory, and leave more of
 # the last one's time with nothing to run beside.

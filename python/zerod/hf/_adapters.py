@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME
 
-from zerod._stage3.lazy import copy_of, home_of
+from zerod._model.lazy import copy_of, home_of
 
 
 def has_adapters(model: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import transformers
 
-from zerod._launch import Launch
+from zerod._launch.ranks import Launch
 from zerod.hf._document import NODE_LOCAL, Document
 
 DEFAULT_CONFIG = {"zero_optimization": {"stage": 2}}

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map
 
-from zerod._tensors import dtypes_under, walk
+from zerod._model.tensors import dtypes_under, walk
 
 # The names that transformers gives to further inputs of a model.
 _USUAL_INPUTS = re.compile(

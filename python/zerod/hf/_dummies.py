@@ -7,8 +7,8 @@ from accelerate.utils.deepspeed import DummyOptim, DummyScheduler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from zerod._optimizer import optimizer_from_config
-from zerod._schedule import Scheduler, scheduler_from_config
+from zerod._optim.builder import optimizer_from_config
+from zerod._optim.schedule import Scheduler, scheduler_from_config
 from zerod.errors import ConfigError
 from zerod.hf._document import Document
 

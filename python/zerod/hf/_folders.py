@@ -10,7 +10,7 @@ from pathlib import Path
 from accelerate.utils import gather_object
 from transformers.trainer import TRAINER_STATE_NAME
 
-from zerod._logging import log
+from zerod._base.logs import log
 from zerod.errors import CheckpointError, ConfigError
 
 _ENGINE_MARKS = ("latest", "latest_universal")

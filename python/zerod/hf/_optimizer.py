@@ -8,8 +8,8 @@ from typing import Any
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 
-from zerod._deepspeed.engine import DeepSpeedEngine
-from zerod._engine import Engine, open_engines
+from zerod._compat.deepspeed_engine import DeepSpeedEngine
+from zerod._engine.engine import Engine, open_engines
 from zerod._hook import Hook
 from zerod.errors import ConfigError
 

@@ -18,10 +18,10 @@ from torch.nn.modules.module import (
 )
 from transformers import PreTrainedConfig, modeling_utils
 
-from zerod._logging import log
-from zerod._stage3 import lazy
-from zerod._stage3.deferred import MIN_ELEMENTS, Deferred, Workbench
-from zerod._stage3.from_files import recipe_for
+from zerod._base.logs import log
+from zerod._model import lazy
+from zerod._model.deferred import MIN_ELEMENTS, Deferred, Workbench
+from zerod._weights.from_files import recipe_for
 from zerod.errors import ConfigError
 from zerod.hf._replacing import replacing
 from zerod.hf._unread import UnreadTensor

@@ -16,13 +16,13 @@ from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from zerod._deepspeed.engine import DeepSpeedEngine
-from zerod._engine import Engine, open_engines
-from zerod._logging import log, warn_once
-from zerod._optimizer import optimizer_from_config
-from zerod._schedule import scheduler_from_config
+from zerod._base.logs import log, warn_once
+from zerod._compat.deepspeed_engine import DeepSpeedEngine
+from zerod._engine.engine import Engine, open_engines
+from zerod._optim.builder import optimizer_from_config
+from zerod._optim.schedule import scheduler_from_config
 from zerod.errors import CheckpointError, ConfigError
-from zerod.hf._accelerator import Accelerator, refuse_other_backends
+from zerod.hf._accelerate import Accelerator, refuse_other_backends
 from zerod.hf._adapters import has_adapters, load_adapters, state_without_frozen_base
 from zerod.hf._arguments import TrainingArguments, make_document
 from zerod.hf._casts import cast_inputs

@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-from zerod._stage3.deferred import Recipe
+from zerod._model.deferred import Recipe
 from zerod.errors import CheckpointError
 
 

@@ -3,7 +3,7 @@
 import re
 from importlib import metadata
 
-from zerod._logging import enable, log
+from zerod._base.logs import enable, log
 
 # The oldest and the newest that are tested. Another major version is refused.
 TESTED = {"transformers": ((5, 0), (5, 27)), "accelerate": ((1, 12), (1, 16))}

@@ -1,5 +1,5 @@
 """PyTorch's Adagrad."""
 
-from zerod._deepspeed.optimizers import DeepSpeedCPUAdagrad
+from zerod._optim.deepspeed_optimizers import DeepSpeedCPUAdagrad
 
 __all__ = ["DeepSpeedCPUAdagrad"]

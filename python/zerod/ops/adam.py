@@ -1,5 +1,5 @@
 """AdamW, unless told otherwise."""
 
-from zerod._deepspeed.optimizers import DeepSpeedCPUAdam, FusedAdam
+from zerod._optim.deepspeed_optimizers import DeepSpeedCPUAdam, FusedAdam
 
 __all__ = ["DeepSpeedCPUAdam", "FusedAdam"]

@@ -1,5 +1,5 @@
 """LAMB."""
 
-from zerod._deepspeed.optimizers import FusedLamb
+from zerod._optim.deepspeed_optimizers import FusedLamb
 
 __all__ = ["FusedLamb"]

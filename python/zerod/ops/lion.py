@@ -1,5 +1,5 @@
 """Lion."""
 
-from zerod._deepspeed.optimizers import DeepSpeedCPULion, FusedLion
+from zerod._optim.deepspeed_optimizers import DeepSpeedCPULion, FusedLion
 
 __all__ = ["DeepSpeedCPULion", "FusedLion"]

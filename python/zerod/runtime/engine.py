@@ -1,5 +1,5 @@
 """What `zerod.initialize` returns."""
 
-from zerod._deepspeed.engine import DeepSpeedEngine
+from zerod._compat.deepspeed_engine import DeepSpeedEngine
 
 __all__ = ["DeepSpeedEngine"]

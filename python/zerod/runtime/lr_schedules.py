@@ -1,6 +1,6 @@
 """DeepSpeed's schedules."""
 
-from zerod._deepspeed.schedules import (
+from zerod._optim.deepspeed_schedules import (
     LRRangeTest,
     OneCycle,
     WarmupCosineLR,

@@ -1,6 +1,6 @@
 """Stage 3's parameters."""
 
-from zerod._deepspeed.parameters import ZeroParamStatus
+from zerod._compat.parameters import ZeroParamStatus
 from zerod.zero import GatheredParameters, Init
 
 __all__ = ["GatheredParameters", "Init", "ZeroParamStatus"]

@@ -1,0 +1,1 @@
+"""What every other package may use: logging, locks, memory, the GPU and JSON."""

@@ -1,0 +1,1 @@
+"""What a trainer adds to a checkpoint, and the files that it writes itself."""

@@ -1,0 +1,76 @@
+"""A model's weights as one file."""
+
+import os
+import secrets
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import nn
+
+from zerod._model.lazy import copy_of, home_of
+from zerod.errors import CheckpointError
+
+
+def save_model(
+    model: nn.Module,
+    path: Path,
+    without_frozen: bool,
+    whole_of: Callable[[torch.Tensor], torch.Tensor],
+) -> None:
+    """The file is durable on return. Until then, `path` is what it was."""
+    state = model.state_dict(keep_vars=True)  # So that only what is saved is fetched.
+    if without_frozen:
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            if not parameter.requires_grad:
+                state.pop(name, None)
+    plain: dict[int, torch.Tensor] = {}
+    for name, value in list(state.items()):
+        if isinstance(value, torch.Tensor):
+            if id(value) not in plain:
+                is_lazy = home_of(value) is not None
+                plain[id(value)] = (copy_of(value) if is_lazy else whole_of(value).detach()).cpu()
+            state[name] = plain[id(value)]
+    temporary = path.with_name(f"{path.name}.zerod-{secrets.token_hex(8)}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            if path.suffix == ".safetensors":
+                temporary.touch()
+                mode = temporary.stat().st_mode  # The umask's, which safetensors would narrow.
+                save_file(_untied(state), temporary, {"format": "pt"})
+                temporary.chmod(mode)
+            else:
+                with temporary.open("wb") as file:
+                    torch.save(state, file)
+            _sync(temporary)
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+        _sync(path.parent)
+    except (OSError, RuntimeError, SafetensorError) as error:
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise CheckpointError(f"cannot write {path}: {cause}") from error
+
+
+def _untied(state: dict[str, object]) -> dict[str, torch.Tensor]:
+    """safetensors takes neither strides nor two names for the same memory."""
+    storages: set[int] = set()
+    result = {}
+    for name, tensor in state.items():
+        if not isinstance(tensor, torch.Tensor):
+            raise CheckpointError(f"{name} is no tensor, so safetensors cannot hold it")
+        storage = tensor.untyped_storage().data_ptr()
+        result[name] = (tensor.clone() if storage in storages else tensor).contiguous()
+        storages.add(storage)
+    return result
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,353 @@
+"""Attaching to the job, and leaving it."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import astuple
+from typing import TypeVar
+
+import torch
+from torch.optim import Optimizer
+
+from zerod import _native
+from zerod._base.device import Accelerator, Adopt
+from zerod._base.locking import exclusive, make_lock
+from zerod._base.logs import log
+from zerod._client.gpu_allowance import GpuAllowance, least_released_elements
+from zerod._client.rank_monitor import Attendance, Headcount
+from zerod._client.team_loss import TeamLoss
+from zerod._client.transfers import Transfers
+from zerod._config import Config
+from zerod._launch.private_daemon import await_exit
+from zerod._launch.ranks import Launch, TeamRoster
+from zerod._launch.rendezvous import Invitation, Meeting
+from zerod._model.tensors import JobTensor
+from zerod._optim.rules import rule_of
+from zerod.errors import ConfigError, Unavailable, ZerodError
+
+_T = TypeVar("_T")
+
+
+class Connection:
+    """There are two ways back into the job. After `rejoin`, the open step is void.
+
+    A trainer that a daemon's orderly stop has sent away before it had pushed may `resume` instead,
+    and goes on as if nothing had happened. Once it has pushed, its `hold` makes that stop wait.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        launch: Launch,
+        device: torch.device,
+        tensors: list[JobTensor],
+        description: bytes,
+        optimizer: Optimizer,
+        settings: str,
+        group_settings: str,
+    ) -> None:
+        min_trainers = config.min_trainers or launch.world_size
+        _check_launch(config, launch, min_trainers)
+        # Held for each use of the trainer, and through a step: any thread may read a weight.
+        self.lock = make_lock()
+        self.device = device
+        self.accelerator = _accelerator_of(device)
+        self.adopt: Adopt = self.accelerator.adopt if self.accelerator else lambda _: None
+        self.rejoins = 0
+        self.has_rejoined = False  # And has yet to catch up with the job.
+        self.resumes = 0
+        self.team_loss = TeamLoss(self, config.elastic)
+        # zerod's loader deals a void step again, and a private daemon never restarts.
+        self.keeps_batches = config.loader is None and config.address is not None
+        self._was_sent_away = False  # Before it rejoined.
+        self._may_wait = True
+        self._has_told_of_loss = False
+        self._pid = os.getpid()
+        self._meeting = Meeting(config, launch)
+        self._trainer: _native.Trainer | None = None
+        self._allowance: GpuAllowance | None = None
+        self._is_first_rank = launch.rank == 0
+        try:
+            trains = any(tensor.kind is _native.Kind.TRAINABLE for tensor in tensors)
+            invitation, credentials = self._meeting.hold(
+                self.accelerator, may_use_gpus=trains or config.stage3 is not None
+            )
+            self._invitation = invitation
+            self.job = config.job or f"job-{invitation.launch[:8]}"
+            self.roster = roster = _form_team(config, launch, invitation)
+            self.attendance = _attendance(config, launch, invitation, roster, trains)
+            # The ranks of a team keep shares of what they release.
+            released = least_released_elements(tensors, config.stage3 if roster is None else None)
+            if config.tier == "gpu" and self.accelerator is not None and self.accelerator.uuid:
+                slots = len(rule_of(optimizer)[1])
+                self._allowance = GpuAllowance(self.accelerator, tensors, slots, released)
+            # Over NCCL the daemons have GPUs of their own.
+            self._is_beside = is_beside = config.transport != "nccl"
+            self._trainer = _native.Trainer(
+                tensors=[tensor.spec() for tensor in tensors],
+                description=description,
+                rule=rule_of(optimizer),
+                groups=len(optimizer.param_groups),
+                address=config.address or invitation.private_address,
+                job=self.job,
+                ephemeral=config.job is None,
+                launch=invitation.launch if launch.has_store else "",
+                elastic=config.elastic,
+                rank=launch.rank,
+                min_trainers=min_trainers,
+                step_timeout_s=config.step_timeout_s,
+                transport=_native.Transport[config.transport],
+                settings=settings,
+                group_settings=group_settings,
+                tier=_native.Tier[
+                    "cpu" if config.tier == "gpu" and not invitation.gpus else config.tier
+                ],
+                periodic_save=astuple(config.periodic_save) if config.periodic_save else None,
+                team="" if roster is None else roster.name,
+                team_size=0 if roster is None else len(roster.launch_ranks),
+                accelerator=self.accelerator,
+                gpus=invitation.gpus if is_beside else [],
+                gpu_allowance_bytes=(
+                    self._allowance.size_bytes if self._allowance and is_beside else 0
+                ),
+                least_released_elements=released,
+                node_local_storage=config.node_local_storage,
+                always_resumes=self.keeps_batches,
+                cuda_ipc=config.cuda_ipc,
+                deterministic=config.deterministic,
+                credentials=credentials,
+                replicas=config.replicas,
+            )
+            self.transfers = Transfers(self, overlaps=config.overlap_step)
+        except BaseException as error:
+            self._meeting.leave()
+            if isinstance(error, Unavailable) and config.address is None and launch.rank > 0:
+                error.add_note("Rank 0 starts the private daemon; its error may tell the cause.")
+            raise
+
+    @property
+    def usable(self) -> bool:
+        return self._trainer is not None and os.getpid() == self._pid
+
+    @property
+    def trainer(self) -> _native.Trainer:
+        if os.getpid() != self._pid:
+            raise ZerodError("a forked child cannot use its parent's engine")
+        if self._trainer is None:
+            raise ZerodError("the engine is closed")
+        return self._trainer
+
+    @property
+    @exclusive
+    def is_adrift(self) -> bool:
+        """Whether what this trainer computes can be part of no step."""
+        return self.has_rejoined or self.trainer.may_rejoin()
+
+    @contextmanager
+    def drifting(self) -> Iterator[None]:
+        """Lets an error pass that rejoining may mend."""
+        try:
+            yield
+        except ZerodError as error:
+            if not self.usable or not self.trainer.may_rejoin():
+                raise
+            if not self._has_told_of_loss:
+                self._has_told_of_loss = True
+                self.attendance.note_rejoining()
+                log.warning("cut off from job '%s': %s", self.job, error)
+
+    @exclusive
+    def rejoin(self) -> None:
+        """Raises the cause of the loss if it cannot. All of a team must call it."""
+        self.rejoins += 1
+        self._was_sent_away = self.was_sent_away
+        self.has_rejoined = True
+        self.attendance.note_rejoining()
+        self.transfers.forget_fetches()
+        self.trainer.rejoin()
+        self._has_told_of_loss = False
+
+    @property
+    def was_sent_away(self) -> bool:
+        """By a daemon's orderly stop, since it last caught up or resumed."""
+        return (self.has_rejoined and self._was_sent_away) or self.trainer.was_sent_away()
+
+    @exclusive
+    def resume(self) -> bool:
+        """Returns whether it was cut off, and is back with nothing lost. It needs no other rank."""
+        if not (self.usable and self._may_wait and self.trainer.may_resume()):
+            return False
+        is_wanted = self.team_loss.may_return_alone
+        if not (is_wanted if self.trainer.team_loss() else self.keeps_batches):
+            return False
+        if not self.trainer.resume():
+            return False
+        self.resumes += 1
+        self._has_told_of_loss = False
+        self.attendance.note_resuming()
+        self.transfers.follow_placement()
+        log.info("back in job '%s', with nothing lost", self.job)
+        return True
+
+    def resuming(self, call: Callable[[], _T]) -> _T:
+        """For a call that may be repeated."""
+        while True:
+            try:
+                return call()
+            except ZerodError:
+                if not self.resume():
+                    raise
+
+    @contextmanager
+    def without_resuming(self) -> Iterator[None]:
+        """For a caller that must not wait for a daemon's return."""
+        before, self._may_wait = self._may_wait, False
+        try:
+            yield
+        finally:
+            self._may_wait = before
+
+    def hold(self) -> None:
+        """Before anything that could not be done again after a daemon's restart."""
+        if self.keeps_batches and not self.trainer.has_pushed():
+            self.count_trainers()
+
+    @exclusive
+    def count_trainers(self) -> int | None:
+        """Holds the open attempt, and returns how many it has now. None if this one is adrift."""
+        if not self.has_rejoined:
+            with self.drifting():
+                self.resuming(self.trainer.hold)
+                return self.trainer.seat[1]
+        return None
+
+    @exclusive
+    def review_gpu_memory(self, new_tensors: list[JobTensor] | None = None) -> None:
+        """After a step's last backward, when its need of memory is known.
+
+        Also before the job gets `new_tensors`, which make that unknown again.
+        """
+        if (allowance := self._allowance) is None:
+            return
+        shards = self.trainer.admission.shards
+        if new_tensors is None:
+            allowance.review(shards)
+        else:
+            allowance.start(new_tensors, shards)
+        if self._is_beside:
+            self.trainer.set_gpu_allowance(allowance.size_bytes, allowance.uuid)
+
+    @exclusive
+    def report_gpu_memory(self) -> None:
+        """After a step, at which chunks may have moved."""
+        if self._allowance is not None:
+            shards = self.trainer.admission.shards
+            self._allowance.end_step(shards)
+            if self._is_first_rank:
+                self._allowance.report(shards)
+
+    def describe(self) -> str:
+        shards = self.trainer.admission.shards
+        private = "the private daemon " if self._invitation.private_address else ""
+        token = f" (token in {file})" if (file := self._invitation.token_file) else ""
+        places = [
+            f"{_size(shard)} on {private}{shard.address}{token} over {shard.transport.name}"
+            + " with CUDA IPC" * shard.uses_ipc
+            for shard in shards[:4]
+        ]
+        others = f", and {len(shards) - 4} more daemons" if len(shards) > 4 else ""
+        admission = self.trainer.admission
+        copies = f" with {admission.replicas} copies" if admission.replicas > 1 else ""
+        return f"{admission.tier.name} tier{copies}, {', '.join(places)}{others}"
+
+    @exclusive
+    def close(self, client_state: bytes = b"") -> None:
+        """Never raises: a job that is gone needs no leaving."""
+        if not self.usable:
+            return
+        trainer, self._trainer = self.trainer, None
+        if self._allowance is not None:
+            self._allowance.close()
+        job_ended = False
+        try:
+            if self.attendance.would_be_missed:
+                with suppress(ZerodError):  # After a push, leaving makes the open step void.
+                    trainer.start_push([], 0, 1, 1, 1)
+            with suppress(ZerodError):
+                job_ended = trainer.leave(client_state)
+        finally:
+            was_last = self._meeting.leave()
+        if job_ended and was_last and self._invitation.private_pid:
+            await_exit(self._invitation.private_pid)
+
+
+def _accelerator_of(device: torch.device) -> Accelerator | None:
+    return None if device.type == "cpu" else Accelerator(device)
+
+
+def _attendance(
+    config: Config, launch: Launch, invitation: Invitation, roster: TeamRoster | None, trains: bool
+) -> Attendance:
+    """zerod's loader deals a lost rank's data to the others, and a single team has `TeamLoss`."""
+    is_one_team = roster is not None and len(roster.launch_ranks) == launch.world_size
+    timeout_s = config.step_timeout_s
+    if config.elastic or config.loader is not None or is_one_team or not trains:
+        return Attendance(None, 0, 1, 1, timeout_s)
+    least = config.min_trainers or launch.world_size
+    if launch.world_size == 1:
+        return Headcount(least, timeout_s)
+    store = launch.store_for(f"{invitation.launch}/attendance", timeout_s)
+    return Attendance(store, launch.rank, launch.world_size, least, timeout_s)
+
+
+def _check_launch(config: Config, launch: Launch, min_trainers: int) -> None:
+    if config.job is not None:
+        return
+    if launch.world_size > 1 and not launch.has_store:
+        raise ConfigError(
+            f"WORLD_SIZE is {launch.world_size}, but the trainers cannot find each other: use "
+            "torchrun, or set MASTER_ADDR and MASTER_PORT, or name a job and an address"
+        )
+    if min_trainers > launch.world_size:
+        raise ConfigError(
+            f"zerod.min_trainers is {min_trainers}, but this launch has {launch.world_size}, and "
+            "others cannot find a job that has no name: set zerod.job"
+        )
+
+
+def _form_team(config: Config, launch: Launch, invitation: Invitation) -> TeamRoster | None:
+    """None for a lone trainer. A tensor-parallel group comes and goes as a team does."""
+    if (size := config.tensor_parallel) > 1:
+        if invitation.shares_a_gpu:
+            raise ConfigError("tensor parallelism needs a GPU for each rank, but two share one")
+        group, settings = str(launch.rank // size), f"autotp_size {size}"
+        return launch.form_team(invitation.launch, group, settings, config.step_timeout_s)
+    if config.team == "none" or launch.world_size == 1:
+        return None
+    if config.team_is_optional and (invitation.shares_a_gpu or not launch.has_store):
+        return None
+    if invitation.shares_a_gpu:
+        raise ConfigError(
+            f'zerod.team is "{config.team}", but two ranks are on the same GPU, which NCCL cannot '
+            'connect: give each its own, or set zerod.team to "none"'
+        )
+    if not launch.has_store:
+        raise ConfigError(
+            f'zerod.team is "{config.team}", but the trainers cannot find each other: use '
+            "torchrun, or set MASTER_ADDR and MASTER_PORT"
+        )
+    settings = f"team {config.team} at stage {config.stage}, {config.teamwork}, {config.stage3}"
+    host = launch.host if config.team == "host" else ""
+    roster = launch.form_team(invitation.launch, host, settings, config.step_timeout_s)
+    return roster if len(roster.launch_ranks) > 1 else None
+
+
+def _size(shard: _native.Shard) -> str:
+    memory = _native.format_bytes(shard.memory_bytes)
+    if shard.gpu_bytes or shard.overflow_bytes:
+        both = f"{_native.format_bytes(shard.gpu_bytes)} of GPU memory and {memory} of main memory"
+        overflow = _native.format_bytes(shard.overflow_bytes)
+        return both + f" ({overflow} of it waiting for room on a GPU)" * bool(shard.overflow_bytes)
+    if not shard.disk_bytes:
+        return memory
+    return f"{_native.format_bytes(shard.disk_bytes)} of disk and at least {memory} of memory"

@@ -1,0 +1,6 @@
+"""Reading the checkpoints that DeepSpeed wrote, without DeepSpeed."""
+
+from zerod._compat.checkpoint.files import find_checkpoint
+from zerod._compat.checkpoint.importer import Importer
+
+__all__ = ["Importer", "find_checkpoint"]

@@ -1,0 +1,163 @@
+"""`zerod.initialize`."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from zerod._base import logs
+from zerod._base.device import choose_device, has_gpu
+from zerod._compat.deepspeed_engine import DeepSpeedEngine
+from zerod._config import Config, load_config
+from zerod._engine.engine import Engine, open_engines
+from zerod._engine.loader import Batching, Loader
+from zerod._launch.ranks import Launch
+from zerod._launch.tasks import DEFAULT_PORT
+from zerod._optim.builder import build_optimizer
+from zerod._optim.schedule import Scheduler, build_scheduler
+from zerod.errors import ConfigError
+
+ConfigSource = Mapping[str, Any] | str | os.PathLike[str]
+
+# How many of this process's engines have trained under a daemon's address and a ZEROD_JOB.
+_uses: Counter[tuple[str | None, str | None]] = Counter()
+
+
+def initialize(
+    args: Any = None,
+    model: nn.Module | None = None,
+    optimizer: Optimizer | Callable[[list[Any]], Optimizer] | None = None,
+    model_parameters: Iterable[Any] | None = None,
+    training_data: Any = None,
+    lr_scheduler: Scheduler | Callable[[Optimizer], Scheduler] | None = None,
+    distributed_port: int = 29500,
+    mpu: None = None,
+    dist_init_required: bool | None = None,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+    config: ConfigSource | None = None,
+    mesh_param: None = None,
+    config_params: ConfigSource | None = None,
+) -> tuple[DeepSpeedEngine, Any, Loader | None, Scheduler | None]:
+    """Attaches `model` to its job, and returns (engine, optimizer, loader, scheduler).
+
+    The arguments are DeepSpeed's. `config` is a dict or a file, by default `args.deepspeed_config`.
+    Every trainer of a launch calls it, and it returns once `min_trainers` have. The model is then
+    cast as configured, is on `engine.device`, and holds the job's weights: the lowest rank's, if
+    the job is new. There is a loader if there is `training_data`. Without an optimizer, the engine
+    can only compute.
+    """
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"model= must be a torch.nn.Module, not {type(model).__name__}")
+    if isinstance(model, Engine | nn.parallel.DistributedDataParallel):
+        raise ConfigError(f"model= is a {type(model).__name__}; pass its .module")
+    if collate_fn is not None and training_data is None:
+        raise ConfigError("collate_fn= is for training_data=, which is missing")
+    if mpu is not None or mesh_param is not None:
+        raise ConfigError("mpu= and mesh_param= are not supported; see tensor_parallel.autotp_size")
+
+    idle = [each for each in open_engines() if each.module is model and each.optimizer is None]
+    engine = start_engine(
+        model,
+        _choose_source(args, config if config is not None else config_params),
+        optimizer,
+        predecessors=idle,
+        model_parameters=model_parameters,
+        lr_scheduler=lr_scheduler,
+        training_data=training_data,
+        collate_fn=collate_fn,
+        starts_process_group=dist_init_required is not False,
+        port=distributed_port,
+    )
+    return engine, engine.optimizer, engine.training_dataloader, engine.lr_scheduler
+
+
+def start_engine(
+    model: nn.Module,
+    source: ConfigSource,
+    optimizer: Optimizer | Callable[[list[Any]], Optimizer] | None,
+    *,
+    predecessors: list[Engine],
+    model_parameters: Iterable[Any] | None = None,
+    lr_scheduler: Scheduler | Callable[[Optimizer], Scheduler] | None = None,
+    training_data: Any = None,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+    starts_process_group: bool = False,
+    port: int = DEFAULT_PORT,
+    environ: Mapping[str, str] = os.environ,
+) -> DeepSpeedEngine:
+    """`predecessors` have the same model. They hand over its weights, and are closed."""
+    logs.enable()
+    launch = Launch.discover(os.environ, port)
+    settings = load_config(
+        source,
+        world_size=launch.world_size,
+        environ=environ,
+        has_gpu=has_gpu,
+        has_data=training_data is not None,
+        gets_optimizer=optimizer is not None,
+    )
+    batching = None if training_data is None else Batching(training_data, settings)
+    if launch.rank == 0:
+        logs.report_no_effect(settings.no_effect)
+    built = build_optimizer(settings, model, model_parameters, optimizer)
+    if built is None and (batching or lr_scheduler is not None):
+        raise ConfigError("there is no optimizer, which training_data= and lr_scheduler= need")
+    if built is None and settings.scheduler is not None:
+        logs.log.warning('the "scheduler" section has no effect: there is no optimizer')
+    scheduler = None if built is None else build_scheduler(settings, built, lr_scheduler)
+    if starts_process_group:
+        _start_process_group(launch, settings, model)
+    place = settings.address, settings.job
+    is_counted = settings.job == environ.get("ZEROD_JOB", "")
+    if is_counted and _uses[place]:
+        # Else a script's second model would take up the first one's weights.
+        settings = replace(settings, job=f"{settings.job}-{_uses[place] + 1}")
+    _check_save_directory(settings)
+    data_settings = f", on {batching}" if batching else ""
+    engine = DeepSpeedEngine(
+        model, built, scheduler, settings, launch, data_settings, bool(predecessors), source
+    )
+    if is_counted:
+        _uses[place] += 1
+    for predecessor in predecessors:
+        predecessor.close()
+    if batching is not None:
+        engine.training_dataloader = Loader(
+            training_data, collate_fn, batching, engine._stepper, settings.on_gpu
+        )
+    return engine
+
+
+def _choose_source(args: Any, config: ConfigSource | None) -> ConfigSource:
+    from_args = getattr(args, "deepspeed_config", None) or getattr(args, "deepscale_config", None)
+    source = from_args if config is None else config
+    if source is None:
+        raise ConfigError("there is no configuration: pass config=, a dict or a file's path")
+    if from_args is not None and from_args != source:
+        raise ConfigError("config= and args.deepspeed_config are both given; keep one")
+    return source
+
+
+def _start_process_group(launch: Launch, config: Config, model: nn.Module) -> None:
+    """Unless training is to begin before all ranks have come."""
+    needs_all = (config.min_trainers or launch.world_size) >= launch.world_size
+    if launch.is_launched and needs_all and not dist.is_initialized():
+        device = choose_device(model, config.on_gpu, launch.local_rank)
+        backend = "nccl" if config.on_gpu else "gloo"
+        launch.start_process_group(backend, config.step_timeout_s, device)
+
+
+def _check_save_directory(config: Config) -> None:
+    others = [engine._config for engine in open_engines()]
+    taken_directories = {
+        other.periodic_save.directory
+        for other in others
+        if other.periodic_save is not None and (other.job is None or other.job != config.job)
+    }
+    if config.periodic_save is not None and config.periodic_save.directory in taken_directories:
+        raise ConfigError("another engine of this process has the same zerod.checkpoint.dir")

@@ -1,0 +1,130 @@
+"""`steps_per_print`, `wall_clock_breakdown` and `tensorboard`."""
+
+import time
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from zerod._base.logs import log
+from zerod._config import Reports
+from zerod._engine.progress import Progress
+from zerod._engine.stepper import StepResult
+from zerod._hook import Hook
+from zerod.errors import ConfigError
+
+_PHASES = ("forward", "backward", "step")
+
+
+class Monitor:
+    """Only the one that `speaks` does anything."""
+
+    def __init__(self, reports: Reports, speaks: bool) -> None:
+        self._reports = reports if speaks else Reports(0, False, None)
+        directory = self._reports.tensorboard_directory
+        self._writer = None if directory is None else _open_writer(directory)
+        self._device = torch.device("cpu")
+        self._hooks: list[RemovableHandle] = []
+        self._loss: torch.Tensor | float = 0.0
+        self._spent_s: defaultdict[str, float] = defaultdict(float)
+        self._forward_began = 0.0
+        self._printed: tuple[float, int] | None = None  # The time, and the samples by then.
+        self._close_writer = weakref.finalize(self, self._writer.close if self._writer else int)
+
+    def watch(self, model: nn.Module, device: torch.device) -> None:
+        self._device = device
+        if self._reports.wall_clock:
+            self._hooks = [
+                model.register_forward_pre_hook(Hook(self._begin_forward), prepend=True),
+                model.register_forward_hook(Hook(self._end_forward)),
+            ]
+
+    def timing(self, phase: str) -> AbstractContextManager[None]:
+        return self._timed(phase) if self._reports.wall_clock else nullcontext()
+
+    def note_loss(self, share: torch.Tensor) -> None:
+        if self._writer is not None or self._reports.every_steps:
+            self._loss = self._loss + share.detach().float()
+
+    def report(self, result: StepResult, samples: int, progress: Progress, is_scaled: bool) -> None:
+        """`samples` are those before the step."""
+        loss, self._loss = self._loss, 0.0
+        spent_ms = {phase: 1e3 * self._spent_s.pop(phase, 0) for phase in _PHASES}
+        if result.outcome == "void":
+            return
+        lr = float(progress.optimizer.param_groups[0]["lr"])
+        if self._reports.wall_clock:
+            times = ", ".join(f"{phase} {value:.1f} ms" for phase, value in spent_ms.items())
+            log.info("step %d: %s", result.step, times)
+        if self._reports.every_steps and result.step % self._reports.every_steps == 0:
+            self._print(result, float(loss), lr, progress, is_scaled)
+        if self._writer is None:
+            return
+        values = {"lr": lr, "grad_norm": result.grad_norm}
+        if is_scaled:
+            values["loss_scale"] = progress.scaler.scale
+        if self._reports.wall_clock:
+            values |= {f"elapsed_time_ms_{phase}": value for phase, value in spent_ms.items()}
+        # Without a batch size there are no samples to count by.
+        before, now = (
+            (samples, progress.samples) if progress.samples else (result.step - 1, result.step)
+        )
+        self._writer.add_scalar("Train/Samples/train_loss", float(loss), before)
+        for name, value in values.items():
+            self._writer.add_scalar(f"Train/Samples/{name}", value, now)
+        self._writer.flush()
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self._close_writer()
+
+    def _print(
+        self, result: StepResult, loss: float, lr: float, progress: Progress, is_scaled: bool
+    ) -> None:
+        line = (
+            f"step={result.step}, skipped={progress.skipped_steps}, loss={loss:.4g}, "
+            f"grad_norm={result.grad_norm:.4g}, lr={lr:.4g}"
+        )
+        if is_scaled:
+            line += f", loss_scale={progress.scaler.scale:g}"
+        now = time.monotonic()
+        if self._printed is not None and progress.samples > self._printed[1]:
+            rate = (progress.samples - self._printed[1]) / (now - self._printed[0])
+            line += f", samples/s={rate:.4g}"
+        self._printed = now, progress.samples
+        log.info("%s", line)
+
+    def _now(self) -> float:
+        if self._device.type != "cpu":
+            torch.accelerator.synchronize(self._device)
+        return time.perf_counter()
+
+    @contextmanager
+    def _timed(self, phase: str) -> Iterator[None]:
+        began = self._now()
+        yield
+        self._spent_s[phase] += self._now() - began
+
+    def _begin_forward(self, *_: object) -> None:
+        self._forward_began = self._now()
+
+    def _end_forward(self, *_: object) -> None:
+        if torch.is_grad_enabled():
+            self._spent_s["forward"] += self._now() - self._forward_began
+
+
+def _open_writer(directory: str) -> Any:
+    try:
+        from torch.utils.tensorboard import SummaryWriter
+
+        return SummaryWriter(directory)
+    except ImportError:
+        raise ConfigError("tensorboard.enabled is true: pip install tensorboard") from None
+    except OSError as error:
+        raise ConfigError(f"tensorboard cannot write to {directory}: {error.strerror}") from None

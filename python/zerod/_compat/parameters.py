@@ -1,0 +1,47 @@
+"""The attributes by which scripts know a stage-3 parameter, and whether to gather it."""
+
+from collections.abc import Callable
+from enum import Enum
+from functools import partial
+
+import torch
+from torch import nn
+
+from zerod._model.lazy import LazyTensor, home_of
+
+
+class ZeroParamStatus(Enum):
+    AVAILABLE = 1
+    NOT_AVAILABLE = 2
+    INFLIGHT = 3
+
+
+def _status(parameter: torch.Tensor) -> ZeroParamStatus:
+    home = home_of(parameter)
+    is_here = home is None or home.exposed is not None
+    return ZeroParamStatus.AVAILABLE if is_here else ZeroParamStatus.NOT_AVAILABLE
+
+
+_ATTRIBUTES: dict[str, Callable[[torch.Tensor], object]] = {
+    "ds_id": id,
+    "ds_status": _status,
+    "ds_shape": torch.Tensor.size,
+    "ds_numel": torch.Tensor.numel,
+}
+
+
+def label(model: nn.Module) -> None:
+    """For the parameters that stay in memory. Lazy ones always answer for themselves."""
+    for parameter in model.parameters():
+        if home_of(parameter) is None:
+            vars(parameter).update({name: get(parameter) for name, get in _ATTRIBUTES.items()})
+            vars(parameter)["__getstate__"] = partial(_unlabelled, vars(parameter))
+
+
+def _unlabelled(state: dict[str, object]) -> dict[str, object]:
+    """What is pickled with a parameter. `torch.load` would refuse a `ZeroParamStatus`."""
+    return {key: state[key] for key in state.keys() - {"__getstate__", *_ATTRIBUTES}}
+
+
+for _name, _get in _ATTRIBUTES.items():
+    setattr(LazyTensor, _name, property(_get))

@@ -1,6 +1,0 @@
-"""Reading the checkpoints that DeepSpeed wrote, without DeepSpeed."""
-
-from zerod._deepspeed.checkpoint.files import find_checkpoint
-from zerod._deepspeed.checkpoint.importer import Importer
-
-__all__ = ["Importer", "find_checkpoint"]

@@ -1,0 +1,1 @@
+"""The engine, which takes a trainer through its steps, saves and loads."""

@@ -1,0 +1,245 @@
+"""An engine's saves and loads."""
+
+import os
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from zerod._base.logs import Meter, log
+from zerod._base.tagged_json import bytes_of
+from zerod._checkpoint import user_state
+from zerod._checkpoint.description import describe
+from zerod._checkpoint.pending_save import PendingSave
+from zerod._client.connection import Connection
+from zerod._config import Config
+from zerod._engine.attached_model import Binding
+from zerod._engine.progress import Progress
+from zerod._native import MAX_CHANGED_BUFFERS_BYTES, Kind, Loaded
+from zerod.errors import CheckpointError, ZerodError
+
+if TYPE_CHECKING:
+    from zerod._native import Foreign
+
+
+@dataclass(frozen=True)
+class Load:
+    directory: str
+    tag: str
+    strict: bool
+    optimizer_state: bool
+    schedule: bool
+    progress: bool
+    foreign: "Foreign | None"
+
+
+class Checkpoints:
+    def __init__(
+        self,
+        config: Config,
+        model: nn.Module,
+        connection: Connection,
+        binding: Binding,
+        progress: Progress,
+        speaks: bool,
+    ) -> None:
+        """What all trainers would log alike is logged by the one that `speaks`."""
+        self._periodic = config.periodic_save
+        self._model = model
+        self._connection = connection
+        self._binding = binding
+        self._progress = progress
+        self._speaks = speaks
+        self._pending: PendingSave | None = None
+        self._failed: PendingSave | None = None  # The first that the script has not waited for.
+        self._loading: Load | None = None
+        self._start = progress.steps, time.time()  # Of its own steps.
+        is_new = not connection.trainer.admission.is_resumed
+        # Each until the first step, or a load that settles it.
+        self._may_be_restart = speaks and is_new
+        self._is_just_resumed = speaks and not is_new
+
+    def save(
+        self,
+        directory: str,
+        tag: str,
+        client_state: Mapping[str, Any] | None,
+        latest: bool,
+        without_frozen: bool,
+    ) -> PendingSave:
+        encoded = user_state.pack(client_state, self._progress.extra_states.values())
+        self._await_own_save()
+        buffers = self._send_edits(without_frozen)
+        # One that has yet to catch up knows less than the job does.
+        state = b"" if self._connection.has_rejoined else self._progress.state()
+        description = describe(self._model, self._binding.tensors)
+        save = self._connection.trainer.start_save(
+            directory, tag, latest, without_frozen, state, encoded, description, buffers
+        )
+        self._pending = PendingSave(save, directory)
+        return self._pending
+
+    def before_step(self) -> None:
+        self._progress.refuse_faults()
+        self._progress.extra_states.before_step(self._binding.tensors)
+        if self._pending is not None and self._pending.done():
+            self._await_own_save()
+        if self._may_be_restart and self._periodic is not None:
+            directory = self._periodic.directory
+            if os.path.exists(os.path.join(directory, "latest")):
+                log.warning(
+                    "%s has checkpoints, but this run has not resumed one; to resume, call "
+                    "engine.load_checkpoint first",
+                    directory,
+                )
+        self._may_be_restart = self._is_just_resumed = False
+
+    def close(self) -> str:
+        """Waits for saves. Returns the error of one that the script has not been told of."""
+        error = self._await_saves()
+        if self._failed and self._failed._unseen_error:
+            return self._failed._unseen_error
+        # The coordinator was lost before it could tell how the last periodic save had ended.
+        if error and not error.startswith("cannot save"):
+            step = self._unconfirmed_step()
+            return f"the periodic save of step {step} was not confirmed: {error}" if step else ""
+        return error
+
+    def _unconfirmed_step(self) -> int:
+        """The last step of this engine's that was due to be saved, unless its files are there."""
+        assert self._periodic is not None
+        first_step, first_time = self._start
+        step = self._progress.steps - self._progress.steps % self._periodic.every_steps
+        for manifest in Path(self._periodic.directory).glob(f"global_step{step}*/manifest.json"):
+            is_of_step = manifest.parent.name.partition("-")[0] == f"global_step{step}"
+            with suppress(OSError):
+                if is_of_step and manifest.stat().st_mtime >= first_time:
+                    return 0
+        return step if step > first_step else 0
+
+    def load(self, request: Load) -> tuple[str | None, dict[str, Any] | None]:
+        self._binding.follow_changes()
+        self._binding.meet("load_checkpoint")
+        self._await_saves()
+        self._connection.trainer.forget_loaded()
+        self._loading = request
+        return self.finish_load()
+
+    def finish_load(self) -> tuple[str | None, dict[str, Any] | None]:
+        """Goes on with the load that was just asked for, or one that Ctrl-C interrupted."""
+        if (request := self._loading) is None:
+            return None, None
+        meter = Meter()
+        loaded = self._connection.trainer.load(
+            request.directory,
+            request.tag,
+            request.strict,
+            request.optimizer_state,
+            request.progress,
+            "" if request.schedule else "without the schedule",
+            lambda checking, *headway: meter.show("checking" if checking else "loading", *headway),
+            request.foreign,
+        )
+        if loaded.path:
+            self._binding.weights.expect(loaded.tensors)
+            self._binding.gradients.reset()
+            self._progress.begin_step()
+            if request.progress:
+                self._note_restart(loaded, request)
+                self._progress.load(
+                    loaded.progress,
+                    optimizer_state=request.optimizer_state,
+                    schedule=request.schedule,
+                )
+                self._start = self._progress.steps, self._start[1]
+        self._loading = None
+        self._binding.weights.refresh()
+        loaded.raise_error()
+        if self._speaks:
+            for warning in loaded.warnings:
+                log.warning("%s", warning)
+            if loaded.path:
+                log.info("loaded %s, of step %d", loaded.path, loaded.progress.step)
+            else:
+                log.warning(
+                    "there is no checkpoint in %s, so nothing was loaded", request.directory
+                )
+        if not loaded.path:
+            return None, None
+        client_state, extra = user_state.unpack(loaded.user_state, loaded.path)
+        committed = loaded.progress.client_state
+        self._progress.extra_states.load(committed, extra, loaded.path, request.strict)
+        return loaded.path, client_state
+
+    def _note_restart(self, loaded: Loaded, request: Load) -> None:
+        if self._periodic is not None:
+            source = os.path.dirname(os.path.realpath(loaded.path))
+            self._may_be_restart &= source != os.path.realpath(self._periodic.directory)
+        if (
+            self._is_just_resumed
+            and not request.tag
+            and loaded.progress.step < self._progress.steps
+        ):
+            log.warning(
+                "the job had resumed at step %d, and this load takes it back to step %d; to avoid "
+                "that, load only if engine.resumed is false",
+                self._progress.steps,
+                loaded.progress.step,
+            )
+
+    def _await_saves(self) -> str:
+        """Returns the last periodic save's error, if it has one."""
+        self._await_own_save()
+        if self._periodic is not None:
+            with suppress(ZerodError):  # The membership has ended, which has been reported.
+                return _await(PendingSave(self._connection.trainer.watch_saves(), ""))
+        return ""
+
+    def _await_own_save(self) -> None:
+        if self._pending is not None:
+            if _await(self._pending) and not (self._failed and self._failed._unseen_error):
+                self._failed = self._pending
+            self._pending = None
+
+    def _send_edits(self, without_frozen: bool) -> list[tuple[int, bytes]]:
+        """Sending is collective and saving is not, so only a sole trainer can.
+
+        For any other it returns the changed buffers, which go with the save instead.
+        """
+        if self._progress.trainers == 1:
+            self._binding.follow_changes()
+        if change := self._binding.find_change(trained_only=False):
+            raise CheckpointError(
+                f"{change} since the last step, and the checkpoint would lack that; save before "
+                "the change, or after the next step"
+            )
+        edited = self._binding.weights.edited()
+        if without_frozen:
+            edited = [tensor for tensor in edited if tensor.kind is not Kind.FROZEN]
+        parameters = [tensor for tensor in edited if tensor.kind is not Kind.BUFFER]
+        # What forward has done to buffers is part of a step.
+        if self._binding.gradients.micro_batches:
+            edited = parameters
+        if edited and self._progress.trainers == 1:
+            self._binding.weights.write(edited)
+            return []
+        is_large = sum(tensor.value().nbytes for tensor in edited) > MAX_CHANGED_BUFFERS_BYTES
+        if left := parameters or [t for t in edited if is_large or t.slice is not None]:
+            raise CheckpointError(
+                f"{left[0].name} has changed since the last step, and the checkpoint would lack "
+                "that; call engine.load_state_dict(model.state_dict()) on every trainer before "
+                "saving"
+            )
+        return [(tensor.id, bytes_of(tensor.value())) for tensor in edited]
+
+
+def _await(save: PendingSave) -> str:
+    """Logs and returns an error that the script has not seen."""
+    save._await_end()
+    if save._unseen_error:
+        log.error("%s", save._unseen_error)
+    return save._unseen_error

@@ -1,0 +1,522 @@
+"""The object that a training script drives."""
+
+import math
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
+
+from zerod._base.device import choose_device
+from zerod._base.logs import log, warn_once
+from zerod._checkpoint.description import describe
+from zerod._checkpoint.model_file import save_model
+from zerod._client.connection import Connection
+from zerod._config import Config
+from zerod._engine.attached_model import Binding
+from zerod._engine.checkpoints import Checkpoints, Load
+from zerod._engine.progress import Progress
+from zerod._engine.stepper import Stepper, StepResult
+from zerod._launch.ranks import Launch
+from zerod._model.lazy import home_of
+from zerod._model.tensors import JobTensor, list_tensors
+from zerod._native import fail_at_exit
+from zerod._optim.guard import OptimizerGuard
+from zerod._optim.rules import hyperparameters
+from zerod._optim.schedule import Scheduler, check_scheduler, classes_of
+from zerod._parallel.tensor_parallel import split_if_asked
+from zerod._weights.released import JobHome
+from zerod.errors import CheckpointError, ConfigError, ZerodError
+
+if TYPE_CHECKING:
+    from zerod._native import Foreign
+
+# In the order of their making, which all trainers share.
+_engines: list["weakref.ref[Engine]"] = []
+
+
+def open_engines() -> list["Engine"]:
+    engines = [e for ref in _engines if (e := ref()) is not None and e._connection.usable]
+    _engines[:] = map(weakref.ref, engines)
+    return engines
+
+
+class Engine(nn.Module):
+    """Made by `zerod.initialize`. Attributes that it lacks are looked up on the model."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | None,
+        scheduler: Scheduler | None,
+        config: Config,
+        launch: Launch,
+        data_settings: str,
+        takes_over: bool,
+    ) -> None:
+        """`data_settings` says what trainers of one job must agree on about its data.
+
+        If it `takes_over`, the weights may be with another engine, which is about to close.
+        """
+        super().__init__()
+        self.module = model
+        self.optimizer = optimizer
+        self.global_rank = launch.rank
+        self.local_rank = launch.local_rank
+        self.world_size = launch.world_size
+        self.data_parallel_rank = launch.rank // config.tensor_parallel
+        self.data_parallel_size = launch.world_size // config.tensor_parallel
+        self.training = model.training
+        self._config = config
+        if optimizer is None:  # The job's tensors are all frozen.
+            optimizer = torch.optim.SGD([{"params": []}])
+        self._progress = Progress(model, optimizer, scheduler, config)
+        self.device = choose_device(model, config.on_gpu, launch.local_rank)
+        tensors = list_tensors(model, optimizer, config.dtype, self.device)
+        for tensor in tensors:
+            if isinstance(home_of(tensor.parameter), JobHome) and not takes_over:
+                raise ConfigError(f"{tensor.name} belongs to another engine; close that one first")
+        splitting = split_if_asked(model, tensors, config, launch, self.device)
+        data_settings += f", split {config.tensor_parallel} ways" if splitting else ""
+        is_adam_w = hyperparameters(optimizer)[0].get("decoupled_weight_decay")
+        classes = ("AdamW with " if is_adam_w else "") + classes_of(scheduler)
+        settings = (
+            f"gradient_clipping {config.gradient_clipping:g} and {classes}{data_settings}",
+            f"optimizer and scheduler settings {self._progress.schedule_id}",
+        )
+        self._connection = Connection(
+            config, launch, self.device, tensors, describe(model, tensors), optimizer, *settings
+        )
+        try:
+            admission = self._connection.trainer.admission
+            self.resumed = admission.is_resumed
+            self._progress.resume(admission)
+            self._binding = Binding(model, optimizer, config, self._connection, tensors, splitting)
+            if admission.progress.client_state:
+                self._progress.extra_states.follow(admission.progress.client_state)
+            self._guard = OptimizerGuard(optimizer, self.resumed)
+        except BaseException:
+            self._connection.close()
+            raise
+        parts = self._connection, self._binding, self._progress
+        self._checkpoints = Checkpoints(config, model, *parts, speaks=launch.rank == 0)
+        self._stepper = Stepper(config, *parts, self._checkpoints)
+        self._shut_down = partial(
+            _shut_down, *parts, self._guard, self._checkpoints, named=config.job is not None
+        )
+        self._finalize = weakref.finalize(self, _shut_down_unasked, self._shut_down)
+        _engines.append(weakref.ref(self))
+        if self.resumed or launch.rank == 0:
+            self._announce(admission.trainers)
+
+    @property
+    def global_steps(self) -> int:
+        """Applied and skipped steps, over the job's whole life."""
+        return self._progress.steps
+
+    @property
+    def skipped_steps(self) -> int:
+        return self._progress.skipped_steps
+
+    @property
+    def global_samples(self) -> int:
+        """The data position: the samples of those steps."""
+        if self._config.train_batch_size is None:
+            raise ConfigError(
+                "global_samples needs train_batch_size or train_micro_batch_size_per_gpu in the "
+                "configuration; set one, or use global_steps"
+            )
+        return self._progress.samples
+
+    @property
+    def lr_scheduler(self) -> Scheduler | None:
+        """What the engine steps and saves. A script that does both itself sets it to None."""
+        return self._progress.scheduler
+
+    @lr_scheduler.setter
+    def lr_scheduler(self, scheduler: Scheduler | None) -> None:
+        if scheduler is not None:
+            self._need_optimizer()
+            check_scheduler(scheduler, self._progress.optimizer)
+        self._progress.replace_scheduler(scheduler)
+
+    def get_lr(self) -> list[float]:
+        """What the next step will use in each parameter group."""
+        return [float(group["lr"]) for group in self._progress.optimizer.param_groups]
+
+    def is_gradient_accumulation_boundary(self) -> bool:
+        """Whether the next `step()` updates the weights."""
+        return self._stepper.is_boundary
+
+    def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
+        """Decides that in place of the accumulation count, until it is called with None.
+
+        It has no effect on the micro-batches that zerod's loader deals.
+        """
+        self._stepper.forced_boundary = is_boundary
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        self._before_forward()
+        if self._config.auto_cast:
+            args, kwargs = tree_map_only(torch.Tensor, _to_half, (args, kwargs))
+        try:
+            return self.module(*args, **kwargs)
+        except RuntimeError as error:  # A `with` here would cut a compiled graph in two.
+            self._connection.team_loss.explain(error)
+            raise
+        except KeyboardInterrupt:
+            self._binding.end_forwards()
+            raise
+
+    def backward(
+        self,
+        loss: torch.Tensor,
+        retain_graph: bool = False,
+        scale_wrt_gas: bool = True,
+        *,
+        weight: float | torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Adds a micro-batch: the step's gradient is sum(weight * gradient) / sum(weight).
+
+        The weight is by default 1, and less for a short micro-batch of zerod's loader; 0 adds
+        nothing. With neither weights nor that loader, a trainer's sum(weight) is the accumulation
+        count. Returns the loss over that count, as DeepSpeed does. Without `scale_wrt_gas`, a
+        trainer's micro-batches are summed, and only trainers are averaged.
+        """
+        self._need_optimizer()
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            raise ConfigError("engine.backward takes the loss, a tensor of one element")
+        number = None if weight is None else float(weight)
+        with self._connection.team_loss.naming():
+            divisor = self._stepper.backward(loss, number, retain_graph, not scale_wrt_gas)
+        if self._stepper.is_boundary:
+            self._connection.review_gpu_memory()
+        return loss / divisor
+
+    def clip_grad_norm_(self, max_norm: float) -> float:
+        """Returns the norm of the step's gradient, and limits it.
+
+        Call it between a step's last `backward` and `step()`. It waits for the other trainers. A
+        finite `max_norm` replaces the default limit, but not a lower `gradient_clipping` key.
+        """
+        self._need_optimizer()
+        if not float(max_norm) > 0:
+            raise ConfigError(f"max_norm is {max_norm}: expected more than 0")
+        config = self._config
+        if config.has_gradient_clipping and 0 < config.gradient_clipping < max_norm < math.inf:
+            warn_once(
+                f"gradient_clipping is {config.gradient_clipping:g}, so a max_norm of "
+                f"{max_norm:g} has no effect"
+            )
+        with self._connection.team_loss.naming():
+            return self._stepper.measure(float(max_norm))
+
+    def step(self) -> StepResult | None:
+        """Call it after every micro-batch. Returns None between accumulation boundaries.
+
+        At a boundary it waits for the other trainers, and returns with the new weights in place;
+        with `overlap_step`, each is waited for when it is first used.
+        """
+        self._need_optimizer()
+        with self._connection.team_loss.naming():
+            result = self._stepper.step()
+        if result is not None:
+            self._connection.report_gpu_memory()
+        return result
+
+    def wait_for_weights(self) -> None:
+        """With `overlap_step`, before a use of the weights that PyTorch does not let us see."""
+        self._binding.weights.arrivals.wait()
+
+    def full_state_dict(self) -> dict[str, Any]:
+        """Copies of the fp32 master weights and the buffers, keyed like `model.state_dict()`.
+
+        They are in main memory. One trainer may call it alone.
+        """
+        self._stepper.await_weights()
+        return self._stepper.in_job(lambda: self._binding.weights.full_state_dict())
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """Sets the model's weights and the masters. Optimizer state stays. All trainers call it.
+
+        Keys are those of `model.state_dict()`, or of the engine's own, which start with "module.".
+        """
+        if assign:
+            raise ConfigError("load_state_dict cannot replace parameters: leave out assign=True")
+        self._settle()
+        prefixed = all(key.startswith("module.") for key in state_dict)
+        if prefixed and not hasattr(self.module, "module"):
+            state_dict = {key.removeprefix("module."): value for key, value in state_dict.items()}
+        with self._stepper.resumable():
+            self._binding.follow_changes()
+            self._binding.meet("load_state_dict")
+            return self._binding.weights.load_state_dict(state_dict, strict)
+
+    def save_checkpoint(
+        self,
+        save_dir: str | os.PathLike[str],
+        tag: object = None,
+        client_state: Mapping[str, Any] | None = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+        *,
+        wait: bool = True,
+    ) -> Any:
+        """Saves the last step as `save_dir/tag`, by default `global_stepN`, and returns True.
+
+        One trainer or all may call it. With `wait=False` it returns a PendingSave at once.
+        """
+        place = _path(save_dir), _tag(tag)
+        options = bool(save_latest), bool(exclude_frozen_parameters)
+
+        def save() -> Any:
+            with self._stepper.resumable():
+                pending = self._checkpoints.save(*place, client_state, *options)
+            if not wait:
+                return pending
+            pending.wait()
+            return True
+
+        self._stepper.await_weights()
+        return self._stepper.in_job(save)
+
+    def load_checkpoint(
+        self,
+        load_dir: str | os.PathLike[str],
+        tag: object = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+        custom_load_fn: None = None,
+    ) -> tuple[str | None, dict[str, Any] | None]:
+        """Returns (path, client_state), or (None, None) if `load_dir` has no checkpoint.
+
+        All trainers call it. Without a `tag` it takes the latest, or else the newest that is whole.
+        """
+        if custom_load_fn is not None:
+            raise ConfigError("custom_load_fn is not supported: weights go straight to the daemons")
+        self._settle()
+        optimizer_state = bool(load_optimizer_states) and not load_module_only
+        optimizer_state &= self.optimizer is not None
+        has_schedule = optimizer_state or self.lr_scheduler is not None
+        schedule = bool(load_lr_scheduler_states) and has_schedule
+        place = _path(load_dir), _tag(tag)
+        request = Load(
+            *place,
+            strict=bool(load_module_strict),
+            optimizer_state=optimizer_state,
+            schedule=schedule,
+            progress=not load_module_only,
+            foreign=self._find_foreign(*place, optimizer_state, schedule and not load_module_only),
+        )
+        with self._stepper.resumable():
+            return self._checkpoints.load(request)
+
+    def save_16bit_model(
+        self,
+        save_dir: str | os.PathLike[str],
+        save_filename: str = "pytorch_model.bin",
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """Rank 0 writes the model's `state_dict()`, as safetensors if the name ends that way.
+
+        Returns False, and writes nothing, if the configuration forbids gathering the weights.
+        """
+        if not self._config.gathers_on_save:
+            log.warning("the model is not saved: gather_16bit_weights_on_model_save is false")
+            return False
+        if self._connection.usable:
+            self._stepper.await_weights()
+            if self._connection.is_adrift:
+                self._settle()
+        if self.global_rank == 0:
+            path, splitting = Path(_path(save_dir), save_filename), self._binding.splitting
+            whole_of = (lambda value: value) if splitting is None else splitting.whole_of
+            save_model(self.module, path, exclude_frozen_parameters, whole_of)
+        return True
+
+    def close(self) -> None:
+        """Waits for saves, and leaves the job. Also done at exit.
+
+        The model keeps its weights; at stage 3, only if they are within `max_live_parameters`.
+        Raises CheckpointError, once it has left, if a save in the background has failed.
+        """
+        if self._connection.usable:
+            self._connection.attendance.note_closing()
+        if self._finalize.detach() and (error := self._shut_down()):
+            raise CheckpointError(error)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "module":
+                raise
+            return getattr(self.module, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise ZerodError("an engine cannot be copied or pickled; save engine.full_state_dict()")
+
+    def _before_forward(self, *_: object) -> None:
+        if self._stepper.is_interrupted and self._connection.usable:
+            self._stepper.settle()
+        if self._stepper.is_measured and self._config.stage == 3:
+            raise ZerodError(
+                "at stage 3, no forward pass can come between clip_grad_norm_ and step"
+            )
+        is_training = self.module.training and torch.is_grad_enabled()
+        if is_training and self._connection.usable and not self._stepper.is_measured:
+            self._stepper.before_training_forward()
+        # At stage 3 the model's own hook does it.
+        if self._connection.usable and self._config.stage < 3 and not self._stepper.is_measured:
+            self._binding.follow_changes_in_forward()
+
+    def _need_optimizer(self) -> None:
+        if self.optimizer is None:
+            raise ConfigError(
+                'there is no optimizer: add an "optimizer" section to the configuration, '
+                "or pass optimizer= to initialize"
+            )
+
+    def _find_foreign(
+        self, directory: str, tag: str, optimizer_state: bool, schedule: bool
+    ) -> "Foreign | None":
+        """A reader, if the checkpoint is another program's."""
+        return None
+
+    def _select(self, parameters: list[torch.Tensor]) -> dict[int, JobTensor]:
+        """Those that are this engine's, by their `id`."""
+        wanted = set(map(id, parameters))
+        return {id(t.parameter): t for t in self._binding.tensors if id(t.parameter) in wanted}
+
+    def _read(self, tensor: JobTensor, slot: str) -> torch.Tensor:
+        self._stepper.await_weights()
+        return self._stepper.in_job(lambda: self._binding.weights.read(tensor, slot))
+
+    @contextmanager
+    def _gathering(self, tensors: list[JobTensor], modifier_rank: int | None) -> Iterator[None]:
+        """Afterwards the tensors have the values that `modifier_rank`, if any, gave them."""
+        if modifier_rank is not None and modifier_rank not in range(self.world_size):
+            raise ConfigError(
+                f"modifier_rank is {modifier_rank!r}: expected None, or 0 to {self.world_size - 1}"
+            )
+        if modifier_rank is not None and (sliced := [t.name for t in tensors if t.slice]):
+            raise ConfigError(
+                f"{sliced[0]} is split between ranks: edit each rank's slice, or call "
+                "engine.load_state_dict"
+            )
+        self._settle()
+        if modifier_rank is None:
+            yield
+            return
+        weights = self._binding.weights
+        try:
+            yield
+        except BaseException:
+            weights.discard_edits(weights.edited(tensors))
+            raise
+        if self.global_rank != modifier_rank:
+            weights.discard_edits(weights.edited(tensors))
+        with self._stepper.resumable():
+            self._binding.meet("GatheredParameters")
+            weights.write(weights.edited(tensors))
+
+    def _settle(self) -> None:
+        self._stepper.await_weights()
+        self._stepper.in_job(lambda: None)
+
+    def _describe_fellows(self) -> str:
+        if self._binding.splitting is not None:
+            return f" (tensor-parallel groups of {self._config.tensor_parallel})"
+        return f" (a team of {self._binding.team.size})" if self._binding.team else ""
+
+    def _announce(self, trainers: int) -> None:
+        job = f"job '{self._connection.job}'"
+        if self.resumed:
+            if restored := self._connection.trainer.admission.restored_from:
+                log.warning("%s had lost its state, and has gone back to %s", job, restored)
+            job = f"resumed {job} at step {self.global_steps}, with lr {self.get_lr()[0]:g}"
+        log.info(
+            "%s: stage %d%s, %d trainer%s%s, %s",
+            job,
+            self._config.stage,
+            "" if self.optimizer is not None else " without an optimizer",
+            trainers,
+            "" if trainers == 1 else "s",
+            self._describe_fellows(),
+            self._connection.describe(),
+        )
+        tier = self._connection.trainer.admission.tier.name
+        if tier != self._config.tier and (tier, self._config.tier) != ("cpu", "gpu"):
+            log.warning("the job stays on the %s tier, where it was created", tier)
+        replicas = self._connection.trainer.admission.replicas
+        if replicas != self._config.replicas:
+            log.warning("the job stays with zerod.replicas %d, as it was created", replicas)
+
+
+def _path(directory: object) -> str:
+    name = os.fspath(directory) if isinstance(directory, os.PathLike) else directory
+    if not isinstance(name, str) or not name or not name.isprintable():
+        raise CheckpointError(f"expected the path of a directory, not {directory!r}")
+    return name
+
+
+def _tag(tag: object) -> str:
+    if tag is not None and not (str(tag) and str(tag).isprintable()):
+        raise CheckpointError(f"the tag cannot be {tag!r}")
+    return "" if tag is None else str(tag)
+
+
+def _to_half(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.half() if tensor.is_floating_point() else tensor
+
+
+def _shut_down_unasked(shut_down: Callable[[], str]) -> None:
+    if shut_down():
+        fail_at_exit()
+
+
+def _shut_down(
+    connection: Connection,
+    binding: Binding,
+    progress: Progress,
+    guard: OptimizerGuard,
+    checkpoints: Checkpoints,
+    named: bool,
+) -> str:
+    """Returns the error of a save that the script has not been told of."""
+    weights, gradients = binding.weights, binding.gradients
+    binding.remove_hooks()
+    guard.remove_hooks()
+    if not connection.usable:
+        weights.released.give_back(restore=False)
+        return ""
+    state = b""
+    is_used = threading.main_thread().is_alive()  # At exit nobody is left to use the model.
+    try:
+        if gradients.micro_batches and not progress.awaits_decision:
+            log.warning("closing in mid-step drops %d micro-batches", gradients.micro_batches)
+        with suppress(ZerodError):
+            weights.arrivals.wait(recovers=is_used)
+            with connection.without_resuming():
+                if named and weights.has_unsent_edits():
+                    log.warning("edits of weights since the last step did not reach the job")
+        if binding.has_the_jobs_groups() and not connection.has_rejoined:
+            state = progress.state_for_leaving()
+        if binding.team is not None:
+            binding.team.close()
+        weights.released.give_back(restore=is_used)
+        return checkpoints.close()
+    finally:
+        connection.close(state)

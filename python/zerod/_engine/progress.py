@@ -1,0 +1,367 @@
+"""What a trainer advances after each decision, and hands on to later trainers and checkpoints."""
+
+import hashlib
+import json
+import math
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch import nn
+from torch.optim import Optimizer
+
+from zerod import _native
+from zerod._base.logs import log
+from zerod._base.tagged_json import decode, encode, is_whole
+from zerod._checkpoint.extra_states import ExtraStates
+from zerod._config import Config
+from zerod._optim.loss_scaler import LossScaler
+from zerod._optim.rules import hyperparameters
+from zerod._optim.schedule import Schedule, Scheduler
+from zerod.errors import ConfigError, NonFiniteGradient, ZerodError
+
+_STATE_VERSION = 1
+_MAX_VOID_IN_A_ROW = 20
+
+
+@dataclass(eq=False)
+class Deal:
+    """This trainer's part of the open step, if the loader has dealt it."""
+
+    samples: int  # These two are of the whole step.
+    total: int
+    numbers: range
+    sizes: list[float]  # As shares of a full micro-batch.
+    weights: list[float]  # What backward has added.
+
+
+class Progress:
+    def __init__(
+        self, model: nn.Module, optimizer: Optimizer, scheduler: Scheduler | None, config: Config
+    ) -> None:
+        self.extra_states = ExtraStates(model, config.elastic or config.periodic_save is not None)
+        self._schedule = Schedule(optimizer, scheduler)
+        self._usual_batch_size = config.train_batch_size or 0
+        self._usual_trainers = config.world_size
+        self._has_loader = config.loader is not None
+        self._sealers = config.world_size  # The trainers of the step that was last committed.
+        self._void_in_a_row = 0
+        self.optimizer = optimizer
+        self.scheduler = scheduler
+        self.awaits_decision = False
+        self.scaler = LossScaler(config.loss_scale)
+        self.steps = 0
+        self.skipped_steps = 0
+        self.samples = 0
+        self.trainers = 0
+        self.calls_in_step = 0  # Of `engine.step()`, since the last boundary.
+        self.is_weighted = False  # The script has given a backward of the open step a weight.
+        self.deal: Deal | None = None
+        self._scheduler_was_replaced = False
+        # The job's schedule and its steps to come, for a scheduler that the script has yet to set.
+        self._unclaimed: tuple[dict[str, Any], int] | None = None
+        self._advances = 0  # The steps that the scheduler has behind it.
+        # By part of the state, why it could not be restored. The weights can be read all the same.
+        self._faults: dict[Literal["all", "scheduler"], str] = {}
+        self._start = self._schedule.state_dict()
+        # Tells a script that asks for the job's schedule from one that asks for another.
+        start = json.dumps(self._start | {"groups": hyperparameters(optimizer)})
+        self.schedule_id = hashlib.sha256(start.encode()).hexdigest()[:12]
+
+    def _batch_size(self, trainers: int) -> int:
+        """With loaders of their own, each of a step's `trainers` adds a share of the usual size."""
+        if self.deal is not None:
+            return self.deal.samples
+        return self._usual_batch_size * trainers // self._usual_trainers
+
+    def replace_scheduler(self, scheduler: Scheduler | None) -> None:
+        self._faults.pop("scheduler", None)
+        if scheduler is self.scheduler:
+            return
+        self.scheduler, self._schedule = scheduler, Schedule(self.optimizer, scheduler)
+        self._scheduler_was_replaced, self._advances = True, 0
+        start = self._schedule.state_dict()
+        self._start = start | {"groups": start["groups"][: len(self._start["groups"])]}
+        if self._unclaimed is not None and self._schedule.has_scheduler_of(self._unclaimed[0]):
+            unclaimed, self._unclaimed = self._unclaimed, None
+            self._restore(*unclaimed)
+
+    def refuse_faults(self) -> None:
+        """No step is taken with another schedule, loss scale or data position than the run had."""
+        if self._faults:
+            raise ZerodError("; ".join(self._faults.values()))
+
+    def begin_step(self) -> None:
+        self.calls_in_step, self.is_weighted, self.deal = 0, False, None
+
+    def state(self) -> bytes:
+        """With what the script has done since the last step, such as reacting to a plateau.
+
+        It is empty, so that the job's own stands, if this trainer could not restore that.
+        """
+        return b"" if self._faults else self._present(self.extra_states.encoded())
+
+    def _present(self, extra_states: dict[str, Any]) -> bytes:
+        schedule, scaler = self._schedule.state_dict(), self.scaler.state_dict()
+        return self._pack(schedule, scaler, self.samples, extra_states)
+
+    def state_of_other(
+        self,
+        schedule: tuple[list[dict[str, Any]], Any] | None,
+        scaler: dict[str, Any],
+        samples: int,
+    ) -> bytes:
+        """Of a run outside zerod. `schedule` is its groups and its scheduler's state, if known."""
+        encoded = None if schedule is None else self._schedule.encode(*schedule)
+        return self._pack(encoded, self.scaler.state_dict() | scaler, samples, {})
+
+    def _pack(
+        self,
+        schedule: dict[str, Any] | None,
+        scaler: dict[str, Any],
+        samples: int,
+        extra_states: dict[str, Any],
+    ) -> bytes:
+        state: dict[str, Any] = {
+            "version": _STATE_VERSION,
+            "schedule_id": self.schedule_id,
+            "schedule": schedule,
+            "groups_were_added": self._groups_were_added(),
+            "scheduler_was_replaced": self._scheduler_was_replaced,
+            "loss_scaler": scaler,
+            "data": {"samples": samples, "batch_size": self._batch_size(self._sealers)},
+        }
+        if extra_states:
+            state["extra_state"] = extra_states
+        without_scheduler = schedule and schedule | {"scheduler": encode(object())}
+        for kept in (
+            schedule,
+            without_scheduler,
+            None,
+        ):  # Whoever resumes replays what is left out.
+            text = json.dumps(state | {"schedule": kept}, separators=(",", ":"))
+            if len(text) <= _native.MAX_CLIENT_STATE_BYTES:
+                break
+        return text.encode()
+
+    def state_for_commit(self, trainers: int) -> bytes:
+        self.awaits_decision, self._sealers = True, trainers
+        return self._present(self.extra_states.of_step)
+
+    def state_for_leaving(self) -> bytes:
+        return b"" if self.awaits_decision else self.state()
+
+    def record(self, decision: _native.Decision) -> None:
+        self.trainers = decision.trainers
+        if decision.warning:
+            log.warning("%s", decision.warning)
+        if decision.outcome == "void":
+            return self.record_void(decision.reason)
+        self._void_in_a_row, self._unclaimed = 0, None
+        self.steps = decision.step
+        self.samples += self._batch_size(decision.trainers)
+        skipped = decision.outcome == "skipped"
+        self.skipped_steps += skipped
+        self.scaler.update(skipped, decision.reason)
+        if not skipped:
+            self._advances += 1
+            self._schedule.advance()
+        self.awaits_decision = False
+
+    def resume(self, admission: _native.Admission) -> None:
+        """Takes up a job. Where the script's settings differ from the job's, the script's hold."""
+        self.trainers = admission.trainers
+        progress = admission.progress
+        self.steps, self.skipped_steps = progress.step, progress.skipped_steps
+        if admission.must_follow:
+            return self._adopt(progress)
+        if not progress.client_state:
+            return
+        state = self._take_counts(progress, loss_scale=True)
+        if state is None:
+            raise ConfigError("the job's last trainer left a state that this one cannot read")
+        if not self._has_same_settings(state):
+            log.warning(
+                "the optimizer's or scheduler's settings are not those that the job had; "
+                "the new ones hold, as if they had from its first step"
+            )
+        elif self._take_schedule(state, progress):
+            return
+        self._replay(self.steps - self.skipped_steps)
+
+    def follow(self, admission: _native.Admission, is_unchanged: bool) -> None:
+        """After rejoining. The job `is_unchanged` if it is still at this trainer's step."""
+        self.begin_step()
+        self.trainers, self.awaits_decision = admission.trainers, False
+        if not is_unchanged:
+            self._void_in_a_row = 0
+            self.load(admission.progress, optimizer_state=True, schedule=True)
+            self.extra_states.follow(admission.progress.client_state)
+
+    def load(self, progress: _native.Progress, *, optimizer_state: bool, schedule: bool) -> None:
+        """Takes up a checkpoint. Its settings hold over the script's, as in PyTorch.
+
+        The loss scale and the groups' hyperparameters are part of the optimizer's state.
+        """
+        self.steps, self.skipped_steps, self.samples = progress.step, progress.skipped_steps, 0
+        self._faults = {}
+        state = self._take_counts(progress, loss_scale=optimizer_state)
+        if state is None and progress.client_state:
+            return self._note_fault(
+                "all",
+                "the checkpoint's loss scale, schedule and data position cannot be read; to go on "
+                "from its weights alone, start a new job and pass load_module_only=True",
+            )
+        if not schedule:
+            if optimizer_state and state is not None:
+                self._take_groups(state, progress)
+            return
+        try:
+            if state is not None and self._take_schedule(state, progress):
+                if not self._has_same_settings(state):
+                    log.warning(
+                        "the checkpoint's optimizer and scheduler settings replace the script's, "
+                        "which differ; to keep the script's, set them after the load"
+                    )
+                return
+        except ConfigError as error:  # The script asks for another scheduler, or other groups.
+            log.warning("%s; the script's schedule holds, as if it had from the first step", error)
+        except Exception as error:
+            return self._note_scheduler_fault(f"refuses its saved state ({error!r})")
+        self._rewind()
+        self._replay(self.steps - self.skipped_steps)
+
+    def _adopt(self, progress: _native.Progress) -> None:
+        """Takes the running trainers' schedule, with which the script's was not compared."""
+        state = self._take_counts(progress, loss_scale=True)
+        fits = state and self._has_same_groups(state) and is_whole(state["schedule"])
+        if not (state and fits and self._take_schedule(state, progress)):
+            raise ConfigError(
+                "this trainer did not start with the running trainers' groups and settings, so it "
+                "needs their schedule, and the job does not have it: they have finished no step "
+                "with these groups, or their scheduler's state is too large or holds objects that "
+                "cannot be stored"
+            )
+
+    def _groups_were_added(self) -> bool:
+        return len(self.optimizer.param_groups) != len(self._start["groups"])
+
+    def _has_same_groups(self, state: dict[str, Any]) -> bool:
+        schedule = state["schedule"]
+        return schedule is None or len(schedule["groups"]) == len(self.optimizer.param_groups)
+
+    def _has_same_settings(self, state: dict[str, Any]) -> bool:
+        """A script that starts with groups which the job got later cannot be compared with it."""
+        if not self._has_same_groups(state):
+            return False
+        if state["schedule_id"] == self.schedule_id:
+            return True
+        schedule = state["schedule"]
+        was_grown = state.get("groups_were_added") or self._groups_were_added()
+        return bool(
+            was_grown and schedule and schedule["scheduler_type"] == self._start["scheduler_type"]
+        )
+
+    def _take_counts(self, progress: _native.Progress, loss_scale: bool) -> dict[str, Any] | None:
+        """Returns the whole state, or None if it is not one of this class."""
+        try:
+            state: dict[str, Any] = json.loads(progress.client_state)
+            if state["version"] != _STATE_VERSION:
+                return None
+            data, is_pending = state["data"], progress.last_outcome is not None
+            self.samples = int(data["samples"]) + int(data["batch_size"]) * is_pending
+            # A run without a batch size has counted none.
+            self.samples = self.samples or self.steps * self._usual_batch_size
+            if loss_scale:
+                self.scaler.load_state_dict(state["loss_scaler"])
+        except (ArithmeticError, KeyError, RecursionError, TypeError, ValueError):
+            return None
+        if loss_scale and is_pending:
+            with suppress(NonFiniteGradient):  # The trainer that took the step has raised it.
+                self.scaler.update(progress.last_outcome == "skipped", "the job's last step")
+        return state
+
+    def _take_schedule(self, state: dict[str, Any], progress: _native.Progress) -> bool:
+        if state["schedule"] is None:
+            return False
+        schedule, steps = state["schedule"], int(progress.last_outcome == "applied")
+        was_replaced = self._scheduler_was_replaced or state.get("scheduler_was_replaced")
+        if was_replaced and not self._schedule.has_scheduler_of(schedule):
+            self._schedule.load_groups(schedule)
+            self._unclaimed = schedule, steps
+            return True
+        self._restore(schedule, steps)
+        return True
+
+    def _restore(self, schedule: dict[str, Any], steps_to_come: int) -> None:
+        steps = self.steps - self.skipped_steps - steps_to_come
+        if self._schedule.has_scheduler_of(schedule) and not is_whole(schedule["scheduler"]):
+            self._rebuild(steps, decode(schedule["groups"]))
+        self._schedule.load_state_dict(schedule)
+        self._advances = steps
+        self._replay(steps_to_come)
+
+    def _rebuild(self, steps: int, groups: list[dict[str, Any]]) -> None:
+        """Replays what could not be stored. That is right only if it leads to the saved rates."""
+        if len(groups) != len(self.optimizer.param_groups):
+            return
+        if self._advances > steps:
+            self._rewind()
+        self._replay(steps - self._advances)
+        for own, saved in zip(self.optimizer.param_groups, groups, strict=True):
+            rate, saved_rate = float(own["lr"]), float(saved.get("lr", own["lr"]))
+            if not math.isclose(rate, saved_rate, rel_tol=1e-6):
+                return self._note_scheduler_fault(
+                    "has a state that is too large or holds objects that cannot be stored, and "
+                    f"stepping it again gives the rate {rate:g} where the run had {saved_rate:g}"
+                )
+
+    def _rewind(self) -> None:
+        self._advances = 0
+        if not self._groups_were_added():
+            self._schedule.load_state_dict(self._start)
+
+    def _take_groups(self, state: dict[str, Any], progress: _native.Progress) -> None:
+        """Takes the hyperparameters, and leaves the scheduler as it is."""
+        schedule = state["schedule"]
+        if schedule is None or not self._has_same_groups(state):
+            return log.warning("the checkpoint has no hyperparameters that fit; the script's hold")
+        self._schedule.load_groups(schedule)
+        # A state that was committed with a step is from before the scheduler's part in that step.
+        is_behind = progress.last_outcome == "applied" and self._schedule.has_scheduler_of(schedule)
+        if self.scheduler is not None and is_behind and is_whole(schedule["scheduler"]):
+            own, advances = self.scheduler.state_dict(), self._advances
+            self._take_schedule(state, progress)
+            advanced = self._schedule.state_dict()
+            self.scheduler.load_state_dict(own)
+            self._advances = advances
+            self._schedule.load_groups(advanced)
+
+    def _replay(self, steps: int) -> None:
+        self._advances += steps
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                for _ in range(steps if self.scheduler is not None else 0):
+                    self._schedule.advance()
+        except Exception as error:
+            self._note_scheduler_fault(f"cannot advance to step {self.steps} ({error!r})")
+
+    def _note_scheduler_fault(self, what: str) -> None:
+        self._note_fault(
+            "scheduler",
+            f"the scheduler {what}; to train on, restore it yourself or make another, and assign "
+            "it to engine.lr_scheduler",
+        )
+
+    def _note_fault(self, part: Literal["all", "scheduler"], fault: str) -> None:
+        if self._faults.setdefault(part, fault) is fault:
+            log.warning("%s", fault)
+
+    def record_void(self, reason: str) -> None:
+        self.awaits_decision = False
+        self._void_in_a_row += 1
+        fate = "is dealt again" if self._has_loader else "dropped"
+        log.warning("step %d is void and its batch %s: %s", self.steps + 1, fate, reason)
+        if self._void_in_a_row >= _MAX_VOID_IN_A_ROW:
+            raise ZerodError(f"{self._void_in_a_row} steps in a row were void: {reason}")

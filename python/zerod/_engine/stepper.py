@@ -1,0 +1,473 @@
+"""Takes a trainer from micro-batch to step, and back into its job after it has been cut off.
+
+A trainer that loses its membership in mid-step is adrift: it computes on, but pushes nothing.
+At the boundary it rejoins, catches up with the job, and reports the step as void. With the script's
+own loader, a daemon's orderly stop does not lead there: see `Connection`.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Literal, TypeVar
+
+import torch
+
+from zerod import _native
+from zerod._base.locking import exclusive
+from zerod._base.logs import log
+from zerod._client.connection import Connection
+from zerod._config import Config
+from zerod._engine.attached_model import Binding
+from zerod._engine.checkpoints import Checkpoints
+from zerod._engine.progress import Progress
+from zerod._optim.rules import Values, hyperparameters, rule_of
+from zerod.errors import BatchLost, ConfigError, RolledBack, TrainerLost, Unavailable, ZerodError
+
+_T = TypeVar("_T")
+_SAT_OUT = (
+    "In an earlier step some trainer was dealt no micro-batch, so its loop's body did not run. "
+    "Leave hyperparameters to a scheduler, or set them from engine.global_steps in each step."
+)
+
+
+@dataclass(frozen=True)
+class StepResult:
+    outcome: Literal["applied", "skipped", "void"]
+    step: int  # Applied and skipped steps so far, this one included.
+    grad_norm: float  # Before clipping. Infinite if skipped, 0 if void.
+    lr: float  # What this step used in the first parameter group.
+    loss_scale: float  # What this step used.
+    trainers: int
+
+
+class Stepper:
+    def __init__(
+        self,
+        config: Config,
+        connection: Connection,
+        binding: Binding,
+        progress: Progress,
+        checkpoints: Checkpoints,
+    ) -> None:
+        self.forced_boundary: bool | None = None
+        self.is_interrupted = False
+        self.open_loops = 0  # Over the loader. They replay after a rollback.
+        self.progress = progress
+        self.lock = connection.lock
+        self._config = config
+        self._connection = connection
+        self._binding = binding
+        self._checkpoints = checkpoints
+        self._job_id = connection.trainer.admission.job_id
+        self._told_job_id = self._job_id
+        self._resumes = 0  # The connection's, as of the last step.
+        self._is_unsettled = False  # A step may have been sealed, or catching up has begun.
+        self._someone_sat_out = False
+        self._is_summed = False  # Of the open step's micro-batches.
+        self._unweighted: set[int] = set()  # Those of them that had a backward without a weight.
+        self._repeated_weight = 0.0  # Of further such backwards, which add to their micro-batch.
+        self._limit: float | None = None  # From `measure`, until the step is committed.
+        binding.rejoin_in_step = self._rejoin_in_step
+        binding.await_returns = self._await_returns
+
+    @property
+    def seat(self) -> tuple[int, int]:
+        seat, splitting = self._connection.trainer.seat, self._binding.splitting
+        return seat if splitting is None else splitting.group.seat_of(*seat)
+
+    @property
+    def is_measured(self) -> bool:
+        return self._limit is not None
+
+    @property
+    def is_boundary(self) -> bool:
+        if (deal := self.progress.deal) is not None:
+            return self.progress.calls_in_step + 1 >= len(deal.numbers)
+        if self.forced_boundary is not None:
+            return self.forced_boundary
+        return self.progress.calls_in_step + 1 >= self._config.gradient_accumulation_steps
+
+    def backward(
+        self, loss: torch.Tensor, weight: float | None, retain_graph: bool, is_summed: bool
+    ) -> int:
+        """Returns what the loss is divided by.
+
+        Micro-batches that are summed count as one together, so only trainers are averaged. A step
+        with neither weights nor a deal counts as the accumulation count, as in DeepSpeed. In any
+        other, backwards without a weight that no `step` separates count as one.
+        """
+        self._connection.team_loss.raise_loss()
+        self._binding.end_forwards()
+        self.await_weights(with_team=True)
+        deal, index = self.progress.deal, self.progress.calls_in_step
+        self._check_dealt()
+        if is_summed and (weight is not None or deal is not None):
+            raise ConfigError("scale_wrt_gas=False goes with neither weight= nor zerod's loader")
+        if self._binding.gradients.micro_batches and is_summed != self._is_summed:
+            raise ConfigError("scale_wrt_gas must be the same for all of a step's micro-batches")
+        self._is_summed = is_summed
+        if not self._binding.gradients.micro_batches:
+            self._unweighted, self._repeated_weight = set(), 0.0
+        self.progress.is_weighted |= weight is not None
+        is_unweighted = weight is None and not is_summed
+        if weight is None:
+            weight = 1.0 if deal is None else deal.sizes[index]
+        accumulation = 1 if is_summed else self._config.gradient_accumulation_steps
+        scale = self.progress.scaler.scale
+        if self._config.dtype == torch.float16:
+            # So that a scale overflows where it does in DeepSpeed, and for any number of trainers.
+            scale /= accumulation if deal is None else deal.total
+        turn = deal.numbers[index] if deal is not None and self._config.deterministic else None
+        self._binding.refuse_changes()
+        with self._binding.weights.released.backward():
+            gradients = self._binding.gradients
+            gradients.backward(loss, weight, scale, self.is_boundary, retain_graph, turn)
+        if self._binding.splitting is not None and weight > 0:
+            self._binding.splitting.agreement.note_loss(loss)
+        if is_unweighted and index in self._unweighted:
+            self._repeated_weight, weight = self._repeated_weight + weight, 0
+        elif is_unweighted:
+            self._unweighted.add(index)
+        if deal is None:
+            return accumulation
+        deal.weights[index] += weight
+        return len(deal.numbers)
+
+    @exclusive
+    def step(self) -> StepResult | None:
+        if self.is_measured and not self.is_interrupted:
+            result = self._commit()
+        elif not self._close(commits=True):
+            return None
+        else:
+            with self.resumable():
+                result = self.settle()
+        self._connection.attendance.raise_loss()
+        return result
+
+    @exclusive
+    def measure(self, limit: float) -> float:
+        """Seals the step, whose gradient is to be clipped to `limit`, and returns its norm."""
+        if self.is_interrupted:
+            self.settle()
+        if not self.is_measured:
+            if not self.is_boundary:
+                raise ConfigError("the gradient has a norm only at an accumulation boundary")
+            self._close(commits=False)
+        assert self._limit is not None
+        earlier, self._limit = self._limit, min(self._limit, limit)
+        norm = 0.0
+        with self.resumable(), self._connection.drifting():
+            if not self._connection.is_adrift:
+                norm = self._connection.trainer.norm() or 0.0
+        return min(norm, earlier) if math.isfinite(norm) else norm
+
+    def discard(self, reason: str) -> StepResult | None:
+        """Ends the open step as void."""
+        self._connection.transfers.abandon(reason)
+        return self.step()
+
+    @exclusive
+    def settle(self) -> StepResult | None:
+        """Finishes a sealed step: the one just sealed, or one that Ctrl-C interrupted."""
+        if self.is_measured:
+            if not self.is_interrupted:
+                raise ZerodError("clip_grad_norm_ has ended the step's backward; step comes next")
+            self._connection.transfers.abandon("it was interrupted")
+            return self._commit()
+        self._checkpoints.finish_load()
+        result = self._finish_step() if self._is_unsettled else None
+        if result is None and not self._connection.is_adrift:
+            with self._connection.drifting():
+                self._binding.weights.refresh()
+        self.is_interrupted = False
+        return result
+
+    def await_weights(self, with_team: bool = False) -> None:
+        """Settles, and waits for those that are on their way. That may leave it adrift.
+
+        A rank of a team takes them straight from the daemons, unless it may wait `with_team`.
+        """
+        self.settle()
+        if with_team:
+            self._binding.finish_gathering()
+        self._binding.weights.arrivals.wait()
+
+    def before_training_forward(self) -> None:
+        """Others may have stepped since a restart, and a batch needs the weights of its step."""
+        connection = self._connection
+        is_lone = self._binding.fellows is None
+        if is_lone and connection.keeps_batches and connection.trainer.was_sent_away():
+            self.in_job(lambda: None)
+
+    @exclusive
+    def in_job(self, call: Callable[[], _T]) -> _T:
+        """For what a trainer may do alone, and again if it is cut off meanwhile."""
+        while True:
+            self._connection.resume()
+            self.settle()
+            is_lone, trainer = self._binding.fellows is None, self._connection.trainer
+            if is_lone and (self._connection.is_adrift or trainer.is_cut_off()):
+                if self._connection.resume():  # It was sent away only just now.
+                    continue
+                if not self._is_in_step:
+                    self._catch_up()
+                else:
+                    self._rejoin_in_step()
+            try:
+                return call()
+            except ZerodError:
+                if not (self._connection.resume() or (is_lone and trainer.is_cut_off())):
+                    raise
+
+    @contextmanager
+    def resumable(self) -> Iterator[None]:
+        """If the block is interrupted, the weights may be stale until the next `settle`."""
+        try:
+            with self.lock:
+                yield
+        except BaseException:
+            self.is_interrupted = True
+            raise
+
+    @property
+    def _is_in_step(self) -> bool:
+        progress = self.progress
+        return bool(
+            progress.deal or progress.calls_in_step or self._binding.gradients.micro_batches
+        )
+
+    def _check_dealt(self) -> None:
+        if self._config.deterministic and self.progress.deal is None:
+            raise ConfigError(
+                "with zerod.deterministic, every micro-batch must come from the loader that "
+                "zerod.initialize returned"
+            )
+
+    def _close(self, commits: bool) -> bool:
+        """Ends a micro-batch and, at a boundary, seals the step. Returns whether it did."""
+        self._connection.team_loss.raise_loss()
+        self.settle()
+        self.await_weights(with_team=self.is_boundary)
+        self._check_dealt()
+        binding, deal = self._binding, self.progress.deal
+        self._connection.attendance.raise_loss()
+        binding.gradients.refuse_strays()
+        if deal is not None and deal.numbers and self._config.deterministic:
+            self._end_turn(deal.numbers[self.progress.calls_in_step])
+        if not self.is_boundary:
+            self.progress.calls_in_step += 1
+            return False
+        binding.follow_changes()
+        binding.refuse_changes()
+        self._checkpoints.before_step()
+        with self.resumable():
+            binding.gradients.push_sums()
+            binding.meet("step")
+            if binding.team is not None:
+                binding.team.confirm()
+            if binding.splitting is not None:
+                try:
+                    binding.splitting.agreement.check()
+                except ConfigError:
+                    self._connection.transfers.abandon("the ranks of its group disagree")
+                    raise
+                binding.weights.share_edits()
+            self._await_others()
+            self._is_unsettled = True
+            self._limit = None if commits else math.inf
+            if not self._connection.is_adrift:
+                with self._connection.drifting():
+                    self._seal(commits)
+        return True
+
+    def _await_others(self) -> None:
+        connection = self._connection
+        connection.attendance.await_others(self.progress.steps, connection.count_trainers)
+        if connection.resumes != self._resumes:
+            connection.count_trainers()  # Some may have come back later, and the commit counts all.
+
+    def _await_returns(self) -> None:
+        """After a restart, a load or a change must not go ahead without the ranks that are late."""
+        connection = self._connection
+        with suppress(TrainerLost):  # The next step raises it.
+            connection.attendance.await_others(self.progress.steps, connection.count_trainers)
+
+    def _commit(self) -> StepResult | None:
+        with self.resumable():
+            if not self._connection.is_adrift:
+                with self._connection.drifting():
+                    self._connection.trainer.commit(self._commit_values())
+            self._limit = None
+            return self.settle()
+
+    def _commit_values(self) -> tuple[str, list[Values], float, bytes, bytes]:
+        optimizer = self.progress.optimizer
+        limit = self._config.gradient_clipping
+        if self._limit is not None and self._limit < math.inf:
+            is_set = limit > 0 and self._config.has_gradient_clipping
+            limit = min(limit, self._limit) if is_set else self._limit
+        rule = rule_of(optimizer)[0]
+        state = self.progress.state_for_commit(self._connection.trainer.seat[1])
+        return rule, hyperparameters(optimizer), limit, state, self._binding.adapters.for_commit()
+
+    def _end_turn(self, number: int) -> None:
+        """Every micro-batch starts from the step's buffers, and the first one's changes count."""
+        with self.resumable():
+            self._binding.gradients.end_turn(number)
+            if not self._connection.is_adrift:
+                with self._connection.drifting():
+                    self._binding.weights.rewind_buffers(offer=number == 0)
+
+    def _seal(self, commits: bool) -> None:
+        self._binding.weights.send_edits()
+        self._binding.weights.released.note_step()
+        deal = self.progress.deal
+        self._someone_sat_out |= deal is not None and deal.total < deal.numbers.step
+        weight, splitting = self._binding.gradients.weight, self._binding.splitting
+        dealt = [] if deal is None else list(zip(deal.numbers, deal.weights, strict=True))
+        if self._is_summed:
+            weight = min(weight, 1)
+        elif weight > 0 and deal is None and not self.progress.is_weighted:
+            weight = self._config.gradient_accumulation_steps
+        elif weight > 0:
+            weight -= self._repeated_weight
+        if splitting is not None and splitting.group.rank > 0:  # The first counts for all.
+            weight, dealt = 0, []
+        commit = self._commit_values() if commits else None
+        self._connection.trainer.seal(weight, commit, 0 if deal is None else deal.total, dealt)
+
+    def _finish_step(self) -> StepResult | None:
+        decision = None
+        with self._connection.drifting():
+            decision = self._connection.trainer.decision()
+        if decision is None and not self._connection.is_adrift:
+            self._is_unsettled = False
+            return None
+        lr, scale = float(self.progress.optimizer.param_groups[0]["lr"]), self.progress.scaler.scale
+        is_cut_off, has_resumed = self._confer(decision)
+        if decision is None or is_cut_off:
+            is_orderly = self._connection.keeps_batches and self._anyone(
+                self._connection.was_sent_away
+            )
+            before = self.progress.steps
+            self._catch_up()
+            admission = self._connection.trainer.admission
+            outcome = admission.progress.last_outcome
+            if admission.own_step and outcome and self.progress.steps == before + 1:
+                norm, trainers = admission.own_step  # It was decided, but the word was lost.
+                return StepResult(outcome, self.progress.steps, norm, lr, scale, trainers)
+            if is_orderly:
+                raise BatchLost(
+                    f"a daemon of job '{self._connection.job}' was stopped, and could not wait for "
+                    f"step {before + 1} to end, so this batch was not applied; feed it again, or "
+                    "give the daemons a longer --shutdown-timeout"
+                )
+            self.progress.record_void("this trainer was cut off from the job")
+            return StepResult("void", self.progress.steps, 0, lr, scale, self.progress.trainers)
+        self._connection.attendance.note_decision(decision, self._connection.trainer.seat[1])
+        self._connection.transfers.report_fallbacks()
+        self._take(decision, has_resumed)
+        if self._anyone(self._connection.is_adrift):
+            self._catch_up()
+        try:
+            decision.raise_error()
+        except ConfigError as error:
+            if self._someone_sat_out:
+                error.add_note(_SAT_OUT)
+            raise
+        return StepResult(
+            decision.outcome, decision.step, decision.grad_norm, lr, scale, decision.trainers
+        )
+
+    def _confer(self, decision: _native.Decision | None) -> tuple[bool, bool]:
+        """A team can take a decision only together, since it gathers the weights.
+
+        Returns whether any of it is cut off, and whether any has resumed since the last step.
+        """
+        connection, team = self._connection, self._binding.team
+        resumes, self._resumes = self._resumes, connection.resumes
+        if self._binding.fellows is None:
+            return False, False
+        # The teammate may be alive, and waiting for the team to rejoin.
+        is_broken = decision is not None and decision.outcome == "void"
+        is_broken &= bool(connection.trainer.team_loss())
+        is_cut_off = connection.is_adrift or is_broken
+        try:
+            with connection.team_loss.naming():
+                if is_broken and self._config.address is None:
+                    raise Unavailable("the team has ended")
+                if not self._anyone(is_cut_off or resumes != connection.resumes):
+                    return False, False
+                return self._anyone(is_cut_off), True
+        except ZerodError:  # What is left of the team can still save the last step.
+            if team is not None:
+                team.close()
+            self._is_unsettled = False
+            if decision is not None:
+                self._take(decision, has_resumed=False)
+            raise
+
+    def _take(self, decision: _native.Decision, has_resumed: bool) -> None:
+        weights = self._binding.weights
+        weights.expect(decision.changed)
+        self._binding.gradients.reset()
+        if decision.moved or has_resumed:
+            self._binding.follow_placement()
+        try:
+            self._connection.trainer.forget_decision()
+            self._is_unsettled = False
+            self.progress.record(decision)
+        finally:
+            self.progress.begin_step()
+            with self._connection.drifting():
+                weights.refresh(may_overlap=True)
+
+    def _anyone(self, is_true: bool) -> bool:
+        """Of its fellows. A private daemon never comes back, so nobody is asked then."""
+        fellows = self._binding.fellows
+        return is_true if fellows is None or self._config.address is None else fellows.any(is_true)
+
+    def _catch_up(self) -> None:
+        """Rejoins, and takes the job's weights and progress."""
+        connection, progress = self._connection, self.progress
+        before = progress.steps
+        with self.resumable():
+            self._is_unsettled = True  # So that `settle` goes on with this.
+            while True:
+                if self._anyone(not connection.has_rejoined or connection.trainer.is_cut_off()):
+                    connection.rejoin()
+                admission = connection.trainer.admission
+                is_rolled_back = admission.job_id != self._job_id
+                is_unchanged = not is_rolled_back and admission.progress.step == progress.steps
+                self._binding.gradients.reset()
+                progress.follow(admission, is_unchanged)
+                self._binding.follow_placement()
+                with connection.drifting():
+                    self._binding.weights.renew(keep_edits=is_unchanged)
+                if not self._anyone(connection.trainer.may_rejoin()):
+                    break
+            connection.has_rejoined = self._is_unsettled = False
+            self._job_id = self._told_job_id = admission.job_id
+            trainers = connection.trainer.seat[1]
+            connection.attendance.note_return(progress.steps, trainers, progress.steps > before)
+        if is_rolled_back:
+            self._tell_of_rollback(before, progress.steps)
+        else:
+            log.warning("rejoined job '%s' at step %d", connection.job, progress.steps)
+
+    def _rejoin_in_step(self) -> None:
+        """The script may hold a graph or a batch, so catching up has to wait for the boundary."""
+        if self._connection.trainer.is_cut_off() or self._binding.fellows:
+            self._connection.rejoin()
+        admission = self._connection.trainer.admission
+        if admission.job_id != self._told_job_id:
+            self._told_job_id = admission.job_id
+            self._tell_of_rollback(self.progress.steps, admission.progress.step)
+
+    def _tell_of_rollback(self, before: int, now: int) -> None:
+        news = f"job '{self._connection.job}' has gone back from step {before} to step {now}"
+        if not self.open_loops:
+            raise RolledBack(f"{news}, its last good checkpoint", now)
+        log.warning("%s, and the loader replays from there", news)

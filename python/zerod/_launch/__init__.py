@@ -1,0 +1,1 @@
+"""How the trainers that were started together find each other and their daemons."""

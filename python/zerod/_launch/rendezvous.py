@@ -1,0 +1,210 @@
+"""How the ranks of a launch agree on their daemons, and start private ones if there are none.
+
+A launch's engines share its private daemons, so that a reference model or a GAN's second network
+costs no second CUDA context and no second memory budget.
+"""
+
+import json
+import os
+import secrets
+import socket
+from dataclasses import asdict, dataclass, field, replace
+
+import torch.distributed as dist
+
+from zerod import _native
+from zerod._base.device import Accelerator
+from zerod._base.logs import log
+from zerod._config import Config
+from zerod._config.credentials import CredentialFiles, generate_secrets
+from zerod._launch.envelope import Recipient, encrypt_for
+from zerod._launch.private_daemon import Equipment, PrivateDaemon, host_and_port
+from zerod._launch.ranks import Launch, route_to
+from zerod.errors import ConfigError, Unavailable
+
+
+@dataclass(frozen=True)
+class Invitation:
+    """What rank 0 tells the others. It has no secret, since anyone may read the store."""
+
+    launch: str
+    host: str
+    gpus: list[str]  # The UUIDs of all ranks', where they are known.
+    shares_a_gpu: bool  # So that NCCL cannot connect all ranks.
+    # Each host's first rank, as text, and that host's GPUs: their PCI addresses, by UUID.
+    hosts: dict[str, dict[str, str]]
+    private_address: str = ""
+    # These two are for a launch on one host, whose ranks read the token from the daemon.
+    private_pid: int = 0
+    token_file: str = ""
+    error: str = ""
+
+
+@dataclass
+class _Tenancy:
+    """This process's use of one set of private daemons."""
+
+    invitation: Invitation  # The first one to them.
+    equipment: Equipment
+    daemon: PrivateDaemon | None = None  # The one of them that this rank has started.
+    engines: int = 0
+    secret_texts: list[str] = field(default_factory=list, repr=False)  # Rank 0 makes them.
+
+    def serves(self, wanted: Equipment, hosts: dict[str, dict[str, str]]) -> bool:
+        own = self.invitation.hosts
+        return (
+            self.daemon is not None
+            and self.daemon.returncode is None
+            and self.equipment.serves(wanted)
+            and own.keys() == hosts.keys()
+            and (not wanted.uses_gpus or all(hosts[k].keys() <= own[k].keys() for k in hosts))
+        )
+
+
+# By their address, for as long as an engine of this process is open on them.
+_tenancies: dict[str, _Tenancy] = {}
+os.register_at_fork(after_in_child=_tenancies.clear)
+
+
+class Meeting:
+    def __init__(self, config: Config, launch: Launch) -> None:
+        self._config = config
+        self._launch = launch
+        self._tenancy: _Tenancy | None = None
+
+    def hold(
+        self, accelerator: Accelerator | None, may_use_gpus: bool
+    ) -> tuple[Invitation, _native.Credentials]:
+        """All ranks call it. `may_use_gpus` says whether the job has any state for them."""
+        own = self._survey(accelerator)
+        if self._config.address is not None:
+            return self._share(own), self._config.credential_files.read()
+        if self._launch.rank == 0 or not self._launch.has_store:
+            try:
+                own = self._find_coordinator(own, may_use_gpus)
+            except Unavailable as error:
+                self._share(replace(own, error=str(error)))
+                raise
+        invitation = self._share(own)
+        if invitation.error:
+            raise Unavailable(f"on rank 0: {invitation.error}")
+        tenancy = self._tenancy or self._move_in(invitation)
+        if len(invitation.hosts) > 1:
+            tenancy.secret_texts = self._confide(tenancy.secret_texts)
+            self._join_hosts(invitation, tenancy)
+            return invitation, _native.Credentials(*tenancy.secret_texts)
+        if invitation.host != own.host:
+            raise ConfigError(
+                "this launch spans several hosts, and rank 0 cannot know it: set LOCAL_WORLD_SIZE, "
+                "or start torch.distributed first"
+            )
+        try:
+            return invitation, CredentialFiles(invitation.token_file).read()
+        except ConfigError as error:
+            raise Unavailable(
+                f"the private daemon has ended, or is another user's: {error}"
+            ) from None
+
+    def leave(self) -> bool:
+        """Returns whether this was the process's last engine on its private daemons."""
+        tenancy, self._tenancy = self._tenancy, None
+        if tenancy is None:
+            return False
+        tenancy.engines -= 1
+        if tenancy.engines > 0:
+            return False
+        _tenancies.pop(tenancy.invitation.private_address, None)
+        if tenancy.daemon is not None:
+            tenancy.daemon.let_go()
+        return True
+
+    def _move_in(self, invitation: Invitation) -> _Tenancy:
+        new = _Tenancy(invitation, Equipment.of(self._config))
+        self._tenancy = _tenancies.setdefault(invitation.private_address, new)
+        self._tenancy.engines += 1
+        return self._tenancy
+
+    def _survey(self, gpu: Accelerator | None) -> Invitation:
+        """Only rank 0 learns of the others. It waits for them only if it has to."""
+        own = [gpu.nccl_identity, gpu.uuid, gpu.pci_address] if gpu else ["", "", ""]
+        launch, rows = self._launch, [[self._launch.host, *own]]
+        may_span = self._config.address is None and (launch.spans_hosts or dist.is_initialized())
+        if launch.has_store and (gpu is not None or may_span):
+            whom = "on a GPU" if gpu is not None else "without an address"
+            texts = launch.collect(json.dumps(rows[0]), whom, self._config.step_timeout_s)
+            rows = [json.loads(text) for text in texts]
+        firsts: dict[str, str] = {}
+        hosts: dict[str, dict[str, str]] = {}
+        for rank, (host, _, uuid, pci_address) in enumerate(rows):
+            of_host = hosts.setdefault(firsts.setdefault(host, str(rank)), {})
+            of_host |= {uuid: pci_address} if uuid else {}
+        known = [identity for _, identity, _, _ in rows if identity]
+        gpus = list(dict.fromkeys(uuid for _, _, uuid, _ in rows if uuid))
+        shares_a_gpu = len(set(known)) < len(known)
+        return Invitation(secrets.token_hex(16), socket.gethostname(), gpus, shares_a_gpu, hosts)
+
+    def _share(self, invitation: Invitation) -> Invitation:
+        if not self._launch.has_store:
+            return invitation
+        text = json.dumps(asdict(invitation))
+        return Invitation(**json.loads(self._launch.broadcast(text, self._config.step_timeout_s)))
+
+    def _confide(self, secret_texts: list[str]) -> list[str]:
+        """Returns rank 0's `secret_texts`, which it encrypts for each rank."""
+        launch, timeout_s, recipient = self._launch, self._config.step_timeout_s, Recipient()
+        certificates = launch.collect(recipient.certificate, "which has been invited", timeout_s)
+        envelopes = [encrypt_for(each, json.dumps(secret_texts)) for each in certificates]
+        texts: list[str] = json.loads(recipient.decrypt(launch.scatter(envelopes, timeout_s)))
+        return texts
+
+    def _find_coordinator(self, own: Invitation, may_use_gpus: bool) -> Invitation:
+        """A running one, if that has what this engine needs."""
+        equipment = Equipment.of(self._config)
+        wanted = replace(equipment, uses_gpus=equipment.uses_gpus and may_use_gpus)
+        for tenancy in list(_tenancies.values()):
+            if tenancy.serves(wanted, own.hosts):
+                first = self._move_in(tenancy.invitation).invitation
+                return replace(
+                    first, launch=own.launch, gpus=own.gpus, shares_a_gpu=own.shares_a_gpu
+                )
+        texts = generate_secrets(with_tls=len(own.hosts) > 1)
+        daemon, invitation = self._start_coordinator(own, equipment, texts)
+        tenancy = self._move_in(invitation)
+        tenancy.daemon, tenancy.secret_texts = daemon, texts
+        return invitation
+
+    def _start_coordinator(
+        self, own: Invitation, equipment: Equipment, texts: list[str]
+    ) -> tuple[PrivateDaemon, Invitation]:
+        if len(own.hosts) == 1:
+            made = PrivateDaemon(equipment, own.hosts["0"], texts)
+            return made, replace(
+                own,
+                private_address=made.address,
+                private_pid=made.pid,
+                token_file=made.files.token_file,
+            )
+        # On all interfaces, since a host often takes its own name for a loopback address.
+        made = PrivateDaemon(equipment, own.hosts["0"], texts, "0.0.0.0")
+        log.info("to watch this launch: %s", made.status_command)
+        name = self._launch.environ.get("MASTER_ADDR") or own.host
+        address = host_and_port(name, made.address.rpartition(":")[2])
+        return made, replace(own, private_address=address)
+
+    def _join_hosts(self, invitation: Invitation, tenancy: _Tenancy) -> None:
+        """Returns once every host's daemon has joined, so that the job is spread over them all."""
+        launch, address, failure = self._launch, invitation.private_address, ""
+        gpus = invitation.hosts.get(str(launch.rank))
+        if gpus is not None and (tenancy.daemon is None or tenancy.daemon.returncode is not None):
+            try:
+                name, _, port = address.rpartition(":")
+                host, _ = route_to(name.strip("[]"), int(port))
+                tenancy.daemon = PrivateDaemon(
+                    tenancy.equipment, gpus, tenancy.secret_texts, host, address
+                )
+            except (OSError, Unavailable) as error:
+                failure = f"on rank {launch.rank}, whose daemon is to join {address}: {error}"
+        timeout_s = self._config.step_timeout_s
+        failures = launch.collect(failure, "which has been invited", timeout_s)
+        if first := launch.broadcast(next(filter(None, failures), ""), timeout_s):
+            raise Unavailable(first)

@@ -1,0 +1,299 @@
+"""A model's parameters and persistent buffers, as the tensors of a job."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.optim import Optimizer
+
+from zerod._model.lazy import LazyTensor, read
+from zerod._native import Kind, check_tensor_names
+from zerod.errors import ConfigError, ZerodError
+
+# What the C++ client is told that some values are: see `_Target` in _native.pyi.
+Target = int | tuple[int, int, int] | tuple[int, list[int], list[int]]
+
+
+@dataclass(frozen=True)
+class Slice:
+    """A tensor-parallel rank's part of a tensor."""
+
+    dimension: int
+    start: int
+    length: int
+
+    def of(self, whole: torch.Tensor) -> torch.Tensor:
+        return whole.narrow(self.dimension, self.start, self.length)
+
+    def shape_in(self, whole: torch.Size) -> torch.Size:
+        return torch.Size((*whole[: self.dimension], self.length, *whole[self.dimension + 1 :]))
+
+
+@dataclass(eq=False)
+class JobTensor:
+    id: int
+    names: list[str]  # A tied tensor has several.
+    kind: Kind
+    dtype: torch.dtype
+    device: torch.device
+    shape: torch.Size
+    group: int
+    owner: nn.Module
+    attribute: str
+    parameter: nn.Parameter | None  # None for a buffer, which its owner may replace.
+    co_owners: list[nn.Module] = field(default_factory=list)  # Of a tied one.
+    slice: Slice | None = None  # What the model has of it, if not all.
+    is_pushed: bool = True  # Otherwise another rank sends the same gradient.
+
+    @property
+    def own_shape(self) -> torch.Size:
+        return self.shape if self.slice is None else self.slice.shape_in(self.shape)
+
+    @property
+    def target(self) -> Target:
+        if self.slice is None:
+            return self.id
+        offset = [0] * len(self.shape)
+        offset[self.slice.dimension] = self.slice.start
+        return self.id, offset, list(self.own_shape)
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def identity(self) -> object:
+        """What stays when it is renamed."""
+        return (id(self.owner), self.attribute) if self.parameter is None else id(self.parameter)
+
+    @property
+    def must_stay(self) -> bool:
+        """Even at stage 3: cuDNN keeps a recurrent layer's weights in one block of its own."""
+        return self.device.type != "cpu" and isinstance(self.owner, nn.RNNBase)
+
+    @property
+    def can_become_lazy(self) -> bool:
+        """A subclass, such as a quantized weight, would lose its own behaviour."""
+        return type(self.parameter) in (nn.Parameter, LazyTensor)
+
+    def spec(self) -> tuple[str, list[str], Kind, str, list[int], int]:
+        dtype = str(self.dtype).removeprefix("torch.")
+        return self.name, self.names[1:], self.kind, dtype, list(self.shape), self.group
+
+    def value_as_found(self) -> torch.Tensor:
+        """The model's tensor, which may have yet to be cast and moved."""
+        tensor = (
+            self.owner._buffers.get(self.attribute) if self.parameter is None else self.parameter
+        )
+        if tensor is None:
+            raise replaced(self.name)
+        return tensor
+
+    def value(self) -> torch.Tensor:
+        """The model's tensor, which must still be what the job knows it as."""
+        tensor = self.value_as_found()
+        shape = self.own_shape
+        if tensor.dtype != self.dtype or tensor.shape != shape or tensor.device != self.device:
+            raise ZerodError(
+                f"{self.name} is now {tensor.dtype} {list(tensor.shape)} on {tensor.device}, but "
+                f"the job has it as {self.dtype} {list(shape)} on {self.device}; change the "
+                "model before zerod.initialize, and if its first forward pass changes it, run one "
+                "before"
+            )
+        return tensor
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its memory holds just its values, in order. PyTorch negates and conjugates lazily."""
+    lazy = tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
+    return tensor.is_contiguous() and not lazy and not isinstance(tensor, LazyTensor)
+
+
+def export(tensor: torch.Tensor) -> object:
+    """For one call of the C++ client. A copy, unless the tensor `is_plain`."""
+    plain = read(tensor).detach()
+    if not is_plain(plain):
+        plain = torch.empty(tensor.shape, dtype=tensor.dtype, device=plain.device).copy_(plain)
+    return torch.to_dlpack(plain)  # type: ignore[attr-defined]
+
+
+def dense_like(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+
+
+def copy_into(target: torch.Tensor, values: torch.Tensor) -> None:
+    if 0 not in target.stride():
+        target.detach().copy_(values)
+    elif not torch.equal(target, values := values.to(target.device)):
+        target.data = values  # An expanded tensor has no room for them.
+
+
+def settle_in(model: nn.Module, tensors: Iterable[JobTensor], device: torch.device) -> None:
+    """Casts and moves these, and moves the model's buffers that no job has."""
+    for tensor in tensors:
+        value = tensor.value_as_found()
+        if (value.dtype, value.device) != (tensor.dtype, device):
+            value.data = value.data.to(device, tensor.dtype)
+    for module in model.modules():
+        for buffer in module.buffers(recurse=False):
+            if buffer.device != device:
+                buffer.data = buffer.data.to(device)
+        if isinstance(module, nn.RNNBase) and device.type != "cpu":
+            module.flatten_parameters()
+
+
+def replaced(name: str) -> ZerodError:
+    return ZerodError(
+        f"{name} was replaced or removed after zerod.initialize; to give it new values, copy into "
+        "it or call engine.load_state_dict"
+    )
+
+
+def list_tensors(
+    model: nn.Module,
+    optimizer: Optimizer,
+    dtype: torch.dtype | None,
+    device: torch.device,
+    before: Sequence[JobTensor] = (),
+) -> list[JobTensor]:
+    """In the order of the modules, which is near that of forward. `dtype` is as for `dtypes_under`.
+
+    One that was trained `before` keeps its optimizer state while it is frozen, as in PyTorch.
+    """
+    has_state = {tensor.identity for tensor in before if tensor.kind is Kind.TRAINABLE}
+    groups = {
+        id(parameter): index
+        for index, group in enumerate(optimizer.param_groups)
+        for parameter in group["params"]
+    }
+    dtypes = dtypes_under(model, dtype)
+    members = list(walk(model))
+    check_tensor_names(len(members), sum(len(name.encode()) for name, *_ in members))
+    found: dict[int, JobTensor] = {}
+    for name, owner, attribute, value in members:
+        if id(value) in found:
+            found[id(value)].names.append(name)
+            found[id(value)].co_owners.append(owner)
+            continue
+        _check_supported(name, value, device)
+        parameter = value if attribute in owner._parameters else None
+        trained = id(value) in groups and (value.requires_grad or id(value) in has_state)
+        found[id(value)] = JobTensor(
+            id=len(found),
+            names=[name],
+            kind=Kind.TRAINABLE if trained else Kind.BUFFER if parameter is None else Kind.FROZEN,
+            dtype=dtypes.get(id(value), value.dtype),
+            device=device,
+            shape=value.shape,
+            group=groups[id(value)] if trained else 0,
+            owner=owner,
+            attribute=attribute,
+            parameter=parameter,  # type: ignore[arg-type]
+        )
+    for name, buffer in model.named_buffers():
+        if buffer.is_meta:
+            raise _is_meta(name)
+    tensors = list(found.values())
+    if groups and not any(tensor.kind is Kind.TRAINABLE for tensor in tensors):
+        raise ConfigError("there is nothing to train: no optimizer parameter has requires_grad")
+    _check_disjoint(tensors)
+    return tensors
+
+
+def dtypes_under(model: nn.Module, dtype: torch.dtype | None) -> dict[int, torch.dtype]:
+    """What casting the model to `dtype` makes of each tensor that it affects, by the tensor's `id`.
+
+    Parameters get `dtype`, and most buffers keep their own. What the model lists for fp32 is fp32.
+    """
+    if dtype is None:
+        return {}
+    patterns = _patterns_kept_in_fp32(model, dtype)
+    dtypes = {}
+    for name, owner, attribute, value in walk(model):
+        if not value.is_floating_point():
+            continue
+        if any(name.startswith(path) and p.search(name[len(path) :]) for path, p in patterns):
+            dtypes[id(value)] = torch.float32
+        # The normalisation kernels need their running statistics in the weights' dtype.
+        elif attribute in owner._parameters or (isinstance(owner, _NormBase) and owner.affine):
+            dtypes.setdefault(id(value), dtype)
+    return dtypes
+
+
+def _patterns_kept_in_fp32(
+    model: nn.Module, dtype: torch.dtype
+) -> list[tuple[str, re.Pattern[str]]]:
+    """The lists that transformers defines, each with the path of the module that has it."""
+    lists = ["_keep_in_fp32_modules_strict"] + ["_keep_in_fp32_modules"] * (dtype == torch.float16)
+    return [
+        (f"{path}." if path else "", re.compile(glob.replace("*", ".*")))
+        for path, module in model.named_modules(remove_duplicate=False)
+        for attribute in lists
+        # A wrapper's __getattr__ would answer with the list of the model within it.
+        for glob in vars(module).get(attribute, getattr(type(module), attribute, None)) or ()
+    ]
+
+
+def walk(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, torch.Tensor]]:
+    for path, module in model.named_modules(remove_duplicate=False):
+        for attribute, value in own_tensors(module):
+            yield f"{path}.{attribute}" if path else attribute, module, attribute, value
+
+
+def own_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """Its parameters and persistent buffers, without those of its children."""
+    for attribute, value in (*module._parameters.items(), *module._buffers.items()):
+        if value is not None and attribute not in module._non_persistent_buffers_set:
+            yield attribute, value
+
+
+def _is_meta(name: str) -> ConfigError:
+    return ConfigError(
+        f"{name} is on the meta device, so it has no values; build the model within "
+        "zerod.zero.Init() instead"
+    )
+
+
+def _check_supported(name: str, tensor: torch.Tensor, device: torch.device) -> None:
+    if nn.parameter.is_lazy(tensor):
+        raise ConfigError(f"{name} is not initialized yet; run one forward pass first")
+    if tensor.is_meta:
+        raise _is_meta(name)
+    if hasattr(tensor, "ds_tensor"):
+        raise ConfigError(
+            f"DeepSpeed has partitioned {name}, by its own zero.Init or for an HfDeepSpeedConfig; "
+            "remove that, and use zerod.zero.Init or zerod.hf.from_pretrained"
+        )
+    if not tensor.is_cpu and tensor.device != device:
+        raise ConfigError(f"{name} is on {tensor.device}, but the trainer is on {device}")
+    dispatches = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if (
+        tensor.layout != torch.strided
+        or tensor.is_quantized
+        or (dispatches and not isinstance(tensor, LazyTensor))
+    ):
+        raise ConfigError(f"{name} is not a plain dense tensor, so zerod cannot hold it")
+
+
+def _check_disjoint(tensors: list[JobTensor]) -> None:
+    """Two tensors in the same memory would overwrite each other's updates."""
+    spans = []
+    for tensor in tensors:
+        value = tensor.value_as_found()
+        if isinstance(value, LazyTensor):  # Its cell stands for its memory.
+            spans.append((-id(value._cell), 1 - id(value._cell), tensor))
+        elif value.numel() > 0:
+            last = sum((n - 1) * step for n, step in zip(value.shape, value.stride(), strict=True))
+            start = value.data_ptr()
+            spans.append((start, start + (last + 1) * value.element_size(), tensor))
+    spans.sort(key=lambda span: span[:2])
+    for (_, end, first), (start, _, second) in pairwise(spans):
+        if start < end and Kind.TRAINABLE in (first.kind, second.kind):
+            raise ConfigError(
+                f"{first.name} and {second.name} are different tensors in the same memory; to tie "
+                "them assign one Parameter to both, and otherwise clone() one"
+            )

@@ -1,0 +1,114 @@
+"""The trainer's optimizer: a `torch.optim` object that holds the groups and never steps.
+
+The daemons run the rule. The object exists so that schedulers and scripts can read and write
+`param_groups`, whose values are sent with every step.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
+
+from zerod._base.logs import log
+from zerod._config import Component, Config
+from zerod._optim.deepspeed_optimizers import FusedLamb, FusedLion
+from zerod._optim.rules import check_rule
+from zerod.errors import ConfigError
+
+_CLASSES: dict[str, Callable[..., Optimizer]] = {"SGD": SGD, "Lion": FusedLion, "Lamb": FusedLamb}
+
+
+def build_optimizer(
+    config: Config,
+    model: nn.Module,
+    model_parameters: Iterable[Any] | None,
+    optimizer: Optimizer | Callable[[list[Any]], Optimizer] | None,
+) -> Optimizer | None:
+    """Returns `optimizer`, what it makes of the parameters, or else the configuration's, if any.
+
+    `model_parameters` holds tensors or group dicts; None means all of the model's. Raises
+    ConfigError unless the daemons can do exactly what the result would.
+    """
+    if optimizer is None:
+        if config.optimizer is None:
+            return None
+        optimizer = optimizer_from_config(config.optimizer, _listed(model, model_parameters))
+    else:
+        if config.optimizer is not None:
+            log.warning('the "optimizer" section has no effect: an optimizer was passed in')
+        if not isinstance(optimizer, Optimizer) and callable(optimizer):
+            optimizer = optimizer(_listed(model, model_parameters))
+    check_rule(optimizer)
+    optimizer.state.clear()
+    check_parameters(optimizer, model)
+    return optimizer
+
+
+def _listed(model: nn.Module, model_parameters: Iterable[Any] | None) -> list[Any]:
+    if model_parameters is None:
+        model_parameters = model.parameters()
+    # A set's order, and so its meaning, would differ between trainers.
+    if not isinstance(model_parameters, Iterable) or isinstance(
+        model_parameters, torch.Tensor | dict | set
+    ):
+        raise ConfigError(
+            "model_parameters must be a list or an iterator of parameters or of group dicts, "
+            f"not a {type(model_parameters).__name__}"
+        )
+    parameters = list(model_parameters)
+    if not parameters:
+        raise ConfigError("there are no parameters to train; was model_parameters already read?")
+    return parameters
+
+
+def optimizer_from_config(spec: Component, parameters: list[Any]) -> Optimizer:
+    try:
+        if spec.type == "Adagrad":
+            return _stateless_adagrad(spec, parameters)
+        if spec.type in _CLASSES:
+            return _CLASSES[spec.type](parameters, **spec.params)
+        return _deepspeed_style_adam(spec, parameters)
+    except (KeyError, TypeError, ValueError) as error:
+        raise ConfigError(f"cannot build the optimizer {spec.type}: {error}") from error
+
+
+def _stateless_adagrad(spec: Component, parameters: list[Any]) -> Optimizer:
+    """Its constructor would allocate state for every parameter that it is given."""
+    optimizer = Adagrad([{"params": []}], **spec.params)
+    optimizer.param_groups.clear()
+    for group in parameters if isinstance(parameters[0], dict) else [{"params": parameters}]:
+        Optimizer.add_param_group(optimizer, group)
+    return optimizer
+
+
+def _deepspeed_style_adam(spec: Component, parameters: list[Any]) -> Optimizer:
+    """In DeepSpeed "Adam" is AdamW unless told otherwise, and weight decay defaults to 0."""
+    params = dict(spec.params)
+    decoupled = params.pop("adam_w_mode", True) or spec.type == "AdamW"
+    bias_correction = params.pop("bias_correction", True)
+    if not params.pop("torch_adam", False):
+        params.setdefault("weight_decay", 0.0)
+    optimizer = (AdamW if decoupled else Adam)(parameters, **params)
+    optimizer.defaults["bias_correction"] = bias_correction
+    for group in optimizer.param_groups:
+        group.setdefault("bias_correction", bias_correction)
+    return optimizer
+
+
+def check_parameters(optimizer: Optimizer, model: nn.Module) -> None:
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    seen: set[int] = set()
+    for index, group in enumerate(optimizer.param_groups):
+        for parameter in group["params"]:
+            if id(parameter) not in names:
+                raise ConfigError(
+                    f"optimizer group {index} holds a tensor of shape {tuple(parameter.shape)} "
+                    "that is not a parameter of the model"
+                )
+            if id(parameter) in seen:
+                raise ConfigError(
+                    f"the parameter {names[id(parameter)]} is in the optimizer's groups twice"
+                )
+            seen.add(id(parameter))

@@ -1,0 +1,1 @@
+"""How ranks divide a model among themselves, and the collectives that this takes."""

@@ -1,0 +1,146 @@
+"""Reduce-scatters gradients, a bucket at a time, and pushes this rank's share."""
+
+from collections.abc import Collection, Container
+from dataclasses import dataclass
+from itertools import chain
+
+import torch
+
+from zerod._base.allocation import allocate
+from zerod._client.connection import Connection
+from zerod._model.tensors import export
+from zerod._parallel.team.collectives import Group, Work
+from zerod._parallel.team.ownership import Piece, by_owner
+
+_Shares = dict[tuple[int, int, int], torch.Tensor]  # By `Piece.target`.
+
+
+@dataclass(frozen=True)
+class _Reduction:
+    work: Work
+    shares: list[torch.Tensor]  # By owner.
+    own: list[Piece]
+    certain: set[int]  # The tensors for which some rank is known to have a gradient.
+
+
+class Scatter:
+    """A gradient waits in its owner's memory until `start` copies it, on the current stream."""
+
+    def __init__(
+        self,
+        group: Group,
+        pieces: list[list[Piece]],
+        connection: Connection,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        self.holds_back = False  # Sums wait here for the step's later micro-batches.
+        self.waiting_elements = 0
+        self.sent: list[int] = []  # This rank's gradients in the buckets that are not agreed.
+        self._group = group
+        self._pieces = pieces
+        self._connection = connection
+        self._dtype = dtype
+        self._device = device
+        # By tensor: the gradient, and what it is to be multiplied by.
+        self._waiting: dict[int, tuple[torch.Tensor, float]] = {}
+        self._in_flight: _Reduction | None = None
+        self._uncertain: _Shares = {}  # They are zeros, unless another rank had a gradient.
+        self._sums: _Shares = {}
+
+    @property
+    def waiting(self) -> Collection[int]:
+        return self._waiting.keys()
+
+    def add(self, tensor: int, gradient: torch.Tensor, factor: float) -> None:
+        self._connection.adopt(self._waiting.get(tensor, ())[:1])
+        gradient = gradient.reshape(-1)
+        if tensor in self._waiting:
+            earlier, its_factor = self._waiting[tensor]
+            gradient, factor = (earlier.float() * its_factor).add_(gradient, alpha=factor), 1
+        else:
+            self.waiting_elements += len(gradient)
+        self._waiting[tensor] = gradient, factor
+
+    def start(self, tensors: list[int], is_agreed: bool) -> None:
+        """All ranks name the same. Those that have no gradient for one add zeros.
+
+        If the bucket `is_agreed`, each tensor has a gradient on some rank. Otherwise `resolve` must
+        tell which do.
+        """
+        self.finish()
+        present = [tensor for tensor in tensors if tensor in self._waiting]
+        self._connection.adopt(self._waiting[tensor][0] for tensor in present)
+        pieces = by_owner(self._pieces, tensors, self._group.size)
+        shares = [self._pack(of_owner) for of_owner in pieces]
+        work = self._group.reduce_scatter(shares)
+        certain = set(tensors if is_agreed else present)
+        self._in_flight = _Reduction(work, shares, pieces[self._group.rank], certain)
+        if not is_agreed:
+            self.sent += present
+        for tensor in present:
+            self.waiting_elements -= len(self._waiting.pop(tensor)[0])
+
+    def finish(self) -> None:
+        reduction, self._in_flight = self._in_flight, None
+        if reduction is None:
+            return
+        self._connection.adopt(chain(reduction.shares, self._sums.values()))
+        self._group.wait(reduction.work)
+        certain: _Shares = {}
+        for piece, part in _parts(reduction.own, reduction.shares[self._group.rank]):
+            (certain if piece.tensor in reduction.certain else self._uncertain)[piece.target] = part
+        self._take(certain)
+
+    def resolve(self, sent_by_any: Container[int]) -> None:
+        """A tensor for which nobody had a gradient must not be pushed, or it would be updated."""
+        self.finish()
+        uncertain, self._uncertain, self.sent = self._uncertain, {}, []
+        self._connection.adopt(chain(uncertain.values(), self._sums.values()))
+        self._take({key: part for key, part in uncertain.items() if key[0] in sent_by_any})
+
+    def push_sums(self) -> None:
+        self.holds_back = False
+        sums, self._sums = self._sums, {}
+        self._connection.adopt(sums.values())
+        self._push(sums)
+
+    def drop_waiting(self) -> None:
+        self._waiting, self.waiting_elements = {}, 0
+
+    def reset(self) -> None:
+        self.drop_waiting()
+        self._sums = {}
+
+    def _pack(self, pieces: list[Piece]) -> torch.Tensor:
+        share = allocate([sum(piece.elements for piece in pieces)], self._dtype, self._device)
+        for piece, part in _parts(pieces, share):
+            if piece.tensor not in self._waiting:
+                part.zero_()
+                continue
+            gradient, factor = self._waiting[piece.tensor]
+            part.copy_(piece.of(gradient))
+            if factor != 1:
+                part.mul_(factor)
+        return share
+
+    def _take(self, shares: _Shares) -> None:
+        for target, values in shares.items():
+            if (earlier := self._sums.pop(target, None)) is not None:
+                shares[target] = earlier.add_(values)
+            elif self.holds_back:
+                shares[target] = values.float()
+        if self.holds_back:
+            self._sums |= shares
+        else:
+            self._push(shares)
+
+    def _push(self, shares: _Shares) -> None:
+        if shares:
+            arrays = [(key, export(part)) for key, part in shares.items()]
+            self._connection.transfers.push(arrays, is_share=True)
+
+
+def _parts(pieces: list[Piece], share: torch.Tensor) -> list[tuple[Piece, torch.Tensor]]:
+    parts = share.split([piece.elements for piece in pieces]) if pieces else ()
+    return list(zip(pieces, parts, strict=True))

@@ -1,0 +1,261 @@
+"""Keeps a team's collectives in one order, whatever each rank's model does.
+
+In a round, all ranks exchange a short message: which weights they want, which gradients they have,
+and where they stand. All then gather and reduce what anyone named. A rank that has got to the end
+of a pass, or to the step, goes on serving until the others are there too. So ranks may run
+different modules and different numbers of micro-batches.
+
+Below stage 3, one round at a backward's first gradient agrees on all the buckets that it is
+expected to fill. Each rank reduces those before it joins another round.
+"""
+
+import socket
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from zerod._client.connection import Connection
+from zerod._config import Config
+from zerod._launch.ranks import TeamRoster
+from zerod._model.tensors import JobTensor
+from zerod._native import Kind, Shard, Transport
+from zerod._parallel.team.buckets import BucketOrder, cut
+from zerod._parallel.team.collectives import Group
+from zerod._parallel.team.gather import Gather, Gathered, Values
+from zerod._parallel.team.ownership import deal
+from zerod._parallel.team.refresh import Refresh
+from zerod._parallel.team.rounds import Round, Stand, named_by_any
+from zerod._parallel.team.scatter import Scatter
+from zerod.errors import ConfigError, Unavailable, ZerodError
+
+Call = Literal[
+    "step", "load_checkpoint", "load_state_dict", "GatheredParameters", "change_of_parameters"
+]
+
+
+@dataclass(frozen=True)
+class Arrival:
+    team: "Team"
+    buckets: list[Gathered]
+
+    def wait(self) -> None:
+        self.team._finish(self.buckets)
+
+    def drop(self) -> None:
+        self.team._unwanted += self.buckets
+
+
+class Team:
+    """Once a collective has failed or was interrupted, the team is broken and cannot train."""
+
+    def __init__(self, roster: TeamRoster, config: Config, connection: Connection) -> None:
+        self.size = len(roster.launch_ranks)
+        self._config = config
+        self._connection = connection
+        self._device = connection.device
+        self._group = Group(roster, connection, config.step_timeout_s)
+        connection.transfers.follow_collectives = self._group.follow_all
+        self._keeps_shares = config.stage3 is None or not config.stage3.offloads
+        self._failure: str | None = None
+        self._passes = 0
+        self._has_gradients = False  # In this pass.
+        self._unwanted: list[Gathered] = []
+
+    def bind(self, tensors: list[JobTensor]) -> None:
+        """All call it once they are admitted, and after each change of tensors or placement."""
+        self._connection.resume()
+        trainer = self._connection.trainer
+        shards = trainer.admission.shards
+        # A place is a daemon's main memory, or one of its GPUs.
+        places = [(i, gpu) for i, shard in enumerate(shards) for gpu in range(len(shard.gpus) + 1)]
+        number = {place: index for index, place in enumerate(places)}
+        nearness = bytes(self._nearness(shards[i], gpu) for i, gpu in places)
+        places_of = [trainer.chunks(tensor.id) for tensor in tensors]
+        chunks = [[(c.elements, number[c.shard, c.gpu]) for c in own] for own in places_of]
+        with self._guarded():
+            pieces = deal(chunks, self._group.exchange(nearness))
+            self._group.confirm()  # So that nothing is left for the watcher to poll.
+        own = (
+            chunk.shard
+            for tensor in tensors
+            for piece in pieces[tensor.id]
+            if piece.owner == self._group.rank
+            for chunk in places_of[tensor.id][piece.target[1] : sum(piece.target[1:])]
+        )
+        self._connection.transfers.note_share(set(own))
+        self._elements = [tensor.shape.numel() for tensor in tensors]
+        trained = [tensor.id for tensor in tensors if tensor.kind is Kind.TRAINABLE]
+        self._teamwork = self._config.teamwork.sized_for(sum(self._elements[i] for i in trained))
+        self._order = BucketOrder(trained, self._elements, self._teamwork.reduce_bucket)
+        dtype = self._teamwork.reduce_dtype
+        self._scatter = Scatter(self._group, pieces, self._connection, dtype, self._device)
+        self._gather = Gather(self._group, tensors, pieces, self._connection, self._device)
+
+    @property
+    def is_whole(self) -> bool:
+        return self._failure is None
+
+    @property
+    def is_together(self) -> bool:
+        """Whether this rank is in a pass, so that the others will answer."""
+        return self._passes > 0
+
+    def begin_pass(self, is_last_backward: bool | None = None) -> None:
+        self._check_whole()
+        if is_last_backward is not None:
+            self._scatter.holds_back = self._keeps_shares and not is_last_backward
+        self._passes += 1
+        self._has_gradients = False
+
+    def end_pass(self, failed: bool = False) -> None:
+        """Afterwards no gradient is left in memory that its owner could reuse."""
+        self._passes -= 1
+        if self._passes > 0:
+            return
+        if failed:
+            return self._scatter.drop_waiting()
+        with self._guarded():
+            while min(self._agree(Stand.end_of_pass)[0]) < Stand.end_of_pass:
+                pass
+            self._scatter.finish()
+
+    def meet(self, call: Call) -> None:
+        """Returns when all ranks have come to this call, and no collective is under way."""
+        with self._guarded():
+            stands = [Stand.at_work]
+            while min(stands) <= Stand.end_of_pass:
+                stands = self._agree(Stand[call])[0]
+            self._scatter.finish()
+            self._finish_unwanted()
+            if set(stands) == {Stand.step}:
+                self._scatter.push_sums()
+        for rank, stand in enumerate(stands):
+            if stand != stands[0]:
+                first, other = (each.name.replace("_of_", " of ") for each in (stands[0], stand))
+                raise ConfigError(
+                    f"all of a team must make the same call, but {self._group.name(0)} is at "
+                    f"{first} and {self._group.name(rank)} at {other}"
+                )
+
+    def add_gradient(self, tensor: int, gradient: torch.Tensor, factor: float) -> None:
+        with self._guarded():
+            self._scatter.add(tensor, gradient, factor)
+            # At stage 3 the rounds for weights come in between, so no order can be kept.
+            if self.is_together and self._config.stage3 is None:
+                if not self._has_gradients:
+                    self._has_gradients = True
+                    self._agree(Stand.first_gradient)
+                self._order.note_arrival(tensor)
+            scatter, order = self._scatter, self._order
+            while bucket := order.take_due(scatter.waiting, scatter.waiting_elements):
+                scatter.start(bucket, is_agreed=False)
+            is_full = scatter.waiting_elements >= self._teamwork.reduce_bucket
+            if is_full and scatter.waiting and not order.is_owed:
+                self._agree(Stand.at_work, offers=True)
+
+    def drop_gradients(self) -> None:
+        self._scatter.reset()
+
+    def gather(self, units: list[dict[int, torch.Tensor]]) -> list[Arrival]:
+        """Starts to fill these, which are by tensor id. Only within a pass."""
+        wanted = {tensor: values for unit in units for tensor, values in unit.items()}
+        with self._guarded():
+            buckets = self._agree(Stand.at_work, wanted)[1]
+        return [Arrival(self, [b for b in buckets if b.copies.keys() & unit]) for unit in units]
+
+    def start_refresh(self, targets: Values, is_late: bool) -> Refresh:
+        """All ranks name the same, and at least one, outside any pass."""
+        buckets = cut(targets, self._elements, self._teamwork.gather_bucket)
+        values: list[Values] = [{i: targets[i] for i in bucket} for bucket in buckets]
+        return Refresh(values, is_late, self._gather, self._group, self._connection, self._guarded)
+
+    def renew_share(self, tensors: list[JobTensor]) -> None:
+        if self._keeps_shares and self.is_whole:
+            self._gather.renew_share(tensors)
+
+    def any(self, is_true: bool) -> bool:
+        """All ranks call it, outside any pass."""
+        with self._guarded():
+            return self._group.any(is_true)
+
+    def named_by_any(self, tensors: Iterable[int]) -> list[int]:
+        """All ranks call it, outside any pass."""
+        with self._guarded():
+            return named_by_any(self._group, len(self._elements), tensors)
+
+    def confirm(self) -> None:
+        """Returns once what the collectives have left on the GPU can be relied on."""
+        with self._guarded():
+            self._group.confirm()
+
+    def close(self) -> None:
+        if self.is_whole:
+            with suppress(ZerodError):  # The others may need what is still queued here.
+                self.confirm()
+        self._failure = self._failure or "the engine was closed"
+        self._group.close(self._failure)
+
+    def _agree(
+        self, stand: Stand, wanted: Values | None = None, offers: bool = False
+    ) -> tuple[list[Stand], list[Gathered]]:
+        """Returns where each rank stands, and the buckets that bring what this one wanted."""
+        wanted, order, scatter = wanted or {}, self._order, self._scatter
+        while order.is_owed:
+            scatter.start(order.take(), is_agreed=False)
+        has_ended = stand >= Stand.end_of_pass
+        named = wanted, scatter.waiting if offers or has_ended else (), scatter.sent
+        has_departed = has_ended and order.has_departed
+        said = Round.hold(self._group, len(self._elements), stand, has_departed, *named)
+
+        self._finish_unwanted()
+        buckets: list[Gathered] = []
+        for tensors in cut(said.wanted, self._elements, self._teamwork.gather_bucket):
+            bucket = self._gather.start(tensors, wanted)
+            (buckets if bucket.copies else self._unwanted).append(bucket)
+        if order.is_open:
+            scatter.resolve(set(said.sent))
+        for tensors in cut(reversed(said.offered), self._elements, self._teamwork.reduce_bucket):
+            scatter.start(tensors, is_agreed=True)
+        if Stand.first_gradient in said.stands:
+            order.open()
+        elif order.is_open and min(said.stands) >= Stand.end_of_pass:
+            order.learn(self._group.exchange(order.report()) if said.has_departed else [])
+        return said.stands, buckets
+
+    def _nearness(self, shard: Shard, gpu: int) -> int:
+        accelerator = self._connection.accelerator
+        if gpu and accelerator is not None and shard.gpus[gpu - 1] == accelerator.uuid:
+            return 3
+        return 2 if shard.transport is Transport.shm else int(shard.host == socket.gethostname())
+
+    def _finish(self, buckets: Iterable[Gathered]) -> None:
+        with self._guarded():
+            for bucket in buckets:
+                bucket.finish(self._group, self._connection.adopt)
+
+    def _finish_unwanted(self) -> None:
+        unwanted, self._unwanted = self._unwanted, []
+        self._finish(unwanted)
+
+    def _check_whole(self) -> None:
+        if self._failure is not None:
+            self._connection.team_loss.raise_loss()
+            raise Unavailable(f"the team cannot train any more: {self._failure}")
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        self._check_whole()
+        with self._connection.team_loss.naming():
+            try:
+                with torch.no_grad():
+                    yield
+            except BaseException as error:
+                if self._failure is None:
+                    self._failure = str(error) or f"it was interrupted by {type(error).__name__}"
+                    if self._connection.usable:
+                        self._connection.trainer.abandon("its team broke up")
+                    self.close()
+                raise

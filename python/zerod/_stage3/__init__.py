@@ -1,1 +1,0 @@
-"""Parameters whose values are somewhere else until an operator needs them."""

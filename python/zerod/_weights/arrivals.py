@@ -1,0 +1,210 @@
+"""Weights that are on their way while the script goes on, and what makes their users wait.
+
+Until its values have come, a tensor has a class of ours, which sees every PyTorch call on it. Its
+module has a hook as well, for extensions that read the memory without such a call.
+"""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch._compile import _disable_dynamo
+from torch.utils._pytree import tree_leaves
+from torch.utils.hooks import RemovableHandle
+
+from zerod._client.connection import Connection
+from zerod._hook import Hook
+from zerod._model.tensors import JobTensor, is_plain
+from zerod.errors import ZerodError
+
+# Smaller tensors share a fetch, so that they share its round trip.
+_FETCH_BYTES = 1 << 20
+
+_PROPERTIES = ("device", "dtype", "grad", "is_cpu", "is_cuda", "is_meta", "requires_grad", "shape")
+_NEEDS_NO_VALUES = {
+    *(getattr(torch.Tensor, name).__get__ for name in _PROPERTIES),
+    torch.Tensor.grad.__set__,  # type: ignore[union-attr]
+    torch.Tensor.is_floating_point,
+    torch.Tensor.numel,
+    torch.Tensor.size,
+}
+
+# In evaluation these take another path if a weight below them has a class of ours, or a hook.
+_CHOOSY = nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer
+
+# By the `id` of a tensor that is on its way: what waits for it.
+_waits: dict[int, Callable[..., None]] = {}
+
+
+class _Awaited(torch.Tensor):
+    @classmethod
+    @_disable_dynamo
+    def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _NEEDS_NO_VALUES:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **(kwargs or {}))
+        # PyTorch may have found one in a container that it cannot flatten.
+        for key in [id(x) for x in tree_leaves((args, kwargs)) if id(x) in _waits] or [*_waits]:
+            _await(key)
+        return func(*args, **(kwargs or {}))
+
+
+class _AwaitedParameter(_Awaited, nn.Parameter):
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        _await(id(self))
+        return nn.Parameter.__deepcopy__(self, memo)
+
+
+def _await(key: int) -> None:
+    if (wait := _waits.get(key)) is not None:
+        wait()
+
+
+def _await_before_fork() -> None:
+    for wait in list(_waits.values()):
+        with suppress(ZerodError):
+            wait(recovers=False)
+
+
+os.register_at_fork(before=_await_before_fork)
+
+
+@dataclass(eq=False)
+class _Fetch:
+    values: dict[JobTensor, torch.Tensor]
+    has_come: Callable[[], bool]  # It waits, and is false if they were lost.
+    hooks: list[RemovableHandle] = field(default_factory=list)
+
+
+def can_arrive_late(value: torch.Tensor) -> bool:
+    return type(value) in (torch.Tensor, nn.Parameter) and is_plain(value)
+
+
+def is_compiled(model: nn.Module) -> bool:
+    """Hooks would cut a compiled graph to pieces, and a script would not see them."""
+    return any(
+        isinstance(module, torch.jit.ScriptModule)
+        or module._compiled_call_impl is not None
+        or "_orig_mod" in module._modules
+        for module in model.modules()
+    )
+
+
+class Arrivals:
+    """They come in the order of their tensors. `on_loss` is given the ids of those that did not.
+
+    Any thread may wait. The one that trains does so before it uses the connection again.
+    """
+
+    def __init__(
+        self, model: nn.Module, connection: Connection, on_loss: Callable[[set[int]], None]
+    ) -> None:
+        self._model = model
+        self.lock = connection.lock
+        self._connection = connection
+        self._on_loss = on_loss
+        self._fetches: deque[_Fetch] = deque()
+
+    def start(self, tensors: list[JobTensor]) -> None:
+        """Fetches these from the daemons."""
+        self.expect((group, self._start_fetch(group)) for group in _grouped(tensors))
+
+    def expect(self, groups: Iterable[tuple[list[JobTensor], Callable[[], bool]]]) -> None:
+        """Guards each group of tensors until its call, which waits for their values, is true."""
+        for tensors, has_come in groups:
+            self._guard(_Fetch({tensor: tensor.value() for tensor in tensors}, has_come))
+        hook = Hook(lambda module, _: None if module.training else self.wait())
+        for module in self._model.modules() if self._fetches else ():
+            if isinstance(module, _CHOOSY):
+                self._fetches[-1].hooks.append(module.register_forward_pre_hook(hook, prepend=True))
+
+    def wait(self, last: _Fetch | None = None, recovers: bool = True) -> None:
+        """For all, or up to the `last`. Those that it fails to get stay guarded."""
+        with self.lock, nullcontext() if recovers else self._connection.without_resuming():
+            while self._fetches and (last is None or last in self._fetches):
+                if self._has_come(self._fetches[0]):
+                    self._release_first()
+                elif recovers:
+                    self.recover()
+                else:
+                    raise ZerodError("the job was lost before the last step's weights had arrived")
+
+    def drop(self) -> set[int]:
+        """Removes every guard without waiting. Returns the ids of those that had one."""
+        ids = {tensor.id for fetch in self._fetches for tensor in fetch.values}
+        while self._fetches:
+            self._release_first()
+        return ids
+
+    def recover(self) -> None:
+        """Takes all that are still guarded for lost."""
+        lost = list(self._fetches)
+        try:
+            self._on_loss(self.drop())
+        except BaseException:
+            for fetch in lost:
+                self._guard(fetch)
+            raise
+
+    def _start_fetch(self, tensors: list[JobTensor]) -> Callable[[], bool]:
+        connection = self._connection
+        values = [(tensor.target, tensor.value()) for tensor in tensors]
+        ticket = connection.transfers.start_fetch(values, remember=True)
+        rejoins = connection.rejoins  # A rejoin ends every ticket.
+
+        def has_come() -> bool:
+            if rejoins == connection.rejoins:
+                with connection.drifting():
+                    connection.transfers.await_fetch(ticket)
+                    return True
+            return False
+
+        return has_come
+
+    def _has_come(self, fetch: _Fetch) -> bool:
+        if not self._connection.usable:
+            raise ZerodError(
+                f"the new values of {next(iter(fetch.values)).name} had not arrived when the "
+                "engine lost its job, and it has been closed since or this process has forked"
+            )
+        return fetch.has_come()
+
+    def _guard(self, fetch: _Fetch) -> None:
+        self._fetches.append(fetch)
+        wait = partial(self.wait, fetch)
+        for value in filter(can_arrive_late, fetch.values.values()):
+            _waits[id(value)] = wait
+            value.__class__ = _AwaitedParameter if isinstance(value, nn.Parameter) else _Awaited
+        hook = Hook(lambda *_: wait())
+        for owner in {each for t in fetch.values for each in (t.owner, *t.co_owners)}:
+            # The model's own first hook tells whether the team takes part in this pass.
+            is_first = owner is not self._model
+            fetch.hooks.append(owner.register_forward_pre_hook(hook, prepend=is_first))
+
+    def _release_first(self) -> None:
+        fetch = self._fetches[0]
+        for value in fetch.values.values():
+            if type(value) in (_Awaited, _AwaitedParameter):
+                value.__class__ = nn.Parameter if isinstance(value, nn.Parameter) else torch.Tensor
+            _waits.pop(id(value), None)
+        while fetch.hooks:
+            fetch.hooks.pop().remove()
+        self._fetches.popleft()
+
+
+def _grouped(tensors: Iterable[JobTensor]) -> Iterator[list[JobTensor]]:
+    group, size_bytes = [], 0
+    for tensor in tensors:
+        group.append(tensor)
+        size_bytes += tensor.value().nbytes
+        if size_bytes >= _FETCH_BYTES:
+            yield group
+            group, size_bytes = [], 0
+    if group:
+        yield group

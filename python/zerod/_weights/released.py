@@ -1,0 +1,312 @@
+"""The parameters that a stage-3 trainer does not keep."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+
+import torch
+from torch import nn
+
+from zerod._base.allocation import return_freed
+from zerod._base.locking import exclusive
+from zerod._base.logs import log
+from zerod._client.connection import Connection
+from zerod._config import Stage3
+from zerod._model import lazy
+from zerod._model.home import Edit, Home
+from zerod._model.tensors import JobTensor
+from zerod._parallel.team import Team
+from zerod._weights.cache import Cache, Fetch, Values
+from zerod.errors import ZerodError
+
+
+class JobHome(Home):
+    """The job has the values, but for edits that have yet to reach it."""
+
+    unit: int
+
+    def __init__(self, tensor: JobTensor, released: "Released") -> None:
+        super().__init__(tensor.name, tensor.device)
+        self.tensor = tensor
+        self.released = released
+        self.edited: torch.Tensor | None = None
+
+    def is_edited(self) -> bool:
+        self.keep_changes()
+        return self.edited is not None
+
+    def read(self) -> torch.Tensor:
+        if self.edited is not None:
+            return self.edited
+        return self.released.use(self.unit)[self.tensor.id]
+
+    def copy(self) -> torch.Tensor:
+        with torch.inference_mode(False):
+            if self.edited is not None:
+                return self.edited.clone()
+            values = torch.empty(self.tensor.shape, dtype=self.tensor.dtype, device=self.device)
+        self.released.fetch({self.tensor.id: values})
+        return values
+
+    def keep(self, values: torch.Tensor) -> None:
+        if self.edited is None:
+            self.released.note_edit(self.tensor)
+        self.edited = values
+
+    def edit(self, edit: Edit) -> None:
+        loading = self.released.loading
+        is_copy = edit.operator is torch.ops.aten.copy_.default and edit.geometry is None
+        if loading is not None and is_copy and edit.args[0].shape == self.tensor.shape:
+            loading[self.tensor.id] = edit.args[0]
+            return
+        if loading is not None and self.tensor.id in loading:
+            self.keep(lazy.copy_of(loading.pop(self.tensor.id).to(self.device, self.tensor.dtype)))
+        super().edit(edit)
+
+
+class _Gone(Home):
+    def read(self) -> torch.Tensor:
+        raise ZerodError(
+            f"{self.name} stayed with the job when its engine closed; before close(), call "
+            "engine.save_checkpoint() or engine.full_state_dict()"
+        )
+
+    def copy(self) -> torch.Tensor:
+        return self.read()
+
+    def keep(self, values: torch.Tensor) -> None:
+        self.read()
+
+
+class _OwnFetch:
+    """A lone trainer that is cut off rejoins at once, since it cannot compute without weights."""
+
+    def __init__(self, connection: Connection, values: Values) -> None:
+        self._connection = connection
+        self._values = values
+        self._ticket = self._rejoins = -1
+        with connection.drifting():
+            self._start()
+
+    def wait(self) -> None:
+        connection = self._connection
+        while True:
+            with connection.drifting() if connection.roster is None else nullcontext():
+                if self._rejoins != connection.rejoins:
+                    self._start()
+                return connection.transfers.await_fetch(self._ticket)
+            connection.rejoin()
+
+    def drop(self) -> None:
+        if self._connection.usable and self._rejoins == self._connection.rejoins:
+            self._connection.transfers.drop_fetch(self._ticket)
+
+    def _start(self) -> None:
+        self._ticket = self._connection.transfers.start_fetch(list(self._values.items()))
+        self._rejoins = self._connection.rejoins
+
+
+class Released:
+    def __init__(
+        self,
+        model: nn.Module,
+        tensors: list[JobTensor],
+        limits: Stage3 | None,
+        connection: Connection,
+        team: Team | None,
+    ) -> None:
+        """Releases the parameters that `limits` does not let stay: without any, none."""
+        self.homes: dict[int, JobHome] = {}
+        # During load_state_dict: what is to be written, by tensor id, in place of copies of it.
+        self.loading: dict[int, torch.Tensor] | None = None
+        self.lock = connection.lock
+        self.is_outdated = False  # The job's tensors have changed, and so may have their ids.
+        self._pass_thread: int | None = None  # Only this one's reads are the team's business.
+        self._model = model
+        self._limits = limits = limits or Stage3()
+        self._connection = connection
+        self._team = team
+        self._edited_elements = 0
+        with _swappable(model):
+            self._release(tensors)
+        if self.homes:
+            return_freed()
+        groups = self._group()
+        for unit, group in enumerate(groups):
+            for tensor in group:
+                self.homes[tensor.id].unit = unit
+        self.cache = self._own_cache = Cache(groups, limits, self._start_each_alone)
+        if team is not None:
+            # What a rank reads outside the team's passes must not change what it asks for within
+            # them, or ranks that run the same modules would no longer keep in step.
+            self.cache = Cache(groups, limits, lambda units: list(team.gather(units)))
+
+    @exclusive
+    def use(self, unit: int) -> Values:
+        self._check_current()
+        is_together = self._team is not None and self._team.is_together and self._runs_passes()
+        cache = self.cache if is_together else self._own_cache
+        self._connection.adopt(())  # Before a prefetch that another stream began is finished.
+        values = cache.use(cache.units[unit])
+        self._connection.adopt(values.values())
+        return values
+
+    @exclusive
+    def begin_pass(self) -> None:
+        self._pass_thread = threading.get_ident()
+        if self._own_cache is not self.cache:
+            self._own_cache.clear()
+
+    @contextmanager
+    def backward(self) -> Iterator[None]:
+        self.begin_pass()
+        self.cache.in_backward = True
+        try:
+            yield
+        finally:
+            self.cache.in_backward = False
+        self.rest()
+
+    @exclusive
+    def rest(self) -> None:
+        for cache in {self.cache, self._own_cache} if self._runs_passes() else {self._own_cache}:
+            cache.rest()
+
+    @exclusive
+    def clear(self) -> None:
+        for cache in {self.cache, self._own_cache}:
+            cache.clear()
+
+    @exclusive
+    def note_step(self) -> None:
+        for cache in {self.cache, self._own_cache}:
+            cache.note_step()
+
+    @exclusive
+    def fetch(self, values: Values) -> None:
+        """At once, and with no other trainer's help."""
+        self._check_current()
+        _OwnFetch(self._connection, values).wait()
+
+    def note_edit(self, tensor: JobTensor) -> None:
+        before = self._edited_elements
+        self._edited_elements += tensor.shape.numel()
+        if before <= max(self._limits.max_live, 1 << 26) < self._edited_elements:
+            log.warning(
+                "edited weights stay in memory until the next step, and now exceed "
+                "stage3_max_live_parameters; edit them within "
+                "zerod.zero.GatheredParameters(..., modifier_rank=0), a few at a time"
+            )
+
+    @exclusive
+    def renew(self, ids: Iterable[int]) -> None:
+        """The job has newer values of these, which also replace any edits."""
+        homes = [self.homes[index] for index in ids]
+        if not homes:
+            return
+        self.clear()
+        for home in homes:
+            home.edited = None
+            if home.exposed is not None:
+                self.fetch({home.tensor.id: home.exposed})
+                home.mark_unchanged()
+        edits = (home.edited for home in self.homes.values())
+        self._edited_elements = sum(values.numel() for values in edits if values is not None)
+        if self._team is not None:
+            self._team.renew_share([home.tensor for home in homes])
+
+    @exclusive
+    def give_back(self, restore: bool) -> None:
+        """The model gets its weights if they are within the limit, and can still be had."""
+        parameters = [
+            parameter
+            for home in self.homes.values()
+            if (parameter := home.tensor.parameter) is not None and lazy.home_of(parameter) is home
+        ]
+        fits = sum(parameter.numel() for parameter in parameters) <= self._limits.max_live
+        try:
+            with _swappable(self._model):
+                self.clear()
+                for parameter in parameters if restore and fits else ():
+                    lazy.move_out(parameter, lazy.copy_of(parameter))
+        except ZerodError as error:
+            log.warning("the model does not get its weights back: %s", error)
+        finally:
+            for parameter in parameters:
+                if isinstance(home := lazy.home_of(parameter), JobHome):
+                    lazy.move_in(
+                        parameter, _Gone(home.name, home.device), parameter.shape, parameter.dtype
+                    )
+
+    def _runs_passes(self) -> bool:
+        return threading.get_ident() == self._pass_thread
+
+    def _check_current(self) -> None:
+        if self.is_outdated:
+            raise ZerodError("another thread changed the model's parameters during this read")
+
+    def _release(self, tensors: list[JobTensor]) -> None:
+        threshold, persistent, stuck = self._limits.persistence_threshold, 0, []
+        for tensor in tensors:
+            if (parameter := tensor.parameter) is None:
+                continue
+            elements = tensor.shape.numel()
+            has_room = persistent + elements <= self._limits.max_persistent
+            if (
+                threshold is None
+                or tensor.must_stay
+                or elements == 0
+                or (elements <= threshold and has_room)
+            ):
+                persistent += elements
+                if lazy.home_of(parameter) is not None:
+                    lazy.move_out(
+                        parameter,
+                        torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device),
+                    )
+                continue
+            home = JobHome(tensor, self)
+            if tensor.can_become_lazy:
+                with suppress(RuntimeError):
+                    lazy.move_in(parameter, home, tensor.shape, tensor.dtype)
+                    self.homes[tensor.id] = home
+            if tensor.id not in self.homes:
+                stuck.append(tensor.name)
+        if stuck:
+            log.warning(
+                "%s and %d more stay in memory: a parameter can be released only if it is a plain "
+                "nn.Parameter that no view, weak reference or autograd graph holds at initialize",
+                stuck[0],
+                len(stuck) - 1,
+            )
+
+    def _group(self) -> list[list[JobTensor]]:
+        """By module, unless a module alone is over the limit."""
+        by_module = defaultdict(list)
+        for home in self.homes.values():
+            by_module[id(home.tensor.owner)].append(home.tensor)
+        groups = []
+        for tensors in by_module.values():
+            fits = sum(tensor.shape.numel() for tensor in tensors) <= self._limits.max_live
+            groups += [tensors] if fits else [[tensor] for tensor in tensors]
+        return groups
+
+    def _start_each_alone(self, units: list[Values]) -> list[Fetch]:
+        return [_OwnFetch(self._connection, values) for values in units]
+
+
+@contextmanager
+def _swappable(model: nn.Module) -> Iterator[None]:
+    """Within it, the model's parameters may become lazy or plain."""
+    recurrent = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
+    for rnn in recurrent:
+        rnn._flat_weight_refs = []
+    try:
+        yield
+    finally:
+        for rnn in recurrent:
+            rnn._init_flat_weights()
+        for module in model.modules():
+            is_lazy = any(lazy.home_of(value) for value in module._parameters.values())
+            (lazy.guard_state_dict if is_lazy else lazy.unguard_state_dict)(module)

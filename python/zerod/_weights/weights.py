@@ -1,0 +1,343 @@
+"""Keeps a trainer's copy of the weights and the daemons' masters in step."""
+
+from collections.abc import Callable, Container, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from zerod._base.logs import log, warn_once
+from zerod._client.connection import Connection
+from zerod._config import Config
+from zerod._model import lazy
+from zerod._model.tensors import (
+    JobTensor,
+    Target,
+    copy_into,
+    dense_like,
+    export,
+    is_plain,
+    settle_in,
+)
+from zerod._native import Kind, fingerprint
+from zerod._parallel.team import Team
+from zerod._parallel.tensor_parallel import Splitting
+from zerod._weights.arrivals import Arrivals, can_arrive_late, is_compiled
+from zerod._weights.gathered import GatheredWeights
+from zerod._weights.released import Released
+
+# A slot of the job, and the values for it.
+_Produced = tuple[str, torch.Tensor]
+_Aimed = tuple[Target, torch.Tensor]
+
+
+class Weights:
+    def __init__(
+        self,
+        model: nn.Module,
+        tensors: list[JobTensor],
+        config: Config,
+        connection: Connection,
+        team: Team | None,
+        splitting: Splitting | None,
+        rejoin_in_step: Callable[[], None],
+    ) -> None:
+        """Gives the job the values that it lacks, then casts the model and gives it the job's."""
+        self._model = model
+        self._tensors = tensors
+        self._connection = connection
+        self._team = team
+        self._splitting = splitting
+        self._edited_wholes: dict[int, torch.Tensor] = {}  # See `share_edits`.
+        # What the job has newer values of. An interrupted fetch leaves it set.
+        self._stale: set[int] = set()
+        self._stale_for_all: set[int] = set()  # Of those, what the team is to gather.
+        self._pushed_buffers: set[int] = set()
+        # A write that has yet to finish: its tensors, and where their values come from.
+        self._writing: tuple[list[int], Callable[[int], tuple[str, object]]] | None = None
+        self._warned_of: set[int] = set()
+        self._rejoin_in_step = rejoin_in_step
+        self._overlaps = config.overlap_step
+        self.arrivals = Arrivals(model, connection, self._fetch_again)
+        self.gathered: GatheredWeights | None = None
+        if team is not None:
+            self.gathered = GatheredWeights(tensors, team, self.arrivals, self._overlaps)
+
+        trainer = connection.trainer
+        everything = range(len(tensors))
+        admission = trainer.admission
+        if lacking := everything if admission.needs_weights else admission.unwritten:
+            trainer.forget_written()
+            trainer.write(lacking, self._initial_value)
+            trainer.forget_written()
+        if splitting is not None:
+            splitting.split(tensors, self.copy_of_whole)
+        self.released = Released(model, tensors, config.stage3, connection, team)
+        self._kept = [tensor for tensor in tensors if tensor.id not in self.released.homes]
+        settle_in(model, self._kept, connection.device)
+        self.expect(everything)
+        try:
+            self.refresh()
+        except BaseException:
+            self.arrivals.drop()  # There will be no engine to replace what a team has left guarded.
+            raise
+
+    def expect(self, changed: Iterable[int]) -> None:
+        """Notes what a decision or a load changed. The job may have taken another's buffers."""
+        self._stale_for_all.update(changed)
+        self._stale.update(self._stale_for_all, self._pushed_buffers)
+        self._pushed_buffers = set()
+
+    def refresh(self, may_overlap: bool = False) -> None:
+        """Finishes any write, and fetches what is stale, if it `may_overlap` as `arrivals`."""
+        if self._writing is None and not self._stale:
+            return
+        self.arrivals.wait()
+        if self._writing is not None:
+            self._stale.update(self._connection.trainer.write(*self._writing))
+            self._writing = None
+        if not (values := self._stale_values()):
+            return
+        # So that autograd refuses a graph from before the step, as it does after optimizer.step().
+        torch.autograd.graph.increment_version(list(values.values()))
+        self._fetch_stale(values, overlaps=may_overlap and self._can_overlap())
+        self._stale = set()
+
+    def renew(self, keep_edits: bool) -> None:
+        """Fetches all, after the trainer has been away."""
+        if self.gathered is not None:
+            self.gathered.drop()
+        self._stale.update(self.arrivals.drop())
+        self._writing = None
+        self._expect_all(keep_edits)
+        self.refresh()
+
+    def rewind_buffers(self, offer: bool) -> None:
+        """Puts back the buffers that were changed, having offered them to the step if asked."""
+        edited = self.edited([tensor for tensor in self._tensors if tensor.kind is Kind.BUFFER])
+        if offer and edited:
+            self._pushed_buffers.update(tensor.id for tensor in edited)
+            self._connection.transfers.push([(t.id, export(t.value().clone())) for t in edited])
+        self.discard_edits(edited)
+
+    def edited(self, among: list[JobTensor] | None = None) -> list[JobTensor]:
+        """The tensors whose values have changed in this process since they were fetched."""
+        self.arrivals.wait()
+        transfers = self._connection.transfers
+        among, homes = self._tensors if among is None else among, self.released.homes
+        plain, others = _split((t.target, t.value()) for t in among if t.id not in homes)
+        ids = transfers.edited(plain)
+        ids += [t.id for t in among if t.id in homes and homes[t.id].is_edited()]
+        for target, value in others:
+            ids += transfers.edited([(target, value)])
+        return [self._tensors[index] for index in sorted(ids)]
+
+    def discard_edits(self, tensors: Iterable[JobTensor]) -> None:
+        self._stale.update(tensor.id for tensor in tensors)
+        self.refresh()
+
+    def share_edits(self, but: Container[int] = ()) -> None:
+        """Puts together the tensors of which any rank has edited its slice, for the next write.
+
+        All of a tensor-parallel group call it, even one that is adrift.
+        """
+        if self._splitting is None:
+            return
+        sliced = [t for t in self._tensors if t.slice is not None and t.id not in but]
+        edited = []
+        if not self._connection.is_adrift:
+            with self._connection.drifting():
+                edited = self.edited(sliced)
+        self._edited_wholes = self._splitting.gather(sliced, edited)
+
+    def send_edits(self) -> None:
+        """Buffers go with the step. If a parameter was edited, all is written at once."""
+        edited = self.edited([tensor for tensor in self._tensors if tensor.slice is None])
+        parameters = [tensor for tensor in edited if tensor.kind is not Kind.BUFFER]
+        if parameters or self._edited_wholes:
+            offered = {t: _fingerprint(t) for t in parameters if t.id not in self._warned_of}
+            self.write(edited)
+            self._warn_of_overruled(
+                [t for t, before in offered.items() if _fingerprint(t) != before]
+            )
+        elif edited:
+            self._pushed_buffers.update(tensor.id for tensor in edited)
+            self._connection.transfers.push([(t.id, export(t.value())) for t in edited])
+
+    def write(self, tensors: Iterable[JobTensor]) -> None:
+        """Offers this trainer's values, and waits for the other trainers to offer or to step.
+
+        Of sliced tensors it offers those that `share_edits` found.
+        """
+        whole = [tensor for tensor in tensors if tensor.slice is None]
+        self._write(whole, lambda tensor: ("", tensor.value()))
+
+    def has_unsent_edits(self) -> bool:
+        return not self._stale and any(t.kind is not Kind.BUFFER for t in self.edited())
+
+    def full_state_dict(self) -> dict[str, Any]:
+        masters = [torch.empty(t.shape, dtype=_master_dtype(t)) for t in self._tensors]
+        self._connection.trainer.fetch(list(enumerate(map(export, masters))), "master")
+        for tensor in self.edited():  # As the next step will write them.
+            _overlay(tensor, masters[tensor.id])
+        by_identity = {id(tensor.value()): masters[tensor.id] for tensor in self._tensors}
+        state = self._model.state_dict(keep_vars=True)
+        for key, value in state.items():
+            if isinstance(value, torch.Tensor):
+                known = by_identity.get(id(value))
+                state[key] = value.detach().to("cpu", copy=True) if known is None else known
+        return state
+
+    def read(self, tensor: JobTensor, slot: str = "master") -> torch.Tensor:
+        """All of one master or slot, in main memory."""
+        values = torch.empty(tensor.shape, dtype=_master_dtype(tensor), device="cpu")
+        self._connection.trainer.fetch([(tensor.id, export(values))], slot)
+        if slot == "master" and self.edited([tensor]):
+            _overlay(tensor, values)
+        return values
+
+    def copy_of_whole(self, tensor: JobTensor) -> torch.Tensor | None:
+        """None once the engine is closed."""
+        return self.read(tensor).to(tensor.dtype) if self._connection.usable else None
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool) -> Any:
+        edited_before = self.edited()
+        sources: dict[int, torch.Tensor] = {}
+        self.released.loading = sources
+        try:
+            mismatches = self._model.load_state_dict(state, strict=strict)
+        except Exception:
+            # PyTorch copies what fits before it complains.
+            self.discard_edits(set(self.edited()) - set(edited_before))
+            raise
+        finally:
+            self.released.loading = None
+
+        def produce(tensor: JobTensor) -> _Produced:
+            if tensor.id in sources:
+                return "master", sources[tensor.id].to("cpu", _master_dtype(tensor))
+            value = tensor.value()
+            if tensor.kind is Kind.TRAINABLE and value.dtype != torch.float32:
+                for source in (plain[name] for name in tensor.names if name in plain):
+                    if torch.equal(source.to(value.device, value.dtype), value):
+                        return "master", source.to("cpu", torch.float32)
+            return "", value
+
+        # Nothing can be fetched while the job is being written.
+        plain = {name: value for name, value in state.items() if lazy.home_of(value) is None}
+        named = {t for t in self._kept if any(name in state for name in t.names)}
+        for tensor in named:
+            given = [plain[name] for name in tensor.names if name in plain]
+            if tensor.slice is not None and given and given[-1].shape == tensor.shape:
+                sources[tensor.id] = given[-1]
+        self.share_edits(but=sources)
+        offer = {tensor for tensor in named.union(self.edited()) if tensor.slice is None}
+        self._write(offer.union(self._tensors[index] for index in sources), produce)
+        return mismatches
+
+    def _initial_value(self, index: int) -> tuple[str, object]:
+        tensor = self._tensors[index]
+        value = lazy.read(tensor.value_as_found())
+        return "master", export(value.detach().to(_master_dtype(tensor)))
+
+    def _stale_values(self) -> dict[int, torch.Tensor]:
+        return {index: self._tensors[index].value() for index in sorted(self._stale)}
+
+    def _expect_all(self, keep_edits: bool) -> None:
+        edited = {t.id for t in self.edited() if t.kind is not Kind.BUFFER} - self._stale
+        self.expect(t.id for t in self._tensors if not (keep_edits and t.id in edited))
+
+    def _can_overlap(self) -> bool:
+        if self._overlaps and is_compiled(self._model):
+            warn_once("zerod.overlap_step has no effect on a compiled or scripted model")
+            return False
+        return self._overlaps
+
+    def _fetch_again(self, lost: set[int]) -> None:
+        """All, since the job may have gone on. A graph may be half built; its step will be void.
+
+        All of a team call it. They rejoin together, and each fetches for itself.
+        """
+        self._stale.update(lost)
+        while True:
+            self._rejoin_in_step()
+            with self._connection.drifting():
+                self._expect_all(keep_edits=True)
+                self._stale_for_all = set()
+                self._fetch_stale(self._stale_values())
+                self._stale = set()
+            if not (self._stale if self._team is None else self._team.any(bool(self._stale))):
+                return
+
+    def _fetch_stale(self, values: dict[int, torch.Tensor], overlaps: bool = False) -> None:
+        self.released.renew(index for index in values if index in self.released.homes)
+        values = {index: values[index] for index in values if index not in self.released.homes}
+        late = {index for index, value in values.items() if overlaps and can_arrive_late(value)}
+        shared, self._stale_for_all = self._stale_for_all, set()
+        if self.gathered is not None:
+            together = {index: values[index] for index in sorted(shared & values.keys())}
+            elsewhere, late = self.gathered.bring(together, late), set()
+        else:
+            elsewhere = late
+        plain, others = _split(
+            (self._tensors[i].target, value) for i, value in values.items() if i not in elsewhere
+        )
+        self._fetch(plain)
+        for target, value in others:
+            dense = dense_like(value)
+            self._fetch([(target, dense)])
+            copy_into(value, dense)
+        if late:
+            self.arrivals.start([self._tensors[index] for index in sorted(late)])
+
+    def _fetch(self, values: list[_Aimed]) -> None:
+        if not values:
+            return  # Even an empty fetch would wait for those that are under way.
+        self._connection.transfers.fetch(values)
+        if slices := [(target, v) for target, v in values if not isinstance(target, int)]:
+            self._connection.transfers.remember(slices)
+
+    def _write(self, offer: Iterable[JobTensor], produce: Callable[[JobTensor], _Produced]) -> None:
+        wholes, self._edited_wholes = self._edited_wholes, {}
+
+        def produce_array(index: int) -> tuple[str, object]:
+            slot, value = ("", wholes[index]) if index in wholes else produce(self._tensors[index])
+            return slot, export(value)
+
+        self.released.clear()
+        self._connection.trainer.forget_written()
+        self._writing = [tensor.id for tensor in offer] + list(wholes), produce_array
+        self.refresh()
+
+    def _warn_of_overruled(self, tensors: list[JobTensor]) -> None:
+        if tensors:
+            self._warned_of.update(tensor.id for tensor in tensors)
+            log.warning(
+                "trainers changed %s in different ways, and the first one's values replace this "
+                "one's; only gradients of the engine's own optimizer are averaged",
+                ", ".join(tensor.name for tensor in tensors[:3]) + ", ..." * (len(tensors) > 3),
+            )
+
+
+def _split(values: Iterable[_Aimed]) -> tuple[list[_Aimed], list[_Aimed]]:
+    """The plain tensors; and those that need a copy, to be made one at a time."""
+    plain: list[_Aimed] = []
+    others: list[_Aimed] = []
+    for pair in values:
+        (plain if is_plain(pair[1]) else others).append(pair)
+    return plain, others
+
+
+def _overlay(tensor: JobTensor, master: torch.Tensor) -> None:
+    """Gives a copy of the master the values that this trainer has changed."""
+    value = lazy.read(tensor.value()).detach().cpu()
+    own = master if tensor.slice is None else tensor.slice.of(master)
+    own.copy_(torch.where(own.to(value.dtype) == value, own, value))
+
+
+def _master_dtype(tensor: JobTensor) -> torch.dtype:
+    return torch.float32 if tensor.kind is Kind.TRAINABLE else tensor.dtype
+
+
+def _fingerprint(tensor: JobTensor) -> int:
+    return fingerprint(export(lazy.read(tensor.value()).cpu()))
