@@ -53,7 +53,7 @@ def route(state):
 
 
 def gpus_of_chunks(state):
-    trainer, tensors = state.engine._connection.trainer, state.engine._binding.tensors
+    trainer, tensors = state.engine._connection.trainer, state.engine._attached.tensors
     return {chunk.gpu for tensor in tensors for chunk in trainer.chunks(tensor.id)}
 
 
@@ -83,7 +83,7 @@ def replay_a_step(state, batches):
 
 def die_before_the_steps_last_reduce(state):
     """The others have agreed on it by then, so they are left waiting on the GPU."""
-    team = state.engine._binding.team
+    team = state.engine._attached.team
     reduce = team._group.reduce_scatter
 
     def reduce_or_die(*arguments):

@@ -198,5 +198,5 @@ def test_the_budget_that_the_plan_names_holds_all_state(attach, start_daemon, tm
         model, config, address=start_daemon("--gpu", "0", "--gpu-memory", budget).address
     )
     trainer = engine._connection.trainer
-    assert {chunk.gpu for t in engine._binding.tensors for chunk in trainer.chunks(t.id)} == {1}
+    assert {chunk.gpu for t in engine._attached.tensors for chunk in trainer.chunks(t.id)} == {1}
     assert 0 <= gpu_bytes(engine) - plan["daemon_gpu_bytes"] < 9 << 20

@@ -14,13 +14,13 @@ from zerod._base.device import Accelerator, Adopt
 from zerod._base.locking import exclusive, make_lock
 from zerod._base.logs import log
 from zerod._client.gpu_allowance import GpuAllowance, least_released_elements
-from zerod._client.rank_monitor import Attendance, Headcount
+from zerod._client.rank_monitor import RankMonitor, StorelessRankMonitor
 from zerod._client.team_loss import TeamLoss
 from zerod._client.transfers import Transfers
 from zerod._config import Config
 from zerod._launch.private_daemon import await_exit
 from zerod._launch.ranks import Launch, TeamRoster
-from zerod._launch.rendezvous import Invitation, Meeting
+from zerod._launch.rendezvous import LaunchInfo, Rendezvous
 from zerod._model.tensors import JobTensor
 from zerod._optim.rules import rule_of
 from zerod.errors import ConfigError, Unavailable, ZerodError
@@ -63,19 +63,19 @@ class Connection:
         self._may_wait = True
         self._has_told_of_loss = False
         self._pid = os.getpid()
-        self._meeting = Meeting(config, launch)
+        self._rendezvous = Rendezvous(config, launch)
         self._trainer: _native.Trainer | None = None
         self._allowance: GpuAllowance | None = None
         self._is_first_rank = launch.rank == 0
         try:
             trains = any(tensor.kind is _native.Kind.TRAINABLE for tensor in tensors)
-            invitation, credentials = self._meeting.hold(
+            launch_info, credentials = self._rendezvous.join(
                 self.accelerator, may_use_gpus=trains or config.stage3 is not None
             )
-            self._invitation = invitation
-            self.job = config.job or f"job-{invitation.launch[:8]}"
-            self.roster = roster = _form_team(config, launch, invitation)
-            self.attendance = _attendance(config, launch, invitation, roster, trains)
+            self._launch_info = launch_info
+            self.job = config.job or f"job-{launch_info.launch[:8]}"
+            self.roster = roster = _form_team(config, launch, launch_info)
+            self.rank_monitor = _rank_monitor(config, launch, launch_info, roster, trains)
             # The ranks of a team keep shares of what they release.
             released = least_released_elements(tensors, config.stage3 if roster is None else None)
             if config.tier == "gpu" and self.accelerator is not None and self.accelerator.uuid:
@@ -88,10 +88,10 @@ class Connection:
                 description=description,
                 rule=rule_of(optimizer),
                 groups=len(optimizer.param_groups),
-                address=config.address or invitation.private_address,
+                address=config.address or launch_info.private_address,
                 job=self.job,
                 ephemeral=config.job is None,
-                launch=invitation.launch if launch.has_store else "",
+                launch=launch_info.launch if launch.has_store else "",
                 elastic=config.elastic,
                 rank=launch.rank,
                 min_trainers=min_trainers,
@@ -100,13 +100,13 @@ class Connection:
                 settings=settings,
                 group_settings=group_settings,
                 tier=_native.Tier[
-                    "cpu" if config.tier == "gpu" and not invitation.gpus else config.tier
+                    "cpu" if config.tier == "gpu" and not launch_info.gpus else config.tier
                 ],
                 periodic_save=astuple(config.periodic_save) if config.periodic_save else None,
                 team="" if roster is None else roster.name,
                 team_size=0 if roster is None else len(roster.launch_ranks),
                 accelerator=self.accelerator,
-                gpus=invitation.gpus if is_beside else [],
+                gpus=launch_info.gpus if is_beside else [],
                 gpu_allowance_bytes=(
                     self._allowance.size_bytes if self._allowance and is_beside else 0
                 ),
@@ -120,7 +120,7 @@ class Connection:
             )
             self.transfers = Transfers(self, overlaps=config.overlap_step)
         except BaseException as error:
-            self._meeting.leave()
+            self._rendezvous.leave()
             if isinstance(error, Unavailable) and config.address is None and launch.rank > 0:
                 error.add_note("Rank 0 starts the private daemon; its error may tell the cause.")
             raise
@@ -153,7 +153,7 @@ class Connection:
                 raise
             if not self._has_told_of_loss:
                 self._has_told_of_loss = True
-                self.attendance.note_rejoining()
+                self.rank_monitor.note_rejoining()
                 log.warning("cut off from job '%s': %s", self.job, error)
 
     @exclusive
@@ -162,7 +162,7 @@ class Connection:
         self.rejoins += 1
         self._was_sent_away = self.was_sent_away
         self.has_rejoined = True
-        self.attendance.note_rejoining()
+        self.rank_monitor.note_rejoining()
         self.transfers.forget_fetches()
         self.trainer.rejoin()
         self._has_told_of_loss = False
@@ -184,7 +184,7 @@ class Connection:
             return False
         self.resumes += 1
         self._has_told_of_loss = False
-        self.attendance.note_resuming()
+        self.rank_monitor.note_resuming()
         self.transfers.follow_placement()
         log.info("back in job '%s', with nothing lost", self.job)
         return True
@@ -248,8 +248,8 @@ class Connection:
 
     def describe(self) -> str:
         shards = self.trainer.admission.shards
-        private = "the private daemon " if self._invitation.private_address else ""
-        token = f" (token in {file})" if (file := self._invitation.token_file) else ""
+        private = "the private daemon " if self._launch_info.private_address else ""
+        token = f" (token in {file})" if (file := self._launch_info.token_file) else ""
         places = [
             f"{_size(shard)} on {private}{shard.address}{token} over {shard.transport.name}"
             + " with CUDA IPC" * shard.uses_ipc
@@ -270,34 +270,34 @@ class Connection:
             self._allowance.close()
         job_ended = False
         try:
-            if self.attendance.would_be_missed:
+            if self.rank_monitor.would_be_missed:
                 with suppress(ZerodError):  # After a push, leaving makes the open step void.
                     trainer.start_push([], 0, 1, 1, 1)
             with suppress(ZerodError):
                 job_ended = trainer.leave(client_state)
         finally:
-            was_last = self._meeting.leave()
-        if job_ended and was_last and self._invitation.private_pid:
-            await_exit(self._invitation.private_pid)
+            was_last = self._rendezvous.leave()
+        if job_ended and was_last and self._launch_info.private_pid:
+            await_exit(self._launch_info.private_pid)
 
 
 def _accelerator_of(device: torch.device) -> Accelerator | None:
     return None if device.type == "cpu" else Accelerator(device)
 
 
-def _attendance(
-    config: Config, launch: Launch, invitation: Invitation, roster: TeamRoster | None, trains: bool
-) -> Attendance:
+def _rank_monitor(
+    config: Config, launch: Launch, launch_info: LaunchInfo, roster: TeamRoster | None, trains: bool
+) -> RankMonitor:
     """zerod's loader deals a lost rank's data to the others, and a single team has `TeamLoss`."""
     is_one_team = roster is not None and len(roster.launch_ranks) == launch.world_size
     timeout_s = config.step_timeout_s
     if config.elastic or config.loader is not None or is_one_team or not trains:
-        return Attendance(None, 0, 1, 1, timeout_s)
+        return RankMonitor(None, 0, 1, 1, timeout_s)
     least = config.min_trainers or launch.world_size
     if launch.world_size == 1:
-        return Headcount(least, timeout_s)
-    store = launch.store_for(f"{invitation.launch}/attendance", timeout_s)
-    return Attendance(store, launch.rank, launch.world_size, least, timeout_s)
+        return StorelessRankMonitor(least, timeout_s)
+    store = launch.store_for(f"{launch_info.launch}/attendance", timeout_s)
+    return RankMonitor(store, launch.rank, launch.world_size, least, timeout_s)
 
 
 def _check_launch(config: Config, launch: Launch, min_trainers: int) -> None:
@@ -315,18 +315,18 @@ def _check_launch(config: Config, launch: Launch, min_trainers: int) -> None:
         )
 
 
-def _form_team(config: Config, launch: Launch, invitation: Invitation) -> TeamRoster | None:
+def _form_team(config: Config, launch: Launch, launch_info: LaunchInfo) -> TeamRoster | None:
     """None for a lone trainer. A tensor-parallel group comes and goes as a team does."""
     if (size := config.tensor_parallel) > 1:
-        if invitation.shares_a_gpu:
+        if launch_info.shares_a_gpu:
             raise ConfigError("tensor parallelism needs a GPU for each rank, but two share one")
         group, settings = str(launch.rank // size), f"autotp_size {size}"
-        return launch.form_team(invitation.launch, group, settings, config.step_timeout_s)
+        return launch.form_team(launch_info.launch, group, settings, config.step_timeout_s)
     if config.team == "none" or launch.world_size == 1:
         return None
-    if config.team_is_optional and (invitation.shares_a_gpu or not launch.has_store):
+    if config.team_is_optional and (launch_info.shares_a_gpu or not launch.has_store):
         return None
-    if invitation.shares_a_gpu:
+    if launch_info.shares_a_gpu:
         raise ConfigError(
             f'zerod.team is "{config.team}", but two ranks are on the same GPU, which NCCL cannot '
             'connect: give each its own, or set zerod.team to "none"'
@@ -338,7 +338,7 @@ def _form_team(config: Config, launch: Launch, invitation: Invitation) -> TeamRo
         )
     settings = f"team {config.team} at stage {config.stage}, {config.teamwork}, {config.stage3}"
     host = launch.host if config.team == "host" else ""
-    roster = launch.form_team(invitation.launch, host, settings, config.step_timeout_s)
+    roster = launch.form_team(launch_info.launch, host, settings, config.step_timeout_s)
     return roster if len(roster.launch_ranks) > 1 else None
 
 

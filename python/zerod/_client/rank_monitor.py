@@ -32,7 +32,7 @@ _REJOIN_S = 120
 _NAMED = 8
 
 
-class Attendance:
+class RankMonitor:
     def __init__(
         self, store: Store | None, rank: int, world_size: int, least: int, timeout_s: float
     ) -> None:
@@ -164,7 +164,7 @@ class Attendance:
                 store.set(str(self._rank), text)
 
 
-class Headcount(Attendance):
+class StorelessRankMonitor(RankMonitor):
     """For trainers that were started by hand. They have no store in which to call the roll.
 
     One that goes without making an attempt void has closed its engine. After a daemon's restart

@@ -99,7 +99,7 @@ class DeepSpeedEngine(Engine):
         yield
 
     def empty_partition_cache(self) -> None:
-        self._binding.weights.released.clear()
+        self._attached.weights.released.clear()
 
     def get_global_grad_norm(self) -> float | None:
         """Of the last step, before clipping."""
@@ -165,4 +165,4 @@ class DeepSpeedEngine(Engine):
         path = find_checkpoint(directory, tag, self._config.prefers_universal)
         if path is None:
             return None
-        return Importer(path, self._binding.tensors, self._progress, optimizer_state, schedule)
+        return Importer(path, self._attached.tensors, self._progress, optimizer_state, schedule)

@@ -30,7 +30,7 @@ class _Forwards(threading.local):
         self.with_team: list[bool] = []  # For each, whether the team joins in.
 
 
-class Binding:
+class AttachedModel:
     """`weights` and `gradients` are replaced whenever `tensors` is."""
 
     def __init__(

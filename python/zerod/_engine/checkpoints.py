@@ -17,7 +17,7 @@ from zerod._checkpoint.description import describe
 from zerod._checkpoint.pending_save import PendingSave
 from zerod._client.connection import Connection
 from zerod._config import Config
-from zerod._engine.attached_model import Binding
+from zerod._engine.attached_model import AttachedModel
 from zerod._engine.progress import Progress
 from zerod._native import MAX_CHANGED_BUFFERS_BYTES, Kind, Loaded
 from zerod.errors import CheckpointError, ZerodError
@@ -43,7 +43,7 @@ class Checkpoints:
         config: Config,
         model: nn.Module,
         connection: Connection,
-        binding: Binding,
+        attached: AttachedModel,
         progress: Progress,
         speaks: bool,
     ) -> None:
@@ -51,7 +51,7 @@ class Checkpoints:
         self._periodic = config.periodic_save
         self._model = model
         self._connection = connection
-        self._binding = binding
+        self._attached = attached
         self._progress = progress
         self._speaks = speaks
         self._pending: PendingSave | None = None
@@ -76,7 +76,7 @@ class Checkpoints:
         buffers = self._send_edits(without_frozen)
         # One that has yet to catch up knows less than the job does.
         state = b"" if self._connection.has_rejoined else self._progress.state()
-        description = describe(self._model, self._binding.tensors)
+        description = describe(self._model, self._attached.tensors)
         save = self._connection.trainer.start_save(
             directory, tag, latest, without_frozen, state, encoded, description, buffers
         )
@@ -85,7 +85,7 @@ class Checkpoints:
 
     def before_step(self) -> None:
         self._progress.refuse_faults()
-        self._progress.extra_states.before_step(self._binding.tensors)
+        self._progress.extra_states.before_step(self._attached.tensors)
         if self._pending is not None and self._pending.done():
             self._await_own_save()
         if self._may_be_restart and self._periodic is not None:
@@ -122,8 +122,8 @@ class Checkpoints:
         return step if step > first_step else 0
 
     def load(self, request: Load) -> tuple[str | None, dict[str, Any] | None]:
-        self._binding.follow_changes()
-        self._binding.meet("load_checkpoint")
+        self._attached.follow_changes()
+        self._attached.meet("load_checkpoint")
         self._await_saves()
         self._connection.trainer.forget_loaded()
         self._loading = request
@@ -145,8 +145,8 @@ class Checkpoints:
             request.foreign,
         )
         if loaded.path:
-            self._binding.weights.expect(loaded.tensors)
-            self._binding.gradients.reset()
+            self._attached.weights.expect(loaded.tensors)
+            self._attached.gradients.reset()
             self._progress.begin_step()
             if request.progress:
                 self._note_restart(loaded, request)
@@ -157,7 +157,7 @@ class Checkpoints:
                 )
                 self._start = self._progress.steps, self._start[1]
         self._loading = None
-        self._binding.weights.refresh()
+        self._attached.weights.refresh()
         loaded.raise_error()
         if self._speaks:
             for warning in loaded.warnings:
@@ -211,21 +211,21 @@ class Checkpoints:
         For any other it returns the changed buffers, which go with the save instead.
         """
         if self._progress.trainers == 1:
-            self._binding.follow_changes()
-        if change := self._binding.find_change(trained_only=False):
+            self._attached.follow_changes()
+        if change := self._attached.find_change(trained_only=False):
             raise CheckpointError(
                 f"{change} since the last step, and the checkpoint would lack that; save before "
                 "the change, or after the next step"
             )
-        edited = self._binding.weights.edited()
+        edited = self._attached.weights.edited()
         if without_frozen:
             edited = [tensor for tensor in edited if tensor.kind is not Kind.FROZEN]
         parameters = [tensor for tensor in edited if tensor.kind is not Kind.BUFFER]
         # What forward has done to buffers is part of a step.
-        if self._binding.gradients.micro_batches:
+        if self._attached.gradients.micro_batches:
             edited = parameters
         if edited and self._progress.trainers == 1:
-            self._binding.weights.write(edited)
+            self._attached.weights.write(edited)
             return []
         is_large = sum(tensor.value().nbytes for tensor in edited) > MAX_CHANGED_BUFFERS_BYTES
         if left := parameters or [t for t in edited if is_large or t.slice is not None]:

@@ -21,7 +21,7 @@ from zerod._checkpoint.description import describe
 from zerod._checkpoint.model_file import save_model
 from zerod._client.connection import Connection
 from zerod._config import Config
-from zerod._engine.attached_model import Binding
+from zerod._engine.attached_model import AttachedModel
 from zerod._engine.checkpoints import Checkpoints, Load
 from zerod._engine.progress import Progress
 from zerod._engine.stepper import Stepper, StepResult
@@ -99,14 +99,16 @@ class Engine(nn.Module):
             admission = self._connection.trainer.admission
             self.resumed = admission.is_resumed
             self._progress.resume(admission)
-            self._binding = Binding(model, optimizer, config, self._connection, tensors, splitting)
+            self._attached = AttachedModel(
+                model, optimizer, config, self._connection, tensors, splitting
+            )
             if admission.progress.client_state:
                 self._progress.extra_states.follow(admission.progress.client_state)
             self._guard = OptimizerGuard(optimizer, self.resumed)
         except BaseException:
             self._connection.close()
             raise
-        parts = self._connection, self._binding, self._progress
+        parts = self._connection, self._attached, self._progress
         self._checkpoints = Checkpoints(config, model, *parts, speaks=launch.rank == 0)
         self._stepper = Stepper(config, *parts, self._checkpoints)
         self._shut_down = partial(
@@ -173,7 +175,7 @@ class Engine(nn.Module):
             self._connection.team_loss.explain(error)
             raise
         except KeyboardInterrupt:
-            self._binding.end_forwards()
+            self._attached.end_forwards()
             raise
 
     def backward(
@@ -234,7 +236,7 @@ class Engine(nn.Module):
 
     def wait_for_weights(self) -> None:
         """With `overlap_step`, before a use of the weights that PyTorch does not let us see."""
-        self._binding.weights.arrivals.wait()
+        self._attached.weights.arrivals.wait()
 
     def full_state_dict(self) -> dict[str, Any]:
         """Copies of the fp32 master weights and the buffers, keyed like `model.state_dict()`.
@@ -242,7 +244,7 @@ class Engine(nn.Module):
         They are in main memory. One trainer may call it alone.
         """
         self._stepper.await_weights()
-        return self._stepper.in_job(lambda: self._binding.weights.full_state_dict())
+        return self._stepper.in_job(lambda: self._attached.weights.full_state_dict())
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
@@ -258,9 +260,9 @@ class Engine(nn.Module):
         if prefixed and not hasattr(self.module, "module"):
             state_dict = {key.removeprefix("module."): value for key, value in state_dict.items()}
         with self._stepper.resumable():
-            self._binding.follow_changes()
-            self._binding.meet("load_state_dict")
-            return self._binding.weights.load_state_dict(state_dict, strict)
+            self._attached.follow_changes()
+            self._attached.meet("load_state_dict")
+            return self._attached.weights.load_state_dict(state_dict, strict)
 
     def save_checkpoint(
         self,
@@ -341,7 +343,7 @@ class Engine(nn.Module):
             if self._connection.is_adrift:
                 self._settle()
         if self.global_rank == 0:
-            path, splitting = Path(_path(save_dir), save_filename), self._binding.splitting
+            path, splitting = Path(_path(save_dir), save_filename), self._attached.splitting
             whole_of = (lambda value: value) if splitting is None else splitting.whole_of
             save_model(self.module, path, exclude_frozen_parameters, whole_of)
         return True
@@ -353,7 +355,7 @@ class Engine(nn.Module):
         Raises CheckpointError, once it has left, if a save in the background has failed.
         """
         if self._connection.usable:
-            self._connection.attendance.note_closing()
+            self._connection.rank_monitor.note_closing()
         if self._finalize.detach() and (error := self._shut_down()):
             raise CheckpointError(error)
 
@@ -380,7 +382,7 @@ class Engine(nn.Module):
             self._stepper.before_training_forward()
         # At stage 3 the model's own hook does it.
         if self._connection.usable and self._config.stage < 3 and not self._stepper.is_measured:
-            self._binding.follow_changes_in_forward()
+            self._attached.follow_changes_in_forward()
 
     def _need_optimizer(self) -> None:
         if self.optimizer is None:
@@ -398,11 +400,11 @@ class Engine(nn.Module):
     def _select(self, parameters: list[torch.Tensor]) -> dict[int, JobTensor]:
         """Those that are this engine's, by their `id`."""
         wanted = set(map(id, parameters))
-        return {id(t.parameter): t for t in self._binding.tensors if id(t.parameter) in wanted}
+        return {id(t.parameter): t for t in self._attached.tensors if id(t.parameter) in wanted}
 
     def _read(self, tensor: JobTensor, slot: str) -> torch.Tensor:
         self._stepper.await_weights()
-        return self._stepper.in_job(lambda: self._binding.weights.read(tensor, slot))
+        return self._stepper.in_job(lambda: self._attached.weights.read(tensor, slot))
 
     @contextmanager
     def _gathering(self, tensors: list[JobTensor], modifier_rank: int | None) -> Iterator[None]:
@@ -420,7 +422,7 @@ class Engine(nn.Module):
         if modifier_rank is None:
             yield
             return
-        weights = self._binding.weights
+        weights = self._attached.weights
         try:
             yield
         except BaseException:
@@ -429,7 +431,7 @@ class Engine(nn.Module):
         if self.global_rank != modifier_rank:
             weights.discard_edits(weights.edited(tensors))
         with self._stepper.resumable():
-            self._binding.meet("GatheredParameters")
+            self._attached.meet("GatheredParameters")
             weights.write(weights.edited(tensors))
 
     def _settle(self) -> None:
@@ -437,9 +439,9 @@ class Engine(nn.Module):
         self._stepper.in_job(lambda: None)
 
     def _describe_fellows(self) -> str:
-        if self._binding.splitting is not None:
+        if self._attached.splitting is not None:
             return f" (tensor-parallel groups of {self._config.tensor_parallel})"
-        return f" (a team of {self._binding.team.size})" if self._binding.team else ""
+        return f" (a team of {self._attached.team.size})" if self._attached.team else ""
 
     def _announce(self, trainers: int) -> None:
         job = f"job '{self._connection.job}'"
@@ -489,15 +491,15 @@ def _shut_down_unasked(shut_down: Callable[[], str]) -> None:
 
 def _shut_down(
     connection: Connection,
-    binding: Binding,
+    attached: AttachedModel,
     progress: Progress,
     guard: OptimizerGuard,
     checkpoints: Checkpoints,
     named: bool,
 ) -> str:
     """Returns the error of a save that the script has not been told of."""
-    weights, gradients = binding.weights, binding.gradients
-    binding.remove_hooks()
+    weights, gradients = attached.weights, attached.gradients
+    attached.remove_hooks()
     guard.remove_hooks()
     if not connection.usable:
         weights.released.give_back(restore=False)
@@ -512,10 +514,10 @@ def _shut_down(
             with connection.without_resuming():
                 if named and weights.has_unsent_edits():
                     log.warning("edits of weights since the last step did not reach the job")
-        if binding.has_the_jobs_groups() and not connection.has_rejoined:
+        if attached.has_the_jobs_groups() and not connection.has_rejoined:
             state = progress.state_for_leaving()
-        if binding.team is not None:
-            binding.team.close()
+        if attached.team is not None:
+            attached.team.close()
         weights.released.give_back(restore=is_used)
         return checkpoints.close()
     finally:

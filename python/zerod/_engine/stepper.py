@@ -18,7 +18,7 @@ from zerod._base.locking import exclusive
 from zerod._base.logs import log
 from zerod._client.connection import Connection
 from zerod._config import Config
-from zerod._engine.attached_model import Binding
+from zerod._engine.attached_model import AttachedModel
 from zerod._engine.checkpoints import Checkpoints
 from zerod._engine.progress import Progress
 from zerod._optim.rules import Values, hyperparameters, rule_of
@@ -46,7 +46,7 @@ class Stepper:
         self,
         config: Config,
         connection: Connection,
-        binding: Binding,
+        attached: AttachedModel,
         progress: Progress,
         checkpoints: Checkpoints,
     ) -> None:
@@ -57,7 +57,7 @@ class Stepper:
         self.lock = connection.lock
         self._config = config
         self._connection = connection
-        self._binding = binding
+        self._attached = attached
         self._checkpoints = checkpoints
         self._job_id = connection.trainer.admission.job_id
         self._told_job_id = self._job_id
@@ -68,12 +68,12 @@ class Stepper:
         self._unweighted: set[int] = set()  # Those of them that had a backward without a weight.
         self._repeated_weight = 0.0  # Of further such backwards, which add to their micro-batch.
         self._limit: float | None = None  # From `measure`, until the step is committed.
-        binding.rejoin_in_step = self._rejoin_in_step
-        binding.await_returns = self._await_returns
+        attached.rejoin_in_step = self._rejoin_in_step
+        attached.await_returns = self._await_returns
 
     @property
     def seat(self) -> tuple[int, int]:
-        seat, splitting = self._connection.trainer.seat, self._binding.splitting
+        seat, splitting = self._connection.trainer.seat, self._attached.splitting
         return seat if splitting is None else splitting.group.seat_of(*seat)
 
     @property
@@ -98,16 +98,16 @@ class Stepper:
         other, backwards without a weight that no `step` separates count as one.
         """
         self._connection.team_loss.raise_loss()
-        self._binding.end_forwards()
+        self._attached.end_forwards()
         self.await_weights(with_team=True)
         deal, index = self.progress.deal, self.progress.calls_in_step
         self._check_dealt()
         if is_summed and (weight is not None or deal is not None):
             raise ConfigError("scale_wrt_gas=False goes with neither weight= nor zerod's loader")
-        if self._binding.gradients.micro_batches and is_summed != self._is_summed:
+        if self._attached.gradients.micro_batches and is_summed != self._is_summed:
             raise ConfigError("scale_wrt_gas must be the same for all of a step's micro-batches")
         self._is_summed = is_summed
-        if not self._binding.gradients.micro_batches:
+        if not self._attached.gradients.micro_batches:
             self._unweighted, self._repeated_weight = set(), 0.0
         self.progress.is_weighted |= weight is not None
         is_unweighted = weight is None and not is_summed
@@ -119,12 +119,12 @@ class Stepper:
             # So that a scale overflows where it does in DeepSpeed, and for any number of trainers.
             scale /= accumulation if deal is None else deal.total
         turn = deal.numbers[index] if deal is not None and self._config.deterministic else None
-        self._binding.refuse_changes()
-        with self._binding.weights.released.backward():
-            gradients = self._binding.gradients
+        self._attached.refuse_changes()
+        with self._attached.weights.released.backward():
+            gradients = self._attached.gradients
             gradients.backward(loss, weight, scale, self.is_boundary, retain_graph, turn)
-        if self._binding.splitting is not None and weight > 0:
-            self._binding.splitting.agreement.note_loss(loss)
+        if self._attached.splitting is not None and weight > 0:
+            self._attached.splitting.agreement.note_loss(loss)
         if is_unweighted and index in self._unweighted:
             self._repeated_weight, weight = self._repeated_weight + weight, 0
         elif is_unweighted:
@@ -143,7 +143,7 @@ class Stepper:
         else:
             with self.resumable():
                 result = self.settle()
-        self._connection.attendance.raise_loss()
+        self._connection.rank_monitor.raise_loss()
         return result
 
     @exclusive
@@ -180,7 +180,7 @@ class Stepper:
         result = self._finish_step() if self._is_unsettled else None
         if result is None and not self._connection.is_adrift:
             with self._connection.drifting():
-                self._binding.weights.refresh()
+                self._attached.weights.refresh()
         self.is_interrupted = False
         return result
 
@@ -191,13 +191,13 @@ class Stepper:
         """
         self.settle()
         if with_team:
-            self._binding.finish_gathering()
-        self._binding.weights.arrivals.wait()
+            self._attached.finish_gathering()
+        self._attached.weights.arrivals.wait()
 
     def before_training_forward(self) -> None:
         """Others may have stepped since a restart, and a batch needs the weights of its step."""
         connection = self._connection
-        is_lone = self._binding.fellows is None
+        is_lone = self._attached.fellows is None
         if is_lone and connection.keeps_batches and connection.trainer.was_sent_away():
             self.in_job(lambda: None)
 
@@ -207,7 +207,7 @@ class Stepper:
         while True:
             self._connection.resume()
             self.settle()
-            is_lone, trainer = self._binding.fellows is None, self._connection.trainer
+            is_lone, trainer = self._attached.fellows is None, self._connection.trainer
             if is_lone and (self._connection.is_adrift or trainer.is_cut_off()):
                 if self._connection.resume():  # It was sent away only just now.
                     continue
@@ -235,7 +235,7 @@ class Stepper:
     def _is_in_step(self) -> bool:
         progress = self.progress
         return bool(
-            progress.deal or progress.calls_in_step or self._binding.gradients.micro_batches
+            progress.deal or progress.calls_in_step or self._attached.gradients.micro_batches
         )
 
     def _check_dealt(self) -> None:
@@ -251,29 +251,29 @@ class Stepper:
         self.settle()
         self.await_weights(with_team=self.is_boundary)
         self._check_dealt()
-        binding, deal = self._binding, self.progress.deal
-        self._connection.attendance.raise_loss()
-        binding.gradients.refuse_strays()
+        attached, deal = self._attached, self.progress.deal
+        self._connection.rank_monitor.raise_loss()
+        attached.gradients.refuse_strays()
         if deal is not None and deal.numbers and self._config.deterministic:
             self._end_turn(deal.numbers[self.progress.calls_in_step])
         if not self.is_boundary:
             self.progress.calls_in_step += 1
             return False
-        binding.follow_changes()
-        binding.refuse_changes()
+        attached.follow_changes()
+        attached.refuse_changes()
         self._checkpoints.before_step()
         with self.resumable():
-            binding.gradients.push_sums()
-            binding.meet("step")
-            if binding.team is not None:
-                binding.team.confirm()
-            if binding.splitting is not None:
+            attached.gradients.push_sums()
+            attached.meet("step")
+            if attached.team is not None:
+                attached.team.confirm()
+            if attached.splitting is not None:
                 try:
-                    binding.splitting.agreement.check()
+                    attached.splitting.agreement.check()
                 except ConfigError:
                     self._connection.transfers.abandon("the ranks of its group disagree")
                     raise
-                binding.weights.share_edits()
+                attached.weights.share_edits()
             self._await_others()
             self._is_unsettled = True
             self._limit = None if commits else math.inf
@@ -284,7 +284,7 @@ class Stepper:
 
     def _await_others(self) -> None:
         connection = self._connection
-        connection.attendance.await_others(self.progress.steps, connection.count_trainers)
+        connection.rank_monitor.await_others(self.progress.steps, connection.count_trainers)
         if connection.resumes != self._resumes:
             connection.count_trainers()  # Some may have come back later, and the commit counts all.
 
@@ -292,7 +292,7 @@ class Stepper:
         """After a restart, a load or a change must not go ahead without the ranks that are late."""
         connection = self._connection
         with suppress(TrainerLost):  # The next step raises it.
-            connection.attendance.await_others(self.progress.steps, connection.count_trainers)
+            connection.rank_monitor.await_others(self.progress.steps, connection.count_trainers)
 
     def _commit(self) -> StepResult | None:
         with self.resumable():
@@ -310,22 +310,22 @@ class Stepper:
             limit = min(limit, self._limit) if is_set else self._limit
         rule = rule_of(optimizer)[0]
         state = self.progress.state_for_commit(self._connection.trainer.seat[1])
-        return rule, hyperparameters(optimizer), limit, state, self._binding.adapters.for_commit()
+        return rule, hyperparameters(optimizer), limit, state, self._attached.adapters.for_commit()
 
     def _end_turn(self, number: int) -> None:
         """Every micro-batch starts from the step's buffers, and the first one's changes count."""
         with self.resumable():
-            self._binding.gradients.end_turn(number)
+            self._attached.gradients.end_turn(number)
             if not self._connection.is_adrift:
                 with self._connection.drifting():
-                    self._binding.weights.rewind_buffers(offer=number == 0)
+                    self._attached.weights.rewind_buffers(offer=number == 0)
 
     def _seal(self, commits: bool) -> None:
-        self._binding.weights.send_edits()
-        self._binding.weights.released.note_step()
+        self._attached.weights.send_edits()
+        self._attached.weights.released.note_step()
         deal = self.progress.deal
         self._someone_sat_out |= deal is not None and deal.total < deal.numbers.step
-        weight, splitting = self._binding.gradients.weight, self._binding.splitting
+        weight, splitting = self._attached.gradients.weight, self._attached.splitting
         dealt = [] if deal is None else list(zip(deal.numbers, deal.weights, strict=True))
         if self._is_summed:
             weight = min(weight, 1)
@@ -366,7 +366,7 @@ class Stepper:
                 )
             self.progress.record_void("this trainer was cut off from the job")
             return StepResult("void", self.progress.steps, 0, lr, scale, self.progress.trainers)
-        self._connection.attendance.note_decision(decision, self._connection.trainer.seat[1])
+        self._connection.rank_monitor.note_decision(decision, self._connection.trainer.seat[1])
         self._connection.transfers.report_fallbacks()
         self._take(decision, has_resumed)
         if self._anyone(self._connection.is_adrift):
@@ -386,9 +386,9 @@ class Stepper:
 
         Returns whether any of it is cut off, and whether any has resumed since the last step.
         """
-        connection, team = self._connection, self._binding.team
+        connection, team = self._connection, self._attached.team
         resumes, self._resumes = self._resumes, connection.resumes
-        if self._binding.fellows is None:
+        if self._attached.fellows is None:
             return False, False
         # The teammate may be alive, and waiting for the team to rejoin.
         is_broken = decision is not None and decision.outcome == "void"
@@ -410,11 +410,11 @@ class Stepper:
             raise
 
     def _take(self, decision: _native.Decision, has_resumed: bool) -> None:
-        weights = self._binding.weights
+        weights = self._attached.weights
         weights.expect(decision.changed)
-        self._binding.gradients.reset()
+        self._attached.gradients.reset()
         if decision.moved or has_resumed:
-            self._binding.follow_placement()
+            self._attached.follow_placement()
         try:
             self._connection.trainer.forget_decision()
             self._is_unsettled = False
@@ -426,7 +426,7 @@ class Stepper:
 
     def _anyone(self, is_true: bool) -> bool:
         """Of its fellows. A private daemon never comes back, so nobody is asked then."""
-        fellows = self._binding.fellows
+        fellows = self._attached.fellows
         return is_true if fellows is None or self._config.address is None else fellows.any(is_true)
 
     def _catch_up(self) -> None:
@@ -441,17 +441,17 @@ class Stepper:
                 admission = connection.trainer.admission
                 is_rolled_back = admission.job_id != self._job_id
                 is_unchanged = not is_rolled_back and admission.progress.step == progress.steps
-                self._binding.gradients.reset()
+                self._attached.gradients.reset()
                 progress.follow(admission, is_unchanged)
-                self._binding.follow_placement()
+                self._attached.follow_placement()
                 with connection.drifting():
-                    self._binding.weights.renew(keep_edits=is_unchanged)
+                    self._attached.weights.renew(keep_edits=is_unchanged)
                 if not self._anyone(connection.trainer.may_rejoin()):
                     break
             connection.has_rejoined = self._is_unsettled = False
             self._job_id = self._told_job_id = admission.job_id
             trainers = connection.trainer.seat[1]
-            connection.attendance.note_return(progress.steps, trainers, progress.steps > before)
+            connection.rank_monitor.note_return(progress.steps, trainers, progress.steps > before)
         if is_rolled_back:
             self._tell_of_rollback(before, progress.steps)
         else:
@@ -459,7 +459,7 @@ class Stepper:
 
     def _rejoin_in_step(self) -> None:
         """The script may hold a graph or a batch, so catching up has to wait for the boundary."""
-        if self._connection.trainer.is_cut_off() or self._binding.fellows:
+        if self._connection.trainer.is_cut_off() or self._attached.fellows:
             self._connection.rejoin()
         admission = self._connection.trainer.admission
         if admission.job_id != self._told_job_id:

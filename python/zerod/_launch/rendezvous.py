@@ -24,7 +24,7 @@ from zerod.errors import ConfigError, Unavailable
 
 
 @dataclass(frozen=True)
-class Invitation:
+class LaunchInfo:
     """What rank 0 tells the others. It has no secret, since anyone may read the store."""
 
     launch: str
@@ -44,14 +44,14 @@ class Invitation:
 class _Tenancy:
     """This process's use of one set of private daemons."""
 
-    invitation: Invitation  # The first one to them.
+    launch_info: LaunchInfo  # The first one to them.
     equipment: Equipment
     daemon: PrivateDaemon | None = None  # The one of them that this rank has started.
     engines: int = 0
     secret_texts: list[str] = field(default_factory=list, repr=False)  # Rank 0 makes them.
 
     def serves(self, wanted: Equipment, hosts: dict[str, dict[str, str]]) -> bool:
-        own = self.invitation.hosts
+        own = self.launch_info.hosts
         return (
             self.daemon is not None
             and self.daemon.returncode is None
@@ -66,15 +66,15 @@ _tenancies: dict[str, _Tenancy] = {}
 os.register_at_fork(after_in_child=_tenancies.clear)
 
 
-class Meeting:
+class Rendezvous:
     def __init__(self, config: Config, launch: Launch) -> None:
         self._config = config
         self._launch = launch
         self._tenancy: _Tenancy | None = None
 
-    def hold(
+    def join(
         self, accelerator: Accelerator | None, may_use_gpus: bool
-    ) -> tuple[Invitation, _native.Credentials]:
+    ) -> tuple[LaunchInfo, _native.Credentials]:
         """All ranks call it. `may_use_gpus` says whether the job has any state for them."""
         own = self._survey(accelerator)
         if self._config.address is not None:
@@ -85,21 +85,21 @@ class Meeting:
             except Unavailable as error:
                 self._share(replace(own, error=str(error)))
                 raise
-        invitation = self._share(own)
-        if invitation.error:
-            raise Unavailable(f"on rank 0: {invitation.error}")
-        tenancy = self._tenancy or self._move_in(invitation)
-        if len(invitation.hosts) > 1:
+        launch_info = self._share(own)
+        if launch_info.error:
+            raise Unavailable(f"on rank 0: {launch_info.error}")
+        tenancy = self._tenancy or self._move_in(launch_info)
+        if len(launch_info.hosts) > 1:
             tenancy.secret_texts = self._confide(tenancy.secret_texts)
-            self._join_hosts(invitation, tenancy)
-            return invitation, _native.Credentials(*tenancy.secret_texts)
-        if invitation.host != own.host:
+            self._join_hosts(launch_info, tenancy)
+            return launch_info, _native.Credentials(*tenancy.secret_texts)
+        if launch_info.host != own.host:
             raise ConfigError(
                 "this launch spans several hosts, and rank 0 cannot know it: set LOCAL_WORLD_SIZE, "
                 "or start torch.distributed first"
             )
         try:
-            return invitation, CredentialFiles(invitation.token_file).read()
+            return launch_info, CredentialFiles(launch_info.token_file).read()
         except ConfigError as error:
             raise Unavailable(
                 f"the private daemon has ended, or is another user's: {error}"
@@ -113,18 +113,18 @@ class Meeting:
         tenancy.engines -= 1
         if tenancy.engines > 0:
             return False
-        _tenancies.pop(tenancy.invitation.private_address, None)
+        _tenancies.pop(tenancy.launch_info.private_address, None)
         if tenancy.daemon is not None:
             tenancy.daemon.let_go()
         return True
 
-    def _move_in(self, invitation: Invitation) -> _Tenancy:
-        new = _Tenancy(invitation, Equipment.of(self._config))
-        self._tenancy = _tenancies.setdefault(invitation.private_address, new)
+    def _move_in(self, launch_info: LaunchInfo) -> _Tenancy:
+        new = _Tenancy(launch_info, Equipment.of(self._config))
+        self._tenancy = _tenancies.setdefault(launch_info.private_address, new)
         self._tenancy.engines += 1
         return self._tenancy
 
-    def _survey(self, gpu: Accelerator | None) -> Invitation:
+    def _survey(self, gpu: Accelerator | None) -> LaunchInfo:
         """Only rank 0 learns of the others. It waits for them only if it has to."""
         own = [gpu.nccl_identity, gpu.uuid, gpu.pci_address] if gpu else ["", "", ""]
         launch, rows = self._launch, [[self._launch.host, *own]]
@@ -141,13 +141,13 @@ class Meeting:
         known = [identity for _, identity, _, _ in rows if identity]
         gpus = list(dict.fromkeys(uuid for _, _, uuid, _ in rows if uuid))
         shares_a_gpu = len(set(known)) < len(known)
-        return Invitation(secrets.token_hex(16), socket.gethostname(), gpus, shares_a_gpu, hosts)
+        return LaunchInfo(secrets.token_hex(16), socket.gethostname(), gpus, shares_a_gpu, hosts)
 
-    def _share(self, invitation: Invitation) -> Invitation:
+    def _share(self, launch_info: LaunchInfo) -> LaunchInfo:
         if not self._launch.has_store:
-            return invitation
-        text = json.dumps(asdict(invitation))
-        return Invitation(**json.loads(self._launch.broadcast(text, self._config.step_timeout_s)))
+            return launch_info
+        text = json.dumps(asdict(launch_info))
+        return LaunchInfo(**json.loads(self._launch.broadcast(text, self._config.step_timeout_s)))
 
     def _confide(self, secret_texts: list[str]) -> list[str]:
         """Returns rank 0's `secret_texts`, which it encrypts for each rank."""
@@ -157,25 +157,25 @@ class Meeting:
         texts: list[str] = json.loads(recipient.decrypt(launch.scatter(envelopes, timeout_s)))
         return texts
 
-    def _find_coordinator(self, own: Invitation, may_use_gpus: bool) -> Invitation:
+    def _find_coordinator(self, own: LaunchInfo, may_use_gpus: bool) -> LaunchInfo:
         """A running one, if that has what this engine needs."""
         equipment = Equipment.of(self._config)
         wanted = replace(equipment, uses_gpus=equipment.uses_gpus and may_use_gpus)
         for tenancy in list(_tenancies.values()):
             if tenancy.serves(wanted, own.hosts):
-                first = self._move_in(tenancy.invitation).invitation
+                first = self._move_in(tenancy.launch_info).launch_info
                 return replace(
                     first, launch=own.launch, gpus=own.gpus, shares_a_gpu=own.shares_a_gpu
                 )
         texts = generate_secrets(with_tls=len(own.hosts) > 1)
-        daemon, invitation = self._start_coordinator(own, equipment, texts)
-        tenancy = self._move_in(invitation)
+        daemon, launch_info = self._start_coordinator(own, equipment, texts)
+        tenancy = self._move_in(launch_info)
         tenancy.daemon, tenancy.secret_texts = daemon, texts
-        return invitation
+        return launch_info
 
     def _start_coordinator(
-        self, own: Invitation, equipment: Equipment, texts: list[str]
-    ) -> tuple[PrivateDaemon, Invitation]:
+        self, own: LaunchInfo, equipment: Equipment, texts: list[str]
+    ) -> tuple[PrivateDaemon, LaunchInfo]:
         if len(own.hosts) == 1:
             made = PrivateDaemon(equipment, own.hosts["0"], texts)
             return made, replace(
@@ -191,10 +191,10 @@ class Meeting:
         address = host_and_port(name, made.address.rpartition(":")[2])
         return made, replace(own, private_address=address)
 
-    def _join_hosts(self, invitation: Invitation, tenancy: _Tenancy) -> None:
+    def _join_hosts(self, launch_info: LaunchInfo, tenancy: _Tenancy) -> None:
         """Returns once every host's daemon has joined, so that the job is spread over them all."""
-        launch, address, failure = self._launch, invitation.private_address, ""
-        gpus = invitation.hosts.get(str(launch.rank))
+        launch, address, failure = self._launch, launch_info.private_address, ""
+        gpus = launch_info.hosts.get(str(launch.rank))
         if gpus is not None and (tenancy.daemon is None or tenancy.daemon.returncode is not None):
             try:
                 name, _, port = address.rpartition(":")

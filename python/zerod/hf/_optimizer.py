@@ -59,6 +59,6 @@ def _zero_grad(model: nn.Module, *args: Any, **kwargs: Any) -> None:
 def _drop_gradient(engine: Engine) -> None:
     if engine._stepper.is_interrupted:
         engine._stepper.settle()
-    if engine._binding.gradients.micro_batches:
+    if engine._attached.gradients.micro_batches:
         engine.set_gradient_accumulation_boundary(True)
         engine._stepper.discard("zero_grad came in place of step")

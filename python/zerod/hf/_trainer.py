@@ -179,7 +179,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         super()._load_rng_state(checkpoint)
-        if self.engine is not None and (splitting := self.engine._binding.splitting) is not None:
+        if self.engine is not None and (splitting := self.engine._attached.splitting) is not None:
             splitting.group.share_random_state()
 
     def _save_rng_state(self, output_dir: str) -> None:

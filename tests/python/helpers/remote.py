@@ -71,8 +71,8 @@ def fork_a_child_that_holds_every_socket(_):
     return child
 
 
-def invitation(state):
-    return state.engine._connection._invitation
+def launch_info(state):
+    return state.engine._connection._launch_info
 
 
 def transports(state):

@@ -134,7 +134,7 @@ def test_ranks_started_without_an_agent_meet_at_rank_0s_store():
 def start_named(state, name, config=None):
     engines = vars(state).setdefault("engines", {})
     engines[name], *_ = zerod.initialize(model=Language(), config=config or make_config())
-    return engines[name]._connection._invitation.private_address
+    return engines[name]._connection._launch_info.private_address
 
 
 def step_named(state, name, number):

@@ -243,7 +243,7 @@ def test_a_restart_in_the_store_of_earlier_trainers(launch, restarts):
     together(finished := start((0, 0)), remote.start)
     for trainer in finished:
         trainer.kill()
-    # Of the next start only rank 0 comes, and leaves an invitation that nobody takes.
+    # Of the next start only rank 0 comes, and leaves a message that nobody takes.
     keys, (lonely, _) = store.num_keys(), start((0, 0))
     lonely.submit(remote.start, grouped=False)
     eventually(lambda: store.num_keys() > keys + 1)

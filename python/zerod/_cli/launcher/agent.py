@@ -37,7 +37,7 @@ from torch.distributed.elastic.utils.api import macros
 from zerod._base.logs import log
 from zerod._cli.launcher.node_plan import NodePlan
 from zerod._cli.launcher.nodes import SILENCE_S, START_TIMEOUT_S, Nodes, serve_store
-from zerod._cli.launcher.parent_death import tethered
+from zerod._cli.launcher.parent_death import dying_with_parent
 
 # A large model takes minutes to save. Whoever is in a hurry sends a second signal.
 _TIME_TO_SAVE_S = 1800
@@ -46,7 +46,7 @@ _REMINDER_S = 10
 
 def run_trainers(plan: NodePlan, nodes: Nodes, check: Callable[[], None]) -> int:
     """Returns the run's exit status. `check` is called often, and raises to end the run."""
-    command = tethered([*plan.program, *plan.script_arguments])
+    command = dying_with_parent([*plan.program, *plan.script_arguments])
     command[1:] = [word.replace("$", "$$") for word in command[1:]]  # The agent expands templates.
     if plan.passes_local_rank:
         position = len(command) - len(plan.script_arguments)

@@ -19,7 +19,7 @@ _ZEROCTL_S = 60
 _POLL_S = 0.5
 
 
-class Sweeper:
+class JobCleanup:
     def __init__(self, zeroctl: list[str], job: str, environ: Mapping[str, str]) -> None:
         self._process = subprocess.Popen(
             [sys.executable, "-I", "-S", __file__, job, *zeroctl],

@@ -12,7 +12,7 @@ import sys
 _PR_SET_PDEATHSIG = 1
 
 
-def tethered(command: list[str]) -> list[str]:
+def dying_with_parent(command: list[str]) -> list[str]:
     """The main thread must start the result: it is tied to the thread that does."""
     return [sys.executable, "-I", "-S", __file__, str(os.getpid()), *command]
 

@@ -15,10 +15,10 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 
 from zerod._base.logs import first_line, log
 from zerod._cli.launcher.agent import run_trainers
-from zerod._cli.launcher.job_cleanup import Sweeper
+from zerod._cli.launcher.job_cleanup import JobCleanup
 from zerod._cli.launcher.node_plan import NodePlan, plan_node
 from zerod._cli.launcher.nodes import START_TIMEOUT_S, Nodes
-from zerod._cli.launcher.parent_death import tethered
+from zerod._cli.launcher.parent_death import dying_with_parent
 from zerod._config.config import READ_BY_LAUNCHER, TEMPORARY_JOB
 from zerod._config.credentials import generate_secrets
 from zerod._config.launcher_defaults import as_defaults
@@ -71,12 +71,12 @@ def _run(plan: NodePlan, nodes: Nodes, cleanup: ExitStack) -> int:
         address = plan.address
         if plan.job is None and place.rank == 0:
             environ = os.environ | plan.credential_files.as_environment()
-            cleanup.callback(Sweeper(zeroctl_command(address), job, environ).sweep)
+            cleanup.callback(JobCleanup(zeroctl_command(address), job, environ).sweep)
     else:
         texts = json.loads(nodes.confide(json.dumps(generate_secrets(with_tls=place.count > 1))))
         coordinator = nodes.share("address", "", START_TIMEOUT_S) if place.rank > 0 else ""
         command = private_command(place.host if place.count > 1 else "", coordinator)
-        daemon = DaemonProcess(tethered(command + plan.daemon_flags), os.environ, texts)
+        daemon = DaemonProcess(dying_with_parent(command + plan.daemon_flags), os.environ, texts)
         cleanup.callback(_stop_daemon, daemon)
         address = coordinator or nodes.share("address", daemon.address, START_TIMEOUT_S)
 

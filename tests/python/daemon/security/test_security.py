@@ -358,14 +358,14 @@ def _children(trainer):
 def test_a_private_daemon_serves_only_its_launch(launch):
     (trainer,) = launch(1)
     trainer.call(remote.start)
-    invitation = trainer.call(remote.invitation)
-    assert "needs a token" in zeroctl(invitation.private_address, {}, "status").stderr
-    assert jobs_for(invitation.private_address, {"token_file": invitation.token_file})
-    with open(invitation.token_file) as file:
+    launch_info = trainer.call(remote.launch_info)
+    assert "needs a token" in zeroctl(launch_info.private_address, {}, "status").stderr
+    assert jobs_for(launch_info.private_address, {"token_file": launch_info.token_file})
+    with open(launch_info.token_file) as file:
         token = file.read()
     (daemon,) = _children(trainer)
     assert token not in str(
-        [invitation, daemon.cmdline(), daemon.environ(), trainer.call(remote.log)]
+        [launch_info, daemon.cmdline(), daemon.environ(), trainer.call(remote.log)]
     )
 
 
@@ -395,7 +395,7 @@ def test_private_daemons_span_hosts_with_generated_credentials(launch, hosts):
         oracle.step([tokens(step, rank) for rank in range(4)])
     assert oracle.error(trainers[3].call(remote.masters)) < 1e-4
     assert sorted(trainers[3].call(remote.transports)) == ["grpc", "shm"]
-    address = trainers[0].call(remote.invitation).private_address
+    address = trainers[0].call(remote.launch_info).private_address
     result = run(*hosts.prefix(1), BIN / "zeroctl", "--address", address, "status")
     assert result.returncode == 1 and "if it uses TLS" in result.stderr
     command = trainers[0].call(remote.log).partition("to watch this launch: ")[2].splitlines()[0]
