@@ -5,18 +5,23 @@ pkg_check_modules(prometheus REQUIRED IMPORTED_TARGET prometheus-cpp-core)
 find_library(GRPC_REFLECTION grpc++_reflection REQUIRED)
 
 add_library(zerod_server STATIC
+  coordinator/placement/copies.cc coordinator/placement/gpu_limits.cc
+  coordinator/placement/gpu_placement.cc coordinator/placement/placement.cc
+  coordinator/placement/planner.cc coordinator/placement/reach.cc
+  coordinator/placement/rebalance.cc coordinator/placement/stripes.cc
+
   coordinator/agreement.cc coordinator/cluster.cc coordinator/cluster_daemons.cc
-  coordinator/job_moves.cc coordinator/job_recovery.cc coordinator/rebalance.cc coordinator/gpu_placement.cc
-  coordinator/gpu_limits.cc coordinator/job.cc coordinator/job_attempt.cc
+  coordinator/job_moves.cc coordinator/job_recovery.cc
+  coordinator/job.cc coordinator/job_attempt.cc
   coordinator/job_amendments.cc coordinator/job_waits.cc coordinator/job_writes.cc
-  coordinator/membership.cc coordinator/placement.cc coordinator/cohort.cc
+  coordinator/membership.cc coordinator/cohort.cc
   coordinator/readers.cc coordinator/readers_saves.cc coordinator/service.cc coordinator/verdict.cc
-  coordinator/step_clock.cc coordinator/cluster_creation.cc coordinator/copies.cc
+  coordinator/step_clock.cc coordinator/cluster_creation.cc
   coordinator/job_copies.cc coordinator/job_records.cc coordinator/journal.cc
   coordinator/departures.cc
   coordinator/held_outboxes.cc coordinator/record_recovery.cc metadata/records.cc
   shard/kept_record.cc shard/shard_pins.cc
-  coordinator/reach.cc coordinator/scrubber.cc coordinator/stripes.cc
+  coordinator/scrubber.cc
   shard/chunk.cc shard/coordinator_link.cc shard/gate.cc shard/saver.cc shard/shard.cc
   shard/shard_frames.cc shard/shard_host.cc shard/snapshots.cc shard/store.cc shard/undo_log.cc
   shard/shard_norms.cc shard/migration.cc shard/parcels.cc shard/shard_file.cc shard/shard_keeper.cc

@@ -106,14 +106,6 @@ class Cluster {
   // cluster_creation.cc
   absl::StatusOr<Job*> CreateJob(const v1::Attach& attach, const v1::StoredJob* lost,
                                  const Caller& caller);
-  // At least one. If the trainer can reach any, only those; and of them, likewise, those that can
-  // write to the directory `saves`.
-  absl::StatusOr<std::vector<Offer>> OffersForNew(const JobSetup& job, const v1::Attach& attach,
-                                                  const std::string& saves) const;
-  // Both give it its tier, placement and shards.
-  absl::Status PlaceOnce(const v1::Attach& attach, const std::string& saves, JobSetup& job) const;
-  absl::Status PlaceReplicated(const v1::Attach& attach, const std::string& saves, bool rolls_back,
-                               JobSetup& job) const;
 
   // cluster_daemons.cc
   // Whether it was elected a moment ago, and a registered daemon has yet to join.
@@ -133,7 +125,7 @@ class Cluster {
   void LetDaemonsGo();
   absl::Status CheckFeatures(const v1::Attach& attach) const;
   Room RoomOn(PeerId daemon) const;
-  std::vector<Offer> OffersFor(const JobSetup& job) const;
+  std::vector<Candidate> OffersFor(const JobSetup& job) const;
   // By jobs' state.
   std::vector<uint64_t> UsedGpuBytes(PeerId daemon) const;
 

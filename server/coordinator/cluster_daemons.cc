@@ -10,7 +10,7 @@
 #include "common/text.h"
 #include "common/version.h"
 #include "server/coordinator/cluster.h"
-#include "server/coordinator/gpu_limits.h"
+#include "server/coordinator/placement/gpu_limits.h"
 
 namespace zerod::server {
 namespace {
@@ -325,8 +325,8 @@ absl::StatusOr<v1::DrainReply> Cluster::Drain(const v1::DrainRequest& request) {
   return reply;
 }
 
-std::vector<Offer> Cluster::OffersFor(const JobSetup& job) const {
-  std::vector<Offer> offers;
+std::vector<Candidate> Cluster::OffersFor(const JobSetup& job) const {
+  std::vector<Candidate> offers;
   for (const auto& [peer, daemon] : daemons_) {
     const v1::Hello& hello = daemon.hello;
     if (daemon.is_stopping || (job.tier == v1::TIER_NVME && hello.nvme_directories() == 0))
@@ -345,7 +345,7 @@ std::vector<Offer> Cluster::OffersFor(const JobSetup& job) const {
                                          hello.nvme_directories()),
                       daemon.is_draining,
                       std::move(room.gpu_bytes)});
-    Offer& offer = offers.back();
+    Candidate& offer = offers.back();
     offer.endpoint.set_host(hello.host());
     offer.boot_id = hello.boot_id();
     if (!hello.has_nccl()) continue;

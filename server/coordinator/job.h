@@ -28,8 +28,8 @@
 #include "server/coordinator/journal.h"
 #include "server/coordinator/membership.h"
 #include "server/coordinator/outbox.h"
+#include "server/coordinator/placement/planner.h"
 #include "server/coordinator/readers.h"
-#include "server/coordinator/rebalance.h"
 #include "server/coordinator/scrubber.h"
 #include "server/coordinator/step_clock.h"
 #include "server/coordinator/verdict.h"
@@ -45,7 +45,7 @@ class Job {
     Outbox& outbox;
     std::function<std::string()> new_id;
     std::function<Room(PeerId daemon)> room_on;
-    std::function<std::vector<Offer>(const JobSetup&)> offers;
+    std::function<std::vector<Candidate>(const JobSetup&)> offers;
     std::function<absl::Duration()> now;  // for the StepClock alone
     // Whether etcd knows the daemon to be running. Nothing without etcd.
     std::function<std::optional<bool>(const std::string& daemon_id)> is_registered;

@@ -7,10 +7,9 @@
 #include "common/messages.h"
 #include "common/status.h"
 #include "server/coordinator/agreement.h"
-#include "server/coordinator/copies.h"
-#include "server/coordinator/gpu_limits.h"
-#include "server/coordinator/gpu_placement.h"
 #include "server/coordinator/job.h"
+#include "server/coordinator/placement/gpu_limits.h"
+#include "server/coordinator/placement/planner.h"
 
 namespace zerod::server {
 
@@ -62,15 +61,11 @@ bool Job::AdvanceAmendment() {
   if (amendment.refusal.ok()) {
     if (!readers_.MakeWay() || journal_.is_busy()) return false;
     std::vector<Room> rooms;
-    std::vector<uint64_t> free_bytes;
-    free_bytes.reserve(setup_.shards.size());
-    for (const JobSetup::Shard& shard : setup_.shards) {
-      free_bytes.push_back(rooms.emplace_back(context_.room_on(shard.daemon)).memory_bytes);
-    }
-    absl::StatusOr<JobSetup> next =
-        setup_.replicas() > 1 ? ExtendCopies(setup_, amendment.amend, amendment.layout, free_bytes)
-                              : ExtendWithGpus(setup_, GpuLimitsOf(membership_.members(), setup_),
-                                               amendment.amend, amendment.layout, rooms);
+    rooms.reserve(setup_.shards.size());
+    for (const JobSetup::Shard& shard : setup_.shards)
+      rooms.push_back(context_.room_on(shard.daemon));
+    absl::StatusOr<JobSetup> next = ExtendJob(setup_, GpuLimitsOf(membership_.members(), setup_),
+                                              amendment.amend, amendment.layout, rooms);
     if (amendment.refusal = next.status(); next.ok()) {
       amendment.next = *std::move(next);
       amendment.stage = Amendment::Stage::kPreparing;

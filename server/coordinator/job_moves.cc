@@ -8,11 +8,11 @@
 #include "common/footprint.h"
 #include "common/status.h"
 #include "google/protobuf/util/message_differencer.h"
-#include "server/coordinator/copies.h"
-#include "server/coordinator/gpu_limits.h"
-#include "server/coordinator/gpu_placement.h"
 #include "server/coordinator/job.h"
-#include "server/coordinator/reach.h"
+#include "server/coordinator/placement/copies.h"
+#include "server/coordinator/placement/gpu_limits.h"
+#include "server/coordinator/placement/planner.h"
+#include "server/coordinator/placement/reach.h"
 
 namespace zerod::server {
 
@@ -69,7 +69,7 @@ bool Job::PlanMove() {
 }
 
 absl::StatusOr<Relocation> Job::Relocate() const {
-  std::vector<Offer> offers = context_.offers(setup_);
+  std::vector<Candidate> offers = context_.offers(setup_);
   std::set<std::string> save_directories;
   if (const auto& periodic = cohort_.periodic_save())
     save_directories.insert(periodic->directory());
@@ -78,7 +78,7 @@ absl::StatusOr<Relocation> Job::Relocate() const {
     if (trainer->periodic_save) save_directories.insert(trainer->periodic_save->directory());
   }
   std::optional<v1::Endpoint> unreached;
-  std::erase_if(offers, [&](const Offer& offer) {
+  std::erase_if(offers, [&](const Candidate& offer) {
     if (ShardOn(offer.daemon)) return false;
     const auto reaches = [&](const v1::ForcedTransport& forced) { return Reaches(forced, offer); };
     if (!reaches(last_forced_) || !std::ranges::all_of(all, reaches, &Trainer::forced_transport)) {
@@ -91,11 +91,7 @@ absl::StatusOr<Relocation> Job::Relocate() const {
            });
   });
   absl::StatusOr<Relocation> plan =
-      setup_.replicas() > 1
-          ? Replan(setup_, offers,
-                   StagingBytes(std::max<size_t>(trainers(), returning_) + setup_.shards.size()))
-          : Rebalance(setup_, offers, StagingBytes(trainers()));
-  if (plan.ok() && plan->IsEmpty()) return RefitOnGpus(setup_, offers, StagingBytes(trainers()));
+      RelocateJob(setup_, offers, std::max<size_t>(trainers(), returning_));
   if (plan.ok() || !unreached) return plan;
   return WithUnreached(plan.status(), *unreached);
 }

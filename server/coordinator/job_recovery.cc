@@ -9,8 +9,8 @@
 #include "common/hash.h"
 #include "common/messages.h"
 #include "common/status.h"
-#include "server/coordinator/copies.h"
 #include "server/coordinator/job.h"
+#include "server/coordinator/placement/copies.h"
 
 namespace zerod::server {
 namespace {

@@ -22,34 +22,6 @@ struct Leases {
   bool expire_idle = true;
 };
 
-// What no job has claimed on a daemon.
-struct Room {
-  uint64_t memory_bytes = 0;
-  std::vector<uint64_t> gpu_bytes;
-  // For each GPU, how much of what a job has there may stay. Empty if all may.
-  std::vector<uint64_t> kept_gpu_bytes = {};
-};
-
-// A daemon, as a place for some job's chunks.
-struct Offer {
-  // What it can do for the nccl transport.
-  struct Nccl {
-    std::string version;
-    std::string host_id;
-    std::vector<std::string> gpus;  // the UUIDs of those that have not failed
-  };
-
-  PeerId daemon = 0;
-  v1::Endpoint endpoint;
-  std::vector<std::string> checkpoint_roots;
-  uint64_t free_bytes = 0;
-  uint64_t overhead_bytes = 0;  // of a shard of that job
-  bool is_draining = false;
-  std::vector<uint64_t> gpu_bytes = {};  // free on each of its GPUs; 0 if the job may not use it
-  std::optional<Nccl> nccl = {};
-  std::string boot_id = {};
-};
-
 struct JobSetup {
   struct Shard {
     PeerId daemon = 0;  // 0 while the job is suspended and the daemon away

@@ -1,19 +1,19 @@
 // Where the copies of a job with replicas go, and how they get back after a loss.
-#include "server/coordinator/copies.h"
+#include "server/coordinator/placement/copies.h"
 
 #include <algorithm>
 #include <set>
 
 #include "common/status.h"
-#include "server/coordinator/stripes.h"
+#include "server/coordinator/placement/stripes.h"
 #include "tests/cpp/checks.h"
 #include "tests/cpp/specs.h"
 
 namespace zerod::test {
 namespace {
 
+using server::Candidate;
 using server::JobSetup;
-using server::Offer;
 using server::PeerId;
 
 class CopiesTest : public testing::Test {
@@ -21,7 +21,8 @@ class CopiesTest : public testing::Test {
   static constexpr uint64_t kAmple = uint64_t{1} << 40;
 
   void AddDaemon(const std::string& host, uint64_t budget_bytes = kAmple) {
-    Offer& offer = offers_.emplace_back(Offer{.daemon = ++last_peer_, .free_bytes = budget_bytes});
+    Candidate& offer =
+        offers_.emplace_back(Candidate{.daemon = ++last_peer_, .free_bytes = budget_bytes});
     offer.endpoint.set_daemon_id(std::to_string(offer.daemon));
     offer.endpoint.set_host(host);
   }
@@ -52,7 +53,8 @@ class CopiesTest : public testing::Test {
   }
 
   void Lose(size_t shard) {
-    std::erase_if(offers_, [&](const Offer& o) { return o.daemon == job_.shards[shard].daemon; });
+    std::erase_if(offers_,
+                  [&](const Candidate& o) { return o.daemon == job_.shards[shard].daemon; });
     job_.shards[shard].is_lost = true;
     job_ = WithoutLost(job_);
     Check();
@@ -96,7 +98,7 @@ class CopiesTest : public testing::Test {
   }
 
   PeerId last_peer_ = 0;
-  std::vector<Offer> offers_;
+  std::vector<Candidate> offers_;
   JobSetup job_;
 };
 
@@ -172,7 +174,7 @@ TEST_F(CopiesTest, AnyHistorySettlesWithEveryCopyOnItsOwnHost) {
                                               : AddDaemon(std::to_string(dice.Between(0, 3)));
       ASSERT_OK(Settle());
       std::set<std::string> hosts;
-      for (const Offer& offer : offers_) hosts.insert(offer.endpoint.host());
+      for (const Candidate& offer : offers_) hosts.insert(offer.endpoint.host());
       EXPECT_EQ(FewestCopies(job_), std::min<size_t>(job_.replicas(), offers_.size()));
       EXPECT_EQ(FewestHosts(), std::min<size_t>(job_.replicas(), hosts.size()));
     }

@@ -3,8 +3,8 @@
 #include <map>
 
 #include "common/footprint.h"
-#include "server/coordinator/gpu_placement.h"
-#include "server/coordinator/rebalance.h"
+#include "server/coordinator/placement/gpu_placement.h"
+#include "server/coordinator/placement/rebalance.h"
 #include "tests/cpp/checks.h"
 #include "tests/cpp/specs.h"
 
@@ -27,7 +27,7 @@ class GpuHosts {
       state_bytes.push_back(size.memory_bytes - kChunkRecordBytes);
       return true;
     });
-    const server::Offer first = Add();
+    const server::Candidate first = Add();
     *job.placement.add_daemons() = first.endpoint;
     job.placement.add_ranges()->set_chunks(state_bytes.size());
     job.shards.push_back({.daemon = first.daemon, .chunks = state_bytes.size()});
@@ -36,8 +36,8 @@ class GpuHosts {
   }
 
   // The offer has its whole budgets.
-  server::Offer& Add() {
-    server::Offer& offer = budgets.emplace_back(server::Offer{.daemon = ++last_daemon_});
+  server::Candidate& Add() {
+    server::Candidate& offer = budgets.emplace_back(server::Candidate{.daemon = ++last_daemon_});
     offer.free_bytes = uint64_t{1} << 40;
     for (int64_t gpus = dice_.Between(0, 2); gpus > 0; --gpus) {
       offer.endpoint.add_gpus();
@@ -46,10 +46,11 @@ class GpuHosts {
     return offer;
   }
 
-  std::vector<server::Offer> Offers() const {
-    std::vector<server::Offer> offers = budgets;
+  std::vector<server::Candidate> Offers() const {
+    std::vector<server::Candidate> offers = budgets;
     for (const server::JobSetup::Shard& shard : job.shards) {
-      server::Offer& offer = *std::ranges::find(offers, shard.daemon, &server::Offer::daemon);
+      server::Candidate& offer =
+          *std::ranges::find(offers, shard.daemon, &server::Candidate::daemon);
       for (int gpu = 0; gpu < shard.size.gpu_bytes_size(); ++gpu) {
         EXPECT_LE(shard.size.gpu_bytes(gpu), offer.gpu_bytes.at(gpu));
         offer.gpu_bytes[gpu] -= shard.size.gpu_bytes(gpu);
@@ -87,7 +88,7 @@ class GpuHosts {
   }
 
   server::JobSetup job;
-  std::vector<server::Offer> budgets;
+  std::vector<server::Candidate> budgets;
   std::vector<uint64_t> state_bytes;  // by chunk
 
  private:
@@ -106,7 +107,7 @@ TEST(GpuRebalanceTest, UsesGpusAsFarAsTheyHaveRoomAndLeavesOtherChunksAlone) {
     GpuHosts hosts(dice);
     const uint64_t total = server::TotalFootprint(hosts.job.layout, v1::TIER_GPU).memory_bytes;
     for (int change = 0; change < 6; ++change) {
-      const auto has_shard = [&](const server::Offer& offer) {
+      const auto has_shard = [&](const server::Candidate& offer) {
         return std::ranges::count(hosts.job.shards, offer.daemon,
                                   &server::JobSetup::Shard::daemon) > 0;
       };
@@ -115,7 +116,7 @@ TEST(GpuRebalanceTest, UsesGpusAsFarAsTheyHaveRoomAndLeavesOtherChunksAlone) {
       const bool drains = dice.OneIn(2);
       if (drains) hosts.budgets[dice.Between(0, std::ssize(hosts.budgets) - 1)].is_draining = true;
       const server::PeerId newcomer = hosts.Add().daemon;
-      const std::vector<server::Offer> offers = hosts.Offers();
+      const std::vector<server::Candidate> offers = hosts.Offers();
       const std::vector<GpuHosts::Home> before = hosts.Homes();
       const server::Relocation moved = Must(server::Rebalance(hosts.job, offers, 0));
       if (!moved.changed.empty()) hosts.job = moved.next;
@@ -138,7 +139,7 @@ TEST(GpuRebalanceTest, UsesGpusAsFarAsTheyHaveRoomAndLeavesOtherChunksAlone) {
         EXPECT_TRUE(drains || after[chunk].first == newcomer);
       }
       spills += spilled > 0 ? 1 : 0;
-      for (const server::Offer& offer : hosts.Offers()) {
+      for (const server::Candidate& offer : hosts.Offers()) {
         EXPECT_FALSE(offer.is_draining && has_shard(offer));
         if (offer.is_draining || spilled == 0) continue;
         // The plan counts on each GPU for a scratch area and the largest chunk less than it has.

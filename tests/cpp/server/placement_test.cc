@@ -1,5 +1,5 @@
 // Where chunks go, and that the norm does not depend on it.
-#include "server/coordinator/placement.h"
+#include "server/coordinator/placement/placement.h"
 
 #include <algorithm>
 #include <bit>
@@ -7,7 +7,7 @@
 #include <numeric>
 
 #include "common/footprint.h"
-#include "server/coordinator/rebalance.h"
+#include "server/coordinator/placement/rebalance.h"
 #include "server/exact_sum.h"
 #include "tests/cpp/checks.h"
 #include "tests/cpp/specs.h"
@@ -197,13 +197,13 @@ TEST(RebalanceTest, KeepsSharesEvenAndWithinBudgetsAndMovesNoMoreThanItMust) {
 
     for (int change = 0; change < 6; ++change) {
       const bool drains = dice.OneIn(3);
-      std::vector<server::Offer> offers;
+      std::vector<server::Candidate> offers;
       offers.reserve(job.shards.size() + 2);
       for (const server::JobSetup::Shard& shard : job.shards) offers.push_back({shard.daemon});
       if (drains) offers[dice.Between(0, std::ssize(offers) - 1)].is_draining = true;
       for (int64_t i = dice.Between(drains ? 0 : 1, 2); i > 0; --i)
         offers.push_back({++last_daemon});
-      for (server::Offer& offer : offers) {
+      for (server::Candidate& offer : offers) {
         offer.overhead_bytes = kOverhead;
         offer.free_bytes = is_tight ? dice.Between(0, static_cast<int64_t>(total / 2)) : kPlenty;
       }
@@ -236,11 +236,11 @@ TEST(RebalanceTest, KeepsSharesEvenAndWithinBudgetsAndMovesNoMoreThanItMust) {
       const uint64_t even = total / offers.size();
       const uint64_t stripe = even / server::kStripesPerDaemon + largest;
       uint64_t least = total;
-      for (const server::Offer& offer : offers) {
+      for (const server::Candidate& offer : offers) {
         const bool may_take = drains ? !offer.is_draining : had[offer.daemon] == 0;
         if (may_take) least = std::min(least, held(offer.daemon));
       }
-      for (const server::Offer& offer : offers) {
+      for (const server::Candidate& offer : offers) {
         const server::PeerId id = offer.daemon;
         EXPECT_EQ(moved->changed.contains(id), given[id] + taken[id] > 0);
         if (taken[id] > 0) {

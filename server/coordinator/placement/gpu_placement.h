@@ -7,8 +7,8 @@
 
 #include "absl/status/statusor.h"
 #include "server/coordinator/job_setup.h"
-#include "server/coordinator/placement.h"
-#include "server/coordinator/rebalance.h"
+#include "server/coordinator/placement/placement.h"
+#include "server/coordinator/placement/rebalance.h"
 
 namespace zerod::server {
 
@@ -23,7 +23,8 @@ absl::StatusOr<Plan> PlaceWithGpus(const JobSetup& job, std::span<const Room> ro
                                    uint64_t staging_bytes);
 
 // The allowance with which a new job's remaining state just fits into the daemons' main memory.
-uint64_t LeastAllowance(const JobSetup& job, std::span<const Offer> offers, uint64_t staging_bytes);
+uint64_t LeastAllowance(const JobSetup& job, std::span<const Candidate> offers,
+                        uint64_t staging_bytes);
 
 // Moves a gpu-tier job's chunks from main memory, in even stripes, as far as there is room. So what
 // overflows is last in forward order. `rooms` are by shard.
@@ -31,12 +32,13 @@ void SpreadOverGpus(JobSetup& job, std::span<const Room> rooms);
 
 // SpreadOverGpus for the chunks that have changed their daemons since `before`. The others stay
 // where they were. The shards of `next` are WithoutGpus.
-void SpreadMoved(const JobSetup& before, std::span<const Offer> offers, JobSetup& next);
+void SpreadMoved(const JobSetup& before, std::span<const Candidate> offers, JobSetup& next);
 
 // Within each daemon, moves to main memory what the job may no longer have on a GPU, as far as
 // there is room, and to the GPUs what has overflowed, if enough of it now fits to be worth the
 // pause. It is empty if there is nothing to do.
-Relocation RefitOnGpus(const JobSetup& job, std::span<const Offer> offers, uint64_t staging_bytes);
+Relocation RefitOnGpus(const JobSetup& job, std::span<const Candidate> offers,
+                       uint64_t staging_bytes);
 
 // Extend, with the allowances of `limits` if main memory can hold the rest, and otherwise with the
 // job's. Chunks stay where they are, but one that outgrows its GPU or the allowance goes to main

@@ -6,6 +6,7 @@
 
 #include "server/coordinator/job_setup.h"
 #include "server/coordinator/membership.h"
+#include "server/coordinator/placement/candidate.h"
 
 namespace zerod::server {
 

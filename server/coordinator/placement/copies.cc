@@ -1,12 +1,12 @@
-#include "server/coordinator/copies.h"
+#include "server/coordinator/placement/copies.h"
 
 #include <algorithm>
 #include <optional>
 
 #include "common/status.h"
 #include "common/text.h"
-#include "server/coordinator/placement.h"
-#include "server/coordinator/stripes.h"
+#include "server/coordinator/placement/placement.h"
+#include "server/coordinator/placement/stripes.h"
 
 namespace zerod::server {
 namespace {
@@ -17,9 +17,9 @@ class CopyPlanner {
   // Even shares may leave the last copies no two daemons with room. Going by room never does.
   enum class Preference { kEven, kByRoom };
 
-  CopyPlanner(JobSetup job, std::span<const Offer> offers, uint64_t staging_bytes)
+  CopyPlanner(JobSetup job, std::span<const Candidate> offers, uint64_t staging_bytes)
       : job_(std::move(job)), sites_(job_.shards.size()) {
-    for (const Offer& offer : offers) Consider(offer, staging_bytes);
+    for (const Candidate& offer : offers) Consider(offer, staging_bytes);
     SetStripes(CutStripes(job_, std::max<size_t>(sites_.size(), 1)));
   }
   CopyPlanner(JobSetup job, std::vector<Stripe> stripes, std::span<const uint64_t> free_bytes)
@@ -106,7 +106,7 @@ class CopyPlanner {
     bool is_new = false;
   };
 
-  void Consider(const Offer& offer, uint64_t staging_bytes) {
+  void Consider(const Candidate& offer, uint64_t staging_bytes) {
     const size_t shard = std::ranges::find(job_.shards, offer.daemon, &JobSetup::Shard::daemon) -
                          job_.shards.begin();
     const bool is_new = shard == job_.shards.size();
@@ -202,14 +202,14 @@ Footprint SizeOn(uint32_t shard, const std::vector<Stripe>& stripes) {
 
 }  // namespace
 
-absl::StatusOr<JobSetup> PlaceCopies(JobSetup job, uint32_t copies, std::span<const Offer> offers,
-                                     uint64_t staging_bytes) {
+absl::StatusOr<JobSetup> PlaceCopies(JobSetup job, uint32_t copies,
+                                     std::span<const Candidate> offers, uint64_t staging_bytes) {
   const Footprint state = TotalFootprint(job.layout, job.tier);
   if (auto placed = PlaceAnyhow(CopyPlanner(std::move(job), offers, staging_bytes), copies)) {
     return *std::move(placed);
   }
   uint64_t free_bytes = 0;
-  for (const Offer& offer : offers) free_bytes += offer.free_bytes;
+  for (const Candidate& offer : offers) free_bytes += offer.free_bytes;
   return Fail(absl::StatusCode::kResourceExhausted, "the job needs ", copies, " copies of ",
               FormatBytes(state.memory_bytes), " on different daemons, and ",
               FormatBytes(staging_bytes + offers.front().overhead_bytes),
@@ -218,7 +218,7 @@ absl::StatusOr<JobSetup> PlaceCopies(JobSetup job, uint32_t copies, std::span<co
               " free; raise --memory, add a daemon, lower zerod.replicas or delete a job");
 }
 
-absl::StatusOr<Relocation> Replan(const JobSetup& job, std::span<const Offer> offers,
+absl::StatusOr<Relocation> Replan(const JobSetup& job, std::span<const Candidate> offers,
                                   uint64_t staging_bytes) {
   CopyPlanner planner(job, offers, staging_bytes);
   planner.DropLeaving();

@@ -1,4 +1,4 @@
-#include "server/coordinator/reach.h"
+#include "server/coordinator/placement/reach.h"
 
 #include <algorithm>
 
@@ -7,7 +7,7 @@
 
 namespace zerod::server {
 
-bool Reaches(const v1::ForcedTransport& forced, const Offer& offer) {
+bool Reaches(const v1::ForcedTransport& forced, const Candidate& offer) {
   if (forced.has_shm()) {
     // Containers have names of their own, and a host that restarts has another boot id.
     const v1::ForcedTransport::Shm& shm = forced.shm();

@@ -1,4 +1,4 @@
-#include "server/coordinator/placement.h"
+#include "server/coordinator/placement/placement.h"
 
 #include <algorithm>
 #include <numeric>

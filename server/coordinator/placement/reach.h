@@ -3,12 +3,13 @@
 
 #include "absl/status/status.h"
 #include "server/coordinator/job_setup.h"
+#include "server/coordinator/placement/candidate.h"
 #include "zerod/v1/coordinator.pb.h"
 
 namespace zerod::server {
 
 // True unless it is known not to.
-bool Reaches(const v1::ForcedTransport& forced, const Offer& offer);
+bool Reaches(const v1::ForcedTransport& forced, const Candidate& offer);
 
 // Adds to an error for want of daemons that this one was left out.
 absl::Status WithUnreached(const absl::Status& error, const v1::Endpoint& daemon);

@@ -1,4 +1,4 @@
-#include "server/coordinator/gpu_limits.h"
+#include "server/coordinator/placement/gpu_limits.h"
 
 #include <algorithm>
 

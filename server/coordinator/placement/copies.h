@@ -7,20 +7,20 @@
 
 #include "absl/status/statusor.h"
 #include "server/coordinator/job_setup.h"
-#include "server/coordinator/rebalance.h"
+#include "server/coordinator/placement/rebalance.h"
 
 namespace zerod::server {
 
 // Gives a job that has no shards yet so many `copies` of every chunk. Each daemon keeps
 // `staging_bytes` free. RESOURCE_EXHAUSTED gives the numbers.
-absl::StatusOr<JobSetup> PlaceCopies(JobSetup job, uint32_t copies, std::span<const Offer> offers,
-                                     uint64_t staging_bytes);
+absl::StatusOr<JobSetup> PlaceCopies(JobSetup job, uint32_t copies,
+                                     std::span<const Candidate> offers, uint64_t staging_bytes);
 
 // As Rebalance, for a job in which no copy is filling. It takes the first step that is due: to drop
 // the copies that leave; to add those that are missing; to replace those on draining daemons; or to
 // spread them over more hosts and daemons. New copies are filling, and none goes before its
 // replacement is whole. Plan again after each step.
-absl::StatusOr<Relocation> Replan(const JobSetup& job, std::span<const Offer> offers,
+absl::StatusOr<Relocation> Replan(const JobSetup& job, std::span<const Candidate> offers,
                                   uint64_t staging_bytes);
 
 // As Extend.

@@ -1,13 +1,13 @@
-#include "server/coordinator/rebalance.h"
+#include "server/coordinator/placement/rebalance.h"
 
 #include <algorithm>
 #include <optional>
 
 #include "common/status.h"
 #include "common/text.h"
-#include "server/coordinator/gpu_limits.h"
-#include "server/coordinator/gpu_placement.h"
-#include "server/coordinator/placement.h"
+#include "server/coordinator/placement/gpu_limits.h"
+#include "server/coordinator/placement/gpu_placement.h"
+#include "server/coordinator/placement/placement.h"
 
 namespace zerod::server {
 namespace {
@@ -65,14 +65,14 @@ struct Site {
 };
 
 // The job's daemons, and then the others.
-std::vector<Site> SitesOf(const JobSetup& job, std::span<const Offer> offers,
+std::vector<Site> SitesOf(const JobSetup& job, std::span<const Candidate> offers,
                           uint64_t staging_bytes, bool needs_gpus) {
   std::vector<Site> sites;
   sites.reserve(job.shards.size() + offers.size());
   for (int i = 0; i < job.placement.daemons_size(); ++i) {
     sites.push_back({WithoutGpus(job.shards[i]), job.placement.daemons(i)});
   }
-  for (const Offer& offer : offers) {
+  for (const Candidate& offer : offers) {
     const auto known = std::ranges::find_if(
         sites, [&](const Site& site) { return site.shard.daemon == offer.daemon; });
     // Besides, a daemon needs room for the lanes that bring the chunks, and for a second overhead.
@@ -179,9 +179,9 @@ void Settle(const std::vector<Site>& sites, JobSetup& job) {
 
 }  // namespace
 
-absl::StatusOr<Relocation> Rebalance(const JobSetup& job, std::span<const Offer> offers,
+absl::StatusOr<Relocation> Rebalance(const JobSetup& job, std::span<const Candidate> offers,
                                      uint64_t staging_bytes) {
-  const bool drains = std::ranges::any_of(offers, [&](const Offer& offer) {
+  const bool drains = std::ranges::any_of(offers, [&](const Candidate& offer) {
     return offer.is_draining &&
            std::ranges::count(job.shards, offer.daemon, &JobSetup::Shard::daemon) > 0;
   });

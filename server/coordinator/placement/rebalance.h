@@ -7,6 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "server/coordinator/job_setup.h"
+#include "server/coordinator/placement/candidate.h"
 
 namespace zerod::server {
 
@@ -26,7 +27,7 @@ struct Relocation {
 // have no shard get an even share, as far as they have room, from those that have more. So no
 // daemon both gives and takes. A gpu-tier job's chunks go to GPUs, and only a drain sends what
 // those cannot hold to main memory. A daemon that joins it first gets what has overflowed.
-absl::StatusOr<Relocation> Rebalance(const JobSetup& job, std::span<const Offer> offers,
+absl::StatusOr<Relocation> Rebalance(const JobSetup& job, std::span<const Candidate> offers,
                                      uint64_t staging_bytes);
 
 }  // namespace zerod::server

@@ -1,10 +1,10 @@
-#include "server/coordinator/stripes.h"
+#include "server/coordinator/placement/stripes.h"
 
 #include <algorithm>
 #include <numbers>
 #include <numeric>
 
-#include "server/coordinator/placement.h"
+#include "server/coordinator/placement/placement.h"
 
 namespace zerod::server {
 

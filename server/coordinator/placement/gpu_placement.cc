@@ -1,11 +1,11 @@
-#include "server/coordinator/gpu_placement.h"
+#include "server/coordinator/placement/gpu_placement.h"
 
 #include <algorithm>
 #include <optional>
 
 #include "common/footprint.h"
 #include "common/status.h"
-#include "server/coordinator/gpu_limits.h"
+#include "server/coordinator/placement/gpu_limits.h"
 
 namespace zerod::server {
 namespace {
@@ -181,12 +181,12 @@ void Spread(JobSetup& job, std::span<const Room> rooms, Pasts pasts) {
 }
 
 // For each shard of `next`: what its daemon offers on its GPUs, and what the job had there before.
-std::vector<Room> GpuRooms(const JobSetup& before, std::span<const Offer> offers,
+std::vector<Room> GpuRooms(const JobSetup& before, std::span<const Candidate> offers,
                            const JobSetup& next) {
   std::vector<Room> rooms(next.shards.size());
   for (size_t i = 0; i < rooms.size(); ++i) {
     const PeerId daemon = next.shards[i].daemon;
-    const auto offer = std::ranges::find(offers, daemon, &Offer::daemon);
+    const auto offer = std::ranges::find(offers, daemon, &Candidate::daemon);
     if (offer != offers.end()) rooms[i].gpu_bytes = offer->gpu_bytes;
     rooms[i].gpu_bytes.resize(next.placement.daemons(static_cast<int>(i)).gpus_size());
     const auto old = std::ranges::find(before.shards, daemon, &JobSetup::Shard::daemon);
@@ -292,11 +292,11 @@ absl::StatusOr<Plan> PlaceWithGpus(const JobSetup& job, std::span<const Room> ro
   return Place(job.layout, job.tier, anywhere, staging_bytes);
 }
 
-uint64_t LeastAllowance(const JobSetup& job, std::span<const Offer> offers,
+uint64_t LeastAllowance(const JobSetup& job, std::span<const Candidate> offers,
                         uint64_t staging_bytes) {
   uint64_t rest_bytes = TotalFootprint(job.layout, job.tier).memory_bytes;
   uint64_t gpus = 0;
-  for (const Offer& offer : offers) {
+  for (const Candidate& offer : offers) {
     const uint64_t kept_bytes = offer.overhead_bytes + staging_bytes;
     rest_bytes -= std::min(rest_bytes, std::max(offer.free_bytes, kept_bytes) - kept_bytes);
     gpus += std::ranges::count_if(offer.gpu_bytes, [](uint64_t bytes) { return bytes > 0; });
@@ -308,17 +308,18 @@ uint64_t LeastAllowance(const JobSetup& job, std::span<const Offer> offers,
 
 void SpreadOverGpus(JobSetup& job, std::span<const Room> rooms) { Spread(job, rooms, {}); }
 
-void SpreadMoved(const JobSetup& before, std::span<const Offer> offers, JobSetup& next) {
+void SpreadMoved(const JobSetup& before, std::span<const Candidate> offers, JobSetup& next) {
   if (next.tier != v1::TIER_GPU) return;
   Spread(next, GpuRooms(before, offers, next), PastsOf(before, next));
 }
 
-Relocation RefitOnGpus(const JobSetup& job, std::span<const Offer> offers, uint64_t staging_bytes) {
+Relocation RefitOnGpus(const JobSetup& job, std::span<const Candidate> offers,
+                       uint64_t staging_bytes) {
   if (job.tier != v1::TIER_GPU) return {};
   std::vector<Room> rooms = GpuRooms(job, offers, job);
   Relocation plan{job};
   for (size_t i = 0; i < rooms.size(); ++i) {
-    const auto offer = std::ranges::find(offers, job.shards[i].daemon, &Offer::daemon);
+    const auto offer = std::ranges::find(offers, job.shards[i].daemon, &Candidate::daemon);
     const uint64_t free_bytes = offer == offers.end() ? 0 : offer->free_bytes;
     const auto kept_bytes = KeptOnGpus(job, i, free_bytes - std::min(free_bytes, staging_bytes));
     for (size_t gpu = 0; gpu < kept_bytes.size(); ++gpu) {
@@ -346,7 +347,7 @@ Relocation RefitOnGpus(const JobSetup& job, std::span<const Offer> offers, uint6
   }
   for (size_t i = 0; i < rooms.size(); ++i) {
     if (!plan.changed.contains(job.shards[i].daemon)) continue;
-    const auto offer = std::ranges::find(offers, job.shards[i].daemon, &Offer::daemon);
+    const auto offer = std::ranges::find(offers, job.shards[i].daemon, &Candidate::daemon);
     if (offer == offers.end() || plan.next.shards[i].size.memory_bytes() >
                                      job.shards[i].size.memory_bytes() + offer->free_bytes) {
       return {};
