@@ -106,7 +106,7 @@ absl::Status Trainer::Restore() {
   const std::string path = std::exchange(self.restore_from, {});
   if (path.empty()) return absl::OkStatus();
   const size_t slash = path.rfind('/');
-  self.is_restoring = !self.lineage.cohort().empty();  // a coordinator of 0.1.0 names no cohort
+  self.is_restoring = !self.lineage.run().empty();  // a coordinator of 0.1.0 names no run
   const absl::Cleanup end = [&self] { self.is_restoring = false; };
   ZEROD_ASSIGN_OR_RETURN(const Loaded loaded, Load({.directory = path.substr(0, slash + 1),
                                                     .tag = path.substr(slash + 1)}));
