@@ -23,4 +23,4 @@ target_link_libraries(zerod_test
 gtest_discover_tests(zerod_test DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 120)
 
 # The Python tests build this themselves. The target gives clang-tidy its flags.
-add_library(disk_faults MODULE EXCLUDE_FROM_ALL ../python/disk_faults.cc)
+add_library(disk_faults MODULE EXCLUDE_FROM_ALL ../python/helpers/disk_faults.cc)
