@@ -4,7 +4,8 @@
 #include "server/coordinator/cluster.h"
 #include "server/metadata/metadata.h"
 #include "tests/cpp/commands.h"
-#include "tests/cpp/simulator/world.h"
+#include "tests/cpp/simulator/mutant.h"
+#include "tests/cpp/simulator/team_checker.h"
 
 namespace zerod::test::sim {
 
@@ -32,7 +33,7 @@ inline constexpr std::array kNews{"is void",
 
 class Coordinator {
  public:
-  explicit Coordinator(World& world) : world_(world) {}
+  Coordinator(World& world, Mutation mutation) : world_(world), mutation_(mutation) {}
 
   bool is_up() const { return cluster_.has_value(); }
   bool has_records() const { return !disk_.empty(); }
@@ -61,6 +62,8 @@ class Coordinator {
     is_serving_ = false;
     EndAll(trainers_, crashes, unnoticed_s);
     EndAll(daemons_, crashes, unnoticed_s);
+    EndAll(readers_, crashes, unnoticed_s);
+    teams_.OnCoordinatorExit();
   }
 
   void TakeSnapshot() { snapshot_ = {disk_, writes_}; }
@@ -79,6 +82,7 @@ class Coordinator {
 
   // Nobody else can locate it until its own daemon has joined.
   std::shared_ptr<TrainerStream> AcceptTrainer() { return Accept(trainers_); }
+  std::shared_ptr<ReaderStream> AcceptReader() { return Accept(readers_); }
   std::shared_ptr<DaemonStream> AcceptDaemon(bool is_own) {
     is_serving_ |= is_own && is_up();
     return Accept(daemons_);
@@ -87,13 +91,10 @@ class Coordinator {
   // Hears one message, if one has come.
   bool Act() {
     if (!is_up()) return false;
-    const size_t count = trainers_.size() + daemons_.size();
+    const size_t count = trainers_.size() + daemons_.size() + readers_.size();
     const size_t first = world_.dice.Between(0, 1023);
     for (size_t i = 0; i < count; ++i) {
-      const size_t each = (first + i) % count;
-      if (each < trainers_.size()
-              ? Hear(*trainers_[each], &server::Cluster::OnTrainer)
-              : Hear(*daemons_[each - trainers_.size()], &server::Cluster::OnDaemon)) {
+      if (HearStream((first + i) % count)) {
         Flush();
         return true;
       }
@@ -197,6 +198,14 @@ class Coordinator {
     return std::erase_if(streams, [&](const auto& stream) { return stream->peer == peer; }) > 0;
   }
 
+  // The streams are numbered through the trainers, the daemons and the readers.
+  bool HearStream(size_t index) {
+    if (index < trainers_.size()) return Hear(*trainers_[index], &server::Cluster::OnTrainer);
+    index -= trainers_.size();
+    if (index < daemons_.size()) return Hear(*daemons_[index], &server::Cluster::OnDaemon);
+    return Hear(*readers_[index - daemons_.size()], &server::Cluster::OnReader);
+  }
+
   template <typename Kind, typename Message>
   bool Hear(Kind& stream, void (server::Cluster::*on_message)(PeerId, const Message&)) {
     if (!world_.is_calm && world_.now_s < stream.cut_until_s) return false;
@@ -208,6 +217,11 @@ class Coordinator {
     if constexpr (std::is_same_v<Kind, DaemonStream>) {
       const v1::DaemonMessage& message = stream.up.front();
       if (message.has_hello()) daemon_ids_[stream.peer] = message.hello().endpoint().daemon_id();
+    } else if constexpr (std::is_same_v<Kind, TrainerStream>) {
+      if (v1::TrainerMessage& message = stream.up.front(); message.has_attach()) {
+        teams_.OnAttach(stream.peer, message.attach());
+        if (mutation_ == Mutation::kIgnoresTeams) message.mutable_attach()->clear_team();
+      }
     }
     (*cluster_.*on_message)(stream.peer, stream.up.front());
     stream.up.pop_front();
@@ -231,6 +245,11 @@ class Coordinator {
     for (const server::CopyOrder& order : outbox.copies) SendCopy(order);
     for (auto& [peer, command] : CommandsOf(outbox)) {
       if (command.has_update()) CheckUpdate(command);
+      if (command.has_measure()) teams_.OnMeasure(command.stamp());
+      if (command.has_create_shard() && command.stamp().job_id() != created_job_id_) {
+        created_job_id_ = command.stamp().job_id();
+        world_.model = Model(command.create_shard().spec());
+      }
       CheckRecorded(command);
       if (DaemonStream* const to = Find(daemons_, peer)) to->down.push_back(std::move(command));
     }
@@ -238,13 +257,20 @@ class Coordinator {
     for (const auto& [peers, message] : outbox.to_many_trainers) {
       for (const PeerId peer : peers) Send(peer, message);
     }
+    for (const auto& [peer, event] : outbox.to_readers) {
+      ReaderStream* const stream = Find(readers_, peer);
+      SIM_REQUIRE(stream != nullptr, "peer ", peer, " is told something after its end");
+      if (!event.has_heartbeat_reply()) stream->down.push_back(event);
+    }
     for (const auto& [peer, why] : outbox.ended) {
+      teams_.OnEnded(peer);
       SIM_TRACE(world_, "peer ", peer, " is ended: ", why.ToString());
-      if (End(trainers_, peer, why)) continue;
+      if (End(trainers_, peer, why) || End(readers_, peer, why)) continue;
       SIM_REQUIRE(End(daemons_, peer, why), "peer ", peer, " was ended twice");
       SIM_REQUIRE(why.ok() || absl::IsAborted(why) || absl::IsUnavailable(why),
                   "a daemon was sent away: ", why.ToString());
     }
+    teams_.Check();
   }
 
   void Note(const std::string& text) {
@@ -253,7 +279,10 @@ class Coordinator {
     if (const size_t at = text.find("saved /"); at != std::string::npos) {
       last_checkpoint_ = text.substr(text.find('/', at));
     }
-    if (text.find("now trains") != std::string::npos) last_checkpoint_.clear();  // as amendments do
+    if (Mentions(text, "now trains")) {
+      world_.model = world_.model.Amended();
+      last_checkpoint_.clear();  // It is of other tensors.
+    }
     for (const char* news : kNews) {
       if (text.find(news) != std::string::npos) ++world_.coverage[news];
     }
@@ -263,13 +292,19 @@ class Coordinator {
     TrainerStream* const stream = Find(trainers_, peer);
     SIM_REQUIRE(stream != nullptr, "peer ", peer, " is told something after its end");
     if (message.has_heartbeat_reply() || message.has_left()) return;
-    if (message.has_admitted()) CheckAdmission(message.stamp(), message.admitted());
-    if (message.has_written() && message.stamp().job_id() != job_id_) {
+    if (message.has_admitted()) {
+      CheckAdmission(message.stamp(), message.admitted());
+      teams_.OnAdmitted(peer);
+    }
+    const v1::Loaded& loaded = message.written().loaded();
+    if (message.has_written() && (message.stamp().job_id() != job_id_ || !loaded.path().empty())) {
       job_id_ = message.stamp().job_id();
-      step_ = message.written().loaded().ledger().progress().step();
+      world_.step = loaded.ledger().progress().step();
+      last_checkpoint_ = loaded.path();
     }
     if (message.has_decision()) {
-      SIM_REQUIRE(message.decision().step() == step_, "a decision is not what the shards got");
+      SIM_REQUIRE(message.decision().step() == world_.step,
+                  "a decision is not what the shards got");
     }
     stream->down.push_back(message);
   }
@@ -309,7 +344,7 @@ class Coordinator {
     }
     last_updates_life_ = life_;
     SIM_REQUIRE(stamp.job_id() == job_id_, "a job without weights has taken a step");
-    ++step_;
+    ++world_.step;
     ++world_.coverage["steps"];
   }
 
@@ -317,23 +352,28 @@ class Coordinator {
   void CheckAdmission(const v1::Stamp& stamp, const v1::Admitted& admitted) const {
     const v1::Progress& progress = admitted.progress();
     if (admitted.needs_weights() || !admitted.restore_from().empty()) {
-      SIM_REQUIRE(step_ == 0 || world_.may_lose_state, "the job has lost its state without cause");
+      SIM_REQUIRE(world_.step == 0 || world_.may_lose_state,
+                  "the job has lost its state without cause");
       SIM_REQUIRE(admitted.restore_from() == last_checkpoint_, "the job forgot ", last_checkpoint_);
       return;
     }
     if (stamp.job_id() != job_id_) return;
-    SIM_REQUIRE(progress.step() == step_, "the job is at step ", progress.step(), ", not ", step_);
-    SIM_REQUIRE(step_ == 0 || progress.client_state() == std::to_string(step_),
-                "the data position is not that of step ", step_);
+    SIM_REQUIRE(progress.step() == world_.step, "the job is at step ", progress.step(), ", not ",
+                world_.step);
+    SIM_REQUIRE(world_.step == 0 || progress.client_state() == std::to_string(world_.step),
+                "the data position is not that of step ", world_.step);
   }
 
   World& world_;
+  const Mutation mutation_;
+  TeamChecker teams_{world_};
   std::optional<server::Cluster> cluster_;
   std::map<std::string, v1::StoredJob> disk_;
   std::map<std::string, uint64_t> writes_;  // as in StoreHistory
   std::pair<decltype(disk_), decltype(writes_)> snapshot_;
   Streams<TrainerStream> trainers_;
   Streams<DaemonStream> daemons_;
+  Streams<ReaderStream> readers_;
   bool is_serving_ = false;
   bool is_deleting_ = false;
   uint64_t election_ = 0;
@@ -342,8 +382,8 @@ class Coordinator {
   int last_id_ = 0;
 
   // What it has announced, over all its lives.
-  std::string job_id_;
-  uint64_t step_ = 0;
+  std::string created_job_id_;
+  std::string job_id_;  // of the last job that got weights
   v1::Stamp last_update_;
   int life_ = 0;
   int last_updates_life_ = 0;

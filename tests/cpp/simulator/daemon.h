@@ -152,9 +152,9 @@ class Daemon {
     server::ShardKeeper keeper;
     std::deque<v1::DaemonCommand> queue;
     std::deque<v1::DaemonCommand> saves;  // as on the saver's thread
-    std::set<uint64_t> pinned;
-    std::optional<v1::Stamp> parked;    // once the queue is done
-    std::optional<v1::Stamp> saved_at;  // while it has a file
+    std::set<uint64_t> pinned;            // the snapshots of saves
+    std::optional<v1::Stamp> parked;      // once the queue is done
+    std::optional<v1::Stamp> saved_at;    // while it has a file
     bool is_saved_sealed = false;
     bool is_unchanged = false;  // once the queue is done
     bool is_lost = false;
@@ -355,7 +355,8 @@ class Daemon {
         return true;
       }
       if (waits) continue;
-      const v1::DaemonCommand command = std::move(job->queue.front());
+      v1::DaemonCommand command = std::move(job->queue.front());
+      job->mutant.Change(command);
       job->queue.pop_front();
       job->patient_until_s.reset();
       Execute(*job, command);
@@ -366,7 +367,9 @@ class Daemon {
 
   void Execute(Job& job, const v1::DaemonCommand& command) {
     SIM_TRACE(world_, "daemon ", index_, " executes ", command.ShortDebugString());
-    if (command.snapshot().has_pin()) job.pinned.insert(command.snapshot().snapshot());
+    if (command.snapshot().pin().contents() >= v1::Pin::CONTENTS_STATE) {
+      job.pinned.insert(command.snapshot().snapshot());
+    }
     if (server::MovesOn(command, world_.is_journaled)) job.saved_at.reset();
     if (command.has_create_shard() && !job.shard)
       job.placement = command.create_shard().placement();
@@ -385,21 +388,32 @@ class Daemon {
     v1::DaemonMessage answer;
     *answer.mutable_stamp() = command.stamp();
     answer.mutable_snapshot()->set_snapshot(order.snapshot());
+    const auto& tensors = job.shard->store().layout().tensors();
+    const Model model(tensors.size(), tensors[0].name());
     if (order.has_publish()) {
+      const v1::Ledger& ledger = order.publish().ledger();
+      const Oracle::State& state = world_.oracle.After(ledger.progress().step());
+      for (uint32_t tensor = 0; tensor < kTrainableTensors; ++tensor) {
+        SIM_REQUIRE(ledger.update_counts(static_cast<int>(model.IdOf(tensor))) ==
+                        state.update_counts[tensor],
+                    "a saved count of updates differs from the oracle's");
+      }
       const v1::Destination& to = order.publish().destination();
-      world_.checkpoints[to.directory() + "/" + to.tag()] = order.publish().ledger();
+      world_.checkpoints[to.directory() + "/" + to.tag()] = ledger;
       answer.mutable_snapshot()->set_published(true);
       return Tell(answer);
     }
     const std::string& tag = order.write_part().destination().tag();
-    Frame frame{.daemon = index_, .step = std::stoul(tag.substr(tag.find_first_of("0123456789")))};
-    *frame.request.mutable_stamp() = command.stamp();
-    frame.request.set_snapshot(order.snapshot());
-    for (const server::Chunk& chunk : job.shard->store().chunks()) {
-      if (chunk.is_primary()) frame.Add(chunk.tensor_id() * kChunksOfFirst + chunk.index());
-    }
-    for (const char* slot : {"master", kMomentum}) {
-      frame.request.mutable_fetch()->set_slot(slot);
+    const uint64_t step = std::stoul(tag.substr(tag.find_first_of("0123456789")));
+    for (const bool is_slot : {false, true}) {
+      Frame frame{.daemon = index_, .step = step, .model = model};
+      *frame.request.mutable_stamp() = command.stamp();
+      frame.request.set_snapshot(order.snapshot());
+      frame.request.mutable_fetch()->set_slot(is_slot ? kMomentum : "master");
+      for (const server::Chunk& chunk : job.shard->store().chunks()) {
+        if (!chunk.is_primary() || (is_slot && !chunk.tensor().trainable())) continue;
+        frame.Add(kFirstChunk[model.TensorWith(chunk.tensor_id())] + chunk.index());
+      }
       if (!frame.request.pieces().empty()) Must(world_.Serve(*job.shard, frame));
     }
     answer.mutable_snapshot()->mutable_part()->set_part(order.write_part().part());

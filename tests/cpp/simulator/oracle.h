@@ -7,24 +7,14 @@
 #include <limits>
 #include <vector>
 
-#include "tests/cpp/specs.h"
+#include "tests/cpp/simulator/model.h"
 
 namespace zerod::test::sim {
 
-// Chunks are numbered through the job: t0 has four, and t1 two.
-inline constexpr uint32_t kChunks = 6;
-inline constexpr uint32_t kChunksOfFirst = 4;
-inline constexpr uint32_t kChunkElements = 2;
 inline constexpr uint32_t kMicroBatches = 3;
 inline constexpr const char* kMomentum = "momentum_buffer";
 
 using Values = std::array<float, kChunkElements>;
-
-inline v1::JobSpec TinySpec() { return Spec({{{8}, kChunkElements}, {{4}, kChunkElements}}); }
-inline uint32_t TensorOf(uint32_t chunk) { return chunk / kChunksOfFirst; }
-inline uint32_t ChunkOf(const v1::Piece& piece) {
-  return piece.tensor() * kChunksOfFirst + piece.chunk();
-}
 
 // SGD with momentum, in one process. Every factor is a power of two, so only the additions round.
 // With `rounds` their order shows in the result; without, gradients are small integers.
@@ -33,7 +23,7 @@ class Oracle {
   struct State {
     std::array<Values, kChunks> weights{};
     std::array<Values, kChunks> momentum{};
-    std::array<uint64_t, 2> update_counts{};
+    std::array<uint64_t, kTrainableTensors> update_counts{};
   };
 
   explicit Oracle(bool rounds) : rounds_(rounds), states_(1) {
@@ -52,7 +42,14 @@ class Oracle {
   static float WeightOf(uint32_t micro_batch) { return micro_batch == 1 ? 2 : 1; }
   static bool Overflows(uint64_t step) { return step % 7 == 4; }
   static bool Uses(uint64_t step, uint32_t micro_batch, uint32_t chunk) {
+    if (chunk >= kTrainableChunks) return false;
     return TensorOf(chunk) == 0 || (step % 4 != 0 && (step + micro_batch) % 3 != 0);
+  }
+  // Every member has its own value of the buffer. A step takes that of the lowest, which has the
+  // first seat; if that one pushes none, the buffer stays as it was.
+  static bool PushesBuffer(uint64_t step, uint32_t seat) { return (step + seat) % 3 != 2; }
+  static Values Buffer(uint64_t step, uint32_t seat) {
+    return {static_cast<float>(step), static_cast<float>(seat)};
   }
 
   Values Gradient(uint64_t step, uint32_t micro_batch, uint32_t chunk) const {
@@ -75,8 +72,9 @@ class Oracle {
 
  private:
   State Step(uint64_t step, State state) const {
+    if (PushesBuffer(step, 0)) state.weights[kBufferChunk] = Buffer(step, 0);
     if (Overflows(step)) return state;
-    for (uint32_t chunk = 0; chunk < kChunks; ++chunk) {
+    for (uint32_t chunk = 0; chunk < kTrainableChunks; ++chunk) {
       Values sum{};
       bool is_used = false;
       for (uint32_t micro_batch = 0; micro_batch < kMicroBatches; ++micro_batch) {
@@ -87,7 +85,7 @@ class Oracle {
       }
       if (!is_used) continue;
       uint64_t& count = state.update_counts[TensorOf(chunk)];
-      if (chunk % kChunksOfFirst == 0) ++count;
+      if (chunk == kFirstChunk[TensorOf(chunk)]) ++count;
       for (uint32_t i = 0; i < kChunkElements; ++i) {
         float& momentum = state.momentum[chunk][i];
         momentum = count == 1 ? sum[i] / 4 : momentum / 2 + sum[i] / 8;

@@ -1,10 +1,12 @@
 // One seed's run: a cluster on one thread, whose events come in an order that the dice choose.
 //
-// First there are faults. Then they stop, and every trainer must get further. Then the job is
-// deleted, and nothing may be left. Whatever goes wrong is thrown as an exception.
+// First there are faults. Then they stop, and every trainer must get further and a reader must
+// succeed. Then the job is deleted, and nothing may be left. Whatever goes wrong is thrown as an
+// exception.
 #pragma once
 
 #include "tests/cpp/simulator/coordinator.h"
+#include "tests/cpp/simulator/reader.h"
 #include "tests/cpp/simulator/trainer.h"
 
 namespace zerod::test::sim {
@@ -38,6 +40,7 @@ class Simulation {
   static constexpr int kEventsPerSecond = 80;
   static constexpr size_t kMostDaemons = 5;
   static constexpr size_t kMostTrainers = 4;
+  static constexpr size_t kMostReaders = 2;
   static constexpr size_t kMostStrays = 16;
 
   void AddDaemon() {
@@ -71,31 +74,53 @@ class Simulation {
     }
   }
 
-  void AddTrainer() {
-    trainers_.push_back(std::make_unique<Trainer>(
-        world_, daemons_, [this] { return coordinator_.AcceptTrainer(); }, ++last_pid_));
+  // Starts a lone trainer or a team.
+  void Launch() {
+    std::shared_ptr<Team> team;
+    if (world_.has_teams && !dice_.OneIn(3)) {
+      team = std::make_shared<Team>(Team{absl::StrCat("launch ", last_pid_ + 1)});
+    }
+    for (uint32_t rank = 0; rank < (team ? kTeamSize : 1); ++rank) {
+      trainers_.push_back(std::make_unique<Trainer>(
+          world_, daemons_, [this] { return coordinator_.AcceptTrainer(); }, ++last_pid_, team));
+    }
+  }
+
+  // Readers come and go. Once the faults have stopped, they come only until one has succeeded.
+  void TickReaders() {
+    if (!readers_.empty() && !world_.is_calm && dice_.OneIn(20)) readers_.front()->Kill();
+    std::erase_if(readers_, [](const auto& reader) { return reader->has_exited(); });
+    for (const auto& reader : readers_) reader->Beat();
+    const bool is_due = world_.is_calm ? !world_.has_read_since_calm : dice_.OneIn(2);
+    if (!is_due || readers_.size() == kMostReaders) return;
+    if (std::shared_ptr<ReaderStream> stream = coordinator_.AcceptReader()) {
+      readers_.push_back(std::make_unique<Reader>(world_, daemons_, std::move(stream)));
+    }
   }
 
   // One process does one thing. False if all wait.
   bool Act() {
     ++events_;
     if (!world_.strays.empty() && dice_.OneIn(10)) ServeStray();
-    // The coordinator has two turns, since everyone talks to it.
-    const size_t count = trainers_.size() + daemons_.size() + 2;
+    // The coordinator has two chances, since everyone talks to it.
+    const size_t count = trainers_.size() + daemons_.size() + readers_.size() + 2;
     const size_t first = dice_.Between(0, 1023);
     for (size_t i = 0; i < count; ++i) {
-      const size_t each = (first + i) % count;
-      if (each < trainers_.size()) {
-        if (trainers_[each]->Act()) return true;
-      } else if (each - trainers_.size() >= daemons_.size()) {
-        if (coordinator_.Act()) return true;
-      } else if (daemons_[each - trainers_.size()]->Act()) {
-        if (coordinator_.is_up() && !daemons_[leader_]->is_up())
-          coordinator_.Exit(/*crashes=*/false);
-        return true;
-      }
+      if (LetAct((first + i) % count)) return true;
     }
     return false;
+  }
+
+  // The processes are numbered through the trainers, the readers, the daemons and the coordinator.
+  bool LetAct(size_t index) {
+    if (index < trainers_.size()) return trainers_[index]->Act();
+    index -= trainers_.size();
+    if (index < readers_.size()) return readers_[index]->Act();
+    index -= readers_.size();
+    if (index >= daemons_.size()) return coordinator_.Act();
+    if (!daemons_[index]->Act()) return false;
+    if (coordinator_.is_up() && !daemons_[leader_]->is_up()) coordinator_.Exit(/*crashes=*/false);
+    return true;
   }
 
   void ServeStray() {
@@ -118,8 +143,9 @@ class Simulation {
       if (!daemon->is_up() && (world_.is_calm || dice_.OneIn(3))) Start(*daemon);
     }
     if (world_.elects) Elect();
+    if (world_.has_readers) TickReaders();
     if (trainers_.empty() && (world_.is_calm || dice_.OneIn(2))) {
-      for (int64_t i = dice_.Between(1, 3); i > 0; --i) AddTrainer();
+      for (int64_t i = dice_.Between(1, 3); i > 0; --i) Launch();
     }
   }
 
@@ -128,7 +154,7 @@ class Simulation {
     if (dice_.OneIn(2)) {
       Trouble(*daemons_[dice_.Between(0, std::ssize(daemons_) - 1)], duration_s);
     } else if (trainers_.size() < kMostTrainers && (trainers_.empty() || dice_.OneIn(3))) {
-      AddTrainer();
+      Launch();
     } else {
       Trouble(*trainers_[dice_.Between(0, std::ssize(trainers_) - 1)], duration_s);
     }
@@ -252,13 +278,14 @@ class Simulation {
     const auto has_got_further = [](const auto& trainer) {
       return trainer->steps_since_calm() >= 2;
     };
-    const auto is_settled = [](const auto& daemon) {
+    const auto is_running = [](const auto& daemon) {
       return daemon->is_up() && !daemon->is_stopping();
     };
     while (true) {
       for (int event = 0; event < kEventsPerSecond && Act();) ++event;
-      if (coordinator_.is_up() && std::ranges::all_of(daemons_, is_settled) && FinishDrains() &&
-          HasAllCopies() && !trainers_.empty() && std::ranges::all_of(trainers_, has_got_further)) {
+      if (coordinator_.is_up() && std::ranges::all_of(daemons_, is_running) && FinishDrains() &&
+          HasAllCopies() && !trainers_.empty() && std::ranges::all_of(trainers_, has_got_further) &&
+          (world_.has_read_since_calm || !world_.has_readers)) {
         return;
       }
       SIM_REQUIRE(world_.now_s < deadline_s, "no progress without faults: ",
@@ -273,6 +300,7 @@ class Simulation {
 
   void TearDown() {
     for (const auto& trainer : trainers_) trainer->Leave();
+    for (const auto& reader : readers_) reader->Kill();
     Quiesce();
     const v1::ClusterStatus status = coordinator_.Describe();
     SIM_REQUIRE(status.jobs_size() == 1 && status.jobs(0).phase() == "idle" &&
@@ -303,9 +331,10 @@ class Simulation {
   const Options options_;
   World world_;
   Dice& dice_ = world_.dice;
-  Coordinator coordinator_{world_};
+  Coordinator coordinator_{world_, options_.mutation};
   Daemon::All daemons_;
   std::vector<std::unique_ptr<Trainer>> trainers_;
+  std::vector<std::unique_ptr<Reader>> readers_;
   size_t leader_ = 0;  // the daemon that is the coordinator
   uint32_t last_pid_ = 0;
   int events_ = 0;

@@ -53,15 +53,20 @@ TEST(SimulatorTest, GuaranteesHoldUnderFaultsAndTrainingGoesOnAfterThem) {
   for (const auto& [what, count] : coverage) std::cout << count << "\t" << what << "\n";
   if (failures > 0 || seeds < kSeeds) return;
   // The rarest need more seeds than the sanitizers leave time for.
-  for (const char* news : {"the next coordinator finishes a decision",
-                           "a shard is saved with its sums", "a draft completes a record"}) {
+  for (const char* news :
+       {"the next coordinator finishes a decision", "a shard is saved with its sums",
+        "a draft completes a record", "a step takes a lost member's buffer"}) {
     EXPECT_TRUE(coverage[news] > 0 || seeds < 2000) << news;
   }
   for (const char* news : kNews) EXPECT_GT(coverage[news], 0) << news;
   for (const char* news :
        {"a stale frame is refused", "a repeated push is refused", "a shard is read from its file",
         "a shard is saved without a coordinator", "a file outlasts its stamp",
-        "the coordinator is deposed", "etcd loses writes"}) {
+        "the coordinator is deposed", "etcd loses writes", "a team is admitted",
+        "a team takes a step", "a rank is dropped with its teammate",
+        "a rank seals in vain without its teammate", "a step passes over a later member's buffer",
+        "a snapshot outlasts its step", "a move ends a snapshot", "an amendment ends a snapshot",
+        "a reader gets its save", "an amendment adds a tensor", "a load takes a live job back"}) {
     EXPECT_GT(coverage[news], 0) << news;
   }
 }
@@ -80,17 +85,21 @@ TEST(SimulatorTest, ASeedAlwaysTakesTheSameCourse) {
   }
 }
 
-// Only wrong values count, and not the refusals that a mutant may also cause.
-void ExpectCaught(Mutation mutation) {
-  constexpr int kTries = 40;
+constexpr const char* kWrongValue = "differs from the oracle's";
+
+// Only failures with the given text count, and not the refusals that a mutant may also cause. Many
+// seeds have no teams, readers or amendments, so it tries more until enough have failed.
+void ExpectCaught(Mutation mutation, const std::string& text = kWrongValue,
+                  uint64_t most_seeds = 40) {
+  constexpr int kEnough = 4;
   Coverage coverage;
   int caught = 0;
-  for (uint64_t seed = 1; seed <= kTries; ++seed) {
-    const std::string failure = Simulate(seed, {.mutation = mutation}, coverage);
-    if (Mentions(failure, "differs from the oracle's")) ++caught;
+  uint64_t seeds = 0;
+  while (caught < kEnough && seeds < most_seeds) {
+    if (Mentions(Simulate(++seeds, {.mutation = mutation}, coverage), text)) ++caught;
   }
-  std::cout << "caught in " << caught << " of " << kTries << " seeds\n";
-  EXPECT_GE(caught, kTries / 10);
+  std::cout << "caught in " << caught << " of " << seeds << " seeds\n";
+  EXPECT_EQ(caught, kEnough) << text;
 }
 
 TEST(SimulatorTest, CatchesRepeatedPushesBeingAdded) {
@@ -102,6 +111,24 @@ TEST(SimulatorTest, CatchesFramesOvertakingADecision) {
 }
 TEST(SimulatorTest, CatchesStalePushesBeingAdded) { ExpectCaught(Mutation::kServesStalePushes); }
 TEST(SimulatorTest, CatchesBackupsWithoutTheSums) { ExpectCaught(Mutation::kDropsForwards); }
+TEST(SimulatorTest, CatchesRanksBeingAdmittedAlone) {
+  ExpectCaught(Mutation::kIgnoresTeams, "was admitted without the rest", 400);
+}
+TEST(SimulatorTest, CatchesRanksSteppingAlone) {
+  ExpectCaught(Mutation::kIgnoresTeams, "takes a step without the rest", 400);
+}
+TEST(SimulatorTest, CatchesTheWrongMembersBuffers) {
+  ExpectCaught(Mutation::kTakesAnothersBuffers);
+}
+TEST(SimulatorTest, CatchesSnapshotsThatChange) {
+  ExpectCaught(Mutation::kServesReadersLiveState, kWrongValue, 400);
+}
+TEST(SimulatorTest, CatchesAmendmentsThatLoseCounts) {
+  ExpectCaught(Mutation::kAmendsWithoutCounts, kWrongValue, 400);
+}
+TEST(SimulatorTest, CatchesLoadsWithoutSlots) {
+  ExpectCaught(Mutation::kLoadsWithoutSlots, kWrongValue, 400);
+}
 
 }  // namespace
 }  // namespace zerod::test::sim

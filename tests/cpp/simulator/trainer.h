@@ -7,13 +7,27 @@
 
 namespace zerod::test::sim {
 
+// What the ranks of a team know of each other, as if through their process group.
+struct Team {
+  std::string launch;
+  // It rises when a rank loses its membership. All ranks then attach again, under a new name.
+  int generation = 0;
+  bool has_lost_rank = false;  // A rank's process has ended, so the others end too.
+};
+
 class Trainer {
  public:
   // Null while the coordinator is down.
   using Dial = std::function<std::shared_ptr<TrainerStream>()>;
 
-  Trainer(World& world, const Daemon::All& daemons, Dial dial, uint32_t pid)
-      : world_(world), daemons_(daemons), dial_(std::move(dial)), pid_(pid) {}
+  // `team` is null for a lone trainer.
+  Trainer(World& world, const Daemon::All& daemons, Dial dial, uint32_t pid,
+          std::shared_ptr<Team> team)
+      : world_(world),
+        daemons_(daemons),
+        dial_(std::move(dial)),
+        pid_(pid),
+        team_(std::move(team)) {}
 
   uint32_t pid() const { return pid_; }
   bool has_exited() const { return has_exited_; }
@@ -28,7 +42,7 @@ class Trainer {
   void Kill(int unnoticed_s) {
     if (stream_ && unnoticed_s > 0) stream_->cut_until_s = world_.now_s + unnoticed_s;
     HangUp();
-    has_exited_ = true;
+    Exit();
   }
 
   void Leave() {
@@ -37,7 +51,13 @@ class Trainer {
   }
 
   void Beat() {
-    if (!stream_ || IsFrozen()) return;
+    if (IsFrozen()) return;
+    // While there are faults, a rank may go on for a while before it notices its teammate's loss.
+    if (team_ && (world_.is_calm || world_.dice.OneIn(3))) {
+      if (team_->has_lost_rank) return Leave();
+      if (stream_ && generation_ != team_->generation) return HangUp();
+    }
+    if (!stream_) return;
     stream_->up.emplace_back().mutable_heartbeat()->set_awaits_turn(
         std::exchange(awaits_turn_, false));
   }
@@ -56,6 +76,11 @@ class Trainer {
 
   bool IsFrozen() const { return !world_.is_calm && world_.now_s < frozen_until_s_; }
 
+  void Exit() {
+    has_exited_ = true;
+    if (team_) team_->has_lost_rank = true;
+  }
+
   v1::TrainerMessage& Send() {
     v1::TrainerMessage& message = stream_->up.emplace_back();
     *message.mutable_stamp() = stamp_;
@@ -67,8 +92,15 @@ class Trainer {
     v1::Attach& attach = *Send().mutable_attach();
     attach.set_protocol_version(kProtocolVersion);
     attach.set_job(kJob);
-    *attach.mutable_spec() = TinySpec();
-    attach.set_launch(absl::StrCat("launch ", pid_));
+    model_ = world_.model;
+    *attach.mutable_spec() = model_.ToSpec();
+    attach.set_launch(team_ ? team_->launch : absl::StrCat("launch ", pid_));
+    if (team_) {
+      generation_ = team_->generation;
+      attach.set_team(absl::StrCat("team ", generation_, " of ", team_->launch));
+      attach.set_team_size(kTeamSize);
+      attach.set_rank(pid_ % kTeamSize);
+    }
     attach.set_elastic(true);
     attach.set_min_trainers(1);
     attach.set_step_timeout_s(world_.step_timeout_s);
@@ -83,6 +115,7 @@ class Trainer {
   }
 
   void HangUp() {
+    if (stream_ && team_ && generation_ == team_->generation) ++team_->generation;
     if (stream_) std::exchange(stream_, nullptr)->is_closed = true;
     for (std::deque<Frame>& lane : lanes_) {
       for (Frame& frame : lane) world_.strays.push_back(std::move(frame));
@@ -95,14 +128,17 @@ class Trainer {
 
   void OnEnd(const absl::Status& why) {
     HangUp();
-    const bool is_refused = Mentions(std::string(why.message()), "taken over") ||
-                            Mentions(std::string(why.message()), "can take the job");
+    const std::string text(why.message());
+    if (Mentions(text, "its teammate")) ++world_.coverage["a rank is dropped with its teammate"];
+    // An amendment may overtake its Attach.
+    const bool is_refused = Mentions(text, "taken over") || Mentions(text, "can take the job") ||
+                            (world_.amends && Mentions(text, "differs from that of job"));
     const bool is_transient =
         absl::IsUnavailable(why) || absl::IsAborted(why) || absl::IsAlreadyExists(why);
     SIM_REQUIRE(is_transient || is_refused || absl::IsDataLoss(why) || absl::IsNotFound(why) ||
                     absl::IsDeadlineExceeded(why),
                 "trainer ", pid_, " was sent away: ", why.ToString());
-    has_exited_ = !is_transient || admitted_.cohort().empty();
+    if (!is_transient || admitted_.cohort().empty()) Exit();
   }
 
   bool Listen() {
@@ -116,6 +152,13 @@ class Trainer {
     stream_->down.pop_front();
     SIM_TRACE(world_, "trainer ", pid_, " hears ", message.ShortDebugString());
     SIM_REQUIRE(task_ == Task::kWaiting, "out of turn: ", message.ShortDebugString());
+    if (message.has_decision() && SameStamp(message.stamp(), stamp_)) {
+      // The attempt stays open for it, but it can only wait to leave.
+      SIM_REQUIRE(team_ && message.decision().outcome() == v1::OUTCOME_VOID,
+                  "a decision does not end its attempt: ", message.ShortDebugString());
+      ++world_.coverage["a rank seals in vain without its teammate"];
+      return true;
+    }
     stamp_ = message.stamp();
     if (message.has_admitted()) {
       Adopt(message.admitted());
@@ -124,17 +167,34 @@ class Trainer {
     if (message.has_write_grant()) BeginWrites();
     if (message.has_norm()) FillIn(*Send().mutable_commit());
     if (message.has_decision()) OnDecision(message.decision());
-    if (message.amended().has_admitted()) Adopt(message.amended().admitted());
-    if (message.has_written()) {
-      if (Loads()) step_ = message.written().loaded().ledger().progress().step();
-      admitted_.clear_needs_weights();
-      admitted_.clear_restore_from();
-    }
-    if (message.has_written() || message.has_amended()) BeginFetches();
+    if (message.has_amended()) OnAmended(message.amended());
+    if (message.has_written()) OnWritten(message.written());
     return true;
   }
 
-  bool Loads() const { return !admitted_.restore_from().empty(); }
+  void OnAmended(const v1::Amended& amended) {
+    if (amended.has_admitted()) {
+      model_ = model_.Amended();
+      Adopt(amended.admitted());
+    }
+    if (!HasUnwrittenTensor()) return BeginFetches();
+    ++world_.coverage["an amendment adds a tensor"];
+    Offer();
+  }
+
+  void OnWritten(const v1::Written& written) {
+    if (!loading_.empty()) {
+      const uint64_t before = std::exchange(step_, written.loaded().ledger().progress().step());
+      if (step_ < before) ++world_.coverage["a load takes a live job back"];
+    }
+    loading_.clear();
+    admitted_.clear_needs_weights();
+    admitted_.clear_restore_from();
+    admitted_.clear_unwritten();
+    BeginFetches();
+  }
+
+  bool HasUnwrittenTensor() const { return !TensorSet(admitted_.unwritten()).Empty(); }
 
   void Adopt(const v1::Admitted& admitted) {
     admitted_ = admitted;
@@ -143,9 +203,11 @@ class Trainer {
     copies_of_lane_ = chunks_of_lane_;
     lanes_.assign(chunks_of_lane_.size(), {});
     sequence_ = 0;
-    uint32_t chunk = 0;
+    const Ids chunks = model_.Chunks();
+    size_t next = 0;
     for (const v1::Placement::Range& range : admitted.placement().ranges()) {
-      for (uint64_t i = 0; i < range.chunks(); ++i, ++chunk) {
+      for (uint64_t i = 0; i < range.chunks(); ++i) {
+        const uint32_t chunk = chunks.at(next++);
         chunks_of_lane_[range.daemon()].push_back(chunk);
         copies_of_lane_[range.daemon()].push_back(chunk);
         for (const uint32_t lane : range.backups()) copies_of_lane_[lane].push_back(chunk);
@@ -154,26 +216,38 @@ class Trainer {
     }
   }
 
-  // Some steps begin with a write round or an amendment, which leave the values as they were.
+  // Some attempts begin with a load. Some begin with a write round or an amendment, which leave the
+  // values as they were.
   void BeginAttempt() {
-    if (admitted_.needs_weights() || Loads() || step_ % 5 == 2) {
-      v1::BeginWrite& begin = *Send().mutable_begin_write();
-      *begin.mutable_tensors() = SetOf({0, 1});
-      begin.set_load(Loads());
-    } else if (world_.amends && step_ % 5 == 3) {
-      v1::Amend& amend = *Send().mutable_amend();
-      *amend.mutable_spec() = TinySpec();
-      amend.add_sources(0);
-      amend.add_sources(1);
-    } else {
-      BeginFetches();
+    const bool lacks_values = admitted_.needs_weights() || HasUnwrittenTensor();
+    loading_ = admitted_.restore_from();
+    if (loading_.empty() && !lacks_values) loading_ = world_.LoadAt(stamp_);
+    if (lacks_values || !loading_.empty() || step_ % 5 == 2) return Offer();
+    if (!world_.amends || step_ % 5 != 3) return BeginFetches();
+    const Model next = model_.Amended();
+    v1::Amend& amend = *Send().mutable_amend();
+    *amend.mutable_spec() = next.ToSpec();
+    for (uint32_t id = 0; id < next.size(); ++id) {
+      const uint32_t tensor = next.TensorWith(id);
+      amend.add_sources(tensor < model_.size() ? static_cast<int32_t>(model_.IdOf(tensor)) : -1);
     }
+  }
+
+  void Offer() {
+    v1::BeginWrite& begin = *Send().mutable_begin_write();
+    *begin.mutable_tensors() = model_.AllTensors();
+    begin.set_load(!loading_.empty());
   }
 
   void OnDecision(const v1::Decision& decision) {
     if (decision.outcome() != v1::OUTCOME_VOID) {
       SIM_REQUIRE((decision.outcome() == v1::OUTCOME_SKIPPED) == Oracle::Overflows(step_),
                   "the outcome of step ", step_ + 1, " differs from the oracle's");
+      if (const uint32_t seat = admitted_.seat().index();
+          seat > 0 && Oracle::PushesBuffer(step_, seat)) {
+        ++world_.coverage["a step passes over a later member's buffer"];
+        if (decision.seat().index() == 0) ++world_.coverage["a step takes a lost member's buffer"];
+      }
       ++step_;
       steps_since_calm_ += world_.is_calm ? 1 : 0;
     }
@@ -188,6 +262,7 @@ class Trainer {
     frame.daemon =
         Daemon::IndexOf(admitted_.placement().daemons(static_cast<int>(lane)).daemon_id());
     frame.step = step_;
+    frame.model = model_;
     *frame.request.mutable_stamp() = stamp_;
     frame.request.set_member_id(admitted_.member_id());
     return frame;
@@ -197,40 +272,59 @@ class Trainer {
   void BeginWrites() {
     task_ = Task::kWriting;
     const Oracle::State& state =
-        world_.oracle.After(Loads() ? Checkpoint().progress().step() : step_);
+        world_.oracle.After(loading_.empty() ? step_ : Checkpoint().progress().step());
     for (size_t lane = 0; lane < lanes_.size(); ++lane) {
       const auto write = [&](const char* slot, const std::array<Values, kChunks>& values) {
         Frame& frame = NewFrame(lane);
         frame.request.mutable_write()->set_slot(slot);
-        for (const uint32_t chunk : copies_of_lane_[lane]) frame.Add(chunk, values[chunk]);
+        for (const uint32_t chunk : copies_of_lane_[lane]) {
+          if (HasArray(chunk, slot)) frame.Add(chunk, values[chunk]);
+        }
+        if (frame.request.pieces().empty()) lanes_[lane].pop_back();
       };
       write("master", {});
       lanes_[lane].back().may_repeat = false;
       write("master", state.weights);
-      if (Loads()) write(kMomentum, state.momentum);
+      if (!loading_.empty()) write(kMomentum, state.momentum);
     }
   }
 
-  const v1::Ledger& Checkpoint() const { return world_.checkpoints.at(admitted_.restore_from()); }
+  static bool HasArray(uint32_t chunk, std::string_view slot) {
+    return slot != kMomentum || chunk < kTrainableChunks;
+  }
+
+  const v1::Ledger& Checkpoint() const { return world_.checkpoints.at(loading_); }
 
   void EndWrites() {
     task_ = Task::kWaiting;
     v1::EndWrite& end = *Send().mutable_end_write();
-    if (!Loads()) return;
-    end.mutable_loaded()->set_path(admitted_.restore_from());
-    *end.mutable_loaded()->mutable_tensors() = SetOf({0, 1});
-    *end.mutable_loaded()->mutable_ledger() = Checkpoint();
-    end.mutable_loaded()->set_takes_progress(true);
+    if (loading_.empty()) return;
+    v1::Loaded& loaded = *end.mutable_loaded();
+    loaded.set_path(loading_);
+    *loaded.mutable_tensors() = model_.AllTensors();
+    loaded.set_takes_progress(true);
+    // The tensors may have had other ids when they were saved.
+    v1::Ledger& ledger = *loaded.mutable_ledger() = Checkpoint();
+    const Oracle::State& state = world_.oracle.After(ledger.progress().step());
+    ledger.clear_update_counts();
+    for (uint32_t id = 0; id < model_.size(); ++id) {
+      const uint32_t tensor = model_.TensorWith(id);
+      ledger.add_update_counts(tensor < kTrainableTensors ? state.update_counts[tensor] : 0);
+    }
   }
 
   // At stage 3, or after a void attempt, a trainer may push where it has not fetched.
   void BeginFetches() {
     task_ = Task::kFetching;
     for (size_t lane = 0; lane < lanes_.size(); ++lane) {
-      if (world_.dice.OneIn(4) || chunks_of_lane_[lane].empty()) continue;
+      if (world_.dice.OneIn(4)) continue;
+      const char* const slot = world_.dice.OneIn(4) ? kMomentum : "";
       Frame& frame = NewFrame(lane);
-      frame.request.mutable_fetch()->set_slot(world_.dice.OneIn(4) ? kMomentum : "");
-      for (const uint32_t chunk : chunks_of_lane_[lane]) frame.Add(chunk);
+      frame.request.mutable_fetch()->set_slot(slot);
+      for (const uint32_t chunk : chunks_of_lane_[lane]) {
+        if (HasArray(chunk, slot)) frame.Add(chunk);
+      }
+      if (frame.request.pieces().empty()) lanes_[lane].pop_back();
     }
   }
 
@@ -261,6 +355,13 @@ class Trainer {
         if (!world_.is_deterministic) continue;
         NewPush(lane, number).request.mutable_push()->set_ends_micro_batch(true);
       }
+    }
+    if (!Oracle::PushesBuffer(step_, seat.index())) return;
+    for (size_t lane = 0; lane < lanes_.size(); ++lane) {
+      if (std::ranges::count(chunks_of_lane_[lane], kBufferChunk) == 0) continue;
+      Frame& frame = NewPush(lane, 0);
+      frame.request.mutable_push()->set_in_order(false);
+      frame.Add(kBufferChunk, Oracle::Buffer(step_, seat.index()));
     }
   }
 
@@ -313,7 +414,8 @@ class Trainer {
       return HangUp();
     }
     lane.front().was_served = true;
-    if (!world_.is_calm && lane.front().may_repeat && world_.dice.OneIn(12)) {
+    if (!world_.is_calm && lane.front().may_repeat &&
+        world_.dice.OneIn(lane.front().request.has_push() ? 8 : 12)) {
       world_.strays.push_back(std::move(lane.front()));
     }
     lane.pop_front();
@@ -323,8 +425,12 @@ class Trainer {
   const Daemon::All& daemons_;
   const Dial dial_;
   const uint32_t pid_;
+  const std::shared_ptr<Team> team_;
+  int generation_ = 0;  // the team's, when it last attached
   std::shared_ptr<TrainerStream> stream_;
   v1::Admitted admitted_;
+  Model model_;
+  std::string loading_;  // the checkpoint that it has offered to load, if any
   v1::Stamp stamp_;
   uint64_t step_ = 0;
   uint64_t sequence_ = 0;

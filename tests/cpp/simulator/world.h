@@ -31,6 +31,7 @@ namespace zerod::test::sim {
 using server::PeerId;
 
 inline constexpr int kLeaseS = 6;
+inline constexpr uint32_t kTeamSize = 2;
 inline constexpr const char* kJob = "job";
 inline constexpr const char* kCheckpointRoot = "/checkpoints";
 
@@ -53,13 +54,14 @@ struct Stream {
 };
 using TrainerStream = Stream<v1::TrainerMessage, v1::CoordinatorMessage>;
 using DaemonStream = Stream<v1::DaemonMessage, v1::DaemonCommand>;
+using ReaderStream = Stream<v1::ReaderMessage, v1::ReaderEvent>;
 
 // A request for whole chunks.
 struct Frame {
   void Add(uint32_t chunk) {
     v1::Piece& piece = *request.add_pieces();
-    piece.set_tensor(TensorOf(chunk));
-    piece.set_chunk(chunk % kChunksOfFirst);
+    piece.set_tensor(model.IdOf(TensorOf(chunk)));
+    piece.set_chunk(chunk - kFirstChunk[TensorOf(chunk)]);
     piece.set_dtype(v1::DTYPE_FLOAT32);
   }
   void Add(uint32_t chunk, const Values& its_values) {
@@ -69,6 +71,7 @@ struct Frame {
 
   size_t daemon = 0;
   uint64_t step = 0;  // whose state a fetch must see
+  Model model;
   v1::Request request;
   std::array<Values, kChunks> values{};
   bool was_served = false;
@@ -96,7 +99,8 @@ struct World {
     const Oracle::State& state = oracle.After(frame.step);
     const auto& expected = request.fetch().slot() == kMomentum ? state.momentum : state.weights;
     for (size_t i = 0; i < pieces; ++i) {
-      const uint32_t chunk = ChunkOf(request.pieces(static_cast<int>(i)));
+      const v1::Piece& piece = request.pieces(static_cast<int>(i));
+      const uint32_t chunk = kFirstChunk[frame.model.TensorWith(piece.tensor())] + piece.chunk();
       const std::span<const std::byte> bits = std::as_bytes(std::span(expected[chunk]));
       SIM_REQUIRE(std::memcmp(&buffer[i * kPieceAlignmentBytes], bits.data(), bits.size()) == 0,
                   "chunk ", chunk, " differs from the oracle's after step ", frame.step);
@@ -111,6 +115,17 @@ struct World {
     may_lose_state |= !is_journaled;
   }
 
+  // Returns the checkpoint that the members load of their own accord at the start of this attempt,
+  // or an empty path. The first member to ask decides for all.
+  const std::string& LoadAt(const v1::Stamp& stamp) {
+    const auto [plan, is_new] = planned_loads.try_emplace({stamp.job_id(), stamp.attempt()});
+    if (is_new && loads && !is_calm && !checkpoints.empty() && dice.OneIn(4)) {
+      plan->second =
+          std::next(checkpoints.begin(), dice.Between(0, std::ssize(checkpoints) - 1))->first;
+    }
+    return plan->second;
+  }
+
   Dice dice;
   const bool traces;
   Coverage& coverage;
@@ -119,6 +134,9 @@ struct World {
   const bool is_deterministic = !dice.OneIn(3);
   const bool is_harsh = dice.OneIn(2);  // daemons are killed and cut off too
   const bool amends = dice.OneIn(3);
+  const bool loads = dice.OneIn(3);
+  const bool has_teams = dice.OneIn(3);
+  const bool has_readers = dice.OneIn(2);
   const int step_timeout_s = dice.OneIn(4) ? 2 * kLeaseS : 1800;
   const uint64_t save_every_steps = dice.Between(1, 6);
   const uint32_t replicas = dice.OneIn(2) ? 1 : dice.OneIn(4) ? 3 : 2;
@@ -129,6 +147,10 @@ struct World {
 
   int now_s = 0;
   bool is_calm = false;
+  bool has_read_since_calm = false;
+  // The job's step and tensors, as the coordinator has last announced them.
+  uint64_t step = 0;
+  Model model;
   // Some daemon has been killed, cut off or the like, so frames may be refused.
   bool has_harmed = false;
   // The ids of those whose present shard, if any, may be given up.
@@ -139,6 +161,8 @@ struct World {
   std::vector<Frame> strays;
   // By path. Their values were compared with the oracle's as they were written.
   std::map<std::string, v1::Ledger> checkpoints;
+  // By job id and attempt.
+  std::map<std::pair<std::string, uint64_t>, std::string> planned_loads;
   std::vector<server::Shard::Part> scratch;
 };
 
