@@ -325,8 +325,11 @@ absl::Status Job::OnAnswer(size_t shard, const v1::DaemonMessage& message) {
     }
   } else if (phase_ == Phase::kProbing && message.has_tensor_norms()) {
     ZEROD_RETURN_IF_ERROR(tally_.Add(setup_.layout, message.tensor_norms()));
-  } else if (phase_ != Phase::kSuspended || !message.has_parked()) {
+  } else if (phase_ != Phase::kSuspended) {
     return Invalid("its answer came out of turn");
+  } else if (!message.has_parked()) {
+    // It answers an earlier coordinator, which may have used this attempt if etcd has lost writes.
+    return absl::OkStatus();
   }
   awaited_shards_.erase(shard);
   return absl::OkStatus();

@@ -66,5 +66,27 @@ TEST_F(DeparturesTest, ASilentTrainersHoldLapses) {
   ExpectSentAway();
 }
 
+using ParkingTest = ClusterFixture;
+
+// A coordinator whose etcd has lost writes may park the shards under a stamp that its predecessor
+// has used for a move.
+TEST_F(ParkingTest, AShardMayFirstAnswerAnEarlierCommand) {
+  const PeerId restarting = Open();
+  v1::DaemonMessage message = HelloOf(restarting);
+  message.mutable_hello()->set_has_state_directory(true);
+  Say(restarting, message);
+  Lose(daemons_[1]);
+  Start(1);
+  message.set_stopping(true);
+  Say(restarting, message);
+  ASSERT_TRUE(LastCommand().has_park());
+
+  *message.mutable_stamp() = LastCommand().stamp();
+  message.mutable_shard_created();
+  Say(daemons_[0], message);
+  EXPECT_OK(End(daemons_[0]));
+  EXPECT_EQ(Job().phase(), "suspended");
+}
+
 }  // namespace
 }  // namespace zerod::test
