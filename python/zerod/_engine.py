@@ -128,11 +128,12 @@ class Engine(nn.Module):
 
     @property
     def global_samples(self) -> int:
-        """The data position: the samples of those steps."""
-        if self._config.train_batch_size is None:
+        """The data position: the samples of those steps, if `train_batch_size` is known."""
+        if self._progress.lacks_position:
             raise ConfigError(
-                "global_samples needs train_batch_size or train_micro_batch_size_per_gpu in the "
-                "configuration; set one, or use global_steps"
+                f"the run goes on from step {self.global_steps}, but global_samples needs "
+                "train_batch_size or train_micro_batch_size_per_gpu in the configuration to say "
+                "where its data stands; set one, or use global_steps"
             )
         return self._progress.samples
 

@@ -54,6 +54,8 @@ class Progress:
         self.steps = 0
         self.skipped_steps = 0
         self.samples = 0
+        # From a resume, a load or a rollback until the next step, if no samples had been counted.
+        self.lacks_position = False
         self.trainers = 0
         self.calls_in_step = 0  # Of `engine.step()`, since the last boundary.
         self.is_weighted = False  # The script has given a backward of the open step a weight.
@@ -159,7 +161,7 @@ class Progress:
         if decision.outcome == "void":
             return self.record_void(decision.reason)
         self._void_in_a_row, self._unclaimed = 0, None
-        self.steps = decision.step
+        self.steps, self.lacks_position = decision.step, False
         self.samples += self._batch_size(decision.trainers)
         skipped = decision.outcome == "skipped"
         self.skipped_steps += skipped
@@ -205,7 +207,7 @@ class Progress:
         The loss scale and the groups' hyperparameters are part of the optimizer's state.
         """
         self.steps, self.skipped_steps, self.samples = progress.step, progress.skipped_steps, 0
-        self._faults = {}
+        self._faults, self.lacks_position = {}, False
         state = self._take_counts(progress, loss_scale=optimizer_state)
         if state is None and progress.client_state:
             return self._note_fault(
@@ -273,6 +275,7 @@ class Progress:
             self.samples = int(data["samples"]) + int(data["batch_size"]) * is_pending
             # A run without a batch size has counted none.
             self.samples = self.samples or self.steps * self._usual_batch_size
+            self.lacks_position = self.steps > 0 and not self.samples
             if loss_scale:
                 self.scaler.load_state_dict(state["loss_scaler"])
         except (ArithmeticError, KeyError, RecursionError, TypeError, ValueError):

@@ -218,11 +218,18 @@ def test_the_data_position_needs_a_batch_size_and_can_be_had_later(attach, tmp_p
     engine = attach(Language())
     run_steps(engine, range(3))
     engine.save_checkpoint(tmp_path)
+    assert engine.global_samples == 0
+    engine.load_checkpoint(tmp_path)
     with pytest.raises(zerod.ConfigError, match="global_samples needs train_batch_size"):
         _ = engine.global_samples
+    run_steps(engine, [3])
+    assert engine.global_samples == 0
     resumed = attach(Language(), make_config(train_batch_size=4))
     resumed.load_checkpoint(tmp_path)
     assert resumed.global_samples == 12
+    resumed.save_checkpoint(tmp_path)
+    engine.load_checkpoint(tmp_path)
+    assert engine.global_samples == 12
 
 
 def test_no_step_follows_a_state_that_cannot_be_read(attach, tmp_path, monkeypatch):
