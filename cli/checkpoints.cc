@@ -51,6 +51,7 @@ absl::StatusOr<checkpoint::Reader> OpenCheckpoint(const std::string& path) {
     return Refused(candidates.latest.message(), "; name one checkpoint",
                    candidates.paths.empty() ? "" : ", such as " + candidates.paths.front());
   }
+  ZEROD_RETURN_IF_ERROR(candidates.ambiguity);
   return checkpoint::Reader::Open(candidates.paths.front());
 }
 

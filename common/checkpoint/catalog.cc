@@ -37,7 +37,7 @@ absl::Status CheckUnambiguous(const io::Directory& directory, const std::vector<
   return Refused(
       directory.PathOf(kLatestName), " names ", latest,
       ", a periodic save of a run that did not resume, but an earlier run had come as far as ",
-      further->tag, "; pass the tag that you mean, or move the other run's checkpoints away");
+      further->tag, "; name the tag that you mean, or move the other run's checkpoints away");
 }
 
 }  // namespace

@@ -57,6 +57,11 @@ def test_a_launch_that_forgot_to_load_does_not_lead_the_next_one_astray(tmp_path
     engine, early = counter(tmp_path), (tmp_path / "latest").read_text()
     with pytest.raises(zerod.CheckpointError, match=f"names {early}, .* as far as global_step3"):
         engine.load_checkpoint(tmp_path)
+    for command in (["verify", tmp_path], ["export", tmp_path, tmp_path / "out"]):
+        result = run(BIN / "zeroctl", *command)
+        assert result.returncode == 1 and "as far as global_step3" in result.stderr
+    assert not (tmp_path / "out").exists()
+    assert run(BIN / "zeroctl", "export", tmp_path / early, tmp_path / "out").returncode == 0
     (tmp_path / "latest").write_text("global_step3")
     engine.load_checkpoint(tmp_path)
     assert (engine.a == 3).all()
