@@ -181,17 +181,20 @@ absl::StatusOr<std::string> WriteAndPublish(const client::JobMap& job, client::D
   write.set_without_frozen(publish.without_frozen());
   const uint64_t total_bytes = checkpoint::CheckpointBytes(job.layout, publish.without_frozen());
   Meter meter("saving");
-  absl::StatusOr<v1::Part> part = client::WriteWholeJob(
+  absl::StatusOr<checkpoint::WrittenPart> written = client::WriteWholeJob(
       directory, job.layout, write,
       [&](const std::string& slot, std::span<const client::Part> parts) {
         header.mutable_fetch()->set_slot(slot);
         return data.Fetch(header, parts);
       },
       [&](uint64_t bytes) { meter.Show(bytes, total_bytes); });
-  if (!part.ok()) checkpoint::Discard(directory, destination);
-  ZEROD_ASSIGN_OR_RETURN(*publish.add_parts(), std::move(part));
+  if (!written.ok()) checkpoint::Discard(directory, destination);
+  ZEROD_RETURN_IF_ERROR(written.status());
+  *publish.add_parts() = std::move(written->part);
   ZEROD_RETURN_IF_ERROR(
-      checkpoint::Publish(directory, job.layout, job.spec, publish, [] { return true; }).status());
+      checkpoint::Publish(directory, job.layout, job.spec, publish, std::move(written->mark), [] {
+        return true;
+      }).status());
   return destination.directory() + "/" + destination.tag();
 }
 

@@ -3,14 +3,15 @@
 #include <vector>
 
 #include "common/checkpoint/names.h"
-#include "common/checkpoint/part_writer.h"
 #include "common/protocol.h"
 
 namespace zerod::client {
 
-absl::StatusOr<v1::Part> WriteWholeJob(const io::Directory& directory, const Layout& layout,
-                                       const v1::WritePart& command, const FetchParts& fetch,
-                                       const std::function<void(uint64_t)>& report) {
+absl::StatusOr<checkpoint::WrittenPart> WriteWholeJob(const io::Directory& directory,
+                                                      const Layout& layout,
+                                                      const v1::WritePart& command,
+                                                      const FetchParts& fetch,
+                                                      const std::function<void(uint64_t)>& report) {
   // Enough to keep a lane's slots busy.
   constexpr size_t kWindowBytes = 2 * kLaneBytes;
   std::vector<checkpoint::ChunkName> chunks;

@@ -8,6 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "client/parts.h"
+#include "common/checkpoint/part_writer.h"
 #include "common/io/directory.h"
 #include "common/layout.h"
 #include "zerod/v1/snapshot.pb.h"
@@ -18,8 +19,10 @@ namespace zerod::client {
 using FetchParts = std::function<absl::Status(const std::string& slot, std::span<const Part>)>;
 
 // `report` gets the bytes that have been written so far.
-absl::StatusOr<v1::Part> WriteWholeJob(const io::Directory& directory, const Layout& layout,
-                                       const v1::WritePart& command, const FetchParts& fetch,
-                                       const std::function<void(uint64_t)>& report);
+absl::StatusOr<checkpoint::WrittenPart> WriteWholeJob(const io::Directory& directory,
+                                                      const Layout& layout,
+                                                      const v1::WritePart& command,
+                                                      const FetchParts& fetch,
+                                                      const std::function<void(uint64_t)>& report);
 
 }  // namespace zerod::client

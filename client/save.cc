@@ -78,7 +78,7 @@ absl::StatusOr<std::unique_ptr<Save>> Save::Impl::Start(const ReaderOptions& rea
   self->reading_->SetInterrupt([self] { return self->given_up_.load(); });
   self->thread_ = std::thread([self] {
     self->outcome_ = self->Follow();
-    if (self->begun_) checkpoint::Discard(*self->directory_, *self->begun_);
+    self->Discard();
     self->ended_.Notify();
   });
   return save;
@@ -129,7 +129,7 @@ absl::StatusOr<std::string> Save::Impl::Follow() {
     if (absl::IsCancelled(status)) return status;
     if (!status.ok()) {
       // Before the report, since the next save may begin at once, and need the room.
-      if (begun_) checkpoint::Discard(*directory_, *std::exchange(begun_, std::nullopt));
+      Discard();
       *answer.mutable_report()->mutable_error() = ToProto(status);
     }
     reading_->session().Send(answer);
@@ -153,7 +153,8 @@ absl::Status Save::Impl::Execute(const v1::SnapshotCommand& command, v1::ReaderM
   answer.mutable_report()->set_published(true);
   const client::JobMap& job = reading_->job();
   const auto is_wanted = [this] { return !given_up_ && reading_->session().Health().ok(); };
-  return checkpoint::Publish(*directory_, job.layout, job.spec, command.publish(), is_wanted)
+  return checkpoint::Publish(*directory_, job.layout, job.spec, command.publish(), std::move(mark_),
+                             is_wanted)
       .status();
 }
 
@@ -171,10 +172,17 @@ absl::StatusOr<v1::Part> Save::Impl::Write(const v1::WritePart& command,
     answer.mutable_report()->set_written_bytes(bytes);
     reading_->session().Send(answer);
   };
-  absl::StatusOr<v1::Part> part =
+  absl::StatusOr<checkpoint::WrittenPart> written =
       client::WriteWholeJob(*directory_, reading_->job().layout, command, fetch, report);
   reading_->CloseLanes();
-  return part;
+  ZEROD_RETURN_IF_ERROR(written.status());
+  mark_ = std::move(written->mark);
+  return std::move(written->part);
+}
+
+void Save::Impl::Discard() {
+  mark_.Release();
+  if (begun_) checkpoint::Discard(*directory_, *std::exchange(begun_, std::nullopt));
 }
 
 absl::StatusOr<std::optional<std::string>> Save::Impl::Wait(double timeout_s) {

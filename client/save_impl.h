@@ -12,6 +12,7 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
 #include "client/reading.h"
+#include "common/checkpoint/writer_mark.h"
 #include "common/io/directory.h"
 #include "zerod/checkpoint.h"
 
@@ -48,6 +49,8 @@ class Save::Impl {
   absl::StatusOr<std::string> Follow();
   absl::Status Execute(const v1::SnapshotCommand& command, v1::ReaderMessage& answer);
   absl::StatusOr<v1::Part> Write(const v1::WritePart& command, v1::ReaderMessage& answer);
+  // Removes the files of a save that was begun and not published.
+  void Discard();
 
   // The caller's own, whatever a coordinator names.
   std::string directory_path_;
@@ -55,6 +58,7 @@ class Save::Impl {
   std::optional<io::Directory> directory_;
   // Set while this process has files of the save that are not published.
   std::optional<v1::Destination> begun_;
+  checkpoint::WriterMark mark_;
   std::unique_ptr<client::Reading> reading_;
   std::atomic<bool> given_up_ = false;
   absl::StatusOr<std::string> outcome_;

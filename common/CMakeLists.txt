@@ -8,6 +8,7 @@ add_library(zerod_common STATIC
   checkpoint/catalog.cc checkpoint/cleanup.cc checkpoint/lineage.cc
   checkpoint/manifest.cc checkpoint/names.cc checkpoint/part_writer.cc
   checkpoint/publish.cc checkpoint/reader.cc checkpoint/safetensors.cc checkpoint/sizes.cc checkpoint/stragglers.cc
+  checkpoint/writer_mark.cc
   io/directory.cc io/io_queue.cc io/sequential_writer.cc
   lane/grpc_lane.cc lane/shm_lane.cc
   os/cgroups.cc os/host.cc os/mapping.cc os/numa.cc os/peer_user.cc os/unix_socket.cc

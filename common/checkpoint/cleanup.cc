@@ -9,6 +9,7 @@
 #include "common/checkpoint/catalog.h"
 #include "common/checkpoint/lineage.h"
 #include "common/checkpoint/names.h"
+#include "common/checkpoint/writer_mark.h"
 
 namespace zerod::checkpoint {
 namespace {
@@ -73,21 +74,32 @@ absl::Status Prune(const Directory& directory, const std::vector<Listing>& listi
   return first_error;
 }
 
-// By id, when each save that is not `published` last wrote into the folder.
-std::map<std::string, absl::Time> LeftoversIn(const Directory& folder,
-                                              const std::set<std::string>& published) {
-  std::map<std::string, absl::Time> saves;
-  for (const std::string& name : NamesIn(folder)) {
-    const std::optional<std::string> id = SaveIdOf(name);
-    if (!id || published.contains(*id)) continue;
-    absl::Time& last = saves[*id];
-    last = std::max(last, folder.ChangeTime(name).value_or(absl::InfiniteFuture()));
-  }
-  return saves;
+// The files of one save in one folder, which no manifest names.
+struct Leftover {
+  Writers writers = Writers::kUnmarked;
+  Kinship kinship = Kinship::kStranger;
+  bool is_idle = false;
+  bool has_automatic_tag = false;
+  bool is_beside_manifest = false;
+};
+
+// They may also be those of a save that another run has under way or, without a writer's mark, of a
+// checkpoint that somebody is copying. A run's own saves are written one at a time.
+bool IsAbandoned(const Leftover& leftover) {
+  const bool is_own = leftover.kinship == Kinship::kOwn;
+  if (is_own && leftover.has_automatic_tag) return true;
+  if (leftover.writers == Writers::kUnknown) return is_own || leftover.is_idle;
+  if (leftover.writers != Writers::kUnmarked) return leftover.writers == Writers::kEnded;
+  return leftover.has_automatic_tag && leftover.is_idle &&
+         (leftover.kinship == Kinship::kAncestor || leftover.is_beside_manifest);
 }
 
-// Files that no manifest names may also be those of a save that another run has under way, or of a
-// checkpoint that somebody is copying. A run's own saves are written one at a time.
+bool AreIdle(const Directory& folder, const std::vector<std::string>& names, absl::Time now) {
+  return std::ranges::all_of(names, [&](const std::string& name) {
+    return now - folder.ChangeTime(name).value_or(now) >= kAbandonedAfter;
+  });
+}
+
 void Sweep(const Directory& directory, const std::vector<Listing>& listings,
            const std::string& own_tag, const Summary& saved, IsWanted is_wanted) {
   const absl::StatusOr<Directory> own = directory.Child(own_tag);
@@ -103,15 +115,22 @@ void Sweep(const Directory& directory, const std::vector<Listing>& listings,
     if (const auto id = SaveIdOf(tag); id && tag == TemporaryFileName(kLatestName, *id)) {
       if (is_wanted()) directory.Remove(tag).IgnoreError();
     }
-    if (!IsAutomatic(tag)) continue;
+    if (!CheckTag(tag).ok()) continue;
     const bool has_manifest = is_readable.contains(tag);
     const absl::StatusOr<Directory> folder = directory.Child(tag);
     if (!folder.ok() || (has_manifest && !is_readable[tag])) continue;
-    for (const auto& [id, last] : LeftoversIn(*folder, published)) {
-      const Kinship kinship = KinshipOfSave(saved.lineage, id);
-      const bool is_kin = kinship != Kinship::kStranger;
-      const bool is_abandoned = (is_kin || has_manifest) && *now - last >= kAbandonedAfter;
-      if (kinship != Kinship::kOwn && !is_abandoned) continue;
+    for (const auto& [id, names] : FilesBySave(*folder)) {
+      if (published.contains(id)) {
+        RemoveMarks(*folder, names);  // if its publisher was killed before it could
+        continue;
+      }
+      if (!IsAbandoned({.writers = ExamineWriters(*folder, id, names),
+                        .kinship = KinshipOfSave(saved.lineage, id),
+                        .is_idle = AreIdle(*folder, names, *now),
+                        .has_automatic_tag = IsAutomatic(tag),
+                        .is_beside_manifest = has_manifest})) {
+        continue;
+      }
       if (!is_wanted()) return;
       RemoveFiles(*folder, [swept = id](const std::string& each) { return each == swept; });
       directory.Remove(tag).IgnoreError();  // if it is empty
@@ -120,6 +139,14 @@ void Sweep(const Directory& directory, const std::vector<Listing>& listings,
 }
 
 }  // namespace
+
+std::map<std::string, std::vector<std::string>> FilesBySave(const Directory& folder) {
+  std::map<std::string, std::vector<std::string>> files;
+  for (const std::string& name : NamesIn(folder)) {
+    if (const std::optional<std::string> id = SaveIdOf(name)) files[*id].push_back(name);
+  }
+  return files;
+}
 
 void RemoveFiles(const Directory& folder, absl::FunctionRef<bool(const std::string&)> of_save) {
   for (const std::string& name : NamesIn(folder)) {

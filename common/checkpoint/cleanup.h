@@ -3,7 +3,9 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "common/checkpoint/manifest.h"
@@ -14,6 +16,9 @@ namespace zerod::checkpoint {
 // Whether a save is still wanted. One that has slept in hung storage may wake long after later ones
 // were written, so it asks again between looking at a folder and changing it.
 using IsWanted = absl::FunctionRef<bool()>;
+
+// The names of the folder's files, by the id of their save.
+std::map<std::string, std::vector<std::string>> FilesBySave(const io::Directory& folder);
 
 // Those of the saves whose ids pass the test.
 void RemoveFiles(const io::Directory& folder, absl::FunctionRef<bool(const std::string&)> of_save);

@@ -69,8 +69,7 @@ Kinship KinshipOfSave(const v1::Lineage& lineage, const std::string& id) {
   const auto is_of = [&](const std::string& run) {
     return !run.empty() && id.starts_with(ShortRun(run));
   };
-  if (is_of(lineage.run()) || std::ranges::any_of(lineage.failed_runs(), is_of))
-    return Kinship::kOwn;
+  if (is_of(lineage.run())) return Kinship::kOwn;
   return std::ranges::any_of(lineage.ancestors(), is_of, &v1::Lineage::Ancestor::run)
              ? Kinship::kAncestor
              : Kinship::kStranger;

@@ -26,7 +26,6 @@ std::string ShortRun(const std::string& run);
 // `unique` has 16 hexadecimal digits, as the result does.
 std::string NewSaveId(const v1::Lineage& lineage, const std::string& unique);
 
-// The saves of its failed runs count as its own.
 enum class Kinship { kOwn, kAncestor, kStranger };
 Kinship KinshipOfSave(const v1::Lineage& lineage, const std::string& id);
 

@@ -58,6 +58,8 @@ class PartWriter {
                   " holds a checkpoint already");
     }
     ZEROD_ASSIGN_OR_RETURN(
+        mark_, WriterMark::Create(checkpoint, part_.part(), command_.destination().id()));
+    ZEROD_ASSIGN_OR_RETURN(
         writer_,
         SequentialWriter::Create(source_.has_spare_memory ? SequentialWriter::kAmpleBuffers
                                                           : SequentialWriter::kFewestBuffers));
@@ -69,7 +71,7 @@ class PartWriter {
     return checkpoint;
   }
 
-  absl::StatusOr<v1::Part> Write(const io::Directory& checkpoint) {
+  absl::StatusOr<WrittenPart> Write(const io::Directory& checkpoint) {
     absl::Time reported = absl::Now();
     for (std::span<const Chunk> rest = chunks_; !rest.empty();) {
       size_t count = 0;
@@ -87,7 +89,7 @@ class PartWriter {
     }
     ZEROD_RETURN_IF_ERROR(writer_->Finish());
     ZEROD_RETURN_IF_ERROR(checkpoint.Sync());
-    return std::move(part_);
+    return WrittenPart{std::move(part_), std::move(mark_)};
   }
 
  private:
@@ -153,6 +155,7 @@ class PartWriter {
   const v1::WritePart& command_;
   const PartSource& source_;
   v1::Part part_;
+  WriterMark mark_;
   std::vector<Chunk> chunks_;
   std::vector<DataFile> files_;
   Mapping window_;
@@ -162,8 +165,8 @@ class PartWriter {
 
 }  // namespace
 
-absl::StatusOr<v1::Part> WritePart(const io::Directory& directory, const Layout& layout,
-                                   const v1::WritePart& command, const PartSource& source) {
+absl::StatusOr<WrittenPart> WritePart(const io::Directory& directory, const Layout& layout,
+                                      const v1::WritePart& command, const PartSource& source) {
   // Earlier saves that discard their files also remove the folder, for as long as it is empty.
   constexpr int kTries = 8;
   PartWriter writer(layout, command, source);

@@ -9,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "common/access.h"
+#include "common/checkpoint/writer_mark.h"
 #include "common/io/directory.h"
 #include "common/layout.h"
 #include "zerod/v1/snapshot.pb.h"
@@ -38,8 +39,14 @@ struct PartSource {
   bool has_spare_memory = true;
 };
 
+struct WrittenPart {
+  v1::Part part;
+  // Keep it until the save has ended, or another run's save takes the files for leftovers.
+  WriterMark mark;
+};
+
 // Returns once the files are durable. `directory` is the destination's. After an error, Discard.
-absl::StatusOr<v1::Part> WritePart(const io::Directory& directory, const Layout& layout,
-                                   const v1::WritePart& command, const PartSource& source);
+absl::StatusOr<WrittenPart> WritePart(const io::Directory& directory, const Layout& layout,
+                                      const v1::WritePart& command, const PartSource& source);
 
 }  // namespace zerod::checkpoint

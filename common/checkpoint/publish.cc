@@ -25,8 +25,10 @@ void DiscardLocked(const Directory& directory, const v1::Destination& destinatio
   const absl::StatusOr<Directory> checkpoint = directory.Child(destination.tag());
   if (!checkpoint.ok()) return;
   const absl::StatusOr<Summary> present = ReadSummary(*checkpoint);
-  const bool unknown = absl::IsInternal(present.status());  // it could not be read
-  if (unknown || (present.ok() && is_own(present->id))) return;
+  if (absl::IsInternal(present.status())) return;  // it could not be read
+  if (present.ok() && is_own(present->id)) {
+    return RemoveMarks(*checkpoint, FilesBySave(*checkpoint)[present->id]);
+  }
   RemoveFiles(*checkpoint, is_own);
   directory.Remove(destination.tag()).IgnoreError();  // if it is empty
 }
@@ -214,6 +216,7 @@ absl::StatusOr<Published> PublishLocked(const Directory& directory, const Layout
     ZEROD_RETURN_IF_ERROR(CheckFilesAreHere(checkpoint, layout, command));
     return WriteManifest(file, summary, runs.size(), describe);
   }));
+  RemoveMarks(checkpoint, FilesBySave(checkpoint)[id]);
   // Another run may be writing its periodic save of this step into the same folder.
   RemoveFiles(checkpoint, [&](const std::string& other) {
     return other != id && (other == replaced || (!command.periodic() && is_wanted()));
@@ -230,8 +233,9 @@ absl::StatusOr<Published> PublishLocked(const Directory& directory, const Layout
 
 absl::StatusOr<Published> Publish(const Directory& directory, const Layout& layout,
                                   const v1::JobSpec& spec, const v1::Publish& command,
-                                  IsWanted is_wanted) {
+                                  WriterMark mark, IsWanted is_wanted) {
   const absl::StatusOr<io::HeldLock> lock = directory.Lock();
+  mark.Release();  // The directory's lock now keeps sweeps away.
   v1::Destination destination = command.destination();
   absl::StatusOr<Published> published =
       lock.ok() ? PublishLocked(directory, layout, spec, command, destination, is_wanted)

@@ -6,6 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "common/checkpoint/cleanup.h"
+#include "common/checkpoint/writer_mark.h"
 #include "common/io/directory.h"
 #include "common/layout.h"
 #include "zerod/v1/snapshot.pb.h"
@@ -18,10 +19,10 @@ struct Published {
 };
 
 // `directory` is the destination's. It cleans up after an error. Once the save is no longer wanted,
-// it changes nothing but the save's own files.
+// it changes nothing but the save's own files. `mark` is that of the caller's own part.
 absl::StatusOr<Published> Publish(const io::Directory& directory, const Layout& layout,
                                   const v1::JobSpec& spec, const v1::Publish& command,
-                                  IsWanted is_wanted);
+                                  WriterMark mark, IsWanted is_wanted);
 
 // Removes what it can of a save's files, unless that save was published.
 void Discard(const io::Directory& directory, const v1::Destination& destination);

@@ -52,7 +52,6 @@ absl::Status Cluster::Restore(const v1::StoredJob& stored) {
                stored.checkpoint());
   lost_[stored.name()] = {stored};
   recovery_.NoteInterrupted(stored);
-  failed_runs_.Note(stored);
   if (stored.checkpoint().empty()) Forget(stored.name());
   return absl::OkStatus();
 }
@@ -204,7 +203,6 @@ Outbox Cluster::Flush() {
   for (const auto& [id, job] : jobs_) {
     if (job->has_weights()) lost_.erase(job->name());
     if (job->remains()) lost_[job->name()] = {*job->remains()};
-    if (job->ended() && job->has_weights()) failed_runs_.Note(job->WholeRecord());
   }
   for (const auto& [name, record] : outbox_.records) recovery_.NoteWrite(name);
   for (const auto& [peer, why] : outbox_.ended) {

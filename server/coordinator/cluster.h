@@ -12,7 +12,6 @@
 #include "absl/time/time.h"
 #include "common/protocol.h"
 #include "common/security/tokens.h"
-#include "server/coordinator/failed_runs.h"
 #include "server/coordinator/job.h"
 #include "server/coordinator/outbox.h"
 #include "server/coordinator/record_recovery.h"
@@ -146,7 +145,6 @@ class Cluster {
   bool is_stopping_ = false;
   Outbox outbox_;
   FailedLaunches failed_launches_;
-  FailedRuns failed_runs_;
   std::map<PeerId, Stranger> strangers_;
   std::map<PeerId, Daemon> daemons_;
   std::map<std::string, std::unique_ptr<Job>> jobs_;  // by id

@@ -65,7 +65,6 @@ absl::StatusOr<Job*> Cluster::CreateJob(const v1::Attach& attach, const v1::Stor
     return placed;
   }
   setup.id = id_ + new_id_();
-  setup.failed_runs = failed_runs_.Take(setup.name);
 
   const Footprint total = TotalFootprint(setup.layout, setup.tier);
   outbox_.Note(LogLevel::kInfo, "job '", setup.name,

@@ -28,8 +28,6 @@ Job::Job(JobSetup setup, Context context, const v1::StoredJob* lost)
     TakeUp(*lost);
   } else {
     record_.lineage.set_run(context_.new_id());
-    record_.lineage.mutable_failed_runs()->Add(setup_.failed_runs.begin(),
-                                               setup_.failed_runs.end());
   }
   CreateShards(setup_, nullptr);
 }

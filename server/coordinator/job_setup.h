@@ -94,10 +94,9 @@ struct JobSetup {
   v1::Placement placement;
   std::vector<Shard> shards;  // one for each daemon of the placement
   Leases leases;
-  std::vector<std::string> needs;             // the features that its trainers have asked for
-  std::vector<std::string> failed_runs = {};  // as in Lineage, for a new job
-  bool is_durable = false;                    // its records outlive the coordinator
-  bool is_journaled = false;                  // as in CreateShard
+  std::vector<std::string> needs;  // the features that its trainers have asked for
+  bool is_durable = false;         // its records outlive the coordinator
+  bool is_journaled = false;       // as in CreateShard
 };
 
 struct JobRecord {

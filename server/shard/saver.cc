@@ -133,20 +133,22 @@ class Saver::Task {
     ZEROD_RETURN_IF_ERROR(stragglers_->Admit(root_));
     ZEROD_RETURN_IF_ERROR(Borrow([&](const ShardParts& shard) { return Prepare(shard); }));
     ZEROD_ASSIGN_OR_RETURN(const io::Directory directory, Open());
-    absl::StatusOr<v1::Part> part = Write(directory);
+    absl::StatusOr<checkpoint::WrittenPart> written = Write(directory);
     v1::SnapshotReport answer;
-    if (part.ok()) *answer.mutable_part() = *part;
-    if (!part.ok() || !Report(answer) || AwaitDiscardOrPublish()) {
+    if (written.ok()) *answer.mutable_part() = std::move(written->part);
+    if (!written.ok() || !Report(answer) || AwaitDiscardOrPublish()) {
+      if (written.ok()) written->mark.Release();
       checkpoint::Discard(directory, destination());
-      return part.status();
+      return written.status();
     }
     mutex_.Lock();
     const std::optional<v1::Publish> command = std::exchange(publish_, std::nullopt);
     mutex_.Unlock();
     if (!command) return absl::OkStatus();
-    ZEROD_ASSIGN_OR_RETURN(const checkpoint::Published published,
-                           checkpoint::Publish(directory, job_->layout, job_->spec, *command,
-                                               [this] { return IsWanted(); }));
+    ZEROD_ASSIGN_OR_RETURN(
+        const checkpoint::Published published,
+        checkpoint::Publish(directory, job_->layout, job_->spec, *command, std::move(written->mark),
+                            [this] { return IsWanted(); }));
     answer.set_published(true);
     answer.set_tag(published.tag);
     answer.set_warning(std::string(published.pruning.message()));
@@ -187,7 +189,7 @@ class Saver::Task {
     return directory;
   }
 
-  absl::StatusOr<v1::Part> Write(const io::Directory& directory) {
+  absl::StatusOr<checkpoint::WrittenPart> Write(const io::Directory& directory) {
     const auto read = [&](ArrayId array, std::span<const checkpoint::PartSource::Target> targets) {
       return Borrow([&](const ShardParts& shard) {
         const Store& store = shard.store;
@@ -204,12 +206,12 @@ class Saver::Task {
       answer.set_written_bytes(bytes);
       Report(answer);
     };
-    absl::StatusOr<v1::Part> part =
+    absl::StatusOr<checkpoint::WrittenPart> written =
         checkpoint::WritePart(directory, job_->layout, write_.write_part(),
                               {job_->primaries, kFrameBytes, read, report, has_spare_memory_});
     absl::MutexLock lock(&mutex_);
     buffers_.reset();
-    return part;
+    return written;
   }
 
   // Returns whether the part is to be discarded. The coordinator's deadline bounds this wait, and

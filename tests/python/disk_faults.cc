@@ -163,6 +163,13 @@ int fstatfs(int fd, struct statfs* info) noexcept {
   return result;
 }
 
+// No program can set back a file's time of change, so here it follows that of its last write.
+int fstatat(int fd, const char* name, struct stat* info, int flags) noexcept {
+  const int result = Unless(kNone, "fstatat", fd, name, info, flags);
+  if (result == 0 && IsFaulty(PathOf(fd))) info->st_ctim = info->st_mtim;
+  return result;
+}
+
 int ftruncate(int fd, off_t size) noexcept {
   return Unless(Befall(kOther, "truncate", fd), "ftruncate", fd, size);
 }

@@ -5,6 +5,7 @@ import os
 import pickle
 import struct
 import sys
+import time
 from pathlib import Path
 
 from processes import run
@@ -63,6 +64,12 @@ class FaultyDisk:
     def make_unreadable(self, file, unreadable=True):
         """The sticky bit marks it, since root may read a file whatever its permissions."""
         file.chmod(0o1644 if unreadable else 0o644)
+
+    def age(self, folder, minutes):
+        """Its files were last changed so long ago."""
+        then = time.time() - 60 * minutes
+        for file in folder.iterdir():
+            os.utime(file, (then, then))
 
     def mend(self):
         with self._plan.open("r+b") as plan:

@@ -3,6 +3,7 @@
 import shutil
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -227,20 +228,95 @@ def test_jobs_on_two_hosts_publish_one_at_a_time(start_daemon, launch, disk):
     assert values_in(disk.path / "run") == [1, 10]
 
 
-def test_a_runs_next_save_removes_what_an_interrupted_one_left(start_daemon, disk):
+def save_with_zeroctl(daemon, disk, job, *flags, **environ):
+    command = ["--address", daemon.address, "checkpoint", job, disk.path, *flags]
+    return run(BIN / "zeroctl", *command, env=disk.environ(**environ)).returncode
+
+
+def interrupt_a_save(daemon, disk, job, *flags, **environ):
+    disk.arm(disk_faults.KILL, disk_faults.WRITES, after=2)
+    assert save_with_zeroctl(daemon, disk, job, *flags, **environ) < 0
+
+
+@pytest.fixture
+def two_jobs(start_daemon):
+    """The daemon of the jobs "own" and "other", which are at steps 1 and 2."""
     daemon = start_daemon("--log-level", "off")
-    engines = {job: counter(address=daemon.address, job=job) for job in ("own", "other")}
-    for steps, (job, engine) in enumerate(engines.items(), 1):
+    for steps, job in enumerate(["own", "other"], 1):
+        engine = counter(address=daemon.address, job=job)
         count(engine, steps)
-        disk.arm(disk_faults.KILL, disk_faults.WRITES, after=2)
-        command = ["--address", daemon.address, "checkpoint", job, disk.path]
-        assert run(BIN / "zeroctl", *command, env=disk.environ()).returncode < 0
-    assert names_in(disk.path) == ["global_step1", "global_step2"]
-    engines["own"].save_checkpoint(disk.path, "next")
-    # The other job's might still be under way.
-    assert names_in(disk.path) == ["global_step2", "latest", "next"]
-    for engine in engines.values():
         engine.close()
+    return daemon
+
+
+@pytest.mark.parametrize("locks", [True, False], ids=["locks", "no locks"])
+def test_the_next_save_removes_what_interrupted_ones_left(two_jobs, disk, locks):
+    for job in ("own", "other"):
+        interrupt_a_save(two_jobs, disk, job, locks=locks)
+        interrupt_a_save(two_jobs, disk, job, "--tag", job, locks=locks)
+    assert names_in(disk.path) == ["global_step1", "global_step2", "other", "own"]
+    assert save_with_zeroctl(two_jobs, disk, "own", "--tag", "next") == 0
+    # Without locks, the other job's might still be under way.
+    spared = [] if locks else ["global_step2", "other"]
+    assert names_in(disk.path) == sorted(["latest", "next", *spared])
+
+
+@pytest.mark.parametrize("cause", ["no locks", "another host"])
+def test_a_save_whose_lock_tells_nothing_is_removed_after_ten_idle_minutes(two_jobs, disk, cause):
+    interrupt_a_save(two_jobs, disk, "other", locks=cause != "no locks")
+    folder = disk.path / "global_step2"
+    if cause == "another host":
+        (mark,) = folder.glob("writer-*")
+        mark.rename(mark.with_name(f"writer-{'0' * 16}.{mark.name.partition('.')[2]}"))
+    for minutes, is_writing, stays in [(9, False, True), (11, True, True), (11, False, False)]:
+        disk.age(folder, minutes)
+        if is_writing:
+            next(folder.glob("master-*")).touch()
+        assert save_with_zeroctl(two_jobs, disk, "own", "--force") == 0
+        assert folder.exists() == stays
+
+
+def test_files_without_a_writers_mark_go_only_if_they_can_be_no_copy(two_jobs, disk):
+    """A copy's manifest may have yet to arrive. An interrupted pruning leaves such files too."""
+    for tag in ("global_step2", "mine"):
+        assert save_with_zeroctl(two_jobs, disk, "other", "--tag", tag) == 0
+    heir = counter(address=two_jobs.address, job="heir")
+    heir.load_checkpoint(disk.path, "mine")
+    heir.close()
+    for tag in ("global_step2", "mine"):
+        (disk.path / tag / "manifest.json").unlink()
+    for job, minutes, stays in [("own", 11, True), ("heir", 9, True), ("heir", 11, False)]:
+        for folder in disk.path.glob("*/"):
+            disk.age(folder, minutes)
+        assert save_with_zeroctl(two_jobs, disk, job, "--tag", "next", "--force") == 0
+        assert (disk.path / "global_step2").exists() == stays
+        assert len(names_in(disk.path / "mine")) == 2
+
+
+def test_a_checkpoint_whose_publisher_was_killed_loses_only_its_mark(two_jobs, disk):
+    disk.arm(disk_faults.KILL, disk_faults.REMOVALS)
+    assert save_with_zeroctl(two_jobs, disk, "other") < 0
+    folder = disk.path / "global_step2"
+    (mark,) = folder.glob("writer-*")
+    assert save_with_zeroctl(two_jobs, disk, "own") == 0
+    assert not mark.exists() and run(BIN / "zeroctl", "verify", folder).returncode == 0
+
+
+@pytest.mark.parametrize("roots", [0, 1], ids=["zeroctl writes", "the daemon writes"])
+def test_another_runs_save_that_is_under_way_is_spared(two_jobs, start_daemon, disk, roots):
+    daemon = start_daemon(*["--checkpoint-root", disk.path] * roots, env=disk.environ())
+    counter(address=daemon.address, job="slow").close()
+    disk.arm(disk_faults.HOLD_ONE, disk_faults.WRITES)
+    with ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(save_with_zeroctl, daemon, disk, "slow")
+        eventually(disk.struck)
+        for minutes in (0, 11):
+            disk.age(disk.path / "global_step0", minutes)
+            assert save_with_zeroctl(two_jobs, disk, "own", "--force") == 0
+        disk.mend()
+        assert slow.result() == 0
+    assert run(BIN / "zeroctl", "verify", disk.path / "global_step0").returncode == 0
+    assert not list(disk.path.rglob("*.tmp"))
 
 
 @pytest.mark.parametrize("victim", "ab", ids=["the coordinator", "another daemon"])
@@ -252,14 +328,14 @@ def test_the_next_job_removes_what_the_first_save_of_a_lost_one_left(request, di
     settings = {"address": cluster.coordinator.address, "job": "j"}
     lost = counter(**settings)
     count(lost)
-    disk.arm(disk_faults.KILL, disk_faults.WRITES, after=2)
-    command = ["--address", settings["address"], "checkpoint", "j", disk.path]
-    assert run(BIN / "zeroctl", *command, env=disk.environ()).returncode < 0
+    interrupt_a_save(cluster.coordinator, disk, "j")
     assert names_in(disk.path) == ["global_step1"]
     cluster.kill(victim)
     cluster.start(victim)
     eventually(lambda: not cluster.coordinator.status()["jobs"])
     lost.close()
+    cluster.kill("a")  # The coordinator need not remember the job.
+    cluster.start("a")
     engine = counter(**settings)
     engine.save_checkpoint(disk.path, "next")
     assert names_in(disk.path) == ["latest", "next"]

@@ -1,0 +1,45 @@
+// The empty file that each writer of a save keeps locked beside its data, until the save has ended.
+// It tells an interrupted save from one that is under way, and from a checkpoint that somebody is
+// copying, whose manifest has yet to arrive.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "common/io/directory.h"
+
+namespace zerod::checkpoint {
+
+// Holds the lock while it lives. The file stays until the save is published or discarded.
+class WriterMark {
+ public:
+  // Call it before the part's other files are created.
+  static absl::StatusOr<WriterMark> Create(const io::Directory& folder, uint32_t part,
+                                           const std::string& id);
+
+  // Call it before the file is removed, since NFS keeps an open file under another name.
+  void Release() { file_.reset(); }
+
+ private:
+  std::optional<io::File> file_;
+};
+
+enum class Writers {
+  kUnmarked,
+  kRunning,
+  kEnded,
+  // Some were on another host or mount, whose locks may not be seen here, or they had no lock.
+  kUnknown,
+};
+
+// `names` are those of the folder's files that belong to the save `id`.
+Writers ExamineWriters(const io::Directory& folder, const std::string& id,
+                       std::span<const std::string> names);
+
+// It does what it can. `names` are as above.
+void RemoveMarks(const io::Directory& folder, std::span<const std::string> names);
+
+}  // namespace zerod::checkpoint
