@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <limits>
+#include <optional>
+#include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -9,6 +11,7 @@
 #include "absl/time/clock.h"
 #include "client/cast.h"
 #include "client/convert.h"
+#include "client/storage.h"
 #include "common/box_math.h"
 #include "common/checkpoint/catalog.h"
 #include "common/checkpoint/lineage.h"
@@ -89,72 +92,96 @@ std::vector<StoredTensor> TensorsOf(const ForeignCheckpoint::Contents& contents,
   return tensors;
 }
 
-absl::StatusOr<checkpoint::Candidates> CandidatesOf(const LoadOptions& options,
-                                                    const LoadTarget& target) {
-  return target.rolls_back == nullptr
-             ? checkpoint::FindCandidates(options.directory, options.tag)
-             : checkpoint::FindInHistory(options.directory, options.tag, *target.rolls_back);
+v1::OwnCheckpoint Own(const std::string& run, uint64_t step, int64_t created_us) {
+  v1::OwnCheckpoint own;
+  own.set_run(run);
+  own.set_step(step);
+  own.set_created_us(created_us);
+  return own;
 }
 
-class Loader {
+class CheckpointLoader final : public Loader {
  public:
-  Loader(const LoadOptions& options, const LoadTarget& target)
-      : options_(options), target_(target), layout_(target.job.layout) {}
+  CheckpointLoader(const LoadOptions& options, const LoadTarget& target)
+      : options_(options),
+        target_(target),
+        layout_(target.job.layout),
+        storage_(options.directory, target.step_timeout,
+                 [this] { return stopped_ = target_.check(); }) {}
 
-  absl::StatusOr<v1::Loaded> Run() {
-    const absl::Status status = options_.foreign != nullptr ? LoadForeign() : LoadPatiently();
+  absl::StatusOr<v1::OwnCheckpoint> Offer() override {
+    const absl::Status status = options_.foreign != nullptr
+                                    ? Heeded(options_.foreign->Open()).status()
+                                    : Patiently([this] { return Choose(); });
+    ZEROD_RETURN_IF_ERROR(stopped_);
+    offered_ = status;
+    if (IsStorageFailure(status)) return Own("unreadable", 0, std::numeric_limits<int64_t>::max());
+    if (reader_ == nullptr)
+      return absl::IsDataLoss(status) ? Own("damaged", 0, 1) : v1::OwnCheckpoint();
+    const checkpoint::Summary& summary = reader_->summary();
+    return Own(summary.lineage.run(), summary.progress.step(), summary.created_us);
+  }
+
+  absl::StatusOr<v1::Loaded> Run() override {
+    absl::Status status = offered_.value_or(absl::OkStatus());
+    if (status.ok()) {
+      status = options_.foreign != nullptr ? LoadForeign() : Patiently([this] { return Load(); });
+    }
     ZEROD_RETURN_IF_ERROR(stopped_);
     if (!status.ok()) *result_.mutable_error() = zerod::ToProto(status);
-    return std::move(result_);
+    return std::exchange(result_, {});
   }
 
  private:
   // Network file systems fail now and then for a moment.
-  absl::Status LoadPatiently() {
-    absl::Status status = Load();
+  absl::Status Patiently(const std::function<absl::Status()>& attempt) {
+    absl::Status status = attempt();
     for (int tries = 1; tries < kReadTries && checkpoint::IsReadFailure(status) && !has_put_;
          ++tries) {
       for (Deadline pause(kReadPause); pause.Continue().ok(); absl::SleepFor(Deadline::kSlice)) {
         ZEROD_RETURN_IF_ERROR(stopped_ = target_.check());
       }
       result_.Clear();
-      status = Load();
+      status = attempt();
     }
     return status;
   }
 
   absl::Status Load() {
-    ZEROD_ASSIGN_OR_RETURN(const checkpoint::Candidates candidates,
-                           CandidatesOf(options_, target_));
-    ZEROD_RETURN_IF_ERROR(candidates.ambiguity);
+    if (!std::exchange(offered_, std::nullopt)) ZEROD_RETURN_IF_ERROR(Choose());
+    if (reader_ == nullptr) return absl::OkStatus();
+    ZEROD_ASSIGN_OR_RETURN(v1::Ledger ledger,
+                           storage_.Call([reader = reader_] { return ReadLedger(*reader); }));
+    return Take(SourceOfReader(), std::move(ledger));
+  }
+
+  // Leaves `reader_` at the first candidate that is whole, or that does not fit, or else null.
+  absl::Status Choose() {
+    reader_.reset();
+    ZEROD_ASSIGN_OR_RETURN(const checkpoint::Candidates candidates, FindCandidates());
     std::vector<std::string> failures;
     if (!candidates.latest.ok()) failures.emplace_back(candidates.latest.message());
     for (const std::string& path : candidates.paths) {
-      absl::StatusOr<Reader> reader = Reader::Open(path);
-      absl::Status status = reader.status();
-      Source source;
+      absl::Status status = Open(path);
+      ZEROD_RETURN_IF_ERROR(stopped_);
+      ZEROD_RETURN_IF_ERROR(candidates.ambiguity);
       if (status.ok()) {
-        source = {
-            reader->path(), reader->summary().rule, reader->tensors(),
-            [&](const StoredTensor& stored, const std::string&, const checkpoint::Piece& piece) {
-              return reader->Read(piece, stored.stored_dtype());
-            }};
-        status = Annotate(Match(source), path + " does not fit the model");
+        status = Annotate(Match(SourceOfReader()), path + " does not fit the model");
         // An older one that happens to fit is not what the user meant.
         if (target_.rolls_back == nullptr) ZEROD_RETURN_IF_ERROR(status);
-        if (status.ok() && target_.rolls_back != nullptr) status = CheckRollback(*reader);
-        if (status.ok()) status = Check(*reader);
+        if (status.ok() && target_.rolls_back != nullptr) status = CheckRollback(*reader_);
+        if (status.ok()) status = Check();
       }
       ZEROD_RETURN_IF_ERROR(stopped_);
       if (status.ok()) {
         for (const std::string& failure : failures) {
           result_.add_warnings(absl::StrCat(failure, "; the newest good checkpoint is ", path));
         }
-        ZEROD_ASSIGN_OR_RETURN(v1::Ledger ledger, ReadLedger(*reader));
-        return Take(source, std::move(ledger));
+        return status;
       }
+      reader_.reset();
       // It may well be whole, and an older one would lose its steps.
-      if (checkpoint::IsReadFailure(status)) return status;
+      if (IsStorageFailure(status)) return status;
       failures.emplace_back(status.message());
     }
     ZEROD_RETURN_IF_ERROR(candidates.listing);
@@ -167,13 +194,43 @@ class Loader {
         absl::StrJoin(failures, "; "));
   }
 
+  absl::StatusOr<checkpoint::Candidates> FindCandidates() {
+    std::optional<v1::Lineage> lineage;
+    if (target_.rolls_back != nullptr) lineage = *target_.rolls_back;
+    return storage_.Call([directory = options_.directory, tag = options_.tag, lineage] {
+      return lineage ? checkpoint::FindInHistory(directory, tag, *lineage)
+                     : checkpoint::FindCandidates(directory, tag);
+    });
+  }
+
+  absl::Status Open(const std::string& path) {
+    ZEROD_ASSIGN_OR_RETURN(Reader reader, storage_.Call([path] { return Reader::Open(path); }));
+    reader_ = ShareOpenFiles(std::move(reader));
+    return absl::OkStatus();
+  }
+
+  // The piece and its values are the reader's, which a thread that hangs keeps alive.
+  absl::StatusOr<std::span<const std::byte>> Read(const checkpoint::Piece& piece, DType dtype) {
+    return storage_.Call([reader = reader_, &piece, dtype] { return reader->Read(piece, dtype); });
+  }
+
+  Source SourceOfReader() {
+    return {reader_->path(), reader_->summary().rule, reader_->tensors(),
+            [this](const StoredTensor& stored, const std::string&, const checkpoint::Piece& piece) {
+              return Read(piece, stored.stored_dtype());
+            }};
+  }
+
+  // For the results of a foreign checkpoint.
+  template <typename T>
+  absl::StatusOr<T> Heeded(absl::StatusOr<T> result) {
+    if (absl::IsCancelled(result.status())) stopped_ = result.status();
+    return result;
+  }
+
   absl::Status LoadForeign() {
-    const auto heeded = [&]<typename T>(absl::StatusOr<T> result) {
-      if (absl::IsCancelled(result.status())) stopped_ = result.status();
-      return result;
-    };
     ZEROD_ASSIGN_OR_RETURN(const ForeignCheckpoint::Contents contents,
-                           heeded(options_.foreign->Open()));
+                           Heeded(options_.foreign->Open()));
     const v1::JobSpec spec = client::ToProto(contents.spec);
     if (contents.update_counts.size() != contents.spec.tensors.size() ||
         contents.has_values.size() != contents.spec.tensors.size()) {
@@ -182,7 +239,7 @@ class Loader {
     const std::vector<StoredTensor> tensors = TensorsOf(contents, spec);
     const auto read = [&](const StoredTensor& stored, const std::string& slot,
                           const checkpoint::Piece& piece) {
-      auto values = heeded(options_.foreign->Read(&stored - tensors.data(), slot));
+      auto values = Heeded(options_.foreign->Read(&stored - tensors.data(), slot));
       if (values.ok() && values->size() != Elements(piece.box) * SizeBytes(stored.stored_dtype())) {
         values = Invalid("the ", slot, " of '", stored.spec.name(), "' has the wrong size");
       }
@@ -268,10 +325,15 @@ class Loader {
     return absl::OkStatus();
   }
 
-  absl::Status Check(Reader& reader) {
-    headway_ = {reader.path(), 0, reader.SizeBytes(!options_.optimizer_state)};
-    return reader.Verify(!options_.optimizer_state,
-                         [&](size_t bytes) { return Advance(/*checking=*/true, bytes); });
+  absl::Status Check() {
+    const bool masters_only = !options_.optimizer_state;
+    headway_ = {reader_->path(), 0, reader_->SizeBytes(masters_only)};
+    ZEROD_RETURN_IF_ERROR(storage_.Call([reader = reader_] { return reader->VerifyStates(); }));
+    const auto check = [this](const checkpoint::Piece& piece, DType dtype) -> absl::Status {
+      ZEROD_ASSIGN_OR_RETURN(const auto values, Read(piece, dtype));
+      return Advance(/*checking=*/true, values.size());
+    };
+    return reader_->ForEachPiece(masters_only, check);
   }
 
   absl::Status Advance(bool checking, size_t bytes) {
@@ -363,6 +425,9 @@ class Loader {
   const LoadOptions& options_;
   const LoadTarget& target_;
   const Layout& layout_;
+  Storage storage_;
+  std::shared_ptr<Reader> reader_;
+  std::optional<absl::Status> offered_;       // the outcome of Offer's choice, until a load uses it
   std::vector<const StoredTensor*> sources_;  // by the job's tensor; null if there is none
   std::vector<std::string> differences_;
   Caster caster_;
@@ -375,29 +440,12 @@ class Loader {
 
 }  // namespace
 
-absl::StatusOr<v1::Loaded> LoadCheckpoint(const LoadOptions& options, const LoadTarget& target) {
-  return Loader(options, target).Run();
+std::unique_ptr<Loader> MakeLoader(const LoadOptions& options, const LoadTarget& target) {
+  return std::make_unique<CheckpointLoader>(options, target);
 }
 
-v1::OwnCheckpoint FindOwnCheckpoint(const LoadOptions& options, const LoadTarget& target) {
-  v1::OwnCheckpoint own;
-  if (options.foreign != nullptr) return own;
-  v1::OwnCheckpoint unreadable;
-  unreadable.set_run("unreadable");
-  unreadable.set_created_us(std::numeric_limits<int64_t>::max());
-  const absl::StatusOr<checkpoint::Candidates> candidates = CandidatesOf(options, target);
-  if (!candidates.ok()) return checkpoint::IsReadFailure(candidates.status()) ? unreadable : own;
-  for (const std::string& path : candidates->paths) {
-    const absl::StatusOr<io::Directory> folder = io::Directory::Open(path);
-    const auto summary = folder.ok() ? checkpoint::ReadSummary(*folder) : folder.status();
-    if (checkpoint::IsReadFailure(summary.status())) return unreadable;
-    if (!summary.ok()) continue;
-    own.set_run(summary->lineage.run());
-    own.set_step(summary->progress.step());
-    own.set_created_us(summary->created_us);
-    break;
-  }
-  return own;
+bool IsStorageFailure(const absl::Status& error) {
+  return checkpoint::IsReadFailure(error) || absl::IsDeadlineExceeded(error);
 }
 
 }  // namespace zerod::client

@@ -7,9 +7,9 @@
 #include "client/convert.h"
 #include "client/job_writer.h"
 #include "client/save_impl.h"
+#include "client/storage.h"
 #include "common/checkpoint/names.h"
 #include "common/checkpoint/publish.h"
-#include "common/checkpoint/stragglers.h"
 #include "common/hash.h"
 #include "common/io/io_queue.h"
 #include "common/messages.h"
@@ -20,18 +20,6 @@ namespace {
 
 // Long enough for a thread that is merely slow to remove its files, and to tell the true cause.
 constexpr absl::Duration kLateness = absl::Seconds(10);
-
-// They belong to the process, and outlive every trainer.
-checkpoint::Stragglers& StragglersOfProcess() {
-  static const auto* const stragglers =
-      new std::shared_ptr(std::make_shared<checkpoint::Stragglers>());
-  return **stragglers;
-}
-
-// The folders of a run's saves, such as Trainer's checkpoint-N, are in one place.
-std::string PlaceOf(const std::string& directory) {
-  return directory.substr(0, std::max<size_t>(1, directory.rfind('/')));
-}
 
 absl::StatusOr<std::string> OutcomeOf(const v1::Saved& saved) {
   ZEROD_RETURN_IF_ERROR(FromProto(saved.error()));
@@ -95,7 +83,7 @@ void Save::Impl::Dispose(std::unique_ptr<Impl> impl) {
                                        impl->Hangs() ? absl::ZeroDuration() : kLateness)) {
     return;
   }
-  std::shared_ptr<void> counted = StragglersOfProcess().Add(PlaceOf(impl->directory_path_));
+  std::shared_ptr<void> counted = client::CountStraggler(impl->directory_path_);
   std::thread([impl = std::move(impl), counted = std::move(counted)]() mutable {
     impl.reset();
   }).detach();
@@ -160,7 +148,7 @@ absl::Status Save::Impl::Execute(const v1::SnapshotCommand& command, v1::ReaderM
 
 absl::StatusOr<v1::Part> Save::Impl::Write(const v1::WritePart& command,
                                            v1::ReaderMessage& answer) {
-  ZEROD_RETURN_IF_ERROR(StragglersOfProcess().Admit(PlaceOf(directory_path_)));
+  ZEROD_RETURN_IF_ERROR(client::AdmitToStorage(directory_path_));
   ZEROD_ASSIGN_OR_RETURN(directory_,
                          io::Directory::Open(directory_path_, io::Directory::IfMissing::kCreate));
   begun_ = command.destination();

@@ -8,6 +8,7 @@
 #include "client/convert.h"
 #include "client/loader.h"
 #include "client/save_impl.h"
+#include "client/storage.h"
 #include "client/trainer_impl.h"
 #include "common/gpu/await.h"
 #include "common/messages.h"
@@ -326,7 +327,11 @@ absl::StatusOr<std::unique_ptr<Save>> Trainer::StartSave(const SaveOptions& opti
   ZEROD_ASSIGN_OR_RETURN(*open.mutable_save(), client::ToProto(options));
   open.mutable_save()->set_member_id(impl_->admission.member_id);
   if (impl_->options.node_local_storage) {
-    ZEROD_ASSIGN_OR_RETURN(const uint64_t disk, client::IdentifyDisk(open.save().directory()));
+    const std::string& directory = open.save().directory();
+    client::Storage storage(directory, impl_->step_timeout(),
+                            [this] { return client::CheckInterrupt(impl_->options.interrupted); });
+    ZEROD_ASSIGN_OR_RETURN(const uint64_t disk,
+                           storage.Call([directory] { return client::IdentifyDisk(directory); }));
     open.mutable_save()->set_disk(disk);
   }
   return Save::Impl::Start(impl_->AsReader(), open, impl_->job, options);
@@ -348,21 +353,31 @@ absl::StatusOr<Loaded> Trainer::Load(const LoadOptions& options) {
       options.settings);
   if (const absl::Status status = CheckName("the tag", settings); !status.ok())
     return Loaded{.error = status};
+  ZEROD_RETURN_IF_ERROR(self.turn == Impl::Turn::kLoadCancelled ? self.Usable()
+                                                                : self.ExpectWeights("Load"));
   const TensorSet all = TensorSet::All(self.layout().tensors().size());
+  const auto check = [&self] {
+    ZEROD_RETURN_IF_ERROR(client::CheckInterrupt(self.options.interrupted));
+    return self.session->Health();
+  };
   const client::LoadTarget target{
       .job = *self.job,
       .put = [this](const ConstView& view, const std::string& slot) { return Put(view, slot); },
-      .check = [&self] { return self.CheckWait(); },
+      .check = check,
+      .step_timeout = self.step_timeout(),
       .rolls_back = self.is_restoring ? &self.lineage : nullptr};
+  const std::unique_ptr<client::Loader> loader = client::MakeLoader(options, target);
   const auto write = [&](v1::EndWrite& end) {
-    ZEROD_ASSIGN_OR_RETURN(*end.mutable_loaded(), client::LoadCheckpoint(options, target));
+    ZEROD_ASSIGN_OR_RETURN(*end.mutable_loaded(), loader->Run());
     return absl::OkStatus();
   };
   v1::BeginWrite begin;
   begin.set_load(true);
   begin.set_load_settings(settings);
-  if (self.options.node_local_storage) {
-    *begin.mutable_own_checkpoint() = client::FindOwnCheckpoint(options, target);
+  if (self.options.node_local_storage && self.turn != Impl::Turn::kLoadCancelled) {
+    const absl::StatusOr<v1::OwnCheckpoint> own = loader->Offer();
+    if (!own.ok()) return absl::IsCancelled(own.status()) ? own.status() : self.End(own.status());
+    *begin.mutable_own_checkpoint() = *own;
   }
   ZEROD_ASSIGN_OR_RETURN(const v1::Written written, self.WriteRound(all, begin, write));
   return client::FromProto(written.loaded());

@@ -3,8 +3,8 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/time/clock.h"
 #include "client/convert.h"
+#include "client/loader.h"
 #include "client/trainer_impl.h"
-#include "common/checkpoint/catalog.h"
 #include "common/gpu/await.h"
 #include "common/gpu/release.h"
 #include "common/messages.h"
@@ -110,7 +110,7 @@ absl::Status Trainer::Restore() {
   const absl::Cleanup end = [&self] { self.is_restoring = false; };
   ZEROD_ASSIGN_OR_RETURN(const Loaded loaded, Load({.directory = path.substr(0, slash + 1),
                                                     .tag = path.substr(slash + 1)}));
-  if (checkpoint::IsReadFailure(loaded.error)) {
+  if (client::IsStorageFailure(loaded.error)) {
     return Unavailable("job '", self.options.job, "' cannot go back to ", path,
                        " for now: ", loaded.error.message());
   }

@@ -82,16 +82,25 @@ uint64_t Reader::SizeBytes(bool masters_only) const {
 }
 
 absl::Status Reader::Verify(bool masters_only, const std::function<absl::Status(size_t)>& done) {
+  ZEROD_RETURN_IF_ERROR(VerifyStates());
+  return ForEachPiece(masters_only, [&](const Piece& piece, DType dtype) -> absl::Status {
+    ZEROD_ASSIGN_OR_RETURN(const auto values, Read(piece, dtype));
+    return done(values.size());
+  });
+}
+
+absl::Status Reader::VerifyStates() {
   ZEROD_RETURN_IF_ERROR(ReadState(summary().client_state).status());
   ZEROD_RETURN_IF_ERROR(ReadState(summary().user_state).status());
-  if (summary().description) ZEROD_RETURN_IF_ERROR(ReadState(*summary().description).status());
+  return summary().description ? ReadState(*summary().description).status() : absl::OkStatus();
+}
+
+absl::Status Reader::ForEachPiece(
+    bool masters_only, const std::function<absl::Status(const Piece&, DType)>& visit) const {
   for (const StoredTensor& tensor : tensors()) {
     for (const auto& [slot, pieces] : tensor.slots) {
       if (masters_only && slot != kMasterSlot) continue;
-      for (const Piece& piece : pieces) {
-        ZEROD_ASSIGN_OR_RETURN(const auto values, Read(piece, tensor.stored_dtype()));
-        ZEROD_RETURN_IF_ERROR(done(values.size()));
-      }
+      for (const Piece& piece : pieces) ZEROD_RETURN_IF_ERROR(visit(piece, tensor.stored_dtype()));
     }
   }
   return absl::OkStatus();

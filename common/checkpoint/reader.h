@@ -35,6 +35,10 @@ class Reader {
   uint64_t SizeBytes(bool masters_only) const;
   // Reads all of that, and the states. `done` gets each piece's size, and may end it by an error.
   absl::Status Verify(bool masters_only, const std::function<absl::Status(size_t)>& done);
+  // The two halves of Verify.
+  absl::Status VerifyStates();
+  absl::Status ForEachPiece(bool masters_only,
+                            const std::function<absl::Status(const Piece&, DType)>& visit) const;
 
  private:
   struct DataFile {

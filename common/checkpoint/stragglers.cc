@@ -22,7 +22,7 @@ absl::Status Stragglers::Admit(const std::string& place) {
     return absl::OkStatus();
   }
   return Fail(absl::StatusCode::kDeadlineExceeded, "the storage at ", place,
-              " does not answer: ", counts_.at(place), " earlier saves still hang there");
+              " does not answer: ", counts_.at(place), " earlier saves or loads still hang there");
 }
 
 }  // namespace zerod::checkpoint

@@ -1,5 +1,5 @@
-// Threads that are still in the file system although their save was given up. A system call cannot
-// be taken back, so they are left behind, and no save starts where too many of them are.
+// Threads that are still in the file system although their save or load was given up. A system call
+// cannot be taken back, so they are left behind, and nothing starts where too many of them are.
 #pragma once
 
 #include <map>

@@ -68,8 +68,10 @@ absl::Status Cannot(const char* verb, const std::string& path, const absl::Statu
 }
 
 absl::Status File::Read(uint64_t offset_bytes, std::span<std::byte> out) const {
+  constexpr size_t kMostBytes = 4 << 20;  // so that slow storage does not look like hung storage
   while (!out.empty()) {
-    const ssize_t moved = pread(fd(), out.data(), out.size(), static_cast<off_t>(offset_bytes));
+    const ssize_t moved =
+        pread(fd(), out.data(), std::min(out.size(), kMostBytes), static_cast<off_t>(offset_bytes));
     if (moved < 0 && errno == EINTR) continue;
     if (moved < 0) return CannotBecauseOfErrno("read", path_);
     if (moved == 0) return Fail(absl::StatusCode::kDataLoss, path_, " is truncated");

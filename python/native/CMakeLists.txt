@@ -4,7 +4,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS
-  credentials.cc device.cc errors.cc module.cc readers.cc sizes.cc values.cc views.cc)
+  credentials.cc device.cc errors.cc module.cc readers.cc sizes.cc storage.cc values.cc views.cc)
 target_link_libraries(_native PRIVATE zerod_client_objects)
 # PyTorch and grpcio carry copies of protobuf and Abseil, which must not meet our symbols.
 target_link_options(_native PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)

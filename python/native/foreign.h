@@ -55,7 +55,9 @@ class PyForeign final : public ForeignCheckpoint {
         code();
       } catch (const nb::python_error& error) {
         if (!error.matches(PyExc_Exception)) throw;
-        failure = absl::DataLossError(nb::str(error.value()).c_str());
+        failure = Fail(error.matches(PyExc_TimeoutError) ? absl::StatusCode::kDeadlineExceeded
+                                                         : absl::StatusCode::kDataLoss,
+                       nb::str(error.value()).c_str());
       } catch (const nb::cast_error&) {
         failure = absl::DataLossError("the checkpoint holds a value of the wrong type");
       }

@@ -426,6 +426,7 @@ NB_MODULE(_native, module) {
   zerod::python::BindValues(module);
   zerod::python::BindReaders(module);
   zerod::python::BindSizes(module);
+  zerod::python::BindStorage(module);
   zerod::python::BindCredentials(module);
   zerod::python::BindTrainer(module);
   module.def("fail_at_exit", &zerod::python::FailAtExit);

@@ -8,5 +8,6 @@ namespace zerod::python {
 void BindCredentials(nanobind::module_& module);
 void BindReaders(nanobind::module_& module);
 void BindSizes(nanobind::module_& module);
+void BindStorage(nanobind::module_& module);
 
 }  // namespace zerod::python

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,11 +19,15 @@ from zerod._logging import Meter, log
 from zerod._native import MAX_CHANGED_BUFFERS_BYTES, Kind, Loaded
 from zerod._pending_save import PendingSave
 from zerod._progress import Progress
+from zerod._storage import Storage
 from zerod._tagged_json import bytes_of
-from zerod.errors import CheckpointError, ZerodError
+from zerod.errors import CheckpointError, StorageTimeout, ZerodError
 
 if TYPE_CHECKING:
     from zerod._native import Foreign
+
+# In place of step_timeout_s, for a look at the storage that only decides on a warning.
+_GLANCE_TIMEOUT_S = 4
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,7 @@ class Checkpoints:
     ) -> None:
         """What all trainers would log alike is logged by the one that `speaks`."""
         self._periodic = config.periodic_save
+        self._step_timeout_s = config.step_timeout_s
         self._model = model
         self._connection = connection
         self._binding = binding
@@ -90,7 +95,7 @@ class Checkpoints:
             self._await_own_save()
         if self._may_be_restart and self._periodic is not None:
             directory = self._periodic.directory
-            if os.path.exists(os.path.join(directory, "latest")):
+            if _glance(directory, lambda: os.path.exists(os.path.join(directory, "latest"))):
                 log.warning(
                     "%s has checkpoints, but this run has not resumed one; to resume, call "
                     "engine.load_checkpoint first",
@@ -114,11 +119,12 @@ class Checkpoints:
         assert self._periodic is not None
         first_step, first_time = self._start
         step = self._progress.steps - self._progress.steps % self._periodic.every_steps
-        for manifest in Path(self._periodic.directory).glob(f"global_step{step}*/manifest.json"):
-            is_of_step = manifest.parent.name.partition("-")[0] == f"global_step{step}"
-            with suppress(OSError):
-                if is_of_step and manifest.stat().st_mtime >= first_time:
-                    return 0
+        directory = self._periodic.directory
+        with suppress(StorageTimeout):
+            if Storage(directory, self._step_timeout_s).call(
+                _is_saved, directory, step, first_time
+            ):
+                return 0
         return step if step > first_step else 0
 
     def load(self, request: Load) -> tuple[str | None, dict[str, Any] | None]:
@@ -176,9 +182,11 @@ class Checkpoints:
         return loaded.path, client_state
 
     def _note_restart(self, loaded: Loaded, request: Load) -> None:
-        if self._periodic is not None:
-            source = os.path.dirname(os.path.realpath(loaded.path))
-            self._may_be_restart &= source != os.path.realpath(self._periodic.directory)
+        if self._periodic is not None and self._may_be_restart:
+            directory, path, real = self._periodic.directory, loaded.path, os.path.realpath
+            self._may_be_restart = _glance(
+                directory, lambda: os.path.dirname(real(path)) != real(directory)
+            )
         if (
             self._is_just_resumed
             and not request.tag
@@ -235,6 +243,23 @@ class Checkpoints:
                 "saving"
             )
         return [(tensor.id, bytes_of(tensor.value())) for tensor in edited]
+
+
+def _glance(directory: str, look: Callable[[], bool]) -> bool:
+    """It is false if the storage does not answer."""
+    try:
+        return Storage(directory, _GLANCE_TIMEOUT_S).call(look)
+    except StorageTimeout:
+        return False
+
+
+def _is_saved(directory: str, step: int, since: float) -> bool:
+    for manifest in Path(directory).glob(f"global_step{step}*/manifest.json"):
+        is_of_step = manifest.parent.name.partition("-")[0] == f"global_step{step}"
+        with suppress(OSError):
+            if is_of_step and manifest.stat().st_mtime >= since:
+                return True
+    return False
 
 
 def _await(save: PendingSave) -> str:

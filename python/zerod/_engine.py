@@ -344,7 +344,9 @@ class Engine(nn.Module):
         if self.global_rank == 0:
             path, splitting = Path(_path(save_dir), save_filename), self._binding.splitting
             whole_of = (lambda value: value) if splitting is None else splitting.whole_of
-            save_model(self.module, path, exclude_frozen_parameters, whole_of)
+            save_model(
+                self.module, path, exclude_frozen_parameters, whole_of, self._config.step_timeout_s
+            )
         return True
 
     def close(self) -> None:

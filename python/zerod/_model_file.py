@@ -4,6 +4,7 @@ import os
 import secrets
 from collections.abc import Callable
 from pathlib import Path
+from threading import Event
 
 import torch
 from safetensors import SafetensorError
@@ -11,6 +12,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from zerod._stage3.lazy import copy_of, home_of
+from zerod._storage import Storage
 from zerod.errors import CheckpointError
 
 
@@ -19,6 +21,7 @@ def save_model(
     path: Path,
     without_frozen: bool,
     whole_of: Callable[[torch.Tensor], torch.Tensor],
+    step_timeout_s: float,
 ) -> None:
     """The file is durable on return. Until then, `path` is what it was."""
     state = model.state_dict(keep_vars=True)  # So that only what is saved is fetched.
@@ -33,6 +36,14 @@ def save_model(
                 is_lazy = home_of(value) is not None
                 plain[id(value)] = (copy_of(value) if is_lazy else whole_of(value).detach()).cpu()
             state[name] = plain[id(value)]
+    given_up = Event()
+    try:
+        Storage(path.parent, step_timeout_s).call(_write, state, path, given_up)
+    finally:
+        given_up.set()
+
+
+def _write(state: dict[str, object], path: Path, given_up: Event) -> None:
     temporary = path.with_name(f"{path.name}.zerod-{secrets.token_hex(8)}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -46,7 +57,8 @@ def save_model(
                 with temporary.open("wb") as file:
                     torch.save(state, file)
             _sync(temporary)
-            temporary.replace(path)
+            if not given_up.is_set():  # Otherwise a later save may have written it.
+                temporary.replace(path)
         finally:
             temporary.unlink(missing_ok=True)
         _sync(path.parent)

@@ -32,6 +32,10 @@ class CheckpointError(ZerodError):
     """A checkpoint cannot be saved or loaded. The job is as it was, and training can go on."""
 
 
+class StorageTimeout(CheckpointError, TimeoutError):
+    """The storage does not answer. To a script it is a CheckpointError like any other."""
+
+
 class NonFiniteGradient(ZerodError):
     """Step after step was skipped, and no smaller loss scale is left to try."""
 

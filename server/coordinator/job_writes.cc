@@ -17,10 +17,11 @@ void PutLoaderFirst(std::vector<Trainer*>& writers) {
   const std::ranges::subrange loaders(writers.begin(), others.begin());
   if (loaders.empty()) return;
   const auto created = [](const Trainer* loader) { return loader->own_checkpoint.created_us(); };
-  const v1::OwnCheckpoint& newest = std::ranges::max(loaders, {}, created)->own_checkpoint;
-  std::ranges::stable_partition(loaders, [&](const Trainer* loader) {
+  const std::string& run = std::ranges::max(loaders, {}, created)->own_checkpoint.run();
+  // Within a run the step decides, since the nodes' clocks may differ.
+  std::ranges::stable_sort(loaders, std::greater(), [&](const Trainer* loader) {
     const v1::OwnCheckpoint& own = loader->own_checkpoint;
-    return own.run() == newest.run() && own.step() == newest.step();
+    return own.run() == run ? std::optional(own.step()) : std::nullopt;
   });
 }
 

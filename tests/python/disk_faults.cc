@@ -24,7 +24,7 @@
 namespace {
 
 enum Fault : int64_t { kNone, kError, kKill, kShort, kHold, kErrors, kSlow, kHoldOne };
-enum Kind : int64_t { kRead = 1, kWrite = 2, kOther = 4, kRemove = 8 };
+enum Kind : int64_t { kRead = 1, kWrite = 2, kOther = 4, kRemove = 8, kStream = 16 };
 
 struct Plan {
   std::atomic<int64_t> fault;
@@ -78,7 +78,8 @@ Fault Befall(Kind kind, const char* verb, int fd, const char* name = nullptr) {
   if (!IsFaulty(path)) return kNone;
   const std::string line =
       verb + (" " + path) + (name != nullptr ? "/" + std::string(name) : "") + "\n";
-  if (kind != kRead && kind != kRemove && write(trace, line.data(), line.size()) < 0) std::abort();
+  if ((kind == kWrite || kind == kOther) && write(trace, line.data(), line.size()) < 0)
+    std::abort();
   if (struct stat info{}; kind == kRead && fstat(fd, &info) == 0 && (info.st_mode & S_ISVTX) != 0) {
     errno = EIO;
     return kError;
@@ -124,6 +125,12 @@ extern "C" {
 ssize_t pread(int fd, void* bytes, size_t size, off_t offset) {
   const Fault fault = Befall(kRead, "read", fd);
   return fault == kError ? -1 : Real("pread", fd, bytes, Allowed(fault, size), offset);
+}
+
+ssize_t read(int fd, void* bytes, size_t size) {
+  const bool is_armed = plan != nullptr && (plan->kinds & kStream) != 0;
+  if (is_armed && Befall(kStream, "read", fd) == kError) return -1;
+  return syscall(SYS_read, fd, bytes, size);
 }
 
 ssize_t pwrite(int fd, const void* bytes, size_t size, off_t offset) {

@@ -12,6 +12,7 @@ from processes import run
 
 ERROR, KILL, SHORT, HOLD, ERRORS, SLOW, HOLD_ONE = 1, 2, 3, 4, 5, 6, 7
 READS, WRITES, OTHERS, REMOVALS = 1, 2, 4, 8
+STREAMS = 16  # Reads without an offset, as Python's are.
 _PLAN = struct.Struct("5q")
 
 

@@ -146,7 +146,7 @@ def test_the_threads_that_hang_are_bounded(attach, start_daemon, disk, tmp_path)
         assert daemon.zeroctl("delete", str(number), "--force").returncode == 0
         with pytest.raises(zerod.CheckpointError):
             engine.close()
-    with pytest.raises(zerod.CheckpointError, match="4 earlier saves still hang"):
+    with pytest.raises(zerod.CheckpointError, match="4 earlier saves or loads still hang"):
         engines[4].save_checkpoint(disk.path)
     engines[4].save_checkpoint(tmp_path / "sound")
     disk.mend()

@@ -9,7 +9,7 @@ import pytest
 
 import remote
 import zerod.hf
-from checkpoint_files import names_in, read_slot
+from checkpoint_files import flip_a_bit, names_in, read_slot, rewrite_manifest
 from hf_trainers import config_of, make_trainer, with_lora
 from llamas import distance, make_model
 from models import calm_adamw
@@ -130,6 +130,34 @@ def test_a_disk_that_has_only_damage_gives_way_to_the_next(nodes, clusters):
         assert "damaged" in str(error)
     together(trainers, remote.step, 1)
     assert oracle_after(2, 3).error(trainers[0].call(remote.masters)) < 1e-4
+
+
+def test_the_newest_whole_checkpoint_of_any_disk_wins(nodes, clusters):
+    def damage(name, step):
+        flip_a_bit(next((nodes.disk(name) / f"global_step{step}").glob("master*")))
+
+    trainers = start(nodes, "ab", clusters[2])
+    for step in range(3):
+        together(trainers, remote.step, step)
+        for trainer in reversed(trainers):
+            trainer.call(save, nodes.path)
+    for name, step, newest, rank in [("a", 3, 3, 1), ("b", 3, 2, 0), ("a", 2, 2, 1)]:
+        damage(name, step)
+        assert together(trainers, load, nodes.path) == [(newest, {"rank": rank})] * 2
+    together(trainers, remote.step, 2)
+    assert oracle_after(3, 2).error(trainers[0].call(remote.masters)) < 1e-4
+
+
+def test_a_node_whose_clock_is_ahead_does_not_win(nodes, clusters):
+    trainers = start(nodes, "ab", clusters[2])
+    for step, trainer in enumerate(trainers):
+        together(trainers, remote.step, step)
+        trainer.call(save, nodes.path)
+    rewrite_manifest(
+        nodes.disk("a") / "global_step1",
+        lambda manifest: manifest.update(created_us=manifest["created_us"] + 3600 * 10**6),
+    )
+    assert together(trainers, load, nodes.path) == [(2, {"rank": 1})] * 2
 
 
 def test_a_rollback_finds_the_disk_that_has_the_checkpoint(nodes, start_daemon):

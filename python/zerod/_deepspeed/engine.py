@@ -12,14 +12,15 @@ from torch.optim import Optimizer
 from zerod._config import Config
 from zerod._config.reading import read
 from zerod._deepspeed import parameters
-from zerod._deepspeed.checkpoint import Importer, find_checkpoint
+from zerod._deepspeed.checkpoint import Importer, Unreachable, find_checkpoint
 from zerod._deepspeed.monitor import Monitor
 from zerod._engine import Engine
 from zerod._launch import Launch
 from zerod._loader import Loader
 from zerod._schedule import Scheduler
 from zerod._stepper import StepResult
-from zerod.errors import ConfigError
+from zerod._storage import Storage
+from zerod.errors import ConfigError, StorageTimeout
 
 
 class DeepSpeedEngine(Engine):
@@ -161,8 +162,14 @@ class DeepSpeedEngine(Engine):
 
     def _find_foreign(
         self, directory: str, tag: str, optimizer_state: bool, schedule: bool
-    ) -> Importer | None:
-        path = find_checkpoint(directory, tag, self._config.prefers_universal)
+    ) -> Importer | Unreachable | None:
+        storage = Storage(directory, self._config.step_timeout_s)
+        try:
+            path = storage.call(find_checkpoint, directory, tag, self._config.prefers_universal)
+        except StorageTimeout as error:
+            return Unreachable(error)
         if path is None:
             return None
-        return Importer(path, self._binding.tensors, self._progress, optimizer_state, schedule)
+        return Importer(
+            path, storage, self._binding.tensors, self._progress, optimizer_state, schedule
+        )

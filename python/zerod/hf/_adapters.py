@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load
 from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME
 
 from zerod._stage3.lazy import copy_of, home_of
+from zerod._storage import Storage
 
 
 def has_adapters(model: Any) -> bool:
@@ -32,7 +33,7 @@ def state_without_frozen_base(model: Any) -> dict[str, Any]:
     return state
 
 
-def load_adapters(model: Any, checkpoint: str) -> None:
+def load_adapters(model: Any, checkpoint: str, storage: Storage) -> None:
     """Loads each of the model's adapters that has a file. What is active and trained stays so."""
     import peft
 
@@ -42,8 +43,10 @@ def load_adapters(model: Any, checkpoint: str) -> None:
     else:  # A model of transformers saves its active adapter under a PeftModel's names.
         folders, prefix = dict.fromkeys(model.active_adapters()[:1], ""), "base_model.model."
     for name, folder in folders.items():
-        if (path := Path(checkpoint, folder, ADAPTER_SAFE_WEIGHTS_NAME)).exists():
-            state = {key.removeprefix(prefix): value for key, value in load_file(path).items()}
+        path = Path(checkpoint, folder, ADAPTER_SAFE_WEIGHTS_NAME)
+        if storage.call(path.exists):
+            saved = load(storage.call(path.read_bytes))
+            state = {key.removeprefix(prefix): value for key, value in saved.items()}
             peft.set_peft_model_state_dict(model, state, name)
 
 

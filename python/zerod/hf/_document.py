@@ -20,6 +20,7 @@ class Document:
         settings = Settings(self._values, leaves_auto=True)
         self.stage: int = settings["zero_optimization.stage"]
         self.tensor_parallel: int = settings["tensor_parallel.autotp_size"] or 1
+        self.step_timeout_s: float = settings["zerod.step_timeout_s"]
         if "bfloat16" in self._values:
             self._values["bf16"] = self._values.pop("bfloat16")
 

@@ -4,6 +4,7 @@ Trainer writes `trainer_state.json` last, so a folder without it is from a save 
 """
 
 import json
+import math
 import re
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from accelerate.utils import gather_object
 from transformers.trainer import TRAINER_STATE_NAME
 
 from zerod._logging import log
+from zerod._storage import Storage
 from zerod.errors import CheckpointError, ConfigError
 
 _ENGINE_MARKS = ("latest", "latest_universal")
@@ -26,12 +28,16 @@ def mark_incomplete(folder: Path) -> None:
         (folder / name).unlink(missing_ok=True)
 
 
-def newest_complete(output_dir: str, of_any_node: bool = False) -> str:
+def newest_complete(
+    output_dir: str, of_any_node: bool = False, step_timeout_s: float = math.inf
+) -> str:
     """Without one it raises a ValueError, as the stock Trainer does."""
-    matches = (re.fullmatch(r"checkpoint-(\d+)", each.name) for each in Path(output_dir).glob("*"))
+    storage = Storage(output_dir, step_timeout_s)
+    entries = storage.call(lambda: list(Path(output_dir).glob("*")))
+    matches = (re.fullmatch(r"checkpoint-(\d+)", each.name) for each in entries)
     newest: list[tuple[int, str]] = []
     for step, name in sorted(((int(m[1]), m[0]) for m in matches if m), reverse=True):
-        if is_complete(folder := Path(output_dir, name)):
+        if storage.call(is_complete, folder := Path(output_dir, name)):
             newest.append((step, name))
             break
         where = " on this node" if of_any_node else ""

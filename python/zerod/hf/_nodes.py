@@ -1,6 +1,6 @@
 """Trainer's own files, where each node has its own disk. All ranks call each function."""
 
-import os
+import itertools
 import uuid
 from pathlib import Path
 
@@ -8,6 +8,7 @@ from accelerate import PartialState
 from accelerate.utils import broadcast_object_list, gather_object
 from transformers.trainer import TRAINER_STATE_NAME
 
+from zerod._storage import Storage
 from zerod.hf._folders import has_engine_state, is_complete
 
 _PIECE_BYTES = 32 << 20
@@ -16,30 +17,33 @@ _WEIGHT_FILES = ("model*.safetensors*", "pytorch_model*.bin*")
 _RANDOM_STATE = "rng_state_{}.pth"
 
 
-def shares_disk_with_lower_writer(directory: str, writes: bool) -> bool:
+def shares_disk_with_lower_writer(directory: str, writes: bool, step_timeout_s: float) -> bool:
     """Each rank that `writes` leaves a mark in the directory, and looks for the others'."""
     marks = gather_object([f".zerod-mark-{uuid.uuid4().hex}"])
     state = PartialState()
     own = Path(directory, marks[state.process_index])
+    lower = [Path(directory, mark) for mark in marks[: state.process_index]]
+    storage = Storage(directory, step_timeout_s)
     if writes:
-        own.parent.mkdir(parents=True, exist_ok=True)
-        own.touch()
+        storage.call(own.parent.mkdir, parents=True, exist_ok=True)
+        storage.call(own.touch)
     try:
         state.wait_for_everyone()
-        shares = any(Path(directory, mark).exists() for mark in marks[: state.process_index])
+        shares = storage.call(lambda: any(mark.exists() for mark in lower))
         state.wait_for_everyone()
     finally:
-        own.unlink(missing_ok=True)
+        storage.call(own.unlink, missing_ok=True)
     return shares
 
 
-def complete_everywhere(folder: str) -> None:
+def complete_everywhere(folder: str, step_timeout_s: float) -> None:
     """If any disk has the whole folder, the others get what Trainer will read from it.
 
     The engine's checkpoint is left out, since the engine loads it from whichever rank has it.
     """
     rank, path = PartialState().process_index, Path(folder)
-    offers = gather_object([_sound_files(path)])
+    storage = Storage(folder, step_timeout_s)
+    offers = gather_object([storage.call(_sound_files, path)])
     if not any(TRAINER_STATE_NAME in offer for offer in offers):
         return
     # The state comes last, since it marks the folder as complete.
@@ -47,7 +51,7 @@ def complete_everywhere(folder: str) -> None:
         holders = [each for each, offer in enumerate(offers) if name in offer]
         takers = {each for each in range(len(offers)) if _reads(each, name)} - set(holders)
         if takers:
-            _copy(path / name, holders[0], takes=rank in takers)
+            _copy(storage, path / name, holders[0], takes=rank in takers)
     PartialState().wait_for_everyone()
 
 
@@ -64,17 +68,29 @@ def _reads(rank: int, name: str) -> bool:
     return name == _RANDOM_STATE.format(rank) or not Path(name).match(_RANDOM_STATE.format("*"))
 
 
-def _copy(file: Path, source: int, takes: bool) -> None:
+def _copy(storage: Storage, file: Path, source: int, takes: bool) -> None:
     """Ranks that share a disk may all take it, so each replaces it at one stroke."""
     gives = PartialState().process_index == source
     temporary = file.with_name(f".{file.name}.{uuid.uuid4().hex}")
     if takes:
-        file.parent.mkdir(parents=True, exist_ok=True)
-    with (
-        open(file if gives else os.devnull, "rb") as given,
-        open(temporary if takes else os.devnull, "wb") as taken,
-    ):
-        while piece := broadcast_object_list([given.read(_PIECE_BYTES)], source)[0]:
-            taken.write(piece)
+        storage.call(file.parent.mkdir, parents=True, exist_ok=True)
+        storage.call(temporary.touch)
+    for offset in itertools.count(0, _PIECE_BYTES):
+        given = storage.call(_read_piece, file, offset) if gives else b""
+        if not (piece := broadcast_object_list([given], source)[0]):
+            break
+        if takes:
+            storage.call(_append, temporary, piece)
     if takes:
-        temporary.replace(file)
+        storage.call(temporary.replace, file)
+
+
+def _read_piece(file: Path, offset: int) -> bytes:
+    with file.open("rb") as opened:
+        opened.seek(offset)
+        return opened.read(_PIECE_BYTES)
+
+
+def _append(file: Path, piece: bytes) -> None:
+    with file.open("ab") as opened:
+        opened.write(piece)

@@ -21,6 +21,7 @@ from zerod._engine import Engine, open_engines
 from zerod._logging import log, warn_once
 from zerod._optimizer import optimizer_from_config
 from zerod._schedule import scheduler_from_config
+from zerod._storage import Storage
 from zerod.errors import CheckpointError, ConfigError
 from zerod.hf._accelerator import Accelerator, refuse_other_backends
 from zerod.hf._adapters import has_adapters, load_adapters, state_without_frozen_base
@@ -127,7 +128,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self._saved_step = None
         # Two nodes that write and delete the same files would get in each other's way.
         on_each_node = self.args.save_on_each_node and not shares_disk_with_lower_writer(
-            self.args.output_dir, self.args.should_save
+            self.args.output_dir, self.args.should_save, self._step_timeout_s
         )
         with replacing(self.args, save_on_each_node=on_each_node):
             return super().train(folder, *args, **kwargs)
@@ -156,15 +157,26 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _has_own_disks(self) -> bool:
         return self.accelerator._document.get(NODE_LOCAL) is True
 
+    @property
+    def _step_timeout_s(self) -> float:
+        return self.accelerator._document.step_timeout_s
+
+    def _storage(self, folder: str | Path) -> Storage:
+        return Storage(folder, self._step_timeout_s)
+
+    def _has_engine_state(self, folder: str) -> bool:
+        return self._storage(folder).call(has_engine_state, folder)
+
     def _find_checkpoint(self, asked: Any) -> str:
         if asked is True:
-            asked = newest_complete(self.args.output_dir, of_any_node=self._has_own_disks)
+            asked = newest_complete(self.args.output_dir, self._has_own_disks, self._step_timeout_s)
         folder: str = os.fspath(asked)
+        storage = self._storage(folder)
         if self._has_own_disks:
-            complete_everywhere(folder)
-        check_complete(folder)
-        if self._has_own_disks and (best := best_named_by(folder)):
-            complete_everywhere(best)
+            complete_everywhere(folder, self._step_timeout_s)
+        storage.call(check_complete, folder)
+        if self._has_own_disks and (best := storage.call(best_named_by, folder)):
+            complete_everywhere(best, self._step_timeout_s)
         return folder
 
     def _engines(self) -> list[Engine]:
@@ -197,7 +209,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         # A step may be saved again as its epoch ends, and its folder stays valid meanwhile.
         if self.args.should_save and self.state.global_step != self._saved_step:
             name = f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
-            mark_incomplete(Path(self._get_output_dir(trial), name))
+            folder = Path(self._get_output_dir(trial), name)
+            self._storage(folder).call(mark_incomplete, folder)
         self.accelerator.wait_for_everyone()  # No rank may have the engine save before that.
         super()._save_checkpoint(model, trial, *args, **kwargs)
         self._saved_step = self.state.global_step
@@ -220,7 +233,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if self.args.should_save:
             super()._save(output_dir, {})
             for name in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME):
-                Path(output_dir, name).unlink(missing_ok=True)
+                self._storage(output_dir).call(Path(output_dir, name).unlink, missing_ok=True)
             warn_once(
                 "gather_16bit_weights_on_model_save is false, so Trainer saves zerod's checkpoint "
                 f"in place of {SAFE_WEIGHTS_NAME}; `zeroctl export` makes that file from it"
@@ -243,12 +256,14 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if self._engine_that_saves_the_weights() is None:  # Otherwise `_save` has done it.
             self._save_engine(self.engine, output_dir)
         if self.args.should_save:
-            torch.save(self.lr_scheduler.state_dict(), os.path.join(output_dir, SCHEDULER_NAME))
+            path = os.path.join(output_dir, SCHEDULER_NAME)
+            self._storage(output_dir).call(torch.save, self.lr_scheduler.state_dict(), path)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
-        if has_engine_state(resume_from_checkpoint):
+        if self._has_engine_state(resume_from_checkpoint):
             return self._load_adapters(resume_from_checkpoint)
-        if os.path.exists(os.path.join(resume_from_checkpoint, OPTIMIZER_NAME)):
+        stock_state = Path(resume_from_checkpoint, OPTIMIZER_NAME)
+        if self._storage(resume_from_checkpoint).call(os.path.exists, stock_state):
             raise CheckpointError(
                 f"{resume_from_checkpoint} has its optimizer state in {OPTIMIZER_NAME}, which "
                 "zerod cannot load; to go on from the weights alone, move that file away"
@@ -257,12 +272,13 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is None or not has_engine_state(checkpoint):
+        if checkpoint is None or not self._has_engine_state(checkpoint):
             return
         engine = self._load_engine(checkpoint, weights_only=False)
         engine.resumed = False
-        if os.path.exists(path := os.path.join(checkpoint, SCHEDULER_NAME)):
-            self.lr_scheduler.load_state_dict(torch.load(path, weights_only=True))
+        storage = self._storage(checkpoint)
+        if storage.call(os.path.exists, path := os.path.join(checkpoint, SCHEDULER_NAME)):
+            self.lr_scheduler.load_state_dict(storage.call(torch.load, path, weights_only=True))
             return
         with warnings.catch_warnings(action="ignore"):  # DeepSpeed kept the scheduler itself.
             for _ in range(engine.global_steps - engine.skipped_steps):
@@ -270,7 +286,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _load_best_model(self) -> None:
         self.accelerator.wait_for_everyone()
-        if has_engine_state(self.state.best_model_checkpoint):
+        if self._has_engine_state(self.state.best_model_checkpoint):
             self._load_adapters(self.state.best_model_checkpoint)
             self._load_engine(self.state.best_model_checkpoint, weights_only=True)
         else:
@@ -279,7 +295,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _load_adapters(self, checkpoint: str) -> None:
         """It comes before the engine's load, which has the trained tensors in full precision."""
         if has_adapters(self.model):
-            load_adapters(self.model, checkpoint)
+            load_adapters(self.model, checkpoint, self._storage(checkpoint))
 
     def _load_engine(self, checkpoint: str, weights_only: bool) -> DeepSpeedEngine:
         assert self.engine is not None

@@ -1,6 +1,6 @@
 """Reading the checkpoints that DeepSpeed wrote, without DeepSpeed."""
 
 from zerod._deepspeed.checkpoint.files import find_checkpoint
-from zerod._deepspeed.checkpoint.importer import Importer
+from zerod._deepspeed.checkpoint.importer import Importer, Unreachable
 
-__all__ = ["Importer", "find_checkpoint"]
+__all__ = ["Importer", "Unreachable", "find_checkpoint"]

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -14,10 +14,11 @@ from zerod._deepspeed.checkpoint.stand_ins import StandIn
 from zerod._native import Kind
 from zerod._progress import Progress
 from zerod._rules import rule_of
+from zerod._storage import Storage
 from zerod._tagged_json import encode, needs_fresh
 from zerod._tensors import JobTensor, export
 from zerod._wrappers import match_names
-from zerod.errors import CheckpointError
+from zerod.errors import CheckpointError, StorageTimeout
 
 # What else a model file has is the script's `client_state`.
 _DEEPSPEEDS_OWN = """module buffer_names optimizer param_shapes frozen_param_shapes shared_params
@@ -45,16 +46,31 @@ class _Contents:
     warnings: list[str] = field(default_factory=list)
 
 
+@dataclass
+class Unreachable:
+    """Stands for whatever storage that hangs may hold, so that the load fails for all trainers."""
+
+    error: StorageTimeout
+
+    def open(self) -> NoReturn:
+        raise self.error
+
+    def read(self, tensor: int, slot: str, /) -> NoReturn:
+        raise self.error
+
+
 class Importer:
     def __init__(
         self,
         path: Path,
+        storage: Storage,
         tensors: list[JobTensor],
         progress: Progress,
         optimizer_state: bool,
         schedule: bool,
     ) -> None:
         self._path = path.absolute()
+        self._storage = storage
         self._tensors = tensors
         self._progress = progress
         self._optimizer_state = optimizer_state
@@ -64,7 +80,7 @@ class Importer:
 
     def open(self) -> _Contents:
         with self._blaming_the_files():
-            layout = read_layout(self._path, self._optimizer_state)
+            layout = self._storage.call(read_layout, self._path, self._optimizer_state)
             state = layout.model_state
             rule = rule_of(self._progress.optimizer)
             steps, skipped = int(state["global_steps"]), int(state["skipped_steps"])
@@ -79,7 +95,7 @@ class Importer:
             contents.client_state = self._progress.state_of_other(
                 schedule, _loss_scaler(layout), int(state.get("global_samples", 0))
             )
-            contents.user_state = _script_state(state, contents.warnings)
+            contents.user_state = self._storage.call(_script_state, state, contents.warnings)
             return contents
 
     def read(self, tensor: int, slot: str, /) -> object:
@@ -87,7 +103,7 @@ class Importer:
             stored = self._stored[tensor]
             if (read := stored.arrays.get(self._sources.get(slot, slot))) is None:
                 return export(torch.zeros(stored.shape, device="cpu"))  # It never had a gradient.
-            return export(read().to(stored.dtype))
+            return export(self._storage.call(lambda: _paged_in(read().to(stored.dtype))))
 
     def _match_slots(self, layout: Layout, rule: tuple[str, list[str]]) -> None:
         name, slots = rule
@@ -190,6 +206,8 @@ class Importer:
         start = f"cannot load DeepSpeed's checkpoint {self._path}"
         try:
             yield
+        except StorageTimeout:
+            raise
         except CheckpointError as error:
             raise CheckpointError(f"{start}: {error}") from None
         except Exception as error:
@@ -197,6 +215,11 @@ class Importer:
             raise CheckpointError(
                 f"{start}: it is damaged, or of an unknown layout ({what})"
             ) from None
+
+
+def _paged_in(values: torch.Tensor) -> torch.Tensor:
+    """The use of a mapped file's values would wait for the storage. Only they cannot be resized."""
+    return values if values.untyped_storage().resizable() else values.clone()
 
 
 def _changes(
