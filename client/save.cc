@@ -7,9 +7,9 @@
 #include "client/convert.h"
 #include "client/job_writer.h"
 #include "client/save_impl.h"
+#include "client/storage.h"
 #include "common/checkpoint/names.h"
 #include "common/checkpoint/publish.h"
-#include "common/checkpoint/stragglers.h"
 #include "common/hash.h"
 #include "common/io/io_queue.h"
 #include "common/messages.h"
@@ -20,18 +20,6 @@ namespace {
 
 // Long enough for a thread that is merely slow to remove its files, and to tell the true cause.
 constexpr absl::Duration kLateness = absl::Seconds(10);
-
-// They belong to the process, and outlive every trainer.
-checkpoint::Stragglers& StragglersOfProcess() {
-  static const auto* const stragglers =
-      new std::shared_ptr(std::make_shared<checkpoint::Stragglers>());
-  return **stragglers;
-}
-
-// The folders of a run's saves, such as Trainer's checkpoint-N, are in one place.
-std::string PlaceOf(const std::string& directory) {
-  return directory.substr(0, std::max<size_t>(1, directory.rfind('/')));
-}
 
 absl::StatusOr<std::string> OutcomeOf(const v1::Saved& saved) {
   ZEROD_RETURN_IF_ERROR(FromProto(saved.error()));
@@ -78,7 +66,7 @@ absl::StatusOr<std::unique_ptr<Save>> Save::Impl::Start(const ReaderOptions& rea
   self->reading_->SetInterrupt([self] { return self->given_up_.load(); });
   self->thread_ = std::thread([self] {
     self->outcome_ = self->Follow();
-    if (self->begun_) checkpoint::Discard(*self->directory_, *self->begun_);
+    self->Discard();
     self->ended_.Notify();
   });
   return save;
@@ -95,7 +83,7 @@ void Save::Impl::Dispose(std::unique_ptr<Impl> impl) {
                                        impl->Hangs() ? absl::ZeroDuration() : kLateness)) {
     return;
   }
-  std::shared_ptr<void> counted = StragglersOfProcess().Add(PlaceOf(impl->directory_path_));
+  std::shared_ptr<void> counted = client::CountStraggler(impl->directory_path_);
   std::thread([impl = std::move(impl), counted = std::move(counted)]() mutable {
     impl.reset();
   }).detach();
@@ -129,7 +117,7 @@ absl::StatusOr<std::string> Save::Impl::Follow() {
     if (absl::IsCancelled(status)) return status;
     if (!status.ok()) {
       // Before the report, since the next save may begin at once, and need the room.
-      if (begun_) checkpoint::Discard(*directory_, *std::exchange(begun_, std::nullopt));
+      Discard();
       *answer.mutable_report()->mutable_error() = ToProto(status);
     }
     reading_->session().Send(answer);
@@ -153,13 +141,14 @@ absl::Status Save::Impl::Execute(const v1::SnapshotCommand& command, v1::ReaderM
   answer.mutable_report()->set_published(true);
   const client::JobMap& job = reading_->job();
   const auto is_wanted = [this] { return !given_up_ && reading_->session().Health().ok(); };
-  return checkpoint::Publish(*directory_, job.layout, job.spec, command.publish(), is_wanted)
+  return checkpoint::Publish(*directory_, job.layout, job.spec, command.publish(), std::move(mark_),
+                             is_wanted)
       .status();
 }
 
 absl::StatusOr<v1::Part> Save::Impl::Write(const v1::WritePart& command,
                                            v1::ReaderMessage& answer) {
-  ZEROD_RETURN_IF_ERROR(StragglersOfProcess().Admit(PlaceOf(directory_path_)));
+  ZEROD_RETURN_IF_ERROR(client::AdmitToStorage(directory_path_));
   ZEROD_ASSIGN_OR_RETURN(directory_,
                          io::Directory::Open(directory_path_, io::Directory::IfMissing::kCreate));
   begun_ = command.destination();
@@ -171,10 +160,17 @@ absl::StatusOr<v1::Part> Save::Impl::Write(const v1::WritePart& command,
     answer.mutable_report()->set_written_bytes(bytes);
     reading_->session().Send(answer);
   };
-  absl::StatusOr<v1::Part> part =
+  absl::StatusOr<checkpoint::WrittenPart> written =
       client::WriteWholeJob(*directory_, reading_->job().layout, command, fetch, report);
   reading_->CloseLanes();
-  return part;
+  ZEROD_RETURN_IF_ERROR(written.status());
+  mark_ = std::move(written->mark);
+  return std::move(written->part);
+}
+
+void Save::Impl::Discard() {
+  mark_.Release();
+  if (begun_) checkpoint::Discard(*directory_, *std::exchange(begun_, std::nullopt));
 }
 
 absl::StatusOr<std::optional<std::string>> Save::Impl::Wait(double timeout_s) {

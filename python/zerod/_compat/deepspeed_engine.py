@@ -9,8 +9,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from zerod._checkpoint.storage import Storage
 from zerod._compat import parameters
-from zerod._compat.checkpoint import Importer, find_checkpoint
+from zerod._compat.checkpoint import Importer, Unreachable, find_checkpoint
 from zerod._compat.monitor import Monitor
 from zerod._config import Config
 from zerod._config.reading import read
@@ -19,7 +20,7 @@ from zerod._engine.loader import Loader
 from zerod._engine.stepper import StepResult
 from zerod._launch.ranks import Launch
 from zerod._optim.schedule import Scheduler
-from zerod.errors import ConfigError
+from zerod.errors import ConfigError, StorageTimeout
 
 
 class DeepSpeedEngine(Engine):
@@ -161,8 +162,14 @@ class DeepSpeedEngine(Engine):
 
     def _find_foreign(
         self, directory: str, tag: str, optimizer_state: bool, schedule: bool
-    ) -> Importer | None:
-        path = find_checkpoint(directory, tag, self._config.prefers_universal)
+    ) -> Importer | Unreachable | None:
+        storage = Storage(directory, self._config.step_timeout_s)
+        try:
+            path = storage.call(find_checkpoint, directory, tag, self._config.prefers_universal)
+        except StorageTimeout as error:
+            return Unreachable(error)
         if path is None:
             return None
-        return Importer(path, self._attached.tensors, self._progress, optimizer_state, schedule)
+        return Importer(
+            path, storage, self._attached.tensors, self._progress, optimizer_state, schedule
+        )

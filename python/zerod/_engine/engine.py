@@ -130,11 +130,12 @@ class Engine(nn.Module):
 
     @property
     def global_samples(self) -> int:
-        """The data position: the samples of those steps."""
-        if self._config.train_batch_size is None:
+        """The data position: the samples of those steps, if `train_batch_size` is known."""
+        if self._progress.lacks_position:
             raise ConfigError(
-                "global_samples needs train_batch_size or train_micro_batch_size_per_gpu in the "
-                "configuration; set one, or use global_steps"
+                f"the run goes on from step {self.global_steps}, but global_samples needs "
+                "train_batch_size or train_micro_batch_size_per_gpu in the configuration to say "
+                "where its data stands; set one, or use global_steps"
             )
         return self._progress.samples
 
@@ -345,7 +346,9 @@ class Engine(nn.Module):
         if self.global_rank == 0:
             path, splitting = Path(_path(save_dir), save_filename), self._attached.splitting
             whole_of = (lambda value: value) if splitting is None else splitting.whole_of
-            save_model(self.module, path, exclude_frozen_parameters, whole_of)
+            save_model(
+                self.module, path, exclude_frozen_parameters, whole_of, self._config.step_timeout_s
+            )
         return True
 
     def close(self) -> None:
