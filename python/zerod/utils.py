@@ -57,10 +57,10 @@ def set_z3_leaf_modules(
 
 def _read(parameter: torch.Tensor, slot: str) -> torch.Tensor | None:
     for engine in open_engines():
-        if (tensor := engine._select([parameter]).get(id(parameter))) is None:
+        if (tensor := engine.zerod_control.select([parameter]).get(id(parameter))) is None:
             continue
         if slot != "master" and tensor.kind is not Kind.TRAINABLE:
             return None
-        values = engine._read(tensor, slot)
+        values = engine.zerod_control.read(tensor, slot)
         return values.to(parameter.device, torch.float32 if values.is_floating_point() else None)
     return None

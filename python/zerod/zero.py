@@ -121,10 +121,12 @@ class GatheredParameters:
         with ExitStack() as undo:
             others = self._parameters
             for engine in open_engines():
-                own = engine._select(others)
+                own = engine.zerod_control.select(others)
                 others = [item for item in others if id(item) not in own]
                 if own:
-                    undo.enter_context(engine._gathering(list(own.values()), self._modifier_rank))
+                    undo.enter_context(
+                        engine.zerod_control.gathering(list(own.values()), self._modifier_rank)
+                    )
             for parameter in self._parameters:
                 if (home := lazy.home_of(parameter)) is not None:
                     home.expose()

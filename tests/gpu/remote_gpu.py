@@ -83,7 +83,7 @@ def replay_a_step(state, batches):
 
 def die_before_the_steps_last_reduce(state):
     """The others have agreed on it by then, so they are left waiting on the GPU."""
-    team = state.engine._attached.team
+    team = state.engine._layout
     reduce = team._group.reduce_scatter
 
     def reduce_or_die(*arguments):

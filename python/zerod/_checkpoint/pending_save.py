@@ -10,8 +10,8 @@ from zerod.errors import CheckpointError
 _SLICE_S = 0.05  # Python handles signals between slices.
 
 
-class PendingSave:
-    """What `save_checkpoint(wait=False)` returns. The step that it holds is fixed already."""
+class SaveWatch:
+    """Follows one save to its end, and remembers whether the script has seen its error."""
 
     def __init__(self, save: _native.Save, directory: str) -> None:
         self._save: _native.Save | None = save
@@ -20,36 +20,29 @@ class PendingSave:
         self._error = ""
         self._error_is_known = False
 
-    def done(self) -> bool:
-        """Whether the save has ended, well or not."""
-        return self._poll(0)
-
-    def wait(self, timeout_s: float | None = None) -> str:
-        """Returns the checkpoint's path once it is durable, or raises CheckpointError.
-
-        Raises TimeoutError after `timeout_s`; the save then goes on.
-        """
-        self._await_end(math.inf if timeout_s is None else timeout_s)
+    def result(self) -> str:
+        """Returns the path of a save that has ended, or raises its error."""
         if self._error:
             self._error_is_known = True
             raise CheckpointError(self._error)
         return self._path
 
-    def _await_end(self, timeout_s: float = math.inf) -> None:
-        """A save that gets no further ends by itself."""
+    def await_end(self, timeout_s: float = math.inf) -> None:
+        """It needs no timeout, since a save that makes no progress fails by itself."""
         deadline, meter = time.monotonic() + timeout_s, Meter()
-        while not self._poll(min(_SLICE_S, max(0, deadline - time.monotonic()))):
+        while not self.poll(min(_SLICE_S, max(0, deadline - time.monotonic()))):
             if time.monotonic() >= deadline:
                 raise TimeoutError(f"the save to {self._directory} is still under way")
             if (save := self._save) is not None:
                 meter.show("saving", *save.headway())
 
     @property
-    def _unseen_error(self) -> str:
-        """The error, unless `wait` has raised it."""
+    def unseen_error(self) -> str:
+        """The error, unless `result` has raised it."""
         return "" if self._error_is_known else self._error
 
-    def _poll(self, timeout_s: float) -> bool:
+    def poll(self, timeout_s: float) -> bool:
+        """Returns whether the save has ended within `timeout_s`."""
         if (save := self._save) is None:
             return True
         try:
@@ -62,3 +55,22 @@ class PendingSave:
             )
         self._save = None
         return True
+
+
+class PendingSave:
+    """What `save_checkpoint(wait=False)` returns. The step that it holds is fixed already."""
+
+    def __init__(self, watch: SaveWatch) -> None:
+        self._watch = watch
+
+    def done(self) -> bool:
+        """Whether the save has ended, well or not."""
+        return self._watch.poll(0)
+
+    def wait(self, timeout_s: float | None = None) -> str:
+        """Returns the checkpoint's path once it is durable, or raises CheckpointError.
+
+        Raises TimeoutError after `timeout_s`; the save then goes on.
+        """
+        self._watch.await_end(math.inf if timeout_s is None else timeout_s)
+        return self._watch.result()

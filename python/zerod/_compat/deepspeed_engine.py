@@ -1,7 +1,7 @@
 """The engine under the names that DeepSpeed's scripts use."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,7 +16,9 @@ from zerod._config import Config
 from zerod._config.reading import read
 from zerod._engine.engine import Engine
 from zerod._engine.loader import Loader
-from zerod._engine.stepper import StepResult
+from zerod._engine.progress import Progress
+from zerod._engine.rollbacks import Rollbacks
+from zerod._engine.stepper import Stepper, StepResult
 from zerod._launch.ranks import Launch
 from zerod._optim.schedule import Scheduler
 from zerod.errors import ConfigError
@@ -35,11 +37,14 @@ class DeepSpeedEngine(Engine):
         data_settings: str,
         takes_over: bool,
         source: object,
+        make_loader: Callable[[Stepper, Progress, Rollbacks], Loader] | None,
     ) -> None:
         monitor = Monitor(config.reports, speaks=launch.rank == 0 and optimizer is not None)
         super().__init__(model, optimizer, scheduler, config, launch, data_settings, takes_over)
         self.config = copy.copy(read(source))
         self.training_dataloader: Loader | None = None
+        if make_loader is not None:
+            self.training_dataloader = make_loader(self._stepper, self._progress, self._rollbacks)
         self.micro_steps = 0
         self._monitor = monitor
         self._last: StepResult | None = None
@@ -99,7 +104,7 @@ class DeepSpeedEngine(Engine):
         yield
 
     def empty_partition_cache(self) -> None:
-        self._attached.weights.released.clear()
+        self._weights.drop_cache()
 
     def get_global_grad_norm(self) -> float | None:
         """Of the last step, before clipping."""

@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -119,17 +120,26 @@ def start_engine(
         settings = replace(settings, job=f"{settings.job}-{_uses[place] + 1}")
     _check_save_directory(settings)
     data_settings = f", on {batching}" if batching else ""
+    make_loader = None
+    if batching is not None:
+        make_loader = partial(
+            Loader, training_data, collate_fn, batching, pin_memory=settings.on_gpu
+        )
     engine = DeepSpeedEngine(
-        model, built, scheduler, settings, launch, data_settings, bool(predecessors), source
+        model,
+        built,
+        scheduler,
+        settings,
+        launch,
+        data_settings,
+        bool(predecessors),
+        source,
+        make_loader,
     )
     if is_counted:
         _uses[place] += 1
     for predecessor in predecessors:
         predecessor.close()
-    if batching is not None:
-        engine.training_dataloader = Loader(
-            training_data, collate_fn, batching, engine._stepper, settings.on_gpu
-        )
     return engine
 
 
@@ -153,7 +163,7 @@ def _start_process_group(launch: Launch, config: Config, model: nn.Module) -> No
 
 
 def _check_save_directory(config: Config) -> None:
-    others = [engine._config for engine in open_engines()]
+    others = [engine.zerod_control.config for engine in open_engines()]
     taken_directories = {
         other.periodic_save.directory
         for other in others

@@ -14,12 +14,14 @@ from zerod._base.logs import Meter, log
 from zerod._base.tagged_json import bytes_of
 from zerod._checkpoint import user_state
 from zerod._checkpoint.description import describe
-from zerod._checkpoint.pending_save import PendingSave
+from zerod._checkpoint.pending_save import PendingSave, SaveWatch
 from zerod._client.connection import Connection
 from zerod._config import Config
 from zerod._engine.attached_model import AttachedModel
+from zerod._engine.gradients import Gradients
 from zerod._engine.progress import Progress
 from zerod._native import MAX_CHANGED_BUFFERS_BYTES, Kind, Loaded
+from zerod._weights.weights import Weights
 from zerod.errors import CheckpointError, ZerodError
 
 if TYPE_CHECKING:
@@ -43,19 +45,23 @@ class Checkpoints:
         config: Config,
         model: nn.Module,
         connection: Connection,
-        attached: AttachedModel,
         progress: Progress,
+        weights: Weights,
+        gradients: Gradients,
+        attached: AttachedModel,
         speaks: bool,
     ) -> None:
         """What all trainers would log alike is logged by the one that `speaks`."""
         self._periodic = config.periodic_save
         self._model = model
         self._connection = connection
+        self._weights = weights
+        self._gradients = gradients
         self._attached = attached
         self._progress = progress
         self._speaks = speaks
-        self._pending: PendingSave | None = None
-        self._failed: PendingSave | None = None  # The first that the script has not waited for.
+        self._pending: SaveWatch | None = None
+        self._failed: SaveWatch | None = None  # The first that the script has not waited for.
         self._loading: Load | None = None
         self._start = progress.steps, time.time()  # Of its own steps.
         is_new = not connection.trainer.admission.is_resumed
@@ -80,13 +86,13 @@ class Checkpoints:
         save = self._connection.trainer.start_save(
             directory, tag, latest, without_frozen, state, encoded, description, buffers
         )
-        self._pending = PendingSave(save, directory)
-        return self._pending
+        self._pending = SaveWatch(save, directory)
+        return PendingSave(self._pending)
 
     def before_step(self) -> None:
         self._progress.refuse_faults()
         self._progress.extra_states.before_step(self._attached.tensors)
-        if self._pending is not None and self._pending.done():
+        if self._pending is not None and self._pending.poll(0):
             self._await_own_save()
         if self._may_be_restart and self._periodic is not None:
             directory = self._periodic.directory
@@ -101,8 +107,8 @@ class Checkpoints:
     def close(self) -> str:
         """Waits for saves. Returns the error of one that the script has not been told of."""
         error = self._await_saves()
-        if self._failed and self._failed._unseen_error:
-            return self._failed._unseen_error
+        if self._failed and self._failed.unseen_error:
+            return self._failed.unseen_error
         # The coordinator was lost before it could tell how the last periodic save had ended.
         if error and not error.startswith("cannot save"):
             step = self._unconfirmed_step()
@@ -145,8 +151,8 @@ class Checkpoints:
             request.foreign,
         )
         if loaded.path:
-            self._attached.weights.expect(loaded.tensors)
-            self._attached.gradients.reset()
+            self._weights.expect(loaded.tensors)
+            self._gradients.reset()
             self._progress.begin_step()
             if request.progress:
                 self._note_restart(loaded, request)
@@ -157,7 +163,7 @@ class Checkpoints:
                 )
                 self._start = self._progress.steps, self._start[1]
         self._loading = None
-        self._attached.weights.refresh()
+        self._weights.refresh()
         loaded.raise_error()
         if self._speaks:
             for warning in loaded.warnings:
@@ -196,12 +202,12 @@ class Checkpoints:
         self._await_own_save()
         if self._periodic is not None:
             with suppress(ZerodError):  # The membership has ended, which has been reported.
-                return _await(PendingSave(self._connection.trainer.watch_saves(), ""))
+                return _await(SaveWatch(self._connection.trainer.watch_saves(), ""))
         return ""
 
     def _await_own_save(self) -> None:
         if self._pending is not None:
-            if _await(self._pending) and not (self._failed and self._failed._unseen_error):
+            if _await(self._pending) and not (self._failed and self._failed.unseen_error):
                 self._failed = self._pending
             self._pending = None
 
@@ -217,15 +223,15 @@ class Checkpoints:
                 f"{change} since the last step, and the checkpoint would lack that; save before "
                 "the change, or after the next step"
             )
-        edited = self._attached.weights.edited()
+        edited = self._weights.edited()
         if without_frozen:
             edited = [tensor for tensor in edited if tensor.kind is not Kind.FROZEN]
         parameters = [tensor for tensor in edited if tensor.kind is not Kind.BUFFER]
         # What forward has done to buffers is part of a step.
-        if self._attached.gradients.micro_batches:
+        if self._gradients.micro_batches:
             edited = parameters
         if edited and self._progress.trainers == 1:
-            self._attached.weights.write(edited)
+            self._weights.write(edited)
             return []
         is_large = sum(tensor.value().nbytes for tensor in edited) > MAX_CHANGED_BUFFERS_BYTES
         if left := parameters or [t for t in edited if is_large or t.slice is not None]:
@@ -237,9 +243,9 @@ class Checkpoints:
         return [(tensor.id, bytes_of(tensor.value())) for tensor in edited]
 
 
-def _await(save: PendingSave) -> str:
+def _await(save: SaveWatch) -> str:
     """Logs and returns an error that the script has not seen."""
-    save._await_end()
-    if save._unseen_error:
-        log.error("%s", save._unseen_error)
-    return save._unseen_error
+    save.await_end()
+    if save.unseen_error:
+        log.error("%s", save.unseen_error)
+    return save.unseen_error

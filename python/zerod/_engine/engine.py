@@ -4,8 +4,8 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,17 +23,22 @@ from zerod._client.connection import Connection
 from zerod._config import Config
 from zerod._engine.attached_model import AttachedModel
 from zerod._engine.checkpoints import Checkpoints, Load
+from zerod._engine.control import Control
+from zerod._engine.gradients import Gradients
 from zerod._engine.progress import Progress
+from zerod._engine.rollbacks import Rollbacks
 from zerod._engine.stepper import Stepper, StepResult
 from zerod._launch.ranks import Launch
 from zerod._model.lazy import home_of
-from zerod._model.tensors import JobTensor, list_tensors
+from zerod._model.tensors import list_tensors
 from zerod._native import fail_at_exit
 from zerod._optim.guard import OptimizerGuard
 from zerod._optim.rules import hyperparameters
 from zerod._optim.schedule import Scheduler, check_scheduler, classes_of
-from zerod._parallel.tensor_parallel import split_if_asked
+from zerod._parallel.choice import connect_layout, plan_layout
+from zerod._parallel.layout import Layout
 from zerod._weights.released import JobHome
+from zerod._weights.weights import Weights
 from zerod.errors import CheckpointError, ConfigError, ZerodError
 
 if TYPE_CHECKING:
@@ -44,7 +49,7 @@ _engines: list["weakref.ref[Engine]"] = []
 
 
 def open_engines() -> list["Engine"]:
-    engines = [e for ref in _engines if (e := ref()) is not None and e._connection.usable]
+    engines = [e for ref in _engines if (e := ref()) is not None and e.zerod_control.is_open]
     _engines[:] = map(weakref.ref, engines)
     return engines
 
@@ -78,41 +83,56 @@ class Engine(nn.Module):
         self._config = config
         if optimizer is None:  # The job's tensors are all frozen.
             optimizer = torch.optim.SGD([{"params": []}])
-        self._progress = Progress(model, optimizer, scheduler, config)
+        self._progress = progress = Progress(model, optimizer, scheduler, config)
         self.device = choose_device(model, config.on_gpu, launch.local_rank)
         tensors = list_tensors(model, optimizer, config.dtype, self.device)
         for tensor in tensors:
             if isinstance(home_of(tensor.parameter), JobHome) and not takes_over:
                 raise ConfigError(f"{tensor.name} belongs to another engine; close that one first")
-        splitting = split_if_asked(model, tensors, config, launch, self.device)
-        data_settings += f", split {config.tensor_parallel} ways" if splitting else ""
+        layout = plan_layout(model, config, launch, self.device)
+        layout.assign_boxes(tensors)
+        data_settings += f", split {config.tensor_parallel} ways" * (config.tensor_parallel > 1)
         is_adam_w = hyperparameters(optimizer)[0].get("decoupled_weight_decay")
         classes = ("AdamW with " if is_adam_w else "") + classes_of(scheduler)
         settings = (
             f"gradient_clipping {config.gradient_clipping:g} and {classes}{data_settings}",
             f"optimizer and scheduler settings {self._progress.schedule_id}",
         )
-        self._connection = Connection(
+        self._connection = connection = Connection(
             config, launch, self.device, tensors, describe(model, tensors), optimizer, *settings
         )
         try:
-            admission = self._connection.trainer.admission
+            admission = connection.trainer.admission
             self.resumed = admission.is_resumed
-            self._progress.resume(admission)
+            progress.resume(admission)
+            self._layout = layout = connect_layout(layout, config, connection)
+            self._rollbacks = Rollbacks(connection, layout, progress)
+            self._weights = weights = Weights(
+                model, config, connection, layout, self._rollbacks.rejoin_in_step
+            )
+            gradients = Gradients(config, connection, layout)
             self._attached = AttachedModel(
-                model, optimizer, config, self._connection, tensors, splitting
+                model, config, connection, layout, progress, weights, gradients, tensors
             )
             if admission.progress.client_state:
-                self._progress.extra_states.follow(admission.progress.client_state)
-            self._guard = OptimizerGuard(optimizer, self.resumed)
+                progress.extra_states.follow(admission.progress.client_state)
+            guard = OptimizerGuard(optimizer, self.resumed)
         except BaseException:
-            self._connection.close()
+            layout.close()
+            connection.close()
             raise
-        parts = self._connection, self._attached, self._progress
-        self._checkpoints = Checkpoints(config, model, *parts, speaks=launch.rank == 0)
-        self._stepper = Stepper(config, *parts, self._checkpoints)
+        parts = weights, gradients, self._attached
+        self._checkpoints = Checkpoints(
+            config, model, connection, progress, *parts, speaks=launch.rank == 0
+        )
+        self._stepper = Stepper(
+            config, connection, layout, progress, *parts, self._rollbacks, self._checkpoints
+        )
+        self.zerod_control = Control(
+            model, config, launch, connection, layout, *parts, self._stepper
+        )
         self._shut_down = partial(
-            _shut_down, *parts, self._guard, self._checkpoints, named=config.job is not None
+            _shut_down, config, connection, layout, progress, *parts, guard, self._checkpoints
         )
         self._finalize = weakref.finalize(self, _shut_down_unasked, self._shut_down)
         _engines.append(weakref.ref(self))
@@ -166,7 +186,7 @@ class Engine(nn.Module):
         self._stepper.forced_boundary = is_boundary
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        self._before_forward()
+        self.zerod_control.before_forward()
         if self._config.auto_cast:
             args, kwargs = tree_map_only(torch.Tensor, _to_half, (args, kwargs))
         try:
@@ -236,7 +256,7 @@ class Engine(nn.Module):
 
     def wait_for_weights(self) -> None:
         """With `overlap_step`, before a use of the weights that PyTorch does not let us see."""
-        self._attached.weights.arrivals.wait()
+        self._weights.wait()
 
     def full_state_dict(self) -> dict[str, Any]:
         """Copies of the fp32 master weights and the buffers, keyed like `model.state_dict()`.
@@ -244,7 +264,7 @@ class Engine(nn.Module):
         They are in main memory. One trainer may call it alone.
         """
         self._stepper.await_weights()
-        return self._stepper.in_job(lambda: self._attached.weights.full_state_dict())
+        return self._stepper.in_job(lambda: self._weights.full_state_dict())
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
@@ -255,14 +275,14 @@ class Engine(nn.Module):
         """
         if assign:
             raise ConfigError("load_state_dict cannot replace parameters: leave out assign=True")
-        self._settle()
+        self.zerod_control.synchronize()
         prefixed = all(key.startswith("module.") for key in state_dict)
         if prefixed and not hasattr(self.module, "module"):
             state_dict = {key.removeprefix("module."): value for key, value in state_dict.items()}
         with self._stepper.resumable():
             self._attached.follow_changes()
             self._attached.meet("load_state_dict")
-            return self._attached.weights.load_state_dict(state_dict, strict)
+            return self._weights.load_state_dict(state_dict, strict)
 
     def save_checkpoint(
         self,
@@ -308,7 +328,7 @@ class Engine(nn.Module):
         """
         if custom_load_fn is not None:
             raise ConfigError("custom_load_fn is not supported: weights go straight to the daemons")
-        self._settle()
+        self.zerod_control.synchronize()
         optimizer_state = bool(load_optimizer_states) and not load_module_only
         optimizer_state &= self.optimizer is not None
         has_schedule = optimizer_state or self.lr_scheduler is not None
@@ -341,11 +361,10 @@ class Engine(nn.Module):
         if self._connection.usable:
             self._stepper.await_weights()
             if self._connection.is_adrift:
-                self._settle()
+                self.zerod_control.synchronize()
         if self.global_rank == 0:
-            path, splitting = Path(_path(save_dir), save_filename), self._attached.splitting
-            whole_of = (lambda value: value) if splitting is None else splitting.whole_of
-            save_model(self.module, path, exclude_frozen_parameters, whole_of)
+            path = Path(_path(save_dir), save_filename)
+            save_model(self.module, path, exclude_frozen_parameters, self._layout.whole_of)
         return True
 
     def close(self) -> None:
@@ -370,20 +389,6 @@ class Engine(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         raise ZerodError("an engine cannot be copied or pickled; save engine.full_state_dict()")
 
-    def _before_forward(self, *_: object) -> None:
-        if self._stepper.is_interrupted and self._connection.usable:
-            self._stepper.settle()
-        if self._stepper.is_measured and self._config.stage == 3:
-            raise ZerodError(
-                "at stage 3, no forward pass can come between clip_grad_norm_ and step"
-            )
-        is_training = self.module.training and torch.is_grad_enabled()
-        if is_training and self._connection.usable and not self._stepper.is_measured:
-            self._stepper.before_training_forward()
-        # At stage 3 the model's own hook does it.
-        if self._connection.usable and self._config.stage < 3 and not self._stepper.is_measured:
-            self._attached.follow_changes_in_forward()
-
     def _need_optimizer(self) -> None:
         if self.optimizer is None:
             raise ConfigError(
@@ -396,52 +401,6 @@ class Engine(nn.Module):
     ) -> "Foreign | None":
         """A reader, if the checkpoint is another program's."""
         return None
-
-    def _select(self, parameters: list[torch.Tensor]) -> dict[int, JobTensor]:
-        """Those that are this engine's, by their `id`."""
-        wanted = set(map(id, parameters))
-        return {id(t.parameter): t for t in self._attached.tensors if id(t.parameter) in wanted}
-
-    def _read(self, tensor: JobTensor, slot: str) -> torch.Tensor:
-        self._stepper.await_weights()
-        return self._stepper.in_job(lambda: self._attached.weights.read(tensor, slot))
-
-    @contextmanager
-    def _gathering(self, tensors: list[JobTensor], modifier_rank: int | None) -> Iterator[None]:
-        """Afterwards the tensors have the values that `modifier_rank`, if any, gave them."""
-        if modifier_rank is not None and modifier_rank not in range(self.world_size):
-            raise ConfigError(
-                f"modifier_rank is {modifier_rank!r}: expected None, or 0 to {self.world_size - 1}"
-            )
-        if modifier_rank is not None and (sliced := [t.name for t in tensors if t.slice]):
-            raise ConfigError(
-                f"{sliced[0]} is split between ranks: edit each rank's slice, or call "
-                "engine.load_state_dict"
-            )
-        self._settle()
-        if modifier_rank is None:
-            yield
-            return
-        weights = self._attached.weights
-        try:
-            yield
-        except BaseException:
-            weights.discard_edits(weights.edited(tensors))
-            raise
-        if self.global_rank != modifier_rank:
-            weights.discard_edits(weights.edited(tensors))
-        with self._stepper.resumable():
-            self._attached.meet("GatheredParameters")
-            weights.write(weights.edited(tensors))
-
-    def _settle(self) -> None:
-        self._stepper.await_weights()
-        self._stepper.in_job(lambda: None)
-
-    def _describe_fellows(self) -> str:
-        if self._attached.splitting is not None:
-            return f" (tensor-parallel groups of {self._config.tensor_parallel})"
-        return f" (a team of {self._attached.team.size})" if self._attached.team else ""
 
     def _announce(self, trainers: int) -> None:
         job = f"job '{self._connection.job}'"
@@ -456,7 +415,7 @@ class Engine(nn.Module):
             "" if self.optimizer is not None else " without an optimizer",
             trainers,
             "" if trainers == 1 else "s",
-            self._describe_fellows(),
+            self._layout.description,
             self._connection.describe(),
         )
         tier = self._connection.trainer.admission.tier.name
@@ -490,19 +449,21 @@ def _shut_down_unasked(shut_down: Callable[[], str]) -> None:
 
 
 def _shut_down(
+    config: Config,
     connection: Connection,
-    attached: AttachedModel,
+    layout: Layout,
     progress: Progress,
+    weights: Weights,
+    gradients: Gradients,
+    attached: AttachedModel,
     guard: OptimizerGuard,
     checkpoints: Checkpoints,
-    named: bool,
 ) -> str:
     """Returns the error of a save that the script has not been told of."""
-    weights, gradients = attached.weights, attached.gradients
     attached.remove_hooks()
     guard.remove_hooks()
     if not connection.usable:
-        weights.released.give_back(restore=False)
+        weights.give_back(restore=False)
         return ""
     state = b""
     is_used = threading.main_thread().is_alive()  # At exit nobody is left to use the model.
@@ -510,15 +471,14 @@ def _shut_down(
         if gradients.micro_batches and not progress.awaits_decision:
             log.warning("closing in mid-step drops %d micro-batches", gradients.micro_batches)
         with suppress(ZerodError):
-            weights.arrivals.wait(recovers=is_used)
+            weights.wait(recovers=is_used)
             with connection.without_resuming():
-                if named and weights.has_unsent_edits():
+                if config.job is not None and weights.has_unsent_edits():
                     log.warning("edits of weights since the last step did not reach the job")
         if attached.has_the_jobs_groups() and not connection.has_rejoined:
             state = progress.state_for_leaving()
-        if attached.team is not None:
-            attached.team.close()
-        weights.released.give_back(restore=is_used)
+        layout.close()
+        weights.give_back(restore=is_used)
         return checkpoints.close()
     finally:
         connection.close(state)

@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from zerod._client.connection import Connection
+from zerod._client.push_bucket import Bucket
+from zerod._config import Config
 from zerod._engine import tied
-from zerod._engine.push_bucket import Bucket
 from zerod._model.tensors import JobTensor
 from zerod._native import MAX_WEIGHT, MIN_WEIGHT, Kind, Transport
-from zerod._parallel.team import Team
+from zerod._parallel.layout import Layout
 from zerod.errors import ConfigError, ZerodError
 
 
@@ -28,8 +30,8 @@ class _Backward:
 class Gradients:
     """The gradients of the open step. A trained parameter's `.grad` is None between calls.
 
-    With `accumulates_locally` (stages 0 and 1), those of a step's earlier micro-batches are summed
-    here in fp32, and go with the last one's. In a `team`, all go by way of that.
+    At stages 0 and 1, the gradients of a step's earlier micro-batches are summed here in fp32, and
+    are sent with the last one's. The layout decides which way they travel.
 
     In `deterministic` mode each micro-batch has a turn, in which it may push a tensor once. One
     that turns out to get two gradients costs one void attempt, and is then kept to the turn's end.
@@ -38,19 +40,21 @@ class Gradients:
     that is to be read after `backward` has returned is copied first, on the stream that made it.
     """
 
-    def __init__(
-        self,
-        tensors: list[JobTensor],
-        connection: Connection,
-        accumulates_locally: bool,
-        team: Team | None,
-        deterministic: bool,
-    ) -> None:
-        self._tensors = tensors
-        self._team = team
+    def __init__(self, config: Config, connection: Connection, layout: Layout) -> None:
         self._connection = connection
+        self._layout = layout
         self._bucket = Bucket(connection.transfers, connection.accelerator)
-        self._accumulates_locally = accumulates_locally and not deterministic
+        self._accumulates_locally = config.stage < 2 and not config.deterministic
+        self._may_split_tied = config.stage >= 2 and not config.deterministic
+        # Pushes from a GPU outlast `backward`, unless the layout packs its own copy.
+        self._is_read_later = connection.accelerator is not None and not layout.is_partitioned
+        self._running: _Backward | None = None
+        self._hooks: list[RemovableHandle] = []
+
+    def bind(self, tensors: list[JobTensor]) -> None:
+        """Takes the gradients of these tensors from now on. It is called between steps."""
+        connection = self._connection
+        self._tensors = tensors
         self._repeated: set[int] = set()
         self._trained = [
             (tensor, tensor.parameter)
@@ -61,14 +65,12 @@ class Gradients:
         shards = connection.trainer.admission.shards
         is_local = all(shard.transport is Transport.shm for shard in shards)
         is_local &= connection.accelerator is None
-        splits = is_local and not accumulates_locally and team is None and not deterministic
+        splits = is_local and self._may_split_tied and not self._layout.is_partitioned
         self._tied = [
             tensor
             for tensor, parameter in self._trained
             if splits and len(tensor.names) > 1 and parameter.numel() >= tied.MIN_ELEMENTS
         ]
-        self._running: _Backward | None = None
-        self._hooks = []
         for tensor, parameter in self._trained:
             parameter.grad = None
             take = partial(self._take_grad, tensor.id)
@@ -89,16 +91,15 @@ class Gradients:
         self._sent_in_turn: set[int] = set()
         self._kept_in_turn: dict[int, tuple[torch.Tensor, float, float]] = {}
         self._bucket.drop()
-        if self._team is not None:
-            self._team.drop_gradients()
+        self._layout.drop_gradients()
 
     @property
     def is_running(self) -> bool:
         return self._running is not None
 
     def remove_hooks(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
+        while self._hooks:
+            self._hooks.pop().remove()
 
     def backward(
         self,
@@ -110,7 +111,7 @@ class Gradients:
         turn: int | None,
     ) -> None:
         if weight == 0:  # An empty micro-batch, whose loss is likely 0/0.
-            with self._with_team(is_last):
+            with self._layout.backward_pass(is_last):
                 return
         if not MIN_WEIGHT <= weight <= MAX_WEIGHT:
             raise ConfigError(
@@ -126,7 +127,7 @@ class Gradients:
             # On autograd's own thread for a GPU, our waits would not heed Ctrl-C.
             with (
                 torch.autograd.set_multithreading_enabled(False),
-                self._with_team(is_last),
+                self._layout.backward_pass(is_last),
                 tied.taking_each_use(scaled, self._tied, take),
             ):
                 scaled.backward(retain_graph=retain_graph)
@@ -181,19 +182,6 @@ class Gradients:
             self._connection.transfers.abandon(f"step stopped half way with {type(error).__name__}")
             raise
 
-    @contextmanager
-    def _with_team(self, is_last: bool) -> Iterator[None]:
-        if self._team is None:
-            yield
-            return
-        self._team.begin_pass(is_last)
-        try:
-            yield
-        except BaseException:
-            self._team.end_pass(failed=True)
-            raise
-        self._team.end_pass()
-
     def _take_grad(self, index: int, parameter: torch.Tensor) -> None:
         if self._running is not None and parameter.grad is not None:
             gradient, parameter.grad = parameter.grad, None
@@ -240,9 +228,7 @@ class Gradients:
             self._bucket.add(index, self._safe_to_send(values), contribution)
 
     def _safe_to_send(self, gradient: torch.Tensor) -> torch.Tensor:
-        """Only a lone trainer's pushes from a GPU outlast `backward`; a team packs its own copy."""
-        is_read_later = self._connection.accelerator is not None and self._team is None
-        return _copy(gradient) if is_read_later else gradient
+        return _copy(gradient) if self._is_read_later else gradient
 
     def _send(
         self,
@@ -252,9 +238,8 @@ class Gradients:
         weight: float = 1,
         scale: float = 1,
     ) -> None:
-        if self._team is not None:
-            return self._team.add_gradient(index, values, weight / scale)
-        self._bucket.add(self._tensors[index].target, values, (micro_batches, weight, scale, False))
+        contribution = micro_batches, weight, scale, False
+        self._layout.send_gradient(self._tensors[index], values, contribution, self._bucket)
 
 
 def _copy(gradient: torch.Tensor) -> torch.Tensor:

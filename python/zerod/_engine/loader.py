@@ -19,7 +19,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from zerod._config import Config
-from zerod._engine.progress import Deal
+from zerod._engine.progress import Deal, Progress
+from zerod._engine.rollbacks import Rollbacks
 from zerod._engine.stepper import Stepper
 from zerod.errors import ConfigError, ZerodError
 
@@ -139,11 +140,15 @@ class Loader:
         collate_fn: Callable[[list[Any]], Any] | None,
         batching: Batching,
         stepper: Stepper,
+        progress: Progress,
+        rollbacks: Rollbacks,
         pin_memory: bool,
     ) -> None:
         self.dataset = dataset
         self._batching = batching
         self._stepper = stepper
+        self._progress = progress
+        self._rollbacks = rollbacks
         self._forecast = _Forecast(batching)
         workers = batching.settings.workers
         self._source = DataLoader(
@@ -162,7 +167,7 @@ class Loader:
     @property
     def epoch(self) -> int:
         """The epochs that the job has finished."""
-        return self._stepper.progress.samples // self._batching.epoch_samples
+        return self._progress.samples // self._batching.epoch_samples
 
     def __len__(self) -> int:
         """This trainer's micro-batches in a whole epoch, if nobody comes or goes."""
@@ -174,21 +179,21 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         """To the end of the job's present epoch."""
         end = (self.epoch + 1) * self._batching.epoch_samples
-        return self._until(lambda: self._stepper.progress.samples >= end)
+        return self._until(lambda: self._progress.samples >= end)
 
     def until(self, step: int) -> Iterator[Any]:
         """Across epochs, until the job has taken so many steps."""
-        return self._until(lambda: self._stepper.progress.steps >= step)
+        return self._until(lambda: self._progress.steps >= step)
 
     def _until(self, is_done: Callable[[], bool]) -> Iterator[Any]:
-        self._stepper.open_loops += 1
+        self._rollbacks.open_loops += 1
         try:
             yield from self._deal_until(is_done)
         finally:
-            self._stepper.open_loops -= 1
+            self._rollbacks.open_loops -= 1
 
     def _deal_until(self, is_done: Callable[[], bool]) -> Iterator[Any]:
-        stepper, progress = self._stepper, self._stepper.progress
+        stepper, progress = self._stepper, self._progress
         while True:
             if progress.deal is None:
                 stepper.in_job(lambda: None)

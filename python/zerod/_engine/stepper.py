@@ -7,7 +7,7 @@ own loader, a daemon's orderly stop does not lead there: see `Connection`.
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
@@ -20,9 +20,13 @@ from zerod._client.connection import Connection
 from zerod._config import Config
 from zerod._engine.attached_model import AttachedModel
 from zerod._engine.checkpoints import Checkpoints
+from zerod._engine.gradients import Gradients
 from zerod._engine.progress import Progress
+from zerod._engine.rollbacks import Rollbacks
 from zerod._optim.rules import Values, hyperparameters, rule_of
-from zerod.errors import BatchLost, ConfigError, RolledBack, TrainerLost, Unavailable, ZerodError
+from zerod._parallel.layout import Layout
+from zerod._weights.weights import Weights
+from zerod.errors import BatchLost, ConfigError, Unavailable, ZerodError
 
 _T = TypeVar("_T")
 _SAT_OUT = (
@@ -46,21 +50,27 @@ class Stepper:
         self,
         config: Config,
         connection: Connection,
-        attached: AttachedModel,
+        layout: Layout,
         progress: Progress,
+        weights: Weights,
+        gradients: Gradients,
+        attached: AttachedModel,
+        rollbacks: Rollbacks,
         checkpoints: Checkpoints,
     ) -> None:
         self.forced_boundary: bool | None = None
         self.is_interrupted = False
-        self.open_loops = 0  # Over the loader. They replay after a rollback.
         self.progress = progress
         self.lock = connection.lock
         self._config = config
         self._connection = connection
+        self._layout = layout
+        self._weights = weights
+        self._gradients = gradients
         self._attached = attached
+        self._rollbacks = rollbacks
         self._checkpoints = checkpoints
         self._job_id = connection.trainer.admission.job_id
-        self._told_job_id = self._job_id
         self._resumes = 0  # The connection's, as of the last step.
         self._is_unsettled = False  # A step may have been sealed, or catching up has begun.
         self._someone_sat_out = False
@@ -68,13 +78,10 @@ class Stepper:
         self._unweighted: set[int] = set()  # Those of them that had a backward without a weight.
         self._repeated_weight = 0.0  # Of further such backwards, which add to their micro-batch.
         self._limit: float | None = None  # From `measure`, until the step is committed.
-        attached.rejoin_in_step = self._rejoin_in_step
-        attached.await_returns = self._await_returns
 
     @property
     def seat(self) -> tuple[int, int]:
-        seat, splitting = self._connection.trainer.seat, self._attached.splitting
-        return seat if splitting is None else splitting.group.seat_of(*seat)
+        return self._layout.seat_of(*self._connection.trainer.seat)
 
     @property
     def is_measured(self) -> bool:
@@ -104,10 +111,10 @@ class Stepper:
         self._check_dealt()
         if is_summed and (weight is not None or deal is not None):
             raise ConfigError("scale_wrt_gas=False goes with neither weight= nor zerod's loader")
-        if self._attached.gradients.micro_batches and is_summed != self._is_summed:
+        if self._gradients.micro_batches and is_summed != self._is_summed:
             raise ConfigError("scale_wrt_gas must be the same for all of a step's micro-batches")
         self._is_summed = is_summed
-        if not self._attached.gradients.micro_batches:
+        if not self._gradients.micro_batches:
             self._unweighted, self._repeated_weight = set(), 0.0
         self.progress.is_weighted |= weight is not None
         is_unweighted = weight is None and not is_summed
@@ -120,11 +127,10 @@ class Stepper:
             scale /= accumulation if deal is None else deal.total
         turn = deal.numbers[index] if deal is not None and self._config.deterministic else None
         self._attached.refuse_changes()
-        with self._attached.weights.released.backward():
-            gradients = self._attached.gradients
-            gradients.backward(loss, weight, scale, self.is_boundary, retain_graph, turn)
-        if self._attached.splitting is not None and weight > 0:
-            self._attached.splitting.agreement.note_loss(loss)
+        with self._weights.backward_pass():
+            self._gradients.backward(loss, weight, scale, self.is_boundary, retain_graph, turn)
+        if weight > 0:
+            self._layout.note_loss(loss)
         if is_unweighted and index in self._unweighted:
             self._repeated_weight, weight = self._repeated_weight + weight, 0
         elif is_unweighted:
@@ -180,7 +186,7 @@ class Stepper:
         result = self._finish_step() if self._is_unsettled else None
         if result is None and not self._connection.is_adrift:
             with self._connection.drifting():
-                self._attached.weights.refresh()
+                self._weights.refresh()
         self.is_interrupted = False
         return result
 
@@ -191,13 +197,13 @@ class Stepper:
         """
         self.settle()
         if with_team:
-            self._attached.finish_gathering()
-        self._attached.weights.arrivals.wait()
+            self._weights.finish_gathering()
+        self._weights.wait()
 
     def before_training_forward(self) -> None:
         """Others may have stepped since a restart, and a batch needs the weights of its step."""
         connection = self._connection
-        is_lone = self._attached.fellows is None
+        is_lone = self._layout.is_alone
         if is_lone and connection.keeps_batches and connection.trainer.was_sent_away():
             self.in_job(lambda: None)
 
@@ -207,14 +213,14 @@ class Stepper:
         while True:
             self._connection.resume()
             self.settle()
-            is_lone, trainer = self._attached.fellows is None, self._connection.trainer
+            is_lone, trainer = self._layout.is_alone, self._connection.trainer
             if is_lone and (self._connection.is_adrift or trainer.is_cut_off()):
                 if self._connection.resume():  # It was sent away only just now.
                     continue
                 if not self._is_in_step:
                     self._catch_up()
                 else:
-                    self._rejoin_in_step()
+                    self._rollbacks.rejoin_in_step()
             try:
                 return call()
             except ZerodError:
@@ -234,9 +240,7 @@ class Stepper:
     @property
     def _is_in_step(self) -> bool:
         progress = self.progress
-        return bool(
-            progress.deal or progress.calls_in_step or self._attached.gradients.micro_batches
-        )
+        return bool(progress.deal or progress.calls_in_step or self._gradients.micro_batches)
 
     def _check_dealt(self) -> None:
         if self._config.deterministic and self.progress.deal is None:
@@ -253,7 +257,7 @@ class Stepper:
         self._check_dealt()
         attached, deal = self._attached, self.progress.deal
         self._connection.rank_monitor.raise_loss()
-        attached.gradients.refuse_strays()
+        self._gradients.refuse_strays()
         if deal is not None and deal.numbers and self._config.deterministic:
             self._end_turn(deal.numbers[self.progress.calls_in_step])
         if not self.is_boundary:
@@ -263,17 +267,14 @@ class Stepper:
         attached.refuse_changes()
         self._checkpoints.before_step()
         with self.resumable():
-            attached.gradients.push_sums()
+            self._gradients.push_sums()
             attached.meet("step")
-            if attached.team is not None:
-                attached.team.confirm()
-            if attached.splitting is not None:
-                try:
-                    attached.splitting.agreement.check()
-                except ConfigError:
-                    self._connection.transfers.abandon("the ranks of its group disagree")
-                    raise
-                attached.weights.share_edits()
+            try:
+                self._layout.confirm()
+            except ConfigError:
+                self._connection.transfers.abandon("the ranks of its group disagree")
+                raise
+            self._weights.share_edits()
             self._await_others()
             self._is_unsettled = True
             self._limit = None if commits else math.inf
@@ -287,12 +288,6 @@ class Stepper:
         connection.rank_monitor.await_others(self.progress.steps, connection.count_trainers)
         if connection.resumes != self._resumes:
             connection.count_trainers()  # Some may have come back later, and the commit counts all.
-
-    def _await_returns(self) -> None:
-        """After a restart, a load or a change must not go ahead without the ranks that are late."""
-        connection = self._connection
-        with suppress(TrainerLost):  # The next step raises it.
-            connection.rank_monitor.await_others(self.progress.steps, connection.count_trainers)
 
     def _commit(self) -> StepResult | None:
         with self.resumable():
@@ -310,22 +305,21 @@ class Stepper:
             limit = min(limit, self._limit) if is_set else self._limit
         rule = rule_of(optimizer)[0]
         state = self.progress.state_for_commit(self._connection.trainer.seat[1])
-        return rule, hyperparameters(optimizer), limit, state, self._attached.adapters.for_commit()
+        return rule, hyperparameters(optimizer), limit, state, self._attached.new_description()
 
     def _end_turn(self, number: int) -> None:
         """Every micro-batch starts from the step's buffers, and the first one's changes count."""
         with self.resumable():
-            self._attached.gradients.end_turn(number)
+            self._gradients.end_turn(number)
             if not self._connection.is_adrift:
                 with self._connection.drifting():
-                    self._attached.weights.rewind_buffers(offer=number == 0)
+                    self._weights.rewind_buffers(offer=number == 0)
 
     def _seal(self, commits: bool) -> None:
-        self._attached.weights.send_edits()
-        self._attached.weights.released.note_step()
+        self._weights.send_edits()
         deal = self.progress.deal
         self._someone_sat_out |= deal is not None and deal.total < deal.numbers.step
-        weight, splitting = self._attached.gradients.weight, self._attached.splitting
+        weight = self._gradients.weight
         dealt = [] if deal is None else list(zip(deal.numbers, deal.weights, strict=True))
         if self._is_summed:
             weight = min(weight, 1)
@@ -333,7 +327,7 @@ class Stepper:
             weight = self._config.gradient_accumulation_steps
         elif weight > 0:
             weight -= self._repeated_weight
-        if splitting is not None and splitting.group.rank > 0:  # The first counts for all.
+        if not self._layout.reports_weight:
             weight, dealt = 0, []
         commit = self._commit_values() if commits else None
         self._connection.trainer.seal(weight, commit, 0 if deal is None else deal.total, dealt)
@@ -386,9 +380,9 @@ class Stepper:
 
         Returns whether any of it is cut off, and whether any has resumed since the last step.
         """
-        connection, team = self._connection, self._attached.team
+        connection = self._connection
         resumes, self._resumes = self._resumes, connection.resumes
-        if self._attached.fellows is None:
+        if self._layout.is_alone:
             return False, False
         # The teammate may be alive, and waiting for the team to rejoin.
         is_broken = decision is not None and decision.outcome == "void"
@@ -402,19 +396,19 @@ class Stepper:
                     return False, False
                 return self._anyone(is_cut_off), True
         except ZerodError:  # What is left of the team can still save the last step.
-            if team is not None:
-                team.close()
+            self._layout.close()
             self._is_unsettled = False
             if decision is not None:
                 self._take(decision, has_resumed=False)
             raise
 
     def _take(self, decision: _native.Decision, has_resumed: bool) -> None:
-        weights = self._attached.weights
+        weights = self._weights
         weights.expect(decision.changed)
-        self._attached.gradients.reset()
+        self._gradients.reset()
         if decision.moved or has_resumed:
-            self._attached.follow_placement()
+            self._connection.transfers.follow_placement()
+            self._weights.follow_placement()
         try:
             self._connection.trainer.forget_decision()
             self._is_unsettled = False
@@ -425,9 +419,8 @@ class Stepper:
                 weights.refresh(may_overlap=True)
 
     def _anyone(self, is_true: bool) -> bool:
-        """Of its fellows. A private daemon never comes back, so nobody is asked then."""
-        fellows = self._attached.fellows
-        return is_true if fellows is None or self._config.address is None else fellows.any(is_true)
+        """Of its peers. A private daemon never comes back, so nobody is asked then."""
+        return is_true if self._config.address is None else self._layout.any(is_true)
 
     def _catch_up(self) -> None:
         """Rejoins, and takes the job's weights and progress."""
@@ -441,33 +434,19 @@ class Stepper:
                 admission = connection.trainer.admission
                 is_rolled_back = admission.job_id != self._job_id
                 is_unchanged = not is_rolled_back and admission.progress.step == progress.steps
-                self._attached.gradients.reset()
+                self._gradients.reset()
                 progress.follow(admission, is_unchanged)
-                self._attached.follow_placement()
+                self._connection.transfers.follow_placement()
+                self._weights.follow_placement()
                 with connection.drifting():
-                    self._attached.weights.renew(keep_edits=is_unchanged)
+                    self._weights.renew(keep_edits=is_unchanged)
                 if not self._anyone(connection.trainer.may_rejoin()):
                     break
             connection.has_rejoined = self._is_unsettled = False
-            self._job_id = self._told_job_id = admission.job_id
+            self._job_id = admission.job_id
             trainers = connection.trainer.seat[1]
             connection.rank_monitor.note_return(progress.steps, trainers, progress.steps > before)
         if is_rolled_back:
-            self._tell_of_rollback(before, progress.steps)
+            self._rollbacks.tell(admission.job_id, before, progress.steps)
         else:
             log.warning("rejoined job '%s' at step %d", connection.job, progress.steps)
-
-    def _rejoin_in_step(self) -> None:
-        """The script may hold a graph or a batch, so catching up has to wait for the boundary."""
-        if self._connection.trainer.is_cut_off() or self._attached.fellows:
-            self._connection.rejoin()
-        admission = self._connection.trainer.admission
-        if admission.job_id != self._told_job_id:
-            self._told_job_id = admission.job_id
-            self._tell_of_rollback(self.progress.steps, admission.progress.step)
-
-    def _tell_of_rollback(self, before: int, now: int) -> None:
-        news = f"job '{self._connection.job}' has gone back from step {before} to step {now}"
-        if not self.open_loops:
-            raise RolledBack(f"{news}, its last good checkpoint", now)
-        log.warning("%s, and the loader replays from there", news)

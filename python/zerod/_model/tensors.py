@@ -132,7 +132,7 @@ def copy_into(target: torch.Tensor, values: torch.Tensor) -> None:
         target.data = values  # An expanded tensor has no room for them.
 
 
-def settle_in(model: nn.Module, tensors: Iterable[JobTensor], device: torch.device) -> None:
+def cast_and_move(model: nn.Module, tensors: Iterable[JobTensor], device: torch.device) -> None:
     """Casts and moves these, and moves the model's buffers that no job has."""
     for tensor in tensors:
         value = tensor.value_as_found()

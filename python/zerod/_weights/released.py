@@ -16,6 +16,7 @@ from zerod._config import Stage3
 from zerod._model import lazy
 from zerod._model.home import Edit, Home
 from zerod._model.tensors import JobTensor
+from zerod._parallel.layout import Layout
 from zerod._parallel.team import Team
 from zerod._weights.cache import Cache, Fetch, Values
 from zerod.errors import ZerodError
@@ -82,7 +83,8 @@ class _Gone(Home):
 class _OwnFetch:
     """A lone trainer that is cut off rejoins at once, since it cannot compute without weights."""
 
-    def __init__(self, connection: Connection, values: Values) -> None:
+    def __init__(self, connection: Connection, layout: Layout, values: Values) -> None:
+        self._may_rejoin = layout.is_alone
         self._connection = connection
         self._values = values
         self._ticket = self._rejoins = -1
@@ -92,7 +94,7 @@ class _OwnFetch:
     def wait(self) -> None:
         connection = self._connection
         while True:
-            with connection.drifting() if connection.roster is None else nullcontext():
+            with connection.drifting() if self._may_rejoin else nullcontext():
                 if self._rejoins != connection.rejoins:
                     self._start()
                 return connection.transfers.await_fetch(self._ticket)
@@ -114,7 +116,7 @@ class Released:
         tensors: list[JobTensor],
         limits: Stage3 | None,
         connection: Connection,
-        team: Team | None,
+        layout: Layout,
     ) -> None:
         """Releases the parameters that `limits` does not let stay: without any, none."""
         self.homes: dict[int, JobHome] = {}
@@ -126,7 +128,7 @@ class Released:
         self._model = model
         self._limits = limits = limits or Stage3()
         self._connection = connection
-        self._team = team
+        self._layout = layout
         self._edited_elements = 0
         with _swappable(model):
             self._release(tensors)
@@ -137,15 +139,15 @@ class Released:
             for tensor in group:
                 self.homes[tensor.id].unit = unit
         self.cache = self._own_cache = Cache(groups, limits, self._start_each_alone)
-        if team is not None:
+        if isinstance(layout, Team):
             # What a rank reads outside the team's passes must not change what it asks for within
             # them, or ranks that run the same modules would no longer keep in step.
-            self.cache = Cache(groups, limits, lambda units: list(team.gather(units)))
+            self.cache = Cache(groups, limits, lambda units: list(layout.gather(units)))
 
     @exclusive
     def use(self, unit: int) -> Values:
         self._check_current()
-        is_together = self._team is not None and self._team.is_together and self._runs_passes()
+        is_together = self._layout.is_in_pass and self._runs_passes()
         cache = self.cache if is_together else self._own_cache
         self._connection.adopt(())  # Before a prefetch that another stream began is finished.
         values = cache.use(cache.units[unit])
@@ -187,7 +189,7 @@ class Released:
     def fetch(self, values: Values) -> None:
         """At once, and with no other trainer's help."""
         self._check_current()
-        _OwnFetch(self._connection, values).wait()
+        _OwnFetch(self._connection, self._layout, values).wait()
 
     def note_edit(self, tensor: JobTensor) -> None:
         before = self._edited_elements
@@ -213,8 +215,7 @@ class Released:
                 home.mark_unchanged()
         edits = (home.edited for home in self.homes.values())
         self._edited_elements = sum(values.numel() for values in edits if values is not None)
-        if self._team is not None:
-            self._team.renew_share([home.tensor for home in homes])
+        self._layout.renew_partition([home.tensor for home in homes])
 
     @exclusive
     def give_back(self, restore: bool) -> None:
@@ -293,7 +294,7 @@ class Released:
         return groups
 
     def _start_each_alone(self, units: list[Values]) -> list[Fetch]:
-        return [_OwnFetch(self._connection, values) for values in units]
+        return [_OwnFetch(self._connection, self._layout, values) for values in units]
 
 
 @contextmanager

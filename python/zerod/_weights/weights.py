@@ -1,6 +1,7 @@
 """Keeps a trainer's copy of the weights and the daemons' masters in step."""
 
 from collections.abc import Callable, Container, Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -13,17 +14,16 @@ from zerod._model import lazy
 from zerod._model.tensors import (
     JobTensor,
     Target,
+    cast_and_move,
     copy_into,
     dense_like,
     export,
     is_plain,
-    settle_in,
 )
 from zerod._native import Kind, fingerprint
-from zerod._parallel.team import Team
-from zerod._parallel.tensor_parallel import Splitting
+from zerod._parallel.layout import Layout
 from zerod._weights.arrivals import Arrivals, can_arrive_late, is_compiled
-from zerod._weights.gathered import GatheredWeights
+from zerod._weights.delivery import delivery_for
 from zerod._weights.released import Released
 
 # A slot of the job, and the values for it.
@@ -35,19 +35,24 @@ class Weights:
     def __init__(
         self,
         model: nn.Module,
-        tensors: list[JobTensor],
         config: Config,
         connection: Connection,
-        team: Team | None,
-        splitting: Splitting | None,
+        layout: Layout,
         rejoin_in_step: Callable[[], None],
     ) -> None:
-        """Gives the job the values that it lacks, then casts the model and gives it the job's."""
         self._model = model
-        self._tensors = tensors
         self._connection = connection
-        self._team = team
-        self._splitting = splitting
+        self._layout = layout
+        self._rejoin_in_step = rejoin_in_step
+        self._overlaps = config.overlap_step
+        self._stage3 = config.stage3
+        self._arrivals = Arrivals(model, connection, self._fetch_again)
+
+    def bind(self, tensors: list[JobTensor]) -> None:
+        """Uploads the values that the job lacks, then casts the model and gives it the job's."""
+        model, connection = self._model, self._connection
+        self._tensors = tensors
+        self._sliced = [tensor for tensor in tensors if tensor.slice is not None]
         self._edited_wholes: dict[int, torch.Tensor] = {}  # See `share_edits`.
         # What the job has newer values of. An interrupted fetch leaves it set.
         self._stale: set[int] = set()
@@ -56,12 +61,7 @@ class Weights:
         # A write that has yet to finish: its tensors, and where their values come from.
         self._writing: tuple[list[int], Callable[[int], tuple[str, object]]] | None = None
         self._warned_of: set[int] = set()
-        self._rejoin_in_step = rejoin_in_step
-        self._overlaps = config.overlap_step
-        self.arrivals = Arrivals(model, connection, self._fetch_again)
-        self.gathered: GatheredWeights | None = None
-        if team is not None:
-            self.gathered = GatheredWeights(tensors, team, self.arrivals, self._overlaps)
+        self._delivery = delivery_for(self._layout, tensors, self._arrivals, self._overlaps)
 
         trainer = connection.trainer
         everything = range(len(tensors))
@@ -70,17 +70,67 @@ class Weights:
             trainer.forget_written()
             trainer.write(lacking, self._initial_value)
             trainer.forget_written()
-        if splitting is not None:
-            splitting.split(tensors, self.copy_of_whole)
-        self.released = Released(model, tensors, config.stage3, connection, team)
-        self._kept = [tensor for tensor in tensors if tensor.id not in self.released.homes]
-        settle_in(model, self._kept, connection.device)
+        self._layout.keep_boxes(tensors, self._copy_of_whole)
+        self._released = Released(model, tensors, self._stage3, connection, self._layout)
+        self._kept = [tensor for tensor in tensors if tensor.id not in self._released.homes]
+        cast_and_move(model, self._kept, connection.device)
         self.expect(everything)
         try:
             self.refresh()
         except BaseException:
-            self.arrivals.drop()  # There will be no engine to replace what a team has left guarded.
+            self._arrivals.drop()  # No engine will replace what a team has left guarded.
             raise
+
+    def rebind(self, tensors: list[JobTensor]) -> None:
+        """Binds the job's new tensors. Reads that other threads have begun will fail."""
+        released = self._released
+        self.bind(tensors)
+        released.is_outdated = True
+
+    def follow_placement(self) -> None:
+        """Divides the chunks among the peers anew, after chunks have moved or may have."""
+        if self._layout.is_partitioned and self._layout.is_whole:
+            self._released.clear()
+            self._layout.partition(self._tensors)
+            self.expect(range(len(self._tensors)))
+
+    def wait(self, recovers: bool = True) -> None:
+        """Waits for the weights that are on their way. It needs no peer."""
+        self._arrivals.wait(recovers=recovers)
+
+    def finish_gathering(self) -> None:
+        """With `overlap_step`, gathers what this rank still owes its peers of the last step."""
+        self._delivery.finish()
+
+    def begin_forward(self) -> bool:
+        """Begins a training forward pass. Returns whether the peers take part in it."""
+        if self._stage3 is None or not self._layout.is_partitioned:
+            return self._delivery.begin_forward()
+        self._layout.begin_pass()
+        self._released.begin_pass()
+        return True
+
+    def end_forward(self, failed: bool) -> None:
+        """Ends a forward pass in which the peers take part."""
+        if self._stage3 is None:
+            self._delivery.end_forward(failed)
+        else:
+            self._layout.end_pass(failed)
+
+    def backward_pass(self) -> AbstractContextManager[None]:
+        return self._released.backward()
+
+    def release_last_used(self) -> None:
+        """At stage 3, releases the last module of a forward pass, unless it is soon reused."""
+        self._released.rest()
+
+    def drop_cache(self) -> None:
+        """At stage 3, releases every weight that has been fetched."""
+        self._released.clear()
+
+    def give_back(self, restore: bool) -> None:
+        """Ends stage 3 for the model. With `restore` it gets its weights, if they fit."""
+        self._released.give_back(restore)
 
     def expect(self, changed: Iterable[int]) -> None:
         """Notes what a decision or a load changed. The job may have taken another's buffers."""
@@ -92,7 +142,7 @@ class Weights:
         """Finishes any write, and fetches what is stale, if it `may_overlap` as `arrivals`."""
         if self._writing is None and not self._stale:
             return
-        self.arrivals.wait()
+        self._arrivals.wait()
         if self._writing is not None:
             self._stale.update(self._connection.trainer.write(*self._writing))
             self._writing = None
@@ -105,9 +155,8 @@ class Weights:
 
     def renew(self, keep_edits: bool) -> None:
         """Fetches all, after the trainer has been away."""
-        if self.gathered is not None:
-            self.gathered.drop()
-        self._stale.update(self.arrivals.drop())
+        self._delivery.drop()
+        self._stale.update(self._arrivals.drop())
         self._writing = None
         self._expect_all(keep_edits)
         self.refresh()
@@ -122,9 +171,9 @@ class Weights:
 
     def edited(self, among: list[JobTensor] | None = None) -> list[JobTensor]:
         """The tensors whose values have changed in this process since they were fetched."""
-        self.arrivals.wait()
+        self._arrivals.wait()
         transfers = self._connection.transfers
-        among, homes = self._tensors if among is None else among, self.released.homes
+        among, homes = self._tensors if among is None else among, self._released.homes
         plain, others = _split((t.target, t.value()) for t in among if t.id not in homes)
         ids = transfers.edited(plain)
         ids += [t.id for t in among if t.id in homes and homes[t.id].is_edited()]
@@ -141,17 +190,17 @@ class Weights:
 
         All of a tensor-parallel group call it, even one that is adrift.
         """
-        if self._splitting is None:
+        if not self._sliced:
             return
-        sliced = [t for t in self._tensors if t.slice is not None and t.id not in but]
+        sliced = [tensor for tensor in self._sliced if tensor.id not in but]
         edited = []
         if not self._connection.is_adrift:
             with self._connection.drifting():
                 edited = self.edited(sliced)
-        self._edited_wholes = self._splitting.gather(sliced, edited)
+        self._edited_wholes = self._layout.gather_boxes(sliced, edited)
 
     def send_edits(self) -> None:
-        """Buffers go with the step. If a parameter was edited, all is written at once."""
+        """Sends edits before a seal. Buffers go with the step, unless a parameter is edited too."""
         edited = self.edited([tensor for tensor in self._tensors if tensor.slice is None])
         parameters = [tensor for tensor in edited if tensor.kind is not Kind.BUFFER]
         if parameters or self._edited_wholes:
@@ -163,6 +212,7 @@ class Weights:
         elif edited:
             self._pushed_buffers.update(tensor.id for tensor in edited)
             self._connection.transfers.push([(t.id, export(t.value())) for t in edited])
+        self._released.note_step()
 
     def write(self, tensors: Iterable[JobTensor]) -> None:
         """Offers this trainer's values, and waits for the other trainers to offer or to step.
@@ -196,14 +246,10 @@ class Weights:
             _overlay(tensor, values)
         return values
 
-    def copy_of_whole(self, tensor: JobTensor) -> torch.Tensor | None:
-        """None once the engine is closed."""
-        return self.read(tensor).to(tensor.dtype) if self._connection.usable else None
-
     def load_state_dict(self, state: Mapping[str, Any], strict: bool) -> Any:
         edited_before = self.edited()
         sources: dict[int, torch.Tensor] = {}
-        self.released.loading = sources
+        self._released.loading = sources
         try:
             mismatches = self._model.load_state_dict(state, strict=strict)
         except Exception:
@@ -211,7 +257,7 @@ class Weights:
             self.discard_edits(set(self.edited()) - set(edited_before))
             raise
         finally:
-            self.released.loading = None
+            self._released.loading = None
 
         def produce(tensor: JobTensor) -> _Produced:
             if tensor.id in sources:
@@ -234,6 +280,10 @@ class Weights:
         offer = {tensor for tensor in named.union(self.edited()) if tensor.slice is None}
         self._write(offer.union(self._tensors[index] for index in sources), produce)
         return mismatches
+
+    def _copy_of_whole(self, tensor: JobTensor) -> torch.Tensor | None:
+        """None once the engine is closed."""
+        return self.read(tensor).to(tensor.dtype) if self._connection.usable else None
 
     def _initial_value(self, index: int) -> tuple[str, object]:
         tensor = self._tensors[index]
@@ -266,29 +316,23 @@ class Weights:
                 self._stale_for_all = set()
                 self._fetch_stale(self._stale_values())
                 self._stale = set()
-            if not (self._stale if self._team is None else self._team.any(bool(self._stale))):
+            if not self._delivery.must_retry(bool(self._stale)):
                 return
 
     def _fetch_stale(self, values: dict[int, torch.Tensor], overlaps: bool = False) -> None:
-        self.released.renew(index for index in values if index in self.released.homes)
-        values = {index: values[index] for index in values if index not in self.released.homes}
+        self._released.renew(index for index in values if index in self._released.homes)
+        values = {index: values[index] for index in values if index not in self._released.homes}
         late = {index for index, value in values.items() if overlaps and can_arrive_late(value)}
         shared, self._stale_for_all = self._stale_for_all, set()
-        if self.gathered is not None:
-            together = {index: values[index] for index in sorted(shared & values.keys())}
-            elsewhere, late = self.gathered.bring(together, late), set()
-        else:
-            elsewhere = late
-        plain, others = _split(
-            (self._tensors[i].target, value) for i, value in values.items() if i not in elsewhere
-        )
+        self._delivery.bring(values, shared, late, self._fetch_now)
+
+    def _fetch_now(self, values: dict[int, torch.Tensor]) -> None:
+        plain, others = _split((self._tensors[i].target, value) for i, value in values.items())
         self._fetch(plain)
         for target, value in others:
             dense = dense_like(value)
             self._fetch([(target, dense)])
             copy_into(value, dense)
-        if late:
-            self.arrivals.start([self._tensors[index] for index in sorted(late)])
 
     def _fetch(self, values: list[_Aimed]) -> None:
         if not values:
@@ -304,7 +348,7 @@ class Weights:
             slot, value = ("", wholes[index]) if index in wholes else produce(self._tensors[index])
             return slot, export(value)
 
-        self.released.clear()
+        self._released.clear()
         self._connection.trainer.forget_written()
         self._writing = [tensor.id for tensor in offer] + list(wholes), produce_array
         self.refresh()

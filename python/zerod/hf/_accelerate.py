@@ -298,7 +298,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self._document.fill_sizes(model)
         config = self._document.for_engine()
         earlier = [engine for engine in open_engines() if engine.module is model]
-        self._idle_engines = [each for each in self._idle_engines if each._connection.usable]
+        self._idle_engines = [each for each in self._idle_engines if each.zerod_control.is_open]
         environ = dict(os.environ)
         if environ.get("ZEROD_JOB") == environ.get(TEMPORARY_JOB):
             environ.pop("ZEROD_JOB", None)  # A restarted script begins anew, or at a checkpoint.

@@ -41,24 +41,16 @@ class EngineOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
         """In place of a step, it drops the gradient. Every rank must do so."""
         if self.has_whole_gradient:
             self.has_whole_gradient = False
-            _drop_gradient(self.engine)
+            self.engine.zerod_control.drop_gradient()
 
 
 def _before_forward(find: Callable[[], Engine | None], *_: object) -> None:
     if (engine := find()) is not None:
-        engine._before_forward()
+        engine.zerod_control.before_forward()
 
 
 def _zero_grad(model: nn.Module, *args: Any, **kwargs: Any) -> None:
     type(model).zero_grad(model, *args, **kwargs)
     for engine in open_engines():
         if engine.module is model:
-            _drop_gradient(engine)
-
-
-def _drop_gradient(engine: Engine) -> None:
-    if engine._stepper.is_interrupted:
-        engine._stepper.settle()
-    if engine._attached.gradients.micro_batches:
-        engine.set_gradient_accumulation_boundary(True)
-        engine._stepper.discard("zero_grad came in place of step")
+            engine.zerod_control.drop_gradient()

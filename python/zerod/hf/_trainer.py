@@ -179,8 +179,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         super()._load_rng_state(checkpoint)
-        if self.engine is not None and (splitting := self.engine._attached.splitting) is not None:
-            splitting.group.share_random_state()
+        if self.engine is not None:
+            self.engine.zerod_control.share_random_state()
 
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)
@@ -212,7 +212,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _engine_that_saves_the_weights(self) -> Engine | None:
         """Returns the engine if the configuration forbids gathering them. Adapters are exempt."""
-        engines = (each for each in self._engines() if not each._config.gathers_on_save)
+        engines = (
+            each for each in self._engines() if not each.zerod_control.config.gathers_on_save
+        )
         return None if has_adapters(self.model) else next(engines, None)
 
     def _save_ungathered(self, engine: Engine, output_dir: str) -> None:

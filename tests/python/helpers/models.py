@@ -96,7 +96,7 @@ class Routed(nn.Module):
 
 
 def released(engine):
-    return engine._attached.weights.released
+    return engine._weights._released
 
 
 def fetched_bytes(engine):

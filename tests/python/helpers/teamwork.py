@@ -59,7 +59,7 @@ def count_calls(team):
 
 def calls_of_steps(state, batches):
     """Takes a step on each. Returns its rounds, and the backend's calls that move tensors."""
-    counts, steps = count_calls(state.engine._attached.team), []
+    counts, steps = count_calls(state.engine._layout), []
     for batch in batches:
         assert train(state.engine, [batch]).outcome == "applied"
         del counts["get_error"]

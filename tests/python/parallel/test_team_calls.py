@@ -24,7 +24,7 @@ from zerod._config import load_config
 from zerod._model.tensors import JobTensor, walk
 from zerod._parallel.team import Team
 from zerod._weights.arrivals import Arrivals
-from zerod._weights.gathered import GatheredWeights
+from zerod._weights.delivery import delivery_for
 
 RANKS = 8
 META = torch.device("meta")
@@ -108,6 +108,10 @@ class Hardware:
     note_wait = note_share = await_fetch = remember = resume = _itself
 
 
+def fetch_none(values):
+    assert not values, "the team left some weights to each rank"
+
+
 def train(rank, model, store, overlaps, backward_order, own):
     """Makes the calls that the engine makes in three steps, and returns each one's counts."""
     tensors = [
@@ -121,25 +125,24 @@ def train(rank, model, store, overlaps, backward_order, own):
         SimpleNamespace(rank=rank, launch_ranks=range(RANKS), store=store), config, hardware
     )
     try:
-        team.bind(tensors)
-        weights = GatheredWeights(tensors, team, Arrivals(model, hardware, None), overlaps)
+        team.partition(tensors)
+        weights = delivery_for(team, tensors, Arrivals(model, hardware, None), overlaps)
         counts, steps = count_calls(team), []
         for _ in range(3):
-            team.begin_pass(is_last_backward=True)
-            for index in backward_order:
-                team.add_gradient(index, tensors[index].value().detach(), 1)
-            team.end_pass()
+            with team.backward_pass(is_last=True):
+                for tensor in map(tensors.__getitem__, backward_order):
+                    team.send_gradient(tensor, tensor.value().detach(), (None, 1, 1, False), None)
             team.meet("step")
             team.confirm()
             team.any(False)  # The stepper asks twice whether a rank is cut off.
             values = {tensor.id: tensor.value() for tensor in tensors}
-            weights.bring(values, may_be_late=values if overlaps else ())
+            weights.bring(values, values.keys(), values.keys() if overlaps else set(), fetch_none)
             team.any(False)
             if overlaps:
                 assert "gather" not in hardware.log and weights.begin_forward()
                 for tensor in tensors:
                     tensor.value().detach()
-                weights.end_forward()
+                weights.end_forward(failed=False)
             assert hardware.log == sorted(hardware.log), "a fetch began after a collective"
             steps.append(counts + hardware.operations + hardware.moved)
             for record in (counts, hardware.operations, hardware.moved, hardware.log):
@@ -157,9 +160,8 @@ def test_a_step_takes_at_most_150_nccl_calls_and_10_gloo_rounds(
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setattr("zerod._parallel.team.collectives.make_backend", lambda *_: own.hardware)
     monkeypatch.setattr("zerod._parallel.team.nccl.Nccl._side", lambda _: own.hardware)
-    monkeypatch.setattr(
-        "zerod._parallel.team.scatter.export", lambda tensor: tensor
-    )  # DLPack has no meta.
+    # DLPack has no meta.
+    monkeypatch.setattr("zerod._parallel.team.scatter.export", lambda tensor: tensor)
     run = partial(
         train, store=dist.HashStore(), overlaps=overlaps, backward_order=backward_order, own=own
     )

@@ -93,7 +93,7 @@ def test_a_step_takes_at_most_10_rounds(launch, clusters):
 
 def step_while_the_daemon_is_frozen(state, pid):
     """It is frozen from the step's decision on."""
-    team = state.engine._attached.team
+    team = state.engine._layout
     agree = team.named_by_any
 
     def freeze_and_agree(tensors):
@@ -317,7 +317,7 @@ def test_a_rank_that_reads_alone_waits_for_a_restart_and_raises_after_a_loss(lau
 
 def send_garbage_and_leave_before_the_last_round(state):
     """That is what its peers may see of a rank that aborts a collective."""
-    group = state.engine._attached.team._group
+    group = state.engine._layout._group
     all_gather, ask = group.all_gather, group.any
 
     def fail(_):

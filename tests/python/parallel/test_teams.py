@@ -184,12 +184,12 @@ class Interrupted:
 
 
 def interrupt_a_round_as_it_starts(state):
-    group = state.engine._attached.team._group
+    group = state.engine._layout._group
     group._messages = Interrupted(group._messages)
     with suppress(KeyboardInterrupt):
         remote.step(state, 0)
     gc.collect()  # A backend's destructor waits for its collectives.
-    return state.engine._attached.team.is_whole
+    return state.engine._layout.is_whole
 
 
 def test_ctrl_c_just_as_a_collective_starts_does_not_wait_for_the_others(launch):

@@ -58,7 +58,7 @@ class Gather:
         self._device = device
         self._share: dict[tuple[int, int, int], torch.Tensor] = {}
 
-    def renew_share(self, tensors: list[JobTensor]) -> None:
+    def renew_partition(self, tensors: list[JobTensor]) -> None:
         """From now on this rank keeps its pieces of these."""
         arrays = {}
         for tensor in tensors:

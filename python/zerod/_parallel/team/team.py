@@ -10,18 +10,19 @@ expected to fill. Each rank reduces those before it joins another round.
 """
 
 import socket
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 
 from zerod._client.connection import Connection
+from zerod._client.push_bucket import Bucket, Contribution
 from zerod._config import Config
 from zerod._launch.ranks import TeamRoster
 from zerod._model.tensors import JobTensor
 from zerod._native import Kind, Shard, Transport
+from zerod._parallel.layout import Call, Layout
 from zerod._parallel.team.buckets import BucketOrder, cut
 from zerod._parallel.team.collectives import Group
 from zerod._parallel.team.gather import Gather, Gathered, Values
@@ -31,28 +32,33 @@ from zerod._parallel.team.rounds import Round, Stand, named_by_any
 from zerod._parallel.team.scatter import Scatter
 from zerod.errors import ConfigError, Unavailable, ZerodError
 
-Call = Literal[
-    "step", "load_checkpoint", "load_state_dict", "GatheredParameters", "change_of_parameters"
-]
-
 
 @dataclass(frozen=True)
 class Arrival:
-    team: "Team"
+    """One unit's weights while the team gathers them."""
+
     buckets: list[Gathered]
+    finish: Callable[[list[Gathered]], None]
+    leave: Callable[[list[Gathered]], None]
 
     def wait(self) -> None:
-        self.team._finish(self.buckets)
+        self.finish(self.buckets)
 
     def drop(self) -> None:
-        self.team._unwanted += self.buckets
+        self.leave(self.buckets)
 
 
-class Team:
-    """Once a collective has failed or was interrupted, the team is broken and cannot train."""
+class Team(Layout):
+    """The layout of ranks that each push and fetch only the chunks of their own partition.
+
+    Once a collective has failed or was interrupted, the team is broken and cannot train.
+    """
+
+    is_alone = False
+    is_partitioned = True
 
     def __init__(self, roster: TeamRoster, config: Config, connection: Connection) -> None:
-        self.size = len(roster.launch_ranks)
+        self.description = f" (a team of {len(roster.launch_ranks)})"
         self._config = config
         self._connection = connection
         self._device = connection.device
@@ -64,8 +70,7 @@ class Team:
         self._has_gradients = False  # In this pass.
         self._unwanted: list[Gathered] = []
 
-    def bind(self, tensors: list[JobTensor]) -> None:
-        """All call it once they are admitted, and after each change of tensors or placement."""
+    def partition(self, tensors: list[JobTensor]) -> None:
         self._connection.resume()
         trainer = self._connection.trainer
         shards = trainer.admission.shards
@@ -99,14 +104,11 @@ class Team:
         return self._failure is None
 
     @property
-    def is_together(self) -> bool:
-        """Whether this rank is in a pass, so that the others will answer."""
+    def is_in_pass(self) -> bool:
         return self._passes > 0
 
-    def begin_pass(self, is_last_backward: bool | None = None) -> None:
+    def begin_pass(self) -> None:
         self._check_whole()
-        if is_last_backward is not None:
-            self._scatter.holds_back = self._keeps_shares and not is_last_backward
         self._passes += 1
         self._has_gradients = False
 
@@ -121,6 +123,17 @@ class Team:
             while min(self._agree(Stand.end_of_pass)[0]) < Stand.end_of_pass:
                 pass
             self._scatter.finish()
+
+    @contextmanager
+    def backward_pass(self, is_last: bool) -> Iterator[None]:
+        self.begin_pass()
+        self._scatter.holds_back = self._keeps_shares and not is_last
+        try:
+            yield
+        except BaseException:
+            self.end_pass(failed=True)
+            raise
+        self.end_pass()
 
     def meet(self, call: Call) -> None:
         """Returns when all ranks have come to this call, and no collective is under way."""
@@ -140,15 +153,18 @@ class Team:
                     f"{first} and {self._group.name(rank)} at {other}"
                 )
 
-    def add_gradient(self, tensor: int, gradient: torch.Tensor, factor: float) -> None:
+    def send_gradient(
+        self, tensor: JobTensor, values: torch.Tensor, contribution: Contribution, direct: Bucket
+    ) -> None:
+        _, weight, scale, _ = contribution
         with self._guarded():
-            self._scatter.add(tensor, gradient, factor)
+            self._scatter.add(tensor.id, values, weight / scale)
             # At stage 3 the rounds for weights come in between, so no order can be kept.
-            if self.is_together and self._config.stage3 is None:
+            if self.is_in_pass and self._config.stage3 is None:
                 if not self._has_gradients:
                     self._has_gradients = True
                     self._agree(Stand.first_gradient)
-                self._order.note_arrival(tensor)
+                self._order.note_arrival(tensor.id)
             scatter, order = self._scatter, self._order
             while bucket := order.take_due(scatter.waiting, scatter.waiting_elements):
                 scatter.start(bucket, is_agreed=False)
@@ -164,7 +180,8 @@ class Team:
         wanted = {tensor: values for unit in units for tensor, values in unit.items()}
         with self._guarded():
             buckets = self._agree(Stand.at_work, wanted)[1]
-        return [Arrival(self, [b for b in buckets if b.copies.keys() & unit]) for unit in units]
+        needed = ([bucket for bucket in buckets if bucket.copies.keys() & unit] for unit in units)
+        return [Arrival(own, self._finish, self._unwanted.extend) for own in needed]
 
     def start_refresh(self, targets: Values, is_late: bool) -> Refresh:
         """All ranks name the same, and at least one, outside any pass."""
@@ -172,9 +189,9 @@ class Team:
         values: list[Values] = [{i: targets[i] for i in bucket} for bucket in buckets]
         return Refresh(values, is_late, self._gather, self._group, self._connection, self._guarded)
 
-    def renew_share(self, tensors: list[JobTensor]) -> None:
+    def renew_partition(self, tensors: list[JobTensor]) -> None:
         if self._keeps_shares and self.is_whole:
-            self._gather.renew_share(tensors)
+            self._gather.renew_partition(tensors)
 
     def any(self, is_true: bool) -> bool:
         """All ranks call it, outside any pass."""
@@ -237,7 +254,8 @@ class Team:
                 bucket.finish(self._group, self._connection.adopt)
 
     def _finish_unwanted(self) -> None:
-        unwanted, self._unwanted = self._unwanted, []
+        unwanted = self._unwanted.copy()
+        self._unwanted.clear()  # In place, since each `Arrival` may add to it.
         self._finish(unwanted)
 
     def _check_whole(self) -> None:

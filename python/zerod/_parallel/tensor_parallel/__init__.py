@@ -1,5 +1,5 @@
 """Tensor parallelism: consecutive ranks split one copy of the model, and contribute as one."""
 
-from zerod._parallel.tensor_parallel.splitting import Splitting, split_if_asked
+from zerod._parallel.tensor_parallel.splitting import TensorParallel, refuse_if_split
 
-__all__ = ["Splitting", "split_if_asked"]
+__all__ = ["TensorParallel", "refuse_if_split"]

@@ -1,6 +1,5 @@
 """The ranks that split one copy of the model."""
 
-import math
 import random
 import sys
 from datetime import timedelta
@@ -39,10 +38,6 @@ class Group:
         ]
         self._group = groups[launch.rank // size]
         self.mesh = DeviceMesh.from_group(self._group, device.type)
-
-    def seat_of(self, index: int, count: int) -> tuple[int, int]:
-        """The group's among the groups, from this rank's among all trainers."""
-        return (index - self.rank) // self.size, math.ceil(count / self.size)
 
     def any(self, is_true: bool) -> bool:
         return bool(self.exchange(torch.tensor([float(is_true)], dtype=torch.float64)).any())

@@ -5,6 +5,7 @@ the slice. Only within its module's forward does a DTensor of it take its place,
 as plain slices too.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -19,29 +20,17 @@ from zerod._launch.ranks import Launch
 from zerod._model import lazy
 from zerod._model.tensors import JobTensor, Slice, export
 from zerod._native import fingerprint
+from zerod._parallel.layout import FetchWhole, Layout
 from zerod._parallel.tensor_parallel.agreement import Agreement
 from zerod._parallel.tensor_parallel.mesh import Group
-from zerod._parallel.tensor_parallel.tp_plan import Plan, Style, make_plan
+from zerod._parallel.tensor_parallel.tp_plan import Style, make_plan
 from zerod.errors import ConfigError, ZerodError
 
-# A copy of the whole tensor, if the job can still be asked.
-Fetch = Callable[[JobTensor], torch.Tensor | None]
 
-
-def split_if_asked(
-    model: nn.Module, tensors: list[JobTensor], config: Config, launch: Launch, device: torch.device
-) -> "Splitting | None":
-    """Changes nothing in the model yet, and refuses what cannot be split."""
+def refuse_if_split(model: nn.Module) -> None:
     for module in model.modules():
         if any(isinstance(hook, _Hook) for hook in module._forward_pre_hooks.values()):
             raise ConfigError("an earlier engine has split this model; build it anew")
-    if config.tensor_parallel == 1:
-        return None
-    plan = make_plan(model, config.tensor_parallel)
-    group = Group(launch, config.tensor_parallel, device, config.step_timeout_s)
-    splitting = Splitting(model, plan, group, Agreement(group, device))
-    splitting.describe(tensors)
-    return splitting
 
 
 class _Hook:
@@ -55,23 +44,31 @@ class _Hook:
         raise ZerodError("a model that is split cannot be copied or pickled; use its state_dict()")
 
 
-class Splitting:
-    def __init__(self, model: nn.Module, plan: Plan, group: Group, agreement: Agreement) -> None:
-        self.group = group
-        self.agreement = agreement
+class TensorParallel(Layout):
+    """The layout of consecutive ranks that split one copy of the model, and contribute as one."""
+
+    is_alone = False
+
+    def __init__(
+        self, model: nn.Module, config: Config, launch: Launch, device: torch.device
+    ) -> None:
+        plan = make_plan(model, config.tensor_parallel)
+        self._group = Group(launch, config.tensor_parallel, device, config.step_timeout_s)
+        self._agreement = Agreement(self._group, device)
+        self.reports_weight = self._group.rank == 0
+        self.description = f" (tensor-parallel groups of {config.tensor_parallel})"
         self._model = model
         self._plan = plan
         given_all = {m for m, s in plan.styles if s.kind is nn.Linear and not s.takes_part}
         self._last = next((m for m in reversed(list(model.modules())) if m in given_all), None)
         self._shapes = {id(p): p.shape for p in model.parameters() if id(p) in plan.dimensions}
         self._sliced: dict[int, JobTensor] = {}  # By the parameter's `id`, once it is split.
-        self._fetch: Fetch = lambda _: None
+        self._fetch: FetchWhole = lambda _: None
         self._has_compared_inputs = False
         self._saved: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
 
-    def describe(self, tensors: list[JobTensor]) -> None:
-        """Gives them their whole shapes, this rank's slices, and whether it pushes them."""
-        rank, size = self.group.rank, self.group.size
+    def assign_boxes(self, tensors: list[JobTensor]) -> None:
+        rank, size = self._group.rank, self._group.size
         for tensor in tensors:
             key = id(tensor.parameter)
             if (dimension := self._plan.dimensions.get(key)) is None:
@@ -82,8 +79,7 @@ class Splitting:
             length = min(most, tensor.shape[dimension] - rank * most)
             tensor.slice = Slice(dimension, rank * most, length)
 
-    def split(self, tensors: list[JobTensor], fetch: Fetch) -> None:
-        """The first time, the slices lose their values, which the job must have by then."""
+    def keep_boxes(self, tensors: list[JobTensor], fetch: FetchWhole) -> None:
         is_first, self._fetch = not self._sliced, fetch
         self._sliced = {id(t.parameter): t for t in tensors if t.slice is not None}
         if not is_first:
@@ -105,11 +101,10 @@ class Splitting:
         self._model.register_forward_pre_hook(_Hook(self._compare_inputs), with_kwargs=True)
         for name, parameter in self._plan.doubtful.items():
             if parameter.requires_grad:
-                self.agreement.watch(name, parameter)
-        self.group.share_random_state()
+                self._agreement.watch(name, parameter)
+        self._group.share_random_state()
 
     def whole_of(self, value: torch.Tensor) -> torch.Tensor:
-        """`value`, unless it is a parameter that is split. No other rank is needed."""
         if (tensor := self._sliced.get(id(value))) is None:
             return value
         if (whole := self._fetch(tensor)) is None:
@@ -119,28 +114,44 @@ class Splitting:
             )
         return whole
 
-    def gather(self, among: list[JobTensor], wanted: list[JobTensor]) -> dict[int, torch.Tensor]:
-        """By id, all of those that any rank has `wanted`. All ranks call it, with one `among`."""
-        if not self.group.any(bool(wanted)):
+    def gather_boxes(
+        self, among: list[JobTensor], wanted: list[JobTensor]
+    ) -> dict[int, torch.Tensor]:
+        if not self._group.any(bool(wanted)):
             return {}
         ids = {tensor.id for tensor in wanted}
-        marks = self.group.exchange(torch.tensor([t.id in ids for t in among], dtype=torch.uint8))
+        marks = self._group.exchange(torch.tensor([t.id in ids for t in among], dtype=torch.uint8))
         return {
             tensor.id: self._spread(tensor.value().detach(), tensor).full_tensor().cpu()
             for tensor, is_wanted in zip(among, marks.any(0), strict=True)
             if is_wanted
         }
 
+    def note_loss(self, loss: torch.Tensor) -> None:
+        self._agreement.note_loss(loss)
+
+    def confirm(self) -> None:
+        self._agreement.check()
+
+    def any(self, is_true: bool) -> bool:
+        return self._group.any(is_true)
+
+    def seat_of(self, index: int, count: int) -> tuple[int, int]:
+        return (index - self._group.rank) // self._group.size, math.ceil(count / self._group.size)
+
+    def share_random_state(self) -> None:
+        self._group.share_random_state()
+
     def _spread(self, values: torch.Tensor, tensor: JobTensor | None = None) -> Any:
         """A DTensor of a slice of `tensor`, or of what every rank has."""
         from torch.distributed.tensor import DTensor, Replicate, Shard
 
         if tensor is None or tensor.slice is None:
-            return DTensor.from_local(values, self.group.mesh, [Replicate()])
+            return DTensor.from_local(values, self._group.mesh, [Replicate()])
         stride = torch.empty(tensor.shape, device="meta").stride()
         placements = [Shard(tensor.slice.dimension)]
         return DTensor.from_local(
-            values, self.group.mesh, placements, shape=tensor.shape, stride=stride
+            values, self._group.mesh, placements, shape=tensor.shape, stride=stride
         )
 
     def _enter(self, style: Style, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -149,10 +160,10 @@ class Splitting:
         for name, parameter in module.named_parameters(recurse=False):
             vars(module)[name] = self._spread(parameter, self._sliced.get(id(parameter)))
         if style.takes_part:
-            part = DTensor.from_local(args[0], self.group.mesh, [Shard(args[0].ndim - 1)])
+            part = DTensor.from_local(args[0], self._group.mesh, [Shard(args[0].ndim - 1)])
             return part, *args[1:]
         if module is self._last and _is_training(module):
-            self.agreement.note_hidden(args[0])
+            self._agreement.note_hidden(args[0])
         given = self._spread(args[0])
         if style.dimensions["weight"] == 1:
             given = given.redistribute(placements=[Shard(given.ndim - 1)])
@@ -173,10 +184,10 @@ class Splitting:
             return
         tensors = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
         if not self._has_compared_inputs:  # At once, since other shapes would crash a collective.
-            self.agreement.check_now(sum(fingerprint(export(t.cpu())) for t in tensors))
+            self._agreement.check_now(sum(fingerprint(export(t.cpu())) for t in tensors))
             self._has_compared_inputs = True
         for tensor in tensors:
-            self.agreement.note_input(tensor)
+            self._agreement.note_input(tensor)
 
     def _fill_state_dict(
         self, module: nn.Module, state: dict[str, Any], prefix: str, _: object

@@ -1,17 +1,64 @@
-"""The weights that a rank keeps, while its team is gathering their new values."""
+"""How new values reach the weights that a rank keeps: from the daemons, or through its team."""
 
 import threading
-from collections.abc import Container, Set
+from collections.abc import Callable, Set
 from functools import partial
 
 import torch
 
 from zerod._model.tensors import JobTensor, copy_into, dense_like, is_plain
+from zerod._parallel.layout import Layout
 from zerod._parallel.team import Refresh, RefreshBucket, Team
 from zerod._weights.arrivals import Arrivals
 
+FetchNow = Callable[[dict[int, torch.Tensor]], None]
 
-class GatheredWeights:
+
+class Delivery:
+    """Delivers to a rank that fetches all its weights itself, and so owes its peers nothing."""
+
+    def __init__(self, tensors: list[JobTensor], arrivals: Arrivals) -> None:
+        self._tensors = tensors
+        self._arrivals = arrivals
+
+    def bring(
+        self, values: dict[int, torch.Tensor], shared: Set[int], late: Set[int], fetch: FetchNow
+    ) -> None:
+        """Fills `values`, which are by tensor id, but leaves the `late` ones on their way.
+
+        The `shared` ones are stale on every peer. `fetch` fills tensors from the daemons at once.
+        """
+        fetch({index: value for index, value in values.items() if index not in late})
+        if late:
+            self._arrivals.start([self._tensors[index] for index in sorted(late)])
+
+    def must_retry(self, has_failed: bool) -> bool:
+        """Returns whether to rejoin and fetch again, after a fetch that followed a rejoin."""
+        return has_failed
+
+    def begin_forward(self) -> bool:
+        """Begins a training forward pass. Returns whether it gathers, and so must be ended."""
+        return False
+
+    def end_forward(self, failed: bool) -> None:
+        """Ends a forward pass that gathers."""
+
+    def finish(self) -> None:
+        """Does this rank's part of the collectives that it still owes. It waits for its peers."""
+
+    def drop(self) -> None:
+        """Forgets what is owed. All peers call it once their memberships have ended."""
+
+
+def delivery_for(
+    layout: Layout, tensors: list[JobTensor], arrivals: Arrivals, overlaps: bool
+) -> Delivery:
+    if isinstance(layout, Team):
+        return _TeamDelivery(tensors, layout, arrivals, overlaps)
+    return Delivery(tensors, arrivals)
+
+
+class _TeamDelivery(Delivery):
     """With `overlap_step`, the next training forward pass gathers each bucket as it gets there.
 
     Collectives are started only by the thread that trains, so that they keep their order among the
@@ -24,35 +71,26 @@ class GatheredWeights:
     def __init__(
         self, tensors: list[JobTensor], team: Team, arrivals: Arrivals, overlaps: bool
     ) -> None:
-        self._tensors = tensors
+        super().__init__(tensors, arrivals)
         self._team = team
-        self._arrivals = arrivals
         self._overlaps = overlaps
         self._owed: Refresh | None = None
         self._guarded: set[RefreshBucket] = set()
         self._trainer_thread = 0
         self._is_in_forward = False
 
-    def bring(self, values: dict[int, torch.Tensor], may_be_late: Container[int]) -> Set[int]:
-        """All ranks name the same `values`. Those that may be late on all are left on their way.
+    def bring(
+        self, values: dict[int, torch.Tensor], shared: Set[int], late: Set[int], fetch: FetchNow
+    ) -> None:
+        gathered = shared & values.keys() if self._team.is_whole else set()
+        if gathered:
+            self._gather({index: values[index] for index in sorted(gathered)}, late)
+        fetch({index: value for index, value in values.items() if index not in gathered})
 
-        Returns the ids of those that it has seen to, which are none if the team is broken.
-        """
-        if not values or not self._team.is_whole:
-            return set()
-        urgent = set(values)
-        if self._overlaps:
-            urgent = set(self._team.named_by_any(i for i in values if i not in may_be_late))
-        self._gather_now({index: value for index, value in values.items() if index in urgent})
-        # Unlike the weights themselves, these views are not guarded.
-        if late := {i: value.detach() for i, value in values.items() if i not in urgent}:
-            self._owed = self._team.start_refresh(late, is_late=True)
-            self._trainer_thread = threading.get_ident()
-            self._guard(self._owed)
-        return values.keys()
+    def must_retry(self, has_failed: bool) -> bool:
+        return self._team.any(has_failed)
 
     def begin_forward(self) -> bool:
-        """For a training forward pass. Returns whether it gathers, and so must be ended."""
         if self._owed is None or self._is_in_forward or not self._team.is_whole:
             return False
         if threading.get_ident() != self._trainer_thread:
@@ -63,7 +101,7 @@ class GatheredWeights:
                 self.finish()
         return self._is_in_forward
 
-    def end_forward(self, failed: bool = False) -> None:
+    def end_forward(self, failed: bool) -> None:
         self._is_in_forward = False
         if not failed:
             self.finish()
@@ -71,7 +109,6 @@ class GatheredWeights:
             self._guard(self._owed)
 
     def finish(self) -> None:
-        """Does this rank's part of what is still owed. It waits for the other ranks."""
         with self._arrivals.lock:
             refresh, self._owed = self._owed, None
             if refresh is None:
@@ -82,9 +119,20 @@ class GatheredWeights:
             self._arrivals.drop()
 
     def drop(self) -> None:
-        """All ranks call it once their memberships have ended. Nothing is owed any more."""
         self._owed = None
         self._guarded.clear()
+
+    def _gather(self, values: dict[int, torch.Tensor], may_be_late: Set[int]) -> None:
+        """All ranks name the same `values`. Those that may be late on all are left on their way."""
+        urgent = set(values)
+        if self._overlaps:
+            urgent = set(self._team.named_by_any(i for i in values if i not in may_be_late))
+        self._gather_now({index: value for index, value in values.items() if index in urgent})
+        # Unlike the weights themselves, these views are not guarded.
+        if late := {i: value.detach() for i, value in values.items() if i not in urgent}:
+            self._owed = self._team.start_refresh(late, is_late=True)
+            self._trainer_thread = threading.get_ident()
+            self._guard(self._owed)
 
     def _gather_now(self, values: dict[int, torch.Tensor]) -> None:
         if not values:
