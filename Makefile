@@ -125,6 +125,7 @@ lint: install-dev
 	scripts/install-system-packages clang-format clang-tidy-$(CLANG)
 	find $(SOURCE_DIRS) -name '*.cc' -o -name '*.cu' -o -name '*.h' -o -name '*.proto' | xargs clang-format --dry-run -Werror
 	$(VENV)/bin/python scripts/check-includes
+	PYTHONPATH=python $(VENV)/bin/lint-imports --no-cache
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/mypy

@@ -26,7 +26,7 @@ _FIRST_REVIEW = 2
 _FP32_BYTES = 4
 # The daemon's CUDA context, and gradients on their way.
 _FIXED_OVERHEAD_BYTES = 1 << 30
-_MOST_SLOT_BYTES = 1 << 30
+_MOST_BUFFER_BYTES = 1 << 30
 # A job that starts with no room on any GPU would get the cpu tier, and stay there.
 _LEAST_BYTES = 32 << 20
 
@@ -51,14 +51,14 @@ class GpuAllowance:
         self,
         accelerator: Accelerator,
         tensors: Sequence[JobTensor],
-        buffers: int,
+        slots: int,
         least_released: int,
     ) -> None:
-        """It is made before the model is moved to the GPU. `buffers` are the optimizer's."""
+        """It is made before the model is moved to the GPU. `slots` are the optimizer's."""
         self._device, self.uuid = accelerator.device, accelerator.uuid
         self._memory = torch.get_device_module(self._device)
         self._total_bytes: int = self._memory.mem_get_info(self._device)[1]
-        self._buffers, self._least_released = buffers, least_released
+        self._slots, self._least_released = slots, least_released
         self._told_overflow_bytes = 0
         self.start(tensors, ())
         self._all.add(self)
@@ -77,15 +77,15 @@ class GpuAllowance:
             elif not _is_on_the_gpu(tensor):
                 free_bytes -= _size_bytes(tensor)
             if tensor.kind is Kind.TRAINABLE:
-                arrays = self._buffers + (tensor.dtype != torch.float32)
+                arrays = self._slots + (tensor.dtype != torch.float32)
                 optimizer_bytes += elements * _FP32_BYTES * arrays
-        overhead_bytes = _FIXED_OVERHEAD_BYTES + min(_MOST_SLOT_BYTES, self._total_bytes // 32)
+        overhead_bytes = _FIXED_OVERHEAD_BYTES + min(_MOST_BUFFER_BYTES, self._total_bytes // 32)
         # A small model's state is not worth a move.
         wanted_bytes = max(optimizer_bytes - overhead_bytes, self._total_bytes // 64, _LEAST_BYTES)
         self._first_bytes = max(min(wanted_bytes + released_bytes, free_bytes // 2), _LEAST_BYTES)
         self.size_bytes: int = self._first_bytes
         self._steps = self._peak_bytes = 0
-        self._claim_bytes = 0  # By how much the state is about to grow, or shrink.
+        self.claim_bytes = 0  # By how much the state is about to grow, or shrink.
 
     def review(self, shards: Sequence[Shard]) -> None:
         """After a step's last backward. May change `size_bytes`."""
@@ -101,7 +101,7 @@ class GpuAllowance:
                     self._memory,
                     self._device,
                     self._peak_bytes,
-                    claimed_bytes=sum(each._claim_bytes for each in others),
+                    claimed_bytes=sum(each.claim_bytes for each in others),
                     wants_more=any(shard.overflow_bytes for shard in shards),
                 )
                 self.size_bytes = max(self._first_bytes, max(own) + spare_bytes // len(own))
@@ -110,9 +110,9 @@ class GpuAllowance:
     def end_step(self, shards: Sequence[Shard]) -> None:
         self._steps += 1
         # Growth may have been put off. What has not shrunk by now never will.
-        if self._claim_bytes:
+        if self.claim_bytes:
             self._claim(shards)
-            self._claim_bytes = max(self._claim_bytes, 0)
+            self.claim_bytes = max(self.claim_bytes, 0)
 
     def report(self, shards: Sequence[Shard]) -> None:
         """After a step. Tells of state that stays in main memory, whenever its size changes."""
@@ -149,7 +149,7 @@ class GpuAllowance:
 
     def _claim(self, shards: Sequence[Shard]) -> None:
         allowed_bytes = sum(self.size_bytes - size_bytes for size_bytes in self._own(shards))
-        self._claim_bytes = min(allowed_bytes, sum(shard.overflow_bytes for shard in shards))
+        self.claim_bytes = min(allowed_bytes, sum(shard.overflow_bytes for shard in shards))
 
 
 def spare_memory(

@@ -185,6 +185,10 @@ class LazyTensor(torch.Tensor):
 _DATA: Any = torch._C.TensorBase.data
 
 
+def cell_of(tensor: torch.Tensor) -> Cell | None:
+    return tensor._cell if isinstance(tensor, LazyTensor) else None
+
+
 def home_of(tensor: torch.Tensor | None) -> Home | None:
     return tensor._cell.home if isinstance(tensor, LazyTensor) else None
 

@@ -2,15 +2,17 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.optim import Optimizer
 
-from zerod._model.lazy import LazyTensor, read
+from zerod._model.lazy import LazyTensor, cell_of, read
 from zerod._native import Kind, check_tensor_names
 from zerod.errors import ConfigError, ZerodError
 
@@ -251,6 +253,16 @@ def own_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
             yield attribute, value
 
 
+def embedding_ids(model: Any) -> set[int]:
+    """Returns the `id`s of the parameters of a transformers model's input embeddings and head."""
+    ids: set[int] = set()
+    for getter in ("get_input_embeddings", "get_output_embeddings"):
+        # A model that has none lacks the method, raises from it, or returns None.
+        with suppress(AttributeError, NotImplementedError):
+            ids.update(map(id, getattr(model, getter)().parameters()))
+    return ids
+
+
 def _is_meta(name: str) -> ConfigError:
     return ConfigError(
         f"{name} is on the meta device, so it has no values; build the model within "
@@ -284,8 +296,8 @@ def _check_disjoint(tensors: list[JobTensor]) -> None:
     spans = []
     for tensor in tensors:
         value = tensor.value_as_found()
-        if isinstance(value, LazyTensor):  # Its cell stands for its memory.
-            spans.append((-id(value._cell), 1 - id(value._cell), tensor))
+        if (cell := cell_of(value)) is not None:  # It stands for a lazy tensor's memory.
+            spans.append((-id(cell), 1 - id(cell), tensor))
         elif value.numel() > 0:
             last = sum((n - 1) * step for n, step in zip(value.shape, value.stride(), strict=True))
             start = value.data_ptr()

@@ -6,7 +6,7 @@ module has a hook as well, for extensions that read the memory without such a ca
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,6 +18,7 @@ from torch._compile import _disable_dynamo
 from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
+from zerod._base.grouping import cut
 from zerod._client.connection import Connection
 from zerod._hook import Hook
 from zerod._model.tensors import JobTensor, is_plain
@@ -113,7 +114,8 @@ class Arrivals:
 
     def start(self, tensors: list[JobTensor]) -> None:
         """Fetches these from the daemons."""
-        self.expect((group, self._start_fetch(group)) for group in _grouped(tensors))
+        groups = cut(tensors, lambda tensor: tensor.value().nbytes, _FETCH_BYTES)
+        self.expect((group, self._start_fetch(group)) for group in groups)
 
     def expect(self, groups: Iterable[tuple[list[JobTensor], Callable[[], bool]]]) -> None:
         """Guards each group of tensors until its call, which waits for their values, is true."""
@@ -196,15 +198,3 @@ class Arrivals:
         while fetch.hooks:
             fetch.hooks.pop().remove()
         self._fetches.popleft()
-
-
-def _grouped(tensors: Iterable[JobTensor]) -> Iterator[list[JobTensor]]:
-    group, size_bytes = [], 0
-    for tensor in tensors:
-        group.append(tensor)
-        size_bytes += tensor.value().nbytes
-        if size_bytes >= _FETCH_BYTES:
-            yield group
-            group, size_bytes = [], 0
-    if group:
-        yield group

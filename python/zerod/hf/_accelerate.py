@@ -58,9 +58,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         document.fill({"gradient_clipping": None})
         if self.project_configuration.save_on_each_node:
             document.put(NODE_LOCAL, True)
-        self._adopt(document)
+        self.adopt_document(document)
 
-    def _adopt(self, document: Document) -> None:
+    def adopt_document(self, document: Document) -> None:
         """Also for an object of the base class that has just become one of this."""
         world_size = Launch.discover(os.environ).world_size
         if self.num_processes != world_size:
@@ -76,7 +76,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         if self.device.type == "cpu":
             document.put("zerod.device", "cpu")
         self.scaler = None  # The engine scales the loss.
-        self._document = document
+        self.document = document
         self._mesh: DeviceMesh | None = None
         self._drops_copies = False
         self._idle_engines: list[DeepSpeedEngine] = []
@@ -88,13 +88,13 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return self._optimizers[0].engine if self._optimizers else None
 
     def prepare(self, *args: Any, device_placement: list[bool | None] | None = None) -> Any:
-        objects = replace_dummies(args, self._document, self._readers)
+        objects = replace_dummies(args, self.document, self._readers)
         models = [each for each in objects if isinstance(each, nn.Module)]
         for model in models:
             self._register(model)
         for loader in (each for each in objects if isinstance(each, torch.utils.data.DataLoader)):
             if loader.batch_size and not self.split_batches:
-                self._document.fill({"train_micro_batch_size_per_gpu": loader.batch_size})
+                self.document.fill({"train_micro_batch_size_per_gpu": loader.batch_size})
         prepared = {
             id(each): self.prepare_optimizer(each)
             for each in objects
@@ -122,7 +122,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         Either way it is cast as a trained model is.
         """
         self._register(model)
-        self._place(model, moves=device_placement is not False)
+        self.place_model(model, moves=device_placement is not False)
         return model
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
@@ -188,7 +188,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         gathered = super().gather(tensor)
         if not self._drops_copies:
             return gathered
-        shape = -1, self._document.tensor_parallel
+        shape = -1, self.document.tensor_parallel
 
         def firsts(rows: torch.Tensor) -> torch.Tensor:
             by_rank = rows.unflatten(0, (self.num_processes, -1))
@@ -198,7 +198,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         """Each sample once, though all ranks of a tensor-parallel group have it."""
-        size = self._document.tensor_parallel
+        size = self.document.tensor_parallel
         try:
             recursively_apply(lambda tensor: tensor, input_data, error_on_other_type=True)
         except TypeError:
@@ -219,7 +219,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
         def run_hooks(_: object, weights: list[Any], directory: str) -> None:
             # At stage 3 a weight is fetched only if a hook reads it.
-            own = engine.module.state_dict(keep_vars=self._document.stage == 3)
+            own = engine.module.state_dict(keep_vars=self.document.stage == 3)
             weights.insert(models.index(engine.module), own)
             given = list(models)
             for hook in hooks:
@@ -251,20 +251,32 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             super().load_state(input_dir, *args, **kwargs)
 
     @property
-    def _dtype(self) -> torch.dtype | None:
+    def model_dtype(self) -> torch.dtype | None:
         """What models are cast to, if they are."""
-        if self._document.get("bf16.enabled"):
+        if self.document.get("bf16.enabled"):
             return torch.bfloat16
-        return torch.float16 if self._document.get("fp16.enabled") else None
+        return torch.float16 if self.document.get("fp16.enabled") else None
+
+    def place_model(self, model: nn.Module, moves: bool = True) -> None:
+        if any(engine.module is model for engine in open_engines()):
+            return
+        if self.document.stage == 3:
+            self._idle_engines.append(self._start(model, None))
+            return
+        self._casts.cast(model, self.model_dtype)
+        if self._optimizers:  # No other model can be given one.
+            self._casts.forget()
+        if moves:
+            model.to(self.device)
 
     @property
     def _readers(self) -> int:
         """How many batches of a loader each step takes."""
-        return 1 if self.split_batches else self.num_processes // self._document.tensor_parallel
+        return 1 if self.split_batches else self.num_processes // self.document.tensor_parallel
 
     def _prepare_device_mesh(self) -> DeviceMesh | None:
         """By it, accelerate's loaders give the ranks of a group the same batches."""
-        if (size := self._document.tensor_parallel) > 1 and self._mesh is None:
+        if (size := self.document.tensor_parallel) > 1 and self._mesh is None:
             shape, names = (self.num_processes // size, size), ("dp_replicate", "tp")
             self._mesh = init_device_mesh(self.device.type, shape, mesh_dim_names=names)
         return self._mesh
@@ -282,21 +294,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                 )
             vars(model)["_is_accelerate_prepared"] = True
 
-    def _place(self, model: nn.Module, moves: bool = True) -> None:
-        if any(engine.module is model for engine in open_engines()):
-            return
-        if self._document.stage == 3:
-            self._idle_engines.append(self._start(model, None))
-            return
-        self._casts.cast(model, self._dtype)
-        if self._optimizers:  # No other model can be given one.
-            self._casts.forget()
-        if moves:
-            model.to(self.device)
-
     def _start(self, model: nn.Module, optimizer: Optimizer | None) -> DeepSpeedEngine:
-        self._document.fill_sizes(model)
-        config = self._document.for_engine()
+        self.document.fill_sizes(model)
+        config = self.document.for_engine()
         earlier = [engine for engine in open_engines() if engine.module is model]
         self._idle_engines = [each for each in self._idle_engines if each.zerod_control.is_open]
         environ = dict(os.environ)

@@ -4,7 +4,6 @@ The engine's checkpoint leaves out such a model's frozen tensors. Those that do 
 base model's files, such as a frozen adapter or resized embeddings, are in the adapters' files.
 """
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME
 
 from zerod._checkpoint.storage import Storage
 from zerod._model.lazy import copy_of, home_of
+from zerod._model.tensors import embedding_ids
 
 
 def has_adapters(model: Any) -> bool:
@@ -22,7 +22,7 @@ def has_adapters(model: Any) -> bool:
 
 def state_without_frozen_base(model: Any) -> dict[str, Any]:
     """Returns all that PEFT may save, so that stage 3 does not fetch the rest."""
-    embeddings = set(map(id, _embedding_parameters(model)))
+    embeddings = embedding_ids(model)
     state = {}
     for name, value in model.state_dict(keep_vars=True).items():
         is_adapter = any(adapter in name for adapter in model.peft_config)
@@ -48,12 +48,3 @@ def load_adapters(model: Any, checkpoint: str, storage: Storage) -> None:
             saved = load(storage.call(path.read_bytes))
             state = {key.removeprefix(prefix): value for key, value in saved.items()}
             peft.set_peft_model_state_dict(model, state, name)
-
-
-def _embedding_parameters(model: Any) -> list[torch.Tensor]:
-    parameters: list[torch.Tensor] = []
-    for getter in ("get_input_embeddings", "get_output_embeddings"):
-        # A model that has none lacks the method, raises from it, or returns None.
-        with suppress(AttributeError, NotImplementedError):
-            parameters += getattr(model, getter)().parameters()
-    return parameters

@@ -85,7 +85,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self.args._n_gpu = min(self.args.n_gpu, 1)  # No DataParallel.
         super().create_accelerator_and_postprocess()
         self.accelerator.__class__ = Accelerator
-        self.accelerator._adopt(Document(self._make_document().for_engine()))
+        self.accelerator.adopt_document(Document(self._make_document().for_engine()))
         gather = self.accelerator.gather_for_metrics
         self.gather_function = partial(gather, use_gather_object=self.args.eval_use_gather_object)
 
@@ -121,7 +121,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return super().call_model_init(*args, **kwargs)
 
     def get_tp_size(self) -> int:
-        return self.accelerator._document.tensor_parallel
+        return self.accelerator.document.tensor_parallel
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         folder = self._find_checkpoint(resume_from_checkpoint) if resume_from_checkpoint else None
@@ -155,7 +155,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     @property
     def _has_own_disks(self) -> bool:
-        return self.accelerator._document.get(NODE_LOCAL) is True
+        return self.accelerator.document.get(NODE_LOCAL) is True
 
     @property
     def _step_timeout_s(self) -> float:
@@ -185,7 +185,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _prepare_input(self, data: Any) -> Any:
         data = super()._prepare_input(data)
-        if isinstance(data, MutableMapping) and (dtype := self.accelerator._dtype) is not None:
+        if isinstance(data, MutableMapping) and (dtype := self.accelerator.model_dtype) is not None:
             cast_inputs(data, self.model, dtype, self.label_names)
         return data
 
@@ -203,7 +203,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         """`Accelerator.prepare` moves what this rank is to hold, unless it is needed earlier."""
         # TRL then runs the model as its own reference, from within the trainer's constructor.
         if getattr(self.args, "precompute_ref_log_probs", False):
-            self.accelerator._place(model)
+            self.accelerator.place_model(model)
 
     def _save_checkpoint(self, model: nn.Module, trial: Any, *args: Any, **kwargs: Any) -> None:
         # A step may be saved again as its epoch ends, and its folder stays valid meanwhile.

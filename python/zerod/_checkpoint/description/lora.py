@@ -21,7 +21,7 @@ from zerod._checkpoint.description.recipes import (
     json_file,
     model_files,
 )
-from zerod._model.tensors import JobTensor, own_tensors, walk
+from zerod._model.tensors import JobTensor, embedding_ids, own_tensors, walk
 from zerod._model.wrappers import unwrap
 from zerod._native import Kind
 
@@ -144,7 +144,7 @@ class _AdaptedModel:
         """An encoder-decoder model may scale its output by whether its head is tied."""
         if not is_pretrained(self._base) or self._base.config.is_encoder_decoder:
             return False
-        embeddings = _embeddings(self._base)
+        embeddings = embedding_ids(self._base)
         return all(id(part.tensor) in embeddings for part in self._parts if part.merged_key in keys)
 
     def _update(self, part: _Part) -> Recipe:
@@ -266,13 +266,7 @@ def _resized_embeddings(base: Any) -> set[int]:
     if not is_pretrained(base) or not base.name_or_path:
         return set()
     stored = _stored_vocabulary(base.config.__class__, base.name_or_path)
-    return set() if stored in (None, _vocabulary(base.config)) else _embeddings(base)
-
-
-def _embeddings(base: Any) -> set[int]:
-    """The ids of the parameters of its input embeddings and its head."""
-    modules = base.get_input_embeddings(), base.get_output_embeddings()
-    return {id(p) for module in modules if module is not None for p in module.parameters()}
+    return set() if stored in (None, _vocabulary(base.config)) else embedding_ids(base)
 
 
 @cache

@@ -1,24 +1,13 @@
-"""Which tensors travel in one collective, and in which order gradients are reduced."""
+"""The order in which a team reduces its buckets of gradients."""
 
 from array import array
 from collections import Counter, deque
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Sequence
+
+from zerod._base.grouping import cut
 
 # Gradients of so many buckets may wait behind a bucket that still lacks one of its own.
 _WAITING_BUCKETS = 2
-
-
-def cut(tensors: Iterable[int], elements: Sequence[int], bucket_elements: int) -> list[list[int]]:
-    """Keeps their order. A bucket ends with the tensor that fills it. `elements` is by tensor."""
-    buckets: list[list[int]] = []
-    filled = 0
-    for tensor in tensors:
-        if not buckets or filled >= bucket_elements:
-            buckets.append([])
-            filled = 0
-        buckets[-1].append(tensor)
-        filled += elements[tensor]
-    return buckets
 
 
 class BucketOrder:
@@ -33,7 +22,7 @@ class BucketOrder:
         self.is_open = False
         self._elements = elements
         self._bucket_elements = bucket_elements
-        self._buckets = cut(reversed(trained), elements, bucket_elements)
+        self._buckets = cut(reversed(trained), elements.__getitem__, bucket_elements)
         self._had_gradients = set(trained)  # In the pass before, on any rank.
         self._arrivals: Counter[int] = Counter()  # In the order of each tensor's first gradient.
         self._was_hurried = False
@@ -108,7 +97,7 @@ class BucketOrder:
                 unexpected_elements += self._elements[tensor]
             if unexpected_elements > self._bucket_elements:
                 break
-        self._buckets = cut(expected, self._elements, self._bucket_elements)
+        self._buckets = cut(expected, self._elements.__getitem__, self._bucket_elements)
         self._had_gradients = set(latest)
 
     def _expected(self) -> list[int]:

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 
 import torch
 
+from zerod._base.grouping import cut
 from zerod._client.connection import Connection
 from zerod._client.push_bucket import Bucket, Contribution
 from zerod._config import Config
@@ -23,7 +24,7 @@ from zerod._launch.ranks import TeamRoster
 from zerod._model.tensors import JobTensor
 from zerod._native import Kind, Shard, Transport
 from zerod._parallel.layout import Call, Layout
-from zerod._parallel.team.buckets import BucketOrder, cut
+from zerod._parallel.team.buckets import BucketOrder
 from zerod._parallel.team.collectives import Group
 from zerod._parallel.team.gather import Gather, Gathered, Values
 from zerod._parallel.team.ownership import deal
@@ -92,6 +93,7 @@ class Team(Layout):
         )
         self._connection.transfers.note_share(set(own))
         self._elements = [tensor.shape.numel() for tensor in tensors]
+        self._size_of = self._elements.__getitem__
         trained = [tensor.id for tensor in tensors if tensor.kind is Kind.TRAINABLE]
         self._teamwork = self._config.teamwork.sized_for(sum(self._elements[i] for i in trained))
         self._order = BucketOrder(trained, self._elements, self._teamwork.reduce_bucket)
@@ -185,7 +187,7 @@ class Team(Layout):
 
     def start_refresh(self, targets: Values, is_late: bool) -> Refresh:
         """All ranks name the same, and at least one, outside any pass."""
-        buckets = cut(targets, self._elements, self._teamwork.gather_bucket)
+        buckets = cut(targets, self._size_of, self._teamwork.gather_bucket)
         values: list[Values] = [{i: targets[i] for i in bucket} for bucket in buckets]
         return Refresh(values, is_late, self._gather, self._group, self._connection, self._guarded)
 
@@ -229,12 +231,12 @@ class Team(Layout):
 
         self._finish_unwanted()
         buckets: list[Gathered] = []
-        for tensors in cut(said.wanted, self._elements, self._teamwork.gather_bucket):
+        for tensors in cut(said.wanted, self._size_of, self._teamwork.gather_bucket):
             bucket = self._gather.start(tensors, wanted)
             (buckets if bucket.copies else self._unwanted).append(bucket)
         if order.is_open:
             scatter.resolve(set(said.sent))
-        for tensors in cut(reversed(said.offered), self._elements, self._teamwork.reduce_bucket):
+        for tensors in cut(reversed(said.offered), self._size_of, self._teamwork.reduce_bucket):
             scatter.start(tensors, is_agreed=True)
         if Stand.first_gradient in said.stands:
             order.open()
