@@ -115,7 +115,7 @@ absl::Status Compare(Lane& lane) {
 // It tells its address on `line`, and ends when that closes.
 absl::Status BeDaemon(const Descriptor& line) {
   server::TuneAllocator();
-  server::Doorkeeper doorkeeper(std::nullopt);
+  server::AccessControl access(std::nullopt);
   std::unique_ptr<server::RpcServer> server;
   std::jthread answering;
   const auto accept = [&](std::unique_ptr<rpc::Stream> stream, const Caller&) {
@@ -125,7 +125,7 @@ absl::Status BeDaemon(const Descriptor& line) {
   };
   ZEROD_ASSIGN_OR_RETURN(const Address any_port, Address::Parse("127.0.0.1:0"));
   ZEROD_ASSIGN_OR_RETURN(
-      server, server::RpcServer::Start(any_port, {}, 1, doorkeeper, {{rpc::kTransfer, accept}}));
+      server, server::RpcServer::Start(any_port, {}, 1, access, {{rpc::kTransfer, accept}}));
   ZEROD_RETURN_IF_ERROR(SendPacket(line, server->address().ToString()));
   Poll(line, absl::Minutes(10));
   return absl::OkStatus();

@@ -28,7 +28,7 @@ class Meter {
     due_ = absl::Now() + (redraws_ ? absl::Milliseconds(200) : absl::Seconds(5));
     drawn_ = redraws_;
     std::fprintf(stderr, redraws_ ? "\r\033[K%s: %s" : "%s: %s\n", verb_.c_str(),
-                 FormatShare(done_bytes, total_bytes).c_str());
+                 FormatProgress(done_bytes, total_bytes).c_str());
   }
 
  private:

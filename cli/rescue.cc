@@ -9,9 +9,9 @@
 #include "client/convert.h"
 #include "client/job_writer.h"
 #include "client/reading.h"
-#include "common/checkpoint/lineage.h"
 #include "common/checkpoint/names.h"
 #include "common/checkpoint/publish.h"
+#include "common/checkpoint/publish_command.h"
 #include "common/checkpoint/sizes.h"
 #include "common/hash.h"
 #include "common/messages.h"
@@ -149,23 +149,14 @@ class PinnedShards {
   std::map<std::string, absl::Status> asked_;  // by id; the error is for one that has no shard here
 };
 
-v1::Publish PublicationOf(const v1::StoredJob& record, const v1::Save& ask) {
+v1::Ledger LedgerOf(const v1::StoredJob& record) {
   const v1::StoredJob::Parked& parked = record.parked();
-  v1::Publish publish;
-  v1::Destination& destination = *publish.mutable_destination();
-  destination.set_directory(ask.directory());
-  destination.set_tag(ask.tag().empty() ? checkpoint::DefaultTag(parked.progress().step())
-                                        : ask.tag());
-  destination.set_id(checkpoint::NewSaveId(record.lineage(), RandomId()));
-  publish.set_job(record.name());
-  publish.set_without_frozen(ask.without_frozen());
-  publish.set_latest(ask.latest());
-  v1::Ledger& ledger = *publish.mutable_ledger();
+  v1::Ledger ledger;
   *ledger.mutable_progress() = parked.progress();
   *ledger.mutable_lineage() = record.lineage();
   *ledger.mutable_update_counts() = parked.update_counts();
   ledger.set_description(parked.spec().description());
-  return publish;
+  return ledger;
 }
 
 absl::StatusOr<std::string> WriteAndPublish(const client::JobMap& job, client::DataPath& data,
@@ -228,7 +219,10 @@ absl::StatusOr<std::string> SaveFromDaemons(const ReaderOptions& reader,
       client::DataPath::Open(job.layout, job.placement,
                              {.transport = reader.transport, .credentials = reader.credentials},
                              header, Deadline(absl::Seconds(reader.timeout_s))));
-  return WriteAndPublish(job, *data, header, PublicationOf(shards.record(), ask), ask.replace());
+  return WriteAndPublish(job, *data, header,
+                         checkpoint::NewPublishCommand(ask, shards.record().name(),
+                                                       LedgerOf(shards.record()), RandomId()),
+                         ask.replace());
 }
 
 }  // namespace zerod::cli

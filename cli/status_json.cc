@@ -11,42 +11,49 @@ using Json = nlohmann::ordered_json;
 
 Json ToJson(const Message& message);
 
-Json Singular(const Message& message, const FieldDescriptor* field) {
-  const google::protobuf::Reflection& get = *message.GetReflection();
+// `index` is read only for a repeated field. The switch has no default, so that the compiler checks
+// that it covers every type.
+Json ValueOf(const Message& message, const FieldDescriptor* field, int index) {
+  using Get = google::protobuf::Reflection;
+  const Get& get = *message.GetReflection();
+  const auto value = [&](auto singular, auto repeated) {
+    return field->is_repeated() ? (get.*repeated)(message, field, index)
+                                : (get.*singular)(message, field);
+  };
   switch (field->cpp_type()) {
     case FieldDescriptor::CPPTYPE_BOOL:
-      return get.GetBool(message, field);
-    case FieldDescriptor::CPPTYPE_DOUBLE:
-      return get.GetDouble(message, field);
-    case FieldDescriptor::CPPTYPE_MESSAGE:
-      return ToJson(get.GetMessage(message, field));
+      return value(&Get::GetBool, &Get::GetRepeatedBool);
+    case FieldDescriptor::CPPTYPE_INT32:
+      return value(&Get::GetInt32, &Get::GetRepeatedInt32);
+    case FieldDescriptor::CPPTYPE_INT64:
+      return value(&Get::GetInt64, &Get::GetRepeatedInt64);
     case FieldDescriptor::CPPTYPE_UINT32:
-      return get.GetUInt32(message, field);
+      return value(&Get::GetUInt32, &Get::GetRepeatedUInt32);
     case FieldDescriptor::CPPTYPE_UINT64:
-      return get.GetUInt64(message, field);
-    default:
-      return get.GetString(message, field);
+      return value(&Get::GetUInt64, &Get::GetRepeatedUInt64);
+    case FieldDescriptor::CPPTYPE_FLOAT:
+      return value(&Get::GetFloat, &Get::GetRepeatedFloat);
+    case FieldDescriptor::CPPTYPE_DOUBLE:
+      return value(&Get::GetDouble, &Get::GetRepeatedDouble);
+    case FieldDescriptor::CPPTYPE_STRING:
+      return value(&Get::GetString, &Get::GetRepeatedString);
+    case FieldDescriptor::CPPTYPE_ENUM:
+      return value(&Get::GetEnum, &Get::GetRepeatedEnum)->name();
+    case FieldDescriptor::CPPTYPE_MESSAGE:
+      break;
   }
+  return ToJson(field->is_repeated() ? get.GetRepeatedMessage(message, field, index)
+                                     : get.GetMessage(message, field));
 }
 
-Json Repeated(const Message& message, const FieldDescriptor* field) {
-  const google::protobuf::Reflection& get = *message.GetReflection();
-  Json list = Json::array();
-  for (int i = 0; i < get.FieldSize(message, field); ++i) {
-    list.push_back(field->cpp_type() == FieldDescriptor::CPPTYPE_MESSAGE
-                       ? ToJson(get.GetRepeatedMessage(message, field, i))
-                       : Json(get.GetRepeatedString(message, field, i)));
-  }
-  return list;
-}
-
-// Knows the types that admin.proto uses.
 Json ToJson(const Message& message) {
   Json object = Json::object();
   for (int i = 0; i < message.GetDescriptor()->field_count(); ++i) {
     const FieldDescriptor* field = message.GetDescriptor()->field(i);
-    object[field->name()] =
-        field->is_repeated() ? Repeated(message, field) : Singular(message, field);
+    Json& value = object[field->name()] =
+        field->is_repeated() ? Json::array() : ValueOf(message, field, 0);
+    const int size = field->is_repeated() ? message.GetReflection()->FieldSize(message, field) : 0;
+    for (int index = 0; index < size; ++index) value.push_back(ValueOf(message, field, index));
   }
   return object;
 }

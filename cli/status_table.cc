@@ -106,7 +106,7 @@ std::string DescribeJob(const v1::JobStatus& job,
   }
   if (!job.saving().empty()) {
     absl::StrAppend(&text, "  saving ", job.saving(), ": ",
-                    FormatShare(job.saving_written_bytes(), job.saving_total_bytes()), "\n");
+                    FormatProgress(job.saving_written_bytes(), job.saving_total_bytes()), "\n");
   }
   if (!job.last_checkpoint().empty()) {
     absl::StrAppend(&text, "  last checkpoint: ", job.last_checkpoint(), "\n");

@@ -95,14 +95,14 @@ absl::StatusOr<gpu::NcclLink::Outcome> DeviceBuffers::TryMove(Lane& lane, size_t
     return std::optional(theirs);
   };
 
-  ZEROD_ASSIGN_OR_RETURN(gpu::Turn turn, gpu::TakeTurn(gpu_, gpu::kTurnTimeout));
+  ZEROD_ASSIGN_OR_RETURN(gpu::NcclLock nccl_lock, gpu::LockNccl(gpu_, gpu::kNcclLockTimeout));
   v1::Request request;
   request.mutable_device_copy()->set_bytes(bytes);
   request.mutable_device_copy()->set_to_daemon(to_daemon);
   request.mutable_device_copy()->set_connect(!link_->connected());
   ZEROD_RETURN_IF_ERROR(lane.Send(request, {}));
   v1::Reply go;
-  Deadline deadline(gpu::kTurnTimeout + gpu::kTransferTimeout, health_);
+  Deadline deadline(gpu::kNcclLockTimeout + gpu::kTransferTimeout, health_);
   ZEROD_RETURN_IF_ERROR(lane.Receive(go, {}, deadline).status());
   const absl::Status refusal = zerod::FromProto(go.error());
   if (absl::IsUnavailable(refusal)) return gpu::NcclLink::Outcome{refusal};
@@ -110,7 +110,7 @@ absl::StatusOr<gpu::NcclLink::Outcome> DeviceBuffers::TryMove(Lane& lane, size_t
   if (request.device_copy().connect()) {
     buffer_bytes_ = std::clamp(go.device_buffer_bytes(), kFrameBytes, buffer_bytes_);
   }
-  return link_->Run(std::move(turn), {{memory_.get(), bytes}, to_daemon, go.nccl_id()},
+  return link_->Run(std::move(nccl_lock), {{memory_.get(), bytes}, to_daemon, go.nccl_id()},
                     {tell, hear});
 }
 

@@ -12,7 +12,7 @@ namespace zerod::client {
 void Part::ForEachStretch(absl::FunctionRef<void(std::byte*, size_t, size_t)> visit) const {
   if (view_box == nullptr) return visit(data, 0, size_bytes);
   const size_t size = SizeBytes(dtype);
-  ForEachRun(*view_box, *region, [&](int64_t in_view, int64_t in_part, int64_t count) {
+  ForEachSpan(*view_box, *region, [&](int64_t in_view, int64_t in_part, int64_t count) {
     visit(data + in_view * size, in_part * size, count * size);
   });
 }

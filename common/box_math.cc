@@ -45,8 +45,8 @@ std::string ToString(const Box& box) {
   return text + "]";
 }
 
-void ForEachRun(const Box& outer, const Box& inner,
-                absl::FunctionRef<void(int64_t, int64_t, int64_t)> visit) {
+void ForEachSpan(const Box& outer, const Box& inner,
+                 absl::FunctionRef<void(int64_t, int64_t, int64_t)> visit) {
   // A run spans the innermost dimensions that `inner` covers whole, and one more.
   const size_t rank = inner.extent.size();
   size_t first = rank;

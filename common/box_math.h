@@ -23,7 +23,7 @@ std::string ToString(const Box& box);
 
 // Calls visit(index in outer, index in inner, count) for each stretch of `inner` that is contiguous
 // in `outer`, both being row-major. `outer` must contain `inner`.
-void ForEachRun(const Box& outer, const Box& inner,
-                absl::FunctionRef<void(int64_t, int64_t, int64_t)> visit);
+void ForEachSpan(const Box& outer, const Box& inner,
+                 absl::FunctionRef<void(int64_t, int64_t, int64_t)> visit);
 
 }  // namespace zerod

@@ -81,6 +81,8 @@ uint64_t HeadroomBytes(uint64_t budget_bytes) {
   return std::clamp<uint64_t>(budget_bytes / 16, kSaveFootprintBytes, 4 * kTrainerFootprintBytes);
 }
 
-uint64_t DefaultBudgetBytes(bool frugal) { return MemoryLimitBytes() / 100 * (frugal ? 25 : 80); }
+uint64_t DefaultBudgetBytes(bool saves_memory) {
+  return MemoryLimitBytes() / 100 * (saves_memory ? 25 : 80);
+}
 
 }  // namespace zerod

@@ -84,7 +84,7 @@ size_t NvmeBuffers(uint64_t budget_bytes, uint32_t nvme_directories);
 uint64_t HeadroomBytes(uint64_t budget_bytes);
 
 // --memory, if it is not given. A job asks for disks because memory is short, and a private daemon
-// shares that with its trainers, so it is `frugal`.
-uint64_t DefaultBudgetBytes(bool frugal);
+// shares that with its trainers, so it is `saves_memory`.
+uint64_t DefaultBudgetBytes(bool saves_memory);
 
 }  // namespace zerod

@@ -51,7 +51,7 @@ std::string FormatBytes(uint64_t bytes) {
   return absl::StrFormat("%.1f %s", value, kUnits[unit]);
 }
 
-std::string FormatShare(uint64_t done_bytes, uint64_t total_bytes) {
+std::string FormatProgress(uint64_t done_bytes, uint64_t total_bytes) {
   return absl::StrCat(FormatBytes(done_bytes), " of ", FormatBytes(total_bytes), " (",
                       100 * done_bytes / std::max<uint64_t>(total_bytes, 1), "%)");
 }

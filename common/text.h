@@ -14,7 +14,7 @@ namespace zerod {
 std::string FormatBytes(uint64_t bytes);
 
 // "1.5 GiB of 6.0 GiB (25%)".
-std::string FormatShare(uint64_t done_bytes, uint64_t total_bytes);
+std::string FormatProgress(uint64_t done_bytes, uint64_t total_bytes);
 
 // "64GiB", "1.5 GB", "512Mi" or "1048576". A unit with an "i" is binary, one without is decimal.
 absl::StatusOr<uint64_t> ParseBytes(const std::string& text);

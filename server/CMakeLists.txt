@@ -32,7 +32,7 @@ add_library(zerod_server STATIC
   tiers/cpu_tier.cc tiers/disks.cc tiers/memory_budget.cc tiers/nvme_tier.cc tiers/spare_memory.cc
   tiers/gpu_queue.cc tiers/gpu_tier.cc tiers/gpus.cc tiers/peer_access.cc tiers/uring_queue.cc
   transport/device_buffers.cc transport/lane_server.cc transport/listen_check.cc transport/rpc_server.cc
-  transport/doorkeeper.cc transport/shm_listener.cc transport/sockets.cc transport/stream_listener.cc
+  transport/access_control.cc transport/listener.cc
   transport/grpc_server.cc transport/server_tls.cc
   transport/token_admission.cc
   monitoring/http_server.cc monitoring/metrics.cc monitoring/service_manager.cc

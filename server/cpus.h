@@ -14,12 +14,12 @@ int ThreadsBeside(int cpus, int gpus);
 
 // Whether the update loses little on only the `near` ones of so many CPUs. A container may have
 // been given few or none on its GPU's node.
-bool IsFairShare(int near, int cpus);
+bool HasEnoughNearCpus(int near, int cpus);
 
 // Keeps the calling thread, those that it starts and the memory that they touch on the NUMA nodes
 // of these GPUs, unless `threads` asks for more CPUs than those have, or they are no fair share.
 // Returns the number of threads for the update, which is `threads` unless that is 0.
-int SettleNear(const std::filesystem::path& sysfs, std::span<const std::string> pci_addresses,
-               int threads);
+int RunNearGpus(const std::filesystem::path& sysfs, std::span<const std::string> pci_addresses,
+                int threads);
 
 }  // namespace zerod::server

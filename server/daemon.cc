@@ -31,8 +31,8 @@
 #include "server/state/save_room.h"
 #include "server/transport/lane_server.h"
 #include "server/transport/listen_check.h"
+#include "server/transport/listener.h"
 #include "server/transport/rpc_server.h"
-#include "server/transport/shm_listener.h"
 #include "zerod/v1/admin.pb.h"
 
 namespace zerod::server {
@@ -147,7 +147,7 @@ struct Daemon::Parts {
         std::unique_ptr<Gpus> its_gpus, int threads, const std::vector<std::string>& roots,
         OpenedState its_state, Secrets its_secrets)
       : secrets(std::move(its_secrets)),
-        doorkeeper(secrets.first_tokens(), options.insecure),
+        access(secrets.first_tokens(), options.insecure),
         state(std::move(its_state.directory)),
         save_room(std::move(its_state.room)),
         shutdown_timeout(options.shutdown_timeout),
@@ -158,7 +158,7 @@ struct Daemon::Parts {
         gpus(std::move(its_gpus)),
         shards({budget, pool, disks.get(), roots, gpus.get(), secrets.AsClient(), save_room.get()},
                state.get()),
-        lanes(id, shards, budget, *gpus, doorkeeper, options.sysfs),
+        lanes(id, shards, budget, *gpus, access, options.sysfs),
         link(shards, budget, *gpus) {
     if (options.join.empty()) {
       coordinator.emplace(Leases{options.lease, !options.is_private}, options.max_jobs);
@@ -192,7 +192,7 @@ struct Daemon::Parts {
   }
 
   const Secrets secrets;
-  Doorkeeper doorkeeper;
+  AccessControl access;
   const std::unique_ptr<StateDirectory> state;
   const std::unique_ptr<SaveRoom> save_room;
   const absl::Duration shutdown_timeout;
@@ -212,7 +212,7 @@ struct Daemon::Parts {
   CoordinatorLink link;
   std::optional<CoordinatorService> coordinator;  // if it is, or may be elected
   std::optional<Election> election;
-  std::unique_ptr<ShmListener> shm;
+  std::unique_ptr<Listener> shm;
   std::unique_ptr<RpcServer> rpc;
 };
 
@@ -234,8 +234,8 @@ CoordinatorLink::Find Daemon::Parts::FindCoordinator(const std::string& join, co
                                                      const Credentials& credentials) {
   using Target = CoordinatorLink::Target;
   // The coordinator's own shards join like any others.
-  const Address* const door = rpc->side_door();
-  const Target self = door != nullptr ? Target{*door, {}} : Target{own, credentials};
+  const Address* const own_socket = rpc->own_socket();
+  const Target self = own_socket != nullptr ? Target{*own_socket, {}} : Target{own, credentials};
   return [=, this](absl::Duration patience, const auto& check) -> absl::StatusOr<Target> {
     if (!coordinator) {
       ZEROD_ASSIGN_OR_RETURN(Address found,
@@ -374,7 +374,7 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& optio
   absl::StatusOr<std::unique_ptr<Gpus>> gpus = Gpus::Open(options.gpus);
   ZEROD_RETURN_IF_ERROR(Annotate(gpus.status(), "--gpu"));
   ZEROD_ASSIGN_OR_RETURN(const std::vector<std::string> roots, OpenRoots(options.checkpoint_roots));
-  const int threads = SettleNear(
+  const int threads = RunNearGpus(
       options.sysfs, options.near_gpus.empty() ? (*gpus)->PciAddresses() : options.near_gpus,
       options.threads);
   std::unique_ptr<Daemon> daemon(new Daemon(std::make_unique<Parts>(
@@ -389,12 +389,11 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& optio
     ZEROD_RETURN_IF_ERROR(Annotate(parts.BeginOwnLeadership(), "--state-dir"));
   }
   ZEROD_ASSIGN_OR_RETURN(const Address shm_address, ShmAddress(options.socket_dir, parts.id));
-  ZEROD_ASSIGN_OR_RETURN(parts.shm, ShmListener::Start(shm_address, [&parts](Descriptor socket) {
-                           parts.lanes.AcceptShm(std::move(socket));
-                         }));
+  ZEROD_ASSIGN_OR_RETURN(parts.shm, Listener::Bind(shm_address, SOCK_SEQPACKET));
+  parts.shm->Start({std::bind_front(&LaneServer::AcceptShm, &parts.lanes)});
   ZEROD_ASSIGN_OR_RETURN(
       parts.rpc, RpcServer::Start(options.listen, secrets.AsServer(), options.max_connections,
-                                  parts.doorkeeper, parts.Methods()));
+                                  parts.access, parts.Methods()));
   listen.lock = Descriptor();
 
   Address own = parts.address = Absolute(parts.rpc->address());
@@ -408,7 +407,7 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& optio
   hello.set_protocol_version(kProtocolVersion);
   hello.set_version(Version());
   for (const char* feature : kFeatures) hello.add_features(feature);
-  hello.set_has_tokens(parts.doorkeeper.has_tokens());
+  hello.set_has_tokens(parts.access.has_tokens());
   hello.set_metrics_address(options.metrics_address);
   hello.mutable_endpoint()->set_daemon_id(parts.id);
   hello.mutable_endpoint()->set_address(parts.address.ToString());
@@ -438,7 +437,7 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& optio
   hello.set_nvme_directories(options.nvme_dirs.size());
   hello.mutable_checkpoint_roots()->Add(roots.begin(), roots.end());
   parts.has_hello = true;
-  if (parts.election) parts.election->Stand(parts.address.ToString());
+  if (parts.election) parts.election->Campaign(parts.address.ToString());
   const absl::Status joined = parts.link.Start(
       parts.FindCoordinator(options.join, own, secrets.AsClient()),
       parts.coordinator ? "the next one" : options.join, hello, options.join_timeout, check);
@@ -494,7 +493,7 @@ void Daemon::CheckAlive() const {
 std::string Daemon::Metrics() const {
   const std::optional<v1::ClusterStatus> cluster = parts_->DescribeCluster(Caller());
   return RenderMetrics({parts_->DescribeSelf(), IsReady(), parts_->lanes.traffic(),
-                        parts_->disks.get(), parts_->doorkeeper, parts_->secrets.Expiries(),
+                        parts_->disks.get(), parts_->access, parts_->secrets.Expiries(),
                         cluster ? &*cluster : nullptr});
 }
 
@@ -509,7 +508,7 @@ void Daemon::Reload() {
   if (secrets.first_tokens()) {
     absl::StatusOr<Tokens> tokens = secrets.ReadTokensAgain();
     const absl::Status status = tokens.status();
-    if (status.ok()) parts_->doorkeeper.Replace(*std::move(tokens));
+    if (status.ok()) parts_->access.Replace(*std::move(tokens));
     report("tokens", status);
   } else if (!has_certificates) {
     Log(LogLevel::kWarning, "nothing was reloaded: it has no --token-file and no certificates");

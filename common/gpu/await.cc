@@ -14,7 +14,7 @@ absl::Status Await(const Event& event, absl::Duration timeout,
   constexpr absl::Duration kSpin = absl::Milliseconds(2);
   constexpr absl::Duration kCheckPeriod = absl::Milliseconds(5);
   // Time in which the process was stopped does not count.
-  constexpr absl::Duration kLongestTurn = absl::Seconds(1);
+  constexpr absl::Duration kLongestPause = absl::Seconds(1);
   absl::Duration waited;
   absl::Duration checked;
   for (Clock::time_point last = Clock::now();;) {
@@ -31,7 +31,7 @@ absl::Status Await(const Event& event, absl::Duration timeout,
     waited < kSpin ? std::this_thread::yield()
                    : std::this_thread::sleep_for(std::chrono::microseconds(20));
     const Clock::time_point now = Clock::now();
-    waited += std::min(absl::FromChrono(now - std::exchange(last, now)), kLongestTurn);
+    waited += std::min(absl::FromChrono(now - std::exchange(last, now)), kLongestPause);
   }
 }
 

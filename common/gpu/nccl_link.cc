@@ -8,35 +8,35 @@ namespace zerod::gpu {
 
 absl::Status NcclLink::Issue(const Transfer& transfer, absl::Duration timeout,
                              const std::function<absl::Status()>& check) {
-  const Event settled = [this] {
+  const Event is_ready = [this] {
     const absl::StatusOr<bool> polled = communicator_->Poll();
-    is_settled_ |= polled.value_or(false);
+    is_idle_ |= polled.value_or(false);
     return polled;
   };
   if (!transfer.id.empty()) {
-    AbortInTurn();
+    AbortLocked();
     ZEROD_RETURN_IF_ERROR(stream_failure_);
-    is_settled_ = false;
+    is_idle_ = false;
     ZEROD_ASSIGN_OR_RETURN(communicator_, nccl_.Connect(gpu_, transfer.id, rank_));
-    ZEROD_RETURN_IF_ERROR(Await(settled, timeout, check));
+    ZEROD_RETURN_IF_ERROR(Await(is_ready, timeout, check));
   }
   if (!communicator_) return Refused("there is no communicator");
-  is_settled_ = false;
+  is_idle_ = false;
   ZEROD_RETURN_IF_ERROR(transfer.sends ? communicator_->Send(transfer.values, stream_)
                                        : communicator_->Receive(transfer.values, stream_));
-  ZEROD_RETURN_IF_ERROR(Await(settled, timeout, check));
+  ZEROD_RETURN_IF_ERROR(Await(is_ready, timeout, check));
   ZEROD_ASSIGN_OR_RETURN(const Event ended, stream_.Record());
   ZEROD_RETURN_IF_ERROR(Await(ended, timeout, [&] {
-    ZEROD_RETURN_IF_ERROR(settled().status());
+    ZEROD_RETURN_IF_ERROR(is_ready().status());
     return check();
   }));
   // An operation that fails may leave its stream as if it had succeeded.
-  return settled().status();
+  return is_ready().status();
 }
 
-absl::StatusOr<NcclLink::Outcome> NcclLink::Run(Turn turn, const Transfer& transfer,
+absl::StatusOr<NcclLink::Outcome> NcclLink::Run(NcclLock lock, const Transfer& transfer,
                                                 const Peer& peer) {
-  turn_ = std::move(turn);
+  lock_ = std::move(lock);
   const absl::Duration timeout = transfer.id.empty() ? kTransferTimeout : kConnectTimeout;
   absl::StatusOr<std::optional<absl::Status>> theirs = std::nullopt;
   const auto listen = [&](absl::Duration patience) {
@@ -48,10 +48,10 @@ absl::StatusOr<NcclLink::Outcome> NcclLink::Run(Turn turn, const Transfer& trans
     own = Unavailable("an NCCL transfer did not end within ", absl::FormatDuration(timeout));
   }
   if (!own.ok()) {
-    AbortInTurn();
+    AbortLocked();
     if (stream_failure_.ok()) stream_failure_ = Await(stream_);
   }
-  turn_.reset();
+  lock_.reset();
 
   absl::Status lane = theirs.ok() ? peer.tell(own) : theirs.status();
   for (Deadline deadline(3 * timeout); lane.ok() && !*theirs;) {
@@ -66,23 +66,23 @@ absl::StatusOr<NcclLink::Outcome> NcclLink::Run(Turn turn, const Transfer& trans
 
 void NcclLink::Abort() {
   if (!communicator_) return;
-  absl::StatusOr<Turn> turn = TakeTurn(gpu_, kTurnTimeout);
+  absl::StatusOr<NcclLock> lock = LockNccl(gpu_, kNcclLockTimeout);
   // Without the turn, another thread may be inside NCCL.
-  if (!turn.ok()) return Abandon(std::move(communicator_));
-  turn_ = *std::move(turn);
-  AbortInTurn();
-  turn_.reset();
+  if (!lock.ok()) return Abandon(std::move(communicator_));
+  lock_ = *std::move(lock);
+  AbortLocked();
+  lock_.reset();
 }
 
 // An abort waits for the GPU, which may hang. So another thread makes it, unless NCCL still has a
 // call of this one's in progress.
-void NcclLink::AbortInTurn() {
-  if (!communicator_ || !is_settled_) return communicator_.reset();
-  struct InTurn {
-    std::shared_ptr<void> turn;
+void NcclLink::AbortLocked() {
+  if (!communicator_ || !is_idle_) return communicator_.reset();
+  struct Locked {
+    std::shared_ptr<void> lock;
     std::unique_ptr<Communicator> communicator;  // goes first
   };
-  auto both = std::make_unique<InTurn>(InTurn{turn_, std::move(communicator_)});
+  auto both = std::make_unique<Locked>(Locked{lock_, std::move(communicator_)});
   if (Release(std::move(both), abort_timeout_).ok()) return;
   stream_failure_ = Fail(absl::StatusCode::kDeadlineExceeded, "NCCL did not abort within ",
                          absl::FormatDuration(abort_timeout_));

@@ -12,14 +12,14 @@
 #include "absl/time/time.h"
 #include "common/gpu/await.h"
 #include "common/gpu/nccl.h"
-#include "common/gpu/turn.h"
+#include "common/gpu/nccl_lock.h"
 
 namespace zerod::gpu {
 
 // NCCL finds its routes and opens its connections within a communicator's first transfer.
 inline constexpr absl::Duration kConnectTimeout = absl::Seconds(60);
 inline constexpr absl::Duration kTransferTimeout = absl::Seconds(20);
-inline constexpr absl::Duration kTurnTimeout = absl::Seconds(180);
+inline constexpr absl::Duration kNcclLockTimeout = absl::Seconds(180);
 
 // For one thread at a time. A communicator is for one pair, so a lost peer disturbs no other.
 class NcclLink {
@@ -49,7 +49,7 @@ class NcclLink {
 
   // Call it as soon as both ends have agreed. An error means that the peer is lost. The stream is
   // idle afterwards, unless it has failed.
-  absl::StatusOr<Outcome> Run(Turn turn, const Transfer& transfer, const Peer& peer);
+  absl::StatusOr<Outcome> Run(NcclLock lock, const Transfer& transfer, const Peer& peer);
   // Ends the communicator, if there is one. If that takes too long, the stream has failed.
   void Abort();
   const absl::Status& stream_failure() const { return stream_failure_; }
@@ -57,7 +57,7 @@ class NcclLink {
  private:
   absl::Status Issue(const Transfer& transfer, absl::Duration timeout,
                      const std::function<absl::Status()>& check);
-  void AbortInTurn();
+  void AbortLocked();
 
   Nccl& nccl_;
   Gpu& gpu_;
@@ -65,8 +65,8 @@ class NcclLink {
   const int rank_;
   const absl::Duration abort_timeout_;
   std::unique_ptr<Communicator> communicator_;
-  std::shared_ptr<void> turn_;  // shared with an abort, which may outlast this
-  bool is_settled_ = false;     // no call is in progress
+  std::shared_ptr<void> lock_;  // shared with an abort, which may outlast this
+  bool is_idle_ = false;        // no call is in progress
   absl::Status stream_failure_;
 };
 

@@ -92,11 +92,11 @@ class Gpu {
   // Someone else's cudaStream_t on this GPU; null is the default stream.
   virtual std::unique_ptr<Stream> Borrow(void* native) = 0;
 
-  // See common/gpu/turn.h.
-  struct Turns {
+  // See common/gpu/nccl_lock.h.
+  struct NcclLockState {
     absl::Mutex mutex;
     bool taken ABSL_GUARDED_BY(mutex) = false;
-  } nccl_turns;
+  } nccl_lock;
 
  private:
   const Identity identity_;

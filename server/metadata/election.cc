@@ -36,22 +36,22 @@ void Election::Stop() {
   thread_.join();
 }
 
-void Election::Stand(const std::string& address) {
+void Election::Campaign(const std::string& address) {
   {
     absl::MutexLock lock(&mutex_);
     address_ = address;
   }
-  SetStance(Stance::kStanding);
+  SetRole(Role::kCampaigning);
 }
 
-void Election::Withdraw() { SetStance(Stance::kWithdrawn); }
+void Election::Withdraw() { SetRole(Role::kWithdrawn); }
 
-void Election::Resign() { SetStance(Stance::kResigned); }
+void Election::Resign() { SetRole(Role::kResigned); }
 
-void Election::SetStance(Stance stance) {
+void Election::SetRole(Role role) {
   absl::MutexLock lock(&mutex_);
-  stance_ = std::max(stance_, stance);
-  has_news_ = true;
+  role_ = std::max(role_, role);
+  wakes_early_ = true;
 }
 
 absl::StatusOr<Election::Leader> Election::AwaitLeader(absl::Duration timeout) {
@@ -78,10 +78,11 @@ void Election::SetLeader(std::optional<Leader> leader) {
 
 bool Election::Pause(absl::Duration time) {
   absl::SleepFor(kRoundPause);
-  const auto is_due = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return stops_ || has_news_; };
+  const auto is_due = [this]()
+                          ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return stops_ || wakes_early_; };
   absl::MutexLock lock(&mutex_);
   mutex_.AwaitWithTimeout(absl::Condition(&is_due), time - kRoundPause);
-  has_news_ = false;
+  wakes_early_ = false;
   return !stops_;
 }
 
@@ -154,7 +155,7 @@ absl::Status Election::Register(const std::string& address) {
 
 absl::Status Election::Round() {
   mutex_.Lock();
-  const Stance stance = stance_;
+  const Role role = role_;
   const std::string address = address_;
   const bool is_watching = is_watching_;
   mutex_.Unlock();
@@ -166,10 +167,10 @@ absl::Status Election::Round() {
     EndLeadership(Unavailable("its key in etcd is gone"));
     SetLeader(std::nullopt);
   }
-  if (!leader.found && stance == Stance::kStanding) {
-    EtcdTransaction candidacy;
-    candidacy.IfCreatedAt(key, 0).Put(key, address, lease_id_).Put(etcd_.Key(kSequenceKey), "0");
-    ZEROD_RETURN_IF_ERROR(etcd_.Commit(candidacy).status());
+  if (!leader.found && role == Role::kCampaigning) {
+    EtcdTransaction campaign;
+    campaign.IfCreatedAt(key, 0).Put(key, address, lease_id_).Put(etcd_.Key(kSequenceKey), "0");
+    ZEROD_RETURN_IF_ERROR(etcd_.Commit(campaign).status());
     ZEROD_ASSIGN_OR_RETURN(leader, etcd_.Get(key));
   }
   if (!is_watching) {
@@ -180,13 +181,13 @@ absl::Status Election::Round() {
     ZEROD_ASSIGN_OR_RETURN(watch_, etcd_.Watch(key, leader.revision, [this] {
       absl::MutexLock lock(&mutex_);
       is_watching_ = false;
-      has_news_ = true;
+      wakes_early_ = true;
     }));
   }
-  return leader.found ? Follow(*leader.found, stance) : absl::OkStatus();
+  return leader.found ? Follow(*leader.found, role) : absl::OkStatus();
 }
 
-absl::Status Election::Follow(const etcd::KeyValue& key, Stance stance) {
+absl::Status Election::Follow(const etcd::KeyValue& key, Role role) {
   const Leader leader{static_cast<uint64_t>(key.create_revision()), key.value(),
                       key.lease() == lease_id_};
   if (!leader.is_self || key.create_revision() != last_won_) {
@@ -196,7 +197,7 @@ absl::Status Election::Follow(const etcd::KeyValue& key, Stance stance) {
     SetLeader(leader);
     return absl::OkStatus();
   }
-  if (stance == Stance::kResigned) EndLeadership(Unavailable("it is stopping"));
+  if (role == Role::kResigned) EndLeadership(Unavailable("it is stopping"));
   if (leads_ && !hooks_.is_leader()) EndLeadership(Unavailable("etcd has refused its records"));
 
   ZEROD_ASSIGN_OR_RETURN(const std::vector<std::string> ids, etcd_.List(etcd_.Key(kDaemonsPrefix)));
@@ -208,7 +209,7 @@ absl::Status Election::Follow(const etcd::KeyValue& key, Stance stance) {
   // No election serves for two leads, since the first one's writes may still be on their way.
   const bool is_fresh = std::exchange(last_won_, key.create_revision()) != key.create_revision();
   absl::Status status;
-  if (is_fresh && stance == Stance::kStanding) {
+  if (is_fresh && role == Role::kCampaigning) {
     status = hooks_.begin({std::make_unique<EtcdMetadata>(etcd_, last_won_), cluster_id_,
                            leader.election, registered});
     leads_ = status.ok();

@@ -41,7 +41,7 @@ class Election {
   ~Election() { Stop(); }
 
   // Once the daemon serves, at this address.
-  void Stand(const std::string& address);
+  void Campaign(const std::string& address);
   // It stands no more, but stays the coordinator if it is.
   void Withdraw();
   // And hands over, soon.
@@ -56,14 +56,14 @@ class Election {
 
  private:
   using Clock = std::chrono::steady_clock;
-  enum class Stance { kLoading, kStanding, kWithdrawn, kResigned };
+  enum class Role { kLoading, kCampaigning, kWithdrawn, kResigned };
 
   void Run();
   absl::Status Round();
   absl::Status Register(const std::string& address);
-  absl::Status Follow(const etcd::KeyValue& key, Stance stance);
+  absl::Status Follow(const etcd::KeyValue& key, Role role);
   void EndLeadership(const absl::Status& why);
-  void SetStance(Stance stance);
+  void SetRole(Role role);
   void SetLeader(std::optional<Leader> leader);
   // Returns whether it should go on.
   bool Pause(absl::Duration time);
@@ -84,11 +84,11 @@ class Election {
   std::unique_ptr<rpc::Stream> watch_;
 
   absl::Mutex mutex_;
-  Stance stance_ ABSL_GUARDED_BY(mutex_) = Stance::kLoading;
+  Role role_ ABSL_GUARDED_BY(mutex_) = Role::kLoading;
   std::string address_ ABSL_GUARDED_BY(mutex_);
   std::optional<Leader> leader_ ABSL_GUARDED_BY(mutex_);
   absl::Status trouble_ ABSL_GUARDED_BY(mutex_);
-  bool has_news_ ABSL_GUARDED_BY(mutex_) = false;
+  bool wakes_early_ ABSL_GUARDED_BY(mutex_) = false;
   bool is_watching_ ABSL_GUARDED_BY(mutex_) = false;
   bool stops_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread thread_;

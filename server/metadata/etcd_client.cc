@@ -72,8 +72,8 @@ std::string PrefixEnd(std::string prefix) {
 absl::Status EtcdClient::Call(const char* method, const google::protobuf::MessageLite& request,
                               google::protobuf::MessageLite& reply) {
   absl::ReleasableMutexLock lock(&mutex_);
-  const size_t turn = turn_;
-  const Address& member = options_.members[turn % members()];
+  const size_t failures = failures_;
+  const Address& member = options_.members[failures % members()];
   if (!connection_) {
     // A member that is cut off from the others then fails at once.
     ZEROD_ASSIGN_OR_RETURN(
@@ -86,8 +86,8 @@ absl::Status EtcdClient::Call(const char* method, const google::protobuf::Messag
   if (status.ok()) has_answered_ = true;
   if (status.ok() || absl::IsNotFound(status)) return status;
   absl::MutexLock again(&mutex_);
-  if (turn_ == turn) {
-    ++turn_;
+  if (failures_ == failures) {
+    ++failures_;
     connection_.reset();
   }
   return Unavailable("etcd at ", member.ToString(), ": ",
@@ -165,7 +165,7 @@ absl::Status EtcdClient::Revoke(int64_t lease) {
 absl::StatusOr<std::unique_ptr<rpc::Stream>> EtcdClient::Watch(
     const std::string& key, int64_t revision, const std::function<void()>& on_change) {
   mutex_.Lock();
-  const Address& member = options_.members[turn_ % members()];
+  const Address& member = options_.members[failures_ % members()];
   mutex_.Unlock();
   ZEROD_ASSIGN_OR_RETURN(std::unique_ptr<rpc::Stream> stream,
                          rpc::Dial(member, "etcdserverpb.Watch/Watch", options_.credentials));

@@ -89,7 +89,7 @@ class EtcdClient {
   const absl::Duration timeout_;
   std::atomic<bool> has_answered_ = false;
   absl::Mutex mutex_;
-  size_t turn_ ABSL_GUARDED_BY(mutex_) = 0;
+  size_t failures_ ABSL_GUARDED_BY(mutex_) = 0;
   std::optional<rpc::Connection> connection_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -1,13 +1,9 @@
 #include "server/monitoring/http_server.h"
 
-#include <poll.h>
-#include <sys/socket.h>
-
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
 #include "server/transport/listen_check.h"
-#include "server/transport/sockets.h"
 
 namespace zerod::server {
 namespace {
@@ -18,48 +14,41 @@ constexpr absl::Duration kHttpTimeout = absl::Seconds(10);
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(Address address, Answer answer) {
+absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const Address& address,
+                                                              Answer answer) {
   if (address.kind != Address::Kind::kTcp) return Invalid("expected HOST:PORT");
   ZEROD_RETURN_IF_ERROR(CheckListenAddress(address).status());
-  ZEROD_ASSIGN_OR_RETURN(std::vector<Descriptor> sockets, ListenTcp(address));
-  return std::unique_ptr<HttpServer>(
-      new HttpServer(std::move(address), std::move(sockets), std::move(answer)));
+  ZEROD_ASSIGN_OR_RETURN(std::unique_ptr<Listener> listener, Listener::Bind(address));
+  return std::unique_ptr<HttpServer>(new HttpServer(std::move(listener), std::move(answer)));
 }
 
-HttpServer::HttpServer(Address address, std::vector<Descriptor> sockets, Answer answer)
-    : address_(std::move(address)),
-      sockets_(std::move(sockets)),
-      answer_(std::move(answer)),
-      thread_([this] { Run(); }) {}
-
-HttpServer::~HttpServer() {
-  stopped_ = true;
-  for (const Descriptor& socket : sockets_) shutdown(socket.get(), SHUT_RDWR);
-  thread_.join();
+HttpServer::HttpServer(std::unique_ptr<Listener> listener, Answer answer)
+    : answer_(std::move(answer)), listener_(std::move(listener)) {
+  listener_->Start({std::bind_front(&HttpServer::Accept, this),
+                    std::bind_front(&HttpServer::Watch, this),
+                    std::bind_front(&HttpServer::ServeAll, this)});
 }
 
-void HttpServer::Run() {
-  std::list<Client> clients;  // the oldest first
+void HttpServer::Accept(Descriptor socket) {
+  if (clients_.size() == kMaxHttpClients) clients_.pop_front();
+  clients_.push_back({std::move(socket), absl::Now() + kHttpTimeout});
+}
+
+std::vector<pollfd> HttpServer::Watch() const {
   std::vector<pollfd> waits;
-  while (!stopped_) {
-    waits.clear();
-    for (const Client& client : clients) {
-      waits.push_back(
-          {client.socket.get(), static_cast<int16_t>(client.reply.empty() ? POLLIN : POLLOUT)});
-    }
-    for (const Descriptor& socket : sockets_) waits.push_back({socket.get(), POLLIN});
-    if (poll(waits.data(), waits.size(), clients.empty() ? -1 : 1000) < 0 || stopped_) continue;
-    auto wait = waits.begin();
-    for (auto client = clients.begin(); client != clients.end(); ++wait) {
-      const bool stays = (wait->revents == 0 || Serve(*client)) && absl::Now() < client->deadline;
-      client = stays ? std::next(client) : clients.erase(client);
-    }
-    for (; wait != waits.end(); ++wait) {
-      if (wait->revents == 0) continue;
-      if (clients.size() == kMaxHttpClients) clients.pop_front();
-      Descriptor peer(AcceptPeer(wait->fd));
-      if (peer.valid()) clients.push_back({std::move(peer), absl::Now() + kHttpTimeout});
-    }
+  waits.reserve(clients_.size());
+  for (const Client& client : clients_) {
+    waits.push_back(
+        {client.socket.get(), static_cast<int16_t>(client.reply.empty() ? POLLIN : POLLOUT)});
+  }
+  return waits;
+}
+
+void HttpServer::ServeAll(std::span<const pollfd> results) {
+  auto client = clients_.begin();
+  for (const pollfd& result : results) {
+    const bool stays = (result.revents == 0 || Serve(*client)) && absl::Now() < client->deadline;
+    client = stays ? std::next(client) : clients_.erase(client);
   }
 }
 

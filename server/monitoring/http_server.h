@@ -2,18 +2,14 @@
 // thread or bound no connections, so that a few idle ones would fail a liveness probe.
 #pragma once
 
-#include <atomic>
 #include <functional>
 #include <list>
 #include <memory>
 #include <string>
-#include <thread>
-#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "common/address.h"
-#include "common/os/descriptor.h"
+#include "server/transport/listener.h"
 
 namespace zerod::server {
 
@@ -27,12 +23,11 @@ class HttpServer {
   // Of a path. It runs on the server's own thread.
   using Answer = std::function<Page(const std::string&)>;
 
-  static absl::StatusOr<std::unique_ptr<HttpServer>> Start(Address address, Answer answer);
-  // Waits for an answer under way.
-  ~HttpServer();
+  // Destroying the server waits for an answer that is under way.
+  static absl::StatusOr<std::unique_ptr<HttpServer>> Start(const Address& address, Answer answer);
 
   // With the port that was chosen for port 0.
-  const Address& address() const { return address_; }
+  const Address& address() const { return listener_->address(); }
 
  private:
   struct Client {
@@ -42,17 +37,18 @@ class HttpServer {
     std::string reply;  // what is yet to be sent
   };
 
-  HttpServer(Address address, std::vector<Descriptor> sockets, Answer answer);
-  void Run();
+  HttpServer(std::unique_ptr<Listener> listener, Answer answer);
+  void Accept(Descriptor socket);
+  std::vector<pollfd> Watch() const;
+  void ServeAll(std::span<const pollfd> results);
   // Returns whether there is more to do.
   bool Serve(Client& client) const;
   std::string ReplyTo(const std::string& request) const;
 
-  const Address address_;
-  const std::vector<Descriptor> sockets_;
   const Answer answer_;
-  std::atomic<bool> stopped_ = false;
-  std::thread thread_;
+  std::list<Client> clients_;  // the oldest first
+  // It comes last, so that its thread ends before the other members go.
+  const std::unique_ptr<Listener> listener_;
 };
 
 }  // namespace zerod::server

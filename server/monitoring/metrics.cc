@@ -79,9 +79,9 @@ void AddDaemon(const Readings& readings, Families& out) {
     }
   }
   for (const auto& [reason, count] :
-       {std::pair{"user", readings.doorkeeper.refused_users()},
-        std::pair{"token", readings.doorkeeper.refused_tokens()},
-        std::pair{"connections", readings.doorkeeper.refused_connections()}}) {
+       {std::pair{"user", readings.access.refused_users()},
+        std::pair{"token", readings.access.refused_tokens()},
+        std::pair{"connections", readings.access.refused_connections()}}) {
     out.Add("zerod_refused_total",
             "Callers turned away, for their user or token, or by the limit on connections.",
             {{"reason", reason}}, count);

@@ -8,7 +8,7 @@
 
 #include "absl/time/time.h"
 #include "server/tiers/disks.h"
-#include "server/transport/doorkeeper.h"
+#include "server/transport/access_control.h"
 #include "server/transport/lane_server.h"
 #include "zerod/v1/admin.pb.h"
 
@@ -19,7 +19,7 @@ struct Readings {
   bool is_ready = false;
   std::span<const LaneServer::Traffic> traffic;
   const Disks* disks = nullptr;  // may be null
-  const Doorkeeper& doorkeeper;
+  const AccessControl& access;
   std::map<std::string, absl::Time> certificate_expiries;  // by the flag that names the file
   const v1::ClusterStatus* cluster = nullptr;              // null but on the coordinator
 };

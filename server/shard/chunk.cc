@@ -12,7 +12,7 @@ static_assert(kPlanes == kFirstSlotPlane + kernels::kMaxSlots);
 template <typename Visit>
 void Chunk::ForEachRunOf(const Region& region, const Visit& visit) const {
   if (!region) return visit(0, 0, elements());
-  ForEachRun(tensor().ChunkBox(index()), *region, visit);
+  ForEachSpan(tensor().ChunkBox(index()), *region, visit);
 }
 
 void Chunk::Bind(const Place& place) {

@@ -116,8 +116,8 @@ absl::Status DeviceBuffers::DeviceCopy(const v1::DeviceCopy& copy, Lane& lane,
   if (buffer_bytes_ == 0) {
     if (const absl::Status status = Allocate(); !status.ok()) return tell(status);
   }
-  absl::StatusOr<gpu::Turn> turn = gpu::TakeTurn(gpu(), gpu::kTurnTimeout);
-  if (!turn.ok()) return tell(turn.status());
+  absl::StatusOr<gpu::NcclLock> nccl_lock = gpu::LockNccl(gpu(), gpu::kNcclLockTimeout);
+  if (!nccl_lock.ok()) return tell(nccl_lock.status());
   ZEROD_RETURN_IF_ERROR(check());
   v1::Reply go;
   if (copy.connect()) {
@@ -129,7 +129,7 @@ absl::Status DeviceBuffers::DeviceCopy(const v1::DeviceCopy& copy, Lane& lane,
   ZEROD_RETURN_IF_ERROR(lane.Send(go, {}));
   const gpu::NcclLink::Transfer transfer{
       .values = {memory_.get(), copy.bytes()}, .sends = !copy.to_daemon(), .id = go.nccl_id()};
-  const auto result = link_->Run(*std::move(turn), transfer, {tell, hear});
+  const auto result = link_->Run(*std::move(nccl_lock), transfer, {tell, hear});
   ZEROD_RETURN_IF_ERROR(card_.Note(link_->stream_failure()));
   ZEROD_ASSIGN_OR_RETURN(const gpu::NcclLink::Outcome outcome, result);
   // Each keeps the GPU from other lanes for a while, and an id that nobody used keeps a socket.

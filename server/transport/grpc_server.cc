@@ -6,7 +6,6 @@
 #include <grpcpp/resource_quota.h>
 #include <grpcpp/server.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include <chrono>
 #include <deque>
@@ -122,15 +121,12 @@ GrpcServer::~GrpcServer() {
   poller_->Stop();
 }
 
-bool GrpcServer::Serve(int socket) {
-  connections_.erase(socket);
-  if (!HasRoom()) {
-    close(socket);
-    return false;
-  }
-  connections_[socket] = InodeOf(socket);
+bool GrpcServer::Serve(Descriptor socket) {
+  connections_.erase(socket.get());
+  if (!HasRoom()) return false;
+  connections_[socket.get()] = InodeOf(socket.get());
   grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
-  connection.fd = socket;
+  connection.fd = socket.Release();
   acceptor_->HandleNewConnection(&connection);
   return true;
 }

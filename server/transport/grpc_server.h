@@ -12,6 +12,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "common/os/descriptor.h"
 #include "server/transport/server_call.h"
 
 namespace zerod::server {
@@ -39,7 +40,7 @@ class GrpcServer {
 
   // Takes over the socket. At the limit on connections it closes it, and returns false. Only one
   // thread may call this.
-  bool Serve(int socket);
+  bool Serve(Descriptor socket);
   void SetServing(bool serving);
 
  private:

@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "common/deadline.h"
-#include "common/footprint.h"
 #include "common/gpu/release.h"
 #include "common/messages.h"
 #include "common/os/numa.h"
@@ -31,22 +30,24 @@ void Refuse(Lane& lane, const absl::Status& status) { Answer(lane, status).Ignor
 // Larger buffers are only a help. A lane takes an eighth of the memory that the job can spare.
 size_t MostBufferBytes(const v1::Open& open, uint64_t free_bytes) {
   const uint64_t spare_bytes = free_bytes - std::min(free_bytes, StagingBytes(open.trainers()));
-  return std::min({open.buffer_bytes(), kPinnedBufferBytes, spare_bytes / 8 / kLaneBuffers});
+  return std::min(open.buffer_bytes(), spare_bytes / 8 / kLaneBuffers);
 }
 
 }  // namespace
 
 void LaneServer::AcceptShm(Descriptor socket) {
-  const bool is_served = doorkeeper_.ServesUserAt(socket.get());
+  const bool is_served = access_.ServesUserAt(socket.get());
   std::unique_ptr<Lane> lane = MakeShmLane(std::move(socket), LaneEnd::kDaemon);
-  is_served ? Accept(std::move(lane), std::nullopt) : Refuse(*lane, Doorkeeper::WrongUser());
+  is_served ? Accept(std::move(lane), shm_, std::nullopt)
+            : Refuse(*lane, AccessControl::WrongUser());
 }
 
 void LaneServer::AcceptGrpc(std::unique_ptr<rpc::Stream> stream, const Caller& caller) {
-  Accept(MakeGrpcLane(std::move(stream), LaneEnd::kDaemon), caller);
+  Accept(MakeGrpcLane(std::move(stream), LaneEnd::kDaemon), grpc_, caller);
 }
 
-void LaneServer::Accept(std::unique_ptr<Lane> lane, const std::optional<Caller>& caller) {
+void LaneServer::Accept(std::unique_ptr<Lane> lane, const Transport& transport,
+                        const std::optional<Caller>& caller) {
   absl::MutexLock lock(&mutex_);
   connections_.remove_if([](Connection& connection) {
     if (!connection.lane) connection.thread.join();
@@ -55,13 +56,13 @@ void LaneServer::Accept(std::unique_ptr<Lane> lane, const std::optional<Caller>&
   if (stopped_) return Refuse(*lane, Unavailable("it is shutting down"));
   const absl::Status full = absl::ResourceExhaustedError("it cannot take another connection");
   if (connections_.size() >= kMaxLanes) {
-    doorkeeper_.NoteTooManyConnections();
+    access_.NoteTooManyConnections();
     return Refuse(*lane, full);
   }
   Connection& connection = connections_.emplace_back(Connection{std::move(lane)});
   try {
-    connection.thread = std::thread([this, &connection, caller] {
-      Run(connection.lane, caller);
+    connection.thread = std::thread([this, &connection, &transport, caller] {
+      Run(connection.lane, transport, caller);
       absl::MutexLock lock(&mutex_);
       connection.lane.reset();
     });
@@ -84,13 +85,13 @@ void LaneServer::Stop() {
   for (Connection& connection : connections) connection.thread.join();
 }
 
-void LaneServer::Run(const std::shared_ptr<Lane>& shared_lane,
+void LaneServer::Run(const std::shared_ptr<Lane>& shared_lane, const Transport& transport,
                      const std::optional<Caller>& caller) {
   Lane& lane = *shared_lane;
   const size_t hung_before = gpus_.CountHung();
-  Binding binding;
+  Binding binding{transport};
   absl::Status end = Open(shared_lane, caller, binding);
-  if (end.ok()) end = Serve(lane, binding, !caller);
+  if (end.ok()) end = Serve(lane, binding);
   Refuse(lane, end);
   // Exported memory must outlive the trainer's mapping of it, which goes before its socket.
   for (v1::Request request; binding.device && binding.device->is_exported();) {
@@ -121,21 +122,8 @@ absl::Status LaneServer::Open(const std::shared_ptr<Lane>& shared_lane,
   }
   v1::Reply reply;
   v1::Opened& opened = *reply.mutable_opened();
-  const bool is_shm = !caller;
   if (!caller) {
-    const std::string daemons_nonce = NewToken();
-    const std::string trainers_nonce = request.open().nonce();
-    if (doorkeeper_.has_tokens() && !trainers_nonce.empty()) {
-      v1::Reply question;
-      question.set_challenge(daemons_nonce);
-      ZEROD_RETURN_IF_ERROR(lane.Send(question, {}));
-      ZEROD_RETURN_IF_ERROR(lane.Receive(request, {}, deadline).status());
-    }
-    const auto challenge =
-        Challenge::OfShmLane(daemon_id_, request.stamp().job_id(), daemons_nonce, trainers_nonce);
-    ZEROD_ASSIGN_OR_RETURN(caller, doorkeeper_.Admit(challenge, request.open().proof(),
-                                                     "the shm socket", *opened.mutable_proof()));
-    doorkeeper_.Watch(*caller, shared_lane, [&lane] { lane.Close(); });
+    ZEROD_ASSIGN_OR_RETURN(caller, Authenticate(shared_lane, request, opened, deadline));
   }
   const std::shared_ptr<Shard> shard = shards_.Find(request.stamp().job_id());
   if (!shard) return absl::NotFoundError("it has no shard of the job");
@@ -148,19 +136,17 @@ absl::Status LaneServer::Open(const std::shared_ptr<Lane>& shared_lane,
   // Before the buffers are made, so that they are on that node too.
   RunOnlyOn(CpusNear(sysfs_, {&request.open().pci_address(), 1}));
   binding.shard = shard;
-  ZEROD_ASSIGN_OR_RETURN(
-      binding.reservation,
-      budget_.Reserve(is_shm ? kShmLaneFootprintBytes : kGrpcLaneFootprintBytes, kReservePatience));
-  size_t buffer_bytes =
-      shard->UsefulBufferBytes(is_shm ? MostBufferBytes(request.open(), budget_.free_bytes()) : 0);
+  ZEROD_ASSIGN_OR_RETURN(binding.reservation,
+                         budget_.Reserve(binding.transport.footprint_bytes, kReservePatience));
+  size_t buffer_bytes = shard->UsefulBufferBytes(std::min(
+      binding.transport.most_buffer_bytes, MostBufferBytes(request.open(), budget_.free_bytes())));
   if (!budget_.Grow(binding.reservation, kLaneBuffers * buffer_bytes - kLaneBytes)) {
     buffer_bytes = kFrameBytes;
   }
 
   opened.set_buffer_bytes(buffer_bytes);
   if (request.open().has_device() && request.snapshot() == 0) {
-    auto device =
-        (is_shm ? DeviceBuffers::ForIpc : DeviceBuffers::ForNccl)(gpus_, *shard, request, opened);
+    auto device = binding.transport.make_device_buffers(gpus_, *shard, request, opened);
     if (!device.ok()) *opened.mutable_device_error() = ToProto(device.status());
     binding.device = std::move(device).value_or(nullptr);
   }
@@ -174,7 +160,26 @@ absl::Status LaneServer::Open(const std::shared_ptr<Lane>& shared_lane,
   return absl::OkStatus();
 }
 
-absl::Status LaneServer::Serve(Lane& lane, const Binding& binding, bool is_shm) {
+absl::StatusOr<Caller> LaneServer::Authenticate(const std::shared_ptr<Lane>& lane,
+                                                v1::Request& request, v1::Opened& opened,
+                                                Deadline& deadline) {
+  const std::string daemons_nonce = NewToken();
+  const std::string trainers_nonce = request.open().nonce();
+  if (access_.has_tokens() && !trainers_nonce.empty()) {
+    v1::Reply question;
+    question.set_challenge(daemons_nonce);
+    ZEROD_RETURN_IF_ERROR(lane->Send(question, {}));
+    ZEROD_RETURN_IF_ERROR(lane->Receive(request, {}, deadline).status());
+  }
+  const auto challenge =
+      Challenge::OfShmLane(daemon_id_, request.stamp().job_id(), daemons_nonce, trainers_nonce);
+  ZEROD_ASSIGN_OR_RETURN(Caller caller, access_.Admit(challenge, request.open().proof(),
+                                                      "the shm socket", *opened.mutable_proof()));
+  access_.Watch(caller, lane, [&lane = *lane] { lane.Close(); });
+  return caller;
+}
+
+absl::Status LaneServer::Serve(Lane& lane, const Binding& binding) {
   absl::Status ended = absl::NotFoundError("the job has ended");
   const auto check_wanted = [&] {
     const std::shared_ptr<Shard> shard = binding.shard.lock();
@@ -206,7 +211,8 @@ absl::Status LaneServer::Serve(Lane& lane, const Binding& binding, bool is_shm) 
     const absl::StatusOr<size_t> reply_bytes =
         shard->Serve(request, buffer, *received, scratch, binding.device ? &device : nullptr);
     if (reply_bytes.ok() && !scratch.empty()) {
-      Traffic& traffic = traffic_[(request.on_device() ? 2 : 0) + (is_shm ? 1 : 0)];
+      Traffic& traffic =
+          request.on_device() ? binding.transport.device_traffic : binding.transport.host_traffic;
       (request.has_fetch() ? traffic.sent_bytes : traffic.received_bytes) +=
           std::ranges::max_element(scratch, {}, &Shard::Part::end_bytes)->end_bytes;
     }

@@ -12,11 +12,12 @@
 #include <thread>
 
 #include "absl/synchronization/mutex.h"
+#include "common/footprint.h"
 #include "common/lane/lane.h"
 #include "server/shard/shard_host.h"
 #include "server/tiers/memory_budget.h"
+#include "server/transport/access_control.h"
 #include "server/transport/device_buffers.h"
-#include "server/transport/doorkeeper.h"
 
 namespace zerod::server {
 
@@ -31,12 +32,12 @@ class LaneServer {
   };
 
   LaneServer(std::string daemon_id, ShardHost& shards, MemoryBudget& budget, Gpus& gpus,
-             Doorkeeper& doorkeeper, std::string sysfs)
+             AccessControl& access, std::string sysfs)
       : daemon_id_(std::move(daemon_id)),
         shards_(shards),
         budget_(budget),
         gpus_(gpus),
-        doorkeeper_(doorkeeper),
+        access_(access),
         sysfs_(std::move(sysfs)) {}
   ~LaneServer() { Stop(); }
 
@@ -50,11 +51,20 @@ class LaneServer {
   void Stop();
 
  private:
+  // How the lanes of one transport differ from those of another, once they are open.
+  struct Transport {
+    size_t footprint_bytes;
+    size_t most_buffer_bytes;
+    decltype(&DeviceBuffers::ForIpc) make_device_buffers;
+    Traffic& host_traffic;
+    Traffic& device_traffic;
+  };
   struct Connection {
     std::shared_ptr<Lane> lane;  // null once its thread is done with it
     std::thread thread;
   };
   struct Binding {
+    const Transport& transport;
     std::weak_ptr<Shard> shard;  // an open lane must not keep a job's memory
     v1::Request open;
     MemoryBudget::Reservation reservation;
@@ -63,21 +73,31 @@ class LaneServer {
     std::unique_ptr<DeviceBuffers> device;
   };
 
-  // There is no `caller` for a shm lane.
-  void Accept(std::unique_ptr<Lane> lane, const std::optional<Caller>& caller);
-  void Run(const std::shared_ptr<Lane>& shared_lane, const std::optional<Caller>& caller);
+  // Without a `caller`, the lane's Open must show who calls.
+  void Accept(std::unique_ptr<Lane> lane, const Transport& transport,
+              const std::optional<Caller>& caller);
+  void Run(const std::shared_ptr<Lane>& shared_lane, const Transport& transport,
+           const std::optional<Caller>& caller);
   absl::Status Open(const std::shared_ptr<Lane>& shared_lane, std::optional<Caller> caller,
                     Binding& binding);
+  // Exchanges proofs of a token, which may replace `request` by the trainer's second Open. The lane
+  // is closed when that token is revoked.
+  absl::StatusOr<Caller> Authenticate(const std::shared_ptr<Lane>& lane, v1::Request& request,
+                                      v1::Opened& opened, Deadline& deadline);
   // Returns why the lane ends.
-  absl::Status Serve(Lane& lane, const Binding& binding, bool is_shm);
+  absl::Status Serve(Lane& lane, const Binding& binding);
 
   const std::string daemon_id_;
   ShardHost& shards_;
   MemoryBudget& budget_;
   Gpus& gpus_;
-  Doorkeeper& doorkeeper_;
+  AccessControl& access_;
   const std::string sysfs_;
   std::array<Traffic, 4> traffic_{{{"grpc"}, {"shm"}, {"nccl"}, {"ipc"}}};
+  const Transport grpc_{kGrpcLaneFootprintBytes, kFrameBytes, DeviceBuffers::ForNccl, traffic_[0],
+                        traffic_[2]};
+  const Transport shm_{kShmLaneFootprintBytes, kPinnedBufferBytes, DeviceBuffers::ForIpc,
+                       traffic_[1], traffic_[3]};
   absl::Mutex mutex_;
   std::list<Connection> connections_ ABSL_GUARDED_BY(mutex_);
   bool stopped_ ABSL_GUARDED_BY(mutex_) = false;

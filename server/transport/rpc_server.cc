@@ -10,7 +10,7 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "server/transport/grpc_server.h"
-#include "server/transport/stream_listener.h"
+#include "server/transport/listener.h"
 #include "server/transport/token_admission.h"
 
 namespace zerod::server {
@@ -24,11 +24,11 @@ Admission Always(absl::StatusOr<Caller> answer) {
 }
 
 // The calls that `admit` lets in last only as long as their tokens do.
-Admission WhileTokenHolds(Doorkeeper& doorkeeper, Admission admit) {
-  return [&doorkeeper, admit = std::move(admit)](const std::shared_ptr<ServerCall>& call,
-                                                 const OnAdmission& done) {
-    admit(call, [&doorkeeper, call, done](const absl::StatusOr<Caller>& caller) {
-      if (caller.ok()) doorkeeper.Watch(*caller, call, [&call = *call] { call.Cancel(); });
+Admission WhileTokenHolds(AccessControl& access, Admission admit) {
+  return [&access, admit = std::move(admit)](const std::shared_ptr<ServerCall>& call,
+                                             const OnAdmission& done) {
+    admit(call, [&access, call, done](const absl::StatusOr<Caller>& caller) {
+      if (caller.ok()) access.Watch(*caller, call, [&call = *call] { call.Cancel(); });
       done(caller);
     });
   };
@@ -48,83 +48,77 @@ void TuneAllocator() {
 // gRPC does not tell a call which socket it came by. So each kind of connection gets a server of
 // its own, which also keeps one kind from using up the connections of another.
 struct RpcServer::Impl {
-  Impl(Doorkeeper& its_doorkeeper, Methods its_methods)
-      : doorkeeper(its_doorkeeper), methods(std::move(its_methods)) {}
+  Impl(AccessControl& its_access, Methods its_methods)
+      : access(its_access), methods(std::move(its_methods)) {}
 
-  absl::Status OpenSideDoor();
-  void Route(int socket);
+  absl::Status OpenOwnSocket();
+  void Route(Descriptor socket);
   // Returns null if it cannot be started.
-  GrpcServer* ServerForStrangers();
+  GrpcServer* ServerForOtherUsers();
 
-  Doorkeeper& doorkeeper;
+  AccessControl& access;
   const Methods methods;
   Credentials tls;
   std::unique_ptr<GrpcServer> for_clients;
   std::unique_ptr<GrpcServer> for_itself;
   absl::Mutex mutex;
   // It only tells other users why they are refused, and starts when the first one comes.
-  std::unique_ptr<GrpcServer> for_strangers ABSL_GUARDED_BY(mutex);
+  std::unique_ptr<GrpcServer> for_other_users ABSL_GUARDED_BY(mutex);
   bool is_serving ABSL_GUARDED_BY(mutex) = false;
   // These stop before the servers do.
-  std::unique_ptr<StreamListener> listener;
-  std::unique_ptr<StreamListener> side_door;
+  std::unique_ptr<Listener> listener;
+  std::unique_ptr<Listener> own_socket;
 };
 
-absl::Status RpcServer::Impl::OpenSideDoor() {
+absl::Status RpcServer::Impl::OpenOwnSocket() {
   ZEROD_ASSIGN_OR_RETURN(for_itself,
                          GrpcServer::Start({.admission = Always(Caller{"zerod"})}, methods));
-  ZEROD_ASSIGN_OR_RETURN(
-      side_door, StreamListener::Bind({Address::Kind::kUnixAbstract, "zerod-own-" + RandomId()}));
-  side_door->Start([this](int socket) {
-    if (const absl::StatusOr<ucred> peer = UnixPeer(socket); peer.ok() && peer->pid == getpid()) {
-      for_itself->Serve(socket);
-    } else {
-      close(socket);
-    }
-  });
+  ZEROD_ASSIGN_OR_RETURN(own_socket,
+                         Listener::Bind({Address::Kind::kUnixAbstract, "zerod-own-" + RandomId()}));
+  own_socket->Start({[this](Descriptor socket) {
+    const absl::StatusOr<ucred> peer = UnixPeer(socket.get());
+    if (peer.ok() && peer->pid == getpid()) for_itself->Serve(std::move(socket));
+  }});
   return absl::OkStatus();
 }
 
-void RpcServer::Impl::Route(int socket) {
-  if (doorkeeper.ServesUserAt(socket)) {
-    if (!for_clients->Serve(socket)) doorkeeper.NoteTooManyConnections();
-  } else if (GrpcServer* const server = ServerForStrangers()) {
-    server->Serve(socket);
-  } else {
-    close(socket);
+void RpcServer::Impl::Route(Descriptor socket) {
+  if (access.ServesUserAt(socket.get())) {
+    if (!for_clients->Serve(std::move(socket))) access.NoteTooManyConnections();
+  } else if (GrpcServer* const server = ServerForOtherUsers()) {
+    server->Serve(std::move(socket));
   }
 }
 
-GrpcServer* RpcServer::Impl::ServerForStrangers() {
+GrpcServer* RpcServer::Impl::ServerForOtherUsers() {
   absl::MutexLock lock(&mutex);
-  if (!for_strangers) {
-    for_strangers =
-        GrpcServer::Start({tls, Always(Doorkeeper::WrongUser())}, methods).value_or(nullptr);
-    if (for_strangers) for_strangers->SetServing(is_serving);
+  if (!for_other_users) {
+    for_other_users =
+        GrpcServer::Start({tls, Always(AccessControl::WrongUser())}, methods).value_or(nullptr);
+    if (for_other_users) for_other_users->SetServing(is_serving);
   }
-  return for_strangers.get();
+  return for_other_users.get();
 }
 
 absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const Address& address,
                                                             const Credentials& tls,
                                                             size_t max_connections,
-                                                            Doorkeeper& doorkeeper,
+                                                            AccessControl& access,
                                                             const Methods& methods) {
-  auto impl = std::make_unique<Impl>(doorkeeper, methods);
-  ZEROD_ASSIGN_OR_RETURN(impl->listener, StreamListener::Bind(address));
+  auto impl = std::make_unique<Impl>(access, methods);
+  ZEROD_ASSIGN_OR_RETURN(impl->listener, Listener::Bind(address));
   const bool uses_tls = address.kind == Address::Kind::kTcp && !tls.tls_cert.empty();
   if (uses_tls) {
     impl->tls = tls;
-    ZEROD_RETURN_IF_ERROR(impl->OpenSideDoor());
+    ZEROD_RETURN_IF_ERROR(impl->OpenOwnSocket());
   }
   const GrpcServer::Options options{
       impl->tls,
-      WhileTokenHolds(doorkeeper,
-                      uses_tls ? AdmitByBearer(doorkeeper)
-                               : AdmitByProof(doorkeeper, impl->listener->SocketAddresses())),
+      WhileTokenHolds(access, uses_tls ? AdmitByBearer(access)
+                                       : AdmitByProof(access, impl->listener->SocketAddresses())),
       max_connections, std::clamp(UsableCpus() / 4, 2, 8)};
   ZEROD_ASSIGN_OR_RETURN(impl->for_clients, GrpcServer::Start(options, methods));
-  impl->listener->Start([&self = *impl](int socket) { self.Route(socket); });
+  impl->listener->Start({std::bind_front(&Impl::Route, impl.get())});
   return std::unique_ptr<RpcServer>(new RpcServer(std::move(impl)));
 }
 
@@ -134,15 +128,15 @@ RpcServer::~RpcServer() = default;
 
 const Address& RpcServer::address() const { return impl_->listener->address(); }
 
-const Address* RpcServer::side_door() const {
-  return impl_->side_door ? &impl_->side_door->address() : nullptr;
+const Address* RpcServer::own_socket() const {
+  return impl_->own_socket ? &impl_->own_socket->address() : nullptr;
 }
 
 void RpcServer::SetServing(bool serving) {
   absl::MutexLock lock(&impl_->mutex);
   impl_->is_serving = serving;
   impl_->for_clients->SetServing(serving);
-  if (impl_->for_strangers) impl_->for_strangers->SetServing(serving);
+  if (impl_->for_other_users) impl_->for_other_users->SetServing(serving);
 }
 
 RpcServer::Acceptor Unary(

@@ -9,7 +9,7 @@
 #include "absl/status/statusor.h"
 #include "common/address.h"
 #include "common/rpc/stream.h"
-#include "server/transport/doorkeeper.h"
+#include "server/transport/access_control.h"
 
 namespace zerod::server {
 
@@ -25,11 +25,11 @@ class RpcServer {
 
   // Health checks get NOT_SERVING until SetServing. They and reflection need no token. Over TCP it
   // uses TLS if `tls` has a certificate, and asks for the client's if it has a CA. Renewed
-  // certificates serve new connections. `doorkeeper` outlives it.
+  // certificates serve new connections. `access` outlives it.
   static absl::StatusOr<std::unique_ptr<RpcServer>> Start(const Address& address,
                                                           const Credentials& tls,
                                                           size_t max_connections,
-                                                          Doorkeeper& doorkeeper,
+                                                          AccessControl& access,
                                                           const Methods& methods);
   // Every accepted Stream must be gone. Waits briefly for their last messages to go out.
   ~RpcServer();
@@ -38,7 +38,7 @@ class RpcServer {
   const Address& address() const;
   // With TLS, its own process calls it here, since its certificate need not serve for that. The
   // socket needs no credentials, and is closed to every other process. Without TLS it is null.
-  const Address* side_door() const;
+  const Address* own_socket() const;
   void SetServing(bool serving);
 
  private:

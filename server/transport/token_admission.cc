@@ -25,9 +25,9 @@ std::string MetadataOf(const ServerCall& call, const char* key) {
 // The daemon's side of one exchange of proofs. Its pending operation keeps it alive.
 class ProofExchange : public std::enable_shared_from_this<ProofExchange> {
  public:
-  ProofExchange(Doorkeeper& doorkeeper, std::vector<std::string> own_addresses,
+  ProofExchange(AccessControl& access, std::vector<std::string> own_addresses,
                 std::shared_ptr<ServerCall> call, OnAdmission done)
-      : doorkeeper_(doorkeeper),
+      : access_(access),
         own_addresses_(std::move(own_addresses)),
         call_(std::move(call)),
         done_(std::move(done)) {}
@@ -77,8 +77,8 @@ class ProofExchange : public std::enable_shared_from_this<ProofExchange> {
     v1::TokenProof claim;
     ZEROD_RETURN_IF_ERROR(message_.Parse(claim));
     const std::string peer = call_->context.peer();
-    if (!doorkeeper_.is_insecure() && std::ranges::count(own_addresses_, claim.address()) == 0) {
-      return doorkeeper_.RefuseToken(
+    if (!access_.is_insecure() && std::ranges::count(own_addresses_, claim.address()) == 0) {
+      return access_.RefuseToken(
           "a proof that was made for another address", peer,
           absl::StrCat("something has passed this call on, and without TLS a token counts only at "
                        "the daemon's own address; connect to ",
@@ -86,10 +86,10 @@ class ProofExchange : public std::enable_shared_from_this<ProofExchange> {
     }
     const auto challenge =
         Challenge::OfCall(call_->method, claim.address(), nonce_, MetadataOf(*call_, rpc::kNonce));
-    return doorkeeper_.Admit(challenge, claim.proof(), peer, own_proof);
+    return access_.Admit(challenge, claim.proof(), peer, own_proof);
   }
 
-  Doorkeeper& doorkeeper_;
+  AccessControl& access_;
   const std::vector<std::string> own_addresses_;
   const std::shared_ptr<ServerCall> call_;
   const OnAdmission done_;
@@ -101,32 +101,31 @@ class ProofExchange : public std::enable_shared_from_this<ProofExchange> {
 
 }  // namespace
 
-Admission AdmitByBearer(Doorkeeper& doorkeeper) {
-  return [&doorkeeper](const std::shared_ptr<ServerCall>& call, const OnAdmission& done) {
+Admission AdmitByBearer(AccessControl& access) {
+  return [&access](const std::shared_ptr<ServerCall>& call, const OnAdmission& done) {
     const std::string value = MetadataOf(*call, rpc::kAuthorization);
-    done(doorkeeper.Admit(std::string(absl::StripPrefix(value, rpc::kBearer)),
-                          call->context.peer()));
+    done(access.Admit(std::string(absl::StripPrefix(value, rpc::kBearer)), call->context.peer()));
   };
 }
 
-Admission AdmitByProof(Doorkeeper& doorkeeper, const std::vector<Address>& own_addresses) {
+Admission AdmitByProof(AccessControl& access, const std::vector<Address>& own_addresses) {
   std::vector<std::string> names(own_addresses.size());
   std::ranges::transform(own_addresses, names.begin(), rpc::AddressInProof);
-  return [&doorkeeper, names](const std::shared_ptr<ServerCall>& call, const OnAdmission& done) {
+  return [&access, names](const std::shared_ptr<ServerCall>& call, const OnAdmission& done) {
     const std::string peer = call->context.peer();
     if (!MetadataOf(*call, rpc::kAuthorization).empty()) {
-      return done(doorkeeper.RefuseToken(
+      return done(access.RefuseToken(
           "a token that was sent in the clear", peer,
           "it accepts a bearer token only over TLS; use TLS, or a client of its own release"));
     }
-    if (MetadataOf(*call, rpc::kNonce).empty()) return done(doorkeeper.Admit("", peer));
-    if (!doorkeeper.has_tokens()) {
-      return done(doorkeeper.RefuseToken(
+    if (MetadataOf(*call, rpc::kNonce).empty()) return done(access.Admit("", peer));
+    if (!access.has_tokens()) {
+      return done(access.RefuseToken(
           "a token, since it has none,", peer,
           "it has no --token-file, so it cannot prove that it knows the token; give it one, or "
           "connect without a token"));
     }
-    std::make_shared<ProofExchange>(doorkeeper, names, call, done)->Start();
+    std::make_shared<ProofExchange>(access, names, call, done)->Start();
   };
 }
 

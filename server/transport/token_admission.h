@@ -4,16 +4,16 @@
 #include <vector>
 
 #include "common/address.h"
-#include "server/transport/doorkeeper.h"
+#include "server/transport/access_control.h"
 #include "server/transport/server_call.h"
 
 namespace zerod::server {
 
 // For calls over TLS, whose metadata has the token.
-Admission AdmitByBearer(Doorkeeper& doorkeeper);
+Admission AdmitByBearer(AccessControl& access);
 
 // For calls without TLS, which prove the token as proof.proto describes. A proof must name one of
-// `own_addresses`, unless the doorkeeper is insecure.
-Admission AdmitByProof(Doorkeeper& doorkeeper, const std::vector<Address>& own_addresses);
+// `own_addresses`, unless `access` is insecure.
+Admission AdmitByProof(AccessControl& access, const std::vector<Address>& own_addresses);
 
 }  // namespace zerod::server

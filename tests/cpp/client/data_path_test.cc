@@ -6,7 +6,7 @@
 
 #include "common/os/unix_socket.h"
 #include "common/text.h"
-#include "server/transport/shm_listener.h"
+#include "server/transport/listener.h"
 #include "tests/cpp/checks.h"
 #include "tests/cpp/specs.h"
 
@@ -23,13 +23,14 @@ class DataPathTest : public testing::Test {
  protected:
   DataPathTest() {
     const Address address = Must(Address::Parse("unix-abstract:zerod-" + RandomId()));
-    const auto listener = Must(server::ShmListener::Start(address, [this](Descriptor socket) {
+    const auto listener = Must(server::Listener::Bind(address, SOCK_SEQPACKET));
+    listener->Start({[this](Descriptor socket) {
       fetch_socket_ = Descriptor(dup(socket.get()));  // the last to be opened
       Lane& lane = *lanes_.emplace_back(MakeShmLane(std::move(socket), LaneEnd::kDaemon));
       EXPECT_TRUE(Receive(lane).has_open());
       EXPECT_OK(lane.Send(v1::Reply(), {}));
       EXPECT_OK(lane.SetUpBuffers(kFrameBytes, kLanePatience));
-    }));
+    }});
     v1::Placement placement;
     v1::Endpoint& daemon = *placement.add_daemons();
     daemon.set_address(address.ToString());

@@ -54,7 +54,7 @@ TEST(BoxTest, IntersectionContainmentAndRunsMatchTheModel) {
     ASSERT_EQ(shared.has_value(), !expected.empty());
     if (!shared) continue;
     Indices visited;
-    ForEachRun(outer, *shared, [&](int64_t start, int64_t done, int64_t count) {
+    ForEachSpan(outer, *shared, [&](int64_t start, int64_t done, int64_t count) {
       EXPECT_EQ(done, std::ssize(visited));
       for (int64_t i = 0; i < count; ++i) visited.push_back(start + i);
     });
@@ -65,7 +65,7 @@ TEST(BoxTest, IntersectionContainmentAndRunsMatchTheModel) {
 TEST(BoxTest, WholeRowsMakeOneRunAndAnEmptyBoxNone) {
   const auto ranges = [](const Box& inner) {
     int count = 0;
-    ForEachRun({{0, 0, 0}, {4, 5, 6}}, inner, [&](int64_t, int64_t, int64_t) { ++count; });
+    ForEachSpan({{0, 0, 0}, {4, 5, 6}}, inner, [&](int64_t, int64_t, int64_t) { ++count; });
     return count;
   };
   EXPECT_EQ(ranges({{1, 0, 0}, {2, 5, 6}}), 1);

@@ -190,9 +190,9 @@ TEST_F(NumaTest, ALaneGoesToTheNodeOfItsTrainersGpu) {
 }
 
 TEST(CpusTest, AFewCpusNearTheGpuDoNotConfineTheDaemon) {
-  EXPECT_FALSE(server::IsFairShare(2, 16));
-  EXPECT_TRUE(server::IsFairShare(8, 16));
-  EXPECT_TRUE(server::IsFairShare(32, 128));
+  EXPECT_FALSE(server::HasEnoughNearCpus(2, 16));
+  EXPECT_TRUE(server::HasEnoughNearCpus(8, 16));
+  EXPECT_TRUE(server::HasEnoughNearCpus(32, 128));
 }
 
 TEST(CpusTest, TrainersKeepTwoCpusForEachGpuAndTheDaemonAtLeastHalf) {

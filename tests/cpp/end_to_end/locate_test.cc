@@ -29,7 +29,7 @@ class Candidate {
       if (vacancies_-- > 0) reply.set_vacancy("it has no coordinator now");
       return rpc::Message(reply);
     };
-    server_ = Must(server::RpcServer::Start(FreshSocket(), {}, 16, doorkeeper_,
+    server_ = Must(server::RpcServer::Start(FreshSocket(), {}, 16, access_,
                                             {{rpc::kLocate, server::Unary(locate)}}));
   }
 
@@ -37,7 +37,7 @@ class Candidate {
 
  private:
   std::atomic<int> vacancies_;
-  server::Doorkeeper doorkeeper_{std::nullopt};
+  server::AccessControl access_{std::nullopt};
   std::unique_ptr<server::RpcServer> server_;
 };
 

@@ -31,7 +31,7 @@ TEST_F(NcclTest, TrainsLikeTheCpuTierOnEitherTier) {
   }
 }
 
-TEST_F(NcclTest, TrainersAndDaemonsTakeTurnsWithoutACycle) {
+TEST_F(NcclTest, TrainersAndDaemonsLockNcclsWithoutACycle) {
   const auto run = [](const LocalCluster& cluster, Transport transport,
                       std::array<FakeProcess*, 2> processes) {
     std::array<Result, 2> results;
@@ -97,7 +97,7 @@ TEST_F(NcclTest, AMemberThatDiesSilentlyInATransferIsAbortedAndReplaced) {
   const int64_t made = machine_.counters().nccl_communicators_made;
   processes[1]->DieSilently();
   Must(victim->Backward(0));
-  // The daemon has given the victim its GPU's turn, and the survivor waits for that.
+  // The daemon has given the victim its GPU's NCCL lock, and the survivor waits for that.
   ASSERT_TRUE(Eventually([&] { return machine_.counters().nccl_communicators_made == made + 2; }));
   Must(survivor->Backward(0));
   victim.reset();
@@ -220,11 +220,11 @@ TEST_F(NcclTest, AnAbortThatWaitsForAHungGpuIsGivenUp) {
   const gpu::NcclLink::Peer peer{[](const absl::Status&) { return absl::OkStatus(); },
                                  [](absl::Duration) { return std::optional(absl::OkStatus()); }};
   EXPECT_FALSE(
-      Must(link.Run(Must(gpu::TakeTurn(gpu, kPatience)), {.id = "new"}, peer)).failure.ok());
+      Must(link.Run(Must(gpu::LockNccl(gpu, kPatience)), {.id = "new"}, peer)).failure.ok());
   EXPECT_FAILS(link.stream_failure(), kDeadlineExceeded, "NCCL did not abort");
-  EXPECT_FALSE(gpu::TakeTurn(gpu, absl::ZeroDuration()).ok());
+  EXPECT_FALSE(gpu::LockNccl(gpu, absl::ZeroDuration()).ok());
   nccl.recovered->Notify();
-  EXPECT_TRUE(gpu::TakeTurn(gpu, kPatience).ok());
+  EXPECT_TRUE(gpu::LockNccl(gpu, kPatience).ok());
 }
 
 // Two processes with two links between them, and no agreement on which goes first.
@@ -250,7 +250,7 @@ TEST_F(NcclTest, ASwappedIssueOrderHangsWhereTheAgreedOneEnds) {
           if (--patience == 0) return Unavailable("given up");
           return std::nullopt;
         };
-        return links[link].Run(Must(gpu::TakeTurn(gpu, kPatience)),
+        return links[link].Run(Must(gpu::LockNccl(gpu, kPatience)),
                                {{memory.get(), kBytes}, rank == 0, id}, {tell, hear});
       };
       for (const size_t link : {0, 1}) Must(Must(run(link, ids[link], -1)).failure);

@@ -4,6 +4,7 @@
 #include <sys/socket.h>
 
 #include <fstream>
+#include <future>
 
 #include "common/lane/lane.h"
 #include "common/messages.h"
@@ -11,7 +12,7 @@
 #include "common/os/unix_socket.h"
 #include "common/security/tokens.h"
 #include "common/version.h"
-#include "server/transport/sockets.h"
+#include "server/transport/listener.h"
 #include "tests/cpp/end_to_end/local_cluster.h"
 #include "tests/cpp/scratch_directory.h"
 #include "zerod/v1/reader.pb.h"
@@ -140,8 +141,10 @@ INSTANTIATE_TEST_SUITE_P(All, LockedLaneTest, testing::Values(Transport::kShm, T
 TEST(PeerUserTest, BothTablesNameTheOwnerOfAnOpenSocketAndNobodyOnceItIsClosed) {
   // gRPC reaches an IPv4 address from an IPv6 socket.
   for (const char* host : {"127.0.0.1", "::ffff:127.0.0.1"}) {
-    Address address{Address::Kind::kTcp, "127.0.0.1"};
-    const std::vector<Descriptor> listeners = Must(server::ListenTcp(address));
+    std::promise<Descriptor> connection;
+    const auto listener = Must(server::Listener::Bind({Address::Kind::kTcp, "127.0.0.1"}));
+    listener->Start({[&](Descriptor socket) { connection.set_value(std::move(socket)); }});
+    const Address& address = listener->address();
     const addrinfo hints{.ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_STREAM};
     addrinfo* found = nullptr;
     ASSERT_EQ(getaddrinfo(host, std::to_string(address.port).c_str(), &hints, &found), 0);
@@ -150,8 +153,7 @@ TEST(PeerUserTest, BothTablesNameTheOwnerOfAnOpenSocketAndNobodyOnceItIsClosed) 
     const uid_t owner = geteuid() == 0 ? 60001 : geteuid();
     ASSERT_EQ(fchown(client->get(), owner, -1), 0);
     ASSERT_EQ(connect(client->get(), target->ai_addr, target->ai_addrlen), 0);
-    ASSERT_TRUE(Poll(listeners[0], kPatience));
-    const Descriptor accepted(server::AcceptPeer(listeners[0].get()));
+    const Descriptor accepted = connection.get_future().get();
 
     EXPECT_EQ(Must(PeerUser(accepted.get())), owner);
     EXPECT_EQ(Must(TcpPeerUserFromProc(accepted.get())), owner);

@@ -17,9 +17,9 @@ namespace zerod::server {
 
 // Thread-safe. With tokens, they decide. Without, it serves the daemon's own user and root, or
 // everyone if it is insecure, and all of them are admins.
-class Doorkeeper {
+class AccessControl {
  public:
-  explicit Doorkeeper(std::optional<Tokens> tokens, bool is_insecure = false)
+  explicit AccessControl(std::optional<Tokens> tokens, bool is_insecure = false)
       : has_tokens_(tokens), is_insecure_(is_insecure), tokens_(std::move(tokens)) {}
 
   bool has_tokens() const { return has_tokens_; }

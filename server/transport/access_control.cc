@@ -1,4 +1,4 @@
-#include "server/transport/doorkeeper.h"
+#include "server/transport/access_control.h"
 
 #include <poll.h>
 #include <unistd.h>
@@ -10,7 +10,7 @@
 
 namespace zerod::server {
 
-void Doorkeeper::Replace(Tokens tokens) {
+void AccessControl::Replace(Tokens tokens) {
   std::vector<Watched> revoked;
   {
     absl::MutexLock lock(&mutex_);
@@ -22,8 +22,8 @@ void Doorkeeper::Replace(Tokens tokens) {
   for (const Watched& each : revoked) each.End();
 }
 
-void Doorkeeper::Watch(const Caller& caller, std::weak_ptr<void> subject,
-                       std::function<void()> end) {
+void AccessControl::Watch(const Caller& caller, std::weak_ptr<void> subject,
+                          std::function<void()> end) {
   Watched watched{caller, std::move(subject), std::move(end)};
   {
     absl::MutexLock lock(&mutex_);
@@ -37,7 +37,7 @@ void Doorkeeper::Watch(const Caller& caller, std::weak_ptr<void> subject,
   watched.End();
 }
 
-bool Doorkeeper::ServesUserAt(int socket) {
+bool AccessControl::ServesUserAt(int socket) {
   if (has_tokens_ || is_insecure_) return true;
   const absl::StatusOr<uid_t> user = PeerUser(socket);
   if (user.ok() && (*user == 0 || *user == geteuid())) return true;
@@ -52,21 +52,21 @@ bool Doorkeeper::ServesUserAt(int socket) {
   return false;
 }
 
-absl::Status Doorkeeper::WrongUser() {
+absl::Status AccessControl::WrongUser() {
   return Fail(absl::StatusCode::kUnauthenticated, "it serves only its own user (uid ", geteuid(),
               ") and root; start a daemon of your own at another address, or ask that user to "
               "start it with --token-file and give you a token");
 }
 
-absl::StatusOr<Caller> Doorkeeper::Admit(const std::string& token, const std::string& peer) {
+absl::StatusOr<Caller> AccessControl::Admit(const std::string& token, const std::string& peer) {
   absl::MutexLock lock(&mutex_);
   if (!tokens_) return Caller();
   if (std::optional<Caller> holder = tokens_->Find(token)) return *std::move(holder);
   return RefuseUnknown(!token.empty(), peer);
 }
 
-absl::StatusOr<Caller> Doorkeeper::Admit(const Challenge& challenge, const std::string& proof,
-                                         const std::string& peer, std::string& answer) {
+absl::StatusOr<Caller> AccessControl::Admit(const Challenge& challenge, const std::string& proof,
+                                            const std::string& peer, std::string& answer) {
   absl::MutexLock lock(&mutex_);
   if (!tokens_) return Caller();
   const std::optional<Tokens::Entry> prover = tokens_->FindProver(challenge, proof);
@@ -75,24 +75,24 @@ absl::StatusOr<Caller> Doorkeeper::Admit(const Challenge& challenge, const std::
   return prover->holder;
 }
 
-absl::Status Doorkeeper::RefuseToken(const std::string& what, const std::string& peer,
-                                     const std::string& why) {
+absl::Status AccessControl::RefuseToken(const std::string& what, const std::string& peer,
+                                        const std::string& why) {
   ++refused_tokens_;
   Warn(absl::StrCat("refused ", what, " from ", peer));
   return absl::UnauthenticatedError(why);
 }
 
-void Doorkeeper::NoteTooManyConnections() {
+void AccessControl::NoteTooManyConnections() {
   ++refused_connections_;
   Warn("refused a connection: there are as many as it may have");
 }
 
-absl::Status Doorkeeper::RefuseUnknown(bool showed_any, const std::string& peer) {
+absl::Status AccessControl::RefuseUnknown(bool showed_any, const std::string& peer) {
   if (showed_any) return RefuseToken("an unknown token", peer, "it does not know this token");
   return RefuseToken("a call without a token", peer, "it needs a token; set ZEROD_TOKEN_FILE");
 }
 
-void Doorkeeper::Warn(const std::string& text) {
+void AccessControl::Warn(const std::string& text) {
   absl::MutexLock lock(&log_mutex_);
   const absl::Time now = absl::Now();
   if (now < quiet_until_) return;

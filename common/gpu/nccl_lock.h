@@ -14,24 +14,24 @@
 
 namespace zerod::gpu {
 
-struct EndTurn {
-  void operator()(Gpu::Turns* turns) const {
-    absl::MutexLock lock(&turns->mutex);
-    turns->taken = false;
+struct UnlockNccl {
+  void operator()(Gpu::NcclLockState* state) const {
+    absl::MutexLock lock(&state->mutex);
+    state->taken = false;
   }
 };
-using Turn = std::unique_ptr<Gpu::Turns, EndTurn>;
+using NcclLock = std::unique_ptr<Gpu::NcclLockState, UnlockNccl>;
 
-inline absl::StatusOr<Turn> TakeTurn(Gpu& gpu, absl::Duration timeout) {
-  Gpu::Turns& turns = gpu.nccl_turns;
-  const auto is_free = [&]() ABSL_SHARED_LOCKS_REQUIRED(turns.mutex) { return !turns.taken; };
-  absl::MutexLock lock(&turns.mutex);
-  if (!turns.mutex.AwaitWithTimeout(absl::Condition(&is_free), timeout)) {
+inline absl::StatusOr<NcclLock> LockNccl(Gpu& gpu, absl::Duration timeout) {
+  Gpu::NcclLockState& state = gpu.nccl_lock;
+  const auto is_free = [&]() ABSL_SHARED_LOCKS_REQUIRED(state.mutex) { return !state.taken; };
+  absl::MutexLock lock(&state.mutex);
+  if (!state.mutex.AwaitWithTimeout(absl::Condition(&is_free), timeout)) {
     return Unavailable("other NCCL transfers kept ", gpu.Name(), " busy for ",
                        absl::FormatDuration(timeout));
   }
-  turns.taken = true;
-  return Turn(&turns);
+  state.taken = true;
+  return NcclLock(&state);
 }
 
 }  // namespace zerod::gpu

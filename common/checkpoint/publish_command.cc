@@ -1,0 +1,22 @@
+#include "common/checkpoint/publish_command.h"
+
+#include "common/checkpoint/lineage.h"
+#include "common/checkpoint/names.h"
+
+namespace zerod::checkpoint {
+
+v1::Publish NewPublishCommand(const v1::Save& ask, const std::string& job, v1::Ledger ledger,
+                              const std::string& random_id) {
+  v1::Publish publish;
+  v1::Destination& destination = *publish.mutable_destination();
+  destination.set_directory(ask.directory());
+  destination.set_tag(ask.tag().empty() ? DefaultTag(ledger.progress().step()) : ask.tag());
+  destination.set_id(NewSaveId(ledger.lineage(), random_id));
+  publish.set_job(job);
+  publish.set_without_frozen(ask.without_frozen());
+  publish.set_latest(ask.latest());
+  *publish.mutable_ledger() = std::move(ledger);
+  return publish;
+}
+
+}  // namespace zerod::checkpoint
