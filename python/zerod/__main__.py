@@ -9,7 +9,7 @@ from dataclasses import asdict
 from zerod import _native
 from zerod._base import logs
 from zerod._cli import launcher
-from zerod._cli.estimate import Plan, make_plan
+from zerod._cli.estimate import Estimate, estimate
 from zerod._config import load_config
 from zerod.errors import ConfigError
 
@@ -54,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _describe(plan: Plan) -> str:
+def _describe(plan: Estimate) -> str:
     size = _native.format_bytes
     least = f"--memory must be at least {plan.daemon_least_budget_bytes // 2**20}MiB"
     if plan.tier == "nvme":
@@ -109,7 +109,7 @@ def _plan(arguments: argparse.Namespace) -> int:
             leaves_auto=True,
         )
         daemons, hosts = arguments.daemons, arguments.hosts or arguments.daemons
-        plan = make_plan(config, arguments.parameters, daemons, arguments.memory, hosts)
+        plan = estimate(config, arguments.parameters, daemons, arguments.memory, hosts)
     except ConfigError as error:
         print(f"zerod: {error}", file=sys.stderr)
         return 1

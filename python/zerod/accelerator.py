@@ -31,7 +31,7 @@ class _Device:
 
 
 class _Cuda(_Device):
-    """What it does not have itself is `torch.cuda`'s."""
+    """Attributes that it lacks are looked up on `torch.cuda`."""
 
     def device_name(self, device_index: int | None = None) -> str:
         return "cuda" if device_index is None else f"cuda:{device_index}"

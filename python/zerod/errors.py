@@ -2,7 +2,7 @@
 
 
 class ZerodError(RuntimeError):
-    """The base of them all."""
+    """The base class of all of zerod's exceptions."""
 
 
 class ConfigError(ZerodError, ValueError):

@@ -22,7 +22,7 @@ __all__ = [
 
 
 def log_dist(message: str, ranks: Sequence[int] | None = None, level: int = logging.INFO) -> None:
-    """On those ranks; -1 is all."""
+    """Logs on those ranks, where -1 means all."""
     enable()
     if not comm.is_initialized() or {-1, comm.get_rank()} & set(ranks or ()):
         logger.log(level, "%s", message)
@@ -34,7 +34,7 @@ def safe_get_full_fp32_param(param: torch.Tensor) -> torch.Tensor | None:
 
 
 def safe_get_full_optimizer_state(param: torch.Tensor, optim_state_key: str) -> torch.Tensor | None:
-    """The same of a slot, such as "exp_avg". None if it is not trained."""
+    """A copy of one whole slot, such as "exp_avg", or None if it is not trained."""
     return _read(param, optim_state_key)
 
 

@@ -14,7 +14,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from zerod._compat.parameters import ZeroParamStatus
 from zerod._engine.engine import open_engines
 from zerod._model import lazy
-from zerod._model.deferred import MIN_ELEMENTS, Deferred, Workbench
+from zerod._model.deferred import MIN_ELEMENTS, Deferred, DeferredStore
 from zerod._weights import from_files
 from zerod.errors import ConfigError
 
@@ -50,13 +50,13 @@ class Init(ContextDecorator):
     def __enter__(self) -> Self:
         with ExitStack() as undo:
             if self._enabled:
-                bench = Workbench()
-                undo.callback(bench.clear)
+                store = DeferredStore()
+                undo.callback(store.clear)
                 if self._dtype is not None:
                     undo.callback(torch.set_default_dtype, torch.get_default_dtype())
                     torch.set_default_dtype(self._dtype)
                 undo.enter_context(
-                    register_module_parameter_registration_hook(lambda *args: _defer(bench, *args))
+                    register_module_parameter_registration_hook(lambda *args: _defer(store, *args))
                 )
             self._entered.append(undo.pop_all())
         return self
@@ -65,18 +65,18 @@ class Init(ContextDecorator):
         self._entered.pop().close()
 
 
-def _defer(bench: Workbench, module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+def _defer(store: DeferredStore, module: nn.Module, name: str, parameter: nn.Parameter) -> None:
     is_plain = type(parameter) is nn.Parameter and parameter.layout == torch.strided
     is_whole = is_plain and parameter.is_contiguous() and parameter.storage_offset() == 0
     if is_whole and parameter.is_cpu and parameter.numel() >= MIN_ELEMENTS:
         values = parameter.data
-        home = Deferred(f"{type(module).__name__}.{name}", bench)
+        backing = Deferred(f"{type(module).__name__}.{name}", store)
         try:
-            lazy.move_in(parameter, home, parameter.shape, parameter.dtype)
+            lazy.make_lazy(parameter, backing, parameter.shape, parameter.dtype)
         except RuntimeError:  # Something else holds it, so its memory would stay anyway.
             return
-        home.keep(values)
-    if lazy.home_of(parameter) is not None:
+        backing.keep(values)
+    if lazy.backing_of(parameter) is not None:
         lazy.guard_state_dict(module)
 
 
@@ -128,10 +128,10 @@ class GatheredParameters:
                         engine.zerod_control.gathering(list(own.values()), self._modifier_rank)
                     )
             for parameter in self._parameters:
-                if (home := lazy.home_of(parameter)) is not None:
-                    home.expose()
-                    undo.callback(home.conceal)
-            self._jobless = [item for item in others if lazy.home_of(item) is not None]
+                if (backing := lazy.backing_of(parameter)) is not None:
+                    backing.expose()
+                    undo.callback(backing.conceal)
+            self._jobless = [item for item in others if lazy.backing_of(item) is not None]
             if self._jobless and self._modifier_rank and not dist.is_initialized():
                 raise ConfigError(
                     "before zerod.initialize, a modifier_rank other than 0 needs "

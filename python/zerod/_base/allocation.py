@@ -16,7 +16,7 @@ _LIBC = ctypes.CDLL(None)
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Like `torch.empty`, but the memory is returned once the tensor is gone.
 
-    malloc would not reuse it: autograd's small allocations settle between the freed blocks, and the
+    malloc would not reuse it: autograd's small allocations land between the freed blocks, and the
     heap grows to the size of the whole model.
     """
     elements = math.prod(shape)
@@ -24,7 +24,7 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
     with torch.inference_mode(False):
         if device.type != "cpu" or size_bytes < _MAPPED_BYTES:
             return torch.empty(shape, dtype=dtype, device=device)
-        if size_bytes >= _HUGE_PAGE_BYTES:  # The kernel aligns only whole numbers of them.
+        if size_bytes >= _HUGE_PAGE_BYTES:  # The kernel aligns only whole huge pages.
             memory = mmap.mmap(-1, size_bytes + -size_bytes % _HUGE_PAGE_BYTES, mmap.MAP_PRIVATE)
             with suppress(OSError):
                 memory.madvise(mmap.MADV_HUGEPAGE, 0, size_bytes - size_bytes % _HUGE_PAGE_BYTES)
@@ -34,6 +34,6 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
 
 
 def return_freed() -> None:
-    """Gives the kernel what malloc holds of tensors that are gone."""
+    """Returns to the kernel the memory that malloc still holds for freed tensors."""
     with suppress(AttributeError):  # Only glibc needs and has it.
         _LIBC.malloc_trim(0)

@@ -23,7 +23,7 @@ CPU = torch.device("cpu")
 _GPU_TYPE = "cuda"  # ROCm's too.
 _PORTABLE = 1  # cudaHostRegisterPortable, and HIP's
 
-# Whether the work before it has ended.
+# An event is a call that returns whether the work queued before it has ended.
 Event = Callable[[], bool]
 # See `Accelerator.adopt`.
 Adopt = Callable[[Iterable[torch.Tensor]], None]
@@ -34,7 +34,7 @@ def has_gpu() -> bool:
 
 
 def choose_device(model: nn.Module, on_gpu: bool, local_rank: int) -> torch.device:
-    """The GPU that the model is on, if any; else the rank's own."""
+    """Returns the GPU that the model is on, or else the rank's own, or else the CPU."""
     tensors = (*model.parameters(), *model.buffers())
     found = {t.device for t in tensors if not t.is_cpu and not t.is_meta}
     names = " and ".join(sorted(map(str, found)))
@@ -64,7 +64,7 @@ def _dlpack_device(device: torch.device) -> tuple[int, int]:
 
 
 class Accelerator:
-    """Its methods are the C++ client's Device. It becomes the thread's current device."""
+    """Implements the C++ client's Device. Making one sets the thread's current device."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -79,29 +79,29 @@ class Accelerator:
             except ZerodError as error:
                 log.warning("the gpu tier, CUDA IPC and the nccl transport are off: %s", error)
         self._side_streams = [torch.Stream(device, priority=-1) for _ in range(2)]
-        self._streams: list[torch.Stream] = []  # The last two that adopted.
+        self._streams: list[torch.Stream] = []  # The last two streams that called `adopt`.
 
     @property
     def nccl_identity(self) -> str:
-        """NCCL refuses two ranks that have the same. Empty if it is unknown."""
+        """Identifies the GPU as NCCL does, which refuses two ranks on one. It may be empty."""
         return self.uuid and f"{self.uuid} {os.environ.get('NCCL_HOSTID', '')}"
 
     def current_stream(self) -> torch.Stream:
         return torch.accelerator.current_stream(self.device.index)
 
     def stream_handle(self) -> int:
-        """The current stream's cudaStream_t."""
+        """Returns the current stream's cudaStream_t."""
         return int(torch.get_device_module(self.device).current_stream(self.device).cuda_stream)
 
     def set_stream(self, stream: torch.Stream) -> None:
         torch.accelerator.set_stream(stream)
 
     def make_current(self) -> None:
-        """For this thread. One that has no device would make a context on the first GPU."""
+        """Sets this thread's device. A thread without one would make a context on GPU 0."""
         torch.accelerator.set_device_index(self.device.index)
 
     def adopt(self, tensors: Iterable[torch.Tensor]) -> None:
-        """Lets the current stream use these, whichever stream adopted or made them before."""
+        """Lets the current stream use the tensors, whichever stream made or last used them."""
         stream = self.current_stream()
         if self._streams[-1:] != [stream]:
             self._streams = [*self._streams[-1:], stream]
@@ -119,7 +119,7 @@ class Accelerator:
         return has_ended
 
     def start_copies(self, to_device: bool, pairs: list[tuple[object, object]]) -> Event:
-        """On a thread of the client's. Each pair is a target and a source, as DLPack capsules."""
+        """Starts copying (target, source) pairs of DLPack capsules. A client thread calls it."""
         stream = self._side_streams[to_device]
         self.set_stream(stream)
         try:
@@ -131,7 +131,7 @@ class Accelerator:
         return stream.record_event().query
 
     def pinning(self, address: int, size: int) -> tuple[Callable[[], object], Callable[[], object]]:
-        """A call that pins this and gives an error number; and its undoing, for any thread."""
+        """Returns a call that pins the memory and gives an error number, and one that unpins."""
         runtime = torch.cuda.cudart()
 
         def unpin() -> None:
@@ -142,6 +142,6 @@ class Accelerator:
         return partial(runtime.cudaHostRegister, address, size, _PORTABLE), unpin
 
     def clear_error(self) -> None:
-        """After a pin that failed. The next launch would report its error, whoever made it."""
+        """Clears a failed pin's error, which the next kernel launch would otherwise report."""
         with suppress(RuntimeError):
             torch.ones(1, device=self.device)

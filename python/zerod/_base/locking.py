@@ -1,4 +1,4 @@
-"""Lets threads take turns at an engine's connection."""
+"""The lock that lets one thread at a time use an engine's connection."""
 
 import os
 import threading
@@ -11,7 +11,7 @@ _locks: "weakref.WeakSet[threading.RLock]" = weakref.WeakSet()
 
 
 def make_lock() -> "threading.RLock":
-    """A forked child finds it free, even if a thread that the child lacks was holding it."""
+    """Returns a lock that is free in a forked child, even if another thread was holding it."""
     _locks.add(lock := threading.RLock())
     return lock
 
@@ -37,7 +37,7 @@ _T = TypeVar("_T")
 
 
 def exclusive(method: Callable[Concatenate[_Self, _P], _T]) -> Callable[Concatenate[_Self, _P], _T]:
-    """The method holds its object's `lock`."""
+    """Makes a method hold its object's `lock`."""
 
     @wraps(method)
     def locked(self: _Self, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:

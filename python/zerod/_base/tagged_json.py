@@ -36,7 +36,7 @@ def _tagged(tag: str, value: Any, **details: Any) -> dict[str, Any]:
 
 
 def encode(value: Any) -> Any:
-    """The result shares nothing mutable with `value`."""
+    """Returns the JSON form of `value`, which shares nothing mutable with it."""
     kind = type(value)
     if value is None or kind in (str, int, bool):
         return value

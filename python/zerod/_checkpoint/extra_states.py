@@ -19,19 +19,19 @@ _MAX_BYTES = _native.MAX_CLIENT_STATE_BYTES * 3 // 4
 
 class ExtraStates:
     def __init__(self, model: nn.Module, are_needed: bool) -> None:
-        """If they `are_needed` by periodic saves or joiners, no step is taken without them."""
+        """If periodic saves or joiners need the states, no step is taken without them."""
         self._model = model
         self._are_needed = are_needed
         self._modules: dict[str, nn.Module] = {}
         self._tensors: object = None
         self._is_given_up = False
-        self._lack = ""  # Why the modules' states are not those of the job's step.
+        self._fault = ""  # Why the modules' states are not those of the job's step.
         self.of_step: dict[str, Any] = {}  # Encoded, for the open step's commit.
 
     def before_step(self, tensors: object) -> None:
-        """The model is searched again only when the job's list of `tensors` is a new one."""
-        if self._lack:
-            raise ZerodError(self._lack)
+        """Encodes the states. The model is searched again only if `tensors` is a new list."""
+        if self._fault:
+            raise ZerodError(self._fault)
         if tensors is not self._tensors:
             self._tensors, self._modules, self._is_given_up = tensors, self._find(), False
         if not self._modules or self._is_given_up:
@@ -47,40 +47,40 @@ class ExtraStates:
             self.of_step, self._is_given_up = {}, True
 
     def values(self) -> dict[str, Any]:
-        """By module. Empty if they are not the job's."""
-        return {} if self._lack else _values(self._find())
+        """Returns the states by module, or nothing if they are not those of the job's step."""
+        return {} if self._fault else _values(self._find())
 
     def encoded(self) -> dict[str, Any]:
-        """The present values, or nothing if the job cannot hold them."""
+        """Returns the present states encoded, or nothing if the job cannot hold them."""
         with suppress(ConfigError):
-            return {} if self._lack else _encode(self._find())
+            return {} if self._fault else _encode(self._find())
         return {}
 
     def follow(self, client_state: bytes) -> None:
-        """Takes the job's. Without them the weights can still be read, but not trained."""
-        self._lack = "the modules' extra states could not be set"
+        """Sets the job's states. If one is missing, the weights can be read but not trained."""
+        self._fault = "the modules' extra states could not be set"
         if missing := self._set(client_state, {}):
-            self._lack = (
+            self._fault = (
                 f"the job does not have the extra state of module '{missing[0]}'; load a "
                 "checkpoint that the script saved, or to go on without it, save one and load that "
                 "with load_module_strict=False"
             )
-            return log.warning("%s", self._lack)
-        self._lack = ""
+            return log.warning("%s", self._fault)
+        self._fault = ""
 
     def load(self, client_state: bytes, saved: Mapping[str, Any], path: str, strict: bool) -> None:
-        """`saved` has those that the script's own save added, which may be too large for a job."""
-        self._lack = f"{path} is loaded, but its modules' extra states could not be set"
+        """Sets a checkpoint's states. `saved` has those that the script's own save added."""
+        self._fault = f"{path} is loaded, but its modules' extra states could not be set"
         if missing := self._set(client_state, saved):
-            news = f"{path} is loaded, but lacks the extra state of module '{missing[0]}'"
+            message = f"{path} is loaded, but lacks the extra state of module '{missing[0]}'"
             if strict:
-                self._lack = f"{news}; to keep the module's own, pass load_module_strict=False"
-                raise ZerodError(self._lack)
-            log.warning("%s, which keeps its own", news)
-        self._lack = ""
+                self._fault = f"{message}; to keep the module's own, pass load_module_strict=False"
+                raise ZerodError(self._fault)
+            log.warning("%s, which keeps its own", message)
+        self._fault = ""
 
     def _set(self, client_state: bytes, others: Mapping[str, Any]) -> list[str]:
-        """Returns the modules for which there is none."""
+        """Sets the states, and returns the names of the modules that have none."""
         if not (modules := self._find()):
             return []
         states = dict(others)

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from zerod._checkpoint.storage import Storage
-from zerod._model.lazy import copy_of, home_of
+from zerod._model.lazy import backing_of, copy_of
 from zerod.errors import CheckpointError
 
 
@@ -23,7 +23,7 @@ def save_model(
     whole_of: Callable[[torch.Tensor], torch.Tensor],
     step_timeout_s: float,
 ) -> None:
-    """The file is durable on return. Until then, `path` is what it was."""
+    """Writes the file durably, and replaces `path` only once it is complete."""
     state = model.state_dict(keep_vars=True)  # So that only what is saved is fetched.
     if without_frozen:
         for name, parameter in model.named_parameters(remove_duplicate=False):
@@ -33,7 +33,7 @@ def save_model(
     for name, value in list(state.items()):
         if isinstance(value, torch.Tensor):
             if id(value) not in plain:
-                is_lazy = home_of(value) is not None
+                is_lazy = backing_of(value) is not None
                 plain[id(value)] = (copy_of(value) if is_lazy else whole_of(value).detach()).cpu()
             state[name] = plain[id(value)]
     given_up = Event()
@@ -68,7 +68,7 @@ def _write(state: dict[str, object], path: Path, given_up: Event) -> None:
 
 
 def _untied(state: dict[str, object]) -> dict[str, torch.Tensor]:
-    """safetensors takes neither strides nor two names for the same memory."""
+    """Copies tied and strided tensors, since safetensors accepts neither."""
     storages: set[int] = set()
     result = {}
     for name, tensor in state.items():

@@ -1,4 +1,4 @@
-"""What a job will take, by the formulas that the daemons enforce."""
+"""Estimates a job's memory, disk and traffic, by the formulas that the daemons enforce."""
 
 import math
 from dataclasses import dataclass
@@ -13,14 +13,14 @@ from zerod._optim.schedule import build_scheduler
 from zerod.errors import ConfigError
 
 _MASTER_BYTES = 4
-# Every tensor has records of its own, and shares are even only to a stripe.
+# Every tensor has records of its own, and shards are equal only to within a stripe.
 _ALLOWANCE = 1.01
 # A GPU's scratch area, and a chunk that just does not fit.
 _GPU_SPARE_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
-class Plan:
+class Estimate:
     """Sizes are for one trainer or one daemon, and traffic is for one step."""
 
     parameters: int
@@ -37,17 +37,17 @@ class Plan:
     daemon_budget_bytes: int
     daemon_least_budget_bytes: int
     daemon_disk_bytes: int
-    daemon_gpu_bytes: int  # Its state, over all its GPUs.
-    daemon_least_gpu_budget_bytes: int  # The sum of theirs, so that nothing overflows.
+    daemon_gpu_bytes: int  # The daemon's state, over all its GPUs.
+    daemon_least_gpu_budget_bytes: int  # The total budget at which nothing overflows.
     checkpoint_bytes: int
     trainer_push_bytes: int
     trainer_fetch_bytes: int
     trainer_team_bytes: int  # What it sends to its teammates, and as much comes back.
-    daemon_forward_bytes: int  # To its backups, and as much comes in. The next two include it.
+    daemon_forward_bytes: int  # Sent to backups, and received too. The next two include it.
     daemon_receive_bytes: int
     daemon_send_bytes: int
     disk_read_bytes: int
-    disk_reread_bytes: int  # Besides, for each trainer that fetches well behind the update.
+    disk_reread_bytes: int  # Extra, for each trainer that fetches well behind the update.
     disk_write_bytes: int
     left_to_auto: tuple[str, ...]  # Keys that count with their defaults here.
 
@@ -61,10 +61,10 @@ class _TrainerCosts:
     team_bytes: int
 
 
-def make_plan(
+def estimate(
     config: Config, parameters: int, daemons: int, budget_bytes: int | None, hosts: int
-) -> Plan:
-    """For a model that is all trained. Raises ConfigError for what `initialize` would refuse."""
+) -> Estimate:
+    """Assumes that every parameter is trained. It refuses what `initialize` would refuse."""
     rule, slots = _rule(config)
     dtype = config.dtype or torch.float32
     dtype_name = str(dtype).removeprefix("torch.")
@@ -73,18 +73,20 @@ def make_plan(
             f"zerod.replicas is {config.replicas}, but --daemons is {daemons}, and each copy needs "
             "a daemon of its own"
         )
-    trainers, share = config.world_size, math.ceil(parameters * config.replicas / daemons)
+    trainers, shard_elements = config.world_size, math.ceil(parameters * config.replicas / daemons)
     peers = daemons - 1 if config.replicas > 1 else 0
     staging_bytes = _native.staging_bytes(trainers + peers)
     forward_bytes = parameters * _MASTER_BYTES * (config.replicas - 1) // daemons
 
     def footprint(budget: int) -> _native.Footprint:
         tier = _native.Tier[config.tier]
-        return _native.shard_footprint(share, dtype_name, rule, slots, tier, budget)
+        return _native.shard_footprint(shard_elements, dtype_name, rule, slots, tier, budget)
 
     gpu_bytes = 0
     if config.tier == "gpu":
-        gpu_bytes = share * (_MASTER_BYTES * (2 + len(slots)) + dtype.itemsize % _MASTER_BYTES)
+        gpu_bytes = shard_elements * (
+            _MASTER_BYTES * (2 + len(slots)) + dtype.itemsize % _MASTER_BYTES
+        )
 
     least_bytes = 0
     for _ in range(4):  # The nvme tier has more buffers in a larger budget.
@@ -106,9 +108,9 @@ def make_plan(
     team_size = {"none": 1, "host": trainers // hosts, "world": trainers}[config.team]
     costs = _trainer_costs(config, parameters // config.tensor_parallel, dtype.itemsize, team_size)
     read_bytes, reread_bytes, write_bytes = _disk_traffic(
-        shard, cache_bytes, share, dtype, costs.pushes, passes=2 if rule == "lamb" else 1
+        shard, cache_bytes, shard_elements, dtype, costs.pushes, passes=2 if rule == "lamb" else 1
     )
-    return Plan(
+    return Estimate(
         parameters=parameters,
         dtype=dtype_name,
         rule=rule,
@@ -141,7 +143,7 @@ def make_plan(
 
 def _least_gpu_budget_bytes(state_bytes: int) -> int:
     needed_bytes = budget_bytes = math.ceil(state_bytes * _ALLOWANCE) + _GPU_SPARE_BYTES
-    for _ in range(8):  # The share for buffers grows with the budget.
+    for _ in range(8):  # The part for buffers grows with the budget.
         budget_bytes = needed_bytes + _native.gpu_buffers_bytes(budget_bytes)
     return math.ceil(budget_bytes / 2**20) * 2**20
 
@@ -167,9 +169,9 @@ def _trainer_costs(config: Config, parameters: int, width: int, team_size: int) 
         push_bytes = parameters * (_MASTER_BYTES if sums_locally else width * sends)
         return _TrainerCosts(memory_bytes, sends, push_bytes, needed * width, 0)
 
-    share, teamwork = parameters // team_size, config.teamwork.sized_for(parameters)
-    keeps_shares = limits is None or not limits.offloads
-    pushes = 1 if keeps_shares else sends
+    partition, teamwork = parameters // team_size, config.teamwork.sized_for(parameters)
+    keeps_partition = limits is None or not limits.offloads
+    pushes = 1 if keeps_partition else sends
     wire = teamwork.reduce_dtype.itemsize
     # One bucket of gradients fills while another travels. Weights travel in buckets of their own:
     # two at a time, or at stage 3 all that are prefetched.
@@ -179,19 +181,19 @@ def _trainer_costs(config: Config, parameters: int, width: int, team_size: int) 
     # With overlap_step they have a stream of their own, whose memory no other stream reuses.
     is_reused = limits is None and not teamwork.overlaps
     memory_bytes += max(reduce_bytes, gather_bytes) if is_reused else reduce_bytes + gather_bytes
-    memory_bytes += share * _MASTER_BYTES * (pushes < sends)
-    memory_bytes += share * width * (limits is not None and keeps_shares)
+    memory_bytes += partition * _MASTER_BYTES * (pushes < sends)
+    memory_bytes += partition * width * (limits is not None and keeps_partition)
     return _TrainerCosts(
         memory_bytes,
         pushes,
-        push_bytes=share * _MASTER_BYTES * pushes,
-        fetch_bytes=(share if keeps_shares else needed // team_size) * width,
+        push_bytes=partition * _MASTER_BYTES * pushes,
+        fetch_bytes=(partition if keeps_partition else needed // team_size) * width,
         team_bytes=(parameters * wire * sends + needed * width) * (team_size - 1) // team_size,
     )
 
 
 def _rule(config: Config) -> tuple[str, list[str]]:
-    """Adam, if the script is to pass in its optimizer."""
+    """Returns the configuration's rule and slots, or Adam's if it has no optimizer."""
     model = torch.nn.Linear(1, 1)
     given = None if config.optimizer else torch.optim.AdamW(model.parameters())
     optimizer = build_optimizer(config, model, None, given)
@@ -208,7 +210,7 @@ def _disk_traffic(
     pushes: int,
     passes: int,
 ) -> tuple[int, int, int]:
-    """Reads, rereads and writes, if trainers push at the same pace."""
+    """Returns the bytes read, read again and written, if trainers push at the same pace."""
     if not shard.disk_bytes:
         return 0, 0, 0
     sums_bytes = max(0, elements * _MASTER_BYTES - cache_bytes)

@@ -17,7 +17,7 @@ import torch
 from zerod._base.device import Accelerator
 from zerod._base.logs import log
 from zerod._config import Stage3
-from zerod._model.lazy import home_of
+from zerod._model.lazy import backing_of
 from zerod._model.tensors import JobTensor
 from zerod._native import Kind, Shard, format_bytes
 
@@ -32,7 +32,7 @@ _LEAST_BYTES = 32 << 20
 
 
 def least_released_elements(tensors: Sequence[JobTensor], limits: Stage3 | None) -> int:
-    """The size from which a lone trainer keeps no copy of a frozen weight; 0 if it keeps all."""
+    """Returns the least size of a frozen weight that a lone trainer releases, or 0 for none."""
     if limits is None or limits.persistence_threshold is None:
         return 0
     kept = [
@@ -44,7 +44,7 @@ def least_released_elements(tensors: Sequence[JobTensor], limits: Stage3 | None)
 
 
 class GpuAllowance:
-    # Those of this process. Engines on one GPU must not each count on the same free memory.
+    # This process's allowances. Engines on one GPU must not count on the same free memory.
     _all: ClassVar[WeakSet["GpuAllowance"]] = WeakSet()
 
     def __init__(
@@ -54,7 +54,7 @@ class GpuAllowance:
         slots: int,
         least_released: int,
     ) -> None:
-        """It is made before the model is moved to the GPU. `slots` are the optimizer's."""
+        """Make it before the model goes to the GPU. `slots` counts the rule's state slots."""
         self._device, self.uuid = accelerator.device, accelerator.uuid
         self._memory = torch.get_device_module(self._device)
         self._total_bytes: int = self._memory.mem_get_info(self._device)[1]
@@ -88,7 +88,7 @@ class GpuAllowance:
         self.claim_bytes = 0  # By how much the state is about to grow, or shrink.
 
     def review(self, shards: Sequence[Shard]) -> None:
-        """After a step's last backward. May change `size_bytes`."""
+        """Adjusts `size_bytes` to the memory that steps need. Call it after the last backward."""
         step, own = self._steps + 1, self._own(shards)
         with suppress(RuntimeError):
             before = self._peak_bytes  # A script may reset PyTorch's.
@@ -115,7 +115,7 @@ class GpuAllowance:
             self.claim_bytes = max(self.claim_bytes, 0)
 
     def report(self, shards: Sequence[Shard]) -> None:
-        """After a step. Tells of state that stays in main memory, whenever its size changes."""
+        """Logs how much state stays in main memory, if that has changed. Call it after a step."""
         overflow_bytes = sum(shard.overflow_bytes for shard in shards)
         if self._steps < _FIRST_REVIEW or overflow_bytes == self._told_overflow_bytes:
             return
@@ -139,7 +139,7 @@ class GpuAllowance:
         self._all.discard(self)
 
     def _own(self, shards: Sequence[Shard]) -> list[int]:
-        """The state on this GPU, for each daemon that uses it."""
+        """Returns the bytes of state on this GPU, for each daemon that uses it."""
         return [
             size_bytes
             for shard in shards
@@ -155,7 +155,7 @@ class GpuAllowance:
 def spare_memory(
     memory: ModuleType, device: torch.device, peak_bytes: int, claimed_bytes: int, wants_more: bool
 ) -> int:
-    """What a job's state may add to its size on a GPU; negative if it must shrink.
+    """Returns how much a job's state may grow on a GPU, which is negative if it must shrink.
 
     `memory` is `torch.cuda`. Other jobs are about to take `claimed_bytes`.
     """
@@ -183,4 +183,4 @@ def _size_bytes(tensor: JobTensor) -> int:
 
 def _is_on_the_gpu(tensor: JobTensor) -> bool:
     value = tensor.value_as_found()
-    return not value.is_cpu and home_of(value) is None
+    return not value.is_cpu and backing_of(value) is None

@@ -14,7 +14,7 @@ Contribution = tuple[range, float, float, bool]
 
 
 class Bucket:
-    """Without an accelerator it passes each on at once."""
+    """On the CPU it pushes each gradient at once."""
 
     def __init__(self, transfers: Transfers, accelerator: Accelerator | None) -> None:
         self._transfers = transfers
@@ -24,7 +24,7 @@ class Bucket:
         self._origin: tuple[Contribution, torch.Stream] | None = None
 
     def add(self, target: Target, values: torch.Tensor, contribution: Contribution) -> None:
-        """The current stream has the work that computes `values`, which nobody may change."""
+        """The current stream must be the one that computes `values`, and nobody may change them."""
         if self._accelerator is None:
             return self._transfers.push([(target, export(values))], *contribution)
         origin = contribution, self._accelerator.current_stream()

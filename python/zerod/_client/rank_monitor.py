@@ -1,7 +1,7 @@
 """Keeps a launch from training on without a rank whose data nobody else would read.
 
 The coordinator says how many trainers a step has, but not why one is missing. So when that number
-falls, the ranks call the roll in the launch's store. A rank is accounted for if it is present, has
+falls, each rank reports in the launch's store. A rank is accounted for if it is present, has
 closed its engine, or is on its way back into the job.
 """
 
@@ -40,7 +40,7 @@ class RankMonitor:
 
         With a `world_size` of 1 nobody is ever missed.
         """
-        self.would_be_missed = world_size > 1  # If this rank left the job now.
+        self.would_be_missed = world_size > 1  # Whether this rank's leaving would stop the others.
         self._store = store
         self._rank = rank
         self._world_size = world_size
@@ -48,12 +48,12 @@ class RankMonitor:
         self._timeout_s = timeout_s
         self._expected = world_size
         self._is_behind = False  # The others have taken steps without this rank.
-        self._has_returned = False  # And has yet to see whether the others have.
-        self._waits_since: float | None = None  # For ranks that are rejoining.
+        self._has_returned = False  # It is back after a restart, and the others may not be.
+        self._waits_since: float | None = None  # When it began to wait for ranks that rejoin.
         self._loss = ""
 
     def await_others(self, steps: int, count: Callable[[], int | None]) -> None:
-        """Before a seal. After a restart, it waits for the ranks that have yet to notice it.
+        """Waits before a seal for the ranks that have yet to notice a daemon's restart.
 
         `count` tells how many trainers the step has by now, or None if this one is cut off.
         """
@@ -86,47 +86,47 @@ class RankMonitor:
             )
 
     def note_decision(self, decision: Decision, trainers: int) -> None:
-        """The next attempt has so many `trainers`."""
-        trouble = decision.reason if decision.outcome == "void" else ""
-        if not trouble and decision.trainers > trainers:
-            trouble = "it ended while the step was being decided"
-        if self._is_behind and " left " in trouble:  # The others have run out of batches first.
+        """Looks for lost ranks after a decision. `trainers` is the size of the next attempt."""
+        cause = decision.reason if decision.outcome == "void" else ""
+        if not cause and decision.trainers > trainers:
+            cause = "it ended while the step was being decided"
+        if self._is_behind and " left " in cause:  # The others have run out of batches first.
             self._expected = trainers
-        self._review(decision.step, trainers, trouble)
+        self._review(decision.step, trainers, cause)
 
     def note_rejoining(self) -> None:
-        self._say(_REJOINING)
+        self._publish(_REJOINING)
 
     def note_return(self, steps: int, trainers: int, has_missed_steps: bool) -> None:
         self._is_behind |= has_missed_steps
         self._has_returned = True
-        self._say(_present(steps, trainers))
+        self._publish(_present(steps, trainers))
 
     def note_resuming(self) -> None:
         self._has_returned = True
-        self._say("")
+        self._publish("")
 
     def note_closing(self) -> None:
-        """For `engine.close()`, which lets the others go on unless the script is failing."""
+        """Lets the others go on without this rank, unless its script is failing."""
         if not self._loss and not _is_failing():
-            self._say(_CLOSED)
+            self._publish(_CLOSED)
             self.would_be_missed = False
-        self._store = None  # Rank 0's serves for as long as it is kept.
+        self._store = None  # Rank 0 serves the store for as long as it holds it.
 
     def _is_short(self, trainers: int) -> bool:
         is_enough = self._least < self._world_size and trainers >= self._least
         return self._world_size > 1 and trainers < self._expected and not (is_enough or self._loss)
 
-    def _review(self, steps: int, trainers: int, trouble: str) -> None:
+    def _review(self, steps: int, trainers: int, cause: str) -> None:
         if self._is_short(trainers):
-            answers = self._call_roll(_present(steps, trainers))
+            answers = self._poll_ranks(_present(steps, trainers))
             if answers is None:
                 # Without the store, a rank that has left quietly between steps counts as closed.
-                self._loss = trouble and f"a rank is gone at step {steps}: {trouble}"
+                self._loss = cause and f"a rank is gone at step {steps}: {cause}"
             elif self._awaits_returns(answers):
                 return time.sleep(_REJOIN_PAUSE_S)
             elif gone := _ranks_with("", answers) or _ranks_with(_REJOINING, answers):
-                self._loss = f"{_name(gone)} gone at step {steps}" + f": {trouble}" * bool(trouble)
+                self._loss = f"{_name(gone)} gone at step {steps}" + f": {cause}" * bool(cause)
         self._expected, self._waits_since = trainers, None
 
     def _awaits_returns(self, answers: list[str]) -> bool:
@@ -135,9 +135,9 @@ class RankMonitor:
         self._waits_since = self._waits_since or time.monotonic()
         return time.monotonic() - self._waits_since < min(_REJOIN_S, self._timeout_s)
 
-    def _call_roll(self, present: str) -> list[str] | None:
-        """Each rank's answer, which is empty if it is absent. None if the store does not work."""
-        self._say(present)
+    def _poll_ranks(self, present: str) -> list[str] | None:
+        """Returns each rank's answer, which is empty if it is absent. None if the store fails."""
+        self._publish(present)
         deadline = time.monotonic() + _ANSWER_S
         while (texts := self._read_answers()) is not None:
             answers = [text if text in (present, _CLOSED, _REJOINING) else "" for text in texts]
@@ -158,14 +158,14 @@ class RankMonitor:
 
         return _in_time(read)
 
-    def _say(self, text: str) -> None:
+    def _publish(self, text: str) -> None:
         if (store := self._store) is not None:
             with suppress(DistError):  # No reply is awaited, so this cannot hang.
                 store.set(str(self._rank), text)
 
 
 class StorelessRankMonitor(RankMonitor):
-    """For trainers that were started by hand. They have no store in which to call the roll.
+    """Monitors trainers that were started by hand, and so have no store to report in.
 
     One that goes without making an attempt void has closed its engine. After a daemon's restart
     they wait for each other only as long as the coordinator does.
@@ -190,7 +190,7 @@ def _ranks_with(answer: str, answers: list[str]) -> list[int]:
 
 
 def _is_failing() -> bool:
-    """Whether an exception is passing, as through a `finally`."""
+    """Returns whether an exception is propagating, as through a `finally`."""
     error = sys.exception()
     if isinstance(error, SystemExit):
         return bool(error.code)
@@ -198,7 +198,7 @@ def _is_failing() -> bool:
 
 
 def _in_time(call: Callable[[], _T]) -> _T | None:
-    """None if the store fails. Its calls have no deadline of their own if its server is frozen."""
+    """Returns None if the store fails or hangs, as it does if its server is frozen."""
     results: list[_T] = []
 
     def run() -> None:

@@ -121,7 +121,7 @@ class Reader:
         self._where = address, job, transport, timeout_s, credentials
 
     def snapshot(self, *, masters: bool = False) -> Snapshot:
-        """Of the last decided step. With `masters`, trained tensors are the fp32 master weights."""
+        """Opens the last decided step. With `masters`, trained tensors are the fp32 masters."""
         return Snapshot(_native.Snapshot(*self._where, masters), masters)
 
 
@@ -138,10 +138,10 @@ def connect(
     tls_name: str = "",
     daemon_user: str = "",
 ) -> Reader:
-    """For an evaluator or an inference server. It joins nothing, and needs no configuration.
+    """Returns a reader, as for an evaluator. It joins nothing, and needs no configuration.
 
     `address` names any daemons of the cluster. They are first contacted by `snapshot()`. The
-    last six are as in the configuration, and by default from zerod_TOKEN_FILE and its like.
+    last six are as in the configuration, and by default from ZEROD_TOKEN_FILE and its like.
     """
     if not isinstance(address, str) or not isinstance(job, str):
         raise ConfigError("zerod.connect takes the daemons' address and the job's name, as strings")

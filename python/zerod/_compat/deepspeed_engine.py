@@ -40,7 +40,7 @@ class DeepSpeedEngine(Engine):
         source: object,
         make_loader: Callable[[Stepper, Progress, Rollbacks], Loader] | None,
     ) -> None:
-        monitor = Monitor(config.reports, speaks=launch.rank == 0 and optimizer is not None)
+        monitor = Monitor(config.reports, is_reporter=launch.rank == 0 and optimizer is not None)
         super().__init__(model, optimizer, scheduler, config, launch, data_settings, takes_over)
         self.config = copy.copy(read(source))
         self.training_dataloader: Loader | None = None
@@ -64,9 +64,9 @@ class DeepSpeedEngine(Engine):
         weight: float | torch.Tensor | None = None,
     ) -> torch.Tensor:
         with self._monitor.timing("backward"):
-            share = super().backward(loss, retain_graph, scale_wrt_gas, weight=weight)
-        self._monitor.note_loss(share)
-        return share
+            scaled_loss = super().backward(loss, retain_graph, scale_wrt_gas, weight=weight)
+        self._monitor.note_loss(scaled_loss)
+        return scaled_loss
 
     def clip_grad_norm_(self, max_norm: float) -> float:
         with self._monitor.timing("step"):
@@ -108,7 +108,7 @@ class DeepSpeedEngine(Engine):
         self._weights.drop_cache()
 
     def get_global_grad_norm(self) -> float | None:
-        """Of the last step, before clipping."""
+        """Returns the last step's gradient norm, before clipping."""
         return None if self._last is None else self._last.grad_norm
 
     def was_step_applied(self) -> bool:
@@ -160,7 +160,7 @@ class DeepSpeedEngine(Engine):
         return self._config.tensor_parallel
 
     def _show_on_optimizer(self) -> None:
-        """What scripts read off DeepSpeed's."""
+        """Sets the attributes that scripts read from DeepSpeed's optimizer."""
         scale = self._progress.scaler.scale
         overflow = self._last is not None and self._last.outcome == "skipped"
         vars(self._progress.optimizer).update(loss_scale=scale, cur_scale=scale, overflow=overflow)

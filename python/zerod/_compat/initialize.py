@@ -91,7 +91,7 @@ def start_engine(
     port: int = DEFAULT_PORT,
     environ: Mapping[str, str] = os.environ,
 ) -> DeepSpeedEngine:
-    """`predecessors` have the same model. They hand over its weights, and are closed."""
+    """Makes an engine. `predecessors` have the same model; they hand it over, and are closed."""
     logs.enable()
     launch = Launch.discover(os.environ, port)
     settings = load_config(
@@ -116,7 +116,7 @@ def start_engine(
     place = settings.address, settings.job
     is_counted = settings.job == environ.get("ZEROD_JOB", "")
     if is_counted and _uses[place]:
-        # Else a script's second model would take up the first one's weights.
+        # Otherwise a script's second model would take up the first one's weights.
         settings = replace(settings, job=f"{settings.job}-{_uses[place] + 1}")
     _check_save_directory(settings)
     data_settings = f", on {batching}" if batching else ""
@@ -154,7 +154,7 @@ def _choose_source(args: Any, config: ConfigSource | None) -> ConfigSource:
 
 
 def _start_process_group(launch: Launch, config: Config, model: nn.Module) -> None:
-    """Unless training is to begin before all ranks have come."""
+    """Starts the default group, unless training is to begin before all ranks have come."""
     needs_all = (config.min_trainers or launch.world_size) >= launch.world_size
     if launch.is_launched and needs_all and not dist.is_initialized():
         device = choose_device(model, config.on_gpu, launch.local_rank)

@@ -22,10 +22,10 @@ _PHASES = ("forward", "backward", "step")
 
 
 class Monitor:
-    """Only the one that `speaks` does anything."""
+    """Logs and times steps. It does nothing unless it `is_reporter`."""
 
-    def __init__(self, reports: Reports, speaks: bool) -> None:
-        self._reports = reports if speaks else Reports(0, False, None)
+    def __init__(self, reports: Reports, is_reporter: bool) -> None:
+        self._reports = reports if is_reporter else Reports(0, False, None)
         directory = self._reports.tensorboard_directory
         self._writer = None if directory is None else _open_writer(directory)
         self._device = torch.device("cpu")
@@ -47,12 +47,12 @@ class Monitor:
     def timing(self, phase: str) -> AbstractContextManager[None]:
         return self._timed(phase) if self._reports.wall_clock else nullcontext()
 
-    def note_loss(self, share: torch.Tensor) -> None:
+    def note_loss(self, scaled_loss: torch.Tensor) -> None:
         if self._writer is not None or self._reports.every_steps:
-            self._loss = self._loss + share.detach().float()
+            self._loss = self._loss + scaled_loss.detach().float()
 
     def report(self, result: StepResult, samples: int, progress: Progress, is_scaled: bool) -> None:
-        """`samples` are those before the step."""
+        """Reports a step. `samples` is the data position before it."""
         loss, self._loss = self._loss, 0.0
         spent_ms = {phase: 1e3 * self._spent_s.pop(phase, 0) for phase in _PHASES}
         if result.outcome == "void":

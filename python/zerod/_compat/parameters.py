@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import nn
 
-from zerod._model.lazy import LazyTensor, home_of
+from zerod._model.lazy import LazyTensor, backing_of
 
 
 class ZeroParamStatus(Enum):
@@ -17,8 +17,8 @@ class ZeroParamStatus(Enum):
 
 
 def _status(parameter: torch.Tensor) -> ZeroParamStatus:
-    home = home_of(parameter)
-    is_here = home is None or home.exposed is not None
+    backing = backing_of(parameter)
+    is_here = backing is None or backing.exposed is not None
     return ZeroParamStatus.AVAILABLE if is_here else ZeroParamStatus.NOT_AVAILABLE
 
 
@@ -31,15 +31,15 @@ _ATTRIBUTES: dict[str, Callable[[torch.Tensor], object]] = {
 
 
 def label(model: nn.Module) -> None:
-    """For the parameters that stay in memory. Lazy ones always answer for themselves."""
+    """Labels the parameters that stay in memory. Lazy ones have the labels as properties."""
     for parameter in model.parameters():
-        if home_of(parameter) is None:
+        if backing_of(parameter) is None:
             vars(parameter).update({name: get(parameter) for name, get in _ATTRIBUTES.items()})
             vars(parameter)["__getstate__"] = partial(_unlabelled, vars(parameter))
 
 
 def _unlabelled(state: dict[str, object]) -> dict[str, object]:
-    """What is pickled with a parameter. `torch.load` would refuse a `ZeroParamStatus`."""
+    """Returns the attributes to pickle, since `torch.load` would refuse a `ZeroParamStatus`."""
     return {key: state[key] for key in state.keys() - {"__getstate__", *_ATTRIBUTES}}
 
 

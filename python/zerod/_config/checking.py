@@ -23,7 +23,7 @@ class Settings:
     def __init__(self, document: Mapping[str, Any], leaves_auto: bool = False) -> None:
         self.leaves_auto = leaves_auto
         self.given: dict[str, Any] = {}  # Honoured keys only.
-        self.sections: set[str] = set()  # Those that are present and not empty.
+        self.sections: set[str] = set()  # The sections that are present and not empty.
         self.left_to_auto: set[str] = set()
         self.no_effect: list[str] = []  # As the document spells them.
         self._spellings: dict[str, str] = {}

@@ -7,7 +7,7 @@ from zerod import _native
 
 
 class CredentialFiles(NamedTuple):
-    """Named as the keys in "zerod". Any may be empty, and the last two are no files."""
+    """The fields are named as the keys in "zerod". Any may be empty; the last two are no files."""
 
     token_file: str = ""
     tls_ca: str = ""
@@ -31,7 +31,7 @@ VARIABLES = {f"ZEROD_{name.upper()}": f"zerod.{name}" for name in CredentialFile
 
 
 def generate_secrets(with_tls: bool) -> list[str]:
-    """For one launch: the arguments of `_native.Credentials`."""
+    """Returns new secrets for one launch, as the arguments of `_native.Credentials`."""
     made = _native.generate_credentials()
     tls = [made.tls_ca, made.tls_cert, made.tls_key, made.tls_name]
     return [made.token, *(text if with_tls else "" for text in tls)]

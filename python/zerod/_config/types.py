@@ -44,14 +44,14 @@ class PeriodicSave:
 
 @dataclass(frozen=True)
 class Stage3:
-    """In elements. The default releases nothing."""
+    """Stage 3's limits, in elements. The default releases nothing."""
 
     persistence_threshold: int | None = None
     max_persistent: int = 0
     prefetch: int = 0
     max_live: int = 0
     max_reuse_distance: int = 0
-    offloads: bool = False  # A team's ranks keep no shares.
+    offloads: bool = False  # A team's ranks do not keep their partitions.
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ class Config:
     overlap_step: bool
     step_timeout_s: float
     reports: Reports
-    prefers_universal: bool  # Among DeepSpeed's checkpoints.
+    prefers_universal: bool  # Whether to load DeepSpeed's universal checkpoint first.
     node_local_storage: bool
     left_to_auto: tuple[str, ...]
     no_effect: tuple[str, ...]  # Paths of the keys met that do nothing here, for the caller to log.

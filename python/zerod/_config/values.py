@@ -93,7 +93,7 @@ def integer(minimum: int, maximum: int | None = None) -> Kind:
 
 
 def period(value: object) -> int:
-    """In steps. Never is 0, or infinity."""
+    """Parses a number of steps. Both 0 and infinity mean never."""
     return 0 if same(value, math.inf) else int(integer(0)(value))
 
 

@@ -1,4 +1,4 @@
-"""Ties a model's tensors to its job, and again whenever the script changes which there are."""
+"""Attaches a model's tensors to its job, and again whenever the script changes them."""
 
 import threading
 from collections.abc import Callable
@@ -24,7 +24,7 @@ from zerod.errors import TrainerLost, ZerodError
 
 
 class _Forwards(threading.local):
-    """A thread's forward passes that are under way. Any thread may run one."""
+    """The forward passes that one thread has under way. Any thread may run one."""
 
     def __init__(self) -> None:
         self.with_peers: list[bool] = []  # For each, whether the peers take part.
@@ -63,14 +63,14 @@ class AttachedModel:
                 model.register_forward_hook(Hook(self._after_failure), always_call=True),
             ]
 
-    def meet(self, call: Call) -> None:
-        """Before a call that waits for all trainers at the coordinator."""
+    def barrier(self, call: Call) -> None:
+        """Prepares for a call that waits for all trainers at the coordinator."""
         self._weights.drop_cache()
         if call in ("step", "change_of_parameters"):
             # So all of a team are in the job before any of it goes to the coordinator.
             self._connection.hold()
         self._weights.finish_gathering()
-        self._layout.meet(call)
+        self._layout.barrier(call)
         if call == "step":  # A step waits for the others just before its seal.
             return
         # After a restart, a load or a change must not go ahead without the ranks that are late.
@@ -99,8 +99,8 @@ class AttachedModel:
                     f"{tensor.name} was added after zerod.initialize, but not to the optimizer, so "
                     "it would never train; call optimizer.add_param_group, or freeze it"
                 )
-        self.meet("change_of_parameters")
-        self._weights.share_edits()
+        self.barrier("change_of_parameters")
+        self._weights.gather_edits()
         self._weights.write(self._weights.edited())
         specs, groups = [tensor.spec() for tensor in tensors], len(self._optimizer.param_groups)
         self._connection.review_gpu_memory(tensors)
@@ -116,7 +116,7 @@ class AttachedModel:
             raise
 
     def follow_changes_in_forward(self) -> None:
-        """torch.func replaces parameters for one call. Backward and step refuse what lasts."""
+        """Allows replaced parameters, for torch.func's sake. Backward and step refuse them."""
         try:
             is_due = torch.is_grad_enabled() and self.find_change(trained_only=False) is not None
         except ZerodError:
@@ -125,7 +125,7 @@ class AttachedModel:
             self.follow_changes()
 
     def end_forwards(self) -> None:
-        """Ctrl-C ends a forward pass without calling any hook."""
+        """Ends the forward passes that Ctrl-C cut short, since it calls no hook."""
         while self._forwards.with_peers:
             self._after_failure()
 
@@ -153,7 +153,7 @@ class AttachedModel:
         self._gradients.bind(tensors)
 
     def find_change(self, trained_only: bool) -> str | None:
-        """What the job does not know of yet."""
+        """Describes a change of the model or the optimizer that the job does not know of yet."""
         present = {name: value for name, _, _, value in walk(self._model)}
         unknown = {id(value): name for name, value in present.items()}
         listed = {member for group in self._groups for member in group}

@@ -53,9 +53,9 @@ class Checkpoints:
         weights: Weights,
         gradients: Gradients,
         attached: AttachedModel,
-        speaks: bool,
+        is_reporter: bool,
     ) -> None:
-        """What all trainers would log alike is logged by the one that `speaks`."""
+        """Only the trainer that `is_reporter` logs what all trainers would log alike."""
         self._periodic = config.periodic_save
         self._step_timeout_s = config.step_timeout_s
         self._model = model
@@ -64,15 +64,15 @@ class Checkpoints:
         self._gradients = gradients
         self._attached = attached
         self._progress = progress
-        self._speaks = speaks
+        self._speaks = is_reporter
         self._pending: SaveWatch | None = None
-        self._failed: SaveWatch | None = None  # The first that the script has not waited for.
+        self._failed: SaveWatch | None = None  # The first failed save that the script has not seen.
         self._loading: Load | None = None
-        self._start = progress.steps, time.time()  # Of its own steps.
+        self._start = progress.steps, time.time()  # The step and the time at which it began.
         is_new = not connection.trainer.admission.is_resumed
-        # Each until the first step, or a load that settles it.
-        self._may_be_restart = speaks and is_new
-        self._is_just_resumed = speaks and not is_new
+        # Both hold until the first step. A load of a periodic save also clears the first.
+        self._may_be_restart = is_reporter and is_new
+        self._is_just_resumed = is_reporter and not is_new
 
     def save(
         self,
@@ -85,7 +85,7 @@ class Checkpoints:
         encoded = user_state.pack(client_state, self._progress.extra_states.values())
         self._await_own_save()
         buffers = self._send_edits(without_frozen)
-        # One that has yet to catch up knows less than the job does.
+        # A trainer that has yet to catch up knows less than the job does.
         state = b"" if self._connection.has_rejoined else self._progress.state()
         description = describe(self._model, self._attached.tensors)
         save = self._connection.trainer.start_save(
@@ -121,7 +121,7 @@ class Checkpoints:
         return error
 
     def _unconfirmed_step(self) -> int:
-        """The last step of this engine's that was due to be saved, unless its files are there."""
+        """Returns this engine's last step that was due to be saved, or 0 if its files are there."""
         assert self._periodic is not None
         first_step, first_time = self._start
         step = self._progress.steps - self._progress.steps % self._periodic.every_steps
@@ -135,7 +135,7 @@ class Checkpoints:
 
     def load(self, request: Load) -> tuple[str | None, dict[str, Any] | None]:
         self._attached.follow_changes()
-        self._attached.meet("load_checkpoint")
+        self._attached.barrier("load_checkpoint")
         self._await_saves()
         self._connection.trainer.forget_loaded()
         self._loading = request
@@ -220,9 +220,9 @@ class Checkpoints:
             self._pending = None
 
     def _send_edits(self, without_frozen: bool) -> list[tuple[int, bytes]]:
-        """Sending is collective and saving is not, so only a sole trainer can.
+        """Sends edits before a save, which only a sole trainer can, since sending is collective.
 
-        For any other it returns the changed buffers, which go with the save instead.
+        For any other trainer it returns the changed buffers, which go with the save instead.
         """
         if self._progress.trainers == 1:
             self._attached.follow_changes()

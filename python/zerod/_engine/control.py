@@ -58,8 +58,8 @@ class Control:
             self._stepper.forced_boundary = True
             self._stepper.discard("zero_grad came in place of step")
 
-    def share_random_state(self) -> None:
-        self._layout.share_random_state()
+    def sync_random_state(self) -> None:
+        self._layout.sync_random_state()
 
     def before_forward(self) -> None:
         """Prepares for a forward pass, which may or may not go through the engine."""
@@ -88,7 +88,7 @@ class Control:
 
     @contextmanager
     def gathering(self, tensors: list[JobTensor], modifier_rank: int | None) -> Iterator[None]:
-        """Afterwards the tensors have the values that `modifier_rank`, if any, gave them."""
+        """Surrounds `GatheredParameters`. The job then takes any `modifier_rank`'s edits."""
         if modifier_rank is not None and modifier_rank not in range(self._launch.world_size):
             raise ConfigError(
                 f"modifier_rank is {modifier_rank!r}: expected None, or 0 to "
@@ -112,7 +112,7 @@ class Control:
         if self._launch.rank != modifier_rank:
             weights.discard_edits(weights.edited(tensors))
         with self._stepper.resumable():
-            self._attached.meet("GatheredParameters")
+            self._attached.barrier("GatheredParameters")
             weights.write(weights.edited(tensors))
 
     def synchronize(self) -> None:

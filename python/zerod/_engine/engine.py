@@ -29,7 +29,7 @@ from zerod._engine.progress import Progress
 from zerod._engine.rollbacks import Rollbacks
 from zerod._engine.stepper import Stepper, StepResult
 from zerod._launch.ranks import Launch
-from zerod._model.lazy import home_of
+from zerod._model.lazy import backing_of
 from zerod._model.tensors import list_tensors
 from zerod._native import fail_at_exit
 from zerod._optim.guard import OptimizerGuard
@@ -37,14 +37,14 @@ from zerod._optim.rules import hyperparameters
 from zerod._optim.schedule import Scheduler, check_scheduler, classes_of
 from zerod._parallel.choice import connect_layout, plan_layout
 from zerod._parallel.layout import Layout
-from zerod._weights.released import JobHome
+from zerod._weights.released import JobBacking
 from zerod._weights.weights import Weights
 from zerod.errors import CheckpointError, ConfigError, ZerodError
 
 if TYPE_CHECKING:
     from zerod._native import Foreign
 
-# In the order of their making, which all trainers share.
+# The open engines in the order of their making, which is the same on all trainers.
 _engines: list["weakref.ref[Engine]"] = []
 
 
@@ -87,7 +87,7 @@ class Engine(nn.Module):
         self.device = choose_device(model, config.on_gpu, launch.local_rank)
         tensors = list_tensors(model, optimizer, config.dtype, self.device)
         for tensor in tensors:
-            if isinstance(home_of(tensor.parameter), JobHome) and not takes_over:
+            if isinstance(backing_of(tensor.parameter), JobBacking) and not takes_over:
                 raise ConfigError(f"{tensor.name} belongs to another engine; close that one first")
         layout = plan_layout(model, config, launch, self.device)
         layout.assign_boxes(tensors)
@@ -123,7 +123,7 @@ class Engine(nn.Module):
             raise
         parts = weights, gradients, self._attached
         self._checkpoints = Checkpoints(
-            config, model, connection, progress, *parts, speaks=launch.rank == 0
+            config, model, connection, progress, *parts, is_reporter=launch.rank == 0
         )
         self._stepper = Stepper(
             config, connection, layout, progress, *parts, self._rollbacks, self._checkpoints
@@ -180,7 +180,7 @@ class Engine(nn.Module):
         return self._stepper.is_boundary
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
-        """Decides that in place of the accumulation count, until it is called with None.
+        """Decides whether `step()` updates, in place of the count, until it is called with None.
 
         It has no effect on the micro-batches that zerod's loader deals.
         """
@@ -256,7 +256,7 @@ class Engine(nn.Module):
         return result
 
     def wait_for_weights(self) -> None:
-        """With `overlap_step`, before a use of the weights that PyTorch does not let us see."""
+        """With `overlap_step`, call it before a use of the weights that bypasses PyTorch."""
         self._weights.wait()
 
     def full_state_dict(self) -> dict[str, Any]:
@@ -282,7 +282,7 @@ class Engine(nn.Module):
             state_dict = {key.removeprefix("module."): value for key, value in state_dict.items()}
         with self._stepper.resumable():
             self._attached.follow_changes()
-            self._attached.meet("load_state_dict")
+            self._attached.barrier("load_state_dict")
             return self._weights.load_state_dict(state_dict, strict)
 
     def save_checkpoint(
@@ -406,7 +406,7 @@ class Engine(nn.Module):
     def _find_foreign(
         self, directory: str, tag: str, optimizer_state: bool, schedule: bool
     ) -> "Foreign | None":
-        """A reader, if the checkpoint is another program's."""
+        """Returns a reader if the checkpoint is another program's."""
         return None
 
     def _announce(self, trainers: int) -> None:
@@ -466,7 +466,7 @@ def _shut_down(
     guard: OptimizerGuard,
     checkpoints: Checkpoints,
 ) -> str:
-    """Returns the error of a save that the script has not been told of."""
+    """Leaves the job. Returns the error of a save that the script has not been told of."""
     attached.remove_hooks()
     guard.remove_hooks()
     if not connection.usable:

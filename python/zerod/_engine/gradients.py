@@ -33,8 +33,8 @@ class Gradients:
     At stages 0 and 1, the gradients of a step's earlier micro-batches are summed here in fp32, and
     are sent with the last one's. The layout decides which way they travel.
 
-    In `deterministic` mode each micro-batch has a turn, in which it may push a tensor once. One
-    that turns out to get two gradients costs one void attempt, and is then kept to the turn's end.
+    In `deterministic` mode each micro-batch has a turn, in which it may push a tensor once.
+    A tensor that gets two gradients costs one void attempt, and is then kept to the turn's end.
 
     A gradient's memory is only lent: a CUDA graph writes there again at its next replay. So one
     that is to be read after `backward` has returned is copied first, on the stream that made it.
@@ -74,7 +74,7 @@ class Gradients:
         for tensor, parameter in self._trained:
             parameter.grad = None
             take = partial(self._take_grad, tensor.id)
-            requires_grad = parameter.requires_grad  # One that is frozen may be unfrozen again.
+            requires_grad = parameter.requires_grad  # A frozen one may be unfrozen again.
             parameter.requires_grad_(True)
             self._hooks.append(parameter.register_post_accumulate_grad_hook(take))
             parameter.requires_grad_(requires_grad)
@@ -146,7 +146,7 @@ class Gradients:
             self._running = None
 
     def push_sums(self) -> None:
-        """Sends those of tensors that the last micro-batch did not reach."""
+        """Sends the summed gradients of tensors that the last micro-batch did not reach."""
         with self._sending_the_rest():
             while self._sums:
                 index, total = self._sums.popitem()
@@ -161,7 +161,7 @@ class Gradients:
         self._connection.transfers.flush(ending=turn)
 
     def refuse_strays(self) -> None:
-        """A gradient that came from anywhere else has neither a weight nor the loss scale."""
+        """Refuses gradients from outside `backward`, which have neither a weight nor the scale."""
         for tensor, parameter in self._trained:
             if parameter.grad is None:
                 continue

@@ -75,7 +75,7 @@ class Batching:
         return Deal(samples, total, numbers, sizes, [0.0] * len(numbers))
 
     def places(self, first: _Place, seat: tuple[int, int]) -> Iterator[_Place]:
-        """What a seat gets from there on, if nobody comes or goes."""
+        """Yields the micro-batches that a seat gets from `first` on, if nobody comes or goes."""
         position, start = first
         while True:
             for number in self.deal(position, seat).numbers:
@@ -120,7 +120,7 @@ class _Collated(Dataset[Any]):
 
 
 @dataclass
-class _Forecast:
+class _Sampler:
     """A DataLoader's sampler, from which its workers prefetch."""
 
     batching: Batching
@@ -149,12 +149,12 @@ class Loader:
         self._stepper = stepper
         self._progress = progress
         self._rollbacks = rollbacks
-        self._forecast = _Forecast(batching)
+        self._sampler = _Sampler(batching)
         workers = batching.settings.workers
         self._source = DataLoader(
             _Collated(dataset, collate_fn or default_collate),
             batch_size=None,
-            sampler=self._forecast,
+            sampler=self._sampler,
             collate_fn=_as_it_is,
             num_workers=workers,
             prefetch_factor=batching.settings.prefetch if workers else None,
@@ -177,12 +177,12 @@ class Loader:
         return full * len(batching.deal(0, seat).numbers) + last
 
     def __iter__(self) -> Iterator[Any]:
-        """To the end of the job's present epoch."""
+        """Yields micro-batches until the end of the job's present epoch."""
         end = (self.epoch + 1) * self._batching.epoch_samples
         return self._until(lambda: self._progress.samples >= end)
 
     def until(self, step: int) -> Iterator[Any]:
-        """Across epochs, until the job has taken so many steps."""
+        """Yields micro-batches across epochs, until the job has taken `step` steps."""
         return self._until(lambda: self._progress.steps >= step)
 
     def _until(self, is_done: Callable[[], bool]) -> Iterator[Any]:
@@ -197,7 +197,7 @@ class Loader:
         while True:
             if progress.deal is None:
                 stepper.in_job(lambda: None)
-            if is_done():  # Unless the job goes back while the last weights arrive.
+            if is_done():  # The job may yet go back while the last weights arrive.
                 stepper.await_weights()
                 stepper.in_job(lambda: None)
                 if is_done():
@@ -224,8 +224,8 @@ class Loader:
 
     def _fetch(self, place: _Place, seat: tuple[int, int]) -> Any:
         expected, self._expected = self._expected, iter(())  # In case this is interrupted.
-        if seat != self._forecast.seat or next(expected, None) != place:
-            self._forecast.first, self._forecast.seat = place, seat
+        if seat != self._sampler.seat or next(expected, None) != place:
+            self._sampler.first, self._sampler.seat = place, seat
             # The kernel takes the thread that forks for the parent.
             is_on_main = threading.current_thread() is threading.main_thread()
             self._source.worker_init_fn = _die_with_the_trainer if is_on_main else None

@@ -28,7 +28,7 @@ class Rollbacks:
     def tell(self, job_id: str, before: int, now: int) -> None:
         """Raises RolledBack, unless a loader will replay the steps from `now` to `before`."""
         self._told_job_id = job_id
-        news = f"job '{self._connection.job}' has gone back from step {before} to step {now}"
+        message = f"job '{self._connection.job}' has gone back from step {before} to step {now}"
         if not self.open_loops:
-            raise RolledBack(f"{news}, its last good checkpoint", now)
-        log.warning("%s, and the loader replays from there", news)
+            raise RolledBack(f"{message}, its last good checkpoint", now)
+        log.warning("%s, and the loader replays from there", message)

@@ -268,13 +268,13 @@ class Stepper:
         self._checkpoints.before_step()
         with self.resumable():
             self._gradients.push_sums()
-            attached.meet("step")
+            attached.barrier("step")
             try:
                 self._layout.confirm()
             except ConfigError:
                 self._connection.transfers.abandon("the ranks of its group disagree")
                 raise
-            self._weights.share_edits()
+            self._weights.gather_edits()
             self._await_others()
             self._is_unsettled = True
             self._limit = None if commits else math.inf

@@ -23,7 +23,7 @@ Take = Callable[[int, torch.Tensor], None]
 
 @contextmanager
 def taking_each_use(loss: torch.Tensor, tied: list[JobTensor], take: Take) -> Iterator[None]:
-    """Within it, backward from `loss` hands such gradients to `take`, with their tensor's id."""
+    """Makes backward from `loss` pass each use's gradient to `take`, with the tensor's id."""
     accumulators = {
         get_gradient_edge(tensor.parameter).node: tensor
         for tensor in tied
@@ -40,7 +40,7 @@ def taking_each_use(loss: torch.Tensor, tied: list[JobTensor], take: Take) -> It
 
 
 def _is_ours_alone(parameter: torch.Tensor) -> bool:
-    """A script's own hook must see the whole gradient."""
+    """Returns false if the script has a hook on it, which must see the whole gradient."""
     after: Any = parameter._post_accumulate_grad_hooks
     return parameter.requires_grad and not parameter._backward_hooks and len(after) == 1
 

@@ -9,7 +9,7 @@ from zerod.errors import ConfigError, Unavailable
 
 
 class Recipient:
-    """Its key never leaves this process."""
+    """Receives secrets. Its private key never leaves this process."""
 
     def __init__(self) -> None:
         self._credentials = _native.generate_credentials()

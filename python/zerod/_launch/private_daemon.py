@@ -1,7 +1,7 @@
 """A daemon for one launch, for scripts that name no address.
 
 Its sockets are abstract, and its shared memory and secrets anonymous, so it leaves no file. It
-stops by itself once its parent has let go of it or died, no live trainer is left, and no save is
+stops by itself once its parent has released it or died, no live trainer is left, and no save is
 under way.
 """
 
@@ -63,30 +63,30 @@ class DaemonProcess:
         self.pid = self._process.pid
         paths = {name: f"/proc/{self.pid}/fd/{fd}" for name, fd in held.items()}
         self.files = CredentialFiles(**paths, tls_name=tls_name)
-        # It may end long after this trainer has let go, and must not stay behind as a zombie.
+        # It may end long after this trainer has released it, and must not stay behind as a zombie.
         threading.Thread(target=self._process.wait, name="zerod-daemon", daemon=True).start()
         try:
             self.address = self._await_ready()
         except BaseException:
             self.kill()
-            self.let_go()
+            self.release()
             raise
 
     @property
     def returncode(self) -> int | None:
-        """None while it runs."""
+        """The exit status, or None while it runs."""
         return self._process.returncode
 
     @property
     def status_command(self) -> str:
-        """For a shell of the same user on this host."""
+        """A command that shows its status, for a shell of the same user on this host."""
         variables = [f"{k}={v}" for k, v in self.files.as_environment().items() if v]
         return " ".join([*variables, "zeroctl", "--address", self.address, "status"])
 
     def kill(self) -> None:
         self._process.kill()
 
-    def let_go(self) -> None:
+    def release(self) -> None:
         assert self._process.stdin is not None
         with suppress(BrokenPipeError), self._process.stdin as pipe:
             pipe.write(b"\n")  # Closing would not do: forked children hold the pipe open.
@@ -104,7 +104,7 @@ class DaemonProcess:
 
 
 @dataclass(frozen=True)
-class Equipment:
+class DaemonResources:
     """What an engine's configuration gives a private daemon, which cannot get more later."""
 
     uses_gpus: bool
@@ -113,16 +113,18 @@ class Equipment:
     checkpoint_root: str | None
 
     @staticmethod
-    def of(config: Config) -> "Equipment":
+    def of(config: Config) -> "DaemonResources":
         saves = config.periodic_save.directory if config.periodic_save else None
-        return Equipment(config.tier == "gpu", config.gpu_memory_bytes, config.nvme_path, saves)
+        return DaemonResources(
+            config.tier == "gpu", config.gpu_memory_bytes, config.nvme_path, saves
+        )
 
-    def serves(self, other: "Equipment") -> bool:
-        """The disks must be the same, since a daemon that has any takes less main memory."""
+    def serves(self, other: "DaemonResources") -> bool:
+        """Returns whether a daemon with these resources can serve an engine that wants `other`."""
         has_its_gpus = self.uses_gpus and self.gpu_memory_bytes == other.gpu_memory_bytes
         return (
             (has_its_gpus or not other.uses_gpus)
-            and self.nvme_path == other.nvme_path
+            and self.nvme_path == other.nvme_path  # A daemon with disks takes less main memory.
             and other.checkpoint_root in (None, self.checkpoint_root)
         )
 
@@ -130,36 +132,36 @@ class Equipment:
 class PrivateDaemon(DaemonProcess):
     def __init__(
         self,
-        equipment: Equipment,
+        resources: DaemonResources,
         gpus: Mapping[str, str],
         secret_texts: list[str],
         host: str = "",
         join: str = "",
     ) -> None:
         """`gpus` are the launch's on this host: the PCI address of each, by its UUID."""
-        command = private_command(host, join) + gpu_flags(gpus, equipment.uses_gpus)
-        if equipment.nvme_path is not None:
-            command.append(f"--nvme-dir={equipment.nvme_path}")
-        if equipment.checkpoint_root is not None:
-            command.append(f"--checkpoint-root={equipment.checkpoint_root}")
+        command = private_command(host, join) + gpu_flags(gpus, resources.uses_gpus)
+        if resources.nvme_path is not None:
+            command.append(f"--nvme-dir={resources.nvme_path}")
+        if resources.checkpoint_root is not None:
+            command.append(f"--checkpoint-root={resources.checkpoint_root}")
         environment = dict(os.environ)
-        if equipment.uses_gpus and gpus:
-            if equipment.gpu_memory_bytes is not None:
-                command.append(f"--gpu-memory={equipment.gpu_memory_bytes}")
+        if resources.uses_gpus and gpus:
+            if resources.gpu_memory_bytes is not None:
+                command.append(f"--gpu-memory={resources.gpu_memory_bytes}")
             if len(gpus) > 1:  # A launcher may show each rank only its own.
                 environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         super().__init__(command, environment, secret_texts)
 
 
 def gpu_flags(gpus: Mapping[str, str], holds_state: bool) -> list[str]:
-    """For a daemon beside the trainers of these GPUs, whose PCI addresses are by their UUIDs."""
+    """Returns the flags for a daemon beside these GPUs, whose PCI addresses are by UUID."""
     if not gpus:
         return []
     return [f"--gpu={','.join(gpus)}" if holds_state else f"--near-gpu={','.join(gpus.values())}"]
 
 
 def private_command(host: str = "", join: str = "") -> list[str]:
-    """It listens on a free port of `host`, or without one on an abstract socket of its own."""
+    """Returns a command that listens on a free port of `host`, or else on an abstract socket."""
     listen = host_and_port(host, "0") if host else f"unix-abstract:zerod-{secrets.token_hex(8)}"
     command = [_executable(), "--private", "--listen", listen, "--log-level", "error"]
     return command + [f"--join={join}"] * bool(join)
@@ -184,7 +186,7 @@ def await_exit(pid: int) -> None:
 
 
 def _in_memory(text: str) -> int:
-    """A descriptor above 2, which the child's own would replace."""
+    """Returns a descriptor of `text`. It is above 2, or the child's stdio would replace it."""
     with open(os.memfd_create("zerod-secret"), "w") as file:
         os.fchmod(file.fileno(), 0o600)
         file.write(text)
@@ -192,8 +194,8 @@ def _in_memory(text: str) -> int:
 
 
 def _executable(name: str = "zerod") -> str:
-    """The program of this very installation, whether or not that is on the PATH."""
-    moved = Path(__file__).parents[2] / "bin" / name  # By pip --target, which records another path.
+    """Returns the program of this very installation, whether or not that is on the PATH."""
+    moved = Path(__file__).parents[2] / "bin" / name  # pip --target records another path.
     recorded = [file.locate() for file in metadata.files("zerod") or () if file.name == name]
     for path in map(str, [moved, *recorded]):
         if os.access(path, os.X_OK):

@@ -4,7 +4,8 @@ import itertools
 import json
 import socket
 import time
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache, partial
@@ -13,15 +14,14 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 
-from zerod._base.logs import first_line, log
+from zerod._base.logs import first_line
+from zerod._base.waiting import poll
 from zerod._launch.restarts import Ticket, announce_round
 from zerod._launch.tasks import DEFAULT_PORT, export_task, integer
 from zerod._launch.torch_nccl import start_default_group
 from zerod.errors import ConfigError, StepTimeout, Unavailable, ZerodError
 
-MAX_TIMEOUT_S = 1e8  # That PyTorch can count.
-_POLL_S = 0.02
-_REMINDER_S = 30
+MAX_TIMEOUT_S = 1e8  # The longest timeout that PyTorch can represent.
 _STORE_TIMEOUT = timedelta(seconds=30)
 _broadcasts = itertools.count()
 _collections = itertools.count()
@@ -32,9 +32,9 @@ _rounds: dict[str, str | Ticket] = {}  # By the port of the launch's store.
 @dataclass(frozen=True)
 class TeamRoster:
     name: str
-    rank: int  # In the team.
+    rank: int  # This trainer's rank in the team.
     launch_ranks: list[int]
-    store: Store  # The team's own part of it.
+    store: Store  # The team's own part of the launch's store.
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Launch:
 
     @staticmethod
     def discover(environ: MutableMapping[str, str], port: int = DEFAULT_PORT) -> "Launch":
-        """From the default process group, else from a launcher's variables.
+        """Reads the launch from the default process group, or else from a launcher's variables.
 
         Under Slurm or MPI it adds torchrun's variables to `environ`, for scripts read them too.
         """
@@ -89,24 +89,22 @@ class Launch:
         return self.scatter([text] * self.world_size, timeout_s)
 
     def scatter(self, texts: list[str], timeout_s: float) -> str:
-        """As `broadcast`, but each rank gets its own one of rank 0's `texts`."""
+        """Works as `broadcast`, but each rank gets its own one of rank 0's `texts`."""
         deadline = time.monotonic() + timeout_s
         prefix = f"{next(_broadcasts)}/"
-        try:
+        with _using_the_store():
             store = self._store_of_round(deadline)
             if self.rank == 0:
                 for rank in range(1, self.world_size):
                     store.set(f"{prefix}{rank}", texts[rank])
                 return texts[0]
             return _take(store, f"{prefix}{self.rank}", deadline, "rank 0")
-        except dist.DistError as error:
-            raise _store_failed(error) from None
 
     def collect(self, text: str, whom: str, timeout_s: float) -> list[str]:
         """Rank 0 gets every rank's `text`. The others get nothing, and do not wait."""
         deadline = time.monotonic() + timeout_s
         prefix = f"collected/{next(_collections)}/"
-        try:
+        with _using_the_store():
             store = self._store_of_round(deadline)
             if self.rank > 0:
                 store.set(f"{prefix}{self.rank}", text)
@@ -115,13 +113,11 @@ class Launch:
                 _take(store, f"{prefix}{rank}", deadline, f"rank {rank}, {whom},")
                 for rank in range(1, self.world_size)
             ]
-        except dist.DistError as error:
-            raise _store_failed(error) from None
 
     def start_process_group(
         self, backend: str, timeout_s: float, device: torch.device | None = None
     ) -> None:
-        """Starts the default one, once every rank has come. Without a launcher it has one rank."""
+        """Starts the default group once every rank has come. Without a launcher it has one rank."""
         deadline = time.monotonic() + timeout_s
         try:
             store: Store = HashStore()
@@ -145,20 +141,18 @@ class Launch:
             raise Unavailable(f"cannot start torch.distributed: {reason}") from None
 
     def form_team(self, launch: str, host: str, settings: str, timeout_s: float) -> TeamRoster:
-        """Of the ranks that name the same `host`. All call it, with the same `settings`.
+        """Forms a team of the ranks that name one `host`. All call it, with the same `settings`.
 
-        `launch` has never been used before.
+        `launch` is a name that has never been used before.
         """
         deadline = time.monotonic() + timeout_s
-        try:
+        with _using_the_store():
             store = PrefixStore(f"zerod/{launch}", self._store(deadline))
             store.set(str(self.rank), json.dumps([host, settings]))
             keys = [str(rank) for rank in range(self.world_size)]
             for key in keys:
                 _poll(partial(store.check, [key]), deadline, f"rank {key}, with a zerod.team,")
             answers = [json.loads(answer) for answer in store.multi_get(keys)]
-        except dist.DistError as error:
-            raise _store_failed(error) from None
         for rank, (_, theirs) in enumerate(answers):
             if theirs != answers[0][1]:
                 raise ConfigError(f"rank 0 has {answers[0][1]}, but rank {rank} has {theirs}")
@@ -167,18 +161,16 @@ class Launch:
         return TeamRoster(name, ranks.index(self.rank), ranks, PrefixStore(name, store))
 
     def store_for(self, name: str, timeout_s: float) -> Store | None:
-        """A part of the launch's store, if it has one. `name` has never been used before."""
+        """Returns a new part of the launch's store, if it has one. `name` must be unused."""
         if not self.has_store:
             return None
-        try:
+        with _using_the_store():
             return PrefixStore(f"zerod/{name}", self._store(time.monotonic() + timeout_s))
-        except dist.DistError as error:
-            raise _store_failed(error) from None
 
     def _store_of_round(self, deadline: float) -> Store:
-        """The part of the store that no earlier start of the trainers has used."""
+        """Returns the part of the store that no earlier start of the trainers has used."""
         store = self._store(deadline)
-        if not self._agent_serves_store:  # Rank 0 does, so the store is no older than it.
+        if not self._agent_serves_store:  # Rank 0 serves it, so it is no older than rank 0.
             return PrefixStore("zerod", store)
         port = self.environ.get("MASTER_PORT", "")
         if port not in _rounds:
@@ -207,7 +199,7 @@ class Launch:
 
 
 def route_to(name: str, port: int) -> tuple[str, str]:
-    """The IP address of the interface that leads to that host, and the host's own."""
+    """Returns the IP address of the interface that leads to that host, and the host's own."""
     routes = socket.getaddrinfo(name, port, type=socket.SOCK_DGRAM)
     family, kind, _, _, target = min(routes, key=lambda route: route[0] != socket.AF_INET)
     with socket.socket(family, kind) as probe:
@@ -235,8 +227,12 @@ def _take(store: Store, key: str, deadline: float, whom: str) -> str:
     return text
 
 
-def _store_failed(error: Exception) -> Unavailable:
-    return Unavailable(f"cannot use the launch's store: {first_line(error)}")
+@contextmanager
+def _using_the_store() -> Iterator[None]:
+    try:
+        yield
+    except dist.DistError as error:
+        raise Unavailable(f"cannot use the launch's store: {first_line(error)}") from None
 
 
 def accepts(host: str, port: int) -> bool:
@@ -248,11 +244,5 @@ def accepts(host: str, port: int) -> bool:
 
 
 def _poll(ready: Callable[[], bool], deadline: float, whom: str) -> None:
-    reminder = time.monotonic() + _REMINDER_S
-    while not ready():
-        if time.monotonic() >= deadline:
-            raise StepTimeout(f"{whom} did not call zerod.initialize within step_timeout_s")
-        if time.monotonic() >= reminder:
-            reminder += _REMINDER_S
-            log.warning("still waiting for %s to call zerod.initialize", whom)
-        time.sleep(_POLL_S)
+    if not poll(ready, deadline, f"{whom} to call zerod.initialize"):
+        raise StepTimeout(f"{whom} did not call zerod.initialize within step_timeout_s")

@@ -23,7 +23,7 @@ _STOP_S = 1
 
 
 def announce_round(store: Store, others: int) -> str:
-    """For rank 0. It returns the name at once, and a thread answers until all `others` have it."""
+    """Returns rank 0's new name at once. A thread publishes it until all `others` have it."""
     name, stop = secrets.token_hex(8), threading.Event()
 
     def answer() -> None:
@@ -47,7 +47,7 @@ def announce_round(store: Store, others: int) -> str:
 
 
 class Ticket:
-    """For the other ranks."""
+    """A request for the round's name, by a rank other than 0."""
 
     def __init__(self, store: Store) -> None:
         self.name = ""
@@ -55,7 +55,7 @@ class Ticket:
         self._number = store.add(_TICKETS, 1)
 
     def is_answered(self) -> bool:
-        """Once it is, `name` is the round's."""
+        """Returns whether rank 0 has answered, and if so sets `name`."""
         if not self.name and self._store.check([_NAME]):
             drawn, name = self._store.get(_NAME).decode().split()
             if int(drawn) >= self._number:

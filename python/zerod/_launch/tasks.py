@@ -21,7 +21,7 @@ _MPI_VARIABLES = (
     [f"MV2_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")],
     ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"],
 )
-_MPI_RUN_VARIABLES = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "MPIRUN_ID")
+_MPI_LAUNCH_VARIABLES = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "MPIRUN_ID")
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Task:
     count: int
     local_rank: int | None
     local_count: int | None
-    run: str  # It is the same in all tasks, and differs between runs. Empty if there is none.
+    launch_id: str  # It is the same in all tasks of a launch. It may be empty.
     first_host: str  # Rank 0's, if Slurm names it.
     is_of_mpi: bool
 
@@ -57,8 +57,8 @@ def export_task(
             f"RANK is {environ['RANK']}, but this is task {task.rank} of {task.count}: unset RANK, "
             "or set WORLD_SIZE too"
         )
-    if port == DEFAULT_PORT and task.run:  # Several runs may share a host.
-        port = _PORTS[zlib.crc32(task.run.encode()) % len(_PORTS)]
+    if port == DEFAULT_PORT and task.launch_id:  # Several launches may share a host.
+        port = _PORTS[zlib.crc32(task.launch_id.encode()) % len(_PORTS)]
     found: dict[str, object] = {
         "RANK": task.rank,
         "WORLD_SIZE": task.count,
@@ -87,9 +87,9 @@ def find_task(environ: Mapping[str, str]) -> Task | None:
         local = [
             integer(environ, n, 0) if environ.get(n) else None for n in (local_rank, local_count)
         ]
-        run = _mpi_run(environ, is_on_one_host=local[1] == place[1])
+        launch_id = _mpi_launch_id(environ, is_on_one_host=local[1] == place[1])
         host = _first_host(environ.get("SLURM_JOB_NODELIST", ""))
-        return Task(*place, local[0], local[1], run, host, is_of_mpi=True)
+        return Task(*place, local[0], local[1], launch_id, host, is_of_mpi=True)
     return of_slurm
 
 
@@ -108,15 +108,15 @@ def _slurm_task(environ: Mapping[str, str]) -> Task | None:
         return None
     count = integer(environ, "SLURM_STEP_NUM_TASKS", 1)
     # "4(x2),3" stands for 4, 4, 3.
-    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
-    on_nodes = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
+    counts = re.findall(r"(\d+)(?:\(x(\d+)\))?", environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    on_nodes = [int(tasks) for tasks, nodes in counts for _ in range(int(nodes or 1))]
     node = integer(environ, "SLURM_NODEID", 0)
     return Task(
         rank=integer(environ, "SLURM_PROCID", 0),
         count=count,
         local_rank=integer(environ, "SLURM_LOCALID", 0),
         local_count=on_nodes[node] if node < len(on_nodes) else None,
-        run=f"{job}.{step}" if (job := environ.get("SLURM_JOB_ID")) else "",
+        launch_id=f"{job}.{step}" if (job := environ.get("SLURM_JOB_ID")) else "",
         first_host=_first_host(environ.get("SLURM_STEP_NODELIST", "")),
         is_of_mpi=False,
     )
@@ -139,17 +139,17 @@ def _is_in_pty_shell(environ: Mapping[str, str]) -> bool:
 
 
 def _first_host(nodes: str) -> str:
-    """Of a list such as "rack[1-2]-gpu[03,07-09],login"."""
+    """Returns the first host of a list such as "rack[1-2]-gpu[03,07-09],login"."""
     return re.sub(r"\[(\w+)[^]]*]", r"\1", nodes).partition(",")[0]
 
 
-def _mpi_run(environ: Mapping[str, str], is_on_one_host: bool) -> str:
-    for name in _MPI_RUN_VARIABLES:
+def _mpi_launch_id(environ: Mapping[str, str], is_on_one_host: bool) -> str:
+    for name in _MPI_LAUNCH_VARIABLES:
         if environ.get(name):
             return environ[name]
     if not is_on_one_host:
         return ""
-    # MPICH names no run, but one process has made the PMI sockets of all tasks on a host.
+    # MPICH has no such name, but one process has made the PMI sockets of all tasks on a host.
     try:
         with socket.fromfd(int(environ["PMI_FD"]), socket.AF_UNIX, socket.SOCK_STREAM) as pmi:
             peer = pmi.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
@@ -173,7 +173,7 @@ def _master_host(task: Task) -> str:
 
 
 def _ask_mpi(task: Task) -> str:
-    """Rank 0's host, if mpi4py is installed. All tasks call it."""
+    """Returns rank 0's host, if mpi4py is installed. All tasks call it."""
     try:
         from mpi4py import MPI
     except ImportError:

@@ -28,7 +28,7 @@ _TORCHS_OWN_HANDLING = [
 
 
 def make_backend(device: torch.device, store: Any, rank: int, size: int, timeout: timedelta) -> Any:
-    """For a team, which deals with errors itself."""
+    """Makes a backend for a team, which handles errors itself."""
     kind: Any = dist.ProcessGroupNCCL
     options = kind.Options()
     options._timeout = timeout
@@ -40,7 +40,7 @@ def make_backend(device: torch.device, store: Any, rank: int, size: int, timeout
 
 
 def start_default_group(backend: str, device: torch.device | None, **arguments: Any) -> None:
-    """As `init_process_group`. Without a device, PyTorch takes that of the local rank."""
+    """Calls `init_process_group`. Without a device, PyTorch takes that of the local rank."""
     lazily = group_arguments(backend, device)
     dist.init_process_group(backend, **arguments, **lazily)
     if lazily and not _is_the_only_backend_new():
@@ -49,7 +49,7 @@ def start_default_group(backend: str, device: torch.device | None, **arguments: 
 
 
 def group_arguments(backend: str, device: torch.device | None) -> dict[str, Any]:
-    """For making a group of that backend."""
+    """Returns the arguments that make a new group of that backend connect lazily."""
     names = {part.split(":")[-1] for part in backend.lower().split(",")}
     if "nccl" not in names or not dist.is_nccl_available():
         return {}

@@ -15,7 +15,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from zerod._base.allocation import return_freed
-from zerod._model.home import Edit, Home, Resident
+from zerod._model.backing import Backing, Edit, Resident
 from zerod.errors import ZerodError
 
 # Smaller tensors are simply kept: parameters, and an edit's arguments.
@@ -29,29 +29,29 @@ _OVERWRITE = {getattr(torch.ops.aten, name) for name in ("normal_", "uniform_", 
 Recipe = Callable[[], torch.Tensor]
 
 
-class Workbench:
-    """The few parameters whose values are in memory, and the temporary file."""
+class DeferredStore:
+    """Keeps the last few parameters' values in memory, and spills others to a temporary file."""
 
     def __init__(self) -> None:
-        self._recent: dict[Deferred, int] = {}  # With their bytes, the latest last.
-        self._shared: list[Deferred] = []  # To be put away once they no longer are.
+        self._recent: dict[Deferred, int] = {}  # Their sizes in bytes, the latest last.
+        self._shared: list[Deferred] = []  # A script holds their memory. They are evicted later.
         self._descriptor: int | None = None
         self._size_bytes = 0
         self._freed_bytes = 0
 
-    def note_use(self, home: "Deferred", size_bytes: int) -> None:
-        self._recent.pop(home, None)
-        self._recent[home] = size_bytes
+    def note_use(self, backing: "Deferred", size_bytes: int) -> None:
+        self._recent.pop(backing, None)
+        self._recent[backing] = size_bytes
         # The latest two stay, since an operator may be about to change them.
         while len(self._recent) > 2 and (
             len(self._recent) > _RECENT or sum(self._recent.values()) > _RECENT_BYTES
         ):
-            self._put_away(next(iter(self._recent)))
+            self._evict(next(iter(self._recent)))
 
     def clear(self) -> None:
-        for home in list(self._recent):
-            self._put_away(home)
-        self._tidy()
+        for backing in list(self._recent):
+            self._evict(backing)
+        self._trim()
 
     def spill(self, values: torch.Tensor) -> Recipe:
         data = values.reshape(-1).view(torch.uint8)
@@ -72,15 +72,15 @@ class Workbench:
         self._size_bytes += data.numel()
         return partial(self._read, offset, values.shape, values.dtype)
 
-    def _put_away(self, home: "Deferred") -> None:
-        if not home.put_away():
-            self._shared.append(home)
-        self._freed_bytes += self._recent.pop(home)
+    def _evict(self, backing: "Deferred") -> None:
+        if not backing.evict():
+            self._shared.append(backing)
+        self._freed_bytes += self._recent.pop(backing)
         if self._freed_bytes >= _FREED_BYTES:
-            self._tidy()
+            self._trim()
 
-    def _tidy(self) -> None:
-        self._shared = [h for h in self._shared if h not in self._recent and not h.put_away()]
+    def _trim(self) -> None:
+        self._shared = [h for h in self._shared if h not in self._recent and not h.evict()]
         self._freed_bytes = 0
         return_freed()
 
@@ -97,11 +97,11 @@ class Workbench:
             done += count
 
 
-class Deferred(Home):
-    def __init__(self, name: str, bench: Workbench, recipe: Recipe | None = None) -> None:
-        """Without a `recipe`, `keep` must follow."""
+class Deferred(Backing):
+    def __init__(self, name: str, store: DeferredStore, recipe: Recipe | None = None) -> None:
+        """If there is no `recipe`, call `keep` next."""
         super().__init__(name)
-        self._bench = bench
+        self._store = store
         self._recipe = recipe  # None while only `_values` has them.
         self._edits = 0
         self._values: torch.Tensor | None = None
@@ -109,7 +109,7 @@ class Deferred(Home):
     def read(self) -> torch.Tensor:
         if (values := self._values) is None:
             self._values = values = self.copy()
-        self._bench.note_use(self, values.nbytes)
+        self._store.note_use(self, values.nbytes)
         return values
 
     def copy(self) -> torch.Tensor:
@@ -121,7 +121,7 @@ class Deferred(Home):
 
     def keep(self, values: torch.Tensor) -> None:
         self._recipe, self._values = None, values
-        self._bench.note_use(self, values.nbytes)
+        self._store.note_use(self, values.nbytes)
 
     def edit(self, edit: Edit) -> None:
         arguments = tree_leaves((edit.args, edit.kwargs))
@@ -146,25 +146,25 @@ class Deferred(Home):
         self._recipe, self._edits = recipe, edits
 
     def fork(self, dtype: torch.dtype) -> "Deferred":
-        self._write_down()
+        self._ensure_recipe()
         recipe = self._recipe
         assert recipe is not None
         if self._is_shared():
             self._recipe = None
-        return Deferred(self.name, self._bench, lambda: recipe().to(dtype))
+        return Deferred(self.name, self._store, lambda: recipe().to(dtype))
 
-    def replacement(self, values: torch.Tensor) -> Home:
+    def replacement(self, values: torch.Tensor) -> Backing:
         if not values.is_cpu:
             return Resident(self.name, values)
-        other = Deferred(self.name, self._bench)
+        other = Deferred(self.name, self._store)
         other.keep(values)
         return other
 
-    def put_away(self) -> bool:
-        """False if a script can still change the values behind its back."""
+    def evict(self) -> bool:
+        """Frees the values. Returns false, and keeps them, if a script still holds their memory."""
         if self._is_shared():
             return False
-        self._write_down()
+        self._ensure_recipe()
         self._values = None
         return True
 
@@ -172,12 +172,14 @@ class Deferred(Home):
         if self._values is None:
             return False
         storage = self._values.untyped_storage()
-        return bool(torch._C._storage_Use_Count(storage._cdata) > 2)  # With `storage` itself.
+        return bool(
+            torch._C._storage_Use_Count(storage._cdata) > 2
+        )  # `storage` itself is one user.
 
-    def _write_down(self) -> None:
+    def _ensure_recipe(self) -> None:
         if self._recipe is None:
             assert self._values is not None
-            self._recipe, self._edits = self._bench.spill(self._values), 0
+            self._recipe, self._edits = self._store.spill(self._values), 0
 
 
 def _replay(

@@ -1,4 +1,4 @@
-"""Tensors that have a shape and no memory. Each operator gets their values from their `Home`.
+"""Tensors that have a shape and no memory. Each operator gets their values from their `Backing`.
 
 This happens below autograd, so what backward saves is lazy too, and no use of a weight can pass
 unnoticed: in whatever module, recomputation or script.
@@ -16,7 +16,7 @@ from torch import nn
 from torch._compile import _disable_dynamo
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from zerod._model.home import Edit, Geometry, Home, Resident, select
+from zerod._model.backing import Backing, Edit, Geometry, Resident, select
 from zerod.errors import ZerodError
 
 _aten = torch.ops.aten
@@ -31,7 +31,7 @@ _GATHER = "use it within `with zerod.zero.GatheredParameters(parameter):`"
 class Cell:
     """What a parameter and its views share."""
 
-    home: Home
+    backing: Backing
     shape: torch.Size
     # By id, since tensors compare by value.
     views: weakref.WeakValueDictionary[int, torch.Tensor] = field(
@@ -50,7 +50,7 @@ class LazyTensor(torch.Tensor):
 
     @classmethod
     def make(cls, cell: Cell, form: torch.Tensor, requires_grad: bool = False) -> Self:
-        """It gets the dtype, sizes, strides and offset of `form`."""
+        """Makes a lazy tensor with the dtype, sizes, strides and offset of `form`."""
         shape, strides, offset = form.shape, form.stride(), int(form.storage_offset())
         with torch.inference_mode(False):
             tensor: Self = torch.Tensor._make_wrapper_subclass(
@@ -59,7 +59,7 @@ class LazyTensor(torch.Tensor):
                 strides,
                 offset,
                 dtype=form.dtype,
-                device=cell.home.device,
+                device=cell.backing.device,
                 requires_grad=requires_grad,
             )
         torch._C._set_throw_on_mutable_data_ptr(tensor)
@@ -83,14 +83,14 @@ class LazyTensor(torch.Tensor):
 
     @property
     def data(self) -> torch.Tensor:
-        if self._cell.home.exposed is not None:
+        if self._cell.backing.exposed is not None:
             return self._exposed().detach()
         return _DATA.__get__(self)  # type: ignore[no-any-return]
 
     @data.setter
     def data(self, values: torch.Tensor) -> None:
         """As with any tensor, its earlier views keep the old values."""
-        cell, home = self._cell, self._cell.home
+        cell, backing = self._cell, self._cell.backing
         if (
             isinstance(values, LazyTensor)
             and values._cell is cell
@@ -102,29 +102,32 @@ class LazyTensor(torch.Tensor):
             self.dtype,
             self.device,
         )
-        if self._owns_cell and home.exposed is not None and same_form:
+        if self._owns_cell and backing.exposed is not None and same_form:
             if (
                 isinstance(values, LazyTensor)
                 or values.storage_offset()
                 or not values.is_contiguous()
             ):
                 values = copy_of(values)
-            home.exposed = values.detach()
+            backing.exposed = values.detach()
             return
         other = (
             _fork(values, values.dtype)
             if isinstance(values, LazyTensor) and _fork(self, self.dtype)
             else None
         )
-        if (other := other or home.replacement(values := copy_of(values))) is not None:
-            return _rehouse(self, other, values.shape, values.dtype)
+        if (other := other or backing.replacement(values := copy_of(values))) is not None:
+            return _replace_cell(self, other, values.shape, values.dtype)
         if not same_form or not self._owns_cell:
             raise ZerodError(
-                f"{home.name} can only be given values of its own shape, dtype and device now"
+                f"{backing.name} can only be given values of its own shape, dtype and device now"
             )
         if cell.views:
-            cell.home, self._cell = Resident(home.name, home.copy()), Cell(home, cell.shape)
-        home.keep(values)
+            cell.backing, self._cell = (
+                Resident(backing.name, backing.copy()),
+                Cell(backing, cell.shape),
+            )
+        backing.keep(values)
 
     def set_(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or kwargs or not isinstance(args[0], torch.Tensor):
@@ -145,7 +148,7 @@ class LazyTensor(torch.Tensor):
         return self._exposed().__dlpack__(**options)
 
     def numpy(self, *, force: bool = False) -> Any:
-        if self._cell.home.exposed is not None:
+        if self._cell.backing.exposed is not None:
             return self._exposed().numpy(force=force)
         array = copy_of(self).numpy(force=force)
         array.flags.writeable = False  # Writing would change nothing.
@@ -157,15 +160,15 @@ class LazyTensor(torch.Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         with suppress(ZerodError):
             return repr(self._plain_copy())
-        return f"<{self._cell.home.name}: {self.dtype} {list(self.shape)}, not in this process>"
+        return f"<{self._cell.backing.name}: {self.dtype} {list(self.shape)}, not in this process>"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._plain_copy().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        if not self._owns_cell or (home := _fork(self, self.dtype)) is None:
+        if not self._owns_cell or (backing := _fork(self, self.dtype)) is None:
             return self._plain_copy()
-        twin = LazyTensor.make_parameter(Cell(home, self.shape), self, self.requires_grad)
+        twin = LazyTensor.make_parameter(Cell(backing, self.shape), self, self.requires_grad)
         vars(twin).update(copy.deepcopy(_own_attributes(self), memo))
         return twin
 
@@ -176,10 +179,10 @@ class LazyTensor(torch.Tensor):
         )
 
     def _exposed(self) -> torch.Tensor:
-        home = self._cell.home
-        if home.exposed is None:
-            raise ZerodError(f"{home.name} has no memory of its own in this process; {_GATHER}")
-        return select(home.exposed, self._geometry)
+        backing = self._cell.backing
+        if backing.exposed is None:
+            raise ZerodError(f"{backing.name} has no memory of its own in this process; {_GATHER}")
+        return select(backing.exposed, self._geometry)
 
 
 _DATA: Any = torch._C.TensorBase.data
@@ -189,57 +192,62 @@ def cell_of(tensor: torch.Tensor) -> Cell | None:
     return tensor._cell if isinstance(tensor, LazyTensor) else None
 
 
-def home_of(tensor: torch.Tensor | None) -> Home | None:
-    return tensor._cell.home if isinstance(tensor, LazyTensor) else None
+def backing_of(tensor: torch.Tensor | None) -> Backing | None:
+    return tensor._cell.backing if isinstance(tensor, LazyTensor) else None
 
 
 def read(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor that has memory, to be left as it is."""
+    """Returns the values in a tensor that has memory. The caller must not change them."""
     if not isinstance(tensor, LazyTensor):
         return tensor
-    home = tensor._cell.home
-    return select(home.read() if home.exposed is None else home.exposed, tensor._geometry)
+    backing = tensor._cell.backing
+    return select(backing.read() if backing.exposed is None else backing.exposed, tensor._geometry)
 
 
 def copy_of(tensor: torch.Tensor) -> torch.Tensor:
-    home = home_of(tensor)
-    if home is not None and home.exposed is None and vars(tensor)["_geometry"] is None:
-        return home.copy()
+    backing = backing_of(tensor)
+    if backing is not None and backing.exposed is None and vars(tensor)["_geometry"] is None:
+        return backing.copy()
     return read(tensor).detach().clone(memory_format=torch.contiguous_format)
 
 
-def move_in(
-    parameter: nn.Parameter | LazyTensor, home: Home, shape: torch.Size, dtype: torch.dtype
+def make_lazy(
+    parameter: nn.Parameter | LazyTensor, backing: Backing, shape: torch.Size, dtype: torch.dtype
 ) -> None:
-    """Makes it lazy, or gives it another home. RuntimeError if a view or a graph still has it."""
+    """Gives the parameter this backing. Raises RuntimeError if a view or a graph holds it."""
     form = torch.empty(shape, dtype=dtype, device="meta")
     if not isinstance(parameter, LazyTensor):
         _swap(
-            parameter, LazyTensor.make_parameter(Cell(home, shape), form, parameter.requires_grad)
+            parameter,
+            LazyTensor.make_parameter(Cell(backing, shape), form, parameter.requires_grad),
         )
     elif parameter._owns_cell and (parameter.shape, parameter.dtype, parameter.device) == (
         shape,
         dtype,
-        home.device,
+        backing.device,
     ):
-        parameter._cell.home = home
+        parameter._cell.backing = backing
     else:
-        _rehouse(parameter, home, shape, dtype)
+        _replace_cell(parameter, backing, shape, dtype)
 
 
-def _rehouse(tensor: LazyTensor, home: Home, shape: torch.Size, dtype: torch.dtype) -> None:
-    """Its views stay behind."""
+def _replace_cell(
+    tensor: LazyTensor, backing: Backing, shape: torch.Size, dtype: torch.dtype
+) -> None:
+    """Gives the tensor a new cell. Its views keep the old one."""
     tensor._cell.views.pop(id(tensor), None)
-    tensor._cell, tensor._geometry, tensor._owns_cell = Cell(home, shape), None, True
+    tensor._cell, tensor._geometry, tensor._owns_cell = Cell(backing, shape), None, True
     form = torch.empty(shape, dtype=dtype, device="meta")
     _DATA.__set__(tensor, LazyTensor.make(tensor._cell, form))
 
 
-def move_out(parameter: nn.Parameter, values: torch.Tensor) -> None:
+def make_plain(parameter: nn.Parameter, values: torch.Tensor) -> None:
     """Gives a parameter this memory. If it cannot be swapped it stays lazy in form alone."""
     plain = nn.Parameter(values, parameter.requires_grad)
     if isinstance(parameter, LazyTensor):
-        move_in(parameter, Resident(parameter._cell.home.name, values), values.shape, values.dtype)
+        make_lazy(
+            parameter, Resident(parameter._cell.backing.name, values), values.shape, values.dtype
+        )
         with suppress(RuntimeError):
             _swap(parameter, plain)
     else:
@@ -273,7 +281,7 @@ def _fill_state_dict(module: nn.Module, state: dict[str, Any], prefix: str, _: o
 
 
 def _swap(parameter: torch.Tensor, other: torch.Tensor) -> None:
-    """The parameter keeps its identity, attributes and hooks."""
+    """Swaps their contents. The parameter keeps its identity, attributes and hooks."""
     vars(other).update(_own_attributes(parameter))
     before, after = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
     torch.utils.swap_tensors(parameter, other)
@@ -288,9 +296,9 @@ def _own_attributes(tensor: torch.Tensor) -> dict[str, Any]:
     return {key: value for key, value in vars(tensor).items() if key not in ours}
 
 
-def _fork(tensor: LazyTensor, dtype: torch.dtype) -> Home | None:
-    home = tensor._cell.home
-    return home.fork(dtype) if tensor._geometry is None and home.exposed is None else None
+def _fork(tensor: LazyTensor, dtype: torch.dtype) -> Backing | None:
+    backing = tensor._cell.backing
+    return backing.fork(dtype) if tensor._geometry is None and backing.exposed is None else None
 
 
 def _dispatch(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -301,18 +309,20 @@ def _dispatch(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
             return result
     written = {id(tensor): tensor for tensor in _written(operator, args, kwargs)}
     if written and torch.Tag.inplace_view in operator.tags:
-        name = next(iter(written.values()))._cell.home.name
+        name = next(iter(written.values()))._cell.backing.name
         raise ZerodError(f"{operator} cannot reshape {name} in place; use the operator that copies")
     if list(written) == [id(first)] and isinstance(first, LazyTensor):
         others = tree_leaves((args[1:], kwargs))
-        if first._cell.home.exposed is None and not any(isinstance(x, LazyTensor) for x in others):
-            first._cell.home.edit(Edit(operator, first._geometry, args[1:], kwargs))
+        if first._cell.backing.exposed is None and not any(
+            isinstance(x, LazyTensor) for x in others
+        ):
+            first._cell.backing.edit(Edit(operator, first._geometry, args[1:], kwargs))
             return first
 
     def unwrap(tensor: LazyTensor) -> torch.Tensor:
-        home = tensor._cell.home
-        if id(tensor) in written and home.exposed is None:
-            return select(home.writable(), tensor._geometry)
+        backing = tensor._cell.backing
+        if id(tensor) in written and backing.exposed is None:
+            return select(backing.writable(), tensor._geometry)
         return read(tensor)
 
     args, kwargs = tree_map_only(LazyTensor, unwrap, (args, kwargs))
@@ -371,7 +381,9 @@ def _outputs(operator: Any) -> list[tuple[int, str]]:
 def _check_shallow_copy(target: torch.Tensor, source: torch.Tensor) -> Any:
     """`target.data = source` asks this, and would leave a plain tensor pointing at no memory."""
     if isinstance(source, LazyTensor) and not isinstance(target, LazyTensor):
-        raise ZerodError(f"{source._cell.home.name} has no memory to share; assign a clone() of it")
+        raise ZerodError(
+            f"{source._cell.backing.name} has no memory to share; assign a clone() of it"
+        )
     return _aten._has_compatible_shallow_copy_type.default.decompose(target, source)
 
 

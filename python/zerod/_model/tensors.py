@@ -16,7 +16,7 @@ from zerod._model.lazy import LazyTensor, cell_of, read
 from zerod._native import Kind, check_tensor_names
 from zerod.errors import ConfigError, ZerodError
 
-# What the C++ client is told that some values are: see `_Target` in _native.pyi.
+# Tells the C++ client which part of which tensor some values are. See _native.pyi.
 Target = int | tuple[int, int, int] | tuple[int, list[int], list[int]]
 
 
@@ -47,8 +47,8 @@ class JobTensor:
     owner: nn.Module
     attribute: str
     parameter: nn.Parameter | None  # None for a buffer, which its owner may replace.
-    co_owners: list[nn.Module] = field(default_factory=list)  # Of a tied one.
-    slice: Slice | None = None  # What the model has of it, if not all.
+    co_owners: list[nn.Module] = field(default_factory=list)  # A tied tensor's other modules.
+    slice: Slice | None = None  # The box that this rank holds, if it is not all of it.
     is_pushed: bool = True  # Otherwise another rank sends the same gradient.
 
     @property
@@ -69,17 +69,17 @@ class JobTensor:
 
     @property
     def identity(self) -> object:
-        """What stays when it is renamed."""
+        """A key that stays the same when the tensor is renamed."""
         return (id(self.owner), self.attribute) if self.parameter is None else id(self.parameter)
 
     @property
     def must_stay(self) -> bool:
-        """Even at stage 3: cuDNN keeps a recurrent layer's weights in one block of its own."""
+        """Whether even stage 3 must keep it: cuDNN holds an RNN's weights in one block."""
         return self.device.type != "cpu" and isinstance(self.owner, nn.RNNBase)
 
     @property
     def can_become_lazy(self) -> bool:
-        """A subclass, such as a quantized weight, would lose its own behaviour."""
+        """It is false for a subclass, such as a quantized weight, whose behaviour must stay."""
         return type(self.parameter) in (nn.Parameter, LazyTensor)
 
     def spec(self) -> tuple[str, list[str], Kind, str, list[int], int]:
@@ -116,7 +116,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 def export(tensor: torch.Tensor) -> object:
-    """For one call of the C++ client. A copy, unless the tensor `is_plain`."""
+    """Returns a DLPack capsule for one call of the C++ client. It copies unless `is_plain`."""
     plain = read(tensor).detach()
     if not is_plain(plain):
         plain = torch.empty(tensor.shape, dtype=tensor.dtype, device=plain.device).copy_(plain)
@@ -135,7 +135,7 @@ def copy_into(target: torch.Tensor, values: torch.Tensor) -> None:
 
 
 def cast_and_move(model: nn.Module, tensors: Iterable[JobTensor], device: torch.device) -> None:
-    """Casts and moves these, and moves the model's buffers that no job has."""
+    """Casts the tensors and puts them on `device`, along with the buffers that no job has."""
     for tensor in tensors:
         value = tensor.value_as_found()
         if (value.dtype, value.device) != (tensor.dtype, device):
@@ -162,9 +162,9 @@ def list_tensors(
     device: torch.device,
     before: Sequence[JobTensor] = (),
 ) -> list[JobTensor]:
-    """In the order of the modules, which is near that of forward. `dtype` is as for `dtypes_under`.
+    """Lists the tensors in module order, which is near that of forward, as cast to `dtype`.
 
-    One that was trained `before` keeps its optimizer state while it is frozen, as in PyTorch.
+    A tensor that was trained `before` keeps its optimizer state while it is frozen, as in PyTorch.
     """
     has_state = {tensor.identity for tensor in before if tensor.kind is Kind.TRAINABLE}
     groups = {
@@ -247,7 +247,7 @@ def walk(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, torch.Tensor]]
 
 
 def own_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """Its parameters and persistent buffers, without those of its children."""
+    """Yields the module's parameters and persistent buffers, without those of its children."""
     for attribute, value in (*module._parameters.items(), *module._buffers.items()):
         if value is not None and attribute not in module._non_persistent_buffers_set:
             yield attribute, value
@@ -292,7 +292,7 @@ def _check_supported(name: str, tensor: torch.Tensor, device: torch.device) -> N
 
 
 def _check_disjoint(tensors: list[JobTensor]) -> None:
-    """Two tensors in the same memory would overwrite each other's updates."""
+    """Refuses two tensors in the same memory, which would overwrite each other's updates."""
     spans = []
     for tensor in tensors:
         value = tensor.value_as_found()

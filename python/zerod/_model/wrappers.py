@@ -20,7 +20,7 @@ def state_dict_key(name: str) -> str:
 
 
 def match_names(ours: Iterable[str], theirs: Iterable[str]) -> dict[str, str]:
-    """For each of our names that they have, theirs: the same, or else the same but for wrappers."""
+    """Maps each of our names to theirs that is the same, or else the same but for wrappers."""
     exact = dict.fromkeys(theirs)
     plain = {without_wrappers(name): name for name in exact}
     found = {name: name if name in exact else plain.get(without_wrappers(name)) for name in ours}

@@ -75,7 +75,7 @@ def optimizer_from_config(spec: Component, parameters: list[Any]) -> Optimizer:
 
 
 def _stateless_adagrad(spec: Component, parameters: list[Any]) -> Optimizer:
-    """Its constructor would allocate state for every parameter that it is given."""
+    """Avoids Adagrad's constructor, which would allocate state for every parameter."""
     optimizer = Adagrad([{"params": []}], **spec.params)
     optimizer.param_groups.clear()
     for group in parameters if isinstance(parameters[0], dict) else [{"params": parameters}]:

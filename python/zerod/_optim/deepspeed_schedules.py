@@ -10,12 +10,12 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-# One for all groups, or one for each.
+# One value for all groups, or one for each.
 _PerGroup = float | Sequence[float]
 
 
 class _Schedule(ABC):
-    """A constructor sets its own values first, since this one starts the schedule."""
+    """A subclass must set its own fields before it calls this constructor, which sets the rate."""
 
     def __init__(self, optimizer: Optimizer, last_batch_iteration: int) -> None:
         self.optimizer = optimizer
@@ -141,8 +141,10 @@ class WarmupCosineLR(_Warming):
         return self.warmup_min_ratio + (1 - self.warmup_min_ratio) * warmth
 
     def _level_after(self, steps: int) -> float:
-        share = min(1, (steps + 1) / max(1, self.total_num_steps - self.warmup_num_steps))
-        return self.cos_min_ratio + (1 - self.cos_min_ratio) * (1 + math.cos(math.pi * share)) / 2
+        fraction = min(1, (steps + 1) / max(1, self.total_num_steps - self.warmup_num_steps))
+        return (
+            self.cos_min_ratio + (1 - self.cos_min_ratio) * (1 + math.cos(math.pi * fraction)) / 2
+        )
 
 
 class OneCycle(_Schedule):

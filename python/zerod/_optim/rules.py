@@ -102,5 +102,5 @@ def _values(rule: str, group: Mapping[str, Any], decoupled: bool) -> Values:
 
 
 def _rate(lr: float | torch.Tensor) -> float:
-    """A schedule that ends at 0 may round to just below it."""
+    """Clamps the rate, since a schedule that ends at 0 may round to just below it."""
     return 0.0 if -1e-12 < lr < 0 else float(lr)

@@ -124,7 +124,7 @@ class Schedule:
         self.load_groups(state)
 
     def load_groups(self, state: Mapping[str, Any]) -> None:
-        """As `load_state_dict`, but it leaves the scheduler as it is."""
+        """Loads the groups' hyperparameters, and leaves the scheduler as it is."""
         self._check_groups(state)
         groups = self._optimizer.param_groups
         for group, values in zip(groups, decode(state["groups"], groups), strict=True):

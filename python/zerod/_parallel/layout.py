@@ -102,14 +102,14 @@ class Layout:
         """Returns whether `is_true` holds on any peer."""
         return is_true
 
-    def meet(self, call: Call) -> None:
+    def barrier(self, call: Call) -> None:
         """Returns once no peer needs this rank any more before they all make the `call`."""
 
     def seat_of(self, index: int, count: int) -> tuple[int, int]:
         """Turns an index among `count` trainers into one among those that read different data."""
         return index, count
 
-    def share_random_state(self) -> None:
+    def sync_random_state(self) -> None:
         """Gives peers that compute on one batch the same random numbers."""
 
     def close(self) -> None:

@@ -37,7 +37,7 @@ _NEEDS_NO_VALUES = {
 }
 
 # In evaluation these take another path if a weight below them has a class of ours, or a hook.
-_CHOOSY = nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer
+_WITH_FAST_PATH = nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer
 
 # By the `id` of a tensor that is on its way: what waits for it.
 _waits: dict[int, Callable[..., None]] = {}
@@ -79,7 +79,7 @@ os.register_at_fork(before=_await_before_fork)
 @dataclass(eq=False)
 class _Fetch:
     values: dict[JobTensor, torch.Tensor]
-    has_come: Callable[[], bool]  # It waits, and is false if they were lost.
+    has_come: Callable[[], bool]  # It waits, and returns false if they were lost.
     hooks: list[RemovableHandle] = field(default_factory=list)
 
 
@@ -88,7 +88,7 @@ def can_arrive_late(value: torch.Tensor) -> bool:
 
 
 def is_compiled(model: nn.Module) -> bool:
-    """Hooks would cut a compiled graph to pieces, and a script would not see them."""
+    """Hooks would cut a compiled graph to pieces, and TorchScript would not see them."""
     return any(
         isinstance(module, torch.jit.ScriptModule)
         or module._compiled_call_impl is not None
@@ -98,9 +98,9 @@ def is_compiled(model: nn.Module) -> bool:
 
 
 class Arrivals:
-    """They come in the order of their tensors. `on_loss` is given the ids of those that did not.
+    """Guards the weights that are on their way. `on_loss` gets the ids of those that were lost.
 
-    Any thread may wait. The one that trains does so before it uses the connection again.
+    Any thread may wait. The training thread must do so before it uses the connection again.
     """
 
     def __init__(
@@ -113,7 +113,7 @@ class Arrivals:
         self._fetches: deque[_Fetch] = deque()
 
     def start(self, tensors: list[JobTensor]) -> None:
-        """Fetches these from the daemons."""
+        """Starts to fetch the tensors from the daemons, and guards them meanwhile."""
         groups = cut(tensors, lambda tensor: tensor.value().nbytes, _FETCH_BYTES)
         self.expect((group, self._start_fetch(group)) for group in groups)
 
@@ -123,11 +123,11 @@ class Arrivals:
             self._guard(_Fetch({tensor: tensor.value() for tensor in tensors}, has_come))
         hook = Hook(lambda module, _: None if module.training else self.wait())
         for module in self._model.modules() if self._fetches else ():
-            if isinstance(module, _CHOOSY):
+            if isinstance(module, _WITH_FAST_PATH):
                 self._fetches[-1].hooks.append(module.register_forward_pre_hook(hook, prepend=True))
 
     def wait(self, last: _Fetch | None = None, recovers: bool = True) -> None:
-        """For all, or up to the `last`. Those that it fails to get stay guarded."""
+        """Waits for all fetches, or up to the `last`. The weights that do not come stay guarded."""
         with self.lock, nullcontext() if recovers else self._connection.without_resuming():
             while self._fetches and (last is None or last in self._fetches):
                 if self._has_come(self._fetches[0]):
@@ -145,7 +145,7 @@ class Arrivals:
         return ids
 
     def recover(self) -> None:
-        """Takes all that are still guarded for lost."""
+        """Treats all weights that are still guarded as lost, and has them fetched again."""
         lost = list(self._fetches)
         try:
             self._on_loss(self.drop())

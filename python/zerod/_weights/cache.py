@@ -19,12 +19,12 @@ Values = dict[int, torch.Tensor]  # By tensor id.
 
 class Fetch(Protocol):
     def wait(self) -> None:
-        """It may be called again."""
+        """Returns once the values have come. It may be called again."""
 
     def drop(self) -> None: ...
 
 
-# Starts to fill each of these.
+# A source starts to fill the tensors of each unit.
 Source = Callable[[list[Values]], list[Fetch]]
 
 
@@ -36,7 +36,7 @@ class Unit:
     tensors: list[JobTensor]
     elements: int
     values: Values = field(default_factory=dict)
-    fetch: Fetch | None = None  # Until it is first used.
+    fetch: Fetch | None = None  # It is set until the unit is first used.
     due: int | None = None  # When it is next needed, as `Order.elements`, if it is being kept.
 
 
@@ -56,14 +56,14 @@ class Cache:
 
     def use(self, unit: Unit) -> Values:
         if unit is not self._current:
-            self._turn_to(unit)
+            self._switch_to(unit)
         if unit.fetch is not None:
             unit.fetch.wait()
             unit.fetch = None
         return unit.values
 
     def rest(self) -> None:
-        """No unit is in use any more."""
+        """Notes that no unit is in use, and releases the last one unless it is due again."""
         unit, self._current = self._current, None
         if unit is not None and (unit.due is None or self.live_elements > self._limits.max_live):
             self._release(unit)
@@ -79,7 +79,7 @@ class Cache:
         if self.units:
             self._order.note_step()
 
-    def _turn_to(self, unit: Unit) -> None:
+    def _switch_to(self, unit: Unit) -> None:
         self._current = None
         self._order.note_use(unit.id, unit.elements, self.in_backward)
         ahead = self._look_ahead(unit)
@@ -118,7 +118,7 @@ class Cache:
     def _make_room(
         self, elements: int, spared: list[Unit], or_else: list[Unit] | None = None
     ) -> bool:
-        """Those that are needed last go first."""
+        """Releases units, those needed last first. Returns whether `elements` more now fit."""
         if self.live_elements + elements <= self._limits.max_live:
             return True
         kept = sorted(self._live.keys() - spared, key=lambda unit: (unit.due or 0, unit.id))

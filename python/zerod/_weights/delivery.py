@@ -123,7 +123,7 @@ class _TeamDelivery(Delivery):
         self._guarded.clear()
 
     def _gather(self, values: dict[int, torch.Tensor], may_be_late: Set[int]) -> None:
-        """All ranks name the same `values`. Those that may be late on all are left on their way."""
+        """Gathers `values`, which all ranks name alike. It leaves those that all may get late."""
         urgent = set(values)
         if self._overlaps:
             urgent = set(self._team.named_by_any(i for i in values if i not in may_be_late))

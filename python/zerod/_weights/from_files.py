@@ -9,9 +9,9 @@ from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from zerod._model import lazy
-from zerod._model.deferred import MIN_ELEMENTS, Deferred, Recipe, Workbench
+from zerod._model.deferred import MIN_ELEMENTS, Deferred, DeferredStore, Recipe
 from zerod._model.tensors import walk
-from zerod._weights.released import JobHome
+from zerod._weights.released import JobBacking
 from zerod.errors import CheckpointError, ConfigError
 
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
@@ -27,7 +27,7 @@ def load(model: nn.Module, path: Path, strict: bool) -> tuple[list[str], list[st
     matches, missing, used = [], [], set()
     for same in entries.values():
         names, value = [entry[0] for entry in same], same[0][3]
-        if isinstance(lazy.home_of(value), JobHome):
+        if isinstance(lazy.backing_of(value), JobBacking):
             raise ConfigError("load_safetensors comes before zerod.initialize")
         keys = [key for key in names if key in stored]
         others = (key for name in names for key in (name.removeprefix(prefix), prefix + name))
@@ -58,17 +58,17 @@ def load(model: nn.Module, path: Path, strict: bool) -> tuple[list[str], list[st
         )
         raise CheckpointError(f"{path} lacks {_some(missing)}{instead if unexpected else ''}")
 
-    bench = Workbench()
+    store = DeferredStore()
     for same, recipe in matches:
         name, _, _, value = same[0]
         if not isinstance(value, nn.Parameter):
             values = recipe()
             for _, owner, attribute, _ in same:
                 owner._buffers[attribute] = values
-        elif value.numel() < MIN_ELEMENTS or not (value.is_meta or lazy.home_of(value)):
+        elif value.numel() < MIN_ELEMENTS or not (value.is_meta or lazy.backing_of(value)):
             _fill(value, recipe())
         else:
-            lazy.move_in(value, Deferred(name, bench, recipe), value.shape, value.dtype)
+            lazy.make_lazy(value, Deferred(name, store, recipe), value.shape, value.dtype)
             for _, owner, _, _ in same:
                 lazy.guard_state_dict(owner)
     return missing, unexpected
@@ -85,13 +85,13 @@ def _some(names: list[str]) -> str:
 
 def _fill(parameter: nn.Parameter, values: torch.Tensor) -> None:
     if parameter.is_meta:
-        lazy.move_out(parameter, values)
+        lazy.make_plain(parameter, values)
     else:
         parameter.detach().copy_(values)
 
 
 def _list_stored(path: Path) -> dict[str, tuple[Path, list[int]]]:
-    """Each tensor's file and shape."""
+    """Returns each tensor's file and shape."""
     if path.is_dir():
         path /= _INDEX if (path / _INDEX).exists() else _SINGLE
     stored = {}

@@ -1,4 +1,4 @@
-"""Foresees which weights come next, from what came next the last time."""
+"""Predicts which weights are used next, from what came next the last time."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ class _Use:
     step: int
     start: int  # The elements of all uses before it, and with it.
     end: int
-    next_use: "_Use | None" = None  # Of the same unit.
+    next_use: "_Use | None" = None  # The next use of the same unit.
 
 
 class Order:
@@ -31,7 +31,7 @@ class Order:
 
     @property
     def elements(self) -> int:
-        """Of all uses so far."""
+        """The total elements of all uses so far."""
         return self._elements
 
     def note_use(self, unit: int, elements: int, in_backward: bool) -> None:
@@ -55,7 +55,7 @@ class Order:
         self._is_noting = False
 
     def note_step(self) -> None:
-        """Nothing is foreseen beyond a step, since it changes the weights."""
+        """Marks a step. Nothing is predicted beyond it, since it changes the weights."""
         self._step += 1
         self.note_use(_STEP, 0, in_backward=False)
 
@@ -67,7 +67,7 @@ class Order:
                 yield unit
 
     def reuse_distance(self) -> int | None:
-        """The elements of other units that will be used before the present one is again."""
+        """Returns the elements of other units that will be used before the present one is again."""
         if self._model is None:
             return None
         model = self._uses[self._model]

@@ -14,7 +14,7 @@ from zerod._base.logs import log
 from zerod._client.connection import Connection
 from zerod._config import Stage3
 from zerod._model import lazy
-from zerod._model.home import Edit, Home
+from zerod._model.backing import Backing, Edit
 from zerod._model.tensors import JobTensor
 from zerod._parallel.layout import Layout
 from zerod._parallel.team import Team
@@ -22,8 +22,8 @@ from zerod._weights.cache import Cache, Fetch, Values
 from zerod.errors import ZerodError
 
 
-class JobHome(Home):
-    """The job has the values, but for edits that have yet to reach it."""
+class JobBacking(Backing):
+    """The job has the values, except for edits that have yet to reach it."""
 
     unit: int
 
@@ -66,7 +66,7 @@ class JobHome(Home):
         super().edit(edit)
 
 
-class _Gone(Home):
+class _ClosedJob(Backing):
     def read(self) -> torch.Tensor:
         raise ZerodError(
             f"{self.name} stayed with the job when its engine closed; before close(), call "
@@ -81,7 +81,7 @@ class _Gone(Home):
 
 
 class _OwnFetch:
-    """A lone trainer that is cut off rejoins at once, since it cannot compute without weights."""
+    """A fetch without peers. A lone trainer that is cut off rejoins, since it needs the weights."""
 
     def __init__(self, connection: Connection, layout: Layout, values: Values) -> None:
         self._may_rejoin = layout.is_alone
@@ -118,13 +118,13 @@ class Released:
         connection: Connection,
         layout: Layout,
     ) -> None:
-        """Releases the parameters that `limits` does not let stay: without any, none."""
-        self.homes: dict[int, JobHome] = {}
+        """Releases the parameters that `limits` does not let stay. Without limits, all stay."""
+        self.backings: dict[int, JobBacking] = {}
         # During load_state_dict: what is to be written, by tensor id, in place of copies of it.
         self.loading: dict[int, torch.Tensor] | None = None
         self.lock = connection.lock
         self.is_outdated = False  # The job's tensors have changed, and so may have their ids.
-        self._pass_thread: int | None = None  # Only this one's reads are the team's business.
+        self._pass_thread: int | None = None  # Only this thread's reads involve the peers.
         self._model = model
         self._limits = limits = limits or Stage3()
         self._connection = connection
@@ -132,12 +132,12 @@ class Released:
         self._edited_elements = 0
         with _swappable(model):
             self._release(tensors)
-        if self.homes:
+        if self.backings:
             return_freed()
         groups = self._group()
         for unit, group in enumerate(groups):
             for tensor in group:
-                self.homes[tensor.id].unit = unit
+                self.backings[tensor.id].unit = unit
         self.cache = self._own_cache = Cache(groups, limits, self._start_each_alone)
         if isinstance(layout, Team):
             # What a rank reads outside the team's passes must not change what it asks for within
@@ -187,7 +187,7 @@ class Released:
 
     @exclusive
     def fetch(self, values: Values) -> None:
-        """At once, and with no other trainer's help."""
+        """Fills `values` from the daemons at once, without any other trainer's help."""
         self._check_current()
         _OwnFetch(self._connection, self._layout, values).wait()
 
@@ -203,41 +203,45 @@ class Released:
 
     @exclusive
     def renew(self, ids: Iterable[int]) -> None:
-        """The job has newer values of these, which also replace any edits."""
-        homes = [self.homes[index] for index in ids]
-        if not homes:
+        """Notes that the job has newer values of these tensors, which also replace any edits."""
+        backings = [self.backings[index] for index in ids]
+        if not backings:
             return
         self.clear()
-        for home in homes:
-            home.edited = None
-            if home.exposed is not None:
-                self.fetch({home.tensor.id: home.exposed})
-                home.mark_unchanged()
-        edits = (home.edited for home in self.homes.values())
+        for backing in backings:
+            backing.edited = None
+            if backing.exposed is not None:
+                self.fetch({backing.tensor.id: backing.exposed})
+                backing.mark_unchanged()
+        edits = (backing.edited for backing in self.backings.values())
         self._edited_elements = sum(values.numel() for values in edits if values is not None)
-        self._layout.renew_partition([home.tensor for home in homes])
+        self._layout.renew_partition([backing.tensor for backing in backings])
 
     @exclusive
     def give_back(self, restore: bool) -> None:
-        """The model gets its weights if they are within the limit, and can still be had."""
+        """Gives the model its weights, if they are within the limit and can still be fetched."""
         parameters = [
             parameter
-            for home in self.homes.values()
-            if (parameter := home.tensor.parameter) is not None and lazy.home_of(parameter) is home
+            for backing in self.backings.values()
+            if (parameter := backing.tensor.parameter) is not None
+            and lazy.backing_of(parameter) is backing
         ]
         fits = sum(parameter.numel() for parameter in parameters) <= self._limits.max_live
         try:
             with _swappable(self._model):
                 self.clear()
                 for parameter in parameters if restore and fits else ():
-                    lazy.move_out(parameter, lazy.copy_of(parameter))
+                    lazy.make_plain(parameter, lazy.copy_of(parameter))
         except ZerodError as error:
             log.warning("the model does not get its weights back: %s", error)
         finally:
             for parameter in parameters:
-                if isinstance(home := lazy.home_of(parameter), JobHome):
-                    lazy.move_in(
-                        parameter, _Gone(home.name, home.device), parameter.shape, parameter.dtype
+                if isinstance(backing := lazy.backing_of(parameter), JobBacking):
+                    lazy.make_lazy(
+                        parameter,
+                        _ClosedJob(backing.name, backing.device),
+                        parameter.shape,
+                        parameter.dtype,
                     )
 
     def _runs_passes(self) -> bool:
@@ -261,18 +265,18 @@ class Released:
                 or (elements <= threshold and has_room)
             ):
                 persistent += elements
-                if lazy.home_of(parameter) is not None:
-                    lazy.move_out(
+                if lazy.backing_of(parameter) is not None:
+                    lazy.make_plain(
                         parameter,
                         torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device),
                     )
                 continue
-            home = JobHome(tensor, self)
+            backing = JobBacking(tensor, self)
             if tensor.can_become_lazy:
                 with suppress(RuntimeError):
-                    lazy.move_in(parameter, home, tensor.shape, tensor.dtype)
-                    self.homes[tensor.id] = home
-            if tensor.id not in self.homes:
+                    lazy.make_lazy(parameter, backing, tensor.shape, tensor.dtype)
+                    self.backings[tensor.id] = backing
+            if tensor.id not in self.backings:
                 stuck.append(tensor.name)
         if stuck:
             log.warning(
@@ -283,10 +287,10 @@ class Released:
             )
 
     def _group(self) -> list[list[JobTensor]]:
-        """By module, unless a module alone is over the limit."""
+        """Groups the released tensors by module, unless a module alone is over the limit."""
         by_module = defaultdict(list)
-        for home in self.homes.values():
-            by_module[id(home.tensor.owner)].append(home.tensor)
+        for backing in self.backings.values():
+            by_module[id(backing.tensor.owner)].append(backing.tensor)
         groups = []
         for tensors in by_module.values():
             fits = sum(tensor.shape.numel() for tensor in tensors) <= self._limits.max_live
@@ -299,7 +303,7 @@ class Released:
 
 @contextmanager
 def _swappable(model: nn.Module) -> Iterator[None]:
-    """Within it, the model's parameters may become lazy or plain."""
+    """Lets the model's parameters become lazy or plain within the block."""
     recurrent = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
     for rnn in recurrent:
         rnn._flat_weight_refs = []
@@ -309,5 +313,5 @@ def _swappable(model: nn.Module) -> Iterator[None]:
         for rnn in recurrent:
             rnn._init_flat_weights()
         for module in model.modules():
-            is_lazy = any(lazy.home_of(value) for value in module._parameters.values())
+            is_lazy = any(lazy.backing_of(value) for value in module._parameters.values())
             (lazy.guard_state_dict if is_lazy else lazy.unguard_state_dict)(module)

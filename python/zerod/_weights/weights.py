@@ -26,9 +26,9 @@ from zerod._weights.arrivals import Arrivals, can_arrive_late, is_compiled
 from zerod._weights.delivery import delivery_for
 from zerod._weights.released import Released
 
-# A slot of the job, and the values for it.
+# The name of one of a tensor's arrays, where "" is the weights, and values for it.
 _Produced = tuple[str, torch.Tensor]
-_Aimed = tuple[Target, torch.Tensor]
+_Targeted = tuple[Target, torch.Tensor]
 
 
 class Weights:
@@ -53,10 +53,10 @@ class Weights:
         model, connection = self._model, self._connection
         self._tensors = tensors
         self._sliced = [tensor for tensor in tensors if tensor.slice is not None]
-        self._edited_wholes: dict[int, torch.Tensor] = {}  # See `share_edits`.
-        # What the job has newer values of. An interrupted fetch leaves it set.
+        self._edited_wholes: dict[int, torch.Tensor] = {}  # See `gather_edits`.
+        # The tensors of which the job has newer values. An interrupted fetch leaves it set.
         self._stale: set[int] = set()
-        self._stale_for_all: set[int] = set()  # Of those, what the team is to gather.
+        self._stale_for_all: set[int] = set()  # Those that are stale on every peer too.
         self._pushed_buffers: set[int] = set()
         # A write that has yet to finish: its tensors, and where their values come from.
         self._writing: tuple[list[int], Callable[[int], tuple[str, object]]] | None = None
@@ -72,7 +72,7 @@ class Weights:
             trainer.forget_written()
         self._layout.keep_boxes(tensors, self._copy_of_whole)
         self._released = Released(model, tensors, self._stage3, connection, self._layout)
-        self._kept = [tensor for tensor in tensors if tensor.id not in self._released.homes]
+        self._kept = [tensor for tensor in tensors if tensor.id not in self._released.backings]
         cast_and_move(model, self._kept, connection.device)
         self.expect(everything)
         try:
@@ -139,7 +139,7 @@ class Weights:
         self._pushed_buffers = set()
 
     def refresh(self, may_overlap: bool = False) -> None:
-        """Finishes any write, and fetches what is stale, if it `may_overlap` as `arrivals`."""
+        """Finishes any write, and fetches what is stale, in the background if it `may_overlap`."""
         if self._writing is None and not self._stale:
             return
         self._arrivals.wait()
@@ -154,7 +154,7 @@ class Weights:
         self._stale = set()
 
     def renew(self, keep_edits: bool) -> None:
-        """Fetches all, after the trainer has been away."""
+        """Fetches all weights, after the trainer has been cut off."""
         self._delivery.drop()
         self._stale.update(self._arrivals.drop())
         self._writing = None
@@ -170,13 +170,13 @@ class Weights:
         self.discard_edits(edited)
 
     def edited(self, among: list[JobTensor] | None = None) -> list[JobTensor]:
-        """The tensors whose values have changed in this process since they were fetched."""
+        """Returns the tensors whose values have changed in this process since they were fetched."""
         self._arrivals.wait()
         transfers = self._connection.transfers
-        among, homes = self._tensors if among is None else among, self._released.homes
-        plain, others = _split((t.target, t.value()) for t in among if t.id not in homes)
+        among, backings = self._tensors if among is None else among, self._released.backings
+        plain, others = _split((t.target, t.value()) for t in among if t.id not in backings)
         ids = transfers.edited(plain)
-        ids += [t.id for t in among if t.id in homes and homes[t.id].is_edited()]
+        ids += [t.id for t in among if t.id in backings and backings[t.id].is_edited()]
         for target, value in others:
             ids += transfers.edited([(target, value)])
         return [self._tensors[index] for index in sorted(ids)]
@@ -185,10 +185,10 @@ class Weights:
         self._stale.update(tensor.id for tensor in tensors)
         self.refresh()
 
-    def share_edits(self, but: Container[int] = ()) -> None:
+    def gather_edits(self, but: Container[int] = ()) -> None:
         """Puts together the tensors of which any rank has edited its slice, for the next write.
 
-        All of a tensor-parallel group call it, even one that is adrift.
+        All of a tensor-parallel group call it, even one that is cut off.
         """
         if not self._sliced:
             return
@@ -217,7 +217,7 @@ class Weights:
     def write(self, tensors: Iterable[JobTensor]) -> None:
         """Offers this trainer's values, and waits for the other trainers to offer or to step.
 
-        Of sliced tensors it offers those that `share_edits` found.
+        Of sliced tensors it offers those that `gather_edits` found.
         """
         whole = [tensor for tensor in tensors if tensor.slice is None]
         self._write(whole, lambda tensor: ("", tensor.value()))
@@ -239,7 +239,7 @@ class Weights:
         return state
 
     def read(self, tensor: JobTensor, slot: str = "master") -> torch.Tensor:
-        """All of one master or slot, in main memory."""
+        """Returns all of one master or slot, in main memory."""
         values = torch.empty(tensor.shape, dtype=_master_dtype(tensor), device="cpu")
         self._connection.trainer.fetch([(tensor.id, export(values))], slot)
         if slot == "master" and self.edited([tensor]):
@@ -270,19 +270,19 @@ class Weights:
             return "", value
 
         # Nothing can be fetched while the job is being written.
-        plain = {name: value for name, value in state.items() if lazy.home_of(value) is None}
+        plain = {name: value for name, value in state.items() if lazy.backing_of(value) is None}
         named = {t for t in self._kept if any(name in state for name in t.names)}
         for tensor in named:
             given = [plain[name] for name in tensor.names if name in plain]
             if tensor.slice is not None and given and given[-1].shape == tensor.shape:
                 sources[tensor.id] = given[-1]
-        self.share_edits(but=sources)
+        self.gather_edits(but=sources)
         offer = {tensor for tensor in named.union(self.edited()) if tensor.slice is None}
         self._write(offer.union(self._tensors[index] for index in sources), produce)
         return mismatches
 
     def _copy_of_whole(self, tensor: JobTensor) -> torch.Tensor | None:
-        """None once the engine is closed."""
+        """Returns None once the engine is closed."""
         return self.read(tensor).to(tensor.dtype) if self._connection.usable else None
 
     def _initial_value(self, index: int) -> tuple[str, object]:
@@ -304,9 +304,9 @@ class Weights:
         return self._overlaps
 
     def _fetch_again(self, lost: set[int]) -> None:
-        """All, since the job may have gone on. A graph may be half built; its step will be void.
+        """Rejoins after a lost fetch, and fetches all weights, since the job may have gone on.
 
-        All of a team call it. They rejoin together, and each fetches for itself.
+        A graph may be half built, and its step will be void. A team's ranks all call it.
         """
         self._stale.update(lost)
         while True:
@@ -320,8 +320,8 @@ class Weights:
                 return
 
     def _fetch_stale(self, values: dict[int, torch.Tensor], overlaps: bool = False) -> None:
-        self._released.renew(index for index in values if index in self._released.homes)
-        values = {index: values[index] for index in values if index not in self._released.homes}
+        self._released.renew(index for index in values if index in self._released.backings)
+        values = {index: values[index] for index in values if index not in self._released.backings}
         late = {index for index, value in values.items() if overlaps and can_arrive_late(value)}
         shared, self._stale_for_all = self._stale_for_all, set()
         self._delivery.bring(values, shared, late, self._fetch_now)
@@ -334,7 +334,7 @@ class Weights:
             self._fetch([(target, dense)])
             copy_into(value, dense)
 
-    def _fetch(self, values: list[_Aimed]) -> None:
+    def _fetch(self, values: list[_Targeted]) -> None:
         if not values:
             return  # Even an empty fetch would wait for those that are under way.
         self._connection.transfers.fetch(values)
@@ -363,10 +363,10 @@ class Weights:
             )
 
 
-def _split(values: Iterable[_Aimed]) -> tuple[list[_Aimed], list[_Aimed]]:
-    """The plain tensors; and those that need a copy, to be made one at a time."""
-    plain: list[_Aimed] = []
-    others: list[_Aimed] = []
+def _split(values: Iterable[_Targeted]) -> tuple[list[_Targeted], list[_Targeted]]:
+    """Returns the plain tensors, and those that need a copy, to be made one at a time."""
+    plain: list[_Targeted] = []
+    others: list[_Targeted] = []
     for pair in values:
         (plain if is_plain(pair[1]) else others).append(pair)
     return plain, others

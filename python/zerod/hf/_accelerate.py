@@ -61,7 +61,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self.adopt_document(document)
 
     def adopt_document(self, document: Document) -> None:
-        """Also for an object of the base class that has just become one of this."""
+        """Sets up zerod's fields, also in a stock Accelerator whose class was just changed."""
         world_size = Launch.discover(os.environ).world_size
         if self.num_processes != world_size:
             raise ConfigError(
@@ -84,7 +84,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     @property
     def engine(self) -> DeepSpeedEngine | None:
-        """The trained model's, once its optimizer has been prepared."""
+        """The trained model's engine, once its optimizer has been prepared."""
         return self._optimizers[0].engine if self._optimizers else None
 
     def prepare(self, *args: Any, device_placement: list[bool | None] | None = None) -> Any:
@@ -117,7 +117,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> nn.Module:
-        """Until it has an optimizer, it is whole on each rank, or at stage 3 held by daemons.
+        """Until the model has an optimizer, each rank holds all of it, or at stage 3 daemons do.
 
         Either way it is cast as a trained model is.
         """
@@ -158,14 +158,14 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         if refused := [name for name, value in kwargs.items() if value]:
             raise ConfigError(f"zerod's backward does not take {refused[0]}=")
         optimizer.engine.set_gradient_accumulation_boundary(self.sync_gradients)
-        share = loss / self.gradient_accumulation_steps
-        optimizer.engine.backward(share, retain_graph, scale_wrt_gas=False)
+        scaled_loss = loss / self.gradient_accumulation_steps
+        optimizer.engine.backward(scaled_loss, retain_graph, scale_wrt_gas=False)
         optimizer.has_whole_gradient = self.sync_gradients
 
     def clip_grad_norm_(
         self, parameters: Iterable[torch.Tensor], max_norm: float, norm_type: float = 2
     ) -> torch.Tensor | None:
-        """Of all that is trained. It does nothing, and returns None, within a window."""
+        """Clips all trained parameters. Within an accumulation window it only returns None."""
         engine = self._need_optimizer().engine
         given = set(map(id, [parameters] if isinstance(parameters, torch.Tensor) else parameters))
         trained = (
@@ -182,7 +182,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         raise ConfigError("zerod cannot clip by value; use clip_grad_norm_")
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
-        """The daemons do."""
+        """Does nothing, since the daemons unscale the gradients."""
 
     def gather(self, tensor: Any) -> Any:
         gathered = super().gather(tensor)
@@ -197,7 +197,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return recursively_apply(firsts, gathered)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
-        """Each sample once, though all ranks of a tensor-parallel group have it."""
+        """Returns each sample once, though all ranks of a tensor-parallel group have it."""
         size = self.document.tensor_parallel
         try:
             recursively_apply(lambda tensor: tensor, input_data, error_on_other_type=True)
@@ -252,7 +252,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     @property
     def model_dtype(self) -> torch.dtype | None:
-        """What models are cast to, if they are."""
+        """The dtype that models are cast to, if any."""
         if self.document.get("bf16.enabled"):
             return torch.bfloat16
         return torch.float16 if self.document.get("fp16.enabled") else None
@@ -275,14 +275,14 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return 1 if self.split_batches else self.num_processes // self.document.tensor_parallel
 
     def _prepare_device_mesh(self) -> DeviceMesh | None:
-        """By it, accelerate's loaders give the ranks of a group the same batches."""
+        """Returns the mesh by which accelerate's loaders give a group's ranks the same batches."""
         if (size := self.document.tensor_parallel) > 1 and self._mesh is None:
             shape, names = (self.num_processes // size, size), ("dp_replicate", "tp")
             self._mesh = init_device_mesh(self.device.type, shape, mesh_dim_names=names)
         return self._mesh
 
     def _register(self, model: nn.Module) -> None:
-        """For autocast, and without DDP."""
+        """Registers the model with accelerate, for autocast but without DDP."""
         if model not in self._models:
             if (
                 super().prepare_model(model, device_placement=False, evaluation_mode=True)
@@ -310,7 +310,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return self._optimizers[0]
 
     def _without(self, engine: DeepSpeedEngine) -> AbstractContextManager[None]:
-        """Accelerate saves and loads only the rest."""
+        """Hides the engine's model and optimizer, so that accelerate handles only the rest."""
         others = [model for model in self._models if model is not engine.module]
         return replacing(self, _models=others, _optimizers=[])
 

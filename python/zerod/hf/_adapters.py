@@ -12,7 +12,7 @@ from safetensors.torch import load
 from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME
 
 from zerod._checkpoint.storage import Storage
-from zerod._model.lazy import copy_of, home_of
+from zerod._model.lazy import backing_of, copy_of
 from zerod._model.tensors import embedding_ids
 
 
@@ -26,7 +26,7 @@ def state_without_frozen_base(model: Any) -> dict[str, Any]:
     state = {}
     for name, value in model.state_dict(keep_vars=True).items():
         is_adapter = any(adapter in name for adapter in model.peft_config)
-        if home_of(value) is None:
+        if backing_of(value) is None:
             state[name] = value.detach() if isinstance(value, torch.Tensor) else value
         elif value.requires_grad or is_adapter or id(value) in embeddings:
             state[name] = copy_of(value).cpu()

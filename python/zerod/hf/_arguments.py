@@ -13,7 +13,7 @@ from zerod.hf._document import NODE_LOCAL, Document
 DEFAULT_CONFIG = {"zero_optimization": {"stage": 2}}
 
 
-class _BesideItsNamesake(type):
+class _BeforeItsBase(type):
     """In a subclass's method resolution order, puts each class of this file directly before the
     class of transformers that it is named after, in whatever order the bases were written.
 
@@ -30,7 +30,7 @@ class _BesideItsNamesake(type):
 
 
 @dataclass
-class TrainingArguments(transformers.TrainingArguments, metaclass=_BesideItsNamesake):  # type: ignore[misc]
+class TrainingArguments(transformers.TrainingArguments, metaclass=_BeforeItsBase):  # type: ignore[misc]
     """`deepspeed` is read by zerod, and DeepSpeed need not be installed.
 
     It combines with another library's arguments: `class Mine(TrainingArguments, trl.DPOConfig)`.
@@ -43,7 +43,7 @@ class TrainingArguments(transformers.TrainingArguments, metaclass=_BesideItsName
         self.deepspeed: Any = None
         Launch.discover(os.environ)  # It tells accelerate of Slurm's or MPI's ranks.
         super().__post_init__()
-        make_document(self, source)  # To refuse it before a model is loaded.
+        make_document(self, source)  # This refuses a bad one before a model is loaded.
         self.deepspeed = source
 
 
@@ -53,7 +53,7 @@ class Seq2SeqTrainingArguments(transformers.Seq2SeqTrainingArguments, TrainingAr
 
 
 def make_document(args: Any, source: object) -> Document:
-    """Complete but for the schedule's lengths and the sizes that depend on the model."""
+    """Fills in all but the schedule's lengths and the sizes that depend on the model."""
     document = Document(source or DEFAULT_CONFIG)
     micro_batch, accumulation = args.per_device_train_batch_size, args.gradient_accumulation_steps
     copies = max(1, args.world_size // document.tensor_parallel)

@@ -39,15 +39,15 @@ class Document:
         section[name] = value
 
     def fill(self, values: Mapping[str, Any]) -> None:
-        """Those that are "auto"."""
+        """Sets each of these keys whose value is "auto"."""
         for path, value in values.items():
             if self.get(path) == "auto":
                 self.put(path, value)
 
     def match(self, values: Mapping[str, tuple[str, Any]], adds: bool = False) -> None:
-        """Each has its origin and its value, which a value in the document must equal.
+        """Fills in keys from (origin, value) pairs, and refuses a document that has other values.
 
-        One that is absent stays so, unless it `adds`.
+        A key that is absent stays so, unless `adds` is true.
         """
         conflicts = []
         for path, (origin, value) in values.items():
@@ -68,7 +68,7 @@ class Document:
         self.match(paths, adds=True)
 
     def fill_sizes(self, model: nn.Module) -> None:
-        """Without a hidden size, they keep their defaults."""
+        """Fills in stage 3's sizes from the model's hidden size, if it has one."""
         config = getattr(model, "config", None)
         sizes = [
             size
@@ -92,5 +92,5 @@ class Document:
         return config.optimizer if section == "optimizer" else config.scheduler
 
     def for_engine(self) -> dict[str, Any]:
-        """Hugging Face holds the optimizer and the scheduler."""
+        """Returns the document without the optimizer and scheduler, which Hugging Face holds."""
         return {k: v for k, v in self._values.items() if k not in ("optimizer", "scheduler")}

@@ -23,7 +23,7 @@ def has_engine_state(folder: str) -> bool:
 
 
 def mark_incomplete(folder: Path) -> None:
-    """Before a save, so that nothing of an earlier save there is taken for a part of this one."""
+    """Unmarks a folder before a save, so that an earlier save is not taken for this one."""
     for name in (TRAINER_STATE_NAME, *_ENGINE_MARKS):
         (folder / name).unlink(missing_ok=True)
 
@@ -31,7 +31,7 @@ def mark_incomplete(folder: Path) -> None:
 def newest_complete(
     output_dir: str, of_any_node: bool = False, step_timeout_s: float = math.inf
 ) -> str:
-    """Without one it raises a ValueError, as the stock Trainer does."""
+    """Returns the newest complete folder, or raises a ValueError as the stock Trainer does."""
     storage = Storage(output_dir, step_timeout_s)
     entries = storage.call(lambda: list(Path(output_dir).glob("*")))
     matches = (re.fullmatch(r"checkpoint-(\d+)", each.name) for each in entries)
@@ -50,7 +50,7 @@ def newest_complete(
 
 
 def best_named_by(folder: str) -> str | None:
-    """The folder must be complete."""
+    """Returns the best model's checkpoint, as a complete folder names it."""
     state = json.loads(Path(folder, TRAINER_STATE_NAME).read_bytes())
     best: str | None = state.get("best_model_checkpoint")
     return best
@@ -65,7 +65,7 @@ def check_complete(folder: str) -> None:
 
 
 def is_complete(folder: Path) -> bool:
-    """Any other error of reading is raised, since the checkpoint may be sound."""
+    """Errors other than a missing or cut file are raised, since the checkpoint may be sound."""
     try:
         json.loads((folder / TRAINER_STATE_NAME).read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValueError):

@@ -43,20 +43,22 @@ def complete_everywhere(folder: str, step_timeout_s: float) -> None:
     """
     rank, path = PartialState().process_index, Path(folder)
     storage = Storage(folder, step_timeout_s)
-    offers = gather_object([storage.call(_sound_files, path)])
-    if not any(TRAINER_STATE_NAME in offer for offer in offers):
+    files_by_rank = gather_object([storage.call(_files_to_copy, path)])
+    if not any(TRAINER_STATE_NAME in files for files in files_by_rank):
         return
     # The state comes last, since it marks the folder as complete.
-    for name in sorted(set().union(*offers), key=lambda name: (name == TRAINER_STATE_NAME, name)):
-        holders = [each for each, offer in enumerate(offers) if name in offer]
-        takers = {each for each in range(len(offers)) if _reads(each, name)} - set(holders)
+    for name in sorted(
+        set().union(*files_by_rank), key=lambda name: (name == TRAINER_STATE_NAME, name)
+    ):
+        holders = [each for each, files in enumerate(files_by_rank) if name in files]
+        takers = {each for each in range(len(files_by_rank)) if _reads(each, name)} - set(holders)
         if takers:
             _copy(storage, path / name, holders[0], takes=rank in takers)
     PartialState().wait_for_everyone()
 
 
-def _sound_files(folder: Path) -> set[str]:
-    """Of a save that was cut short, only the random states, which no other disk has."""
+def _files_to_copy(folder: Path) -> set[str]:
+    """Lists the files to copy. Of an incomplete save, that is only the ranks' random states."""
     if not is_complete(folder):
         return {each.name for each in folder.glob(_RANDOM_STATE.format("*"))}
     skipped = (_ENGINE_FILES, *_WEIGHT_FILES) if has_engine_state(str(folder)) else ()
@@ -69,7 +71,7 @@ def _reads(rank: int, name: str) -> bool:
 
 
 def _copy(storage: Storage, file: Path, source: int, takes: bool) -> None:
-    """Ranks that share a disk may all take it, so each replaces it at one stroke."""
+    """Copies a file from rank `source`. It is replaced atomically, as ranks may share a disk."""
     gives = PartialState().process_index == source
     temporary = file.with_name(f".{file.name}.{uuid.uuid4().hex}")
     if takes:

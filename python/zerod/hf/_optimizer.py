@@ -38,7 +38,7 @@ class EngineOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
             self._is_overflow = result is None or result.outcome != "applied"
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
-        """In place of a step, it drops the gradient. Every rank must do so."""
+        """Drops the gradient if it comes in place of a step. Every rank must then do so."""
         if self.has_whole_gradient:
             self.has_whole_gradient = False
             self.engine.zerod_control.drop_gradient()

@@ -20,7 +20,7 @@ from transformers import PreTrainedConfig, modeling_utils
 
 from zerod._base.logs import log
 from zerod._model import lazy
-from zerod._model.deferred import MIN_ELEMENTS, Deferred, Workbench
+from zerod._model.deferred import MIN_ELEMENTS, Deferred, DeferredStore
 from zerod._weights.from_files import recipe_for
 from zerod.errors import ConfigError
 from zerod.hf._replacing import replacing
@@ -51,7 +51,7 @@ def from_pretrained(
         register_module_buffer_registration_hook(_read_buffer),
     ):
         result = model_class.from_pretrained(name, *args, **options)
-    loading.bench.clear()
+    loading.store.clear()
     if not loading.has_opened_a_file:
         log.warning("%s is loaded whole on each rank, since it has no safetensors to map", name)
     return result
@@ -74,7 +74,7 @@ class _Loading:
     """What one call of `from_pretrained` reads files and makes parameters with."""
 
     def __init__(self) -> None:
-        self.bench = Workbench()
+        self.store = DeferredStore()
         self.has_opened_a_file = False
 
     def open(self, path: str, *args: Any, **kwargs: Any) -> "_File":
@@ -86,8 +86,8 @@ class _Loading:
         if not isinstance(given, UnreadTensor):
             return None
         parameter = nn.Parameter(torch.empty(0, dtype=given.dtype), given.requires_grad)
-        home = Deferred(f"{type(module).__name__}.{name}", self.bench, given.read)
-        lazy.move_in(parameter, home, given.shape, given.dtype)
+        backing = Deferred(f"{type(module).__name__}.{name}", self.store, given.read)
+        lazy.make_lazy(parameter, backing, given.shape, given.dtype)
         lazy.guard_state_dict(module)
         return _with_marks_of(given, parameter)
 

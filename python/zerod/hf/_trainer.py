@@ -66,7 +66,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     @property
     def engine(self) -> DeepSpeedEngine | None:
-        """Once training has begun."""
+        """The engine, once training has begun."""
         return getattr(self.optimizer, "engine", None)
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -159,7 +159,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     @property
     def _step_timeout_s(self) -> float:
-        return self.accelerator._document.step_timeout_s
+        return self.accelerator.document.step_timeout_s
 
     def _storage(self, folder: str | Path) -> Storage:
         return Storage(folder, self._step_timeout_s)
@@ -180,7 +180,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return folder
 
     def _engines(self) -> list[Engine]:
-        """The model's, with or without an optimizer."""
+        """Returns the model's engines, with or without an optimizer."""
         return [each for each in open_engines() if each.module is vars(self).get("model")]
 
     def _prepare_input(self, data: Any) -> Any:
@@ -192,7 +192,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _load_rng_state(self, checkpoint: str | None) -> None:
         super()._load_rng_state(checkpoint)
         if self.engine is not None:
-            self.engine.zerod_control.share_random_state()
+            self.engine.zerod_control.sync_random_state()
 
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)
@@ -295,7 +295,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             super()._load_best_model()
 
     def _load_adapters(self, checkpoint: str) -> None:
-        """It comes before the engine's load, which has the trained tensors in full precision."""
+        """Call it before the engine's load, which has the trained tensors in full precision."""
         if has_adapters(self.model):
             load_adapters(self.model, checkpoint, self._storage(checkpoint))
 

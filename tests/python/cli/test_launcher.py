@@ -283,7 +283,7 @@ def test_a_job_that_still_has_a_trainer_outlasts_the_sweep(start_daemon, attach)
     daemon = start_daemon()
     engine = attach(Language(), make_config(zerod={"address": daemon.address, "job": "run"}))
     why = job_cleanup.delete_jobs(
-        zeroctl_command(daemon.address), "run", force=False, patience_s=0.1
+        zeroctl_command(daemon.address), "run", force=False, timeout_s=0.1
     )
     assert "still has a save or a trainer" in why
     torch.testing.assert_close(engine.full_state_dict(), Language().state_dict())

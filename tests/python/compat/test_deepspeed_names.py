@@ -211,7 +211,7 @@ def test_a_trainer_lost_before_the_norm_makes_a_void_step(launch, clusters):
 def test_an_engine_without_an_optimizer_computes_and_keeps_no_state(attach, tmp_path, stage):
     config = {"zero_optimization": stage3()["zero_optimization"] | {"stage": stage}}
     engine = attach(Language(), config)
-    assert engine.optimizer is None and bool(released(engine).homes) == (stage == 3)
+    assert engine.optimizer is None and bool(released(engine).backings) == (stage == 3)
     with torch.no_grad():
         assert engine(tokens(0)) == Language()(tokens(0))
     engine(tokens(0)).backward()

@@ -21,7 +21,7 @@ from models import calm_adamw
 from oracle import assert_same
 from processes import eventually, together
 from zerod._config.config import TEMPORARY_JOB
-from zerod._model.lazy import home_of
+from zerod._model.lazy import backing_of
 from zerod.runtime.lr_schedules import WarmupDecayLR
 
 pytestmark = pytest.mark.usefixtures("fresh_hf_state")
@@ -141,7 +141,7 @@ def test_lora_on_a_pretrained_model_at_stage_3(tmp_path):
 
     def make(out):
         base = zerod.hf.from_pretrained(transformers.AutoModelForCausalLM, tmp_path / "base")
-        assert home_of(base.lm_head.weight) is not None
+        assert backing_of(base.lm_head.weight) is not None
         return make_trainer(out, config_of(3), with_lora(base), save_strategy="steps", save_steps=4)
 
     trainer = make(tmp_path / "first")

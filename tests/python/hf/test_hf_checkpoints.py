@@ -18,7 +18,7 @@ from llamas import distance, make_batch, make_model
 from models import RELEASE_ALL, calm_adamw
 from oracle import assert_same
 from processes import BIN, eventually, run, together
-from zerod._weights.released import JobHome
+from zerod._weights.released import JobBacking
 from zerod.hf._folders import newest_complete
 
 pytestmark = pytest.mark.usefixtures("fresh_hf_state")
@@ -201,7 +201,7 @@ def test_weights_are_not_gathered_if_the_configuration_says_so(tmp_path, monkeyp
     options = EVERY_TWO | {"save_only_model": only_model}
     trainer = make_trainer(tmp_path, config_of(3) | UNGATHERED, **options)
     with monkeypatch.context() as patch:
-        patch.setattr(JobHome, "copy", lambda home: pytest.fail(f"{home.name} was gathered"))
+        patch.setattr(JobBacking, "copy", lambda home: pytest.fail(f"{home.name} was gathered"))
         trainer.train()
         trainer.save_model(str(final := tmp_path / "final"))
         assert trainer.engine.save_16bit_model(tmp_path, "model.safetensors") is False

@@ -14,7 +14,7 @@ import zerod.hf
 from llamas import make_model
 from models import stage3
 from oracle import assert_same
-from zerod._model.lazy import home_of
+from zerod._model.lazy import backing_of
 from zerod._weights import from_files
 from zerod.hf._unread import UnreadTensor
 
@@ -93,7 +93,7 @@ def test_large_weights_are_not_read_until_they_are_used(tmp_path, monkeypatch, f
     with monkeypatch.context() as patch:
         patch.setattr(from_files, "_read", lambda *arguments: pytest.fail(f"read {arguments}"))
         model = zerod.hf.from_pretrained(AutoModelForCausalLM, tmp_path, dtype=dtype)
-    assert all(home_of(p) is not None for p in model.parameters() if p.numel() >= 4096)
+    assert all(backing_of(p) is not None for p in model.parameters() if p.numel() >= 4096)
     load_both(AutoModelForCausalLM, tmp_path, dtype=dtype)
 
 

@@ -14,7 +14,7 @@ from processes import free_ports
 from zerod._compat.initialize import _start_process_group
 from zerod._launch.ranks import Launch
 from zerod._launch.torch_nccl import make_backend, start_default_group
-from zerod._parallel.tensor_parallel.mesh import Group
+from zerod._parallel.tensor_parallel.mesh import Mesh
 
 pytestmark = pytest.mark.skipif(
     not dist.is_nccl_available() or torch.__version__ < "2.15",
@@ -63,13 +63,13 @@ def split_four_ranks(state):
     torch.accelerator.set_device_index = lambda _: None
     os.environ["LOCAL_RANK"] = "2"
     start_default_group("nccl", GPU, store=dist.HashStore(), rank=3, world_size=4)
-    state.group = Group(Launch.discover(os.environ), 2, GPU, 5)
+    state.group = Mesh(Launch.discover(os.environ), 2, GPU, 5)
     options = dist.group.WORLD._get_backend(GPU).options
     lazily = dict.fromkeys("ab", options)
     state.mesh = init_device_mesh(
         "cuda", (2, 2), mesh_dim_names=("a", "b"), backend_override=lazily
     )
-    return state.group.mesh.get_group()._get_backend(GPU).bound_device_id, state.mesh.shape
+    return state.group.device_mesh.get_group()._get_backend(GPU).bound_device_id, state.mesh.shape
 
 
 def test_groups_can_be_made_from_one_that_has_not_connected(launch):

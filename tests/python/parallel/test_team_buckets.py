@@ -26,8 +26,8 @@ def run_pass(orders, routes):
                 waiting -= set(bucket)
                 sent += [bucket] if order is orders[0] else []
             most_waiting = max(most_waiting, len(waiting) * order.is_owed)
-    has_departed = any(order.has_departed for order in orders)
-    reports = [order.report() for order in orders] if has_departed else []
+    has_deviated = any(order.has_deviated for order in orders)
+    reports = [order.report() for order in orders] if has_deviated else []
     for order in orders:
         order.learn(reports)
     return sent, most_waiting

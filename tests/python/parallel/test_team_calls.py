@@ -132,7 +132,7 @@ def train(rank, model, store, overlaps, backward_order, own):
             with team.backward_pass(is_last=True):
                 for tensor in map(tensors.__getitem__, backward_order):
                     team.send_gradient(tensor, tensor.value().detach(), (None, 1, 1, False), None)
-            team.meet("step")
+            team.barrier("step")
             team.confirm()
             team.any(False)  # The stepper asks twice whether a rank is cut off.
             values = {tensor.id: tensor.value() for tensor in tensors}

@@ -15,7 +15,7 @@ from models import Routed, calm_adamw, released, stage3
 from oracle import Dot, Language, Oracle, assert_same, make_config, tokens
 from processes import eventually, together
 from teamwork import at_stage
-from zerod._parallel.team.ownership import deal
+from zerod._parallel.team.ownership import assign_owners
 
 
 def two_micro_batches(state, step):
@@ -211,7 +211,7 @@ def test_chunks_are_dealt_evenly_to_the_ranks_nearest_their_daemon():
     chunks = [[(100, (tensor + i // 3) % 3) for i in range(tensor % 40)] for tensor in range(200)]
     nearness = [[2, 0, 0], [2, 0, 0], [0, 1, 0], [0, 1, 0]]
     load = [0] * 4
-    for places, pieces in zip(chunks, deal(chunks, nearness), strict=True):
+    for places, pieces in zip(chunks, assign_owners(chunks, nearness), strict=True):
         owners = [piece.owner for piece in pieces for _ in range(piece.chunks)]
         assert all(piece.start == 100 * piece.first_chunk for piece in pieces)
         for (elements, shard), owner in zip(places, owners, strict=True):

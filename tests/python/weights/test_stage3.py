@@ -20,7 +20,7 @@ ALL_EXPERTS = list(range(6))
 def assert_trains_like_pytorch(attach, model, config, steps=3):
     oracle = Oracle(model, calm_adamw)
     engine = attach(model, config)
-    assert len(released(engine).homes) > 1
+    assert len(released(engine).backings) > 1
     for step in range(steps):
         batches = [tokens(step, micro) for micro in range(1 + step % 2)]
         assert train(engine, batches).grad_norm == pytest.approx(oracle.step(batches), rel=1e-4)
@@ -260,7 +260,7 @@ def test_load_state_dict_streams_and_is_whole_or_absent(attach):
     assert_same(engine.full_state_dict(), before)
     held = []
     engine.module.register_load_state_dict_post_hook(
-        lambda *_: held.extend(home.edited for home in released(engine).homes.values())
+        lambda *_: held.extend(home.edited for home in released(engine).backings.values())
     )
     engine.load_state_dict(wanted)
     assert held and all(values is None for values in held)

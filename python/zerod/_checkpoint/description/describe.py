@@ -15,7 +15,7 @@ _VERSION = 1
 
 
 def describe(model: nn.Module, tensors: Sequence[JobTensor]) -> bytes:
-    """Empty for a plain module. It reads no weights, and what it cannot describe stops no job."""
+    """Returns nothing for a plain module. It reads no weights, and never fails a job."""
     model = unwrap(model)
     makers: dict[str, Callable[[], Recipe]] = {}
     if is_pretrained(model):

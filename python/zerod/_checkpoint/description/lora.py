@@ -42,7 +42,7 @@ _MERGED_LAYERS: dict[type, tuple[type, ...]] = {
 def recipe_makers(
     model: nn.Module, tensors: Sequence[JobTensor]
 ) -> dict[str, Callable[[], Recipe]]:
-    """There are none for a model without an adapter."""
+    """Returns a maker for each kind of export, or none if the model has no adapter."""
     has_layers = any(isinstance(module, BaseTunerLayer) for module in model.modules())
     if not has_layers and not isinstance(model, PeftModel):
         return {}
@@ -62,10 +62,10 @@ class _Part:
 
     tensor: torch.Tensor
     adapter_key: str
-    merged_key: str | None  # None for a LoRA layer's own.
+    merged_key: str | None  # It is None for a LoRA layer's own matrices.
     is_of_adapter: bool = False
     layer: Any = None  # The LoRA layer that adds to it.
-    original: torch.Tensor | None = None  # The one that it is a trained copy of.
+    original: torch.Tensor | None = None  # The tensor of which this is a trained copy.
 
 
 class _AdaptedModel:
@@ -83,7 +83,7 @@ class _AdaptedModel:
                 )
 
     def adapter(self) -> Recipe:
-        """It also has whatever else differs from the base model, which peft loads along with it."""
+        """Exports the adapter, and whatever else differs from the base model, for peft to load."""
         if (init := self._config.init_lora_weights) not in _INITS_THAT_KEEP_THE_BASE:
             raise CannotExport(
                 f"init_lora_weights={init!r} changes the base model, which the adapter needs; "
@@ -245,7 +245,7 @@ class _AdaptedModel:
 
 
 def _active_adapter(model: Any) -> tuple[str, Any]:
-    """Its name and its configuration."""
+    """Returns the one active adapter's name and configuration."""
     if isinstance(model, PeftModel):
         names = model.active_adapters
     elif is_pretrained(model) and "peft_config" in vars(model):

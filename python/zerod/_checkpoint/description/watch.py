@@ -11,7 +11,7 @@ from zerod._model.tensors import JobTensor
 
 
 class AdapterWatch:
-    """Scales, and which adapters are active or merged, are in no tensor, but a merge needs them."""
+    """Watches adapters' scales, and which are active or merged. No tensor records those."""
 
     def __init__(self, model: nn.Module, tensors: Sequence[JobTensor]) -> None:
         self._model = model
@@ -26,7 +26,7 @@ class AdapterWatch:
         self._description = b""
 
     def for_commit(self) -> bytes:
-        """Empty until they first change. Every later step has it, since any one may be void."""
+        """Returns nothing until they first change, then always, since any step may be void."""
         if (settings := self._present_settings()) != self._settings:
             self._settings = settings
             self._description = describe(self._model, self._tensors)

@@ -1,7 +1,7 @@
 """PyTorch's elastic agent, with a rendezvous in which all nodes restart together.
 
 Its static rendezvous restarts only the node that failed, and counts on collectives to bring down
-the others; our trainers would go on. It also keeps one store for the whole run, in which restarted
+the others; our trainers would go on. It also keeps one store across restarts, in which restarted
 trainers would find the addresses of the dead. Its dynamic one ignores --node_rank, and lets the
 nodes' restart counts differ.
 """
@@ -45,7 +45,7 @@ _REMINDER_S = 10
 
 
 def run_trainers(plan: NodePlan, nodes: Nodes, check: Callable[[], None]) -> int:
-    """Returns the run's exit status. `check` is called often, and raises to end the run."""
+    """Returns the launch's exit status. `check` is called often, and raises to end it."""
     command = dying_with_parent([*plan.program, *plan.script_arguments])
     command[1:] = [word.replace("$", "$$") for word in command[1:]]  # The agent expands templates.
     if plan.passes_local_rank:
@@ -68,7 +68,7 @@ def run_trainers(plan: NodePlan, nodes: Nodes, check: Callable[[], None]) -> int
 
 
 class _Rounds(RendezvousHandler):
-    """A round is one start of all trainers. Each has an empty store for them."""
+    """A round is one start of all trainers. Each round gives them an empty store."""
 
     def __init__(self, nodes: Nodes) -> None:
         self.nodes = nodes
@@ -81,7 +81,7 @@ class _Rounds(RendezvousHandler):
     def next_rendezvous(self) -> RendezvousInfo:
         place = self.nodes.place
         self.number += 1
-        self.nodes.meet(self.key("ready"), SILENCE_S if self.number else START_TIMEOUT_S)
+        self.nodes.barrier(self.key("ready"), SILENCE_S if self.number else START_TIMEOUT_S)
         port = 0
         if place.rank == 0:
             self._trainers_store = None  # Frees its port.
@@ -89,7 +89,7 @@ class _Rounds(RendezvousHandler):
             wanted = place.master_port if place.count == 1 else 0
             self._trainers_store = serve_store(place.master_host, wanted)
             port = self._trainers_store.port
-        port = int(self.nodes.share(self.key("port"), str(port), SILENCE_S))
+        port = int(self.nodes.broadcast(self.key("port"), str(port), SILENCE_S))
         store = PrefixStore(self.key("agent"), self.nodes.store)
         address = RendezvousStoreInfo(place.master_host, port)
         return RendezvousInfo(store, place.rank, place.count, address)
@@ -118,7 +118,7 @@ class _Rounds(RendezvousHandler):
 
 
 class _Agent(LocalElasticAgent):
-    """Its trainers have failed if any node's have, and have succeeded once all nodes' have."""
+    """Reports failure if any node's trainers have failed, and success once all nodes' have."""
 
     def __init__(
         self, spec: WorkerSpec, logs: str, rounds: _Rounds, check: Callable[[], None]
@@ -158,7 +158,7 @@ class _Agent(LocalElasticAgent):
                 reminded = time.monotonic()
                 log.warning("still waiting for the trainers to end; another signal kills them")
             with suppress(DistError):  # They may finish without node 0's launcher.
-                self._rounds.nodes.beat()
+                self._rounds.nodes.heartbeat()
             time.sleep(0.1)
 
     def _shutdown(self, *arguments: Any, **options: Any) -> None:
@@ -195,7 +195,7 @@ class _Agent(LocalElasticAgent):
 
 
 def _failure_of(result: RunResult) -> str:
-    """An exit status as a shell would give it, a space, and the cause."""
+    """Returns an exit status as a shell would give it, a space, and the cause."""
     # Trainers that the agent stopped because of the first come after it.
     for rank, failure in result.failures.items():
         if (code := failure.exitcode) < 0:

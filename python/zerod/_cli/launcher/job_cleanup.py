@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from typing import Any
 
 _TRAINERS_HAVE_ENDED = b"."
-_PATIENCE_S = 3600  # Other nodes' trainers have half of this to save.
+_TIMEOUT_S = 3600  # Other nodes' trainers have half of this to save.
 _ZEROCTL_S = 60
 _POLL_S = 0.5
 
@@ -29,19 +29,19 @@ class JobCleanup:
             start_new_session=True,
         )
 
-    def sweep(self) -> None:
-        """Once the trainers have ended. If this is interrupted, the sweep goes on by itself."""
+    def finish(self) -> None:
+        """Has the jobs deleted, once the trainers have ended. That goes on after an interrupt."""
         self._process.communicate(_TRAINERS_HAVE_ENDED)
 
 
-def delete_jobs(zeroctl: list[str], job: str, force: bool, patience_s: float = _PATIENCE_S) -> str:
-    """The script's first engine's and those of further ones. Returns why any is left.
+def delete_jobs(zeroctl: list[str], job: str, force: bool, timeout_s: float = _TIMEOUT_S) -> str:
+    """Deletes the jobs of all the script's engines. Returns why any is left.
 
-    Each goes once its saves have ended and, unless by `force`, once its trainers have. If another
+    A job goes once its saves have ended and, unless by `force`, once its trainers have. If another
     trainer comes meanwhile, somebody has asked for the job by its name, and all are left alone.
     """
     names = re.compile(re.escape(job) + r"(-\d+)?")
-    deadline = time.monotonic() + patience_s
+    deadline = time.monotonic() + timeout_s
 
     def run(*arguments: str) -> bytes:
         command = [*zeroctl, *arguments]
@@ -61,7 +61,7 @@ def delete_jobs(zeroctl: list[str], job: str, force: bool, patience_s: float = _
             ]:
                 run("delete", *["--force"] * force, idle[0]["name"])
             elif time.monotonic() >= deadline:
-                return f"it still has a save or a trainer after {patience_s:g} s"
+                return f"it still has a save or a trainer after {timeout_s:g} s"
             else:
                 time.sleep(_POLL_S)
             found = find()
@@ -77,7 +77,7 @@ def _trainers_of(jobs: list[dict[str, Any]]) -> set[tuple[str, int]]:
 
 
 def _main(job: str, *zeroctl: str) -> None:
-    # A supervisor may signal every process of the launch, and the sweep is to come after that.
+    # A supervisor may signal every process of the launch, and the cleanup must come after that.
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     force = sys.stdin.buffer.read() == _TRAINERS_HAVE_ENDED

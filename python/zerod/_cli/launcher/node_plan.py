@@ -27,7 +27,7 @@ _DAEMON_FLAGS = ("memory", "gpu_memory", "nvme_dir", "checkpoint_root")
 
 @dataclass(frozen=True)
 class Place:
-    """This node among the others. Both hosts are IP addresses."""
+    """This node's place among the others. Both hosts are IP addresses."""
 
     rank: int
     count: int
@@ -47,8 +47,8 @@ class NodePlan:
     environment: dict[str, str]  # What the trainers get beyond the launcher's own.
     overrides: dict[str, str]  # The address and the job that the user has asked for, by variable.
     has_read_config: bool
-    address: str | None  # Of the user's daemons.
-    credential_files: CredentialFiles  # For those.
+    address: str | None  # The user's own daemons, if there are any.
+    credential_files: CredentialFiles  # The credentials for those daemons.
     job: str | None
     daemon_flags: list[str]
 
@@ -120,7 +120,7 @@ def _config_among(arguments: list[str]) -> str | None:
 
 
 def _settings(path: str | None) -> Settings:
-    """Only the sections that concern a daemon: a script may yet complete the others."""
+    """Checks only the sections that concern a daemon. A script may yet complete the others."""
     document = read(path) if path else {}
     return Settings({name: document.get(name) for name in ("zerod", "zero_optimization")})
 
@@ -204,7 +204,7 @@ def _daemon_flags(flags: argparse.Namespace, settings: Settings, gpus: int) -> l
 
 
 def _identify(gpus: int) -> dict[str, str]:
-    """The PCI addresses of the first so many, by UUID. Looking them up makes no CUDA context.
+    """Returns the first GPUs' PCI addresses, by UUID, without making a CUDA context.
 
     It is empty where the gpu tier cannot work; the trainers then tell why.
     """

@@ -1,4 +1,4 @@
-"""How the launchers of one run keep in step, through a store that node 0 serves."""
+"""How the nodes' launchers keep in step, through a store that node 0 serves."""
 
 import json
 import socket
@@ -10,7 +10,7 @@ from datetime import timedelta
 from torch._C._distributed_c10d import HashStore, Store, TCPStore
 from torch.distributed import DistError
 
-from zerod._base.logs import log
+from zerod._base.waiting import poll
 from zerod._cli.launcher.node_plan import Place
 from zerod._launch.envelope import Recipient, encrypt_for
 from zerod._launch.ranks import accepts
@@ -19,14 +19,13 @@ from zerod.errors import ConfigError, Unavailable
 START_TIMEOUT_S = 900
 # More than the agent may spend on stopping trainers after a failure, during which it is silent.
 SILENCE_S = 90
-_FAREWELL_S = 5
+_LEAVE_S = 5
 _POLL_S = 0.05
-_REMINDER_S = 30
 _STORE_TIMEOUT = timedelta(seconds=60)
 
 
 def serve_store(host: str, port: int) -> TCPStore:
-    """On `host` alone: by itself, a TCPStore listens on every interface."""
+    """Serves a store on `host` alone. By itself, a TCPStore listens on every interface."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
@@ -57,14 +56,14 @@ class Nodes:
         self.store.add("present", 1)
         self._heard = (0, time.monotonic())
 
-    def share(self, key: str, text: str, timeout_s: float) -> str:
+    def broadcast(self, key: str, text: str, timeout_s: float) -> str:
         """Returns node 0's `text`."""
         if self.place.rank == 0:
             self.store.set(key, text)
         return self._read(key, "node 0", timeout_s)
 
-    def confide(self, text: str) -> str:
-        """As `share`, but encrypted for each node, since anyone may read the store."""
+    def broadcast_secret(self, text: str) -> str:
+        """Works as `broadcast`, but encrypts for each node, since anyone may read the store."""
         if self.place.rank > 0:
             recipient = Recipient()
             self.store.set(f"certificate/{self.place.rank}", recipient.certificate)
@@ -76,7 +75,7 @@ class Nodes:
         return text
 
     def agree(self, terms: Mapping[str, object]) -> None:
-        theirs = json.loads(self.share("terms", json.dumps(terms), START_TIMEOUT_S))
+        theirs = json.loads(self.broadcast("terms", json.dumps(terms), START_TIMEOUT_S))
         for name, value in terms.items():
             if value != theirs[name]:
                 raise ConfigError(f"{name} is {value} here, but {theirs[name]} on node 0")
@@ -87,19 +86,19 @@ class Nodes:
     def have_arrived(self, point: str) -> bool:
         return self.store.add(point, 0) >= self.place.count
 
-    def meet(self, point: str, timeout_s: float) -> None:
+    def barrier(self, point: str, timeout_s: float) -> None:
         self.arrive(point)
         self._wait(lambda: self.have_arrived(point), "the other nodes", timeout_s)
         self._heard = (self._heard[0], time.monotonic())
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         """Tells the node that watches this one that it is alive."""
         self.store.add(f"beat/{self.place.rank}", 1)
 
     def keep_watch(self) -> None:
-        """To be called often while trainers run. Each node watches the next."""
-        self._heed_others()
-        self.beat()
+        """Raises if the next node is silent or any has given up. Call it often during training."""
+        self._raise_if_given_up()
+        self.heartbeat()
         watched = (self.place.rank + 1) % self.place.count
         if (beats := self.store.add(f"beat/{watched}", 0)) != self._heard[0]:
             self._heard = (beats, time.monotonic())
@@ -107,35 +106,33 @@ class Nodes:
             raise Unavailable(f"node {watched} has been silent for {SILENCE_S} s")
 
     def give_up(self, reason: str) -> None:
-        """Ends the run on all nodes. The first reason stands."""
+        """Ends the launch on all nodes. The first reason stands."""
         with suppress(DistError):
             self.store.compare_set("given up", "", f"node {self.place.rank} gave up: {reason}")
 
-    def part(self) -> None:
-        """Node 0 calls it once it needs the others' daemons no more; they wait for that."""
+    def leave(self) -> None:
+        """Waits for node 0, which calls this once it no longer needs the other nodes' daemons."""
         with suppress(DistError):
             if self.place.rank == 0:
                 self.store.set("over", "")
             while not self.store.check(["over"]):
                 time.sleep(_POLL_S)
             self.store.add("present", -1)
-            deadline = time.monotonic() + _FAREWELL_S
-            while self.place.rank == 0 and self.store.add("present", 0):
-                if time.monotonic() > deadline:
-                    return
-                time.sleep(_POLL_S)
+            deadline = time.monotonic() + _LEAVE_S
+            if self.place.rank == 0:
+                poll(lambda: not self.store.add("present", 0), deadline, "the other nodes")
 
     def _read(self, key: str, writer: str, timeout_s: float) -> str:
         self._wait(lambda: self.store.check([key]), writer, timeout_s)
         return self.store.get(key).decode()
 
-    def _heed_others(self) -> None:
+    def _raise_if_given_up(self) -> None:
         if self.store.check(["given up"]):
             raise Unavailable(self.store.get("given up").decode())
 
     def _wait(self, ready: Callable[[], bool], whom: str, timeout_s: float) -> None:
         def is_over() -> bool:
-            self._heed_others()
+            self._raise_if_given_up()
             return ready()
 
         _poll(is_over, whom, timeout_s)
@@ -152,11 +149,5 @@ def _open_store(place: Place) -> Store:
 
 
 def _poll(ready: Callable[[], bool], whom: str, timeout_s: float) -> None:
-    start = reminded = time.monotonic()
-    while not ready():
-        if time.monotonic() - start > timeout_s:
-            raise Unavailable(f"waited {timeout_s:g} s in vain for {whom}")
-        if time.monotonic() - reminded > _REMINDER_S:
-            reminded = time.monotonic()
-            log.warning("still waiting for %s", whom)
-        time.sleep(_POLL_S)
+    if not poll(ready, time.monotonic() + timeout_s, whom):
+        raise Unavailable(f"waited {timeout_s:g} s in vain for {whom}")

@@ -13,7 +13,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def dying_with_parent(command: list[str]) -> list[str]:
-    """The main thread must start the result: it is tied to the thread that does."""
+    """Wraps `command`. Start it from the main thread, since it dies with the starting thread."""
     return [sys.executable, "-I", "-S", __file__, str(os.getpid()), *command]
 
 

@@ -25,12 +25,12 @@ from zerod._config.launcher_defaults import as_defaults
 from zerod._launch.private_daemon import DaemonProcess, private_command, zeroctl_command
 from zerod.errors import ConfigError, Unavailable, ZerodError
 
-_PATIENCE_S = 3
+_NOTICE_S = 3
 
 
 def launch(flags: argparse.Namespace) -> int:
     log.setLevel("ERROR" if flags.quiet else flags.log_level.upper())
-    if flags.log_level != "debug":  # The agent would repeat our messages, and blame the tether.
+    if flags.log_level != "debug":  # The agent would repeat our messages, and blame our wrapper.
         logging.getLogger("torch.distributed.elastic.multiprocessing.api").disabled = True
         logging.getLogger("torch.distributed.elastic.agent.server.api").setLevel(logging.ERROR)
     _catch_signals()
@@ -47,7 +47,7 @@ def launch(flags: argparse.Namespace) -> int:
                 # Other nodes' daemons must outlast node 0's, which may have a save to finish.
                 if plan.place.rank == 0:
                     cleanup.close()
-                nodes.part()
+                nodes.leave()
     except (SignalException, ZerodError, DistError) as error:
         log.error("%s", _describe(error))
         if isinstance(error, SignalException):
@@ -65,20 +65,22 @@ def _run(plan: NodePlan, nodes: Nodes, cleanup: ExitStack) -> int:
             "the job's name": plan.job or "not given",
         }
     )
-    job = nodes.share("job", plan.job or f"launch-{secrets.token_hex(4)}", START_TIMEOUT_S)
+    job = nodes.broadcast("job", plan.job or f"launch-{secrets.token_hex(4)}", START_TIMEOUT_S)
     daemon = None
     if plan.address:
         address = plan.address
         if plan.job is None and place.rank == 0:
             environ = os.environ | plan.credential_files.as_environment()
-            cleanup.callback(JobCleanup(zeroctl_command(address), job, environ).sweep)
+            cleanup.callback(JobCleanup(zeroctl_command(address), job, environ).finish)
     else:
-        texts = json.loads(nodes.confide(json.dumps(generate_secrets(with_tls=place.count > 1))))
-        coordinator = nodes.share("address", "", START_TIMEOUT_S) if place.rank > 0 else ""
+        texts = json.loads(
+            nodes.broadcast_secret(json.dumps(generate_secrets(with_tls=place.count > 1)))
+        )
+        coordinator = nodes.broadcast("address", "", START_TIMEOUT_S) if place.rank > 0 else ""
         command = private_command(place.host if place.count > 1 else "", coordinator)
         daemon = DaemonProcess(dying_with_parent(command + plan.daemon_flags), os.environ, texts)
         cleanup.callback(_stop_daemon, daemon)
-        address = coordinator or nodes.share("address", daemon.address, START_TIMEOUT_S)
+        address = coordinator or nodes.broadcast("address", daemon.address, START_TIMEOUT_S)
 
     def check_daemon() -> None:
         if daemon is not None and daemon.returncode is not None:
@@ -102,9 +104,9 @@ def _run(plan: NodePlan, nodes: Nodes, cleanup: ExitStack) -> int:
 
 
 def _stop_daemon(daemon: DaemonProcess) -> None:
-    """It first finishes its saves, unless a signal cuts that short."""
-    daemon.let_go()
-    notice: float | None = time.monotonic() + _PATIENCE_S
+    """Lets the daemon finish its saves and exit. A signal kills it at once."""
+    daemon.release()
+    notice: float | None = time.monotonic() + _NOTICE_S
     try:
         while daemon.returncode is None:
             if notice is not None and time.monotonic() > notice:
@@ -116,7 +118,7 @@ def _stop_daemon(daemon: DaemonProcess) -> None:
 
 
 def _catch_signals() -> None:
-    """As the agent will, once it has started trainers; but nohup is to keep its meaning."""
+    """Handles signals as the agent later will, except that nohup keeps its meaning."""
 
     def stop(number: int, _: object) -> NoReturn:
         raise SignalException("stopped", signal.Signals(number))

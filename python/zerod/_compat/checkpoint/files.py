@@ -16,7 +16,7 @@ _MAX_TAG_BYTES = 4096
 
 
 def find_checkpoint(directory: str, tag: str, prefers_universal: bool) -> Path | None:
-    """The one that is meant, if that is DeepSpeed's. Once zerod has saved there, it is not."""
+    """Returns the checkpoint that is meant, or None if there is none or it is zerod's own."""
     root = Path(directory)
     latest, universal = (_read_tag(root / name) for name in ("latest", "latest_universal"))
     if not tag and latest and not _is_deepspeeds(root / latest) and (root / latest).exists():
@@ -26,7 +26,7 @@ def find_checkpoint(directory: str, tag: str, prefers_universal: bool) -> Path |
 
 
 def ranked_files(path: Path, kind: str) -> list[Path]:
-    """Those of "model" or "optim" states, by data-parallel rank."""
+    """Returns the files of "model" or "optim" states, by data-parallel rank."""
     pattern = re.compile(rf"(?:(?:bf16_)?zero_pp_rank_(\d+)_)?mp_rank_00_{kind}_states\.pt")
     matches = [(pattern.fullmatch(file.name), file) for file in path.iterdir()]
     ranks = sorted((int(match[1] or 0), file) for match, file in matches if match)
@@ -39,7 +39,7 @@ def ranked_files(path: Path, kind: str) -> list[Path]:
 
 
 def load(path: Path) -> Any:
-    """Its tensors are mapped, not read. PyTorch's restricted unpickler calls only stand-ins."""
+    """Maps the file's tensors. PyTorch's restricted unpickler calls only stand-ins."""
     try:
         with serialization.safe_globals([Namespace, PosixPath]):
             unknown = serialization.get_unsafe_globals_in_checkpoint(path)

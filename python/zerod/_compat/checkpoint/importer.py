@@ -11,7 +11,7 @@ import torch
 from zerod._base.tagged_json import encode, needs_fresh
 from zerod._checkpoint import user_state
 from zerod._checkpoint.storage import Storage
-from zerod._compat.checkpoint.layouts import Layout, Stored, read_layout
+from zerod._compat.checkpoint.layouts import FileLayout, Stored, read_layout
 from zerod._compat.checkpoint.stand_ins import StandIn
 from zerod._engine.progress import Progress
 from zerod._model.tensors import JobTensor, export
@@ -25,14 +25,14 @@ _DEEPSPEEDS_OWN = """module buffer_names optimizer param_shapes frozen_param_sha
     frozen_param_fragments lr_scheduler data_sampler random_ltd sparse_tensor_module_names
     csr_tensor_module_names skipped_steps global_steps global_samples dp_world_size mp_world_size
     ds_config ds_version universal_checkpoint_info checkpoint_parallel_dimensions"""
-# Those that a schedule changes, or that a script may.
+# The hyperparameters that a schedule or a script may change.
 _HYPERPARAMETERS = """lr initial_lr betas eps weight_decay momentum dampening nesterov lr_decay
     bias_correction min_coeff max_coeff max_lr min_lr base_momentum max_momentum"""
 
 
 @dataclass
 class _Contents:
-    """As `Foreign.open` of _native.pyi asks."""
+    """What `Foreign.open` of _native.pyi must return."""
 
     path: str
     rule: tuple[str, list[str]]
@@ -105,7 +105,7 @@ class Importer:
                 return export(torch.zeros(stored.shape, device="cpu"))  # It never had a gradient.
             return export(self._storage.call(lambda: _paged_in(read().to(stored.dtype))))
 
-    def _match_slots(self, layout: Layout, rule: tuple[str, list[str]]) -> None:
+    def _match_slots(self, layout: FileLayout, rule: tuple[str, list[str]]) -> None:
         name, slots = rule
         found = sorted({s for t in layout.tensors.values() for s in t.arrays} - {"master"})
         # DeepSpeed's own Adagrad has Adam's name for its sum, and its own Lion an idle second slot.
@@ -119,7 +119,7 @@ class Importer:
                 f"({', '.join(slots)}); load it without optimizer states"
             )
 
-    def _check_slots(self, layout: Layout) -> None:
+    def _check_slots(self, layout: FileLayout) -> None:
         trained = {
             name: t.arrays.keys() for name, t in layout.tensors.items() if t.group is not None
         }
@@ -128,7 +128,7 @@ class Importer:
             if missing := sorted(slots - own):
                 raise CheckpointError(f"{name} lacks its {missing[0]}")
 
-    def _list_tensors(self, layout: Layout, contents: _Contents) -> None:
+    def _list_tensors(self, layout: FileLayout, contents: _Contents) -> None:
         aliases: dict[str, list[str]] = {}
         for alias, owner in layout.owners.items():
             aliases.setdefault(owner, []).append(alias)
@@ -152,13 +152,13 @@ class Importer:
                 contents.update_counts.append(0)
                 contents.has_values.append(False)
 
-    def _stored_names(self, layout: Layout) -> dict[str, str]:
+    def _stored_names(self, layout: FileLayout) -> dict[str, str]:
         return match_names((name for t in self._tensors for name in t.names), layout.tensors)
 
     def _schedule(
-        self, layout: Layout, warnings: list[str]
+        self, layout: FileLayout, warnings: list[str]
     ) -> tuple[list[dict[str, Any]], Any] | None:
-        """None if it has to be replayed, for lack of a state that fits."""
+        """Returns the groups and the scheduler's state, or None if they must be replayed."""
         scheduler, saved = self._progress.scheduler, layout.model_state.get("lr_scheduler")
         if scheduler is not None and not self._takes_schedule:
             saved = scheduler.state_dict()
@@ -225,7 +225,7 @@ def _paged_in(values: torch.Tensor) -> torch.Tensor:
 def _changes(
     groups: list[dict[str, Any]], values: list[dict[str, Any]], scheduler: object
 ) -> list[str]:
-    """Other than those that the scheduler would make."""
+    """Lists the settings that the checkpoint changes, except those that the scheduler sets."""
     scheduled = set() if scheduler is None else {"lr"}
     if getattr(scheduler, "cycle_momentum", False):
         scheduled |= {"betas", "momentum"}
@@ -242,7 +242,7 @@ def _numbers(value: Any) -> list[float]:
     return [float(each) for each in (value if isinstance(value, tuple | list) else [value])]
 
 
-def _loss_scaler(layout: Layout) -> dict[str, Any]:
+def _loss_scaler(layout: FileLayout) -> dict[str, Any]:
     state = layout.loss_scaler.state if isinstance(layout.loss_scaler, StandIn) else {}
     if "cur_iter" not in state:
         return {"dynamic": False}

@@ -26,19 +26,19 @@ class Stored:
 
 
 @dataclass
-class Layout:
-    model_state: Mapping[str, Any]  # Of the first rank.
+class FileLayout:
+    model_state: Mapping[str, Any]  # The first rank's model file.
     tensors: dict[str, Stored] = field(default_factory=dict)
     groups: Sequence[Mapping[str, Any]] = ()  # Their hyperparameters, if they were saved.
     loss_scaler: Any = None
-    owners: dict[str, str] = field(default_factory=dict)  # Of each further name of a tied tensor.
+    owners: dict[str, str] = field(default_factory=dict)  # A tied tensor's first name, by alias.
 
 
-def read_layout(path: Path, needs_optimizer: bool) -> Layout:
+def read_layout(path: Path, needs_optimizer: bool) -> FileLayout:
     models = ranked_files(path, "model")
     if not models:
         raise CheckpointError("it lacks its model states")
-    layout = Layout(load(models[0]))
+    layout = FileLayout(load(models[0]))
     state = layout.model_state
     is_universal = (path / "zero").is_dir()
     if any(path.glob("layer_*")) or any(path.glob("*expert_*")):
@@ -56,7 +56,7 @@ def read_layout(path: Path, needs_optimizer: bool) -> Layout:
     return layout
 
 
-def _read_partitions(path: Path, layout: Layout) -> None:
+def _read_partitions(path: Path, layout: FileLayout) -> None:
     if (path / "offloaded_tensors").exists():
         raise CheckpointError("its state is in NVMe swap files; save it without NVMe offload")
     ranks = [load(file)["optimizer_state_dict"] for file in ranked_files(path, "optim")]
@@ -131,7 +131,7 @@ def _checked(cuts: list[torch.Tensor], elements: int, name: str) -> list[torch.T
 
 
 def _check_used_up(parts: list[torch.Tensor], used: int, flat: int) -> None:
-    """More than padding means that the layout is not the one that is known here."""
+    """Refuses partitions that hold more than padding, since their layout is then unknown."""
     if sum(part.numel() for part in parts) - used >= 2 * len(parts):
         raise CheckpointError(f"the partitions of group {flat} hold more than its parameters")
 
@@ -140,7 +140,7 @@ def _join(cuts: list[torch.Tensor], elements: int) -> torch.Tensor:
     return torch.cat([cut.flatten() for cut in cuts])[:elements]
 
 
-def _read_universal(path: Path, layout: Layout) -> None:
+def _read_universal(path: Path, layout: FileLayout) -> None:
     common = load(path / "optimizer_state.pt")
     layout.groups, layout.loss_scaler = common["param_groups"], common.get("loss_scaler")
     group_of = {flat: i for i, group in enumerate(layout.groups) for flat in group["params"]}
@@ -178,7 +178,7 @@ def _read_array(file: Path) -> torch.Tensor:
     return tensor
 
 
-def _read_untrained(models: list[Path], layout: Layout) -> None:
+def _read_untrained(models: list[Path], layout: FileLayout) -> None:
     state = layout.model_state
     is_stage3 = _is_of_stage3(models)
     layout.owners = dict(state.get("shared_params") or {})
@@ -209,7 +209,7 @@ def _read_untrained(models: list[Path], layout: Layout) -> None:
 
 
 def _is_of_stage3(models: list[Path]) -> bool:
-    """Below it, the model file has whole weights too, in the model's dtype."""
+    """Below stage 3 the model file has whole weights too, in the model's dtype."""
     return models[0].name.startswith("zero_pp_rank_")
 
 

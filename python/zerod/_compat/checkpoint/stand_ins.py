@@ -9,7 +9,7 @@ from typing import Any
 
 
 class StandIn:
-    """It keeps what it is given."""
+    """Keeps the arguments and the state that the unpickler gives it."""
 
     def __new__(cls, *arguments: Any) -> Any:
         made = super().__new__(cls)
@@ -34,7 +34,7 @@ class _Sequence:
 
 
 def choose(path: Path, names: list[str]) -> list[Any]:
-    """For these names in a file of `torch.save`. PyTorch fills only plain dicts and lists."""
+    """Returns a stand-in for each name in a file. PyTorch fills only plain dicts and lists."""
     kinds: dict[str, type] = {}
     if names:
         with zipfile.ZipFile(path) as archive:

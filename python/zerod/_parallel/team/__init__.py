@@ -1,4 +1,4 @@
-"""Trainers that reduce gradients and share weights among themselves."""
+"""Trainers that reduce gradients and gather weights among themselves."""
 
 from zerod._parallel.team.refresh import Refresh, RefreshBucket
 from zerod._parallel.team.team import Team

@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 
 from zerod._base.grouping import cut
 
-# Gradients of so many buckets may wait behind a bucket that still lacks one of its own.
+# This many buckets of gradients may wait behind one that still lacks a gradient.
 _WAITING_BUCKETS = 2
 
 
@@ -15,7 +15,7 @@ class BucketOrder:
 
     Once the ranks have agreed to `open` it, each owes the team these reductions in this order, so
     they need no further agreement. It starts as the reverse of the model's order. After a pass that
-    departs from it, the ranks `report` how their gradients came, and all `learn` the same new one.
+    differs from it, the ranks `report` how their gradients came, and all `learn` the same new one.
     """
 
     def __init__(self, trained: list[int], elements: Sequence[int], bucket_elements: int) -> None:
@@ -23,11 +23,11 @@ class BucketOrder:
         self._elements = elements
         self._bucket_elements = bucket_elements
         self._buckets = cut(reversed(trained), elements.__getitem__, bucket_elements)
-        self._had_gradients = set(trained)  # In the pass before, on any rank.
+        self._had_gradients = set(trained)  # The tensors with one in the last pass, on any rank.
         self._arrivals: Counter[int] = Counter()  # In the order of each tensor's first gradient.
-        self._was_hurried = False
+        self._was_forced = False
         self._owed: deque[list[int]] = deque()
-        self._missing: list[int] = []  # Of the first owed bucket. The last one is certainly so.
+        self._missing: list[int] = []  # What the first owed bucket may lack. The last is certain.
         self._most_waiting = 0
 
     @property
@@ -35,34 +35,34 @@ class BucketOrder:
         return bool(self._owed)
 
     @property
-    def has_departed(self) -> bool:
+    def has_deviated(self) -> bool:
         """Whether this rank's gradients came in another way than expected, if it had any."""
         return bool(self._arrivals) and (
-            self._was_hurried or self._arrivals != Counter(self._expected())
+            self._was_forced or self._arrivals != Counter(self._expected())
         )
 
     def open(self) -> None:
         self.is_open = True
         self._owed = deque(self._buckets)
-        self._turn_to_first()
+        self._start_first()
 
     def note_arrival(self, tensor: int) -> None:
         self._arrivals[tensor] += 1
 
     def take_due(self, waiting: Container[int], waiting_elements: int) -> list[int] | None:
-        """The next bucket, if all its gradients are `waiting`, or if too many others are."""
+        """Returns the next bucket if all its gradients are `waiting`, or if too many others are."""
         if not self._owed:
             return None
         while self._missing and self._missing[-1] in waiting:
             self._missing.pop()
         if self._missing and waiting_elements <= self._most_waiting:
             return None
-        self._was_hurried |= bool(self._missing)
+        self._was_forced |= bool(self._missing)
         return self.take()
 
     def take(self) -> list[int]:
         bucket = self._owed.popleft()
-        self._turn_to_first()
+        self._start_first()
         return bucket
 
     def report(self) -> bytes:
@@ -79,7 +79,7 @@ class BucketOrder:
             self._reorder(list(zip(*(array("f", report) for report in reports), strict=True)))
         else:
             self._had_gradients = set(self._expected())
-        self.is_open = self._was_hurried = False
+        self.is_open = self._was_forced = False
         self._arrivals.clear()
 
     def _reorder(self, positions: list[tuple[float, ...]]) -> None:
@@ -103,7 +103,7 @@ class BucketOrder:
     def _expected(self) -> list[int]:
         return [tensor for bucket in self._buckets for tensor in bucket]
 
-    def _turn_to_first(self) -> None:
+    def _start_first(self) -> None:
         self._missing = list(self._owed[0]) if self._owed else []
         own_elements = sum(self._elements[tensor] for tensor in self._missing)
         self._most_waiting = own_elements + _WAITING_BUCKETS * self._bucket_elements

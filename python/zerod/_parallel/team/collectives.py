@@ -26,11 +26,11 @@ _REMINDER_S = 30
 # The backends' own deadline comes after ours, which names who is missing.
 _GRACE_S = 5
 
-# The backend's own: one for a collective on NCCL, and one for each share on Gloo.
+# The backend's handles: one for a collective on NCCL, and one for each owner on Gloo.
 Work = list[Any]
 
 
-class Group:
+class Collectives:
     """Tensors travel on their device's backend. Messages go by Gloo, so that no device waits."""
 
     def __init__(self, roster: TeamRoster, connection: Connection, timeout_s: float) -> None:
@@ -39,7 +39,7 @@ class Group:
         self._roster = roster
         self._timeout_s = timeout_s
         self._trainer = connection.trainer
-        self._under_way: dict[int, Any] = {}  # Gloo's.
+        self._under_way: dict[int, Any] = {}  # The unfinished work on Gloo.
         self._is_starting = False
         self._nccl: Nccl | None = None
         self._asker: threading.Thread | None = None
@@ -60,7 +60,7 @@ class Group:
             raise
 
     def exchange(self, message: bytes) -> list[bytes]:
-        """Every rank's, which are of one length."""
+        """Returns every rank's message. All must be of one length."""
         own, size = torch.frombuffer(bytearray(message), dtype=torch.uint8), len(message)
         received = torch.empty(self.size, size, dtype=torch.uint8, device="cpu")
         self._poll(self._start(self._messages.allgather, [list(received)], [own]))
@@ -70,23 +70,23 @@ class Group:
     def any(self, is_true: bool) -> bool:
         return b"1" in self.exchange(b"1" if is_true else b"0")
 
-    def reduce_scatter(self, shares: list[torch.Tensor]) -> Work:
-        """`shares` has a flat tensor for each owner, of any length that is the same on all ranks.
+    def reduce_scatter(self, partitions: list[torch.Tensor]) -> Work:
+        """`partitions` has a flat tensor for each owner, whose length is the same on all ranks.
 
-        Afterwards this rank's own has the sum, and the others mean nothing.
+        Afterwards this rank's own tensor has the sum, and the others mean nothing.
         """
         if self._nccl is not None:
-            return [self._nccl.reduce_scatter(shares, self.rank)]
-        return self._for_each_owner(self._tensors.reduce, shares)
+            return [self._nccl.reduce_scatter(partitions, self.rank)]
+        return self._for_each_owner(self._tensors.reduce, partitions)
 
-    def all_gather(self, shares: list[torch.Tensor]) -> Work:
-        """Afterwards each of the `shares` has its owner's values."""
+    def all_gather(self, partitions: list[torch.Tensor]) -> Work:
+        """Afterwards each of the `partitions` has its owner's values."""
         if self._nccl is not None:
-            return [self._nccl.all_gather(shares, self.rank)]
-        return self._for_each_owner(self._tensors.broadcast, shares)
+            return [self._nccl.all_gather(partitions, self.rank)]
+        return self._for_each_owner(self._tensors.broadcast, partitions)
 
     def wait(self, work: Work, on_host: bool = False) -> None:
-        """On a GPU it is the current stream that waits, and the caller only `on_host`."""
+        """Waits for a collective. On a GPU the stream waits, and the caller only if `on_host`."""
         for each in work:
             self._poll(each) if self._nccl is None else self._nccl.wait(each, on_host)
 
@@ -99,7 +99,7 @@ class Group:
         return nullcontext() if self._nccl is None else self._nccl.side_stream()
 
     def follow_all(self) -> None:
-        """A GPU's current stream waits for every collective so far."""
+        """Makes a GPU's current stream wait for every collective so far."""
         if self._nccl is not None:
             self._nccl.follow_all()
 
@@ -116,7 +116,7 @@ class Group:
         return f"rank {self._roster.launch_ranks[rank]}"
 
     def close(self, why: str) -> None:
-        """Teammates that wait for this trainer get an error."""
+        """Ends the groups. Peers that wait for this rank get an error."""
         if self._tensors is None:
             return
         with suppress(RuntimeError):
@@ -133,7 +133,7 @@ class Group:
         self._under_way = {}
 
     def _leak(self) -> None:
-        """The destructor of a backend that waits for absent ranks would too, even at exit."""
+        """Keeps the backends forever, since their destructors would wait for absent ranks."""
         immortal = self._messages, self._tensors, self._under_way
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(immortal))
 
@@ -141,13 +141,17 @@ class Group:
         timeout = timedelta(seconds=min(self._timeout_s, MAX_TIMEOUT_S) + _GRACE_S)
         return make(PrefixStore(name, self._roster.store), self.rank, self.size, timeout)
 
-    def _for_each_owner(self, collective: Callable[..., Any], shares: list[torch.Tensor]) -> Work:
-        """Gloo has no collectives for shares of different lengths."""
-        filled = [(share, owner) for owner, share in enumerate(shares) if len(share)]
-        return [self._start(collective, share, owner) for share, owner in filled]
+    def _for_each_owner(
+        self, collective: Callable[..., Any], partitions: list[torch.Tensor]
+    ) -> Work:
+        """Starts a collective for each owner, since Gloo has none for unequal lengths."""
+        filled = [
+            (partition, owner) for owner, partition in enumerate(partitions) if len(partition)
+        ]
+        return [self._start(collective, partition, owner) for partition, owner in filled]
 
     def _verdict(self, waited_s: float) -> ZerodError | None:
-        """For a collective on a GPU. Any thread may ask, and it never blocks."""
+        """Returns why to give up on a GPU's collective, if at all. It never blocks its thread."""
         if waited_s >= self._timeout_s:
             return StepTimeout(f"waited {self._timeout_s:g}s (step_timeout_s) for the team's GPUs")
         # A rank that ends in good order may have done its part, and a whole team may rejoin.
@@ -164,11 +168,11 @@ class Group:
         return None if self._ended is None else Unavailable(f"the team has ended: {self._ended}")
 
     def _ask_whether_ended(self) -> None:
-        """The store may never answer."""
+        """Runs on a thread of its own, since the store may never answer."""
         self._ended = self._read("ended")
 
     def _start(self, collective: Callable[..., Any], *arguments: object) -> Any:
-        """On Gloo. Ctrl-C may come after it has started, and before its work is noted."""
+        """Starts a collective on Gloo. Ctrl-C may come before its work is recorded."""
         self._is_starting = True
         work = collective(*arguments)
         self._under_way[id(work)] = work
@@ -222,6 +226,6 @@ class Group:
 
 
 def _ends_within_a_slice(work: Any) -> bool:
-    with suppress(RuntimeError):  # That it timed out, or the error that it ended with.
+    with suppress(RuntimeError):  # Either a timeout, or the error that it ended with.
         work.wait(_SLICE)
     return bool(work.is_completed())

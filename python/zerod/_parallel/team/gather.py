@@ -9,7 +9,7 @@ from zerod._base.allocation import allocate
 from zerod._base.device import Adopt
 from zerod._client.connection import Connection
 from zerod._model.tensors import JobTensor
-from zerod._parallel.team.collectives import Group, Work
+from zerod._parallel.team.collectives import Collectives, Work
 from zerod._parallel.team.ownership import Piece, by_owner
 
 # A bucket travels as bytes, and its tensors may have any dtypes.
@@ -25,27 +25,27 @@ class Gathered:
     """One bucket on its way. Only `finish` writes to the tensors that it is for."""
 
     work: Work
-    shares: list[torch.Tensor]  # By owner. Empty once it is finished.
+    partitions: list[torch.Tensor]  # By owner. Empty once it is finished.
     copies: _Copies
     is_complete: bool  # Otherwise this rank was cut off, and has sent zeros.
 
-    def finish(self, group: Group, adopt: Adopt | None = None, on_host: bool = False) -> None:
-        """Without `adopt`, the current stream must be the one that started it."""
-        if not self.shares:
+    def finish(self, group: Collectives, adopt: Adopt | None = None, on_host: bool = False) -> None:
+        """Waits and unpacks. Without `adopt`, call it on the stream that started it."""
+        if not self.partitions:
             return
         copies = [pair for pairs in self.copies.values() for pair in pairs]
         if adopt is not None:
-            adopt([*self.shares, *(target for target, _ in copies)])
+            adopt([*self.partitions, *(target for target, _ in copies)])
         group.wait(self.work, on_host)
         for target, source in copies:
             target.copy_(source)
-        self.work, self.shares, self.copies = [], [], {}
+        self.work, self.partitions, self.copies = [], [], {}
 
 
 class Gather:
     def __init__(
         self,
-        group: Group,
+        group: Collectives,
         tensors: list[JobTensor],
         pieces: list[list[Piece]],
         connection: Connection,
@@ -56,51 +56,51 @@ class Gather:
         self._pieces = pieces
         self._connection = connection
         self._device = device
-        self._share: dict[tuple[int, int, int], torch.Tensor] = {}
+        self._partition: dict[tuple[int, int, int], torch.Tensor] = {}
 
     def renew_partition(self, tensors: list[JobTensor]) -> None:
-        """From now on this rank keeps its pieces of these."""
+        """Fetches this rank's pieces of these tensors, and keeps them from now on."""
         arrays = {}
         for tensor in tensors:
             for piece in self._own(tensor.id):
-                if (values := self._share.pop(piece.target, None)) is None:
+                if (values := self._partition.pop(piece.target, None)) is None:
                     values = torch.empty(piece.elements, dtype=tensor.dtype, device=self._device)
                 arrays[piece.target] = values
         with self._connection.drifting():
             self._connection.transfers.fetch(list(arrays.items()), is_share=True)
-        self._share |= arrays
+        self._partition |= arrays
 
     def start_fetch(self, targets: Values) -> int | None:
-        """Of this rank's pieces, into their places. Returns the ticket, if it owns any."""
+        """Starts to fetch this rank's pieces into place. Returns the ticket, if it owns any."""
         own = [
             (p, _part(p, values)) for tensor, values in targets.items() for p in self._own(tensor)
         ]
         return self._start_fetch(own) if own else None
 
     def start(self, tensors: list[int], targets: Values, are_fetched: bool = False) -> Gathered:
-        """All ranks name the same `tensors`. This one wants those that are among the `targets`.
+        """Starts to gather `tensors`, which all ranks name alike, into this rank's `targets`.
 
         If its own pieces `are_fetched`, the targets have them already. A rank that is cut off sends
         zeros for those that it cannot fetch. Its team can then seal no step, and catches up.
         """
-        shares, lacking = [], []
+        partitions, lacking = [], []
         copies: _Copies = {tensor: [] for tensor in tensors if tensor in targets}
         for pieces in by_owner(self._pieces, tensors, self._group.size):
-            share, packed = self._lay_out(pieces)
-            shares.append(share)
+            partition, packed = self._lay_out(pieces)
+            partitions.append(partition)
             for piece, part in packed:
                 is_own = piece.owner == self._group.rank
                 if is_own and are_fetched:
                     part.copy_(_part(piece, targets[piece.tensor]))
                     continue
-                if is_own and piece.target in self._share:
-                    part.copy_(self._share[piece.target])
+                if is_own and piece.target in self._partition:
+                    part.copy_(self._partition[piece.target])
                 elif is_own:
                     lacking.append((piece, part))
                 if piece.tensor in targets:
                     copies[piece.tensor].append((_part(piece, targets[piece.tensor]), part))
         is_complete = not lacking or self._fetch_or_zero(lacking)
-        return Gathered(self._group.all_gather(shares), shares, copies, is_complete)
+        return Gathered(self._group.all_gather(partitions), partitions, copies, is_complete)
 
     def _lay_out(self, pieces: list[Piece]) -> tuple[torch.Tensor, _Packed]:
         """Returns new memory for one owner's pieces, and each one's part of it."""
@@ -109,9 +109,9 @@ class Gather:
             start = end + -end % _ALIGNMENT_BYTES
             end = start + piece.elements * self._tensors[piece.tensor].dtype.itemsize
             spans.append(slice(start, end))
-        share = allocate([end], torch.uint8, self._device)
-        return share, [
-            (piece, share[span].view(self._tensors[piece.tensor].dtype))
+        partition = allocate([end], torch.uint8, self._device)
+        return partition, [
+            (piece, partition[span].view(self._tensors[piece.tensor].dtype))
             for piece, span in zip(pieces, spans, strict=True)
         ]
 

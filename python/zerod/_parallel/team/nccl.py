@@ -59,16 +59,16 @@ class _Unfinished:
 
 
 class Nccl:
-    """What an aborted collective has written means nothing, so `confirm` before relying on it."""
+    """Runs collectives. An aborted one leaves garbage, so `confirm` before relying on a result."""
 
     def __init__(self, backend: Any, accelerator: Accelerator, verdict: Verdict) -> None:
         self.backend = backend
         self._accelerator = accelerator
         self._verdict = verdict
         self._failure: ZerodError | None = None
-        self._unawaited: dict[int, tuple[Work, int]] = {}  # With its number in `_unfinished`.
+        self._unawaited: dict[int, tuple[Work, int]] = {}  # Each with its event's number.
         self._unfinished = _Unfinished()
-        self._awaited: torch.Event | None = None  # After all the others.
+        self._awaited: torch.Event | None = None  # It follows all awaited work.
         self._side_stream: torch.Stream | None = None
         self._padding: dict[torch.dtype, list[torch.Tensor]] = {}
         self._closing = threading.Event()
@@ -77,15 +77,15 @@ class Nccl:
         self._watcher = threading.Thread(target=self._watch, name="zerod-team", daemon=True)
         self._watcher.start()
 
-    def reduce_scatter(self, shares: list[torch.Tensor], rank: int) -> Work:
+    def reduce_scatter(self, partitions: list[torch.Tensor], rank: int) -> Work:
         """PyTorch runs it as one group, with a reduce to each owner."""
-        shares = self._padded(shares)
-        return self.start(partial(self.backend.reduce_scatter, [shares[rank]], [shares]))
+        partitions = self._padded(partitions)
+        return self.start(partial(self.backend.reduce_scatter, [partitions[rank]], [partitions]))
 
-    def all_gather(self, shares: list[torch.Tensor], rank: int) -> Work:
+    def all_gather(self, partitions: list[torch.Tensor], rank: int) -> Work:
         """PyTorch runs it as one group, with a broadcast from each owner."""
-        shares = self._padded(shares)
-        return self.start(partial(self.backend.allgather, [shares], [shares[rank]]))
+        partitions = self._padded(partitions)
+        return self.start(partial(self.backend.allgather, [partitions], [partitions[rank]]))
 
     def start(self, collective: Callable[[], Work]) -> Work:
         self.check()
@@ -99,7 +99,7 @@ class Nccl:
         return work
 
     def wait(self, work: Work, on_host: bool = False) -> None:
-        """The current stream waits, and for all that were awaited before.
+        """Makes the current stream wait for `work`, and for all that was awaited before.
 
         If the wait is `on_host` too, it returns once the collective has succeeded.
         """
@@ -116,13 +116,13 @@ class Nccl:
             self._block(lambda: self._unfinished.has_ended(number))
 
     def follow_all(self) -> None:
-        """The current stream waits for every collective so far."""
+        """Makes the current stream wait for every collective so far."""
         for work, _ in list(self._unawaited.values()):
             self.wait(work)
         self._follow_awaited()
 
     def lead_side_stream(self) -> None:
-        """The side stream waits for what the current stream has been given so far."""
+        """Makes the side stream wait for what the current stream has been given so far."""
         self._side().wait_stream(self._accelerator.current_stream())
 
     @contextmanager
@@ -145,7 +145,7 @@ class Nccl:
             raise self._failure
 
     def close(self) -> bool:
-        """Returns whether that cut any collective short."""
+        """Aborts the backend, and returns whether that cut any collective short."""
         self._closing.set()
         self._watcher.join()
         if self._failure is not None:
@@ -157,7 +157,7 @@ class Nccl:
             self.backend.abort()  # A shutdown would wait for ranks that may be gone.
 
     def _connect(self) -> None:
-        """The first collective blocks its thread until all ranks have come, whatever happens."""
+        """Connects on another thread, since the first collective blocks until all ranks come."""
         connected: Future[None] = Future()
 
         def run() -> None:
@@ -177,16 +177,18 @@ class Nccl:
                 return connected.result(_WATCH_S)
         raise error
 
-    def _padded(self, shares: list[torch.Tensor]) -> list[torch.Tensor]:
-        """Gives each empty share one element, in memory that is never freed under a collective.
+    def _padded(self, partitions: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Gives each empty partition one element, in memory that is never freed under a collective.
 
         Empty tensors all have the same address. If the first two have, ProcessGroupNCCL2 takes them
-        for one tensor, and gathers as if all the shares were of one size.
+        for one tensor, and gathers as if all the partitions were of one size.
         """
-        if (dtype := shares[0].dtype) not in self._padding:
-            self._padding[dtype] = [allocate([1], dtype, shares[0].device).zero_() for _ in shares]
-        pairs = zip(shares, self._padding[dtype], strict=True)
-        return [share if len(share) else padding for share, padding in pairs]
+        if (dtype := partitions[0].dtype) not in self._padding:
+            self._padding[dtype] = [
+                allocate([1], dtype, partitions[0].device).zero_() for _ in partitions
+            ]
+        pairs = zip(partitions, self._padding[dtype], strict=True)
+        return [partition if len(partition) else padding for partition, padding in pairs]
 
     def _side(self) -> torch.Stream:
         if self._side_stream is None:
@@ -200,7 +202,7 @@ class Nccl:
         return stream
 
     def _block(self, has_ended: Event) -> None:
-        """The watcher gives this wait its deadline."""
+        """Waits for an event. The watcher thread gives this wait its deadline."""
         while self._failure is None and not has_ended():
             time.sleep(_POLL_S)
         self.check()
@@ -224,7 +226,7 @@ class Nccl:
                 return
 
     def _give_up(self, failure: ZerodError) -> ZerodError:
-        """Returns the first cause."""
+        """Aborts the backend, and returns the first failure."""
         self._failure = self._failure or failure
         with self._aborting, suppress(RuntimeError):
             self.backend.abort()
@@ -236,5 +238,5 @@ def _ended_by(error: RuntimeError) -> ZerodError:
 
 
 def _has_lost_a_connection(backend: Any) -> bool:
-    """PyTorch tells from 2.7 on."""
+    """It is always false before PyTorch 2.7, which does not tell."""
     return hasattr(backend, "get_error") and backend.get_error().name == "COMM_ERROR"

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
-# Each rank gets so many stretches of a place's chunks. More would spread the work more evenly
+# Each rank gets this many ranges of a place's chunks. More would spread the work more evenly
 # over a pass, in more and smaller collectives.
-_TURNS = 16
+_RANGES_PER_RANK = 16
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Piece:
 
 
 def by_owner(pieces: list[list[Piece]], tensors: Iterable[int], ranks: int) -> list[list[Piece]]:
-    """Sorts the pieces of these tensors, which `deal` has listed by tensor."""
+    """Sorts the pieces of these tensors, which `assign_owners` has listed by tensor."""
     owned: list[list[Piece]] = [[] for _ in range(ranks)]
     for tensor in tensors:
         for piece in pieces[tensor]:
@@ -39,12 +39,12 @@ def by_owner(pieces: list[list[Piece]], tensors: Iterable[int], ranks: int) -> l
     return owned
 
 
-def deal(
+def assign_owners(
     chunks: Sequence[Sequence[tuple[int, int]]], nearness: Sequence[Sequence[int]]
 ) -> list[list[Piece]]:
-    """By tensor. `chunks` has each one's elements and place; a place's go to its nearest ranks.
+    """Returns each tensor's pieces. A place's chunks go to the ranks that are nearest to it.
 
-    `nearness` is by rank, then by place.
+    `chunks` has each chunk's elements and place, by tensor. `nearness` is by rank, then by place.
     """
     totals: Counter[int] = Counter()
     for of_tensor in chunks:
@@ -55,25 +55,25 @@ def deal(
         best = max(row[place] for row in nearness)
         nearest[place] = [rank for rank, row in enumerate(nearness) if row[place] == best]
 
-    dealt: Counter[int] = Counter()
+    assigned: Counter[int] = Counter()
     load: Counter[int] = Counter()
-    turns: dict[int, tuple[int, int]] = {}  # By place: whose turn it is, and until when.
+    ranges: dict[int, tuple[int, int]] = {}  # By place: the present range's owner and end.
     pieces: list[list[Piece]] = []
     for tensor, of_tensor in enumerate(chunks):
         own: list[Piece] = []
         start = 0
         for chunk, (elements, place) in enumerate(of_tensor):
-            owner, until = turns.get(place, (0, 0))
-            if dealt[place] >= until:
+            owner, until = ranges.get(place, (0, 0))
+            if assigned[place] >= until:
                 owner = min(nearest[place], key=lambda rank: load[rank])
-                turn = totals[place] // (_TURNS * len(nearest[place]))
-                turns[place] = owner, dealt[place] + turn
+                length = totals[place] // (_RANGES_PER_RANK * len(nearest[place]))
+                ranges[place] = owner, assigned[place] + length
             if not own or own[-1].owner != owner:
                 own.append(Piece(tensor, owner, chunk, start))
             own[-1].chunks += 1
             own[-1].elements += elements
             start += elements
-            dealt[place] += elements
+            assigned[place] += elements
             load[owner] += elements
         pieces.append(own)
     return pieces

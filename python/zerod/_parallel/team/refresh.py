@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from enum import Enum
 
 from zerod._client.connection import Connection
-from zerod._parallel.team.collectives import Group
+from zerod._parallel.team.collectives import Collectives
 from zerod._parallel.team.gather import Gather, Gathered, Values
 
-# So many buckets are on their way behind the one that is waited for.
+# This many buckets are on their way behind the one that is waited for.
 _LOOKAHEAD = 1
 
 
@@ -17,7 +17,7 @@ class _Need(Enum):
     """What a rank says before the first bucket of a late refresh."""
 
     BUCKETS = b"b"
-    NOTHING = b"n"  # It has fetched all alone.
+    NOTHING = b"n"  # It has fetched every bucket by itself.
     REJOIN = b"r"
 
 
@@ -25,13 +25,13 @@ class _Need(Enum):
 class RefreshBucket:
     number: int
     values: Values
-    ticket: int | None = None  # Of the fetch of this rank's pieces.
+    ticket: int | None = None  # That of the fetch of this rank's pieces.
     gathered: Gathered | None = None
     is_fetched_alone: bool = False
 
 
 class Refresh:
-    """A rank starts to fetch its whole share at once, and gathers each bucket once it has its part.
+    """Fetches this rank's whole partition at once, and gathers each bucket as its part arrives.
 
     Every rank owes the team all of the collectives, in order, and must `finish` before it does
     anything else with the team. Only `fetch_alone` waits for no other rank. One that `is_late` runs
@@ -43,7 +43,7 @@ class Refresh:
         buckets: list[Values],
         is_late: bool,
         gather: Gather,
-        group: Group,
+        group: Collectives,
         connection: Connection,
         guarded: Callable[[], AbstractContextManager[None]],
     ) -> None:
@@ -83,7 +83,7 @@ class Refresh:
     def receive(self, last: RefreshBucket) -> None:
         """Returns once the buckets up to this one are in place, and have their fingerprints.
 
-        Their values can be relied on only when `finish` has said so.
+        Their values can be relied on only when `finish` has agreed so.
         """
         with self._guarded(), self._group.side_stream() if self._is_late else nullcontext():
             while self._received <= last.number:
@@ -103,7 +103,7 @@ class Refresh:
             return not self._group.any(not self._is_complete)
 
     def fetch_alone(self, buckets: Iterable[RefreshBucket]) -> None:
-        """Takes these straight from the daemons. No collective writes to them afterwards."""
+        """Fetches these buckets from the daemons. No collective writes to them afterwards."""
         buckets = [bucket for bucket in buckets if not bucket.is_fetched_alone]
         if not buckets:
             return

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 
-from zerod._parallel.team.collectives import Group
+from zerod._parallel.team.collectives import Collectives
 
 
-class Stand(IntEnum):
-    first_gradient = 0  # Of a backward pass, which opens the order of the buckets.
+class SyncPoint(IntEnum):
+    first_gradient = 0  # A backward pass's first gradient opens the order of the buckets.
     at_work = 1
     end_of_pass = 2
     # The calls that all make together.
@@ -23,32 +23,32 @@ class Stand(IntEnum):
 class Round:
     """What the ranks have said. A list of tensors has those that any rank named, ascending."""
 
-    stands: list[Stand]  # By rank.
-    has_departed: bool  # Some rank's backward pass did not keep to the order of the buckets.
+    points: list[SyncPoint]  # By rank.
+    has_deviated: bool  # Some rank's backward pass did not keep to the order of the buckets.
     wanted: list[int]  # Weights to gather.
-    offered: list[int]  # Gradients to reduce.
+    ready: list[int]  # Gradients to reduce.
     sent: list[int]  # Gradients that were in the buckets since the last round.
 
     @classmethod
-    def hold(
+    def exchange(
         cls,
-        group: Group,
+        group: Collectives,
         tensors: int,
-        stand: Stand,
-        has_departed: bool,
+        point: SyncPoint,
+        has_deviated: bool,
         *named: Iterable[int],
     ) -> "Round":
-        """`named` has this rank's three lists, of a job with so many `tensors`."""
-        messages = group.exchange(bytes([stand, has_departed]) + _encode(named, tensors))
+        """Runs a round. `named` has this rank's three lists, and `tensors` counts the job's."""
+        messages = group.exchange(bytes([point, has_deviated]) + _encode(named, tensors))
         return cls(
-            [Stand(message[0]) for message in messages],
+            [SyncPoint(message[0]) for message in messages],
             any(message[1] for message in messages),
             *_unite([message[2:] for message in messages], tensors),
         )
 
 
-def named_by_any(group: Group, tensors: int, own: Iterable[int]) -> list[int]:
-    """A round of its own, which all ranks hold outside any pass."""
+def named_by_any(group: Collectives, tensors: int, own: Iterable[int]) -> list[int]:
+    """Returns the tensors that any rank names. All ranks call it, outside any pass."""
     return _unite(group.exchange(_encode([own], tensors)), tensors)[0]
 
 

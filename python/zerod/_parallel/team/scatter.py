@@ -1,4 +1,4 @@
-"""Reduce-scatters gradients, a bucket at a time, and pushes this rank's share."""
+"""Reduce-scatters gradients, a bucket at a time, and pushes this rank's partition."""
 
 from collections.abc import Collection, Container
 from dataclasses import dataclass
@@ -9,26 +9,26 @@ import torch
 from zerod._base.allocation import allocate
 from zerod._client.connection import Connection
 from zerod._model.tensors import export
-from zerod._parallel.team.collectives import Group, Work
+from zerod._parallel.team.collectives import Collectives, Work
 from zerod._parallel.team.ownership import Piece, by_owner
 
-_Shares = dict[tuple[int, int, int], torch.Tensor]  # By `Piece.target`.
+_Partition = dict[tuple[int, int, int], torch.Tensor]  # By `Piece.target`.
 
 
 @dataclass(frozen=True)
 class _Reduction:
     work: Work
-    shares: list[torch.Tensor]  # By owner.
+    partitions: list[torch.Tensor]  # By owner.
     own: list[Piece]
     certain: set[int]  # The tensors for which some rank is known to have a gradient.
 
 
 class Scatter:
-    """A gradient waits in its owner's memory until `start` copies it, on the current stream."""
+    """A gradient stays in autograd's memory until `start` copies it, on the current stream."""
 
     def __init__(
         self,
-        group: Group,
+        group: Collectives,
         pieces: list[list[Piece]],
         connection: Connection,
         dtype: torch.dtype,
@@ -45,8 +45,8 @@ class Scatter:
         # By tensor: the gradient, and what it is to be multiplied by.
         self._waiting: dict[int, tuple[torch.Tensor, float]] = {}
         self._in_flight: _Reduction | None = None
-        self._uncertain: _Shares = {}  # They are zeros, unless another rank had a gradient.
-        self._sums: _Shares = {}
+        self._uncertain: _Partition = {}  # They are zeros, unless another rank had a gradient.
+        self._sums: _Partition = {}
 
     @property
     def waiting(self) -> Collection[int]:
@@ -63,7 +63,7 @@ class Scatter:
         self._waiting[tensor] = gradient, factor
 
     def start(self, tensors: list[int], is_agreed: bool) -> None:
-        """All ranks name the same. Those that have no gradient for one add zeros.
+        """Starts to reduce `tensors`, which all ranks name alike. A missing gradient adds zeros.
 
         If the bucket `is_agreed`, each tensor has a gradient on some rank. Otherwise `resolve` must
         tell which do.
@@ -72,10 +72,10 @@ class Scatter:
         present = [tensor for tensor in tensors if tensor in self._waiting]
         self._connection.adopt(self._waiting[tensor][0] for tensor in present)
         pieces = by_owner(self._pieces, tensors, self._group.size)
-        shares = [self._pack(of_owner) for of_owner in pieces]
-        work = self._group.reduce_scatter(shares)
+        partitions = [self._pack(of_owner) for of_owner in pieces]
+        work = self._group.reduce_scatter(partitions)
         certain = set(tensors if is_agreed else present)
-        self._in_flight = _Reduction(work, shares, pieces[self._group.rank], certain)
+        self._in_flight = _Reduction(work, partitions, pieces[self._group.rank], certain)
         if not is_agreed:
             self.sent += present
         for tensor in present:
@@ -85,15 +85,15 @@ class Scatter:
         reduction, self._in_flight = self._in_flight, None
         if reduction is None:
             return
-        self._connection.adopt(chain(reduction.shares, self._sums.values()))
+        self._connection.adopt(chain(reduction.partitions, self._sums.values()))
         self._group.wait(reduction.work)
-        certain: _Shares = {}
-        for piece, part in _parts(reduction.own, reduction.shares[self._group.rank]):
+        certain: _Partition = {}
+        for piece, part in _parts(reduction.own, reduction.partitions[self._group.rank]):
             (certain if piece.tensor in reduction.certain else self._uncertain)[piece.target] = part
         self._take(certain)
 
     def resolve(self, sent_by_any: Container[int]) -> None:
-        """A tensor for which nobody had a gradient must not be pushed, or it would be updated."""
+        """Keeps only the sums that some rank added to. Pushing zeros would update a tensor."""
         self.finish()
         uncertain, self._uncertain, self.sent = self._uncertain, {}, []
         self._connection.adopt(chain(uncertain.values(), self._sums.values()))
@@ -113,8 +113,8 @@ class Scatter:
         self._sums = {}
 
     def _pack(self, pieces: list[Piece]) -> torch.Tensor:
-        share = allocate([sum(piece.elements for piece in pieces)], self._dtype, self._device)
-        for piece, part in _parts(pieces, share):
+        partition = allocate([sum(piece.elements for piece in pieces)], self._dtype, self._device)
+        for piece, part in _parts(pieces, partition):
             if piece.tensor not in self._waiting:
                 part.zero_()
                 continue
@@ -122,25 +122,25 @@ class Scatter:
             part.copy_(piece.of(gradient))
             if factor != 1:
                 part.mul_(factor)
-        return share
+        return partition
 
-    def _take(self, shares: _Shares) -> None:
-        for target, values in shares.items():
+    def _take(self, partitions: _Partition) -> None:
+        for target, values in partitions.items():
             if (earlier := self._sums.pop(target, None)) is not None:
-                shares[target] = earlier.add_(values)
+                partitions[target] = earlier.add_(values)
             elif self.holds_back:
-                shares[target] = values.float()
+                partitions[target] = values.float()
         if self.holds_back:
-            self._sums |= shares
+            self._sums |= partitions
         else:
-            self._push(shares)
+            self._push(partitions)
 
-    def _push(self, shares: _Shares) -> None:
-        if shares:
-            arrays = [(key, export(part)) for key, part in shares.items()]
+    def _push(self, partitions: _Partition) -> None:
+        if partitions:
+            arrays = [(key, export(part)) for key, part in partitions.items()]
             self._connection.transfers.push(arrays, is_share=True)
 
 
-def _parts(pieces: list[Piece], share: torch.Tensor) -> list[tuple[Piece, torch.Tensor]]:
-    parts = share.split([piece.elements for piece in pieces]) if pieces else ()
+def _parts(pieces: list[Piece], partition: torch.Tensor) -> list[tuple[Piece, torch.Tensor]]:
+    parts = partition.split([piece.elements for piece in pieces]) if pieces else ()
     return list(zip(pieces, parts, strict=True))

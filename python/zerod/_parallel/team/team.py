@@ -1,7 +1,7 @@
 """Keeps a team's collectives in one order, whatever each rank's model does.
 
 In a round, all ranks exchange a short message: which weights they want, which gradients they have,
-and where they stand. All then gather and reduce what anyone named. A rank that has got to the end
+and where they are. All then gather and reduce what anyone named. A rank that has got to the end
 of a pass, or to the step, goes on serving until the others are there too. So ranks may run
 different modules and different numbers of micro-batches.
 
@@ -25,11 +25,11 @@ from zerod._model.tensors import JobTensor
 from zerod._native import Kind, Shard, Transport
 from zerod._parallel.layout import Call, Layout
 from zerod._parallel.team.buckets import BucketOrder
-from zerod._parallel.team.collectives import Group
+from zerod._parallel.team.collectives import Collectives
 from zerod._parallel.team.gather import Gather, Gathered, Values
-from zerod._parallel.team.ownership import deal
+from zerod._parallel.team.ownership import assign_owners
 from zerod._parallel.team.refresh import Refresh
-from zerod._parallel.team.rounds import Round, Stand, named_by_any
+from zerod._parallel.team.rounds import Round, SyncPoint, named_by_any
 from zerod._parallel.team.scatter import Scatter
 from zerod.errors import ConfigError, Unavailable, ZerodError
 
@@ -63,9 +63,9 @@ class Team(Layout):
         self._config = config
         self._connection = connection
         self._device = connection.device
-        self._group = Group(roster, connection, config.step_timeout_s)
+        self._group = Collectives(roster, connection, config.step_timeout_s)
         connection.transfers.follow_collectives = self._group.follow_all
-        self._keeps_shares = config.stage3 is None or not config.stage3.offloads
+        self._keeps_partition = config.stage3 is None or not config.stage3.offloads
         self._failure: str | None = None
         self._passes = 0
         self._has_gradients = False  # In this pass.
@@ -82,7 +82,7 @@ class Team(Layout):
         places_of = [trainer.chunks(tensor.id) for tensor in tensors]
         chunks = [[(c.elements, number[c.shard, c.gpu]) for c in own] for own in places_of]
         with self._guarded():
-            pieces = deal(chunks, self._group.exchange(nearness))
+            pieces = assign_owners(chunks, self._group.exchange(nearness))
             self._group.confirm()  # So that nothing is left for the watcher to poll.
         own = (
             chunk.shard
@@ -115,21 +115,21 @@ class Team(Layout):
         self._has_gradients = False
 
     def end_pass(self, failed: bool = False) -> None:
-        """Afterwards no gradient is left in memory that its owner could reuse."""
+        """Afterwards no gradient is left in memory that autograd could reuse."""
         self._passes -= 1
         if self._passes > 0:
             return
         if failed:
             return self._scatter.drop_waiting()
         with self._guarded():
-            while min(self._agree(Stand.end_of_pass)[0]) < Stand.end_of_pass:
+            while min(self._agree(SyncPoint.end_of_pass)[0]) < SyncPoint.end_of_pass:
                 pass
             self._scatter.finish()
 
     @contextmanager
     def backward_pass(self, is_last: bool) -> Iterator[None]:
         self.begin_pass()
-        self._scatter.holds_back = self._keeps_shares and not is_last
+        self._scatter.holds_back = self._keeps_partition and not is_last
         try:
             yield
         except BaseException:
@@ -137,19 +137,19 @@ class Team(Layout):
             raise
         self.end_pass()
 
-    def meet(self, call: Call) -> None:
+    def barrier(self, call: Call) -> None:
         """Returns when all ranks have come to this call, and no collective is under way."""
         with self._guarded():
-            stands = [Stand.at_work]
-            while min(stands) <= Stand.end_of_pass:
-                stands = self._agree(Stand[call])[0]
+            points = [SyncPoint.at_work]
+            while min(points) <= SyncPoint.end_of_pass:
+                points = self._agree(SyncPoint[call])[0]
             self._scatter.finish()
             self._finish_unwanted()
-            if set(stands) == {Stand.step}:
+            if set(points) == {SyncPoint.step}:
                 self._scatter.push_sums()
-        for rank, stand in enumerate(stands):
-            if stand != stands[0]:
-                first, other = (each.name.replace("_of_", " of ") for each in (stands[0], stand))
+        for rank, point in enumerate(points):
+            if point != points[0]:
+                first, other = (each.name.replace("_of_", " of ") for each in (points[0], point))
                 raise ConfigError(
                     f"all of a team must make the same call, but {self._group.name(0)} is at "
                     f"{first} and {self._group.name(rank)} at {other}"
@@ -165,34 +165,34 @@ class Team(Layout):
             if self.is_in_pass and self._config.stage3 is None:
                 if not self._has_gradients:
                     self._has_gradients = True
-                    self._agree(Stand.first_gradient)
+                    self._agree(SyncPoint.first_gradient)
                 self._order.note_arrival(tensor.id)
             scatter, order = self._scatter, self._order
             while bucket := order.take_due(scatter.waiting, scatter.waiting_elements):
                 scatter.start(bucket, is_agreed=False)
             is_full = scatter.waiting_elements >= self._teamwork.reduce_bucket
             if is_full and scatter.waiting and not order.is_owed:
-                self._agree(Stand.at_work, offers=True)
+                self._agree(SyncPoint.at_work, names_ready=True)
 
     def drop_gradients(self) -> None:
         self._scatter.reset()
 
     def gather(self, units: list[dict[int, torch.Tensor]]) -> list[Arrival]:
-        """Starts to fill these, which are by tensor id. Only within a pass."""
+        """Starts to fill each unit's tensors, which are by id. Call it only within a pass."""
         wanted = {tensor: values for unit in units for tensor, values in unit.items()}
         with self._guarded():
-            buckets = self._agree(Stand.at_work, wanted)[1]
+            buckets = self._agree(SyncPoint.at_work, wanted)[1]
         needed = ([bucket for bucket in buckets if bucket.copies.keys() & unit] for unit in units)
         return [Arrival(own, self._finish, self._unwanted.extend) for own in needed]
 
     def start_refresh(self, targets: Values, is_late: bool) -> Refresh:
-        """All ranks name the same, and at least one, outside any pass."""
+        """Starts to gather `targets`, which all ranks name alike, outside any pass."""
         buckets = cut(targets, self._size_of, self._teamwork.gather_bucket)
         values: list[Values] = [{i: targets[i] for i in bucket} for bucket in buckets]
         return Refresh(values, is_late, self._gather, self._group, self._connection, self._guarded)
 
     def renew_partition(self, tensors: list[JobTensor]) -> None:
-        if self._keeps_shares and self.is_whole:
+        if self._keeps_partition and self.is_whole:
             self._gather.renew_partition(tensors)
 
     def any(self, is_true: bool) -> bool:
@@ -218,31 +218,31 @@ class Team(Layout):
         self._group.close(self._failure)
 
     def _agree(
-        self, stand: Stand, wanted: Values | None = None, offers: bool = False
-    ) -> tuple[list[Stand], list[Gathered]]:
-        """Returns where each rank stands, and the buckets that bring what this one wanted."""
+        self, point: SyncPoint, wanted: Values | None = None, names_ready: bool = False
+    ) -> tuple[list[SyncPoint], list[Gathered]]:
+        """Runs a round. Returns where each rank is, and the buckets with what was `wanted`."""
         wanted, order, scatter = wanted or {}, self._order, self._scatter
         while order.is_owed:
             scatter.start(order.take(), is_agreed=False)
-        has_ended = stand >= Stand.end_of_pass
-        named = wanted, scatter.waiting if offers or has_ended else (), scatter.sent
-        has_departed = has_ended and order.has_departed
-        said = Round.hold(self._group, len(self._elements), stand, has_departed, *named)
+        has_ended = point >= SyncPoint.end_of_pass
+        named = wanted, scatter.waiting if names_ready or has_ended else (), scatter.sent
+        has_deviated = has_ended and order.has_deviated
+        agreed = Round.exchange(self._group, len(self._elements), point, has_deviated, *named)
 
         self._finish_unwanted()
         buckets: list[Gathered] = []
-        for tensors in cut(said.wanted, self._size_of, self._teamwork.gather_bucket):
+        for tensors in cut(agreed.wanted, self._size_of, self._teamwork.gather_bucket):
             bucket = self._gather.start(tensors, wanted)
             (buckets if bucket.copies else self._unwanted).append(bucket)
         if order.is_open:
-            scatter.resolve(set(said.sent))
-        for tensors in cut(reversed(said.offered), self._size_of, self._teamwork.reduce_bucket):
+            scatter.resolve(set(agreed.sent))
+        for tensors in cut(reversed(agreed.ready), self._size_of, self._teamwork.reduce_bucket):
             scatter.start(tensors, is_agreed=True)
-        if Stand.first_gradient in said.stands:
+        if SyncPoint.first_gradient in agreed.points:
             order.open()
-        elif order.is_open and min(said.stands) >= Stand.end_of_pass:
-            order.learn(self._group.exchange(order.report()) if said.has_departed else [])
-        return said.stands, buckets
+        elif order.is_open and min(agreed.points) >= SyncPoint.end_of_pass:
+            order.learn(self._group.exchange(order.report()) if agreed.has_deviated else [])
+        return agreed.points, buckets
 
     def _nearness(self, shard: Shard, gpu: int) -> int:
         accelerator = self._connection.accelerator

@@ -2,21 +2,21 @@
 
 import torch
 
-from zerod._parallel.tensor_parallel.mesh import Group
+from zerod._parallel.tensor_parallel.mesh import Mesh
 from zerod.errors import ConfigError
 
 # Kernels that add in a varying order leave far less. Other batches or seeds leave far more.
 _LOSS_TOLERANCE = 1e-5
 _TOLERANCE = 0.02
 _SAMPLE = 64  # Elements.
-_MOST_INPUTS = 4096  # Of a tensor's elements that its checksum covers.
+_MOST_INPUTS = 4096  # The most elements of a tensor that its checksum covers.
 
 
 class Agreement:
-    """Until `check`, it adds up on the device, and waits for nothing."""
+    """Sums up what is noted on the device, and waits for nothing until `check`."""
 
-    def __init__(self, group: Group, device: torch.device) -> None:
-        self._group = group
+    def __init__(self, mesh: Mesh, device: torch.device) -> None:
+        self._mesh = mesh
         self._device = device
         self._inputs = self._zeros(1)
         self._loss = self._zeros(1)
@@ -24,32 +24,32 @@ class Agreement:
         self._gradients: dict[str, torch.Tensor] = {}
 
     def note_input(self, tensor: torch.Tensor) -> None:
-        """Only whole numbers count. Others may be of another model, and so differ by rounding."""
+        """Adds integer inputs to a checksum. Other inputs may differ by rounding."""
         if not tensor.is_floating_point() and not tensor.is_complex():
             values = _spread(tensor, _MOST_INPUTS).to(self._device, torch.float64)
             self._inputs += values @ torch.arange(1, len(values) + 1).to(values)
 
     def note_hidden(self, tensor: torch.Tensor) -> None:
-        """What the last split module is given. Its output is gathered, and would hide them."""
+        """Samples the last split module's input. Its gathered output would hide any difference."""
         _add(self._hidden, tensor)
 
     def note_loss(self, loss: torch.Tensor) -> None:
         self._loss += loss.detach().to(self._loss).reshape(1).abs()
 
     def watch(self, name: str, parameter: torch.Tensor) -> None:
-        """Its gradient is to be the same on every rank."""
+        """Samples a parameter's gradient, which must be the same on every rank."""
         sample = self._gradients[name] = self._zeros(_SAMPLE)
         parameter.register_hook(lambda gradient: _add(sample, gradient))
 
     def check_now(self, fingerprint: int) -> None:
         own = torch.tensor([float(fingerprint % 2**53)], dtype=torch.float64)
-        if _differ(self._group.exchange(own), 0):
+        if _differ(self._mesh.exchange(own), 0):
             raise self._disagreement("were given different batches")
 
     def check(self) -> None:
-        """All that was noted since the last time."""
+        """Raises ConfigError if the ranks differ in anything noted since the last check."""
         parts = [self._inputs, self._loss, self._hidden, *self._gradients.values()]
-        rows = self._group.exchange(torch.cat(parts))
+        rows = self._mesh.exchange(torch.cat(parts))
         for part in parts:
             part.zero_()
         inputs, losses, hidden, *gradients = rows.split([len(part) for part in parts], 1)
@@ -73,7 +73,7 @@ class Agreement:
         return torch.zeros(count, dtype=torch.float64, device=self._device)
 
     def _disagreement(self, what: str) -> ConfigError:
-        ranks = self._group.launch_ranks
+        ranks = self._mesh.launch_ranks
         return ConfigError(
             f"ranks {ranks[0]} to {ranks[-1]} split one model, but {what}; "
             "deal data and seeds by engine.data_parallel_rank and engine.data_parallel_size"
@@ -81,7 +81,7 @@ class Agreement:
 
 
 def _spread(tensor: torch.Tensor, count: int) -> torch.Tensor:
-    """At most `count` of its elements, from all over. An odd stride visits many columns."""
+    """Returns at most `count` elements from all over. An odd stride visits many columns."""
     return tensor.detach().flatten()[:: (tensor.numel() // count) | 1][:count]
 
 
@@ -91,5 +91,5 @@ def _add(sample: torch.Tensor, tensor: torch.Tensor) -> None:
 
 
 def _differ(rows: torch.Tensor, tolerance: float) -> bool:
-    """Not if any is NaN: that step is skipped."""
+    """Returns false if any value is NaN, since that step is skipped anyway."""
     return bool((rows - rows[0]).norm(dim=1).max() > tolerance * rows[0].norm())

@@ -15,7 +15,7 @@ from zerod._launch.torch_nccl import group_arguments
 from zerod.errors import ConfigError, Unavailable
 
 
-class Group:
+class Mesh:
     """Every rank of the launch makes its own at the same time. All its ranks make each call."""
 
     def __init__(self, launch: Launch, size: int, device: torch.device, timeout_s: float) -> None:
@@ -37,13 +37,13 @@ class Group:
             for first in range(0, launch.world_size, size)
         ]
         self._group = groups[launch.rank // size]
-        self.mesh = DeviceMesh.from_group(self._group, device.type)
+        self.device_mesh = DeviceMesh.from_group(self._group, device.type)
 
     def any(self, is_true: bool) -> bool:
         return bool(self.exchange(torch.tensor([float(is_true)], dtype=torch.float64)).any())
 
     def exchange(self, own: torch.Tensor) -> torch.Tensor:
-        """Every rank's, stacked in main memory."""
+        """Returns every rank's tensor, stacked in main memory."""
         own = own.to(self._device)
         rows = [torch.empty_like(own) for _ in range(self.size)]
         try:
@@ -53,8 +53,8 @@ class Group:
             raise Unavailable(f"the tensor-parallel group has ended: {reason}") from None
         return torch.stack(rows).cpu()
 
-    def share_random_state(self) -> None:
-        """Dropout must do the same on every rank to what they all compute."""
+    def sync_random_state(self) -> None:
+        """Copies the first rank's random state, since dropout must do the same on every rank."""
         version, words, gauss = random.getstate()
         random.setstate((version, tuple(self.exchange(torch.tensor(words))[0].tolist()), gauss))
         if (numpy := sys.modules.get("numpy")) is not None:  # Collators may draw from it.

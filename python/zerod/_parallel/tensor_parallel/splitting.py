@@ -22,7 +22,7 @@ from zerod._model.tensors import JobTensor, Slice, export
 from zerod._native import fingerprint
 from zerod._parallel.layout import FetchWhole, Layout
 from zerod._parallel.tensor_parallel.agreement import Agreement
-from zerod._parallel.tensor_parallel.mesh import Group
+from zerod._parallel.tensor_parallel.mesh import Mesh
 from zerod._parallel.tensor_parallel.tp_plan import Style, make_plan
 from zerod.errors import ConfigError, ZerodError
 
@@ -53,9 +53,9 @@ class TensorParallel(Layout):
         self, model: nn.Module, config: Config, launch: Launch, device: torch.device
     ) -> None:
         plan = make_plan(model, config.tensor_parallel)
-        self._group = Group(launch, config.tensor_parallel, device, config.step_timeout_s)
-        self._agreement = Agreement(self._group, device)
-        self.reports_weight = self._group.rank == 0
+        self._mesh = Mesh(launch, config.tensor_parallel, device, config.step_timeout_s)
+        self._agreement = Agreement(self._mesh, device)
+        self.reports_weight = self._mesh.rank == 0
         self.description = f" (tensor-parallel groups of {config.tensor_parallel})"
         self._model = model
         self._plan = plan
@@ -68,7 +68,7 @@ class TensorParallel(Layout):
         self._saved: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
 
     def assign_boxes(self, tensors: list[JobTensor]) -> None:
-        rank, size = self._group.rank, self._group.size
+        rank, size = self._mesh.rank, self._mesh.size
         for tensor in tensors:
             key = id(tensor.parameter)
             if (dimension := self._plan.dimensions.get(key)) is None:
@@ -87,10 +87,10 @@ class TensorParallel(Layout):
         for tensor in self._sliced.values():
             assert tensor.parameter is not None
             values = torch.empty(tensor.own_shape, dtype=tensor.dtype, device=tensor.device)
-            if lazy.home_of(tensor.parameter) is None:
+            if lazy.backing_of(tensor.parameter) is None:
                 tensor.parameter.data = values
             else:
-                lazy.move_out(tensor.parameter, values)
+                lazy.make_plain(tensor.parameter, values)
         for module, style in self._plan.styles:
             module.register_forward_pre_hook(_Hook(partial(self._enter, style)))
             module.register_forward_hook(
@@ -99,10 +99,10 @@ class TensorParallel(Layout):
             module.register_state_dict_post_hook(_Hook(self._fill_state_dict))
             module.register_load_state_dict_pre_hook(_Hook(self._slice_state_dict))
         self._model.register_forward_pre_hook(_Hook(self._compare_inputs), with_kwargs=True)
-        for name, parameter in self._plan.doubtful.items():
+        for name, parameter in self._plan.unverified.items():
             if parameter.requires_grad:
                 self._agreement.watch(name, parameter)
-        self._group.share_random_state()
+        self._mesh.sync_random_state()
 
     def whole_of(self, value: torch.Tensor) -> torch.Tensor:
         if (tensor := self._sliced.get(id(value))) is None:
@@ -117,10 +117,10 @@ class TensorParallel(Layout):
     def gather_boxes(
         self, among: list[JobTensor], wanted: list[JobTensor]
     ) -> dict[int, torch.Tensor]:
-        if not self._group.any(bool(wanted)):
+        if not self._mesh.any(bool(wanted)):
             return {}
         ids = {tensor.id for tensor in wanted}
-        marks = self._group.exchange(torch.tensor([t.id in ids for t in among], dtype=torch.uint8))
+        marks = self._mesh.exchange(torch.tensor([t.id in ids for t in among], dtype=torch.uint8))
         return {
             tensor.id: self._spread(tensor.value().detach(), tensor).full_tensor().cpu()
             for tensor, is_wanted in zip(among, marks.any(0), strict=True)
@@ -134,24 +134,24 @@ class TensorParallel(Layout):
         self._agreement.check()
 
     def any(self, is_true: bool) -> bool:
-        return self._group.any(is_true)
+        return self._mesh.any(is_true)
 
     def seat_of(self, index: int, count: int) -> tuple[int, int]:
-        return (index - self._group.rank) // self._group.size, math.ceil(count / self._group.size)
+        return (index - self._mesh.rank) // self._mesh.size, math.ceil(count / self._mesh.size)
 
-    def share_random_state(self) -> None:
-        self._group.share_random_state()
+    def sync_random_state(self) -> None:
+        self._mesh.sync_random_state()
 
     def _spread(self, values: torch.Tensor, tensor: JobTensor | None = None) -> Any:
-        """A DTensor of a slice of `tensor`, or of what every rank has."""
+        """Wraps `values` in a DTensor, as a slice of `tensor` or else as replicated."""
         from torch.distributed.tensor import DTensor, Replicate, Shard
 
         if tensor is None or tensor.slice is None:
-            return DTensor.from_local(values, self._group.mesh, [Replicate()])
+            return DTensor.from_local(values, self._mesh.device_mesh, [Replicate()])
         stride = torch.empty(tensor.shape, device="meta").stride()
         placements = [Shard(tensor.slice.dimension)]
         return DTensor.from_local(
-            values, self._group.mesh, placements, shape=tensor.shape, stride=stride
+            values, self._mesh.device_mesh, placements, shape=tensor.shape, stride=stride
         )
 
     def _enter(self, style: Style, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -160,7 +160,7 @@ class TensorParallel(Layout):
         for name, parameter in module.named_parameters(recurse=False):
             vars(module)[name] = self._spread(parameter, self._sliced.get(id(parameter)))
         if style.takes_part:
-            part = DTensor.from_local(args[0], self._group.mesh, [Shard(args[0].ndim - 1)])
+            part = DTensor.from_local(args[0], self._mesh.device_mesh, [Shard(args[0].ndim - 1)])
             return part, *args[1:]
         if module is self._last and _is_training(module):
             self._agreement.note_hidden(args[0])

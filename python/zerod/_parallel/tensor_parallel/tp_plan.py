@@ -32,17 +32,17 @@ _HEAD_NORM = re.compile(r"\.(q|k|v|query|key|value)_(layer)?norm\.\w+$")
 
 
 @dataclass
-class Plan:
-    """The keys are the `id`s of parameters."""
+class TpPlan:
+    """What to split, and how. The keys are the `id`s of parameters."""
 
     styles: list[tuple[nn.Module, Style]] = field(default_factory=list)
     dimensions: dict[int, int] = field(default_factory=dict)
     partial: set[int] = field(default_factory=set)  # Their gradient is the sum of the ranks'.
-    # By name: whole ones beside a module that gives a part, so that they might see only that.
-    doubtful: dict[str, nn.Parameter] = field(default_factory=dict)
+    # By name: whole parameters beside a split module, which might see only its features.
+    unverified: dict[str, nn.Parameter] = field(default_factory=dict)
 
 
-def make_plan(model: nn.Module, size: int) -> Plan:
+def make_plan(model: nn.Module, size: int) -> TpPlan:
     try:
         return _make_plan(model, size)
     except ValueError as error:
@@ -52,10 +52,10 @@ def make_plan(model: nn.Module, size: int) -> Plan:
         ) from None
 
 
-def _make_plan(model: nn.Module, size: int) -> Plan:
+def _make_plan(model: nn.Module, size: int) -> TpPlan:
     modules = dict(model.named_modules())
     named = _read_plan(model)
-    plan, styles = Plan(), {}
+    plan, styles = TpPlan(), {}
     for name, word in named.items():
         if word == _PARTIAL and name in modules:
             plan.partial.update(map(id, modules[name].parameters()))
@@ -84,8 +84,8 @@ def _make_plan(model: nn.Module, size: int) -> Plan:
     return plan
 
 
-def _add_neighbours(plan: Plan, prefix: str, parent: nn.Module, styles: dict[str, Style]) -> None:
-    """Plans may leave out the norms of each head, and an activation's own parameters."""
+def _add_neighbours(plan: TpPlan, prefix: str, parent: nn.Module, styles: dict[str, Style]) -> None:
+    """Adds the norms of each head and an activation's own parameters, which plans may omit."""
     for name, parameter in parent.named_parameters(prefix):
         if name.rpartition(".")[0] in styles or id(parameter) in plan.partial:
             continue
@@ -97,7 +97,7 @@ def _add_neighbours(plan: Plan, prefix: str, parent: nn.Module, styles: dict[str
         elif ".act_fn." in name and parameter.numel() == 1:
             plan.partial.add(id(parameter))
         else:
-            plan.doubtful[name] = parameter
+            plan.unverified[name] = parameter
 
 
 def _read_plan(model: nn.Module) -> dict[str, str]:
@@ -121,7 +121,7 @@ def _read_plan(model: nn.Module) -> dict[str, str]:
     raise ValueError("it has no tp_plan that names its modules")
 
 
-def _add(plan: Plan, name: str, module: nn.Module, style: Style) -> None:
+def _add(plan: TpPlan, name: str, module: nn.Module, style: Style) -> None:
     own = {key for key, _ in module.named_parameters()}
     if not isinstance(module, style.kind) or not own <= {"weight", "bias"}:
         kind = f"{type(module).__module__}.{type(module).__name__}"

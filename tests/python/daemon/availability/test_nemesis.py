@@ -108,7 +108,7 @@ def test_what_a_live_job_holds_is_found_and_so_are_a_crash_and_a_hang(tmp_path):
 
         servers.running["b"].popen.send_signal(signal.SIGKILL)
         assert supervisor.wait(60, lambda: servers.crashes) == ["b ended with status -9"]
-        impatient = Episode(supervisor, patience_s=1)
+        impatient = Episode(supervisor, timeout_s=1)
         impatient.run(plan.Plan(shape, ((Fault("pause", "etcd", lasts_s=600),),)), deadline_s=0)
         assert [finding.split(":")[0] for finding in impatient.findings] == ["hang", "crash"]
     assert not any(leftovers.processes(directory))

@@ -149,22 +149,22 @@ def test_an_envelope_opens_only_for_its_recipient_and_only_unchanged():
         encrypt_for("not a certificate", secret)
 
 
-def _confide(_, rank, port):
+def _broadcast_secret(_, rank, port):
     place = Place(rank=rank, count=3, host="127.0.0.1", master_host="127.0.0.1", master_port=port)
     nodes = Nodes(place)
-    text = nodes.confide(f"the secret of node {rank}")
-    nodes.part()
+    text = nodes.broadcast_secret(f"the secret of node {rank}")
+    nodes.leave()
     return text
 
 
 def test_launchers_encrypt_their_secrets(launch):
     (port,) = free_ports(1)
     first, *others = launchers = launch(3, alone=True)
-    first.submit(_confide, 0, port)
+    first.submit(_broadcast_secret, 0, port)
     eventually(lambda: accepts("127.0.0.1", port))
     with recording(port) as relay:
         for rank, launcher in enumerate(others, start=1):
-            launcher.submit(_confide, rank, port_of(relay))
+            launcher.submit(_broadcast_secret, rank, port_of(relay))
         assert {launcher.result() for launcher in launchers} == {"the secret of node 0"}
     traffic = relay.traffic()
     assert traffic.count(b"BEGIN CMS") == 2 and b"the secret" not in traffic

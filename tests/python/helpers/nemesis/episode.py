@@ -20,10 +20,10 @@ class Hang(Exception):
 
 
 class Episode:
-    def __init__(self, supervisor, patience_s=PATIENCE_S):
+    def __init__(self, supervisor, timeout_s=PATIENCE_S):
         self.findings = []
         self.faults = 0
-        self._supervisor, self._patience_s = supervisor, patience_s
+        self._supervisor, self._patience_s = supervisor, timeout_s
         self._shape, self._directory = supervisor.shape, supervisor.directory
         self._servers, self._trainers = supervisor.servers, supervisor.trainers
         self._history = supervisor.trainers.history

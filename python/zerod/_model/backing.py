@@ -23,15 +23,15 @@ class Edit:
 
     operator: Any
     geometry: Geometry
-    args: tuple[Any, ...]  # After the first.
+    args: tuple[Any, ...]  # The arguments after the first.
     kwargs: dict[str, Any]
 
     def apply(self, values: torch.Tensor) -> None:
         self.operator(select(values, self.geometry), *self.args, **self.kwargs)
 
 
-class Home(ABC):
-    """Where one parameter's values are. Those that it gives out are whole and contiguous."""
+class Backing(ABC):
+    """Holds one parameter's values. Those that it returns are whole and contiguous."""
 
     def __init__(self, name: str, device: torch.device = CPU) -> None:
         self.name = name
@@ -43,14 +43,14 @@ class Home(ABC):
 
     @abstractmethod
     def read(self) -> torch.Tensor:
-        """For one operator, which leaves them as they are."""
+        """Returns the values for one operator, which must not change them."""
 
     @abstractmethod
     def copy(self) -> torch.Tensor: ...
 
     @abstractmethod
     def keep(self, values: torch.Tensor) -> None:
-        """These are the values from now on. The caller's operator may yet change them."""
+        """Makes these the values from now on. The caller's operator may yet change them."""
 
     def edit(self, edit: Edit) -> None:
         edit.apply(self.writable())
@@ -59,12 +59,12 @@ class Home(ABC):
         self.keep(values := self.read())
         return values
 
-    def fork(self, dtype: torch.dtype) -> "Home | None":
-        """The home of a copy, if it can be made without holding its values."""
+    def fork(self, dtype: torch.dtype) -> "Backing | None":
+        """Returns the backing of a copy, if that can be made without holding the values."""
         return None
 
-    def replacement(self, values: torch.Tensor) -> "Home | None":
-        """A home for values of any shape, dtype and device, if the parameter may get any."""
+    def replacement(self, values: torch.Tensor) -> "Backing | None":
+        """Returns a backing for values of any shape, dtype and device, if those may change."""
         return None
 
     def expose(self) -> None:
@@ -89,8 +89,8 @@ class Home(ABC):
         self._fingerprint = fingerprint(self.exposed.cpu())
 
 
-class Resident(Home):
-    """The values are simply here."""
+class Resident(Backing):
+    """Keeps the values in memory."""
 
     def __init__(self, name: str, values: torch.Tensor) -> None:
         super().__init__(name, values.device)
