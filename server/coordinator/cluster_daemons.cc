@@ -119,19 +119,28 @@ absl::Status Cluster::Greet(PeerId peer, const v1::Hello& hello) {
                FormatBytes(hello.memory_budget_bytes()));
   std::vector<v1::Stamp> held(hello.parked().begin(), hello.parked().end());
   held.insert(held.end(), hello.live().begin(), hello.live().end());
+  const auto lacks_record = [&](const v1::Stamp& stamp) {
+    return std::ranges::none_of(hello.records(), [&](const v1::RecordSummary& copy) {
+      return copy.stamp().job_id() == stamp.job_id();
+    });
+  };
   std::set<std::string> claimed;
   for (const v1::Stamp& stamp : held) {
     const auto job = jobs_.find(stamp.job_id());
-    if (job != jobs_.end() && job->second->Greet(peer, hello)) claimed.insert(job->first);
+    if (job == jobs_.end()) continue;
+    // This shard is of a move that a restored etcd knows nothing of. It counts as missing, so that
+    // the other daemons have time to bring the newer record.
+    if (options_.history && lacks_record(stamp) &&
+        IsBefore(job->second->WholeRecord().parked().stamp(), stamp)) {
+      continue;
+    }
+    if (job->second->Greet(peer, hello)) claimed.insert(job->first);
   }
   newcomers_.insert(peer);
   CountMissingShards();
   for (const v1::Stamp& stamp : held) {
-    const auto describes_it = [&](const v1::RecordSummary& copy) {
-      return copy.stamp().job_id() == stamp.job_id();
-    };
-    const bool is_in_doubt = recovery_.has_damage() && !jobs_.contains(stamp.job_id()) &&
-                             std::ranges::none_of(hello.records(), describes_it);
+    const bool is_in_doubt =
+        recovery_.has_damage() && !jobs_.contains(stamp.job_id()) && lacks_record(stamp);
     if (claimed.contains(stamp.job_id()) || is_in_doubt) continue;
     v1::DaemonCommand& drop = outbox_.To(peer);
     drop.mutable_stamp()->set_job_id(stamp.job_id());

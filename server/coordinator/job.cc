@@ -400,6 +400,8 @@ void Job::Sideline(Trainer& member, absl::StatusCode code) {
       phase_ == Phase::kMeasuring || phase_ == Phase::kCommitting || phase_ == Phase::kProbing;
   if (is_deciding) return;
   if (!membership_.HasOnlyTeamOf(member)) {
+    // It may have just been given a seat, and the others would wait for its turns.
+    if (membership_.IsOrdered()) Doom(member.team_loss);
     outbox_.ended.emplace_back(member.peer, Fail(code, "its teammate ", member.team_loss));
     return membership_.Erase(member.peer);
   }

@@ -41,6 +41,31 @@ TEST_F(TeamsTest, ATeamIsAdmittedOnlyWhenItIsWhole) {
   EXPECT_EQ(Next(second).admitted().trainers(), 3U);
 }
 
+TEST_F(TeamsTest, NobodyWaitsForTheTurnsOfARankThatIsDroppedAfterADecision) {
+  v1::Attach attach = AttachOf(0, 1, "c");
+  attach.set_elastic(true);
+  attach.set_deterministic(true);
+  const PeerId ordered = Attach(attach);
+  const auto [first, second] = AdmitTeam();
+  uint32_t micro_batch = 0;
+  for (const PeerId trainer : {lone_, ordered, first, second}) {
+    v1::TrainerMessage message;
+    *message.mutable_seal()->mutable_commit() = CommitOf();
+    v1::Share& share = *message.mutable_seal()->mutable_share();
+    share.set_total(4);
+    share.add_micro_batches()->set_index(micro_batch++);
+    share.mutable_micro_batches(0)->set_weight(1);
+    Say(trainer, message);
+  }
+  Lose(second);
+  Measure();
+
+  const v1::Decision decision = Next(lone_).decision();
+  EXPECT_EQ(decision.outcome(), v1::OUTCOME_APPLIED);
+  EXPECT_FAILS(End(first), kUnavailable, "its teammate");
+  EXPECT_TRUE(decision.seat().count() == 2 || LastCommand().roster().is_void());
+}
+
 TEST_F(TeamsTest, TeamsOfTwoLaunchesEachSitInARow) {
   std::vector<PeerId> joiners;
   for (const uint32_t rank : {1, 0}) {
