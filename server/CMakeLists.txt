@@ -10,18 +10,20 @@ add_library(zerod_server STATIC
   coordinator/placement/planner.cc coordinator/placement/reach.cc
   coordinator/placement/rebalance.cc coordinator/placement/stripes.cc
 
-  coordinator/agreement.cc coordinator/cluster.cc coordinator/cluster_daemons.cc
-  coordinator/job_moves.cc coordinator/job_recovery.cc
-  coordinator/job.cc coordinator/job_attempt.cc
-  coordinator/job_amendments.cc coordinator/job_waits.cc coordinator/job_writes.cc
-  coordinator/membership.cc coordinator/cohort.cc
-  coordinator/readers.cc coordinator/readers_saves.cc coordinator/service.cc coordinator/verdict.cc
-  coordinator/step_clock.cc coordinator/cluster_creation.cc
-  coordinator/job_copies.cc coordinator/job_records.cc coordinator/journal.cc
-  coordinator/departures.cc
-  coordinator/held_outboxes.cc coordinator/record_recovery.cc metadata/records.cc
+  coordinator/cluster.cc coordinator/daemon_set.cc coordinator/held_outboxes.cc
+  coordinator/job_table.cc coordinator/record_recovery.cc coordinator/service.cc
+  coordinator/takeover.cc
+  coordinator/job/admissions.cc coordinator/job/agreement.cc coordinator/job/amendment.cc
+  coordinator/job/attempt.cc coordinator/job/cohort.cc coordinator/job/departures.cc
+  coordinator/job/job.cc coordinator/job/journal.cc coordinator/job/ledger.cc
+  coordinator/job/membership.cc coordinator/job/mover.cc coordinator/job/readers.cc
+  coordinator/job/save.cc coordinator/job/save_history.cc
+  coordinator/job/reconfiguration.cc
+  coordinator/job/record.cc coordinator/job/recovery.cc coordinator/job/removals.cc
+  coordinator/job/scrubber.cc coordinator/job/shard_set.cc coordinator/job/step_clock.cc
+  coordinator/job/verdict.cc coordinator/job/waits.cc coordinator/job/write_round.cc
+  metadata/records.cc
   shard/kept_record.cc shard/shard_pins.cc
-  coordinator/scrubber.cc
   shard/chunk.cc shard/coordinator_link.cc shard/gate.cc shard/saver.cc shard/shard.cc
   shard/shard_frames.cc shard/shard_host.cc shard/snapshots.cc shard/store.cc shard/undo_log.cc
   shard/shard_norms.cc shard/migration.cc shard/parcels.cc shard/shard_file.cc shard/shard_keeper.cc

@@ -1,134 +1,122 @@
 #include "server/coordinator/cluster.h"
 
 #include <algorithm>
+#include <memory>
+#include <utility>
 
+#include "common/footprint.h"
 #include "common/messages.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "server/coordinator/placement/copies.h"
+#include "server/coordinator/placement/planner.h"
 
 namespace zerod::server {
-namespace {
 
-absl::Status NoSuchJob(const std::string& name) {
-  return Fail(absl::StatusCode::kNotFound, "there is no job '", name, "'");
-}
+Cluster::Cluster(Leases leases, NewId new_id, bool is_durable, std::string id,
+                 ClusterOptions options)
+    : leases_(leases),
+      is_durable_(is_durable),
+      id_(std::move(id)),
+      max_jobs_(options.max_jobs),
+      election_(options.election),
+      context_{
+          .failed_launches = failed_launches_,
+          .outbox = outbox_,
+          .new_id = std::move(new_id),
+          .room_on = [this](PeerId daemon) { return daemons_.RoomOn(daemon); },
+          .candidates_for = [this](const JobSetup& job) { return daemons_.CandidatesFor(job); },
+          .now = std::move(options.now),
+          .is_registered =
+              [this](const std::string& daemon_id) {
+                return election_ == 0 ? std::nullopt : takeover_.IsRegistered(daemon_id);
+              }},
+      takeover_(leases, is_durable,
+                RecordRecovery(id_, std::move(options.damaged), std::move(options.history)),
+                context_, jobs_, daemons_) {}
 
-}  // namespace
-
-Job::Context Cluster::JobContext() {
-  return {failed_launches_,
-          outbox_,
-          new_id_,
-          [this](PeerId daemon) { return RoomOn(daemon); },
-          [this](const JobSetup& job) { return OffersFor(job); },
-          options_.now,
-          [this](const std::string& daemon_id) {
-            // An etcd that has lost writes has lost the registrations too, until they are renewed.
-            const bool is_unsure = recovery_.has_lost_writes() && age_ < leases_.lease;
-            return options_.election == 0 || is_unsure
-                       ? std::nullopt
-                       : std::optional(registered_.contains(daemon_id));
-          }};
-}
-
-absl::Status Cluster::Restore(const v1::StoredJob& stored) {
-  if (stored.has_parked()) {
-    absl::StatusOr<std::unique_ptr<Job>> job = Job::Restore(stored, leases_, JobContext());
-    if (!job.ok()) {
-      const std::string& name = stored.name();
-      absl::Status damage = Annotate(job.status(), "the record of job '" + name + "' is damaged");
-      recovery_.NoteDamage({[name](const std::string& other) { return other == name; },
-                            std::string(damage.message())});
-      return damage;
-    }
-    outbox_.Note(LogLevel::kInfo, "job '", stored.name(), "' waits for its daemons, at step ",
-                 stored.parked().progress().step());
-    recovery_.NoteJob(stored.parked().stamp().job_id());
-    jobs_[stored.parked().stamp().job_id()] = *std::move(job);
-    return absl::OkStatus();
-  }
-  outbox_.Note(LogLevel::kWarning, "job '", stored.name(), "' was not stopped in good order, and ",
-               stored.checkpoint().empty() ? "has no checkpoint" : "goes back to ",
-               stored.checkpoint());
-  lost_[stored.name()] = {stored};
-  recovery_.NoteInterrupted(stored);
-  if (stored.checkpoint().empty()) Forget(stored.name());
-  return absl::OkStatus();
-}
-
-void Cluster::Forget(const std::string& lost_job) {
-  outbox_.records.emplace_back(lost_job, std::nullopt);
-  lost_.erase(outbox_.records.back().first);
-}
-
-void Cluster::OnOpened(PeerId peer, const Caller& caller) { strangers_[peer] = {caller}; }
-
-absl::Status Cluster::CheckOwner(const std::string& job, const Caller& caller) const {
-  const Job* const live = FindJob(job);
-  const auto lost = lost_.find(job);
-  if ((live == nullptr || caller.MayReach(live->owner().name())) &&
-      (lost == lost_.end() || caller.MayReach(lost->second.record.owner().name()))) {
-    return absl::OkStatus();
-  }
-  return Fail(absl::StatusCode::kPermissionDenied, "job '", job, "' belongs to another token");
-}
+void Cluster::OnOpened(PeerId peer, const Caller& caller) { unidentified_[peer] = {caller}; }
 
 void Cluster::OnTrainer(PeerId peer, const v1::TrainerMessage& message) {
-  if (const auto found = job_of_.find(peer); found != job_of_.end()) {
-    return found->second->OnTrainer(peer, message);
-  }
+  if (Job* const job = jobs_.Of(peer)) return job->OnTrainer(peer, message);
   const absl::Status status = message.has_attach() ? Attach(peer, message.attach())
                                                    : Refused("the first message must be Attach");
-  if (status.ok()) {
-    strangers_.erase(peer);
-  } else {
-    outbox_.Note(LogLevel::kWarning, "refused a trainer: ", status.message());
-    outbox_.ended.emplace_back(peer, status);
-  }
+  if (status.ok()) return;
+  outbox_.Note(LogLevel::kWarning, "refused a trainer: ", status.message());
+  outbox_.ended.emplace_back(peer, status);
 }
 
 absl::Status Cluster::Attach(PeerId peer, const v1::Attach& attach) {
   ZEROD_RETURN_IF_ERROR(CheckAttach(attach));
-  const Caller& caller = strangers_.at(peer).caller;
-  ZEROD_RETURN_IF_ERROR(CheckOwner(attach.job(), caller));
-  ZEROD_RETURN_IF_ERROR(CheckFeatures(attach));
-  Job* job = FindJob(attach.job());
+  const Caller& caller = unidentified_.at(peer).caller;
+  ZEROD_RETURN_IF_ERROR(jobs_.CheckOwner(attach.job(), caller));
+  ZEROD_RETURN_IF_ERROR(daemons_.CheckFeatures(attach));
+  Job* job = jobs_.Named(attach.job());
   if (job != nullptr) job->ExpireLapsed();
   // The step that a stop waits for may need a trainer that resumes it.
   if (is_stopping_ && !attach.has_resumes()) return Unavailable("it is stopping");
-  const bool returns = !attach.cohort().empty();
-  if (!returns) ZEROD_RETURN_IF_ERROR(failed_launches_.Check(caller, attach));
+  const bool is_new = attach.cohort().empty();
+  if (is_new) ZEROD_RETURN_IF_ERROR(failed_launches_.Check(caller, attach));
   if (job == nullptr || job->ended()) {
-    const auto lost = lost_.find(attach.job());
-    const absl::Status record = recovery_.CheckRecord(attach.job());
-    const bool is_unknown = attach.has_resumes() || (returns && lost == lost_.end());
-    // A daemon may yet bring a record that the store lacks.
-    const bool may_learn = age_ < leases_.lease &&
-                           (!record.ok() || (returns && lost == lost_.end() && options_.history));
-    if (may_learn || (AwaitsDaemons() && !is_unknown)) {
-      return absl::AlreadyExistsError("the coordinator's daemons are still joining");
-    }
-    ZEROD_RETURN_IF_ERROR(record);
-    if (is_unknown) return NoSuchJob(attach.job());
-    const absl::StatusOr<Job*> created =
-        CreateJob(attach, lost == lost_.end() ? nullptr : &lost->second.record, caller);
-    if (!created.ok()) {
-      if (!returns) {
-        failed_launches_.Remember({caller.name, attach.job(), attach.launch(), created.status()});
-      }
-      return created.status();
-    }
-    job = *created;
+    ZEROD_RETURN_IF_ERROR(takeover_.CheckCreation(attach));
+    const absl::StatusOr<Job*> created = CreateJob(attach, caller);
+    if (is_new)
+      failed_launches_.Remember({caller.name, attach.job(), attach.launch(), created.status()});
+    ZEROD_ASSIGN_OR_RETURN(job, created);
   }
   ZEROD_RETURN_IF_ERROR(job->Attach(peer, attach));
-  job_of_[peer] = job;
+  unidentified_.erase(peer);
+  jobs_.Bind(peer, *job);
   return absl::OkStatus();
 }
 
-void Cluster::OnReader(PeerId peer, const v1::ReaderMessage& message) {
-  if (const auto found = job_of_.find(peer); found != job_of_.end()) {
-    return found->second->OnReader(peer, message);
+absl::StatusOr<Job*> Cluster::CreateJob(const v1::Attach& attach, const Caller& caller) {
+  const v1::StoredJob* const lost = jobs_.Lost(attach.job());
+  if (lost == nullptr && jobs_.size() >= max_jobs_) {
+    return Fail(absl::StatusCode::kResourceExhausted, "the cluster has ", max_jobs_,
+                " jobs, which is its --max-jobs");
   }
+  // This comes before the spec is copied, since those copies are what would not fit.
+  ZEROD_RETURN_IF_ERROR(daemons_.CheckCapacity(attach.spec()));
+  const bool goes_on = lost != nullptr && !TakesOver(attach, lost->trainers());
+  const bool is_recorded = goes_on && lost->replicas() > 0;
+  const v1::Tier tier = is_recorded ? lost->tier() : attach.tier();
+  const uint32_t replicas = is_recorded ? lost->replicas() : attach.replicas();
+  JobSetup setup{.name = attach.job(),
+                 .ephemeral = attach.ephemeral(),
+                 .spec = attach.spec(),
+                 .tier = tier,
+                 .asked_tier = tier,
+                 .gpus = {attach.gpus().begin(), attach.gpus().end()},
+                 .gpu_limits = attach.gpu_limits(),
+                 .leases = leases_,
+                 .is_durable = is_durable_,
+                 .is_journaled = election_ != 0 || (is_durable_ && replicas > 1)};
+  ZEROD_ASSIGN_OR_RETURN(setup.layout, Layout::Create(attach.spec()));
+  v1::Owner& owner = *setup.placement.mutable_owner();
+  owner.set_name(caller.name);
+  owner.set_is_confined(!caller.is_admin);
+  if (lost != nullptr) owner = lost->owner();
+  if (replicas > 1) setup.placement.set_replicas(replicas);
+  const PlacementRequest request{.trainers = attach.min_trainers(),
+                                 .forced_transport = attach.forced_transport(),
+                                 .save_directory = goes_on ? lost->periodic_save().directory() : "",
+                                 .accepts_fewer_copies = lost != nullptr};
+  ZEROD_RETURN_IF_ERROR(PlaceJob(setup, request, context_.candidates_for));
+  setup.id = id_ + context_.new_id();
+
+  const Footprint total = TotalFootprint(setup.layout, setup.tier);
+  outbox_.Note(LogLevel::kInfo, "job '", setup.name,
+               "' created: ", setup.layout.trainable_elements(), " parameters, ",
+               setup.replicas() > 1 ? absl::StrCat(FewestCopies(setup), " times ") : "",
+               FormatBytes(std::max(total.memory_bytes, total.disk_bytes)),
+               setup.tier == v1::TIER_NVME ? " on disk" : "", " in ", setup.shards.size(),
+               setup.shards.size() == 1 ? " shard" : " shards");
+  return &jobs_.Add(std::make_unique<Job>(std::move(setup), context_, lost));
+}
+
+void Cluster::OnReader(PeerId peer, const v1::ReaderMessage& message) {
+  if (Job* const job = jobs_.Of(peer)) return job->OnReader(peer, message);
   const absl::Status status = message.has_open() ? OpenRead(peer, message.open())
                                                  : Refused("the first message must be OpenRead");
   if (!status.ok()) outbox_.ended.emplace_back(peer, status);
@@ -136,127 +124,190 @@ void Cluster::OnReader(PeerId peer, const v1::ReaderMessage& message) {
 
 absl::Status Cluster::OpenRead(PeerId peer, const v1::OpenRead& open) {
   ZEROD_RETURN_IF_ERROR(CheckOpenRead(open));
-  ZEROD_RETURN_IF_ERROR(CheckOwner(open.job(), strangers_.at(peer).caller));
-  Job* const job = FindJob(open.job());
+  ZEROD_RETURN_IF_ERROR(jobs_.CheckOwner(open.job(), unidentified_.at(peer).caller));
+  Job* const job = jobs_.Named(open.job());
   if (job == nullptr) return NoSuchJob(open.job());
   ZEROD_RETURN_IF_ERROR(job->OpenRead(peer, open));
-  strangers_.erase(peer);
-  job_of_[peer] = job;
+  unidentified_.erase(peer);
+  jobs_.Bind(peer, *job);
   return absl::OkStatus();
 }
 
-void Cluster::Lose(PeerId peer, const absl::Status& why) {
-  if (const auto found = job_of_.find(peer); found != job_of_.end()) {
-    return found->second->Lose(peer, why);
+void Cluster::OnDaemon(PeerId peer, const v1::DaemonMessage& message) {
+  absl::Status status = Refused("the first message must be Hello");
+  if (DaemonSet::Daemon* const daemon = daemons_.Find(peer)) {
+    status = Route(peer, *daemon, message);
+  } else if (message.has_hello()) {
+    status = Join(peer, message.hello());
   }
-  if (daemons_.contains(peer)) LoseDaemon(peer, why);
+  if (!status.ok()) Lose(peer, status);
+}
+
+absl::Status Cluster::Join(PeerId peer, const v1::Hello& hello) {
+  Unidentified& stream = unidentified_.at(peer);
+  ZEROD_RETURN_IF_ERROR(CheckHello(hello, stream.caller));
+  if (is_stopping_) return Unavailable("the coordinator is stopping");
+  if ((hello.election() == 0) != (election_ == 0)) {
+    return Refused("either every daemon of a cluster has --etcd, or none");
+  }
+  if (hello.election() != election_) return Unavailable("there has been another election");
+  ZEROD_RETURN_IF_ERROR(takeover_.CheckShards(hello));
+  const auto is_same = [&](const v1::Endpoint& other) {
+    return other.daemon_id() == hello.endpoint().daemon_id();
+  };
+  if (const std::optional<PeerId> earlier = daemons_.FindIf(is_same)) {
+    Lose(*earlier, absl::AbortedError("it joined again"));
+  } else if (daemons_.all().size() >= kMaxDaemons) {
+    return Fail(absl::StatusCode::kResourceExhausted, "a cluster has at most ", kMaxDaemons,
+                " daemons");
+  }
+  stream.silent = absl::ZeroDuration();
+  ZEROD_ASSIGN_OR_RETURN(const bool has_asked, takeover_.RecoverRecords(peer, hello));
+  if (has_asked) return absl::OkStatus();
+  unidentified_.erase(peer);
+  daemons_.Add(peer, hello);
+  takeover_.ClaimShards(peer, hello);
+  for (const auto& [id, job] : jobs_.live()) job->RequestMove();
+  return absl::OkStatus();
+}
+
+absl::Status Cluster::Route(PeerId peer, DaemonSet::Daemon& daemon,
+                            const v1::DaemonMessage& message) {
+  daemon.silent = absl::ZeroDuration();
+  switch (message.body_case()) {
+    case v1::DaemonMessage::kUsage:
+      daemon.used_bytes = message.usage().memory_used_bytes();
+      *daemon.hello.mutable_failed_gpus() = message.usage().failed_gpus();
+      return absl::OkStatus();
+    case v1::DaemonMessage::kStopping:
+      OnStopping(peer, daemon, message.patience_s());
+      return absl::OkStatus();
+    case v1::DaemonMessage::BODY_NOT_SET:
+    case v1::DaemonMessage::kHello:
+    case v1::DaemonMessage::kDraftKept:  // The service takes these.
+      return Invalid("the message is empty, unknown, or a second Hello");
+    default:
+      Job* const job = jobs_.WithId(message.stamp().job_id());
+      return job == nullptr ? absl::OkStatus() : job->OnDaemon(peer, message);
+  }
+}
+
+void Cluster::OnStopping(PeerId peer, DaemonSet::Daemon& daemon, double patience_s) {
+  constexpr double kLongestPatienceS = 1e6;
+  daemon.is_stopping = true;
+  const bool is_coordinator = daemon.hello.endpoint().is_coordinator();
+  is_stopping_ |= is_coordinator;
+  for (const auto& [id, job] : jobs_.live()) {
+    Departure departure{
+        .daemon = peer,
+        .why = Unavailable(daemon.Name(), " is stopping"),
+        .patience = absl::Seconds(patience_s > 0 ? std::min(patience_s, kLongestPatienceS) : 0),
+        .resigns = daemon.hello.is_elected()};
+    // No daemon is peer 0, so then the job never resumes.
+    if (is_coordinator || job->IsOn(peer)) departure.awaited = is_coordinator ? 0 : peer;
+    if (departure.awaited || departure.resigns) job->Suspend(std::move(departure));
+  }
+}
+
+void Cluster::ReleaseStoppingDaemons() {
+  std::vector<PeerId> done;
+  for (const auto& [peer, daemon] : daemons_.all()) {
+    if (!daemon.is_stopping) continue;
+    // Nobody else would tell the other daemons to keep their shards.
+    const bool all = daemon.hello.endpoint().is_coordinator();
+    const auto is_ready = [&, peer = peer](const auto& job) {
+      if (job.second->HoldsUp(peer)) return false;
+      return job.second->IsParked(all) || (!all && !job.second->IsOn(peer));
+    };
+    if (std::ranges::all_of(jobs_.live(), is_ready)) done.push_back(peer);
+  }
+  for (const PeerId peer : done) Lose(peer, absl::OkStatus());
+}
+
+void Cluster::Lose(PeerId peer, const absl::Status& why) {
+  if (Job* const job = jobs_.Of(peer)) return job->Lose(peer, why);
+  if (daemons_.Find(peer) != nullptr) {
+    const DaemonSet::Daemon daemon = daemons_.Remove(peer);
+    const std::string loss = absl::StrCat(daemon.Name(), " was lost (", why.message(), ")");
+    outbox_.Note(LogLevel::kInfo, why.ok() ? daemon.Name() + " has stopped" : loss);
+    for (const auto& [id, job] : jobs_.live()) {
+      job->LoseDaemon(peer, loss, daemon.hello.has_state_directory() || is_stopping_);
+    }
+  }
   outbox_.ended.emplace_back(peer, why);
 }
 
 void Cluster::Tick(absl::Duration elapsed) {
-  age_ += elapsed;
   const absl::Status silence =
       Fail(absl::StatusCode::kAborted, "it was silent for ", absl::FormatDuration(leases_.lease));
-  for (auto& [peer, stranger] : strangers_) {
-    if ((stranger.silent += elapsed) >= leases_.lease) outbox_.ended.emplace_back(peer, silence);
+  for (auto& [peer, stream] : unidentified_) {
+    if ((stream.silent += elapsed) >= leases_.lease) outbox_.ended.emplace_back(peer, silence);
   }
-  for (auto next = lost_.begin(); next != lost_.end();) {
-    auto& [name, lost] = *next++;
-    lost.age += elapsed;
-    if (lost.age >= kLeasesOfGrace * leases_.lease) lost.record.clear_trainers();
-    if (lost.record.ephemeral() && lost.age >= absl::Hours(1)) Forget(name);
-  }
-  CountMissingShards();
-  if (jobs_.empty()) return;  // an idle cluster sends nothing
-  const bool ping = (since_ping_ += elapsed) >= leases_.lease / 8;
-  if (ping) since_ping_ = absl::ZeroDuration();
-  std::vector<PeerId> lost;
-  for (auto& [peer, daemon] : daemons_) {
-    if ((daemon.silent += elapsed) >= leases_.lease) lost.push_back(peer);
-    const auto holds_up = [peer = peer](const auto& job) { return job.second->HoldsUp(peer); };
-    if (ping)
-      outbox_.To(peer).mutable_ping()->set_awaits_step(std::ranges::any_of(jobs_, holds_up));
-  }
-  for (PeerId peer : lost) Lose(peer, silence);
-  for (const auto& [id, job] : jobs_) job->Tick(elapsed);
+  takeover_.Tick(elapsed);
+  for (const PeerId peer : daemons_.Tick(elapsed)) Lose(peer, silence);
+  jobs_.Tick(elapsed);
 }
 
 absl::Status Cluster::DeleteJob(const v1::DeleteJobRequest& request, const Caller& caller) {
-  ZEROD_RETURN_IF_ERROR(CheckName("the job's name", request.name()));
-  ZEROD_RETURN_IF_ERROR(CheckOwner(request.name(), caller));
-  Job* const job = FindJob(request.name());
-  const bool is_lost = lost_.contains(request.name()) ||
-                       (caller.is_admin && !recovery_.CheckRecord(request.name()).ok());
-  if (job == nullptr && !is_lost) return NoSuchJob(request.name());
+  const std::string& name = request.name();
+  ZEROD_RETURN_IF_ERROR(CheckName("the job's name", name));
+  ZEROD_RETURN_IF_ERROR(jobs_.CheckOwner(name, caller));
+  Job* const job = jobs_.Named(name);
+  const bool is_lost = jobs_.Lost(name) != nullptr ||
+                       (caller.is_admin && !takeover_.records().CheckRecord(name).ok());
+  if (job == nullptr && !is_lost) return NoSuchJob(name);
   if (job != nullptr && job->trainers() > 0 && !request.force()) {
-    return Refused("job '", request.name(), "' has trainers; stop them first, or use --force");
+    return Refused("job '", name, "' has trainers; stop them first, or use --force");
   }
-  recovery_.NoteDeletion(request.name());
-  if (is_lost) Forget(request.name());
-  if (job == nullptr) return absl::OkStatus();
-  job->End(Fail(absl::StatusCode::kAborted, "job '", request.name(), "' was deleted"));
+  takeover_.records().NoteDeletion(name);
+  if (is_lost) jobs_.ForgetLost(name);
+  if (job != nullptr) job->End(Fail(absl::StatusCode::kAborted, "job '", name, "' was deleted"));
   return absl::OkStatus();
 }
 
+absl::StatusOr<v1::DrainReply> Cluster::Drain(const v1::DrainRequest& request) {
+  ZEROD_RETURN_IF_ERROR(CheckName("the daemon", request.daemon()));
+  const std::optional<PeerId> peer = daemons_.FindIf([&](const v1::Endpoint& endpoint) {
+    return endpoint.address() == request.daemon() || endpoint.daemon_id() == request.daemon();
+  });
+  if (!peer) {
+    return Fail(absl::StatusCode::kNotFound, "no daemon has the address or id '", request.daemon(),
+                "'");
+  }
+  const bool is_first_request = daemons_.SetDraining(*peer, true);
+  v1::DrainReply reply;
+  for (const auto& [id, job] : jobs_.live()) {
+    if (!job->IsOn(*peer)) continue;
+    if (absl::Status error = job->TakeMoveError(); !is_first_request && !error.ok()) {
+      daemons_.SetDraining(*peer, false);
+      return error;
+    }
+    if (is_first_request || !job->IsMoving()) job->RequestMove();
+    job->MoveIfUntrained();
+    reply.add_jobs(job->name());
+  }
+  return reply;
+}
+
 Outbox Cluster::Flush() {
-  LetDaemonsGo();
-  for (const auto& [id, job] : jobs_) {
-    if (job->has_weights()) lost_.erase(job->name());
-    if (job->remains()) lost_[job->name()] = {*job->remains()};
-  }
-  for (const auto& [name, record] : outbox_.records) recovery_.NoteWrite(name);
-  for (const auto& [peer, why] : outbox_.ended) {
-    strangers_.erase(peer);
-    job_of_.erase(peer);
-  }
-  std::erase_if(jobs_, [](const auto& entry) { return entry.second->ended(); });
+  ReleaseStoppingDaemons();
+  jobs_.Sweep();
+  for (const auto& [name, record] : outbox_.records) takeover_.records().NoteWrite(name);
+  for (const auto& [peer, why] : outbox_.ended) unidentified_.erase(peer);
   return std::exchange(outbox_, {});
 }
 
 v1::ClusterStatus Cluster::Describe(const Caller& caller) const {
   v1::ClusterStatus status;
-  for (const auto& [peer, daemon] : daemons_) {
-    v1::DaemonStatus& row = *status.add_daemons() = DescribeDaemon(daemon.hello);
-    row.set_memory_used_bytes(daemon.used_bytes);
-    row.set_is_draining(daemon.is_draining);
-    int gpu = 0;
-    for (const uint64_t bytes : UsedGpuBytes(peer)) row.mutable_gpus(gpu++)->set_used_bytes(bytes);
-  }
-  for (const auto& [id, job] : jobs_) {
-    if (caller.MayReach(job->owner().name())) *status.add_jobs() = job->Describe();
-  }
-  for (const auto& [name, lost] : lost_) {
-    if (FindJob(name) != nullptr || !caller.MayReach(lost.record.owner().name())) continue;
-    v1::JobStatus& row = *status.add_jobs();
-    row.set_name(name);
-    row.set_ephemeral(lost.record.ephemeral());
-    row.set_phase("lost");
-    row.set_owner(lost.record.owner().name());
-    row.set_last_checkpoint(lost.record.checkpoint());
-  }
-  if (caller.is_admin) {
-    for (const std::string& fault : recovery_.Faults()) status.add_record_faults(fault);
-  }
-  // These two are in a client's words, which no check has made plain.
-  for (v1::JobStatus& row : *status.mutable_jobs()) {
-    row.set_last_checkpoint(Printable(row.last_checkpoint()));
-    row.set_last_save_error(Printable(row.last_save_error()));
-  }
-  std::sort(status.mutable_jobs()->begin(), status.mutable_jobs()->end(),
-            [](const v1::JobStatus& a, const v1::JobStatus& b) { return a.name() < b.name(); });
+  daemons_.Describe(status);
+  jobs_.Describe(caller, status);
+  if (!caller.is_admin) return status;
+  for (const std::string& fault : takeover_.records().Faults()) status.add_record_faults(fault);
   return status;
 }
 
 bool Cluster::IsNeeded() const {
-  return std::any_of(jobs_.begin(), jobs_.end(),
-                     [](const auto& entry) { return entry.second->IsNeeded(); });
-}
-
-Job* Cluster::FindJob(const std::string& name) const {
-  for (const auto& [id, job] : jobs_) {
-    if (job->name() == name) return job.get();
-  }
-  return nullptr;
+  return std::ranges::any_of(jobs_.live(), [](const auto& job) { return job.second->IsNeeded(); });
 }
 
 }  // namespace zerod::server

@@ -1,9 +1,10 @@
-// What is fixed when a job is created, amended or moved, and what its ledger has recorded since.
+// What is fixed when a job is created, amended or moved.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
-#include <optional>
+#include <functional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -14,6 +15,9 @@
 #include "server/coordinator/outbox.h"
 
 namespace zerod::server {
+
+// Returns an id that was never used before.
+using NewId = std::function<std::string()>;
 
 struct Leases {
   // A silent daemon is lost after this long, and so is a silent trainer that holds someone up.
@@ -35,6 +39,15 @@ struct JobSetup {
   uint32_t replicas() const { return std::max(placement.replicas(), 1U); }
   // How many other daemons each of its daemons exchanges sums with.
   size_t peers() const { return replicas() > 1 ? shards.size() - 1 : 0; }
+
+  // The name of the token that created it.
+  const std::string& owner() const { return placement.owner().name(); }
+
+  std::set<PeerId> Daemons() const {
+    std::set<PeerId> daemons;
+    for (const Shard& shard : shards) daemons.insert(shard.daemon);
+    return daemons;
+  }
 
   const std::string& DaemonId(size_t shard) const {
     return placement.daemons(static_cast<int>(shard)).daemon_id();
@@ -69,26 +82,6 @@ struct JobSetup {
   std::vector<std::string> needs;  // the features that its trainers have asked for
   bool is_durable = false;         // its records outlive the coordinator
   bool is_journaled = false;       // as in CreateShard
-};
-
-struct JobRecord {
-  v1::Stamp stamp;
-  v1::Progress progress;
-  uint64_t admissions = 0;              // of trainers, ever
-  std::vector<uint64_t> update_counts;  // by tensor
-  v1::LastStep last_step;
-  // That of the JobSpec. It is kept here since it changes without the tensors, and no shard needs
-  // it.
-  std::string description;
-  // Copies were found to differ. Any may be the wrong one, so until a checkpoint is loaded the job
-  // takes no step, is not saved, and gives up no copy of its own accord.
-  absl::Status damage;
-  uint64_t written_term = 0;  // as in StoredJob.Parked
-  v1::Lineage lineage;
-  bool has_loaded = false;  // a checkpoint, or a part of one
-  // As in StoredJob.Parked. Such a job takes no shard back: it only stands in for the one that a
-  // daemon's copy of the record will make.
-  bool is_abridged = false;
 };
 
 }  // namespace zerod::server

@@ -46,6 +46,16 @@ struct Outbox {
     return to_daemons.emplace_back(daemon, Command()).second.own;
   }
 
+  v1::CoordinatorMessage& ToTrainer(PeerId trainer) {
+    return to_trainers.emplace_back(trainer, v1::CoordinatorMessage()).second;
+  }
+
+  v1::CoordinatorMessage& ToTrainer(PeerId trainer, const v1::Stamp& stamp) {
+    v1::CoordinatorMessage& message = ToTrainer(trainer);
+    *message.mutable_stamp() = stamp;
+    return message;
+  }
+
   // Whether there is nothing but records, if that.
   bool IsSilent() const {
     return copies.empty() && to_daemons.empty() && to_trainers.empty() &&

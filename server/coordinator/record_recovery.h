@@ -44,6 +44,7 @@ class RecordRecovery {
   bool IsMissing(const v1::RecordSummary& copy, bool is_name_in_use) const;
   // Whether a shard that no job claims, and that has no copy, may be a damaged record's.
   bool has_damage() const { return !damaged_.empty(); }
+  bool is_in_etcd() const { return history_.has_value(); }
   // Whether a job was taken up from a copy that etcd had not seen.
   bool has_lost_writes() const { return has_lost_writes_; }
 

@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <span>
 
+#include "server/coordinator/job/membership.h"
 #include "server/coordinator/job_setup.h"
-#include "server/coordinator/membership.h"
 #include "server/coordinator/placement/candidate.h"
 
 namespace zerod::server {

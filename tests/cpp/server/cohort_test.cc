@@ -1,5 +1,5 @@
 // What a lost job keeps of its cohort, and who may replace that.
-#include "server/coordinator/cohort.h"
+#include "server/coordinator/job/cohort.h"
 
 #include "tests/cpp/server/cluster_fixture.h"
 

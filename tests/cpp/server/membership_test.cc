@@ -1,5 +1,5 @@
 // Who gets into a job.
-#include "server/coordinator/membership.h"
+#include "server/coordinator/job/membership.h"
 
 #include "common/messages.h"
 #include "tests/cpp/server/cluster_fixture.h"

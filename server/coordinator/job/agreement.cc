@@ -1,0 +1,79 @@
+#include "server/coordinator/job/agreement.h"
+
+#include <algorithm>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "zerod/dtype.h"
+
+namespace zerod::server {
+namespace {
+
+bool Same(const google::protobuf::MessageLite& a, const google::protobuf::MessageLite& b) {
+  return a.SerializeAsString() == b.SerializeAsString();
+}
+
+// An offered spec has not been checked, so its names may hold anything.
+std::string Quote(const std::string& name) {
+  return absl::StrCat("'", absl::Utf8SafeCHexEscape(name), "'");
+}
+
+std::string Describe(const v1::TensorSpec& tensor) {
+  std::string text = absl::StrCat(Quote(tensor.name()), " (",
+                                  std::string(Name(static_cast<DType>(tensor.dtype()))), " [",
+                                  absl::StrJoin(tensor.shape(), ", "), "], ");
+  if (tensor.kind() == v1::TENSOR_KIND_TRAINABLE) {
+    absl::StrAppend(&text, "trained in group ", tensor.group());
+  } else {
+    absl::StrAppend(&text, tensor.kind() == v1::TENSOR_KIND_BUFFER ? "a buffer" : "frozen");
+  }
+  for (const std::string& alias : tensor.aliases()) {
+    absl::StrAppend(&text, ", tied to ", Quote(alias));
+  }
+  if (tensor.chunk_elements() != 0) absl::StrAppend(&text, ", chunks of ", tensor.chunk_elements());
+  return text + ")";
+}
+
+std::string Describe(const v1::Rule& rule) {
+  return absl::StrCat(Quote(rule.name()), " with ", rule.slots_size(), " state slots");
+}
+
+std::string Contrast(const std::string& offered, const std::string& job) {
+  return absl::StrCat("it has ", offered, " where the job has ", job);
+}
+
+}  // namespace
+
+std::optional<std::string> SpecDifference(const v1::JobSpec& job, const v1::JobSpec& offered) {
+  for (int i = 0; i < std::max(job.tensors_size(), offered.tensors_size()); ++i) {
+    const auto has = [i](const v1::JobSpec& spec) { return i < spec.tensors_size(); };
+    if (has(job) && has(offered) && Same(job.tensors(i), offered.tensors(i))) continue;
+    const auto tensor = [&](const v1::JobSpec& spec) {
+      return has(spec) ? Describe(spec.tensors(i)) : "no more tensors";
+    };
+    return Contrast(tensor(offered), tensor(job));
+  }
+  if (!Same(job.rule(), offered.rule())) {
+    return Contrast("the rule " + Describe(offered.rule()), Describe(job.rule()));
+  }
+  if (job.groups() != offered.groups()) {
+    return Contrast(absl::StrCat(offered.groups(), " parameter groups"),
+                    absl::StrCat(job.groups()));
+  }
+  return std::nullopt;
+}
+
+std::optional<std::string> CommitDifference(const v1::Commit& a, const v1::Commit& b) {
+  if (a.max_norm() != b.max_norm()) {
+    return absl::StrCat("the clip limit: ", a.max_norm(), " and ", b.max_norm());
+  }
+  for (int group = 0; group < a.groups_size(); ++group) {
+    if (Same(a.groups(group), b.groups(group))) continue;
+    return absl::StrCat("parameter group ", group, ": ", a.groups(group).ShortDebugString(),
+                        " and ", b.groups(group).ShortDebugString());
+  }
+  return std::nullopt;
+}
+
+}  // namespace zerod::server

@@ -1,0 +1,98 @@
+// The open attempt at a step: its seals, its measurement and its decision.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "absl/status/status.h"
+#include "server/coordinator/job/ledger.h"
+#include "server/coordinator/job/membership.h"
+#include "server/coordinator/job/scrubber.h"
+#include "server/coordinator/job/shard_set.h"
+#include "server/coordinator/job/verdict.h"
+
+namespace zerod::server {
+
+// Once every member has sealed, the job calls Measure, AnnounceNorm, Judge and Conclude in this
+// order, each when the answers to the last are in. It may go straight to Conclude at any point.
+class Attempt {
+ public:
+  Attempt(Ledger& ledger, ShardSet& shards, Membership& membership, Outbox& outbox)
+      : ledger_(ledger), shards_(shards), membership_(membership), outbox_(outbox) {}
+
+  // Ends the attempt without a word to anyone, and opens the next.
+  void Next();
+  // The attempt will be void. The first reason stands. An `error` is for the user to mend, and
+  // the members must fetch the `changed` tensors again.
+  void MarkVoid(const std::string& reason, const absl::Status& error = absl::OkStatus(),
+                const TensorSet& changed = {});
+  void MarkFailed(const absl::Status& error) { MarkVoid(std::string(error.message()), error); }
+  // For a change that drops what was pushed. The attempt stays void if its pushes take turns,
+  // since the micro-batches that were dealt to a lost member remain missing.
+  void ClearVoid();
+  // The verdict that MarkVoid has prepared, or one without a reason.
+  Verdict VoidVerdict() const { return void_.value_or(Verdict()); }
+
+  // Tells a shard whose frames it is to accept.
+  v1::DaemonCommand RosterCommand() const;
+  void SendRoster() { shards_.Tell(RosterCommand()); }
+  // Once the attempt is void, tells the shards that no push need wait for its turn.
+  void ReleaseTurns();
+
+  // `since_first` is how long after the attempt's first seal this one has come.
+  absl::Status OnSeal(Trainer& member, const v1::Seal& seal, absl::Duration since_first);
+  absl::Status OnCommit(Trainer& member, const v1::Commit& commit);
+  // Asks the shards for their sums' squares, unless the attempt is void. Returns whether it has.
+  bool Measure();
+  absl::Status OnMeasurement(size_t shard, const v1::Measurement& measurement);
+  // Repeats the question for each shard that could not give its backups their sums.
+  void RetryMeasure();
+  // Why the shard could not, if that is so.
+  std::optional<std::string> ForwardingError(size_t shard) const;
+  void AnnounceNorm();
+  // Sets `verdict`. Returns true if it has asked the shards for tensor norms, which the rule needs.
+  bool Judge();
+  absl::Status OnTensorNorms(const v1::TensorNorms& norms);
+  const Verdict& verdict() const { return verdict_; }
+
+  // Puts the verdict in the ledger, tells the shards, and opens the next attempt. Returns the
+  // decision for the attempt's `members`, without their seats.
+  v1::Decision Conclude(const Verdict& verdict, size_t members);
+  // Answers the seal of one member whose team is broken. The attempt stays open, and is void.
+  void RejectSeal(Trainer& member);
+
+  uint64_t checksum_mismatches() const { return scrubber_.mismatches(); }
+
+ private:
+  struct Unforwarded {
+    std::string why;
+    bool is_due = true;  // It is to be asked again.
+  };
+
+  // Of all micro-batches. It is nothing if the members' shares lack one.
+  std::optional<double> SealedWeight() const;
+  Verdict CompareCommits() const;
+  // It has no roster and no trust ratios.
+  v1::Update UpdateOf(const Verdict& verdict) const;
+  v1::Decision DecisionOf(const Verdict& verdict, uint32_t trainers) const;
+
+  Ledger& ledger_;
+  ShardSet& shards_;
+  Membership& membership_;
+  Outbox& outbox_;
+  const JobState& state_ = ledger_.state();
+  const JobSetup& setup_ = shards_.setup();
+  Scrubber scrubber_;
+  std::optional<Verdict> void_;
+  bool has_released_turns_ = false;
+  // The rest is set from Measure on.
+  Tally tally_;
+  std::map<size_t, Unforwarded> unforwarded_;  // By shard.
+  uint64_t buffer_source_ = 0;
+  uint32_t contributors_ = 0;
+  Verdict verdict_;
+};
+
+}  // namespace zerod::server

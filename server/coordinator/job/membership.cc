@@ -1,0 +1,303 @@
+#include "server/coordinator/job/membership.h"
+
+#include <algorithm>
+#include <map>
+#include <optional>
+#include <set>
+#include <tuple>
+#include <utility>
+
+#include "common/protocol.h"
+#include "common/status.h"
+
+namespace zerod::server {
+namespace {
+
+// Whether it has the values that the job is trained with.
+bool IsIncumbent(const Trainer* trainer) { return trainer->member_id > 0 || trainer->returns; }
+
+bool JoinsWithTeam(const Trainer& joiner) { return !joiner.team.empty() && !joiner.resumes_at; }
+
+}  // namespace
+
+std::optional<std::string> SettingsDifference(const std::string& settings,
+                                              const std::string& group_settings,
+                                              const v1::Attach& attach) {
+  const auto phrase = [&](const std::string& theirs, const std::string& own) {
+    return absl::StrCat("job '", attach.job(), "' is being trained with ", theirs,
+                        ", but this trainer has ", own);
+  };
+  if (settings != attach.settings()) return phrase(settings, attach.settings());
+  const std::string& groups = attach.group_settings();
+  if (groups.empty() || group_settings.empty() || groups == group_settings) return std::nullopt;
+  return phrase(group_settings, groups);
+}
+
+std::string Trainer::Name() const {
+  return absl::StrCat(member_id > 0 ? absl::StrCat("trainer ", member_id) : "a trainer", " (rank ",
+                      rank, ", pid ", pid, " on ", host, ")");
+}
+
+bool Trainer::IsWaiting(JobPhase phase) const {
+  if (state == State::kSealed) return phase != JobPhase::kCommitting || commit;
+  if (state == State::kComputing) return awaits_turn;
+  return state != State::kWriting;
+}
+
+v1::HeartbeatReply& HeartbeatReplyTo(const Trainer& trainer, absl::Duration lease, Outbox& outbox) {
+  v1::HeartbeatReply& reply = *outbox.ToTrainer(trainer.peer).mutable_heartbeat_reply();
+  reply.set_lease_s(absl::ToDoubleSeconds(lease));
+  reply.set_team_loss(trainer.team_loss);
+  return reply;
+}
+
+absl::Status Membership::Arrive(PeerId peer, const v1::Attach& attach) {
+  if (trainers_.size() >= kMaxTrainers) {
+    return Fail(absl::StatusCode::kResourceExhausted, "the job has ", kMaxTrainers, " trainers");
+  }
+  // Trainers that were started by hand have no launch: they count as one until training begins.
+  const auto same_launch = [&](const auto& entry) {
+    return entry.second.launch == attach.launch() && (!attach.launch().empty() || Missing() > 0);
+  };
+  if (!empty() && std::none_of(trainers_.begin(), trainers_.end(), same_launch)) {
+    ZEROD_RETURN_IF_ERROR(CheckStranger(attach));
+  }
+  Trainer& trainer =
+      trainers_[peer] = {.peer = peer,
+                         .rank = attach.rank(),
+                         .host = attach.host(),
+                         .pid = attach.pid(),
+                         .launch = attach.launch(),
+                         .settings = attach.settings(),
+                         .group_settings = attach.group_settings(),
+                         .team = attach.team(),
+                         .team_size = attach.team_size(),
+                         .deterministic = attach.deterministic(),
+                         .always_resumes = attach.always_resumes(),
+                         .returns = !attach.cohort().empty(),
+                         .quorum = HasIncumbents() ? 1 : attach.min_trainers(),
+                         .timeout = absl::Seconds(attach.step_timeout_s()),
+                         .forced_transport = attach.forced_transport(),
+                         .least_released_elements = attach.gpu_limits().least_released_elements()};
+  joiners_.push_back(&trainer);
+  if (attach.has_resumes()) trainer.resumes_at = attach.resumes();
+  if (JoinsWithTeam(trainer)) ++team_arrivals_[trainer.team];
+  return absl::OkStatus();
+}
+
+absl::Status Membership::CheckStranger(const v1::Attach& attach) const {
+  const Trainer& present = trainers_.begin()->second;
+  const bool may_join = attach.elastic() || !attach.cohort().empty();
+  std::optional<std::string> difference;
+  // A joiner's group_settings set the standard only if there is nobody for it to follow.
+  const bool starts_afresh = attach.cohort().empty() && !HasIncumbents();
+  for (const auto& [peer, trainer] : trainers_) {
+    const bool compares_groups = starts_afresh || IsIncumbent(&trainer);
+    difference =
+        SettingsDifference(trainer.settings, compares_groups ? trainer.group_settings : "", attach);
+    if (difference) break;
+  }
+  if (may_join && !difference) return absl::OkStatus();
+  // They may be dead, with forked children holding their connections. Their leases will tell.
+  if (std::all_of(trainers_.begin(), trainers_.end(), [](const auto& entry) {
+        return entry.second.silent >= absl::Seconds(2 * kHeartbeatPeriodS);
+      })) {
+    return Fail(absl::StatusCode::kAlreadyExists, "job '", attach.job(), "' still has ",
+                present.Name(), ", which is silent");
+  }
+  if (may_join && difference) return Refused(*difference);
+  return Refused("another launch is training job '", attach.job(), "', with ", present.Name(),
+                 "; choose another name, or set zerod.elastic to train it together");
+}
+
+bool Membership::HasIncumbents() const {
+  return !members_.empty() || std::ranges::any_of(joiners_, IsIncumbent);
+}
+
+size_t Membership::Missing() const {
+  if (HasIncumbents()) return 0;
+  size_t quorum = joiners_.size();
+  for (const Trainer* joiner : joiners_) quorum = std::max<size_t>(quorum, joiner->quorum);
+  return quorum - joiners_.size();
+}
+
+bool Membership::AwaitsTeammates(const Trainer& joiner) const {
+  return JoinsWithTeam(joiner) && team_arrivals_.at(joiner.team) < joiner.team_size;
+}
+
+std::vector<Trainer*> Membership::Teammates(const Trainer& trainer) const {
+  const bool is_member = trainer.member_id > 0;
+  if (is_member ? trainer.team.empty() : !JoinsWithTeam(trainer)) return {};
+  std::vector<Trainer*> teammates = is_member ? members_ : joiners_;
+  std::erase_if(teammates, [&](const Trainer* other) {
+    return other == &trainer || other->team != trainer.team ||
+           !(is_member || JoinsWithTeam(*other));
+  });
+  return teammates;
+}
+
+bool Membership::HasOnlyTeamOf(const Trainer& member) const {
+  return std::ranges::all_of(members_,
+                             [&](const Trainer* other) { return other->team == member.team; });
+}
+
+const Trainer* Membership::MemberOfPartialTeam() const {
+  std::map<std::string_view, uint32_t> sizes;
+  for (const Trainer* member : members_) ++sizes[member->team];
+  const auto found = std::ranges::find_if(members_, [&](const Trainer* member) {
+    return !member->team.empty() && sizes[member->team] < member->team_size;
+  });
+  return found == members_.end() ? nullptr : *found;
+}
+
+bool Membership::IsStepHeld(absl::Duration lease) const {
+  return std::ranges::any_of(members_, [lease](const Trainer* member) {
+    // The script could repeat a write or a load no more than it could a batch.
+    const bool writes = member->state == Trainer::State::kOffering ||
+                        member->state == Trainer::State::kWriting ||
+                        member->state == Trainer::State::kWritten;
+    return (member->holds_step || writes) && member->team_loss.empty() && member->silent < lease;
+  });
+}
+
+bool Membership::CanAllResume() const {
+  return std::ranges::all_of(members_, [](const Trainer* member) {
+    return member->always_resumes && member->state == Trainer::State::kComputing &&
+           !member->holds_step && (member->is_displaced || !member->transports.empty());
+  });
+}
+
+bool Membership::HasQuorum() const {
+  return !joiners_.empty() && Missing() == 0 &&
+         std::none_of(joiners_.begin(), joiners_.end(),
+                      [&](const Trainer* joiner) { return AwaitsTeammates(*joiner); });
+}
+
+std::vector<Trainer*> Membership::Admit(bool only_resuming) {
+  // By rank, but with each team in a row.
+  std::map<std::string, uint32_t> lowest_rank;
+  for (const Trainer* joiner : joiners_) {
+    uint32_t& lowest = lowest_rank.try_emplace(joiner->team, joiner->rank).first->second;
+    lowest = std::min(lowest, joiner->rank);
+  }
+  std::ranges::stable_sort(joiners_, {}, [&](const Trainer* joiner) {
+    const uint32_t place = joiner->team.empty() ? joiner->rank : lowest_rank[joiner->team];
+    return std::tuple(place, std::string_view(joiner->team), joiner->rank);
+  });
+  std::set<std::string> standards;
+  for (const Trainer* trainer : All()) {
+    if (IsIncumbent(trainer)) standards.insert(trainer->group_settings);
+  }
+  const bool has_incumbents = HasIncumbents();
+  standards.erase("");
+  std::vector<Trainer*> admitted;
+  for (Trainer* joiner : joiners_) {
+    if (joiner->resumes_at || !(only_resuming || AwaitsTeammates(*joiner))) {
+      admitted.push_back(joiner);
+    }
+  }
+  for (Trainer* joiner : admitted) {
+    StopJoining(*joiner);
+    if (has_incumbents) {
+      joiner->must_follow = !joiner->returns && !standards.contains(joiner->group_settings);
+    }
+    if (joiner->must_follow) joiner->group_settings.clear();
+    if (joiner->resumes_at && vacancies_ > 0) --vacancies_;
+    joiner->member_id = ++last_member_id_;
+    joiner->Become(Trainer::State::kComputing);
+    members_.push_back(joiner);
+  }
+  return admitted;
+}
+
+void Membership::StopJoining(Trainer& joiner) {
+  if (std::erase(joiners_, &joiner) == 0 || !JoinsWithTeam(joiner)) return;
+  if (--team_arrivals_.at(joiner.team) == 0) team_arrivals_.erase(joiner.team);
+}
+
+void Membership::Erase(PeerId peer) {
+  Trainer* const trainer = Find(peer);
+  if (trainer == nullptr) return;
+  std::erase(members_, trainer);
+  StopJoining(*trainer);
+  trainers_.erase(peer);
+}
+
+void Membership::Dismiss(const Trainer& trainer, const absl::Status& why, Outbox& outbox) {
+  outbox.ended.emplace_back(trainer.peer, why);
+  Erase(trainer.peer);
+}
+
+void Membership::KeepVacancy(absl::Duration patience) {
+  ++vacancies_;
+  vacancies_last_ = patience;
+}
+
+void Membership::Tick(absl::Duration elapsed) {
+  if (vacancies_ > 0 && (vacancies_last_ -= elapsed) <= absl::ZeroDuration()) vacancies_ = 0;
+}
+
+void Membership::AwaitReturns(uint32_t trainers, absl::Duration lease) {
+  returning_ = std::max(returning_, trainers);
+  grace_ = kLeasesOfGrace * lease;
+}
+
+void Membership::TickReturns(absl::Duration elapsed, absl::Duration lease) {
+  if (returning_ == 0) return;
+  if (!empty()) grace_ = std::min(grace_, lease);
+  if ((grace_ -= elapsed) <= absl::ZeroDuration()) returning_ = 0;
+}
+
+Trainer* Membership::Find(PeerId peer) {
+  const auto found = trainers_.find(peer);
+  return found == trainers_.end() ? nullptr : &found->second;
+}
+
+std::vector<Trainer*> Membership::All() const {
+  std::vector<Trainer*> all = members_;
+  all.insert(all.end(), joiners_.begin(), joiners_.end());
+  return all;
+}
+
+bool Membership::AnyMemberIs(Trainer::State state) const {
+  return std::any_of(members_.begin(), members_.end(),
+                     [state](const Trainer* member) { return member->state == state; });
+}
+
+bool Membership::HaveAllCommitted() const {
+  return std::ranges::all_of(members_,
+                             [](const Trainer* member) { return member->commit.has_value(); });
+}
+
+bool Membership::IsOrdered() const {
+  return std::ranges::any_of(members_, &Trainer::deterministic);
+}
+
+v1::Seat Membership::SeatOf(const Trainer& member) const {
+  v1::Seat seat;
+  seat.set_index(std::ranges::lower_bound(members_, member.member_id, {}, &Trainer::member_id) -
+                 members_.begin());
+  seat.set_count(members_.size());
+  return seat;
+}
+
+void FailedLaunches::Remember(Failure failure) {
+  constexpr size_t kRemembered = 64;
+  const auto is_same = [&](const Failure& known) {
+    return known.owner == failure.owner && known.launch == failure.launch;
+  };
+  if (failure.launch.empty() || failure.why.ok() || std::ranges::any_of(failures_, is_same)) return;
+  if (failures_.size() == kRemembered) failures_.pop_front();
+  failures_.push_back(std::move(failure));
+}
+
+absl::Status FailedLaunches::Check(const Caller& caller, const v1::Attach& attach) const {
+  for (const Failure& failure : failures_) {
+    const bool concerns_it =
+        failure.owner == caller.name || (caller.is_admin && failure.job == attach.job());
+    if (concerns_it && failure.launch == attach.launch()) return failure.why;
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace zerod::server

@@ -1,0 +1,68 @@
+// Decides when a job's chunks move, and is the reconfiguration that moves them.
+//
+// A daemon that gains chunks fetches them while it prepares. With replicas it only makes room, and
+// the new copies fill after the move.
+#pragma once
+
+#include <set>
+#include <utility>
+
+#include "server/coordinator/job/admissions.h"
+#include "server/coordinator/job/attempt.h"
+#include "server/coordinator/job/context.h"
+#include "server/coordinator/job/phase.h"
+#include "server/coordinator/job/reconfiguration.h"
+#include "server/coordinator/placement/planner.h"
+
+namespace zerod::server {
+
+class Mover : public Reconfiguration::Purpose {
+ public:
+  Mover(const JobContext& context, Ledger& ledger, ShardSet& shards, Membership& membership,
+        Readers& readers, const Attempt& attempt, const Admissions& admissions)
+      : context_(context),
+        ledger_(ledger),
+        shards_(shards),
+        membership_(membership),
+        readers_(readers),
+        attempt_(attempt),
+        admissions_(admissions) {}
+
+  // A better placement may have become possible, so it is to look at the next chance.
+  void MarkDue() { is_due_ = true; }
+  bool is_due() const { return is_due_; }
+  // The same for a request from outside, which is not to be answered by an earlier move's error.
+  void Request();
+  // Why the last move failed, once.
+  absl::Status TakeError() { return std::exchange(error_, absl::OkStatus()); }
+  // A daemon that has lost a shard of this job gets no other until it has joined anew.
+  void Avoid(PeerId daemon) { avoided_.insert(daemon); }
+  void StopAvoiding(PeerId daemon) { avoided_.erase(daemon); }
+  void Tick(absl::Duration elapsed, JobPhase phase);
+
+  // For the time between two attempts. Returns the move that should begin now, if there is one.
+  std::optional<Reconfiguration::Plan> Plan();
+
+  absl::Status Prepare(Reconfiguration::Plan& plan) override;
+  void Switch(const JobSetup& next) override;
+  void Finish(const absl::Status& status, const std::set<PeerId>& full) override;
+
+ private:
+  absl::StatusOr<Relocation> Relocate() const;
+
+  const JobContext& context_;
+  Ledger& ledger_;
+  ShardSet& shards_;
+  Membership& membership_;
+  Readers& readers_;
+  const Attempt& attempt_;
+  const Admissions& admissions_;
+  const JobSetup& setup_ = shards_.setup();
+  bool is_due_ = false;
+  absl::Status error_;
+  std::set<PeerId> avoided_;
+  std::set<PeerId> full_;  // In the earlier tries at the move that is due.
+  absl::Duration since_rebuild_;
+};
+
+}  // namespace zerod::server

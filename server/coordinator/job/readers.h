@@ -1,0 +1,127 @@
+// One job's snapshots, and the readers and saves that they are for.
+//
+//   a reader's:  pinning -> pinned
+//   a save's:    pinning -> pinned -> writing -> publishing
+//
+// Saves are pinned at once, and written one at a time in that order, so `latest` never goes back.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+#include "server/coordinator/job/save_history.h"
+#include "server/coordinator/outbox.h"
+#include "zerod/v1/admin.pb.h"
+#include "zerod/v1/reader.pb.h"
+
+namespace zerod::server {
+
+// The job calls Advance after each event.
+class Readers {
+ public:
+  // `new_id` makes the ids of saves.
+  Readers(const JobSetup& setup, const JobState& state, SaveHistory& history, const NewId& new_id,
+          Outbox& outbox)
+      : setup_(setup), state_(state), history_(history), new_id_(new_id), outbox_(outbox) {}
+
+  // `open` has passed CheckOpenRead. On an error the peer is not a reader.
+  absl::Status Open(PeerId peer, const v1::OpenRead& open);
+  bool Has(PeerId peer) const { return readers_.contains(peer); }
+  void OnReader(PeerId peer, const v1::ReaderMessage& message);
+  void OnShard(size_t shard, const v1::SnapshotReport& report);
+  void Lose(PeerId peer, const absl::Status& why);
+  void Tick(absl::Duration elapsed);
+  // The shards are being replaced. Readers that have no snapshot yet go on waiting.
+  void EndSnapshots(const absl::Status& why);
+  // Whether no save is under way. A move or an amendment asks after each event, for as long as it
+  // waits for that. Saves that would keep it waiting for too long are given up.
+  bool MakeWay();
+  // The shards are being dropped.
+  void End(const absl::Status& why);
+
+  // So that a reader of an earlier coordinator's snapshot never reaches one of this one's.
+  void NumberAfter(uint64_t id) { last_id_ = id; }
+
+  // The job `is_readable` if every tensor has values, no shard is lost or stopping, and it is not
+  // being written, amended, moved or suspended.
+  void Advance(bool is_readable);
+  // No snapshot may hold a step up for so long that it times out.
+  void SetStepTimeout(absl::Duration timeout) { step_timeout_ = timeout; }
+
+  // Refuses a directory that the job's daemons may not write.
+  absl::Status CheckPeriodic(const v1::PeriodicSave& periodic) const;
+  // For the step that was just decided. A job that `has_lost_checkpoint` is saved at once.
+  void SaveIfDue(const std::optional<v1::PeriodicSave>& periodic, bool has_lost_checkpoint);
+
+  // How many checkpoints it has asked to be published.
+  uint64_t publications() const { return publications_; }
+
+  bool saving() const;
+  bool has_snapshots() const { return !snapshots_.empty(); }
+  void Describe(v1::JobStatus& status) const;
+
+ private:
+  enum class Phase { kPinning, kPinned, kWriting, kPublishing };
+
+  struct Reader {
+    v1::OpenRead open;
+    uint64_t snapshot = 0;  // 0 until the job is whole
+    absl::Duration silent;
+    absl::Duration waited;
+  };
+  struct Snapshot {
+    Phase phase = Phase::kPinning;
+    v1::Stamp stamp;
+    uint64_t step = 0;
+    std::set<size_t> awaited;  // shards; or part 0, for a client
+    std::optional<Save> save;
+  };
+
+  absl::Status Begin(PeerId peer, Reader& reader);
+  absl::StatusOr<uint64_t> Pin(v1::Pin::Contents contents);
+  void OnReport(uint64_t id, size_t part, const v1::SnapshotReport& report);
+  void SendPinned(PeerId peer, uint64_t id);
+  // Releases it, and tells its readers.
+  void Finish(uint64_t id, const absl::Status& status);
+  void Dismiss(PeerId peer, const absl::Status& why);
+  std::vector<PeerId> ReadersOf(uint64_t id) const;
+  v1::ReaderEvent& To(PeerId peer);
+  void ToShard(size_t shard, const v1::SnapshotCommand& command);
+
+  void TickSaves(absl::Duration elapsed);
+  absl::Status StallOf(const Snapshot& snapshot) const;
+  // Nodes that each save to their own disk may be many more than the saves that a job can have.
+  bool MustAwaitRoom(const v1::Save& ask) const;
+  absl::Status BeginSave(PeerId peer, Reader& reader);
+  absl::StatusOr<uint64_t> NewSave(const v1::Save& ask);
+  void AdvanceSave(uint64_t id, Snapshot& snapshot);
+  void Command(Snapshot& snapshot, size_t part, const v1::SnapshotCommand& command);
+  void SendSaved(PeerId peer, const std::string& path, const absl::Status& status);
+  // The first that may not write there.
+  std::optional<size_t> ShardWithoutRoot(const std::string& directory) const;
+  // The one whose turn it is.
+  std::optional<uint64_t> FirstSave() const;
+  void FillProgress(v1::HeartbeatReply& reply) const;
+
+  const JobSetup& setup_;
+  const JobState& state_;
+  SaveHistory& history_;
+  const NewId& new_id_;
+  Outbox& outbox_;
+  absl::Duration step_timeout_ = absl::InfiniteDuration();
+  std::map<PeerId, Reader> readers_;
+  std::map<uint64_t, Snapshot> snapshots_;
+  uint64_t last_id_ = 0;
+  // For how long MakeWay has been refusing, and whether it has since the last tick.
+  absl::Duration in_the_way_for_;
+  bool is_in_the_way_ = false;
+  uint64_t publications_ = 0;
+};
+
+}  // namespace zerod::server

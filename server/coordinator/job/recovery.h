@@ -1,0 +1,94 @@
+// How a job outlasts its daemons' restarts and losses.
+//
+// Either way its members are first sent away. That ends whatever was under way, as their loss
+// would, and leaves every shard at one version.
+//
+// For a restart the shards are then parked, under a stamp of their own, until all their daemons are
+// back. A coordinator that takes up a journaled job brings its shards to that same point. The files
+// that daemons save of them stay of use until the job's state next changes.
+//
+// After a loss, backups are promoted. A move then makes room for new copies, and these fill while
+// the job trains on. If a chunk has no other copy, the job's state is lost.
+#pragma once
+
+#include <functional>
+#include <set>
+#include <string>
+#include <utility>
+
+#include "server/coordinator/job/departures.h"
+#include "server/coordinator/job/mover.h"
+
+namespace zerod::server {
+
+class Recovery {
+ public:
+  // `lose_state` ends the job. It `was_live` if it is suspended because its last coordinator was
+  // lost.
+  Recovery(bool was_live, std::function<void(const absl::Status&)> lose_state,
+           const JobContext& context, const JobPhase& phase, Ledger& ledger, ShardSet& shards,
+           Membership& membership, Readers& readers, Reconfiguration& reconfiguration, Mover& mover)
+      : lose_state_(std::move(lose_state)),
+        context_(context),
+        phase_(phase),
+        ledger_(ledger),
+        shards_(shards),
+        membership_(membership),
+        readers_(readers),
+        reconfiguration_(reconfiguration),
+        mover_(mover),
+        was_live_(was_live) {}
+
+  void AddDeparture(Departure departure) { departures_.Add(std::move(departure)); }
+  const Departures& departures() const { return departures_; }
+  // Acts on a departure that need not or cannot wait for a step. Returns whether there was one.
+  bool TakeDueDeparture();
+  // The daemons whose return the job must wait for. 0 stands for the coordinator.
+  const std::set<PeerId>& stopping() const { return stopping_; }
+  bool was_live() const { return was_live_; }
+  // Whether the job is in no state to take new members.
+  bool BlocksAdmission() const;
+  void Tick(absl::Duration elapsed);
+
+  // The job has no members, and a daemon is stopping.
+  void Park();
+  // For a suspended job. Returns whether it has given up daemons that did not come back in time.
+  bool GiveUpOnAbsent();
+  // For a suspended job. Returns whether its shards are all back; the caller must then regroup.
+  bool Resume();
+  // Promotes backups, and has the shards serve under a new stamp.
+  void Regroup(v1::DaemonCommand roster);
+
+  // The daemon has joined. Returns whether the job has a use for a shard that it holds.
+  bool OnHello(PeerId daemon, const v1::Hello& hello);
+  // For a daemon that was lost. Suspends the job, and returns true, if that daemon has the shard in
+  // a file that the job cannot do without.
+  bool AwaitFileOf(PeerId daemon, const std::string& loss);
+  // `loss` says what happened. A parked shard stays valid if the daemon `may_return`.
+  void LoseDaemon(PeerId daemon, const std::string& loss, bool may_return);
+  // The daemon reports that its shard, or the one that it was building, has failed.
+  void OnShardLost(PeerId daemon, const v1::Error& error);
+
+ private:
+  void SuspendFor(PeerId daemon, const absl::Status& why);
+  void LoseShard(size_t shard, const absl::Status& why);
+  void SendMembersAway(const absl::Status& why);
+
+  const std::function<void(const absl::Status&)> lose_state_;
+  const JobContext& context_;
+  const JobPhase& phase_;
+  Ledger& ledger_;
+  ShardSet& shards_;
+  Membership& membership_;
+  Readers& readers_;
+  Reconfiguration& reconfiguration_;
+  Mover& mover_;
+  const JobState& state_ = ledger_.state();
+  const JobSetup& setup_ = shards_.setup();
+  Departures departures_;
+  std::set<PeerId> stopping_;
+  bool was_live_;
+  absl::Duration absent_for_;
+};
+
+}  // namespace zerod::server

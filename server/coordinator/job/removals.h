@@ -1,0 +1,47 @@
+// What follows when a trainer leaves or is lost, for the open attempt, its team and its launch.
+#pragma once
+
+#include <string>
+
+#include "absl/status/status.h"
+#include "server/coordinator/job/admissions.h"
+#include "server/coordinator/job/attempt.h"
+#include "server/coordinator/job/phase.h"
+
+namespace zerod::server {
+
+class Removals {
+ public:
+  Removals(const JobPhase& phase, const JobSetup& setup, Ledger& ledger, Membership& membership,
+           Admissions& admissions, Attempt& attempt, Outbox& outbox)
+      : phase_(phase),
+        setup_(setup),
+        ledger_(ledger),
+        membership_(membership),
+        admissions_(admissions),
+        attempt_(attempt),
+        outbox_(outbox) {}
+
+  // Erases the trainer, unless there is an error. The caller answers it, and ends its stream.
+  absl::Status OnLeave(Trainer& trainer, const v1::Leave& leave, bool in_open_attempt);
+  // Ends its stream with `why`.
+  void Remove(Trainer& trainer, const absl::Status& why);
+  // For a member whose team is broken. It is dropped, with `code`, if the job has other members.
+  // Otherwise it stays so that it can save, and a seal of its own is rejected at once, since its
+  // teammates may never seal.
+  void Exclude(Trainer& member, absl::StatusCode code = absl::StatusCode::kUnavailable);
+
+ private:
+  // Tells the teammates of a member that goes.
+  void BreakTeam(const Trainer& member, const std::string& loss);
+
+  const JobPhase& phase_;
+  const JobSetup& setup_;
+  Ledger& ledger_;
+  Membership& membership_;
+  Admissions& admissions_;
+  Attempt& attempt_;
+  Outbox& outbox_;
+};
+
+}  // namespace zerod::server

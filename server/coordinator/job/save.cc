@@ -1,0 +1,92 @@
+#include "server/coordinator/job/save.h"
+
+#include "common/checkpoint/lineage.h"
+#include "common/checkpoint/names.h"
+
+namespace zerod::server {
+
+bool SaveRequest::IsSameCheckpoint(const SaveRequest& other) const {
+  return term == other.term && admissions == other.admissions && step == other.step &&
+         path == other.path && disk == other.disk && without_frozen == other.without_frozen;
+}
+
+// A member that asks again means it: its state may have changed, or the files may be gone.
+bool SaveRequest::Covers(const SaveRequest& other) const {
+  if (other.latest && !latest) return false;
+  if (other.members.empty()) return true;
+  const uint64_t member = *other.members.begin();
+  return !members.empty() && !members.contains(member) &&
+         (member > *members.begin() || other.states_hash == states_hash);
+}
+
+SaveRequest SaveRequest::Of(const v1::Save& ask, const JobState& state) {
+  const uint64_t step = state.progress.step();
+  SaveRequest request{
+      .term = state.stamp.term(),
+      .admissions = state.admissions,
+      .step = step,
+      .path = absl::StrCat(ask.directory(), ask.directory() == "/" ? "" : "/",
+                           ask.tag().empty() ? checkpoint::DefaultTag(step) : ask.tag()),
+      .disk = ask.disk(),
+      .without_frozen = ask.without_frozen(),
+      .latest = ask.latest()};
+  if (ask.member_id() == 0) return request;
+  request.members = {ask.member_id()};
+  request.states_hash = ask.states_hash();
+  return request;
+}
+
+Save Save::Of(const v1::Save& ask, const std::string& job, const JobState& state,
+              const std::string& id) {
+  Save save{.request = SaveRequest::Of(ask, state), .replace = ask.replace()};
+  save.request.members.clear();
+  v1::Publish& publish = save.publish;
+  publish.mutable_destination()->set_directory(ask.directory());
+  publish.mutable_destination()->set_tag(
+      save.request.path.substr(save.request.path.rfind('/') + 1));
+  publish.mutable_destination()->set_id(checkpoint::NewSaveId(state.lineage, id));
+  publish.set_job(job);
+  publish.set_without_frozen(ask.without_frozen());
+  publish.set_latest(ask.latest());
+  *publish.mutable_ledger()->mutable_progress() = state.progress;
+  *publish.mutable_ledger()->mutable_lineage() = state.lineage;
+  publish.mutable_ledger()->set_description(state.description);
+  publish.mutable_ledger()->mutable_update_counts()->Add(state.update_counts.begin(),
+                                                         state.update_counts.end());
+  return save;
+}
+
+void Save::Join(PeerId peer, const v1::Save& ask) {
+  std::set<uint64_t>& members = request.members;
+  if (ask.member_id() != 0) {
+    const bool is_news = ask.states_hash() != request.states_hash || states_owner;
+    if (members.empty() || (ask.member_id() <= *members.begin() && is_news)) {
+      states_owner = peer;
+      request.states_hash = ask.states_hash();
+    }
+    members.insert(ask.member_id());
+  }
+  request.latest |= ask.latest();
+  publish.set_latest(request.latest && !latest_was_set);
+  publish.set_periodic(false);
+}
+
+std::optional<PeerId> Save::NextToAsk() {
+  if (states_asked) return std::nullopt;
+  return states_asked = states_owner;
+}
+
+void Save::TakeStates(PeerId peer, const v1::States& states) {
+  states_asked.reset();
+  if (states_owner != peer) return;
+  states_owner.reset();
+  *publish.mutable_buffers() = states.buffers();
+  v1::Ledger& ledger = *publish.mutable_ledger();
+  ledger.set_user_state(states.user_state());
+  if (!states.description().empty()) ledger.set_description(states.description());
+  if (states.client_state().empty()) return;
+  ledger.mutable_progress()->set_client_state(states.client_state());
+  ledger.mutable_progress()->clear_last_outcome();
+}
+
+}  // namespace zerod::server

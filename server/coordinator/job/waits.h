@@ -1,0 +1,57 @@
+// Who waits for whom in a job. It enforces the leases and the step timeout, and gives the status
+// its names.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "server/coordinator/job/recovery.h"
+#include "server/coordinator/job/removals.h"
+#include "zerod/v1/admin.pb.h"
+
+namespace zerod::server {
+
+class Waits {
+ public:
+  Waits(const JobPhase& phase, const JobState& state, const ShardSet& shards,
+        Membership& membership, const Readers& readers, const Attempt& attempt,
+        const Reconfiguration& reconfiguration, const Recovery& recovery, Removals& removals)
+      : phase_(phase),
+        state_(state),
+        shards_(shards),
+        membership_(membership),
+        readers_(readers),
+        attempt_(attempt),
+        reconfiguration_(reconfiguration),
+        recovery_(recovery),
+        removals_(removals) {}
+
+  // Removes the trainers whose time has run out. If a member has waited for its whole step timeout,
+  // it calls `time_out`, which must end that wait or start it anew.
+  void Tick(absl::Duration elapsed, absl::FunctionRef<void(const absl::Status&)> time_out);
+  // Removes the members that the others are waiting for.
+  void RemoveLate(const absl::Status& why);
+
+  // Names what the job is waiting for, or the first few of them.
+  std::string Phrase() const;
+  // Adds the trainers, and what they wait for.
+  void Describe(v1::JobStatus& status) const;
+
+ private:
+  std::vector<Trainer*> StuckPushers() const;
+  std::vector<std::string> WaitingFor() const;
+
+  const JobPhase& phase_;
+  const JobState& state_;
+  const ShardSet& shards_;
+  Membership& membership_;
+  const Readers& readers_;
+  const Attempt& attempt_;
+  const Reconfiguration& reconfiguration_;
+  const Recovery& recovery_;
+  Removals& removals_;
+  const JobSetup& setup_ = shards_.setup();
+};
+
+}  // namespace zerod::server

@@ -1,0 +1,52 @@
+// How weights change other than by a step, and how a checkpoint is loaded.
+//
+// Members offer tensors. Once all have offered or sealed, each tensor is granted to the lowest
+// member that offered it. If that writer is lost, the tensor goes to the next one, or returns to
+// its old values.
+#pragma once
+
+#include <optional>
+
+#include "absl/status/status.h"
+#include "common/tensor_set.h"
+#include "server/coordinator/job/attempt.h"
+
+namespace zerod::server {
+
+class WriteRound {
+ public:
+  WriteRound(Ledger& ledger, ShardSet& shards, Membership& membership, Attempt& attempt,
+             Outbox& outbox)
+      : ledger_(ledger),
+        shards_(shards),
+        membership_(membership),
+        attempt_(attempt),
+        outbox_(outbox) {}
+
+  absl::Status OnBeginWrite(Trainer& member, const v1::BeginWrite& begin) const;
+  absl::Status OnEndWrite(Trainer& member, const v1::EndWrite& end);
+
+  // No member is computing, and at least one has offered. The journal is not busy.
+  void Begin();
+  // No member is writing. Grants what is still to be written, or ends the round if there is
+  // nothing. Returns whether the round goes on.
+  bool Grant();
+
+ private:
+  void Finish();
+  void NoteLoad();
+
+  Ledger& ledger_;
+  ShardSet& shards_;
+  Membership& membership_;
+  Attempt& attempt_;
+  Outbox& outbox_;
+  const JobState& state_ = ledger_.state();
+  const JobSetup& setup_ = shards_.setup();
+  TensorSet offered_;
+  TensorSet pending_;  // Offered, and neither written nor given up.
+  TensorSet written_;
+  std::optional<v1::Loaded> loaded_;
+};
+
+}  // namespace zerod::server

@@ -1,0 +1,72 @@
+// How a coordinator takes over the jobs of earlier ones: from the records in its store, and from
+// the shards and the copies of records that daemons bring when they join.
+#pragma once
+
+#include <optional>
+#include <set>
+#include <string>
+#include <utility>
+
+#include "server/coordinator/daemon_set.h"
+#include "server/coordinator/job_table.h"
+#include "server/coordinator/record_recovery.h"
+
+namespace zerod::server {
+
+class Takeover {
+ public:
+  // It `is_durable` if the outbox's records are kept.
+  Takeover(Leases leases, bool is_durable, RecordRecovery records, const JobContext& context,
+           JobTable& jobs, const DaemonSet& daemons)
+      : leases_(leases),
+        is_durable_(is_durable),
+        records_(std::move(records)),
+        context_(context),
+        jobs_(jobs),
+        daemons_(daemons) {}
+
+  // As Cluster::Restore.
+  absl::Status Restore(const v1::StoredJob& stored);
+  // What is known of damaged and missing records.
+  RecordRecovery& records() { return records_; }
+  const RecordRecovery& records() const { return records_; }
+
+  void SetRegistered(std::set<std::string> daemon_ids) { registered_ = std::move(daemon_ids); }
+  // Whether etcd knows the daemon to be running. It is nothing if etcd cannot tell.
+  std::optional<bool> IsRegistered(const std::string& daemon_id) const;
+  void Tick(absl::Duration elapsed);
+  // Whether the coordinator began less than a lease ago, so that daemons may be on their way.
+  bool is_recent() const { return age_ < leases_.lease; }
+  // Whether a job may be created for this trainer, which has found none that lives.
+  absl::Status CheckCreation(const v1::Attach& attach) const;
+
+  // Refuses a daemon that has shards of another cluster.
+  absl::Status CheckShards(const v1::Hello& hello) const;
+  // For a daemon that is about to join. Takes up the record that its Hello brings, and returns
+  // whether it has asked for another; the daemon then says Hello again.
+  absl::StatusOr<bool> RecoverRecords(PeerId peer, const v1::Hello& hello);
+  // For a daemon that has just joined. Gives its shards to their jobs, and drops the rest.
+  void ClaimShards(PeerId peer, const v1::Hello& hello);
+
+ private:
+  // Whether a daemon that etcd has registered may still be about to join.
+  bool AwaitsDaemons() const;
+  // Tells the jobs which of their daemons have joined without a shard. After an election that waits
+  // for the other daemons, since one may bring a newer record, in which that shard has moved.
+  void CountMissingShards();
+  absl::StatusOr<RecordRecovery::Wanted> WantedOf(const v1::RecordSummary& copy) const;
+  absl::Status Adopt(v1::StoredJob record, const v1::RecordSummary& copy);
+  void DropShard(PeerId daemon, const std::string& job_id);
+
+  const Leases leases_;
+  const bool is_durable_;
+  RecordRecovery records_;
+  const JobContext& context_;
+  JobTable& jobs_;
+  const DaemonSet& daemons_;
+  std::set<std::string> registered_;
+  std::set<PeerId> newcomers_;  // Daemons that CountMissingShards has yet to look at.
+  absl::Duration age_;
+};
+
+}  // namespace zerod::server
