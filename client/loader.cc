@@ -375,9 +375,9 @@ class CheckpointLoader final : public Loader {
           stored->spec.kind() == v1::TENSOR_KIND_TRAINABLE && stored->update_count > 0) {
         stateless.push_back(layout_.tensors()[id].name());
       }
-      const bool with_slots = options_.optimizer_state && layout_.tensors()[id].trainable();
-      for (ArrayId array = kMaster; array < (with_slots ? layout_.rule().slots_size() : 0);
-           ++array) {
+      const ArrayId end =
+          options_.optimizer_state ? EndOfArrays(layout_, layout_.tensors()[id]) : kFirstSlot;
+      for (ArrayId array = kMaster; array < end; ++array) {
         ZEROD_RETURN_IF_ERROR(TakeArray(source, id, array));
       }
     }

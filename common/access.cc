@@ -8,12 +8,16 @@
 
 namespace zerod {
 
+ArrayId EndOfArrays(const Layout& layout, const TensorLayout& tensor) {
+  return kFirstSlot + (tensor.trainable() ? layout.rule().slots_size() : 0);
+}
+
 absl::StatusOr<ArrayId> FindArray(const Layout& layout, const std::string& slot) {
   if (slot.empty()) return kWeights;
   if (slot == "master") return kMaster;
   const auto& slots = layout.rule().slots();
   const auto found = std::find(slots.begin(), slots.end(), slot);
-  if (found != slots.end()) return static_cast<ArrayId>(found - slots.begin());
+  if (found != slots.end()) return kFirstSlot + static_cast<ArrayId>(found - slots.begin());
   return Invalid("the job has no slot '", absl::CHexEscape(slot.substr(0, kMaxNameBytes)), "'");
 }
 
@@ -32,7 +36,7 @@ absl::Status CheckPush(const TensorLayout& tensor, DType dtype, bool boxed) {
 }
 
 absl::Status CheckAccess(const TensorLayout& tensor, ArrayId array, DType dtype) {
-  if (array >= 0 && !tensor.trainable()) {
+  if (array >= kFirstSlot && !tensor.trainable()) {
     return Invalid("'", tensor.name(), "' is not trained, so it has no optimizer slots");
   }
   const DType expected = ArrayDType(tensor, array);

@@ -8,10 +8,17 @@
 
 namespace zerod {
 
-// Which of a tensor's arrays: the weights, the master, or the rule's slot of that index.
+// Names one of a tensor's arrays: its gradient sum, its weights, its master, or a slot. The slots
+// follow kFirstSlot in the order in which the tensor's rule lists them.
 using ArrayId = int;
-inline constexpr ArrayId kWeights = -2;
-inline constexpr ArrayId kMaster = -1;
+inline constexpr ArrayId kSum = 0;
+inline constexpr ArrayId kWeights = 1;
+inline constexpr ArrayId kMaster = 2;
+inline constexpr ArrayId kFirstSlot = 3;
+inline constexpr int kMaxArrays = kFirstSlot + 2;
+
+// Returns the id after that of the tensor's last array. Only a trainable tensor has slots.
+ArrayId EndOfArrays(const Layout& layout, const TensorLayout& tensor);
 
 // The empty name means the weights.
 absl::StatusOr<ArrayId> FindArray(const Layout& layout, const std::string& slot);

@@ -5,35 +5,23 @@
 #include "common/os/host.h"
 
 namespace zerod {
-namespace {
-
-bool HasOwnMaster(const TensorLayout& tensor) {
-  return tensor.trainable() && tensor.dtype() != DType::kFloat32;
-}
-
-}  // namespace
 
 uint64_t TensorRecordsBytes(const TensorNames& names) {
   const uint64_t covered_bytes = std::min(names.size_bytes, names.count * kShortNameBytes);
   return names.count * kTensorRecordBytes + (names.size_bytes - covered_bytes) * kNameCopies;
 }
 
-Plane PlaneOf(const TensorLayout& tensor, ArrayId array) {
-  if (array >= 0) return static_cast<Plane>(kFirstSlotPlane + array);
-  return array == kMaster && HasOwnMaster(tensor) ? kMasterPlane : kWeightsPlane;
-}
-
-PlaneBytes ChunkPlaneBytes(const Layout& layout, const TensorLayout& tensor, int64_t elements) {
+ArrayBytes ChunkArrayBytes(const Layout& layout, const TensorLayout& tensor, int64_t elements) {
   const auto array_bytes = [&](size_t element_bytes) {
     return static_cast<uint32_t>(AlignUp(elements * element_bytes, kPieceAlignmentBytes));
   };
-  PlaneBytes bytes{};
-  bytes[kWeightsPlane] = array_bytes(SizeBytes(tensor.dtype()));
-  if (tensor.kind() == v1::TENSOR_KIND_BUFFER) bytes[kSumPlane] = bytes[kWeightsPlane];
+  ArrayBytes bytes{};
+  bytes[kWeights] = array_bytes(SizeBytes(tensor.dtype()));
+  if (tensor.kind() == v1::TENSOR_KIND_BUFFER) bytes[kSum] = bytes[kWeights];
   if (!tensor.trainable()) return bytes;
-  bytes[kSumPlane] = array_bytes(sizeof(float));
-  if (HasOwnMaster(tensor)) bytes[kMasterPlane] = bytes[kSumPlane];
-  std::fill_n(&bytes[kFirstSlotPlane], layout.rule().slots_size(), bytes[kSumPlane]);
+  bytes[kSum] = array_bytes(sizeof(float));
+  if (tensor.dtype() != DType::kFloat32) bytes[kMaster] = bytes[kSum];
+  std::fill(bytes.begin() + kFirstSlot, bytes.begin() + EndOfArrays(layout, tensor), bytes[kSum]);
   return bytes;
 }
 
@@ -46,12 +34,12 @@ Footprint& Footprint::operator+=(const Footprint& other) {
 
 Footprint ChunkFootprint(const Layout& layout, const TensorLayout& tensor, int64_t elements,
                          v1::Tier tier) {
-  const PlaneBytes planes = ChunkPlaneBytes(layout, tensor, elements);
+  const ArrayBytes arrays = ChunkArrayBytes(layout, tensor, elements);
   const bool on_disk = tier == v1::TIER_NVME;
   Footprint footprint{.memory_bytes = kChunkRecordBytes};
-  for (int plane = 0; plane < kPlanes; ++plane) {
-    (on_disk ? footprint.disk_bytes : footprint.memory_bytes) += planes[plane];
-    if (on_disk && IsCached(plane)) footprint.cached_bytes += planes[plane];
+  for (ArrayId array = 0; array < kMaxArrays; ++array) {
+    (on_disk ? footprint.disk_bytes : footprint.memory_bytes) += arrays[array];
+    if (on_disk && IsCached(array)) footprint.cached_bytes += arrays[array];
   }
   return footprint;
 }
@@ -70,7 +58,7 @@ uint64_t GpuBuffersBytes(uint64_t budget_bytes) {
 }
 
 size_t NvmeBuffers(uint64_t budget_bytes, uint32_t nvme_directories) {
-  // Half are for reading ahead, and the rest must hold all planes of a batch.
+  // Half are for reading ahead, and the rest must hold all arrays of a batch.
   constexpr uint64_t kFewest = 16;
   constexpr uint64_t kForEachDisk = 64;
   return std::clamp(budget_bytes / 8 / kFrameBytes, kFewest,

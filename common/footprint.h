@@ -12,19 +12,15 @@
 
 namespace zerod {
 
-// The arrays of a chunk. A tensor has a master of its own only if it is trained in 16 bits.
-enum Plane { kSumPlane, kWeightsPlane, kMasterPlane, kFirstSlotPlane };
-inline constexpr int kPlanes = kFirstSlotPlane + 2;
-using PlaneBytes = std::array<uint32_t, kPlanes>;
+using ArrayBytes = std::array<uint32_t, kMaxArrays>;
 
-// Whether the nvme tier keeps the plane in memory while there is room: these are the ones that
+// Whether the nvme tier keeps the array in memory while there is room: these are the ones that
 // every push and fetch touches.
-constexpr bool IsCached(int plane) { return plane <= kWeightsPlane; }
+constexpr bool IsCached(ArrayId array) { return array <= kWeights; }
 
-Plane PlaneOf(const TensorLayout& tensor, ArrayId array);
-
-// Each array is on its own cache lines. A buffer's staged value lies in the sum's plane.
-PlaneBytes ChunkPlaneBytes(const Layout& layout, const TensorLayout& tensor, int64_t elements);
+// Each array is on its own cache lines. A buffer's staged value takes the place of the sum. Only a
+// tensor that is trained in 16 bits stores a master; for any other, the weights are the master.
+ArrayBytes ChunkArrayBytes(const Layout& layout, const TensorLayout& tensor, int64_t elements);
 
 // A daemon's own records of a chunk, with those for one snapshot; and of a tensor.
 inline constexpr size_t kChunkRecordBytes = 768;
@@ -49,7 +45,7 @@ inline constexpr size_t kSaveFootprintBytes = kGrpcLaneFootprintBytes;
 inline constexpr size_t kGpuScratchBytes = size_t{8} << 20;
 inline constexpr size_t kGpuChunkRecordBytes = 256;
 inline constexpr size_t kGpuStagedBatches = 4;
-inline constexpr size_t kGpuStagingBytes = kGpuStagedBatches * kPlanes * kFrameBytes;
+inline constexpr size_t kGpuStagingBytes = kGpuStagedBatches * kMaxArrays * kFrameBytes;
 
 // The share of a GPU's budget that is for lanes' buffers. The rest is for state.
 uint64_t GpuBuffersBytes(uint64_t budget_bytes);

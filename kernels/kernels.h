@@ -1,4 +1,4 @@
-// The arithmetic of a step, on one contiguous run of elements in host memory.
+// The arithmetic of a step, on one contiguous span of elements in host memory.
 //
 // Every function gives the same bits on every CPU, needs no more than element alignment, allocates
 // nothing and is safe to call from many threads on disjoint memory. Results are visible to other
@@ -29,7 +29,7 @@ enum class SumMode {
 float Accumulate(SumMode mode, DType dtype, const void* gradient, float factor, float* sum,
                  size_t count);
 
-// Not finite if any value is not, or if the result exceeds the range of float.
+// The result is not finite if any value is not, or if it exceeds the range of float.
 float SumOfSquares(const float* values, size_t count);
 
 // Rounds to nearest, ties to even. A NaN keeps its sign and as much of its payload as fits; it
@@ -57,7 +57,7 @@ struct ProbedSquares {
   float direction = 0;
 };
 
-// The SumOfSquares of the masters, and of the direction that Update would take. It writes nothing.
+// Returns the SumOfSquares of the masters and of Update's direction. It writes nothing.
 ProbedSquares Probe(const Lamb& lamb, const UpdateArgs& args);
 
 // The instruction set that run-time dispatch chose, such as "AVX2".

@@ -93,7 +93,9 @@ void DirectionsFrom(size_t begin, const LambRule& rule, const UpdateArgs& args, 
 
 void UpdateFrom(size_t begin, const Rule& rule, const UpdateArgs& args) {
   std::visit(
-      [&](const auto& chosen) { UpdateState(begin, Trusting(chosen, args.trust_ratio), args); },
+      [&](const auto& chosen) {
+        UpdateState(begin, WithTrustRatio(chosen, args.trust_ratio), args);
+      },
       rule);
   if (args.model_dtype == DType::kFloat32) return;
   Narrow(args.master + begin, args.model_dtype,

@@ -14,7 +14,7 @@ namespace zerod::kernels::reference {
 struct Squares {
   static constexpr size_t kLanes = 16;
 
-  // `values` must start at a multiple of kLanes in the whole run.
+  // `values` must start at a multiple of kLanes in the whole span.
   void Add(const float* values, size_t count);
   float Total() const;
 

@@ -16,11 +16,11 @@ ZEROD_RULE_FUNCTION V Gradient(const GradientTerms& terms, V sum, V weight) {
 }
 
 template <typename V>
-ZEROD_RULE_FUNCTION V Blend(const Average& average, V old, V value) {
+ZEROD_RULE_FUNCTION V Blend(const ExponentialAverage& average, V old, V value) {
   return Splat<V>(average.beta) * old + Splat<V>(average.one_minus_beta) * value;
 }
 
-// Adam's two, in `slots`.
+// Updates Adam's two moments, which are in `slots`.
 template <typename R, typename V>
 ZEROD_RULE_FUNCTION void UpdateMoments(const R& rule, V gradient, V* slots) {
   slots[0] = Blend(rule.exp_avg, slots[0], gradient);

@@ -11,7 +11,7 @@ GradientTerms PrepareGradient(float sum_factor, bool maximize, double l2_decay) 
   return {.sum_factor = maximize ? -sum_factor : sum_factor, .l2_decay = Round(l2_decay)};
 }
 
-Average PrepareAverage(double beta) { return {Round(beta), Round(1 - beta)}; }
+ExponentialAverage PrepareAverage(double beta) { return {Round(beta), Round(1 - beta)}; }
 
 double Correction(bool is_wanted, double beta, int64_t update_count) {
   return is_wanted ? 1 - std::pow(beta, static_cast<double>(update_count)) : 1;

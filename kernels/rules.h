@@ -19,8 +19,7 @@ struct GradientTerms {
   float l2_decay;
 };
 
-// An exponential one.
-struct Average {
+struct ExponentialAverage {
   float beta;
   float one_minus_beta;
 };
@@ -29,8 +28,8 @@ struct AdamRule {
   static constexpr size_t kSlots = 2;  // exp_avg, exp_avg_sq
   GradientTerms gradient;
   float weight_factor;  // decoupled decay
-  Average exp_avg;
-  Average exp_avg_sq;
+  ExponentialAverage exp_avg;
+  ExponentialAverage exp_avg_sq;
   float root_correction;  // 1 / sqrt(1 - beta2^t)
   float eps;
   float step_size;  // lr / (1 - beta1^t)
@@ -56,8 +55,8 @@ struct LionRule {
   static constexpr size_t kSlots = 1;  // exp_avg
   float sum_factor;
   float weight_factor;
-  Average direction;
-  Average exp_avg;
+  ExponentialAverage direction;
+  ExponentialAverage exp_avg;
   float lr;
 };
 
@@ -72,8 +71,8 @@ struct AdagradRule {
 struct LambRule {
   static constexpr size_t kSlots = 2;  // exp_avg, exp_avg_sq
   float sum_factor;
-  Average exp_avg;
-  Average exp_avg_sq;
+  ExponentialAverage exp_avg;
+  ExponentialAverage exp_avg_sq;
   float eps;
   float weight_decay;
   float step_size;  // lr * sqrt(1 - beta2^t) / (1 - beta1^t)
@@ -81,9 +80,9 @@ struct LambRule {
 
 using Rule = std::variant<AdamRule, SgdRule, MomentumRule, LionRule, AdagradRule, LambRule>;
 
-// The rule for one tensor. Only LAMB has trust ratios.
+// Returns the rule for one tensor. Only LAMB has trust ratios.
 template <typename R>
-constexpr R Trusting(R rule, float trust_ratio) {
+constexpr R WithTrustRatio(R rule, float trust_ratio) {
   if constexpr (std::is_same_v<R, LambRule>) rule.step_size *= trust_ratio;
   return rule;
 }

@@ -23,11 +23,11 @@ add_library(zerod_server STATIC
   coordinator/job/scrubber.cc coordinator/job/shard_set.cc coordinator/job/step_clock.cc
   coordinator/job/verdict.cc coordinator/job/waits.cc coordinator/job/write_round.cc
   metadata/records.cc
-  shard/kept_record.cc shard/shard_pins.cc
+  shard/command_handler.cc shard/kept_record.cc shard/shard_pins.cc
   shard/chunk.cc shard/coordinator_link.cc shard/gate.cc shard/saver.cc shard/shard.cc
-  shard/shard_frames.cc shard/shard_host.cc shard/snapshots.cc shard/store.cc shard/undo_log.cc
-  shard/shard_norms.cc shard/migration.cc shard/parcels.cc shard/shard_file.cc shard/shard_keeper.cc
-  shard/daemon_lane.cc shard/host_relay.cc shard/replicator.cc shard/shard_worker.cc
+  shard/executor.cc shard/frame.cc shard/shard_registry.cc shard/snapshots.cc shard/store.cc
+  shard/passes.cc shard/block_slice.cc shard/shard_file.cc shard/versions.cc
+  shard/daemon_lane.cc shard/host_relay.cc shard/replicator.cc shard/command_queue.cc
   metadata/election.cc metadata/etcd_client.cc metadata/etcd_metadata.cc
   metadata/local_metadata.cc metadata/record_writer.cc
   state/default_directory.cc state/save_room.cc state/state_directory.cc state/state_file.cc

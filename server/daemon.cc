@@ -25,8 +25,8 @@
 #include "server/monitoring/metrics.h"
 #include "server/secrets.h"
 #include "server/shard/coordinator_link.h"
-#include "server/shard/shard_host.h"
 #include "server/shard/shard_pins.h"
+#include "server/shard/shard_registry.h"
 #include "server/state/default_directory.h"
 #include "server/state/save_room.h"
 #include "server/transport/lane_server.h"
@@ -207,7 +207,7 @@ struct Daemon::Parts {
   kernels::ThreadPool pool;
   const std::unique_ptr<Disks> disks;
   const std::unique_ptr<Gpus> gpus;
-  ShardHost shards;
+  ShardRegistry shards;
   LaneServer lanes;
   CoordinatorLink link;
   std::optional<CoordinatorService> coordinator;  // if it is, or may be elected

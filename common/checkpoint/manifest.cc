@@ -168,9 +168,9 @@ void CheckTensors(const Manifest& manifest) {
     const StoredTensor& stored = manifest.tensors[i];
     const TensorLayout& tensor = layout->tensors()[i];
     if (tensor.kind() == v1::TENSOR_KIND_FROZEN && !stored.has_values()) continue;
-    const int slots = tensor.trainable() ? spec.rule().slots_size() : 0;
-    bool whole = stored.slots.size() == static_cast<size_t>(slots) + 1;
-    for (ArrayId array = kMaster; whole && array < slots; ++array) {
+    const ArrayId end = EndOfArrays(*layout, tensor);
+    bool whole = std::ssize(stored.slots) == end - kMaster;
+    for (ArrayId array = kMaster; whole && array < end; ++array) {
       const auto pieces = stored.slots.find(SlotName(*layout, array));
       whole = pieces != stored.slots.end() && Covers(tensor, stored.stored_dtype(), pieces->second);
     }

@@ -70,7 +70,7 @@ std::string DefaultTag(uint64_t step) { return absl::StrCat(kDefaultTagPrefix, s
 
 const std::string& SlotName(const Layout& layout, ArrayId array) {
   static const auto* const master = new std::string(kMasterSlot);
-  return array == kMaster ? *master : layout.rule().slots(array);
+  return array == kMaster ? *master : layout.rule().slots(array - kFirstSlot);
 }
 
 std::string DataFileName(const std::string& slot, uint32_t part, const std::string& id) {

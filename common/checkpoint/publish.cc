@@ -96,7 +96,7 @@ absl::StatusOr<std::vector<std::vector<Located>>> SortRanges(const Layout& layou
     std::sort(ranges[id].begin(), ranges[id].end(), [](const Located& a, const Located& b) {
       return a.first->first_chunk() < b.first->first_chunk();
     });
-    const int arrays = 1 + (tensor.trainable() ? layout.rule().slots_size() : 0);
+    const int arrays = EndOfArrays(layout, tensor) - kMaster;
     int64_t next = 0;
     for (const auto& [range, part] : ranges[id]) {
       if (range->first_chunk() != next || range->checksums_size() != arrays) return misfit;
@@ -199,8 +199,7 @@ absl::StatusOr<Published> PublishLocked(const Directory& directory, const Layout
       stored.slots[kMasterSlot] = {changed->second};
       return stored;
     }
-    const int slots = tensor.trainable() ? layout.rule().slots_size() : 0;
-    for (ArrayId array = kMaster; array < slots; ++array) {
+    for (ArrayId array = kMaster; array < EndOfArrays(layout, tensor); ++array) {
       const std::string& slot = SlotName(layout, array);
       std::vector<Piece>& pieces = stored.slots[slot];
       for (const auto& [range, part] : ranges[index]) {

@@ -49,7 +49,7 @@ HWY_INLINE Floats Sign(Floats values) {
 
 size_t WholeRows(size_t count) { return count - count % kRow; }
 
-// Writing past the cache saves reading the lines that are overwritten. For a short run the fence
+// Writing past the cache saves reading the lines that are overwritten. For a short span the fence
 // would cost more than that.
 bool ShouldStream(const void* out, size_t count) {
   constexpr size_t kMinElements = 4096;
@@ -172,8 +172,9 @@ void Widen(DType dtype, const void* values, float* out, size_t count) {
 
 void Update(const Rule& rule, const UpdateArgs& args) {
   VisitElement(args.model_dtype, [&]<typename T>(T) {
-    std::visit([&](const auto& chosen) { UpdateRows<T>(Trusting(chosen, args.trust_ratio), args); },
-               rule);
+    std::visit(
+        [&](const auto& chosen) { UpdateRows<T>(WithTrustRatio(chosen, args.trust_ratio), args); },
+        rule);
   });
   reference::UpdateFrom(WholeRows(args.count), rule, args);
 }

@@ -51,7 +51,7 @@ class ThreadPool::Impl {
     while (true) {
       mutex_.Await(absl::Condition(this, &Impl::ShouldWake));
       if (stopping_) return;
-      RunNextTask(*open_loops_[turn_++ % open_loops_.size()]);
+      RunNextTask(*open_loops_[next_loop_++ % open_loops_.size()]);
     }
   }
 
@@ -67,7 +67,7 @@ class ThreadPool::Impl {
 
   absl::Mutex mutex_;
   std::vector<Loop*> open_loops_ ABSL_GUARDED_BY(mutex_);  // those with tasks yet to start
-  size_t turn_ ABSL_GUARDED_BY(mutex_) = 0;
+  size_t next_loop_ ABSL_GUARDED_BY(mutex_) = 0;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::vector<std::thread> workers_;
 };

@@ -1,4 +1,4 @@
-// Threads that share out the kernels' work.
+// A pool of threads for the kernels' work.
 #pragma once
 
 #include <cstddef>

@@ -41,7 +41,7 @@ __device__ T BlockSum(T value) {
   return value;
 }
 
-// Accumulate and norm. A block takes a tile, and its warps take the tile's strips in turn.
+// Accumulate and norm. A block takes a tile, whose strips go to its warps round-robin.
 
 constexpr uint32_t kSumPerLane = 16;
 constexpr uint32_t kSumStrip = kSumPerLane * kLanes;
@@ -97,7 +97,7 @@ __device__ Floats<kSumPerLane> AccumulateStrip(const Strip& strip, const Accumul
   return sums;
 }
 
-// Returns this thread's share of the squares, if the task asks for them.
+// Returns this thread's part of the squares, if the task asks for them.
 template <typename T>
 __device__ double AccumulateTile(const AccumulateTask& task) {
   const auto* gradient = static_cast<const T*>(task.gradient);
@@ -172,7 +172,7 @@ __device__ void UpdateStrip(const Strip& strip, const R& rule, const UpdateTask&
     float state[kMaxSlots] = {};
 #pragma unroll
     for (size_t s = 0; s != R::kSlots; ++s) state[s] = slots[s][i];
-    weights[i] = Apply(Trusting(rule, task.trust_ratio), sums[i], weights[i], state);
+    weights[i] = Apply(WithTrustRatio(rule, task.trust_ratio), sums[i], weights[i], state);
 #pragma unroll
     for (size_t s = 0; s != R::kSlots; ++s) slots[s][i] = state[s];
   }
@@ -201,7 +201,7 @@ __global__ void __launch_bounds__(kThreads, 4)
   }
 }
 
-// Probe. A block takes a tile, and its warps take the tile's strips in turn.
+// Probe. A block takes a tile, whose strips go to its warps round-robin.
 
 // `load(array)` gives this lane's part of the strip, in Whole's order.
 template <typename Load>
@@ -295,7 +295,7 @@ __global__ void __launch_bounds__(kThreads, 4)
   }
 }
 
-// These two return this thread's share of a piece's hash.
+// These two return this thread's part of a piece's hash.
 
 __device__ uint64_t HashWholePiece(const std::byte* piece, uint64_t first_word) {
   ulonglong2 pairs[kLoadsInFlight];

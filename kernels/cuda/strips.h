@@ -1,4 +1,4 @@
-// How a warp moves a strip, a run of N * 32 elements, between memory and N floats in each lane.
+// How a warp moves a strip, a span of N * 32 elements, between memory and N floats in each lane.
 // For kernels only.
 //
 // Whole and Partial have the same methods, but deal the elements to the lanes differently: what one

@@ -1,7 +1,7 @@
 // What the CUDA kernels are given. Plain data, so that it compiles without CUDA.
 //
-// A launch takes many tasks, each for one run of a GPU's own memory. They run in no order, so what
-// one writes, no other of the same call may touch. Any element alignment will do; runs whose
+// A launch takes many tasks, each for one span of a GPU's own memory. They run in no order, so what
+// one writes, no other of the same call may touch. Any element alignment will do; spans whose
 // pointers are all multiples of 16 bytes are accessed 16 bytes at a time. The bits are those of
 // kernels/reference.h, but for the order in which squares are added.
 #pragma once
@@ -17,8 +17,8 @@ namespace zerod::kernels::cuda {
 inline constexpr size_t kMaxTaskElements = size_t{1} << 18;
 inline constexpr size_t kMaxTaskBytes = size_t{1} << 20;
 
-// A sum of squares is one double for each tile that the run reaches into. Each is summed in a fixed
-// order, and the host adds them first to last.
+// A sum of squares is one double for each tile that the span reaches into. Each is summed in a
+// fixed order, and the host adds them first to last.
 inline constexpr size_t kTileElements = size_t{1} << 13;
 inline constexpr size_t kTiles = kMaxTaskElements / kTileElements;
 
@@ -44,7 +44,7 @@ struct NormTask {
   uint32_t count;
 };
 
-// As in UpdateArgs.
+// The fields are those of UpdateArgs.
 struct UpdateTask {
   const float* sum;
   float* master;
@@ -86,7 +86,7 @@ struct CopyTask {
 struct HashTask {
   const std::byte* values;
   uint64_t* hash;
-  uint64_t first_word;  // the index of this run's first word
+  uint64_t first_word;  // the index of this span's first word
   uint32_t bytes;
 };
 

@@ -7,10 +7,10 @@
 
 namespace zerod::server {
 
-static_assert(kPlanes == kFirstSlotPlane + kernels::kMaxSlots);
+static_assert(kMaxArrays == kFirstSlot + kernels::kMaxSlots);
 
 template <typename Visit>
-void Chunk::ForEachRunOf(const Region& region, const Visit& visit) const {
+void Chunk::ForEachSpanOf(const Region& region, const Visit& visit) const {
   if (!region) return visit(0, 0, elements());
   ForEachSpan(tensor().ChunkBox(index()), *region, visit);
 }
@@ -21,30 +21,33 @@ void Chunk::Bind(const Place& place) {
   squares_.index = place.index_on_gpu;
 }
 
-PlaneSet Chunk::PlanesToWrite(ArrayId array) const {
-  return array >= 0 ? PlanesToRead(array) : PlanesToRead(kMaster) | PlanesToRead(kWeights);
+Access Chunk::AccessToWrite(ArrayId array) const {
+  // The weights and the master follow each other.
+  const bool is_value = array == kWeights || array == kMaster;
+  const ArraySet arrays = is_value ? Only(kWeights) | Only(BlockOf(kMaster)) : Only(array);
+  return {batch(), arrays, arrays};
 }
 
 Access Chunk::AccessToUpdate() const {
-  Access access{.batch = batch(), .read = place_.planes, .written = place_.planes};
-  access.written.reset(kSumPlane);
-  if (place_.planes[kMasterPlane]) access.read.reset(kWeightsPlane);
+  Access access{.batch = batch(), .read = place_.arrays, .written = place_.arrays};
+  access.written.reset(kSum);
+  if (place_.arrays[kMaster]) access.read.reset(kWeights);
   return access;
 }
 
 void Chunk::AddGradient(Arithmetic& on, const Blocks& blocks, uint64_t attempt,
                         const Region& region, DType dtype, const std::byte* values, float factor) {
   using kernels::SumMode;
-  auto* const sum = At<float>(blocks, kSumPlane);
+  auto* const sum = At<float>(blocks, kSum);
   absl::MutexLock lock(&mutex_);
-  const bool first = std::exchange(attempt_, attempt) != attempt;
-  measured_ = !region;
+  const bool first = std::exchange(tag_.attempt, attempt) != attempt;
+  tag_.is_measured = !region;
   if (!region) {
     return on.Accumulate(first ? SumMode::kStart : SumMode::kAdd, dtype, values, factor, sum,
                          elements(), &squares_);
   }
   if (first) on.Zero(sum, elements() * sizeof(float));
-  ForEachRunOf(region, [&](size_t start, size_t done, size_t count) {
+  ForEachSpanOf(region, [&](size_t start, size_t done, size_t count) {
     on.Accumulate(SumMode::kAdd, dtype, values + done * zerod::SizeBytes(dtype), factor,
                   sum + start, count, nullptr);
   });
@@ -53,62 +56,58 @@ void Chunk::AddGradient(Arithmetic& on, const Blocks& blocks, uint64_t attempt,
 void Chunk::StageBuffer(Arithmetic& on, const Blocks& blocks, uint64_t attempt, uint64_t member_id,
                         const std::byte* values) {
   absl::MutexLock lock(&mutex_);
-  if (attempt_ == attempt && staged_by_ < member_id) return;
-  attempt_ = attempt;
-  staged_by_ = member_id;
-  measured_ = true;
-  on.Copy(At(blocks, kSumPlane), values, SizeBytes(kWeights));
-}
-
-void Chunk::ReadSum(const Blocks& blocks, std::byte* out) {
-  absl::MutexLock lock(&mutex_);
-  std::memcpy(out, At(blocks, kSumPlane), SizeBytes(kMaster));
+  if (tag_.attempt == attempt && tag_.staged_by < member_id) return;
+  tag_ = {attempt, member_id, /*is_measured=*/true};
+  on.Copy(At(blocks, kSum), values, SizeBytes(kSum));
 }
 
 uint64_t Chunk::staged_by() {
   absl::MutexLock lock(&mutex_);
-  return staged_by_;
+  return tag_.staged_by;
+}
+
+void Chunk::TagSum(uint64_t attempt, uint64_t staged_by) {
+  absl::MutexLock lock(&mutex_);
+  tag_ = {attempt, staged_by, /*is_measured=*/true};
 }
 
 void Chunk::TakeSum(Arithmetic& on, const Blocks& blocks, uint64_t attempt, uint64_t staged_by,
                     const std::byte* values) {
   absl::MutexLock lock(&mutex_);
-  attempt_ = attempt;
-  staged_by_ = staged_by;
-  measured_ = true;  // the primary's part of the norm counts
-  on.Copy(At(blocks, kSumPlane), values, SizeBytes(kMaster));
+  tag_ = {attempt, staged_by, /*is_measured=*/true};  // Only primaries count in the norm.
+  on.Copy(At(blocks, kSum), values, SizeBytes(kSum));
 }
 
 bool Chunk::NeedsMeasuring(uint64_t attempt) {
   absl::MutexLock lock(&mutex_);
-  return attempt_ == attempt && !measured_;
+  return tag_.attempt == attempt && !tag_.is_measured;
 }
 
 void Chunk::Measure(Arithmetic& on, const Blocks& blocks) {
   absl::MutexLock lock(&mutex_);
-  on.SumOfSquares(At<float>(blocks, kSumPlane), elements(), squares_);
-  measured_ = true;
+  on.SumOfSquares(At<float>(blocks, kSum), elements(), squares_);
+  tag_.is_measured = true;
 }
 
 std::optional<Arithmetic::Squares> Chunk::Squares(uint64_t attempt) {
   absl::MutexLock lock(&mutex_);
-  return attempt_ == attempt ? std::optional(squares_) : std::nullopt;
+  return tag_.attempt == attempt ? std::optional(squares_) : std::nullopt;
 }
 
 kernels::UpdateArgs Chunk::BeginUpdate(Arithmetic& on, const Blocks& blocks,
                                        const UpdateInputs& inputs) {
-  if (attempt_ != inputs.attempt) on.Zero(At(blocks, kSumPlane), elements() * sizeof(float));
+  if (tag_.attempt != inputs.attempt) on.Zero(At(blocks, kSum), elements() * sizeof(float));
   const UpdateInputs::OfTensor& own = inputs.of_tensor[tensor_id()];
-  kernels::UpdateArgs args{.sum = At<float>(blocks, kSumPlane),
+  kernels::UpdateArgs args{.sum = At<float>(blocks, kSum),
                            .sum_factor = inputs.sum_factor,
-                           .master = At<float>(blocks, PlaneOf(tensor(), kMaster)),
+                           .master = At<float>(blocks, kMaster),
                            .model_dtype = tensor().dtype(),
-                           .model = At(blocks, kWeightsPlane),
+                           .model = At(blocks, kWeights),
                            .update_count = own.update_count,
                            .count = elements(),
                            .trust_ratio = own.trust_ratio};
-  for (int plane = kFirstSlotPlane; plane < kPlanes && place_.planes[plane]; ++plane) {
-    args.slots[plane - kFirstSlotPlane] = At<float>(blocks, plane);
+  for (ArrayId array = kFirstSlot; array < kMaxArrays && place_.arrays[array]; ++array) {
+    args.slots[array - kFirstSlot] = At<float>(blocks, array);
   }
   return args;
 }
@@ -125,18 +124,21 @@ Arithmetic::Squares Chunk::Probed() {
 
 void Chunk::Update(Arithmetic& on, const Blocks& blocks, const UpdateInputs& inputs) {
   absl::MutexLock lock(&mutex_);
-  on.Update(inputs.groups[tensor().group()], BeginUpdate(on, blocks, inputs));
+  if (tensor().trainable()) {
+    on.Update(inputs.groups[tensor().group()], BeginUpdate(on, blocks, inputs));
+  } else if (tensor().kind() == v1::TENSOR_KIND_BUFFER && tag_.attempt == inputs.attempt &&
+             tag_.staged_by == inputs.buffer_source) {
+    on.Copy(At(blocks, kWeights), At(blocks, kSum), SizeBytes(kWeights));
+  }
 }
 
-void Chunk::CommitBuffer(Arithmetic& on, const Blocks& blocks, uint64_t attempt,
-                         uint64_t member_id) {
+void Chunk::CopyTo(const Blocks& blocks, ArrayId array, std::byte* out) {
   absl::MutexLock lock(&mutex_);
-  if (attempt_ != attempt || staged_by_ != member_id) return;
-  on.Copy(At(blocks, kWeightsPlane), At(blocks, kSumPlane), SizeBytes(kWeights));
+  std::memcpy(out, At(blocks, array), SizeBytes(array));
 }
 
 std::span<const std::byte> Chunk::Values(const Blocks& blocks, ArrayId array) const {
-  return {At(blocks, PlaneOf(tensor(), array)), SizeBytes(array)};
+  return {At(blocks, array), SizeBytes(array)};
 }
 
 size_t Chunk::SizeBytes(ArrayId array, const Region& region) const {
@@ -146,8 +148,8 @@ size_t Chunk::SizeBytes(ArrayId array, const Region& region) const {
 void Chunk::Read(Arithmetic& on, const std::byte* block, ArrayId array, const Region& region,
                  std::byte* out) const {
   const size_t size = zerod::SizeBytes(ArrayDType(tensor(), array));
-  const std::byte* const values = block + place_.offsets[PlaneOf(tensor(), array)];
-  ForEachRunOf(region, [&](size_t start, size_t done, size_t count) {
+  const std::byte* const values = block + place_.offsets[BlockOf(array)];
+  ForEachSpanOf(region, [&](size_t start, size_t done, size_t count) {
     on.Copy(out + done * size, values + start * size, count * size);
   });
 }
@@ -156,29 +158,28 @@ void Chunk::Write(const Blocks& blocks, ArrayId array, const Region& region,
                   const std::byte* values) {
   absl::MutexLock lock(&mutex_);
   const size_t size = zerod::SizeBytes(ArrayDType(tensor(), array));
-  const bool narrow = place_.planes[kMasterPlane];
-  ForEachRunOf(region, [&](size_t start, size_t done, size_t count) {
+  const bool narrow = place_.arrays[kMaster];
+  ForEachSpanOf(region, [&](size_t start, size_t done, size_t count) {
     if (narrow && array == kWeights) {
       return WriteNarrowWeights(blocks, start, values + done * size, count);
     }
-    std::memcpy(At(blocks, PlaneOf(tensor(), array)) + start * size, values + done * size,
-                count * size);
+    std::memcpy(At(blocks, array) + start * size, values + done * size, count * size);
     if (narrow && array == kMaster) {
-      kernels::Narrow(At<float>(blocks, kMasterPlane) + start, tensor().dtype(),
-                      At<uint16_t>(blocks, kWeightsPlane) + start, count);
+      kernels::Narrow(At<float>(blocks, kMaster) + start, tensor().dtype(),
+                      At<uint16_t>(blocks, kWeights) + start, count);
     }
   });
 }
 
 void Chunk::Inherit(const Blocks& blocks, const Chunk& old, const Blocks& old_blocks) {
-  std::memcpy(At(blocks, kWeightsPlane), old.At(old_blocks, kWeightsPlane), SizeBytes(kWeights));
-  for (int plane = kMasterPlane; plane < kPlanes; ++plane) {
-    if (!place_.planes[plane]) continue;
-    if (old.place_.planes[plane]) {
-      std::memcpy(At(blocks, plane), old.At(old_blocks, plane), elements() * sizeof(float));
-    } else if (plane == kMasterPlane) {
-      kernels::Widen(tensor().dtype(), At<uint16_t>(blocks, kWeightsPlane),
-                     At<float>(blocks, plane), elements());
+  std::memcpy(At(blocks, kWeights), old.At(old_blocks, kWeights), SizeBytes(kWeights));
+  for (ArrayId array = kMaster; array < kMaxArrays; ++array) {
+    if (!place_.arrays[array]) continue;
+    if (old.place_.arrays[array]) {
+      std::memcpy(At(blocks, array), old.At(old_blocks, array), elements() * sizeof(float));
+    } else if (array == kMaster) {
+      kernels::Widen(tensor().dtype(), At<uint16_t>(blocks, kWeights), At<float>(blocks, array),
+                     elements());
     }
   }
 }
@@ -186,8 +187,8 @@ void Chunk::Inherit(const Blocks& blocks, const Chunk& old, const Blocks& old_bl
 void Chunk::WriteNarrowWeights(const Blocks& blocks, size_t start, const std::byte* values,
                                size_t count) const {
   const auto* const incoming = reinterpret_cast<const uint16_t*>(values);
-  uint16_t* const weights = At<uint16_t>(blocks, kWeightsPlane) + start;
-  float* const master = At<float>(blocks, kMasterPlane) + start;
+  uint16_t* const weights = At<uint16_t>(blocks, kWeights) + start;
+  float* const master = At<float>(blocks, kMaster) + start;
   for (size_t i = 0; i < count;) {
     size_t end = i;
     for (; end < count && weights[end] != incoming[end]; ++end) weights[end] = incoming[end];

@@ -1,6 +1,6 @@
-// What can be done to one chunk. Every argument has been checked by the caller, who holds the
-// blocks that the chunk's arrays are in. Where there is an Arithmetic, it says in whose memory they
-// and the values are; otherwise they are in the host's.
+// The operations on one chunk. The caller has checked every argument, and holds the blocks that the
+// chunk's arrays are in. The blocks and the values are in the memory of the Arithmetic, or in the
+// host's for an operation that takes none.
 #pragma once
 
 #include <atomic>
@@ -19,10 +19,10 @@
 
 namespace zerod::server {
 
-// Part of a chunk: a box in the tensor's coordinates, or else all of it.
+// A region is a box within a chunk, in the tensor's coordinates. Without a box it is all of it.
 using Region = std::optional<Box>;
 
-// Pushes may come from many threads. All else relies on the Gate to keep changes apart.
+// Pushes may come from many threads at once. The Gate keeps all other changes apart.
 class Chunk {
  public:
   using Role = ChunkOwners::Role;
@@ -33,8 +33,8 @@ class Chunk {
     uint32_t index = 0;
     uint32_t batch = 0;
     uint32_t index_on_gpu = 0;
-    PlaneSet planes;
-    PlaneBytes offsets{};  // in the batch's blocks
+    ArraySet arrays;
+    ArrayBytes offsets{};  // in the batch's blocks
   };
 
   void Bind(const Place& place);
@@ -50,40 +50,47 @@ class Chunk {
   bool is_primary() const { return role_ == Role::kPrimary; }
   void set_role(Role role) { role_ = role; }
 
-  // What each of the operations below needs.
-  PlaneSet PlanesToRead(ArrayId array) const { return Only(PlaneOf(tensor(), array)); }
-  PlaneSet PlanesToWrite(ArrayId array) const;
+  // Returns the array in whose block `array` is stored: the weights, for a master that is the same.
+  ArrayId BlockOf(ArrayId array) const {
+    return array == kMaster && !place_.arrays[kMaster] ? kWeights : array;
+  }
+  // These return what the caller must acquire from the tier for the operations below.
+  Access AccessToRead(ArrayId array) const { return {batch(), Only(BlockOf(array))}; }
+  Access AccessToWrite(ArrayId array) const;
   Access AccessToUpdate() const;
 
-  // sum += factor * values. A sum left from an earlier attempt counts as zero.
+  // Adds factor * values to the sum. A sum left from an earlier attempt counts as zero.
   void AddGradient(Arithmetic& on, const Blocks& blocks, uint64_t attempt, const Region& region,
                    DType dtype, const std::byte* values, float factor);
   // Keeps a buffer's value, unless a lower member sent one in this attempt.
   void StageBuffer(Arithmetic& on, const Blocks& blocks, uint64_t attempt, uint64_t member_id,
                    const std::byte* values);
 
-  // A primary's sum or staged value goes to its backups. It has the size of the master.
-  void ReadSum(const Blocks& blocks, std::byte* out);
-  uint64_t staged_by();  // 0 for a sum
+  // Returns the member whose value of a buffer is staged, or 0 for a gradient sum.
+  uint64_t staged_by();
+  // Makes what was written to kSum count as this attempt's sum, or as that member's staged value.
+  void TagSum(uint64_t attempt, uint64_t staged_by);
+  // Writes and tags, in one step, what the primary has forwarded to this backup.
   void TakeSum(Arithmetic& on, const Blocks& blocks, uint64_t attempt, uint64_t staged_by,
                const std::byte* values);
 
-  // Whether Measure is due. It seldom is, since a whole push measures as it adds.
+  // Measure is seldom needed, since a push of a whole chunk measures the sum as it adds.
   bool NeedsMeasuring(uint64_t attempt);
   void Measure(Arithmetic& on, const Blocks& blocks);
-  // Of the gradient sum, once it is measured; nothing if the attempt pushed nothing.
+  // Returns the squares of the measured sum, or nothing if the attempt has no sum for this chunk.
   std::optional<Arithmetic::Squares> Squares(uint64_t attempt);
 
-  // It reads what Update does. `inputs` must stay until the work of either is done.
+  // Probe needs AccessToUpdate too. `inputs` must outlive the work of Probe and of Update.
   void Probe(Arithmetic& on, const Blocks& blocks, const UpdateInputs& inputs);
   Arithmetic::Squares Probed();
+  // Applies the rule to a trainable tensor. A buffer adopts the value that its source has staged.
   void Update(Arithmetic& on, const Blocks& blocks, const UpdateInputs& inputs);
-  // Adopts the staged value if it is that member's.
-  void CommitBuffer(Arithmetic& on, const Blocks& blocks, uint64_t attempt, uint64_t member_id);
 
   std::span<const std::byte> Values(const Blocks& blocks, ArrayId array) const;
+  // Copies a whole array out, and never sees a part of a TakeSum.
+  void CopyTo(const Blocks& blocks, ArrayId array, std::byte* out);
   size_t SizeBytes(ArrayId array, const Region& region = std::nullopt) const;
-  // `block` is that of the array's plane, or a copy of it.
+  // `block` is the block that holds the array, or a copy of that block.
   void Read(Arithmetic& on, const std::byte* block, ArrayId array, const Region& region,
             std::byte* out) const;
   void Write(const Blocks& blocks, ArrayId array, const Region& region, const std::byte* values);
@@ -92,12 +99,18 @@ class Chunk {
   void Inherit(const Blocks& blocks, const Chunk& old, const Blocks& old_blocks);
 
  private:
+  struct SumTag {
+    uint64_t attempt = 0;  // Attempts start at 1.
+    uint64_t staged_by = 0;
+    bool is_measured = false;
+  };
+
   // Calls visit(index in the chunk, index in the region, count).
   template <typename Visit>
-  void ForEachRunOf(const Region& region, const Visit& visit) const;
+  void ForEachSpanOf(const Region& region, const Visit& visit) const;
   template <typename T = std::byte>
-  T* At(const Blocks& blocks, int plane) const {
-    return reinterpret_cast<T*>(blocks[plane] + place_.offsets[plane]);
+  T* At(const Blocks& blocks, ArrayId array) const {
+    return reinterpret_cast<T*>(blocks[BlockOf(array)] + place_.offsets[BlockOf(array)]);
   }
   // Clears a sum that is left from an earlier attempt.
   kernels::UpdateArgs BeginUpdate(Arithmetic& on, const Blocks& blocks, const UpdateInputs& inputs)
@@ -108,9 +121,7 @@ class Chunk {
   Place place_;
   std::atomic<Role> role_ = Role::kPrimary;
   absl::Mutex mutex_;
-  uint64_t attempt_ ABSL_GUARDED_BY(mutex_) = 0;  // that the sum belongs to; attempts start at 1
-  uint64_t staged_by_ ABSL_GUARDED_BY(mutex_) = 0;
-  bool measured_ ABSL_GUARDED_BY(mutex_) = false;
+  SumTag tag_ ABSL_GUARDED_BY(mutex_);
   Arithmetic::Squares squares_ ABSL_GUARDED_BY(mutex_);
 };
 

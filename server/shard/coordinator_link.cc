@@ -13,7 +13,7 @@ constexpr absl::Duration kWelcomeTimeout = absl::Seconds(5);
 constexpr absl::Duration kFirstRejoinPause = absl::Milliseconds(50);
 constexpr absl::Duration kLongestRejoinPause = absl::Milliseconds(500);
 
-bool MayPass(const absl::Status& status) {
+bool IsTransient(const absl::Status& status) {
   return absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status);
 }
 
@@ -24,7 +24,7 @@ v1::DaemonMessage Usage(uint64_t used_bytes, const Gpus& gpus) {
   return message;
 }
 
-// The one whose daemons the shard may call, if any.
+// Returns the placement whose daemons the shard may call for this command, or null.
 v1::Placement* PlacementToDial(v1::DaemonCommand& command) {
   if (command.has_assign_roles()) return command.mutable_assign_roles()->mutable_placement();
   if (!command.has_create_shard()) return nullptr;
@@ -47,10 +47,10 @@ absl::Status CoordinatorLink::Start(Find find, std::string sought, const v1::Hel
   find_ = std::move(find);
   sought_ = std::move(sought);
   hello_ = hello;
-  // Whom it finds may have been lost, or be about to step down.
+  // The coordinator that is found may have been lost, or be about to step down.
   const absl::Time give_up = absl::Now() + patience;
   for (absl::Status joined; !(joined = Join(give_up - absl::Now(), check)).ok();) {
-    if (!MayPass(joined) || absl::Now() >= give_up) return joined;
+    if (!IsTransient(joined) || absl::Now() >= give_up) return joined;
     if (check) ZEROD_RETURN_IF_ERROR(check());
     absl::SleepFor(kFirstRejoinPause);
   }
@@ -153,8 +153,9 @@ absl::Status CoordinatorLink::Follow() {
     absl::MutexLock lock(&mutex_);
     mailbox = mailbox_;
   }
-  const ShardHost::Reply reply = [mailbox, &budget = budget_](const v1::DaemonMessage& message) {
-    // If a GPU is the cause, the job's rollback must not go there.
+  const ShardRegistry::Reply reply = [mailbox,
+                                      &budget = budget_](const v1::DaemonMessage& message) {
+    // The usage names failed GPUs. It goes first, so that the job's rollback avoids them.
     if (message.has_shard_lost() || message.shard_created().error().code() != 0) budget.Report();
     mailbox->stream().Send(rpc::Message(message));
   };
@@ -201,10 +202,10 @@ void CoordinatorLink::Run() {
     for (absl::Status joined = loss; !joined.ok();) {
       if (stop_.WaitForNotificationWithTimeout(pause)) return;
       const absl::Status before = std::exchange(joined, Join(absl::ZeroDuration(), stopping));
-      // A try at etcd's choice costs little, and trainers wait for its success.
-      const bool hurries = MayPass(joined) && had_election;
+      // Trying an elected coordinator costs little, and trainers wait until a try succeeds.
+      const bool hurries = IsTransient(joined) && had_election;
       pause = std::min(2 * pause, hurries ? 2 * kFirstRejoinPause : kLongestRejoinPause);
-      if (!joined.ok() && !MayPass(joined) && !absl::IsCancelled(joined) && joined != before) {
+      if (!joined.ok() && !IsTransient(joined) && !absl::IsCancelled(joined) && joined != before) {
         Log(LogLevel::kError, "cannot join: ", joined.message());
       }
     }

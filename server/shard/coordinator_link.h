@@ -11,7 +11,7 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
 #include "common/rpc/mailbox.h"
-#include "server/shard/shard_host.h"
+#include "server/shard/shard_registry.h"
 #include "server/tiers/gpus.h"
 #include "server/tiers/memory_budget.h"
 
@@ -24,7 +24,7 @@ class CoordinatorLink {
   struct Target {
     Address address;
     Credentials credentials;
-    // As in Hello.
+    // These two are sent in Hello.
     uint64_t election = 0;
     bool is_elected = false;
   };
@@ -32,27 +32,26 @@ class CoordinatorLink {
   // Looks for the coordinator, for about `patience`.
   using Find = std::function<absl::StatusOr<Target>(absl::Duration patience, const Check&)>;
 
-  CoordinatorLink(ShardHost& shards, MemoryBudget& budget, const Gpus& gpus)
+  CoordinatorLink(ShardRegistry& shards, MemoryBudget& budget, const Gpus& gpus)
       : shards_(shards), budget_(budget), gpus_(gpus) {}
   ~CoordinatorLink() { Stop(); }
 
-  // Joins, trying for `patience`. `check` may end the wait. `sought` names what `find` looks for.
+  // Joins the cluster within `patience`, unless `check` fails. `sought` names what `find` finds.
   absl::Status Start(Find find, std::string sought, const v1::Hello& hello, absl::Duration patience,
                      const Check& check);
-  // Leaves a coordinator that won an earlier one: it may be frozen, or cut off.
+  // Leaves a coordinator that won an earlier election, since it may be frozen or cut off.
   void OnElection(uint64_t election);
-  // From now on, losing the coordinator is no news.
+  // From now on the link neither logs the loss of the coordinator nor joins another.
   void BeginStop();
-  // Has the coordinator park this daemon's jobs, and leaves. An error if a shard was dropped
-  // instead. The jobs have `step_patience` to finish their steps. It waits for as long as
-  // `is_patient` says.
+  // Has the coordinator park this daemon's jobs, which get `step_patience` to finish their steps,
+  // and leaves. It waits while `is_patient` is true, and fails if a shard had to be dropped.
   absl::Status Depart(absl::Duration step_patience, const std::function<bool()>& is_patient);
   // Whether the coordinator has said, since the last call, that a job is still at its step.
   bool TakeAwaitsStep() { return awaits_step_.exchange(false); }
   // Leaves the cluster at once.
   void Stop();
 
-  // Of the coordinator that it last joined. Empty before that.
+  // Returns the address of the coordinator that it last joined, or an empty string.
   std::string coordinator_address();
   bool is_joined() const { return is_joined_; }
 
@@ -61,7 +60,7 @@ class CoordinatorLink {
   absl::Status Follow();
   void Run();
 
-  ShardHost& shards_;
+  ShardRegistry& shards_;
   MemoryBudget& budget_;
   const Gpus& gpus_;
   Find find_;
@@ -72,7 +71,7 @@ class CoordinatorLink {
   std::atomic<bool> is_joined_ = false;
   absl::Notification stop_;
   absl::Notification ended_;
-  size_t dropped_at_end_ = 0;  // the thread's, until it has ended
+  size_t dropped_at_end_ = 0;  // Only the thread uses it, until that has ended.
   absl::Mutex mutex_;
   std::shared_ptr<rpc::Mailbox> mailbox_ ABSL_GUARDED_BY(mutex_);
   bool is_departing_ ABSL_GUARDED_BY(mutex_) = false;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "common/checkpoint/names.h"
 #include "common/messages.h"
 
 namespace zerod::server {
@@ -23,21 +24,20 @@ void AddPiece(v1::Request& request, const Chunk& chunk, ArrayId array) {
 
 }  // namespace
 
-absl::StatusOr<DaemonLane> DaemonLane::Open(const DialLane& dial, const v1::Endpoint& daemon,
+absl::StatusOr<DaemonLane> DaemonLane::Open(const Dialer& dialer, const v1::Endpoint& daemon,
                                             const v1::Stamp& stamp, bool from_daemon,
-                                            MemoryBudget& budget, absl::Duration timeout,
-                                            const std::function<absl::Status()>& check) {
+                                            absl::Duration timeout) {
   DaemonLane opened;
   opened.from_daemon_ = from_daemon;
   ZEROD_ASSIGN_OR_RETURN(opened.buffers_,
-                         budget.Reserve(kGrpcLaneFootprintBytes, kReservePatience));
-  ZEROD_ASSIGN_OR_RETURN(opened.lane_, dial(daemon));
+                         dialer.budget.Reserve(kGrpcLaneFootprintBytes, kReservePatience));
+  ZEROD_ASSIGN_OR_RETURN(opened.lane_, dialer.dial(daemon));
   v1::Request open;
   *open.mutable_stamp() = stamp;
   open.set_from_daemon(from_daemon);
   open.mutable_open()->set_daemon_id(daemon.daemon_id());
-  opened.lane_->Send(open, {}).IgnoreError();  // the reply tells more
-  ZEROD_RETURN_IF_ERROR(AwaitReply(*opened.lane_, {}, Deadline(timeout, check)).status());
+  opened.lane_->Send(open, {}).IgnoreError();  // The reply has the better error.
+  ZEROD_RETURN_IF_ERROR(AwaitReply(*opened.lane_, {}, Deadline(timeout, dialer.check)).status());
   ZEROD_RETURN_IF_ERROR(opened.lane_->SetUpBuffers(kFrameBytes, timeout));
   return opened;
 }
@@ -62,44 +62,39 @@ absl::Status DaemonLane::Exchange(const v1::Stamp& stamp, size_t requests, Prepa
   return absl::OkStatus();
 }
 
-absl::Status DaemonLane::Fetch(const v1::Stamp& stamp, std::span<const Parcel> parcels,
+absl::Status DaemonLane::Fetch(const v1::Stamp& stamp, const std::vector<Chunk*>& chunks,
                                Store& store, const Deadline& deadline) {
+  const std::vector<BlockSlice> slices = SliceState(store.layout(), chunks);
   const auto prepare = [&](size_t index, v1::Request& request, std::span<std::byte>) {
-    const ArrayId array = parcels[index].array;
-    request.mutable_fetch()->set_slot(array == kMaster ? "master"
-                                                       : store.layout().rule().slots(array));
-    for (const Chunk* chunk : parcels[index].chunks) AddPiece(request, *chunk, array);
+    const ArrayId array = slices[index].array;
+    request.mutable_fetch()->set_slot(checkpoint::SlotName(store.layout(), array));
+    for (const Chunk* chunk : slices[index].chunks) AddPiece(request, *chunk, array);
     return absl::StatusOr<size_t>(0);
   };
   const auto take = [&](size_t index, std::span<const std::byte> values) {
-    if (values.size() != parcels[index].SizeBytes(kPieceAlignmentBytes)) {
+    if (values.size() != slices[index].SizeBytes(kPieceAlignmentBytes)) {
       return Unavailable("it answered with the wrong number of bytes");
     }
-    return Unpack(store, parcels[index], kPieceAlignmentBytes, values.data());
+    return slices[index].Unpack(store, kPieceAlignmentBytes, values.data());
   };
-  return Exchange(stamp, parcels.size(), prepare, take, deadline);
+  return Exchange(stamp, slices.size(), prepare, take, deadline);
 }
 
 absl::Status DaemonLane::Forward(const v1::Stamp& stamp, std::span<Chunk* const> chunks,
                                  const Store& store, const Deadline& deadline) {
-  std::vector<Parcel> parcels;  // a sum has the size and the dtype of a master
-  AddParcels(chunks, kMaster, parcels);
+  std::vector<BlockSlice> slices;
+  AddSlices(chunks, kSum, slices);
   const auto prepare = [&](size_t index, v1::Request& request,
                            std::span<std::byte> buffer) -> absl::StatusOr<size_t> {
-    const Parcel& parcel = parcels[index];
-    ZEROD_ASSIGN_OR_RETURN(const Tier::Hold hold,
-                           store.tier().Acquire({parcel.chunks.front()->batch(), Only(kSumPlane)}));
-    std::byte* out = buffer.data();
-    for (Chunk* chunk : parcel.chunks) {
-      AddPiece(request, *chunk, kMaster);
+    for (Chunk* chunk : slices[index].chunks) {
+      AddPiece(request, *chunk, kSum);
       request.mutable_forward()->add_staged_by(chunk->staged_by());
-      chunk->ReadSum(hold.blocks, out);
-      out += AlignUp(chunk->SizeBytes(kMaster), kPieceAlignmentBytes);
     }
-    return parcel.SizeBytes(kPieceAlignmentBytes);
+    ZEROD_RETURN_IF_ERROR(slices[index].Pack(store, kPieceAlignmentBytes, buffer.data()));
+    return slices[index].SizeBytes(kPieceAlignmentBytes);
   };
   const auto take = [](size_t, std::span<const std::byte>) { return absl::OkStatus(); };
-  return Exchange(stamp, parcels.size(), prepare, take, deadline);
+  return Exchange(stamp, slices.size(), prepare, take, deadline);
 }
 
 }  // namespace zerod::server

@@ -10,26 +10,33 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "common/lane/lane.h"
-#include "server/shard/parcels.h"
+#include "server/shard/block_slice.h"
 #include "zerod/v1/shard.pb.h"
 
 namespace zerod::server {
 
-// A lane to that daemon, on which nothing has been sent yet.
+// Returns a new lane to that daemon, on which nothing has been sent yet.
 using DialLane = std::function<absl::StatusOr<std::unique_ptr<Lane>>(const v1::Endpoint&)>;
 
-// Of no more use after an error.
+// After any error the lane is of no more use.
 class DaemonLane {
  public:
-  // It is `from_daemon` as in Request, or else member 0's. Its memory is charged to the budget.
-  static absl::StatusOr<DaemonLane> Open(const DialLane& dial, const v1::Endpoint& daemon,
-                                         const v1::Stamp& stamp, bool from_daemon,
-                                         MemoryBudget& budget, absl::Duration timeout,
-                                         const std::function<absl::Status()>& check);
+  // What a daemon needs to open lanes. Their memory is charged to the budget, and an error from
+  // `check` ends any wait.
+  struct Dialer {
+    DialLane dial;
+    MemoryBudget& budget;
+    std::function<absl::Status()> check;
+  };
 
-  // In both, each reply has all of `deadline`.
-  // Gives the store's chunks the values that they have on the other daemon.
-  absl::Status Fetch(const v1::Stamp& stamp, std::span<const Parcel> parcels, Store& store,
+  // With `from_daemon` the lane's requests are a daemon's, and otherwise those of member 0.
+  static absl::StatusOr<DaemonLane> Open(const Dialer& dialer, const v1::Endpoint& daemon,
+                                         const v1::Stamp& stamp, bool from_daemon,
+                                         absl::Duration timeout);
+
+  // In both, `deadline` bounds the wait for each reply.
+  // Gives these chunks of the store the values that they have on the other daemon.
+  absl::Status Fetch(const v1::Stamp& stamp, const std::vector<Chunk*>& chunks, Store& store,
                      const Deadline& deadline);
   // Sends the sums of these chunks, which all have one in this attempt.
   absl::Status Forward(const v1::Stamp& stamp, std::span<Chunk* const> chunks, const Store& store,
@@ -42,7 +49,7 @@ class DaemonLane {
   using Take = absl::FunctionRef<absl::Status(size_t index, std::span<const std::byte> payload)>;
 
   DaemonLane() = default;
-  // Keeps every buffer busy.
+  // Sends the requests and takes their replies, with one request in flight for each buffer.
   absl::Status Exchange(const v1::Stamp& stamp, size_t requests, Prepare prepare, Take take,
                         const Deadline& deadline);
 

@@ -10,42 +10,38 @@ namespace zerod::server {
 
 void Gate::Exit::operator()(Gate* gate) const {
   absl::MutexLock lock(&gate->mutex_);
-  --gate->at_work_;
+  --gate->in_flight_;
 }
 
-absl::StatusOr<Gate::Pass> Gate::Enter(const v1::Request& request, size_t last_task,
-                                       std::span<const uint32_t> chunks) {
+absl::StatusOr<Gate::Ticket> Gate::Enter(const v1::Request& request, size_t last_batch,
+                                         std::span<const uint32_t> chunks, Check check) {
   absl::MutexLock lock(&mutex_);
   const auto may_try = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    return MayTry(request, last_task, chunks);
+    return MayTry(request, last_batch, chunks);
   };
-  // An update is this daemon's own work and ends by itself, so its time is not counted. Nor is a
-  // wait for a turn, which the coordinator times and ends.
-  Deadline deadline(patience_);
-  while (!mutex_.AwaitWithTimeout(absl::Condition(&may_try), Deadline::kSlice)) {
+  // The time of an update is not counted, since that is this daemon's own work and ends by itself.
+  // Nor is the wait for a turn, which the coordinator times and ends.
+  Deadline deadline(timeout_);
+  while (!may_try()) {
+    ZEROD_RETURN_IF_ERROR(check());
+    if (mutex_.AwaitWithTimeout(absl::Condition(&may_try), Deadline::kSlice)) break;
     if (ready_ == done_.size() && IsAhead(request.stamp()) && !deadline.Continue().ok()) {
       return Fail(absl::StatusCode::kDeadlineExceeded, "the coordinator never announced term ",
                   request.stamp().term(), ", attempt ", request.stamp().attempt());
     }
   }
-  ZEROD_RETURN_IF_ERROR(Check(request));
+  ZEROD_RETURN_IF_ERROR(Admit(request));
   if (TakesTurns(request) && turns_.HasPassed(request.push(), chunks)) {
     return Fail(absl::StatusCode::kAlreadyExists, "the turn of micro-batch ",
                 request.push().first_micro_batch(), " has passed");
   }
-  ++at_work_;
-  return Pass(this);
+  ++in_flight_;
+  return Ticket(this);
 }
 
-bool Gate::WouldWait(const v1::Request& request, size_t last_task,
-                     std::span<const uint32_t> chunks) {
-  absl::MutexLock lock(&mutex_);
-  return !MayTry(request, last_task, chunks);
-}
-
-bool Gate::MayTry(const v1::Request& request, size_t last_task,
+bool Gate::MayTry(const v1::Request& request, size_t last_batch,
                   std::span<const uint32_t> chunks) const {
-  const size_t needed = request.has_fetch() ? last_task + 1 : done_.size();
+  const size_t needed = request.has_fetch() ? last_batch + 1 : done_.size();
   return shut_ || (!IsAhead(request.stamp()) && ready_ >= needed &&
                    (!TakesTurns(request) || turns_.HasCome(request.push(), chunks)));
 }
@@ -66,7 +62,7 @@ bool Gate::IsAhead(const v1::Stamp& stamp) const {
          (stamp.term() > stamp_.term() || stamp.attempt() > stamp_.attempt());
 }
 
-absl::Status Gate::Check(const v1::Request& request) {
+absl::Status Gate::Admit(const v1::Request& request) {
   if (shut_) return absl::NotFoundError("the job has ended");
   if (!SameStamp(request.stamp(), stamp_)) {
     return Fail(absl::StatusCode::kAborted, "the stamp is stale: the job is at term ",
@@ -94,7 +90,7 @@ absl::Status Gate::Check(const v1::Request& request) {
   return absl::OkStatus();
 }
 
-bool Gate::Expelled(std::optional<uint64_t> member_id) {
+bool Gate::WasRemoved(std::optional<uint64_t> member_id) {
   absl::MutexLock lock(&mutex_);
   return shut_ || (member_id && *member_id <= highest_member_ && !members_.contains(*member_id));
 }
@@ -130,9 +126,9 @@ void Gate::FinishAll() {
   ready_ = done_.size();
 }
 
-void Gate::FinishTask(size_t task) {
+void Gate::FinishBatch(size_t batch) {
   absl::MutexLock lock(&mutex_);
-  done_[task] = true;
+  done_[batch] = true;
   while (ready_ < done_.size() && done_[ready_]) ++ready_;
 }
 
@@ -141,10 +137,10 @@ void Gate::Shut() {
   shut_ = true;
 }
 
-// A frame at work waits only for the tier or for a snapshot, and both have deadlines.
+// A frame in flight waits only for the tier or for a snapshot, and both have deadlines.
 void Gate::Drain() {
   mutex_.Await(absl::Condition(
-      +[](int* at_work) { return *at_work == 0; }, &at_work_));
+      +[](int* in_flight) { return *in_flight == 0; }, &in_flight_));
 }
 
 }  // namespace zerod::server

@@ -1,5 +1,5 @@
-// Decides when a frame may touch a shard. It is what makes steps atomic: a frame works only on the
-// state of its own stamp, and the state changes only while no such frame is at work.
+// The gate decides when a frame may touch a shard, and so makes steps atomic. A frame works only on
+// the state of its own stamp, and that state changes only while no such frame is in flight.
 #pragma once
 
 #include <cstddef>
@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
@@ -18,42 +19,41 @@
 
 namespace zerod::server {
 
-// Any thread may call Enter, WouldWait, EndTurn, Expelled and Shut. One thread, the job's, calls
-// the rest.
+// Any thread may call Enter, EndTurn, WasRemoved and Shut. Only the job's thread calls the rest.
 class Gate {
  public:
   struct Exit {
     void operator()(Gate* gate) const;
   };
-  // Held while a frame is at work.
-  using Pass = std::unique_ptr<Gate, Exit>;
+  // A frame is in flight for as long as it holds its ticket.
+  using Ticket = std::unique_ptr<Gate, Exit>;
+  using Check = absl::FunctionRef<absl::Status()>;
 
-  // An update has `tasks` parts. A frame that is ahead of the shard waits up to `patience`.
-  Gate(v1::Stamp stamp, size_t tasks, absl::Duration patience)
-      : patience_(patience), stamp_(std::move(stamp)), done_(tasks, true), ready_(tasks) {}
+  // A frame whose stamp is ahead of the shard's waits up to `timeout` for the shard to get there.
+  Gate(v1::Stamp stamp, size_t batches, absl::Duration timeout)
+      : timeout_(timeout), stamp_(std::move(stamp)), done_(batches, true), ready_(batches) {}
 
-  // Waits until the update's parts up to `last_task` are done; for all of them unless it is a
-  // fetch. A push uses up its sequence number. One that is in order waits for its turn at `chunks`,
-  // and passes that on by EndTurn, while it has the pass.
-  absl::StatusOr<Pass> Enter(const v1::Request& request, size_t last_task,
-                             std::span<const uint32_t> chunks = {});
-  // Whether Enter would wait now.
-  bool WouldWait(const v1::Request& request, size_t last_task, std::span<const uint32_t> chunks);
+  // Waits until the frame's stamp has come and its update is done; a fetch waits only for the
+  // batches up to `last_batch`. A push uses up its sequence number. An ordered push also waits for
+  // its turn at `chunks`, and must call EndTurn while it has the ticket. `check` is called before
+  // each slice of a wait, and must not use the gate. Its error ends the wait, and changes nothing.
+  absl::StatusOr<Ticket> Enter(const v1::Request& request, size_t last_batch,
+                               std::span<const uint32_t> chunks, Check check);
   void EndTurn(const v1::Push& push, std::span<const uint32_t> chunks);
 
-  // Whether it was a member and no longer is. Nothing stands for another daemon.
-  bool Expelled(std::optional<uint64_t> member_id);
+  // Whether the gate is shut, or the member has left the roster. Another daemon has no member id.
+  bool WasRemoved(std::optional<uint64_t> member_id);
 
-  // Refuses pushes for the rest of the attempt, and waits for those at work.
+  // Refuses pushes for the rest of the attempt, and waits for the frames in flight.
   void ClosePushes();
 
-  // Moves to the next stamp once the old one's frames are done. The new one's frames wait until the
-  // tasks that they need are finished.
+  // Goes on to the next stamp once the old one's frames are done. The new one's frames then wait
+  // until the batches that they need are finished.
   void Advance(const v1::Stamp& stamp, const v1::Roster& roster);
-  void FinishTask(size_t task);
+  void FinishBatch(size_t batch);
   void FinishAll();
 
-  // The job is gone: fails every Enter.
+  // Fails every Enter, now and from now on.
   void Shut();
 
  private:
@@ -62,14 +62,14 @@ class Gate {
     uint64_t sequence = 0;
   };
 
-  bool MayTry(const v1::Request& request, size_t last_task, std::span<const uint32_t> chunks) const
+  bool MayTry(const v1::Request& request, size_t last_batch, std::span<const uint32_t> chunks) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool IsAhead(const v1::Stamp& stamp) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::Status Check(const v1::Request& request) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status Admit(const v1::Request& request) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool TakesTurns(const v1::Request& request) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Drain() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  const absl::Duration patience_;
+  const absl::Duration timeout_;
   absl::Mutex mutex_;
   v1::Stamp stamp_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<uint64_t, Member> members_ ABSL_GUARDED_BY(mutex_);
@@ -79,9 +79,9 @@ class Gate {
   bool is_void_ ABSL_GUARDED_BY(mutex_) = false;
   Turns turns_ ABSL_GUARDED_BY(mutex_);
   bool shut_ ABSL_GUARDED_BY(mutex_) = false;
-  int at_work_ ABSL_GUARDED_BY(mutex_) = 0;
+  int in_flight_ ABSL_GUARDED_BY(mutex_) = 0;
   std::vector<bool> done_ ABSL_GUARDED_BY(mutex_);
-  size_t ready_ ABSL_GUARDED_BY(mutex_);  // every task below this is done
+  size_t ready_ ABSL_GUARDED_BY(mutex_);  // Every batch below this one is done.
 };
 
 }  // namespace zerod::server

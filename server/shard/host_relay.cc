@@ -10,93 +10,97 @@
 namespace zerod::server {
 namespace {
 
-// The parts that pass through the host together.
-struct Load {
-  // Bytes that lie side by side both in the GPU's buffer and on the host.
-  struct Stretch {
+// A round is the pieces that pass through the host together.
+struct Round {
+  // One copy moves bytes that lie side by side both in the GPU's buffer and on the host.
+  struct Copy {
     size_t device_offset_bytes;
     size_t host_offset_bytes;
     size_t bytes;
   };
 
-  std::vector<Shard::Part> parts;  // with their offsets on the host
-  std::vector<Stretch> stretches;
+  std::vector<ResolvedPiece> pieces;  // with their offsets on the host
+  std::vector<Copy> copies;
   gpu::Event copying;
 };
 
-std::vector<Load> PackLoads(std::span<const Shard::Part> parts, size_t room_bytes) {
-  std::vector<Load> loads;
+std::vector<Round> PlanRounds(std::span<const ResolvedPiece> pieces, size_t room_bytes) {
+  std::vector<Round> rounds;
   size_t used_bytes = 0;
-  int last_piece = 0;
-  for (const Shard::Part& part : parts) {
-    const size_t bytes = part.end_bytes - part.offset_bytes;
+  int last_index = 0;
+  for (const ResolvedPiece& piece : pieces) {
+    const size_t bytes = piece.end_bytes - piece.offset_bytes;
     size_t offset = AlignUp(used_bytes, kPieceAlignmentBytes);
-    if (loads.empty() || offset + bytes > room_bytes) {
-      loads.emplace_back();
+    if (rounds.empty() || offset + bytes > room_bytes) {
+      rounds.emplace_back();
       offset = 0;
     }
     used_bytes = offset + bytes;
-    Load& load = loads.back();
-    if (std::exchange(last_piece, part.piece) + 1 != part.piece || load.parts.empty()) {
-      load.stretches.push_back({part.offset_bytes, offset});
+    Round& round = rounds.back();
+    if (std::exchange(last_index, piece.index) + 1 != piece.index || round.pieces.empty()) {
+      round.copies.push_back({piece.offset_bytes, offset});
     }
-    load.stretches.back().bytes = used_bytes - load.stretches.back().host_offset_bytes;
-    Shard::Part& packed = load.parts.emplace_back(part);
+    round.copies.back().bytes = used_bytes - round.copies.back().host_offset_bytes;
+    ResolvedPiece& packed = round.pieces.emplace_back(piece);
     packed.offset_bytes = offset;
     packed.end_bytes = used_bytes;
   }
-  return loads;
+  return rounds;
 }
 
 }  // namespace
 
 absl::Status RelayThroughHost(
-    const Shard::DeviceBuffer& device, std::span<std::byte> host_buffer, bool is_fetch,
-    std::span<const Shard::Part> parts,
-    absl::FunctionRef<absl::Status(std::span<Shard::Part>, std::byte* values)> serve) {
+    const Frame& frame, std::span<const ResolvedPiece> pieces,
+    absl::FunctionRef<absl::Status(std::span<const ResolvedPiece>, std::byte* values)> serve) {
+  const DeviceBuffer& device = *frame.device();
+  const std::span<std::byte> host_buffer = frame.buffer();
+  const bool is_fetch = frame.request().has_fetch();
   // A buffer of the least size holds one chunk, and is not halved.
   const size_t areas = host_buffer.size() >= 2 * kFrameBytes ? 2 : 1;
   const size_t area_bytes = host_buffer.size() / areas;
-  std::vector<Load> loads = PackLoads(parts, area_bytes);
-  const auto area_of = [&](size_t load) { return host_buffer.data() + load % areas * area_bytes; };
+  std::vector<Round> rounds = PlanRounds(pieces, area_bytes);
+  const auto area_of = [&](size_t round) {
+    return host_buffer.data() + round % areas * area_bytes;
+  };
 
   const auto on_gpu = [&](const absl::Status& status) {
     if (device.card->Note(status).ok()) return status;
     return Unavailable(device.card->gpu.Name(), " failed: ", status.message());
   };
-  const auto start = [&](size_t load) {
+  const auto start = [&](size_t round) {
     absl::Status status;
-    for (const Load::Stretch& each : loads[load].stretches) {
-      std::byte* const host = area_of(load) + each.host_offset_bytes;
+    for (const Round::Copy& each : rounds[round].copies) {
+      std::byte* const host = area_of(round) + each.host_offset_bytes;
       std::byte* const gpu = device.memory.data() + each.device_offset_bytes;
       if (status.ok())
         status = device.stream->Copy(is_fetch ? gpu : host, is_fetch ? host : gpu, each.bytes);
     }
     absl::StatusOr<gpu::Event> end = gpu::EndOf(*device.stream, status);
-    if (end.ok()) loads[load].copying = *end;
+    if (end.ok()) rounds[round].copying = *end;
     return on_gpu(end.status());
   };
-  const auto await = [&](size_t load) {
-    const gpu::Event end = std::exchange(loads[load].copying, nullptr);
+  const auto await = [&](size_t round) {
+    const gpu::Event end = std::exchange(rounds[round].copying, nullptr);
     return end ? on_gpu(gpu::Await(end)) : absl::OkStatus();
   };
-  const auto relay = [&](size_t load) {
+  const auto relay = [&](size_t round) {
     if (is_fetch) {
-      if (load >= areas) ZEROD_RETURN_IF_ERROR(await(load - areas));
-      ZEROD_RETURN_IF_ERROR(serve(loads[load].parts, area_of(load)));
-      return start(load);
+      if (round >= areas) ZEROD_RETURN_IF_ERROR(await(round - areas));
+      ZEROD_RETURN_IF_ERROR(serve(rounds[round].pieces, area_of(round)));
+      return start(round);
     }
-    for (size_t next = load; next < std::min(load + areas, loads.size()); ++next) {
-      if (!loads[next].copying) ZEROD_RETURN_IF_ERROR(start(next));
+    for (size_t next = round; next < std::min(round + areas, rounds.size()); ++next) {
+      if (!rounds[next].copying) ZEROD_RETURN_IF_ERROR(start(next));
     }
-    ZEROD_RETURN_IF_ERROR(await(load));
-    return serve(loads[load].parts, area_of(load));
+    ZEROD_RETURN_IF_ERROR(await(round));
+    return serve(rounds[round].pieces, area_of(round));
   };
 
   absl::Status status;
-  for (size_t load = 0; load < loads.size() && status.ok(); ++load) status = relay(load);
-  for (size_t load = 0; load < loads.size() && !device.card->hangs; ++load)
-    status.Update(await(load));
+  for (size_t round = 0; round < rounds.size() && status.ok(); ++round) status = relay(round);
+  for (size_t round = 0; round < rounds.size() && !device.card->hangs; ++round)
+    status.Update(await(round));
   return status;
 }
 

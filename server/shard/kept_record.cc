@@ -23,14 +23,14 @@ void KeptRecord::Take(v1::RecordCopy copy) {
   if (draft_ && !IsBefore(copy.summary().last_change(), draft_->summary().last_change())) {
     draft_.reset();
   }
-  news_.reset();
-  (is_whole ? whole_ : news_) = std::move(copy);
+  delta_.reset();
+  (is_whole ? whole_ : delta_) = std::move(copy);
   is_interrupted_ = false;
 }
 
 std::optional<v1::RecordSummary> KeptRecord::Summary() const {
   if (!whole_) return std::nullopt;
-  v1::RecordSummary summary = (news_ ? news_ : whole_)->summary();
+  v1::RecordSummary summary = (delta_ ? delta_ : whole_)->summary();
   if (draft_) *summary.mutable_draft() = draft_->summary().last_change();
   return summary;
 }
@@ -38,15 +38,15 @@ std::optional<v1::RecordSummary> KeptRecord::Summary() const {
 absl::StatusOr<v1::StoredJob> KeptRecord::Get(v1::RecordCopy::Kind kind) const {
   if (kind == v1::RecordCopy::KIND_DRAFT) return ParseCopy(draft_);
   ZEROD_ASSIGN_OR_RETURN(v1::StoredJob record, ParseCopy(whole_));
-  if (!news_) return record;
-  ZEROD_ASSIGN_OR_RETURN(v1::StoredJob news, ParseCopy(news_));
-  Supersede(record, std::move(news));
+  if (!delta_) return record;
+  ZEROD_ASSIGN_OR_RETURN(v1::StoredJob delta, ParseCopy(delta_));
+  Supersede(record, std::move(delta));
   return record;
 }
 
 std::vector<v1::RecordCopy> KeptRecord::Parts() const {
   std::vector<v1::RecordCopy> parts;
-  for (const auto* part : {&whole_, &news_, &draft_}) {
+  for (const auto* part : {&whole_, &delta_, &draft_}) {
     if (*part) parts.push_back(**part);
   }
   return parts;

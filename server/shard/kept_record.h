@@ -9,23 +9,24 @@
 
 namespace zerod::server {
 
-// It holds the bytes as they came, and parses them only when somebody asks for the record.
+// The copy is the last whole record, the last delta to that, and a draft that is not yet durable.
+// Their bytes are parsed only when somebody asks for the record.
 class KeptRecord {
  public:
   void Take(v1::RecordCopy copy);
-  // The stream has ended. Whole records may be missed now, so news is ignored until the next one.
+  // Notes that whole records may be missed from now on, so deltas are ignored until the next one.
   void Interrupt() { is_interrupted_ = true; }
 
-  // Both are of the last durable one, unless the draft is asked for.
+  // Both describe the last durable record, unless the draft is asked for.
   std::optional<v1::RecordSummary> Summary() const;
   absl::StatusOr<v1::StoredJob> Get(v1::RecordCopy::Kind kind) const;
 
-  // Taking these in order gives the same record.
+  // Passing these to Take, in order, gives the same record.
   std::vector<v1::RecordCopy> Parts() const;
 
  private:
   std::optional<v1::RecordCopy> whole_;
-  std::optional<v1::RecordCopy> news_;
+  std::optional<v1::RecordCopy> delta_;
   std::optional<v1::RecordCopy> draft_;
   bool is_interrupted_ = true;
 };

@@ -16,12 +16,12 @@
 namespace zerod::server {
 namespace {
 
-// It is short, since the shard's memory is freed only afterwards.
-constexpr absl::Duration kLastMoment = absl::Milliseconds(250);
+// This wait is short, since the shard's memory is freed only afterwards.
+constexpr absl::Duration kCleanupTimeout = absl::Milliseconds(250);
 
 absl::Status SaveGivenUp() { return absl::AbortedError("the save was given up"); }
 
-// Empty if the path is under none.
+// Returns the root that the path is under, or an empty string.
 std::string RootOf(const std::string& path, const std::vector<std::string>& roots) {
   const auto root = std::ranges::find_if(
       roots, [&](const std::string& each) { return checkpoint::IsUnder(path, each); });
@@ -30,7 +30,7 @@ std::string RootOf(const std::string& path, const std::vector<std::string>& root
 
 }  // namespace
 
-// All that a save's thread may touch of its shard and its daemon.
+// A loan is all that a save's thread may touch of its shard and its daemon, until the loan ends.
 class Saver::Loan {
  public:
   struct ShardParts {
@@ -58,7 +58,7 @@ class Saver::Loan {
   std::optional<ShardParts> parts_ ABSL_GUARDED_BY(mutex_);
 };
 
-// One save. Its thread keeps it alive.
+// A task is one save. Its thread keeps it alive.
 class Saver::Task {
  public:
   Task(v1::SnapshotCommand write, std::shared_ptr<Loan> loan, const Resources& resources)
@@ -250,7 +250,7 @@ Saver::Saver(const Store& store, Snapshots& snapshots, const Resources& resource
 Saver::~Saver() {
   Close();
   absl::MutexLock lock(&mutex_);
-  if (task_) task_->AwaitEnd(kLastMoment);
+  if (task_) task_->AwaitEnd(kCleanupTimeout);
 }
 
 void Saver::Queue(v1::SnapshotCommand command) {

@@ -18,15 +18,15 @@ class Saver {
   using Report = std::function<void(const v1::SnapshotReport&)>;
 
   Saver(const Store& store, Snapshots& snapshots, const Resources& resources, Report report);
-  // Closes, and gives the last save a moment to remove its files.
+  // Calls Close, and gives the last save a moment to remove its files.
   ~Saver();
 
-  // WritePart of a pinned snapshot, then perhaps Publish, and then Release. There is one save at a
-  // time, so WritePart gives up the one before. It never waits.
+  // Takes a save's commands: WritePart of a pinned snapshot, perhaps Publish, and then Release.
+  // There is one save at a time, so WritePart gives up the one before. It never waits.
   void Queue(v1::SnapshotCommand command);
-  // The save under way reports, publishes and prunes nothing more. It never waits.
+  // Stops the current save from reporting, publishing or pruning anything more. It never waits.
   void GiveUp();
-  // Gives up, and returns once no save uses the constructor's arguments, or ever will again.
+  // Calls GiveUp, and returns once no save can use the constructor's arguments any more.
   void Close();
 
  private:

@@ -1,10 +1,12 @@
-// A shard's creation, and the coordinator's commands but those for norms.
 #include "server/shard/shard.h"
 
+#include <algorithm>
+
+#include "absl/container/inlined_vector.h"
 #include "common/messages.h"
 #include "common/status.h"
 #include "common/tensor_set.h"
-#include "server/shard/parallel.h"
+#include "server/shard/passes.h"
 
 namespace zerod::server {
 namespace {
@@ -29,9 +31,9 @@ absl::StatusOr<std::shared_ptr<Shard>> Shard::Create(const v1::Stamp& stamp,
     *message.mutable_shard_lost() = ToProto(why);
     tell(message);
   };
-  const auto report = [tell, blank](const v1::SnapshotReport& news) {
+  const auto report = [tell, blank](const v1::SnapshotReport& snapshot) {
     v1::DaemonMessage message = blank;
-    *message.mutable_snapshot() = news;
+    *message.mutable_snapshot() = snapshot;
     tell(message);
   };
   ZEROD_ASSIGN_OR_RETURN(
@@ -45,37 +47,61 @@ Shard::Shard(const v1::Stamp& stamp, const v1::CreateShard& create, const Resour
              Saver::Report report, std::unique_ptr<Store> store)
     : job_(create.job()),
       owner_(create.placement().owner().name()),
-      pool_(resources.pool),
       report_(std::move(report)),
       store_(std::move(store)),
       gate_(stamp, store_->batches(), absl::Seconds(create.lease_s())),
-      undo_(resources.budget),
-      snapshots_(*store_, resources.budget,
-                 [this](uint64_t id, const absl::Status& why) { report_(ReportOf(id, why)); }),
-      saver_(*store_, snapshots_, resources, report_) {}
+      versions_(*store_, resources.budget,
+                [this](uint64_t id, const absl::Status& why) { report_(ReportOf(id, why)); }),
+      executor_(*store_, versions_, resources.pool),
+      saver_(*store_, versions_.snapshots(), resources, report_) {}
+
+absl::StatusOr<size_t> Shard::Serve(const v1::Request& request, std::span<std::byte> buffer,
+                                    size_t payload_bytes, std::vector<ResolvedPiece>& scratch,
+                                    Gate::Check check, const DeviceBuffer* device) {
+  ZEROD_ASSIGN_OR_RETURN(const Frame frame,
+                         Frame::Resolve(*store_, request, buffer, payload_bytes, scratch, device));
+  if (request.snapshot() != 0) {
+    ZEROD_RETURN_IF_ERROR(frame.CheckRoles());
+    for (const ResolvedPiece& piece : frame.pieces()) {
+      ZEROD_RETURN_IF_ERROR(versions_.snapshots().Read(request.snapshot(), *piece.chunk,
+                                                       frame.array(), piece.region,
+                                                       buffer.data() + piece.offset_bytes));
+    }
+    return frame.reply_bytes();
+  }
+  size_t last_batch = 0;
+  absl::InlinedVector<uint32_t, 64> chunks;  // at which the push needs its turn
+  for (const ResolvedPiece& piece : frame.pieces()) {
+    last_batch = std::max(last_batch, piece.chunk->batch());
+    if (request.push().in_order()) chunks.push_back(piece.chunk - store_->chunks().data());
+  }
+  ZEROD_ASSIGN_OR_RETURN(const Gate::Ticket ticket,
+                         gate_.Enter(request, last_batch, chunks, check));
+  ZEROD_RETURN_IF_ERROR(frame.CheckRoles());  // The roles are known only once the stamp is.
+  ZEROD_RETURN_IF_ERROR(executor_.Serve(frame));
+  if (request.push().in_order()) gate_.EndTurn(request.push(), chunks);
+  return frame.reply_bytes();
+}
+
+size_t Shard::UsefulBufferBytes(size_t most_bytes) const {
+  const size_t enough = AlignUp(store_->weights_bytes() / kLaneBuffers, kFrameBytes) + kFrameBytes;
+  return std::max(std::min(enough, most_bytes / kFrameBytes * kFrameBytes), kFrameBytes);
+}
 
 void Shard::Shut() {
   gate_.Shut();
   saver_.GiveUp();
-  snapshots_.Shut();
+  versions_.snapshots().Shut();
 }
 
 void Shard::ReleaseSnapshots() {
   saver_.GiveUp();
-  snapshots_.ReleaseCoordinated();
+  versions_.snapshots().ReleaseCoordinated();
 }
 
-bool Shard::Outlived(const v1::Request& open) {
-  if (open.snapshot() != 0) return !snapshots_.Has(open.snapshot());
-  return gate_.Expelled(open.from_daemon() ? std::nullopt : std::optional(open.member_id()));
-}
-
-Card* Shard::AnyCard() const {
-  if (!UsesGpus()) return nullptr;
-  for (const auto& share : store_->gpu_tier()->shares()) {
-    if (share && !share->card->has_failed) return share->card;
-  }
-  return nullptr;
+bool Shard::IsLaneObsolete(const v1::Request& open) {
+  if (open.snapshot() != 0) return !versions_.snapshots().Has(open.snapshot());
+  return gate_.WasRemoved(open.from_daemon() ? std::nullopt : std::optional(open.member_id()));
 }
 
 absl::Status Shard::Inherit(Shard& predecessor) {
@@ -86,18 +112,13 @@ absl::Status Shard::Inherit(Shard& predecessor) {
 
 absl::Status Shard::SetRoster(const v1::Stamp& stamp, const v1::Roster& roster) {
   gate_.Advance(stamp, roster);
-  snapshots_.BeginChange();
   if (std::exchange(attempt_, stamp.attempt()) != stamp.attempt()) {
     for (size_t batch = 0; batch < store_->batches(); ++batch) {
-      store_->tier().Discard(batch, kSumPlane);
+      store_->tier().Discard(batch, kSum);
     }
   }
-  absl::Status status = undo_.Revert(store_->tier(), TensorSet(roster.revert()));
+  absl::Status status = versions_.OnRoster(roster);
   if (!status.ok()) Shut();
-  if (roster.writers().empty()) {
-    undo_.Clear();
-    if (!roster.members().empty()) has_weights_ = true;
-  }
   gate_.FinishAll();
   return status;
 }
@@ -109,100 +130,33 @@ absl::Status Shard::Park(const v1::Stamp& stamp) {
   return SetRoster(stamp, nobody);
 }
 
-std::vector<Access> Shard::PassToUpdate(const TensorSet& tensors) const {
-  std::vector<Access> pass;
-  pass.reserve(store_->batches());
-  for (size_t batch = 0; batch < store_->batches(); ++batch) {
-    Access& access = pass.emplace_back(Access{.batch = batch, .in_pass = true});
-    bool leaves_some = false;
-    for (const Chunk& chunk : store_->ChunksOf(batch)) {
-      if (!tensors.Has(chunk.tensor_id())) {
-        leaves_some = true;
-        continue;
-      }
-      const Access own = chunk.AccessToUpdate();
-      access.read |= own.read;
-      access.written |= own.written;
-    }
-    if (leaves_some) access.read |= access.written;
-  }
-  return pass;
+absl::StatusOr<v1::Measurement> Shard::Measure(uint64_t attempt, const v1::Measure& command) {
+  gate_.ClosePushes();
+  return MeasureSums(*store_, executor_, attempt, command);
 }
 
-void Shard::StartOnGpus(GpuWork& work, VisitBatch visit, bool downloads) {
-  if (!UsesGpus()) return;
-  GpuTier& tier = *store_->gpu_tier();
-  for (const std::unique_ptr<GpuTier::Share>& share : tier.shares()) {
-    if (!share) continue;
-    work.Start(*share, [&](GpuQueue& queue) {
-      for (size_t batch = 0; batch < store_->batches(); ++batch) {
-        if (tier.ShareOf(batch) == share.get()) visit(queue, batch, tier.DeviceBlocks(batch));
-      }
-      if (downloads) queue.DownloadTiles();
-    });
-  }
+absl::StatusOr<v1::TensorNorms> Shard::Probe(const v1::Update& update) {
+  ZEROD_ASSIGN_OR_RETURN(const UpdateInputs inputs,
+                         UpdateInputs::Create(store_->layout(), update, /*is_probe=*/true));
+  return ProbeNorms(*store_, executor_, inputs);
 }
 
 absl::Status Shard::Update(const v1::Stamp& stamp, const v1::Update& update) {
   ZEROD_ASSIGN_OR_RETURN(const UpdateInputs inputs,
                          UpdateInputs::Create(store_->layout(), update, /*is_probe=*/false));
-  const std::vector<Access> pass = PassToUpdate(inputs.tensors);
-
   gate_.Advance(stamp, update.roster());
   attempt_ = stamp.attempt();
-  snapshots_.BeginChange();
-  Tier& tier = store_->tier();
-  tier.BeginPass(pass);
-  const auto apply = [&](Arithmetic& on, size_t batch, const Blocks& blocks) {
-    for (Chunk& chunk : store_->ChunksOf(batch)) {
-      if (!inputs.tensors.Has(chunk.tensor_id())) continue;
-      if (chunk.tensor().trainable()) {
-        chunk.Update(on, blocks, inputs);
-      } else if (chunk.tensor().kind() == v1::TENSOR_KIND_BUFFER) {
-        chunk.CommitBuffer(on, blocks, update.attempt(), update.buffer_source());
-      }
-    }
-  };
-  std::vector<size_t> on_gpus;
-  std::vector<size_t> on_host;
-  for (size_t batch = 0; batch < pass.size(); ++batch) {
-    (store_->GpuShareOf(batch) != nullptr ? on_gpus : on_host).push_back(batch);
-  }
-  if (!on_gpus.empty() && !snapshots_.IsEmpty()) {
-    ZEROD_RETURN_IF_ERROR(TryInParallel(pool_, on_gpus.size(), [&](size_t i) {
-      return snapshots_.Preserve(on_gpus[i], pass[on_gpus[i]].written);
-    }));
-  }
-  GpuWork work(store_->gpu_tier());
-  StartOnGpus(work, apply, /*downloads=*/false);
-  const auto await_gpus = [&] {
-    ZEROD_RETURN_IF_ERROR(work.Await());
-    for (const size_t batch : on_gpus) gate_.FinishTask(batch);
-    return absl::OkStatus();
-  };
-  const auto update_on_host = [&](size_t batch) {
-    ZEROD_RETURN_IF_ERROR(snapshots_.Preserve(batch, pass[batch].written));
-    {
-      ZEROD_ASSIGN_OR_RETURN(const Tier::Hold hold, tier.Acquire(pass[batch]));
-      apply(OnHost(), batch, hold.blocks);
-    }
-    tier.Discard(batch, kSumPlane);
-    gate_.FinishTask(batch);
-    return absl::OkStatus();
-  };
-  return TryInParallel(pool_, 1 + on_host.size(), [&](size_t task) {
-    return task == 0 ? await_gpus() : update_on_host(on_host[task - 1]);
-  });
+  return ApplyUpdate(*store_, executor_, inputs, [&](size_t batch) { gate_.FinishBatch(batch); });
 }
 
 void Shard::Execute(v1::SnapshotCommand command) {
   if (command.has_pin()) {
     v1::SnapshotReport answer =
-        ReportOf(command.snapshot(), snapshots_.Pin(command.snapshot(), command.pin()));
+        ReportOf(command.snapshot(), Pin(command.snapshot(), command.pin()));
     if (!answer.has_error()) answer.set_pinned(true);
     return report_(answer);
   }
-  if (command.has_release()) snapshots_.Release(command.snapshot());
+  if (command.has_release()) versions_.snapshots().Release(command.snapshot());
   saver_.Queue(std::move(command));
 }
 

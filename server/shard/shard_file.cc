@@ -1,21 +1,28 @@
 #include "server/shard/shard_file.h"
 
 #include "common/status.h"
-#include "server/shard/parcels.h"
+#include "server/shard/block_slice.h"
 #include "server/state/state_file.h"
 
 namespace zerod::server {
 namespace {
 
-// Part of the file's format.
+// This alignment is part of the file's format.
 constexpr size_t kAlignmentBytes = 64;
 
-std::vector<Parcel> AllParcels(const Store& store) {
-  return CutParcels(store.layout(), Select(store.chunks(), [](const Chunk&) { return true; }));
+// Returns the slices that follow the header, in the file's order: the state, and then each sum.
+std::vector<BlockSlice> StoredSlices(const Store& store, const v1::StoredShard& header) {
+  std::vector<Chunk*> chunks;
+  for (Chunk& chunk : store.chunks()) chunks.push_back(&chunk);
+  std::vector<BlockSlice> slices = SliceState(store.layout(), std::move(chunks));
+  for (const v1::StoredShard::Sum& sum : header.sums()) {
+    slices.push_back({kSum, {&store.chunks()[sum.chunk()]}});
+  }
+  return slices;
 }
 
-size_t PaddedBytes(const Parcel& parcel) {
-  return AlignUp(parcel.SizeBytes(kAlignmentBytes), kAlignmentBytes);
+size_t PaddedBytes(const BlockSlice& slice) {
+  return AlignUp(slice.SizeBytes(kAlignmentBytes), kAlignmentBytes);
 }
 
 }  // namespace
@@ -32,44 +39,30 @@ void ListSums(const Store& store, v1::StoredShard& header) {
 }
 
 uint64_t MostSavedBytes(const v1::CreateShard& description, const Store& store) {
-  // The description is twice in the header, in the record, and in the record that replaces that
-  // one.
+  // The description is stored twice in the header, in the job's record, and in the record that
+  // replaces that one.
   constexpr uint64_t kDescriptions = 4;
   constexpr uint64_t kSlackBytes = uint64_t{64} << 10;
   uint64_t bytes = kDescriptions * description.ByteSizeLong() + kSlackBytes;
-  for (const Parcel& parcel : AllParcels(store)) bytes += PaddedBytes(parcel);
+  for (const BlockSlice& slice : StoredSlices(store, {})) bytes += PaddedBytes(slice);
   if (!description.is_journaled()) return bytes;
   for (Chunk& chunk : store.chunks()) {
-    if (chunk.tensor().kind() != v1::TENSOR_KIND_FROZEN) bytes += PaddedBytes({kMaster, {&chunk}});
+    if (chunk.tensor().kind() != v1::TENSOR_KIND_FROZEN) bytes += PaddedBytes({kSum, {&chunk}});
   }
   return bytes;
 }
 
 absl::Status SaveShard(const StateDirectory& state, const v1::StoredShard& header,
                        const Store& store, const std::function<absl::Status()>& check) {
-  const std::vector<Parcel> parcels = AllParcels(store);
+  const std::vector<BlockSlice> slices = StoredSlices(store, header);
   uint64_t total_bytes = 0;
-  for (const Parcel& parcel : parcels) total_bytes += PaddedBytes(parcel);
-  for (const v1::StoredShard::Sum& sum : header.sums()) {
-    total_bytes += PaddedBytes({kMaster, {&store.chunks()[sum.chunk()]}});
-  }
+  for (const BlockSlice& slice : slices) total_bytes += PaddedBytes(slice);
   const auto write = [&](AppendBytes append) {
     std::vector<std::byte> buffer;
-    for (const Parcel& parcel : parcels) {
+    for (const BlockSlice& slice : slices) {
       ZEROD_RETURN_IF_ERROR(check());
-      buffer.assign(PaddedBytes(parcel), std::byte{0});
-      ZEROD_RETURN_IF_ERROR(Pack(store, parcel, kAlignmentBytes, buffer.data()));
-      ZEROD_RETURN_IF_ERROR(append(buffer));
-    }
-    for (const v1::StoredShard::Sum& sum : header.sums()) {
-      ZEROD_RETURN_IF_ERROR(check());
-      Chunk& chunk = store.chunks()[sum.chunk()];
-      buffer.assign(PaddedBytes({kMaster, {&chunk}}), std::byte{0});
-      {
-        ZEROD_ASSIGN_OR_RETURN(const Tier::Hold hold,
-                               store.tier().Acquire({chunk.batch(), Only(kSumPlane)}));
-        chunk.ReadSum(hold.blocks, buffer.data());
-      }
+      buffer.assign(PaddedBytes(slice), std::byte{0});
+      ZEROD_RETURN_IF_ERROR(slice.Pack(store, kAlignmentBytes, buffer.data()));
       ZEROD_RETURN_IF_ERROR(append(buffer));
     }
     return absl::OkStatus();
@@ -87,23 +80,17 @@ absl::StatusOr<std::shared_ptr<Shard>> LoadShard(const StateDirectory& state,
                          StateFileReader::Open(state.directory(), file, header));
   ZEROD_ASSIGN_OR_RETURN(std::shared_ptr<Shard> shard,
                          Shard::Create(header.stamp(), header.shard(), resources, tell));
-  std::vector<std::byte> buffer;
-  for (const Parcel& parcel : AllParcels(shard->store())) {
-    ZEROD_RETURN_IF_ERROR(check());
-    buffer.resize(PaddedBytes(parcel));
-    ZEROD_RETURN_IF_ERROR(reader.Read(buffer));
-    ZEROD_RETURN_IF_ERROR(Unpack(shard->store(), parcel, kAlignmentBytes, buffer.data()));
-  }
+  Store& store = shard->store();
   for (const v1::StoredShard::Sum& sum : header.sums()) {
-    ZEROD_RETURN_IF_ERROR(check());
-    const Store& store = shard->store();
     if (sum.chunk() >= store.chunks().size()) return absl::DataLossError(file + " is damaged");
-    Chunk& chunk = store.chunks()[sum.chunk()];
-    buffer.resize(PaddedBytes({kMaster, {&chunk}}));
+    store.chunks()[sum.chunk()].TagSum(header.stamp().attempt(), sum.staged_by());
+  }
+  std::vector<std::byte> buffer;
+  for (const BlockSlice& slice : StoredSlices(store, header)) {
+    ZEROD_RETURN_IF_ERROR(check());
+    buffer.resize(PaddedBytes(slice));
     ZEROD_RETURN_IF_ERROR(reader.Read(buffer));
-    ZEROD_ASSIGN_OR_RETURN(const Tier::Hold hold,
-                           store.tier().Acquire({chunk.batch(), Only(kSumPlane), Only(kSumPlane)}));
-    chunk.TakeSum(OnHost(), hold.blocks, header.stamp().attempt(), sum.staged_by(), buffer.data());
+    ZEROD_RETURN_IF_ERROR(slice.Unpack(store, kAlignmentBytes, buffer.data()));
   }
   ZEROD_RETURN_IF_ERROR(reader.Finish());
   return shard;

@@ -1,4 +1,4 @@
-// A parked or sealed shard, in the state directory.
+// The file in the state directory that holds a shard while its daemon is stopped.
 #pragma once
 
 #include <functional>
@@ -11,13 +11,13 @@
 
 namespace zerod::server {
 
-// Has the sums of the attempt at the header's stamp saved too.
+// Lists in the header the sums of the attempt at its stamp, so that SaveShard saves those too.
 void ListSums(const Store& store, v1::StoredShard& header);
 
-// The most that the shard can take in the state directory, with its job's record.
+// Returns the most that the shard can take in the state directory, with its job's record.
 uint64_t MostSavedBytes(const v1::CreateShard& description, const Store& store);
 
-// `check` may end either.
+// In both, an error from `check` ends the call.
 absl::Status SaveShard(const StateDirectory& state, const v1::StoredShard& header,
                        const Store& store, const std::function<absl::Status()>& check);
 absl::StatusOr<std::shared_ptr<Shard>> LoadShard(const StateDirectory& state,

@@ -7,7 +7,7 @@
 namespace zerod::server {
 namespace {
 
-// The handlers own it.
+// The state of one call. The stream's handlers own it.
 struct PinCall {
   absl::StatusOr<v1::PinShardReply> Pin(const rpc::Message& bytes) {
     v1::PinShardRequest request;
@@ -31,7 +31,7 @@ struct PinCall {
     if (stream) std::exchange(stream, nullptr)->Finish(status);
   }
 
-  ShardHost& shards;
+  ShardRegistry& shards;
   std::string daemon_id;
   Caller caller;
   std::unique_ptr<rpc::Stream> stream;
@@ -41,7 +41,7 @@ struct PinCall {
 
 }  // namespace
 
-void AcceptShardPin(ShardHost& shards, const std::string& daemon_id,
+void AcceptShardPin(ShardRegistry& shards, const std::string& daemon_id,
                     std::unique_ptr<rpc::Stream> stream, const Caller& caller) {
   const auto call =
       std::make_shared<PinCall>(PinCall{shards, daemon_id, caller, std::move(stream)});

@@ -12,7 +12,7 @@ namespace {
 
 constexpr absl::StatusCode kAborted = absl::StatusCode::kAborted;
 
-// The arrays of a tensor that a snapshot holds: from the first up to, but without, the second.
+// Returns the half-open range of the tensor's arrays that a snapshot holds.
 std::pair<ArrayId, ArrayId> ArraysOf(const Layout& layout, const TensorLayout& tensor,
                                      v1::Pin::Contents contents) {
   if (contents == v1::Pin::CONTENTS_WEIGHTS) return {kWeights, kWeights + 1};
@@ -20,17 +20,17 @@ std::pair<ArrayId, ArrayId> ArraysOf(const Layout& layout, const TensorLayout& t
       tensor.kind() == v1::TENSOR_KIND_FROZEN) {
     return {};
   }
-  const bool with_slots = tensor.trainable() && contents != v1::Pin::CONTENTS_MASTERS;
-  return {kMaster, with_slots ? layout.rule().slots_size() : 0};
+  return {kMaster,
+          contents == v1::Pin::CONTENTS_MASTERS ? kFirstSlot : EndOfArrays(layout, tensor)};
 }
 
-size_t BlockOf(const Chunk& chunk, ArrayId array) {
-  return chunk.batch() * kPlanes + PlaneOf(chunk.tensor(), array);
+size_t IndexOf(const Chunk& chunk, ArrayId array) {
+  return chunk.batch() * kMaxArrays + chunk.BlockOf(array);
 }
 
 }  // namespace
 
-Snapshots::Snapshots(Store& store, MemoryBudget& budget, OnAbandoned on_abandoned)
+Snapshots::Snapshots(const Store& store, MemoryBudget& budget, OnAbandoned on_abandoned)
     : store_(store),
       budget_(budget),
       memory_(budget),
@@ -39,7 +39,7 @@ Snapshots::Snapshots(Store& store, MemoryBudget& budget, OnAbandoned on_abandone
 
 absl::Status Snapshots::Pin(uint64_t id, const v1::Pin& pin) {
   Snapshot snapshot{.pin = pin};
-  const size_t blocks = store_.batches() * kPlanes;
+  const size_t blocks = store_.batches() * kMaxArrays;
   mutex_.Lock();
   const bool prepaid = std::all_of(snapshots_.begin(), snapshots_.end(), [](const auto& entry) {
     return entry.second.records != nullptr;
@@ -54,7 +54,7 @@ absl::Status Snapshots::Pin(uint64_t id, const v1::Pin& pin) {
     if (!chunk.is_primary() && id < kFirstRescueSnapshot) continue;
     const auto [first, end] = ArraysOf(store_.layout(), chunk.tensor(), pin.contents());
     for (ArrayId array = first; array < end; ++array) {
-      Version& version = snapshot.blocks[BlockOf(chunk, array)];
+      Version& version = snapshot.blocks[IndexOf(chunk, array)];
       version.state = Version::State::kInPlace;
       version.unread_bytes += chunk.SizeBytes(array);
     }
@@ -105,7 +105,7 @@ absl::StatusOr<Snapshots::Snapshot*> Snapshots::Find(uint64_t id) {
 
 absl::Status Snapshots::Read(uint64_t id, const Chunk& chunk, ArrayId array, const Region& region,
                              std::byte* out) {
-  const size_t block = BlockOf(chunk, array);
+  const size_t block = IndexOf(chunk, array);
   absl::ReaderMutexLock in_place(&batch_mutexes_[chunk.batch()]);
   std::shared_ptr<const std::byte> copy;
   {
@@ -122,9 +122,8 @@ absl::Status Snapshots::Read(uint64_t id, const Chunk& chunk, ArrayId array, con
   if (copy) {
     chunk.Read(OnHost(), copy.get(), array, region, out);
   } else {
-    ZEROD_ASSIGN_OR_RETURN(const Tier::Hold hold,
-                           store_.tier().Acquire({chunk.batch(), chunk.PlanesToRead(array)}));
-    chunk.Read(OnHost(), hold.blocks[block % kPlanes], array, region, out);
+    ZEROD_ASSIGN_OR_RETURN(const Tier::Hold hold, store_.tier().Acquire(chunk.AccessToRead(array)));
+    chunk.Read(OnHost(), hold.blocks[chunk.BlockOf(array)], array, region, out);
   }
 
   absl::MutexLock lock(&mutex_);
@@ -146,8 +145,8 @@ void Snapshots::BeginChange() {
 
 // Only the oldest save is being written. Later ones get no copies, so that saves which come faster
 // than the disk takes them slow the job down, and do not pile up in memory.
-Snapshots::Claims Snapshots::Settle(size_t block, const std::shared_ptr<const std::byte>& copy,
-                                    bool give_up) {
+Snapshots::Claims Snapshots::AssignCopy(size_t block, const std::shared_ptr<const std::byte>& copy,
+                                        bool give_up) {
   absl::MutexLock lock(&mutex_);
   Claims claims;
   bool seen_save = false;
@@ -169,20 +168,20 @@ Snapshots::Claims Snapshots::Settle(size_t block, const std::shared_ptr<const st
   return claims;
 }
 
-absl::Status Snapshots::Preserve(size_t batch, PlaneSet planes) {
-  for (int plane = 0; plane < kPlanes; ++plane) {
-    const size_t block = batch * kPlanes + plane;
-    while (planes[plane]) {
+absl::Status Snapshots::Preserve(size_t batch, ArraySet arrays) {
+  for (ArrayId array = 0; array < kMaxArrays; ++array) {
+    const size_t block = batch * kMaxArrays + array;
+    while (arrays[array]) {
       absl::ReleasableMutexLock alone(&batch_mutexes_[batch]);
-      Claims claims = Settle(block, nullptr, /*give_up=*/false);
+      Claims claims = AssignCopy(block, nullptr, /*give_up=*/false);
       if (claims.wants_copy) {
         std::shared_ptr<const std::byte> copy;
         {
           ZEROD_ASSIGN_OR_RETURN(const Tier::Hold hold,
-                                 store_.tier().Acquire({batch, Only(plane)}));
-          copy = memory_.Copy({hold.blocks[plane], store_.BlockBytes(batch, plane)});
+                                 store_.tier().Acquire({batch, Only(array)}));
+          copy = memory_.Copy({hold.blocks[array], store_.BlockBytes(batch, array)});
         }
-        claims = Settle(block, copy, /*give_up=*/true);
+        claims = AssignCopy(block, copy, /*give_up=*/true);
       }
       if (!claims.blocker) break;
       alone.Release();
@@ -198,7 +197,7 @@ void Snapshots::AwaitReader(uint64_t id, size_t block) {
   if (snapshot == nullptr || snapshot->blocks[block].unread_bytes == 0) return;
   const absl::Time now = absl::Now();
   if (!waiting_since_) waiting_since_ = now;
-  // A save that waits its turn is not the one that stalls.
+  // A save that is queued behind another is not the one that stalls.
   const bool is_queued =
       snapshot->is_save() && std::any_of(snapshots_.begin(), snapshots_.find(id),
                                          [](const auto& entry) { return entry.second.is_save(); });

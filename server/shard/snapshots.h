@@ -1,8 +1,8 @@
-// The versions that a shard keeps readable while its state moves on.
+// The snapshots that a shard keeps readable while its state changes.
 //
-// A snapshot reads a block where it is, until something is about to change it. Then the block is
-// copied into spare memory or, if there is none, the change waits until the block has been read.
-// A reader that takes too long loses its snapshot; the change always goes ahead.
+// A snapshot reads a block in place until something is about to change it. Then the block is copied
+// into spare memory or, if there is none, the change waits until the block has been read. A reader
+// that takes too long loses its snapshot; the change always goes ahead.
 #pragma once
 
 #include <cstddef>
@@ -27,26 +27,26 @@ class Snapshots {
  public:
   using OnAbandoned = std::function<void(uint64_t id, const absl::Status& why)>;
 
-  Snapshots(Store& store, MemoryBudget& budget, OnAbandoned on_abandoned);
+  Snapshots(const Store& store, MemoryBudget& budget, OnAbandoned on_abandoned);
 
-  // Only while nothing changes the state. A rescue's snapshot holds the backups' chunks too.
+  // Takes a snapshot. Nothing may change the state meanwhile. A rescue's holds the backups too.
   absl::Status Pin(uint64_t id, const v1::Pin& pin);
   void Release(uint64_t id);
-  // A rescue's snapshot stays: it ends with its own stream.
+  // Releases the coordinator's snapshots. A rescue's stays, since it ends with its own stream.
   void ReleaseCoordinated();
-  // Releases all, now and from now on.
+  // Releases every snapshot, now and from now on.
   void Shut();
   bool Has(uint64_t id);
   bool IsEmpty();
 
-  // ABORTED if the snapshot is gone, or no longer has these values.
+  // Fails with ABORTED if the snapshot is gone, or no longer has these values.
   absl::Status Read(uint64_t id, const Chunk& chunk, ArrayId array, const Region& region,
                     std::byte* out);
 
-  // Call before each update or write round. Its waits are timed together.
+  // Call this before each update or write round. The waits of one change are timed together.
   void BeginChange();
-  // Call before changing these blocks. It fails only if the tier does.
-  absl::Status Preserve(size_t batch, PlaneSet planes);
+  // Call this before changing these blocks. It fails only if the tier does.
+  absl::Status Preserve(size_t batch, ArraySet arrays);
 
  private:
   struct Version {
@@ -60,12 +60,12 @@ class Snapshots {
     bool is_save() const { return pin.contents() >= v1::Pin::CONTENTS_STATE; }
 
     v1::Pin pin;
-    MemoryBudget::Reservation records;  // null for the one that the chunks' records pay for
-    std::vector<Version> blocks;        // by batch, then plane
+    MemoryBudget::Reservation records;  // null for the one that kChunkRecordBytes covers
+    std::vector<Version> blocks;        // by batch, then array
     absl::Time last_read = absl::InfinitePast();
     absl::Status abandoned;
   };
-  // Of one block, as Preserve needs to know it.
+  // What the snapshots need of one block before it may change.
   struct Claims {
     bool wants_copy = false;
     std::optional<uint64_t> blocker;  // a snapshot that has yet to read it in place
@@ -74,11 +74,11 @@ class Snapshots {
   absl::StatusOr<Snapshot*> Find(uint64_t id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Gives `copy`, if there is one, to the snapshots that may have it. With `give_up`, those that
   // have read the block and get no copy lose it.
-  Claims Settle(size_t block, const std::shared_ptr<const std::byte>& copy, bool give_up);
-  // Returns when there may be news, or after abandoning the snapshot.
+  Claims AssignCopy(size_t block, const std::shared_ptr<const std::byte>& copy, bool give_up);
+  // Waits a little for the snapshot to read the block, or abandons it if it has taken too long.
   void AwaitReader(uint64_t id, size_t block);
 
-  Store& store_;
+  const Store& store_;
   MemoryBudget& budget_;
   SpareMemory memory_;
   const OnAbandoned on_abandoned_;

@@ -1,6 +1,7 @@
 #include "server/shard/store.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "absl/container/flat_hash_map.h"
 #include "common/status.h"
@@ -10,9 +11,32 @@
 namespace zerod::server {
 namespace {
 
-bool HasCopy(const v1::Placement::Range& range, uint32_t daemon) {
-  return range.daemon() == daemon || std::ranges::count(range.backups(), daemon) > 0 ||
-         std::ranges::count(range.filling(), daemon) > 0;
+// Returns how many chunks the daemon has a copy of, and the highest GPU that any of them is on.
+std::pair<size_t, uint32_t> CountCopies(const v1::Placement& placement, uint32_t daemon) {
+  std::pair<size_t, uint32_t> found;
+  for (const v1::Placement::Range& range : placement.ranges()) {
+    if (range.daemon() == daemon || std::ranges::count(range.backups(), daemon) > 0 ||
+        std::ranges::count(range.filling(), daemon) > 0) {
+      found = {found.first + range.chunks(), std::max(found.second, range.gpu())};
+    }
+  }
+  return found;
+}
+
+// Returns the predecessor's chunk that a new store's chunk continues, or null if it had none.
+absl::StatusOr<const Chunk*> FindSource(const v1::CreateShard& create, uint32_t tensor_id,
+                                        uint32_t index, const Store* predecessor) {
+  if (predecessor == nullptr) return nullptr;
+  const bool is_move = create.has_donors();
+  if (!is_move && std::cmp_greater_equal(tensor_id, create.sources_size()))
+    return Invalid("a tensor has no source");
+  const int64_t source = is_move ? int64_t{tensor_id} : create.sources(static_cast<int>(tensor_id));
+  if (source < 0) return nullptr;
+  ZEROD_ASSIGN_OR_RETURN(const TensorLayout* tensor, predecessor->layout().Find(source));
+  const Chunk* const old = predecessor->Find(*tensor, index);
+  if (old == nullptr && !is_move)
+    return Invalid("a chunk of '", tensor->name(), "' was never here");
+  return old;
 }
 
 }  // namespace
@@ -24,13 +48,7 @@ absl::StatusOr<std::unique_ptr<Store>> Store::Create(
   store->spec_ = create.spec();
   ZEROD_ASSIGN_OR_RETURN(store->layout_, Layout::Create(create.spec()));
   ZEROD_ASSIGN_OR_RETURN(store->owners_, ChunkOwners::Create(store->layout_, create.placement()));
-  size_t chunks = 0;
-  uint32_t last_gpu = 0;
-  for (const v1::Placement::Range& range : create.placement().ranges()) {
-    if (!HasCopy(range, create.daemon())) continue;
-    chunks += range.chunks();
-    last_gpu = std::max(last_gpu, range.gpu());
-  }
+  const auto [chunks, last_gpu] = CountCopies(create.placement(), create.daemon());
   const bool may_use_gpus = create.tier() == v1::TIER_GPU && resources.gpus != nullptr;
   if (last_gpu > (may_use_gpus ? resources.gpus->cards().size() : 0)) {
     return Invalid("the placement names a GPU that this job does not have here");
@@ -46,42 +64,38 @@ absl::StatusOr<std::unique_ptr<Store>> Store::Create(
       chunks * kChunkRecordBytes +
       ShardOverheadBytes(store->layout_, create.tier(), budget.limit_bytes(), disks);
   ZEROD_ASSIGN_OR_RETURN(store->overhead_, budget.Reserve(overhead_bytes, kReservePatience));
-  store->sources_.assign(create.sources().begin(), create.sources().end());
-  store->moves_ = create.has_donors();
-  std::vector<GpuTier::Batch> cut = store->Cut(create.daemon(), chunks, predecessor);
+  store->chunks_ = std::make_unique<Chunk[]>(chunks);
+  ZEROD_ASSIGN_OR_RETURN(std::vector<GpuTier::Batch> formed,
+                         store->FormBatches(create, predecessor));
   if (on_disk) {
     ZEROD_ASSIGN_OR_RETURN(store->tier_, MakeNvmeTier(store->batch_bytes_, budget, *resources.disks,
                                                       {NvmeBuffers(budget.limit_bytes(), disks),
                                                        std::move(on_failure)}));
     return store;
   }
-  ZEROD_ASSIGN_OR_RETURN(store->tier_, store->MakeMemoryTier(cut, resources, predecessor));
+  ZEROD_ASSIGN_OR_RETURN(store->tier_, store->MakeMemoryTier(formed, resources, predecessor));
   if (last_gpu == 0) return store;
   ZEROD_ASSIGN_OR_RETURN(
       std::unique_ptr<GpuTier> tier,
-      GpuTier::Create(std::move(cut), std::move(store->tier_), *resources.gpus,
+      GpuTier::Create(std::move(formed), std::move(store->tier_), *resources.gpus,
                       std::move(on_failure),
                       predecessor != nullptr ? predecessor->gpu_tier_ : nullptr));
   if (predecessor != nullptr && predecessor->gpu_tier_ != nullptr) {
-    std::vector<size_t> retired_after(predecessor->batches());  // what nobody wants goes first
-    for (const Chunk& chunk : store->chunks()) {
-      ZEROD_ASSIGN_OR_RETURN(const Chunk* const old,
-                             store->SourceOf(chunk.tensor_id(), chunk.index(), *predecessor));
-      if (old != nullptr) retired_after[old->batch()] = chunk.batch();
-    }
-    ZEROD_RETURN_IF_ERROR(tier->Rehearse(*predecessor->gpu_tier_, retired_after));
+    std::vector<size_t> retired_after(predecessor->batches());  // Unwanted ones go first.
+    for (const auto& [chunk, old] : store->sources_) retired_after[old->batch()] = chunk->batch();
+    ZEROD_RETURN_IF_ERROR(tier->PrepareInherit(*predecessor->gpu_tier_, retired_after));
   }
   store->gpu_tier_ = tier.get();
   store->tier_ = std::move(tier);
   return store;
 }
 
-absl::StatusOr<std::unique_ptr<Tier>> Store::MakeMemoryTier(std::span<const GpuTier::Batch> cut,
+absl::StatusOr<std::unique_ptr<Tier>> Store::MakeMemoryTier(std::span<const GpuTier::Batch> formed,
                                                             const Resources& resources,
                                                             const Store* predecessor) {
-  std::vector<PlaneBytes> in_memory = batch_bytes_;
+  std::vector<ArrayBytes> in_memory = batch_bytes_;
   for (size_t batch = 0; batch < batches(); ++batch) {
-    if (cut[batch].gpu != 0) in_memory[batch] = {};
+    if (formed[batch].gpu != 0) in_memory[batch] = {};
   }
   state_bytes_ = CpuTierBytes(in_memory);
   if (predecessor != nullptr) inherited_bytes_ = std::min(state_bytes_, predecessor->state_bytes_);
@@ -91,63 +105,41 @@ absl::StatusOr<std::unique_ptr<Tier>> Store::MakeMemoryTier(std::span<const GpuT
   return MakeCpuTier(in_memory, predecessor == nullptr ? &resources.pool : nullptr);
 }
 
-absl::StatusOr<const Chunk*> Store::SourceOf(uint32_t tensor_id, uint32_t index,
-                                             const Store& predecessor) const {
-  if (moves_) {
-    ZEROD_ASSIGN_OR_RETURN(const TensorLayout* same, predecessor.layout().Find(tensor_id));
-    return predecessor.Find(*same, index);
-  }
-  const int32_t source = sources_.at(tensor_id);
-  if (source < 0) return nullptr;
-  ZEROD_ASSIGN_OR_RETURN(const TensorLayout* tensor, predecessor.layout().Find(source));
-  const Chunk* const old = predecessor.Find(*tensor, index);
-  if (old == nullptr) return Invalid("a chunk of '", tensor->name(), "' was never here");
-  return old;
-}
-
 absl::Status Store::Inherit(Store& predecessor) {
   if (state_) MemoryBudget::Transfer(predecessor.state_, state_, inherited_bytes_);
   if (gpu_tier_ != nullptr && predecessor.gpu_tier_ != nullptr) {
-    gpu_tier_->Succeed(*predecessor.gpu_tier_);
+    gpu_tier_->BeginInherit(*predecessor.gpu_tier_);
   }
-  const PlaneSet kept = ~Only(kSumPlane);
-  // Each old batch goes as soon as it has given all that is wanted of it.
+  const ArraySet kept = ~Only(kSum);
+  // Each old batch is retired as soon as the last of its wanted chunks has been copied.
   std::vector<size_t> wanted(predecessor.batches());
-  for (const Chunk& chunk : chunks()) {
-    ZEROD_ASSIGN_OR_RETURN(const Chunk* const old,
-                           SourceOf(chunk.tensor_id(), chunk.index(), predecessor));
-    if (old != nullptr) ++wanted[old->batch()];
-  }
+  for (const auto& [chunk, old] : sources_) ++wanted[old->batch()];
   for (size_t batch = 0; batch < wanted.size(); ++batch) {
     if (wanted[batch] == 0) predecessor.tier().Retire(batch);
   }
   for (size_t batch = 0; batch < batches(); ++batch) {
     ZEROD_ASSIGN_OR_RETURN(const Tier::Hold hold, tier_->Acquire({batch, kept, kept}));
-    for (Chunk& chunk : ChunksOf(batch)) {
-      ZEROD_ASSIGN_OR_RETURN(const Chunk* const old,
-                             SourceOf(chunk.tensor_id(), chunk.index(), predecessor));
-      if (old == nullptr) continue;
+    for (; !sources_.empty() && sources_.front().first->batch() == batch; sources_.pop_front()) {
+      const auto [chunk, old] = sources_.front();
       {
         ZEROD_ASSIGN_OR_RETURN(const Tier::Hold from,
                                predecessor.tier().Acquire({old->batch(), kept}));
-        chunk.Inherit(hold.blocks, *old, from.blocks);
+        chunk->Inherit(hold.blocks, *old, from.blocks);
       }
       if (--wanted[old->batch()] == 0) predecessor.tier().Retire(old->batch());
     }
   }
-  if (gpu_tier_ != nullptr) gpu_tier_->ReplaceShard();
+  if (gpu_tier_ != nullptr) gpu_tier_->EndInherit();
   return absl::OkStatus();
 }
 
 absl::Status Store::AssignRoles(const v1::Placement& placement, uint32_t daemon) {
   ZEROD_ASSIGN_OR_RETURN(ChunkOwners owners, ChunkOwners::Create(layout_, placement));
-  size_t count = 0;
-  for (const v1::Placement::Range& range : placement.ranges())
-    count += HasCopy(range, daemon) ? range.chunks() : 0;
   const auto is_kept = [&](const Chunk& chunk) {
     return owners.RoleOf(chunk.number(), daemon) != Chunk::Role::kNone;
   };
-  if (count != chunks().size() || !std::ranges::all_of(chunks(), is_kept)) {
+  if (CountCopies(placement, daemon).first != chunks().size() ||
+      !std::ranges::all_of(chunks(), is_kept)) {
     return Invalid("the new roles are for other chunks than this daemon has");
   }
   owners_ = std::move(owners);
@@ -155,30 +147,29 @@ absl::Status Store::AssignRoles(const v1::Placement& placement, uint32_t daemon)
   return absl::OkStatus();
 }
 
-std::vector<GpuTier::Batch> Store::Cut(uint32_t daemon, size_t chunks, const Store* predecessor) {
-  chunks_ = std::make_unique<Chunk[]>(chunks);
+absl::StatusOr<std::vector<GpuTier::Batch>> Store::FormBatches(const v1::CreateShard& create,
+                                                               const Store* predecessor) {
   size_t next = 0;
-  uint64_t resting_bytes = 0;
-  std::vector<GpuTier::Batch> cut;
-  const auto is_new = [&](uint32_t id, uint32_t index) {
-    const absl::StatusOr<const Chunk*> old = SourceOf(id, index, *predecessor);
-    return old.ok() && *old == nullptr;
-  };
+  uint64_t frozen_bytes = 0;
+  std::vector<GpuTier::Batch> formed;
   absl::flat_hash_map<uint32_t, uint32_t> chunks_on_gpu;
   for (uint32_t id = 0; id < layout_.tensors().size(); ++id) {
     const TensorLayout& tensor = layout_.tensors()[id];
     for (uint32_t index = 0; index < tensor.chunks(); ++index) {
-      const Chunk::Role role = owners_.RoleOf(tensor.first_chunk() + index, daemon);
+      const Chunk::Role role = owners_.RoleOf(tensor.first_chunk() + index, create.daemon());
       if (role == Chunk::Role::kNone) continue;
-      const PlaneBytes bytes = ChunkPlaneBytes(layout_, tensor, tensor.ChunkElements(index));
+      const ArrayBytes bytes = ChunkArrayBytes(layout_, tensor, tensor.ChunkElements(index));
       const auto fit = [](size_t used, size_t more) { return used + more <= kFrameBytes; };
       const uint32_t gpu = owners_.GpuOf(tensor.first_chunk() + index);
-      const bool arrives = gpu != 0 && moves_ && predecessor != nullptr && is_new(id, index);
-      if (next == 0 || gpu != cut.back().gpu || arrives != cut.back().arrives ||
+      ZEROD_ASSIGN_OR_RETURN(const Chunk* const old, FindSource(create, id, index, predecessor));
+      if (old != nullptr) sources_.emplace_back(&chunks_[next], old);
+      const bool is_incoming =
+          gpu != 0 && create.has_donors() && predecessor != nullptr && old == nullptr;
+      if (next == 0 || gpu != formed.back().gpu || is_incoming != formed.back().is_incoming ||
           !std::equal(bytes.begin(), bytes.end(), batch_bytes_.back().begin(), fit)) {
         batch_bytes_.emplace_back();
         batch_ends_.emplace_back();
-        cut.push_back({.gpu = gpu, .arrives = arrives});
+        formed.push_back({.gpu = gpu, .is_incoming = is_incoming});
       }
       Chunk::Place place{.tensor = &tensor,
                          .tensor_id = id,
@@ -186,21 +177,21 @@ std::vector<GpuTier::Batch> Store::Cut(uint32_t daemon, size_t chunks, const Sto
                          .batch = static_cast<uint32_t>(batches() - 1),
                          .index_on_gpu = chunks_on_gpu[gpu]++,
                          .offsets = batch_bytes_.back()};
-      for (int plane = 0; plane < kPlanes; ++plane) {
-        place.planes[plane] = bytes[plane] > 0;
-        batch_bytes_.back()[plane] += bytes[plane];
+      for (ArrayId array = 0; array < kMaxArrays; ++array) {
+        place.arrays[array] = bytes[array] > 0;
+        batch_bytes_.back()[array] += bytes[array];
       }
       chunks_[next].Bind(place);
       chunks_[next].set_role(role);
       batch_ends_.back() = ++next;
-      cut.back().bytes = batch_bytes_.back();
-      ++cut.back().chunks;
-      const bool is_at_rest = gpu == 0 && tensor.kind() == v1::TENSOR_KIND_FROZEN;
-      (is_at_rest ? resting_bytes : weights_bytes_) += bytes[kWeightsPlane];
+      formed.back().bytes = batch_bytes_.back();
+      ++formed.back().chunks;
+      const bool is_frozen_on_host = gpu == 0 && tensor.kind() == v1::TENSOR_KIND_FROZEN;
+      (is_frozen_on_host ? frozen_bytes : weights_bytes_) += bytes[kWeights];
     }
   }
-  if (std::ranges::none_of(cut, &GpuTier::Batch::gpu)) weights_bytes_ += resting_bytes;
-  return cut;
+  if (std::ranges::none_of(formed, &GpuTier::Batch::gpu)) weights_bytes_ += frozen_bytes;
+  return formed;
 }
 
 Chunk* Store::Find(const TensorLayout& tensor, int64_t index) const {

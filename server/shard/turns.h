@@ -1,4 +1,4 @@
-// In an attempt whose pushes are in order: whose turn it is at each of a shard's chunks.
+// Tracks which micro-batch may push to each chunk next, in an attempt whose pushes are ordered.
 #pragma once
 
 #include <algorithm>
@@ -26,7 +26,7 @@ class Turns {
 
   bool HasPassed(const v1::Push& push, std::span<const uint32_t> chunks) const {
     const uint64_t number = push.first_micro_batch();
-    if (push.ends_micro_batch()) return false;  // repeating that does no harm
+    if (push.ends_micro_batch()) return false;  // Repeating the end does no harm.
     return ended_ > number ||
            std::ranges::any_of(chunks, [&](uint32_t chunk) { return Next(chunk) > number + 1; });
   }
@@ -44,8 +44,8 @@ class Turns {
     return std::max(ended_, chunk < next_.size() ? next_[chunk] : 0);
   }
 
-  std::vector<uint32_t> next_;  // after the last micro-batch that pushed the chunk
-  uint32_t ended_ = 0;          // all below it have
+  std::vector<uint32_t> next_;  // for each chunk, the micro-batch after the last that pushed it
+  uint32_t ended_ = 0;          // Every micro-batch below this one has ended.
 };
 
 }  // namespace zerod::server

@@ -1,4 +1,4 @@
-// What the coordinator has said of an update, checked and indexed by tensor.
+// The coordinator's Update command, checked against the job and indexed by tensor.
 #pragma once
 
 #include <cstdint>
@@ -21,7 +21,8 @@ struct UpdateInputs {
 
   static absl::StatusOr<UpdateInputs> Create(const Layout& layout, const v1::Update& update,
                                              bool is_probe) {
-    UpdateInputs inputs{update.attempt(), update.sum_factor(), TensorSet(update.tensors())};
+    UpdateInputs inputs{update.attempt(), update.sum_factor(), update.buffer_source(),
+                        TensorSet(update.tensors())};
     const std::vector<uint32_t> ids = inputs.tensors.Ids();
     const bool has_norms = layout.rule().scope() == v1::Rule::SCOPE_TENSOR_NORMS;
     if (!inputs.tensors.Within(layout.tensors().size()) || (is_probe && !has_norms) ||
@@ -42,8 +43,9 @@ struct UpdateInputs {
     return inputs;
   }
 
-  uint64_t attempt = 0;  // whose sums are used
+  uint64_t attempt = 0;  // the attempt whose sums are used
   float sum_factor = 0;
+  uint64_t buffer_source = 0;  // the member whose staged buffers are adopted
   TensorSet tensors;
   std::vector<Hyperparameters> groups = {};
   std::vector<OfTensor> of_tensor = {};

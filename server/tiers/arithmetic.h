@@ -1,4 +1,4 @@
-// What a step does to a chunk's memory, wherever that is: at once on the host, or queued for a GPU.
+// The arithmetic on a chunk's memory. It runs at once on the host, or is queued for a GPU.
 #pragma once
 
 #include <cstddef>
@@ -8,14 +8,15 @@
 
 namespace zerod::server {
 
-// As in kernels.h. This class is the host's.
+// The methods are those of kernels.h. This class runs them on the host, and GpuQueue on a GPU.
 class Arithmetic {
  public:
-  // Where a whole chunk's sums of squares go.
+  // Receives a whole chunk's sums of squares. The host stores them here. A GPU keeps them in its
+  // own memory, at `index`, which is the chunk's place among the shard's chunks on that GPU.
   struct Squares {
-    float value = 0;  // the host's
+    float value = 0;
     kernels::ProbedSquares probed;
-    uint32_t index = 0;  // among the shard's chunks on its GPU, which keeps the last values itself
+    uint32_t index = 0;
   };
 
   virtual ~Arithmetic() = default;
@@ -33,11 +34,10 @@ class Arithmetic {
   virtual void SumOfSquares(const float* values, size_t count, Squares& squares) {
     squares.value = kernels::SumOfSquares(values, count);
   }
-  // `hyperparameters` must stay until the work is done.
+  // In both, `hyperparameters` must outlive the work. Probe needs a Lamb.
   virtual void Update(const Hyperparameters& hyperparameters, const kernels::UpdateArgs& args) {
     kernels::Update(hyperparameters, args);
   }
-  // The same, of which it needs a Lamb.
   virtual void Probe(const Hyperparameters& hyperparameters, const kernels::UpdateArgs& args,
                      Squares& squares) {
     squares.probed = kernels::Probe(std::get<Lamb>(hyperparameters), args);

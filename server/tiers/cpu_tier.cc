@@ -26,15 +26,15 @@ struct CpuTier final : Tier {
 
 }  // namespace
 
-size_t CpuTierBytes(std::span<const PlaneBytes> batches) {
+size_t CpuTierBytes(std::span<const ArrayBytes> batches) {
   size_t total_bytes = 0;
-  for (const PlaneBytes& batch : batches) {
+  for (const ArrayBytes& batch : batches) {
     total_bytes = std::accumulate(batch.begin(), batch.end(), total_bytes);
   }
   return total_bytes;
 }
 
-absl::StatusOr<std::unique_ptr<Tier>> MakeCpuTier(std::span<const PlaneBytes> batches,
+absl::StatusOr<std::unique_ptr<Tier>> MakeCpuTier(std::span<const ArrayBytes> batches,
                                                   kernels::ThreadPool* pool) {
   const size_t total_bytes = CpuTierBytes(batches);
   auto tier = std::make_unique<CpuTier>();
@@ -52,11 +52,11 @@ absl::StatusOr<std::unique_ptr<Tier>> MakeCpuTier(std::span<const PlaneBytes> ba
 
   std::byte* next = memory.data();
   tier->blocks.reserve(batches.size());
-  for (const PlaneBytes& batch : batches) {
+  for (const ArrayBytes& batch : batches) {
     Blocks& blocks = tier->blocks.emplace_back();
     tier->starts.push_back(next);
-    for (int plane = 0; plane < kPlanes; ++plane) {
-      blocks[plane] = batch[plane] == 0 ? nullptr : std::exchange(next, next + batch[plane]);
+    for (ArrayId array = 0; array < kMaxArrays; ++array) {
+      blocks[array] = batch[array] == 0 ? nullptr : std::exchange(next, next + batch[array]);
     }
   }
   return tier;

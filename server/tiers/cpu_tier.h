@@ -10,11 +10,11 @@
 
 namespace zerod::server {
 
-size_t CpuTierBytes(std::span<const PlaneBytes> batches);
+size_t CpuTierBytes(std::span<const ArrayBytes> batches);
 
-// One mapping, which the caller has reserved. With a `pool` it is faulted in at once, so that a job
-// that starts cannot run out later.
-absl::StatusOr<std::unique_ptr<Tier>> MakeCpuTier(std::span<const PlaneBytes> batches,
+// The tier is one mapping, whose size the caller has reserved. With a `pool` it is faulted in at
+// once, so that a job that starts cannot run out of memory later.
+absl::StatusOr<std::unique_ptr<Tier>> MakeCpuTier(std::span<const ArrayBytes> batches,
                                                   kernels::ThreadPool* pool);
 
 }  // namespace zerod::server

@@ -111,7 +111,7 @@ absl::StatusOr<std::unique_ptr<Disks::TierFile>> Disks::Allocate(size_t disk,
   // Where there are no locks, nobody can take the file for an orphan either.
   state->file().TryLock(io::File::LockMode::kExclusive).IgnoreError();
 
-  // Asked first, since a reservation that fails fills the disk for a moment.
+  // The free space is checked first, since a reservation that fails fills the disk for a moment.
   struct statfs info {};
   uint64_t free_bytes = bytes;
   if (fstatfs(fd, &info) == 0) {

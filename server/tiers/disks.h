@@ -24,7 +24,7 @@ class Disks {
     std::atomic<uint64_t> written_bytes = 0;
   };
 
-  // Reads as zeros at first, and is removed with this object.
+  // A tier's file reads as zeros at first, and is removed when this object is destroyed.
   class TierFile {
    public:
     TierFile(const io::Directory& directory, std::string name, io::File file, Meters& meters)
@@ -58,8 +58,8 @@ class Disks {
   io::Queue& queue() const { return *queue_; }
   Meters& meters() const { return meters_; }
 
-  // With all its space reserved, in `budget` too if the directory is in memory, as on tmpfs.
-  // RESOURCE_EXHAUSTED gives the numbers.
+  // Creates a file and reserves its space, in `budget` too if the directory is in memory, as on
+  // tmpfs. Without room it fails with RESOURCE_EXHAUSTED, and gives the numbers.
   absl::StatusOr<std::unique_ptr<TierFile>> CreateFile(size_t disk, uint64_t bytes,
                                                        MemoryBudget& budget) const;
 

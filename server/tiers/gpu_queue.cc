@@ -7,7 +7,7 @@
 namespace zerod::server {
 namespace {
 
-// The GPU starts on so many while the rest are collected.
+// The GPU starts on this many tasks while the rest are collected.
 constexpr size_t kMostWaitingTasks = 1024;
 
 }  // namespace
@@ -20,12 +20,12 @@ void GpuQueue::Add(std::vector<Task>& tasks, const Task& task) {
 
 template <typename Task>
 void GpuQueue::Launch(std::vector<Task>& tasks) {
-  if (!tasks.empty()) failure_.Update(share_.stream->Launch(tasks));
+  if (!tasks.empty()) failure_.Update(arena_.stream->Launch(tasks));
   tasks.clear();
 }
 
 void GpuQueue::Zero(void* start, size_t bytes) {
-  failure_.Update(share_.stream->Zero(static_cast<std::byte*>(start), bytes));
+  failure_.Update(arena_.stream->Zero(static_cast<std::byte*>(start), bytes));
 }
 
 void GpuQueue::Copy(std::byte* to, const std::byte* from, size_t bytes) {
@@ -34,36 +34,36 @@ void GpuQueue::Copy(std::byte* to, const std::byte* from, size_t bytes) {
 
 void GpuQueue::Accumulate(kernels::SumMode mode, DType dtype, const void* gradient, float factor,
                           float* sum, size_t count, Squares* squares) {
-  double* const tiles = squares != nullptr ? share_.tiles(squares->index) : nullptr;
+  double* const tiles = squares != nullptr ? arena_.tiles(squares->index) : nullptr;
   Add(sums_, {gradient, sum, tiles, factor, static_cast<uint32_t>(count), dtype, mode});
 }
 
 void GpuQueue::SumOfSquares(const float* values, size_t count, Squares& squares) {
-  Add(norms_, {values, share_.tiles(squares.index), static_cast<uint32_t>(count)});
+  Add(norms_, {values, arena_.tiles(squares.index), static_cast<uint32_t>(count)});
 }
 
-GpuQueue::Updates& GpuQueue::Alike(const Hyperparameters& hyperparameters,
-                                   const kernels::UpdateArgs& args) {
-  const auto found = std::ranges::find_if(updates_, [&](const Updates& each) {
+GpuQueue::UpdateGroup& GpuQueue::FindGroup(const Hyperparameters& hyperparameters,
+                                           const kernels::UpdateArgs& args) {
+  const auto found = std::ranges::find_if(updates_, [&](const UpdateGroup& each) {
     return each.hyperparameters == &hyperparameters && each.sum_factor == args.sum_factor &&
            each.update_count == args.update_count && each.model_dtype == args.model_dtype;
   });
   if (found != updates_.end()) return *found;
   return updates_.emplace_back(
-      Updates{&hyperparameters, args.sum_factor, args.update_count, args.model_dtype, {}, {}});
+      UpdateGroup{&hyperparameters, args.sum_factor, args.update_count, args.model_dtype, {}, {}});
 }
 
 void GpuQueue::Update(const Hyperparameters& hyperparameters, const kernels::UpdateArgs& args) {
   const auto count = static_cast<uint32_t>(args.count);
-  Add(Alike(hyperparameters, args).tasks,
+  Add(FindGroup(hyperparameters, args).tasks,
       {args.sum, args.master, args.slots, args.model, count, args.trust_ratio});
 }
 
 void GpuQueue::Probe(const Hyperparameters& hyperparameters, const kernels::UpdateArgs& args,
                      Squares& squares) {
   const std::array<const float*, kernels::kMaxSlots> slots{args.slots[0], args.slots[1]};
-  Add(Alike(hyperparameters, args).probes,
-      {args.sum, args.master, slots, share_.tiles(squares.index),
+  Add(FindGroup(hyperparameters, args).probes,
+      {args.sum, args.master, slots, arena_.tiles(squares.index),
        static_cast<uint32_t>(args.count)});
 }
 
@@ -71,14 +71,14 @@ void GpuQueue::Flush() {
   Launch(copies_);
   Launch(sums_);
   Launch(norms_);
-  for (const Updates& each : std::exchange(updates_, {})) {
+  for (const UpdateGroup& each : std::exchange(updates_, {})) {
     const kernels::Rule rule =
         kernels::PrepareRule(*each.hyperparameters, each.sum_factor, each.update_count);
     if (!each.probes.empty()) {
-      failure_.Update(share_.stream->Launch(std::get<kernels::LambRule>(rule), each.probes));
+      failure_.Update(arena_.stream->Launch(std::get<kernels::LambRule>(rule), each.probes));
     }
     if (!each.tasks.empty()) {
-      failure_.Update(share_.stream->Launch(rule, each.model_dtype, each.tasks));
+      failure_.Update(arena_.stream->Launch(rule, each.model_dtype, each.tasks));
     }
   }
   waiting_tasks_ = 0;
@@ -86,18 +86,18 @@ void GpuQueue::Flush() {
 
 void GpuQueue::Transfer(std::byte* to, const std::byte* from, size_t bytes) {
   Flush();
-  failure_.Update(share_.stream->Copy(to, from, bytes));
+  failure_.Update(arena_.stream->Copy(to, from, bytes));
 }
 
 void GpuQueue::DownloadTiles() {
-  const std::span<std::byte> tiles = std::as_writable_bytes(share_.host_tiles);
-  Transfer(tiles.data(), reinterpret_cast<std::byte*>(share_.tiles(0)), tiles.size());
+  const std::span<std::byte> tiles = std::as_writable_bytes(arena_.host_tiles);
+  Transfer(tiles.data(), reinterpret_cast<std::byte*>(arena_.tiles(0)), tiles.size());
 }
 
 absl::StatusOr<gpu::Event> GpuQueue::Finish() {
   Flush();
   ZEROD_RETURN_IF_ERROR(failure_);
-  return share_.stream->Record();
+  return arena_.stream->Record();
 }
 
 }  // namespace zerod::server

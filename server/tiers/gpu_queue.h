@@ -10,14 +10,14 @@
 
 namespace zerod::server {
 
-// A share has one queue at a time, and others wait for it. So work reaches the GPU in the order in
-// which chunks were told of it: the first push of an attempt does run first. Nothing here waits for
-// the GPU.
+// An arena has one queue at a time, and other threads wait for it. Work therefore reaches the GPU
+// in the order in which the chunks saw it, so the first push of an attempt does run first. Nothing
+// here waits for the GPU.
 //
-// Between two calls of Flush, work runs in no order, except that Zero comes first.
+// Between two calls of Flush, work runs in any order, except that Zero comes first.
 class GpuQueue final : public Arithmetic {
  public:
-  explicit GpuQueue(GpuTier::Share& share) : share_(share), lock_(&share.queueing) {}
+  explicit GpuQueue(GpuTier::Arena& arena) : arena_(arena), lock_(&arena.queueing) {}
 
   void Zero(void* start, size_t bytes) override;
   void Copy(std::byte* to, const std::byte* from, size_t bytes) override;
@@ -29,16 +29,16 @@ class GpuQueue final : public Arithmetic {
              Squares& squares) override;
 
   void Flush();
-  // After all earlier work: a copy of which one end is not on this GPU.
+  // Queues, after all earlier work, a copy of which one end is not on this GPU.
   void Transfer(std::byte* to, const std::byte* from, size_t bytes);
-  // After all earlier work: fills the share's `host_tiles`.
+  // Queues, after all earlier work, the copy that fills the arena's `host_tiles`.
   void DownloadTiles();
-  // The end of all the work, or its first error.
+  // Returns an event for the end of all the work, or the first error in queueing it.
   absl::StatusOr<gpu::Event> Finish();
 
  private:
-  // Those that one launch can take.
-  struct Updates {
+  // The updates and probes that have the same coefficients, so that one launch can take them.
+  struct UpdateGroup {
     const Hyperparameters* hyperparameters;
     float sum_factor;
     int64_t update_count;
@@ -47,20 +47,20 @@ class GpuQueue final : public Arithmetic {
     std::vector<kernels::cuda::ProbeTask> probes;
   };
 
-  Updates& Alike(const Hyperparameters& hyperparameters, const kernels::UpdateArgs& args);
+  UpdateGroup& FindGroup(const Hyperparameters& hyperparameters, const kernels::UpdateArgs& args);
   template <typename Task>
   void Add(std::vector<Task>& tasks, const Task& task);
   template <typename Task>
   void Launch(std::vector<Task>& tasks);
 
-  GpuTier::Share& share_;
+  GpuTier::Arena& arena_;
   const absl::MutexLock lock_;
   absl::Status failure_;
   size_t waiting_tasks_ = 0;
   std::vector<kernels::cuda::CopyTask> copies_;
   std::vector<kernels::cuda::AccumulateTask> sums_;
   std::vector<kernels::cuda::NormTask> norms_;
-  std::vector<Updates> updates_;
+  std::vector<UpdateGroup> updates_;
 };
 
 }  // namespace zerod::server

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -18,29 +19,32 @@
 
 namespace zerod::server {
 
-// Acquire makes a batch's other users wait. Nothing may be queued for the blocks that it writes.
+// Acquire makes a batch's other users wait. No work may be queued for the blocks that it writes.
 class GpuTier final : public Tier {
  public:
   struct Batch {
-    PlaneBytes bytes{};
-    uint32_t gpu = 0;  // as in Placement.Run
+    ArrayBytes bytes{};
+    uint32_t gpu = 0;  // counted from 1; 0 for main memory
     size_t chunks = 0;
-    bool arrives = false;  // from another daemon, and so is written before Succeed
+    bool is_incoming = false;  // It comes from another daemon, before BeginInherit.
   };
 
-  // What the shard has on one GPU.
-  struct Share {
+  // An arena is the memory and the streams that the shard has on one GPU.
+  struct Arena {
     std::byte* scratch() const { return records.get(); }
+    // A chunk's tiles are the parts of its sum of squares, on the GPU and as last downloaded.
     double* tiles(size_t chunk) const;
+    const double* downloaded_tiles(size_t chunk) const {
+      return &host_tiles[chunk * kernels::cuda::kTiles];
+    }
 
     Card* card = nullptr;
     size_t chunks = 0;
-    uint64_t bytes = 0;  // all told
+    uint64_t bytes = kGpuScratchBytes;  // of the state, the records and the scratch area
     MemoryBudget::Reservation reservation;
     gpu::Memory records;
-    gpu::Memory ballast;                // until Succeed
-    MemoryBudget::Reservation passage;  // until ReplaceShard
-    // Where the tiles are downloaded to.
+    gpu::Memory placeholder;            // holds the peak's room until BeginInherit
+    MemoryBudget::Reservation surplus;  // pays for the peak until EndInherit
     std::span<double> host_tiles;
     absl::Mutex queueing;  // see GpuQueue
     std::unique_ptr<gpu::Stream> stream;
@@ -48,38 +52,40 @@ class GpuTier final : public Tier {
   };
 
   // `overflow` has the batches that are on no GPU, and is null if there are none. With a
-  // `predecessor` it takes only what it needs beyond that one's memory, until Succeed.
+  // `predecessor` it takes only what it needs beyond that one's memory, until BeginInherit.
   static absl::StatusOr<std::unique_ptr<GpuTier>> Create(
       std::vector<Batch> batches, std::unique_ptr<Tier> overflow, Gpus& gpus,
       std::function<void(const absl::Status&)> on_failure, const GpuTier* predecessor);
   ~GpuTier() override;
 
-  // Before Succeed: fails if the GPUs lack the memory that it will need at the worst moment, while
-  // that does no harm. Batch i of the predecessor is retired after batch `retired_after[i]`.
-  absl::Status Rehearse(const GpuTier& predecessor, std::span<const size_t> retired_after);
-  // From now on the rest of its memory is allocated as it is first acquired, while the other's is
-  // retired.
-  void Succeed(GpuTier& predecessor);
-  void ReplaceShard();
+  // A tier that replaces a predecessor takes these three steps. The first fails, while that does no
+  // harm, if the GPUs lack the memory for the worst moment of the copy. In that copy, batch i of
+  // the predecessor is retired after batch `retired_after[i]` of this tier.
+  absl::Status PrepareInherit(const GpuTier& predecessor, std::span<const size_t> retired_after);
+  // From now on, memory is allocated as it is first acquired, while the predecessor's is retired.
+  void BeginInherit(GpuTier& predecessor);
+  void EndInherit();
 
   absl::StatusOr<Hold> Acquire(const Access& access) override;
   void Retire(size_t batch) override;
 
-  // By GPU, from 0. Null where it has nothing.
-  std::span<const std::unique_ptr<Share>> shares() const { return shares_; }
-  // Null for the overflow.
-  Share* ShareOf(size_t batch) const;
-  // In the memory of that GPU.
+  // There is an arena for each GPU that a batch names, under the same number.
+  std::map<uint32_t, Arena>& arenas() { return arenas_; }
+  // Returns null for a batch of the overflow.
+  Arena* ArenaOf(size_t batch) const;
+  // Returns a GPU that has some of the state and has not failed, or null.
+  Card* WorkingCard() const;
+  // Returns the addresses of the batch's blocks in its GPU's memory.
   Blocks DeviceBlocks(size_t batch) const;
 
-  // Takes the outcome of work on a GPU. Any error there loses the state, now and for later calls.
-  absl::Status Note(const Share& share, const absl::Status& status);
+  // Records the outcome of work on a GPU. An error loses the state, and later calls return it too.
+  absl::Status Note(const Arena& arena, const absl::Status& status);
 
  private:
-  // Batches of one GPU that all arrive, or none of which do, in one allocation.
+  // A segment is one allocation on a GPU. Either all of its batches are incoming, or none is.
   struct Segment {
-    uint32_t gpu = 0;
-    bool arrives = false;
+    Arena* arena = nullptr;
+    bool is_incoming = false;
     size_t bytes = 0;
     size_t live_batches = 0;
     gpu::Memory memory;
@@ -90,12 +96,12 @@ class GpuTier final : public Tier {
   };
 
   GpuTier() = default;
-  void Cut(Gpus& gpus);
-  absl::Status SetUp(Share& share, uint32_t gpu, const GpuTier* predecessor);
-  absl::Status Allocate(Segment& segment);
+  void FormSegments(Gpus& gpus);
+  static absl::Status SetUp(Arena& arena, uint64_t inherited_bytes);
+  static absl::Status Allocate(Segment& segment);
   absl::Status MapStaging();
   Blocks StagedBlocks(size_t stage) const;
-  absl::Status Stage(size_t batch, size_t stage, PlaneSet planes, bool to_gpu);
+  absl::Status Stage(size_t batch, size_t stage, ArraySet arrays, bool to_gpu);
   void Return(const Access& access) override;
 
   std::vector<Batch> batches_;
@@ -105,7 +111,7 @@ class GpuTier final : public Tier {
   Mapping staging_;
   gpu::Memory pinned_;
   Card* pinner_ = nullptr;
-  std::vector<std::unique_ptr<Share>> shares_;
+  std::map<uint32_t, Arena> arenas_;
   std::vector<Segment> segments_;
 
   absl::Mutex mutex_;

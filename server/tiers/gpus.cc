@@ -22,14 +22,14 @@ absl::StatusOr<gpu::Gpu*> FindGpu(const std::vector<gpu::Gpu*>& all, const std::
   return Invalid("there is no GPU '", name, "'; this process sees ", known);
 }
 
-// Whether the GPU gets through a new, empty stream in that time.
+// Fails unless the GPU gets through a new, empty stream in that time.
 absl::Status Ping(gpu::Gpu& gpu, absl::Duration timeout) {
   ZEROD_ASSIGN_OR_RETURN(const std::unique_ptr<gpu::Stream> stream, gpu.NewStream());
   ZEROD_ASSIGN_OR_RETURN(const gpu::Event event, stream->Record());
   return gpu::Await(event, timeout);
 }
 
-// An error may pass, or be that of the other GPU of a copy. It does not wait.
+// An error may be transient, or come from the other GPU of a copy, so this asks without waiting.
 bool IsBroken(gpu::Gpu& gpu) { return absl::IsInternal(Ping(gpu, absl::ZeroDuration())); }
 
 }  // namespace

@@ -1,5 +1,5 @@
-// The daemon's --memory, or a share of its --gpu-memory: state, staging and snapshots are reserved
-// here before they are allocated.
+// The daemon's --memory, or a part of its --gpu-memory. State, staging buffers and snapshots are
+// reserved here before they are allocated.
 #pragma once
 
 #include <cstdint>
@@ -22,27 +22,27 @@ class MemoryBudget {
   };
   using Reservation = std::unique_ptr<MemoryBudget, Release>;
 
-  // Holds spare memory that it can do without.
+  // A cache holds spare memory that it can do without.
   class Cache {
    public:
     virtual ~Cache() = default;
-    // Gives back at least so much, or all that it has. It may wait for a disk.
+    // Gives back at least `bytes`, or all that it has. It may wait for a disk.
     virtual void Shed(uint64_t bytes) = 0;
   };
 
-  // `name` is the budget's, as an operator knows it.
+  // `name` is what error messages call the budget.
   explicit MemoryBudget(uint64_t limit_bytes, const char* name = "--memory")
       : limit_bytes_(limit_bytes), name_(name) {}
 
   uint64_t limit_bytes() const { return limit_bytes_; }
   uint64_t free_bytes();
 
-  // Takes from the caches if need be. Waits up to `patience`, since what a job that has just ended
-  // held comes back a little later.
+  // Reserves memory, and takes it from the caches if need be. It waits up to `patience`, since the
+  // memory of a job that has just ended comes back a little later.
   absl::StatusOr<Reservation> Reserve(uint64_t bytes, absl::Duration patience);
 
-  // For spare memory. Adds to a reservation, which may be empty, if that leaves some headroom and
-  // no Reserve is waiting. The listener is told of neither.
+  // Grow adds spare memory to a reservation, which may be empty, if that leaves some headroom and
+  // no Reserve is waiting. Neither it nor Shrink tells the listener.
   bool Grow(Reservation& reservation, uint64_t bytes);
   void Shrink(Reservation& reservation, uint64_t bytes);
 
@@ -53,7 +53,7 @@ class MemoryBudget {
   }
 
   void AddCache(Cache* cache);
-  // Waits until it is no longer being asked.
+  // Waits until no call of the cache's Shed is running.
   void RemoveCache(Cache* cache);
 
   // `listener` gets the bytes in use, now and after each change. It must not call back in.

@@ -14,28 +14,28 @@ namespace zerod::server {
 namespace {
 
 // How many batches are read ahead of a reader that seems to go through them in order.
-constexpr size_t kGuessedBatches = 4;
+constexpr size_t kPrefetchedBatches = 4;
 
 struct Block {
-  enum class Motion : uint8_t { kNone, kReading, kWriting };
+  enum class Io : uint8_t { kNone, kReading, kWriting };
 
-  bool idle() const { return holds == 0 && motion == Motion::kNone; }
-  bool at_home() const { return data != nullptr && data == home; }
+  bool idle() const { return holds == 0 && io == Io::kNone; }
+  bool is_cached() const { return data != nullptr && data == cache_place; }
 
   uint64_t offset_bytes = 0;
-  std::byte* home = nullptr;  // null if it is never cached
-  std::byte* data = nullptr;  // its home or a buffer, while it is in memory
+  std::byte* cache_place = nullptr;  // null if it is never cached
+  std::byte* data = nullptr;         // its place in the cache or a buffer, while it is in memory
   uint64_t last_used = 0;
-  uint32_t size_bytes = 0;  // padded; 0 if the batch has no such plane
+  uint32_t size_bytes = 0;  // padded; 0 if the batch has no such array
   uint16_t disk = 0;
   uint16_t holds = 0;
-  uint8_t plane = 0;
-  Motion motion = Motion::kNone;
-  bool has_values = false;  // otherwise it counts as zeros, and is never read
+  uint8_t array = 0;
+  Io io = Io::kNone;
+  bool has_values = false;  // Otherwise it counts as zeros, and is never read.
   bool dirty = false;
-  bool owns_home = false;
-  bool promised = false;  // in a buffer for the pass, which has yet to come to it
-  bool guessed = false;   // read on a guess, and not used yet
+  bool has_cache_room = false;
+  bool is_read_ahead = false;  // It is in a buffer for the pass, which has yet to use it.
+  bool is_prefetched = false;  // It was read on a guess, and has not been used yet.
 };
 
 class NvmeTier final : public Tier, public MemoryBudget::Cache {
@@ -43,13 +43,13 @@ class NvmeTier final : public Tier, public MemoryBudget::Cache {
   NvmeTier(MemoryBudget& budget, const Disks& disks, NvmeOptions options)
       : budget_(budget), disks_(disks), options_(std::move(options)) {}
 
-  absl::Status Start(std::span<const PlaneBytes> batches) {
+  absl::Status Start(std::span<const ArrayBytes> batches) {
     std::vector<uint64_t> file_bytes(disks_.size());
     {
       absl::MutexLock lock(&mutex_);
-      ZEROD_RETURN_IF_ERROR(Lay(batches, file_bytes));
+      ZEROD_RETURN_IF_ERROR(LayOut(batches, file_bytes));
     }
-    // Without the lock, since the budget may ask other tiers to shed their caches.
+    // The lock is not held here, since the budget may ask other tiers to shed their caches.
     for (size_t disk = 0; disk < disks_.size(); ++disk) {
       const uint64_t bytes = std::max<uint64_t>(file_bytes[disk], io::kAlignmentBytes);
       ZEROD_ASSIGN_OR_RETURN(files_.emplace_back(), disks_.CreateFile(disk, bytes, budget_));
@@ -67,7 +67,7 @@ class NvmeTier final : public Tier, public MemoryBudget::Cache {
     budget_.RemoveCache(this);
     absl::MutexLock lock(&mutex_);
     failure_.Update(absl::CancelledError("the shard is gone"));
-    while (moving_ > 0) changed_.Wait(&mutex_);
+    while (ios_in_flight_ > 0) changed_.Wait(&mutex_);
   }
 
   absl::StatusOr<Hold> Acquire(const Access& access) override {
@@ -85,24 +85,23 @@ class NvmeTier final : public Tier, public MemoryBudget::Cache {
     bool sequential = false;
     for (Block* block : blocks) ++block->holds;
     for (Block* block : blocks) {
-      const bool read = access.read[block->plane];
-      sequential |= read && (block->data == nullptr || block->guessed);
-      if (block->data == nullptr) Bring(*block, read);
-      if (access.in_pass && std::exchange(block->promised, false)) --promised_;
-      block->guessed = false;
-      block->has_values |= access.written[block->plane];
+      const bool read = access.read[block->array];
+      sequential |= read && (block->data == nullptr || block->is_prefetched);
+      if (block->data == nullptr) Load(*block, read);
+      if (access.in_pass && std::exchange(block->is_read_ahead, false)) --read_ahead_blocks_;
+      block->is_prefetched = false;
+      block->has_values |= access.written[block->array];
     }
     while (access.in_pass && next_ < pass_.size() && pass_[next_].batch <= access.batch) ++next_;
-    if (sequential && access.written.none() && next_ == pass_.size()) Guess(access);
+    if (sequential && access.written.none() && next_ == pass_.size()) Prefetch(access);
     ReadAhead();
 
     ZEROD_RETURN_IF_ERROR(Await([&] {
-      return std::none_of(blocks.begin(), blocks.end(), [](const Block* block) {
-        return block->motion == Block::Motion::kReading;
-      });
+      return std::none_of(blocks.begin(), blocks.end(),
+                          [](const Block* block) { return block->io == Block::Io::kReading; });
     }));
     Hold hold{.release = {this, Release{access}}};
-    for (const Block* block : blocks) hold.blocks[block->plane] = block->data;
+    for (const Block* block : blocks) hold.blocks[block->array] = block->data;
     return hold;
   }
 
@@ -114,9 +113,9 @@ class NvmeTier final : public Tier, public MemoryBudget::Cache {
     ReadAhead();
   }
 
-  void Discard(size_t batch, Plane plane) override {
+  void Discard(size_t batch, ArrayId array) override {
     absl::MutexLock lock(&mutex_);
-    Block& block = blocks_[batch * kPlanes + plane];
+    Block& block = blocks_[batch * kMaxArrays + array];
     block.has_values = block.dirty = false;
     changed_.SignalAll();
     ReadAhead();
@@ -124,93 +123,95 @@ class NvmeTier final : public Tier, public MemoryBudget::Cache {
 
   void Shed(uint64_t bytes) override {
     absl::MutexLock lock(&mutex_);
-    while (bytes > 0 && homes_owned_ > 0) {
-      Block& block = *cacheable_[homes_owned_ - 1];
-      block.owns_home = false;
-      const auto has_left = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-        if (block.at_home() && block.idle() && block.dirty) Move(block, Block::Motion::kWriting);
-        return !block.at_home() || block.idle();
+    while (bytes > 0 && cached_blocks_ > 0) {
+      Block& block = *cacheable_[cached_blocks_ - 1];
+      block.has_cache_room = false;
+      const auto is_evictable = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+        if (block.is_cached() && block.idle() && block.dirty) StartIo(block, Block::Io::kWriting);
+        return !block.is_cached() || block.idle();
       };
-      if (!Await(has_left).ok()) return;
-      if (block.at_home()) block.data = nullptr;
-      ReturnPages({block.home, block.size_bytes});
+      if (!Await(is_evictable).ok()) return;
+      if (block.is_cached()) block.data = nullptr;
+      ReturnPages({block.cache_place, block.size_bytes});
       budget_.Shrink(cache_, block.size_bytes);
-      --homes_owned_;
+      --cached_blocks_;
       bytes -= std::min<uint64_t>(bytes, block.size_bytes);
     }
   }
 
  private:
-  using BlockList = absl::InlinedVector<Block*, kPlanes>;
+  using BlockList = absl::InlinedVector<Block*, kMaxArrays>;
 
-  absl::Status Lay(std::span<const PlaneBytes> batches, std::span<uint64_t> file_bytes)
+  absl::Status LayOut(std::span<const ArrayBytes> batches, std::span<uint64_t> file_bytes)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    blocks_.resize(batches.size() * kPlanes);
+    blocks_.resize(batches.size() * kMaxArrays);
     for (size_t i = 0; i < blocks_.size(); ++i) {
       Block& block = blocks_[i];
-      block.plane = i % kPlanes;
-      block.size_bytes = AlignUp(batches[i / kPlanes][block.plane], io::kAlignmentBytes);
-      // Batches take turns too, so that each plane is on every disk.
-      block.disk = (i / kPlanes + block.plane) % disks_.size();
+      block.array = i % kMaxArrays;
+      block.size_bytes = AlignUp(batches[i / kMaxArrays][block.array], io::kAlignmentBytes);
+      // The disks also rotate from batch to batch, so that each array is on every disk.
+      block.disk = (i / kMaxArrays + block.array) % disks_.size();
       block.offset_bytes = file_bytes[block.disk];
       file_bytes[block.disk] += block.size_bytes;
     }
 
-    size_t home_bytes = 0;
-    for (int plane = 0; IsCached(plane); ++plane) {
-      for (size_t i = plane; i < blocks_.size(); i += kPlanes) {
+    size_t cache_bytes = 0;
+    for (ArrayId array = 0; IsCached(array); ++array) {
+      for (size_t i = array; i < blocks_.size(); i += kMaxArrays) {
         if (blocks_[i].size_bytes > 0) cacheable_.push_back(&blocks_[i]);
-        home_bytes += blocks_[i].size_bytes;
+        cache_bytes += blocks_[i].size_bytes;
       }
     }
-    ZEROD_ASSIGN_OR_RETURN(homes_, Mapping::Sparse(home_bytes));
-    std::byte* next = homes_.bytes().data();
-    for (Block* block : cacheable_) block->home = std::exchange(next, next + block->size_bytes);
+    ZEROD_ASSIGN_OR_RETURN(cache_memory_, Mapping::Sparse(cache_bytes));
+    std::byte* next = cache_memory_.bytes().data();
+    for (Block* block : cacheable_)
+      block->cache_place = std::exchange(next, next + block->size_bytes);
     ZEROD_ASSIGN_OR_RETURN(pool_, Mapping::Private(options_.buffers * kFrameBytes));
     buffers_.resize(options_.buffers);
     return absl::OkStatus();
   }
 
-  // A block that is in a buffer moves in when it is next read.
+  // A block that is in a buffer enters the cache when it is next read from disk.
   void GrowCache() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    const bool shedding = homes_owned_ > 0 && !cacheable_[homes_owned_ - 1]->owns_home;
-    while (!shedding && homes_owned_ < cacheable_.size() &&
-           budget_.Grow(cache_, cacheable_[homes_owned_]->size_bytes)) {
-      cacheable_[homes_owned_++]->owns_home = true;
+    const bool shedding = cached_blocks_ > 0 && !cacheable_[cached_blocks_ - 1]->has_cache_room;
+    while (!shedding && cached_blocks_ < cacheable_.size() &&
+           budget_.Grow(cache_, cacheable_[cached_blocks_]->size_bytes)) {
+      cacheable_[cached_blocks_++]->has_cache_room = true;
     }
   }
 
   BlockList BlocksOf(const Access& access) {
     BlockList blocks;
-    for (int plane = 0; plane < kPlanes; ++plane) {
-      Block& block = blocks_[access.batch * kPlanes + plane];
-      if ((access.read | access.written)[plane] && block.size_bytes > 0) blocks.push_back(&block);
+    for (ArrayId array = 0; array < kMaxArrays; ++array) {
+      Block& block = blocks_[access.batch * kMaxArrays + array];
+      if ((access.read | access.written)[array] && block.size_bytes > 0) blocks.push_back(&block);
     }
     return blocks;
   }
 
-  static bool MayGiveWay(const Block* block) {
-    return block == nullptr || (block->idle() && !block->dirty && !block->promised);
+  static bool IsEvictable(const Block* block) {
+    return block == nullptr || (block->idle() && !block->dirty && !block->is_read_ahead);
   }
 
   // All buffers are taken at once, so that no two users can hold each other up.
   bool CanClaim(const Access& access, const BlockList& blocks)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    auto available = std::count_if(buffers_.begin(), buffers_.end(), MayGiveWay);
+    auto available = std::count_if(buffers_.begin(), buffers_.end(), IsEvictable);
     for (const Block* block : blocks) {
-      if (access.written[block->plane] && block->motion == Block::Motion::kWriting) return false;
-      if (block->data == nullptr ? !block->owns_home : !block->at_home() && MayGiveWay(block)) {
+      if (access.written[block->array] && block->io == Block::Io::kWriting) return false;
+      if (block->data == nullptr ? !block->has_cache_room
+                                 : !block->is_cached() && IsEvictable(block)) {
         --available;
       }
     }
     return available >= 0;
   }
 
-  // There must be a buffer for it, if it needs one.
-  void Bring(Block& block, bool read) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    block.data = block.owns_home ? block.home : TakeBuffer(block);
+  // A buffer must be free for the block, unless it has room in the cache.
+  void Load(Block& block, bool read) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    block.data = block.has_cache_room ? block.cache_place : TakeBuffer(block);
     block.last_used = ++clock_;
-    if (read && block.has_values) return Move(block, Block::Motion::kReading);
+    if (read && block.has_values) return StartIo(block, Block::Io::kReading);
     if (read) std::memset(block.data, 0, block.size_bytes);
   }
 
@@ -218,7 +219,8 @@ class NvmeTier final : public Tier, public MemoryBudget::Cache {
   std::byte* TakeBuffer(Block& taker) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     const auto worth = [](const Block* block) {
       const bool useful = block != nullptr && block->has_values;
-      return std::tuple(!MayGiveWay(block), useful && (IsCached(block->plane) || block->guessed),
+      return std::tuple(!IsEvictable(block),
+                        useful && (IsCached(block->array) || block->is_prefetched),
                         useful ? block->last_used : 0);
     };
     const auto cheapest = std::min_element(buffers_.begin(), buffers_.end(),
@@ -228,33 +230,34 @@ class NvmeTier final : public Tier, public MemoryBudget::Cache {
   }
 
   void ReadAhead() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    // Whoever waits for buffers has the first call on them.
+    // A thread that waits for buffers gets them before the pass does.
     for (; next_ < pass_.size() && waiting_ == 0 && failure_.ok(); ++next_) {
       const Access reads{.batch = pass_[next_].batch, .read = pass_[next_].read};
       const BlockList blocks = BlocksOf(reads);
-      if (promised_ + blocks.size() > buffers_.size() / 2) return;
+      if (read_ahead_blocks_ + blocks.size() > buffers_.size() / 2) return;
       if (!CanClaim(reads, blocks)) return WriteSums(/*may_stay=*/0);
       for (Block* block : blocks) {
-        block->promised = block->data == nullptr ? !block->owns_home : !block->at_home();
-        promised_ += block->promised ? 1 : 0;
+        block->is_read_ahead =
+            block->data == nullptr ? !block->has_cache_room : !block->is_cached();
+        read_ahead_blocks_ += block->is_read_ahead ? 1 : 0;
       }
       for (Block* block : blocks) {
-        if (block->data == nullptr) Bring(*block, /*read=*/true);
+        if (block->data == nullptr) Load(*block, /*read=*/true);
       }
     }
   }
 
-  void Guess(const Access& access) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    const size_t end = std::min(access.batch + 1 + kGuessedBatches, blocks_.size() / kPlanes);
+  void Prefetch(const Access& access) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    const size_t end = std::min(access.batch + 1 + kPrefetchedBatches, blocks_.size() / kMaxArrays);
     for (size_t batch = access.batch + 1; batch < end && waiting_ == 0; ++batch) {
       for (Block* block : BlocksOf({.batch = batch, .read = access.read})) {
         if (block->data != nullptr || !block->has_values) continue;
         const size_t spare = std::count_if(buffers_.begin(), buffers_.end(), [](Block* each) {
-          return MayGiveWay(each) && (each == nullptr || !each->guessed);
+          return IsEvictable(each) && (each == nullptr || !each->is_prefetched);
         });
-        if (spare <= kPlanes) return;
-        Bring(*block, /*read=*/true);
-        block->guessed = true;
+        if (spare <= kMaxArrays) return;
+        Load(*block, /*read=*/true);
+        block->is_prefetched = true;
       }
     }
   }
@@ -265,12 +268,12 @@ class NvmeTier final : public Tier, public MemoryBudget::Cache {
     for (Block* block : blocks) {
       --block->holds;
       block->last_used = ++clock_;
-      block->dirty |= access.written[block->plane];
-      if (block->dirty && block->idle() && !block->at_home() && block->plane != kSumPlane) {
-        Move(*block, Block::Motion::kWriting);
+      block->dirty |= access.written[block->array];
+      if (block->dirty && block->idle() && !block->is_cached() && block->array != kSum) {
+        StartIo(*block, Block::Io::kWriting);
       }
     }
-    if (access.written[kSumPlane]) WriteSums(/*may_stay=*/buffers_.size() / 2);
+    if (access.written[kSum]) WriteSums(/*may_stay=*/buffers_.size() / 2);
     changed_.SignalAll();
     ReadAhead();
   }
@@ -281,56 +284,56 @@ class NvmeTier final : public Tier, public MemoryBudget::Cache {
       Block* oldest = nullptr;
       size_t count = 0;
       for (Block* block : buffers_) {
-        if (block == nullptr || !block->dirty || !block->idle() || block->promised) continue;
+        if (block == nullptr || !block->dirty || !block->idle() || block->is_read_ahead) continue;
         ++count;
         if (oldest == nullptr || block->last_used < oldest->last_used) oldest = block;
       }
       if (count <= may_stay) return;
-      Move(*oldest, Block::Motion::kWriting);
+      StartIo(*oldest, Block::Io::kWriting);
     }
   }
 
-  void Move(Block& block, Block::Motion motion) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+  void StartIo(Block& block, Block::Io direction) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (!failure_.ok()) return;
-    const bool write = motion == Block::Motion::kWriting;
+    const bool write = direction == Block::Io::kWriting;
     const io::File& file = files_[block.disk]->file();
-    block.motion = motion;
+    block.io = direction;
     block.dirty = false;
-    ++moving_;
+    ++ios_in_flight_;
     (write ? disks_.meters().written_bytes : disks_.meters().read_bytes) += block.size_bytes;
     io::Transfer(disks_.queue(),
                  {file.fd(), write, block.offset_bytes, {block.data, block.size_bytes}},
                  [this, &block, &file, write](const absl::Status& status) {
                    absl::MutexLock lock(&mutex_);
                    if (!status.ok())
-                     Lose(io::Cannot(write ? "write" : "read", file.path(), status));
-                   block.motion = Block::Motion::kNone;
-                   --moving_;
-                   ++moved_;
+                     MarkFailed(io::Cannot(write ? "write" : "read", file.path(), status));
+                   block.io = Block::Io::kNone;
+                   --ios_in_flight_;
+                   ++ios_done_;
                    changed_.SignalAll();
                    ReadAhead();
                  });
   }
 
-  void Lose(const absl::Status& why) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+  void MarkFailed(const absl::Status& why) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (!failure_.ok()) return;
     failure_ = absl::DataLossError(why.message());
     changed_.SignalAll();
     if (options_.on_failure) options_.on_failure(failure_);
   }
 
-  // Holds are short, so whatever is waited for is in the end the disk.
+  // Holds are short, so every wait is in the end a wait for a disk.
   absl::Status Await(absl::FunctionRef<bool()> ready) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     Deadline deadline(options_.stall_timeout);
-    for (uint64_t seen = moved_; failure_.ok() && !ready();) {
+    for (uint64_t seen = ios_done_; failure_.ok() && !ready();) {
       if (!changed_.WaitWithTimeout(&mutex_, Deadline::kSlice)) continue;
-      if (std::exchange(seen, moved_) != moved_ || moving_ == 0) {
+      if (std::exchange(seen, ios_done_) != ios_done_ || ios_in_flight_ == 0) {
         deadline = Deadline(options_.stall_timeout);
       } else if (const absl::Status late = deadline.Continue(); !late.ok()) {
         const auto stuck = std::find_if(blocks_.begin(), blocks_.end(), [](const Block& block) {
-          return block.motion != Block::Motion::kNone;
+          return block.io != Block::Io::kNone;
         });
-        Lose(io::Cannot("use", files_[stuck->disk]->file().path(), late));
+        MarkFailed(io::Cannot("use", files_[stuck->disk]->file().path(), late));
       }
     }
     return failure_;
@@ -341,30 +344,30 @@ class NvmeTier final : public Tier, public MemoryBudget::Cache {
   const NvmeOptions options_;
   std::vector<std::unique_ptr<Disks::TierFile>> files_;
   MemoryBudget::Reservation cache_;
-  Mapping homes_;
+  Mapping cache_memory_;
   Mapping pool_;
 
-  // It also guards all in a Block that changes after Lay.
+  // The mutex also guards every field of a Block that changes after LayOut.
   absl::Mutex mutex_;
   absl::CondVar changed_;
   std::vector<Block> blocks_;
-  std::vector<Block*> buffers_ ABSL_GUARDED_BY(mutex_);  // who is in each
-  // In the order of their claim to memory. The first `homes_owned_` are paid for.
+  std::vector<Block*> buffers_ ABSL_GUARDED_BY(mutex_);  // the block in each buffer
+  // The blocks that may be cached, best first. The budget has paid for the first `cached_blocks_`.
   std::vector<Block*> cacheable_ ABSL_GUARDED_BY(mutex_);
-  size_t homes_owned_ ABSL_GUARDED_BY(mutex_) = 0;
+  size_t cached_blocks_ ABSL_GUARDED_BY(mutex_) = 0;
   std::vector<Access> pass_ ABSL_GUARDED_BY(mutex_);
   size_t next_ ABSL_GUARDED_BY(mutex_) = 0;  // the first access that was not read ahead
-  size_t promised_ ABSL_GUARDED_BY(mutex_) = 0;
+  size_t read_ahead_blocks_ ABSL_GUARDED_BY(mutex_) = 0;
   int waiting_ ABSL_GUARDED_BY(mutex_) = 0;
-  int moving_ ABSL_GUARDED_BY(mutex_) = 0;
-  uint64_t moved_ ABSL_GUARDED_BY(mutex_) = 0;
+  int ios_in_flight_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t ios_done_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t clock_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Status failure_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Tier>> MakeNvmeTier(std::span<const PlaneBytes> batches,
+absl::StatusOr<std::unique_ptr<Tier>> MakeNvmeTier(std::span<const ArrayBytes> batches,
                                                    MemoryBudget& budget, const Disks& disks,
                                                    NvmeOptions options) {
   auto tier = std::make_unique<NvmeTier>(budget, disks, std::move(options));

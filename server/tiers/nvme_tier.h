@@ -1,8 +1,8 @@
 // The `nvme` tier: a shard's state on disk, streamed through a fixed pool of buffers.
 //
-// Every block has a place on one of the disks, which take turns. In a pass, reads run ahead by half
-// the pool, and writes follow as blocks are returned. Sums and then weights also have a home in
-// memory while the budget has that to spare; a block at home goes to disk only if it must give way.
+// Blocks are striped over the disks. In a pass, reads run ahead by half the pool, and writes follow
+// as blocks are returned. Sums, and then weights, are also cached while the budget has memory to
+// spare. A cached block is written to disk only when the cache must shrink.
 #pragma once
 
 #include <functional>
@@ -18,15 +18,15 @@
 namespace zerod::server {
 
 struct NvmeOptions {
-  // Of kFrameBytes each. The caller has reserved them.
+  // The number of buffers, each of kFrameBytes. The caller has reserved them.
   size_t buffers = 0;
-  // Told once that the state is lost, from any thread. It must not call back in.
+  // It is called once, from any thread, if the state is lost. It must not use the tier.
   std::function<void(const absl::Status&)> on_failure;
   // A disk that finishes nothing for this long has failed.
   absl::Duration stall_timeout = absl::Minutes(2);
 };
 
-absl::StatusOr<std::unique_ptr<Tier>> MakeNvmeTier(std::span<const PlaneBytes> batches,
+absl::StatusOr<std::unique_ptr<Tier>> MakeNvmeTier(std::span<const ArrayBytes> batches,
                                                    MemoryBudget& budget, const Disks& disks,
                                                    NvmeOptions options);
 

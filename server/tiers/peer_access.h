@@ -7,9 +7,9 @@
 
 namespace zerod::server {
 
-// Turns it on wherever CUDA offers it, and fills in each card's `peers`. On some hosts the PCIe
-// bridges lose such traffic without any error, so a pair is used only if a test pattern crosses it
-// in both directions. Between other pairs, CUDA copies by way of main memory.
+// Enables peer access wherever CUDA offers it, and fills in each card's `peers`. On some hosts the
+// PCIe bridges lose such traffic without any error, so a pair is used only if a test pattern
+// crosses it in both directions. Between other pairs, CUDA copies by way of main memory.
 void ConnectPeers(std::deque<Card>& cards);
 
 }  // namespace zerod::server

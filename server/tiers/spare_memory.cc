@@ -15,7 +15,7 @@ struct SpareMemory::Slab {
 };
 
 std::shared_ptr<const std::byte> SpareMemory::Copy(std::span<const std::byte> values) {
-  // Never written, so it takes no memory. The slots of a job that has not stepped are like this.
+  // This is never written, so it takes no memory. A job's slots are zeros until its first step.
   alignas(kPieceAlignmentBytes) static std::byte zeros[kFrameBytes];
   if (std::memcmp(values.data(), zeros, values.size()) == 0) {
     return {zeros, [](const std::byte*) {}};

@@ -15,7 +15,7 @@ class SpareMemory {
  public:
   explicit SpareMemory(MemoryBudget& budget) : budget_(budget) {}
 
-  // Null if there is no room. At most kFrameBytes. A copy of zeros always succeeds.
+  // Copies up to kFrameBytes, or returns null if there is no room. A copy of zeros always succeeds.
   std::shared_ptr<const std::byte> Copy(std::span<const std::byte> values);
 
  private:

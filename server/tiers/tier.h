@@ -1,5 +1,5 @@
-// Where a shard's state lives. It is cut into batches of consecutive chunks, and one plane of one
-// batch is a block: contiguous, and at most kFrameBytes. All blocks start as zeros.
+// A tier is where a shard's state lives. The state is cut into batches of consecutive chunks. One
+// array of one batch is a block, which is contiguous, at most kFrameBytes, and starts as zeros.
 #pragma once
 
 #include <array>
@@ -13,29 +13,36 @@
 
 namespace zerod::server {
 
-using PlaneSet = std::bitset<kPlanes>;
-// Where a batch's blocks are. Only those that were asked for may be used.
-using Blocks = std::array<std::byte*, kPlanes>;
+using ArraySet = std::bitset<kMaxArrays>;
+// The addresses of a batch's blocks, by array. Only those that were asked for may be used.
+using Blocks = std::array<std::byte*, kMaxArrays>;
 
-inline PlaneSet Only(int plane) { return PlaneSet().set(plane); }
+inline ArraySet Only(ArrayId array) { return ArraySet().set(array); }
 
+// An access says which blocks of a batch are about to be used, and how.
 struct Access {
+  Access& operator|=(const Access& other) {
+    read |= other.read;
+    written |= other.written;
+    return *this;
+  }
+
   size_t batch = 0;
-  PlaneSet read;
+  ArraySet read;
   // A block that is written but not read must be overwritten whole, by its only user.
-  PlaneSet written;
-  // It is the next access of the pass, or nearly.
+  ArraySet written;
+  // Whether this is one of the accesses that BeginPass announced, acquired in about their order.
   bool in_pass = false;
 };
 
-// Thread-safe. Users of the same block keep out of each other's way themselves.
+// A tier is thread-safe, but does not keep the users of one block out of each other's way.
 class Tier {
  public:
   struct Release {
     void operator()(Tier* tier) const { tier->Return(access); }
     Access access;
   };
-  // Keeps blocks in memory. A thread may have one at a time, and must not wait while it does.
+  // A hold keeps blocks in host memory. A thread may have one, and must not wait while it does.
   struct Hold {
     Blocks blocks{};
     std::unique_ptr<Tier, Release> release;
@@ -43,17 +50,17 @@ class Tier {
 
   virtual ~Tier() = default;
 
-  // Planes that the batch does not have are ignored. After an error the state is lost, and every
+  // Arrays that the batch does not have are ignored. After an error the state is lost, and every
   // call fails.
   virtual absl::StatusOr<Hold> Acquire(const Access& access) = 0;
 
   // Announces an update's accesses, by ascending batch. Each must then be acquired.
   virtual void BeginPass(const std::vector<Access>& /*accesses*/) {}
 
-  // The block's values are of no more use, and may become any others. Nobody may hold it.
-  virtual void Discard(size_t /*batch*/, Plane /*plane*/) {}
+  // Lets the tier forget the block's values. Nobody may hold the block.
+  virtual void Discard(size_t /*batch*/, ArrayId /*array*/) {}
 
-  // None of the batch's blocks will be used again.
+  // Lets the tier free the batch, which will never be used again.
   virtual void Retire(size_t /*batch*/) {}
 
  protected:

@@ -36,7 +36,7 @@ absl::StatusOr<std::unique_ptr<DeviceBuffers>> DeviceBuffers::ForIpc(Gpus& gpus,
     return each.gpu.identity().uuid == open.open().device().gpu();
   });
   if (card == gpus.cards().end()) return absl::NotFoundError("it does not have the trainer's GPU");
-  if (!shard.UsesGpus()) return absl::NotFoundError("its state is on no GPU");
+  if (shard.store().gpu_tier() == nullptr) return absl::NotFoundError("its state is on no GPU");
   if (card->has_failed) return Refused(card->gpu.Name(), " has failed in that daemon; restart it");
   std::unique_ptr<DeviceBuffers> made(
       new DeviceBuffers(*card, kLaneBuffers, shard.UsefulBufferBytes(kIpcBufferBytes)));
@@ -88,7 +88,7 @@ absl::StatusOr<std::unique_ptr<DeviceBuffers>> DeviceBuffers::ForNccl(Gpus& gpus
   return made;
 }
 
-Shard::DeviceBuffer DeviceBuffers::Buffer(uint64_t request) const {
+DeviceBuffer DeviceBuffers::Buffer(uint64_t request) const {
   return {
       {memory_.get() + request % buffers_ * buffer_bytes_, buffer_bytes_}, &card_, stream_.get()};
 }

@@ -32,7 +32,7 @@ class DeviceBuffers {
   Card& card() const { return card_; }
   // Whether the trainer has them mapped.
   bool is_exported() const { return !link_; }
-  Shard::DeviceBuffer Buffer(uint64_t request) const;
+  DeviceBuffer Buffer(uint64_t request) const;
 
   // Answers a DeviceCopy. `check` says whether the trainer is still wanted. An error ends the lane.
   absl::Status DeviceCopy(const v1::DeviceCopy& copy, Lane& lane,

@@ -151,7 +151,7 @@ absl::Status LaneServer::Open(const std::shared_ptr<Lane>& shared_lane,
     binding.device = std::move(device).value_or(nullptr);
   }
   if (request.snapshot() == 0) {  // A reader's buffers get no copies from a GPU.
-    binding.card = binding.device ? &binding.device->card() : shard->AnyCard();
+    binding.card = binding.device ? &binding.device->card() : shard->store().WorkingCard();
   }
   ZEROD_RETURN_IF_ERROR(lane.Send(reply, {}));
   ZEROD_RETURN_IF_ERROR(lane.SetUpBuffers(buffer_bytes, kOpenTimeout));
@@ -184,12 +184,15 @@ absl::Status LaneServer::Serve(Lane& lane, const Binding& binding) {
   const auto check_wanted = [&] {
     const std::shared_ptr<Shard> shard = binding.shard.lock();
     if (!shard) return ended;
-    if (!shard->Outlived(binding.open)) return absl::OkStatus();
+    if (!shard->IsLaneObsolete(binding.open)) return absl::OkStatus();
     return absl::AbortedError(binding.open.snapshot() != 0 ? "the snapshot has ended"
                                                            : "the trainer is no longer a member");
   };
+  const auto check_running = [this] {
+    return stopped_ ? Unavailable("it is shutting down") : absl::OkStatus();
+  };
   v1::Request request;
-  std::vector<Shard::Part> scratch;
+  std::vector<ResolvedPiece> scratch;
   for (uint64_t served = 0;;) {
     const std::span<std::byte> buffer = lane.Buffer(served);
     ZEROD_ASSIGN_OR_RETURN(const std::optional<size_t> received,
@@ -207,14 +210,14 @@ absl::Status LaneServer::Serve(Lane& lane, const Binding& binding) {
     }
     const std::shared_ptr<Shard> shard = binding.shard.lock();
     if (!shard) return ended;
-    const auto device = binding.device ? binding.device->Buffer(served) : Shard::DeviceBuffer();
-    const absl::StatusOr<size_t> reply_bytes =
-        shard->Serve(request, buffer, *received, scratch, binding.device ? &device : nullptr);
+    const auto device = binding.device ? binding.device->Buffer(served) : DeviceBuffer();
+    const absl::StatusOr<size_t> reply_bytes = shard->Serve(
+        request, buffer, *received, scratch, check_running, binding.device ? &device : nullptr);
     if (reply_bytes.ok() && !scratch.empty()) {
       Traffic& traffic =
           request.on_device() ? binding.transport.device_traffic : binding.transport.host_traffic;
       (request.has_fetch() ? traffic.sent_bytes : traffic.received_bytes) +=
-          std::ranges::max_element(scratch, {}, &Shard::Part::end_bytes)->end_bytes;
+          scratch.back().end_bytes;
     }
     ZEROD_RETURN_IF_ERROR(
         Answer(lane, reply_bytes.status(), buffer.first(reply_bytes.value_or(0))));

@@ -14,7 +14,7 @@
 #include "absl/synchronization/mutex.h"
 #include "common/footprint.h"
 #include "common/lane/lane.h"
-#include "server/shard/shard_host.h"
+#include "server/shard/shard_registry.h"
 #include "server/tiers/memory_budget.h"
 #include "server/transport/access_control.h"
 #include "server/transport/device_buffers.h"
@@ -31,7 +31,7 @@ class LaneServer {
     std::atomic<uint64_t> sent_bytes = 0;
   };
 
-  LaneServer(std::string daemon_id, ShardHost& shards, MemoryBudget& budget, Gpus& gpus,
+  LaneServer(std::string daemon_id, ShardRegistry& shards, MemoryBudget& budget, Gpus& gpus,
              AccessControl& access, std::string sysfs)
       : daemon_id_(std::move(daemon_id)),
         shards_(shards),
@@ -47,7 +47,7 @@ class LaneServer {
 
   std::span<const Traffic> traffic() const { return traffic_; }
 
-  // Ends every lane, now and from now on. Drop the shards first, to end their waits.
+  // Ends every lane, now and from now on. A frame that waits at its shard's gate gives up.
   void Stop();
 
  private:
@@ -88,7 +88,7 @@ class LaneServer {
   absl::Status Serve(Lane& lane, const Binding& binding);
 
   const std::string daemon_id_;
-  ShardHost& shards_;
+  ShardRegistry& shards_;
   MemoryBudget& budget_;
   Gpus& gpus_;
   AccessControl& access_;
@@ -100,7 +100,7 @@ class LaneServer {
                        traffic_[1], traffic_[3]};
   absl::Mutex mutex_;
   std::list<Connection> connections_ ABSL_GUARDED_BY(mutex_);
-  bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
+  std::atomic<bool> stopped_ = false;  // It is set under the mutex.
 };
 
 }  // namespace zerod::server

@@ -12,7 +12,7 @@ namespace {
 
 // Enough for every GPU to have work throughout backward.
 constexpr uint64_t kStripesPerGpu = 16;
-constexpr uint64_t kLargestChunkBytes = kPlanes * kFrameBytes + kGpuChunkRecordBytes;
+constexpr uint64_t kLargestChunkBytes = kMaxArrays * kFrameBytes + kGpuChunkRecordBytes;
 
 // A move takes seconds, so it must bring at least this share of the overflow onto the GPUs.
 constexpr double kLeastGain = 0.125;

@@ -111,7 +111,7 @@ class Bench {
         stamp_.set_term(stamp_.term() + 1);
         return SetRoster(event.next_term());
       case Event::kMeasure:
-        RequireOk(shard_->Measure(stamp_.attempt()));
+        RequireOk(shard_->Measure(stamp_.attempt(), {}));
         return;
       case Event::kUpdate:
         return Update(event.update());
@@ -133,11 +133,10 @@ class Bench {
     Values values;
     server::Store& store = shard_->store();
     for (size_t batch = 0; batch < store.batches(); ++batch) {
-      const auto hold = RequireOk(store.tier().Acquire({batch, server::PlaneSet().set()}));
+      const auto hold = RequireOk(store.tier().Acquire({batch, server::ArraySet().set()}));
       for (const server::Chunk& chunk : store.ChunksOf(batch)) {
         const TensorLayout& tensor = chunk.tensor();
-        const int slots = tensor.trainable() ? layout_.rule().slots_size() : 0;
-        for (ArrayId array = kWeights; array < slots; ++array) {
+        for (ArrayId array = kWeights; array < EndOfArrays(layout_, tensor); ++array) {
           const size_t width = SizeBytes(ArrayDType(tensor, array));
           std::string& whole = values[{chunk.tensor_id(), array}];
           whole.resize(tensor.elements() * width);
@@ -162,7 +161,7 @@ class Bench {
   void Update(const v1::Hyperparameters& hyperparameters) {
     v1::Update update;
     update.set_attempt(stamp_.attempt());
-    *update.mutable_tensors() = RequireOk(shard_->Measure(stamp_.attempt())).pushed();
+    *update.mutable_tensors() = RequireOk(shard_->Measure(stamp_.attempt(), {})).pushed();
     update.set_sum_factor(1);
     update.set_buffer_source(1);
     *update.mutable_roster() = roster_;
@@ -216,13 +215,16 @@ class Bench {
               "a frame does not arrive as it was sent");
     }
     if (!payload_bytes.ok()) return Reach("a frame is malformed");
-    if (shard_->WouldWait(request)) return Reach("a frame would wait");
 
     const std::string payload = Buffer(*payload_bytes);
-    const absl::StatusOr<size_t> served = shard_->Serve(request, buffer_, *payload_bytes, scratch_);
+    const auto never_wait = [] { return absl::CancelledError("the frame would wait"); };
+    const absl::StatusOr<size_t> served =
+        shard_->Serve(request, buffer_, *payload_bytes, scratch_, never_wait);
     Values expected = std::exchange(values_, ReadValues());
     if (served.ok()) {
       Judge(request, request.has_fetch() ? Buffer(*served) : payload, expected);
+    } else if (served.status() == never_wait()) {
+      Reach("a frame would wait");
     } else {
       Reach("a request is refused with " + absl::StatusCodeToString(served.status().code()));
     }
@@ -262,7 +264,7 @@ class Bench {
     }
     ForEachElement(layout_, request, [&](uint32_t id, size_t at, size_t from, size_t size) {
       values.at({id, array}).replace(at, size, payload, from, size);
-      if (array >= 0) return;
+      if (array >= kFirstSlot) return;
       // The weights and the master follow each other, by a rounding that the model leaves open.
       const std::pair twin{id, array == kMaster ? kWeights : kMaster};
       const size_t width = SizeBytes(ArrayDType(layout_.tensors()[id], twin.second));
@@ -280,7 +282,7 @@ class Bench {
   const server::Resources resources_{budget_, pool_};
   std::shared_ptr<Shard> shard_;
   std::vector<std::byte> buffer_ = std::vector<std::byte>(kBufferBytes);
-  std::vector<Shard::Part> scratch_;
+  std::vector<server::ResolvedPiece> scratch_;
   v1::Stamp stamp_;
   v1::Roster roster_;
   uint64_t sequence_ = 0;

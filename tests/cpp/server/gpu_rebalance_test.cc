@@ -143,7 +143,8 @@ TEST(GpuRebalanceTest, UsesGpusAsFarAsTheyHaveRoomAndLeavesOtherChunksAlone) {
         EXPECT_FALSE(offer.is_draining && has_shard(offer));
         if (offer.is_draining || spilled == 0) continue;
         // The plan counts on each GPU for a scratch area and the largest chunk less than it has.
-        const uint64_t margin = offer.gpu_bytes.size() * (kGpuScratchBytes + kPlanes * kFrameBytes);
+        const uint64_t margin =
+            offer.gpu_bytes.size() * (kGpuScratchBytes + kMaxArrays * kFrameBytes);
         EXPECT_LT(server::GpuCapacity(offer.gpu_bytes), margin + kChunkBytes);
       }
       if (drains) continue;

@@ -16,8 +16,8 @@ namespace zerod::test {
 namespace {
 
 using server::Access;
+using server::ArraySet;
 using server::Only;
-using server::PlaneSet;
 
 // A real queue, with faults in front of it.
 struct FaultyQueue : io::Queue {
@@ -54,7 +54,7 @@ struct FaultyQueue : io::Queue {
 constexpr size_t kBatches = 24;
 constexpr size_t kBuffers = 16;
 constexpr uint64_t kSpareBytes = 300'000;  // enough for some of the sums
-const PlaneSet kAll = PlaneSet().set();
+const ArraySet kAll = ArraySet().set();
 
 class NvmeTierTest : public testing::TestWithParam<std::string> {
  protected:
@@ -68,7 +68,7 @@ class NvmeTierTest : public testing::TestWithParam<std::string> {
     disks_ = Must(
         server::Disks::Open({scratch_ / "a", scratch_ / "b", scratch_ / "c"}, std::move(queue)));
     Dice dice(1);
-    for (PlaneBytes& batch : sizes_) {
+    for (ArrayBytes& batch : sizes_) {
       for (uint32_t& bytes : batch) bytes = dice.OneIn(6) ? 0 : 64 * dice.Between(1, 600);
     }
   }
@@ -82,22 +82,22 @@ class NvmeTierTest : public testing::TestWithParam<std::string> {
   // Every byte of a block has the value that `model_` has for it. A write gives it the next.
   absl::Status Touch(const Access& access) {
     ZEROD_ASSIGN_OR_RETURN(const server::Tier::Hold hold, tier_->Acquire(access));
-    for (int plane = 0; plane < kPlanes; ++plane) {
-      const size_t size = sizes_[access.batch][plane];
+    for (ArrayId array = 0; array < kMaxArrays; ++array) {
+      const size_t size = sizes_[access.batch][array];
       if (size == 0) continue;
-      char& value = model_[access.batch][plane];
-      if (access.read[plane] &&
-          std::memcmp(hold.blocks[plane], std::string(size, value).data(), size) != 0) {
-        return Fail(absl::StatusCode::kInternal, "batch ", access.batch, ", plane ", plane,
+      char& value = model_[access.batch][array];
+      if (access.read[array] &&
+          std::memcmp(hold.blocks[array], std::string(size, value).data(), size) != 0) {
+        return Fail(absl::StatusCode::kInternal, "batch ", access.batch, ", array ", array,
                     " is wrong");
       }
-      if (access.written[plane]) std::memset(hold.blocks[plane], ++value, size);
+      if (access.written[array]) std::memset(hold.blocks[array], ++value, size);
     }
     return absl::OkStatus();
   }
 
   // On two threads, as an update is.
-  absl::Status Pass(PlaneSet read, PlaneSet written) {
+  absl::Status Pass(ArraySet read, ArraySet written) {
     std::vector<Access> pass;
     pass.reserve(kBatches);
     for (size_t batch = 0; batch < kBatches; ++batch) pass.push_back({batch, read, written, true});
@@ -124,14 +124,14 @@ class NvmeTierTest : public testing::TestWithParam<std::string> {
           Dice dice(10 * round + user);
           for (int i = 0; i < 40; ++i) {
             const size_t batch = 3 * dice.Between(0, kBatches / 3 - 1) + user;
-            Must(Touch({batch, PlaneSet(dice.Between(0, 31)), PlaneSet(dice.Between(0, 31))}));
+            Must(Touch({batch, ArraySet(dice.Between(0, 31)), ArraySet(dice.Between(0, 31))}));
           }
         }));
       }
       EXPECT_OK(
           budget_.Reserve(budget_.limit_bytes() - round * kSpareBytes / 6, absl::Seconds(30)));
       for (std::future<void>& user : users) user.get();
-      ASSERT_OK(Pass(kAll, round % 2 == 0 ? kAll : ~Only(kSumPlane)));
+      ASSERT_OK(Pass(kAll, round % 2 == 0 ? kAll : ~Only(kSum)));
     }
     EXPECT_OK(Pass(kAll, {}));
   }
@@ -141,8 +141,8 @@ class NvmeTierTest : public testing::TestWithParam<std::string> {
   absl::Notification disk_recovers_;
   FaultyQueue* queue_ = nullptr;
   std::unique_ptr<server::Disks> disks_;
-  std::vector<PlaneBytes> sizes_{kBatches};
-  std::array<std::array<char, kPlanes>, kBatches> model_{};
+  std::vector<ArrayBytes> sizes_{kBatches};
+  std::array<std::array<char, kMaxArrays>, kBatches> model_{};
   std::atomic<int> failures_ = 0;
   std::unique_ptr<server::Tier> tier_;
 };
@@ -174,7 +174,7 @@ TEST_P(NvmeTierTest, ReadsRunAheadOfAPass) {
 TEST_P(NvmeTierTest, WhatIsCachedNeverTouchesTheDisk) {
   server::MemoryBudget plenty(uint64_t{1} << 30);
   tier_ = Must(MakeNvmeTier(sizes_, plenty, *disks_, {kBuffers}));
-  const PlaneSet cached = Only(kSumPlane) | Only(kWeightsPlane);
+  const ArraySet cached = Only(kSum) | Only(kWeights);
   for (int round = 0; round < 2; ++round) EXPECT_OK(Pass(cached, cached));
   EXPECT_EQ(queue_->reads + queue_->writes, 0);
   tier_.reset();

@@ -119,13 +119,14 @@ class ShardTest : public testing::Test {
 
   // Returns the reply's payload. Thread-safe.
   template <typename T = float>
-  absl::StatusOr<std::vector<T>> Serve(const v1::Request& request, std::vector<T> slot = {}) const {
+  absl::StatusOr<std::vector<T>> Serve(const v1::Request& request, std::vector<T> slot = {},
+                                       server::Gate::Check check = absl::OkStatus) const {
     const size_t payload_bytes = slot.size() * sizeof(T);
     slot.resize(kFrameBytes / sizeof(T));
-    std::vector<Shard::Part> scratch;
-    ZEROD_ASSIGN_OR_RETURN(
-        const size_t bytes,
-        shard_->Serve(request, std::as_writable_bytes(std::span(slot)), payload_bytes, scratch));
+    std::vector<server::ResolvedPiece> scratch;
+    ZEROD_ASSIGN_OR_RETURN(const size_t bytes,
+                           shard_->Serve(request, std::as_writable_bytes(std::span(slot)),
+                                         payload_bytes, scratch, check));
     slot.resize(bytes / sizeof(T));
     return slot;
   }
@@ -139,7 +140,7 @@ class ShardTest : public testing::Test {
   }
 
   double Squares() {
-    measured_ = Must(shard_->Measure(stamp_.attempt()));
+    measured_ = Must(shard_->Measure(stamp_.attempt(), {}));
     server::ExactSum sum;
     std::copy_n(measured_.sum_of_squares().begin(), sum.limbs.size(), sum.limbs.begin());
     return sum.Value();
@@ -244,6 +245,16 @@ TEST_F(ShardTest, AFrameThatIsAheadWaitsForTheCoordinator) {
   served = std::async(std::launch::async, [&] { return Serve(ahead, {3, 4}); });
   shard_->Shut();
   EXPECT_FAILS(served.get(), kNotFound);
+}
+
+TEST_F(ShardTest, AFrameWhoseLaneGivesUpTheWaitChangesNothing) {
+  v1::Request ahead = PushOf(PieceOf(kVector));
+  ahead.mutable_stamp()->set_attempt(2);
+  const auto give_up = [] { return absl::CancelledError("the lane has closed"); };
+  EXPECT_FAILS(Serve(ahead, Floats{3, 4}, give_up), kCancelled, "closed");
+  NextAttempt();
+  EXPECT_OK(Serve(ahead, Floats{3, 4}, give_up));
+  EXPECT_EQ(Squares(), 25);
 }
 
 TEST_F(ShardTest, AStampThatIsNeverAnnouncedTimesOut) {
@@ -470,9 +481,9 @@ TEST_F(ShardTest, AnUpdateThatDoesNotFitChangesNothing) {
 
 TEST_F(ShardTest, OnlyAFormerMemberIsExpelled) {
   NextAttempt(Roster({2}));
-  EXPECT_TRUE(shard_->Outlived(Request({}, 1)));
-  EXPECT_FALSE(shard_->Outlived(Request({}, 2)));
-  EXPECT_FALSE(shard_->Outlived(Request({}, 3)));  // whose roster is still on its way
+  EXPECT_TRUE(shard_->IsLaneObsolete(Request({}, 1)));
+  EXPECT_FALSE(shard_->IsLaneObsolete(Request({}, 2)));
+  EXPECT_FALSE(shard_->IsLaneObsolete(Request({}, 3)));  // whose roster is still on its way
 }
 
 TEST_F(ShardTest, ChargesTheBudgetWhatPlacementPlannedUntilItIsGone) {

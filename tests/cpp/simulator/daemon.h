@@ -1,12 +1,12 @@
-// A daemon with real shards. It stands in for ShardHost, CoordinatorLink and Saver, which have
+// A daemon with real shards. It stands in for ShardRegistry, CoordinatorLink and Saver, which have
 // threads.
 #pragma once
 
 #include <functional>
 #include <set>
 
+#include "server/shard/command_handler.h"
 #include "server/shard/kept_record.h"
-#include "server/shard/shard_keeper.h"
 #include "tests/cpp/simulator/peer_lane.h"
 
 namespace zerod::test::sim {
@@ -149,7 +149,7 @@ class Daemon {
     std::vector<v1::RecordCopy> saved_record;
     std::shared_ptr<server::Shard> shard;
     Mutant mutant;
-    server::ShardKeeper keeper;
+    server::CommandHandler keeper;
     std::deque<v1::DaemonCommand> queue;
     std::deque<v1::DaemonCommand> saves;  // as on the saver's thread
     std::set<uint64_t> pinned;            // the snapshots of saves
@@ -318,8 +318,8 @@ class Daemon {
       return true;
     }
     if (!command.has_snapshot()) job.last_queued = command.stamp();
-    job.is_unchanged =
-        !server::MovesOn(command, world_.is_journaled) && (job.is_unchanged || command.has_park());
+    job.is_unchanged = !server::OutdatesSavedState(command, world_.is_journaled) &&
+                       (job.is_unchanged || command.has_park());
     if (command.has_park()) job.parked = command.stamp();
     if (command.has_roster()) job.parked.reset();
     job.queue.push_back(std::move(command));
@@ -370,7 +370,7 @@ class Daemon {
     if (command.snapshot().pin().contents() >= v1::Pin::CONTENTS_STATE) {
       job.pinned.insert(command.snapshot().snapshot());
     }
-    if (server::MovesOn(command, world_.is_journaled)) job.saved_at.reset();
+    if (server::OutdatesSavedState(command, world_.is_journaled)) job.saved_at.reset();
     if (command.has_create_shard() && !job.shard)
       job.placement = command.create_shard().placement();
     if (command.has_assign_roles()) job.placement = command.assign_roles().placement();
@@ -425,6 +425,21 @@ class Daemon {
     return is_up_ && found != jobs_.end() ? found->second->shard : nullptr;
   }
 
+  // Whether a frame with this stamp would wait at the shard.
+  bool IsBehind(server::Shard& shard, const v1::Stamp& stamp) const {
+    const server::Chunk& chunk = shard.store().chunks().front();
+    v1::Request probe;
+    *probe.mutable_stamp() = stamp;
+    probe.set_from_daemon(true);
+    probe.mutable_fetch();
+    v1::Piece& piece = *probe.add_pieces();
+    piece.set_tensor(chunk.tensor_id());
+    piece.set_chunk(chunk.index());
+    piece.set_dtype(static_cast<v1::DType>(chunk.tensor().dtype()));
+    std::vector<std::byte> buffer(chunk.SizeBytes(kWeights));
+    return shard.Serve(probe, buffer, 0, world_.scratch, NeverWait).status() == NeverWait();
+  }
+
   // A migration or a forward runs in one go, so the wait that it would have comes before it.
   bool AwaitsPeers(Job& job) {
     const v1::DaemonCommand& command = job.queue.front();
@@ -432,13 +447,11 @@ class Daemon {
     if (copies ? !command.has_measure() : !command.create_shard().has_donors()) return false;
     if (job.last_queued.attempt() > command.stamp().attempt()) return false;
     if (!job.patient_until_s) job.patient_until_s = world_.now_s + kLeaseS;
-    v1::Request probe;
-    *probe.mutable_stamp() = command.stamp();
     for (const v1::Endpoint& endpoint :
          (copies ? job.placement : command.create_shard().donors()).daemons()) {
       const Daemon& peer = *all_[IndexOf(endpoint.daemon_id())];
       const std::shared_ptr<server::Shard> shard = peer.Find(command.stamp().job_id());
-      if (shard && &peer != this && (!peer.IsReachable() || shard->WouldWait(probe))) {
+      if (shard && &peer != this && (!peer.IsReachable() || IsBehind(*shard, command.stamp()))) {
         return world_.now_s < *job.patient_until_s;
       }
     }

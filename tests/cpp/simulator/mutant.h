@@ -96,8 +96,8 @@ class Mutant {
   }
 
   std::optional<absl::Status> TryToServe(server::Shard& shard, const Frame& frame) {
-    if (frame.request.snapshot() == 0 && shard.WouldWait(frame.request)) return std::nullopt;
-    return world_.Serve(shard, frame);
+    const absl::Status status = world_.Serve(shard, frame);
+    return status == NeverWait() ? std::nullopt : std::optional(status);
   }
 
   // Makes a push pass for one of the open attempt.

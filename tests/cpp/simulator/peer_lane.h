@@ -34,10 +34,9 @@ class PeerLane final : public Lane {
     const std::shared_ptr<server::Shard> shard = find_();
     if (!shard || shard != bound_.lock()) return absl::UnavailableError("the peer does not answer");
     if (request.has_open()) return size_t{0};
-    if (shard->WouldWait(request)) return absl::DeadlineExceededError("the peer is behind");
     if (request.has_forward() && mutation_ == Mutation::kDropsForwards) return size_t{0};
-    std::vector<server::Shard::Part> scratch;
-    return shard->Serve(request, buffer, payload_bytes, scratch);
+    std::vector<server::ResolvedPiece> scratch;
+    return shard->Serve(request, buffer, payload_bytes, scratch, NeverWait);
   }
 
   void Close() override {}

@@ -78,6 +78,10 @@ struct Frame {
   bool may_repeat = true;  // not a write that a later one replaces
 };
 
+// The simulator has one thread, so a frame that would wait at its shard's gate ends with this
+// error.
+inline absl::Status NeverWait() { return absl::DeadlineExceededError("the frame would wait"); }
+
 struct World {
   explicit World(uint64_t seed, bool traces, Coverage& coverage)
       : dice(seed), traces(traces), coverage(coverage) {}
@@ -92,7 +96,7 @@ struct World {
       std::memcpy(&buffer[i * kPieceAlignmentBytes], &frame.values[i], sizeof(Values));
       payload_bytes = i * kPieceAlignmentBytes + sizeof(Values);
     }
-    absl::Status status = shard.Serve(request, buffer, payload_bytes, scratch).status();
+    absl::Status status = shard.Serve(request, buffer, payload_bytes, scratch, NeverWait).status();
     SIM_TRACE(*this, "daemon ", frame.daemon, " serves ", request.ShortDebugString(), ": ",
               status.ToString());
     if (!status.ok() || !request.has_fetch()) return status;
@@ -163,7 +167,7 @@ struct World {
   std::map<std::string, v1::Ledger> checkpoints;
   // By job id and attempt.
   std::map<std::pair<std::string, uint64_t>, std::string> planned_loads;
-  std::vector<server::Shard::Part> scratch;
+  std::vector<server::ResolvedPiece> scratch;
 };
 
 }  // namespace zerod::test::sim

@@ -1,4 +1,4 @@
-#include "server/shard/shard_keeper.h"
+#include "server/shard/command_handler.h"
 
 #include "common/messages.h"
 #include "server/shard/shard_file.h"
@@ -12,7 +12,7 @@ bool PreparesChange(const v1::DaemonCommand& command) {
 
 }  // namespace
 
-bool MovesOn(const v1::DaemonCommand& command, bool is_journaled) {
+bool OutdatesSavedState(const v1::DaemonCommand& command, bool is_journaled) {
   // Without a journal, trainers may hear of a change that no shard gets. A shard that outlasted the
   // coordinator would then take the job back without their knowing.
   if (!is_journaled && PreparesChange(command)) return true;
@@ -20,12 +20,13 @@ bool MovesOn(const v1::DaemonCommand& command, bool is_journaled) {
          ((command.has_roster() || command.has_park()) && !command.is_unchanged());
 }
 
-bool ShardKeeper::Outdates(const v1::DaemonCommand& command) const {
+bool CommandHandler::Outdates(const v1::DaemonCommand& command) const {
   // A sealed file is sent the command that is pending, so it must not outlast the start of another.
-  return MovesOn(command, is_journaled()) || (file_ == File::kSealed && PreparesChange(command));
+  return OutdatesSavedState(command, is_journaled()) ||
+         (file_ == File::kSealed && PreparesChange(command));
 }
 
-absl::Status ShardKeeper::Execute(const v1::DaemonCommand& command) {
+absl::Status CommandHandler::Execute(const v1::DaemonCommand& command) {
   v1::DaemonMessage answer;
   *answer.mutable_stamp() = command.stamp();
   absl::Status loss = Outdates(command) ? ForgetFile() : absl::OkStatus();
@@ -51,7 +52,7 @@ absl::Status ShardKeeper::Execute(const v1::DaemonCommand& command) {
   return loss;
 }
 
-absl::Status ShardKeeper::Create(const v1::DaemonCommand& command) {
+absl::Status CommandHandler::Create(const v1::DaemonCommand& command) {
   v1::CreateShard create = command.create_shard();
   successor_.reset();
   ZEROD_ASSIGN_OR_RETURN(
@@ -62,8 +63,7 @@ absl::Status ShardKeeper::Create(const v1::DaemonCommand& command) {
         claim_.Raise(command.stamp().job_id(), MostSavedBytes(create, made->store())));
   }
   if (create.has_donors() && create.placement().replicas() <= 1) {
-    ZEROD_RETURN_IF_ERROR(FetchFromDonors(made->store(), command.stamp(), create, resources_.budget,
-                                          hooks_.dial, hooks_.check));
+    ZEROD_RETURN_IF_ERROR(FetchFromDonors(made->store(), command.stamp(), create, Dialer()));
   }
   create.clear_sources();
   create.clear_donors();
@@ -74,7 +74,7 @@ absl::Status ShardKeeper::Create(const v1::DaemonCommand& command) {
   return absl::OkStatus();
 }
 
-absl::Status ShardKeeper::Apply(const v1::DaemonCommand& command, v1::DaemonMessage& answer) {
+absl::Status CommandHandler::Apply(const v1::DaemonCommand& command, v1::DaemonMessage& answer) {
   switch (command.body_case()) {
     case v1::DaemonCommand::kRoster:
       description_.clear_stamp();
@@ -90,7 +90,7 @@ absl::Status ShardKeeper::Apply(const v1::DaemonCommand& command, v1::DaemonMess
       return absl::OkStatus();
     }
     case v1::DaemonCommand::kReplaceShard:
-      if (successor_ && command.replace_shard().commit()) return Succeed(answer);
+      if (successor_ && command.replace_shard().commit()) return ReplaceShard(answer);
       successor_.reset();
       return absl::OkStatus();
     case v1::DaemonCommand::kAssignRoles:
@@ -106,7 +106,7 @@ absl::Status ShardKeeper::Apply(const v1::DaemonCommand& command, v1::DaemonMess
   }
 }
 
-absl::Status ShardKeeper::Succeed(v1::DaemonMessage& answer) {
+absl::Status CommandHandler::ReplaceShard(v1::DaemonMessage& answer) {
   replicator_.reset();
   filling_for_.reset();
   is_computing_ = false;
@@ -119,7 +119,7 @@ absl::Status ShardKeeper::Succeed(v1::DaemonMessage& answer) {
   return status;
 }
 
-absl::Status ShardKeeper::Measure(const v1::DaemonCommand& command, v1::DaemonMessage& answer) {
+absl::Status CommandHandler::Measure(const v1::DaemonCommand& command, v1::DaemonMessage& answer) {
   is_computing_ = false;
   ZEROD_ASSIGN_OR_RETURN(v1::Measurement measurement,
                          shard_->Measure(command.stamp().attempt(), command.measure()));
@@ -132,7 +132,7 @@ absl::Status ShardKeeper::Measure(const v1::DaemonCommand& command, v1::DaemonMe
   return absl::OkStatus();
 }
 
-absl::Status ShardKeeper::AssignRoles(const v1::DaemonCommand& command) {
+absl::Status CommandHandler::AssignRoles(const v1::DaemonCommand& command) {
   const v1::AssignRoles& assign_roles = command.assign_roles();
   ZEROD_RETURN_IF_ERROR(
       shard_->store().AssignRoles(assign_roles.placement(), assign_roles.daemon()));
@@ -146,7 +146,7 @@ absl::Status ShardKeeper::AssignRoles(const v1::DaemonCommand& command) {
   return absl::OkStatus();
 }
 
-absl::Status ShardKeeper::Park(const v1::Stamp& stamp) {
+absl::Status CommandHandler::Park(const v1::Stamp& stamp) {
   successor_.reset();
   replicator_.reset();
   filling_for_.reset();
@@ -156,31 +156,30 @@ absl::Status ShardKeeper::Park(const v1::Stamp& stamp) {
   return absl::OkStatus();
 }
 
-void ShardKeeper::ResetReplicator() {
+void CommandHandler::ResetReplicator() {
   if (description_.shard().placement().replicas() <= 1) return;
-  replicator_.emplace(shard_->store(), description_.shard(), resources_.budget, hooks_.dial,
-                      hooks_.check);
+  replicator_.emplace(shard_->store(), description_.shard(), Dialer());
 }
 
-void ShardKeeper::ResetClaim() {
+void CommandHandler::ResetClaim() {
   const bool is_kept = shard_ && !is_ephemeral();
   claim_.Set(stamp_.job_id(), is_kept ? MostSavedBytes(description_.shard(), shard_->store()) : 0);
 }
 
-bool ShardKeeper::WantsToFill() const { return filling_for_ && is_computing_ && !successor_; }
+bool CommandHandler::WantsToFill() const { return filling_for_ && is_computing_ && !successor_; }
 
-absl::Status ShardKeeper::Fill() {
-  ZEROD_RETURN_IF_ERROR(replicator_->FillSlice(stamp_));
+absl::Status CommandHandler::Fill() {
+  ZEROD_RETURN_IF_ERROR(replicator_->FillSome(stamp_));
   if (!replicator_->is_filled()) return absl::OkStatus();
-  ZEROD_RETURN_IF_ERROR(ForgetFile());  // it lacks the copies that now count as whole
-  v1::DaemonMessage news;
-  *news.mutable_stamp() = *std::exchange(filling_for_, std::nullopt);
-  news.set_filled(true);
-  hooks_.tell(news);
+  ZEROD_RETURN_IF_ERROR(ForgetFile());  // The file lacks the copies that are now whole.
+  v1::DaemonMessage message;
+  *message.mutable_stamp() = *std::exchange(filling_for_, std::nullopt);
+  message.set_filled(true);
+  hooks_.tell(message);
   return absl::OkStatus();
 }
 
-absl::StatusOr<v1::Stamp> ShardKeeper::Load(const std::string& file) {
+absl::StatusOr<v1::Stamp> CommandHandler::Load(const std::string& file) {
   ZEROD_ASSIGN_OR_RETURN(
       shard_, LoadShard(*state_, file, resources_, hooks_.tell, description_, hooks_.check));
   file_ = description_.is_sealed() ? File::kSealed : File::kParked;
@@ -196,13 +195,13 @@ absl::StatusOr<v1::Stamp> ShardKeeper::Load(const std::string& file) {
   return stamp_;
 }
 
-absl::Status ShardKeeper::Save(const std::vector<v1::RecordCopy>& record,
-                               const std::function<absl::Status()>& check) {
+absl::Status CommandHandler::Save(const std::vector<v1::RecordCopy>& record,
+                                  const std::function<absl::Status()>& check) {
   const bool needs_sums = is_sealed_ && is_journaled();
   if (!shard_ || file_ == File::kSealed || (file_ == File::kParked && !needs_sums)) {
     return absl::OkStatus();
   }
-  if (is_ephemeral()) {  // it must not take the room of the named jobs
+  if (is_ephemeral()) {  // It must not take the room of the named jobs.
     ZEROD_RETURN_IF_ERROR(
         claim_.Raise(stamp_.job_id(), MostSavedBytes(description_.shard(), shard_->store())));
   }
@@ -216,7 +215,7 @@ absl::Status ShardKeeper::Save(const std::vector<v1::RecordCopy>& record,
   return absl::OkStatus();
 }
 
-absl::Status ShardKeeper::ForgetFile() {
+absl::Status CommandHandler::ForgetFile() {
   if (!has_file()) return absl::OkStatus();
   ZEROD_RETURN_IF_ERROR(state_->RemoveShard(stamp_.job_id()));
   file_ = File::kNone;

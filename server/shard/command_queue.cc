@@ -1,4 +1,4 @@
-#include "server/shard/shard_worker.h"
+#include "server/shard/command_queue.h"
 
 #include "common/messages.h"
 #include "common/protocol.h"
@@ -9,32 +9,33 @@ namespace zerod::server {
 namespace {
 
 constexpr absl::Duration kFillPause = absl::Milliseconds(100);
-// A slice fails now and then, when its primary has gone on to the next stamp.
+// A fill fails now and then, when its primary has gone on to the next stamp.
 constexpr int kFailedFillsToWarn = 10;
 
 }  // namespace
 
-ShardWorker::ShardWorker(const Resources& resources, const StateDirectory* state, Shard::Tell tell)
+CommandQueue::CommandQueue(const Resources& resources, const StateDirectory* state,
+                           Shard::Tell tell)
     : tell_(std::move(tell)),
-      keeper_(std::in_place, resources, state,
-              ShardKeeper::Hooks{
-                  .tell = [this](const v1::DaemonMessage& message) { Tell(message); },
-                  .publish = [this](std::shared_ptr<Shard> shard) { Publish(std::move(shard)); },
-                  .check = [this] { return Check(); },
-                  .dial =
-                      [&resources](const v1::Endpoint& daemon) {
-                        return DialGrpcLane(daemon.address(), resources.credentials);
-                      }}),
+      handler_(std::in_place, resources, state,
+               CommandHandler::Hooks{
+                   .tell = [this](const v1::DaemonMessage& message) { Tell(message); },
+                   .publish = [this](std::shared_ptr<Shard> shard) { Publish(std::move(shard)); },
+                   .check = [this] { return Check(); },
+                   .dial =
+                       [&resources](const v1::Endpoint& daemon) {
+                         return DialGrpcLane(daemon.address(), resources.credentials);
+                       }}),
       thread_([this] { Run(); }) {}
 
-ShardWorker::~ShardWorker() {
+CommandQueue::~CommandQueue() {
   Drop();
   thread_.join();
 }
 
 // The queue stays short: the coordinator sends no Update before the last Measure is answered, and
 // of the Rosters that void attempts bring, only the last matters.
-void ShardWorker::Queue(v1::DaemonCommand command) {
+void CommandQueue::Add(v1::DaemonCommand command) {
   const auto is_plain_roster = [](const v1::DaemonCommand& each) {
     return each.has_roster() && !each.confirm() && each.roster().writers().empty() &&
            !each.roster().members().empty() && !each.roster().has_revert();
@@ -42,13 +43,15 @@ void ShardWorker::Queue(v1::DaemonCommand command) {
   absl::MutexLock lock(&mutex_);
   if (std::exchange(is_orphan_, false)) {
     absl::MutexLock also(&loss_mutex_);
-    if (loss_) tell_(*loss_);  // it may have been told to nobody
+    if (loss_) tell_(*loss_);  // No coordinator may have heard of it.
   }
-  if (command.has_snapshot() && !command.snapshot().has_pin()) return Overtake(std::move(command));
+  if (command.has_snapshot() && !command.snapshot().has_pin())
+    return ExecuteOutOfOrder(std::move(command));
   if (!command.has_snapshot()) last_queued_ = command.stamp();
   is_as_loaded_ = false;
   is_journaled_ |= command.create_shard().is_journaled();
-  is_unchanged_ = !MovesOn(command, is_journaled_) && (is_unchanged_ || command.has_park());
+  is_unchanged_ =
+      !OutdatesSavedState(command, is_journaled_) && (is_unchanged_ || command.has_park());
   if (command.has_park()) parked_ = command.stamp();
   if (command.has_roster()) parked_.reset();
   if (command.has_roster() || command.has_park()) {
@@ -61,7 +64,7 @@ void ShardWorker::Queue(v1::DaemonCommand command) {
 }
 
 // The update at the head of the queue may be waiting for this very command.
-void ShardWorker::Overtake(v1::DaemonCommand command) {
+void CommandQueue::ExecuteOutOfOrder(v1::DaemonCommand command) {
   const uint64_t id = command.snapshot().snapshot();
   std::erase_if(queue_, [id](const v1::DaemonCommand& each) {
     return each.has_snapshot() && each.snapshot().snapshot() == id;
@@ -70,7 +73,7 @@ void ShardWorker::Overtake(v1::DaemonCommand command) {
   if (shard_) shard_->Execute(std::move(*command.mutable_snapshot()));
 }
 
-void ShardWorker::Orphan() {
+void CommandQueue::Orphan() {
   absl::MutexLock lock(&mutex_);
   is_orphan_ = true;
   record_.Interrupt();
@@ -78,73 +81,80 @@ void ShardWorker::Orphan() {
   if (shard_) shard_->ReleaseSnapshots();
 }
 
-void ShardWorker::Drop(bool with_file) {
+void CommandQueue::Drop(bool with_file) {
   absl::MutexLock lock(&mutex_);
   dropped_ = true;
   drops_file_ |= with_file;
   if (shard_) shard_->Shut();
 }
 
-absl::StatusOr<v1::Stamp> ShardWorker::Load(const std::string& file,
-                                            std::function<absl::Status()> check) {
+absl::StatusOr<v1::Stamp> CommandQueue::Load(const std::string& file,
+                                             std::function<absl::Status()> check) {
   outer_check_ = std::move(check);
-  absl::StatusOr<v1::Stamp> stamp = keeper_->Load(file);
+  absl::StatusOr<v1::Stamp> stamp = handler_->Load(file);
   outer_check_ = nullptr;
   absl::MutexLock lock(&mutex_);
   if (stamp.ok()) last_queued_ = *stamp;
-  if (stamp.ok() && !keeper_->is_sealed()) parked_ = *stamp;
-  for (v1::RecordCopy& part : keeper_->TakeLoadedRecord()) record_.Take(std::move(part));
+  if (stamp.ok() && !handler_->is_sealed()) parked_ = *stamp;
+  for (v1::RecordCopy& part : handler_->TakeLoadedRecord()) record_.Take(std::move(part));
   record_.Interrupt();
   is_as_loaded_ = is_unchanged_ = true;
-  is_journaled_ = keeper_->is_journaled();
+  is_journaled_ = handler_->is_journaled();
   is_orphan_ = true;
   return stamp;
 }
 
-bool ShardWorker::Quiesce() {
+bool CommandQueue::Quiesce() {
   absl::MutexLock lock(&mutex_);
   is_orphan_ = true;
   return dropped_ || (queue_.empty() && !is_busy_);
 }
 
-absl::Status ShardWorker::Save(const std::function<absl::Status()>& check) {
-  if (!standing()) return absl::DataLossError("a shard was lost before it could be saved");
+absl::Status CommandQueue::Save(const std::function<absl::Status()>& check) {
+  if (!IsKept()) return absl::DataLossError("a shard was lost before it could be saved");
   mutex_.Lock();
   const std::vector<v1::RecordCopy> record = record_.Parts();
   mutex_.Unlock();
-  return Annotate(keeper_->Save(record, check), "job '" + keeper_->job() + "'");
+  return Annotate(handler_->Save(record, check), "job '" + handler_->job() + "'");
 }
 
-std::optional<ShardWorker::Standing> ShardWorker::standing() {
+bool CommandQueue::IsKept() {
   absl::MutexLock lock(&mutex_);
-  if (dropped_ || (!parked_ && !is_unchanged_ && !is_journaled_)) return std::nullopt;
-  return Standing{parked_.value_or(last_queued_), parked_.has_value(), is_as_loaded_,
-                  is_unchanged_ && keeper_->has_file()};
+  return MayBeKept();
 }
 
-std::shared_ptr<Shard> ShardWorker::shard() {
+bool CommandQueue::IsParked() {
+  absl::MutexLock lock(&mutex_);
+  return !dropped_ && parked_;
+}
+
+void CommandQueue::AddStamp(v1::Hello& hello) {
+  absl::MutexLock lock(&mutex_);
+  if (!MayBeKept()) return;
+  *(parked_ ? hello.add_parked() : hello.add_live()) = parked_.value_or(last_queued_);
+  if (is_as_loaded_) hello.set_has_loaded_shards(true);
+  if (is_unchanged_ && handler_->has_file()) hello.add_saved_jobs(last_queued_.job_id());
+  if (auto summary = record_.Summary()) *hello.add_records() = *std::move(summary);
+}
+
+std::shared_ptr<Shard> CommandQueue::shard() {
   absl::MutexLock lock(&mutex_);
   return shard_;
 }
 
-void ShardWorker::Keep(v1::RecordCopy copy) {
+void CommandQueue::KeepRecord(v1::RecordCopy copy) {
   absl::MutexLock lock(&mutex_);
   record_.Take(std::move(copy));
 }
 
-std::optional<v1::RecordSummary> ShardWorker::RecordSummary() {
-  absl::MutexLock lock(&mutex_);
-  return record_.Summary();
-}
-
-absl::StatusOr<v1::StoredJob> ShardWorker::Record(v1::RecordCopy::Kind kind) {
+absl::StatusOr<v1::StoredJob> CommandQueue::Record(v1::RecordCopy::Kind kind) {
   absl::MutexLock lock(&mutex_);
   return record_.Get(kind);
 }
 
-absl::Status ShardWorker::PinWithRecord(const v1::PinShardRequest& request,
-                                        v1::PinShardReply& reply) {
-  absl::MutexLock lock(&mutex_);  // which keeps the thread from beginning a command
+absl::Status CommandQueue::PinWithRecord(const v1::PinShardRequest& request,
+                                         v1::PinShardReply& reply) {
+  absl::MutexLock lock(&mutex_);  // This keeps the thread from beginning a command.
   if (is_busy_ || !queue_.empty()) return Unavailable("its shard is changing");
   const std::optional<v1::RecordSummary> summary = record_.Summary();
   if (dropped_ || !shard_ || !summary || !summary->is_journaled()) {
@@ -165,16 +175,16 @@ absl::Status ShardWorker::PinWithRecord(const v1::PinShardRequest& request,
   return shard_->Pin(request.snapshot(), pin);
 }
 
-void ShardWorker::Run() {
+void CommandQueue::Run() {
   bool drops_file = false;
   for (absl::Duration until_fill = absl::InfiniteDuration();;) {
     std::optional<v1::DaemonCommand> command;
     {
       absl::MutexLock lock(&mutex_);
       is_busy_ = false;
-      mutex_.AwaitWithTimeout(absl::Condition(this, &ShardWorker::HasWork), until_fill);
+      mutex_.AwaitWithTimeout(absl::Condition(this, &CommandQueue::HasWork), until_fill);
       if (dropped_) {
-        shard_.reset();  // not the last reference, so nothing is waited for under the lock
+        shard_.reset();  // It is not the last reference, so nothing waits under the lock.
         drops_file = drops_file_;
         break;
       }
@@ -191,28 +201,28 @@ void ShardWorker::Run() {
     absl::Duration pause;
     if (command) {
       const auto began = std::chrono::steady_clock::now();
-      if (!keeper_->Execute(*command).ok()) Drop();
+      if (!handler_->Execute(*command).ok()) Drop();
       if (command->has_update()) update_time_ = std::chrono::steady_clock::now() - began;
     } else {
       pause = Fill();
     }
-    if (keeper_->WantsToFill()) until_fill = pause;
+    if (handler_->WantsToFill()) until_fill = pause;
   }
-  if (drops_file) keeper_->ForgetFile().IgnoreError();  // a stale one is dropped again
-  keeper_.reset();
+  if (drops_file) handler_->ForgetFile().IgnoreError();  // A stale one is dropped again.
+  handler_.reset();
   finished_ = true;
 }
 
-absl::Duration ShardWorker::Fill() {
-  const absl::Status status = keeper_->Fill();
+absl::Duration CommandQueue::Fill() {
+  const absl::Status status = handler_->Fill();
   failed_fills_ = status.ok() ? 0 : failed_fills_ + 1;
   if (failed_fills_ == kFailedFillsToWarn) {
-    Log(LogLevel::kWarning, "job '", keeper_->job(), "': ", status.message());
+    Log(LogLevel::kWarning, "job '", handler_->job(), "': ", status.message());
   }
   return status.ok() ? absl::ZeroDuration() : kFillPause;
 }
 
-void ShardWorker::Tell(const v1::DaemonMessage& message) {
+void CommandQueue::Tell(const v1::DaemonMessage& message) {
   if (message.has_shard_lost()) {
     absl::MutexLock lock(&loss_mutex_);
     loss_ = message;
@@ -223,13 +233,13 @@ void ShardWorker::Tell(const v1::DaemonMessage& message) {
   tell_(timed);
 }
 
-void ShardWorker::Publish(std::shared_ptr<Shard> shard) {
+void CommandQueue::Publish(std::shared_ptr<Shard> shard) {
   mutex_.Lock();
   shard_.swap(shard);
   mutex_.Unlock();
 }
 
-absl::Status ShardWorker::Check() {
+absl::Status CommandQueue::Check() {
   if (outer_check_) return outer_check_();
   absl::MutexLock lock(&mutex_);
   if (dropped_) return absl::CancelledError("the job has ended");

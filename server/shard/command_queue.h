@@ -1,4 +1,4 @@
-// One job's thread on one daemon: it queues the coordinator's commands for the job's ShardKeeper.
+// One job's queue of commands on one daemon, and the thread that feeds them to its CommandHandler.
 #pragma once
 
 #include <atomic>
@@ -11,45 +11,39 @@
 #include <thread>
 
 #include "absl/synchronization/mutex.h"
+#include "server/shard/command_handler.h"
 #include "server/shard/kept_record.h"
-#include "server/shard/shard_keeper.h"
 
 namespace zerod::server {
 
 // Thread-safe.
-class ShardWorker {
+class CommandQueue {
  public:
-  // Where its shard is, or will be once its queue is done.
-  struct Standing {
-    v1::Stamp stamp;
-    bool is_parked = false;
-    bool is_as_loaded = false;
-    bool is_saved = false;  // the state directory has it too
-  };
+  CommandQueue(const Resources& resources, const StateDirectory* state, Shard::Tell tell);
+  ~CommandQueue();
 
-  ShardWorker(const Resources& resources, const StateDirectory* state, Shard::Tell tell);
-  ~ShardWorker();
-
-  void Queue(v1::DaemonCommand command);
-  // Its coordinator is lost. Until the next command it waits for no other daemon.
+  void Add(v1::DaemonCommand command);
+  // Notes that the coordinator is lost. Until the next command, nothing waits for another daemon.
   void Orphan();
   void Drop(bool with_file = false);
 
-  // These are for a worker that no command is sent to meanwhile.
+  // No command may be queued during the next three.
   absl::StatusOr<v1::Stamp> Load(const std::string& file, std::function<absl::Status()> check);
-  // Whether it has carried out all its commands. It starts no more work of its own.
+  // Returns whether all commands have been carried out, and stops fetching new copies.
   bool Quiesce();
-  // Once Quiesce has returned true.
+  // Call this only after Quiesce has returned true.
   absl::Status Save(const std::function<absl::Status()>& check);
 
-  // Nothing unless the shard is of use to another coordinator: parked, unchanged since, or
-  // journaled.
-  std::optional<Standing> standing();
+  // Whether another coordinator could go on with the shard, once the queue is empty: it is parked,
+  // has not changed since it was, or is journaled.
+  bool IsKept();
+  bool IsParked();
+  // Adds the stamp and the record's summary of a shard that is kept.
+  void AddStamp(v1::Hello& hello);
   std::shared_ptr<Shard> shard();
 
-  void Keep(v1::RecordCopy copy);
-  // As in KeptRecord.
-  std::optional<v1::RecordSummary> RecordSummary();
+  // The queue has the daemon's copy of the job's record; see KeptRecord.
+  void KeepRecord(v1::RecordCopy copy);
   absl::StatusOr<v1::StoredJob> Record(v1::RecordCopy::Kind kind);
   // Pins the shard if it is in the state that its record describes, and gives the reply that
   // record.
@@ -58,10 +52,13 @@ class ShardWorker {
   bool finished() const { return finished_; }
 
  private:
-  void Overtake(v1::DaemonCommand command) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void ExecuteOutOfOrder(v1::DaemonCommand command) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool HasWork() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return dropped_ || !queue_.empty(); }
+  bool MayBeKept() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return !dropped_ && (parked_ || is_unchanged_ || is_journaled_);
+  }
   void Run();
-  // Returns how long to pause before the next slice.
+  // Fetches some new copies, and returns how long to pause before fetching more.
   absl::Duration Fill();
   void Tell(const v1::DaemonMessage& message);
   void Publish(std::shared_ptr<Shard> shard);
@@ -70,10 +67,10 @@ class ShardWorker {
   const Shard::Tell tell_;
   absl::Mutex loss_mutex_;
   std::optional<v1::DaemonMessage> loss_ ABSL_GUARDED_BY(loss_mutex_);
-  std::optional<ShardKeeper> keeper_;
+  std::optional<CommandHandler> handler_;
   std::function<absl::Status()> outer_check_;
-  std::chrono::duration<double> update_time_{};  // the thread's
-  int failed_fills_ = 0;                         // the thread's; in a row
+  std::chrono::duration<double> update_time_{};  // Only the thread uses this and the next.
+  int failed_fills_ = 0;                         // in a row
   absl::Mutex mutex_;
   std::deque<v1::DaemonCommand> queue_ ABSL_GUARDED_BY(mutex_);
   std::shared_ptr<Shard> shard_ ABSL_GUARDED_BY(mutex_);
@@ -89,7 +86,7 @@ class ShardWorker {
   std::optional<v1::Stamp> parked_ ABSL_GUARDED_BY(mutex_);
   v1::Stamp last_queued_ ABSL_GUARDED_BY(mutex_);
   uint64_t attempt_ ABSL_GUARDED_BY(mutex_) = 0;  // of the last command that was begun
-  // Its Pin may still be under way, so its Release is repeated in turn.
+  // This snapshot's Pin may still be running, so its Release is also queued, to be repeated.
   uint64_t last_pinned_ ABSL_GUARDED_BY(mutex_) = 0;
   std::atomic<bool> finished_ = false;
   std::thread thread_;

@@ -1,0 +1,124 @@
+#include "server/shard/frame.h"
+
+#include "common/box_math.h"
+#include "common/messages.h"
+#include "common/protocol.h"
+#include "common/status.h"
+
+namespace zerod::server {
+
+absl::StatusOr<Frame> Frame::Resolve(const Store& store, const v1::Request& request,
+                                     std::span<std::byte> buffer, size_t payload_bytes,
+                                     std::vector<ResolvedPiece>& pieces,
+                                     const DeviceBuffer* device) {
+  if (request.on_device() && (device == nullptr || request.snapshot() != 0)) {
+    return Invalid("the lane has no device buffers for this");
+  }
+  if (request.from_daemon() ? !request.has_fetch() && !request.has_forward()
+                            : request.has_forward()) {
+    return Refused("a daemon's lane fetches and forwards, and no other lane forwards");
+  }
+  Frame frame(request, buffer, request.on_device() ? device : nullptr);
+  if (request.has_push()) {
+    ZEROD_ASSIGN_OR_RETURN(frame.factor_,
+                           PushFactor(request.push().weight(), request.push().scale()));
+  } else if (request.has_fetch() || request.has_write()) {
+    const std::string& slot = request.has_fetch() ? request.fetch().slot() : request.write().slot();
+    ZEROD_ASSIGN_OR_RETURN(frame.array_, FindArray(store.layout(), slot));
+  } else if (!request.has_forward()) {
+    return Invalid("the request is empty, unknown, or a second Open");
+  }
+  ZEROD_RETURN_IF_ERROR(frame.ResolvePieces(store, pieces));
+  frame.pieces_ = pieces;
+  if (const size_t due = request.has_fetch() ? 0 : frame.HostBytes(); payload_bytes != due) {
+    return Invalid("the payload has ", payload_bytes, " bytes, but should have ", due);
+  }
+  if (request.snapshot() != 0 && !request.has_fetch()) {
+    return Refused("a snapshot can only be fetched");
+  }
+  return frame;
+}
+
+absl::Status Frame::ResolvePieces(const Store& store, std::vector<ResolvedPiece>& pieces) const {
+  constexpr absl::StatusCode kOutOfRange = absl::StatusCode::kOutOfRange;
+  const size_t limit = device_ != nullptr ? device_->memory.size() : buffer_.size();
+  const bool ends = request_.push().in_order() && request_.push().ends_micro_batch();
+  if (request_.pieces().empty() != ends) {
+    return Invalid(ends ? "the end of a micro-batch has pieces" : "the request has no pieces");
+  }
+  if (request_.has_forward() && request_.forward().staged_by_size() != request_.pieces_size()) {
+    return Invalid("a forward needs one member for each piece");
+  }
+  pieces.clear();
+  size_t end_bytes = 0;
+  for (const v1::Piece& sent : request_.pieces()) {
+    ZEROD_ASSIGN_OR_RETURN(const TensorLayout* tensor, store.layout().Find(sent.tensor()));
+    Chunk* const chunk = store.Find(*tensor, sent.chunk());
+    if (chunk == nullptr) {
+      return Fail(kOutOfRange, "this daemon has no chunk ", sent.chunk(), " of '", tensor->name(),
+                  "'");
+    }
+    const auto dtype = static_cast<DType>(sent.dtype());
+    ZEROD_RETURN_IF_ERROR(request_.has_push() ? CheckPush(*tensor, dtype, sent.has_box())
+                                              : CheckAccess(*tensor, array_, dtype));
+    ResolvedPiece& piece = pieces.emplace_back(
+        ResolvedPiece{.chunk = chunk,
+                      .dtype = dtype,
+                      .index = static_cast<int>(pieces.size()),
+                      .offset_bytes = AlignUp(end_bytes, kPieceAlignmentBytes)});
+    if (request_.has_forward() && (sent.has_box() || tensor->kind() == v1::TENSOR_KIND_FROZEN)) {
+      return Invalid("only the sums of whole chunks are forwarded");
+    }
+    int64_t elements = tensor->ChunkElements(sent.chunk());
+    if (sent.has_box()) {
+      piece.region = FromProto(sent.box());
+      if (const Box whole = tensor->ChunkBox(sent.chunk()); !Contains(whole, *piece.region)) {
+        return Fail(kOutOfRange, "a box is not within chunk ", ToString(whole), " of '",
+                    tensor->name(), "'");
+      }
+      elements = Elements(*piece.region);
+    }
+    piece.end_bytes = end_bytes = piece.offset_bytes + elements * SizeBytes(dtype);
+    if (end_bytes > limit) return Invalid("the pieces exceed ", limit, " bytes");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Frame::CheckRoles() const {
+  if (request_.has_write() || request_.snapshot() >= kFirstRescueSnapshot) return absl::OkStatus();
+  for (const ResolvedPiece& piece : pieces_) {
+    const Chunk& chunk = *piece.chunk;
+    if (chunk.is_primary() != request_.has_forward()) continue;
+    return Fail(absl::StatusCode::kAborted, "this daemon is ", chunk.is_primary() ? "" : "not ",
+                "the primary of chunk ", chunk.index(), " of '", chunk.tensor().name(), "'");
+  }
+  return absl::OkStatus();
+}
+
+Access Frame::AccessFor(std::span<const ResolvedPiece> pieces) const {
+  Access access{.batch = pieces.front().chunk->batch()};
+  for (const ResolvedPiece& piece : pieces) {
+    access |= request_.has_fetch() ? piece.chunk->AccessToRead(array_)
+                                   : piece.chunk->AccessToWrite(array_);
+  }
+  return access;
+}
+
+void Frame::Apply(const ResolvedPiece& piece, Arithmetic& on, const Blocks& blocks,
+                  std::byte* values) const {
+  Chunk& chunk = *piece.chunk;
+  const uint64_t attempt = request_.stamp().attempt();
+  if (request_.has_fetch()) {
+    chunk.Read(on, blocks[chunk.BlockOf(array_)], array_, piece.region, values);
+  } else if (request_.has_write()) {
+    chunk.Write(blocks, array_, piece.region, values);
+  } else if (request_.has_forward()) {
+    chunk.TakeSum(on, blocks, attempt, request_.forward().staged_by(piece.index), values);
+  } else if (chunk.tensor().trainable()) {
+    chunk.AddGradient(on, blocks, attempt, piece.region, piece.dtype, values, factor_);
+  } else {
+    chunk.StageBuffer(on, blocks, attempt, request_.member_id(), values);
+  }
+}
+
+}  // namespace zerod::server

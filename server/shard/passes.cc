@@ -1,0 +1,135 @@
+#include "server/shard/passes.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <map>
+
+#include "common/hash.h"
+#include "server/exact_sum.h"
+
+namespace zerod::server {
+namespace {
+
+float Finite(float value) {
+  return std::isfinite(value) ? value : std::numeric_limits<float>::max();
+}
+
+// Returns an access for every batch. It is empty for a batch that has no chunk of these tensors.
+std::vector<Access> PassToUpdate(const Store& store, const TensorSet& tensors) {
+  std::vector<Access> pass;
+  pass.reserve(store.batches());
+  for (size_t batch = 0; batch < store.batches(); ++batch) {
+    Access& access = pass.emplace_back(Access{.batch = batch, .in_pass = true});
+    bool leaves_some = false;
+    for (const Chunk& chunk : store.ChunksOf(batch)) {
+      const bool is_updated = tensors.Has(chunk.tensor_id());
+      if (is_updated) access |= chunk.AccessToUpdate();
+      leaves_some |= !is_updated;
+    }
+    if (leaves_some) access.read |= access.written;
+  }
+  return pass;
+}
+
+// The coordinator compares the copies of a chunk by these checksums.
+absl::Status AddChecksums(const Store& store, const v1::Measure& command,
+                          v1::Measurement& measurement) {
+  const std::span<Chunk> all = store.chunks();
+  const auto first = static_cast<int64_t>(command.first_chunk());
+  Hasher hasher;
+  for (auto chunk = std::ranges::lower_bound(all, first, {}, &Chunk::number);
+       chunk != all.end() && static_cast<uint64_t>(chunk->number() - first) < command.chunks();
+       ++chunk) {
+    if (chunk->role() == Chunk::Role::kFilling) continue;
+    ZEROD_ASSIGN_OR_RETURN(const Tier::Hold hold,
+                           store.tier().Acquire({chunk->batch(), ~Only(kSum)}));
+    const TensorLayout& tensor = chunk->tensor();
+    const ArrayId end = tensor.trainable() ? EndOfArrays(store.layout(), tensor) : kMaster;
+    for (ArrayId array = kWeights; array < end; ++array) {
+      const std::span<const std::byte> values = chunk->Values(hold.blocks, array);
+      hasher.Add(values.data(), values.size());
+    }
+    v1::Measurement::Checksum& checksum = *measurement.add_checksums();
+    checksum.set_chunk(chunk->number());
+    checksum.set_value(hasher.Finish());
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<v1::Measurement> MeasureSums(const Store& store, Executor& executor,
+                                            uint64_t attempt, const v1::Measure& command) {
+  std::vector<Access> pass;
+  for (Chunk& chunk : store.chunks()) {
+    if (!pass.empty() && pass.back().batch == chunk.batch()) continue;
+    if (chunk.NeedsMeasuring(attempt)) pass.push_back(chunk.AccessToRead(kSum));
+  }
+  ZEROD_RETURN_IF_ERROR(
+      executor.Inspect(pass, [&](Chunk& chunk, Arithmetic& on, const Blocks& blocks) {
+        if (chunk.NeedsMeasuring(attempt)) chunk.Measure(on, blocks);
+      }));
+
+  ExactSum squares;
+  TensorSet pushed;
+  TensorSet not_finite;
+  for (Chunk& chunk : store.chunks()) {
+    const std::optional<Arithmetic::Squares> own = chunk.Squares(attempt);
+    if (!own || !chunk.is_primary()) continue;
+    pushed.Add(chunk.tensor_id());
+    if (!chunk.tensor().trainable()) continue;
+    const float value = executor.SumOfSquares(chunk, *own);
+    std::isfinite(value) ? squares.Add(value) : not_finite.Add(chunk.tensor_id());
+  }
+  v1::Measurement measurement;
+  measurement.mutable_sum_of_squares()->Add(squares.limbs.begin(), squares.limbs.end());
+  *measurement.mutable_pushed() = pushed.ToProto();
+  *measurement.mutable_not_finite() = not_finite.ToProto();
+  ZEROD_RETURN_IF_ERROR(AddChecksums(store, command, measurement));
+  return measurement;
+}
+
+absl::StatusOr<v1::TensorNorms> ProbeNorms(const Store& store, Executor& executor,
+                                           const UpdateInputs& inputs) {
+  const auto is_probed = [&](const Chunk& chunk) {
+    return chunk.is_primary() && chunk.tensor().trainable() &&
+           inputs.tensors.Has(chunk.tensor_id());
+  };
+  std::vector<Access> pass = PassToUpdate(store, inputs.tensors);
+  for (Access& access : pass) access.written.reset();
+  ZEROD_RETURN_IF_ERROR(
+      executor.Inspect(pass, [&](Chunk& chunk, Arithmetic& on, const Blocks& blocks) {
+        if (is_probed(chunk)) chunk.Probe(on, blocks, inputs);
+      }));
+
+  std::map<uint32_t, std::pair<ExactSum, ExactSum>> sums;
+  for (Chunk& chunk : store.chunks()) {
+    if (!is_probed(chunk)) continue;
+    const kernels::ProbedSquares squares = executor.ProbedSquares(chunk, chunk.Probed());
+    auto& [weights, direction] = sums[chunk.tensor_id()];
+    weights.Add(Finite(squares.weights));
+    direction.Add(Finite(squares.direction));
+  }
+  v1::TensorNorms norms;
+  for (const auto& [tensor, sum] : sums) {
+    v1::TensorNorms::Part& part = *norms.add_parts();
+    part.set_tensor(tensor);
+    part.mutable_weight_squares()->Add(sum.first.limbs.begin(), sum.first.limbs.end());
+    part.mutable_direction_squares()->Add(sum.second.limbs.begin(), sum.second.limbs.end());
+  }
+  return norms;
+}
+
+absl::Status ApplyUpdate(const Store& store, Executor& executor, const UpdateInputs& inputs,
+                         Executor::OnBatchDone on_done) {
+  const auto update = [&](Chunk& chunk, Arithmetic& on, const Blocks& blocks) {
+    if (inputs.tensors.Has(chunk.tensor_id())) chunk.Update(on, blocks, inputs);
+  };
+  return executor.Change(PassToUpdate(store, inputs.tensors), update, [&](size_t batch) {
+    store.tier().Discard(batch, kSum);
+    on_done(batch);
+  });
+}
+
+}  // namespace zerod::server

@@ -1,0 +1,22 @@
+// The passes that a step makes over a shard's chunks. No push may be in flight during any of them.
+#pragma once
+
+#include "server/shard/executor.h"
+#include "server/shard/update_inputs.h"
+
+namespace zerod::server {
+
+// Returns the shard's part of the attempt's gradient norm, and the checksums that `command` asks
+// for.
+absl::StatusOr<v1::Measurement> MeasureSums(const Store& store, Executor& executor,
+                                            uint64_t attempt, const v1::Measure& command);
+
+// Returns the shard's parts of each tensor's norms: of its weights, and of its update's direction.
+absl::StatusOr<v1::TensorNorms> ProbeNorms(const Store& store, Executor& executor,
+                                           const UpdateInputs& inputs);
+
+// Applies the optimizer's rule, and calls `on_done` for every batch as soon as that is updated.
+absl::Status ApplyUpdate(const Store& store, Executor& executor, const UpdateInputs& inputs,
+                         Executor::OnBatchDone on_done);
+
+}  // namespace zerod::server
