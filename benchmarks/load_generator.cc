@@ -12,8 +12,8 @@
 
 #include "absl/flags/flag.h"
 #include "absl/flags/parse.h"
+#include "client/control_stream.h"
 #include "client/convert.h"
-#include "client/session.h"
 #include "common/status.h"
 #include "common/tensor_set.h"
 #include "zerod/trainer.h"
@@ -105,7 +105,7 @@ class OtherMember {
     ZEROD_ASSIGN_OR_RETURN(*message.mutable_attach(), client::MakeAttach(options, spec));
     ZEROD_ASSIGN_OR_RETURN(const Address coordinator,
                            rpc::LocateCoordinator(options.address, client::kConnectPatience));
-    ZEROD_ASSIGN_OR_RETURN(session_, client::TrainSession::Open(coordinator, {}, message));
+    ZEROD_ASSIGN_OR_RETURN(stream_, client::TrainStream::Open(coordinator, {}, message));
     ZEROD_RETURN_IF_ERROR(Await());
     *message.mutable_begin_write()->mutable_tensors() =
         TensorSet::All(spec.tensors.size()).ToProto();
@@ -122,18 +122,18 @@ class OtherMember {
  private:
   absl::Status Ask(v1::TrainerMessage& message) {
     *message.mutable_stamp() = stamp_;
-    session_->Send(message);
+    stream_->Send(message);
     return Await();
   }
 
   absl::Status Await() {
     Deadline deadline(absl::Seconds(kTimeoutS));
-    ZEROD_ASSIGN_OR_RETURN(const v1::CoordinatorMessage answer, session_->Await(deadline));
+    ZEROD_ASSIGN_OR_RETURN(const v1::CoordinatorMessage answer, stream_->Await(deadline));
     stamp_ = answer.stamp();
     return absl::OkStatus();
   }
 
-  std::unique_ptr<client::TrainSession> session_;
+  std::unique_ptr<client::TrainStream> stream_;
   v1::Stamp stamp_;
 };
 

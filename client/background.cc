@@ -9,6 +9,8 @@ namespace zerod::client {
 namespace {
 
 thread_local const Background* of_this_thread = nullptr;
+// A ticket that a caller has kept from an earlier session must name no task of a later one.
+std::atomic<uint64_t> last_ticket = 0;
 
 }  // namespace
 
@@ -26,8 +28,7 @@ const Background* Background::OfThisThread() { return of_this_thread; }
 uint64_t Background::Start(Task task) {
   if (!thread_.joinable()) thread_ = std::thread([this] { Run(); });
   absl::MutexLock lock(&mutex_);
-  queued_[++last_ticket_] = std::move(task);
-  return last_ticket_;
+  return queued_.emplace(++last_ticket, std::move(task)).first->first;
 }
 
 void Background::Run() {

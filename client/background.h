@@ -21,16 +21,17 @@ class Background {
   ~Background();
 
   uint64_t Start(Task task);
-  // The task's outcome, once; or the check's error.
+  // Returns the task's outcome, which can be had only once, or else the check's error.
   absl::Status Await(uint64_t ticket, const Task& check);
   absl::Status AwaitIdle(const Task& check);
-  // For tasks whose tickets nobody keeps: how many are unfinished, or an error of one that is not.
+  // For tasks whose tickets nobody keeps. Waits until at most `count` are unfinished, and returns
+  // how many are, or the error of one that has ended.
   absl::StatusOr<size_t> AwaitAllBut(size_t count, const Task& check);
   // They return once the task no longer runs.
   void Drop(uint64_t ticket);
   void DropAll();
 
-  // The one whose thread this is, or null.
+  // Returns the Background that owns the calling thread, or null.
   static const Background* OfThisThread();
   bool dropping() const { return dropping_; }
 
@@ -44,7 +45,6 @@ class Background {
   std::map<uint64_t, Task> queued_ ABSL_GUARDED_BY(mutex_);
   uint64_t running_ ABSL_GUARDED_BY(mutex_) = 0;
   std::map<uint64_t, absl::Status> finished_ ABSL_GUARDED_BY(mutex_);
-  uint64_t last_ticket_ ABSL_GUARDED_BY(mutex_) = 0;
   bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
   std::atomic<bool> dropping_ = false;
   std::thread thread_;

@@ -130,7 +130,7 @@ absl::Status Channel::SendAllBut(uint64_t frames) {
   return absl::OkStatus();
 }
 
-absl::Status Channel::Settle() {
+absl::Status Channel::FinishCopies() {
   absl::Status status = StartCopies(FrameOf(filled_), Device::Direction::kToHost);
   status.Update(SendAllBut(0));
   // From the oldest to the frame being filled.
@@ -140,7 +140,7 @@ absl::Status Channel::Settle() {
 
 absl::Status Channel::Flush() {
   absl::Status status = EndFrame();
-  status.Update(Settle());
+  status.Update(FinishCopies());
   return status;
 }
 
@@ -154,7 +154,7 @@ absl::Status Channel::Drain() {
   absl::Status status = EndFrame();
   if (status.ok()) status = SendAllBut(0);
   while (status.ok() && answered_ < sent_) status = AwaitOldest();
-  status.Update(Settle());
+  status.Update(FinishCopies());
   return status;
 }
 

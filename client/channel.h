@@ -21,7 +21,7 @@ namespace zerod::client {
 // A wait that its Deadline ends leaves the channel whole, so the call can be repeated.
 //
 // A device copies one frame's values while it is given the next frame's, so that its link never
-// idles. Views on it must therefore stay until Settle, Flush, Drain or Forget has returned.
+// idles. Views on it must therefore stay until FinishCopies, Flush, Drain or Forget has returned.
 class Channel {
  public:
   // Gets each fetched part that passed through main memory, with its values. It is to copy those of
@@ -33,10 +33,10 @@ class Channel {
       : route_(std::move(route)), deadline_(std::move(deadline)), sink_(std::move(sink)) {}
 
   // Adds the part to the frame being filled, whose header is `header` if the part is its first.
-  // Unless it is a fetch, the values are copied now or, from a device, by the next Settle.
+  // Unless it is a fetch, the values are copied now or, from a device, by the next FinishCopies.
   absl::Status Add(const v1::Request& header, const Part& part);
   // Waits for the device's copies, and sends the full frames that were waiting for them.
-  absl::Status Settle();
+  absl::Status FinishCopies();
   // Sends the frame being filled.
   absl::Status Flush();
   // Flushes, and sends a push that has no pieces.
@@ -65,8 +65,8 @@ class Channel {
   // Takes no more parts into the frame being filled, and sends it as soon as it has its values.
   absl::Status EndFrame();
   void QueueCopies(const Part& part, std::byte* in_buffer, Device::Direction direction);
-  // Of those that are queued. The direction is that of a push or a fetch, also if the buffer is on
-  // the device.
+  // Starts the copies that are queued. The direction is that of a push or a fetch, also if the
+  // buffer is on the device.
   absl::Status StartCopies(Frame& frame, Device::Direction direction);
   absl::Status AwaitCopies(Frame& frame);
   // Sends full frames, until only so many are left.

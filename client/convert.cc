@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <numeric>
+
 #include "client/device_buffers.h"
 #include "common/checkpoint/names.h"
 #include "common/hash.h"
@@ -65,8 +67,8 @@ absl::StatusOr<v1::Attach> MakeAttach(const TrainerOptions& options, const JobSp
   const std::optional<Device::Cuda> cuda = options.device ? options.device->cuda() : std::nullopt;
   if (options.transport == Transport::kNccl && cuda) {
     // Without one, opening the lanes fails and says why.
-    const absl::StatusOr<v1::DeviceInfo> offer = DeviceBuffers::Offer(*cuda, /*over_nccl=*/true);
-    if (offer.ok()) *attach.mutable_forced_transport()->mutable_nccl() = *offer;
+    const absl::StatusOr<v1::DeviceInfo> info = DeviceBuffers::Describe(*cuda, /*over_nccl=*/true);
+    if (info.ok()) *attach.mutable_forced_transport()->mutable_nccl() = *info;
   }
   if (options.periodic_save) {
     v1::PeriodicSave& periodic = *attach.mutable_periodic_save();
@@ -105,6 +107,25 @@ v1::Commit ToProto(const Commit& commit) {
   return message;
 }
 
+v1::Share ToProto(const Share& share) {
+  v1::Share message;
+  message.set_total(share.total);
+  for (const auto& [index, weight] : share.micro_batches) {
+    v1::Share::MicroBatch& each = *message.add_micro_batches();
+    each.set_index(index);
+    each.set_weight(weight);
+  }
+  return message;
+}
+
+void ToProto(const Contribution& contribution, v1::Push& push) {
+  push.set_first_micro_batch(contribution.first_micro_batch);
+  push.set_micro_batches(contribution.micro_batches);
+  push.set_weight(contribution.weight);
+  push.set_scale(contribution.scale);
+  push.set_in_order(contribution.in_order);
+}
+
 absl::StatusOr<v1::Save> ToProto(const SaveOptions& options) {
   v1::Save save;
   ZEROD_ASSIGN_OR_RETURN(*save.mutable_directory(),
@@ -138,6 +159,20 @@ Admission FromProto(const v1::Admitted& admitted) {
           .progress = FromProto(admitted.progress()),
           .tier = static_cast<Tier>(admitted.tier()),
           .replicas = std::max(admitted.placement().replicas(), 1U)};
+}
+
+Admission::Shard FromProto(const v1::Endpoint& daemon, const v1::ShardSize& size) {
+  const auto& on_gpus = size.gpu_bytes();
+  Admission::Shard shard{.address = daemon.address(),
+                         .memory_bytes = size.memory_bytes(),
+                         .disk_bytes = size.disk_bytes(),
+                         .host = daemon.host(),
+                         .gpu_bytes = std::accumulate(on_gpus.begin(), on_gpus.end(), uint64_t{0}),
+                         .bytes_on_gpus = {on_gpus.begin(), on_gpus.end()},
+                         .overflow_bytes = size.overflow_bytes()};
+  for (const v1::Gpu& gpu : daemon.gpus()) shard.gpus.push_back(gpu.uuid());
+  shard.bytes_on_gpus.resize(shard.gpus.size());
+  return shard;
 }
 
 JobSpec FromProto(const v1::JobSpec& spec) {

@@ -1,9 +1,10 @@
-// Between the library's public types and the protocol's.
+// Converts between the library's public types and the protocol's.
 #pragma once
 
 #include "zerod/trainer.h"
 #include "zerod/v1/coordinator.pb.h"
 #include "zerod/v1/reader.pb.h"
+#include "zerod/v1/shard.pb.h"
 
 namespace zerod::client {
 
@@ -11,9 +12,13 @@ absl::StatusOr<v1::Attach> MakeAttach(const TrainerOptions& options, const JobSp
 absl::StatusOr<v1::Save> ToProto(const SaveOptions& options);
 v1::JobSpec ToProto(const JobSpec& spec);
 v1::Commit ToProto(const Commit& commit);
+v1::Share ToProto(const Share& share);
+void ToProto(const Contribution& contribution, v1::Push& push);
 
-// Without the shards.
+// The result has no shards.
 Admission FromProto(const v1::Admitted& admitted);
+// The result does not say how the shard is reached.
+Admission::Shard FromProto(const v1::Endpoint& daemon, const v1::ShardSize& size);
 JobSpec FromProto(const v1::JobSpec& spec);
 Loaded FromProto(const v1::Loaded& loaded);
 Decision FromProto(const v1::Decision& decision);

@@ -86,15 +86,15 @@ void DataPath::Queue(Direction& direction, std::span<const ConstView> views, boo
   }
 }
 
-// Takes the daemons in turn, so that all are busy although each holds long stripes.
-absl::Status DataPath::Deal(Direction& direction, const v1::Request& header) {
+// Goes round the daemons, so that all are busy although each holds long stripes.
+absl::Status DataPath::Distribute(Direction& direction, const v1::Request& header) {
   size_t longest = 0;
   for (const std::vector<Part>& queue : direction.queues) longest = std::max(longest, queue.size());
   absl::Time checked = absl::Now();
-  for (size_t turn = 0; turn < longest; ++turn) {
+  for (size_t round = 0; round < longest; ++round) {
     for (size_t daemon = 0; daemon < direction.queues.size(); ++daemon) {
-      if (turn >= direction.queues[daemon].size()) continue;
-      const Part& part = direction.queues[daemon][turn];
+      if (round >= direction.queues[daemon].size()) continue;
+      const Part& part = direction.queues[daemon][round];
       ZEROD_RETURN_IF_ERROR(direction.channels[daemon].Add(header, part));
       direction.bytes[daemon] += part.size_bytes;
     }
@@ -108,9 +108,9 @@ absl::Status DataPath::Deal(Direction& direction, const v1::Request& header) {
 
 absl::Status DataPath::Send(const v1::Request& header, std::span<const ConstView> views) {
   Queue(outgoing_, views, /*to_all_copies=*/header.has_write());
-  absl::Status status = Deal(outgoing_, header);
+  absl::Status status = Distribute(outgoing_, header);
   for (Channel& channel : outgoing_.channels) {
-    if (absl::Status settled = channel.Settle(); !settled.ok()) status = std::move(settled);
+    if (absl::Status copied = channel.FinishCopies(); !copied.ok()) status = std::move(copied);
   }
   return status;
 }
@@ -130,20 +130,20 @@ absl::Status DataPath::Drain() {
 }
 
 absl::Status DataPath::Fetch(const v1::Request& header, std::span<const ConstView> views,
-                             bool fleeting) {
+                             bool remember) {
   Queue(incoming_, views);
-  return FetchQueued(header, fleeting);
+  return FetchQueued(header, remember);
 }
 
 absl::Status DataPath::Fetch(const v1::Request& header, std::span<const Part> parts) {
   Queue(incoming_, {});
   for (const Part& part : parts) incoming_.queues[owners_.Of(part.number)].push_back(part);
-  return FetchQueued(header, /*fleeting=*/false);
+  return FetchQueued(header, /*remember=*/true);
 }
 
-absl::Status DataPath::FetchQueued(const v1::Request& header, bool fleeting) {
-  fetching_weights_ = !fleeting && header.fetch().slot().empty();
-  absl::Status status = Deal(incoming_, header);
+absl::Status DataPath::FetchQueued(const v1::Request& header, bool remember) {
+  fetching_weights_ = remember && header.fetch().slot().empty();
+  absl::Status status = Distribute(incoming_, header);
   if (status.ok()) status = DrainAll(incoming_.channels);
   for (Channel& channel : incoming_.channels) channel.Forget();
   ZEROD_RETURN_IF_ERROR(status);

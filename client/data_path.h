@@ -28,18 +28,18 @@ class DataPath {
                                                         const v1::Request& header,
                                                         const Deadline& deadline);
 
-  // For pushes and writes. Flush before the header changes.
+  // Sends a push or a write. Call Flush before the header changes.
   absl::Status Send(const v1::Request& header, std::span<const ConstView> views);
   absl::Status Flush();
-  // To every daemon, after all that was sent: a push that has no pieces.
+  // Sends every daemon a push that has no pieces, after all that was sent before.
   absl::Status SendBare(const v1::Request& header);
   // Returns once the daemons have taken all that was sent.
   absl::Status Drain();
 
-  // Writes through the views. After an error it touches them no more. Unless they are `fleeting`,
-  // weights are fingerprinted.
+  // Writes through the views. After an error it touches them no more. Weights are
+  // fingerprinted if it is to `remember` them.
   absl::Status Fetch(const v1::Request& header, std::span<const ConstView> views,
-                     bool fleeting = false);
+                     bool remember = true);
   absl::Status Fetch(const v1::Request& header, std::span<const Part> parts);
 
   // Ends the lanes, and frees nothing. Those with CUDA IPC stay, or the daemon would free what is
@@ -47,7 +47,7 @@ class DataPath {
   void Close();
 
   const Route& route(size_t daemon) const { return incoming_.channels[daemon].route(); }
-  // Of all routes, without repeats.
+  // Returns the routes' reasons for taking a slower way.
   std::set<std::string> Fallbacks() const;
   Traffic traffic(size_t daemon) const {
     return {outgoing_.bytes[daemon], incoming_.bytes[daemon]};
@@ -56,7 +56,7 @@ class DataPath {
   Fingerprints& fingerprints() { return fingerprints_; }
 
  private:
-  // One of each for every daemon.
+  // Each vector has an element for every daemon.
   struct Direction {
     explicit Direction(size_t daemons) : queues(daemons), bytes(daemons) {}
 
@@ -75,9 +75,9 @@ class DataPath {
         incoming_(daemons) {}
 
   void Queue(Direction& direction, std::span<const ConstView> views, bool to_all_copies = false);
-  absl::Status Deal(Direction& direction, const v1::Request& header);
+  absl::Status Distribute(Direction& direction, const v1::Request& header);
   bool IsToBeFingerprinted(const Part& part) const;
-  absl::Status FetchQueued(const v1::Request& header, bool fleeting);
+  absl::Status FetchQueued(const v1::Request& header, bool remember);
 
   const Layout& layout_;
   const ChunkOwners owners_;

@@ -8,14 +8,14 @@
 
 namespace zerod::client {
 
-absl::StatusOr<v1::DeviceInfo> DeviceBuffers::Offer(Device::Cuda cuda, bool over_nccl) {
-  v1::DeviceInfo offer;
-  ZEROD_ASSIGN_OR_RETURN(*offer.mutable_gpu(), CudaUuid(cuda));
-  if (!over_nccl) return offer;
+absl::StatusOr<v1::DeviceInfo> DeviceBuffers::Describe(Device::Cuda cuda, bool over_nccl) {
+  v1::DeviceInfo info;
+  ZEROD_ASSIGN_OR_RETURN(*info.mutable_gpu(), CudaUuid(cuda));
+  if (!over_nccl) return info;
   ZEROD_ASSIGN_OR_RETURN(const gpu::Nccl* const nccl, RuntimeOf(cuda).LoadNccl(""));
-  offer.set_nccl_version(nccl->Version());
-  offer.set_nccl_host_id(nccl->HostId());
-  return offer;
+  info.set_nccl_version(nccl->Version());
+  info.set_nccl_host_id(nccl->HostId());
+  return info;
 }
 
 absl::StatusOr<std::unique_ptr<DeviceBuffers>> DeviceBuffers::Open(
@@ -73,12 +73,12 @@ absl::StatusOr<gpu::NcclLink::Outcome> DeviceBuffers::DeviceCopy(Lane& lane, siz
     memory_ = *std::move(memory);
   }
   const bool was_connected = link_->connected();
-  ZEROD_ASSIGN_OR_RETURN(gpu::NcclLink::Outcome outcome, TryMove(lane, bytes, to_daemon));
+  ZEROD_ASSIGN_OR_RETURN(gpu::NcclLink::Outcome outcome, TryCopy(lane, bytes, to_daemon));
   if (outcome.failure.ok() || !was_connected || !stream_failure().ok()) return outcome;
-  return TryMove(lane, bytes, to_daemon);
+  return TryCopy(lane, bytes, to_daemon);
 }
 
-absl::StatusOr<gpu::NcclLink::Outcome> DeviceBuffers::TryMove(Lane& lane, size_t bytes,
+absl::StatusOr<gpu::NcclLink::Outcome> DeviceBuffers::TryCopy(Lane& lane, size_t bytes,
                                                               bool to_daemon) {
   const auto tell = [&lane](const absl::Status& status) {
     v1::Request request;

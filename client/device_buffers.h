@@ -19,28 +19,29 @@ namespace zerod::client {
 
 class DeviceBuffers {
  public:
-  // For Open. An error from any of these says why there can be no such buffers.
-  static absl::StatusOr<v1::DeviceInfo> Offer(Device::Cuda cuda, bool over_nccl);
-  // From its reply. `health` ends a wait for a transfer if it fails.
+  // Describes the GPU for an Open request. An error of this or of Open says why there can be no
+  // such buffers.
+  static absl::StatusOr<v1::DeviceInfo> Describe(Device::Cuda cuda, bool over_nccl);
+  // Makes them from that request's reply. `health` ends a wait for a transfer if it fails.
   static absl::StatusOr<std::unique_ptr<DeviceBuffers>> Open(Device::Cuda cuda, bool over_nccl,
                                                              const v1::Opened& opened,
                                                              std::function<absl::Status()> health);
 
   std::span<std::byte> Buffer(uint64_t request) const;
-  // Between views and a buffer.
+  // Copies between views and a buffer.
   absl::StatusOr<Device::Event> StartCopies(std::span<const Device::Copy> copies);
 
   bool connected() const { return !link_ || link_->connected(); }
   // A transfer that fails is tried once more, on a new communicator. With an Outcome the lane is
   // still whole. No request may be unanswered.
   absl::StatusOr<gpu::NcclLink::Outcome> DeviceCopy(Lane& lane, size_t bytes, bool to_daemon);
-  // After a DeviceCopy.
+  // Says whether the GPU's own stream has failed in the last DeviceCopy.
   const absl::Status& stream_failure() const { return link_->stream_failure(); }
 
  private:
   explicit DeviceBuffers(gpu::Gpu& gpu) : gpu_(gpu) {}
   absl::Status Probe(const std::string& expected);
-  absl::StatusOr<gpu::NcclLink::Outcome> TryMove(Lane& lane, size_t bytes, bool to_daemon);
+  absl::StatusOr<gpu::NcclLink::Outcome> TryCopy(Lane& lane, size_t bytes, bool to_daemon);
 
   gpu::Gpu& gpu_;
   std::function<absl::Status()> health_;

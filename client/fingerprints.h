@@ -29,7 +29,7 @@ class Fingerprints {
   // `values` are a copy of the part's, in main memory.
   void Note(const Part& part, const std::byte* values);
 
-  // By chunk. For handing on to the successor of the same tensors.
+  // There is one for each chunk. They are handed on when new lanes replace these.
   std::vector<uint64_t>& hashes() { return hashes_; }
 
   absl::Status Record(std::span<const Part> parts);

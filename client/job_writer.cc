@@ -12,7 +12,7 @@ absl::StatusOr<checkpoint::WrittenPart> WriteWholeJob(const io::Directory& direc
                                                       const v1::WritePart& command,
                                                       const FetchParts& fetch,
                                                       const std::function<void(uint64_t)>& report) {
-  // Enough to keep a lane's slots busy.
+  // Enough to keep a lane's buffers busy.
   constexpr size_t kWindowBytes = 2 * kLaneBytes;
   std::vector<checkpoint::ChunkName> chunks;
   for (uint32_t tensor = 0; tensor < layout.tensors().size(); ++tensor) {

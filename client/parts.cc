@@ -105,4 +105,19 @@ void ForEachPart(const Layout& layout, const ConstView& view, absl::FunctionRef<
   }
 }
 
+std::vector<Part> PartsToHash(const Layout& layout, std::span<const ConstView> views) {
+  std::vector<Part> parts;
+  for (ConstView view : views) {
+    // A box's values are taken for the start of the tensor's.
+    view.box.reset();
+    size_t rest_bytes = view.bytes.size();
+    ForEachPart(layout, view, [&](Part part) {
+      part.size_bytes = std::min(part.size_bytes, rest_bytes);
+      rest_bytes -= part.size_bytes;
+      if (part.size_bytes > 0) parts.push_back(std::move(part));
+    });
+  }
+  return parts;
+}
+
 }  // namespace zerod::client

@@ -1,4 +1,4 @@
-// Cutting a view into the parts that travel.
+// Cuts a view along the chunks, into the parts that are sent and fetched.
 #pragma once
 
 #include <cstddef>
@@ -48,5 +48,8 @@ bool AnyIsOnDevice(std::span<const ConstView> views);
 
 // In the order of the chunks. The view must have passed CheckView.
 void ForEachPart(const Layout& layout, const ConstView& view, absl::FunctionRef<void(Part)> visit);
+
+// Cuts checked views of weights into the parts that are fingerprinted.
+std::vector<Part> PartsToHash(const Layout& layout, std::span<const ConstView> views);
 
 }  // namespace zerod::client

@@ -40,10 +40,10 @@ absl::StatusOr<std::unique_ptr<Reading>> Reading::Open(ReaderOptions options, v1
   v1::ReaderMessage message;
   *message.mutable_open() = std::move(open);
   ZEROD_ASSIGN_OR_RETURN(
-      reading->session_,
-      (OpenWithElected<v1::ReaderMessage, v1::ReaderEvent>(
-          reading->coordinator_, options.address, options.credentials, message,
-          absl::Seconds(options.timeout_s), [&] { return CheckInterrupt(options.interrupted); })));
+      reading->stream_,
+      ReadStream::OpenWithElected(reading->coordinator_, options.address, options.credentials,
+                                  message, absl::Seconds(options.timeout_s),
+                                  [&] { return CheckInterrupt(options.interrupted); }));
   reading->options_ = std::move(options);
   reading->job_ = std::move(job);
   return reading;
@@ -51,7 +51,7 @@ absl::StatusOr<std::unique_ptr<Reading>> Reading::Open(ReaderOptions options, v1
 
 absl::Status Reading::CheckWait() const {
   ZEROD_RETURN_IF_ERROR(CheckInterrupt(options_.interrupted));
-  return session_->Health();
+  return stream_->Health();
 }
 
 absl::StatusOr<v1::ReaderEvent> Reading::Await() {
@@ -60,13 +60,13 @@ absl::StatusOr<v1::ReaderEvent> Reading::Await() {
   absl::Duration stalled;
   uint64_t written_bytes = 0;
   Deadline deadline(absl::InfiniteDuration(), [&] {
-    const uint64_t now_written = session_->heartbeat_reply().written_bytes();
+    const uint64_t now_written = stream_->heartbeat_reply().written_bytes();
     if (std::exchange(written_bytes, now_written) != now_written) stalled = absl::ZeroDuration();
     if ((stalled += Deadline::kSlice) < backstop) return CheckInterrupt(options_.interrupted);
     return Fail(absl::StatusCode::kDeadlineExceeded, "the coordinator gave no answer within ",
                 absl::FormatDuration(backstop));
   });
-  ZEROD_ASSIGN_OR_RETURN(v1::ReaderEvent event, session_->Await(deadline));
+  ZEROD_ASSIGN_OR_RETURN(v1::ReaderEvent event, stream_->Await(deadline));
   if (!event.has_pinned()) return event;
   const v1::Pinned& pinned = event.pinned();
   step_ = pinned.step();

@@ -8,8 +8,8 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "client/control_stream.h"
 #include "client/data_path.h"
-#include "client/session.h"
 #include "zerod/snapshot.h"
 
 namespace zerod::client {
@@ -36,7 +36,7 @@ bool LeakIfForked(std::unique_ptr<Impl>& impl) {
   return true;
 }
 
-// For one thread at a time, but for session().
+// For one thread at a time, but for stream().
 class Reading {
  public:
   // `open` needs only its purpose. A member passes the `job` that it knows, and the coordinator's
@@ -57,13 +57,13 @@ class Reading {
     if (status.ok()) status = data_->Fetch(header_, targets);
     if (status.ok() || absl::IsCancelled(status)) return status;
     CloseLanes();
-    return session_->CauseOf(status);
+    return stream_->CauseOf(status);
   }
 
   // Gives the daemons their memory back. Fetch opens them again.
   void CloseLanes() { data_.reset(); }
 
-  ReadSession& session() const { return *session_; }
+  ReadStream& stream() const { return *stream_; }
   void SetInterrupt(std::function<bool()> interrupted) {
     options_.interrupted = std::move(interrupted);
   }
@@ -78,7 +78,7 @@ class Reading {
   std::shared_ptr<const JobMap> job_;
   uint64_t step_ = 0;
   v1::Request header_;
-  std::unique_ptr<ReadSession> session_;
+  std::unique_ptr<ReadStream> stream_;
   std::unique_ptr<DataPath> data_;
 };
 

@@ -78,11 +78,11 @@ absl::Status Route::Establish(const v1::Endpoint& endpoint, v1::Request open,
     open.mutable_open()->set_pci_address((*gpu)->identity().pci_address);
   }
   if (cuda && may_ask && (!endpoint.gpus().empty() || options_.transport == Transport::kNccl)) {
-    const absl::StatusOr<v1::DeviceInfo> offer = DeviceBuffers::Offer(*cuda, over_nccl);
-    if (offer.ok()) *open.mutable_open()->mutable_device() = *offer;
-    ZEROD_RETURN_IF_ERROR(FallBack(offer.status()));
+    const absl::StatusOr<v1::DeviceInfo> info = DeviceBuffers::Describe(*cuda, over_nccl);
+    if (info.ok()) *open.mutable_open()->mutable_device() = *info;
+    ZEROD_RETURN_IF_ERROR(FallBack(info.status()));
   }
-  ZEROD_ASSIGN_OR_RETURN(const v1::Opened opened, Greet(open, deadline));
+  ZEROD_ASSIGN_OR_RETURN(const v1::Opened opened, Handshake(open, deadline));
   if (open.open().has_device()) {
     auto buffers = DeviceBuffers::Open(*cuda, over_nccl, opened, options_.health);
     ZEROD_RETURN_IF_ERROR(FallBack(buffers.status()));
@@ -92,7 +92,7 @@ absl::Status Route::Establish(const v1::Endpoint& endpoint, v1::Request open,
     // The daemon frees its buffers with the lane.
     open.mutable_open()->clear_device();
     ZEROD_RETURN_IF_ERROR(Dial(endpoint));
-    ZEROD_RETURN_IF_ERROR(Greet(open, deadline).status());
+    ZEROD_RETURN_IF_ERROR(Handshake(open, deadline).status());
   }
   if (options_.device) {
     ZEROD_ASSIGN_OR_RETURN(pinned_, options_.device->Pin(lane_->buffers()));
@@ -121,7 +121,7 @@ absl::Status Route::Dial(const v1::Endpoint& endpoint) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<v1::Opened> Route::Greet(v1::Request open, const Deadline& deadline) {
+absl::StatusOr<v1::Opened> Route::Handshake(v1::Request open, const Deadline& deadline) {
   const std::string& token = options_.credentials.token;
   if (is_shm_ && !token.empty()) open.mutable_open()->set_nonce(NewToken());
   v1::Reply reply;
@@ -185,7 +185,7 @@ absl::StatusOr<size_t> Route::AwaitReply(v1::Reply& reply, std::span<std::byte> 
   }
 }
 
-absl::StatusOr<gpu::NcclLink::Outcome> Route::MoveOverNccl(size_t bytes, bool to_daemon) {
+absl::StatusOr<gpu::NcclLink::Outcome> Route::CopyOverNccl(size_t bytes, bool to_daemon) {
   auto outcome = device_buffers_->DeviceCopy(*lane_, bytes, to_daemon);
   ZEROD_RETURN_IF_ERROR(DeviceFailed(device_buffers_->stream_failure()));
   ZEROD_RETURN_IF_ERROR(Lost(outcome.status()));
@@ -194,7 +194,7 @@ absl::StatusOr<gpu::NcclLink::Outcome> Route::MoveOverNccl(size_t bytes, bool to
 
 absl::Status Route::Connect(bool to_daemon) {
   if (!device_buffers_ || device_buffers_->connected()) return absl::OkStatus();
-  ZEROD_ASSIGN_OR_RETURN(const auto outcome, MoveOverNccl(kPieceAlignmentBytes, to_daemon));
+  ZEROD_ASSIGN_OR_RETURN(const auto outcome, CopyOverNccl(kPieceAlignmentBytes, to_daemon));
   ZEROD_RETURN_IF_ERROR(FallBack(outcome.failure));
   if (outcome.failure.ok()) return absl::OkStatus();
   return DeviceFailed(gpu::Release(std::move(device_buffers_), gpu::kReleaseTimeout));
@@ -202,7 +202,7 @@ absl::Status Route::Connect(bool to_daemon) {
 
 absl::Status Route::DeviceCopy(size_t bytes, bool to_daemon) {
   if (transport() != Transport::kNccl) return absl::OkStatus();
-  ZEROD_ASSIGN_OR_RETURN(const auto outcome, MoveOverNccl(bytes, to_daemon));
+  ZEROD_ASSIGN_OR_RETURN(const auto outcome, CopyOverNccl(bytes, to_daemon));
   return Lost(outcome.failure);
 }
 

@@ -41,9 +41,9 @@ class Route {
   static absl::StatusOr<Route> Open(const v1::Endpoint& endpoint, const RouteOptions& options,
                                     v1::Request open, const Deadline& deadline);
 
-  // "daemon ADDRESS".
+  // Returns "daemon ADDRESS".
   const std::string& name() const { return name_; }
-  // Never kAuto.
+  // It is never kAuto.
   Transport transport() const;
   bool uses_ipc() const { return is_shm_ && device_buffers_; }
   // Why it does without shm, CUDA IPC, NCCL or pinned memory, which might have served; or empty.
@@ -54,10 +54,10 @@ class Route {
   // May be null.
   DeviceBuffers* device_buffers() const { return device_buffers_.get(); }
 
-  // The size of its payload, which is then in `buffer`.
+  // Returns the size of the reply's payload, which is then in `buffer`.
   absl::StatusOr<size_t> AwaitReply(v1::Reply& reply, std::span<std::byte> buffer,
                                     Deadline deadline);
-  // From an error of the lane.
+  // Turns an error of the lane into one that names the daemon.
   absl::Status Lost(const absl::Status& status) const;
 
   // Both do nothing unless it is over NCCL. Then no request may be unanswered.
@@ -72,10 +72,10 @@ class Route {
 
   absl::Status Establish(const v1::Endpoint& endpoint, v1::Request open, const Deadline& deadline);
   absl::Status Dial(const v1::Endpoint& endpoint);
-  absl::StatusOr<v1::Opened> Greet(v1::Request open, const Deadline& deadline);
+  absl::StatusOr<v1::Opened> Handshake(v1::Request open, const Deadline& deadline);
   // An error means that the daemon is lost, or that the trainer's device has failed.
-  absl::StatusOr<gpu::NcclLink::Outcome> MoveOverNccl(size_t bytes, bool to_daemon);
-  // OK if it can do without device buffers.
+  absl::StatusOr<gpu::NcclLink::Outcome> CopyOverNccl(size_t bytes, bool to_daemon);
+  // Notes why there are no device buffers. Returns OK if the route can do without them.
   absl::Status FallBack(const absl::Status& why);
 
   std::string name_;

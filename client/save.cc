@@ -90,7 +90,7 @@ void Save::Impl::Dispose(std::unique_ptr<Impl> impl) {
 }
 
 bool Save::Impl::Hangs() {
-  const bool is_over = !reading_->session().Health().ok();
+  const bool is_over = !reading_->stream().Health().ok();
   const absl::Time now = absl::Now();
   absl::MutexLock lock(&mutex_);
   over_since_ = is_over ? std::optional(over_since_.value_or(now)) : std::nullopt;
@@ -103,7 +103,7 @@ absl::StatusOr<v1::ReaderEvent> Save::Impl::Await() {
   while (true) {
     ZEROD_ASSIGN_OR_RETURN(v1::ReaderEvent event, reading_->Await());
     if (!event.has_wants_states()) return event;
-    reading_->session().Send(states_);
+    reading_->stream().Send(states_);
   }
 }
 
@@ -120,7 +120,7 @@ absl::StatusOr<std::string> Save::Impl::Follow() {
       Discard();
       *answer.mutable_report()->mutable_error() = ToProto(status);
     }
-    reading_->session().Send(answer);
+    reading_->stream().Send(answer);
   }
 }
 
@@ -140,7 +140,7 @@ absl::Status Save::Impl::Execute(const v1::SnapshotCommand& command, v1::ReaderM
   begun_.reset();
   answer.mutable_report()->set_published(true);
   const client::JobMap& job = reading_->job();
-  const auto is_wanted = [this] { return !given_up_ && reading_->session().Health().ok(); };
+  const auto is_wanted = [this] { return !given_up_ && reading_->stream().Health().ok(); };
   return checkpoint::Publish(*directory_, job.layout, job.spec, command.publish(), std::move(mark_),
                              is_wanted)
       .status();
@@ -158,7 +158,7 @@ absl::StatusOr<v1::Part> Save::Impl::Write(const v1::WritePart& command,
   };
   const auto report = [&](uint64_t bytes) {
     answer.mutable_report()->set_written_bytes(bytes);
-    reading_->session().Send(answer);
+    reading_->stream().Send(answer);
   };
   absl::StatusOr<checkpoint::WrittenPart> written =
       client::WriteWholeJob(*directory_, reading_->job().layout, command, fetch, report);
@@ -184,7 +184,7 @@ absl::StatusOr<std::optional<std::string>> Save::Impl::Wait(double timeout_s) {
 }
 
 Headway Save::Impl::headway() const {
-  const v1::HeartbeatReply reply = reading_->session().heartbeat_reply();
+  const v1::HeartbeatReply reply = reading_->stream().heartbeat_reply();
   return {reply.waiting_for(), reply.written_bytes(), reply.total_bytes()};
 }
 

@@ -1,175 +1,154 @@
 #include "client/session.h"
 
 #include <algorithm>
-#include <array>
 
-#include <type_traits>
-
-#include "absl/strings/match.h"
-#include "common/rpc/methods.h"
+#include "common/gpu/await.h"
 
 namespace zerod::client {
-namespace {
 
-// It reports these failures with codes that gRPC also has for a broken connection.
-bool IsCoordinatorsWord(const absl::Status& status) {
-  constexpr std::array kOpenings{"daemon ", "its teammate ", "a trainer of its team ",
-                                 "the coordinator "};
-  return std::ranges::any_of(
-      kOpenings, [&](const char* opening) { return absl::StartsWith(status.message(), opening); });
-}
+Session::Session(const TrainerOptions& options, Notices& notices, Context context)
+    : options_(options),
+      notices_(notices),
+      context_(std::move(context)),
+      transfers_(options, [this] {
+        ZEROD_RETURN_IF_ERROR(CheckWait());
+        if (options_.deterministic) stream_->NoteAwaitingTurn();
+        return absl::OkStatus();
+      }) {}
 
-}  // namespace
-namespace {
-
-template <typename Outgoing>
-constexpr bool kTrains = std::is_same_v<Outgoing, v1::TrainerMessage>;
-
-}  // namespace
-
-template <typename Outgoing, typename Incoming>
-auto Session<Outgoing, Incoming>::Open(const Address& coordinator, const Credentials& credentials,
-                                       const Outgoing& first, const SessionHooks& hooks)
-    -> absl::StatusOr<std::unique_ptr<Session>> {
-  std::unique_ptr<Session> session(new Session(coordinator, hooks));
-  Session* const self = session.get();
+absl::StatusOr<v1::CoordinatorMessage> Session::Attach(const v1::TrainerMessage& attach) {
+  notices_.is_cut_off = false;
+  const StreamHooks hooks{[this](const v1::HeartbeatReply& reply) { notices_.Hear(reply); },
+                          &notices_.is_cut_off};
   ZEROD_ASSIGN_OR_RETURN(
-      self->stream_,
-      rpc::Dial(coordinator, kTrains<Outgoing> ? rpc::kTrain : rpc::kRead, credentials));
-  self->stream_->Start(
-      {.on_message = [self](const rpc::Message& bytes) { return self->OnMessage(bytes); },
-       .on_end =
-           [self, has_ended = hooks.has_ended](const absl::Status& status) {
-             self->OnEnd(status);
-             if (has_ended != nullptr) *has_ended = true;
-           }});
-  self->Send(first);
-  Outgoing heartbeat;
-  heartbeat.mutable_heartbeat();
-  self->Send(heartbeat);  // its answer tells the lease
-  const absl::Duration period = absl::Seconds(kHeartbeatPeriodS);
-  self->heartbeats_.emplace(period, [self, heartbeat, period]() mutable {
-    if constexpr (kTrains<Outgoing>) {
-      heartbeat.mutable_heartbeat()->set_awaits_turn(self->awaits_turn_.exchange(false));
+      stream_, TrainStream::OpenWithElected(
+                   context_.coordinator, options_.address, options_.credentials, attach,
+                   step_timeout(), [this] { return CheckInterrupt(options_.interrupted); }, hooks));
+  return Await();
+}
+
+absl::Status Session::OpenLanes(const v1::Admitted& admitted) {
+  member_id_ = admitted.member_id();
+  context_.job->SetPlacement(admitted.placement(), context_.coordinator);
+  const RouteOptions routes{
+      options_.transport,
+      options_.device,
+      options_.cuda_ipc,
+      [this] { return is_ending_ ? Unavailable("the trainer is leaving") : stream_->Health(); },
+      std::max(admitted.trainers(), options_.min_trainers),
+      options_.credentials};
+  return Latch(transfers_.Open(*context_.job, routes, Header(), context_.fingerprints));
+}
+
+absl::Status Session::CloseLanes(absl::Duration patience) {
+  return transfers_.Close(patience, context_.fingerprints);
+}
+
+absl::StatusOr<bool> Session::Leave(const v1::TrainerMessage& leave) {
+  is_ending_ = true;
+  transfers_.DropAll();
+  // The job is to have the state, even from a trainer whose GPU hangs.
+  if (transfers_.lanes() != nullptr) {
+    CloseLanes(std::min(step_timeout(), gpu::kWorkTimeout)).IgnoreError();
+  }
+  ZEROD_RETURN_IF_ERROR(failure_);
+  Send(leave);
+  Deadline deadline(absl::Seconds(2));
+  absl::StatusOr<v1::CoordinatorMessage> answer;
+  do {
+    answer = stream_->Await(deadline);
+  } while (answer.ok() && !answer->has_left());
+  End(Refused("the trainer has left its job")).IgnoreError();
+  if (!answer.ok()) return answer.status();
+  return answer->left().job_ended();
+}
+
+absl::Status Session::status() const {
+  if (getpid() == pid_) return failure_;
+  return Refused("a forked child cannot use its parent's trainer");
+}
+
+absl::Status Session::End(const absl::Status& why) {
+  failure_.Update(why);
+  is_ending_ = true;
+  transfers_.DropAll();
+  stream_.reset();
+  notices_.is_cut_off = true;
+  return why;
+}
+
+absl::Status Session::Supersede(const absl::Status& why) { return failure_ = End(why); }
+
+void Session::GiveUp() {
+  absl::Status why = stream_->Health(absl::Milliseconds(250));
+  why.Update(Unavailable("it gave up its membership"));
+  End(why).IgnoreError();
+}
+
+absl::Status Session::OutOfOrder() {
+  return End(Unavailable("the coordinator answered out of turn"));
+}
+
+absl::Status Session::Latch(const absl::Status& outcome) {
+  if (outcome.ok()) return outcome;
+  transfers_.NoteOutcome(outcome);
+  return absl::IsCancelled(outcome) ? outcome : End(stream_->CauseOf(outcome));
+}
+
+absl::Status Session::CheckWait() const {
+  if (const Background* const background = Background::OfThisThread(); !background) {
+    ZEROD_RETURN_IF_ERROR(CheckInterrupt(options_.interrupted));
+  } else if (background->dropping()) {
+    return absl::CancelledError("the transfer was dropped");
+  }
+  return stream_->Health();
+}
+
+void Session::Send(v1::TrainerMessage message) {
+  *message.mutable_stamp() = context_.stamp;
+  if (message.has_seal()) context_.last_seal = context_.stamp;
+  stream_->Send(message);
+}
+
+absl::StatusOr<v1::CoordinatorMessage> Session::Await(bool wants_held) {
+  constexpr absl::Duration kLongWait = absl::Seconds(30);
+  // The coordinator times each phase, and names the culprit. This only backs it up. A Hold waits
+  // for nobody but the coordinator itself.
+  const absl::Duration backstop = wants_held ? step_timeout() : 5 * step_timeout() + kLongWait;
+  absl::Duration waited;
+  Deadline deadline(backstop, [&] {
+    if ((waited += Deadline::kSlice) % kLongWait == absl::ZeroDuration() && options_.on_long_wait) {
+      options_.on_long_wait(stream_->heartbeat_reply().waiting_for());
     }
-    self->Send(heartbeat);
-    absl::MutexLock lock(&self->mutex_);
-    self->silent_ += period;
+    return CheckInterrupt(options_.interrupted);
   });
-  return session;
-}
-
-template <typename Outgoing, typename Incoming>
-bool Session<Outgoing, Incoming>::OnMessage(const rpc::Message& bytes) {
-  constexpr size_t kMaxUnread = 16;  // the protocol never has more than three
-  Incoming message;
-  const bool parsed = bytes.Parse(message).ok();
-  absl::MutexLock lock(&mutex_);
-  silent_ = absl::ZeroDuration();
-  has_heard_ = true;
-  if (!parsed || inbox_.size() == kMaxUnread) {
-    end_.Update(Unavailable("the coordinator at ", name_, " broke the protocol"));
-  } else if (message.has_heartbeat_reply()) {
-    heartbeat_reply_ = message.heartbeat_reply();
-    hooks_.on_heartbeat_reply(heartbeat_reply_);
-  } else {
-    inbox_.push_back(std::move(message));
+  absl::StatusOr<v1::CoordinatorMessage> message = stream_->Await(deadline);
+  // A Hold that was cancelled has left its answer.
+  while (!wants_held && message.ok() && message->has_held()) message = stream_->Await(deadline);
+  if (message.ok()) context_.stamp = message->stamp();
+  if (message.ok() || absl::IsCancelled(message.status())) return message;
+  if (wants_held && absl::IsDeadlineExceeded(message.status()) && !notices_.is_cut_off) {
+    return End(Fail(absl::StatusCode::kDeadlineExceeded, "no answer from daemon ",
+                    context_.coordinator.ToString(), " within ", absl::FormatDuration(backstop)));
   }
-  return end_.ok();
+  return End(message.status());
 }
 
-template <typename Outgoing, typename Incoming>
-void Session<Outgoing, Incoming>::OnEnd(const absl::Status& status) {
-  absl::MutexLock lock(&mutex_);
-  if (status.ok() && !kTrains<Outgoing>)
-    return end_.Update(absl::AbortedError("the snapshot has ended"));
-  switch (status.code()) {
-    case absl::StatusCode::kAborted:
-      return end_.Update(
-          kTrains<Outgoing> ? Annotate(status, "the coordinator dropped this trainer") : status);
-    case absl::StatusCode::kAlreadyExists:
-    case absl::StatusCode::kDataLoss:
-    case absl::StatusCode::kDeadlineExceeded:
-    case absl::StatusCode::kFailedPrecondition:
-    case absl::StatusCode::kInvalidArgument:
-    case absl::StatusCode::kNotFound:
-    case absl::StatusCode::kPermissionDenied:
-    case absl::StatusCode::kResourceExhausted:
-    case absl::StatusCode::kUnauthenticated:
-      return end_.Update(status);
-    default:
-      end_.Update(IsCoordinatorsWord(status) ? Unavailable(status.message())
-                                             : Unavailable("lost the coordinator at ", name_, " (",
-                                                           status.message(), ")"));
-  }
+v1::Request Session::Header() const {
+  v1::Request header;
+  *header.mutable_stamp() = context_.stamp;
+  header.set_member_id(member_id_);
+  return header;
 }
 
-template <typename Outgoing, typename Incoming>
-absl::StatusOr<Incoming> Session<Outgoing, Incoming>::Await(Deadline& deadline) {
-  const auto ready = [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    return !inbox_.empty() || !end_.ok();
-  };
-  while (true) {
-    {
-      absl::MutexLock lock(&mutex_);
-      if (mutex_.AwaitWithTimeout(absl::Condition(&ready), Deadline::kSlice)) {
-        if (inbox_.empty()) return end_;
-        Incoming message = std::move(inbox_.front());
-        inbox_.pop_front();
-        return message;
-      }
-    }
-    ZEROD_RETURN_IF_ERROR(deadline.Continue());
-    absl::MutexLock lock(&mutex_);
-    if (!ready()) ZEROD_RETURN_IF_ERROR(Silence());
-  }
+absl::Status Session::CheckViews(std::span<const ConstView> views, const std::string& slot) const {
+  ZEROD_RETURN_IF_ERROR(client::CheckViews(layout(), views, slot));
+  return CheckDevice(views);
 }
 
-template <typename Outgoing, typename Incoming>
-absl::Status Session<Outgoing, Incoming>::Health(absl::Duration patience) {
-  absl::MutexLock lock(&mutex_);
-  const auto ended = [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return !end_.ok(); };
-  return mutex_.AwaitWithTimeout(absl::Condition(&ended), patience) ? end_ : Silence();
+absl::Status Session::CheckDevice(std::span<const ConstView> views) const {
+  if (options_.device || !AnyIsOnDevice(views)) return absl::OkStatus();
+  return Invalid("a view is on a device, but the trainer was given none");
 }
-
-template <typename Outgoing, typename Incoming>
-bool Session<Outgoing, Incoming>::HasAnswered(absl::Duration patience) {
-  absl::MutexLock lock(&mutex_);
-  const auto has = [this]()
-                       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return has_heard_ || !end_.ok(); };
-  return mutex_.AwaitWithTimeout(absl::Condition(&has), patience);
-}
-
-template <typename Outgoing, typename Incoming>
-void Session<Outgoing, Incoming>::AllowSilence(absl::Duration time) {
-  absl::MutexLock lock(&mutex_);
-  allowed_silence_ = std::max(allowed_silence_, time);
-}
-
-template <typename Outgoing, typename Incoming>
-absl::Status Session<Outgoing, Incoming>::Silence() const {
-  if (!has_heard_ && silent_ < allowed_silence_) return absl::OkStatus();
-  if (silent_ < absl::Seconds(heartbeat_reply_.lease_s())) return absl::OkStatus();
-  return Unavailable("the coordinator at ", name_, " has been silent for ",
-                     absl::FormatDuration(silent_));
-}
-
-template <typename Outgoing, typename Incoming>
-absl::Status Session<Outgoing, Incoming>::CauseOf(const absl::Status& error) {
-  constexpr absl::Duration kPatience = absl::Milliseconds(500);
-  const bool may_know = absl::IsUnavailable(error) || absl::IsAborted(error) ||
-                        absl::IsNotFound(error) || absl::IsDataLoss(error);
-  const absl::Status cause = Health(may_know ? kPatience : absl::ZeroDuration());
-  return cause.ok() ? error : cause;
-}
-
-template <typename Outgoing, typename Incoming>
-v1::HeartbeatReply Session<Outgoing, Incoming>::heartbeat_reply() {
-  absl::MutexLock lock(&mutex_);
-  return heartbeat_reply_;
-}
-
-template class Session<v1::TrainerMessage, v1::CoordinatorMessage>;
-template class Session<v1::ReaderMessage, v1::ReaderEvent>;
 
 }  // namespace zerod::client

@@ -3,26 +3,90 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "client/convert.h"
-#include "client/loader.h"
+#include "client/membership.h"
 #include "client/save_impl.h"
 #include "client/storage.h"
-#include "client/trainer_impl.h"
-#include "common/gpu/await.h"
+#include "common/access.h"
 #include "common/messages.h"
-#include "common/text.h"
 
 namespace zerod {
 
+using client::Phase;
+using Task = client::Transfers::Task;
+
+// The trainer's parts, and the checks that its calls share.
+class Trainer::Impl {
+ public:
+  explicit Impl(TrainerOptions options) : membership(std::move(options), step) {}
+
+  // Each returns the session if the call is allowed now.
+  absl::StatusOr<client::Session*> Live() const {
+    ZEROD_RETURN_IF_ERROR(membership.session().status());
+    return &membership.session();
+  }
+  absl::StatusOr<client::Session*> In(Phase phase, const char* call) const {
+    ZEROD_ASSIGN_OR_RETURN(client::Session* const session, Live());
+    ZEROD_RETURN_IF_ERROR(phase == Phase::kComputing ? step.ExpectWeights(call)
+                                                     : step.Expect(phase, call));
+    return session;
+  }
+
+  absl::Status Push(std::span<const ConstView> views, const Contribution& contribution,
+                    bool waits) {
+    ZEROD_ASSIGN_OR_RETURN(client::Session* const session, In(Phase::kComputing, "Push"));
+    ZEROD_RETURN_IF_ERROR(PushFactor(contribution.weight, contribution.scale).status());
+    for (const ConstView& view : views) {
+      ZEROD_ASSIGN_OR_RETURN(const TensorLayout* tensor,
+                             client::CheckView(session->layout(), view));
+      ZEROD_RETURN_IF_ERROR(CheckPush(*tensor, view.dtype, view.box.has_value()));
+    }
+    ZEROD_RETURN_IF_ERROR(session->CheckDevice(views));
+    v1::Request header = session->Header();
+    client::ToProto(contribution, *header.mutable_push());
+    if (!step.abandon_reason().empty()) header.mutable_push()->set_in_order(false);
+    Task task = [&lanes = session->lanes(), is_new = step.NotePush(contribution),
+                 header = std::move(header), views = std::vector(views.begin(), views.end())] {
+      if (is_new) ZEROD_RETURN_IF_ERROR(lanes.Flush());
+      return lanes.Send(header, views);
+    };
+    client::Transfers& transfers = session->transfers();
+    return OnPush(waits ? transfers.Push(views, std::move(task))
+                        : transfers.StartPush(views, std::move(task)));
+  }
+
+  absl::Status OnPush(const absl::Status& outcome) {
+    if (absl::IsCancelled(outcome)) step.Abandon("a push was interrupted");
+    return membership.session().Latch(outcome);
+  }
+
+  absl::StatusOr<std::unique_ptr<Save>> StartSave(const v1::OpenRead& open,
+                                                  const SaveOptions& save) const {
+    const TrainerOptions& own = membership.session().options();
+    const client::Session::Context& context = membership.session().context();
+    const Transport transport =
+        own.transport == Transport::kNccl ? Transport::kAuto : own.transport;
+    return Save::Impl::Start({context.coordinator.ToString(), own.job, transport,
+                              own.step_timeout_s, own.interrupted, own.credentials},
+                             open, context.job, save);
+  }
+
+  const pid_t pid = getpid();
+  client::Step step;
+  client::Membership membership;
+  v1::GpuAllowance gpu_allowance;  // as it was set since the trainer attached
+  std::set<std::string> told_fallbacks;
+};
+
 absl::StatusOr<std::unique_ptr<Trainer>> Trainer::Attach(TrainerOptions options,
                                                          const JobSpec& spec) {
-  auto impl = std::make_unique<Impl>();
-  impl->options = std::move(options);
-  ZEROD_RETURN_IF_ERROR(impl->Attach(spec));
+  auto impl = std::make_unique<Impl>(std::move(options));
+  ZEROD_RETURN_IF_ERROR(impl->membership.Attach(spec));
   std::unique_ptr<Trainer> trainer(new Trainer(std::move(impl)));
-  ZEROD_RETURN_IF_ERROR(trainer->Restore());
+  ZEROD_RETURN_IF_ERROR(trainer->impl_->membership.Restore());
   return trainer;
 }
 
@@ -32,16 +96,28 @@ Trainer::~Trainer() {
   if (!client::LeakIfForked(impl_)) Leave().IgnoreError();
 }
 
-const Admission& Trainer::admission() const { return impl_->admission; }
+bool Trainer::MayRejoin() const { return impl_->membership.MayRejoin(); }
+absl::Status Trainer::Rejoin() { return impl_->membership.Rejoin(); }
+bool Trainer::MayResume() const { return impl_->membership.MayResume(); }
+absl::StatusOr<bool> Trainer::Resume() { return impl_->membership.Resume(); }
+const Admission& Trainer::admission() const { return impl_->membership.admission(); }
+Seat Trainer::seat() const { return impl_->membership.seat(); }
+client::Step& Trainer::step() { return impl_->step; }
+void Trainer::Abandon(const std::string& reason) { impl_->step.Abandon(reason); }
+void Trainer::NoteWait(double seconds) { impl_->step.NoteWait(seconds); }
 
-Seat Trainer::seat() const { return impl_->seat; }
+TrainerState Trainer::state() const {
+  const client::Notices& notices = impl_->membership.notices();
+  return {impl_->step.has_pushed(), notices.is_cut_off, notices.was_sent_away(),
+          notices.team_loss()};
+}
 
 absl::StatusOr<std::vector<ChunkPlace>> Trainer::Chunks(uint32_t tensor) const {
-  ZEROD_RETURN_IF_ERROR(impl_->Usable());
-  ZEROD_ASSIGN_OR_RETURN(const TensorLayout* layout, impl_->layout().Find(tensor));
+  ZEROD_ASSIGN_OR_RETURN(const client::Session* session, impl_->Live());
+  ZEROD_ASSIGN_OR_RETURN(const TensorLayout* layout, session->layout().Find(tensor));
+  const ChunkOwners& owners = session->lanes().owners();
   std::vector<ChunkPlace> places(layout->chunks());
   for (int64_t i = 0; i < layout->chunks(); ++i) {
-    const ChunkOwners& owners = impl_->data->owners();
     const int64_t chunk = layout->first_chunk() + i;
     places[i] = {layout->ChunkElements(i), owners.Of(chunk), owners.GpuOf(chunk)};
   }
@@ -49,97 +125,57 @@ absl::StatusOr<std::vector<ChunkPlace>> Trainer::Chunks(uint32_t tensor) const {
 }
 
 absl::StatusOr<std::vector<Traffic>> Trainer::CountTraffic() const {
-  ZEROD_RETURN_IF_ERROR(impl_->Usable());
-  std::vector<Traffic> traffic(impl_->admission.shards.size());
-  for (size_t i = 0; i < traffic.size(); ++i) traffic[i] = impl_->data->traffic(i);
+  ZEROD_ASSIGN_OR_RETURN(const client::Session* session, impl_->Live());
+  std::vector<Traffic> traffic(admission().shards.size());
+  for (size_t i = 0; i < traffic.size(); ++i) traffic[i] = session->lanes().traffic(i);
   return traffic;
 }
 
 std::vector<std::string> Trainer::TakeFallbacks() {
   std::vector<std::string> news;
-  if (!impl_->Usable().ok()) return news;
-  for (const std::string& reason : impl_->data->Fallbacks()) {
+  if (!impl_->Live().ok()) return news;
+  for (const std::string& reason : impl_->membership.session().lanes().Fallbacks()) {
     if (impl_->told_fallbacks.insert(reason).second) news.push_back(reason);
   }
   return news;
 }
 
-bool Trainer::IsCutOff() const { return impl_->is_cut_off; }
-
-bool Trainer::WasSentAway() const { return impl_->tidings.is_sent_away(); }
-
-std::string Trainer::TeamLoss() const { return impl_->tidings.team_loss(); }
-
 absl::Status Trainer::Hold() {
-  Impl& self = *impl_;
-  ZEROD_RETURN_IF_ERROR(self.ExpectWeights("Hold"));
-  if (!self.takes_holds) return absl::OkStatus();
-  v1::TrainerMessage message;
-  message.mutable_hold();
-  self.Send(std::move(message));
-  ZEROD_ASSIGN_OR_RETURN(const v1::CoordinatorMessage answer, self.Await(/*wants_held=*/true));
-  if (!answer.has_held()) return self.OutOfTurn();
-  self.seat.count = std::max(answer.held().trainers(), 1U);
-  return absl::OkStatus();
+  ZEROD_RETURN_IF_ERROR(impl_->In(Phase::kComputing, "Hold").status());
+  return impl_->membership.Hold();
 }
 
-bool Trainer::HasPushed() const { return impl_->last_push.has_value(); }
-
 absl::Status Trainer::Push(std::span<const ConstView> views, const Contribution& contribution) {
-  Impl& self = *impl_;
-  ZEROD_ASSIGN_OR_RETURN(Impl::Task push, self.PreparePush(views, contribution));
-  absl::Status status = self.Transfer(self.pusher, views, std::move(push));
-  if (absl::IsCancelled(status)) Abandon("a push was interrupted");
-  return status;
+  return impl_->Push(views, contribution, /*waits=*/true);
 }
 
 absl::Status Trainer::StartPush(std::span<const ConstView> views,
                                 const Contribution& contribution) {
-  Impl& self = *impl_;
-  ZEROD_ASSIGN_OR_RETURN(Impl::Task push, self.PreparePush(views, contribution));
-  absl::StatusOr<Impl::Task> task = self.WhenReady(views, std::move(push));
-  if (absl::IsCancelled(task.status())) Abandon("a push was interrupted");
-  ZEROD_RETURN_IF_ERROR(task.status());
-  self.StartOnPusher(*std::move(task));
-  return absl::OkStatus();
+  return impl_->Push(views, contribution, /*waits=*/false);
 }
 
 absl::StatusOr<size_t> Trainer::AwaitPushes(size_t most_unfinished) {
-  ZEROD_RETURN_IF_ERROR(impl_->Usable());
-  return impl_->AwaitPushes(most_unfinished);
+  ZEROD_ASSIGN_OR_RETURN(client::Session* const session, impl_->Live());
+  return session->Latch(session->transfers().AwaitPushes(most_unfinished));
 }
 
 absl::Status Trainer::Flush() {
-  Impl& self = *impl_;
-  ZEROD_ASSIGN_OR_RETURN(const size_t unfinished, AwaitPushes(SIZE_MAX));
-  if (unfinished == 0) return self.OnLanes(self.data->Flush());
-  self.StartOnPusher([&self] { return self.data->Flush(); });
-  return absl::OkStatus();
+  ZEROD_ASSIGN_OR_RETURN(client::Session* const session, impl_->Live());
+  return session->Latch(
+      session->transfers().AfterPushes([session] { return session->lanes().Flush(); }));
 }
 
 absl::Status Trainer::EndMicroBatch(uint32_t number) {
-  Impl& self = *impl_;
-  ZEROD_RETURN_IF_ERROR(self.ExpectWeights("EndMicroBatch"));
-  if (!self.abandon.empty()) return absl::OkStatus();
-  self.last_push = Contribution{.first_micro_batch = number, .micro_batches = 0};
-  v1::Request header = self.Header();
-  v1::Push& push = *header.mutable_push();
-  push.set_first_micro_batch(number);
-  push.set_weight(1);
-  push.set_scale(1);
-  push.set_in_order(true);
-  push.set_ends_micro_batch(true);
-  const auto send = [&self, header] { return self.data->SendBare(header); };
-  absl::StatusOr<size_t> unfinished = AwaitPushes(SIZE_MAX);
-  if (unfinished.ok() && *unfinished > 0) return self.StartOnPusher(send), absl::OkStatus();
-  absl::Status status = unfinished.ok() ? self.OnLanes(send()) : unfinished.status();
-  if (absl::IsCancelled(status)) Abandon("a push was interrupted");
-  return status;
-}
-
-void Trainer::Abandon(const std::string& reason) {
-  if (!impl_->abandon.empty()) return;
-  impl_->abandon = CheckName("", reason).ok() ? reason : "no reason was given that can be shown";
+  ZEROD_ASSIGN_OR_RETURN(client::Session* const session,
+                         impl_->In(Phase::kComputing, "EndMicroBatch"));
+  if (!impl_->step.abandon_reason().empty()) return absl::OkStatus();
+  const Contribution none{.first_micro_batch = number, .micro_batches = 0, .in_order = true};
+  impl_->step.NotePush(none);
+  v1::Request header = session->Header();
+  client::ToProto(none, *header.mutable_push());
+  header.mutable_push()->set_ends_micro_batch(true);
+  return impl_->OnPush(session->transfers().AfterPushes(
+      [session, header = std::move(header)] { return session->lanes().SendBare(header); }));
 }
 
 void Trainer::SetGpuAllowance(uint64_t bytes, const std::string& uuid) {
@@ -147,266 +183,173 @@ void Trainer::SetGpuAllowance(uint64_t bytes, const std::string& uuid) {
   impl_->gpu_allowance.set_uuid(uuid);
 }
 
-void Trainer::NoteWait(double seconds) { impl_->waited_s += seconds; }
-
 absl::Status Trainer::Seal(double weight, const std::optional<Commit>& commit,
                            const std::optional<Share>& share) {
-  Impl& self = *impl_;
-  ZEROD_RETURN_IF_ERROR(self.ExpectWeights("Seal"));
+  ZEROD_ASSIGN_OR_RETURN(client::Session* const session, impl_->In(Phase::kComputing, "Seal"));
   ZEROD_RETURN_IF_ERROR(CheckSealedWeight(weight));
   v1::TrainerMessage message;
   v1::Seal& seal = *message.mutable_seal();
   seal.set_weight(weight);
-  seal.set_abandon(self.abandon);
-  seal.set_waited_s(self.waited_s);
-  *message.mutable_gpu_allowance() = self.gpu_allowance;
+  seal.set_abandon(impl_->step.abandon_reason());
+  seal.set_waited_s(impl_->step.waited_s());
+  *message.mutable_gpu_allowance() = impl_->gpu_allowance;
   if (share) {
-    seal.mutable_share()->set_total(share->total);
-    for (const auto& [index, its_weight] : share->micro_batches) {
-      v1::Share::MicroBatch& each = *seal.mutable_share()->add_micro_batches();
-      each.set_index(index);
-      each.set_weight(its_weight);
-    }
+    *seal.mutable_share() = client::ToProto(*share);
     ZEROD_RETURN_IF_ERROR(CheckShare(seal.share()));
   }
   if (commit) {
     *seal.mutable_commit() = client::ToProto(*commit);
-    ZEROD_RETURN_IF_ERROR(CheckCommit(self.layout(), seal.commit()));
+    ZEROD_RETURN_IF_ERROR(CheckCommit(session->layout(), seal.commit()));
   }
-  ZEROD_RETURN_IF_ERROR(self.Quiesce());
-  self.Send(std::move(message));
-  self.sealed = self.stamp;
-  self.waited_s = 0;
-  self.abandon.clear();
-  self.turn = commit ? Impl::Turn::kAwaitingDecision : Impl::Turn::kAwaitingNorm;
+  ZEROD_RETURN_IF_ERROR(session->Latch(session->transfers().Quiesce()));
+  session->Send(std::move(message));
+  impl_->step.NoteSeal(commit.has_value());
   return absl::OkStatus();
 }
 
 absl::StatusOr<std::optional<double>> Trainer::AwaitNorm() {
-  Impl& self = *impl_;
-  ZEROD_RETURN_IF_ERROR(self.Expect(Impl::Turn::kAwaitingNorm, "AwaitNorm"));
-  ZEROD_ASSIGN_OR_RETURN(v1::CoordinatorMessage answer, self.Await());
+  ZEROD_ASSIGN_OR_RETURN(client::Session* const session,
+                         impl_->In(Phase::kAwaitingNorm, "AwaitNorm"));
+  ZEROD_ASSIGN_OR_RETURN(const v1::CoordinatorMessage answer, session->Await());
   if (answer.has_norm()) {
-    self.turn = Impl::Turn::kCommitting;
+    impl_->step.NoteNorm();
     return answer.norm().grad_norm();
   }
-  self.unread = std::move(answer);
-  self.turn = Impl::Turn::kAwaitingDecision;
+  ZEROD_RETURN_IF_ERROR(impl_->membership.NoteDecision(answer));
   return std::nullopt;
 }
 
 absl::Status Trainer::SendCommit(const Commit& commit) {
-  Impl& self = *impl_;
-  ZEROD_RETURN_IF_ERROR(self.Expect(Impl::Turn::kCommitting, "SendCommit"));
+  ZEROD_ASSIGN_OR_RETURN(client::Session* const session,
+                         impl_->In(Phase::kCommitting, "SendCommit"));
   v1::TrainerMessage message;
   *message.mutable_commit() = client::ToProto(commit);
-  message.mutable_commit()->set_abandon(self.abandon);
-  ZEROD_RETURN_IF_ERROR(CheckCommit(self.layout(), message.commit()));
-  self.Send(std::move(message));
-  self.abandon.clear();
-  self.turn = Impl::Turn::kAwaitingDecision;
+  message.mutable_commit()->set_abandon(impl_->step.abandon_reason());
+  ZEROD_RETURN_IF_ERROR(CheckCommit(session->layout(), message.commit()));
+  session->Send(std::move(message));
+  impl_->step.NoteCommit();
   return absl::OkStatus();
 }
 
 absl::StatusOr<Decision> Trainer::AwaitDecision() {
-  Impl& self = *impl_;
-  ZEROD_RETURN_IF_ERROR(self.Expect(Impl::Turn::kAwaitingDecision, "AwaitDecision"));
-  if (!self.decided) {
-    ZEROD_ASSIGN_OR_RETURN(const v1::CoordinatorMessage answer, self.Await());
-    if (!answer.has_decision()) return self.OutOfTurn();
-    self.decided = answer.decision();
-    self.has_stepped |= answer.decision().outcome() != v1::OUTCOME_VOID;
-    self.seat = {self.decided->seat().index(), std::max(self.decided->seat().count(), 1U)};
+  ZEROD_ASSIGN_OR_RETURN(client::Session* const session,
+                         impl_->In(Phase::kAwaitingDecision, "AwaitDecision"));
+  if (!impl_->step.decision()) {
+    ZEROD_ASSIGN_OR_RETURN(const v1::CoordinatorMessage answer, session->Await());
+    ZEROD_RETURN_IF_ERROR(impl_->membership.NoteDecision(answer));
   }
-  if (self.decided->moves()) {
-    // The decision holds even if the membership ends now. The next call tells of that.
-    if (absl::Status status = self.FollowMove(); absl::IsCancelled(status)) return status;
+  if (impl_->step.decision()->moved) {
+    // The decision holds even if the session ends now. The next call tells of that.
+    if (absl::Status status = impl_->membership.FollowMove(); absl::IsCancelled(status)) {
+      return status;
+    }
   }
-  self.turn = Impl::Turn::kComputing;
-  self.last_push.reset();
-  return client::FromProto(*std::exchange(self.decided, std::nullopt));
+  return impl_->step.TakeDecision();
 }
 
 absl::Status Trainer::Fetch(std::span<const View> views, const std::string& slot) {
-  Impl& self = *impl_;
-  ZEROD_RETURN_IF_ERROR(self.ExpectWeights("Fetch"));
+  ZEROD_ASSIGN_OR_RETURN(client::Session* const session, impl_->In(Phase::kComputing, "Fetch"));
   const std::vector<ConstView> targets = client::AsConst(views);
-  ZEROD_RETURN_IF_ERROR(client::CheckViews(self.layout(), targets, slot));
-  v1::Request header = self.Header();
+  ZEROD_RETURN_IF_ERROR(session->CheckViews(targets, slot));
+  v1::Request header = session->Header();
   header.mutable_fetch()->set_slot(slot);
-  return self.Transfer(self.fetcher, targets, [&] { return self.data->Fetch(header, targets); });
+  return session->Latch(
+      session->transfers().Fetch(targets, [&] { return session->lanes().Fetch(header, targets); }));
 }
 
 absl::StatusOr<uint64_t> Trainer::StartFetch(std::span<const View> views, bool remember) {
-  Impl& self = *impl_;
-  ZEROD_RETURN_IF_ERROR(self.ExpectWeights("StartFetch"));
+  ZEROD_ASSIGN_OR_RETURN(client::Session* const session,
+                         impl_->In(Phase::kComputing, "StartFetch"));
   const std::vector<ConstView> targets = client::AsConst(views);
-  ZEROD_RETURN_IF_ERROR(client::CheckViews(self.layout(), targets, ""));
-  v1::Request header = self.Header();
+  ZEROD_RETURN_IF_ERROR(session->CheckViews(targets, ""));
+  v1::Request header = session->Header();
   header.mutable_fetch();
-  const auto fetch = [data = self.data.get(), header, targets, remember] {
-    return data->Fetch(header, targets, /*fleeting=*/!remember);
-  };
-  ZEROD_ASSIGN_OR_RETURN(Impl::Task task, self.WhenReady(targets, fetch));
-  return self.fetcher.Start(std::move(task));
+  return session->Latch(
+      session->transfers().StartFetch(targets, [session, header, targets, remember] {
+        return session->lanes().Fetch(header, targets, remember);
+      }));
 }
 
 absl::Status Trainer::AwaitFetch(uint64_t ticket) {
-  Impl& self = *impl_;
-  ZEROD_RETURN_IF_ERROR(self.Usable());
-  const absl::Status status = self.fetcher.Await(ticket, [&self] { return self.CheckWait(); });
-  return absl::IsInvalidArgument(status) ? status : self.OnLanes(status);
+  ZEROD_ASSIGN_OR_RETURN(client::Session* const session, impl_->Live());
+  const absl::Status status = session->transfers().AwaitFetch(ticket);
+  return absl::IsInvalidArgument(status) ? status : session->Latch(status);
 }
 
 void Trainer::DropFetch(uint64_t ticket) {
-  if (impl_->Usable().ok()) impl_->fetcher.Drop(ticket);
+  if (impl_->Live().ok()) impl_->membership.session().transfers().DropFetch(ticket);
 }
 
 absl::Status Trainer::Remember(std::span<const ConstView> views) {
-  Impl& self = *impl_;
-  ZEROD_ASSIGN_OR_RETURN(const std::vector<client::Part> parts, self.PartsToHash(views));
-  return self.Transfer(self.hasher, views, [&] { return self.data->fingerprints().Record(parts); });
+  ZEROD_ASSIGN_OR_RETURN(client::Session* const session, impl_->Live());
+  ZEROD_RETURN_IF_ERROR(session->CheckViews(views, ""));
+  const std::vector<client::Part> parts = client::PartsToHash(session->layout(), views);
+  return session->Latch(session->transfers().Hash(
+      views, [&] { return session->lanes().fingerprints().Record(parts); }));
 }
 
 absl::StatusOr<std::vector<uint32_t>> Trainer::Edited(std::span<const ConstView> views) const {
-  Impl& self = *impl_;
-  ZEROD_ASSIGN_OR_RETURN(const std::vector<client::Part> parts, self.PartsToHash(views));
+  ZEROD_ASSIGN_OR_RETURN(client::Session* const session, impl_->Live());
+  ZEROD_RETURN_IF_ERROR(session->CheckViews(views, ""));
+  const std::vector<client::Part> parts = client::PartsToHash(session->layout(), views);
   absl::StatusOr<std::vector<uint32_t>> edited;
-  ZEROD_RETURN_IF_ERROR(self.Transfer(self.fetcher, views, [&] {
-    return (edited = self.data->fingerprints().Differing(parts)).status();
-  }));
+  ZEROD_RETURN_IF_ERROR(session->Latch(session->transfers().Fetch(views, [&] {
+    return (edited = session->lanes().fingerprints().Differing(parts)).status();
+  })));
   return edited;
 }
 
 absl::StatusOr<std::vector<uint32_t>> Trainer::Write(
     std::span<const uint32_t> tensors, const std::function<absl::Status(uint32_t)>& produce) {
-  Impl& self = *impl_;
-  TensorSet offer;
-  for (uint32_t tensor : tensors) {
-    ZEROD_RETURN_IF_ERROR(self.layout().Find(tensor).status());
-    offer.Add(tensor);
-  }
-  const auto write = [&](v1::EndWrite&) {
-    for (const auto ids = self.grant->Ids(); self.produced < ids.size(); ++self.produced) {
-      ZEROD_RETURN_IF_ERROR(produce(ids[self.produced]));
-      ZEROD_RETURN_IF_ERROR(self.failure);
-    }
-    return absl::OkStatus();
-  };
-  ZEROD_ASSIGN_OR_RETURN(const v1::Written written, self.WriteRound(offer, std::nullopt, write));
-  return TensorSet(written.tensors()).Ids();
+  return impl_->membership.writer().Write(tensors, produce);
 }
 
 absl::Status Trainer::Put(const ConstView& view, const std::string& slot) {
-  Impl& self = *impl_;
-  ZEROD_RETURN_IF_ERROR(self.Usable());
-  if (self.turn != Impl::Turn::kWriting || !self.grant || !self.grant->Has(view.tensor)) {
-    return Refused("Put is only for the tensors that Write asks for");
-  }
-  ZEROD_RETURN_IF_ERROR(client::CheckViews(self.layout(), {&view, 1}, slot));
-  if (std::exchange(self.last_put_buffer, slot) != slot) ZEROD_RETURN_IF_ERROR(Flush());
-  v1::Request header = self.Header();
-  header.mutable_write()->set_slot(slot);
-  return self.Transfer(self.pusher, {&view, 1}, [&] {
-    return self.data->Send(header, {&view, 1});
-  });
+  return impl_->membership.writer().Put(view, slot);
+}
+
+absl::StatusOr<Loaded> Trainer::Load(const LoadOptions& options) {
+  return impl_->membership.writer().Load(options);
 }
 
 absl::Status Trainer::Amend(const JobSpec& spec, std::span<const int32_t> sources) {
-  ZEROD_RETURN_IF_ERROR(impl_->ExpectWeights("Amend"));
-  if (impl_->last_push) return Refused("Amend cannot be called after a Push");
-  v1::Amend amend;
-  *amend.mutable_spec() = client::ToProto(spec);
-  amend.mutable_sources()->Add(sources.begin(), sources.end());
-  return impl_->Amend(amend);
+  ZEROD_RETURN_IF_ERROR(impl_->In(Phase::kComputing, "Amend").status());
+  if (HasPushed()) return Refused("Amend cannot be called after a Push");
+  v1::TrainerMessage message;
+  *message.mutable_amend()->mutable_spec() = client::ToProto(spec);
+  message.mutable_amend()->mutable_sources()->Add(sources.begin(), sources.end());
+  *message.mutable_gpu_allowance() = impl_->gpu_allowance;
+  return impl_->membership.Amend(message);
 }
 
 absl::StatusOr<std::unique_ptr<Save>> Trainer::StartSave(const SaveOptions& options) {
-  ZEROD_RETURN_IF_ERROR(impl_->ExpectWeights("StartSave"));
+  ZEROD_ASSIGN_OR_RETURN(const client::Session* session, impl_->In(Phase::kComputing, "StartSave"));
   v1::OpenRead open;
   ZEROD_ASSIGN_OR_RETURN(*open.mutable_save(), client::ToProto(options));
-  open.mutable_save()->set_member_id(impl_->admission.member_id);
-  if (impl_->options.node_local_storage) {
+  open.mutable_save()->set_member_id(admission().member_id);
+  if (session->options().node_local_storage) {
     const std::string& directory = open.save().directory();
-    client::Storage storage(directory, impl_->step_timeout(),
-                            [this] { return client::CheckInterrupt(impl_->options.interrupted); });
+    client::Storage storage(directory, session->step_timeout(),
+                            [&] { return client::CheckInterrupt(session->options().interrupted); });
     ZEROD_ASSIGN_OR_RETURN(const uint64_t disk,
                            storage.Call([directory] { return client::IdentifyDisk(directory); }));
     open.mutable_save()->set_disk(disk);
   }
-  return Save::Impl::Start(impl_->AsReader(), open, impl_->job, options);
+  return impl_->StartSave(open, options);
 }
 
 absl::StatusOr<std::unique_ptr<Save>> Trainer::WatchSaves() {
-  ZEROD_RETURN_IF_ERROR(impl_->Usable());
+  ZEROD_RETURN_IF_ERROR(impl_->Live().status());
   v1::OpenRead open;
   open.set_await_saves(true);
-  return Save::Impl::Start(impl_->AsReader(), open, impl_->job);
-}
-
-absl::StatusOr<Loaded> Trainer::Load(const LoadOptions& options) {
-  Impl& self = *impl_;
-  const std::string settings = absl::StrCat(
-      options.tag.empty() ? "the latest" : "'" + options.tag + "'",
-      options.strict ? "" : " loosely", options.optimizer_state ? "" : " without optimizer states",
-      options.progress ? "" : " without progress", options.settings.empty() ? "" : " ",
-      options.settings);
-  if (const absl::Status status = CheckName("the tag", settings); !status.ok())
-    return Loaded{.error = status};
-  ZEROD_RETURN_IF_ERROR(self.turn == Impl::Turn::kLoadCancelled ? self.Usable()
-                                                                : self.ExpectWeights("Load"));
-  const TensorSet all = TensorSet::All(self.layout().tensors().size());
-  const auto check = [&self] {
-    ZEROD_RETURN_IF_ERROR(client::CheckInterrupt(self.options.interrupted));
-    return self.session->Health();
-  };
-  const client::LoadTarget target{
-      .job = *self.job,
-      .put = [this](const ConstView& view, const std::string& slot) { return Put(view, slot); },
-      .check = check,
-      .step_timeout = self.step_timeout(),
-      .rolls_back = self.is_restoring ? &self.lineage : nullptr};
-  const std::unique_ptr<client::Loader> loader = client::MakeLoader(options, target);
-  const auto write = [&](v1::EndWrite& end) {
-    ZEROD_ASSIGN_OR_RETURN(*end.mutable_loaded(), loader->Run());
-    return absl::OkStatus();
-  };
-  v1::BeginWrite begin;
-  begin.set_load(true);
-  begin.set_load_settings(settings);
-  if (self.options.node_local_storage && self.turn != Impl::Turn::kLoadCancelled) {
-    const absl::StatusOr<v1::OwnCheckpoint> own = loader->Offer();
-    if (!own.ok()) return absl::IsCancelled(own.status()) ? own.status() : self.End(own.status());
-    *begin.mutable_own_checkpoint() = *own;
-  }
-  ZEROD_ASSIGN_OR_RETURN(const v1::Written written, self.WriteRound(all, begin, write));
-  return client::FromProto(written.loaded());
+  return impl_->StartSave(open, {});
 }
 
 absl::StatusOr<bool> Trainer::Leave(const std::string& client_state) {
-  constexpr absl::Duration kLeaveTimeout = absl::Seconds(2);
-  Impl& self = *impl_;
-  if (getpid() != self.pid || self.turn == Impl::Turn::kWriting) {
-    ZEROD_RETURN_IF_ERROR(self.Expect(Impl::Turn::kComputing, "Leave"));
+  if (getpid() != impl_->pid || impl_->step.phase() == Phase::kWriting) {
+    return impl_->In(Phase::kComputing, "Leave").status();
   }
-  ZEROD_RETURN_IF_ERROR(CheckClientState(client_state));
-  self.has_given_up = true;
-  self.DropTransfers();
-  // The job is to have the state, even from a trainer whose GPU hangs.
-  if (self.data) self.CloseLanes(std::min(self.step_timeout(), gpu::kWorkTimeout)).IgnoreError();
-  ZEROD_RETURN_IF_ERROR(self.failure);
-  v1::TrainerMessage message;
-  message.mutable_leave()->set_pushed(self.last_push.has_value());
-  message.mutable_leave()->set_client_state(client_state);
-  self.Send(std::move(message));
-  Deadline deadline(kLeaveTimeout);
-  absl::StatusOr<v1::CoordinatorMessage> answer;
-  do {
-    answer = self.session->Await(deadline);
-  } while (answer.ok() && !answer->has_left());
-  self.End(Refused("the trainer has left its job")).IgnoreError();
-  if (!answer.ok()) return answer.status();
-  return answer->left().job_ended();
+  return impl_->membership.Leave(client_state);
 }
 
 }  // namespace zerod

@@ -13,6 +13,7 @@
 #include <deque>
 #include <map>
 
+#include "client/step.h"
 #include "common/gpu/runtime.h"
 #include "common/hash.h"
 #include "common/status.h"
@@ -28,7 +29,10 @@ namespace zerod::python {
 namespace {
 
 using namespace nb::literals;
+using client::Phase;
 
+// It keeps arrays for as long as the client may use them, and results until Python has them safe,
+// since KeyboardInterrupt can drop a call's return value.
 class PyTrainer : public Caller {
  public:
   PyTrainer(TrainerOptions options, const JobSpec& spec, nb::handle accelerator)
@@ -54,6 +58,7 @@ class PyTrainer : public Caller {
   }
 
   Trainer* operator->() const { return trainer_.get(); }
+  client::Step& step() const { return trainer_->step(); }
 
   std::vector<View> Targets(const Arrays& arrays) const { return Views(arrays, place_); }
   std::vector<ConstView> Sources(const Arrays& arrays) const { return ConstViews(arrays, place_); }
@@ -85,63 +90,57 @@ class PyTrainer : public Caller {
   }
 
   void Rejoin() {
-    Run([&] { return trainer_->Rejoin(); });
-    BeginMembership();
-    decision_.reset();
-    written_.reset();
-    loaded_.reset();
+    Run([&] {
+      step().FallBehind(trainer_->WasSentAway());
+      decision_.reset();
+      written_.reset();
+      loaded_.reset();
+      return trainer_->Rejoin();
+    });
+    ReleaseArrays();
   }
 
   bool Resume() {
     const bool has_resumed = Get([&] { return trainer_->Resume(); });
-    if (has_resumed) BeginMembership();
+    if (has_resumed) ReleaseArrays();
     return has_resumed;
   }
 
   void Seal(double weight, const std::optional<Commit>& commit, const std::optional<Share>& share) {
-    Run([&] {
-      ZEROD_RETURN_IF_ERROR(trainer_->Seal(weight, commit, share));
-      turn_ = commit ? Turn::kDeciding : Turn::kMeasuring;
+    Advance(commit ? Phase::kAwaitingDecision : Phase::kAwaitingNorm, [&] {
       norm_.reset();
-      return absl::OkStatus();
+      return trainer_->Seal(weight, commit, share);
     });
     pushing_.clear();
   }
 
-  // These two may be repeated, and do nothing once the attempt has turned out void.
   std::optional<double> AwaitNorm() {
-    Run([&] {
-      if (turn_ != Turn::kMeasuring) return absl::OkStatus();
-      ZEROD_ASSIGN_OR_RETURN(norm_, trainer_->AwaitNorm());
-      turn_ = norm_ ? Turn::kCommitting : Turn::kDeciding;
-      return absl::OkStatus();
-    });
+    if (step().is_behind()) return std::nullopt;
+    Run([&] { return ReceiveNorm(); });
     return norm_;
   }
+
   void SendCommit(const Commit& commit) {
-    AwaitNorm();
-    Run([&] {
-      if (turn_ != Turn::kCommitting) return absl::OkStatus();
-      ZEROD_RETURN_IF_ERROR(trainer_->SendCommit(commit));
-      turn_ = Turn::kDeciding;
-      return absl::OkStatus();
+    Advance(Phase::kAwaitingDecision, [&] {
+      ZEROD_RETURN_IF_ERROR(ReceiveNorm());
+      return step().phase() == Phase::kCommitting ? trainer_->SendCommit(commit) : absl::OkStatus();
     });
   }
 
-  // Kept here until it is forgotten, since KeyboardInterrupt can drop a call's return value.
   std::optional<Decision> AwaitDecision() {
     Run([&] {
-      if (turn_ == Turn::kComputing) return absl::OkStatus();
+      if (step().is_behind() || step().phase() != Phase::kAwaitingDecision) return absl::OkStatus();
       ZEROD_ASSIGN_OR_RETURN(decision_, trainer_->AwaitDecision());
-      turn_ = Turn::kComputing;
       return absl::OkStatus();
     });
     return decision_;
   }
 
-  void ForgetDecision() { decision_.reset(); }
+  void FinishStep() {
+    decision_.reset();
+    step().SkipTo(Phase::kComputing);
+  }
 
-  // The arrays are kept for as long as the client's thread may write them.
   uint64_t StartFetch(Arrays arrays, bool remember) {
     const std::vector<View> views = Targets(arrays);
     const uint64_t ticket = Get([&] { return trainer_->StartFetch(views, remember); });
@@ -164,7 +163,7 @@ class PyTrainer : public Caller {
     fetching_.erase(ticket);
   }
 
-  // `produce` returns the slot and the values of a tensor. The result is kept like a decision.
+  // `produce` returns the slot and the values of a tensor.
   std::vector<uint32_t> Write(const std::vector<uint32_t>& tensors, const nb::callable& produce) {
     Arrays current;  // let go of only under the GIL
     std::vector<ConstView> views;
@@ -189,8 +188,7 @@ class PyTrainer : public Caller {
 
   void ForgetWritten() { written_.reset(); }
 
-  // `on_headway` gets whether it is checking, the path, and the bytes done and in all. The result
-  // is kept like a decision.
+  // `on_headway` gets whether it is checking, the path, and the bytes done and in all.
   Loaded Load(const std::string& directory, const std::string& tag, bool strict,
               bool optimizer_state, bool progress, const std::string& settings,
               const nb::callable& on_headway, nb::handle foreign) {
@@ -212,15 +210,27 @@ class PyTrainer : public Caller {
   void ForgetLoaded() { loaded_.reset(); }
 
  private:
-  enum class Turn { kComputing, kMeasuring, kCommitting, kDeciding };
+  // Makes the call that leads to `next`. A step that is lost goes there without it.
+  template <typename Call>
+  void Advance(Phase next, const Call& call) {
+    Run([&] {
+      absl::Status status = step().is_behind() ? absl::OkStatus() : call();
+      if (status.ok() || trainer_->MayRejoin()) step().SkipTo(next);
+      return status;
+    });
+  }
 
-  void BeginMembership() {
-    turn_ = Turn::kComputing;
+  absl::Status ReceiveNorm() {
+    if (step().phase() != Phase::kAwaitingNorm) return absl::OkStatus();
+    ZEROD_ASSIGN_OR_RETURN(norm_, trainer_->AwaitNorm());
+    return absl::OkStatus();
+  }
+
+  void ReleaseArrays() {
     pushing_.clear();
     fetching_.clear();
   }
 
-  Turn turn_ = Turn::kComputing;
   std::optional<double> norm_;
   std::optional<Decision> decision_;
   std::optional<std::vector<uint32_t>> written_;
@@ -275,6 +285,12 @@ void FailAtExit() {
   on_exit(fail, nullptr);
 }
 
+// Python needs to tell fewer phases apart.
+const char* NameOf(Phase phase) {
+  if (phase < Phase::kAwaitingNorm) return "computing";
+  return phase < Phase::kAwaitingDecision ? "measured" : "committed";
+}
+
 void BindTrainer(nb::module_& module) {
   nb::class_<PyTrainer>(module, "Trainer")
       .def("__init__", Construct, "tensors"_a, "rule"_a, "groups"_a, "address"_a, "job"_a,
@@ -288,24 +304,26 @@ void BindTrainer(nb::module_& module) {
       .def_prop_ro("admission", [](const PyTrainer& self) { return self->admission(); })
       .def(
           "push",
-          [](PyTrainer& self, const Arrays& arrays, uint32_t first_micro_batch,
-             uint32_t micro_batches, double weight, double scale, bool in_order) {
+          [](PyTrainer& self, Arrays arrays, uint32_t first_micro_batch, uint32_t micro_batches,
+             double weight, double scale, bool in_order, bool waits) {
             const Contribution contribution{first_micro_batch, micro_batches, weight, scale,
                                             in_order};
+            if (!waits) return self.StartPush(std::move(arrays), contribution);
             const std::vector<ConstView> views = self.Sources(arrays);
             self.Run([&] { return self->Push(views, contribution); });
           },
           "arrays"_a.noconvert(), "first_micro_batch"_a, "micro_batches"_a, "weight"_a, "scale"_a,
-          "in_order"_a = false)
-      .def(
-          "start_push",
-          [](PyTrainer& self, Arrays arrays, uint32_t first_micro_batch, uint32_t micro_batches,
-             double weight, double scale, bool in_order) {
-            self.StartPush(std::move(arrays),
-                           {first_micro_batch, micro_batches, weight, scale, in_order});
-          },
-          "arrays"_a.noconvert(), "first_micro_batch"_a, "micro_batches"_a, "weight"_a, "scale"_a,
-          "in_order"_a = false)
+          "in_order"_a, "waits"_a)
+      .def_prop_ro("phase", [](const PyTrainer& self) { return NameOf(self.step().phase()); })
+      .def("is_behind", [](const PyTrainer& self) { return self.step().is_behind(); })
+      .def("is_step_lost",
+           [](const PyTrainer& self) { return self.step().is_behind() || self->MayRejoin(); })
+      .def("lost_step_to_stop",
+           [](const PyTrainer& self) {
+             return self.step().fell_behind_at_stop() || self->WasSentAway();
+           })
+      .def("begin_catch_up", [](PyTrainer& self) { self.step().SkipTo(Phase::kDecided); })
+      .def("end_catch_up", [](PyTrainer& self) { self.step().CatchUp(); })
       .def("await_pushes", &PyTrainer::AwaitPushes)
       .def("take_fallbacks", [](PyTrainer& self) { return self->TakeFallbacks(); })
       .def("is_cut_off", [](const PyTrainer& self) { return self->IsCutOff(); })
@@ -341,7 +359,7 @@ void BindTrainer(nb::module_& module) {
       .def("commit",
            [](PyTrainer& self, const CommitTuple& commit) { self.SendCommit(ToCommit(commit)); })
       .def("decision", &PyTrainer::AwaitDecision)
-      .def("forget_decision", &PyTrainer::ForgetDecision)
+      .def("finish_step", &PyTrainer::FinishStep)
       .def(
           "fetch",
           [](PyTrainer& self, const Arrays& arrays, const std::string& slot) {

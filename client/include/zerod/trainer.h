@@ -21,6 +21,9 @@
 #include "zerod/optimizer.h"
 
 namespace zerod {
+namespace client {
+class Step;
+}
 
 struct TrainerOptions {
   // Any daemons of the cluster, separated by commas.
@@ -43,14 +46,14 @@ struct TrainerOptions {
   // The same for the values that its groups start with. Empty matches any. It becomes so when Amend
   // changes the number of groups.
   std::string group_settings = {};
-  // For a new job.
+  // Only a new job takes it.
   Tier tier = Tier::kCpu;
   std::optional<PeriodicSave> periodic_save = std::nullopt;
   // Shared by `team_size` trainers that push each other's gradients, and never used again. They are
   // admitted together, and take no step without each other.
   std::string team = {};
   uint32_t team_size = 0;
-  // For views that are on_device.
+  // It is needed for views that are on_device.
   std::shared_ptr<Device> device = nullptr;
   // For a new job of Tier::kGpu: the UUIDs of the GPUs that may hold its state; none means any. If
   // no daemon has room on one, the job gets Tier::kCpu.
@@ -99,7 +102,7 @@ struct Admission {
     uint32_t trainers = 0;
   };
 
-  // Another one after a rollback.
+  // A rollback gives the job a new id.
   std::string job_id;
   uint64_t member_id = 0;
   uint32_t trainers = 0;
@@ -114,7 +117,7 @@ struct Admission {
   // The checkpoint that the job has just gone back to, if this trainer helped with that.
   std::string restored_from;
   Progress progress;
-  // If the job's last step is the attempt that this trainer sealed last.
+  // It is set if the job's last step is the attempt that this trainer sealed last.
   std::optional<OwnStep> own_step;
   Tier tier = Tier::kCpu;
   uint32_t replicas = 1;
@@ -158,7 +161,7 @@ struct Seat {
 // unless the members' shares have each exactly once.
 struct Share {
   uint32_t total = 0;
-  // Numbers, ascending, and weights.
+  // The micro-batches' numbers, in ascending order, with their weights.
   std::vector<std::pair<uint32_t, double>> micro_batches;
 };
 
@@ -189,22 +192,32 @@ struct Decision {
   bool moved = false;
 };
 
+// What any thread may learn about a trainer, at any time.
+struct TrainerState {
+  bool has_pushed = false;     // to the open attempt
+  bool is_cut_off = false;     // The membership has ended.
+  bool was_sent_away = false;  // It was ended for a daemon's orderly stop or drain.
+  // Which teammate is gone, if any, and how. Attempts are then void until the whole team has
+  // rejoined.
+  std::string team_loss;
+};
+
 // A call touches a view on the device only after all that the caller had queued there, and is done
 // with it when it returns.
 //
 // One thread at a time may use it; heartbeats run on a thread of their own. A forked child must
 // not use it, and may destroy it.
 //
-// INVALID_ARGUMENT, OUT_OF_RANGE and a call out of turn change nothing. After CANCELLED, repeat the
-// call to go on; but a cancelled Push makes the attempt void. Any other error ends the membership,
-// and every later call returns that error, until Rejoin.
+// INVALID_ARGUMENT, OUT_OF_RANGE and a call in the wrong phase change nothing. After CANCELLED,
+// repeat the call to go on; but a cancelled Push makes the attempt void. Any other error ends the
+// membership, and every later call returns that error, until Rejoin.
 class Trainer {
  public:
   // Creates the job if need be. Returns once `min_trainers` have come or, in a job that is being
   // trained, at its next decision. If the job has lost its state, this loads its last checkpoint.
   static absl::StatusOr<std::unique_ptr<Trainer>> Attach(TrainerOptions options,
                                                          const JobSpec& spec);
-  // Leaves.
+  // Leaves the job.
   ~Trainer();
 
   // Whether the membership has ended through a fault that Rejoin may mend.
@@ -217,10 +230,6 @@ class Trainer {
   // For gradients that cannot be computed again: call it before an attempt's first Push. A daemon
   // that is asked to stop then waits for the decision. It also brings the seat's count up to date.
   absl::Status Hold();
-  // In the open attempt.
-  bool HasPushed() const;
-  // Whether the membership was ended for a daemon's orderly stop or drain. Any thread may ask.
-  bool WasSentAway() const;
   // Whether it was sent away before it had pushed or sealed, or was dropped with its team.
   bool MayResume() const;
   // Like Rejoin, but only into the step at which it was, so its weights and gradients still count.
@@ -230,34 +239,37 @@ class Trainer {
 
   const Admission& admission() const;
   Seat seat() const;
-  // A tensor's chunks, in order.
+  // Returns where a tensor's chunks are, in their order.
   absl::StatusOr<std::vector<ChunkPlace>> Chunks(uint32_t tensor) const;
-  // By shard.
+  // The result has an element for each shard.
   absl::StatusOr<std::vector<Traffic>> CountTraffic() const;
   // Why CUDA IPC, NCCL or pinned memory is not used where it might have been. Each reason is given
   // once. NCCL connects when it is first needed, so ask again after a step. Only while nothing is
   // under way.
   std::vector<std::string> TakeFallbacks();
-  // Whether the membership has ended. Any thread may ask.
-  bool IsCutOff() const;
-  // Which teammate is gone, if any, and how. Its attempts are then void until the whole team has
-  // rejoined. Any thread may ask.
-  std::string TeamLoss() const;
+
+  TrainerState state() const;
+  bool HasPushed() const { return state().has_pushed; }
+  bool IsCutOff() const { return state().is_cut_off; }
+  bool WasSentAway() const { return state().was_sent_away; }
+  std::string TeamLoss() const { return state().team_loss; }
+  // For zerod's own Python module. The class is not installed.
+  client::Step& step();
 
   // Adds gradients, or offers buffers' values, to the open attempt. The values are copied before it
-  // returns. It blocks while the daemons are behind; small pushes wait for company until Flush.
+  // returns. It blocks while the daemons are behind; small pushes are batched until Flush.
   absl::Status Push(std::span<const ConstView> views, const Contribution& contribution = {});
   absl::Status Flush();
   // Pushes on a thread of its own, once the device has computed the values. Their memory must stay
-  // until AwaitPushes has seen it end. Flush then goes in turn, and does not wait.
+  // until AwaitPushes has seen it end. Flush then queues behind it, and does not wait.
   absl::Status StartPush(std::span<const ConstView> views, const Contribution& contribution = {});
-  // Until at most so many of those calls, Flush included, are unfinished. Returns how many are.
+  // Waits until at most so many of those calls, Flush included, are unfinished. Returns how many.
   absl::StatusOr<size_t> AwaitPushes(size_t most_unfinished = 0);
 
-  // It pushes nothing more `in_order`, so later micro-batches need not wait for it.
+  // Says that this micro-batch pushes nothing more, so later ones need not wait for it.
   absl::Status EndMicroBatch(uint32_t number);
 
-  // For the status alone: how long it has waited for its team. It goes with the next Seal.
+  // Adds to the time that the status shows as spent waiting for the team, from the next Seal on.
   void NoteWait(double seconds);
 
   // Replaces the job's `gpu_allowance_bytes` from the next decision or Amend on, at which chunks
@@ -272,13 +284,13 @@ class Trainer {
   // AwaitNorm and SendCommit must follow.
   absl::Status Seal(double weight, const std::optional<Commit>& commit,
                     const std::optional<Share>& share = std::nullopt);
-  // Nothing if the attempt is void; then go straight to AwaitDecision.
+  // Returns nothing if the attempt is void. Then go straight to AwaitDecision.
   absl::StatusOr<std::optional<double>> AwaitNorm();
   absl::Status SendCommit(const Commit& commit);
   absl::StatusOr<Decision> AwaitDecision();
 
   // Reads the weights, or else `slot`: "master" or one of the rule's, in float32. All values are
-  // from one step. Not between Seal and its decision.
+  // from one step. It is refused between Seal and the decision.
   absl::Status Fetch(std::span<const View> views, const std::string& slot = "");
 
   // Fetches weights on a thread of its own, in the order asked, while the caller computes and
@@ -287,7 +299,7 @@ class Trainer {
   // `remember` them.
   absl::StatusOr<uint64_t> StartFetch(std::span<const View> views, bool remember = false);
   absl::Status AwaitFetch(uint64_t ticket);
-  // The memory may have been written in part. Any ticket will do.
+  // Stops a fetch, whose memory may have been written in part. An unknown ticket is ignored.
   void DropFetch(uint64_t ticket);
 
   // For Edited: these are the job's weights, though they came another way than by Fetch. It does
@@ -322,15 +334,13 @@ class Trainer {
   // drops what was pushed. Fetch the result's tensors.
   absl::StatusOr<Loaded> Load(const LoadOptions& options);
 
-  // Whether the job ended with this trainer. Leaving after a Push makes the attempt void. Between
+  // Returns whether the job ended too. Leaving after a Push makes the attempt void. Between
   // steps, a `client_state` replaces the committed one.
   absl::StatusOr<bool> Leave(const std::string& client_state = "");
 
  private:
   class Impl;
   explicit Trainer(std::unique_ptr<Impl> impl);
-  absl::Status Restore();
-  absl::Status Return(bool resumes);
 
   std::unique_ptr<Impl> impl_;
 };

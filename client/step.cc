@@ -1,0 +1,103 @@
+#include "client/step.h"
+
+#include <array>
+#include <utility>
+
+#include "common/messages.h"
+#include "common/text.h"
+
+namespace zerod::client {
+namespace {
+
+bool IsInWrite(Phase phase) { return phase >= Phase::kWriting && phase <= Phase::kLoadCancelled; }
+
+}  // namespace
+
+absl::Status Step::Expect(Phase wanted, const char* call) const {
+  constexpr std::array kWhen{"before Seal",
+                             "during Write",
+                             "before the cancelled Write is repeated",
+                             "before the cancelled Load is repeated",
+                             "before AwaitNorm",
+                             "before SendCommit",
+                             "before AwaitDecision",
+                             "before AwaitDecision"};
+  Phase phase = phase_;
+  // A step that is behind has sealed nothing in its present session.
+  if (phase == Phase::kDecided || (is_behind_ && !IsInWrite(phase))) phase = Phase::kComputing;
+  if (phase == Phase::kVoid) phase = Phase::kAwaitingDecision;
+  if (phase == wanted) return absl::OkStatus();
+  return Refused(call, " cannot be called ", kWhen.at(static_cast<size_t>(phase)));
+}
+
+absl::Status Step::ExpectWeights(const char* call) const {
+  ZEROD_RETURN_IF_ERROR(Expect(Phase::kComputing, call));
+  if (has_weights_) return absl::OkStatus();
+  return Refused(call, " cannot be called before a new job's first Write");
+}
+
+bool Step::NotePush(const Contribution& contribution) {
+  const bool is_first = !has_pushed_.exchange(true);
+  return std::exchange(last_push_, contribution) != contribution || is_first ||
+         !abandon_reason_.empty();
+}
+
+void Step::Abandon(const std::string& reason) {
+  if (is_behind_ || !abandon_reason_.empty()) return;
+  abandon_reason_ = CheckName("", reason).ok() ? reason : "no reason was given that can be shown";
+}
+
+void Step::BeginWrite() {
+  if (!IsInWrite(phase_)) before_write_ = phase_;
+  phase_ = Phase::kWriting;
+}
+
+void Step::EndWrite(bool is_new_attempt) {
+  phase_ = before_write_;
+  has_weights_ = true;
+  if (!is_new_attempt) return;
+  has_pushed_ = false;
+  abandon_reason_.clear();
+}
+
+void Step::NoteSeal(bool has_commit) {
+  waited_s_ = 0;
+  abandon_reason_.clear();
+  phase_ = has_commit ? Phase::kAwaitingDecision : Phase::kAwaitingNorm;
+}
+
+void Step::NoteCommit() {
+  abandon_reason_.clear();
+  phase_ = Phase::kAwaitingDecision;
+}
+
+void Step::NoteDecision(Decision decision) {
+  decision_ = std::move(decision);
+  if (phase_ == Phase::kAwaitingNorm) phase_ = Phase::kVoid;
+}
+
+Decision Step::TakeDecision() {
+  phase_ = Phase::kDecided;
+  has_pushed_ = false;
+  return *std::exchange(decision_, std::nullopt);
+}
+
+void Step::Restart(bool resumes) {
+  if (IsInWrite(phase_)) phase_ = before_write_;
+  if (!is_behind_ && !(resumes && phase_ == Phase::kDecided)) phase_ = Phase::kComputing;
+  has_pushed_ = false;
+  decision_.reset();
+  if (!resumes) abandon_reason_.clear();
+}
+
+void Step::FallBehind(bool was_sent_away) {
+  is_behind_ = true;
+  fell_behind_at_stop_ |= was_sent_away;
+}
+
+void Step::CatchUp() {
+  is_behind_ = fell_behind_at_stop_ = false;
+  phase_ = Phase::kComputing;
+}
+
+}  // namespace zerod::client
