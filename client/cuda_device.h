@@ -1,4 +1,4 @@
-// From a Device to the CUDA seam.
+// Connects a Device to the CUDA seam.
 #pragma once
 
 #include "absl/status/statusor.h"

@@ -22,8 +22,8 @@ constexpr size_t kChunksPerStagedPass = 16;
 constexpr size_t kBytesPerThread = size_t{16} << 20;
 constexpr int kMostThreads = 8;
 
-// Of the parts in main memory. A step waits for this, and one core reads at a fraction of memory's
-// rate.
+// Hashes the parts that are in main memory. A step waits for this, and one core reads at a fraction
+// of memory's rate.
 void HashOnHost(std::span<const Part> parts, std::span<uint64_t> hashes) {
   static const size_t most_threads = std::min(UsableCpus(), kMostThreads);
   size_t bytes = 0;

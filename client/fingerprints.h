@@ -33,7 +33,7 @@ class Fingerprints {
   std::vector<uint64_t>& hashes() { return hashes_; }
 
   absl::Status Record(std::span<const Part> parts);
-  // The tensors of the parts that differ from what was recorded, each once.
+  // Returns the tensors of the parts that differ from what was recorded, each once.
   absl::StatusOr<std::vector<uint32_t>> Differing(std::span<const Part> parts);
 
  private:

@@ -34,19 +34,19 @@ struct Part {
   const std::byte* view = nullptr;  // where the view starts
 };
 
-// The view's tensor, if the view's dtype, box and size make sense for it.
+// Returns the view's tensor, if the view's dtype, box and size make sense for it.
 absl::StatusOr<const TensorLayout*> CheckView(const Layout& layout, const ConstView& view);
 
-// For fetches and writes of `slot`.
+// Checks views for a fetch or a write of `slot`.
 absl::Status CheckViews(const Layout& layout, std::span<const ConstView> views,
                         const std::string& slot);
 
-// A fetch's views, in the form that the rest of the library takes.
+// Returns a fetch's views in the form that the rest of the library takes.
 std::vector<ConstView> AsConst(std::span<const View> views);
 
 bool AnyIsOnDevice(std::span<const ConstView> views);
 
-// In the order of the chunks. The view must have passed CheckView.
+// Visits the view's parts in the order of the chunks. The view must have passed CheckView.
 void ForEachPart(const Layout& layout, const ConstView& view, absl::FunctionRef<void(Part)> visit);
 
 // Cuts checked views of weights into the parts that are fingerprinted.

@@ -25,7 +25,7 @@ struct JobMap {
   v1::Placement placement;
 };
 
-// CANCELLED once `interrupted`, which may be null, says so.
+// Returns CANCELLED once `interrupted`, which may be null, says so.
 absl::Status CheckInterrupt(const std::function<bool()>& interrupted);
 
 // In a forked child, an object's threads are gone and its sockets are the parent's.
@@ -36,7 +36,7 @@ bool LeakIfForked(std::unique_ptr<Impl>& impl) {
   return true;
 }
 
-// For one thread at a time, but for stream().
+// One thread at a time may use it, but any may use stream().
 class Reading {
  public:
   // `open` needs only its purpose. A member passes the `job` that it knows, and the coordinator's
@@ -47,7 +47,8 @@ class Reading {
   // The wait lasts for as long as a save gets further.
   absl::StatusOr<v1::ReaderEvent> Await();
 
-  // These need the Pinned event. `Targets` are checked views, or parts.
+  // These may be called once Await has returned the Pinned event.
+  // `Targets` are checked views, or parts.
   const JobMap& job() const { return *job_; }
   uint64_t step() const { return step_; }
   template <typename Targets>

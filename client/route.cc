@@ -178,7 +178,7 @@ absl::StatusOr<size_t> Route::AwaitReply(v1::Reply& reply, std::span<std::byte> 
                  : Lost(received.status());
     }
     if (received->has_value()) {
-      ZEROD_RETURN_IF_ERROR(Annotate(FromProto(reply.error()), name_));
+      ZEROD_RETURN_IF_ERROR(Annotate(zerod::FromProto(reply.error()), name_));
       return **received;
     }
     ZEROD_RETURN_IF_ERROR(deadline.Continue(name_));

@@ -44,7 +44,7 @@ class Save::Impl {
  private:
   // Whether its thread has missed the end of the save, and so must be in the storage.
   bool Hangs();
-  // Answers a request for the states by the way.
+  // Returns the next event, but answers a request for the states itself.
   absl::StatusOr<v1::ReaderEvent> Await();
   absl::StatusOr<std::string> Follow();
   absl::Status Execute(const v1::SnapshotCommand& command, v1::ReaderMessage& answer);
@@ -52,7 +52,7 @@ class Save::Impl {
   // Removes the files of a save that was begun and not published.
   void Discard();
 
-  // The caller's own, whatever a coordinator names.
+  // The caller named it. Nothing is written elsewhere, whatever a coordinator says.
   std::string directory_path_;
   v1::ReaderMessage states_;
   std::optional<io::Directory> directory_;

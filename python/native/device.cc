@@ -25,7 +25,7 @@ absl::Status ToStatus(const nb::python_error& error) {
   return absl::InternalError(text.substr(0, text.find('\n')));
 }
 
-// On the client's own threads, where there is nobody to raise to.
+// Runs Python code on one of the client's own threads, where there is nobody to raise to.
 template <typename Code>
 absl::Status Catching(const Code& code) {
   const nb::gil_scoped_acquire locked;

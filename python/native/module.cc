@@ -115,7 +115,6 @@ class PyTrainer : public Caller {
   }
 
   std::optional<double> AwaitNorm() {
-    if (step().is_behind()) return std::nullopt;
     Run([&] { return ReceiveNorm(); });
     return norm_;
   }

@@ -12,7 +12,7 @@
 namespace zerod::python {
 namespace {
 
-// Of a shard that is one trainable tensor, on a daemon with one --nvme-dir.
+// Returns the footprint of a shard that is one trainable tensor, on a daemon with one --nvme-dir.
 Footprint ShardFootprint(int64_t elements, const std::string& dtype, const std::string& rule,
                          const std::vector<std::string>& slots, Tier tier, uint64_t budget_bytes) {
   v1::JobSpec spec;

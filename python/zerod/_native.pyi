@@ -154,6 +154,9 @@ class Decision:
 class Trainer:
     seat: tuple[int, int]
     admission: Admission
+    # A step is "measured" from a seal without a commit until `commit`, and then "committed" until
+    # `finish_step`. A lost step passes through the same phases. Any thread may ask, at any time.
+    phase: Literal["computing", "measured", "committed"]
     def __init__(
         self,
         *,
@@ -197,23 +200,24 @@ class Trainer:
         micro_batches: int,
         weight: float,
         scale: float,
-        in_order: bool = False,
-    ) -> None: ...
-    def start_push(
-        self,
-        arrays: _Arrays,
-        first_micro_batch: int,
-        micro_batches: int,
-        weight: float,
-        scale: float,
-        in_order: bool = False,
+        in_order: bool,
+        waits: bool,
     ) -> None:
-        """Waits while the values of earlier ones that are still kept exceed a bound."""
+        """Unless it `waits`, it blocks only while earlier pushes still keep too many bytes."""
     def take_fallbacks(self) -> list[str]: ...
     def is_cut_off(self) -> bool:
         """Any thread may ask, at any time."""
     def may_rejoin(self) -> bool: ...
-    def rejoin(self) -> None: ...
+    def rejoin(self) -> None:
+        """From this call until `end_catch_up`, the trainer `is_behind` its job."""
+    def is_behind(self) -> bool: ...
+    def is_step_lost(self) -> bool:
+        """Whether it `is_behind` or `may_rejoin`."""
+    def lost_step_to_stop(self) -> bool:
+        """Whether a daemon's orderly stop has sent it away since it last caught up or resumed."""
+    def begin_catch_up(self) -> None:
+        """Makes the phase "committed", so that the work goes on after an interrupt."""
+    def end_catch_up(self) -> None: ...
     def hold(self) -> None: ...
     def has_pushed(self) -> bool: ...
     def was_sent_away(self) -> bool:
@@ -241,8 +245,8 @@ class Trainer:
     def commit(self, commit: _Commit, /) -> None:
         """Does nothing unless one is owed."""
     def decision(self) -> Decision | None:
-        """Waits for the last seal's decision, and gives it until `forget_decision`."""
-    def forget_decision(self) -> None: ...
+        """Waits for the last seal's decision, and gives it until `finish_step`."""
+    def finish_step(self) -> None: ...
     def fetch(self, arrays: _Arrays, slot: str = "") -> None: ...
     def start_fetch(self, arrays: _Arrays, remember: bool) -> int: ...
     def await_fetch(self, ticket: int, /) -> None: ...

@@ -29,7 +29,7 @@ struct SaveOptions {
   std::string tag = {};  // empty is global_stepN
   // Point DIRECTORY/latest at it.
   bool latest = true;
-  // Otherwise a checkpoint that has the tag already is ALREADY_EXISTS.
+  // Without it, a tag that is taken gives ALREADY_EXISTS.
   bool replace = true;
   bool without_frozen = false;
   // From members only. The first, unless empty, stands in for the committed state. The second may
@@ -54,14 +54,14 @@ struct Headway {
 // otherwise a thread of this process does. Thread-safe. A forked child may only destroy it.
 class Save {
  public:
-  // For anyone who is not a member. Returns once the step is pinned.
+  // Starts a save without joining the job. Returns once the step is pinned.
   static absl::StatusOr<std::unique_ptr<Save>> Start(const ReaderOptions& reader,
                                                      const SaveOptions& options);
   // Gives up a save that this process is still writing. Daemons go on with theirs.
   ~Save();
 
-  // The checkpoint's path once it is durable, or nothing if the time ran out. A save that gets no
-  // further ends with an error by itself.
+  // Returns the checkpoint's path once it is durable, or nothing if the time ran out. A save that
+  // gets no further ends with an error by itself.
   absl::StatusOr<std::optional<std::string>> Wait(double timeout_s);
   Headway headway() const;
 
@@ -103,21 +103,22 @@ struct LoadOptions {
   std::string tag = {};
   // Refuse a checkpoint that lacks tensors of the job, or has others.
   bool strict = true;
-  // The rule's slots and the update counts.
+  // Load the rule's slots and the update counts too.
   bool optimizer_state = true;
   bool progress = true;
-  // What else members must agree on, as words. They must on all above too, but for the directory.
+  // What else members must agree on, as text. They must also agree on all above but the directory.
   std::string settings = {};
-  // Told often. Every byte is checked before the first is loaded.
+  // It is called often. Every byte is checked before the first is loaded.
   std::function<void(bool checking, const Headway&)> on_headway = nullptr;
-  // In place of the directory's. Nothing of it is checked beforehand, and no rollback goes to it.
+  // It is loaded in place of the directory's. Nothing of it is checked beforehand, and no rollback
+  // goes to it.
   ForeignCheckpoint* foreign = nullptr;
 };
 
 struct Loaded {
   // Empty if the directory has no checkpoint, or with an error. The job is then as it was.
   std::string path;
-  // The trainer is still a member.
+  // After this error the trainer is still a member.
   absl::Status error;
   std::vector<uint32_t> tensors;
   Progress progress;

@@ -35,12 +35,13 @@ class Device {
 
   virtual ~Device() = default;
 
-  // Follows all that the caller has queued so far. The trainer touches no view before it ends.
+  // Returns an event that follows all that the caller has queued so far. The trainer touches no
+  // view before it ends.
   virtual absl::StatusOr<Event> Mark() = 0;
-  // On a side stream for that direction, which does not wait for the caller's.
+  // Copies on a side stream for that direction, which does not wait for the caller's.
   virtual absl::StatusOr<Event> StartCopies(Direction direction, std::span<const Copy> copies) = 0;
-  // Until the result goes, which may be on a new thread, and after the trainer has gone. Null if it
-  // cannot be pinned, and is to be copied as it is.
+  // Pins the memory until the result is dropped, which may be on a new thread, and after the
+  // trainer has gone. Returns null if the memory cannot be pinned, and is to be copied as it is.
   virtual absl::StatusOr<std::shared_ptr<void>> Pin(std::span<std::byte> host) = 0;
 
   // CUDA IPC and the nccl transport need it.
@@ -50,7 +51,7 @@ class Device {
 // `stream` is the cudaStream_t on which the caller computes.
 absl::StatusOr<std::shared_ptr<Device>> CudaDevice(Device::Cuda gpu, void* stream = nullptr);
 
-// For TrainerOptions::gpus. An error says why this build cannot use that GPU.
+// Returns a value for TrainerOptions::gpus. An error says why this build cannot use that GPU.
 absl::StatusOr<std::string> CudaUuid(Device::Cuda gpu);
 
 }  // namespace zerod

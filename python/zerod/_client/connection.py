@@ -1,19 +1,16 @@
-"""Attaching to the job, and leaving it."""
+"""Attaches a trainer to its job, and takes it out again."""
 
-import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import astuple
-from typing import TypeVar
 
 import torch
 from torch.optim import Optimizer
 
 from zerod import _native
 from zerod._base.device import Accelerator, Adopt
-from zerod._base.locking import exclusive, make_lock
-from zerod._base.logs import log
+from zerod._base.locking import exclusive
 from zerod._client.gpu_allowance import GpuAllowance, least_released_elements
+from zerod._client.membership import Membership
 from zerod._client.rank_monitor import RankMonitor, StorelessRankMonitor
 from zerod._client.team_loss import TeamLoss
 from zerod._client.transfers import Transfers
@@ -25,15 +22,9 @@ from zerod._model.tensors import JobTensor
 from zerod._optim.rules import rule_of
 from zerod.errors import ConfigError, Unavailable, ZerodError
 
-_T = TypeVar("_T")
-
 
 class Connection:
-    """There are two ways back into the job. After `rejoin`, the open step is void.
-
-    A trainer that a daemon's orderly stop has sent away before it had pushed may `resume` instead,
-    and goes on as if nothing had happened. Once it has pushed, its `hold` makes that stop wait.
-    """
+    """Meets the other ranks, attaches, and makes the `membership` and the `transfers`."""
 
     def __init__(
         self,
@@ -48,23 +39,12 @@ class Connection:
     ) -> None:
         min_trainers = config.min_trainers or launch.world_size
         _check_launch(config, launch, min_trainers)
-        # Held for each use of the trainer, and through a step: any thread may read a weight.
-        self.lock = make_lock()
         self.device = device
         self.accelerator = _accelerator_of(device)
         self.adopt: Adopt = self.accelerator.adopt if self.accelerator else lambda _: None
-        self.rejoins = 0
-        self.has_rejoined = False  # And has yet to catch up with the job.
-        self.resumes = 0
-        self.team_loss = TeamLoss(self, config.elastic)
         # zerod's loader deals a void step again, and a private daemon never restarts.
-        self.keeps_batches = config.loader is None and config.address is not None
-        self._was_sent_away = False  # Before it rejoined.
-        self._may_wait = True
-        self._has_told_of_loss = False
-        self._pid = os.getpid()
+        keeps_batches = config.loader is None and config.address is not None
         self._rendezvous = Rendezvous(config, launch)
-        self._trainer: _native.Trainer | None = None
         self._allowance: GpuAllowance | None = None
         self._is_first_rank = launch.rank == 0
         try:
@@ -76,14 +56,14 @@ class Connection:
             self.job = config.job or f"job-{launch_info.launch[:8]}"
             self.roster = roster = _form_team(config, launch, launch_info)
             self.rank_monitor = _rank_monitor(config, launch, launch_info, roster, trains)
-            # The ranks of a team keep shares of what they release.
+            # The ranks of a team keep partitions of what they release.
             released = least_released_elements(tensors, config.stage3 if roster is None else None)
             if config.tier == "gpu" and self.accelerator is not None and self.accelerator.uuid:
                 slots = len(rule_of(optimizer)[1])
                 self._allowance = GpuAllowance(self.accelerator, tensors, slots, released)
             # Over NCCL the daemons have GPUs of their own.
             self._is_beside = is_beside = config.transport != "nccl"
-            self._trainer = _native.Trainer(
+            trainer = _native.Trainer(
                 tensors=[tensor.spec() for tensor in tensors],
                 description=description,
                 rule=rule_of(optimizer),
@@ -112,13 +92,19 @@ class Connection:
                 ),
                 least_released_elements=released,
                 node_local_storage=config.node_local_storage,
-                always_resumes=self.keeps_batches,
+                always_resumes=keeps_batches,
                 cuda_ipc=config.cuda_ipc,
                 deterministic=config.deterministic,
                 credentials=credentials,
                 replicas=config.replicas,
             )
-            self.transfers = Transfers(self, overlaps=config.overlap_step)
+            self.team_loss = TeamLoss(None if roster is None else trainer, config.elastic)
+            self.membership = Membership(
+                trainer, self.job, keeps_batches, self.rank_monitor, self.team_loss, self._on_resume
+            )
+            self.lock = self.membership.lock
+            is_on_gpu = self.accelerator is not None
+            self.transfers = Transfers(self.membership, config.overlap_step, is_on_gpu)
         except BaseException as error:
             self._rendezvous.leave()
             if isinstance(error, Unavailable) and config.address is None and launch.rank > 0:
@@ -127,105 +113,20 @@ class Connection:
 
     @property
     def usable(self) -> bool:
-        return self._trainer is not None and os.getpid() == self._pid
+        return self.membership.usable
 
     @property
     def trainer(self) -> _native.Trainer:
-        if os.getpid() != self._pid:
-            raise ZerodError("a forked child cannot use its parent's engine")
-        if self._trainer is None:
-            raise ZerodError("the engine is closed")
-        return self._trainer
+        return self.membership.trainer
 
-    @property
-    @exclusive
-    def is_adrift(self) -> bool:
-        """Whether what this trainer computes can be part of no step."""
-        return self.has_rejoined or self.trainer.may_rejoin()
-
-    @contextmanager
-    def drifting(self) -> Iterator[None]:
-        """Lets an error pass that rejoining may mend."""
-        try:
-            yield
-        except ZerodError as error:
-            if not self.usable or not self.trainer.may_rejoin():
-                raise
-            if not self._has_told_of_loss:
-                self._has_told_of_loss = True
-                self.rank_monitor.note_rejoining()
-                log.warning("cut off from job '%s': %s", self.job, error)
-
-    @exclusive
-    def rejoin(self) -> None:
-        """Raises the cause of the loss if it cannot. All of a team must call it."""
-        self.rejoins += 1
-        self._was_sent_away = self.was_sent_away
-        self.has_rejoined = True
-        self.rank_monitor.note_rejoining()
-        self.transfers.forget_fetches()
-        self.trainer.rejoin()
-        self._has_told_of_loss = False
-
-    @property
-    def was_sent_away(self) -> bool:
-        """By a daemon's orderly stop, since it last caught up or resumed."""
-        return (self.has_rejoined and self._was_sent_away) or self.trainer.was_sent_away()
-
-    @exclusive
-    def resume(self) -> bool:
-        """Returns whether it was cut off, and is back with nothing lost. It needs no other rank."""
-        if not (self.usable and self._may_wait and self.trainer.may_resume()):
-            return False
-        is_wanted = self.team_loss.may_return_alone
-        if not (is_wanted if self.trainer.team_loss() else self.keeps_batches):
-            return False
-        if not self.trainer.resume():
-            return False
-        self.resumes += 1
-        self._has_told_of_loss = False
-        self.rank_monitor.note_resuming()
+    def _on_resume(self) -> None:
         self.transfers.follow_placement()
-        log.info("back in job '%s', with nothing lost", self.job)
-        return True
-
-    def resuming(self, call: Callable[[], _T]) -> _T:
-        """For a call that may be repeated."""
-        while True:
-            try:
-                return call()
-            except ZerodError:
-                if not self.resume():
-                    raise
-
-    @contextmanager
-    def without_resuming(self) -> Iterator[None]:
-        """For a caller that must not wait for a daemon's return."""
-        before, self._may_wait = self._may_wait, False
-        try:
-            yield
-        finally:
-            self._may_wait = before
-
-    def hold(self) -> None:
-        """Before anything that could not be done again after a daemon's restart."""
-        if self.keeps_batches and not self.trainer.has_pushed():
-            self.count_trainers()
-
-    @exclusive
-    def count_trainers(self) -> int | None:
-        """Holds the open attempt, and returns how many it has now. None if this one is adrift."""
-        if not self.has_rejoined:
-            with self.drifting():
-                self.resuming(self.trainer.hold)
-                return self.trainer.seat[1]
-        return None
 
     @exclusive
     def review_gpu_memory(self, new_tensors: list[JobTensor] | None = None) -> None:
-        """After a step's last backward, when its need of memory is known.
+        """Call it after a step's last backward, when its need of memory is known.
 
-        Also before the job gets `new_tensors`, which make that unknown again.
+        Call it also before the job gets `new_tensors`, which make that unknown again.
         """
         if (allowance := self._allowance) is None:
             return
@@ -239,7 +140,7 @@ class Connection:
 
     @exclusive
     def report_gpu_memory(self) -> None:
-        """After a step, at which chunks may have moved."""
+        """Call it after a step, at which chunks may have moved."""
         if self._allowance is not None:
             shards = self.trainer.admission.shards
             self._allowance.end_step(shards)
@@ -262,17 +163,17 @@ class Connection:
 
     @exclusive
     def close(self, client_state: bytes = b"") -> None:
-        """Never raises: a job that is gone needs no leaving."""
+        """Leaves the job. It never raises, since a job that is gone needs no leaving."""
         if not self.usable:
             return
-        trainer, self._trainer = self.trainer, None
+        trainer = self.membership.release()
         if self._allowance is not None:
             self._allowance.close()
         job_ended = False
         try:
             if self.rank_monitor.would_be_missed:
                 with suppress(ZerodError):  # After a push, leaving makes the open step void.
-                    trainer.start_push([], 0, 1, 1, 1)
+                    trainer.push([], 0, 1, 1, 1, False, waits=False)
             with suppress(ZerodError):
                 job_ended = trainer.leave(client_state)
         finally:
@@ -316,7 +217,7 @@ def _check_launch(config: Config, launch: Launch, min_trainers: int) -> None:
 
 
 def _form_team(config: Config, launch: Launch, launch_info: LaunchInfo) -> TeamRoster | None:
-    """None for a lone trainer. A tensor-parallel group comes and goes as a team does."""
+    """Returns None for a lone trainer. A tensor-parallel group comes and goes as a team does."""
     if (size := config.tensor_parallel) > 1:
         if launch_info.shares_a_gpu:
             raise ConfigError("tensor parallelism needs a GPU for each rank, but two share one")

@@ -1,6 +1,6 @@
 """Turns the failure of a team's collective into an error that names the rank which is gone.
 
-A backend reports only a broken connection, and perhaps one to a rank that gave up in its turn. The
+A backend reports only a broken connection, and perhaps one to a rank that only gave up later. The
 coordinator knows who went first.
 """
 
@@ -8,29 +8,30 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
+from zerod import _native
 from zerod.errors import TrainerLost, Unavailable, ZerodError
 
-if TYPE_CHECKING:
-    from zerod._client.connection import Connection
-
-# The coordinator sees a process end when its teammates do, so its word comes at once or never.
-_WORD_S = 5
+# The coordinator sees a process end when its teammates do, so its notice comes at once or never.
+_NOTICE_S = 5
 _POLL_S = 0.01
 # Tensor parallelism runs its collectives within PyTorch, which raises plain RuntimeErrors.
 _BACKENDS = re.compile("gloo|nccl", re.IGNORECASE)
 
 
 class TeamLoss:
-    def __init__(self, connection: "Connection", is_elastic: bool) -> None:
-        self._connection = connection
+    def __init__(self, trainer: _native.Trainer | None, is_elastic: bool) -> None:
+        """`trainer` is None if it has no team."""
+        self._trainer = trainer
         self._is_elastic = is_elastic
         self._loss = ""
 
     @property
     def may_return_alone(self) -> bool:
-        """In order to save. In an elastic job it would only hold up those that train on."""
+        """Whether it may resume without its team, in order to save.
+
+        In an elastic job it would only hold up those that train on.
+        """
         return bool(self._loss) and not self._is_elastic
 
     @contextmanager
@@ -42,9 +43,9 @@ class TeamLoss:
             raise
 
     def explain(self, error: RuntimeError) -> None:
-        """Raises in its place, if a teammate's loss is its cause."""
+        """Raises another error in place of this one, if a teammate's loss is its cause."""
         if _is_from_a_collective(error):
-            self._loss = self._loss or self._await_word()
+            self._loss = self._loss or self._await_notice()
             self.raise_loss()
 
     def raise_loss(self) -> None:
@@ -56,10 +57,10 @@ class TeamLoss:
                 "engine.save_checkpoint still works"
             )
 
-    def _await_word(self) -> str:
-        if self._connection.roster is None or not self._connection.usable:
+    def _await_notice(self) -> str:
+        if (trainer := self._trainer) is None:
             return ""
-        trainer, deadline = self._connection.trainer, time.monotonic() + _WORD_S
+        deadline = time.monotonic() + _NOTICE_S
         while not (trainer.team_loss() or trainer.is_cut_off()) and time.monotonic() < deadline:
             time.sleep(_POLL_S)
         return trainer.team_loss()

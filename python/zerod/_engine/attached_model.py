@@ -68,15 +68,15 @@ class AttachedModel:
         self._weights.drop_cache()
         if call in ("step", "change_of_parameters"):
             # So all of a team are in the job before any of it goes to the coordinator.
-            self._connection.hold()
+            self._connection.membership.hold()
         self._weights.finish_gathering()
         self._layout.barrier(call)
         if call == "step":  # A step waits for the others just before its seal.
             return
         # After a restart, a load or a change must not go ahead without the ranks that are late.
-        connection = self._connection
+        count = self._connection.membership.count_trainers
         with suppress(TrainerLost):  # The next step raises it.
-            connection.rank_monitor.await_others(self._progress.steps, connection.count_trainers)
+            self._connection.rank_monitor.await_others(self._progress.steps, count)
 
     @exclusive
     def follow_changes(self) -> None:

@@ -86,7 +86,7 @@ class Checkpoints:
         self._await_own_save()
         buffers = self._send_edits(without_frozen)
         # A trainer that has yet to catch up knows less than the job does.
-        state = b"" if self._connection.has_rejoined else self._progress.state()
+        state = b"" if self._connection.trainer.is_behind() else self._progress.state()
         description = describe(self._model, self._attached.tensors)
         save = self._connection.trainer.start_save(
             directory, tag, latest, without_frozen, state, encoded, description, buffers

@@ -53,7 +53,7 @@ class Control:
     def drop_gradient(self) -> None:
         """Ends the open step as void, if it has any micro-batch. All trainers call it."""
         if self._stepper.is_interrupted:
-            self._stepper.settle()
+            self._stepper.finish_pending()
         if self._gradients.micro_batches:
             self._stepper.forced_boundary = True
             self._stepper.discard("zero_grad came in place of step")
@@ -63,17 +63,19 @@ class Control:
 
     def before_forward(self) -> None:
         """Prepares for a forward pass, which may or may not go through the engine."""
-        if self._stepper.is_interrupted and self._connection.usable:
-            self._stepper.settle()
-        if self._stepper.is_measured and self.config.stage == 3:
-            raise ZerodError(
-                "at stage 3, no forward pass can come between clip_grad_norm_ and step"
-            )
-        is_training = self._model.training and torch.is_grad_enabled()
-        if is_training and self._connection.usable and not self._stepper.is_measured:
+        if not self._connection.usable:
+            return
+        if self._stepper.is_interrupted:
+            self._stepper.finish_pending()
+        if self._stepper.is_measured:
+            if self.config.stage == 3:
+                raise ZerodError(
+                    "at stage 3, no forward pass can come between clip_grad_norm_ and step"
+                )
+            return
+        if self._model.training and torch.is_grad_enabled():
             self._stepper.before_training_forward()
-        # At stage 3 the model's own hook does it.
-        if self._connection.usable and self.config.stage < 3 and not self._stepper.is_measured:
+        if self.config.stage < 3:  # At stage 3 the model's own hook does it.
             self._attached.follow_changes_in_forward()
 
     def select(self, parameters: list[torch.Tensor]) -> dict[int, JobTensor]:
@@ -84,7 +86,7 @@ class Control:
     def read(self, tensor: JobTensor, slot: str) -> torch.Tensor:
         """Returns a copy of the whole master or slot, in main memory."""
         self._stepper.await_weights()
-        return self._stepper.in_job(lambda: self._weights.read(tensor, slot))
+        return self._stepper.run_connected(lambda: self._weights.read(tensor, slot))
 
     @contextmanager
     def gathering(self, tensors: list[JobTensor], modifier_rank: int | None) -> Iterator[None]:
@@ -118,4 +120,4 @@ class Control:
     def synchronize(self) -> None:
         """Returns once the trainer is in its job, and has the last step's weights."""
         self._stepper.await_weights()
-        self._stepper.in_job(lambda: None)
+        self._stepper.reconnect()

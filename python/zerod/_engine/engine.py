@@ -265,7 +265,7 @@ class Engine(nn.Module):
         They are in main memory. One trainer may call it alone.
         """
         self._stepper.await_weights()
-        return self._stepper.in_job(lambda: self._weights.full_state_dict())
+        return self._stepper.run_connected(lambda: self._weights.full_state_dict())
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
@@ -311,7 +311,7 @@ class Engine(nn.Module):
             return True
 
         self._stepper.await_weights()
-        return self._stepper.in_job(save)
+        return self._stepper.run_connected(save)
 
     def load_checkpoint(
         self,
@@ -361,7 +361,7 @@ class Engine(nn.Module):
             return False
         if self._connection.usable:
             self._stepper.await_weights()
-            if self._connection.is_adrift:
+            if self._connection.membership.is_step_lost():
                 self.zerod_control.synchronize()
         if self.global_rank == 0:
             path = Path(_path(save_dir), save_filename)
@@ -475,14 +475,15 @@ def _shut_down(
     state = b""
     is_used = threading.main_thread().is_alive()  # At exit nobody is left to use the model.
     try:
-        if gradients.micro_batches and not progress.awaits_decision:
+        is_committed = connection.trainer.phase == "committed"
+        if gradients.micro_batches and not is_committed:
             log.warning("closing in mid-step drops %d micro-batches", gradients.micro_batches)
         with suppress(ZerodError):
             weights.wait(recovers=is_used)
-            with connection.without_resuming():
+            with connection.membership.without_resuming():
                 if config.job is not None and weights.has_unsent_edits():
                     log.warning("edits of weights since the last step did not reach the job")
-        if attached.has_the_jobs_groups() and not connection.has_rejoined:
+        if attached.has_the_jobs_groups() and not (is_committed or connection.trainer.is_behind()):
             state = progress.state_for_leaving()
         layout.close()
         weights.give_back(restore=is_used)

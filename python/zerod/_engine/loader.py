@@ -196,10 +196,10 @@ class Loader:
         stepper, progress = self._stepper, self._progress
         while True:
             if progress.deal is None:
-                stepper.in_job(lambda: None)
+                stepper.reconnect()
             if is_done():  # The job may yet go back while the last weights arrive.
                 stepper.await_weights()
-                stepper.in_job(lambda: None)
+                stepper.reconnect()
                 if is_done():
                     return
             if progress.deal is None:
@@ -215,7 +215,7 @@ class Loader:
             if self._batching.deterministic:
                 _seed_all(self._batching.seed("model", *place))
             yield batch
-            stepper.settle()
+            stepper.finish_pending()
             if progress.deal is deal and progress.calls_in_step == index:
                 raise ZerodError(
                     "call engine.step() after each of the loader's micro-batches, even one that "

@@ -27,12 +27,12 @@ _MAX_VOID_IN_A_ROW = 20
 
 @dataclass(eq=False)
 class Deal:
-    """This trainer's part of the open step, if the loader has dealt it."""
+    """This trainer's share of the open step's micro-batches, if zerod's loader has dealt it."""
 
     samples: int  # These two are of the whole step.
     total: int
     numbers: range
-    sizes: list[float]  # As shares of a full micro-batch.
+    sizes: list[float]  # As fractions of a full micro-batch.
     weights: list[float]  # What backward has added.
 
 
@@ -49,7 +49,8 @@ class Progress:
         self._void_in_a_row = 0
         self.optimizer = optimizer
         self.scheduler = scheduler
-        self.awaits_decision = False
+        # It is false while a decision is being recorded, and stays so if that is interrupted.
+        self.is_consistent = True
         self.scaler = LossScaler(config.loss_scale)
         self.steps = 0
         self.skipped_steps = 0
@@ -57,7 +58,7 @@ class Progress:
         # From a resume, a load or a rollback until the next step, if no samples had been counted.
         self.lacks_position = False
         self.trainers = 0
-        self.calls_in_step = 0  # Of `engine.step()`, since the last boundary.
+        self.calls_in_step = 0  # Calls of `engine.step()` since the last boundary.
         self.is_weighted = False  # The script has given a backward of the open step a weight.
         self.deal: Deal | None = None
         self._scheduler_was_replaced = False
@@ -72,7 +73,7 @@ class Progress:
         self.schedule_id = hashlib.sha256(start.encode()).hexdigest()[:12]
 
     def _batch_size(self, trainers: int) -> int:
-        """With loaders of their own, each of a step's `trainers` adds a share of the usual size."""
+        """With loaders of their own, each of a step's `trainers` adds a part of the usual size."""
         if self.deal is not None:
             return self.deal.samples
         return self._usual_batch_size * trainers // self._usual_trainers
@@ -98,7 +99,7 @@ class Progress:
         self.calls_in_step, self.is_weighted, self.deal = 0, False, None
 
     def state(self) -> bytes:
-        """With what the script has done since the last step, such as reacting to a plateau.
+        """Returns the client state, with what the script has changed since the last step.
 
         It is empty, so that the job's own stands, if this trainer could not restore that.
         """
@@ -114,7 +115,7 @@ class Progress:
         scaler: dict[str, Any],
         samples: int,
     ) -> bytes:
-        """Of a run outside zerod. `schedule` is its groups and its scheduler's state, if known."""
+        """Makes the state of a run outside zerod. `schedule` is its groups and its scheduler's."""
         encoded = None if schedule is None else self._schedule.encode(*schedule)
         return self._pack(encoded, self.scaler.state_dict() | scaler, samples, {})
 
@@ -148,11 +149,11 @@ class Progress:
         return text.encode()
 
     def state_for_commit(self, trainers: int) -> bytes:
-        self.awaits_decision, self._sealers = True, trainers
+        self._sealers = trainers
         return self._present(self.extra_states.of_step)
 
     def state_for_leaving(self) -> bytes:
-        return b"" if self.awaits_decision else self.state()
+        return self.state() if self.is_consistent else b""
 
     def record(self, decision: _native.Decision) -> None:
         self.trainers = decision.trainers
@@ -169,7 +170,7 @@ class Progress:
         if not skipped:
             self._advances += 1
             self._schedule.advance()
-        self.awaits_decision = False
+        self.is_consistent = True
 
     def resume(self, admission: _native.Admission) -> None:
         """Takes up a job. Where the script's settings differ from the job's, the script's hold."""
@@ -193,9 +194,9 @@ class Progress:
         self._replay(self.steps - self.skipped_steps)
 
     def follow(self, admission: _native.Admission, is_unchanged: bool) -> None:
-        """After rejoining. The job `is_unchanged` if it is still at this trainer's step."""
+        """Catches up after a rejoin. The job `is_unchanged` if it is at this trainer's step."""
         self.begin_step()
-        self.trainers, self.awaits_decision = admission.trainers, False
+        self.trainers, self.is_consistent = admission.trainers, True
         if not is_unchanged:
             self._void_in_a_row = 0
             self.load(admission.progress, optimizer_state=True, schedule=True)
@@ -362,7 +363,7 @@ class Progress:
             log.warning("%s", fault)
 
     def record_void(self, reason: str) -> None:
-        self.awaits_decision = False
+        self.is_consistent = True
         self._void_in_a_row += 1
         fate = "is dealt again" if self._has_loader else "dropped"
         log.warning("step %d is void and its batch %s: %s", self.steps + 1, fate, reason)

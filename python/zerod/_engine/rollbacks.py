@@ -20,7 +20,7 @@ class Rollbacks:
     def rejoin_in_step(self) -> None:
         """Rejoins without catching up, since the script may hold a graph or a batch."""
         if self._connection.trainer.is_cut_off() or not self._layout.is_alone:
-            self._connection.rejoin()
+            self._connection.membership.rejoin()
         admission = self._connection.trainer.admission
         if admission.job_id != self._told_job_id:
             self.tell(admission.job_id, self._progress.steps, admission.progress.step)

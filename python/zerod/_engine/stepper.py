@@ -1,14 +1,15 @@
 """Takes a trainer from micro-batch to step, and back into its job after it has been cut off.
 
-A trainer that loses its membership in mid-step is adrift: it computes on, but pushes nothing.
-At the boundary it rejoins, catches up with the job, and reports the step as void. With the script's
-own loader, a daemon's orderly stop does not lead there: see `Connection`.
+The C++ client knows the step's phase. A trainer whose session fails in mid-step computes on, but
+pushes nothing. At the boundary it rejoins, catches up with the job, and reports the step as void.
+With the script's own loader, a daemon's orderly stop does not lead there: see `Membership`.
 """
 
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, TypeVar
 
 import torch
@@ -59,11 +60,12 @@ class Stepper:
         checkpoints: Checkpoints,
     ) -> None:
         self.forced_boundary: bool | None = None
-        self.is_interrupted = False
+        self.is_interrupted = False  # An exception has left work for `finish_pending`.
         self.progress = progress
         self.lock = connection.lock
         self._config = config
         self._connection = connection
+        self._membership = connection.membership
         self._layout = layout
         self._weights = weights
         self._gradients = gradients
@@ -71,13 +73,12 @@ class Stepper:
         self._rollbacks = rollbacks
         self._checkpoints = checkpoints
         self._job_id = connection.trainer.admission.job_id
-        self._resumes = 0  # The connection's, as of the last step.
-        self._is_unsettled = False  # A step may have been sealed, or catching up has begun.
+        self._resumes = 0  # The membership's count, as of the last step.
         self._someone_sat_out = False
-        self._is_summed = False  # Of the open step's micro-batches.
+        self._is_summed = False  # Whether the open step's micro-batches are summed.
         self._unweighted: set[int] = set()  # Those of them that had a backward without a weight.
         self._repeated_weight = 0.0  # Of further such backwards, which add to their micro-batch.
-        self._limit: float | None = None  # From `measure`, until the step is committed.
+        self._max_norm = math.inf  # The lowest that `measure` was given in the last measured step.
 
     @property
     def seat(self) -> tuple[int, int]:
@@ -85,7 +86,8 @@ class Stepper:
 
     @property
     def is_measured(self) -> bool:
-        return self._limit is not None
+        """Whether `measure` has sealed the step, which has yet to be committed."""
+        return self._connection.trainer.phase == "measured"
 
     @property
     def is_boundary(self) -> bool:
@@ -144,11 +146,11 @@ class Stepper:
     def step(self) -> StepResult | None:
         if self.is_measured and not self.is_interrupted:
             result = self._commit()
-        elif not self._close(commits=True):
+        elif not self._end_micro_batch(commits=True):
             return None
         else:
             with self.resumable():
-                result = self.settle()
+                result = self.finish_pending()
         self._connection.rank_monitor.raise_loss()
         return result
 
@@ -156,17 +158,15 @@ class Stepper:
     def measure(self, limit: float) -> float:
         """Seals the step, whose gradient is to be clipped to `limit`, and returns its norm."""
         if self.is_interrupted:
-            self.settle()
+            self.finish_pending()
         if not self.is_measured:
             if not self.is_boundary:
                 raise ConfigError("the gradient has a norm only at an accumulation boundary")
-            self._close(commits=False)
-        assert self._limit is not None
-        earlier, self._limit = self._limit, min(self._limit, limit)
-        norm = 0.0
-        with self.resumable(), self._connection.drifting():
-            if not self._connection.is_adrift:
-                norm = self._connection.trainer.norm() or 0.0
+            self._max_norm = math.inf
+            self._end_micro_batch(commits=False)
+        earlier, self._max_norm = self._max_norm, min(self._max_norm, limit)
+        with self.resumable():
+            norm = self._membership.unless_lost(self._connection.trainer.norm) or 0.0
         return min(norm, earlier) if math.isfinite(norm) else norm
 
     def discard(self, reason: str) -> StepResult | None:
@@ -175,61 +175,66 @@ class Stepper:
         return self.step()
 
     @exclusive
-    def settle(self) -> StepResult | None:
-        """Finishes a sealed step: the one just sealed, or one that Ctrl-C interrupted."""
-        if self.is_measured:
+    def finish_pending(self) -> StepResult | None:
+        """Finishes the step that was just sealed, or a step, load or fetch that was cut short."""
+        trainer = self._connection.trainer
+        if (phase := trainer.phase) == "measured":
             if not self.is_interrupted:
                 raise ZerodError("clip_grad_norm_ has ended the step's backward; step comes next")
-            self._connection.transfers.abandon("it was interrupted")
+            trainer.abandon("it was interrupted")
             return self._commit()
         self._checkpoints.finish_load()
-        result = self._finish_step() if self._is_unsettled else None
-        if result is None and not self._connection.is_adrift:
-            with self._connection.drifting():
-                self._weights.refresh()
+        result = self._finish_step() if phase == "committed" else None
+        if result is None:
+            self._membership.unless_lost(self._weights.refresh)
         self.is_interrupted = False
         return result
 
     def await_weights(self, with_team: bool = False) -> None:
-        """Settles, and waits for those that are on their way. That may leave it adrift.
+        """Finishes what is pending, and waits for weights on their way. That may lose the step.
 
         A rank of a team takes them straight from the daemons, unless it may wait `with_team`.
         """
-        self.settle()
+        self.finish_pending()
         if with_team:
             self._weights.finish_gathering()
         self._weights.wait()
 
     def before_training_forward(self) -> None:
         """Others may have stepped since a restart, and a batch needs the weights of its step."""
-        connection = self._connection
-        is_lone = self._layout.is_alone
-        if is_lone and connection.keeps_batches and connection.trainer.was_sent_away():
-            self.in_job(lambda: None)
+        keeps_batches = self._layout.is_alone and self._membership.keeps_batches
+        if keeps_batches and self._connection.trainer.was_sent_away():
+            self.reconnect()
 
     @exclusive
-    def in_job(self, call: Callable[[], _T]) -> _T:
-        """For what a trainer may do alone, and again if it is cut off meanwhile."""
+    def reconnect(self) -> None:
+        """Finishes what is pending, and brings the trainer back if it needs no peer for that."""
+        membership = self._membership
         while True:
-            self._connection.resume()
-            self.settle()
-            is_lone, trainer = self._layout.is_alone, self._connection.trainer
-            if is_lone and (self._connection.is_adrift or trainer.is_cut_off()):
-                if self._connection.resume():  # It was sent away only just now.
-                    continue
-                if not self._is_in_step:
-                    self._catch_up()
-                else:
-                    self._rollbacks.rejoin_in_step()
+            membership.resume()
+            self.finish_pending()
+            is_away = membership.is_step_lost() or membership.trainer.is_cut_off()
+            if not (is_away and self._layout.is_alone):
+                return
+            if not membership.resume():  # It may have been sent away only just now.
+                return self._rollbacks.rejoin_in_step() if self._is_in_step else self._catch_up()
+
+    @exclusive
+    def run_connected(self, call: Callable[[], _T]) -> _T:
+        """Makes a call that needs no other trainer, and again if the session fails under it."""
+        while True:
+            self.reconnect()
             try:
                 return call()
             except ZerodError:
-                if not (self._connection.resume() or (is_lone and trainer.is_cut_off())):
+                if not self._membership.resume() and not (
+                    self._layout.is_alone and self._connection.trainer.is_cut_off()
+                ):
                     raise
 
     @contextmanager
     def resumable(self) -> Iterator[None]:
-        """If the block is interrupted, the weights may be stale until the next `settle`."""
+        """If the block is interrupted, the weights may be stale until the next `finish_pending`."""
         try:
             with self.lock:
                 yield
@@ -249,10 +254,10 @@ class Stepper:
                 "zerod.initialize returned"
             )
 
-    def _close(self, commits: bool) -> bool:
+    def _end_micro_batch(self, commits: bool) -> bool:
         """Ends a micro-batch and, at a boundary, seals the step. Returns whether it did."""
         self._connection.team_loss.raise_loss()
-        self.settle()
+        self.finish_pending()
         self.await_weights(with_team=self.is_boundary)
         self._check_dealt()
         attached, deal = self._attached, self.progress.deal
@@ -276,33 +281,28 @@ class Stepper:
                 raise
             self._weights.gather_edits()
             self._await_others()
-            self._is_unsettled = True
-            self._limit = None if commits else math.inf
-            if not self._connection.is_adrift:
-                with self._connection.drifting():
-                    self._seal(commits)
+            self._membership.unless_lost(self._weights.send_edits)
+            self._membership.defer_failure(lambda: self._seal(commits))
         return True
 
     def _await_others(self) -> None:
-        connection = self._connection
-        connection.rank_monitor.await_others(self.progress.steps, connection.count_trainers)
-        if connection.resumes != self._resumes:
-            connection.count_trainers()  # Some may have come back later, and the commit counts all.
+        membership = self._membership
+        self._connection.rank_monitor.await_others(self.progress.steps, membership.count_trainers)
+        if membership.resumes != self._resumes:
+            membership.count_trainers()  # Some may have come back later, and the commit counts all.
 
     def _commit(self) -> StepResult | None:
         with self.resumable():
-            if not self._connection.is_adrift:
-                with self._connection.drifting():
-                    self._connection.trainer.commit(self._commit_values())
-            self._limit = None
-            return self.settle()
+            values = self._commit_values(self._max_norm)
+            self._membership.defer_failure(lambda: self._connection.trainer.commit(values))
+            return self.finish_pending()
 
-    def _commit_values(self) -> tuple[str, list[Values], float, bytes, bytes]:
+    def _commit_values(self, max_norm: float) -> tuple[str, list[Values], float, bytes, bytes]:
         optimizer = self.progress.optimizer
         limit = self._config.gradient_clipping
-        if self._limit is not None and self._limit < math.inf:
+        if max_norm < math.inf:
             is_set = limit > 0 and self._config.has_gradient_clipping
-            limit = min(limit, self._limit) if is_set else self._limit
+            limit = min(limit, max_norm) if is_set else max_norm
         rule = rule_of(optimizer)[0]
         state = self.progress.state_for_commit(self._connection.trainer.seat[1])
         return rule, hyperparameters(optimizer), limit, state, self._attached.new_description()
@@ -311,12 +311,9 @@ class Stepper:
         """Every micro-batch starts from the step's buffers, and the first one's changes count."""
         with self.resumable():
             self._gradients.end_turn(number)
-            if not self._connection.is_adrift:
-                with self._connection.drifting():
-                    self._weights.rewind_buffers(offer=number == 0)
+            self._membership.unless_lost(lambda: self._weights.rewind_buffers(offer=number == 0))
 
     def _seal(self, commits: bool) -> None:
-        self._weights.send_edits()
         deal = self.progress.deal
         self._someone_sat_out |= deal is not None and deal.total < deal.numbers.step
         weight = self._gradients.weight
@@ -329,28 +326,25 @@ class Stepper:
             weight -= self._repeated_weight
         if not self._layout.reports_weight:
             weight, dealt = 0, []
-        commit = self._commit_values() if commits else None
+        commit = self._commit_values(math.inf) if commits else None
         self._connection.trainer.seal(weight, commit, 0 if deal is None else deal.total, dealt)
 
     def _finish_step(self) -> StepResult | None:
-        decision = None
-        with self._connection.drifting():
-            decision = self._connection.trainer.decision()
-        if decision is None and not self._connection.is_adrift:
-            self._is_unsettled = False
+        membership, trainer = self._membership, self._connection.trainer
+        decision = membership.defer_failure(trainer.decision)
+        if decision is None and not membership.is_step_lost():
+            trainer.finish_step()
             return None
         lr, scale = float(self.progress.optimizer.param_groups[0]["lr"]), self.progress.scaler.scale
-        is_cut_off, has_resumed = self._confer(decision)
+        is_cut_off, has_resumed = self._poll_peers(decision)
         if decision is None or is_cut_off:
-            is_orderly = self._connection.keeps_batches and self._anyone(
-                self._connection.was_sent_away
-            )
+            is_orderly = membership.keeps_batches and self._any_peer(trainer.lost_step_to_stop())
             before = self.progress.steps
             self._catch_up()
-            admission = self._connection.trainer.admission
+            admission = trainer.admission
             outcome = admission.progress.last_outcome
             if admission.own_step and outcome and self.progress.steps == before + 1:
-                norm, trainers = admission.own_step  # It was decided, but the word was lost.
+                norm, trainers = admission.own_step  # It was decided, but the reply was lost.
                 return StepResult(outcome, self.progress.steps, norm, lr, scale, trainers)
             if is_orderly:
                 raise BatchLost(
@@ -360,10 +354,10 @@ class Stepper:
                 )
             self.progress.record_void("this trainer was cut off from the job")
             return StepResult("void", self.progress.steps, 0, lr, scale, self.progress.trainers)
-        self._connection.rank_monitor.note_decision(decision, self._connection.trainer.seat[1])
+        self._connection.rank_monitor.note_decision(decision, trainer.seat[1])
         self._connection.transfers.report_fallbacks()
-        self._take(decision, has_resumed)
-        if self._anyone(self._connection.is_adrift):
+        self._apply(decision, has_resumed)
+        if self._any_peer(membership.is_step_lost()):
             self._catch_up()
         try:
             decision.raise_error()
@@ -375,77 +369,76 @@ class Stepper:
             decision.outcome, decision.step, decision.grad_norm, lr, scale, decision.trainers
         )
 
-    def _confer(self, decision: _native.Decision | None) -> tuple[bool, bool]:
+    def _poll_peers(self, decision: _native.Decision | None) -> tuple[bool, bool]:
         """A team can take a decision only together, since it gathers the weights.
 
         Returns whether any of it is cut off, and whether any has resumed since the last step.
         """
-        connection = self._connection
-        resumes, self._resumes = self._resumes, connection.resumes
+        connection, membership = self._connection, self._membership
+        resumes, self._resumes = self._resumes, membership.resumes
         if self._layout.is_alone:
             return False, False
         # The teammate may be alive, and waiting for the team to rejoin.
         is_broken = decision is not None and decision.outcome == "void"
         is_broken &= bool(connection.trainer.team_loss())
-        is_cut_off = connection.is_adrift or is_broken
+        is_cut_off = membership.is_step_lost() or is_broken
         try:
             with connection.team_loss.naming():
                 if is_broken and self._config.address is None:
                     raise Unavailable("the team has ended")
-                if not self._anyone(is_cut_off or resumes != connection.resumes):
+                if not self._any_peer(is_cut_off or resumes != membership.resumes):
                     return False, False
-                return self._anyone(is_cut_off), True
+                return self._any_peer(is_cut_off), True
         except ZerodError:  # What is left of the team can still save the last step.
             self._layout.close()
-            self._is_unsettled = False
-            if decision is not None:
-                self._take(decision, has_resumed=False)
+            if decision is None:
+                connection.trainer.finish_step()
+            else:
+                self._apply(decision, has_resumed=False)
             raise
 
-    def _take(self, decision: _native.Decision, has_resumed: bool) -> None:
-        weights = self._weights
-        weights.expect(decision.changed)
+    def _apply(self, decision: _native.Decision, has_resumed: bool) -> None:
+        """Brings the weights and the progress to the step that was decided."""
+        self._weights.expect(decision.changed)
         self._gradients.reset()
         if decision.moved or has_resumed:
             self._connection.transfers.follow_placement()
             self._weights.follow_placement()
         try:
-            self._connection.trainer.forget_decision()
-            self._is_unsettled = False
+            self.progress.is_consistent = False
+            self._connection.trainer.finish_step()
             self.progress.record(decision)
         finally:
             self.progress.begin_step()
-            with self._connection.drifting():
-                weights.refresh(may_overlap=True)
+            self._membership.defer_failure(lambda: self._weights.refresh(may_overlap=True))
 
-    def _anyone(self, is_true: bool) -> bool:
-        """Of its peers. A private daemon never comes back, so nobody is asked then."""
+    def _any_peer(self, is_true: bool) -> bool:
+        """Asks the peers too, unless the daemon is private, since that one never comes back."""
         return is_true if self._config.address is None else self._layout.any(is_true)
 
     def _catch_up(self) -> None:
         """Rejoins, and takes the job's weights and progress."""
-        connection, progress = self._connection, self.progress
-        before = progress.steps
+        connection, membership, progress = self._connection, self._membership, self.progress
+        trainer, before = connection.trainer, progress.steps
         with self.resumable():
-            self._is_unsettled = True  # So that `settle` goes on with this.
+            trainer.begin_catch_up()
             while True:
-                if self._anyone(not connection.has_rejoined or connection.trainer.is_cut_off()):
-                    connection.rejoin()
-                admission = connection.trainer.admission
+                if self._any_peer(not trainer.is_behind() or trainer.is_cut_off()):
+                    membership.rejoin()
+                admission = trainer.admission
                 is_rolled_back = admission.job_id != self._job_id
                 is_unchanged = not is_rolled_back and admission.progress.step == progress.steps
                 self._gradients.reset()
                 progress.follow(admission, is_unchanged)
-                self._connection.transfers.follow_placement()
+                connection.transfers.follow_placement()
                 self._weights.follow_placement()
-                with connection.drifting():
-                    self._weights.renew(keep_edits=is_unchanged)
-                if not self._anyone(connection.trainer.may_rejoin()):
+                membership.defer_failure(partial(self._weights.renew, keep_edits=is_unchanged))
+                if not self._any_peer(membership.has_failed()):
                     break
-            connection.has_rejoined = self._is_unsettled = False
+            trainer.end_catch_up()
             self._job_id = admission.job_id
-            trainers = connection.trainer.seat[1]
-            connection.rank_monitor.note_return(progress.steps, trainers, progress.steps > before)
+            has_missed_steps = progress.steps > before
+            connection.rank_monitor.note_return(progress.steps, trainer.seat[1], has_missed_steps)
         if is_rolled_back:
             self._rollbacks.tell(admission.job_id, before, progress.steps)
         else:

@@ -128,7 +128,8 @@ class Arrivals:
 
     def wait(self, last: _Fetch | None = None, recovers: bool = True) -> None:
         """Waits for all fetches, or up to the `last`. The weights that do not come stay guarded."""
-        with self.lock, nullcontext() if recovers else self._connection.without_resuming():
+        membership = self._connection.membership
+        with self.lock, nullcontext() if recovers else membership.without_resuming():
             while self._fetches and (last is None or last in self._fetches):
                 if self._has_come(self._fetches[0]):
                     self._release_first()
@@ -155,19 +156,9 @@ class Arrivals:
             raise
 
     def _start_fetch(self, tensors: list[JobTensor]) -> Callable[[], bool]:
-        connection = self._connection
+        transfers = self._connection.transfers
         values = [(tensor.target, tensor.value()) for tensor in tensors]
-        ticket = connection.transfers.start_fetch(values, remember=True)
-        rejoins = connection.rejoins  # A rejoin ends every ticket.
-
-        def has_come() -> bool:
-            if rejoins == connection.rejoins:
-                with connection.drifting():
-                    connection.transfers.await_fetch(ticket)
-                    return True
-            return False
-
-        return has_come
+        return partial(transfers.await_fetch, transfers.start_fetch(values, remember=True))
 
     def _has_come(self, fetch: _Fetch) -> bool:
         if not self._connection.usable:

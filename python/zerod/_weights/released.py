@@ -3,7 +3,7 @@
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import nn
@@ -85,28 +85,20 @@ class _OwnFetch:
 
     def __init__(self, connection: Connection, layout: Layout, values: Values) -> None:
         self._may_rejoin = layout.is_alone
-        self._connection = connection
-        self._values = values
-        self._ticket = self._rejoins = -1
-        with connection.drifting():
-            self._start()
+        self._membership, self._transfers = connection.membership, connection.transfers
+        self._values = list(values.items())
+        self._fetch = self._transfers.start_fetch(self._values)
 
     def wait(self) -> None:
-        connection = self._connection
-        while True:
-            with connection.drifting() if self._may_rejoin else nullcontext():
-                if self._rejoins != connection.rejoins:
-                    self._start()
-                return connection.transfers.await_fetch(self._ticket)
-            connection.rejoin()
+        while not self._transfers.await_fetch(self._fetch):
+            if not self._may_rejoin:
+                return self._transfers.fetch(self._values)  # This raises the failure, if it lasts.
+            if self._membership.has_failed():
+                self._membership.rejoin()
+            self._fetch = self._transfers.start_fetch(self._values)
 
     def drop(self) -> None:
-        if self._connection.usable and self._rejoins == self._connection.rejoins:
-            self._connection.transfers.drop_fetch(self._ticket)
-
-    def _start(self) -> None:
-        self._ticket = self._connection.transfers.start_fetch(list(self._values.items()))
-        self._rejoins = self._connection.rejoins
+        self._transfers.drop_fetch(self._fetch)
 
 
 class Released:

@@ -188,15 +188,12 @@ class Weights:
     def gather_edits(self, but: Container[int] = ()) -> None:
         """Puts together the tensors of which any rank has edited its slice, for the next write.
 
-        All of a tensor-parallel group call it, even one that is cut off.
+        All of a tensor-parallel group call it, even one whose step is lost.
         """
         if not self._sliced:
             return
         sliced = [tensor for tensor in self._sliced if tensor.id not in but]
-        edited = []
-        if not self._connection.is_adrift:
-            with self._connection.drifting():
-                edited = self.edited(sliced)
+        edited = self._connection.membership.unless_lost(lambda: self.edited(sliced)) or []
         self._edited_wholes = self._layout.gather_boxes(sliced, edited)
 
     def send_edits(self) -> None:
@@ -308,14 +305,17 @@ class Weights:
 
         A graph may be half built, and its step will be void. A team's ranks all call it.
         """
+
+        def fetch_all() -> None:
+            self._expect_all(keep_edits=True)
+            self._stale_for_all = set()
+            self._fetch_stale(self._stale_values())
+            self._stale = set()
+
         self._stale.update(lost)
         while True:
             self._rejoin_in_step()
-            with self._connection.drifting():
-                self._expect_all(keep_edits=True)
-                self._stale_for_all = set()
-                self._fetch_stale(self._stale_values())
-                self._stale = set()
+            self._connection.membership.defer_failure(fetch_all)
             if not self._delivery.must_retry(bool(self._stale)):
                 return
 

@@ -225,13 +225,13 @@ def be_sent_away_within_a_call(state, pid):
     """That is after the trainer has looked whether it must resume."""
     stepper, trainer = state.engine._stepper, state.engine._connection.trainer
 
-    def settle():
-        del stepper.settle
+    def finish_pending():
+        del stepper.finish_pending
         os.kill(pid, signal.SIGTERM)
         eventually(trainer.is_cut_off)
 
-    stepper.settle = settle
-    stepper.in_job(lambda: None)
+    stepper.finish_pending = finish_pending
+    stepper.reconnect()
     return micro_step(state, 1, 1)
 
 

@@ -230,7 +230,7 @@ def test_which_backward_pushes_while_it_runs(attach, start_daemon, stage, pushes
     model = nn.Sequential(nn.Linear(4, 2048), nn.Linear(2048, 2048))
     settings = {"address": daemon.address, "step_timeout_s": 3}
     engine = attach(model, make_config(stage, accumulation=2, zerod=settings))
-    engine._connection.keeps_batches = holds
+    engine._connection.membership.keeps_batches = holds
     reached_the_first_layer = []
     model[0].weight.register_hook(lambda _: reached_the_first_layer.append(True))
     freeze(daemon.process.pid)

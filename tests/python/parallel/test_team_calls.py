@@ -56,7 +56,7 @@ class Hardware:
 
     def __init__(self, rank, tensors):
         self.uuid, self.lock = str(rank), threading.RLock()
-        self.accelerator = self.trainer = self.transfers = self.team_loss = self
+        self.accelerator = self.trainer = self.transfers = self.membership = self.team_loss = self
         self.operations, self.moved = Counter(), Counter()
         self.log = []
         gpus = list(map(str, range(RANKS)))
@@ -76,10 +76,10 @@ class Hardware:
             for offset in range(0, size, CHUNK)
         ]
 
-    def push(self, arrays, is_share):
+    def push(self, arrays, is_partition):
         self.moved["pushed"] += sum(values.numel() for _, values in arrays)
 
-    def start_fetch(self, arrays, is_share):
+    def start_fetch(self, arrays, is_partition):
         self.moved["fetched"] += sum(values.numel() for _, values in arrays)
         self.log.append("fetch")
         return len(self.log)
@@ -100,12 +100,15 @@ class Hardware:
     def _itself(self, *_, **__):
         return self
 
-    drifting = naming = nullcontext
+    def defer_failure(self, call):
+        return call()
+
+    naming = nullcontext
     query = is_completed = lambda _: True
-    is_cut_off = lambda _: False  # noqa: E731
+    is_cut_off = has_failed = lambda _: False
     make_current = current_stream = set_stream = wait_stream = wait_event = record_event = _itself
     adopt = broadcast = wait = abort = abandon = _itself
-    note_wait = note_share = await_fetch = remember = resume = _itself
+    note_wait = note_partition = await_fetch = remember = resume = _itself
 
 
 def fetch_none(values):

@@ -8,6 +8,7 @@ import torch
 from zerod._base.allocation import allocate
 from zerod._base.device import Adopt
 from zerod._client.connection import Connection
+from zerod._client.transfers import Fetch
 from zerod._model.tensors import JobTensor
 from zerod._parallel.team.collectives import Collectives, Work
 from zerod._parallel.team.ownership import Piece, by_owner
@@ -66,12 +67,13 @@ class Gather:
                 if (values := self._partition.pop(piece.target, None)) is None:
                     values = torch.empty(piece.elements, dtype=tensor.dtype, device=self._device)
                 arrays[piece.target] = values
-        with self._connection.drifting():
-            self._connection.transfers.fetch(list(arrays.items()), is_share=True)
+        self._connection.membership.defer_failure(
+            lambda: self._connection.transfers.fetch(list(arrays.items()), is_partition=True)
+        )
         self._partition |= arrays
 
-    def start_fetch(self, targets: Values) -> int | None:
-        """Starts to fetch this rank's pieces into place. Returns the ticket, if it owns any."""
+    def start_fetch(self, targets: Values) -> Fetch | None:
+        """Starts to fetch this rank's pieces into place. Returns None if it owns none."""
         own = [
             (p, _part(p, values)) for tensor, values in targets.items() for p in self._own(tensor)
         ]
@@ -115,13 +117,12 @@ class Gather:
             for piece, span in zip(pieces, spans, strict=True)
         ]
 
-    def _start_fetch(self, parts: _Packed) -> int:
+    def _start_fetch(self, parts: _Packed) -> Fetch:
         tensors = [(piece.target, part) for piece, part in parts]
-        return self._connection.transfers.start_fetch(tensors, is_share=True)
+        return self._connection.transfers.start_fetch(tensors, is_partition=True)
 
     def _fetch_or_zero(self, parts: _Packed) -> bool:
-        with self._connection.drifting():
-            self._connection.transfers.await_fetch(self._start_fetch(parts))
+        if self._connection.transfers.await_fetch(self._start_fetch(parts)):
             return True
         for _, part in parts:
             part.zero_()

@@ -1,11 +1,12 @@
 """Brings every rank of a team the job's new values of the tensors that all of them keep."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from enum import Enum
 
 from zerod._client.connection import Connection
+from zerod._client.transfers import Fetch
 from zerod._parallel.team.collectives import Collectives
 from zerod._parallel.team.gather import Gather, Gathered, Values
 
@@ -25,7 +26,7 @@ class _Need(Enum):
 class RefreshBucket:
     number: int
     values: Values
-    ticket: int | None = None  # That of the fetch of this rank's pieces.
+    fetch: Fetch | None = None  # It brings this rank's pieces.
     gathered: Gathered | None = None
     is_fetched_alone: bool = False
 
@@ -58,8 +59,7 @@ class Refresh:
         self._started = self._received = 0
         with guarded():
             for bucket in self.buckets:
-                with self._noting_loss():
-                    bucket.ticket = gather.start_fetch(bucket.values)
+                bucket.fetch = gather.start_fetch(bucket.values)
 
     def open(self) -> bool:
         """Waits for the other ranks. Returns whether all will ask for the buckets one by one.
@@ -72,7 +72,7 @@ class Refresh:
         self._is_open = True
         need = _Need.NOTHING if self.buckets[0].is_fetched_alone else _Need.BUCKETS
         with self._guarded():
-            if self._connection.trainer.is_cut_off() and not self._connection.resume():
+            if self._connection.trainer.is_cut_off() and not self._connection.membership.resume():
                 need, self._is_complete = _Need.REJOIN, False
             needs = set(map(_Need, self._group.exchange(need.value)))
             self._group.lead_side_stream()
@@ -111,8 +111,8 @@ class Refresh:
         for bucket in buckets:
             bucket.is_fetched_alone = True
         for bucket in buckets:
-            if bucket.ticket is not None:
-                self._connection.transfers.drop_fetch(bucket.ticket)
+            if bucket.fetch is not None:
+                self._connection.transfers.drop_fetch(bucket.fetch)
 
     def _start(self, bucket: RefreshBucket) -> None:
         if bucket.is_fetched_alone:
@@ -120,9 +120,8 @@ class Refresh:
             bucket.gathered = self._gather.start(list(bucket.values), {})
             self._is_complete &= bucket.gathered.is_complete
             return
-        if bucket.ticket is not None:
-            with self._noting_loss():
-                self._connection.transfers.await_fetch(bucket.ticket)
+        if bucket.fetch is not None and not self._connection.transfers.await_fetch(bucket.fetch):
+            self._is_complete = False
         bucket.gathered = self._gather.start(list(bucket.values), bucket.values, are_fetched=True)
 
     def _unpack(self, bucket: RefreshBucket) -> None:
@@ -131,12 +130,6 @@ class Refresh:
             bucket.gathered.copies.clear()
         bucket.gathered.finish(self._group, on_host=True)
         if not bucket.is_fetched_alone:
-            with self._noting_loss():
-                self._connection.transfers.remember(list(bucket.values.items()))
-
-    @contextmanager
-    def _noting_loss(self) -> Iterator[None]:
-        was_complete, self._is_complete = self._is_complete, False
-        with self._connection.drifting():
-            yield
-            self._is_complete = was_complete
+            membership, values = self._connection.membership, list(bucket.values.items())
+            membership.defer_failure(lambda: self._connection.transfers.remember(values))
+            self._is_complete &= not membership.has_failed()

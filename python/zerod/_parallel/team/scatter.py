@@ -138,7 +138,7 @@ class Scatter:
     def _push(self, partitions: _Partition) -> None:
         if partitions:
             arrays = [(key, export(part)) for key, part in partitions.items()]
-            self._connection.transfers.push(arrays, is_share=True)
+            self._connection.transfers.push(arrays, is_partition=True)
 
 
 def _parts(pieces: list[Piece], partition: torch.Tensor) -> list[tuple[Piece, torch.Tensor]]:

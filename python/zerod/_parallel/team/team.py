@@ -72,7 +72,7 @@ class Team(Layout):
         self._unwanted: list[Gathered] = []
 
     def partition(self, tensors: list[JobTensor]) -> None:
-        self._connection.resume()
+        self._connection.membership.resume()
         trainer = self._connection.trainer
         shards = trainer.admission.shards
         # A place is a daemon's main memory, or one of its GPUs.
@@ -91,7 +91,7 @@ class Team(Layout):
             if piece.owner == self._group.rank
             for chunk in places_of[tensor.id][piece.target[1] : sum(piece.target[1:])]
         )
-        self._connection.transfers.note_share(set(own))
+        self._connection.transfers.note_partition(set(own))
         self._elements = [tensor.shape.numel() for tensor in tensors]
         self._size_of = self._elements.__getitem__
         trained = [tensor.id for tensor in tensors if tensor.kind is Kind.TRAINABLE]
