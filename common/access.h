@@ -20,17 +20,17 @@ inline constexpr int kMaxArrays = kFirstSlot + 2;
 // Returns the id after that of the tensor's last array. Only a trainable tensor has slots.
 ArrayId EndOfArrays(const Layout& layout, const TensorLayout& tensor);
 
-// The empty name means the weights.
+// Returns the array that a request's `slot` field names. The empty name means the weights.
 absl::StatusOr<ArrayId> FindArray(const Layout& layout, const std::string& slot);
 
 DType ArrayDType(const TensorLayout& tensor, ArrayId array);
 
 absl::Status CheckPush(const TensorLayout& tensor, DType dtype, bool boxed);
 
-// For fetches and writes.
+// Checks that the array exists, and may be fetched or written as `dtype`.
 absl::Status CheckAccess(const TensorLayout& tensor, ArrayId array, DType dtype);
 
-// What a push's values are multiplied by.
+// Returns the factor by which a push's values are multiplied.
 absl::StatusOr<float> PushFactor(double weight, double scale);
 
 }  // namespace zerod

@@ -13,9 +13,9 @@ inline constexpr char kDefaultAddress[] = "127.0.0.1:7460";
 struct Address {
   enum class Kind { kTcp, kUnixPath, kUnixAbstract };
 
-  // HOST:PORT, [IPV6]:PORT, unix:PATH or unix-abstract:NAME.
+  // Parses HOST:PORT, [IPV6]:PORT, unix:PATH or unix-abstract:NAME.
   static absl::StatusOr<Address> Parse(const std::string& text);
-  // Separated by commas.
+  // Parses addresses that are separated by commas.
   static absl::StatusOr<std::vector<Address>> ParseList(const std::string& text);
 
   std::string ToString() const;

@@ -38,7 +38,7 @@ std::optional<Box> Intersect(const Box& a, const Box& b) {
 std::string ToString(const Box& box) {
   std::string text = "[";
   for (size_t d = 0; d < std::min(box.offset.size(), box.extent.size()); ++d) {
-    // Unsigned, since a client's box may overflow.
+    // The sum is unsigned, since a client's box may overflow.
     const auto end = static_cast<int64_t>(static_cast<uint64_t>(box.offset[d]) + box.extent[d]);
     absl::StrAppend(&text, d > 0 ? ", " : "", box.offset[d], ":", end);
   }
@@ -47,7 +47,7 @@ std::string ToString(const Box& box) {
 
 void ForEachSpan(const Box& outer, const Box& inner,
                  absl::FunctionRef<void(int64_t, int64_t, int64_t)> visit) {
-  // A run spans the innermost dimensions that `inner` covers whole, and one more.
+  // A span covers the innermost dimensions that `inner` has whole, and one more.
   const size_t rank = inner.extent.size();
   size_t first = rank;
   int64_t run = 1;

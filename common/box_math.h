@@ -12,13 +12,13 @@ namespace zerod {
 
 int64_t Elements(const Box& box);
 
-// Safe on an `inner` that came from a client: any rank, any values.
+// It is safe to pass an `inner` that came from a client, with any rank and any values.
 bool Contains(const Box& outer, const Box& inner);
 
-// Nothing if they share no element.
+// Returns nothing if the boxes have no element in common.
 std::optional<Box> Intersect(const Box& a, const Box& b);
 
-// "[0:4, 8:16]".
+// Formats a box like "[0:4, 8:16]".
 std::string ToString(const Box& box);
 
 // Calls visit(index in outer, index in inner, count) for each stretch of `inner` that is contiguous

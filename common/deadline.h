@@ -22,7 +22,7 @@ class Deadline {
 
   absl::Status Check() const { return check_ ? check_() : absl::OkStatus(); }
 
-  // Call after each slice that passed in vain. Time is counted in slices, like a Ticker's.
+  // Call this after each slice without an answer. Like a Ticker, it counts slices, not clock time.
   absl::Status Continue(const std::string& peer = "") {
     ZEROD_RETURN_IF_ERROR(Check());
     waited_ += kSlice;

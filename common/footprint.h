@@ -22,7 +22,7 @@ constexpr bool IsCached(ArrayId array) { return array <= kWeights; }
 // tensor that is trained in 16 bits stores a master; for any other, the weights are the master.
 ArrayBytes ChunkArrayBytes(const Layout& layout, const TensorLayout& tensor, int64_t elements);
 
-// A daemon's own records of a chunk, with those for one snapshot; and of a tensor.
+// What a daemon's bookkeeping takes for a chunk, with one snapshot of it, and for a tensor.
 inline constexpr size_t kChunkRecordBytes = 768;
 inline constexpr size_t kTensorRecordBytes = 1024;
 // A name is in the coordinator's and the shard's spec and layout, in the messages that carry those,
@@ -30,10 +30,10 @@ inline constexpr size_t kTensorRecordBytes = 1024;
 inline constexpr size_t kNameCopies = 16;
 inline constexpr size_t kShortNameBytes = 16;
 
-// What every daemon of a job needs for its records of all the tensors.
+// Returns what every daemon of a job needs for its bookkeeping of all the tensors.
 uint64_t TensorRecordsBytes(const TensorNames& names);
 
-// A lane has its buffers, and a thread. A grpc lane has as much again in what gRPC has received.
+// A lane takes its buffers and a thread. Over gRPC, received frames take as much again.
 inline constexpr size_t kShmLaneFootprintBytes = kLaneBytes + (size_t{128} << 10);
 inline constexpr size_t kGrpcLaneFootprintBytes = 2 * kLaneBytes;
 inline constexpr size_t kTrainerFootprintBytes = kLanesPerTrainer * kGrpcLaneFootprintBytes;
@@ -47,7 +47,7 @@ inline constexpr size_t kGpuChunkRecordBytes = 256;
 inline constexpr size_t kGpuStagedBatches = 4;
 inline constexpr size_t kGpuStagingBytes = kGpuStagedBatches * kMaxArrays * kFrameBytes;
 
-// The share of a GPU's budget that is for lanes' buffers. The rest is for state.
+// Returns the part of a GPU's budget that is for lanes' buffers. The rest is for state.
 uint64_t GpuBuffersBytes(uint64_t budget_bytes);
 
 struct Footprint {
@@ -62,7 +62,7 @@ struct Footprint {
 Footprint ChunkFootprint(const Layout& layout, const TensorLayout& tensor, int64_t elements,
                          v1::Tier tier);
 
-// What a shard holds besides its chunks: its records of the tensors and its tier's buffers.
+// Returns what a shard needs besides its chunks: its bookkeeping and its tier's buffers.
 uint64_t ShardOverheadBytes(const Layout& layout, v1::Tier tier, uint64_t budget_bytes,
                             uint32_t nvme_directories);
 
@@ -73,10 +73,10 @@ constexpr uint64_t StagingBytes(uint64_t trainers) {
   return trainers * kTrainerFootprintBytes + 2 * kSaveFootprintBytes;
 }
 
-// How many buffers of kFrameBytes a shard of the nvme tier streams through.
+// Returns how many buffers of kFrameBytes a shard of the nvme tier streams through.
 size_t NvmeBuffers(uint64_t budget_bytes, uint32_t nvme_directories);
 
-// What caches and copies leave of a budget, for whoever comes next.
+// Returns how much of a budget caches and snapshots must leave free for new jobs and lanes.
 uint64_t HeadroomBytes(uint64_t budget_bytes);
 
 // --memory, if it is not given. A job asks for disks because memory is short, and a private daemon

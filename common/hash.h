@@ -11,13 +11,13 @@ namespace zerod {
 
 uint64_t Hash(const void* bytes, size_t size_bytes);
 
-// The same, of bytes that come in parts.
+// Computes the same hash as Hash, of bytes that come in parts.
 class Hasher {
  public:
   Hasher();
 
   void Add(const void* bytes, size_t size_bytes);
-  // Starts afresh afterwards.
+  // Returns the hash, and resets the hasher.
   uint64_t Finish();
 
  private:

@@ -24,18 +24,18 @@ class TensorLayout {
   const Box& box() const { return box_; }
   int64_t elements() const { return elements_; }
 
-  // An empty tensor has none.
+  // An empty tensor has no chunks.
   int64_t chunks() const { return chunks_; }
   // The job-wide number of its first chunk.
   int64_t first_chunk() const { return first_chunk_; }
 
-  // Chunks are contiguous: this is where one starts in the flattened tensor.
+  // Returns where a chunk starts in the flattened tensor, in which it is contiguous.
   int64_t ChunkStart(int64_t chunk) const;
   int64_t ChunkElements(int64_t chunk) const;
   Box ChunkBox(int64_t chunk) const;
   // Whether the chunk and the one before it together form a box.
   bool ContinuesBox(int64_t chunk) const { return chunk % cuts_ != 0; }
-  // Of so many chunks, of which all but the first continue the box.
+  // Returns the box of a range of chunks. ContinuesBox must hold for all but the first.
   Box RangeBox(int64_t first_chunk, int64_t chunks) const;
 
  private:
@@ -68,14 +68,14 @@ struct TensorNames {
   uint64_t size_bytes = 0;
 };
 
-// Immutable.
+// The layout of all of a job's tensors. It is immutable.
 class Layout {
  public:
   // Checks everything that a client can get wrong in a JobSpec.
   static absl::StatusOr<Layout> Create(const v1::JobSpec& spec);
 
   const std::vector<TensorLayout>& tensors() const { return tensors_; }
-  // OUT_OF_RANGE if there is none.
+  // Fails with OUT_OF_RANGE if there is no such tensor.
   absl::StatusOr<const TensorLayout*> Find(uint32_t tensor) const;
   const TensorNames& names() const { return names_; }
   const v1::Rule& rule() const { return rule_; }
@@ -100,12 +100,12 @@ class ChunkOwners {
   // Checks that the placement covers the layout exactly.
   static absl::StatusOr<ChunkOwners> Create(const Layout& layout, const v1::Placement& placement);
 
-  // From a job-wide chunk number to its primary: an index into Placement.daemons.
+  // Returns the primary of a job-wide chunk number, as an index into Placement.daemons.
   uint32_t Of(int64_t chunk) const { return RangeOf(chunk).daemon; }
-  // Those that have its other copies, whole or filling.
+  // Returns the daemons that have the chunk's other copies, whole or still filling.
   std::span<const uint32_t> BackupsOf(int64_t chunk) const { return RangeOf(chunk).backups; }
   Role RoleOf(int64_t chunk, uint32_t daemon) const;
-  // As in Placement.Range.
+  // Returns the primary's GPU that has the chunk, counted from 1, or 0 for none.
   uint32_t GpuOf(int64_t chunk) const { return RangeOf(chunk).gpu; }
 
  private:

@@ -16,13 +16,13 @@ v1::Box ToProto(const Box& box);
 Box FromProto(const v1::Box& box);
 
 bool SameStamp(const v1::Stamp& a, const v1::Stamp& b);
-// Of one job's stamps.
+// Returns whether `a` is earlier than `b`. Both must be stamps of the same job.
 bool IsBefore(const v1::Stamp& a, const v1::Stamp& b);
 
-// Every field but the spec.
+// Checks every field but the spec.
 absl::Status CheckAttach(const v1::Attach& attach);
 
-// The sum of a member's weights, which is 0 if it had nothing to train on.
+// Checks the summed weight of a member's micro-batches, which is 0 if it had none.
 absl::Status CheckSealedWeight(double weight);
 
 absl::Status CheckShare(const v1::Share& share);
@@ -41,7 +41,7 @@ absl::Status CheckBuffers(const Layout& layout,
 absl::Status CheckDescription(const std::string& description);
 absl::Status CheckOpenRead(const v1::OpenRead& open);
 
-// Whether NCCL takes a daemon's GPU, under that NCCL_HOSTID, for another than the trainer's.
+// Returns whether NCCL sees a daemon's GPU, with its NCCL_HOSTID, as distinct from the trainer's.
 bool IsAnotherGpuToNccl(const v1::DeviceInfo& trainer, const std::string& gpu,
                         const std::string& host_id);
 

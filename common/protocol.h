@@ -17,11 +17,11 @@ inline constexpr size_t kLaneBuffers = 4;
 inline constexpr size_t kLaneBytes = kLaneBuffers * kFrameBytes;
 // A trainer on an accelerator pays more for each frame, and may get buffers of up to this size.
 inline constexpr size_t kPinnedBufferBytes = size_t{16} << 20;
-// A daemon that shares the trainer's GPU interrupts backward for each frame.
+// These are large, since each frame interrupts backward when a daemon shares the trainer's GPU.
 inline constexpr size_t kIpcBufferBytes = size_t{128} << 20;
 inline constexpr size_t kNcclBufferBytes = size_t{32} << 20;
 inline constexpr size_t kMaxGpus = 64;  // of one daemon
-// One for pushes and writes and one for fetches, so that fetches never queue behind pushes.
+// One lane carries pushes and writes, and one fetches, so that fetches never queue behind pushes.
 inline constexpr size_t kLanesPerTrainer = 2;
 
 inline constexpr double kHeartbeatPeriodS = 0.5;
@@ -36,9 +36,9 @@ inline constexpr size_t kMaxDescriptionBytes = size_t{8} << 20;
 inline constexpr size_t kMaxNameBytes = 512;
 inline constexpr size_t kMaxPathBytes = 3000;
 inline constexpr int kMaxDimensions = 16;
-// Of a stored job or checkpoint.
+// The most tensors in a stored job or a checkpoint.
 inline constexpr int kMaxTensors = 1 << 20;
-// Of what a trainer may attach, with each name of a tied tensor counted. Within these, a JobSpec
+// These bound what a trainer may attach, counting each name of a tied tensor. Within them a JobSpec
 // fits in a control message, and a checkpoint's headers and manifest can be read again.
 inline constexpr size_t kMaxTensorNames = size_t{1} << 18;
 inline constexpr size_t kMaxTensorNamesBytes = size_t{16} << 20;
@@ -52,9 +52,9 @@ inline constexpr size_t kMaxTokens = 4096;
 inline constexpr size_t kDefaultMaxJobs = 1024;
 inline constexpr size_t kDefaultMaxConnections = 1 << 15;  // of one daemon, for gRPC
 inline constexpr uint32_t kMaxMicroBatches = 1 << 20;      // of one step
-// Of steps, and of updates.
+// The highest step number, and the highest count of a tensor's updates.
 inline constexpr uint64_t kMaxCount = uint64_t{1} << 62;
-// Of one job at one time.
+// The most snapshots and saves that one job may have at a time.
 inline constexpr size_t kMaxSnapshots = 64;
 inline constexpr size_t kMaxSaves = 8;
 // A coordinator's snapshots have lower ids than those that are pinned without one.

@@ -77,7 +77,7 @@ absl::Status Check(const Lamb& lamb) {
   return CheckRanges({{"min_trust", lamb.min_trust}, {"max_trust", lamb.max_trust}});
 }
 
-// Adam and LAMB have these in common.
+// Fills in the fields that Adam and LAMB have in common.
 template <typename Rule, typename Message>
 void FillMoments(const Rule& rule, Message& out) {
   out.set_beta1(rule.beta1);
@@ -86,7 +86,7 @@ void FillMoments(const Rule& rule, Message& out) {
   out.set_bias_correction(rule.bias_correction);
 }
 
-// Each fills in what is its own, and returns its part of the message.
+// Each overload fills in its rule's own fields, and returns that rule's part of the message.
 
 auto& Fill(const Adam& adam, Values& message) {
   auto& out = *message.mutable_adam();

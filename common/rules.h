@@ -1,4 +1,4 @@
-// Optimizer rules as they travel: which exist, and which values they accept.
+// Which optimizer rules the protocol knows, and which hyperparameters they accept.
 #pragma once
 
 #include <span>
@@ -10,7 +10,7 @@
 
 namespace zerod {
 
-// With the scope that the name implies.
+// Returns the rule of that name, with the scope that the name implies.
 v1::Rule MakeRule(const std::string& name, std::span<const std::string> slots);
 
 // Refuses a rule that the kernels do not have, or whose slots or scope are not theirs.

@@ -28,7 +28,7 @@
 
 namespace zerod {
 
-// A status whose message is the parts, joined.
+// Returns a status whose message is the concatenation of the parts.
 template <typename... Parts>
 absl::Status Fail(absl::StatusCode code, const Parts&... parts) {
   return {code, absl::StrCat(parts...)};
@@ -49,7 +49,7 @@ absl::Status Unavailable(const Parts&... parts) {
   return Fail(absl::StatusCode::kUnavailable, parts...);
 }
 
-// The same code, with "context: " before the message.
+// Returns the status with "context: " before its message.
 inline absl::Status Annotate(const absl::Status& status, const std::string& context) {
   return status.ok() ? status : Fail(status.code(), context, ": ", status.message());
 }

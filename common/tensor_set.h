@@ -25,7 +25,7 @@ class TensorSet {
   bool Empty() const;
   // Whether every id is less than `tensors`.
   bool Within(uint32_t tensors) const;
-  // Ascending.
+  // Returns the ids in ascending order.
   std::vector<uint32_t> Ids() const;
   v1::TensorSet ToProto() const;
 

@@ -14,13 +14,13 @@ namespace zerod {
 inline constexpr std::array kFeatures{"adagrad", "adam",          "lamb",  "lion",
                                       "sgd",     "deterministic", "teams", "replicas"};
 
-// "0.1.0".
+// Returns this release's version, such as "0.1.0".
 const char* Version();
 
-// For --version.
+// Returns the text that --version prints.
 std::string DescribeRelease(const std::string& program);
 
-// `peer` and `self` are like "the client". The error says which to upgrade.
+// Refuses a peer of another protocol version. `peer` and `self` are phrases like "the client".
 absl::Status CheckProtocol(const std::string& peer, uint32_t its_protocol,
                            const std::string& its_version, const std::string& self);
 

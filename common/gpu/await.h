@@ -9,18 +9,18 @@
 
 namespace zerod::gpu {
 
-// For work that needs nothing but the GPU, which other processes may share.
+// The timeout of work that needs nothing but the GPU, which other processes may be using too.
 inline constexpr absl::Duration kWorkTimeout = absl::Seconds(60);
 
 // `check` is asked every few milliseconds, and may end the wait with an error.
 absl::Status Await(const Event& event, absl::Duration timeout = kWorkTimeout,
                    const std::function<absl::Status()>& check = nullptr);
 
-// For all that the stream has queued.
+// Waits for all the work that the stream has queued.
 absl::Status Await(Stream& stream);
 
-// The end of the work that was just queued, if `queued` says that all of it was. Otherwise that
-// error, once the part that did start has ended, so that its memory may go.
+// Returns an event for the end of the work that was just queued. If `queued` is an error, it waits
+// for the part that did start, so that its memory may be freed, and returns that error.
 absl::StatusOr<Event> EndOf(Stream& stream, const absl::Status& queued);
 
 }  // namespace zerod::gpu

@@ -20,13 +20,13 @@ namespace zerod::gpu {
 // communicators in the order of their issue. A peer that dies may never be reported.
 class Communicator {
  public:
-  // Aborts, which also ends what it has in a stream. Those buffers are then garbage.
+  // Aborts the communicator and its queued operations, whose buffers then hold garbage.
   virtual ~Communicator() = default;
 
   virtual absl::Status Send(std::span<const std::byte> values, Stream& stream) = 0;
   virtual absl::Status Receive(std::span<std::byte> values, Stream& stream) = 0;
 
-  // False for ncclInProgress. After an error the communicator can only be destroyed.
+  // Returns false for ncclInProgress. After an error the communicator can only be destroyed.
   virtual absl::StatusOr<bool> Poll() = 0;
 };
 
@@ -35,12 +35,12 @@ class Nccl {
  public:
   virtual ~Nccl() = default;
 
-  // Like "2.28.9". Both ranks must have the same.
+  // Returns a version like "2.28.9". Both ranks must have the same.
   virtual std::string Version() const = 0;
-  // NCCL_HOSTID, or empty. NCCL refuses two ranks on one GPU unless theirs differ.
+  // Returns NCCL_HOSTID, or "". NCCL refuses two ranks on one GPU unless theirs differ.
   virtual std::string HostId() const = 0;
 
-  // Good for one communicator. This process then listens for both ranks.
+  // Returns an id for one communicator. This process then listens for both ranks.
   virtual absl::StatusOr<std::string> NewId() = 0;
   // `rank` is 0 or 1.
   virtual absl::StatusOr<std::unique_ptr<Communicator>> Connect(Gpu& gpu, const std::string& id,

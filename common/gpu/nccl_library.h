@@ -10,8 +10,8 @@
 
 namespace zerod::gpu {
 
-// Runs `call` with the GPU as the thread's current device, which is how NCCL learns of it. If that
-// cannot be, it says why instead.
+// Runs `call` with the GPU as the thread's current device, which is how NCCL learns of it. It
+// returns an error without running `call` if the device cannot be set.
 using OnGpu = absl::Status (*)(const Gpu& gpu, absl::FunctionRef<absl::Status()> call);
 
 // Looks where Runtime::LoadNccl says, and needs no driver. The library is never closed. The result

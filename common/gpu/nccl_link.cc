@@ -67,20 +67,20 @@ absl::StatusOr<NcclLink::Outcome> NcclLink::Run(NcclLock lock, const Transfer& t
 void NcclLink::Abort() {
   if (!communicator_) return;
   absl::StatusOr<NcclLock> lock = LockNccl(gpu_, kNcclLockTimeout);
-  // Without the turn, another thread may be inside NCCL.
+  // Without the lock, another thread may be inside NCCL.
   if (!lock.ok()) return Abandon(std::move(communicator_));
   lock_ = *std::move(lock);
   AbortLocked();
   lock_.reset();
 }
 
-// An abort waits for the GPU, which may hang. So another thread makes it, unless NCCL still has a
-// call of this one's in progress.
+// An abort waits for the GPU, which may hang. So it runs on another thread, unless NCCL still has a
+// call of this thread in progress.
 void NcclLink::AbortLocked() {
   if (!communicator_ || !is_idle_) return communicator_.reset();
   struct Locked {
     std::shared_ptr<void> lock;
-    std::unique_ptr<Communicator> communicator;  // goes first
+    std::unique_ptr<Communicator> communicator;  // It is destroyed before the lock.
   };
   auto both = std::make_unique<Locked>(Locked{lock_, std::move(communicator_)});
   if (Release(std::move(both), abort_timeout_).ok()) return;

@@ -27,7 +27,7 @@ class NcclLink {
   // The lane, over which the two ends tell each other how their side of a transfer ended.
   struct Peer {
     std::function<absl::Status(const absl::Status&)> tell;
-    // Nothing if the time ran out; an error if the peer is lost.
+    // Returns nothing if the time ran out, and an error if the peer is lost.
     std::function<absl::StatusOr<std::optional<absl::Status>>(absl::Duration)> hear;
   };
   struct Transfer {
@@ -35,7 +35,7 @@ class NcclLink {
     bool sends = false;
     std::string id;  // if not empty, a new communicator is made first
   };
-  // Both ends have the same verdict. After a failure they have no communicator.
+  // Both ends get the same outcome. After a failure, neither has a communicator.
   struct Outcome {
     absl::Status failure;
   };
@@ -65,8 +65,8 @@ class NcclLink {
   const int rank_;
   const absl::Duration abort_timeout_;
   std::unique_ptr<Communicator> communicator_;
-  std::shared_ptr<void> lock_;  // shared with an abort, which may outlast this
-  bool is_idle_ = false;        // no call is in progress
+  std::shared_ptr<void> lock_;  // An abort, which may outlive the link, holds it too.
+  bool is_idle_ = false;  // NCCL has no call in progress.
   absl::Status stream_failure_;
 };
 

@@ -21,7 +21,7 @@ absl::Status Release(std::shared_ptr<const void> owner, absl::Duration timeout,
       owner.reset();
       *is_gone = true;
     }).detach();
-  } catch (const std::system_error&) {  // Out of threads. It has gone on this one.
+  } catch (const std::system_error&) {  // Out of threads: it was dropped on this one.
     return absl::OkStatus();
   }
   return Await([is_gone] { return is_gone->load(); }, timeout, check);

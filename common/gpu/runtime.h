@@ -19,10 +19,10 @@ namespace zerod::gpu {
 
 class Nccl;
 
-// Whether all that a stream had queued, when this was recorded, has ended. It never blocks.
+// Returns whether the work that a stream had queued before the event has ended. It never blocks.
 using Event = std::function<absl::StatusOr<bool>()>;
 
-// Frees, closes or unpins when it goes. No queued work may refer to it by then.
+// Its deleter frees, closes or unpins the memory. No queued work may refer to it by then.
 using Memory = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
 
 // A queue of work on one GPU. Calls return before their work begins, and nothing orders the work of
@@ -31,7 +31,7 @@ class Stream {
  public:
   virtual ~Stream() = default;
 
-  // Between this GPU and the host or any GPU of the process.
+  // Copies between this GPU and the host, or any GPU of the process.
   virtual absl::Status Copy(std::byte* to, const std::byte* from, size_t bytes) = 0;
   virtual absl::Status Zero(std::byte* start, size_t bytes) = 0;
 
@@ -46,7 +46,7 @@ class Stream {
 
   virtual absl::StatusOr<Event> Record() = 0;
 
-  // The cudaStream_t.
+  // Returns the cudaStream_t.
   virtual void* native() = 0;
 };
 
@@ -65,19 +65,19 @@ class Gpu {
   virtual ~Gpu() = default;
 
   const Identity& identity() const { return identity_; }
-  // "GPU 0 (NVIDIA H100)".
+  // Returns a name like "GPU 0 (NVIDIA H100)".
   std::string Name() const {
     return "GPU " + std::to_string(identity_.ordinal) + " (" + identity_.model + ")";
   }
 
-  // Not zeroed, and aligned to 256 bytes. RESOURCE_EXHAUSTED names the GPU, and says how much was
-  // asked for and how much is free; the GPU stays usable.
+  // The memory is aligned to 256 bytes, and not zeroed. RESOURCE_EXHAUSTED names the GPU, and says
+  // how much was asked for and how much is free; the GPU stays usable.
   virtual absl::StatusOr<Memory> Allocate(size_t bytes) = 0;
-  // Host memory, for all GPUs of the process. Copies also work without it, but slowly.
+  // Pins host memory for all GPUs of the process. Copies also work without that, but slowly.
   virtual absl::StatusOr<Memory> Pin(std::span<std::byte> memory) = 0;
 
-  // CUDA IPC. `start` is what Allocate gave, and must not be freed while it is imported. Only
-  // another process can import it, and only on the same GPU.
+  // These two are CUDA IPC. `start` comes from Allocate, and must not be freed while it is
+  // imported. Only another process can import it, and only on the same GPU.
   virtual absl::StatusOr<std::string> Export(std::byte* start) = 0;
   virtual absl::StatusOr<Memory> Import(const std::string& handle) = 0;
 
@@ -86,10 +86,10 @@ class Gpu {
   virtual absl::Status EnablePeerAccess(const Gpu& peer) = 0;
   virtual absl::Status DisablePeerAccess(const Gpu& peer) = 0;
 
-  // It does not wait for the default stream, and goes before other streams' work where it can.
-  // FAILED_PRECONDITION if the kernels cannot run on this GPU.
+  // The new stream does not wait for the default stream, and has priority over others where it can.
+  // Fails with FAILED_PRECONDITION if the kernels cannot run on this GPU.
   virtual absl::StatusOr<std::unique_ptr<Stream>> NewStream() = 0;
-  // Someone else's cudaStream_t on this GPU; null is the default stream.
+  // Wraps someone else's cudaStream_t on this GPU. Null is the default stream.
   virtual std::unique_ptr<Stream> Borrow(void* native) = 0;
 
   // See common/gpu/nccl_lock.h.
@@ -102,21 +102,21 @@ class Gpu {
   const Identity identity_;
 };
 
-// What it returns lives as long as it does.
+// The objects that a runtime returns live as long as the runtime does.
 class Runtime {
  public:
   virtual ~Runtime() = default;
 
-  // By ordinal, and never none. It makes no context. FAILED_PRECONDITION says what is lacking: a
-  // build with CUDA, a driver, a driver that is new enough, or a GPU.
+  // Returns at least one GPU, by ordinal, and makes no context. FAILED_PRECONDITION says what is
+  // lacking: a build with CUDA, a driver, a driver that is new enough, or a GPU.
   virtual absl::StatusOr<std::vector<Gpu*>> Gpus() = 0;
 
-  // From `path`. If that is empty: the copy that this process has loaded already, else that of the
-  // PyTorch installed beside this program, else the system's. The first success stands.
+  // Loads NCCL from `path`. If that is empty, it tries the copy that is loaded already, that of the
+  // PyTorch beside this program, and the system's. Later calls return the first success.
   virtual absl::StatusOr<Nccl*> LoadNccl(const std::string& path) = 0;
 };
 
-// The process's own, which is never destroyed. Until it is used it touches no driver.
+// Returns the process's runtime, which is never destroyed, and loads the driver only at first use.
 Runtime& CudaRuntime();
 
 }  // namespace zerod::gpu
