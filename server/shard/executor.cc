@@ -214,8 +214,13 @@ absl::Status Executor::ServeOnHost(const Frame& frame, Pieces pieces, std::byte*
   }
   // One thread could not keep up with a GPU's link, so the batches of a large frame are served in
   // parallel. Each chunk's pieces stay in their order.
-  std::vector<ResolvedPiece> sorted(pieces.begin(), pieces.end());
-  std::ranges::sort(sorted, {}, [&](auto& each) { return std::pair(batch_of(each), each.index); });
+  std::vector<std::pair<size_t, size_t>> order;
+  order.reserve(pieces.size());
+  for (size_t i = 0; i < pieces.size(); ++i) order.emplace_back(batch_of(pieces[i]), i);
+  std::ranges::sort(order);
+  std::vector<ResolvedPiece> sorted;
+  sorted.reserve(pieces.size());
+  for (const auto& [batch, i] : order) sorted.push_back(pieces[i]);
   pieces = sorted;
   std::vector<Pieces> batches;
   while (!pieces.empty()) batches.push_back(take_batch());
