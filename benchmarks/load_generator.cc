@@ -14,6 +14,7 @@
 #include "absl/flags/parse.h"
 #include "client/control_stream.h"
 #include "client/convert.h"
+#include "common/rpc/locate.h"
 #include "common/status.h"
 #include "common/tensor_set.h"
 #include "zerod/trainer.h"

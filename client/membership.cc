@@ -30,7 +30,7 @@ Seat ToSeat(const v1::Seat& seat) { return {seat.index(), std::max(seat.count(),
 
 Membership::Membership(TrainerOptions options, Step& step)
     : options_(std::move(options)), step_(step) {
-  BeginSession({});
+  BeginSession(Session::Context());
 }
 
 void Membership::BeginSession(Session::Context context) {
