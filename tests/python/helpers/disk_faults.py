@@ -48,7 +48,7 @@ class FaultyDisk:
         """Returns `function(self, *arguments)`, from a new process that has this disk."""
         call = self._plan.with_name("call")
         call.write_bytes(pickle.dumps((function, self, *arguments)))
-        environ = {**self.environ(), "PYTHONPATH": str(Path(__file__).parent)}
+        environ = {**self.environ(), "PYTHONPATH": os.pathsep.join(sys.path)}  # For its test file.
         result = run(sys.executable, __file__, call, env=environ)
         assert result.returncode == 0, result.stderr
         return pickle.loads(call.read_bytes())
