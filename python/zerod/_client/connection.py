@@ -7,7 +7,7 @@ import torch
 from torch.optim import Optimizer
 
 from zerod import _native
-from zerod._base.device import Accelerator, Adopt
+from zerod._base.device import Accelerator
 from zerod._base.locking import exclusive
 from zerod._client.gpu_allowance import GpuAllowance, least_released_elements
 from zerod._client.membership import Membership
@@ -16,7 +16,7 @@ from zerod._client.team_loss import TeamLoss
 from zerod._client.transfers import Transfers
 from zerod._config import Config
 from zerod._launch.private_daemon import await_exit
-from zerod._launch.ranks import Launch, TeamRoster
+from zerod._launch.ranks import Launch, TeamInfo
 from zerod._launch.rendezvous import LaunchInfo, Rendezvous
 from zerod._model.tensors import JobTensor
 from zerod._optim.rules import rule_of
@@ -24,7 +24,10 @@ from zerod.errors import ConfigError, Unavailable, ZerodError
 
 
 class Connection:
-    """Meets the other ranks, attaches, and makes the `membership` and the `transfers`."""
+    """Meets the other ranks, attaches, and makes the objects through which others use the job.
+
+    Those are the `membership`, the `transfers`, the `rank_monitor` and the `team_loss`.
+    """
 
     def __init__(
         self,
@@ -40,8 +43,7 @@ class Connection:
         min_trainers = config.min_trainers or launch.world_size
         _check_launch(config, launch, min_trainers)
         self.device = device
-        self.accelerator = _accelerator_of(device)
-        self.adopt: Adopt = self.accelerator.adopt if self.accelerator else lambda _: None
+        accelerator = _accelerator_of(device)
         # zerod's loader deals a void step again, and a private daemon never restarts.
         keeps_batches = config.loader is None and config.address is not None
         self._rendezvous = Rendezvous(config, launch)
@@ -50,17 +52,19 @@ class Connection:
         try:
             trains = any(tensor.kind is _native.Kind.TRAINABLE for tensor in tensors)
             launch_info, credentials = self._rendezvous.join(
-                self.accelerator, may_use_gpus=trains or config.stage3 is not None
+                accelerator, may_use_gpus=trains or config.stage3 is not None
             )
             self._launch_info = launch_info
-            self.job = config.job or f"job-{launch_info.launch[:8]}"
-            self.roster = roster = _form_team(config, launch, launch_info)
-            self.rank_monitor = _rank_monitor(config, launch, launch_info, roster, trains)
+            job = config.job or f"job-{launch_info.launch[:8]}"
+            self.team_info = team_info = _form_team(config, launch, launch_info)
+            self.rank_monitor = _rank_monitor(config, launch, launch_info, team_info, trains)
             # The ranks of a team keep partitions of what they release.
-            released = least_released_elements(tensors, config.stage3 if roster is None else None)
-            if config.tier == "gpu" and self.accelerator is not None and self.accelerator.uuid:
+            released = least_released_elements(
+                tensors, config.stage3 if team_info is None else None
+            )
+            if config.tier == "gpu" and accelerator is not None and accelerator.uuid:
                 slots = len(rule_of(optimizer)[1])
-                self._allowance = GpuAllowance(self.accelerator, tensors, slots, released)
+                self._allowance = GpuAllowance(accelerator, tensors, slots, released)
             # Over NCCL the daemons have GPUs of their own.
             self._is_beside = is_beside = config.transport != "nccl"
             trainer = _native.Trainer(
@@ -69,7 +73,7 @@ class Connection:
                 rule=rule_of(optimizer),
                 groups=len(optimizer.param_groups),
                 address=config.address or launch_info.private_address,
-                job=self.job,
+                job=job,
                 ephemeral=config.job is None,
                 launch=launch_info.launch if launch.has_store else "",
                 elastic=config.elastic,
@@ -83,9 +87,9 @@ class Connection:
                     "cpu" if config.tier == "gpu" and not launch_info.gpus else config.tier
                 ],
                 periodic_save=astuple(config.periodic_save) if config.periodic_save else None,
-                team="" if roster is None else roster.name,
-                team_size=0 if roster is None else len(roster.launch_ranks),
-                accelerator=self.accelerator,
+                team="" if team_info is None else team_info.name,
+                team_size=0 if team_info is None else len(team_info.launch_ranks),
+                accelerator=accelerator,
                 gpus=launch_info.gpus if is_beside else [],
                 gpu_allowance_bytes=(
                     self._allowance.size_bytes if self._allowance and is_beside else 0
@@ -98,22 +102,17 @@ class Connection:
                 credentials=credentials,
                 replicas=config.replicas,
             )
-            self.team_loss = TeamLoss(None if roster is None else trainer, config.elastic)
+            self.team_loss = TeamLoss(None if team_info is None else trainer, config.elastic)
             self.membership = Membership(
-                trainer, self.job, keeps_batches, self.rank_monitor, self.team_loss, self._on_resume
+                trainer, job, keeps_batches, self.rank_monitor, self.team_loss, self._on_resume
             )
             self.lock = self.membership.lock
-            is_on_gpu = self.accelerator is not None
-            self.transfers = Transfers(self.membership, config.overlap_step, is_on_gpu)
+            self.transfers = Transfers(self.membership, config.overlap_step, accelerator)
         except BaseException as error:
             self._rendezvous.leave()
             if isinstance(error, Unavailable) and config.address is None and launch.rank > 0:
                 error.add_note("Rank 0 starts the private daemon; its error may tell the cause.")
             raise
-
-    @property
-    def usable(self) -> bool:
-        return self.membership.usable
 
     @property
     def trainer(self) -> _native.Trainer:
@@ -130,7 +129,7 @@ class Connection:
         """
         if (allowance := self._allowance) is None:
             return
-        shards = self.trainer.admission.shards
+        shards = self.membership.admission.shards
         if new_tensors is None:
             allowance.review(shards)
         else:
@@ -142,13 +141,14 @@ class Connection:
     def report_gpu_memory(self) -> None:
         """Call it after a step, at which chunks may have moved."""
         if self._allowance is not None:
-            shards = self.trainer.admission.shards
+            shards = self.membership.admission.shards
             self._allowance.end_step(shards)
             if self._is_first_rank:
                 self._allowance.report(shards)
 
     def describe(self) -> str:
-        shards = self.trainer.admission.shards
+        admission = self.membership.admission
+        shards = admission.shards
         private = "the private daemon " if self._launch_info.private_address else ""
         token = f" (token in {file})" if (file := self._launch_info.token_file) else ""
         places = [
@@ -157,14 +157,18 @@ class Connection:
             for shard in shards[:4]
         ]
         others = f", and {len(shards) - 4} more daemons" if len(shards) > 4 else ""
-        admission = self.trainer.admission
         copies = f" with {admission.replicas} copies" if admission.replicas > 1 else ""
         return f"{admission.tier.name} tier{copies}, {', '.join(places)}{others}"
+
+    def note_closing(self) -> None:
+        """Call it before `close` if the script has asked for that, so that the others go on."""
+        if self.membership.usable:
+            self.rank_monitor.note_closing()
 
     @exclusive
     def close(self, client_state: bytes = b"") -> None:
         """Leaves the job. It never raises, since a job that is gone needs no leaving."""
-        if not self.usable:
+        if not self.membership.usable:
             return
         trainer = self.membership.release()
         if self._allowance is not None:
@@ -187,17 +191,21 @@ def _accelerator_of(device: torch.device) -> Accelerator | None:
 
 
 def _rank_monitor(
-    config: Config, launch: Launch, launch_info: LaunchInfo, roster: TeamRoster | None, trains: bool
+    config: Config,
+    launch: Launch,
+    launch_info: LaunchInfo,
+    team_info: TeamInfo | None,
+    trains: bool,
 ) -> RankMonitor:
     """zerod's loader deals a lost rank's data to the others, and a single team has `TeamLoss`."""
-    is_one_team = roster is not None and len(roster.launch_ranks) == launch.world_size
+    is_one_team = team_info is not None and len(team_info.launch_ranks) == launch.world_size
     timeout_s = config.step_timeout_s
     if config.elastic or config.loader is not None or is_one_team or not trains:
         return RankMonitor(None, 0, 1, 1, timeout_s)
     least = config.min_trainers or launch.world_size
     if launch.world_size == 1:
         return StorelessRankMonitor(least, timeout_s)
-    store = launch.store_for(f"{launch_info.launch}/attendance", timeout_s)
+    store = launch.store_for(f"{launch_info.launch}/rank-monitor", timeout_s)
     return RankMonitor(store, launch.rank, launch.world_size, least, timeout_s)
 
 
@@ -216,7 +224,7 @@ def _check_launch(config: Config, launch: Launch, min_trainers: int) -> None:
         )
 
 
-def _form_team(config: Config, launch: Launch, launch_info: LaunchInfo) -> TeamRoster | None:
+def _form_team(config: Config, launch: Launch, launch_info: LaunchInfo) -> TeamInfo | None:
     """Returns None for a lone trainer. A tensor-parallel group comes and goes as a team does."""
     if (size := config.tensor_parallel) > 1:
         if launch_info.shares_a_gpu:
@@ -239,8 +247,8 @@ def _form_team(config: Config, launch: Launch, launch_info: LaunchInfo) -> TeamR
         )
     settings = f"team {config.team} at stage {config.stage}, {config.teamwork}, {config.stage3}"
     host = launch.host if config.team == "host" else ""
-    roster = launch.form_team(launch_info.launch, host, settings, config.step_timeout_s)
-    return roster if len(roster.launch_ranks) > 1 else None
+    team_info = launch.form_team(launch_info.launch, host, settings, config.step_timeout_s)
+    return team_info if len(team_info.launch_ranks) > 1 else None
 
 
 def _size(shard: _native.Shard) -> str:

@@ -39,11 +39,11 @@ class Membership:
         """A trainer that `keeps_batches` cannot compute a step again, so it holds and resumes."""
         # It is held for each use of the trainer, and through a step: any thread may read a weight.
         self.lock = make_lock()
+        self.job = job
         self.keeps_batches = keeps_batches
         # Each of these begins a new session.
         self.rejoins = self.resumes = 0
         self._trainer: _native.Trainer | None = trainer
-        self._job = job
         self._rank_monitor = rank_monitor
         self._team_loss = team_loss
         self._on_resume = on_resume
@@ -62,6 +62,14 @@ class Membership:
         if self._trainer is None:
             raise ZerodError("the engine is closed")
         return self._trainer
+
+    @property
+    def admission(self) -> _native.Admission:
+        return self.trainer.admission
+
+    def is_cut_off(self) -> bool:
+        """Whether the session has ended, even if no call has failed yet. Any thread may ask."""
+        return self.trainer.is_cut_off()
 
     def release(self) -> _native.Trainer:
         """Hands the trainer over for leaving. The membership cannot be used afterwards."""
@@ -88,7 +96,7 @@ class Membership:
             if self._last_logged_session != (session := self.rejoins + self.resumes):
                 self._last_logged_session = session
                 self._rank_monitor.note_rejoining()
-                log.warning("cut off from job '%s': %s", self._job, error)
+                log.warning("cut off from job '%s': %s", self.job, error)
             return None
 
     def unless_lost(self, call: Callable[[], _T]) -> _T | None:
@@ -115,7 +123,7 @@ class Membership:
         self.resumes += 1
         self._rank_monitor.note_resuming()
         self._on_resume()
-        log.info("back in job '%s', with nothing lost", self._job)
+        log.info("back in job '%s', with nothing lost", self.job)
         return True
 
     def resuming(self, call: Callable[[], _T]) -> _T:

@@ -2,7 +2,6 @@
 
 import torch
 
-from zerod._base.device import Accelerator
 from zerod._client.transfers import Transfers
 from zerod._model.tensors import Target, export
 
@@ -16,9 +15,9 @@ Contribution = tuple[range, float, float, bool]
 class Bucket:
     """On the CPU it pushes each gradient at once."""
 
-    def __init__(self, transfers: Transfers, accelerator: Accelerator | None) -> None:
+    def __init__(self, transfers: Transfers) -> None:
         self._transfers = transfers
-        self._accelerator = accelerator
+        self._accelerator = transfers.accelerator
         self._arrays: list[tuple[Target, object]] = []
         self._size_bytes = 0
         self._origin: tuple[Contribution, torch.Stream] | None = None

@@ -205,7 +205,7 @@ def _in_time(call: Callable[[], _T]) -> _T | None:
         with suppress(DistError):
             results.append(call())
 
-    thread = threading.Thread(target=run, name="zerod-roll-call", daemon=True)
+    thread = threading.Thread(target=run, name="zerod-store-call", daemon=True)
     thread.start()
     thread.join(_STORE_S)
     return results[0] if results else None

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from zerod import _native
+from zerod._base.device import Accelerator, Adopt
 from zerod._base.locking import exclusive
 from zerod._base.logs import log
 from zerod._client.membership import Membership
@@ -39,20 +40,31 @@ class Transfers:
     Pushes and started fetches defer the session's failure. The other calls raise it.
     """
 
-    def __init__(self, membership: Membership, overlaps: bool, is_on_gpu: bool) -> None:
+    def __init__(
+        self, membership: Membership, overlaps: bool, accelerator: Accelerator | None
+    ) -> None:
+        self.accelerator = accelerator
+        self.adopt: Adopt = accelerator.adopt if accelerator else lambda _: None
         # A team sets it. It makes the current stream wait for the collectives that are under way.
         self.follow_collectives: Callable[[], None] | None = None
         self.lock = membership.lock
         self._membership = membership
-        self._overlaps = overlaps or is_on_gpu
-        self._is_on_gpu = is_on_gpu
+        self._overlaps = overlaps or accelerator is not None
         self.follow_placement()
 
+    @property
+    def _trainer(self) -> _native.Trainer:
+        return self._membership.trainer
+
     def follow_placement(self) -> None:
-        shards = self._membership.trainer.admission.shards
+        shards = self._membership.admission.shards
         self._over_nccl = {i for i, s in enumerate(shards) if s.transport is _native.Transport.nccl}
         self._partition_is_over_nccl = bool(self._over_nccl)  # Until `note_partition` knows better.
         self.report_fallbacks()
+
+    def is_all_over_shm(self) -> bool:
+        shards = self._membership.admission.shards
+        return all(shard.transport is _native.Transport.shm for shard in shards)
 
     def note_partition(self, shards: set[int]) -> None:
         """Notes which shards hold this rank's partition. Its transfers pass `is_partition`."""
@@ -71,12 +83,11 @@ class Transfers:
         """The values must stay as they are until the step. A lost step pushes nothing."""
 
         def push() -> None:
-            trainer = self._membership.trainer
             is_serial = self._overlaps and self._serialize(is_partition)
             contribution = micro_batches.start, len(micro_batches), weight, scale, in_order
-            trainer.push(arrays, *contribution, waits=is_serial or not self._overlaps)
+            self._trainer.push(arrays, *contribution, waits=is_serial or not self._overlaps)
             if is_serial:
-                trainer.flush()
+                self._trainer.flush()
 
         self._membership.hold()
         self._membership.unless_lost(push)
@@ -86,23 +97,34 @@ class Transfers:
         """`ending` is a micro-batch whose pushes were `in_order`, and that has no more."""
 
         def flush() -> None:
-            trainer = self._membership.trainer
-            trainer.flush() if ending is None else trainer.end_micro_batch(ending)
-            if self._overlaps and not self._is_on_gpu:
-                trainer.await_pushes()  # The script may have kept a gradient, and change it.
+            self._trainer.flush() if ending is None else self._trainer.end_micro_batch(ending)
+            if self._overlaps and self.accelerator is None:
+                self._trainer.await_pushes()  # The script may have kept a gradient, and change it.
 
         self._membership.unless_lost(flush)
 
     def abandon(self, reason: str) -> None:
-        self._membership.trainer.abandon(reason)
+        self._trainer.abandon(reason)
 
     @exclusive
     def fetch(self, tensors: Tensors, is_partition: bool = False) -> None:
         def fetch() -> None:
             self._serialize(is_partition)
-            self._membership.trainer.fetch(_arrays(tensors))
+            self._trainer.fetch(_arrays(tensors))
 
         self._membership.resuming(fetch)
+
+    def read(self, arrays: Arrays, slot: str) -> None:
+        """Fetches masters, or one of the rule's slots, into main memory. It does not resume."""
+        self._trainer.fetch(arrays, slot)
+
+    def begin_write(self) -> None:
+        """Makes the next `write` a new one. Otherwise it repeats the last, or goes on with it."""
+        self._trainer.forget_written()
+
+    def write(self, ids: Sequence[int], produce: Callable[[int], tuple[str, object]]) -> list[int]:
+        """Offers these tensors in a write round. Returns those that any trainer wrote."""
+        return self._trainer.write(ids, produce)
 
     @exclusive
     def start_fetch(
@@ -122,7 +144,7 @@ class Transfers:
         def wait() -> None:
             if fetch.resumes != membership.resumes:
                 self._start(fetch)
-            membership.trainer.await_fetch(fetch.ticket)
+            self._trainer.await_fetch(fetch.ticket)
             fetch.tensors = None
 
         if fetch.rejoins != membership.rejoins:
@@ -135,28 +157,28 @@ class Transfers:
     def drop_fetch(self, fetch: Fetch) -> None:
         if fetch.tensors is not None and self._membership.usable:
             fetch.tensors = None
-            self._membership.trainer.drop_fetch(fetch.ticket)
+            self._trainer.drop_fetch(fetch.ticket)
 
     @exclusive
     def remember(self, tensors: Tensors) -> None:
-        self._membership.resuming(lambda: self._membership.trainer.remember(_arrays(tensors)))
+        self._membership.resuming(lambda: self._trainer.remember(_arrays(tensors)))
 
     @exclusive
     def edited(self, tensors: Tensors) -> list[int]:
-        return self._membership.resuming(lambda: self._membership.trainer.edited(_arrays(tensors)))
+        return self._membership.resuming(lambda: self._trainer.edited(_arrays(tensors)))
 
     @exclusive
     def report_fallbacks(self) -> None:
         """Call it only while no transfer is under way."""
-        for reason in self._membership.trainer.take_fallbacks():
+        for reason in self._trainer.take_fallbacks():
             log.warning("transfers take a slower way, since there is %s", reason)
 
     def _start(self, fetch: Fetch) -> None:
-        is_serial, trainer = self._serialize(fetch.is_partition), self._membership.trainer
-        fetch.ticket = trainer.start_fetch(_arrays(fetch.tensors or ()), fetch.remember)
+        is_serial = self._serialize(fetch.is_partition)
+        fetch.ticket = self._trainer.start_fetch(_arrays(fetch.tensors or ()), fetch.remember)
         fetch.resumes = self._membership.resumes
         if is_serial:
-            trainer.await_fetch(fetch.ticket)
+            self._trainer.await_fetch(fetch.ticket)
 
     def _serialize(self, is_partition: bool) -> bool:
         """Returns whether the transfer must run alone, having put it behind the collectives."""

@@ -161,7 +161,7 @@ class DeepSpeedEngine(Engine):
 
     def _show_on_optimizer(self) -> None:
         """Sets the attributes that scripts read from DeepSpeed's optimizer."""
-        scale = self._progress.scaler.scale
+        scale = self._progress.loss_scale
         overflow = self._last is not None and self._last.outcome == "skipped"
         vars(self._progress.optimizer).update(loss_scale=scale, cur_scale=scale, overflow=overflow)
 

@@ -57,7 +57,7 @@ class Monitor:
         spent_ms = {phase: 1e3 * self._spent_s.pop(phase, 0) for phase in _PHASES}
         if result.outcome == "void":
             return
-        lr = float(progress.optimizer.param_groups[0]["lr"])
+        lr = progress.learning_rates[0]
         if self._reports.wall_clock:
             times = ", ".join(f"{phase} {value:.1f} ms" for phase, value in spent_ms.items())
             log.info("step %d: %s", result.step, times)
@@ -67,7 +67,7 @@ class Monitor:
             return
         values = {"lr": lr, "grad_norm": result.grad_norm}
         if is_scaled:
-            values["loss_scale"] = progress.scaler.scale
+            values["loss_scale"] = progress.loss_scale
         if self._reports.wall_clock:
             values |= {f"elapsed_time_ms_{phase}": value for phase, value in spent_ms.items()}
         # Without a batch size there are no samples to count by.
@@ -92,7 +92,7 @@ class Monitor:
             f"grad_norm={result.grad_norm:.4g}, lr={lr:.4g}"
         )
         if is_scaled:
-            line += f", loss_scale={progress.scaler.scale:g}"
+            line += f", loss_scale={progress.loss_scale:g}"
         now = time.monotonic()
         if self._printed is not None and progress.samples > self._printed[1]:
             rate = (progress.samples - self._printed[1]) / (now - self._printed[0])

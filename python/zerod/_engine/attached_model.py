@@ -49,6 +49,8 @@ class AttachedModel:
         self._optimizer = progress.optimizer
         self._config = config
         self._connection = connection
+        self._membership = connection.membership
+        self._rank_monitor = connection.rank_monitor
         self._layout = layout
         self._progress = progress
         self._weights = weights
@@ -68,15 +70,14 @@ class AttachedModel:
         self._weights.drop_cache()
         if call in ("step", "change_of_parameters"):
             # So all of a team are in the job before any of it goes to the coordinator.
-            self._connection.membership.hold()
+            self._membership.hold()
         self._weights.finish_gathering()
         self._layout.barrier(call)
         if call == "step":  # A step waits for the others just before its seal.
             return
         # After a restart, a load or a change must not go ahead without the ranks that are late.
-        count = self._connection.membership.count_trainers
         with suppress(TrainerLost):  # The next step raises it.
-            self._connection.rank_monitor.await_others(self._progress.steps, count)
+            self._rank_monitor.await_others(self._progress.steps, self._membership.count_trainers)
 
     @exclusive
     def follow_changes(self) -> None:

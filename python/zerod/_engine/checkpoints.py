@@ -16,12 +16,12 @@ from zerod._checkpoint import user_state
 from zerod._checkpoint.description import describe
 from zerod._checkpoint.pending_save import PendingSave, SaveWatch
 from zerod._checkpoint.storage import Storage
-from zerod._client.connection import Connection
+from zerod._client.membership import Membership
 from zerod._config import Config
 from zerod._engine.attached_model import AttachedModel
 from zerod._engine.gradients import Gradients
 from zerod._engine.progress import Progress
-from zerod._native import MAX_CHANGED_BUFFERS_BYTES, Kind, Loaded
+from zerod._native import MAX_CHANGED_BUFFERS_BYTES, Kind, Loaded, Trainer
 from zerod._weights.weights import Weights
 from zerod.errors import CheckpointError, StorageTimeout, ZerodError
 
@@ -48,7 +48,7 @@ class Checkpoints:
         self,
         config: Config,
         model: nn.Module,
-        connection: Connection,
+        membership: Membership,
         progress: Progress,
         weights: Weights,
         gradients: Gradients,
@@ -59,20 +59,25 @@ class Checkpoints:
         self._periodic = config.periodic_save
         self._step_timeout_s = config.step_timeout_s
         self._model = model
-        self._connection = connection
+        self._membership = membership
         self._weights = weights
         self._gradients = gradients
         self._attached = attached
         self._progress = progress
-        self._speaks = is_reporter
+        self._extra_states = progress.extra_states
+        self._is_reporter = is_reporter
         self._pending: SaveWatch | None = None
         self._failed: SaveWatch | None = None  # The first failed save that the script has not seen.
         self._loading: Load | None = None
         self._start = progress.steps, time.time()  # The step and the time at which it began.
-        is_new = not connection.trainer.admission.is_resumed
+        is_new = not membership.admission.is_resumed
         # Both hold until the first step. A load of a periodic save also clears the first.
         self._may_be_restart = is_reporter and is_new
         self._is_just_resumed = is_reporter and not is_new
+
+    @property
+    def _trainer(self) -> Trainer:
+        return self._membership.trainer
 
     def save(
         self,
@@ -82,13 +87,13 @@ class Checkpoints:
         latest: bool,
         without_frozen: bool,
     ) -> PendingSave:
-        encoded = user_state.pack(client_state, self._progress.extra_states.values())
+        encoded = user_state.pack(client_state, self._extra_states.values())
         self._await_own_save()
         buffers = self._send_edits(without_frozen)
         # A trainer that has yet to catch up knows less than the job does.
-        state = b"" if self._connection.trainer.is_behind() else self._progress.state()
+        state = b"" if self._trainer.is_behind() else self._progress.state()
         description = describe(self._model, self._attached.tensors)
-        save = self._connection.trainer.start_save(
+        save = self._trainer.start_save(
             directory, tag, latest, without_frozen, state, encoded, description, buffers
         )
         self._pending = SaveWatch(save, directory)
@@ -96,7 +101,7 @@ class Checkpoints:
 
     def before_step(self) -> None:
         self._progress.refuse_faults()
-        self._progress.extra_states.before_step(self._attached.tensors)
+        self._extra_states.before_step(self._attached.tensors)
         if self._pending is not None and self._pending.poll(0):
             self._await_own_save()
         if self._may_be_restart and self._periodic is not None:
@@ -137,7 +142,7 @@ class Checkpoints:
         self._attached.follow_changes()
         self._attached.barrier("load_checkpoint")
         self._await_saves()
-        self._connection.trainer.forget_loaded()
+        self._trainer.forget_loaded()
         self._loading = request
         return self.finish_load()
 
@@ -146,7 +151,7 @@ class Checkpoints:
         if (request := self._loading) is None:
             return None, None
         meter = Meter()
-        loaded = self._connection.trainer.load(
+        loaded = self._trainer.load(
             request.directory,
             request.tag,
             request.strict,
@@ -171,7 +176,7 @@ class Checkpoints:
         self._loading = None
         self._weights.refresh()
         loaded.raise_error()
-        if self._speaks:
+        if self._is_reporter:
             for warning in loaded.warnings:
                 log.warning("%s", warning)
             if loaded.path:
@@ -184,7 +189,7 @@ class Checkpoints:
             return None, None
         client_state, extra = user_state.unpack(loaded.user_state, loaded.path)
         committed = loaded.progress.client_state
-        self._progress.extra_states.load(committed, extra, loaded.path, request.strict)
+        self._extra_states.load(committed, extra, loaded.path, request.strict)
         return loaded.path, client_state
 
     def _note_restart(self, loaded: Loaded, request: Load) -> None:
@@ -210,7 +215,7 @@ class Checkpoints:
         self._await_own_save()
         if self._periodic is not None:
             with suppress(ZerodError):  # The membership has ended, which has been reported.
-                return _await(SaveWatch(self._connection.trainer.watch_saves(), ""))
+                return _await(SaveWatch(self._trainer.watch_saves(), ""))
         return ""
 
     def _await_own_save(self) -> None:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from zerod._client.connection import Connection
+from zerod._client.membership import Membership
 from zerod._config import Config
 from zerod._engine.attached_model import AttachedModel
 from zerod._engine.gradients import Gradients
@@ -29,7 +29,7 @@ class Control:
         model: nn.Module,
         config: Config,
         launch: Launch,
-        connection: Connection,
+        membership: Membership,
         layout: Layout,
         weights: Weights,
         gradients: Gradients,
@@ -39,7 +39,7 @@ class Control:
         self.config = config
         self._model = model
         self._launch = launch
-        self._connection = connection
+        self._membership = membership
         self._layout = layout
         self._weights = weights
         self._gradients = gradients
@@ -48,7 +48,7 @@ class Control:
 
     @property
     def is_open(self) -> bool:
-        return self._connection.usable
+        return self._membership.usable
 
     def drop_gradient(self) -> None:
         """Ends the open step as void, if it has any micro-batch. All trainers call it."""
@@ -63,7 +63,7 @@ class Control:
 
     def before_forward(self) -> None:
         """Prepares for a forward pass, which may or may not go through the engine."""
-        if not self._connection.usable:
+        if not self._membership.usable:
             return
         if self._stepper.is_interrupted:
             self._stepper.finish_pending()

@@ -101,16 +101,18 @@ class Engine(nn.Module):
         self._connection = connection = Connection(
             config, launch, self.device, tensors, describe(model, tensors), optimizer, *settings
         )
+        self._membership = membership = connection.membership
+        self._team_loss = connection.team_loss
         try:
-            admission = connection.trainer.admission
+            admission = membership.admission
             self.resumed = admission.is_resumed
             progress.resume(admission)
             self._layout = layout = connect_layout(layout, config, connection)
-            self._rollbacks = Rollbacks(connection, layout, progress)
+            self._rollbacks = Rollbacks(membership, layout, progress)
             self._weights = weights = Weights(
                 model, config, connection, layout, self._rollbacks.rejoin_in_step
             )
-            gradients = Gradients(config, connection, layout)
+            gradients = Gradients(config, connection.transfers, layout)
             self._attached = AttachedModel(
                 model, config, connection, layout, progress, weights, gradients, tensors
             )
@@ -123,13 +125,13 @@ class Engine(nn.Module):
             raise
         parts = weights, gradients, self._attached
         self._checkpoints = Checkpoints(
-            config, model, connection, progress, *parts, is_reporter=launch.rank == 0
+            config, model, membership, progress, *parts, is_reporter=launch.rank == 0
         )
         self._stepper = Stepper(
             config, connection, layout, progress, *parts, self._rollbacks, self._checkpoints
         )
         self.zerod_control = Control(
-            model, config, launch, connection, layout, *parts, self._stepper
+            model, config, launch, membership, layout, *parts, self._stepper
         )
         self._shut_down = partial(
             _shut_down, config, connection, layout, progress, *parts, guard, self._checkpoints
@@ -137,7 +139,7 @@ class Engine(nn.Module):
         self._finalize = weakref.finalize(self, _shut_down_unasked, self._shut_down)
         _engines.append(weakref.ref(self))
         if self.resumed or launch.rank == 0:
-            self._announce(admission.trainers)
+            self._announce()
 
     @property
     def global_steps(self) -> int:
@@ -173,7 +175,7 @@ class Engine(nn.Module):
 
     def get_lr(self) -> list[float]:
         """What the next step will use in each parameter group."""
-        return [float(group["lr"]) for group in self._progress.optimizer.param_groups]
+        return self._progress.learning_rates
 
     def is_gradient_accumulation_boundary(self) -> bool:
         """Whether the next `step()` updates the weights."""
@@ -193,7 +195,7 @@ class Engine(nn.Module):
         try:
             return self.module(*args, **kwargs)
         except RuntimeError as error:  # A `with` here would cut a compiled graph in two.
-            self._connection.team_loss.explain(error)
+            self._team_loss.explain(error)
             raise
         except KeyboardInterrupt:
             self._attached.end_forwards()
@@ -218,7 +220,7 @@ class Engine(nn.Module):
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             raise ConfigError("engine.backward takes the loss, a tensor of one element")
         number = None if weight is None else float(weight)
-        with self._connection.team_loss.naming():
+        with self._team_loss.naming():
             divisor = self._stepper.backward(loss, number, retain_graph, not scale_wrt_gas)
         if self._stepper.is_boundary:
             self._connection.review_gpu_memory()
@@ -239,7 +241,7 @@ class Engine(nn.Module):
                 f"gradient_clipping is {config.gradient_clipping:g}, so a max_norm of "
                 f"{max_norm:g} has no effect"
             )
-        with self._connection.team_loss.naming():
+        with self._team_loss.naming():
             return self._stepper.measure(float(max_norm))
 
     def step(self) -> StepResult | None:
@@ -249,7 +251,7 @@ class Engine(nn.Module):
         with `overlap_step`, each is waited for when it is first used.
         """
         self._need_optimizer()
-        with self._connection.team_loss.naming():
+        with self._team_loss.naming():
             result = self._stepper.step()
         if result is not None:
             self._connection.report_gpu_memory()
@@ -359,9 +361,9 @@ class Engine(nn.Module):
         if not self._config.gathers_on_save:
             log.warning("the model is not saved: gather_16bit_weights_on_model_save is false")
             return False
-        if self._connection.usable:
+        if self._membership.usable:
             self._stepper.await_weights()
-            if self._connection.membership.is_step_lost():
+            if self._membership.is_step_lost():
                 self.zerod_control.synchronize()
         if self.global_rank == 0:
             path = Path(_path(save_dir), save_filename)
@@ -380,8 +382,7 @@ class Engine(nn.Module):
         The model keeps its weights; at stage 3, only if they are within `max_live_parameters`.
         Raises CheckpointError, once it has left, if a save in the background has failed.
         """
-        if self._connection.usable:
-            self._connection.rank_monitor.note_closing()
+        self._connection.note_closing()
         if self._finalize.detach() and (error := self._shut_down()):
             raise CheckpointError(error)
 
@@ -409,10 +410,11 @@ class Engine(nn.Module):
         """Returns a reader if the checkpoint is another program's."""
         return None
 
-    def _announce(self, trainers: int) -> None:
-        job = f"job '{self._connection.job}'"
+    def _announce(self) -> None:
+        admission = self._membership.admission
+        job = f"job '{self._membership.job}'"
         if self.resumed:
-            if restored := self._connection.trainer.admission.restored_from:
+            if restored := admission.restored_from:
                 log.warning("%s had lost its state, and has gone back to %s", job, restored)
             job = f"resumed {job} at step {self.global_steps}, with lr {self.get_lr()[0]:g}"
         log.info(
@@ -420,15 +422,14 @@ class Engine(nn.Module):
             job,
             self._config.stage,
             "" if self.optimizer is not None else " without an optimizer",
-            trainers,
-            "" if trainers == 1 else "s",
+            admission.trainers,
+            "" if admission.trainers == 1 else "s",
             self._layout.description,
             self._connection.describe(),
         )
-        tier = self._connection.trainer.admission.tier.name
+        tier, replicas = admission.tier.name, admission.replicas
         if tier != self._config.tier and (tier, self._config.tier) != ("cpu", "gpu"):
             log.warning("the job stays on the %s tier, where it was created", tier)
-        replicas = self._connection.trainer.admission.replicas
         if replicas != self._config.replicas:
             log.warning("the job stays with zerod.replicas %d, as it was created", replicas)
 
@@ -469,21 +470,23 @@ def _shut_down(
     """Leaves the job. Returns the error of a save that the script has not been told of."""
     attached.remove_hooks()
     guard.remove_hooks()
-    if not connection.usable:
+    membership = connection.membership
+    if not membership.usable:
         weights.give_back(restore=False)
         return ""
     state = b""
     is_used = threading.main_thread().is_alive()  # At exit nobody is left to use the model.
     try:
-        is_committed = connection.trainer.phase == "committed"
+        trainer = membership.trainer
+        is_committed = trainer.phase == "committed"
         if gradients.micro_batches and not is_committed:
             log.warning("closing in mid-step drops %d micro-batches", gradients.micro_batches)
         with suppress(ZerodError):
             weights.wait(recovers=is_used)
-            with connection.membership.without_resuming():
+            with membership.without_resuming():
                 if config.job is not None and weights.has_unsent_edits():
                     log.warning("edits of weights since the last step did not reach the job")
-        if attached.has_the_jobs_groups() and not (is_committed or connection.trainer.is_behind()):
+        if attached.has_the_jobs_groups() and not (is_committed or trainer.is_behind()):
             state = progress.state_for_leaving()
         layout.close()
         weights.give_back(restore=is_used)

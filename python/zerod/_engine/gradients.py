@@ -8,12 +8,12 @@ from functools import partial
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from zerod._client.connection import Connection
 from zerod._client.push_bucket import Bucket
+from zerod._client.transfers import Transfers
 from zerod._config import Config
 from zerod._engine import tied
 from zerod._model.tensors import JobTensor
-from zerod._native import MAX_WEIGHT, MIN_WEIGHT, Kind, Transport
+from zerod._native import MAX_WEIGHT, MIN_WEIGHT, Kind
 from zerod._parallel.layout import Layout
 from zerod.errors import ConfigError, ZerodError
 
@@ -23,7 +23,7 @@ class _Backward:
     weight: float
     scale: float
     holds_back: bool
-    turn: int | None
+    number: int | None  # The micro-batch's number in the whole step, if it is added in order.
     took_any: bool = False
 
 
@@ -33,27 +33,27 @@ class Gradients:
     At stages 0 and 1, the gradients of a step's earlier micro-batches are summed here in fp32, and
     are sent with the last one's. The layout decides which way they travel.
 
-    In `deterministic` mode each micro-batch has a turn, in which it may push a tensor once.
-    A tensor that gets two gradients costs one void attempt, and is then kept to the turn's end.
+    In `deterministic` mode the daemons add micro-batches in the order of their numbers, and each
+    may push a tensor once. A tensor that gets two gradients costs one void attempt, and from then
+    on is kept until its micro-batch ends.
 
     A gradient's memory is only lent: a CUDA graph writes there again at its next replay. So one
     that is to be read after `backward` has returned is copied first, on the stream that made it.
     """
 
-    def __init__(self, config: Config, connection: Connection, layout: Layout) -> None:
-        self._connection = connection
+    def __init__(self, config: Config, transfers: Transfers, layout: Layout) -> None:
+        self._transfers = transfers
         self._layout = layout
-        self._bucket = Bucket(connection.transfers, connection.accelerator)
+        self._bucket = Bucket(transfers)
         self._accumulates_locally = config.stage < 2 and not config.deterministic
         self._may_split_tied = config.stage >= 2 and not config.deterministic
         # Pushes from a GPU outlast `backward`, unless the layout packs its own copy.
-        self._is_read_later = connection.accelerator is not None and not layout.is_partitioned
+        self._is_read_later = transfers.accelerator is not None and not layout.is_partitioned
         self._running: _Backward | None = None
         self._hooks: list[RemovableHandle] = []
 
     def bind(self, tensors: list[JobTensor]) -> None:
         """Takes the gradients of these tensors from now on. It is called between steps."""
-        connection = self._connection
         self._tensors = tensors
         self._repeated: set[int] = set()
         self._trained = [
@@ -62,9 +62,7 @@ class Gradients:
             if tensor.kind is Kind.TRAINABLE and tensor.parameter is not None
         ]
         # Over a network or from a GPU, a tied weight's second push costs more than it saves.
-        shards = connection.trainer.admission.shards
-        is_local = all(shard.transport is Transport.shm for shard in shards)
-        is_local &= connection.accelerator is None
+        is_local = self._transfers.is_all_over_shm() and self._transfers.accelerator is None
         splits = is_local and self._may_split_tied and not self._layout.is_partitioned
         self._tied = [
             tensor
@@ -88,8 +86,8 @@ class Gradients:
         self.weight = 0.0
         self.micro_batches = 0
         self._sums: dict[int, torch.Tensor] = {}
-        self._sent_in_turn: set[int] = set()
-        self._kept_in_turn: dict[int, tuple[torch.Tensor, float, float]] = {}
+        self._sent_in_order: set[int] = set()
+        self._kept_to_end: dict[int, tuple[torch.Tensor, float, float]] = {}
         self._bucket.drop()
         self._layout.drop_gradients()
 
@@ -108,7 +106,7 @@ class Gradients:
         scale: float,
         is_last: bool,
         retain_graph: bool,
-        turn: int | None,
+        number: int | None,
     ) -> None:
         if weight == 0:  # An empty micro-batch, whose loss is likely 0/0.
             with self._layout.backward_pass(is_last):
@@ -117,9 +115,8 @@ class Gradients:
             raise ConfigError(
                 f"weight is {weight:g}: expected 0, or {MIN_WEIGHT:g} to {MAX_WEIGHT:g}"
             )
-        self.refuse_strays()
-        transfers = self._connection.transfers
-        running = _Backward(weight, scale, self._accumulates_locally and not is_last, turn)
+        self.refuse_outside_gradients()
+        running = _Backward(weight, scale, self._accumulates_locally and not is_last, number)
         try:
             self._running = running
             scaled = loss if scale == 1 else loss.float() * scale
@@ -132,13 +129,13 @@ class Gradients:
             ):
                 scaled.backward(retain_graph=retain_graph)
             self._bucket.send()
-            transfers.flush()
+            self._transfers.flush()
             self.micro_batches += 1
             self.weight += weight
         except BaseException as error:
             self._bucket.drop()
             if running.took_any:
-                transfers.abandon(f"backward stopped half way with {type(error).__name__}")
+                self._transfers.abandon(f"backward stopped half way with {type(error).__name__}")
             for _, parameter in self._trained:
                 parameter.grad = None
             raise
@@ -152,15 +149,15 @@ class Gradients:
                 index, total = self._sums.popitem()
                 self._send(index, total, range(self.micro_batches))
 
-    def end_turn(self, turn: int) -> None:
+    def end_micro_batch(self, number: int) -> None:
         with self._sending_the_rest():
-            while self._kept_in_turn:
-                index, (values, weight, scale) = self._kept_in_turn.popitem()
-                self._bucket.add(index, values, (range(turn, turn + 1), weight, scale, True))
-        self._sent_in_turn = set()
-        self._connection.transfers.flush(ending=turn)
+            while self._kept_to_end:
+                index, (values, weight, scale) = self._kept_to_end.popitem()
+                self._bucket.add(index, values, (range(number, number + 1), weight, scale, True))
+        self._sent_in_order = set()
+        self._transfers.flush(ending=number)
 
-    def refuse_strays(self) -> None:
+    def refuse_outside_gradients(self) -> None:
         """Refuses gradients from outside `backward`, which have neither a weight nor the scale."""
         for tensor, parameter in self._trained:
             if parameter.grad is None:
@@ -179,7 +176,7 @@ class Gradients:
             self._bucket.send()
         except BaseException as error:
             self._bucket.drop()
-            self._connection.transfers.abandon(f"step stopped half way with {type(error).__name__}")
+            self._transfers.abandon(f"step stopped half way with {type(error).__name__}")
             raise
 
     def _take_grad(self, index: int, parameter: torch.Tensor) -> None:
@@ -192,8 +189,8 @@ class Gradients:
         if not self._tensors[index].is_pushed:
             return
         gradient = gradient.detach().to_dense()
-        if running.turn is not None:
-            return self._take_in_turn(running, running.turn, index, gradient)
+        if running.number is not None:
+            return self._take_in_order(running, running.number, index, gradient)
         total = self._sums.pop(index, None)
         if total is None and not running.holds_back:
             this_one = range(self.micro_batches, self.micro_batches + 1)
@@ -209,22 +206,22 @@ class Gradients:
         else:
             self._send(index, total, range(self.micro_batches + 1))
 
-    def _take_in_turn(
-        self, running: _Backward, turn: int, index: int, values: torch.Tensor
+    def _take_in_order(
+        self, running: _Backward, number: int, index: int, values: torch.Tensor
     ) -> None:
         weight, scale = running.weight, running.scale
-        if index in self._kept_in_turn:
-            earlier, its_weight, its_scale = self._kept_in_turn[index]
+        if index in self._kept_to_end:
+            earlier, its_weight, its_scale = self._kept_to_end[index]
             total = earlier.to(torch.float32, copy=True).mul_(its_weight / its_scale)
-            self._kept_in_turn[index] = total.add_(values, alpha=weight / scale), 1, 1
+            self._kept_to_end[index] = total.add_(values, alpha=weight / scale), 1, 1
         elif index in self._repeated:
-            self._kept_in_turn[index] = _copy(values), weight, scale
-        elif index in self._sent_in_turn:
+            self._kept_to_end[index] = _copy(values), weight, scale
+        elif index in self._sent_in_order:
             self._repeated.add(index)
-            self._connection.transfers.abandon("it has learnt which tensors get several gradients")
+            self._transfers.abandon("it has learnt which tensors get several gradients")
         else:
-            self._sent_in_turn.add(index)
-            contribution = range(turn, turn + 1), weight, scale, True
+            self._sent_in_order.add(index)
+            contribution = range(number, number + 1), weight, scale, True
             self._bucket.add(index, self._safe_to_send(values), contribution)
 
     def _safe_to_send(self, gradient: torch.Tensor) -> torch.Tensor:

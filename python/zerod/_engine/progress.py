@@ -72,6 +72,15 @@ class Progress:
         start = json.dumps(self._start | {"groups": hyperparameters(optimizer)})
         self.schedule_id = hashlib.sha256(start.encode()).hexdigest()[:12]
 
+    @property
+    def learning_rates(self) -> list[float]:
+        """What the next step will use in each parameter group."""
+        return [float(group["lr"]) for group in self.optimizer.param_groups]
+
+    @property
+    def loss_scale(self) -> float:
+        return self.scaler.scale
+
     def _batch_size(self, trainers: int) -> int:
         """With loaders of their own, each of a step's `trainers` adds a part of the usual size."""
         if self.deal is not None:

@@ -64,15 +64,17 @@ class Stepper:
         self.progress = progress
         self.lock = connection.lock
         self._config = config
-        self._connection = connection
         self._membership = connection.membership
+        self._transfers = connection.transfers
+        self._rank_monitor = connection.rank_monitor
+        self._team_loss = connection.team_loss
         self._layout = layout
         self._weights = weights
         self._gradients = gradients
         self._attached = attached
         self._rollbacks = rollbacks
         self._checkpoints = checkpoints
-        self._job_id = connection.trainer.admission.job_id
+        self._job_id = self._membership.admission.job_id
         self._resumes = 0  # The membership's count, as of the last step.
         self._someone_sat_out = False
         self._is_summed = False  # Whether the open step's micro-batches are summed.
@@ -82,12 +84,12 @@ class Stepper:
 
     @property
     def seat(self) -> tuple[int, int]:
-        return self._layout.seat_of(*self._connection.trainer.seat)
+        return self._layout.seat_of(*self._trainer.seat)
 
     @property
     def is_measured(self) -> bool:
         """Whether `measure` has sealed the step, which has yet to be committed."""
-        return self._connection.trainer.phase == "measured"
+        return self._trainer.phase == "measured"
 
     @property
     def is_boundary(self) -> bool:
@@ -106,7 +108,7 @@ class Stepper:
         with neither weights nor a deal counts as the accumulation count, as in DeepSpeed. In any
         other, backwards without a weight that no `step` separates count as one.
         """
-        self._connection.team_loss.raise_loss()
+        self._team_loss.raise_loss()
         self._attached.end_forwards()
         self.await_weights(with_team=True)
         deal, index = self.progress.deal, self.progress.calls_in_step
@@ -123,14 +125,14 @@ class Stepper:
         if weight is None:
             weight = 1.0 if deal is None else deal.sizes[index]
         accumulation = 1 if is_summed else self._config.gradient_accumulation_steps
-        scale = self.progress.scaler.scale
+        scale = self.progress.loss_scale
         if self._config.dtype == torch.float16:
             # So that a scale overflows where it does in DeepSpeed, and for any number of trainers.
             scale /= accumulation if deal is None else deal.total
-        turn = deal.numbers[index] if deal is not None and self._config.deterministic else None
+        number = deal.numbers[index] if deal is not None and self._config.deterministic else None
         self._attached.refuse_changes()
         with self._weights.backward_pass():
-            self._gradients.backward(loss, weight, scale, self.is_boundary, retain_graph, turn)
+            self._gradients.backward(loss, weight, scale, self.is_boundary, retain_graph, number)
         if weight > 0:
             self._layout.note_loss(loss)
         if is_unweighted and index in self._unweighted:
@@ -151,7 +153,7 @@ class Stepper:
         else:
             with self.resumable():
                 result = self.finish_pending()
-        self._connection.rank_monitor.raise_loss()
+        self._rank_monitor.raise_loss()
         return result
 
     @exclusive
@@ -166,22 +168,21 @@ class Stepper:
             self._end_micro_batch(commits=False)
         earlier, self._max_norm = self._max_norm, min(self._max_norm, limit)
         with self.resumable():
-            norm = self._membership.unless_lost(self._connection.trainer.norm) or 0.0
+            norm = self._membership.unless_lost(self._trainer.norm) or 0.0
         return min(norm, earlier) if math.isfinite(norm) else norm
 
     def discard(self, reason: str) -> StepResult | None:
         """Ends the open step as void."""
-        self._connection.transfers.abandon(reason)
+        self._transfers.abandon(reason)
         return self.step()
 
     @exclusive
     def finish_pending(self) -> StepResult | None:
         """Finishes the step that was just sealed, or a step, load or fetch that was cut short."""
-        trainer = self._connection.trainer
-        if (phase := trainer.phase) == "measured":
+        if (phase := self._trainer.phase) == "measured":
             if not self.is_interrupted:
                 raise ZerodError("clip_grad_norm_ has ended the step's backward; step comes next")
-            trainer.abandon("it was interrupted")
+            self._transfers.abandon("it was interrupted")
             return self._commit()
         self._checkpoints.finish_load()
         result = self._finish_step() if phase == "committed" else None
@@ -203,7 +204,7 @@ class Stepper:
     def before_training_forward(self) -> None:
         """Others may have stepped since a restart, and a batch needs the weights of its step."""
         keeps_batches = self._layout.is_alone and self._membership.keeps_batches
-        if keeps_batches and self._connection.trainer.was_sent_away():
+        if keeps_batches and self._trainer.was_sent_away():
             self.reconnect()
 
     @exclusive
@@ -213,7 +214,7 @@ class Stepper:
         while True:
             membership.resume()
             self.finish_pending()
-            is_away = membership.is_step_lost() or membership.trainer.is_cut_off()
+            is_away = membership.is_step_lost() or membership.is_cut_off()
             if not (is_away and self._layout.is_alone):
                 return
             if not membership.resume():  # It may have been sent away only just now.
@@ -228,7 +229,7 @@ class Stepper:
                 return call()
             except ZerodError:
                 if not self._membership.resume() and not (
-                    self._layout.is_alone and self._connection.trainer.is_cut_off()
+                    self._layout.is_alone and self._membership.is_cut_off()
                 ):
                     raise
 
@@ -241,6 +242,10 @@ class Stepper:
         except BaseException:
             self.is_interrupted = True
             raise
+
+    @property
+    def _trainer(self) -> _native.Trainer:
+        return self._membership.trainer
 
     @property
     def _is_in_step(self) -> bool:
@@ -256,15 +261,15 @@ class Stepper:
 
     def _end_micro_batch(self, commits: bool) -> bool:
         """Ends a micro-batch and, at a boundary, seals the step. Returns whether it did."""
-        self._connection.team_loss.raise_loss()
+        self._team_loss.raise_loss()
         self.finish_pending()
         self.await_weights(with_team=self.is_boundary)
         self._check_dealt()
         attached, deal = self._attached, self.progress.deal
-        self._connection.rank_monitor.raise_loss()
-        self._gradients.refuse_strays()
+        self._rank_monitor.raise_loss()
+        self._gradients.refuse_outside_gradients()
         if deal is not None and deal.numbers and self._config.deterministic:
-            self._end_turn(deal.numbers[self.progress.calls_in_step])
+            self._end_in_order(deal.numbers[self.progress.calls_in_step])
         if not self.is_boundary:
             self.progress.calls_in_step += 1
             return False
@@ -277,7 +282,7 @@ class Stepper:
             try:
                 self._layout.confirm()
             except ConfigError:
-                self._connection.transfers.abandon("the ranks of its group disagree")
+                self._transfers.abandon("the ranks of its group disagree")
                 raise
             self._weights.gather_edits()
             self._await_others()
@@ -287,14 +292,14 @@ class Stepper:
 
     def _await_others(self) -> None:
         membership = self._membership
-        self._connection.rank_monitor.await_others(self.progress.steps, membership.count_trainers)
+        self._rank_monitor.await_others(self.progress.steps, membership.count_trainers)
         if membership.resumes != self._resumes:
             membership.count_trainers()  # Some may have come back later, and the commit counts all.
 
     def _commit(self) -> StepResult | None:
         with self.resumable():
             values = self._commit_values(self._max_norm)
-            self._membership.defer_failure(lambda: self._connection.trainer.commit(values))
+            self._membership.defer_failure(lambda: self._trainer.commit(values))
             return self.finish_pending()
 
     def _commit_values(self, max_norm: float) -> tuple[str, list[Values], float, bytes, bytes]:
@@ -304,13 +309,13 @@ class Stepper:
             is_set = limit > 0 and self._config.has_gradient_clipping
             limit = min(limit, max_norm) if is_set else max_norm
         rule = rule_of(optimizer)[0]
-        state = self.progress.state_for_commit(self._connection.trainer.seat[1])
+        state = self.progress.state_for_commit(self._trainer.seat[1])
         return rule, hyperparameters(optimizer), limit, state, self._attached.new_description()
 
-    def _end_turn(self, number: int) -> None:
+    def _end_in_order(self, number: int) -> None:
         """Every micro-batch starts from the step's buffers, and the first one's changes count."""
         with self.resumable():
-            self._gradients.end_turn(number)
+            self._gradients.end_micro_batch(number)
             self._membership.unless_lost(lambda: self._weights.rewind_buffers(offer=number == 0))
 
     def _seal(self, commits: bool) -> None:
@@ -327,15 +332,15 @@ class Stepper:
         if not self._layout.reports_weight:
             weight, dealt = 0, []
         commit = self._commit_values(math.inf) if commits else None
-        self._connection.trainer.seal(weight, commit, 0 if deal is None else deal.total, dealt)
+        self._trainer.seal(weight, commit, 0 if deal is None else deal.total, dealt)
 
     def _finish_step(self) -> StepResult | None:
-        membership, trainer = self._membership, self._connection.trainer
+        membership, trainer = self._membership, self._trainer
         decision = membership.defer_failure(trainer.decision)
         if decision is None and not membership.is_step_lost():
             trainer.finish_step()
             return None
-        lr, scale = float(self.progress.optimizer.param_groups[0]["lr"]), self.progress.scaler.scale
+        lr, scale = self.progress.learning_rates[0], self.progress.loss_scale
         is_cut_off, has_resumed = self._poll_peers(decision)
         if decision is None or is_cut_off:
             is_orderly = membership.keeps_batches and self._any_peer(trainer.lost_step_to_stop())
@@ -348,14 +353,14 @@ class Stepper:
                 return StepResult(outcome, self.progress.steps, norm, lr, scale, trainers)
             if is_orderly:
                 raise BatchLost(
-                    f"a daemon of job '{self._connection.job}' was stopped, and could not wait for "
+                    f"a daemon of job '{self._membership.job}' was stopped, and could not wait for "
                     f"step {before + 1} to end, so this batch was not applied; feed it again, or "
                     "give the daemons a longer --shutdown-timeout"
                 )
             self.progress.record_void("this trainer was cut off from the job")
             return StepResult("void", self.progress.steps, 0, lr, scale, self.progress.trainers)
-        self._connection.rank_monitor.note_decision(decision, trainer.seat[1])
-        self._connection.transfers.report_fallbacks()
+        self._rank_monitor.note_decision(decision, trainer.seat[1])
+        self._transfers.report_fallbacks()
         self._apply(decision, has_resumed)
         if self._any_peer(membership.is_step_lost()):
             self._catch_up()
@@ -374,16 +379,16 @@ class Stepper:
 
         Returns whether any of it is cut off, and whether any has resumed since the last step.
         """
-        connection, membership = self._connection, self._membership
+        membership = self._membership
         resumes, self._resumes = self._resumes, membership.resumes
         if self._layout.is_alone:
             return False, False
         # The teammate may be alive, and waiting for the team to rejoin.
         is_broken = decision is not None and decision.outcome == "void"
-        is_broken &= bool(connection.trainer.team_loss())
+        is_broken &= bool(self._trainer.team_loss())
         is_cut_off = membership.is_step_lost() or is_broken
         try:
-            with connection.team_loss.naming():
+            with self._team_loss.naming():
                 if is_broken and self._config.address is None:
                     raise Unavailable("the team has ended")
                 if not self._any_peer(is_cut_off or resumes != membership.resumes):
@@ -392,7 +397,7 @@ class Stepper:
         except ZerodError:  # What is left of the team can still save the last step.
             self._layout.close()
             if decision is None:
-                connection.trainer.finish_step()
+                self._trainer.finish_step()
             else:
                 self._apply(decision, has_resumed=False)
             raise
@@ -402,11 +407,11 @@ class Stepper:
         self._weights.expect(decision.changed)
         self._gradients.reset()
         if decision.moved or has_resumed:
-            self._connection.transfers.follow_placement()
+            self._transfers.follow_placement()
             self._weights.follow_placement()
         try:
             self.progress.is_consistent = False
-            self._connection.trainer.finish_step()
+            self._trainer.finish_step()
             self.progress.record(decision)
         finally:
             self.progress.begin_step()
@@ -418,8 +423,8 @@ class Stepper:
 
     def _catch_up(self) -> None:
         """Rejoins, and takes the job's weights and progress."""
-        connection, membership, progress = self._connection, self._membership, self.progress
-        trainer, before = connection.trainer, progress.steps
+        membership, progress = self._membership, self.progress
+        trainer, before = self._trainer, progress.steps
         with self.resumable():
             trainer.begin_catch_up()
             while True:
@@ -430,7 +435,7 @@ class Stepper:
                 is_unchanged = not is_rolled_back and admission.progress.step == progress.steps
                 self._gradients.reset()
                 progress.follow(admission, is_unchanged)
-                connection.transfers.follow_placement()
+                self._transfers.follow_placement()
                 self._weights.follow_placement()
                 membership.defer_failure(partial(self._weights.renew, keep_edits=is_unchanged))
                 if not self._any_peer(membership.has_failed()):
@@ -438,8 +443,8 @@ class Stepper:
             trainer.end_catch_up()
             self._job_id = admission.job_id
             has_missed_steps = progress.steps > before
-            connection.rank_monitor.note_return(progress.steps, trainer.seat[1], has_missed_steps)
+            self._rank_monitor.note_return(progress.steps, trainer.seat[1], has_missed_steps)
         if is_rolled_back:
             self._rollbacks.tell(admission.job_id, before, progress.steps)
         else:
-            log.warning("rejoined job '%s' at step %d", connection.job, progress.steps)
+            log.warning("rejoined job '%s' at step %d", membership.job, progress.steps)

@@ -30,7 +30,7 @@ _rounds: dict[str, str | Ticket] = {}  # By the port of the launch's store.
 
 
 @dataclass(frozen=True)
-class TeamRoster:
+class TeamInfo:
     name: str
     rank: int  # This trainer's rank in the team.
     launch_ranks: list[int]
@@ -140,7 +140,7 @@ class Launch:
             reason = first_line(error)
             raise Unavailable(f"cannot start torch.distributed: {reason}") from None
 
-    def form_team(self, launch: str, host: str, settings: str, timeout_s: float) -> TeamRoster:
+    def form_team(self, launch: str, host: str, settings: str, timeout_s: float) -> TeamInfo:
         """Forms a team of the ranks that name one `host`. All call it, with the same `settings`.
 
         `launch` is a name that has never been used before.
@@ -158,7 +158,7 @@ class Launch:
                 raise ConfigError(f"rank 0 has {answers[0][1]}, but rank {rank} has {theirs}")
         ranks = [rank for rank, (theirs, _) in enumerate(answers) if theirs == host]
         name = f"{launch}-{ranks[0]}"
-        return TeamRoster(name, ranks.index(self.rank), ranks, PrefixStore(name, store))
+        return TeamInfo(name, ranks.index(self.rank), ranks, PrefixStore(name, store))
 
     def store_for(self, name: str, timeout_s: float) -> Store | None:
         """Returns a new part of the launch's store, if it has one. `name` must be unused."""

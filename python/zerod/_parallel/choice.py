@@ -25,6 +25,6 @@ def plan_layout(model: nn.Module, config: Config, launch: Launch, device: torch.
 
 def connect_layout(planned: Layout, config: Config, connection: Connection) -> Layout:
     """Returns the layout to train with, which the caller must close."""
-    if planned.is_alone and connection.roster is not None:
-        return Team(connection.roster, config, connection)
+    if planned.is_alone and connection.team_info is not None:
+        return Team(connection.team_info, config, connection)
     return planned

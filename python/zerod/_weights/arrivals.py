@@ -19,7 +19,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
 from zerod._base.grouping import cut
-from zerod._client.connection import Connection
+from zerod._client.membership import Membership
+from zerod._client.transfers import Transfers
 from zerod._hook import Hook
 from zerod._model.tensors import JobTensor, is_plain
 from zerod.errors import ZerodError
@@ -104,11 +105,16 @@ class Arrivals:
     """
 
     def __init__(
-        self, model: nn.Module, connection: Connection, on_loss: Callable[[set[int]], None]
+        self,
+        model: nn.Module,
+        membership: Membership,
+        transfers: Transfers,
+        on_loss: Callable[[set[int]], None],
     ) -> None:
         self._model = model
-        self.lock = connection.lock
-        self._connection = connection
+        self.lock = membership.lock
+        self._membership = membership
+        self._transfers = transfers
         self._on_loss = on_loss
         self._fetches: deque[_Fetch] = deque()
 
@@ -128,8 +134,7 @@ class Arrivals:
 
     def wait(self, last: _Fetch | None = None, recovers: bool = True) -> None:
         """Waits for all fetches, or up to the `last`. The weights that do not come stay guarded."""
-        membership = self._connection.membership
-        with self.lock, nullcontext() if recovers else membership.without_resuming():
+        with self.lock, nullcontext() if recovers else self._membership.without_resuming():
             while self._fetches and (last is None or last in self._fetches):
                 if self._has_come(self._fetches[0]):
                     self._release_first()
@@ -156,12 +161,12 @@ class Arrivals:
             raise
 
     def _start_fetch(self, tensors: list[JobTensor]) -> Callable[[], bool]:
-        transfers = self._connection.transfers
         values = [(tensor.target, tensor.value()) for tensor in tensors]
-        return partial(transfers.await_fetch, transfers.start_fetch(values, remember=True))
+        fetch = self._transfers.start_fetch(values, remember=True)
+        return partial(self._transfers.await_fetch, fetch)
 
     def _has_come(self, fetch: _Fetch) -> bool:
-        if not self._connection.usable:
+        if not self._membership.usable:
             raise ZerodError(
                 f"the new values of {next(iter(fetch.values)).name} had not arrived when the "
                 "engine lost its job, and it has been closed since or this process has forked"

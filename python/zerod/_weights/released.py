@@ -4,6 +4,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import torch
 from torch import nn
@@ -11,7 +12,8 @@ from torch import nn
 from zerod._base.allocation import return_freed
 from zerod._base.locking import exclusive
 from zerod._base.logs import log
-from zerod._client.connection import Connection
+from zerod._client.membership import Membership
+from zerod._client.transfers import Transfers
 from zerod._config import Stage3
 from zerod._model import lazy
 from zerod._model.backing import Backing, Edit
@@ -83,9 +85,11 @@ class _ClosedJob(Backing):
 class _OwnFetch:
     """A fetch without peers. A lone trainer that is cut off rejoins, since it needs the weights."""
 
-    def __init__(self, connection: Connection, layout: Layout, values: Values) -> None:
-        self._may_rejoin = layout.is_alone
-        self._membership, self._transfers = connection.membership, connection.transfers
+    def __init__(
+        self, membership: Membership, transfers: Transfers, may_rejoin: bool, values: Values
+    ) -> None:
+        self._membership, self._transfers = membership, transfers
+        self._may_rejoin = may_rejoin
         self._values = list(values.items())
         self._fetch = self._transfers.start_fetch(self._values)
 
@@ -107,19 +111,21 @@ class Released:
         model: nn.Module,
         tensors: list[JobTensor],
         limits: Stage3 | None,
-        connection: Connection,
+        membership: Membership,
+        transfers: Transfers,
         layout: Layout,
     ) -> None:
         """Releases the parameters that `limits` does not let stay. Without limits, all stay."""
         self.backings: dict[int, JobBacking] = {}
         # During load_state_dict: what is to be written, by tensor id, in place of copies of it.
         self.loading: dict[int, torch.Tensor] | None = None
-        self.lock = connection.lock
+        self.lock = membership.lock
         self.is_outdated = False  # The job's tensors have changed, and so may have their ids.
         self._pass_thread: int | None = None  # Only this thread's reads involve the peers.
         self._model = model
         self._limits = limits = limits or Stage3()
-        self._connection = connection
+        self._adopt = transfers.adopt
+        self._start_alone = partial(_OwnFetch, membership, transfers, layout.is_alone)
         self._layout = layout
         self._edited_elements = 0
         with _swappable(model):
@@ -141,9 +147,9 @@ class Released:
         self._check_current()
         is_together = self._layout.is_in_pass and self._runs_passes()
         cache = self.cache if is_together else self._own_cache
-        self._connection.adopt(())  # Before a prefetch that another stream began is finished.
+        self._adopt(())  # Before a prefetch that another stream began is finished.
         values = cache.use(cache.units[unit])
-        self._connection.adopt(values.values())
+        self._adopt(values.values())
         return values
 
     @exclusive
@@ -181,7 +187,7 @@ class Released:
     def fetch(self, values: Values) -> None:
         """Fills `values` from the daemons at once, without any other trainer's help."""
         self._check_current()
-        _OwnFetch(self._connection, self._layout, values).wait()
+        self._start_alone(values).wait()
 
     def note_edit(self, tensor: JobTensor) -> None:
         before = self._edited_elements
@@ -290,7 +296,7 @@ class Released:
         return groups
 
     def _start_each_alone(self, units: list[Values]) -> list[Fetch]:
-        return [_OwnFetch(self._connection, self._layout, values) for values in units]
+        return [self._start_alone(values) for values in units]
 
 
 @contextmanager

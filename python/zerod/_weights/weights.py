@@ -41,16 +41,18 @@ class Weights:
         rejoin_in_step: Callable[[], None],
     ) -> None:
         self._model = model
-        self._connection = connection
+        self._membership = connection.membership
+        self._transfers = connection.transfers
+        self._device = connection.device
         self._layout = layout
         self._rejoin_in_step = rejoin_in_step
         self._overlaps = config.overlap_step
         self._stage3 = config.stage3
-        self._arrivals = Arrivals(model, connection, self._fetch_again)
+        self._arrivals = Arrivals(model, self._membership, self._transfers, self._fetch_again)
 
     def bind(self, tensors: list[JobTensor]) -> None:
         """Uploads the values that the job lacks, then casts the model and gives it the job's."""
-        model, connection = self._model, self._connection
+        model, membership, transfers = self._model, self._membership, self._transfers
         self._tensors = tensors
         self._sliced = [tensor for tensor in tensors if tensor.slice is not None]
         self._edited_wholes: dict[int, torch.Tensor] = {}  # See `gather_edits`.
@@ -63,17 +65,15 @@ class Weights:
         self._warned_of: set[int] = set()
         self._delivery = delivery_for(self._layout, tensors, self._arrivals, self._overlaps)
 
-        trainer = connection.trainer
         everything = range(len(tensors))
-        admission = trainer.admission
+        admission = membership.admission
         if lacking := everything if admission.needs_weights else admission.unwritten:
-            trainer.forget_written()
-            trainer.write(lacking, self._initial_value)
-            trainer.forget_written()
+            transfers.begin_write()
+            transfers.write(lacking, self._initial_value)
         self._layout.keep_boxes(tensors, self._copy_of_whole)
-        self._released = Released(model, tensors, self._stage3, connection, self._layout)
+        self._released = Released(model, tensors, self._stage3, membership, transfers, self._layout)
         self._kept = [tensor for tensor in tensors if tensor.id not in self._released.backings]
-        cast_and_move(model, self._kept, connection.device)
+        cast_and_move(model, self._kept, self._device)
         self.expect(everything)
         try:
             self.refresh()
@@ -144,7 +144,7 @@ class Weights:
             return
         self._arrivals.wait()
         if self._writing is not None:
-            self._stale.update(self._connection.trainer.write(*self._writing))
+            self._stale.update(self._transfers.write(*self._writing))
             self._writing = None
         if not (values := self._stale_values()):
             return
@@ -166,19 +166,18 @@ class Weights:
         edited = self.edited([tensor for tensor in self._tensors if tensor.kind is Kind.BUFFER])
         if offer and edited:
             self._pushed_buffers.update(tensor.id for tensor in edited)
-            self._connection.transfers.push([(t.id, export(t.value().clone())) for t in edited])
+            self._transfers.push([(t.id, export(t.value().clone())) for t in edited])
         self.discard_edits(edited)
 
     def edited(self, among: list[JobTensor] | None = None) -> list[JobTensor]:
         """Returns the tensors whose values have changed in this process since they were fetched."""
         self._arrivals.wait()
-        transfers = self._connection.transfers
         among, backings = self._tensors if among is None else among, self._released.backings
         plain, others = _split((t.target, t.value()) for t in among if t.id not in backings)
-        ids = transfers.edited(plain)
+        ids = self._transfers.edited(plain)
         ids += [t.id for t in among if t.id in backings and backings[t.id].is_edited()]
         for target, value in others:
-            ids += transfers.edited([(target, value)])
+            ids += self._transfers.edited([(target, value)])
         return [self._tensors[index] for index in sorted(ids)]
 
     def discard_edits(self, tensors: Iterable[JobTensor]) -> None:
@@ -193,7 +192,7 @@ class Weights:
         if not self._sliced:
             return
         sliced = [tensor for tensor in self._sliced if tensor.id not in but]
-        edited = self._connection.membership.unless_lost(lambda: self.edited(sliced)) or []
+        edited = self._membership.unless_lost(lambda: self.edited(sliced)) or []
         self._edited_wholes = self._layout.gather_boxes(sliced, edited)
 
     def send_edits(self) -> None:
@@ -208,7 +207,7 @@ class Weights:
             )
         elif edited:
             self._pushed_buffers.update(tensor.id for tensor in edited)
-            self._connection.transfers.push([(t.id, export(t.value())) for t in edited])
+            self._transfers.push([(t.id, export(t.value())) for t in edited])
         self._released.note_step()
 
     def write(self, tensors: Iterable[JobTensor]) -> None:
@@ -224,7 +223,7 @@ class Weights:
 
     def full_state_dict(self) -> dict[str, Any]:
         masters = [torch.empty(t.shape, dtype=_master_dtype(t)) for t in self._tensors]
-        self._connection.trainer.fetch(list(enumerate(map(export, masters))), "master")
+        self._transfers.read(list(enumerate(map(export, masters))), "master")
         for tensor in self.edited():  # As the next step will write them.
             _overlay(tensor, masters[tensor.id])
         by_identity = {id(tensor.value()): masters[tensor.id] for tensor in self._tensors}
@@ -238,7 +237,7 @@ class Weights:
     def read(self, tensor: JobTensor, slot: str = "master") -> torch.Tensor:
         """Returns all of one master or slot, in main memory."""
         values = torch.empty(tensor.shape, dtype=_master_dtype(tensor), device="cpu")
-        self._connection.trainer.fetch([(tensor.id, export(values))], slot)
+        self._transfers.read([(tensor.id, export(values))], slot)
         if slot == "master" and self.edited([tensor]):
             _overlay(tensor, values)
         return values
@@ -280,7 +279,7 @@ class Weights:
 
     def _copy_of_whole(self, tensor: JobTensor) -> torch.Tensor | None:
         """Returns None once the engine is closed."""
-        return self.read(tensor).to(tensor.dtype) if self._connection.usable else None
+        return self.read(tensor).to(tensor.dtype) if self._membership.usable else None
 
     def _initial_value(self, index: int) -> tuple[str, object]:
         tensor = self._tensors[index]
@@ -315,7 +314,7 @@ class Weights:
         self._stale.update(lost)
         while True:
             self._rejoin_in_step()
-            self._connection.membership.defer_failure(fetch_all)
+            self._membership.defer_failure(fetch_all)
             if not self._delivery.must_retry(bool(self._stale)):
                 return
 
@@ -337,9 +336,9 @@ class Weights:
     def _fetch(self, values: list[_Targeted]) -> None:
         if not values:
             return  # Even an empty fetch would wait for those that are under way.
-        self._connection.transfers.fetch(values)
+        self._transfers.fetch(values)
         if slices := [(target, v) for target, v in values if not isinstance(target, int)]:
-            self._connection.transfers.remember(slices)
+            self._transfers.remember(slices)
 
     def _write(self, offer: Iterable[JobTensor], produce: Callable[[JobTensor], _Produced]) -> None:
         wholes, self._edited_wholes = self._edited_wholes, {}
@@ -349,7 +348,7 @@ class Weights:
             return slot, export(value)
 
         self._released.clear()
-        self._connection.trainer.forget_written()
+        self._transfers.begin_write()
         self._writing = [tensor.id for tensor in offer] + list(wholes), produce_array
         self.refresh()
 

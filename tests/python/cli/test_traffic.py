@@ -11,6 +11,7 @@ from hosts import move_to
 from oracle import make_config
 from planning import plan_of
 from processes import together
+from traffic import count_bytes
 
 MILLIONS = 4
 MODEL_BYTES = 4 * MILLIONS * 10**6
@@ -30,19 +31,11 @@ def config_of(stage, team, accumulation=2, **zero):
     return make_config(stage, accumulation, zero_optimization=zero, zerod={"team": team})
 
 
-def count(state):
-    trainer, total = state.engine._connection.trainer, Counter()
-    for shard, link in zip(trainer.admission.shards, trainer.traffic(), strict=True):
-        total.update({"pushed": link.sent_bytes, "fetched": link.fetched_bytes})
-        total[shard.transport.name] += link.sent_bytes + link.fetched_bytes
-    return total
-
-
 def step(state):
     """Returns its bytes."""
-    before = count(state)
+    before = count_bytes(state.engine)
     assert remote.step_on(state, [1.0, 2.0]).outcome == "applied"
-    return count(state) - before
+    return count_bytes(state.engine) - before
 
 
 STREAMING = {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 125000}

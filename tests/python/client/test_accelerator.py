@@ -12,6 +12,7 @@ from torch import nn
 import late_accelerator
 import remote
 import zerod
+from metrics import METRICS, Scrape, metrics_address
 from models import calm_adamw, stage3
 from oracle import (
     Dot,
@@ -76,16 +77,19 @@ def _buckets(count):
     return model, {name: torch.ones(_BUCKET) for name, _ in model.named_parameters()}
 
 
-def _descend():
-    return make_config(optimizer=("SGD", {"lr": 1}), clip=0)
+def _descend(**sections):
+    return make_config(optimizer=("SGD", {"lr": 1}), clip=0, **sections)
 
 
-def test_backward_does_not_wait_for_the_device_and_pushes_need_no_step(attach, accelerator):
-    model, inputs = _buckets(2)
-    engine = attach(model, _descend())
+def test_backward_does_not_wait_for_the_device_and_pushes_need_no_step(
+    start_daemon, attach, accelerator
+):
+    daemon, (model, inputs) = start_daemon(*METRICS), _buckets(2)
+    engine = attach(model, _descend(zerod={"address": daemon.address}))
 
     def sent_bytes():
-        return sum(each.sent_bytes for each in engine._connection.trainer.traffic())
+        scrape = Scrape(metrics_address(daemon))
+        return scrape.total("zerod_transfer_bytes_total", direction="received")
 
     before = sent_bytes()
     accelerator.is_computed.clear()

@@ -257,7 +257,7 @@ def _train_two_beside_a_teacher(state, environ):
         for engine in reversed(engines):
             engine.step()
     state.engines = [teacher, *engines]
-    return [(engine._connection.job, engine.full_state_dict()) for engine in engines]
+    return [(engine._membership.job, engine.full_state_dict()) for engine in engines]
 
 
 @pytest.mark.parametrize("is_named", [False, True], ids=["private", "named"])
@@ -278,7 +278,7 @@ def test_a_scripts_next_model_does_not_resume_the_launchers_job(start_daemon, mo
     for seed, job in enumerate(["search", "search-2"]):
         engine = zerod.initialize(model=Language(seed), config=make_config())[0]
         try:
-            assert (engine._connection.job, engine.resumed) == (job, False)
+            assert (engine._membership.job, engine.resumed) == (job, False)
             run_steps(engine, [0])
         finally:
             engine.close()

@@ -1,4 +1,4 @@
-"""How the script learns that its job has gone back, on doubles of the connection."""
+"""How the script learns that its job has gone back, on a double of the membership."""
 
 from types import SimpleNamespace
 
@@ -9,25 +9,27 @@ from zerod._engine.rollbacks import Rollbacks
 from zerod._parallel.layout import Layout
 
 
-class Connection:
+class Membership:
     """Its job is at step 7, and is a new one at step 5 after a rejoin."""
 
     job = "named"
 
     def __init__(self):
-        self.trainer = self._trainer("first", 7, is_cut_off=True)
+        self._admit("first", 7)
+
+    def is_cut_off(self):
+        return self.admission.job_id == "first"
 
     def rejoin(self):
-        self.trainer = self._trainer("second", 5, is_cut_off=False)
+        self._admit("second", 5)
 
-    def _trainer(self, job_id, step, is_cut_off):
-        admission = SimpleNamespace(job_id=job_id, progress=SimpleNamespace(step=step))
-        return SimpleNamespace(admission=admission, is_cut_off=lambda: is_cut_off)
+    def _admit(self, job_id, step):
+        self.admission = SimpleNamespace(job_id=job_id, progress=SimpleNamespace(step=step))
 
 
 @pytest.fixture
 def rollbacks():
-    return Rollbacks(Connection(), Layout(), SimpleNamespace(steps=7))
+    return Rollbacks(Membership(), Layout(), SimpleNamespace(steps=7))
 
 
 def test_a_rollback_within_a_step_is_raised_once(rollbacks):

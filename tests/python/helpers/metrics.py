@@ -5,7 +5,13 @@ import urllib.request
 
 from prometheus_client.parser import text_string_to_metric_families
 
+METRICS = "--metrics-listen", "127.0.0.1:0"
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def metrics_address(daemon):
+    (own,) = (each for each in daemon.status()["daemons"] if each["address"] == daemon.address)
+    return own["metrics_address"]
 
 
 def get(address, path):

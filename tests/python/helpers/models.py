@@ -99,10 +99,6 @@ def released(engine):
     return engine._weights._released
 
 
-def fetched_bytes(engine):
-    return sum(link.fetched_bytes for link in engine._connection.trainer.traffic())
-
-
 class Adapted(nn.Module):
     def __init__(self, base, seed=0):
         super().__init__()

@@ -129,7 +129,7 @@ def train(rank, model, store, overlaps, backward_order, own):
     )
     try:
         team.partition(tensors)
-        weights = delivery_for(team, tensors, Arrivals(model, hardware, None), overlaps)
+        weights = delivery_for(team, tensors, Arrivals(model, hardware, hardware, None), overlaps)
         counts, steps = count_calls(team), []
         for _ in range(3):
             with team.backward_pass(is_last=True):

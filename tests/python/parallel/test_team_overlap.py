@@ -12,10 +12,11 @@ from torch import nn
 
 import remote
 import zerod
-from models import Outsiders, Routed, calm_adamw, fetched_bytes
+from models import Outsiders, Routed, calm_adamw
 from oracle import Dot, Language, Oracle, assert_same
 from processes import eventually, freeze, together
 from teamwork import EXPERT, calls_of_steps, team_config
+from traffic import fetched_bytes
 
 ROUTE = range(6)
 MODEL_BYTES = 6 * EXPERT * 4

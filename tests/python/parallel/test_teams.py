@@ -15,6 +15,7 @@ from models import Routed, calm_adamw, released, stage3
 from oracle import Dot, Language, Oracle, assert_same, make_config, tokens
 from processes import eventually, together
 from teamwork import at_stage
+from traffic import count_bytes
 from zerod._parallel.team.ownership import assign_owners
 
 
@@ -261,10 +262,10 @@ def watch_a_step(state):
     """The live units as expert 2 ends its forward, and the bytes pushed before backward ends."""
     for _ in range(2):
         remote.step_on(state, [range(6)])
-    trainer, cache, seen = state.engine._connection.trainer, released(state.engine).cache, []
+    cache, seen = released(state.engine).cache, []
 
     def pushed():
-        return sum(link.sent_bytes for link in trainer.traffic())
+        return count_bytes(state.engine)["pushed"]
 
     before, experts = pushed(), state.model.experts
     experts[2].register_forward_hook(

@@ -10,8 +10,9 @@ import torch
 from torch import nn
 
 import zerod
-from models import Causal, Outsiders, Routed, calm_adamw, fetched_bytes, released, stage3
+from models import Causal, Outsiders, Routed, calm_adamw, released, stage3
 from oracle import Language, Oracle, assert_same, make_config, tokens, train
+from traffic import fetched_bytes
 
 EXPERT = 64 * 64 + 64
 ALL_EXPERTS = list(range(6))

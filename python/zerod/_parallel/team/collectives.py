@@ -13,10 +13,11 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
 
+from zerod._base.device import Accelerator
 from zerod._base.logs import first_line, log
-from zerod._client.connection import Connection
-from zerod._launch.ranks import MAX_TIMEOUT_S, TeamRoster
+from zerod._launch.ranks import MAX_TIMEOUT_S, TeamInfo
 from zerod._launch.torch_nccl import make_backend
+from zerod._native import Trainer
 from zerod._parallel.team.nccl import Nccl
 from zerod.errors import StepTimeout, Unavailable, ZerodError
 
@@ -33,12 +34,19 @@ Work = list[Any]
 class Collectives:
     """Tensors travel on their device's backend. Messages go by Gloo, so that no device waits."""
 
-    def __init__(self, roster: TeamRoster, connection: Connection, timeout_s: float) -> None:
-        self.rank = roster.rank
-        self.size = len(roster.launch_ranks)
-        self._roster = roster
+    def __init__(
+        self,
+        team_info: TeamInfo,
+        trainer: Trainer,
+        device: torch.device,
+        accelerator: Accelerator | None,
+        timeout_s: float,
+    ) -> None:
+        self.rank = team_info.rank
+        self.size = len(team_info.launch_ranks)
+        self._team_info = team_info
         self._timeout_s = timeout_s
-        self._trainer = connection.trainer
+        self._trainer = trainer
         self._under_way: dict[int, Any] = {}  # The unfinished work on Gloo.
         self._is_starting = False
         self._nccl: Nccl | None = None
@@ -48,11 +56,11 @@ class Collectives:
         self._tensors: Any = None
         try:
             self._messages = self._connect("messages", dist.ProcessGroupGloo)
-            if connection.accelerator is None or connection.device.type == "cpu":
+            if accelerator is None or device.type == "cpu":
                 self._tensors = self._connect("tensors", dist.ProcessGroupGloo)
             else:
-                self._tensors = self._connect("tensors", partial(make_backend, connection.device))
-                self._nccl = Nccl(self._tensors, connection.accelerator, self._verdict)
+                self._tensors = self._connect("tensors", partial(make_backend, device))
+                self._nccl = Nccl(self._tensors, accelerator, self._verdict)
         except BaseException as error:
             self._leak()
             if isinstance(error, RuntimeError) and not isinstance(error, ZerodError):
@@ -113,14 +121,14 @@ class Collectives:
             self._nccl.confirm()
 
     def name(self, rank: int) -> str:
-        return f"rank {self._roster.launch_ranks[rank]}"
+        return f"rank {self._team_info.launch_ranks[rank]}"
 
     def close(self, why: str) -> None:
         """Ends the groups. Peers that wait for this rank get an error."""
         if self._tensors is None:
             return
         with suppress(RuntimeError):
-            self._roster.store.compare_set("ended", "", f"on {self.name(self.rank)}, {why}")
+            self._team_info.store.compare_set("ended", "", f"on {self.name(self.rank)}, {why}")
         is_stuck = not all(work.is_completed() for work in self._under_way.values())
         is_stuck |= self._is_starting
         if self._nccl is not None:
@@ -128,7 +136,7 @@ class Collectives:
         if is_stuck:
             self._leak()
             with suppress(RuntimeError):
-                self._roster.store.set("stuck", "")
+                self._team_info.store.set("stuck", "")
         self._messages = self._tensors = self._nccl = None
         self._under_way = {}
 
@@ -139,7 +147,7 @@ class Collectives:
 
     def _connect(self, name: str, make: Callable[..., Any]) -> Any:
         timeout = timedelta(seconds=min(self._timeout_s, MAX_TIMEOUT_S) + _GRACE_S)
-        return make(PrefixStore(name, self._roster.store), self.rank, self.size, timeout)
+        return make(PrefixStore(name, self._team_info.store), self.rank, self.size, timeout)
 
     def _for_each_owner(
         self, collective: Callable[..., Any], partitions: list[torch.Tensor]
@@ -188,7 +196,7 @@ class Collectives:
                 continue
             look, is_announced = now + _LOOK_AROUND_S, True
             with suppress(RuntimeError):
-                self._roster.store.set(f"waiting/{self.rank}", "")
+                self._team_info.store.set(f"waiting/{self.rank}", "")
             # A rank that ends in good order may have done its part. If not, its sockets tell.
             if self._read("stuck") is not None:
                 raise Unavailable(f"the team has ended: {self._read('ended')}")
@@ -208,17 +216,17 @@ class Collectives:
         self._trainer.note_wait(time.monotonic() - start)
         if is_announced:
             with suppress(RuntimeError):
-                self._roster.store.delete_key(f"waiting/{self.rank}")
+                self._team_info.store.delete_key(f"waiting/{self.rank}")
 
     def _read(self, key: str) -> str | None:
         with suppress(RuntimeError):
-            if self._roster.store.check([key]):
-                return self._roster.store.get(key).decode()
+            if self._team_info.store.check([key]):
+                return self._team_info.store.get(key).decode()
         return None
 
     def _absent(self) -> str:
         with suppress(RuntimeError):
-            store = self._roster.store
+            store = self._team_info.store
             absent = [rank for rank in range(self.size) if not store.check([f"waiting/{rank}"])]
             if absent:
                 return ", ".join(map(self.name, absent[:4])) + ", ..." * (len(absent) > 4)

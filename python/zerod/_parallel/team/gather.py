@@ -7,8 +7,8 @@ import torch
 
 from zerod._base.allocation import allocate
 from zerod._base.device import Adopt
-from zerod._client.connection import Connection
-from zerod._client.transfers import Fetch
+from zerod._client.membership import Membership
+from zerod._client.transfers import Fetch, Transfers
 from zerod._model.tensors import JobTensor
 from zerod._parallel.team.collectives import Collectives, Work
 from zerod._parallel.team.ownership import Piece, by_owner
@@ -49,13 +49,15 @@ class Gather:
         group: Collectives,
         tensors: list[JobTensor],
         pieces: list[list[Piece]],
-        connection: Connection,
+        membership: Membership,
+        transfers: Transfers,
         device: torch.device,
     ) -> None:
         self._group = group
         self._tensors = tensors
         self._pieces = pieces
-        self._connection = connection
+        self._membership = membership
+        self._transfers = transfers
         self._device = device
         self._partition: dict[tuple[int, int, int], torch.Tensor] = {}
 
@@ -67,8 +69,8 @@ class Gather:
                 if (values := self._partition.pop(piece.target, None)) is None:
                     values = torch.empty(piece.elements, dtype=tensor.dtype, device=self._device)
                 arrays[piece.target] = values
-        self._connection.membership.defer_failure(
-            lambda: self._connection.transfers.fetch(list(arrays.items()), is_partition=True)
+        self._membership.defer_failure(
+            lambda: self._transfers.fetch(list(arrays.items()), is_partition=True)
         )
         self._partition |= arrays
 
@@ -119,10 +121,10 @@ class Gather:
 
     def _start_fetch(self, parts: _Packed) -> Fetch:
         tensors = [(piece.target, part) for piece, part in parts]
-        return self._connection.transfers.start_fetch(tensors, is_partition=True)
+        return self._transfers.start_fetch(tensors, is_partition=True)
 
     def _fetch_or_zero(self, parts: _Packed) -> bool:
-        if self._connection.transfers.await_fetch(self._start_fetch(parts)):
+        if self._transfers.await_fetch(self._start_fetch(parts)):
             return True
         for _, part in parts:
             part.zero_()

@@ -5,8 +5,8 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from enum import Enum
 
-from zerod._client.connection import Connection
-from zerod._client.transfers import Fetch
+from zerod._client.membership import Membership
+from zerod._client.transfers import Fetch, Transfers
 from zerod._parallel.team.collectives import Collectives
 from zerod._parallel.team.gather import Gather, Gathered, Values
 
@@ -45,14 +45,16 @@ class Refresh:
         is_late: bool,
         gather: Gather,
         group: Collectives,
-        connection: Connection,
+        membership: Membership,
+        transfers: Transfers,
         guarded: Callable[[], AbstractContextManager[None]],
     ) -> None:
         self.buckets = [RefreshBucket(number, values) for number, values in enumerate(buckets)]
         self._is_late = is_late
         self._gather = gather
         self._group = group
-        self._connection = connection
+        self._membership = membership
+        self._transfers = transfers
         self._guarded = guarded
         self._is_open = not is_late
         self._is_complete = True
@@ -72,7 +74,7 @@ class Refresh:
         self._is_open = True
         need = _Need.NOTHING if self.buckets[0].is_fetched_alone else _Need.BUCKETS
         with self._guarded():
-            if self._connection.trainer.is_cut_off() and not self._connection.membership.resume():
+            if self._membership.is_cut_off() and not self._membership.resume():
                 need, self._is_complete = _Need.REJOIN, False
             needs = set(map(_Need, self._group.exchange(need.value)))
             self._group.lead_side_stream()
@@ -107,12 +109,12 @@ class Refresh:
         buckets = [bucket for bucket in buckets if not bucket.is_fetched_alone]
         if not buckets:
             return
-        self._connection.transfers.fetch([pair for each in buckets for pair in each.values.items()])
+        self._transfers.fetch([pair for each in buckets for pair in each.values.items()])
         for bucket in buckets:
             bucket.is_fetched_alone = True
         for bucket in buckets:
             if bucket.fetch is not None:
-                self._connection.transfers.drop_fetch(bucket.fetch)
+                self._transfers.drop_fetch(bucket.fetch)
 
     def _start(self, bucket: RefreshBucket) -> None:
         if bucket.is_fetched_alone:
@@ -120,7 +122,7 @@ class Refresh:
             bucket.gathered = self._gather.start(list(bucket.values), {})
             self._is_complete &= bucket.gathered.is_complete
             return
-        if bucket.fetch is not None and not self._connection.transfers.await_fetch(bucket.fetch):
+        if bucket.fetch is not None and not self._transfers.await_fetch(bucket.fetch):
             self._is_complete = False
         bucket.gathered = self._gather.start(list(bucket.values), bucket.values, are_fetched=True)
 
@@ -130,6 +132,6 @@ class Refresh:
             bucket.gathered.copies.clear()
         bucket.gathered.finish(self._group, on_host=True)
         if not bucket.is_fetched_alone:
-            membership, values = self._connection.membership, list(bucket.values.items())
-            membership.defer_failure(lambda: self._connection.transfers.remember(values))
-            self._is_complete &= not membership.has_failed()
+            values = list(bucket.values.items())
+            self._membership.defer_failure(lambda: self._transfers.remember(values))
+            self._is_complete &= not self._membership.has_failed()

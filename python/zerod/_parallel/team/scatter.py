@@ -7,7 +7,7 @@ from itertools import chain
 import torch
 
 from zerod._base.allocation import allocate
-from zerod._client.connection import Connection
+from zerod._client.transfers import Transfers
 from zerod._model.tensors import export
 from zerod._parallel.team.collectives import Collectives, Work
 from zerod._parallel.team.ownership import Piece, by_owner
@@ -30,7 +30,7 @@ class Scatter:
         self,
         group: Collectives,
         pieces: list[list[Piece]],
-        connection: Connection,
+        transfers: Transfers,
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
@@ -39,7 +39,7 @@ class Scatter:
         self.sent: list[int] = []  # This rank's gradients in the buckets that are not agreed.
         self._group = group
         self._pieces = pieces
-        self._connection = connection
+        self._transfers = transfers
         self._dtype = dtype
         self._device = device
         # By tensor: the gradient, and what it is to be multiplied by.
@@ -53,7 +53,7 @@ class Scatter:
         return self._waiting.keys()
 
     def add(self, tensor: int, gradient: torch.Tensor, factor: float) -> None:
-        self._connection.adopt(self._waiting.get(tensor, ())[:1])
+        self._transfers.adopt(self._waiting.get(tensor, ())[:1])
         gradient = gradient.reshape(-1)
         if tensor in self._waiting:
             earlier, its_factor = self._waiting[tensor]
@@ -70,7 +70,7 @@ class Scatter:
         """
         self.finish()
         present = [tensor for tensor in tensors if tensor in self._waiting]
-        self._connection.adopt(self._waiting[tensor][0] for tensor in present)
+        self._transfers.adopt(self._waiting[tensor][0] for tensor in present)
         pieces = by_owner(self._pieces, tensors, self._group.size)
         partitions = [self._pack(of_owner) for of_owner in pieces]
         work = self._group.reduce_scatter(partitions)
@@ -85,7 +85,7 @@ class Scatter:
         reduction, self._in_flight = self._in_flight, None
         if reduction is None:
             return
-        self._connection.adopt(chain(reduction.partitions, self._sums.values()))
+        self._transfers.adopt(chain(reduction.partitions, self._sums.values()))
         self._group.wait(reduction.work)
         certain: _Partition = {}
         for piece, part in _parts(reduction.own, reduction.partitions[self._group.rank]):
@@ -96,13 +96,13 @@ class Scatter:
         """Keeps only the sums that some rank added to. Pushing zeros would update a tensor."""
         self.finish()
         uncertain, self._uncertain, self.sent = self._uncertain, {}, []
-        self._connection.adopt(chain(uncertain.values(), self._sums.values()))
+        self._transfers.adopt(chain(uncertain.values(), self._sums.values()))
         self._take({key: part for key, part in uncertain.items() if key[0] in sent_by_any})
 
     def push_sums(self) -> None:
         self.holds_back = False
         sums, self._sums = self._sums, {}
-        self._connection.adopt(sums.values())
+        self._transfers.adopt(sums.values())
         self._push(sums)
 
     def drop_waiting(self) -> None:
@@ -138,7 +138,7 @@ class Scatter:
     def _push(self, partitions: _Partition) -> None:
         if partitions:
             arrays = [(key, export(part)) for key, part in partitions.items()]
-            self._connection.transfers.push(arrays, is_partition=True)
+            self._transfers.push(arrays, is_partition=True)
 
 
 def _parts(pieces: list[Piece], partition: torch.Tensor) -> list[tuple[Piece, torch.Tensor]]:

@@ -20,7 +20,7 @@ from zerod._base.grouping import cut
 from zerod._client.connection import Connection
 from zerod._client.push_bucket import Bucket, Contribution
 from zerod._config import Config
-from zerod._launch.ranks import TeamRoster
+from zerod._launch.ranks import TeamInfo
 from zerod._model.tensors import JobTensor
 from zerod._native import Kind, Shard, Transport
 from zerod._parallel.layout import Call, Layout
@@ -58,13 +58,21 @@ class Team(Layout):
     is_alone = False
     is_partitioned = True
 
-    def __init__(self, roster: TeamRoster, config: Config, connection: Connection) -> None:
-        self.description = f" (a team of {len(roster.launch_ranks)})"
+    def __init__(self, team_info: TeamInfo, config: Config, connection: Connection) -> None:
+        self.description = f" (a team of {len(team_info.launch_ranks)})"
         self._config = config
-        self._connection = connection
+        self._membership = connection.membership
+        self._transfers = transfers = connection.transfers
+        self._team_loss = connection.team_loss
         self._device = connection.device
-        self._group = Collectives(roster, connection, config.step_timeout_s)
-        connection.transfers.follow_collectives = self._group.follow_all
+        self._group = Collectives(
+            team_info,
+            connection.trainer,
+            self._device,
+            transfers.accelerator,
+            config.step_timeout_s,
+        )
+        transfers.follow_collectives = self._group.follow_all
         self._keeps_partition = config.stage3 is None or not config.stage3.offloads
         self._failure: str | None = None
         self._passes = 0
@@ -72,8 +80,8 @@ class Team(Layout):
         self._unwanted: list[Gathered] = []
 
     def partition(self, tensors: list[JobTensor]) -> None:
-        self._connection.membership.resume()
-        trainer = self._connection.trainer
+        self._membership.resume()
+        trainer = self._membership.trainer
         shards = trainer.admission.shards
         # A place is a daemon's main memory, or one of its GPUs.
         places = [(i, gpu) for i, shard in enumerate(shards) for gpu in range(len(shard.gpus) + 1)]
@@ -91,15 +99,17 @@ class Team(Layout):
             if piece.owner == self._group.rank
             for chunk in places_of[tensor.id][piece.target[1] : sum(piece.target[1:])]
         )
-        self._connection.transfers.note_partition(set(own))
+        self._transfers.note_partition(set(own))
         self._elements = [tensor.shape.numel() for tensor in tensors]
         self._size_of = self._elements.__getitem__
         trained = [tensor.id for tensor in tensors if tensor.kind is Kind.TRAINABLE]
         self._teamwork = self._config.teamwork.sized_for(sum(self._elements[i] for i in trained))
         self._order = BucketOrder(trained, self._elements, self._teamwork.reduce_bucket)
         dtype = self._teamwork.reduce_dtype
-        self._scatter = Scatter(self._group, pieces, self._connection, dtype, self._device)
-        self._gather = Gather(self._group, tensors, pieces, self._connection, self._device)
+        self._scatter = Scatter(self._group, pieces, self._transfers, dtype, self._device)
+        self._gather = Gather(
+            self._group, tensors, pieces, self._membership, self._transfers, self._device
+        )
 
     @property
     def is_whole(self) -> bool:
@@ -189,7 +199,15 @@ class Team(Layout):
         """Starts to gather `targets`, which all ranks name alike, outside any pass."""
         buckets = cut(targets, self._size_of, self._teamwork.gather_bucket)
         values: list[Values] = [{i: targets[i] for i in bucket} for bucket in buckets]
-        return Refresh(values, is_late, self._gather, self._group, self._connection, self._guarded)
+        return Refresh(
+            values,
+            is_late,
+            self._gather,
+            self._group,
+            self._membership,
+            self._transfers,
+            self._guarded,
+        )
 
     def renew_partition(self, tensors: list[JobTensor]) -> None:
         if self._keeps_partition and self.is_whole:
@@ -245,7 +263,7 @@ class Team(Layout):
         return agreed.points, buckets
 
     def _nearness(self, shard: Shard, gpu: int) -> int:
-        accelerator = self._connection.accelerator
+        accelerator = self._transfers.accelerator
         if gpu and accelerator is not None and shard.gpus[gpu - 1] == accelerator.uuid:
             return 3
         return 2 if shard.transport is Transport.shm else int(shard.host == socket.gethostname())
@@ -253,7 +271,7 @@ class Team(Layout):
     def _finish(self, buckets: Iterable[Gathered]) -> None:
         with self._guarded():
             for bucket in buckets:
-                bucket.finish(self._group, self._connection.adopt)
+                bucket.finish(self._group, self._transfers.adopt)
 
     def _finish_unwanted(self) -> None:
         unwanted = self._unwanted.copy()
@@ -262,20 +280,20 @@ class Team(Layout):
 
     def _check_whole(self) -> None:
         if self._failure is not None:
-            self._connection.team_loss.raise_loss()
+            self._team_loss.raise_loss()
             raise Unavailable(f"the team cannot train any more: {self._failure}")
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
         self._check_whole()
-        with self._connection.team_loss.naming():
+        with self._team_loss.naming():
             try:
                 with torch.no_grad():
                     yield
             except BaseException as error:
                 if self._failure is None:
                     self._failure = str(error) or f"it was interrupted by {type(error).__name__}"
-                    if self._connection.usable:
-                        self._connection.trainer.abandon("its team broke up")
+                    if self._membership.usable:
+                        self._transfers.abandon("its team broke up")
                     self.close()
                 raise

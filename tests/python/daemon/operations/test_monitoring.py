@@ -12,18 +12,11 @@ import torch
 import remote
 from deployed import CHECKOUT
 from heavy import NVME
-from metrics import Scrape, get
+from metrics import METRICS, Scrape, get, metrics_address
 from oracle import Dot, Language, make_config, train
 from pki import loopback_tls
 from processes import BIN, eventually, run, together
 from zerod._parallel.team import collectives
-
-METRICS = "--metrics-listen", "127.0.0.1:0"
-
-
-def metrics_address(daemon):
-    (own,) = (each for each in daemon.status()["daemons"] if each["address"] == daemon.address)
-    return own["metrics_address"]
 
 
 @pytest.mark.parametrize("transport", ["shm", "grpc"])
@@ -117,7 +110,7 @@ def test_a_slow_rank_of_a_team_is_late_though_all_seal_together(launch, start_da
 
 def _step_once_the_other_waits(state):
     """Returns how long that has waited at the least."""
-    eventually(lambda: state.engine._connection.roster.store.check(["waiting/0"]))
+    eventually(lambda: state.engine._connection.team_info.store.check(["waiting/0"]))
     remote.step(state, 0)
     return collectives._LOOK_AROUND_S
 

@@ -5,7 +5,7 @@ import shutil
 import signal
 import ssl
 
-from metrics import Scrape
+from metrics import METRICS, Scrape
 from oracle import run_steps
 from pki import Authority, Tokens
 from processes import eventually, run
@@ -13,7 +13,6 @@ from processes import eventually, run
 from test_security import await_log, engine_on, zeroctl
 
 EXPIRY = "zerod_certificate_expiry_timestamp_seconds"
-METRICS = "--metrics-listen", "127.0.0.1:0"
 
 
 def expiry_of(path):
