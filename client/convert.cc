@@ -118,12 +118,14 @@ v1::Share ToProto(const Share& share) {
   return message;
 }
 
-void ToProto(const Contribution& contribution, v1::Push& push) {
+v1::Push ToProto(const Contribution& contribution) {
+  v1::Push push;
   push.set_first_micro_batch(contribution.first_micro_batch);
   push.set_micro_batches(contribution.micro_batches);
   push.set_weight(contribution.weight);
   push.set_scale(contribution.scale);
   push.set_in_order(contribution.in_order);
+  return push;
 }
 
 absl::StatusOr<v1::Save> ToProto(const SaveOptions& options) {

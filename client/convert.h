@@ -13,7 +13,7 @@ absl::StatusOr<v1::Save> ToProto(const SaveOptions& options);
 v1::JobSpec ToProto(const JobSpec& spec);
 v1::Commit ToProto(const Commit& commit);
 v1::Share ToProto(const Share& share);
-void ToProto(const Contribution& contribution, v1::Push& push);
+v1::Push ToProto(const Contribution& contribution);
 
 // The result has no shards.
 Admission FromProto(const v1::Admitted& admitted);

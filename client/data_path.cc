@@ -96,7 +96,6 @@ absl::Status DataPath::Distribute(Direction& direction, const v1::Request& heade
       if (round >= direction.queues[daemon].size()) continue;
       const Part& part = direction.queues[daemon][round];
       ZEROD_RETURN_IF_ERROR(direction.channels[daemon].Add(header, part));
-      direction.bytes[daemon] += part.size_bytes;
     }
     if (const absl::Time now = absl::Now(); now - checked > Deadline::kSlice) {
       checked = now;

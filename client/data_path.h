@@ -1,7 +1,6 @@
 // Moves views to and from the daemons that hold their chunks.
 #pragma once
 
-#include <atomic>
 #include <memory>
 #include <set>
 #include <span>
@@ -12,7 +11,6 @@
 #include "client/channel.h"
 #include "client/fingerprints.h"
 #include "common/layout.h"
-#include "zerod/trainer.h"
 
 namespace zerod::client {
 
@@ -49,20 +47,16 @@ class DataPath {
   const Route& route(size_t daemon) const { return incoming_.channels[daemon].route(); }
   // Returns the routes' reasons for taking a slower way.
   std::set<std::string> Fallbacks() const;
-  Traffic traffic(size_t daemon) const {
-    return {outgoing_.bytes[daemon], incoming_.bytes[daemon]};
-  }
   const ChunkOwners& owners() const { return owners_; }
   Fingerprints& fingerprints() { return fingerprints_; }
 
  private:
   // Each vector has an element for every daemon.
   struct Direction {
-    explicit Direction(size_t daemons) : queues(daemons), bytes(daemons) {}
+    explicit Direction(size_t daemons) : queues(daemons) {}
 
     std::vector<Channel> channels;
     std::vector<std::vector<Part>> queues;
-    std::vector<std::atomic<uint64_t>> bytes;
   };
 
   DataPath(const Layout& layout, ChunkOwners owners, Deadline deadline, size_t daemons,

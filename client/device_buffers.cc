@@ -91,7 +91,7 @@ absl::StatusOr<gpu::NcclLink::Outcome> DeviceBuffers::TryCopy(Lane& lane, size_t
     ZEROD_ASSIGN_OR_RETURN(const std::optional<size_t> size, lane.Receive(reply, {}, timeout));
     if (!size) return std::nullopt;
     absl::Status theirs = zerod::FromProto(reply.error());
-    if (!theirs.ok() && !absl::IsUnavailable(theirs)) return theirs;  // the lane's last word
+    if (!theirs.ok() && !absl::IsUnavailable(theirs)) return theirs;  // the lane's last message
     return std::optional(theirs);
   };
 

@@ -30,11 +30,11 @@ Seat ToSeat(const v1::Seat& seat) { return {seat.index(), std::max(seat.count(),
 
 Membership::Membership(TrainerOptions options, Step& step)
     : options_(std::move(options)), step_(step) {
-  BeginSession(Session::Context());
+  BeginSession();
 }
 
-void Membership::BeginSession(Session::Context context) {
-  session_ = std::make_unique<Session>(options_, notices_, std::move(context));
+void Membership::BeginSession() {
+  session_ = std::make_unique<Session>(options_, notices_, context_);
   writer_.emplace(*session_, step_);
 }
 
@@ -42,18 +42,17 @@ absl::Status Membership::Attach(const JobSpec& spec) {
   v1::TrainerMessage message;
   ZEROD_ASSIGN_OR_RETURN(*message.mutable_attach(), MakeAttach(options_, spec));
   ZEROD_RETURN_IF_ERROR(CheckAttach(message.attach()));
-  ZEROD_RETURN_IF_ERROR(session_->context().job->SetSpec(message.attach().spec()));
+  ZEROD_RETURN_IF_ERROR(context_.job->SetSpec(message.attach().spec()));
   const auto check = [this] { return CheckInterrupt(options_.interrupted); };
   ZEROD_ASSIGN_OR_RETURN(
-      const Address coordinator,
+      context_.coordinator,
       rpc::LocateCoordinator(options_.address, kConnectPatience, check, options_.credentials));
-  return Enter(message, coordinator);
+  return Enter(message);
 }
 
-absl::Status Membership::Enter(const v1::TrainerMessage& attach, const Address& coordinator) {
-  session_->context().coordinator = coordinator;
+absl::Status Membership::Enter(const v1::TrainerMessage& attach) {
   for (const absl::Time give_up = absl::Now() + session_->step_timeout();;) {
-    BeginSession(std::move(session_->context()));
+    BeginSession();
     const absl::StatusOr<v1::CoordinatorMessage> answer = session_->Attach(attach);
     if (answer.ok()) {
       return answer->has_admitted() ? Admit(answer->admitted()) : session_->OutOfOrder();
@@ -66,14 +65,13 @@ absl::Status Membership::Enter(const v1::TrainerMessage& attach, const Address& 
 
 absl::Status Membership::Admit(const v1::Admitted& admitted) {
   if (admitted.shards_size() != admitted.placement().daemons_size()) return session_->OutOfOrder();
-  const Session::Context& context = session_->context();
   admitted_ = admitted;
   admission_ = FromProto(admitted);
-  admission_.job_id = context.stamp.job_id();
+  admission_.job_id = context_.stamp.job_id();
   if (admission_.must_follow) options_.group_settings.clear();
   if (const v1::LastStep& last = admitted.last_step();
-      context.last_seal.job_id() == admission_.job_id &&
-      context.last_seal.attempt() == last.attempt()) {
+      context_.last_seal.job_id() == admission_.job_id &&
+      context_.last_seal.attempt() == last.attempt()) {
     admission_.own_step = {last.grad_norm(), last.trainers()};
     has_stepped_ = true;
   }
@@ -83,9 +81,9 @@ absl::Status Membership::Admit(const v1::Admitted& admitted) {
 
   v1::TrainerMessage message;
   for (int i = 0; i < admitted.shards_size(); ++i) {
-    const Route& route = session_->lanes().route(i);
+    const Route& route = session_->route(i);
     Admission::Shard& shard = admission_.shards.emplace_back(
-        FromProto(context.job->placement.daemons(i), admitted.shards(i)));
+        FromProto(context_.job->placement.daemons(i), admitted.shards(i)));
     shard.transport = route.transport();
     shard.uses_ipc = route.uses_ipc();
     constexpr std::array kNames{"", "shm", "grpc", "nccl"};
@@ -146,10 +144,9 @@ absl::Status Membership::FollowMove() {
 }
 
 absl::Status Membership::Amend(const v1::TrainerMessage& message) {
-  Session::Context& context = session_->context();
   const v1::JobSpec& spec = message.amend().spec();
-  ZEROD_RETURN_IF_ERROR(CheckAmend(context.job->spec, message.amend()).status());
-  ZEROD_RETURN_IF_ERROR(session_->Latch(session_->transfers().Quiesce()));
+  ZEROD_RETURN_IF_ERROR(CheckAmend(context_.job->spec, message.amend()).status());
+  ZEROD_RETURN_IF_ERROR(session_->Quiesce());
   session_->Send(message);
   const absl::StatusOr<v1::CoordinatorMessage> answer = session_->Await();
   if (!answer.ok()) {
@@ -159,21 +156,31 @@ absl::Status Membership::Amend(const v1::TrainerMessage& message) {
   }
   if (!answer->has_amended()) return session_->OutOfOrder();
   ZEROD_RETURN_IF_ERROR(zerod::FromProto(answer->amended().error()));
-  if (spec.groups() != context.job->spec.groups()) options_.group_settings.clear();
+  if (spec.groups() != context_.job->spec.groups()) options_.group_settings.clear();
   absl::Status status = session_->CloseLanes(session_->step_timeout());
-  context.fingerprints.clear();
-  context.job = std::make_shared<JobMap>();
-  status.Update(context.job->SetSpec(spec));
+  context_.fingerprints.clear();
+  context_.job = std::make_shared<JobMap>();
+  status.Update(context_.job->SetSpec(spec));
   const Seat dealt_by = seat_;
   if (status.ok()) status = Admit(answer->amended().admitted());
   seat_ = dealt_by;
   return OnNewLanes(status);
 }
 
+ReaderOptions Membership::AsReader() const {
+  return {
+      .address = context_.coordinator.ToString(),
+      .job = options_.job,
+      .transport = options_.transport == Transport::kNccl ? Transport::kAuto : options_.transport,
+      .timeout_s = options_.step_timeout_s,
+      .interrupted = options_.interrupted,
+      .credentials = options_.credentials};
+}
+
 absl::Status Membership::OnNewLanes(const absl::Status& status) {
   if (status.ok()) return status;
-  const auto code = session_->transfers().device_hangs() ? absl::StatusCode::kDeadlineExceeded
-                                                         : absl::StatusCode::kUnavailable;
+  const auto code = session_->device_hangs() ? absl::StatusCode::kDeadlineExceeded
+                                             : absl::StatusCode::kUnavailable;
   session_->End(Fail(code, "it lost its lanes: ", status.message())).IgnoreError();
   return status;
 }
@@ -188,7 +195,7 @@ absl::StatusOr<bool> Membership::Leave(const std::string& client_state) {
 }
 
 bool Membership::MayRejoin() const {
-  return !has_given_up_ && !session_->transfers().device_hangs() && IsTransient(session_->status());
+  return !has_given_up_ && !session_->device_hangs() && IsTransient(session_->status());
 }
 
 bool Membership::MayResume() const {
@@ -208,17 +215,17 @@ absl::StatusOr<bool> Membership::Resume() {
   return true;
 }
 
-absl::Status Membership::TryToReturn(bool resumes, const Address& coordinator) {
+absl::Status Membership::TryToReturn(bool resumes) {
   ZEROD_RETURN_IF_ERROR(session_->CloseLanes(session_->step_timeout()));
   step_.Restart(resumes);
   v1::TrainerMessage message;
   v1::Attach& attach = *message.mutable_attach();
   ZEROD_ASSIGN_OR_RETURN(attach, MakeAttach(options_, {}));
-  *attach.mutable_spec() = session_->context().job->spec;
+  *attach.mutable_spec() = context_.job->spec;
   attach.set_cohort(admitted_.cohort());
   attach.set_has_stepped(has_stepped_);
-  if (resumes) *attach.mutable_resumes() = session_->context().stamp;
-  ZEROD_RETURN_IF_ERROR(Enter(message, coordinator));
+  if (resumes) *attach.mutable_resumes() = context_.stamp;
+  ZEROD_RETURN_IF_ERROR(Enter(message));
   absl::Status status = Restore();
   if (!status.ok()) step_.Restart(resumes);  // No later call can go on with that load.
   return status;
@@ -235,12 +242,13 @@ absl::Status Membership::Return(bool resumes) {
     const absl::StatusOr<Address> found =
         rpc::LocateCoordinator(options_.address, absl::ZeroDuration(), check, options_.credentials);
     absl::Status status = found.status();
-    bool may_pass = admitted_.is_durable() && absl::IsUnavailable(status);
+    bool may_retry = admitted_.is_durable() && absl::IsUnavailable(status);
     if (found.ok()) {
-      const v1::Stamp before = session_->context().stamp;
+      const v1::Stamp before = context_.stamp;
       notices_.BeginReturn();
-      status = TryToReturn(resumes, *found);
-      const bool was_admitted = !SameStamp(before, session_->context().stamp);
+      context_.coordinator = *found;
+      status = TryToReturn(resumes);
+      const bool was_admitted = !SameStamp(before, context_.stamp);
       const bool is_refused =
           !was_admitted && (absl::IsFailedPrecondition(status) || absl::IsNotFound(status));
       // A rejoin that is cut short has forgotten what was pushed, so no Resume may follow it.
@@ -250,18 +258,19 @@ absl::Status Membership::Return(bool resumes) {
         return status;
       }
       // A job that goes back to a checkpoint may have to wait for a daemon with room.
-      may_pass = was_admitted ? IsTransient(status) && ++admissions < kMostAdmissions
-                              : !absl::IsNotFound(status) &&
-                                    (IsTransient(status) || absl::IsResourceExhausted(status));
+      may_retry = was_admitted ? IsTransient(status) && ++admissions < kMostAdmissions
+                               : !absl::IsNotFound(status) &&
+                                     (IsTransient(status) || absl::IsResourceExhausted(status));
     }
     session_->Supersede(loss).IgnoreError();
     if (absl::IsCancelled(status) || (resumes && cannot_resume_)) return status;
-    if (!may_pass || absl::Now() >= give_up) {
+    if (!may_retry || absl::Now() >= give_up) {
       has_given_up_ = true;
-      const bool is_news = found.ok() ? !absl::IsNotFound(status)
-                                      : admitted_.is_durable() || absl::IsUnauthenticated(status);
-      if (!is_news) return loss;
-      const bool is_late = may_pass || absl::IsDeadlineExceeded(status);
+      const bool adds_a_cause = found.ok()
+                                    ? !absl::IsNotFound(status)
+                                    : admitted_.is_durable() || absl::IsUnauthenticated(status);
+      if (!adds_a_cause) return loss;
+      const bool is_late = may_retry || absl::IsDeadlineExceeded(status);
       return session_->Supersede(Fail(is_late ? absl::StatusCode::kDeadlineExceeded : loss.code(),
                                       loss.message(),
                                       "; this trainer cannot return: ", status.message()));

@@ -40,24 +40,28 @@ class Membership {
   const Notices& notices() const { return notices_; }
   const Admission& admission() const { return admission_; }
   Seat seat() const { return seat_; }
+  // A save reads the job with these, beside the session.
+  ReaderOptions AsReader() const;
+  std::shared_ptr<const JobMap> job() const { return context_.job; }
 
  private:
   // The last session must have ended, and have no lanes.
-  void BeginSession(Session::Context context);
+  void BeginSession();
   // Attaches in a new session, and again for as long as another launch's leases are running out or
   // a new coordinator's daemons are joining.
-  absl::Status Enter(const v1::TrainerMessage& attach, const Address& coordinator);
+  absl::Status Enter(const v1::TrainerMessage& attach);
   // Takes up the admission, and opens the lanes.
   absl::Status Admit(const v1::Admitted& admitted);
   // Takes the outcome of replacing the lanes. Any error ends the session.
   absl::Status OnNewLanes(const absl::Status& status);
   // Tries to attach again until it succeeds, or cannot.
   absl::Status Return(bool resumes);
-  absl::Status TryToReturn(bool resumes, const Address& coordinator);
+  absl::Status TryToReturn(bool resumes);
 
   TrainerOptions options_;
   Step& step_;
   Notices notices_;
+  Session::Context context_;
   v1::Admitted admitted_;
   Admission admission_;
   Seat seat_;

@@ -83,10 +83,9 @@ absl::StatusOr<v1::ReaderEvent> Reading::Await() {
 absl::Status Reading::OpenLanes() {
   if (data_) return absl::OkStatus();
   const Deadline deadline(absl::Seconds(options_.timeout_s), [this] { return CheckWait(); });
-  ZEROD_ASSIGN_OR_RETURN(
-      data_, DataPath::Open(job_->layout, job_->placement,
-                            {.transport = options_.transport, .credentials = options_.credentials},
-                            header_, deadline));
+  const RouteOptions routes{.transport = options_.transport, .credentials = options_.credentials};
+  ZEROD_ASSIGN_OR_RETURN(data_,
+                         DataPath::Open(job_->layout, job_->placement, routes, header_, deadline));
   return absl::OkStatus();
 }
 

@@ -57,7 +57,7 @@ absl::StatusOr<std::unique_ptr<Save>> Save::Impl::Start(const ReaderOptions& rea
   if (open.has_save()) {
     ZEROD_ASSIGN_OR_RETURN(const v1::ReaderEvent first, self->Await());
     if (!first.has_pinned()) {
-      if (!first.has_saved()) return Unavailable("the coordinator answered out of turn");
+      if (!first.has_saved()) return Unavailable("the coordinator answered out of order");
       self->outcome_ = OutcomeOf(first.saved());
       self->ended_.Notify();
       return save;
@@ -130,7 +130,7 @@ absl::Status Save::Impl::Execute(const v1::SnapshotCommand& command, v1::ReaderM
       writes ? command.write_part().destination() : command.publish().destination();
   if (!checkpoint::CheckDestination(destination).ok() ||
       destination.directory() != directory_path_ || writes == begun_.has_value()) {
-    return Unavailable("the coordinator answered out of turn");
+    return Unavailable("the coordinator answered out of order");
   }
   if (writes) {
     ZEROD_ASSIGN_OR_RETURN(v1::Part part, Write(command.write_part(), answer));

@@ -1,20 +1,18 @@
 #include "client/session.h"
 
 #include <algorithm>
+#include <utility>
 
+#include "common/access.h"
 #include "common/gpu/await.h"
 
 namespace zerod::client {
 
-Session::Session(const TrainerOptions& options, Notices& notices, Context context)
+Session::Session(const TrainerOptions& options, Notices& notices, Context& context)
     : options_(options),
       notices_(notices),
-      context_(std::move(context)),
-      transfers_(options, [this] {
-        ZEROD_RETURN_IF_ERROR(CheckWait());
-        if (options_.deterministic) stream_->NoteAwaitingTurn();
-        return absl::OkStatus();
-      }) {}
+      context_(context),
+      transfers_(options, [this] { return CheckTransfer(); }) {}
 
 absl::StatusOr<v1::CoordinatorMessage> Session::Attach(const v1::TrainerMessage& attach) {
   notices_.is_cut_off = false;
@@ -37,20 +35,27 @@ absl::Status Session::OpenLanes(const v1::Admitted& admitted) {
       [this] { return is_ending_ ? Unavailable("the trainer is leaving") : stream_->Health(); },
       std::max(admitted.trainers(), options_.min_trainers),
       options_.credentials};
-  return Latch(transfers_.Open(*context_.job, routes, Header(), context_.fingerprints));
+  // The coordinator times a micro-batch's wait for the earlier ones, and names the culprit.
+  const Deadline deadline(step_timeout() + absl::Seconds(options_.deterministic ? 30 : 0),
+                          [this] { return CheckTransfer(); });
+  ZEROD_ASSIGN_OR_RETURN(
+      lanes_, Latch(DataPath::Open(layout(), job().placement, routes, Header(), deadline)));
+  if (!context_.fingerprints.empty()) {
+    lanes_->fingerprints().hashes() = std::exchange(context_.fingerprints, {});
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Session::CloseLanes(absl::Duration patience) {
-  return transfers_.Close(patience, context_.fingerprints);
+  if (lanes_) context_.fingerprints = std::move(lanes_->fingerprints().hashes());
+  return transfers_.Release(std::move(lanes_), patience);
 }
 
 absl::StatusOr<bool> Session::Leave(const v1::TrainerMessage& leave) {
   is_ending_ = true;
   transfers_.DropAll();
   // The job is to have the state, even from a trainer whose GPU hangs.
-  if (transfers_.lanes() != nullptr) {
-    CloseLanes(std::min(step_timeout(), gpu::kWorkTimeout)).IgnoreError();
-  }
+  if (lanes_) CloseLanes(std::min(step_timeout(), gpu::kWorkTimeout)).IgnoreError();
   ZEROD_RETURN_IF_ERROR(failure_);
   Send(leave);
   Deadline deadline(absl::Seconds(2));
@@ -86,7 +91,7 @@ void Session::GiveUp() {
 }
 
 absl::Status Session::OutOfOrder() {
-  return End(Unavailable("the coordinator answered out of turn"));
+  return End(Unavailable("the coordinator answered out of order"));
 }
 
 absl::Status Session::Latch(const absl::Status& outcome) {
@@ -102,6 +107,12 @@ absl::Status Session::CheckWait() const {
     return absl::CancelledError("the transfer was dropped");
   }
   return stream_->Health();
+}
+
+absl::Status Session::CheckTransfer() const {
+  ZEROD_RETURN_IF_ERROR(CheckWait());
+  if (options_.deterministic) stream_->NoteAwaitingTurn();
+  return absl::OkStatus();
 }
 
 void Session::Send(v1::TrainerMessage message) {
@@ -132,6 +143,89 @@ absl::StatusOr<v1::CoordinatorMessage> Session::Await(bool wants_held) {
                     context_.coordinator.ToString(), " within ", absl::FormatDuration(backstop)));
   }
   return End(message.status());
+}
+
+absl::Status Session::CheckPush(std::span<const ConstView> views) const {
+  for (const ConstView& view : views) {
+    ZEROD_ASSIGN_OR_RETURN(const TensorLayout* tensor, CheckView(layout(), view));
+    ZEROD_RETURN_IF_ERROR(zerod::CheckPush(*tensor, view.dtype, view.box.has_value()));
+  }
+  return CheckDevice(views);
+}
+
+absl::Status Session::Push(std::span<const ConstView> views, const v1::Push& push,
+                           bool has_new_header, bool waits) {
+  v1::Request header = Header();
+  *header.mutable_push() = push;
+  Transfers::Task task = [this, has_new_header, header = std::move(header),
+                          views = std::vector(views.begin(), views.end())] {
+    if (has_new_header) ZEROD_RETURN_IF_ERROR(lanes_->Flush());
+    return lanes_->Send(header, views);
+  };
+  if (waits) return Latch(transfers_.Push(views, std::move(task)));
+  return Latch(transfers_.StartPush(views, std::move(task)));
+}
+
+absl::Status Session::PushBare(const v1::Push& push) {
+  v1::Request header = Header();
+  *header.mutable_push() = push;
+  return Latch(transfers_.AfterPushes([this, header] { return lanes_->SendBare(header); }));
+}
+
+absl::Status Session::Put(const ConstView& view, const std::string& slot) {
+  ZEROD_RETURN_IF_ERROR(CheckViews({&view, 1}, slot));
+  v1::Request header = Header();
+  header.mutable_write()->set_slot(slot);
+  return Latch(transfers_.Push({&view, 1}, [&] {
+    if (last_put_slot_ != slot) ZEROD_RETURN_IF_ERROR(lanes_->Flush());
+    last_put_slot_ = slot;
+    return lanes_->Send(header, {&view, 1});
+  }));
+}
+
+absl::Status Session::Flush() {
+  return Latch(transfers_.AfterPushes([this] { return lanes_->Flush(); }));
+}
+
+absl::Status Session::Fetch(std::span<const ConstView> views, const std::string& slot) {
+  ZEROD_RETURN_IF_ERROR(CheckViews(views, slot));
+  v1::Request header = Header();
+  header.mutable_fetch()->set_slot(slot);
+  return Latch(transfers_.Fetch(views, [&] { return lanes_->Fetch(header, views); }));
+}
+
+absl::StatusOr<uint64_t> Session::StartFetch(const std::vector<ConstView>& views, bool remember) {
+  ZEROD_RETURN_IF_ERROR(CheckViews(views, ""));
+  v1::Request header = Header();
+  header.mutable_fetch();
+  return Latch(transfers_.StartFetch(
+      views, [this, header, views, remember] { return lanes_->Fetch(header, views, remember); }));
+}
+
+absl::Status Session::AwaitFetch(uint64_t ticket) {
+  const absl::Status status = transfers_.AwaitFetch(ticket);
+  return absl::IsInvalidArgument(status) ? status : Latch(status);
+}
+
+absl::Status Session::Remember(std::span<const ConstView> views) {
+  ZEROD_RETURN_IF_ERROR(CheckViews(views, ""));
+  const std::vector<Part> parts = PartsToHash(layout(), views);
+  return Latch(transfers_.Hash(views, [&] { return lanes_->fingerprints().Record(parts); }));
+}
+
+absl::StatusOr<std::vector<uint32_t>> Session::Edited(std::span<const ConstView> views) {
+  ZEROD_RETURN_IF_ERROR(CheckViews(views, ""));
+  const std::vector<Part> parts = PartsToHash(layout(), views);
+  absl::StatusOr<std::vector<uint32_t>> edited;
+  ZEROD_RETURN_IF_ERROR(Latch(transfers_.Fetch(
+      views, [&] { return (edited = lanes_->fingerprints().Differing(parts)).status(); })));
+  return edited;
+}
+
+absl::Status Session::Quiesce() {
+  transfers_.DropFetches();
+  ZEROD_RETURN_IF_ERROR(AwaitPushes(0).status());
+  return Latch(lanes_->Drain());
 }
 
 v1::Request Session::Header() const {

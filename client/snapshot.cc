@@ -21,7 +21,7 @@ absl::StatusOr<std::unique_ptr<Snapshot>> Snapshot::Open(const ReaderOptions& op
   open.set_read_masters(masters);
   ZEROD_ASSIGN_OR_RETURN(impl->reading, client::Reading::Open(options, open));
   ZEROD_ASSIGN_OR_RETURN(const v1::ReaderEvent event, impl->reading->Await());
-  if (!event.has_pinned()) return Unavailable("the coordinator answered out of turn");
+  if (!event.has_pinned()) return Unavailable("the coordinator answered out of order");
   impl->slot = masters ? "master" : "";
   impl->spec = client::FromProto(impl->reading->job().spec);
   return std::unique_ptr<Snapshot>(new Snapshot(std::move(impl)));

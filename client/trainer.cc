@@ -2,7 +2,6 @@
 
 #include <unistd.h>
 
-#include <algorithm>
 #include <set>
 #include <utility>
 
@@ -16,7 +15,7 @@
 namespace zerod {
 
 using client::Phase;
-using Task = client::Transfers::Task;
+using client::Session;
 
 // The trainer's parts, and the checks that its calls share.
 class Trainer::Impl {
@@ -24,12 +23,12 @@ class Trainer::Impl {
   explicit Impl(TrainerOptions options) : membership(std::move(options), step) {}
 
   // Each returns the session if the call is allowed now.
-  absl::StatusOr<client::Session*> Live() const {
+  absl::StatusOr<Session*> Live() const {
     ZEROD_RETURN_IF_ERROR(membership.session().status());
     return &membership.session();
   }
-  absl::StatusOr<client::Session*> In(Phase phase, const char* call) const {
-    ZEROD_ASSIGN_OR_RETURN(client::Session* const session, Live());
+  absl::StatusOr<Session*> In(Phase phase, const char* call) const {
+    ZEROD_ASSIGN_OR_RETURN(Session* const session, Live());
     ZEROD_RETURN_IF_ERROR(phase == Phase::kComputing ? step.ExpectWeights(call)
                                                      : step.Expect(phase, call));
     return session;
@@ -37,48 +36,24 @@ class Trainer::Impl {
 
   absl::Status Push(std::span<const ConstView> views, const Contribution& contribution,
                     bool waits) {
-    ZEROD_ASSIGN_OR_RETURN(client::Session* const session, In(Phase::kComputing, "Push"));
+    ZEROD_ASSIGN_OR_RETURN(Session* const session, In(Phase::kComputing, "Push"));
     ZEROD_RETURN_IF_ERROR(PushFactor(contribution.weight, contribution.scale).status());
-    for (const ConstView& view : views) {
-      ZEROD_ASSIGN_OR_RETURN(const TensorLayout* tensor,
-                             client::CheckView(session->layout(), view));
-      ZEROD_RETURN_IF_ERROR(CheckPush(*tensor, view.dtype, view.box.has_value()));
-    }
-    ZEROD_RETURN_IF_ERROR(session->CheckDevice(views));
-    v1::Request header = session->Header();
-    client::ToProto(contribution, *header.mutable_push());
-    if (!step.abandon_reason().empty()) header.mutable_push()->set_in_order(false);
-    Task task = [&lanes = session->lanes(), is_new = step.NotePush(contribution),
-                 header = std::move(header), views = std::vector(views.begin(), views.end())] {
-      if (is_new) ZEROD_RETURN_IF_ERROR(lanes.Flush());
-      return lanes.Send(header, views);
-    };
-    client::Transfers& transfers = session->transfers();
-    return OnPush(waits ? transfers.Push(views, std::move(task))
-                        : transfers.StartPush(views, std::move(task)));
+    ZEROD_RETURN_IF_ERROR(session->CheckPush(views));
+    v1::Push push = client::ToProto(contribution);
+    if (!step.abandon_reason().empty()) push.set_in_order(false);
+    return OnPush(session->Push(views, push, step.NotePush(contribution), waits));
   }
 
   absl::Status OnPush(const absl::Status& outcome) {
     if (absl::IsCancelled(outcome)) step.Abandon("a push was interrupted");
-    return membership.session().Latch(outcome);
-  }
-
-  absl::StatusOr<std::unique_ptr<Save>> StartSave(const v1::OpenRead& open,
-                                                  const SaveOptions& save) const {
-    const TrainerOptions& own = membership.session().options();
-    const client::Session::Context& context = membership.session().context();
-    const Transport transport =
-        own.transport == Transport::kNccl ? Transport::kAuto : own.transport;
-    return Save::Impl::Start({context.coordinator.ToString(), own.job, transport,
-                              own.step_timeout_s, own.interrupted, own.credentials},
-                             open, context.job, save);
+    return outcome;
   }
 
   const pid_t pid = getpid();
   client::Step step;
   client::Membership membership;
   v1::GpuAllowance gpu_allowance;  // as it was set since the trainer attached
-  std::set<std::string> told_fallbacks;
+  std::set<std::string> reported_fallbacks;
 };
 
 absl::StatusOr<std::unique_ptr<Trainer>> Trainer::Attach(TrainerOptions options,
@@ -113,9 +88,9 @@ TrainerState Trainer::state() const {
 }
 
 absl::StatusOr<std::vector<ChunkPlace>> Trainer::Chunks(uint32_t tensor) const {
-  ZEROD_ASSIGN_OR_RETURN(const client::Session* session, impl_->Live());
+  ZEROD_ASSIGN_OR_RETURN(const Session* session, impl_->Live());
   ZEROD_ASSIGN_OR_RETURN(const TensorLayout* layout, session->layout().Find(tensor));
-  const ChunkOwners& owners = session->lanes().owners();
+  const ChunkOwners& owners = session->owners();
   std::vector<ChunkPlace> places(layout->chunks());
   for (int64_t i = 0; i < layout->chunks(); ++i) {
     const int64_t chunk = layout->first_chunk() + i;
@@ -124,20 +99,14 @@ absl::StatusOr<std::vector<ChunkPlace>> Trainer::Chunks(uint32_t tensor) const {
   return places;
 }
 
-absl::StatusOr<std::vector<Traffic>> Trainer::CountTraffic() const {
-  ZEROD_ASSIGN_OR_RETURN(const client::Session* session, impl_->Live());
-  std::vector<Traffic> traffic(admission().shards.size());
-  for (size_t i = 0; i < traffic.size(); ++i) traffic[i] = session->lanes().traffic(i);
-  return traffic;
-}
-
 std::vector<std::string> Trainer::TakeFallbacks() {
-  std::vector<std::string> news;
-  if (!impl_->Live().ok()) return news;
-  for (const std::string& reason : impl_->membership.session().lanes().Fallbacks()) {
-    if (impl_->told_fallbacks.insert(reason).second) news.push_back(reason);
+  std::vector<std::string> reasons;
+  const absl::StatusOr<Session*> session = impl_->Live();
+  if (!session.ok()) return reasons;
+  for (const std::string& reason : (*session)->Fallbacks()) {
+    if (impl_->reported_fallbacks.insert(reason).second) reasons.push_back(reason);
   }
-  return news;
+  return reasons;
 }
 
 absl::Status Trainer::Hold() {
@@ -155,27 +124,23 @@ absl::Status Trainer::StartPush(std::span<const ConstView> views,
 }
 
 absl::StatusOr<size_t> Trainer::AwaitPushes(size_t most_unfinished) {
-  ZEROD_ASSIGN_OR_RETURN(client::Session* const session, impl_->Live());
-  return session->Latch(session->transfers().AwaitPushes(most_unfinished));
+  ZEROD_ASSIGN_OR_RETURN(Session* const session, impl_->Live());
+  return session->AwaitPushes(most_unfinished);
 }
 
 absl::Status Trainer::Flush() {
-  ZEROD_ASSIGN_OR_RETURN(client::Session* const session, impl_->Live());
-  return session->Latch(
-      session->transfers().AfterPushes([session] { return session->lanes().Flush(); }));
+  ZEROD_ASSIGN_OR_RETURN(Session* const session, impl_->Live());
+  return session->Flush();
 }
 
 absl::Status Trainer::EndMicroBatch(uint32_t number) {
-  ZEROD_ASSIGN_OR_RETURN(client::Session* const session,
-                         impl_->In(Phase::kComputing, "EndMicroBatch"));
+  ZEROD_ASSIGN_OR_RETURN(Session* const session, impl_->In(Phase::kComputing, "EndMicroBatch"));
   if (!impl_->step.abandon_reason().empty()) return absl::OkStatus();
   const Contribution none{.first_micro_batch = number, .micro_batches = 0, .in_order = true};
   impl_->step.NotePush(none);
-  v1::Request header = session->Header();
-  client::ToProto(none, *header.mutable_push());
-  header.mutable_push()->set_ends_micro_batch(true);
-  return impl_->OnPush(session->transfers().AfterPushes(
-      [session, header = std::move(header)] { return session->lanes().SendBare(header); }));
+  v1::Push push = client::ToProto(none);
+  push.set_ends_micro_batch(true);
+  return impl_->OnPush(session->PushBare(push));
 }
 
 void Trainer::SetGpuAllowance(uint64_t bytes, const std::string& uuid) {
@@ -185,7 +150,7 @@ void Trainer::SetGpuAllowance(uint64_t bytes, const std::string& uuid) {
 
 absl::Status Trainer::Seal(double weight, const std::optional<Commit>& commit,
                            const std::optional<Share>& share) {
-  ZEROD_ASSIGN_OR_RETURN(client::Session* const session, impl_->In(Phase::kComputing, "Seal"));
+  ZEROD_ASSIGN_OR_RETURN(Session* const session, impl_->In(Phase::kComputing, "Seal"));
   ZEROD_RETURN_IF_ERROR(CheckSealedWeight(weight));
   v1::TrainerMessage message;
   v1::Seal& seal = *message.mutable_seal();
@@ -201,15 +166,14 @@ absl::Status Trainer::Seal(double weight, const std::optional<Commit>& commit,
     *seal.mutable_commit() = client::ToProto(*commit);
     ZEROD_RETURN_IF_ERROR(CheckCommit(session->layout(), seal.commit()));
   }
-  ZEROD_RETURN_IF_ERROR(session->Latch(session->transfers().Quiesce()));
+  ZEROD_RETURN_IF_ERROR(session->Quiesce());
   session->Send(std::move(message));
   impl_->step.NoteSeal(commit.has_value());
   return absl::OkStatus();
 }
 
 absl::StatusOr<std::optional<double>> Trainer::AwaitNorm() {
-  ZEROD_ASSIGN_OR_RETURN(client::Session* const session,
-                         impl_->In(Phase::kAwaitingNorm, "AwaitNorm"));
+  ZEROD_ASSIGN_OR_RETURN(Session* const session, impl_->In(Phase::kAwaitingNorm, "AwaitNorm"));
   ZEROD_ASSIGN_OR_RETURN(const v1::CoordinatorMessage answer, session->Await());
   if (answer.has_norm()) {
     impl_->step.NoteNorm();
@@ -220,8 +184,7 @@ absl::StatusOr<std::optional<double>> Trainer::AwaitNorm() {
 }
 
 absl::Status Trainer::SendCommit(const Commit& commit) {
-  ZEROD_ASSIGN_OR_RETURN(client::Session* const session,
-                         impl_->In(Phase::kCommitting, "SendCommit"));
+  ZEROD_ASSIGN_OR_RETURN(Session* const session, impl_->In(Phase::kCommitting, "SendCommit"));
   v1::TrainerMessage message;
   *message.mutable_commit() = client::ToProto(commit);
   message.mutable_commit()->set_abandon(impl_->step.abandon_reason());
@@ -232,7 +195,7 @@ absl::Status Trainer::SendCommit(const Commit& commit) {
 }
 
 absl::StatusOr<Decision> Trainer::AwaitDecision() {
-  ZEROD_ASSIGN_OR_RETURN(client::Session* const session,
+  ZEROD_ASSIGN_OR_RETURN(Session* const session,
                          impl_->In(Phase::kAwaitingDecision, "AwaitDecision"));
   if (!impl_->step.decision()) {
     ZEROD_ASSIGN_OR_RETURN(const v1::CoordinatorMessage answer, session->Await());
@@ -248,55 +211,32 @@ absl::StatusOr<Decision> Trainer::AwaitDecision() {
 }
 
 absl::Status Trainer::Fetch(std::span<const View> views, const std::string& slot) {
-  ZEROD_ASSIGN_OR_RETURN(client::Session* const session, impl_->In(Phase::kComputing, "Fetch"));
-  const std::vector<ConstView> targets = client::AsConst(views);
-  ZEROD_RETURN_IF_ERROR(session->CheckViews(targets, slot));
-  v1::Request header = session->Header();
-  header.mutable_fetch()->set_slot(slot);
-  return session->Latch(
-      session->transfers().Fetch(targets, [&] { return session->lanes().Fetch(header, targets); }));
+  ZEROD_ASSIGN_OR_RETURN(Session* const session, impl_->In(Phase::kComputing, "Fetch"));
+  return session->Fetch(client::AsConst(views), slot);
 }
 
 absl::StatusOr<uint64_t> Trainer::StartFetch(std::span<const View> views, bool remember) {
-  ZEROD_ASSIGN_OR_RETURN(client::Session* const session,
-                         impl_->In(Phase::kComputing, "StartFetch"));
-  const std::vector<ConstView> targets = client::AsConst(views);
-  ZEROD_RETURN_IF_ERROR(session->CheckViews(targets, ""));
-  v1::Request header = session->Header();
-  header.mutable_fetch();
-  return session->Latch(
-      session->transfers().StartFetch(targets, [session, header, targets, remember] {
-        return session->lanes().Fetch(header, targets, remember);
-      }));
+  ZEROD_ASSIGN_OR_RETURN(Session* const session, impl_->In(Phase::kComputing, "StartFetch"));
+  return session->StartFetch(client::AsConst(views), remember);
 }
 
 absl::Status Trainer::AwaitFetch(uint64_t ticket) {
-  ZEROD_ASSIGN_OR_RETURN(client::Session* const session, impl_->Live());
-  const absl::Status status = session->transfers().AwaitFetch(ticket);
-  return absl::IsInvalidArgument(status) ? status : session->Latch(status);
+  ZEROD_ASSIGN_OR_RETURN(Session* const session, impl_->Live());
+  return session->AwaitFetch(ticket);
 }
 
 void Trainer::DropFetch(uint64_t ticket) {
-  if (impl_->Live().ok()) impl_->membership.session().transfers().DropFetch(ticket);
+  if (const auto session = impl_->Live(); session.ok()) (*session)->DropFetch(ticket);
 }
 
 absl::Status Trainer::Remember(std::span<const ConstView> views) {
-  ZEROD_ASSIGN_OR_RETURN(client::Session* const session, impl_->Live());
-  ZEROD_RETURN_IF_ERROR(session->CheckViews(views, ""));
-  const std::vector<client::Part> parts = client::PartsToHash(session->layout(), views);
-  return session->Latch(session->transfers().Hash(
-      views, [&] { return session->lanes().fingerprints().Record(parts); }));
+  ZEROD_ASSIGN_OR_RETURN(Session* const session, impl_->Live());
+  return session->Remember(views);
 }
 
 absl::StatusOr<std::vector<uint32_t>> Trainer::Edited(std::span<const ConstView> views) const {
-  ZEROD_ASSIGN_OR_RETURN(client::Session* const session, impl_->Live());
-  ZEROD_RETURN_IF_ERROR(session->CheckViews(views, ""));
-  const std::vector<client::Part> parts = client::PartsToHash(session->layout(), views);
-  absl::StatusOr<std::vector<uint32_t>> edited;
-  ZEROD_RETURN_IF_ERROR(session->Latch(session->transfers().Fetch(views, [&] {
-    return (edited = session->lanes().fingerprints().Differing(parts)).status();
-  })));
-  return edited;
+  ZEROD_ASSIGN_OR_RETURN(Session* const session, impl_->Live());
+  return session->Edited(views);
 }
 
 absl::StatusOr<std::vector<uint32_t>> Trainer::Write(
@@ -323,7 +263,7 @@ absl::Status Trainer::Amend(const JobSpec& spec, std::span<const int32_t> source
 }
 
 absl::StatusOr<std::unique_ptr<Save>> Trainer::StartSave(const SaveOptions& options) {
-  ZEROD_ASSIGN_OR_RETURN(const client::Session* session, impl_->In(Phase::kComputing, "StartSave"));
+  ZEROD_ASSIGN_OR_RETURN(const Session* session, impl_->In(Phase::kComputing, "StartSave"));
   v1::OpenRead open;
   ZEROD_ASSIGN_OR_RETURN(*open.mutable_save(), client::ToProto(options));
   open.mutable_save()->set_member_id(admission().member_id);
@@ -335,14 +275,14 @@ absl::StatusOr<std::unique_ptr<Save>> Trainer::StartSave(const SaveOptions& opti
                            storage.Call([directory] { return client::IdentifyDisk(directory); }));
     open.mutable_save()->set_disk(disk);
   }
-  return impl_->StartSave(open, options);
+  return Save::Impl::Start(impl_->membership.AsReader(), open, impl_->membership.job(), options);
 }
 
 absl::StatusOr<std::unique_ptr<Save>> Trainer::WatchSaves() {
   ZEROD_RETURN_IF_ERROR(impl_->Live().status());
   v1::OpenRead open;
   open.set_await_saves(true);
-  return impl_->StartSave(open, {});
+  return Save::Impl::Start(impl_->membership.AsReader(), open, impl_->membership.job());
 }
 
 absl::StatusOr<bool> Trainer::Leave(const std::string& client_state) {

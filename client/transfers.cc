@@ -1,6 +1,7 @@
 #include "client/transfers.h"
 
 #include "absl/time/clock.h"
+#include "client/reading.h"
 #include "common/gpu/await.h"
 #include "common/gpu/release.h"
 
@@ -17,20 +18,7 @@ Transfers::Task LateInterrupt(const TrainerOptions& options) {
 
 }  // namespace
 
-absl::Status Transfers::Open(const JobMap& job, const RouteOptions& routes,
-                             const v1::Request& header, std::vector<uint64_t>& fingerprints) {
-  // The coordinator times a micro-batch's wait for its turn, and names the culprit.
-  const double margin_s = options_.deterministic ? 30 : 0;
-  const Deadline deadline(absl::Seconds(options_.step_timeout_s + margin_s), check_);
-  ZEROD_ASSIGN_OR_RETURN(lanes_,
-                         DataPath::Open(job.layout, job.placement, routes, header, deadline));
-  if (!fingerprints.empty()) lanes_->fingerprints().hashes() = std::exchange(fingerprints, {});
-  return absl::OkStatus();
-}
-
-absl::Status Transfers::Close(absl::Duration patience, std::vector<uint64_t>& fingerprints) {
-  std::unique_ptr<DataPath> lanes = std::move(lanes_);
-  if (lanes) fingerprints = std::move(lanes->fingerprints().hashes());
+absl::Status Transfers::Release(std::unique_ptr<DataPath> lanes, absl::Duration patience) {
   if (!options_.device) return absl::OkStatus();
   absl::Status status =
       device_hangs_ ? absl::DeadlineExceededError("the GPU hangs") : AwaitDevice(patience);
@@ -77,10 +65,6 @@ absl::Status Transfers::AfterPushes(Task task) {
   return unfinished == 0 ? task() : StartPush({}, std::move(task));
 }
 
-absl::StatusOr<size_t> Transfers::AwaitPushes(size_t most_unfinished) {
-  return pusher_.AwaitAllBut(most_unfinished, check_);
-}
-
 absl::Status Transfers::Fetch(std::span<const ConstView> views, Task task) {
   ZEROD_RETURN_IF_ERROR(fetcher_.AwaitIdle(check_));
   return Run(fetcher_, views, std::move(task));
@@ -93,12 +77,6 @@ absl::StatusOr<uint64_t> Transfers::StartFetch(std::span<const ConstView> views,
 
 absl::Status Transfers::Hash(std::span<const ConstView> views, Task task) {
   return Run(hasher_, views, std::move(task));
-}
-
-absl::Status Transfers::Quiesce() {
-  fetcher_.DropAll();
-  ZEROD_RETURN_IF_ERROR(AwaitPushes(0).status());
-  return lanes_->Drain();
 }
 
 void Transfers::DropAll() {

@@ -3,16 +3,15 @@
 
 #include <memory>
 #include <span>
-#include <vector>
 
 #include "client/background.h"
 #include "client/data_path.h"
-#include "client/reading.h"
+#include "zerod/trainer.h"
 
 namespace zerod::client {
 
-// It owns the lanes and the threads that use them. Views must have been checked. It only returns
-// errors; its Session decides which of them end the membership.
+// It owns the threads that use the lanes, and orders their tasks behind the device's work. It only
+// returns errors; its Session decides which of them end the membership.
 class Transfers {
  public:
   using Task = Background::Task;
@@ -21,15 +20,10 @@ class Transfers {
   Transfers(const TrainerOptions& options, Task check)
       : options_(options), check_(std::move(check)) {}
 
-  // The new lanes take over the `fingerprints`, unless those are empty. `job` must outlive them.
-  absl::Status Open(const JobMap& job, const RouteOptions& routes, const v1::Request& header,
-                    std::vector<uint64_t>& fingerprints);
-  // Closes the lanes, and hands out their fingerprints. The device has `patience` to become idle,
-  // and as much to give the lanes' memory back. After an error or an interrupt the lanes are gone
-  // all the same, but their memory may stay, and no others are to be opened.
-  absl::Status Close(absl::Duration patience, std::vector<uint64_t>& fingerprints);
-  // Null while they are closed.
-  DataPath* lanes() const { return lanes_.get(); }
+  // Destroys `lanes`, which may be null. The device has `patience` to become idle, and as much to
+  // give their memory back. After an error or an interrupt their memory may stay, and no others are
+  // to be opened.
+  absl::Status Release(std::unique_ptr<DataPath> lanes, absl::Duration patience);
   bool device_hangs() const { return device_hangs_; }
   void NoteOutcome(const absl::Status& status) { device_hangs_ |= IsHang(status); }
 
@@ -39,7 +33,7 @@ class Transfers {
   absl::Status StartPush(std::span<const ConstView> views, Task task);
   // For a task without views: queues it if pushes are under way, and otherwise runs it.
   absl::Status AfterPushes(Task task);
-  absl::StatusOr<size_t> AwaitPushes(size_t most_unfinished);
+  absl::StatusOr<size_t> AwaitPushes(size_t most) { return pusher_.AwaitAllBut(most, check_); }
 
   absl::Status Fetch(std::span<const ConstView> views, Task task);
   absl::StatusOr<uint64_t> StartFetch(std::span<const ConstView> views, Task task);
@@ -48,8 +42,7 @@ class Transfers {
   // Like Fetch, but it does not queue behind fetches.
   absl::Status Hash(std::span<const ConstView> views, Task task);
 
-  // Leaves no frame in flight, so that the stamp may change.
-  absl::Status Quiesce();
+  void DropFetches() { fetcher_.DropAll(); }
   void DropAll();
 
  private:
@@ -62,7 +55,6 @@ class Transfers {
 
   const TrainerOptions& options_;
   const Task check_;
-  std::unique_ptr<DataPath> lanes_;
   bool device_hangs_ = false;
   absl::Status push_failure_;  // used only by the pusher's thread
   // These come last, since their threads use the rest.

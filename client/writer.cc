@@ -31,14 +31,7 @@ absl::Status Writer::Put(const ConstView& view, const std::string& slot) {
   if (step_.phase() != Phase::kWriting || !grant_ || !grant_->Has(view.tensor)) {
     return Refused("Put is only for the tensors that Write asks for");
   }
-  ZEROD_RETURN_IF_ERROR(session_.CheckViews({&view, 1}, slot));
-  v1::Request header = session_.Header();
-  header.mutable_write()->set_slot(slot);
-  return session_.Latch(session_.transfers().Push({&view, 1}, [&] {
-    if (last_slot_ != slot) ZEROD_RETURN_IF_ERROR(session_.lanes().Flush());
-    last_slot_ = slot;
-    return session_.lanes().Send(header, {&view, 1});
-  }));
+  return session_.Put(view, slot);
 }
 
 absl::StatusOr<Loaded> Writer::Load(const LoadOptions& options, const v1::Lineage* rolls_back) {
@@ -54,7 +47,7 @@ absl::StatusOr<Loaded> Writer::Load(const LoadOptions& options, const v1::Lineag
   ZEROD_RETURN_IF_ERROR(session_.status());
   if (!is_repeated) ZEROD_RETURN_IF_ERROR(step_.ExpectWeights("Load"));
   const LoadTarget target{
-      .job = *session_.context().job,
+      .job = session_.job(),
       .put = [this](const ConstView& view, const std::string& slot) { return Put(view, slot); },
       .check = [this] { return session_.CheckWait(); },
       .step_timeout = session_.step_timeout(),
@@ -86,17 +79,17 @@ absl::StatusOr<v1::Written> Writer::Round(const TensorSet& offer, v1::BeginWrite
     if (!step_.has_weights() && offer.Ids().size() != session_.layout().tensors().size()) {
       return Invalid("a new job's first Write must offer every tensor");
     }
-    ZEROD_RETURN_IF_ERROR(session_.Latch(session_.transfers().Quiesce()));
+    ZEROD_RETURN_IF_ERROR(session_.Quiesce());
     *begin.mutable_tensors() = offer.ToProto();
     v1::TrainerMessage message;
     *message.mutable_begin_write() = std::move(begin);
     session_.Send(std::move(message));
   }
-  const uint64_t attempt = session_.context().stamp.attempt();
+  const uint64_t attempt = session_.attempt();
   step_.BeginWrite();
   absl::StatusOr<v1::Written> written = TakeGrants(put);
   if (written.ok()) {
-    step_.EndWrite(/*is_new_attempt=*/session_.context().stamp.attempt() != attempt);
+    step_.EndWrite(/*is_new_attempt=*/session_.attempt() != attempt);
     return written;
   }
   step_.CancelWrite(cancelled);
@@ -114,7 +107,7 @@ absl::StatusOr<v1::Written> Writer::TakeGrants(const PutGrant& put) {
     }
     v1::TrainerMessage message;
     ZEROD_RETURN_IF_ERROR(put(*message.mutable_end_write()));
-    ZEROD_RETURN_IF_ERROR(session_.Latch(session_.lanes().Drain()));
+    ZEROD_RETURN_IF_ERROR(session_.Quiesce());
     grant_.reset();
     session_.Send(std::move(message));
   }

@@ -38,7 +38,6 @@ class Writer {
   Step& step_;
   std::optional<TensorSet> grant_;
   size_t produced_ = 0;  // of the grant's tensors
-  std::string last_slot_;
 };
 
 }  // namespace zerod::client

@@ -385,8 +385,6 @@ void BindTrainer(nb::module_& module) {
           "arrays"_a.noconvert())
       .def("chunks", [](PyTrainer& self,
                         uint32_t tensor) { return self.Get([&] { return self->Chunks(tensor); }); })
-      .def("traffic",
-           [](PyTrainer& self) { return self.Get([&] { return self->CountTraffic(); }); })
       .def("amend",
            [](PyTrainer& self, const std::vector<TensorTuple>& tensors, const RuleTuple& rule,
               uint32_t groups, const std::vector<int32_t>& sources, const nb::bytes& description) {

@@ -50,7 +50,7 @@ void BindSizes(nb::module_& module) {
   module.def("headroom_bytes", HeadroomBytes);
   module.def("default_budget_bytes", DefaultBudgetBytes);
   module.def("format_bytes", FormatBytes);
-  module.def("format_share", FormatProgress);
+  module.def("format_progress", FormatProgress);
   module.def("parse_bytes", [](const std::string& text) { return OrRaise(ParseBytes(text)); });
   module.def("check_tensor_names", [](uint64_t count, uint64_t size_bytes) {
     if (const absl::Status status = TensorNames{count, size_bytes}.CheckLimits(); !status.ok())

@@ -105,9 +105,6 @@ void BindValues(nb::module_& module) {
       .def_ro("elements", &ChunkPlace::elements)
       .def_ro("shard", &ChunkPlace::shard)
       .def_ro("gpu", &ChunkPlace::gpu);
-  nb::class_<Traffic>(module, "Traffic")
-      .def_ro("sent_bytes", &Traffic::sent_bytes)
-      .def_ro("fetched_bytes", &Traffic::fetched_bytes);
   nb::class_<Progress>(module, "Progress")
       .def_ro("step", &Progress::step)
       .def_ro("skipped_steps", &Progress::skipped_steps)

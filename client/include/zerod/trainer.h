@@ -130,12 +130,6 @@ struct ChunkPlace {
   uint32_t gpu = 0;    // which of that one's `gpus`, counted from 1; 0 for none
 };
 
-// Tensor bytes between a trainer and one daemon, since its lanes were last opened.
-struct Traffic {
-  uint64_t sent_bytes = 0;
-  uint64_t fetched_bytes = 0;
-};
-
 // Where a push's values come from. The daemons add weight / scale * values.
 struct Contribution {
   // Counted from the start of this member's attempt.
@@ -241,8 +235,6 @@ class Trainer {
   Seat seat() const;
   // Returns where a tensor's chunks are, in their order.
   absl::StatusOr<std::vector<ChunkPlace>> Chunks(uint32_t tensor) const;
-  // The result has an element for each shard.
-  absl::StatusOr<std::vector<Traffic>> CountTraffic() const;
   // Why CUDA IPC, NCCL or pinned memory is not used where it might have been. Each reason is given
   // once. NCCL connects when it is first needed, so ask again after a step. Only while nothing is
   // under way.

@@ -5,7 +5,7 @@ import sys
 import time
 from functools import cache
 
-from zerod._native import format_share
+from zerod._native import format_progress
 
 log = logging.getLogger("zerod")
 
@@ -28,7 +28,7 @@ class Meter:
     def show(self, verb: str, path: str, done_bytes: int, total_bytes: int) -> None:
         if total_bytes and time.monotonic() >= self._due:
             self._due = time.monotonic() + self.PERIOD_S
-            log.info("%s %s: %s", verb, path, format_share(done_bytes, total_bytes))
+            log.info("%s %s: %s", verb, path, format_progress(done_bytes, total_bytes))
 
 
 def enable() -> None:
