@@ -67,7 +67,7 @@ class Rehearsal {
       hello.set_memory_budget_bytes(uint64_t{1} << 40);
       hello.set_simd_target("none");
       hello.set_election(election);
-      for (const char* feature : kFeatures) hello.add_features(feature);
+      for (const std::string& feature : Features()) hello.add_features(feature);
       cluster_.OnOpened(peer);
       cluster_.OnDaemon(peer, message);
     }

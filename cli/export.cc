@@ -51,7 +51,7 @@ class WeightsWriter {
       updates.push_back(std::move(update));
     }
     size_t start = 0;
-    for (const checkpoint::Piece& piece : entry.tensor->slots.at(checkpoint::kMasterSlot)) {
+    for (const checkpoint::Piece& piece : entry.tensor->slots.at(kMasterSlot)) {
       DType dtype = entry.tensor->stored_dtype();
       ZEROD_ASSIGN_OR_RETURN(Bytes values, reader_.Read(piece, dtype));
       if (!updates.empty()) {

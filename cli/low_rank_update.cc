@@ -14,7 +14,7 @@ absl::StatusOr<LowRankUpdate::Matrix> LowRankUpdate::Matrix::Read(
     checkpoint::Reader& reader, const checkpoint::StoredTensor& tensor) {
   Matrix matrix;
   client::Caster caster;
-  for (const checkpoint::Piece& piece : tensor.slots.at(checkpoint::kMasterSlot)) {
+  for (const checkpoint::Piece& piece : tensor.slots.at(kMasterSlot)) {
     ZEROD_ASSIGN_OR_RETURN(const auto stored, reader.Read(piece, tensor.stored_dtype()));
     const auto* const values = reinterpret_cast<const float*>(
         caster.Cast(stored, tensor.stored_dtype(), DType::kFloat32).data());

@@ -11,6 +11,7 @@
 #include "common/os/host.h"
 #include "common/protocol.h"
 #include "common/rules.h"
+#include "common/state_schema.h"
 #include "common/status.h"
 #include "common/tensor_set.h"
 #include "common/version.h"
@@ -38,7 +39,6 @@ absl::StatusOr<v1::Attach> MakeAttach(const TrainerOptions& options, const JobSp
   if (options.deterministic) attach.add_needs("deterministic");
   if (options.replicas > 1) attach.add_needs("replicas");
   if (!options.team.empty()) attach.add_needs("teams");
-  if (std::ranges::count(kFeatures, spec.rule.name) > 0) attach.add_needs(spec.rule.name);
   attach.set_job(options.job);
   attach.set_ephemeral(options.ephemeral);
   attach.set_launch(options.launch);
@@ -77,7 +77,14 @@ absl::StatusOr<v1::Attach> MakeAttach(const TrainerOptions& options, const JobSp
     periodic.set_every_steps(options.periodic_save->every_steps);
     periodic.set_keep(options.periodic_save->keep);
   }
-  *attach.mutable_spec() = ToProto(spec);
+  const v1::JobSpec& job = *attach.mutable_spec() = ToProto(spec);
+  if (!job.group_rules().empty()) attach.add_needs("group_rules");
+  for (const std::string_view rule : KnownRuleNames()) {
+    if (job.rule().name() == rule ||
+        std::ranges::count(job.group_rules(), rule, &v1::Rule::name) > 0) {
+      attach.add_needs(std::string(rule));
+    }
+  }
   return attach;
 }
 
@@ -85,7 +92,14 @@ v1::JobSpec ToProto(const JobSpec& spec) {
   v1::JobSpec job;
   job.set_groups(spec.groups);
   job.set_description(spec.description);
-  *job.mutable_rule() = MakeRule(spec.rule.name, spec.rule.slots);
+  const std::vector<RuleSpec>& rules = spec.group_rules;
+  if (rules.empty() ||
+      (rules.size() == spec.groups && std::equal(rules.begin() + 1, rules.end(), rules.begin()))) {
+    const RuleSpec& rule = rules.empty() ? spec.rule : rules.front();
+    *job.mutable_rule() = MakeRule(rule.name, rule.slots);
+  } else {
+    for (const RuleSpec& rule : rules) *job.add_group_rules() = MakeRule(rule.name, rule.slots);
+  }
   for (const TensorSpec& tensor : spec.tensors) {
     v1::TensorSpec& out = *job.add_tensors();
     out.set_name(tensor.name);
@@ -176,9 +190,11 @@ Admission::Shard FromProto(const v1::Endpoint& daemon, const v1::ShardSize& size
 }
 
 JobSpec FromProto(const v1::JobSpec& spec) {
-  const v1::Rule& rule = spec.rule();
-  JobSpec job{.rule = {rule.name(), {rule.slots().begin(), rule.slots().end()}},
-              .groups = spec.groups()};
+  const auto rule_of = [](const v1::Rule& rule) {
+    return RuleSpec{rule.name(), {rule.slots().begin(), rule.slots().end()}};
+  };
+  JobSpec job{.rule = rule_of(RuleOf(spec, 0)), .groups = spec.groups()};
+  for (const v1::Rule& rule : spec.group_rules()) job.group_rules.push_back(rule_of(rule));
   for (const v1::TensorSpec& tensor : spec.tensors()) {
     job.tensors.push_back({.name = tensor.name(),
                            .shape = {tensor.shape().begin(), tensor.shape().end()},

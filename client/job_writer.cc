@@ -21,9 +21,10 @@ absl::StatusOr<checkpoint::WrittenPart> WriteWholeJob(const io::Directory& direc
     }
   }
   std::vector<Part> parts;
-  const auto read = [&](ArrayId array, std::span<const checkpoint::PartSource::Target> targets) {
+  const auto read = [&](const std::string& slot,
+                        std::span<const checkpoint::PartSource::Target> targets) {
     parts.clear();
-    for (const auto& [name, bytes] : targets) {
+    for (const auto& [name, array, bytes] : targets) {
       const TensorLayout& tensor = layout.tensors()[name.tensor];
       parts.push_back({.tensor = name.tensor,
                        .chunk = name.chunk,
@@ -32,7 +33,7 @@ absl::StatusOr<checkpoint::WrittenPart> WriteWholeJob(const io::Directory& direc
                        .size_bytes = bytes.size(),
                        .data = bytes.data()});
     }
-    return fetch(checkpoint::SlotName(layout, array), parts);
+    return fetch(slot, parts);
   };
   return checkpoint::WritePart(directory, layout, command, {chunks, kWindowBytes, read, report});
 }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
 #include "client/cast.h"
@@ -49,9 +50,18 @@ std::string Some(const std::vector<std::string>& names) {
       names.size() > named ? absl::StrCat(" and ", names.size() - named, " more") : "");
 }
 
-std::string Describe(const v1::Rule& rule) {
-  return absl::StrCat(rule.name(), " (", rule.slots().empty() ? "no state" : "",
-                      absl::StrJoin(rule.slots(), ", "), ")");
+absl::Status OtherRule(const v1::Rule& stored, const GroupRule& own) {
+  return Refused("its optimizer is ", ToString(stored), ", but the job's is ", own.text,
+                 "; load it without optimizer states");
+}
+
+absl::Status CheckAnyRuleIsShared(const v1::JobSpec& stored, const StateSchema& own) {
+  absl::flat_hash_set<std::string> rules{ToString(stored.rule())};
+  for (const v1::Rule& rule : stored.group_rules()) rules.insert(ToString(rule));
+  for (uint32_t group = 0; group < own.groups(); ++group) {
+    if (rules.contains(own.RuleOf(group).text)) return absl::OkStatus();
+  }
+  return OtherRule(RuleOf(stored, 0), own.RuleOf(0));
 }
 
 absl::Status CheckFit(const TensorLayout& tensor, const StoredTensor& stored) {
@@ -68,7 +78,7 @@ absl::Status CheckFit(const TensorLayout& tensor, const StoredTensor& stored) {
 // A checkpoint of either kind.
 struct Source {
   std::string path;
-  v1::Rule rule;
+  const v1::JobSpec& spec;  // for the groups and their rules
   std::span<const StoredTensor> tensors;
   std::function<absl::StatusOr<std::span<const std::byte>>(
       const StoredTensor&, const std::string& slot, const checkpoint::Piece&)>
@@ -85,9 +95,10 @@ std::vector<StoredTensor> TensorsOf(const ForeignCheckpoint::Contents& contents,
     if (!contents.has_values[id]) continue;
     const std::vector<int64_t>& shape = contents.spec.tensors[id].shape;
     const checkpoint::Piece whole{.box = {std::vector<int64_t>(shape.size()), shape}};
-    stored.slots[checkpoint::kMasterSlot] = {whole};
+    stored.slots[kMasterSlot] = {whole};
     if (tensor.kind() != v1::TENSOR_KIND_TRAINABLE) continue;
-    for (const std::string& slot : contents.spec.rule.slots) stored.slots[slot] = {whole};
+    for (const std::string& slot : RuleOf(spec, tensor.group()).slots())
+      stored.slots[slot] = {whole};
   }
   return tensors;
 }
@@ -215,7 +226,7 @@ class CheckpointLoader final : public Loader {
   }
 
   Source SourceOfReader() {
-    return {reader_->path(), reader_->summary().rule, reader_->tensors(),
+    return {reader_->path(), reader_->summary().spec, reader_->tensors(),
             [this](const StoredTensor& stored, const std::string&, const checkpoint::Piece& piece) {
               return Read(piece, stored.stored_dtype());
             }};
@@ -245,7 +256,7 @@ class CheckpointLoader final : public Loader {
       }
       return values;
     };
-    const Source source{contents.path, spec.rule(), tensors, read};
+    const Source source{contents.path, spec, tensors, read};
     ZEROD_RETURN_IF_ERROR(Annotate(Match(source), source.path + " does not fit the model"));
     v1::Ledger& ledger = *result_.mutable_ledger();
     ledger.mutable_progress()->set_step(contents.progress.step);
@@ -268,10 +279,8 @@ class CheckpointLoader final : public Loader {
   }
 
   absl::Status Match(const Source& source) {
-    const v1::Rule& rule = source.rule;
-    if (options_.optimizer_state && Describe(rule) != Describe(layout_.rule())) {
-      return Refused("its optimizer is ", Describe(rule), ", but the job's is ",
-                     Describe(layout_.rule()), "; load it without optimizer states");
+    if (options_.optimizer_state) {
+      ZEROD_RETURN_IF_ERROR(CheckAnyRuleIsShared(source.spec, layout_.schema()));
     }
     absl::flat_hash_map<std::string, const StoredTensor*> by_name;
     for (const StoredTensor& stored : source.tensors) {
@@ -290,7 +299,14 @@ class CheckpointLoader final : public Loader {
         missing.push_back(layout_.tensors()[id].name());
         continue;
       }
-      ZEROD_RETURN_IF_ERROR(CheckFit(layout_.tensors()[id], *sources_[id]));
+      const TensorLayout& tensor = layout_.tensors()[id];
+      ZEROD_RETURN_IF_ERROR(CheckFit(tensor, *sources_[id]));
+      const v1::TensorSpec& stored = sources_[id]->spec;
+      const v1::Rule& rule = RuleOf(source.spec, stored.group());
+      if (options_.optimizer_state && tensor.trainable() && stored.kind() == tensor.kind() &&
+          ToString(rule) != tensor.rule().text) {
+        return Annotate(OtherRule(rule, tensor.rule()), "for '" + tensor.name() + "'");
+      }
       used[sources_[id] - source.tensors.data()] = true;
     }
     std::vector<std::string> others;
@@ -376,7 +392,7 @@ class CheckpointLoader final : public Loader {
         stateless.push_back(layout_.tensors()[id].name());
       }
       const ArrayId end =
-          options_.optimizer_state ? EndOfArrays(layout_, layout_.tensors()[id]) : kFirstSlot;
+          options_.optimizer_state ? EndOfArrays(layout_.tensors()[id]) : kFirstSlot;
       for (ArrayId array = kMaster; array < end; ++array) {
         ZEROD_RETURN_IF_ERROR(TakeArray(source, id, array));
       }
@@ -402,18 +418,17 @@ class CheckpointLoader final : public Loader {
   // A tensor that was frozen when it was saved starts with slots of zeros.
   absl::Status TakeArray(const Source& source, uint32_t id, ArrayId array) {
     const StoredTensor& stored = *sources_[id];
-    const std::string& slot = checkpoint::SlotName(layout_, array);
+    const std::string slot = SlotName(layout_.tensors()[id], array);
     const DType dtype = ArrayDType(layout_.tensors()[id], array);
     const bool is_stored = stored.slots.contains(slot);
-    for (const checkpoint::Piece& piece :
-         stored.slots.at(is_stored ? slot : checkpoint::kMasterSlot)) {
+    for (const checkpoint::Piece& piece : stored.slots.at(is_stored ? slot : kMasterSlot)) {
       std::span<const std::byte> values;
       if (is_stored) {
         ZEROD_ASSIGN_OR_RETURN(values, source.read(stored, slot, piece));
         ZEROD_RETURN_IF_ERROR(Advance(/*checking=*/false, values.size()));
         values = caster_.Cast(values, stored.stored_dtype(), dtype);
       } else {
-        zeros_.resize(Elements(piece.box) * sizeof(float));
+        zeros_.resize(Elements(piece.box) * SizeBytes(dtype));
         values = zeros_;
       }
       has_put_ = true;

@@ -59,10 +59,9 @@ absl::StatusOr<const TensorLayout*> CheckView(const Layout& layout, const ConstV
 
 absl::Status CheckViews(const Layout& layout, std::span<const ConstView> views,
                         const std::string& slot) {
-  ZEROD_ASSIGN_OR_RETURN(const ArrayId array, FindArray(layout, slot));
   for (const ConstView& view : views) {
     ZEROD_ASSIGN_OR_RETURN(const TensorLayout* tensor, CheckView(layout, view));
-    ZEROD_RETURN_IF_ERROR(CheckAccess(*tensor, array, view.dtype));
+    ZEROD_RETURN_IF_ERROR(CheckAccess(*tensor, slot, view.dtype).status());
   }
   return absl::OkStatus();
 }

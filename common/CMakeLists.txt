@@ -3,8 +3,8 @@ find_package(OpenSSL 3 REQUIRED COMPONENTS Crypto)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash>=0.8)
 
 add_library(zerod_common STATIC
-  access.cc address.cc box_math.cc footprint.cc hash.cc layout.cc messages.cc rules.cc tensor_set.cc
-  text.cc version.cc
+  access.cc address.cc box_math.cc footprint.cc hash.cc layout.cc messages.cc rules.cc
+  state_schema.cc tensor_set.cc text.cc version.cc
   checkpoint/catalog.cc checkpoint/cleanup.cc checkpoint/lineage.cc
   checkpoint/manifest.cc checkpoint/names.cc checkpoint/part_writer.cc
   checkpoint/publish.cc checkpoint/publish_command.cc checkpoint/reader.cc checkpoint/safetensors.cc checkpoint/sizes.cc checkpoint/stragglers.cc

@@ -8,20 +8,25 @@
 
 namespace zerod {
 
-ArrayId EndOfArrays(const Layout& layout, const TensorLayout& tensor) {
-  return kFirstSlot + (tensor.trainable() ? layout.rule().slots_size() : 0);
+ArrayId EndOfArrays(const TensorLayout& tensor) {
+  return kFirstSlot + static_cast<ArrayId>(tensor.slots().size());
 }
 
-absl::StatusOr<ArrayId> FindArray(const Layout& layout, const std::string& slot) {
+std::optional<ArrayId> FindArray(const TensorLayout& tensor, const std::string& slot) {
   if (slot.empty()) return kWeights;
-  if (slot == "master") return kMaster;
-  const auto& slots = layout.rule().slots();
-  const auto found = std::find(slots.begin(), slots.end(), slot);
-  if (found != slots.end()) return kFirstSlot + static_cast<ArrayId>(found - slots.begin());
-  return Invalid("the job has no slot '", absl::CHexEscape(slot.substr(0, kMaxNameBytes)), "'");
+  if (slot == kMasterSlot) return kMaster;
+  const std::span<const Slot> slots = tensor.slots();
+  const auto found = std::ranges::find(slots, slot, &Slot::name);
+  if (found == slots.end()) return std::nullopt;
+  return kFirstSlot + static_cast<ArrayId>(found - slots.begin());
+}
+
+std::string SlotName(const TensorLayout& tensor, ArrayId array) {
+  return array == kMaster ? kMasterSlot : tensor.slots()[array - kFirstSlot].name;
 }
 
 DType ArrayDType(const TensorLayout& tensor, ArrayId array) {
+  if (array >= kFirstSlot) return tensor.slots()[array - kFirstSlot].encoding;
   return array != kWeights && tensor.trainable() ? DType::kFloat32 : tensor.dtype();
 }
 
@@ -32,15 +37,22 @@ absl::Status CheckPush(const TensorLayout& tensor, DType dtype, bool boxed) {
   }
   if (tensor.kind() == v1::TENSOR_KIND_FROZEN) return Invalid("'", tensor.name(), "' is frozen");
   if (boxed) return Invalid("'", tensor.name(), "' is a buffer, which is pushed without a box");
-  return CheckAccess(tensor, kWeights, dtype);
+  return CheckAccess(tensor, "", dtype).status();
 }
 
-absl::Status CheckAccess(const TensorLayout& tensor, ArrayId array, DType dtype) {
-  if (array >= kFirstSlot && !tensor.trainable()) {
+absl::StatusOr<ArrayId> CheckAccess(const TensorLayout& tensor, const std::string& slot,
+                                    DType dtype) {
+  const std::optional<ArrayId> array = FindArray(tensor, slot);
+  if (!array && !tensor.trainable()) {
     return Invalid("'", tensor.name(), "' is not trained, so it has no optimizer slots");
   }
-  const DType expected = ArrayDType(tensor, array);
-  if (dtype == expected) return absl::OkStatus();
+  if (!array) {
+    return Invalid("'", tensor.name(), "' has no slot '",
+                   absl::CHexEscape(slot.substr(0, kMaxNameBytes)), "'; its rule is ",
+                   tensor.rule().text);
+  }
+  const DType expected = ArrayDType(tensor, *array);
+  if (dtype == expected) return *array;
   return Invalid("these values of '", tensor.name(), "' are ", std::string(Name(expected)),
                  ", not ", std::string(Name(dtype)));
 }

@@ -1,6 +1,7 @@
 // What may be pushed, fetched and written. A client checks before it sends, and a shard again.
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -15,20 +16,25 @@ inline constexpr ArrayId kSum = 0;
 inline constexpr ArrayId kWeights = 1;
 inline constexpr ArrayId kMaster = 2;
 inline constexpr ArrayId kFirstSlot = 3;
-inline constexpr int kMaxArrays = kFirstSlot + 2;
+inline constexpr int kMaxArrays = kFirstSlot + kMaxSlots;
+
+inline constexpr char kMasterSlot[] = "master";
 
 // Returns the id after that of the tensor's last array. Only a trainable tensor has slots.
-ArrayId EndOfArrays(const Layout& layout, const TensorLayout& tensor);
+ArrayId EndOfArrays(const TensorLayout& tensor);
 
 // Returns the array that a request's `slot` field names. The empty name means the weights.
-absl::StatusOr<ArrayId> FindArray(const Layout& layout, const std::string& slot);
+std::optional<ArrayId> FindArray(const TensorLayout& tensor, const std::string& slot);
+// Returns the name of the master or of a slot.
+std::string SlotName(const TensorLayout& tensor, ArrayId array);
 
 DType ArrayDType(const TensorLayout& tensor, ArrayId array);
 
 absl::Status CheckPush(const TensorLayout& tensor, DType dtype, bool boxed);
 
-// Checks that the array exists, and may be fetched or written as `dtype`.
-absl::Status CheckAccess(const TensorLayout& tensor, ArrayId array, DType dtype);
+// Returns the array that `slot` names, if it may be fetched or written as `dtype`.
+absl::StatusOr<ArrayId> CheckAccess(const TensorLayout& tensor, const std::string& slot,
+                                    DType dtype);
 
 // Returns the factor by which a push's values are multiplied.
 absl::StatusOr<float> PushFactor(double weight, double scale);

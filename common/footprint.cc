@@ -11,17 +11,13 @@ uint64_t TensorRecordsBytes(const TensorNames& names) {
   return names.count * kTensorRecordBytes + (names.size_bytes - covered_bytes) * kNameCopies;
 }
 
-ArrayBytes ChunkArrayBytes(const Layout& layout, const TensorLayout& tensor, int64_t elements) {
-  const auto array_bytes = [&](size_t element_bytes) {
-    return static_cast<uint32_t>(AlignUp(elements * element_bytes, kPieceAlignmentBytes));
-  };
+ArrayBytes ChunkArrayBytes(const TensorLayout& tensor, int64_t elements) {
   ArrayBytes bytes{};
-  bytes[kWeights] = array_bytes(SizeBytes(tensor.dtype()));
-  if (tensor.kind() == v1::TENSOR_KIND_BUFFER) bytes[kSum] = bytes[kWeights];
-  if (!tensor.trainable()) return bytes;
-  bytes[kSum] = array_bytes(sizeof(float));
-  if (tensor.dtype() != DType::kFloat32) bytes[kMaster] = bytes[kSum];
-  std::fill(bytes.begin() + kFirstSlot, bytes.begin() + EndOfArrays(layout, tensor), bytes[kSum]);
+  for (ArrayId array = kSum; array < EndOfArrays(tensor); ++array) {
+    bytes[array] = AlignUp(elements * SizeBytes(ArrayDType(tensor, array)), kPieceAlignmentBytes);
+  }
+  if (tensor.kind() == v1::TENSOR_KIND_FROZEN) bytes[kSum] = 0;
+  if (ArrayDType(tensor, kMaster) == tensor.dtype()) bytes[kMaster] = 0;
   return bytes;
 }
 
@@ -32,9 +28,8 @@ Footprint& Footprint::operator+=(const Footprint& other) {
   return *this;
 }
 
-Footprint ChunkFootprint(const Layout& layout, const TensorLayout& tensor, int64_t elements,
-                         v1::Tier tier) {
-  const ArrayBytes arrays = ChunkArrayBytes(layout, tensor, elements);
+Footprint ChunkFootprint(const TensorLayout& tensor, int64_t elements, v1::Tier tier) {
+  const ArrayBytes arrays = ChunkArrayBytes(tensor, elements);
   const bool on_disk = tier == v1::TIER_NVME;
   Footprint footprint{.memory_bytes = kChunkRecordBytes};
   for (ArrayId array = 0; array < kMaxArrays; ++array) {

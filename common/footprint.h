@@ -20,7 +20,7 @@ constexpr bool IsCached(ArrayId array) { return array <= kWeights; }
 
 // Each array is on its own cache lines. A buffer's staged value takes the place of the sum. Only a
 // tensor that is trained in 16 bits stores a master; for any other, the weights are the master.
-ArrayBytes ChunkArrayBytes(const Layout& layout, const TensorLayout& tensor, int64_t elements);
+ArrayBytes ChunkArrayBytes(const TensorLayout& tensor, int64_t elements);
 
 // What a daemon's bookkeeping takes for a chunk, with one snapshot of it, and for a tensor.
 inline constexpr size_t kChunkRecordBytes = 768;
@@ -59,8 +59,7 @@ struct Footprint {
   uint64_t cached_bytes = 0;
 };
 
-Footprint ChunkFootprint(const Layout& layout, const TensorLayout& tensor, int64_t elements,
-                         v1::Tier tier);
+Footprint ChunkFootprint(const TensorLayout& tensor, int64_t elements, v1::Tier tier);
 
 // Returns what a shard needs besides its chunks: its bookkeeping and its tier's buffers.
 uint64_t ShardOverheadBytes(const Layout& layout, v1::Tier tier, uint64_t budget_bytes,

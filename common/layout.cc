@@ -4,7 +4,6 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "common/protocol.h"
-#include "common/rules.h"
 #include "common/status.h"
 #include "common/text.h"
 
@@ -137,15 +136,10 @@ absl::StatusOr<Layout> Layout::Create(const v1::JobSpec& spec) {
   if (spec.tensors().empty() || spec.tensors_size() > kMaxTensors) {
     return Invalid("a job needs 1 to ", kMaxTensors, " tensors, not ", spec.tensors_size());
   }
-  if (spec.groups() == 0 || spec.groups() > kMaxGroups) {
-    return Invalid("a job needs 1 to ", kMaxGroups, " parameter groups, not ", spec.groups());
-  }
-  ZEROD_RETURN_IF_ERROR(CheckRule(spec.rule()));
-  ZEROD_RETURN_IF_ERROR(CheckNames(spec));
   Layout layout;
+  ZEROD_ASSIGN_OR_RETURN(layout.schema_, StateSchema::Create(spec));
+  ZEROD_RETURN_IF_ERROR(CheckNames(spec));
   layout.names_ = TensorNames::Of(spec);
-  layout.rule_ = spec.rule();
-  layout.groups_ = spec.groups();
   layout.tensors_.reserve(spec.tensors_size());
   for (const v1::TensorSpec& tensor_spec : spec.tensors()) {
     absl::StatusOr<TensorLayout> tensor = TensorLayout::Create(tensor_spec, layout.chunks_);
@@ -154,6 +148,7 @@ absl::StatusOr<Layout> Layout::Create(const v1::JobSpec& spec) {
       return Invalid("tensor '", tensor->name(), "' is in group ", tensor->group(), " of ",
                      spec.groups());
     }
+    tensor->rule_ = &layout.schema_.RuleOf(tensor->group());
     layout.chunks_ += tensor->chunks();
     if (layout.chunks_ > kMaxChunks) {
       return Invalid("the job has more than ", kMaxChunks, " chunks");

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "common/state_schema.h"
 #include "zerod/box.h"
 #include "zerod/dtype.h"
 #include "zerod/v1/job.pb.h"
@@ -21,6 +22,11 @@ class TensorLayout {
   bool trainable() const { return kind_ == v1::TENSOR_KIND_TRAINABLE; }
   DType dtype() const { return dtype_; }
   uint32_t group() const { return group_; }
+  // The rule of its group, which has no effect unless the tensor is trainable.
+  const GroupRule& rule() const { return *rule_; }
+  std::span<const Slot> slots() const {
+    return trainable() ? rule_->slots : std::span<const Slot>();
+  }
   const Box& box() const { return box_; }
   int64_t elements() const { return elements_; }
 
@@ -46,6 +52,7 @@ class TensorLayout {
   v1::TensorKind kind_ = v1::TENSOR_KIND_UNSPECIFIED;
   DType dtype_ = DType::kFloat32;
   uint32_t group_ = 0;
+  const GroupRule* rule_ = nullptr;
   Box box_;
   int64_t elements_ = 0;
   int64_t chunks_ = 0;
@@ -78,16 +85,14 @@ class Layout {
   // Fails with OUT_OF_RANGE if there is no such tensor.
   absl::StatusOr<const TensorLayout*> Find(uint32_t tensor) const;
   const TensorNames& names() const { return names_; }
-  const v1::Rule& rule() const { return rule_; }
-  uint32_t groups() const { return groups_; }
+  const StateSchema& schema() const { return schema_; }
   int64_t chunks() const { return chunks_; }
   int64_t trainable_elements() const { return trainable_elements_; }
 
  private:
   std::vector<TensorLayout> tensors_;
   TensorNames names_;
-  v1::Rule rule_;
-  uint32_t groups_ = 0;
+  StateSchema schema_;
   int64_t chunks_ = 0;
   int64_t trainable_elements_ = 0;
 };

@@ -5,7 +5,6 @@
 #include "common/checkpoint/lineage.h"
 #include "common/checkpoint/names.h"
 #include "common/protocol.h"
-#include "common/rules.h"
 #include "common/status.h"
 #include "common/tensor_set.h"
 #include "common/text.h"
@@ -126,15 +125,13 @@ absl::Status CheckCommit(const Layout& layout, const v1::Commit& commit) {
   if (!commit.abandon().empty()) {
     ZEROD_RETURN_IF_ERROR(CheckName("the reason to abandon", commit.abandon()));
   }
-  if (static_cast<uint32_t>(commit.groups_size()) != layout.groups()) {
+  if (static_cast<uint32_t>(commit.groups_size()) != layout.schema().groups()) {
     return Invalid("got hyperparameters for ", commit.groups_size(),
-                   " parameter groups, but the job has ", layout.groups());
+                   " parameter groups, but the job has ", layout.schema().groups());
   }
   for (int group = 0; group < commit.groups_size(); ++group) {
-    if (absl::Status status = CheckHyperparameters(layout.rule(), commit.groups(group));
-        !status.ok()) {
-      return Annotate(status, absl::StrCat("parameter group ", group));
-    }
+    const absl::Status status = layout.schema().RuleOf(group).Read(commit.groups(group)).status();
+    if (!status.ok()) return Annotate(status, absl::StrCat("parameter group ", group));
   }
   return absl::OkStatus();
 }
@@ -143,9 +140,6 @@ absl::StatusOr<Layout> CheckAmend(const v1::JobSpec& present, const v1::Amend& a
   ZEROD_RETURN_IF_ERROR(CheckDescription(amend.spec().description()));
   ZEROD_RETURN_IF_ERROR(TensorNames::Of(amend.spec()).CheckLimits());
   ZEROD_ASSIGN_OR_RETURN(Layout layout, Layout::Create(amend.spec()));
-  if (amend.spec().rule().SerializeAsString() != present.rule().SerializeAsString()) {
-    return Invalid("the rule and its slots cannot change");
-  }
   if (amend.sources_size() != amend.spec().tensors_size()) {
     return Invalid("an amendment needs one source for each tensor");
   }
@@ -164,6 +158,12 @@ absl::StatusOr<Layout> CheckAmend(const v1::JobSpec& present, const v1::Amend& a
         (now.kind() == v1::TENSOR_KIND_BUFFER) != (was.kind() == v1::TENSOR_KIND_BUFFER)) {
       return Invalid("'", was.name(),
                      "' cannot change its dtype or shape, or whether it is a buffer");
+    }
+    if (was.kind() != v1::TENSOR_KIND_TRAINABLE || now.kind() != was.kind()) continue;
+    const std::string& rule = layout.tensors()[id].rule().text;
+    if (const std::string old = ToString(RuleOf(present, was.group())); old != rule) {
+      return Invalid("the rule and its slots cannot change, but '", was.name(), "' would go from ",
+                     old, " to ", rule);
     }
   }
   const auto lost = std::find(kept.begin(), kept.end(), false);

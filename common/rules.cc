@@ -1,218 +1,107 @@
 #include "common/rules.h"
 
 #include <algorithm>
-#include <array>
-#include <limits>
-#include <string_view>
+#include <cmath>
+#include <string>
 
 #include "absl/strings/str_join.h"
 #include "common/status.h"
-#include "common/text.h"
 
 namespace zerod {
 namespace {
 
-using Values = v1::Hyperparameters;
+using google::protobuf::FieldDescriptor;
+using google::protobuf::Message;
+using Hyperparameter = RuleDescription::Hyperparameter;
 
-struct KnownRule {
-  const char* name;
-  const char* slots;
-  Values::RuleCase values;
-  v1::Rule::Scope scope = v1::Rule::SCOPE_ELEMENTWISE;
-};
-
-constexpr std::array kRules{
-    KnownRule{"adam", "exp_avg and exp_avg_sq", Values::kAdam},
-    KnownRule{"sgd", "momentum_buffer", Values::kSgd}, KnownRule{"lion", "exp_avg", Values::kLion},
-    KnownRule{"adagrad", "sum", Values::kAdagrad},
-    KnownRule{"lamb", "exp_avg and exp_avg_sq", Values::kLamb, v1::Rule::SCOPE_TENSOR_NORMS}};
-
-const KnownRule* Find(std::string_view name) {
-  const auto* const found = std::ranges::find(kRules, name, &KnownRule::name);
-  return found == kRules.end() ? nullptr : found;
+template <typename... Rule>
+std::vector<Hyperparameters> Defaults(const std::variant<Rule...>& /*any*/) {
+  return {Rule{}...};
 }
 
-struct Range {
-  // The kernels compute in float32.
-  static constexpr double kLargest = std::numeric_limits<float>::max();
-
-  const char* name;
-  double value;
-  double below = kLargest;
-};
-
-absl::Status CheckRanges(std::initializer_list<Range> ranges) {
-  for (const auto& [name, value, below] : ranges) {
-    if (value >= 0 && value < below) continue;
-    return Invalid(name, " is ", value, "; it must be at least 0 and ",
-                   below == Range::kLargest ? "finite" : absl::StrCat("below ", below));
-  }
-  return absl::OkStatus();
+const FieldDescriptor* FieldOf(const Message& message, std::string_view name) {
+  return message.GetDescriptor()->FindFieldByName(std::string(name));
 }
 
-absl::Status Check(const Adam& adam) {
-  return CheckRanges({{"beta1", adam.beta1, 1}, {"beta2", adam.beta2, 1}, {"eps", adam.eps}});
-}
-
-absl::Status Check(const Sgd& sgd) {
-  return CheckRanges({{"momentum", sgd.momentum}, {"dampening", sgd.dampening}});
-}
-
-absl::Status Check(const Lion& lion) {
-  return CheckRanges({{"beta1", lion.beta1, 1}, {"beta2", lion.beta2, 1}});
-}
-
-absl::Status Check(const Adagrad& adagrad) {
-  return CheckRanges({{"lr_decay", adagrad.lr_decay},
-                      {"eps", adagrad.eps},
-                      {"initial_accumulator_value", adagrad.initial_accumulator_value}});
-}
-
-absl::Status Check(const Lamb& lamb) {
-  if (lamb.min_trust > lamb.max_trust) {
-    return Invalid("the trust ratio's bounds are ", lamb.min_trust, " and ", lamb.max_trust,
-                   ", in the wrong order");
-  }
-  ZEROD_RETURN_IF_ERROR(Check(Adam{.beta1 = lamb.beta1, .beta2 = lamb.beta2, .eps = lamb.eps}));
-  return CheckRanges({{"min_trust", lamb.min_trust}, {"max_trust", lamb.max_trust}});
-}
-
-// Fills in the fields that Adam and LAMB have in common.
-template <typename Rule, typename Message>
-void FillMoments(const Rule& rule, Message& out) {
-  out.set_beta1(rule.beta1);
-  out.set_beta2(rule.beta2);
-  out.set_eps(rule.eps);
-  out.set_bias_correction(rule.bias_correction);
-}
-
-// Each overload fills in its rule's own fields, and returns that rule's part of the message.
-
-auto& Fill(const Adam& adam, Values& message) {
-  auto& out = *message.mutable_adam();
-  FillMoments(adam, out);
-  out.set_decoupled_weight_decay(adam.decoupled_weight_decay);
-  out.set_maximize(adam.maximize);
-  return out;
-}
-
-auto& Fill(const Sgd& sgd, Values& message) {
-  auto& out = *message.mutable_sgd();
-  out.set_momentum(sgd.momentum);
-  out.set_dampening(sgd.dampening);
-  out.set_nesterov(sgd.nesterov);
-  out.set_maximize(sgd.maximize);
-  return out;
-}
-
-auto& Fill(const Lion& lion, Values& message) {
-  auto& out = *message.mutable_lion();
-  out.set_beta1(lion.beta1);
-  out.set_beta2(lion.beta2);
-  return out;
-}
-
-auto& Fill(const Adagrad& adagrad, Values& message) {
-  auto& out = *message.mutable_adagrad();
-  out.set_lr_decay(adagrad.lr_decay);
-  out.set_eps(adagrad.eps);
-  out.set_initial_accumulator_value(adagrad.initial_accumulator_value);
-  out.set_maximize(adagrad.maximize);
-  return out;
-}
-
-auto& Fill(const Lamb& lamb, Values& message) {
-  auto& out = *message.mutable_lamb();
-  FillMoments(lamb, out);
-  out.set_min_trust(lamb.min_trust);
-  out.set_max_trust(lamb.max_trust);
-  return out;
+double ValueOf(const Hyperparameter& each) {
+  return std::visit([](const auto* value) { return static_cast<double>(*value); }, each.value);
 }
 
 }  // namespace
 
-v1::Rule MakeRule(const std::string& name, std::span<const std::string> slots) {
-  v1::Rule rule;
-  rule.set_name(name);
-  rule.mutable_slots()->Add(slots.begin(), slots.end());
-  if (const KnownRule* const known = Find(name)) rule.set_scope(known->scope);
-  return rule;
+std::vector<Hyperparameters> KnownRules() { return Defaults(Hyperparameters()); }
+
+std::vector<std::string_view> KnownRuleNames() {
+  std::vector<std::string_view> names;
+  for (Hyperparameters& values : KnownRules()) names.push_back(DescribeRule(values).name);
+  return names;
 }
 
-absl::Status CheckRule(const v1::Rule& rule) {
-  ZEROD_RETURN_IF_ERROR(CheckName("the optimizer rule's name", rule.name()));
-  const KnownRule* const known = Find(rule.name());
-  if (known == nullptr) {
-    return Invalid("there is no optimizer rule '", rule.name(),
-                   "'; there are adam, sgd, lion, adagrad and lamb");
-  }
-  const bool goes_without = known->values == Values::kSgd && rule.slots().empty();
-  const auto is_one_name = [](const std::string& slot) { return slot.find(' ') == slot.npos; };
-  if (!goes_without && (absl::StrJoin(rule.slots(), " and ") != known->slots ||
-                        !std::ranges::all_of(rule.slots(), is_one_name))) {
-    return is_one_name(known->slots)
-               ? Invalid("the only slot of ", known->name, " is ", known->slots)
-               : Invalid("the slots of ", known->name, " are ", known->slots);
-  }
-  if (rule.scope() == known->scope) return absl::OkStatus();
-  return Invalid(known->name, known->scope == v1::Rule::SCOPE_ELEMENTWISE ? " is elementwise"
-                                                                          : " needs tensor norms");
+absl::StatusOr<Hyperparameters> FindRule(std::string_view name) {
+  static const auto* const names = new std::vector(KnownRuleNames());
+  const auto found = std::ranges::find(*names, name);
+  if (found != names->end()) return KnownRules()[found - names->begin()];
+  return Invalid("there is no optimizer rule '", std::string(name), "'; there are ",
+                 absl::StrJoin(*names, ", ", absl::StreamFormatter()));
 }
 
-absl::Status CheckHyperparameters(const v1::Rule& rule, const v1::Hyperparameters& values) {
-  const KnownRule* const known = Find(rule.name());
-  if (known == nullptr || known->values != values.rule_case()) {
-    return Invalid("the hyperparameters are not those of the job's rule, ", rule.name());
-  }
-  ZEROD_RETURN_IF_ERROR(std::visit(
-      [](const auto& own) {
-        ZEROD_RETURN_IF_ERROR(CheckRanges({{"lr", own.lr}, {"weight_decay", own.weight_decay}}));
-        return Check(own);
-      },
-      FromProto(values)));
-  if (values.sgd().momentum() == 0 || !rule.slots().empty()) return absl::OkStatus();
-  return Invalid("momentum is ", values.sgd().momentum(),
-                 ", but the job was created without momentum and keeps no buffer for it");
+RuleDescription DescribeRule(Hyperparameters& values) {
+  return std::visit([](auto& rule) { return Describe(rule); }, values);
 }
 
-v1::Hyperparameters ToProto(const Hyperparameters& values) {
-  Values message;
-  std::visit(
-      [&](const auto& own) {
-        auto& out = Fill(own, message);
-        out.set_lr(own.lr);
-        out.set_weight_decay(own.weight_decay);
-      },
-      values);
+double ValueOf(const RuleDescription& rule, std::string_view name) {
+  return ValueOf(*std::ranges::find(rule.hyperparameters, name, &Hyperparameter::name));
+}
+
+absl::Status CheckValues(Hyperparameters values) {
+  for (const Hyperparameter& each : DescribeRule(values).hyperparameters) {
+    const double value = ValueOf(each);
+    if (value >= 0 && value < each.below) continue;
+    const bool has_limit = each.below != Hyperparameter().below;
+    return Invalid(std::string(each.name), " is ", value, "; it must be at least 0 and ",
+                   has_limit ? absl::StrCat("below ", each.below) : "finite");
+  }
+  const Lamb* const lamb = std::get_if<Lamb>(&values);
+  if (lamb == nullptr || lamb->min_trust <= lamb->max_trust) return absl::OkStatus();
+  return Invalid("the trust ratio's bounds are ", lamb->min_trust, " and ", lamb->max_trust,
+                 ", in the wrong order");
+}
+
+float TrustRatio(const Hyperparameters& values, double weight_squares, double direction_squares) {
+  const Lamb* const lamb = std::get_if<Lamb>(&values);
+  if (lamb == nullptr || weight_squares == 0 || direction_squares == 0) return 1;
+  const double ratio = std::sqrt(weight_squares / direction_squares);
+  return static_cast<float>(std::clamp(ratio, lamb->min_trust, lamb->max_trust));
+}
+
+v1::Hyperparameters ToProto(Hyperparameters values) {
+  const RuleDescription rule = DescribeRule(values);
+  v1::Hyperparameters message;
+  Message& own = *message.GetReflection()->MutableMessage(&message, FieldOf(message, rule.name));
+  for (const Hyperparameter& each : rule.hyperparameters) {
+    if (const auto* const flag = std::get_if<bool*>(&each.value)) {
+      own.GetReflection()->SetBool(&own, FieldOf(own, each.name), **flag);
+    } else {
+      own.GetReflection()->SetDouble(&own, FieldOf(own, each.name), ValueOf(each));
+    }
+  }
   return message;
 }
 
-Hyperparameters FromProto(const v1::Hyperparameters& values) {
-  if (const auto& in = values.adam(); values.has_adam()) {
-    return Adam{in.lr(),
-                in.beta1(),
-                in.beta2(),
-                in.eps(),
-                in.weight_decay(),
-                in.decoupled_weight_decay(),
-                in.bias_correction(),
-                in.maximize()};
+std::optional<Hyperparameters> FromProto(const v1::Hyperparameters& message) {
+  const FieldDescriptor* const rule =
+      message.GetDescriptor()->FindFieldByNumber(message.rule_case());
+  if (rule == nullptr) return std::nullopt;
+  Hyperparameters values = FindRule(rule->name()).value();
+  const Message& own = message.GetReflection()->GetMessage(message, rule);
+  for (const Hyperparameter& each : DescribeRule(values).hyperparameters) {
+    if (const auto* const flag = std::get_if<bool*>(&each.value)) {
+      **flag = own.GetReflection()->GetBool(own, FieldOf(own, each.name));
+    } else {
+      *std::get<double*>(each.value) = own.GetReflection()->GetDouble(own, FieldOf(own, each.name));
+    }
   }
-  if (const auto& in = values.lion(); values.has_lion()) {
-    return Lion{in.lr(), in.beta1(), in.beta2(), in.weight_decay()};
-  }
-  if (const auto& in = values.adagrad(); values.has_adagrad()) {
-    return Adagrad{
-        in.lr(),      in.lr_decay(), in.eps(), in.weight_decay(), in.initial_accumulator_value(),
-        in.maximize()};
-  }
-  if (const auto& in = values.lamb(); values.has_lamb()) {
-    return Lamb{in.lr(),           in.beta1(),     in.beta2(),     in.eps(),
-                in.weight_decay(), in.min_trust(), in.max_trust(), in.bias_correction()};
-  }
-  const auto& in = values.sgd();
-  return Sgd{in.lr(),           in.momentum(), in.dampening(),
-             in.weight_decay(), in.nesterov(), in.maximize()};
+  return values;
 }
 
 }  // namespace zerod

@@ -2,16 +2,23 @@
 
 #include "absl/strings/str_join.h"
 #include "common/protocol.h"
+#include "common/rules.h"
 #include "common/status.h"
 #include "common/text.h"
 
 namespace zerod {
 
+std::vector<std::string> Features() {
+  std::vector<std::string> features{"deterministic", "group_rules", "replicas", "teams"};
+  for (const std::string_view rule : KnownRuleNames()) features.emplace_back(rule);
+  return features;
+}
+
 const char* Version() { return ZEROD_VERSION; }
 
 std::string DescribeRelease(const std::string& program) {
   return absl::StrCat(program, " ", Version(), "\nprotocol ", kProtocolVersion,
-                      "\nfeatures: ", absl::StrJoin(kFeatures, " "));
+                      "\nfeatures: ", absl::StrJoin(Features(), " "));
 }
 
 absl::Status CheckProtocol(const std::string& peer, uint32_t its_protocol,

@@ -1,18 +1,17 @@
 // This release, and whether it can work with a peer's.
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
 
 namespace zerod {
 
-// What a client may need of a daemon. A release that adds to the protocol adds a name here, so that
-// an older daemon refuses the request rather than ignore a part of it.
-inline constexpr std::array kFeatures{"adagrad", "adam",          "lamb",  "lion",
-                                      "sgd",     "deterministic", "teams", "replicas"};
+// What a client may need of a daemon. A release that adds to the protocol adds a name, so that an
+// older daemon refuses the request rather than ignore a part of it. Each rule is a feature too.
+std::vector<std::string> Features();
 
 // Returns this release's version, such as "0.1.0".
 const char* Version();

@@ -18,8 +18,6 @@
 
 namespace zerod::kernels {
 
-inline constexpr size_t kMaxSlots = 2;
-
 enum class SumMode {
   kStart,  // sum = factor * gradient; the old contents are not read
   kAdd,    // sum += factor * gradient
@@ -41,7 +39,7 @@ struct UpdateArgs {
   const float* sum = nullptr;
   float sum_factor = 1;  // gradient = sum_factor * sum: the mean and the clip in one
   float* master = nullptr;
-  std::array<float*, kMaxSlots> slots{};  // in the rule's order; null where the job has none
+  std::array<float*, kMaxSlots> slots{};  // those that the hyperparameters use, in order
   DType model_dtype = DType::kFloat32;
   void* model = nullptr;     // receives the new weights; unused for kFloat32, where it is `master`
   int64_t update_count = 1;  // of this tensor, this update included
@@ -57,8 +55,9 @@ struct ProbedSquares {
   float direction = 0;
 };
 
-// Returns the SumOfSquares of the masters and of Update's direction. It writes nothing.
-ProbedSquares Probe(const Lamb& lamb, const UpdateArgs& args);
+// Returns the SumOfSquares of the masters and of Update's direction, for a rule that needs tensor
+// norms. It writes nothing.
+ProbedSquares Probe(const Hyperparameters& hyperparameters, const UpdateArgs& args);
 
 // The instruction set that run-time dispatch chose, such as "AVX2".
 std::string_view SimdTarget();

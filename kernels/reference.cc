@@ -15,7 +15,7 @@ V Splat(float value) {
 }
 
 float Sqrt(float value) { return std::sqrt(value); }
-float Sign(float value) { return std::abs(value) > 0 ? std::copysign(1.0F, value) : value; }
+float IfGreater(float a, float b, float x, float y) { return a > b ? x : y; }
 
 #define ZEROD_RULE_FUNCTION inline
 #include "kernels/rules-inl.h"
@@ -77,9 +77,9 @@ void Update(const Hyperparameters& hyperparameters, const UpdateArgs& args) {
   UpdateFrom(0, PrepareRule(hyperparameters, args.sum_factor, args.update_count), args);
 }
 
-ProbedSquares Probe(const Lamb& lamb, const UpdateArgs& args) {
+ProbedSquares Probe(const Hyperparameters& hyperparameters, const UpdateArgs& args) {
   std::vector<float> directions(args.count);
-  const Rule rule = PrepareRule(lamb, args.sum_factor, args.update_count);
+  const Rule rule = PrepareRule(hyperparameters, args.sum_factor, args.update_count);
   DirectionsFrom(0, std::get<LambRule>(rule), args, directions.data());
   return {SumOfSquares(args.master, args.count), SumOfSquares(directions.data(), args.count)};
 }

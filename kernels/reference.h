@@ -27,7 +27,7 @@ float SumOfSquares(const float* values, size_t count);
 void Narrow(const float* values, DType dtype, void* out, size_t count);
 void Widen(DType dtype, const void* values, float* out, size_t count);
 void Update(const Hyperparameters& hyperparameters, const UpdateArgs& args);
-ProbedSquares Probe(const Lamb& lamb, const UpdateArgs& args);
+ProbedSquares Probe(const Hyperparameters& hyperparameters, const UpdateArgs& args);
 
 // Writes the directions of the elements from `begin` to args.count.
 void DirectionsFrom(size_t begin, const LambRule& rule, const UpdateArgs& args, float* out);

@@ -6,8 +6,15 @@
 //   ZEROD_RULE_FUNCTION   the qualifiers of these functions
 //   Splat<V>(float)       a V with that value in every lane
 //   Sqrt(V)
-//   Sign(V)               1 or -1; a zero or a NaN stays
+//   IfGreater(a, b, x, y) x in the lanes where a > b, and otherwise y
 // Sqrt and V's + - * / must each round once, as IEEE 754 says. Backends then agree bit for bit.
+
+// Returns 1 or -1. A zero or a NaN stays as it is.
+template <typename V>
+ZEROD_RULE_FUNCTION V Sign(V value) {
+  const V zero = Splat<V>(0);
+  return IfGreater(value, zero, Splat<V>(1), IfGreater(zero, value, Splat<V>(-1), value));
+}
 
 template <typename V>
 ZEROD_RULE_FUNCTION V Gradient(const GradientTerms& terms, V sum, V weight) {

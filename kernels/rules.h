@@ -1,9 +1,10 @@
 // The coefficients of one update, prepared on the host. Their math is in rules-inl.h.
 //
-// A new rule is a struct here, listed in `Rule`; a `Prepare` in rules.cc; and an `Apply` in
-// rules-inl.h. Every backend then runs it.
+// A rule has a struct here, which `Rule` lists; a `Prepare` here; and an `Apply` in rules-inl.h.
+// Every backend then runs it.
 #pragma once
 
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
@@ -87,7 +88,82 @@ constexpr R WithTrustRatio(R rule, float trust_ratio) {
   return rule;
 }
 
-// Works in double and rounds each coefficient once. `update_count` starts at 1.
+// Each Prepare works in double, and rounds each coefficient once.
+
+inline float Round(double value) { return static_cast<float>(value); }
+
+inline GradientTerms PrepareGradient(float sum_factor, bool maximize, double l2_decay) {
+  return {.sum_factor = maximize ? -sum_factor : sum_factor, .l2_decay = Round(l2_decay)};
+}
+
+inline ExponentialAverage PrepareAverage(double beta) { return {Round(beta), Round(1 - beta)}; }
+
+inline double Correction(bool is_wanted, double beta, int64_t update_count) {
+  return is_wanted ? 1 - std::pow(beta, static_cast<double>(update_count)) : 1;
+}
+
+inline AdamRule Prepare(const Adam& adam, float sum_factor, int64_t update_count) {
+  const double first = Correction(adam.bias_correction, adam.beta1, update_count);
+  const double second = Correction(adam.bias_correction, adam.beta2, update_count);
+  const bool decoupled = adam.decoupled_weight_decay;
+  return {
+      .gradient = PrepareGradient(sum_factor, adam.maximize, decoupled ? 0 : adam.weight_decay),
+      .weight_factor = Round(decoupled ? 1 - adam.lr * adam.weight_decay : 1),
+      .exp_avg = PrepareAverage(adam.beta1),
+      .exp_avg_sq = PrepareAverage(adam.beta2),
+      .root_correction = Round(1 / std::sqrt(second)),
+      .eps = Round(adam.eps),
+      .step_size = Round(adam.lr / first),
+  };
+}
+
+inline Rule Prepare(const Sgd& sgd, float sum_factor, int64_t update_count) {
+  const GradientTerms gradient = PrepareGradient(sum_factor, sgd.maximize, sgd.weight_decay);
+  if (sgd.momentum == 0) return SgdRule{.gradient = gradient, .lr = Round(sgd.lr)};
+  return MomentumRule{
+      .gradient = gradient,
+      .lr = Round(sgd.lr),
+      .momentum = Round(sgd.momentum),
+      .one_minus_dampening = Round(1 - sgd.dampening),
+      .first_update = update_count == 1,
+      .nesterov = sgd.nesterov,
+  };
+}
+
+inline Rule Prepare(const Lion& lion, float sum_factor, int64_t /*update_count*/) {
+  return LionRule{
+      .sum_factor = sum_factor,
+      .weight_factor = Round(1 - lion.lr * lion.weight_decay),
+      .direction = PrepareAverage(lion.beta1),
+      .exp_avg = PrepareAverage(lion.beta2),
+      .lr = Round(lion.lr),
+  };
+}
+
+inline Rule Prepare(const Adagrad& adagrad, float sum_factor, int64_t update_count) {
+  return AdagradRule{
+      .gradient = PrepareGradient(sum_factor, adagrad.maximize, adagrad.weight_decay),
+      .start = Round(update_count == 1 ? adagrad.initial_accumulator_value : 0),
+      .eps = Round(adagrad.eps),
+      .step_size =
+          Round(adagrad.lr / (1 + static_cast<double>(update_count - 1) * adagrad.lr_decay)),
+  };
+}
+
+inline Rule Prepare(const Lamb& lamb, float sum_factor, int64_t update_count) {
+  const double first = Correction(lamb.bias_correction, lamb.beta1, update_count);
+  const double second = Correction(lamb.bias_correction, lamb.beta2, update_count);
+  return LambRule{
+      .sum_factor = sum_factor,
+      .exp_avg = PrepareAverage(lamb.beta1),
+      .exp_avg_sq = PrepareAverage(lamb.beta2),
+      .eps = Round(lamb.eps),
+      .weight_decay = Round(lamb.weight_decay),
+      .step_size = Round(lamb.lr * std::sqrt(second) / first),
+  };
+}
+
+// Calls the rule's Prepare, always compiled in the same way. `update_count` starts at 1.
 Rule PrepareRule(const Hyperparameters& hyperparameters, float sum_factor, int64_t update_count);
 
 }  // namespace zerod::kernels

@@ -299,7 +299,7 @@ RpcServer::Methods Daemon::Parts::Methods() {
     v1::LocateReply reply;
     reply.set_protocol_version(kProtocolVersion);
     reply.set_version(Version());
-    for (const char* feature : kFeatures) reply.add_features(feature);
+    for (const std::string& feature : Features()) reply.add_features(feature);
     // Even a coordinator is of no use to trainers until its own shards have joined.
     const std::string joined = link.coordinator_address();
     if (joined.empty()) return Unavailable("it has joined no cluster yet");
@@ -406,7 +406,7 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& optio
   v1::Hello& hello = parts.hello;
   hello.set_protocol_version(kProtocolVersion);
   hello.set_version(Version());
-  for (const char* feature : kFeatures) hello.add_features(feature);
+  for (const std::string& feature : Features()) hello.add_features(feature);
   hello.set_has_tokens(parts.access.has_tokens());
   hello.set_metrics_address(options.metrics_address);
   hello.mutable_endpoint()->set_daemon_id(parts.id);

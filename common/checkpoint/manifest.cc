@@ -10,7 +10,7 @@
 #include "common/checkpoint/lineage.h"
 #include "common/checkpoint/names.h"
 #include "common/hash.h"
-#include "common/rules.h"
+#include "common/state_schema.h"
 #include "common/text.h"
 
 namespace zerod::checkpoint {
@@ -54,6 +54,8 @@ Value ToJson(const StoredTensor& tensor) {
           {"slots", slots}};
 }
 
+Value ToJson(const v1::Rule& rule) { return {{"name", rule.name()}, {"slots", rule.slots()}}; }
+
 Value ToJson(const Summary& summary) {
   Value states{{"client", ToJson(summary.client_state)}, {"user", ToJson(summary.user_state)}};
   if (summary.description) states["description"] = ToJson(*summary.description);
@@ -61,20 +63,24 @@ Value ToJson(const Summary& summary) {
   for (const v1::Lineage::Ancestor& ancestor : summary.lineage.ancestors()) {
     ancestors.push_back({{"run", ancestor.run()}, {"step", ancestor.step()}});
   }
-  return {{"format", kFormat},
-          {"format_version", kFormatVersion},
-          {"id", summary.id},
-          {"job", summary.job},
-          {"run", summary.lineage.run()},
-          {"ancestors", ancestors},
-          {"created_us", summary.created_us},
-          {"periodic", summary.periodic},
-          {"step", summary.progress.step()},
-          {"skipped_steps", summary.progress.skipped_steps()},
-          {"pending_outcome", kOutcomeNames.at(summary.progress.last_outcome())},
-          {"rule", {{"name", summary.rule.name()}, {"slots", summary.rule.slots()}}},
-          {"groups", summary.groups},
-          {"states", states}};
+  const bool has_one_rule = summary.spec.group_rules().empty();
+  Value rules = Value::array();
+  for (const v1::Rule& rule : summary.spec.group_rules()) rules.push_back(ToJson(rule));
+  return {
+      {"format", kFormat},
+      {"format_version", has_one_rule ? 1 : kFormatVersion},
+      {"id", summary.id},
+      {"job", summary.job},
+      {"run", summary.lineage.run()},
+      {"ancestors", ancestors},
+      {"created_us", summary.created_us},
+      {"periodic", summary.periodic},
+      {"step", summary.progress.step()},
+      {"skipped_steps", summary.progress.skipped_steps()},
+      {"pending_outcome", kOutcomeNames.at(summary.progress.last_outcome())},
+      {has_one_rule ? "rule" : "group_rules", has_one_rule ? ToJson(summary.spec.rule()) : rules},
+      {"groups", summary.spec.groups()},
+      {"states", states}};
 }
 
 uint64_t ParseChecksum(const Value& object) {
@@ -158,9 +164,7 @@ bool Covers(const TensorLayout& tensor, DType dtype, const std::vector<Piece>& p
 }
 
 void CheckTensors(const Manifest& manifest) {
-  v1::JobSpec spec;
-  *spec.mutable_rule() = manifest.summary.rule;
-  spec.set_groups(manifest.summary.groups);
+  v1::JobSpec spec = manifest.summary.spec;
   for (const StoredTensor& tensor : manifest.tensors) *spec.add_tensors() = tensor.spec;
   const absl::StatusOr<Layout> layout = Layout::Create(spec);
   json::Require(layout.status());
@@ -168,10 +172,10 @@ void CheckTensors(const Manifest& manifest) {
     const StoredTensor& stored = manifest.tensors[i];
     const TensorLayout& tensor = layout->tensors()[i];
     if (tensor.kind() == v1::TENSOR_KIND_FROZEN && !stored.has_values()) continue;
-    const ArrayId end = EndOfArrays(*layout, tensor);
+    const ArrayId end = EndOfArrays(tensor);
     bool whole = std::ssize(stored.slots) == end - kMaster;
     for (ArrayId array = kMaster; whole && array < end; ++array) {
-      const auto pieces = stored.slots.find(SlotName(*layout, array));
+      const auto pieces = stored.slots.find(SlotName(tensor, array));
       whole = pieces != stored.slots.end() && Covers(tensor, stored.stored_dtype(), pieces->second);
     }
     if (!whole) {
@@ -179,6 +183,14 @@ void CheckTensors(const Manifest& manifest) {
                                    ToString(tensor.box()), " and its slots"));
     }
   }
+}
+
+v1::Rule ParseRule(const Value& object) {
+  std::vector<std::string> slots;
+  for (const Value& slot : json::Member(object, "slots", Type::array)) {
+    slots.push_back(ParseName(slot, "a slot's name"));
+  }
+  return MakeRule(json::Text(object, "name"), slots);
 }
 
 v1::Lineage ParseLineage(const Value& document) {
@@ -215,13 +227,14 @@ absl::Status ParseSummary(const Value& document, const std::string& path, Summar
   }
   summary.progress.set_last_outcome(
       static_cast<v1::Outcome>(ParseChoice(document, "pending_outcome", kOutcomeNames)));
-  const Value& rule = json::Member(document, "rule", Type::object);
-  std::vector<std::string> slots;
-  for (const Value& slot : json::Member(rule, "slots", Type::array)) {
-    slots.push_back(ParseName(slot, "a slot's name"));
+  if (document.contains("group_rules")) {
+    for (const Value& rule : json::Member(document, "group_rules", Type::array)) {
+      *summary.spec.add_group_rules() = ParseRule(rule);
+    }
+  } else {
+    *summary.spec.mutable_rule() = ParseRule(json::Member(document, "rule", Type::object));
   }
-  summary.rule = MakeRule(json::Text(rule, "name"), slots);
-  summary.groups = std::min<int64_t>(json::Count(document, "groups"), kMaxGroups + 1);
+  summary.spec.set_groups(std::min<int64_t>(json::Count(document, "groups"), kMaxGroups + 1));
   const Value& states = json::Member(document, "states", Type::object);
   summary.client_state = ParseState(states, "client", kMaxClientStateBytes);
   summary.user_state = ParseState(states, "user", kMaxUserStateBytes);

@@ -16,7 +16,8 @@
 
 namespace zerod::checkpoint {
 
-inline constexpr int kFormatVersion = 1;
+// Version 2 adds rules that differ between groups. A checkpoint without those has version 1.
+inline constexpr int kFormatVersion = 2;
 
 // One key of one safetensors file. Its box is contiguous in the tensor.
 struct Piece {
@@ -49,8 +50,7 @@ struct Summary {
   int64_t created_us = 0;  // since 1970
   bool periodic = false;
   v1::Progress progress;  // without the client state
-  v1::Rule rule;
-  uint32_t groups = 0;
+  v1::JobSpec spec;       // only the groups and their rules
   // Both are bytes.
   Piece client_state;
   Piece user_state;

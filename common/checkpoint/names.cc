@@ -68,9 +68,10 @@ absl::Status CheckDestination(const v1::Destination& destination) {
 
 std::string DefaultTag(uint64_t step) { return absl::StrCat(kDefaultTagPrefix, step); }
 
-const std::string& SlotName(const Layout& layout, ArrayId array) {
-  static const auto* const master = new std::string(kMasterSlot);
-  return array == kMaster ? *master : layout.rule().slots(array - kFirstSlot);
+std::vector<std::string> FileSlots(const Layout& layout) {
+  std::vector<std::string> slots = layout.schema().SlotNames();
+  slots.insert(slots.begin(), kMasterSlot);
+  return slots;
 }
 
 std::string DataFileName(const std::string& slot, uint32_t part, const std::string& id) {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "common/access.h"
@@ -16,7 +17,6 @@ namespace zerod::checkpoint {
 inline constexpr char kManifestName[] = "manifest.json";
 inline constexpr char kLatestName[] = "latest";
 inline constexpr char kDefaultTagPrefix[] = "global_step";
-inline constexpr char kMasterSlot[] = "master";
 
 // The most that one key holds, and so what a reader needs in memory.
 inline constexpr int64_t kMaxPieceBytes = int64_t{32} << 20;
@@ -34,7 +34,8 @@ absl::Status CheckTag(const std::string& tag);
 absl::Status CheckDestination(const v1::Destination& destination);
 std::string DefaultTag(uint64_t step);
 
-const std::string& SlotName(const Layout& layout, ArrayId array);
+// Returns what each of a part's files holds: the masters, and then each slot that the job has.
+std::vector<std::string> FileSlots(const Layout& layout);
 
 // The files of one save all have its id in their names.
 std::string DataFileName(const std::string& slot, uint32_t part, const std::string& id);

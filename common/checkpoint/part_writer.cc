@@ -1,5 +1,7 @@
 #include "common/checkpoint/part_writer.h"
 
+#include <deque>
+#include <optional>
 #include <vector>
 
 #include "absl/time/clock.h"
@@ -22,17 +24,15 @@ constexpr absl::Duration kReportPeriod = absl::Milliseconds(200);
 class PartWriter {
  public:
   PartWriter(const Layout& layout, const v1::WritePart& command, const PartSource& source)
-      : layout_(layout),
-        command_(command),
-        source_(source),
-        files_(1 + layout.rule().slots_size()) {
+      : layout_(layout), command_(command), source_(source) {
+    for (const std::string& slot : FileSlots(layout)) files_.emplace_back().slot = slot;
     part_.set_part(command.part());
     size_t run_bytes = 0;
     for (const ChunkName& name : source.chunks) {
       const TensorLayout& tensor = layout.tensors()[name.tensor];
-      const int arrays = ArraysOf(layout, tensor, command.without_frozen());
-      if (arrays == 0) continue;
-      const size_t bytes = SavedBytes(tensor, tensor.ChunkElements(name.chunk));
+      if (!IsSaved(tensor, command.without_frozen())) continue;
+      // No slot is larger than the master.
+      const size_t bytes = BytesOf(name, kMaster);
       if (chunks_.empty() || chunks_.back().name.tensor != name.tensor ||
           chunks_.back().name.chunk + 1 != name.chunk || !tensor.ContinuesBox(name.chunk) ||
           run_bytes + bytes > kMaxPieceBytes) {
@@ -44,7 +44,7 @@ class PartWriter {
       v1::Part::Range& range = *part_.mutable_ranges()->rbegin();
       range.set_chunks(range.chunks() + 1);
       run_bytes += bytes;
-      chunks_.push_back({name, arrays, bytes, &range});
+      chunks_.push_back({name, bytes, &range});
     }
   }
 
@@ -65,9 +65,7 @@ class PartWriter {
                                                           : SequentialWriter::kFewestBuffers));
     ZEROD_ASSIGN_OR_RETURN(window_, Mapping::Private(source_.window_bytes));
     part_.clear_file_bytes();
-    for (size_t index = 0; index < files_.size(); ++index) {
-      ZEROD_RETURN_IF_ERROR(StartFile(checkpoint, static_cast<int>(index)));
-    }
+    for (DataFile& file : files_) ZEROD_RETURN_IF_ERROR(StartFile(checkpoint, file));
     return checkpoint;
   }
 
@@ -79,9 +77,7 @@ class PartWriter {
         if ((bytes += AlignUp(rest[count].bytes, kPieceAlignmentBytes)) > source_.window_bytes)
           break;
       }
-      for (size_t index = 0; index < files_.size(); ++index) {
-        ZEROD_RETURN_IF_ERROR(Copy(rest.first(count), static_cast<int>(index)));
-      }
+      for (DataFile& file : files_) ZEROD_RETURN_IF_ERROR(Copy(rest.first(count), file));
       rest = rest.subspan(count);
       if (absl::Now() - reported < kReportPeriod && !rest.empty()) continue;
       source_.report(done_bytes_);
@@ -95,55 +91,59 @@ class PartWriter {
  private:
   struct Chunk {
     ChunkName name;
-    int arrays = 0;
     size_t bytes = 0;
     v1::Part::Range* range = nullptr;
   };
   struct DataFile {
+    std::string slot;
     size_t number = 0;
     Hasher hasher;
   };
 
-  // File 0 has the masters, and the others a slot each.
-  static ArrayId ArrayOf(int index) { return kMaster + index; }
+  size_t BytesOf(const ChunkName& name, ArrayId array) const {
+    const TensorLayout& tensor = layout_.tensors()[name.tensor];
+    return tensor.ChunkElements(name.chunk) * SizeBytes(ArrayDType(tensor, array));
+  }
 
-  absl::Status StartFile(const io::Directory& checkpoint, int index) {
+  absl::Status StartFile(const io::Directory& checkpoint, DataFile& file) {
     SafetensorsHeader header;
     for (const v1::Part::Range& range : part_.ranges()) {
       const TensorLayout& tensor = layout_.tensors()[range.tensor()];
-      if (index >= ArraysOf(layout_, tensor, command_.without_frozen())) continue;
+      const std::optional<ArrayId> array = FindArray(tensor, file.slot);
+      if (!array) continue;
       const Box box = tensor.RangeBox(range.first_chunk(), range.chunks());
-      header.Add(PieceKey(tensor, box), ArrayDType(tensor, kMaster), box.extent);
+      header.Add(PieceKey(tensor, box), ArrayDType(tensor, *array), box.extent);
     }
     const std::string start = header.Bytes();
-    part_.add_file_bytes(header.empty() ? 0 : start.size() + header.data_bytes());
+    const uint64_t file_bytes = header.empty() ? 0 : start.size() + header.data_bytes();
+    part_.add_file_bytes(file_bytes);
     if (header.empty()) return absl::OkStatus();
-    ZEROD_ASSIGN_OR_RETURN(io::File file, checkpoint.CreateFile(DataFileName(
-                                              SlotName(layout_, ArrayOf(index)), part_.part(),
-                                              command_.destination().id())));
-    ZEROD_ASSIGN_OR_RETURN(files_[index].number,
-                           writer_->Add(std::move(file), part_.file_bytes(index)));
-    return writer_->Append(files_[index].number, std::as_bytes(std::span(start)));
+    const std::string name = DataFileName(file.slot, part_.part(), command_.destination().id());
+    ZEROD_ASSIGN_OR_RETURN(io::File created, checkpoint.CreateFile(name));
+    ZEROD_ASSIGN_OR_RETURN(file.number, writer_->Add(std::move(created), file_bytes));
+    return writer_->Append(file.number, std::as_bytes(std::span(start)));
   }
 
-  absl::Status Copy(std::span<const Chunk> chunks, int index) {
+  absl::Status Copy(std::span<const Chunk> chunks, DataFile& file) {
     std::vector<PartSource::Target> targets;
+    std::vector<v1::Part::Range*> ranges;
     size_t offset = 0;
     for (const Chunk& chunk : chunks) {
-      if (index >= chunk.arrays) continue;
-      targets.push_back({chunk.name, window_.bytes().subspan(offset, chunk.bytes)});
-      offset += AlignUp(chunk.bytes, kPieceAlignmentBytes);
+      const std::optional<ArrayId> array =
+          FindArray(layout_.tensors()[chunk.name.tensor], file.slot);
+      if (!array) continue;
+      const size_t bytes = BytesOf(chunk.name, *array);
+      targets.push_back({chunk.name, *array, window_.bytes().subspan(offset, bytes)});
+      ranges.push_back(chunk.range);
+      offset += AlignUp(bytes, kPieceAlignmentBytes);
     }
     if (targets.empty()) return absl::OkStatus();
-    ZEROD_RETURN_IF_ERROR(source_.read(ArrayOf(index), targets));
-    DataFile& file = files_[index];
-    auto target = targets.begin();
-    for (const Chunk& chunk : chunks) {
-      if (index >= chunk.arrays) continue;
-      const std::span<const std::byte> values = (target++)->bytes;
+    ZEROD_RETURN_IF_ERROR(source_.read(file.slot, targets));
+    for (size_t i = 0; i < targets.size(); ++i) {
+      const std::span<const std::byte> values = targets[i].bytes;
       file.hasher.Add(values.data(), values.size());
-      if (chunk.name.chunk + 1 == chunk.range->first_chunk() + chunk.range->chunks()) {
-        chunk.range->add_checksums(file.hasher.Finish());
+      if (targets[i].chunk.chunk + 1 == ranges[i]->first_chunk() + ranges[i]->chunks()) {
+        ranges[i]->add_checksums(file.hasher.Finish());
       }
       ZEROD_RETURN_IF_ERROR(writer_->Append(file.number, values));
       done_bytes_ += values.size();
@@ -157,7 +157,7 @@ class PartWriter {
   v1::Part part_;
   WriterMark mark_;
   std::vector<Chunk> chunks_;
-  std::vector<DataFile> files_;
+  std::deque<DataFile> files_;
   Mapping window_;
   std::unique_ptr<SequentialWriter> writer_;
   uint64_t done_bytes_ = 0;

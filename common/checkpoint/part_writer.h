@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <functional>
 #include <span>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "common/access.h"
@@ -25,6 +26,7 @@ struct ChunkName {
 struct PartSource {
   struct Target {
     ChunkName chunk;
+    ArrayId array = kMaster;
     std::span<std::byte> bytes;
   };
 
@@ -32,7 +34,8 @@ struct PartSource {
   std::span<const ChunkName> chunks;
   // How much to ask for at once; at least kFrameBytes.
   size_t window_bytes = 0;
-  std::function<absl::Status(ArrayId, std::span<const Target>)> read;
+  // The targets of one call are all of the slot that it names.
+  std::function<absl::Status(const std::string&, std::span<const Target>)> read;
   // Told how many bytes are done, a few times a second.
   std::function<void(uint64_t)> report;
   // Whether the writer may have `kAmpleBuffers`.

@@ -11,6 +11,7 @@
 #include "common/checkpoint/manifest.h"
 #include "common/checkpoint/names.h"
 #include "common/checkpoint/safetensors.h"
+#include "common/checkpoint/sizes.h"
 #include "common/hash.h"
 #include "common/messages.h"
 
@@ -60,11 +61,11 @@ absl::Status ReplaceFile(const Directory& directory, const std::string& name, co
 // Daemons that each see another disk at the same path would leave a checkpoint with holes.
 absl::Status CheckFilesAreHere(const Directory& checkpoint, const Layout& layout,
                                const v1::Publish& command) {
+  const std::vector<std::string> slots = FileSlots(layout);
   for (const v1::Part& part : command.parts()) {
     for (int index = 0; index < part.file_bytes_size(); ++index) {
       if (part.file_bytes(index) == 0) continue;
-      const std::string name =
-          DataFileName(SlotName(layout, kMaster + index), part.part(), command.destination().id());
+      const std::string name = DataFileName(slots[index], part.part(), command.destination().id());
       const absl::StatusOr<io::File> file = checkpoint.OpenFile(name);
       if (!absl::IsNotFound(file.status())) ZEROD_RETURN_IF_ERROR(file.status());
       if (file.ok() && file->SizeBytes().value_or(0) == part.file_bytes(index)) continue;
@@ -85,7 +86,7 @@ absl::StatusOr<std::vector<std::vector<Located>>> SortRanges(const Layout& layou
   std::vector<std::vector<Located>> ranges(layout.tensors().size());
   if (static_cast<size_t>(command.ledger().update_counts_size()) != ranges.size()) return misfit;
   for (const v1::Part& part : command.parts()) {
-    if (part.file_bytes_size() != 1 + layout.rule().slots_size()) return misfit;
+    if (part.file_bytes_size() != std::ssize(FileSlots(layout))) return misfit;
     for (const v1::Part::Range& range : part.ranges()) {
       if (range.tensor() >= ranges.size()) return misfit;
       ranges[range.tensor()].emplace_back(&range, part.part());
@@ -96,14 +97,13 @@ absl::StatusOr<std::vector<std::vector<Located>>> SortRanges(const Layout& layou
     std::sort(ranges[id].begin(), ranges[id].end(), [](const Located& a, const Located& b) {
       return a.first->first_chunk() < b.first->first_chunk();
     });
-    const int arrays = EndOfArrays(layout, tensor) - kMaster;
+    const int arrays = EndOfArrays(tensor) - kMaster;
     int64_t next = 0;
     for (const auto& [range, part] : ranges[id]) {
       if (range->first_chunk() != next || range->checksums_size() != arrays) return misfit;
       next += range->chunks();
     }
-    const bool left_out = command.without_frozen() && tensor.kind() == v1::TENSOR_KIND_FROZEN;
-    if (next != (left_out ? 0 : tensor.chunks())) return misfit;
+    if (next != (IsSaved(tensor, command.without_frozen()) ? tensor.chunks() : 0)) return misfit;
   }
   return ranges;
 }
@@ -186,26 +186,30 @@ absl::StatusOr<Published> PublishLocked(const Directory& directory, const Layout
                   .lineage = ledger.lineage(),
                   .created_us = absl::ToUnixMicros(absl::Now()),
                   .periodic = command.periodic(),
-                  .progress = ledger.progress(),
-                  .rule = spec.rule(),
-                  .groups = spec.groups()};
+                  .progress = ledger.progress()};
+  summary.spec.set_groups(spec.groups());
+  *summary.spec.mutable_rule() = spec.rule();
+  *summary.spec.mutable_group_rules() = spec.group_rules();
+  const std::vector<std::string> slots = FileSlots(layout);
   ZEROD_ASSIGN_OR_RETURN(const auto buffers, WriteStates(checkpoint, layout, command, summary));
   const auto describe = [&](size_t index) {
     const TensorLayout& tensor = layout.tensors()[index];
     StoredTensor stored{spec.tensors(static_cast<int>(index)),
                         ledger.update_counts(static_cast<int>(index))};
-    if (command.without_frozen() && tensor.kind() == v1::TENSOR_KIND_FROZEN) return stored;
+    if (!IsSaved(tensor, command.without_frozen())) return stored;
     if (const auto changed = buffers.find(index); changed != buffers.end()) {
       stored.slots[kMasterSlot] = {changed->second};
       return stored;
     }
-    for (ArrayId array = kMaster; array < EndOfArrays(layout, tensor); ++array) {
-      const std::string& slot = SlotName(layout, array);
+    for (const std::string& slot : slots) {
+      if (!FindArray(tensor, slot)) continue;
+      // A range has its checksums in the order of the files.
+      const auto checksum = static_cast<int>(stored.slots.size());
       std::vector<Piece>& pieces = stored.slots[slot];
       for (const auto& [range, part] : ranges[index]) {
         const Box box = tensor.RangeBox(range->first_chunk(), range->chunks());
-        pieces.push_back({DataFileName(slot, part, id), PieceKey(tensor, box), box,
-                          range->checksums(array - kMaster)});
+        pieces.push_back(
+            {DataFileName(slot, part, id), PieceKey(tensor, box), box, range->checksums(checksum)});
       }
     }
     return stored;

@@ -4,19 +4,17 @@
 
 namespace zerod::checkpoint {
 
-int ArraysOf(const Layout& layout, const TensorLayout& tensor, bool without_frozen) {
-  if (tensor.trainable()) return 1 + layout.rule().slots_size();
-  return without_frozen && tensor.kind() == v1::TENSOR_KIND_FROZEN ? 0 : 1;
-}
-
-size_t SavedBytes(const TensorLayout& tensor, int64_t elements) {
-  return elements * SizeBytes(ArrayDType(tensor, kMaster));
+bool IsSaved(const TensorLayout& tensor, bool without_frozen) {
+  return !without_frozen || tensor.kind() != v1::TENSOR_KIND_FROZEN;
 }
 
 uint64_t CheckpointBytes(const Layout& layout, bool without_frozen) {
   uint64_t bytes = 0;
   for (const TensorLayout& tensor : layout.tensors()) {
-    bytes += ArraysOf(layout, tensor, without_frozen) * SavedBytes(tensor, tensor.elements());
+    if (!IsSaved(tensor, without_frozen)) continue;
+    for (ArrayId array = kMaster; array < EndOfArrays(tensor); ++array) {
+      bytes += tensor.elements() * SizeBytes(ArrayDType(tensor, array));
+    }
   }
   return bytes;
 }

@@ -39,9 +39,8 @@ HWY_INLINE V Splat(float value) {
   return hn::Set(FloatTag(), value);
 }
 using hn::Sqrt;
-HWY_INLINE Floats Sign(Floats values) {
-  const auto is_signed = hn::Gt(hn::Abs(values), hn::Zero(FloatTag()));
-  return hn::IfThenElse(is_signed, hn::CopySign(Splat<Floats>(1), values), values);
+HWY_INLINE Floats IfGreater(Floats a, Floats b, Floats x, Floats y) {
+  return hn::IfThenElse(hn::Gt(a, b), x, y);
 }
 
 #define ZEROD_RULE_FUNCTION HWY_INLINE
@@ -240,8 +239,8 @@ void Update(const Hyperparameters& hyperparameters, const UpdateArgs& args) {
   HWY_DYNAMIC_DISPATCH(Update)(rule, args);
 }
 
-ProbedSquares Probe(const Lamb& lamb, const UpdateArgs& args) {
-  const Rule rule = PrepareRule(lamb, args.sum_factor, args.update_count);
+ProbedSquares Probe(const Hyperparameters& hyperparameters, const UpdateArgs& args) {
+  const Rule rule = PrepareRule(hyperparameters, args.sum_factor, args.update_count);
   return HWY_DYNAMIC_DISPATCH(Probe)(std::get<LambRule>(rule), args);
 }
 

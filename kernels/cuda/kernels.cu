@@ -153,7 +153,7 @@ __device__ V Splat(float value) {
 }
 
 __device__ float Sqrt(float value) { return __fsqrt_rn(value); }
-__device__ float Sign(float value) { return fabsf(value) > 0 ? copysignf(1, value) : value; }
+__device__ float IfGreater(float a, float b, float x, float y) { return a > b ? x : y; }
 
 #define ZEROD_RULE_FUNCTION __device__ __forceinline__
 #include "kernels/rules-inl.h"
@@ -184,8 +184,9 @@ __device__ void UpdateStrip(const Strip& strip, const R& rule, const UpdateTask&
   }
 }
 
+// A thread keeps a strip of each slot in registers, so with more slots fewer blocks fit at once.
 template <typename R, typename Model>
-__global__ void __launch_bounds__(kThreads, 4)
+__global__ void __launch_bounds__(kThreads, R::kSlots > 2 ? 3 : 4)
     UpdateKernel(const Batch<UpdateTask> __grid_constant__ batch, const R __grid_constant__ rule) {
   const UpdateTask& task = batch.tasks[blockIdx.y];
   const uint32_t at = (blockIdx.x * kWarps + Warp()) * kUpdateStrip;

@@ -29,7 +29,7 @@ class PyForeign final : public ForeignCheckpoint {
       get("skipped_steps", contents.progress.skipped_steps);
       get("warnings", contents.warnings);
       contents.spec = ToSpec(nb::cast<std::vector<TensorTuple>>(found.attr("tensors")),
-                             nb::cast<RuleTuple>(found.attr("rule")), 1);
+                             {nb::cast<RuleTuple>(found.attr("rule"))});
       contents.progress.client_state = FromBytes(nb::cast<nb::bytes>(found.attr("client_state")));
       contents.user_state = FromBytes(nb::cast<nb::bytes>(found.attr("user_state")));
     }));

@@ -240,11 +240,11 @@ class PyTrainer : public Caller {
   std::unique_ptr<Trainer> trainer_;
 };
 
-void Construct(PyTrainer* self, const std::vector<TensorTuple>& tensors, const RuleTuple& rule,
-               uint32_t groups, const std::string& address, const std::string& job, bool ephemeral,
-               const std::string& launch, bool elastic, uint32_t rank, uint32_t min_trainers,
-               double step_timeout_s, Transport transport, const std::string& settings,
-               const std::string& group_settings, Tier tier,
+void Construct(PyTrainer* self, const std::vector<TensorTuple>& tensors,
+               const std::vector<RuleTuple>& rules, const std::string& address,
+               const std::string& job, bool ephemeral, const std::string& launch, bool elastic,
+               uint32_t rank, uint32_t min_trainers, double step_timeout_s, Transport transport,
+               const std::string& settings, const std::string& group_settings, Tier tier,
                const std::optional<std::tuple<std::string, uint64_t, uint32_t>>& periodic_save,
                const std::string& team, uint32_t team_size, nb::handle accelerator,
                const std::vector<std::string>& gpus, bool cuda_ipc, bool deterministic,
@@ -269,8 +269,8 @@ void Construct(PyTrainer* self, const std::vector<TensorTuple>& tensors, const R
   options.least_released_elements = least_released_elements;
   options.node_local_storage = node_local_storage;
   options.always_resumes = always_resumes;
-  new (self) PyTrainer(std::move(options), ToSpec(tensors, rule, groups, FromBytes(description)),
-                       accelerator);
+  new (self)
+      PyTrainer(std::move(options), ToSpec(tensors, rules, FromBytes(description)), accelerator);
 }
 
 // Python ignores what its own exit handlers raise, and gives them no way to set the status.
@@ -292,10 +292,10 @@ const char* NameOf(Phase phase) {
 
 void BindTrainer(nb::module_& module) {
   nb::class_<PyTrainer>(module, "Trainer")
-      .def("__init__", Construct, "tensors"_a, "rule"_a, "groups"_a, "address"_a, "job"_a,
-           "ephemeral"_a, "launch"_a, "elastic"_a, "rank"_a, "min_trainers"_a, "step_timeout_s"_a,
-           "transport"_a, "settings"_a, "group_settings"_a, "tier"_a, "periodic_save"_a.none(),
-           "team"_a, "team_size"_a, "accelerator"_a.none() = nb::none(),
+      .def("__init__", Construct, "tensors"_a, "rules"_a, "address"_a, "job"_a, "ephemeral"_a,
+           "launch"_a, "elastic"_a, "rank"_a, "min_trainers"_a, "step_timeout_s"_a, "transport"_a,
+           "settings"_a, "group_settings"_a, "tier"_a, "periodic_save"_a.none(), "team"_a,
+           "team_size"_a, "accelerator"_a.none() = nb::none(),
            "gpus"_a = std::vector<std::string>(), "cuda_ipc"_a = true, "deterministic"_a = false,
            "credentials"_a = Credentials(), "replicas"_a = 1, "gpu_allowance_bytes"_a = 0,
            "least_released_elements"_a = 0, "node_local_storage"_a = false,
@@ -388,9 +388,10 @@ void BindTrainer(nb::module_& module) {
       .def("traffic",
            [](PyTrainer& self) { return self.Get([&] { return self->CountTraffic(); }); })
       .def("amend",
-           [](PyTrainer& self, const std::vector<TensorTuple>& tensors, const RuleTuple& rule,
-              uint32_t groups, const std::vector<int32_t>& sources, const nb::bytes& description) {
-             const JobSpec spec = ToSpec(tensors, rule, groups, FromBytes(description));
+           [](PyTrainer& self, const std::vector<TensorTuple>& tensors,
+              const std::vector<RuleTuple>& rules, const std::vector<int32_t>& sources,
+              const nb::bytes& description) {
+             const JobSpec spec = ToSpec(tensors, rules, FromBytes(description));
              self.Run([&] { return self->Amend(spec, sources); });
            })
       .def("write", &PyTrainer::Write)

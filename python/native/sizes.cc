@@ -3,7 +3,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "common/footprint.h"
-#include "common/rules.h"
+#include "common/state_schema.h"
 #include "common/text.h"
 #include "python/native/caller.h"
 #include "python/native/parts.h"
@@ -28,7 +28,7 @@ Footprint ShardFootprint(int64_t elements, const std::string& dtype, const std::
   const auto on = static_cast<v1::Tier>(tier);
   Footprint total{.memory_bytes = ShardOverheadBytes(layout, on, budget_bytes, 1)};
   for (int64_t chunk = 0; chunk < tensor.chunks(); ++chunk) {
-    total += ChunkFootprint(layout, tensor, tensor.ChunkElements(chunk), on);
+    total += ChunkFootprint(tensor, tensor.ChunkElements(chunk), on);
   }
   return total;
 }

@@ -2,9 +2,11 @@
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/string_view.h>
 
 #include <array>
 
+#include "common/rules.h"
 #include "python/native/caller.h"
 
 namespace zerod::python {
@@ -15,50 +17,36 @@ const char* OutcomeName(Outcome outcome) {
 }
 
 Hyperparameters ToHyperparameters(const std::string& rule, const nb::dict& group) {
-  const auto number = [&](const char* key) { return nb::cast<double>(group[key]); };
-  const auto flag = [&](const char* key) { return nb::cast<bool>(group[key]); };
-  const double lr = number("lr");
-  const double decay = number("weight_decay");
-  if (rule == "sgd") {
-    return Sgd{lr,    number("momentum"), number("dampening"),
-               decay, flag("nesterov"),   flag("maximize")};
+  Hyperparameters values = OrRaise(FindRule(rule));
+  for (const RuleDescription::Hyperparameter& each : DescribeRule(values).hyperparameters) {
+    const nb::object given = group[nb::cast(each.name)];
+    std::visit([&]<typename T>(T* value) { *value = nb::cast<T>(given); }, each.value);
   }
-  if (rule == "adagrad") {
-    return Adagrad{lr,
-                   number("lr_decay"),
-                   number("eps"),
-                   decay,
-                   number("initial_accumulator_value"),
-                   flag("maximize")};
+  return values;
+}
+
+// Returns, by name, each rule's default values, its slots, and whether it needs tensor norms.
+nb::dict DescribeRules() {
+  nb::dict rules;
+  for (Hyperparameters& values : KnownRules()) {
+    const RuleDescription rule = DescribeRule(values);
+    const nb::dict defaults;
+    for (const RuleDescription::Hyperparameter& each : rule.hyperparameters) {
+      std::visit([&](const auto* value) { defaults[nb::cast(each.name)] = *value; }, each.value);
+    }
+    const nb::dict slots;
+    for (const auto& [name, needed_by] : rule.slots) slots[nb::cast(name)] = needed_by;
+    rules[nb::cast(rule.name)] = nb::make_tuple(defaults, slots, rule.needs_tensor_norms);
   }
-  const double beta1 = number("beta1");
-  const double beta2 = number("beta2");
-  if (rule == "lion") return Lion{lr, beta1, beta2, decay};
-  if (rule == "lamb") {
-    return Lamb{lr,
-                beta1,
-                beta2,
-                number("eps"),
-                decay,
-                number("min_trust"),
-                number("max_trust"),
-                flag("bias_correction")};
-  }
-  return Adam{lr,
-              beta1,
-              beta2,
-              number("eps"),
-              decay,
-              flag("decoupled_weight_decay"),
-              flag("bias_correction"),
-              flag("maximize")};
+  return rules;
 }
 
 }  // namespace
 
-JobSpec ToSpec(const std::vector<TensorTuple>& tensors, const RuleTuple& rule, uint32_t groups,
+JobSpec ToSpec(const std::vector<TensorTuple>& tensors, const std::vector<RuleTuple>& rules,
                const std::string& description) {
-  JobSpec spec{.rule = {rule.first, rule.second}, .groups = groups, .description = description};
+  JobSpec spec{.groups = static_cast<uint32_t>(rules.size()), .description = description};
+  for (const auto& [name, slots] : rules) spec.group_rules.push_back({name, slots});
   for (const auto& [name, aliases, kind, dtype, shape, group] : tensors) {
     if (!IsValid(DTypeNamed(dtype)))
       Raise(Invalid("'", name, "' is ", dtype, ", which is not supported"));
@@ -68,15 +56,16 @@ JobSpec ToSpec(const std::vector<TensorTuple>& tensors, const RuleTuple& rule, u
 }
 
 Commit ToCommit(const CommitTuple& tuple) {
-  const auto& [rule, groups, max_norm, state, description] = tuple;
+  const auto& [groups, max_norm, state, description] = tuple;
   Commit commit{.max_norm = max_norm,
                 .client_state = FromBytes(state),
                 .description = FromBytes(description)};
-  for (const nb::dict& group : groups) commit.groups.push_back(ToHyperparameters(rule, group));
+  for (const auto& [rule, group] : groups) commit.groups.push_back(ToHyperparameters(rule, group));
   return commit;
 }
 
 void BindValues(nb::module_& module) {
+  module.def("describe_rules", DescribeRules);
   nb::enum_<TensorKind>(module, "Kind")
       .value("TRAINABLE", TensorKind::kTrainable)
       .value("FROZEN", TensorKind::kFrozen)

@@ -20,12 +20,12 @@ using TensorTuple = std::tuple<std::string, std::vector<std::string>, TensorKind
                                std::vector<int64_t>, uint32_t>;
 // name, slots
 using RuleTuple = std::pair<std::string, std::vector<std::string>>;
-// the rule's name, each group's values, max_norm, client_state, description
-using CommitTuple =
-    std::tuple<std::string, std::vector<nanobind::dict>, double, nanobind::bytes, nanobind::bytes>;
+// Each group's rule and values, max_norm, client_state, description
+using CommitTuple = std::tuple<std::vector<std::pair<std::string, nanobind::dict>>, double,
+                               nanobind::bytes, nanobind::bytes>;
 
-// Raises for a dtype that it does not know.
-JobSpec ToSpec(const std::vector<TensorTuple>& tensors, const RuleTuple& rule, uint32_t groups,
+// `rules` has one for each group. Raises for a dtype that it does not know.
+JobSpec ToSpec(const std::vector<TensorTuple>& tensors, const std::vector<RuleTuple>& rules,
                const std::string& description = {});
 Commit ToCommit(const CommitTuple& tuple);
 

@@ -17,8 +17,8 @@ _Arrays: TypeAlias = Sequence[tuple[_Target, _Array]]
 _Tensors: TypeAlias = Sequence[tuple[str, Sequence[str], Kind, str, Sequence[int], int]]
 # name, slots
 _Rule: TypeAlias = tuple[str, Sequence[str]]
-# the rule's name, each group's values, max_norm, client_state
-_Commit: TypeAlias = tuple[str, Sequence[Mapping[str, float | bool]], float, bytes, bytes]
+# Each group's rule and values, max_norm, client_state, description
+_Commit: TypeAlias = tuple[Sequence[tuple[str, Mapping[str, float | bool]]], float, bytes, bytes]
 
 class Foreign(Protocol):
     """A checkpoint in another format. An Exception from either call fails the load."""
@@ -161,8 +161,7 @@ class Trainer:
         self,
         *,
         tensors: _Tensors,
-        rule: _Rule,
-        groups: int,
+        rules: Sequence[_Rule],
         address: str,
         job: str,
         ephemeral: bool,
@@ -255,8 +254,7 @@ class Trainer:
     def amend(
         self,
         tensors: _Tensors,
-        rule: _Rule,
-        groups: int,
+        rules: Sequence[_Rule],
         sources: Sequence[int],
         description: bytes,
         /,
@@ -318,6 +316,7 @@ class Footprint:
     disk_bytes: int
     cached_bytes: int
 
+def describe_rules() -> dict[str, tuple[dict[str, float | bool], dict[str, str], bool]]: ...
 def shard_footprint(
     elements: int, dtype: str, rule: str, slots: Sequence[str], tier: Tier, budget_bytes: int, /
 ) -> Footprint: ...

@@ -19,6 +19,7 @@ void AddSlices(std::span<Chunk* const> chunks, ArrayId array, std::vector<BlockS
     const size_t more_bytes = AlignUp(chunk->SizeBytes(array), kPieceAlignmentBytes);
     const BlockSlice* const last = slices.empty() ? nullptr : &slices.back();
     if (last == nullptr || last->array != array || last->chunks.back()->batch() != chunk->batch() ||
+        (array >= kFirstSlot && &last->chunks.back()->tensor().rule() != &chunk->tensor().rule()) ||
         last->chunks.size() == kMostChunks || bytes + more_bytes > kFrameBytes) {
       slices.push_back({array});
       bytes = 0;
@@ -28,12 +29,11 @@ void AddSlices(std::span<Chunk* const> chunks, ArrayId array, std::vector<BlockS
   }
 }
 
-std::vector<BlockSlice> SliceState(const Layout& layout, std::vector<Chunk*> chunks) {
+std::vector<BlockSlice> SliceState(std::vector<Chunk*> chunks) {
   std::vector<BlockSlice> slices;
   for (ArrayId array = kMaster; !chunks.empty(); ++array) {
     AddSlices(chunks, array, slices);
-    std::erase_if(chunks,
-                  [&](Chunk* each) { return EndOfArrays(layout, each->tensor()) == array + 1; });
+    std::erase_if(chunks, [&](Chunk* each) { return EndOfArrays(each->tensor()) == array + 1; });
   }
   return slices;
 }

@@ -10,7 +10,7 @@
 
 namespace zerod::server {
 
-// A slice is one array of some chunks of one batch. It fits in a frame.
+// A slice is one array of some chunks of one batch. It fits in a frame, and has one name.
 struct BlockSlice {
   // When a slice is packed, each chunk's values start at a multiple of the alignment.
   size_t SizeBytes(size_t alignment_bytes) const;
@@ -26,6 +26,6 @@ struct BlockSlice {
 void AddSlices(std::span<Chunk* const> chunks, ArrayId array, std::vector<BlockSlice>& slices);
 
 // Returns the slices of the chunks' masters, and then those of each slot.
-std::vector<BlockSlice> SliceState(const Layout& layout, std::vector<Chunk*> chunks);
+std::vector<BlockSlice> SliceState(std::vector<Chunk*> chunks);
 
 }  // namespace zerod::server

@@ -7,8 +7,6 @@
 
 namespace zerod::server {
 
-static_assert(kMaxArrays == kFirstSlot + kernels::kMaxSlots);
-
 template <typename Visit>
 void Chunk::ForEachSpanOf(const Region& region, const Visit& visit) const {
   if (!region) return visit(0, 0, elements());
@@ -106,15 +104,15 @@ kernels::UpdateArgs Chunk::BeginUpdate(Arithmetic& on, const Blocks& blocks,
                            .update_count = own.update_count,
                            .count = elements(),
                            .trust_ratio = own.trust_ratio};
-  for (ArrayId array = kFirstSlot; array < kMaxArrays && place_.arrays[array]; ++array) {
-    args.slots[array - kFirstSlot] = At<float>(blocks, array);
-  }
+  const std::vector<int>& used = inputs.groups[tensor().group()].used_slots;
+  for (size_t i = 0; i < used.size(); ++i) args.slots[i] = At<float>(blocks, kFirstSlot + used[i]);
   return args;
 }
 
 void Chunk::Probe(Arithmetic& on, const Blocks& blocks, const UpdateInputs& inputs) {
   absl::MutexLock lock(&mutex_);
-  on.Probe(inputs.groups[tensor().group()], BeginUpdate(on, blocks, inputs), squares_);
+  on.Probe(inputs.groups[tensor().group()].hyperparameters, BeginUpdate(on, blocks, inputs),
+           squares_);
 }
 
 Arithmetic::Squares Chunk::Probed() {
@@ -125,7 +123,7 @@ Arithmetic::Squares Chunk::Probed() {
 void Chunk::Update(Arithmetic& on, const Blocks& blocks, const UpdateInputs& inputs) {
   absl::MutexLock lock(&mutex_);
   if (tensor().trainable()) {
-    on.Update(inputs.groups[tensor().group()], BeginUpdate(on, blocks, inputs));
+    on.Update(inputs.groups[tensor().group()].hyperparameters, BeginUpdate(on, blocks, inputs));
   } else if (tensor().kind() == v1::TENSOR_KIND_BUFFER && tag_.attempt == inputs.attempt &&
              tag_.staged_by == inputs.buffer_source) {
     on.Copy(At(blocks, kWeights), At(blocks, kSum), SizeBytes(kWeights));
@@ -176,7 +174,7 @@ void Chunk::Inherit(const Blocks& blocks, const Chunk& old, const Blocks& old_bl
   for (ArrayId array = kMaster; array < kMaxArrays; ++array) {
     if (!place_.arrays[array]) continue;
     if (old.place_.arrays[array]) {
-      std::memcpy(At(blocks, array), old.At(old_blocks, array), elements() * sizeof(float));
+      std::memcpy(At(blocks, array), old.At(old_blocks, array), SizeBytes(array));
     } else if (array == kMaster) {
       kernels::Widen(tensor().dtype(), At<uint16_t>(blocks, kWeights), At<float>(blocks, array),
                      elements());

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "common/checkpoint/names.h"
 #include "common/messages.h"
 
 namespace zerod::server {
@@ -64,10 +63,10 @@ absl::Status DaemonLane::Exchange(const v1::Stamp& stamp, size_t requests, Prepa
 
 absl::Status DaemonLane::Fetch(const v1::Stamp& stamp, const std::vector<Chunk*>& chunks,
                                Store& store, const Deadline& deadline) {
-  const std::vector<BlockSlice> slices = SliceState(store.layout(), chunks);
+  const std::vector<BlockSlice> slices = SliceState(chunks);
   const auto prepare = [&](size_t index, v1::Request& request, std::span<std::byte>) {
     const ArrayId array = slices[index].array;
-    request.mutable_fetch()->set_slot(checkpoint::SlotName(store.layout(), array));
+    request.mutable_fetch()->set_slot(SlotName(slices[index].chunks.front()->tensor(), array));
     for (const Chunk* chunk : slices[index].chunks) AddPiece(request, *chunk, array);
     return absl::StatusOr<size_t>(0);
   };

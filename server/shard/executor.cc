@@ -203,7 +203,7 @@ absl::Status Executor::ServeOnHost(const Frame& frame, Pieces pieces, std::byte*
   const auto serve_batch = [&](Pieces of_batch) {
     return WithBlocksOnHost(frame.AccessFor(of_batch), [&](const Blocks& blocks) {
       for (const ResolvedPiece& piece : of_batch) {
-        if (frame.request().has_write()) versions_.SaveForUndo(*piece.chunk, blocks, frame.array());
+        if (frame.request().has_write()) versions_.SaveForUndo(*piece.chunk, blocks, piece.array);
         frame.Apply(piece, OnHost(), blocks, values + (piece.offset_bytes - start));
       }
     });

@@ -6,6 +6,23 @@
 #include "common/status.h"
 
 namespace zerod::server {
+namespace {
+
+// Returns the array that a piece is for, if the request may do that to it.
+absl::StatusOr<ArrayId> ArrayOf(const v1::Request& request, const TensorLayout& tensor,
+                                const v1::Piece& piece) {
+  const auto dtype = static_cast<DType>(piece.dtype());
+  if (request.has_fetch()) return CheckAccess(tensor, request.fetch().slot(), dtype);
+  if (request.has_write()) return CheckAccess(tensor, request.write().slot(), dtype);
+  if (request.has_push()) {
+    ZEROD_RETURN_IF_ERROR(CheckPush(tensor, dtype, piece.has_box()));
+  } else if (dtype != ArrayDType(tensor, kSum)) {
+    return Invalid("the forwarded sum of '", tensor.name(), "' has the wrong dtype");
+  }
+  return kSum;
+}
+
+}  // namespace
 
 absl::StatusOr<Frame> Frame::Resolve(const Store& store, const v1::Request& request,
                                      std::span<std::byte> buffer, size_t payload_bytes,
@@ -22,10 +39,7 @@ absl::StatusOr<Frame> Frame::Resolve(const Store& store, const v1::Request& requ
   if (request.has_push()) {
     ZEROD_ASSIGN_OR_RETURN(frame.factor_,
                            PushFactor(request.push().weight(), request.push().scale()));
-  } else if (request.has_fetch() || request.has_write()) {
-    const std::string& slot = request.has_fetch() ? request.fetch().slot() : request.write().slot();
-    ZEROD_ASSIGN_OR_RETURN(frame.array_, FindArray(store.layout(), slot));
-  } else if (!request.has_forward()) {
+  } else if (!request.has_fetch() && !request.has_write() && !request.has_forward()) {
     return Invalid("the request is empty, unknown, or a second Open");
   }
   ZEROD_RETURN_IF_ERROR(frame.ResolvePieces(store, pieces));
@@ -59,10 +73,10 @@ absl::Status Frame::ResolvePieces(const Store& store, std::vector<ResolvedPiece>
                   "'");
     }
     const auto dtype = static_cast<DType>(sent.dtype());
-    ZEROD_RETURN_IF_ERROR(request_.has_push() ? CheckPush(*tensor, dtype, sent.has_box())
-                                              : CheckAccess(*tensor, array_, dtype));
+    ZEROD_ASSIGN_OR_RETURN(const ArrayId array, ArrayOf(request_, *tensor, sent));
     ResolvedPiece& piece = pieces.emplace_back(
         ResolvedPiece{.chunk = chunk,
+                      .array = array,
                       .dtype = dtype,
                       .index = static_cast<int>(pieces.size()),
                       .offset_bytes = AlignUp(end_bytes, kPieceAlignmentBytes)});
@@ -98,8 +112,8 @@ absl::Status Frame::CheckRoles() const {
 Access Frame::AccessFor(std::span<const ResolvedPiece> pieces) const {
   Access access{.batch = pieces.front().chunk->batch()};
   for (const ResolvedPiece& piece : pieces) {
-    access |= request_.has_fetch() ? piece.chunk->AccessToRead(array_)
-                                   : piece.chunk->AccessToWrite(array_);
+    access |= request_.has_fetch() ? piece.chunk->AccessToRead(piece.array)
+                                   : piece.chunk->AccessToWrite(piece.array);
   }
   return access;
 }
@@ -109,9 +123,9 @@ void Frame::Apply(const ResolvedPiece& piece, Arithmetic& on, const Blocks& bloc
   Chunk& chunk = *piece.chunk;
   const uint64_t attempt = request_.stamp().attempt();
   if (request_.has_fetch()) {
-    chunk.Read(on, blocks[chunk.BlockOf(array_)], array_, piece.region, values);
+    chunk.Read(on, blocks[chunk.BlockOf(piece.array)], piece.array, piece.region, values);
   } else if (request_.has_write()) {
-    chunk.Write(blocks, array_, piece.region, values);
+    chunk.Write(blocks, piece.array, piece.region, values);
   } else if (request_.has_forward()) {
     chunk.TakeSum(on, blocks, attempt, request_.forward().staged_by(piece.index), values);
   } else if (chunk.tensor().trainable()) {

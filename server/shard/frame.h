@@ -15,6 +15,7 @@ namespace zerod::server {
 struct ResolvedPiece {
   Chunk* chunk = nullptr;
   Region region;
+  ArrayId array = kSum;
   DType dtype = DType::kFloat32;
   int index = 0;  // among the request's pieces
   size_t offset_bytes = 0;
@@ -39,7 +40,6 @@ class Frame {
                                        const DeviceBuffer* device);
 
   const v1::Request& request() const { return request_; }
-  ArrayId array() const { return array_; }
   std::span<const ResolvedPiece> pieces() const { return pieces_; }
   std::span<std::byte> buffer() const { return buffer_; }
   // The values are in this buffer or, if it is null, in `buffer()`.
@@ -66,7 +66,6 @@ class Frame {
   std::span<std::byte> buffer_;
   const DeviceBuffer* device_;
   std::span<const ResolvedPiece> pieces_;
-  ArrayId array_ = kSum;
   float factor_ = 0;  // by which a push's values are multiplied
 };
 

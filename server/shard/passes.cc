@@ -45,7 +45,7 @@ absl::Status AddChecksums(const Store& store, const v1::Measure& command,
     ZEROD_ASSIGN_OR_RETURN(const Tier::Hold hold,
                            store.tier().Acquire({chunk->batch(), ~Only(kSum)}));
     const TensorLayout& tensor = chunk->tensor();
-    const ArrayId end = tensor.trainable() ? EndOfArrays(store.layout(), tensor) : kMaster;
+    const ArrayId end = tensor.trainable() ? EndOfArrays(tensor) : kMaster;
     for (ArrayId array = kWeights; array < end; ++array) {
       const std::span<const std::byte> values = chunk->Values(hold.blocks, array);
       hasher.Add(values.data(), values.size());
@@ -94,7 +94,7 @@ absl::StatusOr<v1::TensorNorms> ProbeNorms(const Store& store, Executor& executo
                                            const UpdateInputs& inputs) {
   const auto is_probed = [&](const Chunk& chunk) {
     return chunk.is_primary() && chunk.tensor().trainable() &&
-           inputs.tensors.Has(chunk.tensor_id());
+           chunk.tensor().rule().needs_tensor_norms && inputs.tensors.Has(chunk.tensor_id());
   };
   std::vector<Access> pass = PassToUpdate(store, inputs.tensors);
   for (Access& access : pass) access.written.reset();

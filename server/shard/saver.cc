@@ -190,10 +190,11 @@ class Saver::Task {
   }
 
   absl::StatusOr<checkpoint::WrittenPart> Write(const io::Directory& directory) {
-    const auto read = [&](ArrayId array, std::span<const checkpoint::PartSource::Target> targets) {
+    const auto read = [&](const std::string&,
+                          std::span<const checkpoint::PartSource::Target> targets) {
       return Borrow([&](const ShardParts& shard) {
         const Store& store = shard.store;
-        for (const auto& [name, bytes] : targets) {
+        for (const auto& [name, array, bytes] : targets) {
           const Chunk& chunk = *store.Find(store.layout().tensors()[name.tensor], name.chunk);
           ZEROD_RETURN_IF_ERROR(
               shard.snapshots.Read(snapshot(), chunk, array, std::nullopt, bytes.data()));

@@ -64,7 +64,7 @@ absl::StatusOr<size_t> Shard::Serve(const v1::Request& request, std::span<std::b
     ZEROD_RETURN_IF_ERROR(frame.CheckRoles());
     for (const ResolvedPiece& piece : frame.pieces()) {
       ZEROD_RETURN_IF_ERROR(versions_.snapshots().Read(request.snapshot(), *piece.chunk,
-                                                       frame.array(), piece.region,
+                                                       piece.array, piece.region,
                                                        buffer.data() + piece.offset_bytes));
     }
     return frame.reply_bytes();

@@ -14,7 +14,7 @@ constexpr size_t kAlignmentBytes = 64;
 std::vector<BlockSlice> StoredSlices(const Store& store, const v1::StoredShard& header) {
   std::vector<Chunk*> chunks;
   for (Chunk& chunk : store.chunks()) chunks.push_back(&chunk);
-  std::vector<BlockSlice> slices = SliceState(store.layout(), std::move(chunks));
+  std::vector<BlockSlice> slices = SliceState(std::move(chunks));
   for (const v1::StoredShard::Sum& sum : header.sums()) {
     slices.push_back({kSum, {&store.chunks()[sum.chunk()]}});
   }

@@ -13,15 +13,13 @@ namespace {
 constexpr absl::StatusCode kAborted = absl::StatusCode::kAborted;
 
 // Returns the half-open range of the tensor's arrays that a snapshot holds.
-std::pair<ArrayId, ArrayId> ArraysOf(const Layout& layout, const TensorLayout& tensor,
-                                     v1::Pin::Contents contents) {
+std::pair<ArrayId, ArrayId> ArraysOf(const TensorLayout& tensor, v1::Pin::Contents contents) {
   if (contents == v1::Pin::CONTENTS_WEIGHTS) return {kWeights, kWeights + 1};
   if (contents == v1::Pin::CONTENTS_STATE_WITHOUT_FROZEN &&
       tensor.kind() == v1::TENSOR_KIND_FROZEN) {
     return {};
   }
-  return {kMaster,
-          contents == v1::Pin::CONTENTS_MASTERS ? kFirstSlot : EndOfArrays(layout, tensor)};
+  return {kMaster, contents == v1::Pin::CONTENTS_MASTERS ? kFirstSlot : EndOfArrays(tensor)};
 }
 
 size_t IndexOf(const Chunk& chunk, ArrayId array) {
@@ -52,7 +50,7 @@ absl::Status Snapshots::Pin(uint64_t id, const v1::Pin& pin) {
   snapshot.blocks.resize(blocks);
   for (const Chunk& chunk : store_.chunks()) {
     if (!chunk.is_primary() && id < kFirstRescueSnapshot) continue;
-    const auto [first, end] = ArraysOf(store_.layout(), chunk.tensor(), pin.contents());
+    const auto [first, end] = ArraysOf(chunk.tensor(), pin.contents());
     for (ArrayId array = first; array < end; ++array) {
       Version& version = snapshot.blocks[IndexOf(chunk, array)];
       version.state = Version::State::kInPlace;
@@ -111,7 +109,7 @@ absl::Status Snapshots::Read(uint64_t id, const Chunk& chunk, ArrayId array, con
   {
     absl::MutexLock lock(&mutex_);
     ZEROD_ASSIGN_OR_RETURN(const Snapshot* snapshot, Find(id));
-    const auto [first, end] = ArraysOf(store_.layout(), chunk.tensor(), snapshot->pin.contents());
+    const auto [first, end] = ArraysOf(chunk.tensor(), snapshot->pin.contents());
     if (array < first || array >= end) return Invalid("the snapshot does not hold these values");
     if (snapshot->blocks[block].state == Version::State::kAbsent) {
       return Fail(kAborted, "'", chunk.tensor().name(), "' was read from the snapshot before, and ",

@@ -158,7 +158,7 @@ absl::StatusOr<std::vector<GpuTier::Batch>> Store::FormBatches(const v1::CreateS
     for (uint32_t index = 0; index < tensor.chunks(); ++index) {
       const Chunk::Role role = owners_.RoleOf(tensor.first_chunk() + index, create.daemon());
       if (role == Chunk::Role::kNone) continue;
-      const ArrayBytes bytes = ChunkArrayBytes(layout_, tensor, tensor.ChunkElements(index));
+      const ArrayBytes bytes = ChunkArrayBytes(tensor, tensor.ChunkElements(index));
       const auto fit = [](size_t used, size_t more) { return used + more <= kFrameBytes; };
       const uint32_t gpu = owners_.GpuOf(tensor.first_chunk() + index);
       ZEROD_ASSIGN_OR_RETURN(const Chunk* const old, FindSource(create, id, index, predecessor));

@@ -6,7 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "common/layout.h"
-#include "common/rules.h"
+#include "common/state_schema.h"
 #include "common/status.h"
 #include "common/tensor_set.h"
 #include "zerod/v1/daemon.pb.h"
@@ -24,16 +24,16 @@ struct UpdateInputs {
     UpdateInputs inputs{update.attempt(), update.sum_factor(), update.buffer_source(),
                         TensorSet(update.tensors())};
     const std::vector<uint32_t> ids = inputs.tensors.Ids();
-    const bool has_norms = layout.rule().scope() == v1::Rule::SCOPE_TENSOR_NORMS;
+    const bool has_norms = layout.schema().NeedsTensorNorms();
     if (!inputs.tensors.Within(layout.tensors().size()) || (is_probe && !has_norms) ||
         update.update_counts_size() != std::ssize(ids) ||
         update.trust_ratios_size() != (has_norms && !is_probe ? std::ssize(ids) : 0) ||
-        static_cast<uint32_t>(update.groups_size()) != layout.groups()) {
+        static_cast<uint32_t>(update.groups_size()) != layout.schema().groups()) {
       return Invalid("the update does not fit the job");
     }
     for (const v1::Hyperparameters& group : update.groups()) {
-      ZEROD_RETURN_IF_ERROR(CheckHyperparameters(layout.rule(), group));
-      inputs.groups.push_back(FromProto(group));
+      const GroupRule& rule = layout.schema().RuleOf(inputs.groups.size());
+      ZEROD_ASSIGN_OR_RETURN(inputs.groups.emplace_back(), rule.Read(group));
     }
     inputs.of_tensor.resize(layout.tensors().size());
     for (int i = 0; i < std::ssize(ids); ++i) {
@@ -47,7 +47,7 @@ struct UpdateInputs {
   float sum_factor = 0;
   uint64_t buffer_source = 0;  // the member whose staged buffers are adopted
   TensorSet tensors;
-  std::vector<Hyperparameters> groups = {};
+  std::vector<GroupValues> groups = {};
   std::vector<OfTensor> of_tensor = {};
 };
 

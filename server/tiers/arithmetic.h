@@ -34,13 +34,13 @@ class Arithmetic {
   virtual void SumOfSquares(const float* values, size_t count, Squares& squares) {
     squares.value = kernels::SumOfSquares(values, count);
   }
-  // In both, `hyperparameters` must outlive the work. Probe needs a Lamb.
+  // In both, `hyperparameters` must outlive the work.
   virtual void Update(const Hyperparameters& hyperparameters, const kernels::UpdateArgs& args) {
     kernels::Update(hyperparameters, args);
   }
   virtual void Probe(const Hyperparameters& hyperparameters, const kernels::UpdateArgs& args,
                      Squares& squares) {
-    squares.probed = kernels::Probe(std::get<Lamb>(hyperparameters), args);
+    squares.probed = kernels::Probe(hyperparameters, args);
   }
 };
 

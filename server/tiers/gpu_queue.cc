@@ -61,7 +61,7 @@ void GpuQueue::Update(const Hyperparameters& hyperparameters, const kernels::Upd
 
 void GpuQueue::Probe(const Hyperparameters& hyperparameters, const kernels::UpdateArgs& args,
                      Squares& squares) {
-  const std::array<const float*, kernels::kMaxSlots> slots{args.slots[0], args.slots[1]};
+  const std::array<const float*, kMaxSlots> slots{args.slots[0], args.slots[1]};
   Add(FindGroup(hyperparameters, args).probes,
       {args.sum, args.master, slots, arena_.tiles(squares.index),
        static_cast<uint32_t>(args.count)});

@@ -6,7 +6,7 @@ add_executable(zerod_test
   client/data_path_test.cc client/step_test.cc common/layout_test.cc common/parsing_test.cc
   end_to_end/checkpoints_test.cc end_to_end/faults_test.cc end_to_end/gpu_tier_test.cc
   end_to_end/gpu_failure_test.cc end_to_end/gpu_limits_test.cc end_to_end/gpu_links_test.cc
-  end_to_end/gpu_moves_test.cc
+  end_to_end/gpu_moves_test.cc end_to_end/group_rules_test.cc common/rules_test.cc
   end_to_end/locate_test.cc end_to_end/nccl_test.cc end_to_end/security_test.cc
   end_to_end/training_test.cc server/memory_budget_test.cc
   server/attempt_test.cc server/membership_test.cc server/nvme_tier_test.cc server/cohort_test.cc

@@ -50,8 +50,10 @@ struct TensorSpec {
   std::vector<std::string> aliases = {};  // the other names of a tied tensor
 };
 
-// "adam", "sgd", "lion", "adagrad" or "lamb", with the slots that zerod/optimizer.h names.
+// A rule and its slots, as zerod/optimizer.h describes them.
 struct RuleSpec {
+  bool operator==(const RuleSpec&) const = default;
+
   std::string name = "adam";
   std::vector<std::string> slots = {"exp_avg", "exp_avg_sq"};
 };
@@ -64,6 +66,8 @@ struct JobSpec {
   // Up to 8 MiB that go into every checkpoint, and tell `zeroctl export` what model this is.
   // docs/checkpoint-format.md has the format. It may be empty.
   std::string description = {};
+  // Unless it is empty, each group has its own rule in place of `rule`.
+  std::vector<RuleSpec> group_rules = {};
 };
 
 // Consecutive chunks of a tensor, which are a stretch of its flattened values.

@@ -1,11 +1,40 @@
 // Optimizer rules and their hyperparameters. Where torch.optim has the rule, the math is its.
 #pragma once
 
+#include <cstddef>
+#include <limits>
+#include <string_view>
 #include <variant>
+#include <vector>
 
 namespace zerod {
 
-// Adam, or AdamW with `decoupled_weight_decay`. Slots: exp_avg, exp_avg_sq.
+// The most slots that any rule has.
+inline constexpr size_t kMaxSlots = 2;
+
+// All that zerod knows about a rule besides its math. Each rule's struct has a `Describe`.
+struct RuleDescription {
+  struct Hyperparameter {
+    std::string_view name;
+    std::variant<double*, bool*> value;
+    // A number must be at least 0, and below this. The kernels compute in float32.
+    double below = std::numeric_limits<float>::max();
+  };
+  struct Slot {
+    std::string_view name;
+    // If set, only values in which this hyperparameter is neither 0 nor false use the slot, and a
+    // group that never has such values may go without it.
+    std::string_view needed_by = {};
+  };
+
+  std::string_view name;
+  std::vector<Hyperparameter> hyperparameters;
+  std::vector<Slot> slots;
+  // Whether the update depends on norms of whole tensors, which take a pass of their own.
+  bool needs_tensor_norms = false;
+};
+
+// Adam, or AdamW with `decoupled_weight_decay`.
 struct Adam {
   double lr = 1e-3;
   double beta1 = 0.9;
@@ -17,7 +46,19 @@ struct Adam {
   bool maximize = false;
 };
 
-// Slot: momentum_buffer, which a job that never uses momentum may go without.
+inline RuleDescription Describe(Adam& adam) {
+  return {"adam",
+          {{"lr", &adam.lr},
+           {"beta1", &adam.beta1, 1},
+           {"beta2", &adam.beta2, 1},
+           {"eps", &adam.eps},
+           {"weight_decay", &adam.weight_decay},
+           {"decoupled_weight_decay", &adam.decoupled_weight_decay},
+           {"bias_correction", &adam.bias_correction},
+           {"maximize", &adam.maximize}},
+          {{"exp_avg"}, {"exp_avg_sq"}}};
+}
+
 struct Sgd {
   double lr = 1e-3;
   double momentum = 0;
@@ -27,9 +68,19 @@ struct Sgd {
   bool maximize = false;
 };
 
+inline RuleDescription Describe(Sgd& sgd) {
+  return {"sgd",
+          {{"lr", &sgd.lr},
+           {"momentum", &sgd.momentum},
+           {"dampening", &sgd.dampening},
+           {"weight_decay", &sgd.weight_decay},
+           {"nesterov", &sgd.nesterov},
+           {"maximize", &sgd.maximize}},
+          {{"momentum_buffer", "momentum"}}};
+}
+
 // A weight moves by lr against the sign of beta1 * exp_avg + (1 - beta1) * gradient, and not at all
 // where that is zero. exp_avg then follows the gradient by beta2. The decay is decoupled.
-// Slot: exp_avg.
 struct Lion {
   double lr = 1e-3;
   double beta1 = 0.9;
@@ -37,7 +88,15 @@ struct Lion {
   double weight_decay = 0;
 };
 
-// Slot: sum.
+inline RuleDescription Describe(Lion& lion) {
+  return {"lion",
+          {{"lr", &lion.lr},
+           {"beta1", &lion.beta1, 1},
+           {"beta2", &lion.beta2, 1},
+           {"weight_decay", &lion.weight_decay}},
+          {{"exp_avg"}}};
+}
+
 struct Adagrad {
   double lr = 1e-2;
   double lr_decay = 0;
@@ -47,10 +106,20 @@ struct Adagrad {
   bool maximize = false;
 };
 
+inline RuleDescription Describe(Adagrad& adagrad) {
+  return {"adagrad",
+          {{"lr", &adagrad.lr},
+           {"lr_decay", &adagrad.lr_decay},
+           {"eps", &adagrad.eps},
+           {"weight_decay", &adagrad.weight_decay},
+           {"initial_accumulator_value", &adagrad.initial_accumulator_value},
+           {"maximize", &adagrad.maximize}},
+          {{"sum"}}};
+}
+
 // With Adam's moments, the direction is exp_avg / (sqrt(exp_avg_sq) + eps) + weight_decay * weight.
 // A tensor moves along it by lr, times Adam's bias correction, times its trust ratio: the norm of
 // its weights over that of its direction, within the bounds, or 1 if either is zero.
-// Slots: exp_avg, exp_avg_sq.
 struct Lamb {
   double lr = 1e-3;
   double beta1 = 0.9;
@@ -61,6 +130,20 @@ struct Lamb {
   double max_trust = 10;
   bool bias_correction = true;
 };
+
+inline RuleDescription Describe(Lamb& lamb) {
+  return {"lamb",
+          {{"lr", &lamb.lr},
+           {"beta1", &lamb.beta1, 1},
+           {"beta2", &lamb.beta2, 1},
+           {"eps", &lamb.eps},
+           {"weight_decay", &lamb.weight_decay},
+           {"min_trust", &lamb.min_trust},
+           {"max_trust", &lamb.max_trust},
+           {"bias_correction", &lamb.bias_correction}},
+          {{"exp_avg"}, {"exp_avg_sq"}},
+          /*needs_tensor_norms=*/true};
+}
 
 // One parameter group's values for one step.
 using Hyperparameters = std::variant<Adam, Sgd, Lion, Adagrad, Lamb>;

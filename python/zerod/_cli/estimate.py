@@ -8,7 +8,7 @@ import torch
 from zerod import _native
 from zerod._config import Config
 from zerod._optim.builder import build_optimizer
-from zerod._optim.rules import rule_of
+from zerod._optim.rules import RULES, rules_of
 from zerod._optim.schedule import build_scheduler
 from zerod.errors import ConfigError
 
@@ -108,7 +108,12 @@ def estimate(
     team_size = {"none": 1, "host": trainers // hosts, "world": trainers}[config.team]
     costs = _trainer_costs(config, parameters // config.tensor_parallel, dtype.itemsize, team_size)
     read_bytes, reread_bytes, write_bytes = _disk_traffic(
-        shard, cache_bytes, shard_elements, dtype, costs.pushes, passes=2 if rule == "lamb" else 1
+        shard,
+        cache_bytes,
+        shard_elements,
+        dtype,
+        costs.pushes,
+        passes=1 + RULES[rule].needs_tensor_norms,
     )
     return Estimate(
         parameters=parameters,
@@ -199,7 +204,7 @@ def _rule(config: Config) -> tuple[str, list[str]]:
     optimizer = build_optimizer(config, model, None, given)
     assert optimizer is not None
     build_scheduler(config, optimizer, None)
-    return rule_of(optimizer)
+    return rules_of(optimizer)[0]
 
 
 def _disk_traffic(

@@ -19,7 +19,7 @@ from zerod._launch.private_daemon import await_exit
 from zerod._launch.ranks import Launch, TeamRoster
 from zerod._launch.rendezvous import LaunchInfo, Rendezvous
 from zerod._model.tensors import JobTensor
-from zerod._optim.rules import rule_of
+from zerod._optim.rules import rules_of
 from zerod.errors import ConfigError, Unavailable, ZerodError
 
 
@@ -59,15 +59,14 @@ class Connection:
             # The ranks of a team keep partitions of what they release.
             released = least_released_elements(tensors, config.stage3 if roster is None else None)
             if config.tier == "gpu" and self.accelerator is not None and self.accelerator.uuid:
-                slots = len(rule_of(optimizer)[1])
+                slots = max(len(slots) for _, slots in rules_of(optimizer))
                 self._allowance = GpuAllowance(self.accelerator, tensors, slots, released)
             # Over NCCL the daemons have GPUs of their own.
             self._is_beside = is_beside = config.transport != "nccl"
             trainer = _native.Trainer(
                 tensors=[tensor.spec() for tensor in tensors],
                 description=description,
-                rule=rule_of(optimizer),
-                groups=len(optimizer.param_groups),
+                rules=rules_of(optimizer),
                 address=config.address or launch_info.private_address,
                 job=self.job,
                 ephemeral=config.job is None,

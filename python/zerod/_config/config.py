@@ -9,8 +9,8 @@ import torch
 
 from zerod._config.checking import Settings
 from zerod._config.credentials import VARIABLES, CredentialFiles
-from zerod._config.keys import OPTIMIZER_ARGUMENTS
 from zerod._config.launcher_defaults import without_defaults
+from zerod._config.optimizers import OPTIMIZERS, OPTIONS
 from zerod._config.reading import read
 from zerod._config.types import (
     Component,
@@ -367,14 +367,13 @@ def _optimizer(settings: Settings) -> Component | None:
     if name is None:
         return None
     prefix = "optimizer.params."
-    params = {
+    given = {
         path.removeprefix(prefix): value
         for path, value in settings.given.items()
         if path.startswith(prefix)
     }
-    if foreign := sorted(
-        params.keys() - {"lr", "weight_decay", *OPTIMIZER_ARGUMENTS[name].split()}
-    ):
+    params = {key: value for key, value in given.items() if value or key not in OPTIONS}
+    if foreign := sorted(key for key in params if not OPTIMIZERS[name].takes(key)):
         raise ConfigError(f"{prefix}{foreign[0]} is not an argument of {name}; remove it")
     if name == "AdamW":
         settings.ignore([f"{prefix}adam_w_mode"])

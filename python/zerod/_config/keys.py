@@ -10,6 +10,7 @@ from typing import Any
 from torch.optim import lr_scheduler
 
 from zerod import _native
+from zerod._config.optimizers import FLAGS, NUMBERS, OPTIMIZERS, OPTIONS
 from zerod._config.values import (
     Kind,
     any_text,
@@ -58,16 +59,6 @@ _TORCH_SCHEDULERS = sorted(
     set(lr_scheduler.__all__)
     - {"LRScheduler", "LambdaLR", "MultiplicativeLR", "SequentialLR", "ChainedScheduler"}
 )
-_ADAM_ARGUMENTS = "betas eps adam_w_mode torch_adam bias_correction maximize"
-# Besides lr and weight_decay.
-OPTIMIZER_ARGUMENTS = {
-    "Adam": _ADAM_ARGUMENTS,
-    "AdamW": _ADAM_ARGUMENTS,
-    "SGD": "momentum dampening nesterov maximize",
-    "Lion": "betas",
-    "Adagrad": "eps lr_decay initial_accumulator_value maximize",
-    "Lamb": "betas eps bias_correction min_coeff max_coeff",
-}
 _size = integer(0)
 _offload_device = one_of("none", "cpu", "nvme")
 
@@ -90,26 +81,17 @@ _TRAINING: dict[str, Key] = {
         (True,), "engine.set_gradient_accumulation_boundary decides when to step"
     ),
     "dataloader_drop_last": Honoured(boolean, False),
-    "optimizer.type": Honoured(one_of(*OPTIMIZER_ARGUMENTS, any_case=True)),
+    "optimizer.type": Honoured(one_of(*OPTIMIZERS, any_case=True)),
     "optimizer.legacy_fusion": NoEffect(boolean),
     "optimizer.params.betas": Honoured(betas),
-    **_each(
-        "optimizer.params.",
-        """lr eps weight_decay momentum dampening lr_decay initial_accumulator_value min_coeff
-        max_coeff""",
-        Honoured(non_negative),
-    ),
-    **_each(
-        "optimizer.params.",
-        "adam_w_mode torch_adam bias_correction nesterov maximize",
-        Honoured(boolean),
-    ),
+    **_each("optimizer.params.", " ".join(OPTIONS), Refused((False,))),
+    **_each("optimizer.params.", NUMBERS, Honoured(non_negative)),
+    **_each("optimizer.params.", FLAGS, Honoured(boolean)),
     **_each(
         "optimizer.params.",
         "foreach fused capturable set_grad_none fp32_optimizer_states",
         NoEffect(boolean),
     ),
-    **_each("optimizer.params.", "amsgrad differentiable eps_inside_sqrt", Refused((False,))),
     "optimizer.params.max_grad_norm": Refused(reason="gradient_clipping sets this limit"),
     "scheduler.type": Honoured(one_of(*DEEPSPEED_SCHEDULERS, *_TORCH_SCHEDULERS)),
     "scheduler.params": Honoured(arguments),

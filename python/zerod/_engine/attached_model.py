@@ -17,7 +17,7 @@ from zerod._hook import Hook
 from zerod._model.tensors import JobTensor, list_tensors, replaced, walk
 from zerod._native import Kind
 from zerod._optim.builder import check_parameters
-from zerod._optim.rules import rule_of
+from zerod._optim.rules import rules_of
 from zerod._parallel.layout import Call, Layout
 from zerod._weights.weights import Weights
 from zerod.errors import TrainerLost, ZerodError
@@ -102,12 +102,10 @@ class AttachedModel:
         self.barrier("change_of_parameters")
         self._weights.gather_edits()
         self._weights.write(self._weights.edited())
-        specs, groups = [tensor.spec() for tensor in tensors], len(self._optimizer.param_groups)
+        specs = [tensor.spec() for tensor in tensors]
         self._connection.review_gpu_memory(tensors)
         description = describe(self._model, tensors)
-        self._connection.trainer.amend(
-            specs, rule_of(self._optimizer), groups, sources, description
-        )
+        self._connection.trainer.amend(specs, rules_of(self._optimizer), sources, description)
         try:
             self._gradients.remove_hooks()
             self._bind(tensors, self._weights.rebind)

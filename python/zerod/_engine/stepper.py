@@ -24,7 +24,7 @@ from zerod._engine.checkpoints import Checkpoints
 from zerod._engine.gradients import Gradients
 from zerod._engine.progress import Progress
 from zerod._engine.rollbacks import Rollbacks
-from zerod._optim.rules import Values, hyperparameters, rule_of
+from zerod._optim.rules import Values, group_values
 from zerod._parallel.layout import Layout
 from zerod._weights.weights import Weights
 from zerod.errors import BatchLost, ConfigError, Unavailable, ZerodError
@@ -297,15 +297,16 @@ class Stepper:
             self._membership.defer_failure(lambda: self._connection.trainer.commit(values))
             return self.finish_pending()
 
-    def _commit_values(self, max_norm: float) -> tuple[str, list[Values], float, bytes, bytes]:
+    def _commit_values(
+        self, max_norm: float
+    ) -> tuple[list[tuple[str, Values]], float, bytes, bytes]:
         optimizer = self.progress.optimizer
         limit = self._config.gradient_clipping
         if max_norm < math.inf:
             is_set = limit > 0 and self._config.has_gradient_clipping
             limit = min(limit, max_norm) if is_set else max_norm
-        rule = rule_of(optimizer)[0]
         state = self.progress.state_for_commit(self._connection.trainer.seat[1])
-        return rule, hyperparameters(optimizer), limit, state, self._attached.new_description()
+        return group_values(optimizer), limit, state, self._attached.new_description()
 
     def _end_turn(self, number: int) -> None:
         """Every micro-batch starts from the step's buffers, and the first one's changes count."""

@@ -9,15 +9,16 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
+from torch.optim import Adagrad, Adam, AdamW, Optimizer
 
 from zerod._base.logs import log
 from zerod._config import Component, Config
+from zerod._config.optimizers import OPTIMIZERS
 from zerod._optim.deepspeed_optimizers import FusedLamb, FusedLion
 from zerod._optim.rules import check_rule
 from zerod.errors import ConfigError
 
-_CLASSES: dict[str, Callable[..., Optimizer]] = {"SGD": SGD, "Lion": FusedLion, "Lamb": FusedLamb}
+_NOT_IN_TORCH = {"Lion": FusedLion, "Lamb": FusedLamb}
 
 
 def build_optimizer(
@@ -67,9 +68,12 @@ def optimizer_from_config(spec: Component, parameters: list[Any]) -> Optimizer:
     try:
         if spec.type == "Adagrad":
             return _stateless_adagrad(spec, parameters)
-        if spec.type in _CLASSES:
-            return _CLASSES[spec.type](parameters, **spec.params)
-        return _deepspeed_style_adam(spec, parameters)
+        if spec.type in ("Adam", "AdamW"):
+            return _deepspeed_style_adam(spec, parameters)
+        make: Callable[..., Optimizer] = (
+            OPTIMIZERS[spec.type].torch_class or _NOT_IN_TORCH[spec.type]
+        )
+        return make(parameters, **spec.params)
     except (KeyError, TypeError, ValueError) as error:
         raise ConfigError(f"cannot build the optimizer {spec.type}: {error}") from error
 

@@ -1,104 +1,93 @@
-"""Which of the daemons' rules an optimizer stands for, and with what values."""
+"""Which of the daemons' rules each group of an optimizer stands for, and with what values."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
+from torch.optim import Adagrad, AdamW, Optimizer
 
+from zerod import _native
+from zerod._config.optimizers import OPTIMIZERS, OPTIONS, OptimizerType
 from zerod.errors import ConfigError
 
 Values = dict[str, float | bool]
 
-# A subclass may step differently, and its code does not run on the daemons.
-_TORCH_RULES: dict[type, str] = {Adam: "adam", AdamW: "adam", SGD: "sgd", Adagrad: "adagrad"}
-# For DeepSpeed's own classes, and ours of the same names.
-_NAMED_RULES = {
-    "FusedAdam": "adam",
-    "DeepSpeedCPUAdam": "adam",
-    "FusedLion": "lion",
-    "DeepSpeedCPULion": "lion",
-    "DeepSpeedCPUAdagrad": "adagrad",
-    "FusedLamb": "lamb",
-}
-SLOTS = {
-    "adam": ["exp_avg", "exp_avg_sq"],
-    "sgd": ["momentum_buffer"],
-    "lion": ["exp_avg"],
-    "adagrad": ["sum"],
-    "lamb": ["exp_avg", "exp_avg_sq"],
-}
+
+class Rule(NamedTuple):
+    """A RuleDescription of zerod/optimizer.h."""
+
+    defaults: Values
+    slots: dict[str, str]  # Each has the hyperparameter that needs it, or "" if all values do.
+    needs_tensor_norms: bool
+
+
+RULES = {name: Rule(*rule) for name, rule in _native.describe_rules().items()}
 
 
 def check_rule(optimizer: Optimizer) -> None:
     """Raises ConfigError unless the daemons can do exactly what it would."""
-    rule, name = _name_of(optimizer), type(optimizer).__name__
-    for option in ("amsgrad", "differentiable", "eps_inside_sqrt", "max_grad_norm"):
+    kind, name = _type_of(type(optimizer)), type(optimizer).__name__
+    for option in OPTIONS:
         for group in optimizer.param_groups:
-            if group.get(option):
+            if group.get(option) and not kind.takes(option):
                 raise ConfigError(f"zerod cannot run {name} with {option}={group[option]}")
     if getattr(optimizer, "eps_mode", 1) == 0:
         raise ConfigError(f"zerod cannot run {name} with eps_inside_sqrt=True")
     # Adagrad makes its state at once.
-    if any(s["step"] if rule == "adagrad" and s else s for s in optimizer.state.values()):
+    is_eager = isinstance(optimizer, Adagrad)
+    if any(state["step"] if is_eager and state else state for state in optimizer.state.values()):
         raise ConfigError(
             f"this {name} already has state, which would not reach the daemons; "
             "pass one that has neither stepped nor loaded a state dict"
         )
 
 
-def rule_of(optimizer: Optimizer) -> tuple[str, list[str]]:
-    """The rule's name and its state slots.
-
-    Call it once the scheduler exists: some give SGD a momentum when they are constructed.
-    """
-    rule = _name_of(optimizer)
-    if rule == "sgd" and all(group["momentum"] == 0 for group in optimizer.param_groups):
-        return rule, []
-    return rule, SLOTS[rule]
+def group_values(optimizer: Optimizer) -> list[tuple[str, Values]]:
+    """Returns the name of each group's rule, and its present hyperparameters."""
+    kind = _type_of(type(optimizer))
+    # DeepSpeed's classes keep the choice on the object, and PyTorch's in the class or the group.
+    decoupled = getattr(optimizer, "adam_w_mode", isinstance(optimizer, AdamW))
+    rules = [(kind.rule_for(group), group) for group in optimizer.param_groups]
+    return [(rule, _values(RULES[rule], group, decoupled)) for rule, group in rules]
 
 
 def hyperparameters(optimizer: Optimizer) -> list[Values]:
-    """Each group's present values, keyed like the fields of the rule in zerod/optimizer.h."""
-    rule = _name_of(optimizer)
-    # DeepSpeed's classes keep the choice on the object, and PyTorch's in the class or the group.
-    decoupled = getattr(optimizer, "adam_w_mode", isinstance(optimizer, AdamW))
-    return [_values(rule, group, decoupled) for group in optimizer.param_groups]
+    return [values for _, values in group_values(optimizer)]
 
 
-def _name_of(optimizer: Optimizer) -> str:
-    kind = type(optimizer)
-    is_named = kind.__module__.startswith(("deepspeed.", "zerod."))
-    if rule := _NAMED_RULES.get(kind.__name__) if is_named else _TORCH_RULES.get(kind):
-        return rule
+def rules_of(optimizer: Optimizer) -> list[tuple[str, list[str]]]:
+    """Returns the name of each group's rule, and its slots: all that any group needs now.
+
+    Call it once the scheduler exists: some give SGD a momentum when they are constructed.
+    """
+    groups = group_values(optimizer)
+    needs = {""} | {name for _, values in groups for name, value in values.items() if value}
+    return [
+        (rule, [slot for slot, needed_by in RULES[rule].slots.items() if needed_by in needs])
+        for rule, _ in groups
+    ]
+
+
+def _type_of(cls: type) -> OptimizerType:
+    """A subclass has no type: it may step differently, and its code does not run on the daemons."""
+    is_named = cls.__module__.startswith(("deepspeed.", "zerod."))
+    for kind in OPTIMIZERS.values():
+        if cls is kind.torch_class or (is_named and cls.__name__ in kind.deepspeed_classes.split()):
+            return kind
+    *others, last = (name for name, kind in OPTIMIZERS.items() if kind.torch_class)
     raise ConfigError(
-        f"zerod cannot run the optimizer {kind.__module__}.{kind.__name__}; use torch.optim.Adam, "
-        "AdamW, SGD or Adagrad itself, or a class from zerod.ops"
+        f"zerod cannot run the optimizer {cls.__module__}.{cls.__name__}; use "
+        f"torch.optim.{', '.join(others)} or {last} itself, or a class from zerod.ops"
     )
 
 
-def _values(rule: str, group: Mapping[str, Any], decoupled: bool) -> Values:
-    def numbers(*names: str) -> Values:
-        return {name: float(group.get(name, 0)) for name in names}
-
-    def flags(**defaults: bool) -> Values:
-        return {name: bool(group.get(name, default)) for name, default in defaults.items()}
-
-    values: Values = {"lr": _rate(group["lr"])}
-    if rule == "sgd":
-        values |= numbers("momentum", "dampening", "weight_decay")
-        return values | flags(nesterov=False, maximize=False)
-    if rule == "adagrad":
-        values |= numbers("lr_decay", "eps", "weight_decay", "initial_accumulator_value")
-        return values | flags(maximize=False)
-    values |= {"beta1": float(group["betas"][0]), "beta2": float(group["betas"][1])}
-    if rule == "lion":
-        return values | numbers("weight_decay")
-    values |= numbers("eps", "weight_decay")
-    if rule == "lamb":
-        values |= {"min_trust": float(group["min_coeff"]), "max_trust": float(group["max_coeff"])}
-        return values | flags(bias_correction=True)
-    return values | flags(decoupled_weight_decay=decoupled, bias_correction=True, maximize=False)
+def _values(rule: Rule, group: Mapping[str, Any], decoupled: bool) -> Values:
+    given = {"decoupled_weight_decay": decoupled, **group, "lr": _rate(group["lr"])}
+    if "betas" in group:
+        given["beta1"], given["beta2"] = group["betas"][:2]
+    if "min_coeff" in group:
+        given["min_trust"], given["max_trust"] = group["min_coeff"], group["max_coeff"]
+    return {name: type(value)(given.get(name, value)) for name, value in rule.defaults.items()}
 
 
 def _rate(lr: float | torch.Tensor) -> float:

@@ -10,6 +10,7 @@ from zerod._base.logs import log
 from zerod._base.tagged_json import decode, encode
 from zerod._config import Component, Config
 from zerod._config.keys import DEEPSPEED_SCHEDULERS
+from zerod._config.optimizers import OPTIONS
 from zerod._optim import deepspeed_schedules
 from zerod.errors import ConfigError
 
@@ -128,7 +129,8 @@ class Schedule:
         self._check_groups(state)
         groups = self._optimizer.param_groups
         for group, values in zip(groups, decode(state["groups"], groups), strict=True):
-            group.update(values)
+            # The options choose the group's rule, which the job has fixed.
+            group.update({key: value for key, value in values.items() if key not in OPTIONS})
 
     def has_scheduler_of(self, state: Mapping[str, Any]) -> bool:
         return bool(state["scheduler_type"] == self._scheduler_type())

@@ -5,6 +5,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "common/state_schema.h"
 #include "zerod/dtype.h"
 
 namespace zerod::server {
@@ -54,8 +55,9 @@ std::optional<std::string> SpecDifference(const v1::JobSpec& job, const v1::JobS
     };
     return Contrast(tensor(offered), tensor(job));
   }
-  if (!Same(job.rule(), offered.rule())) {
-    return Contrast("the rule " + Describe(offered.rule()), Describe(job.rule()));
+  for (uint32_t group = 0; group < std::min(job.groups(), offered.groups()); ++group) {
+    if (Same(RuleOf(job, group), RuleOf(offered, group))) continue;
+    return Contrast("the rule " + Describe(RuleOf(offered, group)), Describe(RuleOf(job, group)));
   }
   if (job.groups() != offered.groups()) {
     return Contrast(absl::StrCat(offered.groups(), " parameter groups"),

@@ -166,8 +166,7 @@ Verdict Attempt::CompareCommits() const {
 
 bool Attempt::Judge() {
   verdict_ = CompareCommits();
-  if (verdict_.outcome != v1::OUTCOME_APPLIED ||
-      setup_.layout.rule().scope() != v1::Rule::SCOPE_TENSOR_NORMS) {
+  if (verdict_.outcome != v1::OUTCOME_APPLIED || !setup_.layout.schema().NeedsTensorNorms()) {
     return false;
   }
   v1::DaemonCommand command;
@@ -209,10 +208,7 @@ v1::Decision Attempt::Conclude(const Verdict& verdict, size_t members) {
   }
   v1::DaemonCommand command;
   v1::Update& update = *command.mutable_update() = UpdateOf(verdict);
-  for (const uint32_t tensor : verdict.changed.Ids()) {
-    const auto& group = update.groups(static_cast<int>(setup_.layout.tensors()[tensor].group()));
-    if (group.has_lamb()) update.add_trust_ratios(tally_.TrustRatio(tensor, group.lamb()));
-  }
+  if (setup_.layout.schema().NeedsTensorNorms()) tally_.AddTrustRatios(setup_.layout, update);
   ledger_.CountStep(verdict, contributors_);
   Next();
   *update.mutable_roster() = RosterCommand().roster();

@@ -549,7 +549,7 @@ v1::JobStatus Job::Describe() const {
   status.set_term(state().stamp.term());
   status.set_attempt(state().stamp.attempt());
   status.set_parameters(setup().layout.trainable_elements());
-  status.set_rule(setup().spec.rule().name());
+  status.set_rule(setup().layout.schema().Name());
   status.set_checksum_mismatches(attempt_.checksum_mismatches());
   shards_.Describe(status);
   clock_.Describe(status, context_.now());

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "common/rules.h"
 #include "common/status.h"
 
 namespace zerod::server {
@@ -47,14 +48,17 @@ absl::Status Tally::Add(const Layout& layout, const v1::TensorNorms& norms) {
   return absl::OkStatus();
 }
 
-float Tally::TrustRatio(uint32_t tensor, const v1::Hyperparameters::Lamb& lamb) const {
-  const auto found = of_tensor_.find(tensor);
-  if (found == of_tensor_.end()) return 1;
-  const double weights = found->second.weights.Value();
-  const double direction = found->second.direction.Value();
-  if (weights == 0 || direction == 0) return 1;
-  return static_cast<float>(
-      std::clamp(std::sqrt(weights / direction), lamb.min_trust(), lamb.max_trust()));
+void Tally::AddTrustRatios(const Layout& layout, v1::Update& update) const {
+  std::vector<std::optional<Hyperparameters>> groups;
+  for (const v1::Hyperparameters& group : update.groups()) groups.push_back(FromProto(group));
+  for (const uint32_t tensor : TensorSet(update.tensors()).Ids()) {
+    const std::optional<Hyperparameters>& values = groups[layout.tensors()[tensor].group()];
+    const auto found = of_tensor_.find(tensor);
+    update.add_trust_ratios(
+        values && found != of_tensor_.end()
+            ? TrustRatio(*values, found->second.weights.Value(), found->second.direction.Value())
+            : 1);
+  }
 }
 
 double Tally::GradNorm() const {

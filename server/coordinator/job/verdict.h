@@ -11,6 +11,7 @@
 #include "common/tensor_set.h"
 #include "server/exact_sum.h"
 #include "zerod/v1/coordinator.pb.h"
+#include "zerod/v1/daemon.pb.h"
 
 namespace zerod::server {
 
@@ -43,8 +44,8 @@ class Tally {
   // Clips as torch.nn.utils.clip_grad_norm_ does. A `max_norm` of 0 is no limit.
   Verdict Judge(const Layout& layout, double max_norm) const;
 
-  // 1 for a tensor of which no norms were added.
-  float TrustRatio(uint32_t tensor, const v1::Hyperparameters::Lamb& lamb) const;
+  // Gives each of the update's tensors its ratio, which is 1 if no norms were added for it.
+  void AddTrustRatios(const Layout& layout, v1::Update& update) const;
 
  private:
   struct TensorSquares {

@@ -82,7 +82,7 @@ class Dealer {
 };
 
 uint64_t StateBytes(const JobSetup& job, const TensorLayout& tensor, int64_t chunk) {
-  return ChunkFootprint(job.layout, tensor, tensor.ChunkElements(chunk), job.tier).memory_bytes -
+  return ChunkFootprint(tensor, tensor.ChunkElements(chunk), job.tier).memory_bytes -
          kChunkRecordBytes;
 }
 

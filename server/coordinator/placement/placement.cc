@@ -91,8 +91,8 @@ absl::StatusOr<JobSetup> Extend(const JobSetup& job, const v1::Amend& amend, con
   next.spec = amend.spec();
   next.layout = layout;
   next.placement.clear_ranges();
-  const auto footprint = [&](const Layout& of, const TensorLayout& tensor, int64_t chunk) {
-    return ChunkFootprint(of, tensor, tensor.ChunkElements(chunk), job.tier);
+  const auto footprint = [&](const TensorLayout& tensor, int64_t chunk) {
+    return ChunkFootprint(tensor, tensor.ChunkElements(chunk), job.tier);
   };
   const auto resize = [&](size_t shard, const Footprint& now, const Footprint& was) {
     v1::ShardSize& size = next.shards[shard].size;
@@ -105,12 +105,12 @@ absl::StatusOr<JobSetup> Extend(const JobSetup& job, const v1::Amend& amend, con
       const TensorLayout& tensor = layout.tensors()[id];
       for (int64_t chunk = 0; chunk < tensor.chunks(); ++chunk) {
         if (amend.sources(id) < 0) {
-          visit(footprint(layout, tensor, chunk), std::optional<size_t>(), Footprint());
+          visit(footprint(tensor, chunk), std::optional<size_t>(), Footprint());
           continue;
         }
         const TensorLayout& old = job.layout.tensors()[amend.sources(id)];
-        visit(footprint(layout, tensor, chunk), owners.Of(old.first_chunk() + chunk),
-              footprint(job.layout, old, chunk));
+        visit(footprint(tensor, chunk), owners.Of(old.first_chunk() + chunk),
+              footprint(old, chunk));
       }
     }
   };

@@ -22,7 +22,7 @@ template <typename Visit>
 bool ForEachChunk(const Layout& layout, v1::Tier tier, const Visit& visit) {
   for (const TensorLayout& tensor : layout.tensors()) {
     for (int64_t chunk = 0; chunk < tensor.chunks(); ++chunk) {
-      if (!visit(ChunkFootprint(layout, tensor, tensor.ChunkElements(chunk), tier))) return false;
+      if (!visit(ChunkFootprint(tensor, tensor.ChunkElements(chunk), tier))) return false;
     }
   }
   return true;

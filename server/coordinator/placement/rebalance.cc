@@ -25,7 +25,7 @@ bool ForEachNeed(const JobSetup& job, const ChunkOwners& owners, const Visit& vi
   for (const TensorLayout& tensor : job.layout.tensors()) {
     for (int64_t chunk = 0; chunk < tensor.chunks(); ++chunk) {
       const int64_t number = tensor.first_chunk() + chunk;
-      const Need need{ChunkFootprint(job.layout, tensor, tensor.ChunkElements(chunk), job.tier),
+      const Need need{ChunkFootprint(tensor, tensor.ChunkElements(chunk), job.tier),
                       MayBeOnGpu(job, tensor), owners.GpuOf(number) != 0};
       if (!visit(need, owners.Of(number))) return false;
     }

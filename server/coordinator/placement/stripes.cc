@@ -57,7 +57,7 @@ std::vector<Stripe> CutStripes(
           stripe.leaving.assign(range->leaving().begin(), range->leaving().end());
         }
       }
-      const Footprint size = ChunkFootprint(layout, tensor, tensor.ChunkElements(index), tier);
+      const Footprint size = ChunkFootprint(tensor, tensor.ChunkElements(index), tier);
       ++stripes.back().chunks;
       stripes.back().size += size;
       passed_bytes += Bulk(size);

@@ -10,7 +10,6 @@
 #include "common/messages.h"
 #include "common/protocol.h"
 #include "common/rpc/message.h"
-#include "common/rules.h"
 #include "common/text.h"
 #include "tests/cpp/checks.h"
 #include "tests/cpp/specs.h"
@@ -105,37 +104,6 @@ TEST(NumbersTest, WeightsAndScalesMustGiveAUsableFactor) {
     EXPECT_FAILS(PushFactor(bad, 1), kInvalidArgument, "weight") << bad;
     EXPECT_FAILS(PushFactor(1, bad), kInvalidArgument, "scale") << bad;
     EXPECT_EQ(CheckSealedWeight(bad).ok(), bad == 0) << bad;
-  }
-}
-
-TEST(NumbersTest, HyperparametersMustFitTheRule) {
-  v1::Rule adam;
-  adam.set_name("adam");
-  v1::Rule sgd;
-  sgd.set_name("sgd");
-  EXPECT_OK(CheckHyperparameters(adam, ToProto(Adam{.lr = 0})));
-  for (const Adam& bad : {Adam{.lr = -1}, Adam{.lr = kNan}, Adam{.lr = 1e39}, Adam{.beta1 = 1},
-                          Adam{.beta2 = -0.1}, Adam{.eps = -1}, Adam{.weight_decay = kInfinity}}) {
-    EXPECT_FAILS(CheckHyperparameters(adam, ToProto(bad)), kInvalidArgument);
-  }
-  EXPECT_FAILS(CheckHyperparameters(adam, ToProto(Sgd{})), kInvalidArgument, "adam");
-  EXPECT_FAILS(CheckHyperparameters(adam, {}), kInvalidArgument, "adam");
-  EXPECT_FAILS(CheckHyperparameters(sgd, ToProto(Sgd{.momentum = 0.9})), kInvalidArgument,
-               "without momentum");
-}
-
-TEST(NumbersTest, EveryHyperparameterTravels) {
-  for (int flag = 0; flag < 3; ++flag) {
-    const Adam sent{1, 2, 3, 4, 5, flag == 0, flag == 1, flag == 2};
-    const auto got = std::get<Adam>(FromProto(ToProto(sent)));
-    EXPECT_EQ(std::vector({got.lr, got.beta1, got.beta2, got.eps, got.weight_decay}),
-              std::vector<double>({1, 2, 3, 4, 5}));
-    EXPECT_EQ(std::vector({got.decoupled_weight_decay, got.bias_correction, got.maximize}),
-              std::vector({flag == 0, flag == 1, flag == 2}));
-    const auto sgd = std::get<Sgd>(FromProto(ToProto(Sgd{1, 2, 3, 4, flag == 0, flag == 1})));
-    EXPECT_EQ(std::vector({sgd.lr, sgd.momentum, sgd.dampening, sgd.weight_decay}),
-              std::vector<double>({1, 2, 3, 4}));
-    EXPECT_EQ(std::vector({sgd.nesterov, sgd.maximize}), std::vector({flag == 0, flag == 1}));
   }
 }
 

@@ -136,7 +136,7 @@ class Bench {
       const auto hold = RequireOk(store.tier().Acquire({batch, server::ArraySet().set()}));
       for (const server::Chunk& chunk : store.ChunksOf(batch)) {
         const TensorLayout& tensor = chunk.tensor();
-        for (ArrayId array = kWeights; array < EndOfArrays(layout_, tensor); ++array) {
+        for (ArrayId array = kWeights; array < EndOfArrays(tensor); ++array) {
           const size_t width = SizeBytes(ArrayDType(tensor, array));
           std::string& whole = values[{chunk.tensor_id(), array}];
           whole.resize(tensor.elements() * width);

@@ -13,7 +13,7 @@ using Array = Arena::Array;
 using Limits = std::numeric_limits<float>;
 using CudaKernels = GpuTest;
 
-constexpr size_t kMaxArrays = 5;
+constexpr size_t kMaxArrays = 3 + kMaxSlots;
 
 // The length of a task, and how many elements off alignment each of its arrays starts.
 struct Case {
@@ -201,27 +201,28 @@ class Updates {
     std::array<Array, kMaxSlots> slots;
     for (size_t s = 0; s < std::visit([](auto rule) { return rule.kSlots; }, rule_); ++s) {
       std::vector<float> values = Values(c);
-      const bool has_root_taken = s == 1 || std::holds_alternative<AdagradRule>(rule_);
-      if (has_root_taken)
+      if (HasRootTaken(rule_, s))
         std::ranges::for_each(values, [](float& value) { value = std::abs(value); });
-      slots[s] = arena_.AddNarrowed(DType::kFloat32, values, c.offsets[2 + s]);
+      slots[s] = arena_.AddNarrowed(DType::kFloat32, values, c.offsets[3 + s]);
     }
     const Array model =
-        dtype_ == DType::kFloat32 ? Array{} : arena_.Add(dtype_, c.count, c.offsets[4]);
+        dtype_ == DType::kFloat32 ? Array{} : arena_.Add(dtype_, c.count, c.offsets[2]);
     const float trust_ratio = 0.1F * static_cast<float>(tasks_.size() % 17);
     tasks_.push_back({.sum = sum.OnGpu<float>(),
                       .master = master.OnGpu<float>(),
-                      .slots = {slots[0].OnGpu<float>(), slots[1].OnGpu<float>()},
                       .model = model.gpu,
                       .count = c.count,
                       .trust_ratio = trust_ratio});
     on_host_.push_back({.sum = sum.OnHost<float>(),
                         .master = master.OnHost<float>(),
-                        .slots = {slots[0].OnHost<float>(), slots[1].OnHost<float>()},
                         .model_dtype = dtype_,
                         .model = model.host,
                         .count = c.count,
                         .trust_ratio = trust_ratio});
+    for (size_t s = 0; s < kMaxSlots; ++s) {
+      tasks_.back().slots[s] = slots[s].OnGpu<float>();
+      on_host_.back().slots[s] = slots[s].OnHost<float>();
+    }
   }
 
   void Check(gpu::Stream& stream) {

@@ -8,6 +8,7 @@
 #include <random>
 #include <vector>
 
+#include "kernels/rules.h"
 #include "zerod/dtype.h"
 #include "zerod/optimizer.h"
 
@@ -44,6 +45,11 @@ inline std::vector<float> RoundingCases() {
     }
   }
   return values;
+}
+
+// Whether the rule takes the square root of that slot, which must then not be negative.
+inline bool HasRootTaken(const Rule& rule, size_t slot) {
+  return slot == 1 || std::holds_alternative<AdagradRule>(rule);
 }
 
 // Together these take each branch of each rule.

@@ -216,24 +216,31 @@ struct State {
         count(c.count),
         model(c.Make(dtype, 0)),
         sum(c.Make(DType::kFloat32, 1)),
-        master(c.Make(DType::kFloat32, 2)),
-        slots{c.Make(DType::kFloat32, 3), c.Make(DType::kFloat32, 4)} {
-    for (size_t i = 0; i < count; ++i) slots[1].floats()[i] = std::abs(slots[1].floats()[i]);
+        master(c.Make(DType::kFloat32, 2)) {
+    for (size_t s = 0; s < kMaxSlots; ++s) slots.push_back(c.Make(DType::kFloat32, 3 + s));
+  }
+
+  void MakeValidFor(const Hyperparameters& rule) {
+    for (size_t s = 0; s < kMaxSlots; ++s) {
+      if (!HasRootTaken(PrepareRule(rule, 1, 1), s)) continue;
+      for (size_t i = 0; i < count; ++i) slots[s].floats()[i] = std::abs(slots[s].floats()[i]);
+    }
   }
 
   // Whatever the rule and dtype do not need is null.
   UpdateArgs Args(const Hyperparameters& rule, int64_t update_count) {
     const size_t used = std::visit([](auto own) { return own.kSlots; }, PrepareRule(rule, 1, 1));
-    return {
-        .sum = sum.floats(),
-        .sum_factor = 0.7F,
-        .master = master.floats(),
-        .slots = {used > 0 ? slots[0].floats() : nullptr, used > 1 ? slots[1].floats() : nullptr},
-        .model_dtype = dtype,
-        .model = dtype == DType::kFloat32 ? nullptr : model.data(),
-        .update_count = update_count,
-        .count = count,
-        .trust_ratio = 0.3F};
+    std::array<float*, kMaxSlots> pointers{};
+    for (size_t s = 0; s < used; ++s) pointers[s] = slots[s].floats();
+    return {.sum = sum.floats(),
+            .sum_factor = 0.7F,
+            .master = master.floats(),
+            .slots = pointers,
+            .model_dtype = dtype,
+            .model = dtype == DType::kFloat32 ? nullptr : model.data(),
+            .update_count = update_count,
+            .count = count,
+            .trust_ratio = 0.3F};
   }
 
   DType dtype;
@@ -241,7 +248,7 @@ struct State {
   Array model;
   Array sum;
   Array master;
-  std::array<Array, 2> slots;
+  std::vector<Array> slots;
 };
 
 TEST_P(SimdTest, Updates) {
@@ -249,7 +256,7 @@ TEST_P(SimdTest, Updates) {
     const State initial(dtype, c);
     for (const Hyperparameters& rule : EveryRule()) {
       State got = initial;
-      if (std::holds_alternative<Adagrad>(rule)) got.slots[0] = got.slots[1];  // not negative
+      got.MakeValidFor(rule);
       State expected = got;
       for (const int64_t update_count : {1, 2}) {
         if (const Lamb* const lamb = std::get_if<Lamb>(&rule)) {
@@ -261,8 +268,7 @@ TEST_P(SimdTest, Updates) {
         Update(rule, got.Args(rule, update_count));
         reference::Update(rule, expected.Args(rule, update_count));
         ASSERT_TRUE(got.master.Matches(expected.master));
-        ASSERT_TRUE(got.slots[0].Matches(expected.slots[0]));
-        ASSERT_TRUE(got.slots[1].Matches(expected.slots[1]));
+        for (size_t s = 0; s < kMaxSlots; ++s) ASSERT_TRUE(got.slots[s].Matches(expected.slots[s]));
         ASSERT_TRUE(got.model.Matches(expected.model));
         ASSERT_TRUE(got.sum.Matches(expected.sum));
       }

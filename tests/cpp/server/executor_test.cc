@@ -78,7 +78,7 @@ class ExecutorTest : public testing::Test {
   // Moves the weights by the sums, and returns a bit for each batch that was reported done.
   int Update() {
     server::UpdateInputs inputs{.attempt = 1, .sum_factor = 1, .tensors = TensorSet::All(1)};
-    inputs.groups.emplace_back(Sgd{.lr = 1, .maximize = true});
+    inputs.groups.push_back({Sgd{.lr = 1, .maximize = true}});
     inputs.of_tensor.push_back({.update_count = 1});
     std::atomic<int> done = 0;
     Must(executor_.Change(

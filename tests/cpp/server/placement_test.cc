@@ -70,7 +70,7 @@ Bytes ChunkBytes(const Layout& layout) {
   for (const TensorLayout& tensor : layout.tensors()) {
     for (int64_t chunk = 0; chunk < tensor.chunks(); ++chunk) {
       bytes.push_back(
-          ChunkFootprint(layout, tensor, tensor.ChunkElements(chunk), v1::TIER_CPU).memory_bytes);
+          ChunkFootprint(tensor, tensor.ChunkElements(chunk), v1::TIER_CPU).memory_bytes);
     }
   }
   return bytes;

@@ -97,7 +97,7 @@ def make_fifo(file):
 
 PIECE = ("tensors", 0, "slots", "master", 0)
 HOSTILE = {
-    "newer": (setting(["format_version"], 2), "newer format version 2.*upgrade zerod"),
+    "newer": (setting(["format_version"], 3), "newer format version 3.*upgrade zerod"),
     "foreign": (setting(["format"], "other"), "not zerod's"),
     "parent": (setting([*PIECE, "file"], "../elsewhere"), "must be a plain name"),
     "absolute": (setting([*PIECE, "file"], "/dev/zero"), "must be a plain name"),

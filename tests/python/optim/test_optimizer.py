@@ -8,7 +8,7 @@ from torch.optim import SGD, Adam, AdamW
 from deployed import CHECKOUT
 from zerod._config import load_config
 from zerod._optim.builder import build_optimizer
-from zerod._optim.rules import hyperparameters, rule_of
+from zerod._optim.rules import hyperparameters, rules_of
 from zerod.errors import ConfigError
 from zerod.ops.lamb import FusedLamb
 
@@ -51,14 +51,14 @@ def build(model, kind=None, params=None, *, parameters=None, optimizer=None):
 def test_adam_from_json_has_deepspeeds_meaning(model, kind, params, differences):
     optimizer = build(model, kind, params)
     assert hyperparameters(optimizer) == [ADAM_DEFAULTS | differences]
-    assert rule_of(optimizer) == ("adam", ["exp_avg", "exp_avg_sq"])
+    assert rules_of(optimizer) == [("adam", ["exp_avg", "exp_avg_sq"])]
 
 
 def test_sgd_has_a_slot_only_with_momentum(model):
-    assert rule_of(build(model, "SGD")) == ("sgd", [])
+    assert rules_of(build(model, "SGD")) == [("sgd", [])]
     groups = iter([{"params": [model.weight]}, {"params": [model.bias], "momentum": 0.5}])
     optimizer = build(model, "SGD", {"lr": 0.1, "dampening": 0.2}, parameters=groups)
-    assert rule_of(optimizer) == ("sgd", ["momentum_buffer"])
+    assert rules_of(optimizer) == [("sgd", ["momentum_buffer"])] * 2
     shared = {"lr": 0.1, "dampening": 0.2, "weight_decay": 0, "nesterov": False, "maximize": False}
     assert hyperparameters(optimizer) == [shared | {"momentum": 0}, shared | {"momentum": 0.5}]
 

@@ -13,11 +13,12 @@ from zerod._checkpoint import user_state
 from zerod._checkpoint.storage import Storage
 from zerod._compat.checkpoint.layouts import FileLayout, Stored, read_layout
 from zerod._compat.checkpoint.stand_ins import StandIn
+from zerod._config.optimizers import NUMBERS
 from zerod._engine.progress import Progress
 from zerod._model.tensors import JobTensor, export
 from zerod._model.wrappers import match_names
 from zerod._native import Kind
-from zerod._optim.rules import rule_of
+from zerod._optim.rules import RULES, rules_of
 from zerod.errors import CheckpointError, StorageTimeout
 
 # What else a model file has is the script's `client_state`.
@@ -26,8 +27,8 @@ _DEEPSPEEDS_OWN = """module buffer_names optimizer param_shapes frozen_param_sha
     csr_tensor_module_names skipped_steps global_steps global_samples dp_world_size mp_world_size
     ds_config ds_version universal_checkpoint_info checkpoint_parallel_dimensions"""
 # The hyperparameters that a schedule or a script may change.
-_HYPERPARAMETERS = """lr initial_lr betas eps weight_decay momentum dampening nesterov lr_decay
-    bias_correction min_coeff max_coeff max_lr min_lr base_momentum max_momentum"""
+_HYPERPARAMETERS = f"""{NUMBERS} initial_lr betas nesterov bias_correction max_lr min_lr
+    base_momentum max_momentum"""
 
 
 @dataclass
@@ -82,13 +83,12 @@ class Importer:
         with self._blaming_the_files():
             layout = self._storage.call(read_layout, self._path, self._optimizer_state)
             state = layout.model_state
-            rule = rule_of(self._progress.optimizer)
+            rule = rules_of(self._progress.optimizer)[0]
             steps, skipped = int(state["global_steps"]), int(state["skipped_steps"])
             contents = _Contents(str(self._path), rule, steps, skipped)
             if self._optimizer_state and steps > skipped:
                 self._match_slots(layout, rule)
-                if rule[0] != "sgd":  # Its groups may differ in having momentum.
-                    self._check_slots(layout)
+                self._check_slots(layout, rule[0])
             self._list_tensors(layout, contents)
             takes_groups = self._takes_schedule or self._optimizer_state
             schedule = self._schedule(layout, contents.warnings) if takes_groups else None
@@ -113,17 +113,19 @@ class Importer:
         has_eps = any("eps" in group for group in layout.groups)
         if found == ["exp_avg", "exp_avg_sq"] and not has_eps and (layout.groups or name == "lion"):
             found = ["exp_avg"]
-        if found != [self._sources.get(slot, slot) for slot in slots]:
+        if found != sorted(self._sources.get(slot, slot) for slot in slots):
             raise CheckpointError(
                 f"its optimizer state is ({', '.join(found)}), but that of {name} is "
                 f"({', '.join(slots)}); load it without optimizer states"
             )
 
-    def _check_slots(self, layout: FileLayout) -> None:
+    def _check_slots(self, layout: FileLayout, rule: str) -> None:
         trained = {
             name: t.arrays.keys() for name, t in layout.tensors.items() if t.group is not None
         }
-        slots = set().union(*trained.values())
+        # Groups may differ in whether they use a slot such as the momentum.
+        optional = {slot for slot, needed_by in RULES[rule].slots.items() if needed_by}
+        slots = set().union(*trained.values()) - optional
         for name, own in trained.items():
             if missing := sorted(slots - own):
                 raise CheckpointError(f"{name} lacks its {missing[0]}")

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 
 from zerod._compat.checkpoint.files import load, ranked_files
+from zerod._optim.rules import RULES
 from zerod.errors import CheckpointError
 
 _Read = Callable[[], torch.Tensor]
-_SLOTS = ("exp_avg", "exp_avg_sq", "momentum_buffer", "sum")
+_SLOTS = sorted({slot for rule in RULES.values() for slot in rule.slots})
 
 
 @dataclass

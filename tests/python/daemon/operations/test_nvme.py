@@ -160,8 +160,7 @@ def test_a_job_too_large_for_the_disk_is_refused_with_the_numbers(start_daemon, 
     ):
         _native.Trainer(  # No trainer could hold this model.
             tensors=[("w", [], _native.Kind.TRAINABLE, "float32", [elements], 0)],
-            rule=("adam", ["exp_avg", "exp_avg_sq"]),
-            groups=1,
+            rules=[("adam", ["exp_avg", "exp_avg_sq"])],
             address=daemon.address,
             job="j",
             ephemeral=True,
