@@ -42,13 +42,25 @@ ZEROD_RULE_FUNCTION V Direction(const LambRule& rule, V sum, V weight, V* slots)
   return slots[0] / (Sqrt(slots[1]) + Splat<V>(rule.eps)) + Splat<V>(rule.weight_decay) * weight;
 }
 
+template <typename V>
+ZEROD_RULE_FUNCTION V AdamStep(const AdamRule& rule, V weight, V exp_avg, V exp_avg_sq) {
+  const V denominator = Sqrt(exp_avg_sq) * Splat<V>(rule.root_correction) + Splat<V>(rule.eps);
+  return Splat<V>(rule.weight_factor) * weight - Splat<V>(rule.step_size) * exp_avg / denominator;
+}
+
 // Each Apply updates the rule's kSlots `slots` and returns the new weight.
 
 template <typename V>
 ZEROD_RULE_FUNCTION V Apply(const AdamRule& rule, V sum, V weight, V* slots) {
   UpdateMoments(rule, Gradient(rule.gradient, sum, weight), slots);
-  const V denominator = Sqrt(slots[1]) * Splat<V>(rule.root_correction) + Splat<V>(rule.eps);
-  return Splat<V>(rule.weight_factor) * weight - Splat<V>(rule.step_size) * slots[0] / denominator;
+  return AdamStep(rule, weight, slots[0], slots[1]);
+}
+
+template <typename V>
+ZEROD_RULE_FUNCTION V Apply(const AmsGradRule& rule, V sum, V weight, V* slots) {
+  UpdateMoments(rule.adam, Gradient(rule.adam.gradient, sum, weight), slots);
+  slots[2] = IfGreater(slots[2], slots[1], slots[2], slots[1]);
+  return AdamStep(rule.adam, weight, slots[0], slots[2]);
 }
 
 template <typename V>

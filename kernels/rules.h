@@ -36,6 +36,11 @@ struct AdamRule {
   float step_size;  // lr / (1 - beta1^t)
 };
 
+struct AmsGradRule {
+  static constexpr size_t kSlots = 3;  // exp_avg, exp_avg_sq, max_exp_avg_sq
+  AdamRule adam;
+};
+
 struct SgdRule {
   static constexpr size_t kSlots = 0;
   GradientTerms gradient;
@@ -79,7 +84,7 @@ struct LambRule {
   float step_size;  // lr * sqrt(1 - beta2^t) / (1 - beta1^t)
 };
 
-using Rule = std::variant<AdamRule, SgdRule, MomentumRule, LionRule, AdagradRule, LambRule>;
+using Rule = std::variant<AdamRule, SgdRule, MomentumRule, LionRule, AdagradRule, LambRule, AmsGradRule>;
 
 // Returns the rule for one tensor. Only LAMB has trust ratios.
 template <typename R>
@@ -115,6 +120,10 @@ inline AdamRule Prepare(const Adam& adam, float sum_factor, int64_t update_count
       .eps = Round(adam.eps),
       .step_size = Round(adam.lr / first),
   };
+}
+
+inline Rule Prepare(const AmsGrad& amsgrad, float sum_factor, int64_t update_count) {
+  return AmsGradRule{Prepare(static_cast<const Adam&>(amsgrad), sum_factor, update_count)};
 }
 
 inline Rule Prepare(const Sgd& sgd, float sum_factor, int64_t update_count) {

@@ -10,7 +10,7 @@
 namespace zerod {
 
 // The most slots that any rule has.
-inline constexpr size_t kMaxSlots = 2;
+inline constexpr size_t kMaxSlots = 3;
 
 // All that zerod knows about a rule besides its math. Each rule's struct has a `Describe`.
 struct RuleDescription {
@@ -57,6 +57,16 @@ inline RuleDescription Describe(Adam& adam) {
            {"bias_correction", &adam.bias_correction},
            {"maximize", &adam.maximize}},
           {{"exp_avg"}, {"exp_avg_sq"}}};
+}
+
+// Adam that divides by the largest exp_avg_sq that each element has had.
+struct AmsGrad : Adam {};
+
+inline RuleDescription Describe(AmsGrad& amsgrad) {
+  RuleDescription rule = Describe(static_cast<Adam&>(amsgrad));
+  rule.name = "amsgrad";
+  rule.slots.push_back({"max_exp_avg_sq"});
+  return rule;
 }
 
 struct Sgd {
@@ -146,6 +156,6 @@ inline RuleDescription Describe(Lamb& lamb) {
 }
 
 // One parameter group's values for one step.
-using Hyperparameters = std::variant<Adam, Sgd, Lion, Adagrad, Lamb>;
+using Hyperparameters = std::variant<Adam, Sgd, Lion, Adagrad, Lamb, AmsGrad>;
 
 }  // namespace zerod

@@ -12,7 +12,7 @@ from torch import optim
 # The values of "optimizer.params" that are honoured, besides "betas".
 NUMBERS = """lr eps weight_decay momentum dampening lr_decay initial_accumulator_value min_coeff
     max_coeff"""
-FLAGS = "adam_w_mode torch_adam bias_correction nesterov maximize"
+FLAGS = "adam_w_mode torch_adam bias_correction nesterov maximize amsgrad"
 # These change the math, so an optimizer that does not list one as its argument must have it off.
 OPTIONS = ("amsgrad", "differentiable", "eps_inside_sqrt", "max_grad_norm")
 
@@ -29,10 +29,10 @@ class OptimizerType:
         return argument in ("lr", "weight_decay", *self.arguments.split())
 
     def rule_for(self, group: Mapping[str, Any]) -> str:
-        return self.rule
+        return "amsgrad" if self.takes("amsgrad") and group.get("amsgrad") else self.rule
 
 
-_ADAM = "betas eps adam_w_mode torch_adam bias_correction maximize"
+_ADAM = "betas eps adam_w_mode torch_adam bias_correction maximize amsgrad"
 # The keys are the values of "optimizer.type".
 OPTIMIZERS = {
     "Adam": OptimizerType("adam", _ADAM, optim.Adam, "FusedAdam DeepSpeedCPUAdam"),

@@ -71,6 +71,7 @@ using GpuTierTest = GpuFixture;
 // Two boxes miss the last chunk of "wide", whose sum is then left from the step before.
 TEST_F(GpuTierTest, EveryRuleGivesTheSameOnEveryTierAndAnyNumberOfDaemons) {
   const std::vector<std::pair<RuleSpec, Hyperparameters>> rules{
+      {{"amsgrad", {"exp_avg", "exp_avg_sq", "max_exp_avg_sq"}}, AmsGrad{{.beta2 = 0.5}}},
       {{"lion", {"exp_avg"}}, Lion{.weight_decay = 0.1}},
       {{"adagrad", {"sum"}}, Adagrad{.initial_accumulator_value = 1}},
       {{"lamb"}, Lamb{.lr = 0.1, .weight_decay = 0.1}}};

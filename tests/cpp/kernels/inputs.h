@@ -59,6 +59,8 @@ inline std::vector<Hyperparameters> EveryRule() {
       Adam{.lr = 0.02, .eps = 0.1, .weight_decay = 0.1},
       Adam{.lr = 0.02, .weight_decay = 0.1, .decoupled_weight_decay = false, .maximize = true},
       Adam{.beta1 = 0, .beta2 = 0.5, .bias_correction = false},
+      AmsGrad{{.lr = 0.02, .beta2 = 0.5, .weight_decay = 0.1}},
+      AmsGrad{{.beta2 = 0.5, .weight_decay = 0.1, .decoupled_weight_decay = false, .maximize = true}},
       Sgd{.lr = 0.1},
       Sgd{.lr = 0.1, .weight_decay = 0.1, .maximize = true},
       Sgd{.lr = 0.1, .momentum = 0.9, .dampening = 0.3, .weight_decay = 0.1},

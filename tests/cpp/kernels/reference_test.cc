@@ -108,7 +108,9 @@ TEST(ReferenceTest, AccumulatesScaledGradients) {
 struct Model {
   static constexpr float kTrustRatio = 0.5;
 
-  void Step(const Adam& adam, double gradient, int step) {
+  void Step(const AmsGrad& amsgrad, double gradient, int step) { Step(amsgrad, gradient, step, true); }
+
+  void Step(const Adam& adam, double gradient, int step, bool keeps_largest = false) {
     if (adam.maximize) gradient = -gradient;
     if (adam.decoupled_weight_decay) {
       weight -= adam.lr * adam.weight_decay * weight;
@@ -117,6 +119,7 @@ struct Model {
     }
     double first = slots[0] = std::lerp(gradient, slots[0], adam.beta1);
     double second = slots[1] = std::lerp(gradient * gradient, slots[1], adam.beta2);
+    if (keeps_largest) second = slots[2] = std::max(slots[2], second);
     if (adam.bias_correction) {
       first /= 1 - std::pow(adam.beta1, step);
       second /= 1 - std::pow(adam.beta2, step);
@@ -157,7 +160,7 @@ struct Model {
 
   double weight;
   double direction = 0;
-  std::array<double, 2> slots{};
+  std::array<double, kMaxSlots> slots{};
 };
 
 TEST(ReferenceTest, RulesFollowTheModel) {
@@ -167,7 +170,7 @@ TEST(ReferenceTest, RulesFollowTheModel) {
   for (const Hyperparameters& rule : EveryRule()) {
     SCOPED_TRACE(rule_index++);
     std::vector<float> master = Normal(kCount, 0);
-    std::array slots{std::vector<float>(kCount), std::vector<float>(kCount)};
+    std::vector slots(kMaxSlots, std::vector<float>(kCount));
     std::vector<Model> models(kCount);
     for (size_t i = 0; i < kCount; ++i) models[i].weight = master[i];
     for (int step = 1; step <= 20; ++step) {
@@ -175,7 +178,7 @@ TEST(ReferenceTest, RulesFollowTheModel) {
       const UpdateArgs args{.sum = sum.data(),
                             .sum_factor = kFactor,
                             .master = master.data(),
-                            .slots = {slots[0].data(), slots[1].data()},
+                            .slots = {slots[0].data(), slots[1].data(), slots[2].data()},
                             .update_count = step,
                             .count = kCount,
                             .trust_ratio = Model::kTrustRatio};
@@ -191,6 +194,7 @@ TEST(ReferenceTest, RulesFollowTheModel) {
         ASSERT_NEAR(master[i], model.weight, 3e-6);
         ASSERT_NEAR(slots[0][i], model.slots[0], 1e-6 * std::max(1.0, model.slots[0]));
         ASSERT_NEAR(slots[1][i], model.slots[1], 1e-5 * model.slots[1]);
+        ASSERT_NEAR(slots[2][i], model.slots[2], 1e-5 * model.slots[2]);
         directions += model.direction * model.direction;
       }
       ASSERT_NEAR(probed.weights, weights, 1e-5 * weights);

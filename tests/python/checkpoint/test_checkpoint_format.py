@@ -1,5 +1,6 @@
 """The stored format: files of earlier releases, and files that nobody should trust."""
 
+import json
 import os
 import random
 import shutil
@@ -17,6 +18,8 @@ from processes import BIN, run
 
 # Written once, by format version 1, after two steps of `Tiny` on two daemons. Never write it anew.
 VERSION_1 = FIXTURES / "checkpoint_v1"
+# Written once, by format version 2, after two steps of `Tiny` with `two_rules`.
+VERSION_2 = FIXTURES / "checkpoint_v2"
 CONFIG = make_config(
     train_batch_size=3,
     fp16={"enabled": True, "initial_scale_power": 4, "loss_scale_window": 1},
@@ -57,6 +60,35 @@ def test_version_1_loads_and_trains_on(attach):
     assert read_slot(Path(path), "master")["calls"] == 2
     result = run(BIN / "zeroctl", "verify", VERSION_1)
     assert result.returncode == 0 and "is whole: step 2" in result.stdout
+
+
+def two_rules(model):
+    groups = [{"params": [model.weight], "amsgrad": True}, {"params": [model.scalar]}]
+    return torch.optim.Adam(groups, lr=0.1, betas=(0.9, 0.5))
+
+
+def test_version_2_loads_and_trains_on(attach):
+    oracle = Oracle(Tiny(), two_rules)
+    for step in (3, 1, 2, 1):
+        oracle.step([step])
+    model = Tiny(fill=7.0)
+    engine = attach(model, make_config(optimizer=None), optimizer=two_rules(model))
+    engine.load_checkpoint(VERSION_2)
+    for step in (2, 1):
+        train(engine, [step])
+    assert oracle.error(engine.full_state_dict()) < 1e-5
+    assert run(BIN / "zeroctl", "verify", VERSION_2).returncode == 0
+
+
+def test_only_a_job_with_several_rules_needs_version_2(attach, tmp_path):
+    for version, make in enumerate([lambda model: torch.optim.Adam([model.weight]), two_rules], 1):
+        model = Tiny()
+        engine = attach(model, make_config(optimizer=None), optimizer=make(model))
+        for step in (3, 1):
+            train(engine, [step])
+        engine.save_checkpoint(tmp_path / str(version))
+        manifest = json.loads((tmp_path / f"{version}/global_step2/manifest.json").read_text())
+        assert manifest["format_version"] == version
 
 
 @pytest.fixture

@@ -45,6 +45,8 @@ class Lamb(torch.optim.Optimizer):
 
 # The configuration's name and arguments, and the class that is to give the same.
 RULES = {
+    # With so short a memory, the largest exp_avg_sq soon differs from the present one.
+    "AdamW": ({"betas": (0.9, 0.5), "weight_decay": 0.1, "amsgrad": True}, torch.optim.AdamW),
     "Lion": ({"lr": 1e-3, "betas": (0.9, 0.99), "weight_decay": 0.1}, Lion),
     "Adagrad": (
         {"lr": 0.1, "lr_decay": 0.1, "weight_decay": 0.1, "initial_accumulator_value": 0.01},

@@ -122,7 +122,7 @@ def stepped(parameters):
         ("AdamW", "cannot run the optimizer builtins.str"),
         (torch.optim.RMSprop, "RMSprop"),
         (Lookahead, "Lookahead"),
-        (lambda parameters: Adam(parameters, amsgrad=True), "amsgrad"),
+        (lambda parameters: FusedLamb(parameters, amsgrad=True), "amsgrad"),
         (lambda parameters: SGD(parameters, differentiable=True), "differentiable"),
         (stepped, "already has state"),
         (lambda parameters: SGD(parameters * 2), "weight is in the optimizer's groups twice"),

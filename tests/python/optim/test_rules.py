@@ -1,4 +1,4 @@
-"""Lion, Adagrad and LAMB against plain PyTorch."""
+"""The rules besides Adam and SGD, against plain PyTorch."""
 
 import pytest
 import torch
@@ -13,6 +13,7 @@ from zerod.ops.adagrad import DeepSpeedCPUAdagrad
 from zerod.ops.adam import DeepSpeedCPUAdam, FusedAdam
 from zerod.ops.lamb import FusedLamb
 from zerod.ops.lion import DeepSpeedCPULion, FusedLion
+from zerod.utils import safe_get_full_optimizer_state
 
 
 def oracle_for(name, model):
@@ -54,7 +55,7 @@ def test_every_tier_and_cluster_size_gives_the_same_as_pytorch(
         assert (results[0][key] - expected).norm() < 1e-4 * moved + 2e-7 * expected.norm(), key
 
 
-@pytest.mark.parametrize("name", ["Adagrad", "Lamb"])
+@pytest.mark.parametrize("name", ["Adagrad", "AdamW", "Lamb"])
 def test_two_trainers_at_stage_3_resume_from_a_checkpoint(launch, attach, clusters, tmp_path, name):
     config = make_config(optimizer=(name, RULES[name][0]))
     engine = attach(Language(), config)
@@ -103,6 +104,45 @@ def test_a_class_trains_as_its_name_in_the_configuration_does(attach, make, name
         run_steps(engine, range(2))
     assert_same(passed.full_state_dict(), named.full_state_dict())
     assert not optimizer.state
+
+
+def test_amsgrad_is_chosen_by_group_and_a_new_group_may_choose_it(attach):
+    def adam(model):
+        return torch.optim.Adam([model.large], lr=0.1, betas=(0.9, 0.5))
+
+    model = dot()
+    optimizer = adam(model)
+    engine = attach(model, make_config(optimizer=None, clip=0), optimizer=optimizer)
+    oracle = Oracle(dot(), adam, clip=0)
+    for step in range(5):
+        if step == 1:
+            optimizer.add_param_group({"params": [model.zero], "amsgrad": True})
+            oracle.optimizer.add_param_group({"params": [oracle.master.zero], "amsgrad": True})
+        batch = {name: values / (step + 1) for name, values in gradients(step).items()}
+        train(engine, [batch])
+        oracle.step([batch])
+        oracle.master.zero_grad()  # Some tensors are not in the optimizer.
+    assert oracle.error(engine.full_state_dict()) < 1e-4
+    expected = oracle.optimizer.state[oracle.master.zero]
+    assert not torch.equal(expected["max_exp_avg_sq"], expected["exp_avg_sq"])
+    largest = safe_get_full_optimizer_state(model.zero, "max_exp_avg_sq")
+    torch.testing.assert_close(largest, expected["max_exp_avg_sq"], rtol=1e-4, atol=0)
+    with pytest.raises(zerod.ConfigError, match="'large' has no slot 'max_exp_avg_sq'"):
+        safe_get_full_optimizer_state(model.large, "max_exp_avg_sq")
+
+
+def test_amsgrad_takes_only_the_weights_of_an_adam_checkpoint(attach, tmp_path):
+    adam = attach(Language(), make_config(optimizer=("AdamW", {})))
+    run_steps(adam, range(2))
+    adam.save_checkpoint(tmp_path)
+    model = Language()
+    engine = attach(model, make_config(optimizer=("AdamW", {"amsgrad": True})))
+    with pytest.raises(zerod.CheckpointError, match=r"is adam .* but the job's is amsgrad"):
+        engine.load_checkpoint(tmp_path)
+    engine.load_checkpoint(tmp_path, load_optimizer_states=False)
+    assert_same(engine.full_state_dict(), adam.full_state_dict())
+    run_steps(engine, [2])
+    assert safe_get_full_optimizer_state(next(model.parameters()), "max_exp_avg_sq").any()
 
 
 def test_those_classes_do_not_step_by_themselves():
