@@ -98,3 +98,18 @@ template <typename V>
 ZEROD_RULE_FUNCTION V Apply(const LambRule& rule, V sum, V weight, V* slots) {
   return weight - Splat<V>(rule.step_size) * Direction(rule, sum, weight, slots);
 }
+
+template <bool kHasMomentum, bool kIsCentered, typename V>
+ZEROD_RULE_FUNCTION V Apply(const RmsPropRule<kHasMomentum, kIsCentered>& rule, V sum, V weight,
+                            V* slots) {
+  const V gradient = Gradient(rule.gradient, sum, weight);
+  V variance = slots[0] = Blend(rule.average, slots[0], gradient * gradient);
+  if constexpr (kIsCentered) {
+    V& mean = slots[kHasMomentum ? 2 : 1];
+    mean = Blend(rule.average, mean, gradient);
+    variance = IfGreater(mean * mean, variance, Splat<V>(0), variance - mean * mean);
+  }
+  V direction = gradient / (Sqrt(variance) + Splat<V>(rule.eps));
+  if constexpr (kHasMomentum) direction = slots[1] = Splat<V>(rule.momentum) * slots[1] + direction;
+  return weight - Splat<V>(rule.lr) * direction;
+}

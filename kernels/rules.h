@@ -84,7 +84,20 @@ struct LambRule {
   float step_size;  // lr * sqrt(1 - beta2^t) / (1 - beta1^t)
 };
 
-using Rule = std::variant<AdamRule, SgdRule, MomentumRule, LionRule, AdagradRule, LambRule, AmsGradRule>;
+template <bool kHasMomentum, bool kIsCentered>
+struct RmsPropRule {
+  // square_avg, and then momentum_buffer and grad_avg as far as they are used
+  static constexpr size_t kSlots = size_t{1} + kHasMomentum + kIsCentered;
+  GradientTerms gradient;
+  ExponentialAverage average;
+  float eps;
+  float momentum;
+  float lr;
+};
+
+using Rule = std::variant<AdamRule, SgdRule, MomentumRule, LionRule, AdagradRule, LambRule,
+                          AmsGradRule, RmsPropRule<false, false>, RmsPropRule<false, true>,
+                          RmsPropRule<true, false>, RmsPropRule<true, true>>;
 
 // Returns the rule for one tensor. Only LAMB has trust ratios.
 template <typename R>
@@ -170,6 +183,22 @@ inline Rule Prepare(const Lamb& lamb, float sum_factor, int64_t update_count) {
       .weight_decay = Round(lamb.weight_decay),
       .step_size = Round(lamb.lr * std::sqrt(second) / first),
   };
+}
+
+inline Rule Prepare(const RmsProp& rmsprop, float sum_factor, int64_t /*update_count*/) {
+  const auto fill = [&]<typename R>(R /*empty*/) -> Rule {
+    return R{
+        .gradient = PrepareGradient(sum_factor, rmsprop.maximize, rmsprop.weight_decay),
+        .average = PrepareAverage(rmsprop.alpha),
+        .eps = Round(rmsprop.eps),
+        .momentum = Round(rmsprop.momentum),
+        .lr = Round(rmsprop.lr),
+    };
+  };
+  if (rmsprop.momentum == 0) {
+    return rmsprop.centered ? fill(RmsPropRule<false, true>()) : fill(RmsPropRule<false, false>());
+  }
+  return rmsprop.centered ? fill(RmsPropRule<true, true>()) : fill(RmsPropRule<true, false>());
 }
 
 // Calls the rule's Prepare, always compiled in the same way. `update_count` starts at 1.

@@ -155,7 +155,30 @@ inline RuleDescription Describe(Lamb& lamb) {
           /*needs_tensor_norms=*/true};
 }
 
+// If rounding makes a centered variance negative, it counts as 0.
+struct RmsProp {
+  double lr = 1e-2;
+  double alpha = 0.99;
+  double eps = 1e-8;
+  double weight_decay = 0;
+  double momentum = 0;
+  bool centered = false;
+  bool maximize = false;
+};
+
+inline RuleDescription Describe(RmsProp& rmsprop) {
+  return {"rmsprop",
+          {{"lr", &rmsprop.lr},
+           {"alpha", &rmsprop.alpha, 1},
+           {"eps", &rmsprop.eps},
+           {"weight_decay", &rmsprop.weight_decay},
+           {"momentum", &rmsprop.momentum},
+           {"centered", &rmsprop.centered},
+           {"maximize", &rmsprop.maximize}},
+          {{"square_avg"}, {"momentum_buffer", "momentum"}, {"grad_avg", "centered"}}};
+}
+
 // One parameter group's values for one step.
-using Hyperparameters = std::variant<Adam, Sgd, Lion, Adagrad, Lamb, AmsGrad>;
+using Hyperparameters = std::variant<Adam, Sgd, Lion, Adagrad, Lamb, AmsGrad, RmsProp>;
 
 }  // namespace zerod

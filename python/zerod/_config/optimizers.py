@@ -11,8 +11,8 @@ from torch import optim
 
 # The values of "optimizer.params" that are honoured, besides "betas".
 NUMBERS = """lr eps weight_decay momentum dampening lr_decay initial_accumulator_value min_coeff
-    max_coeff"""
-FLAGS = "adam_w_mode torch_adam bias_correction nesterov maximize amsgrad"
+    max_coeff alpha"""
+FLAGS = "adam_w_mode torch_adam bias_correction nesterov maximize amsgrad centered"
 # These change the math, so an optimizer that does not list one as its argument must have it off.
 OPTIONS = ("amsgrad", "differentiable", "eps_inside_sqrt", "max_grad_norm")
 
@@ -45,6 +45,7 @@ OPTIMIZERS = {
         optim.Adagrad,
         "DeepSpeedCPUAdagrad",
     ),
+    "RMSprop": OptimizerType("rmsprop", "alpha eps momentum centered maximize", optim.RMSprop),
     "Lamb": OptimizerType(
         "lamb", "betas eps bias_correction min_coeff max_coeff", None, "FusedLamb"
     ),

@@ -72,6 +72,7 @@ using GpuTierTest = GpuFixture;
 TEST_F(GpuTierTest, EveryRuleGivesTheSameOnEveryTierAndAnyNumberOfDaemons) {
   const std::vector<std::pair<RuleSpec, Hyperparameters>> rules{
       {{"amsgrad", {"exp_avg", "exp_avg_sq", "max_exp_avg_sq"}}, AmsGrad{{.beta2 = 0.5}}},
+      {{"rmsprop", {"square_avg", "momentum_buffer", "grad_avg"}}, RmsProp{.centered = true}},
       {{"lion", {"exp_avg"}}, Lion{.weight_decay = 0.1}},
       {{"adagrad", {"sum"}}, Adagrad{.initial_accumulator_value = 1}},
       {{"lamb"}, Lamb{.lr = 0.1, .weight_decay = 0.1}}};

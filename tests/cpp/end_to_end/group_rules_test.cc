@@ -14,7 +14,8 @@ std::vector<std::pair<RuleSpec, Hyperparameters>> RulesOfGroups() {
           {{"sgd", {"momentum_buffer"}}, Sgd{.lr = 0.1, .momentum = 0.5}},
           {{"adagrad", {"sum"}}, Adagrad{}},
           {{"lion", {"exp_avg"}}, Lion{}},
-          {{"adam"}, Adam{.lr = 0.1}}};
+          {{"adam"}, Adam{.lr = 0.1}},
+          {{"rmsprop", {"square_avg", "momentum_buffer"}}, RmsProp{.momentum = 0.5}}};
 }
 
 // Each group has a small tensor, which shares a batch with the others', and one of two chunks.
@@ -72,7 +73,7 @@ TEST_P(GroupRulesTest, EachGroupTrainsAsInAJobOfItsOwnThroughAMoveAndACheckpoint
   TrainerOptions options = cluster.Options(Transport::kShm);
   options.tier = GetParam();
   const Client original(options, spec, Pattern(spec, 0));
-  EXPECT_EQ(cluster.Status().jobs(0).rule(), "sgd+lamb+adagrad+lion+adam");
+  EXPECT_EQ(cluster.Status().jobs(0).rule(), "sgd+lamb+adagrad+lion+adam+rmsprop");
   TakeSteps(original, spec, 0, 1);
   ASSERT_OK(cluster.Drain(1));
   TakeSteps(original, spec, 1, 3);

@@ -49,7 +49,12 @@ inline std::vector<float> RoundingCases() {
 
 // Whether the rule takes the square root of that slot, which must then not be negative.
 inline bool HasRootTaken(const Rule& rule, size_t slot) {
-  return slot == 1 || std::holds_alternative<AdagradRule>(rule);
+  return std::visit(
+      [slot]<typename R>(const R&) {
+        if (requires { &R::average; } || std::is_same_v<R, AdagradRule>) return slot == 0;
+        return slot > 0;
+      },
+      rule);
 }
 
 // Together these take each branch of each rule.
@@ -60,7 +65,8 @@ inline std::vector<Hyperparameters> EveryRule() {
       Adam{.lr = 0.02, .weight_decay = 0.1, .decoupled_weight_decay = false, .maximize = true},
       Adam{.beta1 = 0, .beta2 = 0.5, .bias_correction = false},
       AmsGrad{{.lr = 0.02, .beta2 = 0.5, .weight_decay = 0.1}},
-      AmsGrad{{.beta2 = 0.5, .weight_decay = 0.1, .decoupled_weight_decay = false, .maximize = true}},
+      AmsGrad{
+          {.beta2 = 0.5, .weight_decay = 0.1, .decoupled_weight_decay = false, .maximize = true}},
       Sgd{.lr = 0.1},
       Sgd{.lr = 0.1, .weight_decay = 0.1, .maximize = true},
       Sgd{.lr = 0.1, .momentum = 0.9, .dampening = 0.3, .weight_decay = 0.1},
@@ -71,6 +77,10 @@ inline std::vector<Hyperparameters> EveryRule() {
           .lr_decay = 0.1, .weight_decay = 0.1, .initial_accumulator_value = 2, .maximize = true},
       Lamb{.lr = 0.02, .weight_decay = 0.1},
       Lamb{.eps = 0, .bias_correction = false},
+      RmsProp{},
+      RmsProp{.lr = 1e-3, .weight_decay = 0.1, .momentum = 0.5, .maximize = true},
+      RmsProp{.alpha = 0.9, .centered = true},
+      RmsProp{.lr = 1e-3, .alpha = 0.9, .eps = 0.1, .momentum = 0.5, .centered = true},
   };
 }
 

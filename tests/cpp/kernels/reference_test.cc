@@ -108,7 +108,9 @@ TEST(ReferenceTest, AccumulatesScaledGradients) {
 struct Model {
   static constexpr float kTrustRatio = 0.5;
 
-  void Step(const AmsGrad& amsgrad, double gradient, int step) { Step(amsgrad, gradient, step, true); }
+  void Step(const AmsGrad& amsgrad, double gradient, int step) {
+    Step(amsgrad, gradient, step, true);
+  }
 
   void Step(const Adam& adam, double gradient, int step, bool keeps_largest = false) {
     if (adam.maximize) gradient = -gradient;
@@ -158,6 +160,19 @@ struct Model {
     weight -= lamb.lr * (lamb.bias_correction ? correction : 1) * kTrustRatio * direction;
   }
 
+  void Step(const RmsProp& rmsprop, double gradient, int /*step*/) {
+    gradient = (rmsprop.maximize ? -gradient : gradient) + rmsprop.weight_decay * weight;
+    double variance = slots[0] = std::lerp(gradient * gradient, slots[0], rmsprop.alpha);
+    if (rmsprop.centered) {
+      double& mean = slots[rmsprop.momentum != 0 ? 2 : 1];
+      mean = std::lerp(gradient, mean, rmsprop.alpha);
+      variance -= mean * mean;
+    }
+    double move = gradient / (std::sqrt(variance) + rmsprop.eps);
+    if (rmsprop.momentum != 0) move = slots[1] = rmsprop.momentum * slots[1] + move;
+    weight -= rmsprop.lr * move;
+  }
+
   double weight;
   double direction = 0;
   std::array<double, kMaxSlots> slots{};
@@ -193,8 +208,11 @@ TEST(ReferenceTest, RulesFollowTheModel) {
         std::visit([&](const auto& r) { model.Step(r, double{kFactor} * sum[i], step); }, rule);
         ASSERT_NEAR(master[i], model.weight, 3e-6);
         ASSERT_NEAR(slots[0][i], model.slots[0], 1e-6 * std::max(1.0, model.slots[0]));
-        ASSERT_NEAR(slots[1][i], model.slots[1], 1e-5 * model.slots[1]);
-        ASSERT_NEAR(slots[2][i], model.slots[2], 1e-5 * model.slots[2]);
+        for (size_t s = 1; s < kMaxSlots; ++s) {
+          // A sum of terms of both signs may come near zero, where its relative error is large.
+          const double scale = HasRootTaken(PrepareRule(rule, 1, 1), s) ? model.slots[s] : 1;
+          ASSERT_NEAR(slots[s][i], model.slots[s], 1e-5 * scale);
+        }
         directions += model.direction * model.direction;
       }
       ASSERT_NEAR(probed.weights, weights, 1e-5 * weights);

@@ -74,8 +74,8 @@ def test_wrong_launches(monkeypatch, environ, message):
 
 def test_an_optimizer_that_the_daemons_cannot_run_is_refused_by_name(attach):
     model = nn.Linear(2, 2)
-    with pytest.raises(zerod.ConfigError, match="RMSprop"):
-        attach(model, optimizer=torch.optim.RMSprop(model.parameters()))
+    with pytest.raises(zerod.ConfigError, match="Rprop"):
+        attach(model, optimizer=torch.optim.Rprop(model.parameters()))
 
 
 def test_the_configuration_may_come_from_the_arguments(tmp_path, clusters):

@@ -52,5 +52,9 @@ RULES = {
         {"lr": 0.1, "lr_decay": 0.1, "weight_decay": 0.1, "initial_accumulator_value": 0.01},
         torch.optim.Adagrad,
     ),
+    "RMSprop": (
+        {"eps": 1e-4, "weight_decay": 0.1, "momentum": 0.5, "centered": True},
+        torch.optim.RMSprop,
+    ),
     "Lamb": ({"lr": 0.05, "eps": 1e-5, "weight_decay": 0.1, "max_coeff": 2}, Lamb),
 }

@@ -63,7 +63,7 @@ def test_sgd_has_a_slot_only_with_momentum(model):
     assert hyperparameters(optimizer) == [shared | {"momentum": 0}, shared | {"momentum": 0.5}]
 
 
-@pytest.mark.parametrize("struct", ["Adam", "Sgd", "Lion", "Adagrad", "Lamb"])
+@pytest.mark.parametrize("struct", ["Adam", "Sgd", "Lion", "Adagrad", "Lamb", "RmsProp"])
 def test_hyperparameters_are_the_fields_of_the_cpp_struct(model, struct):
     header = (CHECKOUT / "common/include/zerod/optimizer.h").read_text()
     body = header.split(f"struct {struct} {{")[1].split("};")[0]
@@ -120,7 +120,7 @@ def stepped(parameters):
         (lambda parameters: FusedLamb(parameters, eps_inside_sqrt=True), "eps_inside_sqrt"),
         (lambda parameters: FusedLamb(parameters, max_grad_norm=1), "max_grad_norm=1"),
         ("AdamW", "cannot run the optimizer builtins.str"),
-        (torch.optim.RMSprop, "RMSprop"),
+        (torch.optim.Rprop, "Rprop"),
         (Lookahead, "Lookahead"),
         (lambda parameters: FusedLamb(parameters, amsgrad=True), "amsgrad"),
         (lambda parameters: SGD(parameters, differentiable=True), "differentiable"),

@@ -55,7 +55,7 @@ def test_every_tier_and_cluster_size_gives_the_same_as_pytorch(
         assert (results[0][key] - expected).norm() < 1e-4 * moved + 2e-7 * expected.norm(), key
 
 
-@pytest.mark.parametrize("name", ["Adagrad", "AdamW", "Lamb"])
+@pytest.mark.parametrize("name", ["Adagrad", "AdamW", "Lamb", "RMSprop"])
 def test_two_trainers_at_stage_3_resume_from_a_checkpoint(launch, attach, clusters, tmp_path, name):
     config = make_config(optimizer=(name, RULES[name][0]))
     engine = attach(Language(), config)
@@ -93,6 +93,7 @@ def _load(state, path):
         (FusedLamb, "LAMB", {}),
         (DeepSpeedCPUAdagrad, "Adagrad", {}),
         (torch.optim.Adagrad, "Adagrad", {}),
+        (torch.optim.RMSprop, "rmsprop", {}),
     ],
 )
 def test_a_class_trains_as_its_name_in_the_configuration_does(attach, make, name, arguments):
@@ -104,6 +105,28 @@ def test_a_class_trains_as_its_name_in_the_configuration_does(attach, make, name
         run_steps(engine, range(2))
     assert_same(passed.full_state_dict(), named.full_state_dict())
     assert not optimizer.state
+
+
+def test_rmsprop_uses_in_each_group_only_the_slots_that_it_asks_for(attach):
+    def rmsprop(model):
+        groups = [
+            {"params": [model.large], "centered": True},
+            {"params": [model.small], "momentum": 0.5, "maximize": True},
+            {"params": [model.zero], "alpha": 0.5},
+        ]
+        return torch.optim.RMSprop(groups)
+
+    model = dot()
+    engine = attach(model, make_config(optimizer=None), optimizer=rmsprop(model))
+    oracle = Oracle(dot(), rmsprop)
+    for step in range(4):
+        train(engine, [gradients(step)])
+        oracle.step([gradients(step)])
+    assert oracle.error(engine.full_state_dict()) < 1e-4
+    mean = oracle.optimizer.state[oracle.master.large]["grad_avg"]
+    stored = safe_get_full_optimizer_state(model.large, "grad_avg")
+    assert (stored - mean).norm() < 1e-5 * mean.norm()
+    assert not safe_get_full_optimizer_state(model.large, "momentum_buffer").any()
 
 
 def test_amsgrad_is_chosen_by_group_and_a_new_group_may_choose_it(attach):
