@@ -22,11 +22,11 @@ using kernels::SumMode;
 constexpr size_t kElements = 124'439'808;  // GPT-2's
 constexpr size_t kChunkElements = cuda::kMaxTaskElements;
 constexpr size_t kChunks = (kElements + kChunkElements - 1) / kChunkElements;
-constexpr size_t kPlaneBytes = kChunkElements * sizeof(float);
+constexpr size_t kArrayBytes = kChunkElements * sizeof(float);
 
-// A chunk's planes lie one after another. The model's holds 16-bit elements.
-enum Plane : size_t { kSum, kMaster, kFirstSlot, kSecondSlot, kModel };
-constexpr size_t kChunkBytes = kModel * kPlaneBytes + kPlaneBytes / 2;
+// A chunk's arrays lie one after another. The model's holds 16-bit elements.
+enum Array : size_t { kSum, kMaster, kFirstSlot, kSecondSlot, kModel };
+constexpr size_t kChunkBytes = kModel * kArrayBytes + kArrayBytes / 2;
 
 constexpr double kTargetRatio = 0.85;
 constexpr int kSamples = 15;
@@ -69,7 +69,7 @@ class Bench {
     gpu::Gpu& gpu = *gpus.front();
     ZEROD_ASSIGN_OR_RETURN(stream_, gpu.NewStream());
     ZEROD_ASSIGN_OR_RETURN(state_, gpu.Allocate(kChunks * kChunkBytes));
-    ZEROD_ASSIGN_OR_RETURN(flat_, gpu.Allocate(kChunks * kPlaneBytes));
+    ZEROD_ASSIGN_OR_RETURN(flat_, gpu.Allocate(kChunks * kArrayBytes));
     ZEROD_ASSIGN_OR_RETURN(results_, gpu.Allocate(kChunks * cuda::kTiles * sizeof(double)));
     absl::PrintF("%s, %d elements, medians of %d\n", gpu.Name(), kElements, kSamples);
     absl::PrintF("%-24s %-9s %8s %8s %8s\n", "", "", "ms", "GB/s", "of copy");
@@ -89,7 +89,7 @@ class Bench {
     for (size_t i = 1; i < kChunks; ++i) {
       ZEROD_RETURN_IF_ERROR(stream_->Copy(At(i, kSum), state_.get(), kChunkBytes));
     }
-    ZEROD_RETURN_IF_ERROR(stream_->Copy(flat_.get(), state_.get(), kChunks * kPlaneBytes));
+    ZEROD_RETURN_IF_ERROR(stream_->Copy(flat_.get(), state_.get(), kChunks * kArrayBytes));
     ZEROD_RETURN_IF_ERROR(stream_->Zero(results_.get(), kChunks * cuda::kTiles * sizeof(double)));
     return Finish();
   }
@@ -126,8 +126,8 @@ class Bench {
   }
 
   template <typename T = std::byte>
-  T* At(size_t chunk, Plane plane) {
-    return reinterpret_cast<T*>(state_.get() + chunk * kChunkBytes + plane * kPlaneBytes);
+  T* At(size_t chunk, Array array) {
+    return reinterpret_cast<T*>(state_.get() + chunk * kChunkBytes + array * kArrayBytes);
   }
 
   double* Tiles(size_t chunk) {
@@ -185,7 +185,7 @@ class Bench {
 
   absl::Status Copy() {
     const auto tasks = Tasks([&](size_t chunk, uint32_t count) {
-      return cuda::CopyTask{flat_.get() + chunk * kPlaneBytes, At(chunk, kMaster), 4 * count};
+      return cuda::CopyTask{flat_.get() + chunk * kArrayBytes, At(chunk, kMaster), 4 * count};
     });
     return Measure("copy", DType::kFloat32, 8, [&] { return stream_->Launch(tasks); });
   }
@@ -193,7 +193,7 @@ class Bench {
   absl::Status Hash() {
     const auto tasks = Tasks([&](size_t chunk, uint32_t count) {
       return cuda::HashTask{At(chunk, kMaster), reinterpret_cast<uint64_t*>(results_.get()),
-                            chunk * kPlaneBytes / 8, 4 * count};
+                            chunk * kArrayBytes / 8, 4 * count};
     });
     return Measure("hash", DType::kFloat32, 4, [&] { return stream_->Launch(tasks); });
   }

@@ -45,7 +45,7 @@ absl::StatusOr<checkpoint::Reader> OpenCheckpoint(const std::string& path) {
   ZEROD_ASSIGN_OR_RETURN(const checkpoint::Candidates candidates,
                          checkpoint::FindCandidates(path, ""));
   if (candidates.paths.empty() && absl::IsNotFound(candidates.latest)) {
-    return checkpoint::Reader::Open(path);  // which says what is there instead
+    return checkpoint::Reader::Open(path);  // Its error says what is there instead.
   }
   if (!candidates.latest.ok()) {
     return Refused(candidates.latest.message(), "; name one checkpoint",

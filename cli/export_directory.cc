@@ -32,7 +32,7 @@ bool IsWeightsFile(const std::string& name) {
   return is_shard || name == kModelFile || name == kAdapterFile;
 }
 
-// What is a link, or has another format, is no export's. Other errors leave that open.
+// A link, or a file of another format, is from no export. Other errors are passed on.
 absl::StatusOr<std::string> EmptyIfForeign(absl::StatusOr<std::string> read) {
   const bool is_foreign =
       absl::IsDataLoss(read.status()) || absl::IsFailedPrecondition(read.status());
@@ -47,7 +47,7 @@ absl::StatusOr<std::string> NoteIn(const io::Directory& directory, const std::st
 absl::StatusOr<std::string> MarkOf(const io::Directory& directory, const std::string& name) {
   ZEROD_ASSIGN_OR_RETURN(const io::File file, directory.OpenFile(name));
   ZEROD_ASSIGN_OR_RETURN(const uint64_t size_bytes, file.SizeBytes());
-  if (size_bytes > kMaxControlMessageBytes) return "";  // larger than any index
+  if (size_bytes > kMaxControlMessageBytes) return "";  // No index is that large.
   ZEROD_ASSIGN_OR_RETURN(const std::string text, file.ReadText(0, size_bytes));
   return TextMark(name, text);
 }
@@ -69,13 +69,13 @@ ExportDirectory::~ExportDirectory() {
   for (const std::string& name : created_) directory_.Remove(Temporary(name)).IgnoreError();
 }
 
-absl::StatusOr<ExportDirectory::Survey> ExportDirectory::Look() const {
+absl::StatusOr<ExportDirectory::ExistingFiles> ExportDirectory::FindExisting() const {
   const auto in_the_way = [&](const std::string& name) {
     return Refused(PathOf(name), " is not from an export, or has been changed since, so it is not ",
                    "replaced; move it away, or export to another directory");
   };
   ZEROD_ASSIGN_OR_RETURN(const std::vector<std::string> names, directory_.List());
-  Survey survey;
+  ExistingFiles existing;
   std::set<std::string> marks;
   for (const std::string& name : names) {
     if (!IsWeightsFile(name)) continue;
@@ -83,26 +83,26 @@ absl::StatusOr<ExportDirectory::Survey> ExportDirectory::Look() const {
     const std::vector<std::string> words = absl::StrSplit(note, ' ');
     if (words.front() != kExportWord) return in_the_way(name);
     marks.insert(words.begin() + 1, words.end());
-    survey.earlier.push_back(name);
+    existing.earlier.push_back(name);
   }
   for (const std::string& name : names) {
     if (!IsConfigurationFile(name) && name != kIndexFile) continue;
     ZEROD_ASSIGN_OR_RETURN(const std::string mark, EmptyIfForeign(MarkOf(directory_, name)));
     if (marks.contains(mark)) {
-      survey.earlier.insert(survey.earlier.begin(), name);
+      existing.earlier.insert(existing.earlier.begin(), name);
     } else if (name == kIndexFile || name == kAdapterConfigFile) {
-      return in_the_way(name);  // A loader would go by it, and miss the export.
+      return in_the_way(name);  // A loader would follow it, and miss the export.
     } else {
-      survey.users.push_back(name);
+      existing.users.push_back(name);
     }
   }
-  return survey;
+  return existing;
 }
 
 absl::StatusOr<std::vector<std::string>> ExportDirectory::Prepare() {
-  ZEROD_ASSIGN_OR_RETURN(const Survey survey, Look());
+  ZEROD_ASSIGN_OR_RETURN(const ExistingFiles existing, FindExisting());
   std::vector<std::string> kept;
-  for (const std::string& name : survey.users) {
+  for (const std::string& name : existing.users) {
     if (texts_.erase(name) > 0) kept.push_back(name);
   }
   return kept;
@@ -127,15 +127,16 @@ absl::Status ExportDirectory::Commit() {
     ZEROD_RETURN_IF_ERROR(file.Sync());
   }
   ZEROD_ASSIGN_OR_RETURN(const io::HeldLock lock, directory_.Lock());
-  ZEROD_ASSIGN_OR_RETURN(const Survey survey, Look());  // Writing may have taken a long time.
+  ZEROD_ASSIGN_OR_RETURN(const ExistingFiles existing,
+                         FindExisting());  // Writing may have taken a long time.
   // Text files go first and come last. So a loader never finds a mix of two exports, and a text
   // file is never there without the note that says whose it is.
-  for (const std::string& name : survey.earlier) {
+  for (const std::string& name : existing.earlier) {
     const bool is_replaced_at_once = is_one_file && name == created_.front();
     if (!is_replaced_at_once) ZEROD_RETURN_IF_ERROR(directory_.Remove(name));
   }
   for (const std::string& name : created_) {
-    if (std::ranges::count(survey.users, name) > 0) continue;
+    if (std::ranges::count(existing.users, name) > 0) continue;
     ZEROD_RETURN_IF_ERROR(directory_.Rename(Temporary(name), name));
   }
   return directory_.Sync();

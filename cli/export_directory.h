@@ -35,8 +35,8 @@ class ExportDirectory {
   // Removes what was not committed.
   ~ExportDirectory();
 
-  // Refuses a directory with weights or an adapter that no export wrote. Where the user has a
-  // model's configuration file there, that stays in place of the export's; returns those names.
+  // Refuses a directory with weights or an adapter that no export wrote. A configuration file of
+  // the user's stays in place of the export's, and the names of such files are returned.
   absl::StatusOr<std::vector<std::string>> Prepare();
 
   // The header of a safetensors file must have `Note()`.
@@ -49,13 +49,13 @@ class ExportDirectory {
   std::string PathOf(const std::string& name) const { return directory_.PathOf(name); }
 
  private:
-  // Of the files that have the names of an export's.
-  struct Survey {
-    std::vector<std::string> earlier;  // an export's, with the text files first
-    std::vector<std::string> users;    // configuration files of the user's
+  // The files in the directory whose names an export could use.
+  struct ExistingFiles {
+    std::vector<std::string> earlier;  // an earlier export's, with the text files first
+    std::vector<std::string> users;    // the user's configuration files
   };
 
-  absl::StatusOr<Survey> Look() const;
+  absl::StatusOr<ExistingFiles> FindExisting() const;
   std::string Temporary(const std::string& name) const;
 
   const io::Directory directory_;

@@ -189,7 +189,7 @@ class ExportPlanner {
       files.back().entries.push_back(std::move(entry));
     }
     for (ExportPlan::WeightsFile& file : files) {
-      // The widest first, so that all are aligned.
+      // The widest types come first, so that all tensors are aligned.
       std::ranges::stable_sort(file.entries, std::greater(), [](const ExportPlan::Entry& entry) {
         return SizeBytes(entry.dtype);
       });

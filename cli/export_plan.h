@@ -22,12 +22,12 @@ struct ExportOptions {
 
   std::string directory;
   Form form = Form::kDefault;
-  // For parameters. Without it they are written as they are stored.
+  // The type of the parameters. Without it they are written as they are stored.
   std::optional<DType> dtype;
   uint64_t max_shard_bytes = 5'000'000'000;
 };
 
-// It points into the Reader that it was made from.
+// A plan points into the Reader that it was made from.
 struct ExportPlan {
   // Adds scale * left * right to a weight, or the transpose of that.
   struct Update {

@@ -14,7 +14,7 @@ namespace zerod::cli {
 // A tensor counts as a matrix with the rows of its first dimension.
 class LowRankUpdate {
  public:
-  // Reads both factors. Refused if their product does not have the weight's shape.
+  // Reads both factors. Fails if their product does not have the weight's shape.
   static absl::StatusOr<LowRankUpdate> Read(checkpoint::Reader& reader,
                                             const ExportPlan::Update& update,
                                             const checkpoint::StoredTensor& weight);

@@ -1,4 +1,4 @@
-// zeroctl: what operators ask a cluster.
+// zeroctl, the operators' command line.
 #include <unistd.h>
 
 #include <CLI/CLI.hpp>
@@ -47,7 +47,7 @@ void Complain(const absl::Status& status) {
   std::fprintf(stderr, "zeroctl: %s\n", Printable(std::string(status.message())).c_str());
 }
 
-// Without a coordinator, what each of the daemons that were named says of itself.
+// Without a coordinator, this merges what each of the named daemons reports of itself.
 absl::StatusOr<v1::ClusterStatus> GetStatus(const Target& target) {
   v1::ClusterStatus cluster;
   absl::Status status =
@@ -66,7 +66,7 @@ absl::StatusOr<v1::ClusterStatus> GetStatus(const Target& target) {
   return cluster;
 }
 
-// A watch outlasts a cluster that is away, but only once it has seen it.
+// A watch goes on while the cluster is unreachable, but only if its first request succeeded.
 absl::Status ShowStatus(const Target& target, bool json, bool watch) {
   const bool redraw = watch && !json && isatty(STDOUT_FILENO) != 0;
   for (bool first = true;; first = false) {

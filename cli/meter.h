@@ -13,7 +13,7 @@
 
 namespace zerod::cli {
 
-// One line that is redrawn on a terminal, and otherwise a line every few seconds.
+// A terminal gets one line that is redrawn, and anything else a new line every few seconds.
 class Meter {
  public:
   explicit Meter(std::string verb) : verb_(std::move(verb)) {}

@@ -26,7 +26,7 @@ namespace {
 
 constexpr absl::Duration kPinTimeout = absl::Seconds(5);
 
-// It is pinned for as long as the call lives.
+// The shard is pinned for as long as the call lives.
 struct PinnedShard {
   std::unique_ptr<rpc::Mailbox> call;
   Address daemon;
@@ -76,12 +76,12 @@ class PinnedShards {
 
   const v1::StoredJob& record() const { return shards_[newest_].reply.record(); }
 
-  // Has each chunk read from its primary, or else from a whole backup.
+  // Returns a placement that reads each chunk from its primary, or else from a whole backup.
   absl::StatusOr<v1::Placement> ChooseCopies() const {
     const v1::Placement& all = record().parked().placement();
     v1::Placement chosen;
     *chosen.mutable_owner() = all.owner();
-    std::map<uint32_t, uint32_t> places;  // in `chosen`, by those in `all`
+    std::map<uint32_t, uint32_t> places;  // from indexes in `all` to those in `chosen`
     for (const v1::Placement::Range& range : all.ranges()) {
       uint32_t holder = range.daemon();
       absl::StatusOr<Address> address = AddressOf(all.daemons(static_cast<int>(holder)));
@@ -131,7 +131,7 @@ class PinnedShards {
     return std::nullopt;
   }
 
-  // Where it answered, if its shard is in the newest state.
+  // Returns the address at which the daemon answered, if its shard is in the newest state.
   absl::StatusOr<Address> AddressOf(const v1::Endpoint& daemon) const {
     const PinnedShard* const shard = ShardOf(daemon);
     if (shard == nullptr) return Unavailable(asked_.at(daemon.daemon_id()).message());
@@ -146,7 +146,7 @@ class PinnedShards {
   const v1::PinShardRequest request_;
   std::vector<PinnedShard> shards_;
   size_t newest_ = 0;
-  std::map<std::string, absl::Status> asked_;  // by id; the error is for one that has no shard here
+  std::map<std::string, absl::Status> asked_;  // by id, why a daemon gave no shard
 };
 
 v1::Ledger LedgerOf(const v1::StoredJob& record) {

@@ -8,8 +8,8 @@
 
 namespace zerod::cli {
 
-// This process writes the files. Returns the checkpoint's path. NOT_FOUND if none of the daemons at
-// the reader's address has a record of the job's steps.
+// This process writes the files, and returns the checkpoint's path. It fails with NOT_FOUND if none
+// of the daemons at the reader's address has a record of the job's steps.
 absl::StatusOr<std::string> SaveFromDaemons(const ReaderOptions& reader,
                                             const SaveOptions& options);
 

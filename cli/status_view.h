@@ -9,8 +9,8 @@ namespace zerod::cli {
 
 std::string StatusTable(const v1::ClusterStatus& status);
 
-// The message's fields under their own names. Unlike protobuf's JSON, it has every field, and
-// 64-bit integers are numbers.
+// Formats the message's fields under their own names. Unlike protobuf's JSON, the result has every
+// field, and 64-bit integers are numbers.
 std::string StatusJson(const v1::ClusterStatus& status, bool one_line);
 
 }  // namespace zerod::cli

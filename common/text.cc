@@ -16,8 +16,8 @@
 namespace zerod {
 namespace {
 
-// The size of the UTF-8 character that `text` begins with, if that can move a terminal's cursor,
-// break a line, or turn the text's direction; else 0.
+// Returns the size of the UTF-8 character that `text` begins with, if that can move a terminal's
+// cursor, break a line or reverse the text's direction. Otherwise it returns 0.
 size_t ControlBytes(std::string_view text) {
   const auto within = [&](std::string_view first, std::string_view last) {
     const std::string_view start = text.substr(0, first.size());

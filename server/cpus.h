@@ -7,9 +7,8 @@
 
 namespace zerod::server {
 
-// The default of --threads, on so many CPUs and beside the trainers of so many GPUs. Each of those
-// needs a core to launch kernels and one for its transfers, or its GPU idles while the daemon
-// works.
+// Returns the default of --threads for so many CPUs, beside the trainers of so many GPUs. Each
+// trainer needs a core to launch kernels and one for transfers, or its GPU idles during an update.
 int ThreadsBeside(int cpus, int gpus);
 
 // Whether the update loses little on only the `near` ones of so many CPUs. A container may have
@@ -17,8 +16,8 @@ int ThreadsBeside(int cpus, int gpus);
 bool HasEnoughNearCpus(int near, int cpus);
 
 // Keeps the calling thread, those that it starts and the memory that they touch on the NUMA nodes
-// of these GPUs, unless `threads` asks for more CPUs than those have, or they are no fair share.
-// Returns the number of threads for the update, which is `threads` unless that is 0.
+// of these GPUs, unless those have fewer CPUs than `threads`, or too few of the host's. Returns the
+// number of threads for the update, which is `threads` unless that is 0.
 int RunNearGpus(const std::filesystem::path& sysfs, std::span<const std::string> pci_addresses,
                 int threads);
 

@@ -49,7 +49,7 @@ absl::StatusOr<Address> ShmAddress(const std::string& socket_dir, const std::str
   return Address::Parse("unix:" + (directory / ("zerod-" + daemon_id + ".shm")).string());
 }
 
-// Trainers have working directories of their own.
+// A socket's path is made absolute, since trainers have other working directories.
 Address Absolute(Address address) {
   std::error_code error;
   if (address.kind == Address::Kind::kUnixPath) {
@@ -107,7 +107,7 @@ absl::StatusOr<Secrets> ReadSecrets(const DaemonOptions& options, bool is_expose
 
 struct OpenedState {
   std::unique_ptr<StateDirectory> directory;
-  std::unique_ptr<SaveRoom> room;  // null if it is not meant to have a directory
+  std::unique_ptr<SaveRoom> room;  // null if the daemon should have no directory
 };
 
 absl::StatusOr<OpenedState> OpenState(const DaemonOptions& options) {
@@ -128,8 +128,8 @@ absl::StatusOr<OpenedState> OpenState(const DaemonOptions& options) {
   return OpenedState{*std::move(opened), std::move(room)};
 }
 
-// For a start that may have failed because of saved shards, which its user may not know of.
-absl::Status WithWayOut(const absl::Status& status, const StateDirectory* state) {
+// Adds a hint to a failure to start that may be due to saved shards which the user does not expect.
+absl::Status WithStateHint(const absl::Status& status, const StateDirectory* state) {
   const bool may_be_cause = absl::IsFailedPrecondition(status) || absl::IsResourceExhausted(status);
   if (!may_be_cause || state == nullptr ||
       state->ShardFiles().value_or(std::vector<std::string>()).empty()) {
@@ -170,15 +170,15 @@ struct Daemon::Parts {
   }
 
   Election::Hooks ElectionHooks();
-  // Without an election, for as long as the daemon lives.
+  // Makes this daemon the coordinator for as long as it lives, in a cluster without elections.
   absl::Status BeginOwnLeadership();
   CoordinatorLink::Find FindCoordinator(const std::string& join, const Address& own,
                                         const Credentials& credentials);
   bool IsCoordinator() { return coordinator && (!election || coordinator->is_leader()); }
-  // Of the cluster, if it is the coordinator.
+  // Returns nothing unless this daemon is the coordinator.
   std::optional<v1::ClusterStatus> DescribeCluster(const Caller& caller);
 
-  // What the nvme tier has read and written. It rises during a long update or move.
+  // Returns the bytes that the nvme tier has moved. They rise during a long update or move.
   uint64_t DiskTraffic() const {
     return disks ? disks->meters().read_bytes + disks->meters().written_bytes : 0;
   }
@@ -200,7 +200,7 @@ struct Daemon::Parts {
   const std::string id = state ? state->daemon_id() : RandomId();
   Address address;
   v1::Hello hello;
-  std::atomic<bool> has_hello = false;  // calls can come before that
+  std::atomic<bool> has_hello = false;  // Calls can arrive before `hello` is set.
   std::atomic<bool> is_stopping = false;
   std::atomic<uint64_t> save_steps = 0;
   MemoryBudget budget;
@@ -210,7 +210,7 @@ struct Daemon::Parts {
   ShardRegistry shards;
   LaneServer lanes;
   CoordinatorLink link;
-  std::optional<CoordinatorService> coordinator;  // if it is, or may be elected
+  std::optional<CoordinatorService> coordinator;  // if this daemon is or may become that
   std::optional<Election> election;
   std::unique_ptr<Listener> shm;
   std::unique_ptr<RpcServer> rpc;
@@ -300,7 +300,7 @@ RpcServer::Methods Daemon::Parts::Methods() {
     reply.set_protocol_version(kProtocolVersion);
     reply.set_version(Version());
     for (const char* feature : kFeatures) reply.add_features(feature);
-    // Even a coordinator is of no use to trainers until its own shards have joined.
+    // Even a coordinator cannot serve trainers until its own shards have joined.
     const std::string joined = link.coordinator_address();
     if (joined.empty()) return Unavailable("it has joined no cluster yet");
     if (election) reply.set_election_s(absl::ToDoubleSeconds(3 * lease));
@@ -348,12 +348,12 @@ absl::Status Daemon::Parts::Depart() {
   uint64_t traffic = DiskTraffic();
   // A timeout may be shorter than the time between pings, so half of it is kept for parking.
   return link.Depart(shutdown_timeout / 2, [&] {
-    ++save_steps;  // this wait keeps its own deadline
+    ++save_steps;  // This wait has its own deadline.
     const uint64_t before = std::exchange(traffic, DiskTraffic());
     const bool gets_further = link.TakeAwaitsStep() || before != traffic;
     waited = gets_further ? absl::ZeroDuration() : waited + Deadline::kSlice;
     // A fixed coordinator must also tell the other daemons to keep their shards.
-    const bool risks_state = (coordinator && !election) || !shards.AreAllKept();
+    const bool risks_state = (coordinator && !election) || !shards.AreAllRecoverable();
     return waited < (risks_state ? shutdown_timeout : std::min(shutdown_timeout, lease));
   });
 }
@@ -382,7 +382,7 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& optio
   Parts& parts = *daemon->parts_;
   if (parts.state) {
     Log(LogLevel::kInfo, "its state directory is ", parts.state->directory().path());
-    ZEROD_RETURN_IF_ERROR(WithWayOut(
+    ZEROD_RETURN_IF_ERROR(WithStateHint(
         parts.shards.Load([&] { return check ? check() : absl::OkStatus(); }), parts.state.get()));
   }
   if (parts.coordinator && !parts.election) {
@@ -441,7 +441,7 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& optio
   const absl::Status joined = parts.link.Start(
       parts.FindCoordinator(options.join, own, secrets.AsClient()),
       parts.coordinator ? "the next one" : options.join, hello, options.join_timeout, check);
-  ZEROD_RETURN_IF_ERROR(WithWayOut(Annotate(joined, "cannot join"), parts.state.get()));
+  ZEROD_RETURN_IF_ERROR(WithStateHint(Annotate(joined, "cannot join"), parts.state.get()));
   parts.rpc->SetServing(true);
   return daemon;
 }
@@ -450,9 +450,10 @@ absl::Status Daemon::Save() {
   parts_->is_stopping = true;
   if (parts_->election) parts_->election->Withdraw();
   if (!parts_->state) {
-    // It saves nothing, but jobs that go on without it are to finish their steps first.
-    const bool is_of_use = parts_->election || (!parts_->coordinator && !parts_->shards.IsEmpty());
-    if (is_of_use && parts_->shards.AreAllKept()) parts_->Depart().IgnoreError();
+    // Nothing is saved, but jobs that can go on without this daemon first finish their steps.
+    const bool should_depart =
+        parts_->election || (!parts_->coordinator && !parts_->shards.IsEmpty());
+    if (should_depart && parts_->shards.AreAllRecoverable()) parts_->Depart().IgnoreError();
     return absl::OkStatus();
   }
   parts_->rpc->SetServing(false);

@@ -29,7 +29,7 @@ struct DaemonOptions {
   absl::Duration join_timeout = absl::Seconds(10);
   std::string socket_dir;
   std::string state_dir;
-  // Without a `state_dir`, it has its default one under this, which is as StateHome returns it.
+  // Without a `state_dir`, the default one is under this directory, which StateHome returns.
   std::optional<std::string> state_home;
   absl::Duration shutdown_timeout = absl::Minutes(2);
   uint64_t memory_bytes = 0;
@@ -45,40 +45,39 @@ struct DaemonOptions {
   size_t max_jobs = kDefaultMaxJobs;
   size_t max_connections = kDefaultMaxConnections;
   std::string metrics_address;  // only for its status
-  // It serves one launch, which may be stopped for any length of time.
+  // A private daemon serves one launch, which may be paused for any length of time.
   bool is_private = false;
 };
 
 class Daemon {
  public:
-  // Returns once it serves and has joined. `check` may end the wait. The calling thread moves to
-  // the NUMA nodes of the GPUs, if there are any.
+  // Returns once the daemon serves and has joined. `check` may end the wait. The calling thread
+  // moves to the NUMA nodes of the GPUs, if there are any.
   static absl::StatusOr<std::unique_ptr<Daemon>> Start(
       const DaemonOptions& options, const std::function<absl::Status()>& check = nullptr);
-  // With a state directory: has its jobs suspended, and saves their shards there. Then it can only
-  // be destroyed. A system call that hangs cannot be taken back, so the caller must keep the
-  // deadline, by watching SaveProgress.
+  // Suspends the jobs and saves their shards in the state directory, if there is one. The daemon
+  // can then only be destroyed. A hung system call cannot be interrupted, so the caller must
+  // enforce the deadline by watching SaveProgress.
   absl::Status Save();
   // Tells the trainers why, and frees everything.
   ~Daemon();
 
-  // The address at which others reach it.
+  // Returns the address at which others reach the daemon.
   const Address& address() const;
   int threads() const;
-  // Whether a trainer is alive or a save under way. Any but the coordinator knows only whether
-  // it has a shard.
+  // Whether a trainer is alive or a save is under way. A daemon that is not the coordinator only
+  // knows whether it has a shard.
   bool IsNeeded() const;
 
-  // These are thread-safe, also during Save.
-  // It changes for as long as Save is getting further.
+  // The methods from here on are thread-safe, also during Save. This number changes for as long as
+  // Save makes progress.
   uint64_t SaveProgress() const;
   // Whether it is in a cluster, and not stopping.
   bool IsReady() const;
-  // Returns once it has had the locks that all work needs, so not if the daemon has hung.
+  // Takes and releases the locks that all work needs, and so hangs if the daemon has hung.
   void CheckAlive() const;
   std::string Metrics() const;
-  // Reads its tokens and certificates again, and logs how that went. What it cannot use replaces
-  // nothing.
+  // Reads the tokens and certificates again, and logs the result. Invalid files replace nothing.
   void Reload();
 
  private:

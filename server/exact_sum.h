@@ -24,7 +24,7 @@ struct ExactSum {
     limbs[shift / 32 + 1] += units >> 32;
   }
 
-  // Another sum's limbs. Returns whether they are as many as its own.
+  // Adds another sum's limbs. Returns false if their number is wrong.
   template <typename Limbs>
   bool AddLimbs(const Limbs& others) {
     if (static_cast<size_t>(others.size()) != limbs.size()) return false;

@@ -24,7 +24,7 @@ T OrThrow(const std::string& flag, absl::StatusOr<T> value) {
   return *std::move(value);
 }
 
-// `take` gets the flag's text, and throws CLI::ValidationError if it will not do.
+// `take` gets the flag's text, and throws CLI::ValidationError if that is invalid.
 CLI::Option* AddFlag(CLI::App& app, const std::string& flag, const std::string& type,
                      const std::string& help, const std::function<void(const std::string&)>& take) {
   return app.add_option_function<std::string>(flag, take, help)->type_name(type);
@@ -238,7 +238,7 @@ std::variant<Flags, int> ParseFlags(int argc, char** argv) {
   AddEtcdFlags(app, options, wants_etcd_tls);
   AddSecurityFlags(app, options);
   AddMonitoringFlags(app, flags);
-  // For zerod.initialize alone.
+  // Only zerod.initialize passes this flag.
   app.add_flag("--private", options.is_private)->group("");
 
   try {
@@ -249,7 +249,7 @@ std::variant<Flags, int> ParseFlags(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
   }
-  // So that all of a StatefulSet's pods can have the same flags.
+  // This lets all of a StatefulSet's pods have the same flags.
   if (JoinsItself(options)) options.join.clear();
   if (options.insecure) options.credentials.daemon_user = kAnyUser;
   // A daemon on a port that it picked has no address to come back to.

@@ -15,7 +15,7 @@ struct Flags {
   std::optional<Address> metrics;
 };
 
-// Or the exit status, once help, the version or an error has been printed.
+// Returns the flags, or an exit status once help, the version or an error has been printed.
 std::variant<Flags, int> ParseFlags(int argc, char** argv);
 
 }  // namespace zerod::server

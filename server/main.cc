@@ -25,7 +25,7 @@ namespace {
 
 constexpr absl::Duration kLeastTimeToExit = absl::Seconds(5);
 
-// Must be made before any thread, so that all inherit the blocked signals.
+// Create this before any thread, so that all threads inherit the blocked signals.
 class Signals {
  public:
   Signals() {
@@ -36,7 +36,7 @@ class Signals {
     pthread_sigmask(SIG_BLOCK, &signals_, nullptr);
   }
 
-  // Whether one to stop has come. It returns at any signal, or else after `timeout`.
+  // Returns whether SIGINT or SIGTERM has come. It waits for any signal, but at most `timeout`.
   bool AwaitStop(absl::Duration timeout) {
     if (stops_) return true;
     const timespec limit = absl::ToTimespec(timeout);
@@ -44,7 +44,7 @@ class Signals {
     reloads_ |= number == SIGHUP;
     return stops_ = number > 0 && number != SIGHUP;
   }
-  // Whether another one to stop has come since.
+  // Returns whether another SIGINT or SIGTERM has come since.
   bool TakeRepeat() {
     stops_ = false;
     const bool has_come = AwaitStop(absl::ZeroDuration());
@@ -81,9 +81,9 @@ void TuneProcess() {
   }
 }
 
-// The parent of a private daemon lets go by writing to its standard input, or by dying. The pipe
-// alone would not tell, since the parent's forked children hold it open.
-bool ParentLetGo(pid_t parent) {
+// The parent of a private daemon releases it by writing to its standard input, or by dying. The
+// pipe alone would not show the death, since the parent's forked children hold it open.
+bool IsReleasedByParent(pid_t parent) {
   pollfd input{.fd = STDIN_FILENO, .events = POLLIN};
   return getppid() != parent || poll(&input, 1, 0) > 0;
 }
@@ -107,9 +107,9 @@ void ServeUntilStopped(Daemon& daemon, Signals& signals, ServiceManager& manager
   }
 }
 
-// Ends the process if the save gets no further for `timeout`. That is counted in ticks, so a pause
-// of the whole process is not held against it. Supervisors and people repeat their signals, so a
-// second one gives nothing up.
+// Saves the daemon's shards, and ends the process if that makes no progress for `timeout`. The time
+// is counted in ticks, so a pause of the whole process does not count. Supervisors and people
+// repeat their signals, so a second signal does not abort the save.
 absl::Status SaveUnlessStuck(Daemon& daemon, absl::Duration timeout, Signals& signals,
                              ServiceManager& manager) {
   constexpr absl::Duration kTick = absl::Milliseconds(100);
@@ -148,12 +148,12 @@ int Run(Flags flags) {
   TuneProcess();
   StartLog(flags.log_level, flags.log_format == "json");
   rpc::SilenceGrpcLog();
-  // A private daemon would speak for its trainer's unit.
+  // A private daemon must not notify systemd, since the unit is its trainer's.
   ServiceManager manager = is_private ? ServiceManager() : ServiceManager::FromEnvironment();
 
   absl::StatusOr<std::unique_ptr<Daemon>> daemon;
   std::atomic<const Daemon*> serving = nullptr;
-  absl::StatusOr<std::unique_ptr<HttpServer>> http;  // goes before the daemon does
+  absl::StatusOr<std::unique_ptr<HttpServer>> http;  // destroyed before the daemon
   if (flags.metrics) {
     http = HttpServer::Start(*flags.metrics,
                              [&](const std::string& path) { return Answer(serving, path); });
@@ -180,7 +180,7 @@ int Run(Flags flags) {
 
   if (is_private) {
     // Slurm and systemd signal every process of a job, and its trainers may yet want to save.
-    while (!(signals.AwaitStop(absl::ZeroDuration()) || ParentLetGo(parent)) ||
+    while (!(signals.AwaitStop(absl::ZeroDuration()) || IsReleasedByParent(parent)) ||
            (*daemon)->IsNeeded()) {
       absl::SleepFor(absl::Milliseconds(50));
     }

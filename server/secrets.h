@@ -18,7 +18,7 @@ class Secrets {
  public:
   static absl::StatusOr<Secrets> Read(const CredentialFiles& own, CredentialFiles etcd);
 
-  // As they were at the start. There are none without a token file.
+  // Returns the tokens as they were at the start, or nothing without a token file.
   const std::optional<Tokens>& first_tokens() const { return first_tokens_; }
   Credentials AsServer() const { return own_->Follow(); }
   Credentials AsClient() const;
@@ -29,7 +29,7 @@ class Secrets {
   // After an error, the daemon's own certificates or those for etcd are as they were.
   absl::Status ReloadCertificates() const;
 
-  // For each file of certificates that is in use, by its flag: when the first of them expires.
+  // Returns the earliest expiry in each file of certificates that is in use, by the file's flag.
   std::map<std::string, absl::Time> Expiries() const;
 
  private:

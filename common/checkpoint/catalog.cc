@@ -21,8 +21,8 @@ absl::Status NoSuchTag(const io::Directory& directory, const std::string& tag) {
               tags.empty() ? "" : "; the newest there: ", absl::StrJoin(tags, ", "));
 }
 
-// A launch that forgot to load looks the same as one that was meant to start again, and its
-// periodic saves take `latest` from a run that had come further. `listings` has the newest first.
+// A launch that forgot to load looks the same as one that was meant to start again. Its periodic
+// saves then take `latest` from a run that had come further. `listings` has the newest first.
 absl::Status CheckUnambiguous(const io::Directory& directory, const std::vector<Listing>& listings,
                               const std::string& latest) {
   const auto named = std::ranges::find(listings, latest, &Listing::tag);
@@ -49,7 +49,7 @@ absl::StatusOr<std::vector<Listing>> ListCheckpoints(const io::Directory& direct
   for (const std::string& tag : names) {
     if (!CheckTag(tag).ok()) continue;
     const absl::StatusOr<io::Directory> checkpoint = directory.Child(tag);
-    // A file, or a folder such as lost+found.
+    // The entry is a file, or a folder that this user may not enter, such as lost+found.
     if (!checkpoint.ok() && !absl::IsInternal(checkpoint.status())) continue;
     absl::StatusOr<Summary> summary =
         checkpoint.ok() ? ReadSummary(*checkpoint) : checkpoint.status();

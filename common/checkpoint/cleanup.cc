@@ -16,22 +16,22 @@ namespace {
 
 using io::Directory;
 
-// Ten times as long as a save may go without progress.
+// This is ten times as long as a save may go without progress.
 constexpr absl::Duration kAbandonedAfter = absl::Minutes(10);
 
 std::vector<std::string> NamesIn(const Directory& folder) {
   return folder.List().value_or(std::vector<std::string>());
 }
 
-// A named job that a run has branched off may live on, and need that checkpoint to go back to. The
-// names that the engine and the launcher make up are of jobs that end with their launch.
+// A named job that this run has branched off may live on, and need that checkpoint for a rollback.
+// The names that the engine and the launcher make up belong to jobs that end with their launch.
 bool IsAnotherJobsLast(const Summary& checkpoint, const Summary& saved) {
   static const auto* const unnamed = new std::regex("(job|launch)-[0-9a-f]{8}");
   if (checkpoint.job == saved.job || std::regex_match(checkpoint.job, *unnamed)) return false;
   return !IsInHistory(saved.lineage, checkpoint.lineage.run(), checkpoint.progress.step() + 1);
 }
 
-// Whether it is DefaultTag or TagOfRun. A folder of any other name may hold the user's copies.
+// Whether the tag is a DefaultTag or a TagOfRun. Any other folder may hold the user's copies.
 bool IsAutomatic(const std::string& tag) {
   static const auto* const pattern =
       new std::regex(absl::StrCat(kDefaultTagPrefix, "[0-9]+(-[0-9a-f]{8})?"));
@@ -46,7 +46,7 @@ absl::Status RemoveCheckpoint(const Directory& directory, const Listing& listing
   ZEROD_RETURN_IF_ERROR(checkpoint.Remove(kManifestName));
   ZEROD_RETURN_IF_ERROR(checkpoint.Sync());
   RemoveFiles(checkpoint, [&](const std::string& id) { return id == listing.summary->id; });
-  directory.Remove(listing.tag).IgnoreError();  // if it is empty
+  directory.Remove(listing.tag).IgnoreError();  // This fails unless it is empty.
   return absl::OkStatus();
 }
 
@@ -63,7 +63,7 @@ absl::Status Prune(const Directory& directory, const std::vector<Listing>& listi
     if (!listing.summary.ok() || !listing.summary->periodic) continue;
     const std::string& run = listing.summary->lineage.run();
     const uint64_t step = listing.summary->progress.step();
-    // One that was renamed or copied is the user's.
+    // A checkpoint that was renamed or copied belongs to the user.
     if (listing.tag != DefaultTag(step) && listing.tag != TagOfRun(run, step)) continue;
     if (!IsInHistory(saved.lineage, run, step) || step >= saved.progress.step()) continue;
     if (++kept < keep || listing.tag == latest.value_or("")) continue;
@@ -77,21 +77,21 @@ absl::Status Prune(const Directory& directory, const std::vector<Listing>& listi
 // The files of one save in one folder, which no manifest names.
 struct Leftover {
   Writers writers = Writers::kUnmarked;
-  Kinship kinship = Kinship::kStranger;
+  Relation relation = Relation::kUnrelated;
   bool is_idle = false;
   bool has_automatic_tag = false;
   bool is_beside_manifest = false;
 };
 
-// They may also be those of a save that another run has under way or, without a writer's mark, of a
-// checkpoint that somebody is copying. A run's own saves are written one at a time.
+// Leftover files may also belong to another run's save that is under way or, without a writer's
+// mark, to a checkpoint that somebody is copying. A run's own saves are written one at a time.
 bool IsAbandoned(const Leftover& leftover) {
-  const bool is_own = leftover.kinship == Kinship::kOwn;
+  const bool is_own = leftover.relation == Relation::kOwn;
   if (is_own && leftover.has_automatic_tag) return true;
   if (leftover.writers == Writers::kUnknown) return is_own || leftover.is_idle;
   if (leftover.writers != Writers::kUnmarked) return leftover.writers == Writers::kEnded;
   return leftover.has_automatic_tag && leftover.is_idle &&
-         (leftover.kinship == Kinship::kAncestor || leftover.is_beside_manifest);
+         (leftover.relation == Relation::kAncestor || leftover.is_beside_manifest);
 }
 
 bool AreIdle(const Directory& folder, const std::vector<std::string>& names, absl::Time now) {
@@ -121,11 +121,11 @@ void Sweep(const Directory& directory, const std::vector<Listing>& listings,
     if (!folder.ok() || (has_manifest && !is_readable[tag])) continue;
     for (const auto& [id, names] : FilesBySave(*folder)) {
       if (published.contains(id)) {
-        RemoveMarks(*folder, names);  // if its publisher was killed before it could
+        RemoveMarks(*folder, names);  // Its publisher may have been killed.
         continue;
       }
       if (!IsAbandoned({.writers = ExamineWriters(*folder, id, names),
-                        .kinship = KinshipOfSave(saved.lineage, id),
+                        .relation = RelationOfSave(saved.lineage, id),
                         .is_idle = AreIdle(*folder, names, *now),
                         .has_automatic_tag = IsAutomatic(tag),
                         .is_beside_manifest = has_manifest})) {
@@ -133,7 +133,7 @@ void Sweep(const Directory& directory, const std::vector<Listing>& listings,
       }
       if (!is_wanted()) return;
       RemoveFiles(*folder, [swept = id](const std::string& each) { return each == swept; });
-      directory.Remove(tag).IgnoreError();  // if it is empty
+      directory.Remove(tag).IgnoreError();  // This fails unless it is empty.
     }
   }
 }

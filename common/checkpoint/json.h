@@ -1,4 +1,4 @@
-// Reading JSON that anyone may have written. For the files of this directory alone.
+// Reads JSON that anyone may have written. Only the files of this directory may include it.
 #pragma once
 
 #include <cstdint>
@@ -15,7 +15,7 @@ namespace zerod::checkpoint::json {
 
 using Value = nlohmann::json;
 
-// Thrown by what is below, and caught by Parse.
+// The functions below throw this, and Parse catches it.
 struct Malformed : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
@@ -55,7 +55,7 @@ inline std::vector<int64_t> Counts(const Value& object, const char* key) {
   return counts;
 }
 
-// Names are UTF-8 wherever Protobuf has carried them.
+// Invalid UTF-8 is replaced. Names that Protobuf has carried have none.
 inline std::string Dump(const Value& value) {
   return value.dump(-1, ' ', false, Value::error_handler_t::replace);
 }

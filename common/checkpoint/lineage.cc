@@ -65,14 +65,14 @@ std::string NewSaveId(const v1::Lineage& lineage, const std::string& unique) {
   return prefix + unique.substr(prefix.size());
 }
 
-Kinship KinshipOfSave(const v1::Lineage& lineage, const std::string& id) {
+Relation RelationOfSave(const v1::Lineage& lineage, const std::string& id) {
   const auto is_of = [&](const std::string& run) {
     return !run.empty() && id.starts_with(ShortRun(run));
   };
-  if (is_of(lineage.run())) return Kinship::kOwn;
+  if (is_of(lineage.run())) return Relation::kOwn;
   return std::ranges::any_of(lineage.ancestors(), is_of, &v1::Lineage::Ancestor::run)
-             ? Kinship::kAncestor
-             : Kinship::kStranger;
+             ? Relation::kAncestor
+             : Relation::kUnrelated;
 }
 
 std::string TagOfRun(const std::string& run, uint64_t step) {

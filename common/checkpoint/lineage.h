@@ -11,25 +11,25 @@ namespace zerod::checkpoint {
 
 absl::Status CheckLineage(const v1::Lineage& lineage);
 
-// For a checkpoint or a job's record that names no run, and so has only its job's name.
+// Returns the run of a checkpoint or a job's record that names none, from the job's name.
 std::string RunOfJob(const std::string& job);
 
-// Of a new `run`, which goes on from the checkpoint that `parent` saved at `step`.
+// Returns the lineage of a new `run` that continues from what `parent` saved at `step`.
 v1::Lineage Descend(const v1::Lineage& parent, uint64_t step, std::string run);
 
 // Whether the checkpoint that `run` saved at `step` is part of the lineage's history.
 bool IsInHistory(const v1::Lineage& lineage, const std::string& run, uint64_t step);
 
-// The eight digits with which the ids of a run's saves begin.
+// Returns the eight digits with which the ids of a run's saves begin.
 std::string ShortRun(const std::string& run);
 
 // `unique` has 16 hexadecimal digits, as the result does.
 std::string NewSaveId(const v1::Lineage& lineage, const std::string& unique);
 
-enum class Kinship { kOwn, kAncestor, kStranger };
-Kinship KinshipOfSave(const v1::Lineage& lineage, const std::string& id);
+enum class Relation { kOwn, kAncestor, kUnrelated };
+Relation RelationOfSave(const v1::Lineage& lineage, const std::string& id);
 
-// For a periodic checkpoint whose default tag is taken.
+// Returns the tag for a periodic checkpoint whose default tag is taken.
 std::string TagOfRun(const std::string& run, uint64_t step);
 
 }  // namespace zerod::checkpoint

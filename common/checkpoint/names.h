@@ -21,11 +21,11 @@ inline constexpr char kMasterSlot[] = "master";
 // The most that one key holds, and so what a reader needs in memory.
 inline constexpr int64_t kMaxPieceBytes = int64_t{32} << 20;
 
-// Absolute, with the links in it resolved, as far as it exists.
+// Returns the absolute path, with its links resolved as far as it exists.
 absl::StatusOr<std::string> ResolveDirectory(const std::string& path);
 // Refuses a path that is not absolute, or has "." or ".." in it.
 absl::Status CheckDirectory(const std::string& path);
-// By their text alone. Both must have passed CheckDirectory.
+// Compares only the paths' text. Both must have passed CheckDirectory.
 bool IsUnder(const std::string& path, const std::string& root);
 
 // Refuses what is not one plain component of a path.
@@ -39,14 +39,14 @@ const std::string& SlotName(const Layout& layout, ArrayId array);
 // The files of one save all have its id in their names.
 std::string DataFileName(const std::string& slot, uint32_t part, const std::string& id);
 std::string TemporaryFileName(const std::string& name, const std::string& id);
-// Nothing for a file that no save made.
+// Returns nothing for a file that no save made.
 std::optional<std::string> SaveIdOf(const std::string& file_name);
 
-// A tensor's or module's name without the parts that torch.compile and activation checkpointing put
-// into it. Models that differ only by such wrappers have the same names.
+// Returns a tensor's or module's name without the parts that torch.compile and activation
+// checkpointing put into it. Models that differ only by such wrappers have the same names.
 std::string WithoutWrappers(const std::string& name);
 
-// The tensor's name, and the box unless it is the whole.
+// Returns the tensor's name, followed by the box unless that is the whole tensor.
 std::string PieceKey(const TensorLayout& tensor, const Box& box);
 
 }  // namespace zerod::checkpoint

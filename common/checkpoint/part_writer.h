@@ -28,12 +28,12 @@ struct PartSource {
     std::span<std::byte> bytes;
   };
 
-  // Ascending. They are read once and in this order, which is the order of an update.
+  // The chunks are in ascending order, which is that of an update. Each is read once.
   std::span<const ChunkName> chunks;
-  // How much to ask for at once; at least kFrameBytes.
+  // How many bytes to read at once; at least kFrameBytes.
   size_t window_bytes = 0;
   std::function<absl::Status(ArrayId, std::span<const Target>)> read;
-  // Told how many bytes are done, a few times a second.
+  // This is called a few times a second, with the bytes that are done.
   std::function<void(uint64_t)> report;
   // Whether the writer may have `kAmpleBuffers`.
   bool has_spare_memory = true;
@@ -41,11 +41,11 @@ struct PartSource {
 
 struct WrittenPart {
   v1::Part part;
-  // Keep it until the save has ended, or another run's save takes the files for leftovers.
+  // Keep this until the save has ended, or another run's save takes the files for leftovers.
   WriterMark mark;
 };
 
-// Returns once the files are durable. `directory` is the destination's. After an error, Discard.
+// Returns once the files are durable. `directory` is the destination's. On an error, call Discard.
 absl::StatusOr<WrittenPart> WritePart(const io::Directory& directory, const Layout& layout,
                                       const v1::WritePart& command, const PartSource& source);
 

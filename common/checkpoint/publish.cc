@@ -25,12 +25,12 @@ void DiscardLocked(const Directory& directory, const v1::Destination& destinatio
   const absl::StatusOr<Directory> checkpoint = directory.Child(destination.tag());
   if (!checkpoint.ok()) return;
   const absl::StatusOr<Summary> present = ReadSummary(*checkpoint);
-  if (absl::IsInternal(present.status())) return;  // it could not be read
+  if (absl::IsInternal(present.status())) return;  // The manifest could not be read.
   if (present.ok() && is_own(present->id)) {
     return RemoveMarks(*checkpoint, FilesBySave(*checkpoint)[present->id]);
   }
   RemoveFiles(*checkpoint, is_own);
-  directory.Remove(destination.tag()).IgnoreError();  // if it is empty
+  directory.Remove(destination.tag()).IgnoreError();  // This fails unless it is empty.
 }
 
 absl::Status CheckWanted(IsWanted is_wanted) {
@@ -78,7 +78,7 @@ absl::Status CheckFilesAreHere(const Directory& checkpoint, const Layout& layout
 // A range, and the part that has it.
 using Located = std::pair<const v1::Part::Range*, uint32_t>;
 
-// For each tensor, its ranges in order. Checks that they are exactly what should have been saved.
+// Returns each tensor's ranges in order, and checks that they are exactly what should be saved.
 absl::StatusOr<std::vector<std::vector<Located>>> SortRanges(const Layout& layout,
                                                              const v1::Publish& command) {
   absl::Status misfit = Invalid("the parts that were written do not make up the job");
@@ -108,7 +108,7 @@ absl::StatusOr<std::vector<std::vector<Located>>> SortRanges(const Layout& layou
   return ranges;
 }
 
-// Returns the piece of each of the command's buffers, which go into the same file.
+// Writes the states and the command's buffers into one file, and returns each buffer's piece.
 absl::StatusOr<std::map<size_t, Piece>> WriteStates(const Directory& checkpoint,
                                                     const Layout& layout,
                                                     const v1::Publish& command, Summary& summary) {
@@ -142,10 +142,10 @@ absl::StatusOr<std::map<size_t, Piece>> WriteStates(const Directory& checkpoint,
   return buffers;
 }
 
-// A periodic save replaces only a periodic checkpoint of its own run's history. For any other's
-// sake it moves its files to another tag.
-absl::Status StepAside(const Directory& directory, const v1::Lineage& lineage, uint64_t step,
-                       v1::Destination& destination) {
+// A periodic save replaces only a periodic checkpoint of its own run's history. If another run's
+// checkpoint has the tag, the save moves its files to a tag of its own.
+absl::Status AvoidOthersTag(const Directory& directory, const v1::Lineage& lineage, uint64_t step,
+                            v1::Destination& destination) {
   ZEROD_ASSIGN_OR_RETURN(const Directory checkpoint, directory.Child(destination.tag()));
   const absl::StatusOr<Summary> present = ReadSummary(checkpoint);
   if (absl::IsNotFound(present.status())) return absl::OkStatus();
@@ -174,7 +174,7 @@ absl::StatusOr<Published> PublishLocked(const Directory& directory, const Layout
   ZEROD_ASSIGN_OR_RETURN(const auto ranges, SortRanges(layout, command));
   if (command.periodic()) {
     ZEROD_RETURN_IF_ERROR(
-        StepAside(directory, ledger.lineage(), ledger.progress().step(), destination));
+        AvoidOthersTag(directory, ledger.lineage(), ledger.progress().step(), destination));
   }
   const std::string& tag = destination.tag();
   const std::string& id = destination.id();
@@ -211,7 +211,7 @@ absl::StatusOr<Published> PublishLocked(const Directory& directory, const Layout
     return stored;
   };
   ZEROD_RETURN_IF_ERROR(ReplaceFile(checkpoint, kManifestName, id, is_wanted, [&](io::File& file) {
-    // Only now, since a later save that removes the files then removes this one as well.
+    // The check comes this late since a save that removes the files now removes this one as well.
     ZEROD_RETURN_IF_ERROR(CheckFilesAreHere(checkpoint, layout, command));
     return WriteManifest(file, summary, ranges.size(), describe);
   }));

@@ -1,5 +1,5 @@
-// The end of a save. Whatever fails, and whenever the process dies, the tag then holds the
-// checkpoint that it held before, or the new one; and `latest` names a whole one.
+// Publishes a save. Whatever fails, and whenever the process dies, the tag then holds either the
+// checkpoint that it held before or the new one, and `latest` names a whole one.
 #pragma once
 
 #include <string>
@@ -15,7 +15,7 @@ namespace zerod::checkpoint {
 
 struct Published {
   std::string tag;
-  absl::Status pruning;  // the checkpoint stands whatever this says
+  absl::Status pruning;  // The checkpoint is valid even after an error.
 };
 
 // `directory` is the destination's. It cleans up after an error. Once the save is no longer wanted,

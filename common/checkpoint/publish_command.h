@@ -1,4 +1,4 @@
-// Describes a new save, alike for the coordinator and for a rescue that has none. It does no I/O.
+// Builds the command for a new save, both for the coordinator and for a rescue. It does no I/O.
 #pragma once
 
 #include <string>

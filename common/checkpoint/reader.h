@@ -16,7 +16,7 @@
 
 namespace zerod::checkpoint {
 
-// For one thread. DATA_LOSS names the file and what is wrong with it.
+// Only one thread may use a reader. DATA_LOSS names the file and what is wrong with it.
 class Reader {
  public:
   // `path` is DIRECTORY/TAG.
@@ -26,16 +26,16 @@ class Reader {
   const Summary& summary() const { return manifest_.summary; }
   const std::vector<StoredTensor>& tensors() const { return manifest_.tensors; }
 
-  // The values stay until the next call.
+  // The values stay valid until the next call.
   absl::StatusOr<std::span<const std::byte>> Read(const Piece& piece, DType dtype);
-  // A state of the summary.
+  // Reads one of the states that the summary names.
   absl::StatusOr<std::string> ReadState(const Piece& piece);
 
-  // The size of the masters, and of the slots too unless `masters_only`.
+  // Returns the size of the masters, and of the slots too unless `masters_only`.
   uint64_t SizeBytes(bool masters_only) const;
-  // Reads all of that, and the states. `done` gets each piece's size, and may end it by an error.
+  // Reads those values and the states. `done` gets each piece's size, and may return an error.
   absl::Status Verify(bool masters_only, const std::function<absl::Status(size_t)>& done);
-  // The two halves of Verify.
+  // These are the two halves of Verify.
   absl::Status VerifyStates();
   absl::Status ForEachPiece(bool masters_only,
                             const std::function<absl::Status(const Piece&, DType)>& visit) const;

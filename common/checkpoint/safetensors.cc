@@ -10,7 +10,7 @@
 namespace zerod::checkpoint {
 namespace {
 
-// In the order of DType. C128 is not safetensors' own, and is only read.
+// These are in the order of DType. safetensors lacks C128, so that one is only read.
 constexpr std::array kDTypeCodes{"F32", "BF16", "F16", "F64",  "I8",  "U8",
                                  "I16", "I32",  "I64", "BOOL", "C64", "C128"};
 // The limit of the safetensors library.

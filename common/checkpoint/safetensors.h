@@ -1,5 +1,5 @@
 // The header of a safetensors file: its size as 8 little-endian bytes, then JSON. The values
-// follow.
+// follow. It is written here since the reference library is in Rust, and a save streams its values.
 #pragma once
 
 #include <cstdint>
@@ -44,10 +44,10 @@ struct SafetensorsEntry {
 };
 using SafetensorsIndex = absl::flat_hash_map<std::string, SafetensorsEntry>;
 
-// DATA_LOSS unless the entries fill the file exactly.
+// Fails with DATA_LOSS unless the entries fill the file exactly.
 absl::StatusOr<SafetensorsIndex> ReadSafetensorsIndex(const io::File& file);
 
-// The note that the header was written with, or nothing. DATA_LOSS if there is no header.
+// Returns the header's note, or an empty string. Fails with DATA_LOSS if there is no header.
 absl::StatusOr<std::string> ReadSafetensorsNote(const io::File& file);
 
 }  // namespace zerod::checkpoint

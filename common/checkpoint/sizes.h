@@ -8,11 +8,11 @@
 
 namespace zerod::checkpoint {
 
-// The master and the slots that are saved.
+// Counts the tensor's arrays that are saved: the master and the slots.
 int ArraysOf(const Layout& layout, const TensorLayout& tensor, bool without_frozen);
-// The same for each of its saved arrays.
+// Returns the size of so many elements, which is the same in each saved array.
 size_t SavedBytes(const TensorLayout& tensor, int64_t elements);
-// The values of the whole job.
+// Returns the size of the whole job's values.
 uint64_t CheckpointBytes(const Layout& layout, bool without_frozen);
 
 }  // namespace zerod::checkpoint

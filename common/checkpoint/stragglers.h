@@ -1,5 +1,5 @@
-// Threads that are still in the file system although their save or load was given up. A system call
-// cannot be taken back, so they are left behind, and nothing starts where too many of them are.
+// Counts threads that are still in the file system although their save or load was given up. A
+// system call cannot be interrupted, so they are left behind, and nothing starts where many hang.
 #pragma once
 
 #include <map>
@@ -19,9 +19,9 @@ class Stragglers : public std::enable_shared_from_this<Stragglers> {
   // Storage that works lets a thread remove its files and end within this time.
   static constexpr absl::Duration kPatience = absl::Seconds(2);
 
-  // Counts one more while the result lives.
+  // Counts one more thread for as long as the result lives.
   std::shared_ptr<void> Add(const std::string& place);
-  // Call before a save. It waits a moment for them to end, since the save may need their room.
+  // Call this before a save. It waits a moment for the threads, since the save may need their room.
   absl::Status Admit(const std::string& place);
 
  private:

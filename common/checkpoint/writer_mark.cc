@@ -15,8 +15,8 @@ constexpr char kPrefix[] = "writer-";
 
 bool IsMark(const std::string& name) { return name.starts_with(kPrefix) && name.ends_with(".tmp"); }
 
-// The name of a mark that has been locked. Processes that agree on it have the same file of the
-// same kernel open, so they see each other's locks on any file system.
+// Returns the name of a mark that has been locked. Processes that compute the same name have the
+// same file of the same kernel open, so they see each other's locks on any file system.
 std::optional<std::string> LockedName(const io::File& file, const std::string& id) {
   const std::string boot = BootId();
   struct stat info {};

@@ -39,7 +39,7 @@ enum class Writers {
 Writers ExamineWriters(const io::Directory& folder, const std::string& id,
                        std::span<const std::string> names);
 
-// It does what it can. `names` are as above.
+// Removes the marks among `names`, and ignores errors.
 void RemoveMarks(const io::Directory& folder, std::span<const std::string> names);
 
 }  // namespace zerod::checkpoint

@@ -32,7 +32,7 @@ std::string Mebibytes(size_t bytes) {
   return absl::StrFormat("%.1f MiB", static_cast<double>(bytes) / (1 << 20));
 }
 
-// Also clears the thread's last error. One that has broken the context stays all the same.
+// This also clears the thread's last error. An error that has broken the context stays.
 absl::Status Check(const Gpu& gpu, const char* doing, cudaError_t error) {
   if (error == cudaSuccess) return absl::OkStatus();
   cudaGetLastError();
@@ -61,7 +61,7 @@ struct Driver {
   decltype(&cuCtxSetCurrent) set_context = nullptr;
 };
 
-// Both are set if there is any Gpu.
+// Both functions are set if there is any Gpu.
 const Driver& TheDriver() {
   static const Driver driver = [] {
     void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
@@ -72,7 +72,7 @@ const Driver& TheDriver() {
   return driver;
 }
 
-// An OnGpu. The first for a GPU creates its context. At the process's exit it fails, harmlessly.
+// This is an OnGpu. The first call for a GPU creates its context. At exit it fails, harmlessly.
 absl::Status WithContext(const Gpu& gpu, absl::FunctionRef<absl::Status()> call) {
   CUcontext previous = nullptr;
   if (const CUresult result = TheDriver().get_context(&previous); result != CUDA_SUCCESS) {
@@ -97,7 +97,7 @@ absl::Status Call(const Gpu& gpu, const char* doing, absl::FunctionRef<cudaError
   return WithContext(gpu, [&] { return Check(gpu, doing, call()); });
 }
 
-// A deleter. It has nobody to tell of an error, and a broken context fails the next call too.
+// Returns a deleter. It ignores errors, since a broken context fails the next call too.
 template <typename Handle>
 auto Releaser(const Gpu& gpu, cudaError_t (*release)(Handle)) {
   return [&gpu, release](Handle handle) {
@@ -250,13 +250,13 @@ class CudaGpu final : public Gpu {
   }
 
   std::unique_ptr<Stream> Borrow(void* native) override {
-    LoadKernels().IgnoreError();  // a launch would meet the same error
+    LoadKernels().IgnoreError();  // A launch would meet the same error.
     return std::make_unique<CudaStream>(
         *this, CudaStream::Handle(static_cast<cudaStream_t>(native), [](cudaStream_t) {}));
   }
 
  private:
-  // Two threads may both load them, to no harm.
+  // Two threads may both load the kernels, which does no harm.
   absl::Status LoadKernels() {
     if (kernels_loaded_) return absl::OkStatus();
     ZEROD_RETURN_IF_ERROR(Call(*this, "load zerod's kernels", [] { return cuda::LoadKernels(); }));

@@ -69,7 +69,7 @@ absl::StatusCode CodeOf(abi::Result result) {
     case abi::Result::kInvalidArgument:
     case abi::Result::kInvalidUsage:
       return absl::StatusCode::kFailedPrecondition;
-    default:  // the system's, the peer's, a timeout
+    default:  // a system error, a remote error or a timeout
       return absl::StatusCode::kUnavailable;
   }
 }
@@ -79,7 +79,7 @@ absl::Status Check(const abi::Functions& nccl, const char* doing, abi::Result re
   if (result == abi::Result::kSuccess || result == abi::Result::kInProgress) {
     return absl::OkStatus();
   }
-  // NCCL keeps one for the whole process, so it may be about something else.
+  // NCCL keeps one last warning for the whole process, so it may be about something else.
   const char* warning = nccl.get_last_error(nullptr);
   const bool warned = warning != nullptr && *warning != '\0';
   return Fail(CodeOf(result), "NCCL failed to ", doing, ": ", nccl.get_error_string(result),
@@ -189,7 +189,7 @@ class Library final : public Nccl {
   const OnGpu on_gpu_;
 };
 
-// The copies that pip has installed for PyTorch in this program's environment, then the system's.
+// Lists the copies that pip has installed for PyTorch beside this program, and then the system's.
 std::vector<std::string> DefaultPaths() {
   namespace fs = std::filesystem;
   std::vector<std::string> paths;

@@ -1,7 +1,7 @@
-// The right to use NCCL on a GPU, which one thread of a process has at a time.
+// The lock on a GPU's use of NCCL, which one thread of a process holds at a time.
 //
-// A trainer takes its turn before it asks a daemon for a transfer, and the daemon takes its own
-// before it agrees. So whoever has a daemon's turn waits only for a trainer that is ready, and no
+// A trainer takes its lock before it asks a daemon for a transfer, and the daemon takes its own
+// before it agrees. So whoever holds a daemon's lock waits only for a trainer that is ready, and no
 // cycle of waits can form, in whatever order the pairs come.
 #pragma once
 

@@ -41,8 +41,8 @@ bool IsOnNetwork(int fd) {
          std::ranges::count(kTypes, static_cast<uint32_t>(info.f_type)) > 0;
 }
 
-// Nothing if the file cannot be locked, since a full disk must still be cleaned up. The file stays,
-// because another host's cache might not show that it was replaced.
+// Returns nothing if the file cannot be locked, since a full disk must still be cleaned up. The
+// file stays, because another host's cache might not show that it was replaced.
 std::optional<File> LockOutOtherHosts(const Directory& directory) {
   absl::StatusOr<File> file = directory.CreateFile(kLockName);
   if (file.ok()) {
@@ -224,7 +224,7 @@ absl::Status Directory::Remove(const std::string& name) const {
 }
 
 absl::Status Directory::Sync() const {
-  // EINVAL: this file system has no such thing as syncing a directory.
+  // EINVAL means that this file system cannot sync a directory.
   if (fsync(fd_.get()) == 0 || errno == EINVAL) return absl::OkStatus();
   return CannotBecauseOfErrno("sync", path_);
 }

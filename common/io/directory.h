@@ -15,13 +15,13 @@
 
 namespace zerod::io {
 
-// Unbuffered.
+// A file does no buffering.
 class File {
  public:
   File(Descriptor fd, std::string path) : fd_(std::move(fd)), path_(std::move(path)) {}
 
   absl::Status Read(uint64_t offset_bytes, std::span<std::byte> out) const;
-  // Small files and headers only; the caller has bounded the size.
+  // Use this only for small files and headers, whose size the caller has bounded.
   absl::StatusOr<std::string> ReadText(uint64_t offset_bytes, size_t size_bytes) const;
   absl::Status Append(std::span<const std::byte> bytes);
   absl::Status Append(std::string_view text) { return Append(std::as_bytes(std::span(text))); }
@@ -30,8 +30,8 @@ class File {
   absl::StatusOr<uint64_t> SizeBytes() const;
 
   enum class LockMode { kShared, kExclusive };
-  // Locks the file until it is closed. False if another holder is in the way; an error if the file
-  // system has no locks. On NFS an exclusive lock needs a file that is open for writing.
+  // Locks the file until it is closed. Returns false if another holds the lock, and an error if the
+  // file system has no locks. On NFS an exclusive lock needs a file that is open for writing.
   absl::StatusOr<bool> TryLock(LockMode mode) const;
 
   int fd() const { return fd_.get(); }
@@ -43,7 +43,7 @@ class File {
   uint64_t appended_bytes_ = 0;
 };
 
-// Closing would not release it, if a child has been forked meanwhile.
+// Unlocks explicitly, since closing would not release the lock if a child was forked meanwhile.
 class HeldLock {
  public:
   HeldLock(Descriptor directory, std::optional<File> file)
@@ -63,29 +63,29 @@ class Directory {
  public:
   enum class IfMissing { kFail, kCreate };
 
-  // Follows links. What it creates is durable.
+  // This follows links. A directory that it creates is durable.
   static absl::StatusOr<Directory> Open(const std::string& path,
                                         IfMissing if_missing = IfMissing::kFail);
-  // FAILED_PRECONDITION if it is a link, or no directory.
+  // Fails with FAILED_PRECONDITION if the child is a link, or no directory.
   absl::StatusOr<Directory> Child(const std::string& name,
                                   IfMissing if_missing = IfMissing::kFail) const;
 
-  // Only a regular file.
+  // Opens a regular file for reading, and refuses any other kind.
   absl::StatusOr<File> OpenFile(const std::string& name) const;
-  // Opens it for writing, and creates it if it is missing.
+  // Opens the file for writing, and creates it if it is missing.
   absl::StatusOr<File> OpenLockFile(const std::string& name) const;
-  // Fails if it exists. It can be read too.
+  // Opens a new file for reading and writing. Fails if the file exists.
   absl::StatusOr<File> CreateFile(const std::string& name, int permissions = 0666) const;
-  // An error means that there is no telling.
+  // After an error it is unknown whether the file exists.
   absl::StatusOr<bool> Has(const std::string& name) const;
-  // When it was last written or renamed, by the file system's clock.
+  // Returns when the file was last written or renamed, by the file system's clock.
   absl::StatusOr<absl::Time> ChangeTime(const std::string& name) const;
   absl::StatusOr<std::vector<std::string>> List() const;
 
-  // Replaces `to` at one stroke. That is durable only after Sync.
+  // Replaces `to` atomically. That is durable only after Sync.
   absl::Status Rename(const std::string& from, const std::string& to) const;
   absl::Status Move(const std::string& name, const Directory& to) const;
-  // A file, or an empty directory.
+  // Removes a file, or an empty directory.
   absl::Status Remove(const std::string& name) const;
   absl::Status Sync() const;
 
@@ -104,7 +104,7 @@ class Directory {
   std::string path_;
 };
 
-// "cannot VERB PATH: " and the cause.
+// Returns the cause with "cannot VERB PATH: " before its message.
 absl::Status Cannot(const char* verb, const std::string& path, const absl::Status& cause);
 
 }  // namespace zerod::io

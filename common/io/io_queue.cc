@@ -20,7 +20,7 @@ class ThreadQueue final : public Queue {
   explicit ThreadQueue(int threads) {
     try {
       for (int i = 0; i < threads; ++i) threads_.emplace_back([this] { Work(); });
-    } catch (const std::system_error&) {  // fewer are only slower
+    } catch (const std::system_error&) {  // Fewer threads are only slower.
       if (threads_.empty()) throw;
     }
   }
@@ -66,9 +66,9 @@ class ThreadQueue final : public Queue {
 };
 
 void Attempt(Queue& queue, const Request& request, std::function<void(absl::Status)> done,
-             int fruitless) {
-  queue.Submit(request, [&queue, request, done = std::move(done), fruitless](int64_t result) {
-    constexpr int kMaxFruitless = 16;
+             int retries) {
+  queue.Submit(request, [&queue, request, done = std::move(done), retries](int64_t result) {
+    constexpr int kMaxRetries = 16;
     if (result == static_cast<int64_t>(request.bytes.size())) return done(absl::OkStatus());
     if (result < 0 && result != -EINTR && result != -EAGAIN) {
       return done(FileError(static_cast<int>(-result)));
@@ -76,12 +76,12 @@ void Attempt(Queue& queue, const Request& request, std::function<void(absl::Stat
     if (result == 0 && !request.write) return done(absl::DataLossError("the file ends too soon"));
     // What remains must be aligned too, so a part of a block is moved again.
     const size_t moved = result < 0 ? 0 : result / kAlignmentBytes * kAlignmentBytes;
-    if (moved == 0 && fruitless == kMaxFruitless) {
+    if (moved == 0 && retries == kMaxRetries) {
       return done(absl::InternalError("the disk moves less than a block at a time"));
     }
     Attempt(queue,
             {request.fd, request.write, request.offset_bytes + moved, request.bytes.subspan(moved)},
-            done, moved == 0 ? fruitless + 1 : 0);
+            done, moved == 0 ? retries + 1 : 0);
   });
 }
 

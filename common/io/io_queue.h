@@ -1,4 +1,4 @@
-// Reads and writes that run while their caller goes on.
+// Asynchronous reads and writes.
 #pragma once
 
 #include <cstddef>
@@ -11,7 +11,7 @@
 
 namespace zerod::io {
 
-// What O_DIRECT may ask of an address, an offset and a length.
+// O_DIRECT may require this alignment of an address, an offset and a length.
 inline constexpr size_t kAlignmentBytes = 4096;
 
 struct Request {
@@ -31,7 +31,7 @@ class Queue {
   virtual void Submit(const Request& request, std::function<void(int64_t)> done) = 0;
 };
 
-// pread and pwrite.
+// Returns a queue whose threads call pread and pwrite.
 std::unique_ptr<Queue> MakeThreadQueue(int threads);
 
 // Submits until all bytes have moved. An error's message is its cause alone.
@@ -45,7 +45,7 @@ bool TryDirect(int fd);
 // writing it. Otherwise the file is sparse. Fails with errno's text. Call before TryDirect.
 absl::Status Allocate(int fd, uint64_t bytes);
 
-// RESOURCE_EXHAUSTED for a full disk, NOT_FOUND, PERMISSION_DENIED, or else INTERNAL.
+// Maps errno to RESOURCE_EXHAUSTED for a full disk, NOT_FOUND, PERMISSION_DENIED or INTERNAL.
 absl::Status FileError(int error);
 
 }  // namespace zerod::io

@@ -23,7 +23,7 @@ SequentialWriter::SequentialWriter(Mapping memory)
 SequentialWriter::~SequentialWriter() { AwaitWrites().IgnoreError(); }
 
 absl::StatusOr<size_t> SequentialWriter::Add(File file, uint64_t size_bytes) {
-  // Also for speed: direct writes that extend a file run one at a time.
+  // Reserving also helps speed, since direct writes that extend a file run one at a time.
   ZEROD_RETURN_IF_ERROR(Cannot("reserve space for", file.path(),
                                Allocate(file.fd(), AlignUp(size_bytes, kAlignmentBytes))));
   TryDirect(file.fd());
@@ -66,7 +66,7 @@ void SequentialWriter::Submit(Stream& stream) {
   });
 }
 
-// A system call cannot be taken back, so whoever waits for the writer has to keep the deadline.
+// A system call cannot be interrupted, so whoever waits for the writer must enforce the deadline.
 absl::Status SequentialWriter::AwaitWrites() {
   const auto idle = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return writing_ == 0; };
   absl::MutexLock lock(&mutex_, absl::Condition(&idle));

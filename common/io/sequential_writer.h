@@ -17,13 +17,13 @@
 
 namespace zerod::io {
 
-// For one thread. After an error, every call fails.
+// Only one thread may use a writer. After an error, every call fails.
 class SequentialWriter {
  public:
   static constexpr size_t kBufferBytes = size_t{1} << 20;
-  // Each open file fills one, and the others are on their way.
+  // Each open file fills one buffer, while the others are being written.
   static constexpr size_t kFewestBuffers = 7;
-  // Enough to keep a fast disk busy.
+  // So many buffers keep a fast disk busy.
   static constexpr size_t kAmpleBuffers = 24;
 
   static absl::StatusOr<std::unique_ptr<SequentialWriter>> Create(size_t buffers = kFewestBuffers);

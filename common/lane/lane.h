@@ -1,5 +1,5 @@
-// A lane carries frames between a daemon and a trainer, or another daemon in a trainer's part. The
-// transports differ only here.
+// A lane carries frames between a daemon and a trainer, or another daemon that acts as the
+// trainer's end. The transports differ only here.
 #pragma once
 
 #include <cstddef>
@@ -30,7 +30,7 @@ class Lane {
   // Both ends call this once, straight after the reply to Open, which gives the size.
   virtual absl::Status SetUpBuffers(size_t buffer_bytes, absl::Duration timeout) = 0;
 
-  // Both are empty before SetUpBuffers.
+  // Both spans are empty before SetUpBuffers.
   std::span<std::byte> buffers() const {
     return buffers_ ? buffers_->bytes() : std::span<std::byte>();
   }
@@ -39,14 +39,14 @@ class Lane {
     return buffers().subspan(request % kLaneBuffers * buffer_bytes, buffer_bytes);
   }
 
-  // Keeps them mapped.
+  // The buffers stay mapped for as long as the result lives.
   std::shared_ptr<const void> ExportBuffers() const { return buffers_; }
 
-  // `payload` is empty or starts a buffer. Never blocks.
+  // `payload` must be empty or start a buffer. This never blocks.
   virtual absl::Status Send(const google::protobuf::MessageLite& header,
                             std::span<const std::byte> payload) = 0;
 
-  // The size of the payload, which is now in `buffer`; or nothing if the time ran out.
+  // Returns the size of the payload, which is now in `buffer`, or nothing if the time ran out.
   virtual absl::StatusOr<std::optional<size_t>> Receive(google::protobuf::MessageLite& header,
                                                         std::span<std::byte> buffer,
                                                         absl::Duration timeout) = 0;
@@ -75,7 +75,7 @@ std::unique_ptr<Lane> MakeShmLane(Descriptor socket, LaneEnd end);
 
 // Headers and payloads travel on a Shard.Transfer stream, which must not be started yet.
 std::unique_ptr<Lane> MakeGrpcLane(std::unique_ptr<rpc::Stream> stream, LaneEnd end);
-// A trainer's end of one. Nothing has been sent on it yet.
+// Returns the trainer's end of a new gRPC lane, on which nothing has been sent yet.
 absl::StatusOr<std::unique_ptr<Lane>> DialGrpcLane(const std::string& address,
                                                    const Credentials& credentials);
 

@@ -57,7 +57,7 @@ std::optional<std::filesystem::path> OwnCgroupPath(bool version_2, const std::st
 }  // namespace
 
 std::vector<std::filesystem::path> OwnCgroups(const std::string& controller) {
-  // A host may have thousands of mounts, and these stay. The process's cgroup may change.
+  // The mounts are read once, since a host may have thousands. The process's cgroup may change.
   static const auto* const mounts = new std::vector(ReadCgroupMounts());
   std::vector<std::filesystem::path> directories;
   for (const CgroupMount& mount : *mounts) {

@@ -7,8 +7,8 @@
 
 namespace zerod {
 
-// The directories of this process's cgroup and of its visible ancestors: those of version 2, and
-// those of the version-1 hierarchy that has `controller`, such as "memory".
+// Returns the directories of this process's cgroup and of its visible ancestors: those of version
+// 2, and those of the version-1 hierarchy that has `controller`, such as "memory".
 std::vector<std::filesystem::path> OwnCgroups(const std::string& controller);
 
 }  // namespace zerod

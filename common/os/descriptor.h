@@ -27,14 +27,14 @@ class Descriptor {
 
   int get() const { return fd_; }
   bool valid() const { return fd_ >= 0; }
-  // The caller then owns it.
+  // The caller then owns the descriptor.
   int Release() { return std::exchange(fd_, -1); }
 
  private:
   int fd_ = -1;
 };
 
-// "what: " and the text of errno.
+// Returns a status whose message is "what: " and the text of errno.
 inline absl::Status Errno(const char* what,
                           absl::StatusCode code = absl::StatusCode::kUnavailable) {
   const int error = errno;

@@ -16,7 +16,7 @@
 namespace zerod {
 namespace {
 
-// The number after `key` in a file of "key number" lines.
+// Returns the number after `key` in a file of "key number" lines.
 std::optional<uint64_t> Statistic(const std::filesystem::path& path, const std::string& key) {
   std::ifstream file(path);
   for (std::string word; file >> word;) {
@@ -42,7 +42,7 @@ uint64_t MemoryLimitOf(const std::filesystem::path& cgroup) {
                   Statistic(cgroup / "memory.stat", "hierarchical_memory_limit").value_or(limit));
 }
 
-// What the kernel cannot reclaim without swap. Version 1 has the sums over descendants as "total".
+// Returns what the kernel cannot reclaim without swap. Version 1 calls the subtree's sums "total".
 uint64_t MemoryUsedBy(const std::filesystem::path& cgroup) {
   const auto used = [&](const char* key) { return Statistic(cgroup / "memory.stat", key); };
   if (const auto rss = used("total_rss")) return *rss + used("total_shmem").value_or(0);

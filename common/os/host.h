@@ -8,18 +8,17 @@ namespace zerod {
 
 std::string HostName();
 
-// Shared by all containers on one kernel. Empty if it is unknown.
+// Returns an id that all containers on one kernel share, or an empty string if it is unknown.
 std::string BootId();
 
-// Physical memory, or the tightest limit on this process's cgroup and its ancestors, of version 1
-// or
-// 2. memory.high counts as a limit.
+// Returns the physical memory, or the tightest limit on this process's cgroup and its ancestors, of
+// version 1 or 2. memory.high counts as a limit.
 uint64_t MemoryLimitBytes();
 
 // Whether the host, and each of those cgroups, has a tenth of its memory still available.
 bool HasMemoryToSpare();
 
-// The CPUs of its affinity mask, or fewer under a cgroup quota.
+// Counts the CPUs of this process's affinity mask, or fewer under a cgroup quota.
 int UsableCpus();
 
 }  // namespace zerod

@@ -11,9 +11,9 @@ namespace zerod {
 
 class Mapping {
  public:
-  // Zeroed, and in huge pages where the kernel allows.
+  // The memory is zeroed, and in huge pages where the kernel allows.
   static absl::StatusOr<Mapping> Private(size_t bytes);
-  // The same, for a range of which only a part may ever be touched.
+  // This is like Private, but for a range of which only a part may ever be touched.
   static absl::StatusOr<Mapping> Sparse(size_t bytes);
   // `memory` must be sealed against shrinking, so that no peer can make an access fault.
   static absl::StatusOr<Mapping> Shared(const Descriptor& memory, size_t bytes);
@@ -34,7 +34,7 @@ class Mapping {
   std::span<std::byte> bytes_;
 };
 
-// A memfd of a sealed size. It has no name in any file system.
+// Returns a memfd of a sealed size, which has no name in any file system.
 absl::StatusOr<Descriptor> CreateSharedMemory(size_t bytes);
 
 // Gives the pages of a part of a private mapping back to the kernel. They read as zeros again.

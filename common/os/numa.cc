@@ -51,7 +51,7 @@ void RunOnlyOn(std::span<const int> cpus) {
   cpu_set_t mask;
   CPU_ZERO(&mask);
   for (const int cpu : cpus) CPU_SET(cpu, &mask);
-  sched_setaffinity(0, sizeof(mask), &mask);  // if it is refused, the thread is merely slower
+  sched_setaffinity(0, sizeof(mask), &mask);  // A refusal only makes the thread slower.
 }
 
 }  // namespace zerod

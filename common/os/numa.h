@@ -12,12 +12,12 @@ namespace zerod {
 // Whether it has the form that sysfs uses, such as "0000:3b:00.0".
 bool IsPciAddress(const std::string& text);
 
-// Of the CPUs that the calling thread may use, those on the NUMA nodes of these devices. Empty if
-// the node of any is unknown. `sysfs` is where that file system is mounted.
+// Returns the CPUs on these devices' NUMA nodes that the calling thread may use, or none if the
+// node of any device is unknown. `sysfs` is where that file system is mounted.
 std::vector<int> CpusNear(const std::filesystem::path& sysfs,
                           std::span<const std::string> pci_addresses);
 
-// For the calling thread, and those that it starts from now on. With no CPUs it does nothing.
+// Sets the affinity of the calling thread and of its later children, unless `cpus` is empty.
 void RunOnlyOn(std::span<const int> cpus);
 
 }  // namespace zerod

@@ -23,7 +23,7 @@ namespace {
 struct TcpEnd {
   bool is_v4() const { return words[0] == 0 && words[1] == 0 && words[2] == htonl(0xffff); }
 
-  // As /proc/net/tcp or /proc/net/tcp6 prints it.
+  // Formats the end as /proc/net/tcp or /proc/net/tcp6 prints it.
   std::string InProc(bool as_v4) const {
     std::string text;
     for (size_t i = as_v4 ? 3 : 0; i < 4; ++i) absl::StrAppendFormat(&text, "%08X", words[i]);
@@ -86,7 +86,7 @@ absl::StatusOr<uid_t> TcpPeerUserFromDiag(int connection) {
       reply.header.nlmsg_type != SOCK_DIAG_BY_FAMILY) {
     return absl::UnimplementedError("sock_diag does not know the socket");
   }
-  // For want of the connection, the kernel answers with what listens at that address.
+  // If it has no such connection, the kernel answers with the socket that listens at that address.
   if (reply.body.idiag_state == TCP_LISTEN) return absl::NotFoundError("its socket is not here");
   if (!IsOpen(reply.body.idiag_state, reply.body.idiag_inode)) return NotOpen();
   return reply.body.idiag_uid;

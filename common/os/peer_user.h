@@ -8,15 +8,15 @@
 
 namespace zerod {
 
-// The process that connected to a unix socket, or began to listen at it, as it was at that moment.
+// Returns the process that connected to a unix socket or began to listen at it, as it was then.
 absl::StatusOr<ucred> UnixPeer(int socket);
 
-// For a unix socket or a TCP connection. Over TCP it fails with NOT_FOUND if the other end is not
+// Takes a unix socket or a TCP connection. Over TCP it fails with NOT_FOUND if the other end is not
 // in this network namespace, and with UNAVAILABLE if that is closed or not yet accepted: the kernel
 // may report such a socket as root's.
 absl::StatusOr<uid_t> PeerUser(int socket);
 
-// What PeerUser does for TCP where the kernel lacks sock_diag. It reads the table of all sockets.
+// PeerUser falls back on this where the kernel lacks sock_diag. It reads the table of all sockets.
 absl::StatusOr<uid_t> TcpPeerUserFromProc(int socket);
 
 }  // namespace zerod

@@ -53,7 +53,7 @@ absl::StatusOr<Descriptor> ListenUnix(const Address& address, int type) {
   if (bind(fd.get(), own.get(), own.size) != 0 || listen(fd.get(), SOMAXCONN) != 0) {
     return Errno("cannot listen");
   }
-  // As with a port, the daemon decides who is served; and the directory, who can connect.
+  // As with a port, the daemon decides who is served. The socket's directory limits who connects.
   if (address.kind == Address::Kind::kUnixPath && chmod(address.name.c_str(), 0666) != 0) {
     return Errno("cannot open it to other users");
   }

@@ -25,7 +25,7 @@ bool Poll(const Descriptor& fd, absl::Duration timeout);
 absl::Status SendPacket(const Descriptor& socket, std::string_view packet,
                         const Descriptor* attached = nullptr);
 
-// The packet's size. Descriptors that come with it are closed unless `attached` is given.
+// Returns the packet's size. Descriptors that come with it are closed unless `attached` is given.
 absl::StatusOr<size_t> ReceivePacket(const Descriptor& socket, std::span<char> packet,
                                      Descriptor* attached = nullptr);
 

@@ -25,8 +25,8 @@ constexpr size_t kMaxStatusBytes = 2000;
 absl::Status InitializeGrpc() {
   static const pid_t first_pid = [] {
 #ifdef NDEBUG
-    // As in any release build of Abseil. Debian's looks up each lock in one graph of all mutexes,
-    // and so slows down with the number of chunks.
+    // Release builds of Abseil do the same. Debian's build looks up each lock in one graph of all
+    // mutexes, and so slows down with the number of chunks.
     absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
 #endif
     grpc_init();

@@ -29,14 +29,14 @@ class Poller {
   // Calls start(tag) and, when that operation completes, done(ok). Does neither after Stop.
   void Run(absl::FunctionRef<void(void*)> start, std::function<void(bool)> done);
 
-  // Waits for the operations in progress, so cancel them first. Must precede destruction. Returns
+  // Waits for the operations in progress, so cancel them first. Call it before destruction. Returns
   // false if some outlast `patience`; they then complete later.
   bool Stop(absl::Duration patience = absl::InfiniteDuration());
 
   grpc::CompletionQueue* queue() const { return queue_.get(); }
 
  private:
-  // The threads may outlive it.
+  // The queue is shared, since the threads may outlive the poller.
   const std::shared_ptr<grpc::CompletionQueue> queue_;
   const std::shared_ptr<absl::Notification> drained_ = std::make_shared<absl::Notification>();
   std::vector<std::thread> threads_;
@@ -44,7 +44,7 @@ class Poller {
   bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
-// Lives until its Stream is gone and its last operation has completed.
+// A call lives until its Stream is gone and its last operation has completed.
 class Call : public std::enable_shared_from_this<Call> {
  public:
   explicit Call(std::shared_ptr<Poller> poller) : poller_(std::move(poller)) {}
@@ -55,7 +55,7 @@ class Call : public std::enable_shared_from_this<Call> {
   void Send(Message message);
   void Finish(const absl::Status& status);
   void Cancel();
-  // The Stream is gone.
+  // The Stream calls this as it is destroyed.
   void Release();
   // Waits for a handler that is running. None is called afterwards.
   void Mute();

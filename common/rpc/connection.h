@@ -21,7 +21,7 @@ namespace zerod::rpc {
 // Thread-safe. After a failure gRPC waits ever longer before it connects again, so make a new one.
 class Connection {
  public:
-  // Sent with every call. The credentials' token is not.
+  // Headers are sent with every call. The credentials' token is not.
   using Headers = std::vector<std::pair<std::string, std::string>>;
 
   static absl::StatusOr<Connection> Open(const Address& address, const Credentials& credentials,

@@ -68,7 +68,7 @@ class ClientCall final : public Call {
         method_("/" + method),
         credentials_(credentials) {
     const std::string& token = credentials.token;
-    // Only TLS tells who answers before anything is sent, and hides what is.
+    // The token is sent only over TLS, which identifies the server first and encrypts the call.
     if (!token.empty() && UsesTls(address, credentials)) {
       context_.AddMetadata(kAuthorization, kBearer + token);
     } else if (!token.empty()) {
@@ -78,7 +78,7 @@ class ClientCall final : public Call {
   }
 
  private:
-  // It keeps this call alive.
+  // Every such callback keeps this call alive.
   using Ready = std::function<void(bool)>;
 
   void Prepare(const std::shared_ptr<grpc::Channel>& channel) {
@@ -144,7 +144,7 @@ class ClientCall final : public Call {
     ready(false);
   }
 
-  // A host's name may stand for several addresses, of which a stranger could hold one.
+  // A host's name may stand for several addresses, of which an attacker could hold one.
   std::string ConnectedAddress() const {
     if (address_.kind != Address::Kind::kTcp) return AddressInProof(address_);
     return absl::StrReplaceAll(context_.peer(),

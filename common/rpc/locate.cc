@@ -40,11 +40,11 @@ const char* TlsHint(const std::string& cause, const Address& daemon,
              : "; it may want a client certificate of its CA, or be at --max-connections";
 }
 
-// What a round of questions has brought, besides a coordinator.
+// What a round of questions has shown, other than the coordinator's address.
 struct Findings {
-  std::map<const Address*, std::string> causes;  // of each daemon's last failure
-  std::deque<const Address*> vacant;             // those that await an election
-  absl::Duration election;                       // how long one may take
+  std::map<const Address*, std::string> causes;  // each daemon's last failure
+  std::deque<const Address*> vacant;             // the daemons that await an election
+  absl::Duration election;                       // how long an election may take
 };
 
 struct Question {
@@ -53,7 +53,7 @@ struct Question {
   Deadline deadline;
 };
 
-// Nothing while there is neither an answer nor an error. It is called once in each slice.
+// Returns nothing while there is neither an answer nor an error. It is called once in each slice.
 absl::StatusOr<std::optional<Address>> AwaitAnswer(Question& question, absl::Duration timeout,
                                                    Findings& findings) {
   ZEROD_ASSIGN_OR_RETURN(const std::optional<Message> answer, question.mailbox->Receive(timeout));
@@ -77,11 +77,11 @@ absl::StatusOr<std::optional<Address>> AwaitAnswer(Question& question, absl::Dur
 
 // The next daemon is asked as soon as the last has failed or is slow, so that a host which has gone
 // silent costs little. For the same reason, those that await an election are asked again meanwhile.
-// Nothing if all have failed.
-absl::StatusOr<std::optional<Address>> AskInTurn(const std::vector<Address>& daemons,
-                                                 const std::function<absl::Status()>& check,
-                                                 const Credentials& credentials,
-                                                 Findings& findings) {
+// Returns nothing if all have failed.
+absl::StatusOr<std::optional<Address>> AskDaemons(const std::vector<Address>& daemons,
+                                                  const std::function<absl::Status()>& check,
+                                                  const Credentials& credentials,
+                                                  Findings& findings) {
   const absl::Time last_repeat = absl::Now() + kLocateTimeout;
   std::deque<const Address*> unasked;
   for (const Address& daemon : daemons) unasked.push_back(&daemon);
@@ -135,7 +135,7 @@ absl::StatusOr<Address> LocateCoordinator(const std::string& addresses, absl::Du
   while (true) {
     Findings findings;
     ZEROD_ASSIGN_OR_RETURN(const std::optional<Address> found,
-                           AskInTurn(daemons, check, credentials, findings));
+                           AskDaemons(daemons, check, credentials, findings));
     if (election != nullptr) *election = findings.election;
     if (found) return *found;
     if (patience > absl::ZeroDuration()) patience = std::max(patience, findings.election);

@@ -1,4 +1,4 @@
-// A stream for a thread that would rather wait than be called.
+// A stream with a blocking Receive in place of callbacks.
 #pragma once
 
 #include <memory>
@@ -18,8 +18,8 @@ class Mailbox {
   Mailbox(std::unique_ptr<Stream> stream, size_t capacity);
   ~Mailbox();
 
-  // Nothing if the time ran out. After the last message, the status that ended the call, or
-  // UNAVAILABLE if that was OK.
+  // Returns nothing if the time ran out. After the last message it returns the status that ended
+  // the call, or UNAVAILABLE if that was OK.
   absl::StatusOr<std::optional<Message>> Receive(absl::Duration timeout);
   absl::StatusOr<Message> Receive(Deadline& deadline);
 

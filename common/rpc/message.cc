@@ -54,7 +54,7 @@ Message Message::Frame(const google::protobuf::MessageLite& header,
   return message;
 }
 
-Message Message::Share() const {
+Message Message::ShallowCopy() const {
   Message shared;
   shared.buffer() = buffer();
   return shared;

@@ -19,7 +19,7 @@ class Message {
  public:
   explicit Message(const google::protobuf::MessageLite& message);
 
-  // A frame of shard.proto. `payload` is not copied; `owner` keeps it alive while gRPC holds it.
+  // Builds a frame of shard.proto. `payload` is not copied; `owner` keeps it alive for gRPC.
   static Message Frame(const google::protobuf::MessageLite& header,
                        std::span<const std::byte> payload, std::shared_ptr<const void> owner);
 
@@ -28,9 +28,9 @@ class Message {
   Message& operator=(Message&&) noexcept;
   ~Message();
 
-  // Another message of the same bytes, which are not copied.
-  Message Share() const;
-  // The bytes of both, which are not copied. It parses as this one with `other` merged into it.
+  // Returns another message with the same bytes, which are not copied.
+  Message ShallowCopy() const;
+  // Joins both messages' bytes without copying. The result parses as this one merged with `other`.
   Message MergedWith(const Message& other) const;
 
   absl::Status Parse(google::protobuf::MessageLite& message) const;

@@ -13,7 +13,7 @@ inline constexpr char kBearer[] = "Bearer ";
 // Without TLS, this metadata begins the exchange of proofs.
 inline constexpr char kNonce[] = "zerod-nonce";
 
-// How a proof names `address`, whose host must be numeric.
+// Returns the text by which a proof names `address`, whose host must be numeric.
 std::string AddressInProof(Address address);
 
 }  // namespace zerod::rpc

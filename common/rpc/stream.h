@@ -32,7 +32,7 @@ class Stream {
   explicit Stream(std::shared_ptr<Call> call, std::shared_ptr<Poller> own_poller = nullptr);
   Stream(const Stream&) = delete;
   Stream& operator=(const Stream&) = delete;
-  // Cancels the call unless it was finished. A client's also waits for its handlers.
+  // Cancels the call unless it was finished. A client's stream also waits for its handlers.
   ~Stream();
 
   // Call once, before anything else but Finish.
@@ -57,7 +57,7 @@ class Stream {
 absl::StatusOr<std::unique_ptr<Stream>> Dial(const Address& address, const std::string& method,
                                              const Credentials& credentials = {});
 
-// For a program that reports failures in its own words. GRPC_VERBOSITY turns the log back on.
+// Silences gRPC in a program that reports failures itself. GRPC_VERBOSITY turns the log back on.
 void SilenceGrpcLog();
 
 }  // namespace zerod::rpc

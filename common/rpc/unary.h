@@ -11,7 +11,7 @@
 
 namespace zerod::rpc {
 
-// gRPC wraps the cause of a failed connection in words that say nothing.
+// Returns the cause of a failed connection, without the boilerplate that gRPC wraps it in.
 std::string Cause(const absl::Status& status);
 
 absl::Status CallUnary(const Address& address, const std::string& method,

@@ -25,7 +25,7 @@ using openssl::Certificate;
 using openssl::FromPem;
 using openssl::PrivateKey;
 
-// gRPC gives no reason for any of these.
+// These faults are checked here, since gRPC would give no reason for any of them.
 absl::Status CheckTls(const Credentials& credentials) {
   if (!credentials.tls_ca.empty() && !FromPem<Certificate>(credentials.tls_ca, PEM_read_bio_X509)) {
     return Invalid("the TLS CA is not a certificate in PEM");

@@ -16,12 +16,12 @@ absl::StatusOr<std::string> ReadSecretFile(const std::string& path);
 // Reads and checks all but the token file, once.
 absl::StatusOr<Credentials> ReadTlsFiles(const CredentialFiles& files);
 
-// When the first of the certificates in `pem` expires, if it has any.
+// Returns when the first of the certificates in `pem` expires, if it has any.
 std::optional<absl::Time> EarliestExpiry(const std::string& pem);
 
 absl::Status CheckClientCredentials(const Credentials& credentials);
 
-// A token, and a certificate that is its own CA, for all the processes of one launch.
+// Makes a token, and a certificate that is its own CA, for all the processes of one launch.
 absl::StatusOr<Credentials> GenerateCredentials();
 
 }  // namespace zerod

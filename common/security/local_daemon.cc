@@ -25,7 +25,7 @@ constexpr int kPollMs = 10;
 
 using Candidates = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
 
-// Null unless the host is numeric or `localhost`, so it asks no name server.
+// Returns null unless the host is numeric or `localhost`, so it asks no name server.
 Candidates CandidatesOf(const Address& address) {
   const bool is_named = absl::EqualsIgnoreCase(address.name, "localhost");
   const addrinfo hints{.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
@@ -74,7 +74,7 @@ absl::StatusOr<Descriptor> ConnectTcp(const addrinfo& target, const Credentials&
     }
     if (verdict.ok()) return fd;
     if (!absl::IsUnavailable(verdict)) return verdict;
-    // A daemon speaks as soon as it has accepted. What has spoken already would end each wait.
+    // A daemon sends data once it has accepted. Data that has come already would end each poll.
     wait.events = (wait.revents & POLLIN) == 0 && wait.events != 0 ? POLLIN : 0;
   }
   return Unavailable("it does not accept the connection");

@@ -18,7 +18,7 @@ namespace zerod {
 // name is none of these, whatever it resolves to.
 bool IsLocal(const Address& address);
 
-// By name or uid.
+// `user` is a name or a uid.
 absl::StatusOr<uid_t> FindUser(const std::string& user);
 
 // Passes if the other end of `socket` is this process's user's, root's or `daemon_user`'s, or if a

@@ -23,7 +23,7 @@ namespace {
 constexpr size_t kMinTokenBytes = 16;
 constexpr size_t kMaxTokenBytes = 512;
 constexpr size_t kMaxHolderBytes = 64;
-// A stranger chooses parts of a challenge, which is hashed once for each token.
+// An attacker chooses parts of a challenge, which is hashed once for each token.
 constexpr size_t kMaxChallengeBytes = 1024;
 
 const unsigned char* Bytes(const std::string& text) {
@@ -41,12 +41,12 @@ std::string Hmac(const std::string& token, const std::string& message) {
   std::string digest(SHA256_DIGEST_LENGTH, '\0');
   if (HMAC(EVP_sha256(), key.data(), static_cast<int>(key.size()), Bytes(message), message.size(),
            reinterpret_cast<unsigned char*>(digest.data()), nullptr) == nullptr) {
-    std::abort();  // zeros would be a proof that anyone can give
+    std::abort();  // Zeros would be a proof that anyone can give.
   }
   return digest;
 }
 
-// It names a directory too.
+// A holder's name also names a directory, so few characters are allowed.
 bool IsHolder(const std::string& name) {
   return name.size() <= kMaxHolderBytes && absl::ascii_isalnum(name.front()) &&
          std::ranges::all_of(name, [](char letter) {
@@ -64,7 +64,7 @@ absl::StatusOr<Tokens::Entry> ParseEntry(const std::vector<std::string>& words) 
     return Invalid("a name is up to ", kMaxHolderBytes,
                    " letters, digits, '.', '-' and '_', and begins with a letter or a digit");
   }
-  // Status shows it, so it must say nothing of the token's own digest, which is a key.
+  // The status shows the id, so it must reveal nothing of the token's digest, which is a key.
   const std::string id = absl::BytesToHexString(Hmac(words[0], "name"));
   const std::string name = words.size() > 1 ? words[1] : "token-" + id.substr(0, 12);
   return Tokens::Entry{words[0], {name, words.size() == 3, id}};

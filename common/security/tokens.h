@@ -9,7 +9,7 @@
 
 namespace zerod {
 
-// Who makes a call. Where there are no tokens, everyone is this nameless admin.
+// The maker of a call. Where there are no tokens, everyone is this nameless admin.
 struct Caller {
   bool MayReach(const std::string& owner) const { return is_admin || name == owner; }
 
@@ -22,10 +22,10 @@ struct Caller {
 absl::Status CheckToken(const std::string& token);
 std::string NewToken();
 
-// Its time depends on the sizes alone.
+// Compares in constant time, for secrets of the same size.
 bool SameSecret(const std::string& a, const std::string& b);
 
-// With it, each end of a connection without TLS proves that it has a token, and does not show it.
+// With a challenge, each end of a connection without TLS proves that it has a token, unseen.
 class Challenge {
  public:
   // See Open in shard.proto.
@@ -58,13 +58,13 @@ class Tokens {
 
   const std::string& first() const { return entries_.front().token; }
 
-  // For a daemon's file. Fails unless the first line shows that it is meant to be an admin's, since
-  // it may have become the first when another was deleted.
+  // Checks a daemon's file. It fails unless the first line shows that it is meant to be an admin's,
+  // since it may have become the first when another was deleted.
   absl::Status CheckFirstIsAdmin() const;
   // Whether the token with which `caller` was admitted still gives that name and those rights.
   bool Honours(const Caller& caller) const;
 
-  // Both compare with every entry, so their time tells nothing of any.
+  // Both compare with every entry, so their running time reveals nothing about any token.
   std::optional<Caller> Find(const std::string& token) const;
   std::optional<Entry> FindProver(const Challenge& challenge, const std::string& proof) const;
 

@@ -53,7 +53,7 @@ absl::Status Cluster::Attach(PeerId peer, const v1::Attach& attach) {
   ZEROD_RETURN_IF_ERROR(daemons_.CheckFeatures(attach));
   Job* job = jobs_.Named(attach.job());
   if (job != nullptr) job->ExpireLapsed();
-  // The step that a stop waits for may need a trainer that resumes it.
+  // A stop may be waiting for a step, and that step for a trainer that resumes it.
   if (is_stopping_ && !attach.has_resumes()) return Unavailable("it is stopping");
   const bool is_new = attach.cohort().empty();
   if (is_new) ZEROD_RETURN_IF_ERROR(failed_launches_.Check(caller, attach));
@@ -184,7 +184,7 @@ absl::Status Cluster::Route(PeerId peer, DaemonSet::Daemon& daemon,
       return absl::OkStatus();
     case v1::DaemonMessage::BODY_NOT_SET:
     case v1::DaemonMessage::kHello:
-    case v1::DaemonMessage::kDraftKept:  // The service takes these.
+    case v1::DaemonMessage::kDraftKept:  // CoordinatorService handles these.
       return Invalid("the message is empty, unknown, or a second Hello");
     default:
       Job* const job = jobs_.WithId(message.stamp().job_id());
@@ -203,7 +203,7 @@ void Cluster::OnStopping(PeerId peer, DaemonSet::Daemon& daemon, double patience
         .why = Unavailable(daemon.Name(), " is stopping"),
         .patience = absl::Seconds(patience_s > 0 ? std::min(patience_s, kLongestPatienceS) : 0),
         .resigns = daemon.hello.is_elected()};
-    // No daemon is peer 0, so then the job never resumes.
+    // No daemon is peer 0, so a job that awaits that peer never resumes.
     if (is_coordinator || job->IsOn(peer)) departure.awaited = is_coordinator ? 0 : peer;
     if (departure.awaited || departure.resigns) job->Suspend(std::move(departure));
   }
@@ -213,7 +213,7 @@ void Cluster::ReleaseStoppingDaemons() {
   std::vector<PeerId> done;
   for (const auto& [peer, daemon] : daemons_.all()) {
     if (!daemon.is_stopping) continue;
-    // Nobody else would tell the other daemons to keep their shards.
+    // A coordinator waits for all shards to be parked, since nobody else could park them.
     const bool all = daemon.hello.endpoint().is_coordinator();
     const auto is_ready = [&, peer = peer](const auto& job) {
       if (job.second->HoldsUp(peer)) return false;

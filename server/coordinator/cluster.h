@@ -19,11 +19,11 @@ namespace zerod::server {
 
 struct ClusterOptions {
   size_t max_jobs = kDefaultMaxJobs;
-  // From any fixed moment. Only the status depends on it.
+  // Returns the time since any fixed moment. Only the status depends on it.
   std::function<absl::Duration()> now = absl::ZeroDuration;
-  // With etcd, the one that this coordinator has won. Every job is then journaled.
+  // The etcd election that this coordinator has won, or 0. With etcd, every job is journaled.
   uint64_t election = 0;
-  // As in StoreContents.
+  // These two come from StoreContents.
   std::vector<DamagedRecord> damaged = {};
   std::optional<StoreHistory> history = {};
 };
@@ -31,16 +31,16 @@ struct ClusterOptions {
 // Not thread-safe. Call Flush after each event.
 class Cluster {
  public:
-  // `new_id` makes the ids of jobs and saves. It `is_durable` if the outbox's records are kept.
-  // Jobs' ids begin with `id`, which tells its own parked shards from another cluster's.
+  // `new_id` makes the ids of jobs and saves. `is_durable` says whether records are stored. Jobs'
+  // ids begin with `id`, so that this cluster's saved shards differ from another cluster's.
   Cluster(Leases leases, NewId new_id, bool is_durable = false, std::string id = "",
           ClusterOptions options = {});
 
-  // Takes up a record of an earlier coordinator's, before any stream has begun. After an error
-  // that record counts as damaged, and the cluster can still be used.
+  // Restores a job from an earlier coordinator's record, before any stream has begun. After an
+  // error that record counts as damaged, and the cluster can still be used.
   absl::Status Restore(const v1::StoredJob& stored) { return takeover_.Restore(stored); }
 
-  // The ids of the daemons that etcd knows to be running.
+  // Sets the ids of the daemons that etcd knows to be running.
   void SetRegistered(std::set<std::string> daemon_ids) {
     takeover_.SetRegistered(std::move(daemon_ids));
   }
@@ -50,7 +50,7 @@ class Cluster {
   void OnTrainer(PeerId peer, const v1::TrainerMessage& message);
   void OnDaemon(PeerId peer, const v1::DaemonMessage& message);
   void OnReader(PeerId peer, const v1::ReaderMessage& message);
-  // The stream closed, or cannot be understood.
+  // Drops a peer whose stream has closed, or cannot be understood.
   void Lose(PeerId peer, const absl::Status& why);
   void Tick(absl::Duration elapsed);
   absl::Status DeleteJob(const v1::DeleteJobRequest& request, const Caller& caller = {});
@@ -67,7 +67,7 @@ class Cluster {
   }
 
  private:
-  // A stream before its first message.
+  // A stream whose first message has not come yet.
   struct Unidentified {
     Caller caller;
     absl::Duration silent;
@@ -94,7 +94,7 @@ class Cluster {
   DaemonSet daemons_{leases_.lease, jobs_, outbox_};
   Takeover takeover_;
   std::map<PeerId, Unidentified> unidentified_;
-  bool is_stopping_ = false;  // The coordinator's own daemon is, and no other can take its role.
+  bool is_stopping_ = false;  // The coordinator is stopping, and nobody can take its role.
 };
 
 }  // namespace zerod::server

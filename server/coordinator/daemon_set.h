@@ -13,7 +13,7 @@
 
 namespace zerod::server {
 
-// What is known of a daemon from its Hello.
+// Returns the part of a daemon's status that its Hello gives.
 v1::DaemonStatus DescribeDaemon(const v1::Hello& hello);
 
 // Refuses a Hello that is malformed, or of another protocol version.
@@ -24,7 +24,7 @@ class DaemonSet {
   struct Daemon {
     std::string Name() const { return "daemon " + hello.endpoint().address(); }
 
-    v1::Hello hello;  // It names no shards, and has no record.
+    v1::Hello hello;  // Its shards and its record have been cleared.
     uint64_t used_bytes = 0;
     absl::Duration silent;
     bool is_draining = false;
@@ -35,15 +35,15 @@ class DaemonSet {
       : lease_(lease), jobs_(jobs), outbox_(outbox) {}
 
   const std::map<PeerId, Daemon>& all() const { return daemons_; }
-  // Null if the peer is no daemon.
+  // Returns null if the peer is no daemon.
   Daemon* Find(PeerId peer);
   std::optional<PeerId> FindIf(absl::FunctionRef<bool(const v1::Endpoint&)> matches) const;
-  // Welcomes it.
+  // Adds the daemon, and sends it Welcome.
   void Add(PeerId peer, v1::Hello hello);
   Daemon Remove(PeerId peer) { return std::move(daemons_.extract(peer).mapped()); }
   // Tells the daemon, and returns whether that is a change.
   bool SetDraining(PeerId peer, bool is_draining);
-  // Pings them, and returns those whose lease has lapsed.
+  // Pings the daemons, and returns those whose lease has lapsed.
   std::vector<PeerId> Tick(absl::Duration elapsed);
 
   // Refuses a trainer that needs a feature which some daemon lacks.
@@ -55,7 +55,7 @@ class DaemonSet {
   void Describe(v1::ClusterStatus& status) const;
 
  private:
-  // What all jobs have claimed there. It has an entry for each GPU.
+  // Returns the memory that all jobs have claimed on the daemon, with an entry for each GPU.
   v1::ShardSize ClaimsOn(PeerId peer) const;
 
   const absl::Duration lease_;

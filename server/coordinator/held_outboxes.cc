@@ -9,7 +9,7 @@
 namespace zerod::server {
 namespace {
 
-// Every job's steps wait meanwhile.
+// The wait for a draft is short, since every job's steps wait with it.
 constexpr absl::Duration kDraftPatience = absl::Seconds(1);
 
 }  // namespace
@@ -51,7 +51,7 @@ void HeldOutboxes::Tick(absl::Duration elapsed) {
     if ((held.waited += elapsed) < kDraftPatience) continue;
     for (Draft& draft : std::exchange(held.drafts, {})) slow_daemons_.merge(draft.awaited);
   }
-  // Those that were lost never answer. They have the lowest numbers.
+  // Lost daemons never answer, so the oldest are forgotten. They have the lowest ids.
   while (slow_daemons_.size() > kMaxDaemons) slow_daemons_.erase(slow_daemons_.begin());
   Advance();
 }

@@ -1,4 +1,4 @@
-// The outboxes that wait for their records, or for those of earlier ones, to become durable.
+// Holds each outbox back until its records, and those of all earlier ones, are durable.
 //
 // A step's record that is too large for etcd first goes to the job's daemons as a draft. When all
 // have answered, it is abridged. If one does not answer soon it is written in full, and so are the
@@ -21,9 +21,9 @@ class HeldOutboxes {
  public:
   using Records = decltype(Outbox::records);
   struct Hooks {
-    // Starts to write them, and returns a ticket that is higher than any before.
+    // Starts to write the records, and returns a ticket that is higher than any before.
     std::function<uint64_t(Records)> submit;
-    // Null if the store takes records of any size.
+    // This hook is null if the store takes records of any size.
     std::function<void(const CopyOrder&)> send_draft;
     std::function<void(const Outbox&)> deliver;
   };
@@ -32,12 +32,12 @@ class HeldOutboxes {
 
   void Add(Outbox outbox);
   void OnDraftKept(PeerId daemon, const v1::Stamp& last_change);
-  // All records up to that ticket are durable.
+  // Reports that all records up to that ticket are durable.
   void OnWritten(uint64_t ticket);
   void Tick(absl::Duration elapsed);
 
   bool empty() const { return held_.empty(); }
-  // How many outboxes it has taken, and how many of those it has delivered.
+  // These count the outboxes that were added, and those of them that were delivered.
   uint64_t added() const { return delivered_ + held_.size(); }
   uint64_t delivered() const { return delivered_; }
 
@@ -60,8 +60,8 @@ class HeldOutboxes {
   const Hooks hooks_;
   std::deque<Held> held_;
   std::set<PeerId> slow_daemons_;
-  uint64_t submitted_ = 0;  // the last ticket
-  uint64_t written_ = 0;    // likewise
+  uint64_t submitted_ = 0;  // the last ticket that was submitted
+  uint64_t written_ = 0;    // the last ticket that is durable
   uint64_t delivered_ = 0;
 };
 

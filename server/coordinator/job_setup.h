@@ -1,4 +1,4 @@
-// What is fixed when a job is created, amended or moved.
+// The properties of a job that change only when it is created, amended or moved.
 #pragma once
 
 #include <algorithm>
@@ -28,19 +28,19 @@ struct Leases {
 
 struct JobSetup {
   struct Shard {
-    PeerId daemon = 0;  // 0 while the job is suspended and the daemon away
+    PeerId daemon = 0;  // 0 while the job is suspended and the daemon is absent
     uint64_t chunks = 0;
     v1::ShardSize size;
     std::vector<std::string> checkpoint_roots;
     uint64_t spared_bytes = 0;  // the main memory that its chunks on GPUs would take
-    bool is_lost = false;       // until its backups are promoted; it has no daemon
+    bool is_lost = false;       // It has no daemon, and its backups are not promoted yet.
   };
 
   uint32_t replicas() const { return std::max(placement.replicas(), 1U); }
-  // How many other daemons each of its daemons exchanges sums with.
+  // Returns how many other daemons each of the job's daemons exchanges sums with.
   size_t peers() const { return replicas() > 1 ? shards.size() - 1 : 0; }
 
-  // The name of the token that created it.
+  // Returns the name of the token that created the job.
   const std::string& owner() const { return placement.owner().name(); }
 
   std::set<PeerId> Daemons() const {
@@ -53,7 +53,7 @@ struct JobSetup {
     return placement.daemons(static_cast<int>(shard)).daemon_id();
   }
 
-  // "daemon ADDRESS".
+  // Returns a name like "daemon ADDRESS".
   std::string DaemonName(size_t shard) const {
     return "daemon " + placement.daemons(static_cast<int>(shard)).address();
   }
@@ -80,7 +80,7 @@ struct JobSetup {
   std::vector<Shard> shards;  // one for each daemon of the placement
   Leases leases;
   std::vector<std::string> needs;  // the features that its trainers have asked for
-  bool is_durable = false;         // its records outlive the coordinator
+  bool is_durable = false;         // Its records outlive the coordinator.
   bool is_journaled = false;       // as in CreateShard
 };
 

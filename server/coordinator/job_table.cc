@@ -78,7 +78,7 @@ void JobTable::Tick(absl::Duration elapsed) {
 void JobTable::Sweep() {
   for (const auto& [id, job] : live_) {
     if (job->state().has_weights) lost_.erase(job->name());
-    if (job->remains()) AddLost(*job->remains());
+    if (job->rollback_record()) AddLost(*job->rollback_record());
   }
   for (const auto& [peer, why] : outbox_.ended) job_of_.erase(peer);
   std::erase_if(live_, [](const auto& entry) { return entry.second->ended(); });
@@ -97,7 +97,7 @@ void JobTable::Describe(const Caller& caller, v1::ClusterStatus& status) const {
     row.set_owner(lost.record.owner().name());
     row.set_last_checkpoint(lost.record.checkpoint());
   }
-  // These two are in a client's words, which no check has made plain.
+  // These two fields hold a client's text, which may have control characters.
   for (v1::JobStatus& row : *status.mutable_jobs()) {
     row.set_last_checkpoint(Printable(row.last_checkpoint()));
     row.set_last_save_error(Printable(row.last_save_error()));

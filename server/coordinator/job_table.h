@@ -1,4 +1,4 @@
-// A cluster's jobs, whether they live or are lost, and the job that each stream belongs to.
+// A cluster's live and lost jobs, and the job that each stream belongs to.
 #pragma once
 
 #include <map>
@@ -16,23 +16,23 @@ class JobTable {
  public:
   JobTable(absl::Duration lease, Outbox& outbox) : lease_(lease), outbox_(outbox) {}
 
-  // By id. It includes the jobs that have ended since the last Sweep.
+  // Returns the jobs by id, including those that have ended since the last Sweep.
   const std::map<std::string, std::unique_ptr<Job>>& live() const { return live_; }
   // Each of these four returns null if there is none.
   Job* Named(const std::string& name) const;
   Job* WithId(const std::string& id) const;
   Job* Of(PeerId peer) const;
-  // The record of a job that has lost its shards, and can only go back to its checkpoint.
+  // A lost job has lost its shards, and can only roll back to its checkpoint.
   const v1::StoredJob* Lost(const std::string& name) const;
   size_t size() const { return live_.size() + lost_.size(); }
   // Refuses a caller who may not reach the live or lost job of that name, if there is one.
   absl::Status CheckOwner(const std::string& name, const Caller& caller) const;
 
-  // It takes the place of any other job of its name that has not ended, whose streams it ends. The
-  // other's shards are not told.
+  // The job replaces any live job of the same name, and ends that one's streams. The shards of the
+  // replaced job are not told.
   Job& Add(std::unique_ptr<Job> job);
   void AddLost(const v1::StoredJob& record) { lost_[record.name()] = {record}; }
-  // Also removes its record.
+  // This also removes the job's record.
   void ForgetLost(const std::string& name);
   void Bind(PeerId peer, Job& job) { job_of_[peer] = &job; }
   void Tick(absl::Duration elapsed);
@@ -50,7 +50,7 @@ class JobTable {
   const absl::Duration lease_;
   Outbox& outbox_;
   std::map<std::string, std::unique_ptr<Job>> live_;
-  std::map<std::string, LostJob> lost_;  // By name.
+  std::map<std::string, LostJob> lost_;  // by name
   std::map<PeerId, Job*> job_of_;
 };
 

@@ -16,26 +16,26 @@
 
 namespace zerod::server {
 
-// Names one Train, Read or Join stream. Never reused.
+// Names one Train, Read or Join stream. An id is never reused.
 using PeerId = uint64_t;
 
-// A DaemonCommand. What many daemons get alike is held, and sent from, one place: it may be a whole
-// job's spec.
+// A DaemonCommand in two parts. The part that many daemons share is stored and serialized only
+// once, since it may hold a whole job's spec.
 struct Command {
-  v1::DaemonCommand own;  // merged into the other
+  v1::DaemonCommand own;  // It is merged into `shared`.
   std::shared_ptr<const v1::DaemonCommand> shared = nullptr;
 };
 
-// A job's record, for its daemons to keep.
+// An order to send a copy of a job's record to its daemons.
 struct CopyOrder {
   std::vector<PeerId> daemons;
   v1::StoredJob record;
-  // Its place among the outbox's records, if it is a step's news and no daemon of the job is away.
-  // That record may be abridged once they all have a draft.
+  // The record's index in Outbox::records, if it is a step's delta and no daemon of the job is
+  // absent. That record may be abridged once all daemons have a draft.
   std::optional<size_t> step_record = std::nullopt;
 };
 
-// To be carried out in the order of the fields.
+// The caller must act on the fields in their order.
 struct Outbox {
   template <typename... Parts>
   void Note(LogLevel level, const Parts&... parts) {
@@ -56,18 +56,18 @@ struct Outbox {
     return message;
   }
 
-  // Whether there is nothing but records, if that.
+  // Whether the outbox holds nothing besides records.
   bool IsSilent() const {
     return copies.empty() && to_daemons.empty() && to_trainers.empty() &&
            to_many_trainers.empty() && to_readers.empty() && ended.empty() && log.empty();
   }
 
-  // By job name, to be made durable; nothing to forget the job.
+  // The records to make durable, by job name. An entry without a value removes the job's record.
   std::vector<std::pair<std::string, std::optional<v1::StoredJob>>> records;
   std::vector<CopyOrder> copies;
   std::vector<std::pair<PeerId, Command>> to_daemons;
   std::vector<std::pair<PeerId, v1::CoordinatorMessage>> to_trainers;
-  // For a message too large to copy for each.
+  // These messages are too large to copy for each trainer.
   std::vector<std::pair<std::vector<PeerId>, v1::CoordinatorMessage>> to_many_trainers;
   std::vector<std::pair<PeerId, v1::ReaderEvent>> to_readers;
   // Streams to end. Nothing more from these peers may be passed on.

@@ -75,7 +75,7 @@ bool RecordRecovery::IsMissing(const v1::RecordSummary& copy, bool is_name_in_us
   }
   if (!CheckRecord(copy.job()).ok()) return true;
   if (history_) return !history_->Has(copy.origin());
-  // A state directory has seen nothing of an etcd's job whose daemons have not joined since.
+  // A state directory cannot have seen the end of a job that another cluster kept in etcd.
   return IsFromEtcd(copy) && ClusterOf(copy.stamp().job_id()) != cluster_;
 }
 

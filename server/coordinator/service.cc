@@ -29,15 +29,15 @@ void MoveIf(std::vector<std::pair<PeerId, Message>>& from,
   from.erase(moved.begin(), moved.end());
 }
 
-// They tell nothing that a record could contradict.
-Outbox TakeSignsOfLife(Outbox& outbox) {
-  Outbox signs;
-  MoveIf(outbox.to_daemons, signs.to_daemons, [](const Command& command) {
+// Removes and returns the messages that need not wait, since no record could contradict them.
+Outbox TakeHeartbeats(Outbox& outbox) {
+  Outbox heartbeats;
+  MoveIf(outbox.to_daemons, heartbeats.to_daemons, [](const Command& command) {
     return command.own.has_ping() || command.own.has_welcome() || command.own.has_wanted_record();
   });
-  MoveIf(outbox.to_trainers, signs.to_trainers, &v1::CoordinatorMessage::has_heartbeat_reply);
-  MoveIf(outbox.to_readers, signs.to_readers, &v1::ReaderEvent::has_heartbeat_reply);
-  return signs;
+  MoveIf(outbox.to_trainers, heartbeats.to_trainers, &v1::CoordinatorMessage::has_heartbeat_reply);
+  MoveIf(outbox.to_readers, heartbeats.to_readers, &v1::ReaderEvent::has_heartbeat_reply);
+  return heartbeats;
 }
 
 }  // namespace
@@ -89,7 +89,7 @@ absl::Status CoordinatorService::Begin(Leadership leadership) {
   held_.emplace(HeldHooks(/*abridges=*/leadership.election != 0));
   if (is_durable) {
     writer_ = std::make_unique<RecordWriter>(
-        std::move(leadership.metadata), /*insists=*/leadership.election != 0,
+        std::move(leadership.metadata), /*requires_all=*/leadership.election != 0,
         [this](uint64_t ticket, const absl::Status& status) { OnWritten(ticket, status); });
   }
   Flush();
@@ -115,7 +115,7 @@ HeldOutboxes::Hooks CoordinatorService::HeldHooks(bool abridges) {
 }
 
 void CoordinatorService::End(const absl::Status& why) {
-  std::unique_ptr<RecordWriter> writer;  // which may yet report, so it goes without the lock
+  std::unique_ptr<RecordWriter> writer;  // It may yet report, so it dies after the unlock.
   absl::MutexLock lock(&mutex_);
   Close(why);
   writer.swap(writer_);
@@ -159,7 +159,7 @@ void CoordinatorService::Accept(std::unique_ptr<rpc::Stream> stream, const Calle
                                 void (Cluster::*on_message)(PeerId, const Incoming&)) {
   absl::MutexLock lock(&mutex_);
   if (!cluster_) return stream->Finish(why_not_);
-  // This bounds what is held: the peers that it has all come to wait for it.
+  // Refusing new peers bounds the held outboxes, since all present peers end up waiting.
   if (unwritten_for_ >= leases_.lease) {
     return stream->Finish(Unavailable("it cannot keep records: ", unwritten_.message()));
   }
@@ -197,7 +197,7 @@ bool CoordinatorService::Note(PeerId peer, const v1::DaemonMessage& message) {
   return !message.has_draft_kept();
 }
 
-// Whoever saves from outside the job can turn to its daemons instead, and so need not wait long.
+// A client that saves from outside the job can read from the daemons instead, so it waits briefly.
 bool CoordinatorService::Note(PeerId peer, const v1::ReaderMessage& message) {
   if (message.open().has_save() && message.open().save().member_id() == 0) {
     peers_[peer].patience = unwritten_.ok() ? leases_.lease : kRecordPatience;
@@ -218,13 +218,13 @@ void CoordinatorService::Flush() {
   }
   const bool has_records = !outbox.records.empty();
   if (!has_records && outbox.copies.empty() && held_->empty()) return Deliver(outbox);
-  Outbox signs = TakeSignsOfLife(outbox);
-  for (auto& [peer, message] : signs.to_trainers) {
+  Outbox heartbeats = TakeHeartbeats(outbox);
+  for (auto& [peer, message] : heartbeats.to_trainers) {
     if (unwritten_.ok()) break;
     message.mutable_heartbeat_reply()->set_waiting_for(
         absl::StrCat("the records (", unwritten_.message(), ")"));
   }
-  Deliver(signs);
+  Deliver(heartbeats);
   if (!has_records && outbox.IsSilent()) return;
   for (const auto& [peer, why] : outbox.ended) {
     if (const auto found = peers_.find(peer); found != peers_.end()) found->second.is_heard = false;
@@ -273,7 +273,7 @@ void CoordinatorService::SendCopy(const CopyOrder& order, bool is_draft) {
   *command.mutable_record() = CopyOf(order.record, is_draft);
   *command.mutable_record()->mutable_summary()->mutable_origin() = writer_->origin();
   const rpc::Message bytes(command);
-  for (const PeerId daemon : order.daemons) Send(daemon, bytes.Share());
+  for (const PeerId daemon : order.daemons) Send(daemon, bytes.ShallowCopy());
 }
 
 void CoordinatorService::Deliver(const Outbox& outbox) {
@@ -289,7 +289,7 @@ void CoordinatorService::Deliver(const Outbox& outbox) {
   for (const auto& [peer, message] : outbox.to_trainers) Send(peer, rpc::Message(message));
   for (const auto& [peers, message] : outbox.to_many_trainers) {
     const rpc::Message bytes(message);
-    for (const PeerId peer : peers) Send(peer, bytes.Share());
+    for (const PeerId peer : peers) Send(peer, bytes.ShallowCopy());
   }
   for (const auto& [peer, event] : outbox.to_readers) Send(peer, rpc::Message(event));
   for (const auto& [peer, status] : outbox.ended) {
@@ -336,7 +336,7 @@ absl::StatusOr<v1::DrainReply> CoordinatorService::Drain(const v1::DrainRequest&
   if (!cluster_) return why_not_;
   absl::StatusOr<v1::DrainReply> reply = cluster_->Drain(request);
   Flush();
-  // An operator stops the daemon on this word.
+  // An operator stops the daemon after this reply, so the move must be durable first.
   if (reply.ok() && reply->jobs().empty()) ZEROD_RETURN_IF_ERROR(AwaitRecords());
   return reply;
 }

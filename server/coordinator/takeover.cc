@@ -77,9 +77,8 @@ absl::Status Takeover::CheckShards(const v1::Hello& hello) const {
 
 void Takeover::ClaimShards(PeerId peer, const v1::Hello& hello) {
   const auto is_kept = [&](const v1::Stamp& stamp) {
-    const bool lacks_record = std::ranges::none_of(hello.records(), [&](const auto& copy) {
-      return copy.stamp().job_id() == stamp.job_id();
-    });
+    const bool lacks_record = std::ranges::none_of(
+        hello.records(), [&](const auto& copy) { return copy.stamp().job_id() == stamp.job_id(); });
     Job* const job = jobs_.WithId(stamp.job_id());
     // Such a shard may be that of a job whose record is damaged.
     if (job == nullptr) return lacks_record && records_.has_damage();
@@ -156,7 +155,7 @@ absl::StatusOr<RecordRecovery::Wanted> Takeover::WantedOf(const v1::RecordSummar
 absl::Status Takeover::Adopt(v1::StoredJob record, const v1::RecordSummary& copy) {
   const std::string& id = copy.stamp().job_id();
   const Job* const old = jobs_.Named(copy.job());
-  // Those of its daemons that have come back are parked under its stamp, in its state.
+  // The job's daemons that have come back already are parked under the old job's stamp.
   std::optional<v1::Stamp> parked;
   if (old != nullptr && old->id() == id) {
     v1::StoredJob whole = old->WholeRecord();

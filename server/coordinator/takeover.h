@@ -15,7 +15,7 @@ namespace zerod::server {
 
 class Takeover {
  public:
-  // It `is_durable` if the outbox's records are kept.
+  // `is_durable` says whether the outbox's records are stored.
   Takeover(Leases leases, bool is_durable, RecordRecovery records, const JobContext& context,
            JobTable& jobs, const DaemonSet& daemons)
       : leases_(leases),
@@ -25,27 +25,26 @@ class Takeover {
         jobs_(jobs),
         daemons_(daemons) {}
 
-  // As Cluster::Restore.
+  // See Cluster::Restore.
   absl::Status Restore(const v1::StoredJob& stored);
-  // What is known of damaged and missing records.
   RecordRecovery& records() { return records_; }
   const RecordRecovery& records() const { return records_; }
 
   void SetRegistered(std::set<std::string> daemon_ids) { registered_ = std::move(daemon_ids); }
-  // Whether etcd knows the daemon to be running. It is nothing if etcd cannot tell.
+  // Returns whether etcd knows the daemon to be running, or nothing if etcd cannot tell.
   std::optional<bool> IsRegistered(const std::string& daemon_id) const;
   void Tick(absl::Duration elapsed);
   // Whether the coordinator began less than a lease ago, so that daemons may be on their way.
   bool is_recent() const { return age_ < leases_.lease; }
-  // Whether a job may be created for this trainer, which has found none that lives.
+  // Decides whether a job may be created for this trainer, which has found no live one.
   absl::Status CheckCreation(const v1::Attach& attach) const;
 
   // Refuses a daemon that has shards of another cluster.
   absl::Status CheckShards(const v1::Hello& hello) const;
-  // For a daemon that is about to join. Takes up the record that its Hello brings, and returns
-  // whether it has asked for another; the daemon then says Hello again.
+  // Adopts the record that a joining daemon's Hello brings. Returns whether it has asked for
+  // another record; the daemon then says Hello again.
   absl::StatusOr<bool> RecoverRecords(PeerId peer, const v1::Hello& hello);
-  // For a daemon that has just joined. Gives its shards to their jobs, and drops the rest.
+  // Gives the shards of a daemon that has just joined to their jobs, and drops the rest.
   void ClaimShards(PeerId peer, const v1::Hello& hello);
 
  private:
@@ -65,7 +64,7 @@ class Takeover {
   JobTable& jobs_;
   const DaemonSet& daemons_;
   std::set<std::string> registered_;
-  std::set<PeerId> newcomers_;  // Daemons that CountMissingShards has yet to look at.
+  std::set<PeerId> newcomers_;  // those that CountMissingShards has not seen yet
   absl::Duration age_;
 };
 

@@ -14,7 +14,7 @@ namespace {
 constexpr char kClusterKey[] = "cluster";
 constexpr char kDaemonsPrefix[] = "daemons/";
 constexpr int kRoundsPerLease = 4;
-// Also the least time between two rounds.
+// This is also the least time between two rounds.
 constexpr absl::Duration kRoundPause = absl::Milliseconds(20);
 constexpr absl::Duration kPauseAfterFailure = absl::Milliseconds(250);
 
@@ -91,7 +91,7 @@ void Election::Run() {
   for (absl::Duration pause; Pause(pause);) {
     const absl::Status status = Round();
     failures = status.ok() ? 0 : failures + 1;
-    // One member's failure is no trouble.
+    // A failure is reported only once every member of etcd has been tried.
     const bool tried_all = failures >= etcd_.members();
     pause = status.ok() ? lease_ / kRoundsPerLease : tried_all ? kPauseAfterFailure : kRoundPause;
     if (!status.ok() && absl::FromChrono(Clock::now() - renewed_) >= ttl_) {
@@ -105,7 +105,7 @@ void Election::Run() {
   }
   EndLeadership(Unavailable("it was shut down"));
   watch_.reset();
-  if (lease_id_ != 0 && failures == 0) etcd_.Revoke(lease_id_).IgnoreError();  // or else it lapses
+  if (lease_id_ != 0 && failures == 0) etcd_.Revoke(lease_id_).IgnoreError();  // or it lapses
 }
 
 void Election::EndLeadership(const absl::Status& why) {
@@ -127,7 +127,7 @@ absl::Status Election::Register(const std::string& address) {
   }
   if (lease_id_ == 0) {
     if (cluster_id_.empty()) {
-      // This daemon's last life may still seem to be the coordinator.
+      // An earlier process of this daemon may still seem to be the coordinator.
       ZEROD_ASSIGN_OR_RETURN(const EtcdClient::Reading last, etcd_.Get(key));
       if (last.found) ZEROD_RETURN_IF_ERROR(etcd_.Revoke(last.found->lease()));
     }
@@ -174,7 +174,7 @@ absl::Status Election::Round() {
     ZEROD_ASSIGN_OR_RETURN(leader, etcd_.Get(key));
   }
   if (!is_watching) {
-    watch_.reset();  // and its last word with it
+    watch_.reset();  // This also waits for its last callback.
     mutex_.Lock();
     is_watching_ = true;
     mutex_.Unlock();
@@ -206,7 +206,7 @@ absl::Status Election::Follow(const etcd::KeyValue& key, Role role) {
     hooks_.on_registered(registered);
     return absl::OkStatus();
   }
-  // No election serves for two leads, since the first one's writes may still be on their way.
+  // One election is never used for two leaderships, since the first one's writes may be in flight.
   const bool is_fresh = std::exchange(last_won_, key.create_revision()) != key.create_revision();
   absl::Status status;
   if (is_fresh && role == Role::kCampaigning) {
@@ -219,7 +219,7 @@ absl::Status Election::Follow(const etcd::KeyValue& key, Role role) {
     SetLeader(leader);
     return absl::OkStatus();
   }
-  // If it has failed to begin, the others would likely fail too, and need not hurry.
+  // If Begin has failed here, it would likely fail on the other daemons too, so there is no hurry.
   if (!status.ok()) absl::SleepFor(kPauseAfterFailure);
   status.Update(
       etcd_.Commit(EtcdTransaction().IfCreatedAt(key.key(), last_won_).Delete(key.key())).status());

@@ -1,5 +1,5 @@
-// A daemon's part in etcd: it keeps the daemon registered, follows who the coordinator is, and
-// stands when there is none.
+// A daemon's client of the election in etcd. It keeps the daemon registered, watches who the
+// coordinator is, and campaigns when there is none.
 #pragma once
 
 #include <chrono>
@@ -18,8 +18,8 @@
 
 namespace zerod::server {
 
-// Nothing's safety rests on its clocks: a coordinator that does not know that it is deposed can
-// record nothing, and so announces nothing. Thread-safe.
+// Safety does not depend on clocks: a coordinator that does not know that it is deposed can record
+// nothing, and so announces nothing. Thread-safe.
 class Election {
  public:
   struct Leader {
@@ -40,18 +40,18 @@ class Election {
   Election(EtcdOptions options, std::string daemon_id, absl::Duration lease, Hooks hooks);
   ~Election() { Stop(); }
 
-  // Once the daemon serves, at this address.
+  // Makes the daemon a candidate. Call it once the daemon serves at this address.
   void Campaign(const std::string& address);
-  // It stands no more, but stays the coordinator if it is.
+  // Ends the candidacy. A daemon that is the coordinator remains so.
   void Withdraw();
-  // And hands over, soon.
+  // Ends the candidacy, and soon gives up the coordinator's role too.
   void Resign();
   // Ends its leadership and its registration. No hook is called afterwards.
   void Stop();
 
-  // UNAVAILABLE says why there is none yet.
+  // Fails with UNAVAILABLE, and the reason, if there is no leader yet.
   absl::StatusOr<Leader> AwaitLeader(absl::Duration timeout);
-  // Why it cannot use etcd now; or empty.
+  // Returns why etcd cannot be used now, or an empty string.
   std::string trouble();
 
  private:
@@ -65,7 +65,7 @@ class Election {
   void EndLeadership(const absl::Status& why);
   void SetRole(Role role);
   void SetLeader(std::optional<Leader> leader);
-  // Returns whether it should go on.
+  // Returns false once the thread should stop.
   bool Pause(absl::Duration time);
 
   EtcdClient etcd_;
@@ -73,7 +73,7 @@ class Election {
   const absl::Duration lease_;
   const Hooks hooks_;
 
-  // The thread's.
+  // Only the election's thread uses the following fields.
   int64_t lease_id_ = 0;
   absl::Duration ttl_;
   Clock::time_point renewed_;

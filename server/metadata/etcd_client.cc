@@ -75,7 +75,7 @@ absl::Status EtcdClient::Call(const char* method, const google::protobuf::Messag
   const size_t failures = failures_;
   const Address& member = options_.members[failures % members()];
   if (!connection_) {
-    // A member that is cut off from the others then fails at once.
+    // With this header, a member that is cut off from the others fails at once.
     ZEROD_ASSIGN_OR_RETURN(
         connection_, rpc::Connection::Open(member, options_.credentials, {{"hasleader", "true"}}));
   }

@@ -1,4 +1,5 @@
-// The calls that zerod makes to etcd, under one prefix of its keys.
+// The few calls that zerod makes to etcd, under one prefix of its keys. etcd has no official C++
+// client, and these calls need nothing beyond the gRPC layer that zerod has already.
 #pragma once
 
 #include <atomic>
@@ -29,12 +30,12 @@ struct EtcdOptions {
 // Conditions, and changes that are made together if all of them hold.
 class EtcdTransaction {
  public:
-  // A `revision` of 0: the key does not exist.
+  // A `revision` of 0 requires that the key does not exist.
   EtcdTransaction& IfCreatedAt(const std::string& key, int64_t revision);
   EtcdTransaction& IfLess(const std::string& key, const std::string& value);
   EtcdTransaction& IfGreater(const std::string& key, const std::string& value);
   EtcdTransaction& Put(const std::string& key, std::string value, int64_t lease = 0);
-  // With an `end`, every key from `key` up to that one.
+  // With an `end`, this deletes every key from `key` up to that one.
   EtcdTransaction& Delete(const std::string& key, const std::string& end = "");
 
   const etcd::TxnRequest& request() const { return request_; }
@@ -43,7 +44,7 @@ class EtcdTransaction {
   etcd::TxnRequest request_;
 };
 
-// The first key after all that begin with `prefix`, which ends in punctuation.
+// Returns the first key after all that begin with `prefix`, which must end in punctuation.
 std::string PrefixEnd(std::string prefix);
 
 // Thread-safe. Each call asks one member; after a failure the next call asks the next. Reads are
@@ -53,7 +54,7 @@ class EtcdClient {
   EtcdClient(EtcdOptions options, absl::Duration timeout)
       : options_(std::move(options)), timeout_(timeout) {}
 
-  // Every key that is passed in has been made by this.
+  // Returns the full key for a name. All other methods take such full keys.
   std::string Key(const std::string& name) const { return options_.prefix + "/" + name; }
   size_t members() const { return options_.members.size(); }
 
@@ -62,20 +63,20 @@ class EtcdClient {
     int64_t revision = 0;  // of the whole store
   };
   absl::StatusOr<Reading> Get(const std::string& key);
-  // What follows the prefix in each key that has it.
+  // Returns what follows the prefix in each key that has it.
   absl::StatusOr<std::vector<std::string>> List(const std::string& prefix);
-  // The same, each with its value.
+  // Returns the same names, each with its value.
   absl::StatusOr<std::map<std::string, std::string>> GetAll(const std::string& prefix);
-  // Whether its conditions held.
+  // Returns whether the transaction's conditions held.
   absl::StatusOr<bool> Commit(const EtcdTransaction& transaction);
 
   absl::StatusOr<etcd::LeaseResponse> Grant(absl::Duration ttl);
-  // Whether it was still alive.
+  // Returns whether the lease was still alive.
   absl::StatusOr<bool> KeepAlive(int64_t lease);
   absl::Status Revoke(int64_t lease);
 
-  // Calls `on_change` from another thread, once: when the key has changed after `revision`, or when
-  // that can no longer be told. It ends with the stream.
+  // Calls `on_change` once, from another thread, when the key has changed after `revision` or the
+  // watch has failed. Destroying the stream ends the watch.
   absl::StatusOr<std::unique_ptr<rpc::Stream>> Watch(const std::string& key, int64_t revision,
                                                      const std::function<void()>& on_change);
 

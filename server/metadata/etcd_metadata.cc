@@ -15,8 +15,8 @@ constexpr uint32_t kAbridgedFormat = 2;
 constexpr char kHistoryPrefix[] = "history/";
 constexpr size_t kCoordinatorsInHistory = 256;
 
-// What the ids of all a job's pieces begin with.
-std::string FamilyOf(const std::string& job) { return absl::BytesToHexString(job) + "."; }
+// Returns what the ids of all a job's pieces begin with.
+std::string IdPrefixOf(const std::string& job) { return absl::BytesToHexString(job) + "."; }
 
 }  // namespace
 
@@ -43,10 +43,10 @@ absl::Status EtcdMetadata::Commit(EtcdTransaction transaction) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<v1::EtcdJob::Bytes> EtcdMetadata::WritePieces(const std::string& family,
+absl::StatusOr<v1::EtcdJob::Bytes> EtcdMetadata::WritePieces(const std::string& id_prefix,
                                                              const std::string& bytes) {
   v1::EtcdJob::Bytes written;
-  written.set_id(family + Sequence(++writes_));
+  written.set_id(id_prefix + Sequence(++writes_));
   for (size_t start = 0; start < bytes.size(); start += kPieceBytes) {
     const std::string key = PiecesKey(absl::StrCat(written.id(), "/", written.pieces()));
     ZEROD_RETURN_IF_ERROR(Commit(EtcdTransaction().Put(key, bytes.substr(start, kPieceBytes))));
@@ -56,26 +56,26 @@ absl::StatusOr<v1::EtcdJob::Bytes> EtcdMetadata::WritePieces(const std::string& 
 }
 
 absl::Status EtcdMetadata::WriteJob(const v1::StoredJob& job) {
-  const std::string family = FamilyOf(job.name());
+  const std::string id_prefix = IdPrefixOf(job.name());
   const std::string bytes = job.SerializeAsString();
   v1::EtcdJob head;
   head.set_format(job.parked().is_abridged() ? kAbridgedFormat : kPlainFormat);
-  if (IsNews(job)) {
+  if (IsDelta(job)) {
     const auto last = heads_.find(job.name());
-    if (last == heads_.end()) return Invalid("there is news of a job that has no record");
+    if (last == heads_.end()) return Invalid("a delta has no record to apply to");
     *head.mutable_base() = last->second.base();
-    head.mutable_news()->set_whole(bytes);
+    head.mutable_delta()->set_whole(bytes);
     if (bytes.size() > kPieceBytes) {
-      ZEROD_ASSIGN_OR_RETURN(*head.mutable_news(), WritePieces(family + "news.", bytes));
+      ZEROD_ASSIGN_OR_RETURN(*head.mutable_delta(), WritePieces(id_prefix + "news.", bytes));
     }
   } else {
-    // In keys of its own, so that a step's news does not carry it along.
-    ZEROD_ASSIGN_OR_RETURN(*head.mutable_base(), WritePieces(family + "base.", bytes));
+    // A full record gets keys of its own, so that a step's delta need not rewrite it.
+    ZEROD_ASSIGN_OR_RETURN(*head.mutable_base(), WritePieces(id_prefix + "base.", bytes));
   }
   EtcdTransaction transaction;
   transaction.Put(etcd_.Key("jobs/" + job.name()), head.SerializeAsString());
-  for (const auto& [kind, kept] : {std::pair{"base.", &head.base()}, {"news.", &head.news()}}) {
-    const std::string first = PiecesKey(family + kind);
+  for (const auto& [kind, kept] : {std::pair{"base.", &head.base()}, {"news.", &head.delta()}}) {
+    const std::string first = PiecesKey(id_prefix + kind);
     transaction.Delete(first, kept->id().empty() ? PrefixEnd(first) : PiecesKey(kept->id()));
   }
   ZEROD_RETURN_IF_ERROR(Commit(std::move(transaction)));
@@ -85,7 +85,7 @@ absl::Status EtcdMetadata::WriteJob(const v1::StoredJob& job) {
 
 absl::Status EtcdMetadata::RemoveJob(const std::string& name) {
   heads_.erase(name);
-  const std::string pieces = PiecesKey(FamilyOf(name));
+  const std::string pieces = PiecesKey(IdPrefixOf(name));
   return Commit(
       EtcdTransaction().Delete(etcd_.Key("jobs/" + name)).Delete(pieces, PrefixEnd(pieces)));
 }
@@ -114,11 +114,11 @@ absl::StatusOr<v1::StoredJob> EtcdMetadata::ReadJob(const std::string& name) {
                    kAbridgedFormat, "; upgrade this daemon");
   }
   ZEROD_ASSIGN_OR_RETURN(v1::StoredJob job, ReadBytes(head.base()));
-  if (head.has_news()) {
-    ZEROD_ASSIGN_OR_RETURN(v1::StoredJob news, ReadBytes(head.news()));
-    Supersede(job, std::move(news));
+  if (head.has_delta()) {
+    ZEROD_ASSIGN_OR_RETURN(v1::StoredJob delta, ReadBytes(head.delta()));
+    Supersede(job, std::move(delta));
   }
-  if (job.name() != name || IsNews(job)) return absl::DataLossError("it is damaged");
+  if (job.name() != name || IsDelta(job)) return absl::DataLossError("it is damaged");
   return job;
 }
 
@@ -128,11 +128,11 @@ absl::Status EtcdMetadata::SweepPieces(const std::vector<std::string>& damaged_j
   for (const std::string& key : keys) stray.insert(key.substr(0, key.find('/')));
   for (const auto& [name, head] : heads_) {
     stray.erase(head.base().id());
-    stray.erase(head.news().id());
+    stray.erase(head.delta().id());
   }
   for (const std::string& name : damaged_jobs) {
-    const std::string family = FamilyOf(name);
-    stray.erase(stray.lower_bound(family), stray.lower_bound(PrefixEnd(family)));
+    const std::string id_prefix = IdPrefixOf(name);
+    stray.erase(stray.lower_bound(id_prefix), stray.lower_bound(PrefixEnd(id_prefix)));
   }
   for (const std::string& id : stray) {
     const std::string pieces = PiecesKey(id + "/");

@@ -10,13 +10,13 @@
 
 namespace zerod::server {
 
-// How many characters of a job's id tell its cluster.
+// A job's id begins with its cluster's id, which has this length.
 inline constexpr size_t kClusterIdLength = 8;
 
 struct Leadership {
   std::unique_ptr<Metadata> metadata;  // null if nothing outlives the coordinator
   std::string cluster_id;
-  // Both only with etcd.
+  // These two are set only with etcd.
   uint64_t election = 0;
   std::set<std::string> registered = {};
 };

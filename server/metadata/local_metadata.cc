@@ -23,7 +23,7 @@ absl::StatusOr<StoreContents> LocalMetadata::Read() {
 absl::Status LocalMetadata::WriteJob(const v1::StoredJob& job) {
   v1::StoredJob& whole = jobs_[job.name()];
   Supersede(whole, job);
-  if (IsNews(whole)) return Invalid("there is news of a job that has no record");
+  if (IsDelta(whole)) return Invalid("a delta has no record to apply to");
   return state_.WriteJob(whole);
 }
 

@@ -11,7 +11,7 @@ namespace zerod::server {
 
 class LocalMetadata final : public Metadata {
  public:
-  // `state` outlives it.
+  // `state` must outlive this object.
   explicit LocalMetadata(const StateDirectory& state) : state_(state) {}
 
   absl::StatusOr<StoreContents> Read() override;
@@ -20,7 +20,7 @@ class LocalMetadata final : public Metadata {
 
  private:
   const StateDirectory& state_;
-  std::map<std::string, v1::StoredJob> jobs_;  // for news to add to
+  std::map<std::string, v1::StoredJob> jobs_;  // the full records that deltas apply to
 };
 
 }  // namespace zerod::server

@@ -10,9 +10,9 @@ constexpr absl::Duration kPauseBeforePostponed = absl::Milliseconds(500);
 
 }  // namespace
 
-RecordWriter::RecordWriter(std::unique_ptr<Metadata> metadata, bool insists, Report report)
+RecordWriter::RecordWriter(std::unique_ptr<Metadata> metadata, bool requires_all, Report report)
     : metadata_(std::move(metadata)),
-      insists_(insists),
+      requires_all_(requires_all),
       report_(std::move(report)),
       origin_(metadata_->origin()),
       thread_([this] { Run(); }) {}
@@ -51,7 +51,8 @@ absl::Status RecordWriter::Write(Batch& batch) {
   while (!batch.empty()) {
     const auto& [name, record] = *batch.begin();
     absl::Status status = record ? metadata_->WriteJob(*record) : metadata_->RemoveJob(name);
-    if (!status.ok() && (insists_ || (record && record->parked().is_journaled()))) return status;
+    if (!status.ok() && (requires_all_ || (record && record->parked().is_journaled())))
+      return status;
     absl::MutexLock lock(&mutex_);
     origin_ = metadata_->origin();
     if (status.ok()) {
@@ -80,7 +81,7 @@ void RecordWriter::Run() {
                                                                 ? absl::InfiniteDuration()
                                                                 : kPauseBeforePostponed);
         batch.swap(waiting_);
-        batch.merge(std::exchange(postponed_, {}));  // unless there is a newer one
+        batch.merge(std::exchange(postponed_, {}));  // A newer record wins.
         ticket = ticket_;
       } else {
         mutex_.AwaitWithTimeout(absl::Condition(&stops_), kPauseBeforeRewrite);

@@ -20,38 +20,38 @@ namespace zerod::server {
 // A job's records that wait together are written as one. Thread-safe.
 class RecordWriter {
  public:
-  // As in Outbox.
+  // This is the type of Outbox::records.
   using Records = std::vector<std::pair<std::string, std::optional<v1::StoredJob>>>;
-  // With OK: all records up to that ticket are durable. ABORTED is final. After any other error it
-  // tries again.
+  // An OK status says that all records up to that ticket are durable. ABORTED is final. After any
+  // other error the writer tries again.
   using Report = std::function<void(uint64_t ticket, const absl::Status&)>;
 
-  // Unless it `insists` on all, a record that is not journaled holds nothing up, since an outdated
-  // one matches no shard. If it fails it counts as durable, and is tried again from time to time.
-  RecordWriter(std::unique_ptr<Metadata> metadata, bool insists, Report report);
+  // Unless it `requires_all`, a record that is not journaled holds nothing up, since an outdated
+  // one matches no shard. If its write fails, it is reported as durable and retried periodically.
+  RecordWriter(std::unique_ptr<Metadata> metadata, bool requires_all, Report report);
   // Waits for a write that is under way, and drops the rest.
   ~RecordWriter();
 
-  // Returns their ticket. Tickets rise from 1.
+  // Returns the records' ticket. Tickets rise from 1.
   uint64_t Submit(Records records);
-  // As in Metadata. It is up to date when a report is made.
+  // Returns Metadata::origin, which is up to date whenever a report is made.
   v1::RecordOrigin origin();
-  // Why each record that holds nothing up is still unwritten.
+  // Returns the error of each record whose write has been postponed.
   std::vector<std::string> Faults();
 
  private:
   using Batch = std::map<std::string, std::optional<v1::StoredJob>>;
 
   void Run();
-  // Leaves in it what is still to be written.
+  // Removes from `batch` each record that it has written or postponed.
   absl::Status Write(Batch& batch);
 
   const std::unique_ptr<Metadata> metadata_;
-  const bool insists_;
+  const bool requires_all_;
   const Report report_;
-  Batch postponed_;  // the thread's
+  Batch postponed_;  // Only the thread uses it.
   absl::Mutex mutex_;
-  std::map<std::string, std::string> faults_ ABSL_GUARDED_BY(mutex_);  // of the postponed ones
+  std::map<std::string, std::string> faults_ ABSL_GUARDED_BY(mutex_);  // by postponed job
   v1::RecordOrigin origin_ ABSL_GUARDED_BY(mutex_);
   Batch waiting_ ABSL_GUARDED_BY(mutex_);
   uint64_t ticket_ ABSL_GUARDED_BY(mutex_) = 0;

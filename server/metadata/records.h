@@ -7,24 +7,24 @@
 
 namespace zerod::server {
 
-// A step's news that is larger goes to etcd abridged. With etcd's own wrapping it is under 4 KiB.
+// A step's delta that is larger goes to etcd abridged. With etcd's own wrapping it is under 4 KiB.
 inline constexpr size_t kMaxStepRecordBytes = 2560;
 
-// As in StoredJob.Parked.
-inline bool IsNews(const v1::StoredJob& job) {
+// A delta is a record without the spec and placement. See StoredJob.Parked.
+inline bool IsDelta(const v1::StoredJob& job) {
   return job.has_parked() && !job.parked().has_spec();
 }
 
-// Makes `record` the one record that says what it and the `newer` one say together.
+// Replaces `record` by the `newer` one, and keeps the spec and placement if that is a delta.
 void Supersede(v1::StoredJob& record, v1::StoredJob newer);
 
-// The record has `parked`. The summary gets no origin.
+// The record must have `parked`. The summary gets no origin.
 v1::RecordSummary Summarize(const v1::StoredJob& record);
 
-// Without an origin.
+// The copy gets no origin.
 v1::RecordCopy CopyOf(const v1::StoredJob& record, bool is_draft);
 
-// As in StoredJob.Parked.
-void Abridge(v1::StoredJob& news);
+// Removes the fields that grow with the model. See StoredJob.Parked.is_abridged.
+void Abridge(v1::StoredJob& delta);
 
 }  // namespace zerod::server

@@ -13,20 +13,20 @@
 
 namespace zerod::server {
 
-// One GET for each connection. When there are too many, the oldest makes way.
+// It answers one GET on each connection. When there are too many, it closes the oldest.
 class HttpServer {
  public:
   struct Page {
     int status = 200;
     std::string text;
   };
-  // Of a path. It runs on the server's own thread.
+  // Returns the page at a path. It runs on the server's own thread.
   using Answer = std::function<Page(const std::string&)>;
 
   // Destroying the server waits for an answer that is under way.
   static absl::StatusOr<std::unique_ptr<HttpServer>> Start(const Address& address, Answer answer);
 
-  // With the port that was chosen for port 0.
+  // The address has the port that was chosen in place of port 0.
   const Address& address() const { return listener_->address(); }
 
  private:

@@ -101,7 +101,7 @@ void AddJob(const v1::JobStatus& job, Families& out) {
   };
   add("zerod_job_info", "The job's owner and phase; always 1.", 1,
       {{"owner", job.owner()}, {"phase", job.phase()}});
-  if (job.phase() == "lost") return;  // nothing else is known of it
+  if (job.phase() == "lost") return;  // Nothing else is known of it.
   add("zerod_job_step", "Applied and skipped steps, over the job's whole life.", job.step());
   for (const auto& [outcome, count] :
        {std::pair{"applied", job.applied_attempts()}, std::pair{"skipped", job.skipped_attempts()},

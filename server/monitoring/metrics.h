@@ -21,7 +21,7 @@ struct Readings {
   const Disks* disks = nullptr;  // may be null
   const AccessControl& access;
   std::map<std::string, absl::Time> certificate_expiries;  // by the flag that names the file
-  const v1::ClusterStatus* cluster = nullptr;              // null but on the coordinator
+  const v1::ClusterStatus* cluster = nullptr;              // null unless it is the coordinator
 };
 
 std::string RenderMetrics(const Readings& readings);

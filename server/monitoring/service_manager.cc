@@ -14,7 +14,7 @@ namespace zerod::server {
 namespace {
 
 constexpr absl::Duration kBetweenExtensions = absl::Seconds(1);
-// For what follows the save.
+// This time is added for the work that follows the save.
 constexpr absl::Duration kExitMargin = absl::Seconds(10);
 
 std::string Variable(const char* name) {

@@ -1,4 +1,5 @@
-// Tells systemd how the daemon is, as sd_notify(3) describes.
+// Tells systemd how the daemon is, as sd_notify(3) describes. That takes one datagram, so the
+// daemon does not link libsystemd, which containers and wheels would then have to carry.
 #pragma once
 
 #include <string>
@@ -12,17 +13,16 @@ namespace zerod::server {
 class ServiceManager {
  public:
   ServiceManager() = default;
-  // From NOTIFY_SOCKET, WATCHDOG_USEC and WATCHDOG_PID.
+  // Reads NOTIFY_SOCKET, WATCHDOG_USEC and WATCHDOG_PID.
   static ServiceManager FromEnvironment();
 
-  // While it starts or stops: asks for more time, so that no fixed limit cuts a long restore or
-  // save short.
+  // Asks for more time to start or stop, so that no fixed limit cuts a long restore or save short.
   void NoteProgress();
   void Ready(const std::string& status);
-  // Infinite without a watchdog.
+  // The period is infinite without a watchdog.
   absl::Duration ping_period() const { return ping_period_; }
   void Ping();
-  // The daemon gives up by itself after `timeout` without progress.
+  // `timeout` is how long the daemon itself waits for its save to make progress.
   void Stopping(absl::Duration timeout);
 
  private:

@@ -14,14 +14,14 @@ bool PreparesChange(const v1::DaemonCommand& command) {
 
 bool OutdatesSavedState(const v1::DaemonCommand& command, bool is_journaled) {
   // Without a journal, trainers may hear of a change that no shard gets. A shard that outlasted the
-  // coordinator would then take the job back without their knowing.
+  // coordinator would then roll the job back without their knowing.
   if (!is_journaled && PreparesChange(command)) return true;
   return command.has_update() || command.replace_shard().commit() ||
          ((command.has_roster() || command.has_park()) && !command.is_unchanged());
 }
 
 bool CommandHandler::Outdates(const v1::DaemonCommand& command) const {
-  // A sealed file is sent the command that is pending, so it must not outlast the start of another.
+  // A sealed file's shard is sent the pending command, so the file must go before the next one.
   return OutdatesSavedState(command, is_journaled()) ||
          (file_ == File::kSealed && PreparesChange(command));
 }

@@ -56,7 +56,7 @@ class CommandHandler {
   absl::Status ForgetFile();
 
   const std::string& job() const { return description_.shard().job(); }
-  // A sealed shard has been measured but has heard no decision, though one may be on record. It is
+  // A sealed shard has been measured but has heard no decision, though one may be recorded. It is
   // therefore saved with its sums, and is not parked when it is loaded.
   bool is_sealed() const { return is_sealed_; }
   bool is_journaled() const { return description_.shard().is_journaled(); }
@@ -95,7 +95,7 @@ class CommandHandler {
   // Whether the attempt at that stamp is open, and no write round is.
   bool is_computing_ = false;
   bool is_sealed_ = false;
-  std::optional<v1::Stamp> filling_for_;  // the AssignRoles that awaits `filled`
+  std::optional<v1::Stamp> filling_for_;  // the AssignRoles that `filled` will answer
 };
 
 }  // namespace zerod::server

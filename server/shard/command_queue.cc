@@ -41,7 +41,7 @@ void CommandQueue::Add(v1::DaemonCommand command) {
            !each.roster().members().empty() && !each.roster().has_revert();
   };
   absl::MutexLock lock(&mutex_);
-  if (std::exchange(is_orphan_, false)) {
+  if (std::exchange(lacks_coordinator_, false)) {
     absl::MutexLock also(&loss_mutex_);
     if (loss_) tell_(*loss_);  // No coordinator may have heard of it.
   }
@@ -73,9 +73,9 @@ void CommandQueue::ExecuteOutOfOrder(v1::DaemonCommand command) {
   if (shard_) shard_->Execute(std::move(*command.mutable_snapshot()));
 }
 
-void CommandQueue::Orphan() {
+void CommandQueue::OnCoordinatorLost() {
   absl::MutexLock lock(&mutex_);
-  is_orphan_ = true;
+  lacks_coordinator_ = true;
   record_.Interrupt();
   std::erase_if(queue_, [](const v1::DaemonCommand& each) { return each.snapshot().has_pin(); });
   if (shard_) shard_->ReleaseSnapshots();
@@ -100,27 +100,27 @@ absl::StatusOr<v1::Stamp> CommandQueue::Load(const std::string& file,
   record_.Interrupt();
   is_as_loaded_ = is_unchanged_ = true;
   is_journaled_ = handler_->is_journaled();
-  is_orphan_ = true;
+  lacks_coordinator_ = true;
   return stamp;
 }
 
 bool CommandQueue::Quiesce() {
   absl::MutexLock lock(&mutex_);
-  is_orphan_ = true;
+  lacks_coordinator_ = true;
   return dropped_ || (queue_.empty() && !is_busy_);
 }
 
 absl::Status CommandQueue::Save(const std::function<absl::Status()>& check) {
-  if (!IsKept()) return absl::DataLossError("a shard was lost before it could be saved");
+  if (!IsRecoverable()) return absl::DataLossError("a shard was lost before it could be saved");
   mutex_.Lock();
   const std::vector<v1::RecordCopy> record = record_.Parts();
   mutex_.Unlock();
   return Annotate(handler_->Save(record, check), "job '" + handler_->job() + "'");
 }
 
-bool CommandQueue::IsKept() {
+bool CommandQueue::IsRecoverable() {
   absl::MutexLock lock(&mutex_);
-  return MayBeKept();
+  return IsRecoverableLocked();
 }
 
 bool CommandQueue::IsParked() {
@@ -130,7 +130,7 @@ bool CommandQueue::IsParked() {
 
 void CommandQueue::AddStamp(v1::Hello& hello) {
   absl::MutexLock lock(&mutex_);
-  if (!MayBeKept()) return;
+  if (!IsRecoverableLocked()) return;
   *(parked_ ? hello.add_parked() : hello.add_live()) = parked_.value_or(last_queued_);
   if (is_as_loaded_) hello.set_has_loaded_shards(true);
   if (is_unchanged_ && handler_->has_file()) hello.add_saved_jobs(last_queued_.job_id());
@@ -189,7 +189,7 @@ void CommandQueue::Run() {
         break;
       }
       until_fill = absl::InfiniteDuration();
-      if (queue_.empty() && is_orphan_) continue;
+      if (queue_.empty() && lacks_coordinator_) continue;
       is_busy_ = true;
       if (!queue_.empty()) {
         command = std::move(queue_.front());
@@ -208,7 +208,7 @@ void CommandQueue::Run() {
     }
     if (handler_->WantsToFill()) until_fill = pause;
   }
-  if (drops_file) handler_->ForgetFile().IgnoreError();  // A stale one is dropped again.
+  if (drops_file) handler_->ForgetFile().IgnoreError();  // A file that stays is dropped later.
   handler_.reset();
   finished_ = true;
 }
@@ -243,7 +243,7 @@ absl::Status CommandQueue::Check() {
   if (outer_check_) return outer_check_();
   absl::MutexLock lock(&mutex_);
   if (dropped_) return absl::CancelledError("the job has ended");
-  if (is_orphan_) return absl::CancelledError("the coordinator was lost");
+  if (lacks_coordinator_) return absl::CancelledError("the coordinator was lost");
   if (last_queued_.attempt() > attempt_) return absl::CancelledError("the attempt is over");
   return absl::OkStatus();
 }

@@ -24,7 +24,7 @@ class CommandQueue {
 
   void Add(v1::DaemonCommand command);
   // Notes that the coordinator is lost. Until the next command, nothing waits for another daemon.
-  void Orphan();
+  void OnCoordinatorLost();
   void Drop(bool with_file = false);
 
   // No command may be queued during the next three.
@@ -34,11 +34,11 @@ class CommandQueue {
   // Call this only after Quiesce has returned true.
   absl::Status Save(const std::function<absl::Status()>& check);
 
-  // Whether another coordinator could go on with the shard, once the queue is empty: it is parked,
-  // has not changed since it was, or is journaled.
-  bool IsKept();
+  // Whether another coordinator could go on with the shard, once the queue is empty. That is so if
+  // it is parked, has not changed since it was, or is journaled.
+  bool IsRecoverable();
   bool IsParked();
-  // Adds the stamp and the record's summary of a shard that is kept.
+  // Adds the shard's stamp and its record's summary, if the shard is recoverable.
   void AddStamp(v1::Hello& hello);
   std::shared_ptr<Shard> shard();
 
@@ -54,7 +54,7 @@ class CommandQueue {
  private:
   void ExecuteOutOfOrder(v1::DaemonCommand command) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool HasWork() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return dropped_ || !queue_.empty(); }
-  bool MayBeKept() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+  bool IsRecoverableLocked() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     return !dropped_ && (parked_ || is_unchanged_ || is_journaled_);
   }
   void Run();
@@ -82,10 +82,10 @@ class CommandQueue {
   bool is_as_loaded_ ABSL_GUARDED_BY(mutex_) = false;
   bool is_being_written_ ABSL_GUARDED_BY(mutex_) = false;
   KeptRecord record_ ABSL_GUARDED_BY(mutex_);
-  bool is_orphan_ ABSL_GUARDED_BY(mutex_) = false;
+  bool lacks_coordinator_ ABSL_GUARDED_BY(mutex_) = false;
   std::optional<v1::Stamp> parked_ ABSL_GUARDED_BY(mutex_);
   v1::Stamp last_queued_ ABSL_GUARDED_BY(mutex_);
-  uint64_t attempt_ ABSL_GUARDED_BY(mutex_) = 0;  // of the last command that was begun
+  uint64_t attempt_ ABSL_GUARDED_BY(mutex_) = 0;  // the attempt of the last command that was begun
   // This snapshot's Pin may still be running, so its Release is also queued, to be repeated.
   uint64_t last_pinned_ ABSL_GUARDED_BY(mutex_) = 0;
   std::atomic<bool> finished_ = false;

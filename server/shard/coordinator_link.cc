@@ -166,7 +166,7 @@ absl::Status CoordinatorLink::Follow() {
                            mailbox->Receive(absl::InfiniteDuration()));
     v1::DaemonCommand command;
     ZEROD_RETURN_IF_ERROR(message->Parse(command));
-    // The coordinator is known to answer where it was joined.
+    // The coordinator's advertised address may be unreachable, but the one used to join works.
     if (v1::Placement* const placement = PlacementToDial(command)) {
       for (v1::Endpoint& daemon : *placement->mutable_daemons()) {
         if (daemon.is_coordinator()) daemon.set_address(coordinator_address());
@@ -190,7 +190,7 @@ void CoordinatorLink::Run() {
     const absl::Status loss = Follow();
     is_joined_ = false;
     budget_.Watch(nullptr);
-    const size_t dropped = shards_.Orphan();
+    const size_t dropped = shards_.OnCoordinatorLost();
     mutex_.Lock();
     mailbox_->Close();
     const bool had_election = joined_election_ != 0;

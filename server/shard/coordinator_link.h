@@ -17,7 +17,7 @@
 
 namespace zerod::server {
 
-// When the coordinator is lost, the link drops every shard that is of no use to the next one,
+// When the coordinator is lost, the link drops every shard that the next one could not use,
 // and joins again as soon as there is a coordinator.
 class CoordinatorLink {
  public:

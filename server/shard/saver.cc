@@ -30,7 +30,7 @@ std::string RootOf(const std::string& path, const std::vector<std::string>& root
 
 }  // namespace
 
-// A loan is all that a save's thread may touch of its shard and its daemon, until the loan ends.
+// A save's thread reaches its shard and its daemon only through this, and only until End is called.
 class Saver::Loan {
  public:
   struct ShardParts {
@@ -229,7 +229,7 @@ class Saver::Task {
   const std::shared_ptr<Loan> loan_;
   const std::shared_ptr<checkpoint::Stragglers> stragglers_;
 
-  // The thread's own.
+  // Only the task's thread uses these two.
   std::optional<JobCopy> job_;
   bool has_spare_memory_ = false;
 

@@ -23,7 +23,7 @@ class Shard {
   // snapshots. It is called from any thread, and must not block.
   using Tell = std::function<void(const v1::DaemonMessage&)>;
 
-  // A shard that is to replace a `predecessor` is of no use until Inherit is called.
+  // A shard that is to replace a `predecessor` may not be used until Inherit is called.
   static absl::StatusOr<std::shared_ptr<Shard>> Create(const v1::Stamp& stamp,
                                                        const v1::CreateShard& create,
                                                        const Resources& resources, const Tell& tell,

@@ -51,19 +51,20 @@ void ShardRegistry::Execute(v1::DaemonCommand command, const Reply& reply) {
   queues_.erase(found);
 }
 
-size_t ShardRegistry::Orphan() {
+size_t ShardRegistry::OnCoordinatorLost() {
   absl::MutexLock lock(&mutex_);
   return absl::erase_if(queues_, [this](auto& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    const bool is_kept = entry.second->IsKept();
-    is_kept ? entry.second->Orphan() : entry.second->Drop(/*with_file=*/true);
+    const bool is_kept = entry.second->IsRecoverable();
+    is_kept ? entry.second->OnCoordinatorLost() : entry.second->Drop(/*with_file=*/true);
     if (!is_kept) dropped_.push_back(std::move(entry.second));
     return !is_kept;
   });
 }
 
-bool ShardRegistry::AreAllKept() {
+bool ShardRegistry::AreAllRecoverable() {
   absl::MutexLock lock(&mutex_);
-  return std::ranges::all_of(queues_, [](const auto& entry) { return entry.second->IsKept(); });
+  return std::ranges::all_of(queues_,
+                             [](const auto& entry) { return entry.second->IsRecoverable(); });
 }
 
 bool ShardRegistry::IsEmpty() {

@@ -27,10 +27,10 @@ class ShardRegistry {
   void Execute(v1::DaemonCommand command, const Reply& reply);
   // Call this when the coordinator is lost. It drops the shards that another coordinator could not
   // go on with, and returns their number.
-  size_t Orphan();
-  // Whether Orphan would drop none.
-  bool AreAllKept();
-  // Adds the stamps and the record summaries of the shards that Orphan has kept.
+  size_t OnCoordinatorLost();
+  // Whether OnCoordinatorLost would drop no shard.
+  bool AreAllRecoverable();
+  // Adds the stamps and the record summaries of the shards that OnCoordinatorLost has kept.
   void AddStamps(v1::Hello& hello);
   // Returns this daemon's copy of a job's record, for a coordinator that has asked for it.
   absl::StatusOr<v1::StoredJob> Record(const std::string& job_id, v1::RecordCopy::Kind kind);
@@ -46,8 +46,8 @@ class ShardRegistry {
   // checkpoint. One that cannot be read is left alone, and its job waits. An error loses nothing.
   // `check` may end the call, with CANCELLED.
   absl::Status Load(const std::function<absl::Status()>& check);
-  // Saves the shards that Orphan has kept. No command may come any more. It calls `check` whenever
-  // it has made progress, and waits for as long as a shard's last command runs.
+  // Saves the shards that OnCoordinatorLost has kept. No command may come any more. It calls
+  // `check` whenever it has made progress, and waits for as long as a shard's last command runs.
   absl::Status Save(const std::function<absl::Status()>& check);
 
   // Returns null if the daemon has no shard of the job.

@@ -42,7 +42,7 @@ struct Resources {
 class Store {
  public:
   // `on_failure` is called if the tier loses the state. With a `predecessor`, the store reserves
-  // only the memory that it needs beyond that one's, and is of no use before Inherit.
+  // only the memory that it needs beyond that one's, and may not be used before Inherit.
   static absl::StatusOr<std::unique_ptr<Store>> Create(
       const v1::CreateShard& create, const Resources& resources,
       std::function<void(const absl::Status&)> on_failure, const Store* predecessor = nullptr);

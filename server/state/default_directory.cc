@@ -20,7 +20,7 @@ namespace {
 
 constexpr std::chrono::days kLongUnused{30};
 
-// Empty unless it is absolute.
+// Returns the variable's value, or an empty string unless that is an absolute path.
 std::string PathFrom(const char* variable) {
   const char* const value = std::getenv(variable);
   return value != nullptr && value[0] == '/' ? value : "";
@@ -80,9 +80,9 @@ absl::StatusOr<std::string> MakeDefaultDirectory(const std::string& state_home,
   const std::string own = NameFor(listen);
   std::string path = absl::StrCat(host, "/", own);
   absl::Status made = io::Directory::Open(path, io::Directory::IfMissing::kCreate).status();
-  // One that exists may hold jobs, so the daemon must open it or fail.
+  // A directory that exists may hold jobs, so the daemon must open it or fail.
   if (!made.ok() && access(path.c_str(), F_OK) != 0) return made;
-  chmod(host.c_str(), S_IRWXU);  // whatever the umask, no other user may replace a job's files
+  chmod(host.c_str(), S_IRWXU);  // No other user may replace a job's files.
   if (const absl::StatusOr<io::Directory> parent = io::Directory::Open(host); parent.ok()) {
     for (const std::string& name : parent->List().value_or(std::vector<std::string>())) {
       if (name != own) Tidy(*parent, name);

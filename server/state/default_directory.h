@@ -1,4 +1,4 @@
-// The state directory of a daemon that is given none.
+// Finds the state directory of a daemon that was started without --state-dir.
 #pragma once
 
 #include <string>
@@ -8,7 +8,7 @@
 
 namespace zerod::server {
 
-// Where this user's programs keep their state, by the environment. Empty if there is no such place.
+// Returns where this user's programs keep their state, or an empty string if that is unknown.
 std::string StateHome();
 
 // Creates the directory of the daemon that listens at this address on this host, and returns its

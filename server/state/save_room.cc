@@ -33,7 +33,7 @@ absl::Status SaveRoom::Claim::Raise(const std::string& job_id, uint64_t size_byt
   for (const Claim* other : room_->claims_) {
     if (other->size_bytes_ > 0) job_ids.insert(other->job_id_);
   }
-  room_->mutex_.Unlock();  // a file system that hangs must not hold up the other jobs
+  room_->mutex_.Unlock();  // A hung file system must not hold up the other jobs.
   std::error_code error;
   uint64_t room_bytes = std::filesystem::space(directory.path(), error).available;
   if (error) return Refused("cannot examine ", directory.path(), ": ", error.message());

@@ -14,10 +14,10 @@
 
 namespace zerod::server {
 
-// Thread-safe. It outlives its claims.
+// Thread-safe. It must outlive its claims.
 class SaveRoom {
  public:
-  // What one shard's file would take.
+  // A claim is the space that one shard's file would take.
   class Claim {
    public:
     // With a null `room`, everything is granted.
@@ -26,9 +26,9 @@ class SaveRoom {
     Claim& operator=(const Claim&) = delete;
     ~Claim();
 
-    // Grows to at least this size. If it cannot, the error has the figures.
+    // Grows the claim to at least this size, or fails with an error that gives the figures.
     absl::Status Raise(const std::string& job_id, uint64_t size_bytes);
-    // For a shard that exists already, whether there is room or not.
+    // Sets the size for a shard that exists already, whether there is room or not.
     void Set(const std::string& job_id, uint64_t size_bytes);
 
    private:

@@ -20,7 +20,7 @@ constexpr char kShardSuffix[] = ".shard";
 constexpr int kLockTries = 20;
 constexpr absl::Duration kLockPause = absl::Milliseconds(50);
 
-// A job's name may hold anything.
+// The key is hashed, since a job's name may hold any characters.
 std::string FileName(const std::string& key, const char* suffix) {
   return absl::StrCat(absl::Hex(Hash(key.data(), key.size()), absl::kZeroPad16), suffix);
 }

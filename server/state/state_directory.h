@@ -15,10 +15,10 @@ namespace zerod::server {
 // Any thread may use it, but only one at a time for a given job.
 class StateDirectory {
  public:
-  // Creates it if need be. Refused while another daemon has it.
+  // Creates the directory if need be. Fails while another daemon has it open.
   static absl::StatusOr<std::unique_ptr<StateDirectory>> Open(const std::string& path);
 
-  // Of one that this process has not opened. It changes nothing.
+  // Inspect examines a directory that this process has not opened, and changes nothing.
   enum class Use { kHoldsShards, kHoldsNothing, kOther };
   static Use Inspect(const io::Directory& directory);
 
@@ -34,9 +34,9 @@ class StateDirectory {
   static std::string ShardFile(const std::string& job_id);
   absl::StatusOr<std::vector<std::string>> ShardFiles() const;
   absl::Status RemoveShard(const std::string& job_id) const;
-  // The hash of the job's id, which is all that the name of its shard's file tells.
+  // Returns the hash of the job's id, which is all that the name of its shard's file tells.
   static uint64_t JobHashOf(const std::string& shard_file);
-  // Keeps the file in place of the last one that was damaged, and returns its new path.
+  // Renames a damaged file, replacing the last one that was set aside, and returns its new path.
   absl::StatusOr<std::string> SetAsideDamaged(const std::string& shard_file) const;
 
  private:

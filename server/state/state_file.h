@@ -20,12 +20,12 @@ inline constexpr char kUnfinishedSuffix[] = ".part";
 
 using AppendBytes = absl::FunctionRef<absl::Status(std::span<const std::byte>)>;
 
-// `write_values` appends exactly `value_bytes`. An older file of that name stays if it fails.
+// `write_values` must append exactly `value_bytes`. On an error, an older file of that name stays.
 absl::Status WriteStateFile(const io::Directory& directory, const std::string& name,
                             const google::protobuf::MessageLite& header, uint64_t value_bytes = 0,
                             const std::function<absl::Status(AppendBytes)>& write_values = nullptr);
 
-// Reads it all, without trusting its header. DATA_LOSS if it is damaged. `check` may end that.
+// Reads the whole file without trusting its header, and fails with DATA_LOSS if it is damaged.
 absl::Status VerifyStateFile(const io::Directory& directory, const std::string& name,
                              const std::function<absl::Status()>& check);
 
@@ -36,7 +36,7 @@ class StateFileReader {
                                               google::protobuf::MessageLite& header);
 
   absl::Status Read(std::span<std::byte> out);
-  // Until it has succeeded, nothing that was read can be trusted.
+  // Verifies the checksum. Until that has succeeded, nothing that was read can be trusted.
   absl::Status Finish();
 
  private:

@@ -18,7 +18,7 @@ constexpr char kPrefix[] = "zerod-";
 constexpr char kSuffix[] = ".state";
 constexpr int kThreadsForEachDisk = 16;
 
-// The files of all daemons that use the directory.
+// Opens the tier files of all daemons that use the directory.
 std::vector<std::pair<std::string, io::File>> OpenTierFiles(const io::Directory& directory) {
   std::vector<std::pair<std::string, io::File>> files;
   for (const std::string& name : directory.List().value_or(std::vector<std::string>())) {
@@ -39,7 +39,7 @@ void RemoveOrphans(const io::Directory& directory) {
   }
 }
 
-// What the files will still take, on a file system that could not reserve their space.
+// Returns what the files will still take, on a file system that could not reserve their space.
 uint64_t PromisedBytes(const io::Directory& directory) {
   constexpr int64_t kStatBlockBytes = 512;
   uint64_t bytes = 0;

@@ -24,19 +24,19 @@ class AccessControl {
 
   bool has_tokens() const { return has_tokens_; }
   bool is_insecure() const { return is_insecure_; }
-  // Also ends the watched calls and lanes of tokens that are gone, or give other rights.
+  // Replaces the tokens, and ends the watched calls and lanes of those that are gone or changed.
   void Replace(Tokens tokens);
   // Calls `end` once the token of `caller` no longer holds, which may be now, unless `subject` has
   // expired by then. The subject is kept alive while `end` runs.
   void Watch(const Caller& caller, std::weak_ptr<void> subject, std::function<void()> end);
 
-  // Every accepted connection must pass this. One that does not is to be told WrongUser.
+  // Every accepted connection must pass this check. One that fails it should be told WrongUser.
   bool ServesUserAt(int socket);
   static absl::Status WrongUser();
 
-  // For a token that came over TLS, or for none. `peer` is for the log.
+  // Admits a caller by a token that came over TLS, or that is empty. `peer` is for the log.
   absl::StatusOr<Caller> Admit(const std::string& token, const std::string& peer);
-  // For a proof of a token. Sets `answer` to the daemon's own proof.
+  // Admits a caller by its proof of a token, and sets `answer` to the daemon's own proof.
   absl::StatusOr<Caller> Admit(const Challenge& challenge, const std::string& proof,
                                const std::string& peer, std::string& answer);
   // Counts and logs a caller that has shown its token in the wrong way. `why` is for the caller.
@@ -60,7 +60,7 @@ class AccessControl {
   };
 
   absl::Status RefuseUnknown(bool showed_any, const std::string& peer);
-  // At most once a second, so that a stranger cannot fill the log.
+  // Logs at most once a second, so that an attacker cannot fill the log.
   void Warn(const std::string& text);
 
   const bool has_tokens_;
@@ -68,7 +68,7 @@ class AccessControl {
   absl::Mutex mutex_;
   std::optional<Tokens> tokens_ ABSL_GUARDED_BY(mutex_);
   std::vector<Watched> watched_ ABSL_GUARDED_BY(mutex_);
-  size_t sweep_size_ ABSL_GUARDED_BY(mutex_) = 0;  // at which the expired ones are removed
+  size_t sweep_size_ ABSL_GUARDED_BY(mutex_) = 0;  // the size at which expired entries go
   absl::Mutex log_mutex_ ABSL_ACQUIRED_AFTER(mutex_);
   absl::Time quiet_until_ ABSL_GUARDED_BY(log_mutex_);
   std::atomic<uint64_t> refused_users_ = 0;

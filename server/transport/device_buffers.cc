@@ -23,7 +23,7 @@ absl::Status DeviceBuffers::Allocate() {
   const size_t bytes = buffers_ * each_bytes;
   ZEROD_ASSIGN_OR_RETURN(reservation_, card_.buffers.Reserve(bytes, absl::ZeroDuration()));
   ZEROD_ASSIGN_OR_RETURN(memory_, card_.Note(gpu().Allocate(bytes)));
-  // It may have held another job's values.
+  // The memory may have held another job's values.
   ZEROD_RETURN_IF_ERROR(card_.Zero(*stream_, {memory_.get(), bytes}));
   buffer_bytes_ = each_bytes;
   return absl::OkStatus();
@@ -132,7 +132,7 @@ absl::Status DeviceBuffers::DeviceCopy(const v1::DeviceCopy& copy, Lane& lane,
   const auto result = link_->Run(*std::move(nccl_lock), transfer, {tell, hear});
   ZEROD_RETURN_IF_ERROR(card_.Note(link_->stream_failure()));
   ZEROD_ASSIGN_OR_RETURN(const gpu::NcclLink::Outcome outcome, result);
-  // Each keeps the GPU from other lanes for a while, and an id that nobody used keeps a socket.
+  // Each failure keeps the GPU from other lanes for a while, and its unused id keeps a socket open.
   constexpr int kMostFailures = 3;
   failures_in_a_row_ = outcome.failure.ok() ? 0 : failures_in_a_row_ + 1;
   if (failures_in_a_row_ < kMostFailures) return absl::OkStatus();

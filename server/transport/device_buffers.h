@@ -16,10 +16,10 @@
 
 namespace zerod::server {
 
-// The daemon allocates them, and they belong to this lane and no other. For the lane's thread.
+// The daemon allocates the buffers for this lane alone. Only the lane's thread may use the object.
 class DeviceBuffers {
  public:
-  // Both fill in `opened`. An error says why there can be none.
+  // These two fill in `opened`. An error says why the lane can have no device buffers.
   static absl::StatusOr<std::unique_ptr<DeviceBuffers>> ForIpc(Gpus& gpus, const Shard& shard,
                                                                const v1::Request& open,
                                                                v1::Opened& opened);
@@ -30,7 +30,7 @@ class DeviceBuffers {
   ~DeviceBuffers();
 
   Card& card() const { return card_; }
-  // Whether the trainer has them mapped.
+  // Whether the trainer has mapped the buffers.
   bool is_exported() const { return !link_; }
   DeviceBuffer Buffer(uint64_t request) const;
 
@@ -47,7 +47,7 @@ class DeviceBuffers {
   Card& card_;
   const size_t buffers_;
   const size_t most_bytes_;
-  size_t buffer_bytes_ = 0;  // until they are allocated
+  size_t buffer_bytes_ = 0;  // 0 until they are allocated
   int failures_in_a_row_ = 0;
   MemoryBudget::Reservation reservation_;
   gpu::Memory memory_;

@@ -31,7 +31,7 @@ void SetLimits(grpc::ServerBuilder& builder) {
   builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, 60'000);
   builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, 16);
   builder.SetMaxReceiveMessageSize(kMaxControlMessageBytes);
-  builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(32));  // reflection takes one a call
+  builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(32));  // one per reflection call
 }
 
 }  // namespace

@@ -21,7 +21,7 @@ class RawService;
 
 class GrpcServer {
  public:
-  // By names like "zerod.v1.Admin/Locate".
+  // The keys are names like "zerod.v1.Admin/Locate".
   using Methods =
       std::map<std::string, std::function<void(std::unique_ptr<rpc::Stream>, const Caller&)>>;
 
@@ -52,7 +52,7 @@ class GrpcServer {
   std::unique_ptr<grpc::Server> server_;
   std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor_;
   const size_t max_connections_;
-  // By descriptor. gRPC does not tell when it closes one, but then the inode differs.
+  // Each connection's inode, by descriptor. gRPC closes one silently, but the inode then differs.
   absl::flat_hash_map<int, ino_t> connections_;
   absl::Time swept_;
 };

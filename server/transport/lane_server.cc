@@ -27,7 +27,7 @@ absl::Status Answer(Lane& lane, const absl::Status& status,
 
 void Refuse(Lane& lane, const absl::Status& status) { Answer(lane, status).IgnoreError(); }
 
-// Larger buffers are only a help. A lane takes an eighth of the memory that the job can spare.
+// Larger buffers are optional, so a lane takes only an eighth of the memory that the job can spare.
 size_t MostBufferBytes(const v1::Open& open, uint64_t free_bytes) {
   const uint64_t spare_bytes = free_bytes - std::min(free_bytes, StagingBytes(open.trainers()));
   return std::min(open.buffer_bytes(), spare_bytes / 8 / kLaneBuffers);
@@ -133,7 +133,7 @@ absl::Status LaneServer::Open(const std::shared_ptr<Lane>& shared_lane,
   if (request.from_daemon() && !caller->is_admin) {
     return absl::PermissionDeniedError("only an admin's token may open a daemon's lane");
   }
-  // Before the buffers are made, so that they are on that node too.
+  // The thread moves before the buffers are made, so that they are on that NUMA node too.
   RunOnlyOn(CpusNear(sysfs_, {&request.open().pci_address(), 1}));
   binding.shard = shard;
   ZEROD_ASSIGN_OR_RETURN(binding.reservation,

@@ -24,7 +24,7 @@ namespace zerod::server {
 // Each lane has a thread, which does the work of its frames. Thread-safe.
 class LaneServer {
  public:
-  // Of the values in frames that were served.
+  // Counts the bytes of the values in the frames that were served.
   struct Traffic {
     const char* transport;
     std::atomic<uint64_t> received_bytes = 0;
@@ -41,7 +41,7 @@ class LaneServer {
         sysfs_(std::move(sysfs)) {}
   ~LaneServer() { Stop(); }
 
-  // Its memory is charged to the budget while it is open. Over shm, its Open tells who calls.
+  // A lane's memory is charged to the budget while it is open. Over shm, Open names the caller.
   void AcceptShm(Descriptor socket);
   void AcceptGrpc(std::unique_ptr<rpc::Stream> stream, const Caller& caller);
 
@@ -65,10 +65,10 @@ class LaneServer {
   };
   struct Binding {
     const Transport& transport;
-    std::weak_ptr<Shard> shard;  // an open lane must not keep a job's memory
+    std::weak_ptr<Shard> shard;  // An open lane must not keep a job's memory alive.
     v1::Request open;
     MemoryBudget::Reservation reservation;
-    Card* card = nullptr;  // of the next two
+    Card* card = nullptr;  // the GPU of the next two fields
     gpu::Memory pinned;
     std::unique_ptr<DeviceBuffers> device;
   };
@@ -84,7 +84,7 @@ class LaneServer {
   // is closed when that token is revoked.
   absl::StatusOr<Caller> Authenticate(const std::shared_ptr<Lane>& lane, v1::Request& request,
                                       v1::Opened& opened, Deadline& deadline);
-  // Returns why the lane ends.
+  // Serves requests until the lane ends, and returns why it did.
   absl::Status Serve(Lane& lane, const Binding& binding);
 
   const std::string daemon_id_;

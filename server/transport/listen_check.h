@@ -10,7 +10,7 @@ namespace zerod::server {
 struct ListenCheck {
   bool local_only = true;  // no other host can connect
   bool wildcard = false;
-  // Hold it until it is bound, so that no other daemon passes the check for the same socket file.
+  // Hold this until the address is bound, so that no other daemon passes the check for that file.
   Descriptor lock;
 };
 

@@ -12,7 +12,7 @@
 namespace zerod::server {
 namespace {
 
-constexpr int kUnacknowledgedMs = 20'000;  // as on gRPC's own sockets
+constexpr int kUnacknowledgedMs = 20'000;  // gRPC's own sockets have the same.
 
 void SetOption(int socket, int level, int option, int value) {
   setsockopt(socket, level, option, &value, sizeof(value));
@@ -22,7 +22,7 @@ void SetOption(int socket, int level, int option, int value) {
 Descriptor ListenAt(const sockaddr* address, socklen_t size, int& port) {
   union {
     sockaddr any;
-    sockaddr_in v4;  // its port lies where that of v6 does
+    sockaddr_in v4;  // Its port is at the same offset as that of v6.
     sockaddr_in6 v6;
   } own{};
   std::memcpy(&own, address, size);
@@ -41,7 +41,7 @@ Descriptor ListenAt(const sockaddr* address, socklen_t size, int& port) {
 absl::StatusOr<std::vector<Descriptor>> ListenTcp(Address& address) {
   std::vector<Descriptor> sockets;
   const bool is_wildcard = address.name == "0.0.0.0" || address.name == "::";
-  // The second is for hosts without IPv6.
+  // The second wildcard is for hosts without IPv6.
   for (const char* host :
        is_wildcard ? std::vector{"::", "0.0.0.0"} : std::vector{address.name.c_str()}) {
     const addrinfo hints{.ai_flags = AI_PASSIVE, .ai_socktype = SOCK_STREAM};

@@ -13,14 +13,14 @@
 
 namespace zerod::server {
 
-// For a process that does little else. Call it before any thread starts.
+// Tunes malloc for the whole process. Call it before any thread starts.
 void TuneAllocator();
 
 class RpcServer {
  public:
   // Runs on a polling thread, and must not block.
   using Acceptor = std::function<void(std::unique_ptr<rpc::Stream>, const Caller&)>;
-  // By names like "zerod.v1.Admin/Locate".
+  // The keys are names like "zerod.v1.Admin/Locate".
   using Methods = std::map<std::string, Acceptor>;
 
   // Health checks get NOT_SERVING until SetServing. They and reflection need no token. Over TCP it
@@ -31,13 +31,13 @@ class RpcServer {
                                                           size_t max_connections,
                                                           AccessControl& access,
                                                           const Methods& methods);
-  // Every accepted Stream must be gone. Waits briefly for their last messages to go out.
+  // Every accepted Stream must be gone. The destructor waits briefly for their last messages.
   ~RpcServer();
 
-  // With the port that was chosen for port 0.
+  // The address has the port that was chosen in place of port 0.
   const Address& address() const;
-  // With TLS, its own process calls it here, since its certificate need not serve for that. The
-  // socket needs no credentials, and is closed to every other process. Without TLS it is null.
+  // With TLS, the daemon calls itself here, since its certificate need not name a loopback address.
+  // The socket needs no credentials, and is closed to other processes. Without TLS it is null.
   const Address* own_socket() const;
   void SetServing(bool serving);
 

@@ -32,7 +32,7 @@ class ServerCall final : public rpc::Call {
   void TryCancel() override { context.TryCancel(); }
 };
 
-// Is told who makes a call, or why the call is refused.
+// Receives the caller of a call, or the reason for which the call is refused.
 using OnAdmission = std::function<void(const absl::StatusOr<Caller>&)>;
 // Finds out who makes a call, now or later. It runs on a polling thread, and must not block.
 using Admission = std::function<void(const std::shared_ptr<ServerCall>&, const OnAdmission&)>;

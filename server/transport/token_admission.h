@@ -9,11 +9,11 @@
 
 namespace zerod::server {
 
-// For calls over TLS, whose metadata has the token.
+// Admits calls over TLS, whose metadata has the token.
 Admission AdmitByBearer(AccessControl& access);
 
-// For calls without TLS, which prove the token as proof.proto describes. A proof must name one of
-// `own_addresses`, unless `access` is insecure.
+// Admits calls without TLS, which prove the token as proof.proto describes. A proof must name one
+// of `own_addresses`, unless `access` is insecure.
 Admission AdmitByProof(AccessControl& access, const std::vector<Address>& own_addresses);
 
 }  // namespace zerod::server

@@ -6,7 +6,7 @@
 
 namespace zerod {
 
-// One entry for each dimension of the tensor.
+// Both vectors have one entry for each dimension of the tensor.
 struct Box {
   std::vector<int64_t> offset;
   std::vector<int64_t> extent;

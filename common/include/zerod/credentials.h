@@ -1,4 +1,4 @@
-// What a client or a daemon shows, and whom it trusts.
+// The credentials that a client or a daemon presents, and whom it trusts.
 #pragma once
 
 #include <functional>
@@ -11,7 +11,7 @@ namespace zerod {
 // As `daemon_user`, it turns the check of the daemon's user off.
 inline constexpr char kAnyUser[] = "*";
 
-// Any may be empty. TLS is used over TCP if there is a `tls_ca`.
+// Any field may be empty. TLS is used over TCP if there is a `tls_ca`.
 struct Credentials {
   // Returns what a connection that is made now uses.
   Credentials Current() const {
@@ -37,7 +37,7 @@ struct Credentials {
   std::function<Credentials()> renewed = {};
 };
 
-// The same, with paths in place of the first four. The token is the file's first.
+// Like Credentials, with paths in place of the first four fields. The file's first token is used.
 struct CredentialFiles {
   std::string token_file = {};
   std::string tls_ca = {};

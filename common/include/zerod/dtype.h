@@ -55,12 +55,12 @@ constexpr size_t SizeBytes(DType dtype) {
   return internal::kDTypes.at(static_cast<size_t>(dtype) - 1).size_bytes;
 }
 
-// PyTorch's name for the type, without "torch.".
+// Returns PyTorch's name for the type, without "torch.".
 constexpr std::string_view Name(DType dtype) {
   return IsValid(dtype) ? internal::kDTypes.at(static_cast<size_t>(dtype) - 1).name : "unknown";
 }
 
-// Undoes Name. Not IsValid if there is no such type.
+// Returns the type of that name. If there is none, the result fails IsValid.
 constexpr DType DTypeNamed(std::string_view name) {
   auto dtype = DType::kFloat32;
   while (IsValid(dtype) && Name(dtype) != name) dtype = DType{static_cast<int>(dtype) + 1};

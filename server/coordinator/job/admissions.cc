@@ -44,7 +44,7 @@ absl::Status Admissions::OnAttach(PeerId peer, const v1::Attach& attach) {
     if (brings_save) cohort_.SetPeriodicSave(attach.periodic_save());
     ledger_.SetDescription(attach.spec().description());
   } else if (brings_save) {
-    // One that joins others may yet find that it does not fit, and must then have changed nothing.
+    // A late joiner may yet find that it does not fit, so its setting waits for its first step.
     trainer.periodic_save = attach.periodic_save();
   }
   if (!membership_.HasIncumbents()) {
@@ -62,7 +62,7 @@ absl::Status Admissions::CheckCohort(const v1::Attach& attach) {
     return Refused("another launch has taken over job '", setup_.name, "'");
   }
   if (membership_.empty() && TakesOver(attach, membership_.returning())) {
-    // Trainers that were dropped may yet wake, and an elastic one like them does not shut them out.
+    // Dropped trainers may yet wake. An elastic launch with their settings keeps their cohort.
     const bool is_alike = attach.elastic() && !cohort_.id().empty() &&
                           cohort_.CheckJoiner(attach).ok() && !cohort_.MustFollow(attach);
     cohort_ = Cohort(is_alike ? cohort_.id() : context_.new_id());

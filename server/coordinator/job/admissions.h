@@ -1,4 +1,4 @@
-// Which trainers may come to a job, when they become members, and what they are told.
+// Decides which trainers may join a job and when they become members, and tells them.
 #pragma once
 
 #include <cstdint>
@@ -30,26 +30,25 @@ class Admissions {
         last_forced_(earlier.parked().forced_transport()) {}
 
   const Cohort& cohort() const { return cohort_; }
-  // That of the trainer that connected last. Others like it may come.
+  // Returns the transport of the trainer that connected last, since others like it may come.
   const v1::ForcedTransport& last_forced_transport() const { return last_forced_; }
-  // Keeps the members' settings, for when they are away.
+  // Remembers the members' settings, to check joiners against while the members are away.
   void NoteMembers() { cohort_.NoteMembers(membership_.members()); }
 
-  // Makes a joiner of the peer. On an error it is not part of the job.
+  // Adds the peer as a joiner, which waits to be admitted. On an error it is not added.
   absl::Status OnAttach(PeerId peer, const v1::Attach& attach);
   absl::Status OnConnected(Trainer& trainer, const v1::Connected& connected);
-  // Its joiners get the error now, and its slower trainers when they come.
+  // Fails the launch's joiners now, and its slower trainers when they attach.
   void FailLaunch(const std::string& launch, const absl::Status& why);
   // Sends away the joiners that would resume at another step, or that have missed a write.
   void RefuseOutdated(uint64_t step);
 
-  // These three make members of joiners, and return them. Welcome must follow.
+  // These three turn joiners into members, and return them. The caller must then call Welcome.
   std::vector<Trainer*> Admit();
-  // Only those that resume, and only beside members: otherwise the open attempt's sums may be those
-  // of trainers that were sent away.
+  // Admits only joiners that resume, and only if there are members. Otherwise the open attempt's
+  // sums may be those of trainers that were sent away.
   std::vector<Trainer*> AdmitResuming();
-  // For the end of an attempt, before the ledger has its outcome. Without `has_room` it admits
-  // none.
+  // Call this at an attempt's end, before the ledger has the outcome. It needs `has_room`.
   std::vector<Trainer*> AdmitAtDecision(v1::Outcome outcome, bool has_room);
   void Welcome(const std::vector<Trainer*>& admitted);
   v1::Admitted AdmissionOf(const Trainer& member) const;

@@ -71,7 +71,7 @@ void Amendment::Finish(const absl::Status& status, const std::set<PeerId>& /*ful
     if (status.ok()) {
       *answer.mutable_admitted() = admissions_.AdmissionOf(*member);
     } else {
-      member->holds_step = false;  // It has pushed nothing, and may never.
+      member->holds_step = false;  // It has pushed nothing, and may never push.
       *answer.mutable_error() = ToProto(status);
     }
   }

@@ -1,5 +1,5 @@
-// The trainers that train a job together, as far as that outlasts their connections: through a
-// restart, an election or a rollback, the job keeps its settings, whoever attaches first.
+// The trainers that train a job together. Their id and settings outlast their connections, so the
+// job keeps them through a restart, an election or a rollback, whoever attaches first.
 #pragma once
 
 #include <cstdint>
@@ -14,7 +14,7 @@
 
 namespace zerod::server {
 
-// Whether it begins a new cohort of a job that has no trainers, of which so many may return.
+// Whether the trainer begins a new cohort in a job that has none but `returning` absent ones.
 inline bool TakesOver(const v1::Attach& attach, uint32_t returning) {
   return attach.cohort().empty() && !(attach.elastic() && returning > 0);
 }
@@ -26,13 +26,13 @@ class Cohort {
   void Save(v1::StoredJob& stored) const;
 
   const std::string& id() const { return id_; }
-  // It changes whenever Save would write something else.
-  using Edition = std::pair<std::string, uint64_t>;
-  Edition edition() const { return {id_, changes_}; }
+  // The generation changes whenever Save would write something else.
+  using Generation = std::pair<std::string, uint64_t>;
+  Generation generation() const { return {id_, changes_}; }
 
-  // Keeps their settings, for when they are away.
+  // Remembers the members' settings, to check joiners against while the members are away.
   void NoteMembers(const std::vector<Trainer*>& members);
-  // Both are for a joiner that meets none of the cohort's trainers, since they are away.
+  // These two compare a joiner with the remembered settings, while the cohort's trainers are away.
   absl::Status CheckJoiner(const v1::Attach& attach) const;
   bool MustFollow(const v1::Attach& attach) const;
 
@@ -42,7 +42,7 @@ class Cohort {
  private:
   std::string id_;
   uint64_t changes_ = 0;
-  std::optional<v1::StoredJob::Standard> standard_;  // once it has had members
+  std::optional<v1::StoredJob::CohortSettings> settings_;  // once it has had members
   std::optional<v1::PeriodicSave> periodic_save_;
 };
 

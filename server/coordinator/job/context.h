@@ -20,7 +20,7 @@ struct JobContext {
   NewId new_id;
   std::function<Room(PeerId daemon)> room_on;
   std::function<std::vector<Candidate>(const JobSetup&)> candidates_for;
-  // Only the status depends on it.
+  // Returns the time. Only the status depends on it.
   std::function<absl::Duration()> now;
   // Whether etcd knows the daemon to be running. It returns nothing without etcd.
   std::function<std::optional<bool>(const std::string& daemon_id)> is_registered;

@@ -13,12 +13,12 @@ namespace zerod::server {
 struct Departure {
   PeerId daemon = 0;
   absl::Status why;
-  // How much longer it can wait for a step.
+  // How much longer the daemon can wait for the step.
   absl::Duration patience;
   // The daemon whose return the job must then wait for, unless other copies take over. 0 stands
   // for a coordinator that nobody replaces.
   std::optional<PeerId> awaited;
-  // It is the elected coordinator, so trainers are to wait for the next one.
+  // The daemon is the elected coordinator, so trainers should wait for the next one.
   bool resigns = false;
 };
 
@@ -27,7 +27,7 @@ class Departures {
   void Add(Departure departure);
   void Forget(PeerId daemon);
   void Tick(absl::Duration elapsed);
-  // One that need not wait, or cannot wait any longer.
+  // Removes and returns a departure that need not wait, or cannot wait any longer.
   std::optional<Departure> TakeDue(bool is_step_held);
 
   bool empty() const { return waiting_.empty(); }

@@ -129,7 +129,7 @@ absl::Status Job::Route(Trainer& trainer, const v1::TrainerMessage& message) {
 }
 
 absl::Status Job::OnDaemon(PeerId peer, const v1::DaemonMessage& message) {
-  // An answer from another attempt is to a question that was given up.
+  // An answer with another attempt's stamp belongs to a request that was given up.
   const bool is_current = message.stamp().attempt() == state().stamp.attempt();
   const std::optional<size_t> shard = shards_.Find(peer);
   if (message.has_shard_lost()) {
@@ -137,7 +137,7 @@ absl::Status Job::OnDaemon(PeerId peer, const v1::DaemonMessage& message) {
   } else if (message.has_shard_created() && is_current && reconfiguration_.Awaits(peer)) {
     reconfiguration_.OnShardCreated(peer, message.shard_created());
   } else if (!shard) {
-    // Anything else may be from before its chunks moved away, or were lost.
+    // Other messages may date from before the daemon's chunks moved away or were lost.
     if (!is_current || !message.has_measurement() || shards_.HasLost()) return absl::OkStatus();
     return Invalid("it has no shard of job '", name(), "'");
   } else if (message.has_snapshot()) {
@@ -145,7 +145,7 @@ absl::Status Job::OnDaemon(PeerId peer, const v1::DaemonMessage& message) {
   } else if (message.has_confirmed()) {
     shards_.Confirm(*shard, message.stamp());
   } else if (message.has_filled()) {
-    // Otherwise another placement is on its way, and the fill starts again with it.
+    // A suspended or switching job is about to get another placement, which restarts the fill.
     const bool counts = phase_ != JobPhase::kSuspended && !reconfiguration_.is_switching();
     if (counts && shards_.OnFilled(*shard, message.stamp())) mover_.MarkDue();
   } else if (shards_.Awaits(*shard) && is_current) {
@@ -171,7 +171,7 @@ absl::Status Job::OnAnswer(size_t shard, const v1::DaemonMessage& message) {
   } else if (phase_ != JobPhase::kSuspended) {
     return Invalid("its answer came out of turn");
   } else if (!message.has_parked()) {
-    // It answers an earlier coordinator, which may have used this attempt if etcd has lost writes.
+    // The answer is for an earlier coordinator. If etcd lost writes, that one used this attempt.
     return absl::OkStatus();
   }
   shards_.NoteAnswer(shard);
@@ -210,7 +210,7 @@ void Job::TimeOut(const absl::Status& error) {
   attempt_.MarkFailed(error);
   if (phase_ == JobPhase::kMoving) reconfiguration_.Abort(error);
   if (phase_ == JobPhase::kMeasuring || phase_ == JobPhase::kProbing) {
-    // A member that sealed without a commit takes the decision for its answer.
+    // A member that awaits the norm accepts a void decision instead.
     return Conclude(attempt_.VoidVerdict());
   }
   waits_.RemoveLate(error);
@@ -350,7 +350,7 @@ bool Job::TransitionFromComputing() {
   }
   // Even a void attempt ends only once all have sealed, so that the members stay in step.
   if (membership_.AnyMemberIs(Trainer::State::kComputing)) return false;
-  if (!membership_.members().empty() && membership_.HasVacancy()) return false;
+  if (!membership_.members().empty() && membership_.HasReservedPlace()) return false;
   if (membership_.AnyMemberIs(Trainer::State::kAmending)) {
     reconfiguration_.Begin(amendment_);
     reconfiguration_.Fail(amendment_.CheckAgreement());
@@ -388,7 +388,7 @@ bool Job::TransitionFromReconfiguring() {
 
 void Job::Enter(JobPhase phase) {
   using enum StepClock::Phase;
-  // In the order of JobPhase.
+  // This lists the clock's phase for each JobPhase, in order.
   constexpr std::array kTimedAs{kStopped, kStopped, kCompute, kOther,   kMeasure, kCommit,
                                 kCommit,  kOther,   kOther,   kStopped, kStopped};
   clock_.Enter(kTimedAs.at(static_cast<size_t>(phase)), context_.now());
@@ -451,7 +451,7 @@ void Job::LoseState(const absl::Status& why) {
   if (state().checkpoint.empty()) {
     return End(Fail(why.code(), why.message(), "; it has no checkpoint to go back to"));
   }
-  ledger_.StoreRemains(Inputs());
+  ledger_.StoreRollbackRecord(Inputs());
   End(Unavailable(why.message(), "; it goes back to ", state().checkpoint));
 }
 
@@ -478,7 +478,7 @@ void Job::End(const absl::Status& why) {
 
 bool Job::IsAbandoned() const {
   const bool is_over = !state().has_weights || (setup().ephemeral && membership_.returning() == 0);
-  return membership_.empty() && !membership_.HasVacancy() && is_over && !readers_.saving();
+  return membership_.empty() && !membership_.HasReservedPlace() && is_over && !readers_.saving();
 }
 
 bool Job::IsParked(bool all) const {
@@ -502,7 +502,7 @@ RecordInputs Job::Inputs() const {
           .journal = shards_.journal(),
           .cohort = admissions_.cohort(),
           .forced_transport = admissions_.last_forced_transport(),
-          .setup_edition = shards_.edition(),
+          .setup_generation = shards_.generation(),
           .trainers = std::max<size_t>(membership_.returning(), membership_.members().size()),
           .last_member_id = membership_.last_member_id(),
           .publications = readers_.publications(),
@@ -533,7 +533,7 @@ std::optional<v1::ShardSize> Job::ClaimOn(PeerId daemon) const {
 }
 
 v1::JobStatus Job::Describe() const {
-  // In the order of JobPhase.
+  // This lists the name of each JobPhase, in order.
   constexpr std::array kPhases{"allocating", "gathering",  "computing", "writing",
                                "measuring",  "committing", "probing",   "amending",
                                "moving",     "suspended",  "ended"};

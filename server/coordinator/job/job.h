@@ -28,29 +28,29 @@ class Job {
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
 
-  // Makes way for a trainer that comes to a named job: a dead trainer's connection stays open for
-  // as long as a forked child of it lives.
+  // Drops a named job's trainers whose lease has lapsed, before another attaches. A dead trainer's
+  // connection stays open for as long as a forked child of it lives.
   void ExpireLapsed();
   // On an error the peer is not part of the job.
   absl::Status Attach(PeerId peer, const v1::Attach& attach);
-  // A trainer that breaks the protocol is lost.
+  // A trainer that breaks the protocol is dropped.
   void OnTrainer(PeerId peer, const v1::TrainerMessage& message);
-  // An error is the daemon's breach of the protocol.
+  // Returns an error if the daemon has broken the protocol.
   absl::Status OnDaemon(PeerId peer, const v1::DaemonMessage& message);
   // On an error the peer is not a reader.
   absl::Status OpenRead(PeerId peer, const v1::OpenRead& open);
   void OnReader(PeerId peer, const v1::ReaderMessage& message);
-  // The peer is a trainer or a reader.
+  // Drops a trainer or a reader.
   void Lose(PeerId peer, const absl::Status& why);
   void Tick(absl::Duration elapsed);
   // Sends trainers and readers away with `why`, and frees the shards.
   void End(const absl::Status& why);
 
-  // The job moves chunks at the next chance, if that is worth it.
+  // Moves chunks at the next chance, if a better placement exists.
   void RequestMove();
   // A job that has nothing to train takes no steps, so for a drain it moves between its fetches.
   void MoveIfUntrained();
-  // Why the last move failed, once.
+  // Returns the error of the last move, and clears it.
   absl::Status TakeMoveError() { return mover_.TakeError(); }
   // Once no step is held, the job sends its trainers away. Unless other copies can take over, it
   // then parks its shards until that daemon has gone and come back.
@@ -59,7 +59,7 @@ class Job {
   bool HoldsUp(PeerId daemon) const { return !ended() && recovery_.departures().Has(daemon); }
   // Whether the shards have been told to park; with `all`, whether they have also answered.
   bool IsParked(bool all) const;
-  // The daemon has joined. Returns whether the job has a use for a shard that it holds.
+  // Returns whether the job takes back a shard from this daemon, which has just joined.
   bool OnHello(PeerId daemon, const v1::Hello& hello);
   // `loss` says what happened. A parked shard stays valid if the daemon `may_return`.
   void LoseDaemon(PeerId daemon, const std::string& loss, bool may_return);
@@ -69,16 +69,16 @@ class Job {
   const std::string& id() const { return setup().id; }
   const std::string& name() const { return setup().name; }
   bool ended() const { return phase_ == JobPhase::kEnded; }
-  // Once it has ended, the record with which its trainers can go on from a checkpoint, if any.
-  const std::optional<v1::StoredJob>& remains() const { return ledger_.remains(); }
+  // If the job has ended but can roll back to a checkpoint, this is the record for that.
+  const std::optional<v1::StoredJob>& rollback_record() const { return ledger_.rollback_record(); }
   bool IsReader(PeerId peer) const { return readers_.Has(peer); }
   size_t trainers() const { return membership_.size(); }
   bool IsMoving() const;
   v1::StoredJob WholeRecord() const;
   // Whether a trainer is alive, or a save is under way.
   bool IsNeeded() const;
-  // The main memory, with that of lanes, and the GPU memory that it claims on the daemon. It is
-  // nothing if the daemon has no shard of this job, and is not about to get one.
+  // Returns the main memory, including that of lanes, and the GPU memory that the job claims on the
+  // daemon. Returns nothing if the daemon has no shard of the job, and is not about to get one.
   std::optional<v1::ShardSize> ClaimOn(PeerId daemon) const;
   bool IsOn(PeerId daemon) const { return ClaimOn(daemon).has_value(); }
   v1::JobStatus Describe() const;
@@ -87,7 +87,7 @@ class Job {
   absl::Status Route(Trainer& trainer, const v1::TrainerMessage& message);
   absl::Status OnAnswer(size_t shard, const v1::DaemonMessage& message);
 
-  // Takes every transition that is due. Each event ends with it.
+  // Takes every transition that is due. Every event handler calls it last.
   void Advance();
   // These return whether they have changed anything.
   bool Transition();
@@ -104,11 +104,11 @@ class Job {
   void TimeOut(const absl::Status& error);
   // Ends the job, and keeps what a rollback needs.
   void LoseState(const absl::Status& why);
-  // Whether nothing is left that the job should live for.
+  // Whether the job has no trainers and no saves, and no state that it should keep for others.
   bool IsAbandoned() const;
   RecordInputs Inputs() const;
 
-  // Each part knows only those above it.
+  // Each part refers only to the parts that are declared before it.
   const JobContext& context_;
   Outbox& outbox_ = context_.outbox;
   JobPhase phase_ = JobPhase::kAllocating;

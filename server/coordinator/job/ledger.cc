@@ -52,7 +52,7 @@ void Ledger::SetClientState(const std::string& client_state) {
 void Ledger::SetDescription(const std::string& description) {
   if (state_.description == description) return;
   state_.description = description;
-  ++description_edition_;
+  ++description_generation_;
 }
 
 void Ledger::FinishWrite(const TensorSet& written, const std::optional<v1::Loaded>& loaded) {
@@ -97,7 +97,7 @@ void Ledger::Amend(const v1::Amend& amend, const Layout& layout) {
   }
   SetDescription(amend.spec().description());
   RaiseStamp();
-  if (!state_.checkpoint.empty()) ForgetCheckpoint();  // It has other tensors.
+  if (!state_.checkpoint.empty()) ForgetCheckpoint();  // The checkpoint has other tensors.
 }
 
 void Ledger::ForgetCheckpoint() {
@@ -113,7 +113,7 @@ void Ledger::NoteCheckpoint(std::string path, const std::optional<v1::PeriodicSa
 }
 
 Ledger::Revision Ledger::RevisionOf(const RecordInputs& inputs) const {
-  Revision revision{inputs.cohort.edition(), state_.checkpoint, state_.lineage.run(),
+  Revision revision{inputs.cohort.generation(), state_.checkpoint, state_.lineage.run(),
                     inputs.trainers > 0, state_.has_loaded};
   if (inputs.setup.is_journaled || inputs.journal.is_unchanged()) {
     revision.shards = {state_.stamp.term(), state_.stamp.attempt(), inputs.trainers,
@@ -126,14 +126,14 @@ void Ledger::Store(const RecordInputs& inputs) {
   if (!state_.has_weights) return;
   Revision revision = RevisionOf(inputs);
   const bool has_shards = revision.shards.has_value();
-  const uint64_t edition = inputs.setup_edition + description_edition_;
-  const bool has_new_setup = std::exchange(stored_edition_, edition) != edition;
+  const uint64_t generation = inputs.setup_generation + description_generation_;
+  const bool has_new_setup = std::exchange(stored_generation_, generation) != generation;
   if (stored_ == revision && !(has_shards && has_new_setup)) return;
   stored_ = std::move(revision);
   using enum RecordExtent;
-  const bool is_news = inputs.setup.is_journaled && !has_new_setup;
+  const bool is_delta = inputs.setup.is_journaled && !has_new_setup;
   v1::StoredJob record = EncodeRecord(state_, inputs,
-                                      is_news      ? kNews
+                                      is_delta     ? kDelta
                                       : has_shards ? kWhole
                                                    : kRollback);
   if (has_shards) {
@@ -141,20 +141,20 @@ void Ledger::Store(const RecordInputs& inputs) {
     for (const JobSetup::Shard& shard : inputs.setup.shards) {
       if (shard.daemon != 0) copy.daemons.push_back(shard.daemon);
     }
-    if (is_news && record.parked().pending().has_update() && !inputs.is_suspended) {
+    if (is_delta && record.parked().pending().has_update() && !inputs.is_suspended) {
       copy.step_record = outbox_.records.size();
     }
   }
   outbox_.records.emplace_back(job_, std::move(record));
 }
 
-void Ledger::StoreRemains(const RecordInputs& inputs) {
-  remains_ = EncodeRecord(state_, inputs, RecordExtent::kRollback);
-  outbox_.records.emplace_back(job_, remains_);
+void Ledger::StoreRollbackRecord(const RecordInputs& inputs) {
+  rollback_record_ = EncodeRecord(state_, inputs, RecordExtent::kRollback);
+  outbox_.records.emplace_back(job_, rollback_record_);
 }
 
 void Ledger::Close() {
-  if (stored_ && !remains_) outbox_.records.emplace_back(job_, std::nullopt);
+  if (stored_ && !rollback_record_) outbox_.records.emplace_back(job_, std::nullopt);
 }
 
 }  // namespace zerod::server

@@ -26,8 +26,8 @@ class Ledger {
   void RaiseAttempt() { state_.stamp.set_attempt(state_.stamp.attempt() + 1); }
   void RaiseStamp();
 
-  // The open attempt was applied or skipped, with the gradients of so many trainers. The caller
-  // raises the attempt afterwards.
+  // Counts the open attempt as an applied or skipped step, which had the gradients of so many
+  // trainers. The caller raises the attempt afterwards.
   void CountStep(const Verdict& verdict, uint32_t trainers);
   void CountAdmissions(size_t trainers) { state_.admissions += trainers; }
   // Replaces the state that was committed with the last step.
@@ -35,29 +35,29 @@ class Ledger {
   void SetDescription(const std::string& description);
   void MarkDamaged(const absl::Status& damage) { state_.damage = damage; }
 
-  // A write round has ended. `loaded` is its load's result, if it had one.
+  // Records the end of a write round. `loaded` is the result of its load, if it had one.
   void FinishWrite(const TensorSet& written, const std::optional<v1::Loaded>& loaded);
-  // The job's tensors have become those of `layout`.
+  // Records that the job's tensors are now those of `layout`.
   void Amend(const v1::Amend& amend, const Layout& layout);
 
-  // A whole checkpoint was published. Scripts move or remove what they save themselves, so a
-  // rollback prefers one in the directory of the `periodic` saves.
+  // Records that a whole checkpoint was published. Scripts move or remove what they save
+  // themselves, so a rollback prefers one in the directory of the `periodic` saves.
   void NoteCheckpoint(std::string path, const std::optional<v1::PeriodicSave>& periodic);
-  // Whether the job has lost its way back to a checkpoint since the last call, and has no new one.
+  // Whether the job's checkpoint has become unusable since the last call, and it has no new one.
   bool TakeCheckpointLoss() {
     return std::exchange(has_lost_checkpoint_, false) && state_.checkpoint.empty();
   }
 
   // Puts the record in the outbox, if anything that a restart needs has changed.
   void Store(const RecordInputs& inputs);
-  // The shards are lost. The record that a rollback needs is stored, and outlives the job.
-  void StoreRemains(const RecordInputs& inputs);
-  const std::optional<v1::StoredJob>& remains() const { return remains_; }
-  // The job has ended. Its record is removed, unless there are remains.
+  // Stores the record that a rollback needs, once the shards are lost. It outlives the job.
+  void StoreRollbackRecord(const RecordInputs& inputs);
+  const std::optional<v1::StoredJob>& rollback_record() const { return rollback_record_; }
+  // Removes the record of a job that has ended, unless a rollback needs it.
   void Close();
 
  private:
-  // Two records of equal revision and setup are the same in all that a restart needs.
+  // Two records with the same revision and generation agree in all that a restart needs.
   struct Revision {
     struct OfShards {
       bool operator==(const OfShards&) const = default;
@@ -65,19 +65,19 @@ class Ledger {
       uint64_t term = 0;
       uint64_t attempt = 0;
       size_t trainers = 0;
-      // A checkpoint is published only after this write, which a deposed coordinator cannot make.
+      // Counting these forces a write before each publication. A deposed coordinator fails it.
       uint64_t publications = 0;
       bool is_live = false;
       bool is_damaged = false;
     };
     bool operator==(const Revision&) const = default;
 
-    Cohort::Edition cohort;
+    Cohort::Generation cohort;
     std::string checkpoint;
     std::string run;
     bool has_trainers = false;
     bool has_loaded = false;
-    std::optional<OfShards> shards;  // Only while the state of the shards is on record.
+    std::optional<OfShards> shards;  // only while the shards' state is recorded
   };
 
   void TakeLoaded(const v1::Loaded& loaded);
@@ -89,10 +89,10 @@ class Ledger {
   Outbox& outbox_;
   JobState state_;
   bool has_lost_checkpoint_ = false;
-  uint64_t description_edition_ = 0;
+  uint64_t description_generation_ = 0;
   std::optional<Revision> stored_;
-  std::optional<uint64_t> stored_edition_;  // The sum of the setup's and the description's.
-  std::optional<v1::StoredJob> remains_;
+  std::optional<uint64_t> stored_generation_;  // the setup's plus the description's
+  std::optional<v1::StoredJob> rollback_record_;
 };
 
 }  // namespace zerod::server

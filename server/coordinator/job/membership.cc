@@ -13,7 +13,6 @@
 namespace zerod::server {
 namespace {
 
-// Whether it has the values that the job is trained with.
 bool IsIncumbent(const Trainer* trainer) { return trainer->member_id > 0 || trainer->returns; }
 
 bool JoinsWithTeam(const Trainer& joiner) { return !joiner.team.empty() && !joiner.resumes_at; }
@@ -60,7 +59,7 @@ absl::Status Membership::Arrive(PeerId peer, const v1::Attach& attach) {
     return entry.second.launch == attach.launch() && (!attach.launch().empty() || Missing() > 0);
   };
   if (!empty() && std::none_of(trainers_.begin(), trainers_.end(), same_launch)) {
-    ZEROD_RETURN_IF_ERROR(CheckStranger(attach));
+    ZEROD_RETURN_IF_ERROR(CheckOtherLaunch(attach));
   }
   Trainer& trainer =
       trainers_[peer] = {.peer = peer,
@@ -85,11 +84,11 @@ absl::Status Membership::Arrive(PeerId peer, const v1::Attach& attach) {
   return absl::OkStatus();
 }
 
-absl::Status Membership::CheckStranger(const v1::Attach& attach) const {
+absl::Status Membership::CheckOtherLaunch(const v1::Attach& attach) const {
   const Trainer& present = trainers_.begin()->second;
   const bool may_join = attach.elastic() || !attach.cohort().empty();
   std::optional<std::string> difference;
-  // A joiner's group_settings set the standard only if there is nobody for it to follow.
+  // Another joiner's group_settings count only if there is no incumbent for it to follow.
   const bool starts_afresh = attach.cohort().empty() && !HasIncumbents();
   for (const auto& [peer, trainer] : trainers_) {
     const bool compares_groups = starts_afresh || IsIncumbent(&trainer);
@@ -98,7 +97,7 @@ absl::Status Membership::CheckStranger(const v1::Attach& attach) const {
     if (difference) break;
   }
   if (may_join && !difference) return absl::OkStatus();
-  // They may be dead, with forked children holding their connections. Their leases will tell.
+  // Silent trainers may be dead, with forked children holding their connections open.
   if (std::all_of(trainers_.begin(), trainers_.end(), [](const auto& entry) {
         return entry.second.silent >= absl::Seconds(2 * kHeartbeatPeriodS);
       })) {
@@ -152,7 +151,7 @@ const Trainer* Membership::MemberOfPartialTeam() const {
 
 bool Membership::IsStepHeld(absl::Duration lease) const {
   return std::ranges::any_of(members_, [lease](const Trainer* member) {
-    // The script could repeat a write or a load no more than it could a batch.
+    // A script can no more repeat a write or a load than it can repeat a batch.
     const bool writes = member->state == Trainer::State::kOffering ||
                         member->state == Trainer::State::kWriting ||
                         member->state == Trainer::State::kWritten;
@@ -174,7 +173,7 @@ bool Membership::HasQuorum() const {
 }
 
 std::vector<Trainer*> Membership::Admit(bool only_resuming) {
-  // By rank, but with each team in a row.
+  // Joiners are sorted by rank, but the ranks of each team stay together.
   std::map<std::string, uint32_t> lowest_rank;
   for (const Trainer* joiner : joiners_) {
     uint32_t& lowest = lowest_rank.try_emplace(joiner->team, joiner->rank).first->second;
@@ -184,12 +183,12 @@ std::vector<Trainer*> Membership::Admit(bool only_resuming) {
     const uint32_t place = joiner->team.empty() ? joiner->rank : lowest_rank[joiner->team];
     return std::tuple(place, std::string_view(joiner->team), joiner->rank);
   });
-  std::set<std::string> standards;
+  std::set<std::string> known_settings;
   for (const Trainer* trainer : All()) {
-    if (IsIncumbent(trainer)) standards.insert(trainer->group_settings);
+    if (IsIncumbent(trainer)) known_settings.insert(trainer->group_settings);
   }
   const bool has_incumbents = HasIncumbents();
-  standards.erase("");
+  known_settings.erase("");
   std::vector<Trainer*> admitted;
   for (Trainer* joiner : joiners_) {
     if (joiner->resumes_at || !(only_resuming || AwaitsTeammates(*joiner))) {
@@ -199,10 +198,10 @@ std::vector<Trainer*> Membership::Admit(bool only_resuming) {
   for (Trainer* joiner : admitted) {
     StopJoining(*joiner);
     if (has_incumbents) {
-      joiner->must_follow = !joiner->returns && !standards.contains(joiner->group_settings);
+      joiner->must_follow = !joiner->returns && !known_settings.contains(joiner->group_settings);
     }
     if (joiner->must_follow) joiner->group_settings.clear();
-    if (joiner->resumes_at && vacancies_ > 0) --vacancies_;
+    if (joiner->resumes_at && reserved_places_ > 0) --reserved_places_;
     joiner->member_id = ++last_member_id_;
     joiner->Become(Trainer::State::kComputing);
     members_.push_back(joiner);
@@ -228,13 +227,14 @@ void Membership::Dismiss(const Trainer& trainer, const absl::Status& why, Outbox
   Erase(trainer.peer);
 }
 
-void Membership::KeepVacancy(absl::Duration patience) {
-  ++vacancies_;
-  vacancies_last_ = patience;
+void Membership::ReservePlace(absl::Duration patience) {
+  ++reserved_places_;
+  reserved_for_ = patience;
 }
 
 void Membership::Tick(absl::Duration elapsed) {
-  if (vacancies_ > 0 && (vacancies_last_ -= elapsed) <= absl::ZeroDuration()) vacancies_ = 0;
+  if (reserved_places_ > 0 && (reserved_for_ -= elapsed) <= absl::ZeroDuration())
+    reserved_places_ = 0;
 }
 
 void Membership::AwaitReturns(uint32_t trainers, absl::Duration lease) {

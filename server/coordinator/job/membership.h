@@ -1,4 +1,4 @@
-// The trainers of one job: who may come, who is a member, and what each is doing.
+// The trainers of one job: which are members, which wait to join, and what each is doing.
 #pragma once
 
 #include <cstdint>
@@ -34,10 +34,10 @@ struct Trainer {
     kMoving
   };
 
-  // "trainer 2 (rank 1, pid 4711 on alpha)".
+  // Returns a name like "trainer 2 (rank 1, pid 4711 on alpha)".
   std::string Name() const;
 
-  // Whether it has done its part, in a job that is in that phase, and waits for others.
+  // Whether the trainer has done its part of that phase, and waits for others.
   bool IsWaiting(JobPhase phase) const;
 
   void Become(State next) {
@@ -67,25 +67,25 @@ struct Trainer {
   std::string team_loss;  // as in HeartbeatReply
   bool deterministic = false;
   bool always_resumes = false;
-  // The job has moved without it. It is a member only so that the job lives until it resumes.
+  // The job has moved without this member, which stays only to keep the job alive until it resumes.
   bool is_displaced = false;
-  bool returns = false;                 // it was a member before
+  bool returns = false;                 // It was a member before.
   bool must_follow = false;             // as in Admitted
   std::optional<v1::Stamp> resumes_at;  // for a joiner with Attach.resumes
   uint32_t quorum = 1;
   absl::Duration timeout;
-  std::optional<v1::PeriodicSave> periodic_save;  // that has yet to replace the job's
+  std::optional<v1::PeriodicSave> periodic_save;  // until its first step applies it
   std::vector<std::string> transports;
   v1::ForcedTransport forced_transport;
   uint64_t least_released_elements = 0;  // as in GpuLimits
   v1::GpuAllowance gpu_allowance;
-  bool found_others = false;  // who were training the job when it was admitted
+  bool found_others = false;  // Others were training the job when it was admitted.
 
   State state = State::kJoining;
   absl::Duration silent;
   absl::Duration waited;
   absl::Duration delays_move;              // for how long a move has waited for its next step
-  absl::Duration ready;                    // when it could have sealed, from the first seal
+  absl::Duration ready;                    // when it could have sealed, after the first seal
   std::optional<absl::Duration> lateness;  // as in TrainerStatus
   TensorSet offer;
   bool loads = false;
@@ -99,10 +99,10 @@ struct Trainer {
   std::optional<v1::Commit> commit;
 };
 
-// Also for news that the trainer has not asked for.
+// Adds a HeartbeatReply to the outbox. It also serves to notify a trainer that has not asked.
 v1::HeartbeatReply& HeartbeatReplyTo(const Trainer& trainer, absl::Duration lease, Outbox& outbox);
 
-// How `attach` differs from trainers with these settings, as a refusal's text.
+// Returns the text of a refusal if `attach` differs from trainers with these settings.
 std::optional<std::string> SettingsDifference(const std::string& settings,
                                               const std::string& group_settings,
                                               const v1::Attach& attach);
@@ -114,31 +114,31 @@ class Membership {
   // Adds a joiner, unless another launch has the job.
   absl::Status Arrive(PeerId peer, const v1::Attach& attach);
   bool HasQuorum() const;
-  // Makes members of the joiners, but for those whose team has yet to arrive, and returns them.
+  // Turns the joiners into members and returns them. A joiner whose team is incomplete waits on.
   std::vector<Trainer*> Admit(bool only_resuming = false);
   void Erase(PeerId peer);
-  // Erases it, and ends its stream with `why`.
+  // Erases the trainer, and ends its stream with `why`.
   void Dismiss(const Trainer& trainer, const absl::Status& why, Outbox& outbox);
-  // Keeps the place of a member that is about to resume, for `patience` at most.
-  void KeepVacancy(absl::Duration patience);
-  bool HasVacancy() const { return vacancies_ > 0; }
+  // Reserves the place of a member that is about to resume, for `patience` at most.
+  void ReservePlace(absl::Duration patience);
+  bool HasReservedPlace() const { return reserved_places_ > 0; }
   void Tick(absl::Duration elapsed);
 
-  // At least so many trainers were sent away, and will try to return.
+  // Waits for at least so many trainers, which were sent away, to return.
   void AwaitReturns(uint32_t trainers, absl::Duration lease);
   void StopAwaitingReturns() { returning_ = 0; }
-  // Counts only the time in which the job could admit them.
+  // Call this only for time in which the job could admit the returning trainers.
   void TickReturns(absl::Duration elapsed, absl::Duration lease);
   uint32_t returning() const { return returning_; }
-  // Whether the job's cohort has trainers of its own, here or away.
+  // Whether the job's cohort has trainers, attached or expected back.
   bool IsUnderWay() const { return returning_ > 0 || HasIncumbents(); }
 
-  // Null if there is none.
+  // Returns null if the peer is no trainer of this job.
   Trainer* Find(PeerId peer);
-  // By member id.
+  // The members are in the order of their ids.
   const std::vector<Trainer*>& members() const { return members_; }
   const std::vector<Trainer*>& joiners() const { return joiners_; }
-  // Members, then joiners.
+  // Returns the members, and then the joiners.
   std::vector<Trainer*> All() const;
   bool empty() const { return trainers_.empty(); }
   size_t size() const { return trainers_.size(); }
@@ -148,16 +148,16 @@ class Membership {
   bool IsOrdered() const;
   v1::Seat SeatOf(const Trainer& member) const;
   uint64_t last_member_id() const { return last_member_id_; }
-  // Members, or trainers that return.
+  // An incumbent is a member, or a joiner that was one before. It has the job's current settings.
   bool HasIncumbents() const;
-  // How many more must arrive before the joiners can start on their own. None beside incumbents.
+  // Returns how many more joiners must arrive before training starts: none if there are incumbents.
   size_t Missing() const;
   bool AwaitsTeammates(const Trainer& joiner) const;
-  // The others of its team among the members or, for a joiner, among those that it waits with.
+  // Returns a member's teammates among the members, or a joiner's among the joiners.
   std::vector<Trainer*> Teammates(const Trainer& trainer) const;
   // Whether every member is of this one's team.
   bool HasOnlyTeamOf(const Trainer& member) const;
-  // One whose teammates are not all members, or null.
+  // Returns a member whose teammates are not all members, or null.
   const Trainer* MemberOfPartialTeam() const;
   // Whether a member that can still seal holds the open attempt, or is in a write round.
   bool IsStepHeld(absl::Duration lease) const;
@@ -165,22 +165,22 @@ class Membership {
   bool CanAllResume() const;
 
  private:
-  // For a trainer of another launch than those present.
-  absl::Status CheckStranger(const v1::Attach& attach) const;
+  // Decides whether a trainer of another launch than those present may join.
+  absl::Status CheckOtherLaunch(const v1::Attach& attach) const;
   void StopJoining(Trainer& joiner);
 
   std::map<PeerId, Trainer> trainers_;
   std::vector<Trainer*> members_;
   std::vector<Trainer*> joiners_;
-  std::map<std::string, uint32_t> team_arrivals_;  // of joiners that wait for each other
+  std::map<std::string, uint32_t> team_arrivals_;  // the number of joiners, by team
   uint64_t last_member_id_;
-  uint32_t vacancies_ = 0;
-  absl::Duration vacancies_last_;
+  uint32_t reserved_places_ = 0;
+  absl::Duration reserved_for_;
   uint32_t returning_ = 0;
-  absl::Duration grace_;  // How much longer they are waited for.
+  absl::Duration grace_;  // how much longer returning trainers are awaited
 };
 
-// The latest launches that failed while they gathered. Their slower trainers get the same error,
+// The latest launches that failed before training began. Their slower trainers get the same error,
 // where they would otherwise wait for peers that are gone. Anyone may name any launch, so a failure
 // holds only for the owner of the job, and for an admin who asks for that job.
 class FailedLaunches {

@@ -44,10 +44,10 @@ std::optional<Reconfiguration::Plan> Mover::Plan() {
   }
   if (!is_due_ || !ledger_.state().has_weights || !ledger_.state().damage.ok()) return std::nullopt;
   is_due_ = false;
-  if (IsFilling(setup_.placement)) return std::nullopt;  // It is due again when that is done.
+  if (IsFilling(setup_.placement)) return std::nullopt;  // The fill's end makes it due again.
   absl::StatusOr<Relocation> move = Relocate();
   error_.Update(move.status());
-  // A move ends snapshots and waits for saves.
+  // A move ends snapshots and waits for saves, so one that is not urgent lets them finish first.
   is_due_ = move.ok() && move->can_wait && readers_.has_snapshots();
   if (move.ok() && !move->IsEmpty() && !is_due_) {
     return Reconfiguration::Plan{std::move(move->next), std::move(move->changed)};
@@ -114,7 +114,7 @@ void Mover::Finish(const absl::Status& status, const std::set<PeerId>& full) {
   } else {
     context_.outbox.Note(LogLevel::kWarning, error.message());
   }
-  // It is tried again without the daemons that were full, if the others have the room.
+  // The move is tried again without the daemons that were full, if the others have the room.
   if (!full.empty() && !shards_.HasLost()) {
     full_.insert(full.begin(), full.end());
     if (const absl::StatusOr<Relocation> retry = Relocate(); retry.ok() && !retry->IsEmpty()) {

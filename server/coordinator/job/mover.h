@@ -28,19 +28,19 @@ class Mover : public Reconfiguration::Purpose {
         attempt_(attempt),
         admissions_(admissions) {}
 
-  // A better placement may have become possible, so it is to look at the next chance.
+  // Plans again at the next chance, since a better placement may have become possible.
   void MarkDue() { is_due_ = true; }
   bool is_due() const { return is_due_; }
-  // The same for a request from outside, which is not to be answered by an earlier move's error.
+  // Does the same for an operator's request, and forgets the error of any earlier move.
   void Request();
-  // Why the last move failed, once.
+  // Returns the error of the last move, and clears it.
   absl::Status TakeError() { return std::exchange(error_, absl::OkStatus()); }
   // A daemon that has lost a shard of this job gets no other until it has joined anew.
   void Avoid(PeerId daemon) { avoided_.insert(daemon); }
   void StopAvoiding(PeerId daemon) { avoided_.erase(daemon); }
   void Tick(absl::Duration elapsed, JobPhase phase);
 
-  // For the time between two attempts. Returns the move that should begin now, if there is one.
+  // Returns the move that should begin now, if any. Call it only between two attempts.
   std::optional<Reconfiguration::Plan> Plan();
 
   absl::Status Prepare(Reconfiguration::Plan& plan) override;
@@ -61,7 +61,7 @@ class Mover : public Reconfiguration::Purpose {
   bool is_due_ = false;
   absl::Status error_;
   std::set<PeerId> avoided_;
-  std::set<PeerId> full_;  // In the earlier tries at the move that is due.
+  std::set<PeerId> full_;  // the daemons that lacked room in earlier tries at this move
   absl::Duration since_rebuild_;
 };
 

@@ -108,7 +108,7 @@ void Readers::OnReader(PeerId peer, const v1::ReaderMessage& message) {
 
 void Readers::OnShard(size_t shard, const v1::SnapshotReport& report) {
   const auto found = snapshots_.find(report.snapshot());
-  if (found == snapshots_.end()) return;  // it was released meanwhile
+  if (found == snapshots_.end()) return;  // It was released meanwhile.
   if (!report.has_error()) return OnReport(report.snapshot(), shard, report);
   // Once it is being published, only the publisher knows whether it succeeds.
   if (found->second.phase == Phase::kPublishing && (shard != 0 || found->second.save->client))
@@ -270,7 +270,7 @@ absl::Status Readers::BeginSave(PeerId peer, Reader& reader) {
     if (snapshot.phase < Phase::kWriting) save.replace |= ask.replace();
     const bool suits = snapshot.phase < Phase::kPublishing ||
                        (save.request.Covers(request) && !save.publish.periodic());
-    // Once it is asked for, a periodic save would replace whatever has its tag.
+    // A periodic save that a request joins would replace any checkpoint that has its tag.
     const bool would_replace = save.publish.periodic() && !ask.replace();
     if (suits && (save.replace || !ask.replace()) && !would_replace) {
       save.Join(peer, ask);
@@ -372,13 +372,13 @@ absl::Status Readers::StallOf(const Snapshot& snapshot) const {
 }
 
 void Readers::TickSaves(absl::Duration elapsed) {
-  in_the_way_for_ =
-      std::exchange(is_in_the_way_, false) ? in_the_way_for_ + elapsed : absl::ZeroDuration();
+  blocking_for_ =
+      std::exchange(is_blocking_, false) ? blocking_for_ + elapsed : absl::ZeroDuration();
   const std::optional<uint64_t> id = FirstSave();
   if (!id) return;
   Snapshot& first = snapshots_.at(*id);
   if (first.phase < Phase::kWriting || (first.save->stalled += elapsed) < kWriterStall) return;
-  // Saves that wait their turn hold up the next step, and nobody has asked for these.
+  // Queued saves hold up the next step, so the periodic ones, which nobody awaits, are aborted.
   for (auto next = snapshots_.upper_bound(*id); next != snapshots_.end();) {
     const auto& [later, snapshot] = *next++;
     if (snapshot.save && snapshot.save->publish.periodic()) Finish(later, StallOf(first));
@@ -386,14 +386,14 @@ void Readers::TickSaves(absl::Duration elapsed) {
   if (first.save->stalled >= kSaveStall) Finish(*id, StallOf(first));
 }
 
-bool Readers::MakeWay() {
+bool Readers::TryEndSaves() {
   const std::optional<uint64_t> first = FirstSave();
   if (!first) return true;
   const Snapshot& snapshot = snapshots_.at(*first);
   const absl::Duration patience = step_timeout_ / 2;
   const bool has_stalled = snapshot.save->stalled >= std::min(kWriterStall, patience);
-  is_in_the_way_ = !has_stalled && in_the_way_for_ < patience;
-  if (is_in_the_way_) return false;
+  is_blocking_ = !has_stalled && blocking_for_ < patience;
+  if (is_blocking_) return false;
   const absl::Status why = Annotate(
       has_stalled ? StallOf(snapshot)
                   : absl::DeadlineExceededError("it had held up a step for half of step_timeout_s"),
@@ -411,7 +411,7 @@ void Readers::SendSaved(PeerId peer, const std::string& path, const absl::Status
 
 std::optional<size_t> Readers::ShardWithoutRoot(const std::string& directory) const {
   for (size_t shard = 0; shard < setup_.shards.size(); ++shard) {
-    if (setup_.shards[shard].daemon == 0) continue;  // it will tell when it is back
+    if (setup_.shards[shard].daemon == 0) continue;  // An absent daemon's roots are unknown.
     if (!setup_.MayWrite(setup_.shards[shard].checkpoint_roots, directory)) return shard;
   }
   return std::nullopt;

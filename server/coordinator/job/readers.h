@@ -22,7 +22,7 @@
 
 namespace zerod::server {
 
-// The job calls Advance after each event.
+// The job must call Advance after each event.
 class Readers {
  public:
   // `new_id` makes the ids of saves.
@@ -30,22 +30,22 @@ class Readers {
           Outbox& outbox)
       : setup_(setup), state_(state), history_(history), new_id_(new_id), outbox_(outbox) {}
 
-  // `open` has passed CheckOpenRead. On an error the peer is not a reader.
+  // `open` must have passed CheckOpenRead. On an error the peer is not added.
   absl::Status Open(PeerId peer, const v1::OpenRead& open);
   bool Has(PeerId peer) const { return readers_.contains(peer); }
   void OnReader(PeerId peer, const v1::ReaderMessage& message);
   void OnShard(size_t shard, const v1::SnapshotReport& report);
   void Lose(PeerId peer, const absl::Status& why);
   void Tick(absl::Duration elapsed);
-  // The shards are being replaced. Readers that have no snapshot yet go on waiting.
+  // Call this before the shards are replaced. Readers that have no snapshot yet go on waiting.
   void EndSnapshots(const absl::Status& why);
-  // Whether no save is under way. A move or an amendment asks after each event, for as long as it
-  // waits for that. Saves that would keep it waiting for too long are given up.
-  bool MakeWay();
-  // The shards are being dropped.
+  // Returns true once no save is under way. A move or an amendment calls it after each event while
+  // it waits. Saves that would keep it waiting for too long are aborted.
+  bool TryEndSaves();
+  // Ends every reader and save, before the shards are dropped.
   void End(const absl::Status& why);
 
-  // So that a reader of an earlier coordinator's snapshot never reaches one of this one's.
+  // Gives later snapshots higher ids, so that an earlier coordinator's reader cannot reach them.
   void NumberAfter(uint64_t id) { last_id_ = id; }
 
   // The job `is_readable` if every tensor has values, no shard is lost or stopping, and it is not
@@ -56,10 +56,10 @@ class Readers {
 
   // Refuses a directory that the job's daemons may not write.
   absl::Status CheckPeriodic(const v1::PeriodicSave& periodic) const;
-  // For the step that was just decided. A job that `has_lost_checkpoint` is saved at once.
+  // Call this after each step. A job that `has_lost_checkpoint` is saved at once.
   void SaveIfDue(const std::optional<v1::PeriodicSave>& periodic, bool has_lost_checkpoint);
 
-  // How many checkpoints it has asked to be published.
+  // Counts the Publish commands that have been sent.
   uint64_t publications() const { return publications_; }
 
   bool saving() const;
@@ -71,7 +71,7 @@ class Readers {
 
   struct Reader {
     v1::OpenRead open;
-    uint64_t snapshot = 0;  // 0 until the job is whole
+    uint64_t snapshot = 0;  // 0 until the job is readable
     absl::Duration silent;
     absl::Duration waited;
   };
@@ -79,7 +79,7 @@ class Readers {
     Phase phase = Phase::kPinning;
     v1::Stamp stamp;
     uint64_t step = 0;
-    std::set<size_t> awaited;  // shards; or part 0, for a client
+    std::set<size_t> awaited;  // shards, or 0 for a client that writes
     std::optional<Save> save;
   };
 
@@ -87,7 +87,7 @@ class Readers {
   absl::StatusOr<uint64_t> Pin(v1::Pin::Contents contents);
   void OnReport(uint64_t id, size_t part, const v1::SnapshotReport& report);
   void SendPinned(PeerId peer, uint64_t id);
-  // Releases it, and tells its readers.
+  // Releases the snapshot, and tells its readers.
   void Finish(uint64_t id, const absl::Status& status);
   void Dismiss(PeerId peer, const absl::Status& why);
   std::vector<PeerId> ReadersOf(uint64_t id) const;
@@ -96,16 +96,16 @@ class Readers {
 
   void TickSaves(absl::Duration elapsed);
   absl::Status StallOf(const Snapshot& snapshot) const;
-  // Nodes that each save to their own disk may be many more than the saves that a job can have.
+  // Saves to nodes' own disks queue up, since they may exceed the limit on a job's saves.
   bool MustAwaitRoom(const v1::Save& ask) const;
   absl::Status BeginSave(PeerId peer, Reader& reader);
   absl::StatusOr<uint64_t> NewSave(const v1::Save& ask);
   void AdvanceSave(uint64_t id, Snapshot& snapshot);
   void Command(Snapshot& snapshot, size_t part, const v1::SnapshotCommand& command);
   void SendSaved(PeerId peer, const std::string& path, const absl::Status& status);
-  // The first that may not write there.
+  // Returns the first shard whose daemon may not write that directory.
   std::optional<size_t> ShardWithoutRoot(const std::string& directory) const;
-  // The one whose turn it is.
+  // Returns the oldest save, which is the one that is being written.
   std::optional<uint64_t> FirstSave() const;
   void FillProgress(v1::HeartbeatReply& reply) const;
 
@@ -118,9 +118,9 @@ class Readers {
   std::map<PeerId, Reader> readers_;
   std::map<uint64_t, Snapshot> snapshots_;
   uint64_t last_id_ = 0;
-  // For how long MakeWay has been refusing, and whether it has since the last tick.
-  absl::Duration in_the_way_for_;
-  bool is_in_the_way_ = false;
+  // How long TryEndSaves has been returning false, and whether it has since the last tick.
+  absl::Duration blocking_for_;
+  bool is_blocking_ = false;
   uint64_t publications_ = 0;
 };
 

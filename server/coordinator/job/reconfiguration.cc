@@ -16,7 +16,7 @@ absl::StatusOr<Reconfiguration::Progress> Reconfiguration::Advance() {
   if (is_switching()) ZEROD_RETURN_IF_ERROR(open_->failure);
   if (awaits_daemons()) return Progress::kWaiting;
   if (open_->failure.ok() && open_->stage == Stage::kProposed) {
-    if (!readers_.MakeWay() || shards_.journal().is_busy()) return Progress::kWaiting;
+    if (!readers_.TryEndSaves() || shards_.journal().is_busy()) return Progress::kWaiting;
     Prepare();
     return Progress::kAdvanced;
   }
@@ -25,7 +25,7 @@ absl::StatusOr<Reconfiguration::Progress> Reconfiguration::Advance() {
     return Progress::kAdvanced;
   }
   open_->failure.ok() ? shards_.AssignRoles() : Undo();
-  // It is closed first, since its plan claims room that the next one may need.
+  // This one is closed before Finish, since its plan claims room that the next one may need.
   const Open closed = *std::exchange(open_, std::nullopt);
   closed.purpose->Finish(closed.failure, closed.full);
   return Progress::kFinished;

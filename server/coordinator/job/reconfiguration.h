@@ -19,17 +19,17 @@ class Reconfiguration {
  public:
   struct Plan {
     JobSetup next;
-    std::set<PeerId> daemons;  // Those whose shard is built, replaced or dropped.
-    v1::CreateShard create;    // Says where their values come from.
+    std::set<PeerId> daemons;  // those whose shard is built, replaced or dropped
+    v1::CreateShard create;    // where the new shards' values come from
   };
 
-  // What an amendment and a move do differently.
+  // A purpose holds what an amendment and a move do differently.
   class Purpose {
    public:
     virtual ~Purpose() = default;
-    // No save is under way any more, and the journal is not busy. Completes the plan.
+    // Completes the plan. It is called once no save is under way and the journal is not busy.
     virtual absl::Status Prepare(Plan& plan) = 0;
-    // The old shards are about to go. It must end their snapshots, and raise the term.
+    // Ends the snapshots and raises the term, just before the old shards go.
     virtual void Switch(const JobSetup& next) = 0;
     // On an error the job is as it was. The `full` daemons had no shard, and lacked room for one.
     virtual void Finish(const absl::Status& status, const std::set<PeerId>& full) = 0;
@@ -39,25 +39,25 @@ class Reconfiguration {
 
   Reconfiguration(ShardSet& shards, Readers& readers) : shards_(shards), readers_(readers) {}
 
-  // None is under way. `purpose` outlives it.
+  // No reconfiguration may be under way. `purpose` must outlive this one.
   void Begin(Purpose& purpose, Plan plan = {});
-  // Takes the next step if it is due. After an error the job's state is lost.
+  // Goes on to the next stage if that is due. After an error the job's state is lost.
   absl::StatusOr<Progress> Advance();
-  // The daemon is one that it Awaits.
+  // Awaits(daemon) must be true.
   void OnShardCreated(PeerId daemon, const v1::ShardCreated& created);
 
   // These three do nothing once the shards are switching. Fail lets the daemons answer first.
   void Fail(const absl::Status& why);
-  // It does not wait for them, so the attempt must be raised before the next one begins.
+  // Abort does not wait for them, so the caller must raise the attempt before the next Begin.
   bool Abort(const absl::Status& why);
-  // Fails it if that daemon, which has no shard yet, was to get one. Returns whether it was.
+  // Fails the reconfiguration, and returns true, if that daemon was to get its first shard.
   bool LoseRecipient(PeerId daemon, const absl::Status& why);
 
   void StopAwaiting(PeerId daemon);
   // Frees what the daemons have built, unless they are switching to it.
   void Undo();
 
-  // What the job is to become, or null.
+  // Returns the setup that the job is about to get, or null.
   const JobSetup* next() const { return open_ ? &open_->plan.next : nullptr; }
   bool Awaits(PeerId daemon) const { return open_ && open_->awaited.contains(daemon); }
   bool awaits_daemons() const { return open_ && !open_->awaited.empty(); }

@@ -42,7 +42,7 @@ v1::StoredJob EncodeRecord(const JobState& state, const RecordInputs& inputs, Re
   parked.set_is_journaled(setup.is_journaled);
   parked.set_is_live(inputs.is_live);
   inputs.journal.Save(parked);
-  if (extent == RecordExtent::kNews) return stored;
+  if (extent == RecordExtent::kDelta) return stored;
 
   *parked.mutable_spec() = setup.spec;
   parked.mutable_spec()->set_description(state.description);

@@ -20,7 +20,7 @@ struct JobState {
 
   v1::Stamp stamp;
   v1::Progress progress;
-  std::vector<uint64_t> update_counts;  // By tensor.
+  std::vector<uint64_t> update_counts;  // by tensor
   v1::LastStep last_step;
   bool has_weights = false;   // Its first write round has ended.
   TensorSet unwritten;        // Tensors that an amendment has added, and nobody has written.
@@ -34,8 +34,8 @@ struct JobState {
   v1::Lineage lineage;
   std::string checkpoint;   // The one that a rollback goes to, if any.
   bool has_loaded = false;  // It has loaded a checkpoint, or a part of one.
-  // As in StoredJob.Parked. Such a job takes no shard back: it only stands in for the one that a
-  // daemon's copy of the record will make.
+  // See StoredJob.Parked. Such a job takes no shard back. It is only a placeholder, until a daemon
+  // brings its copy of the full record.
   bool is_abridged = false;
 };
 
@@ -45,26 +45,26 @@ struct RecordInputs {
   const Journal& journal;
   const Cohort& cohort;
   const v1::ForcedTransport& forced_transport;
-  uint64_t setup_edition = 0;  // It rises whenever `setup` must be written again.
-  size_t trainers = 0;         // How many would come back after a restart.
+  uint64_t setup_generation = 0;  // It rises whenever `setup` must be written again.
+  size_t trainers = 0;            // How many would come back after a restart.
   uint64_t last_member_id = 0;
-  uint64_t publications = 0;  // How many checkpoints the job has asked to be published.
+  uint64_t publications = 0;  // The number of Publish commands that the job has sent.
   bool is_suspended = false;
-  bool is_live = true;  // Its shards were not parked in good order.
+  bool is_live = true;  // Its shards were not parked by an orderly stop.
 };
 
 enum class RecordExtent {
-  kRollback,  // Enough to go back to the checkpoint.
-  kNews,      // Also the state of the shards, but not their spec and placement.
+  kRollback,  // What a rollback to the checkpoint needs.
+  kDelta,     // That and the shards' state, but not their spec and placement.
   kWhole
 };
 
 v1::StoredJob EncodeRecord(const JobState& state, const RecordInputs& inputs, RecordExtent extent);
 
-// `stored` has `parked`. No shard of the result has a daemon yet.
+// `stored` must have `parked`. No shard of the result has a daemon yet.
 absl::StatusOr<JobSetup> DecodeSetup(const v1::StoredJob& stored, Leases leases);
 
-// Without `parked`, it has only what a job keeps when it loses its shards.
+// Without `stored.parked`, the result has only what a job keeps when it loses its shards.
 JobState DecodeState(const v1::StoredJob& stored);
 
 }  // namespace zerod::server

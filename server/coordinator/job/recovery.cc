@@ -76,9 +76,9 @@ bool Recovery::GiveUpOnAbsent() {
     }));
   };
   const bool is_covered = FewestCopies(setup_, /*must_be_present=*/true) > 0;
-  // One that is registered may be restarting, or loading its shards.
+  // A daemon that is registered in etcd may be restarting, or loading its shards.
   if (!is_covered && count(true) > 0) absent_for_ = absl::ZeroDuration();
-  // Otherwise nothing is gained by giving up a daemon that may yet come back.
+  // Unless the job can roll back, nothing is gained by giving up a daemon that may yet return.
   const bool may_roll_back = was_live_ && !state_.checkpoint.empty() && !membership_.empty();
   const absl::Duration lease = setup_.leases.lease;
   const bool is_due = is_covered
@@ -109,7 +109,7 @@ void Recovery::Regroup(v1::DaemonCommand roster) {
 }
 
 bool Recovery::OnHello(PeerId daemon, const v1::Hello& hello) {
-  // If this one was stopped in good order, so may the others have been.
+  // If this daemon had an orderly stop, the others may have had one too.
   if (hello.has_loaded_shards()) was_live_ = false;
   for (const size_t shard : shards_.Absent()) {
     if (phase_ == JobPhase::kEnded || setup_.DaemonId(shard) != hello.endpoint().daemon_id())
@@ -136,7 +136,7 @@ bool Recovery::OnHello(PeerId daemon, const v1::Hello& hello) {
 bool Recovery::AwaitFileOf(PeerId daemon, const std::string& loss) {
   departures_.Forget(daemon);
   const std::optional<size_t> shard = shards_.Find(daemon);
-  // A change ends with a command that outdates the file, or cannot be broken off at once.
+  // A change in progress ends with a command that outdates the file, or cannot stop at once.
   if (!shard || phase_ == JobPhase::kSuspended || IsChanging(phase_) ||
       !shards_.journal().IsSaved(setup_.DaemonId(*shard)) || shards_.CanSpare(*shard)) {
     return false;

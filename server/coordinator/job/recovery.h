@@ -5,7 +5,7 @@
 //
 // For a restart the shards are then parked, under a stamp of their own, until all their daemons are
 // back. A coordinator that takes up a journaled job brings its shards to that same point. The files
-// that daemons save of them stay of use until the job's state next changes.
+// that daemons save of them stay valid until the job's state next changes.
 //
 // After a loss, backups are promoted. A move then makes room for new copies, and these fill while
 // the job trains on. If a chunk has no other copy, the job's state is lost.
@@ -23,8 +23,7 @@ namespace zerod::server {
 
 class Recovery {
  public:
-  // `lose_state` ends the job. It `was_live` if it is suspended because its last coordinator was
-  // lost.
+  // `lose_state` ends the job. `was_live` says that it is suspended because a coordinator was lost.
   Recovery(bool was_live, std::function<void(const absl::Status&)> lose_state,
            const JobContext& context, const JobPhase& phase, Ledger& ledger, ShardSet& shards,
            Membership& membership, Readers& readers, Reconfiguration& reconfiguration, Mover& mover)
@@ -43,30 +42,30 @@ class Recovery {
   const Departures& departures() const { return departures_; }
   // Acts on a departure that need not or cannot wait for a step. Returns whether there was one.
   bool TakeDueDeparture();
-  // The daemons whose return the job must wait for. 0 stands for the coordinator.
+  // Returns the daemons whose return the job must wait for. 0 stands for the coordinator.
   const std::set<PeerId>& stopping() const { return stopping_; }
   bool was_live() const { return was_live_; }
   // Whether the job is in no state to take new members.
   bool BlocksAdmission() const;
   void Tick(absl::Duration elapsed);
 
-  // The job has no members, and a daemon is stopping.
+  // Parks the shards because a daemon is stopping. The job must have no members.
   void Park();
-  // For a suspended job. Returns whether it has given up daemons that did not come back in time.
+  // Gives up a suspended job's daemons that have not come back in time. Returns whether it has.
   bool GiveUpOnAbsent();
-  // For a suspended job. Returns whether its shards are all back; the caller must then regroup.
+  // Returns whether a suspended job's shards are all back. If so, the caller must call Regroup.
   bool Resume();
   // Promotes backups, and has the shards serve under a new stamp.
   void Regroup(v1::DaemonCommand roster);
 
-  // The daemon has joined. Returns whether the job has a use for a shard that it holds.
+  // Returns whether the job takes back a shard from this daemon, which has just joined.
   bool OnHello(PeerId daemon, const v1::Hello& hello);
-  // For a daemon that was lost. Suspends the job, and returns true, if that daemon has the shard in
-  // a file that the job cannot do without.
+  // Suspends the job and returns true if this daemon, which was lost, has the only copy of some
+  // chunk in a file that is still valid.
   bool AwaitFileOf(PeerId daemon, const std::string& loss);
   // `loss` says what happened. A parked shard stays valid if the daemon `may_return`.
   void LoseDaemon(PeerId daemon, const std::string& loss, bool may_return);
-  // The daemon reports that its shard, or the one that it was building, has failed.
+  // Handles a daemon's report that its shard, or the one that it was building, has failed.
   void OnShardLost(PeerId daemon, const v1::Error& error);
 
  private:

@@ -15,7 +15,7 @@ absl::Status Removals::OnLeave(Trainer& trainer, const v1::Leave& leave, bool in
   BreakTeam(trainer, name + " left");
   for (Trainer* teammate : membership_.Teammates(trainer)) {
     if (teammate->state != kSealed) continue;
-    // Its pushes hold gradients of the one that leaves, which may hold a partition of its own.
+    // The teammate has pushed gradients of the trainer that leaves, which may own a partition.
     attempt_.MarkVoid(name + " left its team");
     if (membership_.HasOnlyTeamOf(trainer)) Exclude(*teammate);
   }
@@ -30,7 +30,7 @@ absl::Status Removals::OnLeave(Trainer& trainer, const v1::Leave& leave, bool in
 void Removals::Remove(Trainer& trainer, const absl::Status& why) {
   if (trainer.is_displaced) {  // It is about to resume, so its team and the attempt stay whole.
     membership_.Dismiss(trainer, why, outbox_);
-    membership_.KeepVacancy(setup_.leases.lease);
+    membership_.ReservePlace(setup_.leases.lease);
     if (membership_.empty()) membership_.AwaitReturns(1, setup_.leases.lease);
     return;
   }
@@ -53,7 +53,7 @@ void Removals::Remove(Trainer& trainer, const absl::Status& why) {
   }
   outbox_.Note(LogLevel::kWarning, "job '", setup_.name, "': ", loss);
   membership_.Dismiss(trainer, why, outbox_);
-  // It will try again, so a job without a name must not end with it.
+  // The trainer will try again, so a job without a name must not end with it.
   if (lacks_lanes && membership_.empty()) membership_.AwaitReturns(1, setup_.leases.lease);
   if (is_member || !membership_.members().empty() || launch.empty()) return;
   admissions_.FailLaunch(
@@ -70,9 +70,9 @@ void Removals::BreakTeam(const Trainer& member, const std::string& loss) {
 }
 
 void Removals::Exclude(Trainer& member, absl::StatusCode code) {
-  if (IsDeciding(phase_)) return;  // Every push is in, so it is to hear the decision first.
+  if (IsDeciding(phase_)) return;  // Every push is in, so the member hears the decision first.
   if (!membership_.HasOnlyTeamOf(member)) {
-    // It may have just been given a seat, and the others would wait for its turns.
+    // The member may have just been given a seat, and the others would wait for its pushes.
     if (membership_.IsOrdered()) attempt_.MarkVoid(member.team_loss);
     membership_.Dismiss(member, Fail(code, "its teammate ", member.team_loss), outbox_);
   } else if (member.state == Trainer::State::kSealed) {

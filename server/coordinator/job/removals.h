@@ -1,4 +1,4 @@
-// What follows when a trainer leaves or is lost, for the open attempt, its team and its launch.
+// Removes a trainer that leaves or is lost, and updates the open attempt, its team and its launch.
 #pragma once
 
 #include <string>
@@ -24,15 +24,15 @@ class Removals {
 
   // Erases the trainer, unless there is an error. The caller answers it, and ends its stream.
   absl::Status OnLeave(Trainer& trainer, const v1::Leave& leave, bool in_open_attempt);
-  // Ends its stream with `why`.
+  // Removes the trainer, and ends its stream with `why`.
   void Remove(Trainer& trainer, const absl::Status& why);
-  // For a member whose team is broken. It is dropped, with `code`, if the job has other members.
-  // Otherwise it stays so that it can save, and a seal of its own is rejected at once, since its
+  // Handles a member whose team is broken. It is dropped, with `code`, if the job has other
+  // members. Otherwise it stays so that it can save, and its seal is rejected at once, since its
   // teammates may never seal.
   void Exclude(Trainer& member, absl::StatusCode code = absl::StatusCode::kUnavailable);
 
  private:
-  // Tells the teammates of a member that goes.
+  // Tells the teammates of a member that it is gone.
   void BreakTeam(const Trainer& member, const std::string& loss);
 
   const JobPhase& phase_;

@@ -10,7 +10,7 @@ bool SaveRequest::IsSameCheckpoint(const SaveRequest& other) const {
          path == other.path && disk == other.disk && without_frozen == other.without_frozen;
 }
 
-// A member that asks again means it: its state may have changed, or the files may be gone.
+// A member that asks twice gets a new save, since its state may have changed or the files gone.
 bool SaveRequest::Covers(const SaveRequest& other) const {
   if (other.latest && !latest) return false;
   if (other.members.empty()) return true;
@@ -59,8 +59,8 @@ Save Save::Of(const v1::Save& ask, const std::string& job, const JobState& state
 void Save::Join(PeerId peer, const v1::Save& ask) {
   std::set<uint64_t>& members = request.members;
   if (ask.member_id() != 0) {
-    const bool is_news = ask.states_hash() != request.states_hash || states_owner;
-    if (members.empty() || (ask.member_id() <= *members.begin() && is_news)) {
+    const bool has_new_states = ask.states_hash() != request.states_hash || states_owner;
+    if (members.empty() || (ask.member_id() <= *members.begin() && has_new_states)) {
       states_owner = peer;
       request.states_hash = ask.states_hash();
     }

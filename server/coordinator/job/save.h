@@ -17,7 +17,7 @@ namespace zerod::server {
 struct SaveRequest {
   static SaveRequest Of(const v1::Save& ask, const JobState& state);
   bool IsSameCheckpoint(const SaveRequest& other) const;
-  // Whether it has all that `other` asks for.
+  // Whether this save provides all that `other` asks for.
   bool Covers(const SaveRequest& other) const;
 
   uint64_t term = 0;
@@ -28,11 +28,11 @@ struct SaveRequest {
   bool without_frozen = false;
   bool latest = false;
   std::set<uint64_t> members;
-  uint64_t states_hash = 0;  // That of the lowest member's states.
+  uint64_t states_hash = 0;  // the hash of the lowest member's states
 };
 
 struct Save {
-  // It has no members until they join. `id` is new.
+  // The new save has no members until they join. `id` must be unique.
   static Save Of(const v1::Save& ask, const std::string& job, const JobState& state,
                  const std::string& id);
   // Adds a request for the same checkpoint. The lowest member's states are the ones to be saved.
@@ -48,11 +48,11 @@ struct Save {
   bool was_periodic = false;  // It began as a periodic save, though a request may have joined it.
   // The reader that writes it, if the daemons may not.
   std::optional<PeerId> client;
-  bool latest_was_set = false;  // By the save that this one repeats; it may have moved on since.
+  bool latest_was_set = false;  // The save that this one repeats has set `latest` already.
   // The member whose states are still to come, and the one that has been asked for its own.
   std::optional<PeerId> states_owner;
   std::optional<PeerId> states_asked;
-  std::vector<uint64_t> written_bytes;  // By part.
+  std::vector<uint64_t> written_bytes;  // by part
   absl::Duration stalled;
 };
 

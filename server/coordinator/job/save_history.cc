@@ -8,7 +8,7 @@
 namespace zerod::server {
 namespace {
 
-// Enough for the late ranks of many nodes that each save to their own disk.
+// This is enough for the late ranks of many nodes that each save to their own disk.
 constexpr size_t kRecentSaves = 64;
 
 }  // namespace

@@ -1,4 +1,4 @@
-// How a job's latest saves have ended.
+// The results of a job's latest saves.
 #pragma once
 
 #include <cstdint>
@@ -26,19 +26,18 @@ class SaveHistory {
   void Add(const Save& save, const absl::Status& status);
   // `error` says why a save could not remove older checkpoints. It is empty if it could.
   void NotePruning(const std::string& error);
-  // The last save of the same checkpoint that members asked for, or null. A late member gets its
-  // result.
+  // Returns the last save of that checkpoint which members asked for, or null. Late members use it.
   Entry* Find(const SaveRequest& request);
 
   const std::string& last_checkpoint() const { return last_checkpoint_; }
   const absl::Status& last_periodic() const { return last_periodic_; }
-  // It is no concern of a new launch.
+  // Call this when a new launch takes the job over.
   void ForgetPeriodicError() { last_periodic_ = absl::OkStatus(); }
-  // A periodic save's failure, or that of its pruning, once.
+  // Returns the failure of a periodic save or of its pruning, and clears it.
   std::string TakeWarning() { return std::exchange(warning_, {}); }
-  // The whole checkpoint that was published since the last call, if any.
+  // Returns the whole checkpoint that was published since the last call, if any.
   std::optional<std::string> TakeRestorable() { return std::exchange(restorable_, std::nullopt); }
-  // How many checkpoints were published.
+  // Counts the checkpoints that were published.
   uint64_t published() const { return published_; }
   void Describe(v1::JobStatus& status) const;
 

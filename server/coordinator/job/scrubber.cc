@@ -13,8 +13,8 @@ v1::Measure Scrubber::Next(const Layout& layout, uint64_t step) {
   has_mismatch_ = false;
   if (all == 0) return measure_;
   const uint64_t chunks = (all + kStepsPerRound - 1) / kStepsPerRound;
-  const uint64_t turns = (all + chunks - 1) / chunks;
-  measure_.set_first_chunk(step % turns * chunks);
+  const uint64_t groups = (all + chunks - 1) / chunks;
+  measure_.set_first_chunk(step % groups * chunks);
   measure_.set_chunks(std::min(chunks, all - measure_.first_chunk()));
   return measure_;
 }
@@ -22,8 +22,8 @@ v1::Measure Scrubber::Next(const Layout& layout, uint64_t step) {
 absl::Status Scrubber::Add(const JobSetup& job, size_t shard, const v1::Measurement& measurement) {
   for (const v1::Measurement::Checksum& checksum : measurement.checksums()) {
     if (checksum.chunk() - measure_.first_chunk() >= measure_.chunks()) continue;
-    const Witness& first =
-        first_.try_emplace(checksum.chunk(), Witness{shard, checksum.value()}).first->second;
+    const Report& first =
+        first_.try_emplace(checksum.chunk(), Report{shard, checksum.value()}).first->second;
     if (first.checksum == checksum.value() || std::exchange(has_mismatch_, true)) continue;
     ++mismatches_;
     const auto number = static_cast<int64_t>(checksum.chunk());

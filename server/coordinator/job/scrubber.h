@@ -12,25 +12,25 @@ namespace zerod::server {
 
 class Scrubber {
  public:
-  // Every chunk has its turn within so many steps.
+  // Every chunk is compared within so many steps.
   static constexpr int64_t kStepsPerRound = 256;
 
-  // Which chunks are next.
+  // Returns the command that names the next chunks to compare.
   v1::Measure Next(const Layout& layout, uint64_t step);
-  // DATA_LOSS names a chunk whose copies differ, once for each Next.
+  // Fails with DATA_LOSS, at most once after each Next, if the copies of a chunk differ.
   absl::Status Add(const JobSetup& job, size_t shard, const v1::Measurement& measurement);
 
   const v1::Measure& measure() const { return measure_; }
   uint64_t mismatches() const { return mismatches_; }
 
  private:
-  struct Witness {
+  struct Report {
     size_t shard;
     uint64_t checksum;
   };
 
   v1::Measure measure_;
-  std::map<uint64_t, Witness> first_;  // by chunk
+  std::map<uint64_t, Report> first_;  // by chunk
   bool has_mismatch_ = false;
   uint64_t mismatches_ = 0;
 };

@@ -51,7 +51,7 @@ bool ShardSet::SetGpuLimits(v1::GpuLimits limits) {
 void ShardSet::Replace(JobSetup next) {
   setup_ = std::move(next);
   setup_.spec.clear_description();  // The JobState has it.
-  ++edition_;
+  ++generation_;
 }
 
 v1::DaemonCommand& ShardSet::To(PeerId daemon) {
@@ -75,7 +75,7 @@ void ShardSet::Announce(v1::DaemonCommand command) {
     command.set_confirm(true);
     journal_.Add(command, setup_.placement);
     for (size_t shard = 0; shard < setup_.shards.size(); ++shard) {
-      if (setup_.shards[shard].is_lost) journal_.Excuse(setup_.DaemonId(shard));
+      if (setup_.shards[shard].is_lost) journal_.StopAwaiting(setup_.DaemonId(shard));
     }
   } else {
     journal_.NoteChange(state_.stamp);
@@ -137,7 +137,7 @@ std::vector<size_t> ShardSet::Absent() const {
 std::optional<uint64_t> ShardSet::StepAheadOfRecord(const v1::Hello& hello) const {
   const std::optional<HeldShard> held = HeldShardOf(hello, setup_.id);
   if (!held || held->stamp.step() <= state_.progress.step()) return std::nullopt;
-  // It may only have missed the load of an earlier step.
+  // The shard may only have missed the load of an earlier step's checkpoint.
   if (IsBefore(held->stamp, journal_.last_change())) return std::nullopt;
   return held->stamp.step();
 }
@@ -146,8 +146,8 @@ bool ShardSet::TakeBack(size_t shard, PeerId daemon, const v1::Hello& hello) {
   const std::optional<HeldShard> held = HeldShardOf(hello, setup_.id);
   if (!held || IsBefore(state_.stamp, held->stamp)) return false;
   const bool is_parked_here = !held->is_live && SameStamp(held->stamp, state_.stamp);
-  const Journal::Fit fit = journal_.Judge(held->stamp, held->is_live);
-  if ((fit == Journal::Fit::kOfNoUse && !is_parked_here) ||
+  const Journal::ShardState shard_state = journal_.Classify(held->stamp, held->is_live);
+  if ((shard_state == Journal::ShardState::kOutdated && !is_parked_here) ||
       setup_.shards[shard].size.gpu_bytes_size() > hello.endpoint().gpus_size()) {
     return false;
   }
@@ -157,11 +157,11 @@ bool ShardSet::TakeBack(size_t shard, PeerId daemon, const v1::Hello& hello) {
   setup_.shards[shard].daemon = daemon;
   setup_.shards[shard].checkpoint_roots.assign(hello.checkpoint_roots().begin(),
                                                hello.checkpoint_roots().end());
-  const bool lacks_pending = fit == Journal::Fit::kLacksPending;
+  const bool lacks_pending = shard_state == Journal::ShardState::kLacksPending;
   if (lacks_pending) {
     outbox_.To(daemon) = *journal_.pending();
   } else {
-    journal_.Excuse(setup_.DaemonId(shard));
+    journal_.StopAwaiting(setup_.DaemonId(shard));
   }
   const bool has_file = std::ranges::count(hello.saved_jobs(), setup_.id) > 0;
   journal_.NoteSaved(setup_.DaemonId(shard), has_file && !lacks_pending && IsUnchangedOnRecord());
@@ -190,18 +190,18 @@ void ShardSet::MarkLost(size_t shard) {
     To(daemon).mutable_drop_shard();
   MarkAbsent(shard);
   setup_.shards[shard].is_lost = true;
-  ++edition_;
+  ++generation_;
   ++failovers_;
   unfilled_.clear();
-  journal_.Excuse(setup_.DaemonId(shard));
+  journal_.StopAwaiting(setup_.DaemonId(shard));
 }
 
 void ShardSet::Regroup(v1::DaemonCommand roster) {
   if (HasLost()) setup_ = WithoutLost(std::move(setup_));
-  ++edition_;  // Daemons that have restarted may have other addresses.
+  ++generation_;  // Daemons that have restarted may have other addresses.
   AssignRoles();
   roster.set_confirm(setup_.is_journaled);
-  if (setup_.is_journaled) journal_.AwaitWaking(state_.stamp, setup_.placement);
+  if (setup_.is_journaled) journal_.AwaitUnparking(state_.stamp, setup_.placement);
   Tell(std::move(roster));
 }
 
@@ -224,7 +224,7 @@ void ShardSet::AssignRoles() {
 bool ShardSet::OnFilled(size_t shard, const v1::Stamp& stamp) {
   if (!SameStamp(stamp, roles_stamp_) || unfilled_.erase(shard) == 0 || is_filling()) return false;
   FinishFill(setup_.placement);
-  ++edition_;
+  ++generation_;
   AssignRoles();
   outbox_.Note(LogLevel::kInfo, "job '", setup_.name,
                "': its new copies are whole, and each chunk has ", FewestCopies(setup_));

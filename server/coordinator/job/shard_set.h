@@ -15,26 +15,26 @@
 
 namespace zerod::server {
 
-// It is the only writer of the JobSetup. Shards are named by their index there.
+// Only this class writes the JobSetup. Shards are named by their index there.
 class ShardSet {
  public:
   // Commands carry the stamp that `state` has when they are sent.
   ShardSet(JobSetup setup, Journal journal, const JobState& state, Outbox& outbox);
 
   const JobSetup& setup() const { return setup_; }
-  // It rises whenever the spec or the placement must be put on record again.
-  uint64_t edition() const { return edition_; }
+  // The generation rises whenever the spec or the placement must be recorded again.
+  uint64_t generation() const { return generation_; }
   const Journal& journal() const { return journal_; }
   std::optional<size_t> Find(PeerId daemon) const;
   void AddNeeds(const v1::Attach& attach);
-  // Returns whether they differ from the last.
+  // Returns whether the limits have changed.
   bool SetGpuLimits(v1::GpuLimits limits);
   void Replace(JobSetup next);
 
   v1::DaemonCommand& To(PeerId daemon);
-  // Sends it to every shard whose daemon is here.
+  // Sends the command to every shard whose daemon is connected.
   void Tell(v1::DaemonCommand command);
-  // Tells a command that changes the state. Its stamp is new, and the journal is not busy.
+  // Sends a command that changes the state. The stamp must be new, and the journal not busy.
   void Announce(v1::DaemonCommand command);
   void Confirm(size_t shard, const v1::Stamp& stamp);
   // Asks these daemons to build their shards of `next`. `create` has any sources or donors.
@@ -47,20 +47,20 @@ class ShardSet {
   bool Awaits(size_t shard) const { return awaited_.contains(shard); }
   bool have_all_answered() const { return awaited_.empty(); }
 
-  // Stops the shards serving, under the stamp that the caller has just raised. They answer.
+  // Stops the shards serving, under the stamp that the caller has just raised, and awaits them.
   void Park();
-  // The daemon of a parked shard has gone, and may come back with it.
+  // Records that the daemon of a parked shard has gone. It may come back with the shard.
   void MarkAbsent(size_t shard);
   std::vector<size_t> Absent() const;
-  // The step of that daemon's shard, if the record knows nothing of that step.
+  // Returns the step of that daemon's shard, if it is later than the record's.
   std::optional<uint64_t> StepAheadOfRecord(const v1::Hello& hello) const;
-  // Returns whether the daemon has that absent shard, in a state that can be brought up to date.
+  // Takes the absent shard back and returns true, if the daemon's copy can be brought up to date.
   bool TakeBack(size_t shard, PeerId daemon, const v1::Hello& hello);
 
   bool HasLost() const;
   // Whether every chunk has a whole copy on another shard.
   bool CanSpare(size_t shard);
-  // The shard can be spared. It stays in the placement until Regroup.
+  // CanSpare(shard) must be true. The shard stays in the placement until Regroup.
   void MarkLost(size_t shard);
   // Promotes the backups of lost shards, and has the rest serve under the stamp that the caller has
   // just raised.
@@ -79,10 +79,10 @@ class ShardSet {
   const JobState& state_;
   Outbox& outbox_;
   JobSetup setup_;
-  uint64_t edition_ = 0;
+  uint64_t generation_ = 0;
   Journal journal_;
   std::set<size_t> awaited_;
-  v1::Stamp roles_stamp_;  // Of the last AssignRoles.
+  v1::Stamp roles_stamp_;  // the stamp of the last AssignRoles
   std::set<size_t> unfilled_;
   uint64_t failovers_ = 0;
 };

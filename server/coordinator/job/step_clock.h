@@ -1,4 +1,4 @@
-// Where a job's time goes. It is only reported: no decision depends on it.
+// Measures where a job's time goes. That is only reported: no decision depends on it.
 #pragma once
 
 #include <array>
@@ -18,11 +18,11 @@ class StepClock {
   explicit StepClock(absl::Duration now) : since_(now), saved_at_(now) {}
 
   void Enter(Phase phase, absl::Duration now);
-  // Returns how long after the attempt's first this seal is.
+  // Returns how long after the attempt's first seal this one has come.
   absl::Duration NoteSeal(absl::Duration now);
-  // One shard's, at the start of the open attempt.
+  // Records the time of one shard's update, which ran at the start of the open attempt.
   void NoteUpdate(double seconds);
-  // `count` is of all that the job has published.
+  // `count` is the number of checkpoints that the job has published so far.
   void NoteSaves(uint64_t count, absl::Duration now);
   void Conclude(v1::Outcome outcome, bool had_members, absl::Duration now);
 

@@ -24,7 +24,7 @@ void Waits::Tick(absl::Duration elapsed, absl::FunctionRef<void(const absl::Stat
   const bool someone_is_held_up = longest_wait >= lease / 4;
   for (const PeerId peer : peers) {
     Trainer* const trainer = membership_.Find(peer);
-    if (trainer == nullptr) continue;  // It was removed with an earlier one.
+    if (trainer == nullptr) continue;  // It was removed with a teammate.
     const bool is_idle = setup_.leases.expire_idle && trainer->silent >= trainer->timeout;
     if (trainer->silent >= lease && (someone_is_held_up || is_idle)) {
       removals_.Remove(*trainer,
@@ -32,7 +32,7 @@ void Waits::Tick(absl::Duration elapsed, absl::FunctionRef<void(const absl::Stat
                             absl::FormatDuration(trainer->silent), ", and its lease lapsed"));
     } else if (!trainer->team_loss.empty() && !trainer->IsWaiting(phase_) &&
                longest_wait >= lease) {
-      // It can never seal. Until now it had the time to leave, or to begin a save.
+      // A member of a broken team can never seal. It has had a lease to leave or to begin a save.
       removals_.Remove(*trainer, Unavailable("a trainer of its team has left"));
     } else if (trainer->waited >= trainer->timeout) {
       const std::string wait = absl::StrCat("waited ", absl::FormatDuration(trainer->timeout),
@@ -48,7 +48,7 @@ void Waits::Tick(absl::Duration elapsed, absl::FunctionRef<void(const absl::Stat
 }
 
 void Waits::RemoveLate(const absl::Status& why) {
-  // They are listed first, since a teammate's loss ends the wait of one that is not to blame.
+  // The late are listed before any is removed, since a removal also ends its teammates' waits.
   std::vector<PeerId> late;
   for (const Trainer* member : StuckPushers()) late.push_back(member->peer);
   for (const Trainer* member : membership_.members()) {
@@ -59,7 +59,7 @@ void Waits::RemoveLate(const absl::Status& why) {
   }
 }
 
-// The lowest micro-batch has its turn. So if all wait, a daemon or the way to it is to blame.
+// The lowest micro-batch never waits for a turn. If all wait, a daemon or the network is at fault.
 std::vector<Trainer*> Waits::StuckPushers() const {
   std::vector<Trainer*> stuck;
   for (Trainer* member : membership_.members()) {
@@ -82,7 +82,7 @@ std::vector<std::string> Waits::WaitingFor() const {
   for (const Trainer* member : membership_.members()) {
     if (!member->IsWaiting(phase_)) names.push_back(member->Name());
   }
-  if (membership_.HasVacancy()) names.emplace_back("a trainer to follow the job's move");
+  if (membership_.HasReservedPlace()) names.emplace_back("a trainer to follow the job's move");
   for (const Trainer* member : StuckPushers()) {
     names.push_back("the daemons to take the pushes of " + member->Name());
   }
@@ -119,7 +119,7 @@ std::string Waits::Phrase() const {
 }
 
 void Waits::Describe(v1::JobStatus& status) const {
-  // In the order of Trainer::State.
+  // This lists the name of each Trainer::State, in order.
   constexpr std::array kStates{"joining", "computing", "offering", "writing",
                                "written", "sealed",    "amending", "moving"};
   bool is_held_up = phase_ == JobPhase::kSuspended;

@@ -1,5 +1,5 @@
-// Who waits for whom in a job. It enforces the leases and the step timeout, and gives the status
-// its names.
+// Tracks who waits for whom in a job. It enforces the leases and the step timeout, and names the
+// awaited in the status.
 #pragma once
 
 #include <string>
@@ -35,7 +35,7 @@ class Waits {
 
   // Names what the job is waiting for, or the first few of them.
   std::string Phrase() const;
-  // Adds the trainers, and what they wait for.
+  // Adds the trainers to the status, and what they wait for.
   void Describe(v1::JobStatus& status) const;
 
  private:

@@ -26,10 +26,10 @@ class WriteRound {
   absl::Status OnBeginWrite(Trainer& member, const v1::BeginWrite& begin) const;
   absl::Status OnEndWrite(Trainer& member, const v1::EndWrite& end);
 
-  // No member is computing, and at least one has offered. The journal is not busy.
+  // No member may be computing, at least one must have offered, and the journal must not be busy.
   void Begin();
-  // No member is writing. Grants what is still to be written, or ends the round if there is
-  // nothing. Returns whether the round goes on.
+  // Grants the tensors that are still to be written, or ends the round if there are none. Returns
+  // whether the round goes on. No member may be writing.
   bool Grant();
 
  private:
@@ -44,7 +44,7 @@ class WriteRound {
   const JobState& state_ = ledger_.state();
   const JobSetup& setup_ = shards_.setup();
   TensorSet offered_;
-  TensorSet pending_;  // Offered, and neither written nor given up.
+  TensorSet pending_;  // offered, but neither written nor given up
   TensorSet written_;
   std::optional<v1::Loaded> loaded_;
 };

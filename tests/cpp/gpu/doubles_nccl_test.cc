@@ -13,7 +13,7 @@ using End = std::unique_ptr<gpu::Communicator>;
 
 gpu::Nccl& NcclOf(const GpuUser& user) { return *Must(user.process.LoadNccl("")); }
 
-absl::StatusOr<bool> Settles(const End& end) {
+absl::StatusOr<bool> PollUntilReady(const End& end) {
   return Comes([&] { return end->Poll(); });
 }
 
@@ -30,18 +30,18 @@ struct Pair {
 
 Pair Connected(const GpuUser& first, const GpuUser& second) {
   Pair pair(first, second);
-  EXPECT_TRUE(Must(Settles(pair.first)) && Must(Settles(pair.second)));
+  EXPECT_TRUE(Must(PollUntilReady(pair.first)) && Must(PollUntilReady(pair.second)));
   return pair;
 }
 
 void Send(const End& end, std::byte* from, gpu::Stream& stream, size_t bytes = 4) {
   Must(end->Send({from, bytes}, stream));
-  EXPECT_TRUE(Must(Settles(end)));
+  EXPECT_TRUE(Must(PollUntilReady(end)));
 }
 
 void Receive(const End& end, std::byte* to, gpu::Stream& stream) {
   Must(end->Receive({to, 4}, stream));
-  EXPECT_TRUE(Must(Settles(end)));
+  EXPECT_TRUE(Must(PollUntilReady(end)));
 }
 
 class FakeNcclTest : public DoublesFixture {
@@ -66,7 +66,7 @@ TEST_F(FakeNcclTest, AnOperationBlocksItsStreamUntilItIsMatched) {
   EXPECT_FALSE(Drains(*b_.stream));
   ASSERT_OK(pair_.first->Receive({a_.At(8), 4}, *a_.stream));
   EXPECT_FALSE(Drains(*b_.stream));
-  ASSERT_TRUE(Must(Settles(pair_.first)));
+  ASSERT_TRUE(Must(PollUntilReady(pair_.first)));
   EXPECT_TRUE(Drains(*b_.stream));
   EXPECT_EQ(a_.Get(a_.At(8)), 42);
   EXPECT_EQ(machine_.counters().nccl_bytes, 8);
@@ -119,7 +119,7 @@ TEST_F(FakeNcclTest, AnEventRecordedBeforePollIsTrueGivesWrongData) {
   const gpu::Event early = Must(b_.stream->Record());
   std::vector<int> seen = {7};
   EXPECT_TRUE(Refused(b_.stream->Copy(BytesOf(seen), b_.At(), 4), "races with a pending Receive"));
-  ASSERT_TRUE(Must(Settles(pair_.second)));
+  ASSERT_TRUE(Must(PollUntilReady(pair_.second)));
 
   // The event says that the value has come. It has not, and whoever reads it now is caught.
   EXPECT_TRUE(Must(Comes(early)));
@@ -141,12 +141,12 @@ TEST_F(FakeNcclTest, OnlyPollMayBeCalledWhileInProgress) {
 TEST_F(FakeNcclTest, CreationNeedsBothRanksAndAFreshId) {
   const std::string id = Must(NcclOf(a_).NewId());
   const End first = Must(NcclOf(a_).Connect(a_.gpu, id, 0));
-  EXPECT_FALSE(Must(Settles(first)));
+  EXPECT_FALSE(Must(PollUntilReady(first)));
   EXPECT_TRUE(Refused(NcclOf(b_).Connect(b_.gpu, id, 2), "rank"));
   EXPECT_TRUE(Refused(NcclOf(b_).Connect(a_.gpu, id, 1), "another process"));
   EXPECT_FAILS(NcclOf(b_).Connect(b_.gpu, id.substr(1), 1), kInvalidArgument);
   End second = Must(NcclOf(b_).Connect(b_.gpu, id, 1));
-  EXPECT_TRUE(Must(Settles(first)));
+  EXPECT_TRUE(Must(PollUntilReady(first)));
   second.reset();
   EXPECT_TRUE(Refused(NcclOf(b_).Connect(b_.gpu, id, 1), "used already"));
 }
@@ -154,8 +154,8 @@ TEST_F(FakeNcclTest, CreationNeedsBothRanksAndAFreshId) {
 TEST_F(FakeNcclTest, ASharedGpuOrAnotherVersionIsRefused) {
   const auto refused = [&](const FakeProcessOptions& options, const std::string& why) {
     const Pair pair(a_, GpuUser(machine_, options));
-    EXPECT_FAILS(Settles(pair.first), kFailedPrecondition, why);
-    EXPECT_FAILS(Settles(pair.second), kFailedPrecondition, why);
+    EXPECT_FAILS(PollUntilReady(pair.first), kFailedPrecondition, why);
+    EXPECT_FAILS(PollUntilReady(pair.second), kFailedPrecondition, why);
   };
   refused({.visible = {0}}, "Duplicate GPU detected");
   refused({.visible = {1}, .nccl_version = "2.28.7"}, "Mismatched NCCL version detected");
@@ -202,14 +202,14 @@ TEST_F(FakeNcclTest, APeerDiesSilently) {
   Receive(pair_.second, b_.At(), *b_.stream);
   EXPECT_FALSE(Drains(*b_.stream));
   EXPECT_TRUE(Must(pair_.second->Poll()));
-  EXPECT_FALSE(Must(Settles(Pair(b_, a_).first)));
+  EXPECT_FALSE(Must(PollUntilReady(Pair(b_, a_).first)));
 }
 
 TEST_F(FakeNcclTest, AnErrorShowsAtOneEndOnly) {
   a_.process.FailNextNcclOperation();
   ASSERT_OK(pair_.first->Send({a_.At(), 4}, *a_.stream));
   Receive(pair_.second, b_.At(), *b_.stream);
-  EXPECT_FAILS(Settles(pair_.first), kUnavailable, "NCCL");
+  EXPECT_FAILS(PollUntilReady(pair_.first), kUnavailable, "NCCL");
   EXPECT_TRUE(Refused(pair_.first->Send({a_.At(), 4}, *a_.stream), "after an error"));
   EXPECT_FALSE(Drains(*b_.stream));
   EXPECT_TRUE(Must(pair_.second->Poll()));

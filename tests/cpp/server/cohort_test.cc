@@ -16,8 +16,8 @@ class LostCohortTest : public ClusterFixture {
     stored.set_checkpoint("/root/saves/global_step1");
     stored.set_trainers(1);
     stored.set_replicas(2);
-    stored.mutable_standard()->set_settings("batch 8");
-    stored.mutable_standard()->set_group_settings(group_settings);
+    stored.mutable_cohort_settings()->set_settings("batch 8");
+    stored.mutable_cohort_settings()->set_group_settings(group_settings);
     Must(cluster_.Restore(stored));
   }
 

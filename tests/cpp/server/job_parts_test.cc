@@ -27,9 +27,9 @@ class JobPartsTest : public testing::Test {
  protected:
   // The records that the ledger then writes.
   std::vector<std::optional<v1::StoredJob>> Store(const server::JobSetup& setup,
-                                                  uint64_t edition = 0) {
+                                                  uint64_t generation = 0) {
     ledger_.Store(
-        {setup, shards_.journal(), cohort_, v1::ForcedTransport::default_instance(), edition});
+        {setup, shards_.journal(), cohort_, v1::ForcedTransport::default_instance(), generation});
     std::vector<std::optional<v1::StoredJob>> records;
     for (const auto& [name, record] : std::exchange(outbox_, {}).records) records.push_back(record);
     return records;
@@ -85,9 +85,9 @@ TEST_F(LedgerTest, AJournaledJobStoresEveryStampAndItsSetupOnlyWhenThatHasChange
   EXPECT_TRUE(Store(setup).empty());
   ledger_.RaiseAttempt();
   EXPECT_FALSE(Store(setup).at(0)->parked().has_spec());
-  EXPECT_TRUE(Store(setup, /*edition=*/1).at(0)->parked().has_spec());
+  EXPECT_TRUE(Store(setup, /*generation=*/1).at(0)->parked().has_spec());
   ledger_.SetDescription("other");
-  EXPECT_EQ(Store(setup, /*edition=*/1).at(0)->parked().spec().description(), "other");
+  EXPECT_EQ(Store(setup, /*generation=*/1).at(0)->parked().spec().description(), "other");
 }
 
 TEST_F(LedgerTest, ARollbackPrefersThePeriodicDirectory) {

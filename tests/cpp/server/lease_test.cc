@@ -114,10 +114,10 @@ TEST_F(LeaseTest, TheStepTimeoutNamesADaemonAndItsLateAnswerIsIgnored) {
 }
 
 TEST_F(LeaseTest, AStreamThatSaysNothingIsEnded) {
-  const PeerId stranger = Open();
-  peers_[stranger].frozen = true;
+  const PeerId newcomer = Open();
+  peers_[newcomer].frozen = true;
   Pass(kLease);
-  EXPECT_FAILS(End(stranger), kAborted, "silent");
+  EXPECT_FAILS(End(newcomer), kAborted, "silent");
 }
 
 TEST_F(LeaseTest, ASilentDaemonIsLostOnlyWhileThereAreJobs) {

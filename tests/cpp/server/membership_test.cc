@@ -252,7 +252,7 @@ TEST(FollowersTest, AJoinerWithOtherValuesFollowsThoseWhoReturnAfterIt) {
   EXPECT_FALSE(membership.Find(3)->must_follow);
 }
 
-TEST(FollowersTest, AFollowersOwnValuesAreNoStandard) {
+TEST(FollowersTest, AFollowersOwnValuesAreNoReference) {
   server::Membership membership;
   ASSERT_OK(membership.Arrive(1, Joiner(1, "")));
   membership.Admit();

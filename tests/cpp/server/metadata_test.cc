@@ -18,7 +18,7 @@ using server::EtcdTransaction;
 using server::Metadata;
 using Records = std::vector<v1::StoredJob>;
 
-v1::StoredJob NewsOf(const std::string& name, uint64_t step, size_t state_bytes = 1) {
+v1::StoredJob DeltaOf(const std::string& name, uint64_t step, size_t state_bytes = 1) {
   v1::StoredJob job;
   job.set_name(name);
   job.mutable_parked()->set_is_journaled(true);
@@ -89,9 +89,9 @@ INSTANTIATE_TEST_SUITE_P(, MetadataTest, testing::Bool(),
                          [](const auto& each) { return each.param ? "Etcd" : "Local"; });
 
 TEST_P(MetadataTest, KeepsEachJobsLastRecordUntilItIsRemoved) {
-  const Records jobs{WithSetup(NewsOf("a", 2)), WithSetup(NewsOf("a/0 ..", 1)),
-                     WithSetup(NewsOf("ab", 1))};
-  ASSERT_OK(metadata_->WriteJob(WithSetup(NewsOf("a", 1), 3)));
+  const Records jobs{WithSetup(DeltaOf("a", 2)), WithSetup(DeltaOf("a/0 ..", 1)),
+                     WithSetup(DeltaOf("ab", 1))};
+  ASSERT_OK(metadata_->WriteJob(WithSetup(DeltaOf("a", 1), 3)));
   for (const v1::StoredJob& job : jobs) ASSERT_OK(metadata_->WriteJob(job));
   EXPECT_TRUE(NextFinds(jobs));
   ASSERT_OK(metadata_->RemoveJob("a"));
@@ -99,12 +99,12 @@ TEST_P(MetadataTest, KeepsEachJobsLastRecordUntilItIsRemoved) {
   EXPECT_TRUE(NextFinds({jobs[1], jobs[2]}));
 }
 
-TEST_P(MetadataTest, NewsKeepsTheSetupAlsoOfAnEarlierCoordinator) {
-  EXPECT_FAILS(metadata_->WriteJob(NewsOf("a", 1)), kInvalidArgument, "no record");
-  ASSERT_OK(metadata_->WriteJob(WithSetup(NewsOf("a", 1))));
+TEST_P(MetadataTest, ADeltaKeepsTheSetupAlsoOfAnEarlierCoordinator) {
+  EXPECT_FAILS(metadata_->WriteJob(DeltaOf("a", 1)), kInvalidArgument, "no record");
+  ASSERT_OK(metadata_->WriteJob(WithSetup(DeltaOf("a", 1))));
   for (const uint64_t step : {2, 3}) {
-    ASSERT_OK(metadata_->WriteJob(NewsOf("a", step)));
-    EXPECT_TRUE(NextFinds({WithSetup(NewsOf("a", step))}));
+    ASSERT_OK(metadata_->WriteJob(DeltaOf("a", step)));
+    EXPECT_TRUE(NextFinds({WithSetup(DeltaOf("a", step))}));
   }
   v1::StoredJob lost;
   lost.set_name("a");
@@ -115,14 +115,14 @@ TEST_P(MetadataTest, NewsKeepsTheSetupAlsoOfAnEarlierCoordinator) {
 
 TEST_P(MetadataTest, TakesRecordsOfManyMegabytes) {
   constexpr size_t kTensors = 200'000;
-  ASSERT_OK(metadata_->WriteJob(WithSetup(NewsOf("a", 1), kTensors)));
-  ASSERT_OK(metadata_->WriteJob(NewsOf("a", 2, size_t{2} << 20)));
-  EXPECT_TRUE(NextFinds({WithSetup(NewsOf("a", 2, size_t{2} << 20), kTensors)}));
+  ASSERT_OK(metadata_->WriteJob(WithSetup(DeltaOf("a", 1), kTensors)));
+  ASSERT_OK(metadata_->WriteJob(DeltaOf("a", 2, size_t{2} << 20)));
+  EXPECT_TRUE(NextFinds({WithSetup(DeltaOf("a", 2, size_t{2} << 20), kTensors)}));
 }
 
 TEST_P(MetadataTest, ADamagedRecordIsNamedAndKeptAndStopsNoOther) {
-  const v1::StoredJob intact = WithSetup(NewsOf("b", 1));
-  ASSERT_OK(metadata_->WriteJob(WithSetup(NewsOf("a", 1))));
+  const v1::StoredJob intact = WithSetup(DeltaOf("b", 1));
+  ASSERT_OK(metadata_->WriteJob(WithSetup(DeltaOf("a", 1))));
   ASSERT_OK(metadata_->WriteJob(intact));
   if (etcd_) {
     Must(etcd_->Commit(EtcdTransaction().Put(etcd_->Key("jobs/a"), "nonsense")));
@@ -151,12 +151,12 @@ TEST_P(MetadataTest, AWriterReportsOnlyWhatIsDurable) {
       EXPECT_OK(status);
       if (ticket == kSteps) is_done.Notify();
     });
-    writer.Submit({{"a", WithSetup(NewsOf("a", 1))}, {"b", WithSetup(NewsOf("b", 1))}});
-    for (uint64_t step = 2; step < kSteps; ++step) writer.Submit({{"a", NewsOf("a", step)}});
-    writer.Submit({{"a", NewsOf("a", kSteps)}, {"b", std::nullopt}});
+    writer.Submit({{"a", WithSetup(DeltaOf("a", 1))}, {"b", WithSetup(DeltaOf("b", 1))}});
+    for (uint64_t step = 2; step < kSteps; ++step) writer.Submit({{"a", DeltaOf("a", step)}});
+    writer.Submit({{"a", DeltaOf("a", kSteps)}, {"b", std::nullopt}});
     ASSERT_TRUE(is_done.WaitForNotificationWithTimeout(absl::Minutes(1)));
   }
-  EXPECT_TRUE(NextFinds({WithSetup(NewsOf("a", kSteps))}));
+  EXPECT_TRUE(NextFinds({WithSetup(DeltaOf("a", kSteps))}));
 }
 
 class EtcdMetadataTest : public MetadataFixture {
@@ -175,12 +175,12 @@ class EtcdMetadataTest : public MetadataFixture {
 };
 
 TEST_F(EtcdMetadataTest, ADeposedCoordinatorChangesNothing) {
-  const v1::StoredJob job = WithSetup(NewsOf("a", 1));
+  const v1::StoredJob job = WithSetup(DeltaOf("a", 1));
   ASSERT_OK(metadata_->WriteJob(job));
   Succeed();
   const int64_t revision = Must(etcd_->Get("/")).revision;
-  EXPECT_FAILS(deposed_->WriteJob(NewsOf("a", 2)), kAborted);
-  EXPECT_FAILS(deposed_->WriteJob(WithSetup(NewsOf("b", 1))), kAborted);
+  EXPECT_FAILS(deposed_->WriteJob(DeltaOf("a", 2)), kAborted);
+  EXPECT_FAILS(deposed_->WriteJob(WithSetup(DeltaOf("b", 1))), kAborted);
   EXPECT_FAILS(deposed_->RemoveJob("a"), kAborted);
   EXPECT_EQ(Must(etcd_->Get("/")).revision, revision);
   EXPECT_TRUE(NextFinds({job}));
@@ -190,17 +190,17 @@ TEST_F(EtcdMetadataTest, AWriteThatArrivesAfterALaterOneFails) {
   const int64_t election =
       Must(etcd_->Get(etcd_->Key(server::kLeaderKey))).found->create_revision();
   server::EtcdMetadata late(*etcd_, election);  // its count of writes is behind
-  ASSERT_OK(metadata_->WriteJob(WithSetup(NewsOf("a", 2))));
+  ASSERT_OK(metadata_->WriteJob(WithSetup(DeltaOf("a", 2))));
   EXPECT_FAILS(late.RemoveJob("a"), kAborted);
-  EXPECT_TRUE(NextFinds({WithSetup(NewsOf("a", 2))}));
+  EXPECT_TRUE(NextFinds({WithSetup(DeltaOf("a", 2))}));
 }
 
 TEST_F(EtcdMetadataTest, LeavesNoPiecesBehind) {
   for (uint64_t step = 1; step < 4; ++step)
-    ASSERT_OK(metadata_->WriteJob(WithSetup(NewsOf("a", step))));
-  ASSERT_OK(metadata_->WriteJob(NewsOf("a", 4, size_t{1} << 20)));
+    ASSERT_OK(metadata_->WriteJob(WithSetup(DeltaOf("a", step))));
+  ASSERT_OK(metadata_->WriteJob(DeltaOf("a", 4, size_t{1} << 20)));
   EXPECT_EQ(Pieces(), 3U);
-  ASSERT_OK(metadata_->WriteJob(NewsOf("a", 5)));
+  ASSERT_OK(metadata_->WriteJob(DeltaOf("a", 5)));
   Must(etcd_->Commit(EtcdTransaction().Put(etcd_->Key("pieces/62.base.1/0"), "of a lost one")));
   Succeed();
   EXPECT_EQ(Pieces(), 1U);
@@ -212,14 +212,14 @@ TEST_F(EtcdMetadataTest, LeavesNoPiecesBehind) {
 TEST_F(EtcdMetadataTest, ReadsFormat1) {
   Put("jobs/a", "0801120d120936312e626173652e3118011a100a0e0a016132093a0508022201785801");
   Put("pieces/61.base.1/0", kBaseOfFormat1);
-  EXPECT_TRUE(NextFinds({WithSetup(NewsOf("a", 2))}));
+  EXPECT_TRUE(NextFinds({WithSetup(DeltaOf("a", 2))}));
 }
 
 // These bytes are never written anew.
 TEST_F(EtcdMetadataTest, ReadsFormat2) {
   Put("jobs/a", "0802120d120936312e626173652e3118011a120a100a0161320b3a02080258016a00a00101");
   Put("pieces/61.base.1/0", kBaseOfFormat1);
-  v1::StoredJob abridged = NewsOf("a", 2);
+  v1::StoredJob abridged = DeltaOf("a", 2);
   server::Abridge(abridged);
   EXPECT_TRUE(NextFinds({WithSetup(abridged)}));
 }
@@ -230,9 +230,9 @@ TEST_F(EtcdMetadataTest, RefusesALaterFormat) {
 }
 
 TEST_F(EtcdMetadataTest, KnowsWhichWritesItHasSeen) {
-  ASSERT_OK(metadata_->WriteJob(WithSetup(NewsOf("a", 1))));
+  ASSERT_OK(metadata_->WriteJob(WithSetup(DeltaOf("a", 1))));
   const v1::RecordOrigin before = metadata_->origin();
-  ASSERT_OK(metadata_->WriteJob(NewsOf("a", 2)));
+  ASSERT_OK(metadata_->WriteJob(DeltaOf("a", 2)));
   const v1::RecordOrigin after = metadata_->origin();
   // This is what a snapshot from between the two would hold.
   Must(etcd_->Commit(EtcdTransaction().Put(etcd_->Key("history/" + before.coordinator()),
@@ -246,11 +246,11 @@ TEST_F(EtcdMetadataTest, KnowsWhichWritesItHasSeen) {
 
 TEST_F(EtcdMetadataTest, ACoordinatorWhoseWritesWereLostIsDeposed) {
   const std::string key = etcd_->Key(server::kSequenceKey);
-  ASSERT_OK(metadata_->WriteJob(WithSetup(NewsOf("a", 1))));
+  ASSERT_OK(metadata_->WriteJob(WithSetup(DeltaOf("a", 1))));
   const std::string earlier = Must(etcd_->Get(key)).found->value();
-  ASSERT_OK(metadata_->WriteJob(NewsOf("a", 2)));
+  ASSERT_OK(metadata_->WriteJob(DeltaOf("a", 2)));
   Must(etcd_->Commit(EtcdTransaction().Put(key, earlier)));
-  EXPECT_FAILS(metadata_->WriteJob(NewsOf("a", 3)), kAborted);
+  EXPECT_FAILS(metadata_->WriteJob(DeltaOf("a", 3)), kAborted);
 }
 
 TEST_F(EtcdMetadataTest, KeepsTheHistoryOfTheLatestCoordinatorsOnly) {

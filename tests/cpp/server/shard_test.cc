@@ -216,7 +216,7 @@ TEST_F(ShardTest, SumsWeightedPushesOfAnyDtype) {
   EXPECT_EQ(Fetch(PieceOf(kVector)), (Floats{3, 4}));
 }
 
-TEST_F(ShardTest, RefusesStaleStampsAndStrangers) {
+TEST_F(ShardTest, RefusesStaleStampsAndNonMembers) {
   const v1::Request old_attempt = PushOf(PieceOf(kVector));
   NextAttempt();
   const v1::Request old_term = PushOf(PieceOf(kVector));

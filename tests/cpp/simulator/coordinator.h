@@ -1,4 +1,4 @@
-// The real coordinator, with its streams and its disk. It checks all that the coordinator says.
+// The real coordinator, with simulated streams and disk. It checks all that the coordinator says.
 #pragma once
 
 #include "server/coordinator/cluster.h"
@@ -9,27 +9,27 @@
 
 namespace zerod::test::sim {
 
-// Parts of its log that show how far the dice have reached.
-inline constexpr std::array kNews{"is void",
-                                  "lease lapsed",
-                                  "step_timeout_s",
-                                  "has moved",
-                                  "cannot move",
-                                  "is suspended",
-                                  "goes on from step",
-                                  "waits for its daemons",
-                                  "not stopped in good order",
-                                  "came back without",
-                                  "joined again",
-                                  "now trains",
-                                  "its disk failed",
-                                  "loaded a checkpoint",
-                                  "no checkpoint to go back to",
-                                  "other copies take over",
-                                  "gives up its part",
-                                  "new copies are whole",
-                                  "did not come back",
-                                  "from a daemon's copy"};
+// These phrases of the coordinator's log show which situations the seeds have reached.
+inline constexpr std::array kLogPhrases{"is void",
+                                        "lease lapsed",
+                                        "step_timeout_s",
+                                        "has moved",
+                                        "cannot move",
+                                        "is suspended",
+                                        "goes on from step",
+                                        "waits for its daemons",
+                                        "not stopped in good order",
+                                        "came back without",
+                                        "joined again",
+                                        "now trains",
+                                        "its disk failed",
+                                        "loaded a checkpoint",
+                                        "no checkpoint to go back to",
+                                        "other copies take over",
+                                        "gives up its part",
+                                        "new copies are whole",
+                                        "did not come back",
+                                        "from a daemon's copy"};
 
 class Coordinator {
  public:
@@ -44,7 +44,7 @@ class Coordinator {
   void Start(std::set<std::string> registered) {
     election_ += world_.elects ? 1 : 0;
     is_serving_ = world_.elects;
-    ++life_;
+    ++incarnation_;
     cluster_.emplace(
         server::Leases{absl::Seconds(kLeaseS)},
         [this] { return absl::StrCat(absl::Hex(++last_id_, absl::kZeroPad16)); },
@@ -55,8 +55,8 @@ class Coordinator {
     Flush();
   }
 
-  // If it `crashes`, some of what it has sent never arrives. Some peers hear the rest, and of its
-  // end, only after `unnoticed_s`.
+  // If it `crashes`, some of what it has sent never arrives. Some peers get the rest, and notice
+  // its end, only after `unnoticed_s`.
   void Exit(bool crashes, int unnoticed_s = 0) {
     cluster_.reset();
     is_serving_ = false;
@@ -67,7 +67,7 @@ class Coordinator {
   }
 
   void TakeSnapshot() { snapshot_ = {disk_, writes_}; }
-  // Whether the daemons have all that is on record.
+  // Whether the daemons have copies of all records.
   bool HasOnlyCopiedRecords() const {
     const auto found = disk_.find(kJob);
     return found != disk_.end() && found->second.has_parked() &&
@@ -80,7 +80,7 @@ class Coordinator {
     std::tie(disk_, writes_) = snapshot_;
   }
 
-  // Nobody else can locate it until its own daemon has joined.
+  // Nobody else can locate the coordinator until its own daemon has joined.
   std::shared_ptr<TrainerStream> AcceptTrainer() { return Accept(trainers_); }
   std::shared_ptr<ReaderStream> AcceptReader() { return Accept(readers_); }
   std::shared_ptr<DaemonStream> AcceptDaemon(bool is_own) {
@@ -88,7 +88,7 @@ class Coordinator {
     return Accept(daemons_);
   }
 
-  // Hears one message, if one has come.
+  // Handles one message, if one has come.
   bool Act() {
     if (!is_up()) return false;
     const size_t count = trainers_.size() + daemons_.size() + readers_.size();
@@ -114,7 +114,7 @@ class Coordinator {
     }
   }
 
-  // Whether it is done, or has failed.
+  // Returns whether the drain is done, or has failed.
   bool Drain(const std::string& daemon_id) {
     v1::DrainRequest request;
     request.set_daemon(daemon_id);
@@ -137,10 +137,10 @@ class Coordinator {
 
   std::optional<server::StoreHistory> History() const {
     if (!world_.elects) return std::nullopt;
-    return server::StoreHistory{std::to_string(life_), writes_};
+    return server::StoreHistory{std::to_string(incarnation_), writes_};
   }
 
-  // Those whose daemons all take a draft.
+  // Abridges each record whose daemons all take a draft.
   void AbridgeRecords(server::Outbox& outbox) {
     for (const server::CopyOrder& order : outbox.copies) {
       if (!world_.abridges || !order.step_record) continue;
@@ -160,7 +160,7 @@ class Coordinator {
     v1::DaemonCommand command;
     *command.mutable_record() = server::CopyOf(order.record, /*is_draft=*/false);
     v1::RecordOrigin& origin = *command.mutable_record()->mutable_summary()->mutable_origin();
-    origin.set_coordinator(std::to_string(life_));
+    origin.set_coordinator(std::to_string(incarnation_));
     origin.set_writes(writes_[origin.coordinator()]);
     for (const PeerId daemon : order.daemons) {
       if (DaemonStream* const to = Find(daemons_, daemon)) to->down.push_back(command);
@@ -208,7 +208,7 @@ class Coordinator {
 
   template <typename Kind, typename Message>
   bool Hear(Kind& stream, void (server::Cluster::*on_message)(PeerId, const Message&)) {
-    if (!world_.is_calm && world_.now_s < stream.cut_until_s) return false;
+    if (!world_.faults_stopped && world_.now_s < stream.cut_until_s) return false;
     if (stream.up.empty()) {
       if (stream.is_closed) cluster_->Lose(stream.peer, absl::UnavailableError("it hung up"));
       return stream.is_closed;
@@ -232,15 +232,15 @@ class Coordinator {
     server::Outbox outbox = cluster_->Flush();
     for (const auto& [level, text] : outbox.log) Note(text);
     for (const auto& [peer, why] : outbox.ended) {
-      // Its lease has lapsed.
-      if (daemon_ids_.contains(peer) && absl::IsAborted(why)) world_.Harm(daemon_ids_[peer]);
+      // ABORTED means that the daemon's lease has lapsed.
+      if (daemon_ids_.contains(peer) && absl::IsAborted(why)) world_.MarkFaulty(daemon_ids_[peer]);
     }
     AbridgeRecords(outbox);
     for (const auto& [name, record] : outbox.records) {
-      ++writes_[std::to_string(life_)];
+      ++writes_[std::to_string(incarnation_)];
       if (!record || !record->has_parked()) CheckLoss(disk_[name]);
       record ? server::Supersede(disk_[name], *record) : void(disk_.erase(name));
-      SIM_REQUIRE(!record || !server::IsNews(disk_[name]), "there is news without a record");
+      SIM_REQUIRE(!record || !server::IsDelta(disk_[name]), "there is a delta without a record");
     }
     for (const server::CopyOrder& order : outbox.copies) SendCopy(order);
     for (auto& [peer, command] : CommandsOf(outbox)) {
@@ -281,10 +281,10 @@ class Coordinator {
     }
     if (Mentions(text, "now trains")) {
       world_.model = world_.model.Amended();
-      last_checkpoint_.clear();  // It is of other tensors.
+      last_checkpoint_.clear();  // The checkpoint has other tensors.
     }
-    for (const char* news : kNews) {
-      if (text.find(news) != std::string::npos) ++world_.coverage[news];
+    for (const char* phrase : kLogPhrases) {
+      if (text.find(phrase) != std::string::npos) ++world_.coverage[phrase];
     }
   }
 
@@ -316,7 +316,7 @@ class Coordinator {
     const auto is_gone = [&](uint32_t shard) {
       const auto index = static_cast<int>(shard);
       return record.shards(index).is_lost() ||
-             world_.harmed.contains(record.placement().daemons(index).daemon_id());
+             world_.faulty.contains(record.placement().daemons(index).daemon_id());
     };
     const auto has_no_copy = [&](const v1::Placement::Range& range) {
       return is_gone(range.daemon()) && std::ranges::all_of(range.backups(), is_gone);
@@ -338,11 +338,11 @@ class Coordinator {
   void CheckUpdate(const v1::DaemonCommand& command) {
     const v1::Stamp& stamp = command.stamp();
     if (SameStamp(std::exchange(last_update_, stamp), stamp)) {  // for another shard
-      if (life_ != last_updates_life_)
+      if (incarnation_ != last_update_incarnation_)
         ++world_.coverage["the next coordinator finishes a decision"];
       return;
     }
-    last_updates_life_ = life_;
+    last_update_incarnation_ = incarnation_;
     SIM_REQUIRE(stamp.job_id() == job_id_, "a job without weights has taken a step");
     ++world_.step;
     ++world_.coverage["steps"];
@@ -381,12 +381,12 @@ class Coordinator {
   PeerId last_peer_ = 0;
   int last_id_ = 0;
 
-  // What it has announced, over all its lives.
+  // What the coordinator has announced, over all its restarts.
   std::string created_job_id_;
   std::string job_id_;  // of the last job that got weights
   v1::Stamp last_update_;
-  int life_ = 0;
-  int last_updates_life_ = 0;
+  int incarnation_ = 0;
+  int last_update_incarnation_ = 0;
   std::string last_checkpoint_;
 };
 

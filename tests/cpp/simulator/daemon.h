@@ -14,7 +14,7 @@ namespace zerod::test::sim {
 class Daemon {
  public:
   using All = std::vector<std::unique_ptr<Daemon>>;
-  // Null while the coordinator is down.
+  // Returns null while the coordinator is down.
   using Dial = std::function<std::shared_ptr<DaemonStream>()>;
 
   // Without elections the first is the coordinator's. Without a `state_path`, a saved shard just
@@ -29,10 +29,10 @@ class Daemon {
   bool is_up() const { return is_up_; }
   bool is_stopping() const { return is_stopping_; }
   int down_s() const { return is_up_ ? 0 : world_.now_s - down_since_s_; }
-  // Since it last joined.
+  // Whether its disk has failed since it last joined.
   bool has_bad_disk() const { return has_bad_disk_; }
   uint64_t UsedBytes() { return budget_.limit_bytes() - budget_.free_bytes(); }
-  // It has joined, hears all that it is sent, and has no file that could go stale.
+  // Whether it has joined, gets all that it is sent, and has no file that could go stale.
   bool IsInStep() const {
     const auto is_saved = [](const auto& entry) { return entry.second->saved_at.has_value(); };
     return is_welcome_ && !is_stopping_ && !stream_->end && world_.now_s >= stream_->cut_until_s &&
@@ -45,9 +45,9 @@ class Daemon {
     if (!state_) return;
     for (const std::string& file : Must(state_->ShardFiles())) {
       auto job = std::make_unique<Job>(*this);
-      job->saved_at = job->last_queued = Must(job->keeper.Load(file));
-      job->is_saved_sealed = job->keeper.is_sealed();
-      job->saved_record = job->keeper.TakeLoadedRecord();
+      job->saved_at = job->last_queued = Must(job->handler.Load(file));
+      job->is_saved_sealed = job->handler.is_sealed();
+      job->saved_record = job->handler.TakeLoadedRecord();
       job->ReloadRecord();
       job->is_unchanged = true;
       if (!job->is_saved_sealed) job->parked = job->saved_at;
@@ -57,7 +57,7 @@ class Daemon {
     }
   }
 
-  // SIGTERM.
+  // Acts like SIGTERM.
   void Stop() {
     is_stopping_ = true;
     if (is_welcome_) stream_->up.emplace_back().set_stopping(true);
@@ -83,14 +83,14 @@ class Daemon {
     }
   }
 
-  // Its connection breaks, and the coordinator hears of that later.
+  // Breaks the daemon's connection, which the coordinator notices only later.
   void Reset(int unnoticed_s) {
     if (!stream_) return;
     stream_->up.clear();
     stream_->cut_until_s = world_.now_s + unnoticed_s;
     LoseCoordinator();
   }
-  // As when its tier reports an I/O error.
+  // Loses the shards, as when their tier reports an I/O error.
   void LoseShards() {
     for (const auto& [job_id, job] : jobs_) {
       if (!job->shard || job->parked || job->saved_at) continue;
@@ -105,7 +105,7 @@ class Daemon {
     if (stream_) stream_->cut_until_s = until_s;
   }
   void CutData(int until_s) { unreachable_until_s_ = until_s; }
-  // Its jobs' threads get nothing done.
+  // Keeps the jobs' threads from doing anything until then.
   void Stall(int until_s) { stalled_until_s_ = until_s; }
 
   // Does one thing, if it can.
@@ -116,7 +116,7 @@ class Daemon {
     return world_.dice.OneIn(2) ? Work() || Listen() : Listen() || Work();
   }
 
-  // Nothing if the frame has to wait.
+  // Returns nothing if the frame has to wait.
   std::optional<absl::Status> Serve(const Frame& frame) {
     if (!is_up_) return absl::UnavailableError("the daemon is down");
     if (!IsReachable()) return std::nullopt;
@@ -130,11 +130,11 @@ class Daemon {
   struct Job {
     explicit Job(Daemon& daemon)
         : mutant(daemon.world_, daemon.mutation_),
-          keeper(daemon.resources_, daemon.state_.get(),
-                 {.tell = [&daemon](const v1::DaemonMessage& message) { daemon.Tell(message); },
-                  .publish = [this](std::shared_ptr<server::Shard> next) { shard.swap(next); },
-                  .check = absl::OkStatus,
-                  .dial = [&daemon](const v1::Endpoint& to) { return daemon.DialPeer(to); }}) {}
+          handler(daemon.resources_, daemon.state_.get(),
+                  {.tell = [&daemon](const v1::DaemonMessage& message) { daemon.Tell(message); },
+                   .publish = [this](std::shared_ptr<server::Shard> next) { shard.swap(next); },
+                   .check = absl::OkStatus,
+                   .dial = [&daemon](const v1::Endpoint& to) { return daemon.DialPeer(to); }}) {}
 
     // Only the oldest save gets copies. For a later one, a change waits.
     bool AwaitsSave() const { return pinned.size() > 1; }
@@ -149,7 +149,7 @@ class Daemon {
     std::vector<v1::RecordCopy> saved_record;
     std::shared_ptr<server::Shard> shard;
     Mutant mutant;
-    server::CommandHandler keeper;
+    server::CommandHandler handler;
     std::deque<v1::DaemonCommand> queue;
     std::deque<v1::DaemonCommand> saves;  // as on the saver's thread
     std::set<uint64_t> pinned;            // the snapshots of saves
@@ -158,13 +158,13 @@ class Daemon {
     bool is_saved_sealed = false;
     bool is_unchanged = false;  // once the queue is done
     bool is_lost = false;
-    bool is_orphan = false;
+    bool lacks_coordinator = false;
     v1::Stamp last_queued;
     v1::Placement placement;             // as last told
-    std::optional<int> patient_until_s;  // with peers
+    std::optional<int> patient_until_s;  // the end of its wait for peers
   };
 
-  bool IsReachable() const { return world_.is_calm || world_.now_s >= unreachable_until_s_; }
+  bool IsReachable() const { return world_.faults_stopped || world_.now_s >= unreachable_until_s_; }
 
   void Tell(const v1::DaemonMessage& message) {
     if (is_welcome_) stream_->up.push_back(message);
@@ -242,14 +242,14 @@ class Daemon {
     std::erase_if(jobs_, [&](const auto& entry) {
       const Job& job = *entry.second;
       const bool stays = job.parked || ((world_.is_journaled || job.is_unchanged) && !job.is_lost);
-      if (!stays) Must(entry.second->keeper.ForgetFile());
+      if (!stays) Must(entry.second->handler.ForgetFile());
       return !stays;
     });
     for (const auto& [job_id, job] : jobs_) {
       std::erase_if(job->queue, [](const auto& command) { return command.has_snapshot(); });
       job->saves.clear();
       job->pinned.clear();
-      job->is_orphan = true;
+      job->lacks_coordinator = true;
       job->record.Interrupt();
       if (job->shard) job->shard->ReleaseSnapshots();
     }
@@ -260,9 +260,9 @@ class Daemon {
       if (!job->queue.empty()) return false;
     }
     for (const auto& [job_id, job] : jobs_) {
-      const bool needs_sums = job->keeper.is_sealed() && world_.is_journaled;
+      const bool needs_sums = job->handler.is_sealed() && world_.is_journaled;
       if (job->saved_at && (job->is_saved_sealed || !needs_sums)) {
-        if (state_) Must(job->keeper.Save(job->record.Parts(), absl::OkStatus));
+        if (state_) Must(job->handler.Save(job->record.Parts(), absl::OkStatus));
         continue;
       }
       job->is_saved_sealed = needs_sums;
@@ -270,15 +270,15 @@ class Daemon {
       if (needs_sums) {
         ++world_.coverage["a shard is saved with its sums"];
       } else if (!job->parked) {
-        // It cannot make up for the end of a write round, or of a move, that it has missed.
-        world_.Harm(id());
+        // A parked shard cannot catch up on the end of a write round or a move that it has missed.
+        world_.MarkFaulty(id());
         ++world_.coverage["a shard is saved without a coordinator"];
         v1::DaemonCommand park;
         *park.mutable_stamp() = *(job->parked = job->last_queued);
         park.set_park(true);
-        if (!state_) Must(job->keeper.Execute(park));
+        if (!state_) Must(job->handler.Execute(park));
       }
-      if (state_) Must(job->keeper.Save(job->record.Parts(), absl::OkStatus));
+      if (state_) Must(job->handler.Save(job->record.Parts(), absl::OkStatus));
       job->saved_at = job->parked.value_or(job->last_queued);
     }
     SIM_TRACE(world_, "daemon ", index_, " exits");
@@ -287,7 +287,7 @@ class Daemon {
   }
 
   bool Listen() {
-    if (!world_.is_calm && world_.now_s < stream_->cut_until_s) return false;
+    if (!world_.faults_stopped && world_.now_s < stream_->cut_until_s) return false;
     if (stream_->down.empty()) {
       if (!stream_->end) return false;
       LoseCoordinator();
@@ -300,21 +300,21 @@ class Daemon {
     const std::string job_id = command.stamp().job_id();
     if (command.has_create_shard() && !jobs_.contains(job_id)) {
       jobs_[job_id] = std::make_unique<Job>(*this);
-      world_.harmed.erase(id());
+      world_.faulty.erase(id());
     }
     const auto found = jobs_.find(job_id);
     if (found == jobs_.end()) return true;
     Job& job = *found->second;
     if (command.has_drop_shard()) {
       SIM_TRACE(world_, "daemon ", index_, " drops its shard of ", job_id);
-      Must(job.keeper.ForgetFile());
+      Must(job.handler.ForgetFile());
       jobs_.erase(found);
       return true;
     }
-    if (std::exchange(job.is_orphan, false) && job.is_lost) TellOfLoss(job_id);
+    if (std::exchange(job.lacks_coordinator, false) && job.is_lost) TellOfLoss(job_id);
     if (job.is_lost) return true;
     if (command.has_snapshot() && !command.snapshot().has_pin()) {
-      Overtake(job, std::move(command));
+      ExecuteOutOfOrder(job, std::move(command));
       return true;
     }
     if (!command.has_snapshot()) job.last_queued = command.stamp();
@@ -326,7 +326,7 @@ class Daemon {
     return true;
   }
 
-  void Overtake(Job& job, v1::DaemonCommand command) {
+  void ExecuteOutOfOrder(Job& job, v1::DaemonCommand command) {
     const uint64_t id = command.snapshot().snapshot();
     if (!command.snapshot().has_release()) return job.saves.push_back(std::move(command));
     const auto is_its = [id](const auto& each) { return each.snapshot().snapshot() == id; };
@@ -338,13 +338,13 @@ class Daemon {
   }
 
   bool Work() {
-    if (!world_.is_calm && world_.now_s < stalled_until_s_) return false;
+    if (!world_.faults_stopped && world_.now_s < stalled_until_s_) return false;
     for (const auto& [job_id, job] : jobs_) {
       working_on_ = job_id;
       const bool may_fill = stream_ && !job->is_lost && job->queue.empty();
-      if (may_fill && job->keeper.WantsToFill() && world_.dice.OneIn(world_.is_calm ? 1 : 8) &&
-          job->keeper.Fill().ok()) {
-        if (!job->keeper.WantsToFill()) job->saved_at.reset();
+      if (may_fill && job->handler.WantsToFill() &&
+          world_.dice.OneIn(world_.faults_stopped ? 1 : 8) && job->handler.Fill().ok()) {
+        if (!job->handler.WantsToFill()) job->saved_at.reset();
         return true;
       }
       const bool waits = job->queue.empty() || AwaitsPeers(*job) ||
@@ -374,9 +374,9 @@ class Daemon {
     if (command.has_create_shard() && !job.shard)
       job.placement = command.create_shard().placement();
     if (command.has_assign_roles()) job.placement = command.assign_roles().placement();
-    Must(job.keeper.Execute(command));
+    Must(job.handler.Execute(command));
     // In memory, a sealed shard keeps its sums only until the next stamp.
-    if (state_ ? !job.keeper.has_file() : job.is_saved_sealed && !command.has_snapshot()) {
+    if (state_ ? !job.handler.has_file() : job.is_saved_sealed && !command.has_snapshot()) {
       job.saved_at.reset();
     }
     if (job.shard) job.mutant.Follow(*job.shard, command);
@@ -440,7 +440,7 @@ class Daemon {
     return shard.Serve(probe, buffer, 0, world_.scratch, NeverWait).status() == NeverWait();
   }
 
-  // A migration or a forward runs in one go, so the wait that it would have comes before it.
+  // A move or a forward runs in one go here, so its wait for the peers comes beforehand.
   bool AwaitsPeers(Job& job) {
     const v1::DaemonCommand& command = job.queue.front();
     const bool copies = world_.replicas > 1;

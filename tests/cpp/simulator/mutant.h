@@ -1,4 +1,4 @@
-// Takes one rule of the design away from a real shard or coordinator, by changing what reaches it.
+// Breaks one rule of the design in a real shard or coordinator, by changing what reaches it.
 #pragma once
 
 #include <vector>
@@ -26,7 +26,7 @@ class Mutant {
  public:
   Mutant(World& world, Mutation mutation) : world_(world), mutation_(mutation) {}
 
-  // Nothing if the frame has to wait.
+  // Returns nothing if the frame has to wait.
   std::optional<absl::Status> Serve(server::Shard& shard, const Frame& frame) {
     if (mutation_ == Mutation::kLoadsWithoutSlots && frame.request.write().slot() == kMomentum) {
       return absl::OkStatus();
@@ -48,8 +48,8 @@ class Mutant {
       *request.mutable_stamp() = stamp_;
     }
     if (!request.has_push()) return TryToServe(shard, changed);
-    // With new numbers the shard cannot tell a repeat, so the other mutants do that here. Numbers
-    // count within an attempt, so only its stamp betrays a repeat from an earlier one.
+    // With new sequence numbers the shard cannot detect a repeat, so the other mutants do that
+    // here. Numbers count within an attempt, so only the stamp shows a repeat from an earlier one.
     const bool renews = mutation_ == Mutation::kServesStalePushes && attempt < stamp_.attempt();
     if (frame.was_served && mutation_ != Mutation::kAddsRepeatedPushes && !renews) {
       return absl::AlreadyExistsError("it is a repeat");

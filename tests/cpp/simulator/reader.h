@@ -28,13 +28,13 @@ class Reader {
   // Does one thing, if it can. A reader that is fetching learns only from a daemon that its
   // snapshot has ended.
   bool Act() {
-    if (has_exited() || (!world_.is_calm && world_.now_s < paused_until_s_)) return false;
+    if (has_exited() || (!world_.faults_stopped && world_.now_s < paused_until_s_)) return false;
     return frames_.empty() ? Listen() : Fetch();
   }
 
  private:
   bool Listen() {
-    if (!world_.is_calm && world_.now_s < stream_->cut_until_s) return false;
+    if (!world_.faults_stopped && world_.now_s < stream_->cut_until_s) return false;
     if (stream_->down.empty()) {
       if (!stream_->end) return false;
       const absl::Status& why = *stream_->end;
@@ -89,7 +89,7 @@ class Reader {
         daemons_[frames_.front().daemon]->Serve(frames_.front());
     if (!status) return false;
     if (!status->ok()) {
-      SIM_REQUIRE(stream_->end || world_.has_harmed,
+      SIM_REQUIRE(stream_->end || world_.has_faulty_daemon,
                   "a reader has a snapshot, but its fetch was refused: ", status->ToString());
       const std::string why(stream_->end.value_or(absl::OkStatus()).message());
       if (Mentions(why, "has moved")) ++world_.coverage["a move ends a snapshot"];
@@ -103,7 +103,7 @@ class Reader {
     }
     if (!frames_.empty()) return true;
     if (step_ != world_.step) ++world_.coverage["a snapshot outlasts its step"];
-    world_.has_read_since_calm |= world_.is_calm;
+    world_.has_read_after_faults |= world_.faults_stopped;
     Kill();
     return true;
   }
@@ -111,7 +111,7 @@ class Reader {
   World& world_;
   const Daemon::All& daemons_;
   const std::shared_ptr<ReaderStream> stream_;
-  const bool saves_ = !world_.is_calm && world_.dice.OneIn(4);
+  const bool saves_ = !world_.faults_stopped && world_.dice.OneIn(4);
   const bool reads_masters_ = world_.dice.OneIn(2);
   uint64_t step_ = 0;  // that the snapshot holds
   std::deque<Frame> frames_;

@@ -1,6 +1,6 @@
-// One seed's run: a cluster on one thread, whose events come in an order that the dice choose.
+// One seed's run: a cluster on one thread, whose events come in a random order.
 //
-// First there are faults. Then they stop, and every trainer must get further and a reader must
+// First there are faults. Then they stop, and every trainer must make progress and a reader must
 // succeed. Then the job is deleted, and nothing may be left. Whatever goes wrong is thrown as an
 // exception.
 #pragma once
@@ -24,7 +24,7 @@ class Simulation {
 
   void Run() {
     for (int64_t i = dice_.Between(world_.replicas, 3); i > 0; --i) AddDaemon();
-    // Some seeds have time to recover between faults, and others have one fault in the next.
+    // Some seeds leave time to recover between faults, and in others the faults overlap.
     const int64_t events_per_fault = int64_t{12} << dice_.Between(0, 3);
     for (int event = 0; event < kEventsWithFaults; ++event) {
       if (dice_.OneIn(events_per_fault)) Fault();
@@ -41,7 +41,7 @@ class Simulation {
   static constexpr size_t kMostDaemons = 5;
   static constexpr size_t kMostTrainers = 4;
   static constexpr size_t kMostReaders = 2;
-  static constexpr size_t kMostStrays = 16;
+  static constexpr size_t kMostLateFrames = 16;
 
   void AddDaemon() {
     const std::string& prefix = options_.state_prefix;
@@ -58,7 +58,7 @@ class Simulation {
     if (!world_.elects && !coordinator_.is_up() && daemons_[0]->is_up()) coordinator_.Start({});
   }
 
-  // Plays etcd.
+  // Stands in for etcd.
   void Elect() {
     std::set<std::string> registered;
     for (const auto& daemon : daemons_) {
@@ -66,7 +66,7 @@ class Simulation {
     }
     if (coordinator_.is_up()) return coordinator_.SetRegistered(registered);
     const size_t first = dice_.Between(0, 1023);
-    for (size_t i = 0; i < daemons_.size() && (world_.is_calm || dice_.OneIn(2)); ++i) {
+    for (size_t i = 0; i < daemons_.size() && (world_.faults_stopped || dice_.OneIn(2)); ++i) {
       leader_ = (first + i) % daemons_.size();
       if (!daemons_[leader_]->is_up() || daemons_[leader_]->is_stopping()) continue;
       Announce("a coordinator is elected", daemons_[leader_]->id());
@@ -88,20 +88,20 @@ class Simulation {
 
   // Readers come and go. Once the faults have stopped, they come only until one has succeeded.
   void TickReaders() {
-    if (!readers_.empty() && !world_.is_calm && dice_.OneIn(20)) readers_.front()->Kill();
+    if (!readers_.empty() && !world_.faults_stopped && dice_.OneIn(20)) readers_.front()->Kill();
     std::erase_if(readers_, [](const auto& reader) { return reader->has_exited(); });
     for (const auto& reader : readers_) reader->Beat();
-    const bool is_due = world_.is_calm ? !world_.has_read_since_calm : dice_.OneIn(2);
+    const bool is_due = world_.faults_stopped ? !world_.has_read_after_faults : dice_.OneIn(2);
     if (!is_due || readers_.size() == kMostReaders) return;
     if (std::shared_ptr<ReaderStream> stream = coordinator_.AcceptReader()) {
       readers_.push_back(std::make_unique<Reader>(world_, daemons_, std::move(stream)));
     }
   }
 
-  // One process does one thing. False if all wait.
+  // Lets one process do one thing. Returns false if all are waiting.
   bool Act() {
     ++events_;
-    if (!world_.strays.empty() && dice_.OneIn(10)) ServeStray();
+    if (!world_.late_frames.empty() && dice_.OneIn(10)) ServeLateFrame();
     // The coordinator has two chances, since everyone talks to it.
     const size_t count = trainers_.size() + daemons_.size() + readers_.size() + 2;
     const size_t first = dice_.Between(0, 1023);
@@ -123,13 +123,14 @@ class Simulation {
     return true;
   }
 
-  void ServeStray() {
-    std::vector<Frame>& strays = world_.strays;
-    std::swap(strays[dice_.Between(0, std::ssize(strays) - 1)], strays.back());
-    const std::optional<absl::Status> status = daemons_[strays.back().daemon]->Serve(strays.back());
+  void ServeLateFrame() {
+    std::vector<Frame>& late_frames = world_.late_frames;
+    std::swap(late_frames[dice_.Between(0, std::ssize(late_frames) - 1)], late_frames.back());
+    const std::optional<absl::Status> status =
+        daemons_[late_frames.back().daemon]->Serve(late_frames.back());
     if (status && absl::IsAborted(*status)) ++world_.coverage["a stale frame is refused"];
     if (status && absl::IsAlreadyExists(*status)) ++world_.coverage["a repeated push is refused"];
-    if (status || strays.size() > kMostStrays) strays.pop_back();
+    if (status || late_frames.size() > kMostLateFrames) late_frames.pop_back();
   }
 
   // A second passes. Operators start what is down, sooner or later.
@@ -139,12 +140,12 @@ class Simulation {
     std::erase_if(trainers_, [](const auto& trainer) { return trainer->has_exited(); });
     for (const auto& trainer : trainers_) trainer->Beat();
     for (const auto& daemon : daemons_) {
-      if (world_.is_journaled && daemon->down_s() >= 2 * kLeaseS) world_.Harm(daemon->id());
-      if (!daemon->is_up() && (world_.is_calm || dice_.OneIn(3))) Start(*daemon);
+      if (world_.is_journaled && daemon->down_s() >= 2 * kLeaseS) world_.MarkFaulty(daemon->id());
+      if (!daemon->is_up() && (world_.faults_stopped || dice_.OneIn(3))) Start(*daemon);
     }
     if (world_.elects) Elect();
     if (world_.has_readers) TickReaders();
-    if (trainers_.empty() && (world_.is_calm || dice_.OneIn(2))) {
+    if (trainers_.empty() && (world_.faults_stopped || dice_.OneIn(2))) {
       for (int64_t i = dice_.Between(1, 3); i > 0; --i) Launch();
     }
   }
@@ -152,11 +153,11 @@ class Simulation {
   void Fault() {
     const int duration_s = static_cast<int>(dice_.Between(1, int64_t{3} * kLeaseS));
     if (dice_.OneIn(2)) {
-      Trouble(*daemons_[dice_.Between(0, std::ssize(daemons_) - 1)], duration_s);
+      InjectFault(*daemons_[dice_.Between(0, std::ssize(daemons_) - 1)], duration_s);
     } else if (trainers_.size() < kMostTrainers && (trainers_.empty() || dice_.OneIn(3))) {
       Launch();
     } else {
-      Trouble(*trainers_[dice_.Between(0, std::ssize(trainers_) - 1)], duration_s);
+      InjectFault(*trainers_[dice_.Between(0, std::ssize(trainers_) - 1)], duration_s);
     }
   }
 
@@ -165,7 +166,7 @@ class Simulation {
     ++world_.coverage[fault];
   }
 
-  void Trouble(Trainer& trainer, int duration_s) {
+  void InjectFault(Trainer& trainer, int duration_s) {
     const std::string pid = std::to_string(trainer.pid());
     switch (dice_.Between(0, 3)) {
       case 0:
@@ -183,7 +184,7 @@ class Simulation {
     }
   }
 
-  void Trouble(Daemon& daemon, int duration_s) {
+  void InjectFault(Daemon& daemon, int duration_s) {
     constexpr int64_t kLastGentle = 6;
     if (!daemon.is_up()) return Start(daemon);
     const bool is_coordinator = coordinator_.is_up() && &daemon == daemons_[leader_].get();
@@ -192,10 +193,10 @@ class Simulation {
       return coordinator_.Exit(/*crashes=*/true, duration_s);
     }
     if (world_.elects && !world_.is_harsh && coordinator_.is_up() && dice_.OneIn(6)) {
-      return TroubleEtcd();
+      return InjectEtcdFault();
     }
     const int64_t fault = dice_.Between(0, world_.is_harsh ? kLastGentle + 5 : kLastGentle);
-    if (fault > kLastGentle) world_.Harm(daemon.id());
+    if (fault > kLastGentle) world_.MarkFaulty(daemon.id());
     switch (fault) {
       case 0:
         if (daemons_.size() == kMostDaemons) return;
@@ -235,8 +236,8 @@ class Simulation {
     }
   }
 
-  // The daemons then have the job's only good record, so they rejoin before the next fault.
-  void TroubleEtcd() {
+  // The daemons then have the job's only good record, so they must rejoin before the next fault.
+  void InjectEtcdFault() {
     if (dice_.OneIn(2)) return coordinator_.TakeSnapshot();
     const auto is_in_step = [](const auto& daemon) { return daemon->IsInStep(); };
     if (!std::ranges::all_of(daemons_, is_in_step) || !coordinator_.HasOnlyCopiedRecords()) return;
@@ -247,14 +248,14 @@ class Simulation {
     }
   }
 
-  // Asks again for every drain, as zeroctl does, and adds a daemon if too few are of use.
+  // Asks again for every drain, as zeroctl does, and adds a daemon if too few are usable.
   bool FinishDrains() {
     const v1::ClusterStatus status = coordinator_.Describe();
     if (status.daemons_size() < std::ssize(daemons_)) return false;
-    const auto is_of_use = [&](const v1::DaemonStatus& daemon) {
+    const auto is_usable = [&](const v1::DaemonStatus& daemon) {
       return !daemon.is_draining() && !daemons_[Daemon::IndexOf(daemon.id())]->has_bad_disk();
     };
-    if (std::ranges::count_if(status.daemons(), is_of_use) < world_.replicas) {
+    if (std::ranges::count_if(status.daemons(), is_usable) < world_.replicas) {
       AddDaemon();
       return false;
     }
@@ -270,13 +271,13 @@ class Simulation {
     return status.jobs_size() == 1 && status.jobs(0).copies() == world_.replicas;
   }
 
-  // Far sooner than the default step timeout, which would hide a hang.
+  // Training must go on far sooner than the default step timeout, which would hide a hang.
   void Recover() {
     SIM_TRACE(world_, "the faults stop");
-    world_.is_calm = true;
+    world_.faults_stopped = true;
     const int deadline_s = world_.now_s + 5 * kLeaseS;
-    const auto has_got_further = [](const auto& trainer) {
-      return trainer->steps_since_calm() >= 2;
+    const auto has_progressed = [](const auto& trainer) {
+      return trainer->steps_after_faults() >= 2;
     };
     const auto is_running = [](const auto& daemon) {
       return daemon->is_up() && !daemon->is_stopping();
@@ -284,8 +285,8 @@ class Simulation {
     while (true) {
       for (int event = 0; event < kEventsPerSecond && Act();) ++event;
       if (coordinator_.is_up() && std::ranges::all_of(daemons_, is_running) && FinishDrains() &&
-          HasAllCopies() && !trainers_.empty() && std::ranges::all_of(trainers_, has_got_further) &&
-          (world_.has_read_since_calm || !world_.has_readers)) {
+          HasAllCopies() && !trainers_.empty() && std::ranges::all_of(trainers_, has_progressed) &&
+          (world_.has_read_after_faults || !world_.has_readers)) {
         return;
       }
       SIM_REQUIRE(world_.now_s < deadline_s, "no progress without faults: ",

@@ -24,7 +24,7 @@ std::optional<uint64_t> NumberFrom(const char* variable) {
   return text == nullptr ? std::nullopt : std::optional<uint64_t>(std::stoull(text));
 }
 
-// What went wrong, if anything.
+// Returns what went wrong, or an empty string.
 std::string Simulate(uint64_t seed, Options options, Coverage& coverage) {
   std::optional<ScratchDirectory> directory;
   if (seed % kSeedsPerSeedWithFiles == 0) options.state_prefix = directory.emplace() / "state";
@@ -52,14 +52,14 @@ TEST(SimulatorTest, GuaranteesHoldUnderFaultsAndTrainingGoesOnAfterThem) {
   }
   for (const auto& [what, count] : coverage) std::cout << count << "\t" << what << "\n";
   if (failures > 0 || seeds < kSeeds) return;
-  // The rarest need more seeds than the sanitizers leave time for.
-  for (const char* news :
+  // The rarest situations need more seeds than the sanitizers leave time for.
+  for (const char* phrase :
        {"the next coordinator finishes a decision", "a shard is saved with its sums",
         "a draft completes a record", "a step takes a lost member's buffer"}) {
-    EXPECT_TRUE(coverage[news] > 0 || seeds < 2000) << news;
+    EXPECT_TRUE(coverage[phrase] > 0 || seeds < 2000) << phrase;
   }
-  for (const char* news : kNews) EXPECT_GT(coverage[news], 0) << news;
-  for (const char* news :
+  for (const char* phrase : kLogPhrases) EXPECT_GT(coverage[phrase], 0) << phrase;
+  for (const char* phrase :
        {"a stale frame is refused", "a repeated push is refused", "a shard is read from its file",
         "a shard is saved without a coordinator", "a file outlasts its stamp",
         "the coordinator is deposed", "etcd loses writes", "a team is admitted",
@@ -67,7 +67,7 @@ TEST(SimulatorTest, GuaranteesHoldUnderFaultsAndTrainingGoesOnAfterThem) {
         "a rank seals in vain without its teammate", "a step passes over a later member's buffer",
         "a snapshot outlasts its step", "a move ends a snapshot", "an amendment ends a snapshot",
         "a reader gets its save", "an amendment adds a tensor", "a load takes a live job back"}) {
-    EXPECT_GT(coverage[news], 0) << news;
+    EXPECT_GT(coverage[phrase], 0) << phrase;
   }
 }
 

@@ -17,7 +17,7 @@ struct Team {
 
 class Trainer {
  public:
-  // Null while the coordinator is down.
+  // Returns null while the coordinator is down.
   using Dial = std::function<std::shared_ptr<TrainerStream>()>;
 
   // `team` is null for a lone trainer.
@@ -31,7 +31,7 @@ class Trainer {
 
   uint32_t pid() const { return pid_; }
   bool has_exited() const { return has_exited_; }
-  int steps_since_calm() const { return steps_since_calm_; }
+  int steps_after_faults() const { return steps_after_faults_; }
 
   void Freeze(int until_s) { frozen_until_s_ = until_s; }
   void CutControl(int until_s) {
@@ -53,7 +53,7 @@ class Trainer {
   void Beat() {
     if (IsFrozen()) return;
     // While there are faults, a rank may go on for a while before it notices its teammate's loss.
-    if (team_ && (world_.is_calm || world_.dice.OneIn(3))) {
+    if (team_ && (world_.faults_stopped || world_.dice.OneIn(3))) {
       if (team_->has_lost_rank) return Leave();
       if (stream_ && generation_ != team_->generation) return HangUp();
     }
@@ -66,7 +66,7 @@ class Trainer {
   bool Act() {
     if (has_exited_ || IsFrozen()) return false;
     if (!stream_) return Attach();
-    // One that is busy notices only later that it has lost its membership.
+    // A busy trainer notices only later that it has lost its membership.
     if (task_ != Task::kWaiting && !world_.dice.OneIn(4)) return Transfer() || Listen();
     return Listen() || Transfer();
   }
@@ -74,7 +74,7 @@ class Trainer {
  private:
   enum class Task { kWaiting, kWriting, kFetching, kPushing };
 
-  bool IsFrozen() const { return !world_.is_calm && world_.now_s < frozen_until_s_; }
+  bool IsFrozen() const { return !world_.faults_stopped && world_.now_s < frozen_until_s_; }
 
   void Exit() {
     has_exited_ = true;
@@ -118,7 +118,7 @@ class Trainer {
     if (stream_ && team_ && generation_ == team_->generation) ++team_->generation;
     if (stream_) std::exchange(stream_, nullptr)->is_closed = true;
     for (std::deque<Frame>& lane : lanes_) {
-      for (Frame& frame : lane) world_.strays.push_back(std::move(frame));
+      for (Frame& frame : lane) world_.late_frames.push_back(std::move(frame));
     }
     lanes_.clear();
     task_ = Task::kWaiting;
@@ -142,7 +142,7 @@ class Trainer {
   }
 
   bool Listen() {
-    if (!world_.is_calm && world_.now_s < stream_->cut_until_s) return false;
+    if (!world_.faults_stopped && world_.now_s < stream_->cut_until_s) return false;
     if (stream_->down.empty()) {
       if (!stream_->end) return false;
       OnEnd(absl::Status(*stream_->end));
@@ -249,7 +249,7 @@ class Trainer {
         if (decision.seat().index() == 0) ++world_.coverage["a step takes a lost member's buffer"];
       }
       ++step_;
-      steps_since_calm_ += world_.is_calm ? 1 : 0;
+      steps_after_faults_ += world_.faults_stopped ? 1 : 0;
     }
     SIM_REQUIRE(decision.step() == step_, "trainer ", pid_, " has missed a step");
     has_pushed_ = false;
@@ -268,7 +268,7 @@ class Trainer {
     return frame;
   }
 
-  // It first writes zeros, which must not stay if it is lost.
+  // The trainer first writes zeros, which must be undone if it is lost.
   void BeginWrites() {
     task_ = Task::kWriting;
     const Oracle::State& state =
@@ -409,14 +409,14 @@ class Trainer {
 
   void OnReply(std::deque<Frame>& lane, const absl::Status& status) {
     if (!status.ok()) {
-      SIM_REQUIRE(stream_->end || world_.has_harmed, "trainer ", pid_,
+      SIM_REQUIRE(stream_->end || world_.has_faulty_daemon, "trainer ", pid_,
                   " is a member, but its frame was refused: ", status.ToString());
       return HangUp();
     }
     lane.front().was_served = true;
-    if (!world_.is_calm && lane.front().may_repeat &&
+    if (!world_.faults_stopped && lane.front().may_repeat &&
         world_.dice.OneIn(lane.front().request.has_push() ? 8 : 12)) {
-      world_.strays.push_back(std::move(lane.front()));
+      world_.late_frames.push_back(std::move(lane.front()));
     }
     lane.pop_front();
   }
@@ -444,7 +444,7 @@ class Trainer {
   bool has_exited_ = false;
   int frozen_until_s_ = 0;
   int rejoin_at_s_ = 0;
-  int steps_since_calm_ = 0;
+  int steps_after_faults_ = 0;
 };
 
 }  // namespace zerod::test::sim

@@ -1,4 +1,4 @@
-// What the simulator's processes share: the dice, the clock, and the things that travel.
+// What the simulator's processes share: the random numbers, the clock and the messages in flight.
 #pragma once
 
 #include <cstring>
@@ -19,7 +19,7 @@
 #include "tests/cpp/checks.h"
 #include "tests/cpp/simulator/oracle.h"
 
-// Ends the run. The parts are only evaluated then.
+// Ends the run unless the condition holds. The message's parts are evaluated only then.
 #define SIM_REQUIRE(condition, ...) \
   ((condition) ? void() : throw std::runtime_error(absl::StrCat(__VA_ARGS__)))
 #define SIM_TRACE(world, ...)                                                                 \
@@ -35,7 +35,7 @@ inline constexpr uint32_t kTeamSize = 2;
 inline constexpr const char* kJob = "job";
 inline constexpr const char* kCheckpointRoot = "/checkpoints";
 
-// How often each thing that is worth reaching was reached.
+// How often each situation of interest was reached.
 using Coverage = std::map<std::string, int64_t>;
 
 // A connection to the coordinator. It keeps the order, and loses messages only as it breaks.
@@ -75,7 +75,7 @@ struct Frame {
   v1::Request request;
   std::array<Values, kChunks> values{};
   bool was_served = false;
-  bool may_repeat = true;  // not a write that a later one replaces
+  bool may_repeat = true;  // false for a write that a later one replaces
 };
 
 // The simulator has one thread, so a frame that would wait at its shard's gate ends with this
@@ -112,10 +112,10 @@ struct World {
     return status;
   }
 
-  // For a journaled job that is not yet cause to lose its state: the last copy of a chunk must go.
-  void Harm(const std::string& daemon_id) {
-    has_harmed = true;
-    harmed.insert(daemon_id);
+  // Notes a fault that may cost a daemon its shard. A journaled job survives while it has a copy.
+  void MarkFaulty(const std::string& daemon_id) {
+    has_faulty_daemon = true;
+    faulty.insert(daemon_id);
     may_lose_state |= !is_journaled;
   }
 
@@ -123,7 +123,7 @@ struct World {
   // or an empty path. The first member to ask decides for all.
   const std::string& LoadAt(const v1::Stamp& stamp) {
     const auto [plan, is_new] = planned_loads.try_emplace({stamp.job_id(), stamp.attempt()});
-    if (is_new && loads && !is_calm && !checkpoints.empty() && dice.OneIn(4)) {
+    if (is_new && loads && !faults_stopped && !checkpoints.empty() && dice.OneIn(4)) {
       plan->second =
           std::next(checkpoints.begin(), dice.Between(0, std::ssize(checkpoints) - 1))->first;
     }
@@ -134,7 +134,7 @@ struct World {
   const bool traces;
   Coverage& coverage;
 
-  // Each seed has its own kind of job, and of trouble.
+  // Each seed has its own kind of job, and its own kinds of faults.
   const bool is_deterministic = !dice.OneIn(3);
   const bool is_harsh = dice.OneIn(2);  // daemons are killed and cut off too
   const bool amends = dice.OneIn(3);
@@ -150,22 +150,22 @@ struct World {
   Oracle oracle{is_deterministic};
 
   int now_s = 0;
-  bool is_calm = false;
-  bool has_read_since_calm = false;
+  bool faults_stopped = false;
+  bool has_read_after_faults = false;
   // The job's step and tensors, as the coordinator has last announced them.
   uint64_t step = 0;
   Model model;
   // Some daemon has been killed, cut off or the like, so frames may be refused.
-  bool has_harmed = false;
-  // The ids of those whose present shard, if any, may be given up.
-  std::set<std::string> harmed;
+  bool has_faulty_daemon = false;
+  // The ids of the daemons whose present shard, if any, may be given up.
+  std::set<std::string> faulty;
   // Something has happened after which the job may go back to a checkpoint.
   bool may_lose_state = false;
   // Copies of frames that were served, and frames whose trainer has gone. They come in any order.
-  std::vector<Frame> strays;
-  // By path. Their values were compared with the oracle's as they were written.
+  std::vector<Frame> late_frames;
+  // The checkpoints by path. Their values were compared with the oracle's as they were written.
   std::map<std::string, v1::Ledger> checkpoints;
-  // By job id and attempt.
+  // The checkpoint to load, by job id and attempt.
   std::map<std::pair<std::string, uint64_t>, std::string> planned_loads;
   std::vector<server::ResolvedPiece> scratch;
 };
