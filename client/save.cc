@@ -83,7 +83,7 @@ void Save::Impl::Dispose(std::unique_ptr<Impl> impl) {
                                        impl->Hangs() ? absl::ZeroDuration() : kLateness)) {
     return;
   }
-  std::shared_ptr<void> counted = client::CountStraggler(impl->directory_path_);
+  std::shared_ptr<void> counted = client::CountHungThread(impl->directory_path_);
   std::thread([impl = std::move(impl), counted = std::move(counted)]() mutable {
     impl.reset();
   }).detach();

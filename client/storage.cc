@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "common/checkpoint/stragglers.h"
+#include "common/checkpoint/hung_threads.h"
 #include "common/deadline.h"
 
 namespace zerod::client {
@@ -15,10 +15,10 @@ namespace {
 constexpr absl::Duration kLongestStall = absl::Minutes(10);
 
 // They belong to the process, and outlive every trainer.
-checkpoint::Stragglers& StragglersOfProcess() {
-  static const auto* const stragglers =
-      new std::shared_ptr(std::make_shared<checkpoint::Stragglers>());
-  return **stragglers;
+checkpoint::HungThreads& HungThreadsOfProcess() {
+  static const auto* const hung_threads =
+      new std::shared_ptr(std::make_shared<checkpoint::HungThreads>());
+  return **hung_threads;
 }
 
 // The folders of a run's saves, such as Trainer's checkpoint-N, are in one place.
@@ -37,11 +37,11 @@ std::string TextOf(const Descriptor& file) {
 }  // namespace
 
 absl::Status AdmitToStorage(const std::string& directory) {
-  return StragglersOfProcess().Admit(PlaceOf(directory));
+  return HungThreadsOfProcess().Admit(PlaceOf(directory));
 }
 
-std::shared_ptr<void> CountStraggler(const std::string& directory) {
-  return StragglersOfProcess().Add(PlaceOf(directory));
+std::shared_ptr<void> CountHungThread(const std::string& directory) {
+  return HungThreadsOfProcess().Add(PlaceOf(directory));
 }
 
 void StorageCall::Begin() {
@@ -52,7 +52,7 @@ void StorageCall::Begin() {
 void StorageCall::End() {
   absl::MutexLock lock(&mutex_);
   has_ended_ = true;
-  as_straggler_.reset();
+  as_hung_thread_.reset();
 }
 
 absl::Status StorageCall::Await(const std::function<absl::Status()>& check) {
@@ -72,7 +72,7 @@ absl::Status StorageCall::Await(const std::function<absl::Status()>& check) {
                     " does not answer, and was given up after ", absl::FormatDuration(patience));
     }
     if (status.ok()) continue;
-    if (!has_ended_) as_straggler_ = CountStraggler(directory_);
+    if (!has_ended_) as_hung_thread_ = CountHungThread(directory_);
     return status;
   }
   return absl::OkStatus();

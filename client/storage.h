@@ -17,9 +17,9 @@
 
 namespace zerod::client {
 
-// As checkpoint::Stragglers does, for all threads of this process.
+// As checkpoint::HungThreads does, for all threads of this process.
 absl::Status AdmitToStorage(const std::string& directory);
-std::shared_ptr<void> CountStraggler(const std::string& directory);
+std::shared_ptr<void> CountHungThread(const std::string& directory);
 
 // What a thread that works in the storage shares with the one that waits for it.
 class StorageCall {
@@ -43,7 +43,7 @@ class StorageCall {
   // The kernel's counts of the worker's I/O. Without them, only the end of a call is progress.
   Descriptor counts_ ABSL_GUARDED_BY(mutex_);
   bool has_ended_ ABSL_GUARDED_BY(mutex_) = false;
-  std::shared_ptr<void> as_straggler_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<void> as_hung_thread_ ABSL_GUARDED_BY(mutex_);
 };
 
 // The calls of one load, or the like, in one directory. For one thread.

@@ -7,7 +7,7 @@ add_library(zerod_common STATIC
   text.cc version.cc
   checkpoint/catalog.cc checkpoint/cleanup.cc checkpoint/lineage.cc
   checkpoint/manifest.cc checkpoint/names.cc checkpoint/part_writer.cc
-  checkpoint/publish.cc checkpoint/publish_command.cc checkpoint/reader.cc checkpoint/safetensors.cc checkpoint/sizes.cc checkpoint/stragglers.cc
+  checkpoint/publish.cc checkpoint/publish_command.cc checkpoint/reader.cc checkpoint/safetensors.cc checkpoint/sizes.cc checkpoint/hung_threads.cc
   checkpoint/writer_mark.cc
   io/directory.cc io/io_queue.cc io/sequential_writer.cc
   lane/grpc_lane.cc lane/shm_lane.cc

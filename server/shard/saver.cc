@@ -65,7 +65,7 @@ class Saver::Task {
       : write_(std::move(write)),
         root_(RootOf(destination().directory(), resources.checkpoint_roots)),
         loan_(std::move(loan)),
-        stragglers_(resources.stragglers) {}
+        hung_threads_(resources.hung_threads) {}
 
   uint64_t snapshot() const { return write_.snapshot(); }
 
@@ -78,7 +78,7 @@ class Saver::Task {
     job_.reset();
     absl::MutexLock lock(&mutex_);
     has_ended_ = true;
-    as_straggler_.reset();
+    as_hung_thread_.reset();
   }
 
   void Publish(v1::Publish command) {
@@ -92,7 +92,7 @@ class Saver::Task {
     if (std::exchange(is_given_up_, true)) return;
     discards_ = discard;
     buffers_.reset();  // The job's next save needs the room, and the budget may be destroyed.
-    if (!has_ended_) as_straggler_ = stragglers_->Add(root_);
+    if (!has_ended_) as_hung_thread_ = hung_threads_->Add(root_);
   }
 
   void AwaitEnd(absl::Duration patience) {
@@ -130,7 +130,7 @@ class Saver::Task {
   }
 
   absl::Status Save() {
-    ZEROD_RETURN_IF_ERROR(stragglers_->Admit(root_));
+    ZEROD_RETURN_IF_ERROR(hung_threads_->Admit(root_));
     ZEROD_RETURN_IF_ERROR(Borrow([&](const ShardParts& shard) { return Prepare(shard); }));
     ZEROD_ASSIGN_OR_RETURN(const io::Directory directory, Open());
     absl::StatusOr<checkpoint::WrittenPart> written = Write(directory);
@@ -227,7 +227,7 @@ class Saver::Task {
   const v1::SnapshotCommand write_;
   const std::string root_;
   const std::shared_ptr<Loan> loan_;
-  const std::shared_ptr<checkpoint::Stragglers> stragglers_;
+  const std::shared_ptr<checkpoint::HungThreads> hung_threads_;
 
   // Only the task's thread uses these two.
   std::optional<JobCopy> job_;
@@ -236,7 +236,7 @@ class Saver::Task {
   absl::Mutex mutex_;
   std::optional<v1::Publish> publish_ ABSL_GUARDED_BY(mutex_);
   MemoryBudget::Reservation buffers_ ABSL_GUARDED_BY(mutex_);
-  std::shared_ptr<void> as_straggler_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<void> as_hung_thread_ ABSL_GUARDED_BY(mutex_);
   bool is_given_up_ ABSL_GUARDED_BY(mutex_) = false;
   bool discards_ ABSL_GUARDED_BY(mutex_) = false;
   bool has_ended_ ABSL_GUARDED_BY(mutex_) = false;

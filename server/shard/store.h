@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/checkpoint/stragglers.h"
+#include "common/checkpoint/hung_threads.h"
 #include "common/layout.h"
 #include "kernels/cpu/thread_pool.h"
 #include "server/shard/chunk.h"
@@ -35,7 +35,8 @@ struct Resources {
   Gpus* gpus = nullptr;
   Credentials credentials = {};  // for other daemons
   SaveRoom* save_room = nullptr;
-  std::shared_ptr<checkpoint::Stragglers> stragglers = std::make_shared<checkpoint::Stragglers>();
+  std::shared_ptr<checkpoint::HungThreads> hung_threads =
+      std::make_shared<checkpoint::HungThreads>();
 };
 
 // A store's chunks and batches never change. Only the roles of its copies do.

@@ -13,7 +13,7 @@
 namespace zerod::checkpoint {
 
 // Thread-safe, and owned by a shared_ptr. A `place` is a directory that stands for its storage.
-class Stragglers : public std::enable_shared_from_this<Stragglers> {
+class HungThreads : public std::enable_shared_from_this<HungThreads> {
  public:
   static constexpr int kMostInOnePlace = 4;
   // Storage that works lets a thread remove its files and end within this time.

@@ -1,10 +1,10 @@
-#include "common/checkpoint/stragglers.h"
+#include "common/checkpoint/hung_threads.h"
 
 #include "common/status.h"
 
 namespace zerod::checkpoint {
 
-std::shared_ptr<void> Stragglers::Add(const std::string& place) {
+std::shared_ptr<void> HungThreads::Add(const std::string& place) {
   absl::MutexLock lock(&mutex_);
   ++counts_[place];
   return {this, [self = shared_from_this(), place](void*) {
@@ -13,7 +13,7 @@ std::shared_ptr<void> Stragglers::Add(const std::string& place) {
           }};
 }
 
-absl::Status Stragglers::Admit(const std::string& place) {
+absl::Status HungThreads::Admit(const std::string& place) {
   const auto is_clear = [&]()
                             ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !counts_.contains(place); };
   absl::MutexLock lock(&mutex_);
