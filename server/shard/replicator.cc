@@ -31,8 +31,7 @@ absl::Status FetchFromDonors(Store& store, const v1::Stamp& stamp, const v1::Cre
     const absl::Status status =
         lane.ok() ? lane->Fetch(stamp, chunks, store, Deadline(kPeerTimeout, dialer.check))
                   : lane.status();
-    ZEROD_RETURN_IF_ERROR(Annotate(
-        status, absl::StrCat("daemon ", self.address(), " cannot fetch from ", donor.address())));
+    ZEROD_RETURN_IF_ERROR(Annotate(status, "it cannot fetch from " + donor.address()));
   }
   return absl::OkStatus();
 }
