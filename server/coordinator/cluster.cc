@@ -79,9 +79,8 @@ absl::StatusOr<Job*> Cluster::CreateJob(const v1::Attach& attach, const Caller& 
   // This comes before the spec is copied, since those copies are what would not fit.
   ZEROD_RETURN_IF_ERROR(daemons_.CheckCapacity(attach.spec()));
   const bool goes_on = lost != nullptr && !TakesOver(attach, lost->trainers());
-  const bool is_recorded = goes_on && lost->replicas() > 0;
-  const v1::Tier tier = is_recorded ? lost->tier() : attach.tier();
-  const uint32_t replicas = is_recorded ? lost->replicas() : attach.replicas();
+  const v1::Tier tier = goes_on ? lost->tier() : attach.tier();
+  const uint32_t replicas = goes_on ? lost->replicas() : attach.replicas();
   JobSetup setup{.name = attach.job(),
                  .ephemeral = attach.ephemeral(),
                  .spec = attach.spec(),

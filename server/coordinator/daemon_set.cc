@@ -198,7 +198,6 @@ std::vector<Candidate> DaemonSet::CandidatesFor(const JobSetup& job) const {
     Candidate& candidate = candidates.back();
     candidate.endpoint.set_host(hello.host());
     candidate.boot_id = hello.boot_id();
-    if (!hello.has_nccl()) continue;
     candidate.nccl = {hello.nccl().version(), hello.nccl().host_id()};
     for (int gpu = 0; gpu < hello.endpoint().gpus_size(); ++gpu) {
       if (!HasFailed(hello, gpu)) candidate.nccl->gpus.push_back(hello.endpoint().gpus(gpu).uuid());

@@ -5,8 +5,7 @@
 namespace zerod::server {
 
 Journal::Journal(const v1::StoredJob::Parked& record)
-    : confirmed_(record.is_journaled() || record.has_last_confirmed() ? record.last_confirmed()
-                                                                      : record.stamp()) {
+    : confirmed_(record.has_last_confirmed() ? record.last_confirmed() : record.stamp()) {
   if (record.has_pending()) Add(record.pending(), record.placement());
   for (int shard = 0; shard < record.shards_size(); ++shard) {
     if (record.shards(shard).is_lost()) StopAwaiting(record.placement().daemons(shard).daemon_id());

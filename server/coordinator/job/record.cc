@@ -64,7 +64,7 @@ absl::StatusOr<JobSetup> DecodeSetup(const v1::StoredJob& stored, Leases leases)
                  .ephemeral = stored.ephemeral(),
                  .spec = parked.spec(),
                  .tier = parked.tier(),
-                 .asked_tier = stored.replicas() > 0 ? stored.tier() : parked.tier(),
+                 .asked_tier = stored.tier(),
                  .gpus = {parked.gpus().begin(), parked.gpus().end()},
                  .gpu_limits = parked.gpu_limits(),
                  .placement = parked.placement(),
