@@ -13,7 +13,7 @@
 #include "common/ticker.h"
 #include "server/coordinator/cluster.h"
 #include "server/coordinator/held_outboxes.h"
-#include "server/metadata/leadership.h"
+#include "server/metadata/metadata.h"
 #include "server/metadata/record_writer.h"
 
 namespace zerod::server {

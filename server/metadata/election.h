@@ -14,7 +14,7 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "server/metadata/etcd_client.h"
-#include "server/metadata/leadership.h"
+#include "server/metadata/metadata.h"
 
 namespace zerod::server {
 

@@ -104,8 +104,8 @@ absl::StatusOr<EtcdClient::Reading> EtcdClient::Get(const std::string& key) {
   return reading;
 }
 
-absl::StatusOr<std::map<std::string, std::string>> EtcdClient::Range(const std::string& prefix,
-                                                                     bool keys_only) {
+absl::StatusOr<std::map<std::string, std::string>> EtcdClient::GetAll(const std::string& prefix,
+                                                                      bool keys_only) {
   etcd::RangeRequest request;
   request.set_key(prefix);
   request.set_range_end(PrefixEnd(prefix));
@@ -120,15 +120,11 @@ absl::StatusOr<std::map<std::string, std::string>> EtcdClient::Range(const std::
 }
 
 absl::StatusOr<std::vector<std::string>> EtcdClient::List(const std::string& prefix) {
-  ZEROD_ASSIGN_OR_RETURN(const auto found, Range(prefix, /*keys_only=*/true));
+  ZEROD_ASSIGN_OR_RETURN(const auto found, GetAll(prefix, /*keys_only=*/true));
   std::vector<std::string> names;
   names.reserve(found.size());
   for (const auto& [name, value] : found) names.push_back(name);
   return names;
-}
-
-absl::StatusOr<std::map<std::string, std::string>> EtcdClient::GetAll(const std::string& prefix) {
-  return Range(prefix, /*keys_only=*/false);
 }
 
 absl::StatusOr<bool> EtcdClient::Commit(const EtcdTransaction& transaction) {

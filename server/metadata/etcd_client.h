@@ -65,8 +65,9 @@ class EtcdClient {
   absl::StatusOr<Reading> Get(const std::string& key);
   // Returns what follows the prefix in each key that has it.
   absl::StatusOr<std::vector<std::string>> List(const std::string& prefix);
-  // Returns the same names, each with its value.
-  absl::StatusOr<std::map<std::string, std::string>> GetAll(const std::string& prefix);
+  // Returns the same names, each with its value unless `keys_only`.
+  absl::StatusOr<std::map<std::string, std::string>> GetAll(const std::string& prefix,
+                                                            bool keys_only = false);
   // Returns whether the transaction's conditions held.
   absl::StatusOr<bool> Commit(const EtcdTransaction& transaction);
 
@@ -81,8 +82,6 @@ class EtcdClient {
                                                      const std::function<void()>& on_change);
 
  private:
-  absl::StatusOr<std::map<std::string, std::string>> Range(const std::string& prefix,
-                                                           bool keys_only);
   absl::Status Call(const char* method, const google::protobuf::MessageLite& request,
                     google::protobuf::MessageLite& reply);
 

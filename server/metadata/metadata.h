@@ -4,7 +4,9 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -53,6 +55,18 @@ class Metadata {
   virtual absl::Status RemoveJob(const std::string& name) = 0;
   // Returns the origin of the last change that succeeded, if the store keeps a history.
   virtual v1::RecordOrigin origin() const { return {}; }
+};
+
+// A job's id begins with its cluster's id, which has this length.
+inline constexpr size_t kClusterIdLength = 8;
+
+// What a daemon needs to be the coordinator for a time.
+struct Leadership {
+  std::unique_ptr<Metadata> metadata;  // null if nothing outlives the coordinator
+  std::string cluster_id;
+  // These two are set only with etcd.
+  uint64_t election = 0;
+  std::set<std::string> registered = {};
 };
 
 }  // namespace zerod::server

@@ -55,15 +55,14 @@ absl::Status CommandHandler::Execute(const v1::DaemonCommand& command) {
 absl::Status CommandHandler::Create(const v1::DaemonCommand& command) {
   v1::CreateShard create = command.create_shard();
   successor_.reset();
-  ZEROD_ASSIGN_OR_RETURN(
-      std::shared_ptr<Shard> made,
-      Shard::Create(command.stamp(), create, resources_, hooks_.tell, shard_.get()));
+  const v1::Stamp& stamp = command.stamp();
+  ZEROD_ASSIGN_OR_RETURN(auto made,
+                         Shard::Create(stamp, create, resources_, hooks_.tell, shard_.get()));
   if (!create.ephemeral()) {
-    ZEROD_RETURN_IF_ERROR(
-        claim_.Raise(command.stamp().job_id(), MostSavedBytes(create, made->store())));
+    ZEROD_RETURN_IF_ERROR(claim_.Raise(stamp.job_id(), MostSavedBytes(create, made->store())));
   }
   if (create.has_donors() && create.placement().replicas() <= 1) {
-    ZEROD_RETURN_IF_ERROR(FetchFromDonors(made->store(), command.stamp(), create, Dialer()));
+    ZEROD_RETURN_IF_ERROR(FetchFromDonors(made->store(), stamp, create, Dialer()));
   }
   create.clear_sources();
   create.clear_donors();

@@ -78,12 +78,12 @@ absl::StatusOr<std::shared_ptr<Shard>> LoadShard(const StateDirectory& state,
                                                  const std::function<absl::Status()>& check) {
   ZEROD_ASSIGN_OR_RETURN(StateFileReader reader,
                          StateFileReader::Open(state.directory(), file, header));
-  ZEROD_ASSIGN_OR_RETURN(std::shared_ptr<Shard> shard,
-                         Shard::Create(header.stamp(), header.shard(), resources, tell));
+  const v1::Stamp& stamp = header.stamp();
+  ZEROD_ASSIGN_OR_RETURN(auto shard, Shard::Create(stamp, header.shard(), resources, tell));
   Store& store = shard->store();
   for (const v1::StoredShard::Sum& sum : header.sums()) {
     if (sum.chunk() >= store.chunks().size()) return absl::DataLossError(file + " is damaged");
-    store.chunks()[sum.chunk()].TagSum(header.stamp().attempt(), sum.staged_by());
+    store.chunks()[sum.chunk()].TagSum(stamp.attempt(), sum.staged_by());
   }
   std::vector<std::byte> buffer;
   for (const BlockSlice& slice : StoredSlices(store, header)) {

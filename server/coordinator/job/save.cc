@@ -1,7 +1,7 @@
 #include "server/coordinator/job/save.h"
 
-#include "common/checkpoint/lineage.h"
 #include "common/checkpoint/names.h"
+#include "common/checkpoint/publish_command.h"
 
 namespace zerod::server {
 
@@ -38,21 +38,15 @@ SaveRequest SaveRequest::Of(const v1::Save& ask, const JobState& state) {
 
 Save Save::Of(const v1::Save& ask, const std::string& job, const JobState& state,
               const std::string& id) {
-  Save save{.request = SaveRequest::Of(ask, state), .replace = ask.replace()};
+  v1::Ledger ledger;
+  *ledger.mutable_progress() = state.progress;
+  *ledger.mutable_lineage() = state.lineage;
+  ledger.set_description(state.description);
+  ledger.mutable_update_counts()->Add(state.update_counts.begin(), state.update_counts.end());
+  Save save{.request = SaveRequest::Of(ask, state),
+            .publish = checkpoint::NewPublishCommand(ask, job, std::move(ledger), id),
+            .replace = ask.replace()};
   save.request.members.clear();
-  v1::Publish& publish = save.publish;
-  publish.mutable_destination()->set_directory(ask.directory());
-  publish.mutable_destination()->set_tag(
-      save.request.path.substr(save.request.path.rfind('/') + 1));
-  publish.mutable_destination()->set_id(checkpoint::NewSaveId(state.lineage, id));
-  publish.set_job(job);
-  publish.set_without_frozen(ask.without_frozen());
-  publish.set_latest(ask.latest());
-  *publish.mutable_ledger()->mutable_progress() = state.progress;
-  *publish.mutable_ledger()->mutable_lineage() = state.lineage;
-  publish.mutable_ledger()->set_description(state.description);
-  publish.mutable_ledger()->mutable_update_counts()->Add(state.update_counts.begin(),
-                                                         state.update_counts.end());
   return save;
 }
 
