@@ -134,7 +134,7 @@ class Bench {
     return reinterpret_cast<double*>(results_.get()) + chunk * cuda::kTiles;
   }
 
-  // One task for each chunk, from make(chunk, its elements).
+  // Returns one task for each chunk, from make(chunk, its elements).
   template <typename Make>
   static auto Tasks(const Make& make) {
     std::vector<decltype(make(0, 0))> tasks;

@@ -92,7 +92,7 @@ class Rehearsal {
     return Say(message);
   }
 
-  // Since the last call.
+  // This counts from the last call.
   uint64_t TakeWrittenBytes() { return std::exchange(written_bytes_, 0); }
 
  private:

@@ -45,7 +45,7 @@ FROM runtime AS daemon
 RUN useradd --uid 7460 --user-group --home-dir /var/lib/zerod --shell /usr/sbin/nologin zerod \
  && install -d -o zerod -g zerod /var/lib/zerod /run/zerod
 COPY --from=programs /src/out/usr/bin/ /usr/bin/
-# A number, so that Kubernetes can tell that it is not root.
+# The user is a number, so that Kubernetes can tell that it is not root.
 USER 7460:7460
 EXPOSE 7460 7461
 ENTRYPOINT ["/usr/bin/zerod"]

@@ -105,7 +105,7 @@ spec:
       volumes:
         - name: secrets
           secret: {secretName: zerod-daemon, defaultMode: 0440}
-        # Not the directories of zerod.service, which the node may also run.
+        # These differ from the directories of zerod.service, which the node may also run.
         - name: state
           hostPath: {path: /var/lib/zerod-node, type: DirectoryOrCreate}
         - name: sockets

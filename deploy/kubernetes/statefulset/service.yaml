@@ -1,4 +1,4 @@
-# Only for the pods' names: each daemon holds other chunks, so nothing may balance between them.
+# It only names the pods. Each daemon holds other chunks, so nothing may balance between them.
 apiVersion: v1
 kind: Service
 metadata:
