@@ -8,7 +8,7 @@
 namespace zerod::checkpoint {
 
 bool IsSaved(const TensorLayout& tensor, bool without_frozen);
-// The values of the whole job.
+// Returns the size of the whole job's values.
 uint64_t CheckpointBytes(const Layout& layout, bool without_frozen);
 
 }  // namespace zerod::checkpoint

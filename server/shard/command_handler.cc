@@ -14,14 +14,14 @@ bool PreparesChange(const v1::DaemonCommand& command) {
 
 bool OutdatesSavedState(const v1::DaemonCommand& command, bool is_journaled) {
   // Without a journal, trainers may hear of a change that no shard gets. A shard that outlasted the
-  // coordinator would then take the job back without their knowing.
+  // coordinator would then roll the job back without their knowing.
   if (!is_journaled && PreparesChange(command)) return true;
   return command.has_update() || command.replace_shard().commit() ||
          ((command.has_roster() || command.has_park()) && !command.is_unchanged());
 }
 
 bool CommandHandler::Outdates(const v1::DaemonCommand& command) const {
-  // A sealed file is sent the command that is pending, so it must not outlast the start of another.
+  // A sealed file's shard is sent the pending command, so the file must go before the next one.
   return OutdatesSavedState(command, is_journaled()) ||
          (file_ == File::kSealed && PreparesChange(command));
 }
@@ -55,15 +55,14 @@ absl::Status CommandHandler::Execute(const v1::DaemonCommand& command) {
 absl::Status CommandHandler::Create(const v1::DaemonCommand& command) {
   v1::CreateShard create = command.create_shard();
   successor_.reset();
-  ZEROD_ASSIGN_OR_RETURN(
-      std::shared_ptr<Shard> made,
-      Shard::Create(command.stamp(), create, resources_, hooks_.tell, shard_.get()));
+  const v1::Stamp& stamp = command.stamp();
+  ZEROD_ASSIGN_OR_RETURN(auto made,
+                         Shard::Create(stamp, create, resources_, hooks_.tell, shard_.get()));
   if (!create.ephemeral()) {
-    ZEROD_RETURN_IF_ERROR(
-        claim_.Raise(command.stamp().job_id(), MostSavedBytes(create, made->store())));
+    ZEROD_RETURN_IF_ERROR(claim_.Raise(stamp.job_id(), MostSavedBytes(create, made->store())));
   }
   if (create.has_donors() && create.placement().replicas() <= 1) {
-    ZEROD_RETURN_IF_ERROR(FetchFromDonors(made->store(), command.stamp(), create, Dialer()));
+    ZEROD_RETURN_IF_ERROR(FetchFromDonors(made->store(), stamp, create, Dialer()));
   }
   create.clear_sources();
   create.clear_donors();

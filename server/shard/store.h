@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/checkpoint/stragglers.h"
+#include "common/checkpoint/hung_threads.h"
 #include "common/layout.h"
 #include "kernels/cpu/thread_pool.h"
 #include "server/shard/chunk.h"
@@ -35,14 +35,15 @@ struct Resources {
   Gpus* gpus = nullptr;
   Credentials credentials = {};  // for other daemons
   SaveRoom* save_room = nullptr;
-  std::shared_ptr<checkpoint::Stragglers> stragglers = std::make_shared<checkpoint::Stragglers>();
+  std::shared_ptr<checkpoint::HungThreads> hung_threads =
+      std::make_shared<checkpoint::HungThreads>();
 };
 
 // A store's chunks and batches never change. Only the roles of its copies do.
 class Store {
  public:
   // `on_failure` is called if the tier loses the state. With a `predecessor`, the store reserves
-  // only the memory that it needs beyond that one's, and is of no use before Inherit.
+  // only the memory that it needs beyond that one's, and may not be used before Inherit.
   static absl::StatusOr<std::unique_ptr<Store>> Create(
       const v1::CreateShard& create, const Resources& resources,
       std::function<void(const absl::Status&)> on_failure, const Store* predecessor = nullptr);
