@@ -186,7 +186,7 @@ std::vector<Candidate> DaemonSet::CandidatesFor(const JobSetup& job) const {
     };
     if (!std::ranges::all_of(job.needs, has)) continue;
     Room room = RoomOn(peer);
-    KeepUsableGpus(job, peer, hello.endpoint(), room);
+    LimitGpuRoom(job, peer, hello.endpoint(), room);
     candidates.push_back({peer,
                           hello.endpoint(),
                           {hello.checkpoint_roots().begin(), hello.checkpoint_roots().end()},

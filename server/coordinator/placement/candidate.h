@@ -15,11 +15,9 @@ namespace zerod::server {
 struct Room {
   uint64_t memory_bytes = 0;
   std::vector<uint64_t> gpu_bytes;
-  // For each GPU, how much of what a job has there may stay. Empty if all may.
-  std::vector<uint64_t> kept_gpu_bytes = {};
 };
 
-// A daemon, as a place for some job's chunks.
+// A daemon that has chunks of some job, or could take some.
 struct Candidate {
   // What it can do for the nccl transport.
   struct Nccl {

@@ -3,23 +3,20 @@
 
 #include <cstdint>
 #include <span>
+#include <vector>
 
-#include "server/coordinator/job/membership.h"
 #include "server/coordinator/job_setup.h"
 #include "server/coordinator/placement/candidate.h"
 
 namespace zerod::server {
 
-// The strictest of the trainers'.
-v1::GpuLimits GpuLimitsOf(std::span<Trainer* const> trainers, const JobSetup& job);
-
-// A tensor of which each trainer has its own copy would otherwise be on the GPU twice.
+// False for a tensor of which each trainer has its own copy, since it would be on the GPU twice.
 bool MayBeOnGpu(const JobSetup& job, const TensorLayout& tensor);
 
-// The most that the job may have on that GPU, however much room its budget has.
-uint64_t AllowanceOn(const JobSetup& job, const v1::Gpu& gpu);
+// Returns the job's allowance on each GPU of a shard's daemon.
+std::vector<uint64_t> AllowancesOf(const JobSetup& job, uint32_t shard);
 
-// Cuts the `room` that no job has claimed on a daemon's GPUs to what this one may add.
-void KeepUsableGpus(const JobSetup& job, PeerId daemon, const v1::Endpoint& endpoint, Room& room);
+// Lowers the `room` that no job has claimed on a daemon's GPUs to what this one may add.
+void LimitGpuRoom(const JobSetup& job, PeerId daemon, const v1::Endpoint& endpoint, Room& room);
 
 }  // namespace zerod::server

@@ -7,20 +7,20 @@
 
 namespace zerod::server {
 
-bool Reaches(const v1::ForcedTransport& forced, const Candidate& offer) {
+bool Reaches(const v1::ForcedTransport& forced, const Candidate& candidate) {
   if (forced.has_shm()) {
     // Containers have names of their own, and a host that restarts has another boot id.
     const v1::ForcedTransport::Shm& shm = forced.shm();
-    return shm.host() == offer.endpoint.host() || shm.boot_id() == offer.boot_id ||
-           shm.boot_id().empty() || offer.boot_id.empty();
+    return shm.host() == candidate.endpoint.host() || shm.boot_id() == candidate.boot_id ||
+           shm.boot_id().empty() || candidate.boot_id.empty();
   }
-  if (!forced.has_nccl() || !offer.nccl) return true;
+  if (!forced.has_nccl() || !candidate.nccl) return true;
   const v1::DeviceInfo& own = forced.nccl();
   const auto is_another = [&](const std::string& gpu) {
-    return IsAnotherGpuToNccl(own, gpu, offer.nccl->host_id);
+    return IsAnotherGpuToNccl(own, gpu, candidate.nccl->host_id);
   };
-  return offer.nccl->version == own.nccl_version() &&
-         std::ranges::any_of(offer.nccl->gpus, is_another);
+  return candidate.nccl->version == own.nccl_version() &&
+         std::ranges::any_of(candidate.nccl->gpus, is_another);
 }
 
 absl::Status WithUnreached(const absl::Status& error, const v1::Endpoint& daemon) {

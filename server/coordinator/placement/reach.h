@@ -8,10 +8,10 @@
 
 namespace zerod::server {
 
-// True unless it is known not to.
-bool Reaches(const v1::ForcedTransport& forced, const Candidate& offer);
+// Returns true unless the transport is known not to reach the candidate.
+bool Reaches(const v1::ForcedTransport& forced, const Candidate& candidate);
 
-// Adds to an error for want of daemons that this one was left out.
+// Adds to an error about too few daemons that this one was left out.
 absl::Status WithUnreached(const absl::Status& error, const v1::Endpoint& daemon);
 
 }  // namespace zerod::server

@@ -1,57 +1,96 @@
-// A job's placement, taken apart for planning its copies, and put together again.
+// A job's placement, taken apart for planning and put together again.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <list>
+#include <optional>
+#include <span>
 #include <vector>
 
-#include "absl/functional/function_ref.h"
 #include "common/footprint.h"
 #include "server/coordinator/job_setup.h"
+#include "server/coordinator/placement/candidate.h"
 
 namespace zerod::server {
 
+// Enough for even shards, and few enough that a placement is small whatever the model's size.
+inline constexpr uint64_t kStripesPerDaemon = 64;
+
+struct PlannedChunk {
+  // Shards are kept even in this measure.
+  uint64_t total_bytes() const { return memory_bytes + disk_bytes; }
+  // The part of `memory_bytes` that can go to a GPU, and what the chunk then takes there.
+  uint64_t state_bytes() const { return memory_bytes - kChunkRecordBytes; }
+  uint64_t gpu_bytes() const { return state_bytes() + kGpuChunkRecordBytes; }
+
+  uint32_t memory_bytes = 0;  // if it is not on a GPU
+  uint32_t disk_bytes = 0;
+  bool may_be_on_gpu = false;
+  uint32_t gpu = 0;  // as in Placement.Range
+  // The size of its state at `gpu` before this plan. It is empty if `gpu` is yet to be chosen.
+  std::optional<uint32_t> placed_bytes;
+};
+
 // Consecutive chunks whose copies are on the same shards. The lists are as in Placement.Range.
 struct Stripe {
-  bool IsOn(uint32_t shard) const;
+  bool may_be_on_gpu() const { return chunks.front().may_be_on_gpu; }  // it is the same for all
+  uint64_t TotalBytes() const;
   bool Leaves(uint32_t shard) const;
-  // The whole and the filling copies, less those that leave.
-  std::vector<uint32_t> Staying() const;
+  // The shards that have a whole or a filling copy; and those of them whose copy does not leave.
+  std::vector<uint32_t> Copies() const;
+  std::vector<uint32_t> StayingCopies() const;
 
-  uint64_t chunks = 0;
-  Footprint size;
+  std::span<PlannedChunk> chunks;
+  bool is_new = false;          // it has no state yet, so a copy of it is whole at once
   std::vector<uint32_t> whole;  // the primary first
   std::vector<uint32_t> filling;
   std::vector<uint32_t> leaving;
 };
 
-// Finds the range of a job-wide chunk number. The placement outlives it.
-class RangeIndex {
+// The stripes of a job in forward order, and its shards. Iterators stay valid until Amend.
+class Stripes {
  public:
-  explicit RangeIndex(const v1::Placement& placement);
-  // Null beyond the last range.
-  const v1::Placement::Range* Find(int64_t chunk) const;
+  using Iterator = std::list<Stripe>::iterator;
+
+  // Each candidate on which the job has no shard gets an empty one, after the job's own.
+  explicit Stripes(const JobSetup& job, std::span<const Candidate> candidates = {});
+  Stripes(const Stripes&) = delete;
+  Stripes& operator=(const Stripes&) = delete;
+
+  // Switches to the tensors of `next`. `sources` is as in v1::Amend.
+  void Amend(const JobSetup& job, const JobSetup& next, std::span<const int32_t> sources);
+
+  Iterator begin() { return stripes_.begin(); }
+  Iterator end() { return stripes_.end(); }
+  // Every beginning of this order is spread evenly over the model, so a daemon that gets the first
+  // few stripes has work throughout backward and forward.
+  std::vector<Iterator> InSpreadOrder();
+  // Returns, for each shard, the chunks of which it is the primary, in forward order.
+  std::vector<std::vector<PlannedChunk*>> ChunksByPrimary();
+  // Whatever follows the stripe's first `count` chunks becomes the next stripe.
+  void Split(Iterator stripe, size_t count);
+
+  // Evens out the sizes of the shards' primary copies, as far as their whole copies allow. Returns
+  // whether any primary has changed.
+  bool ChoosePrimaries();
+
+  // The shards without their chunks: each one's size is its overhead.
+  const std::vector<JobSetup::Shard>& empty_shards() const { return shards_; }
+  const v1::Endpoint& endpoint(uint32_t shard) const { return endpoints_[shard]; }
+  // The shards with the chunks that the stripes give them.
+  std::vector<JobSetup::Shard> Shards() const;
+  // Sets the job's shards and placement. Shards that have no chunk are left out.
+  void WriteTo(JobSetup& job) const;
 
  private:
-  const v1::Placement& placement_;
-  std::vector<int64_t> ends_;
+  void Cut(const JobSetup& job, const JobSetup& next, std::span<const int32_t> sources);
+
+  const v1::Tier tier_;
+  std::vector<JobSetup::Shard> shards_;
+  std::vector<v1::Endpoint> endpoints_;
+  std::vector<PlannedChunk> chunks_;
+  std::list<Stripe> stripes_;
 };
-
-// Small enough for even shares on so many `daemons`. `range_of` gives null for a chunk that has no
-// copy yet.
-std::vector<Stripe> CutStripes(
-    const Layout& layout, v1::Tier tier, size_t daemons,
-    absl::FunctionRef<const v1::Placement::Range*(uint32_t tensor, int64_t index)> range_of);
-std::vector<Stripe> CutStripes(const JobSetup& job, size_t daemons);
-
-// The numbers below `count`, in an order of which every beginning is spread evenly. So a daemon
-// that gets some stripes has work throughout backward and forward.
-std::vector<size_t> SpreadOrder(size_t count);
-
-// Evens out what the shards are primaries of, as far as their whole copies allow.
-void ChoosePrimaries(std::vector<Stripe>& stripes, size_t shards);
-
-// Makes the job's ranges of them, and leaves out the shards that have no copy.
-void JoinStripes(const std::vector<Stripe>& stripes, JobSetup& job);
 
 }  // namespace zerod::server

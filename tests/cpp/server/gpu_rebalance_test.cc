@@ -3,13 +3,16 @@
 #include <map>
 
 #include "common/footprint.h"
-#include "server/coordinator/placement/gpu_placement.h"
-#include "server/coordinator/placement/rebalance.h"
+#include "server/coordinator/placement/gpu_assignment.h"
+#include "server/coordinator/placement/plan_builder.h"
+#include "server/coordinator/placement/planner.h"
 #include "tests/cpp/checks.h"
 #include "tests/cpp/specs.h"
 
 namespace zerod::test {
 namespace {
+
+constexpr auto kEvenly = server::PlanBuilder::Preference::kEmptiest;
 
 // Daemons with random GPUs, and a job of a random shape that begins on the first of them.
 class GpuHosts {
@@ -23,40 +26,42 @@ class GpuHosts {
     std::vector<Tensor> tensors(dice.Between(1, 6));
     for (Tensor& tensor : tensors) tensor = {{dice.Between(1, 10'000'000)}, 1 << 18};
     job = {.layout = Must(Layout::Create(Spec(tensors))), .tier = v1::TIER_GPU};
-    server::ForEachChunk(job.layout, job.tier, [&](const Footprint& size) {
-      state_bytes.push_back(size.memory_bytes - kChunkRecordBytes);
-      return true;
-    });
-    const server::Candidate first = Add();
-    *job.placement.add_daemons() = first.endpoint;
-    job.placement.add_ranges()->set_chunks(state_bytes.size());
-    job.shards.push_back({.daemon = first.daemon, .chunks = state_bytes.size()});
-    job.shards[0].size.set_memory_bytes(server::TotalFootprint(job.layout, job.tier).memory_bytes);
-    server::SpreadOverGpus(job, {{{.gpu_bytes = first.gpu_bytes}}});
-  }
-
-  // The offer has its whole budgets.
-  server::Candidate& Add() {
-    server::Candidate& offer = budgets.emplace_back(server::Candidate{.daemon = ++last_daemon_});
-    offer.free_bytes = uint64_t{1} << 40;
-    for (int64_t gpus = dice_.Between(0, 2); gpus > 0; --gpus) {
-      offer.endpoint.add_gpus();
-      offer.gpu_bytes.push_back(dice_.Between(0, dice_.OneIn(2) ? 100 : 1000) * kMebibyte);
-    }
-    return offer;
-  }
-
-  std::vector<server::Candidate> Offers() const {
-    std::vector<server::Candidate> offers = budgets;
-    for (const server::JobSetup::Shard& shard : job.shards) {
-      server::Candidate& offer =
-          *std::ranges::find(offers, shard.daemon, &server::Candidate::daemon);
-      for (int gpu = 0; gpu < shard.size.gpu_bytes_size(); ++gpu) {
-        EXPECT_LE(shard.size.gpu_bytes(gpu), offer.gpu_bytes.at(gpu));
-        offer.gpu_bytes[gpu] -= shard.size.gpu_bytes(gpu);
+    for (const TensorLayout& tensor : job.layout.tensors()) {
+      for (int64_t chunk = 0; chunk < tensor.chunks(); ++chunk) {
+        const Footprint size =
+            ChunkFootprint(job.layout, tensor, tensor.ChunkElements(chunk), job.tier);
+        state_bytes.push_back(size.memory_bytes - kChunkRecordBytes);
       }
     }
-    return offers;
+    Add();
+    server::PlanBuilder plan(job, budgets, 0, kEvenly);
+    EXPECT_FALSE(plan.PlaceNew(1).has_value());
+    plan.WriteTo(job);
+  }
+
+  // The candidate has its whole budgets.
+  server::Candidate& Add() {
+    server::Candidate& candidate =
+        budgets.emplace_back(server::Candidate{.daemon = ++last_daemon_});
+    candidate.free_bytes = uint64_t{1} << 40;
+    for (int64_t gpus = dice_.Between(0, 2); gpus > 0; --gpus) {
+      candidate.endpoint.add_gpus();
+      candidate.gpu_bytes.push_back(dice_.Between(0, dice_.OneIn(2) ? 100 : 1000) * kMebibyte);
+    }
+    return candidate;
+  }
+
+  std::vector<server::Candidate> Candidates() const {
+    std::vector<server::Candidate> candidates = budgets;
+    for (const server::JobSetup::Shard& shard : job.shards) {
+      server::Candidate& candidate =
+          *std::ranges::find(candidates, shard.daemon, &server::Candidate::daemon);
+      for (int gpu = 0; gpu < shard.size.gpu_bytes_size(); ++gpu) {
+        EXPECT_LE(shard.size.gpu_bytes(gpu), candidate.gpu_bytes.at(gpu));
+        candidate.gpu_bytes[gpu] -= shard.size.gpu_bytes(gpu);
+      }
+    }
+    return candidates;
   }
 
   std::vector<Home> Homes() const {
@@ -96,6 +101,48 @@ class GpuHosts {
   server::PeerId last_daemon_ = 0;
 };
 
+server::Candidate WithGpu(server::PeerId daemon, uint64_t gpu_mebibytes) {
+  server::Candidate candidate{
+      .daemon = daemon, .free_bytes = uint64_t{1} << 40, .gpu_bytes = {gpu_mebibytes << 20}};
+  candidate.endpoint.add_gpus();
+  return candidate;
+}
+
+TEST(GpuPlacementTest, OnlyTheLastLayersOverflowAndOnlyWhenAllGpusAreFull) {
+  server::JobSetup job{.layout = Must(Layout::Create(Spec({{{100 << 18}}}))), .tier = v1::TIER_GPU};
+  const std::vector candidates{WithGpu(1, 0), WithGpu(2, 40), WithGpu(3, 200)};
+  ASSERT_OK(PlaceJob(job, {}, [&](const server::JobSetup&) { return candidates; }));
+  for (size_t i = 1; i < candidates.size(); ++i) {
+    EXPECT_GE(job.shards.at(i).size.gpu_bytes(0), server::GpuCapacity(candidates[i].gpu_bytes));
+  }
+  uint64_t leading_chunks = 0;
+  for (const v1::Placement::Range& range : job.placement.ranges()) {
+    if (range.gpu() == 0) break;
+    leading_chunks += range.chunks();
+  }
+  // Each of the two GPUs may have room for a part of one more chunk.
+  constexpr uint64_t kChunkBytes = 3 * kFrameBytes + kGpuChunkRecordBytes;
+  EXPECT_GE((leading_chunks + 2) * kChunkBytes, server::GpuCapacity(candidates[1].gpu_bytes) +
+                                                    server::GpuCapacity(candidates[2].gpu_bytes));
+}
+
+// The daemon that is not in `changed` keeps its shard, so its part of the placement must not
+// change.
+TEST(GpuRebalanceTest, AMoveLeavesOtherDaemonsAloneThoughTheirChunksMayNoLongerBeOnGpus) {
+  server::JobSetup job{.layout = Must(Layout::Create(Spec({{{20 << 18}, 0, kFrozen}}))),
+                       .tier = v1::TIER_GPU};
+  job.gpu_limits.set_least_released_elements(1);
+  std::vector candidates{WithGpu(1, 100), WithGpu(2, 100)};
+  ASSERT_OK(PlaceJob(job, {}, [&](const server::JobSetup&) { return candidates; }));
+  job.gpu_limits.set_least_released_elements(0);
+  candidates[1].is_draining = true;
+  candidates[0].free_bytes = 0;
+  candidates.push_back(WithGpu(3, 100));
+  const server::Relocation plan = Must(RelocateJob(job, candidates, 0));
+  EXPECT_EQ(plan.changed, (std::set<server::PeerId>{2, 3}));
+  EXPECT_EQ(plan.next.shards[0].size.gpu_bytes(0), job.shards[0].size.gpu_bytes(0));
+}
+
 TEST(GpuRebalanceTest, UsesGpusAsFarAsTheyHaveRoomAndLeavesOtherChunksAlone) {
   constexpr uint64_t kChunkBytes = 3 * kFrameBytes + kChunkRecordBytes;
   int spills = 0;
@@ -107,8 +154,8 @@ TEST(GpuRebalanceTest, UsesGpusAsFarAsTheyHaveRoomAndLeavesOtherChunksAlone) {
     GpuHosts hosts(dice);
     const uint64_t total = server::TotalFootprint(hosts.job.layout, v1::TIER_GPU).memory_bytes;
     for (int change = 0; change < 6; ++change) {
-      const auto has_shard = [&](const server::Candidate& offer) {
-        return std::ranges::count(hosts.job.shards, offer.daemon,
+      const auto has_shard = [&](const server::Candidate& candidate) {
+        return std::ranges::count(hosts.job.shards, candidate.daemon,
                                   &server::JobSetup::Shard::daemon) > 0;
       };
       std::erase_if(hosts.budgets, std::not_fn(has_shard));
@@ -116,9 +163,10 @@ TEST(GpuRebalanceTest, UsesGpusAsFarAsTheyHaveRoomAndLeavesOtherChunksAlone) {
       const bool drains = dice.OneIn(2);
       if (drains) hosts.budgets[dice.Between(0, std::ssize(hosts.budgets) - 1)].is_draining = true;
       const server::PeerId newcomer = hosts.Add().daemon;
-      const std::vector<server::Candidate> offers = hosts.Offers();
+      const std::vector<server::Candidate> candidates = hosts.Candidates();
       const std::vector<GpuHosts::Home> before = hosts.Homes();
-      const server::Relocation moved = Must(server::Rebalance(hosts.job, offers, 0));
+      const server::Relocation moved =
+          Must(server::PlanBuilder(hosts.job, candidates, 0, kEvenly).NextMove());
       if (!moved.changed.empty()) hosts.job = moved.next;
       hosts.CheckSizes();
 
@@ -139,18 +187,18 @@ TEST(GpuRebalanceTest, UsesGpusAsFarAsTheyHaveRoomAndLeavesOtherChunksAlone) {
         EXPECT_TRUE(drains || after[chunk].first == newcomer);
       }
       spills += spilled > 0 ? 1 : 0;
-      for (const server::Candidate& offer : hosts.Offers()) {
-        EXPECT_FALSE(offer.is_draining && has_shard(offer));
-        if (offer.is_draining || spilled == 0) continue;
+      for (const server::Candidate& candidate : hosts.Candidates()) {
+        EXPECT_FALSE(candidate.is_draining && has_shard(candidate));
+        if (candidate.is_draining || spilled == 0) continue;
         // The plan counts on each GPU for a scratch area and the largest chunk less than it has.
         const uint64_t margin =
-            offer.gpu_bytes.size() * (kGpuScratchBytes + kMaxArrays * kFrameBytes);
-        EXPECT_LT(server::GpuCapacity(offer.gpu_bytes), margin + kChunkBytes);
+            candidate.gpu_bytes.size() * (kGpuScratchBytes + kMaxArrays * kFrameBytes);
+        EXPECT_LT(server::GpuCapacity(candidate.gpu_bytes), margin + kChunkBytes);
       }
       if (drains) continue;
       EXPECT_EQ(spilled, 0U);
-      const uint64_t room = server::GpuCapacity(offers.back().gpu_bytes);
-      const uint64_t even = total / offers.size();
+      const uint64_t room = server::GpuCapacity(candidates.back().gpu_bytes);
+      const uint64_t even = total / candidates.size();
       const uint64_t slack = shards * (even / server::kStripesPerDaemon + 2 * kChunkBytes);
       EXPECT_LE(left_over, overflow - std::min(overflow, room) + slack);
       EXPECT_GE(onto_gpus + slack, std::min(room, even));
