@@ -6,8 +6,15 @@
 //   ZEROD_RULE_FUNCTION   the qualifiers of these functions
 //   Splat<V>(float)       a V with that value in every lane
 //   Sqrt(V)
-//   Sign(V)               1 or -1; a zero or a NaN stays
+//   IfGreater(a, b, x, y) x in the lanes where a > b, and otherwise y
 // Sqrt and V's + - * / must each round once, as IEEE 754 says. Backends then agree bit for bit.
+
+// Returns 1 or -1. A zero or a NaN stays as it is.
+template <typename V>
+ZEROD_RULE_FUNCTION V Sign(V value) {
+  const V zero = Splat<V>(0);
+  return IfGreater(value, zero, Splat<V>(1), IfGreater(zero, value, Splat<V>(-1), value));
+}
 
 template <typename V>
 ZEROD_RULE_FUNCTION V Gradient(const GradientTerms& terms, V sum, V weight) {
@@ -35,13 +42,25 @@ ZEROD_RULE_FUNCTION V Direction(const LambRule& rule, V sum, V weight, V* slots)
   return slots[0] / (Sqrt(slots[1]) + Splat<V>(rule.eps)) + Splat<V>(rule.weight_decay) * weight;
 }
 
+template <typename V>
+ZEROD_RULE_FUNCTION V AdamStep(const AdamRule& rule, V weight, V exp_avg, V exp_avg_sq) {
+  const V denominator = Sqrt(exp_avg_sq) * Splat<V>(rule.root_correction) + Splat<V>(rule.eps);
+  return Splat<V>(rule.weight_factor) * weight - Splat<V>(rule.step_size) * exp_avg / denominator;
+}
+
 // Each Apply updates the rule's kSlots `slots` and returns the new weight.
 
 template <typename V>
 ZEROD_RULE_FUNCTION V Apply(const AdamRule& rule, V sum, V weight, V* slots) {
   UpdateMoments(rule, Gradient(rule.gradient, sum, weight), slots);
-  const V denominator = Sqrt(slots[1]) * Splat<V>(rule.root_correction) + Splat<V>(rule.eps);
-  return Splat<V>(rule.weight_factor) * weight - Splat<V>(rule.step_size) * slots[0] / denominator;
+  return AdamStep(rule, weight, slots[0], slots[1]);
+}
+
+template <typename V>
+ZEROD_RULE_FUNCTION V Apply(const AmsGradRule& rule, V sum, V weight, V* slots) {
+  UpdateMoments(rule.adam, Gradient(rule.adam.gradient, sum, weight), slots);
+  slots[2] = IfGreater(slots[2], slots[1], slots[2], slots[1]);
+  return AdamStep(rule.adam, weight, slots[0], slots[2]);
 }
 
 template <typename V>
@@ -78,4 +97,19 @@ ZEROD_RULE_FUNCTION V Apply(const AdagradRule& rule, V sum, V weight, V* slots) 
 template <typename V>
 ZEROD_RULE_FUNCTION V Apply(const LambRule& rule, V sum, V weight, V* slots) {
   return weight - Splat<V>(rule.step_size) * Direction(rule, sum, weight, slots);
+}
+
+template <bool kHasMomentum, bool kIsCentered, typename V>
+ZEROD_RULE_FUNCTION V Apply(const RmsPropRule<kHasMomentum, kIsCentered>& rule, V sum, V weight,
+                            V* slots) {
+  const V gradient = Gradient(rule.gradient, sum, weight);
+  V variance = slots[0] = Blend(rule.average, slots[0], gradient * gradient);
+  if constexpr (kIsCentered) {
+    V& mean = slots[kHasMomentum ? 2 : 1];
+    mean = Blend(rule.average, mean, gradient);
+    variance = IfGreater(mean * mean, variance, Splat<V>(0), variance - mean * mean);
+  }
+  V direction = gradient / (Sqrt(variance) + Splat<V>(rule.eps));
+  if constexpr (kHasMomentum) direction = slots[1] = Splat<V>(rule.momentum) * slots[1] + direction;
+  return weight - Splat<V>(rule.lr) * direction;
 }

@@ -1,4 +1,5 @@
-// A pool of threads for the kernels' work.
+// A pool of threads for the kernels' work. Highway's and OpenMP's do not let several callers share
+// the workers, and promise no order of the tasks, on which fetches that follow an update rely.
 #pragma once
 
 #include <cstddef>

@@ -14,7 +14,7 @@ constexpr size_t kAlignmentBytes = 64;
 std::vector<BlockSlice> StoredSlices(const Store& store, const v1::StoredShard& header) {
   std::vector<Chunk*> chunks;
   for (Chunk& chunk : store.chunks()) chunks.push_back(&chunk);
-  std::vector<BlockSlice> slices = SliceState(store.layout(), std::move(chunks));
+  std::vector<BlockSlice> slices = SliceState(std::move(chunks));
   for (const v1::StoredShard::Sum& sum : header.sums()) {
     slices.push_back({kSum, {&store.chunks()[sum.chunk()]}});
   }
@@ -78,12 +78,12 @@ absl::StatusOr<std::shared_ptr<Shard>> LoadShard(const StateDirectory& state,
                                                  const std::function<absl::Status()>& check) {
   ZEROD_ASSIGN_OR_RETURN(StateFileReader reader,
                          StateFileReader::Open(state.directory(), file, header));
-  ZEROD_ASSIGN_OR_RETURN(std::shared_ptr<Shard> shard,
-                         Shard::Create(header.stamp(), header.shard(), resources, tell));
+  const v1::Stamp& stamp = header.stamp();
+  ZEROD_ASSIGN_OR_RETURN(auto shard, Shard::Create(stamp, header.shard(), resources, tell));
   Store& store = shard->store();
   for (const v1::StoredShard::Sum& sum : header.sums()) {
     if (sum.chunk() >= store.chunks().size()) return absl::DataLossError(file + " is damaged");
-    store.chunks()[sum.chunk()].TagSum(header.stamp().attempt(), sum.staged_by());
+    store.chunks()[sum.chunk()].TagSum(stamp.attempt(), sum.staged_by());
   }
   std::vector<std::byte> buffer;
   for (const BlockSlice& slice : StoredSlices(store, header)) {
