@@ -35,7 +35,6 @@ Job::Job(JobSetup setup, const JobContext& context, const v1::StoredJob* earlier
     return;
   }
   phase_ = JobPhase::kSuspended;
-  if (own.is_journaled || recovery_.was_live()) readers_.NumberAfter(state().stamp.term() << 32);
   ledger_.Store(Inputs());
 }
 

@@ -65,7 +65,10 @@ absl::StatusOr<uint64_t> Readers::Pin(v1::Pin::Contents contents) {
     return Fail(absl::StatusCode::kResourceExhausted, "job '", setup_.name, "' has ", alike,
                 for_save ? " saves" : " snapshots", " under way, which is the limit");
   }
-  Snapshot& snapshot = snapshots_[++last_id_];
+  // A coordinator raises the term before the shards that it has taken over serve again. An id that
+  // includes the term is therefore new, and no late fetch from an earlier snapshot can match it.
+  last_id_ = std::max(last_id_, state_.stamp.term() << 32) + 1;
+  Snapshot& snapshot = snapshots_[last_id_];
   snapshot.stamp = state_.stamp;
   snapshot.step = state_.progress.step();
   v1::SnapshotCommand command;

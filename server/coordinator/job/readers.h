@@ -45,9 +45,6 @@ class Readers {
   // Ends every reader and save, before the shards are dropped.
   void End(const absl::Status& why);
 
-  // Gives later snapshots higher ids, so that an earlier coordinator's reader cannot reach them.
-  void NumberAfter(uint64_t id) { last_id_ = id; }
-
   // The job `is_readable` if every tensor has values, no shard is lost or stopping, and it is not
   // being written, amended, moved or suspended.
   void Advance(bool is_readable);

@@ -3,6 +3,7 @@
 
 #include <deque>
 #include <map>
+#include <memory>
 #include <optional>
 
 #include "common/protocol.h"
@@ -80,8 +81,15 @@ class ClusterFixture : public testing::Test {
   };
 
   explicit ClusterFixture(bool expire_idle = true)
-      : cluster_({kLease, expire_idle}, [next = 0]() mutable { return std::to_string(++next); }),
-        daemons_{Join(), Join()} {}
+      : cluster_({kLease, expire_idle}, new_id_), daemons_{Join(), Join()} {}
+
+  // The coordinator crashes, and one that keeps records takes its place. It has no jobs or daemons.
+  void Restart(const server::ClusterOptions& options = {}) {
+    for (auto& [id, peer] : peers_) peer.end = absl::UnavailableError("the coordinator has gone");
+    daemons_.clear();
+    std::destroy_at(&cluster_);
+    std::construct_at(&cluster_, server::Leases{kLease}, new_id_, /*is_durable=*/true, "", options);
+  }
 
   PeerId Open(const Caller& caller = {}) {
     const PeerId peer = peers_.size() + 1;
@@ -232,13 +240,19 @@ class ClusterFixture : public testing::Test {
   v1::JobStatus Job() const { return cluster_.Describe().jobs().at(0); }
   int Jobs() const { return cluster_.Describe().jobs_size(); }
 
+  int last_id_ = 0;
+  const server::NewId new_id_ = [this] { return std::to_string(++last_id_); };
   server::Cluster cluster_;
+  v1::StoredJob whole_record_;  // the last one that had the shards' spec and placement
   std::map<PeerId, Peer> peers_;
   std::vector<PeerId> daemons_;
 
  private:
   void Deliver() {
     const server::Outbox outbox = cluster_.Flush();
+    for (const auto& [name, record] : outbox.records) {
+      if (record && record->parked().has_spec()) whole_record_ = *record;
+    }
     for (const auto& [id, message] : outbox.to_trainers) {
       Peer& peer = peers_.at(id);
       if (message.has_stamp()) peer.stamp = message.stamp();
@@ -265,6 +279,7 @@ class ClusterFixture : public testing::Test {
       *answer.mutable_stamp() = command.stamp();
       if (command.has_ping()) answer.mutable_usage();
       if (command.has_create_shard()) answer.mutable_shard_created();
+      if (command.confirm()) answer.set_confirmed(true);
       if (answer.body_case() != v1::DaemonMessage::BODY_NOT_SET) Say(id, answer);
     }
   }

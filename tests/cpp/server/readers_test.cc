@@ -1,4 +1,6 @@
 // Snapshots, saves and loads at the coordinator, event by event.
+#include <algorithm>
+
 #include "common/messages.h"
 #include "tests/cpp/server/cluster_fixture.h"
 
@@ -237,10 +239,12 @@ TEST_F(ReadersTest, MoreNodesThanAJobMayHaveSavesTakeTurnsAtTheirDisks) {
     open.mutable_save()->set_disk(disk);
     nodes.push_back(Read(open));
   }
-  uint64_t pinned = 0;
+  const auto is_pin = [](const v1::DaemonCommand& each) { return each.snapshot().has_pin(); };
+  uint64_t next_id =
+      std::ranges::find_if(peers_[daemons_[0]].commands, is_pin)->snapshot().snapshot();
   for (const PeerId node : nodes) {
     v1::SnapshotCommand pin;
-    pin.set_snapshot(++pinned);
+    pin.set_snapshot(next_id++);
     pin.mutable_pin();
     for (const PeerId daemon : daemons_) Report(daemon, AnswerTo(pin));
     for (int commands = 0; commands < 2; ++commands) {

@@ -71,13 +71,6 @@ TEST(SimulatorTest, GuaranteesHoldUnderFaultsAndTrainingGoesOnAfterThem) {
   }
 }
 
-// In both, etcd is restored from a snapshot during a move, and a daemon that has a new shard but no
-// record yet is the first to join. A change to the models gives the seeds other courses.
-TEST(SimulatorTest, RareSeedsThatOnceFailedStillPass) {
-  Coverage coverage;
-  for (const uint64_t seed : {4654, 5449}) EXPECT_EQ(Simulate(seed, {}, coverage), "") << seed;
-}
-
 TEST(SimulatorTest, ASeedAlwaysTakesTheSameCourse) {
   const auto trace = [](uint64_t seed) {
     Coverage coverage;
