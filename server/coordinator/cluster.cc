@@ -111,7 +111,8 @@ absl::StatusOr<Job*> Cluster::CreateJob(const v1::Attach& attach, const Caller& 
                FormatBytes(std::max(total.memory_bytes, total.disk_bytes)),
                setup.tier == v1::TIER_NVME ? " on disk" : "", " in ", setup.shards.size(),
                setup.shards.size() == 1 ? " shard" : " shards");
-  return &jobs_.Add(std::make_unique<Job>(std::move(setup), context_, lost));
+  return &jobs_.Add(std::make_unique<Job>(
+      std::move(setup), context_, lost != nullptr ? *lost : v1::StoredJob::default_instance()));
 }
 
 void Cluster::OnReader(PeerId peer, const v1::ReaderMessage& message) {

@@ -35,7 +35,7 @@ absl::Status Takeover::Restore(const v1::StoredJob& stored) {
   context_.outbox.Note(LogLevel::kInfo, "job '", name, "' waits for its daemons, at step ",
                        stored.parked().progress().step());
   records_.NoteJob(setup->id);
-  jobs_.Add(std::make_unique<Job>(*std::move(setup), context_, &stored));
+  jobs_.Add(std::make_unique<Job>(*std::move(setup), context_, stored));
   return absl::OkStatus();
 }
 
@@ -168,7 +168,7 @@ absl::Status Takeover::Adopt(v1::StoredJob record, const v1::RecordSummary& copy
     stamp.set_attempt(std::max(stamp.attempt(), before.stamp().attempt()));
   }
   ZEROD_ASSIGN_OR_RETURN(JobSetup setup, DecodeSetup(record, leases_));
-  auto job = std::make_unique<Job>(std::move(setup), context_, &record);
+  auto job = std::make_unique<Job>(std::move(setup), context_, record);
   if (!parked) {
     context_.outbox.Note(LogLevel::kWarning, "job '", copy.job(), "' is taken up at step ",
                          record.parked().progress().step(), " from a daemon's copy of its record");

@@ -87,8 +87,7 @@ absl::Status Admissions::OnConnected(Trainer& trainer, const v1::Connected& conn
 void Admissions::FailLaunch(const std::string& launch, const absl::Status& why) {
   context_.failed_launches.Remember({setup_.owner(), setup_.name, launch, why});
   for (const Trainer* joiner : std::vector(membership_.joiners())) {
-    if (joiner->launch == launch && !joiner->returns)
-      membership_.Dismiss(*joiner, why, context_.outbox);
+    if (joiner->launch == launch && !joiner->returns) membership_.Dismiss(*joiner, why);
   }
 }
 
@@ -96,8 +95,7 @@ void Admissions::RefuseOutdated(uint64_t step) {
   for (const Trainer* joiner : std::vector(membership_.joiners())) {
     const std::optional<v1::Stamp>& left_at = joiner->resumes_at;
     if (!left_at || (left_at->step() == step && left_at->term() >= state_.written_term)) continue;
-    membership_.Dismiss(*joiner, Refused("job '", setup_.name, "' has other weights now"),
-                        context_.outbox);
+    membership_.Dismiss(*joiner, Refused("job '", setup_.name, "' has other weights now"));
   }
 }
 
@@ -133,10 +131,9 @@ std::vector<Trainer*> Admissions::AdmitAtDecision(v1::Outcome outcome, bool has_
 void Admissions::Welcome(const std::vector<Trainer*>& admitted) {
   ledger_.CountAdmissions(admitted.size());
   for (const Trainer* trainer : admitted) {
-    context_.outbox.Note(LogLevel::kInfo, "job '", setup_.name, "': ", trainer->Name(),
-                         " joined at step ", state_.progress.step());
-    *context_.outbox.ToTrainer(trainer->peer, state_.stamp).mutable_admitted() =
-        AdmissionOf(*trainer);
+    outbox_.Note(LogLevel::kInfo, "job '", setup_.name, "': ", trainer->Name(), " joined at step ",
+                 state_.progress.step());
+    *To(*trainer).mutable_admitted() = AdmissionOf(*trainer);
   }
 }
 

@@ -8,23 +8,14 @@
 #include "absl/status/status.h"
 #include "server/coordinator/job/cohort.h"
 #include "server/coordinator/job/context.h"
-#include "server/coordinator/job/ledger.h"
-#include "server/coordinator/job/membership.h"
-#include "server/coordinator/job/readers.h"
-#include "server/coordinator/job/shard_set.h"
 
 namespace zerod::server {
 
-class Admissions {
+class Admissions : private JobPart {
  public:
   // `earlier` is the record that the job goes on from, or an empty one.
-  Admissions(const v1::StoredJob& earlier, const JobContext& context, Ledger& ledger,
-             ShardSet& shards, Membership& membership, Readers& readers, SaveHistory& saves)
-      : context_(context),
-        ledger_(ledger),
-        shards_(shards),
-        membership_(membership),
-        readers_(readers),
+  Admissions(const JobPart& job, SaveHistory& saves, const v1::StoredJob& earlier)
+      : JobPart(job),
         saves_(saves),
         cohort_(earlier),
         last_forced_(earlier.parked().forced_transport()) {}
@@ -56,14 +47,7 @@ class Admissions {
  private:
   absl::Status CheckCohort(const v1::Attach& attach);
 
-  const JobContext& context_;
-  Ledger& ledger_;
-  ShardSet& shards_;
-  Membership& membership_;
-  Readers& readers_;
   SaveHistory& saves_;
-  const JobState& state_ = ledger_.state();
-  const JobSetup& setup_ = shards_.setup();
   Cohort cohort_;
   v1::ForcedTransport last_forced_;
   // Others have joined the members since the last step. Further joiners wait for the next, since

@@ -57,8 +57,8 @@ void Amendment::Switch(const JobSetup& next) {
   }
   ledger_.Amend(proposal_->amend, next.layout);
   attempt_.ClearVoid();
-  context_.outbox.Note(LogLevel::kInfo, "job '", setup_.name, "' now trains ",
-                       next.layout.trainable_elements(), " parameters");
+  outbox_.Note(LogLevel::kInfo, "job '", setup_.name, "' now trains ",
+               next.layout.trainable_elements(), " parameters");
 }
 
 void Amendment::Finish(const absl::Status& status, const std::set<PeerId>& /*full*/) {
@@ -66,8 +66,7 @@ void Amendment::Finish(const absl::Status& status, const std::set<PeerId>& /*ful
   for (Trainer* member : membership_.members()) {
     if (member->state != Trainer::State::kAmending) continue;
     member->Become(Trainer::State::kComputing);
-    v1::Amended& answer =
-        *context_.outbox.ToTrainer(member->peer, ledger_.state().stamp).mutable_amended();
+    v1::Amended& answer = *To(*member).mutable_amended();
     if (status.ok()) {
       *answer.mutable_admitted() = admissions_.AdmissionOf(*member);
     } else {

@@ -2,25 +2,15 @@
 // changes its daemon.
 #pragma once
 
-#include "server/coordinator/job/context.h"
 #include "server/coordinator/job/reconfiguration.h"
 #include "server/coordinator/job/removals.h"
 
 namespace zerod::server {
 
-class Amendment : public Reconfiguration::Purpose {
+class Amendment : public Reconfiguration::Purpose, private JobPart {
  public:
-  Amendment(const JobContext& context, const JobSetup& setup, Ledger& ledger,
-            Membership& membership, Readers& readers, Attempt& attempt,
-            const Admissions& admissions, Removals& removals)
-      : context_(context),
-        setup_(setup),
-        ledger_(ledger),
-        membership_(membership),
-        readers_(readers),
-        attempt_(attempt),
-        admissions_(admissions),
-        removals_(removals) {}
+  Amendment(const JobPart& job, Attempt& attempt, const Admissions& admissions, Removals& removals)
+      : JobPart(job), attempt_(attempt), admissions_(admissions), removals_(removals) {}
 
   absl::Status OnAmend(Trainer& member, const v1::Amend& amend);
   // Once no member is computing, says whether all have asked for the same.
@@ -37,11 +27,6 @@ class Amendment : public Reconfiguration::Purpose {
     absl::Status disagreement = {};
   };
 
-  const JobContext& context_;
-  const JobSetup& setup_;
-  Ledger& ledger_;
-  Membership& membership_;
-  Readers& readers_;
   Attempt& attempt_;
   const Admissions& admissions_;
   Removals& removals_;

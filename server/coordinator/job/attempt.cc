@@ -141,7 +141,7 @@ std::optional<std::string> Attempt::ForwardingError(size_t shard) const {
 void Attempt::AnnounceNorm() {
   for (const Trainer* member : membership_.members()) {
     if (member->commit) continue;
-    outbox_.ToTrainer(member->peer, state_.stamp).mutable_norm()->set_grad_norm(tally_.GradNorm());
+    To(*member).mutable_norm()->set_grad_norm(tally_.GradNorm());
   }
 }
 
@@ -231,7 +231,7 @@ v1::Decision Attempt::DecisionOf(const Verdict& verdict, uint32_t trainers) cons
 void Attempt::RejectSeal(Trainer& member) {
   MarkVoid(member.team_loss);
   member.BeginAttempt(Trainer::State::kComputing);
-  v1::Decision& decision = *outbox_.ToTrainer(member.peer, state_.stamp).mutable_decision();
+  v1::Decision& decision = *To(member).mutable_decision();
   decision = DecisionOf({.reason = member.team_loss, .error = void_->error}, member.team_size);
   *decision.mutable_seat() = membership_.SeatOf(member);
 }

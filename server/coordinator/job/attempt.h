@@ -7,20 +7,17 @@
 #include <string>
 
 #include "absl/status/status.h"
-#include "server/coordinator/job/ledger.h"
-#include "server/coordinator/job/membership.h"
+#include "server/coordinator/job/context.h"
 #include "server/coordinator/job/scrubber.h"
-#include "server/coordinator/job/shard_set.h"
 #include "server/coordinator/job/verdict.h"
 
 namespace zerod::server {
 
 // Once every member has sealed, the job calls Measure, AnnounceNorm, Judge and Conclude in this
 // order, each when the answers to the last are in. It may go straight to Conclude at any point.
-class Attempt {
+class Attempt : private JobPart {
  public:
-  Attempt(Ledger& ledger, ShardSet& shards, Membership& membership, Outbox& outbox)
-      : ledger_(ledger), shards_(shards), membership_(membership), outbox_(outbox) {}
+  explicit Attempt(const JobPart& job) : JobPart(job) {}
 
   // Ends the attempt without a word to anyone, and opens the next.
   void Next();
@@ -78,12 +75,6 @@ class Attempt {
   v1::Update UpdateOf(const Verdict& verdict) const;
   v1::Decision DecisionOf(const Verdict& verdict, uint32_t trainers) const;
 
-  Ledger& ledger_;
-  ShardSet& shards_;
-  Membership& membership_;
-  Outbox& outbox_;
-  const JobState& state_ = ledger_.state();
-  const JobSetup& setup_ = shards_.setup();
   Scrubber scrubber_;
   std::optional<Verdict> void_;
   bool has_released_turns_ = false;

@@ -1,4 +1,4 @@
-// What a job needs of its cluster, which outlives it.
+// What the parts of a job work with: their cluster, and the state that they all act on.
 #pragma once
 
 #include <functional>
@@ -7,13 +7,16 @@
 #include <vector>
 
 #include "absl/time/time.h"
+#include "server/coordinator/job/ledger.h"
 #include "server/coordinator/job/membership.h"
-#include "server/coordinator/job_setup.h"
-#include "server/coordinator/outbox.h"
+#include "server/coordinator/job/phase.h"
+#include "server/coordinator/job/readers.h"
+#include "server/coordinator/job/shard_set.h"
 #include "server/coordinator/placement/candidate.h"
 
 namespace zerod::server {
 
+// What a job needs of its cluster, which outlives it.
 struct JobContext {
   FailedLaunches& failed_launches;
   Outbox& outbox;
@@ -24,6 +27,36 @@ struct JobContext {
   std::function<absl::Duration()> now;
   // Whether etcd knows the daemon to be running. It returns nothing without etcd.
   std::function<std::optional<bool>(const std::string& daemon_id)> is_registered;
+};
+
+// The base of the parts that act on a job's ledger, shards, trainers and readers. It only refers to
+// these, so they must outlive it. Each such part is constructed from a copy of one JobPart.
+class JobPart {
+ public:
+  JobPart(const JobContext& context, const JobPhase& phase, Ledger& ledger, ShardSet& shards,
+          Membership& membership, Readers& readers)
+      : context_(context),
+        phase_(phase),
+        ledger_(ledger),
+        shards_(shards),
+        membership_(membership),
+        readers_(readers) {}
+
+ protected:
+  // Adds a message for the trainer, with the current stamp, to the outbox.
+  v1::CoordinatorMessage& To(const Trainer& trainer) {
+    return outbox_.ToTrainer(trainer.peer, state_.stamp);
+  }
+
+  const JobContext& context_;
+  const JobPhase& phase_;
+  Ledger& ledger_;
+  ShardSet& shards_;
+  Membership& membership_;
+  Readers& readers_;
+  Outbox& outbox_ = context_.outbox;
+  const JobState& state_ = ledger_.state();
+  const JobSetup& setup_ = shards_.setup();
 };
 
 }  // namespace zerod::server

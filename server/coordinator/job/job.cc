@@ -9,28 +9,19 @@
 #include "common/status.h"
 
 namespace zerod::server {
-namespace {
 
-const v1::StoredJob& OrEmpty(const v1::StoredJob* record) {
-  return record != nullptr ? *record : v1::StoredJob::default_instance();
-}
-
-}  // namespace
-
-Job::Job(JobSetup setup, const JobContext& context, const v1::StoredJob* earlier)
+Job::Job(JobSetup setup, const JobContext& context, const v1::StoredJob& earlier)
     : context_(context),
       ledger_(setup, earlier, context_.new_id, outbox_),
-      shards_(std::move(setup), state().has_weights ? Journal(earlier->parked()) : Journal(),
+      shards_(std::move(setup), state().has_weights ? Journal(earlier.parked()) : Journal(),
               state(), outbox_),
-      membership_(OrEmpty(earlier).parked().last_member_id()),
-      admissions_(OrEmpty(earlier), context_, ledger_, shards_, membership_, readers_, saves_),
-      recovery_(
-          OrEmpty(earlier).parked().is_live(), [this](const absl::Status& why) { LoseState(why); },
-          context_, phase_, ledger_, shards_, membership_, readers_, reconfiguration_, mover_) {
-  const JobSetup& own = shards_.setup();
-  membership_.AwaitReturns(OrEmpty(earlier).trainers(), own.leases.lease);
+      membership_(shards_.setup().leases.lease, outbox_, earlier.parked().last_member_id()),
+      admissions_(common_, saves_, earlier),
+      recovery_(common_, reconfiguration_, mover_, earlier.parked().is_live(),
+                [this](const absl::Status& why) { LoseState(why); }) {
+  membership_.AwaitReturns(earlier.trainers());
   if (!state().has_weights) {
-    shards_.Create(own, own.Daemons());
+    shards_.Create(shards_.setup(), shards_.setup().Daemons());
     shards_.AwaitAll();
     return;
   }
@@ -81,7 +72,7 @@ absl::Status Job::Route(Trainer& trainer, const v1::TrainerMessage& message) {
   switch (message.body_case()) {
     case v1::TrainerMessage::kHeartbeat: {
       trainer.awaits_turn = trainer.deterministic && message.heartbeat().awaits_turn();
-      v1::HeartbeatReply& reply = HeartbeatReplyTo(trainer, setup().leases.lease, outbox_);
+      v1::HeartbeatReply& reply = membership_.Notify(trainer);
       if (trainer.IsWaiting(phase_)) reply.set_waiting_for(waits_.Phrase());
       return absl::OkStatus();
     }
@@ -198,9 +189,9 @@ void Job::Tick(absl::Duration elapsed) {
   readers_.Tick(elapsed);
   recovery_.Tick(elapsed);
   membership_.Tick(elapsed);
-  if (phase_ == JobPhase::kGathering) membership_.TickReturns(elapsed, setup().leases.lease);
+  if (phase_ == JobPhase::kGathering) membership_.TickReturns(elapsed);
   if (phase_ == JobPhase::kMeasuring) attempt_.RetryMeasure();
-  mover_.Tick(elapsed, phase_);
+  mover_.Tick(elapsed);
   waits_.Tick(elapsed, [this](const absl::Status& error) { TimeOut(error); });
   Advance();
 }
@@ -229,7 +220,7 @@ void Job::MoveIfUntrained() {
   }
   for (Trainer* member : membership_.members()) {
     member->is_displaced = true;
-    HeartbeatReplyTo(*member, setup().leases.lease, outbox_).set_is_sent_away(true);
+    membership_.Notify(*member).set_is_sent_away(true);
   }
   Enter(JobPhase::kMoving);
   Advance();
@@ -464,7 +455,7 @@ void Job::End(const absl::Status& why) {
     if (is_starting && !trainer->returns) {
       context_.failed_launches.Remember({setup().owner(), name(), trainer->launch, why});
     }
-    membership_.Dismiss(*trainer, why, outbox_);
+    membership_.Dismiss(*trainer, why);
   }
   readers_.End(why);
   reconfiguration_.Undo();

@@ -23,8 +23,8 @@ class Job {
   // If `earlier` has `parked`, the job goes on from there, and is suspended until its daemons have
   // joined; `setup` is then DecodeSetup's. Otherwise the daemons are asked for new shards, and the
   // first Attach must follow at once. Such a job's first trainers load the checkpoint of the
-  // `earlier` one, if there is one.
-  Job(JobSetup setup, const JobContext& context, const v1::StoredJob* earlier);
+  // `earlier` one. For a job without a predecessor, that record is empty.
+  Job(JobSetup setup, const JobContext& context, const v1::StoredJob& earlier);
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
 
@@ -118,17 +118,16 @@ class Job {
   Membership membership_;
   SaveHistory saves_{name(), outbox_};
   Readers readers_{setup(), state(), saves_, context_.new_id, outbox_};
-  Attempt attempt_{ledger_, shards_, membership_, outbox_};
-  WriteRound write_round_{ledger_, shards_, membership_, attempt_, outbox_};
+  const JobPart common_{context_, phase_, ledger_, shards_, membership_, readers_};
+  Attempt attempt_{common_};
+  WriteRound write_round_{common_, attempt_};
   Admissions admissions_;
-  Removals removals_{phase_, setup(), ledger_, membership_, admissions_, attempt_, outbox_};
+  Removals removals_{common_, admissions_, attempt_};
   Reconfiguration reconfiguration_{shards_, readers_};
-  Amendment amendment_{context_, setup(),  ledger_,     membership_,
-                       readers_, attempt_, admissions_, removals_};
-  Mover mover_{context_, ledger_, shards_, membership_, readers_, attempt_, admissions_};
+  Amendment amendment_{common_, attempt_, admissions_, removals_};
+  Mover mover_{common_, attempt_, admissions_};
   Recovery recovery_;
-  Waits waits_{phase_,   state(),          shards_,   membership_, readers_,
-               attempt_, reconfiguration_, recovery_, removals_};
+  Waits waits_{common_, attempt_, reconfiguration_, recovery_, removals_};
 };
 
 }  // namespace zerod::server

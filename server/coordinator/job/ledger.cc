@@ -5,17 +5,13 @@
 
 namespace zerod::server {
 
-Ledger::Ledger(const JobSetup& setup, const v1::StoredJob* earlier, const NewId& new_id,
+Ledger::Ledger(const JobSetup& setup, const v1::StoredJob& earlier, const NewId& new_id,
                Outbox& outbox)
-    : job_(setup.name), new_id_(new_id), outbox_(outbox) {
-  if (earlier != nullptr) {
-    state_ = DecodeState(*earlier);
-  } else {
-    state_.lineage.set_run(new_id_());
-  }
+    : job_(setup.name), new_id_(new_id), outbox_(outbox), state_(DecodeState(earlier)) {
+  if (earlier.name().empty()) state_.lineage.set_run(new_id_());
   if (state_.has_weights) {
     // The last coordinator may have used this stamp for more than the record shows.
-    if (setup.is_journaled || earlier->parked().is_live()) RaiseStamp();
+    if (setup.is_journaled || earlier.parked().is_live()) RaiseStamp();
     return;
   }
   state_.stamp.set_job_id(setup.id);

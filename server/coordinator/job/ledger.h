@@ -14,9 +14,9 @@ namespace zerod::server {
 
 class Ledger {
  public:
-  // `earlier` is null for a new job. If it has `parked`, the job goes on from there; otherwise the
+  // `earlier` is empty for a new job. If it has `parked`, the job goes on from there; otherwise the
   // job takes the place of one that has lost its shards. `new_id` names runs.
-  Ledger(const JobSetup& setup, const v1::StoredJob* earlier, const NewId& new_id, Outbox& outbox);
+  Ledger(const JobSetup& setup, const v1::StoredJob& earlier, const NewId& new_id, Outbox& outbox);
 
   const JobState& state() const { return state_; }
 

@@ -43,9 +43,9 @@ bool Trainer::IsWaiting(JobPhase phase) const {
   return state != State::kWriting;
 }
 
-v1::HeartbeatReply& HeartbeatReplyTo(const Trainer& trainer, absl::Duration lease, Outbox& outbox) {
-  v1::HeartbeatReply& reply = *outbox.ToTrainer(trainer.peer).mutable_heartbeat_reply();
-  reply.set_lease_s(absl::ToDoubleSeconds(lease));
+v1::HeartbeatReply& Membership::Notify(const Trainer& trainer) {
+  v1::HeartbeatReply& reply = *outbox_.ToTrainer(trainer.peer).mutable_heartbeat_reply();
+  reply.set_lease_s(absl::ToDoubleSeconds(lease_));
   reply.set_team_loss(trainer.team_loss);
   return reply;
 }
@@ -149,13 +149,13 @@ const Trainer* Membership::MemberOfPartialTeam() const {
   return found == members_.end() ? nullptr : *found;
 }
 
-bool Membership::IsStepHeld(absl::Duration lease) const {
-  return std::ranges::any_of(members_, [lease](const Trainer* member) {
+bool Membership::IsStepHeld() const {
+  return std::ranges::any_of(members_, [this](const Trainer* member) {
     // A script can no more repeat a write or a load than it can repeat a batch.
     const bool writes = member->state == Trainer::State::kOffering ||
                         member->state == Trainer::State::kWriting ||
                         member->state == Trainer::State::kWritten;
-    return (member->holds_step || writes) && member->team_loss.empty() && member->silent < lease;
+    return (member->holds_step || writes) && member->team_loss.empty() && member->silent < lease_;
   });
 }
 
@@ -222,14 +222,14 @@ void Membership::Erase(PeerId peer) {
   trainers_.erase(peer);
 }
 
-void Membership::Dismiss(const Trainer& trainer, const absl::Status& why, Outbox& outbox) {
-  outbox.ended.emplace_back(trainer.peer, why);
+void Membership::Dismiss(const Trainer& trainer, const absl::Status& why) {
+  outbox_.ended.emplace_back(trainer.peer, why);
   Erase(trainer.peer);
 }
 
-void Membership::ReservePlace(absl::Duration patience) {
+void Membership::ReservePlace() {
   ++reserved_places_;
-  reserved_for_ = patience;
+  reserved_for_ = lease_;
 }
 
 void Membership::Tick(absl::Duration elapsed) {
@@ -237,14 +237,14 @@ void Membership::Tick(absl::Duration elapsed) {
     reserved_places_ = 0;
 }
 
-void Membership::AwaitReturns(uint32_t trainers, absl::Duration lease) {
+void Membership::AwaitReturns(uint32_t trainers) {
   returning_ = std::max(returning_, trainers);
-  grace_ = kLeasesOfGrace * lease;
+  grace_ = kLeasesOfGrace * lease_;
 }
 
-void Membership::TickReturns(absl::Duration elapsed, absl::Duration lease) {
+void Membership::TickReturns(absl::Duration elapsed) {
   if (returning_ == 0) return;
-  if (!empty()) grace_ = std::min(grace_, lease);
+  if (!empty()) grace_ = std::min(grace_, lease_);
   if ((grace_ -= elapsed) <= absl::ZeroDuration()) returning_ = 0;
 }
 

@@ -99,9 +99,6 @@ struct Trainer {
   std::optional<v1::Commit> commit;
 };
 
-// Adds a HeartbeatReply to the outbox. It also serves to notify a trainer that has not asked.
-v1::HeartbeatReply& HeartbeatReplyTo(const Trainer& trainer, absl::Duration lease, Outbox& outbox);
-
 // Returns the text of a refusal if `attach` differs from trainers with these settings.
 std::optional<std::string> SettingsDifference(const std::string& settings,
                                               const std::string& group_settings,
@@ -109,7 +106,8 @@ std::optional<std::string> SettingsDifference(const std::string& settings,
 
 class Membership {
  public:
-  explicit Membership(uint64_t last_member_id = 0) : last_member_id_(last_member_id) {}
+  Membership(absl::Duration lease, Outbox& outbox, uint64_t last_member_id = 0)
+      : lease_(lease), outbox_(outbox), last_member_id_(last_member_id) {}
 
   // Adds a joiner, unless another launch has the job.
   absl::Status Arrive(PeerId peer, const v1::Attach& attach);
@@ -118,17 +116,19 @@ class Membership {
   std::vector<Trainer*> Admit(bool only_resuming = false);
   void Erase(PeerId peer);
   // Erases the trainer, and ends its stream with `why`.
-  void Dismiss(const Trainer& trainer, const absl::Status& why, Outbox& outbox);
-  // Reserves the place of a member that is about to resume, for `patience` at most.
-  void ReservePlace(absl::Duration patience);
+  void Dismiss(const Trainer& trainer, const absl::Status& why);
+  // Adds a HeartbeatReply to the outbox. It also serves to notify a trainer that has not asked.
+  v1::HeartbeatReply& Notify(const Trainer& trainer);
+  // Reserves the place of a member that is about to resume, for a lease at most.
+  void ReservePlace();
   bool HasReservedPlace() const { return reserved_places_ > 0; }
   void Tick(absl::Duration elapsed);
 
   // Waits for at least so many trainers, which were sent away, to return.
-  void AwaitReturns(uint32_t trainers, absl::Duration lease);
+  void AwaitReturns(uint32_t trainers);
   void StopAwaitingReturns() { returning_ = 0; }
   // Call this only for time in which the job could admit the returning trainers.
-  void TickReturns(absl::Duration elapsed, absl::Duration lease);
+  void TickReturns(absl::Duration elapsed);
   uint32_t returning() const { return returning_; }
   // Whether the job's cohort has trainers, attached or expected back.
   bool IsUnderWay() const { return returning_ > 0 || HasIncumbents(); }
@@ -160,7 +160,7 @@ class Membership {
   // Returns a member whose teammates are not all members, or null.
   const Trainer* MemberOfPartialTeam() const;
   // Whether a member that can still seal holds the open attempt, or is in a write round.
-  bool IsStepHeld(absl::Duration lease) const;
+  bool IsStepHeld() const;
   // Whether all members could be sent away now, and would resume with nothing lost.
   bool CanAllResume() const;
 
@@ -169,6 +169,8 @@ class Membership {
   absl::Status CheckOtherLaunch(const v1::Attach& attach) const;
   void StopJoining(Trainer& joiner);
 
+  const absl::Duration lease_;
+  Outbox& outbox_;
   std::map<PeerId, Trainer> trainers_;
   std::vector<Trainer*> members_;
   std::vector<Trainer*> joiners_;

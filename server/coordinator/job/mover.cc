@@ -21,15 +21,15 @@ void Mover::Request() {
   for (Trainer* member : membership_.members()) member->delays_move = absl::ZeroDuration();
 }
 
-void Mover::Tick(absl::Duration elapsed, JobPhase phase) {
+void Mover::Tick(absl::Duration elapsed) {
   if ((since_rebuild_ += elapsed) >= kLeasesBetweenRebuilds * setup_.leases.lease) {
     since_rebuild_ = absl::ZeroDuration();
     is_due_ |= setup_.replicas() > 1 && FewestCopies(setup_) < setup_.replicas();
   }
-  if (!is_due_ || phase != JobPhase::kComputing) return;
+  if (!is_due_ || phase_ != JobPhase::kComputing) return;
   // A move that has waited a step timeout for the next step is reported, and stays due.
   for (Trainer* member : membership_.members()) {
-    if (member->IsWaiting(phase) || (member->delays_move += elapsed) < member->timeout) continue;
+    if (member->IsWaiting(phase_) || (member->delays_move += elapsed) < member->timeout) continue;
     member->delays_move = absl::ZeroDuration();
     error_ = Fail(absl::StatusCode::kDeadlineExceeded, "job '", setup_.name,
                   "' moves only between two steps, but ", member->Name(), " has taken none for ",
@@ -42,7 +42,7 @@ std::optional<Reconfiguration::Plan> Mover::Plan() {
   if (setup_.tier == v1::TIER_GPU) {
     is_due_ |= shards_.SetGpuLimits(GpuLimitsOf(membership_.All(), setup_));
   }
-  if (!is_due_ || !ledger_.state().has_weights || !ledger_.state().damage.ok()) return std::nullopt;
+  if (!is_due_ || !state_.has_weights || !state_.damage.ok()) return std::nullopt;
   is_due_ = false;
   if (IsFilling(setup_.placement)) return std::nullopt;  // The fill's end makes it due again.
   absl::StatusOr<Relocation> move = Relocate();
@@ -109,10 +109,10 @@ void Mover::Finish(const absl::Status& status, const std::set<PeerId>& full) {
   const absl::Status error = Annotate(status, "job '" + setup_.name + "' cannot move");
   if (error.ok()) {
     is_due_ |= setup_.replicas() > 1 || setup_.tier == v1::TIER_GPU;
-    context_.outbox.Note(LogLevel::kInfo, "job '", setup_.name, "' has moved, and is on ",
-                         setup_.shards.size(), setup_.shards.size() == 1 ? " daemon" : " daemons");
+    outbox_.Note(LogLevel::kInfo, "job '", setup_.name, "' has moved, and is on ",
+                 setup_.shards.size(), setup_.shards.size() == 1 ? " daemon" : " daemons");
   } else {
-    context_.outbox.Note(LogLevel::kWarning, error.message());
+    outbox_.Note(LogLevel::kWarning, error.message());
   }
   // The move is tried again without the daemons that were full, if the others have the room.
   if (!full.empty() && !shards_.HasLost()) {

@@ -9,24 +9,15 @@
 
 #include "server/coordinator/job/admissions.h"
 #include "server/coordinator/job/attempt.h"
-#include "server/coordinator/job/context.h"
-#include "server/coordinator/job/phase.h"
 #include "server/coordinator/job/reconfiguration.h"
 #include "server/coordinator/placement/planner.h"
 
 namespace zerod::server {
 
-class Mover : public Reconfiguration::Purpose {
+class Mover : public Reconfiguration::Purpose, private JobPart {
  public:
-  Mover(const JobContext& context, Ledger& ledger, ShardSet& shards, Membership& membership,
-        Readers& readers, const Attempt& attempt, const Admissions& admissions)
-      : context_(context),
-        ledger_(ledger),
-        shards_(shards),
-        membership_(membership),
-        readers_(readers),
-        attempt_(attempt),
-        admissions_(admissions) {}
+  Mover(const JobPart& job, const Attempt& attempt, const Admissions& admissions)
+      : JobPart(job), attempt_(attempt), admissions_(admissions) {}
 
   // Plans again at the next chance, since a better placement may have become possible.
   void MarkDue() { is_due_ = true; }
@@ -38,7 +29,7 @@ class Mover : public Reconfiguration::Purpose {
   // A daemon that has lost a shard of this job gets no other until it has joined anew.
   void Avoid(PeerId daemon) { avoided_.insert(daemon); }
   void StopAvoiding(PeerId daemon) { avoided_.erase(daemon); }
-  void Tick(absl::Duration elapsed, JobPhase phase);
+  void Tick(absl::Duration elapsed);
 
   // Returns the move that should begin now, if any. Call it only between two attempts.
   std::optional<Reconfiguration::Plan> Plan();
@@ -50,14 +41,8 @@ class Mover : public Reconfiguration::Purpose {
  private:
   absl::StatusOr<Relocation> Relocate() const;
 
-  const JobContext& context_;
-  Ledger& ledger_;
-  ShardSet& shards_;
-  Membership& membership_;
-  Readers& readers_;
   const Attempt& attempt_;
   const Admissions& admissions_;
-  const JobSetup& setup_ = shards_.setup();
   bool is_due_ = false;
   absl::Status error_;
   std::set<PeerId> avoided_;

@@ -17,11 +17,10 @@ constexpr int kLeasesOfAbsence = 3;
 
 bool Recovery::TakeDueDeparture() {
   if (departures_.empty()) return false;
-  const std::optional<Departure> departure =
-      departures_.TakeDue(membership_.IsStepHeld(setup_.leases.lease));
+  const std::optional<Departure> departure = departures_.TakeDue(membership_.IsStepHeld());
   if (!departure) return false;
   for (const Trainer* member : membership_.members()) {
-    HeartbeatReplyTo(*member, setup_.leases.lease, context_.outbox).set_is_sent_away(true);
+    membership_.Notify(*member).set_is_sent_away(true);
   }
   departure->awaited ? SuspendFor(*departure->awaited, departure->why)
                      : SendMembersAway(departure->why);
@@ -52,9 +51,9 @@ void Recovery::SuspendFor(PeerId daemon, const absl::Status& why) {
 }
 
 void Recovery::SendMembersAway(const absl::Status& why) {
-  membership_.AwaitReturns(membership_.members().size(), setup_.leases.lease);
+  membership_.AwaitReturns(membership_.members().size());
   while (!membership_.members().empty()) {
-    membership_.Dismiss(*membership_.members().front(), why, context_.outbox);
+    membership_.Dismiss(*membership_.members().front(), why);
   }
   readers_.EndSnapshots(why);
   if (phase_ == JobPhase::kMoving && reconfiguration_.Abort(why)) mover_.MarkDue();
@@ -63,8 +62,8 @@ void Recovery::SendMembersAway(const absl::Status& why) {
 void Recovery::Park() {
   ledger_.RaiseStamp();
   shards_.Park();
-  context_.outbox.Note(LogLevel::kInfo, "job '", setup_.name, "' is suspended at step ",
-                       state_.progress.step());
+  outbox_.Note(LogLevel::kInfo, "job '", setup_.name, "' is suspended at step ",
+               state_.progress.step());
 }
 
 bool Recovery::GiveUpOnAbsent() {
@@ -97,8 +96,8 @@ bool Recovery::Resume() {
   if (!stopping_.empty() || !shards_.Absent().empty() || !shards_.have_all_answered()) return false;
   was_live_ = false;
   absent_for_ = absl::ZeroDuration();
-  context_.outbox.Note(LogLevel::kInfo, "job '", setup_.name, "' goes on from step ",
-                       state_.progress.step());
+  outbox_.Note(LogLevel::kInfo, "job '", setup_.name, "' goes on from step ",
+               state_.progress.step());
   return true;
 }
 
@@ -124,8 +123,8 @@ bool Recovery::OnHello(PeerId daemon, const v1::Hello& hello) {
       return true;
     } else if (std::ranges::count(hello.unread_jobs(), Hash(setup_.id.data(), setup_.id.size())) >
                0) {
-      context_.outbox.Note(LogLevel::kError, name, " cannot read its part of job '", setup_.name,
-                           "'; see its log");
+      outbox_.Note(LogLevel::kError, name, " cannot read its part of job '", setup_.name,
+                   "'; see its log");
     } else {
       LoseShard(shard, Unavailable(name, " came back without its part of job '", setup_.name, "'"));
     }
@@ -175,8 +174,8 @@ void Recovery::LoseShard(size_t shard, const absl::Status& why) {
   stopping_.erase(daemon);
   reconfiguration_.StopAwaiting(daemon);
   shards_.MarkLost(shard);
-  context_.outbox.Note(LogLevel::kWarning, why.message(), "; its other copies take over at step ",
-                       state_.progress.step());
+  outbox_.Note(LogLevel::kWarning, why.message(), "; its other copies take over at step ",
+               state_.progress.step());
   SendMembersAway(Unavailable(why.message(), "; it has other copies"));
 }
 

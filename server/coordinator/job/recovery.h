@@ -21,21 +21,15 @@
 
 namespace zerod::server {
 
-class Recovery {
+class Recovery : private JobPart {
  public:
   // `lose_state` ends the job. `was_live` says that it is suspended because a coordinator was lost.
-  Recovery(bool was_live, std::function<void(const absl::Status&)> lose_state,
-           const JobContext& context, const JobPhase& phase, Ledger& ledger, ShardSet& shards,
-           Membership& membership, Readers& readers, Reconfiguration& reconfiguration, Mover& mover)
-      : lose_state_(std::move(lose_state)),
-        context_(context),
-        phase_(phase),
-        ledger_(ledger),
-        shards_(shards),
-        membership_(membership),
-        readers_(readers),
+  Recovery(const JobPart& job, Reconfiguration& reconfiguration, Mover& mover, bool was_live,
+           std::function<void(const absl::Status&)> lose_state)
+      : JobPart(job),
         reconfiguration_(reconfiguration),
         mover_(mover),
+        lose_state_(std::move(lose_state)),
         was_live_(was_live) {}
 
   void AddDeparture(Departure departure) { departures_.Add(std::move(departure)); }
@@ -73,17 +67,9 @@ class Recovery {
   void LoseShard(size_t shard, const absl::Status& why);
   void SendMembersAway(const absl::Status& why);
 
-  const std::function<void(const absl::Status&)> lose_state_;
-  const JobContext& context_;
-  const JobPhase& phase_;
-  Ledger& ledger_;
-  ShardSet& shards_;
-  Membership& membership_;
-  Readers& readers_;
   Reconfiguration& reconfiguration_;
   Mover& mover_;
-  const JobState& state_ = ledger_.state();
-  const JobSetup& setup_ = shards_.setup();
+  const std::function<void(const absl::Status&)> lose_state_;
   Departures departures_;
   std::set<PeerId> stopping_;
   bool was_live_;

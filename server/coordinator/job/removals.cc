@@ -29,9 +29,9 @@ absl::Status Removals::OnLeave(Trainer& trainer, const v1::Leave& leave, bool in
 
 void Removals::Remove(Trainer& trainer, const absl::Status& why) {
   if (trainer.is_displaced) {  // It is about to resume, so its team and the attempt stay whole.
-    membership_.Dismiss(trainer, why, outbox_);
-    membership_.ReservePlace(setup_.leases.lease);
-    if (membership_.empty()) membership_.AwaitReturns(1, setup_.leases.lease);
+    membership_.Dismiss(trainer, why);
+    membership_.ReservePlace();
+    if (membership_.empty()) membership_.AwaitReturns(1);
     return;
   }
   const std::string loss = absl::StrCat(trainer.Name(), " was lost: ", why.message());
@@ -45,16 +45,16 @@ void Removals::Remove(Trainer& trainer, const absl::Status& why) {
     BreakTeam(trainer, loss);
   }
   for (Trainer* teammate : membership_.Teammates(trainer)) {
-    if (is_member && ledger_.state().has_weights) {
+    if (is_member && state_.has_weights) {
       Exclude(*teammate, code);
     } else {
-      membership_.Dismiss(*teammate, Fail(code, "its teammate ", loss), outbox_);
+      membership_.Dismiss(*teammate, Fail(code, "its teammate ", loss));
     }
   }
   outbox_.Note(LogLevel::kWarning, "job '", setup_.name, "': ", loss);
-  membership_.Dismiss(trainer, why, outbox_);
+  membership_.Dismiss(trainer, why);
   // The trainer will try again, so a job without a name must not end with it.
-  if (lacks_lanes && membership_.empty()) membership_.AwaitReturns(1, setup_.leases.lease);
+  if (lacks_lanes && membership_.empty()) membership_.AwaitReturns(1);
   if (is_member || !membership_.members().empty() || launch.empty()) return;
   admissions_.FailLaunch(
       launch,
@@ -65,7 +65,7 @@ void Removals::BreakTeam(const Trainer& member, const std::string& loss) {
   for (Trainer* teammate : membership_.Teammates(member)) {
     if (!teammate->team_loss.empty()) continue;
     teammate->team_loss = loss;
-    HeartbeatReplyTo(*teammate, setup_.leases.lease, outbox_);
+    membership_.Notify(*teammate);
   }
 }
 
@@ -74,7 +74,7 @@ void Removals::Exclude(Trainer& member, absl::StatusCode code) {
   if (!membership_.HasOnlyTeamOf(member)) {
     // The member may have just been given a seat, and the others would wait for its pushes.
     if (membership_.IsOrdered()) attempt_.MarkVoid(member.team_loss);
-    membership_.Dismiss(member, Fail(code, "its teammate ", member.team_loss), outbox_);
+    membership_.Dismiss(member, Fail(code, "its teammate ", member.team_loss));
   } else if (member.state == Trainer::State::kSealed) {
     attempt_.RejectSeal(member);
   }

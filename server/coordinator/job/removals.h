@@ -6,21 +6,13 @@
 #include "absl/status/status.h"
 #include "server/coordinator/job/admissions.h"
 #include "server/coordinator/job/attempt.h"
-#include "server/coordinator/job/phase.h"
 
 namespace zerod::server {
 
-class Removals {
+class Removals : private JobPart {
  public:
-  Removals(const JobPhase& phase, const JobSetup& setup, Ledger& ledger, Membership& membership,
-           Admissions& admissions, Attempt& attempt, Outbox& outbox)
-      : phase_(phase),
-        setup_(setup),
-        ledger_(ledger),
-        membership_(membership),
-        admissions_(admissions),
-        attempt_(attempt),
-        outbox_(outbox) {}
+  Removals(const JobPart& job, Admissions& admissions, Attempt& attempt)
+      : JobPart(job), admissions_(admissions), attempt_(attempt) {}
 
   // Erases the trainer, unless there is an error. The caller answers it, and ends its stream.
   absl::Status OnLeave(Trainer& trainer, const v1::Leave& leave, bool in_open_attempt);
@@ -35,13 +27,8 @@ class Removals {
   // Tells the teammates of a member that it is gone.
   void BreakTeam(const Trainer& member, const std::string& loss);
 
-  const JobPhase& phase_;
-  const JobSetup& setup_;
-  Ledger& ledger_;
-  Membership& membership_;
   Admissions& admissions_;
   Attempt& attempt_;
-  Outbox& outbox_;
 };
 
 }  // namespace zerod::server

@@ -12,16 +12,11 @@
 
 namespace zerod::server {
 
-class Waits {
+class Waits : private JobPart {
  public:
-  Waits(const JobPhase& phase, const JobState& state, const ShardSet& shards,
-        Membership& membership, const Readers& readers, const Attempt& attempt,
-        const Reconfiguration& reconfiguration, const Recovery& recovery, Removals& removals)
-      : phase_(phase),
-        state_(state),
-        shards_(shards),
-        membership_(membership),
-        readers_(readers),
+  Waits(const JobPart& job, const Attempt& attempt, const Reconfiguration& reconfiguration,
+        const Recovery& recovery, Removals& removals)
+      : JobPart(job),
         attempt_(attempt),
         reconfiguration_(reconfiguration),
         recovery_(recovery),
@@ -42,16 +37,10 @@ class Waits {
   std::vector<Trainer*> StuckPushers() const;
   std::vector<std::string> WaitingFor() const;
 
-  const JobPhase& phase_;
-  const JobState& state_;
-  const ShardSet& shards_;
-  Membership& membership_;
-  const Readers& readers_;
   const Attempt& attempt_;
   const Reconfiguration& reconfiguration_;
   const Recovery& recovery_;
   Removals& removals_;
-  const JobSetup& setup_ = shards_.setup();
 };
 
 }  // namespace zerod::server

@@ -123,8 +123,7 @@ bool WriteRound::Grant() {
     ungranted.Remove(writer->grant);
     if (writer->grant.Empty()) continue;
     writer->Become(Trainer::State::kWriting);
-    *outbox_.ToTrainer(writer->peer, state_.stamp).mutable_write_grant()->mutable_tensors() =
-        writer->grant.ToProto();
+    *To(*writer).mutable_write_grant()->mutable_tensors() = writer->grant.ToProto();
   }
   pending_.Remove(ungranted);
   const bool goes_on = !pending_.Empty();
@@ -154,8 +153,7 @@ void WriteRound::Finish() {
     if (member->loads && loaded_) {
       loaders.push_back(member->peer);
     } else {
-      *outbox_.ToTrainer(member->peer, state_.stamp).mutable_written()->mutable_tensors() =
-          offered_.ToProto();
+      *To(*member).mutable_written()->mutable_tensors() = offered_.ToProto();
     }
   }
   if (!loaded_) return;

@@ -13,15 +13,9 @@
 
 namespace zerod::server {
 
-class WriteRound {
+class WriteRound : private JobPart {
  public:
-  WriteRound(Ledger& ledger, ShardSet& shards, Membership& membership, Attempt& attempt,
-             Outbox& outbox)
-      : ledger_(ledger),
-        shards_(shards),
-        membership_(membership),
-        attempt_(attempt),
-        outbox_(outbox) {}
+  WriteRound(const JobPart& job, Attempt& attempt) : JobPart(job), attempt_(attempt) {}
 
   absl::Status OnBeginWrite(Trainer& member, const v1::BeginWrite& begin) const;
   absl::Status OnEndWrite(Trainer& member, const v1::EndWrite& end);
@@ -36,13 +30,7 @@ class WriteRound {
   void Finish();
   void NoteLoad();
 
-  Ledger& ledger_;
-  ShardSet& shards_;
-  Membership& membership_;
   Attempt& attempt_;
-  Outbox& outbox_;
-  const JobState& state_ = ledger_.state();
-  const JobSetup& setup_ = shards_.setup();
   TensorSet offered_;
   TensorSet pending_;  // offered, but neither written nor given up
   TensorSet written_;

@@ -55,9 +55,11 @@ class JobPartsTest : public testing::Test {
   const server::NewId new_id_ = [] { return "0123456789abcdef"; };
   server::Outbox outbox_;
   server::Cohort cohort_;
-  server::Membership membership_;
-  server::Ledger ledger_{SetupOn({1, 2}), nullptr, new_id_, outbox_};
+  server::Membership membership_{kLease, outbox_};
+  server::Ledger ledger_{SetupOn({1, 2}), {}, new_id_, outbox_};
   server::ShardSet shards_{SetupOn({1, 2}), server::Journal(), ledger_.state(), outbox_};
+  server::SaveHistory saves_{"job", outbox_};
+  server::Readers readers_{shards_.setup(), ledger_.state(), saves_, new_id_, outbox_};
 };
 
 using LedgerTest = JobPartsTest;
@@ -101,8 +103,12 @@ TEST_F(LedgerTest, ARollbackPrefersThePeriodicDirectory) {
 using GrantTest = JobPartsTest;
 
 TEST_F(GrantTest, ALostWritersTensorsGoToTheNextMemberUnderANewTerm) {
-  server::Attempt attempt(ledger_, shards_, membership_, outbox_);
-  server::WriteRound round(ledger_, shards_, membership_, attempt, outbox_);
+  server::FailedLaunches failed_launches;
+  const server::JobContext context{.failed_launches = failed_launches, .outbox = outbox_};
+  const server::JobPhase phase = server::JobPhase::kWriting;
+  const server::JobPart job(context, phase, ledger_, shards_, membership_, readers_);
+  server::Attempt attempt(job);
+  server::WriteRound round(job, attempt);
   v1::BeginWrite begin;
   *begin.mutable_tensors() = SetOf({0, 1, 2});
   ASSERT_OK(round.OnBeginWrite(AddMember(11), begin));
@@ -146,8 +152,6 @@ class ReconfigurationTest : public JobPartsTest, public server::Reconfiguration:
     return created;
   }
 
-  server::SaveHistory saves_{"job", outbox_};
-  server::Readers readers_{shards_.setup(), ledger_.state(), saves_, new_id_, outbox_};
   server::Reconfiguration machine_{shards_, readers_};
   absl::Status status_ = absl::UnknownError("it has not finished");
   std::set<PeerId> full_;

@@ -241,7 +241,8 @@ v1::Attach Joiner(PeerId peer, const std::string& group_settings, const std::str
 }
 
 TEST(FollowersTest, AJoinerWithOtherValuesFollowsThoseWhoReturnAfterIt) {
-  server::Membership membership;
+  server::Outbox outbox;
+  server::Membership membership(kLease, outbox);
   ASSERT_OK(membership.Arrive(1, Joiner(1, "lr 2")));
   EXPECT_FAILS(membership.Arrive(9, Joiner(9, "lr 3")), kFailedPrecondition, "with lr 2");
   ASSERT_OK(membership.Arrive(2, Joiner(2, "lr 1", "run")));
@@ -253,7 +254,8 @@ TEST(FollowersTest, AJoinerWithOtherValuesFollowsThoseWhoReturnAfterIt) {
 }
 
 TEST(FollowersTest, AFollowersOwnValuesAreNoReference) {
-  server::Membership membership;
+  server::Outbox outbox;
+  server::Membership membership(kLease, outbox);
   ASSERT_OK(membership.Arrive(1, Joiner(1, "")));
   membership.Admit();
   EXPECT_FALSE(membership.Find(1)->must_follow);
