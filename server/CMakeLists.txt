@@ -14,7 +14,7 @@ add_library(zerod_server STATIC
   coordinator/job_table.cc coordinator/record_recovery.cc coordinator/service.cc
   coordinator/takeover.cc
   coordinator/job/admissions.cc coordinator/job/agreement.cc coordinator/job/amendment.cc
-  coordinator/job/attempt.cc coordinator/job/cohort.cc coordinator/job/departures.cc
+  coordinator/job/attempt.cc coordinator/job/cohort.cc
   coordinator/job/job.cc coordinator/job/journal.cc coordinator/job/ledger.cc
   coordinator/job/membership.cc coordinator/job/mover.cc coordinator/job/readers.cc
   coordinator/job/save.cc coordinator/job/save_history.cc

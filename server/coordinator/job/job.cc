@@ -214,8 +214,8 @@ void Job::RequestMove() {
 
 void Job::MoveIfUntrained() {
   if (phase_ != JobPhase::kComputing || setup().layout.trainable_elements() > 0 ||
-      !state().unwritten.Empty() || !recovery_.departures().empty() ||
-      !membership_.CanAllResume() || !BeginMove()) {
+      !state().unwritten.Empty() || recovery_.has_departures() || !membership_.CanAllResume() ||
+      !BeginMove()) {
     return;
   }
   for (Trainer* member : membership_.members()) {
@@ -321,7 +321,7 @@ bool Job::TransitionFromGathering() {
     Enter(JobPhase::kSuspended);
   } else if (BeginMove()) {
     Enter(JobPhase::kMoving);
-  } else if (!recovery_.departures().has_resigned() && membership_.HasQuorum() &&
+  } else if (!recovery_.has_resigned() && membership_.HasQuorum() &&
              membership_.size() >= membership_.returning()) {
     OpenAttempt();
   } else {
@@ -414,7 +414,7 @@ void Job::Conclude(const Verdict& verdict) {
   const std::vector<Trainer*> members = membership_.members();
   const bool counts = verdict.outcome != v1::OUTCOME_VOID;
   clock_.Conclude(verdict.outcome, !members.empty(), context_.now());
-  const bool moves = !members.empty() && recovery_.departures().empty() && BeginMove();
+  const bool moves = !members.empty() && !recovery_.has_departures() && BeginMove();
   const std::vector<Trainer*> admitted =
       admissions_.AdmitAtDecision(verdict.outcome, !moves && !recovery_.BlocksAdmission());
   v1::Decision decision = attempt_.Conclude(verdict, members.size());

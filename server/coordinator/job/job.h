@@ -56,7 +56,7 @@ class Job {
   // then parks its shards until that daemon has gone and come back.
   void Suspend(Departure departure);
   // Whether that daemon has asked to stop, and waits for a step of this job.
-  bool HoldsUp(PeerId daemon) const { return !ended() && recovery_.departures().Has(daemon); }
+  bool HoldsUp(PeerId daemon) const { return !ended() && recovery_.IsDeparting(daemon); }
   // Whether the shards have been told to park; with `all`, whether they have also answered.
   bool IsParked(bool all) const;
   // Returns whether the job takes back a shard from this daemon, which has just joined.

@@ -1,6 +1,7 @@
 #include "server/coordinator/job/recovery.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "common/hash.h"
 #include "common/status.h"
@@ -15,24 +16,35 @@ constexpr int kLeasesOfAbsence = 3;
 
 }  // namespace
 
+void Recovery::AddDeparture(Departure departure) {
+  if (!IsDeparting(departure.daemon)) departures_.push_back(std::move(departure));
+}
+
+bool Recovery::IsDeparting(PeerId daemon) const {
+  return std::ranges::count(departures_, daemon, &Departure::daemon) > 0;
+}
+
 bool Recovery::TakeDueDeparture() {
-  if (departures_.empty()) return false;
-  const std::optional<Departure> departure = departures_.TakeDue(membership_.IsStepHeld());
-  if (!departure) return false;
-  for (const Trainer* member : membership_.members()) {
+  const auto due = std::ranges::find_if(departures_, [&](const Departure& each) {
+    return each.patience <= absl::ZeroDuration() || !membership_.IsStepHeld();
+  });
+  if (due == departures_.end()) return false;
+  const Departure departure = std::move(*due);
+  departures_.erase(due);
+  has_resigned_ |= departure.resigns;
+  for (const Trainer* member : membership_.members())
     membership_.Notify(*member).set_is_sent_away(true);
-  }
-  departure->awaited ? SuspendFor(*departure->awaited, departure->why)
-                     : SendMembersAway(departure->why);
+  departure.awaited ? SuspendFor(*departure.awaited, departure.why)
+                    : SendMembersAway(departure.why);
   return true;
 }
 
 bool Recovery::BlocksAdmission() const {
-  return !stopping_.empty() || departures_.has_resigned() || shards_.HasLost();
+  return !stopping_.empty() || has_resigned_ || shards_.HasLost();
 }
 
 void Recovery::Tick(absl::Duration elapsed) {
-  departures_.Tick(elapsed);
+  for (Departure& departure : departures_) departure.patience -= elapsed;
   if (phase_ == JobPhase::kSuspended) absent_for_ += elapsed;
 }
 
@@ -133,7 +145,7 @@ bool Recovery::OnHello(PeerId daemon, const v1::Hello& hello) {
 }
 
 bool Recovery::AwaitFileOf(PeerId daemon, const std::string& loss) {
-  departures_.Forget(daemon);
+  std::erase_if(departures_, [daemon](const Departure& each) { return each.daemon == daemon; });
   const std::optional<size_t> shard = shards_.Find(daemon);
   // A change in progress ends with a command that outdates the file, or cannot stop at once.
   if (!shard || phase_ == JobPhase::kSuspended || IsChanging(phase_) ||

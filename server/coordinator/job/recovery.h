@@ -12,14 +12,28 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <set>
 #include <string>
 #include <utility>
+#include <vector>
 
-#include "server/coordinator/job/departures.h"
 #include "server/coordinator/job/mover.h"
 
 namespace zerod::server {
+
+// A daemon that has asked to stop, while the job finishes the step that its trainers hold.
+struct Departure {
+  PeerId daemon = 0;
+  absl::Status why;
+  // How much longer the daemon can wait for the step.
+  absl::Duration patience;
+  // The daemon whose return the job must then wait for, unless other copies take over. 0 stands
+  // for a coordinator that nobody replaces.
+  std::optional<PeerId> awaited;
+  // The daemon is the elected coordinator, so trainers should wait for the next one.
+  bool resigns = false;
+};
 
 class Recovery : private JobPart {
  public:
@@ -32,8 +46,10 @@ class Recovery : private JobPart {
         lose_state_(std::move(lose_state)),
         was_live_(was_live) {}
 
-  void AddDeparture(Departure departure) { departures_.Add(std::move(departure)); }
-  const Departures& departures() const { return departures_; }
+  void AddDeparture(Departure departure);
+  bool has_departures() const { return !departures_.empty(); }
+  bool IsDeparting(PeerId daemon) const;
+  bool has_resigned() const { return has_resigned_; }
   // Acts on a departure that need not or cannot wait for a step. Returns whether there was one.
   bool TakeDueDeparture();
   // Returns the daemons whose return the job must wait for. 0 stands for the coordinator.
@@ -70,7 +86,8 @@ class Recovery : private JobPart {
   Reconfiguration& reconfiguration_;
   Mover& mover_;
   const std::function<void(const absl::Status&)> lose_state_;
-  Departures departures_;
+  std::vector<Departure> departures_;
+  bool has_resigned_ = false;
   std::set<PeerId> stopping_;
   bool was_live_;
   absl::Duration absent_for_;
