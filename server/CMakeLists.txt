@@ -7,8 +7,7 @@ find_library(GRPC_REFLECTION grpc++_reflection REQUIRED)
 add_library(zerod_server STATIC
   coordinator/placement/copies.cc coordinator/placement/gpu_limits.cc
   coordinator/placement/gpu_assignment.cc coordinator/placement/plan_builder.cc
-  coordinator/placement/planner.cc coordinator/placement/reach.cc
-  coordinator/placement/stripes.cc
+  coordinator/placement/planner.cc coordinator/placement/stripes.cc
 
   coordinator/cluster.cc coordinator/daemon_set.cc coordinator/held_outboxes.cc
   coordinator/job_table.cc coordinator/record_recovery.cc coordinator/service.cc
@@ -21,7 +20,6 @@ add_library(zerod_server STATIC
   coordinator/job/reconfiguration.cc
   coordinator/job/record.cc coordinator/job/recovery.cc coordinator/job/removals.cc
   coordinator/job/scrubber.cc coordinator/job/shard_set.cc coordinator/job/step_clock.cc
-  coordinator/job/trainer_limits.cc
   coordinator/job/verdict.cc coordinator/job/waits.cc coordinator/job/write_round.cc
   metadata/records.cc
   shard/command_handler.cc shard/kept_record.cc shard/shard_pins.cc

@@ -200,7 +200,7 @@ std::vector<Candidate> DaemonSet::CandidatesFor(const JobSetup& job) const {
     candidate.boot_id = hello.boot_id();
     candidate.nccl = {hello.nccl().version(), hello.nccl().host_id()};
     for (int gpu = 0; gpu < hello.endpoint().gpus_size(); ++gpu) {
-      if (!HasFailed(hello, gpu)) candidate.nccl->gpus.push_back(hello.endpoint().gpus(gpu).uuid());
+      if (!HasFailed(hello, gpu)) candidate.nccl.gpus.push_back(hello.endpoint().gpus(gpu).uuid());
     }
   }
   return candidates;

@@ -6,7 +6,6 @@
 #include "common/messages.h"
 #include "common/status.h"
 #include "server/coordinator/job/agreement.h"
-#include "server/coordinator/job/trainer_limits.h"
 #include "server/coordinator/placement/planner.h"
 
 namespace zerod::server {

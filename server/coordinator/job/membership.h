@@ -5,6 +5,7 @@
 #include <deque>
 #include <map>
 #include <optional>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -14,6 +15,7 @@
 #include "common/security/tokens.h"
 #include "common/tensor_set.h"
 #include "server/coordinator/job/phase.h"
+#include "server/coordinator/job_setup.h"
 #include "server/coordinator/outbox.h"
 
 namespace zerod::server {
@@ -103,6 +105,9 @@ struct Trainer {
 std::optional<std::string> SettingsDifference(const std::string& settings,
                                               const std::string& group_settings,
                                               const v1::Attach& attach);
+
+// Returns the strictest of the trainers' limits, or the job's own if it has no trainer.
+v1::GpuLimits GpuLimitsOf(std::span<Trainer* const> trainers, const JobSetup& job);
 
 class Membership {
  public:

@@ -3,9 +3,7 @@
 #include <algorithm>
 
 #include "common/status.h"
-#include "server/coordinator/job/trainer_limits.h"
 #include "server/coordinator/placement/copies.h"
-#include "server/coordinator/placement/reach.h"
 
 namespace zerod::server {
 namespace {

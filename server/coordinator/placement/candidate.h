@@ -1,12 +1,12 @@
-// What the planner knows of the daemons.
+// What the planner knows of the daemons, and the moves that it plans between them.
 #pragma once
 
 #include <cstdint>
-#include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
-#include "server/coordinator/outbox.h"
+#include "server/coordinator/job_setup.h"
 #include "zerod/v1/job.pb.h"
 
 namespace zerod::server {
@@ -33,8 +33,22 @@ struct Candidate {
   uint64_t overhead_bytes = 0;  // of a shard of that job
   bool is_draining = false;
   std::vector<uint64_t> gpu_bytes = {};  // free on each of its GPUs; 0 if the job may not use it
-  std::optional<Nccl> nccl = {};
+  Nccl nccl = {};
   std::string boot_id = {};
+};
+
+// A plan to move some of a job's chunks.
+struct Relocation {
+  bool IsEmpty() const { return changed.empty() && !changes_roles; }
+
+  // The job after the move. It means nothing if the plan is empty.
+  JobSetup next;
+  // The daemons whose shards change.
+  std::set<PeerId> changed;
+  // Whether copies change their roles, as when a backup becomes the primary.
+  bool changes_roles = false;
+  // Whether the move only makes the job faster.
+  bool can_wait = false;
 };
 
 }  // namespace zerod::server

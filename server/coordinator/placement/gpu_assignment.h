@@ -7,7 +7,6 @@
 
 #include "server/coordinator/job_setup.h"
 #include "server/coordinator/placement/candidate.h"
-#include "server/coordinator/placement/relocation.h"
 #include "server/coordinator/placement/stripes.h"
 
 namespace zerod::server {

@@ -11,7 +11,6 @@
 #include "absl/status/statusor.h"
 #include "server/coordinator/job_setup.h"
 #include "server/coordinator/placement/candidate.h"
-#include "server/coordinator/placement/relocation.h"
 #include "server/coordinator/placement/stripes.h"
 
 namespace zerod::server {

@@ -12,13 +12,18 @@
 #include "common/footprint.h"
 #include "server/coordinator/job_setup.h"
 #include "server/coordinator/placement/candidate.h"
-#include "server/coordinator/placement/relocation.h"
 #include "zerod/v1/coordinator.pb.h"
 
 namespace zerod::server {
 
 // The size of one copy of all the chunks.
 Footprint TotalFootprint(const Layout& layout, v1::Tier tier);
+
+// Returns true unless a transport that a trainer has forced is known not to reach the candidate.
+bool Reaches(const v1::ForcedTransport& forced, const Candidate& candidate);
+
+// Adds to an error about too few daemons that this one was left out.
+absl::Status WithUnreached(const absl::Status& error, const v1::Endpoint& daemon);
 
 struct PlacementRequest {
   size_t trainers = 0;
