@@ -15,12 +15,12 @@ namespace zerod::server {
 
 Cluster::Cluster(Leases leases, NewId new_id, bool is_durable, std::string id,
                  ClusterOptions options)
-    : leases_(leases),
-      is_durable_(is_durable),
-      id_(std::move(id)),
+    : id_(std::move(id)),
       max_jobs_(options.max_jobs),
       election_(options.election),
       context_{
+          .leases = leases,
+          .is_durable = is_durable,
           .failed_launches = failed_launches_,
           .outbox = outbox_,
           .new_id = std::move(new_id),
@@ -31,9 +31,7 @@ Cluster::Cluster(Leases leases, NewId new_id, bool is_durable, std::string id,
               [this](const std::string& daemon_id) {
                 return election_ == 0 ? std::nullopt : takeover_.IsRegistered(daemon_id);
               }},
-      takeover_(leases, is_durable,
-                RecordRecovery(id_, std::move(options.damaged), std::move(options.history)),
-                context_, jobs_, daemons_) {}
+      records_(id_, std::move(options.damaged), std::move(options.history)) {}
 
 void Cluster::OnOpened(PeerId peer, const Caller& caller) { unidentified_[peer] = {caller}; }
 
@@ -88,9 +86,9 @@ absl::StatusOr<Job*> Cluster::CreateJob(const v1::Attach& attach, const Caller& 
                  .asked_tier = tier,
                  .gpus = {attach.gpus().begin(), attach.gpus().end()},
                  .gpu_limits = attach.gpu_limits(),
-                 .leases = leases_,
-                 .is_durable = is_durable_,
-                 .is_journaled = election_ != 0 || (is_durable_ && replicas > 1)};
+                 .leases = context_.leases,
+                 .is_durable = context_.is_durable,
+                 .is_journaled = election_ != 0 || (context_.is_durable && replicas > 1)};
   ZEROD_ASSIGN_OR_RETURN(setup.layout, Layout::Create(attach.spec()));
   v1::Owner& owner = *setup.placement.mutable_owner();
   owner.set_name(caller.name);
@@ -151,7 +149,8 @@ absl::Status Cluster::Join(PeerId peer, const v1::Hello& hello) {
     return Refused("either every daemon of a cluster has --etcd, or none");
   }
   if (hello.election() != election_) return Unavailable("there has been another election");
-  ZEROD_RETURN_IF_ERROR(takeover_.CheckShards(hello));
+  const bool may_inherit = context_.is_durable && jobs_.size() == 0;
+  ZEROD_RETURN_IF_ERROR(records_.CheckShards(hello, may_inherit));
   const auto is_same = [&](const v1::Endpoint& other) {
     return other.daemon_id() == hello.endpoint().daemon_id();
   };
@@ -238,10 +237,11 @@ void Cluster::Lose(PeerId peer, const absl::Status& why) {
 }
 
 void Cluster::Tick(absl::Duration elapsed) {
-  const absl::Status silence =
-      Fail(absl::StatusCode::kAborted, "it was silent for ", absl::FormatDuration(leases_.lease));
+  const absl::Status silence = Fail(absl::StatusCode::kAborted, "it was silent for ",
+                                    absl::FormatDuration(context_.leases.lease));
   for (auto& [peer, stream] : unidentified_) {
-    if ((stream.silent += elapsed) >= leases_.lease) outbox_.ended.emplace_back(peer, silence);
+    if ((stream.silent += elapsed) >= context_.leases.lease)
+      outbox_.ended.emplace_back(peer, silence);
   }
   takeover_.Tick(elapsed);
   for (const PeerId peer : daemons_.Tick(elapsed)) Lose(peer, silence);
@@ -253,13 +253,13 @@ absl::Status Cluster::DeleteJob(const v1::DeleteJobRequest& request, const Calle
   ZEROD_RETURN_IF_ERROR(CheckName("the job's name", name));
   ZEROD_RETURN_IF_ERROR(jobs_.CheckOwner(name, caller));
   Job* const job = jobs_.Named(name);
-  const bool is_lost = jobs_.Lost(name) != nullptr ||
-                       (caller.is_admin && !takeover_.records().CheckRecord(name).ok());
+  const bool is_lost =
+      jobs_.Lost(name) != nullptr || (caller.is_admin && !records_.CheckRecord(name).ok());
   if (job == nullptr && !is_lost) return NoSuchJob(name);
   if (job != nullptr && job->trainers() > 0 && !request.force()) {
     return Refused("job '", name, "' has trainers; stop them first, or use --force");
   }
-  takeover_.records().NoteDeletion(name);
+  records_.NoteDeletion(name);
   if (is_lost) jobs_.ForgetLost(name);
   if (job != nullptr) job->End(Fail(absl::StatusCode::kAborted, "job '", name, "' was deleted"));
   return absl::OkStatus();
@@ -292,7 +292,7 @@ absl::StatusOr<v1::DrainReply> Cluster::Drain(const v1::DrainRequest& request) {
 Outbox Cluster::Flush() {
   ReleaseStoppingDaemons();
   jobs_.Sweep();
-  for (const auto& [name, record] : outbox_.records) takeover_.records().NoteWrite(name);
+  for (const auto& [name, record] : outbox_.records) records_.NoteWrite(name);
   for (const auto& [peer, why] : outbox_.ended) unidentified_.erase(peer);
   return std::exchange(outbox_, {});
 }
@@ -302,7 +302,7 @@ v1::ClusterStatus Cluster::Describe(const Caller& caller) const {
   daemons_.Describe(status);
   jobs_.Describe(caller, status);
   if (!caller.is_admin) return status;
-  for (const std::string& fault : takeover_.records().Faults()) status.add_record_faults(fault);
+  for (const std::string& fault : records_.Faults()) status.add_record_faults(fault);
   return status;
 }
 

@@ -82,17 +82,16 @@ class Cluster {
   // Ends the streams of the daemons that are stopping, once their jobs are parked.
   void ReleaseStoppingDaemons();
 
-  const Leases leases_;
-  const bool is_durable_;
   const std::string id_;
   const size_t max_jobs_;
   const uint64_t election_;
   Outbox outbox_;
   FailedLaunches failed_launches_;
   const JobContext context_;
-  JobTable jobs_{leases_.lease, outbox_};
-  DaemonSet daemons_{leases_.lease, jobs_, outbox_};
-  Takeover takeover_;
+  JobTable jobs_{context_.leases.lease, outbox_};
+  DaemonSet daemons_{context_.leases.lease, jobs_, outbox_};
+  RecordRecovery records_;
+  Takeover takeover_{context_, records_, jobs_, daemons_};
   std::map<PeerId, Unidentified> unidentified_;
   bool is_stopping_ = false;  // The coordinator is stopping, and nobody can take its role.
 };

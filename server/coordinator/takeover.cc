@@ -25,7 +25,7 @@ absl::Status Takeover::Restore(const v1::StoredJob& stored) {
     stored.checkpoint().empty() ? jobs_.ForgetLost(name) : jobs_.AddLost(stored);
     return absl::OkStatus();
   }
-  absl::StatusOr<JobSetup> setup = DecodeSetup(stored, leases_);
+  absl::StatusOr<JobSetup> setup = DecodeSetup(stored, context_.leases);
   if (!setup.ok()) {
     absl::Status damage = Annotate(setup.status(), "the record of job '" + name + "' is damaged");
     records_.NoteDamage({[name](const std::string& other) { return other == name; },
@@ -69,10 +69,6 @@ absl::Status Takeover::CheckCreation(const v1::Attach& attach) const {
   }
   ZEROD_RETURN_IF_ERROR(damage);
   return is_unknown ? NoSuchJob(attach.job()) : absl::OkStatus();
-}
-
-absl::Status Takeover::CheckShards(const v1::Hello& hello) const {
-  return records_.CheckShards(hello, /*may_inherit=*/is_durable_ && jobs_.size() == 0);
 }
 
 void Takeover::ClaimShards(PeerId peer, const v1::Hello& hello) {
@@ -141,7 +137,7 @@ absl::StatusOr<RecordRecovery::Wanted> Takeover::WantedOf(const v1::RecordSummar
     return RecordRecovery::Compare(copy, job->WholeRecord(), job->state().admissions > 0);
   }
   const Job* const namesake = jobs_.Named(copy.job());
-  if (!is_durable_ || !records_.IsMissing(copy, namesake != nullptr)) return std::nullopt;
+  if (!context_.is_durable || !records_.IsMissing(copy, namesake != nullptr)) return std::nullopt;
   const auto holds_it = [&](const auto& daemon) { return namesake->IsOn(daemon.first); };
   if (namesake == nullptr || std::ranges::none_of(daemons_.all(), holds_it)) {
     return v1::RecordCopy::KIND_WHOLE;
@@ -167,7 +163,7 @@ absl::Status Takeover::Adopt(v1::StoredJob record, const v1::RecordSummary& copy
     stamp.set_term(std::max(stamp.term(), before.stamp().term()));
     stamp.set_attempt(std::max(stamp.attempt(), before.stamp().attempt()));
   }
-  ZEROD_ASSIGN_OR_RETURN(JobSetup setup, DecodeSetup(record, leases_));
+  ZEROD_ASSIGN_OR_RETURN(JobSetup setup, DecodeSetup(record, context_.leases));
   auto job = std::make_unique<Job>(std::move(setup), context_, record);
   if (!parked) {
     context_.outbox.Note(LogLevel::kWarning, "job '", copy.job(), "' is taken up at step ",

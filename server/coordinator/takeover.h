@@ -15,32 +15,22 @@ namespace zerod::server {
 
 class Takeover {
  public:
-  // `is_durable` says whether the outbox's records are stored.
-  Takeover(Leases leases, bool is_durable, RecordRecovery records, const JobContext& context,
-           JobTable& jobs, const DaemonSet& daemons)
-      : leases_(leases),
-        is_durable_(is_durable),
-        records_(std::move(records)),
-        context_(context),
-        jobs_(jobs),
-        daemons_(daemons) {}
+  Takeover(const JobContext& context, RecordRecovery& records, JobTable& jobs,
+           const DaemonSet& daemons)
+      : context_(context), records_(records), jobs_(jobs), daemons_(daemons) {}
 
   // See Cluster::Restore.
   absl::Status Restore(const v1::StoredJob& stored);
-  RecordRecovery& records() { return records_; }
-  const RecordRecovery& records() const { return records_; }
 
   void SetRegistered(std::set<std::string> daemon_ids) { registered_ = std::move(daemon_ids); }
   // Returns whether etcd knows the daemon to be running, or nothing if etcd cannot tell.
   std::optional<bool> IsRegistered(const std::string& daemon_id) const;
   void Tick(absl::Duration elapsed);
   // Whether the coordinator began less than a lease ago, so that daemons may be on their way.
-  bool is_recent() const { return age_ < leases_.lease; }
+  bool is_recent() const { return age_ < context_.leases.lease; }
   // Decides whether a job may be created for this trainer, which has found no live one.
   absl::Status CheckCreation(const v1::Attach& attach) const;
 
-  // Refuses a daemon that has shards of another cluster.
-  absl::Status CheckShards(const v1::Hello& hello) const;
   // Adopts the record that a joining daemon's Hello brings. Returns whether it has asked for
   // another record; the daemon then says Hello again.
   absl::StatusOr<bool> RecoverRecords(PeerId peer, const v1::Hello& hello);
@@ -57,10 +47,8 @@ class Takeover {
   absl::Status Adopt(v1::StoredJob record, const v1::RecordSummary& copy);
   void DropShard(PeerId daemon, const std::string& job_id);
 
-  const Leases leases_;
-  const bool is_durable_;
-  RecordRecovery records_;
   const JobContext& context_;
+  RecordRecovery& records_;
   JobTable& jobs_;
   const DaemonSet& daemons_;
   std::set<std::string> registered_;

@@ -18,6 +18,8 @@ namespace zerod::server {
 
 // What a job needs of its cluster, which outlives it.
 struct JobContext {
+  Leases leases;
+  bool is_durable = false;  // The outbox's records are stored.
   FailedLaunches& failed_launches;
   Outbox& outbox;
   NewId new_id;
