@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
@@ -47,6 +48,13 @@ struct JobSetup {
     std::set<PeerId> daemons;
     for (const Shard& shard : shards) daemons.insert(shard.daemon);
     return daemons;
+  }
+
+  // Returns the index of that daemon's shard, if it has one.
+  std::optional<size_t> ShardOn(PeerId daemon) const {
+    const auto found = std::ranges::find(shards, daemon, &Shard::daemon);
+    if (found == shards.end()) return std::nullopt;
+    return found - shards.begin();
   }
 
   const std::string& DaemonId(size_t shard) const {

@@ -121,7 +121,7 @@ absl::Status Job::Route(Trainer& trainer, const v1::TrainerMessage& message) {
 absl::Status Job::OnDaemon(PeerId peer, const v1::DaemonMessage& message) {
   // An answer with another attempt's stamp belongs to a request that was given up.
   const bool is_current = message.stamp().attempt() == state().stamp.attempt();
-  const std::optional<size_t> shard = shards_.Find(peer);
+  const std::optional<size_t> shard = setup().ShardOn(peer);
   if (message.has_shard_lost()) {
     recovery_.OnShardLost(peer, message.shard_lost());
   } else if (message.has_shard_created() && is_current && reconfiguration_.Awaits(peer)) {

@@ -66,7 +66,7 @@ absl::StatusOr<Relocation> Mover::Relocate() const {
   std::vector<Candidate> candidates = context_.candidates_for(setup_);
   std::optional<v1::Endpoint> unreached;
   std::erase_if(candidates, [&](const Candidate& candidate) {
-    if (shards_.Find(candidate.daemon)) return false;
+    if (setup_.ShardOn(candidate.daemon)) return false;
     const auto reaches = [&](const v1::ForcedTransport& forced) {
       return Reaches(forced, candidate);
     };

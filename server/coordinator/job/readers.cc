@@ -33,8 +33,10 @@ absl::Status Readers::Open(PeerId peer, const v1::OpenRead& open) {
 void Readers::Advance(bool is_readable) {
   for (PeerId peer : ReadersOf(0)) {
     Reader& reader = readers_.at(peer);
-    if (!is_readable || reader.open.has_await_saves() || MustAwaitRoom(reader.open.save()))
-      continue;
+    if (!is_readable || reader.open.has_await_saves()) continue;
+    // Saves to nodes' own disks queue up, since they may exceed the limit on a job's saves. One
+    // place is left for a periodic save.
+    if (reader.open.save().disk() != 0 && CountSaves() + 1 >= kMaxSaves) continue;
     if (const absl::Status status = Begin(peer, reader); !status.ok()) Dismiss(peer, status);
   }
   for (auto& [id, snapshot] : snapshots_) {
@@ -58,9 +60,7 @@ absl::Status Readers::Begin(PeerId peer, Reader& reader) {
 
 absl::StatusOr<uint64_t> Readers::Pin(v1::Pin::Contents contents) {
   const bool for_save = contents >= v1::Pin::CONTENTS_STATE;
-  const size_t alike = std::count_if(snapshots_.begin(), snapshots_.end(), [&](const auto& entry) {
-    return entry.second.save.has_value() == for_save;
-  });
+  const size_t alike = for_save ? CountSaves() : snapshots_.size() - CountSaves();
   if (alike >= (for_save ? kMaxSaves : kMaxSnapshots)) {
     return Fail(absl::StatusCode::kResourceExhausted, "job '", setup_.name, "' has ", alike,
                 for_save ? " saves" : " snapshots", " under way, which is the limit");
@@ -70,7 +70,6 @@ absl::StatusOr<uint64_t> Readers::Pin(v1::Pin::Contents contents) {
   last_id_ = std::max(last_id_, state_.stamp.term() << 32) + 1;
   Snapshot& snapshot = snapshots_[last_id_];
   snapshot.stamp = state_.stamp;
-  snapshot.step = state_.progress.step();
   v1::SnapshotCommand command;
   command.set_snapshot(last_id_);
   v1::Pin& pin = *command.mutable_pin();
@@ -156,7 +155,7 @@ void Readers::SendPinned(PeerId peer, uint64_t id) {
   v1::Pinned& pinned = *To(peer).mutable_pinned();
   pinned.set_snapshot(id);
   *pinned.mutable_stamp() = snapshot.stamp;
-  pinned.set_step(snapshot.step);
+  pinned.set_step(snapshot.stamp.step());
   if (readers_.at(peer).open.save().member_id() != 0) return;
   *pinned.mutable_spec() = setup_.spec;
   *pinned.mutable_placement() = setup_.placement;
@@ -253,11 +252,9 @@ void Readers::Describe(v1::JobStatus& status) const {
   status.set_saving_total_bytes(progress.total_bytes());
 }
 
-bool Readers::MustAwaitRoom(const v1::Save& ask) const {
-  if (ask.disk() == 0) return false;
-  const auto is_save = [](const auto& entry) { return entry.second.save.has_value(); };
-  // One place is left for a periodic save.
-  return static_cast<size_t>(std::ranges::count_if(snapshots_, is_save)) + 1 >= kMaxSaves;
+size_t Readers::CountSaves() const {
+  return std::ranges::count_if(snapshots_,
+                               [](const auto& entry) { return entry.second.save.has_value(); });
 }
 
 absl::Status Readers::BeginSave(PeerId peer, Reader& reader) {
@@ -426,8 +423,6 @@ std::optional<uint64_t> Readers::FirstSave() const {
   }
   return std::nullopt;
 }
-
-bool Readers::saving() const { return FirstSave().has_value(); }
 
 void Readers::FillProgress(v1::HeartbeatReply& reply) const {
   const std::optional<uint64_t> id = FirstSave();

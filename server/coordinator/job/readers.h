@@ -59,7 +59,7 @@ class Readers {
   // Counts the Publish commands that have been sent.
   uint64_t publications() const { return publications_; }
 
-  bool saving() const;
+  bool saving() const { return FirstSave().has_value(); }
   bool has_snapshots() const { return !snapshots_.empty(); }
   void Describe(v1::JobStatus& status) const;
 
@@ -75,7 +75,6 @@ class Readers {
   struct Snapshot {
     Phase phase = Phase::kPinning;
     v1::Stamp stamp;
-    uint64_t step = 0;
     std::set<size_t> awaited;  // shards, or 0 for a client that writes
     std::optional<Save> save;
   };
@@ -93,8 +92,7 @@ class Readers {
 
   void TickSaves(absl::Duration elapsed);
   absl::Status StallOf(const Snapshot& snapshot) const;
-  // Saves to nodes' own disks queue up, since they may exceed the limit on a job's saves.
-  bool MustAwaitRoom(const v1::Save& ask) const;
+  size_t CountSaves() const;
   absl::Status BeginSave(PeerId peer, Reader& reader);
   absl::StatusOr<uint64_t> NewSave(const v1::Save& ask);
   void AdvanceSave(uint64_t id, Snapshot& snapshot);

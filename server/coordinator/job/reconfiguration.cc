@@ -1,6 +1,5 @@
 #include "server/coordinator/job/reconfiguration.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "common/messages.h"
@@ -49,7 +48,7 @@ void Reconfiguration::Switch() {
   shards_.Replace(plan.next);
   for (const JobSetup::Shard& shard : before) {
     if (!plan.daemons.contains(shard.daemon)) continue;
-    if (shards_.Find(shard.daemon)) {
+    if (shards_.setup().ShardOn(shard.daemon)) {
       open_->awaited.insert(shard.daemon);
     } else {
       shards_.To(shard.daemon).mutable_drop_shard();
@@ -63,10 +62,10 @@ void Reconfiguration::Switch() {
 void Reconfiguration::OnShardCreated(PeerId daemon, const v1::ShardCreated& created) {
   open_->awaited.erase(daemon);
   const absl::Status status = FromProto(created.error());
-  if (absl::IsResourceExhausted(status) && !shards_.Find(daemon)) open_->full.insert(daemon);
+  if (absl::IsResourceExhausted(status) && !shards_.setup().ShardOn(daemon))
+    open_->full.insert(daemon);
   const JobSetup& next = open_->plan.next;
-  const auto shard = std::ranges::find(next.shards, daemon, &JobSetup::Shard::daemon);
-  open_->failure.Update(Annotate(status, next.DaemonName(shard - next.shards.begin())));
+  open_->failure.Update(Annotate(status, next.DaemonName(*next.ShardOn(daemon))));
 }
 
 void Reconfiguration::Fail(const absl::Status& why) {
@@ -95,8 +94,8 @@ void Reconfiguration::Undo() {
   if (!open_ || open_->stage != Stage::kPreparing) return;
   for (const PeerId daemon : open_->plan.daemons) {
     v1::DaemonCommand& command = shards_.To(daemon);
-    shards_.Find(daemon) ? void(command.mutable_replace_shard())
-                         : void(command.mutable_drop_shard());
+    shards_.setup().ShardOn(daemon) ? void(command.mutable_replace_shard())
+                                    : void(command.mutable_drop_shard());
   }
 }
 

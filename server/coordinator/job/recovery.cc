@@ -50,7 +50,7 @@ void Recovery::Tick(absl::Duration elapsed) {
 
 void Recovery::SuspendFor(PeerId daemon, const absl::Status& why) {
   const bool is_suspended = phase_ == JobPhase::kSuspended;
-  const std::optional<size_t> shard = daemon != 0 ? shards_.Find(daemon) : std::nullopt;
+  const std::optional<size_t> shard = daemon != 0 ? setup_.ShardOn(daemon) : std::nullopt;
   if (shard && stopping_.empty() && !is_suspended && state_.damage.ok() &&
       shards_.CanSpare(*shard)) {
     return LoseShard(
@@ -146,7 +146,7 @@ bool Recovery::OnHello(PeerId daemon, const v1::Hello& hello) {
 
 bool Recovery::AwaitFileOf(PeerId daemon, const std::string& loss) {
   std::erase_if(departures_, [daemon](const Departure& each) { return each.daemon == daemon; });
-  const std::optional<size_t> shard = shards_.Find(daemon);
+  const std::optional<size_t> shard = setup_.ShardOn(daemon);
   // A change in progress ends with a command that outdates the file, or cannot stop at once.
   if (!shard || phase_ == JobPhase::kSuspended || IsChanging(phase_) ||
       !shards_.journal().IsSaved(setup_.DaemonId(*shard)) || shards_.CanSpare(*shard)) {
@@ -159,7 +159,7 @@ bool Recovery::AwaitFileOf(PeerId daemon, const std::string& loss) {
 void Recovery::LoseDaemon(PeerId daemon, const std::string& loss, bool may_return) {
   stopping_.erase(daemon);
   mover_.StopAvoiding(daemon);
-  const std::optional<size_t> shard = shards_.Find(daemon);
+  const std::optional<size_t> shard = setup_.ShardOn(daemon);
   if (!shard) {
     if (reconfiguration_.LoseRecipient(daemon, Unavailable(loss))) mover_.MarkDue();
   } else if (phase_ == JobPhase::kSuspended && may_return) {
@@ -170,7 +170,7 @@ void Recovery::LoseDaemon(PeerId daemon, const std::string& loss, bool may_retur
 }
 
 void Recovery::OnShardLost(PeerId daemon, const v1::Error& error) {
-  if (const std::optional<size_t> shard = shards_.Find(daemon)) {
+  if (const std::optional<size_t> shard = setup_.ShardOn(daemon)) {
     mover_.Avoid(daemon);
     LoseShard(*shard, Fail(absl::StatusCode::kDataLoss, setup_.DaemonName(*shard),
                            " lost its part of job '", setup_.name, "': ", error.message()));

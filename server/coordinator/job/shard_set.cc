@@ -31,12 +31,6 @@ ShardSet::ShardSet(JobSetup setup, Journal journal, const JobState& state, Outbo
   Replace(std::move(setup));
 }
 
-std::optional<size_t> ShardSet::Find(PeerId daemon) const {
-  const auto found = std::ranges::find(setup_.shards, daemon, &JobSetup::Shard::daemon);
-  if (found == setup_.shards.end()) return std::nullopt;
-  return found - setup_.shards.begin();
-}
-
 void ShardSet::AddNeeds(const v1::Attach& attach) {
   for (const std::string& feature : attach.needs()) {
     if (std::ranges::count(setup_.needs, feature) == 0) setup_.needs.push_back(feature);

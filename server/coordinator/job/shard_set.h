@@ -25,7 +25,6 @@ class ShardSet {
   // The generation rises whenever the spec or the placement must be recorded again.
   uint64_t generation() const { return generation_; }
   const Journal& journal() const { return journal_; }
-  std::optional<size_t> Find(PeerId daemon) const;
   void AddNeeds(const v1::Attach& attach);
   // Returns whether the limits have changed.
   bool SetGpuLimits(v1::GpuLimits limits);
