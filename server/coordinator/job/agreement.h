@@ -8,10 +8,10 @@
 
 namespace zerod::server {
 
-// Phrased for the trainer that sent `offered`.
+// The text is phrased for the trainer that sent `offered`.
 std::optional<std::string> SpecDifference(const v1::JobSpec& job, const v1::JobSpec& offered);
 
-// Client states may differ.
+// The commits' client states are not compared, since they may differ.
 std::optional<std::string> CommitDifference(const v1::Commit& a, const v1::Commit& b);
 
 }  // namespace zerod::server

@@ -19,20 +19,20 @@ class Attempt : private JobPart {
  public:
   explicit Attempt(const JobPart& job) : JobPart(job) {}
 
-  // Ends the attempt without a word to anyone, and opens the next.
+  // Ends the attempt without telling anyone, and opens the next.
   void Next();
-  // The attempt will be void. The first reason stands. An `error` is for the user to mend, and
-  // the members must fetch the `changed` tensors again.
+  // Makes the attempt void. Only the first reason is kept. An `error` is one that the user must
+  // fix. The members will have to fetch the `changed` tensors again.
   void MarkVoid(const std::string& reason, const absl::Status& error = absl::OkStatus(),
                 const TensorSet& changed = {});
   void MarkFailed(const absl::Status& error) { MarkVoid(std::string(error.message()), error); }
-  // For a change that drops what was pushed. The attempt stays void if its pushes take turns,
-  // since the micro-batches that were dealt to a lost member remain missing.
+  // Undoes MarkVoid after a change that drops what was pushed. The attempt stays void if its pushes
+  // take turns, since the micro-batches that were dealt to a lost member remain missing.
   void ClearVoid();
-  // The verdict that MarkVoid has prepared, or one without a reason.
+  // Returns the verdict that MarkVoid has prepared, or a void one without a reason.
   Verdict VoidVerdict() const { return void_.value_or(Verdict()); }
 
-  // Tells a shard whose frames it is to accept.
+  // Returns the command that tells a shard whose frames it is to accept.
   v1::DaemonCommand RosterCommand() const;
   void SendRoster() { shards_.Tell(RosterCommand()); }
   // Once the attempt is void, tells the shards that no push need wait for its turn.
@@ -41,12 +41,12 @@ class Attempt : private JobPart {
   // `since_first` is how long after the attempt's first seal this one has come.
   absl::Status OnSeal(Trainer& member, const v1::Seal& seal, absl::Duration since_first);
   absl::Status OnCommit(Trainer& member, const v1::Commit& commit);
-  // Asks the shards for their sums' squares, unless the attempt is void. Returns whether it has.
+  // Asks the shards for their sums' squares, unless the attempt is void. Returns true if it did.
   bool Measure();
   absl::Status OnMeasurement(size_t shard, const v1::Measurement& measurement);
-  // Repeats the question for each shard that could not give its backups their sums.
+  // Sends Measure again to each shard that could not forward its sums to its backups.
   void RetryMeasure();
-  // Why the shard could not, if that is so.
+  // Returns the reason if that shard could not forward its sums.
   std::optional<std::string> ForwardingError(size_t shard) const;
   void AnnounceNorm();
   // Sets `verdict`. Returns true if it has asked the shards for tensor norms, which the rule needs.
@@ -65,22 +65,22 @@ class Attempt : private JobPart {
  private:
   struct Unforwarded {
     std::string why;
-    bool is_due = true;  // It is to be asked again.
+    bool is_due = true;  // RetryMeasure has yet to ask it again.
   };
 
-  // Of all micro-batches. It is nothing if the members' shares lack one.
+  // Returns the weight of all micro-batches, or nothing if the members' shares lack one.
   std::optional<double> SealedWeight() const;
   Verdict CompareCommits() const;
-  // It has no roster and no trust ratios.
+  // The result has no roster and no trust ratios yet.
   v1::Update UpdateOf(const Verdict& verdict) const;
   v1::Decision DecisionOf(const Verdict& verdict, uint32_t trainers) const;
 
   Scrubber scrubber_;
   std::optional<Verdict> void_;
   bool has_released_turns_ = false;
-  // The rest is set from Measure on.
+  // The remaining fields are set by Measure and the calls that follow it.
   Tally tally_;
-  std::map<size_t, Unforwarded> unforwarded_;  // By shard.
+  std::map<size_t, Unforwarded> unforwarded_;  // by shard
   uint64_t buffer_source_ = 0;
   uint32_t contributors_ = 0;
   Verdict verdict_;

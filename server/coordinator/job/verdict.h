@@ -1,4 +1,4 @@
-// From the shards' measurements to the outcome of an attempt.
+// Derives the outcome of an attempt from the shards' measurements.
 #pragma once
 
 #include <map>
@@ -22,14 +22,14 @@ struct Verdict {
   TensorSet changed;
   std::string reason;
   absl::Status error;
-  v1::Commit commit;  // that counts, unless it is void
+  v1::Commit commit;  // the commit that counts, unless the attempt is void
 };
 
-// The weights of the step's micro-batches, added in their order. Nothing unless the shares have
-// each exactly once. They have passed CheckShare.
+// Returns the sum of the weights of the step's micro-batches, added in their order, or nothing
+// unless the shares have each exactly once. The shares must have passed CheckShare.
 std::optional<double> WeightOfShares(std::span<const v1::Share* const> shares);
 
-// All that went into one attempt.
+// Adds up the shards' measurements of one attempt.
 class Tally {
  public:
   // `weight` is that of every member's micro-batches together.
@@ -38,7 +38,7 @@ class Tally {
   absl::Status Add(const Layout& layout, const v1::Measurement& measurement);
   absl::Status Add(const Layout& layout, const v1::TensorNorms& norms);
 
-  // Of the weighted mean gradient. Infinite if any value is not finite.
+  // Returns the norm of the weighted mean gradient. It is infinite if any value is not finite.
   double GradNorm() const;
 
   // Clips as torch.nn.utils.clip_grad_norm_ does. A `max_norm` of 0 is no limit.

@@ -30,7 +30,7 @@ struct Candidate {
   v1::Endpoint endpoint;
   std::vector<std::string> checkpoint_roots;
   uint64_t free_bytes = 0;
-  uint64_t overhead_bytes = 0;  // of a shard of that job
+  uint64_t overhead_bytes = 0;  // the overhead of a shard of that job
   bool is_draining = false;
   std::vector<uint64_t> gpu_bytes = {};  // free on each of its GPUs; 0 if the job may not use it
   Nccl nccl = {};

@@ -7,8 +7,8 @@
 
 namespace zerod::server {
 
-// The fewest whole copies that any chunk has on shards that are not lost; with `must_be_present`,
-// on those whose daemon has joined.
+// Returns the fewest whole copies that any chunk has on shards that are not lost. With
+// `must_be_present`, only shards whose daemon has joined count.
 uint32_t FewestCopies(const JobSetup& job, bool must_be_present = false);
 
 // Leaves out the lost shards and promotes backups. Every chunk must have a whole copy left.

@@ -10,7 +10,7 @@
 
 namespace zerod::server {
 
-// False for a tensor of which each trainer has its own copy, since it would be on the GPU twice.
+// Returns false if each trainer has its own copy of the tensor, which would be on the GPU twice.
 bool MayBeOnGpu(const JobSetup& job, const TensorLayout& tensor);
 
 // Returns the job's allowance on each GPU of a shard's daemon.

@@ -16,7 +16,7 @@
 
 namespace zerod::server {
 
-// The size of one copy of all the chunks.
+// Returns the size of one copy of all the chunks.
 Footprint TotalFootprint(const Layout& layout, v1::Tier tier);
 
 // Returns true unless a transport that a trainer has forced is known not to reach the candidate.
