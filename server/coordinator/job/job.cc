@@ -9,33 +9,23 @@
 #include "common/status.h"
 
 namespace zerod::server {
-namespace {
 
-const v1::StoredJob& OrEmpty(const v1::StoredJob* record) {
-  return record != nullptr ? *record : v1::StoredJob::default_instance();
-}
-
-}  // namespace
-
-Job::Job(JobSetup setup, const JobContext& context, const v1::StoredJob* earlier)
+Job::Job(JobSetup setup, const JobContext& context, const v1::StoredJob& earlier)
     : context_(context),
       ledger_(setup, earlier, context_.new_id, outbox_),
-      shards_(std::move(setup), state().has_weights ? Journal(earlier->parked()) : Journal(),
+      shards_(std::move(setup), state().has_weights ? Journal(earlier.parked()) : Journal(),
               state(), outbox_),
-      membership_(OrEmpty(earlier).parked().last_member_id()),
-      admissions_(OrEmpty(earlier), context_, ledger_, shards_, membership_, readers_, saves_),
-      recovery_(
-          OrEmpty(earlier).parked().is_live(), [this](const absl::Status& why) { LoseState(why); },
-          context_, phase_, ledger_, shards_, membership_, readers_, reconfiguration_, mover_) {
-  const JobSetup& own = shards_.setup();
-  membership_.AwaitReturns(OrEmpty(earlier).trainers(), own.leases.lease);
+      membership_(shards_.setup().leases.lease, outbox_, earlier.parked().last_member_id()),
+      admissions_(common_, saves_, earlier),
+      recovery_(common_, reconfiguration_, mover_, earlier.parked().is_live(),
+                [this](const absl::Status& why) { LoseState(why); }) {
+  membership_.AwaitReturns(earlier.trainers());
   if (!state().has_weights) {
-    shards_.Create(own, own.Daemons());
+    shards_.Create(shards_.setup(), shards_.setup().Daemons());
     shards_.AwaitAll();
     return;
   }
   phase_ = JobPhase::kSuspended;
-  if (own.is_journaled || recovery_.was_live()) readers_.NumberAfter(state().stamp.term() << 32);
   ledger_.Store(Inputs());
 }
 
@@ -82,7 +72,7 @@ absl::Status Job::Route(Trainer& trainer, const v1::TrainerMessage& message) {
   switch (message.body_case()) {
     case v1::TrainerMessage::kHeartbeat: {
       trainer.awaits_turn = trainer.deterministic && message.heartbeat().awaits_turn();
-      v1::HeartbeatReply& reply = HeartbeatReplyTo(trainer, setup().leases.lease, outbox_);
+      v1::HeartbeatReply& reply = membership_.Notify(trainer);
       if (trainer.IsWaiting(phase_)) reply.set_waiting_for(waits_.Phrase());
       return absl::OkStatus();
     }
@@ -131,7 +121,7 @@ absl::Status Job::Route(Trainer& trainer, const v1::TrainerMessage& message) {
 absl::Status Job::OnDaemon(PeerId peer, const v1::DaemonMessage& message) {
   // An answer with another attempt's stamp belongs to a request that was given up.
   const bool is_current = message.stamp().attempt() == state().stamp.attempt();
-  const std::optional<size_t> shard = shards_.Find(peer);
+  const std::optional<size_t> shard = setup().ShardOn(peer);
   if (message.has_shard_lost()) {
     recovery_.OnShardLost(peer, message.shard_lost());
   } else if (message.has_shard_created() && is_current && reconfiguration_.Awaits(peer)) {
@@ -199,9 +189,9 @@ void Job::Tick(absl::Duration elapsed) {
   readers_.Tick(elapsed);
   recovery_.Tick(elapsed);
   membership_.Tick(elapsed);
-  if (phase_ == JobPhase::kGathering) membership_.TickReturns(elapsed, setup().leases.lease);
+  if (phase_ == JobPhase::kGathering) membership_.TickReturns(elapsed);
   if (phase_ == JobPhase::kMeasuring) attempt_.RetryMeasure();
-  mover_.Tick(elapsed, phase_);
+  mover_.Tick(elapsed);
   waits_.Tick(elapsed, [this](const absl::Status& error) { TimeOut(error); });
   Advance();
 }
@@ -224,13 +214,13 @@ void Job::RequestMove() {
 
 void Job::MoveIfUntrained() {
   if (phase_ != JobPhase::kComputing || setup().layout.trainable_elements() > 0 ||
-      !state().unwritten.Empty() || !recovery_.departures().empty() ||
-      !membership_.CanAllResume() || !BeginMove()) {
+      !state().unwritten.Empty() || recovery_.has_departures() || !membership_.CanAllResume() ||
+      !BeginMove()) {
     return;
   }
   for (Trainer* member : membership_.members()) {
     member->is_displaced = true;
-    HeartbeatReplyTo(*member, setup().leases.lease, outbox_).set_is_sent_away(true);
+    membership_.Notify(*member).set_is_sent_away(true);
   }
   Enter(JobPhase::kMoving);
   Advance();
@@ -331,7 +321,7 @@ bool Job::TransitionFromGathering() {
     Enter(JobPhase::kSuspended);
   } else if (BeginMove()) {
     Enter(JobPhase::kMoving);
-  } else if (!recovery_.departures().has_resigned() && membership_.HasQuorum() &&
+  } else if (!recovery_.has_resigned() && membership_.HasQuorum() &&
              membership_.size() >= membership_.returning()) {
     OpenAttempt();
   } else {
@@ -424,7 +414,7 @@ void Job::Conclude(const Verdict& verdict) {
   const std::vector<Trainer*> members = membership_.members();
   const bool counts = verdict.outcome != v1::OUTCOME_VOID;
   clock_.Conclude(verdict.outcome, !members.empty(), context_.now());
-  const bool moves = !members.empty() && recovery_.departures().empty() && BeginMove();
+  const bool moves = !members.empty() && !recovery_.has_departures() && BeginMove();
   const std::vector<Trainer*> admitted =
       admissions_.AdmitAtDecision(verdict.outcome, !moves && !recovery_.BlocksAdmission());
   v1::Decision decision = attempt_.Conclude(verdict, members.size());
@@ -465,7 +455,7 @@ void Job::End(const absl::Status& why) {
     if (is_starting && !trainer->returns) {
       context_.failed_launches.Remember({setup().owner(), name(), trainer->launch, why});
     }
-    membership_.Dismiss(*trainer, why, outbox_);
+    membership_.Dismiss(*trainer, why);
   }
   readers_.End(why);
   reconfiguration_.Undo();

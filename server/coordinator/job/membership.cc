@@ -17,7 +17,38 @@ bool IsIncumbent(const Trainer* trainer) { return trainer->member_id > 0 || trai
 
 bool JoinsWithTeam(const Trainer& joiner) { return !joiner.team.empty() && !joiner.resumes_at; }
 
+void Lower(uint64_t& allowance_bytes, uint64_t bytes) {
+  if (allowance_bytes == 0 || bytes < allowance_bytes) allowance_bytes = bytes;
+}
+
+bool HasGpu(const JobSetup& job, const std::string& uuid) {
+  return std::ranges::any_of(job.placement.daemons(), [&](const v1::Endpoint& daemon) {
+    return std::ranges::count(daemon.gpus(), uuid, &v1::Gpu::uuid) > 0;
+  });
+}
+
 }  // namespace
+
+v1::GpuLimits GpuLimitsOf(std::span<Trainer* const> trainers, const JobSetup& job) {
+  if (trainers.empty()) return job.gpu_limits;
+  v1::GpuLimits limits;
+  uint64_t allowance_bytes = 0;
+  uint64_t least_released = 0;
+  bool all_release = true;
+  for (const Trainer* trainer : trainers) {
+    least_released = std::max(least_released, trainer->least_released_elements);
+    all_release &= trainer->least_released_elements > 0;
+    const v1::GpuAllowance& own = trainer->gpu_allowance;
+    if (own.bytes() == 0) continue;
+    Lower(allowance_bytes, own.bytes());
+    if (HasGpu(job, own.uuid()))
+      Lower((*limits.mutable_own_allowance_bytes())[own.uuid()], own.bytes());
+  }
+  limits.set_allowance_bytes(allowance_bytes);
+  if (allowance_bytes == 0) limits = job.gpu_limits;
+  limits.set_least_released_elements(all_release ? least_released : 0);
+  return limits;
+}
 
 std::optional<std::string> SettingsDifference(const std::string& settings,
                                               const std::string& group_settings,
@@ -43,9 +74,9 @@ bool Trainer::IsWaiting(JobPhase phase) const {
   return state != State::kWriting;
 }
 
-v1::HeartbeatReply& HeartbeatReplyTo(const Trainer& trainer, absl::Duration lease, Outbox& outbox) {
-  v1::HeartbeatReply& reply = *outbox.ToTrainer(trainer.peer).mutable_heartbeat_reply();
-  reply.set_lease_s(absl::ToDoubleSeconds(lease));
+v1::HeartbeatReply& Membership::Notify(const Trainer& trainer) {
+  v1::HeartbeatReply& reply = *outbox_.ToTrainer(trainer.peer).mutable_heartbeat_reply();
+  reply.set_lease_s(absl::ToDoubleSeconds(lease_));
   reply.set_team_loss(trainer.team_loss);
   return reply;
 }
@@ -149,13 +180,13 @@ const Trainer* Membership::MemberOfPartialTeam() const {
   return found == members_.end() ? nullptr : *found;
 }
 
-bool Membership::IsStepHeld(absl::Duration lease) const {
-  return std::ranges::any_of(members_, [lease](const Trainer* member) {
+bool Membership::IsStepHeld() const {
+  return std::ranges::any_of(members_, [this](const Trainer* member) {
     // A script can no more repeat a write or a load than it can repeat a batch.
     const bool writes = member->state == Trainer::State::kOffering ||
                         member->state == Trainer::State::kWriting ||
                         member->state == Trainer::State::kWritten;
-    return (member->holds_step || writes) && member->team_loss.empty() && member->silent < lease;
+    return (member->holds_step || writes) && member->team_loss.empty() && member->silent < lease_;
   });
 }
 
@@ -222,14 +253,14 @@ void Membership::Erase(PeerId peer) {
   trainers_.erase(peer);
 }
 
-void Membership::Dismiss(const Trainer& trainer, const absl::Status& why, Outbox& outbox) {
-  outbox.ended.emplace_back(trainer.peer, why);
+void Membership::Dismiss(const Trainer& trainer, const absl::Status& why) {
+  outbox_.ended.emplace_back(trainer.peer, why);
   Erase(trainer.peer);
 }
 
-void Membership::ReservePlace(absl::Duration patience) {
+void Membership::ReservePlace() {
   ++reserved_places_;
-  reserved_for_ = patience;
+  reserved_for_ = lease_;
 }
 
 void Membership::Tick(absl::Duration elapsed) {
@@ -237,14 +268,14 @@ void Membership::Tick(absl::Duration elapsed) {
     reserved_places_ = 0;
 }
 
-void Membership::AwaitReturns(uint32_t trainers, absl::Duration lease) {
+void Membership::AwaitReturns(uint32_t trainers) {
   returning_ = std::max(returning_, trainers);
-  grace_ = kLeasesOfGrace * lease;
+  grace_ = kLeasesOfGrace * lease_;
 }
 
-void Membership::TickReturns(absl::Duration elapsed, absl::Duration lease) {
+void Membership::TickReturns(absl::Duration elapsed) {
   if (returning_ == 0) return;
-  if (!empty()) grace_ = std::min(grace_, lease);
+  if (!empty()) grace_ = std::min(grace_, lease_);
   if ((grace_ -= elapsed) <= absl::ZeroDuration()) returning_ = 0;
 }
 

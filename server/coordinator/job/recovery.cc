@@ -1,6 +1,7 @@
 #include "server/coordinator/job/recovery.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "common/hash.h"
 #include "common/status.h"
@@ -15,31 +16,41 @@ constexpr int kLeasesOfAbsence = 3;
 
 }  // namespace
 
+void Recovery::AddDeparture(Departure departure) {
+  if (!IsDeparting(departure.daemon)) departures_.push_back(std::move(departure));
+}
+
+bool Recovery::IsDeparting(PeerId daemon) const {
+  return std::ranges::count(departures_, daemon, &Departure::daemon) > 0;
+}
+
 bool Recovery::TakeDueDeparture() {
-  if (departures_.empty()) return false;
-  const std::optional<Departure> departure =
-      departures_.TakeDue(membership_.IsStepHeld(setup_.leases.lease));
-  if (!departure) return false;
-  for (const Trainer* member : membership_.members()) {
-    HeartbeatReplyTo(*member, setup_.leases.lease, context_.outbox).set_is_sent_away(true);
-  }
-  departure->awaited ? SuspendFor(*departure->awaited, departure->why)
-                     : SendMembersAway(departure->why);
+  const auto due = std::ranges::find_if(departures_, [&](const Departure& each) {
+    return each.patience <= absl::ZeroDuration() || !membership_.IsStepHeld();
+  });
+  if (due == departures_.end()) return false;
+  const Departure departure = std::move(*due);
+  departures_.erase(due);
+  has_resigned_ |= departure.resigns;
+  for (const Trainer* member : membership_.members())
+    membership_.Notify(*member).set_is_sent_away(true);
+  departure.awaited ? SuspendFor(*departure.awaited, departure.why)
+                    : SendMembersAway(departure.why);
   return true;
 }
 
 bool Recovery::BlocksAdmission() const {
-  return !stopping_.empty() || departures_.has_resigned() || shards_.HasLost();
+  return !stopping_.empty() || has_resigned_ || shards_.HasLost();
 }
 
 void Recovery::Tick(absl::Duration elapsed) {
-  departures_.Tick(elapsed);
+  for (Departure& departure : departures_) departure.patience -= elapsed;
   if (phase_ == JobPhase::kSuspended) absent_for_ += elapsed;
 }
 
 void Recovery::SuspendFor(PeerId daemon, const absl::Status& why) {
   const bool is_suspended = phase_ == JobPhase::kSuspended;
-  const std::optional<size_t> shard = daemon != 0 ? shards_.Find(daemon) : std::nullopt;
+  const std::optional<size_t> shard = daemon != 0 ? setup_.ShardOn(daemon) : std::nullopt;
   if (shard && stopping_.empty() && !is_suspended && state_.damage.ok() &&
       shards_.CanSpare(*shard)) {
     return LoseShard(
@@ -52,9 +63,9 @@ void Recovery::SuspendFor(PeerId daemon, const absl::Status& why) {
 }
 
 void Recovery::SendMembersAway(const absl::Status& why) {
-  membership_.AwaitReturns(membership_.members().size(), setup_.leases.lease);
+  membership_.AwaitReturns(membership_.members().size());
   while (!membership_.members().empty()) {
-    membership_.Dismiss(*membership_.members().front(), why, context_.outbox);
+    membership_.Dismiss(*membership_.members().front(), why);
   }
   readers_.EndSnapshots(why);
   if (phase_ == JobPhase::kMoving && reconfiguration_.Abort(why)) mover_.MarkDue();
@@ -63,8 +74,8 @@ void Recovery::SendMembersAway(const absl::Status& why) {
 void Recovery::Park() {
   ledger_.RaiseStamp();
   shards_.Park();
-  context_.outbox.Note(LogLevel::kInfo, "job '", setup_.name, "' is suspended at step ",
-                       state_.progress.step());
+  outbox_.Note(LogLevel::kInfo, "job '", setup_.name, "' is suspended at step ",
+               state_.progress.step());
 }
 
 bool Recovery::GiveUpOnAbsent() {
@@ -97,8 +108,8 @@ bool Recovery::Resume() {
   if (!stopping_.empty() || !shards_.Absent().empty() || !shards_.have_all_answered()) return false;
   was_live_ = false;
   absent_for_ = absl::ZeroDuration();
-  context_.outbox.Note(LogLevel::kInfo, "job '", setup_.name, "' goes on from step ",
-                       state_.progress.step());
+  outbox_.Note(LogLevel::kInfo, "job '", setup_.name, "' goes on from step ",
+               state_.progress.step());
   return true;
 }
 
@@ -124,8 +135,8 @@ bool Recovery::OnHello(PeerId daemon, const v1::Hello& hello) {
       return true;
     } else if (std::ranges::count(hello.unread_jobs(), Hash(setup_.id.data(), setup_.id.size())) >
                0) {
-      context_.outbox.Note(LogLevel::kError, name, " cannot read its part of job '", setup_.name,
-                           "'; see its log");
+      outbox_.Note(LogLevel::kError, name, " cannot read its part of job '", setup_.name,
+                   "'; see its log");
     } else {
       LoseShard(shard, Unavailable(name, " came back without its part of job '", setup_.name, "'"));
     }
@@ -134,8 +145,8 @@ bool Recovery::OnHello(PeerId daemon, const v1::Hello& hello) {
 }
 
 bool Recovery::AwaitFileOf(PeerId daemon, const std::string& loss) {
-  departures_.Forget(daemon);
-  const std::optional<size_t> shard = shards_.Find(daemon);
+  std::erase_if(departures_, [daemon](const Departure& each) { return each.daemon == daemon; });
+  const std::optional<size_t> shard = setup_.ShardOn(daemon);
   // A change in progress ends with a command that outdates the file, or cannot stop at once.
   if (!shard || phase_ == JobPhase::kSuspended || IsChanging(phase_) ||
       !shards_.journal().IsSaved(setup_.DaemonId(*shard)) || shards_.CanSpare(*shard)) {
@@ -148,7 +159,7 @@ bool Recovery::AwaitFileOf(PeerId daemon, const std::string& loss) {
 void Recovery::LoseDaemon(PeerId daemon, const std::string& loss, bool may_return) {
   stopping_.erase(daemon);
   mover_.StopAvoiding(daemon);
-  const std::optional<size_t> shard = shards_.Find(daemon);
+  const std::optional<size_t> shard = setup_.ShardOn(daemon);
   if (!shard) {
     if (reconfiguration_.LoseRecipient(daemon, Unavailable(loss))) mover_.MarkDue();
   } else if (phase_ == JobPhase::kSuspended && may_return) {
@@ -159,7 +170,7 @@ void Recovery::LoseDaemon(PeerId daemon, const std::string& loss, bool may_retur
 }
 
 void Recovery::OnShardLost(PeerId daemon, const v1::Error& error) {
-  if (const std::optional<size_t> shard = shards_.Find(daemon)) {
+  if (const std::optional<size_t> shard = setup_.ShardOn(daemon)) {
     mover_.Avoid(daemon);
     LoseShard(*shard, Fail(absl::StatusCode::kDataLoss, setup_.DaemonName(*shard),
                            " lost its part of job '", setup_.name, "': ", error.message()));
@@ -175,8 +186,8 @@ void Recovery::LoseShard(size_t shard, const absl::Status& why) {
   stopping_.erase(daemon);
   reconfiguration_.StopAwaiting(daemon);
   shards_.MarkLost(shard);
-  context_.outbox.Note(LogLevel::kWarning, why.message(), "; its other copies take over at step ",
-                       state_.progress.step());
+  outbox_.Note(LogLevel::kWarning, why.message(), "; its other copies take over at step ",
+               state_.progress.step());
   SendMembersAway(Unavailable(why.message(), "; it has other copies"));
 }
 
