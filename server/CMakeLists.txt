@@ -34,7 +34,7 @@ add_library(zerod_server STATIC
   state/default_directory.cc state/save_room.cc state/state_directory.cc state/state_file.cc
   tiers/cpu_tier.cc tiers/disks.cc tiers/memory_budget.cc tiers/nvme_tier.cc tiers/spare_memory.cc
   tiers/gpu_queue.cc tiers/gpu_tier.cc tiers/gpus.cc tiers/peer_access.cc tiers/uring_queue.cc
-  transport/device_buffers.cc transport/lane_server.cc transport/listen_check.cc transport/rpc_server.cc
+  transport/device_buffers.cc transport/lane_server.cc transport/rpc_server.cc
   transport/access_control.cc transport/listener.cc
   transport/grpc_server.cc transport/server_tls.cc
   transport/token_admission.cc

@@ -30,7 +30,6 @@
 #include "server/state/default_directory.h"
 #include "server/state/save_room.h"
 #include "server/transport/lane_server.h"
-#include "server/transport/listen_check.h"
 #include "server/transport/listener.h"
 #include "server/transport/rpc_server.h"
 #include "zerod/v1/admin.pb.h"

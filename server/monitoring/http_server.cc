@@ -3,7 +3,6 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
-#include "server/transport/listen_check.h"
 
 namespace zerod::server {
 namespace {

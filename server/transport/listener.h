@@ -19,6 +19,19 @@
 
 namespace zerod::server {
 
+struct ListenCheck {
+  bool local_only = true;  // no other host can connect
+  bool wildcard = false;
+  // Hold this until the address is bound, so that no other daemon passes the check for that file.
+  Descriptor lock;
+};
+
+// Finds out whether an address is free, and whether other hosts could reach it.
+absl::StatusOr<ListenCheck> CheckListenAddress(const Address& address);
+
+// Whether a connection to `address` stays on this host. A name that does not resolve does not.
+bool StaysOnHost(const Address& address);
+
 class Listener {
  public:
   // All of them run on the listener's thread, and only `accept` is required.
