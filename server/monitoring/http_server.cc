@@ -17,15 +17,12 @@ absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const Address& add
                                                               Answer answer) {
   if (address.kind != Address::Kind::kTcp) return Invalid("expected HOST:PORT");
   ZEROD_RETURN_IF_ERROR(CheckListenAddress(address).status());
-  ZEROD_ASSIGN_OR_RETURN(std::unique_ptr<Listener> listener, Listener::Bind(address));
-  return std::unique_ptr<HttpServer>(new HttpServer(std::move(listener), std::move(answer)));
-}
-
-HttpServer::HttpServer(std::unique_ptr<Listener> listener, Answer answer)
-    : answer_(std::move(answer)), listener_(std::move(listener)) {
-  listener_->Start({std::bind_front(&HttpServer::Accept, this),
-                    std::bind_front(&HttpServer::Watch, this),
-                    std::bind_front(&HttpServer::ServeAll, this)});
+  std::unique_ptr<HttpServer> self(new HttpServer(std::move(answer)));
+  ZEROD_ASSIGN_OR_RETURN(self->listener_, Listener::Bind(address));
+  self->listener_->Start({std::bind_front(&HttpServer::Accept, self.get()),
+                          std::bind_front(&HttpServer::Watch, self.get()),
+                          std::bind_front(&HttpServer::ServeAll, self.get())});
+  return self;
 }
 
 void HttpServer::Accept(Descriptor socket) {

@@ -37,7 +37,7 @@ class HttpServer {
     std::string reply;  // what is yet to be sent
   };
 
-  HttpServer(std::unique_ptr<Listener> listener, Answer answer);
+  explicit HttpServer(Answer answer) : answer_(std::move(answer)) {}
   void Accept(Descriptor socket);
   std::vector<pollfd> Watch() const;
   void ServeAll(std::span<const pollfd> results);
@@ -48,7 +48,7 @@ class HttpServer {
   const Answer answer_;
   std::list<Client> clients_;  // the oldest first
   // It comes last, so that its thread ends before the other members go.
-  const std::unique_ptr<Listener> listener_;
+  std::unique_ptr<Listener> listener_;
 };
 
 }  // namespace zerod::server

@@ -38,16 +38,14 @@ size_t MostBufferBytes(const v1::Open& open, uint64_t free_bytes) {
 void LaneServer::AcceptShm(Descriptor socket) {
   const bool is_served = access_.ServesUserAt(socket.get());
   std::unique_ptr<Lane> lane = MakeShmLane(std::move(socket), LaneEnd::kDaemon);
-  is_served ? Accept(std::move(lane), shm_, std::nullopt)
-            : Refuse(*lane, AccessControl::WrongUser());
+  is_served ? Accept(std::move(lane), {shm_}) : Refuse(*lane, AccessControl::WrongUser());
 }
 
 void LaneServer::AcceptGrpc(std::unique_ptr<rpc::Stream> stream, const Caller& caller) {
-  Accept(MakeGrpcLane(std::move(stream), LaneEnd::kDaemon), grpc_, caller);
+  Accept(MakeGrpcLane(std::move(stream), LaneEnd::kDaemon), {grpc_, caller});
 }
 
-void LaneServer::Accept(std::unique_ptr<Lane> lane, const Transport& transport,
-                        const std::optional<Caller>& caller) {
+void LaneServer::Accept(std::unique_ptr<Lane> lane, Binding binding) {
   absl::MutexLock lock(&mutex_);
   connections_.remove_if([](Connection& connection) {
     if (!connection.lane) connection.thread.join();
@@ -61,8 +59,8 @@ void LaneServer::Accept(std::unique_ptr<Lane> lane, const Transport& transport,
   }
   Connection& connection = connections_.emplace_back(Connection{std::move(lane)});
   try {
-    connection.thread = std::thread([this, &connection, &transport, caller] {
-      Run(connection.lane, transport, caller);
+    connection.thread = std::thread([this, &connection, binding = std::move(binding)]() mutable {
+      Run(connection.lane, std::move(binding));
       absl::MutexLock lock(&mutex_);
       connection.lane.reset();
     });
@@ -85,12 +83,10 @@ void LaneServer::Stop() {
   for (Connection& connection : connections) connection.thread.join();
 }
 
-void LaneServer::Run(const std::shared_ptr<Lane>& shared_lane, const Transport& transport,
-                     const std::optional<Caller>& caller) {
+void LaneServer::Run(const std::shared_ptr<Lane>& shared_lane, Binding binding) {
   Lane& lane = *shared_lane;
   const size_t hung_before = gpus_.CountHung();
-  Binding binding{transport};
-  absl::Status end = Open(shared_lane, caller, binding);
+  absl::Status end = Open(shared_lane, binding);
   if (end.ok()) end = Serve(lane, binding);
   Refuse(lane, end);
   // Exported memory must outlive the trainer's mapping of it, which goes before its socket.
@@ -110,8 +106,7 @@ void LaneServer::Run(const std::shared_ptr<Lane>& shared_lane, const Transport& 
   gpu::Abandon(lane.ExportBuffers());
 }
 
-absl::Status LaneServer::Open(const std::shared_ptr<Lane>& shared_lane,
-                              std::optional<Caller> caller, Binding& binding) {
+absl::Status LaneServer::Open(const std::shared_ptr<Lane>& shared_lane, Binding& binding) {
   Lane& lane = *shared_lane;
   v1::Request& request = binding.open;
   Deadline deadline(kOpenTimeout);
@@ -122,15 +117,15 @@ absl::Status LaneServer::Open(const std::shared_ptr<Lane>& shared_lane,
   }
   v1::Reply reply;
   v1::Opened& opened = *reply.mutable_opened();
-  if (!caller) {
-    ZEROD_ASSIGN_OR_RETURN(caller, Authenticate(shared_lane, request, opened, deadline));
+  if (!binding.caller) {
+    ZEROD_ASSIGN_OR_RETURN(binding.caller, Authenticate(shared_lane, request, opened, deadline));
   }
   const std::shared_ptr<Shard> shard = shards_.Find(request.stamp().job_id());
   if (!shard) return absl::NotFoundError("it has no shard of the job");
-  if (!caller->MayReach(shard->owner())) {
+  if (!binding.caller->MayReach(shard->owner())) {
     return absl::PermissionDeniedError("the job belongs to another token");
   }
-  if (request.from_daemon() && !caller->is_admin) {
+  if (request.from_daemon() && !binding.caller->is_admin) {
     return absl::PermissionDeniedError("only an admin's token may open a daemon's lane");
   }
   // The thread moves before the buffers are made, so that they are on that NUMA node too.

@@ -65,7 +65,8 @@ class LaneServer {
   };
   struct Binding {
     const Transport& transport;
-    std::weak_ptr<Shard> shard;  // An open lane must not keep a job's memory alive.
+    std::optional<Caller> caller;  // Without one, the lane's Open must show who calls.
+    std::weak_ptr<Shard> shard;    // An open lane must not keep a job's memory alive.
     v1::Request open;
     MemoryBudget::Reservation reservation;
     Card* card = nullptr;  // the GPU of the next two fields
@@ -73,13 +74,9 @@ class LaneServer {
     std::unique_ptr<DeviceBuffers> device;
   };
 
-  // Without a `caller`, the lane's Open must show who calls.
-  void Accept(std::unique_ptr<Lane> lane, const Transport& transport,
-              const std::optional<Caller>& caller);
-  void Run(const std::shared_ptr<Lane>& shared_lane, const Transport& transport,
-           const std::optional<Caller>& caller);
-  absl::Status Open(const std::shared_ptr<Lane>& shared_lane, std::optional<Caller> caller,
-                    Binding& binding);
+  void Accept(std::unique_ptr<Lane> lane, Binding binding);
+  void Run(const std::shared_ptr<Lane>& shared_lane, Binding binding);
+  absl::Status Open(const std::shared_ptr<Lane>& shared_lane, Binding& binding);
   // Exchanges proofs of a token, which may replace `request` by the trainer's second Open. The lane
   // is closed when that token is revoked.
   absl::StatusOr<Caller> Authenticate(const std::shared_ptr<Lane>& lane, v1::Request& request,

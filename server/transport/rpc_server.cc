@@ -10,7 +10,6 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "server/transport/grpc_server.h"
-#include "server/transport/listener.h"
 #include "server/transport/token_admission.h"
 
 namespace zerod::server {
@@ -45,59 +44,36 @@ void TuneAllocator() {
   mallopt(M_ARENA_MAX, 1);
 }
 
-// gRPC does not tell a call which socket it came by. So each kind of connection gets a server of
-// its own, which also keeps one kind from using up the connections of another.
-struct RpcServer::Impl {
-  Impl(AccessControl& its_access, Methods its_methods)
-      : access(its_access), methods(std::move(its_methods)) {}
+RpcServer::RpcServer(AccessControl& access, Methods methods)
+    : access_(access), methods_(std::move(methods)) {}
 
-  absl::Status OpenOwnSocket();
-  void Route(Descriptor socket);
-  // Returns null if it cannot be started.
-  GrpcServer* ServerForOtherUsers();
+RpcServer::~RpcServer() = default;
 
-  AccessControl& access;
-  const Methods methods;
-  Credentials tls;
-  std::unique_ptr<GrpcServer> for_clients;
-  std::unique_ptr<GrpcServer> for_itself;
-  absl::Mutex mutex;
-  // It only tells other users why they are refused, and starts when the first one comes.
-  std::unique_ptr<GrpcServer> for_other_users ABSL_GUARDED_BY(mutex);
-  bool is_serving ABSL_GUARDED_BY(mutex) = false;
-  // These stop before the servers do.
-  std::unique_ptr<Listener> listener;
-  std::unique_ptr<Listener> own_socket;
-};
-
-absl::Status RpcServer::Impl::OpenOwnSocket() {
-  ZEROD_ASSIGN_OR_RETURN(for_itself,
-                         GrpcServer::Start({.admission = Always(Caller{"zerod"})}, methods));
-  ZEROD_ASSIGN_OR_RETURN(own_socket,
+absl::Status RpcServer::OpenOwnSocket() {
+  ZEROD_ASSIGN_OR_RETURN(for_itself_,
+                         GrpcServer::Start({.admission = Always(Caller{"zerod"})}, methods_));
+  ZEROD_ASSIGN_OR_RETURN(own_socket_,
                          Listener::Bind({Address::Kind::kUnixAbstract, "zerod-own-" + RandomId()}));
-  own_socket->Start({[this](Descriptor socket) {
+  own_socket_->Start({[this](Descriptor socket) {
     const absl::StatusOr<ucred> peer = UnixPeer(socket.get());
-    if (peer.ok() && peer->pid == getpid()) for_itself->Serve(std::move(socket));
+    if (peer.ok() && peer->pid == getpid()) for_itself_->Serve(std::move(socket));
   }});
   return absl::OkStatus();
 }
 
-void RpcServer::Impl::Route(Descriptor socket) {
-  if (access.ServesUserAt(socket.get())) {
-    if (!for_clients->Serve(std::move(socket))) access.NoteTooManyConnections();
-  } else if (GrpcServer* const server = ServerForOtherUsers()) {
-    server->Serve(std::move(socket));
+void RpcServer::Route(Descriptor socket) {
+  if (access_.ServesUserAt(socket.get())) {
+    if (!for_clients_->Serve(std::move(socket))) access_.NoteTooManyConnections();
+    return;
   }
-}
-
-GrpcServer* RpcServer::Impl::ServerForOtherUsers() {
-  absl::MutexLock lock(&mutex);
-  if (!for_other_users) {
-    for_other_users =
-        GrpcServer::Start({tls, Always(AccessControl::WrongUser())}, methods).value_or(nullptr);
-    if (for_other_users) for_other_users->SetServing(is_serving);
+  absl::MutexLock lock(&mutex_);
+  if (!for_other_users_) {
+    for_other_users_ =
+        GrpcServer::Start({tls_, Always(AccessControl::WrongUser())}, methods_).value_or(nullptr);
+    if (!for_other_users_) return;
+    for_other_users_->SetServing(is_serving_);
   }
-  return for_other_users.get();
+  for_other_users_->Serve(std::move(socket));
 }
 
 absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const Address& address,
@@ -105,38 +81,28 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const Address& addre
                                                             size_t max_connections,
                                                             AccessControl& access,
                                                             const Methods& methods) {
-  auto impl = std::make_unique<Impl>(access, methods);
-  ZEROD_ASSIGN_OR_RETURN(impl->listener, Listener::Bind(address));
+  std::unique_ptr<RpcServer> self(new RpcServer(access, methods));
+  ZEROD_ASSIGN_OR_RETURN(self->listener_, Listener::Bind(address));
   const bool uses_tls = address.kind == Address::Kind::kTcp && !tls.tls_cert.empty();
   if (uses_tls) {
-    impl->tls = tls;
-    ZEROD_RETURN_IF_ERROR(impl->OpenOwnSocket());
+    self->tls_ = tls;
+    ZEROD_RETURN_IF_ERROR(self->OpenOwnSocket());
   }
   const GrpcServer::Options options{
-      impl->tls,
+      self->tls_,
       WhileTokenHolds(access, uses_tls ? AdmitByBearer(access)
-                                       : AdmitByProof(access, impl->listener->SocketAddresses())),
+                                       : AdmitByProof(access, self->listener_->SocketAddresses())),
       max_connections, std::clamp(UsableCpus() / 4, 2, 8)};
-  ZEROD_ASSIGN_OR_RETURN(impl->for_clients, GrpcServer::Start(options, methods));
-  impl->listener->Start({std::bind_front(&Impl::Route, impl.get())});
-  return std::unique_ptr<RpcServer>(new RpcServer(std::move(impl)));
-}
-
-RpcServer::RpcServer(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
-
-RpcServer::~RpcServer() = default;
-
-const Address& RpcServer::address() const { return impl_->listener->address(); }
-
-const Address* RpcServer::own_socket() const {
-  return impl_->own_socket ? &impl_->own_socket->address() : nullptr;
+  ZEROD_ASSIGN_OR_RETURN(self->for_clients_, GrpcServer::Start(options, methods));
+  self->listener_->Start({std::bind_front(&RpcServer::Route, self.get())});
+  return self;
 }
 
 void RpcServer::SetServing(bool serving) {
-  absl::MutexLock lock(&impl_->mutex);
-  impl_->is_serving = serving;
-  impl_->for_clients->SetServing(serving);
-  if (impl_->for_other_users) impl_->for_other_users->SetServing(serving);
+  absl::MutexLock lock(&mutex_);
+  is_serving_ = serving;
+  for_clients_->SetServing(serving);
+  if (for_other_users_) for_other_users_->SetServing(serving);
 }
 
 RpcServer::Acceptor Unary(

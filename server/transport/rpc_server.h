@@ -10,12 +10,17 @@
 #include "common/address.h"
 #include "common/rpc/stream.h"
 #include "server/transport/access_control.h"
+#include "server/transport/listener.h"
 
 namespace zerod::server {
+
+class GrpcServer;
 
 // Tunes malloc for the whole process. Call it before any thread starts.
 void TuneAllocator();
 
+// gRPC does not tell a call which socket it came by. So each kind of connection gets a GrpcServer
+// of its own, which also keeps one kind from using up the connections of another.
 class RpcServer {
  public:
   // Runs on a polling thread, and must not block.
@@ -35,17 +40,29 @@ class RpcServer {
   ~RpcServer();
 
   // The address has the port that was chosen in place of port 0.
-  const Address& address() const;
+  const Address& address() const { return listener_->address(); }
   // With TLS, the daemon calls itself here, since its certificate need not name a loopback address.
   // The socket needs no credentials, and is closed to other processes. Without TLS it is null.
-  const Address* own_socket() const;
+  const Address* own_socket() const { return own_socket_ ? &own_socket_->address() : nullptr; }
   void SetServing(bool serving);
 
  private:
-  struct Impl;
-  explicit RpcServer(std::unique_ptr<Impl> impl);
+  RpcServer(AccessControl& access, Methods methods);
+  absl::Status OpenOwnSocket();
+  void Route(Descriptor socket);
 
-  const std::unique_ptr<Impl> impl_;
+  AccessControl& access_;
+  const Methods methods_;
+  Credentials tls_;
+  std::unique_ptr<GrpcServer> for_clients_;
+  std::unique_ptr<GrpcServer> for_itself_;
+  absl::Mutex mutex_;
+  // It only tells other users why they are refused, and starts when the first one comes.
+  std::unique_ptr<GrpcServer> for_other_users_ ABSL_GUARDED_BY(mutex_);
+  bool is_serving_ ABSL_GUARDED_BY(mutex_) = false;
+  // These stop before the servers do.
+  std::unique_ptr<Listener> listener_;
+  std::unique_ptr<Listener> own_socket_;
 };
 
 // Serves a call of one request and one reply.
