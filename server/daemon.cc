@@ -131,7 +131,7 @@ absl::StatusOr<OpenedState> OpenState(const DaemonOptions& options) {
 absl::Status WithStateHint(const absl::Status& status, const StateDirectory* state) {
   const bool may_be_cause = absl::IsFailedPrecondition(status) || absl::IsResourceExhausted(status);
   if (!may_be_cause || state == nullptr ||
-      state->ShardFiles().value_or(std::vector<std::string>()).empty()) {
+      state->FilesEndingIn(kShardSuffix).value_or(std::vector<std::string>()).empty()) {
     return status;
   }
   return Fail(status.code(), status.message(), ". Its saved jobs are in ",

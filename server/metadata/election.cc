@@ -44,10 +44,6 @@ void Election::Campaign(const std::string& address) {
   SetRole(Role::kCampaigning);
 }
 
-void Election::Withdraw() { SetRole(Role::kWithdrawn); }
-
-void Election::Resign() { SetRole(Role::kResigned); }
-
 void Election::SetRole(Role role) {
   absl::MutexLock lock(&mutex_);
   role_ = std::max(role_, role);

@@ -43,9 +43,9 @@ class Election {
   // Makes the daemon a candidate. Call it once the daemon serves at this address.
   void Campaign(const std::string& address);
   // Ends the candidacy. A daemon that is the coordinator remains so.
-  void Withdraw();
+  void Withdraw() { SetRole(Role::kWithdrawn); }
   // Ends the candidacy, and soon gives up the coordinator's role too.
-  void Resign();
+  void Resign() { SetRole(Role::kResigned); }
   // Ends its leadership and its registration. No hook is called afterwards.
   void Stop();
 

@@ -35,17 +35,13 @@ EtcdTransaction& EtcdTransaction::IfCreatedAt(const std::string& key, int64_t re
   return *this;
 }
 
-EtcdTransaction& EtcdTransaction::IfLess(const std::string& key, const std::string& value) {
+EtcdTransaction& EtcdTransaction::IfValue(const std::string& key, etcd::Compare::Result is,
+                                          std::string value) {
   etcd::Compare& compare = *request_.add_compare();
-  compare.set_result(etcd::Compare::LESS);
+  compare.set_result(is);
   compare.set_target(etcd::Compare::VALUE);
   compare.set_key(key);
-  compare.set_value(value);
-  return *this;
-}
-
-EtcdTransaction& EtcdTransaction::IfGreater(const std::string& key, const std::string& value) {
-  IfLess(key, value).request_.mutable_compare()->rbegin()->set_result(etcd::Compare::GREATER);
+  compare.set_value(std::move(value));
   return *this;
 }
 

@@ -32,8 +32,7 @@ class EtcdTransaction {
  public:
   // A `revision` of 0 requires that the key does not exist.
   EtcdTransaction& IfCreatedAt(const std::string& key, int64_t revision);
-  EtcdTransaction& IfLess(const std::string& key, const std::string& value);
-  EtcdTransaction& IfGreater(const std::string& key, const std::string& value);
+  EtcdTransaction& IfValue(const std::string& key, etcd::Compare::Result is, std::string value);
   EtcdTransaction& Put(const std::string& key, std::string value, int64_t lease = 0);
   // With an `end`, this deletes every key from `key` up to that one.
   EtcdTransaction& Delete(const std::string& key, const std::string& end = "");

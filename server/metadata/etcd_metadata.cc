@@ -32,9 +32,11 @@ std::string EtcdMetadata::Sequence(uint64_t write) const {
 absl::Status EtcdMetadata::Commit(EtcdTransaction transaction) {
   const std::string key = etcd_.Key(kSequenceKey);
   const std::string sequence = Sequence(++writes_);
-  if (origin_.writes() > 0) transaction.IfGreater(key, Sequence(origin_.writes() - 1));
+  if (origin_.writes() > 0) {
+    transaction.IfValue(key, etcd::Compare::GREATER, Sequence(origin_.writes() - 1));
+  }
   transaction.IfCreatedAt(etcd_.Key(kLeaderKey), election_)
-      .IfLess(key, sequence)
+      .IfValue(key, etcd::Compare::LESS, sequence)
       .Put(key, sequence)
       .Put(etcd_.Key(kHistoryPrefix + origin_.coordinator()), absl::StrCat(writes_));
   ZEROD_ASSIGN_OR_RETURN(const bool is_leader, etcd_.Commit(transaction));

@@ -29,7 +29,11 @@ uint64_t RecordWriter::Submit(Records records) {
   absl::MutexLock lock(&mutex_);
   for (auto& [name, record] : records) {
     std::optional<v1::StoredJob>& older = waiting_[name];
-    older&& record ? Supersede(*older, *std::move(record)) : void(older = std::move(record));
+    if (older && record) {
+      Supersede(*older, *std::move(record));
+    } else {
+      older = std::move(record);
+    }
   }
   return ++ticket_;
 }

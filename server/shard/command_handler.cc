@@ -216,7 +216,7 @@ absl::Status CommandHandler::Save(const std::vector<v1::RecordCopy>& record,
 
 absl::Status CommandHandler::ForgetFile() {
   if (!has_file()) return absl::OkStatus();
-  ZEROD_RETURN_IF_ERROR(state_->RemoveShard(stamp_.job_id()));
+  ZEROD_RETURN_IF_ERROR(state_->Remove(StateDirectory::ShardFile(stamp_.job_id())));
   file_ = File::kNone;
   return absl::OkStatus();
 }

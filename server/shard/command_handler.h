@@ -13,6 +13,7 @@
 #include "server/shard/shard.h"
 #include "server/state/save_room.h"
 #include "server/state/state_directory.h"
+#include "zerod/v1/state.pb.h"
 
 namespace zerod::server {
 

@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 #include "server/shard/shard.h"
 #include "server/state/state_directory.h"
+#include "zerod/v1/state.pb.h"
 
 namespace zerod::server {
 

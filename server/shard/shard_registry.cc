@@ -128,11 +128,11 @@ absl::StatusOr<std::shared_ptr<Shard>> ShardRegistry::PinWithRecord(
 }
 
 absl::Status ShardRegistry::Load(const std::function<absl::Status()>& check) {
-  ZEROD_ASSIGN_OR_RETURN(const std::vector<std::string> files, state_->ShardFiles());
+  ZEROD_ASSIGN_OR_RETURN(const std::vector<std::string> files, state_->FilesEndingIn(kShardSuffix));
   for (const std::string& file : files) {
     if (LoadFile(file, check).ok()) continue;
     // A damaged header can cause any error, and a read may fail only once.
-    const absl::Status fault = VerifyStateFile(state_->directory(), file, check);
+    const absl::Status fault = StateFileReader::Verify(state_->directory(), file, check);
     if (fault.ok() || absl::IsCancelled(fault)) {
       ZEROD_RETURN_IF_ERROR(Annotate(fault.ok() ? LoadFile(file, check) : fault,
                                      "cannot take up " + state_->directory().PathOf(file)));

@@ -43,17 +43,13 @@ void Tidy(const io::Directory& parent, const std::string& name) {
   const auto written = std::filesystem::last_write_time(path, error);
   const absl::StatusOr<io::Directory> directory = parent.Child(name);
   if (error || !directory.ok()) return;
-  switch (StateDirectory::Inspect(*directory)) {
-    case StateDirectory::Use::kHoldsShards:
-      Log(LogLevel::kWarning, path, " holds jobs that a daemon with another --listen has saved; ",
-          "start that daemon again, or remove the directory");
-      break;
-    case StateDirectory::Use::kHoldsNothing:
-      if (std::chrono::file_clock::now() - written < kLongUnused) break;
-      std::filesystem::remove_all(path, error);
-      break;
-    case StateDirectory::Use::kOther:
-      break;
+  const StateDirectory::Use use = StateDirectory::Inspect(*directory);
+  if (use == StateDirectory::Use::kHoldsShards) {
+    Log(LogLevel::kWarning, path, " holds jobs that a daemon with another --listen has saved; ",
+        "start that daemon again, or remove the directory");
+  } else if (use == StateDirectory::Use::kHoldsNothing &&
+             std::chrono::file_clock::now() - written >= kLongUnused) {
+    std::filesystem::remove_all(path, error);
   }
 }
 

@@ -32,8 +32,6 @@ class SaveRoom {
     void Set(const std::string& job_id, uint64_t size_bytes);
 
    private:
-    friend class SaveRoom;
-
     SaveRoom* const room_;
     // Both change only under the room's mutex.
     std::string job_id_;

@@ -7,6 +7,7 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "server/state/state_file.h"
+#include "zerod/v1/state.pb.h"
 
 namespace zerod::server {
 namespace {
@@ -14,8 +15,6 @@ namespace {
 constexpr char kLockFile[] = "lock";
 constexpr char kDaemonFile[] = "daemon";
 constexpr char kDamagedShardFile[] = "damaged-shard";
-constexpr char kJobSuffix[] = ".job";
-constexpr char kShardSuffix[] = ".shard";
 // Another daemon's Inspect holds the lock for a moment.
 constexpr int kLockTries = 20;
 constexpr absl::Duration kLockPause = absl::Milliseconds(50);
@@ -23,12 +22,6 @@ constexpr absl::Duration kLockPause = absl::Milliseconds(50);
 // The key is hashed, since a job's name may hold any characters.
 std::string FileName(const std::string& key, const char* suffix) {
   return absl::StrCat(absl::Hex(Hash(key.data(), key.size()), absl::kZeroPad16), suffix);
-}
-
-absl::Status ReadWhole(const io::Directory& directory, const std::string& name,
-                       google::protobuf::MessageLite& message) {
-  ZEROD_ASSIGN_OR_RETURN(StateFileReader reader, StateFileReader::Open(directory, name, message));
-  return reader.Finish();
 }
 
 }  // namespace
@@ -52,13 +45,13 @@ absl::StatusOr<std::unique_ptr<StateDirectory>> StateDirectory::Open(const std::
   std::unique_ptr<StateDirectory> state(new StateDirectory(std::move(directory), std::move(lock)));
   for (const char* kind : {kDaemonFile, kJobSuffix, kShardSuffix}) {
     ZEROD_ASSIGN_OR_RETURN(const std::vector<std::string> unfinished,
-                           state->FilesEndingIn(absl::StrCat(kind, kUnfinishedSuffix).c_str()));
+                           state->FilesEndingIn(absl::StrCat(kind, kUnfinishedSuffix)));
     for (const std::string& file : unfinished) ZEROD_RETURN_IF_ERROR(state->Remove(file));
   }
   v1::Endpoint self;
   self.set_daemon_id(RandomId());
   ZEROD_ASSIGN_OR_RETURN(const bool has_id, state->directory_.Has(kDaemonFile));
-  ZEROD_RETURN_IF_ERROR(has_id ? ReadWhole(state->directory_, kDaemonFile, self)
+  ZEROD_RETURN_IF_ERROR(has_id ? ReadStateFile(state->directory_, kDaemonFile, self)
                                : WriteStateFile(state->directory_, kDaemonFile, self));
   state->daemon_id_ = self.daemon_id();
   return state;
@@ -76,7 +69,8 @@ StateDirectory::Use StateDirectory::Inspect(const io::Directory& directory) {
   return has_shards ? Use::kHoldsShards : has_nothing ? Use::kHoldsNothing : Use::kOther;
 }
 
-absl::StatusOr<std::vector<std::string>> StateDirectory::FilesEndingIn(const char* suffix) const {
+absl::StatusOr<std::vector<std::string>> StateDirectory::FilesEndingIn(
+    const std::string& suffix) const {
   ZEROD_ASSIGN_OR_RETURN(std::vector<std::string> files, directory_.List());
   std::erase_if(files, [&](const std::string& file) { return !file.ends_with(suffix); });
   return files;
@@ -91,34 +85,8 @@ absl::Status StateDirectory::Remove(const std::string& file) const {
 
 std::string StateDirectory::JobFile(const std::string& name) { return FileName(name, kJobSuffix); }
 
-absl::StatusOr<std::vector<std::string>> StateDirectory::JobFiles() const {
-  return FilesEndingIn(kJobSuffix);
-}
-
-absl::StatusOr<v1::StoredJob> StateDirectory::ReadJob(const std::string& file) const {
-  v1::StoredJob job;
-  ZEROD_RETURN_IF_ERROR(ReadWhole(directory_, file, job));
-  return job;
-}
-
-absl::Status StateDirectory::WriteJob(const v1::StoredJob& job) const {
-  return WriteStateFile(directory_, JobFile(job.name()), job);
-}
-
-absl::Status StateDirectory::RemoveJob(const std::string& name) const {
-  return Remove(JobFile(name));
-}
-
 std::string StateDirectory::ShardFile(const std::string& job_id) {
   return FileName(job_id, kShardSuffix);
-}
-
-absl::StatusOr<std::vector<std::string>> StateDirectory::ShardFiles() const {
-  return FilesEndingIn(kShardSuffix);
-}
-
-absl::Status StateDirectory::RemoveShard(const std::string& job_id) const {
-  return Remove(ShardFile(job_id));
 }
 
 uint64_t StateDirectory::JobHashOf(const std::string& shard_file) {

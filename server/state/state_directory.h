@@ -8,9 +8,11 @@
 
 #include "absl/status/statusor.h"
 #include "common/io/directory.h"
-#include "zerod/v1/state.pb.h"
 
 namespace zerod::server {
+
+inline constexpr char kJobSuffix[] = ".job";
+inline constexpr char kShardSuffix[] = ".shard";
 
 // Any thread may use it, but only one at a time for a given job.
 class StateDirectory {
@@ -25,15 +27,13 @@ class StateDirectory {
   const std::string& daemon_id() const { return daemon_id_; }
   const io::Directory& directory() const { return directory_; }
 
-  static std::string JobFile(const std::string& name);
-  absl::StatusOr<std::vector<std::string>> JobFiles() const;
-  absl::StatusOr<v1::StoredJob> ReadJob(const std::string& file) const;
-  absl::Status WriteJob(const v1::StoredJob& job) const;
-  absl::Status RemoveJob(const std::string& name) const;
+  absl::StatusOr<std::vector<std::string>> FilesEndingIn(const std::string& suffix) const;
+  // Removes the file durably, if it exists.
+  absl::Status Remove(const std::string& file) const;
 
+  // These return the names of the files of a job's record and of its shard.
+  static std::string JobFile(const std::string& name);
   static std::string ShardFile(const std::string& job_id);
-  absl::StatusOr<std::vector<std::string>> ShardFiles() const;
-  absl::Status RemoveShard(const std::string& job_id) const;
   // Returns the hash of the job's id, which is all that the name of its shard's file tells.
   static uint64_t JobHashOf(const std::string& shard_file);
   // Renames a damaged file, replacing the last one that was set aside, and returns its new path.
@@ -42,8 +42,6 @@ class StateDirectory {
  private:
   StateDirectory(io::Directory directory, io::File lock)
       : directory_(std::move(directory)), lock_(std::move(lock)) {}
-  absl::StatusOr<std::vector<std::string>> FilesEndingIn(const char* suffix) const;
-  absl::Status Remove(const std::string& file) const;
 
   const io::Directory directory_;
   const io::File lock_;

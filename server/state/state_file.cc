@@ -68,8 +68,14 @@ absl::Status WriteStateFile(const io::Directory& directory, const std::string& n
   return status;
 }
 
-absl::Status VerifyStateFile(const io::Directory& directory, const std::string& name,
-                             const std::function<absl::Status()>& check) {
+absl::Status ReadStateFile(const io::Directory& directory, const std::string& name,
+                           google::protobuf::MessageLite& header) {
+  ZEROD_ASSIGN_OR_RETURN(StateFileReader reader, StateFileReader::Open(directory, name, header));
+  return reader.Finish();
+}
+
+absl::Status StateFileReader::Verify(const io::Directory& directory, const std::string& name,
+                                     const std::function<absl::Status()>& check) {
   ZEROD_ASSIGN_OR_RETURN(io::File file, directory.OpenFile(name));
   ZEROD_ASSIGN_OR_RETURN(const uint64_t size_bytes, file.SizeBytes());
   StateFileReader reader(std::move(file));

@@ -25,24 +25,24 @@ absl::Status WriteStateFile(const io::Directory& directory, const std::string& n
                             const google::protobuf::MessageLite& header, uint64_t value_bytes = 0,
                             const std::function<absl::Status(AppendBytes)>& write_values = nullptr);
 
-// Reads the whole file without trusting its header, and fails with DATA_LOSS if it is damaged.
-absl::Status VerifyStateFile(const io::Directory& directory, const std::string& name,
-                             const std::function<absl::Status()>& check);
+// Reads a file that has only a header.
+absl::Status ReadStateFile(const io::Directory& directory, const std::string& name,
+                           google::protobuf::MessageLite& header);
 
 class StateFileReader {
  public:
   static absl::StatusOr<StateFileReader> Open(const io::Directory& directory,
                                               const std::string& name,
                                               google::protobuf::MessageLite& header);
+  // Reads the whole file without trusting its header, and fails with DATA_LOSS if it is damaged.
+  static absl::Status Verify(const io::Directory& directory, const std::string& name,
+                             const std::function<absl::Status()>& check);
 
   absl::Status Read(std::span<std::byte> out);
   // Verifies the checksum. Until that has succeeded, nothing that was read can be trusted.
   absl::Status Finish();
 
  private:
-  friend absl::Status VerifyStateFile(const io::Directory& directory, const std::string& name,
-                                      const std::function<absl::Status()>& check);
-
   explicit StateFileReader(io::File file) : file_(std::move(file)) {}
   // Returns the header's size.
   absl::StatusOr<uint64_t> ReadPreamble();

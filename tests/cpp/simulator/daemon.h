@@ -38,12 +38,14 @@ class Daemon {
     return is_welcome_ && !is_stopping_ && !stream_->end && world_.now_s >= stream_->cut_until_s &&
            std::ranges::none_of(jobs_, is_saved);
   }
-  bool HoldsNothing() { return jobs_.empty() && (!state_ || Must(state_->ShardFiles()).empty()); }
+  bool HoldsNothing() {
+    return jobs_.empty() && (!state_ || Must(state_->FilesEndingIn(server::kShardSuffix)).empty());
+  }
 
   void Start() {
     is_up_ = true;
     if (!state_) return;
-    for (const std::string& file : Must(state_->ShardFiles())) {
+    for (const std::string& file : Must(state_->FilesEndingIn(server::kShardSuffix))) {
       auto job = std::make_unique<Job>(*this);
       job->saved_at = job->last_queued = Must(job->handler.Load(file));
       job->is_saved_sealed = job->handler.is_sealed();
