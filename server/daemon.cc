@@ -155,8 +155,8 @@ struct Daemon::Parts {
         pool(threads),
         disks(std::move(its_disks)),
         gpus(std::move(its_gpus)),
-        shards({budget, pool, disks.get(), roots, gpus.get(), secrets.AsClient(), save_room.get()},
-               state.get()),
+        shards({budget, pool, disks.get(), roots, gpus.get(), secrets.AsClient(), state.get(),
+                save_room.get()}),
         lanes(id, shards, budget, *gpus, access, options.sysfs),
         link(shards, budget, *gpus) {
     if (options.join.empty()) {

@@ -178,20 +178,18 @@ absl::Status CommandHandler::Fill() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<v1::Stamp> CommandHandler::Load(const std::string& file) {
-  ZEROD_ASSIGN_OR_RETURN(
-      shard_, LoadShard(*state_, file, resources_, hooks_.tell, description_, hooks_.check));
-  file_ = description_.is_sealed() ? File::kSealed : File::kParked;
+absl::StatusOr<v1::StoredShard> CommandHandler::Load(const std::string& file,
+                                                     const std::function<absl::Status()>& check) {
+  v1::StoredShard header;
+  ZEROD_ASSIGN_OR_RETURN(shard_, LoadShard(file, resources_, hooks_.tell, header, check));
   hooks_.publish(shard_);
-  stamp_ = description_.stamp();
-  is_sealed_ = description_.is_sealed();
-  description_.clear_is_sealed();
-  description_.clear_sums();
-  loaded_record_.assign(description_.records().begin(), description_.records().end());
-  description_.clear_records();
-  if (is_sealed_) description_.clear_stamp();
+  stamp_ = header.stamp();
+  is_sealed_ = header.is_sealed();
+  file_ = is_sealed_ ? File::kSealed : File::kParked;
+  *description_.mutable_shard() = header.shard();
+  if (!is_sealed_) *description_.mutable_stamp() = stamp_;
   ResetClaim();
-  return stamp_;
+  return header;
 }
 
 absl::Status CommandHandler::Save(const std::vector<v1::RecordCopy>& record,
@@ -209,14 +207,14 @@ absl::Status CommandHandler::Save(const std::vector<v1::RecordCopy>& record,
   *header.mutable_stamp() = description_.has_stamp() ? description_.stamp() : stamp_;
   header.mutable_records()->Add(record.begin(), record.end());
   if (needs_sums) ListSums(shard_->store(), header);
-  ZEROD_RETURN_IF_ERROR(SaveShard(*state_, header, shard_->store(), check));
+  ZEROD_RETURN_IF_ERROR(SaveShard(*resources_.state, header, shard_->store(), check));
   file_ = needs_sums ? File::kSealed : File::kParked;
   return absl::OkStatus();
 }
 
 absl::Status CommandHandler::ForgetFile() {
   if (!has_file()) return absl::OkStatus();
-  ZEROD_RETURN_IF_ERROR(state_->Remove(StateDirectory::ShardFile(stamp_.job_id())));
+  ZEROD_RETURN_IF_ERROR(resources_.state->Remove(StateDirectory::ShardFile(stamp_.job_id())));
   file_ = File::kNone;
   return absl::OkStatus();
 }

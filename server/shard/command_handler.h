@@ -12,7 +12,6 @@
 #include "server/shard/replicator.h"
 #include "server/shard/shard.h"
 #include "server/state/save_room.h"
-#include "server/state/state_directory.h"
 #include "zerod/v1/state.pb.h"
 
 namespace zerod::server {
@@ -31,12 +30,8 @@ class CommandHandler {
     DialLane dial;
   };
 
-  // `state` may be null. It and `resources` must outlive the handler.
-  CommandHandler(const Resources& resources, const StateDirectory* state, Hooks hooks)
-      : resources_(resources),
-        state_(state),
-        hooks_(std::move(hooks)),
-        claim_(resources.save_room) {}
+  CommandHandler(const Resources& resources, Hooks hooks)
+      : resources_(resources), hooks_(std::move(hooks)), claim_(resources.save_room) {}
 
   // Takes any command but DropShard. After an error the shard is lost, and the coordinator knows.
   absl::Status Execute(const v1::DaemonCommand& command);
@@ -46,10 +41,9 @@ class CommandHandler {
   bool WantsToFill() const;
   absl::Status Fill();
 
-  // Loads a saved shard, in place of a CreateShard command, and returns its stamp.
-  absl::StatusOr<v1::Stamp> Load(const std::string& file);
-  // Returns the parts of the job's record that were loaded with the shard, and forgets them.
-  std::vector<v1::RecordCopy> TakeLoadedRecord() { return std::exchange(loaded_record_, {}); }
+  // Loads a saved shard, in place of a CreateShard command, and returns its file's header.
+  absl::StatusOr<v1::StoredShard> Load(const std::string& file,
+                                       const std::function<absl::Status()>& check);
   // Saves a shard that another coordinator could go on with. A file that is still right is kept.
   absl::Status Save(const std::vector<v1::RecordCopy>& record,
                     const std::function<absl::Status()>& check);
@@ -82,14 +76,12 @@ class CommandHandler {
   DaemonLane::Dialer Dialer() const { return {hooks_.dial, resources_.budget, hooks_.check}; }
 
   const Resources& resources_;
-  const StateDirectory* const state_;
   const Hooks hooks_;
   SaveRoom::Claim claim_;  // for the larger of the shard and its successor
   std::shared_ptr<Shard> shard_;
   std::shared_ptr<Shard> successor_;
   v1::StoredShard description_;  // It has a stamp while the shard is parked.
   v1::CreateShard successors_description_;
-  std::vector<v1::RecordCopy> loaded_record_;
   std::atomic<File> file_ = File::kNone;
   std::optional<Replicator> replicator_;
   v1::Stamp stamp_;  // of the last command that was not about a snapshot

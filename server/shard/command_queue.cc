@@ -14,10 +14,9 @@ constexpr int kFailedFillsToWarn = 10;
 
 }  // namespace
 
-CommandQueue::CommandQueue(const Resources& resources, const StateDirectory* state,
-                           Shard::Tell tell)
+CommandQueue::CommandQueue(const Resources& resources, Shard::Tell tell)
     : tell_(std::move(tell)),
-      handler_(std::in_place, resources, state,
+      handler_(std::in_place, resources,
                CommandHandler::Hooks{
                    .tell = [this](const v1::DaemonMessage& message) { Tell(message); },
                    .publish = [this](std::shared_ptr<Shard> shard) { Publish(std::move(shard)); },
@@ -89,19 +88,17 @@ void CommandQueue::Drop(bool with_file) {
 }
 
 absl::StatusOr<v1::Stamp> CommandQueue::Load(const std::string& file,
-                                             std::function<absl::Status()> check) {
-  outer_check_ = std::move(check);
-  absl::StatusOr<v1::Stamp> stamp = handler_->Load(file);
-  outer_check_ = nullptr;
+                                             const std::function<absl::Status()>& check) {
+  ZEROD_ASSIGN_OR_RETURN(const v1::StoredShard header, handler_->Load(file, check));
   absl::MutexLock lock(&mutex_);
-  if (stamp.ok()) last_queued_ = *stamp;
-  if (stamp.ok() && !handler_->is_sealed()) parked_ = *stamp;
-  for (v1::RecordCopy& part : handler_->TakeLoadedRecord()) record_.Take(std::move(part));
+  last_queued_ = header.stamp();
+  if (!handler_->is_sealed()) parked_ = header.stamp();
+  for (const v1::RecordCopy& part : header.records()) record_.Take(part);
   record_.Interrupt();
   is_as_loaded_ = is_unchanged_ = true;
   is_journaled_ = handler_->is_journaled();
   lacks_coordinator_ = true;
-  return stamp;
+  return header.stamp();
 }
 
 bool CommandQueue::Quiesce() {
@@ -240,7 +237,6 @@ void CommandQueue::Publish(std::shared_ptr<Shard> shard) {
 }
 
 absl::Status CommandQueue::Check() {
-  if (outer_check_) return outer_check_();
   absl::MutexLock lock(&mutex_);
   if (dropped_) return absl::CancelledError("the job has ended");
   if (lacks_coordinator_) return absl::CancelledError("the coordinator was lost");

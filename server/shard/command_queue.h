@@ -19,7 +19,7 @@ namespace zerod::server {
 // Thread-safe.
 class CommandQueue {
  public:
-  CommandQueue(const Resources& resources, const StateDirectory* state, Shard::Tell tell);
+  CommandQueue(const Resources& resources, Shard::Tell tell);
   ~CommandQueue();
 
   void Add(v1::DaemonCommand command);
@@ -28,7 +28,8 @@ class CommandQueue {
   void Drop(bool with_file = false);
 
   // No command may be queued during the next three.
-  absl::StatusOr<v1::Stamp> Load(const std::string& file, std::function<absl::Status()> check);
+  absl::StatusOr<v1::Stamp> Load(const std::string& file,
+                                 const std::function<absl::Status()>& check);
   // Returns whether all commands have been carried out, and stops fetching new copies.
   bool Quiesce();
   // Call this only after Quiesce has returned true.
@@ -68,7 +69,6 @@ class CommandQueue {
   absl::Mutex loss_mutex_;
   std::optional<v1::DaemonMessage> loss_ ABSL_GUARDED_BY(loss_mutex_);
   std::optional<CommandHandler> handler_;
-  std::function<absl::Status()> outer_check_;
   std::chrono::duration<double> update_time_{};  // Only the thread uses this and the next.
   int failed_fills_ = 0;                         // in a row
   absl::Mutex mutex_;

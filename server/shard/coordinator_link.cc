@@ -153,8 +153,7 @@ absl::Status CoordinatorLink::Follow() {
     absl::MutexLock lock(&mutex_);
     mailbox = mailbox_;
   }
-  const ShardRegistry::Reply reply = [mailbox,
-                                      &budget = budget_](const v1::DaemonMessage& message) {
+  const Shard::Tell reply = [mailbox, &budget = budget_](const v1::DaemonMessage& message) {
     // The usage names failed GPUs. It goes first, so that the job's rollback avoids them.
     if (message.has_shard_lost() || message.shard_created().error().code() != 0) budget.Report();
     mailbox->stream().Send(rpc::Message(message));

@@ -71,13 +71,12 @@ absl::Status SaveShard(const StateDirectory& state, const v1::StoredShard& heade
                         header, total_bytes, write);
 }
 
-absl::StatusOr<std::shared_ptr<Shard>> LoadShard(const StateDirectory& state,
-                                                 const std::string& file,
+absl::StatusOr<std::shared_ptr<Shard>> LoadShard(const std::string& file,
                                                  const Resources& resources,
                                                  const Shard::Tell& tell, v1::StoredShard& header,
                                                  const std::function<absl::Status()>& check) {
   ZEROD_ASSIGN_OR_RETURN(StateFileReader reader,
-                         StateFileReader::Open(state.directory(), file, header));
+                         StateFileReader::Open(resources.state->directory(), file, header));
   const v1::Stamp& stamp = header.stamp();
   ZEROD_ASSIGN_OR_RETURN(auto shard, Shard::Create(stamp, header.shard(), resources, tell));
   Store& store = shard->store();

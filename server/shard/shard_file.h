@@ -21,8 +21,7 @@ uint64_t MostSavedBytes(const v1::CreateShard& description, const Store& store);
 // In both, an error from `check` ends the call.
 absl::Status SaveShard(const StateDirectory& state, const v1::StoredShard& header,
                        const Store& store, const std::function<absl::Status()>& check);
-absl::StatusOr<std::shared_ptr<Shard>> LoadShard(const StateDirectory& state,
-                                                 const std::string& file,
+absl::StatusOr<std::shared_ptr<Shard>> LoadShard(const std::string& file,
                                                  const Resources& resources,
                                                  const Shard::Tell& tell, v1::StoredShard& header,
                                                  const std::function<absl::Status()>& check);

@@ -5,6 +5,7 @@
 #include "absl/time/clock.h"
 #include "common/status.h"
 #include "server/log.h"
+#include "server/state/state_directory.h"
 #include "server/state/state_file.h"
 
 namespace zerod::server {
@@ -19,10 +20,10 @@ std::unique_ptr<CommandQueue> ShardRegistry::NewQueue() {
     absl::MutexLock lock(&reply_mutex_);
     if (reply_) reply_(message);
   };
-  return std::make_unique<CommandQueue>(resources_, state_, tell);
+  return std::make_unique<CommandQueue>(resources_, tell);
 }
 
-void ShardRegistry::Execute(v1::DaemonCommand command, const Reply& reply) {
+void ShardRegistry::Execute(v1::DaemonCommand command, const Shard::Tell& reply) {
   {
     absl::MutexLock lock(&reply_mutex_);
     reply_ = reply;
@@ -128,16 +129,17 @@ absl::StatusOr<std::shared_ptr<Shard>> ShardRegistry::PinWithRecord(
 }
 
 absl::Status ShardRegistry::Load(const std::function<absl::Status()>& check) {
-  ZEROD_ASSIGN_OR_RETURN(const std::vector<std::string> files, state_->FilesEndingIn(kShardSuffix));
+  const StateDirectory& state = *resources_.state;
+  ZEROD_ASSIGN_OR_RETURN(const auto files, state.FilesEndingIn(kShardSuffix));
   for (const std::string& file : files) {
     if (LoadFile(file, check).ok()) continue;
     // A damaged header can cause any error, and a read may fail only once.
-    const absl::Status fault = StateFileReader::Verify(state_->directory(), file, check);
+    const absl::Status fault = StateFileReader::Verify(state.directory(), file, check);
     if (fault.ok() || absl::IsCancelled(fault)) {
       ZEROD_RETURN_IF_ERROR(Annotate(fault.ok() ? LoadFile(file, check) : fault,
-                                     "cannot take up " + state_->directory().PathOf(file)));
+                                     "cannot take up " + state.directory().PathOf(file)));
     } else if (absl::IsDataLoss(fault)) {
-      const absl::StatusOr<std::string> kept = state_->SetAsideDamaged(file);
+      const absl::StatusOr<std::string> kept = state.SetAsideDamaged(file);
       Log(LogLevel::kError, fault.message(), kept.ok() ? "; it is now " + *kept : "");
     } else {
       Log(LogLevel::kError, fault.message(),

@@ -9,7 +9,6 @@
 #include "absl/synchronization/mutex.h"
 #include "common/security/tokens.h"
 #include "server/shard/command_queue.h"
-#include "server/state/state_directory.h"
 #include "zerod/v1/admin.pb.h"
 
 namespace zerod::server {
@@ -17,14 +16,11 @@ namespace zerod::server {
 // Thread-safe.
 class ShardRegistry {
  public:
-  using Reply = Shard::Tell;
-
-  // `state` may be null, or else outlives the registry. Destruction waits for updates in progress.
-  ShardRegistry(Resources resources, const StateDirectory* state)
-      : resources_(std::move(resources)), state_(state) {}
+  // Destruction waits for updates in progress.
+  explicit ShardRegistry(Resources resources) : resources_(std::move(resources)) {}
 
   // Queues a command that names a job. Every shard answers through the latest `reply`.
-  void Execute(v1::DaemonCommand command, const Reply& reply);
+  void Execute(v1::DaemonCommand command, const Shard::Tell& reply);
   // Call this when the coordinator is lost. It drops the shards that another coordinator could not
   // go on with, and returns their number.
   size_t OnCoordinatorLost();
@@ -58,9 +54,8 @@ class ShardRegistry {
   absl::Status LoadFile(const std::string& file, const std::function<absl::Status()>& check);
 
   const Resources resources_;
-  const StateDirectory* const state_;
   absl::Mutex reply_mutex_;
-  Reply reply_ ABSL_GUARDED_BY(reply_mutex_);
+  Shard::Tell reply_ ABSL_GUARDED_BY(reply_mutex_);
   absl::Mutex mutex_;
   absl::flat_hash_map<std::string, std::unique_ptr<CommandQueue>> queues_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::unique_ptr<CommandQueue>> dropped_ ABSL_GUARDED_BY(mutex_);  // until they finish

@@ -25,6 +25,7 @@
 namespace zerod::server {
 
 class SaveRoom;
+class StateDirectory;
 
 // The resources that a daemon's shards use. They outlive the shards.
 struct Resources {
@@ -34,6 +35,7 @@ struct Resources {
   std::vector<std::string> checkpoint_roots = {};
   Gpus* gpus = nullptr;
   Credentials credentials = {};  // for other daemons
+  const StateDirectory* state = nullptr;
   SaveRoom* save_room = nullptr;
   std::shared_ptr<checkpoint::HungThreads> hung_threads =
       std::make_shared<checkpoint::HungThreads>();

@@ -22,6 +22,7 @@ class Daemon {
   Daemon(World& world, const All& all, Dial dial, Mutation mutation, const std::string& state_path)
       : world_(world), all_(all), index_(all.size()), dial_(std::move(dial)), mutation_(mutation) {
     if (!state_path.empty()) state_ = Must(server::StateDirectory::Open(state_path));
+    resources_.state = state_.get();
   }
 
   static size_t IndexOf(const std::string& daemon_id) { return daemon_id[0] - '0'; }
@@ -47,9 +48,10 @@ class Daemon {
     if (!state_) return;
     for (const std::string& file : Must(state_->FilesEndingIn(server::kShardSuffix))) {
       auto job = std::make_unique<Job>(*this);
-      job->saved_at = job->last_queued = Must(job->handler.Load(file));
+      const v1::StoredShard header = Must(job->handler.Load(file, absl::OkStatus));
+      job->saved_at = job->last_queued = header.stamp();
       job->is_saved_sealed = job->handler.is_sealed();
-      job->saved_record = job->handler.TakeLoadedRecord();
+      job->saved_record.assign(header.records().begin(), header.records().end());
       job->ReloadRecord();
       job->is_unchanged = true;
       if (!job->is_saved_sealed) job->parked = job->saved_at;
@@ -132,7 +134,7 @@ class Daemon {
   struct Job {
     explicit Job(Daemon& daemon)
         : mutant(daemon.world_, daemon.mutation_),
-          handler(daemon.resources_, daemon.state_.get(),
+          handler(daemon.resources_,
                   {.tell = [&daemon](const v1::DaemonMessage& message) { daemon.Tell(message); },
                    .publish = [this](std::shared_ptr<server::Shard> next) { shard.swap(next); },
                    .check = absl::OkStatus,
@@ -474,7 +476,7 @@ class Daemon {
   const Mutation mutation_;
   server::MemoryBudget budget_{uint64_t{1} << 30};
   kernels::ThreadPool pool_{1};
-  const server::Resources resources_{budget_, pool_};
+  server::Resources resources_{budget_, pool_};
   std::unique_ptr<server::StateDirectory> state_;
   std::shared_ptr<DaemonStream> stream_;
   std::map<std::string, std::unique_ptr<Job>> jobs_;  // by id
