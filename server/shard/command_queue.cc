@@ -169,7 +169,7 @@ absl::Status CommandQueue::PinWithRecord(const v1::PinShardRequest& request,
   // If the job takes a step again, it has a coordinator that can save it.
   pin.set_hold_s(kMinLeaseS);
   pin.set_stall_s(kMinLeaseS);
-  return shard_->Pin(request.snapshot(), pin);
+  return shard_->snapshots().Pin(request.snapshot(), pin);
 }
 
 void CommandQueue::Run() {

@@ -37,7 +37,7 @@ std::span<const ResolvedPiece> TakeWhile(std::span<const ResolvedPiece>& pieces,
 
 // Whether that GPU's kernels can work on the frame's values where they are.
 bool Reaches(const GpuTier::Arena& arena, const Frame& frame) {
-  return frame.device() != nullptr && arena.card->Reaches(*frame.device()->card);
+  return frame.device != nullptr && arena.card->Reaches(*frame.device->card);
 }
 
 }  // namespace
@@ -144,11 +144,11 @@ kernels::ProbedSquares Executor::ProbedSquares(const Chunk& chunk,
 absl::Status Executor::Serve(const Frame& frame) {
   // Writes are rare, and must keep undo copies and masters right, so the host does all of them.
   const auto arena_of = [&](const ResolvedPiece& piece) {
-    return frame.request().has_write() ? nullptr : ArenaOf(piece.chunk->batch());
+    return frame.request.has_write() ? nullptr : ArenaOf(piece.chunk->batch());
   };
   GpuWork work(gpu_tier_);
   std::vector<ResolvedPiece> relayed;
-  for (Pieces rest = frame.pieces(); !rest.empty();) {
+  for (Pieces rest = frame.pieces; !rest.empty();) {
     GpuTier::Arena* const arena = arena_of(rest.front());
     const size_t start = rest.front().offset_bytes;
     const size_t room = arena == nullptr || Reaches(*arena, frame) ? SIZE_MAX : kGpuScratchBytes;
@@ -157,10 +157,10 @@ absl::Status Executor::Serve(const Frame& frame) {
     });
     if (arena != nullptr) {
       StartOnGpu(frame, pieces, *arena, work);
-    } else if (frame.device() != nullptr) {
+    } else if (frame.device != nullptr) {
       relayed.insert(relayed.end(), pieces.begin(), pieces.end());
     } else {
-      ZEROD_RETURN_IF_ERROR(ServeOnHost(frame, pieces, frame.buffer().data() + start));
+      ZEROD_RETURN_IF_ERROR(ServeOnHost(frame, pieces, frame.buffer.data() + start));
     }
   }
   if (!relayed.empty()) {
@@ -172,11 +172,11 @@ absl::Status Executor::Serve(const Frame& frame) {
 }
 
 void Executor::StartOnGpu(const Frame& frame, Pieces pieces, GpuTier::Arena& arena, GpuWork& work) {
-  const v1::Request& request = frame.request();
+  const v1::Request& request = frame.request;
   const size_t start = pieces.front().offset_bytes;
   const size_t bytes = pieces.back().end_bytes - start;
   std::byte* const in_buffer =
-      (frame.device() != nullptr ? frame.device()->memory : frame.buffer()).data() + start;
+      (frame.device != nullptr ? frame.device->memory : frame.buffer).data() + start;
   std::byte* const values = Reaches(arena, frame) ? in_buffer : arena.scratch();
   work.Start(arena, [&](GpuQueue& queue) {
     if (values != in_buffer && request.has_push()) queue.Transfer(values, in_buffer, bytes);
@@ -203,7 +203,7 @@ absl::Status Executor::ServeOnHost(const Frame& frame, Pieces pieces, std::byte*
   const auto serve_batch = [&](Pieces of_batch) {
     return WithBlocksOnHost(frame.AccessFor(of_batch), [&](const Blocks& blocks) {
       for (const ResolvedPiece& piece : of_batch) {
-        if (frame.request().has_write()) versions_.SaveForUndo(*piece.chunk, blocks, piece.array);
+        if (frame.request.has_write()) versions_.SaveForUndo(*piece.chunk, blocks, piece.array);
         frame.Apply(piece, OnHost(), blocks, values + (piece.offset_bytes - start));
       }
     });

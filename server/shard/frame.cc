@@ -22,50 +22,20 @@ absl::StatusOr<ArrayId> ArrayOf(const v1::Request& request, const TensorLayout& 
   return kSum;
 }
 
-}  // namespace
-
-absl::StatusOr<Frame> Frame::Resolve(const Store& store, const v1::Request& request,
-                                     std::span<std::byte> buffer, size_t payload_bytes,
-                                     std::vector<ResolvedPiece>& pieces,
-                                     const DeviceBuffer* device) {
-  if (request.on_device() && (device == nullptr || request.snapshot() != 0)) {
-    return Invalid("the lane has no device buffers for this");
-  }
-  if (request.from_daemon() ? !request.has_fetch() && !request.has_forward()
-                            : request.has_forward()) {
-    return Refused("a daemon's lane fetches and forwards, and no other lane forwards");
-  }
-  Frame frame(request, buffer, request.on_device() ? device : nullptr);
-  if (request.has_push()) {
-    ZEROD_ASSIGN_OR_RETURN(frame.factor_,
-                           PushFactor(request.push().weight(), request.push().scale()));
-  } else if (!request.has_fetch() && !request.has_write() && !request.has_forward()) {
-    return Invalid("the request is empty, unknown, or a second Open");
-  }
-  ZEROD_RETURN_IF_ERROR(frame.ResolvePieces(store, pieces));
-  frame.pieces_ = pieces;
-  if (const size_t due = request.has_fetch() ? 0 : frame.HostBytes(); payload_bytes != due) {
-    return Invalid("the payload has ", payload_bytes, " bytes, but should have ", due);
-  }
-  if (request.snapshot() != 0 && !request.has_fetch()) {
-    return Refused("a snapshot can only be fetched");
-  }
-  return frame;
-}
-
-absl::Status Frame::ResolvePieces(const Store& store, std::vector<ResolvedPiece>& pieces) const {
+// The pieces' values must fit in `limit` bytes.
+absl::Status ResolvePieces(const Store& store, const v1::Request& request, size_t limit,
+                           std::vector<ResolvedPiece>& pieces) {
   constexpr absl::StatusCode kOutOfRange = absl::StatusCode::kOutOfRange;
-  const size_t limit = device_ != nullptr ? device_->memory.size() : buffer_.size();
-  const bool ends = request_.push().in_order() && request_.push().ends_micro_batch();
-  if (request_.pieces().empty() != ends) {
+  const bool ends = request.push().in_order() && request.push().ends_micro_batch();
+  if (request.pieces().empty() != ends) {
     return Invalid(ends ? "the end of a micro-batch has pieces" : "the request has no pieces");
   }
-  if (request_.has_forward() && request_.forward().staged_by_size() != request_.pieces_size()) {
+  if (request.has_forward() && request.forward().staged_by_size() != request.pieces_size()) {
     return Invalid("a forward needs one member for each piece");
   }
   pieces.clear();
   size_t end_bytes = 0;
-  for (const v1::Piece& sent : request_.pieces()) {
+  for (const v1::Piece& sent : request.pieces()) {
     ZEROD_ASSIGN_OR_RETURN(const TensorLayout* tensor, store.layout().Find(sent.tensor()));
     Chunk* const chunk = store.Find(*tensor, sent.chunk());
     if (chunk == nullptr) {
@@ -73,14 +43,14 @@ absl::Status Frame::ResolvePieces(const Store& store, std::vector<ResolvedPiece>
                   "'");
     }
     const auto dtype = static_cast<DType>(sent.dtype());
-    ZEROD_ASSIGN_OR_RETURN(const ArrayId array, ArrayOf(request_, *tensor, sent));
+    ZEROD_ASSIGN_OR_RETURN(const ArrayId array, ArrayOf(request, *tensor, sent));
     ResolvedPiece& piece = pieces.emplace_back(
         ResolvedPiece{.chunk = chunk,
                       .array = array,
                       .dtype = dtype,
                       .index = static_cast<int>(pieces.size()),
                       .offset_bytes = AlignUp(end_bytes, kPieceAlignmentBytes)});
-    if (request_.has_forward() && (sent.has_box() || tensor->kind() == v1::TENSOR_KIND_FROZEN)) {
+    if (request.has_forward() && (sent.has_box() || tensor->kind() == v1::TENSOR_KIND_FROZEN)) {
       return Invalid("only the sums of whole chunks are forwarded");
     }
     int64_t elements = tensor->ChunkElements(sent.chunk());
@@ -98,22 +68,54 @@ absl::Status Frame::ResolvePieces(const Store& store, std::vector<ResolvedPiece>
   return absl::OkStatus();
 }
 
+}  // namespace
+
+absl::StatusOr<Frame> Frame::Resolve(const Store& store, const v1::Request& request,
+                                     std::span<std::byte> buffer, size_t payload_bytes,
+                                     std::vector<ResolvedPiece>& pieces,
+                                     const DeviceBuffer* device) {
+  if (request.on_device() && (device == nullptr || request.snapshot() != 0)) {
+    return Invalid("the lane has no device buffers for this");
+  }
+  if (request.from_daemon() ? !request.has_fetch() && !request.has_forward()
+                            : request.has_forward()) {
+    return Refused("a daemon's lane fetches and forwards, and no other lane forwards");
+  }
+  Frame frame{request, buffer, request.on_device() ? device : nullptr};
+  if (request.has_push()) {
+    ZEROD_ASSIGN_OR_RETURN(frame.factor,
+                           PushFactor(request.push().weight(), request.push().scale()));
+  } else if (!request.has_fetch() && !request.has_write() && !request.has_forward()) {
+    return Invalid("the request is empty, unknown, or a second Open");
+  }
+  const size_t limit = (request.on_device() ? device->memory : buffer).size();
+  ZEROD_RETURN_IF_ERROR(ResolvePieces(store, request, limit, pieces));
+  frame.pieces = pieces;
+  if (const size_t due = request.has_fetch() ? 0 : frame.HostBytes(); payload_bytes != due) {
+    return Invalid("the payload has ", payload_bytes, " bytes, but should have ", due);
+  }
+  if (request.snapshot() != 0 && !request.has_fetch()) {
+    return Refused("a snapshot can only be fetched");
+  }
+  return frame;
+}
+
 absl::Status Frame::CheckRoles() const {
-  if (request_.has_write() || request_.snapshot() >= kFirstRescueSnapshot) return absl::OkStatus();
-  for (const ResolvedPiece& piece : pieces_) {
+  if (request.has_write() || request.snapshot() >= kFirstRescueSnapshot) return absl::OkStatus();
+  for (const ResolvedPiece& piece : pieces) {
     const Chunk& chunk = *piece.chunk;
-    if (chunk.is_primary() != request_.has_forward()) continue;
+    if (chunk.is_primary() != request.has_forward()) continue;
     return Fail(absl::StatusCode::kAborted, "this daemon is ", chunk.is_primary() ? "" : "not ",
                 "the primary of chunk ", chunk.index(), " of '", chunk.tensor().name(), "'");
   }
   return absl::OkStatus();
 }
 
-Access Frame::AccessFor(std::span<const ResolvedPiece> pieces) const {
-  Access access{.batch = pieces.front().chunk->batch()};
-  for (const ResolvedPiece& piece : pieces) {
-    access |= request_.has_fetch() ? piece.chunk->AccessToRead(piece.array)
-                                   : piece.chunk->AccessToWrite(piece.array);
+Access Frame::AccessFor(std::span<const ResolvedPiece> of_batch) const {
+  Access access{.batch = of_batch.front().chunk->batch()};
+  for (const ResolvedPiece& piece : of_batch) {
+    access |= request.has_fetch() ? piece.chunk->AccessToRead(piece.array)
+                                  : piece.chunk->AccessToWrite(piece.array);
   }
   return access;
 }
@@ -121,17 +123,17 @@ Access Frame::AccessFor(std::span<const ResolvedPiece> pieces) const {
 void Frame::Apply(const ResolvedPiece& piece, Arithmetic& on, const Blocks& blocks,
                   std::byte* values) const {
   Chunk& chunk = *piece.chunk;
-  const uint64_t attempt = request_.stamp().attempt();
-  if (request_.has_fetch()) {
+  const uint64_t attempt = request.stamp().attempt();
+  if (request.has_fetch()) {
     chunk.Read(on, blocks[chunk.BlockOf(piece.array)], piece.array, piece.region, values);
-  } else if (request_.has_write()) {
+  } else if (request.has_write()) {
     chunk.Write(blocks, piece.array, piece.region, values);
-  } else if (request_.has_forward()) {
-    chunk.TakeSum(on, blocks, attempt, request_.forward().staged_by(piece.index), values);
+  } else if (request.has_forward()) {
+    chunk.TakeSum(on, blocks, attempt, request.forward().staged_by(piece.index), values);
   } else if (chunk.tensor().trainable()) {
-    chunk.AddGradient(on, blocks, attempt, piece.region, piece.dtype, values, factor_);
+    chunk.AddGradient(on, blocks, attempt, piece.region, piece.dtype, values, factor);
   } else {
-    chunk.StageBuffer(on, blocks, attempt, request_.member_id(), values);
+    chunk.StageBuffer(on, blocks, attempt, request.member_id(), values);
   }
 }
 

@@ -53,9 +53,9 @@ std::vector<Round> PlanRounds(std::span<const ResolvedPiece> pieces, size_t room
 absl::Status RelayThroughHost(
     const Frame& frame, std::span<const ResolvedPiece> pieces,
     absl::FunctionRef<absl::Status(std::span<const ResolvedPiece>, std::byte* values)> serve) {
-  const DeviceBuffer& device = *frame.device();
-  const std::span<std::byte> host_buffer = frame.buffer();
-  const bool is_fetch = frame.request().has_fetch();
+  const DeviceBuffer& device = *frame.device;
+  const std::span<std::byte> host_buffer = frame.buffer;
+  const bool is_fetch = frame.request.has_fetch();
   // A buffer of the least size holds one chunk, and is not halved.
   const size_t areas = host_buffer.size() >= 2 * kFrameBytes ? 2 : 1;
   const size_t area_bytes = host_buffer.size() / areas;

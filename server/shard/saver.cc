@@ -30,42 +30,14 @@ std::string RootOf(const std::string& path, const std::vector<std::string>& root
 
 }  // namespace
 
-// A save's thread reaches its shard and its daemon only through this, and only until End is called.
-class Saver::Loan {
- public:
-  struct ShardParts {
-    const Store& store;
-    Snapshots& snapshots;
-    MemoryBudget& budget;
-    Report report;
-  };
-
-  explicit Loan(ShardParts parts) : parts_(std::move(parts)) {}
-
-  // `use` must not touch the checkpoint's storage.
-  absl::Status Borrow(absl::FunctionRef<absl::Status(const ShardParts&)> use) {
-    absl::ReaderMutexLock lock(&mutex_);
-    return parts_ ? use(*parts_) : SaveGivenUp();
-  }
-
-  void End() {
-    absl::MutexLock lock(&mutex_);
-    parts_.reset();
-  }
-
- private:
-  absl::Mutex mutex_;
-  std::optional<ShardParts> parts_ ABSL_GUARDED_BY(mutex_);
-};
-
 // A task is one save. Its thread keeps it alive.
 class Saver::Task {
  public:
-  Task(v1::SnapshotCommand write, std::shared_ptr<Loan> loan, const Resources& resources)
+  Task(v1::SnapshotCommand write, const Saver& saver)
       : write_(std::move(write)),
-        root_(RootOf(destination().directory(), resources.checkpoint_roots)),
-        loan_(std::move(loan)),
-        hung_threads_(resources.hung_threads) {}
+        root_(RootOf(destination().directory(), saver.resources_.checkpoint_roots)),
+        loan_(saver.loan_),
+        hung_threads_(saver.resources_.hung_threads) {}
 
   uint64_t snapshot() const { return write_.snapshot(); }
 
@@ -101,7 +73,6 @@ class Saver::Task {
   }
 
  private:
-  using ShardParts = Loan::ShardParts;
   struct JobCopy {
     v1::JobSpec spec;
     Layout layout;
@@ -115,15 +86,18 @@ class Saver::Task {
     return !is_given_up_;
   }
 
-  absl::Status Borrow(absl::FunctionRef<absl::Status(const ShardParts&)> use) {
-    return IsWanted() ? loan_->Borrow(use) : SaveGivenUp();
+  // `use` must not touch the checkpoint's storage.
+  absl::Status Borrow(absl::FunctionRef<absl::Status(const Saver&)> use) {
+    if (!IsWanted()) return SaveGivenUp();
+    absl::ReaderMutexLock lock(&loan_->mutex);
+    return loan_->saver != nullptr ? use(*loan_->saver) : SaveGivenUp();
   }
 
   // Returns whether anyone was told.
   bool Report(v1::SnapshotReport& answer) {
     answer.set_snapshot(snapshot());
-    const auto tell = [&](const ShardParts& shard) {
-      shard.report(answer);
+    const auto tell = [&](const Saver& saver) {
+      saver.report_(answer);
       return absl::OkStatus();
     };
     return Borrow(tell).ok();
@@ -131,7 +105,7 @@ class Saver::Task {
 
   absl::Status Save() {
     ZEROD_RETURN_IF_ERROR(hung_threads_->Admit(root_));
-    ZEROD_RETURN_IF_ERROR(Borrow([&](const ShardParts& shard) { return Prepare(shard); }));
+    ZEROD_RETURN_IF_ERROR(Borrow([&](const Saver& saver) { return Prepare(saver); }));
     ZEROD_ASSIGN_OR_RETURN(const io::Directory directory, Open());
     absl::StatusOr<checkpoint::WrittenPart> written = Write(directory);
     v1::SnapshotReport answer;
@@ -157,15 +131,15 @@ class Saver::Task {
   }
 
   // Copies what it needs to know of the shard, and reserves its buffers.
-  absl::Status Prepare(const ShardParts& shard) {
-    job_ = {shard.store.spec(), shard.store.layout()};
-    for (const Chunk& chunk : shard.store.chunks()) {
+  absl::Status Prepare(const Saver& saver) {
+    job_ = {saver.store_.spec(), saver.store_.layout()};
+    for (const Chunk& chunk : saver.store_.chunks()) {
       if (chunk.is_primary()) job_->primaries.push_back({chunk.tensor_id(), chunk.index()});
     }
     ZEROD_ASSIGN_OR_RETURN(MemoryBudget::Reservation buffers,
-                           shard.budget.Reserve(kSaveFootprintBytes, kReservePatience));
+                           saver.resources_.budget.Reserve(kSaveFootprintBytes, kReservePatience));
     using Writer = io::SequentialWriter;
-    has_spare_memory_ = shard.budget.Grow(
+    has_spare_memory_ = saver.resources_.budget.Grow(
         buffers, (Writer::kAmpleBuffers - Writer::kFewestBuffers) * Writer::kBufferBytes);
     absl::MutexLock lock(&mutex_);
     if (is_given_up_) return SaveGivenUp();
@@ -192,12 +166,12 @@ class Saver::Task {
   absl::StatusOr<checkpoint::WrittenPart> Write(const io::Directory& directory) {
     const auto read = [&](const std::string&,
                           std::span<const checkpoint::PartSource::Target> targets) {
-      return Borrow([&](const ShardParts& shard) {
-        const Store& store = shard.store;
+      return Borrow([&](const Saver& saver) {
+        const Store& store = saver.store_;
         for (const auto& [name, array, bytes] : targets) {
           const Chunk& chunk = *store.Find(store.layout().tensors()[name.tensor], name.chunk);
           ZEROD_RETURN_IF_ERROR(
-              shard.snapshots.Read(snapshot(), chunk, array, std::nullopt, bytes.data()));
+              saver.snapshots_.Read(snapshot(), chunk, array, std::nullopt, bytes.data()));
         }
         return absl::OkStatus();
       });
@@ -243,11 +217,6 @@ class Saver::Task {
   bool has_ended_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
-Saver::Saver(const Store& store, Snapshots& snapshots, const Resources& resources, Report report)
-    : resources_(resources),
-      loan_(std::make_shared<Loan>(
-          Loan::ShardParts{store, snapshots, resources.budget, std::move(report)})) {}
-
 Saver::~Saver() {
   Close();
   absl::MutexLock lock(&mutex_);
@@ -258,7 +227,7 @@ void Saver::Queue(v1::SnapshotCommand command) {
   absl::MutexLock lock(&mutex_);
   if (command.has_write_part()) {
     if (task_) task_->GiveUp(/*discard=*/false);
-    task_ = std::make_shared<Task>(std::move(command), loan_, resources_);
+    task_ = std::make_shared<Task>(std::move(command), *this);
     return std::thread([task = task_] { task->Run(); }).detach();
   }
   if (!task_ || task_->snapshot() != command.snapshot()) return;
@@ -273,7 +242,8 @@ void Saver::GiveUp() {
 
 void Saver::Close() {
   GiveUp();
-  loan_->End();
+  absl::MutexLock lock(&loan_->mutex);
+  loan_->saver = nullptr;
 }
 
 }  // namespace zerod::server

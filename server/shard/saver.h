@@ -17,7 +17,8 @@ class Saver {
  public:
   using Report = std::function<void(const v1::SnapshotReport&)>;
 
-  Saver(const Store& store, Snapshots& snapshots, const Resources& resources, Report report);
+  Saver(const Store& store, Snapshots& snapshots, const Resources& resources, Report report)
+      : store_(store), snapshots_(snapshots), resources_(resources), report_(std::move(report)) {}
   // Calls Close, and gives the last save a moment to remove its files.
   ~Saver();
 
@@ -30,11 +31,18 @@ class Saver {
   void Close();
 
  private:
-  class Loan;
+  // A save's thread reaches its shard and its daemon only through this, and only until Close.
+  struct Loan {
+    const Saver* saver ABSL_GUARDED_BY(mutex);
+    absl::Mutex mutex;
+  };
   class Task;
 
+  const Store& store_;
+  Snapshots& snapshots_;
   const Resources& resources_;
-  const std::shared_ptr<Loan> loan_;
+  const Report report_;
+  const std::shared_ptr<Loan> loan_{new Loan{this}};
   absl::Mutex mutex_;
   std::shared_ptr<Task> task_ ABSL_GUARDED_BY(mutex_);
 };

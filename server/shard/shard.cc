@@ -53,7 +53,7 @@ Shard::Shard(const v1::Stamp& stamp, const v1::CreateShard& create, const Resour
       versions_(*store_, resources.budget,
                 [this](uint64_t id, const absl::Status& why) { report_(ReportOf(id, why)); }),
       executor_(*store_, versions_, resources.pool),
-      saver_(*store_, versions_.snapshots(), resources, report_) {}
+      saver_(*store_, snapshots(), resources, report_) {}
 
 absl::StatusOr<size_t> Shard::Serve(const v1::Request& request, std::span<std::byte> buffer,
                                     size_t payload_bytes, std::vector<ResolvedPiece>& scratch,
@@ -62,16 +62,15 @@ absl::StatusOr<size_t> Shard::Serve(const v1::Request& request, std::span<std::b
                          Frame::Resolve(*store_, request, buffer, payload_bytes, scratch, device));
   if (request.snapshot() != 0) {
     ZEROD_RETURN_IF_ERROR(frame.CheckRoles());
-    for (const ResolvedPiece& piece : frame.pieces()) {
-      ZEROD_RETURN_IF_ERROR(versions_.snapshots().Read(request.snapshot(), *piece.chunk,
-                                                       piece.array, piece.region,
-                                                       buffer.data() + piece.offset_bytes));
+    for (const ResolvedPiece& piece : frame.pieces) {
+      ZEROD_RETURN_IF_ERROR(snapshots().Read(request.snapshot(), *piece.chunk, piece.array,
+                                             piece.region, buffer.data() + piece.offset_bytes));
     }
     return frame.reply_bytes();
   }
   size_t last_batch = 0;
   absl::InlinedVector<uint32_t, 64> chunks;  // at which the push needs its turn
-  for (const ResolvedPiece& piece : frame.pieces()) {
+  for (const ResolvedPiece& piece : frame.pieces) {
     last_batch = std::max(last_batch, piece.chunk->batch());
     if (request.push().in_order()) chunks.push_back(piece.chunk - store_->chunks().data());
   }
@@ -91,16 +90,16 @@ size_t Shard::UsefulBufferBytes(size_t most_bytes) const {
 void Shard::Shut() {
   gate_.Shut();
   saver_.GiveUp();
-  versions_.snapshots().Shut();
+  snapshots().Shut();
 }
 
 void Shard::ReleaseSnapshots() {
   saver_.GiveUp();
-  versions_.snapshots().ReleaseCoordinated();
+  snapshots().ReleaseCoordinated();
 }
 
 bool Shard::IsLaneObsolete(const v1::Request& open) {
-  if (open.snapshot() != 0) return !versions_.snapshots().Has(open.snapshot());
+  if (open.snapshot() != 0) return !snapshots().Has(open.snapshot());
   return gate_.WasRemoved(open.from_daemon() ? std::nullopt : std::optional(open.member_id()));
 }
 
@@ -152,11 +151,11 @@ absl::Status Shard::Update(const v1::Stamp& stamp, const v1::Update& update) {
 void Shard::Execute(v1::SnapshotCommand command) {
   if (command.has_pin()) {
     v1::SnapshotReport answer =
-        ReportOf(command.snapshot(), Pin(command.snapshot(), command.pin()));
+        ReportOf(command.snapshot(), snapshots().Pin(command.snapshot(), command.pin()));
     if (!answer.has_error()) answer.set_pinned(true);
     return report_(answer);
   }
-  if (command.has_release()) versions_.snapshots().Release(command.snapshot());
+  if (command.has_release()) snapshots().Release(command.snapshot());
   saver_.Queue(std::move(command));
 }
 

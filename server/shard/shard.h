@@ -61,8 +61,8 @@ class Shard {
 
   // Releases the snapshots that a coordinator asked for, and gives up its save. Thread-safe.
   void ReleaseSnapshots();
-  // Takes a snapshot that no coordinator knows of. Nothing may change the state meanwhile.
-  absl::Status Pin(uint64_t id, const v1::Pin& pin) { return versions_.snapshots().Pin(id, pin); }
+  // A snapshot that no coordinator knows of is pinned and released here.
+  Snapshots& snapshots() { return versions_.snapshots(); }
   // Only the job's thread may pin. The other commands may come from any thread, and do not block.
   void Execute(v1::SnapshotCommand command);
 

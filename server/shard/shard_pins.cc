@@ -22,12 +22,7 @@ struct PinCall {
   }
 
   void End(const absl::Status& status) {
-    if (const std::shared_ptr<Shard> pinned = std::exchange(shard, {}).lock()) {
-      v1::SnapshotCommand command;
-      command.set_snapshot(snapshot);
-      command.mutable_release();
-      pinned->Execute(command);
-    }
+    if (const auto pinned = std::exchange(shard, {}).lock()) pinned->snapshots().Release(snapshot);
     if (stream) std::exchange(stream, nullptr)->Finish(status);
   }
 

@@ -33,8 +33,8 @@ class Versions {
   const Store& store_;
   Snapshots snapshots_;
   SpareMemory memory_;
-  std::atomic<bool> has_weights_ =
-      false;  // Until the first round has ended, there is nothing to undo.
+  // Until the first round has ended, there is nothing to undo.
+  std::atomic<bool> has_weights_ = false;
   absl::Mutex saving_;
   // A copy is null where there was no room for it.
   std::map<std::pair<Chunk*, ArrayId>, std::shared_ptr<const std::byte>> undo_copies_;
