@@ -179,7 +179,7 @@ struct Daemon::Parts {
 
   // Returns the bytes that the nvme tier has moved. They rise during a long update or move.
   uint64_t DiskTraffic() const {
-    return disks ? disks->meters().read_bytes + disks->meters().written_bytes : 0;
+    return disks->meters().read_bytes + disks->meters().written_bytes;
   }
   absl::Status Depart();
 
@@ -364,12 +364,8 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& optio
   ZEROD_ASSIGN_OR_RETURN(ListenCheck listen, CheckListenAddress(options.listen));
   ZEROD_ASSIGN_OR_RETURN(const Secrets secrets, ReadSecrets(options, !listen.local_only));
   ZEROD_ASSIGN_OR_RETURN(OpenedState state, OpenState(options));
-  std::unique_ptr<Disks> disks;
-  if (!options.nvme_dirs.empty()) {
-    absl::StatusOr<std::unique_ptr<Disks>> opened = Disks::Open(options.nvme_dirs);
-    ZEROD_RETURN_IF_ERROR(Annotate(opened.status(), "--nvme-dir"));
-    disks = *std::move(opened);
-  }
+  absl::StatusOr<std::unique_ptr<Disks>> disks = Disks::Open(options.nvme_dirs);
+  ZEROD_RETURN_IF_ERROR(Annotate(disks.status(), "--nvme-dir"));
   absl::StatusOr<std::unique_ptr<Gpus>> gpus = Gpus::Open(options.gpus);
   ZEROD_RETURN_IF_ERROR(Annotate(gpus.status(), "--gpu"));
   ZEROD_ASSIGN_OR_RETURN(const std::vector<std::string> roots, OpenRoots(options.checkpoint_roots));
@@ -377,7 +373,7 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& optio
       options.sysfs, options.near_gpus.empty() ? (*gpus)->PciAddresses() : options.near_gpus,
       options.threads);
   std::unique_ptr<Daemon> daemon(new Daemon(std::make_unique<Parts>(
-      options, std::move(disks), *std::move(gpus), threads, roots, std::move(state), secrets)));
+      options, *std::move(disks), *std::move(gpus), threads, roots, std::move(state), secrets)));
   Parts& parts = *daemon->parts_;
   if (parts.state) {
     Log(LogLevel::kInfo, "its state directory is ", parts.state->directory().path());
@@ -493,7 +489,7 @@ void Daemon::CheckAlive() const {
 std::string Daemon::Metrics() const {
   const std::optional<v1::ClusterStatus> cluster = parts_->DescribeCluster(Caller());
   return RenderMetrics({parts_->DescribeSelf(), IsReady(), parts_->lanes.traffic(),
-                        parts_->disks.get(), parts_->access, parts_->secrets.Expiries(),
+                        parts_->disks->meters(), parts_->access, parts_->secrets.Expiries(),
                         cluster ? &*cluster : nullptr});
 }
 

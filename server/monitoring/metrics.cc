@@ -53,8 +53,7 @@ void AddMemory(const Readings& readings, Families& out) {
   add("gpu", used_bytes, budget_bytes);
   out.Add("zerod_failed_gpus", "GPUs that get no jobs until this daemon is restarted.", {},
           std::ranges::count_if(readings.daemon.gpus(), &v1::GpuStatus::has_failed));
-  const Disks::Meters none;
-  const Disks::Meters& disks = readings.disks != nullptr ? readings.disks->meters() : none;
+  const Disks::Meters& disks = readings.disks;
   add("nvme", disks.reserved_bytes, 0);
   for (const auto& [direction, bytes] : {std::pair{"read", disks.read_bytes.load()},
                                          std::pair{"written", disks.written_bytes.load()}}) {

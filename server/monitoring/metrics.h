@@ -18,7 +18,7 @@ struct Readings {
   v1::DaemonStatus daemon;
   bool is_ready = false;
   std::span<const LaneServer::Traffic> traffic;
-  const Disks* disks = nullptr;  // may be null
+  const Disks::Meters& disks;
   const AccessControl& access;
   std::map<std::string, absl::Time> certificate_expiries;  // by the flag that names the file
   const v1::ClusterStatus* cluster = nullptr;              // null unless it is the coordinator

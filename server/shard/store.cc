@@ -56,10 +56,10 @@ absl::StatusOr<std::unique_ptr<Store>> Store::Create(
   if (last_gpu > 0 && create.placement().replicas() > 1) return Invalid("copies are on no GPU");
   if (chunks == 0) return Invalid("the placement gives this daemon no chunk");
   const bool on_disk = create.tier() == v1::TIER_NVME;
-  if (on_disk && resources.disks == nullptr) return Refused("it has no --nvme-dir");
+  const uint32_t disks = on_disk && resources.disks != nullptr ? resources.disks->size() : 0;
+  if (on_disk && disks == 0) return Refused("it has no --nvme-dir");
 
   MemoryBudget& budget = resources.budget;
-  const uint32_t disks = on_disk ? resources.disks->size() : 0;
   const uint64_t overhead_bytes =
       chunks * kChunkRecordBytes +
       ShardOverheadBytes(store->layout_, create.tier(), budget.limit_bytes(), disks);
@@ -75,15 +75,14 @@ absl::StatusOr<std::unique_ptr<Store>> Store::Create(
   }
   ZEROD_ASSIGN_OR_RETURN(store->tier_, store->MakeMemoryTier(formed, resources, predecessor));
   if (last_gpu == 0) return store;
-  ZEROD_ASSIGN_OR_RETURN(
-      std::unique_ptr<GpuTier> tier,
-      GpuTier::Create(std::move(formed), std::move(store->tier_), *resources.gpus,
-                      std::move(on_failure),
-                      predecessor != nullptr ? predecessor->gpu_tier_ : nullptr));
-  if (predecessor != nullptr && predecessor->gpu_tier_ != nullptr) {
+  const GpuTier* const old_tier = predecessor != nullptr ? predecessor->gpu_tier_ : nullptr;
+  ZEROD_ASSIGN_OR_RETURN(std::unique_ptr<GpuTier> tier,
+                         GpuTier::Create(std::move(formed), std::move(store->tier_),
+                                         *resources.gpus, std::move(on_failure), old_tier));
+  if (old_tier != nullptr) {
     std::vector<size_t> retired_after(predecessor->batches());  // Unwanted ones go first.
     for (const auto& [chunk, old] : store->sources_) retired_after[old->batch()] = chunk->batch();
-    ZEROD_RETURN_IF_ERROR(tier->PrepareInherit(*predecessor->gpu_tier_, retired_after));
+    ZEROD_RETURN_IF_ERROR(tier->PrepareInherit(*old_tier, retired_after));
   }
   store->gpu_tier_ = tier.get();
   store->tier_ = std::move(tier);

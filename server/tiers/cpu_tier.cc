@@ -14,14 +14,12 @@ struct CpuTier final : Tier {
   absl::StatusOr<Hold> Acquire(const Access& access) override { return Hold{blocks[access.batch]}; }
 
   void Retire(size_t batch) override {
-    std::byte* const end =
-        batch + 1 < starts.size() ? starts[batch + 1] : &memory.bytes().back() + 1;
-    ReturnPages({starts[batch], end});
+    const bool is_last = batch + 1 == blocks.size();
+    ReturnPages({blocks[batch][0], is_last ? &memory.bytes().back() + 1 : blocks[batch + 1][0]});
   }
 
   Mapping memory;
   std::vector<Blocks> blocks;
-  std::vector<std::byte*> starts;
 };
 
 }  // namespace
@@ -54,9 +52,8 @@ absl::StatusOr<std::unique_ptr<Tier>> MakeCpuTier(std::span<const ArrayBytes> ba
   tier->blocks.reserve(batches.size());
   for (const ArrayBytes& batch : batches) {
     Blocks& blocks = tier->blocks.emplace_back();
-    tier->starts.push_back(next);
     for (ArrayId array = 0; array < kMaxArrays; ++array) {
-      blocks[array] = batch[array] == 0 ? nullptr : std::exchange(next, next + batch[array]);
+      blocks[array] = std::exchange(next, next + batch[array]);
     }
   }
   return tier;

@@ -25,32 +25,22 @@ class Disks {
   };
 
   // A tier's file reads as zeros at first, and is removed when this object is destroyed.
-  class TierFile {
-   public:
-    TierFile(const io::Directory& directory, std::string name, io::File file, Meters& meters)
-        : directory_(directory), name_(std::move(name)), file_(std::move(file)), meters_(meters) {}
-    TierFile(const TierFile&) = delete;
-    TierFile& operator=(const TierFile&) = delete;
+  struct TierFile {
     ~TierFile() {
-      directory_.Remove(name_).IgnoreError();
-      meters_.reserved_bytes -= size_bytes_;
+      directory.Remove(name).IgnoreError();
+      meters.reserved_bytes -= size_bytes;
     }
 
-    const io::File& file() const { return file_; }
-
-   private:
-    friend class Disks;
-
-    MemoryBudget::Reservation memory_;  // given back after the file is closed
-    const io::Directory& directory_;
-    const std::string name_;
-    const io::File file_;
-    Meters& meters_;
-    uint64_t size_bytes_ = 0;
+    MemoryBudget::Reservation memory;  // given back after the file is closed
+    const io::Directory& directory;
+    const std::string name;
+    const io::File file;
+    Meters& meters;
+    uint64_t size_bytes = 0;
   };
 
   // Tries each directory, and removes the files of daemons that have died. Without a `queue` it
-  // takes io_uring, or threads where that is blocked.
+  // takes io_uring, or threads where that is blocked. Without `paths` it has no queue.
   static absl::StatusOr<std::unique_ptr<Disks>> Open(const std::vector<std::string>& paths,
                                                      std::unique_ptr<io::Queue> queue = nullptr);
 

@@ -296,7 +296,7 @@ class NvmeTier final : public Tier, public MemoryBudget::Cache {
   void StartIo(Block& block, Block::Io direction) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (!failure_.ok()) return;
     const bool write = direction == Block::Io::kWriting;
-    const io::File& file = files_[block.disk]->file();
+    const io::File& file = files_[block.disk]->file;
     block.io = direction;
     block.dirty = false;
     ++ios_in_flight_;
@@ -333,7 +333,7 @@ class NvmeTier final : public Tier, public MemoryBudget::Cache {
         const auto stuck = std::find_if(blocks_.begin(), blocks_.end(), [](const Block& block) {
           return block.io != Block::Io::kNone;
         });
-        MarkFailed(io::Cannot("use", files_[stuck->disk]->file().path(), late));
+        MarkFailed(io::Cannot("use", files_[stuck->disk]->file.path(), late));
       }
     }
     return failure_;
