@@ -142,37 +142,8 @@ absl::Status WithStateHint(const absl::Status& status, const StateDirectory* sta
 }  // namespace
 
 struct Daemon::Parts {
-  Parts(const DaemonOptions& options, std::unique_ptr<Disks> its_disks,
-        std::unique_ptr<Gpus> its_gpus, int threads, const std::vector<std::string>& roots,
-        OpenedState its_state, Secrets its_secrets)
-      : secrets(std::move(its_secrets)),
-        access(secrets.first_tokens(), options.insecure),
-        state(std::move(its_state.directory)),
-        save_room(std::move(its_state.room)),
-        shutdown_timeout(options.shutdown_timeout),
-        lease(options.lease),
-        budget(options.memory_bytes),
-        pool(threads),
-        disks(std::move(its_disks)),
-        gpus(std::move(its_gpus)),
-        shards({budget, pool, disks.get(), roots, gpus.get(), secrets.AsClient(), state.get(),
-                save_room.get()}),
-        lanes(id, shards, budget, *gpus, access, options.sysfs),
-        link(shards, budget, *gpus) {
-    if (options.join.empty()) {
-      coordinator.emplace(Leases{options.lease, !options.is_private}, options.max_jobs);
-    }
-    if (!options.etcd.empty()) {
-      election.emplace(EtcdOptions{options.etcd, options.etcd_prefix, secrets.ForEtcd()}, id,
-                       options.lease, ElectionHooks());
-    }
-  }
-
-  Election::Hooks ElectionHooks();
-  // Makes this daemon the coordinator for as long as it lives, in a cluster without elections.
-  absl::Status BeginOwnLeadership();
-  CoordinatorLink::Find FindCoordinator(const std::string& join, const Address& own,
-                                        const Credentials& credentials);
+  void RegisterWithEtcd();
+  CoordinatorLink::Find FindCoordinator(const Address& own);
   bool IsCoordinator() { return coordinator && (!election || coordinator->is_leader()); }
   // Returns nothing unless this daemon is the coordinator.
   std::optional<v1::ClusterStatus> DescribeCluster(const Caller& caller);
@@ -190,55 +161,56 @@ struct Daemon::Parts {
     return Refused("this daemon is not the coordinator; that is ", link.coordinator_address());
   }
 
+  // Start supplies these, and all the rest is built from them.
+  const DaemonOptions options;
   const Secrets secrets;
-  AccessControl access;
   const std::unique_ptr<StateDirectory> state;
   const std::unique_ptr<SaveRoom> save_room;
-  const absl::Duration shutdown_timeout;
-  const absl::Duration lease;
+  const std::unique_ptr<Disks> disks;
+  const std::unique_ptr<Gpus> gpus;
+  const std::vector<std::string> roots;
+  const int threads;
+
   const std::string id = state ? state->daemon_id() : RandomId();
   Address address;
   v1::Hello hello;
   std::atomic<bool> has_hello = false;  // Calls can arrive before `hello` is set.
   std::atomic<bool> is_stopping = false;
   std::atomic<uint64_t> save_steps = 0;
-  MemoryBudget budget;
-  kernels::ThreadPool pool;
-  const std::unique_ptr<Disks> disks;
-  const std::unique_ptr<Gpus> gpus;
-  ShardRegistry shards;
-  LaneServer lanes;
-  CoordinatorLink link;
+  AccessControl access{secrets.first_tokens(), options.insecure};
+  MemoryBudget budget{options.memory_bytes};
+  kernels::ThreadPool pool{threads};
+  ShardRegistry shards{Resources{budget, pool, disks.get(), roots, gpus.get(), secrets.AsClient(),
+                                 state.get(), save_room.get()}};
+  LaneServer lanes{id, shards, budget, *gpus, access, options.sysfs};
+  CoordinatorLink link{shards, budget, *gpus};
   std::optional<CoordinatorService> coordinator;  // if this daemon is or may become that
   std::optional<Election> election;
   std::unique_ptr<Listener> shm;
   std::unique_ptr<RpcServer> rpc;
 };
 
-Election::Hooks Daemon::Parts::ElectionHooks() {
-  return {
+void Daemon::Parts::RegisterWithEtcd() {
+  Election::Hooks hooks{
       .begin = [this](Leadership leadership) { return coordinator->Begin(std::move(leadership)); },
       .end = [this](const absl::Status& why) { coordinator->End(why); },
       .is_leader = [this] { return coordinator->is_leader(); },
       .on_registered = [this](const auto& ids) { coordinator->SetRegistered(ids); },
       .on_leader = [this](uint64_t number) { link.OnElection(number); }};
+  election.emplace(EtcdOptions{options.etcd, options.etcd_prefix, secrets.ForEtcd()}, id,
+                   options.lease, std::move(hooks));
 }
 
-absl::Status Daemon::Parts::BeginOwnLeadership() {
-  return coordinator->Begin(
-      {state ? std::make_unique<LocalMetadata>(*state) : nullptr, id.substr(0, kClusterIdLength)});
-}
-
-CoordinatorLink::Find Daemon::Parts::FindCoordinator(const std::string& join, const Address& own,
-                                                     const Credentials& credentials) {
+CoordinatorLink::Find Daemon::Parts::FindCoordinator(const Address& own) {
   using Target = CoordinatorLink::Target;
+  const Credentials credentials = secrets.AsClient();
   // The coordinator's own shards join like any others.
   const Address* const own_socket = rpc->own_socket();
   const Target self = own_socket != nullptr ? Target{*own_socket, {}} : Target{own, credentials};
   return [=, this](absl::Duration patience, const auto& check) -> absl::StatusOr<Target> {
     if (!coordinator) {
       ZEROD_ASSIGN_OR_RETURN(Address found,
-                             rpc::LocateCoordinator(join, patience, check, credentials));
+                             rpc::LocateCoordinator(options.join, patience, check, credentials));
       return Target{std::move(found), credentials};
     }
     if (!election) return self;
@@ -288,12 +260,6 @@ RpcServer::Methods Daemon::Parts::Methods() {
                   : stream->Finish(NotCoordinator());
     };
   };
-  const auto transfer = [this](std::unique_ptr<rpc::Stream> stream, const Caller& caller) {
-    lanes.AcceptGrpc(std::move(stream), caller);
-  };
-  const auto pin_shard = [this](std::unique_ptr<rpc::Stream> stream, const Caller& caller) {
-    AcceptShardPin(shards, id, std::move(stream), caller);
-  };
   const auto locate = [this](const rpc::Message&, const Caller&) -> UnaryReply {
     v1::LocateReply reply;
     reply.set_protocol_version(kProtocolVersion);
@@ -302,7 +268,7 @@ RpcServer::Methods Daemon::Parts::Methods() {
     // Even a coordinator cannot serve trainers until its own shards have joined.
     const std::string joined = link.coordinator_address();
     if (joined.empty()) return Unavailable("it has joined no cluster yet");
-    if (election) reply.set_election_s(absl::ToDoubleSeconds(3 * lease));
+    if (election) reply.set_election_s(absl::ToDoubleSeconds(3 * options.lease));
     if (election && !link.is_joined()) {
       const std::string trouble = election->trouble();
       reply.set_vacancy(trouble.empty() ? "it has no coordinator now"
@@ -334,8 +300,8 @@ RpcServer::Methods Daemon::Parts::Methods() {
   return {{rpc::kTrain, to_coordinator(&CoordinatorService::AcceptTrainer)},
           {rpc::kJoin, to_coordinator(&CoordinatorService::AcceptDaemon)},
           {rpc::kRead, to_coordinator(&CoordinatorService::AcceptReader)},
-          {rpc::kTransfer, transfer},
-          {rpc::kPinShard, pin_shard},
+          {rpc::kTransfer, std::bind_front(&LaneServer::AcceptGrpc, &lanes)},
+          {rpc::kPinShard, std::bind_front(AcceptShardPin, std::ref(shards), id)},
           {rpc::kLocate, Unary(locate)},
           {rpc::kGetStatus, Unary(get_status)},
           {rpc::kDeleteJob, Unary(delete_job)},
@@ -343,17 +309,18 @@ RpcServer::Methods Daemon::Parts::Methods() {
 }
 
 absl::Status Daemon::Parts::Depart() {
+  const absl::Duration timeout = options.shutdown_timeout;
   absl::Duration waited;
   uint64_t traffic = DiskTraffic();
   // A timeout may be shorter than the time between pings, so half of it is kept for parking.
-  return link.Depart(shutdown_timeout / 2, [&] {
+  return link.Depart(timeout / 2, [&] {
     ++save_steps;  // This wait has its own deadline.
     const uint64_t before = std::exchange(traffic, DiskTraffic());
     const bool gets_further = link.TakeAwaitsStep() || before != traffic;
     waited = gets_further ? absl::ZeroDuration() : waited + Deadline::kSlice;
     // A fixed coordinator must also tell the other daemons to keep their shards.
     const bool risks_state = (coordinator && !election) || !shards.AreAllRecoverable();
-    return waited < (risks_state ? shutdown_timeout : std::min(shutdown_timeout, lease));
+    return waited < (risks_state ? timeout : std::min(timeout, options.lease));
   });
 }
 
@@ -372,16 +339,23 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& optio
   const int threads = RunNearGpus(
       options.sysfs, options.near_gpus.empty() ? (*gpus)->PciAddresses() : options.near_gpus,
       options.threads);
-  std::unique_ptr<Daemon> daemon(new Daemon(std::make_unique<Parts>(
-      options, *std::move(disks), *std::move(gpus), threads, roots, std::move(state), secrets)));
+  std::unique_ptr<Parts> made(new Parts{options, secrets, std::move(state.directory),
+                                        std::move(state.room), *std::move(disks), *std::move(gpus),
+                                        roots, threads});
+  std::unique_ptr<Daemon> daemon(new Daemon(std::move(made)));
   Parts& parts = *daemon->parts_;
+  if (options.join.empty()) {
+    parts.coordinator.emplace(Leases{options.lease, !options.is_private}, options.max_jobs);
+  }
+  if (!options.etcd.empty()) parts.RegisterWithEtcd();
   if (parts.state) {
     Log(LogLevel::kInfo, "its state directory is ", parts.state->directory().path());
-    ZEROD_RETURN_IF_ERROR(WithStateHint(
-        parts.shards.Load([&] { return check ? check() : absl::OkStatus(); }), parts.state.get()));
+    ZEROD_RETURN_IF_ERROR(WithStateHint(parts.shards.Load(check), parts.state.get()));
   }
-  if (parts.coordinator && !parts.election) {
-    ZEROD_RETURN_IF_ERROR(Annotate(parts.BeginOwnLeadership(), "--state-dir"));
+  if (parts.coordinator && !parts.election) {  // It leads for as long as it lives.
+    Leadership own{parts.state ? std::make_unique<LocalMetadata>(*parts.state) : nullptr,
+                   parts.id.substr(0, kClusterIdLength)};
+    ZEROD_RETURN_IF_ERROR(Annotate(parts.coordinator->Begin(std::move(own)), "--state-dir"));
   }
   ZEROD_ASSIGN_OR_RETURN(const Address shm_address, ShmAddress(options.socket_dir, parts.id));
   ZEROD_ASSIGN_OR_RETURN(parts.shm, Listener::Bind(shm_address, SOCK_SEQPACKET));
@@ -433,9 +407,9 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& optio
   hello.mutable_checkpoint_roots()->Add(roots.begin(), roots.end());
   parts.has_hello = true;
   if (parts.election) parts.election->Campaign(parts.address.ToString());
-  const absl::Status joined = parts.link.Start(
-      parts.FindCoordinator(options.join, own, secrets.AsClient()),
-      parts.coordinator ? "the next one" : options.join, hello, options.join_timeout, check);
+  const absl::Status joined = parts.link.Start(parts.FindCoordinator(own),
+                                               parts.coordinator ? "the next one" : options.join,
+                                               hello, options.join_timeout, check);
   ZEROD_RETURN_IF_ERROR(WithStateHint(Annotate(joined, "cannot join"), parts.state.get()));
   parts.rpc->SetServing(true);
   return daemon;
@@ -476,7 +450,7 @@ Daemon::~Daemon() {
 
 const Address& Daemon::address() const { return parts_->address; }
 
-int Daemon::threads() const { return static_cast<int>(parts_->hello.threads()); }
+int Daemon::threads() const { return parts_->threads; }
 
 bool Daemon::IsReady() const { return parts_->link.is_joined() && !parts_->is_stopping; }
 

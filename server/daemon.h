@@ -54,7 +54,7 @@ class Daemon {
   // Returns once the daemon serves and has joined. `check` may end the wait. The calling thread
   // moves to the NUMA nodes of the GPUs, if there are any.
   static absl::StatusOr<std::unique_ptr<Daemon>> Start(
-      const DaemonOptions& options, const std::function<absl::Status()>& check = nullptr);
+      const DaemonOptions& options, const std::function<absl::Status()>& check = absl::OkStatus);
   // Suspends the jobs and saves their shards in the state directory, if there is one. The daemon
   // can then only be destroyed. A hung system call cannot be interrupted, so the caller must
   // enforce the deadline by watching SaveProgress.

@@ -36,21 +36,15 @@ class Signals {
     pthread_sigmask(SIG_BLOCK, &signals_, nullptr);
   }
 
-  // Returns whether SIGINT or SIGTERM has come. It waits for any signal, but at most `timeout`.
-  bool AwaitStop(absl::Duration timeout) {
-    if (stops_) return true;
+  // Returns whether a new SIGINT or SIGTERM comes. It waits for any signal, but at most `timeout`.
+  bool TakeStop(absl::Duration timeout) {
     const timespec limit = absl::ToTimespec(timeout);
     const int number = sigtimedwait(&signals_, nullptr, &limit);
     reloads_ |= number == SIGHUP;
-    return stops_ = number > 0 && number != SIGHUP;
+    return number > 0 && number != SIGHUP;
   }
-  // Returns whether another SIGINT or SIGTERM has come since.
-  bool TakeRepeat() {
-    stops_ = false;
-    const bool has_come = AwaitStop(absl::ZeroDuration());
-    stops_ = true;
-    return has_come;
-  }
+  // This is like TakeStop, but stays true once it has been.
+  bool AwaitStop(absl::Duration timeout) { return stops_ = stops_ || TakeStop(timeout); }
   bool TakeReload() { return std::exchange(reloads_, false); }
 
  private:
@@ -118,7 +112,7 @@ absl::Status SaveUnlessStuck(Daemon& daemon, absl::Duration timeout, Signals& si
   uint64_t progress = daemon.SaveProgress();
   absl::Duration stuck_for;
   while (saved.wait_for(absl::ToChronoMilliseconds(kTick)) != std::future_status::ready) {
-    if (signals.TakeRepeat()) {
+    if (signals.TakeStop(absl::ZeroDuration())) {
       Log(LogLevel::kWarning, "it is still saving its jobs; SIGKILL would end that, and lose them");
     }
     if (const uint64_t now = daemon.SaveProgress(); std::exchange(progress, now) != now) {

@@ -51,7 +51,7 @@ absl::Status CoordinatorLink::Start(Find find, std::string sought, const v1::Hel
   const absl::Time give_up = absl::Now() + patience;
   for (absl::Status joined; !(joined = Join(give_up - absl::Now(), check)).ok();) {
     if (!IsTransient(joined) || absl::Now() >= give_up) return joined;
-    if (check) ZEROD_RETURN_IF_ERROR(check());
+    ZEROD_RETURN_IF_ERROR(check());
     absl::SleepFor(kFirstRejoinPause);
   }
   thread_ = std::thread([this] {
@@ -119,7 +119,7 @@ absl::Status CoordinatorLink::Join(absl::Duration patience, const Check& check) 
                                               : absl::OkStatus();
   };
   const auto go_on = [&] {
-    if (check) ZEROD_RETURN_IF_ERROR(check());
+    ZEROD_RETURN_IF_ERROR(check());
     absl::MutexLock lock(&mutex_);
     return check_election();
   };
