@@ -30,6 +30,14 @@ CLI::Option* AddFlag(CLI::App& app, const std::string& flag, const std::string& 
   return app.add_option_function<std::string>(flag, take, help)->type_name(type);
 }
 
+// Sets `value` to what `parse` makes of the flag's text.
+template <typename T, typename Parse>
+void AddParsed(CLI::App& app, const std::string& flag, T& value, Parse parse,
+               const std::string& type, const std::string& help) {
+  AddFlag(app, flag, type, help,
+          [=, &value](const std::string& text) { value = OrThrow(flag, parse(text)); });
+}
+
 void AddDuration(CLI::App& app, const std::string& flag, absl::Duration& value,
                  absl::Duration least, const std::string& help) {
   AddFlag(app, flag, "TIME", help + " [" + absl::FormatDuration(value) + "]",
@@ -44,9 +52,10 @@ void AddDuration(CLI::App& app, const std::string& flag, absl::Duration& value,
 std::string IsGiven(const std::string& text) { return text.empty() ? "it is empty" : ""; }
 
 void AddSecurityFlags(CLI::App& app, DaemonOptions& options) {
+  app.option_defaults()->group("Security");
   CredentialFiles& files = options.credentials;
   const auto add = [&](const char* flag, std::string& value, const char* type, const char* help) {
-    return app.add_option(flag, value, help)->type_name(type)->check(IsGiven)->group("Security");
+    return app.add_option(flag, value, help)->type_name(type)->check(IsGiven);
   };
   add("--token-file", files.token_file, "FILE",
       "Lines of TOKEN [NAME [admin]]; the first is an admin's, and this daemon's own "
@@ -60,9 +69,8 @@ void AddSecurityFlags(CLI::App& app, DaemonOptions& options) {
   add("--tls-name", files.tls_name, "NAME", "In other daemons' certificates [each one's host]")
       ->needs(cert);
   app.add_flag(
-         "--insecure", options.insecure,
-         "Beyond loopback, do without tokens or TLS, for etcd too; without tokens, trust anyone")
-      ->group("Security");
+      "--insecure", options.insecure,
+      "Beyond loopback, do without tokens or TLS, for etcd too; without tokens, trust anyone");
 }
 
 // Sets `wants_tls` by the URLs' scheme, if they have one.
@@ -78,16 +86,12 @@ void AddEtcdFlags(CLI::App& app, DaemonOptions& options, std::optional<bool>& wa
       options.etcd.push_back(OrThrow("--etcd", Address::Parse(std::string(url))));
     }
   };
+  app.option_defaults()->group("etcd");
   CLI::Option* const etcd = AddFlag(app, "--etcd", "URL,...",
                                     "Its members; the daemons then elect their coordinator", take)
-                                ->excludes("--join")
-                                ->group("etcd");
+                                ->excludes("--join");
   const auto add = [&](const char* flag, std::string& value, const char* type, const char* help) {
-    return app.add_option(flag, value, help)
-        ->type_name(type)
-        ->check(IsGiven)
-        ->needs(etcd)
-        ->group("etcd");
+    return app.add_option(flag, value, help)->type_name(type)->check(IsGiven)->needs(etcd);
   };
   add("--etcd-prefix", options.etcd_prefix, "KEY", "Of this cluster's keys [/zerod]");
   CredentialFiles& files = options.etcd_credentials;
@@ -98,18 +102,13 @@ void AddEtcdFlags(CLI::App& app, DaemonOptions& options, std::optional<bool>& wa
 }
 
 void AddMonitoringFlags(CLI::App& app, Flags& flags) {
-  AddFlag(app, "--metrics-listen", "HOST:PORT",
-          "Serve /metrics, /healthz and /readyz, in plain HTTP [none]",
-          [&](const std::string& text) {
-            flags.metrics = OrThrow("--metrics-listen", Address::Parse(text));
-          })
-      ->group("Monitoring");
+  app.option_defaults()->group("Monitoring");
+  AddParsed(app, "--metrics-listen", flags.metrics, Address::Parse, "HOST:PORT",
+            "Serve /metrics, /healthz and /readyz, in plain HTTP [none]");
   app.add_option("--log-level", flags.log_level, "The least that is logged [info]")
-      ->check(CLI::IsMember({"info", "warn", "error", "off"}))
-      ->group("Monitoring");
+      ->check(CLI::IsMember({"info", "warn", "error", "off"}));
   app.add_option("--log-format", flags.log_format, "Of the lines on standard error [text]")
-      ->check(CLI::IsMember({"text", "json"}))
-      ->group("Monitoring");
+      ->check(CLI::IsMember({"text", "json"}));
 }
 
 // Whether --join is the address at which this daemon will be reached.
@@ -146,14 +145,11 @@ std::variant<Flags, int> ParseFlags(int argc, char** argv) {
       "SIGTERM and SIGINT stop it, once it has saved; only SIGKILL cuts that short.\n"
       "SIGHUP reloads its tokens and certificates.\n"
       "Exit status: 0 after a clean stop, 1 on failure, 2 for a wrong command line.");
-  AddFlag(
-      app, "--listen", "ADDRESS",
-      std::string("HOST:PORT or unix:PATH; port 0 picks a free one [") + kDefaultAddress + "]",
-      [&](const std::string& text) { options.listen = OrThrow("--listen", Address::Parse(text)); });
-  AddFlag(app, "--advertise", "ADDRESS", "Where trainers reach this daemon [from --listen]",
-          [&](const std::string& text) {
-            options.advertise = OrThrow("--advertise", Address::Parse(text));
-          });
+  AddParsed(
+      app, "--listen", options.listen, Address::Parse, "ADDRESS",
+      std::string("HOST:PORT or unix:PATH; port 0 picks a free one [") + kDefaultAddress + "]");
+  AddParsed(app, "--advertise", options.advertise, Address::Parse, "ADDRESS",
+            "Where trainers reach this daemon [from --listen]");
   AddFlag(app, "--join", "ADDRESS,...",
           "Daemons of the cluster; without it, or if it is --advertise, this is the coordinator",
           [&](const std::string& text) {
@@ -172,11 +168,8 @@ std::variant<Flags, int> ParseFlags(int argc, char** argv) {
       ->excludes(state_dir);
   AddDuration(app, "--shutdown-timeout", options.shutdown_timeout, absl::Milliseconds(1),
               "How long that save may go without getting further; an open step gets half");
-  AddFlag(app, "--memory", "SIZE",
-          "The budget for state, staging and snapshots, like 64GiB [80% of the limit]",
-          [&](const std::string& text) {
-            options.memory_bytes = OrThrow("--memory", ParseBytes(text));
-          });
+  AddParsed(app, "--memory", options.memory_bytes, ParseBytes, "SIZE",
+            "The budget for state, staging and snapshots, like 64GiB [80% of the limit]");
   app.add_option("--nvme-dir", options.nvme_dirs,
                  "Directories for the nvme tier, one on each disk; state is striped over them")
       ->type_name("DIR");
