@@ -51,7 +51,7 @@ absl::Status CoordinatorLink::Start(Find find, std::string sought, const v1::Hel
   const absl::Time give_up = absl::Now() + patience;
   for (absl::Status joined; !(joined = Join(give_up - absl::Now(), check)).ok();) {
     if (!IsTransient(joined) || absl::Now() >= give_up) return joined;
-    if (check) ZEROD_RETURN_IF_ERROR(check());
+    ZEROD_RETURN_IF_ERROR(check());
     absl::SleepFor(kFirstRejoinPause);
   }
   thread_ = std::thread([this] {
@@ -119,7 +119,7 @@ absl::Status CoordinatorLink::Join(absl::Duration patience, const Check& check) 
                                               : absl::OkStatus();
   };
   const auto go_on = [&] {
-    if (check) ZEROD_RETURN_IF_ERROR(check());
+    ZEROD_RETURN_IF_ERROR(check());
     absl::MutexLock lock(&mutex_);
     return check_election();
   };
@@ -153,8 +153,7 @@ absl::Status CoordinatorLink::Follow() {
     absl::MutexLock lock(&mutex_);
     mailbox = mailbox_;
   }
-  const ShardRegistry::Reply reply = [mailbox,
-                                      &budget = budget_](const v1::DaemonMessage& message) {
+  const Shard::Tell reply = [mailbox, &budget = budget_](const v1::DaemonMessage& message) {
     // The usage names failed GPUs. It goes first, so that the job's rollback avoids them.
     if (message.has_shard_lost() || message.shard_created().error().code() != 0) budget.Report();
     mailbox->stream().Send(rpc::Message(message));
