@@ -11,7 +11,7 @@ namespace zerod {
 
 uint64_t Hash(const void* bytes, size_t size_bytes) { return XXH3_64bits(bytes, size_bytes); }
 
-Hasher::Hasher() : state_(XXH3_createState()) {
+Hasher::Hasher() : state_(XXH3_createState(), [](XXH3_state_s* state) { XXH3_freeState(state); }) {
   if (!state_) throw std::bad_alloc();
   XXH3_64bits_reset(state_.get());
 }
@@ -25,7 +25,5 @@ uint64_t Hasher::Finish() {
   XXH3_64bits_reset(state_.get());
   return hash;
 }
-
-void Hasher::Free::operator()(XXH3_state_s* state) const { XXH3_freeState(state); }
 
 }  // namespace zerod

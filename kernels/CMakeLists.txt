@@ -8,8 +8,8 @@ add_library(zerod_kernels STATIC
 # Fusing a multiply with an add would make the bits depend on the CPU.
 target_compile_options(zerod_kernels PRIVATE -ffp-contract=off -fno-math-errno)
 target_link_libraries(zerod_kernels
-  PUBLIC absl::function_ref
-  PRIVATE absl::synchronization hwy::hwy Threads::Threads)
+  PUBLIC absl::function_ref absl::synchronization
+  PRIVATE hwy::hwy Threads::Threads)
 if(ZEROD_SANITIZE)
   # Only the kernels are too slow without it, and the rest builds in half the time.
   target_compile_options(zerod_kernels PRIVATE -O1)

@@ -33,8 +33,6 @@ Mailbox::Mailbox(std::unique_ptr<Stream> stream, size_t capacity)
                   .on_end = [inbox = inbox_](const absl::Status& status) { inbox->End(status); }});
 }
 
-Mailbox::~Mailbox() = default;
-
 absl::StatusOr<std::optional<Message>> Mailbox::Receive(absl::Duration timeout) {
   std::optional<Message> message;
   bool resume = false;

@@ -16,7 +16,6 @@ class Mailbox {
  public:
   // Starts the stream.
   Mailbox(std::unique_ptr<Stream> stream, size_t capacity);
-  ~Mailbox();
 
   // Returns nothing if the time ran out. After the last message it returns the status that ended
   // the call, or UNAVAILABLE if that was OK.

@@ -3,9 +3,11 @@
 #pragma once
 
 #include <cstddef>
-#include <memory>
+#include <thread>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "absl/synchronization/mutex.h"
 
 namespace zerod::kernels {
 
@@ -20,8 +22,20 @@ class ThreadPool {
   void ParallelFor(size_t count, absl::FunctionRef<void(size_t)> task);
 
  private:
-  class Impl;
-  std::unique_ptr<Impl> impl_;
+  struct Loop;
+
+  bool ShouldWake() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return stopping_ || !open_loops_.empty();
+  }
+  void Work();
+  // Releases the mutex while the task runs.
+  void RunNextTask(Loop& loop) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  absl::Mutex mutex_;
+  std::vector<Loop*> open_loops_ ABSL_GUARDED_BY(mutex_);  // those with tasks yet to start
+  size_t next_loop_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  std::vector<std::thread> workers_;
 };
 
 }  // namespace zerod::kernels
