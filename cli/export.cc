@@ -33,7 +33,9 @@ class WeightsWriter {
 
   absl::Status WriteFile(const ExportPlan::WeightsFile& planned) {
     checkpoint::SafetensorsHeader header;
-    for (const auto& entry : planned.entries) header.Add(entry.key, entry.dtype, entry.shape);
+    for (const auto& entry : planned.entries) {
+      header.Add(entry.key, entry.dtype, entry.tensor->shape());
+    }
     const std::string start = header.Bytes(out_.Note());
     ZEROD_ASSIGN_OR_RETURN(io::File created, out_.CreateFile(planned.name));
     ZEROD_ASSIGN_OR_RETURN(const size_t file,

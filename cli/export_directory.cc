@@ -1,9 +1,9 @@
 #include "cli/export_directory.h"
 
 #include <algorithm>
+#include <regex>
 #include <set>
 
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
 #include "common/checkpoint/names.h"
@@ -24,12 +24,8 @@ std::string TextMark(const std::string& name, const std::string& text) {
 }
 
 bool IsWeightsFile(const std::string& name) {
-  size_t number = 0;
-  size_t count = 0;
-  const bool is_shard =
-      name.size() == ShardFileName(1, 1).size() && absl::SimpleAtoi(name.substr(6, 5), &number) &&
-      absl::SimpleAtoi(name.substr(15, 5), &count) && name == ShardFileName(number, count);
-  return is_shard || name == kModelFile || name == kAdapterFile;
+  static const auto* const shard = new std::regex(R"(model-\d{5}-of-\d{5}\.safetensors)");
+  return name == kModelFile || name == kAdapterFile || std::regex_match(name, *shard);
 }
 
 // A link, or a file of another format, is from no export. Other errors are passed on.
@@ -127,8 +123,8 @@ absl::Status ExportDirectory::Commit() {
     ZEROD_RETURN_IF_ERROR(file.Sync());
   }
   ZEROD_ASSIGN_OR_RETURN(const io::HeldLock lock, directory_.Lock());
-  ZEROD_ASSIGN_OR_RETURN(const ExistingFiles existing,
-                         FindExisting());  // Writing may have taken a long time.
+  // The directory may have changed while the weights were written.
+  ZEROD_ASSIGN_OR_RETURN(const ExistingFiles existing, FindExisting());
   // Text files go first and come last. So a loader never finds a mix of two exports, and a text
   // file is never there without the note that says whose it is.
   for (const std::string& name : existing.earlier) {

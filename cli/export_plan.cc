@@ -8,7 +8,6 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
 #include "cli/export_directory.h"
-#include "common/box_math.h"
 #include "common/checkpoint/names.h"
 #include "common/status.h"
 
@@ -44,7 +43,7 @@ class ExportPlanner {
   absl::StatusOr<ExportPlan> Run() {
     ZEROD_RETURN_IF_ERROR(Choose());
     if (entries_.empty()) return Refused(reader_.path(), " has no values to export");
-    for (ExportPlan::Entry& entry : entries_) ZEROD_RETURN_IF_ERROR(SetForm(entry));
+    for (ExportPlan::Entry& entry : entries_) ZEROD_RETURN_IF_ERROR(ChooseDType(entry));
     NameDTypeInConfiguration();
     Shard();
     return std::move(plan_);
@@ -142,8 +141,7 @@ class ExportPlanner {
     return absl::OkStatus();
   }
 
-  absl::Status SetForm(ExportPlan::Entry& entry) const {
-    const v1::TensorSpec& spec = entry.tensor->spec;
+  absl::Status ChooseDType(ExportPlan::Entry& entry) const {
     entry.dtype = entry.tensor->stored_dtype();
     if (entry.dtype == DType::kComplex128) {
       if (!options_.dtype) {
@@ -151,11 +149,9 @@ class ExportPlanner {
                        "such as --dtype float32, it is rounded to complex64");
       }
       entry.dtype = DType::kComplex64;
-    } else if (spec.kind() != v1::TENSOR_KIND_BUFFER && IsTrainable(entry.dtype)) {
+    } else if (entry.tensor->spec.kind() != v1::TENSOR_KIND_BUFFER && IsTrainable(entry.dtype)) {
       entry.dtype = options_.dtype.value_or(entry.dtype);
     }
-    entry.shape = {spec.shape().begin(), spec.shape().end()};
-    entry.size_bytes = Elements({.extent = entry.shape}) * SizeBytes(entry.dtype);
     return absl::OkStatus();
   }
 
@@ -166,7 +162,7 @@ class ExportPlanner {
     DType dtype = DType::kFloat32;
     int64_t most = 0;
     for (const ExportPlan::Entry& entry : entries_) {
-      const int64_t elements = Elements({.extent = entry.shape});
+      const int64_t elements = entry.tensor->elements();
       const bool is_float = IsTrainable(entry.dtype) || entry.dtype == DType::kFloat64;
       if (entry.tensor->spec.kind() == v1::TENSOR_KIND_BUFFER || !is_float) continue;
       if (elements > most) dtype = entry.dtype;
@@ -181,11 +177,12 @@ class ExportPlanner {
     std::vector<ExportPlan::WeightsFile>& files = plan_.weights;
     files.emplace_back().name = is_adapter ? kAdapterFile : kModelFile;
     for (ExportPlan::Entry& entry : entries_) {
+      const uint64_t size_bytes = entry.tensor->elements() * SizeBytes(entry.dtype);
       const uint64_t used_bytes = files.back().size_bytes;
-      const bool is_full = used_bytes + entry.size_bytes > options_.max_shard_bytes;
+      const bool is_full = used_bytes + size_bytes > options_.max_shard_bytes;
       if (used_bytes > 0 && is_full && !is_adapter) files.emplace_back();
-      plan_.size_bytes += entry.size_bytes;
-      files.back().size_bytes += entry.size_bytes;
+      plan_.size_bytes += size_bytes;
+      files.back().size_bytes += size_bytes;
       files.back().entries.push_back(std::move(entry));
     }
     for (ExportPlan::WeightsFile& file : files) {

@@ -41,8 +41,6 @@ struct ExportPlan {
     const checkpoint::StoredTensor* tensor = nullptr;
     std::vector<Update> updates;
     DType dtype = DType::kFloat32;
-    std::vector<int64_t> shape;
-    uint64_t size_bytes = 0;
   };
   struct WeightsFile {
     std::string name;

@@ -5,9 +5,7 @@
 #include <cstdio>
 #include <string>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
-#include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
 #include "cli/checkpoints.h"
 #include "cli/status_view.h"
@@ -25,17 +23,12 @@ constexpr absl::Duration kTimeout = absl::Seconds(5);
 constexpr absl::Duration kOwnTimeout = absl::Seconds(2);
 constexpr absl::Duration kWatchPeriod = absl::Seconds(1);
 
-struct Target {
-  std::string addresses = kDefaultAddress;
-  Credentials credentials;
-};
-
-absl::Status Ask(const Target& target, const char* method,
+absl::Status Ask(const ReaderOptions& target, const char* method,
                  const google::protobuf::MessageLite& request, google::protobuf::MessageLite& reply,
                  absl::Duration patience = Deadline::kSlice) {
   ZEROD_ASSIGN_OR_RETURN(
       const Address coordinator,
-      rpc::LocateCoordinator(target.addresses, patience, nullptr, target.credentials));
+      rpc::LocateCoordinator(target.address, patience, nullptr, target.credentials));
   absl::Status status =
       rpc::CallUnary(coordinator, method, request, reply, Deadline(kTimeout), target.credentials);
   if (!absl::IsUnavailable(status) && !absl::IsDeadlineExceeded(status)) return status;
@@ -48,13 +41,13 @@ void Complain(const absl::Status& status) {
 }
 
 // Without a coordinator, this merges what each of the named daemons reports of itself.
-absl::StatusOr<v1::ClusterStatus> GetStatus(const Target& target) {
+absl::StatusOr<v1::ClusterStatus> GetStatus(const ReaderOptions& target) {
   v1::ClusterStatus cluster;
   absl::Status status =
       Ask(target, rpc::kGetStatus, v1::GetStatusRequest(), cluster, absl::ZeroDuration());
   if (status.ok()) return cluster;
   if (!absl::IsUnavailable(status) && !absl::IsDeadlineExceeded(status)) return status;
-  ZEROD_ASSIGN_OR_RETURN(const auto daemons, Address::ParseList(target.addresses));
+  ZEROD_ASSIGN_OR_RETURN(const auto daemons, Address::ParseList(target.address));
   for (const Address& daemon : daemons) {
     v1::ClusterStatus own;
     const absl::Status asked = rpc::CallUnary(daemon, rpc::kGetStatus, v1::GetStatusRequest(), own,
@@ -67,7 +60,7 @@ absl::StatusOr<v1::ClusterStatus> GetStatus(const Target& target) {
 }
 
 // A watch goes on while the cluster is unreachable, but only if its first request succeeded.
-absl::Status ShowStatus(const Target& target, bool json, bool watch) {
+absl::Status ShowStatus(const ReaderOptions& target, bool json, bool watch) {
   const bool redraw = watch && !json && isatty(STDOUT_FILENO) != 0;
   for (bool first = true;; first = false) {
     const absl::StatusOr<v1::ClusterStatus> cluster = GetStatus(target);
@@ -84,17 +77,17 @@ absl::Status ShowStatus(const Target& target, bool json, bool watch) {
   }
 }
 
-absl::Status Delete(const Target& target, const std::string& job, bool force) {
+absl::Status Delete(const ReaderOptions& target, bool force) {
   v1::DeleteJobRequest request;
-  request.set_name(job);
+  request.set_name(target.job);
   request.set_force(force);
   v1::DeleteJobReply reply;
   ZEROD_RETURN_IF_ERROR(Ask(target, rpc::kDeleteJob, request, reply));
-  std::printf("deleted job '%s'\n", job.c_str());
+  std::printf("deleted job '%s'\n", target.job.c_str());
   return absl::OkStatus();
 }
 
-absl::Status Drain(const Target& target, const std::string& daemon) {
+absl::Status Drain(const ReaderOptions& target, const std::string& daemon) {
   v1::DrainRequest request;
   request.set_daemon(daemon);
   for (std::string shown;; absl::SleepFor(2 * Deadline::kSlice)) {
@@ -158,10 +151,10 @@ int Run(int argc, char** argv) {
   app.require_subcommand(1);
   app.fallthrough();
   app.footer("Exit status: 0 on success, 1 on failure, 2 for a wrong command line.");
-  Target target;
+  ReaderOptions target{.address = kDefaultAddress};
   CredentialFiles files;
   AddCredentialOptions(app, files);
-  app.add_option("--address", target.addresses, "Any daemons of the cluster, separated by commas")
+  app.add_option("--address", target.address, "Any daemons of the cluster, separated by commas")
       ->envname("ZEROD_ADDRESS")
       ->capture_default_str();
 
@@ -172,10 +165,9 @@ int Run(int argc, char** argv) {
   show->add_flag("--json", json, "For programs; with --watch, one object a line");
   show->add_flag("--watch", watch, "Refresh every second");
 
-  std::string job;
   bool force = false;
   CLI::App* const remove = app.add_subcommand("delete", "Free a job's state, for good");
-  remove->add_option("job", job, "Its name")->required();
+  remove->add_option("job", target.job, "Its name")->required();
   remove->add_flag("--force", force, "Even if it has trainers");
 
   std::string daemon;
@@ -186,10 +178,10 @@ int Run(int argc, char** argv) {
   SaveOptions saving;
   CLI::App* const save =
       app.add_subcommand("checkpoint", "Save a job's last step; training goes on");
-  save->add_option("job", job, "Its name")->required();
+  save->add_option("job", target.job, "Its name")->required();
   save->add_option("dir", saving.directory, "The checkpoint will be DIR/TAG")->required();
   save->add_option("--tag", saving.tag, "The checkpoint's name [global_stepN]");
-  save->add_flag("--force", force, "Replace a checkpoint that has this tag");
+  save->add_flag("--force", saving.replace, "Replace a checkpoint that has this tag");
 
   std::string path;
   const char* const path_help = "DIR/TAG, or DIR for its latest";
@@ -208,7 +200,6 @@ int Run(int argc, char** argv) {
     return app.exit(error) == 0 ? 0 : 2;
   }
   rpc::SilenceGrpcLog();
-  saving.replace = force;
   absl::Status status;
   if (!verify->parsed() && !convert->parsed()) {
     absl::StatusOr<Credentials> credentials = ReadCredentials(files);
@@ -216,11 +207,9 @@ int Run(int argc, char** argv) {
     target.credentials = *std::move(credentials);
   }
   if (show->parsed()) status = ShowStatus(target, json, watch);
-  if (remove->parsed()) status = Delete(target, job, force);
+  if (remove->parsed()) status = Delete(target, force);
   if (drain->parsed()) status = Drain(target, daemon);
-  if (save->parsed())
-    status = SaveJob({.address = target.addresses, .job = job, .credentials = target.credentials},
-                     saving);
+  if (save->parsed()) status = SaveJob(target, saving);
   if (verify->parsed()) status = Verify(path);
   if (convert->parsed()) status = Export(path, exporting);
   if (!status.ok()) Complain(status);

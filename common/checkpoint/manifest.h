@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "common/box_math.h"
 #include "common/io/directory.h"
-#include "zerod/box.h"
 #include "zerod/dtype.h"
 #include "zerod/v1/job.pb.h"
 
@@ -33,6 +33,8 @@ struct StoredTensor {
     return spec.kind() == v1::TENSOR_KIND_TRAINABLE ? DType::kFloat32
                                                     : static_cast<DType>(spec.dtype());
   }
+  std::vector<int64_t> shape() const { return {spec.shape().begin(), spec.shape().end()}; }
+  int64_t elements() const { return Elements({.extent = shape()}); }
   bool has_values() const { return !slots.empty(); }
 
   v1::TensorSpec spec;

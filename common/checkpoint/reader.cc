@@ -73,10 +73,9 @@ absl::StatusOr<std::string> Reader::ReadState(const Piece& piece) {
 uint64_t Reader::SizeBytes(bool masters_only) const {
   uint64_t bytes = 0;
   for (const StoredTensor& tensor : tensors()) {
-    const Box whole{.extent = {tensor.spec.shape().begin(), tensor.spec.shape().end()}};
     const size_t slots =
         masters_only ? std::min<size_t>(tensor.slots.size(), 1) : tensor.slots.size();
-    bytes += slots * Elements(whole) * zerod::SizeBytes(tensor.stored_dtype());
+    bytes += slots * tensor.elements() * zerod::SizeBytes(tensor.stored_dtype());
   }
   return bytes;
 }
