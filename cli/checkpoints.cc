@@ -61,10 +61,8 @@ absl::Status Verify(const std::string& path) {
   {
     Meter meter("checking");
     uint64_t done_bytes = 0;
-    ZEROD_RETURN_IF_ERROR(reader.Verify(/*masters_only=*/false, [&](size_t bytes) {
-      meter.Show(done_bytes += bytes, total_bytes);
-      return absl::OkStatus();
-    }));
+    ZEROD_RETURN_IF_ERROR(
+        reader.Verify([&](size_t bytes) { meter.Show(done_bytes += bytes, total_bytes); }));
   }
   const checkpoint::Summary& summary = reader.summary();
   std::puts(absl::StrCat(reader.path(), " is whole: step ", summary.progress.step(), " of job '",

@@ -105,8 +105,7 @@ absl::StatusOr<Candidates> FindCandidates(const std::string& directory, const st
     candidates.ambiguity = CheckUnambiguous(*opened, *listings, *latest);
   }
   for (const Listing& listing : listings.value_or(std::vector<Listing>())) {
-    if (!latest.ok() || listing.tag != *latest)
-      candidates.paths.push_back(opened->PathOf(listing.tag));
+    if (listing.tag != latest.value_or("")) candidates.paths.push_back(opened->PathOf(listing.tag));
   }
   return candidates;
 }

@@ -19,6 +19,11 @@ bool IsRun(const std::string& run) {
          (run.size() == 2 * kShortDigits && std::ranges::all_of(run, absl::ascii_isxdigit));
 }
 
+// Returns the eight digits with which the ids of a run's saves begin.
+std::string ShortRun(const std::string& run) {
+  return run.substr(run.size() - std::min(run.size(), kShortDigits));
+}
+
 }  // namespace
 
 absl::Status CheckLineage(const v1::Lineage& lineage) {
@@ -54,10 +59,6 @@ bool IsInHistory(const v1::Lineage& lineage, const std::string& run, uint64_t st
   return run == lineage.run() || std::ranges::any_of(lineage.ancestors(), [&](const auto& each) {
            return each.run() == run && step <= each.step();
          });
-}
-
-std::string ShortRun(const std::string& run) {
-  return run.substr(run.size() - std::min(run.size(), kShortDigits));
 }
 
 std::string NewSaveId(const v1::Lineage& lineage, const std::string& unique) {

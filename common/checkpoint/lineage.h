@@ -20,10 +20,7 @@ v1::Lineage Descend(const v1::Lineage& parent, uint64_t step, std::string run);
 // Whether the checkpoint that `run` saved at `step` is part of the lineage's history.
 bool IsInHistory(const v1::Lineage& lineage, const std::string& run, uint64_t step);
 
-// Returns the eight digits with which the ids of a run's saves begin.
-std::string ShortRun(const std::string& run);
-
-// `unique` has 16 hexadecimal digits, as the result does.
+// Returns 16 hexadecimal digits, of which the first eight are the run's. `unique` has 16 too.
 std::string NewSaveId(const v1::Lineage& lineage, const std::string& unique);
 
 enum class Relation { kOwn, kAncestor, kUnrelated };

@@ -21,9 +21,11 @@ using json::Value;
 using Type = Value::value_t;
 
 constexpr char kFormat[] = "zerod-checkpoint";
-// Several times what a trillion parameters need.
+// Version 2 adds rules that differ between groups. A checkpoint without those has version 1.
+constexpr int kFormatVersion = 2;
+// This is several times what a trillion parameters need.
 constexpr uint64_t kMaxManifestBytes = uint64_t{512} << 20;
-// In the order of v1::TensorKind and v1::Outcome.
+// These are in the order of v1::TensorKind and v1::Outcome.
 constexpr std::array kKindNames{"", "trainable", "frozen", "buffer"};
 constexpr std::array kOutcomeNames{"none", "applied", "skipped"};
 
@@ -296,7 +298,7 @@ absl::StatusOr<Manifest> ReadManifest(const io::Directory& checkpoint) {
       manifest.tensors.push_back(ParseTensor(tensor));
     }
     CheckTensors(manifest);
-    // Last, since the other checks say more.
+    // The checksum is compared last, since the other checks say more about the damage.
     const uint64_t checksum = ParseChecksum(document);
     document.erase("checksum");
     const std::string canonical = json::Dump(document);

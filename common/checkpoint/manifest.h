@@ -16,9 +16,6 @@
 
 namespace zerod::checkpoint {
 
-// Version 2 adds rules that differ between groups. A checkpoint without those has version 1.
-inline constexpr int kFormatVersion = 2;
-
 // One key of one safetensors file. Its box is contiguous in the tensor.
 struct Piece {
   std::string file;
@@ -28,7 +25,7 @@ struct Piece {
 };
 
 struct StoredTensor {
-  // The master's; a slot is float32.
+  // Returns the type in which the master and the slots are stored.
   DType stored_dtype() const {
     return spec.kind() == v1::TENSOR_KIND_TRAINABLE ? DType::kFloat32
                                                     : static_cast<DType>(spec.dtype());
@@ -39,12 +36,12 @@ struct StoredTensor {
 
   v1::TensorSpec spec;
   uint64_t update_count = 0;
-  // "master" and, if it is trained, the rule's slots. Each list covers the tensor once, in order.
-  // Empty for a frozen tensor that was left out.
+  // This has "master" and, if the tensor is trained, its rule's slots. Each list covers the tensor
+  // once, in order. It is empty for a frozen tensor that was left out.
   std::map<std::string, std::vector<Piece>> slots;
 };
 
-// All but the tensors.
+// A manifest without its tensors.
 struct Summary {
   std::string id;
   std::string job;
@@ -53,11 +50,10 @@ struct Summary {
   bool periodic = false;
   v1::Progress progress;  // without the client state
   v1::JobSpec spec;       // only the groups and their rules
-  // Both are bytes.
+  // The three states are stored as bytes.
   Piece client_state;
   Piece user_state;
-  // As in JobSpec, if the job had one.
-  std::optional<Piece> description;
+  std::optional<Piece> description;  // as in JobSpec, if the job had one
 };
 
 struct Manifest {
@@ -69,11 +65,11 @@ struct Manifest {
 absl::Status WriteManifest(io::File& file, const Summary& summary, size_t tensors,
                            const std::function<StoredTensor(size_t)>& tensor);
 
-// Checks all that can be checked without the other files. NOT_FOUND if there is no manifest,
-// FAILED_PRECONDITION if it is of a newer format, and DATA_LOSS if it is damaged.
+// Checks all that can be checked without the other files. Fails with NOT_FOUND if there is no
+// manifest, FAILED_PRECONDITION if it is of a newer format, and DATA_LOSS if it is damaged.
 absl::StatusOr<Manifest> ReadManifest(const io::Directory& checkpoint);
 
-// Cheaper, and without the checksum.
+// This is cheaper than ReadManifest, and does not compare the checksum.
 absl::StatusOr<Summary> ReadSummary(const io::Directory& checkpoint);
 
 }  // namespace zerod::checkpoint

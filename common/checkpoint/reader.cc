@@ -80,11 +80,12 @@ uint64_t Reader::SizeBytes(bool masters_only) const {
   return bytes;
 }
 
-absl::Status Reader::Verify(bool masters_only, const std::function<absl::Status(size_t)>& done) {
+absl::Status Reader::Verify(const std::function<void(size_t)>& done) {
   ZEROD_RETURN_IF_ERROR(VerifyStates());
-  return ForEachPiece(masters_only, [&](const Piece& piece, DType dtype) -> absl::Status {
+  return ForEachPiece(/*masters_only=*/false, [&](const Piece& piece, DType dtype) -> absl::Status {
     ZEROD_ASSIGN_OR_RETURN(const auto values, Read(piece, dtype));
-    return done(values.size());
+    done(values.size());
+    return absl::OkStatus();
   });
 }
 

@@ -33,8 +33,8 @@ class Reader {
 
   // Returns the size of the masters, and of the slots too unless `masters_only`.
   uint64_t SizeBytes(bool masters_only) const;
-  // Reads those values and the states. `done` gets each piece's size, and may return an error.
-  absl::Status Verify(bool masters_only, const std::function<absl::Status(size_t)>& done);
+  // Reads and checks all values and states. `done` gets each piece's size.
+  absl::Status Verify(const std::function<void(size_t)>& done);
   // These are the two halves of Verify.
   absl::Status VerifyStates();
   absl::Status ForEachPiece(bool masters_only,

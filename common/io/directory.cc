@@ -205,8 +205,7 @@ absl::StatusOr<std::vector<std::string>> Directory::List() const {
 
 absl::Status Directory::Rename(const std::string& from, const std::string& to) const {
   if (renameat(fd_.get(), from.c_str(), fd_.get(), to.c_str()) == 0) return absl::OkStatus();
-  const absl::Status cause = FileError(errno);
-  return Cannot("rename a file to", PathOf(to), cause);
+  return CannotBecauseOfErrno("rename a file to", PathOf(to));
 }
 
 absl::Status Directory::Move(const std::string& name, const Directory& to) const {
@@ -219,8 +218,7 @@ absl::Status Directory::Remove(const std::string& name) const {
       (errno == EISDIR && unlinkat(fd_.get(), name.c_str(), AT_REMOVEDIR) == 0)) {
     return absl::OkStatus();
   }
-  const absl::Status cause = FileError(errno);
-  return Cannot("remove", PathOf(name), cause);
+  return CannotBecauseOfErrno("remove", PathOf(name));
 }
 
 absl::Status Directory::Sync() const {

@@ -222,10 +222,7 @@ void ReadCheckpoint(const CheckpointInput& input, Disk& disk) {
   }
   const bool is_whole = ReadTensors(*reader, files);
   uint64_t verified_bytes = 0;
-  const absl::Status verified = reader->Verify(/*masters_only=*/false, [&](size_t bytes) {
-    verified_bytes += bytes;
-    return absl::OkStatus();
-  });
+  const absl::Status verified = reader->Verify([&](size_t bytes) { verified_bytes += bytes; });
   const uint64_t size_bytes = reader->SizeBytes(/*masters_only=*/false);
   if (!verified.ok()) {
     RequireExplained(verified);
