@@ -169,7 +169,7 @@ absl::StatusOr<v1::Part> Save::Impl::Write(const v1::WritePart& command,
 }
 
 void Save::Impl::Discard() {
-  mark_.Release();
+  mark_.reset();
   if (begun_) checkpoint::Discard(*directory_, *std::exchange(begun_, std::nullopt));
 }
 

@@ -57,8 +57,8 @@ class PartWriter {
       return Fail(absl::StatusCode::kAlreadyExists, checkpoint.path(),
                   " holds a checkpoint already");
     }
-    ZEROD_ASSIGN_OR_RETURN(
-        mark_, WriterMark::Create(checkpoint, part_.part(), command_.destination().id()));
+    ZEROD_ASSIGN_OR_RETURN(mark_,
+                           CreateWriterMark(checkpoint, part_.part(), command_.destination().id()));
     ZEROD_ASSIGN_OR_RETURN(
         writer_,
         SequentialWriter::Create(source_.has_spare_memory ? SequentialWriter::kAmpleBuffers

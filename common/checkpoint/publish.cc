@@ -238,7 +238,7 @@ absl::StatusOr<Published> Publish(const Directory& directory, const Layout& layo
                                   const v1::JobSpec& spec, const v1::Publish& command,
                                   WriterMark mark, IsWanted is_wanted) {
   const absl::StatusOr<io::HeldLock> lock = directory.Lock();
-  mark.Release();  // The directory's lock now keeps sweeps away.
+  mark.reset();  // The directory's lock now keeps sweeps away.
   v1::Destination destination = command.destination();
   absl::StatusOr<Published> published =
       lock.ok() ? PublishLocked(directory, layout, spec, command, destination, is_wanted)

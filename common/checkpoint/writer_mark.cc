@@ -28,17 +28,15 @@ std::optional<std::string> LockedName(const io::File& file, const std::string& i
 
 }  // namespace
 
-absl::StatusOr<WriterMark> WriterMark::Create(const io::Directory& folder, uint32_t part,
-                                              const std::string& id) {
+absl::StatusOr<WriterMark> CreateWriterMark(const io::Directory& folder, uint32_t part,
+                                            const std::string& id) {
   const std::string name = TemporaryFileName(absl::StrFormat("%s%05d", kPrefix, part), id);
   ZEROD_ASSIGN_OR_RETURN(io::File file, folder.CreateFile(name));
   const bool is_locked = file.TryLock(io::File::LockMode::kExclusive).value_or(false);
   if (const std::optional<std::string> locked = LockedName(file, id); is_locked && locked) {
     ZEROD_RETURN_IF_ERROR(folder.Rename(name, *locked));
   }
-  WriterMark mark;
-  mark.file_ = std::move(file);
-  return mark;
+  return WriterMark(std::move(file));
 }
 
 Writers ExamineWriters(const io::Directory& folder, const std::string& id,

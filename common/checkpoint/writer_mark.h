@@ -13,19 +13,13 @@
 
 namespace zerod::checkpoint {
 
-// Holds the lock while it lives. The file stays until the save is published or discarded.
-class WriterMark {
- public:
-  // Call it before the part's other files are created.
-  static absl::StatusOr<WriterMark> Create(const io::Directory& folder, uint32_t part,
-                                           const std::string& id);
+// Holds the lock until it is reset. The file stays until the save is published or discarded. Reset
+// the mark before that, since NFS keeps an open file under another name when it is removed.
+using WriterMark = std::optional<io::File>;
 
-  // Call it before the file is removed, since NFS keeps an open file under another name.
-  void Release() { file_.reset(); }
-
- private:
-  std::optional<io::File> file_;
-};
+// Call this before the part's other files are created.
+absl::StatusOr<WriterMark> CreateWriterMark(const io::Directory& folder, uint32_t part,
+                                            const std::string& id);
 
 enum class Writers {
   kUnmarked,

@@ -137,7 +137,7 @@ class Saver::Task {
     v1::SnapshotReport answer;
     if (written.ok()) *answer.mutable_part() = std::move(written->part);
     if (!written.ok() || !Report(answer) || AwaitDiscardOrPublish()) {
-      if (written.ok()) written->mark.Release();
+      if (written.ok()) written->mark.reset();
       checkpoint::Discard(directory, destination());
       return written.status();
     }
