@@ -5,10 +5,9 @@ pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash>=0.8)
 add_library(zerod_common STATIC
   access.cc address.cc box_math.cc footprint.cc hash.cc layout.cc messages.cc rules.cc
   state_schema.cc tensor_set.cc text.cc version.cc
-  checkpoint/catalog.cc checkpoint/cleanup.cc checkpoint/lineage.cc
-  checkpoint/manifest.cc checkpoint/names.cc checkpoint/part_writer.cc
-  checkpoint/publish.cc checkpoint/publish_command.cc checkpoint/reader.cc checkpoint/safetensors.cc checkpoint/sizes.cc checkpoint/hung_threads.cc
-  checkpoint/writer_mark.cc
+  checkpoint/catalog.cc checkpoint/cleanup.cc checkpoint/hung_threads.cc checkpoint/lineage.cc
+  checkpoint/manifest.cc checkpoint/names.cc checkpoint/part_writer.cc checkpoint/publish.cc
+  checkpoint/reader.cc checkpoint/safetensors.cc checkpoint/save_plan.cc checkpoint/writer_mark.cc
   io/directory.cc io/io_queue.cc io/sequential_writer.cc
   lane/grpc_lane.cc lane/shm_lane.cc
   os/cgroups.cc os/host.cc os/mapping.cc os/numa.cc os/peer_user.cc os/unix_socket.cc

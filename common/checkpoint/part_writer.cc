@@ -7,7 +7,7 @@
 #include "absl/time/clock.h"
 #include "common/checkpoint/names.h"
 #include "common/checkpoint/safetensors.h"
-#include "common/checkpoint/sizes.h"
+#include "common/checkpoint/save_plan.h"
 #include "common/footprint.h"
 #include "common/hash.h"
 #include "common/io/sequential_writer.h"

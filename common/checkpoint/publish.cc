@@ -11,7 +11,7 @@
 #include "common/checkpoint/manifest.h"
 #include "common/checkpoint/names.h"
 #include "common/checkpoint/safetensors.h"
-#include "common/checkpoint/sizes.h"
+#include "common/checkpoint/save_plan.h"
 #include "common/hash.h"
 #include "common/messages.h"
 

@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "common/checkpoint/names.h"
-#include "common/checkpoint/sizes.h"
+#include "common/checkpoint/save_plan.h"
 #include "common/messages.h"
 #include "common/protocol.h"
 #include "common/status.h"

@@ -1,7 +1,7 @@
 #include "server/coordinator/job/save.h"
 
 #include "common/checkpoint/names.h"
-#include "common/checkpoint/publish_command.h"
+#include "common/checkpoint/save_plan.h"
 
 namespace zerod::server {
 

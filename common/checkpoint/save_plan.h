@@ -1,12 +1,18 @@
-// Builds the command for a new save, both for the coordinator and for a rescue. It does no I/O.
+// What a new save will write, and where. The coordinator uses this too, so it does no I/O.
 #pragma once
 
+#include <cstdint>
 #include <string>
 
+#include "common/layout.h"
 #include "zerod/v1/reader.pb.h"
 #include "zerod/v1/snapshot.pb.h"
 
 namespace zerod::checkpoint {
+
+bool IsSaved(const TensorLayout& tensor, bool without_frozen);
+// Returns the size of the whole job's values.
+uint64_t CheckpointBytes(const Layout& layout, bool without_frozen);
 
 // Returns the command that publishes `ledger` where `ask` says. The caller adds the parts once they
 // are written. `random_id` is as NewSaveId takes it.

@@ -1,9 +1,25 @@
-#include "common/checkpoint/publish_command.h"
+#include "common/checkpoint/save_plan.h"
 
+#include "common/access.h"
 #include "common/checkpoint/lineage.h"
 #include "common/checkpoint/names.h"
 
 namespace zerod::checkpoint {
+
+bool IsSaved(const TensorLayout& tensor, bool without_frozen) {
+  return !without_frozen || tensor.kind() != v1::TENSOR_KIND_FROZEN;
+}
+
+uint64_t CheckpointBytes(const Layout& layout, bool without_frozen) {
+  uint64_t bytes = 0;
+  for (const TensorLayout& tensor : layout.tensors()) {
+    if (!IsSaved(tensor, without_frozen)) continue;
+    for (ArrayId array = kMaster; array < EndOfArrays(tensor); ++array) {
+      bytes += tensor.elements() * SizeBytes(ArrayDType(tensor, array));
+    }
+  }
+  return bytes;
+}
 
 v1::Publish NewPublishCommand(const v1::Save& ask, const std::string& job, v1::Ledger ledger,
                               const std::string& random_id) {
