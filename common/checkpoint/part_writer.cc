@@ -59,10 +59,9 @@ class PartWriter {
     }
     ZEROD_ASSIGN_OR_RETURN(mark_,
                            CreateWriterMark(checkpoint, part_.part(), command_.destination().id()));
-    ZEROD_ASSIGN_OR_RETURN(
-        writer_,
-        SequentialWriter::Create(source_.has_spare_memory ? SequentialWriter::kAmpleBuffers
-                                                          : SequentialWriter::kFewestBuffers));
+    const size_t buffers = source_.has_spare_memory ? SequentialWriter::kAmpleBuffers
+                                                    : SequentialWriter::kFewestBuffers;
+    ZEROD_ASSIGN_OR_RETURN(writer_, SequentialWriter::Create(buffers, files_.size()));
     ZEROD_ASSIGN_OR_RETURN(window_, Mapping::Private(source_.window_bytes));
     part_.clear_file_bytes();
     for (DataFile& file : files_) ZEROD_RETURN_IF_ERROR(StartFile(checkpoint, file));

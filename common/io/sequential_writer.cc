@@ -1,21 +1,24 @@
 #include "common/io/sequential_writer.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 
 #include "common/protocol.h"
 
 namespace zerod::io {
 
-absl::StatusOr<std::unique_ptr<SequentialWriter>> SequentialWriter::Create(size_t buffers) {
+absl::StatusOr<std::unique_ptr<SequentialWriter>> SequentialWriter::Create(size_t buffers,
+                                                                           size_t files) {
   ZEROD_ASSIGN_OR_RETURN(Mapping memory, Mapping::Private(buffers * kBufferBytes));
-  return std::unique_ptr<SequentialWriter>(new SequentialWriter(std::move(memory)));
+  return std::unique_ptr<SequentialWriter>(new SequentialWriter(std::move(memory), files));
 }
 
-SequentialWriter::SequentialWriter(Mapping memory)
+SequentialWriter::SequentialWriter(Mapping memory, size_t files)
     : memory_(std::move(memory)),
+      buffer_bytes_(std::min(kBufferBytes, std::bit_floor(memory_.bytes().size() / (files + 1)))),
       queue_(MakeThreadQueue(memory_.bytes().size() / kBufferBytes - 1)) {
-  for (size_t start = 0; start < memory_.bytes().size(); start += kBufferBytes) {
+  for (size_t start = 0; start < memory_.bytes().size(); start += buffer_bytes_) {
     free_.push_back(&memory_.bytes()[start]);
   }
 }
@@ -42,10 +45,10 @@ absl::Status SequentialWriter::Append(size_t file, std::span<const std::byte> by
       stream.buffer = free_.back();
       free_.pop_back();
     }
-    const size_t count = std::min(bytes.size(), kBufferBytes - stream.filled_bytes);
+    const size_t count = std::min(bytes.size(), buffer_bytes_ - stream.filled_bytes);
     std::memcpy(stream.buffer + stream.filled_bytes, bytes.data(), count);
     bytes = bytes.subspan(count);
-    if ((stream.filled_bytes += count) == kBufferBytes) Submit(stream);
+    if ((stream.filled_bytes += count) == buffer_bytes_) Submit(stream);
   }
   return absl::OkStatus();
 }

@@ -21,12 +21,14 @@ namespace zerod::io {
 class SequentialWriter {
  public:
   static constexpr size_t kBufferBytes = size_t{1} << 20;
-  // Each open file fills one buffer, while the others are being written.
   static constexpr size_t kFewestBuffers = 7;
   // So many buffers keep a fast disk busy.
   static constexpr size_t kAmpleBuffers = 24;
 
-  static absl::StatusOr<std::unique_ptr<SequentialWriter>> Create(size_t buffers = kFewestBuffers);
+  // Up to `files` may be open at once. Each fills one buffer while the others are being written, so
+  // for many files the same memory is cut into smaller buffers.
+  static absl::StatusOr<std::unique_ptr<SequentialWriter>> Create(size_t buffers = kFewestBuffers,
+                                                                  size_t files = 1);
   // Waits for the writes under way.
   ~SequentialWriter();
 
@@ -45,11 +47,12 @@ class SequentialWriter {
     size_t filled_bytes = 0;
   };
 
-  explicit SequentialWriter(Mapping memory);
+  SequentialWriter(Mapping memory, size_t files);
   void Submit(Stream& stream);
   absl::Status AwaitWrites();
 
   const Mapping memory_;
+  const size_t buffer_bytes_;
   std::deque<Stream> streams_;
   absl::Mutex mutex_;
   std::vector<std::byte*> free_ ABSL_GUARDED_BY(mutex_);

@@ -14,7 +14,7 @@ add_executable(zerod_test
   server/placement_test.cc server/readers_test.cc server/shard_test.cc server/simulation_test.cc
   server/copies_test.cc server/metadata_test.cc server/teams_test.cc
   server/departures_test.cc simulator/simulator_test.cc server/listener_test.cc
-  server/job_parts_test.cc server/executor_test.cc)
+  server/job_parts_test.cc server/executor_test.cc common/part_writer_test.cc)
 # Optimizing the tests' own code takes far longer than it saves.
 target_compile_options(zerod_test PRIVATE -O0)
 target_compile_definitions(zerod_test
