@@ -7,7 +7,7 @@
 #include "absl/time/clock.h"
 #include "common/checkpoint/names.h"
 #include "common/checkpoint/safetensors.h"
-#include "common/checkpoint/sizes.h"
+#include "common/checkpoint/save_plan.h"
 #include "common/footprint.h"
 #include "common/hash.h"
 #include "common/io/sequential_writer.h"
@@ -57,12 +57,11 @@ class PartWriter {
       return Fail(absl::StatusCode::kAlreadyExists, checkpoint.path(),
                   " holds a checkpoint already");
     }
-    ZEROD_ASSIGN_OR_RETURN(
-        mark_, WriterMark::Create(checkpoint, part_.part(), command_.destination().id()));
-    ZEROD_ASSIGN_OR_RETURN(
-        writer_,
-        SequentialWriter::Create(source_.has_spare_memory ? SequentialWriter::kAmpleBuffers
-                                                          : SequentialWriter::kFewestBuffers));
+    ZEROD_ASSIGN_OR_RETURN(mark_,
+                           CreateWriterMark(checkpoint, part_.part(), command_.destination().id()));
+    const size_t buffers = source_.has_spare_memory ? SequentialWriter::kAmpleBuffers
+                                                    : SequentialWriter::kFewestBuffers;
+    ZEROD_ASSIGN_OR_RETURN(writer_, SequentialWriter::Create(buffers, files_.size()));
     ZEROD_ASSIGN_OR_RETURN(window_, Mapping::Private(source_.window_bytes));
     part_.clear_file_bytes();
     for (DataFile& file : files_) ZEROD_RETURN_IF_ERROR(StartFile(checkpoint, file));

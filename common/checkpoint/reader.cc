@@ -73,19 +73,19 @@ absl::StatusOr<std::string> Reader::ReadState(const Piece& piece) {
 uint64_t Reader::SizeBytes(bool masters_only) const {
   uint64_t bytes = 0;
   for (const StoredTensor& tensor : tensors()) {
-    const Box whole{.extent = {tensor.spec.shape().begin(), tensor.spec.shape().end()}};
     const size_t slots =
         masters_only ? std::min<size_t>(tensor.slots.size(), 1) : tensor.slots.size();
-    bytes += slots * Elements(whole) * zerod::SizeBytes(tensor.stored_dtype());
+    bytes += slots * tensor.elements() * zerod::SizeBytes(tensor.stored_dtype());
   }
   return bytes;
 }
 
-absl::Status Reader::Verify(bool masters_only, const std::function<absl::Status(size_t)>& done) {
+absl::Status Reader::Verify(const std::function<void(size_t)>& done) {
   ZEROD_RETURN_IF_ERROR(VerifyStates());
-  return ForEachPiece(masters_only, [&](const Piece& piece, DType dtype) -> absl::Status {
+  return ForEachPiece(/*masters_only=*/false, [&](const Piece& piece, DType dtype) -> absl::Status {
     ZEROD_ASSIGN_OR_RETURN(const auto values, Read(piece, dtype));
-    return done(values.size());
+    done(values.size());
+    return absl::OkStatus();
   });
 }
 
