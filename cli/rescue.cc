@@ -173,7 +173,7 @@ absl::StatusOr<std::string> WriteAndPublish(const client::JobMap& job, client::D
   Meter meter("saving");
   absl::StatusOr<checkpoint::WrittenPart> written = client::WriteWholeJob(
       directory, job.layout, write,
-      [&](const std::string& slot, std::span<const client::Part> parts) {
+      [&](const std::string& slot, std::span<const client::ChunkView> parts) {
         header.mutable_fetch()->set_slot(slot);
         return data.Fetch(header, parts);
       },

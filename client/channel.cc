@@ -7,7 +7,7 @@ namespace zerod::client {
 namespace {
 
 // No less than a piece takes in a header.
-size_t HeaderBytes(const Part& part) {
+size_t HeaderBytes(const ChunkView& part) {
   return 24 + (part.whole_chunk ? 0 : 16 * part.region->extent.size() + 8);
 }
 
@@ -17,7 +17,7 @@ std::span<std::byte> Channel::Buffer(uint64_t request, bool on_device) const {
   return on_device ? route_.device_buffers()->Buffer(request) : route_.lane().Buffer(request);
 }
 
-absl::Status Channel::BeginFrame(const v1::Request& header, const Part& part) {
+absl::Status Channel::BeginFrame(const v1::Request& header, const ChunkView& part) {
   // An NCCL transfer needs the lane to itself, and there is one buffer for them.
   if (route_.transport() == Transport::kNccl && (part.on_device || last_was_over_nccl_)) {
     ZEROD_RETURN_IF_ERROR(Drain());
@@ -39,7 +39,7 @@ absl::Status Channel::BeginFrame(const v1::Request& header, const Part& part) {
   return absl::OkStatus();
 }
 
-absl::Status Channel::Add(const v1::Request& header, const Part& part) {
+absl::Status Channel::Add(const v1::Request& header, const ChunkView& part) {
   if (const Frame& open = FrameOf(filled_);
       is_filling_ &&
       (open.request.on_device() != (part.on_device && route_.device_buffers() != nullptr) ||
@@ -77,7 +77,8 @@ absl::Status Channel::EndFrame() {
   return SendAllBut(frame.copying ? 1 : 0);
 }
 
-void Channel::QueueCopies(const Part& part, std::byte* in_buffer, Device::Direction direction) {
+void Channel::QueueCopies(const ChunkView& part, std::byte* in_buffer,
+                          Device::Direction direction) {
   part.ForEachStretch([&](std::byte* in_view, size_t offset, size_t bytes) {
     const Device::Copy copy = direction == Device::Direction::kToHost
                                   ? Device::Copy{in_buffer + offset, in_view, bytes}
@@ -146,7 +147,7 @@ absl::Status Channel::Flush() {
 
 absl::Status Channel::SendBare(const v1::Request& header) {
   ZEROD_RETURN_IF_ERROR(EndFrame());
-  ZEROD_RETURN_IF_ERROR(BeginFrame(header, Part()));
+  ZEROD_RETURN_IF_ERROR(BeginFrame(header, ChunkView()));
   return Flush();
 }
 

@@ -1,4 +1,4 @@
-// A trainer's end of one lane: packs parts into frames, and keeps a few frames in flight.
+// A trainer's end of one lane: packs chunk views into frames, and keeps a few frames in flight.
 #pragma once
 
 #include <array>
@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "client/parts.h"
+#include "client/chunk_view.h"
 #include "client/route.h"
 #include "common/deadline.h"
 #include "zerod/v1/shard.pb.h"
@@ -24,17 +24,17 @@ namespace zerod::client {
 // idles. Views on it must therefore stay until FinishCopies, Flush, Drain or Forget has returned.
 class Channel {
  public:
-  // Gets each fetched part that passed through main memory, with its values. It is to copy those of
-  // a part that is not on a device.
-  using Sink = std::function<void(const Part&, const std::byte*)>;
+  // Gets each fetched chunk view that passed through main memory, with its values. It is to copy
+  // those of a chunk view that is not on a device.
+  using Sink = std::function<void(const ChunkView&, const std::byte*)>;
 
   // `deadline` is copied for each wait.
   Channel(Route route, Deadline deadline, Sink sink)
       : route_(std::move(route)), deadline_(std::move(deadline)), sink_(std::move(sink)) {}
 
-  // Adds the part to the frame being filled, whose header is `header` if the part is its first.
+  // Adds it to the frame being filled, whose header is `header` if the frame is still empty.
   // Unless it is a fetch, the values are copied now or, from a device, by the next FinishCopies.
-  absl::Status Add(const v1::Request& header, const Part& part);
+  absl::Status Add(const v1::Request& header, const ChunkView& part);
   // Waits for the device's copies, and sends the full frames that were waiting for them.
   absl::Status FinishCopies();
   // Sends the frame being filled.
@@ -49,22 +49,23 @@ class Channel {
   const Route& route() const { return route_; }
 
  private:
-  // A request, from its first part until its buffer is free again.
+  // A request, from its first chunk view until its buffer is free again.
   struct Frame {
     v1::Request request;
     size_t payload_bytes = 0;
-    // What the reply to a fetch brings, and where in the buffer each part starts.
-    std::vector<std::pair<Part, size_t>> expected;
+    // What the reply to a fetch brings, and where in the buffer each chunk view starts.
+    std::vector<std::pair<ChunkView, size_t>> expected;
     // The end of the device's copies into the buffer or out of it, if there may be any.
     Device::Event copying;
   };
 
   Frame& FrameOf(uint64_t request) { return frames_[request % kLaneBuffers]; }
   std::span<std::byte> Buffer(uint64_t request, bool on_device) const;
-  absl::Status BeginFrame(const v1::Request& header, const Part& part);
-  // Takes no more parts into the frame being filled, and sends it as soon as it has its values.
+  absl::Status BeginFrame(const v1::Request& header, const ChunkView& part);
+  // Takes no more chunk views into the frame being filled, and sends it as soon as it has its
+  // values.
   absl::Status EndFrame();
-  void QueueCopies(const Part& part, std::byte* in_buffer, Device::Direction direction);
+  void QueueCopies(const ChunkView& part, std::byte* in_buffer, Device::Direction direction);
   // Starts the copies that are queued. The direction is that of a push or a fetch, also if the
   // buffer is on the device.
   absl::Status StartCopies(Frame& frame, Device::Direction direction);

@@ -28,7 +28,7 @@ absl::StatusOr<std::unique_ptr<DataPath>> DataPath::Open(const Layout& layout,
   ZEROD_ASSIGN_OR_RETURN(ChunkOwners owners, ChunkOwners::Create(layout, placement));
   std::unique_ptr<DataPath> path(
       new DataPath(layout, std::move(owners), deadline, placement.daemons_size(), options.device));
-  const Channel::Sink sink = [self = path.get()](const Part& part, const std::byte* values) {
+  const Channel::Sink sink = [self = path.get()](const ChunkView& part, const std::byte* values) {
     const bool is_kept = self->fetching_weights_;
     if (!part.on_device)
       part.CopyIn(values, is_kept && !self->layout_.tensors()[part.tensor].trainable());
@@ -67,20 +67,20 @@ std::set<std::string> DataPath::Fallbacks() const {
   return reasons;
 }
 
-bool DataPath::IsToBeFingerprinted(const Part& part) const {
+bool DataPath::IsToBeFingerprinted(const ChunkView& part) const {
   return fetching_weights_ && part.view_box == nullptr && !outgoing_.channels.empty();
 }
 
 void DataPath::Queue(Direction& direction, std::span<const ConstView> views, bool to_all_copies) {
-  for (std::vector<Part>& queue : direction.queues) queue.clear();
+  for (std::vector<ChunkView>& queue : direction.queues) queue.clear();
   for (const ConstView& view : views) {
-    ForEachPart(layout_, view, [&](Part part) {
+    ForEachChunkView(layout_, view, [&](ChunkView part) {
       if (to_all_copies) {
         for (const uint32_t backup : owners_.BackupsOf(part.number)) {
           direction.queues[backup].push_back(part);
         }
       }
-      std::vector<Part>& queue = direction.queues[owners_.Of(part.number)];
+      std::vector<ChunkView>& queue = direction.queues[owners_.Of(part.number)];
       queue.push_back(std::move(part));
     });
   }
@@ -89,12 +89,13 @@ void DataPath::Queue(Direction& direction, std::span<const ConstView> views, boo
 // Goes round the daemons, so that all are busy although each holds long stripes.
 absl::Status DataPath::Distribute(Direction& direction, const v1::Request& header) {
   size_t longest = 0;
-  for (const std::vector<Part>& queue : direction.queues) longest = std::max(longest, queue.size());
+  for (const std::vector<ChunkView>& queue : direction.queues)
+    longest = std::max(longest, queue.size());
   absl::Time checked = absl::Now();
   for (size_t round = 0; round < longest; ++round) {
     for (size_t daemon = 0; daemon < direction.queues.size(); ++daemon) {
       if (round >= direction.queues[daemon].size()) continue;
-      const Part& part = direction.queues[daemon][round];
+      const ChunkView& part = direction.queues[daemon][round];
       ZEROD_RETURN_IF_ERROR(direction.channels[daemon].Add(header, part));
     }
     if (const absl::Time now = absl::Now(); now - checked > Deadline::kSlice) {
@@ -134,9 +135,9 @@ absl::Status DataPath::Fetch(const v1::Request& header, std::span<const ConstVie
   return FetchQueued(header, remember);
 }
 
-absl::Status DataPath::Fetch(const v1::Request& header, std::span<const Part> parts) {
+absl::Status DataPath::Fetch(const v1::Request& header, std::span<const ChunkView> parts) {
   Queue(incoming_, {});
-  for (const Part& part : parts) incoming_.queues[owners_.Of(part.number)].push_back(part);
+  for (const ChunkView& part : parts) incoming_.queues[owners_.Of(part.number)].push_back(part);
   return FetchQueued(header, /*remember=*/true);
 }
 
@@ -146,9 +147,9 @@ absl::Status DataPath::FetchQueued(const v1::Request& header, bool remember) {
   if (status.ok()) status = DrainAll(incoming_.channels);
   for (Channel& channel : incoming_.channels) channel.Forget();
   ZEROD_RETURN_IF_ERROR(status);
-  std::vector<Part> on_gpu;
-  for (const std::vector<Part>& queue : incoming_.queues) {
-    std::ranges::copy_if(queue, std::back_inserter(on_gpu), [this](const Part& part) {
+  std::vector<ChunkView> on_gpu;
+  for (const std::vector<ChunkView>& queue : incoming_.queues) {
+    std::ranges::copy_if(queue, std::back_inserter(on_gpu), [this](const ChunkView& part) {
       return IsToBeFingerprinted(part) && !fingerprints_.TakesNotes(part);
     });
   }

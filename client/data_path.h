@@ -38,7 +38,7 @@ class DataPath {
   // fingerprinted if it is to `remember` them.
   absl::Status Fetch(const v1::Request& header, std::span<const ConstView> views,
                      bool remember = true);
-  absl::Status Fetch(const v1::Request& header, std::span<const Part> parts);
+  absl::Status Fetch(const v1::Request& header, std::span<const ChunkView> parts);
 
   // Ends the lanes, and frees nothing. Those with CUDA IPC stay, or the daemon would free what is
   // still mapped here.
@@ -56,7 +56,7 @@ class DataPath {
     explicit Direction(size_t daemons) : queues(daemons) {}
 
     std::vector<Channel> channels;
-    std::vector<std::vector<Part>> queues;
+    std::vector<std::vector<ChunkView>> queues;
   };
 
   DataPath(const Layout& layout, ChunkOwners owners, Deadline deadline, size_t daemons,
@@ -70,7 +70,7 @@ class DataPath {
 
   void Queue(Direction& direction, std::span<const ConstView> views, bool to_all_copies = false);
   absl::Status Distribute(Direction& direction, const v1::Request& header);
-  bool IsToBeFingerprinted(const Part& part) const;
+  bool IsToBeFingerprinted(const ChunkView& part) const;
   absl::Status FetchQueued(const v1::Request& header, bool remember);
 
   const Layout& layout_;

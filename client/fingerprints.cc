@@ -22,12 +22,12 @@ constexpr size_t kChunksPerStagedPass = 16;
 constexpr size_t kBytesPerThread = size_t{16} << 20;
 constexpr int kMostThreads = 8;
 
-// Hashes the parts that are in main memory. A step waits for this, and one core reads at a fraction
-// of memory's rate.
-void HashOnHost(std::span<const Part> parts, std::span<uint64_t> hashes) {
+// Hashes the chunk views that are in main memory. A step waits for this, and one core reads at a
+// fraction of memory's rate.
+void HashOnHost(std::span<const ChunkView> parts, std::span<uint64_t> hashes) {
   static const size_t most_threads = std::min(UsableCpus(), kMostThreads);
   size_t bytes = 0;
-  for (const Part& part : parts) bytes += part.on_device ? 0 : part.size_bytes;
+  for (const ChunkView& part : parts) bytes += part.on_device ? 0 : part.size_bytes;
   std::atomic<size_t> next = 0;
   const auto work = [&] {
     for (size_t i = next++; i < parts.size(); i = next++) {
@@ -47,17 +47,17 @@ void HashOnHost(std::span<const Part> parts, std::span<uint64_t> hashes) {
 
 }  // namespace
 
-void Fingerprints::Note(const Part& part, const std::byte* values) {
+void Fingerprints::Note(const ChunkView& part, const std::byte* values) {
   hashes_[part.number] = Hash(values, part.size_bytes);
 }
 
-absl::Status Fingerprints::Record(std::span<const Part> parts) {
+absl::Status Fingerprints::Record(std::span<const ChunkView> parts) {
   ZEROD_ASSIGN_OR_RETURN(const std::vector<uint64_t> hashes, HashAll(parts));
   for (size_t i = 0; i < parts.size(); ++i) hashes_[parts[i].number] = hashes[i];
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<uint32_t>> Fingerprints::Differing(std::span<const Part> parts) {
+absl::StatusOr<std::vector<uint32_t>> Fingerprints::Differing(std::span<const ChunkView> parts) {
   ZEROD_ASSIGN_OR_RETURN(const std::vector<uint64_t> hashes, HashAll(parts));
   std::vector<uint32_t> tensors;
   for (size_t i = 0; i < parts.size(); ++i) {
@@ -67,7 +67,7 @@ absl::StatusOr<std::vector<uint32_t>> Fingerprints::Differing(std::span<const Pa
   return tensors;
 }
 
-absl::StatusOr<std::vector<uint64_t>> Fingerprints::HashAll(std::span<const Part> parts) {
+absl::StatusOr<std::vector<uint64_t>> Fingerprints::HashAll(std::span<const ChunkView> parts) {
   std::vector<uint64_t> hashes(parts.size());
   HashOnHost(parts, hashes);
   for (size_t i = 0; i < parts.size();) {
@@ -78,8 +78,8 @@ absl::StatusOr<std::vector<uint64_t>> Fingerprints::HashAll(std::span<const Part
     const bool on_gpu = device_->cuda().has_value();
     const size_t most =
         std::min(parts.size() - i, on_gpu ? kChunksPerGpuPass : kChunksPerStagedPass);
-    std::span<const Part> pass = parts.subspan(i, most);
-    pass = {pass.begin(), std::ranges::find(pass, false, &Part::on_device)};
+    std::span<const ChunkView> pass = parts.subspan(i, most);
+    pass = {pass.begin(), std::ranges::find(pass, false, &ChunkView::on_device)};
     absl::MutexLock lock(&mutex_);
     ZEROD_RETURN_IF_ERROR(
         DeviceFailed(on_gpu ? HashOnGpu(pass, &hashes[i]) : HashStaged(pass, &hashes[i])));
@@ -88,7 +88,7 @@ absl::StatusOr<std::vector<uint64_t>> Fingerprints::HashAll(std::span<const Part
   return hashes;
 }
 
-absl::Status Fingerprints::HashOnGpu(std::span<const Part> parts, uint64_t* hashes) {
+absl::Status Fingerprints::HashOnGpu(std::span<const ChunkView> parts, uint64_t* hashes) {
   if (!stream_) {
     ZEROD_ASSIGN_OR_RETURN(gpu::Gpu* const gpu, FindGpu(*device_->cuda()));
     ZEROD_ASSIGN_OR_RETURN(gpu_hashes_, gpu->Allocate(kChunksPerGpuPass * sizeof(uint64_t)));
@@ -98,7 +98,7 @@ absl::Status Fingerprints::HashOnGpu(std::span<const Part> parts, uint64_t* hash
   }
   std::vector<kernels::cuda::HashTask> tasks;
   tasks.reserve(parts.size());
-  for (const Part& part : parts) {
+  for (const ChunkView& part : parts) {
     tasks.push_back({part.data, reinterpret_cast<uint64_t*>(gpu_hashes_.get()) + tasks.size(), 0,
                      static_cast<uint32_t>(part.size_bytes)});
   }
@@ -111,13 +111,13 @@ absl::Status Fingerprints::HashOnGpu(std::span<const Part> parts, uint64_t* hash
   return status;
 }
 
-absl::Status Fingerprints::HashStaged(std::span<const Part> parts, uint64_t* hashes) {
+absl::Status Fingerprints::HashStaged(std::span<const ChunkView> parts, uint64_t* hashes) {
   if (staging_.bytes().empty()) {
     ZEROD_ASSIGN_OR_RETURN(staging_, Mapping::Private(kChunksPerStagedPass * kFrameBytes));
   }
   std::vector<Device::Copy> copies;
   copies.reserve(parts.size());
-  for (const Part& part : parts) {
+  for (const ChunkView& part : parts) {
     copies.push_back({&staging_.bytes()[copies.size() * kFrameBytes], part.data, part.size_bytes});
   }
   ZEROD_ASSIGN_OR_RETURN(const Device::Event end,

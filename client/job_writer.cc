@@ -10,7 +10,7 @@ namespace zerod::client {
 absl::StatusOr<checkpoint::WrittenPart> WriteWholeJob(const io::Directory& directory,
                                                       const Layout& layout,
                                                       const v1::WritePart& command,
-                                                      const FetchParts& fetch,
+                                                      const FetchChunkViews& fetch,
                                                       const std::function<void(uint64_t)>& report) {
   // Enough to keep a lane's buffers busy.
   constexpr size_t kWindowBytes = 2 * kLaneBytes;
@@ -20,7 +20,7 @@ absl::StatusOr<checkpoint::WrittenPart> WriteWholeJob(const io::Directory& direc
       chunks.push_back({tensor, chunk});
     }
   }
-  std::vector<Part> parts;
+  std::vector<ChunkView> parts;
   const auto read = [&](const std::string& slot,
                         std::span<const checkpoint::PartSource::Target> targets) {
     parts.clear();

@@ -7,7 +7,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "client/parts.h"
+#include "client/chunk_view.h"
 #include "common/checkpoint/part_writer.h"
 #include "common/io/directory.h"
 #include "common/layout.h"
@@ -16,13 +16,14 @@
 namespace zerod::client {
 
 // Fills the parts with that slot of a snapshot.
-using FetchParts = std::function<absl::Status(const std::string& slot, std::span<const Part>)>;
+using FetchChunkViews =
+    std::function<absl::Status(const std::string& slot, std::span<const ChunkView>)>;
 
 // `report` gets the bytes that have been written so far.
 absl::StatusOr<checkpoint::WrittenPart> WriteWholeJob(const io::Directory& directory,
                                                       const Layout& layout,
                                                       const v1::WritePart& command,
-                                                      const FetchParts& fetch,
+                                                      const FetchChunkViews& fetch,
                                                       const std::function<void(uint64_t)>& report);
 
 }  // namespace zerod::client

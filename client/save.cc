@@ -152,7 +152,7 @@ absl::StatusOr<v1::Part> Save::Impl::Write(const v1::WritePart& command,
   ZEROD_ASSIGN_OR_RETURN(directory_,
                          io::Directory::Open(directory_path_, io::Directory::IfMissing::kCreate));
   begun_ = command.destination();
-  const auto fetch = [&](const std::string& slot, std::span<const client::Part> parts) {
+  const auto fetch = [&](const std::string& slot, std::span<const client::ChunkView> parts) {
     if (given_up_) return absl::CancelledError("the save was given up");
     return reading_->Fetch(slot, parts);
   };

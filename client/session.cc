@@ -209,13 +209,13 @@ absl::Status Session::AwaitFetch(uint64_t ticket) {
 
 absl::Status Session::Remember(std::span<const ConstView> views) {
   ZEROD_RETURN_IF_ERROR(CheckViews(views, ""));
-  const std::vector<Part> parts = PartsToHash(layout(), views);
+  const std::vector<ChunkView> parts = ChunkViewsToHash(layout(), views);
   return Latch(transfers_.Hash(views, [&] { return lanes_->fingerprints().Record(parts); }));
 }
 
 absl::StatusOr<std::vector<uint32_t>> Session::Edited(std::span<const ConstView> views) {
   ZEROD_RETURN_IF_ERROR(CheckViews(views, ""));
-  const std::vector<Part> parts = PartsToHash(layout(), views);
+  const std::vector<ChunkView> parts = ChunkViewsToHash(layout(), views);
   absl::StatusOr<std::vector<uint32_t>> edited;
   ZEROD_RETURN_IF_ERROR(Latch(transfers_.Fetch(
       views, [&] { return (edited = lanes_->fingerprints().Differing(parts)).status(); })));

@@ -22,7 +22,7 @@ enum class Phase {
   kCommitting,
   kVoid,  // The decision came in place of the norm, so no commit is owed.
   kAwaitingDecision,
-  kDecided,  // It allows all that kComputing does. A caller that can be interrupted ends it.
+  kDecided,  // The caller has the decision, and may make every call that kComputing allows.
 };
 
 // This is the only place on the trainer's side that knows the phase. It does no I/O. One thread at

@@ -66,7 +66,7 @@ class NcclLink {
   const absl::Duration abort_timeout_;
   std::unique_ptr<Communicator> communicator_;
   std::shared_ptr<void> lock_;  // An abort, which may outlive the link, holds it too.
-  bool is_idle_ = false;  // NCCL has no call in progress.
+  bool is_idle_ = false;        // NCCL has no call in progress.
   absl::Status stream_failure_;
 };
 

@@ -41,9 +41,9 @@ std::vector<BlockSlice> SliceState(std::vector<Chunk*> chunks) {
 absl::Status BlockSlice::Pack(const Store& store, size_t alignment_bytes, std::byte* out) const {
   Access access{.batch = chunks.front()->batch()};
   for (const Chunk* chunk : chunks) access |= chunk->AccessToRead(array);
-  ZEROD_ASSIGN_OR_RETURN(const Tier::Hold hold, store.tier().Acquire(access));
+  ZEROD_ASSIGN_OR_RETURN(const Tier::Loan loan, store.tier().Acquire(access));
   for (Chunk* chunk : chunks) {
-    chunk->CopyTo(hold.blocks, array, out);
+    chunk->CopyTo(loan.blocks, array, out);
     out += AlignUp(chunk->SizeBytes(array), alignment_bytes);
   }
   return absl::OkStatus();
@@ -53,9 +53,9 @@ absl::Status BlockSlice::Unpack(Store& store, size_t alignment_bytes,
                                 const std::byte* values) const {
   Access access{.batch = chunks.front()->batch()};
   for (const Chunk* chunk : chunks) access |= chunk->AccessToWrite(array);
-  ZEROD_ASSIGN_OR_RETURN(const Tier::Hold hold, store.tier().Acquire(access));
+  ZEROD_ASSIGN_OR_RETURN(const Tier::Loan loan, store.tier().Acquire(access));
   for (Chunk* chunk : chunks) {
-    chunk->Write(hold.blocks, array, std::nullopt, values);
+    chunk->Write(loan.blocks, array, std::nullopt, values);
     values += AlignUp(chunk->SizeBytes(array), alignment_bytes);
   }
   return absl::OkStatus();

@@ -123,8 +123,8 @@ absl::Status Executor::Run(const std::vector<Access>& pass, Visit visit,
 absl::Status Executor::WithBlocksOnHost(const Access& access,
                                         absl::FunctionRef<void(const Blocks&)> use) {
   ZEROD_RETURN_IF_ERROR(versions_.Preserve(access));
-  ZEROD_ASSIGN_OR_RETURN(const Tier::Hold hold, store_.tier().Acquire(access));
-  use(hold.blocks);
+  ZEROD_ASSIGN_OR_RETURN(const Tier::Loan loan, store_.tier().Acquire(access));
+  use(loan.blocks);
   return absl::OkStatus();
 }
 

@@ -42,12 +42,12 @@ absl::Status AddChecksums(const Store& store, const v1::Measure& command,
        chunk != all.end() && static_cast<uint64_t>(chunk->number() - first) < command.chunks();
        ++chunk) {
     if (chunk->role() == Chunk::Role::kFilling) continue;
-    ZEROD_ASSIGN_OR_RETURN(const Tier::Hold hold,
+    ZEROD_ASSIGN_OR_RETURN(const Tier::Loan loan,
                            store.tier().Acquire({chunk->batch(), ~Only(kSum)}));
     const TensorLayout& tensor = chunk->tensor();
     const ArrayId end = tensor.trainable() ? EndOfArrays(tensor) : kMaster;
     for (ArrayId array = kWeights; array < end; ++array) {
-      const std::span<const std::byte> values = chunk->Values(hold.blocks, array);
+      const std::span<const std::byte> values = chunk->Values(loan.blocks, array);
       hasher.Add(values.data(), values.size());
     }
     v1::Measurement::Checksum& checksum = *measurement.add_checksums();

@@ -120,8 +120,8 @@ absl::Status Snapshots::Read(uint64_t id, const Chunk& chunk, ArrayId array, con
   if (copy) {
     chunk.Read(OnHost(), copy.get(), array, region, out);
   } else {
-    ZEROD_ASSIGN_OR_RETURN(const Tier::Hold hold, store_.tier().Acquire(chunk.AccessToRead(array)));
-    chunk.Read(OnHost(), hold.blocks[chunk.BlockOf(array)], array, region, out);
+    ZEROD_ASSIGN_OR_RETURN(const Tier::Loan loan, store_.tier().Acquire(chunk.AccessToRead(array)));
+    chunk.Read(OnHost(), loan.blocks[chunk.BlockOf(array)], array, region, out);
   }
 
   absl::MutexLock lock(&mutex_);
@@ -175,9 +175,9 @@ absl::Status Snapshots::Preserve(size_t batch, ArraySet arrays) {
       if (claims.wants_copy) {
         std::shared_ptr<const std::byte> copy;
         {
-          ZEROD_ASSIGN_OR_RETURN(const Tier::Hold hold,
+          ZEROD_ASSIGN_OR_RETURN(const Tier::Loan loan,
                                  store_.tier().Acquire({batch, Only(array)}));
-          copy = memory_.Copy({hold.blocks[array], store_.BlockBytes(batch, array)});
+          copy = memory_.Copy({loan.blocks[array], store_.BlockBytes(batch, array)});
         }
         claims = AssignCopy(block, copy, /*give_up=*/true);
       }

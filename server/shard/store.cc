@@ -117,13 +117,13 @@ absl::Status Store::Inherit(Store& predecessor) {
     if (wanted[batch] == 0) predecessor.tier().Retire(batch);
   }
   for (size_t batch = 0; batch < batches(); ++batch) {
-    ZEROD_ASSIGN_OR_RETURN(const Tier::Hold hold, tier_->Acquire({batch, kept, kept}));
+    ZEROD_ASSIGN_OR_RETURN(const Tier::Loan loan, tier_->Acquire({batch, kept, kept}));
     for (; !sources_.empty() && sources_.front().first->batch() == batch; sources_.pop_front()) {
       const auto [chunk, old] = sources_.front();
       {
-        ZEROD_ASSIGN_OR_RETURN(const Tier::Hold from,
+        ZEROD_ASSIGN_OR_RETURN(const Tier::Loan from,
                                predecessor.tier().Acquire({old->batch(), kept}));
-        chunk->Inherit(hold.blocks, *old, from.blocks);
+        chunk->Inherit(loan.blocks, *old, from.blocks);
       }
       if (--wanted[old->batch()] == 0) predecessor.tier().Retire(old->batch());
     }

@@ -23,9 +23,9 @@ absl::Status Versions::OnRoster(const v1::Roster& roster) {
       return Fail(absl::StatusCode::kDataLoss, "a trainer was lost or failed while it wrote '",
                   chunk->tensor().name(), "', and --memory had no room to keep the old values");
     }
-    ZEROD_ASSIGN_OR_RETURN(const Tier::Hold hold,
+    ZEROD_ASSIGN_OR_RETURN(const Tier::Loan loan,
                            store_.tier().Acquire(chunk->AccessToWrite(array)));
-    chunk->Write(hold.blocks, array, std::nullopt, copy.get());
+    chunk->Write(loan.blocks, array, std::nullopt, copy.get());
   }
   if (roster.writers().empty()) {
     undo_copies_.clear();

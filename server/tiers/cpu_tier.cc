@@ -11,7 +11,7 @@ namespace zerod::server {
 namespace {
 
 struct CpuTier final : Tier {
-  absl::StatusOr<Hold> Acquire(const Access& access) override { return Hold{blocks[access.batch]}; }
+  absl::StatusOr<Loan> Acquire(const Access& access) override { return Loan{blocks[access.batch]}; }
 
   void Retire(size_t batch) override {
     const bool is_last = batch + 1 == blocks.size();

@@ -218,7 +218,7 @@ absl::Status GpuTier::Stage(size_t batch, size_t stage, ArraySet arrays, bool to
   return gpu::Await(stream);
 }
 
-absl::StatusOr<Tier::Hold> GpuTier::Acquire(const Access& access) {
+absl::StatusOr<Tier::Loan> GpuTier::Acquire(const Access& access) {
   const Arena* const arena = ArenaOf(access.batch);
   if (arena == nullptr) return overflow_->Acquire(access);
   size_t stage = 0;
@@ -233,13 +233,13 @@ absl::StatusOr<Tier::Hold> GpuTier::Acquire(const Access& access) {
     while (staged_[stage]) ++stage;
     staged_[stage] = access.batch;
   }
-  Hold hold{StagedBlocks(stage), {this, Release{{.batch = access.batch}}}};
+  Loan loan{StagedBlocks(stage), {this, Release{{.batch = access.batch}}}};
   if (Segment& segment = segments_[positions_[access.batch].segment]; !segment.memory) {
     ZEROD_RETURN_IF_ERROR(Note(*arena, Allocate(segment)));
   }
   ZEROD_RETURN_IF_ERROR(Note(*arena, Stage(access.batch, stage, access.read, /*to_gpu=*/false)));
-  hold.release.get_deleter().access = access;
-  return hold;
+  loan.release.get_deleter().access = access;
+  return loan;
 }
 
 void GpuTier::Return(const Access& access) {

@@ -66,7 +66,7 @@ class GpuTier final : public Tier {
   void BeginInherit(GpuTier& predecessor);
   void EndInherit();
 
-  absl::StatusOr<Hold> Acquire(const Access& access) override;
+  absl::StatusOr<Loan> Acquire(const Access& access) override;
   void Retire(size_t batch) override;
 
   // There is an arena for each GPU that a batch names, under the same number.

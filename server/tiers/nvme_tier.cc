@@ -70,7 +70,7 @@ class NvmeTier final : public Tier, public MemoryBudget::Cache {
     while (ios_in_flight_ > 0) changed_.Wait(&mutex_);
   }
 
-  absl::StatusOr<Hold> Acquire(const Access& access) override {
+  absl::StatusOr<Loan> Acquire(const Access& access) override {
     const BlockList blocks = BlocksOf(access);
     absl::MutexLock lock(&mutex_);
     ++waiting_;
@@ -100,9 +100,9 @@ class NvmeTier final : public Tier, public MemoryBudget::Cache {
       return std::none_of(blocks.begin(), blocks.end(),
                           [](const Block* block) { return block->io == Block::Io::kReading; });
     }));
-    Hold hold{.release = {this, Release{access}}};
-    for (const Block* block : blocks) hold.blocks[block->array] = block->data;
-    return hold;
+    Loan loan{.release = {this, Release{access}}};
+    for (const Block* block : blocks) loan.blocks[block->array] = block->data;
+    return loan;
   }
 
   void BeginPass(const std::vector<Access>& accesses) override {

@@ -42,8 +42,8 @@ class Tier {
     void operator()(Tier* tier) const { tier->Return(access); }
     Access access;
   };
-  // A hold keeps blocks in host memory. A thread may have one, and must not wait while it does.
-  struct Hold {
+  // A loan keeps blocks in host memory. A thread may have one, and must not wait while it does.
+  struct Loan {
     Blocks blocks{};
     std::unique_ptr<Tier, Release> release;
   };
@@ -52,7 +52,7 @@ class Tier {
 
   // Arrays that the batch does not have are ignored. After an error the state is lost, and every
   // call fails.
-  virtual absl::StatusOr<Hold> Acquire(const Access& access) = 0;
+  virtual absl::StatusOr<Loan> Acquire(const Access& access) = 0;
 
   // Announces an update's accesses, by ascending batch. Each must then be acquired.
   virtual void BeginPass(const std::vector<Access>& /*accesses*/) {}

@@ -13,7 +13,7 @@ Contribution = tuple[range, float, float, bool]
 
 
 class Bucket:
-    """On the CPU it pushes each gradient at once."""
+    """Makes one push of many gradients on a GPU. On the CPU it pushes each at once."""
 
     def __init__(self, transfers: Transfers) -> None:
         self._transfers = transfers

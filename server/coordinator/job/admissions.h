@@ -11,11 +11,11 @@
 
 namespace zerod::server {
 
-class Admissions : private JobPart {
+class Admissions : private JobComponent {
  public:
   // `earlier` is the record that the job goes on from, or an empty one.
-  Admissions(const JobPart& job, SaveHistory& saves, const v1::StoredJob& earlier)
-      : JobPart(job),
+  Admissions(const JobComponent& job, SaveHistory& saves, const v1::StoredJob& earlier)
+      : JobComponent(job),
         saves_(saves),
         cohort_(earlier),
         last_forced_(earlier.parked().forced_transport()) {}

@@ -7,10 +7,11 @@
 
 namespace zerod::server {
 
-class Amendment : public Reconfiguration::Purpose, private JobPart {
+class Amendment : public Reconfiguration::Purpose, private JobComponent {
  public:
-  Amendment(const JobPart& job, Attempt& attempt, const Admissions& admissions, Removals& removals)
-      : JobPart(job), attempt_(attempt), admissions_(admissions), removals_(removals) {}
+  Amendment(const JobComponent& job, Attempt& attempt, const Admissions& admissions,
+            Removals& removals)
+      : JobComponent(job), attempt_(attempt), admissions_(admissions), removals_(removals) {}
 
   absl::Status OnAmend(Trainer& member, const v1::Amend& amend);
   // Once no member is computing, says whether all have asked for the same.

@@ -15,9 +15,9 @@ namespace zerod::server {
 
 // Once every member has sealed, the job calls Measure, AnnounceNorm, Judge and Conclude in this
 // order, each when the answers to the last are in. It may go straight to Conclude at any point.
-class Attempt : private JobPart {
+class Attempt : private JobComponent {
  public:
-  explicit Attempt(const JobPart& job) : JobPart(job) {}
+  explicit Attempt(const JobComponent& job) : JobComponent(job) {}
 
   // Ends the attempt without telling anyone, and opens the next.
   void Next();

@@ -1,4 +1,4 @@
-// What the parts of a job work with: their cluster, and the state that they all act on.
+// What the components of a job work with: their cluster, and the state that they all act on.
 #pragma once
 
 #include <functional>
@@ -31,12 +31,12 @@ struct JobContext {
   std::function<std::optional<bool>(const std::string& daemon_id)> is_registered;
 };
 
-// The base of the parts that act on a job's ledger, shards, trainers and readers. It only refers to
-// these, so they must outlive it. Each such part is constructed from a copy of one JobPart.
-class JobPart {
+// The base of the classes that act on a job's ledger, shards, trainers and readers. It only refers
+// to these, so they must outlive it. Each such class is constructed from a copy of one instance.
+class JobComponent {
  public:
-  JobPart(const JobContext& context, const JobPhase& phase, Ledger& ledger, ShardSet& shards,
-          Membership& membership, Readers& readers)
+  JobComponent(const JobContext& context, const JobPhase& phase, Ledger& ledger, ShardSet& shards,
+               Membership& membership, Readers& readers)
       : context_(context),
         phase_(phase),
         ledger_(ledger),

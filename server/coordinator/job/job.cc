@@ -57,7 +57,7 @@ void Job::OnTrainer(PeerId peer, const v1::TrainerMessage& message) {
 absl::Status Job::Route(Trainer& trainer, const v1::TrainerMessage& message) {
   const bool is_computing = trainer.state == Trainer::State::kComputing;
   const auto expect = [&](bool is_expected, const char* what) {
-    if (!is_expected) return Refused(what, " came out of turn");
+    if (!is_expected) return Refused(what, " came out of order");
     if (!trainer.team_loss.empty() && is_computing &&
         !(message.has_seal() && membership_.HasOnlyTeamOf(trainer))) {
       return Unavailable("a trainer of its team has left");
@@ -77,7 +77,7 @@ absl::Status Job::Route(Trainer& trainer, const v1::TrainerMessage& message) {
       return absl::OkStatus();
     }
     case v1::TrainerMessage::kHold:
-      if (!is_computing) return Refused("Hold came out of turn");
+      if (!is_computing) return Refused("Hold came out of order");
       trainer.holds_step = true;
       outbox_.ToTrainer(peer, state().stamp)
           .mutable_held()
@@ -159,7 +159,7 @@ absl::Status Job::OnAnswer(size_t shard, const v1::DaemonMessage& message) {
     if (!status.ok())
       End(absl::IsDeadlineExceeded(status) ? Unavailable(status.message()) : status);
   } else if (phase_ != JobPhase::kSuspended) {
-    return Invalid("its answer came out of turn");
+    return Invalid("its answer came out of order");
   } else if (!message.has_parked()) {
     // The answer is for an earlier coordinator. If etcd lost writes, that one used this attempt.
     return absl::OkStatus();
@@ -303,7 +303,7 @@ bool Job::Transition() {
     case kMoving:
       return TransitionFromReconfiguring();
     case kSuspended:
-      if (!recovery_.Resume()) return recovery_.GiveUpOnAbsent();
+      if (!recovery_.EndSuspension()) return recovery_.GiveUpOnAbsent();
       recovery_.Regroup(attempt_.RosterCommand());
       Enter(kGathering);
       return true;

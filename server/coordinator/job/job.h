@@ -118,7 +118,7 @@ class Job {
   Membership membership_;
   SaveHistory saves_{name(), outbox_};
   Readers readers_{setup(), state(), saves_, context_.new_id, outbox_};
-  const JobPart common_{context_, phase_, ledger_, shards_, membership_, readers_};
+  const JobComponent common_{context_, phase_, ledger_, shards_, membership_, readers_};
   Attempt attempt_{common_};
   WriteRound write_round_{common_, attempt_};
   Admissions admissions_;

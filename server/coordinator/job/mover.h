@@ -14,10 +14,10 @@
 
 namespace zerod::server {
 
-class Mover : public Reconfiguration::Purpose, private JobPart {
+class Mover : public Reconfiguration::Purpose, private JobComponent {
  public:
-  Mover(const JobPart& job, const Attempt& attempt, const Admissions& admissions)
-      : JobPart(job), attempt_(attempt), admissions_(admissions) {}
+  Mover(const JobComponent& job, const Attempt& attempt, const Admissions& admissions)
+      : JobComponent(job), attempt_(attempt), admissions_(admissions) {}
 
   // Plans again at the next chance, since a better placement may have become possible.
   void MarkDue() { is_due_ = true; }

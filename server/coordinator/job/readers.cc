@@ -102,7 +102,7 @@ void Readers::OnReader(PeerId peer, const v1::ReaderMessage& message) {
     return status.ok() ? save->TakeStates(peer, message.states()) : Lose(peer, status);
   }
   if (!message.has_report() || save == nullptr || save->client != peer) {
-    return Lose(peer, Invalid("the message is empty, unknown, or out of turn"));
+    return Lose(peer, Invalid("the message is empty, unknown, or out of order"));
   }
   const absl::Status status = CheckRemark("the error", message.report().error().message());
   status.ok() ? OnReport(reader.snapshot, 0, message.report()) : Lose(peer, status);
@@ -120,16 +120,16 @@ void Readers::OnShard(size_t shard, const v1::SnapshotReport& report) {
 
 void Readers::OnReport(uint64_t id, size_t part, const v1::SnapshotReport& report) {
   Snapshot& snapshot = snapshots_.at(id);
-  const absl::Status out_of_turn = Fail(absl::StatusCode::kInternal, "a report came out of turn");
+  const absl::Status out_of_order = Fail(absl::StatusCode::kInternal, "a report came out of order");
   if (report.has_error()) {
     const absl::Status error = FromProto(report.error());
-    return Finish(id, error.ok() ? out_of_turn : error);
+    return Finish(id, error.ok() ? out_of_order : error);
   }
   const Phase expected = report.has_pinned()      ? Phase::kPinning
                          : report.has_published() ? Phase::kPublishing
                                                   : Phase::kWriting;
   if (snapshot.phase != expected || !snapshot.awaited.contains(part))
-    return Finish(id, out_of_turn);
+    return Finish(id, out_of_order);
   if (snapshot.save) snapshot.save->stalled = absl::ZeroDuration();
   if (report.has_written_bytes()) {
     snapshot.save->written_bytes[part] = report.written_bytes();

@@ -103,7 +103,7 @@ bool Recovery::GiveUpOnAbsent() {
   return true;
 }
 
-bool Recovery::Resume() {
+bool Recovery::EndSuspension() {
   // Until every shard has answered that it is parked, a lane could reach one that is replaced.
   if (!stopping_.empty() || !shards_.Absent().empty() || !shards_.have_all_answered()) return false;
   was_live_ = false;

@@ -35,12 +35,12 @@ struct Departure {
   bool resigns = false;
 };
 
-class Recovery : private JobPart {
+class Recovery : private JobComponent {
  public:
   // `lose_state` ends the job. `was_live` says that it is suspended because a coordinator was lost.
-  Recovery(const JobPart& job, Reconfiguration& reconfiguration, Mover& mover, bool was_live,
+  Recovery(const JobComponent& job, Reconfiguration& reconfiguration, Mover& mover, bool was_live,
            std::function<void(const absl::Status&)> lose_state)
-      : JobPart(job),
+      : JobComponent(job),
         reconfiguration_(reconfiguration),
         mover_(mover),
         lose_state_(std::move(lose_state)),
@@ -64,7 +64,7 @@ class Recovery : private JobPart {
   // Gives up a suspended job's daemons that have not come back in time. Returns whether it has.
   bool GiveUpOnAbsent();
   // Returns whether a suspended job's shards are all back. If so, the caller must call Regroup.
-  bool Resume();
+  bool EndSuspension();
   // Promotes backups, and has the shards serve under a new stamp.
   void Regroup(v1::DaemonCommand roster);
 

@@ -9,10 +9,10 @@
 
 namespace zerod::server {
 
-class Removals : private JobPart {
+class Removals : private JobComponent {
  public:
-  Removals(const JobPart& job, Admissions& admissions, Attempt& attempt)
-      : JobPart(job), admissions_(admissions), attempt_(attempt) {}
+  Removals(const JobComponent& job, Admissions& admissions, Attempt& attempt)
+      : JobComponent(job), admissions_(admissions), attempt_(attempt) {}
 
   // Erases the trainer, unless there is an error. The caller answers it, and ends its stream.
   absl::Status OnLeave(Trainer& trainer, const v1::Leave& leave, bool in_open_attempt);

@@ -12,11 +12,11 @@
 
 namespace zerod::server {
 
-class Waits : private JobPart {
+class Waits : private JobComponent {
  public:
-  Waits(const JobPart& job, const Attempt& attempt, const Reconfiguration& reconfiguration,
+  Waits(const JobComponent& job, const Attempt& attempt, const Reconfiguration& reconfiguration,
         const Recovery& recovery, Removals& removals)
-      : JobPart(job),
+      : JobComponent(job),
         attempt_(attempt),
         reconfiguration_(reconfiguration),
         recovery_(recovery),

@@ -13,9 +13,9 @@
 
 namespace zerod::server {
 
-class WriteRound : private JobPart {
+class WriteRound : private JobComponent {
  public:
-  WriteRound(const JobPart& job, Attempt& attempt) : JobPart(job), attempt_(attempt) {}
+  WriteRound(const JobComponent& job, Attempt& attempt) : JobComponent(job), attempt_(attempt) {}
 
   absl::Status OnBeginWrite(Trainer& member, const v1::BeginWrite& begin) const;
   absl::Status OnEndWrite(Trainer& member, const v1::EndWrite& end);

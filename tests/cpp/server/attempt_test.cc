@@ -37,7 +37,7 @@ TEST_F(WriteRoundTest, ANewJobNeedsAllItsTensorsBeforeAnySeal) {
   Offer(trainers[0], {0, 1});
   EXPECT_FAILS(End(trainers[0]), kFailedPrecondition, "every tensor");
   Seal(trainers[1]);
-  EXPECT_FAILS(End(trainers[1]), kFailedPrecondition, "out of turn");
+  EXPECT_FAILS(End(trainers[1]), kFailedPrecondition, "out of order");
   Offer(trainers[2], {0, 1, 2, 3});
   EXPECT_FAILS(End(trainers[2]), kInvalidArgument, "do not exist");
   EXPECT_EQ(Jobs(), 0);
@@ -288,7 +288,7 @@ TEST_F(AttemptTest, AMessageOutOfTurnLosesOnlyItsSender) {
   const PeerId joiner = Attach(AttachOf(6, 1));
   Seal(joiner);
   for (PeerId trainer : {trainers[1], trainers[2], trainers[3], trainers[4], joiner}) {
-    EXPECT_FAILS(End(trainer), kFailedPrecondition, "out of turn");
+    EXPECT_FAILS(End(trainer), kFailedPrecondition, "out of order");
   }
   Say(trainers[5], v1::TrainerMessage());
   EXPECT_FAILS(End(trainers[5]), kInvalidArgument);

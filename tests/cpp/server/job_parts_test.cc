@@ -23,7 +23,7 @@ server::JobSetup SetupOn(std::initializer_list<PeerId> daemons) {
   return setup;
 }
 
-class JobPartsTest : public testing::Test {
+class JobComponentsTest : public testing::Test {
  protected:
   // The records that the ledger then writes.
   std::vector<std::optional<v1::StoredJob>> Store(const server::JobSetup& setup,
@@ -62,7 +62,7 @@ class JobPartsTest : public testing::Test {
   server::Readers readers_{shards_.setup(), ledger_.state(), saves_, new_id_, outbox_};
 };
 
-using LedgerTest = JobPartsTest;
+using LedgerTest = JobComponentsTest;
 using Lines = std::vector<std::string>;
 
 TEST_F(LedgerTest, AJobThatIsNotJournaledIsStoredForItsCheckpointsAndNotForItsSteps) {
@@ -100,13 +100,13 @@ TEST_F(LedgerTest, ARollbackPrefersThePeriodicDirectory) {
   EXPECT_EQ(ledger_.state().checkpoint, "/periodic/b");
 }
 
-using GrantTest = JobPartsTest;
+using GrantTest = JobComponentsTest;
 
 TEST_F(GrantTest, ALostWritersTensorsGoToTheNextMemberUnderANewTerm) {
   server::FailedLaunches failed_launches;
   const server::JobContext context{.failed_launches = failed_launches, .outbox = outbox_};
   const server::JobPhase phase = server::JobPhase::kWriting;
-  const server::JobPart job(context, phase, ledger_, shards_, membership_, readers_);
+  const server::JobComponent job(context, phase, ledger_, shards_, membership_, readers_);
   server::Attempt attempt(job);
   server::WriteRound round(job, attempt);
   v1::BeginWrite begin;
@@ -129,7 +129,7 @@ TEST_F(GrantTest, ALostWritersTensorsGoToTheNextMemberUnderANewTerm) {
 }
 
 // Daemon 1 hands its chunks to 2, which has a shard, and to 3, which has none.
-class ReconfigurationTest : public JobPartsTest, public server::Reconfiguration::Purpose {
+class ReconfigurationTest : public JobComponentsTest, public server::Reconfiguration::Purpose {
  protected:
   ReconfigurationTest() {
     machine_.Begin(*this, {SetupOn({2, 3}), {1, 2, 3}});

@@ -81,17 +81,17 @@ class NvmeTierTest : public testing::TestWithParam<std::string> {
 
   // Every byte of a block has the value that `model_` has for it. A write gives it the next.
   absl::Status Touch(const Access& access) {
-    ZEROD_ASSIGN_OR_RETURN(const server::Tier::Hold hold, tier_->Acquire(access));
+    ZEROD_ASSIGN_OR_RETURN(const server::Tier::Loan loan, tier_->Acquire(access));
     for (ArrayId array = 0; array < kMaxArrays; ++array) {
       const size_t size = sizes_[access.batch][array];
       if (size == 0) continue;
       char& value = model_[access.batch][array];
       if (access.read[array] &&
-          std::memcmp(hold.blocks[array], std::string(size, value).data(), size) != 0) {
+          std::memcmp(loan.blocks[array], std::string(size, value).data(), size) != 0) {
         return Fail(absl::StatusCode::kInternal, "batch ", access.batch, ", array ", array,
                     " is wrong");
       }
-      if (access.written[array]) std::memset(hold.blocks[array], ++value, size);
+      if (access.written[array]) std::memset(loan.blocks[array], ++value, size);
     }
     return absl::OkStatus();
   }

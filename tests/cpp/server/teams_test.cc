@@ -198,7 +198,7 @@ TEST_F(AmendmentsTest, TensorsWhoseWritersWereLostMustBeWrittenByTheNext) {
   for (PeerId daemon : daemons_) Answer(daemon);
   EXPECT_EQ(IdsOf(Next(first).amended().admitted().unwritten()), Ids{3});
   Seal(first);
-  EXPECT_FAILS(End(first), kFailedPrecondition, "Seal came out of turn");
+  EXPECT_FAILS(End(first), kFailedPrecondition, "Seal came out of order");
 
   v1::Attach attach = AttachOf(0, 1, "b");
   *attach.mutable_spec() = Longer();

@@ -151,7 +151,7 @@ class Trainer {
     const v1::CoordinatorMessage message = std::move(stream_->down.front());
     stream_->down.pop_front();
     SIM_TRACE(world_, "trainer ", pid_, " hears ", message.ShortDebugString());
-    SIM_REQUIRE(task_ == Task::kWaiting, "out of turn: ", message.ShortDebugString());
+    SIM_REQUIRE(task_ == Task::kWaiting, "out of order: ", message.ShortDebugString());
     if (message.has_decision() && SameStamp(message.stamp(), stamp_)) {
       // The attempt stays open for it, but it can only wait to leave.
       SIM_REQUIRE(team_ && message.decision().outcome() == v1::OUTCOME_VOID,

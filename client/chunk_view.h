@@ -1,4 +1,4 @@
-// Cuts a view along the chunks, into the parts that are sent and fetched.
+// Cuts a view along the chunks, into the chunk views that are sent and fetched.
 #pragma once
 
 #include <cstddef>
@@ -13,8 +13,8 @@
 namespace zerod::client {
 
 // What a view has of one chunk. It refers to the view.
-struct Part {
-  // Calls visit(address in the view, offset in the part, bytes).
+struct ChunkView {
+  // Calls visit(address in the view, offset in the chunk view, bytes).
   void ForEachStretch(absl::FunctionRef<void(std::byte*, size_t, size_t)> visit) const;
   // In main memory: gather the values from the view into `out`, or scatter them from `in`.
   void CopyOut(std::byte* out) const;
@@ -26,7 +26,7 @@ struct Part {
   int64_t number = 0;  // job-wide
   DType dtype = DType::kFloat32;
   size_t size_bytes = 0;
-  std::byte* data = nullptr;      // where the part starts; with `view_box`, where the view does
+  std::byte* data = nullptr;  // where the chunk view starts; with `view_box`, where the view does
   const Box* view_box = nullptr;  // null if the view is whole chunks
   std::optional<Box> region;      // set with `view_box`
   bool whole_chunk = true;
@@ -46,10 +46,11 @@ std::vector<ConstView> AsConst(std::span<const View> views);
 
 bool AnyIsOnDevice(std::span<const ConstView> views);
 
-// Visits the view's parts in the order of the chunks. The view must have passed CheckView.
-void ForEachPart(const Layout& layout, const ConstView& view, absl::FunctionRef<void(Part)> visit);
+// Visits the view's chunk views in the order of the chunks. The view must have passed CheckView.
+void ForEachChunkView(const Layout& layout, const ConstView& view,
+                      absl::FunctionRef<void(ChunkView)> visit);
 
-// Cuts checked views of weights into the parts that are fingerprinted.
-std::vector<Part> PartsToHash(const Layout& layout, std::span<const ConstView> views);
+// Cuts checked views of weights into the chunk views that are fingerprinted.
+std::vector<ChunkView> ChunkViewsToHash(const Layout& layout, std::span<const ConstView> views);
 
 }  // namespace zerod::client

@@ -1,4 +1,4 @@
-#include "client/parts.h"
+#include "client/chunk_view.h"
 
 #include <algorithm>
 #include <cstring>
@@ -9,7 +9,7 @@
 
 namespace zerod::client {
 
-void Part::ForEachStretch(absl::FunctionRef<void(std::byte*, size_t, size_t)> visit) const {
+void ChunkView::ForEachStretch(absl::FunctionRef<void(std::byte*, size_t, size_t)> visit) const {
   if (view_box == nullptr) return visit(data, 0, size_bytes);
   const size_t size = SizeBytes(dtype);
   ForEachSpan(*view_box, *region, [&](int64_t in_view, int64_t in_part, int64_t count) {
@@ -17,13 +17,13 @@ void Part::ForEachStretch(absl::FunctionRef<void(std::byte*, size_t, size_t)> vi
   });
 }
 
-void Part::CopyOut(std::byte* out) const {
+void ChunkView::CopyOut(std::byte* out) const {
   ForEachStretch([out](const std::byte* in_view, size_t offset, size_t bytes) {
     std::memcpy(out + offset, in_view, bytes);
   });
 }
 
-void Part::CopyIn(const std::byte* in, bool likely_same) const {
+void ChunkView::CopyIn(const std::byte* in, bool likely_same) const {
   ForEachStretch([=](std::byte* in_view, size_t offset, size_t bytes) {
     if (!likely_same || std::memcmp(in_view, in + offset, bytes) != 0)
       std::memcpy(in_view, in + offset, bytes);
@@ -78,19 +78,20 @@ bool AnyIsOnDevice(std::span<const ConstView> views) {
   return std::ranges::any_of(views, &ConstView::on_device);
 }
 
-void ForEachPart(const Layout& layout, const ConstView& view, absl::FunctionRef<void(Part)> visit) {
+void ForEachChunkView(const Layout& layout, const ConstView& view,
+                      absl::FunctionRef<void(ChunkView)> visit) {
   const TensorLayout& tensor = layout.tensors()[view.tensor];
   const size_t size = SizeBytes(view.dtype);
   const auto [first, count] = view.chunks.value_or(ChunkRange{0, tensor.chunks()});
   for (int64_t chunk = first; chunk < first + count; ++chunk) {
-    Part part{.tensor = view.tensor,
-              .chunk = static_cast<uint32_t>(chunk),
-              .number = tensor.first_chunk() + chunk,
-              .dtype = view.dtype,
-              .size_bytes = tensor.ChunkElements(chunk) * size,
-              .data = const_cast<std::byte*>(view.bytes.data()),
-              .on_device = view.on_device,
-              .view = view.bytes.data()};
+    ChunkView part{.tensor = view.tensor,
+                   .chunk = static_cast<uint32_t>(chunk),
+                   .number = tensor.first_chunk() + chunk,
+                   .dtype = view.dtype,
+                   .size_bytes = tensor.ChunkElements(chunk) * size,
+                   .data = const_cast<std::byte*>(view.bytes.data()),
+                   .on_device = view.on_device,
+                   .view = view.bytes.data()};
     if (view.box) {
       part.region = Intersect(*view.box, tensor.ChunkBox(chunk));
       if (!part.region) continue;
@@ -104,13 +105,13 @@ void ForEachPart(const Layout& layout, const ConstView& view, absl::FunctionRef<
   }
 }
 
-std::vector<Part> PartsToHash(const Layout& layout, std::span<const ConstView> views) {
-  std::vector<Part> parts;
+std::vector<ChunkView> ChunkViewsToHash(const Layout& layout, std::span<const ConstView> views) {
+  std::vector<ChunkView> parts;
   for (ConstView view : views) {
     // A box's values are taken for the start of the tensor's.
     view.box.reset();
     size_t rest_bytes = view.bytes.size();
-    ForEachPart(layout, view, [&](Part part) {
+    ForEachChunkView(layout, view, [&](ChunkView part) {
       part.size_bytes = std::min(part.size_bytes, rest_bytes);
       rest_bytes -= part.size_bytes;
       if (part.size_bytes > 0) parts.push_back(std::move(part));
