@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "common/messages.h"
+#include "common/status.h"
 #include "common/text.h"
 
 namespace zerod::client {
