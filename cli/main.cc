@@ -176,6 +176,7 @@ int Run(int argc, char** argv) {
   drain->add_option("daemon", daemon, "Its address or id")->required();
 
   SaveOptions saving;
+  saving.replace = false;
   CLI::App* const save =
       app.add_subcommand("checkpoint", "Save a job's last step; training goes on");
   save->add_option("job", target.job, "Its name")->required();
