@@ -339,6 +339,7 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& optio
   const int threads = RunNearGpus(
       options.sysfs, options.near_gpus.empty() ? (*gpus)->PciAddresses() : options.near_gpus,
       options.threads);
+  // NOLINTNEXTLINE(modernize-make-unique): not every compiler can initialize an aggregate so.
   std::unique_ptr<Parts> made(new Parts{options, secrets, std::move(state.directory),
                                         std::move(state.room), *std::move(disks), *std::move(gpus),
                                         roots, threads});

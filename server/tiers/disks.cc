@@ -92,6 +92,7 @@ absl::StatusOr<std::unique_ptr<Disks::TierFile>> Disks::Allocate(size_t disk,
   const uint64_t promised_bytes = SweepTierFiles(directory);
   const std::string name = kPrefix + RandomId() + kSuffix;
   ZEROD_ASSIGN_OR_RETURN(io::File created, directory.CreateFile(name, 0600));
+  // NOLINTNEXTLINE(modernize-make-unique): not every compiler can initialize an aggregate so.
   std::unique_ptr<TierFile> state(new TierFile{{}, directory, name, std::move(created), meters_});
   const int fd = state->file.fd();
   // Where there are no locks, nobody can take the file for an orphan either.

@@ -252,8 +252,12 @@ class Bench {
     if (request.snapshot() != 0) Reach("a snapshot is read");
     if (request.has_push()) return;
 
-    const ArrayId array = RequireOk(
-        FindArray(layout_, request.has_fetch() ? request.fetch().slot() : request.write().slot()));
+    if (request.pieces().empty()) return;
+    const std::optional<ArrayId> found =
+        FindArray(layout_.tensors()[request.pieces(0).tensor()],
+                  request.has_fetch() ? request.fetch().slot() : request.write().slot());
+    Require(found.has_value(), "an unknown slot is served");
+    const ArrayId array = found.value_or(kWeights);
     if (request.has_fetch()) {
       const Values& source = request.snapshot() != 0 ? pinned_.at(request.snapshot() - 1) : values;
       ForEachElement(layout_, request, [&](uint32_t id, size_t at, size_t from, size_t size) {

@@ -109,7 +109,7 @@ server::Candidate WithGpu(server::PeerId daemon, uint64_t gpu_mebibytes) {
 
 TEST(GpuPlacementTest, OnlyTheLastLayersOverflowAndOnlyWhenAllGpusAreFull) {
   server::JobSetup job{.layout = Must(Layout::Create(Spec({{{100 << 18}}}))), .tier = v1::TIER_GPU};
-  const std::vector candidates{WithGpu(1, 0), WithGpu(2, 40), WithGpu(3, 200)};
+  std::vector candidates{WithGpu(1, 0), WithGpu(2, 40), WithGpu(3, 200)};
   ASSERT_OK(PlaceJob(job, {}, [&](const server::JobSetup&) { return candidates; }));
   for (size_t i = 1; i < candidates.size(); ++i) {
     EXPECT_GE(job.shards.at(i).size.gpu_bytes(0), server::GpuCapacity(candidates[i].gpu_bytes));

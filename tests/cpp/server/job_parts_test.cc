@@ -1,6 +1,7 @@
 // The parts of a job, each without the job.
 #include <gtest/gtest.h>
 
+#include "common/messages.h"
 #include "server/coordinator/job/ledger.h"
 #include "server/coordinator/job/reconfiguration.h"
 #include "server/coordinator/job/write_round.h"

@@ -100,6 +100,8 @@ def test_copies_that_differ_stop_the_job_until_a_load(attach, start_daemon, tmp_
     engine = attach(Heavy(6), make_config(zero_optimization=NVME, zerod=settings))
     train(engine, [1.0])
     engine.save_checkpoint(tmp_path / "saves")
+    # A save leaves any chunks in the tier's buffers, and a step only the last ones.
+    train(engine, [3.0])
     for file in (tmp_path / "b").iterdir():
         with file.open("r+b") as damaged:
             damaged.write(bytes(file.stat().st_size))
@@ -114,7 +116,7 @@ def test_copies_that_differ_stop_the_job_until_a_load(attach, start_daemon, tmp_
     with pytest.raises(zerod.ZerodError, match="differ"):
         for _ in range(2):
             train(engine, [2.0])
-    assert (first.job()["step"], first.job()["checksum_mismatches"]) == (1, 1)
+    assert (first.job()["step"], first.job()["checksum_mismatches"]) == (2, 1)
 
     engine.load_checkpoint(tmp_path / "saves")
     train(engine, [2.0])
