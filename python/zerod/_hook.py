@@ -6,6 +6,7 @@ This module must keep its path: the files that `torch.save(model)` writes name `
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch._compile import _disable_dynamo
 
 
@@ -18,7 +19,8 @@ class Hook:
     @_disable_dynamo
     def __call__(self, *args: Any) -> None:
         if self._call is not None:
-            self._call(*args)
+            with torch._C._DisableFuncTorch():  # The engine's own tensors are not transformed.
+                self._call(*args)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Hook, ()

@@ -288,7 +288,7 @@ class Team(Layout):
         self._check_whole()
         with self._team_loss.naming():
             try:
-                with torch.no_grad():
+                with torch.no_grad(), torch._C._DisableFuncTorch():
                     yield
             except BaseException as error:
                 if self._failure is None:
