@@ -35,7 +35,7 @@ CORE_TESTS := checkpoint/checkpoints checkpoint/export client/accelerator \
   engine/resume engine/step engine/tied hf/hf hf/hf_checkpoints hf/hf_precision hf/hf_pretrained \
   launch/private_daemon model/kept_in_fp32 model/zero_init optim/loss_scaler optim/optimizer \
   optim/rules optim/schedule parallel/teams parallel/tensor_parallel weights/overlap \
-  weights/stage3 weights/stage3_trainers weights/weights
+  weights/stage3 weights/stage3_aliases weights/stage3_trainers weights/weights
 
 # $(call install,EXTRA,BUILD_TESTS). The build directory stays, so the next build is incremental.
 # TARGETS names what CMake builds, by default everything.

@@ -12,6 +12,9 @@ _MAPPED_BYTES = 1 << 17
 _HUGE_PAGE_BYTES = 2 << 20
 _LIBC = ctypes.CDLL(None)
 
+# PyTorch's builds for the CPU alone lack it.
+CAN_FORBID_ACCESS = hasattr(torch._C, "_set_storage_data_ptr_access_error_msg")
+
 
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Like `torch.empty`, but the memory is returned once the tensor is gone.
@@ -37,3 +40,8 @@ def return_freed() -> None:
     """Returns to the kernel the memory that malloc still holds for freed tensors."""
     with suppress(AttributeError):  # Only glibc needs and has it.
         _LIBC.malloc_trim(0)
+
+
+def forbid_access(tensor: torch.Tensor, message: str) -> None:
+    """Makes every access to the tensor's storage raise this message, also from C++."""
+    torch._C._set_storage_data_ptr_access_error_msg(torch._C._storage_id(tensor), message)  # type: ignore[attr-defined]

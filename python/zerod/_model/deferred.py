@@ -15,7 +15,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from zerod._base.allocation import return_freed
-from zerod._model.backing import Backing, Edit, Resident
+from zerod._model.backing import Backing, Edit, Resident, count_users
 from zerod.errors import ZerodError
 
 # Smaller tensors are simply kept: parameters, and an edit's arguments.
@@ -160,6 +160,10 @@ class Deferred(Backing):
         other.keep(values)
         return other
 
+    def hand_over(self) -> torch.Tensor | None:
+        exposed = super().hand_over()
+        return self._values if exposed is None and self._is_shared() else exposed
+
     def evict(self) -> bool:
         """Frees the values. Returns false, and keeps them, if a script still holds their memory."""
         if self._is_shared():
@@ -169,12 +173,7 @@ class Deferred(Backing):
         return True
 
     def _is_shared(self) -> bool:
-        if self._values is None:
-            return False
-        storage = self._values.untyped_storage()
-        return bool(
-            torch._C._storage_Use_Count(storage._cdata) > 2
-        )  # `storage` itself is one user.
+        return self._values is not None and count_users(self._values) > 0
 
     def _ensure_recipe(self) -> None:
         if self._recipe is None:

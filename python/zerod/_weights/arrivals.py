@@ -1,7 +1,9 @@
 """Weights that are on their way while the script goes on, and what makes their users wait.
 
 Until its values have come, a tensor has a class of ours, which sees every PyTorch call on it. Its
-module has a hook as well, for extensions that read the memory without such a call.
+module has a hook as well, for extensions that read the memory without such a call. For the uses
+that pass by both, it has no memory meanwhile, and they raise. A tensor whose memory the script
+holds in another way, as through a view, does not arrive late.
 """
 
 import os
@@ -9,7 +11,8 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -18,10 +21,12 @@ from torch._compile import _disable_dynamo
 from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
+from zerod._base.allocation import CAN_FORBID_ACCESS, forbid_access
 from zerod._base.grouping import cut
 from zerod._client.membership import Membership
 from zerod._client.transfers import Transfers
 from zerod._hook import Hook
+from zerod._model.backing import count_users
 from zerod._model.tensors import JobTensor, is_plain
 from zerod.errors import ZerodError
 
@@ -54,6 +59,8 @@ class _Awaited(torch.Tensor):
         # PyTorch may have found one in a container that it cannot flatten.
         for key in [id(x) for x in tree_leaves((args, kwargs)) if id(x) in _waits] or [*_waits]:
             _await(key)
+        if func is torch.Tensor.detach and type(args[0]) is nn.Parameter and _is_making_one():
+            return nn.Parameter(args[0])  # The result must have the weight's class.
         return func(*args, **(kwargs or {}))
 
 
@@ -61,6 +68,11 @@ class _AwaitedParameter(_Awaited, nn.Parameter):
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         _await(id(self))
         return nn.Parameter.__deepcopy__(self, memo)
+
+
+def _is_making_one() -> bool:
+    """Whether the call comes from `nn.Parameter(weight)`."""
+    return any(frame.f_code is nn.Parameter.__new__.__code__ for frame, _ in walk_stack(None))
 
 
 def _await(key: int) -> None:
@@ -82,10 +94,32 @@ class _Fetch:
     values: dict[JobTensor, torch.Tensor]
     has_come: Callable[[], bool]  # It waits, and returns false if they were lost.
     hooks: list[RemovableHandle] = field(default_factory=list)
+    memory: dict[JobTensor, torch.Tensor] = field(default_factory=dict)  # Taken from the `values`.
 
 
 def can_arrive_late(value: torch.Tensor) -> bool:
+    return CAN_FORBID_ACCESS and _can_guard(value) and not count_users(value)
+
+
+def _can_guard(value: torch.Tensor) -> bool:
     return type(value) in (torch.Tensor, nn.Parameter) and is_plain(value)
+
+
+@lru_cache(maxsize=1 << 16)
+def _without_memory(
+    name: str, shape: torch.Size, dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    """Returns a tensor of this form that raises when it is read."""
+    size_bytes = shape.numel() * dtype.itemsize
+    storage = torch._C._construct_storage_from_data_pointer(0, device, size_bytes)
+    with torch.inference_mode(False):
+        empty = torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape)
+    forbid_access(
+        empty,
+        f"{name} was still on its way when this use of it began, which zerod.overlap_step cannot "
+        "see; call engine.wait_for_weights() before it",
+    )
+    return empty
 
 
 def is_compiled(model: nn.Module) -> bool:
@@ -134,7 +168,8 @@ class Arrivals:
 
     def wait(self, last: _Fetch | None = None, recovers: bool = True) -> None:
         """Waits for all fetches, or up to the `last`. The weights that do not come stay guarded."""
-        with self.lock, nullcontext() if recovers else self._membership.without_resuming():
+        resuming = nullcontext() if recovers else self._membership.without_resuming()
+        with self.lock, resuming, torch._C._DisableFuncTorch():
             while self._fetches and (last is None or last in self._fetches):
                 if self._has_come(self._fetches[0]):
                     self._release_first()
@@ -176,8 +211,13 @@ class Arrivals:
     def _guard(self, fetch: _Fetch) -> None:
         self._fetches.append(fetch)
         wait = partial(self.wait, fetch)
-        for value in filter(can_arrive_late, fetch.values.values()):
+        for tensor, value in fetch.values.items():
+            if not _can_guard(value):
+                continue
             _waits[id(value)] = wait
+            if CAN_FORBID_ACCESS:
+                fetch.memory[tensor] = value.data
+                value.data = _without_memory(tensor.name, value.shape, value.dtype, value.device)
             value.__class__ = _AwaitedParameter if isinstance(value, nn.Parameter) else _Awaited
         hook = Hook(lambda *_: wait())
         for owner in {each for t in fetch.values for each in (t.owner, *t.co_owners)}:
@@ -187,6 +227,10 @@ class Arrivals:
 
     def _release_first(self) -> None:
         fetch = self._fetches[0]
+        with torch._C.DisableTorchFunctionSubclass():
+            for tensor, memory in fetch.memory.items():
+                fetch.values[tensor].data = memory
+        fetch.memory.clear()
         for value in fetch.values.values():
             if type(value) in (_Awaited, _AwaitedParameter):
                 value.__class__ = nn.Parameter if isinstance(value, nn.Parameter) else torch.Tensor

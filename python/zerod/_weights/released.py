@@ -3,7 +3,7 @@
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -16,8 +16,9 @@ from zerod._client.membership import Membership
 from zerod._client.transfers import Transfers
 from zerod._config import Stage3
 from zerod._model import lazy
-from zerod._model.backing import Backing, Edit
-from zerod._model.tensors import JobTensor
+from zerod._model.backing import Backing, Edit, Resident, count_users, withdraw_unused
+from zerod._model.tensors import JobTensor, is_plain
+from zerod._native import Kind
 from zerod._parallel.layout import Layout
 from zerod._parallel.team import Team
 from zerod._weights.cache import Cache, Fetch, Values
@@ -27,16 +28,26 @@ from zerod.errors import ZerodError
 class JobBacking(Backing):
     """The job has the values, except for edits that have yet to reach it."""
 
+    belongs_to_job = True
     unit: int
 
     def __init__(self, tensor: JobTensor, released: "Released") -> None:
         super().__init__(tensor.name, tensor.device)
         self.tensor = tensor
         self.released = released
+        self.lock = released.lock
         self.edited: torch.Tensor | None = None
 
+    @property
+    def is_loading(self) -> bool:
+        return self.released.loading is not None
+
+    @exclusive
     def is_edited(self) -> bool:
         self.keep_changes()
+        self.check_copied_memory()
+        if self.edited is not None and self.exposed is not None and count_users(self.exposed):
+            self._check_untied(self.exposed)
         return self.edited is not None
 
     def read(self) -> torch.Tensor:
@@ -49,8 +60,11 @@ class JobBacking(Backing):
             if self.edited is not None:
                 return self.edited.clone()
             values = torch.empty(self.tensor.shape, dtype=self.tensor.dtype, device=self.device)
-        self.released.fetch({self.tensor.id: values})
+        self.fetch_into(values)
         return values
+
+    def fetch_into(self, values: torch.Tensor) -> None:
+        self.released.fetch({self.tensor.id: values})
 
     def keep(self, values: torch.Tensor) -> None:
         if self.edited is None:
@@ -67,8 +81,38 @@ class JobBacking(Backing):
             self.keep(lazy.copy_of(loading.pop(self.tensor.id).to(self.device, self.tensor.dtype)))
         super().edit(edit)
 
+    def _check_untied(self, memory: torch.Tensor) -> None:
+        for other in self.released.backings.values():
+            is_tied = other.exposed is not None and other.exposed.data_ptr() == memory.data_ptr()
+            is_trained = Kind.TRAINABLE in (self.tensor.kind, other.tensor.kind)
+            if is_tied and is_trained and other is not self:
+                raise ZerodError(
+                    f"{self.name} and {other.name} were given the same .data after "
+                    "zerod.initialize; to tie them assign one Parameter to both, and otherwise "
+                    "assign a clone()"
+                )
+
+
+class _OnHost(Backing):
+    """Keeps a GPU's weight in main memory, for a state dict that outlives its engine."""
+
+    def __init__(self, name: str, values: torch.Tensor) -> None:
+        super().__init__(name, values.device)
+        self._values = values.cpu()
+
+    def read(self) -> torch.Tensor:
+        return self._values.to(self.device)
+
+    def copy(self) -> torch.Tensor:
+        return self._values.to(self.device, copy=True)
+
+    def keep(self, values: torch.Tensor) -> None:
+        self._values = values
+
 
 class _ClosedJob(Backing):
+    belongs_to_job = True
+
     def read(self) -> torch.Tensor:
         raise ZerodError(
             f"{self.name} stayed with the job when its engine closed; before close(), call "
@@ -129,7 +173,9 @@ class Released:
         self._layout = layout
         self._edited_elements = 0
         with _swappable(model):
+            lazy.give_ties_memory(tensor.value_as_found() for tensor in tensors)
             self._release(tensors)
+        withdraw_unused()
         if self.backings:
             return_freed()
         groups = self._group()
@@ -172,6 +218,7 @@ class Released:
     def rest(self) -> None:
         for cache in {self.cache, self._own_cache} if self._runs_passes() else {self._own_cache}:
             cache.rest()
+        withdraw_unused()
 
     @exclusive
     def clear(self) -> None:
@@ -206,18 +253,22 @@ class Released:
         if not backings:
             return
         self.clear()
+        withdraw_unused()
+        # So that autograd refuses a compiled graph from before, which has saved only these.
+        torch.autograd.graph.increment_version([backing.handle for backing in backings])
         for backing in backings:
             backing.edited = None
-            if backing.exposed is not None:
-                self.fetch({backing.tensor.id: backing.exposed})
-                backing.mark_unchanged()
+            backing.refill(backing.fetch_into)
         edits = (backing.edited for backing in self.backings.values())
         self._edited_elements = sum(values.numel() for values in edits if values is not None)
         self._layout.renew_partition([backing.tensor for backing in backings])
 
     @exclusive
     def give_back(self, restore: bool) -> None:
-        """Gives the model its weights, if they are within the limit and can still be fetched."""
+        """Gives the model its weights, if they are within the limit and can still be fetched.
+
+        Beyond the limit it keeps those that the script holds, as in a state dict.
+        """
         parameters = [
             parameter
             for backing in self.backings.values()
@@ -228,8 +279,9 @@ class Released:
         try:
             with _swappable(self._model):
                 self.clear()
-                for parameter in parameters if restore and fits else ():
-                    lazy.make_plain(parameter, lazy.copy_of(parameter))
+                withdraw_unused()
+                for parameter in parameters if restore else ():
+                    _restore(parameter, fits)
         except ZerodError as error:
             log.warning("the model does not get its weights back: %s", error)
         finally:
@@ -264,17 +316,10 @@ class Released:
             ):
                 persistent += elements
                 if lazy.backing_of(parameter) is not None:
-                    lazy.make_plain(
-                        parameter,
-                        torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device),
-                    )
-                continue
-            backing = JobBacking(tensor, self)
-            if tensor.can_become_lazy:
-                with suppress(RuntimeError):
-                    lazy.make_lazy(parameter, backing, tensor.shape, tensor.dtype)
-                    self.backings[tensor.id] = backing
-            if tensor.id not in self.backings:
+                    if (memory := _memory_of(tensor, parameter)) is None:
+                        memory = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+                    lazy.make_plain(parameter, memory)
+            elif not tensor.can_become_lazy or not self._make_lazy(tensor, parameter):
                 stuck.append(tensor.name)
         if stuck:
             log.warning(
@@ -283,6 +328,22 @@ class Released:
                 stuck[0],
                 len(stuck) - 1,
             )
+
+    def _make_lazy(self, tensor: JobTensor, parameter: nn.Parameter) -> bool:
+        """The weight keeps its memory while the script holds that, as in an earlier state dict."""
+        memory, backing = _memory_of(tensor, parameter), JobBacking(tensor, self)
+        if memory is not None and not is_plain(memory):
+            if count_users(memory) > 1:  # The parameter is one.
+                return False
+            memory = None
+        try:
+            lazy.make_lazy(parameter, backing, tensor.shape, tensor.dtype)
+        except RuntimeError:
+            return False
+        if memory is not None and count_users(memory):
+            backing.share(memory, is_edit=False)
+        self.backings[tensor.id] = backing
+        return True
 
     def _group(self) -> list[list[JobTensor]]:
         """Groups the released tensors by module, unless a module alone is over the limit."""
@@ -297,6 +358,28 @@ class Released:
 
     def _start_each_alone(self, units: list[Values]) -> list[Fetch]:
         return [self._start_alone(values) for values in units]
+
+
+def _memory_of(tensor: JobTensor, parameter: nn.Parameter) -> torch.Tensor | None:
+    """Returns the parameter's memory, unless a cast or a move is to replace it anyway."""
+    memory = lazy.hand_over(parameter)
+    if memory is None or (memory.dtype, memory.device) != (tensor.dtype, tensor.device):
+        return None
+    return memory
+
+
+def _restore(parameter: nn.Parameter, fits: bool) -> None:
+    backing = lazy.backing_of(parameter)
+    assert backing is not None
+    if (values := backing.exposed) is None:
+        if not fits and not lazy.is_in_state_dict(parameter):
+            return
+        values = backing.copy()
+    if fits:
+        lazy.make_plain(parameter, values)
+    else:
+        keep = Resident if values.is_cpu or values is backing.exposed else _OnHost
+        lazy.make_lazy(parameter, keep(backing.name, values), values.shape, values.dtype)
 
 
 @contextmanager

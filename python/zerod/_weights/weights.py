@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from zerod._base.allocation import CAN_FORBID_ACCESS
 from zerod._base.logs import log, warn_once
 from zerod._client.connection import Connection
 from zerod._config import Config
@@ -297,6 +298,8 @@ class Weights:
         if self._overlaps and is_compiled(self._model):
             warn_once("zerod.overlap_step has no effect on a compiled or scripted model")
             return False
+        if self._overlaps and not CAN_FORBID_ACCESS:
+            warn_once("with a CPU-only build of PyTorch, zerod.overlap_step overlaps only pushes")
         return self._overlaps
 
     def _fetch_again(self, lost: set[int]) -> None:

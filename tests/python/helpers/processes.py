@@ -234,3 +234,4 @@ def _serve(pipe, environ):
             error.add_note(traceback.format_exc())
             outcome = error
         pipe.send_bytes(pickle.dumps(outcome))
+        del outcome  # A state dict that is held would keep its weights from arriving late.

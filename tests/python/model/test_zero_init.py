@@ -1,5 +1,6 @@
 """Creating a job for a model that no process ever holds."""
 
+import copy
 import json
 
 import pytest
@@ -153,7 +154,7 @@ def test_a_buffer_that_no_file_has_cannot_stay_on_the_meta_device(attach):
 def test_files_that_do_not_fit_are_refused_and_change_nothing(attach, tmp_path):
     with zerod.zero.Init():
         model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64))
-    before, file = model.state_dict(), tmp_path / "model.safetensors"
+    before, file = copy.deepcopy(model.state_dict()), tmp_path / "model.safetensors"
     ones = {"0.weight": torch.ones(64, 64)}
     for make, message in [
         (lambda: None, r"cannot read .*model\.safetensors"),

@@ -92,8 +92,11 @@ def test_the_loader_does_not_wait_for_the_weights(attach, clusters):
 class Peeking(nn.Linear):
     """Reads its memory as an extension would, unseen by PyTorch."""
 
+    def peek(self):
+        return ctypes.c_float.from_address(self.address).value
+
     def forward(self, inputs):
-        self.seen = ctypes.c_float.from_address(self.address).value
+        self.seen = self.peek()
         return super().forward(inputs).sum()
 
 
@@ -102,21 +105,21 @@ def saved_and_loaded(model):
     return torch.load(io.BytesIO(file.getvalue()))
 
 
-def closed(engine, view):
+def closed(engine):
     engine.close()
-    return view
+    return torch.tensor(engine.module.peek())
 
 
 USES = {
-    "forward": lambda engine, _: (engine.module(torch.ones(1)), engine.module.seen)[1],
-    "operator": lambda engine, _: torch.ones(1) @ engine.weight,
-    "list": lambda engine, _: torch.cat(tensors=[engine.weight]),
-    "data": lambda engine, _: engine.weight.data,
-    "state_dict": lambda engine, _: engine.state_dict()["module.weight"],
-    "deepcopy": lambda engine, _: copy.deepcopy(engine.module).weight,
-    "pickle": lambda engine, _: saved_and_loaded(engine.module),
-    "compiled": lambda engine, _: torch.compile(lambda w: w * 1, backend="eager")(engine.weight),
-    "wait_for_weights": lambda engine, view: (engine.wait_for_weights(), view)[1],
+    "forward": lambda engine: (engine.module(torch.ones(1)), engine.module.seen)[1],
+    "operator": lambda engine: torch.ones(1) @ engine.weight,
+    "list": lambda engine: torch.cat(tensors=[engine.weight]),
+    "data": lambda engine: engine.weight.data,
+    "state_dict": lambda engine: engine.state_dict()["module.weight"],
+    "deepcopy": lambda engine: copy.deepcopy(engine.module).weight,
+    "pickle": lambda engine: saved_and_loaded(engine.module),
+    "compiled": lambda engine: torch.compile(lambda w: w * 1, backend="eager")(engine.weight),
+    "wait_for_weights": lambda engine: (engine.wait_for_weights(), torch.tensor(engine.peek()))[1],
     "close": closed,
 }
 
@@ -126,20 +129,76 @@ def test_step_returns_before_the_weights_and_every_use_waits(attach, start_daemo
     nn.init.zeros_(model.weight)
     config = make_config(optimizer=("SGD", {"lr": 1}), clip=0)
     engine = attach(model, overlapping(config, address=daemon.address))
-    view, model.address = model.weight.detach(), model.weight.data_ptr()
+    model.address = model.weight.data_ptr()
 
     for step, (name, use) in enumerate(USES.items()):
         before_fetch(lambda: freeze(daemon.process.pid))
         train(engine, [-torch.ones(1)])
         engine.zero_grad()
         assert model.weight.shape == (1, 1) and model.weight.numel() == 1
-        assert view.item() == step
+        assert model.peek() == step
         thaw = threading.Timer(0.05, daemon.process.send_signal, [signal.SIGCONT])
         thaw.start()
-        value = use(engine, view)
+        value = use(engine)
         assert (value if name == "forward" else value.item()) == step + 1, name
         assert type(value) in (float, torch.Tensor, nn.Parameter), name
         thaw.join()
+        del value
+
+
+HOLDERS = [
+    lambda weight: weight.data,
+    lambda weight: weight.detach()[1:],
+    lambda weight: weight.detach().numpy(),
+    lambda weight: nn.Parameter(weight),
+]
+
+
+def test_a_weight_whose_memory_the_script_holds_arrives_within_the_step(attach):
+    model = Dot(held=torch.zeros(1 << 20), free=torch.zeros(4))
+    engine = attach(model, overlapping(make_config(optimizer=("SGD", {"lr": 1}), clip=0)))
+    for step, hold in enumerate(HOLDERS, start=1):
+        alias = hold(model.held)
+        train(engine, [{"held": -1.0, "free": 1.0}])
+        assert alias[-1] == step
+        assert type(model.held) is nn.Parameter and is_awaited(model)
+
+
+def given_to_another(weight):
+    other = torch.zeros(4)
+    other.data = weight
+    return other
+
+
+# PyTorch shows these uses to no subclass.
+UNSEEN_USES = {
+    "tensor": torch.tensor,
+    "as_tensor": lambda weight: torch.as_tensor(weight, dtype=torch.float64),
+    "data": given_to_another,
+    "Parameter": nn.Parameter,
+    "grad": torch.func.grad(lambda weight: weight.square().sum() / 2),
+    "vjp": lambda weight: torch.func.vjp(torch.clone, weight)[0],
+    "C++": lambda weight: torch.from_dlpack(torch.to_dlpack(weight)),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("use", UNSEEN_USES.values(), ids=UNSEEN_USES)
+def test_no_use_reads_a_weight_that_is_on_its_way(attach, start_daemon, before_fetch, use):
+    daemon, model = start_daemon(), Dot(w=torch.zeros(4))
+    config = make_config(optimizer=("SGD", {"lr": 1}), clip=0)
+    engine = attach(model, overlapping(config, address=daemon.address))
+    before_fetch(lambda: freeze(daemon.process.pid))
+    train(engine, [{"w": -1.0}])
+    thaw = threading.Timer(0.1, daemon.process.send_signal, [signal.SIGCONT])
+    thaw.start()
+    try:
+        assert use(model.w).tolist() == [1] * 4
+    except RuntimeError as error:
+        assert "call engine.wait_for_weights() before it" in str(error)
+    thaw.join()
+    engine.wait_for_weights()
+    assert use(model.w).tolist() == [1] * 4
 
 
 def test_edits_loads_and_new_parameters_come_after_the_arrival(attach, tmp_path):

@@ -189,16 +189,8 @@ def test_a_released_weight_reads_as_its_present_values(attach, read):
         assert repr(weight) == repr(nn.Parameter(expected))
 
 
-@pytest.mark.parametrize(
-    "misuse",
-    [
-        lambda w: w.data_ptr(),
-        lambda w: w.untyped_storage(),
-        lambda w: torch.from_dlpack(w.detach()),
-        lambda w: w.detach().view(torch.int32),
-    ],
-)
-def test_asking_for_its_memory_says_what_to_do(attach, misuse):
+@pytest.mark.parametrize("misuse", [lambda w: w.data_ptr(), lambda w: w.untyped_storage()])
+def test_asking_for_its_address_outside_a_call_says_what_to_do(attach, misuse):
     weight = attach(Routed(), stage3()).experts[0].weight
     with pytest.raises(zerod.ZerodError, match=r"experts\.0\.weight.*GatheredParameters"):
         misuse(weight)
@@ -214,10 +206,10 @@ def test_a_graph_from_before_a_step_is_refused(attach):
         engine.backward(stale)
 
 
-def test_state_dicts_hold_plain_tensors(attach, tmp_path):
+def test_copies_of_state_dicts_hold_plain_tensors(attach, tmp_path):
     engine = attach(Language(), stage3())
     train(engine, [tokens(0)])
-    state = engine.module.state_dict()
+    state = copy.deepcopy(engine.module.state_dict())
     assert {type(value) for value in state.values()} == {torch.Tensor}
     assert state["head.weight"] is state["embedding.weight"]
     assert_same(state, engine.full_state_dict())
@@ -237,6 +229,7 @@ def test_state_dicts_hold_plain_tensors(attach, tmp_path):
         lambda w: w.data.mul_(2),
         lambda w: w.detach()[3].zero_(),
         lambda w: nn.init.eye_(w),
+        lambda w: w.data.view(torch.int32).bitwise_and_(-1 << 20),
         lambda w: setattr(w, "data", torch.ones(64, 64)),
         lambda w: torch._foreach_add_([w.data], 1),
         lambda w: torch.add(w.data, w.data.t().clone(), out=w.data),
@@ -250,6 +243,14 @@ def test_edits_of_a_released_weight_reach_the_job(attach, edit):
             edit(each.experts[1].weight)
         train(engine, [ALL_EXPERTS])
         oracle.step([ALL_EXPERTS])
+    assert oracle.error(engine.full_state_dict()) < 1e-4
+
+
+def test_moving_a_model_to_where_it_is_changes_nothing(attach):
+    oracle, engine = Oracle(Routed(), calm_adamw), attach(Routed(), stage3())
+    engine.module.to("cpu", torch.float32)
+    train(engine, [ALL_EXPERTS])
+    oracle.step([ALL_EXPERTS])
     assert oracle.error(engine.full_state_dict()) < 1e-4
 
 

@@ -153,3 +153,59 @@ def test_gathered_parameters_follow_a_step_within_them(attach):
             for step in range(2):
                 train(each, [tokens(step)])
     assert_same(engine.module.state_dict(), plain.module.state_dict())
+
+
+class Perceptron(Routed):
+    def forward(self, hidden):
+        return self.experts[1](self.experts[0](hidden).tanh())
+
+
+def gradient_of_weights(model, call, inputs):
+    def loss(weights):
+        return torch.func.functional_call(model, weights, inputs).square().mean()
+
+    return torch.func.grad(loss)(dict(model.named_parameters()))["experts.0.weight"]
+
+
+TRANSFORMS = [
+    lambda _, call, inputs: torch.func.jvp(call, (inputs,), (torch.ones_like(inputs),))[1],
+    lambda _, call, inputs: torch.func.vjp(call, inputs)[1](inputs)[0],
+    lambda _, call, inputs: torch.func.vmap(torch.func.grad(lambda x: call(x).sum()))(inputs),
+    lambda _, call, inputs: torch.func.hessian(lambda x: call(x).sum())(inputs[0]),
+    gradient_of_weights,
+]
+
+
+def step_through(state, index):
+    """The transform comes first, so that it meets whatever the last step left to do."""
+    engine = state.engine
+    engine.backward(transformed_loss(state.model, engine, index, state.rank))
+    return engine.step()
+
+
+def transformed_loss(model, call, index, rank):
+    inputs = torch.randn(3, 64, generator=torch.Generator().manual_seed(2 * index + rank))
+    return TRANSFORMS[index](model, call, inputs).square().mean() + call(inputs).square().mean()
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_torch_func_works_in_a_team(pair, stage):
+    together(pair, remote.start, stage3(stage=stage), Perceptron(), team="world", overlap_step=True)
+    oracle = Oracle(Perceptron(), calm_adamw)
+    for index in range(len(TRANSFORMS)):
+        results = together(pair, step_through, index)
+        for rank in range(2):
+            (transformed_loss(oracle.master, oracle.master, index, rank) / 2).backward()
+        assert [r.grad_norm for r in results] == pytest.approx([oracle.step([])] * 2, rel=1e-4)
+    assert oracle.error(pair[0].call(remote.masters)) < 1e-4
+
+
+def broadcast_state(state):
+    for value in state.model.state_dict().values():
+        torch.distributed.broadcast(value, 0)
+    return state.engine._weights.has_unsent_edits()
+
+
+def test_a_collective_that_changes_nothing_is_no_edit(pair):
+    together(pair, remote.start, stage3(), team="world")
+    assert together(pair, broadcast_state) == [False, False]
