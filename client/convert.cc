@@ -78,6 +78,7 @@ absl::StatusOr<v1::Attach> MakeAttach(const TrainerOptions& options, const JobSp
     periodic.set_keep(options.periodic_save->keep);
   }
   const v1::JobSpec& job = *attach.mutable_spec() = ToProto(spec);
+  if (std::ranges::any_of(spec.tensors, IsFloat8, &TensorSpec::dtype)) attach.add_needs("float8");
   if (!job.group_rules().empty()) attach.add_needs("group_rules");
   for (const std::string_view rule : KnownRuleNames()) {
     if (job.rule().name() == rule ||
@@ -209,12 +210,17 @@ JobSpec FromProto(const v1::JobSpec& spec) {
 }
 
 Loaded FromProto(const v1::Loaded& loaded) {
+  std::map<std::string, std::vector<int64_t>> other_shapes;
+  for (const v1::TensorSpec& other : loaded.other_shapes()) {
+    other_shapes[other.name()] = {other.shape().begin(), other.shape().end()};
+  }
   return {.path = loaded.path(),
           .error = zerod::FromProto(loaded.error()),
           .tensors = TensorSet(loaded.tensors()).Ids(),
           .progress = FromProto(loaded.ledger().progress()),
           .user_state = loaded.ledger().user_state(),
-          .warnings = {loaded.warnings().begin(), loaded.warnings().end()}};
+          .warnings = {loaded.warnings().begin(), loaded.warnings().end()},
+          .other_shapes = std::move(other_shapes)};
 }
 
 Decision FromProto(const v1::Decision& decision) {

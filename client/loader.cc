@@ -290,6 +290,8 @@ class CheckpointLoader final : public Loader {
     sources_.assign(layout_.tensors().size(), nullptr);
     std::vector<bool> used(source.tensors.size());
     std::vector<std::string> missing;
+    absl::Status misfit;
+    google::protobuf::RepeatedPtrField<v1::TensorSpec> other_shapes;
     for (size_t id = 0; id < sources_.size(); ++id) {
       for (const std::string& name : NamesOf(target_.job.spec.tensors(static_cast<int>(id)))) {
         const auto found = by_name.find(name);
@@ -300,7 +302,13 @@ class CheckpointLoader final : public Loader {
         continue;
       }
       const TensorLayout& tensor = layout_.tensors()[id];
-      ZEROD_RETURN_IF_ERROR(CheckFit(tensor, *sources_[id]));
+      if (const absl::Status fit = CheckFit(tensor, *sources_[id]); !fit.ok()) {
+        if (tensor.trainable() || sources_[id]->shape() == tensor.box().extent) return fit;
+        misfit.Update(fit);
+        v1::TensorSpec& other = *other_shapes.Add();
+        other.set_name(tensor.name());
+        *other.mutable_shape() = sources_[id]->spec.shape();
+      }
       const v1::TensorSpec& stored = sources_[id]->spec;
       const v1::Rule& rule = RuleOf(source.spec, stored.group());
       if (options_.optimizer_state && tensor.trainable() && stored.kind() == tensor.kind() &&
@@ -317,7 +325,8 @@ class CheckpointLoader final : public Loader {
     if (!missing.empty()) differences_.push_back("it lacks " + Some(missing));
     if (!others.empty()) differences_.push_back("the model lacks " + Some(others));
     if (differences_.empty() || (!options_.strict && missing.size() < sources_.size())) {
-      return absl::OkStatus();
+      *result_.mutable_other_shapes() = std::move(other_shapes);
+      return misfit;
     }
     return Refused(absl::StrJoin(differences_, ", and "));
   }

@@ -52,6 +52,12 @@ absl::StatusOr<std::unique_ptr<Save>> Save::Impl::Start(const ReaderOptions& rea
   auto& buffers = *self->states_.mutable_states()->mutable_buffers();
   buffers.insert(options.buffers.begin(), options.buffers.end());
   if (job != nullptr) ZEROD_RETURN_IF_ERROR(CheckBuffers(job->layout, buffers));
+  if (options.tensors.empty()) {
+    self->edits_ended_.Notify();
+  } else {
+    ZEROD_ASSIGN_OR_RETURN(self->edits_, client::EditsWriter::Create(*job, options.tensors));
+  }
+  self->storage_timeout_ = absl::Seconds(reader.timeout_s);
   self->directory_path_ = open.save().directory();
   ZEROD_ASSIGN_OR_RETURN(self->reading_, client::Reading::Open(reader, open, std::move(job)));
   if (open.has_save()) {
@@ -59,9 +65,12 @@ absl::StatusOr<std::unique_ptr<Save>> Save::Impl::Start(const ReaderOptions& rea
     if (!first.has_pinned()) {
       if (!first.has_saved()) return Unavailable("the coordinator answered out of order");
       self->outcome_ = OutcomeOf(first.saved());
+      self->EndEdits();
       self->ended_.Notify();
       return save;
     }
+    if (self->edits_)
+      ZEROD_RETURN_IF_ERROR(self->BeginEdits(first.pinned(), open.save().member_id()));
   }
   self->reading_->SetInterrupt([self] { return self->given_up_.load(); });
   self->thread_ = std::thread([self] {
@@ -74,11 +83,13 @@ absl::StatusOr<std::unique_ptr<Save>> Save::Impl::Start(const ReaderOptions& rea
 
 Save::Impl::~Impl() {
   given_up_ = true;
+  EndEdits();
   if (thread_.joinable()) thread_.join();
 }
 
 void Save::Impl::Dispose(std::unique_ptr<Impl> impl) {
   impl->given_up_ = true;
+  impl->EndEdits();
   if (!impl->thread_.joinable() || impl->ended_.WaitForNotificationWithTimeout(
                                        impl->Hangs() ? absl::ZeroDuration() : kLateness)) {
     return;
@@ -87,6 +98,47 @@ void Save::Impl::Dispose(std::unique_ptr<Impl> impl) {
   std::thread([impl = std::move(impl), counted = std::move(counted)]() mutable {
     impl.reset();
   }).detach();
+}
+
+absl::Status Save::Impl::BeginEdits(const v1::Pinned& pinned, uint64_t member_id) {
+  if (!pinned.has_destination()) {
+    return Refused(
+        "the coordinator is too old to save what was edited since the last step; upgrade it, or "
+        "save after the next step");
+  }
+  const v1::Destination& destination = pinned.destination();
+  if (!checkpoint::CheckDestination(destination).ok() ||
+      destination.directory() != directory_path_) {
+    return Unavailable("the coordinator answered out of order");
+  }
+  if (pinned.awaits_states()) {
+    edits_->SetDestination(destination, member_id);
+    states_.mutable_states()->set_publishes(true);
+    states_.mutable_states()->set_has_other_tensors(edits_->has_other_tensors());
+  } else {
+    edits_.reset();
+  }
+  if (!edits_ || edits_->is_done()) EndEdits();
+  return absl::OkStatus();
+}
+
+void Save::Impl::EndEdits() {
+  if (!edits_ended_.HasBeenNotified()) edits_ended_.Notify();
+}
+
+std::vector<uint32_t> Save::Impl::WantedEdits() const {
+  return edits_ended_.HasBeenNotified() ? std::vector<uint32_t>() : edits_->edited();
+}
+
+absl::Status Save::Impl::PutEdit(std::span<const std::byte> values,
+                                 const std::function<bool()>& interrupted) {
+  if (edits_ended_.HasBeenNotified()) return Refused("the save wants no more edits");
+  client::Storage storage(directory_path_, storage_timeout_,
+                          [&] { return client::CheckInterrupt(interrupted); });
+  absl::Status status = edits_->Put(values, storage);
+  if (!status.ok()) given_up_ = true;
+  if (!status.ok() || edits_->is_done()) EndEdits();
+  return status;
 }
 
 bool Save::Impl::Hangs() {
@@ -101,13 +153,18 @@ bool Save::Impl::Hangs() {
 
 absl::StatusOr<v1::ReaderEvent> Save::Impl::Await() {
   while (true) {
+    if (edits_ended_.HasBeenNotified() && std::exchange(owes_states_, false))
+      reading_->stream().Send(states_);
     ZEROD_ASSIGN_OR_RETURN(v1::ReaderEvent event, reading_->Await());
     if (!event.has_wants_states()) return event;
-    reading_->stream().Send(states_);
+    owes_states_ = true;
   }
 }
 
 absl::StatusOr<std::string> Save::Impl::Follow() {
+  // The caller ends this wait by writing its edits, each with a deadline, or by dropping the save.
+  edits_ended_.WaitForNotification();
+  if (edits_ && !edits_->is_done()) return absl::CancelledError("the save was given up");
   while (true) {
     ZEROD_ASSIGN_OR_RETURN(const v1::ReaderEvent event, Await());
     if (event.has_saved()) return OutcomeOf(event.saved());
@@ -129,7 +186,8 @@ absl::Status Save::Impl::Execute(const v1::SnapshotCommand& command, v1::ReaderM
   const v1::Destination& destination =
       writes ? command.write_part().destination() : command.publish().destination();
   if (!checkpoint::CheckDestination(destination).ok() ||
-      destination.directory() != directory_path_ || writes == begun_.has_value()) {
+      destination.directory() != directory_path_ ||
+      (writes ? begun_.has_value() : !begun_ && !edits_)) {
     return Unavailable("the coordinator answered out of order");
   }
   if (writes) {
@@ -137,12 +195,24 @@ absl::Status Save::Impl::Execute(const v1::SnapshotCommand& command, v1::ReaderM
     *answer.mutable_report()->mutable_part() = std::move(part);
     return absl::OkStatus();
   }
+  if (!directory_) {
+    ZEROD_ASSIGN_OR_RETURN(directory_, io::Directory::Open(directory_path_));
+  }
   begun_.reset();
+  has_published_ = true;
+  std::span<const checkpoint::OwnTensor> own;
+  // A lower member's states, without any edits, may have replaced this one's.
+  if (edits_ && command.publish().is_for_editor()) {
+    own = edits_->tensors();
+    edits_->ReleaseMark();
+  } else if (edits_) {
+    edits_->Remove();
+  }
   answer.mutable_report()->set_published(true);
   const client::JobMap& job = reading_->job();
   const auto is_wanted = [this] { return !given_up_ && reading_->stream().Health().ok(); };
   return checkpoint::Publish(*directory_, job.layout, job.spec, command.publish(), std::move(mark_),
-                             is_wanted)
+                             is_wanted, own)
       .status();
 }
 
@@ -170,6 +240,7 @@ absl::StatusOr<v1::Part> Save::Impl::Write(const v1::WritePart& command,
 
 void Save::Impl::Discard() {
   mark_.reset();
+  if (edits_ && !has_published_) edits_->Remove();
   if (begun_) checkpoint::Discard(*directory_, *std::exchange(begun_, std::nullopt));
 }
 
@@ -191,7 +262,7 @@ Headway Save::Impl::headway() const {
 absl::StatusOr<std::unique_ptr<Save>> Save::Start(const ReaderOptions& reader,
                                                   const SaveOptions& options) {
   if (!options.client_state.empty() || !options.user_state.empty() ||
-      !options.description.empty() || !options.buffers.empty()) {
+      !options.description.empty() || !options.buffers.empty() || !options.tensors.empty()) {
     return Invalid("only a member of the job can save a state of its own");
   }
   v1::OpenRead open;
@@ -203,6 +274,13 @@ Save::Save(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
 
 Save::~Save() {
   if (!client::LeakIfForked(impl_)) Impl::Dispose(std::move(impl_));
+}
+
+std::vector<uint32_t> Save::WantedEdits() const { return impl_->WantedEdits(); }
+
+absl::Status Save::PutEdit(std::span<const std::byte> values,
+                           const std::function<bool()>& interrupted) {
+  return impl_->PutEdit(values, interrupted);
 }
 
 absl::StatusOr<std::optional<std::string>> Save::Wait(double timeout_s) {

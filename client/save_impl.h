@@ -11,6 +11,7 @@
 
 #include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
+#include "client/edits_writer.h"
 #include "client/reading.h"
 #include "common/checkpoint/writer_mark.h"
 #include "common/io/directory.h"
@@ -36,6 +37,8 @@ class Save::Impl {
   // Destroys it, without waiting long for a thread that hangs in the storage.
   static void Dispose(std::unique_ptr<Impl> impl);
 
+  std::vector<uint32_t> WantedEdits() const;
+  absl::Status PutEdit(std::span<const std::byte> values, const std::function<bool()>& interrupted);
   absl::StatusOr<std::optional<std::string>> Wait(double timeout_s);
   Headway headway() const;
 
@@ -44,8 +47,12 @@ class Save::Impl {
  private:
   // Whether its thread has missed the end of the save, and so must be in the storage.
   bool Hangs();
-  // Returns the next event, but answers a request for the states itself.
+  // Returns the next event, but answers a request for the states itself, once any edits are
+  // written.
   absl::StatusOr<v1::ReaderEvent> Await();
+  // Lets the caller write its edits if they are the ones to be saved, and otherwise drops them.
+  absl::Status BeginEdits(const v1::Pinned& pinned, uint64_t member_id);
+  void EndEdits();
   absl::StatusOr<std::string> Follow();
   absl::Status Execute(const v1::SnapshotCommand& command, v1::ReaderMessage& answer);
   absl::StatusOr<v1::Part> Write(const v1::WritePart& command, v1::ReaderMessage& answer);
@@ -55,6 +62,12 @@ class Save::Impl {
   // The caller named it. Nothing is written elsewhere, whatever a coordinator says.
   std::string directory_path_;
   v1::ReaderMessage states_;
+  bool owes_states_ = false;
+  // The caller's thread uses this until `edits_ended_`, and the save's own afterwards.
+  std::unique_ptr<client::EditsWriter> edits_;
+  absl::Notification edits_ended_;
+  absl::Duration storage_timeout_;
+  bool has_published_ = false;  // or has tried to, which cleans up after an error
   std::optional<io::Directory> directory_;
   // Set while this process has files of the save that are not published.
   std::optional<v1::Destination> begun_;

@@ -240,9 +240,12 @@ absl::StatusOr<std::vector<uint32_t>> Trainer::Edited(std::span<const ConstView>
 }
 
 absl::StatusOr<std::vector<uint32_t>> Trainer::Write(
-    std::span<const uint32_t> tensors, const std::function<absl::Status(uint32_t)>& produce) {
-  return impl_->membership.writer().Write(tensors, produce);
+    std::span<const uint32_t> tensors, const std::function<absl::Status(uint32_t)>& produce,
+    const WriteOptions& options) {
+  return impl_->membership.writer().Write(tensors, produce, options);
 }
+
+bool Trainer::IsProposalShared() const { return impl_->membership.writer().is_proposal_shared(); }
 
 absl::Status Trainer::Put(const ConstView& view, const std::string& slot) {
   return impl_->membership.writer().Put(view, slot);
@@ -267,6 +270,8 @@ absl::StatusOr<std::unique_ptr<Save>> Trainer::StartSave(const SaveOptions& opti
   v1::OpenRead open;
   ZEROD_ASSIGN_OR_RETURN(*open.mutable_save(), client::ToProto(options));
   open.mutable_save()->set_member_id(admission().member_id);
+  // Members' edits are not compared, so each one's states count as its own.
+  if (!options.tensors.empty()) open.mutable_save()->set_states_hash(admission().member_id);
   if (session->options().node_local_storage) {
     const std::string& directory = open.save().directory();
     client::Storage storage(directory, session->step_timeout(),

@@ -8,7 +8,8 @@
 namespace zerod::client {
 
 absl::StatusOr<std::vector<uint32_t>> Writer::Write(
-    std::span<const uint32_t> tensors, const std::function<absl::Status(uint32_t)>& produce) {
+    std::span<const uint32_t> tensors, const std::function<absl::Status(uint32_t)>& produce,
+    const WriteOptions& options) {
   TensorSet offer;
   for (uint32_t tensor : tensors) {
     ZEROD_RETURN_IF_ERROR(session_.layout().Find(tensor).status());
@@ -22,7 +23,11 @@ absl::StatusOr<std::vector<uint32_t>> Writer::Write(
     }
     return absl::OkStatus();
   };
-  ZEROD_ASSIGN_OR_RETURN(const v1::Written written, Round(offer, {}, put));
+  v1::BeginWrite begin;
+  begin.set_is_negligible(options.is_negligible);
+  begin.set_proposal(options.proposal);
+  ZEROD_ASSIGN_OR_RETURN(const v1::Written written, Round(offer, std::move(begin), put));
+  is_proposal_shared_ = !written.proposals_differ();
   return TensorSet(written.tensors()).Ids();
 }
 

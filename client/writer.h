@@ -20,7 +20,9 @@ class Writer {
   Writer(Session& session, Step& step) : session_(session), step_(step) {}
 
   absl::StatusOr<std::vector<uint32_t>> Write(std::span<const uint32_t> tensors,
-                                              const std::function<absl::Status(uint32_t)>& produce);
+                                              const std::function<absl::Status(uint32_t)>& produce,
+                                              const WriteOptions& options);
+  bool is_proposal_shared() const { return is_proposal_shared_; }
   absl::Status Put(const ConstView& view, const std::string& slot);
   // `rolls_back` is as in LoadTarget.
   absl::StatusOr<Loaded> Load(const LoadOptions& options, const v1::Lineage* rolls_back = nullptr);
@@ -29,7 +31,7 @@ class Writer {
   // It is to Put what is in `grant_`.
   using PutGrant = std::function<absl::Status(v1::EndWrite&)>;
 
-  // `begin` has the fields that only a load sets.
+  // `begin` has all its fields but the tensors.
   absl::StatusOr<v1::Written> Round(const TensorSet& offer, v1::BeginWrite begin,
                                     const PutGrant& put);
   absl::StatusOr<v1::Written> TakeGrants(const PutGrant& put);
@@ -38,6 +40,7 @@ class Writer {
   Step& step_;
   std::optional<TensorSet> grant_;
   size_t produced_ = 0;  // of the grant's tensors
+  bool is_proposal_shared_ = false;
 };
 
 }  // namespace zerod::client

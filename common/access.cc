@@ -52,7 +52,7 @@ absl::StatusOr<ArrayId> CheckAccess(const TensorLayout& tensor, const std::strin
                    tensor.rule().text);
   }
   const DType expected = ArrayDType(tensor, *array);
-  if (dtype == expected) return *array;
+  if (dtype == expected || (IsFloat8(expected) && dtype == DType::kUInt8)) return *array;
   return Invalid("these values of '", tensor.name(), "' are ", std::string(Name(expected)),
                  ", not ", std::string(Name(dtype)));
 }

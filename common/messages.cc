@@ -166,10 +166,7 @@ absl::StatusOr<Layout> CheckAmend(const v1::JobSpec& present, const v1::Amend& a
                      old, " to ", rule);
     }
   }
-  const auto lost = std::find(kept.begin(), kept.end(), false);
-  if (lost == kept.end()) return layout;
-  return Invalid("'", present.tensors(static_cast<int>(lost - kept.begin())).name(),
-                 "' cannot be removed");
+  return layout;
 }
 
 absl::Status CheckLoaded(const Layout& layout, const v1::Loaded& loaded) {

@@ -76,6 +76,15 @@ absl::Status CheckFilesAreHere(const Directory& checkpoint, const Layout& layout
   return absl::OkStatus();
 }
 
+// All of the publisher's own pieces are in one file.
+absl::Status CheckOwnFileIsHere(const Directory& checkpoint, std::span<const OwnTensor> own) {
+  for (const OwnTensor& tensor : own) {
+    if (tensor.master && !tensor.master->empty())
+      return checkpoint.OpenFile(tensor.master->front().file).status();
+  }
+  return absl::OkStatus();
+}
+
 // A range, and the part that has it.
 using Located = std::pair<const v1::Part::Range*, uint32_t>;
 
@@ -166,7 +175,8 @@ absl::Status AvoidOthersTag(const Directory& directory, const v1::Lineage& linea
 
 absl::StatusOr<Published> PublishLocked(const Directory& directory, const Layout& layout,
                                         const v1::JobSpec& spec, const v1::Publish& command,
-                                        v1::Destination& destination, IsWanted is_wanted) {
+                                        v1::Destination& destination, IsWanted is_wanted,
+                                        std::span<const OwnTensor> own) {
   ZEROD_RETURN_IF_ERROR(CheckWanted(is_wanted));
   const v1::Ledger& ledger = command.ledger();
   ZEROD_RETURN_IF_ERROR(CheckLineage(ledger.lineage()));
@@ -214,10 +224,19 @@ absl::StatusOr<Published> PublishLocked(const Directory& directory, const Layout
     }
     return stored;
   };
+  const auto describe_own = [&](size_t index) {
+    const OwnTensor& tensor = own[index];
+    StoredTensor stored = tensor.source < 0 ? StoredTensor() : describe(tensor.source);
+    stored.spec = tensor.spec;
+    if (tensor.master) stored.slots[kMasterSlot] = *tensor.master;
+    return stored;
+  };
   ZEROD_RETURN_IF_ERROR(ReplaceFile(checkpoint, kManifestName, id, is_wanted, [&](io::File& file) {
     // The check comes this late since a save that removes the files now removes this one as well.
     ZEROD_RETURN_IF_ERROR(CheckFilesAreHere(checkpoint, layout, command));
-    return WriteManifest(file, summary, ranges.size(), describe);
+    if (own.empty()) return WriteManifest(file, summary, ranges.size(), describe);
+    ZEROD_RETURN_IF_ERROR(CheckOwnFileIsHere(checkpoint, own));
+    return WriteManifest(file, summary, own.size(), describe_own);
   }));
   RemoveMarks(checkpoint, FilesBySave(checkpoint)[id]);
   // Another run may be writing its periodic save of this step into the same folder.
@@ -236,12 +255,13 @@ absl::StatusOr<Published> PublishLocked(const Directory& directory, const Layout
 
 absl::StatusOr<Published> Publish(const Directory& directory, const Layout& layout,
                                   const v1::JobSpec& spec, const v1::Publish& command,
-                                  WriterMark mark, IsWanted is_wanted) {
+                                  WriterMark mark, IsWanted is_wanted,
+                                  std::span<const OwnTensor> own) {
   const absl::StatusOr<io::HeldLock> lock = directory.Lock();
   mark.reset();  // The directory's lock now keeps sweeps away.
   v1::Destination destination = command.destination();
   absl::StatusOr<Published> published =
-      lock.ok() ? PublishLocked(directory, layout, spec, command, destination, is_wanted)
+      lock.ok() ? PublishLocked(directory, layout, spec, command, destination, is_wanted, own)
                 : lock.status();
   if (!published.ok()) DiscardLocked(directory, destination);
   return published;

@@ -11,8 +11,9 @@ namespace zerod::checkpoint {
 namespace {
 
 // These are in the order of DType. safetensors lacks C128, so that one is only read.
-constexpr std::array kDTypeCodes{"F32", "BF16", "F16", "F64",  "I8",  "U8",
-                                 "I16", "I32",  "I64", "BOOL", "C64", "C128"};
+constexpr std::array kDTypeCodes{
+    "F32",  "BF16", "F16",  "F64",     "I8",      "U8",          "I16",         "I32",    "I64",
+    "BOOL", "C64",  "C128", "F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ", "F8_E8M0"};
 // The limit of the safetensors library.
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;
 

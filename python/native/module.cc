@@ -163,7 +163,8 @@ class PyTrainer : public Caller {
   }
 
   // `produce` returns the slot and the values of a tensor.
-  std::vector<uint32_t> Write(const std::vector<uint32_t>& tensors, const nb::callable& produce) {
+  std::vector<uint32_t> Write(const std::vector<uint32_t>& tensors, const nb::callable& produce,
+                              bool is_negligible, uint64_t proposal) {
     Arrays current;  // let go of only under the GIL
     std::vector<ConstView> views;
     std::string slot;
@@ -179,7 +180,7 @@ class PyTrainer : public Caller {
     };
     Run([&] {
       if (written_) return absl::OkStatus();
-      ZEROD_ASSIGN_OR_RETURN(written_, trainer_->Write(tensors, put));
+      ZEROD_ASSIGN_OR_RETURN(written_, trainer_->Write(tensors, put, {is_negligible, proposal}));
       return absl::OkStatus();
     });
     return *written_;
@@ -392,13 +393,17 @@ void BindTrainer(nb::module_& module) {
              const JobSpec spec = ToSpec(tensors, rules, FromBytes(description));
              self.Run([&] { return self->Amend(spec, sources); });
            })
-      .def("write", &PyTrainer::Write)
+      .def("write", &PyTrainer::Write, nb::arg(), nb::arg(), "is_negligible"_a = false,
+           "proposal"_a = 0)
+      .def("is_proposal_shared", [](const PyTrainer& self) { return self->IsProposalShared(); })
       .def("forget_written", &PyTrainer::ForgetWritten)
       .def("start_save",
            [](PyTrainer& self, const std::string& directory, const std::string& tag, bool latest,
               bool without_frozen, const nb::bytes& client_state, const nb::bytes& user_state,
               const nb::bytes& description,
-              const std::vector<std::pair<uint32_t, nb::bytes>>& buffers) {
+              const std::vector<std::pair<uint32_t, nb::bytes>>& buffers,
+              const std::vector<TensorTuple>& tensors,
+              const std::vector<std::pair<int32_t, bool>>& origins) {
              SaveOptions options{.directory = directory,
                                  .tag = tag,
                                  .latest = latest,
@@ -408,6 +413,10 @@ void BindTrainer(nb::module_& module) {
                                  .description = FromBytes(description)};
              for (const auto& [tensor, values] : buffers) {
                options.buffers[tensor] = FromBytes(values);
+             }
+             for (TensorSpec& spec : ToSpec(tensors, {}).tensors) {
+               const auto [source, is_edited] = origins.at(options.tensors.size());
+               options.tensors.push_back({std::move(spec), source, is_edited});
              }
              return self.Get([&] { return self->StartSave(options); }, kCheckpointError);
            })

@@ -48,6 +48,12 @@ std::optional<std::string> Wait(Save& save, double timeout_s) {
   return *std::move(path);
 }
 
+void PutEdit(Save& save, const HostArray& array) {
+  const std::span values(static_cast<const std::byte*>(array.data()), array.nbytes());
+  Caller caller("the save");
+  caller.Run([&] { return save.PutEdit(values, caller.SignalCheck()); }, kCheckpointError);
+}
+
 }  // namespace
 
 void BindReaders(nb::module_& module) {
@@ -64,10 +70,14 @@ void BindReaders(nb::module_& module) {
             self.Run([&] { return self.snapshot->Fetch(views); });
           },
           "arrays"_a.noconvert());
-  nb::class_<Save>(module, "Save").def("wait", Wait).def("headway", [](const Save& self) {
-    const Headway headway = self.headway();
-    return std::tuple(headway.path, headway.done_bytes, headway.total_bytes);
-  });
+  nb::class_<Save>(module, "Save")
+      .def("wanted_edits", &Save::WantedEdits)
+      .def("put_edit", PutEdit, "array"_a.noconvert())
+      .def("wait", Wait)
+      .def("headway", [](const Save& self) {
+        const Headway headway = self.headway();
+        return std::tuple(headway.path, headway.done_bytes, headway.total_bytes);
+      });
 }
 
 }  // namespace zerod::python

@@ -1,5 +1,6 @@
 #include "python/native/values.h"
 
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string_view.h>
@@ -125,6 +126,7 @@ void BindValues(nb::module_& module) {
       .def_ro("tensors", &Loaded::tensors)
       .def_ro("progress", &Loaded::progress)
       .def_ro("warnings", &Loaded::warnings)
+      .def_ro("other_shapes", &Loaded::other_shapes)
       .def_prop_ro("user_state", [](const Loaded& self) { return ToBytes(self.user_state); })
       .def("raise_error", [](const Loaded& self) {
         if (!self.error.ok()) Raise(self.error, kCheckpointError);

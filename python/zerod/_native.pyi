@@ -97,9 +97,12 @@ class Loaded:
     progress: Progress
     user_state: bytes
     warnings: list[str]
+    other_shapes: dict[str, list[int]]
     def raise_error(self) -> None: ...
 
 class Save:
+    def wanted_edits(self) -> list[int]: ...
+    def put_edit(self, array: _Array) -> None: ...
     def wait(self, timeout_s: float, /) -> str | None:
         """Does not heed signals."""
     def headway(self) -> tuple[str, int, int]:
@@ -257,9 +260,15 @@ class Trainer:
     ) -> None: ...
     def edited(self, arrays: _Arrays) -> list[int]: ...
     def write(
-        self, tensors: Sequence[int], produce: Callable[[int], tuple[str, _Array]], /
+        self,
+        tensors: Sequence[int],
+        produce: Callable[[int], tuple[str, _Array]],
+        /,
+        is_negligible: bool = False,
+        proposal: int = 0,
     ) -> list[int]:
         """Goes on with an interrupted write, and gives its result until `forget_written`."""
+    def is_proposal_shared(self) -> bool: ...
     def forget_written(self) -> None: ...
     def start_save(
         self,
@@ -271,6 +280,8 @@ class Trainer:
         user_state: bytes,
         description: bytes,
         buffers: list[tuple[int, bytes]],
+        tensors: Sequence[tuple[str, list[str], Kind, str, list[int], int]],
+        origins: Sequence[tuple[int, bool]],  # Each tensor's source, and whether it is edited.
         /,
     ) -> Save: ...
     def watch_saves(self) -> Save: ...

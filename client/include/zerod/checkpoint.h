@@ -24,6 +24,16 @@ struct PeriodicSave {
   uint32_t keep = 0;  // 0 keeps all
 };
 
+// A tensor as a member has it, which may differ from the job's.
+struct SavedTensor {
+  // With a source, only the names count. Without one, it must not be trainable.
+  TensorSpec spec;
+  // The job's tensor whose values, optimizer state and update count it has, or -1.
+  int32_t source = -1;
+  // The member gives its values. That is needed if it has no source.
+  bool is_edited = false;
+};
+
 struct SaveOptions {
   std::string directory;
   std::string tag = {};  // empty is global_stepN
@@ -41,6 +51,10 @@ struct SaveOptions {
   // From members only. By tensor, the bytes of whole buffers, up to 16 MiB in all. The checkpoint
   // has them in place of the job's, which stay as they are.
   std::map<uint32_t, std::string> buffers = {};
+  // From members only. Unless it is empty, the checkpoint has these tensors in place of the job's,
+  // which stay as they are. This process then writes the edited ones and the manifest, so it needs
+  // the right to, even where the daemons write the rest. See Save::WantedEdits.
+  std::vector<SavedTensor> tensors = {};
 };
 
 // How far a long operation is.
@@ -59,6 +73,14 @@ class Save {
                                                      const SaveOptions& options);
   // Gives up a save that this process is still writing. Daemons go on with theirs.
   ~Save();
+
+  // Returns the indexes of the edited SaveOptions::tensors, or none if a lower member's are saved.
+  // Give PutEdit the values of each in this order, before the member steps. A trainable tensor's
+  // are its master's. Only the thread that started the save may call these two.
+  std::vector<uint32_t> WantedEdits() const;
+  // After an error the save is given up. `interrupted` is as in TrainerOptions.
+  absl::Status PutEdit(std::span<const std::byte> values,
+                       const std::function<bool()>& interrupted = nullptr);
 
   // Returns the checkpoint's path once it is durable, or nothing if the time ran out. A save that
   // gets no further ends with an error by itself.
@@ -125,6 +147,9 @@ struct Loaded {
   std::string user_state;
   // What the user should know, such as checkpoints that were passed over.
   std::vector<std::string> warnings;
+  // With an error: the checkpoint would fit if the job's tensors of these names, which it does not
+  // train, had these shapes.
+  std::map<std::string, std::vector<int64_t>> other_shapes = {};
 };
 
 }  // namespace zerod

@@ -186,6 +186,14 @@ struct Decision {
   bool moved = false;
 };
 
+struct WriteOptions {
+  // The offered parameters differ from the job's only by rounding. If all offers say so, a member
+  // that has sealed does not make the attempt void.
+  bool is_negligible = false;
+  // Unless 0, it stands for an Amend that this member would call after the step, if all would.
+  uint64_t proposal = 0;
+};
+
 // What any thread may learn about a trainer, at any time.
 struct TrainerState {
   bool has_pushed = false;     // to the open attempt
@@ -306,7 +314,10 @@ class Trainer {
   // instead makes the attempt void. Returns all that anyone wrote, for this member to Fetch.
   // `produce` may be asked again for a tensor if it, or a wait, was CANCELLED.
   absl::StatusOr<std::vector<uint32_t>> Write(std::span<const uint32_t> tensors,
-                                              const std::function<absl::Status(uint32_t)>& produce);
+                                              const std::function<absl::Status(uint32_t)>& produce,
+                                              const WriteOptions& options = {});
+  // Whether all members took part in the last Write, and with the same `proposal`.
+  bool IsProposalShared() const;
   // Writing "master" sets the weights too. Writing 16-bit weights keeps the master's precision
   // wherever their value is unchanged. A tensor's update count, which Adam's bias correction and
   // SGD's first momentum depend on, stays as it is.

@@ -21,6 +21,11 @@ enum class DType {
   kBool,
   kComplex64,
   kComplex128,
+  kFloat8E4M3Fn,
+  kFloat8E5M2,
+  kFloat8E4M3Fnuz,
+  kFloat8E5M2Fnuz,
+  kFloat8E8M0Fnu,
 };
 
 namespace internal {
@@ -28,7 +33,7 @@ struct DTypeInfo {
   std::string_view name;
   size_t size_bytes;
 };
-inline constexpr std::array<DTypeInfo, 12> kDTypes{{{"float32", 4},
+inline constexpr std::array<DTypeInfo, 17> kDTypes{{{"float32", 4},
                                                     {"bfloat16", 2},
                                                     {"float16", 2},
                                                     {"float64", 8},
@@ -39,12 +44,20 @@ inline constexpr std::array<DTypeInfo, 12> kDTypes{{{"float32", 4},
                                                     {"int64", 8},
                                                     {"bool", 1},
                                                     {"complex64", 8},
-                                                    {"complex128", 16}}};
+                                                    {"complex128", 16},
+                                                    {"float8_e4m3fn", 1},
+                                                    {"float8_e5m2", 1},
+                                                    {"float8_e4m3fnuz", 1},
+                                                    {"float8_e5m2fnuz", 1},
+                                                    {"float8_e8m0fnu", 1}}};
 }  // namespace internal
 
 constexpr bool IsValid(DType dtype) {
-  return dtype >= DType::kFloat32 && dtype <= DType::kComplex128;
+  return dtype >= DType::kFloat32 && dtype <= DType::kFloat8E8M0Fnu;
 }
+
+// A view of such a tensor may also be of kUInt8, since not every library can name these types.
+constexpr bool IsFloat8(DType dtype) { return dtype >= DType::kFloat8E4M3Fn && IsValid(dtype); }
 
 // Whether trainable tensors and gradients may have this type.
 constexpr bool IsTrainable(DType dtype) {

@@ -10,6 +10,7 @@ from torch import nn
 
 from zerod import _native
 from zerod._config.credentials import CredentialFiles
+from zerod._model import sparse
 from zerod._model.tensors import copy_into, export, is_plain
 from zerod._model.wrappers import match_names, state_dict_key
 from zerod.errors import ConfigError, ZerodError
@@ -48,7 +49,8 @@ class Snapshot:
         """
         snapshot = self._open()
         members = model.state_dict(keep_vars=True)
-        state = {key: value for key, value in members.items() if isinstance(value, torch.Tensor)}
+        tensors = {key: value for key, value in members.items() if isinstance(value, torch.Tensor)}
+        state = dict(part for item in tensors.items() for part in sparse.dense_parts(*item))
         in_job = match_names(state, (name for names, _ in self._tensors for name in names))
         state = {in_job.get(key, key): value for key, value in state.items()}
         self._check_fit(state, strict)
@@ -70,6 +72,9 @@ class Snapshot:
                     with torch.inference_mode(target.is_inference()):
                         copy_into(target, values)
         snapshot.fetch(batch)
+        for value in tensors.values():
+            if value.is_sparse:
+                sparse.review_order(value)
 
     def close(self) -> None:
         self._snapshot = None

@@ -122,9 +122,15 @@ class Transfers:
         """Makes the next `write` a new one. Otherwise it repeats the last, or goes on with it."""
         self._trainer.forget_written()
 
-    def write(self, ids: Sequence[int], produce: Callable[[int], tuple[str, object]]) -> list[int]:
+    def write(
+        self,
+        ids: Sequence[int],
+        produce: Callable[[int], tuple[str, object]],
+        is_negligible: bool = False,
+        proposal: int = 0,
+    ) -> list[int]:
         """Offers these tensors in a write round. Returns those that any trainer wrote."""
-        return self._trainer.write(ids, produce)
+        return self._trainer.write(ids, produce, is_negligible, proposal)
 
     @exclusive
     def start_fetch(

@@ -1,4 +1,9 @@
-"""Attaches a model's tensors to its job, and again whenever the script changes them."""
+"""Attaches a model's tensors to its job, and again whenever the script changes them.
+
+An amendment needs all trainers, and no pushed gradient. A change of what is trained, or a new name,
+is followed at the next forward pass. Any other may come from a forward pass, and on some trainers
+only. The step then leaves that tensor out, and the amendment follows it if all have proposed it.
+"""
 
 import threading
 from collections.abc import Callable
@@ -6,6 +11,7 @@ from contextlib import suppress
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from zerod._base.locking import exclusive
 from zerod._checkpoint.description import AdapterWatch, describe
@@ -13,8 +19,13 @@ from zerod._client.connection import Connection
 from zerod._config import Config
 from zerod._engine.gradients import Gradients
 from zerod._engine.progress import Progress
-from zerod._hook import Hook
-from zerod._model.tensors import JobTensor, list_tensors, replaced, walk
+from zerod._engine.removed import RemovedParameters
+from zerod._hook import Hook, UntracedHook
+from zerod._model import lazy
+from zerod._model.backing import Resident
+from zerod._model.changes import Changes, ChangeWatch, find_sources
+from zerod._model.tensors import JobTensor, list_tensors
+from zerod._model.wrappers import unwrap
 from zerod._native import Kind
 from zerod._optim.builder import check_parameters
 from zerod._optim.rules import rules_of
@@ -55,15 +66,41 @@ class AttachedModel:
         self._progress = progress
         self._weights = weights
         self._gradients = gradients
-        self._hooks = []
+        self._hooks: list[RemovableHandle] = []
         self._forwards = _Forwards()
+        self._on_forward: Callable[[], None] | None = None
+        self._owner: object = None
+        self._removed = RemovedParameters()
+        self._is_let_go = False
+        self._deferred: Changes | None = None  # What the last backward or step has found.
+        self._has_computed = False  # Whether the open step has had a forward pass with gradients.
+        # The numbers of rejoins and trainers with which all have proposed the same changes.
+        self._agreed: tuple[int, int] | None = None
         self._bind(tensors, weights.bind)
-        if config.stage3 is not None or (config.overlap_step and layout.is_partitioned):
+
+    def watch_forwards(self, on_forward: Callable[[], None]) -> None:
+        """Has `on_forward` called before each forward pass of the model."""
+        self._on_forward, model, config = on_forward, self._model, self._config
+        if config.stage3 is not None or (config.overlap_step and self._layout.is_partitioned):
             self._hooks = [
                 model.register_forward_pre_hook(Hook(self._before_forward), prepend=True),
                 model.register_forward_hook(Hook(self._after_forward)),
                 model.register_forward_hook(Hook(self._after_failure), always_call=True),
             ]
+        elif not isinstance(model, torch.jit.ScriptModule):  # It takes no hooks.
+            hook = UntracedHook(lambda *_: on_forward())
+            self._hooks = [model.register_forward_pre_hook(hook, prepend=True)]
+
+    @property
+    def sees_forwards(self) -> bool:
+        """Whether it is certain that calling the model calls `on_forward`."""
+        model = self._model
+        is_compiled = model._compiled_call_impl is not None or unwrap(model) is not model
+        return bool(self._hooks) and not is_compiled
+
+    def keep_alive(self, owner: object) -> None:
+        """Holds a reference to `owner` for as long as the model is attached."""
+        self._owner = owner
 
     def barrier(self, call: Call) -> None:
         """Prepares for a call that waits for all trainers at the coordinator."""
@@ -81,47 +118,120 @@ class AttachedModel:
 
     @exclusive
     def follow_changes(self) -> None:
-        """Between steps, gives the job what was added or unfrozen. It waits for all trainers."""
-        if self._gradients.micro_batches or self._gradients.is_running:
+        """Between steps, amends the job to have the model's tensors. It waits for all trainers."""
+        if self._is_in_step or self.find_changes() is None:
             return
-        if self.find_change(trained_only=False) is None:
-            return
-        check_parameters(self._optimizer, self._model)
-        tensors = list_tensors(
-            self._model, self._optimizer, self._config.dtype, self._connection.device, self.tensors
-        )
-        self._layout.assign_boxes(tensors)
-        present = {tensor.identity: tensor.id for tensor in self.tensors}
-        sources = [present.get(tensor.identity, -1) for tensor in tensors]
-        for tensor, source in zip(tensors, sources, strict=True):
-            is_idle = tensor.kind is Kind.FROZEN and tensor.value_as_found().requires_grad
-            if source < 0 and is_idle:
-                raise ZerodError(
-                    f"{tensor.name} was added after zerod.initialize, but not to the optimizer, so "
-                    "it would never train; call optimizer.add_param_group, or freeze it"
-                )
+        tensors, sources = self.list_present()
+        present = {tensor.identity for tensor in tensors}
+        removed = [tensor for tensor in self.tensors if tensor.identity not in present]
+        added = [tensor for tensor, source in zip(tensors, sources, strict=True) if source < 0]
         self.barrier("change_of_parameters")
-        self._weights.gather_edits()
-        self._weights.write(self._weights.edited())
+        self._write_edits()
+        # What leaves the job keeps its values if they fit, and what enters it may be a view.
+        restored = removed if self._weights.fit_in_memory(removed) else []
+        copies = self._weights.copy_released(restored + added)
         specs = [tensor.spec() for tensor in tensors]
         self._connection.review_gpu_memory(tensors)
         description = describe(self._model, tensors)
         self._connection.trainer.amend(specs, rules_of(self._optimizer), sources, description)
         try:
             self._gradients.remove_hooks()
+            for cell, values in copies.items():
+                cell.backing = Resident(cell.backing.name, values)
+            for parameter in (tensor.parameter for tensor in restored):
+                if parameter is not None and lazy.cell_of(parameter) in copies:
+                    lazy.make_plain(parameter, lazy.read(parameter))
+            self._removed.update(removed, tensors, self._optimizer)
             self._bind(tensors, self._weights.rebind)
         except BaseException:
             self._connection.close()
             raise
 
-    def follow_changes_in_forward(self) -> None:
-        """Allows replaced parameters, for torch.func's sake. Backward and step refuse them."""
-        try:
-            is_due = torch.is_grad_enabled() and self.find_change(trained_only=False) is not None
-        except ZerodError:
+    def follow_due_changes(self, in_forward: bool = False) -> None:
+        """Follows the changes that cannot wait for the step's end.
+
+        A forward pass allows any, for torch.func's sake. Backward and step refuse what is left.
+        """
+        if self._is_in_step or (in_forward and not torch.is_grad_enabled()):
             return
-        if is_due:
+        try:
+            changes = self._watch.find()
+        except ZerodError:
+            if in_forward:
+                return
+            raise
+        has_computed, self._has_computed = self._has_computed, True
+        if changes is None or (in_forward and changes.is_temporary):
+            return
+        known = set() if self._deferred is None else self._deferred.new_names
+        if changes.urgent or (
+            not has_computed and (self._config.deterministic or changes.new_names - known)
+        ):
             self.follow_changes()
+            self._has_computed = True
+
+    def find_changes(self) -> Changes | None:
+        """Call it outside forward passes, since it takes a replaced parameter to stay."""
+        return self._watch.find(adopts=True)
+
+    def list_present(self) -> tuple[list[JobTensor], list[int]]:
+        """Returns the tensors that an amendment would give the job, and their sources in it."""
+        former = {id(t.parameter): t.name for t in self.tensors} | self._removed.names
+        check_parameters(self._optimizer, self._model, former)
+        tensors = list_tensors(
+            self._model, self._optimizer, self._config.dtype, self._connection.device, self.tensors
+        )
+        self._layout.assign_boxes(tensors)
+        self._removed.refuse_returns(tensors)
+        names = {name for tensor in self.tensors for name in tensor.names}
+        for tensor in tensors:
+            is_new = tensor.kind is Kind.FROZEN and id(tensor.parameter) not in former
+            if is_new and tensor.value_as_found().requires_grad:
+                raise ZerodError(
+                    f"{tensor.name} was {'replaced' if tensor.name in names else 'added'} after "
+                    "zerod.initialize, but is not in the optimizer, so it would never train; call "
+                    "optimizer.add_param_group, or freeze it"
+                )
+        return tensors, find_sources(self.tensors, tensors)
+
+    def send_edits(self) -> None:
+        """Call it just before a seal, and after `refuse_changes`. It proposes what that found."""
+        self._agreed, self._has_computed = None, False
+        if self._weights.send_edits(0 if self._deferred is None else self._deferred.digest):
+            self._agreed = self._membership.rejoins, self._membership.trainer.seat[1]
+
+    def after_step(self) -> None:
+        """Call it once a step is over, whatever its outcome."""
+        membership = self._membership
+        membership.unless_lost(self._weights.join_ties)
+        agreed, self._agreed = self._agreed, None
+        # A trainer that has joined or returned since knows of no proposal.
+        if (
+            agreed == (membership.rejoins, membership.trainer.seat[1])
+            and not membership.is_step_lost()
+        ):
+            self.follow_changes()
+
+    @exclusive
+    def let_go(self) -> None:
+        """Makes the model an ordinary one, if this rank can hold all of it. All trainers call it.
+
+        The job stays, and takes what the script then does to the model as edits and changes.
+        """
+        is_split = any(tensor.slice is not None for tensor in self.tensors)
+        if self._is_in_step or is_split or not self._weights.fit_in_memory(self.tensors):
+            return
+        self.remove_hooks()
+        self._is_let_go = True
+        self._set_releasing(False)
+
+    @exclusive
+    def take_back(self) -> None:
+        """Undoes `let_go`. All trainers call it."""
+        if self._is_let_go:
+            self.follow_changes()
+            self._set_releasing(True)
+            self._hook_again()
 
     def end_forwards(self) -> None:
         """Ends the forward passes that Ctrl-C cut short, since it calls no hook."""
@@ -129,66 +239,76 @@ class AttachedModel:
             self._after_failure()
 
     def refuse_changes(self) -> None:
-        if (change := self.find_change(trained_only=True)) is not None:
+        """Raises for a change that the open step cannot go on with. Others wait for its end."""
+        self._deferred = changes = self.find_changes()
+        if changes is not None and changes.urgent:
+            self.list_present()  # It may know a better remedy.
             raise ZerodError(
-                f"{change} within a step; make such changes after step(), and let the next "
-                "forward pass go through engine(...)"
+                f"{changes.urgent} within a step; make such changes after step(), and let the "
+                "next forward pass call the model or the engine, outside any compiled function"
             )
+        if changes is not None and self._config.deterministic:
+            self._has_computed = False  # So the next forward pass follows the change.
+            raise ZerodError(
+                "a tensor was added, removed or resized within a step, which zerod.deterministic "
+                "cannot repeat for each micro-batch; make the change between steps, if need be by "
+                "a forward pass under torch.no_grad()"
+            )
+        if self._is_let_go:
+            self._hook_again()
 
     def remove_hooks(self) -> None:
         self._gradients.remove_hooks()
-        for hook in self._hooks:
-            hook.remove()
+        self._removed.remove_hooks()
+        self._owner = None
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    @property
+    def _is_in_step(self) -> bool:
+        return bool(self._gradients.micro_batches or self._gradients.is_running)
+
+    def _write_edits(self) -> None:
+        self._weights.gather_edits()
+        self._weights.write(self._weights.edited())
+
+    def _set_releasing(self, releases: bool) -> None:
+        if self._config.stage3 is not None:
+            self.barrier("change_of_parameters")
+            self._write_edits()
+            self._layout.partition(self.tensors)
+            self._weights.set_releasing(releases)
+
+    def _hook_again(self) -> None:
+        assert self._on_forward is not None
+        self._is_let_go = False
+        self._gradients.bind(self.tensors)
+        self.watch_forwards(self._on_forward)
 
     def _bind(
         self, tensors: list[JobTensor], bind_weights: Callable[[list[JobTensor]], None]
     ) -> None:
         self.tensors = tensors
-        self._names = {name for tensor in tensors for name in tensor.names}
-        self._groups = self._present_groups()
+        self._watch = ChangeWatch(self._model, self._optimizer, tensors)
+        self._deferred, self._has_computed = None, False
         self._adapters = AdapterWatch(self._model, tensors)
         self._layout.partition(tensors)
         bind_weights(tensors)
-        self._gradients.bind(tensors)
-
-    def find_change(self, trained_only: bool) -> str | None:
-        """Describes a change of the model or the optimizer that the job does not know of yet."""
-        present = {name: value for name, _, _, value in walk(self._model)}
-        unknown = {id(value): name for name, value in present.items()}
-        listed = {member for group in self._groups for member in group}
-        unfrozen = None
-        for tensor in self.tensors:
-            if tensor.parameter is None:
-                continue
-            if unknown.pop(id(tensor.parameter), None) is None:
-                raise replaced(tensor.name)
-            is_listed = id(tensor.parameter) in listed
-            if tensor.kind is Kind.FROZEN and is_listed and tensor.parameter.requires_grad:
-                unfrozen = f"{tensor.name} was unfrozen"
-        for name in unknown.values():
-            if isinstance(value := present[name], nn.Parameter) and value.requires_grad:
-                return f"{name} was added"
-        if not self.has_the_jobs_groups():
-            return "the optimizer's parameters or groups changed"
-        if not trained_only and (new := present.keys() - self._names):
-            return f"{min(new)} was added or renamed"
-        return unfrozen
+        if not self._is_let_go:
+            self._gradients.bind(tensors)
 
     def new_description(self) -> bytes:
         """Returns the model's description for a commit, if its adapters have changed."""
         return self._adapters.for_commit()
 
     def has_the_jobs_groups(self) -> bool:
-        return self._present_groups() == self._groups
-
-    def _present_groups(self) -> list[list[int]]:
-        return [list(map(id, group["params"])) for group in self._optimizer.param_groups]
+        return self._watch.has_the_jobs_groups()
 
     def _before_forward(self, model: nn.Module, _: object) -> None:
-        forwards, releases = self._forwards.with_peers, self._config.stage3 is not None
+        forwards = self._forwards.with_peers
         forwards.append(False)
-        if releases and len(forwards) == 1:
-            self.follow_changes_in_forward()
+        if len(forwards) == 1 and self._on_forward is not None:
+            self._on_forward()
         if model.training and torch.is_grad_enabled():
             forwards[-1] = self._weights.begin_forward()
 

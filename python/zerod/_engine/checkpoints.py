@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from zerod._base.logs import Meter, log
-from zerod._base.tagged_json import bytes_of
 from zerod._checkpoint import user_state
 from zerod._checkpoint.description import describe
 from zerod._checkpoint.pending_save import PendingSave, SaveWatch
@@ -21,7 +20,9 @@ from zerod._config import Config
 from zerod._engine.attached_model import AttachedModel
 from zerod._engine.gradients import Gradients
 from zerod._engine.progress import Progress
-from zerod._native import MAX_CHANGED_BUFFERS_BYTES, Kind, Loaded, Trainer
+from zerod._engine.saved_edits import SavedEdits
+from zerod._model.changes import reshape_for_load
+from zerod._native import Kind, Loaded, Trainer
 from zerod._weights.weights import Weights
 from zerod.errors import CheckpointError, StorageTimeout, ZerodError
 
@@ -69,6 +70,7 @@ class Checkpoints:
         self._pending: SaveWatch | None = None
         self._failed: SaveWatch | None = None  # The first failed save that the script has not seen.
         self._loading: Load | None = None
+        self._other_shapes: dict[str, list[int]] = {}  # With which the last load would have fitted.
         self._start = progress.steps, time.time()  # The step and the time at which it began.
         is_new = not membership.admission.is_resumed
         # Both hold until the first step. A load of a periodic save also clears the first.
@@ -89,13 +91,21 @@ class Checkpoints:
     ) -> PendingSave:
         encoded = user_state.pack(client_state, self._extra_states.values())
         self._await_own_save()
-        buffers = self._send_edits(without_frozen)
+        edits = self._gather_edits(without_frozen)
         # A trainer that has yet to catch up knows less than the job does.
         state = b"" if self._trainer.is_behind() else self._progress.state()
-        description = describe(self._model, self._attached.tensors)
+        states = state, encoded, describe(self._model, edits.tensors)
         save = self._trainer.start_save(
-            directory, tag, latest, without_frozen, state, encoded, description, buffers
+            directory,
+            tag,
+            latest,
+            without_frozen,
+            *states,
+            edits.buffers,
+            edits.specs,
+            edits.origins,
         )
+        edits.write_into(save, directory)
         self._pending = SaveWatch(save, directory)
         return PendingSave(self._pending)
 
@@ -139,7 +149,27 @@ class Checkpoints:
         return step if step > first_step else 0
 
     def load(self, request: Load) -> tuple[str | None, dict[str, Any] | None]:
+        try:
+            return self._load(request)
+        except CheckpointError:
+            shapes = self._other_shapes
+            if not shapes or (undo := reshape_for_load(self._attached.tensors, shapes)) is None:
+                raise
+        try:
+            return self._load(request)
+        except CheckpointError:
+            undo()
+            self._attached.follow_changes()
+            raise
+
+    def _load(self, request: Load) -> tuple[str | None, dict[str, Any] | None]:
+        self._other_shapes = {}
         self._attached.follow_changes()
+        if self._attached.find_changes() is not None:
+            raise CheckpointError(
+                "the model's tensors have changed, which the job learns only at the end of the "
+                "open step; finish that before the load"
+            )
         self._attached.barrier("load_checkpoint")
         self._await_saves()
         self._trainer.forget_loaded()
@@ -173,7 +203,7 @@ class Checkpoints:
                     schedule=request.schedule,
                 )
                 self._start = self._progress.steps, self._start[1]
-        self._loading = None
+        self._loading, self._other_shapes = None, loaded.other_shapes
         self._weights.refresh()
         loaded.raise_error()
         if self._is_reporter:
@@ -224,36 +254,23 @@ class Checkpoints:
                 self._failed = self._pending
             self._pending = None
 
-    def _send_edits(self, without_frozen: bool) -> list[tuple[int, bytes]]:
-        """Sends edits before a save, which only a sole trainer can, since sending is collective.
-
-        For any other trainer it returns the changed buffers, which go with the save instead.
-        """
-        if self._progress.trainers == 1:
-            self._attached.follow_changes()
-        if change := self._attached.find_change(trained_only=False):
-            raise CheckpointError(
-                f"{change} since the last step, and the checkpoint would lack that; save before "
-                "the change, or after the next step"
-            )
+    def _gather_edits(self, without_frozen: bool) -> SavedEdits:
+        """A sole trainer sends its edits to the job. For any other that would be collective."""
+        attached, is_sole = self._attached, self._progress.trainers == 1
+        if is_sole:
+            attached.follow_changes()
+        # This comes first, since it turns a frozen parameter's replacement into an edit.
+        changed = None if attached.find_changes() is None else attached.list_present()
         edited = self._weights.edited()
         if without_frozen:
             edited = [tensor for tensor in edited if tensor.kind is not Kind.FROZEN]
-        parameters = [tensor for tensor in edited if tensor.kind is not Kind.BUFFER]
         # What forward has done to buffers is part of a step.
         if self._gradients.micro_batches:
-            edited = parameters
-        if edited and self._progress.trainers == 1:
+            edited = [tensor for tensor in edited if tensor.kind is not Kind.BUFFER]
+        if edited and is_sole:
             self._weights.write(edited)
-            return []
-        is_large = sum(tensor.value().nbytes for tensor in edited) > MAX_CHANGED_BUFFERS_BYTES
-        if left := parameters or [t for t in edited if is_large or t.slice is not None]:
-            raise CheckpointError(
-                f"{left[0].name} has changed since the last step, and the checkpoint would lack "
-                "that; call engine.load_state_dict(model.state_dict()) on every trainer before "
-                "saving"
-            )
-        return [(tensor.id, bytes_of(tensor.value())) for tensor in edited]
+            edited = []
+        return SavedEdits(self._weights, attached.tensors, edited, changed, without_frozen)
 
 
 def _glance(directory: str, look: Callable[[], bool]) -> bool:

@@ -45,6 +45,8 @@ class Control:
         self._gradients = gradients
         self._attached = attached
         self._stepper = stepper
+        self.has_finished = False  # `let_go` was called, and `attach_model` not since.
+        attached.watch_forwards(self.before_forward)
 
     @property
     def is_open(self) -> bool:
@@ -63,7 +65,7 @@ class Control:
 
     def before_forward(self) -> None:
         """Prepares for a forward pass, which may or may not go through the engine."""
-        if not self._membership.usable:
+        if not self._membership.usable or self._gradients.is_running:
             return
         if self._stepper.is_interrupted:
             self._stepper.finish_pending()
@@ -75,8 +77,22 @@ class Control:
             return
         if self._model.training and torch.is_grad_enabled():
             self._stepper.before_training_forward()
-        if self.config.stage < 3:  # At stage 3 the model's own hook does it.
-            self._attached.follow_changes_in_forward()
+        self._attached.follow_due_changes(in_forward=True)
+
+    def let_go(self) -> None:
+        """Makes the model an ordinary one if it can, but keeps the job. All trainers call it."""
+        self.synchronize()
+        self.has_finished = True
+        with self._stepper.resumable():
+            self._attached.let_go()
+
+    def attach_model(self, engine: nn.Module) -> None:
+        """Undoes any `let_go`. A model whose weights are with the job then keeps its `engine`."""
+        self.has_finished = False
+        with self._stepper.resumable():
+            self._attached.take_back()
+        if self.config.stage == 3 or self.config.tensor_parallel > 1:
+            self._attached.keep_alive(engine)
 
     def select(self, parameters: list[torch.Tensor]) -> dict[int, JobTensor]:
         """Returns those of the `parameters` that are this engine's, by their `id`."""

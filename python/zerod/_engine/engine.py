@@ -189,7 +189,8 @@ class Engine(nn.Module):
         self._stepper.forced_boundary = is_boundary
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        self.zerod_control.before_forward()
+        if torch.compiler.is_compiling() or not self._attached.sees_forwards:
+            self.zerod_control.before_forward()
         if self._config.auto_cast:
             args, kwargs = tree_map_only(torch.Tensor, _to_half, (args, kwargs))
         try:
@@ -285,7 +286,9 @@ class Engine(nn.Module):
         with self._stepper.resumable():
             self._attached.follow_changes()
             self._attached.barrier("load_state_dict")
-            return self._weights.load_state_dict(state_dict, strict)
+            mismatches = self._weights.load_state_dict(state_dict, strict)
+            self._attached.follow_changes()  # A module may resize its buffers to those it is given.
+            return mismatches
 
     def save_checkpoint(
         self,

@@ -188,6 +188,8 @@ class Stepper:
         result = self._finish_step() if phase == "committed" else None
         if result is None:
             self._membership.unless_lost(self._weights.refresh)
+        if result is not None or self.is_interrupted:
+            self._attached.after_step()
         self.is_interrupted = False
         return result
 
@@ -273,7 +275,7 @@ class Stepper:
         if not self.is_boundary:
             self.progress.calls_in_step += 1
             return False
-        attached.follow_changes()
+        attached.follow_due_changes()
         attached.refuse_changes()
         self._checkpoints.before_step()
         with self.resumable():
@@ -286,7 +288,7 @@ class Stepper:
                 raise
             self._weights.gather_edits()
             self._await_others()
-            self._membership.unless_lost(self._weights.send_edits)
+            self._membership.unless_lost(attached.send_edits)
             self._membership.defer_failure(lambda: self._seal(commits))
         return True
 

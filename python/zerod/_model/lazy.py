@@ -97,6 +97,16 @@ class LazyTensor(torch.Tensor):
             and values._geometry == self._geometry
         ):
             return
+        if (
+            isinstance(values, LazyTensor)
+            and id(values) in values._cell.views
+            and backing.fork(self.dtype)
+            and values._cell.backing.fork(values.dtype)
+        ):
+            # Neither has a job yet, so they are tied.
+            self._cell, self._geometry, self._owns_cell = values._cell, values._geometry, False
+            _DATA.__set__(self, LazyTensor.make(values._cell, values))
+            return
         same_form = (values.shape, values.dtype, values.device) == (
             self.shape,
             self.dtype,

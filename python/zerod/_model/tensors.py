@@ -4,15 +4,15 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.optim import Optimizer
 
-from zerod._model.lazy import LazyTensor, cell_of, read
+from zerod._model import sparse
+from zerod._model.lazy import LazyTensor, read
 from zerod._native import Kind, check_tensor_names
 from zerod.errors import ConfigError, ZerodError
 
@@ -35,6 +35,21 @@ class Slice:
         return torch.Size((*whole[: self.dimension], self.length, *whole[self.dimension + 1 :]))
 
 
+class Member(NamedTuple):
+    """What one of a model's names stands for: a dense tensor, or a component of a sparse buffer."""
+
+    name: str
+    owner: nn.Module
+    attribute: str
+    whole: torch.Tensor
+    component: str
+    value: torch.Tensor
+
+    @property
+    def is_parameter(self) -> bool:
+        return self.attribute in self.owner._parameters
+
+
 @dataclass(eq=False)
 class JobTensor:
     id: int
@@ -50,6 +65,9 @@ class JobTensor:
     co_owners: list[nn.Module] = field(default_factory=list)  # A tied tensor's other modules.
     slice: Slice | None = None  # The box that this rank holds, if it is not all of it.
     is_pushed: bool = True  # Otherwise another rank sends the same gradient.
+    component: str = ""  # Which of a sparse buffer's dense tensors it is.
+    is_shared: bool = False  # It has elements in common with another tensor.
+    is_outdated: bool = False  # It was released, and has been given values of another shape since.
 
     @property
     def own_shape(self) -> torch.Size:
@@ -70,12 +88,27 @@ class JobTensor:
     @property
     def identity(self) -> object:
         """A key that stays the same when the tensor is renamed."""
-        return (id(self.owner), self.attribute) if self.parameter is None else id(self.parameter)
+        if self.parameter is None:
+            return id(self.owner), self.attribute, self.component
+        return id(self.parameter)
 
     @property
     def must_stay(self) -> bool:
-        """Whether even stage 3 must keep it: cuDNN holds an RNN's weights in one block."""
-        return self.device.type != "cpu" and isinstance(self.owner, nn.RNNBase)
+        """Whether even stage 3 must keep it, as cuDNN holds an RNN's weights in one block."""
+        return self.is_shared or (self.device.type != "cpu" and isinstance(self.owner, nn.RNNBase))
+
+    @property
+    def whole(self) -> torch.Tensor | None:
+        """The parameter or the buffer, unless that has been removed."""
+        return self.owner._buffers.get(self.attribute) if self.parameter is None else self.parameter
+
+    @property
+    def has_form(self) -> bool:
+        """Whether the model's tensor is still what the job knows it as.
+
+        Otherwise this trainer neither sends nor fetches it, until the job has been amended.
+        """
+        return (value := self._find()) is not None and self._fits(value) and not self.is_outdated
 
     @property
     def can_become_lazy(self) -> bool:
@@ -88,25 +121,31 @@ class JobTensor:
 
     def value_as_found(self) -> torch.Tensor:
         """The model's tensor, which may have yet to be cast and moved."""
-        tensor = (
-            self.owner._buffers.get(self.attribute) if self.parameter is None else self.parameter
-        )
-        if tensor is None:
-            raise replaced(self.name)
+        if (tensor := self._find()) is None:
+            raise ZerodError(f"{self.name} has been removed from the model")
         return tensor
 
     def value(self) -> torch.Tensor:
         """The model's tensor, which must still be what the job knows it as."""
         tensor = self.value_as_found()
-        shape = self.own_shape
-        if tensor.dtype != self.dtype or tensor.shape != shape or tensor.device != self.device:
+        if not self._fits(tensor):
             raise ZerodError(
                 f"{self.name} is now {tensor.dtype} {list(tensor.shape)} on {tensor.device}, but "
-                f"the job has it as {self.dtype} {list(shape)} on {self.device}; change the "
-                "model before zerod.initialize, and if its first forward pass changes it, run one "
-                "before"
+                f"the job has it as {self.dtype} {list(self.own_shape)} on {self.device}; cast and "
+                "move a trained tensor before zerod.initialize, and resize it between steps"
             )
         return tensor
+
+    def _find(self) -> torch.Tensor | None:
+        whole = self.whole
+        if whole is None or (self.parameter is not None):
+            return whole
+        if self.component:
+            return sparse.component_of(whole, self.component)
+        return whole if whole.layout is torch.strided else None
+
+    def _fits(self, value: torch.Tensor) -> bool:
+        return (value.dtype, value.shape, value.device) == (self.dtype, self.own_shape, self.device)
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -120,7 +159,13 @@ def export(tensor: torch.Tensor) -> object:
     plain = read(tensor).detach()
     if not is_plain(plain):
         plain = torch.empty(tensor.shape, dtype=tensor.dtype, device=plain.device).copy_(plain)
+    if _is_float8(plain):  # Not every PyTorch can export those.
+        plain = plain.view(torch.uint8)
     return torch.to_dlpack(plain)  # type: ignore[attr-defined]
+
+
+def _is_float8(tensor: torch.Tensor) -> bool:
+    return tensor.dtype.itemsize == 1 and tensor.dtype.is_floating_point
 
 
 def dense_like(tensor: torch.Tensor) -> torch.Tensor:
@@ -130,7 +175,7 @@ def dense_like(tensor: torch.Tensor) -> torch.Tensor:
 def copy_into(target: torch.Tensor, values: torch.Tensor) -> None:
     if 0 not in target.stride():
         target.detach().copy_(values)
-    elif not torch.equal(target, values := values.to(target.device)):
+    elif not (target == (values := values.to(target.device))).all():
         target.data = values  # An expanded tensor has no room for them.
 
 
@@ -138,21 +183,16 @@ def cast_and_move(model: nn.Module, tensors: Iterable[JobTensor], device: torch.
     """Casts the tensors and puts them on `device`, along with the buffers that no job has."""
     for tensor in tensors:
         value = tensor.value_as_found()
-        if (value.dtype, value.device) != (tensor.dtype, device):
+        if (value.dtype, value.device) != (tensor.dtype, device) and not tensor.component:
             value.data = value.data.to(device, tensor.dtype)
     for module in model.modules():
-        for buffer in module.buffers(recurse=False):
-            if buffer.device != device:
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            if buffer.device != device and buffer.layout is torch.strided:
                 buffer.data = buffer.data.to(device)
+            elif buffer.device != device:
+                setattr(module, name, buffer.to(device))
         if isinstance(module, nn.RNNBase) and device.type != "cpu":
             module.flatten_parameters()
-
-
-def replaced(name: str) -> ZerodError:
-    return ZerodError(
-        f"{name} was replaced or removed after zerod.initialize; to give it new values, copy into "
-        "it or call engine.load_state_dict"
-    )
 
 
 def list_tensors(
@@ -165,58 +205,63 @@ def list_tensors(
     """Lists the tensors in module order, which is near that of forward, as cast to `dtype`.
 
     A tensor that was trained `before` keeps its optimizer state while it is frozen, as in PyTorch.
+    One that was there before, and is not trained, keeps the dtype that the script has given it.
     """
-    has_state = {tensor.identity for tensor in before if tensor.kind is Kind.TRAINABLE}
+    trained_as = {t.identity: t.dtype for t in before if t.kind is Kind.TRAINABLE}
+    known = {key for tensor in before for key in (tensor.identity, *tensor.names)}
     groups = {
         id(parameter): index
         for index, group in enumerate(optimizer.param_groups)
         for parameter in group["params"]
     }
     dtypes = dtypes_under(model, dtype)
-    members = list(walk(model))
-    check_tensor_names(len(members), sum(len(name.encode()) for name, *_ in members))
-    found: dict[int, JobTensor] = {}
-    for name, owner, attribute, value in members:
-        if id(value) in found:
-            found[id(value)].names.append(name)
-            found[id(value)].co_owners.append(owner)
+    listed = list(members(model))
+    check_tensor_names(len(listed), sum(len(member.name.encode()) for member in listed))
+    found: dict[tuple[int, str], JobTensor] = {}
+    for member in listed:
+        name, owner, attribute, whole, component, value = member
+        if (tied := found.get((key := id(whole), component))) is not None:
+            tied.names.append(name)
+            tied.co_owners.append(owner)
             continue
         _check_supported(name, value, device)
-        parameter = value if attribute in owner._parameters else None
-        trained = id(value) in groups and (value.requires_grad or id(value) in has_state)
-        found[id(value)] = JobTensor(
+        parameter = value if member.is_parameter else None
+        trained = key in groups and (value.requires_grad or key in trained_as)
+        is_cast = not component and (trained or known.isdisjoint((key, name)))
+        found[key, component] = JobTensor(
             id=len(found),
             names=[name],
             kind=Kind.TRAINABLE if trained else Kind.BUFFER if parameter is None else Kind.FROZEN,
-            dtype=dtypes.get(id(value), value.dtype),
+            dtype=trained_as.get(key, dtypes.get(key, value.dtype)) if is_cast else value.dtype,
             device=device,
             shape=value.shape,
-            group=groups[id(value)] if trained else 0,
+            group=groups[key] if trained else 0,
             owner=owner,
             attribute=attribute,
             parameter=parameter,  # type: ignore[arg-type]
+            component=component,
         )
     for name, buffer in model.named_buffers():
         if buffer.is_meta:
             raise _is_meta(name)
     tensors = list(found.values())
-    if groups and not any(tensor.kind is Kind.TRAINABLE for tensor in tensors):
+    if groups and not before and not any(tensor.kind is Kind.TRAINABLE for tensor in tensors):
         raise ConfigError("there is nothing to train: no optimizer parameter has requires_grad")
-    _check_disjoint(tensors)
     return tensors
 
 
 def dtypes_under(model: nn.Module, dtype: torch.dtype | None) -> dict[int, torch.dtype]:
     """What casting the model to `dtype` makes of each tensor that it affects, by the tensor's `id`.
 
-    Parameters get `dtype`, and most buffers keep their own. What the model lists for fp32 is fp32.
+    Parameters get `dtype`, and most buffers keep their own. What the model lists for fp32 is fp32,
+    and float8 stays as it is.
     """
     if dtype is None:
         return {}
     patterns = _patterns_kept_in_fp32(model, dtype)
     dtypes = {}
     for name, owner, attribute, value in walk(model):
-        if not value.is_floating_point():
+        if not value.is_floating_point() or _is_float8(value):
             continue
         if any(name.startswith(path) and p.search(name[len(path) :]) for path, p in patterns):
             dtypes[id(value)] = torch.float32
@@ -244,6 +289,15 @@ def walk(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, torch.Tensor]]
     for path, module in model.named_modules(remove_duplicate=False):
         for attribute, value in own_tensors(module):
             yield f"{path}.{attribute}" if path else attribute, module, attribute, value
+
+
+def members(model: nn.Module) -> Iterator[Member]:
+    for name, owner, attribute, whole in walk(model):
+        if attribute in owner._parameters or whole.layout not in sparse.COMPONENTS:
+            yield Member(name, owner, attribute, whole, "", whole)
+            continue
+        for component, get in sparse.COMPONENTS[whole.layout].items():
+            yield Member(f"{name}.{component}", owner, attribute, whole, component, get(whole))
 
 
 def own_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
@@ -289,23 +343,3 @@ def _check_supported(name: str, tensor: torch.Tensor, device: torch.device) -> N
         or (dispatches and not isinstance(tensor, LazyTensor))
     ):
         raise ConfigError(f"{name} is not a plain dense tensor, so zerod cannot hold it")
-
-
-def _check_disjoint(tensors: list[JobTensor]) -> None:
-    """Refuses two tensors in the same memory, which would overwrite each other's updates."""
-    spans = []
-    for tensor in tensors:
-        value = tensor.value_as_found()
-        if (cell := cell_of(value)) is not None:  # It stands for a lazy tensor's memory.
-            spans.append((-id(cell), 1 - id(cell), tensor))
-        elif value.numel() > 0:
-            last = sum((n - 1) * step for n, step in zip(value.shape, value.stride(), strict=True))
-            start = value.data_ptr()
-            spans.append((start, start + (last + 1) * value.element_size(), tensor))
-    spans.sort(key=lambda span: span[:2])
-    for (_, end, first), (start, _, second) in pairwise(spans):
-        if start < end and Kind.TRAINABLE in (first.kind, second.kind):
-            raise ConfigError(
-                f"{first.name} and {second.name} are different tensors in the same memory; to tie "
-                "them assign one Parameter to both, and otherwise clone() one"
-            )

@@ -4,7 +4,7 @@ The daemons run the rule. The object exists so that schedulers and scripts can r
 `param_groups`, whose values are sent with every step.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -101,8 +101,14 @@ def _deepspeed_style_adam(spec: Component, parameters: list[Any]) -> Optimizer:
     return optimizer
 
 
-def check_parameters(optimizer: Optimizer, model: nn.Module) -> None:
-    names = {id(parameter): name for name, parameter in model.named_parameters()}
+def check_parameters(
+    optimizer: Optimizer, model: nn.Module, former: Mapping[int, str] | None = None
+) -> None:
+    """`former` names by `id` the parameters that the model once had, which may stay in a group."""
+    names = {
+        **(former or {}),
+        **{id(parameter): name for name, parameter in model.named_parameters()},
+    }
     seen: set[int] = set()
     for index, group in enumerate(optimizer.param_groups):
         for parameter in group["params"]:

@@ -28,7 +28,17 @@ from zerod.errors import ZerodError
 # Smaller tensors share a fetch, so that they share its round trip.
 _FETCH_BYTES = 1 << 20
 
-_PROPERTIES = ("device", "dtype", "grad", "is_cpu", "is_cuda", "is_meta", "requires_grad", "shape")
+_PROPERTIES = (
+    "device",
+    "dtype",
+    "grad",
+    "is_cpu",
+    "is_cuda",
+    "is_meta",
+    "layout",
+    "requires_grad",
+    "shape",
+)
 _NEEDS_NO_VALUES = {
     *(getattr(torch.Tensor, name).__get__ for name in _PROPERTIES),
     torch.Tensor.grad.__set__,  # type: ignore[union-attr]

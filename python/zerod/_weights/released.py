@@ -16,7 +16,7 @@ from zerod._client.membership import Membership
 from zerod._client.transfers import Transfers
 from zerod._config import Stage3
 from zerod._model import lazy
-from zerod._model.backing import Backing, Edit
+from zerod._model.backing import Backing, Edit, Resident
 from zerod._model.tensors import JobTensor
 from zerod._parallel.layout import Layout
 from zerod._parallel.team import Team
@@ -56,6 +56,13 @@ class JobBacking(Backing):
         if self.edited is None:
             self.released.note_edit(self.tensor)
         self.edited = values
+
+    def replacement(self, values: torch.Tensor) -> Backing | None:
+        """A parameter that is resized stays in memory until the job has been amended."""
+        if values.shape == self.tensor.shape or lazy.backing_of(self.tensor.parameter) is not self:
+            return None
+        self.tensor.is_outdated = True
+        return Resident(self.name, values)
 
     def edit(self, edit: Edit) -> None:
         loading = self.released.loading
@@ -247,7 +254,10 @@ class Released:
 
     def _check_current(self) -> None:
         if self.is_outdated:
-            raise ZerodError("another thread changed the model's parameters during this read")
+            raise ZerodError(
+                "this parameter was removed from its model and has no values any more, or another "
+                "thread changed the model's parameters during this read"
+            )
 
     def _release(self, tensors: list[JobTensor]) -> None:
         threshold, persistent, stuck = self._limits.persistence_threshold, 0, []

@@ -1,5 +1,5 @@
-// A reconfiguration that gives a job more tensors, or changes which of them it trains. No chunk
-// changes its daemon.
+// A reconfiguration that adds or removes a job's tensors, or changes which of them it trains. No
+// chunk changes its daemon.
 #pragma once
 
 #include "server/coordinator/job/reconfiguration.h"

@@ -423,6 +423,11 @@ void Job::Conclude(const Verdict& verdict) {
   if (!members.empty()) decision.set_warning(saves_.TakeWarning());
   decision.set_moves(moves);
   for (Trainer* member : members) {
+    if (member->written_since_seal.Empty()) continue;
+    member->written_since_seal.Add(TensorSet(decision.changed()));
+    *decision.mutable_changed() = member->written_since_seal.ToProto();
+  }
+  for (Trainer* member : members) {
     member->BeginAttempt(moves ? Trainer::State::kMoving : Trainer::State::kComputing);
     *decision.mutable_seat() = membership_.SeatOf(*member);
     *outbox_.ToTrainer(member->peer, state().stamp).mutable_decision() = decision;

@@ -50,6 +50,7 @@ struct Trainer {
 
   void BeginAttempt(State next) {
     Become(next);
+    written_since_seal = {};
     holds_step = false;
     delays_move = absl::ZeroDuration();
     commit.reset();
@@ -92,6 +93,9 @@ struct Trainer {
   TensorSet offer;
   bool loads = false;
   std::string load_settings;
+  bool is_offer_negligible = false;
+  uint64_t proposal = 0;
+  TensorSet written_since_seal;
   v1::OwnCheckpoint own_checkpoint;
   TensorSet grant;
   bool awaits_turn = false;

@@ -101,7 +101,7 @@ void Readers::OnReader(PeerId peer, const v1::ReaderMessage& message) {
     status.Update(CheckBuffers(setup_.layout, message.states().buffers()));
     return status.ok() ? save->TakeStates(peer, message.states()) : Lose(peer, status);
   }
-  if (!message.has_report() || save == nullptr || save->client != peer) {
+  if (!message.has_report() || save == nullptr || found->second.worker() != peer) {
     return Lose(peer, Invalid("the message is empty, unknown, or out of order"));
   }
   const absl::Status status = CheckRemark("the error", message.report().error().message());
@@ -113,8 +113,7 @@ void Readers::OnShard(size_t shard, const v1::SnapshotReport& report) {
   if (found == snapshots_.end()) return;  // It was released meanwhile.
   if (!report.has_error()) return OnReport(report.snapshot(), shard, report);
   // Once it is being published, only the publisher knows whether it succeeds.
-  if (found->second.phase == Phase::kPublishing && (shard != 0 || found->second.save->client))
-    return;
+  if (found->second.phase == Phase::kPublishing && (shard != 0 || found->second.worker())) return;
   Finish(report.snapshot(), Annotate(FromProto(report.error()), setup_.DaemonName(shard)));
 }
 
@@ -156,7 +155,10 @@ void Readers::SendPinned(PeerId peer, uint64_t id) {
   pinned.set_snapshot(id);
   *pinned.mutable_stamp() = snapshot.stamp;
   pinned.set_step(snapshot.stamp.step());
-  if (readers_.at(peer).open.save().member_id() != 0) return;
+  if (snapshot.save && readers_.at(peer).open.save().member_id() != 0) {
+    *pinned.mutable_destination() = snapshot.save->publish.destination();
+    return pinned.set_awaits_states(snapshot.save->states_owner == peer);
+  }
   *pinned.mutable_spec() = setup_.spec;
   *pinned.mutable_placement() = setup_.placement;
 }
@@ -167,7 +169,7 @@ void Readers::Lose(PeerId peer, const absl::Status& why) {
   const auto found = snapshots_.find(id);
   if (found == snapshots_.end()) return;
   std::optional<Save>& save = found->second.save;
-  if (!save || save->client == peer || save->states_owner == peer) {
+  if (!save || save->client == peer || save->editor == peer || save->states_owner == peer) {
     return Finish(id, Fail(kAborted, "the process that was writing it was lost: ", why.message()));
   }
   if (save->states_asked == peer) save->states_asked.reset();
@@ -357,14 +359,15 @@ void Readers::AdvanceSave(uint64_t id, Snapshot& snapshot) {
 
 void Readers::Command(Snapshot& snapshot, size_t part, const v1::SnapshotCommand& command) {
   snapshot.awaited.insert(part);
-  if (!snapshot.save->client) return ToShard(part, command);
-  *To(*snapshot.save->client).mutable_command() = command;
+  const std::optional<PeerId> worker = snapshot.worker();
+  if (!worker) return ToShard(part, command);
+  *To(*worker).mutable_command() = command;
 }
 
 absl::Status Readers::StallOf(const Snapshot& snapshot) const {
   const Save& save = *snapshot.save;
   return Fail(absl::StatusCode::kDeadlineExceeded,
-              save.client || snapshot.awaited.empty()
+              snapshot.worker() || snapshot.awaited.empty()
                   ? "its writer"
                   : setup_.DaemonName(*snapshot.awaited.begin()),
               " got no further with ", save.request.path, " for ",

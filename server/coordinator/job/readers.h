@@ -73,6 +73,12 @@ class Readers {
     absl::Duration waited;
   };
   struct Snapshot {
+    // Returns the reader that does the work of the present phase, unless the daemons do.
+    std::optional<PeerId> worker() const {
+      if (!save) return std::nullopt;
+      return phase == Phase::kPublishing ? save->publisher() : save->client;
+    }
+
     Phase phase = Phase::kPinning;
     v1::Stamp stamp;
     std::set<size_t> awaited;  // shards, or 0 for a client that writes

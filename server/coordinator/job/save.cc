@@ -74,6 +74,9 @@ void Save::TakeStates(PeerId peer, const v1::States& states) {
   states_asked.reset();
   if (states_owner != peer) return;
   states_owner.reset();
+  editor = states.publishes() ? std::optional(peer) : std::nullopt;
+  publish.set_is_for_editor(states.publishes());
+  has_other_tensors = states.has_other_tensors();
   *publish.mutable_buffers() = states.buffers();
   v1::Ledger& ledger = *publish.mutable_ledger();
   ledger.set_user_state(states.user_state());

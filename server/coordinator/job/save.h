@@ -42,12 +42,18 @@ struct Save {
   std::optional<PeerId> NextToAsk();
   void TakeStates(PeerId peer, const v1::States& states);
 
+  // Returns the reader that is to publish it, unless a daemon is.
+  std::optional<PeerId> publisher() const { return editor ? editor : client; }
+
   SaveRequest request;
   v1::Publish publish;
   bool replace = true;
+  bool has_other_tensors = false;  // They are not the job's, so no rollback can go to it.
   bool was_periodic = false;  // It began as a periodic save, though a request may have joined it.
   // The reader that writes it, if the daemons may not.
   std::optional<PeerId> client;
+  // The member whose edited tensors it has. Only that one can write the manifest.
+  std::optional<PeerId> editor;
   bool latest_was_set = false;  // The save that this one repeats has set `latest` already.
   // The member whose states are still to come, and the one that has been asked for its own.
   std::optional<PeerId> states_owner;

@@ -27,7 +27,7 @@ void SaveHistory::Add(const Save& save, const absl::Status& status) {
   if (status.ok()) {
     last_checkpoint_ = path;
     ++published_;
-    if (!save.request.without_frozen) restorable_ = path;
+    if (!save.request.without_frozen && !save.has_other_tensors) restorable_ = path;
     outbox_.Note(LogLevel::kInfo, "job '", job_, "': saved ", path);
   } else {
     outbox_.Note(LogLevel::kWarning, "job '", job_, "': ", last_save_.message());

@@ -54,6 +54,8 @@ absl::Status WriteRound::OnBeginWrite(Trainer& member, const v1::BeginWrite& beg
   if (!begin.load_settings().empty()) {
     ZEROD_RETURN_IF_ERROR(CheckName("a load's settings", begin.load_settings()));
   }
+  member.is_offer_negligible = begin.is_negligible() && !begin.load();
+  member.proposal = begin.proposal();
   member.loads = begin.load();
   member.load_settings = begin.load_settings();
   member.own_checkpoint = begin.own_checkpoint();
@@ -82,6 +84,16 @@ absl::Status WriteRound::OnEndWrite(Trainer& member, const v1::EndWrite& end) {
 }
 
 void WriteRound::Begin() {
+  const std::vector<Trainer*>& members = membership_.members();
+  const auto is_offering = [](const Trainer* member) {
+    return member->state == Trainer::State::kOffering;
+  };
+  proposals_differ_ = !std::ranges::all_of(members, [&](const Trainer* member) {
+    return is_offering(member) && member->proposal == members.front()->proposal;
+  });
+  const bool is_negligible = std::ranges::all_of(members, [&](const Trainer* member) {
+    return !is_offering(member) || member->is_offer_negligible;
+  });
   offered_ = written_ = {};
   const Trainer* loader = nullptr;
   for (Trainer* member : membership_.members()) {
@@ -96,9 +108,11 @@ void WriteRound::Begin() {
                         member->Name(), " ", member->load_settings));
   }
   pending_ = offered_;
-  const std::vector<Trainer*>& members = membership_.members();
+  for (Trainer* member : members) {
+    if (member->state == Trainer::State::kSealed) member->written_since_seal.Add(offered_);
+  }
   const auto sealed = std::ranges::find(members, Trainer::State::kSealed, &Trainer::state);
-  if (sealed == members.end()) return;
+  if (sealed == members.end() || is_negligible) return;
   const std::vector<uint32_t> ids = offered_.Ids();
   attempt_.MarkVoid(
       absl::StrCat(ids.empty() ? "a tensor" : "'" + setup_.layout.tensors()[ids[0]].name() + "'",
@@ -153,7 +167,9 @@ void WriteRound::Finish() {
     if (member->loads && loaded_) {
       loaders.push_back(member->peer);
     } else {
-      *To(*member).mutable_written()->mutable_tensors() = offered_.ToProto();
+      v1::Written& written = *To(*member).mutable_written();
+      *written.mutable_tensors() = offered_.ToProto();
+      written.set_proposals_differ(proposals_differ_);
     }
   }
   if (!loaded_) return;

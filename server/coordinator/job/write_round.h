@@ -35,6 +35,7 @@ class WriteRound : private JobComponent {
   TensorSet pending_;  // offered, but neither written nor given up
   TensorSet written_;
   std::optional<v1::Loaded> loaded_;
+  bool proposals_differ_ = false;
 };
 
 }  // namespace zerod::server

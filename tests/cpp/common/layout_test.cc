@@ -158,7 +158,7 @@ TEST(LayoutTest, RefusesBadTensors) {
       {{{4}, 0, v1::TENSOR_KIND_UNSPECIFIED}, "kind"},
       {{{4}, 0, static_cast<v1::TensorKind>(4)}, "kind"},
       {{{4}, 0, kFrozen, v1::DTYPE_UNSPECIFIED}, "dtype"},
-      {{{4}, 0, kFrozen, static_cast<v1::DType>(13)}, "dtype"},
+      {{{4}, 0, kFrozen, static_cast<v1::DType>(99)}, "dtype"},
       {{{4}, 0, kTrainable, v1::DTYPE_FLOAT64}, "float64"}};
   for (const auto& [tensor, text] : cases) {
     EXPECT_FAILS(Layout::Create(Spec({tensor})), kInvalidArgument, text);

@@ -306,7 +306,7 @@ TEST_F(ShardTest, OneBadPieceRefusesTheWholeFrame) {
       {PieceOf(kCounter, 0, Box{{0}, {2}}), kInvalidArgument},
       {Typed(PieceOf(kCounter), v1::DTYPE_INT32), kInvalidArgument},
       {Typed(PieceOf(kVector), v1::DTYPE_INT32), kInvalidArgument},
-      {Typed(PieceOf(kVector), static_cast<v1::DType>(15)), kInvalidArgument}};
+      {Typed(PieceOf(kVector), static_cast<v1::DType>(99)), kInvalidArgument}};
   const Floats payload(18, 1);  // two pieces of two, 64 bytes apart
   for (const auto& [piece, code] : cases) {
     v1::Request request = good;

@@ -241,6 +241,14 @@ TEST_F(AmendmentsTest, GroupSettingsAreComparedOnlyWithThoseOfAsManyGroups) {
   EXPECT_FAILS(End(attach("g", "lr 1 and 4")), kFailedPrecondition, "trained with lr 1 and 5");
 }
 
+TEST_F(AmendmentsTest, ATensorThatNoSourceNamesIsRemoved) {
+  const PeerId trainer = Start(1)[0];
+  Amend(trainer, {1, 2}, Spec({{{8}, 2}, {{2}, 0, kBuffer}}));
+  for (PeerId daemon : daemons_) Answer(daemon);
+  EXPECT_OK(FromProto(Next(trainer).amended().error()));
+  EXPECT_EQ(Job().parameters(), 8U);
+}
+
 TEST_F(AmendmentsTest, MembersMustAgree) {
   const std::vector<PeerId> trainers = Start(2);
   Amend(trainers[0]);
@@ -250,9 +258,9 @@ TEST_F(AmendmentsTest, MembersMustAgree) {
   }
 }
 
-TEST_F(AmendmentsTest, NoTensorMayBeLostOrChanged) {
+TEST_F(AmendmentsTest, EachSourceMustExistAndKeepItsForm) {
   for (const std::vector<int>& sources : std::vector<std::vector<int>>{
-           {0, 1, 2}, {0, 0, 2, -1}, {0, -1, 2, -1}, {0, -1, 2, 1}, {0, 1, 2, 3}, {0, 1, 2, -2}}) {
+           {0, 1, 2}, {0, 0, 2, -1}, {0, -1, 2, 1}, {0, 1, 2, 3}, {0, 1, 2, -2}}) {
     const PeerId trainer = Start(1)[0];
     Amend(trainer, sources);
     EXPECT_FAILS(End(trainer), kInvalidArgument);

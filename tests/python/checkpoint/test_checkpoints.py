@@ -207,8 +207,8 @@ def test_buffers_that_changed_since_the_step_are_saved_among_several_trainers(
     resumed.load_checkpoint(tmp_path)
     assert_same(resumed.module.state_dict(), expected[0])
     trainers[0].call(grow_buffer)
-    refusal = trainers[0].submit(save, tmp_path).outcome()
-    assert isinstance(refusal, zerod.CheckpointError) and "load_state_dict" in str(refusal)
+    trainers[0].call(save, tmp_path)
+    assert (read_slot(tmp_path / "global_step1", "master")["large"] == 1).all()
     assert {result.outcome for result in together(trainers, remote.step_on, [rows(3)])} == {
         "applied"
     }
@@ -430,7 +430,7 @@ def clamp(state):
     state.model.norm.weight.data.clamp_(max=0.5)
 
 
-def test_edits_since_the_last_step_are_saved_or_refused(attach, clusters, launch, tmp_path):
+def test_edits_since_the_last_step_are_saved(attach, clusters, launch, tmp_path):
     engine = attach(Language())
     engine.norm.weight.data.fill_(3)
     engine.offset.fill_(4)
@@ -440,6 +440,6 @@ def test_edits_since_the_last_step_are_saved_or_refused(attach, clusters, launch
     trainers = launch(2)
     together(trainers, remote.start, address=clusters[1])
     together(trainers, clamp)
-    error = trainers[0].submit(save, tmp_path, "pair").outcome()
-    assert isinstance(error, zerod.CheckpointError) and "norm.weight has changed" in str(error)
+    trainers[0].call(save, tmp_path, "pair")
+    assert (read_slot(tmp_path / "pair", "master")["norm.weight"] == 0.5).all()
     assert together(trainers, remote.step, 0)[0].outcome == "applied"

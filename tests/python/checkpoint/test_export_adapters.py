@@ -10,9 +10,12 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
 
+import remote
 from checkpoint_files import names_in, rewrite_manifest
+from llamas import make_model
+from models import stage3
 from oracle import make_config
-from processes import BIN, eventually, run
+from processes import BIN, eventually, run, together
 
 IDS = torch.arange(12)[None]
 SIZES = {"vocab_size": 40, "num_hidden_layers": 1, "num_attention_heads": 2, "hidden_size": 16}
@@ -247,3 +250,20 @@ def test_an_adapter_without_a_description_and_a_merge_without_one_are_refused(
     assert "has an adapter's weights, but not its configuration" in refusal(tmp_path / "old")
     attach(load(bases / "llama")).save_checkpoint(tmp_path, "full")
     assert "has no adapter" in refusal(tmp_path / "full", "--merge")
+
+
+def merge_and_save(state, address, folder):
+    remote.start(state, stage3(), peft.get_peft_model(make_model(), lora()), address=address)
+    state.engine.backward(state.model(input_ids=IDS, labels=IDS).loss)
+    state.engine.step()
+    expected = logits(state.model)
+    state.model.merge_and_unload()
+    state.engine.save_checkpoint(folder)
+    return expected
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_save_after_merge_and_unload_has_the_merged_model(launch, clusters, tmp_path, ranks):
+    expected = together(launch(ranks), merge_and_save, clusters[1], tmp_path / "run")[0]
+    export(tmp_path / "run", tmp_path / "out")
+    torch.testing.assert_close(logits(load(tmp_path / "out")), expected)

@@ -14,7 +14,13 @@ from oracle import Dot, Language, Oracle, make_config, tokens, train
 
 def shares_memory():
     model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
-    model[1].weight = nn.Parameter(model[0].weight.t())
+    model[1].weight = nn.Parameter(model[0].weight.data.view(torch.float16)[:, :3])
+    return model
+
+
+def with_sparse_parameter():
+    model = nn.Linear(2, 2)
+    model.extra = nn.Parameter(torch.eye(2).to_sparse())
     return model
 
 
@@ -32,7 +38,7 @@ def with_buffer(value):
         (lambda: nn.Linear(2, 2, device="meta"), "weight is on the meta device"),
         (lambda: nn.LazyLinear(2), "weight is not initialized yet"),
         (lambda: nn.Linear(2, 2).requires_grad_(False), "nothing to train"),
-        (lambda: with_buffer(torch.eye(2).to_sparse()), "extra is not a plain dense tensor"),
+        (with_sparse_parameter, "extra is not a plain dense tensor"),
         (lambda: with_buffer(torch.zeros(2, dtype=torch.uint16)), "'extra' is uint16"),
         (lambda: "gpt2", "model= must be a torch.nn.Module"),
     ],

@@ -10,6 +10,7 @@ from torch import nn
 
 import remote
 import zerod
+from checkpoint_files import read_slot
 from llamas import distance, make_batch, make_model, make_sample
 from models import CALM_ADAMW, calm_adamw
 from oracle import CLIP, assert_same, make_config
@@ -60,6 +61,26 @@ def _save(state, path):
     if state.rank == 0:
         state.model.save_pretrained(path / "pretrained")
         state.engine.save_16bit_model(path, "weights.safetensors")
+
+
+def _edit_and_save(state, path):
+    state.model.model.layers[0].mlp.down_proj.weight.data.fill_(3)
+    with pytest.raises(zerod.CheckpointError, match=r"load_state_dict\({}, strict=False\)"):
+        state.engine.save_checkpoint(path, "t")
+    state.engine.load_state_dict({}, strict=False)
+    state.model.model.norm.weight.data.fill_(4)
+    state.model.register_buffer("late", torch.ones(2))
+    state.engine.save_checkpoint(path, "t")
+
+
+def test_a_save_has_edits_once_those_of_split_tensors_are_in_the_job(launch, clusters, tmp_path):
+    trainers = launch(2)
+    together(trainers, _start, clusters[1], config_of(**SPLIT))
+    together(trainers, _edit_and_save, tmp_path)
+    expected = make_model().state_dict() | {"late": torch.ones(2)}
+    expected["model.layers.0.mlp.down_proj.weight"].fill_(3)
+    expected["model.norm.weight"].fill_(4)
+    assert_same(read_slot(tmp_path / "t", "master"), dict(sorted(expected.items())))
 
 
 @pytest.mark.parametrize("stage, tied", [(1, False), (2, True)])

@@ -61,7 +61,8 @@ def test_the_results_are_the_same_bit_for_bit(attach, make_model, config, transp
     assert is_awaited(engine) and not is_awaited(plain)
     assert_same(engine.module.state_dict(), plain.module.state_dict())
     assert not is_awaited(engine)
-    assert not any(module._forward_pre_hooks for module in engine.module.modules())
+    model_hooks, *others = (len(module._forward_pre_hooks) for module in engine.module.modules())
+    assert model_hooks == len(plain.module._forward_pre_hooks) and not any(others)
     assert_same(engine.full_state_dict(), plain.full_state_dict())
 
 

@@ -205,7 +205,6 @@ def test_a_state_dict_that_does_not_fit_changes_nothing(attach):
         (lambda model: setattr(model, "unused", nn.Linear(8, 8)), "unused.weight was replaced"),
         (lambda model: setattr(model, "extra", nn.Linear(8, 8)), "extra.weight was added"),
         (lambda model: model.unused.double(), "unused.weight is now torch.float64"),
-        (lambda model: setattr(model, "offset", torch.ones(1)), r"offset is now .* \[1\]"),
     ],
 )
 def test_a_change_that_cannot_reach_the_masters_is_an_error(attach, change, message):

@@ -50,7 +50,9 @@ def recipe_makers(
         "default": lambda: _AdaptedModel(model, tensors).adapter(),
         "merged": lambda: _AdaptedModel(model, tensors).merged(),
     }
-    if not isinstance(model, PeftModel) and not is_pretrained(model):
+    if not has_layers:  # As after merge_and_unload.
+        makers["default"] = makers["merged"]
+    elif not isinstance(model, PeftModel) and not is_pretrained(model):
         # Only the script can build such a model, and its load_state_dict takes every tensor.
         makers["default"] = lambda: {"files": {}}
     return makers
@@ -72,7 +74,7 @@ class _AdaptedModel:
     def __init__(self, model: Any, tensors: Sequence[JobTensor]) -> None:
         self._name, self._config = _active_adapter(model)
         self._base: Any = unwrap(model.get_base_model()) if isinstance(model, PeftModel) else model
-        self._tensors = {id(tensor.value_as_found()): tensor for tensor in tensors}
+        self._tensors = {id(tensor.whole): tensor for tensor in tensors}
         self._refuse_settings(_UNHANDLED_SETTINGS, "which an export does not handle")
         self._parts = list(self._parts_of(self._base, "base_model.model.", ""))
         used = {id(part.tensor) for part in self._parts}
