@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from zerod._compat.deepspeed_engine import DeepSpeedEngine
 from zerod._compat.initialize import start_engine
 from zerod._config.config import TEMPORARY_JOB
-from zerod._engine.engine import open_engines
+from zerod._engine.engine import Engine, open_engines
 from zerod._launch.ranks import Launch
 from zerod.errors import CheckpointError, ConfigError
 from zerod.hf._arguments import DEFAULT_CONFIG
@@ -297,7 +297,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def _start(self, model: nn.Module, optimizer: Optimizer | None) -> DeepSpeedEngine:
         self.document.fill_sizes(model)
         config = self.document.for_engine()
-        earlier = [engine for engine in open_engines() if engine.module is model]
+        earlier = [engine for engine in open_engines() if _hands_over(engine, model)]
         self._idle_engines = [each for each in self._idle_engines if each.zerod_control.is_open]
         environ = dict(os.environ)
         if environ.get("ZEROD_JOB") == environ.get(TEMPORARY_JOB):
@@ -313,6 +313,13 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         """Hides the engine's model and optimizer, so that accelerate handles only the rest."""
         others = [model for model in self._models if model is not engine.module]
         return replacing(self, _models=others, _optimizers=[])
+
+
+def _hands_over(engine: Engine, model: nn.Module) -> bool:
+    """A model that a Trainer has finished with may be wrapped or unwrapped for the next one."""
+    if engine.module is model or not engine.zerod_control.has_finished:
+        return engine.module is model
+    return bool(engine.zerod_control.select(list(model.parameters())))
 
 
 def refuse_other_backends(*plugins: object) -> None:

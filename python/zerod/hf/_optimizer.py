@@ -1,7 +1,5 @@
 """The optimizer that `Accelerator.prepare` returns."""
 
-import weakref
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,8 +7,7 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 
 from zerod._compat.deepspeed_engine import DeepSpeedEngine
-from zerod._engine.engine import Engine, open_engines
-from zerod._hook import Hook
+from zerod._engine.engine import open_engines
 from zerod.errors import ConfigError
 
 
@@ -21,12 +18,17 @@ class EngineOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
         super().__init__(engine.optimizer, device_placement=False, scaler=None)
         self.engine = engine
         self.has_whole_gradient = False  # A window's last backward has run, and no step yet.
-        model = engine.module
-        # The script calls the model itself. One whose weights are with the job keeps its engine.
-        needs_engine = engine.zero_optimization_stage() == 3 or engine.autotp_size() > 1
-        find = (lambda: engine) if needs_engine else weakref.ref(engine)
-        model.register_forward_pre_hook(Hook(partial(_before_forward, find)), prepend=True)
+        self.attach_model()
+
+    def attach_model(self) -> None:
+        model = self.engine.module
+        self.engine.zerod_control.attach_model(self.engine)
         vars(model)["zero_grad"] = partial(_zero_grad, model)
+
+    def let_go(self) -> None:
+        """Makes the model an ordinary one until `attach_model`, as far as that is possible."""
+        self.engine.zerod_control.let_go()
+        vars(self.engine.module).pop("zero_grad", None)
 
     def step(self, closure: Any = None) -> None:
         if closure is not None:
@@ -42,11 +44,6 @@ class EngineOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
         if self.has_whole_gradient:
             self.has_whole_gradient = False
             self.engine.zerod_control.drop_gradient()
-
-
-def _before_forward(find: Callable[[], Engine | None], *_: object) -> None:
-    if (engine := find()) is not None:
-        engine.zerod_control.before_forward()
 
 
 def _zero_grad(model: nn.Module, *args: Any, **kwargs: Any) -> None:

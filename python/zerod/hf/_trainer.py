@@ -5,7 +5,7 @@ import warnings
 from collections.abc import MutableMapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -36,6 +36,7 @@ from zerod.hf._folders import (
     newest_complete,
 )
 from zerod.hf._nodes import complete_everywhere, shares_disk_with_lower_writer
+from zerod.hf._optimizer import EngineOptimizer
 from zerod.hf._preemption import SaveAfterStep
 from zerod.hf._replacing import replacing
 
@@ -130,8 +131,13 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         on_each_node = self.args.save_on_each_node and not shares_disk_with_lower_writer(
             self.args.output_dir, self.args.should_save, self._step_timeout_s
         )
+        if optimizer := self._open_optimizer():
+            optimizer.attach_model()
         with replacing(self.args, save_on_each_node=on_each_node):
-            return super().train(folder, *args, **kwargs)
+            output = super().train(folder, *args, **kwargs)
+        if optimizer := self._open_optimizer():
+            optimizer.let_go()
+        return output
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         """The base class would not prepare the model if a reference model had been prepared, and
@@ -149,6 +155,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 "position: pass resume_from_checkpoint, or delete the job"
             )
         return super().training_step(*args, **kwargs)
+
+    def _open_optimizer(self) -> EngineOptimizer | None:
+        optimizer = self.optimizer
+        is_open = isinstance(optimizer, EngineOptimizer) and optimizer.engine.zerod_control.is_open
+        return cast(EngineOptimizer, optimizer) if is_open else None
 
     def _make_document(self) -> Document:
         return make_document(self.args, self.args.deepspeed)

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import io
 import json
 import os
 import re
@@ -226,6 +227,45 @@ def test_engines_go_with_their_trainers_and_their_models(tmp_path):
     for _ in range(2):
         trainer.train()
         assert zerod._engine.engine.open_engines() == [trainer.engine]
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_finished_trainers_model_is_an_ordinary_one(tmp_path, stage):
+    """It is merged, resized, cast, trained by hand, and given to another Trainer."""
+    results = []
+    for config in (None, config_of(stage)):
+        trainer = make_trainer(tmp_path, config, with_lora(make_model()), max_steps=2)
+        trainer.train()
+        torch.save(trainer.model.state_dict(keep_vars=True), file := io.BytesIO())
+        assert b"zerod" not in file.getvalue() and "zero_grad" not in vars(trainer.model)
+        assert not trainer.model._forward_pre_hooks
+        model = trainer.model.merge_and_unload().requires_grad_(True)
+        torch.manual_seed(0)
+        model.resize_token_embeddings(model.config.vocab_size + 8, mean_resizing=False)
+        model.double()(**make_batch(0)).loss.backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+        model.zero_grad()
+        make_trainer(tmp_path, config, model.float(), max_steps=2).train()
+        results.append(model.state_dict())
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
+
+
+def _train_edit_and_train(state, address, out, config, copies):
+    os.environ["ZEROD_ADDRESS"] = address
+    trainer = make_trainer(out, config, copies=copies, max_steps=2, lr_scheduler_type="constant")
+    for _ in range(2):
+        trainer.train()
+        weight = trainer.model.lm_head.weight
+        assert backing_of(weight) is None
+        weight.data.mul_(0.5)
+    return trainer.model.state_dict()
+
+
+def test_a_finished_trainer_takes_its_edited_model_back(launch, clusters, tmp_path):
+    config = config_of(3, zerod={"team": "world"})
+    weights = together(launch(2), _train_edit_and_train, clusters[2], tmp_path, config, 2)[1]
+    expected = _train_edit_and_train(None, clusters[2], tmp_path, None, 1)
+    assert distance(weights, expected, make_model().state_dict()) < 1e-4
 
 
 def test_a_restart_by_the_launcher_begins_anew(tmp_path, start_daemon, monkeypatch):
