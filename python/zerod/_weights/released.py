@@ -71,6 +71,13 @@ class JobBacking(Backing):
             self.released.note_edit(self.tensor)
         self.edited = values
 
+    def replacement(self, values: torch.Tensor) -> Backing | None:
+        """A parameter that is resized stays in memory until the job has been amended."""
+        if values.shape == self.tensor.shape or lazy.backing_of(self.tensor.parameter) is not self:
+            return None
+        self.tensor.is_outdated = True
+        return Resident(self.name, values)
+
     def edit(self, edit: Edit) -> None:
         loading = self.released.loading
         is_copy = edit.operator is torch.ops.aten.copy_.default and edit.geometry is None
@@ -299,7 +306,10 @@ class Released:
 
     def _check_current(self) -> None:
         if self.is_outdated:
-            raise ZerodError("another thread changed the model's parameters during this read")
+            raise ZerodError(
+                "this parameter was removed from its model and has no values any more, or another "
+                "thread changed the model's parameters during this read"
+            )
 
     def _release(self, tensors: list[JobTensor]) -> None:
         threshold, persistent, stuck = self._limits.persistence_threshold, 0, []
