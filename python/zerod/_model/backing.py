@@ -168,6 +168,11 @@ class Backing(ABC):
         _lingering.discard(self)
         return self.exposed
 
+    def take(self) -> torch.Tensor:
+        """Returns what `hand_over` does, or else a copy of the values."""
+        memory = self.hand_over()
+        return self.copy() if memory is None else memory
+
     def check_copied_memory(self) -> None:
         if self.copied_from is not None and not self.copied_from.expired():
             raise ZerodError(

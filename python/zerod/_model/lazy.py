@@ -338,12 +338,7 @@ def give_ties_memory(tensors: Iterable[torch.Tensor]) -> None:
     for cell, tied in by_cell.items():
         if len(tied) == 1:
             continue
-        backing = cell.backing
-        if (memory := backing.hand_over()) is None:
-            # A job that has just been amended cannot be read, and is about to fill the memory.
-            empty = partial(torch.empty, cell.shape, dtype=cell.dtype, device=backing.device)
-            memory = empty() if backing.belongs_to_job else backing.copy()
-        cell.backing = Resident(backing.name, memory)
+        cell.backing = Resident(cell.backing.name, memory := cell.backing.take())
         for tensor in tied:
             if isinstance(tensor, nn.Parameter):
                 make_plain(tensor, select(memory, tensor._geometry))

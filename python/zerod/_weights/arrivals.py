@@ -122,8 +122,9 @@ def _without_memory(
     """Returns a tensor of this form that raises when it is read."""
     size_bytes = shape.numel() * dtype.itemsize
     storage = torch._C._construct_storage_from_data_pointer(0, device, size_bytes)
+    strides = torch.empty(shape, device="meta").stride()
     with torch.inference_mode(False):
-        empty = torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape)
+        empty = torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
     forbid_access(
         empty,
         f"{name} was still on its way when this use of it began, which zerod.overlap_step cannot "

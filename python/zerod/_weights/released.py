@@ -47,7 +47,7 @@ class JobBacking(Backing):
         self.keep_changes()
         self.check_copied_memory()
         if self.edited is not None and self.exposed is not None and count_users(self.exposed):
-            self._check_untied(self.exposed)
+            self.released.check_untied(self.tensor, self.exposed)
         return self.edited is not None
 
     def read(self) -> torch.Tensor:
@@ -87,17 +87,6 @@ class JobBacking(Backing):
         if loading is not None and self.tensor.id in loading:
             self.keep(lazy.copy_of(loading.pop(self.tensor.id).to(self.device, self.tensor.dtype)))
         super().edit(edit)
-
-    def _check_untied(self, memory: torch.Tensor) -> None:
-        for other in self.released.backings.values():
-            is_tied = other.exposed is not None and other.exposed.data_ptr() == memory.data_ptr()
-            is_trained = Kind.TRAINABLE in (self.tensor.kind, other.tensor.kind)
-            if is_tied and is_trained and other is not self:
-                raise ZerodError(
-                    f"{self.name} and {other.name} were given the same .data after "
-                    "zerod.initialize; to tie them assign one Parameter to both, and otherwise "
-                    "assign a clone()"
-                )
 
 
 class _OnHost(Backing):
@@ -174,6 +163,7 @@ class Released:
         self.is_outdated = False  # The job's tensors have changed, and so may have their ids.
         self._pass_thread: int | None = None  # Only this thread's reads involve the peers.
         self._model = model
+        self._tensors = tensors
         self._limits = limits = limits or Stage3()
         self._adopt = transfers.adopt
         self._start_alone = partial(_OwnFetch, membership, transfers, layout.is_alone)
@@ -252,6 +242,22 @@ class Released:
                 "stage3_max_live_parameters; edit them within "
                 "zerod.zero.GatheredParameters(..., modifier_rank=0), a few at a time"
             )
+
+    def check_untied(self, tensor: JobTensor, memory: torch.Tensor) -> None:
+        """Raises if another tensor lies in a released one's `memory`, and either is trained."""
+        start, end = memory.data_ptr(), memory.data_ptr() + memory.nbytes
+        for other in self._tensors:
+            if other is tensor or Kind.TRAINABLE not in (tensor.kind, other.kind):
+                continue
+            value = other.value() if other.has_form else None
+            if (backing := lazy.backing_of(value)) is not None:
+                value = backing.exposed
+            if value is not None and start - value.nbytes < value.data_ptr() < end:
+                raise ZerodError(
+                    f"{tensor.name} and {other.name} were given the same .data after "
+                    "zerod.initialize; at stage 3 do that before it, or assign one Parameter to "
+                    "both, and otherwise assign a clone()"
+                )
 
     @exclusive
     def renew(self, ids: Iterable[int]) -> None:

@@ -99,7 +99,7 @@ class Weights:
         """Returns the values of the released weights that these tensors are, or are views of."""
         backings = set(self._released.backings.values())
         cells = {lazy.cell_of(tensor.whole) for tensor in tensors if tensor.whole is not None}
-        return {cell: cell.backing.copy() for cell in cells if cell and cell.backing in backings}
+        return {cell: cell.backing.take() for cell in cells if cell and cell.backing in backings}
 
     def fit_in_memory(self, tensors: list[JobTensor]) -> bool:
         """Whether stage 3's limit lets this trainer hold those that are released all at once."""

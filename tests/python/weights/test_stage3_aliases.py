@@ -252,9 +252,11 @@ def test_memory_that_cannot_be_shared_is_refused_while_the_script_holds_it(attac
     assert held.eq(1).all()
 
 
-def test_a_tie_after_initialize_is_refused(attach):
-    engine = attach(model := Routed(), stage3())
-    weight(model, 0).data = weight(model, 1).data
+@pytest.mark.parametrize("kept_elements", [0, 4096])
+def test_a_tie_after_initialize_is_refused(attach, kept_elements):
+    limits = {"param_persistence_threshold": 4096, "model_persistence_threshold": kept_elements}
+    engine = attach(model := Routed(), stage3(**limits))
+    weight(model, 1).data = weight(model, 0).data
     with pytest.raises(zerod.ZerodError, match=r"same \.data.*assign one Parameter to both"):
         train(engine, [ROUTE])
 
@@ -264,22 +266,24 @@ def by_data(first, second):
 
 
 def by_a_view(first, second):
-    second.weight = nn.Parameter(first.weight.data.t(), requires_grad=False)
+    second.weight = nn.Parameter(first.weight.data.t(), first.weight.requires_grad)
 
 
 @pytest.mark.parametrize("stage", [2, 3])
 @pytest.mark.parametrize("tie", [by_data, by_a_view])
-def test_a_tie_within_init_holds(attach, stage, tie):
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_a_tie_within_init_holds(attach, stage, tie, is_trained):
     def finish(model):
-        tie(*model.experts[:2].requires_grad_(False))
+        tie(*model.experts[:2].requires_grad_(is_trained))
         nn.init.normal_(weight(model, 1), std=0.1)
         return model
 
-    oracle = Oracle(Routed(), calm_adamw)
-    finish(oracle.master)  # A copy would not be tied.
+    # It makes the tie in its own copy, since a copy would not keep one.
+    oracle = Oracle(Routed(), lambda own: torch.optim.SGD(finish(own).parameters(), lr=0.1))
     with zerod.zero.Init():
         model = finish(Routed())
-    engine = attach(model, stage3(stage=stage))
+    sgd = {"type": "SGD", "params": {"lr": 0.1}}
+    engine = attach(model, stage3(stage=stage) | {"optimizer": sgd})
     for step in range(3):
         train(engine, [ROUTE])
         oracle.step([ROUTE])
