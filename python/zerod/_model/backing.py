@@ -87,7 +87,7 @@ class Backing(ABC):
         self.copied_from: StorageWeakRef | None = None
         self._exposures = 0
         self._mark: int | torch.Tensor | _Mark = _Mark.UNFILLED
-        self.handle = self._make_handle()
+        self.graph_input = self._make_handle()
 
     @abstractmethod
     def read(self) -> torch.Tensor:

@@ -116,7 +116,7 @@ class LazyTensor(torch.Tensor):
 
     @property
     def _handle(self) -> torch.Tensor:
-        return self._cell.backing.handle
+        return self._cell.backing.graph_input
 
     @property
     @_disable_dynamo

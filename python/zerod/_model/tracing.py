@@ -1,7 +1,7 @@
 """What stands for a lazy parameter's values while torch.compile traces a graph.
 
-The graph's input is the backing's handle, and an operator of ours fetches the values before each
-use. So backward saves only the handle, and blocks that are alike share one graph.
+The graph's input is a handle for the backing, and an operator of ours fetches the values before
+each use. So backward saves only the handle, and blocks that are alike share one graph.
 """
 
 import sys
@@ -46,14 +46,14 @@ class Traced(Backing):
     def __init__(
         self, handle: torch.Tensor, shape: torch.Size, dtype: torch.dtype, device: torch.device
     ) -> None:
-        self.handle = handle
+        self.graph_input = handle
         self._form = list(shape), dtype, device
         self._uses = 0
         super().__init__("a weight in a compiled graph", device)
 
     def read(self) -> torch.Tensor:
         self._uses += 1
-        values: torch.Tensor = torch.ops.zerod.fetch(self.handle, self._uses, *self._form)
+        values: torch.Tensor = torch.ops.zerod.fetch(self.graph_input, self._uses, *self._form)
         return values
 
     def copy(self) -> torch.Tensor:
@@ -64,7 +64,7 @@ class Traced(Backing):
         raise UnsupportedOperatorException(torch.ops.aten.copy_.default)
 
     def _make_handle(self) -> torch.Tensor:
-        return self.handle
+        return self.graph_input
 
 
 def is_compiling() -> bool:

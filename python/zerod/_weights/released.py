@@ -268,7 +268,7 @@ class Released:
         self.clear()
         withdraw_unused()
         # So that autograd refuses a compiled graph from before, which has saved only these.
-        torch.autograd.graph.increment_version([backing.handle for backing in backings])
+        torch.autograd.graph.increment_version([backing.graph_input for backing in backings])
         for backing in backings:
             backing.edited = None
             backing.refill(backing.fetch_into)
