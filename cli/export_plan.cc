@@ -122,7 +122,7 @@ class ExportPlanner {
   absl::Status AddAll() {
     for (const StoredTensor& tensor : reader_.tensors()) {
       plan_.lacks_frozen |= !tensor.has_values();
-      if (!tensor.has_values()) continue;
+      if (!tensor.has_values() || tensor.spec.kind() == v1::TENSOR_KIND_STATE) continue;
       for (const std::string& name : AllNames(tensor)) {
         ZEROD_RETURN_IF_ERROR(Add({.key = name, .tensor = &tensor}));
       }

@@ -30,12 +30,20 @@ Progress FromProto(const v1::Progress& message) {
   return progress;
 }
 
+v1::TensorSet SetOf(const std::vector<uint32_t>& tensors) {
+  TensorSet set;
+  // An id past the limit stays past it, and takes no memory.
+  for (const uint32_t tensor : tensors) set.Add(std::min<uint32_t>(tensor, kMaxTensors));
+  return set.ToProto();
+}
+
 }  // namespace
 
 absl::StatusOr<v1::Attach> MakeAttach(const TrainerOptions& options, const JobSpec& spec) {
   v1::Attach attach;
   attach.set_protocol_version(kProtocolVersion);
   attach.set_version(Version());
+  attach.add_needs("gradient_access");
   if (options.deterministic) attach.add_needs("deterministic");
   if (options.replicas > 1) attach.add_needs("replicas");
   if (!options.team.empty()) attach.add_needs("teams");
@@ -119,7 +127,40 @@ v1::Commit ToProto(const Commit& commit) {
   for (const Hyperparameters& group : commit.groups) *message.add_groups() = zerod::ToProto(group);
   message.set_client_state(commit.client_state);
   message.set_description(commit.description);
+  if (commit.factors.empty() && commit.ignored.empty() && commit.kept.empty()) return message;
+  v1::GradientUse& use = *message.mutable_use();
+  use.mutable_factors()->Add(commit.factors.begin(), commit.factors.end());
+  *use.mutable_ignored() = SetOf(commit.ignored);
+  *use.mutable_kept() = SetOf(commit.kept);
   return message;
+}
+
+v1::Reopen ToProto(const Reopening& reopening) {
+  v1::Reopen message;
+  message.set_continues(reopening.continues);
+  message.set_restarts(reopening.restarts);
+  if (!reopening.cleared.empty()) {
+    *message.mutable_revision()->mutable_cleared() = SetOf(reopening.cleared);
+  }
+  for (const Reopening::Edit& edit : reopening.edits) {
+    v1::SumEdit& added = *message.mutable_revision()->add_edits();
+    *added.mutable_tensors() = SetOf(edit.tensors);
+    added.set_factor(edit.factor);
+    added.set_low(edit.low);
+    added.set_high(edit.high);
+  }
+  return message;
+}
+
+Norms FromProto(const v1::Norm& norm, uint64_t member_id) {
+  Norms norms{norm.grad_norm(), norm.weight()};
+  norms.seat.index = std::ranges::find(norm.members(), member_id) - norm.members().begin();
+  norms.seat.count = norm.members_size();
+  const std::vector<uint32_t> tensors = TensorSet(norm.tensors()).Ids();
+  for (int i = 0; i < std::min<int64_t>(std::ssize(tensors), norm.tensor_norms_size()); ++i) {
+    norms.of_tensor.emplace_hint(norms.of_tensor.end(), tensors[i], norm.tensor_norms(i));
+  }
+  return norms;
 }
 
 v1::Share ToProto(const Share& share) {
@@ -140,6 +181,7 @@ v1::Push ToProto(const Contribution& contribution) {
   push.set_weight(contribution.weight);
   push.set_scale(contribution.scale);
   push.set_in_order(contribution.in_order);
+  push.set_replaces(contribution.replaces);
   return push;
 }
 
@@ -169,11 +211,11 @@ Admission FromProto(const v1::Admitted& admitted) {
   return {.member_id = admitted.member_id(),
           .trainers = admitted.trainers(),
           .needs_weights = admitted.needs_weights(),
-          // A coordinator of 0.1.0 sends neither.
-          .is_resumed = admitted.has_lineage() ? admitted.is_resumed() : !admitted.needs_weights(),
+          .is_resumed = admitted.is_resumed(),
           .must_follow = admitted.must_follow(),
           .unwritten = TensorSet(admitted.unwritten()).Ids(),
           .progress = FromProto(admitted.progress()),
+          .update_counts = {admitted.update_counts().begin(), admitted.update_counts().end()},
           .tier = static_cast<Tier>(admitted.tier()),
           .replicas = std::max(admitted.placement().replicas(), 1U)};
 }
@@ -220,6 +262,7 @@ Loaded FromProto(const v1::Loaded& loaded) {
           .progress = FromProto(loaded.ledger().progress()),
           .user_state = loaded.ledger().user_state(),
           .warnings = {loaded.warnings().begin(), loaded.warnings().end()},
+          .lacking_slots = {loaded.lacking_slots().begin(), loaded.lacking_slots().end()},
           .other_shapes = std::move(other_shapes)};
 }
 
@@ -232,7 +275,8 @@ Decision FromProto(const v1::Decision& decision) {
           .reason = decision.reason(),
           .error = zerod::FromProto(decision.error()),
           .warning = decision.warning(),
-          .moved = decision.moves()};
+          .moved = decision.moves(),
+          .keeps_sums = decision.keeps_sums()};
 }
 
 }  // namespace zerod::client

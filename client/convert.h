@@ -12,6 +12,8 @@ absl::StatusOr<v1::Attach> MakeAttach(const TrainerOptions& options, const JobSp
 absl::StatusOr<v1::Save> ToProto(const SaveOptions& options);
 v1::JobSpec ToProto(const JobSpec& spec);
 v1::Commit ToProto(const Commit& commit);
+v1::Reopen ToProto(const Reopening& reopening);
+Norms FromProto(const v1::Norm& norm, uint64_t member_id);
 v1::Share ToProto(const Share& share);
 v1::Push ToProto(const Contribution& contribution);
 

@@ -56,10 +56,10 @@ absl::Status OtherRule(const v1::Rule& stored, const GroupRule& own) {
 }
 
 absl::Status CheckAnyRuleIsShared(const v1::JobSpec& stored, const StateSchema& own) {
-  absl::flat_hash_set<std::string> rules{ToString(stored.rule())};
-  for (const v1::Rule& rule : stored.group_rules()) rules.insert(ToString(rule));
+  absl::flat_hash_set<std::string> rules{stored.rule().name()};
+  for (const v1::Rule& rule : stored.group_rules()) rules.insert(rule.name());
   for (uint32_t group = 0; group < own.groups(); ++group) {
-    if (rules.contains(own.RuleOf(group).text)) return absl::OkStatus();
+    if (rules.contains(own.RuleOf(group).name)) return absl::OkStatus();
   }
   return OtherRule(RuleOf(stored, 0), own.RuleOf(0));
 }
@@ -297,11 +297,13 @@ class CheckpointLoader final : public Loader {
         const auto found = by_name.find(name);
         if (sources_[id] == nullptr && found != by_name.end()) sources_[id] = found->second;
       }
+      const TensorLayout& tensor = layout_.tensors()[id];
+      const bool is_state = tensor.kind() == v1::TENSOR_KIND_STATE;
+      if (is_state && !options_.optimizer_state) sources_[id] = nullptr;
       if (sources_[id] == nullptr) {
-        missing.push_back(layout_.tensors()[id].name());
+        if (!is_state) missing.push_back(tensor.name());
         continue;
       }
-      const TensorLayout& tensor = layout_.tensors()[id];
       if (const absl::Status fit = CheckFit(tensor, *sources_[id]); !fit.ok()) {
         if (tensor.trainable() || sources_[id]->shape() == tensor.box().extent) return fit;
         misfit.Update(fit);
@@ -312,19 +314,30 @@ class CheckpointLoader final : public Loader {
       const v1::TensorSpec& stored = sources_[id]->spec;
       const v1::Rule& rule = RuleOf(source.spec, stored.group());
       if (options_.optimizer_state && tensor.trainable() && stored.kind() == tensor.kind() &&
-          ToString(rule) != tensor.rule().text) {
+          (rule.name() != tensor.rule().name || !tensor.rule().LackingSlots(rule).empty())) {
+        if (rule.name() == tensor.rule().name) {
+          for (std::string& slot : tensor.rule().LackingSlots(rule))
+            result_.add_lacking_slots(std::move(slot));
+        }
         return Annotate(OtherRule(rule, tensor.rule()), "for '" + tensor.name() + "'");
       }
       used[sources_[id] - source.tensors.data()] = true;
     }
     std::vector<std::string> others;
     for (size_t i = 0; i < used.size(); ++i) {
-      if (!used[i]) others.push_back(source.tensors[i].spec.name());
+      const v1::TensorSpec& stored = source.tensors[i].spec;
+      if (used[i]) continue;
+      if (stored.kind() != v1::TENSOR_KIND_STATE) {
+        others.push_back(stored.name());
+      } else if (options_.optimizer_state && options_.strict) {
+        return Refused("it has the optimizer state '", stored.name(),
+                       "', which the job's optimizer lacks; load it without optimizer states");
+      }
     }
     differences_.clear();
     if (!missing.empty()) differences_.push_back("it lacks " + Some(missing));
     if (!others.empty()) differences_.push_back("the model lacks " + Some(others));
-    if (differences_.empty() || (!options_.strict && missing.size() < sources_.size())) {
+    if (differences_.empty() || (!options_.strict && std::ranges::count(used, true) > 0)) {
       *result_.mutable_other_shapes() = std::move(other_shapes);
       return misfit;
     }
@@ -343,6 +356,7 @@ class CheckpointLoader final : public Loader {
     }
     for (size_t id = 0; id < sources_.size(); ++id) {
       const TensorLayout& tensor = layout_.tensors()[id];
+      if (sources_[id] == nullptr) continue;
       if (sources_[id]->has_values() && (is_named || sources_[id]->spec.kind() == tensor.kind()))
         continue;
       return Refused(reader.path(), " does not have '", tensor.name(), "' as the job does");
@@ -390,6 +404,11 @@ class CheckpointLoader final : public Loader {
         const bool trained = stored != nullptr && stored->spec.kind() == v1::TENSOR_KIND_TRAINABLE;
         ledger.add_update_counts(trained ? stored->update_count : 0);
       }
+      if (options_.optimizer_state && stored == nullptr &&
+          layout_.tensors()[id].kind() == v1::TENSOR_KIND_STATE) {
+        ZEROD_RETURN_IF_ERROR(ClearState(id));
+        taken.Add(id);
+      }
       if (stored == nullptr) continue;
       if (!stored->has_values()) {
         left_out.push_back(stored->spec.name());
@@ -421,6 +440,18 @@ class CheckpointLoader final : public Loader {
     result_.set_takes_progress(options_.progress);
     *result_.mutable_tensors() = taken.ToProto();
     *result_.mutable_ledger() = std::move(ledger);
+    return absl::OkStatus();
+  }
+
+  // The state of a tensor that was frozen when it was saved is empty.
+  absl::Status ClearState(uint32_t id) {
+    const TensorLayout& tensor = layout_.tensors()[id];
+    has_put_ = true;
+    for (int64_t chunk = 0; chunk < tensor.chunks(); ++chunk) {
+      zeros_.resize(tensor.ChunkElements(chunk) * SizeBytes(tensor.dtype()));
+      const ConstView view{id, tensor.dtype(), zeros_, tensor.ChunkBox(chunk)};
+      ZEROD_RETURN_IF_ERROR(stopped_ = target_.put(view, kMasterSlot));
+    }
     return absl::OkStatus();
   }
 

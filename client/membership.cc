@@ -35,7 +35,8 @@ Membership::Membership(TrainerOptions options, Step& step)
 
 void Membership::BeginSession() {
   session_ = std::make_unique<Session>(options_, notices_, context_);
-  writer_.emplace(*session_, step_);
+  is_move_due_ = false;
+  writer_.emplace(*session_, step_, admission_.update_counts);
 }
 
 absl::Status Membership::Attach(const JobSpec& spec) {
@@ -98,7 +99,7 @@ absl::Status Membership::Restore() {
   const std::string& path = admitted_.restore_from();
   if (path.empty()) return absl::OkStatus();
   const size_t slash = path.rfind('/');
-  // A coordinator of 0.1.0 names no run.
+  // A record that release 0.1.0 wrote names no run.
   const v1::Lineage* lineage = admitted_.lineage().run().empty() ? nullptr : &admitted_.lineage();
   const LoadOptions options{.directory = path.substr(0, slash + 1), .tag = path.substr(slash + 1)};
   ZEROD_ASSIGN_OR_RETURN(const Loaded loaded, writer_->Load(options, lineage));
@@ -117,7 +118,6 @@ absl::Status Membership::Restore() {
 }
 
 absl::Status Membership::Hold() {
-  if (!admitted_.takes_holds()) return absl::OkStatus();
   v1::TrainerMessage message;
   message.mutable_hold();
   session_->Send(std::move(message));
@@ -131,12 +131,22 @@ absl::Status Membership::NoteDecision(const v1::CoordinatorMessage& answer) {
   if (!answer.has_decision()) return session_->OutOfOrder();
   has_stepped_ |= answer.decision().outcome() != v1::OUTCOME_VOID;
   seat_ = ToSeat(answer.decision().seat());
-  step_.NoteDecision(FromProto(answer.decision()));
+  Decision decision = FromProto(answer.decision());
+  for (const uint32_t tensor : decision.changed) {
+    if (tensor >= admission_.update_counts.size()) return session_->OutOfOrder();
+    if (decision.outcome != Outcome::kVoid) ++admission_.update_counts[tensor];
+  }
+  const auto& counts = answer.decision().update_counts();
+  if (!counts.empty()) admission_.update_counts.assign(counts.begin(), counts.end());
+  is_move_due_ = decision.moved;
+  step_.NoteDecision(std::move(decision));
   return absl::OkStatus();
 }
 
 absl::Status Membership::FollowMove() {
+  if (!is_move_due_) return absl::OkStatus();
   ZEROD_ASSIGN_OR_RETURN(const v1::CoordinatorMessage answer, session_->Await());
+  is_move_due_ = false;
   if (!answer.has_admitted()) return session_->OutOfOrder();
   absl::Status status = session_->CloseLanes(session_->step_timeout());
   if (status.ok()) status = Admit(answer.admitted());
@@ -199,7 +209,7 @@ bool Membership::MayRejoin() const {
 }
 
 bool Membership::MayResume() const {
-  if (!admitted_.takes_holds() || cannot_resume_ || has_given_up_) return false;
+  if (cannot_resume_ || has_given_up_) return false;
   if (!(session_->status().ok() ? notices_.is_cut_off.load() : MayRejoin())) return false;
   // What is left of a team takes no more steps, so nothing depends on what it had pushed.
   if (!notices_.team_loss().empty()) return true;

@@ -30,7 +30,7 @@ class Membership {
   absl::Status Hold();
   // Gives the step the decision in `answer`.
   absl::Status NoteDecision(const v1::CoordinatorMessage& answer);
-  // Waits for the new placement after a decision that moves chunks, and opens lanes to it.
+  // If the last decision moves chunks, waits for the new placement and opens lanes to it, once.
   absl::Status FollowMove();
   // `message` has an Amend.
   absl::Status Amend(const v1::TrainerMessage& message);
@@ -66,6 +66,7 @@ class Membership {
   Admission admission_;
   Seat seat_;
   bool has_stepped_ = false;
+  bool is_move_due_ = false;
   bool cannot_resume_ = false;  // The job has gone on, or back.
   bool has_given_up_ = false;   // It will not rejoin.
   std::unique_ptr<Session> session_;

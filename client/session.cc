@@ -173,6 +173,7 @@ absl::Status Session::PushBare(const v1::Push& push) {
 }
 
 absl::Status Session::Put(const ConstView& view, const std::string& slot) {
+  ZEROD_RETURN_IF_ERROR(CheckWritable(slot));
   ZEROD_RETURN_IF_ERROR(CheckViews({&view, 1}, slot));
   v1::Request header = Header();
   header.mutable_write()->set_slot(slot);

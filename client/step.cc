@@ -3,7 +3,6 @@
 #include <array>
 #include <utility>
 
-#include "common/messages.h"
 #include "common/status.h"
 #include "common/text.h"
 
@@ -21,6 +20,7 @@ absl::Status Step::Expect(Phase wanted, const char* call) const {
                              "before the cancelled Load is repeated",
                              "before AwaitNorm",
                              "before SendCommit",
+                             "before the cancelled Reopen is repeated",
                              "before AwaitDecision",
                              "before AwaitDecision"};
   Phase phase = phase_;
@@ -35,6 +35,11 @@ absl::Status Step::ExpectWeights(const char* call) const {
   ZEROD_RETURN_IF_ERROR(Expect(Phase::kComputing, call));
   if (has_weights_) return absl::OkStatus();
   return Refused(call, " cannot be called before a new job's first Write");
+}
+
+absl::Status Step::ExpectReadable(const char* call) const {
+  const bool is_measured = phase_ == Phase::kCommitting || phase_ == Phase::kVoid;
+  return is_measured ? absl::OkStatus() : ExpectWeights(call);
 }
 
 bool Step::NotePush(const Contribution& contribution) {
@@ -67,6 +72,18 @@ void Step::NoteSeal(bool has_commit) {
   phase_ = has_commit ? Phase::kAwaitingDecision : Phase::kAwaitingNorm;
 }
 
+void Step::NoteNorms(Norms norms) {
+  norms_ = std::move(norms);
+  phase_ = Phase::kCommitting;
+}
+
+void Step::NoteReopened(bool is_new_attempt) {
+  phase_ = Phase::kComputing;
+  // Whatever the trainer does next depends on the sums, even if it has added nothing to them.
+  has_pushed_ = !is_new_attempt;
+  if (is_new_attempt) abandon_reason_.clear();
+}
+
 void Step::NoteCommit() {
   abandon_reason_.clear();
   phase_ = Phase::kAwaitingDecision;
@@ -74,12 +91,13 @@ void Step::NoteCommit() {
 
 void Step::NoteDecision(Decision decision) {
   decision_ = std::move(decision);
-  if (phase_ == Phase::kAwaitingNorm) phase_ = Phase::kVoid;
+  if (phase_ == Phase::kAwaitingNorm || phase_ == Phase::kReopening) phase_ = Phase::kVoid;
 }
 
 Decision Step::TakeDecision() {
+  if (phase_ == Phase::kVoid) abandon_reason_.clear();  // It must not void the next attempt too.
   phase_ = Phase::kDecided;
-  has_pushed_ = false;
+  has_pushed_ = decision_->keeps_sums;
   return *std::exchange(decision_, std::nullopt);
 }
 

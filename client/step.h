@@ -11,7 +11,8 @@
 namespace zerod::client {
 
 // A step goes from kComputing through kAwaitingDecision to kDecided. One that is sealed without a
-// commit passes kAwaitingNorm first, and then kCommitting or kVoid.
+// commit passes kAwaitingNorm first, and then kCommitting or kVoid. From kCommitting it may go back
+// to kComputing, by way of kReopening.
 enum class Phase {
   kComputing,
   // A write round interrupts the phase in which it begins.
@@ -20,6 +21,7 @@ enum class Phase {
   kLoadCancelled,
   kAwaitingNorm,
   kCommitting,
+  kReopening,
   kVoid,  // The decision came in place of the norm, so no commit is owed.
   kAwaitingDecision,
   kDecided,  // The caller has the decision, and may make every call that kComputing allows.
@@ -38,6 +40,8 @@ class Step {
   absl::Status Expect(Phase wanted, const char* call) const;
   // Like Expect(kComputing), but a new job must also have been given its weights.
   absl::Status ExpectWeights(const char* call) const;
+  // Like ExpectWeights, but a step that has been measured may read too.
+  absl::Status ExpectReadable(const char* call) const;
   bool has_weights() const { return has_weights_; }
   void set_has_weights(bool has_weights) { has_weights_ = has_weights; }
 
@@ -57,7 +61,10 @@ class Step {
 
   // Each of these records a message that has been sent or received.
   void NoteSeal(bool has_commit);
-  void NoteNorm() { phase_ = Phase::kCommitting; }
+  void NoteNorms(Norms norms);
+  const Norms& norms() const { return norms_; }
+  void NoteReopen() { phase_ = Phase::kReopening; }
+  void NoteReopened(bool is_new_attempt);
   void NoteCommit();
   void NoteDecision(Decision decision);
   // It is set from NoteDecision until TakeDecision, which enters kDecided.
@@ -86,6 +93,7 @@ class Step {
   Contribution last_push_;
   std::string abandon_reason_;
   double waited_s_ = 0;
+  Norms norms_;
   std::optional<Decision> decision_;
 };
 

@@ -34,6 +34,13 @@ class Trainer::Impl {
     return session;
   }
 
+  absl::StatusOr<Session*> Readable(const char* call) {
+    ZEROD_RETURN_IF_ERROR(Live().status());
+    ZEROD_RETURN_IF_ERROR(step.ExpectReadable(call));
+    ZEROD_RETURN_IF_ERROR(membership.FollowMove());  // A void decision may have announced one.
+    return Live();
+  }
+
   absl::Status Push(std::span<const ConstView> views, const Contribution& contribution,
                     bool waits) {
     ZEROD_ASSIGN_OR_RETURN(Session* const session, In(Phase::kComputing, "Push"));
@@ -176,7 +183,7 @@ absl::StatusOr<std::optional<double>> Trainer::AwaitNorm() {
   ZEROD_ASSIGN_OR_RETURN(Session* const session, impl_->In(Phase::kAwaitingNorm, "AwaitNorm"));
   ZEROD_ASSIGN_OR_RETURN(const v1::CoordinatorMessage answer, session->Await());
   if (answer.has_norm()) {
-    impl_->step.NoteNorm();
+    impl_->step.NoteNorms(client::FromProto(answer.norm(), admission().member_id));
     return answer.norm().grad_norm();
   }
   ZEROD_RETURN_IF_ERROR(impl_->membership.NoteDecision(answer));
@@ -189,9 +196,34 @@ absl::Status Trainer::SendCommit(const Commit& commit) {
   *message.mutable_commit() = client::ToProto(commit);
   message.mutable_commit()->set_abandon(impl_->step.abandon_reason());
   ZEROD_RETURN_IF_ERROR(CheckCommit(session->layout(), message.commit()));
+  ZEROD_RETURN_IF_ERROR(session->Quiesce());
   session->Send(std::move(message));
   impl_->step.NoteCommit();
   return absl::OkStatus();
+}
+
+const Norms& Trainer::norms() const { return impl_->step.norms(); }
+
+absl::StatusOr<bool> Trainer::Reopen(const Reopening& reopening) {
+  const bool is_repeated = impl_->step.phase() == Phase::kReopening;
+  ZEROD_ASSIGN_OR_RETURN(Session* const session,
+                         impl_->In(is_repeated ? Phase::kReopening : Phase::kCommitting, "Reopen"));
+  if (!is_repeated) {
+    v1::TrainerMessage message;
+    *message.mutable_reopen() = client::ToProto(reopening);
+    ZEROD_RETURN_IF_ERROR(CheckRevision(session->layout(), message.reopen().revision()));
+    ZEROD_RETURN_IF_ERROR(session->Quiesce());
+    session->Send(std::move(message));
+    impl_->step.NoteReopen();
+  }
+  const uint64_t attempt = session->attempt();
+  ZEROD_ASSIGN_OR_RETURN(const v1::CoordinatorMessage answer, session->Await());
+  if (answer.has_reopened()) {
+    impl_->step.NoteReopened(/*is_new_attempt=*/session->attempt() != attempt);
+    return true;
+  }
+  ZEROD_RETURN_IF_ERROR(impl_->membership.NoteDecision(answer));
+  return false;
 }
 
 absl::StatusOr<Decision> Trainer::AwaitDecision() {
@@ -201,22 +233,20 @@ absl::StatusOr<Decision> Trainer::AwaitDecision() {
     ZEROD_ASSIGN_OR_RETURN(const v1::CoordinatorMessage answer, session->Await());
     ZEROD_RETURN_IF_ERROR(impl_->membership.NoteDecision(answer));
   }
-  if (impl_->step.decision()->moved) {
-    // The decision holds even if the session ends now. The next call tells of that.
-    if (absl::Status status = impl_->membership.FollowMove(); absl::IsCancelled(status)) {
-      return status;
-    }
+  // The decision holds even if the session ends now. The next call tells of that.
+  if (absl::Status status = impl_->membership.FollowMove(); absl::IsCancelled(status)) {
+    return status;
   }
   return impl_->step.TakeDecision();
 }
 
 absl::Status Trainer::Fetch(std::span<const View> views, const std::string& slot) {
-  ZEROD_ASSIGN_OR_RETURN(Session* const session, impl_->In(Phase::kComputing, "Fetch"));
+  ZEROD_ASSIGN_OR_RETURN(Session* const session, impl_->Readable("Fetch"));
   return session->Fetch(client::AsConst(views), slot);
 }
 
 absl::StatusOr<uint64_t> Trainer::StartFetch(std::span<const View> views, bool remember) {
-  ZEROD_ASSIGN_OR_RETURN(Session* const session, impl_->In(Phase::kComputing, "StartFetch"));
+  ZEROD_ASSIGN_OR_RETURN(Session* const session, impl_->Readable("StartFetch"));
   return session->StartFetch(client::AsConst(views), remember);
 }
 
@@ -266,12 +296,15 @@ absl::Status Trainer::Amend(const JobSpec& spec, std::span<const int32_t> source
 }
 
 absl::StatusOr<std::unique_ptr<Save>> Trainer::StartSave(const SaveOptions& options) {
-  ZEROD_ASSIGN_OR_RETURN(const Session* session, impl_->In(Phase::kComputing, "StartSave"));
+  ZEROD_ASSIGN_OR_RETURN(const Session* session, impl_->Readable("StartSave"));
   v1::OpenRead open;
   ZEROD_ASSIGN_OR_RETURN(*open.mutable_save(), client::ToProto(options));
   open.mutable_save()->set_member_id(admission().member_id);
   // Members' edits are not compared, so each one's states count as its own.
-  if (!options.tensors.empty()) open.mutable_save()->set_states_hash(admission().member_id);
+  if (!options.tensors.empty()) {
+    open.mutable_save()->set_states_hash(admission().member_id);
+    open.mutable_save()->set_has_edits(true);
+  }
   if (session->options().node_local_storage) {
     const std::string& directory = open.save().directory();
     client::Storage storage(directory, session->step_timeout(),

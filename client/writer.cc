@@ -16,7 +16,10 @@ absl::StatusOr<std::vector<uint32_t>> Writer::Write(
     offer.Add(tensor);
   }
   ZEROD_RETURN_IF_ERROR(session_.status());
-  const auto put = [&](v1::EndWrite&) {
+  const auto put = [&](v1::EndWrite& end) {
+    for (const auto& [tensor, count] : options.update_counts) {
+      if (grant_->Has(tensor)) (*end.mutable_update_counts())[tensor] = count;
+    }
     for (const auto ids = grant_->Ids(); produced_ < ids.size(); ++produced_) {
       ZEROD_RETURN_IF_ERROR(produce(ids[produced_]));
       ZEROD_RETURN_IF_ERROR(session_.status());
@@ -94,6 +97,8 @@ absl::StatusOr<v1::Written> Writer::Round(const TensorSet& offer, v1::BeginWrite
   step_.BeginWrite();
   absl::StatusOr<v1::Written> written = TakeGrants(put);
   if (written.ok()) {
+    const auto& counts = written->update_counts();
+    if (!counts.empty()) update_counts_.assign(counts.begin(), counts.end());
     step_.EndWrite(/*is_new_attempt=*/session_.attempt() != attempt);
     return written;
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -17,7 +18,9 @@ namespace zerod::client {
 // has the contracts of Write, Put and Load.
 class Writer {
  public:
-  Writer(Session& session, Step& step) : session_(session), step_(step) {}
+  // It keeps the trainer's `update_counts` up to date.
+  Writer(Session& session, Step& step, std::vector<uint64_t>& update_counts)
+      : session_(session), step_(step), update_counts_(update_counts) {}
 
   absl::StatusOr<std::vector<uint32_t>> Write(std::span<const uint32_t> tensors,
                                               const std::function<absl::Status(uint32_t)>& produce,
@@ -38,6 +41,7 @@ class Writer {
 
   Session& session_;
   Step& step_;
+  std::vector<uint64_t>& update_counts_;
   std::optional<TensorSet> grant_;
   size_t produced_ = 0;  // of the grant's tensors
   bool is_proposal_shared_ = false;

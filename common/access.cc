@@ -15,6 +15,7 @@ ArrayId EndOfArrays(const TensorLayout& tensor) {
 std::optional<ArrayId> FindArray(const TensorLayout& tensor, const std::string& slot) {
   if (slot.empty()) return kWeights;
   if (slot == kMasterSlot) return kMaster;
+  if (slot == kGradientSlot && tensor.trainable()) return kSum;
   const std::span<const Slot> slots = tensor.slots();
   const auto found = std::ranges::find(slots, slot, &Slot::name);
   if (found == slots.end()) return std::nullopt;
@@ -55,6 +56,10 @@ absl::StatusOr<ArrayId> CheckAccess(const TensorLayout& tensor, const std::strin
   if (dtype == expected || (IsFloat8(expected) && dtype == DType::kUInt8)) return *array;
   return Invalid("these values of '", tensor.name(), "' are ", std::string(Name(expected)),
                  ", not ", std::string(Name(dtype)));
+}
+
+absl::Status CheckWritable(const std::string& slot) {
+  return slot == kGradientSlot ? Invalid("a gradient is pushed, not written") : absl::OkStatus();
 }
 
 absl::StatusOr<float> PushFactor(double weight, double scale) {

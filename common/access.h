@@ -19,6 +19,8 @@ inline constexpr ArrayId kFirstSlot = 3;
 inline constexpr int kMaxArrays = kFirstSlot + kMaxSlots;
 
 inline constexpr char kMasterSlot[] = "master";
+// A fetch of this name reads a trainable tensor's sum.
+inline constexpr char kGradientSlot[] = "gradient";
 
 // Returns the id after that of the tensor's last array. Only a trainable tensor has slots.
 ArrayId EndOfArrays(const TensorLayout& tensor);
@@ -32,9 +34,11 @@ DType ArrayDType(const TensorLayout& tensor, ArrayId array);
 
 absl::Status CheckPush(const TensorLayout& tensor, DType dtype, bool boxed);
 
-// Returns the array that `slot` names, if it may be fetched or written as `dtype`.
+// Returns the array that `slot` names, if it has that `dtype`.
 absl::StatusOr<ArrayId> CheckAccess(const TensorLayout& tensor, const std::string& slot,
                                     DType dtype);
+
+absl::Status CheckWritable(const std::string& slot);
 
 // Returns the factor by which a push's values are multiplied.
 absl::StatusOr<float> PushFactor(double weight, double scale);

@@ -1,6 +1,7 @@
 #include "common/messages.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "common/checkpoint/lineage.h"
 #include "common/checkpoint/names.h"
@@ -11,6 +12,17 @@
 #include "common/version.h"
 
 namespace zerod {
+namespace {
+
+absl::Status CheckTrainable(const Layout& layout, const TensorSet& tensors) {
+  for (const uint32_t id : tensors.Ids()) {
+    ZEROD_ASSIGN_OR_RETURN(const TensorLayout* tensor, layout.Find(id));
+    if (!tensor->trainable()) return Invalid("'", tensor->name(), "' has no gradient");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
 
 v1::Error ToProto(const absl::Status& status) {
   v1::Error error;
@@ -133,7 +145,30 @@ absl::Status CheckCommit(const Layout& layout, const v1::Commit& commit) {
     const absl::Status status = layout.schema().RuleOf(group).Read(commit.groups(group)).status();
     if (!status.ok()) return Annotate(status, absl::StrCat("parameter group ", group));
   }
-  return absl::OkStatus();
+  const v1::GradientUse& use = commit.use();
+  if (std::cmp_greater(use.factors_size(), layout.tensors().size())) {
+    return Invalid("a commit has more factors than the job has tensors");
+  }
+  ZEROD_RETURN_IF_ERROR(CheckTrainable(layout, TensorSet(use.ignored())));
+  return CheckTrainable(layout, TensorSet(use.kept()));
+}
+
+absl::Status CheckRevision(const Layout& layout, const v1::Revision& revision) {
+  // It is passed on in a roster, which must fit in a control message too.
+  if (revision.ByteSizeLong() > kMaxRevisionBytes ||
+      std::cmp_greater(revision.edits_size(), layout.tensors().size())) {
+    return Invalid("a revision has too many edits; give more tensors the same factor and bounds");
+  }
+  TensorSet named(revision.cleared());
+  for (const v1::SumEdit& edit : revision.edits()) {
+    const TensorSet tensors(edit.tensors());
+    if (!named.Intersect(tensors).Empty()) return Invalid("a revision names a tensor twice");
+    if (!(std::isfinite(edit.factor()) && edit.low() <= 0 && edit.high() >= 0)) {
+      return Invalid("an edit of sums needs a finite factor, and bounds that include 0");
+    }
+    named.Add(tensors);
+  }
+  return CheckTrainable(layout, named);
 }
 
 absl::StatusOr<Layout> CheckAmend(const v1::JobSpec& present, const v1::Amend& amend) {
@@ -160,10 +195,11 @@ absl::StatusOr<Layout> CheckAmend(const v1::JobSpec& present, const v1::Amend& a
                      "' cannot change its dtype or shape, or whether it is a buffer");
     }
     if (was.kind() != v1::TENSOR_KIND_TRAINABLE || now.kind() != was.kind()) continue;
-    const std::string& rule = layout.tensors()[id].rule().text;
-    if (const std::string old = ToString(RuleOf(present, was.group())); old != rule) {
-      return Invalid("the rule and its slots cannot change, but '", was.name(), "' would go from ",
-                     old, " to ", rule);
+    const GroupRule& rule = layout.tensors()[id].rule();
+    if (const v1::Rule& old = RuleOf(present, was.group());
+        old.name() != rule.name || !rule.LackingSlots(old).empty()) {
+      return Invalid("a rule can only gain slots, but '", was.name(), "' would go from ",
+                     ToString(old), " to ", rule.text);
     }
   }
   return layout;

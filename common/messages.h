@@ -31,6 +31,11 @@ absl::Status CheckClientState(const std::string& state);
 // Bounds free text from a client that the coordinator keeps, and repeats in every status.
 absl::Status CheckRemark(const char* what, const std::string& text);
 absl::Status CheckCommit(const Layout& layout, const v1::Commit& commit);
+inline float FactorOf(const v1::GradientUse& use, uint32_t tensor) {
+  return tensor < static_cast<uint32_t>(use.factors_size()) ? use.factors(static_cast<int>(tensor))
+                                                            : 1;
+}
+absl::Status CheckRevision(const Layout& layout, const v1::Revision& revision);
 // Returns the amended layout.
 absl::StatusOr<Layout> CheckAmend(const v1::JobSpec& present, const v1::Amend& amend);
 absl::Status CheckLoaded(const Layout& layout, const v1::Loaded& loaded);

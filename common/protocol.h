@@ -33,6 +33,7 @@ inline constexpr size_t kMaxClientStateBytes = size_t{1} << 20;
 inline constexpr size_t kMaxUserStateBytes = size_t{8} << 20;
 inline constexpr size_t kMaxChangedBuffersBytes = size_t{16} << 20;
 inline constexpr size_t kMaxDescriptionBytes = size_t{8} << 20;
+inline constexpr size_t kMaxRevisionBytes = size_t{32} << 20;
 inline constexpr size_t kMaxNameBytes = 512;
 inline constexpr size_t kMaxPathBytes = 3000;
 inline constexpr int kMaxDimensions = 16;

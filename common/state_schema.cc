@@ -27,7 +27,7 @@ absl::StatusOr<GroupRule> GroupRule::Create(const v1::Rule& rule) {
   ZEROD_RETURN_IF_ERROR(CheckName("the optimizer rule's name", rule.name()));
   ZEROD_ASSIGN_OR_RETURN(Hyperparameters defaults, FindRule(rule.name()));
   const RuleDescription known = DescribeRule(defaults);
-  GroupRule created{rule.name(), {}, known.needs_tensor_norms, ToString(rule)};
+  GroupRule created{rule.name(), {}, known.needs_tensor_norms, known.takes_results, ToString(rule)};
   std::vector<std::string> all;
   for (const RuleDescription::Slot& slot : known.slots) {
     const std::string& name = all.emplace_back(slot.name);
@@ -63,6 +63,14 @@ absl::StatusOr<GroupValues> GroupRule::Read(const v1::Hyperparameters& message) 
     values.used_slots.push_back(static_cast<int>(found - slots.begin()));
   }
   return values;
+}
+
+std::vector<std::string> GroupRule::LackingSlots(const v1::Rule& other) const {
+  std::vector<std::string> lacking;
+  for (const std::string& slot : other.slots()) {
+    if (std::ranges::count(slots, slot, &Slot::name) == 0) lacking.push_back(slot);
+  }
+  return lacking;
 }
 
 absl::StatusOr<StateSchema> StateSchema::Create(const v1::JobSpec& spec) {

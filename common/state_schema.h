@@ -33,10 +33,13 @@ struct GroupRule {
 
   // Refuses values of another rule, values out of range, and values that need a missing slot.
   absl::StatusOr<GroupValues> Read(const v1::Hyperparameters& message) const;
+  // Returns the slots that `other` has and this rule has not.
+  std::vector<std::string> LackingSlots(const v1::Rule& other) const;
 
   std::string name;
   std::vector<Slot> slots;
   bool needs_tensor_norms = false;
+  bool takes_results = false;
   // What ToString says of it. Two rules are the same if their texts are.
   std::string text;
 };

@@ -9,7 +9,8 @@
 namespace zerod {
 
 std::vector<std::string> Features() {
-  std::vector<std::string> features{"deterministic", "float8", "group_rules", "replicas", "teams"};
+  std::vector<std::string> features{"deterministic", "float8",   "gradient_access",
+                                    "group_rules",   "replicas", "teams"};
   for (const std::string_view rule : KnownRuleNames()) features.emplace_back(rule);
   return features;
 }

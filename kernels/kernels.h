@@ -47,7 +47,7 @@ struct UpdateArgs {
   float trust_ratio = 1;  // of this tensor
 };
 
-// Scales, applies the rule and narrows, in one pass over memory.
+// Scales, applies the rule and narrows, in one pass over memory. `master` may be `sum`.
 void Update(const Hyperparameters& hyperparameters, const UpdateArgs& args);
 
 struct ProbedSquares {

@@ -113,3 +113,12 @@ ZEROD_RULE_FUNCTION V Apply(const RmsPropRule<kHasMomentum, kIsCentered>& rule, 
   if constexpr (kHasMomentum) direction = slots[1] = Splat<V>(rule.momentum) * slots[1] + direction;
   return weight - Splat<V>(rule.lr) * direction;
 }
+
+// A NaN stays as it is.
+template <typename V>
+ZEROD_RULE_FUNCTION V Apply(const AssignRule& rule, V sum, V /*weight*/, V* /*slots*/) {
+  const V value = Splat<V>(rule.factor) * sum;
+  const V low = Splat<V>(rule.low);
+  const V high = Splat<V>(rule.high);
+  return IfGreater(value, high, high, IfGreater(low, value, low, value));
+}

@@ -95,9 +95,13 @@ struct RmsPropRule {
   float lr;
 };
 
+struct AssignRule : Assign {
+  static constexpr size_t kSlots = 0;
+};
+
 using Rule = std::variant<AdamRule, SgdRule, MomentumRule, LionRule, AdagradRule, LambRule,
                           AmsGradRule, RmsPropRule<false, false>, RmsPropRule<false, true>,
-                          RmsPropRule<true, false>, RmsPropRule<true, true>>;
+                          RmsPropRule<true, false>, RmsPropRule<true, true>, AssignRule>;
 
 // Returns the rule for one tensor. Only LAMB has trust ratios.
 template <typename R>
@@ -199,6 +203,10 @@ inline Rule Prepare(const RmsProp& rmsprop, float sum_factor, int64_t /*update_c
     return rmsprop.centered ? fill(RmsPropRule<false, true>()) : fill(RmsPropRule<false, false>());
   }
   return rmsprop.centered ? fill(RmsPropRule<true, true>()) : fill(RmsPropRule<true, false>());
+}
+
+inline Rule Prepare(const Assign& assign, float /*sum_factor*/, int64_t /*update_count*/) {
+  return AssignRule{assign};
 }
 
 // Calls the rule's Prepare, always compiled in the same way. `update_count` starts at 1.

@@ -26,7 +26,7 @@ constexpr int kFormatVersion = 2;
 // This is several times what a trillion parameters need.
 constexpr uint64_t kMaxManifestBytes = uint64_t{512} << 20;
 // These are in the order of v1::TensorKind and v1::Outcome.
-constexpr std::array kKindNames{"", "trainable", "frozen", "buffer"};
+constexpr std::array kKindNames{"", "trainable", "frozen", "buffer", "state"};
 constexpr std::array kOutcomeNames{"none", "applied", "skipped"};
 
 std::string ChecksumText(uint64_t checksum) { return absl::StrFormat("%016x", checksum); }
@@ -70,7 +70,8 @@ Value ToJson(const Summary& summary) {
   for (const v1::Rule& rule : summary.spec.group_rules()) rules.push_back(ToJson(rule));
   return {
       {"format", kFormat},
-      {"format_version", has_one_rule ? 1 : kFormatVersion},
+      {"format_version",
+       has_one_rule && summary.spec.rule().name() != "assign" ? 1 : kFormatVersion},
       {"id", summary.id},
       {"job", summary.job},
       {"run", summary.lineage.run()},

@@ -44,7 +44,7 @@ struct NormTask {
   uint32_t count;
 };
 
-// The fields are those of UpdateArgs.
+// The fields are those of UpdateArgs. `master` may be `sum`.
 struct UpdateTask {
   const float* sum;
   float* master;

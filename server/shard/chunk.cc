@@ -34,12 +34,14 @@ Access Chunk::AccessToUpdate() const {
 }
 
 void Chunk::AddGradient(Arithmetic& on, const Blocks& blocks, uint64_t attempt,
-                        const Region& region, DType dtype, const std::byte* values, float factor) {
+                        const Region& region, DType dtype, const std::byte* values, float factor,
+                        bool replaces) {
   using kernels::SumMode;
   auto* const sum = At<float>(blocks, kSum);
   absl::MutexLock lock(&mutex_);
-  const bool first = std::exchange(tag_.attempt, attempt) != attempt;
+  const bool first = std::exchange(tag_.attempt, attempt) != attempt || replaces;
   tag_.is_measured = !region;
+  tag_.is_replaced = replaces;
   if (!region) {
     return on.Accumulate(first ? SumMode::kStart : SumMode::kAdd, dtype, values, factor, sum,
                          elements(), &squares_);
@@ -49,6 +51,21 @@ void Chunk::AddGradient(Arithmetic& on, const Blocks& blocks, uint64_t attempt,
     on.Accumulate(SumMode::kAdd, dtype, values + done * zerod::SizeBytes(dtype), factor,
                   sum + start, count, nullptr);
   });
+}
+
+void Chunk::EditSum(Arithmetic& on, const Blocks& blocks, uint64_t attempt,
+                    const Hyperparameters& edit) {
+  absl::MutexLock lock(&mutex_);
+  if (tag_.attempt != attempt) return;
+  tag_.is_measured = false;
+  auto* const sum = At<float>(blocks, kSum);
+  on.Update(edit, {.sum = sum, .master = sum, .count = elements()});
+}
+
+void Chunk::MoveSum(uint64_t from, uint64_t to) {
+  absl::MutexLock lock(&mutex_);
+  // A probe may have overwritten the squares.
+  if (tag_.attempt == from) tag_ = {.attempt = to};
 }
 
 void Chunk::StageBuffer(Arithmetic& on, const Blocks& blocks, uint64_t attempt, uint64_t member_id,
@@ -62,6 +79,11 @@ void Chunk::StageBuffer(Arithmetic& on, const Blocks& blocks, uint64_t attempt, 
 uint64_t Chunk::staged_by() {
   absl::MutexLock lock(&mutex_);
   return tag_.staged_by;
+}
+
+bool Chunk::is_replaced() {
+  absl::MutexLock lock(&mutex_);
+  return tag_.is_replaced;
 }
 
 void Chunk::TagSum(uint64_t attempt, uint64_t staged_by) {
@@ -97,7 +119,7 @@ kernels::UpdateArgs Chunk::BeginUpdate(Arithmetic& on, const Blocks& blocks,
   if (tag_.attempt != inputs.attempt) on.Zero(At(blocks, kSum), elements() * sizeof(float));
   const UpdateInputs::OfTensor& own = inputs.of_tensor[tensor_id()];
   kernels::UpdateArgs args{.sum = At<float>(blocks, kSum),
-                           .sum_factor = inputs.sum_factor,
+                           .sum_factor = inputs.sum_factor * own.factor,
                            .master = At<float>(blocks, kMaster),
                            .model_dtype = tensor().dtype(),
                            .model = At(blocks, kWeights),
@@ -124,8 +146,8 @@ void Chunk::Update(Arithmetic& on, const Blocks& blocks, const UpdateInputs& inp
   absl::MutexLock lock(&mutex_);
   if (tensor().trainable()) {
     on.Update(inputs.groups[tensor().group()].hyperparameters, BeginUpdate(on, blocks, inputs));
-  } else if (tensor().kind() == v1::TENSOR_KIND_BUFFER && tag_.attempt == inputs.attempt &&
-             tag_.staged_by == inputs.buffer_source) {
+  } else if (tag_.attempt == inputs.attempt &&
+             (tensor().kind() == v1::TENSOR_KIND_STATE || tag_.staged_by == inputs.buffer_source)) {
     on.Copy(At(blocks, kWeights), At(blocks, kSum), SizeBytes(kWeights));
   }
 }
@@ -173,8 +195,9 @@ void Chunk::Inherit(const Blocks& blocks, const Chunk& old, const Blocks& old_bl
   std::memcpy(At(blocks, kWeights), old.At(old_blocks, kWeights), SizeBytes(kWeights));
   for (ArrayId array = kMaster; array < kMaxArrays; ++array) {
     if (!place_.arrays[array]) continue;
-    if (old.place_.arrays[array]) {
-      std::memcpy(At(blocks, array), old.At(old_blocks, array), SizeBytes(array));
+    const std::optional<ArrayId> source = FindArray(old.tensor(), SlotName(tensor(), array));
+    if (source && old.place_.arrays[*source]) {
+      std::memcpy(At(blocks, array), old.At(old_blocks, *source), SizeBytes(array));
     } else if (array == kMaster) {
       kernels::Widen(tensor().dtype(), At<uint16_t>(blocks, kWeights), At<float>(blocks, array),
                      elements());

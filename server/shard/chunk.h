@@ -59,15 +59,22 @@ class Chunk {
   Access AccessToWrite(ArrayId array) const;
   Access AccessToUpdate() const;
 
-  // Adds factor * values to the sum. A sum left from an earlier attempt counts as zero.
+  // Adds factor * values to the sum. A sum left from an earlier attempt counts as zero, and so does
+  // any sum that the push `replaces`.
   void AddGradient(Arithmetic& on, const Blocks& blocks, uint64_t attempt, const Region& region,
-                   DType dtype, const std::byte* values, float factor);
+                   DType dtype, const std::byte* values, float factor, bool replaces = false);
+  // Applies `edit` to the attempt's sum, if there is one. `edit` must outlive the work.
+  void EditSum(Arithmetic& on, const Blocks& blocks, uint64_t attempt, const Hyperparameters& edit);
+  // Makes a sum of attempt `from` count as one of `to`, where 0 is none.
+  void MoveSum(uint64_t from, uint64_t to);
   // Keeps a buffer's value, unless a lower member sent one in this attempt.
   void StageBuffer(Arithmetic& on, const Blocks& blocks, uint64_t attempt, uint64_t member_id,
                    const std::byte* values);
 
   // Returns the member whose value of a buffer is staged, or 0 for a gradient sum.
   uint64_t staged_by();
+  // Whether the last push has replaced the sum.
+  bool is_replaced();
   // Makes what was written to kSum count as this attempt's sum, or as that member's staged value.
   void TagSum(uint64_t attempt, uint64_t staged_by);
   // Writes and tags, in one step, what the primary has forwarded to this backup.
@@ -103,6 +110,7 @@ class Chunk {
     uint64_t attempt = 0;  // Attempts start at 1.
     uint64_t staged_by = 0;
     bool is_measured = false;
+    bool is_replaced = false;
   };
 
   // Calls visit(index in the chunk, index in the region, count).

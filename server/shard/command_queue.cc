@@ -37,7 +37,8 @@ CommandQueue::~CommandQueue() {
 void CommandQueue::Add(v1::DaemonCommand command) {
   const auto is_plain_roster = [](const v1::DaemonCommand& each) {
     return each.has_roster() && !each.confirm() && each.roster().writers().empty() &&
-           !each.roster().members().empty() && !each.roster().has_revert();
+           !each.roster().members().empty() && !each.roster().has_revert() &&
+           !each.roster().has_revision();
   };
   absl::MutexLock lock(&mutex_);
   if (std::exchange(lacks_coordinator_, false)) {

@@ -25,8 +25,8 @@ class Executor {
       : store_(store), gpu_tier_(store.gpu_tier()), versions_(versions), pool_(pool) {}
 
   // A pass lists batches in ascending order, and visits every chunk of each.
-  // Runs a pass that changes no state. SumOfSquares and ProbedSquares then have its results, and
-  // those of all earlier pushes.
+  // Runs a pass that changes nothing but sums. SumOfSquares and ProbedSquares then have its
+  // results, and those of all earlier pushes.
   absl::Status Inspect(const std::vector<Access>& pass, Visit visit) {
     return Run(pass, visit, nullptr);
   }

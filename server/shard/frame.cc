@@ -13,8 +13,12 @@ absl::StatusOr<ArrayId> ArrayOf(const v1::Request& request, const TensorLayout& 
                                 const v1::Piece& piece) {
   const auto dtype = static_cast<DType>(piece.dtype());
   if (request.has_fetch()) return CheckAccess(tensor, request.fetch().slot(), dtype);
-  if (request.has_write()) return CheckAccess(tensor, request.write().slot(), dtype);
+  if (request.has_write()) {
+    ZEROD_RETURN_IF_ERROR(CheckWritable(request.write().slot()));
+    return CheckAccess(tensor, request.write().slot(), dtype);
+  }
   if (request.has_push()) {
+    if (request.push().replaces() && piece.has_box()) return Invalid("a box cannot replace a sum");
     ZEROD_RETURN_IF_ERROR(CheckPush(tensor, dtype, piece.has_box()));
   } else if (dtype != ArrayDType(tensor, kSum)) {
     return Invalid("the forwarded sum of '", tensor.name(), "' has the wrong dtype");
@@ -124,14 +128,17 @@ void Frame::Apply(const ResolvedPiece& piece, Arithmetic& on, const Blocks& bloc
                   std::byte* values) const {
   Chunk& chunk = *piece.chunk;
   const uint64_t attempt = request.stamp().attempt();
-  if (request.has_fetch()) {
+  if (request.has_fetch() && piece.array == kSum && !chunk.Squares(attempt)) {
+    on.Zero(values, piece.end_bytes - piece.offset_bytes);
+  } else if (request.has_fetch()) {
     chunk.Read(on, blocks[chunk.BlockOf(piece.array)], piece.array, piece.region, values);
   } else if (request.has_write()) {
     chunk.Write(blocks, piece.array, piece.region, values);
   } else if (request.has_forward()) {
     chunk.TakeSum(on, blocks, attempt, request.forward().staged_by(piece.index), values);
   } else if (chunk.tensor().trainable()) {
-    chunk.AddGradient(on, blocks, attempt, piece.region, piece.dtype, values, factor);
+    chunk.AddGradient(on, blocks, attempt, piece.region, piece.dtype, values, factor,
+                      request.push().replaces());
   } else {
     chunk.StageBuffer(on, blocks, attempt, request.member_id(), values);
   }

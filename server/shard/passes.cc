@@ -6,6 +6,7 @@
 #include <map>
 
 #include "common/hash.h"
+#include "common/messages.h"
 #include "server/exact_sum.h"
 
 namespace zerod::server {
@@ -72,22 +73,75 @@ absl::StatusOr<v1::Measurement> MeasureSums(const Store& store, Executor& execut
       }));
 
   ExactSum squares;
+  std::map<uint32_t, ExactSum> of_tensor;
   TensorSet pushed;
   TensorSet not_finite;
+  TensorSet not_a_number;
+  TensorSet with_result;
+  TensorSet without_result;
   for (Chunk& chunk : store.chunks()) {
+    if (!chunk.is_primary()) continue;
     const std::optional<Arithmetic::Squares> own = chunk.Squares(attempt);
-    if (!own || !chunk.is_primary()) continue;
-    pushed.Add(chunk.tensor_id());
+    if (own) pushed.Add(chunk.tensor_id());
     if (!chunk.tensor().trainable()) continue;
+    // A chunk without a sum lacks a result too, since the update would set its master to zero.
+    const bool takes_result = chunk.tensor().rule().takes_results;
+    const bool has_result = takes_result && own && chunk.is_replaced();
+    if (takes_result) (has_result ? with_result : without_result).Add(chunk.tensor_id());
+    if (!own) continue;
     const float value = executor.SumOfSquares(chunk, *own);
-    std::isfinite(value) ? squares.Add(value) : not_finite.Add(chunk.tensor_id());
+    if (!std::isfinite(value)) {
+      not_finite.Add(chunk.tensor_id());
+      if (std::isnan(value)) not_a_number.Add(chunk.tensor_id());
+    } else if (!has_result) {
+      squares.Add(value);
+      if (command.by_tensor()) of_tensor[chunk.tensor_id()].Add(value);
+    }
   }
   v1::Measurement measurement;
+  for (const auto& [tensor, sum] : of_tensor) {
+    v1::Measurement::OfTensor& own = *measurement.add_of_tensors();
+    own.set_tensor(tensor);
+    own.mutable_sum_of_squares()->Add(sum.limbs.begin(), sum.limbs.end());
+  }
   measurement.mutable_sum_of_squares()->Add(squares.limbs.begin(), squares.limbs.end());
   *measurement.mutable_pushed() = pushed.ToProto();
   *measurement.mutable_not_finite() = not_finite.ToProto();
+  if (!not_a_number.Empty()) *measurement.mutable_not_a_number() = not_a_number.ToProto();
+  *measurement.mutable_with_result() = with_result.ToProto();
+  *measurement.mutable_without_result() = without_result.ToProto();
   ZEROD_RETURN_IF_ERROR(AddChecksums(store, command, measurement));
   return measurement;
+}
+
+absl::Status ReviseSums(const Store& store, Executor& executor, uint64_t attempt,
+                        const v1::Revision& revision) {
+  ZEROD_RETURN_IF_ERROR(CheckRevision(store.layout(), revision));
+  const TensorSet cleared(revision.cleared());
+  const std::vector<Hyperparameters> edits = [&] {
+    std::vector<Hyperparameters> all;
+    for (const v1::SumEdit& edit : revision.edits()) {
+      all.emplace_back(Assign{edit.factor(), edit.low(), edit.high()});
+    }
+    return all;
+  }();
+  std::vector<const Hyperparameters*> edit_of(store.layout().tensors().size());
+  for (int i = 0; i < revision.edits_size(); ++i) {
+    for (const uint32_t id : TensorSet(revision.edits(i).tensors()).Ids()) edit_of[id] = &edits[i];
+  }
+  // Backups get the primaries' sums again at the next measurement.
+  const auto is_edited = [&](const Chunk& chunk) {
+    return chunk.is_primary() && edit_of[chunk.tensor_id()] != nullptr;
+  };
+  std::vector<Access> pass;
+  for (Chunk& chunk : store.chunks()) {
+    if (cleared.Has(chunk.tensor_id())) chunk.MoveSum(attempt, 0);
+    if (!is_edited(chunk) || (!pass.empty() && pass.back().batch == chunk.batch())) continue;
+    pass.push_back(chunk.AccessToWrite(kSum));
+  }
+  return executor.Inspect(pass, [&](Chunk& chunk, Arithmetic& on, const Blocks& blocks) {
+    if (is_edited(chunk)) chunk.EditSum(on, blocks, attempt, *edit_of[chunk.tensor_id()]);
+  });
 }
 
 absl::StatusOr<v1::TensorNorms> ProbeNorms(const Store& store, Executor& executor,
@@ -122,12 +176,18 @@ absl::StatusOr<v1::TensorNorms> ProbeNorms(const Store& store, Executor& executo
 }
 
 absl::Status ApplyUpdate(const Store& store, Executor& executor, const UpdateInputs& inputs,
-                         Executor::OnBatchDone on_done) {
+                         uint64_t next_attempt, Executor::OnBatchDone on_done) {
   const auto update = [&](Chunk& chunk, Arithmetic& on, const Blocks& blocks) {
     if (inputs.tensors.Has(chunk.tensor_id())) chunk.Update(on, blocks, inputs);
   };
   return executor.Change(PassToUpdate(store, inputs.tensors), update, [&](size_t batch) {
-    store.tier().Discard(batch, kSum);
+    bool keeps_any = false;
+    for (Chunk& chunk : store.ChunksOf(batch)) {
+      if (!inputs.kept.Has(chunk.tensor_id())) continue;
+      chunk.MoveSum(inputs.attempt, next_attempt);
+      keeps_any = true;
+    }
+    if (!keeps_any) store.tier().Discard(batch, kSum);
     on_done(batch);
   });
 }

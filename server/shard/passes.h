@@ -17,6 +17,9 @@ absl::StatusOr<v1::TensorNorms> ProbeNorms(const Store& store, Executor& executo
 
 // Applies the optimizer's rule, and calls `on_done` for every batch as soon as that is updated.
 absl::Status ApplyUpdate(const Store& store, Executor& executor, const UpdateInputs& inputs,
-                         Executor::OnBatchDone on_done);
+                         uint64_t next_attempt, Executor::OnBatchDone on_done);
+
+absl::Status ReviseSums(const Store& store, Executor& executor, uint64_t attempt,
+                        const v1::Revision& revision);
 
 }  // namespace zerod::server

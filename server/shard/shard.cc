@@ -117,6 +117,9 @@ absl::Status Shard::SetRoster(const v1::Stamp& stamp, const v1::Roster& roster) 
     }
   }
   absl::Status status = versions_.OnRoster(roster);
+  if (status.ok() && roster.has_revision()) {
+    status = ReviseSums(*store_, executor_, attempt_, roster.revision());
+  }
   if (!status.ok()) Shut();
   gate_.FinishAll();
   return status;
@@ -145,7 +148,8 @@ absl::Status Shard::Update(const v1::Stamp& stamp, const v1::Update& update) {
                          UpdateInputs::Create(store_->layout(), update, /*is_probe=*/false));
   gate_.Advance(stamp, update.roster());
   attempt_ = stamp.attempt();
-  return ApplyUpdate(*store_, executor_, inputs, [&](size_t batch) { gate_.FinishBatch(batch); });
+  return ApplyUpdate(*store_, executor_, inputs, attempt_,
+                     [&](size_t batch) { gate_.FinishBatch(batch); });
 }
 
 void Shard::Execute(v1::SnapshotCommand command) {

@@ -147,6 +147,8 @@ struct Loaded {
   std::string user_state;
   // What the user should know, such as checkpoints that were passed over.
   std::vector<std::string> warnings;
+  // With an error: the job's rule needs these slots besides, which Amend can add.
+  std::vector<std::string> lacking_slots = {};
   // With an error: the checkpoint would fit if the job's tensors of these names, which it does not
   // train, had these shapes.
   std::map<std::string, std::vector<int64_t>> other_shapes = {};

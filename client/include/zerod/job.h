@@ -18,6 +18,7 @@ enum class TensorKind {
   kTrainable = 1,  // has an fp32 master and the rule's slots
   kFrozen,         // only a write changes it
   kBuffer,         // each step takes its value from the member with the lowest id
+  kState,          // optimizer state; an applied step takes the value that a member has pushed
 };
 
 // The numbers are those of zerod.v1.Tier.

@@ -6,6 +6,8 @@
 
 #include <cstdint>
 #include <functional>
+#include <limits>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -117,6 +119,8 @@ struct Admission {
   // The checkpoint that the job has just gone back to, if this trainer helped with that.
   std::string restored_from;
   Progress progress;
+  // For each tensor, how many steps have changed it. It follows every decision, write and load.
+  std::vector<uint64_t> update_counts;
   // It is set if the job's last step is the attempt that this trainer sealed last.
   std::optional<OwnStep> own_step;
   Tier tier = Tier::kCpu;
@@ -140,6 +144,8 @@ struct Contribution {
   // `first_micro_batch` counts through the whole step, and each chunk adds them in that order. A
   // micro-batch pushes a tensor once at most.
   bool in_order = false;
+  // The values take the place of the sum. They must be whole chunks.
+  bool replaces = false;
 
   bool operator==(const Contribution&) const = default;
 };
@@ -159,7 +165,34 @@ struct Share {
   std::vector<std::pair<uint32_t, double>> micro_batches;
 };
 
-// Members must agree on `groups` and `max_norm`.
+// The gradient of an attempt that all members have sealed.
+struct Norms {
+  double total = 0;
+  // The gradient is the sums divided by this, which is the weight of all members.
+  double weight = 0;
+  // The norm of each tensor that has a gradient. It is NaN if a value is.
+  std::map<uint32_t, double> of_tensor;
+  // This member's place among those that have sealed without a commit, and so can share work.
+  Seat seat;
+};
+
+// What a member asks for when it takes its seal back. zerod.v1.Reopen has the rules.
+struct Reopening {
+  // sum = clamp(factor * sum, low, high), where the bounds include 0.
+  struct Edit {
+    std::vector<uint32_t> tensors;
+    float factor = 1;
+    float low = -std::numeric_limits<float>::infinity();
+    float high = std::numeric_limits<float>::infinity();
+  };
+
+  bool continues = false;  // The member will add more micro-batches.
+  bool restarts = false;   // Everything that was pushed is dropped.
+  std::vector<uint32_t> cleared = {};
+  std::vector<Edit> edits = {};
+};
+
+// Members must agree on all but `client_state` and `description`.
 struct Commit {
   std::vector<Hyperparameters> groups;
   double max_norm = 0;  // 0 turns clipping off
@@ -167,6 +200,11 @@ struct Commit {
   std::string client_state = {};
   // Unless empty, it replaces that of the JobSpec from this step on.
   std::string description = {};
+  // Factors on the first tensors' gradients; the rest have 1. Clipping comes after them.
+  std::vector<float> factors = {};
+  // These tensors are not updated. The sums of those that are `kept` stay for the next step.
+  std::vector<uint32_t> ignored = {};
+  std::vector<uint32_t> kept = {};
 };
 
 struct Decision {
@@ -184,6 +222,8 @@ struct Decision {
   std::string warning;
   // Chunks have changed their daemons or GPUs, and so the admission has changed.
   bool moved = false;
+  // The next attempt begins with the sums that the commit has kept.
+  bool keeps_sums = false;
 };
 
 struct WriteOptions {
@@ -192,11 +232,13 @@ struct WriteOptions {
   bool is_negligible = false;
   // Unless 0, it stands for an Amend that this member would call after the step, if all would.
   uint64_t proposal = 0;
+  // A tensor that is taken from this member also gets its entry here, if it has one.
+  std::map<uint32_t, uint64_t> update_counts = {};
 };
 
 // What any thread may learn about a trainer, at any time.
 struct TrainerState {
-  bool has_pushed = false;     // to the open attempt
+  bool has_pushed = false;     // to the open attempt, or it goes on from sums that were measured
   bool is_cut_off = false;     // The membership has ended.
   bool was_sent_away = false;  // It was ended for a daemon's orderly stop or drain.
   // Which teammate is gone, if any, and how. Attempts are then void until the whole team has
@@ -286,11 +328,17 @@ class Trainer {
                     const std::optional<Share>& share = std::nullopt);
   // Returns nothing if the attempt is void. Then go straight to AwaitDecision.
   absl::StatusOr<std::optional<double>> AwaitNorm();
+  // Only after AwaitNorm has returned a value.
+  const Norms& norms() const;
   absl::Status SendCommit(const Commit& commit);
+  // In place of SendCommit: waits for the other members, and takes the seal back. Returns false if
+  // the attempt is void; then go straight to AwaitDecision.
+  absl::StatusOr<bool> Reopen(const Reopening& reopening);
   absl::StatusOr<Decision> AwaitDecision();
 
   // Reads the weights, or else `slot`: "master" or one of the rule's, in float32. All values are
-  // from one step. It is refused between Seal and the decision.
+  // from one step. Between Seal and the decision, it is allowed only right after AwaitNorm. The
+  // slot "gradient" then has the sum.
   absl::Status Fetch(std::span<const View> views, const std::string& slot = "");
 
   // Fetches weights on a thread of its own, in the order asked, while the caller computes and

@@ -32,6 +32,8 @@ struct RuleDescription {
   std::vector<Slot> slots;
   // Whether the update depends on norms of whole tensors, which take a pass of their own.
   bool needs_tensor_norms = false;
+  // Whether a trainer must replace each sum with the new master before the step.
+  bool takes_results = false;
 };
 
 // Adam, or AdamW with `decoupled_weight_decay`.
@@ -178,7 +180,21 @@ inline RuleDescription Describe(RmsProp& rmsprop) {
           {{"square_avg"}, {"momentum_buffer", "momentum"}, {"grad_avg", "centered"}}};
 }
 
+// The master becomes the sum, for a tensor whose optimizer runs in a trainer and pushes its result.
+struct Assign {
+  // These are no hyperparameters: a daemon sets them to edit a sum with the same kernel.
+  float factor = 1;
+  float low = -std::numeric_limits<float>::infinity();
+  float high = std::numeric_limits<float>::infinity();
+  // The daemons only check that the trainers agree on it.
+  double lr = 0;
+};
+
+inline RuleDescription Describe(Assign& assign) {
+  return {"assign", {{"lr", &assign.lr}}, {}, /*needs_tensor_norms=*/false, /*takes_results=*/true};
+}
+
 // One parameter group's values for one step.
-using Hyperparameters = std::variant<Adam, Sgd, Lion, Adagrad, Lamb, AmsGrad, RmsProp>;
+using Hyperparameters = std::variant<Adam, Sgd, Lion, Adagrad, Lamb, AmsGrad, RmsProp, Assign>;
 
 }  // namespace zerod

@@ -149,7 +149,6 @@ v1::Admitted Admissions::AdmissionOf(const Trainer& member) const {
   *message.mutable_seat() = membership_.SeatOf(member);
   message.set_cohort(cohort_.id());
   message.set_must_follow(member.must_follow);
-  message.set_takes_holds(true);
   message.set_is_durable(setup_.is_durable);
   *message.mutable_progress() = state_.progress;
   *message.mutable_last_step() = state_.last_step;
@@ -157,6 +156,7 @@ v1::Admitted Admissions::AdmissionOf(const Trainer& member) const {
   message.set_tier(setup_.tier);
   for (const JobSetup::Shard& shard : setup_.shards) *message.add_shards() = shard.size;
   *message.mutable_unwritten() = state_.unwritten.ToProto();
+  message.mutable_update_counts()->Add(state_.update_counts.begin(), state_.update_counts.end());
   return message;
 }
 

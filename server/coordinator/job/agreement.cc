@@ -1,10 +1,12 @@
 #include "server/coordinator/job/agreement.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "common/messages.h"
 #include "common/state_schema.h"
 #include "zerod/dtype.h"
 
@@ -27,17 +29,15 @@ std::string Describe(const v1::TensorSpec& tensor) {
   if (tensor.kind() == v1::TENSOR_KIND_TRAINABLE) {
     absl::StrAppend(&text, "trained in group ", tensor.group());
   } else {
-    absl::StrAppend(&text, tensor.kind() == v1::TENSOR_KIND_BUFFER ? "a buffer" : "frozen");
+    absl::StrAppend(&text, tensor.kind() == v1::TENSOR_KIND_BUFFER  ? "a buffer"
+                           : tensor.kind() == v1::TENSOR_KIND_STATE ? "optimizer state"
+                                                                    : "frozen");
   }
   for (const std::string& alias : tensor.aliases()) {
     absl::StrAppend(&text, ", tied to ", Quote(alias));
   }
   if (tensor.chunk_elements() != 0) absl::StrAppend(&text, ", chunks of ", tensor.chunk_elements());
   return text + ")";
-}
-
-std::string Describe(const v1::Rule& rule) {
-  return absl::StrCat(Quote(rule.name()), " with ", rule.slots_size(), " state slots");
 }
 
 std::string Contrast(const std::string& offered, const std::string& job) {
@@ -57,7 +57,7 @@ std::optional<std::string> SpecDifference(const v1::JobSpec& job, const v1::JobS
   }
   for (uint32_t group = 0; group < std::min(job.groups(), offered.groups()); ++group) {
     if (Same(RuleOf(job, group), RuleOf(offered, group))) continue;
-    return Contrast("the rule " + Describe(RuleOf(offered, group)), Describe(RuleOf(job, group)));
+    return Contrast("the rule " + ToString(RuleOf(offered, group)), ToString(RuleOf(job, group)));
   }
   if (job.groups() != offered.groups()) {
     return Contrast(absl::StrCat(offered.groups(), " parameter groups"),
@@ -76,6 +76,22 @@ std::optional<std::string> CommitDifference(const v1::Commit& a, const v1::Commi
                         " and ", b.groups(group).ShortDebugString());
   }
   return std::nullopt;
+}
+
+bool IsSameUse(const v1::GradientUse& a, const v1::GradientUse& b) {
+  // Trainers compute factors from the same norms, but perhaps on devices that round differently.
+  const auto is_close = [](float x, float y) {
+    return std::isfinite(x) ? std::abs(x - y) <= 1e-5F * std::abs(x) : !std::isfinite(y);
+  };
+  for (int tensor = 0; tensor < std::max(a.factors_size(), b.factors_size()); ++tensor) {
+    if (!is_close(FactorOf(a, tensor), FactorOf(b, tensor))) return false;
+  }
+  return Same(a.ignored(), b.ignored()) && Same(a.kept(), b.kept());
+}
+
+bool IsSameReopen(const v1::Reopen& a, const v1::Reopen& b) {
+  return a.continues() == b.continues() && a.restarts() == b.restarts() &&
+         Same(a.revision(), b.revision());
 }
 
 }  // namespace zerod::server

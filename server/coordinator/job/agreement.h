@@ -14,4 +14,7 @@ std::optional<std::string> SpecDifference(const v1::JobSpec& job, const v1::JobS
 // The commits' client states are not compared, since they may differ.
 std::optional<std::string> CommitDifference(const v1::Commit& a, const v1::Commit& b);
 
+bool IsSameUse(const v1::GradientUse& a, const v1::GradientUse& b);
+bool IsSameReopen(const v1::Reopen& a, const v1::Reopen& b);
+
 }  // namespace zerod::server

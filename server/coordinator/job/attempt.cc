@@ -1,6 +1,7 @@
 #include "server/coordinator/job/attempt.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -10,11 +11,23 @@
 #include "server/coordinator/job/agreement.h"
 
 namespace zerod::server {
+namespace {
+
+Verdict GradientDisagreement(const Trainer& first, const Trainer& second) {
+  const std::string reason = absl::StrCat(
+      first.Name(), " and ", second.Name(),
+      " have used the gradient differently; every trainer must clip, edit and drop it alike, and "
+      "only before its step may one trainer alone read it. Gradients of parameters outside the "
+      "optimizer are not averaged, so leave those out of any clipping");
+  return {.reason = reason, .error = Refused(reason)};
+}
+
+}  // namespace
 
 void Attempt::Next() {
   ledger_.RaiseAttempt();
   void_.reset();
-  has_released_turns_ = false;
+  has_released_turns_ = is_continued_ = false;
 }
 
 void Attempt::MarkVoid(const std::string& reason, const absl::Status& error,
@@ -71,6 +84,12 @@ absl::Status Attempt::OnCommit(Trainer& member, const v1::Commit& commit) {
   return absl::OkStatus();
 }
 
+absl::Status Attempt::OnReopen(Trainer& member, const v1::Reopen& reopen) const {
+  ZEROD_RETURN_IF_ERROR(CheckRevision(setup_.layout, reopen.revision()));
+  member.reopen = reopen;
+  return absl::OkStatus();
+}
+
 std::optional<double> Attempt::SealedWeight() const {
   double weight = 0;
   std::vector<const v1::Share*> shares;
@@ -82,6 +101,19 @@ std::optional<double> Attempt::SealedWeight() const {
   return shares.size() == membership_.members().size() ? WeightOfShares(shares) : std::nullopt;
 }
 
+void Attempt::CheckEarlierSums(double weight) {
+  if (sums_attempt_ != state_.stamp.attempt()) return;
+  // Nobody has joined since, so the same number means the same members.
+  if (membership_.members().size() != contributors_) {
+    MarkVoid("a trainer left after its gradients had been measured");
+  }
+  if (void_ || kept_.Empty() || weight == tally_.weight()) return;
+  MarkFailed(Refused("the gradient of '", setup_.layout.tensors()[kept_.Ids().front()].name(),
+                     "' was kept from a step with the weight ", tally_.weight(),
+                     ", but this step has the weight ", weight,
+                     "; the same trainers must contribute to the steps of all optimizers"));
+}
+
 bool Attempt::Measure() {
   const std::vector<Trainer*>& members = membership_.members();
   if (members.empty()) return false;
@@ -91,6 +123,7 @@ bool Attempt::Measure() {
   }
   const std::optional<double> weight = SealedWeight();
   if (!weight) MarkVoid("some of its micro-batches were dealt to a trainer that has gone");
+  if (weight) CheckEarlierSums(*weight);
   if (void_) return false;
 
   // From here on every push is in, so losing a member no longer makes the attempt void.
@@ -100,11 +133,15 @@ bool Attempt::Measure() {
     member->lateness = member->lateness.value_or(late) * 0.9 + late * 0.1;
   }
   tally_ = Tally(*weight);
+  if (sums_attempt_ != state_.stamp.attempt()) kept_ = {};
+  sums_attempt_ = state_.stamp.attempt();
   buffer_source_ = members.front()->member_id;
   contributors_ = members.size();
   v1::DaemonCommand command;
-  v1::Measure& measure = *command.mutable_measure();
-  if (setup_.replicas() > 1) measure = scrubber_.Next(setup_.layout, state_.progress.step());
+  if (setup_.replicas() > 1) measure_ = scrubber_.Next(setup_.layout, state_.progress.step());
+  measure_.set_by_tensor(std::ranges::any_of(
+      members, [](const Trainer* member) { return !member->commit || member->commit->has_use(); }));
+  *command.mutable_measure() = measure_;
   shards_.Tell(std::move(command));
   shards_.AwaitAll();
   return true;
@@ -129,7 +166,7 @@ absl::Status Attempt::OnMeasurement(size_t shard, const v1::Measurement& measure
 void Attempt::RetryMeasure() {
   for (auto& [shard, unforwarded] : unforwarded_) {
     if (!std::exchange(unforwarded.is_due, false)) continue;
-    *shards_.To(setup_.shards[shard].daemon).mutable_measure() = scrubber_.measure();
+    *shards_.To(setup_.shards[shard].daemon).mutable_measure() = measure_;
   }
 }
 
@@ -138,16 +175,80 @@ std::optional<std::string> Attempt::ForwardingError(size_t shard) const {
   return found == unforwarded_.end() ? std::nullopt : std::optional(found->second.why);
 }
 
-void Attempt::AnnounceNorm() {
+bool Attempt::AnnounceNorm() {
+  std::vector<PeerId> waiting;
+  std::vector<uint64_t> ids;
   for (const Trainer* member : membership_.members()) {
     if (member->commit) continue;
-    To(*member).mutable_norm()->set_grad_norm(tally_.GradNorm());
+    waiting.push_back(member->peer);
+    ids.push_back(member->member_id);
   }
+  if (waiting.empty()) return true;
+  if (tally_.has_results()) {
+    MarkFailed(Refused(membership_.Find(waiting.front())->Name(),
+                       " has gone on with the gradient while others ran the optimizer on it; every "
+                       "trainer must clip, edit and drop it alike"));
+    return false;
+  }
+  v1::CoordinatorMessage& message =
+      outbox_.to_many_trainers.emplace_back(waiting, v1::CoordinatorMessage()).second;
+  *message.mutable_stamp() = state_.stamp;
+  *message.mutable_norm() = tally_.Norms(setup_.layout);
+  message.mutable_norm()->mutable_members()->Add(ids.begin(), ids.end());
+  return true;
+}
+
+bool Attempt::IsAskedToReopen() const {
+  return std::ranges::any_of(membership_.members(),
+                             [](const Trainer* member) { return member->reopen.has_value(); });
+}
+
+bool Attempt::Reopen() {
+  const std::vector<Trainer*>& members = membership_.members();
+  const Trainer& first = **std::ranges::find_if(
+      members, [](const Trainer* member) { return member->reopen.has_value(); });
+  const v1::Reopen reopen = *first.reopen;
+  for (const Trainer* member : members) {
+    if (member->commit && !member->commit->abandon().empty()) {
+      MarkVoid(absl::StrCat(member->Name(), " abandoned it: ", member->commit->abandon()));
+      return false;
+    }
+    if (member->commit && member->weight == 0) continue;
+    if (IsSameReopen(reopen, member->reopen.value_or(v1::Reopen()))) continue;
+    MarkFailed(GradientDisagreement(first, *member).error);
+    return false;
+  }
+  is_continued_ = true;
+  kept_.Remove(TensorSet(reopen.revision().cleared()));
+  ledger_.RaiseTerm();  // This keeps the next pushes from overtaking the roster.
+  if (reopen.restarts()) {
+    ledger_.RaiseAttempt();
+    ClearVoid();
+  }
+  v1::DaemonCommand command = RosterCommand();
+  if (reopen.has_revision()) *command.mutable_roster()->mutable_revision() = reopen.revision();
+  shards_.Tell(std::move(command));
+  for (Trainer* member : members) {
+    if (!std::exchange(member->reopen, std::nullopt)) continue;
+    member->share.reset();
+    member->holds_step |= !reopen.restarts();
+    member->Become(Trainer::State::kComputing);
+    To(*member).mutable_reopened();
+  }
+  return true;
+}
+
+const Trainer& Attempt::FirstContributor() const {
+  const std::vector<Trainer*>& members = membership_.members();
+  const auto found = std::ranges::find_if(members, &Trainer::weight);
+  return found == members.end() ? *members.front() : **found;
 }
 
 Verdict Attempt::CompareCommits() const {
   if (void_ && !void_->error.ok()) return *void_;
   const Trainer& first = *membership_.members().front();
+  const Trainer& contributor = FirstContributor();
+  const v1::GradientUse& use = contributor.commit->use();
   for (const Trainer* member : membership_.members()) {
     if (const std::string& reason = member->commit->abandon(); !reason.empty()) {
       return {.reason = absl::StrCat(member->Name(), " abandoned it: ", reason)};
@@ -158,9 +259,18 @@ Verdict Attempt::CompareCommits() const {
           absl::StrCat(first.Name(), " and ", member->Name(), " disagree on ", *difference);
       return {.reason = reason, .error = Refused(reason)};
     }
+    if (member->weight > 0 && !IsSameUse(use, member->commit->use())) {
+      return GradientDisagreement(contributor, *member);
+    }
   }
-  Verdict verdict = tally_.Judge(setup_.layout, first.commit->max_norm());
+  // A member without a weight may have committed without knowing how the others use the gradient.
+  if (measure_.by_tensor() && tally_.weight() > 0 && contributor.weight == 0) {
+    return {.reason = "every trainer that had contributed to it has gone"};
+  }
+  Verdict verdict = tally_.Judge(setup_.layout, first.commit->max_norm(),
+                                 contributor.commit->has_use() ? &use : nullptr);
   verdict.commit = *first.commit;
+  *verdict.commit.mutable_use() = use;
   return verdict;
 }
 
@@ -187,9 +297,18 @@ v1::Update Attempt::UpdateOf(const Verdict& verdict) const {
   update.set_sum_factor(verdict.sum_factor);
   *update.mutable_groups() = verdict.commit.groups();
   update.set_buffer_source(buffer_source_);
+  if (!verdict.kept.Empty()) *update.mutable_kept() = verdict.kept.ToProto();
+  std::set<float> of_gradients;
   for (const uint32_t tensor : verdict.changed.Ids()) {
+    const float factor = FactorOf(verdict.commit.use(), tensor);
     update.add_update_counts(state_.update_counts[tensor] + 1);
+    update.add_factors(factor);
+    if (setup_.layout.tensors()[tensor].trainable()) of_gradients.insert(factor);
   }
+  if (of_gradients.size() > 1) return update;
+  // One factor for all, as from clipping, keeps the step's record short.
+  if (!of_gradients.empty()) update.set_sum_factor(verdict.sum_factor * *of_gradients.begin());
+  update.clear_factors();
   return update;
 }
 
@@ -211,6 +330,9 @@ v1::Decision Attempt::Conclude(const Verdict& verdict, size_t members) {
   if (setup_.layout.schema().NeedsTensorNorms()) tally_.AddTrustRatios(setup_.layout, update);
   ledger_.CountStep(verdict, contributors_);
   Next();
+  kept_ = verdict.kept;
+  is_continued_ = !kept_.Empty();
+  if (is_continued_) sums_attempt_ = state_.stamp.attempt();
   *update.mutable_roster() = RosterCommand().roster();
   shards_.Announce(std::move(command));
   return DecisionOf(verdict, contributors_);
@@ -224,6 +346,10 @@ v1::Decision Attempt::DecisionOf(const Verdict& verdict, uint32_t trainers) cons
   decision.set_trainers(trainers);
   *decision.mutable_changed() = verdict.changed.ToProto();
   decision.set_reason(verdict.reason);
+  decision.set_keeps_sums(!verdict.kept.Empty());
+  if (verdict.outcome == v1::OUTCOME_VOID && !verdict.changed.Empty()) {
+    decision.mutable_update_counts()->Add(state_.update_counts.begin(), state_.update_counts.end());
+  }
   if (!verdict.error.ok()) *decision.mutable_error() = ToProto(verdict.error);
   return decision;
 }

@@ -15,6 +15,7 @@ namespace zerod::server {
 
 // Once every member has sealed, the job calls Measure, AnnounceNorm, Judge and Conclude in this
 // order, each when the answers to the last are in. It may go straight to Conclude at any point.
+// In place of Judge it calls Reopen if a member asks for that, and the members then seal again.
 class Attempt : private JobComponent {
  public:
   explicit Attempt(const JobComponent& job) : JobComponent(job) {}
@@ -41,6 +42,7 @@ class Attempt : private JobComponent {
   // `since_first` is how long after the attempt's first seal this one has come.
   absl::Status OnSeal(Trainer& member, const v1::Seal& seal, absl::Duration since_first);
   absl::Status OnCommit(Trainer& member, const v1::Commit& commit);
+  absl::Status OnReopen(Trainer& member, const v1::Reopen& reopen) const;
   // Asks the shards for their sums' squares, unless the attempt is void. Returns true if it did.
   bool Measure();
   absl::Status OnMeasurement(size_t shard, const v1::Measurement& measurement);
@@ -48,7 +50,14 @@ class Attempt : private JobComponent {
   void RetryMeasure();
   // Returns the reason if that shard could not forward its sums.
   std::optional<std::string> ForwardingError(size_t shard) const;
-  void AnnounceNorm();
+  // Returns false, having marked the attempt void, if the sums are no gradient any more.
+  bool AnnounceNorm();
+  bool IsAskedToReopen() const;
+  // Lets the members that asked push again. Returns false, having marked the attempt void, if the
+  // members disagree.
+  bool Reopen();
+  // Whether the members go on from an earlier measurement, which a newcomer would know nothing of.
+  bool is_continued() const { return is_continued_; }
   // Sets `verdict`. Returns true if it has asked the shards for tensor norms, which the rule needs.
   bool Judge();
   absl::Status OnTensorNorms(const v1::TensorNorms& norms);
@@ -70,7 +79,11 @@ class Attempt : private JobComponent {
 
   // Returns the weight of all micro-batches, or nothing if the members' shares lack one.
   std::optional<double> SealedWeight() const;
+  // Makes the attempt void if it has sums from an earlier measurement that `weight` does not fit.
+  void CheckEarlierSums(double weight);
   Verdict CompareCommits() const;
+  // Returns the lowest member with a weight, or else the lowest.
+  const Trainer& FirstContributor() const;
   // The result has no roster and no trust ratios yet.
   v1::Update UpdateOf(const Verdict& verdict) const;
   v1::Decision DecisionOf(const Verdict& verdict, uint32_t trainers) const;
@@ -78,7 +91,11 @@ class Attempt : private JobComponent {
   Scrubber scrubber_;
   std::optional<Verdict> void_;
   bool has_released_turns_ = false;
+  bool is_continued_ = false;
   // The remaining fields are set by Measure and the calls that follow it.
+  uint64_t sums_attempt_ = 0;  // the attempt in which the sums that were last measured count
+  TensorSet kept_;             // the tensors whose sums an earlier step has left to that attempt
+  v1::Measure measure_;
   Tally tally_;
   std::map<size_t, Unforwarded> unforwarded_;  // by shard
   uint64_t buffer_source_ = 0;

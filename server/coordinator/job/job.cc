@@ -56,6 +56,9 @@ void Job::OnTrainer(PeerId peer, const v1::TrainerMessage& message) {
 
 absl::Status Job::Route(Trainer& trainer, const v1::TrainerMessage& message) {
   const bool is_computing = trainer.state == Trainer::State::kComputing;
+  const bool owes_commit = phase_ == JobPhase::kCommitting &&
+                           trainer.state == Trainer::State::kSealed && !trainer.commit &&
+                           !trainer.reopen;
   const auto expect = [&](bool is_expected, const char* what) {
     if (!is_expected) return Refused(what, " came out of order");
     if (!trainer.team_loss.empty() && is_computing &&
@@ -103,10 +106,11 @@ absl::Status Job::Route(Trainer& trainer, const v1::TrainerMessage& message) {
       trainer.gpu_allowance = message.gpu_allowance();
       return amendment_.OnAmend(trainer, message.amend());
     case v1::TrainerMessage::kCommit:
-      ZEROD_RETURN_IF_ERROR(expect(phase_ == JobPhase::kCommitting &&
-                                       trainer.state == Trainer::State::kSealed && !trainer.commit,
-                                   "Commit"));
+      ZEROD_RETURN_IF_ERROR(expect(owes_commit, "Commit"));
       return attempt_.OnCommit(trainer, message.commit());
+    case v1::TrainerMessage::kReopen:
+      ZEROD_RETURN_IF_ERROR(expect(owes_commit, "Reopen"));
+      return attempt_.OnReopen(trainer, message.reopen());
     case v1::TrainerMessage::kLeave:
       ZEROD_RETURN_IF_ERROR(removals_.OnLeave(
           trainer, message.leave(), message.stamp().attempt() == state().stamp.attempt()));
@@ -288,12 +292,15 @@ bool Job::Transition() {
       return true;
     case kMeasuring:
       if (!shards_.have_all_answered()) return false;
-      attempt_.AnnounceNorm();
-      Enter(kCommitting);
+      attempt_.AnnounceNorm() ? Enter(kCommitting) : Conclude(attempt_.VoidVerdict());
       return true;
     case kCommitting:
-      if (!membership_.HaveAllCommitted()) return false;
-      attempt_.Judge() ? Enter(kProbing) : Conclude(attempt_.verdict());
+      if (!membership_.HaveAllAnswered()) return false;
+      if (attempt_.IsAskedToReopen()) {
+        attempt_.Reopen() ? Enter(kComputing) : Conclude(attempt_.VoidVerdict());
+      } else {
+        attempt_.Judge() ? Enter(kProbing) : Conclude(attempt_.verdict());
+      }
       return true;
     case kProbing:
       if (!shards_.have_all_answered()) return false;
@@ -331,7 +338,7 @@ bool Job::TransitionFromGathering() {
 }
 
 bool Job::TransitionFromComputing() {
-  if (!recovery_.BlocksAdmission()) {
+  if (!recovery_.BlocksAdmission() && !attempt_.is_continued()) {
     if (const std::vector<Trainer*> admitted = admissions_.AdmitResuming(); !admitted.empty()) {
       attempt_.SendRoster();
       admissions_.Welcome(admitted);
@@ -414,9 +421,11 @@ void Job::Conclude(const Verdict& verdict) {
   const std::vector<Trainer*> members = membership_.members();
   const bool counts = verdict.outcome != v1::OUTCOME_VOID;
   clock_.Conclude(verdict.outcome, !members.empty(), context_.now());
-  const bool moves = !members.empty() && !recovery_.has_departures() && BeginMove();
-  const std::vector<Trainer*> admitted =
-      admissions_.AdmitAtDecision(verdict.outcome, !moves && !recovery_.BlocksAdmission());
+  // Sums that are kept must stay where they are, and must be those of all the members.
+  const bool may_change = verdict.kept.Empty();
+  const bool moves = may_change && !members.empty() && !recovery_.has_departures() && BeginMove();
+  const std::vector<Trainer*> admitted = admissions_.AdmitAtDecision(
+      verdict.outcome, may_change && !moves && !recovery_.BlocksAdmission());
   v1::Decision decision = attempt_.Conclude(verdict, members.size());
   if (counts)
     readers_.SaveIfDue(admissions_.cohort().periodic_save(), ledger_.TakeCheckpointLoss());
@@ -426,9 +435,14 @@ void Job::Conclude(const Verdict& verdict) {
     if (member->written_since_seal.Empty()) continue;
     member->written_since_seal.Add(TensorSet(decision.changed()));
     *decision.mutable_changed() = member->written_since_seal.ToProto();
+    // The members could not tell any more which of these the step has updated.
+    decision.mutable_update_counts()->Assign(state().update_counts.begin(),
+                                             state().update_counts.end());
   }
   for (Trainer* member : members) {
+    const bool still_holds = member->holds_step && !may_change;
     member->BeginAttempt(moves ? Trainer::State::kMoving : Trainer::State::kComputing);
+    member->holds_step = still_holds;
     *decision.mutable_seat() = membership_.SeatOf(*member);
     *outbox_.ToTrainer(member->peer, state().stamp).mutable_decision() = decision;
   }

@@ -51,6 +51,10 @@ void Ledger::SetDescription(const std::string& description) {
   ++description_generation_;
 }
 
+void Ledger::SetUpdateCounts(const std::map<uint32_t, uint64_t>& by_tensor) {
+  for (const auto& [tensor, count] : by_tensor) state_.update_counts[tensor] = count;
+}
+
 void Ledger::FinishWrite(const TensorSet& written, const std::optional<v1::Loaded>& loaded) {
   state_.written_term = state_.stamp.term();
   state_.unwritten.Remove(written);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <utility>
@@ -35,6 +36,7 @@ class Ledger {
   void SetDescription(const std::string& description);
   void MarkDamaged(const absl::Status& damage) { state_.damage = damage; }
 
+  void SetUpdateCounts(const std::map<uint32_t, uint64_t>& by_tensor);
   // Records the end of a write round. `loaded` is the result of its load, if it had one.
   void FinishWrite(const TensorSet& written, const std::optional<v1::Loaded>& loaded);
   // Records that the job's tensors are now those of `layout`.

@@ -69,7 +69,7 @@ std::string Trainer::Name() const {
 }
 
 bool Trainer::IsWaiting(JobPhase phase) const {
-  if (state == State::kSealed) return phase != JobPhase::kCommitting || commit;
+  if (state == State::kSealed) return phase != JobPhase::kCommitting || commit || reopen;
   if (state == State::kComputing) return awaits_turn;
   return state != State::kWriting;
 }
@@ -295,9 +295,9 @@ bool Membership::AnyMemberIs(Trainer::State state) const {
                      [state](const Trainer* member) { return member->state == state; });
 }
 
-bool Membership::HaveAllCommitted() const {
-  return std::ranges::all_of(members_,
-                             [](const Trainer* member) { return member->commit.has_value(); });
+bool Membership::HaveAllAnswered() const {
+  return std::ranges::all_of(
+      members_, [](const Trainer* member) { return member->commit || member->reopen; });
 }
 
 bool Membership::IsOrdered() const {

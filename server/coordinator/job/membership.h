@@ -54,6 +54,7 @@ struct Trainer {
     holds_step = false;
     delays_move = absl::ZeroDuration();
     commit.reset();
+    reopen.reset();
     share.reset();
   }
 
@@ -103,6 +104,7 @@ struct Trainer {
   double weight = 0;
   std::optional<v1::Share> share;
   std::optional<v1::Commit> commit;
+  std::optional<v1::Reopen> reopen;
 };
 
 // Returns the text of a refusal if `attach` differs from trainers with these settings.
@@ -151,7 +153,8 @@ class Membership {
   std::vector<Trainer*> All() const;
   bool empty() const { return trainers_.empty(); }
   size_t size() const { return trainers_.size(); }
-  bool HaveAllCommitted() const;
+  // Whether every member has sent a Commit or a Reopen.
+  bool HaveAllAnswered() const;
   bool AnyMemberIs(Trainer::State state) const;
   // Whether pushes are added in the order of their micro-batches.
   bool IsOrdered() const;

@@ -2,6 +2,7 @@
 //
 //   allocating -> gathering -> computing -> measuring -> committing -> (probing) -> computing ...
 //                 amending <-> computing <-> writing
+//   committing -> computing, if a member takes its seal back
 //   suspended <-> gathering <-> moving                   committing -> moving -> computing
 #pragma once
 

@@ -43,7 +43,12 @@ void Readers::Advance(bool is_readable) {
     const std::optional<PeerId> member = snapshot.save ? snapshot.save->NextToAsk() : std::nullopt;
     if (member) To(*member).set_wants_states(true);
   }
-  if (const std::optional<uint64_t> id = FirstSave()) return AdvanceSave(*id, snapshots_.at(*id));
+  if (const std::optional<uint64_t> id = FirstSave()) {
+    for (PeerId peer : ReadersOf(*id)) {
+      if (readers_.at(peer).awaits_turn) SendPinned(peer, *id);
+    }
+    return AdvanceSave(*id, snapshots_.at(*id));
+  }
   for (PeerId peer : ReadersOf(0)) {
     if (readers_.at(peer).open.has_await_saves())
       SendSaved(peer, history_.last_checkpoint(), history_.last_periodic());
@@ -150,12 +155,15 @@ void Readers::OnReport(uint64_t id, size_t part, const v1::SnapshotReport& repor
 }
 
 void Readers::SendPinned(PeerId peer, uint64_t id) {
+  Reader& reader = readers_.at(peer);
+  reader.awaits_turn = reader.open.save().has_edits() && FirstSave() != id;
+  if (reader.awaits_turn) return;
   const Snapshot& snapshot = snapshots_.at(id);
   v1::Pinned& pinned = *To(peer).mutable_pinned();
   pinned.set_snapshot(id);
   *pinned.mutable_stamp() = snapshot.stamp;
   pinned.set_step(snapshot.stamp.step());
-  if (snapshot.save && readers_.at(peer).open.save().member_id() != 0) {
+  if (snapshot.save && reader.open.save().member_id() != 0) {
     *pinned.mutable_destination() = snapshot.save->publish.destination();
     return pinned.set_awaits_states(snapshot.save->states_owner == peer);
   }

@@ -71,6 +71,7 @@ class Readers {
     uint64_t snapshot = 0;  // 0 until the job is readable
     absl::Duration silent;
     absl::Duration waited;
+    bool awaits_turn = false;  // Its Pinned is held back until its save is the first.
   };
   struct Snapshot {
     // Returns the reader that does the work of the present phase, unless the daemons do.

@@ -20,7 +20,6 @@ class Scrubber {
   // Fails with DATA_LOSS, at most once after each Next, if the copies of a chunk differ.
   absl::Status Add(const JobSetup& job, size_t shard, const v1::Measurement& measurement);
 
-  const v1::Measure& measure() const { return measure_; }
   uint64_t mismatches() const { return mismatches_; }
 
  private:

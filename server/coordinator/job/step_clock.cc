@@ -7,6 +7,7 @@ namespace zerod::server {
 
 void StepClock::Enter(Phase phase, absl::Duration now) {
   if (phase_ != kStopped) open_[phase_] += absl::ToDoubleSeconds(now - since_);
+  if (phase_ == kCommit && phase == kCompute) first_seal_.reset();  // The attempt is reopened.
   phase_ = phase == kCompute && first_seal_ ? kStraggle : phase;
   since_ = now;
 }

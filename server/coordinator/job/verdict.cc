@@ -4,10 +4,16 @@
 #include <cmath>
 #include <limits>
 
+#include "common/messages.h"
 #include "common/rules.h"
 #include "common/status.h"
 
 namespace zerod::server {
+namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+}  // namespace
 
 std::optional<double> WeightOfShares(std::span<const v1::Share* const> shares) {
   std::vector<std::optional<double>> weights(shares.front()->total());
@@ -32,8 +38,17 @@ absl::Status Tally::Add(const Layout& layout, const v1::Measurement& measurement
       !not_finite.Within(layout.tensors().size())) {
     return Invalid("the measurement is malformed");
   }
+  for (const v1::Measurement::OfTensor& own : measurement.of_tensors()) {
+    if (!pushed.Has(own.tensor()) ||
+        !gradient_squares_[own.tensor()].AddLimbs(own.sum_of_squares())) {
+      return Invalid("the measurement is malformed");
+    }
+  }
   pushed_.Add(pushed);
   not_finite_.Add(not_finite);
+  not_a_number_.Add(TensorSet(measurement.not_a_number()).Intersect(not_finite));
+  with_result_.Add(TensorSet(measurement.with_result()));
+  without_result_.Add(TensorSet(measurement.without_result()));
   return absl::OkStatus();
 }
 
@@ -61,20 +76,55 @@ void Tally::AddTrustRatios(const Layout& layout, v1::Update& update) const {
   }
 }
 
-double Tally::GradNorm() const {
-  if (!not_finite_.Empty()) return std::numeric_limits<double>::infinity();
-  return weight_ > 0 ? std::sqrt(squares_.Value()) / weight_ : 0;
+double Tally::SquaresOf(uint32_t tensor) const {
+  const auto found = gradient_squares_.find(tensor);
+  return found == gradient_squares_.end() ? 0 : found->second.Value();
 }
 
-Verdict Tally::Judge(const Layout& layout, double max_norm) const {
-  Verdict verdict{.outcome = v1::OUTCOME_APPLIED, .grad_norm = GradNorm()};
+v1::Norm Tally::Norms(const Layout& layout) const {
+  v1::Norm norm;
+  norm.set_grad_norm(not_finite_.Empty() ? NormOf(squares_.Value()) : kInfinity);
+  norm.set_weight(weight_);
   TensorSet gradients;
-  for (uint32_t tensor : pushed_.Ids()) {
-    (layout.tensors()[tensor].trainable() ? gradients : verdict.changed).Add(tensor);
+  for (const uint32_t tensor : pushed_.Ids()) {
+    if (!layout.tensors()[tensor].trainable()) continue;
+    gradients.Add(tensor);
+    const double not_finite = not_a_number_.Has(tensor) ? std::nan("") : kInfinity;
+    norm.add_tensor_norms(not_finite_.Has(tensor) ? not_finite : NormOf(SquaresOf(tensor)));
   }
-  if (!not_finite_.Empty()) {
+  *norm.mutable_tensors() = gradients.ToProto();
+  return norm;
+}
+
+Verdict Tally::Judge(const Layout& layout, double max_norm, const v1::GradientUse* use) const {
+  Verdict verdict{.outcome = v1::OUTCOME_APPLIED};
+  TensorSet used = pushed_;
+  TensorSet not_finite = not_finite_;
+  double squares = squares_.Value();
+  if (use != nullptr) {
+    verdict.kept = TensorSet(use->kept()).Intersect(pushed_);
+    used.Remove(verdict.kept);
+    used.Remove(TensorSet(use->ignored()));
+    not_finite = not_finite.Intersect(used);
+    squares = 0;
+    for (const uint32_t tensor : used.Ids()) {
+      const double factor = FactorOf(*use, tensor);
+      if (!std::isfinite(factor)) not_finite.Add(tensor);
+      squares += factor * factor * SquaresOf(tensor);
+    }
+  }
+  verdict.grad_norm = not_finite.Empty() ? NormOf(squares) : kInfinity;
+  TensorSet gradients;  // with the state that trainers have computed from them
+  for (const uint32_t tensor : used.Ids()) {
+    const bool is_buffer = layout.tensors()[tensor].kind() == v1::TENSOR_KIND_BUFFER;
+    (is_buffer ? verdict.changed : gradients).Add(tensor);
+  }
+  if (!not_finite.Empty()) {
     verdict.outcome = v1::OUTCOME_SKIPPED;
-    verdict.reason = layout.tensors()[not_finite_.Ids().front()].name();
+    verdict.reason = layout.tensors()[not_finite.Ids().front()].name();
+  } else if (const TensorSet lacking = without_result_.Intersect(used); !lacking.Empty()) {
+    const std::string& name = layout.tensors()[lacking.Ids().front()].name();
+    return {.reason = "no trainer has run the optimizer for '" + name + "'"};
   } else if (weight_ > 0) {
     const double clip = max_norm > 0 ? std::min(1.0, max_norm / (verdict.grad_norm + 1e-6)) : 1;
     verdict.sum_factor = static_cast<float>(clip / weight_);

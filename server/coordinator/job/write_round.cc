@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "common/messages.h"
+#include "common/protocol.h"
 #include "common/status.h"
 #include "common/text.h"
 
@@ -64,6 +65,9 @@ absl::Status WriteRound::OnBeginWrite(Trainer& member, const v1::BeginWrite& beg
 }
 
 absl::Status WriteRound::OnEndWrite(Trainer& member, const v1::EndWrite& end) {
+  for (const auto& [tensor, count] : end.update_counts()) {
+    if (!member.grant.Has(tensor) || count > kMaxCount) return Invalid("an update count is wrong");
+  }
   if (member.loads) {
     ZEROD_RETURN_IF_ERROR(CheckLoaded(setup_.layout, end.loaded()));
     const absl::Status error = FromProto(end.loaded().error());
@@ -77,7 +81,10 @@ absl::Status WriteRound::OnEndWrite(Trainer& member, const v1::EndWrite& end) {
     }
   }
   // What a failed load has written is undone, like the work of a lost writer.
-  if (!member.loads || !end.loaded().path().empty()) pending_.Remove(member.grant);
+  if (!member.loads || !end.loaded().path().empty()) {
+    pending_.Remove(member.grant);
+    update_counts_.insert(end.update_counts().begin(), end.update_counts().end());
+  }
   written_.Add(member.grant);
   member.Become(Trainer::State::kWritten);
   return absl::OkStatus();
@@ -95,6 +102,7 @@ void WriteRound::Begin() {
     return !is_offering(member) || member->is_offer_negligible;
   });
   offered_ = written_ = {};
+  update_counts_.clear();
   const Trainer* loader = nullptr;
   for (Trainer* member : membership_.members()) {
     if (member->state != Trainer::State::kOffering) continue;
@@ -153,7 +161,14 @@ bool WriteRound::Grant() {
 void WriteRound::Finish() {
   const bool is_first = !state_.has_weights;
   if (is_first) attempt_.ClearVoid();  // Nobody can have pushed yet.
+  ledger_.SetUpdateCounts(update_counts_);
   ledger_.FinishWrite(written_, loaded_);
+  v1::Written written;
+  if (loaded_ || !update_counts_.empty()) {
+    written.mutable_update_counts()->Add(state_.update_counts.begin(), state_.update_counts.end());
+  }
+  *written.mutable_tensors() = offered_.ToProto();
+  written.set_proposals_differ(proposals_differ_);
   if (loaded_ && !loaded_->path().empty()) {
     for (const std::string& warning : loaded_->warnings()) {
       if (is_first) outbox_.Note(LogLevel::kWarning, "job '", setup_.name, "': ", warning);
@@ -167,15 +182,14 @@ void WriteRound::Finish() {
     if (member->loads && loaded_) {
       loaders.push_back(member->peer);
     } else {
-      v1::Written& written = *To(*member).mutable_written();
-      *written.mutable_tensors() = offered_.ToProto();
-      written.set_proposals_differ(proposals_differ_);
+      *To(*member).mutable_written() = written;
     }
   }
   if (!loaded_) return;
   v1::CoordinatorMessage& message =
       outbox_.to_many_trainers.emplace_back(loaders, v1::CoordinatorMessage()).second;
   *message.mutable_stamp() = state_.stamp;
+  *message.mutable_written() = std::move(written);
   *message.mutable_written()->mutable_tensors() = loaded_->tensors();
   *message.mutable_written()->mutable_loaded() = *std::exchange(loaded_, std::nullopt);
 }

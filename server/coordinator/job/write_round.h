@@ -5,6 +5,7 @@
 // its old values.
 #pragma once
 
+#include <map>
 #include <optional>
 
 #include "absl/status/status.h"
@@ -34,6 +35,7 @@ class WriteRound : private JobComponent {
   TensorSet offered_;
   TensorSet pending_;  // offered, but neither written nor given up
   TensorSet written_;
+  std::map<uint32_t, uint64_t> update_counts_;
   std::optional<v1::Loaded> loaded_;
   bool proposals_differ_ = false;
 };

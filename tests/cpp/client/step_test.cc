@@ -19,7 +19,7 @@ TEST_F(StepTest, EachPhaseNamesTheCallThatItWaitsFor) {
   EXPECT_FAILS(step_.Expect(Phase::kAwaitingNorm, "X"), kFailedPrecondition, "before Seal");
   step_.NoteSeal(/*has_commit=*/false);
   EXPECT_FAILS(step_.ExpectWeights("X"), kFailedPrecondition, "before AwaitNorm");
-  step_.NoteNorm();
+  step_.NoteNorms({});
   EXPECT_FAILS(step_.ExpectWeights("X"), kFailedPrecondition, "before SendCommit");
   step_.NoteCommit();
   EXPECT_FAILS(step_.ExpectWeights("X"), kFailedPrecondition, "before AwaitDecision");
@@ -33,6 +33,30 @@ TEST_F(StepTest, ADecisionInPlaceOfTheNormNeedsNoCommit) {
   step_.NoteDecision({});
   EXPECT_FAILS(step_.Expect(Phase::kCommitting, "X"), kFailedPrecondition, "before AwaitDecision");
   EXPECT_OK(step_.Expect(Phase::kAwaitingDecision, "X"));
+}
+
+TEST_F(StepTest, AReopenedStepCountsAsPushedUnlessItRestarts) {
+  for (const bool restarts : {false, true}) {
+    step_.NoteSeal(/*has_commit=*/false);
+    EXPECT_FAILS(step_.ExpectReadable("X"), kFailedPrecondition, "before AwaitNorm");
+    step_.NoteNorms({});
+    EXPECT_OK(step_.ExpectReadable("X"));
+    step_.NoteReopen();
+    EXPECT_FAILS(step_.ExpectReadable("X"), kFailedPrecondition, "Reopen is repeated");
+    step_.NoteReopened(restarts);
+    EXPECT_OK(step_.ExpectWeights("X"));
+    EXPECT_EQ(step_.has_pushed(), !restarts);
+  }
+}
+
+TEST_F(StepTest, AbandoningAVoidAttemptSparesTheNext) {
+  step_.NoteSeal(/*has_commit=*/false);
+  step_.NoteNorms({});
+  step_.Abandon("an edit failed");
+  step_.NoteReopen();
+  step_.NoteDecision({});
+  step_.TakeDecision();
+  EXPECT_EQ(step_.abandon_reason(), "");
 }
 
 TEST_F(StepTest, TheFirstPushOfEachAttemptHasANewHeader) {

@@ -156,7 +156,7 @@ TEST(LayoutTest, RefusesBadTensors) {
       {{{4}, (1 << 18) + 1}, "chunk_elements"},
       {{{0}}, "empty"},
       {{{4}, 0, v1::TENSOR_KIND_UNSPECIFIED}, "kind"},
-      {{{4}, 0, static_cast<v1::TensorKind>(4)}, "kind"},
+      {{{4}, 0, static_cast<v1::TensorKind>(99)}, "kind"},
       {{{4}, 0, kFrozen, v1::DTYPE_UNSPECIFIED}, "dtype"},
       {{{4}, 0, kFrozen, static_cast<v1::DType>(99)}, "dtype"},
       {{{4}, 0, kTrainable, v1::DTYPE_FLOAT64}, "float64"}};
@@ -181,7 +181,7 @@ TEST(LayoutTest, RefusesBadJobs) {
   refuses("slots of adam", [](auto& spec) { spec.mutable_rule()->set_name("adam"); });
   refuses("slot of sgd", [](auto& spec) { spec.mutable_rule()->add_slots("more"); });
   refuses("elementwise",
-          [](auto& spec) { spec.mutable_rule()->set_scope(v1::Rule::SCOPE_WHOLE_TENSOR); });
+          [](auto& spec) { spec.mutable_rule()->set_scope(v1::Rule::SCOPE_TENSOR_NORMS); });
 }
 
 TEST(ChunkOwnersTest, FollowsRunsThatCoverTheLayoutExactly) {

@@ -88,6 +88,23 @@ std::vector<Target::Seed> ClusterSeeds() {
   return {
       alone().Seal(0, "").Say(0, kSgdCommit).Reaches({"an attempt ends OUTCOME_APPLIED"}),
       alone().Say(0, amend).Seal(0).Reaches({"a job is amended"}),
+      alone()
+          .Seal(0, "")
+          .Say(0, R"(reopen { revision { edits { tensors { bits: "\1" } factor: 2 high: 1 } } })")
+          .Seal(0, R"(commit { groups { sgd {} } use { kept { bits: "\1" } } })")
+          .Seal(0, "commit { groups { sgd {} } use { factors: 2 } }")
+          .Reaches({"sums are revised", "sums are kept"}),
+      Story()
+          .Begin()
+          .Seal(0, "")
+          .Seal(1, "")
+          .Say(0, "reopen { restarts: true }")
+          .Say(1, "reopen { restarts: true }")
+          .Seal(0)
+          .Seal(1, "")
+          .Say(1, "reopen {}")
+          .Seal(1)
+          .Reaches({"an attempt is reopened", "an attempt ends OUTCOME_APPLIED"}),
       Story()
           .Begin()
           .Say(0, R"(connected { transports: ["shm", "grpc"] })")

@@ -5,6 +5,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "common/messages.h"
 #include "server/shard/update_inputs.h"
 #include "tests/cpp/commands.h"
 #include "tests/cpp/fuzz/fuzzer.h"
@@ -138,6 +139,11 @@ void Witness::SeeCommand(PeerId daemon, const v1::DaemonCommand& command, const 
     RequireOk(server::UpdateInputs::Create(
         job.layout, command.has_probe() ? command.probe() : command.update(), command.has_probe()));
   }
+  if (command.roster().has_revision()) {
+    RequireOk(CheckRevision(job.layout, command.roster().revision()));
+    Reach("sums are revised");
+  }
+  if (command.update().has_kept()) Reach("sums are kept");
   if (command.has_assign_roles()) {
     RequireOk(ChunkOwners::Create(job.layout, command.assign_roles().placement()));
     Reach("copies get new roles");
@@ -175,6 +181,7 @@ void Witness::SeeMessage(PeerId trainer, const v1::CoordinatorMessage& message) 
             "an attempt is decided in two ways");
     Reach("an attempt ends " + v1::Outcome_Name(message.decision().outcome()));
   }
+  if (message.has_reopened()) Reach("an attempt is reopened");
   if (message.has_written()) Reach("tensors are written");
   if (!message.written().loaded().path().empty()) Reach("a checkpoint is loaded");
   if (message.amended().has_admitted()) Reach("a job is amended");

@@ -129,17 +129,19 @@ class Bench {
   }
 
  private:
-  Values ReadValues() const {
+  // Reads the attempt's sums too, if `first` is kSum.
+  Values ReadValues(ArrayId first = kWeights) const {
     Values values;
     server::Store& store = shard_->store();
     for (size_t batch = 0; batch < store.batches(); ++batch) {
       const auto hold = RequireOk(store.tier().Acquire({batch, server::ArraySet().set()}));
-      for (const server::Chunk& chunk : store.ChunksOf(batch)) {
+      for (server::Chunk& chunk : store.ChunksOf(batch)) {
         const TensorLayout& tensor = chunk.tensor();
-        for (ArrayId array = kWeights; array < EndOfArrays(tensor); ++array) {
+        for (ArrayId array = first; array < EndOfArrays(tensor); ++array) {
           const size_t width = SizeBytes(ArrayDType(tensor, array));
           std::string& whole = values[{chunk.tensor_id(), array}];
           whole.resize(tensor.elements() * width);
+          if (array == kSum && !chunk.Squares(stamp_.attempt())) continue;
           const std::span<const std::byte> bytes = chunk.Values(hold.blocks, array);
           whole.replace(tensor.ChunkStart(chunk.index()) * width, bytes.size(),
                         reinterpret_cast<const char*>(bytes.data()), bytes.size());
@@ -151,7 +153,11 @@ class Bench {
 
   void SetRoster(const v1::Roster& roster) {
     roster_ = roster;
-    RequireOk(shard_->SetRoster(stamp_, roster));
+    // The coordinator passes on only the revisions that it has checked.
+    if (!CheckRevision(layout_, roster.revision()).ok()) roster_.clear_revision();
+    const Values sums = ReadValues(kSum);
+    RequireOk(shard_->SetRoster(stamp_, roster_));
+    if (roster_.has_revision() && sums != ReadValues(kSum)) Reach("sums are revised");
     const Values before = std::exchange(values_, ReadValues());
     if (before.empty() || before == values_) return;
     Require(!roster.revert().bits().empty(), "a roster changes values");
@@ -252,21 +258,25 @@ class Bench {
     if (request.snapshot() != 0) Reach("a snapshot is read");
     if (request.has_push()) return;
 
-    if (request.pieces().empty()) return;
-    const std::optional<ArrayId> found =
-        FindArray(layout_.tensors()[request.pieces(0).tensor()],
-                  request.has_fetch() ? request.fetch().slot() : request.write().slot());
-    Require(found.has_value(), "an unknown slot is served");
-    const ArrayId array = found.value_or(kWeights);
+    const std::string& slot = request.has_fetch() ? request.fetch().slot() : request.write().slot();
+    const auto array_of = [&](uint32_t id) {
+      const std::optional<ArrayId> array = FindArray(layout_.tensors()[id], slot);
+      Require(array.has_value(), "a slot is served that its tensor lacks");
+      return array.value_or(kWeights);
+    };
     if (request.has_fetch()) {
-      const Values& source = request.snapshot() != 0 ? pinned_.at(request.snapshot() - 1) : values;
+      if (slot == kGradientSlot) Reach("a sum is fetched");
+      const Values source = request.snapshot() != 0 ? pinned_.at(request.snapshot() - 1)
+                            : slot == kGradientSlot ? ReadValues(kSum)
+                                                    : values;
       ForEachElement(layout_, request, [&](uint32_t id, size_t at, size_t from, size_t size) {
-        Require(source.at({id, array}).compare(at, size, payload, from, size) == 0,
+        Require(source.at({id, array_of(id)}).compare(at, size, payload, from, size) == 0,
                 "a fetch gets a wrong value");
       });
       return;
     }
     ForEachElement(layout_, request, [&](uint32_t id, size_t at, size_t from, size_t size) {
+      const ArrayId array = array_of(id);
       values.at({id, array}).replace(at, size, payload, from, size);
       if (array >= kFirstSlot) return;
       // The weights and the master follow each other, by a rounding that the model leaves open.
@@ -337,6 +347,13 @@ std::vector<Target::Seed> FramesSeeds() {
                               frame(master + R"(fetch { slot: "exp_avg" })"),
                           {"a push is served", "a push of a box is served",
                            "an update changes values", "a fetch of a box is served"}),
+      SeedOf<FramesInput>(spec + push(chunk + narrow) + R"(events { measure: true }
+                              events { next_term { members: 1 revision {
+                                  cleared { bits: "\2" }
+                                  edits { tensors { bits: "\1" } factor: 2 high: 1 } } } })" +
+                              frame(box + master + R"(fetch { slot: "gradient" })") +
+                              push(narrow, "replaces: true") + update,
+                          {"sums are revised", "a sum is fetched", "an update changes values"}),
       SeedOf<FramesInput>(spec + grant + frame(chunk + narrow + frozen + "write {}") +
                               frame(box + master + R"(write { slot: "master" })") +
                               frame(box + R"(write { slot: "exp_avg_sq" })") +

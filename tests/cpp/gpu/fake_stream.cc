@@ -189,8 +189,10 @@ absl::Status FakeStream::Launch(const kernels::Rule& rule, DType model_dtype,
       "update kernel", &FakeCounters::update_launches, tasks,
       [&](Footprint& footprint, cuda::UpdateTask& task) {
         footprint.Require(task.count <= cuda::kMaxTaskElements, kTooLong);
-        Resolve(footprint, task.sum, task.count, Access::kRead);
+        const bool is_in_place = task.sum == task.master;
+        if (!is_in_place) Resolve(footprint, task.sum, task.count, Access::kRead);
         Resolve(footprint, task.master, task.count, Access::kWrite);
+        if (is_in_place) task.sum = task.master;
         for (size_t slot = 0; slot < slots; ++slot) {
           Resolve(footprint, task.slots[slot], task.count, Access::kWrite);
         }

@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <limits>
+#include <optional>
 
 #include "tests/cpp/kernels/gpu_arena.h"
 #include "tests/cpp/kernels/inputs.h"
@@ -195,9 +196,12 @@ class Updates {
   Updates(Arena& arena, const Rule& rule, DType dtype)
       : arena_(arena), rule_(rule), dtype_(dtype) {}
 
-  void Add(const Case& c, std::span<const float> sums, std::span<const float> weights) {
+  // Without `weights`, the sums are the masters too.
+  void Add(const Case& c, std::span<const float> sums,
+           std::optional<std::span<const float>> weights) {
     const Array sum = arena_.AddNarrowed(DType::kFloat32, sums, c.offsets[0]);
-    const Array master = arena_.AddNarrowed(DType::kFloat32, weights, c.offsets[1]);
+    const Array master =
+        weights ? arena_.AddNarrowed(DType::kFloat32, *weights, c.offsets[1]) : sum;
     std::array<Array, kMaxSlots> slots;
     for (size_t s = 0; s < std::visit([](auto rule) { return rule.kSlots; }, rule_); ++s) {
       std::vector<float> values = Values(c);
@@ -279,6 +283,13 @@ TEST_F(CudaKernels, Update) {
       }
     }
   }
+}
+
+TEST_F(CudaKernels, UpdateEditsSumsInPlace) {
+  Arena arena(*gpu_, *stream_);
+  Updates updates(arena, PrepareRule(Assign{-0.75, -0.5, 1}, 1, 1), DType::kFloat32);
+  for (const Case& c : Cases()) updates.Add(c, Values(c), std::nullopt);
+  updates.Check(*stream_);
 }
 
 TEST_F(CudaKernels, Probe) {

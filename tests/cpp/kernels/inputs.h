@@ -81,6 +81,8 @@ inline std::vector<Hyperparameters> EveryRule() {
       RmsProp{.lr = 1e-3, .weight_decay = 0.1, .momentum = 0.5, .maximize = true},
       RmsProp{.alpha = 0.9, .centered = true},
       RmsProp{.lr = 1e-3, .alpha = 0.9, .eps = 0.1, .momentum = 0.5, .centered = true},
+      Assign{},
+      Assign{.factor = -0.75, .low = -0.5, .high = 1},
   };
 }
 

@@ -106,6 +106,7 @@ TEST(ReferenceTest, AccumulatesScaledGradients) {
 
 // One element under the algorithms that torch.optim and zerod/optimizer.h document.
 struct Model {
+  static constexpr float kSumFactor = 0.37F;
   static constexpr float kTrustRatio = 0.5;
 
   void Step(const AmsGrad& amsgrad, double gradient, int step) {
@@ -173,6 +174,11 @@ struct Model {
     weight -= rmsprop.lr * move;
   }
 
+  // It takes the sum itself, and not the gradient.
+  void Step(const Assign& assign, double gradient, int /*step*/) {
+    weight = std::clamp<double>(assign.factor * gradient / kSumFactor, assign.low, assign.high);
+  }
+
   double weight;
   double direction = 0;
   std::array<double, kMaxSlots> slots{};
@@ -180,7 +186,7 @@ struct Model {
 
 TEST(ReferenceTest, RulesFollowTheModel) {
   constexpr size_t kCount = 100;
-  constexpr float kFactor = 0.37F;
+  constexpr float kFactor = Model::kSumFactor;
   int rule_index = 0;
   for (const Hyperparameters& rule : EveryRule()) {
     SCOPED_TRACE(rule_index++);

@@ -276,5 +276,17 @@ TEST_P(SimdTest, Updates) {
   });
 }
 
+TEST_P(SimdTest, AssignEditsASumInPlaceAndKeepsItsNans) {
+  constexpr float kHuge = std::numeric_limits<float>::infinity();
+  const std::array values{-kHuge, -3.0F, 1.0F, 9.0F, std::nanf("")};
+  const std::array edited{-1.0F, -1.0F, 0.5F, 2.0F, std::nanf("")};
+  std::vector<float> sum(131);
+  for (size_t i = 0; i < sum.size(); ++i) sum[i] = values[i % values.size()];
+  Update(Assign{0.5, -1, 2}, {.sum = sum.data(), .master = sum.data(), .count = sum.size()});
+  for (size_t i = 0; i < sum.size(); ++i) {
+    ASSERT_PRED2(Array::Same, sum[i], edited[i % edited.size()]);
+  }
+}
+
 }  // namespace
 }  // namespace zerod::kernels

@@ -150,7 +150,7 @@ TEST_F(AdmissionTest, AnotherModelOrOptimizerLeavesARunningJobAlone) {
   others[2].mutable_spec()->set_groups(2);
   others[3].set_ephemeral(true);
   EXPECT_FAILS(End(Attach(others[0])), kFailedPrecondition, "no more tensors");
-  EXPECT_FAILS(End(Attach(others[1])), kFailedPrecondition, "0 state slots");
+  EXPECT_FAILS(End(Attach(others[1])), kFailedPrecondition, "(no state)");
   EXPECT_FAILS(End(Attach(others[2])), kFailedPrecondition, "2 parameter groups");
   EXPECT_FAILS(End(Attach(others[3])), kFailedPrecondition, "not ephemeral");
   Seal(member);

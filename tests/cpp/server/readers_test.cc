@@ -110,6 +110,27 @@ TEST_F(ReadersTest, ASilentReaderLosesItsSnapshot) {
   EXPECT_TRUE(Command().has_release());
 }
 
+TEST_F(ReadersTest, AMemberWithEditsWritesOnlyOnceEarlierSavesHaveEnded) {
+  Start(1);
+  const PeerId earlier = Save("/root/earlier");
+  Obey();
+  const v1::SnapshotCommand write = Command();
+  v1::OpenRead open;
+  open.mutable_save()->set_directory("/root/later");
+  open.mutable_save()->set_member_id(1);
+  open.mutable_save()->set_has_edits(true);
+  const PeerId editor = Read(open);
+  Obey();
+  for (const PeerId daemon : daemons_) Report(daemon, AnswerTo(write));
+  const auto is_pinned = [&] {
+    return std::ranges::any_of(peers_[editor].events, &v1::ReaderEvent::has_pinned);
+  };
+  EXPECT_FALSE(is_pinned());
+  Obey();
+  EXPECT_TRUE(Last(earlier).has_saved());
+  EXPECT_TRUE(is_pinned());
+}
+
 TEST_F(ReadersTest, SnapshotsAreBounded) {
   Start(1);
   for (size_t i = 0; i < kMaxSnapshots; ++i) ASSERT_OK(End(Snapshot()));

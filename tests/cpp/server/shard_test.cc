@@ -5,10 +5,16 @@
 #include <limits>
 #include <map>
 
+#include "absl/cleanup/cleanup.h"
+#include "absl/time/clock.h"
+#include "common/deadline.h"
 #include "common/messages.h"
 #include "common/rules.h"
 #include "server/exact_sum.h"
+#include "server/shard/command_queue.h"
+#include "server/tiers/disks.h"
 #include "tests/cpp/checks.h"
+#include "tests/cpp/scratch_directory.h"
 #include "tests/cpp/specs.h"
 
 namespace zerod::test {
@@ -156,6 +162,7 @@ class ShardTest : public testing::Test {
     update.set_sum_factor(1);
     *update.add_groups() = ToProto(sgd);
     update.set_buffer_source(buffer_source);
+    *update.mutable_kept() = SetOf(kept_);
     *update.mutable_roster() = Roster();
     stamp_.set_attempt(stamp_.attempt() + 1);
     Must(shard_->Update(stamp_, update));
@@ -165,6 +172,7 @@ class ShardTest : public testing::Test {
   kernels::ThreadPool pool_{2};
   const server::Resources resources_{budget_, pool_};
   std::map<uint32_t, uint64_t> update_counts_;
+  Ids kept_;  // the tensors whose sums Update keeps
   v1::Stamp stamp_;
   uint64_t sequence_ = 0;
   v1::Measurement measured_;
@@ -177,6 +185,82 @@ TEST_F(ShardTest, NewLanesMayNumberTheirPushesAfreshInANewAttempt) {
   NextAttempt();
   sequence_ = 0;
   EXPECT_OK(Serve(PushOf(PieceOf(kVector)), Floats{3, 4}));
+}
+
+TEST_F(ShardTest, AQueuedRevisionIsNotPassedOverForALaterRoster) {
+  std::promise<void> are_queued;
+  server::CommandQueue queue(resources_, [&](const v1::DaemonMessage& answer) {
+    if (answer.has_measurement()) are_queued.get_future().wait();
+  });
+  v1::DaemonCommand command;
+  *command.mutable_stamp() = stamp_;
+  *command.mutable_create_shard() = Command(shard_->store().spec());
+  queue.Add(command);
+  *command.mutable_roster() = Roster();
+  queue.Add(command);
+  Deadline deadline(absl::Seconds(30));
+  for (; !(shard_ = queue.shard()); absl::SleepFor(Deadline::kSlice))
+    ASSERT_OK(deadline.Continue());
+  Push(PieceOf(kVector), {1, 2});
+
+  command.mutable_measure();
+  queue.Add(command);
+  stamp_.set_term(stamp_.term() + 1);
+  *command.mutable_stamp() = stamp_;
+  *command.mutable_roster() = Roster();
+  *command.mutable_roster()->mutable_revision()->mutable_cleared() = SetOf({kVector});
+  queue.Add(command);
+  *command.mutable_roster() = Roster({1, 2, 3});
+  queue.Add(command);
+  are_queued.set_value();
+  EXPECT_EQ(Fetch(PieceOf(kVector), "gradient"), (Floats{0, 0}));
+  shard_.reset();
+}
+
+TEST_F(ShardTest, SumsOnDiskAreRevisedAndKept) {
+  constexpr int64_t kElements = kFrameBytes / sizeof(float);
+  constexpr uint32_t kChunks = 12;  // of each tensor; together they exceed the tier's 16 buffers
+  const ScratchDirectory scratch;
+  const std::unique_ptr<server::Disks> disks = Must(server::Disks::Open({scratch / "disk"}));
+  MemoryBudget no_cache(17 * kFrameBytes);
+  const server::Resources resources{no_cache, pool_, disks.get()};
+  v1::CreateShard create = Command(Spec({{{kChunks * kElements}}, {{kChunks * kElements}}, {{1}}}));
+  create.set_tier(v1::TIER_NVME);
+  const absl::Cleanup drop = [&] { shard_.reset(); };
+  shard_ = Must(Shard::Create(stamp_, create, resources, [](const auto&) {}));
+  NextAttempt();
+  for (uint32_t i = 0; i < 2 * kChunks; ++i) {
+    Push(PieceOf(i / kChunks, i % kChunks), Floats(kElements, static_cast<float>(2 * i)));
+  }
+  const double squares = Squares();
+
+  v1::Roster roster = Roster();
+  v1::SumEdit& edit = *roster.mutable_revision()->add_edits();
+  *edit.mutable_tensors() = SetOf({0, 1});
+  edit.set_factor(0.5);
+  edit.set_high(100);
+  stamp_.set_term(stamp_.term() + 1);
+  ASSERT_OK(shard_->SetRoster(stamp_, roster));
+  EXPECT_EQ(Squares(), squares / 4);
+  EXPECT_EQ(Fetch(PieceOf(0, 1), "gradient").back(), 1);
+  kept_ = {0};
+  Update({1});
+  kept_ = {};
+  Update({0, 1});
+  for (uint32_t i = 0; i < 2 * kChunks; ++i) {
+    EXPECT_EQ(Fetch(PieceOf(i / kChunks, i % kChunks)).back(), i);
+  }
+  EXPECT_GT(disks->meters().read_bytes, kChunks * kFrameBytes);
+}
+
+TEST_F(ShardTest, AGradientIsNotWrittenAndABoxReplacesNoSum) {
+  v1::Request push = PushOf(PieceOf(kVector, 0, Box{{0}, {1}}));
+  push.mutable_push()->set_replaces(true);
+  EXPECT_FAILS(Serve(push, Floats{1}), kInvalidArgument, "cannot replace");
+  EXPECT_FAILS(Serve(FetchOf(PieceOf(kCounter), "gradient")), kInvalidArgument, "not trained");
+  NextTerm(/*writers=*/{1});
+  EXPECT_FAILS(Serve(WriteOf(PieceOf(kVector), "gradient"), Floats{1, 2}), kInvalidArgument,
+               "pushed, not written");
 }
 
 TEST_F(ShardTest, ABackupTakesWritesAndSumsFromDaemonsAndNothingElse) {

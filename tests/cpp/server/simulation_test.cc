@@ -285,6 +285,9 @@ class Simulation {
     // `at` throws if the peer was ended earlier.
     for (const auto& [peer, command] : CommandsOf(outbox)) Obey(daemons_.at(peer), command);
     for (const auto& [peer, message] : outbox.to_trainers) Hear(trainers_.at(peer), message);
+    for (const auto& [peers, message] : outbox.to_many_trainers) {
+      for (const PeerId peer : peers) Hear(trainers_.at(peer), message);
+    }
     for (const auto& [peer, why] : outbox.ended) {
       if (trainers_.contains(peer)) RestartDeadlines(trainers_.at(peer).stamp.job_id());
       ASSERT_EQ(trainers_.erase(peer) + daemons_.erase(peer), 1U) << "it ended twice";

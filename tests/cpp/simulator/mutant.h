@@ -20,6 +20,8 @@ enum class Mutation {
   kServesReadersLiveState,  // A snapshot keeps the values of its step.
   kAmendsWithoutCounts,     // An amendment keeps each tensor's count of updates.
   kLoadsWithoutSlots,       // A load replaces the optimizer's state too.
+  kSkipsRevisions,          // A revision changes the sums before the next push.
+  kDropsKeptSums,           // Sums that a step keeps count in the next attempt.
 };
 
 class Mutant {
@@ -64,12 +66,17 @@ class Mutant {
   // Call this before the shard carries out a command.
   void Change(v1::DaemonCommand& command) {
     was_amended_ |= std::ranges::count(command.create_shard().sources(), -1) > 0;
+    if (mutation_ == Mutation::kSkipsRevisions && command.has_roster()) {
+      command.mutable_roster()->clear_revision();
+    }
     if (!command.has_update()) return;
     v1::Update& update = *command.mutable_update();
     if (mutation_ == Mutation::kTakesAnothersBuffers) {
       update.set_buffer_source(update.buffer_source() + 1);
     } else if (mutation_ == Mutation::kAmendsWithoutCounts && was_amended_) {
       std::ranges::fill(*update.mutable_update_counts(), 1);
+    } else if (mutation_ == Mutation::kDropsKeptSums) {
+      update.clear_kept();
     }
   }
 

@@ -1,10 +1,12 @@
 // The simulator's job, and what its state must be after each step.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstdint>
 #include <limits>
+#include <optional>
 #include <vector>
 
 #include "tests/cpp/simulator/model.h"
@@ -18,6 +20,12 @@ using Values = std::array<float, kChunkElements>;
 
 // SGD with momentum, in one process. Every factor is a power of two, so only the additions round.
 // With `rounds` their order shows in the result; without, gradients are small integers.
+//
+// If it `uses_gradients`, steps take turns to do these things:
+//   1. The sums of tensor 0 are halved and clamped. Tensor 1 is cleared, and gets one chunk anew.
+//   2. The sums of tensor 0 are replaced, and tensor 1 is ignored.
+//   3. The sums of tensor 1 are kept.
+//   4. Tensor 1 is updated with half of what was kept.
 class Oracle {
  public:
   struct State {
@@ -26,7 +34,11 @@ class Oracle {
     std::array<uint64_t, kTrainableTensors> update_counts{};
   };
 
-  explicit Oracle(bool rounds) : rounds_(rounds), states_(1) {
+  enum class Use { kPlain, kRevises, kReplaces, kKeeps, kTakesKept };
+  static constexpr float kHighestRevised = 40;
+
+  Oracle(bool rounds, bool uses_gradients)
+      : rounds_(rounds), uses_gradients_(uses_gradients), states_(1) {
     for (uint32_t chunk = 0; chunk < kChunks; ++chunk) {
       states_[0].weights[chunk] = {1.0F + chunk, -2.0F - chunk};
     }
@@ -65,6 +77,40 @@ class Oracle {
     return values;
   }
 
+  Use UseOf(uint64_t step) const {
+    const bool edits = step % 4 == 1 || step % 4 == 2;
+    if (!uses_gradients_ || step == 0 || (edits && Overflows(step))) return Use::kPlain;
+    return static_cast<Use>(1 + (step - 1) % 4);
+  }
+
+  // Returns the step whose gradients make up the chunk's sum.
+  uint64_t SourceOf(uint64_t step, uint32_t chunk) const {
+    return UseOf(step) == Use::kTakesKept && TensorOf(chunk) == 1 ? step - 1 : step;
+  }
+
+  // Returns what is pushed to the chunk once the attempt has been reopened, if anything.
+  std::optional<Values> LatePush(uint64_t step, uint32_t chunk) const {
+    const bool is_pushed =
+        UseOf(step) == Use::kRevises ? chunk == kFirstChunk[1] : TensorOf(chunk) == 0;
+    return is_pushed ? std::optional(Gradient(step, kMicroBatches, chunk)) : std::nullopt;
+  }
+
+  // Returns a trainable chunk's sum, before or after the step has revised or replaced it.
+  Values Sum(uint64_t step, uint32_t chunk, bool is_edited) const {
+    Values sum{};
+    const uint64_t source = SourceOf(step, chunk);
+    for (uint32_t micro_batch = 0; micro_batch < kMicroBatches; ++micro_batch) {
+      if (!Uses(source, micro_batch, chunk)) continue;
+      const Values gradient = Gradient(source, micro_batch, chunk);
+      for (uint32_t i = 0; i < kChunkElements; ++i) sum[i] += WeightOf(micro_batch) * gradient[i];
+    }
+    if (is_edited && UseOf(step) == Use::kReplaces) return LatePush(step, chunk).value_or(sum);
+    if (!is_edited || UseOf(step) != Use::kRevises) return sum;
+    if (TensorOf(chunk) == 1) return LatePush(step, chunk).value_or(Values{});
+    for (float& value : sum) value = std::min(value / 2, kHighestRevised);
+    return sum;
+  }
+
   const State& After(uint64_t steps) {
     while (states_.size() <= steps) states_.push_back(Step(states_.size() - 1, states_.back()));
     return states_[steps];
@@ -74,16 +120,15 @@ class Oracle {
   State Step(uint64_t step, State state) const {
     if (PushesBuffer(step, 0)) state.weights[kBufferChunk] = Buffer(step, 0);
     if (Overflows(step)) return state;
+    const Use use = UseOf(step);
     for (uint32_t chunk = 0; chunk < kTrainableChunks; ++chunk) {
-      Values sum{};
-      bool is_used = false;
-      for (uint32_t micro_batch = 0; micro_batch < kMicroBatches; ++micro_batch) {
-        if (!Uses(step, micro_batch, chunk)) continue;
-        is_used = true;
-        const Values gradient = Gradient(step, micro_batch, chunk);
-        for (uint32_t i = 0; i < kChunkElements; ++i) sum[i] += WeightOf(micro_batch) * gradient[i];
+      Values sum = Sum(step, chunk, /*is_edited=*/true);
+      if (TensorOf(chunk) == 1) {
+        if (use == Use::kReplaces || use == Use::kKeeps) continue;
+        if (!Uses(SourceOf(step, chunk), 0, chunk) && !Uses(SourceOf(step, chunk), 1, chunk))
+          continue;
+        for (float& value : sum) value /= use == Use::kTakesKept ? 2 : 1;
       }
-      if (!is_used) continue;
       uint64_t& count = state.update_counts[TensorOf(chunk)];
       if (chunk == kFirstChunk[TensorOf(chunk)]) ++count;
       for (uint32_t i = 0; i < kChunkElements; ++i) {
@@ -96,6 +141,7 @@ class Oracle {
   }
 
   const bool rounds_;
+  const bool uses_gradients_;
   std::vector<State> states_;
 };
 

@@ -59,14 +59,29 @@ TEST(SimulatorTest, GuaranteesHoldUnderFaultsAndTrainingGoesOnAfterThem) {
     EXPECT_TRUE(coverage[phrase] > 0 || seeds < 2000) << phrase;
   }
   for (const char* phrase : kLogPhrases) EXPECT_GT(coverage[phrase], 0) << phrase;
-  for (const char* phrase :
-       {"a stale frame is refused", "a repeated push is refused", "a shard is read from its file",
-        "a shard is saved without a coordinator", "a file outlasts its stamp",
-        "the coordinator is deposed", "etcd loses writes", "a team is admitted",
-        "a team takes a step", "a rank is dropped with its teammate",
-        "a rank seals in vain without its teammate", "a step passes over a later member's buffer",
-        "a snapshot outlasts its step", "a move ends a snapshot", "an amendment ends a snapshot",
-        "a reader gets its save", "an amendment adds a tensor", "a load takes a live job back"}) {
+  for (const char* phrase : {"a stale frame is refused",
+                             "a repeated push is refused",
+                             "a shard is read from its file",
+                             "a shard is saved without a coordinator",
+                             "a file outlasts its stamp",
+                             "the coordinator is deposed",
+                             "etcd loses writes",
+                             "a team is admitted",
+                             "a team takes a step",
+                             "a rank is dropped with its teammate",
+                             "a rank seals in vain without its teammate",
+                             "a step passes over a later member's buffer",
+                             "a snapshot outlasts its step",
+                             "a move ends a snapshot",
+                             "an amendment ends a snapshot",
+                             "a reader gets its save",
+                             "an amendment adds a tensor",
+                             "a load takes a live job back",
+                             "sums are revised",
+                             "sums are replaced",
+                             "a step uses kept sums",
+                             "an attempt restarts",
+                             "a member alone takes its seal back"}) {
     EXPECT_GT(coverage[phrase], 0) << phrase;
   }
 }
@@ -128,6 +143,12 @@ TEST(SimulatorTest, CatchesAmendmentsThatLoseCounts) {
 }
 TEST(SimulatorTest, CatchesLoadsWithoutSlots) {
   ExpectCaught(Mutation::kLoadsWithoutSlots, kWrongValue, 400);
+}
+TEST(SimulatorTest, CatchesRevisionsBeingSkipped) {
+  ExpectCaught(Mutation::kSkipsRevisions, kWrongValue, 400);
+}
+TEST(SimulatorTest, CatchesKeptSumsBeingDropped) {
+  ExpectCaught(Mutation::kDropsKeptSums, kWrongValue, 400);
 }
 
 }  // namespace

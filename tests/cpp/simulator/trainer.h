@@ -72,7 +72,8 @@ class Trainer {
   }
 
  private:
-  enum class Task { kWaiting, kWriting, kFetching, kPushing };
+  enum class Task { kWaiting, kWriting, kFetching, kPushing, kFetchingSums };
+  using Use = Oracle::Use;
 
   bool IsFrozen() const { return !world_.faults_stopped && world_.now_s < frozen_until_s_; }
 
@@ -123,6 +124,7 @@ class Trainer {
     lanes_.clear();
     task_ = Task::kWaiting;
     has_pushed_ = false;
+    kept_into_ = 0;
     rejoin_at_s_ = world_.now_s + 1;
   }
 
@@ -152,7 +154,7 @@ class Trainer {
     stream_->down.pop_front();
     SIM_TRACE(world_, "trainer ", pid_, " hears ", message.ShortDebugString());
     SIM_REQUIRE(task_ == Task::kWaiting, "out of order: ", message.ShortDebugString());
-    if (message.has_decision() && SameStamp(message.stamp(), stamp_)) {
+    if (message.has_decision() && message.stamp().attempt() == stamp_.attempt()) {
       // The attempt stays open for it, but it can only wait to leave.
       SIM_REQUIRE(team_ && message.decision().outcome() == v1::OUTCOME_VOID,
                   "a decision does not end its attempt: ", message.ShortDebugString());
@@ -165,7 +167,8 @@ class Trainer {
       BeginAttempt();
     }
     if (message.has_write_grant()) BeginWrites();
-    if (message.has_norm()) FillIn(*Send().mutable_commit());
+    if (message.has_norm()) BeginFetchingSums(message.norm());
+    if (message.has_reopened()) OnReopened();
     if (message.has_decision()) OnDecision(message.decision());
     if (message.has_amended()) OnAmended(message.amended());
     if (message.has_written()) OnWritten(message.written());
@@ -219,6 +222,7 @@ class Trainer {
   // Some attempts begin with a load. Some begin with a write round or an amendment, which leave the
   // values as they were.
   void BeginAttempt() {
+    is_edited_ = false;
     const bool lacks_values = admitted_.needs_weights() || HasUnwrittenTensor();
     loading_ = admitted_.restore_from();
     if (loading_.empty() && !lacks_values) loading_ = world_.LoadAt(stamp_);
@@ -240,6 +244,9 @@ class Trainer {
   }
 
   void OnDecision(const v1::Decision& decision) {
+    SIM_REQUIRE(
+        decision.error().code() == 0 || absl::IsDeadlineExceeded(FromProto(decision.error())),
+        "an attempt has failed: ", decision.reason());
     if (decision.outcome() != v1::OUTCOME_VOID) {
       SIM_REQUIRE((decision.outcome() == v1::OUTCOME_SKIPPED) == Oracle::Overflows(step_),
                   "the outcome of step ", step_ + 1, " differs from the oracle's");
@@ -252,7 +259,12 @@ class Trainer {
       steps_after_faults_ += world_.faults_stopped ? 1 : 0;
     }
     SIM_REQUIRE(decision.step() == step_, "trainer ", pid_, " has missed a step");
+    if (decision.outcome() == v1::OUTCOME_APPLIED && kept_into_ + 1 == stamp_.attempt() &&
+        kept_into_ > 0) {
+      ++world_.coverage["a step uses kept sums"];
+    }
     has_pushed_ = false;
+    kept_into_ = decision.keeps_sums() ? stamp_.attempt() : 0;
     *admitted_.mutable_seat() = decision.seat();
     if (!decision.moves()) BeginAttempt();
   }
@@ -348,9 +360,12 @@ class Trainer {
       for (size_t lane = 0; lane < lanes_.size(); ++lane) {
         Frame* frame = nullptr;
         for (const uint32_t chunk : chunks_of_lane_[lane]) {
-          if (!Oracle::Uses(step_, number, chunk)) continue;
+          // If the sums that were kept have been lost, their gradients are computed again.
+          const uint64_t source = world_.oracle.SourceOf(step_, chunk);
+          if (source < step_ && kept_into_ == stamp_.attempt()) continue;
+          if (!Oracle::Uses(source, number, chunk)) continue;
           if (frame == nullptr || world_.dice.OneIn(6)) frame = &NewPush(lane, number);
-          frame->Add(chunk, world_.oracle.Gradient(step_, number, chunk));
+          frame->Add(chunk, world_.oracle.Gradient(source, number, chunk));
         }
         if (!world_.is_deterministic) continue;
         NewPush(lane, number).request.mutable_push()->set_ends_micro_batch(true);
@@ -370,6 +385,83 @@ class Trainer {
     commit.set_client_state(std::to_string(step_ + 1));
   }
 
+  // Only a member that has a weight, or has seen the norm, knows how the gradient is used.
+  void FillInUse(v1::Commit& commit) const {
+    const uint32_t id = model_.IdOf(1);
+    const Use use = world_.oracle.UseOf(step_);
+    if (use == Use::kReplaces) *commit.mutable_use()->mutable_ignored() = SetOf({id});
+    if (use == Use::kKeeps) *commit.mutable_use()->mutable_kept() = SetOf({id});
+    if (use != Use::kTakesKept) return;
+    commit.mutable_use()->mutable_factors()->Resize(static_cast<int>(id), 1);
+    commit.mutable_use()->add_factors(0.5);
+  }
+
+  // Returns what every member that sees the norm must ask for, if anything.
+  std::optional<v1::Reopen> DueReopen() const {
+    v1::Reopen reopen;
+    const Use use = world_.oracle.UseOf(step_);
+    reopen.set_restarts(world_.uses_gradients && stamp_.attempt() % 5 == 0);
+    if (reopen.restarts() || (use == Use::kReplaces && !is_edited_)) return reopen;
+    if (use != Use::kRevises || is_edited_) return std::nullopt;
+    *reopen.mutable_revision()->mutable_cleared() = SetOf({model_.IdOf(1)});
+    v1::SumEdit& edit = *reopen.mutable_revision()->add_edits();
+    *edit.mutable_tensors() = SetOf({model_.IdOf(0)});
+    edit.set_factor(0.5);
+    edit.set_high(Oracle::kHighestRevised);
+    return reopen;
+  }
+
+  void BeginFetchingSums(const v1::Norm& norm) {
+    task_ = Task::kFetchingSums;
+    norm_ = norm;
+    for (size_t lane = 0; lane < lanes_.size(); ++lane) {
+      if (!world_.uses_gradients || world_.dice.OneIn(2)) continue;
+      Frame& frame = NewFrame(lane);
+      frame.is_edited = is_edited_;
+      frame.request.mutable_fetch()->set_slot(kGradientSlot);
+      for (const uint32_t chunk : chunks_of_lane_[lane]) {
+        if (chunk < kTrainableChunks) frame.Add(chunk);
+      }
+      if (frame.request.pieces().empty()) lanes_[lane].pop_back();
+    }
+  }
+
+  // A member may also take its seal back of its own accord, and change nothing.
+  void AnswerNorm() {
+    task_ = Task::kWaiting;
+    asked_ = DueReopen();
+    if (asked_ || (world_.uses_gradients && world_.dice.OneIn(4))) {
+      *Send().mutable_reopen() = asked_.value_or(v1::Reopen());
+      return;
+    }
+    v1::Commit& commit = *Send().mutable_commit();
+    FillIn(commit);
+    FillInUse(commit);
+  }
+
+  // The chunks that get late pushes are dealt to the members that have seen the norm.
+  void OnReopened() {
+    ++world_.coverage[!asked_                  ? "a member alone takes its seal back"
+                      : asked_->restarts()     ? "an attempt restarts"
+                      : asked_->has_revision() ? "sums are revised"
+                                               : "sums are replaced"];
+    if (asked_ && asked_->restarts()) return BeginPushes();
+    task_ = Task::kPushing;
+    if (!asked_) return;
+    is_edited_ = true;
+    for (size_t lane = 0; lane < lanes_.size(); ++lane) {
+      for (const uint32_t chunk : chunks_of_lane_[lane]) {
+        const std::optional<Values> values = world_.oracle.LatePush(step_, chunk);
+        const int seat = static_cast<int>(chunk) % norm_.members_size();
+        if (!values || norm_.members(seat) != admitted_.member_id()) continue;
+        Frame& frame = NewPush(lane, 0);
+        frame.request.mutable_push()->set_in_order(false);
+        frame.request.mutable_push()->set_replaces(!asked_->has_revision());
+        frame.Add(chunk, *values);
+      }
+    }
+  }
+
   void Seal() {
     task_ = Task::kWaiting;
     v1::Seal& seal = *Send().mutable_seal();
@@ -381,7 +473,9 @@ class Trainer {
       each.set_weight(Oracle::WeightOf(number));
       seal.set_weight(seal.weight() + each.weight());
     }
-    if (!world_.dice.OneIn(4)) FillIn(*seal.mutable_commit());
+    if (world_.dice.OneIn(4) || (seal.weight() > 0 && DueReopen())) return;
+    FillIn(*seal.mutable_commit());
+    if (seal.weight() > 0) FillInUse(*seal.mutable_commit());
   }
 
   // Has one frame served; or, once all have been, goes on to the next task.
@@ -403,7 +497,10 @@ class Trainer {
       awaits_turn_ |= task_ == Task::kPushing;
       return false;
     }
-    task_ == Task::kWriting ? EndWrites() : task_ == Task::kFetching ? BeginPushes() : Seal();
+    task_ == Task::kWriting    ? EndWrites()
+    : task_ == Task::kFetching ? BeginPushes()
+    : task_ == Task::kPushing  ? Seal()
+                               : AnswerNorm();
     return true;
   }
 
@@ -439,6 +536,10 @@ class Trainer {
   std::vector<std::deque<Frame>> lanes_;
   std::vector<Ids> chunks_of_lane_;  // whose primary it is
   std::vector<Ids> copies_of_lane_;
+  v1::Norm norm_;                    // the last that it got
+  std::optional<v1::Reopen> asked_;  // what was due then
+  bool is_edited_ = false;           // The attempt's sums have been revised or replaced.
+  uint64_t kept_into_ = 0;           // the attempt for which the last step has kept sums
   bool has_pushed_ = false;
   bool awaits_turn_ = false;
   bool has_exited_ = false;

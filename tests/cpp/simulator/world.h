@@ -74,6 +74,7 @@ struct Frame {
   Model model;
   v1::Request request;
   std::array<Values, kChunks> values{};
+  bool is_edited = false;  // A fetch of sums must see them revised or replaced.
   bool was_served = false;
   bool may_repeat = true;  // false for a write that a later one replaces
 };
@@ -105,7 +106,10 @@ struct World {
     for (size_t i = 0; i < pieces; ++i) {
       const v1::Piece& piece = request.pieces(static_cast<int>(i));
       const uint32_t chunk = kFirstChunk[frame.model.TensorWith(piece.tensor())] + piece.chunk();
-      const std::span<const std::byte> bits = std::as_bytes(std::span(expected[chunk]));
+      const Values values = request.fetch().slot() == kGradientSlot
+                                ? oracle.Sum(frame.step, chunk, frame.is_edited)
+                                : expected[chunk];
+      const std::span<const std::byte> bits = std::as_bytes(std::span(values));
       SIM_REQUIRE(std::memcmp(&buffer[i * kPieceAlignmentBytes], bits.data(), bits.size()) == 0,
                   "chunk ", chunk, " differs from the oracle's after step ", frame.step);
     }
@@ -147,7 +151,8 @@ struct World {
   const bool elects = dice.OneIn(2);  // as with etcd
   const bool is_journaled = elects || replicas > 1;
   const bool abridges = elects && dice.OneIn(2);  // as for a model with many tensors
-  Oracle oracle{is_deterministic};
+  const bool uses_gradients = dice.OneIn(2);
+  Oracle oracle{is_deterministic, uses_gradients};
 
   int now_s = 0;
   bool faults_stopped = false;
