@@ -31,10 +31,10 @@ SOURCE_DIRS := benchmarks cli client common examples kernels proto python server
 PACKAGE_ONLY := TARGETS='_native zerod zeroctl'
 # The files of tests/python whose subject is how zerod works with PyTorch and Hugging Face.
 CORE_TESTS := checkpoint/checkpoints checkpoint/export client/accelerator \
-  engine/changed_parameters engine/loader engine/misuse engine/parity engine/precision \
+  engine/changed_parameters engine/loader engine/misuse engine/parity engine/plain_loops engine/precision \
   engine/resume engine/step engine/tied hf/hf hf/hf_checkpoints hf/hf_precision hf/hf_pretrained \
   launch/private_daemon model/kept_in_fp32 model/zero_init optim/loss_scaler optim/optimizer \
-  optim/rules optim/schedule parallel/teams parallel/tensor_parallel weights/overlap \
+  optim/optimizer_state optim/rules optim/schedule parallel/teams parallel/tensor_parallel weights/overlap \
   weights/stage3 weights/stage3_aliases weights/stage3_trainers weights/weights
 
 # $(call install,EXTRA,BUILD_TESTS). The build directory stays, so the next build is incremental.
@@ -93,7 +93,7 @@ bench: tools
 	$(VENV)/bin/python benchmarks/optimizer_step.py --binary $(BUILD)/bin/optimizer_step_bench
 	$(VENV)/bin/python benchmarks/optimizer_rules.py --binary $(BUILD)/bin/optimizer_step_bench
 	$(VENV)/bin/python benchmarks/training_step.py --rounds 3 --chart docs/ratios.png
-	for name in overlap fixed_costs scale storage recovery failover; do \
+	for name in plain_loop overlap fixed_costs scale storage recovery failover; do \
 	  PATH=$$PATH:$(BUILD)/bin:build/deploy-tools/bin $(VENV)/bin/python benchmarks/$$name.py || exit; done
 
 bench-long: tools

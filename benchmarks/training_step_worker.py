@@ -39,15 +39,24 @@ def loss_of(model: Any, tokens: torch.Tensor) -> Any:
     return model(input_ids=tokens, labels=tokens).loss
 
 
-def pytorch_step(model: nn.Module) -> Step:
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True, **ADAMW)
+def optimizers_for(model: nn.Module, muon: bool) -> list[torch.optim.Optimizer]:
+    """Muon takes the blocks' matrices, if it is asked for."""
+    is_matrix = {
+        each: muon and ".h." in name and each.dim() == 2 for name, each in model.named_parameters()
+    }
+    adam = torch.optim.AdamW([p for p in is_matrix if not is_matrix[p]], fused=True, **ADAMW)
+    matrices = [each for each in is_matrix if is_matrix[each]]
+    return [adam, torch.optim.Muon(matrices, lr=ADAMW["lr"])] if muon else [adam]
 
+
+def pytorch_step(model: nn.Module, optimizers: list[torch.optim.Optimizer]) -> Step:
     def step(tokens: torch.Tensor) -> float:
         loss = loss_of(model, tokens)
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), CLIP, foreach=True)
-        optimizer.step()
-        optimizer.zero_grad()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
         return float(loss.detach())
 
     return step
@@ -91,13 +100,12 @@ def run_compute(model: Any) -> Iterator[Step]:
 
 
 @contextmanager
-def run_ddp(model: Any, bucket_mib: int) -> Iterator[Step]:
+def run_ddp(model: Any, bucket_mib: int, muon: bool = False) -> Iterator[Step]:
     with process_group():
-        yield pytorch_step(
-            nn.parallel.DistributedDataParallel(
-                model, bucket_cap_mb=bucket_mib, gradient_as_bucket_view=True
-            )
+        wrapped = nn.parallel.DistributedDataParallel(
+            model, bucket_cap_mb=bucket_mib, gradient_as_bucket_view=True
         )
+        yield pytorch_step(wrapped, optimizers_for(model, muon))
 
 
 @contextmanager
@@ -109,7 +117,7 @@ def run_fsdp2(model: Any, reshard: bool) -> Iterator[Step]:
         mesh = init_device_mesh("cpu", (dist.get_world_size(),))
         for module in (*model.transformer.h, model):
             fully_shard(module, mesh=mesh, reshard_after_forward=reshard)
-        yield pytorch_step(model)
+        yield pytorch_step(model, optimizers_for(model, muon=False))
 
 
 @contextmanager
@@ -141,6 +149,19 @@ def run_zerod(model: Any, stage: int, settings: dict[str, str], **tuning: Any) -
     engine.close()
 
 
+@contextmanager
+def run_plain_loop(model: Any, muon: bool = False) -> Iterator[Step]:
+    import zerod
+
+    config = {"zero_optimization": {"stage": 2}}
+    optimizers = optimizers_for(model, muon)
+    engine, optimizer, *_ = zerod.initialize(
+        model=model, optimizer=optimizers if muon else optimizers[0], config=config
+    )
+    yield pytorch_step(engine, [optimizer])
+    engine.close()
+
+
 SYSTEMS: dict[str, Callable[..., AbstractContextManager[Step]]] = {
     "compute": run_compute,
     "ddp": run_ddp,
@@ -149,6 +170,7 @@ SYSTEMS: dict[str, Callable[..., AbstractContextManager[Step]]] = {
     "zero2": partial(run_deepspeed, stage=2),
     "zero3": partial(run_deepspeed, stage=3),
     "zerod-shm": partial(run_zerod, stage=2, settings={"transport": "shm"}),
+    "zerod-plain": run_plain_loop,
     "zerod-grpc": partial(run_zerod, stage=2, settings={"transport": "grpc"}),
     "zerod-team": partial(run_zerod, stage=2, settings={"team": "world"}),
     "zerod3": partial(run_zerod, stage=3, settings={}),
@@ -195,11 +217,12 @@ def main() -> None:
     system, options, result_dir = sys.argv[1:]
     rank = int(os.environ["RANK"])
     settings = json.loads(options)
+    timed_steps = settings.pop("steps", TIMED_STEPS)
     if settings.pop("tiny", False):
         model, batches = Tiny(), batches_of(rank, TINY_STEPS)
     else:
         with building(system):
-            model, batches = model_and_batches(WARM_UP_STEPS + TIMED_STEPS)
+            model, batches = model_and_batches(WARM_UP_STEPS + timed_steps)
     losses, times_s = [], []
     with SYSTEMS[system](model, **settings) as step:
         for tokens in batches:

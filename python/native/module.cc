@@ -1,5 +1,6 @@
 // zerod._native: zerod::Trainer for Python. _native.pyi describes it.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -33,6 +34,10 @@ using client::Phase;
 
 // It keeps arrays for as long as the client may use them, and results until Python has them safe,
 // since KeyboardInterrupt can drop a call's return value.
+constexpr const char* kReadingHint =
+    "; the gradient is known once every trainer reads it or steps, so if only this one reads it, "
+    "no collective may come between that and the step";
+
 class PyTrainer : public Caller {
  public:
   PyTrainer(TrainerOptions options, const JobSpec& spec, nb::handle accelerator)
@@ -45,7 +50,8 @@ class PyTrainer : public Caller {
     options.on_long_wait = [this](const std::string& whom) {
       InPython([&] {
         const nb::object log = nb::module_::import_("logging").attr("getLogger")("zerod");
-        log.attr("warning")("still waiting for %s", whom);
+        const bool is_reading = trainer_ != nullptr && step().phase() == Phase::kAwaitingNorm;
+        log.attr("warning")("still waiting for %s%s", whom, is_reading ? kReadingHint : "");
       }).IgnoreError();
     };
     trainer_ = Get([&] { return Trainer::Attach(std::move(options), spec); });
@@ -107,16 +113,36 @@ class PyTrainer : public Caller {
   }
 
   void Seal(double weight, const std::optional<Commit>& commit, const std::optional<Share>& share) {
-    Advance(commit ? Phase::kAwaitingDecision : Phase::kAwaitingNorm, [&] {
-      norm_.reset();
-      return trainer_->Seal(weight, commit, share);
-    });
+    Advance(commit ? Phase::kAwaitingDecision : Phase::kAwaitingNorm,
+            [&] { return trainer_->Seal(weight, commit, share); });
     pushing_.clear();
   }
 
-  std::optional<double> AwaitNorm() {
+  std::optional<Norms> AwaitNorms() {
     Run([&] { return ReceiveNorm(); });
-    return norm_;
+    return step().phase() == Phase::kCommitting ? std::optional(trainer_->norms()) : std::nullopt;
+  }
+
+  // It does nothing unless the step is measured. A step that is lost is reopened without a message.
+  void Reopen(const Reopening& reopening = {}) {
+    const auto is_due = [&] {
+      return step().phase() >= Phase::kAwaitingNorm && step().phase() <= Phase::kReopening;
+    };
+    if (!is_due()) return;
+    Run([&] {
+      absl::Status status = step().is_behind() ? absl::OkStatus() : ReceiveNorm();
+      if (status.ok() && is_due() && !step().is_behind()) {
+        status = trainer_->Reopen(reopening).status();
+      }
+      if (step().is_behind() || trainer_->MayRejoin()) step().SkipTo(Phase::kComputing);
+      return status;
+    });
+  }
+
+  // Reopens the step for a call that needs that. Returns false if the attempt is void.
+  bool MayPush() {
+    Reopen();
+    return step().phase() != Phase::kVoid;
   }
 
   void SendCommit(const Commit& commit) {
@@ -162,25 +188,33 @@ class PyTrainer : public Caller {
     fetching_.erase(ticket);
   }
 
-  // `produce` returns the slot and the values of a tensor.
+  // `produce` returns some of a tensor's arrays, each with the name of its slot.
   std::vector<uint32_t> Write(const std::vector<uint32_t>& tensors, const nb::callable& produce,
-                              bool is_negligible, uint64_t proposal) {
+                              const std::map<uint32_t, uint64_t>& update_counts, bool is_negligible,
+                              uint64_t proposal) {
     Arrays current;  // let go of only under the GIL
     std::vector<ConstView> views;
-    std::string slot;
+    std::vector<std::string> slots;
     const auto put = [&](uint32_t tensor) {
       ZEROD_RETURN_IF_ERROR(InPython([&] {
         current.clear();
-        const nb::object made = produce(tensor);
-        slot = nb::cast<std::string>(made[0]);
-        current.emplace_back(tensor, nb::cast<Array>(made[1], /*convert=*/false));
+        slots.clear();
+        for (const nb::handle made : produce(tensor)) {
+          slots.push_back(nb::cast<std::string>(made[0]));
+          current.emplace_back(tensor, nb::cast<Array>(made[1], /*convert=*/false));
+        }
         views = Sources(current);
       }));
-      return trainer_->Put(views.front(), slot);
+      for (size_t i = 0; i < views.size(); ++i) {
+        ZEROD_RETURN_IF_ERROR(trainer_->Put(views[i], slots[i]));
+      }
+      return absl::OkStatus();
     };
+    Reopen();
     Run([&] {
       if (written_) return absl::OkStatus();
-      ZEROD_ASSIGN_OR_RETURN(written_, trainer_->Write(tensors, put, {is_negligible, proposal}));
+      ZEROD_ASSIGN_OR_RETURN(
+          written_, trainer_->Write(tensors, put, {is_negligible, proposal, update_counts}));
       return absl::OkStatus();
     });
     return *written_;
@@ -192,6 +226,7 @@ class PyTrainer : public Caller {
   Loaded Load(const std::string& directory, const std::string& tag, bool strict,
               bool optimizer_state, bool progress, const std::string& settings,
               const nb::callable& on_headway, nb::handle foreign) {
+    Reopen();
     PyForeign reader(foreign, *this);
     const auto tell = [&](bool checking, const Headway& headway) {
       InPython([&] {
@@ -222,8 +257,7 @@ class PyTrainer : public Caller {
 
   absl::Status ReceiveNorm() {
     if (step().phase() != Phase::kAwaitingNorm) return absl::OkStatus();
-    ZEROD_ASSIGN_OR_RETURN(norm_, trainer_->AwaitNorm());
-    return absl::OkStatus();
+    return trainer_->AwaitNorm().status();
   }
 
   void ReleaseArrays() {
@@ -231,7 +265,6 @@ class PyTrainer : public Caller {
     fetching_.clear();
   }
 
-  std::optional<double> norm_;
   std::optional<Decision> decision_;
   std::optional<std::vector<uint32_t>> written_;
   std::optional<Loaded> loaded_;
@@ -288,7 +321,8 @@ void FailAtExit() {
 // Python needs to tell fewer phases apart.
 const char* NameOf(Phase phase) {
   if (phase < Phase::kAwaitingNorm) return "computing";
-  return phase < Phase::kAwaitingDecision ? "measured" : "committed";
+  if (phase < Phase::kReopening) return "measured";
+  return phase == Phase::kReopening ? "reopening" : phase == Phase::kVoid ? "void" : "committed";
 }
 
 void BindTrainer(nb::module_& module) {
@@ -305,15 +339,16 @@ void BindTrainer(nb::module_& module) {
       .def(
           "push",
           [](PyTrainer& self, Arrays arrays, uint32_t first_micro_batch, uint32_t micro_batches,
-             double weight, double scale, bool in_order, bool waits) {
+             double weight, double scale, bool in_order, bool waits, bool replaces) {
+            if (!self.MayPush()) return;
             const Contribution contribution{first_micro_batch, micro_batches, weight, scale,
-                                            in_order};
+                                            in_order,          replaces};
             if (!waits) return self.StartPush(std::move(arrays), contribution);
             const std::vector<ConstView> views = self.Sources(arrays);
             self.Run([&] { return self->Push(views, contribution); });
           },
           "arrays"_a.noconvert(), "first_micro_batch"_a, "micro_batches"_a, "weight"_a, "scale"_a,
-          "in_order"_a, "waits"_a)
+          "in_order"_a, "waits"_a, "replaces"_a = false)
       .def_prop_ro("phase", [](const PyTrainer& self) { return NameOf(self.step().phase()); })
       .def("is_behind", [](const PyTrainer& self) { return self.step().is_behind(); })
       .def("is_step_lost",
@@ -329,7 +364,10 @@ void BindTrainer(nb::module_& module) {
       .def("is_cut_off", [](const PyTrainer& self) { return self->IsCutOff(); })
       .def("may_rejoin", [](const PyTrainer& self) { return self->MayRejoin(); })
       .def("rejoin", &PyTrainer::Rejoin)
-      .def("hold", [](PyTrainer& self) { self.Run([&] { return self->Hold(); }); })
+      .def("hold",
+           [](PyTrainer& self) {
+             if (self.MayPush()) self.Run([&] { return self->Hold(); });
+           })
       .def("has_pushed", [](const PyTrainer& self) { return self->HasPushed(); })
       .def("was_sent_away", [](const PyTrainer& self) { return self->WasSentAway(); })
       .def("team_loss", [](const PyTrainer& self) { return self->TeamLoss(); })
@@ -340,7 +378,7 @@ void BindTrainer(nb::module_& module) {
           [](const PyTrainer& self) { return std::pair(self->seat().index, self->seat().count); })
       .def("end_micro_batch",
            [](PyTrainer& self, uint32_t number) {
-             self.Run([&] { return self->EndMicroBatch(number); });
+             if (self.MayPush()) self.Run([&] { return self->EndMicroBatch(number); });
            })
       .def("flush", [](PyTrainer& self) { self.Run([&] { return self->Flush(); }); })
       .def("note_wait", [](PyTrainer& self, double seconds) { self->NoteWait(seconds); })
@@ -355,7 +393,25 @@ void BindTrainer(nb::module_& module) {
                       total > 0 ? std::optional(Share{total, dealt}) : std::nullopt);
           },
           nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
-      .def("norm", &PyTrainer::AwaitNorm)
+      .def("norms", &PyTrainer::AwaitNorms)
+      .def("reopen",
+           [](PyTrainer& self, bool continues, bool restarts, std::vector<uint32_t> cleared,
+              const std::vector<EditTuple>& edits) {
+             Reopening reopening{continues, restarts, std::move(cleared)};
+             for (const auto& [tensors, factor, low, high] : edits) {
+               reopening.edits.push_back({tensors, factor, low, high});
+             }
+             self.Reopen(reopening);
+           })
+      .def("raise_void_error",
+           [](const PyTrainer& self) {
+             const std::optional<Decision>& decision = self.step().decision();
+             if (decision && !decision->error.ok()) Raise(decision->error);
+           })
+      .def("update_count",
+           [](const PyTrainer& self, uint32_t tensor) {
+             return self->admission().update_counts.at(tensor);
+           })
       .def("commit",
            [](PyTrainer& self, const CommitTuple& commit) { self.SendCommit(ToCommit(commit)); })
       .def("decision", &PyTrainer::AwaitDecision)
@@ -391,9 +447,10 @@ void BindTrainer(nb::module_& module) {
               const std::vector<RuleTuple>& rules, const std::vector<int32_t>& sources,
               const nb::bytes& description) {
              const JobSpec spec = ToSpec(tensors, rules, FromBytes(description));
+             self.Reopen();
              self.Run([&] { return self->Amend(spec, sources); });
            })
-      .def("write", &PyTrainer::Write, nb::arg(), nb::arg(), "is_negligible"_a = false,
+      .def("write", &PyTrainer::Write, nb::arg(), nb::arg(), nb::arg(), "is_negligible"_a = false,
            "proposal"_a = 0)
       .def("is_proposal_shared", [](const PyTrainer& self) { return self->IsProposalShared(); })
       .def("forget_written", &PyTrainer::ForgetWritten)

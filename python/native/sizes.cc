@@ -12,9 +12,11 @@
 namespace zerod::python {
 namespace {
 
-// Returns the footprint of a shard that is one trainable tensor, on a daemon with one --nvme-dir.
+// Returns the footprint of a shard that is one trainable tensor and `state_words` of a trainer's
+// optimizer, on a daemon with one --nvme-dir.
 Footprint ShardFootprint(int64_t elements, const std::string& dtype, const std::string& rule,
-                         const std::vector<std::string>& slots, Tier tier, uint64_t budget_bytes) {
+                         const std::vector<std::string>& slots, int64_t state_words, Tier tier,
+                         uint64_t budget_bytes) {
   v1::JobSpec spec;
   spec.set_groups(1);
   *spec.mutable_rule() = MakeRule(rule, slots);
@@ -23,12 +25,20 @@ Footprint ShardFootprint(int64_t elements, const std::string& dtype, const std::
   parameters.set_kind(v1::TENSOR_KIND_TRAINABLE);
   parameters.set_dtype(static_cast<v1::DType>(DTypeNamed(dtype)));
   parameters.add_shape(elements);
+  if (state_words > 0) {
+    v1::TensorSpec& state = *spec.add_tensors();
+    state.set_name("state");
+    state.set_kind(v1::TENSOR_KIND_STATE);
+    state.set_dtype(v1::DTYPE_INT32);
+    state.add_shape(state_words);
+  }
   const Layout layout = OrRaise(Layout::Create(spec));
-  const TensorLayout& tensor = layout.tensors().front();
   const auto on = static_cast<v1::Tier>(tier);
   Footprint total{.memory_bytes = ShardOverheadBytes(layout, on, budget_bytes, 1)};
-  for (int64_t chunk = 0; chunk < tensor.chunks(); ++chunk) {
-    total += ChunkFootprint(tensor, tensor.ChunkElements(chunk), on);
+  for (const TensorLayout& tensor : layout.tensors()) {
+    for (int64_t chunk = 0; chunk < tensor.chunks(); ++chunk) {
+      total += ChunkFootprint(tensor, tensor.ChunkElements(chunk), on);
+    }
   }
   return total;
 }

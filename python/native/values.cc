@@ -57,10 +57,13 @@ JobSpec ToSpec(const std::vector<TensorTuple>& tensors, const std::vector<RuleTu
 }
 
 Commit ToCommit(const CommitTuple& tuple) {
-  const auto& [groups, max_norm, state, description] = tuple;
+  const auto& [groups, max_norm, state, description, factors, ignored, kept] = tuple;
   Commit commit{.max_norm = max_norm,
                 .client_state = FromBytes(state),
-                .description = FromBytes(description)};
+                .description = FromBytes(description),
+                .factors = factors,
+                .ignored = ignored,
+                .kept = kept};
   for (const auto& [rule, group] : groups) commit.groups.push_back(ToHyperparameters(rule, group));
   return commit;
 }
@@ -70,7 +73,8 @@ void BindValues(nb::module_& module) {
   nb::enum_<TensorKind>(module, "Kind")
       .value("TRAINABLE", TensorKind::kTrainable)
       .value("FROZEN", TensorKind::kFrozen)
-      .value("BUFFER", TensorKind::kBuffer);
+      .value("BUFFER", TensorKind::kBuffer)
+      .value("STATE", TensorKind::kState);
   nb::enum_<Transport>(module, "Transport")
       .value("auto", Transport::kAuto)
       .value("shm", Transport::kShm)
@@ -126,11 +130,18 @@ void BindValues(nb::module_& module) {
       .def_ro("tensors", &Loaded::tensors)
       .def_ro("progress", &Loaded::progress)
       .def_ro("warnings", &Loaded::warnings)
+      .def_ro("lacking_slots", &Loaded::lacking_slots)
       .def_ro("other_shapes", &Loaded::other_shapes)
       .def_prop_ro("user_state", [](const Loaded& self) { return ToBytes(self.user_state); })
       .def("raise_error", [](const Loaded& self) {
         if (!self.error.ok()) Raise(self.error, kCheckpointError);
       });
+  nb::class_<Norms>(module, "Norms")
+      .def_ro("total", &Norms::total)
+      .def_ro("weight", &Norms::weight)
+      .def_ro("of_tensor", &Norms::of_tensor)
+      .def_prop_ro("seat",
+                   [](const Norms& self) { return std::pair(self.seat.index, self.seat.count); });
   nb::class_<Decision>(module, "Decision")
       .def_prop_ro("outcome", [](const Decision& self) { return OutcomeName(self.outcome); })
       .def_ro("step", &Decision::step)
@@ -140,6 +151,7 @@ void BindValues(nb::module_& module) {
       .def_ro("reason", &Decision::reason)
       .def_ro("warning", &Decision::warning)
       .def_ro("moved", &Decision::moved)
+      .def_ro("keeps_sums", &Decision::keeps_sums)
       .def("raise_error", [](const Decision& self) {
         if (!self.error.ok()) Raise(self.error);
       });

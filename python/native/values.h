@@ -20,9 +20,12 @@ using TensorTuple = std::tuple<std::string, std::vector<std::string>, TensorKind
                                std::vector<int64_t>, uint32_t>;
 // name, slots
 using RuleTuple = std::pair<std::string, std::vector<std::string>>;
-// Each group's rule and values, max_norm, client_state, description
-using CommitTuple = std::tuple<std::vector<std::pair<std::string, nanobind::dict>>, double,
-                               nanobind::bytes, nanobind::bytes>;
+// Each group's rule and values, max_norm, client_state, description, factors, ignored, kept
+using CommitTuple =
+    std::tuple<std::vector<std::pair<std::string, nanobind::dict>>, double, nanobind::bytes,
+               nanobind::bytes, std::vector<float>, std::vector<uint32_t>, std::vector<uint32_t>>;
+// tensors, factor, low, high
+using EditTuple = std::tuple<std::vector<uint32_t>, float, float, float>;
 
 // `rules` has one for each group. Raises for a dtype that it does not know.
 JobSpec ToSpec(const std::vector<TensorTuple>& tensors, const std::vector<RuleTuple>& rules,

@@ -11,8 +11,8 @@ from zerod._compat.deepspeed_engine import DeepSpeedEngine
 from zerod._compat.initialize import initialize
 from zerod._compat.startup import add_config_arguments, init_distributed
 from zerod._engine.engine import Engine
+from zerod._engine.follower import StepResult
 from zerod._engine.loader import Loader
-from zerod._engine.stepper import StepResult
 from zerod.accelerator import get_accelerator
 from zerod.errors import (
     BatchLost,

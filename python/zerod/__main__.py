@@ -34,6 +34,12 @@ def _size(text: str) -> int:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
+def _state_bytes(text: str) -> float:
+    if not 0 <= (number := float(text)) <= 1024:
+        raise argparse.ArgumentTypeError(f"expected 0 to 1024, not {text}")
+    return number
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m zerod")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -45,6 +51,8 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--daemons", type=_count, default=1, help="[1]")
     plan.add_argument("--hosts", type=_count, help="of the trainers, for team: host [--daemons]")
     plan.add_argument("--memory", type=_size, help="each daemon's; fail if the job does not fit")
+    own_state = "for each parameter, of an optimizer that runs in the trainers"
+    plan.add_argument("--state-bytes", type=_state_bytes, metavar="BYTES", help=own_state)
     plan.add_argument("--gpu", action="store_true", help="the trainers are on GPUs")
     plan.add_argument("--json", action="store_true", help="for programs")
     summary = "start a daemon, and run a training script on it under PyTorch's elastic agent"
@@ -109,7 +117,9 @@ def _plan(arguments: argparse.Namespace) -> int:
             leaves_auto=True,
         )
         daemons, hosts = arguments.daemons, arguments.hosts or arguments.daemons
-        plan = estimate(config, arguments.parameters, daemons, arguments.memory, hosts)
+        plan = estimate(
+            config, arguments.parameters, daemons, arguments.memory, hosts, arguments.state_bytes
+        )
     except ConfigError as error:
         print(f"zerod: {error}", file=sys.stderr)
         return 1

@@ -17,8 +17,16 @@ _Arrays: TypeAlias = Sequence[tuple[_Target, _Array]]
 _Tensors: TypeAlias = Sequence[tuple[str, Sequence[str], Kind, str, Sequence[int], int]]
 # name, slots
 _Rule: TypeAlias = tuple[str, Sequence[str]]
-# Each group's rule and values, max_norm, client_state, description
-_Commit: TypeAlias = tuple[Sequence[tuple[str, Mapping[str, float | bool]]], float, bytes, bytes]
+# Each group's rule and values, max_norm, client_state, description, factors, ignored, kept
+_Commit: TypeAlias = tuple[
+    Sequence[tuple[str, Mapping[str, float | bool]]],
+    float,
+    bytes,
+    bytes,
+    Sequence[float],
+    Sequence[int],
+    Sequence[int],
+]
 
 class Foreign(Protocol):
     """A checkpoint in another format. An Exception from either call fails the load."""
@@ -42,6 +50,7 @@ class Kind(enum.Enum):
     TRAINABLE = ...
     FROZEN = ...
     BUFFER = ...
+    STATE = ...
 
 class Transport(enum.Enum):
     auto = ...
@@ -97,6 +106,7 @@ class Loaded:
     progress: Progress
     user_state: bytes
     warnings: list[str]
+    lacking_slots: list[str]
     other_shapes: dict[str, list[int]]
     def raise_error(self) -> None: ...
 
@@ -139,6 +149,12 @@ class Snapshot:
     ) -> None: ...
     def fetch(self, arrays: _Arrays) -> None: ...
 
+class Norms:
+    total: float
+    weight: float
+    of_tensor: dict[int, float]
+    seat: tuple[int, int]
+
 class Decision:
     outcome: Literal["applied", "skipped", "void"]
     step: int
@@ -148,14 +164,17 @@ class Decision:
     reason: str
     warning: str
     moved: bool
+    keeps_sums: bool
     def raise_error(self) -> None: ...
 
 class Trainer:
     seat: tuple[int, int]
     admission: Admission
-    # A step is "measured" from a seal without a commit until `commit`, and then "committed" until
-    # `finish_step`. A lost step passes through the same phases. Any thread may ask, at any time.
-    phase: Literal["computing", "measured", "committed"]
+    # A step is "measured" from a seal without a commit, or "void" if the decision came in place of
+    # the norms. It is "committed" from `commit` until `finish_step`, and "reopening" if `reopen`
+    # was interrupted. A lost step passes through the same phases. Any thread may ask, at any time.
+    # A push, hold, write, load or amendment reopens a measured step by itself.
+    phase: Literal["computing", "measured", "reopening", "void", "committed"]
     def __init__(
         self,
         *,
@@ -199,6 +218,7 @@ class Trainer:
         scale: float,
         in_order: bool,
         waits: bool,
+        replaces: bool = False,
     ) -> None:
         """Unless it `waits`, it blocks only while earlier pushes still keep too many bytes."""
     def take_fallbacks(self) -> list[str]: ...
@@ -238,8 +258,20 @@ class Trainer:
         dealt: Sequence[tuple[int, float]],
         /,
     ) -> None: ...
-    def norm(self) -> float | None:
+    def norms(self) -> Norms | None:
         """After a seal without a commit. None if the attempt is void."""
+    def reopen(
+        self,
+        continues: bool,
+        restarts: bool,
+        cleared: Sequence[int],
+        edits: Sequence[tuple[Sequence[int], float, float, float]],
+        /,
+    ) -> None:
+        """An edit has tensors, a factor and two bounds. It does nothing unless measured."""
+    def raise_void_error(self) -> None:
+        """Raises the error of a "void" step, if it has one."""
+    def update_count(self, tensor: int, /) -> int: ...
     def commit(self, commit: _Commit, /) -> None:
         """Does nothing unless one is owed."""
     def decision(self) -> Decision | None:
@@ -262,7 +294,8 @@ class Trainer:
     def write(
         self,
         tensors: Sequence[int],
-        produce: Callable[[int], tuple[str, _Array]],
+        produce: Callable[[int], Sequence[tuple[str, _Array]]],
+        update_counts: Mapping[int, int],
         /,
         is_negligible: bool = False,
         proposal: int = 0,
@@ -325,7 +358,14 @@ class Footprint:
 
 def describe_rules() -> dict[str, tuple[dict[str, float | bool], dict[str, str], bool]]: ...
 def shard_footprint(
-    elements: int, dtype: str, rule: str, slots: Sequence[str], tier: Tier, budget_bytes: int, /
+    elements: int,
+    dtype: str,
+    rule: str,
+    slots: Sequence[str],
+    state_words: int,
+    tier: Tier,
+    budget_bytes: int,
+    /,
 ) -> Footprint: ...
 def staging_bytes(trainers: int, /) -> int: ...
 def lanes_bytes(transport: Transport, /) -> int:

@@ -9,14 +9,21 @@ from torch import nn
 from zerod import comm
 from zerod._base.logs import enable
 from zerod._base.logs import log as logger
+from zerod._engine.control import Control
 from zerod._engine.engine import open_engines
+from zerod._model.tensors import JobTensor
 from zerod._native import Kind
+from zerod.errors import ConfigError
 
 __all__ = [
     "log_dist",
     "logger",
     "safe_get_full_fp32_param",
+    "safe_get_full_grad",
     "safe_get_full_optimizer_state",
+    "safe_set_full_fp32_param",
+    "safe_set_full_grad",
+    "safe_set_full_optimizer_state",
     "set_z3_leaf_modules",
 ]
 
@@ -38,6 +45,26 @@ def safe_get_full_optimizer_state(param: torch.Tensor, optim_state_key: str) -> 
     return _read(param, optim_state_key)
 
 
+def safe_get_full_grad(param: torch.Tensor) -> torch.Tensor | None:
+    """A copy of the step's gradient so far, as the mean of all trainers, for which it waits."""
+    return _read(param, "gradient")
+
+
+def safe_set_full_fp32_param(param: torch.Tensor, value: torch.Tensor) -> None:
+    """Sets the master and the weights. All trainers call it, as they do the next two."""
+    _write(param, "master", value)
+
+
+def safe_set_full_optimizer_state(
+    param: torch.Tensor, value: torch.Tensor, optim_state_key: str
+) -> None:
+    _write(param, optim_state_key, value)
+
+
+def safe_set_full_grad(param: torch.Tensor, value: torch.Tensor) -> None:
+    _write(param, "gradient", value)
+
+
 def set_z3_leaf_modules(
     model: nn.Module, leaf_module_classes: Sequence[type | str], raise_if_not_found: bool = True
 ) -> list[nn.Module]:
@@ -55,12 +82,22 @@ def set_z3_leaf_modules(
     return found
 
 
-def _read(parameter: torch.Tensor, slot: str) -> torch.Tensor | None:
+def _find(parameter: torch.Tensor, slot: str) -> tuple[Control, JobTensor] | None:
     for engine in open_engines():
-        if (tensor := engine.zerod_control.select([parameter]).get(id(parameter))) is None:
-            continue
-        if slot != "master" and tensor.kind is not Kind.TRAINABLE:
-            return None
-        values = engine.zerod_control.read(tensor, slot)
-        return values.to(parameter.device, torch.float32 if values.is_floating_point() else None)
+        tensor = engine.zerod_control.select([parameter]).get(id(parameter))
+        if tensor is not None and (slot == "master" or tensor.kind is Kind.TRAINABLE):
+            return engine.zerod_control, tensor
     return None
+
+
+def _read(parameter: torch.Tensor, slot: str) -> torch.Tensor | None:
+    found = _find(parameter, slot)
+    if found is None or (values := found[0].read(found[1], slot)) is None:
+        return None
+    return values.to(parameter.device, torch.float32 if values.is_floating_point() else None)
+
+
+def _write(parameter: torch.Tensor, slot: str, values: torch.Tensor) -> None:
+    if (found := _find(parameter, slot)) is None:
+        raise ConfigError(f"no engine has a {slot} for this tensor")
+    found[0].write(found[1], slot, values)

@@ -218,7 +218,7 @@ def adapted():
 def test_frozen_weights_are_on_the_gpu_once(attach, stage):
     engine = attach(adapted(), config_for(stage=stage))
     assert train(engine, [tokens(0)]).outcome == "applied"
-    trainer, released = engine._connection.trainer, engine._weights._released.backings
+    trainer, released = engine._connection.trainer, engine._weights.released.backings
     frozen = [t for t in engine._attached.tensors if not t.parameter.requires_grad]
     in_the_daemon = {t.id for t in frozen if any(chunk.gpu for chunk in trainer.chunks(t.id))}
     assert in_the_daemon == {t.id for t in frozen if t.id in released}

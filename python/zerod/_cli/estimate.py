@@ -1,7 +1,7 @@
 """Estimates a job's memory, disk and traffic, by the formulas that the daemons enforce."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -62,10 +62,23 @@ class _TrainerCosts:
 
 
 def estimate(
-    config: Config, parameters: int, daemons: int, budget_bytes: int | None, hosts: int
+    config: Config,
+    parameters: int,
+    daemons: int,
+    budget_bytes: int | None,
+    hosts: int,
+    state_bytes_each: float | None = None,
 ) -> Estimate:
-    """Assumes that every parameter is trained. It refuses what `initialize` would refuse."""
+    """Assumes that every parameter is trained. It refuses what `initialize` would refuse.
+
+    `state_bytes_each` is the state for each parameter of an optimizer that runs in the trainers.
+    """
     rule, slots = _rule(config)
+    if state_bytes_each is not None:
+        rule, slots = "assign", []
+    elif rule == "assign":  # Muon has a momentum.
+        state_bytes_each = _MASTER_BYTES
+    words_each = (state_bytes_each or 0) / _MASTER_BYTES
     dtype = config.dtype or torch.float32
     dtype_name = str(dtype).removeprefix("torch.")
     if config.replicas > daemons:
@@ -76,11 +89,16 @@ def estimate(
     trainers, shard_elements = config.world_size, math.ceil(parameters * config.replicas / daemons)
     peers = daemons - 1 if config.replicas > 1 else 0
     staging_bytes = _native.staging_bytes(trainers + peers)
-    forward_bytes = parameters * _MASTER_BYTES * (config.replicas - 1) // daemons
+    packed_bytes = math.ceil(parameters * words_each) * _MASTER_BYTES
+    sums_bytes = parameters * _MASTER_BYTES + packed_bytes
+    # Such an optimizer's trainers also fetch the masters, gradients and state, and push results.
+    results_bytes = sums_bytes * (rule == "assign")
+    inputs_bytes = results_bytes + parameters * _MASTER_BYTES * (rule == "assign")
+    forward_bytes = (sums_bytes + inputs_bytes - results_bytes) * (config.replicas - 1) // daemons
 
     def footprint(budget: int) -> _native.Footprint:
-        tier = _native.Tier[config.tier]
-        return _native.shard_footprint(shard_elements, dtype_name, rule, slots, tier, budget)
+        tier, words = _native.Tier[config.tier], math.ceil(shard_elements * words_each)
+        return _native.shard_footprint(shard_elements, dtype_name, rule, slots, words, tier, budget)
 
     gpu_bytes = 0
     if config.tier == "gpu":
@@ -107,6 +125,11 @@ def estimate(
         raise ConfigError(f"{trainers} trainers cannot be spread evenly over {hosts} hosts")
     team_size = {"none": 1, "host": trainers // hosts, "world": trainers}[config.team]
     costs = _trainer_costs(config, parameters // config.tensor_parallel, dtype.itemsize, team_size)
+    costs = replace(
+        costs,
+        push_bytes=costs.push_bytes + results_bytes // trainers,
+        fetch_bytes=costs.fetch_bytes + inputs_bytes // trainers,
+    )
     read_bytes, reread_bytes, write_bytes = _disk_traffic(
         shard,
         cache_bytes,
@@ -132,7 +155,7 @@ def estimate(
         daemon_disk_bytes=shard.disk_bytes,
         daemon_gpu_bytes=gpu_bytes,
         daemon_least_gpu_budget_bytes=gpu_bytes and _least_gpu_budget_bytes(gpu_bytes),
-        checkpoint_bytes=parameters * _MASTER_BYTES * (1 + len(slots)),
+        checkpoint_bytes=parameters * _MASTER_BYTES * (1 + len(slots)) + packed_bytes,
         trainer_push_bytes=costs.push_bytes,
         trainer_fetch_bytes=costs.fetch_bytes,
         trainer_team_bytes=costs.team_bytes,
@@ -199,7 +222,7 @@ def _trainer_costs(config: Config, parameters: int, width: int, team_size: int) 
 
 def _rule(config: Config) -> tuple[str, list[str]]:
     """Returns the configuration's rule and slots, or Adam's if it has no optimizer."""
-    model = torch.nn.Linear(1, 1)
+    model = torch.nn.Linear(1, 1)  # Muon takes its matrix, which comes first.
     given = None if config.optimizer else torch.optim.AdamW(model.parameters())
     optimizer = build_optimizer(config, model, None, given)
     assert optimizer is not None

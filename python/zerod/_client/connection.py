@@ -1,10 +1,11 @@
 """Attaches a trainer to its job, and takes it out again."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import astuple
+from functools import partial
 
 import torch
-from torch.optim import Optimizer
 
 from zerod import _native
 from zerod._base.device import Accelerator
@@ -19,7 +20,7 @@ from zerod._launch.private_daemon import await_exit
 from zerod._launch.ranks import Launch, TeamInfo
 from zerod._launch.rendezvous import LaunchInfo, Rendezvous
 from zerod._model.tensors import JobTensor
-from zerod._optim.rules import rules_of
+from zerod._optim.schema import Schema, specs_of
 from zerod.errors import ConfigError, Unavailable, ZerodError
 
 
@@ -36,13 +37,14 @@ class Connection:
         device: torch.device,
         tensors: list[JobTensor],
         description: bytes,
-        optimizer: Optimizer,
+        schema: Schema,
         settings: str,
         group_settings: str,
     ) -> None:
         min_trainers = config.min_trainers or launch.world_size
         _check_launch(config, launch, min_trainers)
         self.device = device
+        self.schema = schema
         accelerator = _accelerator_of(device)
         # zerod's loader deals a void step again, and a private daemon never restarts.
         keeps_batches = config.loader is None and config.address is not None
@@ -63,14 +65,14 @@ class Connection:
                 tensors, config.stage3 if team_info is None else None
             )
             if config.tier == "gpu" and accelerator is not None and accelerator.uuid:
-                slots = max(len(slots) for _, slots in rules_of(optimizer))
+                slots = max(len(slots) for _, slots in schema.job_rules)
                 self._allowance = GpuAllowance(accelerator, tensors, slots, released)
             # Over NCCL the daemons have GPUs of their own.
             self._is_beside = is_beside = config.transport != "nccl"
-            trainer = _native.Trainer(
-                tensors=[tensor.spec() for tensor in tensors],
+            attach = partial(
+                _native.Trainer,
+                tensors=specs_of(tensors, schema.states),
                 description=description,
-                rules=rules_of(optimizer),
                 address=config.address or launch_info.private_address,
                 job=job,
                 ephemeral=config.job is None,
@@ -101,6 +103,7 @@ class Connection:
                 credentials=credentials,
                 replicas=config.replicas,
             )
+            trainer = _attach(attach, schema)
             self.team_loss = TeamLoss(None if team_info is None else trainer, config.elastic)
             self.membership = Membership(
                 trainer, job, keeps_batches, self.rank_monitor, self.team_loss, self._on_resume
@@ -116,6 +119,15 @@ class Connection:
     @property
     def trainer(self) -> _native.Trainer:
         return self.membership.trainer
+
+    def amend(self, tensors: list[JobTensor], sources: list[int], description: bytes) -> None:
+        """Gives the job these tensors, and what the optimizer needs for them."""
+        schema = self.schema
+        rules, states = schema.rules(), schema.list_states(tensors)
+        specs = specs_of(tensors, states)
+        self.review_gpu_memory(tensors)
+        self.trainer.amend(specs, rules, sources + schema.sources_of(states, sources), description)
+        schema.adopt(rules, states)
 
     def _on_resume(self) -> None:
         self.transfers.follow_placement()
@@ -183,6 +195,18 @@ class Connection:
             was_last = self._rendezvous.leave()
         if job_ended and was_last and self._launch_info.private_pid:
             await_exit(self._launch_info.private_pid)
+
+
+def _attach(attach: Callable[..., _native.Trainer], schema: Schema) -> _native.Trainer:
+    """A job may have gained a slot since it began, as SGD does when its momentum rises from 0."""
+    try:
+        return attach(rules=schema.job_rules)
+    except ConfigError as error:
+        if not (gained := [slot for slot in schema.optional_slots() if slot in str(error)]):
+            raise
+    schema.want_slots(gained)
+    schema.adopt(schema.rules(), schema.states)
+    return attach(rules=schema.job_rules)
 
 
 def _accelerator_of(device: torch.device) -> Accelerator | None:

@@ -30,6 +30,8 @@ class Snapshot:
         # For each of the job's tensors: its names, and a tensor of its shape and dtype.
         self._tensors: list[tuple[list[str], torch.Tensor]] = []
         for name, aliases, kind, dtype, shape in snapshot.tensors:
+            if kind is _native.Kind.STATE:  # These come last, so the others keep their ids.
+                break
             read_as = "float32" if masters and kind is _native.Kind.TRAINABLE else dtype
             form = torch.empty(shape, dtype=getattr(torch, read_as), device="meta")
             self._tensors.append(([state_dict_key(each) for each in (name, *aliases)], form))

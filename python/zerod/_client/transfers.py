@@ -14,6 +14,7 @@ from zerod._client.membership import Membership
 from zerod._model.tensors import Target, export
 
 Arrays = Sequence[tuple[Target, object]]
+Slots = Sequence[tuple[str, object]]  # Arrays of one tensor, each with the name of its slot.
 # For calls that may have to be repeated, since what `export` returns serves only one.
 Tensors = Sequence[tuple[Target, torch.Tensor]]
 
@@ -79,13 +80,15 @@ class Transfers:
         scale: float = 1,
         in_order: bool = False,
         is_partition: bool = False,
+        replaces: bool = False,
     ) -> None:
         """The values must stay as they are until the step. A lost step pushes nothing."""
 
         def push() -> None:
             is_serial = self._overlaps and self._serialize(is_partition)
             contribution = micro_batches.start, len(micro_batches), weight, scale, in_order
-            self._trainer.push(arrays, *contribution, waits=is_serial or not self._overlaps)
+            waits = is_serial or not self._overlaps
+            self._trainer.push(arrays, *contribution, waits=waits, replaces=replaces)
             if is_serial:
                 self._trainer.flush()
 
@@ -114,8 +117,10 @@ class Transfers:
 
         self._membership.resuming(fetch)
 
+    @exclusive
     def read(self, arrays: Arrays, slot: str) -> None:
-        """Fetches masters, or one of the rule's slots, into main memory. It does not resume."""
+        """Fetches masters, sums of gradients, or one of the rule's slots. It does not resume."""
+        self._serialize(is_partition=False)
         self._trainer.fetch(arrays, slot)
 
     def begin_write(self) -> None:
@@ -130,7 +135,13 @@ class Transfers:
         proposal: int = 0,
     ) -> list[int]:
         """Offers these tensors in a write round. Returns those that any trainer wrote."""
-        return self._trainer.write(ids, produce, is_negligible, proposal)
+        return self._trainer.write(ids, lambda index: [produce(index)], {}, is_negligible, proposal)
+
+    def write_state(
+        self, ids: Sequence[int], produce: Callable[[int], Slots], update_counts: dict[int, int]
+    ) -> list[int]:
+        """Like `write`, with any number of arrays for each tensor."""
+        return self._trainer.write(ids, produce, update_counts)
 
     @exclusive
     def start_fetch(

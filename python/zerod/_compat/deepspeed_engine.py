@@ -1,8 +1,7 @@
 """The engine under the names that DeepSpeed's scripts use."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -16,10 +15,10 @@ from zerod._compat.monitor import Monitor
 from zerod._config import Config
 from zerod._config.reading import read
 from zerod._engine.engine import Engine
+from zerod._engine.follower import Follower, StepResult
 from zerod._engine.loader import Loader
-from zerod._engine.progress import Progress
 from zerod._engine.rollbacks import Rollbacks
-from zerod._engine.stepper import Stepper, StepResult
+from zerod._engine.stepper import Stepper
 from zerod._launch.ranks import Launch
 from zerod._optim.schedule import Scheduler
 from zerod.errors import ConfigError, StorageTimeout
@@ -38,14 +37,14 @@ class DeepSpeedEngine(Engine):
         data_settings: str,
         takes_over: bool,
         source: object,
-        make_loader: Callable[[Stepper, Progress, Rollbacks], Loader] | None,
+        make_loader: Callable[[Stepper, Follower, Rollbacks], Loader] | None,
     ) -> None:
         monitor = Monitor(config.reports, is_reporter=launch.rank == 0 and optimizer is not None)
         super().__init__(model, optimizer, scheduler, config, launch, data_settings, takes_over)
         self.config = copy.copy(read(source))
         self.training_dataloader: Loader | None = None
         if make_loader is not None:
-            self.training_dataloader = make_loader(self._stepper, self._progress, self._rollbacks)
+            self.training_dataloader = make_loader(self._stepper, self._follower, self._rollbacks)
         self.micro_steps = 0
         self._monitor = monitor
         self._last: StepResult | None = None
@@ -75,9 +74,12 @@ class DeepSpeedEngine(Engine):
     def step(self, lr_kwargs: Mapping[str, Any] | None = None) -> StepResult | None:
         if lr_kwargs:
             raise ConfigError("lr_kwargs is not supported: step such a scheduler in the script")
+        return super().step()
+
+    def _run_step(self, step: Callable[[], StepResult | None]) -> StepResult | None:
         samples = self._progress.samples
         with self._monitor.timing("step"):
-            result = super().step()
+            result = super()._run_step(step)
         self.micro_steps += 1
         self._step_applied = result is not None and result.outcome == "applied"
         if result is not None:
@@ -98,11 +100,6 @@ class DeepSpeedEngine(Engine):
 
     def destroy(self) -> None:
         self.close()
-
-    @contextmanager
-    def no_sync(self) -> Iterator[None]:
-        """Does nothing: what is sent before the boundary is decided by the stage."""
-        yield
 
     def empty_partition_cache(self) -> None:
         self._weights.drop_cache()

@@ -19,7 +19,7 @@ from zerod._engine.engine import Engine, open_engines
 from zerod._engine.loader import Batching, Loader
 from zerod._launch.ranks import Launch
 from zerod._launch.tasks import DEFAULT_PORT
-from zerod._optim.builder import build_optimizer
+from zerod._optim.builder import Given, build_optimizer
 from zerod._optim.schedule import Scheduler, build_scheduler
 from zerod.errors import ConfigError
 
@@ -32,7 +32,7 @@ _uses: Counter[tuple[str | None, str | None]] = Counter()
 def initialize(
     args: Any = None,
     model: nn.Module | None = None,
-    optimizer: Optimizer | Callable[[list[Any]], Optimizer] | None = None,
+    optimizer: Given = None,
     model_parameters: Iterable[Any] | None = None,
     training_data: Any = None,
     lr_scheduler: Scheduler | Callable[[Optimizer], Scheduler] | None = None,
@@ -80,7 +80,7 @@ def initialize(
 def start_engine(
     model: nn.Module,
     source: ConfigSource,
-    optimizer: Optimizer | Callable[[list[Any]], Optimizer] | None,
+    optimizer: Given,
     *,
     predecessors: list[Engine],
     model_parameters: Iterable[Any] | None = None,

@@ -13,8 +13,8 @@ from torch.utils.hooks import RemovableHandle
 
 from zerod._base.logs import log
 from zerod._config import Reports
+from zerod._engine.follower import StepResult
 from zerod._engine.progress import Progress
-from zerod._engine.stepper import StepResult
 from zerod._hook import Hook
 from zerod.errors import ConfigError
 

@@ -92,6 +92,8 @@ _TRAINING: dict[str, Key] = {
         "foreach fused capturable set_grad_none fp32_optimizer_states",
         NoEffect(boolean),
     ),
+    "optimizer.params.ns_method": NoEffect(one_of("gram", "standard")),
+    "optimizer.params.per_head_muon": Refused((False,)),
     "optimizer.params.max_grad_norm": Refused(reason="gradient_clipping sets this limit"),
     "scheduler.type": Honoured(one_of(*DEEPSPEED_SCHEDULERS, *_TORCH_SCHEDULERS)),
     "scheduler.params": Honoured(arguments),

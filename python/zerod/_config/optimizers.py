@@ -11,7 +11,7 @@ from torch import optim
 
 # The values of "optimizer.params" that are honoured, besides "betas".
 NUMBERS = """lr eps weight_decay momentum dampening lr_decay initial_accumulator_value min_coeff
-    max_coeff alpha"""
+    max_coeff alpha muon_lr adam_lr"""
 FLAGS = "adam_w_mode torch_adam bias_correction nesterov maximize amsgrad centered"
 # These change the math, so an optimizer that does not list one as its argument must have it off.
 OPTIONS = ("amsgrad", "differentiable", "eps_inside_sqrt", "max_grad_norm")
@@ -49,4 +49,6 @@ OPTIMIZERS = {
     "Lamb": OptimizerType(
         "lamb", "betas eps bias_correction min_coeff max_coeff", None, "FusedLamb"
     ),
+    # Its matrices are updated in the trainers, and its other tensors by AdamW.
+    "Muon": OptimizerType("assign", "muon_lr adam_lr momentum betas eps"),
 }

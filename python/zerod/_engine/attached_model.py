@@ -17,9 +17,9 @@ from zerod._base.locking import exclusive
 from zerod._checkpoint.description import AdapterWatch, describe
 from zerod._client.connection import Connection
 from zerod._config import Config
-from zerod._engine.gradients import Gradients
 from zerod._engine.progress import Progress
 from zerod._engine.removed import RemovedParameters
+from zerod._gradients.gradients import Gradients
 from zerod._hook import Hook, UntracedHook
 from zerod._model import lazy
 from zerod._model.backing import Resident
@@ -28,8 +28,8 @@ from zerod._model.tensors import JobTensor, list_tensors
 from zerod._model.wrappers import unwrap
 from zerod._native import Kind
 from zerod._optim.builder import check_parameters
-from zerod._optim.rules import rules_of
 from zerod._parallel.layout import Call, Layout
+from zerod._weights.edits import Edits
 from zerod._weights.weights import Weights
 from zerod.errors import TrainerLost, ZerodError
 
@@ -119,21 +119,18 @@ class AttachedModel:
     @exclusive
     def follow_changes(self) -> None:
         """Between steps, amends the job to have the model's tensors. It waits for all trainers."""
-        if self._is_in_step or self.find_changes() is None:
+        if self._is_in_step or not (self.find_changes() or self._connection.schema.lacks_slots()):
             return
         tensors, sources = self.list_present()
         present = {tensor.identity for tensor in tensors}
         removed = [tensor for tensor in self.tensors if tensor.identity not in present]
         added = [tensor for tensor, source in zip(tensors, sources, strict=True) if source < 0]
         self.barrier("change_of_parameters")
-        self._write_edits()
+        self.edits.write_all()
         # What leaves the job keeps its values if they fit, and what enters it may be a view.
         restored = removed if self._weights.fit_in_memory(removed) else []
         copies = self._weights.copy_released(restored + added)
-        specs = [tensor.spec() for tensor in tensors]
-        self._connection.review_gpu_memory(tensors)
-        description = describe(self._model, tensors)
-        self._connection.trainer.amend(specs, rules_of(self._optimizer), sources, description)
+        self._connection.amend(tensors, sources, describe(self._model, tensors))
         try:
             self._gradients.remove_hooks()
             for cell, values in copies.items():
@@ -170,6 +167,13 @@ class AttachedModel:
             self.follow_changes()
             self._has_computed = True
 
+    def has_urgent_change(self) -> bool:
+        """Whether what is trained has changed for good, and a backward pass may follow."""
+        with suppress(ZerodError):
+            changes = self._watch.find() if torch.is_grad_enabled() else None
+            return changes is not None and bool(changes.urgent) and not changes.is_temporary
+        return False
+
     def find_changes(self) -> Changes | None:
         """Call it outside forward passes, since it takes a replaced parameter to stay."""
         return self._watch.find(adopts=True)
@@ -197,13 +201,13 @@ class AttachedModel:
     def send_edits(self) -> None:
         """Call it just before a seal, and after `refuse_changes`. It proposes what that found."""
         self._agreed, self._has_computed = None, False
-        if self._weights.send_edits(0 if self._deferred is None else self._deferred.digest):
+        if self.edits.send(0 if self._deferred is None else self._deferred.digest):
             self._agreed = self._membership.rejoins, self._membership.trainer.seat[1]
 
     def after_step(self) -> None:
         """Call it once a step is over, whatever its outcome."""
         membership = self._membership
-        membership.unless_lost(self._weights.join_ties)
+        membership.unless_lost(self.edits.join_ties)
         agreed, self._agreed = self._agreed, None
         # A trainer that has joined or returned since knows of no proposal.
         if (
@@ -268,14 +272,10 @@ class AttachedModel:
     def _is_in_step(self) -> bool:
         return bool(self._gradients.micro_batches or self._gradients.is_running)
 
-    def _write_edits(self) -> None:
-        self._weights.gather_edits()
-        self._weights.write(self._weights.edited())
-
     def _set_releasing(self, releases: bool) -> None:
         if self._config.stage3 is not None:
             self.barrier("change_of_parameters")
-            self._write_edits()
+            self.edits.write_all()
             self._layout.partition(self.tensors)
             self._weights.set_releasing(releases)
 
@@ -289,13 +289,13 @@ class AttachedModel:
         self, tensors: list[JobTensor], bind_weights: Callable[[list[JobTensor]], None]
     ) -> None:
         self.tensors = tensors
+        self.edits = Edits(self._model, self._connection, self._layout, self._weights, tensors)
         self._watch = ChangeWatch(self._model, self._optimizer, tensors)
         self._deferred, self._has_computed = None, False
         self._adapters = AdapterWatch(self._model, tensors)
         self._layout.partition(tensors)
         bind_weights(tensors)
-        if not self._is_let_go:
-            self._gradients.bind(tensors)
+        self._gradients.bind(tensors, takes=not self._is_let_go)
 
     def new_description(self) -> bytes:
         """Returns the model's description for a commit, if its adapters have changed."""

@@ -15,10 +15,10 @@ from zerod._checkpoint import user_state
 from zerod._checkpoint.description import describe
 from zerod._checkpoint.pending_save import PendingSave, SaveWatch
 from zerod._checkpoint.storage import Storage
-from zerod._client.membership import Membership
+from zerod._client.connection import Connection
 from zerod._config import Config
 from zerod._engine.attached_model import AttachedModel
-from zerod._engine.gradients import Gradients
+from zerod._engine.open_step import OpenStep
 from zerod._engine.progress import Progress
 from zerod._engine.saved_edits import SavedEdits
 from zerod._model.changes import reshape_for_load
@@ -49,10 +49,10 @@ class Checkpoints:
         self,
         config: Config,
         model: nn.Module,
-        membership: Membership,
+        connection: Connection,
         progress: Progress,
         weights: Weights,
-        gradients: Gradients,
+        open_step: OpenStep,
         attached: AttachedModel,
         is_reporter: bool,
     ) -> None:
@@ -60,9 +60,10 @@ class Checkpoints:
         self._periodic = config.periodic_save
         self._step_timeout_s = config.step_timeout_s
         self._model = model
-        self._membership = membership
+        self._membership = membership = connection.membership
+        self._schema = connection.schema
         self._weights = weights
-        self._gradients = gradients
+        self._open = open_step
         self._attached = attached
         self._progress = progress
         self._extra_states = progress.extra_states
@@ -91,6 +92,7 @@ class Checkpoints:
     ) -> PendingSave:
         encoded = user_state.pack(client_state, self._extra_states.values())
         self._await_own_save()
+        self._send_optimizer_state()
         edits = self._gather_edits(without_frozen)
         # A trainer that has yet to catch up knows less than the job does.
         state = b"" if self._trainer.is_behind() else self._progress.state()
@@ -193,7 +195,7 @@ class Checkpoints:
         )
         if loaded.path:
             self._weights.expect(loaded.tensors)
-            self._gradients.reset()
+            self._open.drop(is_state_replaced=request.optimizer_state)
             self._progress.begin_step()
             if request.progress:
                 self._note_restart(loaded, request)
@@ -205,6 +207,10 @@ class Checkpoints:
                 self._start = self._progress.steps, self._start[1]
         self._loading, self._other_shapes = None, loaded.other_shapes
         self._weights.refresh()
+        if gained := self._schema.optional_slots().intersection(loaded.lacking_slots):
+            self._schema.want_slots(gained)
+            self._open.gradient.take_out()
+            return self.load(request)
         loaded.raise_error()
         if self._is_reporter:
             for warning in loaded.warnings:
@@ -254,23 +260,34 @@ class Checkpoints:
                 self._failed = self._pending
             self._pending = None
 
+    def _send_optimizer_state(self) -> None:
+        if self._progress.trainers == 1:
+            self._attached.follow_changes()
+        if (edited := self._open.states.edited()) and self._progress.trainers > 1:
+            raise CheckpointError(
+                f"the optimizer state of {edited[0].name} was edited since the last step, and the "
+                "checkpoint would lack that; call "
+                "optimizer.load_state_dict(optimizer.state_dict()) on every trainer before saving"
+            )
+        self._open.states.send()
+
     def _gather_edits(self, without_frozen: bool) -> SavedEdits:
         """A sole trainer sends its edits to the job. For any other that would be collective."""
         attached, is_sole = self._attached, self._progress.trainers == 1
-        if is_sole:
-            attached.follow_changes()
         # This comes first, since it turns a frozen parameter's replacement into an edit.
         changed = None if attached.find_changes() is None else attached.list_present()
         edited = self._weights.edited()
         if without_frozen:
             edited = [tensor for tensor in edited if tensor.kind is not Kind.FROZEN]
         # What forward has done to buffers is part of a step.
-        if self._gradients.micro_batches:
+        if self._open.gradients.micro_batches:
             edited = [tensor for tensor in edited if tensor.kind is not Kind.BUFFER]
         if edited and is_sole:
-            self._weights.write(edited)
+            attached.edits.write(edited)
             edited = []
-        return SavedEdits(self._weights, attached.tensors, edited, changed, without_frozen)
+        return SavedEdits(
+            self._weights, self._schema, attached.tensors, edited, changed, without_frozen
+        )
 
 
 def _glance(directory: str, look: Callable[[], bool]) -> bool:

@@ -9,13 +9,14 @@ from torch import nn
 from zerod._client.membership import Membership
 from zerod._config import Config
 from zerod._engine.attached_model import AttachedModel
-from zerod._engine.gradients import Gradients
-from zerod._engine.stepper import Stepper
+from zerod._engine.follower import Follower
+from zerod._engine.open_step import OpenStep
 from zerod._launch.ranks import Launch
+from zerod._model.lazy import copy_of
 from zerod._model.tensors import JobTensor
 from zerod._parallel.layout import Layout
 from zerod._weights.weights import Weights
-from zerod.errors import ConfigError, ZerodError
+from zerod.errors import ConfigError
 
 
 class Control:
@@ -32,9 +33,9 @@ class Control:
         membership: Membership,
         layout: Layout,
         weights: Weights,
-        gradients: Gradients,
+        open_step: OpenStep,
         attached: AttachedModel,
-        stepper: Stepper,
+        follower: Follower,
     ) -> None:
         self.config = config
         self._model = model
@@ -42,9 +43,9 @@ class Control:
         self._membership = membership
         self._layout = layout
         self._weights = weights
-        self._gradients = gradients
+        self._open = open_step
         self._attached = attached
-        self._stepper = stepper
+        self._follower = follower
         self.has_finished = False  # `let_go` was called, and `attach_model` not since.
         attached.watch_forwards(self.before_forward)
 
@@ -52,44 +53,32 @@ class Control:
     def is_open(self) -> bool:
         return self._membership.usable
 
-    def drop_gradient(self) -> None:
-        """Ends the open step as void, if it has any micro-batch. All trainers call it."""
-        if self._stepper.is_interrupted:
-            self._stepper.finish_pending()
-        if self._gradients.micro_batches:
-            self._stepper.forced_boundary = True
-            self._stepper.discard("zero_grad came in place of step")
-
     def sync_random_state(self) -> None:
         self._layout.sync_random_state()
 
     def before_forward(self) -> None:
         """Prepares for a forward pass, which may or may not go through the engine."""
-        if not self._membership.usable or self._gradients.is_running:
+        if not self._membership.usable or self._open.gradients.is_running:
             return
-        if self._stepper.is_interrupted:
-            self._stepper.finish_pending()
-        if self._stepper.is_measured:
-            if self.config.stage == 3:
-                raise ZerodError(
-                    "at stage 3, no forward pass can come between clip_grad_norm_ and step"
-                )
-            return
+        if self._follower.is_interrupted:
+            self._follower.finish_pending()
         if self._model.training and torch.is_grad_enabled():
-            self._stepper.before_training_forward()
+            self._follower.before_training_forward()
+        if self._open.gradients.micro_batches and self._attached.has_urgent_change():
+            self._open.gradient.apply_edits()  # If the script has dropped them, the step ends here.
         self._attached.follow_due_changes(in_forward=True)
 
     def let_go(self) -> None:
         """Makes the model an ordinary one if it can, but keeps the job. All trainers call it."""
         self.synchronize()
         self.has_finished = True
-        with self._stepper.resumable():
+        with self._follower.resumable():
             self._attached.let_go()
 
     def attach_model(self, engine: nn.Module) -> None:
         """Undoes any `let_go`. A model whose weights are with the job then keeps its `engine`."""
         self.has_finished = False
-        with self._stepper.resumable():
+        with self._follower.resumable():
             self._attached.take_back()
         if self.config.stage == 3 or self.config.tensor_parallel > 1:
             self._attached.keep_alive(engine)
@@ -99,10 +88,40 @@ class Control:
         wanted = set(map(id, parameters))
         return {id(t.parameter): t for t in self._attached.tensors if id(t.parameter) in wanted}
 
-    def read(self, tensor: JobTensor, slot: str) -> torch.Tensor:
-        """Returns a copy of the whole master or slot, in main memory."""
-        self._stepper.await_weights()
-        return self._stepper.run_connected(lambda: self._weights.read(tensor, slot))
+    def read(self, tensor: JobTensor, slot: str) -> torch.Tensor | None:
+        """Returns a copy of the whole "master", "gradient" or slot, if the tensor has one."""
+        if slot == "gradient":
+            return self._whole(tensor, self._open.gradient.read(tensor))
+        states, parameter = self._open.states, tensor.value_as_found()
+        if slot != "master" and slot in states.outline(parameter):
+            return torch.as_tensor(states.read(parameter, slot)).clone()
+        self._follower.await_weights()
+        return self._follower.run_connected(lambda: self._weights.read(tensor, slot))
+
+    def write(self, tensor: JobTensor, slot: str, values: torch.Tensor) -> None:
+        """Sets what `read` returns. All trainers call it."""
+        if values.numel() != tensor.shape.numel():
+            raise ConfigError(
+                f"{tensor.name} has the shape {list(tensor.shape)}, not {list(values.shape)}"
+            )
+        values = copy_of(values).reshape(tensor.shape).to(tensor.device, torch.float32)
+        if slot == "gradient":
+            self._open.gradient.collect()
+            self._open.gradient.assign(
+                tensor, values if tensor.slice is None else tensor.slice.of(values)
+            )
+        elif slot != "master":
+            self._open.states.set_slot(tensor.value_as_found(), slot, values)
+        else:
+            self.synchronize()
+            with self._follower.resumable():
+                self._attached.barrier("load_state_dict")
+                self._attached.edits.write_master(tensor, values)
+
+    def _whole(self, tensor: JobTensor, own: torch.Tensor | None) -> torch.Tensor | None:
+        if own is not None and tensor.slice is not None:
+            raise ConfigError(f"{tensor.name} is split between ranks: read each rank's .grad")
+        return own
 
     @contextmanager
     def gathering(self, tensors: list[JobTensor], modifier_rank: int | None) -> Iterator[None]:
@@ -129,11 +148,10 @@ class Control:
             raise
         if self._launch.rank != modifier_rank:
             weights.discard_edits(weights.edited(tensors))
-        with self._stepper.resumable():
+        with self._follower.resumable():
             self._attached.barrier("GatheredParameters")
-            weights.write(weights.edited(tensors))
+            self._attached.edits.write(weights.edited(tensors))
 
     def synchronize(self) -> None:
         """Returns once the trainer is in its job, and has the last step's weights."""
-        self._stepper.await_weights()
-        self._stepper.reconnect()
+        self._follower.synchronize()

@@ -4,8 +4,8 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,19 +24,32 @@ from zerod._config import Config
 from zerod._engine.attached_model import AttachedModel
 from zerod._engine.checkpoints import Checkpoints, Load
 from zerod._engine.control import Control
-from zerod._engine.gradients import Gradients
+from zerod._engine.follower import Follower, StepResult
+from zerod._engine.interrupts import Interrupts
+from zerod._engine.micro_batches import MicroBatches
+from zerod._engine.open_step import OpenStep
+from zerod._engine.passes import BackwardPasses
 from zerod._engine.progress import Progress
 from zerod._engine.rollbacks import Rollbacks
-from zerod._engine.stepper import Stepper, StepResult
+from zerod._engine.sealer import Sealer
+from zerod._engine.stepper import Stepper
+from zerod._gradients.gradients import Gradients
+from zerod._gradients.step_gradient import StepGradient
 from zerod._launch.ranks import Launch
 from zerod._model.lazy import backing_of
 from zerod._model.tensors import list_tensors
 from zerod._native import fail_at_exit
-from zerod._optim.guard import OptimizerGuard
 from zerod._optim.rules import hyperparameters
 from zerod._optim.schedule import Scheduler, check_scheduler, classes_of
+from zerod._optim.schema import Schema
+from zerod._optim.twin import StepCall
 from zerod._parallel.choice import connect_layout, plan_layout
 from zerod._parallel.layout import Layout
+from zerod._updates.modes import Modes
+from zerod._updates.own_updates import OwnUpdates
+from zerod._updates.states import States
+from zerod._updates.stored_state import StoredState
+from zerod._updates.takeover import Takeover, first_states
 from zerod._weights.released import JobBacking
 from zerod._weights.weights import Weights
 from zerod.errors import CheckpointError, ConfigError, ZerodError
@@ -92,6 +105,9 @@ class Engine(nn.Module):
         layout = plan_layout(model, config, launch, self.device)
         layout.assign_boxes(tensors)
         data_settings += f", split {config.tensor_parallel} ways" * (config.tensor_parallel > 1)
+        first = first_states(optimizer)
+        schema = Schema(optimizer, tensors, self.device)
+        data_settings += schema.describe()
         is_adam_w = hyperparameters(optimizer)[0].get("decoupled_weight_decay")
         classes = ("AdamW with " if is_adam_w else "") + classes_of(scheduler)
         settings = (
@@ -99,7 +115,7 @@ class Engine(nn.Module):
             f"optimizer and scheduler settings {self._progress.schedule_id}",
         )
         self._connection = connection = Connection(
-            config, launch, self.device, tensors, describe(model, tensors), optimizer, *settings
+            config, launch, self.device, tensors, describe(model, tensors), schema, *settings
         )
         self._membership = membership = connection.membership
         self._team_loss = connection.team_loss
@@ -118,28 +134,63 @@ class Engine(nn.Module):
             )
             if admission.progress.client_state:
                 progress.extra_states.follow(admission.progress.client_state)
-            guard = OptimizerGuard(optimizer, self.resumed)
+            self._assemble(launch, gradients)
+            if self.optimizer is not None:
+                self._take_over(first)
         except BaseException:
             layout.close()
             connection.close()
             raise
-        parts = weights, gradients, self._attached
-        self._checkpoints = Checkpoints(
-            config, model, membership, progress, *parts, is_reporter=launch.rank == 0
-        )
-        self._stepper = Stepper(
-            config, connection, layout, progress, *parts, self._rollbacks, self._checkpoints
-        )
-        self.zerod_control = Control(
-            model, config, launch, membership, layout, *parts, self._stepper
-        )
-        self._shut_down = partial(
-            _shut_down, config, connection, layout, progress, *parts, guard, self._checkpoints
-        )
+        parts = weights, gradients, self._attached, self._takeover, self._checkpoints
+        self._shut_down = partial(_shut_down, config, connection, layout, progress, *parts)
         self._finalize = weakref.finalize(self, _shut_down_unasked, self._shut_down)
         _engines.append(weakref.ref(self))
         if self.resumed or launch.rank == 0:
             self._announce()
+
+    def _assemble(self, launch: Launch, gradients: Gradients) -> None:
+        """Makes the parts that take the attached model through its steps."""
+        config, connection, layout = self._config, self._connection, self._layout
+        progress, weights, attached = self._progress, self._weights, self._attached
+        interrupts, stored = Interrupts(connection.lock), StoredState(connection)
+        self._micro_batches = micro_batches = MicroBatches(config, progress, gradients)
+        basics = config, connection, layout, progress, weights
+        sealer = Sealer(*basics, gradients, attached, micro_batches, interrupts)
+        self._open = step = OpenStep(
+            gradients,
+            StepGradient(sealer, gradients),
+            micro_batches,
+            sealer,
+            States(stored),
+            OwnUpdates(connection, stored),
+        )
+        gradients.on_bind = step.bind
+        step.bind(attached.tensors)
+        self._checkpoints = checkpoints = Checkpoints(
+            config, self.module, connection, progress, weights, step, attached, launch.rank == 0
+        )
+        self._follower = follower = Follower(
+            *basics, attached, step, interrupts, self._rollbacks, checkpoints
+        )
+        self._passes = BackwardPasses(connection, layout, weights, attached, step, follower)
+        self._takeover = takeover = Takeover(progress.optimizer, step.states)
+        self._stepper = step.states.job = Stepper(
+            config, connection, progress, weights, attached, checkpoints, step, follower, takeover
+        )
+        self.zerod_control = Control(
+            self.module, config, launch, self._membership, layout, weights, step, attached, follower
+        )
+
+    def _take_over(self, first: dict[Optimizer, dict[Any, Any]]) -> None:
+        schema, states = self._connection.schema, self._open.states
+        modes = {
+            own.twin.optimizer: Modes(own, schema, states, self._weights)
+            for own in schema.own_optimizers
+            if hasattr(own.twin.optimizer, "train") and hasattr(own.twin.optimizer, "eval")
+        }
+        self._takeover.begin(weakref.WeakMethod(self._step_optimizer), modes)
+        self._takeover.take_first_states(first, self.resumed)
+        self._open.own_updates.take_shared()
 
     @property
     def global_steps(self) -> int:
@@ -179,14 +230,14 @@ class Engine(nn.Module):
 
     def is_gradient_accumulation_boundary(self) -> bool:
         """Whether the next `step()` updates the weights."""
-        return self._stepper.is_boundary
+        return self._micro_batches.is_boundary
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
         """Decides whether `step()` updates, in place of the count, until it is called with None.
 
         It has no effect on the micro-batches that zerod's loader deals.
         """
-        self._stepper.forced_boundary = is_boundary
+        self._micro_batches.forced_boundary = is_boundary
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or not self._attached.sees_forwards:
@@ -221,11 +272,21 @@ class Engine(nn.Module):
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             raise ConfigError("engine.backward takes the loss, a tensor of one element")
         number = None if weight is None else float(weight)
-        with self._team_loss.naming():
-            divisor = self._stepper.backward(loss, number, retain_graph, not scale_wrt_gas)
-        if self._stepper.is_boundary:
-            self._connection.review_gpu_memory()
-        return loss / divisor
+        return loss / self._passes.run(loss, number, retain_graph, not scale_wrt_gas)
+
+    def scale(self, loss: torch.Tensor) -> torch.Tensor:
+        """Returns the loss times the loss scale. With fp16, call `backward()` on that."""
+        return self._passes.scale(loss)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Tells a plain loop's backward passes that more will follow. It changes no result."""
+        micro_batches = self._micro_batches
+        before, micro_batches.is_in_no_sync = micro_batches.is_in_no_sync, True
+        try:
+            yield
+        finally:
+            micro_batches.is_in_no_sync = before
 
     def clip_grad_norm_(self, max_norm: float) -> float:
         """Returns the norm of the step's gradient, and limits it.
@@ -243,7 +304,7 @@ class Engine(nn.Module):
                 f"{max_norm:g} has no effect"
             )
         with self._team_loss.naming():
-            return self._stepper.measure(float(max_norm))
+            return self._stepper.clip(float(max_norm))
 
     def step(self) -> StepResult | None:
         """Call it after every micro-batch. Returns None between accumulation boundaries.
@@ -252,11 +313,7 @@ class Engine(nn.Module):
         with `overlap_step`, each is waited for when it is first used.
         """
         self._need_optimizer()
-        with self._team_loss.naming():
-            result = self._stepper.step()
-        if result is not None:
-            self._connection.report_gpu_memory()
-        return result
+        return self._run_step(self._stepper.step)
 
     def wait_for_weights(self) -> None:
         """With `overlap_step`, call it before a use of the weights that bypasses PyTorch."""
@@ -267,8 +324,8 @@ class Engine(nn.Module):
 
         They are in main memory. One trainer may call it alone.
         """
-        self._stepper.await_weights()
-        return self._stepper.run_connected(lambda: self._weights.full_state_dict())
+        self._follower.await_weights()
+        return self._follower.run_connected(lambda: self._weights.full_state_dict())
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
@@ -283,10 +340,10 @@ class Engine(nn.Module):
         prefixed = all(key.startswith("module.") for key in state_dict)
         if prefixed and not hasattr(self.module, "module"):
             state_dict = {key.removeprefix("module."): value for key, value in state_dict.items()}
-        with self._stepper.resumable():
+        with self._follower.resumable():
             self._attached.follow_changes()
             self._attached.barrier("load_state_dict")
-            mismatches = self._weights.load_state_dict(state_dict, strict)
+            mismatches = self._attached.edits.load_state_dict(state_dict, strict)
             self._attached.follow_changes()  # A module may resize its buffers to those it is given.
             return mismatches
 
@@ -308,15 +365,16 @@ class Engine(nn.Module):
         options = bool(save_latest), bool(exclude_frozen_parameters)
 
         def save() -> Any:
-            with self._stepper.resumable():
+            with self._follower.resumable():
                 pending = self._checkpoints.save(*place, client_state, *options)
             if not wait:
                 return pending
             pending.wait()
             return True
 
-        self._stepper.await_weights()
-        return self._stepper.run_connected(save)
+        self._follower.await_weights()
+        self._takeover.follow_assignments()
+        return self._follower.run_connected(save)
 
     def load_checkpoint(
         self,
@@ -348,8 +406,11 @@ class Engine(nn.Module):
             progress=not load_module_only,
             foreign=self._find_foreign(*place, optimizer_state, schedule and not load_module_only),
         )
-        with self._stepper.resumable():
-            return self._checkpoints.load(request)
+        self._takeover.follow_assignments()
+        with self._follower.resumable():
+            loaded = self._checkpoints.load(request)
+            self._open.own_updates.take_shared()
+        return loaded
 
     def save_16bit_model(
         self,
@@ -365,7 +426,7 @@ class Engine(nn.Module):
             log.warning("the model is not saved: gather_16bit_weights_on_model_save is false")
             return False
         if self._membership.usable:
-            self._stepper.await_weights()
+            self._follower.await_weights()
             if self._membership.is_step_lost():
                 self.zerod_control.synchronize()
         if self.global_rank == 0:
@@ -400,6 +461,21 @@ class Engine(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         raise ZerodError("an engine cannot be copied or pickled; save engine.full_state_dict()")
 
+    def _step_optimizer(self, call: StepCall) -> None:
+        if not self._membership.usable:
+            raise ZerodError(
+                "the engine is closed, and the optimizer's state stayed with its job; to train on "
+                "without zerod, make a new optimizer"
+            )
+        self._run_step(partial(self._stepper.step_optimizer, call))
+
+    def _run_step(self, step: Callable[[], StepResult | None]) -> StepResult | None:
+        with self._team_loss.naming():
+            result = step()
+        if result is not None:
+            self._connection.report_gpu_memory()
+        return result
+
     def _need_optimizer(self) -> None:
         if self.optimizer is None:
             raise ConfigError(
@@ -430,6 +506,7 @@ class Engine(nn.Module):
             self._layout.description,
             self._connection.describe(),
         )
+        self._open.own_updates.announce()
         tier, replicas = admission.tier.name, admission.replicas
         if tier != self._config.tier and (tier, self._config.tier) != ("cpu", "gpu"):
             log.warning("the job stays on the %s tier, where it was created", tier)
@@ -467,18 +544,19 @@ def _shut_down(
     weights: Weights,
     gradients: Gradients,
     attached: AttachedModel,
-    guard: OptimizerGuard,
+    takeover: Takeover,
     checkpoints: Checkpoints,
 ) -> str:
     """Leaves the job. Returns the error of a save that the script has not been told of."""
     attached.remove_hooks()
-    guard.remove_hooks()
     membership = connection.membership
+    is_used = threading.main_thread().is_alive()  # At exit nobody is left to use the model.
+    with membership.without_resuming():
+        takeover.end(is_used and membership.usable)
     if not membership.usable:
         weights.give_back(restore=False)
         return ""
     state = b""
-    is_used = threading.main_thread().is_alive()  # At exit nobody is left to use the model.
     try:
         trainer = membership.trainer
         is_committed = trainer.phase == "committed"

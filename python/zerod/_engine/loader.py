@@ -19,7 +19,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from zerod._config import Config
-from zerod._engine.progress import Deal, Progress
+from zerod._engine.follower import Follower
+from zerod._engine.progress import Deal
 from zerod._engine.rollbacks import Rollbacks
 from zerod._engine.stepper import Stepper
 from zerod.errors import ConfigError, ZerodError
@@ -140,14 +141,15 @@ class Loader:
         collate_fn: Callable[[list[Any]], Any] | None,
         batching: Batching,
         stepper: Stepper,
-        progress: Progress,
+        follower: Follower,
         rollbacks: Rollbacks,
         pin_memory: bool,
     ) -> None:
         self.dataset = dataset
         self._batching = batching
         self._stepper = stepper
-        self._progress = progress
+        self._follower = follower
+        self._progress = follower.progress
         self._rollbacks = rollbacks
         self._sampler = _Sampler(batching)
         workers = batching.settings.workers
@@ -171,7 +173,7 @@ class Loader:
 
     def __len__(self) -> int:
         """This trainer's micro-batches in a whole epoch, if nobody comes or goes."""
-        batching, seat = self._batching, self._stepper.seat
+        batching, seat = self._batching, self._follower.seat
         full, rest = divmod(batching.epoch_samples, batching.batch_size)
         last = len(batching.deal(batching.epoch_samples - rest, seat).numbers) if rest else 0
         return full * len(batching.deal(0, seat).numbers) + last
@@ -193,29 +195,29 @@ class Loader:
             self._rollbacks.open_loops -= 1
 
     def _deal_until(self, is_done: Callable[[], bool]) -> Iterator[Any]:
-        stepper, progress = self._stepper, self._progress
+        follower, progress = self._follower, self._progress
         while True:
             if progress.deal is None:
-                stepper.reconnect()
+                follower.reconnect()
             if is_done():  # The job may yet go back while the last weights arrive.
-                stepper.await_weights()
-                stepper.reconnect()
+                follower.await_weights()
+                follower.reconnect()
                 if is_done():
                     return
             if progress.deal is None:
                 if progress.calls_in_step:
                     raise ZerodError("the loader cannot begin within a step of other batches")
-                progress.deal = self._batching.deal(progress.samples, stepper.seat)
+                progress.deal = self._batching.deal(progress.samples, follower.seat)
             deal, index = progress.deal, progress.calls_in_step
             if not deal.numbers:
-                stepper.step()
+                self._stepper.sit_out()
                 continue
             place = progress.samples, deal.numbers[index]
             batch = self._fetch(place, (deal.numbers.start, deal.numbers.step))
             if self._batching.deterministic:
                 _seed_all(self._batching.seed("model", *place))
             yield batch
-            stepper.finish_pending()
+            follower.finish_pending()
             if progress.deal is deal and progress.calls_in_step == index:
                 raise ZerodError(
                     "call engine.step() after each of the loader's micro-batches, even one that "

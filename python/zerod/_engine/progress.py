@@ -4,7 +4,8 @@ import hashlib
 import json
 import math
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -17,7 +18,7 @@ from zerod._base.tagged_json import decode, encode, is_whole
 from zerod._checkpoint.extra_states import ExtraStates
 from zerod._config import Config
 from zerod._optim.loss_scaler import LossScaler
-from zerod._optim.rules import hyperparameters
+from zerod._optim.rules import hyperparameters, rate_of
 from zerod._optim.schedule import Schedule, Scheduler
 from zerod.errors import ConfigError, NonFiniteGradient, ZerodError
 
@@ -62,6 +63,11 @@ class Progress:
         self.is_weighted = False  # The script has given a backward of the open step a weight.
         self.deal: Deal | None = None
         self._scheduler_was_replaced = False
+        self._is_in_plain_step = False
+        # The last two plain steps after which the script has stepped its scheduler. Until the
+        # second step shows otherwise, it is taken to do so after each.
+        self._scheduled_after: list[int] = [0, 0]
+        self._last_scheduler_state: Any = None
         # The job's schedule and its steps to come, for a scheduler that the script has yet to set.
         self._unclaimed: tuple[dict[str, Any], int] | None = None
         self._advances = 0  # The steps that the scheduler has behind it.
@@ -75,7 +81,7 @@ class Progress:
     @property
     def learning_rates(self) -> list[float]:
         """What the next step will use in each parameter group."""
-        return [float(group["lr"]) for group in self.optimizer.param_groups]
+        return [rate_of(group) for group in self.optimizer.param_groups]
 
     @property
     def loss_scale(self) -> float:
@@ -103,6 +109,15 @@ class Progress:
         """No step is taken with another schedule, loss scale or data position than the run had."""
         if self._faults:
             raise ZerodError("; ".join(self._faults.values()))
+
+    @contextmanager
+    def scheduled_by_script(self) -> Iterator[None]:
+        """Surrounds `optimizer.step()`, after which the script may step the scheduler itself."""
+        self._is_in_plain_step = True
+        try:
+            yield
+        finally:
+            self._is_in_plain_step = False
 
     def begin_step(self) -> None:
         self.calls_in_step, self.is_weighted, self.deal = 0, False, None
@@ -144,6 +159,8 @@ class Progress:
             "loss_scaler": scaler,
             "data": {"samples": samples, "batch_size": self._batch_size(self._sealers)},
         }
+        if self._is_in_plain_step:
+            state["scheduled_after"] = self._scheduled_after
         if extra_states:
             state["extra_state"] = extra_states
         without_scheduler = schedule and schedule | {"scheduler": encode(object())}
@@ -159,6 +176,11 @@ class Progress:
 
     def state_for_commit(self, trainers: int) -> bytes:
         self._sealers = trainers
+        if self._is_in_plain_step and self.scheduler is not None:
+            present = encode(self.scheduler.state_dict())
+            if self._last_scheduler_state not in (None, present):
+                self._scheduled_after = [self._scheduled_after[1], self.steps]
+            self._last_scheduler_state = present
         return self._present(self.extra_states.of_step)
 
     def state_for_leaving(self) -> bytes:
@@ -172,13 +194,14 @@ class Progress:
             return self.record_void(decision.reason)
         self._void_in_a_row, self._unclaimed = 0, None
         self.steps, self.lacks_position = decision.step, False
-        self.samples += self._batch_size(decision.trainers)
+        self.samples += 0 if decision.keeps_sums else self._batch_size(decision.trainers)
         skipped = decision.outcome == "skipped"
         self.skipped_steps += skipped
         self.scaler.update(skipped, decision.reason)
         if not skipped:
             self._advances += 1
-            self._schedule.advance()
+            if not self._is_in_plain_step:
+                self._schedule.advance()
         self.is_consistent = True
 
     def resume(self, admission: _native.Admission) -> None:
@@ -299,6 +322,14 @@ class Progress:
         if state["schedule"] is None:
             return False
         schedule, steps = state["schedule"], int(progress.last_outcome == "applied")
+        if "scheduled_after" in state and progress.last_outcome is not None:
+            # The script's scheduler is due if as many steps have passed as the last time.
+            earlier, last = map(int, state["scheduled_after"])
+            steps = int(progress.step - last == (last - earlier or 1))
+            self._scheduled_after = [last, progress.step] if steps else [earlier, last]
+        self._last_scheduler_state = None
+        if self._is_in_plain_step:  # The script is about to make up for it.
+            steps = 0
         was_replaced = self._scheduler_was_replaced or state.get("scheduler_was_replaced")
         if was_replaced and not self._schedule.has_scheduler_of(schedule):
             self._schedule.load_groups(schedule)
@@ -323,7 +354,7 @@ class Progress:
             self._rewind()
         self._replay(steps - self._advances)
         for own, saved in zip(self.optimizer.param_groups, groups, strict=True):
-            rate, saved_rate = float(own["lr"]), float(saved.get("lr", own["lr"]))
+            rate, saved_rate = rate_of(own), rate_of(own | saved)
             if not math.isclose(rate, saved_rate, rel_tol=1e-6):
                 return self._note_scheduler_fault(
                     "has a state that is too large or holds objects that cannot be stored, and "

@@ -9,6 +9,7 @@ from zerod._base.tagged_json import bytes_of
 from zerod._model import lazy
 from zerod._model.tensors import JobTensor, export
 from zerod._native import MAX_CHANGED_BUFFERS_BYTES, Kind, Save
+from zerod._optim.schema import Schema
 from zerod._weights.masters import master_dtype
 from zerod._weights.weights import Weights
 from zerod.errors import CheckpointError
@@ -20,6 +21,7 @@ class SavedEdits:
     def __init__(
         self,
         weights: Weights,
+        schema: Schema,
         of_job: list[JobTensor],
         edited: list[JobTensor],
         changed: tuple[list[JobTensor], list[int]] | None,
@@ -53,6 +55,11 @@ class SavedEdits:
             is_left_out = without_frozen and source >= 0 and of_job[source].kind is Kind.FROZEN
             is_own = source < 0 or source in ids or (is_left_out and kind is Kind.TRAINABLE)
             self.origins.append((source, is_own))
+        states = schema.list_states(self.tensors)
+        for state, source in zip(states, schema.sources_of(states, self._sources), strict=True):
+            if source >= 0:
+                self.specs.append(state.spec())
+                self.origins.append((source, False))
 
     def write_into(self, save: Save, directory: str) -> None:
         """Writes the values that the save wants from this trainer, one tensor at a time."""

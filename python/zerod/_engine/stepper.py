@@ -1,49 +1,34 @@
-"""Takes a trainer from micro-batch to step, and back into its job after it has been cut off.
+"""Takes a trainer from its backward passes to a step's commit.
 
-The C++ client knows the step's phase. A trainer whose session fails in mid-step computes on, but
-pushes nothing. At the boundary it rejoins, catches up with the job, and reports the step as void.
-With the script's own loader, a daemon's orderly stop does not lead there: see `Membership`.
+A script drives it either as DeepSpeed's engine, which ends a step by the count of micro-batches, or
+as a *plain loop*, in which every `optimizer.step()` ends one.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
-from typing import Literal, TypeVar
+from dataclasses import replace
+from typing import TypeVar
 
 import torch
+from torch.optim import Optimizer
 
-from zerod import _native
 from zerod._base.locking import exclusive
-from zerod._base.logs import log
 from zerod._client.connection import Connection
 from zerod._config import Config
 from zerod._engine.attached_model import AttachedModel
 from zerod._engine.checkpoints import Checkpoints
-from zerod._engine.gradients import Gradients
+from zerod._engine.follower import Follower, StepResult
+from zerod._engine.open_step import OpenStep
 from zerod._engine.progress import Progress
-from zerod._engine.rollbacks import Rollbacks
-from zerod._optim.rules import Values, group_values
-from zerod._parallel.layout import Layout
+from zerod._gradients.step_gradient import Norms, Use
+from zerod._optim.combined import parameters_of
+from zerod._optim.twin import StepCall
+from zerod._updates.takeover import Takeover, call_with_hooks
 from zerod._weights.weights import Weights
-from zerod.errors import BatchLost, ConfigError, Unavailable, ZerodError
+from zerod.errors import ConfigError, ZerodError
 
 _T = TypeVar("_T")
-_SAT_OUT = (
-    "In an earlier step some trainer was dealt no micro-batch, so its loop's body did not run. "
-    "Leave hyperparameters to a scheduler, or set them from engine.global_steps in each step."
-)
-
-
-@dataclass(frozen=True)
-class StepResult:
-    outcome: Literal["applied", "skipped", "void"]
-    step: int  # Applied and skipped steps so far, this one included.
-    grad_norm: float  # Before clipping. Infinite if skipped, 0 if void.
-    lr: float  # What this step used in the first parameter group.
-    loss_scale: float  # What this step used.
-    trainers: int
 
 
 class Stepper:
@@ -51,403 +36,218 @@ class Stepper:
         self,
         config: Config,
         connection: Connection,
-        layout: Layout,
         progress: Progress,
         weights: Weights,
-        gradients: Gradients,
         attached: AttachedModel,
-        rollbacks: Rollbacks,
         checkpoints: Checkpoints,
+        open_step: OpenStep,
+        follower: Follower,
+        takeover: Takeover,
     ) -> None:
-        self.forced_boundary: bool | None = None
-        self.is_interrupted = False  # An exception has left work for `finish_pending`.
-        self.progress = progress
         self.lock = connection.lock
         self._config = config
         self._membership = connection.membership
         self._transfers = connection.transfers
         self._rank_monitor = connection.rank_monitor
         self._team_loss = connection.team_loss
-        self._layout = layout
+        self._schema = connection.schema
+        self._progress = progress
         self._weights = weights
-        self._gradients = gradients
         self._attached = attached
-        self._rollbacks = rollbacks
         self._checkpoints = checkpoints
-        self._job_id = self._membership.admission.job_id
-        self._resumes = 0  # The membership's count, as of the last step.
-        self._someone_sat_out = False
-        self._is_summed = False  # Whether the open step's micro-batches are summed.
-        self._unweighted: set[int] = set()  # Those of them that had a backward without a weight.
-        self._repeated_weight = 0.0  # Of further such backwards, which add to their micro-batch.
-        self._max_norm = math.inf  # The lowest that `measure` was given in the last measured step.
-
-    @property
-    def seat(self) -> tuple[int, int]:
-        return self._layout.seat_of(*self._trainer.seat)
-
-    @property
-    def is_measured(self) -> bool:
-        """Whether `measure` has sealed the step, which has yet to be committed."""
-        return self._trainer.phase == "measured"
-
-    @property
-    def is_boundary(self) -> bool:
-        if (deal := self.progress.deal) is not None:
-            return self.progress.calls_in_step + 1 >= len(deal.numbers)
-        if self.forced_boundary is not None:
-            return self.forced_boundary
-        return self.progress.calls_in_step + 1 >= self._config.gradient_accumulation_steps
-
-    def backward(
-        self, loss: torch.Tensor, weight: float | None, retain_graph: bool, is_summed: bool
-    ) -> int:
-        """Returns what the loss is divided by.
-
-        Micro-batches that are summed count as one together, so only trainers are averaged. A step
-        with neither weights nor a deal counts as the accumulation count, as in DeepSpeed. In any
-        other, backwards without a weight that no `step` separates count as one.
-        """
-        self._team_loss.raise_loss()
-        self._attached.end_forwards()
-        self.await_weights(with_team=True)
-        deal, index = self.progress.deal, self.progress.calls_in_step
-        self._check_dealt()
-        if is_summed and (weight is not None or deal is not None):
-            raise ConfigError("scale_wrt_gas=False goes with neither weight= nor zerod's loader")
-        if self._gradients.micro_batches and is_summed != self._is_summed:
-            raise ConfigError("scale_wrt_gas must be the same for all of a step's micro-batches")
-        self._is_summed = is_summed
-        if not self._gradients.micro_batches:
-            self._unweighted, self._repeated_weight = set(), 0.0
-        self.progress.is_weighted |= weight is not None
-        is_unweighted = weight is None and not is_summed
-        if weight is None:
-            weight = 1.0 if deal is None else deal.sizes[index]
-        accumulation = 1 if is_summed else self._config.gradient_accumulation_steps
-        scale = self.progress.loss_scale
-        if self._config.dtype == torch.float16:
-            # So that a scale overflows where it does in DeepSpeed, and for any number of trainers.
-            scale /= accumulation if deal is None else deal.total
-        number = deal.numbers[index] if deal is not None and self._config.deterministic else None
-        self._attached.refuse_changes()
-        with self._weights.backward_pass():
-            self._gradients.backward(loss, weight, scale, self.is_boundary, retain_graph, number)
-        if weight > 0:
-            self._layout.note_loss(loss)
-        if is_unweighted and index in self._unweighted:
-            self._repeated_weight, weight = self._repeated_weight + weight, 0
-        elif is_unweighted:
-            self._unweighted.add(index)
-        if deal is None:
-            return accumulation
-        deal.weights[index] += weight
-        return len(deal.numbers)
+        self._open = open_step
+        self._follower = follower
+        self._takeover = takeover
+        self._with_momentum: set[int] = set()  # The SGD groups that have been seen with one.
 
     @exclusive
     def step(self) -> StepResult | None:
-        if self.is_measured and not self.is_interrupted:
-            result = self._commit()
-        elif not self._end_micro_batch(commits=True):
-            return None
-        else:
-            with self.resumable():
-                result = self.finish_pending()
+        """Ends a micro-batch and, at an accumulation boundary, the step."""
+        micro_batches = self._open.micro_batches
+        micro_batches.is_plain_loop = False
+        self._end_micro_batch(micro_batches.is_boundary)
+        if micro_batches.is_boundary:
+            result: StepResult | None = call_with_hooks(self._progress.optimizer, self._end_step)
+            return result
+        self._open.gradient.end_micro_batch()
+        self._open.sealer.end_micro_batch()
+        self._progress.calls_in_step += 1
+        return None
+
+    @exclusive
+    def step_optimizer(self, call: StepCall) -> StepResult | None:
+        """Ends the step for the job's optimizer, or for one of its members."""
+        if (deal := self._progress.deal) is not None and not self._open.micro_batches.is_boundary:
+            raise ConfigError(
+                f"zerod's loader has dealt this trainer {len(deal.numbers)} micro-batches for the "
+                "step, but optimizer.step() ends it at once; call engine.step() after each instead"
+            )
+        self._open.micro_batches.is_plain_loop = True
+        self._end_micro_batch(is_last=True)
+        with self._progress.scheduled_by_script():
+            return self._end_step(call)
+
+    @exclusive
+    def sit_out(self) -> None:
+        """Ends a step in which zerod's loader has dealt this trainer nothing."""
+        self._open.gradient.reset()  # The script's `zero_grad` has had no chance to run.
+        self._end_micro_batch(is_last=True)
+        self._end_step()
+
+    @exclusive
+    def clip(self, limit: float) -> float:
+        """Limits the norm of the step's gradient, and returns what it was."""
+        if not self._open.micro_batches.is_boundary and not self._open.micro_batches.is_plain:
+            raise ConfigError("the gradient has a norm only at an accumulation boundary")
+        self._end_micro_batch(is_last=True)
+        self._attached.refuse_changes()
+        return self._open.gradient.clip(limit)
+
+    # The next two are the `Job` of the optimizer's states.
+
+    def run_reading(self, call: Callable[[], _T]) -> _T:
+        self._follower.await_weights()
+        return self._follower.run_connected(call)
+
+    @exclusive
+    def run_writing(self, make_write: Callable[[], Callable[[], list[int]]]) -> None:
+        self._follower.synchronize()
+        self._attached.follow_changes()
+        self._follow_slots()
+        with self._follower.resumable():
+            self._attached.barrier("load_state_dict")
+            # The round fetches its tensors again, which would undo their edits.
+            self._attached.edits.write_all()
+            self._weights.run_write(make_write())
+
+    def _end_micro_batch(self, is_last: bool) -> None:
+        if self._open.gradients.is_running:
+            raise ZerodError("a step cannot end within a backward pass; step after it")
+        self._team_loss.raise_loss()
+        self._follower.await_weights(with_team=is_last)
+        self._open.micro_batches.check_dealt()
         self._rank_monitor.raise_loss()
+
+    def _end_step(self, plain: StepCall | None = None) -> StepResult | None:
+        """`plain` is the script's call of an optimizer's `step`, if that ends the step."""
+        open_step, sealer = self._open, self._open.sealer
+        self._prepare_optimizer()
+        self._attached.refuse_changes()
+        self._checkpoints.before_step()
+        stepped = self._tensors_of(None if plain is None else plain.optimizer)
+        use = self._prepare_gradient(stepped)
+        max_norm, unclipped = self._limit(plain is not None), open_step.gradient.unclipped_norm
+        call = plain or StepCall(self._progress.optimizer)
+        # A trainer without a gradient of its own does not know how the script has scaled it.
+        may_measure = open_step.micro_batches.weight > 0 or sealer.is_measured
+        has_own = open_step.own_updates.has_any(call)
+        updates = may_measure and has_own
+        with self._follower.resumable():
+            sealer.push_all()
+            norms = sealer.measure() if updates or (may_measure and plain) else Norms()
+            if updates:
+                sealer.reopen()
+                norm = _clip(use, norms, max_norm)
+                unclipped = unclipped or norm
+            self._send_edits()
+            if updates and norms.weight > 0 and math.isfinite(norm):
+                self._update(lambda: open_step.own_updates.run(call, norms, use))
+            open_step.plain_end = None if stepped is None else (stepped, norms)
+            sealer.commit(use, 0 if has_own else max_norm, open_step.own_updates.as_if_applied())
+            result = self._follower.finish_pending()
+        self._rank_monitor.raise_loss()
+        if unclipped and result is not None and result.outcome == "applied":
+            return replace(result, grad_norm=unclipped)
         return result
 
-    @exclusive
-    def measure(self, limit: float) -> float:
-        """Seals the step, whose gradient is to be clipped to `limit`, and returns its norm."""
-        if self.is_interrupted:
-            self.finish_pending()
-        if not self.is_measured:
-            if not self.is_boundary:
-                raise ConfigError("the gradient has a norm only at an accumulation boundary")
-            self._max_norm = math.inf
-            self._end_micro_batch(commits=False)
-        earlier, self._max_norm = self._max_norm, min(self._max_norm, limit)
-        with self.resumable():
-            norm = self._membership.unless_lost(self._trainer.norm) or 0.0
-        return min(norm, earlier) if math.isfinite(norm) else norm
+    def _prepare_optimizer(self) -> None:
+        self._takeover.follow_assignments()
+        self._attached.follow_due_changes()
+        self._follow_slots()
+        # PyTorch's SGD does not dampen the first gradient that it gives to a momentum.
+        for index, (rule, _) in enumerate(self._schema.job_rules):
+            group = self._progress.optimizer.param_groups[index]
+            is_damped = rule == "sgd" and group["momentum"] and group["dampening"]
+            if is_damped and index not in self._with_momentum:
+                self._with_momentum.add(index)
+                self._open.states.clear_unused(group["params"], "momentum_buffer")
 
-    def discard(self, reason: str) -> StepResult | None:
-        """Ends the open step as void."""
-        self._transfers.abandon(reason)
-        return self.step()
+    def _follow_slots(self) -> None:
+        """Gives the job the slots that the optimizer needs now. That may be in mid-step."""
+        self._open.states.edited()  # They may need one.
+        if not self._schema.lacks_slots():
+            return
+        held = self._open.gradient.take_out()
+        self._attached.follow_changes()
+        by_parameter = {id(tensor.parameter): tensor for tensor in self._attached.tensors}
+        for parameter, values in held:
+            self._open.gradient.assign(by_parameter[id(parameter)], values.to(parameter.device))
 
-    @exclusive
-    def finish_pending(self) -> StepResult | None:
-        """Finishes the step that was just sealed, or a step, load or fetch that was cut short."""
-        if (phase := self._trainer.phase) == "measured":
-            if not self.is_interrupted:
-                raise ZerodError("clip_grad_norm_ has ended the step's backward; step comes next")
-            self._transfers.abandon("it was interrupted")
-            return self._commit()
-        self._checkpoints.finish_load()
-        result = self._finish_step() if phase == "committed" else None
-        if result is None:
-            self._membership.unless_lost(self._weights.refresh)
-        if result is not None or self.is_interrupted:
-            self._attached.after_step()
-        self.is_interrupted = False
-        return result
+    def _tensors_of(self, optimizer: Optimizer | None) -> Container[int] | None:
+        if optimizer is None:
+            return None
+        if optimizer is self._progress.optimizer:
+            return range(len(self._attached.tensors))
+        own = set(map(id, parameters_of(optimizer)))
+        return {tensor.id for tensor in self._attached.tensors if id(tensor.parameter) in own}
 
-    def await_weights(self, with_team: bool = False) -> None:
-        """Finishes what is pending, and waits for weights on their way. That may lose the step.
+    def _prepare_gradient(self, stepped: Container[int] | None) -> Use:
+        gradients, gradient = self._open.gradients, self._open.gradient
+        if gradients.has_ignored and not gradients.micro_batches and gradient.is_empty:
+            gradients.has_ignored = False
+            raise ZerodError(
+                "this model's only gradients came from another engine's backward, which gives none "
+                "to others; call loss.backward() to train both, or this engine's backward too"
+            )
+        use = gradient.prepare_step(stepped)
+        if gradient.hides_overflow and self._config.dtype == torch.float16:
+            use.factors = dict.fromkeys(range(len(self._attached.tensors)), math.nan)
+        if use.kept and self._progress.deal is not None:
+            raise ConfigError(
+                "with zerod's loader, the optimizers must step together: call step() on the object "
+                "that zerod.initialize returned"
+            )
+        return use
 
-        A rank of a team takes them straight from the daemons, unless it may wait `with_team`.
-        """
-        self.finish_pending()
-        if with_team:
-            self._weights.finish_gathering()
-        self._weights.wait()
+    def _limit(self, is_plain: bool) -> float:
+        """The default limit is DeepSpeed's, so it holds only for an engine that alone clips."""
+        config = self._config
+        is_default = not (is_plain or self._open.gradient.is_clipped_by_script)
+        return config.gradient_clipping if config.has_gradient_clipping or is_default else 0
 
-    def before_training_forward(self) -> None:
-        """Others may have stepped since a restart, and a batch needs the weights of its step."""
-        keeps_batches = self._layout.is_alone and self._membership.keeps_batches
-        if keeps_batches and self._trainer.was_sent_away():
-            self.reconnect()
+    def _send_edits(self) -> None:
+        states, weights = self._open.states, self._weights
+        self._attached.edits.gather()
+        with self._unless_void():
+            self._membership.unless_lost(self._attached.send_edits)
+            if edited := states.edited():
+                self._membership.unless_lost(lambda: weights.run_write(states.make_write(edited)))
+            else:
+                states.drop_edits()
 
-    @exclusive
-    def reconnect(self) -> None:
-        """Finishes what is pending, and brings the trainer back if it needs no peer for that."""
-        membership = self._membership
-        while True:
-            membership.resume()
-            self.finish_pending()
-            is_away = membership.is_step_lost() or membership.is_cut_off()
-            if not (is_away and self._layout.is_alone):
-                return
-            if not membership.resume():  # It may have been sent away only just now.
-                return self._rollbacks.rejoin_in_step() if self._is_in_step else self._catch_up()
-
-    @exclusive
-    def run_connected(self, call: Callable[[], _T]) -> _T:
-        """Makes a call that needs no other trainer, and again if the session fails under it."""
-        while True:
-            self.reconnect()
-            try:
-                return call()
-            except ZerodError:
-                if not self._membership.resume() and not (
-                    self._layout.is_alone and self._membership.is_cut_off()
-                ):
-                    raise
+    def _update(self, run: Callable[[], None]) -> None:
+        try:
+            with self._unless_void():
+                self._membership.unless_lost(run)
+        except BaseException as error:
+            self._transfers.abandon(f"its optimizer stopped with {type(error).__name__}")
+            raise
 
     @contextmanager
-    def resumable(self) -> Iterator[None]:
-        """If the block is interrupted, the weights may be stale until the next `finish_pending`."""
+    def _unless_void(self) -> Iterator[None]:
+        """An attempt may turn out to be void when it is reopened. It then takes no more calls."""
         try:
-            with self.lock:
-                yield
-        except BaseException:
-            self.is_interrupted = True
-            raise
-
-    @property
-    def _trainer(self) -> _native.Trainer:
-        return self._membership.trainer
-
-    @property
-    def _is_in_step(self) -> bool:
-        progress = self.progress
-        return bool(progress.deal or progress.calls_in_step or self._gradients.micro_batches)
-
-    def _check_dealt(self) -> None:
-        if self._config.deterministic and self.progress.deal is None:
-            raise ConfigError(
-                "with zerod.deterministic, every micro-batch must come from the loader that "
-                "zerod.initialize returned"
-            )
-
-    def _end_micro_batch(self, commits: bool) -> bool:
-        """Ends a micro-batch and, at a boundary, seals the step. Returns whether it did."""
-        self._team_loss.raise_loss()
-        self.finish_pending()
-        self.await_weights(with_team=self.is_boundary)
-        self._check_dealt()
-        attached, deal = self._attached, self.progress.deal
-        self._rank_monitor.raise_loss()
-        self._gradients.refuse_outside_gradients()
-        if deal is not None and deal.numbers and self._config.deterministic:
-            self._end_in_order(deal.numbers[self.progress.calls_in_step])
-        if not self.is_boundary:
-            self.progress.calls_in_step += 1
-            return False
-        attached.follow_due_changes()
-        attached.refuse_changes()
-        self._checkpoints.before_step()
-        with self.resumable():
-            self._gradients.push_sums()
-            attached.barrier("step")
-            try:
-                self._layout.confirm()
-            except ConfigError:
-                self._transfers.abandon("the ranks of its group disagree")
+            yield
+        except ZerodError:
+            if self._membership.trainer.phase != "void":
                 raise
-            self._weights.gather_edits()
-            self._await_others()
-            self._membership.unless_lost(attached.send_edits)
-            self._membership.defer_failure(lambda: self._seal(commits))
-        return True
 
-    def _await_others(self) -> None:
-        membership = self._membership
-        self._rank_monitor.await_others(self.progress.steps, membership.count_trainers)
-        if membership.resumes != self._resumes:
-            membership.count_trainers()  # Some may have come back later, and the commit counts all.
 
-    def _commit(self) -> StepResult | None:
-        with self.resumable():
-            values = self._commit_values(self._max_norm)
-            self._membership.defer_failure(lambda: self._trainer.commit(values))
-            return self.finish_pending()
-
-    def _commit_values(
-        self, max_norm: float
-    ) -> tuple[list[tuple[str, Values]], float, bytes, bytes]:
-        optimizer = self.progress.optimizer
-        limit = self._config.gradient_clipping
-        if max_norm < math.inf:
-            is_set = limit > 0 and self._config.has_gradient_clipping
-            limit = min(limit, max_norm) if is_set else max_norm
-        state = self.progress.state_for_commit(self._trainer.seat[1])
-        return group_values(optimizer), limit, state, self._attached.new_description()
-
-    def _end_in_order(self, number: int) -> None:
-        """Every micro-batch starts from the step's buffers, and the first one's changes count."""
-        with self.resumable():
-            self._gradients.end_micro_batch(number)
-            self._membership.unless_lost(lambda: self._weights.rewind_buffers(offer=number == 0))
-
-    def _seal(self, commits: bool) -> None:
-        deal = self.progress.deal
-        self._someone_sat_out |= deal is not None and deal.total < deal.numbers.step
-        weight = self._gradients.weight
-        dealt = [] if deal is None else list(zip(deal.numbers, deal.weights, strict=True))
-        if self._is_summed:
-            weight = min(weight, 1)
-        elif weight > 0 and deal is None and not self.progress.is_weighted:
-            weight = self._config.gradient_accumulation_steps
-        elif weight > 0:
-            weight -= self._repeated_weight
-        if not self._layout.reports_weight:
-            weight, dealt = 0, []
-        commit = self._commit_values(math.inf) if commits else None
-        self._trainer.seal(weight, commit, 0 if deal is None else deal.total, dealt)
-
-    def _finish_step(self) -> StepResult | None:
-        membership, trainer = self._membership, self._trainer
-        decision = membership.defer_failure(trainer.decision)
-        if decision is None and not membership.is_step_lost():
-            trainer.finish_step()
-            return None
-        lr, scale = self.progress.learning_rates[0], self.progress.loss_scale
-        is_cut_off, has_resumed = self._poll_peers(decision)
-        if decision is None or is_cut_off:
-            is_orderly = membership.keeps_batches and self._any_peer(trainer.lost_step_to_stop())
-            before = self.progress.steps
-            self._catch_up()
-            admission = trainer.admission
-            outcome = admission.progress.last_outcome
-            if admission.own_step and outcome and self.progress.steps == before + 1:
-                norm, trainers = admission.own_step  # It was decided, but the reply was lost.
-                return StepResult(outcome, self.progress.steps, norm, lr, scale, trainers)
-            if is_orderly:
-                raise BatchLost(
-                    f"a daemon of job '{self._membership.job}' was stopped, and could not wait for "
-                    f"step {before + 1} to end, so this batch was not applied; feed it again, or "
-                    "give the daemons a longer --shutdown-timeout"
-                )
-            self.progress.record_void("this trainer was cut off from the job")
-            return StepResult("void", self.progress.steps, 0, lr, scale, self.progress.trainers)
-        self._rank_monitor.note_decision(decision, trainer.seat[1])
-        self._transfers.report_fallbacks()
-        self._apply(decision, has_resumed)
-        if self._any_peer(membership.is_step_lost()):
-            self._catch_up()
-        try:
-            decision.raise_error()
-        except ConfigError as error:
-            if self._someone_sat_out:
-                error.add_note(_SAT_OUT)
-            raise
-        return StepResult(
-            decision.outcome, decision.step, decision.grad_norm, lr, scale, decision.trainers
-        )
-
-    def _poll_peers(self, decision: _native.Decision | None) -> tuple[bool, bool]:
-        """A team can take a decision only together, since it gathers the weights.
-
-        Returns whether any of it is cut off, and whether any has resumed since the last step.
-        """
-        membership = self._membership
-        resumes, self._resumes = self._resumes, membership.resumes
-        if self._layout.is_alone:
-            return False, False
-        # The teammate may be alive, and waiting for the team to rejoin.
-        is_broken = decision is not None and decision.outcome == "void"
-        is_broken &= bool(self._trainer.team_loss())
-        is_cut_off = membership.is_step_lost() or is_broken
-        try:
-            with self._team_loss.naming():
-                if is_broken and self._config.address is None:
-                    raise Unavailable("the team has ended")
-                if not self._any_peer(is_cut_off or resumes != membership.resumes):
-                    return False, False
-                return self._any_peer(is_cut_off), True
-        except ZerodError:  # What is left of the team can still save the last step.
-            self._layout.close()
-            if decision is None:
-                self._trainer.finish_step()
-            else:
-                self._apply(decision, has_resumed=False)
-            raise
-
-    def _apply(self, decision: _native.Decision, has_resumed: bool) -> None:
-        """Brings the weights and the progress to the step that was decided."""
-        self._weights.expect(decision.changed)
-        self._gradients.reset()
-        if decision.moved or has_resumed:
-            self._transfers.follow_placement()
-            self._weights.follow_placement()
-        try:
-            self.progress.is_consistent = False
-            self._trainer.finish_step()
-            self.progress.record(decision)
-        finally:
-            self.progress.begin_step()
-            self._membership.defer_failure(lambda: self._weights.refresh(may_overlap=True))
-
-    def _any_peer(self, is_true: bool) -> bool:
-        """Asks the peers too, unless the daemon is private, since that one never comes back."""
-        return is_true if self._config.address is None else self._layout.any(is_true)
-
-    def _catch_up(self) -> None:
-        """Rejoins, and takes the job's weights and progress."""
-        membership, progress = self._membership, self.progress
-        trainer, before = self._trainer, progress.steps
-        with self.resumable():
-            trainer.begin_catch_up()
-            while True:
-                if self._any_peer(not trainer.is_behind() or trainer.is_cut_off()):
-                    membership.rejoin()
-                admission = trainer.admission
-                is_rolled_back = admission.job_id != self._job_id
-                is_unchanged = not is_rolled_back and admission.progress.step == progress.steps
-                self._gradients.reset()
-                progress.follow(admission, is_unchanged)
-                self._transfers.follow_placement()
-                self._weights.follow_placement()
-                membership.defer_failure(partial(self._weights.renew, keep_edits=is_unchanged))
-                if not self._any_peer(membership.has_failed()):
-                    break
-            trainer.end_catch_up()
-            self._job_id = admission.job_id
-            has_missed_steps = progress.steps > before
-            self._rank_monitor.note_return(progress.steps, trainer.seat[1], has_missed_steps)
-        if is_rolled_back:
-            self._rollbacks.tell(admission.job_id, before, progress.steps)
-        else:
-            log.warning("rejoined job '%s' at step %d", membership.job, progress.steps)
+def _clip(use: Use, norms: Norms, max_norm: float) -> float:
+    """Puts the limit into the factors. Returns the norm before that."""
+    unused = {*use.ignored, *use.kept}
+    factors = {i: use.factors.get(i, 1.0) for i in norms.of_tensor if i not in unused}
+    norm = math.hypot(*(norms.of_tensor[index] * factor for index, factor in factors.items()))
+    if 0 < max_norm < norm + 1e-6 < math.inf:
+        use.factors = {i: factor * max_norm / (norm + 1e-6) for i, factor in factors.items()}
+    return norm

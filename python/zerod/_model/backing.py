@@ -137,7 +137,7 @@ class Backing(ABC):
 
     def conceal(self) -> None:
         with self.lock:
-            self._exposures -= 1
+            self._exposures = max(self._exposures - 1, 0)
             if self._exposures > 0 or self.exposed is None:
                 return
             if not count_users(self.exposed):
@@ -161,6 +161,13 @@ class Backing(ABC):
             self.keep_changes()
             self.exposed, self._mark = None, _Mark.UNFILLED
             _lingering.discard(self)
+
+    @exclusive
+    def end_exposure(self) -> None:
+        """Keeps any changes, and lets go of the exposed memory even if the script holds it."""
+        self._exposures = 0
+        _lingering.discard(self)
+        self.withdraw()
 
     def hand_over(self) -> torch.Tensor | None:
         """Returns any memory that the script may hold, for the backing that replaces this one."""

@@ -2,8 +2,10 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
+from itertools import chain
+from operator import attrgetter, is_, methodcaller
 
 import torch
 from torch import nn
@@ -12,6 +14,12 @@ from torch.optim import Optimizer
 from zerod._model import sparse
 from zerod._model.tensors import JobTensor, Member, members
 from zerod._native import Kind
+
+_TABLES = attrgetter("_modules", "_parameters", "_buffers")
+_NOT_PERSISTENT = attrgetter("_non_persistent_buffers_set")
+_FORM = attrgetter("dtype", "shape", "device")
+_IS_OUTDATED = attrgetter("is_outdated")
+_VALUES = methodcaller("values")
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,31 @@ class Changes:
     digest: int  # Trainers that have made the same changes have the same one. It is never 0.
 
 
+class _Structure:
+    """Remembers which objects a model is made of, and compares them without a Python loop."""
+
+    def __init__(self, model: nn.Module, tensors: list[JobTensor]) -> None:
+        self._modules = list(model.modules())
+        self._tensors = tensors
+        self._values = [tensor.value_as_found() for tensor in tensors]
+        self._objects, self._facts = self._look()
+
+    def holds(self) -> bool:
+        objects, facts = self._look()
+        return facts == self._facts and all(map(is_, objects, self._objects))
+
+    def _look(self) -> tuple[list[object], list[object]]:
+        tables = list(chain.from_iterable(map(_TABLES, self._modules)))
+        facts: list[object] = [
+            list(map(len, tables)),
+            list(chain.from_iterable(tables)),
+            list(chain.from_iterable(map(_NOT_PERSISTENT, self._modules))),
+            list(map(_FORM, self._values)),
+            any(map(_IS_OUTDATED, self._tensors)),
+        ]
+        return list(chain.from_iterable(map(_VALUES, tables))), facts
+
+
 class ChangeWatch:
     """Compares the model and the optimizer with one list of the job's tensors."""
 
@@ -38,6 +71,7 @@ class ChangeWatch:
         self._by_name = {name: tensor for tensor in tensors for name in tensor.names}
         self._by_parameter = {id(t.parameter): t for t in tensors if t.parameter is not None}
         self._groups = self._present_groups()
+        self._unchanged: _Structure | None = None  # It spares most calls of `find` the walk.
         listed = {key for group in self._groups for key in group}
         # The frozen tensors that would train if they were unfrozen.
         self._listed_frozen = [
@@ -54,6 +88,10 @@ class ChangeWatch:
 
         If it `adopts`, a frozen parameter that is replaced by one of the same form is only edited.
         """
+        is_as_before = self._unchanged is not None and self._unchanged.holds()
+        if is_as_before and self._find_urgent([], self._by_name.keys()) is None:
+            return None
+        self._unchanged = None
         names, differing = set(), []
         for member in members(self._model):
             names.add(member.name)
@@ -63,13 +101,16 @@ class ChangeWatch:
                 differing.append(member)
         urgent = self._find_urgent(differing, names)
         if not (urgent or differing) and len(names) == len(self._by_name):
+            is_scripted = any(isinstance(m, torch.jit.ScriptModule) for m in self._model.modules())
+            if not is_scripted and not any(each.component for each in self._by_name.values()):
+                self._unchanged = _Structure(self._model, list(self._by_name.values()))
             return None
         forms = [(each.name, each.value.dtype, tuple(each.value.shape)) for each in differing]
         text = repr((forms, sorted(self._by_name.keys() - names)))
         digest = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) | 1
         return Changes(urgent, names - self._by_name.keys(), self._is_temporary(differing), digest)
 
-    def _find_urgent(self, differing: list[Member], names: set[str]) -> str | None:
+    def _find_urgent(self, differing: list[Member], names: Set[str]) -> str | None:
         for member in differing:
             tensor = self._by_parameter.get(id(member.whole))
             if tensor is None:

@@ -83,6 +83,12 @@ class LazyTensor(torch.Tensor):
         return tensor
 
     @classmethod
+    def make_owner(cls, cell: Cell) -> Self:
+        tensor = cls.make(cell, cell.form())
+        tensor._owns_cell = True
+        return tensor
+
+    @classmethod
     def make_parameter(cls, cell: Cell, requires_grad: bool) -> Self:
         parameter = cls.make(cell, cell.form(), requires_grad)
         vars(parameter).update(_owns_cell=True, _is_param=True)  # For isinstance(nn.Parameter).
@@ -182,7 +188,7 @@ class LazyTensor(torch.Tensor):
         if not self._owns_cell or (backing := _fork(self, self.dtype)) is None:
             return self._plain_copy()
         twin = LazyTensor.make_parameter(Cell(backing, self.shape, self.dtype), self.requires_grad)
-        vars(twin).update(copy.deepcopy(_own_attributes(self), memo))
+        vars(twin).update(copy.deepcopy(own_attributes(self), memo))
         return twin
 
     def _plain_copy(self) -> torch.Tensor:
@@ -374,7 +380,7 @@ def _fill_state_dict(module: nn.Module, state: dict[str, Any], prefix: str, _: o
 
 def _swap(parameter: torch.Tensor, other: torch.Tensor) -> None:
     """Swaps their contents. The parameter keeps its identity, attributes and hooks."""
-    vars(other).update(_own_attributes(parameter))
+    vars(other).update(own_attributes(parameter))
     before, after = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
     torch.utils.swap_tensors(parameter, other)
     if before is not None:
@@ -383,7 +389,7 @@ def _swap(parameter: torch.Tensor, other: torch.Tensor) -> None:
         parameter._post_accumulate_grad_hooks = after
 
 
-def _own_attributes(tensor: torch.Tensor) -> dict[str, Any]:
+def own_attributes(tensor: torch.Tensor) -> dict[str, Any]:
     ours = "_cell", "_geometry", "_owns_cell", "_entry", "_is_param"
     return {key: value for key, value in vars(tensor).items() if key not in ours}
 

@@ -18,6 +18,9 @@ from zerod.errors import ConfigError, ZerodError
 
 # Tells the C++ client which part of which tensor some values are. See _native.pyi.
 Target = int | tuple[int, int, int] | tuple[int, list[int], list[int]]
+_ORDINARY = torch.Tensor, nn.Parameter
+_DTYPES = (each for each in vars(torch).values() if isinstance(each, torch.dtype))
+_FLOAT8 = {dtype for dtype in _DTYPES if dtype.itemsize == 1 and dtype.is_floating_point}
 
 
 @dataclass(frozen=True)
@@ -108,7 +111,7 @@ class JobTensor:
 
         Otherwise this trainer neither sends nor fetches it, until the job has been amended.
         """
-        return (value := self._find()) is not None and self._fits(value) and not self.is_outdated
+        return self.value_in_form() is not None
 
     @property
     def can_become_lazy(self) -> bool:
@@ -136,16 +139,28 @@ class JobTensor:
             )
         return tensor
 
+    def value_in_form(self) -> torch.Tensor | None:
+        """The model's tensor, if it `has_form`."""
+        value = self._find()
+        return value if value is not None and self._fits(value) and not self.is_outdated else None
+
     def _find(self) -> torch.Tensor | None:
-        whole = self.whole
-        if whole is None or (self.parameter is not None):
-            return whole
+        if self.parameter is not None:
+            return self.parameter
+        if (whole := self.whole) is None:
+            return None
         if self.component:
             return sparse.component_of(whole, self.component)
         return whole if whole.layout is torch.strided else None
 
     def _fits(self, value: torch.Tensor) -> bool:
-        return (value.dtype, value.shape, value.device) == (self.dtype, self.own_shape, self.device)
+        shape = self.shape if self.slice is None else self.own_shape
+        return value.dtype is self.dtype and value.shape == shape and value.device == self.device
+
+
+def in_form(tensors: Iterable[JobTensor]) -> list[tuple[JobTensor, torch.Tensor]]:
+    """Returns those that have their form, each with its value."""
+    return [(each, value) for each in tensors if (value := each.value_in_form()) is not None]
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -156,16 +171,18 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 def export(tensor: torch.Tensor) -> object:
     """Returns a DLPack capsule for one call of the C++ client. It copies unless `is_plain`."""
-    plain = read(tensor).detach()
+    plain = tensor if type(tensor) in _ORDINARY else read(tensor).detach()
     if not is_plain(plain):
-        plain = torch.empty(tensor.shape, dtype=tensor.dtype, device=plain.device).copy_(plain)
+        plain = torch.empty(tensor.shape, dtype=tensor.dtype, device=plain.device).copy_(
+            plain.detach()
+        )
     if _is_float8(plain):  # Not every PyTorch can export those.
-        plain = plain.view(torch.uint8)
+        plain = plain.detach().view(torch.uint8)
     return torch.to_dlpack(plain)  # type: ignore[attr-defined]
 
 
 def _is_float8(tensor: torch.Tensor) -> bool:
-    return tensor.dtype.itemsize == 1 and tensor.dtype.is_floating_point
+    return tensor.dtype in _FLOAT8
 
 
 def dense_like(tensor: torch.Tensor) -> torch.Tensor:

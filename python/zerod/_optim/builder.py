@@ -1,10 +1,6 @@
-"""The trainer's optimizer: a `torch.optim` object that holds the groups and never steps.
+"""Builds the script's optimizer object, whose `param_groups` go with every step."""
 
-The daemons run the rule. The object exists so that schedulers and scripts can read and write
-`param_groups`, whose values are sent with every step.
-"""
-
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,10 +10,14 @@ from torch.optim import Adagrad, Adam, AdamW, Optimizer
 from zerod._base.logs import log
 from zerod._config import Component, Config
 from zerod._config.optimizers import OPTIMIZERS
+from zerod._optim.combined import Combined, members_of
 from zerod._optim.deepspeed_optimizers import FusedLamb, FusedLion
+from zerod._optim.muon import muon_with_adamw
 from zerod._optim.rules import check_rule
 from zerod.errors import ConfigError
 
+# What a script may pass as `optimizer=`.
+Given = Optimizer | Sequence[Optimizer] | Callable[[list[Any]], Any] | None
 _NOT_IN_TORCH = {"Lion": FusedLion, "Lamb": FusedLamb}
 
 
@@ -25,26 +25,34 @@ def build_optimizer(
     config: Config,
     model: nn.Module,
     model_parameters: Iterable[Any] | None,
-    optimizer: Optimizer | Callable[[list[Any]], Optimizer] | None,
+    optimizer: Given,
 ) -> Optimizer | None:
     """Returns `optimizer`, what it makes of the parameters, or else the configuration's, if any.
 
-    `model_parameters` holds tensors or group dicts; None means all of the model's. Raises
-    ConfigError unless the daemons can do exactly what the result would.
+    `model_parameters` holds tensors or group dicts; None means all of the model's.
     """
     if optimizer is None:
         if config.optimizer is None:
             return None
-        optimizer = optimizer_from_config(config.optimizer, _listed(model, model_parameters))
-    else:
-        if config.optimizer is not None:
-            log.warning('the "optimizer" section has no effect: an optimizer was passed in')
-        if not isinstance(optimizer, Optimizer) and callable(optimizer):
-            optimizer = optimizer(_listed(model, model_parameters))
-    check_rule(optimizer)
-    optimizer.state.clear()
-    check_parameters(optimizer, model)
-    return optimizer
+        optimizer = optimizer_from_config(config.optimizer, model, _listed(model, model_parameters))
+    elif config.optimizer is not None:
+        log.warning('the "optimizer" section has no effect: an optimizer was passed in')
+    made = optimizer
+    if not isinstance(optimizer, Optimizer) and callable(optimizer):
+        made = optimizer(_listed(model, model_parameters))
+    given: list[Any] = list(made) if isinstance(made, list | tuple) and made else [made]
+    for each in given:
+        if not isinstance(each, Optimizer):
+            raise ConfigError(
+                "optimizer= must be a torch.optim.Optimizer, a list of them, or a function that "
+                f"makes one from the parameters; got a {type(each).__name__}"
+            )
+    members = [member for each in given for member in members_of(each)]
+    for member in members:
+        check_rule(member)
+    built = made if isinstance(made, Optimizer) else Combined(members)
+    check_parameters(built, model)
+    return built
 
 
 def _listed(model: nn.Module, model_parameters: Iterable[Any] | None) -> list[Any]:
@@ -64,8 +72,10 @@ def _listed(model: nn.Module, model_parameters: Iterable[Any] | None) -> list[An
     return parameters
 
 
-def optimizer_from_config(spec: Component, parameters: list[Any]) -> Optimizer:
+def optimizer_from_config(spec: Component, model: nn.Module, parameters: list[Any]) -> Optimizer:
     try:
+        if spec.type == "Muon":
+            return muon_with_adamw(model, parameters, dict(spec.params))
         if spec.type == "Adagrad":
             return _stateless_adagrad(spec, parameters)
         if spec.type in ("Adam", "AdamW"):

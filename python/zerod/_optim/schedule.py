@@ -12,6 +12,7 @@ from zerod._config import Component, Config
 from zerod._config.keys import DEEPSPEED_SCHEDULERS
 from zerod._config.optimizers import OPTIONS
 from zerod._optim import deepspeed_schedules
+from zerod._optim.combined import members_of
 from zerod.errors import ConfigError
 
 
@@ -54,7 +55,7 @@ def check_scheduler(scheduler: object, optimizer: Optimizer) -> Scheduler:
             "lr_scheduler must have step, state_dict and load_state_dict, or be a function that "
             f"makes such an object from the optimizer; got a {name}"
         )
-    if getattr(scheduler, "optimizer", optimizer) is not optimizer:
+    if getattr(scheduler, "optimizer", optimizer) not in (optimizer, *members_of(optimizer)):
         raise ConfigError(
             f"the {name} belongs to another optimizer; pass that one as optimizer=, "
             "or pass a function that makes the scheduler from zerod's"
@@ -93,8 +94,8 @@ class Schedule:
     def advance(self) -> None:
         """Call after each applied step. ReduceLROnPlateau needs a metric, so its user steps it."""
         # PyTorch's schedulers warn unless this says that the optimizer has stepped.
-        vars(self._optimizer)["_opt_called"] = True
         scheduler = self._scheduler
+        vars(getattr(scheduler, "optimizer", self._optimizer))["_opt_called"] = True
         if scheduler is not None and not isinstance(scheduler, torch_schedulers.ReduceLROnPlateau):
             scheduler.step()
 

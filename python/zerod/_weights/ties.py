@@ -11,7 +11,7 @@ import torch
 from zerod._config import Config
 from zerod._model.lazy import cell_of
 from zerod._model.sharing import SharedMemory, find_shared
-from zerod._model.tensors import JobTensor
+from zerod._model.tensors import JobTensor, in_form
 from zerod._native import Kind
 
 Masters = dict[JobTensor, torch.Tensor]
@@ -33,7 +33,7 @@ class Ties:
 
     def before_step(self, tensors: list[JobTensor]) -> None:
         """Call it once all edits are in the job. A script may tie or untie at any time."""
-        values = ((tensor, tensor.value()) for tensor in tensors if tensor.has_form)
+        values = in_form(tensors)
         addresses = [(t, value.data_ptr()) for t, value in values if cell_of(value) is None]
         if addresses != self._addresses:
             self._shared, self._addresses = self.find([t for t, _ in addresses]), addresses

@@ -18,6 +18,7 @@ from zerod._compat.initialize import start_engine
 from zerod._config.config import TEMPORARY_JOB
 from zerod._engine.engine import Engine, open_engines
 from zerod._launch.ranks import Launch
+from zerod._optim.combined import parameters_of
 from zerod.errors import CheckpointError, ConfigError
 from zerod.hf._arguments import DEFAULT_CONFIG
 from zerod.hf._casts import EnginelessCasts
@@ -88,7 +89,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return self._optimizers[0].engine if self._optimizers else None
 
     def prepare(self, *args: Any, device_placement: list[bool | None] | None = None) -> Any:
-        objects = replace_dummies(args, self.document, self._readers)
+        objects = replace_dummies(args, self._models, self.document, self._readers)
         models = [each for each in objects if isinstance(each, nn.Module)]
         for model in models:
             self._register(model)
@@ -160,26 +161,20 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         optimizer.engine.set_gradient_accumulation_boundary(self.sync_gradients)
         scaled_loss = loss / self.gradient_accumulation_steps
         optimizer.engine.backward(scaled_loss, retain_graph, scale_wrt_gas=False)
-        optimizer.has_whole_gradient = self.sync_gradients
 
     def clip_grad_norm_(
         self, parameters: Iterable[torch.Tensor], max_norm: float, norm_type: float = 2
     ) -> torch.Tensor | None:
-        """Clips all trained parameters. Within an accumulation window it only returns None."""
-        engine = self._need_optimizer().engine
-        given = set(map(id, [parameters] if isinstance(parameters, torch.Tensor) else parameters))
-        trained = (
-            p for g in self._optimizers[0].param_groups for p in g["params"] if p.requires_grad
-        )
-        if norm_type != 2 or not given.issuperset(map(id, trained)):
-            raise ConfigError("zerod clips only by the L2 norm of all trained parameters together")
+        """Within an accumulation window it only returns None."""
+        optimizer = self._need_optimizer()
+        given = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+        trained = (each for each in parameters_of(optimizer) if each.requires_grad)
         if not self.sync_gradients:
             return None
-        engine.set_gradient_accumulation_boundary(True)
-        return torch.tensor(engine.clip_grad_norm_(max_norm), device=self.device)
-
-    def clip_grad_value_(self, parameters: Iterable[torch.Tensor], clip_value: float) -> None:
-        raise ConfigError("zerod cannot clip by value; use clip_grad_norm_")
+        if norm_type != 2 or not set(map(id, given)).issuperset(map(id, trained)):
+            return nn.utils.clip_grad_norm_(given, max_norm, norm_type)
+        optimizer.engine.set_gradient_accumulation_boundary(True)
+        return torch.tensor(optimizer.engine.clip_grad_norm_(max_norm), device=self.device)
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
         """Does nothing, since the daemons unscale the gradients."""

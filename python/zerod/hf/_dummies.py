@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from accelerate.utils.deepspeed import DummyOptim, DummyScheduler
+from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -13,7 +14,9 @@ from zerod.errors import ConfigError
 from zerod.hf._document import Document
 
 
-def replace_dummies(objects: tuple[Any, ...], document: Document, copies: int) -> list[Any]:
+def replace_dummies(
+    objects: tuple[Any, ...], models: list[nn.Module], document: Document, copies: int
+) -> list[Any]:
     """A dummy's `total_num_steps` counts the steps of all `copies` of the model."""
     made: dict[int, Any] = {}
     for each in objects:
@@ -24,7 +27,7 @@ def replace_dummies(objects: tuple[Any, ...], document: Document, copies: int) -
                     f"{type(each).__name__}: remove the section, or pass accelerate's dummy"
                 )
         if isinstance(each, DummyOptim):
-            made[id(each)] = _optimizer(each, document)
+            made[id(each)] = _optimizer(each, document, [*models, *objects])
     for each in objects:
         if isinstance(each, DummyScheduler):
             optimizer = made.get(id(each.optimizer), each.optimizer)
@@ -32,12 +35,13 @@ def replace_dummies(objects: tuple[Any, ...], document: Document, copies: int) -
     return [made.get(id(each), each) for each in objects]
 
 
-def _optimizer(dummy: Any, document: Document) -> Optimizer:
+def _optimizer(dummy: Any, document: Document, prepared: list[Any]) -> Optimizer:
     values = {"lr": dummy.lr, "weight_decay": dummy.weight_decay, **dummy.kwargs}
     document.fill({f"optimizer.params.{name}": value for name, value in values.items()})
     if (spec := document.take("optimizer")) is None:
         raise ConfigError('a DummyOptim needs an "optimizer" section in the configuration')
-    return optimizer_from_config(spec, list(dummy.params))
+    models = nn.ModuleList(each for each in prepared if isinstance(each, nn.Module))
+    return optimizer_from_config(spec, models, list(dummy.params))
 
 
 def _scheduler(dummy: Any, optimizer: Optimizer, document: Document, copies: int) -> Scheduler:

@@ -36,6 +36,7 @@ from zerod.hf._folders import (
     newest_complete,
 )
 from zerod.hf._nodes import complete_everywhere, shares_disk_with_lower_writer
+from zerod.hf._optim_names import class_with_a_rule
 from zerod.hf._optimizer import EngineOptimizer
 from zerod.hf._preemption import SaveAfterStep
 from zerod.hf._replacing import replacing
@@ -95,10 +96,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if (spec := self._make_document().take("optimizer")) is not None:
             if self.optimizer is None:
                 trained = [p for p in self.model.parameters() if p.requires_grad]
-                self.optimizer = optimizer_from_config(spec, trained)
+                self.optimizer = optimizer_from_config(spec, self.model, trained)
             elif self.engine is None:
                 log.warning('the "optimizer" section has no effect: an optimizer was passed in')
-        return super().create_optimizer(*args, **kwargs)
+        chosen = self.optimizer_cls_and_kwargs or class_with_a_rule(self.args)
+        with replacing(self, optimizer_cls_and_kwargs=chosen):
+            return super().create_optimizer(*args, **kwargs)
 
     def create_scheduler(self, num_training_steps: int, optimizer: Optimizer | None = None) -> Any:
         document, warmup = self._make_document(), self.args.get_warmup_steps(num_training_steps)
@@ -276,17 +279,13 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if self._has_engine_state(resume_from_checkpoint):
             return self._load_adapters(resume_from_checkpoint)
         stock_state = Path(resume_from_checkpoint, OPTIMIZER_NAME)
-        if self._storage(resume_from_checkpoint).call(os.path.exists, stock_state):
-            raise CheckpointError(
-                f"{resume_from_checkpoint} has its optimizer state in {OPTIMIZER_NAME}, which "
-                "zerod cannot load; to go on from the weights alone, move that file away"
-            )
-        log.warning("%s has only weights: the optimizer starts afresh", resume_from_checkpoint)
+        if not self._storage(resume_from_checkpoint).call(os.path.exists, stock_state):
+            log.warning("%s has only weights: the optimizer starts afresh", resume_from_checkpoint)
         super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None or not self._has_engine_state(checkpoint):
-            return
+            return super()._load_optimizer_and_scheduler(checkpoint)  # type: ignore[no-any-return]
         engine = self._load_engine(checkpoint, weights_only=False)
         engine.resumed = False
         storage = self._storage(checkpoint)

@@ -20,6 +20,8 @@ from processes import BIN, run
 VERSION_1 = FIXTURES / "checkpoint_v1"
 # Written once, by format version 2, after two steps of `Tiny` with `two_rules`.
 VERSION_2 = FIXTURES / "checkpoint_v2"
+# Likewise, with `in_the_trainer`.
+VERSION_2_STATE = FIXTURES / "checkpoint_v2_state"
 CONFIG = make_config(
     train_batch_size=3,
     fp16={"enabled": True, "initial_scale_power": 4, "loss_scale_window": 1},
@@ -67,17 +69,22 @@ def two_rules(model):
     return torch.optim.Adam(groups, lr=0.1, betas=(0.9, 0.5))
 
 
-def test_version_2_loads_and_trains_on(attach):
-    oracle = Oracle(Tiny(), two_rules)
+def in_the_trainer(model):
+    return torch.optim.Adamax([model.weight, model.scalar], lr=0.1, betas=(0.9, 0.5))
+
+
+@pytest.mark.parametrize("path, make", [(VERSION_2, two_rules), (VERSION_2_STATE, in_the_trainer)])
+def test_version_2_loads_and_trains_on(attach, path, make):
+    oracle = Oracle(Tiny(), make)
     for step in (3, 1, 2, 1):
         oracle.step([step])
     model = Tiny(fill=7.0)
-    engine = attach(model, make_config(optimizer=None), optimizer=two_rules(model))
-    engine.load_checkpoint(VERSION_2)
+    engine = attach(model, make_config(optimizer=None), optimizer=make(model))
+    engine.load_checkpoint(path)
     for step in (2, 1):
         train(engine, [step])
     assert oracle.error(engine.full_state_dict()) < 1e-5
-    assert run(BIN / "zeroctl", "verify", VERSION_2).returncode == 0
+    assert run(BIN / "zeroctl", "verify", path).returncode == 0
 
 
 def test_only_a_job_with_several_rules_needs_version_2(attach, tmp_path):

@@ -275,3 +275,16 @@ def test_too_many_names_are_refused_before_any_daemon_is_asked(count, length, me
     model._parameters.update({f"{index:p>{length}}": value for index in range(count)})
     with pytest.raises(zerod.ConfigError, match=message):
         zerod.initialize(model=model, config=make_config(zerod={"address": "127.0.0.1:1"}))
+
+
+def test_the_plan_counts_the_state_of_an_optimizer_that_runs_in_the_trainers(attach, tmp_path):
+    for config, make, flags in [
+        ({"optimizer": {"type": "Muon"}}, None, []),
+        ({}, torch.optim.Adamax, ["--state-bytes", 8]),
+    ]:
+        model = torch.nn.Sequential(*(torch.nn.Linear(100, 1000, bias=False) for _ in range(40)))
+        engine = attach(model, config, optimizer=make)
+        measured = sum(s.memory_bytes for s in engine._connection.trainer.admission.shards)
+        plans = [plan_of(tmp_path, config, millions, *flags) for millions in (4, 8)]
+        planned = plans[1]["daemon_memory_bytes"] - plans[0]["daemon_memory_bytes"]
+        assert planned == pytest.approx(measured, rel=0.1)

@@ -223,15 +223,15 @@ def test_a_stop_waits_for_a_load_that_has_begun(launch, cluster, tmp_path):
 
 def be_sent_away_within_a_call(state, pid):
     """That is after the trainer has looked whether it must resume."""
-    stepper, trainer = state.engine._stepper, state.engine._connection.trainer
+    follower, trainer = state.engine._follower, state.engine._connection.trainer
 
     def finish_pending():
-        del stepper.finish_pending
+        del follower.finish_pending
         os.kill(pid, signal.SIGTERM)
         eventually(trainer.is_cut_off)
 
-    stepper.finish_pending = finish_pending
-    stepper.reconnect()
+    follower.finish_pending = finish_pending
+    follower.reconnect()
     return micro_step(state, 1, 1)
 
 

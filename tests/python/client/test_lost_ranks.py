@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import threading
 
 import pytest
 import torch
@@ -167,7 +168,7 @@ def test_those_go_on_without_an_elastic_joiner_or_one_that_has_closed(launch, st
 
 
 def rejoin(state):
-    state.engine._stepper._catch_up()
+    state.engine._follower._catch_up()
 
 
 def test_a_rank_that_rejoins_is_not_lost(launch, start_daemon):
@@ -180,6 +181,15 @@ def test_a_rank_that_rejoins_is_not_lost(launch, start_daemon):
     returning.result()
     assert together(trainers, remote.step, 0)[0].trainers == 2
     assert oracle_after([0, 1]).error(staying.call(remote.masters)) < 1e-4
+
+
+def rejoin_and_tell_later(state, sign):
+    """Once the others know, they step. It would wait for a later step if it had not attached."""
+    monitor = state.engine._connection.rank_monitor
+    tell, monitor.note_rejoining = monitor.note_rejoining, int
+    threading.Thread(target=lambda: (eventually(sign.exists), tell())).start()
+    rejoin(state)
+    del monitor.note_rejoining
 
 
 def test_a_rank_that_is_late_after_a_restart_of_the_daemon_is_waited_for(
@@ -198,7 +208,9 @@ def test_a_rank_that_is_late_after_a_restart_of_the_daemon_is_waited_for(
     with pytest.raises(AssertionError, match="hangs"):
         early.outcome(timeout_s=7)
     assert int(daemon.job()["step"]) == 1
-    late.submit(rejoin)
+    late.submit(rejoin_and_tell_later, tmp_path / "attached")
+    eventually(lambda: len(daemon.job()["trainers"]) == 2)
+    (tmp_path / "attached").touch()
     assert early.result().outcome == "applied"
     late.result()
     assert together(trainers, remote.step, 2)[0].trainers == 2
@@ -228,9 +240,9 @@ def step_and_die(state, moment):
             lambda *passed: passed[-1].register_hook(die) and None
         )
     elif moment == "seal":
-        engine._stepper._seal = die
+        engine._open.sealer.commit = die
     elif moment == "decision":
-        engine._stepper._finish_step = lambda: (engine._connection.trainer.decision(), die())
+        engine._follower._finish_step = lambda: (engine._connection.trainer.decision(), die())
     elif moment == "failure":
         return close_in_a_finally(state)
     remote.step(state, 1)

@@ -137,14 +137,13 @@ def test_a_model_that_deepspeed_has_partitioned_is_refused(attach):
         attach(model)
 
 
-def test_stage_3_parameters_can_be_saved_and_forward_waits_for_the_step(attach, tmp_path):
+def test_stage_3_parameters_can_be_saved_and_used_between_clipping_and_the_step(attach, tmp_path):
     engine = attach(model := Language(), stage3())
     torch.save(dict(model.named_parameters()), tmp_path / "weights")
     assert_same(torch.load(tmp_path / "weights"), dict(Language().named_parameters()))
-    engine.backward(engine(tokens(0)))
+    engine.backward(loss := engine(tokens(0)))
     engine.clip_grad_norm_(1)
-    with pytest.raises(zerod.ZerodError, match="between clip_grad_norm_ and step"):
-        engine(tokens(0))
+    assert engine(tokens(0)) == loss
     assert engine.step().outcome == "applied"
 
 
@@ -161,9 +160,8 @@ def test_clipping_by_a_call(attach, caplog):
                 engine.clip_grad_norm_(1)
             engine.step()
     assert engine.clip_grad_norm_(0.5) == 5
-    assert engine.clip_grad_norm_(float("inf")) == 0.5
-    with pytest.raises(zerod.ZerodError, match="step comes next"):
-        engine.backward(engine({"w": gradient}))
+    assert engine.clip_grad_norm_(float("inf")) == pytest.approx(0.5)
+    assert model.w.grad.tolist() == pytest.approx([0.3, 0.4])
     engine.optimizer.param_groups[0]["lr"] = 2
     assert engine.step().grad_norm == 5
     assert model.w.tolist() == pytest.approx([-0.6, -0.8])

@@ -168,7 +168,8 @@ def test_a_trainer_joins_a_changed_job_if_it_has_made_the_change(launch, start_d
 
 
 def step_in_vain(state):
-    return state.engine._stepper.discard("the test says so")
+    state.engine._connection.transfers.abandon("the test says so")
+    return state.engine.step()
 
 
 @pytest.mark.parametrize("steps", [0, 1])

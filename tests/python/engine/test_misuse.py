@@ -78,12 +78,6 @@ def test_wrong_launches(monkeypatch, environ, message):
         zerod.initialize(model=nn.Linear(2, 2), config=make_config())
 
 
-def test_an_optimizer_that_the_daemons_cannot_run_is_refused_by_name(attach):
-    model = nn.Linear(2, 2)
-    with pytest.raises(zerod.ConfigError, match="Rprop"):
-        attach(model, optimizer=torch.optim.Rprop(model.parameters()))
-
-
 def test_the_configuration_may_come_from_the_arguments(tmp_path, clusters):
     path = tmp_path / "ds_config.json"
     path.write_text(json.dumps(make_config(zerod={"address": clusters[1]})))
@@ -95,30 +89,12 @@ def test_the_configuration_may_come_from_the_arguments(tmp_path, clusters):
     engine.close()
 
 
-def test_a_plain_backward_is_refused_and_can_be_dropped(attach):
-    model = Language()
-    oracle, engine = Oracle(model), attach(model)
-    engine(tokens(5)).backward()
-    for call in (engine.step, lambda: engine.backward(engine(tokens(0)))):
-        with pytest.raises(zerod.ZerodError, match=r"call engine\.backward"):
-            call()
-    engine.zero_grad(set_to_none=False)
-    train(engine, [tokens(0)])
-    oracle.step([tokens(0)])
-    assert oracle.error(engine.full_state_dict()) < 1e-4
-
-
 @pytest.mark.parametrize(
     ("misuse", "message"),
     [
-        (lambda engine: engine.optimizer.step(), r"call engine\.step\(\)"),
         (
             lambda engine: engine.optimizer.add_param_group({"params": [torch.ones(1)]}),
             "not a parameter of the model",
-        ),
-        (
-            lambda engine: engine.optimizer.load_state_dict({"state": {0: {"step": 1}}}),
-            "per-parameter state",
         ),
         (copy.deepcopy, "cannot be copied"),
         (lambda engine: engine.backward(torch.ones(2)), "a tensor of one element"),
@@ -167,5 +143,5 @@ def test_a_closed_engine_gives_back_a_plain_model(attach):
     engine(tokens(1)).backward()
     assert model.norm.weight.grad is not None
     before = model.norm.weight.clone()
-    engine.optimizer.step()
+    torch.optim.SGD(model.parameters()).step()
     assert not torch.equal(model.norm.weight, before)

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional
 
 from oracle import Oracle, make_config, tokens, train
-from zerod._engine import tied
+from zerod._gradients import tied
 
 
 class Tied(nn.Module):

@@ -96,7 +96,7 @@ class Routed(nn.Module):
 
 
 def released(engine):
-    return engine._weights._released
+    return engine._weights.released
 
 
 class Adapted(nn.Module):

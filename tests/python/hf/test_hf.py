@@ -320,10 +320,14 @@ def test_a_group_resumes_with_one_random_state_and_counts_as_one(launch, cluster
     assert first[1:] == (10, 10)
 
 
-def test_what_cannot_be_resumed_is_refused(tmp_path, start_daemon, monkeypatch):
-    make_trainer(tmp_path, save_strategy="steps", save_steps=1, max_steps=1).train()
-    with pytest.raises(zerod.CheckpointError, match=r"optimizer\.pt, which zerod cannot load"):
-        make_trainer(tmp_path, config_of(2)).train(resume_from_checkpoint=True)
+def test_a_checkpoint_of_the_stock_trainer_is_resumed(tmp_path, stock):
+    make_trainer(tmp_path, save_strategy="steps", save_steps=2).train()
+    resumed = make_trainer(tmp_path / "ours", config_of(3))
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    assert error_of(resumed.model.state_dict(), stock) < 1e-4
+
+
+def test_a_job_that_is_under_way_is_refused(tmp_path, start_daemon, monkeypatch):
     monkeypatch.setenv("ZEROD_ADDRESS", start_daemon().address)
     named = config_of(2, zerod={"job": "run"})
     (first := make_trainer(tmp_path, named, max_steps=1)).train()
@@ -399,15 +403,40 @@ def test_dummies_and_a_plugin_take_the_configurations_sections():
     assert distance(model.state_dict(), plain.state_dict(), make_model().state_dict()) < 1e-4
 
 
-def test_what_an_accelerator_cannot_do_is_refused():
-    accelerator, model, optimizer, *_ = prepare(zerod.hf.Accelerator(cpu=True))
-    accelerator.backward(model(**make_batch(0)).loss)
-    for call, expected in [
-        (lambda: accelerator.clip_grad_norm_(model.lm_head.parameters(), 1), "all trained param"),
-        (lambda: accelerator.clip_grad_norm_(model.parameters(), 1, norm_type=1), "L2 norm"),
-        (lambda: accelerator.clip_grad_value_(model.parameters(), 1), "by value"),
-        (lambda: accelerator.prepare(calm_adamw(model)), "one model with one optimizer"),
-        (lambda: optimizer.step(lambda: 0), "no closure"),
-    ]:
-        with pytest.raises(zerod.ConfigError, match=expected):
-            call()
+def test_an_accelerator_clips_in_every_way_that_accelerate_does():
+    states = []
+    for make in (zerod.hf.Accelerator, accelerate.Accelerator):
+        accelerator, model, optimizer, *_ = prepare(make(cpu=True))
+        accelerator.backward(model(**make_batch(0)).loss)
+        accelerator.clip_grad_norm_(model.lm_head.parameters(), 0.01)
+        accelerator.clip_grad_norm_(model.parameters(), 1, norm_type=1)
+        accelerator.clip_grad_value_(model.parameters(), 1e-4)
+        optimizer.step()
+        states.append(model.state_dict())
+    assert distance(*states, make_model().state_dict()) < 1e-4
+
+
+def test_an_accelerator_refuses_a_second_optimizer():
+    accelerator, model, *_ = prepare(zerod.hf.Accelerator(cpu=True))
+    with pytest.raises(zerod.ConfigError, match="one model with one optimizer"):
+        accelerator.prepare(calm_adamw(model))
+
+
+@pytest.mark.parametrize(
+    ("name", "rule"),
+    [
+        ("paged_adamw_32bit", "adam"),
+        ("lion_32bit", "lion"),
+        ("rmsprop_bnb_32bit", "rmsprop"),
+        ("adafactor", "assign"),
+        ("schedule_free_adamw", "assign"),
+    ],
+)
+def test_an_optim_name_gets_a_daemons_rule_where_the_math_is_the_same(tmp_path, name, rule):
+    options = {"optim": name, "max_steps": 3, "learning_rate": 1e-3}
+    ours = make_trainer(tmp_path, config_of(2), **options)
+    ours.train()
+    assert ours.engine._connection.schema.job_rules[0][0] == rule
+    stock = make_trainer(tmp_path, **options)
+    stock.train()
+    assert error_of(ours.model.state_dict(), stock) < 1e-2

@@ -98,18 +98,12 @@ def test_deepspeeds_classes_are_known_by_name(model, name):
     optimizer = build(model, optimizer=lookalike("deepspeed.ops.adam"))
     changes = {"decoupled_weight_decay": False, "bias_correction": False}
     assert hyperparameters(optimizer) == [ADAM_DEFAULTS | changes]
-    with pytest.raises(ConfigError, match=f"apex.{name}"):
-        build(model, optimizer=lookalike("apex"))
+    assert rules_of(build(model, optimizer=lookalike("mine"))) == [("assign", [])]
 
 
-class Lookahead(AdamW):
-    pass
-
-
-def stepped(parameters):
+def with_another_step(parameters):
     optimizer = Adam(parameters)
-    sum(parameter.sum() for parameter in parameters).backward()
-    optimizer.step()
+    optimizer.step = print
     return optimizer
 
 
@@ -119,12 +113,10 @@ def stepped(parameters):
     [
         (lambda parameters: FusedLamb(parameters, eps_inside_sqrt=True), "eps_inside_sqrt"),
         (lambda parameters: FusedLamb(parameters, max_grad_norm=1), "max_grad_norm=1"),
-        ("AdamW", "cannot run the optimizer builtins.str"),
-        (torch.optim.Rprop, "Rprop"),
-        (Lookahead, "Lookahead"),
+        ("AdamW", "must be a torch.optim.Optimizer, .* got a str"),
         (lambda parameters: FusedLamb(parameters, amsgrad=True), "amsgrad"),
         (lambda parameters: SGD(parameters, differentiable=True), "differentiable"),
-        (stepped, "already has state"),
+        (with_another_step, "step method of this Adam was replaced"),
         (lambda parameters: SGD(parameters * 2), "weight is in the optimizer's groups twice"),
         (lambda _: SGD([nn.Parameter(torch.ones(7))]), r"\(7,\) that is not a parameter"),
     ],

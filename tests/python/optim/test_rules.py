@@ -104,7 +104,7 @@ def test_a_class_trains_as_its_name_in_the_configuration_does(attach, make, name
     for engine in (passed, named):
         run_steps(engine, range(2))
     assert_same(passed.full_state_dict(), named.full_state_dict())
-    assert not optimizer.state
+    assert not passed._connection.schema.own_optimizers
 
 
 def test_rmsprop_uses_in_each_group_only_the_slots_that_it_asks_for(attach):

@@ -155,6 +155,11 @@ def train(rank, model, store, overlaps, backward_order, own):
         team.close()
 
 
+def on_meta(_, shape, dtype, device):
+    """A meta tensor cannot be put on a storage of our own, and has no memory anyway."""
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
 @pytest.mark.parametrize("overlaps", [False, True])
 def test_a_step_takes_at_most_150_nccl_calls_and_10_gloo_rounds(
     monkeypatch, record_property, backward_order, overlaps
@@ -165,6 +170,7 @@ def test_a_step_takes_at_most_150_nccl_calls_and_10_gloo_rounds(
     monkeypatch.setattr("zerod._parallel.team.nccl.Nccl._side", lambda _: own.hardware)
     # DLPack has no meta.
     monkeypatch.setattr("zerod._parallel.team.scatter.export", lambda tensor: tensor)
+    monkeypatch.setattr("zerod._weights.arrivals._without_memory", on_meta)
     run = partial(
         train, store=dist.HashStore(), overlaps=overlaps, backward_order=backward_order, own=own
     )

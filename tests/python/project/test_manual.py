@@ -42,6 +42,7 @@ TRAINS = "train_on(engine)\n" + TRAINED
 PYTHON = {
     ("README.md", "zerod.initialize("): ("del os.environ['ZEROD_ADDRESS']", TRAINED),
     ("training.md", "zerod.initialize("): ("", TRAINED + " and Path('run/latest').exists()"),
+    ("optimizers.md", "Adafactor"): ("", TRAINS),
     ("training.md", "add_param_group"): (
         "model.encoder = torch.nn.Linear(2, 2).requires_grad_(False)\n"
         "Adapter = lambda: torch.nn.Linear(2, 2)\n" + ENGINE,

@@ -56,7 +56,7 @@ def test_a_named_job_refuses_another_model_optimizer_or_launch(attach):
     engine.close()
     with pytest.raises(zerod.ConfigError, match="differs from that of job 'guarded'"):
         attach(nn.Linear(2, 2), make_config(**named))
-    with pytest.raises(zerod.ConfigError, match="the rule 'sgd'"):
+    with pytest.raises(zerod.ConfigError, match=r"the rule sgd \(no state\)"):
         attach(Language(), make_config(optimizer=("SGD", {"lr": 1}), **named))
     assert_same(attach(Language(seed=1), make_config(**named)).full_state_dict(), masters)
 

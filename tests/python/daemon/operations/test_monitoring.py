@@ -32,7 +32,8 @@ def test_bytes_outcomes_memory_and_checkpoints_are_counted(
     before = Scrape(address)
     for value in (1, 1, torch.inf):
         train(engine, [{"w": torch.full([size], float(value))}])
-    assert engine._stepper.discard("a test").outcome == "void"
+    engine._connection.transfers.abandon("a test")
+    assert engine.step().outcome == "void"
 
     after = Scrape(address)
 

@@ -1,21 +1,22 @@
 """Takes each gradient as backward produces it, and sends it or adds it up."""
 
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
-from torch.utils.hooks import RemovableHandle
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from zerod._client.push_bucket import Bucket
 from zerod._client.transfers import Transfers
 from zerod._config import Config
-from zerod._engine import tied
+from zerod._gradients import tied
 from zerod._model.tensors import JobTensor
-from zerod._native import MAX_WEIGHT, MIN_WEIGHT, Kind
+from zerod._native import Kind
 from zerod._parallel.layout import Layout
-from zerod.errors import ConfigError, ZerodError
 
 
 @dataclass
@@ -25,10 +26,19 @@ class _Backward:
     holds_back: bool
     number: int | None  # The micro-batch's number in the whole step, if it is added in order.
     took_any: bool = False
+    # The tensors on which the script has hooks that see `.grad`. They are taken at the pass's end.
+    hooked: dict[int, torch.Tensor] = field(default_factory=dict)
+
+
+class _EngineBackwards(threading.local):
+    depth = 0  # How many calls of any engine's `backward` this thread is in.
+
+
+_engine_backwards = _EngineBackwards()
 
 
 class Gradients:
-    """The gradients of the open step. A trained parameter's `.grad` is None between calls.
+    """Takes the gradients of the open step's backward passes out of `.grad`.
 
     At stages 0 and 1, the gradients of a step's earlier micro-batches are summed here in fp32, and
     are sent with the last one's. The layout decides which way they travel.
@@ -51,9 +61,16 @@ class Gradients:
         self._is_read_later = transfers.accelerator is not None and not layout.is_partitioned
         self._running: _Backward | None = None
         self._hooks: list[RemovableHandle] = []
+        self._aside: dict[int, torch.Tensor | None] = {}  # `.grad`, in another engine's backward.
+        # The `Stepper` sets these. The first is called when a plain `backward()` reaches the model.
+        self.on_plain_backward: Callable[[], None] = lambda: None
+        self.on_bind: Callable[[list[JobTensor]], None] = _drop_all
 
-    def bind(self, tensors: list[JobTensor]) -> None:
-        """Takes the gradients of these tensors from now on. It is called between steps."""
+    def bind(self, tensors: list[JobTensor], takes: bool = True) -> None:
+        """If it `takes`, takes these tensors' gradients from now on. It is called between steps."""
+        self.on_bind(tensors)
+        if not takes:
+            return
         self._tensors = tensors
         self._repeated: set[int] = set()
         self._trained = [
@@ -70,10 +87,11 @@ class Gradients:
             if splits and len(tensor.names) > 1 and parameter.numel() >= tied.MIN_ELEMENTS
         ]
         for tensor, parameter in self._trained:
-            parameter.grad = None
             take = partial(self._take_grad, tensor.id)
             requires_grad = parameter.requires_grad  # A frozen one may be unfrozen again.
             parameter.requires_grad_(True)
+            begin = unserializable_hook(partial(self._before_accumulating, tensor))
+            self._hooks.append(parameter.register_hook(begin))
             self._hooks.append(parameter.register_post_accumulate_grad_hook(take))
             parameter.requires_grad_(requires_grad)
         # Another engine's backward may pass through a model that has no optimizer.
@@ -83,8 +101,11 @@ class Gradients:
         self.reset()
 
     def reset(self) -> None:
-        self.weight = 0.0
         self.micro_batches = 0
+        self.taken: set[int] = set()  # The tensors that this trainer has had a gradient for.
+        self.has_ignored = False  # It has ignored the gradients of another engine's `backward`.
+        # The gradients so far of the tensors on which the script has hooks that see `.grad`.
+        self.hooked_totals: dict[int, torch.Tensor] = {}
         self._sums: dict[int, torch.Tensor] = {}
         self._sent_in_order: set[int] = set()
         self._kept_to_end: dict[int, tuple[torch.Tensor, float, float]] = {}
@@ -99,39 +120,35 @@ class Gradients:
         while self._hooks:
             self._hooks.pop().remove()
 
-    def backward(
-        self,
-        loss: torch.Tensor,
-        weight: float,
-        scale: float,
-        is_last: bool,
-        retain_graph: bool,
-        number: int | None,
-    ) -> None:
-        if weight == 0:  # An empty micro-batch, whose loss is likely 0/0.
-            with self._layout.backward_pass(is_last):
-                return
-        if not MIN_WEIGHT <= weight <= MAX_WEIGHT:
-            raise ConfigError(
-                f"weight is {weight:g}: expected 0, or {MIN_WEIGHT:g} to {MAX_WEIGHT:g}"
-            )
-        self.refuse_outside_gradients()
-        running = _Backward(weight, scale, self._accumulates_locally and not is_last, number)
+    def run_backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
+        """Call it while `taking`. Other engines take no gradient from it, as in DeepSpeed."""
+        assert self._running is not None
+        scaled = loss if self._running.scale == 1 else loss.float() * self._running.scale
+        _engine_backwards.depth += 1
         try:
-            self._running = running
-            scaled = loss if scale == 1 else loss.float() * scale
-            take = partial(self._take, running)
             # On autograd's own thread for a GPU, our waits would not heed Ctrl-C.
             with (
                 torch.autograd.set_multithreading_enabled(False),
-                self._layout.backward_pass(is_last),
-                tied.taking_each_use(scaled, self._tied, take),
+                tied.taking_each_use(scaled, self._tied, partial(self._take, self._running)),
             ):
                 scaled.backward(retain_graph=retain_graph)
+        finally:
+            _engine_backwards.depth -= 1
+
+    @contextmanager
+    def taking(
+        self, weight: float, scale: float, is_last: bool, number: int | None
+    ) -> Iterator[None]:
+        """Surrounds a micro-batch's backward pass."""
+        running = _Backward(weight, scale, self._accumulates_locally and not is_last, number)
+        try:
+            self._running = running
+            with self._layout.backward_pass(is_last):
+                yield
+                self._take_hooked(running)
             self._bucket.send()
             self._transfers.flush()
-            self.micro_batches += 1
-            self.weight += weight
+            self.micro_batches += weight > 0
         except BaseException as error:
             self._bucket.drop()
             if running.took_any:
@@ -141,6 +158,13 @@ class Gradients:
             raise
         finally:
             self._running = None
+
+    def restore_hooked_totals(self, still_present: Callable[[int], bool]) -> None:
+        """Lets the script's hooks see the total of its plain backward passes, as in PyTorch."""
+        totals = self.hooked_totals
+        self.hooked_totals = {index: totals[index] for index in totals if still_present(index)}
+        for index, total in self.hooked_totals.items():
+            self._tensors[index].value_as_found().grad = total.clone()
 
     def push_sums(self) -> None:
         """Sends the summed gradients of tensors that the last micro-batch did not reach."""
@@ -157,18 +181,6 @@ class Gradients:
         self._sent_in_order = set()
         self._transfers.flush(ending=number)
 
-    def refuse_outside_gradients(self) -> None:
-        """Refuses gradients from outside `backward`, which have neither a weight nor the scale."""
-        for tensor, parameter in self._trained:
-            if parameter.grad is None:
-                continue
-            if parameter.grad.to_dense().any():
-                raise ZerodError(
-                    f"{tensor.name} has a gradient that did not come from engine.backward: call "
-                    "engine.backward(loss) in place of loss.backward(), or drop it with zero_grad()"
-                )
-            parameter.grad = None
-
     @contextmanager
     def _sending_the_rest(self) -> Iterator[None]:
         try:
@@ -179,13 +191,42 @@ class Gradients:
             self._transfers.abandon(f"step stopped half way with {type(error).__name__}")
             raise
 
-    def _take_grad(self, index: int, parameter: torch.Tensor) -> None:
-        if self._running is not None and parameter.grad is not None:
+    def _before_accumulating(self, tensor: JobTensor, _: torch.Tensor) -> None:
+        if self._running is not None or not _is_accumulating():
+            return
+        if not _engine_backwards.depth:
+            return self.on_plain_backward()
+        parameter = tensor.value_as_found()
+        self._aside[tensor.id], parameter.grad = parameter.grad, None
+        self.has_ignored = True
+
+    def _take_grad(self, index: int, parameter: Any) -> None:
+        if index in self._aside:
+            parameter.grad = self._aside.pop(index)
+        elif self._running is None:
+            return
+        elif len(parameter._post_accumulate_grad_hooks) > 1:
+            self._running.hooked[index] = parameter
+        elif parameter.grad is not None:
             gradient, parameter.grad = parameter.grad, None
             self._take(self._running, index, gradient)
 
+    def _take_hooked(self, running: _Backward) -> None:
+        for index, parameter in running.hooked.items():
+            total, earlier = parameter.grad, self.hooked_totals.pop(index, None)
+            parameter.grad = None
+            if total is not None:
+                self.hooked_totals[index] = total = total.detach().to_dense()
+            if earlier is not None:
+                total = -earlier if total is None else total - earlier
+            if total is not None:
+                self._take(running, index, total)
+        for index in self.hooked_totals:
+            self._tensors[index].value_as_found().grad = None
+
     def _take(self, running: _Backward, index: int, gradient: torch.Tensor) -> None:
         running.took_any = True
+        self.taken.add(index)
         if not self._tensors[index].is_pushed:
             return
         gradient = gradient.detach().to_dense()
@@ -239,8 +280,24 @@ class Gradients:
         self._layout.send_gradient(self._tensors[index], values, contribution, self._bucket)
 
 
+def _is_accumulating() -> bool:
+    """In a parameter's hook, tells `backward()` from `torch.autograd.grad`."""
+    engine: Any = torch._C
+    try:
+        return bool(engine._will_engine_execute_node(engine._current_autograd_node()))  # noqa: SLF001
+    except RuntimeError:
+        return False
+
+
 def _copy(gradient: torch.Tensor) -> torch.Tensor:
     return gradient.clone(memory_format=torch.contiguous_format)
+
+
+def _drop_all(tensors: list[JobTensor]) -> None:
+    """Gradients from before `initialize` are no part of the first step."""
+    for tensor in tensors:
+        if tensor.kind is Kind.TRAINABLE:
+            _drop(tensor.value_as_found())
 
 
 def _drop(parameter: torch.Tensor) -> None:

@@ -41,8 +41,8 @@ def taking_each_use(loss: torch.Tensor, tied: list[JobTensor], take: Take) -> It
 
 def _is_ours_alone(parameter: torch.Tensor) -> bool:
     """Returns false if the script has a hook on it, which must see the whole gradient."""
-    after: Any = parameter._post_accumulate_grad_hooks
-    return parameter.requires_grad and not parameter._backward_hooks and len(after) == 1
+    hooks: Any = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
+    return parameter.requires_grad and len(hooks[0]) == len(hooks[1]) == 1
 
 
 def _find_uses(

@@ -1,0 +1,168 @@
+"""Runs the optimizers that the daemons have no rule for.
+
+Once the gradient is known, their tensors are dealt to the trainers. Each fetches masters, gradients
+and state, steps a twin of the optimizer, and pushes the results in place of the sums. The job takes
+them only if the step is applied, so a trainer that dies meanwhile changes nothing.
+"""
+
+import heapq
+from collections.abc import Container, Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from zerod._base.grouping import cut
+from zerod._base.logs import log
+from zerod._client.connection import Connection
+from zerod._gradients.step_gradient import Norms, Use
+from zerod._model.tensors import JobTensor, export
+from zerod._optim.combined import members_of
+from zerod._optim.schema import OwnOptimizer
+from zerod._optim.state_codec import WORD
+from zerod._optim.twin import Shared, StepCall, Work, assign, assigned, present_values
+from zerod._updates.stored_state import StoredState
+from zerod.errors import ZerodError
+
+# A trainer holds the values of about this many elements at a time, unless it cannot split.
+_BATCH_ELEMENTS = 1 << 24
+
+
+class OwnUpdates:
+    def __init__(self, connection: Connection, stored: StoredState) -> None:
+        self._schema = connection.schema
+        self._transfers = connection.transfers
+        self._device = connection.device
+        self._stored = stored
+        self._changes: dict[OwnOptimizer, Shared] = {}  # What the open step has made of it.
+        # What the job's shared state has had, besides values of groups.
+        self._kept: dict[OwnOptimizer, Shared] = {}
+        # The optimizers whose shared state the job has newer, and whether for their groups too.
+        self._stale = dict.fromkeys(self._schema.own_optimizers, False)
+
+    def has_any(self, call: StepCall) -> bool:
+        return bool(self._stepped_by(call))
+
+    def run(self, call: StepCall, norms: Norms, use: Use) -> None:
+        """Updates this trainer's share of the tensors of the optimizers that the call steps."""
+        self._changes = {}
+        self.take_shared()
+        unused = {*use.ignored, *use.kept}
+        seat, seats = norms.seat
+        loads = [(0, each) for each in range(seats)]
+        for own in self._stepped_by(call):
+            tensors = [s.tensor for s in self._schema.states if s.owner is own and s.tensor]
+            due = [t for t in tensors if t.id in norms.of_tensor and t.id not in unused]
+            factors = {t: use.factors.get(t.id, 1.0) / norms.weight for t in due}
+            is_small = seats == 1 and sum(map(_elements, tensors)) <= _BATCH_ELEMENTS
+            if not is_small and self._may_split(own, due, call):
+                batches = cut(_share(due, loads, seat), _elements, _BATCH_ELEMENTS)
+            else:  # It may look at the parameters that have no gradient too.
+                batches = [tensors] if seat == 0 else []
+            if seat == 0 and not batches:
+                batches = [[]]
+            changes = [self._update(own, batch, factors, call) for batch in batches]
+            if seat == 0 and changes[0]:
+                self._push_shared(own, changes[0])
+        self._transfers.flush()
+
+    @contextmanager
+    def as_if_applied(self) -> Iterator[None]:
+        """Gives the optimizers' groups what `run` has made of them, for the step's client state."""
+        changes, self._changes = self._changes, {}
+        with ExitStack() as stack:
+            for own, shared in changes.items():
+                stack.enter_context(assigned(own.twin.optimizer, shared))
+            yield
+
+    def expect(self, changed: Container[int] | None) -> None:
+        """Notes what a step has `changed`. After a load or a rejoin it is None."""
+        for own in self._schema.own_optimizers:
+            if changed is None or self._schema.shared_state_of(own).id in changed:
+                self._stale[own] = changed is not None
+
+    def take_shared(self) -> None:
+        """Gives the optimizers what the job has newer of their shared state."""
+        for own, with_groups in list(self._stale.items()):
+            shared = self._stored.read_packed(self._schema.shared_state_of(own), self._device)
+            self._kept[own] = {key: each for key, each in shared.items() if isinstance(key[0], str)}
+            assign(own.twin.optimizer, shared if with_groups else self._kept[own])
+            del self._stale[own]
+
+    def announce(self) -> None:
+        for own in self._schema.own_optimizers:
+            how = "the trainers" if own.may_split else "one trainer, since its tensors are coupled"
+            log.info("the daemons have no rule for %s, so it runs in %s", own.twin.name, how)
+
+    def _stepped_by(self, call: StepCall) -> list[OwnOptimizer]:
+        stepped = members_of(call.optimizer)
+        return [own for own in self._schema.own_optimizers if own.twin.optimizer in stepped]
+
+    def _may_split(self, own: OwnOptimizer, due: list[JobTensor], call: StepCall) -> bool:
+        """All trainers try the same values, which no push changes, and so get the same answer."""
+        sample = heapq.nsmallest(2, (t for t in due if _elements(t) > 1), key=_elements)
+        if not own.may_split or own.rehearsal.is_known_to_split or len(sample) < 2:
+            return own.may_split and own.rehearsal.is_known_to_split
+        return own.rehearsal.splits_now(sample, self._fetch(own, sample, {}), call)
+
+    def _fetch(
+        self, own: OwnOptimizer, batch: list[JobTensor], factors: dict[JobTensor, float]
+    ) -> list[Work]:
+        """The tensors that have `factors` get their gradients too."""
+        packed = [state for tensor in batch if (state := self._schema.state_of(tensor))]
+        masters = {tensor: self._empty(tensor) for tensor in batch}
+        gradients = {tensor: self._empty(tensor) for tensor in batch if tensor in factors}
+        words = {s.id: torch.empty(s.words, dtype=WORD, device=self._device) for s in packed}
+        arrays = {tensor.id: values for tensor, values in masters.items()} | words
+        self._transfers.read([(index, export(each)) for index, each in arrays.items()], "master")
+        self._transfers.read([(t.id, export(each)) for t, each in gradients.items()], "gradient")
+        for tensor, gradient in gradients.items():
+            gradient.mul_(factors[tensor])
+        return [
+            Work(t.value_as_found(), masters[t], gradients.get(t), own.codec.unpack(its))
+            for t, its in zip(batch, words.values(), strict=True)
+        ]
+
+    def _update(
+        self,
+        own: OwnOptimizer,
+        batch: list[JobTensor],
+        factors: dict[JobTensor, float],
+        call: StepCall,
+    ) -> Shared:
+        packed = [state for tensor in batch if (state := self._schema.state_of(tensor))]
+        works = self._fetch(own, batch, factors)
+        shared = own.twin.call("step", works, step=call)
+        results, states = [], []
+        for tensor, state, work in zip(batch, packed, works, strict=True):
+            if (work.master.shape, work.master.dtype) != (tensor.shape, torch.float32):
+                raise ZerodError(f"{own.twin.name} has changed the shape or dtype of {tensor.name}")
+            if tensor in factors:
+                results.append((tensor.id, export(work.master)))
+            states.append((state.id, export(own.codec.pack(work.state, state.words, self._device))))
+        self._transfers.push(results, replaces=True)
+        self._transfers.push(states)
+        return shared
+
+    def _push_shared(self, own: OwnOptimizer, changes: Shared) -> None:
+        self._changes[own], state = changes, self._schema.shared_state_of(own)
+        kept = present_values(own.twin.optimizer, self._kept[own])
+        words = own.codec.pack(kept | changes, state.words, self._device)
+        self._transfers.push([(state.id, export(words))])
+
+    def _empty(self, tensor: JobTensor) -> torch.Tensor:
+        return torch.empty(tensor.shape, dtype=torch.float32, device=self._device)
+
+
+def _share(tensors: list[JobTensor], loads: list[tuple[int, int]], seat: int) -> list[JobTensor]:
+    """Deals the largest first, each to the seat with the least. `loads` is a heap of the seats."""
+    own = []
+    for tensor in sorted(tensors, key=_elements, reverse=True):
+        load, taker = loads[0]
+        heapq.heapreplace(loads, (load + _elements(tensor), taker))
+        if taker == seat:
+            own.append(tensor)
+    return own
+
+
+def _elements(tensor: JobTensor) -> int:
+    return tensor.shape.numel()

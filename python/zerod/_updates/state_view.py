@@ -1,0 +1,220 @@
+"""`optimizer.state`. Its tensors have no memory: operators fetch their values, and keep edits."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch.optim import Optimizer
+
+from zerod._model.backing import Backing, Resident
+from zerod._model.lazy import Cell, LazyTensor, cell_of
+from zerod._optim.combined import parameters_of
+from zerod._updates.states import States
+from zerod.errors import ZerodError
+
+_IMMUTABLE = (bool, int, float, str, type(None))
+
+
+class StateValue(LazyTensor):
+    def _plain_copy(self) -> torch.Tensor:
+        """`torch.save` keeps all that it pickles, for which a GPU may have no room."""
+        return super()._plain_copy().cpu()
+
+
+class _InState(Backing):
+    belongs_to_job = True
+
+    def __init__(
+        self, references: "References", parameter: torch.Tensor, key: Any, device: torch.device
+    ):
+        super().__init__(f"the optimizer's {key}", device)
+        self._states, self._exposed_backings = references.states, references.exposed
+        self._parameter, self._key = parameter, key
+        self.place = id(parameter), key
+
+    def read(self) -> torch.Tensor:
+        if self._key not in self._states.outline(self._parameter):
+            raise ZerodError(f"{self.name} no longer exists, since other state was loaded")
+        values: torch.Tensor = self._states.read(self._parameter, self._key)
+        return values.to(self.device).contiguous()
+
+    def copy(self) -> torch.Tensor:
+        return self.read().clone()
+
+    def keep(self, values: torch.Tensor) -> None:
+        self._states.hold(self._parameter)[self._key] = values
+
+    def expose(self, for_operator: bool = False) -> None:
+        self._exposed_backings.add(self)
+        super().expose(for_operator)
+
+
+class References:
+    """The entries and the values that the script holds. As in PyTorch, they follow the steps."""
+
+    def __init__(self, states: States) -> None:
+        self.states = states
+        self.exposed: set[_InState] = set()  # An array may outlive the value that it came from.
+        self._entries: WeakValueDictionary[int, Entry] = WeakValueDictionary()
+        # By the parameter's `id`. A cell lives as long as a value or any view of it.
+        self._cells: dict[int, WeakValueDictionary[Any, Cell]] = {}
+
+    def entry(self, parameter: torch.Tensor) -> "Entry":
+        return self._entries.setdefault(id(parameter), Entry(self, parameter))
+
+    def value(self, parameter: torch.Tensor, key: Any) -> Any:
+        for backing in self.exposed:
+            if backing.place == (id(parameter), key):
+                backing.keep_changes()
+        value = self.states.outline(parameter)[key]
+        if isinstance(value, _IMMUTABLE):
+            return value
+        if type(value) is not torch.Tensor:
+            return self.states.hold(parameter, is_edit=False)[key]
+        cells = self._cells.setdefault(id(parameter), WeakValueDictionary())
+        device = parameter.device if value.is_meta else value.device
+        backing = _InState(self, parameter, key, device)
+        return StateValue.make_owner(cells.setdefault(key, Cell(backing, value.shape, value.dtype)))
+
+    def replace(self, parameter: torch.Tensor, values: Mapping[Any, Any]) -> None:
+        """Gives the parameter a new state. What the script holds of the old one stays as it is."""
+        if values is (entry := self._entries.get(id(parameter))):
+            return
+        values = dict(values)
+        self.end_exposures()
+        if self._entries.pop(id(parameter), None) is not None and entry is not None:
+            entry.detached = dict(entry)
+        for key in list(self._cells.get(id(parameter), ())):
+            self.detach(parameter, key, values.get(key))
+        self.states.assign(parameter, values)
+
+    def detach(self, parameter: torch.Tensor, key: Any, successor: Any = None) -> bool:
+        """Separates the script's references from a value. Returns False if it is the successor."""
+        cells = self._cells.get(id(parameter), WeakValueDictionary())
+        if (cell := cells.get(key)) is not None:
+            is_lazy = isinstance(successor, LazyTensor)
+            if is_lazy and cell_of(successor) is cell and successor.shape == cell.shape:
+                return not successor.is_contiguous()
+            if key in self.states.outline(parameter):
+                cell.backing = Resident(cell.backing.name, cell.backing.take())
+            del cells[key]
+        return True
+
+    def end_exposures(self) -> None:
+        """Takes the edits that have come through a NumPy array or a collective."""
+        while self.exposed:
+            self.exposed.pop().end_exposure()
+
+    def detach_all(self, parameters: list[torch.Tensor]) -> None:
+        for parameter in parameters:
+            if (entry := self._entries.pop(id(parameter), None)) is not None:
+                entry.detached = dict(entry)
+            for key in list(self._cells.get(id(parameter), ())):
+                self.detach(parameter, key)
+
+
+class Entry(MutableMapping[Any, Any]):
+    """One parameter's state."""
+
+    def __init__(self, references: References, parameter: torch.Tensor) -> None:
+        self.detached: dict[Any, Any] | None = None  # It is no part of the optimizer any more.
+        self._references = references
+        self._parameter = parameter
+
+    def __getitem__(self, key: Any) -> Any:
+        if self.detached is not None:
+            return self.detached[key]
+        return self._references.value(self._parameter, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if self.detached is not None:
+            self.detached[key] = value
+        elif self._references.detach(self._parameter, key, value):
+            states = self._references.states
+            states.assign(self._parameter, states.hold(self._parameter) | {key: value})
+
+    def __delitem__(self, key: Any) -> None:
+        if self.detached is not None:
+            del self.detached[key]
+        else:
+            self._references.detach(self._parameter, key)
+            del self._references.states.hold(self._parameter)[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        if self.detached is not None:
+            return iter(self.detached)
+        return iter(list(self._references.states.outline(self._parameter)))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def copy(self) -> dict[Any, Any]:
+        return dict(self)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+class StateView(MutableMapping[Any, Any]):
+    """Like PyTorch's defaultdict, it gives an empty entry for a parameter that has no state."""
+
+    def __init__(self, references: References, optimizer: Optimizer) -> None:
+        self.shared: dict[Any, Any] = {}  # The values whose keys are no parameters.
+        self._references = references
+        self._optimizer = optimizer
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, torch.Tensor):
+            return self._references.entry(key)
+        return self.shared.setdefault(key, {})
+
+    def __setitem__(self, key: Any, values: Any) -> None:
+        if isinstance(key, torch.Tensor):
+            self._references.replace(key, values)
+        else:
+            self.shared[key] = values
+
+    def __delitem__(self, key: Any) -> None:
+        if isinstance(key, torch.Tensor):
+            self._references.replace(key, {})
+        else:
+            del self.shared[key]
+
+    def __contains__(self, key: Any) -> bool:
+        if isinstance(key, torch.Tensor):
+            return bool(self._references.states.outline(key))
+        return key in self.shared
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter([*filter(self.__contains__, parameters_of(self._optimizer)), *self.shared])
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def setdefault(self, key: Any, default: Any = None) -> Any:
+        if key not in self:
+            self[key] = default
+        return self[key]
+
+    def pop(self, key: Any, *default: Any) -> Any:
+        if key not in self:
+            return dict[Any, Any]().pop(key, *default)
+        values = self[key]
+        del self[key]
+        return values
+
+    def clear(self) -> None:
+        self.shared.clear()
+        for parameter in parameters_of(self._optimizer):
+            del self[parameter]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return defaultdict, (dict, dict(self))

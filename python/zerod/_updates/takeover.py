@@ -1,0 +1,161 @@
+"""Makes the `step`, the `state` and the state dict of the script's optimizer act on the job."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import torch
+from torch._compile import _disable_dynamo
+from torch.optim import Optimizer
+
+from zerod._base.logs import log
+from zerod._optim.combined import members_of, parameters_of
+from zerod._optim.rules import runs_in_trainers
+from zerod._optim.twin import StepCall
+from zerod._updates.modes import Modes
+from zerod._updates.state_view import Entry, References, StateView
+from zerod._updates.states import States
+from zerod.errors import ZerodError
+
+
+class Takeover:
+    """It serves an optimizer, and each member of a combined one."""
+
+    def __init__(self, optimizer: Optimizer, states: States) -> None:
+        self._optimizer = optimizer
+        self._references = References(states)
+        everyone = {optimizer, *members_of(optimizer)}
+        self._views = {each: StateView(self._references, each) for each in everyone}
+        self._loaded: dict[Any, Any] = {}
+        self._hooks: list[Any] = []
+
+    def begin(
+        self, step: weakref.WeakMethod[Callable[[StepCall], None]], modes: dict[Optimizer, Modes]
+    ) -> None:
+        """`step` is the engine's, which an optimizer does not keep open."""
+        for each, view in self._views.items():
+            each.state = view  # type: ignore[assignment]
+            vars(each)["step"] = MethodType(_make_step(step), each)
+            # GradScaler then unscales the gradients itself, as for an optimizer that is not fused.
+            vars(each)["_step_supports_amp_scaling"] = False
+            self._hooks += [
+                each.register_state_dict_post_hook(_with_plain_entries),
+                each.register_load_state_dict_pre_hook(self._before_load),
+                each.register_load_state_dict_post_hook(self._after_load),
+            ]
+        for each, own in modes.items():
+            vars(each).update({name: partial(own.switch, name) for name in ("train", "eval")})
+
+    def take_first_states(self, first: dict[Optimizer, dict[Any, Any]], is_resumed: bool) -> None:
+        """Gives a new job the state that `first_states` has found. All trainers call it."""
+        for each, state in first.items():
+            for key, values in state.items():
+                if not is_resumed or not isinstance(key, torch.Tensor):
+                    self._views[each][key] = values
+        self._references.states.send()
+
+    def follow_assignments(self) -> None:
+        """Takes up a `state` that the script, or a class's own load, has put in place of ours."""
+        self._references.end_exposures()
+        for each, view in self._views.items():
+            if (assigned := each.state) is not view:
+                each.state = view  # type: ignore[assignment]
+                self._replace(each, dict(assigned))
+
+    def end(self, is_used: bool) -> None:
+        """If the optimizer `is_used` later, what the script holds of the state stays readable."""
+        while self._hooks:
+            self._hooks.pop().remove()
+        while self._references.exposed:  # One that fails must not keep the others.
+            with suppress(ZerodError):
+                self._references.end_exposures()
+        with suppress(ZerodError):
+            self._references.detach_all(parameters_of(self._optimizer) if is_used else [])
+        self._references.states.is_closed = True
+
+    def _replace(self, optimizer: Optimizer, state: dict[Any, Any]) -> None:
+        view = self._views[optimizer]
+        view.shared.clear()
+        blank: dict[Any, Any] = {each: {} for each in parameters_of(optimizer)}
+        for key, values in (blank | state).items():
+            view[key] = values
+
+    def _before_load(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """Keeps the state from PyTorch, which would round it to the weights' dtype."""
+        saved = [group["params"] for group in state_dict["param_groups"]]
+        if list(map(len, saved)) != [len(group["params"]) for group in optimizer.param_groups]:
+            return state_dict  # PyTorch refuses it.
+        numbers = (number for group in saved for number in group)
+        parameters = dict(zip(numbers, parameters_of(optimizer), strict=True))
+        self._loaded = {parameters.get(key, key): own for key, own in state_dict["state"].items()}
+        for key, values in self._loaded.items():
+            if isinstance(key, torch.Tensor):
+                self._references.states.check(key, values)
+        return state_dict | {"state": {}}
+
+    def _after_load(self, optimizer: Optimizer) -> None:
+        loaded, self._loaded = self._loaded, {}
+        for each in {optimizer, *members_of(optimizer)}:
+            each.state = self._views[each]  # type: ignore[assignment]
+        self._replace(optimizer, loaded)
+        self._references.states.send()
+
+
+def first_states(optimizer: Optimizer) -> dict[Optimizer, dict[Any, Any]]:
+    """Returns the state that the members have, and takes off what an earlier engine has left."""
+    found: dict[Optimizer, dict[Any, Any]] = {}
+    for each in {optimizer, *members_of(optimizer)}:
+        if isinstance(each.state, StateView):
+            each.state = defaultdict(dict)
+            for name in ("step", "train", "eval"):
+                vars(each).pop(name, None)
+            found[each] = {}
+    if found:
+        log.warning("this optimizer's state stayed with its earlier job; a new job starts afresh")
+    for each in members_of(optimizer):
+        # Adagrad makes its state at once, with the values that the daemons start from too.
+        is_eager = isinstance(each, torch.optim.Adagrad) and not runs_in_trainers(each)
+        found[each] = {k: v for k, v in each.state.items() if not is_eager or v.get("step")}
+    return found
+
+
+def call_with_hooks(optimizer: Optimizer, call: Callable[[], Any]) -> Any:
+    """Surrounds the call with the step hooks of the optimizer and of its members."""
+    for each in dict.fromkeys((*members_of(optimizer), optimizer)):
+        call = partial(Optimizer.profile_hook_step(lambda _, call=call: call()), each)
+    return call()
+
+
+def _make_step(find: weakref.WeakMethod[Callable[[StepCall], None]]) -> Callable[..., Any]:
+    def step(optimizer: Optimizer, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
+        if (run := find()) is None:
+            raise ZerodError(
+                "the optimizer's engine is closed, since nothing referred to it any more; keep the "
+                "engine that zerod.initialize returns in a variable"
+            )
+        members = [each for each in members_of(optimizer) if each is not optimizer]
+        if options and not all(map(runs_in_trainers, members_of(optimizer))):
+            raise TypeError(f"step() got an unexpected keyword argument {min(options)!r}")
+        made = StepCall(optimizer, options, has_closure=closure is not None)
+        with torch.enable_grad():
+            made.result = made.loss = None if closure is None else closure()
+        call: Callable[[], Any] = partial(run, made)
+        for each in members:
+            call = partial(call_with_hooks, each, call)
+        call()
+        for each in (optimizer, *members):
+            vars(each)["_opt_called"] = True  # Otherwise PyTorch's schedulers warn.
+        return made.result
+
+    hooked: Callable[..., Any] = _disable_dynamo(Optimizer.profile_hook_step(step))
+    vars(hooked)["_wrapped_by_lr_sched"] = True
+    return hooked
+
+
+def _with_plain_entries(_: Optimizer, state_dict: dict[str, Any]) -> None:
+    state = state_dict["state"]
+    state.update({key: dict(own) for key, own in state.items() if isinstance(own, Entry)})

@@ -1,0 +1,258 @@
+"""`optimizer.state` and the state dict, which stand for what the daemons hold."""
+
+import copy
+import io
+from collections import defaultdict
+from functools import partial
+
+import pytest
+import torch
+from torch import optim
+
+import zerod
+from programs import (
+    Run,
+    Small,
+    adamw,
+    assert_alike,
+    assert_close,
+    in_pytorch,
+    in_zerod,
+    plain_config,
+    sgd,
+)
+
+
+def make(kind, model, **options):
+    return kind(model.parameters(), **{"lr": 1e-2} | options)
+
+
+OPTIMIZERS = {
+    "adamw": adamw,
+    "amsgrad": partial(make, optim.Adam, amsgrad=True, eps=1e-4),
+    "sgd": sgd,
+    "adagrad": partial(make, optim.Adagrad, initial_accumulator_value=0.3, lr_decay=0.1),
+    "rmsprop": partial(make, optim.RMSprop, momentum=0.5, centered=True, eps=1e-3),
+    "nadam": partial(make, optim.NAdam, eps=1e-4),
+}
+
+
+def through_a_file(value):
+    torch.save(value, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+def reading_and_editing(run):
+    state, first, second = run.optimizer.state, run.model.first.weight, run.model.second.weight
+    run.see(len(state), first in state)
+    run.steps(2)
+    run.see(len(state), run.model.unused.bias in state, len(state[first]))
+    key = max(each for each, value in state[first].items() if value.dim())
+    held = state[first][key]
+    run.see(*(state[first][each] for each in sorted(state[first])))
+    run.steps(1)
+    held[:2] *= 2  # It has followed the step.
+    run.see(held)
+    old = state[second][key]
+    state[second][key] = torch.ones_like(second)
+    run.steps(2)
+    run.see(old, state[second][key], run.optimizer.state_dict()["state"][0][key])
+
+
+def resetting(run):
+    run.steps(2)
+    run.optimizer.state.clear()
+    run.steps(1)
+    del run.optimizer.state[run.model.first.weight]
+    run.steps(1)
+    run.optimizer.state = defaultdict(dict)
+    run.steps(2)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_state_is_read_and_edited_as_in_pytorch(clusters, name):
+    def without_frozen(model):  # Adagrad has state for these too, which no step uses.
+        trained = torch.nn.ParameterList(p for p in model.parameters() if p.requires_grad)
+        return OPTIMIZERS[name](trained)
+
+    assert_alike(reading_and_editing, plain_config(2, clusters[2]), without_frozen)
+
+
+@pytest.mark.parametrize("name", ["adamw", "sgd", "nadam"])
+def test_state_is_reset_as_in_pytorch(clusters, name):
+    assert_alike(resetting, plain_config(3, clusters[2]), OPTIMIZERS[name])
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_run_goes_from_pytorch_to_zerod_and_back(clusters, name):
+    saved = {}
+
+    def part(number, run):
+        if saved:
+            run.model.load_state_dict(saved["model"])
+            run.optimizer.load_state_dict(saved["optimizer"])
+        run.skip_batches(2 * number)
+        run.steps(2)
+        saved.update(
+            through_a_file(
+                {"model": run.model.state_dict(), "optimizer": run.optimizer.state_dict()}
+            )
+        )
+
+    in_pytorch(partial(part, 0), OPTIMIZERS[name])
+    in_zerod(None, partial(part, 1), plain_config(2, clusters[2]), OPTIMIZERS[name])
+    result = in_pytorch(partial(part, 2), OPTIMIZERS[name])
+    assert_close(result, in_pytorch(lambda run: run.steps(6), OPTIMIZERS[name]))
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_an_optimizer_that_has_stepped_goes_on(attach, name):
+    model = Small()
+    run = Run(model, OPTIMIZERS[name](model), [0])
+    run.steps(2)
+    run.optimizer.zero_grad()
+    run.engine = attach(model, {"zero_optimization": {"stage": 2}}, optimizer=run.optimizer)
+    run.steps(2)
+    assert_close(run.result(), in_pytorch(lambda run: run.steps(4), OPTIMIZERS[name]))
+
+
+def test_loaded_state_is_not_rounded_to_the_weights_dtype(attach):
+    model = Small()
+    source = Run(model, adamw(model), [0])
+    source.steps(1)
+    saved, model = source.optimizer.state_dict(), Small()
+    optimizer = attach(model, {"bf16": {"enabled": True}}, optimizer=adamw(model)).optimizer
+    optimizer.load_state_dict(saved)
+    assert_close(through_a_file(optimizer.state_dict()["state"]), saved["state"], tolerance=0)
+
+
+def test_a_state_dict_stays_readable_once_the_engine_is_closed(attach):
+    model = Small()
+    engine = attach(model, {}, optimizer=adamw(model))
+    Run(model, engine.optimizer, [0], engine).steps(1)
+    held = engine.optimizer.state_dict()
+    expected = copy.deepcopy(held)
+    engine.close()
+    assert_close(through_a_file(held["state"]), expected["state"], tolerance=0)
+    with pytest.raises(zerod.ZerodError, match="state stayed with the job"):
+        engine.optimizer.state_dict()
+
+
+def test_state_that_does_not_fit_is_refused_and_changes_nothing(attach):
+    model = Small()
+    run = Run(model, adamw(model), [0])
+    run.engine = attach(model, {}, optimizer=run.optimizer)
+    run.steps(1)
+    for key, value, message in [
+        ("exp_avg", torch.ones(2), "must be a tensor of shape"),
+        ("z", 1, "has exp_avg, exp_avg_sq, step, z"),
+    ]:
+        wrong = copy.deepcopy(run.optimizer.state_dict())
+        wrong["state"][1][key], wrong["param_groups"][0]["lr"] = value, 5
+        with pytest.raises(zerod.ZerodError, match=message):
+            run.optimizer.load_state_dict(wrong)
+    run.steps(1)
+    assert_close(run.result(), in_pytorch(lambda run: run.steps(2)))
+
+
+def test_edits_go_to_the_daemons_before_they_fill_the_trainer(clusters, monkeypatch):
+    def halving(run):
+        run.steps(1)
+        for state in run.optimizer.state.values():
+            state["exp_avg"] *= 0.5
+            assert run.engine is None or len(run.engine._open.states._held) == 1
+        run.steps(1)
+
+    monkeypatch.setattr("zerod._updates.states._MOST_HELD_BYTES", 0)
+    assert_alike(halving, plain_config(2, clusters[2]))
+
+
+def test_an_edit_of_the_state_is_in_the_next_checkpoint(clusters, tmp_path):
+    def saving(run):
+        run.steps(2)
+        run.optimizer.state.clear()
+        if run.engine is not None:
+            run.engine.save_checkpoint(tmp_path)
+            run.optimizer.state[run.model.first.weight] = {}
+            run.engine.load_checkpoint(tmp_path)
+        run.steps(1)
+
+    assert_alike(saving, plain_config(2, clusters[2]))
+
+
+def plain_sgd(model, dampening=0.0):
+    return optim.SGD(model.parameters(), lr=0.1, dampening=dampening)
+
+
+def rising_momentum(run):
+    run.steps(2)
+    run.optimizer.zero_grad()
+    run.loss().backward()
+    torch.nn.utils.clip_grad_norm_(run.parameters, 0.05)
+    run.optimizer.param_groups[0]["momentum"] = 0.5
+    run.optimizer.step()
+    run.steps(1)
+    for momentum in (0, 0.9):
+        run.optimizer.param_groups[0]["momentum"] = momentum
+        run.steps(1)
+
+
+def test_momentum_rises_from_zero(clusters, launch):
+    for trainers in ((), launch(2)):
+        for stage, dampening in ((0, 0.0), (3, 0.4)):
+            config = plain_config(
+                stage, clusters[2], **({"team": "world"} if trainers and stage else {})
+            )
+            assert_alike(rising_momentum, config, partial(plain_sgd, dampening=dampening), trainers)
+
+
+@pytest.mark.parametrize("by_checkpoint", [False, True])
+def test_a_run_whose_momentum_has_risen_is_resumed(clusters, tmp_path, by_checkpoint):
+    def before(run):
+        run.steps(1)
+        run.optimizer.param_groups[0]["momentum"] = 0.9
+        run.steps(2)
+        if run.engine is not None:
+            run.engine.save_checkpoint(tmp_path)
+
+    def after(run):
+        if by_checkpoint:
+            run.engine.load_checkpoint(tmp_path)
+        run.skip_batches(3)
+        run.steps(2)
+
+    config = plain_config(2, clusters[2], **({} if by_checkpoint else {"job": "risen"}))
+    in_zerod(None, before, config, plain_sgd)
+    expected = in_pytorch(lambda run: (before(run), run.steps(2)), plain_sgd)
+    assert_close(in_zerod(None, after, config, plain_sgd), expected)
+
+
+def test_two_ranks_edit_and_load_state(clusters, launch):
+    trainers = launch(2)
+    for stage, team in ((2, "none"), (3, "world")):
+        for program in (reading_and_editing, resetting):
+            assert_alike(program, plain_config(stage, clusters[2], team=team), adamw, trainers)
+
+
+def growing_a_table(run):
+    """Gaussian splatting moves the state to a larger parameter in this way."""
+    run.steps(2)
+    optimizer, layer = run.optimizer, run.model.first
+    for module, name in ((layer, "weight"), (layer, "bias"), (run.model.second, "weight")):
+        old, dimension = getattr(module, name), int(module is not layer)
+        new = torch.nn.Parameter(torch.cat([old.detach()] * 2, dimension) / 2)
+        state = optimizer.state.get(old)
+        for key in ("exp_avg", "exp_avg_sq"):
+            state[key] = torch.cat([state[key]] * 2, dimension)
+        del optimizer.state[old]
+        optimizer.state[new] = state
+        group = optimizer.param_groups[0]
+        group["params"] = [new if each is old else each for each in group["params"]]
+        setattr(module, name, new)
+    run.model.again.weight = layer.weight
+    run.steps(2)
+
+
+@pytest.mark.parametrize("name", ["adamw", "nadam"])
+def test_state_moves_to_a_parameter_that_replaces_another(clusters, name):
+    assert_alike(growing_a_table, plain_config(3, clusters[2]), OPTIMIZERS[name])
