@@ -32,12 +32,12 @@ namespace {
 using namespace nb::literals;
 using client::Phase;
 
-// It keeps arrays for as long as the client may use them, and results until Python has them safe,
-// since KeyboardInterrupt can drop a call's return value.
 constexpr const char* kReadingHint =
     "; the gradient is known once every trainer reads it or steps, so if only this one reads it, "
     "no collective may come between that and the step";
 
+// It keeps arrays for as long as the client may use them, and results until Python has them safe,
+// since KeyboardInterrupt can drop a call's return value.
 class PyTrainer : public Caller {
  public:
   PyTrainer(TrainerOptions options, const JobSpec& spec, nb::handle accelerator)

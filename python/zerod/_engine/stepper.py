@@ -174,7 +174,7 @@ class Stepper:
 
     def _follow_slots(self) -> None:
         """Gives the job the slots that the optimizer needs now. That may be in mid-step."""
-        self._open.states.edited()  # They may need one.
+        self._open.states.edited()  # Edits of the state may ask for a slot that the job lacks.
         if not self._schema.lacks_slots():
             return
         held = self._open.gradient.take_out()

@@ -62,8 +62,9 @@ class Gradients:
         self._running: _Backward | None = None
         self._hooks: list[RemovableHandle] = []
         self._aside: dict[int, torch.Tensor | None] = {}  # `.grad`, in another engine's backward.
-        # The `Stepper` sets these. The first is called when a plain `backward()` reaches the model.
+        # `BackwardPasses` sets this. It is called when a plain `backward()` reaches the model.
         self.on_plain_backward: Callable[[], None] = lambda: None
+        # The engine replaces this with `OpenStep.bind`, once it has made that object.
         self.on_bind: Callable[[list[JobTensor]], None] = _drop_all
 
     def bind(self, tensors: list[JobTensor], takes: bool = True) -> None:

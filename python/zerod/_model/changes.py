@@ -119,7 +119,7 @@ class ChangeWatch:
                     return f"{member.name} was {how}"
             elif tensor.kind is Kind.TRAINABLE and not tensor.has_form:
                 if member.value.shape == tensor.own_shape and not tensor.is_outdated:
-                    tensor.value()
+                    tensor.value()  # It raises, since the dtype or the device must differ.
                 return f"{member.name} was resized"
         if not self.has_the_jobs_groups():
             return "the optimizer's parameters or groups changed"
