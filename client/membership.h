@@ -22,7 +22,6 @@ class Membership {
   // Loads the job's last checkpoint, if the admission has asked for that.
   absl::Status Restore();
   bool MayRejoin() const;
-  bool MayResume() const;
   absl::Status Rejoin() { return Return(/*resumes=*/false); }
   absl::StatusOr<bool> Resume();
   absl::StatusOr<bool> Leave(const std::string& client_state);
@@ -45,6 +44,7 @@ class Membership {
   std::shared_ptr<const JobMap> job() const { return context_.job; }
 
  private:
+  bool MayResume() const;
   // The last session must have ended, and have no lanes.
   void BeginSession();
   // Attaches in a new session, and again for as long as another launch's leases are running out or

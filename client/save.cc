@@ -101,11 +101,6 @@ void Save::Impl::Dispose(std::unique_ptr<Impl> impl) {
 }
 
 absl::Status Save::Impl::BeginEdits(const v1::Pinned& pinned, uint64_t member_id) {
-  if (!pinned.has_destination()) {
-    return Refused(
-        "the coordinator is too old to save what was edited since the last step; upgrade it, or "
-        "save after the next step");
-  }
   const v1::Destination& destination = pinned.destination();
   if (!checkpoint::CheckDestination(destination).ok() ||
       destination.directory() != directory_path_) {

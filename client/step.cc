@@ -72,11 +72,6 @@ void Step::NoteSeal(bool has_commit) {
   phase_ = has_commit ? Phase::kAwaitingDecision : Phase::kAwaitingNorm;
 }
 
-void Step::NoteNorms(Norms norms) {
-  norms_ = std::move(norms);
-  phase_ = Phase::kCommitting;
-}
-
 void Step::NoteReopened(bool is_new_attempt) {
   phase_ = Phase::kComputing;
   // Whatever the trainer does next depends on the sums, even if it has added nothing to them.

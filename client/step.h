@@ -61,8 +61,7 @@ class Step {
 
   // Each of these records a message that has been sent or received.
   void NoteSeal(bool has_commit);
-  void NoteNorms(Norms norms);
-  const Norms& norms() const { return norms_; }
+  void NoteNorm() { phase_ = Phase::kCommitting; }
   void NoteReopen() { phase_ = Phase::kReopening; }
   void NoteReopened(bool is_new_attempt);
   void NoteCommit();
@@ -93,7 +92,6 @@ class Step {
   Contribution last_push_;
   std::string abandon_reason_;
   double waited_s_ = 0;
-  Norms norms_;
   std::optional<Decision> decision_;
 };
 

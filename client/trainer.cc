@@ -80,7 +80,6 @@ Trainer::~Trainer() {
 
 bool Trainer::MayRejoin() const { return impl_->membership.MayRejoin(); }
 absl::Status Trainer::Rejoin() { return impl_->membership.Rejoin(); }
-bool Trainer::MayResume() const { return impl_->membership.MayResume(); }
 absl::StatusOr<bool> Trainer::Resume() { return impl_->membership.Resume(); }
 const Admission& Trainer::admission() const { return impl_->membership.admission(); }
 Seat Trainer::seat() const { return impl_->membership.seat(); }
@@ -179,11 +178,12 @@ absl::Status Trainer::Seal(double weight, const std::optional<Commit>& commit,
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::optional<double>> Trainer::AwaitNorm() {
+absl::StatusOr<std::optional<double>> Trainer::AwaitNorm(Norms* norms) {
   ZEROD_ASSIGN_OR_RETURN(Session* const session, impl_->In(Phase::kAwaitingNorm, "AwaitNorm"));
   ZEROD_ASSIGN_OR_RETURN(const v1::CoordinatorMessage answer, session->Await());
   if (answer.has_norm()) {
-    impl_->step.NoteNorms(client::FromProto(answer.norm(), admission().member_id));
+    impl_->step.NoteNorm();
+    if (norms != nullptr) *norms = client::FromProto(answer.norm(), admission().member_id);
     return answer.norm().grad_norm();
   }
   ZEROD_RETURN_IF_ERROR(impl_->membership.NoteDecision(answer));
@@ -201,8 +201,6 @@ absl::Status Trainer::SendCommit(const Commit& commit) {
   impl_->step.NoteCommit();
   return absl::OkStatus();
 }
-
-const Norms& Trainer::norms() const { return impl_->step.norms(); }
 
 absl::StatusOr<bool> Trainer::Reopen(const Reopening& reopening) {
   const bool is_repeated = impl_->step.phase() == Phase::kReopening;
@@ -274,8 +272,6 @@ absl::StatusOr<std::vector<uint32_t>> Trainer::Write(
     const WriteOptions& options) {
   return impl_->membership.writer().Write(tensors, produce, options);
 }
-
-bool Trainer::IsProposalShared() const { return impl_->membership.writer().is_proposal_shared(); }
 
 absl::Status Trainer::Put(const ConstView& view, const std::string& slot) {
   return impl_->membership.writer().Put(view, slot);

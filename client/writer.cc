@@ -28,9 +28,9 @@ absl::StatusOr<std::vector<uint32_t>> Writer::Write(
   };
   v1::BeginWrite begin;
   begin.set_is_negligible(options.is_negligible);
-  begin.set_proposal(options.proposal);
+  if (options.proposal != nullptr) begin.set_proposal(options.proposal->digest);
   ZEROD_ASSIGN_OR_RETURN(const v1::Written written, Round(offer, std::move(begin), put));
-  is_proposal_shared_ = !written.proposals_differ();
+  if (options.proposal != nullptr) options.proposal->is_shared = !written.proposals_differ();
   return TensorSet(written.tensors()).Ids();
 }
 

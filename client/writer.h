@@ -25,7 +25,6 @@ class Writer {
   absl::StatusOr<std::vector<uint32_t>> Write(std::span<const uint32_t> tensors,
                                               const std::function<absl::Status(uint32_t)>& produce,
                                               const WriteOptions& options);
-  bool is_proposal_shared() const { return is_proposal_shared_; }
   absl::Status Put(const ConstView& view, const std::string& slot);
   // `rolls_back` is as in LoadTarget.
   absl::StatusOr<Loaded> Load(const LoadOptions& options, const v1::Lineage* rolls_back = nullptr);
@@ -44,7 +43,6 @@ class Writer {
   std::vector<uint64_t>& update_counts_;
   std::optional<TensorSet> grant_;
   size_t produced_ = 0;  // of the grant's tensors
-  bool is_proposal_shared_ = false;
 };
 
 }  // namespace zerod::client

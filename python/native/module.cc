@@ -120,7 +120,7 @@ class PyTrainer : public Caller {
 
   std::optional<Norms> AwaitNorms() {
     Run([&] { return ReceiveNorm(); });
-    return step().phase() == Phase::kCommitting ? std::optional(trainer_->norms()) : std::nullopt;
+    return step().phase() == Phase::kCommitting ? std::optional(norms_) : std::nullopt;
   }
 
   // It does nothing unless the step is measured. A step that is lost is reopened without a message.
@@ -213,13 +213,15 @@ class PyTrainer : public Caller {
     Reopen();
     Run([&] {
       if (written_) return absl::OkStatus();
+      proposal_ = {proposal};
       ZEROD_ASSIGN_OR_RETURN(
-          written_, trainer_->Write(tensors, put, {is_negligible, proposal, update_counts}));
+          written_, trainer_->Write(tensors, put, {is_negligible, &proposal_, update_counts}));
       return absl::OkStatus();
     });
     return *written_;
   }
 
+  bool is_proposal_shared() const { return proposal_.is_shared; }
   void ForgetWritten() { written_.reset(); }
 
   // `on_headway` gets whether it is checking, the path, and the bytes done and in all.
@@ -257,7 +259,7 @@ class PyTrainer : public Caller {
 
   absl::Status ReceiveNorm() {
     if (step().phase() != Phase::kAwaitingNorm) return absl::OkStatus();
-    return trainer_->AwaitNorm().status();
+    return trainer_->AwaitNorm(&norms_).status();
   }
 
   void ReleaseArrays() {
@@ -265,7 +267,9 @@ class PyTrainer : public Caller {
     fetching_.clear();
   }
 
+  Norms norms_;
   std::optional<Decision> decision_;
+  Proposal proposal_;
   std::optional<std::vector<uint32_t>> written_;
   std::optional<Loaded> loaded_;
   std::optional<Place> place_;
@@ -371,7 +375,6 @@ void BindTrainer(nb::module_& module) {
       .def("has_pushed", [](const PyTrainer& self) { return self->HasPushed(); })
       .def("was_sent_away", [](const PyTrainer& self) { return self->WasSentAway(); })
       .def("team_loss", [](const PyTrainer& self) { return self->TeamLoss(); })
-      .def("may_resume", [](const PyTrainer& self) { return self->MayResume(); })
       .def("resume", &PyTrainer::Resume)
       .def_prop_ro(
           "seat",
@@ -452,7 +455,7 @@ void BindTrainer(nb::module_& module) {
            })
       .def("write", &PyTrainer::Write, nb::arg(), nb::arg(), nb::arg(), "is_negligible"_a = false,
            "proposal"_a = 0)
-      .def("is_proposal_shared", [](const PyTrainer& self) { return self->IsProposalShared(); })
+      .def("is_proposal_shared", &PyTrainer::is_proposal_shared)
       .def("forget_written", &PyTrainer::ForgetWritten)
       .def("start_save",
            [](PyTrainer& self, const std::string& directory, const std::string& tag, bool latest,

@@ -225,7 +225,7 @@ class Trainer:
     def is_cut_off(self) -> bool:
         """Any thread may ask, at any time."""
     def may_rejoin(self) -> bool:
-        """Like `may_resume` and `is_step_lost`, it must not run during another thread's rejoin."""
+        """Like `is_step_lost`, it must not run during another thread's rejoin."""
     def rejoin(self) -> None:
         """From this call until `end_catch_up`, the trainer `is_behind` its job."""
     def is_behind(self) -> bool: ...
@@ -242,7 +242,6 @@ class Trainer:
         """Any thread may ask, at any time."""
     def team_loss(self) -> str:
         """Any thread may ask, at any time."""
-    def may_resume(self) -> bool: ...
     def resume(self) -> bool: ...
     def end_micro_batch(self, number: int, /) -> None: ...
     def await_pushes(self) -> None: ...

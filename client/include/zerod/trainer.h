@@ -80,8 +80,8 @@ struct TrainerOptions {
   // A checkpoint's path may lead to another disk on each node. A save then puts a whole checkpoint
   // on the disk of every member that asks, and a load takes the newest that any member has.
   bool node_local_storage = false;
-  // The caller calls Hold before it pushes, and Resume whenever MayResume. A job that has nothing
-  // to train then leaves a drained daemon without waiting for a step.
+  // The caller calls Hold before it pushes, and Resume whenever it is cut off. A job that has
+  // nothing to train then leaves a drained daemon without waiting for a step.
   bool always_resumes = false;
 };
 
@@ -226,12 +226,18 @@ struct Decision {
   bool keeps_sums = false;
 };
 
+// An Amend that a member would call after the step, if all would.
+struct Proposal {
+  uint64_t digest = 0;     // It stands for the Amend, and is not 0.
+  bool is_shared = false;  // Write sets it if all members took part, and with the same digest.
+};
+
 struct WriteOptions {
   // The offered parameters differ from the job's only by rounding. If all offers say so, a member
   // that has sealed does not make the attempt void.
   bool is_negligible = false;
-  // Unless 0, it stands for an Amend that this member would call after the step, if all would.
-  uint64_t proposal = 0;
+  // If it is given, Write also finds out whether all members make this proposal.
+  Proposal* proposal = nullptr;
   // A tensor that is taken from this member also gets its entry here, if it has one.
   std::map<uint32_t, uint64_t> update_counts = {};
 };
@@ -274,11 +280,10 @@ class Trainer {
   // For gradients that cannot be computed again: call it before an attempt's first Push. A daemon
   // that is asked to stop then waits for the decision. It also brings the seat's count up to date.
   absl::Status Hold();
-  // Whether it was sent away before it had pushed or sealed, or was dropped with its team.
-  bool MayResume() const;
   // Like Rejoin, but only into the step at which it was, so its weights and gradients still count.
-  // It waits for no teammate. If it returns false, Rejoin is the way back. Fetches that were
-  // started must be started again.
+  // That works if it was sent away before it had pushed or sealed, or was dropped with its team. It
+  // waits for no teammate. If it returns false, Rejoin is the way back. Fetches that were started
+  // must be started again.
   absl::StatusOr<bool> Resume();
 
   const Admission& admission() const;
@@ -326,10 +331,9 @@ class Trainer {
   // AwaitNorm and SendCommit must follow.
   absl::Status Seal(double weight, const std::optional<Commit>& commit,
                     const std::optional<Share>& share = std::nullopt);
-  // Returns nothing if the attempt is void. Then go straight to AwaitDecision.
-  absl::StatusOr<std::optional<double>> AwaitNorm();
-  // Only after AwaitNorm has returned a value.
-  const Norms& norms() const;
+  // Returns the gradient's norm, and fills in any `norms`. It returns nothing if the attempt is
+  // void. Then go straight to AwaitDecision.
+  absl::StatusOr<std::optional<double>> AwaitNorm(Norms* norms = nullptr);
   absl::Status SendCommit(const Commit& commit);
   // In place of SendCommit: waits for the other members, and takes the seal back. Returns false if
   // the attempt is void; then go straight to AwaitDecision.
@@ -364,8 +368,6 @@ class Trainer {
   absl::StatusOr<std::vector<uint32_t>> Write(std::span<const uint32_t> tensors,
                                               const std::function<absl::Status(uint32_t)>& produce,
                                               const WriteOptions& options = {});
-  // Whether all members took part in the last Write, and with the same `proposal`.
-  bool IsProposalShared() const;
   // Writing "master" sets the weights too. Writing 16-bit weights keeps the master's precision
   // wherever their value is unchanged. A tensor's update count, which Adam's bias correction and
   // SGD's first momentum depend on, stays as it is.

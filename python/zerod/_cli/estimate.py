@@ -94,7 +94,9 @@ def estimate(
     # Such an optimizer's trainers also fetch the masters, gradients and state, and push results.
     results_bytes = sums_bytes * (rule == "assign")
     inputs_bytes = results_bytes + parameters * _MASTER_BYTES * (rule == "assign")
-    forward_bytes = (sums_bytes + inputs_bytes - results_bytes) * (config.replicas - 1) // daemons
+    # Backups get the gradient's sums, and then any results.
+    backup_bytes = parameters * _MASTER_BYTES + results_bytes
+    forward_bytes = backup_bytes * (config.replicas - 1) // daemons
 
     def footprint(budget: int) -> _native.Footprint:
         tier, words = _native.Tier[config.tier], math.ceil(shard_elements * words_each)

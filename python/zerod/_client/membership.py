@@ -43,6 +43,7 @@ class Membership:
         self.keeps_batches = keeps_batches
         # Each of these begins a new session.
         self.rejoins = self.resumes = 0
+        self._resumes_before_step = 0
         self._trainer: _native.Trainer | None = trainer
         self._rank_monitor = rank_monitor
         self._team_loss = team_loss
@@ -66,6 +67,18 @@ class Membership:
     @property
     def admission(self) -> _native.Admission:
         return self.trainer.admission
+
+    @property
+    def trainers(self) -> int:
+        """How many the open attempt has, as far as this one has heard."""
+        return self.trainer.seat[1]
+
+    @property
+    def has_resumed_in_step(self) -> bool:
+        return self.resumes != self._resumes_before_step
+
+    def note_step_end(self) -> None:
+        self._resumes_before_step = self.resumes
 
     def is_cut_off(self) -> bool:
         """Whether the session has ended, even if no call has failed yet. Any thread may ask."""
@@ -113,7 +126,7 @@ class Membership:
     @exclusive
     def resume(self) -> bool:
         """Returns whether it was cut off, and is back with nothing lost. It needs no other rank."""
-        if not (self.usable and self._may_resume and self.trainer.may_resume()):
+        if not (self.usable and self._may_resume and self.is_cut_off()):
             return False
         is_wanted = self._team_loss.may_return_alone
         if not (is_wanted if self.trainer.team_loss() else self.keeps_batches):
@@ -155,6 +168,6 @@ class Membership:
 
         def hold() -> int:
             self.resuming(self.trainer.hold)
-            return self.trainer.seat[1]
+            return self.trainers
 
         return None if self.trainer.is_behind() else self.defer_failure(hold)

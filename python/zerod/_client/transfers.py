@@ -137,6 +137,10 @@ class Transfers:
         """Offers these tensors in a write round. Returns those that any trainer wrote."""
         return self._trainer.write(ids, lambda index: [produce(index)], {}, is_negligible, proposal)
 
+    def is_proposal_shared(self) -> bool:
+        """Whether all trainers took part in the last `write`, and with the same `proposal`."""
+        return self._trainer.is_proposal_shared()
+
     def write_state(
         self, ids: Sequence[int], produce: Callable[[int], Slots], update_counts: dict[int, int]
     ) -> list[int]:

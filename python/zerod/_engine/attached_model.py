@@ -56,10 +56,12 @@ class AttachedModel:
         tensors: list[JobTensor],
     ) -> None:
         self.lock = connection.lock
+        self.edits = Edits(model, connection, layout, weights)
         self._model = model
         self._optimizer = progress.optimizer
         self._config = config
         self._connection = connection
+        self._schema = connection.schema
         self._membership = connection.membership
         self._rank_monitor = connection.rank_monitor
         self._layout = layout
@@ -119,7 +121,7 @@ class AttachedModel:
     @exclusive
     def follow_changes(self) -> None:
         """Between steps, amends the job to have the model's tensors. It waits for all trainers."""
-        if self._is_in_step or not (self.find_changes() or self._connection.schema.lacks_slots()):
+        if self._is_in_step or not (self.find_changes() or self._schema.lacks_slots()):
             return
         tensors, sources = self.list_present()
         present = {tensor.identity for tensor in tensors}
@@ -202,7 +204,7 @@ class AttachedModel:
         """Call it just before a seal, and after `refuse_changes`. It proposes what that found."""
         self._agreed, self._has_computed = None, False
         if self.edits.send(0 if self._deferred is None else self._deferred.digest):
-            self._agreed = self._membership.rejoins, self._membership.trainer.seat[1]
+            self._agreed = self._membership.rejoins, self._membership.trainers
 
     def after_step(self) -> None:
         """Call it once a step is over, whatever its outcome."""
@@ -210,10 +212,7 @@ class AttachedModel:
         membership.unless_lost(self.edits.join_ties)
         agreed, self._agreed = self._agreed, None
         # A trainer that has joined or returned since knows of no proposal.
-        if (
-            agreed == (membership.rejoins, membership.trainer.seat[1])
-            and not membership.is_step_lost()
-        ):
+        if agreed == (membership.rejoins, membership.trainers) and not membership.is_step_lost():
             self.follow_changes()
 
     @exclusive
@@ -289,7 +288,7 @@ class AttachedModel:
         self, tensors: list[JobTensor], bind_weights: Callable[[list[JobTensor]], None]
     ) -> None:
         self.tensors = tensors
-        self.edits = Edits(self._model, self._connection, self._layout, self._weights, tensors)
+        self.edits.bind(tensors)
         self._watch = ChangeWatch(self._model, self._optimizer, tensors)
         self._deferred, self._has_computed = None, False
         self._adapters = AdapterWatch(self._model, tensors)

@@ -64,6 +64,9 @@ class Checkpoints:
         self._schema = connection.schema
         self._weights = weights
         self._open = open_step
+        self._gradient = open_step.gradient
+        self._states = open_step.states
+        self._edits = attached.edits
         self._attached = attached
         self._progress = progress
         self._extra_states = progress.extra_states
@@ -209,7 +212,7 @@ class Checkpoints:
         self._weights.refresh()
         if gained := self._schema.optional_slots().intersection(loaded.lacking_slots):
             self._schema.want_slots(gained)
-            self._open.gradient.take_out()
+            self._gradient.take_out()
             return self.load(request)
         loaded.raise_error()
         if self._is_reporter:
@@ -263,13 +266,13 @@ class Checkpoints:
     def _send_optimizer_state(self) -> None:
         if self._progress.trainers == 1:
             self._attached.follow_changes()
-        if (edited := self._open.states.edited()) and self._progress.trainers > 1:
+        if (edited := self._states.edited()) and self._progress.trainers > 1:
             raise CheckpointError(
                 f"the optimizer state of {edited[0].name} was edited since the last step, and the "
                 "checkpoint would lack that; call "
                 "optimizer.load_state_dict(optimizer.state_dict()) on every trainer before saving"
             )
-        self._open.states.send()
+        self._states.send()
 
     def _gather_edits(self, without_frozen: bool) -> SavedEdits:
         """A sole trainer sends its edits to the job. For any other that would be collective."""
@@ -280,10 +283,10 @@ class Checkpoints:
         if without_frozen:
             edited = [tensor for tensor in edited if tensor.kind is not Kind.FROZEN]
         # What forward has done to buffers is part of a step.
-        if self._open.gradients.micro_batches:
+        if self._open.has_gradients:
             edited = [tensor for tensor in edited if tensor.kind is not Kind.BUFFER]
         if edited and is_sole:
-            attached.edits.write(edited)
+            self._edits.write(edited)
             edited = []
         return SavedEdits(
             self._weights, self._schema, attached.tensors, edited, changed, without_frozen

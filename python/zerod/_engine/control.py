@@ -43,7 +43,10 @@ class Control:
         self._membership = membership
         self._layout = layout
         self._weights = weights
-        self._open = open_step
+        self._gradients = open_step.gradients
+        self._gradient = open_step.gradient
+        self._states = open_step.states
+        self._edits = attached.edits
         self._attached = attached
         self._follower = follower
         self.has_finished = False  # `let_go` was called, and `attach_model` not since.
@@ -58,14 +61,14 @@ class Control:
 
     def before_forward(self) -> None:
         """Prepares for a forward pass, which may or may not go through the engine."""
-        if not self._membership.usable or self._open.gradients.is_running:
+        if not self._membership.usable or self._gradients.is_running:
             return
         if self._follower.is_interrupted:
             self._follower.finish_pending()
         if self._model.training and torch.is_grad_enabled():
             self._follower.before_training_forward()
-        if self._open.gradients.micro_batches and self._attached.has_urgent_change():
-            self._open.gradient.apply_edits()  # If the script has dropped them, the step ends here.
+        if self._gradients.micro_batches and self._attached.has_urgent_change():
+            self._gradient.apply_edits()  # If the script has dropped them, the step ends here.
         self._attached.follow_due_changes(in_forward=True)
 
     def let_go(self) -> None:
@@ -91,12 +94,11 @@ class Control:
     def read(self, tensor: JobTensor, slot: str) -> torch.Tensor | None:
         """Returns a copy of the whole "master", "gradient" or slot, if the tensor has one."""
         if slot == "gradient":
-            return self._whole(tensor, self._open.gradient.read(tensor))
-        states, parameter = self._open.states, tensor.value_as_found()
+            return self._whole(tensor, self._gradient.read(tensor))
+        states, parameter = self._states, tensor.value_as_found()
         if slot != "master" and slot in states.outline(parameter):
             return torch.as_tensor(states.read(parameter, slot)).clone()
-        self._follower.await_weights()
-        return self._follower.run_connected(lambda: self._weights.read(tensor, slot))
+        return self._follower.run_reading(lambda: self._weights.read(tensor, slot))
 
     def write(self, tensor: JobTensor, slot: str, values: torch.Tensor) -> None:
         """Sets what `read` returns. All trainers call it."""
@@ -106,17 +108,17 @@ class Control:
             )
         values = copy_of(values).reshape(tensor.shape).to(tensor.device, torch.float32)
         if slot == "gradient":
-            self._open.gradient.collect()
-            self._open.gradient.assign(
+            self._gradient.collect()
+            self._gradient.assign(
                 tensor, values if tensor.slice is None else tensor.slice.of(values)
             )
         elif slot != "master":
-            self._open.states.set_slot(tensor.value_as_found(), slot, values)
+            self._states.set_slot(tensor.value_as_found(), slot, values)
         else:
             self.synchronize()
             with self._follower.resumable():
                 self._attached.barrier("load_state_dict")
-                self._attached.edits.write_master(tensor, values)
+                self._edits.write_master(tensor, values)
 
     def _whole(self, tensor: JobTensor, own: torch.Tensor | None) -> torch.Tensor | None:
         if own is not None and tensor.slice is not None:
@@ -150,7 +152,7 @@ class Control:
             weights.discard_edits(weights.edited(tensors))
         with self._follower.resumable():
             self._attached.barrier("GatheredParameters")
-            self._attached.edits.write(weights.edited(tensors))
+            self._edits.write(weights.edited(tensors))
 
     def synchronize(self) -> None:
         """Returns once the trainer is in its job, and has the last step's weights."""

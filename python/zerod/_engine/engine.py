@@ -132,6 +132,7 @@ class Engine(nn.Module):
             self._attached = AttachedModel(
                 model, config, connection, layout, progress, weights, gradients, tensors
             )
+            self._edits = self._attached.edits
             if admission.progress.client_state:
                 progress.extra_states.follow(admission.progress.client_state)
             self._assemble(launch, gradients)
@@ -156,14 +157,10 @@ class Engine(nn.Module):
         self._micro_batches = micro_batches = MicroBatches(config, progress, gradients)
         basics = config, connection, layout, progress, weights
         sealer = Sealer(*basics, gradients, attached, micro_batches, interrupts)
-        self._open = step = OpenStep(
-            gradients,
-            StepGradient(sealer, gradients),
-            micro_batches,
-            sealer,
-            States(stored),
-            OwnUpdates(connection, stored),
-        )
+        self._states = states = States(stored)
+        self._own_updates = OwnUpdates(connection, stored)
+        gradient = StepGradient(sealer, gradients)
+        step = OpenStep(gradients, gradient, micro_batches, sealer, states, self._own_updates)
         gradients.on_bind = step.bind
         step.bind(attached.tensors)
         self._checkpoints = checkpoints = Checkpoints(
@@ -173,16 +170,17 @@ class Engine(nn.Module):
             *basics, attached, step, interrupts, self._rollbacks, checkpoints
         )
         self._passes = BackwardPasses(connection, layout, weights, attached, step, follower)
-        self._takeover = takeover = Takeover(progress.optimizer, step.states)
-        self._stepper = step.states.job = Stepper(
+        self._takeover = takeover = Takeover(progress.optimizer, states)
+        self._stepper = Stepper(
             config, connection, progress, weights, attached, checkpoints, step, follower, takeover
         )
+        states.run_reading, states.run_writing = follower.run_reading, self._stepper.run_writing
         self.zerod_control = Control(
             self.module, config, launch, self._membership, layout, weights, step, attached, follower
         )
 
     def _take_over(self, first: dict[Optimizer, dict[Any, Any]]) -> None:
-        schema, states = self._connection.schema, self._open.states
+        schema, states = self._connection.schema, self._states
         modes = {
             own.twin.optimizer: Modes(own, schema, states, self._weights)
             for own in schema.own_optimizers
@@ -190,7 +188,7 @@ class Engine(nn.Module):
         }
         self._takeover.begin(weakref.WeakMethod(self._step_optimizer), modes)
         self._takeover.take_first_states(first, self.resumed)
-        self._open.own_updates.take_shared()
+        self._own_updates.take_shared()
 
     @property
     def global_steps(self) -> int:
@@ -324,8 +322,7 @@ class Engine(nn.Module):
 
         They are in main memory. One trainer may call it alone.
         """
-        self._follower.await_weights()
-        return self._follower.run_connected(lambda: self._weights.full_state_dict())
+        return self._follower.run_reading(self._weights.full_state_dict)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
@@ -343,7 +340,7 @@ class Engine(nn.Module):
         with self._follower.resumable():
             self._attached.follow_changes()
             self._attached.barrier("load_state_dict")
-            mismatches = self._attached.edits.load_state_dict(state_dict, strict)
+            mismatches = self._edits.load_state_dict(state_dict, strict)
             self._attached.follow_changes()  # A module may resize its buffers to those it is given.
             return mismatches
 
@@ -409,7 +406,7 @@ class Engine(nn.Module):
         self._takeover.follow_assignments()
         with self._follower.resumable():
             loaded = self._checkpoints.load(request)
-            self._open.own_updates.take_shared()
+            self._own_updates.take_shared()
         return loaded
 
     def save_16bit_model(
@@ -506,7 +503,7 @@ class Engine(nn.Module):
             self._layout.description,
             self._connection.describe(),
         )
-        self._open.own_updates.announce()
+        self._own_updates.announce()
         tier, replicas = admission.tier.name, admission.replicas
         if tier != self._config.tier and (tier, self._config.tier) != ("cpu", "gpu"):
             log.warning("the job stays on the %s tier, where it was created", tier)

@@ -21,7 +21,6 @@ from zerod._engine.interrupts import Interrupts
 from zerod._engine.open_step import OpenStep
 from zerod._engine.progress import Progress
 from zerod._engine.rollbacks import Rollbacks
-from zerod._gradients.step_gradient import Use
 from zerod._parallel.layout import Layout
 from zerod._weights.weights import Weights
 from zerod.errors import BatchLost, ConfigError, Unavailable, ZerodError
@@ -69,6 +68,8 @@ class Follower:
         self._weights = weights
         self._attached = attached
         self._open = open_step
+        self._sealer = open_step.sealer
+        self._own_updates = open_step.own_updates
         self._interrupts = interrupts
         self._rollbacks = rollbacks
         self._checkpoints = checkpoints
@@ -91,7 +92,7 @@ class Follower:
             self._membership.defer_failure(lambda: trainer.reopen(False, False, [], []))
         if self.is_interrupted and trainer.phase in ("measured", "void"):
             self._transfers.abandon("it was interrupted")
-            self._open.sealer.commit(Use(), 0)
+            self._sealer.commit_void()
         self._checkpoints.finish_load()
         result = self._finish_step() if trainer.phase == "committed" else None
         if result is None and trainer.phase != "void":
@@ -143,6 +144,11 @@ class Follower:
                 ):
                     raise
 
+    def run_reading(self, call: Callable[[], _T]) -> _T:
+        """Like `run_connected`, for a call that needs the last step's weights."""
+        self.await_weights()
+        return self.run_connected(call)
+
     def synchronize(self) -> None:
         """Returns once the trainer is in its job, and has the last step's weights."""
         self.finish_void()
@@ -153,7 +159,7 @@ class Follower:
         """Ends the open step if it is known to be void, since it takes no more calls then."""
         if self._trainer.phase == "void":
             with self.resumable():
-                self._open.sealer.commit(Use(), 0)
+                self._sealer.commit_void()
                 self.finish_pending()
 
     @property
@@ -163,7 +169,7 @@ class Follower:
     @property
     def _is_in_step(self) -> bool:
         progress = self.progress
-        return bool(progress.deal or progress.calls_in_step or self._open.gradients.micro_batches)
+        return bool(progress.deal or progress.calls_in_step or self._open.has_gradients)
 
     def _finish_step(self) -> StepResult | None:
         membership, trainer = self._membership, self._trainer
@@ -190,7 +196,7 @@ class Follower:
                 )
             self.progress.record_void("this trainer was cut off from the job")
             return StepResult("void", self.progress.steps, 0, lr, scale, self.progress.trainers)
-        self._rank_monitor.note_decision(decision, trainer.seat[1])
+        self._rank_monitor.note_decision(decision, membership.trainers)
         self._transfers.report_fallbacks()
         self._apply(decision, has_resumed)
         if self._any_peer(membership.is_step_lost()):
@@ -198,7 +204,7 @@ class Follower:
         try:
             decision.raise_error()
         except ConfigError as error:
-            if self._open.sealer.someone_sat_out:
+            if self._sealer.someone_sat_out:
                 error.add_note(_SAT_OUT)
             raise
         return StepResult(
@@ -210,9 +216,8 @@ class Follower:
 
         Returns whether any of it is cut off, and whether any has resumed since the last step.
         """
-        membership = self._membership
-        sealer = self._open.sealer
-        resumes, sealer.resumes = sealer.resumes, membership.resumes
+        membership, has_resumed = self._membership, self._membership.has_resumed_in_step
+        membership.note_step_end()
         if self._layout.is_alone:
             return False, False
         # The teammate may be alive, and waiting for the team to rejoin.
@@ -223,7 +228,7 @@ class Follower:
             with self._team_loss.naming():
                 if is_broken and self._config.address is None:
                     raise Unavailable("the team has ended")
-                if not self._any_peer(is_cut_off or resumes != membership.resumes):
+                if not self._any_peer(is_cut_off or has_resumed):
                     return False, False
                 return self._any_peer(is_cut_off), True
         except ZerodError:  # What is left of the team can still save the last step.
@@ -242,7 +247,7 @@ class Follower:
             self._transfers.follow_placement()
             self._weights.follow_placement()
         try:
-            self._membership.defer_failure(self._open.own_updates.take_shared)
+            self._membership.defer_failure(self._own_updates.take_shared)
             self.progress.is_consistent = False
             self._trainer.finish_step()
             self.progress.record(decision)
@@ -276,7 +281,7 @@ class Follower:
             trainer.end_catch_up()
             self._job_id = admission.job_id
             has_missed_steps = progress.steps > before
-            self._rank_monitor.note_return(progress.steps, trainer.seat[1], has_missed_steps)
+            self._rank_monitor.note_return(progress.steps, membership.trainers, has_missed_steps)
         if is_rolled_back:
             self._rollbacks.tell(admission.job_id, before, progress.steps)
         else:

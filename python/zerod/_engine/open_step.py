@@ -15,6 +15,8 @@ from zerod._updates.states import States
 
 @dataclass
 class OpenStep:
+    """Begins and ends the step in all its parts. Others take the parts that they work with."""
+
     gradients: Gradients
     gradient: StepGradient
     micro_batches: MicroBatches
@@ -23,6 +25,11 @@ class OpenStep:
     own_updates: OwnUpdates
     # If `optimizer.step()` has ended it: the tensors of that optimizer, and the gradient's norms.
     plain_end: tuple[Container[int], Norms] | None = None
+
+    @property
+    def has_gradients(self) -> bool:
+        """Whether a backward pass has added to it."""
+        return self.gradients.micro_batches > 0
 
     def bind(self, tensors: list[JobTensor]) -> None:
         # `engine.step()` stands for `zero_grad()` too.

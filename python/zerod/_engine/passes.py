@@ -26,13 +26,17 @@ class BackwardPasses:
         follower: Follower,
     ) -> None:
         self._connection = connection
+        self._team_loss = connection.team_loss
         self._layout = layout
         self._weights = weights
         self._attached = attached
-        self._open = open_step
+        self._gradients = open_step.gradients
+        self._gradient = open_step.gradient
+        self._micro_batches = open_step.micro_batches
+        self._sealer = open_step.sealer
         self._follower = follower
         self._is_scaled = False  # `scale` was called since the last pass.
-        open_step.gradients.on_plain_backward = self._on_plain_backward
+        self._gradients.on_plain_backward = self._on_plain_backward
 
     def run(
         self, loss: torch.Tensor, weight: float | None, retain_graph: bool, is_summed: bool
@@ -40,12 +44,12 @@ class BackwardPasses:
         """This is `engine.backward`. Returns what the loss is divided by."""
         with self._pass(weight, is_summed, is_plain=False):
             if weight != 0:  # An empty micro-batch's loss is likely 0/0.
-                self._open.gradients.run_backward(loss, retain_graph)
+                self._gradients.run_backward(loss, retain_graph)
                 self._layout.note_loss(loss)
-        return self._open.micro_batches.divisor(is_summed)
+        return self._micro_batches.divisor(is_summed)
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
-        self._is_scaled, scale = True, self._open.micro_batches.loss_scale()
+        self._is_scaled, scale = True, self._micro_batches.loss_scale()
         return loss if scale == 1 else loss.float() * scale
 
     def _on_plain_backward(self) -> None:
@@ -54,7 +58,7 @@ class BackwardPasses:
                 "backward(create_graph=True) cannot give .grad a graph, since the daemons hold it; "
                 "take such gradients with torch.autograd.grad"
             )
-        if self._open.micro_batches.loss_scale() != 1 and not self._is_scaled:
+        if self._micro_batches.loss_scale() != 1 and not self._is_scaled:
             raise ZerodError(
                 "with fp16.enabled, the loss must be scaled: call engine.scale(loss).backward(), "
                 "or engine.backward(loss)"
@@ -64,22 +68,21 @@ class BackwardPasses:
 
     @contextmanager
     def _pass(self, weight: float | None, is_summed: bool, is_plain: bool) -> Iterator[None]:
-        open_step, team_loss = self._open, self._connection.team_loss
-        with team_loss.naming():
-            team_loss.raise_loss()
+        with self._team_loss.naming():
+            self._team_loss.raise_loss()
             self._attached.end_forwards()
             self._follower.await_weights(with_team=True)
-            open_step.micro_batches.check(weight, is_summed)
+            self._micro_batches.check(weight, is_summed)
             self._attached.refuse_changes()
-            open_step.gradient.before_backward()
-            if open_step.micro_batches.is_plain and not open_step.gradients.micro_batches:
+            self._gradient.before_backward()
+            if self._micro_batches.is_plain and not self._gradients.micro_batches:
                 self._follower.finish_void()  # This batch need not be lost with the dropped ones.
-            open_step.sealer.before_backward()
-            open_step.gradients.restore_hooked_totals(open_step.gradient.has_sum)
+            self._sealer.before_backward()
+            self._gradients.restore_hooked_totals(self._gradient.has_sum)
             self._is_scaled = False
-            adding = open_step.micro_batches.adding(weight, is_summed, is_plain)
+            adding = self._micro_batches.adding(weight, is_summed, is_plain)
             with self._weights.backward_pass(), adding:
                 yield
-            open_step.gradient.after_backward()
-        if open_step.micro_batches.may_be_last:
+            self._gradient.after_backward()
+        if self._micro_batches.may_be_last:
             self._connection.review_gpu_memory()

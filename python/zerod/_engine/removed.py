@@ -9,6 +9,7 @@ from torch.utils.hooks import RemovableHandle
 
 from zerod._model.tensors import JobTensor
 from zerod._native import Kind
+from zerod._optim.combined import parameters_of
 from zerod.errors import ZerodError
 
 
@@ -28,7 +29,7 @@ class RemovedParameters:
         self, removed: list[JobTensor], present: list[JobTensor], optimizer: Optimizer
     ) -> None:
         """Call it after an amendment. It forgets those that are back, or are in no group."""
-        listed = {id(each) for group in optimizer.param_groups for each in group["params"]}
+        listed = set(map(id, parameters_of(optimizer)))
         listed -= {id(tensor.parameter) for tensor in present}
         added = {id(t.parameter): (t.parameter, t) for t in removed if t.parameter is not None}
         self._removed = {key: v for key, v in (self._removed | added).items() if key in listed}

@@ -9,7 +9,7 @@ from zerod._base.tagged_json import bytes_of
 from zerod._model import lazy
 from zerod._model.tensors import JobTensor, export
 from zerod._native import MAX_CHANGED_BUFFERS_BYTES, Kind, Save
-from zerod._optim.schema import Schema
+from zerod._optim.schema import Schema, Spec
 from zerod._weights.masters import master_dtype
 from zerod._weights.weights import Weights
 from zerod.errors import CheckpointError
@@ -38,7 +38,7 @@ class SavedEdits:
         self.tensors, self._sources = changed or (of_job, [tensor.id for tensor in of_job])
         # These three are arguments of `start_save`.
         self.buffers: list[tuple[int, bytes]] = []
-        self.specs: list[tuple[str, list[str], Kind, str, list[int], int]] = []
+        self.specs: list[Spec] = []
         self.origins: list[tuple[int, bool]] = []
 
         is_small = sum(tensor.value().nbytes for tensor in edited) <= MAX_CHANGED_BUFFERS_BYTES

@@ -42,7 +42,6 @@ class Sealer:
         interrupts: Interrupts,
     ) -> None:
         self.someone_sat_out = False  # In some step, a trainer was dealt no micro-batch.
-        self.resumes = 0  # The membership's count, as of the last step.
         self._is_ordered = config.deterministic
         self._membership = connection.membership
         self._transfers = connection.transfers
@@ -52,6 +51,7 @@ class Sealer:
         self._weights = weights
         self._gradients = gradients
         self._attached = attached
+        self._edits = attached.edits
         self._micro_batches = micro_batches
         self._interrupts = interrupts
         self._sealed_weight = 0.0
@@ -68,7 +68,7 @@ class Sealer:
 
     @property
     def has_others(self) -> bool:
-        return self._trainer.seat[1] > 1
+        return self._membership.trainers > 1
 
     def before_backward(self) -> None:
         if self._is_ordered and self._has_pushed_all:
@@ -88,9 +88,7 @@ class Sealer:
             return
         with self._interrupts.resumable():
             self._gradients.end_micro_batch(number)
-            self._membership.unless_lost(
-                lambda: self._attached.edits.rewind_buffers(offer=number == 0)
-            )
+            self._membership.unless_lost(lambda: self._edits.rewind_buffers(offer=number == 0))
         self._ended_number = number
 
     def push_all(self) -> None:
@@ -107,7 +105,7 @@ class Sealer:
             raise
         membership = self._membership
         self._rank_monitor.await_others(self._progress.steps, membership.count_trainers)
-        if membership.resumes != self.resumes:
+        if membership.has_resumed_in_step:
             membership.count_trainers()  # Some may have come back later, and the commit counts all.
         self._has_pushed_all = True
 
@@ -186,11 +184,15 @@ class Sealer:
         description = self._attached.new_description()
         with as_if_applied:
             # A step that keeps sums is followed by another for the same samples.
-            state = self._progress.state_for_commit(0 if use.kept else self._trainer.seat[1])
+            state = self._progress.state_for_commit(0 if use.kept else self._membership.trainers)
         commit = groups, max_norm, state, description, factors, use.ignored, use.kept
         if not self._seal_unless_sealed(commit):
             self._end_fetches()
             self._membership.defer_failure(lambda: self._trainer.commit(commit))
+
+    def commit_void(self) -> None:
+        """Ends an attempt that is void, or that this trainer has abandoned."""
+        self.commit(Use(), 0)
 
     @property
     def _trainer(self) -> _native.Trainer:

@@ -219,10 +219,10 @@ class StepGradient:
         if self._dropped or any(each.factor != 1 for each in present.values()):
             norm = math.hypot(*(norms.of_tensor.get(i, 0) * g.factor for i, g in present.items()))
         self.is_clipped_by_script |= limit < math.inf
-        if limit < norm + 1e-6 < math.inf:
+        if (factor := clipping_factor(norm, limit)) < 1:
             self.unclipped_norm = self.unclipped_norm or norm
             for gradient in present.values():
-                gradient.scale(limit / (norm + 1e-6))
+                gradient.scale(factor)
         return norm
 
     def read(self, tensor: JobTensor) -> torch.Tensor | None:
@@ -381,6 +381,11 @@ class StepGradient:
         else:
             self._spare[index] = gradient
         gradient.reset()
+
+
+def clipping_factor(norm: float, limit: float) -> float:
+    """This is PyTorch's formula. It gives 1 for a limit of 0, or a norm that is not finite."""
+    return limit / (norm + 1e-6) if 0 < limit < norm + 1e-6 < math.inf else 1.0
 
 
 def _parameter(tensor: JobTensor) -> torch.Tensor:

@@ -12,12 +12,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from zerod._model import sparse
+from zerod._model.lazy import form_of
 from zerod._model.tensors import JobTensor, Member, members
 from zerod._native import Kind
 
 _TABLES = attrgetter("_modules", "_parameters", "_buffers")
 _NOT_PERSISTENT = attrgetter("_non_persistent_buffers_set")
-_FORM = attrgetter("dtype", "shape", "device")
 _IS_OUTDATED = attrgetter("is_outdated")
 _VALUES = methodcaller("values")
 
@@ -54,7 +54,7 @@ class _Structure:
             list(map(len, tables)),
             list(chain.from_iterable(tables)),
             list(chain.from_iterable(map(_NOT_PERSISTENT, self._modules))),
-            list(map(_FORM, self._values)),
+            list(map(form_of, self._values)),
             any(map(_IS_OUTDATED, self._tensors)),
         ]
         return list(chain.from_iterable(map(_VALUES, tables))), facts

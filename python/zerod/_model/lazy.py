@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
+from operator import attrgetter
 from typing import Any, Self
 
 import torch
@@ -24,6 +25,8 @@ from zerod._model.backing import Backing, Edit, Geometry, Resident, backing_for,
 from zerod._model.loans import Entry, Loan, lend_to_call, unseen
 from zerod._model.tracing import ForCompiler, Traced, accept_higher_order_operators, is_compiling
 from zerod.errors import ZerodError
+
+form_of = attrgetter("shape", "dtype", "device")
 
 _aten = torch.ops.aten
 _NEED_ONLY_THE_SHAPE = {
@@ -243,11 +246,7 @@ def make_lazy(
     if not isinstance(parameter, LazyTensor):
         cell = Cell(backing, shape, dtype)
         _swap(parameter, LazyTensor.make_parameter(cell, parameter.requires_grad))
-    elif parameter._owns_cell and (parameter.shape, parameter.dtype, parameter.device) == (
-        shape,
-        dtype,
-        backing.device,
-    ):
+    elif parameter._owns_cell and form_of(parameter) == (shape, dtype, backing.device):
         parameter._cell.backing = backing
     else:
         _move(parameter, Cell(backing, shape, dtype))
@@ -276,7 +275,7 @@ def _assign(tensor: LazyTensor, values: torch.Tensor) -> None:
         memory = given.resolve_conj().resolve_neg().contiguous()
     if (other := backing.replacement(memory)) is not None:
         _move(tensor, Cell(other, memory.shape, memory.dtype))
-    elif not tensor._owns_cell or _form_of(memory) != _form_of(tensor):
+    elif not tensor._owns_cell or form_of(memory) != form_of(tensor):
         raise ZerodError(
             f"{backing.name} can only be given values of its own shape, dtype and device now"
         )
@@ -290,12 +289,8 @@ def _assign(tensor: LazyTensor, values: torch.Tensor) -> None:
     tensor._cell.backing.copied_from = copied_from
 
 
-def _form_of(tensor: torch.Tensor) -> tuple[object, ...]:
-    return tensor.shape, tensor.dtype, tensor.device
-
-
 def _is_same(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return _form_of(first) == _form_of(second) and first.is_set_to(second)
+    return form_of(first) == form_of(second) and first.is_set_to(second)
 
 
 def _alias(tensor: LazyTensor) -> torch.Tensor:

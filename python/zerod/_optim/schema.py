@@ -112,6 +112,13 @@ class Schema:
         """Returns None if the daemons update the tensor."""
         return self._states.get(tensor.id)
 
+    def states_of(self, tensors: Iterable[JobTensor]) -> list[StateTensor]:
+        """The trainers must update all these tensors."""
+        return [self._states[tensor.id] for tensor in tensors]
+
+    def tensors_of(self, owner: OwnOptimizer) -> list[JobTensor]:
+        return [state.tensor for state in self.states if state.owner is owner and state.tensor]
+
     def shared_state_of(self, owner: OwnOptimizer) -> StateTensor:
         return self._states[owner]
 

@@ -18,20 +18,21 @@ class Modes:
 
     def __init__(self, own: OwnOptimizer, schema: Schema, states: States, weights: Weights) -> None:
         self._own = own
+        self._twin = own.twin
         self._schema = schema
         self._states = states
         self._weights = weights
         self._moved: dict[JobTensor, int] = {}  # The fingerprints of what the last move has left.
 
     def switch(self, method: str) -> None:
-        twin, weights = self._own.twin, self._weights
+        twin, weights = self._twin, self._weights
         if not (shared := twin.call(method, [])):
             return
-        tensors = [s.tensor for s in self._schema.states if s.owner is self._own and s.tensor]
-        edited = set(self._states.job.run_reading(lambda: weights.edited(tensors)))
+        tensors = self._schema.tensors_of(self._own)
+        edited = set(self._states.run_reading(lambda: weights.edited(tensors)))
         moved, self._moved = self._moved, {}
         back = {t for t in edited if t in moved and moved[t] == fingerprint_of(t)}
-        self._states.job.run_reading(lambda: weights.discard_edits(back))
+        self._states.run_reading(lambda: weights.discard_edits(back))
         for tensor in tensors:
             if tensor not in back and self._states.outline(tensor.value_as_found()):
                 self._move(tensor, method)
@@ -41,8 +42,8 @@ class Modes:
 
     def _move(self, tensor: JobTensor, method: str) -> None:
         parameter, states = tensor.value(), self._states
-        master = states.job.run_reading(lambda: self._weights.read(tensor)).to(tensor.device)
+        master = states.run_reading(lambda: self._weights.read(tensor)).to(tensor.device)
         work = Work(parameter, master, None, states.hold(parameter, is_edit=False))
-        self._own.twin.call(method, [work])
+        self._twin.call(method, [work])
         with torch.no_grad():
             parameter.copy_(work.master if tensor.slice is None else tensor.slice.of(work.master))

@@ -50,7 +50,7 @@ class OwnUpdates:
         seat, seats = norms.seat
         loads = [(0, each) for each in range(seats)]
         for own in self._stepped_by(call):
-            tensors = [s.tensor for s in self._schema.states if s.owner is own and s.tensor]
+            tensors = self._schema.tensors_of(own)
             due = [t for t in tensors if t.id in norms.of_tensor and t.id not in unused]
             factors = {t: use.factors.get(t.id, 1.0) / norms.weight for t in due}
             is_small = seats == 1 and sum(map(_elements, tensors)) <= _BATCH_ELEMENTS
@@ -108,7 +108,7 @@ class OwnUpdates:
         self, own: OwnOptimizer, batch: list[JobTensor], factors: dict[JobTensor, float]
     ) -> list[Work]:
         """The tensors that have `factors` get their gradients too."""
-        packed = [state for tensor in batch if (state := self._schema.state_of(tensor))]
+        packed = self._schema.states_of(batch)
         masters = {tensor: self._empty(tensor) for tensor in batch}
         gradients = {tensor: self._empty(tensor) for tensor in batch if tensor in factors}
         words = {s.id: torch.empty(s.words, dtype=WORD, device=self._device) for s in packed}
@@ -129,11 +129,10 @@ class OwnUpdates:
         factors: dict[JobTensor, float],
         call: StepCall,
     ) -> Shared:
-        packed = [state for tensor in batch if (state := self._schema.state_of(tensor))]
         works = self._fetch(own, batch, factors)
         shared = own.twin.call("step", works, step=call)
         results, states = [], []
-        for tensor, state, work in zip(batch, packed, works, strict=True):
+        for tensor, state, work in zip(batch, self._schema.states_of(batch), works, strict=True):
             if (work.master.shape, work.master.dtype) != (tensor.shape, torch.float32):
                 raise ZerodError(f"{own.twin.name} has changed the shape or dtype of {tensor.name}")
             if tensor in factors:

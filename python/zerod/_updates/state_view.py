@@ -120,7 +120,7 @@ class Entry(MutableMapping[Any, Any]):
 
     def __init__(self, references: References, parameter: torch.Tensor) -> None:
         self.detached: dict[Any, Any] | None = None  # It is no part of the optimizer any more.
-        self._references = references
+        self._references, self._states = references, references.states
         self._parameter = parameter
 
     def __getitem__(self, key: Any) -> Any:
@@ -132,20 +132,19 @@ class Entry(MutableMapping[Any, Any]):
         if self.detached is not None:
             self.detached[key] = value
         elif self._references.detach(self._parameter, key, value):
-            states = self._references.states
-            states.assign(self._parameter, states.hold(self._parameter) | {key: value})
+            self._states.assign(self._parameter, self._states.hold(self._parameter) | {key: value})
 
     def __delitem__(self, key: Any) -> None:
         if self.detached is not None:
             del self.detached[key]
         else:
             self._references.detach(self._parameter, key)
-            del self._references.states.hold(self._parameter)[key]
+            del self._states.hold(self._parameter)[key]
 
     def __iter__(self) -> Iterator[Any]:
         if self.detached is not None:
             return iter(self.detached)
-        return iter(list(self._references.states.outline(self._parameter)))
+        return iter(list(self._states.outline(self._parameter)))
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -165,7 +164,7 @@ class StateView(MutableMapping[Any, Any]):
 
     def __init__(self, references: References, optimizer: Optimizer) -> None:
         self.shared: dict[Any, Any] = {}  # The values whose keys are no parameters.
-        self._references = references
+        self._references, self._states = references, references.states
         self._optimizer = optimizer
 
     def __getitem__(self, key: Any) -> Any:
@@ -187,7 +186,7 @@ class StateView(MutableMapping[Any, Any]):
 
     def __contains__(self, key: Any) -> bool:
         if isinstance(key, torch.Tensor):
-            return bool(self._references.states.outline(key))
+            return bool(self._states.outline(key))
         return key in self.shared
 
     def __iter__(self) -> Iterator[Any]:

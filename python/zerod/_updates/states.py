@@ -17,17 +17,16 @@ _T = TypeVar("_T")
 _MOST_HELD_BYTES = 256 << 20
 
 
-class Job(Protocol):
-    """What `States` needs of the engine."""
+class RunReading(Protocol):
+    """Makes a call that reads from the job, once the trainer has caught up with that."""
 
-    def run_reading(self, call: Callable[[], _T]) -> _T: ...
-
-    def run_writing(self, make_write: Callable[[], Callable[[], list[int]]]) -> None:
-        """Runs a write round outside a step's end. All trainers call it."""
+    def __call__(self, call: Callable[[], _T]) -> _T: ...
 
 
 class States:
-    job: Job  # The engine sets it.
+    # The engine sets these two. The second runs the write round that its argument makes.
+    run_reading: RunReading
+    run_writing: Callable[[Callable[[], Callable[[], list[int]]]], None]
 
     def __init__(self, stored: StoredState) -> None:
         self.is_closed = False
@@ -59,7 +58,7 @@ class States:
         if parameter in self._held or (tensor := self._tensor(parameter)) is None:
             return self._held.get(parameter, {})
         if self._outlined is None or self._outlined[0] is not parameter:
-            self._outlined = parameter, self.job.run_reading(lambda: self._stored.outline(tensor))
+            self._outlined = parameter, self.run_reading(lambda: self._stored.outline(tensor))
         return self._outlined[1]
 
     def read(self, parameter: torch.Tensor, key: Any) -> Any:
@@ -67,7 +66,7 @@ class States:
         value = self.outline(parameter)[key]
         if parameter in self._held:
             return value
-        return self.job.run_reading(lambda: self._stored.fill(self._trained[parameter], key, value))
+        return self.run_reading(lambda: self._stored.fill(self._trained[parameter], key, value))
 
     def hold(self, parameter: torch.Tensor, is_edit: bool = True) -> Values:
         """Returns the state itself, which the job gets back if it `is_edit` or is changed."""
@@ -125,7 +124,7 @@ class States:
     def send(self) -> None:
         """Sends the edits now. If there are any, it waits for the other trainers to send theirs."""
         if any(map(self._is_edited, self._held)):
-            self.job.run_writing(lambda: self.make_write(self.edited()))
+            self.run_writing(lambda: self.make_write(self.edited()))
         self.drop_edits()
 
     def _is_edited(self, parameter: torch.Tensor) -> bool:

@@ -27,9 +27,9 @@ class Takeover:
 
     def __init__(self, optimizer: Optimizer, states: States) -> None:
         self._optimizer = optimizer
+        self._states = states
         self._references = References(states)
-        everyone = {optimizer, *members_of(optimizer)}
-        self._views = {each: StateView(self._references, each) for each in everyone}
+        self._views = {each: StateView(self._references, each) for each in _with_members(optimizer)}
         self._loaded: dict[Any, Any] = {}
         self._hooks: list[Any] = []
 
@@ -56,7 +56,7 @@ class Takeover:
             for key, values in state.items():
                 if not is_resumed or not isinstance(key, torch.Tensor):
                     self._views[each][key] = values
-        self._references.states.send()
+        self._states.send()
 
     def follow_assignments(self) -> None:
         """Takes up a `state` that the script, or a class's own load, has put in place of ours."""
@@ -75,7 +75,7 @@ class Takeover:
                 self._references.end_exposures()
         with suppress(ZerodError):
             self._references.detach_all(parameters_of(self._optimizer) if is_used else [])
-        self._references.states.is_closed = True
+        self._states.is_closed = True
 
     def _replace(self, optimizer: Optimizer, state: dict[Any, Any]) -> None:
         view = self._views[optimizer]
@@ -94,21 +94,21 @@ class Takeover:
         self._loaded = {parameters.get(key, key): own for key, own in state_dict["state"].items()}
         for key, values in self._loaded.items():
             if isinstance(key, torch.Tensor):
-                self._references.states.check(key, values)
+                self._states.check(key, values)
         return state_dict | {"state": {}}
 
     def _after_load(self, optimizer: Optimizer) -> None:
         loaded, self._loaded = self._loaded, {}
-        for each in {optimizer, *members_of(optimizer)}:
+        for each in _with_members(optimizer):
             each.state = self._views[each]  # type: ignore[assignment]
         self._replace(optimizer, loaded)
-        self._references.states.send()
+        self._states.send()
 
 
 def first_states(optimizer: Optimizer) -> dict[Optimizer, dict[Any, Any]]:
     """Returns the state that the members have, and takes off what an earlier engine has left."""
     found: dict[Optimizer, dict[Any, Any]] = {}
-    for each in {optimizer, *members_of(optimizer)}:
+    for each in _with_members(optimizer):
         if isinstance(each.state, StateView):
             each.state = defaultdict(dict)
             for name in ("step", "train", "eval"):
@@ -125,9 +125,14 @@ def first_states(optimizer: Optimizer) -> dict[Optimizer, dict[Any, Any]]:
 
 def call_with_hooks(optimizer: Optimizer, call: Callable[[], Any]) -> Any:
     """Surrounds the call with the step hooks of the optimizer and of its members."""
-    for each in dict.fromkeys((*members_of(optimizer), optimizer)):
+    for each in _with_members(optimizer):
         call = partial(Optimizer.profile_hook_step(lambda _, call=call: call()), each)
     return call()
+
+
+def _with_members(optimizer: Optimizer) -> list[Optimizer]:
+    """Returns the members, and then the optimizer unless it is its own only member."""
+    return list(dict.fromkeys((*members_of(optimizer), optimizer)))
 
 
 def _make_step(find: weakref.WeakMethod[Callable[[StepCall], None]]) -> Callable[..., Any]:

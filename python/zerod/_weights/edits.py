@@ -21,21 +21,18 @@ _Produced = tuple[str, torch.Tensor]
 
 
 class Edits:
-    """It serves one list of the job's `tensors`."""
-
     def __init__(
-        self,
-        model: nn.Module,
-        connection: Connection,
-        layout: Layout,
-        weights: Weights,
-        tensors: list[JobTensor],
+        self, model: nn.Module, connection: Connection, layout: Layout, weights: Weights
     ) -> None:
         self._model = model
         self._membership = connection.membership
         self._transfers = connection.transfers
         self._layout = layout
         self._weights = weights
+        self._ties = weights.ties
+
+    def bind(self, tensors: list[JobTensor]) -> None:
+        """Call it with each new list of the job's tensors."""
         self._tensors = tensors
         self._sliced = [tensor for tensor in tensors if tensor.slice is not None]
         self._edited_wholes: dict[int, torch.Tensor] = {}  # See `gather`.
@@ -80,18 +77,17 @@ class Edits:
                 [tensor for tensor in edited if tensor.kind is Kind.BUFFER]
             )
         self._weights.push_buffers([(tensor, tensor.value()) for tensor in edited])
-        self._weights.released.note_step()
-        self._weights.ties.before_step(self._weights.kept)
-        return bool(proposal) and self._membership.trainer.is_proposal_shared()
+        self._weights.note_step()
+        return bool(proposal) and self._transfers.is_proposal_shared()
 
     def join_ties(self) -> None:
         """After a step, gives the tensors in one memory the sum of their updates. All call it."""
-        if not self._weights.ties.is_due:
+        if not self._ties.is_due:
             return
         self._membership.hold()
         self._weights.finish_gathering()
         self._weights.wait()
-        if masters := self._weights.ties.after_step():
+        if masters := self._ties.after_step():
             self._write(masters, lambda tensor: ("master", masters[tensor]))
 
     def write(self, tensors: Iterable[JobTensor]) -> None:
@@ -113,15 +109,13 @@ class Edits:
     def load_state_dict(self, state: Mapping[str, Any], strict: bool) -> Any:
         edited_before = self._weights.edited()
         sources: dict[int, torch.Tensor] = {}
-        self._weights.released.loading = sources
         try:
-            mismatches = self._model.load_state_dict(state, strict=strict)
+            with self._weights.loading(sources):
+                mismatches = self._model.load_state_dict(state, strict=strict)
         except Exception:
             # PyTorch copies what fits before it complains.
             self._weights.discard_edits(set(self._weights.edited()) - set(edited_before))
             raise
-        finally:
-            self._weights.released.loading = None
 
         def produce(tensor: JobTensor) -> _Produced:
             value = tensor.value()
@@ -153,10 +147,10 @@ class Edits:
 
     def _is_negligible(self, parameters: list[JobTensor]) -> bool:
         """Whether other trainers' gradients hold as well with these edits as without them."""
+        if (parameters or self._edited_wholes) and self._membership.trainers == 1:
+            return False  # The answer would make no difference.
         values = {t: t.value() for t in parameters}
         values |= {self._tensors[index]: whole for index, whole in self._edited_wholes.items()}
-        if values and self._membership.trainer.seat[1] == 1:
-            return False  # The answer would make no difference.
         # Any other edit most likely shows in the smallest tensor already.
         return all(
             is_rounding(values[tensor], read_master(self._transfers, tensor))

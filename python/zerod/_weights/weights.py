@@ -1,7 +1,7 @@
 """Keeps a trainer's copy of the weights and the daemons' masters in step."""
 
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -154,6 +154,20 @@ class Weights:
     def drop_cache(self) -> None:
         """At stage 3, releases every weight that has been fetched."""
         self.released.clear()
+
+    def note_step(self) -> None:
+        """Call it just before a step, once the job has all edits."""
+        self.released.note_step()
+        self.ties.before_step(self.kept)
+
+    @contextmanager
+    def loading(self, sources: dict[int, torch.Tensor]) -> Iterator[None]:
+        """What is copied into a released weight meanwhile goes into `sources` instead, by id."""
+        self.released.loading = sources
+        try:
+            yield
+        finally:
+            self.released.loading = None
 
     def give_back(self, restore: bool) -> None:
         """Ends stage 3 for the model. With `restore` it gets its weights, if they fit."""

@@ -19,7 +19,7 @@ TEST_F(StepTest, EachPhaseNamesTheCallThatItWaitsFor) {
   EXPECT_FAILS(step_.Expect(Phase::kAwaitingNorm, "X"), kFailedPrecondition, "before Seal");
   step_.NoteSeal(/*has_commit=*/false);
   EXPECT_FAILS(step_.ExpectWeights("X"), kFailedPrecondition, "before AwaitNorm");
-  step_.NoteNorms({});
+  step_.NoteNorm();
   EXPECT_FAILS(step_.ExpectWeights("X"), kFailedPrecondition, "before SendCommit");
   step_.NoteCommit();
   EXPECT_FAILS(step_.ExpectWeights("X"), kFailedPrecondition, "before AwaitDecision");
@@ -39,7 +39,7 @@ TEST_F(StepTest, AReopenedStepCountsAsPushedUnlessItRestarts) {
   for (const bool restarts : {false, true}) {
     step_.NoteSeal(/*has_commit=*/false);
     EXPECT_FAILS(step_.ExpectReadable("X"), kFailedPrecondition, "before AwaitNorm");
-    step_.NoteNorms({});
+    step_.NoteNorm();
     EXPECT_OK(step_.ExpectReadable("X"));
     step_.NoteReopen();
     EXPECT_FAILS(step_.ExpectReadable("X"), kFailedPrecondition, "Reopen is repeated");
@@ -51,7 +51,7 @@ TEST_F(StepTest, AReopenedStepCountsAsPushedUnlessItRestarts) {
 
 TEST_F(StepTest, AbandoningAVoidAttemptSparesTheNext) {
   step_.NoteSeal(/*has_commit=*/false);
-  step_.NoteNorms({});
+  step_.NoteNorm();
   step_.Abandon("an edit failed");
   step_.NoteReopen();
   step_.NoteDecision({});

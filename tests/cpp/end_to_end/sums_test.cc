@@ -39,9 +39,11 @@ void PushAll(const Client& client, uint32_t tensor, float value, bool replaces =
   Must(client->Push({{Source(tensor, All(value))}}, {.replaces = replaces}));
 }
 
-void MeasureSums(const Client& client) {
+Norms MeasureSums(const Client& client) {
+  Norms norms;
   Must(client->Seal(2, std::nullopt));
-  ASSERT_TRUE(Must(client->AwaitNorm()).has_value());
+  EXPECT_TRUE(Must(client->AwaitNorm(&norms)).has_value());
+  return norms;
 }
 
 struct SumsCase {
@@ -84,14 +86,13 @@ TEST_P(SumsTest, AreReadRevisedKeptAndReplaced) {
   edited.back() = 40;
   Must(client->Push({{Source(kEdited, edited)}}, {}));
   for (const uint32_t tensor : {kKept, kCleared, kAssigned}) PushAll(client, tensor, 6);
-  MeasureSums(client);
-  EXPECT_NEAR(client->norms().of_tensor.at(kKept), 3 * std::sqrt(kSumElements), 1e-3);
+  EXPECT_NEAR(MeasureSums(client).of_tensor.at(kKept), 3 * std::sqrt(kSumElements), 1e-3);
   EXPECT_TRUE(Slot(client, kEdited, "gradient") == edited);
   ASSERT_TRUE(Must(client->Reopen({.cleared = {kCleared}, .edits = {{{kEdited}, 0.5, -3, 5}}})));
   Must(client->Push({{Source(kCleared, {8}, Box{{1}, {1}})}}, {}));
-  MeasureSums(client);
-  EXPECT_NEAR(client->norms().of_tensor.at(kEdited), std::sqrt(kSumElements + 32) / 2, 1e-3);
-  EXPECT_EQ(client->norms().of_tensor.at(kCleared), 4);
+  const Norms norms = MeasureSums(client);
+  EXPECT_NEAR(norms.of_tensor.at(kEdited), std::sqrt(kSumElements + 32) / 2, 1e-3);
+  EXPECT_EQ(norms.of_tensor.at(kCleared), 4);
   const std::unique_ptr<Save> save = Must(client->StartSave({.directory = scratch / "saved"}));
 
   ASSERT_TRUE(Must(client->Reopen({})));

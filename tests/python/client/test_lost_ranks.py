@@ -240,7 +240,7 @@ def step_and_die(state, moment):
             lambda *passed: passed[-1].register_hook(die) and None
         )
     elif moment == "seal":
-        engine._open.sealer.commit = die
+        engine._stepper._sealer.commit = die
     elif moment == "decision":
         engine._follower._finish_step = lambda: (engine._connection.trainer.decision(), die())
     elif moment == "failure":

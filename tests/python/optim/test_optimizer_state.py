@@ -160,7 +160,7 @@ def test_edits_go_to_the_daemons_before_they_fill_the_trainer(clusters, monkeypa
         run.steps(1)
         for state in run.optimizer.state.values():
             state["exp_avg"] *= 0.5
-            assert run.engine is None or len(run.engine._open.states._held) == 1
+            assert run.engine is None or len(run.engine._states._held) == 1
         run.steps(1)
 
     monkeypatch.setattr("zerod._updates.states._MOST_HELD_BYTES", 0)
