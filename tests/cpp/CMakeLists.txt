@@ -15,7 +15,8 @@ add_executable(zerod_test
   server/copies_test.cc server/metadata_test.cc server/teams_test.cc
   server/departures_test.cc simulator/simulator_test.cc server/listener_test.cc
   server/job_parts_test.cc server/executor_test.cc server/takeover_test.cc
-  common/part_writer_test.cc server/gradient_use_test.cc end_to_end/sums_test.cc)
+  common/part_writer_test.cc server/gradient_use_test.cc end_to_end/sums_test.cc
+  server/job_step_parts_test.cc server/job_trainer_parts_test.cc server/job_shard_parts_test.cc)
 # Optimizing the tests' own code takes far longer than it saves.
 target_compile_options(zerod_test PRIVATE -O0)
 target_compile_definitions(zerod_test

@@ -1,30 +1,18 @@
-// The parts of a job, each without the job.
+// A job's ledger, write rounds and reconfigurations, each without the job.
 #include <gtest/gtest.h>
 
 #include "common/messages.h"
 #include "server/coordinator/job/ledger.h"
 #include "server/coordinator/job/reconfiguration.h"
 #include "server/coordinator/job/write_round.h"
-#include "tests/cpp/checks.h"
-#include "tests/cpp/commands.h"
-#include "tests/cpp/server/cluster_fixture.h"
+#include "tests/cpp/server/job_parts_fixture.h"
 
 namespace zerod::test {
 namespace {
 
 using Progress = server::Reconfiguration::Progress;
 
-server::JobSetup SetupOn(std::initializer_list<PeerId> daemons) {
-  server::JobSetup setup{.name = "job", .id = "id", .spec = AttachOf(0, 1).spec()};
-  setup.layout = Must(Layout::Create(setup.spec));
-  for (const PeerId daemon : daemons) {
-    setup.shards.push_back({.daemon = daemon});
-    *setup.placement.add_daemons() = HelloOf(daemon).hello().endpoint();
-  }
-  return setup;
-}
-
-class JobComponentsTest : public testing::Test {
+class LedgerTest : public JobComponentsTest {
  protected:
   // The records that the ledger then writes.
   std::vector<std::optional<v1::StoredJob>> Store(const server::JobSetup& setup,
@@ -36,35 +24,8 @@ class JobComponentsTest : public testing::Test {
     return records;
   }
 
-  // "DAEMON BODY" for each command since the last call.
-  std::vector<std::string> Commands() {
-    std::vector<std::string> lines;
-    for (const auto& [daemon, command] : CommandsOf(std::exchange(outbox_, {}))) {
-      const auto* const body =
-          v1::DaemonCommand::descriptor()->FindFieldByNumber(command.body_case());
-      lines.push_back(absl::StrCat(daemon, " ", body->name(),
-                                   command.replace_shard().commit() ? " commit" : ""));
-    }
-    return lines;
-  }
-
-  server::Trainer& AddMember(PeerId peer) {
-    Must(membership_.Arrive(peer, AttachOf(peer, 1)));
-    return *membership_.Admit().at(0);
-  }
-
-  const server::NewId new_id_ = [] { return "0123456789abcdef"; };
-  server::Outbox outbox_;
   server::Cohort cohort_;
-  server::Membership membership_{kLease, outbox_};
-  server::Ledger ledger_{SetupOn({1, 2}), {}, new_id_, outbox_};
-  server::ShardSet shards_{SetupOn({1, 2}), server::Journal(), ledger_.state(), outbox_};
-  server::SaveHistory saves_{"job", outbox_};
-  server::Readers readers_{shards_.setup(), ledger_.state(), saves_, new_id_, outbox_};
 };
-
-using LedgerTest = JobComponentsTest;
-using Lines = std::vector<std::string>;
 
 TEST_F(LedgerTest, AJobThatIsNotJournaledIsStoredForItsCheckpointsAndNotForItsSteps) {
   EXPECT_TRUE(Store(shards_.setup()).empty());
@@ -104,12 +65,9 @@ TEST_F(LedgerTest, ARollbackPrefersThePeriodicDirectory) {
 using GrantTest = JobComponentsTest;
 
 TEST_F(GrantTest, ALostWritersTensorsGoToTheNextMemberUnderANewTerm) {
-  server::FailedLaunches failed_launches;
-  const server::JobContext context{.failed_launches = failed_launches, .outbox = outbox_};
-  const server::JobPhase phase = server::JobPhase::kWriting;
-  const server::JobComponent job(context, phase, ledger_, shards_, membership_, readers_);
-  server::Attempt attempt(job);
-  server::WriteRound round(job, attempt);
+  phase_ = server::JobPhase::kWriting;
+  server::Attempt attempt(common_);
+  server::WriteRound round(common_, attempt);
   v1::BeginWrite begin;
   *begin.mutable_tensors() = SetOf({0, 1, 2});
   ASSERT_OK(round.OnBeginWrite(AddMember(11), begin));
