@@ -127,6 +127,7 @@ v1::Commit ToProto(const Commit& commit) {
   for (const Hyperparameters& group : commit.groups) *message.add_groups() = zerod::ToProto(group);
   message.set_client_state(commit.client_state);
   message.set_description(commit.description);
+  message.set_restates_within_s(commit.restates_within_s);
   if (commit.factors.empty() && commit.ignored.empty() && commit.kept.empty()) return message;
   v1::GradientUse& use = *message.mutable_use();
   use.mutable_factors()->Add(commit.factors.begin(), commit.factors.end());

@@ -96,6 +96,10 @@ Decision Step::TakeDecision() {
   return *std::exchange(decision_, std::nullopt);
 }
 
+absl::Status Step::TakeError() {
+  return decision_ ? std::exchange(decision_->error, absl::OkStatus()) : absl::OkStatus();
+}
+
 void Step::Restart(bool resumes) {
   if (IsInWrite(phase_)) phase_ = before_write_;
   if (!is_behind_ && !(resumes && phase_ == Phase::kDecided)) phase_ = Phase::kComputing;

@@ -69,6 +69,8 @@ class Step {
   // It is set from NoteDecision until TakeDecision, which enters kDecided.
   const std::optional<Decision>& decision() const { return decision_; }
   Decision TakeDecision();
+  // Removes the error from that decision, for a caller that reports it early.
+  absl::Status TakeError();
 
   // Forgets the attempt, for a new session. A step that is behind keeps its phase. One that
   // `resumes` keeps kDecided and its reason for being abandoned.

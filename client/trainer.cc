@@ -238,6 +238,15 @@ absl::StatusOr<Decision> Trainer::AwaitDecision() {
   return impl_->step.TakeDecision();
 }
 
+absl::Status Trainer::Restate(const std::string& client_state) {
+  ZEROD_ASSIGN_OR_RETURN(Session* const session, impl_->In(Phase::kComputing, "Restate"));
+  ZEROD_RETURN_IF_ERROR(CheckClientState(client_state));
+  v1::TrainerMessage message;
+  message.mutable_restate()->set_client_state(client_state);
+  session->Send(std::move(message));
+  return absl::OkStatus();
+}
+
 absl::Status Trainer::Fetch(std::span<const View> views, const std::string& slot) {
   ZEROD_ASSIGN_OR_RETURN(Session* const session, impl_->Readable("Fetch"));
   return session->Fetch(client::AsConst(views), slot);

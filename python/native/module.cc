@@ -33,8 +33,7 @@ using namespace nb::literals;
 using client::Phase;
 
 constexpr const char* kReadingHint =
-    "; the gradient is known once every trainer reads it or steps, so if only this one reads it, "
-    "no collective may come between that and the step";
+    "; after engine.backward or within no_sync(), every trainer must read the gradient if one does";
 
 // It keeps arrays for as long as the client may use them, and results until Python has them safe,
 // since KeyboardInterrupt can drop a call's return value.
@@ -139,6 +138,12 @@ class PyTrainer : public Caller {
     });
   }
 
+  // A step that is sealed may read from the job only once it has the norm.
+  void BeforeReading() {
+    if (step().phase() != Phase::kAwaitingNorm || step().is_behind()) return;
+    Run([&] { return ReceiveNorm(); });
+  }
+
   // Reopens the step for a call that needs that. Returns false if the attempt is void.
   bool MayPush() {
     Reopen();
@@ -168,6 +173,7 @@ class PyTrainer : public Caller {
 
   uint64_t StartFetch(Arrays arrays, bool remember) {
     const std::vector<View> views = Targets(arrays);
+    BeforeReading();
     const uint64_t ticket = Get([&] { return trainer_->StartFetch(views, remember); });
     fetching_[ticket] = std::move(arrays);
     return ticket;
@@ -408,8 +414,7 @@ void BindTrainer(nb::module_& module) {
            })
       .def("raise_void_error",
            [](const PyTrainer& self) {
-             const std::optional<Decision>& decision = self.step().decision();
-             if (decision && !decision->error.ok()) Raise(decision->error);
+             if (const absl::Status error = self.step().TakeError(); !error.ok()) Raise(error);
            })
       .def("update_count",
            [](const PyTrainer& self, uint32_t tensor) {
@@ -418,11 +423,17 @@ void BindTrainer(nb::module_& module) {
       .def("commit",
            [](PyTrainer& self, const CommitTuple& commit) { self.SendCommit(ToCommit(commit)); })
       .def("decision", &PyTrainer::AwaitDecision)
+      .def("restate",
+           [](PyTrainer& self, const nb::bytes& state) {
+             const std::string copy = FromBytes(state);
+             self.Run([&] { return self->Restate(copy); });
+           })
       .def("finish_step", &PyTrainer::FinishStep)
       .def(
           "fetch",
           [](PyTrainer& self, const Arrays& arrays, const std::string& slot) {
             const std::vector<View> views = self.Targets(arrays);
+            self.BeforeReading();
             self.Run([&] { return self->Fetch(views, slot); });
           },
           "arrays"_a.noconvert(), "slot"_a = "")
@@ -478,6 +489,7 @@ void BindTrainer(nb::module_& module) {
                const auto [source, is_edited] = origins.at(options.tensors.size());
                options.tensors.push_back({std::move(spec), source, is_edited});
              }
+             self.BeforeReading();
              return self.Get([&] { return self->StartSave(options); }, kCheckpointError);
            })
       .def("watch_saves",

@@ -57,13 +57,15 @@ JobSpec ToSpec(const std::vector<TensorTuple>& tensors, const std::vector<RuleTu
 }
 
 Commit ToCommit(const CommitTuple& tuple) {
-  const auto& [groups, max_norm, state, description, factors, ignored, kept] = tuple;
+  const auto& [groups, max_norm, state, description, factors, ignored, kept, restates_within_s] =
+      tuple;
   Commit commit{.max_norm = max_norm,
                 .client_state = FromBytes(state),
                 .description = FromBytes(description),
                 .factors = factors,
                 .ignored = ignored,
-                .kept = kept};
+                .kept = kept,
+                .restates_within_s = restates_within_s};
   for (const auto& [rule, group] : groups) commit.groups.push_back(ToHyperparameters(rule, group));
   return commit;
 }

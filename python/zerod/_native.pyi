@@ -17,7 +17,8 @@ _Arrays: TypeAlias = Sequence[tuple[_Target, _Array]]
 _Tensors: TypeAlias = Sequence[tuple[str, Sequence[str], Kind, str, Sequence[int], int]]
 # name, slots
 _Rule: TypeAlias = tuple[str, Sequence[str]]
-# Each group's rule and values, max_norm, client_state, description, factors, ignored, kept
+# Each group's rule and values, max_norm, client_state, description, factors, ignored, kept,
+# restates_within_s
 _Commit: TypeAlias = tuple[
     Sequence[tuple[str, Mapping[str, float | bool]]],
     float,
@@ -26,6 +27,7 @@ _Commit: TypeAlias = tuple[
     Sequence[float],
     Sequence[int],
     Sequence[int],
+    float,
 ]
 
 class Foreign(Protocol):
@@ -275,6 +277,7 @@ class Trainer:
         """Does nothing unless one is owed."""
     def decision(self) -> Decision | None:
         """Waits for the last seal's decision, and gives it until `finish_step`."""
+    def restate(self, client_state: bytes, /) -> None: ...
     def finish_step(self) -> None: ...
     def fetch(self, arrays: _Arrays, slot: str = "") -> None: ...
     def start_fetch(self, arrays: _Arrays, remember: bool) -> int: ...

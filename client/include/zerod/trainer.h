@@ -205,6 +205,8 @@ struct Commit {
   // These tensors are not updated. The sums of those that are `kept` stay for the next step.
   std::vector<uint32_t> ignored = {};
   std::vector<uint32_t> kept = {};
+  // Unless it is 0, Restate will follow the step. A periodic save waits at most this long for that.
+  double restates_within_s = 0;
 };
 
 struct Decision {
@@ -339,6 +341,9 @@ class Trainer {
   // the attempt is void; then go straight to AwaitDecision.
   absl::StatusOr<bool> Reopen(const Reopening& reopening);
   absl::StatusOr<Decision> AwaitDecision();
+  // Replaces the `client_state` of the last step's commit, which must have announced that. Call it
+  // before the next Seal. It does not wait.
+  absl::Status Restate(const std::string& client_state);
 
   // Reads the weights, or else `slot`: "master" or one of the rule's, in float32. All values are
   // from one step. Between Seal and the decision, it is allowed only right after AwaitNorm. The

@@ -66,6 +66,7 @@ class Checkpoints:
         self._open = open_step
         self._gradient = open_step.gradient
         self._states = open_step.states
+        self._sealer = open_step.sealer
         self._edits = attached.edits
         self._attached = attached
         self._progress = progress
@@ -94,6 +95,7 @@ class Checkpoints:
         without_frozen: bool,
     ) -> PendingSave:
         encoded = user_state.pack(client_state, self._extra_states.values())
+        self._sealer.restate("saving")
         self._await_own_save()
         self._send_optimizer_state()
         edits = self._gather_edits(without_frozen)
@@ -251,6 +253,7 @@ class Checkpoints:
 
     def _await_saves(self) -> str:
         """Returns the last periodic save's error, if it has one."""
+        self._sealer.restate("saving")
         self._await_own_save()
         if self._periodic is not None:
             with suppress(ZerodError):  # The membership has ended, which has been reported.

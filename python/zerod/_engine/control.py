@@ -46,6 +46,7 @@ class Control:
         self._gradients = open_step.gradients
         self._gradient = open_step.gradient
         self._states = open_step.states
+        self._sealer = open_step.sealer
         self._edits = attached.edits
         self._attached = attached
         self._follower = follower
@@ -65,9 +66,13 @@ class Control:
             return
         if self._follower.is_interrupted:
             self._follower.finish_pending()
-        if self._model.training and torch.is_grad_enabled():
+        is_training = self._model.training and torch.is_grad_enabled()
+        if is_training:
             self._follower.before_training_forward()
-        if self._gradients.micro_batches and self._attached.has_urgent_change():
+        self._sealer.restate("training" if is_training else "evaluation")
+        # Peers that have gone on to the step would never answer this pass.
+        needs_peers = is_training and self._weights.gathers_in_passes and self._sealer.is_measured
+        if self._gradients.micro_batches and (needs_peers or self._attached.has_urgent_change()):
             self._gradient.apply_edits()  # If the script has dropped them, the step ends here.
         self._attached.follow_due_changes(in_forward=True)
 

@@ -46,10 +46,10 @@ from zerod._optim.twin import StepCall
 from zerod._parallel.choice import connect_layout, plan_layout
 from zerod._parallel.layout import Layout
 from zerod._updates.modes import Modes
+from zerod._updates.optimizer_hooks import OptimizerHooks, first_states
 from zerod._updates.own_updates import OwnUpdates
 from zerod._updates.states import States
 from zerod._updates.stored_state import StoredState
-from zerod._updates.takeover import Takeover, first_states
 from zerod._weights.released import JobBacking
 from zerod._weights.weights import Weights
 from zerod.errors import CheckpointError, ConfigError, ZerodError
@@ -142,7 +142,7 @@ class Engine(nn.Module):
             layout.close()
             connection.close()
             raise
-        parts = weights, gradients, self._attached, self._takeover, self._checkpoints
+        parts = weights, gradients, self._attached, self._hooks, self._checkpoints
         self._shut_down = partial(_shut_down, config, connection, layout, progress, *parts)
         self._finalize = weakref.finalize(self, _shut_down_unasked, self._shut_down)
         _engines.append(weakref.ref(self))
@@ -170,9 +170,9 @@ class Engine(nn.Module):
             *basics, attached, step, interrupts, self._rollbacks, checkpoints
         )
         self._passes = BackwardPasses(connection, layout, weights, attached, step, follower)
-        self._takeover = takeover = Takeover(progress.optimizer, states)
+        self._hooks = hooks = OptimizerHooks(progress.optimizer, states)
         self._stepper = Stepper(
-            config, connection, progress, weights, attached, checkpoints, step, follower, takeover
+            config, connection, progress, weights, attached, checkpoints, step, follower, hooks
         )
         states.run_reading, states.run_writing = follower.run_reading, self._stepper.run_writing
         self.zerod_control = Control(
@@ -186,8 +186,8 @@ class Engine(nn.Module):
             for own in schema.own_optimizers
             if hasattr(own.twin.optimizer, "train") and hasattr(own.twin.optimizer, "eval")
         }
-        self._takeover.begin(weakref.WeakMethod(self._step_optimizer), modes)
-        self._takeover.take_first_states(first, self.resumed)
+        self._hooks.begin(weakref.WeakMethod(self._step_optimizer), modes)
+        self._hooks.take_first_states(first, self.resumed)
         self._own_updates.take_shared()
 
     @property
@@ -370,7 +370,7 @@ class Engine(nn.Module):
             return True
 
         self._follower.await_weights()
-        self._takeover.follow_assignments()
+        self._hooks.follow_assignments()
         return self._follower.run_connected(save)
 
     def load_checkpoint(
@@ -403,7 +403,7 @@ class Engine(nn.Module):
             progress=not load_module_only,
             foreign=self._find_foreign(*place, optimizer_state, schedule and not load_module_only),
         )
-        self._takeover.follow_assignments()
+        self._hooks.follow_assignments()
         with self._follower.resumable():
             loaded = self._checkpoints.load(request)
             self._own_updates.take_shared()
@@ -541,7 +541,7 @@ def _shut_down(
     weights: Weights,
     gradients: Gradients,
     attached: AttachedModel,
-    takeover: Takeover,
+    hooks: OptimizerHooks,
     checkpoints: Checkpoints,
 ) -> str:
     """Leaves the job. Returns the error of a save that the script has not been told of."""
@@ -549,7 +549,7 @@ def _shut_down(
     membership = connection.membership
     is_used = threading.main_thread().is_alive()  # At exit nobody is left to use the model.
     with membership.without_resuming():
-        takeover.end(is_used and membership.usable)
+        hooks.end(is_used and membership.usable)
     if not membership.usable:
         weights.give_back(restore=False)
         return ""

@@ -55,6 +55,16 @@ class MicroBatches:
         return not self.is_in_no_sync if self.is_plain else self.is_boundary
 
     @property
+    def meets_others(self) -> bool:
+        """Whether all trainers run the present pass, as one that DistributedDataParallel reduces.
+
+        They must agree on this, so a trainer that has just joined goes by the job's last step.
+        """
+        if (was_plain := self._progress.was_plain) is None:
+            was_plain = self._config.gradient_accumulation_steps == 1
+        return was_plain and self.is_plain and not self.is_in_no_sync
+
+    @property
     def weight(self) -> float:
         """What this trainer's part of the step counts for."""
         if self._fixed_weight is not None:

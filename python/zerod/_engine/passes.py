@@ -64,7 +64,13 @@ class BackwardPasses:
                 "or engine.backward(loss)"
             )
         # As in PyTorch, what a failed pass has computed stays. A team could not agree on it.
-        surround_backward(self._pass(None, False, is_plain=True), self._layout.is_alone)
+        context = self._pass(None, False, is_plain=True)
+        surround_backward(context, self._after_plain_backward, self._layout.is_alone)
+
+    def _after_plain_backward(self) -> None:
+        if self._sealer.has_others and self._micro_batches.meets_others:
+            with self._team_loss.naming():
+                self._sealer.seal()
 
     @contextmanager
     def _pass(self, weight: float | None, is_summed: bool, is_plain: bool) -> Iterator[None]:
@@ -72,6 +78,7 @@ class BackwardPasses:
             self._team_loss.raise_loss()
             self._attached.end_forwards()
             self._follower.await_weights(with_team=True)
+            self._sealer.restate("training")
             self._micro_batches.check(weight, is_summed)
             self._attached.refuse_changes()
             self._gradient.before_backward()

@@ -4,8 +4,7 @@ import hashlib
 import json
 import math
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -17,6 +16,7 @@ from zerod._base.logs import log
 from zerod._base.tagged_json import decode, encode, is_whole
 from zerod._checkpoint.extra_states import ExtraStates
 from zerod._config import Config
+from zerod._engine.script_schedule import ScriptSchedule
 from zerod._optim.loss_scaler import LossScaler
 from zerod._optim.rules import hyperparameters, rate_of
 from zerod._optim.schedule import Schedule, Scheduler
@@ -24,6 +24,9 @@ from zerod.errors import ConfigError, NonFiniteGradient, ZerodError
 
 _STATE_VERSION = 1
 _MAX_VOID_IN_A_ROW = 20
+
+# What the script goes on with after a step: a pass without or with gradients, or a save.
+Moment = Literal["evaluation", "training", "saving"]
 
 
 @dataclass(eq=False)
@@ -63,11 +66,8 @@ class Progress:
         self.is_weighted = False  # The script has given a backward of the open step a weight.
         self.deal: Deal | None = None
         self._scheduler_was_replaced = False
-        self._is_in_plain_step = False
-        # The last two plain steps after which the script has stepped its scheduler. Until the
-        # second step shows otherwise, it is taken to do so after each.
-        self._scheduled_after: list[int] = [0, 0]
-        self._last_scheduler_state: Any = None
+        is_kept = config.job is not None or config.periodic_save is not None
+        self._script = ScriptSchedule(is_kept, config.step_timeout_s)
         # The job's schedule and its steps to come, for a scheduler that the script has yet to set.
         self._unclaimed: tuple[dict[str, Any], int] | None = None
         self._advances = 0  # The steps that the scheduler has behind it.
@@ -110,14 +110,14 @@ class Progress:
         if self._faults:
             raise ZerodError("; ".join(self._faults.values()))
 
-    @contextmanager
-    def scheduled_by_script(self) -> Iterator[None]:
+    def scheduled_by_script(self) -> AbstractContextManager[None]:
         """Surrounds `optimizer.step()`, after which the script may step the scheduler itself."""
-        self._is_in_plain_step = True
-        try:
-            yield
-        finally:
-            self._is_in_plain_step = False
+        return self._script.stepping()
+
+    @property
+    def was_plain(self) -> bool | None:
+        """Whether `optimizer.step()` has ended the job's last step. It is None before the first."""
+        return self._script.was_plain
 
     def begin_step(self) -> None:
         self.calls_in_step, self.is_weighted, self.deal = 0, False, None
@@ -127,11 +127,10 @@ class Progress:
 
         It is empty, so that the job's own stands, if this trainer could not restore that.
         """
-        return b"" if self._faults else self._present(self.extra_states.encoded())
-
-    def _present(self, extra_states: dict[str, Any]) -> bytes:
+        if self._faults:
+            return b""
         schedule, scaler = self._schedule.state_dict(), self.scaler.state_dict()
-        return self._pack(schedule, scaler, self.samples, extra_states)
+        return _pack(self._state(schedule, scaler, self.samples, self.extra_states.encoded()))
 
     def state_of_other(
         self,
@@ -141,15 +140,15 @@ class Progress:
     ) -> bytes:
         """Makes the state of a run outside zerod. `schedule` is its groups and its scheduler's."""
         encoded = None if schedule is None else self._schedule.encode(*schedule)
-        return self._pack(encoded, self.scaler.state_dict() | scaler, samples, {})
+        return _pack(self._state(encoded, self.scaler.state_dict() | scaler, samples, {}))
 
-    def _pack(
+    def _state(
         self,
         schedule: dict[str, Any] | None,
         scaler: dict[str, Any],
         samples: int,
         extra_states: dict[str, Any],
-    ) -> bytes:
+    ) -> dict[str, Any]:
         state: dict[str, Any] = {
             "version": _STATE_VERSION,
             "schedule_id": self.schedule_id,
@@ -159,29 +158,30 @@ class Progress:
             "loss_scaler": scaler,
             "data": {"samples": samples, "batch_size": self._batch_size(self._sealers)},
         }
-        if self._is_in_plain_step:
-            state["scheduled_after"] = self._scheduled_after
         if extra_states:
             state["extra_state"] = extra_states
-        without_scheduler = schedule and schedule | {"scheduler": encode(object())}
-        for kept in (
-            schedule,
-            without_scheduler,
-            None,
-        ):  # Whoever resumes replays what is left out.
-            text = json.dumps(state | {"schedule": kept}, separators=(",", ":"))
-            if len(text) <= _native.MAX_CLIENT_STATE_BYTES:
-                break
-        return text.encode()
+        return state | self._script.entries()
 
-    def state_for_commit(self, trainers: int) -> bytes:
+    def state_for_commit(self, trainers: int) -> tuple[bytes, float]:
+        """Returns it, and within how many seconds a `restatement` will follow, or 0."""
         self._sealers = trainers
-        if self._is_in_plain_step and self.scheduler is not None:
-            present = encode(self.scheduler.state_dict())
-            if self._last_scheduler_state not in (None, present):
-                self._scheduled_after = [self._scheduled_after[1], self.steps]
-            self._last_scheduler_state = present
-        return self._present(self.extra_states.of_step)
+        schedule, scaler = self._schedule.state_dict(), self.scaler.state_dict()
+        self._script.note_commit(schedule, self.steps)
+        state = self._state(schedule, scaler, self.samples, self.extra_states.of_step)
+        return _pack(state), self._script.announce(state)
+
+    @property
+    def may_restate(self) -> bool:
+        return self._script.may_restate
+
+    def restatement(self, moment: Moment) -> bytes:
+        """Returns the last commit's state with the script's changes of the schedule, if due."""
+        if not self._script.may_restate:
+            return b""
+        state = self._script.restated(self._schedule, is_certain=moment != "evaluation")
+        if moment == "training":
+            self._script.close()
+        return b"" if state is None else _pack(state)
 
     def state_for_leaving(self) -> bytes:
         return self.state() if self.is_consistent else b""
@@ -200,7 +200,7 @@ class Progress:
         self.scaler.update(skipped, decision.reason)
         if not skipped:
             self._advances += 1
-            if not self._is_in_plain_step:
+            if not self._script.is_in_step:
                 self._schedule.advance()
         self.is_consistent = True
 
@@ -209,6 +209,7 @@ class Progress:
         self.trainers = admission.trainers
         progress = admission.progress
         self.steps, self.skipped_steps = progress.step, progress.skipped_steps
+        self._script.was_plain = _was_plain(progress)
         if admission.must_follow:
             return self._adopt(progress)
         if not progress.client_state:
@@ -230,7 +231,7 @@ class Progress:
         self.begin_step()
         self.trainers, self.is_consistent = admission.trainers, True
         if not is_unchanged:
-            self._void_in_a_row = 0
+            self._void_in_a_row, self._script.was_plain = 0, _was_plain(admission.progress)
             self.load(admission.progress, optimizer_state=True, schedule=True)
             self.extra_states.follow(admission.progress.client_state)
 
@@ -241,6 +242,7 @@ class Progress:
         """
         self.steps, self.skipped_steps, self.samples = progress.step, progress.skipped_steps, 0
         self._faults, self.lacks_position = {}, False
+        self._script.forget_commit()
         state = self._take_counts(progress, loss_scale=optimizer_state)
         if state is None and progress.client_state:
             return self._note_fault(
@@ -323,12 +325,8 @@ class Progress:
             return False
         schedule, steps = state["schedule"], int(progress.last_outcome == "applied")
         if "scheduled_after" in state and progress.last_outcome is not None:
-            # The script's scheduler is due if as many steps have passed as the last time.
-            earlier, last = map(int, state["scheduled_after"])
-            steps = int(progress.step - last == (last - earlier or 1))
-            self._scheduled_after = [last, progress.step] if steps else [earlier, last]
-        self._last_scheduler_state = None
-        if self._is_in_plain_step:  # The script is about to make up for it.
+            schedule, steps = self._script.take(state, progress.step)
+        if self._script.is_in_step:  # The script is about to make up for it.
             steps = 0
         was_replaced = self._scheduler_was_replaced or state.get("scheduler_was_replaced")
         if was_replaced and not self._schedule.has_scheduler_of(schedule):
@@ -403,9 +401,28 @@ class Progress:
             log.warning("%s", fault)
 
     def record_void(self, reason: str) -> None:
+        self._script.close()
         self.is_consistent = True
         self._void_in_a_row += 1
         fate = "is dealt again" if self._has_loader else "dropped"
         log.warning("step %d is void and its batch %s: %s", self.steps + 1, fate, reason)
         if self._void_in_a_row >= _MAX_VOID_IN_A_ROW:
             raise ZerodError(f"{self._void_in_a_row} steps in a row were void: {reason}")
+
+
+def _pack(state: dict[str, Any]) -> bytes:
+    """Leaves out what does not fit of the schedule. Whoever resumes replays that."""
+    text = json.dumps(state, separators=(",", ":"))
+    if len(text) <= _native.MAX_CLIENT_STATE_BYTES or (schedule := state["schedule"]) is None:
+        return text.encode()
+    if "restated_schedule" in state:
+        return _pack({key: value for key, value in state.items() if key != "restated_schedule"})
+    without = schedule | {"scheduler": encode(object())}
+    return _pack(state | {"schedule": None if without == schedule else without})
+
+
+def _was_plain(progress: _native.Progress) -> bool | None:
+    try:
+        return bool(json.loads(progress.client_state)["is_plain"])
+    except (KeyError, RecursionError, TypeError, ValueError):
+        return None

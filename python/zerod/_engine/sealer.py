@@ -1,7 +1,8 @@
 """Ends this trainer's part of an attempt, and takes that back if the script goes on.
 
 The gradient is known only once all trainers have sealed. So a script that reads it seals, and one
-that then edits it, or runs another backward pass, reopens the attempt and seals again.
+that then edits it, or runs another backward pass, reopens the attempt and seals again. A plain
+loop also seals wherever DistributedDataParallel would reduce, since one trainer alone may read.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,7 +17,7 @@ from zerod._config import Config
 from zerod._engine.attached_model import AttachedModel
 from zerod._engine.interrupts import Interrupts
 from zerod._engine.micro_batches import MicroBatches
-from zerod._engine.progress import Progress
+from zerod._engine.progress import Moment, Progress
 from zerod._gradients.gradients import Gradients
 from zerod._gradients.step_gradient import Norms, SumEdit, Use
 from zerod._model.tensors import JobTensor, Target, export
@@ -109,6 +110,20 @@ class Sealer:
             membership.count_trainers()  # Some may have come back later, and the commit counts all.
         self._has_pushed_all = True
 
+    def seal(self) -> None:
+        """Lets any other trainer read the gradient without this one. It waits only for peers."""
+        with self._interrupts.resumable():
+            self.push_all()
+            self._seal_unless_sealed(None)
+
+    def restate(self, moment: Moment) -> None:
+        """Tells the job what the script has done to the schedule since `optimizer.step()`."""
+        if not self._progress.may_restate:
+            return
+        with self._membership.lock:  # Any thread may run a forward pass.
+            if self._trainer.phase == "computing" and (state := self._progress.restatement(moment)):
+                self._membership.unless_lost(lambda: self._trainer.restate(state))
+
     def measure(self) -> Norms:
         """Seals unless it has, and waits for the other trainers to do so."""
         if self._norms is not None and self._is_sealed_as_is():
@@ -118,8 +133,7 @@ class Sealer:
                 "with zerod.deterministic, the gradient is known only at an accumulation boundary"
             )
         with self._interrupts.resumable():
-            self.push_all()
-            self._seal_unless_sealed(None)
+            self.seal()
             found = self._membership.unless_lost(self._trainer.norms)
         self._norms = Norms()
         if found is not None:
@@ -184,8 +198,9 @@ class Sealer:
         description = self._attached.new_description()
         with as_if_applied:
             # A step that keeps sums is followed by another for the same samples.
-            state = self._progress.state_for_commit(0 if use.kept else self._membership.trainers)
-        commit = groups, max_norm, state, description, factors, use.ignored, use.kept
+            trainers = 0 if use.kept else self._membership.trainers
+            state, within_s = self._progress.state_for_commit(trainers)
+        commit = groups, max_norm, state, description, factors, use.ignored, use.kept, within_s
         if not self._seal_unless_sealed(commit):
             self._end_fetches()
             self._membership.defer_failure(lambda: self._trainer.commit(commit))

@@ -23,7 +23,7 @@ from zerod._engine.progress import Progress
 from zerod._gradients.step_gradient import Norms, Use, clipping_factor
 from zerod._optim.combined import parameters_of
 from zerod._optim.twin import StepCall
-from zerod._updates.takeover import Takeover, call_with_hooks
+from zerod._updates.optimizer_hooks import OptimizerHooks, call_with_hooks
 from zerod._weights.weights import Weights
 from zerod.errors import ConfigError, ZerodError
 
@@ -39,7 +39,7 @@ class Stepper:
         checkpoints: Checkpoints,
         open_step: OpenStep,
         follower: Follower,
-        takeover: Takeover,
+        hooks: OptimizerHooks,
     ) -> None:
         self.lock = connection.lock
         self._config = config
@@ -62,7 +62,7 @@ class Stepper:
         self._states = open_step.states
         self._own_updates = open_step.own_updates
         self._follower = follower
-        self._takeover = takeover
+        self._hooks = hooks
         self._with_momentum: set[int] = set()  # The SGD groups that have been seen with one.
 
     @exclusive
@@ -161,7 +161,7 @@ class Stepper:
         return result
 
     def _prepare_optimizer(self) -> None:
-        self._takeover.follow_assignments()
+        self._hooks.follow_assignments()
         self._attached.follow_due_changes()
         self._follow_slots()
         # PyTorch's SGD does not dampen the first gradient that it gives to a momentum.

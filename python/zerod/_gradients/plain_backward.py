@@ -9,18 +9,24 @@ import torch
 from torch.autograd import Variable
 
 
-def surround_backward(context: AbstractContextManager[Any], may_end_early: bool) -> None:
-    """From within a backward pass, enters `context` until that pass ends.
+def surround_backward(
+    context: AbstractContextManager[Any], on_success: Callable[[], None], may_end_early: bool
+) -> None:
+    """From within a backward pass, enters `context` until that pass ends. `on_success` follows.
 
     If the pass raises, `context` ends as usual if it `may_end_early`, and otherwise with an error.
     """
     stack = ExitStack()
     stack.enter_context(context)
 
+    def end() -> None:
+        stack.close()
+        on_success()
+
     def fail() -> None:
         stack.__exit__(RuntimeError, RuntimeError("the backward pass has failed"), None)
 
-    _at_end(stack.close, stack.close if may_end_early else fail)
+    _at_end(end, stack.close if may_end_early else fail)
 
 
 def _at_end(end: Callable[[], None], fail: Callable[[], None]) -> None:

@@ -129,9 +129,14 @@ class Weights:
         """With `overlap_step`, gathers what this rank still owes its peers of the last step."""
         self._delivery.finish()
 
+    @property
+    def gathers_in_passes(self) -> bool:
+        """Whether each training pass gets its weights from the peers."""
+        return self._stage3 is not None and self._layout.is_partitioned
+
     def begin_forward(self) -> bool:
         """Begins a training forward pass. Returns whether the peers take part in it."""
-        if self._stage3 is None or not self._layout.is_partitioned:
+        if not self.gathers_in_passes:
             return self._delivery.begin_forward()
         self._layout.begin_pass()
         self.released.begin_pass()

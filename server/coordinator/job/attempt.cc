@@ -16,10 +16,29 @@ namespace {
 Verdict GradientDisagreement(const Trainer& first, const Trainer& second) {
   const std::string reason = absl::StrCat(
       first.Name(), " and ", second.Name(),
-      " have used the gradient differently; every trainer must clip, edit and drop it alike, and "
-      "only before its step may one trainer alone read it. Gradients of parameters outside the "
-      "optimizer are not averaged, so leave those out of any clipping");
+      " have used the gradient differently; every trainer must clip, edit and drop it alike. "
+      "Gradients of parameters outside the optimizer are not averaged, so leave those out of any "
+      "clipping");
   return {.reason = reason, .error = Refused(reason)};
+}
+
+absl::Status PassesDisagreement(const Trainer& continuing, const Trainer& other) {
+  return Refused(continuing.Name(), " has gone on with another backward pass, and ", other.Name(),
+                 " has not. In a plain loop, all trainers must run the same number of them outside "
+                 "no_sync(). With engine.backward or within no_sync(), one trainer alone may read "
+                 "the gradient only after the step's last pass");
+}
+
+// Returns why the member's answer to the norm does not go with the Reopen of `first`, if so.
+absl::Status CompareAnswers(const Trainer& first, const Trainer& member) {
+  const v1::Reopen own = member.reopen.value_or(v1::Reopen());
+  if (IsSameReopen(*first.reopen, own)) return absl::OkStatus();
+  const bool continues = first.reopen->continues();
+  // A rank of a team would be needed for its teammates' next pass.
+  const bool is_idle = member.commit && member.weight == 0 && (member.team.empty() || !continues);
+  if (is_idle) return absl::OkStatus();
+  if (continues == own.continues()) return GradientDisagreement(first, member).error;
+  return continues ? PassesDisagreement(first, member) : PassesDisagreement(member, first);
 }
 
 }  // namespace
@@ -27,6 +46,7 @@ Verdict GradientDisagreement(const Trainer& first, const Trainer& second) {
 void Attempt::Next() {
   ledger_.RaiseAttempt();
   void_.reset();
+  first_with_norm_ = 0;
   has_released_turns_ = is_continued_ = false;
 }
 
@@ -190,6 +210,7 @@ bool Attempt::AnnounceNorm() {
                        "trainer must clip, edit and drop it alike"));
     return false;
   }
+  first_with_norm_ = ids.front();
   v1::CoordinatorMessage& message =
       outbox_.to_many_trainers.emplace_back(waiting, v1::CoordinatorMessage()).second;
   *message.mutable_stamp() = state_.stamp;
@@ -213,10 +234,10 @@ bool Attempt::Reopen() {
       MarkVoid(absl::StrCat(member->Name(), " abandoned it: ", member->commit->abandon()));
       return false;
     }
-    if (member->commit && member->weight == 0) continue;
-    if (IsSameReopen(reopen, member->reopen.value_or(v1::Reopen()))) continue;
-    MarkFailed(GradientDisagreement(first, *member).error);
-    return false;
+    if (const absl::Status status = CompareAnswers(first, *member); !status.ok()) {
+      MarkFailed(status);
+      return false;
+    }
   }
   is_continued_ = true;
   kept_.Remove(TensorSet(reopen.revision().cleared()));
@@ -244,6 +265,14 @@ const Trainer& Attempt::FirstContributor() const {
   return found == members.end() ? *members.front() : **found;
 }
 
+// Only the first member that runs an optimizer knows what that does to the hyperparameters.
+const Trainer* Attempt::StateOwner() const {
+  const std::vector<Trainer*>& members = membership_.members();
+  if (!tally_.has_results() || first_with_norm_ == 0) return members.front();
+  const auto found = std::ranges::find(members, first_with_norm_, &Trainer::member_id);
+  return found == members.end() ? nullptr : *found;
+}
+
 Verdict Attempt::CompareCommits() const {
   if (void_ && !void_->error.ok()) return *void_;
   const Trainer& first = *membership_.members().front();
@@ -267,10 +296,15 @@ Verdict Attempt::CompareCommits() const {
   if (measure_.by_tensor() && tally_.weight() > 0 && contributor.weight == 0) {
     return {.reason = "every trainer that had contributed to it has gone"};
   }
+  const Trainer* const owner = StateOwner();
+  if (owner == nullptr) return {.reason = "the first trainer that had run the optimizer has gone"};
   Verdict verdict = tally_.Judge(setup_.layout, first.commit->max_norm(),
                                  contributor.commit->has_use() ? &use : nullptr);
   verdict.commit = *first.commit;
   *verdict.commit.mutable_use() = use;
+  verdict.commit.set_client_state(owner->commit->client_state());
+  verdict.commit.set_restates_within_s(owner->commit->restates_within_s());
+  verdict.state_owner = owner->member_id;
   return verdict;
 }
 

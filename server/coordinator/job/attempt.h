@@ -20,7 +20,7 @@ class Attempt : private JobComponent {
  public:
   explicit Attempt(const JobComponent& job) : JobComponent(job) {}
 
-  // Ends the attempt without telling anyone, and opens the next.
+  // Ends the attempt without telling anyone, and opens the next. It also opens the first.
   void Next();
   // Makes the attempt void. Only the first reason is kept. An `error` is one that the user must
   // fix. The members will have to fetch the `changed` tensors again.
@@ -84,6 +84,8 @@ class Attempt : private JobComponent {
   Verdict CompareCommits() const;
   // Returns the lowest member with a weight, or else the lowest.
   const Trainer& FirstContributor() const;
+  // Returns the member whose client state counts, or null if that one has gone.
+  const Trainer* StateOwner() const;
   // The result has no roster and no trust ratios yet.
   v1::Update UpdateOf(const Verdict& verdict) const;
   v1::Decision DecisionOf(const Verdict& verdict, uint32_t trainers) const;
@@ -99,6 +101,7 @@ class Attempt : private JobComponent {
   Tally tally_;
   std::map<size_t, Unforwarded> unforwarded_;  // by shard
   uint64_t buffer_source_ = 0;
+  uint64_t first_with_norm_ = 0;  // the lowest member that was sent its last Norm, if any
   uint32_t contributors_ = 0;
   Verdict verdict_;
 };

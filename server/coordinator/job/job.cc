@@ -111,6 +111,12 @@ absl::Status Job::Route(Trainer& trainer, const v1::TrainerMessage& message) {
     case v1::TrainerMessage::kReopen:
       ZEROD_RETURN_IF_ERROR(expect(owes_commit, "Reopen"));
       return attempt_.OnReopen(trainer, message.reopen());
+    case v1::TrainerMessage::kRestate:
+      ZEROD_RETURN_IF_ERROR(CheckClientState(message.restate().client_state()));
+      if (!is_computing || !trainer.may_restate) return absl::OkStatus();
+      ledger_.Restate(message.restate().client_state());
+      readers_.StopAwaitingState();
+      return absl::OkStatus();
     case v1::TrainerMessage::kLeave:
       ZEROD_RETURN_IF_ERROR(removals_.OnLeave(
           trainer, message.leave(), message.stamp().attempt() == state().stamp.attempt()));
@@ -253,6 +259,7 @@ void Job::Advance() {
   if (std::optional<std::string> path = saves_.TakeRestorable()) {
     ledger_.NoteCheckpoint(*std::move(path), admissions_.cohort().periodic_save());
   }
+  if (!membership_.ExpectsRestate()) readers_.StopAwaitingState();
   while (!ended() && Transition()) {
   }
   if (ended()) return;
@@ -427,8 +434,11 @@ void Job::Conclude(const Verdict& verdict) {
   const std::vector<Trainer*> admitted = admissions_.AdmitAtDecision(
       verdict.outcome, may_change && !moves && !recovery_.BlocksAdmission());
   v1::Decision decision = attempt_.Conclude(verdict, members.size());
-  if (counts)
-    readers_.SaveIfDue(admissions_.cohort().periodic_save(), ledger_.TakeCheckpointLoss());
+  const absl::Duration restates_within = absl::Seconds(verdict.commit.restates_within_s());
+  if (counts) {
+    readers_.SaveIfDue(admissions_.cohort().periodic_save(), ledger_.TakeCheckpointLoss(),
+                       restates_within);
+  }
   if (!members.empty()) decision.set_warning(saves_.TakeWarning());
   decision.set_moves(moves);
   for (Trainer* member : members) {
@@ -443,6 +453,8 @@ void Job::Conclude(const Verdict& verdict) {
     const bool still_holds = member->holds_step && !may_change;
     member->BeginAttempt(moves ? Trainer::State::kMoving : Trainer::State::kComputing);
     member->holds_step = still_holds;
+    member->may_restate = counts && member->member_id == verdict.state_owner &&
+                          restates_within > absl::ZeroDuration();
     *decision.mutable_seat() = membership_.SeatOf(*member);
     *outbox_.ToTrainer(member->peer, state().stamp).mutable_decision() = decision;
   }

@@ -45,6 +45,11 @@ void Ledger::SetClientState(const std::string& client_state) {
   state_.progress.clear_last_outcome();
 }
 
+void Ledger::Restate(const std::string& client_state) {
+  if (state_.progress.last_outcome() == v1::OUTCOME_UNSPECIFIED) return;
+  state_.progress.set_client_state(client_state);
+}
+
 void Ledger::SetDescription(const std::string& description) {
   if (state_.description == description) return;
   state_.description = description;

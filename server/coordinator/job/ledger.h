@@ -33,6 +33,9 @@ class Ledger {
   void CountAdmissions(size_t trainers) { state_.admissions += trainers; }
   // Replaces the state that was committed with the last step.
   void SetClientState(const std::string& client_state);
+  // The same, with a state that is still from before the step's outcome was known. It does nothing
+  // after SetClientState.
+  void Restate(const std::string& client_state);
   void SetDescription(const std::string& description);
   void MarkDamaged(const absl::Status& damage) { state_.damage = damage; }
 

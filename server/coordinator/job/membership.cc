@@ -300,6 +300,12 @@ bool Membership::HaveAllAnswered() const {
       members_, [](const Trainer* member) { return member->commit || member->reopen; });
 }
 
+bool Membership::ExpectsRestate() const {
+  return std::ranges::any_of(members_, [](const Trainer* member) {
+    return member->may_restate && member->state != Trainer::State::kSealed;
+  });
+}
+
 bool Membership::IsOrdered() const {
   return std::ranges::any_of(members_, &Trainer::deterministic);
 }

@@ -51,7 +51,7 @@ struct Trainer {
   void BeginAttempt(State next) {
     Become(next);
     written_since_seal = {};
-    holds_step = false;
+    holds_step = may_restate = false;
     delays_move = absl::ZeroDuration();
     commit.reset();
     reopen.reset();
@@ -101,6 +101,7 @@ struct Trainer {
   TensorSet grant;
   bool awaits_turn = false;
   bool holds_step = false;
+  bool may_restate = false;  // The last step has kept its commit, which announced a Restate.
   double weight = 0;
   std::optional<v1::Share> share;
   std::optional<v1::Commit> commit;
@@ -156,6 +157,8 @@ class Membership {
   // Whether every member has sent a Commit or a Reopen.
   bool HaveAllAnswered() const;
   bool AnyMemberIs(Trainer::State state) const;
+  // Whether a Restate of the last step may still come.
+  bool ExpectsRestate() const;
   // Whether pushes are added in the order of their micro-batches.
   bool IsOrdered() const;
   v1::Seat SeatOf(const Trainer& member) const;

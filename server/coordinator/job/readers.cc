@@ -324,7 +324,8 @@ absl::Status Readers::CheckPeriodic(const v1::PeriodicSave& periodic) const {
                  "a --checkpoint-root of ", setup_.DaemonName(*shard));
 }
 
-void Readers::SaveIfDue(const std::optional<v1::PeriodicSave>& periodic, bool has_lost_checkpoint) {
+void Readers::SaveIfDue(const std::optional<v1::PeriodicSave>& periodic, bool has_lost_checkpoint,
+                        absl::Duration awaits_state_for) {
   if (!periodic || (!has_lost_checkpoint && state_.progress.step() % periodic->every_steps() != 0))
     return;
   v1::Save ask;
@@ -339,6 +340,19 @@ void Readers::SaveIfDue(const std::optional<v1::PeriodicSave>& periodic, bool ha
   save.was_periodic = true;
   save.publish.set_periodic(true);
   save.publish.set_keep(periodic->keep());
+  if (awaits_state_for > absl::ZeroDuration()) {
+    save.awaits_state_for = std::min(awaits_state_for, step_timeout_ / 2);
+  }
+}
+
+void Readers::StopAwaitingState() {
+  for (auto& [id, snapshot] : snapshots_) {
+    if (!snapshot.save || !std::exchange(snapshot.save->awaits_state_for, std::nullopt)) continue;
+    Save& save = *snapshot.save;
+    // A member that has joined the save brings its own state, and a load brings another step's.
+    if (!save.request.members.empty() || state_.progress.step() != save.request.step) continue;
+    *save.publish.mutable_ledger()->mutable_progress() = state_.progress;
+  }
 }
 
 void Readers::AdvanceSave(uint64_t id, Snapshot& snapshot) {
@@ -347,7 +361,7 @@ void Readers::AdvanceSave(uint64_t id, Snapshot& snapshot) {
   v1::SnapshotCommand command;
   command.set_snapshot(id);
   if (snapshot.phase == Phase::kWriting) {
-    if (save.states_owner) return;
+    if (save.states_owner || save.awaits_state_for) return;
     snapshot.phase = Phase::kPublishing;
     ++publications_;
     *command.mutable_publish() = save.publish;
@@ -388,6 +402,16 @@ void Readers::TickSaves(absl::Duration elapsed) {
   const std::optional<uint64_t> id = FirstSave();
   if (!id) return;
   Snapshot& first = snapshots_.at(*id);
+  if (std::optional<absl::Duration>& left = first.save->awaits_state_for) {
+    // Whoever now waits for this save may be the member that would restate. If it has done so, its
+    // message is about to arrive on another stream.
+    const bool is_awaited = std::ranges::any_of(readers_, [](const auto& entry) {
+      return entry.second.open.has_save() || entry.second.open.has_await_saves();
+    });
+    if (*left <= absl::ZeroDuration()) return StopAwaitingState();
+    *left = std::min(*left - elapsed, is_awaited ? absl::Seconds(1) : *left);
+    if (first.awaited.empty()) return;
+  }
   if (first.phase < Phase::kWriting || (first.save->stalled += elapsed) < kWriterStall) return;
   // Queued saves hold up the next step, so the periodic ones, which nobody awaits, are aborted.
   for (auto next = snapshots_.upper_bound(*id); next != snapshots_.end();) {
@@ -400,6 +424,7 @@ void Readers::TickSaves(absl::Duration elapsed) {
 bool Readers::TryEndSaves() {
   const std::optional<uint64_t> first = FirstSave();
   if (!first) return true;
+  StopAwaitingState();
   const Snapshot& snapshot = snapshots_.at(*first);
   const absl::Duration patience = step_timeout_ / 2;
   const bool has_stalled = snapshot.save->stalled >= std::min(kWriterStall, patience);

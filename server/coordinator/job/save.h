@@ -58,6 +58,8 @@ struct Save {
   // The member whose states are still to come, and the one that has been asked for its own.
   std::optional<PeerId> states_owner;
   std::optional<PeerId> states_asked;
+  // How much longer a periodic save waits for a Restate of its step, unless it does not wait.
+  std::optional<absl::Duration> awaits_state_for;
   std::vector<uint64_t> written_bytes;  // by part
   absl::Duration stalled;
 };

@@ -24,7 +24,8 @@ struct Verdict {
   TensorSet kept;  // the tensors whose sums stay for the next attempt
   std::string reason;
   absl::Status error;
-  v1::Commit commit;  // the commit that counts, unless the attempt is void
+  v1::Commit commit;         // the commit that counts, unless the attempt is void
+  uint64_t state_owner = 0;  // the member whose client state that commit has
 };
 
 // Returns the sum of the weights of the step's micro-batches, added in their order, or nothing

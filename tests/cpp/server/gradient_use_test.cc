@@ -145,6 +145,17 @@ TEST_F(GradientUseTest, MembersMustUseAndReviseTheGradientAlike) {
   expect_refusal();
 }
 
+TEST_F(GradientUseTest, AMemberThatGoesOnAloneIsNamed) {
+  v1::Reopen continuing;
+  continuing.set_continues(true);
+  AwaitNorms();
+  Reopen(first_);
+  Reopen(second_, continuing);
+  const absl::Status error = FromProto(Decision().error());
+  EXPECT_FAILS(error, kFailedPrecondition, "has gone on with another backward pass");
+  EXPECT_TRUE(std::string(error.message()).starts_with("trainer 2 ")) << error;
+}
+
 TEST_F(GradientUseTest, MisplacedAndMalformedReopensAreRefused) {
   AwaitNorms();
   Reopen(first_, Clearing({2}));

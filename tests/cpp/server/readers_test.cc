@@ -296,6 +296,63 @@ TEST_F(ReadersTest, PeriodicSavesDoNotQueueBehindOneThatHangs) {
   EXPECT_TRUE(Mentions(Job().last_save_error(), "global_step2: daemon unix:d1 got no further"));
 }
 
+// A periodic save has been written, of a step whose commit has announced a Restate.
+class RestateTest : public ReadersTest {
+ protected:
+  RestateTest() {
+    v1::Attach attach = AttachOf(0, 1);
+    attach.mutable_periodic_save()->set_directory("/root");
+    attach.mutable_periodic_save()->set_every_steps(1);
+    trainer_ = Attach(attach);
+    Offer(trainer_, {0, 1, 2});
+    EndWrite(trainer_);
+    v1::Commit commit = CommitOf();
+    commit.set_client_state("committed");
+    commit.set_restates_within_s(5);
+    Seal(trainer_, commit);
+    Measure(MeasurementOf(1, {0}), MeasurementOf(1, {1}));
+    Obey();
+    Obey();
+  }
+
+  void Restate(const std::string& state) {
+    v1::TrainerMessage message;
+    message.mutable_restate()->set_client_state(state);
+    Say(trainer_, message);
+  }
+
+  // It is empty unless the last command publishes the save.
+  std::string PublishedState() { return Command().publish().ledger().progress().client_state(); }
+
+  PeerId trainer_ = 0;
+};
+
+TEST_F(RestateTest, ThePublicationWaitsForTheNewState) {
+  Pass(absl::Seconds(4));
+  EXPECT_EQ(PublishedState(), "");
+  Restate("restated");
+  EXPECT_EQ(PublishedState(), "restated");
+  EXPECT_EQ(Command().publish().ledger().progress().last_outcome(), v1::OUTCOME_APPLIED);
+}
+
+TEST_F(RestateTest, ItWaitsNoLongerThanWasAnnounced) {
+  Pass(absl::Seconds(6));
+  EXPECT_EQ(PublishedState(), "committed");
+}
+
+TEST_F(RestateTest, ItDoesNotWaitForAMemberThatHasGone) {
+  Leave(trainer_, /*pushed=*/false);
+  EXPECT_EQ(PublishedState(), "committed");
+}
+
+TEST_F(RestateTest, ItWaitsOnlyAMomentOnceSomeoneWaitsForIt) {
+  v1::OpenRead open;
+  open.set_await_saves(true);
+  Read(open);
+  Pass(absl::Seconds(2));
+  EXPECT_EQ(PublishedState(), "committed");
+}
+
 TEST_F(ReadersTest, AnAmendmentWaitsForASlowSaveButNotUntilItTimesOut) {
   const PeerId trainer = Start(1)[0];
   Save("/root");

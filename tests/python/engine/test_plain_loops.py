@@ -554,10 +554,13 @@ def test_deepspeeds_accessors_read_and_set_at_full_precision(start):
 
 
 def _rank_0_logs_norms(run):
-    for _ in range(2):
-        run.loss().backward()
-        if 0 in run.ranks:
-            assert run.model.first.weight.grad.norm() > run.model.first.weight.grad.max()
+    for passes in (1, 2):
+        for _ in range(passes):
+            (loss := run.loss()).backward()
+            if 0 in run.ranks:
+                assert run.model.first.weight.grad.norm() > run.model.first.weight.grad.max()
+            if run.engine is not None:
+                dist.all_reduce(loss.detach())
         run.optimizer.step()
         run.optimizer.zero_grad()
 
@@ -573,12 +576,40 @@ def _rank_0_clips(state, config):
     return in_zerod(state, program, config)[1]
 
 
+def _rank_1_runs_more_passes(state, config):
+    def passes(run):
+        for _ in range(1 + state.rank):
+            run.loss().backward()
+        run.optimizer.step()
+
+    def program(run):
+        with pytest.raises(zerod.ConfigError, match=r"rank 1.* has gone on with another backward"):
+            passes(run)
+
+    return in_zerod(state, program, config)[1]
+
+
+def _rank_1_accumulates_more(run):
+    """PyTorch alone has both ranks' losses, so it takes rank 1's extra one by itself."""
+    if 1 in run.ranks:
+        with no_sync(run):
+            inputs = torch.ones(2, 12)
+            (run.model(inputs).mean() / len(run.ranks)).backward()
+    run.loss().backward()
+    run.see(clip_grad_norm_(run.parameters, 0.1))
+    run.optimizer.step()
+
+
 @pytest.mark.parametrize("team", ["none", "world"])
-def test_one_rank_may_read_the_gradient_but_not_change_it(clusters, launch, team):
-    trainers, config = launch(2), plain_config(2, clusters[2], team=team)
-    assert_alike(_rank_0_logs_norms, config, trainers=trainers)
-    for weights in together(trainers, _rank_0_clips, config):
-        assert_close(weights, dict(Small().state_dict()), tolerance=0)
+def test_ranks_meet_at_each_backward_as_in_ddp(clusters, launch, team):
+    trainers = launch(2)
+    for stage in (1, 2, 3):
+        config = plain_config(stage, clusters[2], team=team, step_timeout_s=30)
+        assert_alike(_rank_0_logs_norms, config, trainers=trainers)
+        assert_alike(_rank_1_accumulates_more, config, trainers=trainers)
+        for refused in (_rank_0_clips, _rank_1_runs_more_passes):
+            for weights in together(trainers, refused, config):
+                assert_close(weights, dict(Small().state_dict()), tolerance=0)
 
 
 def test_a_restarted_plain_loop_has_its_scheduler_where_it_was(clusters):

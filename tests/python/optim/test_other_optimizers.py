@@ -287,6 +287,31 @@ def test_a_trainer_that_dies_while_it_updates_changes_nothing(clusters, launch):
     assert_close(survivor.call(_step), before, tolerance=0)
 
 
+class Slowing(optim.SGD):
+    def step(self):
+        super().step()
+        self.param_groups[0]["lr"] /= 2
+
+
+def _step_and_crash(state, config):
+    model = Small()
+    engine, optimizer, *_ = zerod.initialize(
+        model=model, optimizer=Slowing(model.parameters(), lr=1.0), config=config
+    )
+    rates = engine.get_lr()
+    if state.rank > 0:
+        Run(model, optimizer, [state.rank], engine).loss().backward()
+    optimizer.step()
+    engine._connection.close()
+    return rates + engine.get_lr()
+
+
+def test_an_optimizers_own_hyperparameters_outlast_a_step_that_rank_0_sat_out(clusters, launch):
+    config = plain_config(2, clusters[2], job="slowing")
+    assert together(launch(2), _step_and_crash, config) == [[1.0, 0.5]] * 2
+    assert together(launch(2), _step_and_crash, config) == [[0.5, 0.25]] * 2
+
+
 def test_an_optimizer_that_raises_changes_nothing(attach):
     class Moody(SignWithMemory):
         is_cross = False

@@ -1,10 +1,20 @@
 """Scripts that step, replace or restore the scheduler themselves, as Lightning does."""
 
+from functools import partial
+
 import pytest
-from torch.optim.lr_scheduler import ExponentialLR, LambdaLR
+import torch
+from torch.optim.lr_scheduler import (
+    CosineAnnealingWarmRestarts,
+    ExponentialLR,
+    LambdaLR,
+    ReduceLROnPlateau,
+)
 
 import zerod
 from oracle import ADAMW, DECAY, Language, Oracle, make_config, run_steps, tokens
+from processes import eventually
+from programs import Run, Small, adamw, plain_config
 
 GAMMA = DECAY["params"]["gamma"]
 
@@ -87,3 +97,78 @@ def test_a_periodic_checkpoint_gives_the_next_steps_rate_without_its_scheduler(a
     resumed.load_checkpoint(tmp_path, load_lr_scheduler_states=False)
     assert resumed.get_lr() == [pytest.approx(ADAMW["lr"] * GAMMA**2)]
     assert resumed.lr_scheduler.last_epoch == 0
+
+
+def _after_an_evaluation(run, scheduler, step):
+    if step % 2 == 0:
+        with torch.no_grad():
+            run.loss()
+        scheduler.step()
+
+
+_HALVING = partial(ExponentialLR, gamma=0.5)
+# Each has a scheduler, and what a plain loop does with it after a step.
+PLAIN_SCHEDULES = {
+    "by epochs": (_HALVING, _after_an_evaluation),
+    "irregular": (_HALVING, lambda _, scheduler, step: step in (1, 4) and scheduler.step()),
+    "by a metric": (
+        partial(ReduceLROnPlateau, patience=0),
+        lambda _, scheduler, step: scheduler.step(step),
+    ),
+    "by fractions": (
+        partial(CosineAnnealingWarmRestarts, T_0=2),
+        lambda _, scheduler, step: scheduler.step(step / 3),
+    ),
+}
+
+
+def _start_plain(name, config):
+    model = Small()
+    engine, optimizer, _, scheduler = zerod.initialize(
+        model=model, optimizer=adamw(model), lr_scheduler=PLAIN_SCHEDULES[name][0], config=config
+    )
+    return Run(model, optimizer, [0], engine), scheduler
+
+
+def _where(run, scheduler):
+    return run.engine.global_steps, run.engine.get_lr(), scheduler.last_epoch
+
+
+@pytest.mark.parametrize("name", PLAIN_SCHEDULES)
+def test_a_plain_loops_periodic_saves_have_its_scheduler_where_it_was(tmp_path, name):
+    config = plain_config(2, None, checkpoint={"dir": str(tmp_path), "every_steps": 1, "keep": 9})
+    run, scheduler = _start_plain(name, config)
+    expected = []
+    for step in range(1, 5):
+        run.steps(1)
+        PLAIN_SCHEDULES[name][1](run, scheduler, step)
+        expected.append(_where(run, scheduler))
+    run.engine.close()
+    run, scheduler = _start_plain(name, plain_config(2, None))
+    for where in expected:
+        run.engine.load_checkpoint(tmp_path, f"global_step{where[0]}")
+        assert _where(run, scheduler) == where
+    run.engine.close()
+
+
+@pytest.mark.parametrize("name", PLAIN_SCHEDULES)
+def test_a_plain_loop_that_crashes_in_any_step_has_its_scheduler_where_it_was(clusters, name):
+    config, expected = plain_config(2, clusters[2], job=name.replace(" ", "-")), None
+    for step in range(1, 6):
+        run, scheduler = _start_plain(name, config)
+        assert expected in (None, _where(run, scheduler))
+        run.steps(1)
+        PLAIN_SCHEDULES[name][1](run, scheduler, step)
+        expected = _where(run, scheduler)
+        run.loss()
+        run.engine._connection.close()  # As if it had crashed.
+
+
+def test_a_periodic_save_does_not_wait_long_for_a_loop_that_schedules_each_step(tmp_path):
+    config = plain_config(2, None, checkpoint={"dir": str(tmp_path), "every_steps": 3})
+    run, scheduler = _start_plain("irregular", config)
+    for _ in range(3):
+        run.steps(1)
+        scheduler.step()
+    eventually((tmp_path / "latest").exists)
+    run.engine.close()

@@ -22,7 +22,7 @@ from zerod._updates.states import States
 from zerod.errors import ZerodError
 
 
-class Takeover:
+class OptimizerHooks:
     """It serves an optimizer, and each member of a combined one."""
 
     def __init__(self, optimizer: Optimizer, states: States) -> None:
