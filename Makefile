@@ -45,7 +45,7 @@ $(PIP) --no-build-isolation '.[$(1)]' -C build-dir=$(BUILD) $(TARGETS:%=-C build
   -C cmake.define.ZEROD_BUILD_TESTS=$(2) -C cmake.define.ZEROD_WERROR=$(WERROR)
 endef
 
-.PHONY: demo demo-elastic test test-emulated test-gpu-versions test-core test-oldest nemesis bench bench-long wheel check-wheel deb gpu-bundle lint format sanitize sanitize-build fuzz install-dev tools clean
+.PHONY: demo demo-elastic test test-emulated test-gpu-versions test-core test-oldest test-frameworks nemesis bench bench-long wheel check-wheel deb gpu-bundle lint format sanitize sanitize-build fuzz install-dev tools clean
 .NOTPARALLEL:
 
 demo: tools
@@ -80,6 +80,16 @@ test-core: install-dev
 test-oldest:
 	$(MAKE) VERSIONS=oldest $(PACKAGE_ONLY) test-core \
 	  SELECT='not (halfway and sequential) and not (what_transformers_saved and lambda)'
+
+# LLaMA-Factory pins its own versions of the other libraries, so it gets an environment of its own.
+test-frameworks: PINNED = build/venvs/llama-factory
+test-frameworks: install-dev
+	test -x $(PINNED)/bin/pip || $(PYTHON) -m venv $(PINNED)
+	wheel=$$(BUILD=$(BUILD) PYTHON=$(PYTHON) scripts/build-wheel) && \
+	  $(PINNED)/bin/pip install --quiet llamafactory==0.9.5 deepspeed "$$wheel" && \
+	  $(PINNED)/bin/pip install --quiet --force-reinstall --no-deps "$$wheel"
+	LLAMA_FACTORY=$(CURDIR)/$(PINNED) $(VENV)/bin/python -m pytest -q -rfEs -m '' \
+	  tests/python/compat/test_frameworks.py tests/python/compat/test_trainer_restarts.py
 
 nemesis: install-dev
 	scripts/install-deploy-tools

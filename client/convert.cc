@@ -127,7 +127,7 @@ v1::Commit ToProto(const Commit& commit) {
   for (const Hyperparameters& group : commit.groups) *message.add_groups() = zerod::ToProto(group);
   message.set_client_state(commit.client_state);
   message.set_description(commit.description);
-  message.set_restates_within_s(commit.restates_within_s);
+  message.set_restates(commit.restates);
   if (commit.factors.empty() && commit.ignored.empty() && commit.kept.empty()) return message;
   v1::GradientUse& use = *message.mutable_use();
   use.mutable_factors()->Add(commit.factors.begin(), commit.factors.end());
@@ -217,6 +217,7 @@ Admission FromProto(const v1::Admitted& admitted) {
           .unwritten = TensorSet(admitted.unwritten()).Ids(),
           .progress = FromProto(admitted.progress()),
           .update_counts = {admitted.update_counts().begin(), admitted.update_counts().end()},
+          .last_grad_norm = admitted.last_step().grad_norm(),
           .tier = static_cast<Tier>(admitted.tier()),
           .replicas = std::max(admitted.placement().replicas(), 1U)};
 }

@@ -238,11 +238,12 @@ absl::StatusOr<Decision> Trainer::AwaitDecision() {
   return impl_->step.TakeDecision();
 }
 
-absl::Status Trainer::Restate(const std::string& client_state) {
-  ZEROD_ASSIGN_OR_RETURN(Session* const session, impl_->In(Phase::kComputing, "Restate"));
+absl::Status Trainer::Restate(const std::string& client_state, bool is_last) {
+  ZEROD_ASSIGN_OR_RETURN(Session* const session, impl_->Live());
   ZEROD_RETURN_IF_ERROR(CheckClientState(client_state));
   v1::TrainerMessage message;
   message.mutable_restate()->set_client_state(client_state);
+  message.mutable_restate()->set_is_last(is_last);
   session->Send(std::move(message));
   return absl::OkStatus();
 }
@@ -301,7 +302,10 @@ absl::Status Trainer::Amend(const JobSpec& spec, std::span<const int32_t> source
 }
 
 absl::StatusOr<std::unique_ptr<Save>> Trainer::StartSave(const SaveOptions& options) {
-  ZEROD_ASSIGN_OR_RETURN(const Session* session, impl_->Readable("StartSave"));
+  // A save needs no stamp, so it need not wait for the other members' seals.
+  const bool is_sealed = impl_->step.phase() == Phase::kAwaitingNorm;
+  ZEROD_ASSIGN_OR_RETURN(const Session* session,
+                         is_sealed ? impl_->Live() : impl_->Readable("StartSave"));
   v1::OpenRead open;
   ZEROD_ASSIGN_OR_RETURN(*open.mutable_save(), client::ToProto(options));
   open.mutable_save()->set_member_id(admission().member_id);

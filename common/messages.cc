@@ -132,9 +132,6 @@ absl::Status CheckCommit(const Layout& layout, const v1::Commit& commit) {
   if (!(commit.max_norm() >= 0)) {
     return Invalid("the clip limit is ", commit.max_norm(), "; it must be at least 0");
   }
-  if (!(commit.restates_within_s() >= 0)) {
-    return Invalid("restates_within_s is ", commit.restates_within_s(), "; it must be at least 0");
-  }
   ZEROD_RETURN_IF_ERROR(CheckClientState(commit.client_state()));
   ZEROD_RETURN_IF_ERROR(CheckDescription(commit.description()));
   if (!commit.abandon().empty()) {

@@ -424,9 +424,9 @@ void BindTrainer(nb::module_& module) {
            [](PyTrainer& self, const CommitTuple& commit) { self.SendCommit(ToCommit(commit)); })
       .def("decision", &PyTrainer::AwaitDecision)
       .def("restate",
-           [](PyTrainer& self, const nb::bytes& state) {
+           [](PyTrainer& self, const nb::bytes& state, bool is_last) {
              const std::string copy = FromBytes(state);
-             self.Run([&] { return self->Restate(copy); });
+             self.Run([&] { return self->Restate(copy, is_last); });
            })
       .def("finish_step", &PyTrainer::FinishStep)
       .def(
@@ -489,7 +489,6 @@ void BindTrainer(nb::module_& module) {
                const auto [source, is_edited] = origins.at(options.tensors.size());
                options.tensors.push_back({std::move(spec), source, is_edited});
              }
-             self.BeforeReading();
              return self.Get([&] { return self->StartSave(options); }, kCheckpointError);
            })
       .def("watch_saves",

@@ -57,15 +57,14 @@ JobSpec ToSpec(const std::vector<TensorTuple>& tensors, const std::vector<RuleTu
 }
 
 Commit ToCommit(const CommitTuple& tuple) {
-  const auto& [groups, max_norm, state, description, factors, ignored, kept, restates_within_s] =
-      tuple;
+  const auto& [groups, max_norm, state, description, factors, ignored, kept, restates] = tuple;
   Commit commit{.max_norm = max_norm,
                 .client_state = FromBytes(state),
                 .description = FromBytes(description),
                 .factors = factors,
                 .ignored = ignored,
                 .kept = kept,
-                .restates_within_s = restates_within_s};
+                .restates = restates};
   for (const auto& [rule, group] : groups) commit.groups.push_back(ToHyperparameters(rule, group));
   return commit;
 }
@@ -120,6 +119,7 @@ void BindValues(nb::module_& module) {
       .def_ro("unwritten", &Admission::unwritten)
       .def_ro("progress", &Admission::progress)
       .def_ro("tier", &Admission::tier)
+      .def_ro("last_grad_norm", &Admission::last_grad_norm)
       .def_prop_ro("own_step",
                    [](const Admission& self) -> std::optional<std::pair<double, uint32_t>> {
                      if (!self.own_step) return std::nullopt;

@@ -23,7 +23,7 @@ using RuleTuple = std::pair<std::string, std::vector<std::string>>;
 // Each group's rule and values, max_norm, client_state, description, factors, ignored, kept
 using CommitTuple = std::tuple<std::vector<std::pair<std::string, nanobind::dict>>, double,
                                nanobind::bytes, nanobind::bytes, std::vector<float>,
-                               std::vector<uint32_t>, std::vector<uint32_t>, double>;
+                               std::vector<uint32_t>, std::vector<uint32_t>, bool>;
 // tensors, factor, low, high
 using EditTuple = std::tuple<std::vector<uint32_t>, float, float, float>;
 

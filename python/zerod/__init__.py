@@ -4,10 +4,11 @@ from importlib import import_module
 from importlib.metadata import version
 from types import ModuleType
 
-from zerod import comm, ops, runtime, utils, zero
+from zerod import checkpointing, comm, ops, runtime, utils, zero
 from zerod._checkpoint.pending_save import PendingSave
 from zerod._client.reader import Reader, Snapshot, connect
 from zerod._compat.deepspeed_engine import DeepSpeedEngine
+from zerod._compat.inference import init_inference
 from zerod._compat.initialize import initialize
 from zerod._compat.startup import add_config_arguments, init_distributed
 from zerod._engine.engine import Engine
@@ -46,10 +47,12 @@ __all__ = [
     "Unavailable",
     "ZerodError",
     "add_config_arguments",
+    "checkpointing",
     "comm",
     "connect",
     "get_accelerator",
     "init_distributed",
+    "init_inference",
     "initialize",
     "ops",
     "runtime",

@@ -8,7 +8,7 @@ from dataclasses import asdict
 
 from zerod import _native
 from zerod._base import logs
-from zerod._cli import launcher
+from zerod._cli import launcher, run
 from zerod._cli.estimate import Estimate, estimate
 from zerod._config import load_config
 from zerod.errors import ConfigError
@@ -59,6 +59,8 @@ def _parser() -> argparse.ArgumentParser:
     launcher.add_arguments(
         commands.add_parser("launch", help=summary, description=summary, allow_abbrev=False)
     )
+    summary = "run a command, and its children, with zerod in DeepSpeed's place"
+    run.add_arguments(commands.add_parser("run", help=summary, description=summary))
     return parser
 
 
@@ -103,7 +105,8 @@ def _describe(plan: Estimate) -> str:
 def main() -> int:
     arguments = _parser().parse_args()
     logs.enable()
-    return launcher.launch(arguments) if arguments.command == "launch" else _plan(arguments)
+    commands = {"launch": launcher.launch, "plan": _plan, "run": run.run}
+    return commands[arguments.command](arguments)
 
 
 def _plan(arguments: argparse.Namespace) -> int:

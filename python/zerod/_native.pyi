@@ -17,8 +17,7 @@ _Arrays: TypeAlias = Sequence[tuple[_Target, _Array]]
 _Tensors: TypeAlias = Sequence[tuple[str, Sequence[str], Kind, str, Sequence[int], int]]
 # name, slots
 _Rule: TypeAlias = tuple[str, Sequence[str]]
-# Each group's rule and values, max_norm, client_state, description, factors, ignored, kept,
-# restates_within_s
+# Groups' rules and values, max_norm, client_state, description, factors, ignored, kept, restates
 _Commit: TypeAlias = tuple[
     Sequence[tuple[str, Mapping[str, float | bool]]],
     float,
@@ -27,7 +26,7 @@ _Commit: TypeAlias = tuple[
     Sequence[float],
     Sequence[int],
     Sequence[int],
-    float,
+    bool,
 ]
 
 class Foreign(Protocol):
@@ -97,6 +96,7 @@ class Admission:
     must_follow: bool
     unwritten: list[int]
     progress: Progress
+    last_grad_norm: float
     own_step: tuple[float, int] | None  # Its gradient's norm, and its trainers.
     tier: Tier
     replicas: int
@@ -277,7 +277,7 @@ class Trainer:
         """Does nothing unless one is owed."""
     def decision(self) -> Decision | None:
         """Waits for the last seal's decision, and gives it until `finish_step`."""
-    def restate(self, client_state: bytes, /) -> None: ...
+    def restate(self, client_state: bytes, is_last: bool, /) -> None: ...
     def finish_step(self) -> None: ...
     def fetch(self, arrays: _Arrays, slot: str = "") -> None: ...
     def start_fetch(self, arrays: _Arrays, remember: bool) -> int: ...

@@ -4,27 +4,47 @@ import logging
 from collections.abc import Sequence
 
 import torch
-from torch import nn
 
 from zerod import comm
 from zerod._base.logs import enable
 from zerod._base.logs import log as logger
+from zerod._compat.helpers import RepeatingLoader, recursive_getattr, recursive_setattr
+from zerod._compat.leaf_modules import (
+    get_z3_leaf_modules,
+    set_z3_leaf_module,
+    set_z3_leaf_modules,
+    set_z3_leaf_modules_by_name,
+    set_z3_leaf_modules_by_suffix,
+    unset_z3_leaf_modules,
+    z3_leaf_module,
+)
 from zerod._engine.control import Control
 from zerod._engine.engine import open_engines
 from zerod._model.tensors import JobTensor
 from zerod._native import Kind
+from zerod.comm import is_initialized
 from zerod.errors import ConfigError
 
 __all__ = [
+    "RepeatingLoader",
+    "get_z3_leaf_modules",
+    "is_initialized",
     "log_dist",
     "logger",
+    "recursive_getattr",
+    "recursive_setattr",
     "safe_get_full_fp32_param",
     "safe_get_full_grad",
     "safe_get_full_optimizer_state",
     "safe_set_full_fp32_param",
     "safe_set_full_grad",
     "safe_set_full_optimizer_state",
+    "set_z3_leaf_module",
     "set_z3_leaf_modules",
+    "set_z3_leaf_modules_by_name",
+    "set_z3_leaf_modules_by_suffix",
+    "unset_z3_leaf_modules",
+    "z3_leaf_module",
 ]
 
 
@@ -63,23 +83,6 @@ def safe_set_full_optimizer_state(
 
 def safe_set_full_grad(param: torch.Tensor, value: torch.Tensor) -> None:
     _write(param, "gradient", value)
-
-
-def set_z3_leaf_modules(
-    model: nn.Module, leaf_module_classes: Sequence[type | str], raise_if_not_found: bool = True
-) -> list[nn.Module]:
-    """Returns those modules. They need no mark: ranks may always run different submodules."""
-
-    def is_named(module: nn.Module, wanted: type | str) -> bool:
-        kind = type(module)
-        if isinstance(wanted, str):
-            return wanted in (kind.__name__, f"{kind.__module__}.{kind.__qualname__}")
-        return isinstance(module, wanted)
-
-    found = [m for m in model.modules() if any(is_named(m, each) for each in leaf_module_classes)]
-    if raise_if_not_found and not found:
-        raise ValueError(f"the model has no module of {leaf_module_classes}")
-    return found
 
 
 def _find(parameter: torch.Tensor, slot: str) -> tuple[Control, JobTensor] | None:

@@ -2,82 +2,38 @@
 
 import os
 from collections.abc import Iterable
-from contextlib import ContextDecorator, ExitStack
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from zerod._compat.deferring import Init
 from zerod._compat.parameters import ZeroParamStatus
 from zerod._engine.engine import open_engines
 from zerod._model import lazy
-from zerod._model.deferred import MIN_ELEMENTS, Deferred, DeferredStore
 from zerod._weights import from_files
+from zerod.accelerator import get_accelerator
 from zerod.errors import ConfigError
 
-__all__ = ["GatheredParameters", "Init", "Mismatches", "ZeroParamStatus", "load_safetensors"]
-
-# DeepSpeed's, for how it would partition. `zerod.initialize` decides all of that.
-_IDLE_ARGUMENTS = {
-    "config",
-    "config_dict_or_path",
-    "data_parallel_group",
-    "mem_efficient_linear",
-    "pin_memory",
-    "remote_device",
-}
+__all__ = [
+    "GatheredParameters",
+    "Init",
+    "Mismatches",
+    "ZeroParamStatus",
+    "load_safetensors",
+    "register_external_parameter",
+    "unregister_external_parameter",
+]
 
 
-class Init(ContextDecorator):
-    """Parameters that are made within it hold no memory until `zerod.initialize` uploads them.
-
-    They get the very values that they would get without it. `dtype` is the default one meanwhile.
-    """
-
-    def __init__(
-        self, *, enabled: bool = True, dtype: torch.dtype | None = None, **others: Any
-    ) -> None:
-        for name, value in others.items():
-            if name not in _IDLE_ARGUMENTS and value is not None:
-                raise ConfigError(f"zerod.zero.Init does not take {name}=")
-        self._enabled = enabled
-        self._dtype = dtype
-        self._entered: list[ExitStack] = []
-
-    def __enter__(self) -> Self:
-        with ExitStack() as undo:
-            if self._enabled:
-                store = DeferredStore()
-                undo.callback(store.clear)
-                if self._dtype is not None:
-                    undo.callback(torch.set_default_dtype, torch.get_default_dtype())
-                    torch.set_default_dtype(self._dtype)
-                undo.enter_context(
-                    register_module_parameter_registration_hook(lambda *args: _defer(store, *args))
-                )
-            self._entered.append(undo.pop_all())
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._entered.pop().close()
+def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> None:
+    """Has nothing to do, since a weight is fetched wherever it is used."""
 
 
-def _defer(store: DeferredStore, module: nn.Module, name: str, parameter: nn.Parameter) -> None:
-    is_plain = type(parameter) is nn.Parameter and parameter.layout == torch.strided
-    is_whole = is_plain and parameter.is_contiguous() and parameter.storage_offset() == 0
-    if is_whole and parameter.is_cpu and parameter.numel() >= MIN_ELEMENTS:
-        values = parameter.data
-        backing = Deferred(f"{type(module).__name__}.{name}", store)
-        try:
-            lazy.make_lazy(parameter, backing, parameter.shape, parameter.dtype)
-        except RuntimeError:  # Something else holds it, so its memory would stay anyway.
-            return
-        backing.keep(values)
-    if lazy.backing_of(parameter) is not None:
-        lazy.guard_state_dict(module)
+unregister_external_parameter = register_external_parameter
 
 
 class Mismatches(NamedTuple):
@@ -105,12 +61,14 @@ class GatheredParameters:
 
     def __init__(
         self,
-        params: torch.Tensor | Iterable[torch.Tensor],
+        params: torch.Tensor | Iterable[torch.Tensor | None] | None,
         modifier_rank: int | None = None,
         fwd_module: nn.Module | None = None,
         enabled: bool = True,
     ) -> None:
-        listed = [params] if isinstance(params, torch.Tensor) else list(params) if enabled else []
+        is_one = params is None or isinstance(params, torch.Tensor)
+        listed: list[Any] = [params] if is_one else list(params or ()) if enabled else []
+        listed = [item for item in listed if item is not None]  # As a bias that a layer lacks.
         if not all(isinstance(item, torch.Tensor) for item in listed):
             raise ConfigError("GatheredParameters takes a parameter, or an iterable of them")
         self._parameters = list({id(item): item for item in listed if enabled}.values())
@@ -147,4 +105,6 @@ class GatheredParameters:
         with undo:
             # A new job takes rank 0's values anyway.
             for parameter in self._jobless if self._modifier_rank else ():
-                dist.broadcast(parameter.data, self._modifier_rank)
+                values = parameter.data.to(get_accelerator().current_device_name())
+                dist.broadcast(values, self._modifier_rank)
+                parameter.data.copy_(values)

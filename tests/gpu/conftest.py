@@ -41,7 +41,7 @@ for _name in list(os.environ):
 # PyTorch's store looks up the names of loopback addresses, which is slow without a network.
 os.environ["RES_OPTIONS"] = "attempts:0"
 # In the bundle, the programs are not beside the interpreter.
-processes.BIN = Path(private_daemon._executable()).parent
+processes.BIN = Path(private_daemon.executable()).parent
 processes.TIMEOUT_S = 2 * STEP_TIMEOUT_S
 torch.set_num_threads(1)
 compute_exactly()

@@ -145,6 +145,32 @@ def test_two_engines_share_the_room_that_is_left(trainer, share):
     assert totals[1] > totals[0] and totals == sorted(totals)
 
 
+def train_and_offload(state):
+    """Also returns the GPU's free memory before offloading, meanwhile, and afterwards."""
+    forget_all(state)
+    engine, free = hungry_engine(), []
+
+    def reload_and_train():
+        engine.reload_states()
+        for _ in range(3):
+            train(engine, [BLOCK_BYTES])
+
+    for act in (reload_and_train, engine.offload_states, reload_and_train):
+        act()
+        forget_all(state)
+        free.append(GPU.mem_get_info(DEVICE)[0])
+    return [master[0].item() for master in engine.full_state_dict().values()], free
+
+
+@pytest.mark.alone
+def test_offload_states_frees_the_gpu_until_reload_states(trainer):
+    expected = trainer.call(train_in_process, [BLOCK_BYTES] * 6)
+    masters, (before, meanwhile, afterwards) = trainer.call(train_and_offload)
+    assert masters == pytest.approx(expected, rel=1e-5)
+    assert meanwhile - before >= 14 * PARAMETERS
+    assert meanwhile - afterwards >= 14 * PARAMETERS
+
+
 def train_the_head_and_then_all(_):
     model = Hungry().requires_grad_(False)
     model.weights[0].requires_grad_(True)

@@ -121,6 +121,7 @@ struct Admission {
   Progress progress;
   // For each tensor, how many steps have changed it. It follows every decision, write and load.
   std::vector<uint64_t> update_counts;
+  double last_grad_norm = 0;  // of the job's last step, when this member was admitted
   // It is set if the job's last step is the attempt that this trainer sealed last.
   std::optional<OwnStep> own_step;
   Tier tier = Tier::kCpu;
@@ -205,8 +206,8 @@ struct Commit {
   // These tensors are not updated. The sums of those that are `kept` stay for the next step.
   std::vector<uint32_t> ignored = {};
   std::vector<uint32_t> kept = {};
-  // Unless it is 0, Restate will follow the step. A periodic save waits at most this long for that.
-  double restates_within_s = 0;
+  // Restate will follow the step. A periodic save waits for the one that `is_last`.
+  bool restates = false;
 };
 
 struct Decision {
@@ -341,9 +342,9 @@ class Trainer {
   // the attempt is void; then go straight to AwaitDecision.
   absl::StatusOr<bool> Reopen(const Reopening& reopening);
   absl::StatusOr<Decision> AwaitDecision();
-  // Replaces the `client_state` of the last step's commit, which must have announced that. Call it
-  // before the next Seal. It does not wait.
-  absl::Status Restate(const std::string& client_state);
+  // Replaces the `client_state` of the last step's commit, which must have announced that. It has
+  // no effect after the next commit. It does not wait.
+  absl::Status Restate(const std::string& client_state, bool is_last);
 
   // Reads the weights, or else `slot`: "master" or one of the rule's, in float32. All values are
   // from one step. Between Seal and the decision, it is allowed only right after AwaitNorm. The

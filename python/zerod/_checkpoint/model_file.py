@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Callable
 from pathlib import Path
 from threading import Event
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -16,14 +17,10 @@ from zerod._model.lazy import backing_of, copy_of
 from zerod.errors import CheckpointError
 
 
-def save_model(
-    model: nn.Module,
-    path: Path,
-    without_frozen: bool,
-    whole_of: Callable[[torch.Tensor], torch.Tensor],
-    step_timeout_s: float,
-) -> None:
-    """Writes the file durably, and replaces `path` only once it is complete."""
+def whole_state(
+    model: nn.Module, without_frozen: bool, whole_of: Callable[[torch.Tensor], torch.Tensor]
+) -> dict[str, Any]:
+    """Returns the model's `state_dict()` as plain tensors in main memory."""
     state = model.state_dict(keep_vars=True)  # So that only what is saved is fetched.
     if without_frozen:
         for name, parameter in model.named_parameters(remove_duplicate=False):
@@ -36,6 +33,11 @@ def save_model(
                 is_lazy = backing_of(value) is not None
                 plain[id(value)] = (copy_of(value) if is_lazy else whole_of(value).detach()).cpu()
             state[name] = plain[id(value)]
+    return state
+
+
+def write_state(state: dict[str, Any], path: Path, step_timeout_s: float) -> None:
+    """Writes the file durably, and replaces `path` only once it is complete."""
     given_up = Event()
     try:
         Storage(path.parent, step_timeout_s).call(_write, state, path, given_up)

@@ -50,6 +50,7 @@ class Connection:
         keeps_batches = config.loader is None and config.address is not None
         self._rendezvous = Rendezvous(config, launch)
         self._allowance: GpuAllowance | None = None
+        self._withholds_gpu = False
         self._is_first_rank = launch.rank == 0
         try:
             trains = any(tensor.kind is _native.Kind.TRAINABLE for tensor in tensors)
@@ -146,7 +147,13 @@ class Connection:
         else:
             allowance.start(new_tensors, shards)
         if self._is_beside:
-            self.trainer.set_gpu_allowance(allowance.size_bytes, allowance.uuid)
+            size_bytes = 1 if self._withholds_gpu else allowance.size_bytes  # 0 would mean half.
+            self.trainer.set_gpu_allowance(size_bytes, allowance.uuid)
+
+    def withhold_gpu_memory(self, withholds: bool) -> bool:
+        """Returns whether the job may have to move chunks for that, at its next amendment."""
+        before, self._withholds_gpu = self._withholds_gpu, withholds
+        return before != withholds and self._allowance is not None and self._is_beside
 
     @exclusive
     def report_gpu_memory(self) -> None:

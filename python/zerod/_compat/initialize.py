@@ -2,10 +2,13 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
-from functools import partial
+from functools import partial, wraps
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 from torch import nn
@@ -15,9 +18,12 @@ from zerod._base import logs
 from zerod._base.device import choose_device, has_gpu
 from zerod._compat.deepspeed_engine import DeepSpeedEngine
 from zerod._config import Config, load_config
+from zerod._config.config import TEMPORARY_JOB
+from zerod._config.reading import read
 from zerod._engine.engine import Engine, open_engines
 from zerod._engine.loader import Batching, Loader
 from zerod._launch.ranks import Launch
+from zerod._launch.stand_in import note_attach
 from zerod._launch.tasks import DEFAULT_PORT
 from zerod._optim.builder import Given, build_optimizer
 from zerod._optim.schedule import Scheduler, build_scheduler
@@ -27,6 +33,9 @@ ConfigSource = Mapping[str, Any] | str | os.PathLike[str]
 
 # How many of this process's engines have trained under a daemon's address and a ZEROD_JOB.
 _uses: Counter[tuple[str | None, str | None]] = Counter()
+_splits: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()  # From `tp_model_init`.
+_is_unedited = ContextVar("is_unedited", default=False)
+_knows_position = ContextVar("knows_position", default=False)
 
 
 def initialize(
@@ -61,12 +70,19 @@ def initialize(
     if mpu is not None or mesh_param is not None:
         raise ConfigError("mpu= and mesh_param= are not supported; see tensor_parallel.autotp_size")
 
-    idle = [each for each in open_engines() if each.module is model and each.optimizer is None]
+    source = _with_split(
+        _choose_source(args, config if config is not None else config_params), model
+    )
+    # DeepSpeed lets a script wrap its model again, as Lightning does in order to test it.
+    is_unedited = _is_unedited.get()
+    takes_all = is_unedited and (optimizer is not None or _trains_or_releases(read(source)))
+    own = [each for each in open_engines() if each.module is model]
     engine = start_engine(
         model,
-        _choose_source(args, config if config is not None else config_params),
+        source,
         optimizer,
-        predecessors=idle,
+        predecessors=[each for each in own if takes_all or each.optimizer is None],
+        is_unedited=is_unedited and training_data is None,
         model_parameters=model_parameters,
         lr_scheduler=lr_scheduler,
         training_data=training_data,
@@ -89,10 +105,17 @@ def start_engine(
     collate_fn: Callable[[list[Any]], Any] | None = None,
     starts_process_group: bool = False,
     port: int = DEFAULT_PORT,
-    environ: Mapping[str, str] = os.environ,
+    is_unedited: bool = False,
 ) -> DeepSpeedEngine:
-    """Makes an engine. `predecessors` have the same model; they hand it over, and are closed."""
+    """Makes an engine. `predecessors` have the same model; they hand it over, and are closed.
+
+    A script that `is_unedited` does not ask where a job stands. So the launcher's restarts begin
+    it anew, or at the checkpoint that it loads, unless the user has named the job.
+    """
     logs.enable()
+    environ = dict(os.environ)
+    if is_unedited and not _knows_position.get() and _has_temporary_job(environ):
+        del environ["ZEROD_JOB"]
     launch = Launch.discover(os.environ, port)
     settings = load_config(
         source,
@@ -140,7 +163,62 @@ def start_engine(
         _uses[place] += 1
     for predecessor in predecessors:
         predecessor.close()
+    note_attach(environ)
     return engine
+
+
+@wraps(initialize)
+def initialize_unedited(*args: Any, **kwargs: Any) -> Any:
+    token = _is_unedited.set(True)
+    try:
+        return initialize(*args, **kwargs)
+    finally:
+        _is_unedited.reset(token)
+
+
+def tp_model_init(
+    model: nn.Module, tp_size: int, dtype: object, config: object = None, tp_group: None = None
+) -> nn.Module:
+    """Notes the split, which `initialize` makes. The configuration decides the dtype."""
+    if tp_group is not None:
+        raise ConfigError("tp_group= is not supported: consecutive ranks form the groups")
+    _splits[model] = tp_size
+    return model
+
+
+@contextmanager
+def script_knows_its_position() -> Iterator[None]:
+    """Lets the engines of an unedited script take up the launcher's job after a restart."""
+    token = _knows_position.set(outlasts_restarts(os.environ))
+    try:
+        yield
+    finally:
+        _knows_position.reset(token)
+
+
+def outlasts_restarts(environ: Mapping[str, str]) -> bool:
+    """Whether ZEROD_JOB names a job that other processes may go on with."""
+    may_restart = environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
+    return bool(environ.get("ZEROD_JOB")) and (may_restart or not _has_temporary_job(environ))
+
+
+def _has_temporary_job(environ: Mapping[str, str]) -> bool:
+    return "ZEROD_JOB" in environ and environ["ZEROD_JOB"] == environ.get(TEMPORARY_JOB)
+
+
+def _trains_or_releases(document: Mapping[str, Any]) -> bool:
+    zero = document.get("zero_optimization")
+    return bool(document.get("optimizer")) or (isinstance(zero, Mapping) and zero.get("stage") == 3)
+
+
+def _with_split(source: ConfigSource, model: nn.Module) -> ConfigSource:
+    if (size := _splits.get(model)) is None:
+        return source
+    document = read(source)
+    section = dict(document.get("tensor_parallel") or {})
+    if (given := section.get("autotp_size") or size) != size:
+        raise ConfigError(f"tensor_parallel.autotp_size is {given}, but tp_model_init got {size}")
+    return {**document, "tensor_parallel": section | {"autotp_size": size}}
 
 
 def _choose_source(args: Any, config: ConfigSource | None) -> ConfigSource:

@@ -1,22 +1,21 @@
-"""`steps_per_print`, `wall_clock_breakdown` and `tensorboard`."""
+"""`steps_per_print`, `wall_clock_breakdown`, and what goes to the recorders."""
 
 import time
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from zerod._base.logs import log
+from zerod._base.logs import log, warn_once
+from zerod._compat.recorders import Event, open_recorder
 from zerod._config import Reports
 from zerod._engine.follower import StepResult
 from zerod._engine.progress import Progress
 from zerod._hook import Hook
-from zerod.errors import ConfigError
 
 _PHASES = ("forward", "backward", "step")
 
@@ -25,16 +24,15 @@ class Monitor:
     """Logs and times steps. It does nothing unless it `is_reporter`."""
 
     def __init__(self, reports: Reports, is_reporter: bool) -> None:
-        self._reports = reports if is_reporter else Reports(0, False, None)
-        directory = self._reports.tensorboard_directory
-        self._writer = None if directory is None else _open_writer(directory)
+        self._reports = reports if is_reporter else Reports(0, False, {})
+        self._recorders = [open_recorder(*each) for each in self._reports.recorders.items()]
         self._device = torch.device("cpu")
         self._hooks: list[RemovableHandle] = []
         self._loss: torch.Tensor | float = 0.0
         self._spent_s: defaultdict[str, float] = defaultdict(float)
         self._forward_began = 0.0
         self._printed: tuple[float, int] | None = None  # The time, and the samples by then.
-        self._close_writer = weakref.finalize(self, self._writer.close if self._writer else int)
+        self._closers = [weakref.finalize(self, each.close) for each in self._recorders]
 
     def watch(self, model: nn.Module, device: torch.device) -> None:
         self._device = device
@@ -48,7 +46,7 @@ class Monitor:
         return self._timed(phase) if self._reports.wall_clock else nullcontext()
 
     def note_loss(self, scaled_loss: torch.Tensor) -> None:
-        if self._writer is not None or self._reports.every_steps:
+        if self._recorders or self._reports.every_steps:
             self._loss = self._loss + scaled_loss.detach().float()
 
     def report(self, result: StepResult, samples: int, progress: Progress, is_scaled: bool) -> None:
@@ -63,7 +61,7 @@ class Monitor:
             log.info("step %d: %s", result.step, times)
         if self._reports.every_steps and result.step % self._reports.every_steps == 0:
             self._print(result, float(loss), lr, progress, is_scaled)
-        if self._writer is None:
+        if not self._recorders:
             return
         values = {"lr": lr, "grad_norm": result.grad_norm}
         if is_scaled:
@@ -74,15 +72,20 @@ class Monitor:
         before, now = (
             (samples, progress.samples) if progress.samples else (result.step - 1, result.step)
         )
-        self._writer.add_scalar("Train/Samples/train_loss", float(loss), before)
-        for name, value in values.items():
-            self._writer.add_scalar(f"Train/Samples/{name}", value, now)
-        self._writer.flush()
+        events = [Event(f"Train/Samples/{name}", value, now) for name, value in values.items()]
+        if isinstance(loss, torch.Tensor):  # Only `engine.backward` sees the loss.
+            events.insert(0, Event("Train/Samples/train_loss", float(loss), before))
+        for recorder in self._recorders:
+            try:
+                recorder.write(events)
+            except OSError as error:  # The step has been taken, and the other ranks go on.
+                warn_once(f"a monitor cannot record the steps: {error.strerror}")
 
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        self._close_writer()
+        for close in self._closers:
+            close()
 
     def _print(
         self, result: StepResult, loss: float, lr: float, progress: Progress, is_scaled: bool
@@ -117,14 +120,3 @@ class Monitor:
     def _end_forward(self, *_: object) -> None:
         if torch.is_grad_enabled():
             self._spent_s["forward"] += self._now() - self._forward_began
-
-
-def _open_writer(directory: str) -> Any:
-    try:
-        from torch.utils.tensorboard import SummaryWriter
-
-        return SummaryWriter(directory)
-    except ImportError:
-        raise ConfigError("tensorboard.enabled is true: pip install tensorboard") from None
-    except OSError as error:
-        raise ConfigError(f"tensorboard cannot write to {directory}: {error.strerror}") from None

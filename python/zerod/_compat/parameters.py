@@ -5,7 +5,8 @@ from enum import Enum
 from functools import partial
 
 import torch
-from torch import nn
+import torch.distributed as dist
+from torch.nn.parameter import is_lazy
 
 from zerod._model.lazy import LazyTensor, backing_of
 
@@ -22,18 +23,24 @@ def _status(parameter: torch.Tensor) -> ZeroParamStatus:
     return ZeroParamStatus.AVAILABLE if is_here else ZeroParamStatus.NOT_AVAILABLE
 
 
+def _share_of(elements: int) -> int:
+    return -(-elements // (dist.get_world_size() if dist.is_initialized() else 1))
+
+
 _ATTRIBUTES: dict[str, Callable[[torch.Tensor], object]] = {
     "ds_id": id,
     "ds_status": _status,
     "ds_shape": torch.Tensor.size,
     "ds_numel": torch.Tensor.numel,
+    "ds_active_sub_modules": lambda _: set(),
+    "partition_numel": lambda parameter: partial(_share_of, parameter.numel()),
 }
 
 
-def label(model: nn.Module) -> None:
-    """Labels the parameters that stay in memory. Lazy ones have the labels as properties."""
-    for parameter in model.parameters():
-        if backing_of(parameter) is None:
+def label(*parameters: torch.Tensor) -> None:
+    """Labels those that stay in memory. Lazy ones have the labels as properties."""
+    for parameter in parameters:
+        if backing_of(parameter) is None and not is_lazy(parameter):
             vars(parameter).update({name: get(parameter) for name, get in _ATTRIBUTES.items()})
             vars(parameter)["__getstate__"] = partial(_unlabelled, vars(parameter))
 

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from zerod._base.logs import log
-from zerod._config.keys import ALIASES, KEYS, NO_AUTO, Honoured, Key, NoEffect, Refused
+from zerod._config.keys import ALIASES, KEYS, NO_AUTO, RECORDERS, Honoured, Key, NoEffect, Refused
 from zerod._config.values import same, show
 from zerod.errors import ConfigError
 
 _SECTIONS = {path[:i] for path in KEYS for i, letter in enumerate(path) if letter == "."}
-_SWITCHED_SECTIONS = ("fp16", "bf16", "tensor_parallel", "tensorboard")
+_SWITCHED_SECTIONS = ("fp16", "bf16", "tensor_parallel", "torch_autocast", *RECORDERS)
 
 
 class Settings:
@@ -60,7 +60,9 @@ class Settings:
         for name, value in section.items():
             spelling = f"{prefix}{name}"
             path = ALIASES.get(spelling, spelling)
-            if "." in str(name) or not (path in KEYS or path in _SECTIONS):
+            if not prefix and "." in spelling and _is_only_tuning(path):
+                self.no_effect.append(spelling)  # DeepSpeed ignores it too.
+            elif "." in str(name) or not (path in KEYS or path in _SECTIONS):
                 self._visit_unknown(prefix, str(name), _names_under(prefix))
             elif value is None:
                 continue
@@ -80,7 +82,7 @@ class Settings:
         elif not isinstance(value, Mapping):
             example = '{"enabled": true}' if path in ("fp16", "bf16") else "{...}"
             raise ValueError(f"expected an object, {example}")
-        elif value and not (path in _SWITCHED_SECTIONS and value.get("enabled") is False):
+        elif value and not (path in _SWITCHED_SECTIONS and value.get("enabled") in (False,)):
             self.sections.add(path)
             self._visit_section(value, path + ".")
 
@@ -95,7 +97,7 @@ class Settings:
             case Honoured():
                 self.given[path] = key.kind(value)
             case Refused():
-                if not (_is_disabled(value) or any(same(value, off) for off in key.off)):
+                if not (_is_disabled(value) or any(_is_off(value, off) for off in key.off)):
                     raise ValueError(f"{key.reason}; {_remedy(key, value)}")
             case NoEffect(members=()):
                 key.kind(value)
@@ -103,7 +105,7 @@ class Settings:
             case NoEffect():
                 if not isinstance(value, Mapping):
                     raise ValueError("expected an object, {...}")
-                if value.get("enabled") is not False:
+                if value.get("enabled") not in (False,):
                     for name in value:
                         if name not in key.members:
                             self._visit_unknown(path + ".", str(name), list(key.members))
@@ -113,7 +115,9 @@ class Settings:
         if path.startswith("zerod.") or path.endswith(".type"):
             self._problems[path] = f'{path} is "auto": zerod cannot work this out; write it in'
         elif path.startswith(NO_AUTO) and not self.leaves_auto:
-            self._problems[path] = f'{path} is "auto", which only zerod.hf can fill in; write it in'
+            self._problems[path] = (
+                f'{path} is "auto", which only Hugging Face can fill in; write it in'
+            )
         else:
             self.left_to_auto.add(path)
 
@@ -133,11 +137,17 @@ class Settings:
             hint = f"{prefix[:-1]} takes {', '.join(known)}"
         else:
             hint = "zerod does not read it"
-        if prefix or meant or path in KEYS:
+        is_dotted = "." in name and not name.startswith("zerod.")
+        if prefix or ((meant or path in KEYS) and not is_dotted):
             self._problems[path] = f"unknown key {path}: {hint}"
         else:
             # Scripts keep settings of their own at the top level.
             log.warning("ignoring the unknown configuration key %s: %s", path, hint)
+
+
+def _is_only_tuning(path: str) -> bool:
+    """TRL writes such keys at the top level, with dots."""
+    return path in KEYS and path.endswith(("_bucket_size", "_persistence_threshold"))
 
 
 def _honoured(path: str) -> Honoured:
@@ -159,9 +169,13 @@ def _closest(name: str, known: list[str], *, cutoff: float) -> str | None:
     return matches[0] if matches else None
 
 
+def _is_off(value: object, off: object) -> bool:
+    return same(value, off) or (isinstance(off, bool) and same(value, int(off)))
+
+
 def _is_disabled(value: object) -> bool:
     switches = list(_switches(value))
-    return bool(switches) and all(switch is False or switch == "auto" for switch in switches)
+    return bool(switches) and all(switch in (False, "auto") for switch in switches)
 
 
 def _switches(value: object) -> Iterator[object]:

@@ -9,6 +9,7 @@ import torch
 
 from zerod._config.checking import Settings
 from zerod._config.credentials import VARIABLES, CredentialFiles
+from zerod._config.keys import KEYS, RECORDERS
 from zerod._config.launcher_defaults import without_defaults
 from zerod._config.optimizers import OPTIMIZERS, OPTIONS
 from zerod._config.reading import read
@@ -80,7 +81,9 @@ def load_config(
     Hugging Face has yet to complete.
     """
     settings = Settings(read(source), leaves_auto)
-    loss_scale = _loss_scale(settings)
+    on_gpu = settings["zerod.device"] != "cpu" and has_gpu()
+    autocast_dtype = _autocast_dtype(settings, on_gpu)
+    loss_scale = _loss_scale(settings, autocast_dtype)
     optimizer = _optimizer(settings)
     trains = gets_optimizer or optimizer is not None
     environ = without_defaults(environ, settings["zerod.address"], settings["zerod.job"])
@@ -95,7 +98,6 @@ def load_config(
     stage3 = _stage3(settings)
     sets_daemon = not settings["zerod.address"] or bool(environ.get(READ_BY_LAUNCHER))
     on_disk, nvme_path = _nvme(settings, stage3 is not None, sets_daemon)
-    on_gpu = settings["zerod.device"] != "cpu" and has_gpu()
     tier = _tier(settings, on_gpu, on_disk, bool(stage3 and stage3.offloads), sets_daemon)
     team = _team(settings, on_gpu and world_size > 1 and split == 1, trains)
     may_overlap = trains and stage3 is None and split == 1
@@ -120,10 +122,12 @@ def load_config(
         tensor_parallel=split,
         dtype=dtype,
         auto_cast=settings["fp16.enabled"] and settings["fp16.auto_cast"],
+        autocast_dtype=autocast_dtype,
         loss_scale=loss_scale,
         gradient_clipping=settings["gradient_clipping"],
         has_gradient_clipping="gradient_clipping" in settings.given,
         gradient_accumulation_steps=accumulation,
+        manages_accumulation=settings["managed_gradient_accumulation"],
         train_batch_size=batch,
         train_micro_batch_size_per_gpu=micro_batch,
         optimizer=optimizer,
@@ -191,13 +195,14 @@ def _team(settings: Settings, pays: bool, trains: bool) -> Literal["none", "host
 
 
 def _reports(settings: Settings) -> Reports:
-    parts = ("tensorboard.output_path", "tensorboard.job_name")
-    directory = None
-    if settings["tensorboard.enabled"]:
-        directory = os.path.abspath(os.path.expanduser(os.path.join(*(settings[p] for p in parts))))
-    else:
-        settings.ignore(parts)
-    return Reports(settings["steps_per_print"], settings["wall_clock_breakdown"], directory)
+    recorders = {}
+    for section in RECORDERS:
+        paths = [p for p in KEYS if p.startswith(f"{section}.") and p != f"{section}.enabled"]
+        if settings[f"{section}.enabled"]:
+            recorders[section] = {path.partition(".")[2]: settings[path] for path in paths}
+        else:
+            settings.ignore(paths)
+    return Reports(settings["steps_per_print"], settings["wall_clock_breakdown"], recorders)
 
 
 def _stage3(settings: Settings) -> Stage3 | None:
@@ -283,6 +288,11 @@ def _loader(settings: Settings, has_data: bool | None, batch: int | None) -> Loa
             raise ConfigError("zerod.deterministic needs zerod's loader: pass training_data=")
         settings.ignore([*paths, "dataloader_drop_last"])
         return None
+    if not settings["managed_gradient_accumulation"]:
+        raise ConfigError(
+            "managed_gradient_accumulation is false, but zerod's loader ends the steps; remove the "
+            "key, or use a loader of the script's own"
+        )
     if not batch:
         raise ConfigError("training_data needs train_batch_size or train_micro_batch_size_per_gpu")
     seed, shuffle, workers, prefetch = (settings[path] for path in paths)
@@ -297,6 +307,9 @@ def _batch_sizes(
     A batch that `is_dealt` needs only be whole micro-batches, unless the accumulation is given too.
     """
     batch, micro_batch, accumulation = (settings[name] for name in _BATCH_KEYS)
+    split = settings["tensor_parallel.autotp_size"] or 1
+    if micro_batch and accumulation and batch == micro_batch * accumulation * world_size * split:
+        batch //= split  # accelerate counts each rank of a tensor-parallel group.
     if is_dealt and batch and micro_batch and not accumulation and batch % micro_batch == 0:
         return batch, micro_batch, math.ceil(batch // micro_batch / world_size)
     if batch and micro_batch:
@@ -332,10 +345,18 @@ def _dtype(settings: Settings) -> torch.dtype | None:
     return torch.bfloat16 if settings["bf16.enabled"] else None
 
 
-def _loss_scale(settings: Settings) -> LossScaleConfig:
+def _autocast_dtype(settings: Settings, on_gpu: bool) -> torch.dtype | None:
+    if not settings["torch_autocast.enabled"]:
+        settings.ignore(["torch_autocast.dtype"])
+        return None
+    return settings["torch_autocast.dtype"] or (torch.float16 if on_gpu else torch.bfloat16)
+
+
+def _loss_scale(settings: Settings, autocast_dtype: torch.dtype | None) -> LossScaleConfig:
     if not settings["fp16.enabled"]:
         settings.ignore(("fp16.auto_cast", "fp16.loss_scale", *_DYNAMIC_SCALE_KEYS))
-        return LossScaleConfig()
+        as_grad_scaler = LossScaleConfig(dynamic=True, initial=2.0**16, window=2000, hysteresis=1)
+        return as_grad_scaler if autocast_dtype == torch.float16 else LossScaleConfig()
     if settings["fp16.loss_scale"]:
         settings.ignore(_DYNAMIC_SCALE_KEYS)
         return LossScaleConfig(initial=settings["fp16.loss_scale"])

@@ -18,6 +18,7 @@ from zerod._config.values import (
     arguments,
     betas,
     boolean,
+    half_dtype,
     integer,
     non_negative,
     one_of,
@@ -59,6 +60,8 @@ _TORCH_SCHEDULERS = sorted(
     set(lr_scheduler.__all__)
     - {"LRScheduler", "LambdaLR", "MultiplicativeLR", "SequentialLR", "ChainedScheduler"}
 )
+# The sections that each name a place for the values of every step.
+RECORDERS = ("tensorboard", "csv_monitor", "wandb", "comet")
 _size = integer(0)
 _offload_device = one_of("none", "cpu", "nvme")
 
@@ -77,9 +80,7 @@ _TRAINING: dict[str, Key] = {
     "gradient_accumulation_steps": Honoured(integer(1)),
     "gradient_clipping": Honoured(non_negative, 1.0),
     "gradient_allreduce_op": Refused(("mean",)),
-    "managed_gradient_accumulation": Refused(
-        (True,), "engine.set_gradient_accumulation_boundary decides when to step"
-    ),
+    "managed_gradient_accumulation": Honoured(boolean, True),
     "dataloader_drop_last": Honoured(boolean, False),
     "optimizer.type": Honoured(one_of(*OPTIMIZERS, any_case=True)),
     "optimizer.legacy_fusion": NoEffect(boolean),
@@ -116,7 +117,10 @@ _PRECISION: dict[str, Key] = {
     "bf16.bf16_optimizer_states": Refused((False,), "optimizer state is always fp32"),
     **_each("data_types.", "param_dtype buffer_dtype", Refused()),
     "data_types.keep_in_fp32_modules": Refused(reason="the model's own lists decide this"),
-    **_each("", "amp torch_autocast", Refused()),
+    "amp": Refused(),
+    "torch_autocast.enabled": Honoured(boolean, False),
+    "torch_autocast.dtype": Honoured(half_dtype),
+    "torch_autocast.lower_precision_safe_modules": NoEffect(),
     # Gradients are summed and scaled in fp32, unless a team is told to reduce them in bf16.
     "data_types.grad_accum_dtype": NoEffect(text),
     "communication_data_type": Honoured(text),
@@ -188,9 +192,19 @@ _ZERO: dict[str, Key] = {
 _TUNING_AND_REPORTS: dict[str, Key] = {
     "steps_per_print": Honoured(period, 0),
     "wall_clock_breakdown": Honoured(boolean, False),
-    "tensorboard.enabled": Honoured(boolean, False),
-    "tensorboard.output_path": Honoured(any_text, ""),
-    "tensorboard.job_name": Honoured(any_text, "DeepSpeedJobName"),
+    **{f"{section}.enabled": Honoured(boolean, False) for section in RECORDERS},
+    **_each("", "tensorboard.output_path csv_monitor.output_path", Honoured(any_text, "")),
+    **_each(
+        "", "tensorboard.job_name csv_monitor.job_name", Honoured(any_text, "DeepSpeedJobName")
+    ),
+    **_each("wandb.", "group team", Honoured(any_text)),
+    "wandb.project": Honoured(any_text, "deepspeed"),
+    **_each(
+        "comet.", "project workspace api_key experiment_name experiment_key", Honoured(any_text)
+    ),
+    "comet.mode": Honoured(one_of("get", "create", "get_or_create")),
+    "comet.online": Honoured(boolean),
+    "comet.samples_log_interval": Honoured(integer(0), 100),
     "log_level": NoEffect(),
     **_each(
         "",
@@ -218,12 +232,6 @@ _TUNING_AND_REPORTS: dict[str, Key] = {
         "enabled recompute_fwd_factor profile_step module_depth top_modules detailed output_file"
     ),
     "timers": _idle_section("throughput"),
-    "csv_monitor": _idle_section("enabled output_path job_name"),
-    "wandb": _idle_section("enabled group team project"),
-    "comet": _idle_section(
-        """enabled samples_log_interval project workspace api_key experiment_name experiment_key
-        online mode"""
-    ),
 }
 
 _OTHER_FEATURES: dict[str, Key] = {

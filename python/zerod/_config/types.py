@@ -82,7 +82,7 @@ class LoaderConfig:
 class Reports:
     every_steps: int  # 0 is never.
     wall_clock: bool
-    tensorboard_directory: str | None
+    recorders: Mapping[str, Mapping[str, Any]]  # The sections that are enabled, with their values.
 
 
 @dataclass(frozen=True)
@@ -103,10 +103,12 @@ class Config:
     tensor_parallel: int  # The ranks that split one copy of the model.
     dtype: torch.dtype | None  # None leaves the model as it is.
     auto_cast: bool
+    autocast_dtype: torch.dtype | None  # Unless it is None, forward runs under torch.autocast.
     loss_scale: LossScaleConfig
     gradient_clipping: float  # 0 is off.
     has_gradient_clipping: bool  # Otherwise it is the default, which a script's limit replaces.
     gradient_accumulation_steps: int
+    manages_accumulation: bool  # Otherwise every `engine.step()` updates.
     train_batch_size: int | None  # Both sizes are known, or neither.
     train_micro_batch_size_per_gpu: int | None
     optimizer: Component | None
@@ -127,3 +129,7 @@ class Config:
     node_local_storage: bool
     left_to_auto: tuple[str, ...]
     no_effect: tuple[str, ...]  # Paths of the keys met that do nothing here, for the caller to log.
+
+    @property
+    def scales_loss(self) -> bool:
+        return torch.float16 in (self.dtype, self.autocast_dtype)

@@ -12,6 +12,8 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+import torch
+
 from zerod import _native
 from zerod.errors import ConfigError
 
@@ -28,6 +30,8 @@ def show(value: object) -> str:
 
 
 def _finite(value: object) -> float | None:
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         return None
     try:
@@ -41,9 +45,17 @@ def anything(value: object) -> object:
 
 
 def boolean(value: object) -> bool:
-    if not isinstance(value, bool):
+    """Also takes 1 and 0."""
+    if not isinstance(value, int) or value not in (0, 1):
         raise ValueError("expected true or false")
-    return value
+    return bool(value)
+
+
+def half_dtype(value: object) -> torch.dtype:
+    name = str(value).lower().removeprefix("torch.")
+    if name not in ("bf16", "bfloat16", "fp16", "float16", "half"):
+        raise ValueError('expected "bfloat16" or "float16"')
+    return torch.bfloat16 if name.startswith("b") else torch.float16
 
 
 def text(value: object) -> str:

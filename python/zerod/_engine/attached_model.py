@@ -121,8 +121,18 @@ class AttachedModel:
     @exclusive
     def follow_changes(self) -> None:
         """Between steps, amends the job to have the model's tensors. It waits for all trainers."""
-        if self._is_in_step or not (self.find_changes() or self._schema.lacks_slots()):
-            return
+        if not self._is_in_step and (self.find_changes() or self._schema.lacks_slots()):
+            self._amend()
+
+    @exclusive
+    def keep_state_off_gpus(self, is_off: bool) -> None:
+        """Between steps, chunks move only at an amendment."""
+        if self._is_in_step:
+            raise ZerodError("the optimizer's state can move only between two steps")
+        if self._connection.withhold_gpu_memory(is_off):
+            self._amend()
+
+    def _amend(self) -> None:
         tensors, sources = self.list_present()
         present = {tensor.identity for tensor in tensors}
         removed = [tensor for tensor in self.tensors if tensor.identity not in present]

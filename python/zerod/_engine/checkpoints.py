@@ -95,7 +95,7 @@ class Checkpoints:
         without_frozen: bool,
     ) -> PendingSave:
         encoded = user_state.pack(client_state, self._extra_states.values())
-        self._sealer.restate("saving")
+        self._sealer.restate("other")
         self._await_own_save()
         self._send_optimizer_state()
         edits = self._gather_edits(without_frozen)
@@ -253,7 +253,7 @@ class Checkpoints:
 
     def _await_saves(self) -> str:
         """Returns the last periodic save's error, if it has one."""
-        self._sealer.restate("saving")
+        self._sealer.restate("last")
         self._await_own_save()
         if self._periodic is not None:
             with suppress(ZerodError):  # The membership has ended, which has been reported.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
@@ -47,6 +48,8 @@ class Control:
         self._gradient = open_step.gradient
         self._states = open_step.states
         self._sealer = open_step.sealer
+        self._micro_batches = open_step.micro_batches
+        self._progress = follower.progress
         self._edits = attached.edits
         self._attached = attached
         self._follower = follower
@@ -56,6 +59,18 @@ class Control:
     @property
     def is_open(self) -> bool:
         return self._membership.usable
+
+    @property
+    def bookmark(self) -> Any:
+        """What a framework has had committed with the job's last step, as JSON, or None."""
+        return self._progress.bookmark
+
+    def set_next_bookmark(self, bookmark: Any) -> None:
+        self._progress.next_bookmark = bookmark
+
+    def replace_bookmark(self, bookmark: Any) -> None:
+        """The job gets it when this trainer leaves, and a checkpoint when it saves."""
+        self._progress.bookmark = bookmark
 
     def sync_random_state(self) -> None:
         self._layout.sync_random_state()
@@ -69,7 +84,8 @@ class Control:
         is_training = self._model.training and torch.is_grad_enabled()
         if is_training:
             self._follower.before_training_forward()
-        self._sealer.restate("training" if is_training else "evaluation")
+            self._micro_batches.note_forward()
+        self._sealer.restate("training" if is_training else "other")
         # Peers that have gone on to the step would never answer this pass.
         needs_peers = is_training and self._weights.gathers_in_passes and self._sealer.is_measured
         if self._gradients.micro_batches and (needs_peers or self._attached.has_urgent_change()):
@@ -90,6 +106,12 @@ class Control:
             self._attached.take_back()
         if self.config.stage == 3 or self.config.tensor_parallel > 1:
             self._attached.keep_alive(engine)
+
+    def keep_state_off_gpus(self, is_off: bool) -> None:
+        """Moves the job's state from the GPUs to main memory, or back. All trainers call it."""
+        self.synchronize()
+        with self._follower.resumable():
+            self._attached.keep_state_off_gpus(is_off)
 
     def select(self, parameters: list[torch.Tensor]) -> dict[int, JobTensor]:
         """Returns those of the `parameters` that are this engine's, by their `id`."""
@@ -158,6 +180,26 @@ class Control:
         with self._follower.resumable():
             self._attached.barrier("GatheredParameters")
             self._edits.write(weights.edited(tensors))
+
+    @contextmanager
+    def showing_whole(self, parameters: list[torch.Tensor]) -> Iterator[None]:
+        """Gives those that are split their whole values meanwhile. Changes to these are refused."""
+        split = [t.value() for t in self.select(parameters).values() if t.slice is not None]
+        wholes = [self._layout.whole_of(each).to(each.device) for each in split]
+        own = [each.data for each in split]
+        try:
+            for parameter, whole in zip(split, wholes, strict=True):
+                parameter.data = whole.clone()
+            yield
+            is_changed = not all(map(torch.equal, split, wholes))
+        finally:
+            for parameter, values in zip(split, own, strict=True):
+                parameter.data = values
+        if is_changed:
+            raise ConfigError(
+                "a weight that is split between ranks was changed while it was gathered; edit "
+                "each rank's slice, or call engine.load_state_dict"
+            )
 
     def synchronize(self) -> None:
         """Returns once the trainer is in its job, and has the last step's weights."""

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_map_only
 from zerod._base.device import choose_device
 from zerod._base.logs import log, warn_once
 from zerod._checkpoint.description import describe
-from zerod._checkpoint.model_file import save_model
+from zerod._checkpoint.model_file import whole_state, write_state
 from zerod._client.connection import Connection
 from zerod._config import Config
 from zerod._engine.attached_model import AttachedModel
@@ -128,7 +128,7 @@ class Engine(nn.Module):
             self._weights = weights = Weights(
                 model, config, connection, layout, self._rollbacks.rejoin_in_step
             )
-            gradients = Gradients(config, connection.transfers, layout)
+            self._gradients = gradients = Gradients(config, connection.transfers, layout)
             self._attached = AttachedModel(
                 model, config, connection, layout, progress, weights, gradients, tensors
             )
@@ -235,6 +235,8 @@ class Engine(nn.Module):
 
         It has no effect on the micro-batches that zerod's loader deals.
         """
+        if not self._config.manages_accumulation:
+            raise ConfigError("managed_gradient_accumulation is false, so every step() updates")
         self._micro_batches.forced_boundary = is_boundary
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -243,7 +245,10 @@ class Engine(nn.Module):
         if self._config.auto_cast:
             args, kwargs = tree_map_only(torch.Tensor, _to_half, (args, kwargs))
         try:
-            return self.module(*args, **kwargs)
+            if (dtype := self._config.autocast_dtype) is None:
+                return self.module(*args, **kwargs)
+            with torch.autocast(self.device.type, dtype):
+                return self.module(*args, **kwargs)
         except RuntimeError as error:  # A `with` here would cut a compiled graph in two.
             self._team_loss.explain(error)
             raise
@@ -278,13 +283,21 @@ class Engine(nn.Module):
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Tells a plain loop's backward passes that more will follow. It changes no result."""
-        micro_batches = self._micro_batches
-        before, micro_batches.is_in_no_sync = micro_batches.is_in_no_sync, True
+        """Tells a plain loop's backward passes that more will follow."""
+        before, self.require_backward_grad_sync = self.require_backward_grad_sync, False
         try:
             yield
         finally:
-            micro_batches.is_in_no_sync = before
+            self.require_backward_grad_sync = before
+
+    @property
+    def require_backward_grad_sync(self) -> bool:
+        """As in DistributedDataParallel, it is false within `no_sync`, and a script may set it."""
+        return not self._micro_batches.is_in_no_sync
+
+    @require_backward_grad_sync.setter
+    def require_backward_grad_sync(self, syncs: bool) -> None:
+        self._micro_batches.is_in_no_sync = not syncs
 
     def clip_grad_norm_(self, max_norm: float) -> float:
         """Returns the norm of the step's gradient, and limits it.
@@ -422,19 +435,8 @@ class Engine(nn.Module):
         if not self._config.gathers_on_save:
             log.warning("the model is not saved: gather_16bit_weights_on_model_save is false")
             return False
-        if self._membership.usable:
-            self._follower.await_weights()
-            if self._membership.is_step_lost():
-                self.zerod_control.synchronize()
-        if self.global_rank == 0:
-            path = Path(_path(save_dir), save_filename)
-            save_model(
-                self.module,
-                path,
-                exclude_frozen_parameters,
-                self._layout.whole_of,
-                self._config.step_timeout_s,
-            )
+        if (state := self._whole_state(exclude_frozen_parameters)) is not None:
+            write_state(state, Path(_path(save_dir), save_filename), self._config.step_timeout_s)
         return True
 
     def close(self) -> None:
@@ -457,6 +459,16 @@ class Engine(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         raise ZerodError("an engine cannot be copied or pickled; save engine.full_state_dict()")
+
+    def _whole_state(self, without_frozen: bool) -> dict[str, Any] | None:
+        """Returns the model's `state_dict()` in main memory on rank 0, and None on the others."""
+        if self._membership.usable:
+            self._follower.await_weights()
+            if self._membership.is_step_lost():
+                self.zerod_control.synchronize()
+        if self.global_rank > 0:
+            return None
+        return whole_state(self.module, without_frozen, self._layout.whole_of)
 
     def _step_optimizer(self, call: StepCall) -> None:
         if not self._membership.usable:

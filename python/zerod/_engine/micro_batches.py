@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
-
 from zerod._config import Config
 from zerod._engine.progress import Progress
 from zerod._gradients.gradients import Gradients
@@ -20,8 +18,10 @@ class MicroBatches:
     """
 
     def __init__(self, config: Config, progress: Progress, gradients: Gradients) -> None:
-        self.forced_boundary: bool | None = None
+        self.accumulation_steps = config.gradient_accumulation_steps
+        self.forced_boundary: bool | None = None if config.manages_accumulation else True
         self.is_in_no_sync = False
+        self._was_in_no_sync = False  # At the last training forward pass.
         # The last step was ended by `optimizer.step()`, or there has been none.
         self.is_plain_loop = True
         self._config = config
@@ -42,7 +42,7 @@ class MicroBatches:
             return self._progress.calls_in_step + 1 >= len(deal.numbers)
         if self.forced_boundary is not None:
             return self.forced_boundary
-        return self._progress.calls_in_step + 1 >= self._config.gradient_accumulation_steps
+        return self._progress.calls_in_step + 1 >= self.accumulation_steps
 
     @property
     def is_plain(self) -> bool:
@@ -52,7 +52,7 @@ class MicroBatches:
     @property
     def may_be_last(self) -> bool:
         """Whether the step may end after the present backward pass."""
-        return not self.is_in_no_sync if self.is_plain else self.is_boundary
+        return self._syncs if self.is_plain else self.is_boundary
 
     @property
     def meets_others(self) -> bool:
@@ -60,9 +60,16 @@ class MicroBatches:
 
         They must agree on this, so a trainer that has just joined goes by the job's last step.
         """
-        if (was_plain := self._progress.was_plain) is None:
-            was_plain = self._config.gradient_accumulation_steps == 1
-        return was_plain and self.is_plain and not self.is_in_no_sync
+        is_plain = self._progress.was_plain and self.is_plain and self.forced_boundary is None
+        return is_plain and self._syncs
+
+    @property
+    def _syncs(self) -> bool:
+        """DistributedDataParallel goes by where the forward pass was."""
+        return not (self.is_in_no_sync or self._was_in_no_sync)
+
+    def note_forward(self) -> None:
+        self._was_in_no_sync = self.is_in_no_sync
 
     @property
     def weight(self) -> float:
@@ -75,18 +82,18 @@ class MicroBatches:
             return 1
         if self._progress.is_weighted:
             return self._weight
-        return self._config.gradient_accumulation_steps
+        return self.accumulation_steps
 
     def divisor(self, is_summed: bool = False) -> int:
         """Returns what `engine.backward` divides the loss by."""
         if self._progress.deal is not None:
             return len(self._progress.deal.numbers)
-        return 1 if is_summed else self._config.gradient_accumulation_steps
+        return 1 if is_summed else self.accumulation_steps
 
     def loss_scale(self, is_summed: bool = False) -> float:
         """It overflows where DeepSpeed's does, and does so for any number of trainers."""
         deal, scale = self._progress.deal, self._progress.loss_scale
-        if self._config.dtype != torch.float16:
+        if not self._config.scales_loss:
             return scale
         return scale / (self.divisor(is_summed) if deal is None else deal.total)
 

@@ -60,7 +60,7 @@ class BackwardPasses:
             )
         if self._micro_batches.loss_scale() != 1 and not self._is_scaled:
             raise ZerodError(
-                "with fp16.enabled, the loss must be scaled: call engine.scale(loss).backward(), "
+                "with fp16, the loss must be scaled: call engine.scale(loss).backward(), "
                 "or engine.backward(loss)"
             )
         # As in PyTorch, what a failed pass has computed stays. A team could not agree on it.

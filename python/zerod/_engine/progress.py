@@ -16,7 +16,7 @@ from zerod._base.logs import log
 from zerod._base.tagged_json import decode, encode, is_whole
 from zerod._checkpoint.extra_states import ExtraStates
 from zerod._config import Config
-from zerod._engine.script_schedule import ScriptSchedule
+from zerod._engine.script_schedule import Moment, ScriptSchedule
 from zerod._optim.loss_scaler import LossScaler
 from zerod._optim.rules import hyperparameters, rate_of
 from zerod._optim.schedule import Schedule, Scheduler
@@ -24,9 +24,6 @@ from zerod.errors import ConfigError, NonFiniteGradient, ZerodError
 
 _STATE_VERSION = 1
 _MAX_VOID_IN_A_ROW = 20
-
-# What the script goes on with after a step: a pass without or with gradients, or a save.
-Moment = Literal["evaluation", "training", "saving"]
 
 
 @dataclass(eq=False)
@@ -46,7 +43,7 @@ class Progress:
     ) -> None:
         self.extra_states = ExtraStates(model, config.elastic or config.periodic_save is not None)
         self._schedule = Schedule(optimizer, scheduler)
-        self._usual_batch_size = config.train_batch_size or 0
+        self.usual_batch_size = config.train_batch_size or 0
         self._usual_trainers = config.world_size
         self._has_loader = config.loader is not None
         self._sealers = config.world_size  # The trainers of the step that was last committed.
@@ -62,12 +59,15 @@ class Progress:
         # From a resume, a load or a rollback until the next step, if no samples had been counted.
         self.lacks_position = False
         self.trainers = 0
+        # What a framework needs to go on from the last step, and from the open one. It is JSON.
+        self.bookmark: Any = None
+        self.next_bookmark: Any = None
         self.calls_in_step = 0  # Calls of `engine.step()` since the last boundary.
         self.is_weighted = False  # The script has given a backward of the open step a weight.
         self.deal: Deal | None = None
         self._scheduler_was_replaced = False
         is_kept = config.job is not None or config.periodic_save is not None
-        self._script = ScriptSchedule(is_kept, config.step_timeout_s)
+        self._script = ScriptSchedule(is_kept)
         # The job's schedule and its steps to come, for a scheduler that the script has yet to set.
         self._unclaimed: tuple[dict[str, Any], int] | None = None
         self._advances = 0  # The steps that the scheduler has behind it.
@@ -91,7 +91,7 @@ class Progress:
         """With loaders of their own, each of a step's `trainers` adds a part of the usual size."""
         if self.deal is not None:
             return self.deal.samples
-        return self._usual_batch_size * trainers // self._usual_trainers
+        return self.usual_batch_size * trainers // self._usual_trainers
 
     def replace_scheduler(self, scheduler: Scheduler | None) -> None:
         self._faults.pop("scheduler", None)
@@ -115,8 +115,8 @@ class Progress:
         return self._script.stepping()
 
     @property
-    def was_plain(self) -> bool | None:
-        """Whether `optimizer.step()` has ended the job's last step. It is None before the first."""
+    def was_plain(self) -> bool:
+        """Whether `optimizer.step()` has ended the job's last step, if it has one."""
         return self._script.was_plain
 
     def begin_step(self) -> None:
@@ -156,31 +156,30 @@ class Progress:
             "groups_were_added": self._groups_were_added(),
             "scheduler_was_replaced": self._scheduler_was_replaced,
             "loss_scaler": scaler,
+            "bookmark": self.bookmark,
             "data": {"samples": samples, "batch_size": self._batch_size(self._sealers)},
         }
         if extra_states:
             state["extra_state"] = extra_states
         return state | self._script.entries()
 
-    def state_for_commit(self, trainers: int) -> tuple[bytes, float]:
-        """Returns it, and within how many seconds a `restatement` will follow, or 0."""
+    def state_for_commit(self, trainers: int) -> tuple[bytes, bool]:
+        """Returns it, and whether a `restatement` will follow."""
         self._sealers = trainers
         schedule, scaler = self._schedule.state_dict(), self.scaler.state_dict()
         self._script.note_commit(schedule, self.steps)
         state = self._state(schedule, scaler, self.samples, self.extra_states.of_step)
-        return _pack(state), self._script.announce(state)
+        state["bookmark"] = self.next_bookmark
+        restates = self._script.announce(state)
+        return _pack(state), restates
 
     @property
     def may_restate(self) -> bool:
-        return self._script.may_restate
+        return self._script.is_watching and self.scheduler is not None
 
     def restatement(self, moment: Moment) -> bytes:
         """Returns the last commit's state with the script's changes of the schedule, if due."""
-        if not self._script.may_restate:
-            return b""
-        state = self._script.restated(self._schedule, is_certain=moment != "evaluation")
-        if moment == "training":
-            self._script.close()
+        state = self._script.restated(self._schedule, moment)
         return b"" if state is None else _pack(state)
 
     def state_for_leaving(self) -> bytes:
@@ -194,6 +193,7 @@ class Progress:
             return self.record_void(decision.reason)
         self._void_in_a_row, self._unclaimed = 0, None
         self.steps, self.lacks_position = decision.step, False
+        self.bookmark, self.next_bookmark = self.next_bookmark, None
         self.samples += 0 if decision.keeps_sums else self._batch_size(decision.trainers)
         skipped = decision.outcome == "skipped"
         self.skipped_steps += skipped
@@ -241,7 +241,7 @@ class Progress:
         The loss scale and the groups' hyperparameters are part of the optimizer's state.
         """
         self.steps, self.skipped_steps, self.samples = progress.step, progress.skipped_steps, 0
-        self._faults, self.lacks_position = {}, False
+        self._faults, self.lacks_position, self.bookmark = {}, False, None
         self._script.forget_commit()
         state = self._take_counts(progress, loss_scale=optimizer_state)
         if state is None and progress.client_state:
@@ -309,8 +309,9 @@ class Progress:
             data, is_pending = state["data"], progress.last_outcome is not None
             self.samples = int(data["samples"]) + int(data["batch_size"]) * is_pending
             # A run without a batch size has counted none.
-            self.samples = self.samples or self.steps * self._usual_batch_size
+            self.samples = self.samples or self.steps * self.usual_batch_size
             self.lacks_position = self.steps > 0 and not self.samples
+            self.bookmark = state.get("bookmark")
             if loss_scale:
                 self.scaler.load_state_dict(state["loss_scaler"])
         except (ArithmeticError, KeyError, RecursionError, TypeError, ValueError):
@@ -401,7 +402,6 @@ class Progress:
             log.warning("%s", fault)
 
     def record_void(self, reason: str) -> None:
-        self._script.close()
         self.is_consistent = True
         self._void_in_a_row += 1
         fate = "is dealt again" if self._has_loader else "dropped"
@@ -412,6 +412,7 @@ class Progress:
 
 def _pack(state: dict[str, Any]) -> bytes:
     """Leaves out what does not fit of the schedule. Whoever resumes replays that."""
+    state = {key: value for key, value in state.items() if key != "bookmark" or value is not None}
     text = json.dumps(state, separators=(",", ":"))
     if len(text) <= _native.MAX_CLIENT_STATE_BYTES or (schedule := state["schedule"]) is None:
         return text.encode()
@@ -421,8 +422,8 @@ def _pack(state: dict[str, Any]) -> bytes:
     return _pack(state | {"schedule": None if without == schedule else without})
 
 
-def _was_plain(progress: _native.Progress) -> bool | None:
+def _was_plain(progress: _native.Progress) -> bool:
     try:
         return bool(json.loads(progress.client_state)["is_plain"])
     except (KeyError, RecursionError, TypeError, ValueError):
-        return None
+        return progress.step == 0

@@ -17,7 +17,8 @@ from zerod._config import Config
 from zerod._engine.attached_model import AttachedModel
 from zerod._engine.interrupts import Interrupts
 from zerod._engine.micro_batches import MicroBatches
-from zerod._engine.progress import Moment, Progress
+from zerod._engine.progress import Progress
+from zerod._engine.script_schedule import Moment
 from zerod._gradients.gradients import Gradients
 from zerod._gradients.step_gradient import Norms, SumEdit, Use
 from zerod._model.tensors import JobTensor, Target, export
@@ -121,8 +122,8 @@ class Sealer:
         if not self._progress.may_restate:
             return
         with self._membership.lock:  # Any thread may run a forward pass.
-            if self._trainer.phase == "computing" and (state := self._progress.restatement(moment)):
-                self._membership.unless_lost(lambda: self._trainer.restate(state))
+            if state := self._progress.restatement(moment):
+                self._membership.unless_lost(lambda: self._trainer.restate(state, moment == "last"))
 
     def measure(self) -> Norms:
         """Seals unless it has, and waits for the other trainers to do so."""
@@ -193,21 +194,24 @@ class Sealer:
         self, use: Use, max_norm: float, as_if_applied: AbstractContextManager[None] = _NOTHING
     ) -> None:
         """Sends the commit, with a seal unless the last one still holds."""
+        self.restate("last")
         factors = [use.factors.get(i, 1.0) for i in range(max(use.factors, default=-1) + 1)]
         groups = group_values(self._progress.optimizer)
         description = self._attached.new_description()
         with as_if_applied:
             # A step that keeps sums is followed by another for the same samples.
             trainers = 0 if use.kept else self._membership.trainers
-            state, within_s = self._progress.state_for_commit(trainers)
-        commit = groups, max_norm, state, description, factors, use.ignored, use.kept, within_s
-        if not self._seal_unless_sealed(commit):
-            self._end_fetches()
-            self._membership.defer_failure(lambda: self._trainer.commit(commit))
+            state, restates = self._progress.state_for_commit(trainers)
+        self._send((groups, max_norm, state, description, factors, use.ignored, use.kept, restates))
 
     def commit_void(self) -> None:
         """Ends an attempt that is void, or that this trainer has abandoned."""
-        self.commit(Use(), 0)
+        self._send((group_values(self._progress.optimizer), 0, b"", b"", [], [], [], False))
+
+    def _send(self, commit: Any) -> None:
+        if not self._seal_unless_sealed(commit):
+            self._end_fetches()
+            self._membership.defer_failure(lambda: self._trainer.commit(commit))
 
     @property
     def _trainer(self) -> _native.Trainer:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-import torch
 from torch.optim import Optimizer
 
 from zerod._base.locking import exclusive
@@ -200,7 +199,7 @@ class Stepper:
                 "to others; call loss.backward() to train both, or this engine's backward too"
             )
         use = gradient.prepare_step(stepped)
-        if gradient.hides_overflow and self._config.dtype == torch.float16:
+        if gradient.hides_overflow and self._config.scales_loss:
             use.factors = dict.fromkeys(range(len(self._attached.tensors)), math.nan)
         if use.kept and self._progress.deal is not None:
             raise ConfigError(

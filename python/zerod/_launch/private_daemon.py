@@ -163,7 +163,7 @@ def gpu_flags(gpus: Mapping[str, str], holds_state: bool) -> list[str]:
 def private_command(host: str = "", join: str = "") -> list[str]:
     """Returns a command that listens on a free port of `host`, or else on an abstract socket."""
     listen = host_and_port(host, "0") if host else f"unix-abstract:zerod-{secrets.token_hex(8)}"
-    command = [_executable(), "--private", "--listen", listen, "--log-level", "error"]
+    command = [executable(), "--private", "--listen", listen, "--log-level", "error"]
     return command + [f"--join={join}"] * bool(join)
 
 
@@ -172,7 +172,7 @@ def host_and_port(host: str, port: str) -> str:
 
 
 def zeroctl_command(address: str) -> list[str]:
-    return [_executable("zeroctl"), "--address", address]
+    return [executable("zeroctl"), "--address", address]
 
 
 def await_exit(pid: int) -> None:
@@ -193,7 +193,7 @@ def _in_memory(text: str) -> int:
         return fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, 3)
 
 
-def _executable(name: str = "zerod") -> str:
+def executable(name: str = "zerod") -> str:
     """Returns the program of this very installation, whether or not that is on the PATH."""
     moved = Path(__file__).parents[2] / "bin" / name  # pip --target records another path.
     recorded = [file.locate() for file in metadata.files("zerod") or () if file.name == name]

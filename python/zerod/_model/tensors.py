@@ -278,7 +278,8 @@ def dtypes_under(model: nn.Module, dtype: torch.dtype | None) -> dict[int, torch
     patterns = _patterns_kept_in_fp32(model, dtype)
     dtypes = {}
     for name, owner, attribute, value in walk(model):
-        if not value.is_floating_point() or _is_float8(value):
+        # bitsandbytes may pack its 4-bit values into a tensor of a floating-point dtype.
+        if not value.is_floating_point() or _is_float8(value) or hasattr(value, "quant_state"):
             continue
         if any(name.startswith(path) and p.search(name[len(path) :]) for path, p in patterns):
             dtypes[id(value)] = torch.float32
@@ -349,7 +350,7 @@ def _check_supported(name: str, tensor: torch.Tensor, device: torch.device) -> N
     if hasattr(tensor, "ds_tensor"):
         raise ConfigError(
             f"DeepSpeed has partitioned {name}, by its own zero.Init or for an HfDeepSpeedConfig; "
-            "remove that, and use zerod.zero.Init or zerod.hf.from_pretrained"
+            "start the script with python -m zerod run, so that zerod stands in for it"
         )
     if not tensor.is_cpu and tensor.device != device:
         raise ConfigError(f"{name} is on {tensor.device}, but the trainer is on {device}")

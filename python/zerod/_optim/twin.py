@@ -26,6 +26,7 @@ Shared = dict[tuple[str | int, Any], Any]
 
 # zerod or a scheduler has put these on the optimizer.
 _NOT_ITS_OWN = {"state", "param_groups", "step", "train", "eval", "_opt_called"}
+_LENT = "_zerod_attributes"  # This attribute names further ones.
 _ABSENT = object()
 
 
@@ -236,11 +237,19 @@ def _holder(optimizer: Optimizer, place: str | int) -> Any:
     return vars(optimizer) if place == "attribute" else optimizer.state
 
 
+def lend_attributes(optimizer: Optimizer, /, **attributes: Any) -> None:
+    """Adds those that the optimizer lacks. They are no part of its state, and no twin has them."""
+    lent = vars(optimizer).setdefault(_LENT, {_LENT})
+    lent.update(name for name in attributes if not hasattr(optimizer, name))
+    vars(optimizer).update({name: value for name, value in attributes.items() if name in lent})
+
+
 def _shared_of(optimizer: Optimizer) -> Shared:
+    lent = vars(optimizer).get(_LENT, ())
     shared: Shared = {
         ("attribute", name): value
         for name, value in vars(optimizer).items()
-        if name not in _NOT_ITS_OWN and not _is_hooks(name)
+        if name not in _NOT_ITS_OWN and name not in lent and not _is_hooks(name)
     }
     for number, group in enumerate(optimizer.param_groups):
         shared |= {(number, key): value for key, value in group.items() if key != "params"}

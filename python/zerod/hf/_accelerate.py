@@ -13,9 +13,9 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.optim import Optimizer
 
+from zerod._base.replacing import replacing
 from zerod._compat.deepspeed_engine import DeepSpeedEngine
 from zerod._compat.initialize import start_engine
-from zerod._config.config import TEMPORARY_JOB
 from zerod._engine.engine import Engine, open_engines
 from zerod._launch.ranks import Launch
 from zerod._optim.combined import parameters_of
@@ -25,7 +25,6 @@ from zerod.hf._casts import EnginelessCasts
 from zerod.hf._document import NODE_LOCAL, Document
 from zerod.hf._dummies import replace_dummies
 from zerod.hf._optimizer import EngineOptimizer
-from zerod.hf._replacing import replacing
 from zerod.hf._scheduler import CountedScheduler
 
 
@@ -285,7 +284,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             ):
                 raise ConfigError(
                     "zerod.hf supports neither torch_compile nor dynamo_backend; call "
-                    " model.compile()"
+                    "model.compile()"
                 )
             vars(model)["_is_accelerate_prepared"] = True
 
@@ -294,10 +293,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         config = self.document.for_engine()
         earlier = [engine for engine in open_engines() if _hands_over(engine, model)]
         self._idle_engines = [each for each in self._idle_engines if each.zerod_control.is_open]
-        environ = dict(os.environ)
-        if environ.get("ZEROD_JOB") == environ.get(TEMPORARY_JOB):
-            environ.pop("ZEROD_JOB", None)  # A restarted script begins anew, or at a checkpoint.
-        return start_engine(model, config, optimizer, predecessors=earlier, environ=environ)
+        return start_engine(model, config, optimizer, predecessors=earlier, is_unedited=True)
 
     def _need_optimizer(self) -> EngineOptimizer:
         if not self._optimizers:

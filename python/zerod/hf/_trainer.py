@@ -17,8 +17,10 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from zerod._base.logs import log, warn_once
+from zerod._base.replacing import replacing
 from zerod._checkpoint.storage import Storage
 from zerod._compat.deepspeed_engine import DeepSpeedEngine
+from zerod._compat.transformers.resumption import resuming
 from zerod._engine.engine import Engine, open_engines
 from zerod._optim.builder import optimizer_from_config
 from zerod._optim.schedule import scheduler_from_config
@@ -39,7 +41,6 @@ from zerod.hf._nodes import complete_everywhere, shares_disk_with_lower_writer
 from zerod.hf._optim_names import class_with_a_rule
 from zerod.hf._optimizer import EngineOptimizer
 from zerod.hf._preemption import SaveAfterStep
-from zerod.hf._replacing import replacing
 
 _GLOBAL_BATCH = "global_batch"  # A key of a checkpoint's `client_state`.
 
@@ -136,7 +137,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         )
         if optimizer := self._open_optimizer():
             optimizer.attach_model()
-        with replacing(self.args, save_on_each_node=on_each_node):
+        config = self.accelerator.document.for_engine()
+        with replacing(self.args, save_on_each_node=on_each_node), resuming(self, config):
             output = super().train(folder, *args, **kwargs)
         if optimizer := self._open_optimizer():
             optimizer.let_go()
@@ -149,15 +151,6 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self.accelerator.prepare_model(self.model, evaluation_mode=True)
         with replacing(self.args, bf16_full_eval=False, fp16_full_eval=False):
             return super().evaluation_loop(*args, **kwargs)
-
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        engine = self.engine
-        if engine is not None and engine.resumed:
-            raise ConfigError(
-                f"the named job is at step {engine.global_steps}, but Trainer keeps its own "
-                "position: pass resume_from_checkpoint, or delete the job"
-            )
-        return super().training_step(*args, **kwargs)
 
     def _open_optimizer(self) -> EngineOptimizer | None:
         optimizer = self.optimizer
@@ -287,7 +280,6 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if checkpoint is None or not self._has_engine_state(checkpoint):
             return super()._load_optimizer_and_scheduler(checkpoint)  # type: ignore[no-any-return]
         engine = self._load_engine(checkpoint, weights_only=False)
-        engine.resumed = False
         storage = self._storage(checkpoint)
         if storage.call(os.path.exists, path := os.path.join(checkpoint, SCHEDULER_NAME)):
             self.lr_scheduler.load_state_dict(storage.call(torch.load, path, weights_only=True))

@@ -1,5 +1,6 @@
 """DeepSpeed's schedules."""
 
+from zerod._config.keys import DEEPSPEED_SCHEDULERS
 from zerod._optim.deepspeed_schedules import (
     LRRangeTest,
     OneCycle,
@@ -8,4 +9,13 @@ from zerod._optim.deepspeed_schedules import (
     WarmupLR,
 )
 
-__all__ = ["LRRangeTest", "OneCycle", "WarmupCosineLR", "WarmupDecayLR", "WarmupLR"]
+VALID_LR_SCHEDULES = list(DEEPSPEED_SCHEDULERS)
+
+__all__ = [
+    "VALID_LR_SCHEDULES",
+    "LRRangeTest",
+    "OneCycle",
+    "WarmupCosineLR",
+    "WarmupDecayLR",
+    "WarmupLR",
+]

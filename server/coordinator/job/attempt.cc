@@ -303,7 +303,7 @@ Verdict Attempt::CompareCommits() const {
   verdict.commit = *first.commit;
   *verdict.commit.mutable_use() = use;
   verdict.commit.set_client_state(owner->commit->client_state());
-  verdict.commit.set_restates_within_s(owner->commit->restates_within_s());
+  verdict.commit.set_restates(owner->commit->restates());
   verdict.state_owner = owner->member_id;
   return verdict;
 }

@@ -113,9 +113,9 @@ absl::Status Job::Route(Trainer& trainer, const v1::TrainerMessage& message) {
       return attempt_.OnReopen(trainer, message.reopen());
     case v1::TrainerMessage::kRestate:
       ZEROD_RETURN_IF_ERROR(CheckClientState(message.restate().client_state()));
-      if (!is_computing || !trainer.may_restate) return absl::OkStatus();
+      if (!trainer.may_restate || trainer.commit) return absl::OkStatus();
       ledger_.Restate(message.restate().client_state());
-      readers_.StopAwaitingState();
+      if (message.restate().is_last()) readers_.StopAwaitingState();
       return absl::OkStatus();
     case v1::TrainerMessage::kLeave:
       ZEROD_RETURN_IF_ERROR(removals_.OnLeave(
@@ -434,10 +434,9 @@ void Job::Conclude(const Verdict& verdict) {
   const std::vector<Trainer*> admitted = admissions_.AdmitAtDecision(
       verdict.outcome, may_change && !moves && !recovery_.BlocksAdmission());
   v1::Decision decision = attempt_.Conclude(verdict, members.size());
-  const absl::Duration restates_within = absl::Seconds(verdict.commit.restates_within_s());
   if (counts) {
     readers_.SaveIfDue(admissions_.cohort().periodic_save(), ledger_.TakeCheckpointLoss(),
-                       restates_within);
+                       verdict.commit.restates());
   }
   if (!members.empty()) decision.set_warning(saves_.TakeWarning());
   decision.set_moves(moves);
@@ -453,8 +452,8 @@ void Job::Conclude(const Verdict& verdict) {
     const bool still_holds = member->holds_step && !may_change;
     member->BeginAttempt(moves ? Trainer::State::kMoving : Trainer::State::kComputing);
     member->holds_step = still_holds;
-    member->may_restate = counts && member->member_id == verdict.state_owner &&
-                          restates_within > absl::ZeroDuration();
+    member->may_restate =
+        counts && member->member_id == verdict.state_owner && verdict.commit.restates();
     *decision.mutable_seat() = membership_.SeatOf(*member);
     *outbox_.ToTrainer(member->peer, state().stamp).mutable_decision() = decision;
   }

@@ -301,9 +301,8 @@ bool Membership::HaveAllAnswered() const {
 }
 
 bool Membership::ExpectsRestate() const {
-  return std::ranges::any_of(members_, [](const Trainer* member) {
-    return member->may_restate && member->state != Trainer::State::kSealed;
-  });
+  return std::ranges::any_of(
+      members_, [](const Trainer* member) { return member->may_restate && !member->commit; });
 }
 
 bool Membership::IsOrdered() const {

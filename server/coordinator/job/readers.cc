@@ -325,7 +325,7 @@ absl::Status Readers::CheckPeriodic(const v1::PeriodicSave& periodic) const {
 }
 
 void Readers::SaveIfDue(const std::optional<v1::PeriodicSave>& periodic, bool has_lost_checkpoint,
-                        absl::Duration awaits_state_for) {
+                        bool awaits_state) {
   if (!periodic || (!has_lost_checkpoint && state_.progress.step() % periodic->every_steps() != 0))
     return;
   v1::Save ask;
@@ -340,9 +340,7 @@ void Readers::SaveIfDue(const std::optional<v1::PeriodicSave>& periodic, bool ha
   save.was_periodic = true;
   save.publish.set_periodic(true);
   save.publish.set_keep(periodic->keep());
-  if (awaits_state_for > absl::ZeroDuration()) {
-    save.awaits_state_for = std::min(awaits_state_for, step_timeout_ / 2);
-  }
+  if (awaits_state) save.awaits_state_for = step_timeout_ / 2;
 }
 
 void Readers::StopAwaitingState() {

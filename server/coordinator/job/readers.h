@@ -54,9 +54,9 @@ class Readers {
   // Refuses a directory that the job's daemons may not write.
   absl::Status CheckPeriodic(const v1::PeriodicSave& periodic) const;
   // Call this after each step. A job that `has_lost_checkpoint` is saved at once. The save
-  // is written meanwhile, but its publication `awaits_state_for` a call of StopAwaitingState.
+  // is written meanwhile, but if it `awaits_state`, it is published only after StopAwaitingState.
   void SaveIfDue(const std::optional<v1::PeriodicSave>& periodic, bool has_lost_checkpoint,
-                 absl::Duration awaits_state_for = absl::ZeroDuration());
+                 bool awaits_state);
   // A save that was waiting takes the client state that the job now has for its step.
   void StopAwaitingState();
 

@@ -308,16 +308,17 @@ class RestateTest : public ReadersTest {
     EndWrite(trainer_);
     v1::Commit commit = CommitOf();
     commit.set_client_state("committed");
-    commit.set_restates_within_s(5);
+    commit.set_restates(true);
     Seal(trainer_, commit);
     Measure(MeasurementOf(1, {0}), MeasurementOf(1, {1}));
     Obey();
     Obey();
   }
 
-  void Restate(const std::string& state) {
+  void Restate(const std::string& state, bool is_last) {
     v1::TrainerMessage message;
     message.mutable_restate()->set_client_state(state);
+    message.mutable_restate()->set_is_last(is_last);
     Say(trainer_, message);
   }
 
@@ -328,16 +329,18 @@ class RestateTest : public ReadersTest {
 };
 
 TEST_F(RestateTest, ThePublicationWaitsForTheNewState) {
-  Pass(absl::Seconds(4));
+  Restate("early", /*is_last=*/false);
+  Pass(kStepTimeout / 4);
   EXPECT_EQ(PublishedState(), "");
-  Restate("restated");
+  Restate("restated", /*is_last=*/true);
   EXPECT_EQ(PublishedState(), "restated");
   EXPECT_EQ(Command().publish().ledger().progress().last_outcome(), v1::OUTCOME_APPLIED);
 }
 
-TEST_F(RestateTest, ItWaitsNoLongerThanWasAnnounced) {
-  Pass(absl::Seconds(6));
-  EXPECT_EQ(PublishedState(), "committed");
+TEST_F(RestateTest, ItWaitsNoLongerThanHalfOfTheStepTimeout) {
+  Restate("early", /*is_last=*/false);
+  Pass(kStepTimeout / 2 + absl::Seconds(1));
+  EXPECT_EQ(PublishedState(), "early");
 }
 
 TEST_F(RestateTest, ItDoesNotWaitForAMemberThatHasGone) {

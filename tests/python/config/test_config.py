@@ -47,10 +47,12 @@ def test_defaults():
         "world_size": 1,
         "dtype": None,
         "auto_cast": False,
+        "autocast_dtype": None,
         "loss_scale": LossScaleConfig(dynamic=False, initial=1),
         "gradient_clipping": 1.0,
         "has_gradient_clipping": False,
         "gradient_accumulation_steps": 1,
+        "manages_accumulation": True,
         "train_batch_size": None,
         "train_micro_batch_size_per_gpu": None,
         "optimizer": None,
@@ -66,7 +68,7 @@ def test_defaults():
         "overlap_step": False,
         "step_timeout_s": 1800,
         "tensor_parallel": 1,
-        "reports": Reports(0, False, None),
+        "reports": Reports(0, False, {}),
         "prefers_universal": False,
         "node_local_storage": False,
         "left_to_auto": (),
@@ -165,8 +167,10 @@ def test_a_tensor_parallel_group_counts_once_and_needs_what_it_needs():
     config = load(split | batch_keys((24, 4, None)), world_size=4)
     assert (config.tensor_parallel, config.gradient_accumulation_steps) == (2, 3)
     assert load(split | batch_keys((24, 4, 3)), world_size=None).world_size == 4
+    as_accelerate_counts = load(split | batch_keys((16, 4, 1)), world_size=4)
+    assert as_accelerate_counts == load(split | batch_keys((8, 4, 1)), world_size=4)
     for more, expected in [
-        (batch_keys((16, 4, 1)), "the number of tensor-parallel groups is 2"),
+        (batch_keys((12, 4, 1)), "the number of tensor-parallel groups is 2"),
         ({"zero_optimization": {"stage": 3}}, "stage of 0, 1 or 2"),
         ({"zerod": {"team": "host"}}, "remove zerod.team"),
         ({"zerod": {"deterministic": True}}, "needs lone trainers"),
@@ -230,13 +234,15 @@ def test_batch_sizes_that_do_not_multiply(given):
         ("gradient_allreduce_op", "sum", 'is "sum": not supported'),
         ("fp16", True, 'is true: expected an object, {"enabled": true}'),
         ("fp16.enabled", "false", 'is "false": expected true or false'),
+        ("fp16.enabled", 2, "is 2: expected true or false"),
+        ("torch_autocast.dtype", "fp32", 'is "fp32": expected "bfloat16" or "float16"'),
         ("amp", {"enabled": True}, 'is {"enabled": true}: not supported'),
         ("optimizer.type", "OneBitAdam", 'is "OneBitAdam": expected "Adam", "AdamW", "SGD", "L'),
         ("optimizer.params.lr", "auto", 'is "auto"'),
         ("optimizer.params.betas", [0.9, 1], "is [0.9, 1]: expected two numbers"),
         ("optimizer.params.max_grad_norm", 1, "is 1: gradient_clipping"),
         ("scheduler.type", "warmuplr", 'is "warmuplr": expected "WarmupLR", '),
-        ("scheduler.params.warmup_max_lr", "auto", 'is "auto", which only zerod.hf can fill in'),
+        ("scheduler.params.warmup_max_lr", "auto", 'is "auto", which only Hugging Face can'),
         ("steps_per_print", 0.5, "is 0.5: expected a whole number"),
         ("tensor_parallel.autotp_size", 2, "is 2, which does not divide the launch's 1"),
         ("zerod.transport", "nccl", 'is "nccl", but this trainer is not on a GPU'),
@@ -375,11 +381,37 @@ def test_a_misspelt_key_is_refused_with_a_suggestion(path, meant):
 
 def test_other_unknown_keys(caplog):
     assert "fp16 takes auto_cast, " in refusal({"fp16": {"zzz": 1}})
-    assert "an object of its own" in refusal({"zero_optimization.stage": 2})
+    assert "an object of its own" in refusal({"zerod.elastic": True})
     assert load({"dataset_name": "wiki"}) == load({})
     assert [(r.levelname, "dataset_name" in r.message) for r in caplog.records] == [
         ("WARNING", True)
     ]
+
+
+def test_dotted_keys_at_the_top_are_ignored_as_deepspeed_ignores_them(caplog):
+    of_trl = "zero_optimization.reduce_bucket_size", "zero_optimization.stage3_prefetch_bucket_size"
+    assert load(dict.fromkeys(of_trl, 64)) == replace(load({}), no_effect=of_trl)
+    assert not caplog.records
+    assert load({"zero_optimization.stage": 2}) == load({})
+    assert "zero_optimization.stage: write each part of the path as an object" in caplog.text
+
+
+@pytest.mark.parametrize("flag", [False, True])
+def test_1_and_0_stand_for_true_and_false(flag):
+    def written_with(value, off):
+        sections = {"bf16": {"enabled": value}, "fp16": {"enabled": off}, "amp": {"enabled": off}}
+        return load(
+            {"wall_clock_breakdown": value, "zero_allow_untested_optimizer": value} | sections
+        )
+
+    assert written_with(int(flag), 0) == written_with(flag, False)
+    assert written_with(int(flag), 0).reports.wall_clock is flag
+
+
+def test_zerods_loader_needs_managed_accumulation():
+    source = {"train_batch_size": 4, "managed_gradient_accumulation": False}
+    with pytest.raises(ConfigError, match="zerod's loader ends the steps"):
+        load_config(source, world_size=1, environ={}, has_data=True)
 
 
 def test_the_environment_overrides_the_file():

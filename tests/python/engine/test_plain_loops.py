@@ -592,12 +592,36 @@ def _rank_1_runs_more_passes(state, config):
 def _rank_1_accumulates_more(run):
     """PyTorch alone has both ranks' losses, so it takes rank 1's extra one by itself."""
     if 1 in run.ranks:
-        with no_sync(run):
-            inputs = torch.ones(2, 12)
-            (run.model(inputs).mean() / len(run.ranks)).backward()
+        with no_sync(run):  # As in DDP, it counts where the forward pass is.
+            loss = run.model(torch.ones(2, 12)).mean()
+        (loss / len(run.ranks)).backward()
     run.loss().backward()
     run.see(clip_grad_norm_(run.parameters, 0.1))
     run.optimizer.step()
+
+
+def _rank_0_is_interrupted(state, config):
+    def two_passes(run):
+        run.optimizer.zero_grad()
+        for _ in range(2):
+            run.loss().backward()
+        run.optimizer.step()
+
+    def program(run):
+        run.loss().backward()
+        if state.rank == 0:
+            with contextlib.suppress(KeyboardInterrupt), run.engine._follower.resumable():
+                raise KeyboardInterrupt
+        else:
+            run.optimizer.step()
+        two_passes(run)
+        run.see(run.engine.global_steps)
+
+    return in_zerod(state, program, config)[0]
+
+
+def test_ranks_still_meet_after_one_was_interrupted(clusters, launch):
+    assert together(launch(2), _rank_0_is_interrupted, plain_config(2, clusters[2])) == [[1], [1]]
 
 
 @pytest.mark.parametrize("team", ["none", "world"])

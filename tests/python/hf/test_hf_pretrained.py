@@ -1,7 +1,5 @@
 """zerod.hf.from_pretrained against the from_pretrained of transformers."""
 
-import json
-
 import peft
 import pytest
 import torch
@@ -14,9 +12,9 @@ import zerod.hf
 from llamas import make_model
 from models import stage3
 from oracle import assert_same
+from zerod._compat.transformers.unread import UnreadTensor
 from zerod._model.lazy import backing_of
 from zerod._weights import from_files
-from zerod.hf._unread import UnreadTensor
 
 WIDE = {"hidden_size": 128, "num_hidden_layers": 1}
 EXPERTS = {"moe_intermediate_size": 32, "num_experts_per_tok": 2}
@@ -125,15 +123,19 @@ def test_an_adapters_folder_and_a_file_of_torch_save(tmp_path, caplog):
     assert "loaded whole" in caplog.text
 
 
-def test_placing_and_quantizing_are_refused(tmp_path):
+def test_placing_is_refused(tmp_path):
     make_model().save_pretrained(tmp_path)
     with pytest.raises(zerod.ConfigError, match="does not take device_map="):
         zerod.hf.from_pretrained(AutoModelForCausalLM, tmp_path, device_map="auto")
-    config = json.loads((tmp_path / "config.json").read_text())
-    config["quantization_config"] = {"quant_method": "gptq", "bits": 4}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(zerod.ConfigError, match="is quantized"):
-        zerod.hf.from_pretrained(AutoModelForCausalLM, tmp_path)
+
+
+def test_a_quantized_model_is_loaded_as_usual(tmp_path):
+    make_model(**WIDE).save_pretrained(tmp_path)
+    options = {"quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True)}
+    model = zerod.hf.from_pretrained(AutoModelForCausalLM, tmp_path, **options)
+    expected = AutoModelForCausalLM.from_pretrained(tmp_path, **options)
+    assert model.is_loaded_in_4bit
+    assert torch.equal(model(IDS).logits, expected(IDS).logits)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Scripts that step, replace or restore the scheduler themselves, as Lightning does."""
 
+import warnings
 from functools import partial
 
 import pytest
@@ -13,7 +14,6 @@ from torch.optim.lr_scheduler import (
 
 import zerod
 from oracle import ADAMW, DECAY, Language, Oracle, make_config, run_steps, tokens
-from processes import eventually
 from programs import Run, Small, adamw, plain_config
 
 GAMMA = DECAY["params"]["gamma"]
@@ -106,10 +106,25 @@ def _after_an_evaluation(run, scheduler, step):
         scheduler.step()
 
 
+def _after_another_pass(run, scheduler, _):
+    """A GAN's loop runs the discriminator again before it steps the schedulers."""
+    run.loss().backward()
+    scheduler.step()
+
+
+def _with_a_cut_after_an_evaluation(run, scheduler, step):
+    scheduler.step()
+    with torch.no_grad():
+        run.loss()
+    run.optimizer.param_groups[0]["lr"] /= step
+
+
 _HALVING = partial(ExponentialLR, gamma=0.5)
 # Each has a scheduler, and what a plain loop does with it after a step.
 PLAIN_SCHEDULES = {
     "by epochs": (_HALVING, _after_an_evaluation),
+    "late": (_HALVING, _after_another_pass),
+    "with cuts": (_HALVING, _with_a_cut_after_an_evaluation),
     "irregular": (_HALVING, lambda _, scheduler, step: step in (1, 4) and scheduler.step()),
     "by a metric": (
         partial(ReduceLROnPlateau, patience=0),
@@ -164,11 +179,15 @@ def test_a_plain_loop_that_crashes_in_any_step_has_its_scheduler_where_it_was(cl
         run.engine._connection.close()  # As if it had crashed.
 
 
-def test_a_periodic_save_does_not_wait_long_for_a_loop_that_schedules_each_step(tmp_path):
-    config = plain_config(2, None, checkpoint={"dir": str(tmp_path), "every_steps": 3})
+def test_a_scheduler_that_is_stepped_before_the_optimizer_is_not_saved_ahead(tmp_path):
+    config = plain_config(2, None, checkpoint={"dir": str(tmp_path), "every_steps": 2})
     run, scheduler = _start_plain("irregular", config)
     for _ in range(3):
-        run.steps(1)
-        scheduler.step()
-    eventually((tmp_path / "latest").exists)
+        run.optimizer.zero_grad()
+        run.loss().backward()
+        with warnings.catch_warnings(action="ignore"):
+            scheduler.step()
+        run.optimizer.step()
+    run.engine.load_checkpoint(tmp_path)
+    assert _where(run, scheduler) == (2, [0.01 / 4], 2)
     run.engine.close()

@@ -4,6 +4,7 @@ A sample is named by its page and by some text that only it has there. Each is i
 """
 
 import contextlib
+import fnmatch
 import io
 import json
 import os
@@ -127,6 +128,18 @@ COMPONENT = ("kubernetes.md", "components:")
 COMMANDS = [PLAN, SPLIT, MIGRATE, LAUNCH, LAUNCH_NODES, SECURE, JOIN, ELECT]
 COMMANDS += [GPUS, STATUS, CMAKE, COMPONENT]
 
+# Stubs take the frameworks' place here. The tests in compat/ run the real ones.
+RECIPES = [
+    ("README.md", "zerod run"),
+    ("frameworks.md", "-- deepspeed"),
+    ("frameworks.md", "-- torchrun"),
+    ("frameworks.md", "accelerate launch"),
+    ("frameworks.md", "trl sft"),
+    ("frameworks.md", "--strategy"),
+    ("frameworks.md", "llamafactory-cli"),
+    ("frameworks.md", "--max-restarts"),
+]
+
 # The test that takes each from the page.
 ELSEWHERE = {
     ("kubernetes.md", "resources:"): "deploy/test_kubernetes.py",
@@ -171,7 +184,7 @@ def sample(name, changes=()):
 
 
 def test_every_sample_is_run_or_has_a_reason():
-    entered = [*PYTHON, *CONFIGURATIONS, *COMMANDS, *ELSEWHERE, *NOT_RUN]
+    entered = [*PYTHON, *CONFIGURATIONS, *COMMANDS, *RECIPES, *ELSEWHERE, *NOT_RUN]
     for page, mark in entered:
         found = sum(mark in text for text in samples(page))
         assert found == 1, f"{found} samples of {page} have {mark!r}"
@@ -205,6 +218,18 @@ def test_every_link_resolves_and_the_readme_leads_to_every_page():
                 listed.add(target.name)
     assert not broken
     assert PAGES.keys() <= listed
+
+
+def test_the_migration_page_lists_the_names_of_the_stand_in():
+    """The error for a name that zerod lacks sends its reader there."""
+    from zerod._stand_in.modules import _NAMES
+
+    section = prose(PAGES["migration.md"]).split("### The names")[1].split("###")[0]
+    listed = re.findall(r"`(.+?)`", section)
+    names = {name for module, members in _NAMES.items() for name in (module, *members) if name}
+    # Two are zerod's own, and the last exists only for transformers to replace.
+    names -= {"load_safetensors", "Mismatches", "zero_wrapper_for_fp_tensor_constructor"}
+    assert not names.difference(*(fnmatch.filter(names, pattern) for pattern in listed))
 
 
 def prelude():
@@ -336,6 +361,28 @@ def test_launches(name, ranks, project, launch):
         each.result()
     assert {file.stem for file in project.glob("*.ran")} == set(map(str, range(ranks)))
     assert (project / "0.ran").read_text().startswith("--local_rank=0")
+
+
+def run_recipe(state, directory, line):
+    os.environ["PATH"] = f"{directory}:{os.environ['PATH']}"
+    python_m_zerod(state, directory, re.sub(r"^\w+=\w+ ", "", line))
+
+
+@pytest.mark.parametrize("name", RECIPES, ids=" ".join)
+def test_zerod_stands_in_for_deepspeed_in_each_recipe(name, project, launch):
+    stub = (
+        f"#!{sys.executable}\n"
+        "import importlib.metadata, pathlib\n"
+        "pathlib.Path('version').write_text(importlib.metadata.version('deepspeed'))\n"
+    )
+    for program in ("train.py", "python", "torchrun", "accelerate", "trl", "llamafactory-cli"):
+        (project / program).write_text(stub)
+        (project / program).chmod(0o755)
+    for line in sample(name).splitlines():
+        launch(1, alone=True)[0].call(run_recipe, project, line)
+        version = (project / "version").read_text()
+        assert version.endswith("+zerod") and f"`{version}`" in prose(PAGES["frameworks.md"])
+        (project / "version").unlink()
 
 
 # A daemon would keep its terminal. Here the script goes on once it is ready, and ends it on exit.

@@ -13,8 +13,9 @@ from typing import NoReturn
 from torch.distributed import DistError
 from torch.distributed.elastic.multiprocessing.api import SignalException
 
-from zerod._base.logs import first_line, log
+from zerod._base.logs import enable, first_line, log
 from zerod._cli.launcher.agent import run_trainers
+from zerod._cli.launcher.arguments import add_arguments
 from zerod._cli.launcher.job_cleanup import JobCleanup
 from zerod._cli.launcher.node_plan import NodePlan, plan_node
 from zerod._cli.launcher.nodes import START_TIMEOUT_S, Nodes
@@ -23,9 +24,17 @@ from zerod._config.config import READ_BY_LAUNCHER, TEMPORARY_JOB
 from zerod._config.credentials import generate_secrets
 from zerod._config.launcher_defaults import as_defaults
 from zerod._launch.private_daemon import DaemonProcess, private_command, zeroctl_command
+from zerod._launch.stand_in import standing_in
 from zerod.errors import ConfigError, Unavailable, ZerodError
 
 _NOTICE_S = 3
+
+
+def main(args: list[str] | None = None) -> NoReturn:
+    """An installed DeepSpeed's own `deepspeed` program calls this while zerod stands in."""
+    add_arguments(parser := argparse.ArgumentParser(prog="deepspeed", allow_abbrev=False))
+    enable()
+    raise SystemExit(launch(parser.parse_args(args)))
 
 
 def launch(flags: argparse.Namespace) -> int:
@@ -100,7 +109,9 @@ def _run(plan: NodePlan, nodes: Nodes, cleanup: ExitStack) -> int:
     }
     defaults = {name: value for name, value in chosen.items() if name not in plan.overrides}
     os.environ.update(plan.environment | plan.overrides | as_defaults(defaults, os.environ))
-    return run_trainers(plan, nodes, check_daemon)
+    with standing_in(os.environ) as variables:
+        os.environ.update(variables)
+        return run_trainers(plan, nodes, check_daemon)
 
 
 def _stop_daemon(daemon: DaemonProcess) -> None:

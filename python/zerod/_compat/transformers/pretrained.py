@@ -6,6 +6,8 @@ and newly initialized. It is merely given the files' large tensors unread.
 
 import math
 import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,14 +19,17 @@ from torch.nn.modules.module import (
     register_module_parameter_registration_hook,
 )
 from transformers import PreTrainedConfig, modeling_utils
+from transformers.integrations import deepspeed as deepspeed_integration
 
 from zerod._base.logs import log
+from zerod._base.replacing import replacing
+from zerod._compat.deferring import Init
+from zerod._compat.parameters import label
+from zerod._compat.transformers.unread import UnreadTensor
 from zerod._model import lazy
 from zerod._model.deferred import MIN_ELEMENTS, Deferred, DeferredStore
 from zerod._weights.from_files import recipe_for
 from zerod.errors import ConfigError
-from zerod.hf._replacing import replacing
-from zerod.hf._unread import UnreadTensor
 
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
 _REFUSED = {
@@ -32,7 +37,7 @@ _REFUSED = {
         ("device_map", "device_mesh", "distributed_config", "tp_plan", "tp_size"),
         "the engine decides where the weights are",
     ),
-    **dict.fromkeys(("gguf_file", "quantization_config"), "quantized models are not supported"),
+    "gguf_file": "such a file cannot be read a tensor at a time",
 }
 
 
@@ -42,32 +47,63 @@ def from_pretrained(
     """Returns what `model_class.from_pretrained` returns for the same arguments.
 
     Large parameters stay in their safetensors files until an engine uploads them, one at a time.
+    A quantized model is loaded as usual, since each rank must hold its quantized weights.
     """
-    _check_supported(name := os.fspath(name), options)
+    if _is_quantized(name := os.fspath(name), options):
+        return model_class.from_pretrained(name, *args, **options)
+    for option, reason in _REFUSED.items():
+        if options.get(option) is not None:
+            raise ConfigError(f"zerod.hf.from_pretrained does not take {option}=: {reason}")
+    return _load_unread(model_class.from_pretrained, name, *args, **options)
+
+
+def load_at_stage3(load: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """Takes the place of transformers' own way, in which rank 0 reads the whole model."""
+    name = args[0] if args else options.get("pretrained_model_name_or_path")
+    is_placed = any(options.get(option) is not None for option in _REFUSED)
+    if name is None or is_placed or _is_quantized(os.fspath(name), options):
+        return load(*args, **options)
+    options.pop("pretrained_model_name_or_path", None)
+    with _without_deepspeed():
+        loaded = _load_unread(load, name, *args[1:], **options)
+    label(*(loaded[0] if isinstance(loaded, tuple) else loaded).parameters())
+    return loaded
+
+
+def build_at_stage3(build: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """Every rank notes how the weights are initialized, so that none has to keep their values."""
+    if modeling_utils._is_quantized or modeling_utils._is_ds_init_called:
+        return build(*args, **options)
+    with _without_deepspeed(), Init():
+        return build(*args, **options)
+
+
+def _without_deepspeed() -> AbstractContextManager[None]:
+    return replacing(deepspeed_integration, _hf_deepspeed_config_weak_ref=None)
+
+
+def _load_unread(load: Callable[..., Any], name: Any, /, *args: Any, **options: Any) -> Any:
     loading = _Loading()
     with (
         replacing(modeling_utils, safe_open=loading.open),
         register_module_parameter_registration_hook(loading.defer_parameter),
         register_module_buffer_registration_hook(_read_buffer),
     ):
-        result = model_class.from_pretrained(name, *args, **options)
+        result = load(name, *args, **options)
     loading.store.clear()
     if not loading.has_opened_a_file:
         log.warning("%s is loaded whole on each rank, since it has no safetensors to map", name)
     return result
 
 
-def _check_supported(name: str, options: dict[str, Any]) -> None:
-    for option, reason in _REFUSED.items():
-        if options.get(option) is not None:
-            raise ConfigError(f"zerod.hf.from_pretrained does not take {option}=: {reason}")
+def _is_quantized(name: str, options: dict[str, Any]) -> bool:
     if isinstance(config := options.get("config") or name, PreTrainedConfig):
         values = config.to_dict()
     else:
         hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
         values = PreTrainedConfig.get_config_dict(config, **hub)[0]
-    if any(part.get("quantization_config") for part in (values, values.get("text_config") or {})):
-        raise ConfigError(f"{name} is quantized, which zerod does not support")
+    parts = options, values, values.get("text_config") or {}
+    return any(part.get("quantization_config") is not None for part in parts)
 
 
 class _Loading:

@@ -1,0 +1,166 @@
+"""Where a Trainer stands in a step, so that another process can go on from there.
+
+The job gets the *bookmark* with the step's commit, so the two always match. What differs between
+ranks, or grows with the run, goes into a folder of `output_dir` just before.
+"""
+
+import json
+import random
+import zlib
+from array import array
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+from transformers.trainer_callback import ExportableState
+
+from zerod._base.logs import warn_once
+from zerod._base.tagged_json import decode, encode
+from zerod._checkpoint.storage import Storage
+from zerod._optim.schedule import Schedule
+from zerod.errors import StorageTimeout
+
+_FOLDER = "_zerod"  # `push_to_hub` leaves out names that begin so.
+_STATE = """epoch global_step total_flos num_input_tokens_seen best_metric best_global_step
+    best_model_checkpoint"""
+# These are as they were when the step began.
+_COUNTERS = "current_flos", "_globalstep_last_logged"
+# TRL gathers these while it computes the loss, for its next log.
+_OF_TRL = "_metrics", "_total_train_tokens"
+
+
+def capture_shared(trainer: Any, schedule: Schedule | None) -> dict[str, Any]:
+    """Returns what is the same on all ranks."""
+    return {
+        "state": encode({name: getattr(trainer.state, name) for name in _STATE.split()}),
+        "callbacks": encode([each.state()["attributes"] for each in _stateful(trainer)]),
+        "schedule": schedule and schedule.state_dict(),
+    }
+
+
+def restore_shared(trainer: Any, schedule: Schedule | None, shared: dict[str, Any]) -> None:
+    vars(trainer.state).update(decode(shared["state"]))
+    for callback, attributes in zip(_stateful(trainer), decode(shared["callbacks"]), strict=False):
+        for name in attributes.keys() & vars(callback).keys():
+            setattr(callback, name, attributes[name])
+    if schedule is not None and shared["schedule"] is not None:
+        schedule.load_state_dict(shared["schedule"])
+
+
+def capture_counters(trainer: Any) -> dict[str, Any]:
+    counters = {name: getattr(trainer, name) for name in _COUNTERS}
+    return counters | {"loss": trainer._tr_loss.clone()}
+
+
+def restore_counters(trainer: Any, counters: dict[str, Any]) -> None:
+    vars(trainer).update({name: counters[name] for name in _COUNTERS})
+    trainer._tr_loss.copy_(counters["loss"])
+    # As after a checkpoint, the final `train_loss` is that of the steps of this process.
+    trainer._total_loss_scalar = -float(counters["loss"])
+
+
+def capture_metrics(trainer: Any) -> dict[str, Any]:
+    metrics = {name: vars(trainer)[name] for name in _OF_TRL if name in vars(trainer)}
+    if trainer.args.include_num_input_tokens_seen in ("no", False):  # TRL then counts them.
+        metrics["tokens"] = trainer.state.num_input_tokens_seen
+    return metrics
+
+
+def restore_metrics(trainer: Any, metrics: dict[str, Any]) -> None:
+    for name, value in metrics.items():
+        if name == "tokens":
+            trainer.state.num_input_tokens_seen = value
+        elif isinstance(value, dict):
+            for mode, own in value.items():
+                getattr(trainer, name)[mode].update(own)
+        else:
+            setattr(trainer, name, value)
+
+
+def capture_random(device: torch.device) -> dict[str, Any]:
+    version, words, gauss = random.getstate()
+    state = {
+        "python": (version, array("I", words).tobytes(), gauss),
+        "numpy": numpy.random.get_state(),
+        "cpu": torch.get_rng_state(),
+    }
+    if device.type != "cpu":
+        state["device"] = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def restore_random(device: torch.device, state: dict[str, Any]) -> None:
+    version, words, gauss = state["python"]
+    random.setstate((version, tuple(array("I", words)), gauss))
+    numpy.random.set_state(state["numpy"])
+    torch.set_rng_state(state["cpu"])
+    if device.type != "cpu" and "device" in state:
+        torch.get_device_module(device).set_rng_state(state["device"], device)
+
+
+def _stateful(trainer: Any) -> list[Any]:
+    callbacks = trainer.callback_handler.callbacks
+    return [each for each in callbacks if isinstance(each, ExportableState)]
+
+
+class SideFiles:
+    """One rank's files. They are not synced, and training goes on if they cannot be written."""
+
+    def __init__(
+        self, output_dir: str, run: str, rank: int, keeps_logs: bool, timeout_s: float
+    ) -> None:
+        self._folder = Path(output_dir, _FOLDER)
+        self._storage = Storage(self._folder, timeout_s)
+        self._rank = rank
+        self._keeps_logs = keeps_logs
+        self._run = run  # All ranks have the same, and no other run has.
+        self._logs = {"entries": 0, "bytes": 0, "checksum": 0}  # What has been written.
+        self._is_broken = False
+
+    def write(self, step: int, own: Any, logs: list[dict[str, Any]]) -> dict[str, Any]:
+        """Returns the key with which `read` finds them. The last step's file stays."""
+        lines = b"".join(
+            json.dumps(entry, default=str).encode() + b"\n"
+            for entry in logs[self._logs["entries"] :]
+        )
+        offset, key = self._logs["bytes"], f"{self._run} {step}"
+        if not self._is_broken:
+            try:
+                text = json.dumps({"key": key, "own": own})
+                self._storage.call(self._write, step, text, offset, lines)
+            except (OSError, StorageTimeout) as error:
+                self._is_broken = True
+                warn_once(f"a restart will lack the logs and the random state: {error}")
+        checksum = zlib.crc32(lines, self._logs["checksum"])
+        self._logs = {"entries": len(logs), "bytes": offset + len(lines), "checksum": checksum}
+        return {"key": key, "step": step, "logs": self._logs}
+
+    def read_own(self, written: dict[str, Any]) -> Any:
+        """Returns None if the file is missing, or is of another step."""
+        with suppress(OSError, ValueError, KeyError):
+            found = json.loads(self._storage.call(self._own_path(written["step"]).read_bytes))
+            return found["own"] if found["key"] == written["key"] else None
+        return None
+
+    def read_logs(self, written: dict[str, Any]) -> list[dict[str, Any]] | None:
+        lines = b""
+        with suppress(OSError):
+            lines = self._storage.call((self._folder / "logs.jsonl").read_bytes)
+        lines = lines[: written["logs"]["bytes"]]
+        if zlib.crc32(lines) != written["logs"]["checksum"]:
+            return None
+        return list(map(json.loads, lines.splitlines()))
+
+    def _own_path(self, step: int) -> Path:
+        return self._folder / f"rank{self._rank}-{'odd' if step % 2 else 'even'}.json"
+
+    def _write(self, step: int, text: str, offset: int, lines: bytes) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._own_path(step).write_text(text)
+        if self._keeps_logs and lines:
+            (path := self._folder / "logs.jsonl").touch()
+            with path.open("r+b") as file:  # A resumed run writes the same bytes over the old.
+                file.seek(offset)
+                file.write(lines)

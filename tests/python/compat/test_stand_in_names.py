@@ -1,0 +1,85 @@
+"""What a program finds under the name `deepspeed` while zerod stands in."""
+
+import importlib
+import pkgutil
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+import zerod
+
+# What transformers, accelerate, TRL, Lightning, OpenRLHF and DeepSpeed's examples import.
+USED = """
+    initialize init_distributed init_inference add_config_arguments get_accelerator tp_model_init
+    DeepSpeedEngine DeepSpeedConfig accelerator.get_accelerator checkpointing.configure
+    checkpoint.utils.clone_tensors_for_torch_save comm.barrier comm.destroy_process_group
+    comm.get_local_rank comm.get_rank comm.get_world_size comm.init_distributed comm.is_initialized
+    compression.helper.recursive_getattr compression.helper.recursive_setattr
+    launcher.runner.DEEPSPEED_ENVIRONMENT_NAME module_inject.layers.GatherReplacedLayerParams
+    moe.layer moe.utils.split_params_into_different_moe_groups_for_optimizer
+    ops.adagrad.DeepSpeedCPUAdagrad ops.adam.DeepSpeedCPUAdam ops.adam.FusedAdam
+    ops.lion.DeepSpeedCPULion runtime.base_optimizer.DeepSpeedOptimizer
+    runtime.config.LAMB_OPTIMIZER runtime.config.ONEBIT_LAMB_OPTIMIZER
+    runtime.engine.DeepSpeedEngine runtime.lr_schedules.VALID_LR_SCHEDULES
+    runtime.utils.set_random_seed runtime.zero.offload_config.OffloadDeviceEnum
+    runtime.zero.offload_config.OffloadStateTypeEnum
+    runtime.zero.partition_parameters.ZeroParamStatus
+    runtime.zero.partition_parameters.get_accelerator
+    runtime.zero.partition_parameters.zero_wrapper_for_fp_tensor_constructor
+    utils.RepeatingLoader utils.is_initialized utils.logger utils.logging.logger
+    utils.safe_get_full_grad utils.set_z3_leaf_modules
+    utils.zero_to_fp32.get_fp32_state_dict_from_zero_checkpoint
+    utils.zero_to_fp32.get_model_state_file utils.zero_to_fp32.get_optim_files
+    zero.GatheredParameters zero.Init zero.register_external_parameter
+"""
+
+
+@pytest.fixture
+def deepspeed(monkeypatch):
+    """The stand-in's import hook, in this process."""
+    hook = Path(zerod.__file__).parent / "_stand_in" / "path" / "sitecustomize.py"
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    monkeypatch.setattr(sys, "path", [*sys.path, str(hook.parent)])
+    monkeypatch.delitem(sys.modules, "deepspeed")
+    runpy.run_path(str(hook))
+    yield importlib.import_module("deepspeed")
+    for name in [name for name in sys.modules if name.partition(".")[0] == "deepspeed"]:
+        del sys.modules[name]
+
+
+def test_every_name_that_frameworks_use_is_an_attribute_and_can_be_imported(deepspeed):
+    for path in USED.split():
+        found = pkgutil.resolve_name(f"deepspeed:{path}")
+        module, _, name = f"deepspeed.{path}".rpartition(".")
+        exec(f"from {module} import {name} as imported", names := {})
+        assert names["imported"] is found, path
+    assert deepspeed.DeepSpeedEngine is zerod.DeepSpeedEngine
+    assert deepspeed.runtime.config.ONEBIT_LAMB_OPTIMIZER == "onebitlamb"
+    assert (deepspeed.__version_major__, deepspeed.__version_minor__) == (0, 20)
+
+
+def test_a_function_is_not_hidden_by_the_module_of_its_name(deepspeed):
+    module = importlib.import_module("deepspeed.utils.z3_leaf_module")
+    assert deepspeed.utils.z3_leaf_module is module.z3_leaf_module
+
+
+@pytest.mark.parametrize(
+    "statement, name, alternative",
+    [
+        ("import deepspeed.pipe", "pipe", "use stage 3"),
+        ("from deepspeed import PipelineModule", "PipelineModule", "use stage 3"),
+        ("from deepspeed.moe.layer import MoE", "moe.layer.MoE", "keep all experts"),
+        ("deepspeed.moe.layer.MoE", "moe.layer.MoE", "keep all experts"),
+        ("from deepspeed.utils import groups", "utils.groups", "checkpoint activations"),
+        ("deepspeed.DeepSpeedTransformerLayer", "DeepSpeedTransformerLayer", "torch.compile"),
+        ("from deepspeed.comm import unheard_of", "comm.unheard_of", "docs/migration.md"),
+    ],
+)
+def test_a_name_that_is_lacking_is_named_with_its_alternative(
+    deepspeed, statement, name, alternative
+):
+    kind = ImportError if "import" in statement else AttributeError
+    with pytest.raises(kind, match=rf"has no deepspeed\.{name}; .*{alternative}"):
+        exec(statement, {"deepspeed": deepspeed})
