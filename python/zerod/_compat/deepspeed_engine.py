@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from zerod._checkpoint.storage import Storage
 from zerod._compat import parameters
 from zerod._compat.checkpoint import Importer, Unreachable, find_checkpoint
+from zerod._compat.config_getters import ConfigGetters
 from zerod._compat.lacking import known_advice_for
 from zerod._compat.monitor import Monitor
 from zerod._compat.offloading import OffloadedWeights, OffloadStateTypeEnum, kinds_to_offload
@@ -39,7 +40,7 @@ class _EpochCounter:
         self.epoch_count += 1
 
 
-class DeepSpeedEngine(Engine):
+class DeepSpeedEngine(Engine, ConfigGetters):
     """What `zerod.initialize` returns."""
 
     def __init__(
@@ -199,9 +200,6 @@ class DeepSpeedEngine(Engine):
         micro_batches = self.gradient_accumulation_steps() * self.dp_world_size
         self.set_train_batch_size(micro_batch_size * micro_batches)
 
-    def zero_gather_16bit_weights_on_model_save(self) -> bool:
-        return self._config.gathers_on_save
-
     def _consolidated_16bit_state_dict(
         self, exclude_frozen_parameters: bool = False
     ) -> dict[str, Any] | None:
@@ -238,21 +236,6 @@ class DeepSpeedEngine(Engine):
     def was_step_applied(self) -> bool:
         return self._step_applied
 
-    def fp16_enabled(self) -> bool:
-        return self._config.dtype == torch.float16
-
-    def bfloat16_enabled(self) -> bool:
-        return self._config.dtype == torch.bfloat16
-
-    def torch_autocast_enabled(self) -> bool:
-        return self._config.autocast_dtype is not None
-
-    def torch_autocast_dtype(self) -> torch.dtype | None:
-        return self._config.autocast_dtype
-
-    def managed_gradient_accumulation(self) -> bool:
-        return self._config.manages_accumulation
-
     def train_batch_size(self) -> int | None:
         return self._batch_size
 
@@ -266,31 +249,9 @@ class DeepSpeedEngine(Engine):
         sizes = self.train_batch_size(), self.train_micro_batch_size_per_gpu()
         return *sizes, self.gradient_accumulation_steps()
 
-    def gradient_clipping(self) -> float:
-        return self._config.gradient_clipping
-
-    def zero_optimization_stage(self) -> int:
-        return self._config.stage
-
-    def zero_optimization(self) -> bool:
-        return self._config.stage > 0
-
-    def steps_per_print(self) -> int | None:
-        return self._config.reports.every_steps or None
-
-    def wall_clock_breakdown(self) -> bool:
-        return self._config.reports.wall_clock
-
-    def autotp_size(self) -> int:
-        return self._config.tensor_parallel
-
     @property
     def dp_world_size(self) -> int:
         return self.data_parallel_size
-
-    @property
-    def mp_world_size(self) -> int:
-        return self._config.tensor_parallel
 
     def _sizes_may_change(self) -> int:
         """Returns the micro-batch's size."""

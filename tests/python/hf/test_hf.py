@@ -327,13 +327,33 @@ def test_a_checkpoint_of_the_stock_trainer_is_resumed(tmp_path, stock):
     assert error_of(resumed.model.state_dict(), stock) < 1e-4
 
 
-def test_a_job_that_is_under_way_is_refused(tmp_path, start_daemon, monkeypatch):
+def test_a_named_job_goes_on_from_its_last_step(tmp_path, start_daemon, monkeypatch, stock):
+    class Fails(transformers.TrainerCallback):
+        def on_substep_end(self, args, state, control, **_):
+            if state.global_step == 4:
+                raise OSError("the host is gone")
+
     monkeypatch.setenv("ZEROD_ADDRESS", start_daemon().address)
     named = config_of(2, zerod={"job": "run"})
-    (first := make_trainer(tmp_path, named, max_steps=1)).train()
+    (first := make_trainer(tmp_path, named)).add_callback(Fails)
+    with pytest.raises(OSError, match="the host is gone"):
+        first.train()
     first.engine.close()
-    with pytest.raises(zerod.ConfigError, match="at step 1, but Trainer keeps its own position"):
-        make_trainer(tmp_path, named).train()
+    (second := make_trainer(tmp_path, named)).train()
+    assert second.engine.resumed and len(logged(second, "loss")) == 6
+    assert error_of(second.model.state_dict(), stock) < 1e-4
+
+
+def test_a_finished_job_is_extended_only_from_a_checkpoint(tmp_path, start_daemon, monkeypatch):
+    monkeypatch.setenv("ZEROD_ADDRESS", start_daemon().address)
+    named = config_of(2, zerod={"job": "run"})
+    (first := make_trainer(tmp_path, named, max_steps=1, save_strategy="steps")).train()
+    first.engine.close()
+    with pytest.raises(zerod.ConfigError, match="at step 1, but its Trainer has finished a short"):
+        (refused := make_trainer(tmp_path, named)).train()
+    refused.engine.close()
+    (longer := make_trainer(tmp_path, named)).train(resume_from_checkpoint=True)
+    assert longer.state.global_step == longer.engine.global_steps == 6
 
 
 def loop(accelerator, model, optimizer, scheduler, loader, spikes=()):
