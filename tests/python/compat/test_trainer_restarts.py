@@ -35,8 +35,8 @@ def assert_same_run(seen, expected, case):
     tolerance = 4e-3 if case["bf16"] else 1e-6
     assert_same(seen, expected, tolerance)
     for line, expected_line in zip(seen["logs"], expected["logs"], strict=True):
-        assert line.keys() == expected_line.keys()
-        for key in line.keys() - {"step_time"}:
+        # GRPO times a step after its commit, and a time is never the same twice.
+        for key in (line.keys() | expected_line.keys()) - {"step_time"}:
             assert line[key] == pytest.approx(expected_line[key], rel=10 * tolerance, abs=1e-6), key
 
 
@@ -55,6 +55,15 @@ def assert_same_run(seen, expected, case):
             [("on_step_end", 2), ("on_substep_end", 5), ("on_train_end", 6)],
             id="with-checkpoints",
             marks=matrix,
+        ),
+        *(
+            pytest.param(
+                case_of("stage2-fp32", UNSAVED | {"dataloader_num_workers": workers}, data=data),
+                [("on_step_end", 2), ("on_step_end", 3), ("on_step_end", 5)],
+                id=f"{data}-with-{workers}-workers",
+                marks=matrix,
+            )
+            for data, workers in [("augmented", 0), ("augmented", 2), ("rows", 1), ("stream", 0)]
         ),
         *(
             pytest.param(
@@ -77,7 +86,11 @@ def test_the_launcher_restarts_it(tmp_path, case, crashes):
     folder, cases = tmp_path / "killed", {"run": case | {"crashes": crashes}}
     seen = run_program(launcher, "trainer", cases, folder, **DROPOUT)["run"]["whole"]
     assert len(list(folder.glob("run/crashed-*"))) == len(crashes)
-    assert "Trainer goes on after step" in (folder / "output.txt").read_text()
+    output = (folder / "output.txt").read_text()
+    assert "Trainer goes on after step" in output and "not in" not in output
+    has_workers = bool(case["arguments"].get("dataloader_num_workers"))
+    must_read = case.get("data") == "stream" or (case.get("data") == "augmented" and has_workers)
+    assert ("batches again" in output) == must_read
     assert_same_run(seen, undisturbed(case, tmp_path / "undisturbed"), case)
 
 

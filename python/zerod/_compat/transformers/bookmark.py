@@ -6,7 +6,6 @@ ranks, or grows with the run, goes into a folder of `output_dir` just before.
 
 import json
 import random
-import zlib
 from array import array
 from contextlib import suppress
 from pathlib import Path
@@ -106,61 +105,55 @@ def _stateful(trainer: Any) -> list[Any]:
 
 
 class SideFiles:
-    """One rank's files. They are not synced, and training goes on if they cannot be written."""
+    """One rank's files. They are not synced, and training goes on if they cannot be written.
 
-    def __init__(
-        self, output_dir: str, run: str, rank: int, keeps_logs: bool, timeout_s: float
-    ) -> None:
+    Each names its `run`, which is the same on all ranks and after a restart. Rank 0 keeps the logs.
+    """
+
+    def __init__(self, output_dir: str, run: str, rank: int, timeout_s: float) -> None:
         self._folder = Path(output_dir, _FOLDER)
         self._storage = Storage(self._folder, timeout_s)
+        self._run = run
         self._rank = rank
-        self._keeps_logs = keeps_logs
-        self._run = run  # All ranks have the same, and no other run has.
-        self._logs = {"entries": 0, "bytes": 0, "checksum": 0}  # What has been written.
+        self._written_lines = self._written_bytes = 0  # Of the logs.
         self._is_broken = False
 
     def write(self, step: int, own: Any, logs: list[dict[str, Any]]) -> dict[str, Any]:
-        """Returns the key with which `read` finds them. The last step's file stays."""
-        lines = b"".join(
-            json.dumps(entry, default=str).encode() + b"\n"
-            for entry in logs[self._logs["entries"] :]
-        )
-        offset, key = self._logs["bytes"], f"{self._run} {step}"
+        """Returns the key with which they are read. The last step's file stays."""
+        key = {"run": self._run, "step": step, "logs": len(logs)}
         if not self._is_broken:
             try:
-                text = json.dumps({"key": key, "own": own})
-                self._storage.call(self._write, step, text, offset, lines)
+                self._storage.call(self._write, key, own, logs)
             except (OSError, StorageTimeout) as error:
                 self._is_broken = True
                 warn_once(f"a restart will lack the logs and the random state: {error}")
-        checksum = zlib.crc32(lines, self._logs["checksum"])
-        self._logs = {"entries": len(logs), "bytes": offset + len(lines), "checksum": checksum}
-        return {"key": key, "step": step, "logs": self._logs}
+        return key
 
-    def read_own(self, written: dict[str, Any]) -> Any:
+    def read_own(self, key: dict[str, Any]) -> Any:
         """Returns None if the file is missing, or is of another step."""
         with suppress(OSError, ValueError, KeyError):
-            found = json.loads(self._storage.call(self._own_path(written["step"]).read_bytes))
-            return found["own"] if found["key"] == written["key"] else None
+            found = json.loads(self._storage.call(self._own_path(key["step"]).read_bytes))
+            return found["own"] if found["key"] == key else None
         return None
 
-    def read_logs(self, written: dict[str, Any]) -> list[dict[str, Any]] | None:
-        lines = b""
-        with suppress(OSError):
-            lines = self._storage.call((self._folder / "logs.jsonl").read_bytes)
-        lines = lines[: written["logs"]["bytes"]]
-        if zlib.crc32(lines) != written["logs"]["checksum"]:
-            return None
-        return list(map(json.loads, lines.splitlines()))
+    def read_logs(self, key: dict[str, Any]) -> list[dict[str, Any]] | None:
+        with suppress(OSError, ValueError):
+            lines = self._storage.call((self._folder / "logs.jsonl").read_bytes).splitlines()
+            run, *logs = map(json.loads, lines[: 1 + key["logs"]])
+            return logs if run == self._run and len(logs) == key["logs"] else None
+        return None
 
     def _own_path(self, step: int) -> Path:
         return self._folder / f"rank{self._rank}-{'odd' if step % 2 else 'even'}.json"
 
-    def _write(self, step: int, text: str, offset: int, lines: bytes) -> None:
+    def _write(self, key: dict[str, Any], own: Any, logs: list[dict[str, Any]]) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
-        self._own_path(step).write_text(text)
-        if self._keeps_logs and lines:
+        if own is not None:
+            self._own_path(key["step"]).write_text(json.dumps({"key": key, "own": own}))
+        new = logs[self._written_lines - 1 :] if self._written_lines else [self._run, *logs]
+        if self._rank == 0 and new:
             (path := self._folder / "logs.jsonl").touch()
             with path.open("r+b") as file:  # A resumed run writes the same bytes over the old.
-                file.seek(offset)
-                file.write(lines)
+                file.seek(self._written_bytes)
+                file.writelines(json.dumps(each, default=str).encode() + b"\n" for each in new)
+                self._written_lines, self._written_bytes = 1 + len(logs), file.truncate()

@@ -6,10 +6,10 @@ but gets the recorded losses in place of computing. It then does all the rest it
 """
 
 import os
-import secrets
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from secrets import token_hex
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -23,6 +23,7 @@ from zerod._base.replacing import replacing
 from zerod._base.tagged_json import decode, encode
 from zerod._compat.initialize import outlasts_restarts, script_knows_its_position
 from zerod._compat.transformers import bookmark as marks
+from zerod._compat.transformers.position import Position
 from zerod._engine.engine import open_engines
 from zerod._optim.schedule import Schedule
 from zerod.errors import ConfigError
@@ -66,7 +67,6 @@ class _Resumption:
         self._checkpoint: str | None = None
         self._max_steps = 0
         self._found: dict[str, Any] | None = None  # The job's bookmark, until it is replayed.
-        self._is_a_batch_early = False
         self._losses: list[torch.Tensor] = []
 
     @contextmanager
@@ -116,8 +116,9 @@ class _Resumption:
             return epochs, 0
         if self._engine.global_rank == 0:  # Trainer hides the logger's lower levels.
             log.warning("Trainer goes on after step %d, which its job has", step + 1)
-        batches = step % steps_in_epoch * trainer.args.gradient_accumulation_steps
-        return step // steps_in_epoch, 0 if trainer.args.ignore_data_skip else batches
+        epoch, steps = found["shared"]["position"]
+        batches = steps * trainer.args.gradient_accumulation_steps
+        return epoch, 0 if trainer.args.ignore_data_skip else batches
 
     def _prepare(self) -> None:
         """Makes the engine earlier than Trainer would, and loads no checkpoint over a later job."""
@@ -140,13 +141,10 @@ class _Resumption:
         engine, accelerator = self._engine, trainer.accelerator
         own = engine.lr_scheduler is None  # Otherwise the job has restored it.
         self._schedule = Schedule(engine.optimizer, trainer.lr_scheduler) if own else None
-        self._files = marks.SideFiles(
-            trainer.args.output_dir,
-            gather_object([secrets.token_hex(8)])[0],
-            engine.global_rank,
-            trainer.args.should_save,
-            engine.zerod_control.config.step_timeout_s,
-        )
+        run = self._found["files"]["run"] if self._found else gather_object([token_hex(8)])[0]
+        timeout_s = engine.zerod_control.config.step_timeout_s
+        self._files = marks.SideFiles(trainer.args.output_dir, run, engine.global_rank, timeout_s)
+        self._position = Position(trainer.args, timeout_s)
         backward = partial(self._backward, accelerator.backward)
         self._undo.enter_context(replacing(trainer, _prepare_for_training=lambda *_: prepared))
         self._undo.enter_context(replacing(accelerator, backward=backward))
@@ -203,18 +201,13 @@ class _Resumption:
         self._trainer.state.log_history = logs or []
 
     def _run_epoch(self, **arguments: Any) -> None:
+        self._position.begin_epoch(arguments)
         if self._found is None:
             self._stock["_run_epoch"](**arguments)
             return
-        skip = trainer_module.skip_first_batches
-
-        # A loader reads a batch ahead, which may take random numbers. So it starts a batch early.
-        def skip_all_but_one(loader: Any, batches: int) -> Any:
-            self._is_a_batch_early = True
-            return skip(loader, batches - 1)
-
+        skip = partial(self._position.skip, trainer_module.skip_first_batches)
         with (
-            replacing(trainer_module, skip_first_batches=skip_all_but_one),
+            replacing(trainer_module, skip_first_batches=skip),
             replacing(self._trainer, _load_rng_state=lambda _: None),
         ):
             self._stock["_run_epoch"](**arguments | {"resume_from_checkpoint": "the job"})
@@ -224,21 +217,21 @@ class _Resumption:
         self._replay.close()
         if (found := self._found) is not None:
             self._found = None
-            if self._is_a_batch_early:
-                next(batches)
-            self._begin_replay(found)
+            self._begin_replay(found, batches)
         self._losses = []
         self._shared = marks.capture_shared(trainer, self._schedule)
+        self._shared["position"] = self._position.begin_step()
         self._logged = len(trainer.state.log_history)
         self._counters = marks.capture_counters(trainer)
         self._first_random = marks.capture_random(trainer.args.device)
         return self._stock["get_batch_samples"](batches, *args, **kwargs)
 
-    def _begin_replay(self, found: dict[str, Any]) -> None:
+    def _begin_replay(self, found: dict[str, Any], batches: Iterator[Any]) -> None:
         trainer, engine, device = self._trainer, self._engine, self._trainer.args.device
         if (written := self._files.read_own(found["files"])) is None:
             log.warning("this rank's random state is not in %s", trainer.args.output_dir)
         own = decode(written or found["own"])
+        self._position.catch_up(batches, None if written is None else own["random"][2])
         marks.restore_counters(trainer, own["counters"])
         if written is not None:
             marks.restore_random(device, own["random"][0])
@@ -271,7 +264,11 @@ class _Resumption:
             "counters": self._counters,
             "losses": self._losses,
             "metrics": marks.capture_metrics(self._trainer),
-            "random": [self._first_random, marks.capture_random(self._trainer.args.device)],
+            "random": [
+                self._first_random,
+                marks.capture_random(self._trainer.args.device),
+                self._position.workers_seed,
+            ],
         }
         self._engine.zerod_control.set_next_bookmark(self._mark(self._shared, encode(own)))
 

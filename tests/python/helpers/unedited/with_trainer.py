@@ -36,6 +36,22 @@ class Crash(transformers.TrainerCallback):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
+class Augmented(list):
+    def __getitem__(self, index):
+        ids = [int(torch.randint(4, 101, ())), *super().__getitem__(index)["input_ids"]]
+        return {"input_ids": ids, "labels": ids}
+
+
+class Stream(torch.utils.data.IterableDataset):
+    """It has no length, and ends in the middle of its third step."""
+
+    def __init__(self, rows):
+        self._rows = rows[:20]
+
+    def __iter__(self):
+        return iter(self._rows)
+
+
 def arguments_of(case, folder):
     config = {
         "bf16": {"enabled": "auto"},
@@ -93,7 +109,8 @@ def load_model(case):
 def make_plain(case, arguments):
     arguments = transformers.TrainingArguments(**arguments)
     rows = [{"input_ids": (ids := words(i, count=10)), "labels": ids} for i in range(32)]
-    return transformers.Trainer(load_model(case), arguments, train_dataset=rows)
+    data = {"rows": list, "augmented": Augmented, "stream": Stream}[case.get("data", "rows")](rows)
+    return transformers.Trainer(load_model(case), arguments, train_dataset=data)
 
 
 def make_of_trl(case, arguments):
