@@ -234,7 +234,9 @@ def _choose_source(args: Any, config: ConfigSource | None) -> ConfigSource:
 def _start_process_group(launch: Launch, config: Config, model: nn.Module) -> None:
     """Starts the default group, unless training is to begin before all ranks have come."""
     needs_all = (config.min_trainers or launch.world_size) >= launch.world_size
-    if launch.is_launched and needs_all and not dist.is_initialized():
+    # Under DeepSpeed there is always a group, so frameworks use it even in a lone process.
+    is_expected = launch.is_launched or (_is_unedited.get() and launch.world_size == 1)
+    if is_expected and needs_all and not dist.is_initialized():
         device = choose_device(model, config.on_gpu, launch.local_rank)
         backend = "nccl" if config.on_gpu else "gloo"
         launch.start_process_group(backend, config.step_timeout_s, device)

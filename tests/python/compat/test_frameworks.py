@@ -53,6 +53,15 @@ def test_a_few_of_lightning(tmp_path):
     compare_with_deepspeed("lightning", cases, tmp_path)
 
 
+def test_trainer_without_a_launcher(tmp_path):
+    cases = in_every_setting({}, ["stage2-fp32", "stage3-fp32"])
+    ours = run_program([*STAND_IN, BIN / "python"], "trainer", cases, tmp_path / "zerod")
+    theirs = run_program(torchrun(1), "trainer", cases, tmp_path / "deepspeed")
+    for name in cases:
+        for run in ("whole", "resumed"):
+            assert_same(ours[name][run], theirs[name]["whole"], 1e-4)
+
+
 @matrix
 @pytest.mark.parametrize("name", TRAINERS)
 def test_trainer(tmp_path, name):

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 FOLDER = Path(sys.argv[-1])
-RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 STEPS, SAVED_STEP = 6, 3
 
 
