@@ -42,6 +42,7 @@ void Membership::BeginSession() {
 absl::Status Membership::Attach(const JobSpec& spec) {
   v1::TrainerMessage message;
   ZEROD_ASSIGN_OR_RETURN(*message.mutable_attach(), MakeAttach(options_, spec));
+  message.mutable_attach()->set_takes_more_slots(true);
   ZEROD_RETURN_IF_ERROR(CheckAttach(message.attach()));
   ZEROD_RETURN_IF_ERROR(context_.job->SetSpec(message.attach().spec()));
   const auto check = [this] { return CheckInterrupt(options_.interrupted); };
@@ -56,7 +57,9 @@ absl::Status Membership::Enter(const v1::TrainerMessage& attach) {
     BeginSession();
     const absl::StatusOr<v1::CoordinatorMessage> answer = session_->Attach(attach);
     if (answer.ok()) {
-      return answer->has_admitted() ? Admit(answer->admitted()) : session_->OutOfOrder();
+      if (!answer->has_admitted()) return session_->OutOfOrder();
+      if (attach.attach().takes_more_slots()) ZEROD_RETURN_IF_ERROR(TakeRules(answer->admitted()));
+      return Admit(answer->admitted());
     }
     if (!absl::IsAlreadyExists(answer.status()) || absl::Now() >= give_up) return answer.status();
     absl::SleepFor(absl::Seconds(kHeartbeatPeriodS));
@@ -64,11 +67,21 @@ absl::Status Membership::Enter(const v1::TrainerMessage& attach) {
   }
 }
 
+absl::Status Membership::TakeRules(const v1::Admitted& admitted) {
+  if (!admitted.has_rule() && admitted.group_rules().empty()) return absl::OkStatus();
+  v1::JobSpec spec = context_.job->spec;
+  spec.clear_rule();
+  if (admitted.has_rule()) *spec.mutable_rule() = admitted.rule();
+  *spec.mutable_group_rules() = admitted.group_rules();
+  return context_.job->SetSpec(spec);
+}
+
 absl::Status Membership::Admit(const v1::Admitted& admitted) {
   if (admitted.shards_size() != admitted.placement().daemons_size()) return session_->OutOfOrder();
   admitted_ = admitted;
   admission_ = FromProto(admitted);
   admission_.job_id = context_.stamp.job_id();
+  admission_.slots = context_.job->layout.schema().SlotNames();
   if (admission_.must_follow) options_.group_settings.clear();
   if (const v1::LastStep& last = admitted.last_step();
       context_.last_seal.job_id() == admission_.job_id &&

@@ -51,6 +51,8 @@ class Membership {
   // a new coordinator's daemons are joining.
   absl::Status Enter(const v1::TrainerMessage& attach);
   // Takes up the admission, and opens the lanes.
+  // Replaces the spec's rules with the job's, unless the coordinator is too old to send them.
+  absl::Status TakeRules(const v1::Admitted& admitted);
   absl::Status Admit(const v1::Admitted& admitted);
   // Takes the outcome of replacing the lanes. Any error ends the session.
   absl::Status OnNewLanes(const absl::Status& status);

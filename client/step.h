@@ -28,7 +28,7 @@ enum class Phase {
 };
 
 // This is the only place on the trainer's side that knows the phase. It does no I/O. One thread at
-// a time may use it, but any thread may read phase, is_behind and has_pushed.
+// a time may use it, but any thread may read its atomic members.
 //
 // A Python script cannot be told in the middle of a step that its session has failed. It computes
 // on, and its step skips from phase to phase without a message to the coordinator. If it has to
@@ -83,6 +83,9 @@ class Step {
   bool is_behind() const { return is_behind_; }
   bool fell_behind_at_stop() const { return fell_behind_at_stop_; }
   void CatchUp();
+  // Whether an exception has cut one of the caller's calls short, so that its next must finish it.
+  bool is_interrupted() const { return is_interrupted_; }
+  void set_is_interrupted(bool is_interrupted) { is_interrupted_ = is_interrupted; }
 
  private:
   std::atomic<Phase> phase_ = Phase::kComputing;
@@ -90,6 +93,7 @@ class Step {
   bool has_weights_ = false;
   std::atomic<bool> is_behind_ = false;
   bool fell_behind_at_stop_ = false;
+  std::atomic<bool> is_interrupted_ = false;
   std::atomic<bool> has_pushed_ = false;
   Contribution last_push_;
   std::string abandon_reason_;

@@ -360,6 +360,9 @@ void BindTrainer(nb::module_& module) {
           "arrays"_a.noconvert(), "first_micro_batch"_a, "micro_batches"_a, "weight"_a, "scale"_a,
           "in_order"_a, "waits"_a, "replaces"_a = false)
       .def_prop_ro("phase", [](const PyTrainer& self) { return NameOf(self.step().phase()); })
+      .def("note_interrupt", [](PyTrainer& self) { self.step().set_is_interrupted(true); })
+      .def("is_interrupted", [](const PyTrainer& self) { return self.step().is_interrupted(); })
+      .def("end_interrupt", [](PyTrainer& self) { self.step().set_is_interrupted(false); })
       .def("is_behind", [](const PyTrainer& self) { return self.step().is_behind(); })
       .def("is_step_lost",
            [](const PyTrainer& self) { return self.step().is_behind() || self->MayRejoin(); })

@@ -126,7 +126,8 @@ void BindValues(nb::module_& module) {
                      return std::pair(self.own_step->grad_norm, self.own_step->trainers);
                    })
       .def_ro("replicas", &Admission::replicas)
-      .def_ro("shards", &Admission::shards);
+      .def_ro("shards", &Admission::shards)
+      .def_ro("slots", &Admission::slots);
   nb::class_<Loaded>(module, "Loaded")
       .def_ro("path", &Loaded::path)
       .def_ro("tensors", &Loaded::tensors)

@@ -101,6 +101,7 @@ class Admission:
     tier: Tier
     replicas: int
     shards: list[Shard]
+    slots: list[str]
 
 class Loaded:
     path: str
@@ -230,6 +231,10 @@ class Trainer:
         """Like `is_step_lost`, it must not run during another thread's rejoin."""
     def rejoin(self) -> None:
         """From this call until `end_catch_up`, the trainer `is_behind` its job."""
+    def note_interrupt(self) -> None:
+        """An exception has cut a call short. It `is_interrupted` until `end_interrupt`."""
+    def is_interrupted(self) -> bool: ...
+    def end_interrupt(self) -> None: ...
     def is_behind(self) -> bool: ...
     def is_step_lost(self) -> bool:
         """Whether it `is_behind` or `may_rejoin`."""

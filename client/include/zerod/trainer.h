@@ -127,6 +127,8 @@ struct Admission {
   Tier tier = Tier::kCpu;
   uint32_t replicas = 1;
   std::vector<Shard> shards;
+  // The slots of the job's rules. It may have gained some that this trainer did not ask for.
+  std::vector<std::string> slots = {};
 };
 
 struct ChunkPlace {

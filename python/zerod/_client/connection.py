@@ -1,9 +1,7 @@
 """Attaches a trainer to its job, and takes it out again."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import astuple
-from functools import partial
 
 import torch
 
@@ -70,9 +68,9 @@ class Connection:
                 self._allowance = GpuAllowance(accelerator, tensors, slots, released)
             # Over NCCL the daemons have GPUs of their own.
             self._is_beside = is_beside = config.transport != "nccl"
-            attach = partial(
-                _native.Trainer,
+            trainer = _native.Trainer(
                 tensors=specs_of(tensors, schema.states),
+                rules=schema.job_rules,
                 description=description,
                 address=config.address or launch_info.private_address,
                 job=job,
@@ -104,7 +102,7 @@ class Connection:
                 credentials=credentials,
                 replicas=config.replicas,
             )
-            trainer = _attach(attach, schema)
+            schema.take_slots(trainer.admission.slots)
             self.team_loss = TeamLoss(None if team_info is None else trainer, config.elastic)
             self.membership = Membership(
                 trainer, job, keeps_batches, self.rank_monitor, self.team_loss, self._on_resume
@@ -202,18 +200,6 @@ class Connection:
             was_last = self._rendezvous.leave()
         if job_ended and was_last and self._launch_info.private_pid:
             await_exit(self._launch_info.private_pid)
-
-
-def _attach(attach: Callable[..., _native.Trainer], schema: Schema) -> _native.Trainer:
-    """A job may have gained a slot since it began, as SGD does when its momentum rises from 0."""
-    try:
-        return attach(rules=schema.job_rules)
-    except ConfigError as error:
-        if not (gained := [slot for slot in schema.optional_slots() if slot in str(error)]):
-            raise
-    schema.want_slots(gained)
-    schema.adopt(schema.rules(), schema.states)
-    return attach(rules=schema.job_rules)
 
 
 def _accelerator_of(device: torch.device) -> Accelerator | None:

@@ -99,6 +99,17 @@ class Membership:
         """Whether the session has failed, or the trainer has rejoined and not yet caught up."""
         return self.trainer.is_step_lost()
 
+    @contextmanager
+    def resumable(self) -> Iterator[None]:
+        """Holds the lock. After an exception, the trainer's next call finishes the block's work."""
+        try:
+            with self.lock:
+                yield
+        except BaseException:
+            if self._trainer is not None:
+                self._trainer.note_interrupt()
+            raise
+
     def defer_failure(self, call: Callable[[], _T]) -> _T | None:
         """Returns what the call does, or None if the session `has_failed` under it."""
         try:

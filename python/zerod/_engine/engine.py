@@ -25,7 +25,6 @@ from zerod._engine.attached_model import AttachedModel
 from zerod._engine.checkpoints import Checkpoints, Load
 from zerod._engine.control import Control
 from zerod._engine.follower import Follower, StepResult
-from zerod._engine.interrupts import Interrupts
 from zerod._engine.micro_batches import MicroBatches
 from zerod._engine.open_step import OpenStep
 from zerod._engine.passes import BackwardPasses
@@ -153,10 +152,10 @@ class Engine(nn.Module):
         """Makes the parts that take the attached model through its steps."""
         config, connection, layout = self._config, self._connection, self._layout
         progress, weights, attached = self._progress, self._weights, self._attached
-        interrupts, stored = Interrupts(connection.lock), StoredState(connection)
+        stored = StoredState(connection)
         self._micro_batches = micro_batches = MicroBatches(config, progress, gradients)
         basics = config, connection, layout, progress, weights
-        sealer = Sealer(*basics, gradients, attached, micro_batches, interrupts)
+        sealer = Sealer(*basics, gradients, attached, micro_batches)
         self._states = states = States(stored)
         self._own_updates = OwnUpdates(connection, stored)
         gradient = StepGradient(sealer, gradients)
@@ -166,9 +165,7 @@ class Engine(nn.Module):
         self._checkpoints = checkpoints = Checkpoints(
             config, self.module, connection, progress, weights, step, attached, launch.rank == 0
         )
-        self._follower = follower = Follower(
-            *basics, attached, step, interrupts, self._rollbacks, checkpoints
-        )
+        self._follower = follower = Follower(*basics, attached, step, self._rollbacks, checkpoints)
         self._passes = BackwardPasses(connection, layout, weights, attached, step, follower)
         self._hooks = hooks = OptimizerHooks(progress.optimizer, states)
         self._stepper = Stepper(

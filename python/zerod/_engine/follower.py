@@ -17,7 +17,6 @@ from zerod._client.connection import Connection
 from zerod._config import Config
 from zerod._engine.attached_model import AttachedModel
 from zerod._engine.checkpoints import Checkpoints
-from zerod._engine.interrupts import Interrupts
 from zerod._engine.open_step import OpenStep
 from zerod._engine.progress import Progress
 from zerod._engine.rollbacks import Rollbacks
@@ -52,13 +51,12 @@ class Follower:
         weights: Weights,
         attached: AttachedModel,
         open_step: OpenStep,
-        interrupts: Interrupts,
         rollbacks: Rollbacks,
         checkpoints: Checkpoints,
     ) -> None:
         self.progress = progress
         self.lock = connection.lock
-        self.resumable = interrupts.resumable
+        self.resumable = connection.membership.resumable
         self._config = config
         self._membership = connection.membership
         self._transfers = connection.transfers
@@ -70,7 +68,6 @@ class Follower:
         self._open = open_step
         self._sealer = open_step.sealer
         self._own_updates = open_step.own_updates
-        self._interrupts = interrupts
         self._rollbacks = rollbacks
         self._checkpoints = checkpoints
         self._job_id = self._membership.admission.job_id
@@ -82,7 +79,7 @@ class Follower:
     @property
     def is_interrupted(self) -> bool:
         """Whether an exception has left work for `finish_pending`."""
-        return self._interrupts.is_pending
+        return self._trainer.is_interrupted()
 
     @exclusive
     def finish_pending(self) -> StepResult | None:
@@ -99,7 +96,7 @@ class Follower:
             self._membership.unless_lost(self._weights.refresh)
         if result is not None or self.is_interrupted:
             self._attached.after_step()
-        self._interrupts.is_pending = False
+        trainer.end_interrupt()
         return result
 
     def await_weights(self, with_team: bool = False) -> None:
@@ -248,9 +245,7 @@ class Follower:
             self._weights.follow_placement()
         try:
             self._membership.defer_failure(self._own_updates.take_shared)
-            self.progress.is_consistent = False
-            self._trainer.finish_step()
-            self.progress.record(decision)
+            self.progress.record(decision, self._trainer.finish_step)
         finally:
             self.progress.begin_step()
             self._membership.defer_failure(lambda: self._weights.refresh(may_overlap=True))

@@ -60,8 +60,12 @@ class MicroBatches:
 
         They must agree on this, so a trainer that has just joined goes by the job's last step.
         """
-        is_plain = self._progress.was_plain and self.is_plain and self.forced_boundary is None
-        return is_plain and self._syncs
+        if not (self._progress.was_plain and self.is_plain_loop) or self._has_engine_backward:
+            return False
+        if self._progress.deal is None:
+            return self.forced_boundary is None and self._syncs
+        # A deterministic step could take no further pass once it is sealed.
+        return self.is_boundary and self._syncs and not self._config.deterministic
 
     @property
     def _syncs(self) -> bool:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import warnings
+from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -51,7 +52,7 @@ class Progress:
         self.optimizer = optimizer
         self.scheduler = scheduler
         # It is false while a decision is being recorded, and stays so if that is interrupted.
-        self.is_consistent = True
+        self._is_consistent = True
         self.scaler = LossScaler(config.loss_scale)
         self.steps = 0
         self.skipped_steps = 0
@@ -104,6 +105,7 @@ class Progress:
         if self._unclaimed is not None and self._schedule.has_scheduler_of(self._unclaimed[0]):
             unclaimed, self._unclaimed = self._unclaimed, None
             self._restore(*unclaimed)
+        self._script.note_start(self._schedule)
 
     def refuse_faults(self) -> None:
         """No step is taken with another schedule, loss scale or data position than the run had."""
@@ -112,7 +114,7 @@ class Progress:
 
     def scheduled_by_script(self) -> AbstractContextManager[None]:
         """Surrounds `optimizer.step()`, after which the script may step the scheduler itself."""
-        return self._script.stepping()
+        return self._script.stepping(self._schedule, self._restore)
 
     @property
     def was_plain(self) -> bool:
@@ -127,10 +129,11 @@ class Progress:
 
         It is empty, so that the job's own stands, if this trainer could not restore that.
         """
-        if self._faults:
-            return b""
+        return b"" if self._faults else _pack(self._present_state())
+
+    def _present_state(self) -> dict[str, Any]:
         schedule, scaler = self._schedule.state_dict(), self.scaler.state_dict()
-        return _pack(self._state(schedule, scaler, self.samples, self.extra_states.encoded()))
+        return self._state(schedule, scaler, self.samples, self.extra_states.encoded())
 
     def state_of_other(
         self,
@@ -183,9 +186,15 @@ class Progress:
         return b"" if state is None else _pack(state)
 
     def state_for_leaving(self) -> bytes:
-        return self.state() if self.is_consistent else b""
+        if self._faults or not self._is_consistent:
+            return b""
+        state = self._script.for_leaving(self._present_state())
+        return b"" if state is None else _pack(state)
 
-    def record(self, decision: _native.Decision) -> None:
+    def record(self, decision: _native.Decision, finish_step: Callable[[], None]) -> None:
+        """Once `finish_step` is called, the client no longer offers the decision."""
+        self._is_consistent = False
+        finish_step()
         self.trainers = decision.trainers
         if decision.warning:
             log.warning("%s", decision.warning)
@@ -202,10 +211,14 @@ class Progress:
             self._advances += 1
             if not self._script.is_in_step:
                 self._schedule.advance()
-        self.is_consistent = True
+        self._is_consistent = True
 
     def resume(self, admission: _native.Admission) -> None:
         """Takes up a job. Where the script's settings differ from the job's, the script's hold."""
+        self._resume(admission)
+        self._script.note_start(self._schedule)
+
+    def _resume(self, admission: _native.Admission) -> None:
         self.trainers = admission.trainers
         progress = admission.progress
         self.steps, self.skipped_steps = progress.step, progress.skipped_steps
@@ -229,7 +242,7 @@ class Progress:
     def follow(self, admission: _native.Admission, is_unchanged: bool) -> None:
         """Catches up after a rejoin. The job `is_unchanged` if it is at this trainer's step."""
         self.begin_step()
-        self.trainers, self.is_consistent = admission.trainers, True
+        self.trainers, self._is_consistent = admission.trainers, True
         if not is_unchanged:
             self._void_in_a_row, self._script.was_plain = 0, _was_plain(admission.progress)
             self.load(admission.progress, optimizer_state=True, schedule=True)
@@ -240,6 +253,10 @@ class Progress:
 
         The loss scale and the groups' hyperparameters are part of the optimizer's state.
         """
+        self._load(progress, optimizer_state, schedule)
+        self._script.note_start(self._schedule)
+
+    def _load(self, progress: _native.Progress, optimizer_state: bool, schedule: bool) -> None:
         self.steps, self.skipped_steps, self.samples = progress.step, progress.skipped_steps, 0
         self._faults, self.lacks_position, self.bookmark = {}, False, None
         self._script.forget_commit()
@@ -324,11 +341,7 @@ class Progress:
     def _take_schedule(self, state: dict[str, Any], progress: _native.Progress) -> bool:
         if state["schedule"] is None:
             return False
-        schedule, steps = state["schedule"], int(progress.last_outcome == "applied")
-        if "scheduled_after" in state and progress.last_outcome is not None:
-            schedule, steps = self._script.take(state, progress.step)
-        if self._script.is_in_step:  # The script is about to make up for it.
-            steps = 0
+        schedule, steps = self._script.take(state, progress)
         was_replaced = self._scheduler_was_replaced or state.get("scheduler_was_replaced")
         if was_replaced and not self._schedule.has_scheduler_of(schedule):
             self._schedule.load_groups(schedule)
@@ -379,6 +392,7 @@ class Progress:
             advanced = self._schedule.state_dict()
             self.scheduler.load_state_dict(own)
             self._advances = advances
+            self._script.forget_commit()
             self._schedule.load_groups(advanced)
 
     def _replay(self, steps: int) -> None:
@@ -402,7 +416,7 @@ class Progress:
             log.warning("%s", fault)
 
     def record_void(self, reason: str) -> None:
-        self.is_consistent = True
+        self._is_consistent = True
         self._void_in_a_row += 1
         fate = "is dealt again" if self._has_loader else "dropped"
         log.warning("step %d is void and its batch %s: %s", self.steps + 1, fate, reason)

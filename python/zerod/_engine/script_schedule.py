@@ -4,12 +4,17 @@ A step's commit has the schedule from before the script's `scheduler.step()`. So
 on, the trainer *restates* it, for the last time just before the next commit. Whoever resumes from a
 step that was not restated makes up for that call if it was due, by the interval between the last
 two.
+
+A script that has changed its scheduler before its first step *leads*: it seems to step that before
+each step, and not after. It resumes with the schedule of the commit, since it will make the next
+call itself. If it has not by its first step, it gets the later schedule after all.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
 
+from zerod._native import Progress
 from zerod._optim.schedule import Schedule
 
 # What the script is about to do: something that says nothing of its schedule, a training pass, or
@@ -26,13 +31,29 @@ class ScriptSchedule:
         # The last two plain steps after which the script has stepped its scheduler. Until the
         # second step shows otherwise, it is taken to do so after each.
         self._stepped_after = [0, 0]
-        # Whether the script has been seen to change the schedule after a training pass: before
-        # its first step, which it then does before each; or only later, as a GAN's loop does.
-        self._comes_first = self._comes_late = False
+        # Whether the script has been seen to change the schedule after a training pass.
+        self._comes_late = False
+        self._leads = False
+        self._start: dict[str, Any] | None = None  # The schedule that it got, until its first step.
+        self._withheld: tuple[dict[str, Any], int] | None  # The later one, which it did not get.
         self.forget_commit()
 
+    def note_start(self, schedule: Schedule) -> None:
+        """Call it whenever the script is given a schedule."""
+        self._start = schedule.state_dict() if self._is_kept and not self.is_in_step else None
+
     @contextmanager
-    def stepping(self) -> Iterator[None]:
+    def stepping(
+        self, schedule: Schedule, restore: Callable[[dict[str, Any], int], None]
+    ) -> Iterator[None]:
+        """Surrounds `optimizer.step()`. `restore` takes what `take` returns."""
+        if (start := self._start) is not None:
+            present, withheld = schedule.state_dict(), self._withheld
+            self._start = self._withheld = None
+            self._leads = present["scheduler"] != start["scheduler"]
+            if withheld is not None and not self._leads and schedule.has_scheduler_of(withheld[0]):
+                restore(*withheld)
+                schedule.load_changes(start, present)
         self.is_in_step = True
         try:
             yield
@@ -41,31 +62,44 @@ class ScriptSchedule:
 
     def forget_commit(self) -> None:
         """Call it when the job's state is no longer the one that this trainer has committed."""
-        self._committed: Any = None  # The scheduler's state at the last commit.
-        self._at_pass: Any = None  # Its state at the first training pass since.
+        self._committed: dict[str, Any] | None = None  # The schedule at the last commit.
+        self._at_pass: Any = None  # The scheduler's state at the first training pass since.
         self._open: dict[str, Any] | None = None  # That commit's state, while it may be restated.
+        self._withheld = None
 
     def entries(self) -> dict[str, Any]:
         """Returns its part of the client state."""
         entries: dict[str, Any] = {"is_plain": self.was_plain}
-        return entries | ({"scheduled_after": self._stepped_after} if self.is_in_step else {})
+        if self.is_in_step:
+            entries |= {"scheduled_after": self._stepped_after, "script_leads": self._leads}
+        return entries
+
+    def for_leaving(self, state: dict[str, Any]) -> dict[str, Any] | None:
+        """Returns the state to leave the job with, or None if the job's own is better."""
+        committed, present = self._committed, state["schedule"]
+        if self._withheld is not None and committed is None:
+            return None
+        if self._leads and committed and committed["scheduler"] != present["scheduler"]:
+            return state | {
+                "schedule": committed,
+                "restated_schedule": present,
+                "script_leads": True,
+            }
+        return state
 
     def note_commit(self, schedule: dict[str, Any], steps: int) -> None:
         """`steps` are those before the one that is being committed."""
         self.was_plain, present = self.is_in_step, schedule["scheduler"]
-        if self._at_pass not in (None, present):
-            self._comes_first |= self._committed is None
-            self._comes_late = True
-        if self.is_in_step and self._committed not in (None, present):
+        self._comes_late |= self._at_pass not in (None, present)
+        if self.is_in_step and self._committed and self._committed["scheduler"] != present:
             self._stepped_after = [self._stepped_after[1], steps]
-        self._committed, self._at_pass = present, None
+        self._committed, self._at_pass = schedule, None
+        self._leads &= self.is_in_step
 
     def announce(self, state: dict[str, Any]) -> bool:
-        """Returns whether it will restate the commit that has this state. It may add to that."""
+        """Returns whether it will restate the commit that has this state."""
         has_scheduler = self.is_in_step and state["schedule"]["scheduler_type"] is not None
-        if has_scheduler and self._comes_first:
-            state["restated_schedule"] = state["schedule"]
-        self._open = state if has_scheduler and self._is_kept and not self._comes_first else None
+        self._open = state if has_scheduler and self._is_kept else None
         return self._open is not None
 
     @property
@@ -90,17 +124,26 @@ class ScriptSchedule:
         state["restated_schedule"] = present
         return state
 
-    def take(self, state: dict[str, Any], step: int) -> tuple[dict[str, Any], int]:
-        """Takes up the state that was committed with a plain `step`.
+    def take(self, state: dict[str, Any], progress: Progress) -> tuple[dict[str, Any], int]:
+        """Returns a state's schedule, and how often the scheduler must then be stepped."""
+        if progress.last_outcome is None:  # The state was not committed with a step.
+            latest = state.get("restated_schedule", state["schedule"]), 0
+        elif "scheduled_after" in state:
+            latest = self._take_plain(state, progress.step)
+        else:
+            latest = state["schedule"], int(progress.last_outcome == "applied")
+        if self.is_in_step:  # The script is about to make the call that follows a step.
+            return state["schedule"], 0
+        if not state.get("script_leads"):
+            return latest
+        self._withheld = latest
+        return state["schedule"], 0
 
-        Returns the schedule, and how often the scheduler must then be stepped.
-        """
+    def _take_plain(self, state: dict[str, Any], step: int) -> tuple[dict[str, Any], int]:
         earlier, last = map(int, state["scheduled_after"])
         schedule, restated = state["schedule"], state.get("restated_schedule")
         is_due = step - last == (last - earlier or 1)
         if restated is not None:
             is_due = restated["scheduler"] != schedule["scheduler"]
         self._stepped_after = [last, step] if is_due else [earlier, last]
-        if restated is None or self.is_in_step:
-            return schedule, is_due
-        return restated, 0
+        return (schedule, is_due) if restated is None else (restated, 0)

@@ -15,7 +15,6 @@ from zerod import _native
 from zerod._client.connection import Connection
 from zerod._config import Config
 from zerod._engine.attached_model import AttachedModel
-from zerod._engine.interrupts import Interrupts
 from zerod._engine.micro_batches import MicroBatches
 from zerod._engine.progress import Progress
 from zerod._engine.script_schedule import Moment
@@ -41,7 +40,6 @@ class Sealer:
         gradients: Gradients,
         attached: AttachedModel,
         micro_batches: MicroBatches,
-        interrupts: Interrupts,
     ) -> None:
         self.someone_sat_out = False  # In some step, a trainer was dealt no micro-batch.
         self._is_ordered = config.deterministic
@@ -55,7 +53,6 @@ class Sealer:
         self._attached = attached
         self._edits = attached.edits
         self._micro_batches = micro_batches
-        self._interrupts = interrupts
         self._sealed_weight = 0.0
         self.reset()
 
@@ -88,7 +85,7 @@ class Sealer:
         number = deal.numbers[self._progress.calls_in_step]
         if number == self._ended_number:
             return
-        with self._interrupts.resumable():
+        with self._membership.resumable():
             self._gradients.end_micro_batch(number)
             self._membership.unless_lost(lambda: self._edits.rewind_buffers(offer=number == 0))
         self._ended_number = number
@@ -113,7 +110,7 @@ class Sealer:
 
     def seal(self) -> None:
         """Lets any other trainer read the gradient without this one. It waits only for peers."""
-        with self._interrupts.resumable():
+        with self._membership.resumable():
             self.push_all()
             self._seal_unless_sealed(None)
 
@@ -133,7 +130,7 @@ class Sealer:
             raise ZerodError(
                 "with zerod.deterministic, the gradient is known only at an accumulation boundary"
             )
-        with self._interrupts.resumable():
+        with self._membership.resumable():
             self.seal()
             found = self._membership.unless_lost(self._trainer.norms)
         self._norms = Norms()
@@ -247,7 +244,7 @@ class Sealer:
     @contextmanager
     def _abandoning(self) -> Iterator[None]:
         """After an exception in the block, the sums cannot be relied on."""
-        with self._interrupts.resumable():
+        with self._membership.resumable():
             try:
                 yield
             except BaseException as error:

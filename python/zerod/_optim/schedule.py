@@ -133,6 +133,13 @@ class Schedule:
             # The options choose the group's rule, which the job has fixed.
             group.update({key: value for key, value in values.items() if key not in OPTIONS})
 
+    def load_changes(self, before: Mapping[str, Any], after: Mapping[str, Any]) -> None:
+        """Loads those of the groups' hyperparameters that differ between the two states."""
+        groups = self._optimizer.param_groups
+        states = (decode(state["groups"]) for state in (before, after))
+        for group, old, new in zip(groups, *states, strict=False):
+            group.update({key: new[key] for key in new if encode(new[key]) != encode(old.get(key))})
+
     def has_scheduler_of(self, state: Mapping[str, Any]) -> bool:
         return bool(state["scheduler_type"] == self._scheduler_type())
 

@@ -66,6 +66,11 @@ class Schema:
     def want_slots(self, slots: Iterable[str]) -> None:
         self._wanted_slots.update(slots)
 
+    def take_slots(self, slots: Iterable[str]) -> None:
+        """A job may have gained slots since it began, as SGD's does when its momentum rises."""
+        self.want_slots(slots)
+        self.adopt(self.rules(), self.states)
+
     def optional_slots(self) -> set[str]:
         """Returns the slots that the job lacks, and that other hyperparameters would need."""
         return {slot for rule, _ in self.job_rules for slot in RULES[rule].slots} - self._job_slots

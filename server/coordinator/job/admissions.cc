@@ -21,7 +21,8 @@ absl::Status Admissions::OnAttach(PeerId peer, const v1::Attach& attach) {
   const bool brings_save =
       attach.has_periodic_save() && !(attach.has_stepped() && cohort_.periodic_save());
   absl::Status refusal;
-  if (const auto difference = SpecDifference(setup_.spec, attach.spec())) {
+  if (const auto difference =
+          SpecDifference(setup_.spec, attach.spec(), attach.takes_more_slots())) {
     refusal =
         Refused("the model or optimizer of rank ", attach.rank(), " (pid ", attach.pid(), " on ",
                 attach.host(), ") differs from that of job '", setup_.name, "': ", *difference);
@@ -157,6 +158,8 @@ v1::Admitted Admissions::AdmissionOf(const Trainer& member) const {
   for (const JobSetup::Shard& shard : setup_.shards) *message.add_shards() = shard.size;
   *message.mutable_unwritten() = state_.unwritten.ToProto();
   message.mutable_update_counts()->Add(state_.update_counts.begin(), state_.update_counts.end());
+  if (setup_.spec.has_rule()) *message.mutable_rule() = setup_.spec.rule();
+  *message.mutable_group_rules() = setup_.spec.group_rules();
   return message;
 }
 

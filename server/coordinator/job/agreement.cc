@@ -44,9 +44,15 @@ std::string Contrast(const std::string& offered, const std::string& job) {
   return absl::StrCat("it has ", offered, " where the job has ", job);
 }
 
+bool IsPartOf(const v1::Rule& part, const v1::Rule& whole) {
+  const auto is_in_whole = [&](auto& slot) { return std::ranges::count(whole.slots(), slot) > 0; };
+  return part.name() == whole.name() && std::ranges::all_of(part.slots(), is_in_whole);
+}
+
 }  // namespace
 
-std::optional<std::string> SpecDifference(const v1::JobSpec& job, const v1::JobSpec& offered) {
+std::optional<std::string> SpecDifference(const v1::JobSpec& job, const v1::JobSpec& offered,
+                                          bool may_lack_slots) {
   for (int i = 0; i < std::max(job.tensors_size(), offered.tensors_size()); ++i) {
     const auto has = [i](const v1::JobSpec& spec) { return i < spec.tensors_size(); };
     if (has(job) && has(offered) && Same(job.tensors(i), offered.tensors(i))) continue;
@@ -56,8 +62,10 @@ std::optional<std::string> SpecDifference(const v1::JobSpec& job, const v1::JobS
     return Contrast(tensor(offered), tensor(job));
   }
   for (uint32_t group = 0; group < std::min(job.groups(), offered.groups()); ++group) {
-    if (Same(RuleOf(job, group), RuleOf(offered, group))) continue;
-    return Contrast("the rule " + ToString(RuleOf(offered, group)), ToString(RuleOf(job, group)));
+    const v1::Rule& own = RuleOf(job, group);
+    const v1::Rule& other = RuleOf(offered, group);
+    if (Same(own, other) || (may_lack_slots && IsPartOf(other, own))) continue;
+    return Contrast("the rule " + ToString(other), ToString(own));
   }
   if (job.groups() != offered.groups()) {
     return Contrast(absl::StrCat(offered.groups(), " parameter groups"),

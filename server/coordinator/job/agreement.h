@@ -8,8 +8,10 @@
 
 namespace zerod::server {
 
-// The text is phrased for the trainer that sent `offered`.
-std::optional<std::string> SpecDifference(const v1::JobSpec& job, const v1::JobSpec& offered);
+// The text is phrased for the trainer that sent `offered`. If that `may_lack_slots`, it is no
+// difference that the job's rules have more.
+std::optional<std::string> SpecDifference(const v1::JobSpec& job, const v1::JobSpec& offered,
+                                          bool may_lack_slots = false);
 
 // The commits' client states are not compared, since they may differ.
 std::optional<std::string> CommitDifference(const v1::Commit& a, const v1::Commit& b);

@@ -509,7 +509,7 @@ def test_backward_passes_that_cannot_work_are_refused(start):
         run.loss().backward()
 
 
-def _train_on_the_loader(state, config):
+def _train_on_the_loader(state, config, reads_alone):
     """The last step has one micro-batch, so the second rank sits it out."""
     model, data = Small(), torch.randn(20, 12, generator=torch.Generator().manual_seed(0))
     engine, optimizer, loader, _ = zerod.initialize(
@@ -517,13 +517,20 @@ def _train_on_the_loader(state, config):
     )
     for batch in loader:
         optimizer.zero_grad()
-        engine(batch).mean().backward()
+        (loss := engine(batch).mean()).backward()
+        if reads_alone and engine.global_steps < 2:
+            assert state.rank == 1 or model.first.weight.grad.norm() > 0
+            dist.all_reduce(loss.detach())
         optimizer.step()
-    return engine.global_steps, dict(engine.full_state_dict())
+    result = engine.global_steps, dict(engine.full_state_dict())
+    engine.close()
+    return result
 
 
-def test_a_plain_loop_takes_batches_from_zerods_loader(clusters, launch):
-    config = plain_config(2, clusters[2], deterministic=True, loader={"shuffle": False})
+@pytest.mark.parametrize("reads_alone", [False, True])
+def test_a_plain_loop_takes_batches_from_zerods_loader(clusters, launch, reads_alone):
+    settings = {"deterministic": not reads_alone, "step_timeout_s": 30}
+    config = plain_config(2, clusters[2], loader={"shuffle": False}, **settings)
     config |= {"train_batch_size": 8, "train_micro_batch_size_per_gpu": 4}
     model, data = Small(), torch.randn(20, 12, generator=torch.Generator().manual_seed(0))
     optimizer = adamw(model)
@@ -531,7 +538,7 @@ def test_a_plain_loop_takes_batches_from_zerods_loader(clusters, launch):
         optimizer.zero_grad()
         model(batch).mean().backward()
         optimizer.step()
-    for result in together(launch(2), _train_on_the_loader, config):
+    for result in together(launch(2), _train_on_the_loader, config, reads_alone):
         assert_close(result, (3, dict(model.state_dict())))
 
 

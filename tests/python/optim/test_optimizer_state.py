@@ -10,6 +10,7 @@ import torch
 from torch import optim
 
 import zerod
+from processes import together
 from programs import (
     Run,
     Small,
@@ -206,25 +207,31 @@ def test_momentum_rises_from_zero(clusters, launch):
             assert_alike(rising_momentum, config, partial(plain_sgd, dampening=dampening), trainers)
 
 
+def _until_momentum_has_risen(checkpoint, run):
+    run.steps(1)
+    run.optimizer.param_groups[0]["momentum"] = 0.9
+    run.steps(2)
+    if checkpoint is not None:
+        run.engine.save_checkpoint(checkpoint)
+
+
+def _going_on(checkpoint, run):
+    if checkpoint is not None:
+        run.engine.load_checkpoint(checkpoint)
+    run.skip_batches(3)
+    run.steps(2)
+
+
 @pytest.mark.parametrize("by_checkpoint", [False, True])
-def test_a_run_whose_momentum_has_risen_is_resumed(clusters, tmp_path, by_checkpoint):
-    def before(run):
-        run.steps(1)
-        run.optimizer.param_groups[0]["momentum"] = 0.9
-        run.steps(2)
-        if run.engine is not None:
-            run.engine.save_checkpoint(tmp_path)
-
-    def after(run):
-        if by_checkpoint:
-            run.engine.load_checkpoint(tmp_path)
-        run.skip_batches(3)
-        run.steps(2)
-
+def test_a_run_whose_momentum_has_risen_is_resumed(clusters, launch, tmp_path, by_checkpoint):
     config = plain_config(2, clusters[2], **({} if by_checkpoint else {"job": "risen"}))
-    in_zerod(None, before, config, plain_sgd)
-    expected = in_pytorch(lambda run: (before(run), run.steps(2)), plain_sgd)
-    assert_close(in_zerod(None, after, config, plain_sgd), expected)
+    for part in (_until_momentum_has_risen, _going_on):
+        program = partial(part, tmp_path if by_checkpoint else None)
+        results = together(launch(2), in_zerod, program, config, plain_sgd)
+    expected = in_pytorch(
+        lambda run: (_until_momentum_has_risen(None, run), run.steps(2)), plain_sgd, ranks=2
+    )
+    assert_close(results, [expected] * 2)
 
 
 def test_two_ranks_edit_and_load_state(clusters, launch):

@@ -191,3 +191,38 @@ def test_a_scheduler_that_is_stepped_before_the_optimizer_is_not_saved_ahead(tmp
     run.engine.load_checkpoint(tmp_path)
     assert _where(run, scheduler) == (2, [0.01 / 4], 2)
     run.engine.close()
+
+
+def _play(calls, run, scheduler, rates):
+    """Makes the calls, which are named by letters. "w" changes the decay as a script may."""
+    group = run.optimizer.param_groups[0]
+    for call in calls:
+        if call == "s":
+            with warnings.catch_warnings(action="ignore"):
+                scheduler.step()
+        elif call == "w":
+            group["weight_decay"] = run.engine.global_steps / 10
+        elif call == "b":
+            run.optimizer.zero_grad()
+            run.loss().backward()
+        else:
+            run.optimizer.step()
+            rates.append((group["lr"], group["weight_decay"]))
+
+
+@pytest.mark.parametrize("crashes", [True, False])
+@pytest.mark.parametrize(
+    ("once", "each_step"), [("", "sbo"), ("", "bso"), ("s", "bos"), ("sss", "bwos")]
+)
+def test_a_scheduler_that_is_stepped_first_is_not_resumed_ahead(clusters, once, each_step, crashes):
+    """A script that calls it only `once` before its first step must not be resumed behind."""
+    run, scheduler = _start_plain("irregular", plain_config(2, clusters[2]))
+    _play(once + each_step * 6, run, scheduler, expected := [])
+    run.engine.close()
+    config, rates = plain_config(2, clusters[2], job=f"first-{once}-{each_step}-{crashes}"), []
+    until_step = each_step.partition("o")[0]
+    for calls in (once + each_step * 2, each_step + until_step, "", until_step, each_step * 3):
+        run, scheduler = _start_plain("irregular", config)
+        _play(calls, run, scheduler, rates)
+        (run.engine._connection if crashes else run.engine).close()
+    assert rates == expected
