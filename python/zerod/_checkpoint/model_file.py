@@ -30,8 +30,8 @@ def whole_state(
     for name, value in list(state.items()):
         if isinstance(value, torch.Tensor):
             if id(value) not in plain:
-                is_lazy = backing_of(value) is not None
-                plain[id(value)] = (copy_of(value) if is_lazy else whole_of(value).detach()).cpu()
+                whole = whole_of(value)
+                plain[id(value)] = (copy_of(whole) if backing_of(whole) else whole.detach()).cpu()
             state[name] = plain[id(value)]
     return state
 

@@ -174,8 +174,6 @@ def _check_tensor_parallel(settings: Settings, size: int, world_size: int) -> No
     given = f"tensor_parallel.autotp_size is {size}"
     if world_size % size != 0:
         raise ConfigError(f"{given}, which does not divide the launch's {world_size} trainers")
-    if settings["zero_optimization.stage"] == 3:
-        raise ConfigError(f"{given}, which needs a zero_optimization.stage of 0, 1 or 2")
     if settings["zerod.deterministic"]:
         raise ConfigError(f"{given}, but zerod.deterministic needs lone trainers")
     if settings["zerod.team"] not in ("auto", "none"):

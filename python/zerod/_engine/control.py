@@ -1,7 +1,7 @@
 """The operations on an engine that `zerod.hf`, `zerod.zero` and `zerod.utils` need."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from zerod._engine.attached_model import AttachedModel
 from zerod._engine.follower import Follower
 from zerod._engine.open_step import OpenStep
 from zerod._launch.ranks import Launch
-from zerod._model.lazy import copy_of
+from zerod._model.lazy import copy_of, showing
 from zerod._model.tensors import JobTensor
 from zerod._parallel.layout import Layout
 from zerod._weights.weights import Weights
@@ -186,15 +186,11 @@ class Control:
         """Gives those that are split their whole values meanwhile. Changes to these are refused."""
         split = [t.value() for t in self.select(parameters).values() if t.slice is not None]
         wholes = [self._layout.whole_of(each).to(each.device) for each in split]
-        own = [each.data for each in split]
-        try:
+        with ExitStack() as undo:
             for parameter, whole in zip(split, wholes, strict=True):
-                parameter.data = whole.clone()
+                undo.enter_context(showing(parameter, whole.clone()))
             yield
             is_changed = not all(map(torch.equal, split, wholes))
-        finally:
-            for parameter, values in zip(split, own, strict=True):
-                parameter.data = values
         if is_changed:
             raise ConfigError(
                 "a weight that is split between ranks was changed while it was gathered; edit "

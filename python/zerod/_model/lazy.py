@@ -7,8 +7,8 @@ unnoticed: in whatever module, recomputation or script.
 import copy
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from operator import attrgetter
@@ -315,6 +315,22 @@ def _addressed(tensor: LazyTensor) -> torch.Tensor:
                 "use it within `with zerod.zero.GatheredParameters(parameter):`"
             )
         return select(backing.exposed, tensor._geometry)
+
+
+@contextmanager
+def showing(parameter: torch.Tensor, values: torch.Tensor) -> Iterator[None]:
+    """Gives a parameter, lazy or not, these values of any shape for the length of the block."""
+    if isinstance(parameter, LazyTensor):
+        cell = parameter._cell
+        undo: Callable[[], None] = partial(_move, parameter, cell)
+        _move(parameter, Cell(Resident(cell.backing.name, values), values.shape, values.dtype))
+    else:
+        undo = partial(setattr, parameter, "data", parameter.data)
+        parameter.data = values
+    try:
+        yield
+    finally:
+        undo()
 
 
 def make_plain(parameter: nn.Parameter, values: torch.Tensor) -> None:

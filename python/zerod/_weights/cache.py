@@ -43,7 +43,7 @@ class Unit:
 class Cache:
     def __init__(self, groups: list[list[JobTensor]], limits: Stage3, source: Source) -> None:
         self.units = [
-            Unit(index, tensors, sum(tensor.shape.numel() for tensor in tensors))
+            Unit(index, tensors, sum(tensor.own_shape.numel() for tensor in tensors))
             for index, tensors in enumerate(groups)
         ]
         self.in_backward = False
@@ -133,7 +133,7 @@ class Cache:
         if not units:
             return
         values = [
-            {t.id: allocate(t.shape, t.dtype, t.device) for t in unit.tensors} for unit in units
+            {t.id: allocate(t.own_shape, t.dtype, t.device) for t in unit.tensors} for unit in units
         ]
         fetches = self._source(values)
         for unit, own, fetch in zip(units, values, fetches, strict=True):

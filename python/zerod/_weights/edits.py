@@ -136,9 +136,9 @@ class Edits:
         named = {
             t for t in self._weights.kept if t.has_form and any(name in state for name in t.names)
         }
-        for tensor in named:
+        for tensor in self._sliced:
             given = [plain[name] for name in tensor.names if name in plain]
-            if tensor.slice is not None and given and given[-1].shape == tensor.shape:
+            if tensor.has_form and given and given[-1].shape == tensor.shape:
                 sources[tensor.id] = given[-1]
         self.gather(but=sources)
         offer = {tensor for tensor in named.union(self._weights.edited()) if tensor.slice is None}

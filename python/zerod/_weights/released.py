@@ -59,7 +59,7 @@ class JobBacking(Backing):
         with torch.inference_mode(False):
             if self.edited is not None:
                 return self.edited.clone()
-            values = torch.empty(self.tensor.shape, dtype=self.tensor.dtype, device=self.device)
+            values = torch.empty(self.tensor.own_shape, dtype=self.tensor.dtype, device=self.device)
         self.fetch_into(values)
         return values
 
@@ -73,7 +73,10 @@ class JobBacking(Backing):
 
     def replacement(self, values: torch.Tensor) -> Backing | None:
         """A parameter that is resized stays in memory until the job has been amended."""
-        if values.shape == self.tensor.shape or lazy.backing_of(self.tensor.parameter) is not self:
+        if (
+            values.shape == self.tensor.own_shape
+            or lazy.backing_of(self.tensor.parameter) is not self
+        ):
             return None
         self.tensor.is_outdated = True
         return Resident(self.name, values)
@@ -126,11 +129,16 @@ class _OwnFetch:
     """A fetch without peers. A lone trainer that is cut off rejoins, since it needs the weights."""
 
     def __init__(
-        self, membership: Membership, transfers: Transfers, may_rejoin: bool, values: Values
+        self,
+        membership: Membership,
+        transfers: Transfers,
+        may_rejoin: bool,
+        tensors: dict[int, JobTensor],
+        values: Values,
     ) -> None:
         self._membership, self._transfers = membership, transfers
         self._may_rejoin = may_rejoin
-        self._values = list(values.items())
+        self._values = [(tensors[index].target, each) for index, each in values.items()]
         self._fetch = self._transfers.start_fetch(self._values)
 
     def wait(self) -> None:
@@ -166,7 +174,8 @@ class Released:
         self._tensors = tensors
         self._limits = limits = limits or Stage3()
         self._adopt = transfers.adopt
-        self._start_alone = partial(_OwnFetch, membership, transfers, layout.is_alone)
+        by_id = {tensor.id: tensor for tensor in tensors}
+        self._start_alone = partial(_OwnFetch, membership, transfers, layout.is_alone, by_id)
         self._layout = layout
         self._edited_elements = 0
         with _swappable(model):
@@ -235,7 +244,7 @@ class Released:
 
     def note_edit(self, tensor: JobTensor) -> None:
         before = self._edited_elements
-        self._edited_elements += tensor.shape.numel()
+        self._edited_elements += tensor.own_shape.numel()
         if before <= max(self._limits.max_live, 1 << 26) < self._edited_elements:
             log.warning(
                 "edited weights stay in memory until the next step, and now exceed "
@@ -322,7 +331,7 @@ class Released:
         for tensor in tensors:
             if (parameter := tensor.parameter) is None:
                 continue
-            elements = tensor.shape.numel()
+            elements = tensor.own_shape.numel()
             has_room = persistent + elements <= self._limits.max_persistent
             if (
                 threshold is None
@@ -333,7 +342,9 @@ class Released:
                 persistent += elements
                 if lazy.backing_of(parameter) is not None:
                     if (memory := _memory_of(tensor, parameter)) is None:
-                        memory = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+                        memory = torch.empty(
+                            tensor.own_shape, dtype=tensor.dtype, device=tensor.device
+                        )
                     lazy.make_plain(parameter, memory)
             elif not tensor.can_become_lazy or not self._make_lazy(tensor, parameter):
                 stuck.append(tensor.name)
@@ -353,7 +364,7 @@ class Released:
                 return False
             memory = None
         try:
-            lazy.make_lazy(parameter, backing, tensor.shape, tensor.dtype)
+            lazy.make_lazy(parameter, backing, tensor.own_shape, tensor.dtype)
         except RuntimeError:
             return False
         if memory is not None and count_users(memory):
@@ -368,7 +379,7 @@ class Released:
             by_module[id(backing.tensor.owner)].append(backing.tensor)
         groups = []
         for tensors in by_module.values():
-            fits = sum(tensor.shape.numel() for tensor in tensors) <= self._limits.max_live
+            fits = sum(tensor.own_shape.numel() for tensor in tensors) <= self._limits.max_live
             groups += [tensors] if fits else [[tensor] for tensor in tensors]
         return groups
 

@@ -102,7 +102,7 @@ class Weights:
 
     def fit_in_memory(self, tensors: list[JobTensor]) -> bool:
         """Whether stage 3's limit lets this trainer hold those that are released all at once."""
-        elements = sum(t.shape.numel() for t in tensors if t.id in self.released.backings)
+        elements = sum(t.own_shape.numel() for t in tensors if t.id in self.released.backings)
         return self._stage3 is None or elements <= self._stage3.max_live
 
     def set_releasing(self, releases: bool) -> None:

@@ -71,7 +71,7 @@ def test_trainer(tmp_path, name):
 @matrix
 def test_trainer_with_tensor_parallelism(tmp_path):
     """The two ranks are one copy of the model, so the peer is DeepSpeed on one rank."""
-    plain = in_every_setting({}, ["stage2-fp32", "stage2-bf16"])
+    plain = in_every_setting({})
     split = {"config": {"tensor_parallel": {"autotp_size": 2}}}
     cases = {name: case | split for name, case in plain.items()}
     ours = run_program([*STAND_IN, *torchrun()], "trainer", cases, tmp_path / "zerod")

@@ -307,9 +307,10 @@ class Split(nn.Module):
         return self.down(self.up(inputs).tanh())
 
 
-def _infer_in_halves(_, address, inputs):
+def _infer_in_halves(_, address, inputs, stage):
     options = {"dtype": "fp32", "tensor_parallel": {"tp_size": 2}, "zerod": {"address": address}}
-    model = zerod.init_inference(Split(), **options).module
+    zero = {"stage": 3, "param_persistence_threshold": 0} if stage == 3 else {}
+    model = zerod.init_inference(Split(), zero=zero, **options).module
     gc.collect()
     with helpers.GatherReplacedLayerParams(model.up.weight, model):
         whole = model.up.weight.detach().clone()
@@ -317,9 +318,10 @@ def _infer_in_halves(_, address, inputs):
         return model(inputs), model.up.weight.shape, whole
 
 
-def test_a_model_that_is_split_for_inference_works_without_its_engine(launch, clusters):
+@pytest.mark.parametrize("stage", [0, 3])
+def test_a_model_that_is_split_for_inference_works_without_its_engine(launch, clusters, stage):
     inputs, model = torch.randn(4, 8), Split()
-    for outputs, shape, whole in together(launch(2), _infer_in_halves, clusters[1], inputs):
+    for outputs, shape, whole in together(launch(2), _infer_in_halves, clusters[1], inputs, stage):
         torch.testing.assert_close(outputs, model(inputs))
         assert shape == (8, 8) and torch.equal(whole, model.up.weight)
 

@@ -171,7 +171,6 @@ def test_a_tensor_parallel_group_counts_once_and_needs_what_it_needs():
     assert as_accelerate_counts == load(split | batch_keys((8, 4, 1)), world_size=4)
     for more, expected in [
         (batch_keys((12, 4, 1)), "the number of tensor-parallel groups is 2"),
-        ({"zero_optimization": {"stage": 3}}, "stage of 0, 1 or 2"),
         ({"zerod": {"team": "host"}}, "remove zerod.team"),
         ({"zerod": {"deterministic": True}}, "needs lone trainers"),
     ]:

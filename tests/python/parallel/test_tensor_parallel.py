@@ -15,13 +15,18 @@ from llamas import distance, make_batch, make_model, make_sample
 from models import CALM_ADAMW, calm_adamw
 from oracle import CLIP, assert_same, make_config
 from processes import BIN, run, together
+from zerod._model import lazy
 from zerod._parallel.tensor_parallel.tp_plan import make_plan
 
 SPLIT = {"tensor_parallel": {"autotp_size": 2}}
 
 
 def config_of(stage=2, accumulation=2, **more):
-    return make_config(stage, accumulation, ("AdamW", CALM_ADAMW), **more)
+    config = make_config(stage, accumulation, ("AdamW", CALM_ADAMW), **more)
+    if stage == 3:  # The norms' weights stay, and only a few of the others fit at once.
+        limits = {"param_persistence_threshold": 100, "max_live_parameters": 4000}
+        config["zero_optimization"] |= limits | {"gather_16bit_weights_on_model_save": True}
+    return config
 
 
 def train_plainly(model, steps):
@@ -73,9 +78,10 @@ def _edit_and_save(state, path):
     state.engine.save_checkpoint(path, "t")
 
 
-def test_a_save_has_edits_once_those_of_split_tensors_are_in_the_job(launch, clusters, tmp_path):
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_save_has_edits_once_split_ones_are_in_the_job(launch, clusters, tmp_path, stage):
     trainers = launch(2)
-    together(trainers, _start, clusters[1], config_of(**SPLIT))
+    together(trainers, _start, clusters[1], config_of(stage, **SPLIT))
     together(trainers, _edit_and_save, tmp_path)
     expected = make_model().state_dict() | {"late": torch.ones(2)}
     expected["model.layers.0.mlp.down_proj.weight"].fill_(3)
@@ -83,7 +89,7 @@ def test_a_save_has_edits_once_those_of_split_tensors_are_in_the_job(launch, clu
     assert_same(read_slot(tmp_path / "t", "master"), dict(sorted(expected.items())))
 
 
-@pytest.mark.parametrize("stage, tied", [(1, False), (2, True)])
+@pytest.mark.parametrize("stage, tied", [(1, False), (2, True), (3, True)])
 def test_llama_at_tp_2_by_dp_2(launch, clusters, attach, tmp_path, record_property, stage, tied):
     trainers, options = launch(4), {"tie_word_embeddings": tied, "attention_bias": tied}
     shapes = together(trainers, _start, clusters[2], config_of(stage, **SPLIT), **options)
@@ -190,14 +196,40 @@ def _load_and_edit(state, weights):
     return loaded, state.model.state_dict()
 
 
-def test_whole_weights_can_be_loaded_and_a_slice_edited(launch, clusters):
+@pytest.mark.parametrize("stage", [2, 3])
+def test_whole_weights_can_be_loaded_and_a_slice_edited(launch, clusters, stage):
     trainers, weights = launch(2), make_model(seed=9).state_dict()
-    together(trainers, _start, clusters[2], config_of(**SPLIT))
+    together(trainers, _start, clusters[2], config_of(stage, **SPLIT))
     for loaded, edited in together(trainers, _load_and_edit, weights):
         assert_same(loaded, weights)
         expected = copy.deepcopy(weights)
         expected["model.layers.0.mlp.down_proj.weight"][0, 24:] = 7
         assert_same(edited, expected)
+
+
+def _load_and_count_live(state, weights):
+    """Returns the masters after a load, and the most elements that a step has held at once."""
+    state.engine.load_state_dict(weights)
+    masters, released, live = state.engine.full_state_dict(), state.engine._weights.released, []
+
+    def count(*_):
+        live.append(sum(v.numel() for unit in released.cache.units for v in unit.values.values()))
+
+    for layer in state.model.modules():
+        if isinstance(layer, nn.Linear):
+            assert lazy.backing_of(layer.weight) is not None
+            layer.register_forward_hook(count)
+            layer.weight.register_hook(count)
+    _train(state, range(2))
+    return masters, max(live)
+
+
+def test_at_stage_3_slices_are_released_and_masters_keep_their_precision(launch, clusters):
+    trainers, weights = launch(2), make_model(seed=9).state_dict()
+    together(trainers, _start, clusters[2], config_of(3, bf16={"enabled": True}, **SPLIT))
+    for masters, most_live in together(trainers, _load_and_count_live, weights):
+        assert_same(masters, weights)
+        assert 0 < most_live <= 4000
 
 
 def _step_apart(state, what):
@@ -262,9 +294,10 @@ def test_the_rest_of_a_group_get_an_error_and_can_save(launch, clusters, attach,
     assert distance(resumed.full_state_dict(), plain.state_dict(), make_model().state_dict()) < 1e-4
 
 
-def test_a_group_rejoins_after_its_daemon_has_restarted(launch, cluster):
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_group_rejoins_after_its_daemon_has_restarted(launch, cluster, stage):
     trainers = launch(2)
-    together(trainers, _start, cluster.coordinator.address, config_of(**SPLIT))
+    together(trainers, _start, cluster.coordinator.address, config_of(stage, **SPLIT))
     together(trainers, _train, [0])
     cluster.stop("a")
     cluster.start("a")

@@ -86,7 +86,8 @@ class TensorParallel(Layout):
             return
         for tensor in self._sliced.values():
             assert tensor.parameter is not None
-            values = torch.empty(tensor.own_shape, dtype=tensor.dtype, device=tensor.device)
+            # This takes no memory until it is written to, which at stage 3 it never is.
+            values = torch.empty(tensor.own_shape, dtype=tensor.dtype, device="cpu")
             if lazy.backing_of(tensor.parameter) is None:
                 tensor.parameter.data = values
             else:
@@ -122,7 +123,7 @@ class TensorParallel(Layout):
         ids = {tensor.id for tensor in wanted}
         marks = self._mesh.exchange(torch.tensor([t.id in ids for t in among], dtype=torch.uint8))
         return {
-            tensor.id: self._spread(tensor.value().detach(), tensor).full_tensor().cpu()
+            tensor.id: self._spread(lazy.read(tensor.value()).detach(), tensor).full_tensor().cpu()
             for tensor, is_wanted in zip(among, marks.any(0), strict=True)
             if is_wanted
         }
