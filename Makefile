@@ -103,7 +103,7 @@ bench: tools
 	$(VENV)/bin/python benchmarks/optimizer_step.py --binary $(BUILD)/bin/optimizer_step_bench
 	$(VENV)/bin/python benchmarks/optimizer_rules.py --binary $(BUILD)/bin/optimizer_step_bench
 	$(VENV)/bin/python benchmarks/training_step.py --rounds 3 --chart docs/ratios.png
-	for name in plain_loop overlap fixed_costs scale storage recovery failover; do \
+	for name in plain_loop trainer_step overlap fixed_costs scale storage recovery failover; do \
 	  PATH=$$PATH:$(BUILD)/bin:build/deploy-tools/bin $(VENV)/bin/python benchmarks/$$name.py || exit; done
 
 bench-long: tools

@@ -7,7 +7,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -46,10 +46,11 @@ def run_trainers(
     allocator: str,
     trainers: int = 2,
     restarts: int = 0,
+    prefix: Sequence[str] = (),
 ) -> list[Any]:
-    """Returns each rank's result. Exits with the trainers' output if they fail."""
+    """Returns each rank's result, or exits with their output. `prefix` runs the launcher."""
     with tempfile.TemporaryDirectory() as directory, tempfile.TemporaryFile() as log:
-        command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+        command = [*prefix, sys.executable, "-m", "torch.distributed.run", "--standalone"]
         command += ["--local-addr=127.0.0.1", f"--nproc-per-node={trainers}"]
         command += [f"--max-restarts={restarts}", f"--log-dir={directory}"]
         command += [str(Path(__file__).with_name(worker))]

@@ -34,8 +34,8 @@ ConfigSource = Mapping[str, Any] | str | os.PathLike[str]
 # How many of this process's engines have trained under a daemon's address and a ZEROD_JOB.
 _uses: Counter[tuple[str | None, str | None]] = Counter()
 _splits: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()  # From `tp_model_init`.
-_is_unedited = ContextVar("is_unedited", default=False)
-_knows_position = ContextVar("knows_position", default=False)
+_is_unedited = ContextVar("is_unedited", default=False)  # The script was written for DeepSpeed.
+_knows_position = ContextVar("knows_position", default=False)  # zerod restores it for the script.
 
 
 def initialize(
@@ -82,7 +82,7 @@ def initialize(
         source,
         optimizer,
         predecessors=[each for each in own if takes_all or each.optimizer is None],
-        is_unedited=is_unedited and training_data is None,
+        ignores_position=is_unedited and training_data is None,
         model_parameters=model_parameters,
         lr_scheduler=lr_scheduler,
         training_data=training_data,
@@ -105,16 +105,16 @@ def start_engine(
     collate_fn: Callable[[list[Any]], Any] | None = None,
     starts_process_group: bool = False,
     port: int = DEFAULT_PORT,
-    is_unedited: bool = False,
+    ignores_position: bool = False,
 ) -> DeepSpeedEngine:
     """Makes an engine. `predecessors` have the same model; they hand it over, and are closed.
 
-    A script that `is_unedited` does not ask where a job stands. So the launcher's restarts begin
-    it anew, or at the checkpoint that it loads, unless the user has named the job.
+    A script that `ignores_position` does not ask where a job stands. So the launcher's restarts
+    begin it anew, or at the checkpoint that it loads, unless the user has named the job.
     """
     logs.enable()
     environ = dict(os.environ)
-    if is_unedited and not _knows_position.get() and _has_temporary_job(environ):
+    if ignores_position and not _knows_position.get() and _has_temporary_job(environ):
         del environ["ZEROD_JOB"]
     launch = Launch.discover(os.environ, port)
     settings = load_config(

@@ -293,7 +293,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         config = self.document.for_engine()
         earlier = [engine for engine in open_engines() if _hands_over(engine, model)]
         self._idle_engines = [each for each in self._idle_engines if each.zerod_control.is_open]
-        return start_engine(model, config, optimizer, predecessors=earlier, is_unedited=True)
+        return start_engine(model, config, optimizer, predecessors=earlier, ignores_position=True)
 
     def _need_optimizer(self) -> EngineOptimizer:
         if not self._optimizers:

@@ -26,6 +26,12 @@ def case_of(setting, arguments=UNSAVED, **more):
     return SETTINGS[setting] | {"resumes": False, "arguments": arguments} | more
 
 
+def loader_arguments(workers):
+    if workers == "persistent":
+        return {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
+    return {"dataloader_num_workers": workers}
+
+
 def undisturbed(case, folder):
     seen = run_program([*STAND_IN, *torchrun()], "trainer", {"run": case}, folder, **DROPOUT)
     return seen["run"]["whole"]
@@ -58,12 +64,23 @@ def assert_same_run(seen, expected, case):
         ),
         *(
             pytest.param(
-                case_of("stage2-fp32", UNSAVED | {"dataloader_num_workers": workers}, data=data),
+                case_of("stage2-fp32", UNSAVED | loader_arguments(workers), data=data),
                 [("on_step_end", 2), ("on_step_end", 3), ("on_step_end", 5)],
                 id=f"{data}-with-{workers}-workers",
                 marks=matrix,
             )
-            for data, workers in [("augmented", 0), ("augmented", 2), ("rows", 1), ("stream", 0)]
+            for data, workers in [
+                *(("augmented", workers) for workers in (0, 2, "persistent")),
+                *(("generators", workers) for workers in (0, 1)),
+                *(("rows", workers) for workers in (1, "persistent")),
+                ("stream", 0),
+            ]
+        ),
+        pytest.param(
+            case_of("stage2-fp32", UNSAVED | {"num_iterations": 3}, trl="GRPO"),
+            [("on_step_end", 2), ("on_step_end", 3), ("on_step_end", 4)],
+            id="GRPO-with-reused-completions",
+            marks=matrix,
         ),
         *(
             pytest.param(
@@ -89,7 +106,7 @@ def test_the_launcher_restarts_it(tmp_path, case, crashes):
     output = (folder / "output.txt").read_text()
     assert "Trainer goes on after step" in output and "not in" not in output
     has_workers = bool(case["arguments"].get("dataloader_num_workers"))
-    must_read = case.get("data") == "stream" or (case.get("data") == "augmented" and has_workers)
+    must_read = case.get("data") == "stream" or (case.get("data", "rows") != "rows" and has_workers)
     assert ("batches again" in output) == must_read
     assert_same_run(seen, undisturbed(case, tmp_path / "undisturbed"), case)
 

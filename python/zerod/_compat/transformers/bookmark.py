@@ -1,18 +1,16 @@
 """Where a Trainer stands in a step, so that another process can go on from there.
 
-The job gets the *bookmark* with the step's commit, so the two always match. What differs between
-ranks, or grows with the run, goes into a folder of `output_dir` just before.
+That record is its *bookmark*. The job gets it with the step's commit, so the two always match.
+What differs between ranks, or grows with the run, goes into a folder of `output_dir` just before.
 """
 
 import json
-import random
-from array import array
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
-import numpy
 import torch
+from torch.utils._pytree import tree_map_only
 from transformers.trainer_callback import ExportableState
 
 from zerod._base.logs import warn_once
@@ -24,10 +22,26 @@ from zerod.errors import StorageTimeout
 _FOLDER = "_zerod"  # `push_to_hub` leaves out names that begin so.
 _STATE = """epoch global_step total_flos num_input_tokens_seen best_metric best_global_step
     best_model_checkpoint"""
-# These are as they were when the step began.
-_COUNTERS = "current_flos", "_globalstep_last_logged"
+# These are as they were when the step began. Only some of TRL's trainers have the last.
+_COUNTERS = "current_flos", "_globalstep_last_logged", "_step"
 # TRL gathers these while it computes the loss, for its next log.
 _OF_TRL = "_metrics", "_total_train_tokens"
+
+
+class Run(TypedDict):
+    """A call of `train()`."""
+
+    call: int  # Its number among the calls with one engine, from 1.
+    batch_size: int  # The samples of a step, on all ranks.
+    max_steps: int
+    checkpoint: str | None  # The real path of the one that it was told to resume from.
+
+
+class Bookmark(TypedDict):
+    run: Run
+    shared: dict[str, Any]  # From `capture_shared`, when the step began.
+    step: Any  # The first rank's counters, losses and metrics. None once the run has finished.
+    files: dict[str, Any]  # The key of the `SideFiles`.
 
 
 def capture_shared(trainer: Any, schedule: Schedule | None) -> dict[str, Any]:
@@ -49,12 +63,12 @@ def restore_shared(trainer: Any, schedule: Schedule | None, shared: dict[str, An
 
 
 def capture_counters(trainer: Any) -> dict[str, Any]:
-    counters = {name: getattr(trainer, name) for name in _COUNTERS}
+    counters = {name: vars(trainer)[name] for name in _COUNTERS if name in vars(trainer)}
     return counters | {"loss": trainer._tr_loss.clone()}
 
 
 def restore_counters(trainer: Any, counters: dict[str, Any]) -> None:
-    vars(trainer).update({name: counters[name] for name in _COUNTERS})
+    vars(trainer).update({name: counters[name] for name in _COUNTERS if name in counters})
     trainer._tr_loss.copy_(counters["loss"])
     # As after a checkpoint, the final `train_loss` is that of the steps of this process.
     trainer._total_loss_scalar = -float(counters["loss"])
@@ -78,25 +92,19 @@ def restore_metrics(trainer: Any, metrics: dict[str, Any]) -> None:
             setattr(trainer, name, value)
 
 
-def capture_random(device: torch.device) -> dict[str, Any]:
-    version, words, gauss = random.getstate()
-    state = {
-        "python": (version, array("I", words).tobytes(), gauss),
-        "numpy": numpy.random.get_state(),
-        "cpu": torch.get_rng_state(),
-    }
-    if device.type != "cpu":
-        state["device"] = torch.get_device_module(device).get_rng_state(device)
-    return state
+def capture_completions(trainer: Any, counters: dict[str, Any], passes: int) -> Any:
+    """Returns what GRPO and its like have generated for later steps, and their count of passes."""
+    if "_buffered_inputs" not in vars(trainer):
+        return None
+    args, done = trainer.args, counters["_step"] + passes
+    batches = getattr(args, "steps_per_generation", args.gradient_accumulation_steps)
+    is_used_up = done % (batches * getattr(trainer, "num_iterations", 1)) == 0
+    return {"_step": done, "_buffered_inputs": [] if is_used_up else trainer._buffered_inputs}
 
 
-def restore_random(device: torch.device, state: dict[str, Any]) -> None:
-    version, words, gauss = state["python"]
-    random.setstate((version, tuple(array("I", words)), gauss))
-    numpy.random.set_state(state["numpy"])
-    torch.set_rng_state(state["cpu"])
-    if device.type != "cpu" and "device" in state:
-        torch.get_device_module(device).set_rng_state(state["device"], device)
+def restore_completions(trainer: Any, completions: Any) -> None:
+    device = trainer.args.device
+    vars(trainer).update(tree_map_only(torch.Tensor, lambda x: x.to(device), completions or {}))
 
 
 def _stateful(trainer: Any) -> list[Any]:

@@ -1,63 +1,99 @@
 """Where a Trainer is in its data, and how another process gets there."""
 
-import pickle
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from zerod._base.logs import log
-from zerod._compat.transformers.bookmark import capture_random
+from zerod._compat.transformers.randomness import Randomness
+
+_PROBED_SAMPLES = 64
+
+
+class Start(TypedDict):
+    """Where a loader began to read. Its workers, and often its order, follow from `random`."""
+
+    epoch: int
+    skipped_batches: int  # A run that goes on from a checkpoint begins in mid-epoch.
+    random: dict[str, Any]
+
+
+class Starts(TypedDict):
+    epoch: Start | None
+    workers: Start | None  # Only persistent workers have one, since they are seeded only once.
 
 
 class Position:
     """It counts the steps of an epoch, since a dataset may have no length."""
 
-    def __init__(self, args: Any, timeout_s: float) -> None:
+    def __init__(self, args: Any, randomness: Randomness, timeout_s: float) -> None:
+        self.starts = Starts(epoch=None, workers=None)
         self._args = args
+        self._randomness = randomness
         self._timeout_s = timeout_s
         self._epoch = self._steps = 0
-        self._unread_batches = 0
-        # The generator's state at the epoch's start, from which the loader's workers are seeded.
-        self.workers_seed: torch.Tensor | None = None
+        self._skipped_batches = self._unread_batches = 0
+        self._must_read = False  # No batch can be made without those before it.
 
     def begin_epoch(self, arguments: Mapping[str, Any]) -> None:
         """`arguments` are those of Trainer's `_run_epoch`."""
-        self._epoch, self._steps, self.workers_seed = arguments["epoch"], 0, None
+        self._epoch, self._skipped_batches, self.starts["epoch"] = arguments["epoch"], 0, None
         if self._epoch == arguments["epochs_trained"] and not self._args.ignore_data_skip:
-            batches = arguments["steps_trained_in_current_epoch"]
-            self._steps = batches // self._args.gradient_accumulation_steps
+            self._skipped_batches = arguments["steps_trained_in_current_epoch"]
+        self._steps = self._skipped_batches // self._args.gradient_accumulation_steps
 
-    def begin_step(self) -> tuple[int, int]:
+    def begin_step(self, random: dict[str, Any]) -> tuple[int, int]:
         """Returns the epochs that are done, and the steps of this one."""
-        if self.workers_seed is None and self._args.dataloader_num_workers:
-            self.workers_seed = torch.get_rng_state()
+        if self.starts["epoch"] is None:
+            start = Start(epoch=self._epoch, skipped_batches=self._skipped_batches, random=random)
+            self.starts["epoch"] = start
+            # To skip batches, Trainer makes another loader, whose workers end with the epoch.
+            if self._args.dataloader_persistent_workers and not self._skipped_batches:
+                self.starts["workers"] = self.starts["workers"] or start
         self._steps += 1
         return self._epoch, self._steps - 1
 
+    def return_to_epoch(self, loader: Any, starts: Starts | None) -> None:
+        """Brings the loader to where the earlier process began this epoch. `skip` may follow."""
+        if self._args.ignore_data_skip:
+            return
+        self.starts = starts or self.starts
+        self._must_read = isinstance(loader.dataset, IterableDataset) or (
+            loader.num_workers > 0 and _draws_numbers(loader, self._timeout_s)
+        )
+        if (start := self.starts["workers"]) is None:
+            return
+        if not self._must_read:  # Their start takes a random number, which it must not do later.
+            iter(getattr(loader, "base_dataloader", loader))
+        elif epochs := range(start["epoch"], self._epoch):
+            log.warning("Trainer reads %d epochs again, for its persistent workers", len(epochs))
+            self._randomness.restore(start["random"])
+            for epoch in epochs:
+                loader.set_epoch(epoch)
+                deque(loader, maxlen=0)
+
     def skip(self, by_index: Callable[[Any, int], Any], loader: Any, batches: int) -> Any:
         """Returns a loader that has skipped what it can without reading. `catch_up` follows."""
-        is_indexed = not isinstance(loader.dataset, IterableDataset)
-        if is_indexed and not (loader.num_workers and _draws_numbers(loader, self._timeout_s)):
-            # A loader reads a batch ahead, which may take random numbers. So it starts early.
-            self._unread_batches = 1
-            return by_index(loader, batches - 1)
-        log.warning("Trainer reads this epoch's first %d batches again, to find its place", batches)
-        self._unread_batches = batches
-        return loader
+        # A loader reads a batch ahead, which may take random numbers. So it starts early.
+        skipped = batches - 1
+        if self._must_read:
+            log.warning("Trainer reads this epoch's %d batches again, to find its place", batches)
+            skipped = start["skipped_batches"] if (start := self.starts["epoch"]) else 0
+        self._unread_batches = batches - skipped
+        return by_index(loader, skipped) if skipped else loader
 
-    def catch_up(self, batches: Iterator[Any], workers_seed: torch.Tensor | None) -> None:
-        if workers_seed is not None:
-            self.workers_seed = workers_seed
-            torch.set_rng_state(workers_seed)
+    def catch_up(self, batches: Iterator[Any]) -> None:
+        if (start := self.starts["epoch"]) is not None:
+            self._randomness.restore(start["random"])
         deque(islice(batches, self._unread_batches), maxlen=0)
 
 
 class _Probe(Dataset[bool]):
-    """Its one item tells whether making a batch takes random numbers."""
+    """Its one item tells whether making a batch takes random numbers, for samples from all over."""
 
     def __init__(self, loader: Any) -> None:
         self._dataset, self._collate = loader.dataset, loader.collate_fn
@@ -65,15 +101,13 @@ class _Probe(Dataset[bool]):
     def __len__(self) -> int:
         return 1
 
-    def __getitem__(self, index: int) -> bool:
-        before = self._random_state()
-        self._collate([self._dataset[index]])
-        return self._random_state() != before
-
-    @staticmethod
-    def _random_state() -> bytes:
-        state = capture_random(torch.device("cpu"))
-        return pickle.dumps(state | {"cpu": state["cpu"].numpy()})
+    def __getitem__(self, _: int) -> bool:
+        randomness = Randomness(torch.device("cpu"), (self._dataset, self._collate))
+        before, samples = randomness.capture(), len(self._dataset)
+        for index in range(0, samples, max(samples // _PROBED_SAMPLES, 1)):
+            self._collate([self._dataset[index]])
+        randomness.search()
+        return randomness.capture() != before
 
 
 def _draws_numbers(loader: Any, timeout_s: float) -> bool:

@@ -1,9 +1,11 @@
 """transformers' Trainer and those of TRL. FOLDER/base has the pretrained model."""
 
 import os
+import random
 import signal
 from functools import partial
 
+import numpy
 import torch
 import transformers
 from cases import (
@@ -42,14 +44,29 @@ class Augmented(list):
         return {"input_ids": ids, "labels": ids}
 
 
+SCRIPTS_GENERATOR = numpy.random.default_rng(0)
+
+
+class WithGenerators(list):
+    """It uses one of its own, and a global one."""
+
+    generator = None
+
+    def __getitem__(self, index):
+        self.generator = self.generator or random.Random(RANK)
+        drawn = [self.generator.randint(4, 100), int(SCRIPTS_GENERATOR.integers(4, 101))]
+        ids = [*drawn, *super().__getitem__(index)["input_ids"]]
+        return {"input_ids": ids, "labels": ids}
+
+
 class Stream(torch.utils.data.IterableDataset):
-    """It has no length, and ends in the middle of its third step."""
+    """It shuffles, has no length, and ends in the middle of its third step."""
 
     def __init__(self, rows):
         self._rows = rows[:20]
 
     def __iter__(self):
-        return iter(self._rows)
+        return iter(random.sample(self._rows, len(self._rows)))
 
 
 def arguments_of(case, folder):
@@ -109,7 +126,8 @@ def load_model(case):
 def make_plain(case, arguments):
     arguments = transformers.TrainingArguments(**arguments)
     rows = [{"input_ids": (ids := words(i, count=10)), "labels": ids} for i in range(32)]
-    data = {"rows": list, "augmented": Augmented, "stream": Stream}[case.get("data", "rows")](rows)
+    kinds = {"rows": list, "augmented": Augmented, "generators": WithGenerators, "stream": Stream}
+    data = kinds[case.get("data", "rows")](rows)
     return transformers.Trainer(load_model(case), arguments, train_dataset=data)
 
 
