@@ -25,6 +25,10 @@ def get_local_rank() -> int:
     return Launch.discover(os.environ).local_rank
 
 
+def get_world_group() -> Any:
+    return dist.group.WORLD
+
+
 def __getattr__(name: str) -> Any:
     if name.startswith("_"):
         raise AttributeError(name)

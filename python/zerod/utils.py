@@ -66,7 +66,10 @@ def safe_get_full_optimizer_state(param: torch.Tensor, optim_state_key: str) -> 
 
 
 def safe_get_full_grad(param: torch.Tensor) -> torch.Tensor | None:
-    """A copy of the step's gradient so far, as the mean of all trainers, for which it waits."""
+    """A copy of the step's gradient so far, as the mean of all trainers, for which it waits.
+
+    With fp16 it is multiplied by the loss scale, and `safe_set_full_grad` takes it so.
+    """
     return _read(param, "gradient")
 
 

@@ -89,7 +89,7 @@ class GatheredParameters:
                 if (backing := lazy.backing_of(parameter)) is not None:
                     backing.expose()
                     undo.callback(backing.conceal)
-            self._jobless = [item for item in others if lazy.backing_of(item) is not None]
+            self._jobless = [item for item in others if hasattr(item, "ds_id")]
             if self._jobless and self._modifier_rank and not dist.is_initialized():
                 raise ConfigError(
                     "before zerod.initialize, a modifier_rank other than 0 needs "
@@ -103,8 +103,10 @@ class GatheredParameters:
             undo.__exit__(*failure)
             return
         with undo:
-            # A new job takes rank 0's values anyway.
-            for parameter in self._jobless if self._modifier_rank else ():
+            has_others = dist.is_initialized() and dist.get_world_size() > 1
+            for parameter in (
+                self._jobless if has_others and self._modifier_rank is not None else ()
+            ):
                 values = parameter.data.to(get_accelerator().current_device_name())
                 dist.broadcast(values, self._modifier_rank)
                 parameter.data.copy_(values)

@@ -5,7 +5,6 @@ import os
 import shutil
 import signal
 import subprocess
-from contextlib import suppress
 
 from zerod._base.logs import log
 from zerod._cli.launcher.parent_death import dying_with_parent
@@ -13,6 +12,7 @@ from zerod._launch.stand_in import program_path, standing_in
 
 _FROM_THE_KEYBOARD = signal.SIGINT, signal.SIGQUIT
 _FORWARDED = *_FROM_THE_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
+_SI_KERNEL = 0x80
 _NOT_FOUND = 127
 
 
@@ -35,18 +35,24 @@ def run(flags: argparse.Namespace) -> int:
             dying_with_parent(command), env=os.environ | variables, close_fds=False
         )
 
-        def forward(number: int, _: object) -> None:
-            # A terminal has sent it to the command too, which may count its signals.
-            if number not in _FROM_THE_KEYBOARD or not _is_in_the_foreground():
-                child.send_signal(number)
-
-        for number in _FORWARDED:
-            signal.signal(number, forward)
-        status = child.wait()
+        status = _forward_signals(child)
+    if status == -signal.SIGINT:  # A shell stops its script only if the command has died of that.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+        signal.raise_signal(signal.SIGINT)
     return status if status >= 0 else 128 - status
 
 
-def _is_in_the_foreground() -> bool:
-    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
-        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    return False
+def _forward_signals(child: subprocess.Popen[bytes]) -> int:
+    """Returns the child's status, once it has ended."""
+    for number in _FORWARDED:  # These serve a signal that reaches another thread.
+        signal.signal(number, lambda number, _: child.send_signal(number))
+    awaited = {*_FORWARDED, signal.SIGCHLD}
+    signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+    while (status := child.poll()) is None:
+        if (sent := signal.sigtimedwait(awaited, 1)) is None or sent.si_signo == signal.SIGCHLD:
+            continue
+        # A terminal has sent it to the command too, which may count its signals.
+        if sent.si_signo not in _FROM_THE_KEYBOARD or sent.si_code != _SI_KERNEL:
+            child.send_signal(sent.si_signo)
+    return status

@@ -4,6 +4,7 @@ import copy
 import math
 import weakref
 from collections.abc import Callable, Container, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from zerod._checkpoint.storage import Storage
 from zerod._compat import parameters
 from zerod._compat.checkpoint import Importer, Unreachable, find_checkpoint
 from zerod._compat.config_getters import ConfigGetters
-from zerod._compat.lacking import known_advice_for
+from zerod._compat.lacking import advice_for
 from zerod._compat.monitor import Monitor
 from zerod._compat.offloading import OffloadedWeights, OffloadStateTypeEnum, kinds_to_offload
 from zerod._compat.optimizer_attributes import add_attributes
@@ -62,7 +63,7 @@ class DeepSpeedEngine(Engine, ConfigGetters):
         if make_loader is not None:
             self.training_dataloader = make_loader(self._stepper, self._follower, self._rollbacks)
         self.micro_steps = 0
-        self._monitor = monitor
+        self.monitor = monitor
         # These two are of the job's last step.
         self._grad_norm = self._membership.admission.last_grad_norm if self.global_steps else None
         self._was_skipped = not math.isfinite(self._grad_norm or 0)
@@ -89,13 +90,13 @@ class DeepSpeedEngine(Engine, ConfigGetters):
         *,
         weight: float | torch.Tensor | None = None,
     ) -> torch.Tensor:
-        with self._monitor.timing("backward"):
+        with self.monitor.timing("backward"):
             scaled_loss = super().backward(loss, retain_graph, scale_wrt_gas, weight=weight)
-        self._monitor.note_loss(scaled_loss)
+        self.monitor.note_loss(scaled_loss)
         return scaled_loss
 
     def clip_grad_norm_(self, max_norm: float) -> float:
-        with self._monitor.timing("step"):
+        with self.monitor.timing("step"):
             return super().clip_grad_norm_(max_norm)
 
     def step(self, lr_kwargs: Mapping[str, Any] | None = None) -> StepResult | None:
@@ -112,14 +113,14 @@ class DeepSpeedEngine(Engine, ConfigGetters):
 
     def _run_step(self, step: Callable[[], StepResult | None]) -> StepResult | None:
         samples = self._progress.samples
-        with self._monitor.timing("step"):
+        with self.monitor.timing("step"):
             result = super()._run_step(step)
         self.micro_steps += 1
         self._step_applied = result is not None and result.outcome == "applied"
         if result is not None:
             self._grad_norm, self._was_skipped = result.grad_norm, result.outcome == "skipped"
             self._show_on_optimizer()
-            self._monitor.report(result, samples, self._progress, self._config.scales_loss)
+            self.monitor.report(result, samples, self._progress, self._config.scales_loss)
         return result
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
@@ -129,7 +130,7 @@ class DeepSpeedEngine(Engine, ConfigGetters):
             self._show_on_optimizer()
 
     def close(self) -> None:
-        self._monitor.close()
+        self.monitor.close()
         super().close()
 
     def destroy(self) -> None:
@@ -219,12 +220,9 @@ class DeepSpeedEngine(Engine, ConfigGetters):
         return torch.distributed.group.WORLD
 
     def __getattr__(self, name: str) -> Any:
-        try:
+        with suppress(AttributeError):
             return super().__getattr__(name)
-        except AttributeError:
-            if (advice := known_advice_for(name)) is None:
-                raise
-        raise AttributeError(f"neither zerod's engine nor its model has {name}; {advice}")
+        raise AttributeError(f"neither zerod's engine nor its model has {name}; {advice_for(name)}")
 
     def empty_partition_cache(self) -> None:
         self._weights.drop_cache()

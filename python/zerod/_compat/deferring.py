@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from zerod._compat.parameters import label
+from zerod._config.reading import read
 from zerod._model import lazy
 from zerod._model.deferred import MIN_ELEMENTS, Deferred, DeferredStore
 from zerod.errors import ConfigError
@@ -30,14 +31,26 @@ class Init(ContextDecorator):
     """
 
     def __init__(
-        self, *, enabled: bool = True, dtype: torch.dtype | None = None, **others: Any
+        self,
+        module: nn.Module | None = None,
+        *,
+        enabled: bool = True,
+        dtype: torch.dtype | None = None,
+        **others: Any,
     ) -> None:
+        """The parameters of a `module` that exists already give up their memory at once."""
         for name, value in others.items():
             if name not in _IDLE_ARGUMENTS and value is not None:
                 raise ConfigError(f"zerod.zero.Init does not take {name}=")
         self._enabled = enabled
         self._dtype = dtype
         self._entered: list[ExitStack] = []
+        if enabled and module is not None:
+            store = DeferredStore()
+            for owner in module.modules():
+                for name, parameter in owner.named_parameters(recurse=False):
+                    _defer(store, owner, name, parameter)
+            store.clear()
 
     def __enter__(self) -> Self:
         with ExitStack() as undo:
@@ -55,6 +68,17 @@ class Init(ContextDecorator):
 
     def __exit__(self, *_: object) -> None:
         self._entered.pop().close()
+
+
+class InitOfStandIn(Init):
+    """Like DeepSpeed's, it makes parameters in the dtype of the configuration that it is given."""
+
+    def __init__(self, *args: Any, dtype: torch.dtype | None = None, **options: Any) -> None:
+        document = read(options.get("config_dict_or_path") or options.get("config") or {})
+        for section, half in {"fp16": torch.half, "bf16": torch.bfloat16}.items():
+            if dtype is None and (document.get(section) or {}).get("enabled") in (True,):
+                dtype = half
+        super().__init__(*args, dtype=dtype, **options)
 
 
 def _defer(store: DeferredStore, module: nn.Module, name: str, parameter: nn.Parameter) -> None:

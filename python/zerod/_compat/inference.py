@@ -8,8 +8,9 @@ from torch import nn
 
 from zerod._base.logs import enable, report_no_effect
 from zerod._compat.deepspeed_engine import DeepSpeedEngine
-from zerod._compat.initialize import ConfigSource, initialize
+from zerod._compat.initialize import ConfigSource, initialize, start_engine
 from zerod._config.reading import read
+from zerod._engine.engine import open_engines
 from zerod.errors import ConfigError
 
 _DTYPES = {
@@ -52,9 +53,15 @@ def init_inference(
             raise ConfigError(f"init_inference does not support {key}; remove it")
     enable()
     report_no_effect(tuple(asked))
-    if dtype == torch.float32 and isinstance(model, nn.Module):
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"model= must be a torch.nn.Module, not {type(model).__name__}")
+    if dtype == torch.float32:
         model.float()
-    engine = initialize(model=model, config=settings)[0].eval()
+    if size > 1 or (settings["zero_optimization"] or {}).get("stage") == 3:
+        engine = initialize(model=model, config=settings)[0].eval()
+    else:  # As in DeepSpeed, one rank may call it alone, and each keeps its own weights.
+        earlier = [e for e in open_engines() if e.module is model and e.optimizer is None]
+        engine = start_engine(model, settings, None, predecessors=earlier, is_local=True).eval()
     engine.config = getattr(model, "config", None)  # For a script that takes it for the model.
     engine.zerod_control.attach_model(engine)  # For a script that keeps only `engine.module`.
     return engine

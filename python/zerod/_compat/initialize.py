@@ -19,6 +19,7 @@ from zerod._base.device import choose_device, has_gpu
 from zerod._compat.deepspeed_engine import DeepSpeedEngine
 from zerod._config import Config, load_config
 from zerod._config.config import TEMPORARY_JOB
+from zerod._config.keys import ZENFLOW
 from zerod._config.reading import read
 from zerod._engine.engine import Engine, open_engines
 from zerod._engine.loader import Batching, Loader
@@ -106,17 +107,21 @@ def start_engine(
     starts_process_group: bool = False,
     port: int = DEFAULT_PORT,
     ignores_position: bool = False,
+    is_local: bool = False,
 ) -> DeepSpeedEngine:
     """Makes an engine. `predecessors` have the same model; they hand it over, and are closed.
 
     A script that `ignores_position` does not ask where a job stands. So the launcher's restarts
     begin it anew, or at the checkpoint that it loads, unless the user has named the job.
+    An engine that `is_local` has a job of its own, as if this process were the launch's only one.
     """
     logs.enable()
     environ = dict(os.environ)
     if ignores_position and not _knows_position.get() and _has_temporary_job(environ):
         del environ["ZEROD_JOB"]
     launch = Launch.discover(os.environ, port)
+    if is_local:
+        launch = replace(launch, rank=0, world_size=1)
     settings = load_config(
         source,
         world_size=launch.world_size,
@@ -128,6 +133,11 @@ def start_engine(
     batching = None if training_data is None else Batching(training_data, settings)
     if launch.rank == 0:
         logs.report_no_effect(settings.no_effect)
+        if ZENFLOW in settings.no_effect:
+            logs.log.warning(
+                "ZenFlow's approximation is not needed: every weight gets the exact update at "
+                "every step, and gradient_accumulation_steps alone says how long a step is"
+            )
     built = build_optimizer(settings, model, model_parameters, optimizer)
     if built is None and (batching or lr_scheduler is not None):
         raise ConfigError("there is no optimizer, which training_data= and lr_scheduler= need")
@@ -212,7 +222,8 @@ def _trains_or_releases(document: Mapping[str, Any]) -> bool:
 
 
 def _with_split(source: ConfigSource, model: nn.Module) -> ConfigSource:
-    if (size := _splits.get(model)) is None:
+    # The script may have wrapped the model since.
+    if (size := next((_splits[each] for each in model.modules() if each in _splits), None)) is None:
         return source
     document = read(source)
     section = dict(document.get("tensor_parallel") or {})

@@ -18,13 +18,13 @@ _ADVICE = {
     "estimate_": "python -m zerod plan tells what memory a configuration takes",
     "profil": "use torch.profiler, or wall_clock_breakdown",
     "ds_to_universal": "a checkpoint loads on any number of ranks as it is",
+    r"checkpoint\.constants": "to convert a checkpoint, run python -m deepspeed.utils.zero_to_fp32",
+    "add_tuning_arguments": 'give the schedule in the "scheduler" section of the configuration',
+    "deepspeed_io": "pass training_data= to initialize",
     "OnDevice": 'use torch.device("meta"), or zero.Init',
 }
 
 
 def advice_for(name: str) -> str:
-    return known_advice_for(name) or "docs/migration.md lists the names that it has"
-
-
-def known_advice_for(name: str) -> str | None:
-    return next((advice for names, advice in _ADVICE.items() if re.search(names, name)), None)
+    known = (advice for names, advice in _ADVICE.items() if re.search(names, name))
+    return next(known, "docs/migration.md lists the names that zerod has")

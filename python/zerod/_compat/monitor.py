@@ -3,7 +3,7 @@
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
@@ -26,6 +26,7 @@ class Monitor:
     def __init__(self, reports: Reports, is_reporter: bool) -> None:
         self._reports = reports if is_reporter else Reports(0, False, {})
         self._recorders = [open_recorder(*each) for each in self._reports.recorders.items()]
+        self.enabled = bool(reports.recorders)
         self._device = torch.device("cpu")
         self._hooks: list[RemovableHandle] = []
         self._loss: torch.Tensor | float = 0.0
@@ -75,6 +76,11 @@ class Monitor:
         events = [Event(f"Train/Samples/{name}", value, now) for name, value in values.items()]
         if isinstance(loss, torch.Tensor):  # Only `engine.backward` sees the loss.
             events.insert(0, Event("Train/Samples/train_loss", float(loss), before))
+        self.write_events(events)
+
+    def write_events(self, event_list: Iterable[tuple[str, float, int]]) -> None:
+        """A script may record values of its own with it. Only the first rank's count."""
+        events = [Event(name, float(value), samples) for name, value, samples in event_list]
         for recorder in self._recorders:
             try:
                 recorder.write(events)

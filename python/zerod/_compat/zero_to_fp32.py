@@ -1,5 +1,6 @@
 """The fp32 weights of a checkpoint, whether zerod or DeepSpeed has written it."""
 
+import argparse
 import io
 import json
 import os
@@ -20,7 +21,7 @@ from zerod._compat.checkpoint.files import find_checkpoint, ranked_files
 from zerod._compat.checkpoint.layouts import read_layout
 from zerod._launch.private_daemon import executable
 from zerod._native import parse_bytes
-from zerod.errors import CheckpointError
+from zerod.errors import CheckpointError, ZerodError
 
 __all__ = [
     "convert_zero_checkpoint_to_fp32_state_dict",
@@ -95,6 +96,21 @@ def load_state_dict_from_zero_checkpoint(
     state = get_fp32_state_dict_from_zero_checkpoint(checkpoint_dir, tag)
     model.cpu().load_state_dict(state, strict=False)
     return model
+
+
+def main() -> None:
+    """This is `python -m deepspeed.utils.zero_to_fp32`."""
+    parser = argparse.ArgumentParser(prog="zero_to_fp32", description=__doc__)
+    parser.add_argument("checkpoint_dir")
+    parser.add_argument("output_dir")
+    parser.add_argument("--max_shard_size", default="5GB")
+    parser.add_argument("--safe_serialization", action="store_true")
+    parser.add_argument("-t", "--tag")
+    parser.add_argument("--exclude_frozen_parameters", action="store_true")
+    try:
+        convert_zero_checkpoint_to_fp32_state_dict(**vars(parser.parse_args()))
+    except ZerodError as error:
+        parser.exit(1, f"zero_to_fp32: {error}\n")
 
 
 # Lightning passes what the next two return to `torch.load`, to get its own state back. A folder of

@@ -102,7 +102,7 @@ class Settings:
             case NoEffect(members=()):
                 key.kind(value)
                 self.no_effect.append(self._spellings[path])
-            case NoEffect():
+            case NoEffect() if value is not False:
                 if not isinstance(value, Mapping):
                     raise ValueError("expected an object, {...}")
                 if value.get("enabled") not in (False,):

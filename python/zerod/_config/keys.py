@@ -62,6 +62,7 @@ _TORCH_SCHEDULERS = sorted(
 )
 # The sections that each name a place for the values of every step.
 RECORDERS = ("tensorboard", "csv_monitor", "wandb", "comet")
+ZENFLOW = "zero_optimization.zenflow"
 _size = integer(0)
 _offload_device = one_of("none", "cpu", "nvme")
 
@@ -183,8 +184,17 @@ _ZERO: dict[str, Key] = {
     **_each(
         "zero_optimization.",
         """zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients
-        zeropp_loco_param zenflow reflow""",
+        zeropp_loco_param""",
         Refused((False,)),
+    ),
+    "zero_optimization.reflow": _idle_section(
+        """num_threads enable_cpu_affinity main_thread_cores main_thread_core_type pin_main_thread
+        worker_core_type bucketwise_worker_affinity bucketwise_cores_per_worker h2d_chunk_size_mib
+        state_update_cores state_update_backward_cores"""
+    ),
+    ZENFLOW: _idle_section(
+        """topk_ratio select_strategy select_interval update_interval overlap_step offload
+        auto_ratio full_warm_up_rounds pt_reserved_cores_perc steps_per_epoch"""
     ),
     **_each("", "zero_allow_untested_optimizer zero_force_ds_cpu_optimizer", NoEffect(boolean)),
 }

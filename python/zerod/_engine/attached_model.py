@@ -71,6 +71,8 @@ class AttachedModel:
         self._hooks: list[RemovableHandle] = []
         self._forwards = _Forwards()
         self._on_forward: Callable[[], None] | None = None
+        # The engine sets it. It may refuse the tensors that the job is about to get.
+        self.check_amendment: Callable[[list[JobTensor]], None] = lambda _: None
         self._owner: object = None
         self._removed = RemovedParameters()
         self._is_let_go = False
@@ -137,6 +139,8 @@ class AttachedModel:
         present = {tensor.identity for tensor in tensors}
         removed = [tensor for tensor in self.tensors if tensor.identity not in present]
         added = [tensor for tensor, source in zip(tensors, sources, strict=True) if source < 0]
+        self.check_amendment(tensors)
+        self._refuse_views(added, tensors)
         self.barrier("change_of_parameters")
         self.edits.write_all()
         # What leaves the job keeps its values if they fit, and what enters it may be a view.
@@ -155,6 +159,17 @@ class AttachedModel:
         except BaseException:
             self._connection.close()
             raise
+
+    def _refuse_views(self, added: list[JobTensor], tensors: list[JobTensor]) -> None:
+        """At stage 3 a new tensor gets memory of its own, and so could not follow a trained one."""
+        trained = (t for t in tensors if t.kind is Kind.TRAINABLE and t not in added)
+        names = {id(lazy.cell_of(tensor.value_as_found())): tensor.name for tensor in trained}
+        for tensor in added:
+            if (cell := lazy.cell_of(tensor.value_as_found())) is not None and id(cell) in names:
+                raise ZerodError(
+                    f"{tensor.name} was added as a view of {names[id(cell)]}; at stage 3 add it "
+                    "before zerod.initialize, or add a clone()"
+                )
 
     def follow_due_changes(self, in_forward: bool = False) -> None:
         """Follows the changes that cannot wait for the step's end.

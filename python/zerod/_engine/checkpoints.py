@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +23,7 @@ from zerod._engine.open_step import OpenStep
 from zerod._engine.progress import Progress
 from zerod._engine.saved_edits import SavedEdits
 from zerod._model.changes import reshape_for_load
-from zerod._native import Kind, Loaded, Trainer
+from zerod._native import Kind, Loaded, Save, Trainer
 from zerod._weights.weights import Weights
 from zerod.errors import CheckpointError, StorageTimeout, ZerodError
 
@@ -66,6 +67,7 @@ class Checkpoints:
         self._open = open_step
         self._gradient = open_step.gradient
         self._states = open_step.states
+        self._own_updates = open_step.own_updates
         self._sealer = open_step.sealer
         self._edits = attached.edits
         self._attached = attached
@@ -98,11 +100,35 @@ class Checkpoints:
         self._sealer.restate("other")
         self._await_own_save()
         self._send_optimizer_state()
+        start = partial(self._start_save, directory, tag, latest, without_frozen, encoded)
         edits = self._gather_edits(without_frozen)
+        save = start(edits)
+        try:
+            edits.write_into(save, directory)
+        except CheckpointError:
+            if self._progress.trainers > 1:
+                raise
+            # The daemons may write where this trainer may not. A sole one can give them its edits.
+            SaveWatch(save, directory).await_end()
+            self._edits.write(self._weights.edited())
+            save = start(edits := self._gather_edits(without_frozen))
+            edits.write_into(save, directory)
+        self._pending = SaveWatch(save, directory)
+        return PendingSave(self._pending)
+
+    def _start_save(
+        self,
+        directory: str,
+        tag: str,
+        latest: bool,
+        without_frozen: bool,
+        encoded: bytes,
+        edits: SavedEdits,
+    ) -> Save:
         # A trainer that has yet to catch up knows less than the job does.
         state = b"" if self._trainer.is_behind() else self._progress.state()
         states = state, encoded, describe(self._model, edits.tensors)
-        save = self._trainer.start_save(
+        return self._trainer.start_save(
             directory,
             tag,
             latest,
@@ -112,9 +138,10 @@ class Checkpoints:
             edits.specs,
             edits.origins,
         )
-        edits.write_into(save, directory)
-        self._pending = SaveWatch(save, directory)
-        return PendingSave(self._pending)
+
+    def restate_last(self) -> None:
+        """A periodic save waits for this."""
+        self._sealer.restate("last")
 
     def before_step(self) -> None:
         self._progress.refuse_faults()
@@ -253,7 +280,7 @@ class Checkpoints:
 
     def _await_saves(self) -> str:
         """Returns the last periodic save's error, if it has one."""
-        self._sealer.restate("last")
+        self.restate_last()
         self._await_own_save()
         if self._periodic is not None:
             with suppress(ZerodError):  # The membership has ended, which has been reported.
@@ -269,17 +296,21 @@ class Checkpoints:
     def _send_optimizer_state(self) -> None:
         if self._progress.trainers == 1:
             self._attached.follow_changes()
-        if (edited := self._states.edited()) and self._progress.trainers > 1:
+        edited = [tensor.name for tensor in self._states.edited()]
+        shared = [own.twin.name for own in self._own_updates.edited()]
+        if (edited or shared) and self._progress.trainers > 1:
             raise CheckpointError(
-                f"the optimizer state of {edited[0].name} was edited since the last step, and the "
-                "checkpoint would lack that; call "
+                f"the optimizer state of {(edited or shared)[0]} was edited since the last step, "
+                "and the checkpoint would lack that; call "
                 "optimizer.load_state_dict(optimizer.state_dict()) on every trainer before saving"
             )
         self._states.send()
+        if shared:
+            self._states.run_writing(self._own_updates.make_write)
 
     def _gather_edits(self, without_frozen: bool) -> SavedEdits:
-        """A sole trainer sends its edits to the job. For any other that would be collective."""
-        attached, is_sole = self._attached, self._progress.trainers == 1
+        """They stay out of the job, since the script may undo them after the save."""
+        attached = self._attached
         # This comes first, since it turns a frozen parameter's replacement into an edit.
         changed = None if attached.find_changes() is None else attached.list_present()
         edited = self._weights.edited()
@@ -288,9 +319,6 @@ class Checkpoints:
         # What forward has done to buffers is part of a step.
         if self._open.has_gradients:
             edited = [tensor for tensor in edited if tensor.kind is not Kind.BUFFER]
-        if edited and is_sole:
-            self._edits.write(edited)
-            edited = []
         return SavedEdits(
             self._weights, self._schema, attached.tensors, edited, changed, without_frozen
         )

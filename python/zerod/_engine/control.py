@@ -119,9 +119,13 @@ class Control:
         return {id(t.parameter): t for t in self._attached.tensors if id(t.parameter) in wanted}
 
     def read(self, tensor: JobTensor, slot: str) -> torch.Tensor | None:
-        """Returns a copy of the whole "master", "gradient" or slot, if the tensor has one."""
+        """Returns a copy of the whole "master", "gradient" or slot, if the tensor has one.
+
+        As in DeepSpeed, the gradient is multiplied by the loss scale.
+        """
         if slot == "gradient":
-            return self._whole(tensor, self._gradient.read(tensor))
+            own = self._whole(tensor, self._gradient.read(tensor))
+            return None if own is None else own.mul_(self._progress.loss_scale)
         states, parameter = self._states, tensor.value_as_found()
         if slot != "master" and slot in states.outline(parameter):
             return torch.as_tensor(states.read(parameter, slot)).clone()
@@ -135,6 +139,7 @@ class Control:
             )
         values = copy_of(values).reshape(tensor.shape).to(tensor.device, torch.float32)
         if slot == "gradient":
+            values /= self._progress.loss_scale
             self._gradient.collect()
             self._gradient.assign(
                 tensor, values if tensor.slice is None else tensor.slice.of(values)

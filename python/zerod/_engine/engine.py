@@ -141,7 +141,7 @@ class Engine(nn.Module):
             layout.close()
             connection.close()
             raise
-        parts = weights, gradients, self._attached, self._hooks, self._checkpoints
+        parts = weights, gradients, self._attached, self._hooks, self._states, self._checkpoints
         self._shut_down = partial(_shut_down, config, connection, layout, progress, *parts)
         self._finalize = weakref.finalize(self, _shut_down_unasked, self._shut_down)
         _engines.append(weakref.ref(self))
@@ -167,7 +167,8 @@ class Engine(nn.Module):
         )
         self._follower = follower = Follower(*basics, attached, step, self._rollbacks, checkpoints)
         self._passes = BackwardPasses(connection, layout, weights, attached, step, follower)
-        self._hooks = hooks = OptimizerHooks(progress.optimizer, states)
+        self._hooks = hooks = OptimizerHooks(progress.optimizer, states, self._own_updates)
+        progress.as_in_job, attached.check_amendment = hooks.as_in_job, states.check_amendment
         self._stepper = Stepper(
             config, connection, progress, weights, attached, checkpoints, step, follower, hooks
         )
@@ -185,6 +186,7 @@ class Engine(nn.Module):
         }
         self._hooks.begin(weakref.WeakMethod(self._step_optimizer), modes)
         self._hooks.take_first_states(first, self.resumed)
+        self._own_updates.take_state_of_groups(self._progress.overruled_groups)
         self._own_updates.take_shared()
 
     @property
@@ -416,6 +418,8 @@ class Engine(nn.Module):
         self._hooks.follow_assignments()
         with self._follower.resumable():
             loaded = self._checkpoints.load(request)
+            if loaded[0] is not None and optimizer_state:
+                self._own_updates.take_state_of_groups(self._progress.overruled_groups)
             self._own_updates.take_shared()
         return loaded
 
@@ -551,6 +555,7 @@ def _shut_down(
     gradients: Gradients,
     attached: AttachedModel,
     hooks: OptimizerHooks,
+    states: States,
     checkpoints: Checkpoints,
 ) -> str:
     """Leaves the job. Returns the error of a save that the script has not been told of."""
@@ -573,8 +578,13 @@ def _shut_down(
             with membership.without_resuming():
                 if config.job is not None and weights.has_unsent_edits():
                     log.warning("edits of weights since the last step did not reach the job")
+                if config.job is not None and states.has_edits():
+                    log.warning(
+                        "edits of optimizer.state since the last step did not reach the job"
+                    )
         if attached.has_the_jobs_groups() and not (is_committed or trainer.is_behind()):
             state = progress.state_for_leaving()
+        checkpoints.restate_last()
         layout.close()
         weights.give_back(restore=is_used)
         return checkpoints.close()

@@ -5,7 +5,7 @@ import json
 import math
 import warnings
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -53,12 +53,16 @@ class Progress:
         self.scheduler = scheduler
         # It is false while a decision is being recorded, and stays so if that is interrupted.
         self._is_consistent = True
+        # The engine sets it. Within it, the groups go with the job's weights, not with edited ones.
+        self.as_in_job: Callable[[], AbstractContextManager[None]] = nullcontext
         self.scaler = LossScaler(config.loss_scale)
         self.steps = 0
         self.skipped_steps = 0
         self.samples = 0
         # From a resume, a load or a rollback until the next step, if no samples had been counted.
         self.lacks_position = False
+        # The stored groups, if the last resume or load has left the script's in their place.
+        self.overruled_groups: list[dict[str, Any]] = []
         self.trainers = 0
         # What a framework needs to go on from the last step, and from the open one. It is JSON.
         self.bookmark: Any = None
@@ -182,13 +186,15 @@ class Progress:
 
     def restatement(self, moment: Moment) -> bytes:
         """Returns the last commit's state with the script's changes of the schedule, if due."""
-        state = self._script.restated(self._schedule, moment)
+        with self.as_in_job():
+            state = self._script.restated(self._schedule, moment)
         return b"" if state is None else _pack(state)
 
     def state_for_leaving(self) -> bytes:
         if self._faults or not self._is_consistent:
             return b""
-        state = self._script.for_leaving(self._present_state())
+        with self.as_in_job():
+            state = self._script.for_leaving(self._present_state())
         return b"" if state is None else _pack(state)
 
     def record(self, decision: _native.Decision, finish_step: Callable[[], None]) -> None:
@@ -237,7 +243,7 @@ class Progress:
             )
         elif self._take_schedule(state, progress):
             return
-        self._replay(self.steps - self.skipped_steps)
+        self._overrule(state)
 
     def follow(self, admission: _native.Admission, is_unchanged: bool) -> None:
         """Catches up after a rejoin. The job `is_unchanged` if it is at this trainer's step."""
@@ -259,6 +265,7 @@ class Progress:
     def _load(self, progress: _native.Progress, optimizer_state: bool, schedule: bool) -> None:
         self.steps, self.skipped_steps, self.samples = progress.step, progress.skipped_steps, 0
         self._faults, self.lacks_position, self.bookmark = {}, False, None
+        self.overruled_groups = []
         self._script.forget_commit()
         state = self._take_counts(progress, loss_scale=optimizer_state)
         if state is None and progress.client_state:
@@ -284,6 +291,12 @@ class Progress:
         except Exception as error:
             return self._note_scheduler_fault(f"refuses its saved state ({error!r})")
         self._rewind()
+        self._overrule(state)
+
+    def _overrule(self, state: dict[str, Any] | None) -> None:
+        """Lets the script's schedule hold, as if it had from the first step."""
+        if state is not None and state["schedule"] is not None and self._has_same_groups(state):
+            self.overruled_groups = decode(state["schedule"]["groups"])
         self._replay(self.steps - self.skipped_steps)
 
     def _adopt(self, progress: _native.Progress) -> None:

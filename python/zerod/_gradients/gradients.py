@@ -37,6 +37,10 @@ class _EngineBackwards(threading.local):
 _engine_backwards = _EngineBackwards()
 
 
+class _Take(partial[None]):
+    """The hook by which an engine takes a parameter's gradient."""
+
+
 class Gradients:
     """Takes the gradients of the open step's backward passes out of `.grad`.
 
@@ -88,7 +92,7 @@ class Gradients:
             if splits and len(tensor.names) > 1 and parameter.numel() >= tied.MIN_ELEMENTS
         ]
         for tensor, parameter in self._trained:
-            take = partial(self._take_grad, tensor.id)
+            take = _Take(self._take_grad, tensor.id)
             requires_grad = parameter.requires_grad  # A frozen one may be unfrozen again.
             parameter.requires_grad_(True)
             begin = unserializable_hook(partial(self._before_accumulating, tensor))
@@ -98,7 +102,7 @@ class Gradients:
         # Another engine's backward may pass through a model that has no optimizer.
         for tensor in () if self._trained else tensors:
             if tensor.parameter is not None and tensor.parameter.requires_grad:
-                self._hooks.append(tensor.parameter.register_post_accumulate_grad_hook(_drop))
+                self._hooks.append(tensor.parameter.register_post_accumulate_grad_hook(_discard))
         self.reset()
 
     def reset(self) -> None:
@@ -206,7 +210,7 @@ class Gradients:
             parameter.grad = self._aside.pop(index)
         elif self._running is None:
             return
-        elif len(parameter._post_accumulate_grad_hooks) > 1:
+        elif _has_hooks_of_script(parameter):
             self._running.hooked[index] = parameter
         elif parameter.grad is not None:
             gradient, parameter.grad = parameter.grad, None
@@ -298,8 +302,15 @@ def _drop_all(tensors: list[JobTensor]) -> None:
     """Gradients from before `initialize` are no part of the first step."""
     for tensor in tensors:
         if tensor.kind is Kind.TRAINABLE:
-            _drop(tensor.value_as_found())
+            tensor.value_as_found().grad = None
 
 
-def _drop(parameter: torch.Tensor) -> None:
-    parameter.grad = None
+def _discard(parameter: Any) -> None:
+    """Another engine may train the parameter."""
+    if not any(isinstance(hook, _Take) for hook in parameter._post_accumulate_grad_hooks.values()):
+        parameter.grad = None
+
+
+def _has_hooks_of_script(parameter: Any) -> bool:
+    hooks = parameter._post_accumulate_grad_hooks
+    return len(hooks) > 1 and sum(hook is not _discard for hook in hooks.values()) > 1

@@ -17,6 +17,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from zerod._model.backing import Backing
 
 _CALL_MODULE = nn.Module._call_impl.__code__
+# peft compares the addresses of the embeddings, once it has merged an adapter.
+_CALLS = "forward", "merge_and_unload"
 _RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 
 
@@ -61,7 +63,7 @@ def lend_to_call(backing: Backing) -> bool:
 
 def _is_call(frame: FrameType) -> bool:
     """Whether it runs a module, an autograd.Function, or a hook that backward has called."""
-    if frame.f_code is _CALL_MODULE or frame.f_code.co_name == "forward":
+    if frame.f_code is _CALL_MODULE or frame.f_code.co_name in _CALLS:
         return True
     if frame.f_back is None:  # On a GPU, backward has a thread of its own.
         return torch._C._current_graph_task_id() != -1

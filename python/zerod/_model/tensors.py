@@ -231,6 +231,7 @@ def list_tensors(
         for index, group in enumerate(optimizer.param_groups)
         for parameter in group["params"]
     }
+    stepped = set() if before else _with_state(optimizer)
     dtypes = dtypes_under(model, dtype)
     listed = list(members(model))
     check_tensor_names(len(listed), sum(len(member.name.encode()) for member in listed))
@@ -243,7 +244,7 @@ def list_tensors(
             continue
         _check_supported(name, value, device)
         parameter = value if member.is_parameter else None
-        trained = key in groups and (value.requires_grad or key in trained_as)
+        trained = key in groups and (value.requires_grad or key in trained_as or key in stepped)
         is_cast = not component and (trained or known.isdisjoint((key, name)))
         found[key, component] = JobTensor(
             id=len(found),
@@ -265,6 +266,17 @@ def list_tensors(
     if groups and not before and not any(tensor.kind is Kind.TRAINABLE for tensor in tensors):
         raise ConfigError("there is nothing to train: no optimizer parameter has requires_grad")
     return tensors
+
+
+def _with_state(optimizer: Optimizer) -> set[int]:
+    """Returns the `id`s of the parameters that the optimizer has stepped before it came here."""
+    states = (each.state for each in getattr(optimizer, "members", [optimizer]))
+    return {
+        id(parameter)
+        for state in states
+        for parameter, own in (state.items() if isinstance(state, dict) else ())
+        if isinstance(own, dict) and own.get("step", 1) and any(map(torch.is_tensor, own.values()))
+    }
 
 
 def dtypes_under(model: nn.Module, dtype: torch.dtype | None) -> dict[int, torch.dtype]:

@@ -3,9 +3,11 @@
 import copy
 import logging
 import warnings
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -20,7 +22,7 @@ from zerod.errors import ConfigError
 # The sizes of the gradients in consecutive steps. A limit on all of them together shows only at
 # the largest.
 _SCALES = 1e-2, 1e-4, 1e3, 1.0
-_MOST_COMPARED = 8
+_MOST_COMPARED_ELEMENTS = 1 << 24  # Larger tensors are taken to be treated as these are.
 _MOST_DRAWN = 1_000_003
 
 
@@ -29,6 +31,8 @@ class Rehearsal:
         self.shared_words = codec.learn({})
         kind = type(twin.optimizer)
         self.is_known_to_split = kind is Muon or kind.__module__.startswith("torch.optim.")
+        # The keys of its groups that the class changes itself, and that are therefore state.
+        self.keys_in_groups: set[str] = set()
         self._twin = twin
         self._codec = codec
         self._device = device
@@ -57,40 +61,67 @@ class Rehearsal:
         """Whether stepping the tensors one at a time has the result of stepping them together."""
         if self.is_known_to_split:
             return True
-        by_size = sorted((t for t in tensors if t.shape.numel() > 1), key=lambda t: t.shape.numel())
-        # The two smallest of each group and each number of dimensions.
-        kinds = [(tensor.group, len(tensor.shape)) for tensor in by_size]
-        sample = [t for i, t in enumerate(by_size) if kinds[:i].count(kinds[i]) < 2]
-        if len(sample := sample[:_MOST_COMPARED]) < 2:
+        if len(sample := self.sample_of(tensors)) < 2:
             return False
-        together = self._run([sample], _SCALES)
-        apart = self._run([[tensor] for tensor in sample], _SCALES)
-        return is_same(together, apart, _is_close)
+        # A class may treat large tensors differently, so each shape is tried beside the next.
+        pairs = (
+            list(pair)
+            for kind in self._by_kind(tensors)
+            for pair in pairwise(_two_of_each_shape(kind))
+            if _elements(pair[1]) <= _MOST_COMPARED_ELEMENTS
+        )
+        return all(map(self._splits, [sample, *pairs]))
 
-    def splits_now(self, sample: Sequence[JobTensor], present: list[Work], step: StepCall) -> bool:
-        """Like `may_split`, for the coming step, from the `present` values of a few tensors.
+    def sample_of(self, tensors: Sequence[JobTensor]) -> list[JobTensor]:
+        """Returns the two smallest of each kind."""
+        return [tensor for kind in self._by_kind(tensors) for tensor in kind[:2]]
+
+    def _by_kind(self, tensors: Sequence[JobTensor]) -> list[list[JobTensor]]:
+        """Sorts them by size. A kind has one number of dimensions, and like groups' settings.
+
+        Of groups that differ only in their rates, the one with the most tensors stands for all.
+        """
+        counts = Counter(tensor.group for tensor in tensors)
+        groups = {id(p): g for g in self._twin.optimizer.param_groups for p in g["params"]}
+        chosen: dict[tuple[str, int], int] = {}
+        kinds: dict[tuple[str, int], list[JobTensor]] = defaultdict(list)
+        settings: dict[int, str] = {}
+        for tensor in sorted(tensors, key=lambda each: (-counts[each.group], _elements(each))):
+            if tensor.group not in settings:
+                settings[tensor.group] = _settings_of(groups[id(tensor.parameter)])
+            kind = settings[tensor.group], len(tensor.shape)
+            is_chosen = chosen.setdefault(kind, tensor.group) == tensor.group
+            if _elements(tensor) > 1 and (is_chosen or len(kinds[kind]) < 2):
+                kinds[kind].append(tensor)
+        return list(kinds.values())
+
+    def _splits(self, sample: list[JobTensor]) -> bool:
+        strays: list[object] = []
+
+        def note_strays(*_: object) -> None:
+            strays.extend(self._twin.stray_states)
+
+        together = self._run([sample], _SCALES)
+        apart = self._run([[tensor] for tensor in sample], _SCALES, note_strays)
+        return not strays and is_same(together, apart, _is_close)
+
+    def splits_now(
+        self, sample: Sequence[JobTensor], fetch: Callable[[], list[Work]], step: StepCall
+    ) -> bool:
+        """Like `may_split`, for the coming step. `fetch` gives the `sample`'s present values.
 
         A class may couple its tensors only after a warm-up, or once a setting has changed.
         """
         results = []
-        with self._trying():
-            for size in (len(sample), 1):
-                works = [
-                    Work(
-                        w.parameter,
-                        w.master.clone(),
-                        self._random(t, 1) * 1e2,
-                        copy.deepcopy(w.state),
-                    )
-                    for t, w in zip(sample, present, strict=True)
-                ]
-                for start in range(0, len(works), size):
-                    shared = self._twin.call(
-                        "step", works[start : start + size], step=replace(step)
-                    )
-                results.append(
-                    [shared, [a.master - b.master for a, b in zip(works, present, strict=True)]]
-                )
+        for size in (len(sample), 1):
+            works = fetch()
+            starts = [work.master.clone() for work in works]
+            for tensor, work in zip(sample, works, strict=True):
+                work.gradient = self._random(tensor, 1) * 1e2
+            with self._trying():
+                for batch in (works[at : at + size] for at in range(0, len(works), size)):
+                    shared = self._twin.call("step", batch, step=replace(step))
+            results.append([shared, [w.master - s for w, s in zip(works, starts, strict=True)]])
         return is_same(results[0], results[1], _is_close)
 
     def _run(
@@ -111,19 +142,26 @@ class Rehearsal:
             for index, group in enumerate(self._twin.optimizer.param_groups):
                 if isinstance(lr := group.get("lr"), int | float) and lr < 1e-4:
                     shared = [each | {(index, "lr"): 1e-4} for each in shared]
-            if hasattr(self._twin.optimizer, "train"):
-                shared = [each | self._twin.call("train", [], each) for each in shared]
+            if all(hasattr(self._twin.optimizer, method) for method in ("eval", "train")):
+                for method in ("eval", "train"):
+                    switched = self._twin.call(method, [], shared[0])
+                    self._note_keys(switched)
+                    shared = [each | switched for each in shared]
             for step, scale in enumerate(scales, start=1):
                 for batch, own, values in zip(batches, works, shared, strict=True):
                     for tensor, work in zip(batch, own, strict=True):
                         work.gradient = self._random(tensor, step) * scale
-                    values |= self._twin.call("step", own, values)
+                    values |= (changes := self._twin.call("step", own, values))
+                    self._note_keys(changes)
                     observe(own, values)
         return [
             (work.master - start, values)
             for own, own_starts, values in zip(works, starts, shared, strict=True)
             for work, start in zip(own, own_starts, strict=True)
         ]
+
+    def _note_keys(self, changes: Shared) -> None:
+        self.keys_in_groups.update(key for place, key in changes if isinstance(place, int))
 
     def _work(self, tensor: JobTensor, start: torch.Tensor) -> Work:
         parameter = tensor.value_as_found()
@@ -164,6 +202,22 @@ class Rehearsal:
             ) from error
         finally:
             logging.disable(level)
+
+
+def _elements(tensor: JobTensor) -> int:
+    return tensor.shape.numel()
+
+
+def _settings_of(group: dict[str, Any]) -> str:
+    left_out = "params", "param_names", "lr", "initial_lr"
+    return repr({key: value for key, value in group.items() if key not in left_out})
+
+
+def _two_of_each_shape(tensors: list[JobTensor]) -> list[JobTensor]:
+    by_shape = defaultdict(list)
+    for tensor in tensors:
+        by_shape[tensor.shape].append(tensor)
+    return [tensor for alike in by_shape.values() for tensor in alike[:2]]
 
 
 def as_of_master(state: dict[Any, Any], device: torch.device) -> dict[Any, Any]:

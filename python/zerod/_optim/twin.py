@@ -1,6 +1,7 @@
 """Runs an optimizer's own code on fp32 stand-ins, and leaves it and the model as they are."""
 
 import copy
+import pickle
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -8,15 +9,18 @@ from dataclasses import dataclass, field
 from enum import Enum
 from functools import partial
 from inspect import isroutine
+from io import IOBase
+from itertools import chain, repeat
 from logging import Logger
-from types import FunctionType, MethodType, ModuleType
+from random import Random
+from types import FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from zerod._model.lazy import own_attributes
+from zerod._model.lazy import form_of, own_attributes
 from zerod._optim.combined import parameters_of
 from zerod.errors import ConfigError
 
@@ -25,7 +29,7 @@ from zerod.errors import ConfigError
 Shared = dict[tuple[str | int, Any], Any]
 
 # zerod or a scheduler has put these on the optimizer.
-_NOT_ITS_OWN = {"state", "param_groups", "step", "train", "eval", "_opt_called"}
+_NOT_ITS_OWN = {"state", "param_groups", "step", "train", "eval", "load_state_dict", "_opt_called"}
 _LENT = "_zerod_attributes"  # This attribute names further ones.
 _ABSENT = object()
 
@@ -66,6 +70,8 @@ class Twin:
         self.optimizer = optimizer
         self.name = type(optimizer).__name__
         self._device = device
+        # The state that the last call has made for parameters which it was not given.
+        self.stray_states: list[dict[Any, Any]] = []
         self._stand_ins: dict[torch.Tensor, nn.Parameter] = {}
         # bitsandbytes finds its settings for single parameters by their identity, and notes them.
         getattr(optimizer, "check_overrides", int)()
@@ -96,7 +102,11 @@ class Twin:
         function = getattr(type(twin), method)
         if getattr(function, "hooked", False):  # The script's own call has run the step hooks.
             function = function.__wrapped__
-        with self._lending(twin, batch), torch.autocast(self._device.type, enabled=False):
+        with (
+            self._guarding_class(),
+            self._lending(twin, batch),
+            torch.autocast(self._device.type, enabled=False),
+        ):
             result = function(twin, **(step.arguments() if step else {}))
         if step is not None and result is not None:
             step.result = result
@@ -118,6 +128,19 @@ class Twin:
         return torch.full((), torch.nan, dtype=torch.float32, device=self._device).expand(shape)
 
     @contextmanager
+    def _guarding_class(self) -> Iterator[None]:
+        """Refuses a class that counts in a class attribute, which every call would advance."""
+        before = _class_numbers(type(self.optimizer))
+        yield
+        for (owner, name), value in _class_numbers(type(self.optimizer)).items():
+            if before.get((owner, name), value) is not value:
+                setattr(owner, name, before[owner, name])
+                raise ConfigError(
+                    f"zerod cannot run {self.name}, since it changes {owner.__name__}.{name}; keep "
+                    "that in an attribute of the object"
+                )
+
+    @contextmanager
     def _lending(self, twin: Optimizer, batch: Sequence[Work]) -> Iterator[None]:
         lent = [(self._stand_ins[work.parameter], work) for work in batch]
         try:
@@ -131,6 +154,12 @@ class Twin:
                 work.master, work.state = stand_in.data, twin.state.get(stand_in, {})
                 if not is_same(vars(stand_in), own_attributes(work.parameter)):
                     raise self._refusal()
+            given = {id(stand_in) for stand_in, _ in lent}
+            self.stray_states = [
+                state
+                for key, state in twin.state.items()
+                if state and isinstance(key, torch.Tensor) and id(key) not in given
+            ]
         finally:
             for stand_in, _ in lent:
                 stand_in.grad, stand_in.data = None, self._idle(stand_in.shape)
@@ -160,6 +189,13 @@ class Twin:
             return value
         if kind is torch.Generator:
             return torch.Generator(value.device).set_state(value.get_state())
+        if isinstance(value, GeneratorType):
+            raise ConfigError(
+                f"zerod cannot run {self.name}, since it holds a generator, which cannot be copied "
+                "or saved; compute those values from a count of the steps"
+            )
+        if _is_opaque(value):
+            return copy.deepcopy(value)
         if _has_own_values(value):
             copied = copy.copy(value)
             vars(copied).update(self._copy(vars(value), {**swaps, id(value): copied}))
@@ -172,6 +208,18 @@ class Twin:
             "param_groups and state; keep each parameter's values in self.state[parameter], and "
             "pass optimizers that it wraps to zerod.initialize as a list"
         )
+
+
+def _class_numbers(kind: type) -> dict[tuple[type, str], int | float]:
+    attributes = ((owner, *each) for owner in kind.__mro__ for each in vars(owner).items())
+    return {(owner, name): x for owner, name, x in attributes if type(x) in (int, float)}
+
+
+def _is_opaque(value: object) -> bool:
+    """Whether it has values that can change, and that only copying and pickling can see."""
+    is_of_numpy = type(value).__module__.partition(".")[0] == "numpy" and not callable(value)
+    is_file = isinstance(value, IOBase)
+    return is_of_numpy or (isinstance(value, Iterator | Random | bytearray) and not is_file)
 
 
 def _has_own_values(value: object) -> bool:
@@ -189,6 +237,32 @@ def present_values(optimizer: Optimizer, keys: Iterable[tuple[str | int, Any]]) 
 def assign(optimizer: Optimizer, shared: Shared) -> None:
     for (place, key), value in shared.items():
         _holder(optimizer, place)[key] = value
+
+
+def adopt(optimizer: Optimizer, shared: Shared) -> None:
+    """Like `assign`, but changes objects in place, since the script may hold them too."""
+    for (place, key), value in shared.items():
+        holder = _holder(optimizer, place)
+        is_held = key in holder and isinstance(place, str)  # Groups share values with each other.
+        holder[key] = _updated(holder[key], value) if is_held else value
+
+
+def _updated(old: Any, new: Any) -> Any:
+    if type(old) is not type(new) or old is new:
+        return new
+    if type(old) is torch.Tensor and form_of(old) == form_of(new) and not old.requires_grad:
+        return old.copy_(new)
+    if isinstance(old, list):
+        old[:] = map(_updated, chain(old, repeat(None)), new)
+    elif isinstance(old, dict):
+        values = {key: _updated(old.get(key), value) for key, value in new.items()}
+        old.clear()
+        old.update(values)
+    elif _has_own_values(old) and not _is_opaque(old):
+        _updated(vars(old), vars(new))
+    else:
+        return new
+    return old
 
 
 @contextmanager
@@ -221,6 +295,8 @@ def is_same(
         )
     if isinstance(first, torch.Generator):
         return torch.equal(first.get_state(), second.get_state())
+    if _is_opaque(first):
+        return pickle.dumps(first) == pickle.dumps(second)
     if isinstance(first, MethodType):
         return first.__func__ is second.__func__
     if _has_own_values(first) and not isinstance(first, Optimizer):

@@ -5,14 +5,14 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any, NoReturn
 
-from torch.optim import Optimizer
-
 import zerod
 from zerod import accelerator, checkpointing, comm, ops, runtime, utils, zero
 from zerod._cli import launcher
 from zerod._compat import helpers, leaf_modules, offloading, zero_to_fp32
+from zerod._compat.deferring import InitOfStandIn
 from zerod._compat.initialize import initialize_unedited, tp_model_init
 from zerod._compat.lacking import advice_for
+from zerod._updates.state_view import StateView
 
 
 def _public(*modules: ModuleType) -> dict[str, Any]:
@@ -28,9 +28,19 @@ def _wraps_no_constructor(*_: object, **__: object) -> NoReturn:
     raise NotImplementedError("zerod's zero.Init does not wrap PyTorch's constructors")
 
 
+class _ByState(type):
+    def __instancecheck__(cls, optimizer: object) -> bool:
+        return isinstance(getattr(optimizer, "state", None), StateView)
+
+
+class _OfAnEngine(metaclass=_ByState):
+    """An engine returns the script's own optimizer, and no wrapper of a class of its own."""
+
+
 _CONFIG = _named(helpers.DeepSpeedConfig) | {"DeepSpeedConfigError": zerod.ConfigError}
 _LOGGING = {"logger": utils.logger, "log_dist": utils.log_dist}
-_OPTIMIZER = {"DeepSpeedOptimizer": Optimizer, "ZeROOptimizer": Optimizer}
+_OPTIMIZER = dict.fromkeys(("DeepSpeedOptimizer", "ZeROOptimizer"), _OfAnEngine)
+_ZERO = _public(zero) | {"Init": InitOfStandIn}
 _OPTIMIZER_NAMES = "adagrad adam adamw lamb lion muon onebit_adam onebit_lamb"
 _TOP = _named(
     zerod.add_config_arguments,
@@ -42,7 +52,7 @@ _TOP = _named(
 )
 
 _NAMES: dict[str, dict[str, Any]] = {
-    "": _TOP | _CONFIG | _LOGGING | _OPTIMIZER | {"initialize": initialize_unedited},
+    "": _TOP | _CONFIG | _LOGGING | _OPTIMIZER | {"initialize": initialize_unedited, "dist": comm},
     "accelerator": _public(accelerator),
     "accelerator.real_accelerator": _public(accelerator),
     "checkpoint.utils": _named(helpers.clone_tensors_for_torch_save),
@@ -58,6 +68,8 @@ _NAMES: dict[str, dict[str, Any]] = {
         helpers.split_params_into_different_moe_groups_for_optimizer,
     ),
     **{f"ops.{name}": _public(getattr(ops, name)) for name in ops.__all__},
+    "ops.adam.cpu_adam": _public(ops.adam),
+    "ops.adam.fused_adam": _public(ops.adam),
     "runtime": _named(helpers.DeepSpeedConfig) | _OPTIMIZER,
     "runtime.activation_checkpointing.checkpointing": _public(checkpointing),
     "runtime.base_optimizer": _OPTIMIZER,
@@ -67,17 +79,21 @@ _NAMES: dict[str, dict[str, Any]] = {
     "runtime.engine": _public(runtime.engine),
     "runtime.lr_schedules": _public(runtime.lr_schedules),
     "runtime.utils": _named(helpers.see_memory_usage, helpers.set_random_seed),
-    "runtime.zero": _public(zero),
+    "runtime.zero": _ZERO,
     "runtime.zero.offload_config": _named(
         offloading.OffloadDeviceEnum, offloading.OffloadStateTypeEnum
     ),
-    "runtime.zero.partition_parameters": _public(zero, accelerator)
+    "runtime.zero.partition_parameters": _public(accelerator)
+    | _ZERO
     | {"zero_wrapper_for_fp_tensor_constructor": _wraps_no_constructor},
     "utils": _public(utils),
     "utils.logging": _LOGGING,
     "utils.z3_leaf_module": _public(leaf_modules),
-    "utils.zero_to_fp32": _public(zero_to_fp32),
-    "zero": _public(zero),
+    "utils.zero_to_fp32": _public(zero_to_fp32) | _named(zero_to_fp32.main),
+    # `python -m` runs these, which call their package's `main`.
+    "launcher.runner.__main__": {},
+    "utils.zero_to_fp32.__main__": {},
+    "zero": _ZERO,
 }
 _MODULES = {
     f"deepspeed.{path}"[: end.start()]
@@ -86,9 +102,13 @@ _MODULES = {
 }
 
 
+def has(name: str) -> bool:
+    return name in _MODULES
+
+
 def check(name: str) -> None:
     """Python also comes here for a name that `from deepspeed... import` has not found."""
-    if name not in _MODULES:
+    if not has(name):
         # With `name=`, Python would put its own message in the place of this one.
         raise ModuleNotFoundError(_lacks(name))
 
@@ -111,6 +131,7 @@ def fill(module: ModuleType, version: str) -> None:
         numbers = map(int, re.findall(r"\d+", version))
         names = "__version_major__", "__version_minor__", "__version_patch__"
         vars(module).update(zip(names, numbers, strict=True), __version__=version, version=version)
+        module.__file__ = zerod.__file__
 
 
 def _lacks(path: str) -> str:

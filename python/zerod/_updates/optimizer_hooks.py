@@ -2,8 +2,8 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -17,6 +17,7 @@ from zerod._optim.combined import members_of, parameters_of
 from zerod._optim.rules import runs_in_trainers
 from zerod._optim.twin import StepCall
 from zerod._updates.modes import Modes
+from zerod._updates.own_updates import OwnUpdates
 from zerod._updates.state_view import Entry, References, StateView
 from zerod._updates.states import States
 from zerod.errors import ZerodError
@@ -25,11 +26,13 @@ from zerod.errors import ZerodError
 class OptimizerHooks:
     """It serves an optimizer, and each member of a combined one."""
 
-    def __init__(self, optimizer: Optimizer, states: States) -> None:
+    def __init__(self, optimizer: Optimizer, states: States, own_updates: OwnUpdates) -> None:
+        self._own_updates = own_updates
         self._optimizer = optimizer
         self._states = states
         self._references = References(states)
-        self._views = {each: StateView(self._references, each) for each in _with_members(optimizer)}
+        self._views = {each: self._make_view(each) for each in _with_members(optimizer)}
+        self._modes: list[Modes] = []
         self._loaded: dict[Any, Any] = {}
         self._hooks: list[Any] = []
 
@@ -42,11 +45,11 @@ class OptimizerHooks:
             vars(each)["step"] = MethodType(_make_step(step), each)
             # GradScaler then unscales the gradients itself, as for an optimizer that is not fused.
             vars(each)["_step_supports_amp_scaling"] = False
-            self._hooks += [
-                each.register_state_dict_post_hook(_with_plain_entries),
-                each.register_load_state_dict_pre_hook(self._before_load),
-                each.register_load_state_dict_post_hook(self._after_load),
-            ]
+            before = each.register_load_state_dict_pre_hook(self._before_load)
+            after = each.register_load_state_dict_post_hook(self._after_load, prepend=True)
+            self._hooks += [each.register_state_dict_post_hook(_with_plain_entries), before, after]
+            vars(each)["load_state_dict"] = MethodType(_make_load(before.id, after.id), each)
+        self._modes = list(modes.values())
         for each, own in modes.items():
             vars(each).update({name: partial(own.switch, name) for name in ("train", "eval")})
 
@@ -61,21 +64,45 @@ class OptimizerHooks:
     def follow_assignments(self) -> None:
         """Takes up a `state` that the script, or a class's own load, has put in place of ours."""
         self._references.end_exposures()
-        for each, view in self._views.items():
-            if (assigned := each.state) is not view:
-                each.state = view  # type: ignore[assignment]
-                self._replace(each, dict(assigned))
+        for each in self._views:
+            if each.state is not self._views[each]:
+                assigned = dict(each.state)
+                self._renew_view(each)
+                self._replace(each, assigned)
+
+    @contextmanager
+    def as_in_job(self) -> Iterator[None]:
+        """Gives the optimizers the modes that go with the job's weights."""
+        with ExitStack() as stack:
+            for modes in self._modes:
+                stack.enter_context(modes.as_in_job())
+            yield
 
     def end(self, is_used: bool) -> None:
         """If the optimizer `is_used` later, what the script holds of the state stays readable."""
         while self._hooks:
             self._hooks.pop().remove()
+        for each in self._views:
+            vars(each).pop("load_state_dict", None)
         while self._references.exposed:  # One that fails must not keep the others.
             with suppress(ZerodError):
                 self._references.end_exposures()
         with suppress(ZerodError):
             self._references.detach_all(parameters_of(self._optimizer) if is_used else [])
         self._states.is_closed = True
+
+    def _make_view(self, optimizer: Optimizer) -> StateView:
+        members = members_of(self._optimizer)
+        others = [each for each in members if each is not optimizer] * (optimizer in members)
+        return StateView(self._references, optimizer, others)
+
+    def _renew_view(self, optimizer: Optimizer) -> None:
+        """As in PyTorch, a script that has put the old state aside keeps that."""
+        old = weakref.ref(self._views[optimizer])
+        self._views[optimizer] = view = self._make_view(optimizer)
+        optimizer.state = view  # type: ignore[assignment]
+        if (held := old()) is not None:
+            held.detach()
 
     def _replace(self, optimizer: Optimizer, state: dict[Any, Any]) -> None:
         view = self._views[optimizer]
@@ -100,9 +127,11 @@ class OptimizerHooks:
     def _after_load(self, optimizer: Optimizer) -> None:
         loaded, self._loaded = self._loaded, {}
         for each in _with_members(optimizer):
-            each.state = self._views[each]  # type: ignore[assignment]
+            self._renew_view(each)
         self._replace(optimizer, loaded)
         self._states.send()
+        if self._own_updates.edited():
+            self._states.run_writing(self._own_updates.make_write)
 
 
 def first_states(optimizer: Optimizer) -> dict[Optimizer, dict[Any, Any]]:
@@ -117,10 +146,16 @@ def first_states(optimizer: Optimizer) -> dict[Optimizer, dict[Any, Any]]:
     if found:
         log.warning("this optimizer's state stayed with its earlier job; a new job starts afresh")
     for each in members_of(optimizer):
-        # Adagrad makes its state at once, with the values that the daemons start from too.
-        is_eager = isinstance(each, torch.optim.Adagrad) and not runs_in_trainers(each)
-        found[each] = {k: v for k, v in each.state.items() if not is_eager or v.get("step")}
+        found[each] = {k: v for k, v in each.state.items() if not _is_as_made(each, v)}
     return found
+
+
+def _is_as_made(optimizer: Optimizer, state: Any) -> bool:
+    """Adagrad makes its state at once, with the values that the daemons start from too."""
+    if not isinstance(optimizer, torch.optim.Adagrad) or runs_in_trainers(optimizer):
+        return False
+    start = optimizer.defaults["initial_accumulator_value"]
+    return not state or (not state["step"] and bool((state["sum"] == start).all()))
 
 
 def call_with_hooks(optimizer: Optimizer, call: Callable[[], Any]) -> Any:
@@ -159,6 +194,18 @@ def _make_step(find: weakref.WeakMethod[Callable[[StepCall], None]]) -> Callable
     hooked: Callable[..., Any] = _disable_dynamo(Optimizer.profile_hook_step(step))
     vars(hooked)["_wrapped_by_lr_sched"] = True
     return hooked
+
+
+def _make_load(last_before: int, first_after: int) -> Callable[..., Any]:
+    """The script's own hooks see the state, since those with these ids run nearest to the load."""
+
+    def load_state_dict(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        hooks: Any = vars(optimizer)
+        hooks["_optimizer_load_state_dict_pre_hooks"].move_to_end(last_before)
+        hooks["_optimizer_load_state_dict_post_hooks"].move_to_end(first_after, last=False)
+        return type(optimizer).load_state_dict(optimizer, *args, **kwargs)
+
+    return load_state_dict
 
 
 def _with_plain_entries(_: Optimizer, state_dict: dict[str, Any]) -> None:

@@ -6,8 +6,10 @@ them only if the step is applied, so a trainer that dies meanwhile changes nothi
 """
 
 import heapq
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
 
 import torch
 
@@ -19,9 +21,10 @@ from zerod._model.tensors import JobTensor, export
 from zerod._optim.combined import members_of
 from zerod._optim.schema import OwnOptimizer
 from zerod._optim.state_codec import WORD
-from zerod._optim.twin import Shared, StepCall, Work, assign, assigned, present_values
+from zerod._optim.twin import Shared, StepCall, Work, adopt, assigned, present_values
 from zerod._updates.stored_state import StoredState
-from zerod.errors import ZerodError
+from zerod._weights.edits import fingerprint_of_values
+from zerod.errors import ConfigError, ZerodError
 
 # A trainer holds the values of about this many elements at a time, unless it cannot split.
 _BATCH_ELEMENTS = 1 << 24
@@ -36,6 +39,7 @@ class OwnUpdates:
         self._changes: dict[OwnOptimizer, Shared] = {}  # What the open step has made of it.
         # What the job's shared state has had, besides values of groups.
         self._kept: dict[OwnOptimizer, Shared] = {}
+        self._digests: dict[OwnOptimizer, int] = {}  # Of that, as the optimizer last had it.
         # The optimizers whose shared state the job has newer, and whether for their groups too.
         self._stale = dict.fromkeys(self._schema.own_optimizers, False)
 
@@ -53,14 +57,18 @@ class OwnUpdates:
             tensors = self._schema.tensors_of(own)
             due = [t for t in tensors if t.id in norms.of_tensor and t.id not in unused]
             factors = {t: use.factors.get(t.id, 1.0) / norms.weight for t in due}
+            # A class may also change the parameters that have no gradient, as Lookahead does.
+            dealt = due if own.rehearsal.is_known_to_split else tensors
+            ignored = {t for t in dealt if t.id in use.ignored}
+            use.ignored = sorted({*use.ignored} - {tensor.id for tensor in ignored})
             is_small = seats == 1 and sum(map(_elements, tensors)) <= _BATCH_ELEMENTS
             if not is_small and self._may_split(own, due, call):
-                batches = cut(_share(due, loads, seat), _elements, _BATCH_ELEMENTS)
-            else:  # It may look at the parameters that have no gradient too.
+                batches = cut(_share(dealt, loads, seat), _elements, _BATCH_ELEMENTS)
+            else:
                 batches = [tensors] if seat == 0 else []
             if seat == 0 and not batches:
                 batches = [[]]
-            changes = [self._update(own, batch, factors, call) for batch in batches]
+            changes = [self._update(own, batch, factors, ignored, call) for batch in batches]
             if seat == 0 and changes[0]:
                 self._push_shared(own, changes[0])
         self._transfers.flush()
@@ -80,13 +88,43 @@ class OwnUpdates:
             if changed is None or self._schema.shared_state_of(own).id in changed:
                 self._stale[own] = changed is not None
 
+    def take_state_of_groups(self, stored: list[dict[str, Any]]) -> None:
+        """Takes what a class itself keeps in its groups, and leaves the script's settings."""
+        groups = self._schema.optimizer.param_groups
+        by_id = {id(group): values for group, values in zip(groups, stored, strict=False)}
+        for own in self._schema.own_optimizers:
+            for group in own.twin.optimizer.param_groups:
+                values = by_id.get(id(group), {})
+                group.update(
+                    {key: values[key] for key in own.rehearsal.keys_in_groups & values.keys()}
+                )
+
     def take_shared(self) -> None:
         """Gives the optimizers what the job has newer of their shared state."""
         for own, with_groups in list(self._stale.items()):
             shared = self._stored.read_packed(self._schema.shared_state_of(own), self._device)
-            self._kept[own] = {key: each for key, each in shared.items() if isinstance(key[0], str)}
-            assign(own.twin.optimizer, shared if with_groups else self._kept[own])
+            optimizer, kept = (
+                own.twin.optimizer,
+                {k: v for k, v in shared.items() if isinstance(k[0], str)},
+            )
+            for place, key in self._kept.get(own, {}).keys() - kept.keys():
+                if place == "state":
+                    optimizer.state.pop(key, None)
+            self._kept[own] = kept
+            adopt(optimizer, shared if with_groups else kept)
+            self._digests[own] = self._digest(own)
             del self._stale[own]
+
+    def edited(self) -> list[OwnOptimizer]:
+        """Returns the optimizers whose shared state the script has changed since the last step."""
+        return [own for own, digest in self._digests.items() if digest != self._digest(own)]
+
+    def make_write(self) -> Callable[[], list[int]]:
+        """Returns a call that runs a write round with those edits."""
+        edited = self.edited()
+        words = {self._schema.shared_state_of(own).id: self._pack(own, {}) for own in edited}
+        self._digests |= {own: self._digest(own) for own in edited}
+        return partial(self._transfers.write, list(words), lambda i: ("master", export(words[i])))
 
     def announce(self) -> None:
         for own in self._schema.own_optimizers:
@@ -99,10 +137,11 @@ class OwnUpdates:
 
     def _may_split(self, own: OwnOptimizer, due: list[JobTensor], call: StepCall) -> bool:
         """All trainers try the same values, which no push changes, and so get the same answer."""
-        sample = heapq.nsmallest(2, (t for t in due if _elements(t) > 1), key=_elements)
-        if not own.may_split or own.rehearsal.is_known_to_split or len(sample) < 2:
-            return own.may_split and own.rehearsal.is_known_to_split
-        return own.rehearsal.splits_now(sample, self._fetch(own, sample, {}), call)
+        if not own.may_split or own.rehearsal.is_known_to_split:
+            return own.may_split
+        if len(sample := own.rehearsal.sample_of(due)) < 2:
+            return False
+        return own.rehearsal.splits_now(sample, partial(self._fetch, own, sample, {}), call)
 
     def _fetch(
         self, own: OwnOptimizer, batch: list[JobTensor], factors: dict[JobTensor, float]
@@ -127,15 +166,25 @@ class OwnUpdates:
         own: OwnOptimizer,
         batch: list[JobTensor],
         factors: dict[JobTensor, float],
+        ignored: Container[JobTensor],
         call: StepCall,
     ) -> Shared:
+        """The `ignored` tensors have sums that the script has dropped, which results replace."""
         works = self._fetch(own, batch, factors)
+        before = {id(w): fingerprint_of_values(w.master) for w in works if w.gradient is None}
         shared = own.twin.call("step", works, step=call)
+        for stray in own.twin.stray_states:
+            if not any(isinstance(value, torch.Tensor) and value.dim() for value in stray.values()):
+                raise ConfigError(
+                    f"{own.twin.name} keeps {', '.join(map(str, stray))} in the state of a "
+                    "parameter that it does not update; leave frozen ones out of the optimizer"
+                )
         results, states = [], []
         for tensor, state, work in zip(batch, self._schema.states_of(batch), works, strict=True):
             if (work.master.shape, work.master.dtype) != (tensor.shape, torch.float32):
                 raise ZerodError(f"{own.twin.name} has changed the shape or dtype of {tensor.name}")
-            if tensor in factors:
+            is_due = tensor in factors or tensor in ignored
+            if is_due or before[id(work)] != fingerprint_of_values(work.master):
                 results.append((tensor.id, export(work.master)))
             states.append((state.id, export(own.codec.pack(work.state, state.words, self._device))))
         self._transfers.push(results, replaces=True)
@@ -143,10 +192,22 @@ class OwnUpdates:
         return shared
 
     def _push_shared(self, own: OwnOptimizer, changes: Shared) -> None:
-        self._changes[own], state = changes, self._schema.shared_state_of(own)
-        kept = present_values(own.twin.optimizer, self._kept[own])
-        words = own.codec.pack(kept | changes, state.words, self._device)
-        self._transfers.push([(state.id, export(words))])
+        self._changes[own] = changes
+        words = self._pack(own, changes)
+        self._transfers.push([(self._schema.shared_state_of(own).id, export(words))])
+
+    def _pack(self, own: OwnOptimizer, changes: Shared) -> torch.Tensor:
+        """Keys of `optimizer.state` count even if no step has made them, as after a load."""
+        optimizer = own.twin.optimizer
+        keys = [
+            *self._kept[own],
+            *(("state", key) for key in getattr(optimizer.state, "shared", ())),
+        ]
+        words = self._schema.shared_state_of(own).words
+        return own.codec.pack(present_values(optimizer, keys) | changes, words, self._device)
+
+    def _digest(self, own: OwnOptimizer) -> int:
+        return fingerprint_of_values(self._pack(own, {}))
 
     def _empty(self, tensor: JobTensor) -> torch.Tensor:
         return torch.empty(tensor.shape, dtype=torch.float32, device=self._device)

@@ -1,7 +1,7 @@
 """`optimizer.state`. Its tensors have no memory: operators fetch their values, and keep edits."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -162,35 +162,54 @@ class Entry(MutableMapping[Any, Any]):
 class StateView(MutableMapping[Any, Any]):
     """Like PyTorch's defaultdict, it gives an empty entry for a parameter that has no state."""
 
-    def __init__(self, references: References, optimizer: Optimizer) -> None:
-        self.shared: dict[Any, Any] = {}  # The values whose keys are no parameters.
+    def __init__(
+        self, references: References, optimizer: Optimizer, others: Sequence[Optimizer]
+    ) -> None:
+        """The `others` share the job, and this view does not show their parameters' state."""
+        # The values whose keys are no parameters. Once it is detached, all values.
+        self.shared: dict[Any, Any] = {}
         self._references, self._states = references, references.states
         self._optimizer = optimizer
+        self._others = others
+        self._is_detached = False
+
+    def detach(self) -> None:
+        """Makes it a dict of the present entries, since the optimizer is getting another."""
+        self.shared, self._is_detached = dict(self), True
+
+    def _is_of_job(self, key: Any) -> bool:
+        return isinstance(key, torch.Tensor) and not self._is_detached
+
+    def _is_of_other(self, key: Any) -> bool:
+        return any(key is each for other in self._others for each in parameters_of(other))
 
     def __getitem__(self, key: Any) -> Any:
-        if isinstance(key, torch.Tensor):
-            return self._references.entry(key)
+        if self._is_of_job(key):
+            return {} if self._is_of_other(key) else self._references.entry(key)
         return self.shared.setdefault(key, {})
 
     def __setitem__(self, key: Any, values: Any) -> None:
-        if isinstance(key, torch.Tensor):
+        if self._is_of_job(key):
             self._references.replace(key, values)
         else:
             self.shared[key] = values
 
     def __delitem__(self, key: Any) -> None:
-        if isinstance(key, torch.Tensor):
+        if self._is_of_job(key):
             self._references.replace(key, {})
         else:
             del self.shared[key]
 
     def __contains__(self, key: Any) -> bool:
-        if isinstance(key, torch.Tensor):
-            return bool(self._states.outline(key))
+        if self._is_of_job(key):
+            return not self._is_of_other(key) and bool(self._states.outline(key))
         return key in self.shared
 
     def __iter__(self) -> Iterator[Any]:
-        return iter([*filter(self.__contains__, parameters_of(self._optimizer)), *self.shared])
+        return iter([*filter(self._states.outline, self._parameters()), *self.shared])
+
+    def _parameters(self) -> list[torch.Tensor]:
+        return [] if self._is_detached else parameters_of(self._optimizer)
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -212,7 +231,7 @@ class StateView(MutableMapping[Any, Any]):
 
     def clear(self) -> None:
         self.shared.clear()
-        for parameter in parameters_of(self._optimizer):
+        for parameter in self._parameters():
             del self[parameter]
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeVar
 
 import torch
+from torch.optim import Optimizer
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from zerod._model.lazy import LazyTensor, copy_of
 from zerod._model.tensors import JobTensor
@@ -36,13 +38,35 @@ class States:
         self._held: dict[torch.Tensor, Values] = {}
         self._digests: dict[torch.Tensor, object] = {}  # Of those that may still be unchanged.
         self._held_bytes = 0
+        self._owners: dict[torch.Tensor, Optimizer] = {}
+        self._lost = WeakTensorKeyDictionary()  # Their state left the job, but not the optimizer.
         self._outlined: tuple[torch.Tensor, Values] | None = None
 
     def bind(self, tensors: list[JobTensor]) -> None:
         before = self._trained
         self._trained = {t.value_as_found(): t for t in tensors if t.kind is Kind.TRAINABLE}
+        self._owners = {key: self._stored.optimizer_of(t) for key, t in self._trained.items()}
         self._held = {key: own for key, own in self._held.items() if own or key in before}
         self.note_change()
+
+    def check_amendment(self, tensors: list[JobTensor]) -> None:
+        """Raises if the job's next `tensors` would train on other state than in PyTorch."""
+        trained = {t.value_as_found(): t for t in tensors if t.kind is Kind.TRAINABLE}
+        for parameter, tensor in trained.items():
+            owner = self._stored.optimizer_of(tensor)
+            has_moved = self._owners.get(parameter, owner) is not owner
+            if parameter in self._lost or (has_moved and parameter not in self._held):
+                raise ZerodError(
+                    f"{tensor.name} has left its optimizer, and zerod cannot keep its state apart "
+                    "meanwhile; to keep that, freeze it within its group, and to start afresh, "
+                    "set optimizer.state[parameter] = {}"
+                )
+        for parameter in self._trained.keys() - trained.keys() - self._held.keys():
+            if self._stored.outline(self._trained[parameter]):
+                self._lost[parameter] = True
+
+    def has_edits(self) -> bool:
+        return any(map(self._is_edited, self._held))
 
     def note_change(self) -> None:
         """Call it whenever the job's state may have changed."""
@@ -86,6 +110,7 @@ class States:
                 self.send()
             self._held_bytes += sum(v.nbytes for v in own.values() if type(v) is torch.Tensor)
         self._held[parameter] = own
+        self._lost.pop(parameter, None)
         self._digests.pop(parameter, None)
         self.note_change()
 
@@ -123,7 +148,7 @@ class States:
 
     def send(self) -> None:
         """Sends the edits now. If there are any, it waits for the other trainers to send theirs."""
-        if any(map(self._is_edited, self._held)):
+        if self.has_edits():
             self.run_writing(lambda: self.make_write(self.edited()))
         self.drop_edits()
 

@@ -5,11 +5,13 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from zerod._client.connection import Connection
 from zerod._client.transfers import Slots
 from zerod._model.tensors import JobTensor, export
 from zerod._native import fingerprint
+from zerod._optim.combined import members_of
 from zerod._optim.rules import RULES, hyperparameters
 from zerod._optim.schema import StateTensor
 from zerod._optim.state_codec import WORD
@@ -35,8 +37,19 @@ class StoredState:
         if count == 0 and rule != "adagrad":
             return {}
         form = torch.empty(tensor.shape, dtype=torch.float32, device="meta")
+        # Only another group may have a momentum. PyTorch makes a buffer once this one has.
+        if (
+            rule == "sgd"
+            and slots
+            and not self._schema.optimizer.param_groups[tensor.group]["momentum"]
+        ):
+            return {slot: form for slot in slots if self.fill(tensor, slot, form).any()}
         step = torch.tensor(count, dtype=torch.float32, device="cpu")
         return ({} if rule == "sgd" else {"step": step}) | dict.fromkeys(slots, form)
+
+    def optimizer_of(self, tensor: JobTensor) -> Optimizer:
+        members = members_of(self._schema.optimizer)
+        return [each for each in members for _ in each.param_groups][tensor.group]
 
     def blank(self, tensor: JobTensor) -> Values:
         """Returns the slots as they are before the tensor's first update."""

@@ -190,4 +190,8 @@ def _own_value(tensor: JobTensor) -> _Produced:
 
 
 def fingerprint_of(tensor: JobTensor) -> int:
-    return fingerprint(export(lazy.read(tensor.value()).cpu()))
+    return fingerprint_of_values(tensor.value())
+
+
+def fingerprint_of_values(values: torch.Tensor) -> int:
+    return fingerprint(export(lazy.read(values).cpu()))

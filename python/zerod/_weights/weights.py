@@ -264,6 +264,9 @@ class Weights:
             overlay(tensor, values)
         return values
 
+    def read_unedited(self, tensor: JobTensor) -> torch.Tensor:
+        return read_master(self._transfers, tensor)
+
     def _release(self, tensors: list[JobTensor]) -> None:
         job = self._membership, self._transfers, self._layout
         self.released = Released(self._model, tensors, self._stage3, *job)

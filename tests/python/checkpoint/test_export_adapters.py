@@ -252,6 +252,16 @@ def test_an_adapter_without_a_description_and_a_merge_without_one_are_refused(
     assert "has no adapter" in refusal(tmp_path / "full", "--merge")
 
 
+def test_a_tied_model_is_merged_at_stage_3(attach):
+    model = peft.get_peft_model(make_model(tie_word_embeddings=True), lora())
+    engine = attach(model, stage3())
+    engine.backward(model(input_ids=IDS, labels=IDS).loss)
+    engine.step()
+    expected, merged = logits(model), model.merge_and_unload()
+    assert merged.config.tie_word_embeddings
+    torch.testing.assert_close(logits(merged), expected)
+
+
 def merge_and_save(state, address, folder):
     remote.start(state, stage3(), peft.get_peft_model(make_model(), lora()), address=address)
     state.engine.backward(state.model(input_ids=IDS, labels=IDS).loss)

@@ -9,7 +9,7 @@ import termios
 
 import pytest
 
-from processes import BIN, Trainer, eventually, free_ports, has_ended
+from processes import BIN, Trainer, eventually, free_ports, has_ended, run
 from zerod.__main__ import main
 
 STANDING_IN = "zerod: standing in for DeepSpeed\n"
@@ -168,6 +168,24 @@ print(signal.sigtimedwait([signal.SIGINT], 0.5))
     finally:
         os.close(terminal)
         os.close(keyboard)
+
+
+def test_an_interrupt_that_is_not_from_its_terminal_is_passed_on(start):
+    keyboard, terminal = os.openpty()
+    try:
+        command = start(*_trapping("INT"), terminal=os.ttyname(terminal))
+        command.first_line()
+        command.signal(signal.SIGINT)
+        command.finish(9)
+    finally:
+        os.close(terminal)
+        os.close(keyboard)
+
+
+def test_it_dies_of_an_interrupt_that_its_command_has_died_of():
+    command = "import os, signal; signal.signal(2, signal.SIG_DFL); os.kill(os.getpid(), 2)"
+    result = run(sys.executable, "-m", "zerod", "run", "--", sys.executable, "-c", command)
+    assert result.returncode == -signal.SIGINT
 
 
 def test_the_command_does_not_outlive_a_kill(start):

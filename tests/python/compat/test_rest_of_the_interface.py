@@ -18,6 +18,7 @@ from processes import together
 from zerod import checkpointing, utils
 from zerod._compat import helpers, zero_to_fp32
 from zerod._compat.offloading import OffloadDeviceEnum, OffloadStateTypeEnum
+from zerod._model import lazy
 
 CONFIGS = {2: stage3() | {"zero_optimization": {"stage": 2}}, 3: stage3()}
 DESCEND = {"optimizer": ("SGD", {"lr": 1}), "clip": 0}
@@ -364,3 +365,84 @@ def test_deepspeed_config_completes_the_batch_sizes():
 def test_an_attribute_of_a_whole_feature_is_named_with_its_alternative(attach):
     with pytest.raises(AttributeError, match="train_batch; there is no pipeline parallelism"):
         attach(Language()).train_batch()
+
+
+@pytest.mark.parametrize("stage", [0, 2])
+def test_inference_in_mid_training_leaves_the_gradients_to_the_trainer(attach, clusters, stage):
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.zeros_(model.weight)
+    engine = attach(model, make_config(stage, 1, **DESCEND))
+    step(engine, torch.ones(1))
+    inference = zerod.init_inference(model, dtype="fp32", zerod={"address": clusters[1]})
+    step(engine.train(), torch.ones(1))
+    assert inference(torch.ones(1)).item() == -2
+    inference.close()
+
+
+def _infer_alone(state):
+    """Rank 0 makes one engine more than rank 1."""
+    zerod.init_distributed()
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.constant_(model.weight, state.rank + 1)
+    engines = [zerod.init_inference(model, dtype="fp32") for _ in range(2 - state.rank)]
+    return engines[-1](torch.ones(1)).item()
+
+
+def test_an_engine_for_inference_needs_no_other_rank_and_keeps_its_weights(launch):
+    assert together(launch(2), _infer_alone) == [1, 2]
+
+
+def _modify_before_initialize(state):
+    zerod.init_distributed()
+    means = []
+    for modifier in (0, 1):
+        with zerod.zero.Init():
+            model = nn.Linear(80, 80)
+        with zerod.zero.GatheredParameters(list(model.parameters()), modifier_rank=modifier):
+            for parameter in model.parameters() if state.rank == modifier else ():
+                parameter.data.fill_(0.5)
+        means += [parameter.mean().item() for parameter in model.parameters()]
+    return means
+
+
+def test_a_modifiers_values_reach_all_ranks_before_there_is_a_job(launch):
+    assert together(launch(2), _modify_before_initialize) == [[0.5] * 4] * 2
+
+
+def test_init_takes_a_module_that_exists():
+    model = nn.Linear(80, 80)
+    expected = copy.deepcopy(model.state_dict())
+    zerod.zero.Init(module=model)
+    assert lazy.backing_of(model.weight) is not None
+    assert_same(model.state_dict(), expected)
+
+
+def test_the_accessors_of_gradients_have_the_loss_scale(attach):
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.zeros_(model.weight)
+    engine = attach(model, make_config(2, 1, fp16={"enabled": True, "loss_scale": 128}, **DESCEND))
+    engine.backward(engine(torch.ones(1).half()))
+    assert utils.safe_get_full_grad(model.weight).item() == 128
+    utils.safe_set_full_grad(model.weight, torch.tensor(64.0))
+    engine.step()
+    assert model.weight.item() == -0.5
+
+
+def test_a_script_records_its_own_values(attach, tmp_path):
+    recorder = {"enabled": True, "output_path": str(tmp_path), "job_name": "run"}
+    engine = attach(Language(), make_config(csv_monitor=recorder))
+    engine.monitor.write_events([("Eval/accuracy", torch.tensor(0.5), 7)])
+    engine.close()
+    assert (tmp_path / "run" / "Eval_accuracy.csv").read_text().splitlines()[-1] == "7,0.5"
+
+
+@pytest.mark.parametrize("section", ["reflow", "zenflow"])
+def test_files_for_deepspeeds_hidden_updates_get_the_exact_one(attach, caplog, section):
+    config = make_config(2, 1)
+    plain = attach(Language(), config)
+    options = {"update_interval": 4, "topk_ratio": 0.1} if section == "zenflow" else {}
+    engine = attach(Language(), config | {"zero_optimization": {"stage": 2, section: options}})
+    for each in (plain, engine):
+        step(each, tokens(0))
+    assert_same(engine.full_state_dict(), plain.full_state_dict())
+    assert ("approximation is not needed" in caplog.text) == (section == "zenflow")

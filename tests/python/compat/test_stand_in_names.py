@@ -1,14 +1,17 @@
 """What a program finds under the name `deepspeed` while zerod stands in."""
 
-import importlib
+import importlib.util
 import pkgutil
 import runpy
 import sys
 from pathlib import Path
 
 import pytest
+import torch
+from torch import nn
 
 import zerod
+from oracle import Language
 
 # What transformers, accelerate, TRL, Lightning, OpenRLHF and DeepSpeed's examples import.
 USED = """
@@ -83,3 +86,35 @@ def test_a_name_that_is_lacking_is_named_with_its_alternative(
     kind = ImportError if "import" in statement else AttributeError
     with pytest.raises(kind, match=rf"has no deepspeed\.{name}; .*{alternative}"):
         exec(statement, {"deepspeed": deepspeed})
+
+
+def test_a_probe_for_a_module_that_is_lacking_finds_none(deepspeed):
+    assert importlib.util.find_spec("deepspeed.pipe") is None
+    assert importlib.util.find_spec("deepspeed.ops.adam.cpu_adam") is not None
+
+
+def test_only_an_engines_optimizer_is_deepspeeds(deepspeed, attach):
+    assert isinstance(attach(Language()).optimizer, deepspeed.DeepSpeedOptimizer)
+    assert not isinstance(torch.optim.SGD(Language().parameters()), deepspeed.DeepSpeedOptimizer)
+
+
+def test_init_makes_parameters_in_the_dtype_of_its_configuration(deepspeed):
+    with deepspeed.zero.Init(config_dict_or_path={"bf16": {"enabled": True}}):
+        assert nn.Linear(80, 80).weight.dtype == torch.bfloat16
+    with deepspeed.zero.Init(config_dict_or_path={"bf16": {"enabled": "auto"}}):
+        assert nn.Linear(80, 80).weight.dtype == torch.float32
+
+
+def test_a_split_is_found_in_a_model_that_was_wrapped_since(deepspeed):
+    wrapped = nn.Sequential(deepspeed.tp_model_init(Language(), 2, torch.float32))
+    with pytest.raises(zerod.ConfigError, match="autotp_size is 2, which does not divide"):
+        deepspeed.initialize(model=wrapped, config={})
+
+
+def test_zero_to_fp32_has_a_command_line(deepspeed, attach, tmp_path, monkeypatch):
+    engine = attach(Language())
+    engine.save_checkpoint(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["", str(tmp_path), str(tmp_path / "out")])
+    runpy.run_module("deepspeed.utils.zero_to_fp32", run_name="__main__")
+    written = torch.load(tmp_path / "out" / "pytorch_model.bin")
+    torch.testing.assert_close(written, dict(engine.full_state_dict()), rtol=0, atol=0)

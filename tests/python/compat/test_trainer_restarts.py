@@ -77,7 +77,8 @@ def assert_same_run(seen, expected, case):
             ]
         ),
         pytest.param(
-            case_of("stage2-fp32", UNSAVED | {"num_iterations": 3}, trl="GRPO"),
+            # At stage 1 each rank pushes once, so the order of the pushes changes no bit.
+            case_of("stage2-fp32", UNSAVED | {"num_iterations": 3}, trl="GRPO", stage=1),
             [("on_step_end", 2), ("on_step_end", 3), ("on_step_end", 4)],
             id="GRPO-with-reused-completions",
             marks=matrix,

@@ -224,7 +224,7 @@ def test_batch_sizes_that_do_not_multiply(given):
         ("zero_optimization.offload_optimizer.device", "nvme", 'is "nvme", but zero_opt'),
         ("zero_optimization.offload_optimizer.nvme_path", 3, "is 3: expected the path"),
         ("zero_optimization.zero_quantized_gradients", True, "is true: not supported"),
-        ("zero_optimization.zenflow", {}, "is {}: not supported"),
+        ("zero_optimization.zenflow", 4, "is 4: expected an object"),
         ("train_batch_size", 1.5, "is 1.5: expected a whole number of at least 1"),
         ("train_batch_size", 10**400, "is 1000"),
         ("gradient_clipping", float("nan"), "is NaN: expected a number of at least 0"),

@@ -333,6 +333,14 @@ def test_a_tie_within_init_holds(attach, stage):
     assert_close(model.state_dict(), expected.state_dict())
 
 
+def test_at_stage_3_a_late_view_of_a_trained_weight_is_refused(attach):
+    model = nn.Linear(4, 4)
+    engine = attach(model, make_config(zero_optimization=RELEASE_ALL | {"stage": 3}))
+    model.register_buffer("alias", model.weight.detach())
+    with pytest.raises(zerod.ZerodError, match="alias was added as a view of weight"):
+        engine(torch.ones(4))
+
+
 def test_copies_of_an_attached_model_are_ordinary(attach):
     engine = attach(model := habits.Habit(), config_of(2), optimizer=model.make_optimizer())
     torch.save(model, file := io.BytesIO())

@@ -263,3 +263,109 @@ def growing_a_table(run):
 @pytest.mark.parametrize("name", ["adamw", "nadam"])
 def test_state_moves_to_a_parameter_that_replaces_another(clusters, name):
     assert_alike(growing_a_table, plain_config(3, clusters[2]), OPTIMIZERS[name])
+
+
+def putting_the_state_aside(run):
+    run.steps(2)
+    old, run.optimizer.state = run.optimizer.state, defaultdict(dict)
+    run.steps(2)
+    run.optimizer.state = old
+    run.steps(2)
+
+
+def loading_through_hooks(run):
+    def without_the_first(_, state_dict):
+        del state_dict["state"][0]
+
+    def halving(optimizer):
+        for own in optimizer.state.values():
+            own["exp_avg"].mul_(0.5)
+
+    run.steps(2)
+    run.optimizer.register_load_state_dict_pre_hook(without_the_first)
+    run.optimizer.register_load_state_dict_post_hook(halving, prepend=True)
+    run.optimizer.load_state_dict(through_a_file(run.optimizer.state_dict()))
+    run.steps(2)
+
+
+@pytest.mark.parametrize("program", [putting_the_state_aside, loading_through_hooks])
+@pytest.mark.parametrize("name", ["adamw", "nadam"])
+def test_a_whole_state_is_replaced_as_in_pytorch(clusters, program, name):
+    assert_alike(program, plain_config(2, clusters[2]), OPTIMIZERS[name])
+
+
+def test_adagrads_sums_may_be_set_before_initialize(clusters):
+    def filled(model):
+        optimizer = OPTIMIZERS["adagrad"](model)
+        for own in optimizer.state.values():
+            own["sum"].fill_(0.01)
+        return optimizer
+
+    assert_alike(lambda run: run.steps(2), plain_config(2, clusters[2]), filled)
+
+
+def test_the_job_gets_the_state_of_a_parameter_that_is_frozen_at_first(attach, tmp_path):
+    def until_frozen(run):
+        run.steps(2)
+        run.optimizer.zero_grad()
+        run.model.second.requires_grad_(False)
+
+    def whole(run):
+        until_frozen(run)
+        run.model.second.requires_grad_(True)
+        run.steps(2)
+
+    model, fresh = Small(), Small()
+    until_frozen(run := Run(model, adamw(model), [0]))
+    attach(model, {}, optimizer=run.optimizer).save_checkpoint(tmp_path)
+    run = Run(fresh, adamw(fresh), [0])
+    run.engine = attach(fresh, {}, optimizer=run.optimizer)
+    run.engine.load_checkpoint(tmp_path)
+    run.skip_batches(2)
+    run.steps(2)
+    assert_close(run.result(), in_pytorch(whole))
+
+
+def two_adams(model):
+    others = [each for each in model.parameters() if each is not model.second.weight]
+    return [optim.Adam(each, 1e-2, eps=1e-4) for each in ([model.second.weight], others)]
+
+
+@pytest.mark.parametrize("steps_between", [0, 1])
+def test_a_parameter_that_has_left_its_optimizer_comes_back_only_afresh(clusters, steps_between):
+    def program(run):
+        first, second = run.optimizer
+        run.steps(2)
+        moved = second.param_groups[0]["params"].pop(0)
+        run.see(run.model.second.weight in second.state, len(first.state))
+        run.steps(steps_between)
+        first.add_param_group({"params": [moved]})
+        if run.engine is not None:
+            run.optimizer.zero_grad()
+            with pytest.raises(zerod.ZerodError, match=r"first\.weight has left its optimizer"):
+                run.model(torch.ones(1, 12))
+        first.state[moved] = {}
+        run.steps(2)
+
+    assert_alike(program, plain_config(2, clusters[2]), two_adams)
+
+
+def test_a_group_without_momentum_has_no_state(clusters):
+    def mixed(model):
+        first, *others = model.parameters()
+        return optim.SGD([{"params": [first], "momentum": 0.9}, {"params": others}], 0.1)
+
+    def program(run):
+        run.steps(1)
+        run.see(len(run.optimizer.state))
+
+    assert_alike(program, plain_config(2, clusters[2]), mixed)
+
+
+def test_closing_a_named_job_tells_of_edits_that_it_lacks(clusters, caplog):
+    def program(run):
+        run.steps(1)
+        run.optimizer.state.clear()
+
+    in_zerod(None, program, plain_config(2, clusters[2], job="cleared"))
+    assert "edits of optimizer.state since the last step did not reach the job" in caplog.text

@@ -138,13 +138,14 @@ def test_schedule_free_evaluates_at_its_average(clusters, launch):
     assert_alike(evaluating, plain_config(2, clusters[2]), make, launch(2))
 
 
-def test_schedule_free_keeps_its_masters_through_an_evaluation(attach):
+def test_schedule_free_keeps_its_masters_through_an_evaluation(attach, tmp_path):
     model = Small()
     engine = attach(model, {"bf16": {"enabled": True}}, optimizer=MAKERS["schedule-free"](model))
     training(Run(model, engine.optimizer, [0], engine))
     masters, weights = engine.full_state_dict(), model.first.weight.clone()
     engine.optimizer.eval()
     assert not torch.equal(model.first.weight, weights)
+    engine.save_checkpoint(tmp_path)
     engine.optimizer.train()
     assert_close(engine.full_state_dict(), masters, tolerance=0)
 

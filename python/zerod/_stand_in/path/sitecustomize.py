@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, module_from_spec
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 # The release whose interface zerod follows.
@@ -31,8 +31,13 @@ class _Finder:
     ) -> ModuleSpec | None:
         if name.partition(".")[0] == "deepspeed":
             if name != "deepspeed":
+                # A probe for a feature wants None, and an import wants to know the alternative.
+                is_probe = sys._getframe(2).f_code is find_spec.__code__  # noqa: SLF001
+                if is_probe and not _modules().has(name):
+                    return None
                 _modules().check(name)
-            return ModuleSpec(name, self, origin="zerod", is_package=True)  # type: ignore[arg-type]
+            is_package = not name.endswith(".__main__")
+            return ModuleSpec(name, self, origin="zerod", is_package=is_package)  # type: ignore[arg-type]
         if name not in _ADAPTERS or find_spec("zerod") is None:
             return None
         if (spec := PathFinder.find_spec(name, path)) is not None:
@@ -44,6 +49,9 @@ class _Finder:
 
     def exec_module(self, module: ModuleType) -> None:
         _modules().fill(module, _VERSION)
+
+    def get_code(self, name: str) -> CodeType:
+        return compile(f"from {name.removesuffix('.__main__')} import main; main()", name, "exec")
 
     def find_distributions(self, context: Any = None) -> Iterator[Any]:
         from importlib.metadata import PathDistribution
