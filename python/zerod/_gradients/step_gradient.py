@@ -83,13 +83,15 @@ class StepGradient:
         self._touched: TensorGradient | None = None
 
     def bind(self, tensors: list[JobTensor], clears_new: bool) -> None:
-        """It is called between steps. Gradients that a step has used up are forgotten.
+        """It is called between steps. Each parameter keeps the kind of gradient that it has.
 
-        If it `clears_new`, so are those that parameters have gathered while they were not trained.
+        If it `clears_new`, those that were gathered while they were not trained are forgotten.
         """
         trained = set(map(_parameter, self._tensors))
         shown = [(_parameter(g.tensor), g) for g in self._present.values() if g.is_shown]
-        shown = [(each, g) for each, g in shown if each.grad is g.handle and not g.is_spent]
+        shown = [(each, g) for each, g in shown if each.grad is g.handle]
+        spent = {each: g.spent_norm for each, g in shown if g.is_spent}
+        shown = [(each, g) for each, g in shown if not g.is_spent]
         edited = {each: g.edited for each, g in shown if g.edited is not None}
         zeroed = {each for each, g in shown if g.is_zero or g.tensor.id in self._zeroed}
         self.reset()
@@ -101,6 +103,9 @@ class StepGradient:
             elif parameter in zeroed:
                 (gradient := self._add(tensor)).zero()
                 gradient.is_assigned = True
+            elif parameter in spent:
+                gradient = self._add(tensor)
+                gradient.is_spent, gradient.spent_norm = True, spent[parameter]
             elif clears_new and parameter not in trained:
                 parameter.grad = None
         self._show()

@@ -2,6 +2,8 @@
 
 import copy
 import io
+import resource
+import signal
 
 import pytest
 import torch
@@ -122,6 +124,23 @@ def test_a_save_has_the_edits_of_the_lowest_rank_that_asks(launch, clusters, tmp
     (tmp_path / "file").touch()
     error = first.submit(save, tmp_path / "file", "c").outcome()
     assert isinstance(error, zerod.CheckpointError) and "file" in str(error)
+
+
+def _forbid_writing(_):
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+
+
+def test_a_sole_trainer_that_cannot_write_gives_the_daemon_its_edits(
+    launch, start_daemon, tmp_path
+):
+    [trainer], daemon = launch(1), start_daemon("--checkpoint-root", tmp_path)
+    trainer.call(begin, habits.Habit, config_of(2, address=daemon.address))
+    trainer.call(shift, 2)
+    trainer.call(_forbid_writing)
+    trainer.call(save, tmp_path, "t")
+    saved = read_slot(tmp_path / "t", "master")["net.0.weight"]
+    assert torch.equal(saved, habits.Habit().net[0].weight + 2)
 
 
 def edit_large_and_save(state, folder):

@@ -196,6 +196,14 @@ def gradients_that_are_put_back(run):
     run.optimizer.step()
 
 
+def zeroing_after_a_change_of_tensors(run):
+    for step in range(3):
+        run.model.register_buffer("history", torch.ones(step + 1))
+        run.loss(branches=step < 2).backward()
+        run.optimizer.step()
+        run.optimizer.zero_grad(set_to_none=False)
+
+
 def unfreezing_after_a_dropped_batch(run):
     for layer, set_to_none in ((run.model.frozen.weight, True), (run.model.frozen.bias, False)):
         run.loss().backward()
@@ -210,6 +218,7 @@ PROGRAMS = [
     guarded_assignments,
     gradients_that_are_put_back,
     unfreezing_after_a_dropped_batch,
+    zeroing_after_a_change_of_tensors,
     the_usual_loop,
     clipping_in_parts,
     a_grad_scaler,
@@ -297,8 +306,55 @@ _OPERATIONS = [
 ]
 
 
-def a_random_program(seed, run):
-    generator = random.Random(seed)
+def _freeze_or_unfreeze(run, _):
+    layer = run.model.branch
+    layer.requires_grad_(not layer.weight.requires_grad)
+
+
+def _unfreeze_the_frozen(run, _):
+    run.model.frozen.requires_grad_(True)
+
+
+def _replace_a_layer(run, _):
+    run.model.branch = copy.deepcopy(run.model.branch)
+    run.model.branch.zero_grad()
+    run.optimizer.add_param_group({"params": run.model.branch.parameters()})
+
+
+def _resize_a_buffer(run, _):
+    length = len(getattr(run.model, "history", ())) + 1
+    run.model.register_buffer("history", torch.arange(length, dtype=torch.float32))
+
+
+def _save_and_load(run, folder):
+    run.optimizer.zero_grad()
+    if run.engine is not None:
+        run.engine.save_checkpoint(folder, "t")
+        run.model.second.bias.data.fill_(7)
+        run.engine.load_checkpoint(folder, "t")
+
+
+def _save_an_edit_and_undo_it(run, folder):
+    run.model.second.weight.data.neg_()
+    if run.engine is not None:
+        run.engine.save_checkpoint(folder, "t")
+    run.model.second.weight.data.neg_()
+
+
+_BETWEEN_STEPS = [
+    _freeze_or_unfreeze,
+    _unfreeze_the_frozen,
+    _replace_a_layer,
+    _resize_a_buffer,
+    _save_and_load,
+    _save_an_edit_and_undo_it,
+    lambda run, _: run.model.first.weight.data.clamp_(-0.2, 0.2),
+    lambda run, _: run.model.frozen.bias.data.lerp_(run.model.second.bias.data, 0.1),
+]
+
+
+def a_random_program(seed, folder, run):
+    generator, changes = random.Random(seed), random.Random(-seed - 1)
     # With other trainers, a parameter that no batch has reached has a gradient of zeros.
     reached = [*run.model.first.parameters(), *run.model.second.parameters()]
     for _ in range(4):
@@ -309,29 +365,33 @@ def a_random_program(seed, run):
         run.optimizer.step()
         run.see(run.model.branch.bias, *reached)
         run.optimizer.zero_grad(generator.random() < 0.7)
+        for change in changes.sample(_BETWEEN_STEPS, k=changes.randrange(3)):
+            change(run, folder)
+    run.steps(1)
 
 
 def adadelta(model):
     return torch.optim.Adadelta(model.parameters(), lr=1.0, weight_decay=0.1)
 
 
-def _try_seeds(seeds, address, trainers=()):
+def _try_seeds(seeds, address, folder, trainers=()):
     for seed in seeds:
         team = {"team": ("none", "world")[seed // 12 % 2]} if trainers else {}
         config, make = plain_config(seed % 4, address, **team), (adamw, sgd, adadelta)[seed % 3]
         try:
-            assert_alike(partial(a_random_program, seed), config, make, trainers, tolerance=1e-4)
+            program = partial(a_random_program, seed, folder / str(seed))
+            assert_alike(program, config, make, trainers, tolerance=1e-4)
         except Exception as error:
             error.add_note(f"The seed is {seed}.")
             raise
 
 
-def test_random_programs_match_pytorch(clusters):
-    _try_seeds(range(60), clusters[2])
+def test_random_programs_match_pytorch(clusters, tmp_path):
+    _try_seeds(range(60), clusters[2], tmp_path)
 
 
-def test_random_programs_match_pytorch_on_two_ranks(clusters, launch):
-    _try_seeds(range(100, 124), clusters[2], launch(2))
+def test_random_programs_match_pytorch_on_two_ranks(clusters, launch, tmp_path):
+    _try_seeds(range(100, 124), clusters[2], tmp_path, launch(2))
 
 
 @pytest.fixture
