@@ -71,6 +71,8 @@ def main(system: str, options: dict[str, int], folder: str) -> None:
         arguments = make_arguments(options, folder)
         trainer = transformers.Trainer(model, arguments, train_dataset=rows, callbacks=[clock])
         loss = trainer.train().training_loss
+        torch.distributed.barrier()
+        torch.distributed.destroy_process_group()  # Otherwise its threads may abort the exit.
     result = json.dumps({"step_s": clock.step_s, "loss": loss})
     Path(folder, f"{os.environ['RANK']}.json").write_text(result)
 

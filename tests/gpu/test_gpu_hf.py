@@ -73,11 +73,11 @@ class _Loss(torch.nn.Module):
         return self.model(**batch).loss
 
 
-def _train_split(state, address, environ):
+def _train_split(state, address, environ, stage):
     from llamas import make_batch, make_model
 
     reference = Oracle(_Loss(make_model()))
-    config = config_for(tensor_parallel={"autotp_size": 2})
+    config = config_for(stage=stage, tensor_parallel={"autotp_size": 2})
     remote_gpu.start(state, config, make_model(), environ, address=address, transport="shm")
     assert state.model.model.layers[0].mlp.down_proj.weight.shape == (32, 24)
     for step in range(3):
@@ -88,8 +88,9 @@ def _train_split(state, address, environ):
     return route(state.engine)
 
 
-def test_two_ranks_split_a_llama(launch, daemon, nccl_environ):
+@pytest.mark.parametrize("stage", [2, 3], ids="stage{}".format)
+def test_two_ranks_split_a_llama(launch, daemon, nccl_environ, stage):
     trainers = launch(2)
     for rank, trainer in enumerate(trainers):
-        trainer.submit(_train_split, daemon.address, nccl_environ(f"rank{rank}"))
+        trainer.submit(_train_split, daemon.address, nccl_environ(f"rank{rank}"), stage)
     assert [trainer.result() for trainer in trainers] == [usual_route("gpu")] * 2
