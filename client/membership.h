@@ -50,9 +50,9 @@ class Membership {
   // Attaches in a new session, and again for as long as another launch's leases are running out or
   // a new coordinator's daemons are joining.
   absl::Status Enter(const v1::TrainerMessage& attach);
-  // Takes up the admission, and opens the lanes.
   // Replaces the spec's rules with the job's, unless the coordinator is too old to send them.
   absl::Status TakeRules(const v1::Admitted& admitted);
+  // Takes up the admission, and opens the lanes.
   absl::Status Admit(const v1::Admitted& admitted);
   // Takes the outcome of replacing the lanes. Any error ends the session.
   absl::Status OnNewLanes(const absl::Status& status);

@@ -168,7 +168,7 @@ class Engine(nn.Module):
         self._follower = follower = Follower(*basics, attached, step, self._rollbacks, checkpoints)
         self._passes = BackwardPasses(connection, layout, weights, attached, step, follower)
         self._hooks = hooks = OptimizerHooks(progress.optimizer, states, self._own_updates)
-        progress.as_in_job, attached.check_amendment = hooks.as_in_job, states.check_amendment
+        progress.as_in_job, attached.check_amendment = hooks.as_in_job, hooks.check_amendment
         self._stepper = Stepper(
             config, connection, progress, weights, attached, checkpoints, step, follower, hooks
         )
@@ -416,6 +416,8 @@ class Engine(nn.Module):
             foreign=self._find_foreign(*place, optimizer_state, schedule and not load_module_only),
         )
         self._hooks.follow_assignments()
+        if optimizer_state:
+            self._states.forget_departed(self._progress.optimizer)
         with self._follower.resumable():
             loaded = self._checkpoints.load(request)
             if loaded[0] is not None and optimizer_state:

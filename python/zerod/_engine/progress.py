@@ -118,7 +118,7 @@ class Progress:
 
     def scheduled_by_script(self) -> AbstractContextManager[None]:
         """Surrounds `optimizer.step()`, after which the script may step the scheduler itself."""
-        return self._script.stepping(self._schedule, self._restore)
+        return self._script.stepping(self._schedule)
 
     @property
     def was_plain(self) -> bool:
@@ -194,8 +194,8 @@ class Progress:
         if self._faults or not self._is_consistent:
             return b""
         with self.as_in_job():
-            state = self._script.for_leaving(self._present_state())
-        return b"" if state is None else _pack(state)
+            entries = self._script.entries_for_leaving(self._schedule)
+            return _pack(self._present_state() | entries)
 
     def record(self, decision: _native.Decision, finish_step: Callable[[], None]) -> None:
         """Once `finish_step` is called, the client no longer offers the decision."""

@@ -11,7 +11,7 @@ from zerod._model.tensors import JobTensor, export
 from zerod._native import MAX_CHANGED_BUFFERS_BYTES, Kind, Save
 from zerod._optim.schema import Schema, Spec
 from zerod._weights.masters import master_dtype
-from zerod._weights.weights import Weights
+from zerod._weights.weights import Weights, refuse_slices
 from zerod.errors import CheckpointError
 
 
@@ -28,11 +28,7 @@ class SavedEdits:
         without_frozen: bool,
     ) -> None:
         """If the model has other tensors than the job, `changed` has those, and their sources."""
-        if sliced := [tensor.name for tensor in edited if tensor.slice is not None]:
-            raise CheckpointError(
-                f"{sliced[0]} has changed since the last step, and other ranks have the rest of "
-                "it; call engine.load_state_dict({}, strict=False) on every trainer before saving"
-            )
+        refuse_slices(edited, CheckpointError)
         self._weights = weights
         self._of_job = of_job
         self.tensors, self._sources = changed or (of_job, [tensor.id for tensor in of_job])

@@ -5,12 +5,12 @@ on, the trainer *restates* it, for the last time just before the next commit. Wh
 step that was not restated makes up for that call if it was due, by the interval between the last
 two.
 
-A script that has changed its scheduler before its first step *leads*: it seems to step that before
-each step, and not after. It resumes with the schedule of the commit, since it will make the next
-call itself. If it has not by its first step, it gets the later schedule after all.
+A script that has stepped its scheduler once before its first step *leads*: it seems to do so before
+each step, and not after. If it resumes with a schedule that has the call for its next step already,
+and makes that call again, the second is taken back.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
 
@@ -31,11 +31,11 @@ class ScriptSchedule:
         # The last two plain steps after which the script has stepped its scheduler. Until the
         # second step shows otherwise, it is taken to do so after each.
         self._stepped_after = [0, 0]
-        # Whether the script has been seen to change the schedule after a training pass.
-        self._comes_late = False
+        # Whether the script has been seen to change the schedule after a training pass: before
+        # its first step, which it then does before each; or only later, as a GAN's loop does.
+        self._comes_first = self._comes_late = False
         self._leads = False
         self._start: dict[str, Any] | None = None  # The schedule that it got, until its first step.
-        self._withheld: tuple[dict[str, Any], int] | None  # The later one, which it did not get.
         self.forget_commit()
 
     def note_start(self, schedule: Schedule) -> None:
@@ -43,17 +43,9 @@ class ScriptSchedule:
         self._start = schedule.state_dict() if self._is_kept and not self.is_in_step else None
 
     @contextmanager
-    def stepping(
-        self, schedule: Schedule, restore: Callable[[dict[str, Any], int], None]
-    ) -> Iterator[None]:
-        """Surrounds `optimizer.step()`. `restore` takes what `take` returns."""
-        if (start := self._start) is not None:
-            present, withheld = schedule.state_dict(), self._withheld
-            self._start = self._withheld = None
-            self._leads = present["scheduler"] != start["scheduler"]
-            if withheld is not None and not self._leads and schedule.has_scheduler_of(withheld[0]):
-                restore(*withheld)
-                schedule.load_changes(start, present)
+    def stepping(self, schedule: Schedule) -> Iterator[None]:
+        """Surrounds `optimizer.step()`."""
+        self._review_start(schedule)
         self.is_in_step = True
         try:
             yield
@@ -65,41 +57,48 @@ class ScriptSchedule:
         self._committed: dict[str, Any] | None = None  # The schedule at the last commit.
         self._at_pass: Any = None  # The scheduler's state at the first training pass since.
         self._open: dict[str, Any] | None = None  # That commit's state, while it may be restated.
-        self._withheld = None
+        self._is_ahead = False  # The schedule that was taken up has a leading script's next call.
 
     def entries(self) -> dict[str, Any]:
         """Returns its part of the client state."""
         entries: dict[str, Any] = {"is_plain": self.was_plain}
-        if self.is_in_step:
-            entries |= {"scheduled_after": self._stepped_after, "script_leads": self._leads}
-        return entries
+        entries |= {"script_leads": True} if self._leads else {}
+        return entries | ({"scheduled_after": self._stepped_after} if self.is_in_step else {})
 
-    def for_leaving(self, state: dict[str, Any]) -> dict[str, Any] | None:
-        """Returns the state to leave the job with, or None if the job's own is better."""
-        committed, present = self._committed, state["schedule"]
-        if self._withheld is not None and committed is None:
-            return None
-        if self._leads and committed and committed["scheduler"] != present["scheduler"]:
-            return state | {
-                "schedule": committed,
-                "restated_schedule": present,
-                "script_leads": True,
-            }
-        return state
+    def entries_for_leaving(self, schedule: Schedule) -> dict[str, Any]:
+        """Says whether the schedule has a call for a step that the script will not take now."""
+        has_started = self._start is not None
+        has_repeated = self._review_start(schedule)
+        committed = self._committed and self._committed["scheduler"]
+        has_led = self._leads and committed not in (None, schedule.state_dict()["scheduler"])
+        is_ahead = has_led or has_repeated or (has_started and self._is_ahead)
+        return {"schedule_is_ahead": True} if is_ahead else {}
+
+    def _review_start(self, schedule: Schedule) -> bool:
+        """Returns whether the script has stepped the scheduler once since it was given that."""
+        start, self._start = self._start, None
+        if start is None or not schedule.is_one_step_after(start, takes_back=self._is_ahead):
+            return False
+        self._leads = True
+        return True
 
     def note_commit(self, schedule: dict[str, Any], steps: int) -> None:
         """`steps` are those before the one that is being committed."""
         self.was_plain, present = self.is_in_step, schedule["scheduler"]
-        self._comes_late |= self._at_pass not in (None, present)
+        if self._at_pass not in (None, present):
+            self._comes_first |= self._committed is None
+            self._comes_late = True
         if self.is_in_step and self._committed and self._committed["scheduler"] != present:
             self._stepped_after = [self._stepped_after[1], steps]
-        self._committed, self._at_pass = schedule, None
+        self._committed, self._at_pass, self._start = schedule, None, None
         self._leads &= self.is_in_step
 
     def announce(self, state: dict[str, Any]) -> bool:
-        """Returns whether it will restate the commit that has this state."""
+        """Returns whether it will restate the commit that has this state. It may add to that."""
         has_scheduler = self.is_in_step and state["schedule"]["scheduler_type"] is not None
-        self._open = state if has_scheduler and self._is_kept else None
+        if has_scheduler and self._comes_first:
+            state["restated_schedule"] = state["schedule"]
+        self._open = state if has_scheduler and self._is_kept and not self._comes_first else None
         return self._open is not None
 
     @property
@@ -126,18 +125,15 @@ class ScriptSchedule:
 
     def take(self, state: dict[str, Any], progress: Progress) -> tuple[dict[str, Any], int]:
         """Returns a state's schedule, and how often the scheduler must then be stepped."""
-        if progress.last_outcome is None:  # The state was not committed with a step.
-            latest = state.get("restated_schedule", state["schedule"]), 0
-        elif "scheduled_after" in state:
-            latest = self._take_plain(state, progress.step)
-        else:
-            latest = state["schedule"], int(progress.last_outcome == "applied")
+        schedule, steps = state["schedule"], int(progress.last_outcome == "applied")
+        if "scheduled_after" in state and progress.last_outcome is not None:
+            schedule, steps = self._take_plain(state, progress.step)
         if self.is_in_step:  # The script is about to make the call that follows a step.
             return state["schedule"], 0
-        if not state.get("script_leads"):
-            return latest
-        self._withheld = latest
-        return state["schedule"], 0
+        has_call = steps > 0 or schedule["scheduler"] != state["schedule"]["scheduler"]
+        self._leads |= state.get("script_leads", False)
+        self._is_ahead = (self._leads and has_call) or state.get("schedule_is_ahead", False)
+        return schedule, steps
 
     def _take_plain(self, state: dict[str, Any], step: int) -> tuple[dict[str, Any], int]:
         earlier, last = map(int, state["scheduled_after"])

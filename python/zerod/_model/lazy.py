@@ -416,6 +416,8 @@ def _dispatch(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         result = _without_values(operator, first, args[1:], kwargs)
         if result is not NotImplemented:
             return result
+    if operator is _aten.detach_.default:  # In inference mode, autograd does not take it first.
+        return first
     if _only_reads(operator):
         return operator(*map(_read_all, args), **{key: _read_all(x) for key, x in kwargs.items()})
     if operator.namespace == "c10d":  # A collective does not say what it changes, nor when.

@@ -1,13 +1,15 @@
 """The learning-rate schedule, and the state that lets another trainer continue it."""
 
+import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, Protocol, runtime_checkable
 
 from torch.optim import Optimizer
 from torch.optim import lr_scheduler as torch_schedulers
 
 from zerod._base.logs import log
-from zerod._base.tagged_json import decode, encode
+from zerod._base.tagged_json import decode, encode, is_whole
 from zerod._config import Component, Config
 from zerod._config.keys import DEEPSPEED_SCHEDULERS
 from zerod._config.optimizers import OPTIONS
@@ -133,7 +135,26 @@ class Schedule:
             # The options choose the group's rule, which the job has fixed.
             group.update({key: value for key, value in values.items() if key not in OPTIONS})
 
-    def load_changes(self, before: Mapping[str, Any], after: Mapping[str, Any]) -> None:
+    def is_one_step_after(self, start: Mapping[str, Any], takes_back: bool) -> bool:
+        """Whether one step leads from `start` to the scheduler's state. It may take that back."""
+        present = self.state_dict()
+        is_restorable = is_whole(present) and len(present["groups"]) == len(start["groups"])
+        if present["scheduler"] == start["scheduler"] or not is_restorable:
+            return False
+        try:
+            self.load_state_dict(start)
+        except Exception:  # A scheduler that refuses its own state cannot be resumed anyway.
+            return False
+        with suppress(Exception), warnings.catch_warnings(action="ignore"):
+            self.advance()  # It fails if the scheduler's step() needs arguments.
+        stepped = self.state_dict()
+        is_one_step = bool(stepped["scheduler"] == present["scheduler"])
+        self.load_state_dict(start if is_one_step and takes_back else present)
+        if is_one_step and takes_back:
+            self._load_changes(stepped, present)
+        return is_one_step
+
+    def _load_changes(self, before: Mapping[str, Any], after: Mapping[str, Any]) -> None:
         """Loads those of the groups' hyperparameters that differ between the two states."""
         groups = self._optimizer.param_groups
         states = (decode(state["groups"]) for state in (before, after))

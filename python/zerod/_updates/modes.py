@@ -67,8 +67,12 @@ class Modes:
             master = states.run_reading(lambda: weights.read_unedited(tensor)).to(tensor.device)
             limits = torch.finfo(tensor.dtype)  # The edit has been rounded to these.
             error = _ROUNDING_EPSILONS * limits.eps * (start.abs() + master.abs() + limits.tiny)
-            if ((work.master - master).abs() <= error).all():
+            if _own_box(tensor, (work.master - master).abs() <= error).all():
                 return False
         with torch.no_grad():
-            parameter.copy_(work.master if tensor.slice is None else tensor.slice.of(work.master))
+            parameter.copy_(_own_box(tensor, work.master))
         return True
+
+
+def _own_box(tensor: JobTensor, whole: torch.Tensor) -> torch.Tensor:
+    return whole if tensor.slice is None else tensor.slice.of(whole)

@@ -13,6 +13,7 @@ from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 
 from zerod._base.logs import log
+from zerod._model.tensors import JobTensor
 from zerod._optim.combined import members_of, parameters_of
 from zerod._optim.rules import runs_in_trainers
 from zerod._optim.twin import StepCall
@@ -48,7 +49,7 @@ class OptimizerHooks:
             before = each.register_load_state_dict_pre_hook(self._before_load)
             after = each.register_load_state_dict_post_hook(self._after_load, prepend=True)
             self._hooks += [each.register_state_dict_post_hook(_with_plain_entries), before, after]
-            vars(each)["load_state_dict"] = MethodType(_make_load(before.id, after.id), each)
+            vars(each)["load_state_dict"] = partial(self._load, each, before.id, after.id)
         self._modes = list(modes.values())
         for each, own in modes.items():
             vars(each).update({name: partial(own.switch, name) for name in ("train", "eval")})
@@ -69,6 +70,10 @@ class OptimizerHooks:
                 assigned = dict(each.state)
                 self._renew_view(each)
                 self._replace(each, assigned)
+
+    def check_amendment(self, tensors: list[JobTensor]) -> None:
+        self.follow_assignments()
+        self._states.check_amendment(tensors)
 
     @contextmanager
     def as_in_job(self) -> Iterator[None]:
@@ -107,6 +112,7 @@ class OptimizerHooks:
     def _replace(self, optimizer: Optimizer, state: dict[Any, Any]) -> None:
         view = self._views[optimizer]
         view.shared.clear()
+        self._states.forget_departed(optimizer)
         blank: dict[Any, Any] = {each: {} for each in parameters_of(optimizer)}
         for key, values in (blank | state).items():
             view[key] = values
@@ -129,6 +135,21 @@ class OptimizerHooks:
         for each in _with_members(optimizer):
             self._renew_view(each)
         self._replace(optimizer, loaded)
+        self._send()
+
+    def _load(
+        self, optimizer: Optimizer, last_before: int, first_after: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        """The script's hooks see the state, since those with these ids run nearest to the load."""
+        hooks: Any = vars(optimizer)
+        hooks["_optimizer_load_state_dict_pre_hooks"].move_to_end(last_before)
+        hooks["_optimizer_load_state_dict_post_hooks"].move_to_end(first_after, last=False)
+        result = type(optimizer).load_state_dict(optimizer, *args, **kwargs)
+        self.follow_assignments()  # A class's own load, as that of bitsandbytes, may run no hooks.
+        self._send()
+        return result
+
+    def _send(self) -> None:
         self._states.send()
         if self._own_updates.edited():
             self._states.run_writing(self._own_updates.make_write)
@@ -194,18 +215,6 @@ def _make_step(find: weakref.WeakMethod[Callable[[StepCall], None]]) -> Callable
     hooked: Callable[..., Any] = _disable_dynamo(Optimizer.profile_hook_step(step))
     vars(hooked)["_wrapped_by_lr_sched"] = True
     return hooked
-
-
-def _make_load(last_before: int, first_after: int) -> Callable[..., Any]:
-    """The script's own hooks see the state, since those with these ids run nearest to the load."""
-
-    def load_state_dict(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        hooks: Any = vars(optimizer)
-        hooks["_optimizer_load_state_dict_pre_hooks"].move_to_end(last_before)
-        hooks["_optimizer_load_state_dict_post_hooks"].move_to_end(first_after, last=False)
-        return type(optimizer).load_state_dict(optimizer, *args, **kwargs)
-
-    return load_state_dict
 
 
 def _with_plain_entries(_: Optimizer, state_dict: dict[str, Any]) -> None:

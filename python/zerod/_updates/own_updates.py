@@ -174,7 +174,9 @@ class OwnUpdates:
         before = {id(w): fingerprint_of_values(w.master) for w in works if w.gradient is None}
         shared = own.twin.call("step", works, step=call)
         for stray in own.twin.stray_states:
-            if not any(isinstance(value, torch.Tensor) and value.dim() for value in stray.values()):
+            # State in the parameter's shape was made ahead of a gradient, and a zero is no count.
+            has_shape = any(isinstance(x, torch.Tensor) and x.dim() for x in stray.values())
+            if not has_shape and any(stray.values()):
                 raise ConfigError(
                     f"{own.twin.name} keeps {', '.join(map(str, stray))} in the state of a "
                     "parameter that it does not update; leave frozen ones out of the optimizer"

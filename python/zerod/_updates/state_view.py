@@ -197,6 +197,9 @@ class StateView(MutableMapping[Any, Any]):
     def __delitem__(self, key: Any) -> None:
         if self._is_of_job(key):
             self._references.replace(key, {})
+            # A script that deletes all that it is shown means those that have left the groups too.
+            if not any(map(self._states.outline, reversed(self._parameters()))):
+                self._states.forget_departed(self._optimizer)
         else:
             del self.shared[key]
 
@@ -232,7 +235,9 @@ class StateView(MutableMapping[Any, Any]):
     def clear(self) -> None:
         self.shared.clear()
         for parameter in self._parameters():
-            del self[parameter]
+            self._references.replace(parameter, {})
+        if not self._is_detached:
+            self._states.forget_departed(self._optimizer)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return defaultdict, (dict, dict(self))

@@ -10,6 +10,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from zerod._model.lazy import LazyTensor, copy_of
 from zerod._model.tensors import JobTensor
 from zerod._native import Kind
+from zerod._optim.combined import members_of, parameters_of
 from zerod._optim.rehearsal import as_of_master
 from zerod._updates.stored_state import StoredState, Values
 from zerod.errors import ZerodError
@@ -64,6 +65,14 @@ class States:
         for parameter in self._trained.keys() - trained.keys() - self._held.keys():
             if self._stored.outline(self._trained[parameter]):
                 self._lost[parameter] = True
+
+    def forget_departed(self, optimizer: Optimizer) -> None:
+        """Clears the state of the parameters that have left the optimizer's groups."""
+        self._lost.clear()
+        listed = set(parameters_of(optimizer))
+        for parameter, owner in self._owners.items():
+            if owner in members_of(optimizer) and parameter not in listed:
+                self.assign(parameter, {})
 
     def has_edits(self) -> bool:
         return any(map(self._is_edited, self._held))

@@ -31,6 +31,7 @@ from zerod._weights.delivery import delivery_for
 from zerod._weights.masters import master_dtype, overlay, read_master
 from zerod._weights.released import Released
 from zerod._weights.ties import Ties
+from zerod.errors import ZerodError
 
 _Targeted = tuple[Target, torch.Tensor]
 
@@ -245,7 +246,8 @@ class Weights:
     def full_state_dict(self) -> dict[str, Any]:
         masters = [torch.empty(t.shape, dtype=master_dtype(t)) for t in self._tensors]
         self._transfers.read(list(enumerate(map(export, masters))), "master")
-        for tensor in self.edited():  # As the next step will write them.
+        refuse_slices(edited := self.edited(), ZerodError)
+        for tensor in edited:  # As the next step will write them.
             overlay(tensor, masters[tensor.id])
         known = [tensor for tensor in self._tensors if tensor.has_form and not tensor.component]
         by_identity = {id(tensor.whole): masters[tensor.id] for tensor in known}
@@ -274,7 +276,10 @@ class Weights:
 
     def _copy_of_whole(self, tensor: JobTensor) -> torch.Tensor | None:
         """Returns None once the engine is closed."""
-        return self.read(tensor).to(tensor.dtype) if self._membership.usable else None
+        if not self._membership.usable:
+            return None
+        refuse_slices(self.edited([tensor]), ZerodError)
+        return self.read_unedited(tensor).to(tensor.dtype)
 
     def _initial_value(self, index: int) -> tuple[str, object]:
         if index >= len(self._tensors):
@@ -359,6 +364,15 @@ class Weights:
         self._transfers.fetch(values)
         if slices := [(target, v) for target, v in values if not isinstance(target, int)]:
             self._transfers.remember(slices)
+
+
+def refuse_slices(edited: Iterable[JobTensor], error: type[ZerodError]) -> None:
+    """Raises if one of them is split, since this rank cannot know the others' edits of it."""
+    if sliced := [tensor.name for tensor in edited if tensor.slice is not None]:
+        raise error(
+            f"{sliced[0]} has changed since the last step, and other ranks have the rest of it; "
+            "call engine.load_state_dict({}, strict=False) on every trainer first"
+        )
 
 
 def _split(values: Iterable[_Targeted]) -> tuple[list[_Targeted], list[_Targeted]]:

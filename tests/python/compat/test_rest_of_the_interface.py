@@ -315,7 +315,7 @@ def _infer_in_halves(_, address, inputs, stage):
     gc.collect()
     with helpers.GatherReplacedLayerParams(model.up.weight, model):
         whole = model.up.weight.detach().clone()
-    with torch.no_grad():
+    with torch.inference_mode():
         return model(inputs), model.up.weight.shape, whole
 
 

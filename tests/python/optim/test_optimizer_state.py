@@ -350,6 +350,29 @@ def test_a_parameter_that_has_left_its_optimizer_comes_back_only_afresh(clusters
     assert_alike(program, plain_config(2, clusters[2]), two_adams)
 
 
+def _replace_the_state(optimizer):
+    optimizer.state = defaultdict(dict)
+
+
+def _delete_each_state(optimizer):
+    for parameter in list(optimizer.state):
+        del optimizer.state[parameter]
+
+
+@pytest.mark.parametrize("reset", [_replace_the_state, _delete_each_state])
+def test_a_parameter_comes_back_after_all_state_was_reset(clusters, reset):
+    def program(run):
+        run.steps(2)
+        paused = run.optimizer.param_groups[0]["params"].pop(0)
+        run.steps(1)
+        reset(run.optimizer)
+        run.model.zero_grad()
+        run.optimizer.add_param_group({"params": [paused]})
+        run.steps(2)
+
+    assert_alike(program, plain_config(2, clusters[2]))
+
+
 def test_a_group_without_momentum_has_no_state(clusters):
     def mixed(model):
         first, *others = model.parameters()

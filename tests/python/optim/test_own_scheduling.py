@@ -226,3 +226,22 @@ def test_a_scheduler_that_is_stepped_first_is_not_resumed_ahead(clusters, once, 
         _play(calls, run, scheduler, rates)
         (run.engine._connection if crashes else run.engine).close()
     assert rates == expected
+
+
+def test_a_script_that_has_stepped_its_scheduler_once_at_first_is_resumed_at_once(clusters):
+    config = plain_config(2, clusters[2], job="once-at-first")
+    run, scheduler = _start_plain("irregular", config)
+    _play("s" + "bos" * 2, run, scheduler, [])
+    expected = _where(run, scheduler)
+    run.engine.close()
+    run, scheduler = _start_plain("irregular", config)
+    assert _where(run, scheduler) == expected
+    run.engine.close()
+
+
+def test_the_engines_own_call_is_never_taken_back(attach):
+    for step in range(4):
+        engine = attach(Language(), make_config(scheduler=DECAY, zerod={"job": "one-at-a-time"}))
+        assert engine.lr_scheduler.last_epoch == step
+        run_steps(engine, [step])
+        engine.close()

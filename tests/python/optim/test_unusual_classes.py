@@ -159,6 +159,29 @@ def test_values_that_would_be_lost_are_refused(clusters, kind, message):
     assert CountsInItsClass.calls == 0
 
 
+def test_blank_state_of_a_frozen_parameter_is_no_obstacle(clusters):
+    class Eager(optim.SGD):
+        def step(self):
+            for each in parameters_of(self):
+                self.state[each].setdefault("step", 0)
+            super().step()
+
+    assert_alike(eight_steps, plain_config(2, clusters[2]), partial(make, Eager))
+
+
+def _load_and_save(folder, run):
+    run.steps(1)
+    run.optimizer.load_state_dict(run.optimizer.state_dict())
+    if run.engine is not None:
+        run.engine.save_checkpoint(folder)
+    run.steps(1)
+
+
+def test_a_class_with_a_load_of_its_own_can_be_saved_after_that(clusters, launch, tmp_path):
+    program, config = partial(_load_and_save, tmp_path), plain_config(2, clusters[2])
+    assert_alike(program, config, MAKERS["bitsandbytes"], launch(2), tolerance=2e-3)
+
+
 def test_a_checkpoint_has_an_attribute_that_was_edited(clusters, tmp_path):
     def program(run):
         run.steps(3)

@@ -72,6 +72,9 @@ def _edit_and_save(state, path):
     state.model.model.layers[0].mlp.down_proj.weight.data.fill_(3)
     with pytest.raises(zerod.CheckpointError, match=r"load_state_dict\({}, strict=False\)"):
         state.engine.save_checkpoint(path, "t")
+    for read in (state.model.state_dict, state.engine.full_state_dict):
+        with pytest.raises(zerod.ZerodError, match="other ranks have the rest of it"):
+            read()
     state.engine.load_state_dict({}, strict=False)
     state.model.model.norm.weight.data.fill_(4)
     state.model.register_buffer("late", torch.ones(2))
