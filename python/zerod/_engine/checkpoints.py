@@ -23,7 +23,9 @@ from zerod._engine.open_step import OpenStep
 from zerod._engine.progress import Progress
 from zerod._engine.saved_edits import SavedEdits
 from zerod._model.changes import reshape_for_load
+from zerod._model.tensors import JobTensor
 from zerod._native import Kind, Loaded, Save, Trainer
+from zerod._weights.edits import fingerprint_of
 from zerod._weights.weights import Weights
 from zerod.errors import CheckpointError, StorageTimeout, ZerodError
 
@@ -60,6 +62,8 @@ class Checkpoints:
         """Only the trainer that `is_reporter` logs what all trainers would log alike."""
         self._periodic = config.periodic_save
         self._step_timeout_s = config.step_timeout_s
+        self._is_named = config.job is not None
+        self._saved_edits: dict[JobTensor, int] = {}  # Their fingerprints, until the next step.
         self._model = model
         self._membership = membership = connection.membership
         self._schema = connection.schema
@@ -114,7 +118,17 @@ class Checkpoints:
             save = start(edits := self._gather_edits(without_frozen))
             edits.write_into(save, directory)
         self._pending = SaveWatch(save, directory)
+        is_kept = self._is_named and self._progress.trainers == 1
+        self._saved_edits = {t: fingerprint_of(t) for t in edits.edited} if is_kept else {}
         return PendingSave(self._pending)
+
+    def send_saved_edits(self) -> None:
+        """Before a sole trainer leaves, its job gets the edits that it has saved and not undone."""
+        saved = self._saved_edits
+        if saved and self._membership.trainers == 1:
+            edited = self._weights.edited([t for t in self._attached.tensors if t in saved])
+            if unchanged := [each for each in edited if fingerprint_of(each) == saved[each]]:
+                self._edits.write(unchanged)
 
     def _start_save(
         self,
@@ -145,6 +159,7 @@ class Checkpoints:
 
     def before_step(self) -> None:
         self._progress.refuse_faults()
+        self._saved_edits = {}
         self._extra_states.before_step(self._attached.tensors)
         if self._pending is not None and self._pending.poll(0):
             self._await_own_save()

@@ -578,6 +578,7 @@ def _shut_down(
         with suppress(ZerodError):
             weights.wait(recovers=is_used)
             with membership.without_resuming():
+                checkpoints.send_saved_edits()
                 if config.job is not None and weights.has_unsent_edits():
                     log.warning("edits of weights since the last step did not reach the job")
                 if config.job is not None and states.has_edits():

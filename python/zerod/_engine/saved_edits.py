@@ -29,6 +29,7 @@ class SavedEdits:
     ) -> None:
         """If the model has other tensors than the job, `changed` has those, and their sources."""
         refuse_slices(edited, CheckpointError)
+        self.edited = edited
         self._weights = weights
         self._of_job = of_job
         self.tensors, self._sources = changed or (of_job, [tensor.id for tensor in of_job])

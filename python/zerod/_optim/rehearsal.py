@@ -88,12 +88,16 @@ class Rehearsal:
         settings: dict[int, str] = {}
         for tensor in sorted(tensors, key=lambda each: (-counts[each.group], _elements(each))):
             if tensor.group not in settings:
-                settings[tensor.group] = _settings_of(groups[id(tensor.parameter)])
+                settings[tensor.group] = self._settings_of(groups[id(tensor.parameter)])
             kind = settings[tensor.group], len(tensor.shape)
             is_chosen = chosen.setdefault(kind, tensor.group) == tensor.group
             if _elements(tensor) > 1 and (is_chosen or len(kinds[kind]) < 2):
                 kinds[kind].append(tensor)
         return list(kinds.values())
+
+    def _settings_of(self, group: dict[str, Any]) -> str:
+        left_out = {"params", "param_names", "lr", "initial_lr", *self.keys_in_groups}
+        return repr({key: value for key, value in group.items() if key not in left_out})
 
     def _splits(self, sample: list[JobTensor]) -> bool:
         strays: list[object] = []
@@ -206,11 +210,6 @@ class Rehearsal:
 
 def _elements(tensor: JobTensor) -> int:
     return tensor.shape.numel()
-
-
-def _settings_of(group: dict[str, Any]) -> str:
-    left_out = "params", "param_names", "lr", "initial_lr"
-    return repr({key: value for key, value in group.items() if key not in left_out})
 
 
 def _two_of_each_shape(tensors: list[JobTensor]) -> list[JobTensor]:

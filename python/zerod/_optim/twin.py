@@ -20,7 +20,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from zerod._model.lazy import form_of, own_attributes
+from zerod._model.lazy import own_attributes
 from zerod._optim.combined import parameters_of
 from zerod.errors import ConfigError
 
@@ -240,7 +240,7 @@ def assign(optimizer: Optimizer, shared: Shared) -> None:
 
 
 def adopt(optimizer: Optimizer, shared: Shared) -> None:
-    """Like `assign`, but changes objects in place, since the script may hold them too."""
+    """Like `assign`, but changes objects other than tensors in place: a script may hold them."""
     for (place, key), value in shared.items():
         holder = _holder(optimizer, place)
         is_held = key in holder and isinstance(place, str)  # Groups share values with each other.
@@ -250,8 +250,6 @@ def adopt(optimizer: Optimizer, shared: Shared) -> None:
 def _updated(old: Any, new: Any) -> Any:
     if type(old) is not type(new) or old is new:
         return new
-    if type(old) is torch.Tensor and form_of(old) == form_of(new) and not old.requires_grad:
-        return old.copy_(new)
     if isinstance(old, list):
         old[:] = map(_updated, chain(old, repeat(None)), new)
     elif isinstance(old, dict):

@@ -220,7 +220,7 @@ def test_schedule_free_takes_what_has_changed_during_an_evaluation(clusters, edi
     assert_alike(program, plain_config(2, clusters[2]), MAKERS["schedule-free"])
 
 
-@pytest.mark.parametrize("source", ["job", "periodic save", "another schedule"])
+@pytest.mark.parametrize("source", ["job", "job and save", "periodic save", "another schedule"])
 def test_schedule_free_resumes_after_a_run_that_has_ended_in_an_evaluation(
     tmp_path, clusters, source
 ):
@@ -238,13 +238,15 @@ def test_schedule_free_resumes_after_a_run_that_has_ended_in_an_evaluation(
         run.steps(count)
 
     config = plain_config(2, None, checkpoint={"dir": str(tmp_path), "every_steps": 4})
-    if source == "job":
-        config = plain_config(2, clusters[2], job="evaluated")
+    if source.startswith("job"):
+        config = plain_config(2, clusters[2], job=source.replace(" ", "-"))
     steps(4, run := start(has_scheduler=True))
     run.optimizer.eval()
+    if source == "job and save":
+        run.engine.save_checkpoint(tmp_path)
     run.engine.close()
     run = start(has_scheduler=source != "another schedule")
-    if source != "job":
+    if not source.startswith("job"):
         run.engine.load_checkpoint(tmp_path)
     run.skip_batches(4)
     steps(2, run)
