@@ -90,14 +90,13 @@ _NAMES: dict[str, dict[str, Any]] = {
     "utils.logging": _LOGGING,
     "utils.z3_leaf_module": _public(leaf_modules),
     "utils.zero_to_fp32": _public(zero_to_fp32) | _named(zero_to_fp32.main),
-    # `python -m` runs these, which call their package's `main`.
-    "launcher.runner.__main__": {},
-    "utils.zero_to_fp32.__main__": {},
     "zero": _ZERO,
 }
+# `python -m` runs these, which call their package's `main`.
+_PROGRAMS = [f"{path}.__main__" for path, names in _NAMES.items() if "main" in names]
 _MODULES = {
     f"deepspeed.{path}"[: end.start()]
-    for path in _NAMES
+    for path in (*_NAMES, *_PROGRAMS)
     for end in re.finditer(r"\.|$", f"deepspeed.{path}")
 }
 
