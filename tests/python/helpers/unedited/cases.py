@@ -27,6 +27,11 @@ def run_cases(run):
         if RANK == 0:
             (FOLDER / name).mkdir(exist_ok=True)
             torch.save(seen, FOLDER / name / "seen.pt")
+    if "zerod" not in deepspeed.__version__:
+        # A rank of DeepSpeed itself can abort while Python shuts down right after a collective.
+        # Only its results are compared, so it skips the shutdown. zerod must still exit cleanly.
+        sys.stdout.flush()
+        os._exit(0)
 
 
 def zero_section(stage):
