@@ -98,7 +98,7 @@ class OptimizerHooks:
 
     def _make_view(self, optimizer: Optimizer) -> StateView:
         members = members_of(self._optimizer)
-        others = [each for each in members if each is not optimizer] * (optimizer in members)
+        others = [each for each in members if each is not optimizer] if optimizer in members else []
         return StateView(self._references, optimizer, others)
 
     def _renew_view(self, optimizer: Optimizer) -> None:

@@ -103,10 +103,8 @@ class OwnUpdates:
         """Gives the optimizers what the job has newer of their shared state."""
         for own, with_groups in list(self._stale.items()):
             shared = self._stored.read_packed(self._schema.shared_state_of(own), self._device)
-            optimizer, kept = (
-                own.twin.optimizer,
-                {k: v for k, v in shared.items() if isinstance(k[0], str)},
-            )
+            optimizer = own.twin.optimizer
+            kept = {key: each for key, each in shared.items() if isinstance(key[0], str)}
             for place, key in self._kept.get(own, {}).keys() - kept.keys():
                 if place == "state":
                     optimizer.state.pop(key, None)
