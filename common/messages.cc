@@ -197,7 +197,7 @@ absl::StatusOr<Layout> CheckAmend(const v1::JobSpec& present, const v1::Amend& a
     if (was.kind() != v1::TENSOR_KIND_TRAINABLE || now.kind() != was.kind()) continue;
     const GroupRule& rule = layout.tensors()[id].rule();
     if (const v1::Rule& old = RuleOf(present, was.group());
-        old.name() != rule.name || !rule.LackingSlots(old).empty()) {
+        old.name() == rule.name && !rule.LackingSlots(old).empty()) {
       return Invalid("a rule can only gain slots, but '", was.name(), "' would go from ",
                      ToString(old), " to ", rule.text);
     }

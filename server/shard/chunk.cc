@@ -195,6 +195,7 @@ void Chunk::Inherit(const Blocks& blocks, const Chunk& old, const Blocks& old_bl
   std::memcpy(At(blocks, kWeights), old.At(old_blocks, kWeights), SizeBytes(kWeights));
   for (ArrayId array = kMaster; array < kMaxArrays; ++array) {
     if (!place_.arrays[array]) continue;
+    if (array != kMaster && tensor().rule().name != old.tensor().rule().name) break;
     const std::optional<ArrayId> source = FindArray(old.tensor(), SlotName(tensor(), array));
     if (source && old.place_.arrays[*source]) {
       std::memcpy(At(blocks, array), old.At(old_blocks, *source), SizeBytes(array));

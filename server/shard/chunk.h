@@ -102,7 +102,7 @@ class Chunk {
             std::byte* out) const;
   void Write(const Blocks& blocks, ArrayId array, const Region& region, const std::byte* values);
 
-  // Takes the values of a chunk of the same shape and dtype, and its slots if both have them.
+  // Takes the values of a chunk of the same shape and dtype, and its slots if both have one rule.
   void Inherit(const Blocks& blocks, const Chunk& old, const Blocks& old_blocks);
 
  private:

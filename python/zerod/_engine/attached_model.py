@@ -29,6 +29,7 @@ from zerod._model.wrappers import unwrap
 from zerod._native import Kind
 from zerod._optim.builder import check_parameters
 from zerod._parallel.layout import Call, Layout
+from zerod._updates.optimizer_hooks import OptimizerHooks
 from zerod._weights.edits import Edits
 from zerod._weights.weights import Weights
 from zerod.errors import TrainerLost, ZerodError
@@ -53,6 +54,7 @@ class AttachedModel:
         progress: Progress,
         weights: Weights,
         gradients: Gradients,
+        optimizer_hooks: OptimizerHooks,
         tensors: list[JobTensor],
     ) -> None:
         self.lock = connection.lock
@@ -68,11 +70,10 @@ class AttachedModel:
         self._progress = progress
         self._weights = weights
         self._gradients = gradients
+        self._optimizer_hooks = optimizer_hooks
         self._hooks: list[RemovableHandle] = []
         self._forwards = _Forwards()
         self._on_forward: Callable[[], None] | None = None
-        # The engine sets it. It may refuse the tensors that the job is about to get.
-        self.check_amendment: Callable[[list[JobTensor]], None] = lambda _: None
         self._owner: object = None
         self._removed = RemovedParameters()
         self._is_let_go = False
@@ -139,7 +140,7 @@ class AttachedModel:
         present = {tensor.identity for tensor in tensors}
         removed = [tensor for tensor in self.tensors if tensor.identity not in present]
         added = [tensor for tensor, source in zip(tensors, sources, strict=True) if source < 0]
-        self.check_amendment(tensors)
+        self._optimizer_hooks.check_amendment(tensors)
         self._refuse_views(added, tensors)
         self.barrier("change_of_parameters")
         self.edits.write_all()

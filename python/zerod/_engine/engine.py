@@ -128,8 +128,11 @@ class Engine(nn.Module):
                 model, config, connection, layout, self._rollbacks.rejoin_in_step
             )
             self._gradients = gradients = Gradients(config, connection.transfers, layout)
+            stored = StoredState(connection)
+            self._states, self._own_updates = States(stored), OwnUpdates(connection, stored)
+            self._hooks = hooks = OptimizerHooks(optimizer, self._states, self._own_updates)
             self._attached = AttachedModel(
-                model, config, connection, layout, progress, weights, gradients, tensors
+                model, config, connection, layout, progress, weights, gradients, hooks, tensors
             )
             self._edits = self._attached.edits
             if admission.progress.client_state:
@@ -152,12 +155,10 @@ class Engine(nn.Module):
         """Makes the parts that take the attached model through its steps."""
         config, connection, layout = self._config, self._connection, self._layout
         progress, weights, attached = self._progress, self._weights, self._attached
-        stored = StoredState(connection)
+        states, hooks = self._states, self._hooks
         self._micro_batches = micro_batches = MicroBatches(config, progress, gradients)
         basics = config, connection, layout, progress, weights
-        sealer = Sealer(*basics, gradients, attached, micro_batches)
-        self._states = states = States(stored)
-        self._own_updates = OwnUpdates(connection, stored)
+        sealer = Sealer(*basics, gradients, attached, micro_batches, hooks)
         gradient = StepGradient(sealer, gradients)
         step = OpenStep(gradients, gradient, micro_batches, sealer, states, self._own_updates)
         gradients.on_bind = step.bind
@@ -167,8 +168,6 @@ class Engine(nn.Module):
         )
         self._follower = follower = Follower(*basics, attached, step, self._rollbacks, checkpoints)
         self._passes = BackwardPasses(connection, layout, weights, attached, step, follower)
-        self._hooks = hooks = OptimizerHooks(progress.optimizer, states, self._own_updates)
-        progress.as_in_job, attached.check_amendment = hooks.as_in_job, hooks.check_amendment
         self._stepper = Stepper(
             config, connection, progress, weights, attached, checkpoints, step, follower, hooks
         )
@@ -586,7 +585,8 @@ def _shut_down(
                         "edits of optimizer.state since the last step did not reach the job"
                     )
         if attached.has_the_jobs_groups() and not (is_committed or trainer.is_behind()):
-            state = progress.state_for_leaving()
+            with hooks.as_in_job():
+                state = progress.state_for_leaving()
         checkpoints.restate_last()
         layout.close()
         weights.give_back(restore=is_used)

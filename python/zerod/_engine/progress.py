@@ -5,7 +5,7 @@ import json
 import math
 import warnings
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -53,8 +53,6 @@ class Progress:
         self.scheduler = scheduler
         # It is false while a decision is being recorded, and stays so if that is interrupted.
         self._is_consistent = True
-        # The engine sets it. Within it, the groups go with the job's weights, not with edited ones.
-        self.as_in_job: Callable[[], AbstractContextManager[None]] = nullcontext
         self.scaler = LossScaler(config.loss_scale)
         self.steps = 0
         self.skipped_steps = 0
@@ -186,16 +184,14 @@ class Progress:
 
     def restatement(self, moment: Moment) -> bytes:
         """Returns the last commit's state with the script's changes of the schedule, if due."""
-        with self.as_in_job():
-            state = self._script.restated(self._schedule, moment)
+        state = self._script.restated(self._schedule, moment)
         return b"" if state is None else _pack(state)
 
     def state_for_leaving(self) -> bytes:
         if self._faults or not self._is_consistent:
             return b""
-        with self.as_in_job():
-            entries = self._script.entries_for_leaving(self._schedule)
-            return _pack(self._present_state() | entries)
+        entries = self._script.entries_for_leaving(self._schedule)
+        return _pack(self._present_state() | entries)
 
     def record(self, decision: _native.Decision, finish_step: Callable[[], None]) -> None:
         """Once `finish_step` is called, the client no longer offers the decision."""

@@ -23,6 +23,7 @@ from zerod._gradients.step_gradient import Norms, SumEdit, Use
 from zerod._model.tensors import JobTensor, Target, export
 from zerod._optim.rules import group_values
 from zerod._parallel.layout import Layout
+from zerod._updates.optimizer_hooks import OptimizerHooks
 from zerod._weights.weights import Weights
 from zerod.errors import ConfigError, ZerodError
 
@@ -40,6 +41,7 @@ class Sealer:
         gradients: Gradients,
         attached: AttachedModel,
         micro_batches: MicroBatches,
+        hooks: OptimizerHooks,
     ) -> None:
         self.someone_sat_out = False  # In some step, a trainer was dealt no micro-batch.
         self._is_ordered = config.deterministic
@@ -53,6 +55,7 @@ class Sealer:
         self._attached = attached
         self._edits = attached.edits
         self._micro_batches = micro_batches
+        self._hooks = hooks
         self._sealed_weight = 0.0
         self.reset()
 
@@ -119,7 +122,9 @@ class Sealer:
         if not self._progress.may_restate:
             return
         with self._membership.lock:  # Any thread may run a forward pass.
-            if state := self._progress.restatement(moment):
+            with self._hooks.as_in_job():
+                state = self._progress.restatement(moment)
+            if state:
                 self._membership.unless_lost(lambda: self._trainer.restate(state, moment == "last"))
 
     def measure(self) -> Norms:

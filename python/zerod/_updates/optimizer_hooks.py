@@ -2,7 +2,7 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from types import MethodType
@@ -64,7 +64,7 @@ class OptimizerHooks:
 
     def follow_assignments(self) -> None:
         """Takes up a `state` that the script, or a class's own load, has put in place of ours."""
-        self._references.end_exposures()
+        self._references.take_edits()
         for each in self._views:
             if each.state is not self._views[each]:
                 assigned = dict(each.state)
@@ -89,9 +89,9 @@ class OptimizerHooks:
             self._hooks.pop().remove()
         for each in self._views:
             vars(each).pop("load_state_dict", None)
-        while self._references.exposed:  # One that fails must not keep the others.
+        for _ in range(len(self._references.exposed) + 1):  # One failure must not keep the rest.
             with suppress(ZerodError):
-                self._references.end_exposures()
+                self._references.take_edits()
         with suppress(ZerodError):
             self._references.detach_all(parameters_of(self._optimizer) if is_used else [])
         self._states.is_closed = True
@@ -124,7 +124,8 @@ class OptimizerHooks:
             return state_dict  # PyTorch refuses it.
         numbers = (number for group in saved for number in group)
         parameters = dict(zip(numbers, parameters_of(optimizer), strict=True))
-        self._loaded = {parameters.get(key, key): own for key, own in state_dict["state"].items()}
+        state = {parameters.get(key, key): own for key, own in state_dict["state"].items()}
+        self._loaded = _as_upgraded(optimizer, state, state_dict["param_groups"])
         for key, values in self._loaded.items():
             if isinstance(key, torch.Tensor):
                 self._states.check(key, values)
@@ -169,6 +170,19 @@ def first_states(optimizer: Optimizer) -> dict[Optimizer, dict[Any, Any]]:
     for each in members_of(optimizer):
         found[each] = {k: v for k, v in each.state.items() if not _is_as_made(each, v)}
     return found
+
+
+def _as_upgraded(
+    optimizer: Optimizer, state: dict[Any, Any], saved_groups: list[dict[str, Any]]
+) -> dict[Any, Any]:
+    """Lets the class convert what its older releases have saved, as it does within a load."""
+    copies = {key: dict(own) if isinstance(own, Mapping) else own for key, own in state.items()}
+    pairs = zip(saved_groups, optimizer.param_groups, strict=True)
+    groups = [saved | {"params": own["params"]} for saved, own in pairs]
+    scratch = object.__new__(type(optimizer))
+    vars(scratch).update(vars(optimizer))
+    scratch.__setstate__({"state": defaultdict(dict, copies), "param_groups": groups})
+    return dict(scratch.state)
 
 
 def _is_as_made(optimizer: Optimizer, state: Any) -> bool:
@@ -219,4 +233,4 @@ def _make_step(find: weakref.WeakMethod[Callable[[StepCall], None]]) -> Callable
 
 def _with_plain_entries(_: Optimizer, state_dict: dict[str, Any]) -> None:
     state = state_dict["state"]
-    state.update({key: dict(own) for key, own in state.items() if isinstance(own, Entry)})
+    state.update({key: own.lend() for key, own in state.items() if isinstance(own, Entry)})

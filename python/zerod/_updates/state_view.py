@@ -1,5 +1,6 @@
 """`optimizer.state`. Its tensors have no memory: operators fetch their values, and keep edits."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from zerod._model.backing import Backing, Resident
-from zerod._model.lazy import Cell, LazyTensor, cell_of
+from zerod._model.lazy import Cell, LazyTensor, cell_of, copy_of
 from zerod._optim.combined import parameters_of
 from zerod._updates.states import States
 from zerod.errors import ZerodError
@@ -51,6 +52,26 @@ class _InState(Backing):
         super().expose(for_operator)
 
 
+class _Lent:
+    """One parameter's part of a `state_dict()`. It must be a plain dict, which reports no edits."""
+
+    def __init__(self, parameter: torch.Tensor, values: dict[Any, Any]) -> None:
+        self.parameter, self.values = parameter, dict(values)
+        self._last_seen = values
+        self._own_references = sys.getrefcount(self.values)
+
+    @property
+    def is_held(self) -> bool:
+        return sys.getrefcount(self.values) > self._own_references
+
+    def take_edits(self) -> tuple[dict[Any, Any], set[Any]]:
+        """Returns what the script has assigned since the last call, and which keys it deleted."""
+        before, now = self._last_seen, dict(self.values)
+        self._last_seen = now
+        assigned = {k: v for k, v in now.items() if k not in before or v is not before[k]}
+        return assigned, before.keys() - now.keys()
+
+
 class References:
     """The entries and the values that the script holds. As in PyTorch, they follow the steps."""
 
@@ -60,9 +81,30 @@ class References:
         self._entries: WeakValueDictionary[int, Entry] = WeakValueDictionary()
         # By the parameter's `id`. A cell lives as long as a value or any view of it.
         self._cells: dict[int, WeakValueDictionary[Any, Cell]] = {}
+        self._lent: dict[int, list[_Lent]] = {}  # Likewise.
 
     def entry(self, parameter: torch.Tensor) -> "Entry":
         return self._entries.setdefault(id(parameter), Entry(self, parameter))
+
+    def lend(self, parameter: torch.Tensor) -> dict[Any, Any]:
+        """Returns the state as a dict. As in PyTorch, assigning its keys edits the state."""
+        lent = _Lent(parameter, dict(self.entry(parameter)))
+        self._lent.setdefault(id(parameter), []).append(lent)
+        return lent.values
+
+    def follow_lent(self, parameter: torch.Tensor) -> None:
+        """Takes the edits of the dicts from `lend`. An equal copy of a value is no edit."""
+        for lent in self._lent.pop(id(parameter), ()):
+            assigned, deleted = lent.take_edits()
+            for key in deleted:
+                self.detach(parameter, key)
+                self.states.hold(parameter).pop(key, None)
+            for key, value in assigned.items():
+                if self.detach(parameter, key, value):
+                    own = copy_of(value) if isinstance(value, LazyTensor) else value
+                    self.states.hold(parameter, is_edit=False)[key] = own
+            if lent.is_held:
+                self._lent.setdefault(id(parameter), []).append(lent)
 
     def value(self, parameter: torch.Tensor, key: Any) -> Any:
         for backing in self.exposed:
@@ -83,7 +125,9 @@ class References:
         if values is (entry := self._entries.get(id(parameter))):
             return
         values = dict(values)
-        self.end_exposures()
+        self._end_exposures()
+        self.follow_lent(parameter)
+        self._lent.pop(id(parameter), None)
         if self._entries.pop(id(parameter), None) is not None and entry is not None:
             entry.detached = dict(entry)
         for key in list(self._cells.get(id(parameter), ())):
@@ -102,12 +146,18 @@ class References:
             del cells[key]
         return True
 
-    def end_exposures(self) -> None:
-        """Takes the edits that have come through a NumPy array or a collective."""
+    def take_edits(self) -> None:
+        """Takes the edits that have come through a state dict, a NumPy array or a collective."""
+        self._end_exposures()
+        for parameter in [lent[0].parameter for lent in self._lent.values()]:
+            self.follow_lent(parameter)
+
+    def _end_exposures(self) -> None:
         while self.exposed:
             self.exposed.pop().end_exposure()
 
     def detach_all(self, parameters: list[torch.Tensor]) -> None:
+        self._lent = {}
         for parameter in parameters:
             if (entry := self._entries.pop(id(parameter), None)) is not None:
                 entry.detached = dict(entry)
@@ -123,27 +173,35 @@ class Entry(MutableMapping[Any, Any]):
         self._references, self._states = references, references.states
         self._parameter = parameter
 
+    def lend(self) -> dict[Any, Any]:
+        return self._references.lend(self._parameter) if self.detached is None else self.detached
+
     def __getitem__(self, key: Any) -> Any:
         if self.detached is not None:
             return self.detached[key]
+        self._references.follow_lent(self._parameter)
         return self._references.value(self._parameter, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if self.detached is not None:
             self.detached[key] = value
-        elif self._references.detach(self._parameter, key, value):
+            return
+        self._references.follow_lent(self._parameter)
+        if self._references.detach(self._parameter, key, value):
             self._states.assign(self._parameter, self._states.hold(self._parameter) | {key: value})
 
     def __delitem__(self, key: Any) -> None:
         if self.detached is not None:
             del self.detached[key]
         else:
+            self._references.follow_lent(self._parameter)
             self._references.detach(self._parameter, key)
             del self._states.hold(self._parameter)[key]
 
     def __iter__(self) -> Iterator[Any]:
         if self.detached is not None:
             return iter(self.detached)
+        self._references.follow_lent(self._parameter)
         return iter(list(self._states.outline(self._parameter)))
 
     def __len__(self) -> int:
@@ -181,7 +239,8 @@ class StateView(MutableMapping[Any, Any]):
         return isinstance(key, torch.Tensor) and not self._is_detached
 
     def _is_of_other(self, key: Any) -> bool:
-        return any(key is each for other in self._others for each in parameters_of(other))
+        owner = self._states.owner_of(key)
+        return owner in self._others and id(key) in map(id, parameters_of(owner))
 
     def __getitem__(self, key: Any) -> Any:
         if self._is_of_job(key):

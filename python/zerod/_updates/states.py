@@ -40,7 +40,8 @@ class States:
         self._digests: dict[torch.Tensor, object] = {}  # Of those that may still be unchanged.
         self._held_bytes = 0
         self._owners: dict[torch.Tensor, Optimizer] = {}
-        self._lost = WeakTensorKeyDictionary()  # Their state left the job, but not the optimizer.
+        # The parameters whose state has left the job, each with the optimizer that would have it.
+        self._lost = WeakTensorKeyDictionary()
         self._outlined: tuple[torch.Tensor, Values] | None = None
 
     def bind(self, tensors: list[JobTensor]) -> None:
@@ -64,15 +65,21 @@ class States:
                 )
         for parameter in self._trained.keys() - trained.keys() - self._held.keys():
             if self._stored.outline(self._trained[parameter]):
-                self._lost[parameter] = True
+                self._lost[parameter] = self._owners[parameter]
 
     def forget_departed(self, optimizer: Optimizer) -> None:
         """Clears the state of the parameters that have left the optimizer's groups."""
-        self._lost.clear()
-        listed = set(parameters_of(optimizer))
+        listed, members = set(parameters_of(optimizer)), members_of(optimizer)
+        for parameter, owner in list(self._lost.items()):
+            if owner in members:
+                del self._lost[parameter]
         for parameter, owner in self._owners.items():
-            if owner in members_of(optimizer) and parameter not in listed:
+            if owner in members and parameter not in listed:
                 self.assign(parameter, {})
+
+    def owner_of(self, parameter: torch.Tensor) -> Optimizer | None:
+        """Returns the optimizer for which the job holds the parameter's state, if it does."""
+        return self._owners.get(parameter)
 
     def has_edits(self) -> bool:
         return any(map(self._is_edited, self._held))

@@ -87,7 +87,9 @@ class StoredState:
         if given - {"step", *slots} or (given and needed - given):
             raise ZerodError(
                 f"the optimizer state of {tensor.name} has {_listed(given)}, but that of {rule} "
-                f"has {_listed({'step', *slots})}"
+                f"has {_listed({'step', *slots})}; give the optimizer the class and the options, "
+                "such as amsgrad, that made this state, or start afresh with "
+                "optimizer.state[parameter] = {}"
             )
         for slot in given - {"step"}:
             if (shape := getattr(values[slot], "shape", None)) != tensor.shape:

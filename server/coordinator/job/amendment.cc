@@ -54,7 +54,7 @@ void Amendment::Switch(const JobSetup& next) {
   if (next.spec.groups() != setup_.spec.groups()) {
     for (Trainer* member : membership_.members()) member->group_settings.clear();
   }
-  ledger_.Amend(proposal_->amend, next.layout);
+  ledger_.Amend(proposal_->amend, setup_.layout, next.layout);
   attempt_.ClearVoid();
   outbox_.Note(LogLevel::kInfo, "job '", setup_.name, "' now trains ",
                next.layout.trainable_elements(), " parameters");

@@ -92,13 +92,15 @@ void Ledger::TakeLoaded(const v1::Loaded& loaded) {
   }
 }
 
-void Ledger::Amend(const v1::Amend& amend, const Layout& layout) {
+void Ledger::Amend(const v1::Amend& amend, const Layout& before, const Layout& after) {
   const std::vector<uint64_t> counts = std::exchange(state_.update_counts, {});
   for (const int32_t source : amend.sources()) {
     const size_t id = state_.update_counts.size();
     if (source < 0) state_.unwritten.Add(id);
-    const bool is_frozen = layout.tensors()[id].kind() == v1::TENSOR_KIND_FROZEN;
-    state_.update_counts.push_back(source < 0 || is_frozen ? 0 : counts[source]);
+    const TensorLayout& tensor = after.tensors()[id];
+    const bool starts_afresh = source < 0 || tensor.kind() == v1::TENSOR_KIND_FROZEN ||
+                               tensor.rule().name != before.tensors()[source].rule().name;
+    state_.update_counts.push_back(starts_afresh ? 0 : counts[source]);
   }
   SetDescription(amend.spec().description());
   RaiseStamp();

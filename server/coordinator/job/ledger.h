@@ -43,7 +43,7 @@ class Ledger {
   // Records the end of a write round. `loaded` is the result of its load, if it had one.
   void FinishWrite(const TensorSet& written, const std::optional<v1::Loaded>& loaded);
   // Records that the job's tensors are now those of `layout`.
-  void Amend(const v1::Amend& amend, const Layout& layout);
+  void Amend(const v1::Amend& amend, const Layout& before, const Layout& after);
 
   // Records that a whole checkpoint was published. Scripts move or remove what they save
   // themselves, so a rollback prefers one in the directory of the `periodic` saves.

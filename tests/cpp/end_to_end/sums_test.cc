@@ -233,6 +233,15 @@ TEST_P(AddedSlotTest, StartsAsZerosAndLeavesTheOthersAndTheWrittenCount) {
   EXPECT_TRUE(Slot(client, 0, "momentum_buffer") == All(0));
   EXPECT_EQ(client->admission().update_counts, std::vector<uint64_t>{7});
   EXPECT_FAILS(client->Amend(before, std::array{0}), kInvalidArgument, "only gain slots");
+
+  // Another rule starts afresh, even in a slot of the same name.
+  ASSERT_OK(client->Write(std::array{0U}, [&](uint32_t id) {
+    return client->Put(Source(id, All(3)), "momentum_buffer");
+  }));
+  after.rule = {"sgd", {"momentum_buffer"}};
+  ASSERT_OK(client->Amend(after, std::array{0}));
+  EXPECT_TRUE(Slot(client, 0, "momentum_buffer") == All(0));
+  EXPECT_EQ(client->admission().update_counts, std::vector<uint64_t>{0});
 }
 
 INSTANTIATE_TEST_SUITE_P(Tiers, AddedSlotTest,

@@ -70,6 +70,48 @@ def resetting(run):
     run.steps(2)
 
 
+def editing_a_state_dict(run):
+    run.steps(2)
+    first = run.model.first.weight
+    run.optimizer.state_dict()["state"][2]["exp_avg"] = torch.zeros_like(run.model.second.weight)
+    held = run.optimizer.state_dict()["state"][0]
+    held.update(exp_avg=held["exp_avg"] * 3, step=torch.tensor(7.0))
+    run.see(type(held) is dict, run.optimizer.state[first]["exp_avg"])
+    run.steps(2)
+    held.clear()
+    run.steps(1)
+    run.optimizer.state.clear()
+    held["exp_avg"] = None  # It is no part of the optimizer any more.
+    run.steps(1)
+
+
+def copying_a_state_dict_on_one_rank(run):
+    run.steps(2)
+    if 0 in run.ranks:
+        for values in run.optimizer.state_dict()["state"].values():
+            values.update({key: value.clone() for key, value in values.items()})
+    run.steps(2)
+
+
+@pytest.mark.parametrize("name", ["adamw", "nadam"])
+def test_a_state_dicts_entries_are_the_state_as_in_pytorch(clusters, name):
+    assert_alike(editing_a_state_dict, plain_config(2, clusters[2]), OPTIMIZERS[name])
+
+
+@pytest.mark.parametrize("kind", [optim.Adamax, optim.NAdam, optim.ASGD, optim.AdamW])
+def test_a_state_dict_of_an_old_pytorch_has_numbers_for_tensors(clusters, kind):
+    def program(run):
+        run.steps(2)
+        saved = through_a_file(run.optimizer.state_dict())
+        for values in saved["state"].values():
+            values.update({key: value.item() for key, value in values.items() if not value.dim()})
+            values["step"] = int(values["step"])
+        run.optimizer.load_state_dict(saved)
+        run.steps(2)
+
+    assert_alike(program, plain_config(2, clusters[2]), partial(make, kind), tolerance=1e-4)
+
+
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_state_is_read_and_edited_as_in_pytorch(clusters, name):
     def without_frozen(model):  # Adagrad has state for these too, which no step uses.
@@ -237,7 +279,8 @@ def test_a_run_whose_momentum_has_risen_is_resumed(clusters, launch, tmp_path, b
 def test_two_ranks_edit_and_load_state(clusters, launch):
     trainers = launch(2)
     for stage, team in ((2, "none"), (3, "world")):
-        for program in (reading_and_editing, resetting):
+        programs = reading_and_editing, resetting, editing_a_state_dict
+        for program in (*programs, copying_a_state_dict_on_one_rank):
             assert_alike(program, plain_config(stage, clusters[2], team=team), adamw, trainers)
 
 
@@ -348,6 +391,45 @@ def test_a_parameter_that_has_left_its_optimizer_comes_back_only_afresh(clusters
         run.steps(2)
 
     assert_alike(program, plain_config(2, clusters[2]), two_adams)
+
+
+def test_clearing_one_optimizer_does_not_let_anothers_parameter_come_back(attach):
+    model = Small()
+    engine = attach(model, {}, optimizer=two_adams(model))
+    run, (first, second) = Run(model, engine.optimizer, [0], engine), engine.optimizer
+    run.steps(2)
+    paused = second.param_groups[0]["params"].pop(0)
+    run.steps(1)
+    first.state.clear()
+    second.add_param_group({"params": [paused]})
+    with pytest.raises(zerod.ZerodError, match=r"first\.weight has left its optimizer"):
+        run.steps(1)
+
+
+@pytest.mark.parametrize("kind", [optim.RMSprop, optim.NAdam])
+def test_a_parameter_moves_to_an_optimizer_of_another_rule(clusters, kind):
+    def two_rules(model):
+        first, second = two_adams(model)
+        return [kind(first.param_groups[0]["params"], 1e-2, eps=1e-3), second]
+
+    def program(run):
+        first, second = run.optimizer
+        run.steps(2)
+        for source, target in ((second, first), (first, second)):
+            moved = source.param_groups[0]["params"].pop(0)
+            target.param_groups[0]["params"].append(moved)
+            target.state[moved] = {}
+            run.steps(2)
+
+    assert_alike(program, plain_config(2, clusters[2]), two_rules)
+
+
+def test_an_amsgrad_state_dict_is_refused_by_plain_adam_with_the_remedy(attach):
+    source = Run(model := Small(), OPTIMIZERS["amsgrad"](model), [0])
+    source.steps(1)
+    optimizer = attach(model := Small(), {}, optimizer=make(optim.Adam, model)).optimizer
+    with pytest.raises(zerod.ZerodError, match="the options, such as amsgrad, that made"):
+        optimizer.load_state_dict(source.optimizer.state_dict())
 
 
 def _replace_the_state(optimizer):
