@@ -109,7 +109,7 @@ class AttachedModel:
 
     def barrier(self, call: Call) -> None:
         """Prepares for a call that waits for all trainers at the coordinator."""
-        self._weights.drop_cache()
+        self._weights.drop_cache(for_step=call == "step")
         if call in ("step", "change_of_parameters"):
             # So all of a team are in the job before any of it goes to the coordinator.
             self._membership.hold()

@@ -222,7 +222,7 @@ class Sealer:
     def _end_fetches(self) -> None:
         """The client drops those that are under way when it seals, commits or reopens."""
         self._weights.wait()
-        self._weights.drop_cache()
+        self._weights.drop_cache(for_step=True)
 
     def _is_sealed_as_is(self) -> bool:
         phase = self._trainer.phase

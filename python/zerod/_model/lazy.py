@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from operator import attrgetter
 from typing import Any, Self
 
@@ -33,6 +33,7 @@ _NEED_ONLY_THE_SHAPE = {
     getattr(_aten, name)
     for name in ("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like")
 } | {_aten.new_empty, _aten.new_empty_strided, _aten.new_zeros, _aten.new_ones, _aten.new_full}
+_TRANSPOSITIONS = {_aten.t.default, _aten.transpose.int}
 _NO_MEMORY_FOR_CPP = (
     "zerod holds this weight, so C++ cannot read its memory; register the function as an operator "
     "with torch.library, or give it weight.clone()"
@@ -72,7 +73,7 @@ class LazyTensor(torch.Tensor):
         geometry = form if isinstance(form, Geometry) else Geometry.of(form)
         sizes, strides, offset, dtype = geometry
         device = cell.backing.device
-        with torch.inference_mode(False):
+        with torch._C._InferenceMode(False):
             tensor: Self = torch.Tensor._make_wrapper_subclass(
                 cls, sizes, strides, offset, dtype=dtype, device=device, requires_grad=requires_grad
             )
@@ -412,14 +413,14 @@ def _fork(tensor: LazyTensor, dtype: torch.dtype) -> Backing | None:
 
 def _dispatch(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     first = args[0] if args else None
-    if isinstance(first, LazyTensor):
+    if isinstance(first, LazyTensor) and _may_need_no_values(operator):
         result = _without_values(operator, first, args[1:], kwargs)
         if result is not NotImplemented:
             return result
     if operator is _aten.detach_.default:  # In inference mode, autograd does not take it first.
         return first
     if _only_reads(operator):
-        return operator(*map(_read_all, args), **{key: _read_all(x) for key, x in kwargs.items()})
+        return operator(*_read_all(args), **{key: _read_all(x) for key, x in kwargs.items()})
     if operator.namespace == "c10d":  # A collective does not say what it changes, nor when.
         args, kwargs = tree_map_only(LazyTensor, _alias, (args, kwargs))
         return operator(*args, **kwargs)
@@ -449,14 +450,18 @@ def _dispatch(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
 
 def _read_all(argument: Any) -> Any:
     """It is several times as fast as `tree_map_only`, and nearly every operator needs it."""
-    if isinstance(argument, (list, tuple)):
-        return [_read_all(each) for each in argument]
-    return read(argument)
+    if isinstance(argument, LazyTensor):
+        return read(argument)
+    return list(map(_read_all, argument)) if isinstance(argument, (list, tuple)) else argument
 
 
 def _without_values(
     operator: Any, tensor: LazyTensor, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
+    cell = tensor._cell
+    is_traced = isinstance(cell.backing, Traced)
+    if operator in _TRANSPOSITIONS and not is_traced:
+        return _view(tensor, _transposed(operator, cell.shape, cell.dtype, tensor._geometry, *args))
     if operator.overloadpacket in _NEED_ONLY_THE_SHAPE:
         untouched = torch.empty_strided(
             tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
@@ -466,22 +471,30 @@ def _without_values(
         dtype, device = kwargs.get("dtype") or tensor.dtype, kwargs.get("device") or tensor.device
         is_cast = dtype != tensor.dtype and device == tensor.device and not torch.is_grad_enabled()
         if is_cast and (other := _fork(tensor, dtype)) is not None:
-            cell = Cell(other, tensor.shape, dtype)
-            return LazyTensor.make(cell, cell.form())
+            cast = Cell(other, tensor.shape, dtype)
+            return LazyTensor.make(cast, cast.form())
     if not operator.is_view:
         return NotImplemented
     if operator._can_decompose():  # Such as reshape, which may copy. Only under inference_mode.
         return operator.decompose(tensor, *args, **kwargs)
     # The compiler drops a fetch of which only the sizes are used, and those may be symbols.
-    is_traced = isinstance(tensor._cell.backing, Traced)
-    base = read(tensor) if is_traced else tensor._cell.form(tensor._geometry)
+    base = read(tensor) if is_traced else cell.form(tensor._geometry)
     forms = operator(base, *args, **kwargs)
     if any(form.is_conj() or form.is_neg() for form in tree_leaves(forms)):
         return operator(_alias(tensor), *args, **kwargs)
     return tree_map_only(torch.Tensor, partial(_view, tensor), forms)
 
 
-def _view(base: LazyTensor, form: torch.Tensor) -> LazyTensor:
+@lru_cache(maxsize=1024)
+def _transposed(
+    operator: Any, shape: torch.Size, dtype: torch.dtype, geometry: Geometry | None, *args: int
+) -> Geometry:
+    """Every linear layer asks this in every pass."""
+    whole = torch.empty(shape, dtype=dtype, device="meta")
+    return Geometry.of(operator(select(whole, geometry), *args))
+
+
+def _view(base: LazyTensor, form: torch.Tensor | Geometry) -> LazyTensor:
     view = base.make(base._cell, form)
     view._entry = base._entry
     if isinstance(base._cell.backing, Traced):
@@ -497,6 +510,12 @@ def _written(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> li
         for position, name in _outputs(operator)
     ]
     return [leaf for leaf in tree_leaves(values) if isinstance(leaf, LazyTensor)] if values else []
+
+
+@cache
+def _may_need_no_values(operator: Any) -> bool:
+    is_cast = operator is _aten._to_copy.default
+    return operator.is_view or is_cast or operator.overloadpacket in _NEED_ONLY_THE_SHAPE
 
 
 @cache

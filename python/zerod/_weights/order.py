@@ -1,15 +1,18 @@
 """Predicts which weights are used next, from what came next the last time."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import attrgetter
 
 _STEP = -1
 _REMEMBERED = 1 << 16
+_UNIT = attrgetter("unit")
+_KEY = attrgetter("unit", "in_backward")
 
 
 @dataclass(slots=True)
 class _Use:
-    key: tuple[int, bool]  # The unit, or _STEP; and whether it was in backward.
+    unit: int  # Or _STEP.
+    in_backward: bool
     step: int
     start: int  # The elements of all uses before it, and with it.
     end: int
@@ -34,16 +37,21 @@ class Order:
         """The total elements of all uses so far."""
         return self._elements
 
+    @property
+    def units(self) -> int:
+        """How many different units have been used."""
+        return len(self._latest_of_unit) - (_STEP in self._latest_of_unit)
+
     def note_use(self, unit: int, elements: int, in_backward: bool) -> None:
         if self._is_noting:  # Ctrl-C came half way through the last call.
             self._uses, self._latest, self._latest_of_unit, self._model = [], {}, {}, None
         self._is_noting = True
         key = unit, in_backward
-        follows = self._model is not None and self._uses[self._model + 1].key == key
-        self._model = (
-            self._model + 1 if self._model is not None and follows else self._latest.get(key)
-        )
-        use = _Use(key, self._step, self._elements, self._elements + elements)
+        if self._model is not None and _KEY(self._uses[self._model + 1]) == key:
+            self._model += 1
+        else:
+            self._model = self._latest.get(key)
+        use = _Use(unit, in_backward, self._step, self._elements, self._elements + elements)
         self._elements += elements
         if (before := self._latest_of_unit.get(unit)) is not None:
             before.next_use = use
@@ -55,24 +63,24 @@ class Order:
         self._is_noting = False
 
     def note_step(self) -> None:
-        """Marks a step. Nothing is predicted beyond it, since it changes the weights."""
+        """Marks a step. No use beyond it is `upcoming`, since it changes the weights."""
         self._step += 1
         self.note_use(_STEP, 0, in_backward=False)
 
-    def upcoming(self) -> Iterator[int]:
-        if self._model is not None:
-            for index in range(self._model + 1, len(self._uses)):
-                if (unit := self._uses[index].key[0]) == _STEP:
-                    return
-                yield unit
+    def upcoming(self, most: int) -> list[int]:
+        if self._model is None:
+            return []
+        units = list(map(_UNIT, self._uses[self._model + 1 : self._model + 1 + most]))
+        return units[: units.index(_STEP)] if _STEP in units else units
 
-    def reuse_distance(self) -> int | None:
+    def reuse_distance(self, beyond_step: bool) -> int | None:
         """Returns the elements of other units that will be used before the present one is again."""
         if self._model is None:
             return None
         model = self._uses[self._model]
         again = model.next_use
-        return None if again is None or again.step != model.step else again.start - model.end
+        is_reused = again is not None and (beyond_step or again.step == model.step)
+        return again.start - model.end if again is not None and is_reused else None
 
     def _forget(self) -> None:
         del self._uses[:_REMEMBERED]

@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -232,6 +232,11 @@ class Released:
             cache.clear()
 
     @exclusive
+    def end_step(self, changed: Collection[int] = ()) -> None:
+        for cache in {self.cache, self._own_cache}:
+            cache.end_step(changed)
+
+    @exclusive
     def note_step(self) -> None:
         for cache in {self.cache, self._own_cache}:
             cache.note_step()
@@ -274,7 +279,7 @@ class Released:
         backings = [self.backings[index] for index in ids]
         if not backings:
             return
-        self.clear()
+        self.end_step(changed=[backing.unit for backing in backings])
         withdraw_unused()
         # So that autograd refuses a compiled graph from before, which has saved only these.
         torch.autograd.graph.increment_version([backing.graph_input for backing in backings])

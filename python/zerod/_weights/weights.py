@@ -157,9 +157,9 @@ class Weights:
         """At stage 3, releases the last module of a forward pass, unless it is soon reused."""
         self.released.rest()
 
-    def drop_cache(self) -> None:
-        """At stage 3, releases every weight that has been fetched."""
-        self.released.clear()
+    def drop_cache(self, for_step: bool = False) -> None:
+        """At stage 3, releases the fetched weights. A step spares frozen ones due again."""
+        self.released.end_step() if for_step else self.released.clear()
 
     def note_step(self) -> None:
         """Call it just before a step, once the job has all edits."""

@@ -132,7 +132,7 @@ def test_the_prefetch_order_recovers_from_one_at_any_line():
         one_pass(order)
         one_pass(order)
         order.note_use(0, 1, in_backward=False)
-        assert list(order.upcoming()) == [1, 2]
+        assert order.upcoming(64) == [1, 2]
     assert line > 40
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from zerod._base.allocation import allocate
+from zerod._base.allocation import Allocator
 from zerod._base.device import Adopt
 from zerod._client.membership import Membership
 from zerod._client.transfers import Fetch, Transfers
@@ -51,6 +51,7 @@ class Gather:
         pieces: list[list[Piece]],
         membership: Membership,
         transfers: Transfers,
+        allocator: Allocator,
         device: torch.device,
     ) -> None:
         self._group = group
@@ -58,6 +59,7 @@ class Gather:
         self._pieces = pieces
         self._membership = membership
         self._transfers = transfers
+        self._allocator = allocator
         self._device = device
         self._partition: dict[tuple[int, int, int], torch.Tensor] = {}
 
@@ -113,7 +115,7 @@ class Gather:
             start = end + -end % _ALIGNMENT_BYTES
             end = start + piece.elements * self._tensors[piece.tensor].dtype.itemsize
             spans.append(slice(start, end))
-        partition = allocate([end], torch.uint8, self._device)
+        partition = self._allocator.empty([end], torch.uint8, self._device)
         return partition, [
             (piece, partition[span].view(self._tensors[piece.tensor].dtype))
             for piece, span in zip(pieces, spans, strict=True)

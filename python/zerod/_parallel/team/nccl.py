@@ -17,7 +17,6 @@ from typing import Any
 
 import torch
 
-from zerod._base.allocation import allocate
 from zerod._base.device import Accelerator, Event
 from zerod._base.logs import first_line
 from zerod.errors import Unavailable, ZerodError
@@ -184,9 +183,7 @@ class Nccl:
         for one tensor, and gathers as if all the partitions were of one size.
         """
         if (dtype := partitions[0].dtype) not in self._padding:
-            self._padding[dtype] = [
-                allocate([1], dtype, partitions[0].device).zero_() for _ in partitions
-            ]
+            self._padding[dtype] = [partitions[0].new_zeros(1) for _ in partitions]
         pairs = zip(partitions, self._padding[dtype], strict=True)
         return [partition if len(partition) else padding for partition, padding in pairs]
 

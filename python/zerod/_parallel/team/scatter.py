@@ -6,7 +6,7 @@ from itertools import chain
 
 import torch
 
-from zerod._base.allocation import allocate
+from zerod._base.allocation import Allocator
 from zerod._client.transfers import Transfers
 from zerod._model.tensors import export
 from zerod._parallel.team.collectives import Collectives, Work
@@ -32,6 +32,7 @@ class Scatter:
         pieces: list[list[Piece]],
         transfers: Transfers,
         dtype: torch.dtype,
+        allocator: Allocator,
         device: torch.device,
     ) -> None:
         self.holds_back = False  # Sums wait here for the step's later micro-batches.
@@ -41,6 +42,7 @@ class Scatter:
         self._pieces = pieces
         self._transfers = transfers
         self._dtype = dtype
+        self._allocator = allocator
         self._device = device
         # By tensor: the gradient, and what it is to be multiplied by.
         self._waiting: dict[int, tuple[torch.Tensor, float]] = {}
@@ -113,7 +115,9 @@ class Scatter:
         self._sums = {}
 
     def _pack(self, pieces: list[Piece]) -> torch.Tensor:
-        partition = allocate([sum(piece.elements for piece in pieces)], self._dtype, self._device)
+        partition = self._allocator.empty(
+            [sum(piece.elements for piece in pieces)], self._dtype, self._device
+        )
         for piece, part in _parts(pieces, partition):
             if piece.tensor not in self._waiting:
                 part.zero_()

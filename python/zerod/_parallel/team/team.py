@@ -16,6 +16,7 @@ from dataclasses import dataclass
 
 import torch
 
+from zerod._base.allocation import Allocator
 from zerod._base.grouping import cut
 from zerod._client.connection import Connection
 from zerod._client.push_bucket import Bucket, Contribution
@@ -106,9 +107,11 @@ class Team(Layout):
         self._teamwork = self._config.teamwork.sized_for(sum(self._elements[i] for i in trained))
         self._order = BucketOrder(trained, self._elements, self._teamwork.reduce_bucket)
         dtype = self._teamwork.reduce_dtype
-        self._scatter = Scatter(self._group, pieces, self._transfers, dtype, self._device)
+        # One bucket is filled while another is on its way.
+        memory = Allocator(2 * self._teamwork.reduce_bucket * dtype.itemsize), self._device
+        self._scatter = Scatter(self._group, pieces, self._transfers, dtype, *memory)
         self._gather = Gather(
-            self._group, tensors, pieces, self._membership, self._transfers, self._device
+            self._group, tensors, pieces, self._membership, self._transfers, *memory
         )
 
     @property
