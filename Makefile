@@ -102,14 +102,16 @@ bench: tools
 	$(call install,bench,ON)
 	$(VENV)/bin/python benchmarks/optimizer_step.py --binary $(BUILD)/bin/optimizer_step_bench
 	$(VENV)/bin/python benchmarks/optimizer_rules.py --binary $(BUILD)/bin/optimizer_step_bench
+	$(VENV)/bin/python benchmarks/optimizer_states.py --binary $(BUILD)/bin/optimizer_step_bench
 	$(VENV)/bin/python benchmarks/training_step.py --rounds 3 --chart docs/ratios.png
-	for name in plain_loop trainer_step overlap fixed_costs scale storage recovery failover; do \
+	for name in plain_loop trainer_step common_uses lean_state overlap fixed_costs scale storage recovery failover; do \
 	  PATH=$$PATH:$(BUILD)/bin:build/deploy-tools/bin $(VENV)/bin/python benchmarks/$$name.py || exit; done
 
 bench-long: tools
 	$(call install,bench,OFF)
 	$(VENV)/bin/python benchmarks/at_scale.py
 	$(VENV)/bin/python benchmarks/soak.py
+	$(VENV)/bin/python benchmarks/state_quality.py
 
 wheel:
 	BUILD=$(BUILD) PYTHON=$(PYTHON) scripts/build-wheel

@@ -17,6 +17,7 @@ namespace zerod::benchmarks {
 namespace {
 
 namespace cuda = kernels::cuda;
+using kernels::Encoding;
 using kernels::SumMode;
 
 constexpr size_t kElements = 124'439'808;  // GPT-2's
@@ -57,6 +58,10 @@ class Bench {
       ZEROD_RETURN_IF_ERROR(Fill());
     }
     ZEROD_RETURN_IF_ERROR(Probe());
+    ZEROD_RETURN_IF_ERROR(
+        Update("update, AdamW, bf16", Adam{}, DType::kBFloat16, Encoding::kBFloat16));
+    ZEROD_RETURN_IF_ERROR(
+        Update("update, AdamW, int8", Adam{}, DType::kBFloat16, Encoding::kBlock8));
     ZEROD_RETURN_IF_ERROR(DeviceCopy());  // again, to show any drift
     absl::PrintF("The slowest update over the copy: %.3f; the target is %g: %s\n", slowest_update_,
                  kTargetRatio, slowest_update_ >= kTargetRatio ? "met" : "missed");
@@ -173,11 +178,7 @@ class Bench {
   absl::Status Probe() {
     const auto rule = std::get<kernels::LambRule>(kernels::PrepareRule(Lamb{}, 0.5F, 10));
     const auto tasks = Tasks([&](size_t chunk, uint32_t count) {
-      return cuda::ProbeTask{At<float>(chunk, kSum),
-                             At<float>(chunk, kMaster),
-                             {At<float>(chunk, kFirstSlot), At<float>(chunk, kSecondSlot)},
-                             Tiles(chunk),
-                             count};
+      return cuda::ProbeTask{UpdateTaskOf(chunk, count, {}), Tiles(chunk)};
     });
     return Measure("LAMB's norms", DType::kFloat32, 16,
                    [&] { return stream_->Launch(rule, tasks); });
@@ -198,21 +199,32 @@ class Bench {
     return Measure("hash", DType::kFloat32, 4, [&] { return stream_->Launch(tasks); });
   }
 
-  absl::Status Update(const char* name, const Hyperparameters& hyperparameters, DType dtype) {
+  cuda::UpdateTask UpdateTaskOf(size_t chunk, uint32_t count, kernels::Encodings encodings) {
+    return {.sum = At<float>(chunk, kSum),
+            .master = At(chunk, kMaster),
+            .slots = {At(chunk, kFirstSlot), At(chunk, kSecondSlot)},
+            .model = At(chunk, kModel),
+            .count = count,
+            .encodings = encodings,
+            .noise = kernels::Noise::OfUpdate(10)};
+  }
+
+  // A bfloat16 model has its masters as a daemon would with such slots.
+  absl::Status Update(const char* name, const Hyperparameters& hyperparameters, DType dtype,
+                      Encoding slots = Encoding::kFloat32) {
     const kernels::Rule rule = kernels::PrepareRule(hyperparameters, 0.5F, 10);
-    const size_t slots = std::visit([](auto chosen) { return chosen.kSlots; }, rule);
+    const Encoding master = dtype == DType::kFloat32     ? Encoding::kFloat32
+                            : slots == Encoding::kBlock8 ? Encoding::kRemainder8
+                                                         : Encoding::kRemainder16;
     const auto tasks = Tasks([&](size_t chunk, uint32_t count) {
-      return cuda::UpdateTask{
-          .sum = At<float>(chunk, kSum),
-          .master = At<float>(chunk, kMaster),
-          .slots = {At<float>(chunk, kFirstSlot), At<float>(chunk, kSecondSlot)},
-          .model = At(chunk, kModel),
-          .count = count};
+      return UpdateTaskOf(chunk, count, {master, slots});
     });
-    const size_t bytes_per_element = 4 + 8 * (1 + slots) + (dtype == DType::kFloat32 ? 0 : 2);
+    const size_t state_bytes = CodeBytes(master) + (IsRemainder(master) ? 2 : 0) +
+                               CodeBytes(slots) * kernels::SlotsOf(rule);
+    const size_t bytes_per_element = 4 + 2 * state_bytes;
     ZEROD_RETURN_IF_ERROR(Measure(name, dtype, bytes_per_element,
                                   [&] { return stream_->Launch(rule, dtype, tasks); }));
-    slowest_update_ = std::min(slowest_update_, last_ratio_);
+    if (slots == Encoding::kFloat32) slowest_update_ = std::min(slowest_update_, last_ratio_);
     return absl::OkStatus();
   }
 

@@ -11,7 +11,7 @@ BYTES = {
     "AdamW": BYTES_PER_PARAMETER,
     "Lion": BYTES_PER_PARAMETER - 8,
     "Adagrad": BYTES_PER_PARAMETER - 8,
-    "LAMB": BYTES_PER_PARAMETER + 16,
+    "LAMB": BYTES_PER_PARAMETER + 14,
 }
 
 
@@ -21,7 +21,7 @@ def main() -> None:
     print(f"{args.parameters:,} parameters, {args.threads} threads")
     print(f"{'':10}{'step, ms':>10}{'bytes':>8}{'GB/s':>8}{'of the best loop':>18}")
     for rule, size_bytes in BYTES.items():
-        zerod = Zerod(args.binary, workload, args.threads, rule)
+        zerod = Zerod(args.binary, workload, args.threads, rule=rule)
         for _ in range(1 + args.rounds):
             for _ in MODES:
                 zerod.step()

@@ -14,6 +14,7 @@
 #include <map>
 #include <new>
 #include <numeric>
+#include <optional>
 #include <random>
 #include <span>
 #include <string>
@@ -33,6 +34,8 @@ ABSL_FLAG(uint64_t, pattern, 0, "Length of each pattern on stdin");
 ABSL_FLAG(uint64_t, sample_stride, 0, "Distance between the weights to print");
 ABSL_FLAG(int, threads, 1, "Threads in the pool");
 ABSL_FLAG(std::string, rule, "AdamW", "AdamW, or with its own defaults Lion, Adagrad or LAMB");
+ABSL_FLAG(std::string, state, "fp32",
+          "fp32, bf16 or int8; or unsplit, for a float of each master and sum");
 ABSL_FLAG(double, lr, 1e-3, "Learning rate");
 ABSL_FLAG(double, eps, 1e-8, "Adam's epsilon");
 ABSL_FLAG(double, weight_decay, 0, "Decoupled weight decay");
@@ -47,10 +50,10 @@ constexpr size_t kChunkElements = size_t{1} << 18;
 template <typename T>
 class HugeArray {
  public:
-  explicit HugeArray(size_t count) : size_bytes_(count * sizeof(T)) {
+  explicit HugeArray(size_t count, bool is_huge = true) : size_bytes_(count * sizeof(T)) {
     data_ = mmap(nullptr, size_bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (data_ == MAP_FAILED) throw std::bad_alloc();
-    madvise(data_, size_bytes_, MADV_HUGEPAGE);
+    madvise(data_, size_bytes_, is_huge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
     std::fill_n(static_cast<std::byte*>(data_), size_bytes_, std::byte{0});
   }
   HugeArray(const HugeArray&) = delete;
@@ -64,26 +67,34 @@ class HugeArray {
   void* data_;
 };
 
-// A chunk's arrays, laid out as in a daemon.
+// As much memory as a chunk has at most, for the loops that only move it.
 struct Chunk {
-  float master[kChunkElements];
-  float exp_avg[kChunkElements];
-  float exp_avg_sq[kChunkElements];
-  float sum[kChunkElements];
-  uint16_t model[kChunkElements];
+  float values[9 * kChunkElements / 2];
 };
 
+// Its arrays are laid out as in a daemon whose chunks each get one push.
 class Shard {
  public:
-  Shard(size_t parameters, std::span<const float> weights, std::span<const uint16_t> gradients)
+  Shard(size_t parameters, kernels::Encodings encodings, std::span<const float> weights,
+        std::span<const uint16_t> gradients)
       : parameters_(parameters),
+        encodings_(encodings),
+        keeps_gradients_(IsRemainder(encodings.master)),
+        master_bytes_(EncodedBytes(encodings.master, kChunkElements)),
+        slot_bytes_(EncodedBytes(encodings.slots, kChunkElements)),
+        chunk_bytes_(kModelBytes + master_bytes_ + 2 * slot_bytes_),
         squares_((parameters + kChunkElements - 1) / kChunkElements),
-        chunks_(squares_.size()),
+        state_(squares_.size() * chunk_bytes_),
+        sums_(parameters, /*is_huge=*/!keeps_gradients_),
         gradient_(parameters) {
-    for (size_t i = 0; i < parameters; ++i) {
-      chunks_[i / kChunkElements].master[i % kChunkElements] = weights[i % weights.size()];
-      gradient_[i] = gradients[i % gradients.size()];
+    std::vector<float> masters(kChunkElements);
+    for (size_t c = 0; c < chunk_count(); ++c) {
+      for (size_t i = 0; i < Elements(c); ++i) {
+        masters[i] = weights[(c * kChunkElements + i) % weights.size()];
+      }
+      kernels::Encode(Masters(c), 0, Elements(c), masters.data());
     }
+    for (size_t i = 0; i < parameters; ++i) gradient_[i] = gradients[i % gradients.size()];
   }
 
   size_t chunk_count() const { return squares_.size(); }
@@ -91,9 +102,12 @@ class Shard {
   // Returns the gradient's norm.
   double Accumulate(kernels::ThreadPool& pool) {
     pool.ParallelFor(chunk_count(), [&](size_t c) {
-      squares_[c] =
-          kernels::Accumulate(kernels::SumMode::kStart, DType::kBFloat16,
-                              &gradient_[c * kChunkElements], 1, chunks_[c].sum, Elements(c));
+      const uint16_t* const gradient = &gradient_[c * kChunkElements];
+      float* const sum = &sums_[c * kChunkElements];
+      squares_[c] = keeps_gradients_
+                        ? kernels::Keep(gradient, 1, sum, Elements(c))
+                        : kernels::Accumulate(kernels::SumMode::kStart, DType::kBFloat16, gradient,
+                                              1, sum, Elements(c));
     });
     return std::sqrt(std::accumulate(squares_.begin(), squares_.end(), 0.0));
   }
@@ -115,27 +129,41 @@ class Shard {
                      [&](size_t c) { kernels::Update(rule, Args(c, clip, step, trust_ratio)); });
   }
 
-  float Master(size_t i) const { return chunks_[i / kChunkElements].master[i % kChunkElements]; }
+  float Master(size_t i) const {
+    float value = 0;
+    kernels::Decode(Masters(i / kChunkElements), i % kChunkElements, 1, &value);
+    return value;
+  }
 
   float Model(size_t i) const {
     float value = 0;
-    kernels::Widen(DType::kBFloat16, &chunks_[i / kChunkElements].model[i % kChunkElements], &value,
-                   1);
+    kernels::Widen(DType::kBFloat16, Masters(i / kChunkElements).Weights(i % kChunkElements),
+                   &value, 1);
     return value;
   }
 
  private:
+  static constexpr size_t kModelBytes = kChunkElements * sizeof(uint16_t);
+
+  kernels::EncodedArray Masters(size_t c) const {
+    std::byte* const model = &state_[c * chunk_bytes_];
+    return {encodings_.master, model + kModelBytes, model, Elements(c)};
+  }
+
   kernels::UpdateArgs Args(size_t c, double clip, int step, float trust_ratio) const {
-    Chunk& chunk = chunks_[c];
-    return {.sum = chunk.sum,
+    std::byte* const slots = &state_[c * chunk_bytes_ + kModelBytes + master_bytes_];
+    return {.sum = &sums_[c * kChunkElements],
             .sum_factor = static_cast<float>(clip),
-            .master = chunk.master,
-            .slots = {chunk.exp_avg, chunk.exp_avg_sq},
+            .master = Masters(c).bytes,
+            .slots = {slots, slots + slot_bytes_},
             .model_dtype = DType::kBFloat16,
-            .model = chunk.model,
+            .model = Masters(c).weights,
             .update_count = step,
             .count = Elements(c),
-            .trust_ratio = trust_ratio};
+            .trust_ratio = trust_ratio,
+            .encodings = encodings_,
+            .noise = kernels::Noise::OfUpdate(step).From(c * kChunkElements),
+            .kept_factor = keeps_gradients_ ? std::optional(1.0F) : std::nullopt};
   }
 
   size_t Elements(size_t c) const {
@@ -143,8 +171,14 @@ class Shard {
   }
 
   size_t parameters_;
+  kernels::Encodings encodings_;
+  bool keeps_gradients_;
+  size_t master_bytes_;
+  size_t slot_bytes_;
+  size_t chunk_bytes_;
   std::vector<float> squares_;
-  HugeArray<Chunk> chunks_;
+  HugeArray<std::byte> state_;
+  HugeArray<float> sums_;
   HugeArray<uint16_t> gradient_;
 };
 
@@ -219,8 +253,19 @@ int Run() {
     std::fputs("Unknown --rule: expected AdamW, Lion, Adagrad or LAMB.\n", stderr);
     return 2;
   }
+  using kernels::Encoding;
+  const std::map<std::string, kernels::Encodings> states = {
+      {"unsplit", {}},
+      {"fp32", {Encoding::kRemainder16, Encoding::kFloat32}},
+      {"bf16", {Encoding::kRemainder16, Encoding::kBFloat16}},
+      {"int8", {Encoding::kRemainder8, Encoding::kBlock8}}};
+  const auto state = states.find(absl::GetFlag(FLAGS_state));
+  if (state == states.end()) {
+    std::fputs("Unknown --state: expected fp32, bf16, int8 or unsplit.\n", stderr);
+    return 2;
+  }
   kernels::ThreadPool pool(absl::GetFlag(FLAGS_threads));
-  Shard shard(parameters, weights, gradients);
+  Shard shard(parameters, state->second, weights, gradients);
   const HugeArray<Chunk> scratch(shard.chunk_count());
   FillWithNoise(scratch, shard.chunk_count());
 

@@ -25,8 +25,8 @@ from optimizer_step_peers import MODES, DeepSpeedCpuAdam, Peer, TorchFused, Work
 
 TARGET_SPEEDUP = 2.3
 TARGET_BANDWIDTH_SHARE = 0.85
-# Accumulate loads 2 and stores 4; Update loads 16 and stores 14.
-BYTES_PER_PARAMETER = 36
+# The push loads 2 and stores 2; the update loads 14 and stores 12.
+BYTES_PER_PARAMETER = 30
 TOLERANCE = 2**-8  # the peers' norms pass through bf16
 SETTLE_S = 0.03  # OpenMP's idle threads spin for a while, which would slow the next system
 PATTERN = 1_000_003
@@ -58,9 +58,9 @@ def make_workload(parameters: int) -> Workload:
 class Zerod:
     """Drives optimizer_step_bench, which ends when its input closes."""
 
-    def __init__(self, binary: Path, workload: Workload, threads: int, rule: str = "AdamW") -> None:
+    def __init__(self, binary: Path, workload: Workload, threads: int, **choices: str) -> None:
         flags = {
-            "rule": rule,
+            **choices,
             "parameters": workload.parameters,
             "pattern": PATTERN,
             "sample_stride": SAMPLE_STRIDE,

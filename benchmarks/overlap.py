@@ -8,6 +8,7 @@ transfers; what overlap_step saves, over that, is the share that it hides. The r
 import sys
 import time
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -36,10 +37,10 @@ class Sleep(torch.autograd.Function):
 
 
 class Layer(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.randn(ELEMENTS))
-        self.gradient = torch.randn(ELEMENTS)
+        self.weight = nn.Parameter(torch.randn(ELEMENTS, dtype=dtype))
+        self.gradient = torch.randn(ELEMENTS, dtype=dtype)
         self.forward_s = self.backward_s = 0.0
 
     def forward(self, hidden: torch.Tensor) -> Any:
@@ -47,13 +48,14 @@ class Layer(nn.Module):
 
 
 class Run:
-    def __init__(self, transport: str, overlaps: bool) -> None:
+    def __init__(self, dtype: torch.dtype, zero: dict[str, Any], **settings: Any) -> None:
+        """`zero` and `settings` go into the sections "zero_optimization" and "zerod"."""
         torch.manual_seed(0)
-        self._layers = [Layer() for _ in range(LAYERS)]
+        self._layers = [Layer(dtype) for _ in range(LAYERS)]
         config = {
             "optimizer": {"type": "AdamW", "params": {"lr": 1e-3}},
-            "zero_optimization": {"stage": 2},
-            "zerod": {"transport": transport, "overlap_step": overlaps, "device": "cpu"},
+            "zero_optimization": {"stage": 2, **zero},
+            "zerod": {"device": "cpu", **settings},
         }
         self._engine, *_ = zerod.initialize(model=nn.Sequential(*self._layers), config=config)
         self.close = self._engine.close
@@ -75,7 +77,8 @@ class Run:
 
 
 def compare(transport: str) -> None:
-    with closing(Run(transport, False)) as plain, closing(Run(transport, True)) as overlapped:
+    make = partial(Run, torch.float32, {}, transport=transport)
+    with closing(make()) as plain, closing(make(overlap_step=True)) as overlapped:
         for title, forward, backward in (("each pass", 1, 1), ("both together", 1 / 3, 2 / 3)):
             rounds = []
             for _ in range(ROUNDS):

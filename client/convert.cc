@@ -88,6 +88,7 @@ absl::StatusOr<v1::Attach> MakeAttach(const TrainerOptions& options, const JobSp
   const v1::JobSpec& job = *attach.mutable_spec() = ToProto(spec);
   if (std::ranges::any_of(spec.tensors, IsFloat8, &TensorSpec::dtype)) attach.add_needs("float8");
   if (!job.group_rules().empty()) attach.add_needs("group_rules");
+  if (spec.state_precision != StatePrecision::kFp32) attach.add_needs("lean_state");
   for (const std::string_view rule : KnownRuleNames()) {
     if (job.rule().name() == rule ||
         std::ranges::count(job.group_rules(), rule, &v1::Rule::name) > 0) {
@@ -101,6 +102,7 @@ v1::JobSpec ToProto(const JobSpec& spec) {
   v1::JobSpec job;
   job.set_groups(spec.groups);
   job.set_description(spec.description);
+  job.set_state_precision(static_cast<v1::StatePrecision>(spec.state_precision));
   const std::vector<RuleSpec>& rules = spec.group_rules;
   if (rules.empty() ||
       (rules.size() == spec.groups && std::equal(rules.begin() + 1, rules.end(), rules.begin()))) {
@@ -240,7 +242,9 @@ JobSpec FromProto(const v1::JobSpec& spec) {
   const auto rule_of = [](const v1::Rule& rule) {
     return RuleSpec{rule.name(), {rule.slots().begin(), rule.slots().end()}};
   };
-  JobSpec job{.rule = rule_of(RuleOf(spec, 0)), .groups = spec.groups()};
+  JobSpec job{.rule = rule_of(RuleOf(spec, 0)),
+              .groups = spec.groups(),
+              .state_precision = static_cast<StatePrecision>(spec.state_precision())};
   for (const v1::Rule& rule : spec.group_rules()) job.group_rules.push_back(rule_of(rule));
   for (const v1::TensorSpec& tensor : spec.tensors()) {
     job.tensors.push_back({.name = tensor.name(),

@@ -27,8 +27,12 @@ std::string SlotName(const TensorLayout& tensor, ArrayId array) {
 }
 
 DType ArrayDType(const TensorLayout& tensor, ArrayId array) {
-  if (array >= kFirstSlot) return tensor.slots()[array - kFirstSlot].encoding;
   return array != kWeights && tensor.trainable() ? DType::kFloat32 : tensor.dtype();
+}
+
+kernels::Encoding ArrayEncoding(const TensorLayout& tensor, ArrayId array) {
+  if (array < kMaster) return kernels::Encoding::kFloat32;
+  return array == kMaster ? tensor.encodings().master : tensor.encodings().slots;
 }
 
 absl::Status CheckPush(const TensorLayout& tensor, DType dtype, bool boxed) {

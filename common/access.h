@@ -30,7 +30,10 @@ std::optional<ArrayId> FindArray(const TensorLayout& tensor, const std::string& 
 // Returns the name of the master or of a slot.
 std::string SlotName(const TensorLayout& tensor, ArrayId array);
 
+// Returns the type in which the array's values travel and are saved.
 DType ArrayDType(const TensorLayout& tensor, ArrayId array);
+// Returns how a daemon stores them. kFloat32 stands for any array that it stores as it travels.
+kernels::Encoding ArrayEncoding(const TensorLayout& tensor, ArrayId array);
 
 absl::Status CheckPush(const TensorLayout& tensor, DType dtype, bool boxed);
 

@@ -11,10 +11,16 @@ uint64_t TensorRecordsBytes(const TensorNames& names) {
   return names.count * kTensorRecordBytes + (names.size_bytes - covered_bytes) * kNameCopies;
 }
 
+size_t StoredBytes(const TensorLayout& tensor, ArrayId array, int64_t elements) {
+  const kernels::Encoding encoding = ArrayEncoding(tensor, array);
+  return encoding == kernels::Encoding::kFloat32 ? elements * SizeBytes(ArrayDType(tensor, array))
+                                                 : kernels::EncodedBytes(encoding, elements);
+}
+
 ArrayBytes ChunkArrayBytes(const TensorLayout& tensor, int64_t elements) {
   ArrayBytes bytes{};
   for (ArrayId array = kSum; array < EndOfArrays(tensor); ++array) {
-    bytes[array] = AlignUp(elements * SizeBytes(ArrayDType(tensor, array)), kPieceAlignmentBytes);
+    bytes[array] = AlignUp(StoredBytes(tensor, array, elements), kPieceAlignmentBytes);
   }
   if (tensor.kind() == v1::TENSOR_KIND_FROZEN) bytes[kSum] = 0;
   if (ArrayDType(tensor, kMaster) == tensor.dtype()) bytes[kMaster] = 0;

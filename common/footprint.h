@@ -18,6 +18,9 @@ using ArrayBytes = std::array<uint32_t, kMaxArrays>;
 // every push and fetch touches.
 constexpr bool IsCached(ArrayId array) { return array <= kWeights; }
 
+// Returns how many bytes a daemon stores for so many elements of the array.
+size_t StoredBytes(const TensorLayout& tensor, ArrayId array, int64_t elements);
+
 // Each array is on its own cache lines. A buffer's staged value takes the place of the sum. Only a
 // tensor that is trained in 16 bits stores a master; for any other, the weights are the master.
 ArrayBytes ChunkArrayBytes(const TensorLayout& tensor, int64_t elements);

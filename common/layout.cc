@@ -153,7 +153,11 @@ absl::StatusOr<Layout> Layout::Create(const v1::JobSpec& spec) {
     if (layout.chunks_ > kMaxChunks) {
       return Invalid("the job has more than ", kMaxChunks, " chunks");
     }
-    if (tensor->trainable()) layout.trainable_elements_ += tensor->elements();
+    if (tensor->trainable()) {
+      layout.trainable_elements_ += tensor->elements();
+      tensor->encodings_ =
+          layout.schema_.EncodingsOf(tensor->group(), tensor->dtype(), tensor->elements());
+    }
     layout.tensors_.push_back(*std::move(tensor));
   }
   if (layout.chunks_ == 0) return Invalid("every tensor of the job is empty");

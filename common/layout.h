@@ -27,6 +27,8 @@ class TensorLayout {
   std::span<const Slot> slots() const {
     return trainable() ? rule_->slots : std::span<const Slot>();
   }
+  // A tensor that is not trainable has the default.
+  kernels::Encodings encodings() const { return encodings_; }
   const Box& box() const { return box_; }
   int64_t elements() const { return elements_; }
 
@@ -53,6 +55,7 @@ class TensorLayout {
   DType dtype_ = DType::kFloat32;
   uint32_t group_ = 0;
   const GroupRule* rule_ = nullptr;
+  kernels::Encodings encodings_;
   Box box_;
   int64_t elements_ = 0;
   int64_t chunks_ = 0;

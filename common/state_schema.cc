@@ -4,7 +4,9 @@
 #include <optional>
 #include <utility>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
 #include "common/protocol.h"
 #include "common/rules.h"
 #include "common/status.h"
@@ -28,11 +30,13 @@ absl::StatusOr<GroupRule> GroupRule::Create(const v1::Rule& rule) {
   ZEROD_ASSIGN_OR_RETURN(Hyperparameters defaults, FindRule(rule.name()));
   const RuleDescription known = DescribeRule(defaults);
   GroupRule created{rule.name(), {}, known.needs_tensor_norms, known.takes_results, ToString(rule)};
+  created.needs_exact_state = known.takes_results;
   std::vector<std::string> all;
   for (const RuleDescription::Slot& slot : known.slots) {
     const std::string& name = all.emplace_back(slot.name);
     if (slot.needed_by.empty() || std::ranges::count(rule.slots(), name) > 0) {
       created.slots.push_back({name});
+      created.needs_exact_state |= slot.must_be_exact;
     }
   }
   if (!std::ranges::equal(created.slots, rule.slots(), {}, &Slot::name)) {
@@ -81,7 +85,11 @@ absl::StatusOr<StateSchema> StateSchema::Create(const v1::JobSpec& spec) {
     return Invalid("got ", spec.group_rules_size(), " rules for ", spec.groups(),
                    " parameter groups");
   }
+  if (!v1::StatePrecision_IsValid(spec.state_precision())) {
+    return Invalid("the precision of the optimizer's state is unknown");
+  }
   StateSchema schema;
+  schema.precision_ = spec.state_precision();
   for (uint32_t group = 0; group < spec.groups(); ++group) {
     ZEROD_ASSIGN_OR_RETURN(GroupRule rule, GroupRule::Create(zerod::RuleOf(spec, group)));
     auto same =
@@ -108,6 +116,22 @@ std::string StateSchema::Name() const {
   return absl::StrJoin(names, "+");
 }
 
+kernels::Encodings StateSchema::EncodingsOf(uint32_t group, DType dtype, int64_t elements) const {
+  using kernels::Encoding;
+  // Biases and norms would save next to nothing, and each of their elements affects many outputs.
+  constexpr int64_t kFewestRoundedElements = 4096;
+  const GroupRule& rule = RuleOf(group);
+  const bool is_exact = precision_ == v1::STATE_PRECISION_FP32 ||
+                        elements < kFewestRoundedElements || rule.needs_exact_state;
+  const bool is_int8 = !is_exact && precision_ == v1::STATE_PRECISION_INT8;
+  kernels::Encodings encodings;
+  if (dtype == DType::kBFloat16) {
+    encodings.master = is_int8 ? Encoding::kRemainder8 : Encoding::kRemainder16;
+  }
+  if (!is_exact) encodings.slots = is_int8 ? Encoding::kBlock8 : Encoding::kBFloat16;
+  return encodings;
+}
+
 bool StateSchema::NeedsTensorNorms() const {
   return std::ranges::any_of(rules_, &GroupRule::needs_tensor_norms);
 }
@@ -125,6 +149,11 @@ v1::Rule MakeRule(const std::string& name, std::span<const std::string> slots) {
 std::string ToString(const v1::Rule& rule) {
   return absl::StrCat(rule.name(), " (",
                       rule.slots().empty() ? "no state" : absl::StrJoin(rule.slots(), ", "), ")");
+}
+
+std::string ToString(v1::StatePrecision precision) {
+  return absl::AsciiStrToLower(
+      absl::StripPrefix(v1::StatePrecision_Name(precision), "STATE_PRECISION_"));
 }
 
 const v1::Rule& RuleOf(const v1::JobSpec& spec, uint32_t group) {

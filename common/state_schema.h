@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "kernels/encodings.h"
 #include "zerod/dtype.h"
 #include "zerod/optimizer.h"
 #include "zerod/v1/job.pb.h"
@@ -17,7 +18,6 @@ namespace zerod {
 // An array of optimizer state. Each trainable tensor of a group has one, in its own shape.
 struct Slot {
   std::string name;
-  DType encoding = DType::kFloat32;
 };
 
 // One step's hyperparameters for a group, checked against the group's rule.
@@ -42,6 +42,7 @@ struct GroupRule {
   bool takes_results = false;
   // What ToString says of it. Two rules are the same if their texts are.
   std::string text;
+  bool needs_exact_state = false;  // whatever the job's precision
 };
 
 // It is immutable. Copies share their rules, which live as long as any copy does.
@@ -57,12 +58,16 @@ class StateSchema {
   // Returns the rules' names, joined by "+".
   std::string Name() const;
 
+  // Returns how the daemons store the master and the slots of a trainable tensor.
+  kernels::Encodings EncodingsOf(uint32_t group, DType dtype, int64_t elements) const;
+
   // Whether any group's rule does.
   bool NeedsTensorNorms() const;
 
  private:
   std::vector<std::shared_ptr<const GroupRule>> rules_;
   std::vector<const GroupRule*> of_group_;
+  v1::StatePrecision precision_ = v1::STATE_PRECISION_FP32;
 };
 
 // Returns the rule of that name, with the scope that the name implies.
@@ -70,6 +75,9 @@ v1::Rule MakeRule(const std::string& name, std::span<const std::string> slots);
 
 // Returns a text like "adam (exp_avg, exp_avg_sq)".
 std::string ToString(const v1::Rule& rule);
+
+// Returns the value of `zerod.state`, such as "int8".
+std::string ToString(v1::StatePrecision precision);
 
 // Returns the group's rule in a spec that need not have been checked.
 const v1::Rule& RuleOf(const v1::JobSpec& spec, uint32_t group);

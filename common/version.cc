@@ -9,8 +9,9 @@
 namespace zerod {
 
 std::vector<std::string> Features() {
-  std::vector<std::string> features{"deterministic", "float8",   "gradient_access",
-                                    "group_rules",   "replicas", "teams"};
+  std::vector<std::string> features{"deterministic", "float8",     "gradient_access",
+                                    "group_rules",   "lean_state", "replicas",
+                                    "teams"};
   for (const std::string_view rule : KnownRuleNames()) features.emplace_back(rule);
   return features;
 }

@@ -4,6 +4,7 @@ add_library(zerod_kernels STATIC
   cpu/simd.cc
   cpu/thread_pool.cc
   reference.cc
+  rows.cc
   rules.cc)
 # Fusing a multiply with an add would make the bits depend on the CPU.
 target_compile_options(zerod_kernels PRIVATE -ffp-contract=off -fno-math-errno)

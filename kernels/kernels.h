@@ -11,8 +11,10 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string_view>
 
+#include "kernels/encodings.h"
 #include "zerod/dtype.h"
 #include "zerod/optimizer.h"
 
@@ -27,6 +29,11 @@ enum class SumMode {
 float Accumulate(SumMode mode, DType dtype, const void* gradient, float factor, float* sum,
                  size_t count);
 
+// Copies a bfloat16 gradient that is the whole sum so far, and returns what Accumulate would.
+float Keep(const void* gradient, float factor, void* kept, size_t count);
+// Turns what Keep wrote into the sum that Accumulate would have written at the same address.
+void WidenKept(float factor, void* kept, size_t count);
+
 // The result is not finite if any value is not, or if it exceeds the range of float.
 float SumOfSquares(const float* values, size_t count);
 
@@ -35,19 +42,28 @@ float SumOfSquares(const float* values, size_t count);
 void Narrow(const float* values, DType dtype, void* out, size_t count);
 void Widen(DType dtype, const void* values, float* out, size_t count);
 
+// These read and write `count` elements from `begin` on. Encode rounds to nearest, and also writes
+// the weights of a remainder.
+void Decode(const EncodedArray& array, size_t begin, size_t count, float* out);
+void Encode(const EncodedArray& array, size_t begin, size_t count, const float* values);
+
 struct UpdateArgs {
-  const float* sum = nullptr;
+  const void* sum = nullptr;
   float sum_factor = 1;  // gradient = sum_factor * sum: the mean and the clip in one
-  float* master = nullptr;
-  std::array<float*, kMaxSlots> slots{};  // those that the hyperparameters use, in order
+  void* master = nullptr;
+  std::array<void*, kMaxSlots> slots{};  // those that the hyperparameters use, in order
   DType model_dtype = DType::kFloat32;
   void* model = nullptr;     // receives the new weights; unused for kFloat32, where it is `master`
   int64_t update_count = 1;  // of this tensor, this update included
   size_t count = 0;
   float trust_ratio = 1;  // of this tensor
+  Encodings encodings = {};
+  Noise noise = {};  // from this span's first element on
+  // If set, `sum` is what Keep wrote, with this factor. Only the host's kernels take such a sum.
+  std::optional<float> kept_factor = std::nullopt;
 };
 
-// Scales, applies the rule and narrows, in one pass over memory. `master` may be `sum`.
+// Scales, applies the rule and encodes, in one pass over memory. `master` may be `sum`.
 void Update(const Hyperparameters& hyperparameters, const UpdateArgs& args);
 
 struct ProbedSquares {

@@ -110,6 +110,14 @@ constexpr R WithTrustRatio(R rule, float trust_ratio) {
   return rule;
 }
 
+inline Rule WithTrustRatio(const Rule& rule, float trust_ratio) {
+  return std::visit([&](auto own) -> Rule { return WithTrustRatio(own, trust_ratio); }, rule);
+}
+
+inline size_t SlotsOf(const Rule& rule) {
+  return std::visit([]<typename R>(const R&) { return R::kSlots; }, rule);
+}
+
 // Each Prepare works in double, and rounds each coefficient once.
 
 inline float Round(double value) { return static_cast<float>(value); }

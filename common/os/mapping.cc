@@ -8,6 +8,17 @@ namespace zerod {
 
 constexpr absl::StatusCode kExhausted = absl::StatusCode::kResourceExhausted;
 
+namespace {
+
+void AdviseWholePages(std::span<std::byte> bytes, int advice) {
+  const size_t page = sysconf(_SC_PAGESIZE);
+  const size_t skipped = -reinterpret_cast<uintptr_t>(bytes.data()) % page;
+  if (bytes.size() <= skipped) return;
+  madvise(bytes.data() + skipped, (bytes.size() - skipped) / page * page, advice);
+}
+
+}  // namespace
+
 absl::StatusOr<Mapping> Mapping::Map(int fd, int flags, size_t bytes) {
   void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, fd, 0);
   if (start == MAP_FAILED) return Errno("cannot map memory", kExhausted);
@@ -49,12 +60,9 @@ absl::StatusOr<Descriptor> CreateSharedMemory(size_t bytes) {
   return memory;
 }
 
-void ReturnPages(std::span<std::byte> bytes) {
-  const size_t page = sysconf(_SC_PAGESIZE);
-  const size_t skipped = -reinterpret_cast<uintptr_t>(bytes.data()) % page;
-  if (bytes.size() <= skipped) return;
-  madvise(bytes.data() + skipped, (bytes.size() - skipped) / page * page, MADV_DONTNEED);
-}
+void ReturnPages(std::span<std::byte> bytes) { AdviseWholePages(bytes, MADV_DONTNEED); }
+
+void UseSmallPages(std::span<std::byte> bytes) { AdviseWholePages(bytes, MADV_NOHUGEPAGE); }
 
 void Prefault(std::span<std::byte> bytes) {
   constexpr size_t kSmallestPageBytes = 4096;

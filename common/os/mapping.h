@@ -40,6 +40,9 @@ absl::StatusOr<Descriptor> CreateSharedMemory(size_t bytes);
 // Gives the pages of a part of a private mapping back to the kernel. They read as zeros again.
 void ReturnPages(std::span<std::byte> bytes);
 
+// Keeps huge pages out of the bytes, so that only what is touched takes memory.
+void UseSmallPages(std::span<std::byte> bytes);
+
 // Faults in memory that is still all zeros, so that this process is charged for it now.
 void Prefault(std::span<std::byte> bytes);
 

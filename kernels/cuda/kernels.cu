@@ -66,12 +66,11 @@ __device__ void AddSquares(const std::array<float, N>& values, double& squares) 
 }
 
 // What Whole would give each lane, so that the order of the squares does not depend on alignment.
-template <uint32_t N = kSumPerLane>
-__device__ Floats<N> LoadInOrder(const float* strip, uint32_t count) {
-  Floats<N> values;
+__device__ Floats<kSumPerLane> LoadInOrder(const float* strip, uint32_t count) {
+  Floats<kSumPerLane> values;
 #pragma unroll
-  for (uint32_t i = 0; i < N; ++i) {
-    const uint32_t index = Whole<N>::Index(i);
+  for (uint32_t i = 0; i < kSumPerLane; ++i) {
+    const uint32_t index = Whole<kSumPerLane>::Index(i);
     values[i] = index < count ? strip[index] : 0;
   }
   return values;
@@ -142,10 +141,7 @@ __global__ void __launch_bounds__(kThreads, 4)
   StoreTile(squares, task.tiles);
 }
 
-// Update. Each warp takes one strip.
-
-constexpr uint32_t kUpdatePerLane = 8;
-constexpr uint32_t kUpdateStrip = kUpdatePerLane * kLanes;
+// Update. Each warp takes one row.
 
 template <typename V>
 __device__ V Splat(float value) {
@@ -155,20 +151,99 @@ __device__ V Splat(float value) {
 __device__ float Sqrt(float value) { return __fsqrt_rn(value); }
 __device__ float IfGreater(float a, float b, float x, float y) { return a > b ? x : y; }
 
+using namespace scalar;  // NOLINT(google-build-using-namespace)
+
 #define ZEROD_RULE_FUNCTION __device__ __forceinline__
+#include "kernels/encodings-inl.h"
 #include "kernels/rules-inl.h"
 
-template <typename Model, typename Strip, typename R>
-__device__ void UpdateStrip(const Strip& strip, const R& rule, const UpdateTask& task,
-                            uint32_t at) {
+using RowValues = Floats<Row::size()>;
+
+ZEROD_RULE_FUNCTION RowValues DecodeRow(const Row& row, const EncodedArray& array) {
+  const uint32_t at = row.begin;
+  if (array.encoding == Encoding::kFloat32) return row.Read(array.Codes<float>(at));
+  RowValues values;
+  if (array.encoding == Encoding::kBFloat16) {
+    DecodeBFloat16(row, row.Read(array.Codes<int16_t>(at)).data(), values.data());
+  } else if (array.encoding == Encoding::kBlock8) {
+    DecodeBlock8(row, row.Read(array.Codes<int8_t>(at)).data(), array.Header(at), values.data());
+  } else if (array.encoding == Encoding::kRemainder16) {
+    DecodeRemainder16(row, row.Read(array.Weights(at)).data(),
+                      row.Read(array.Codes<int16_t>(at)).data(), array.Header(at), values.data());
+  } else {
+    DecodeRemainder8(row, row.Read(array.Weights(at)).data(),
+                     row.Read(array.Codes<int8_t>(at)).data(), values.data());
+  }
+  return values;
+}
+
+// A vote or a shuffle has made every lane read the old header before the first one writes the new.
+ZEROD_RULE_FUNCTION void EncodeRow(const Row& row, const EncodedArray& array, RowValues values,
+                                   Noise noise) {
+  const uint32_t at = row.begin;
+  if (array.encoding == Encoding::kFloat32) return row.Write(values, array.Codes<float>(at));
+  values = row.Clip(values);
+  Row::Part<int16_t> halves;
+  RowHeader header = 0;
+  if (array.encoding == Encoding::kBFloat16) {
+    EncodeBFloat16(row, values.data(), noise, halves.data());
+    row.Write(halves, array.Codes<int16_t>(at));
+  } else if (array.encoding == Encoding::kBlock8) {
+    Row::Part<int8_t> codes;
+    header = EncodeBlock8(row, values.data(), noise, codes.data());
+    row.Write(codes, array.Codes<int8_t>(at));
+  } else if (array.encoding == Encoding::kRemainder16) {
+    Row::Part<int16_t> codes;
+    header = EncodeRemainder16(row, values.data(), halves.data(), codes.data());
+    row.Write(codes, array.Codes<int16_t>(at));
+    row.Write(halves, array.Weights(at));
+  } else {
+    Row::Part<int8_t> codes;
+    EncodeRemainder8(row, values.data(), noise, halves.data(), codes.data());
+    row.Write(codes, array.Codes<int8_t>(at));
+    row.Write(halves, array.Weights(at));
+  }
+  if (HasHeaders(array.encoding) && Lane() == 0) array.Header(at) = header;
+}
+
+// These let the compiler leave out the encodings that such an array never has.
+ZEROD_RULE_FUNCTION EncodedArray MasterOf(const UpdateTask& task) {
+  const Encoding encoding = task.encodings.master;
+  return {IsRemainder(encoding) ? encoding : Encoding::kFloat32, task.master, task.model,
+          task.count};
+}
+
+ZEROD_RULE_FUNCTION EncodedArray SlotOf(const UpdateTask& task, size_t slot) {
+  const Encoding encoding = task.encodings.slots;
+  return {IsRemainder(encoding) ? Encoding::kFloat32 : encoding, task.slots[slot], nullptr,
+          task.count};
+}
+
+template <typename Half>
+ZEROD_RULE_FUNCTION void StoreNarrowed(const Row& row, const RowValues& values, void* model) {
+  Row::Part<uint16_t> halves;
+#pragma unroll
+  for (uint32_t i = 0; i < Row::size(); ++i) halves[i] = Pack(Half{}, values[i]);
+  row.Write(halves, static_cast<uint16_t*>(model) + row.begin);
+}
+
+// A thread keeps its part of each slot's row in registers, so with more slots fewer blocks fit.
+template <typename R>
+__global__ void __launch_bounds__(kThreads, R::kSlots > 2 ? 3 : 4)
+    UpdateKernel(const Batch<UpdateTask> __grid_constant__ batch, const R __grid_constant__ rule,
+                 const DType __grid_constant__ model_dtype) {
   static_assert(R::kSlots <= kMaxSlots);
-  const Floats<kUpdatePerLane> sums = strip.Load(task.sum + at);
-  Floats<kUpdatePerLane> weights = strip.Load(task.master + at);
-  Floats<kUpdatePerLane> slots[kMaxSlots];
+  const UpdateTask& task = batch.tasks[blockIdx.y];
+  const uint32_t at = (blockIdx.x * kWarps + Warp()) * kRowElements;
+  if (at >= task.count) return;
+  const Row row{{}, at, task.count - at};
+  const RowValues sums = row.Read(task.sum + at);
+  RowValues slots[kMaxSlots];
 #pragma unroll
-  for (size_t s = 0; s != R::kSlots; ++s) slots[s] = strip.Load(task.slots[s] + at);
+  for (size_t s = 0; s != R::kSlots; ++s) slots[s] = DecodeRow(row, SlotOf(task, s));
+  RowValues weights = DecodeRow(row, MasterOf(task));
 #pragma unroll
-  for (uint32_t i = 0; i < kUpdatePerLane; ++i) {
+  for (uint32_t i = 0; i < Row::size(); ++i) {
     float state[kMaxSlots] = {};
 #pragma unroll
     for (size_t s = 0; s != R::kSlots; ++s) state[s] = slots[s][i];
@@ -176,81 +251,50 @@ __device__ void UpdateStrip(const Strip& strip, const R& rule, const UpdateTask&
 #pragma unroll
     for (size_t s = 0; s != R::kSlots; ++s) slots[s][i] = state[s];
   }
-  strip.Store(weights, task.master + at);
+  const Noise noise = task.noise.From(at);
 #pragma unroll
-  for (size_t s = 0; s != R::kSlots; ++s) strip.Store(slots[s], task.slots[s] + at);
-  if constexpr (!std::is_same_v<Model, float>) {
-    strip.Store(weights, static_cast<Model*>(task.model) + at);
+  for (size_t s = 0; s != R::kSlots; ++s) {
+    EncodeRow(row, SlotOf(task, s), slots[s], noise.OfSlot(s));
   }
+  EncodeRow(row, MasterOf(task), weights, noise);
+  if (IsRemainder(task.encodings.master)) return;
+  if (model_dtype == DType::kBFloat16) StoreNarrowed<BFloat16>(row, weights, task.model);
+  if (model_dtype == DType::kFloat16) StoreNarrowed<Float16>(row, weights, task.model);
 }
 
-// A thread keeps a strip of each slot in registers, so with more slots fewer blocks fit at once.
-template <typename R, typename Model>
-__global__ void __launch_bounds__(kThreads, R::kSlots > 2 ? 3 : 4)
-    UpdateKernel(const Batch<UpdateTask> __grid_constant__ batch, const R __grid_constant__ rule) {
-  const UpdateTask& task = batch.tasks[blockIdx.y];
-  const uint32_t at = (blockIdx.x * kWarps + Warp()) * kUpdateStrip;
-  if (at >= task.count) return;
-  bool aligned = Aligned(task.sum, task.master);
-#pragma unroll
-  for (size_t s = 0; s != R::kSlots; ++s) aligned &= Aligned(task.slots[s]);
-  if constexpr (!std::is_same_v<Model, float>) aligned &= Aligned(task.model);
-  if (aligned && task.count - at >= kUpdateStrip) {
-    UpdateStrip<Model>(Whole<kUpdatePerLane>{}, rule, task, at);
-  } else {
-    UpdateStrip<Model>(Partial<kUpdatePerLane>{task.count - at}, rule, task, at);
-  }
-}
-
-// Probe. A block takes a tile, whose strips go to its warps round-robin.
-
-// `load(array)` gives this lane's part of the strip, in Whole's order.
-template <typename Load>
-__device__ void ProbeStrip(const LambRule& rule, const ProbeTask& task, uint32_t rest,
-                           const Load& load, double& weight_squares, double& direction_squares) {
-  Floats<kUpdatePerLane> values = load(task.sum);
-  const Floats<kUpdatePerLane> weights = load(task.master);
-  const Floats<kUpdatePerLane> first = load(task.slots[0]);
-  const Floats<kUpdatePerLane> second = load(task.slots[1]);
-#pragma unroll
-  for (uint32_t i = 0; i < kUpdatePerLane; ++i) {
-    float slots[] = {first[i], second[i]};
-    const float direction = Direction(rule, values[i], weights[i], slots);
-    values[i] = Whole<kUpdatePerLane>::Index(i) < rest ? direction : 0;
-  }
-  AddSquares(weights, weight_squares);
-  AddSquares(values, direction_squares);
-}
+// Probe. A block takes a tile, whose rows go to its warps round-robin.
 
 __global__ void __launch_bounds__(kThreads, 3)
     ProbeKernel(const Batch<ProbeTask> __grid_constant__ batch,
                 const LambRule __grid_constant__ rule) {
-  const ProbeTask& task = batch.tasks[blockIdx.y];
+  const UpdateTask& task = batch.tasks[blockIdx.y].arrays;
   const uint32_t tile = blockIdx.x * uint32_t{kProbeTileElements};
   if (tile >= task.count) return;
   const uint32_t end = min(task.count, tile + uint32_t{kProbeTileElements});
-  const bool aligned = Aligned(task.sum, task.master, task.slots[0], task.slots[1]);
-  double weights = 0;
-  double direction = 0;
+  double weight_squares = 0;
+  double direction_squares = 0;
 #pragma unroll 1
-  for (uint32_t at = tile + Warp() * kUpdateStrip; at < end; at += kWarps * kUpdateStrip) {
-    const uint32_t rest = task.count - at;
-    if (aligned && rest >= kUpdateStrip) {
-      const auto load = [&](const float* run) { return Whole<kUpdatePerLane>{}.Load(run + at); };
-      ProbeStrip(rule, task, kUpdateStrip, load, weights, direction);
-    } else {
-      const auto load = [&](const float* run) {
-        return LoadInOrder<kUpdatePerLane>(run + at, rest);
-      };
-      ProbeStrip(rule, task, rest, load, weights, direction);
+  for (uint32_t at = tile + Warp() * kRowElements; at < end; at += kWarps * kRowElements) {
+    const Row row{{}, at, task.count - at};
+    RowValues values = row.Read(task.sum + at);
+    const RowValues first = DecodeRow(row, SlotOf(task, 0));
+    const RowValues second = DecodeRow(row, SlotOf(task, 1));
+    const RowValues weights = DecodeRow(row, MasterOf(task));
+#pragma unroll
+    for (uint32_t i = 0; i < Row::size(); ++i) {
+      float slots[] = {first[i], second[i]};
+      values[i] = Direction(rule, values[i], weights[i], slots);
     }
+    AddSquares(weights, weight_squares);
+    AddSquares(row.Clip(values), direction_squares);
   }
-  weights = BlockSum(weights);
+  weight_squares = BlockSum(weight_squares);
   __syncthreads();  // the next sum reuses the shared memory
-  direction = BlockSum(direction);
+  direction_squares = BlockSum(direction_squares);
   if (threadIdx.x != 0) return;
-  task.tiles[2 * blockIdx.x] = weights;
-  task.tiles[2 * blockIdx.x + 1] = direction;
+  double* const tiles = batch.tasks[blockIdx.y].tiles + size_t{2} * blockIdx.x;
+  tiles[0] = weight_squares;
+  tiles[1] = direction_squares;
 }
 
 // Copy and hash. A block takes a piece of so many bytes.
@@ -343,11 +387,19 @@ __global__ void __launch_bounds__(kThreads, 4)
 
 // The host's side.
 
-// A block takes `per_block` of a task's `size`. `rule` is the kernel's second parameter, if any.
+// Returns a task's size, in the unit in which its kernel divides it among blocks.
+template <typename Task>
+uint32_t SizeOf(const Task& task) {
+  return task.count;
+}
+uint32_t SizeOf(const ProbeTask& task) { return task.arrays.count; }
+uint32_t SizeOf(const CopyTask& task) { return task.bytes; }
+uint32_t SizeOf(const HashTask& task) { return task.bytes; }
+
+// A block takes `per_block` of a task's size. `rule` is the kernel's further parameters, if any.
 template <typename... Parameters, typename Task, typename... R>
 cudaError_t LaunchBatches(cudaStream_t stream, void (*kernel)(Parameters...),
-                          std::span<const Task> tasks, uint32_t Task::*size, uint32_t per_block,
-                          R... rule) {
+                          std::span<const Task> tasks, uint32_t per_block, R... rule) {
   static_assert(
       std::is_same_v<std::tuple<std::decay_t<Parameters>...>, std::tuple<Batch<Task>, R...>>);
   Batch<Task> batch{};  // NOLINT(bugprone-invalid-enum-default-initialization)
@@ -356,8 +408,8 @@ cudaError_t LaunchBatches(cudaStream_t stream, void (*kernel)(Parameters...),
     uint32_t count = 0;
     uint32_t largest = 0;
     for (; !tasks.empty() && count < batch.kTasks; tasks = tasks.subspan(1)) {
-      if (tasks.front().*size == 0) continue;
-      largest = std::max(largest, tasks.front().*size);
+      if (SizeOf(tasks.front()) == 0) continue;
+      largest = std::max(largest, SizeOf(tasks.front()));
       batch.tasks[count++] = tasks.front();
     }
     if (count == 0) break;
@@ -381,8 +433,7 @@ cudaError_t Load(Kernels*... kernels) {
 template <typename... R>
 cudaError_t LoadAll(const std::variant<R...>& /*rules*/) {
   return Load(&AccumulateKernel, &NormKernel, &CopyKernel, &HashKernel, &ProbeKernel,
-              &UpdateKernel<R, float>..., &UpdateKernel<R, BFloat16>...,
-              &UpdateKernel<R, Float16>...);
+              &UpdateKernel<R>...);
 }
 
 }  // namespace
@@ -390,35 +441,33 @@ cudaError_t LoadAll(const std::variant<R...>& /*rules*/) {
 cudaError_t LoadKernels() { return LoadAll(Rule{}); }
 
 cudaError_t Launch(cudaStream_t stream, std::span<const AccumulateTask> tasks) {
-  return LaunchBatches(stream, AccumulateKernel, tasks, &AccumulateTask::count, kTileElements);
+  return LaunchBatches(stream, AccumulateKernel, tasks, kTileElements);
 }
 
 cudaError_t Launch(cudaStream_t stream, std::span<const NormTask> tasks) {
-  return LaunchBatches(stream, NormKernel, tasks, &NormTask::count, kTileElements);
+  return LaunchBatches(stream, NormKernel, tasks, kTileElements);
 }
 
 cudaError_t Launch(cudaStream_t stream, std::span<const CopyTask> tasks) {
-  return LaunchBatches(stream, CopyKernel, tasks, &CopyTask::bytes, kPieceBytes);
+  return LaunchBatches(stream, CopyKernel, tasks, kPieceBytes);
 }
 
 cudaError_t Launch(cudaStream_t stream, std::span<const HashTask> tasks) {
-  return LaunchBatches(stream, HashKernel, tasks, &HashTask::bytes, kPieceBytes);
+  return LaunchBatches(stream, HashKernel, tasks, kPieceBytes);
 }
 
 cudaError_t Launch(cudaStream_t stream, const Rule& rule, DType model_dtype,
                    std::span<const UpdateTask> tasks) {
   return std::visit(
       [&]<typename R>(const R& chosen) {
-        const auto kernel = VisitElement(
-            model_dtype, []<typename Model>(Model) { return &UpdateKernel<R, Model>; });
-        return LaunchBatches(stream, kernel, tasks, &UpdateTask::count, kWarps * kUpdateStrip,
-                             chosen);
+        return LaunchBatches(stream, UpdateKernel<R>, tasks, kWarps * kRowElements, chosen,
+                             model_dtype);
       },
       rule);
 }
 
 cudaError_t Launch(cudaStream_t stream, const LambRule& rule, std::span<const ProbeTask> tasks) {
-  return LaunchBatches(stream, ProbeKernel, tasks, &ProbeTask::count, kProbeTileElements, rule);
+  return LaunchBatches(stream, ProbeKernel, tasks, kProbeTileElements, rule);
 }
 
 }  // namespace zerod::kernels::cuda

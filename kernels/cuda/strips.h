@@ -12,6 +12,8 @@
 #include <cstdint>
 
 #include "kernels/elements.h"
+#include "kernels/encodings.h"
+#include "kernels/short.h"
 
 namespace zerod::kernels::cuda {
 
@@ -39,14 +41,12 @@ __device__ inline float2 Unpack(Float16, uint32_t pair) {
           __half2float(__ushort_as_half(pair >> 16))};
 }
 
-__device__ inline uint32_t Pack(BFloat16, float first, float second) {
-  const __nv_bfloat162_raw pair = __floats2bfloat162_rn(first, second);
-  return pair.x | uint32_t{pair.y} << 16;
+__device__ inline uint16_t Pack(BFloat16, float value) {
+  return __nv_bfloat162_raw(__floats2bfloat162_rn(value, 0)).x;
 }
 
-__device__ inline uint32_t Pack(Float16, float first, float second) {
-  const __half2_raw pair = __floats2half2_rn(first, second);
-  return pair.x | uint32_t{pair.y} << 16;
+__device__ inline uint16_t Pack(Float16, float value) {
+  return __half2_raw(__floats2half2_rn(value, 0)).x;
 }
 
 // A full strip at a multiple of 16 bytes. Of each 128 elements a lane holds four in a row, so that
@@ -98,22 +98,12 @@ struct Whole {
     return values;
   }
 
-  template <typename Half>
-  __device__ void Store(const Floats<N>& values, Half* strip) const {
-#pragma unroll
-    for (uint32_t i = 0; i < N; i += 8) {
-      const auto pair = [&](uint32_t at) { return Pack(Half{}, values[at], values[at + 1]); };
-      *reinterpret_cast<uint4*>(strip + EightIndex(i)) =
-          Trade(make_uint4(pair(i), pair(i + 2), pair(i + 4), pair(i + 6)));
-    }
-  }
-
  private:
   // Sixteen bytes of 16-bit elements belong to two neighbouring lanes. Of the elements from their
   // `i`-th on, the even lane accesses the first four of both, and the odd lane the next four.
   __device__ static uint32_t EightIndex(uint32_t i) { return Index(i + Lane() % 2 * 4) / 8 * 8; }
 
-  // Turns what a lane accesses into what it holds, and back.
+  // Turns what a lane accesses into what it holds.
   __device__ static uint4 Trade(uint4 mine) {
     const bool odd = Lane() % 2 != 0;
     const uint32_t first = __shfl_xor_sync(kAllLanes, odd ? mine.x : mine.z, 1);
@@ -143,21 +133,86 @@ struct Partial {
     return values;
   }
 
-  template <typename T>
-  __device__ void Store(const Floats<N>& values, T* strip) const {
+  __device__ void Store(const Floats<N>& values, float* strip) const {
 #pragma unroll
     for (uint32_t i = 0; i < N; ++i) {
-      const uint32_t index = i * kLanes + Lane();
-      if (index >= count) continue;
-      if constexpr (std::is_same_v<T, float>) {
-        strip[index] = values[i];
-      } else {
-        strip[index] = static_cast<T>(Pack(T{}, values[i], 0) & 0xFFFF);
-      }
+      if (const uint32_t index = i * kLanes + Lane(); index < count) strip[index] = values[i];
     }
   }
 
   uint32_t count;
+};
+
+// One row of an update's arrays, whose elements may have any width. It deals them as Whole does,
+// and accesses four at once where it can. It is also the Share of encodings-inl.h.
+struct Row : scalar::ElementAccess {
+  static constexpr size_t kMostSize = kRowElements / kLanes;
+  __host__ __device__ static constexpr uint32_t size() { return kMostSize; }
+  template <typename T>
+  using Part = std::array<T, kMostSize>;
+
+  __device__ static uint32_t Index(uint32_t i) { return Whole<size()>::Index(i); }
+
+  __device__ static bool Any(scalar::Shorts mask) { return __any_sync(kAllLanes, mask.value) != 0; }
+
+  __device__ static int Largest(scalar::Shorts own) {
+    int value = own.value;
+#pragma unroll
+    for (uint32_t distance = kLanes / 2; distance > 0; distance /= 2) {
+      const int other = __shfl_xor_sync(kAllLanes, value, distance);
+      value = other > value ? other : value;
+    }
+    return value;
+  }
+
+  // Returns the values with zeros past the array's end.
+  __device__ Part<float> Clip(Part<float> values) const {
+#pragma unroll
+    for (uint32_t i = 0; i < size(); ++i) values[i] = Index(i) < rest ? values[i] : 0;
+    return values;
+  }
+
+  // Past the array's end, it reads zeros and writes nothing.
+  template <typename T>
+  __device__ Part<T> Read(const T* row) const {
+    Part<T> part;
+    if (rest >= kRowElements && Aligned<Four<T>>(row)) {
+#pragma unroll
+      for (uint32_t i = 0; i < size(); i += 4) {
+        const Four<T> four = *reinterpret_cast<const Four<T>*>(row + Index(i));
+        part[i] = four.x, part[i + 1] = four.y, part[i + 2] = four.z, part[i + 3] = four.w;
+      }
+    } else {
+#pragma unroll
+      for (uint32_t i = 0; i < size(); ++i) part[i] = Index(i) < rest ? row[Index(i)] : T{};
+    }
+    return part;
+  }
+
+  template <typename T>
+  __device__ void Write(const Part<T>& part, T* row) const {
+    if (rest >= kRowElements && Aligned<Four<T>>(row)) {
+#pragma unroll
+      for (uint32_t i = 0; i < size(); i += 4) {
+        *reinterpret_cast<Four<T>*>(row + Index(i)) = {part[i], part[i + 1], part[i + 2],
+                                                       part[i + 3]};
+      }
+    } else {
+#pragma unroll
+      for (uint32_t i = 0; i < size(); ++i) {
+        if (Index(i) < rest) row[Index(i)] = part[i];
+      }
+    }
+  }
+
+  uint32_t begin;  // its first element
+  uint32_t rest;   // the array's elements from there on
+
+ private:
+  template <typename T>
+  struct alignas(4 * sizeof(T)) Four {
+    T x, y, z, w;
+  };
 };
 
 }  // namespace zerod::kernels::cuda

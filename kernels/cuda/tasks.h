@@ -44,14 +44,16 @@ struct NormTask {
   uint32_t count;
 };
 
-// The fields are those of UpdateArgs. `master` may be `sum`.
+// The fields are those of UpdateArgs. `master` may be `sum`. A probe writes none of the arrays.
 struct UpdateTask {
   const float* sum;
-  float* master;
-  std::array<float*, kMaxSlots> slots;
+  void* master;
+  std::array<void*, kMaxSlots> slots;
   void* model;
   uint32_t count;
   float trust_ratio = 1;
+  Encodings encodings = {};
+  Noise noise = {};
 };
 
 // A probe's tiles are twice as long, and each has two doubles: the weights' and the direction's.
@@ -68,11 +70,8 @@ inline ProbedSquares AddProbeTiles(const double* tiles, size_t count) {
 }
 
 struct ProbeTask {
-  const float* sum;
-  const float* master;
-  std::array<const float*, kMaxSlots> slots;
+  UpdateTask arrays;
   double* tiles;
-  uint32_t count;
 };
 
 struct CopyTask {

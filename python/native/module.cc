@@ -294,7 +294,7 @@ void Construct(PyTrainer* self, const std::vector<TensorTuple>& tensors,
                const std::vector<std::string>& gpus, bool cuda_ipc, bool deterministic,
                const Credentials& credentials, uint32_t replicas, uint64_t gpu_allowance_bytes,
                uint64_t least_released_elements, bool node_local_storage, bool always_resumes,
-               const nb::bytes& description) {
+               const nb::bytes& description, StatePrecision state) {
   TrainerOptions options{address,   job,      ephemeral,      launch,
                          elastic,   rank,     min_trainers,   step_timeout_s,
                          transport, settings, group_settings, tier};
@@ -313,8 +313,8 @@ void Construct(PyTrainer* self, const std::vector<TensorTuple>& tensors,
   options.least_released_elements = least_released_elements;
   options.node_local_storage = node_local_storage;
   options.always_resumes = always_resumes;
-  new (self)
-      PyTrainer(std::move(options), ToSpec(tensors, rules, FromBytes(description)), accelerator);
+  new (self) PyTrainer(std::move(options), ToSpec(tensors, rules, FromBytes(description), state),
+                       accelerator);
 }
 
 // Python ignores what its own exit handlers raise, and gives them no way to set the status.
@@ -344,7 +344,8 @@ void BindTrainer(nb::module_& module) {
            "gpus"_a = std::vector<std::string>(), "cuda_ipc"_a = true, "deterministic"_a = false,
            "credentials"_a = Credentials(), "replicas"_a = 1, "gpu_allowance_bytes"_a = 0,
            "least_released_elements"_a = 0, "node_local_storage"_a = false,
-           "always_resumes"_a = false, "description"_a = nb::bytes(""))
+           "always_resumes"_a = false, "description"_a = nb::bytes(""),
+           "state"_a = StatePrecision::kFp32)
       .def_prop_ro("admission", [](const PyTrainer& self) { return self->admission(); })
       .def(
           "push",
@@ -462,8 +463,8 @@ void BindTrainer(nb::module_& module) {
       .def("amend",
            [](PyTrainer& self, const std::vector<TensorTuple>& tensors,
               const std::vector<RuleTuple>& rules, const std::vector<int32_t>& sources,
-              const nb::bytes& description) {
-             const JobSpec spec = ToSpec(tensors, rules, FromBytes(description));
+              const nb::bytes& description, StatePrecision state) {
+             const JobSpec spec = ToSpec(tensors, rules, FromBytes(description), state);
              self.Reopen();
              self.Run([&] { return self->Amend(spec, sources); });
            })

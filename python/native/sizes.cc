@@ -15,10 +15,11 @@ namespace {
 // Returns the footprint of a shard that is one trainable tensor and `state_words` of a trainer's
 // optimizer, on a daemon with one --nvme-dir.
 Footprint ShardFootprint(int64_t elements, const std::string& dtype, const std::string& rule,
-                         const std::vector<std::string>& slots, int64_t state_words, Tier tier,
-                         uint64_t budget_bytes) {
+                         const std::vector<std::string>& slots, StatePrecision precision,
+                         int64_t state_words, Tier tier, uint64_t budget_bytes) {
   v1::JobSpec spec;
   spec.set_groups(1);
+  spec.set_state_precision(static_cast<v1::StatePrecision>(precision));
   *spec.mutable_rule() = MakeRule(rule, slots);
   v1::TensorSpec& parameters = *spec.add_tensors();
   parameters.set_name("parameters");

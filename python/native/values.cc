@@ -36,7 +36,7 @@ nb::dict DescribeRules() {
       std::visit([&](const auto* value) { defaults[nb::cast(each.name)] = *value; }, each.value);
     }
     const nb::dict slots;
-    for (const auto& [name, needed_by] : rule.slots) slots[nb::cast(name)] = needed_by;
+    for (const auto& slot : rule.slots) slots[nb::cast(slot.name)] = slot.needed_by;
     rules[nb::cast(rule.name)] = nb::make_tuple(defaults, slots, rule.needs_tensor_norms);
   }
   return rules;
@@ -45,8 +45,10 @@ nb::dict DescribeRules() {
 }  // namespace
 
 JobSpec ToSpec(const std::vector<TensorTuple>& tensors, const std::vector<RuleTuple>& rules,
-               const std::string& description) {
-  JobSpec spec{.groups = static_cast<uint32_t>(rules.size()), .description = description};
+               const std::string& description, StatePrecision precision) {
+  JobSpec spec{.groups = static_cast<uint32_t>(rules.size()),
+               .description = description,
+               .state_precision = precision};
   for (const auto& [name, slots] : rules) spec.group_rules.push_back({name, slots});
   for (const auto& [name, aliases, kind, dtype, shape, group] : tensors) {
     if (!IsValid(DTypeNamed(dtype)))
@@ -81,6 +83,10 @@ void BindValues(nb::module_& module) {
       .value("shm", Transport::kShm)
       .value("grpc", Transport::kGrpc)
       .value("nccl", Transport::kNccl);
+  nb::enum_<StatePrecision>(module, "StatePrecision")
+      .value("fp32", StatePrecision::kFp32)
+      .value("bf16", StatePrecision::kBf16)
+      .value("int8", StatePrecision::kInt8);
   nb::enum_<Tier>(module, "Tier")
       .value("cpu", Tier::kCpu)
       .value("nvme", Tier::kNvme)

@@ -29,7 +29,8 @@ using EditTuple = std::tuple<std::vector<uint32_t>, float, float, float>;
 
 // `rules` has one for each group. Raises for a dtype that it does not know.
 JobSpec ToSpec(const std::vector<TensorTuple>& tensors, const std::vector<RuleTuple>& rules,
-               const std::string& description = {});
+               const std::string& description = {},
+               StatePrecision precision = StatePrecision::kFp32);
 Commit ToCommit(const CommitTuple& tuple);
 
 void BindValues(nanobind::module_& module);

@@ -1,5 +1,6 @@
 #include "server/shard/chunk.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "common/box_math.h"
@@ -19,6 +20,11 @@ void Chunk::Bind(const Place& place) {
   squares_.index = place.index_on_gpu;
 }
 
+ArraySet Chunk::BlocksOf(ArrayId array) const {
+  const bool needs_weights = kernels::IsRemainder(ArrayEncoding(tensor(), array));
+  return Only(BlockOf(array)) | (needs_weights ? Only(kWeights) : ArraySet());
+}
+
 Access Chunk::AccessToWrite(ArrayId array) const {
   // The weights and the master follow each other.
   const bool is_value = array == kWeights || array == kMaster;
@@ -29,7 +35,7 @@ Access Chunk::AccessToWrite(ArrayId array) const {
 Access Chunk::AccessToUpdate() const {
   Access access{.batch = batch(), .read = place_.arrays, .written = place_.arrays};
   access.written.reset(kSum);
-  if (place_.arrays[kMaster]) access.read.reset(kWeights);
+  if (!BlocksOf(kMaster)[kWeights]) access.read.reset(kWeights);
   return access;
 }
 
@@ -39,9 +45,15 @@ void Chunk::AddGradient(Arithmetic& on, const Blocks& blocks, uint64_t attempt,
   using kernels::SumMode;
   auto* const sum = At<float>(blocks, kSum);
   absl::MutexLock lock(&mutex_);
-  const bool first = std::exchange(tag_.attempt, attempt) != attempt || replaces;
-  tag_.is_measured = !region;
-  tag_.is_replaced = replaces;
+  const bool first = tag_.attempt != attempt || replaces;
+  if (!first) WidenKept(blocks);
+  tag_ = {.attempt = attempt, .is_measured = !region, .is_replaced = replaces};
+  has_needed_floats_ |= !first || region || dtype != DType::kBFloat16;
+  if (place_.may_keep_gradient && !has_needed_floats_) {
+    tag_.kept_factor = factor;
+    squares_.value = kernels::Keep(values, factor, sum, elements());
+    return;
+  }
   if (!region) {
     return on.Accumulate(first ? SumMode::kStart : SumMode::kAdd, dtype, values, factor, sum,
                          elements(), &squares_);
@@ -53,10 +65,23 @@ void Chunk::AddGradient(Arithmetic& on, const Blocks& blocks, uint64_t attempt,
   });
 }
 
+void Chunk::WidenSum(const Blocks& blocks) {
+  absl::MutexLock lock(&mutex_);
+  WidenKept(blocks);
+}
+
+void Chunk::WidenKept(const Blocks& blocks) {
+  if (!tag_.kept_factor) return;
+  has_needed_floats_ = true;
+  kernels::WidenKept(*tag_.kept_factor, At(blocks, kSum), elements());
+  tag_.kept_factor.reset();
+}
+
 void Chunk::EditSum(Arithmetic& on, const Blocks& blocks, uint64_t attempt,
                     const Hyperparameters& edit) {
   absl::MutexLock lock(&mutex_);
   if (tag_.attempt != attempt) return;
+  WidenKept(blocks);
   tag_.is_measured = false;
   auto* const sum = At<float>(blocks, kSum);
   on.Update(edit, {.sum = sum, .master = sum, .count = elements()});
@@ -65,7 +90,7 @@ void Chunk::EditSum(Arithmetic& on, const Blocks& blocks, uint64_t attempt,
 void Chunk::MoveSum(uint64_t from, uint64_t to) {
   absl::MutexLock lock(&mutex_);
   // A probe may have overwritten the squares.
-  if (tag_.attempt == from) tag_ = {.attempt = to};
+  if (tag_.attempt == from) tag_ = {.attempt = to, .kept_factor = tag_.kept_factor};
 }
 
 void Chunk::StageBuffer(Arithmetic& on, const Blocks& blocks, uint64_t attempt, uint64_t member_id,
@@ -105,6 +130,7 @@ bool Chunk::NeedsMeasuring(uint64_t attempt) {
 
 void Chunk::Measure(Arithmetic& on, const Blocks& blocks) {
   absl::MutexLock lock(&mutex_);
+  WidenKept(blocks);
   on.SumOfSquares(At<float>(blocks, kSum), elements(), squares_);
   tag_.is_measured = true;
 }
@@ -116,18 +142,26 @@ std::optional<Arithmetic::Squares> Chunk::Squares(uint64_t attempt) {
 
 kernels::UpdateArgs Chunk::BeginUpdate(Arithmetic& on, const Blocks& blocks,
                                        const UpdateInputs& inputs) {
-  if (tag_.attempt != inputs.attempt) on.Zero(At(blocks, kSum), elements() * sizeof(float));
+  if (tag_.attempt != inputs.attempt) {
+    const bool stays_narrow = place_.may_keep_gradient && !has_needed_floats_;
+    tag_ = {.kept_factor = stays_narrow ? std::optional(1.0F) : std::nullopt};
+    on.Zero(At(blocks, kSum), elements() * (stays_narrow ? sizeof(uint16_t) : sizeof(float)));
+  }
   const UpdateInputs::OfTensor& own = inputs.of_tensor[tensor_id()];
-  kernels::UpdateArgs args{.sum = At<float>(blocks, kSum),
-                           .sum_factor = inputs.sum_factor * own.factor,
-                           .master = At<float>(blocks, kMaster),
-                           .model_dtype = tensor().dtype(),
-                           .model = At(blocks, kWeights),
-                           .update_count = own.update_count,
-                           .count = elements(),
-                           .trust_ratio = own.trust_ratio};
+  kernels::UpdateArgs args{
+      .sum = At(blocks, kSum),
+      .sum_factor = inputs.sum_factor * own.factor,
+      .master = At(blocks, kMaster),
+      .model_dtype = tensor().dtype(),
+      .model = At(blocks, kWeights),
+      .update_count = own.update_count,
+      .count = elements(),
+      .trust_ratio = own.trust_ratio,
+      .encodings = tensor().encodings(),
+      .noise = kernels::Noise::OfUpdate(own.update_count).From(tensor().ChunkStart(index())),
+      .kept_factor = tag_.kept_factor};
   const std::vector<int>& used = inputs.groups[tensor().group()].used_slots;
-  for (size_t i = 0; i < used.size(); ++i) args.slots[i] = At<float>(blocks, kFirstSlot + used[i]);
+  for (size_t i = 0; i < used.size(); ++i) args.slots[i] = At(blocks, kFirstSlot + used[i]);
   return args;
 }
 
@@ -152,25 +186,43 @@ void Chunk::Update(Arithmetic& on, const Blocks& blocks, const UpdateInputs& inp
   }
 }
 
-void Chunk::CopyTo(const Blocks& blocks, ArrayId array, std::byte* out) {
-  absl::MutexLock lock(&mutex_);
-  std::memcpy(out, At(blocks, array), SizeBytes(array));
+std::span<const std::byte> Chunk::Stored(const Blocks& blocks, ArrayId block) const {
+  return {At(blocks, block), StoredBytes(tensor(), block, static_cast<int64_t>(elements()))};
 }
 
-std::span<const std::byte> Chunk::Values(const Blocks& blocks, ArrayId array) const {
-  return {At(blocks, array), SizeBytes(array)};
+void Chunk::Restore(const Blocks& blocks, ArrayId block, const std::byte* bytes) {
+  absl::MutexLock lock(&mutex_);
+  std::memcpy(At(blocks, block), bytes, Stored(blocks, block).size());
+  if (block == kMaster && !BlocksOf(kMaster)[kWeights]) {
+    kernels::Narrow(At<float>(blocks, kMaster), tensor().dtype(), At(blocks, kWeights), elements());
+  }
+}
+
+void Chunk::CopyTo(const Blocks& blocks, ArrayId array, std::byte* out) {
+  absl::MutexLock lock(&mutex_);
+  if (array == kSum) WidenKept(blocks);
+  Read(OnHost(), blocks, array, std::nullopt, out);
 }
 
 size_t Chunk::SizeBytes(ArrayId array, const Region& region) const {
   return (region ? Elements(*region) : elements()) * zerod::SizeBytes(ArrayDType(tensor(), array));
 }
 
-void Chunk::Read(Arithmetic& on, const std::byte* block, ArrayId array, const Region& region,
+kernels::EncodedArray Chunk::Encoded(const Blocks& blocks, ArrayId array) const {
+  const kernels::Encoding encoding = ArrayEncoding(tensor(), array);
+  return {encoding, At(blocks, array),
+          kernels::IsRemainder(encoding) ? At(blocks, kWeights) : nullptr, elements()};
+}
+
+void Chunk::Read(Arithmetic& on, const Blocks& blocks, ArrayId array, const Region& region,
                  std::byte* out) const {
   const size_t size = zerod::SizeBytes(ArrayDType(tensor(), array));
-  const std::byte* const values = block + place_.offsets[BlockOf(array)];
+  const kernels::EncodedArray encoded = Encoded(blocks, array);
   ForEachSpanOf(region, [&](size_t start, size_t done, size_t count) {
-    on.Copy(out + done * size, values + start * size, count * size);
+    if (encoded.encoding == kernels::Encoding::kFloat32) {
+      return on.Copy(out + done * size, At(blocks, array) + start * size, count * size);
+    }
+    kernels::Decode(encoded, start, count, reinterpret_cast<float*>(out) + done);
   });
 }
 
@@ -178,17 +230,44 @@ void Chunk::Write(const Blocks& blocks, ArrayId array, const Region& region,
                   const std::byte* values) {
   absl::MutexLock lock(&mutex_);
   const size_t size = zerod::SizeBytes(ArrayDType(tensor(), array));
-  const bool narrow = place_.arrays[kMaster];
   ForEachSpanOf(region, [&](size_t start, size_t done, size_t count) {
-    if (narrow && array == kWeights) {
-      return WriteNarrowWeights(blocks, start, values + done * size, count);
-    }
-    std::memcpy(At(blocks, array) + start * size, values + done * size, count * size);
-    if (narrow && array == kMaster) {
-      kernels::Narrow(At<float>(blocks, kMaster) + start, tensor().dtype(),
-                      At<uint16_t>(blocks, kWeights) + start, count);
+    if (array == kWeights && place_.arrays[kMaster]) {
+      WriteNarrowWeights(blocks, start, reinterpret_cast<const uint16_t*>(values) + done, count);
+    } else if (BlockOf(array) >= kMaster) {
+      WriteFloats(blocks, array, start, reinterpret_cast<const float*>(values) + done, count);
+    } else {
+      std::memcpy(At(blocks, array) + start * size, values + done * size, count * size);
     }
   });
+}
+
+void Chunk::WriteFloats(const Blocks& blocks, ArrayId array, size_t start, const float* values,
+                        size_t count) const {
+  const kernels::EncodedArray encoded = Encoded(blocks, array);
+  if (encoded.encoding != kernels::Encoding::kFloat32) {
+    return kernels::Encode(encoded, start, count, values);
+  }
+  std::copy_n(values, count, At<float>(blocks, array) + start);
+  if (array != kMaster) return;
+  kernels::Narrow(values, tensor().dtype(), At<uint16_t>(blocks, kWeights) + start, count);
+}
+
+void Chunk::WriteNarrowWeights(const Blocks& blocks, size_t start, const uint16_t* values,
+                               size_t count) const {
+  constexpr size_t kRow = kernels::kRowElements;
+  for (const size_t end = start + count; start < end; start += count, values += count) {
+    count = std::min(end - start, kRow - start % kRow);
+    uint16_t* const weights = At<uint16_t>(blocks, kWeights) + start;
+    if (std::equal(values, values + count, weights)) continue;
+    float masters[kRow];
+    float widened[kRow];
+    kernels::Decode(Encoded(blocks, kMaster), start, count, masters);
+    kernels::Widen(tensor().dtype(), values, widened, count);
+    for (size_t i = 0; i < count; ++i)
+      masters[i] = values[i] == weights[i] ? masters[i] : widened[i];
+    WriteFloats(blocks, kMaster, start, masters, count);
+    std::copy_n(values, count, weights);  // Narrowing would have made a NaN quiet.
+  }
 }
 
 void Chunk::Inherit(const Blocks& blocks, const Chunk& old, const Blocks& old_blocks) {
@@ -197,25 +276,20 @@ void Chunk::Inherit(const Blocks& blocks, const Chunk& old, const Blocks& old_bl
     if (!place_.arrays[array]) continue;
     if (array != kMaster && tensor().rule().name != old.tensor().rule().name) break;
     const std::optional<ArrayId> source = FindArray(old.tensor(), SlotName(tensor(), array));
-    if (source && old.place_.arrays[*source]) {
-      std::memcpy(At(blocks, array), old.At(old_blocks, *source), SizeBytes(array));
-    } else if (array == kMaster) {
-      kernels::Widen(tensor().dtype(), At<uint16_t>(blocks, kWeights), At<float>(blocks, array),
-                     elements());
+    const bool has_source = source && old.place_.arrays[*source];
+    if (!has_source && array != kMaster) continue;
+    // The two may differ in their encodings.
+    for (size_t start = 0; start < elements(); start += kernels::kRowElements) {
+      const size_t count = std::min<size_t>(kernels::kRowElements, elements() - start);
+      float values[kernels::kRowElements];
+      if (has_source) {
+        kernels::Decode(old.Encoded(old_blocks, *source), start, count, values);
+      } else {
+        kernels::Widen(tensor().dtype(), old.At<uint16_t>(old_blocks, kWeights) + start, values,
+                       count);
+      }
+      WriteFloats(blocks, array, start, values, count);
     }
-  }
-}
-
-void Chunk::WriteNarrowWeights(const Blocks& blocks, size_t start, const std::byte* values,
-                               size_t count) const {
-  const auto* const incoming = reinterpret_cast<const uint16_t*>(values);
-  uint16_t* const weights = At<uint16_t>(blocks, kWeights) + start;
-  float* const master = At<float>(blocks, kMaster) + start;
-  for (size_t i = 0; i < count;) {
-    size_t end = i;
-    for (; end < count && weights[end] != incoming[end]; ++end) weights[end] = incoming[end];
-    if (end > i) kernels::Widen(tensor().dtype(), weights + i, master + i, end - i);
-    i = end + 1;
   }
 }
 

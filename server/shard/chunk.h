@@ -34,7 +34,8 @@ class Chunk {
     uint32_t batch = 0;
     uint32_t index_on_gpu = 0;
     ArraySet arrays;
-    ArrayBytes offsets{};  // in the batch's blocks
+    ArrayBytes offsets{};            // in the batch's blocks
+    bool may_keep_gradient = false;  // See AddGradient. It is only for main memory.
   };
 
   void Bind(const Place& place);
@@ -54,15 +55,20 @@ class Chunk {
   ArrayId BlockOf(ArrayId array) const {
     return array == kMaster && !place_.arrays[kMaster] ? kWeights : array;
   }
+  // Returns the blocks from which `array` is read. A master that is a remainder needs the weights.
+  ArraySet BlocksOf(ArrayId array) const;
   // These return what the caller must acquire from the tier for the operations below.
-  Access AccessToRead(ArrayId array) const { return {batch(), Only(BlockOf(array))}; }
+  Access AccessToRead(ArrayId array) const { return {batch(), BlocksOf(array)}; }
   Access AccessToWrite(ArrayId array) const;
   Access AccessToUpdate() const;
 
   // Adds factor * values to the sum. A sum left from an earlier attempt counts as zero, and so does
-  // any sum that the push `replaces`.
+  // any sum that the push `replaces`. A first push in bfloat16 is kept as it is, which touches only
+  // half of the sum's memory, until the chunk has once needed floats.
   void AddGradient(Arithmetic& on, const Blocks& blocks, uint64_t attempt, const Region& region,
                    DType dtype, const std::byte* values, float factor, bool replaces = false);
+  // Makes the sum an array of floats, as Read needs it.
+  void WidenSum(const Blocks& blocks);
   // Applies `edit` to the attempt's sum, if there is one. `edit` must outlive the work.
   void EditSum(Arithmetic& on, const Blocks& blocks, uint64_t attempt, const Hyperparameters& edit);
   // Makes a sum of attempt `from` count as one of `to`, where 0 is none.
@@ -93,12 +99,16 @@ class Chunk {
   // Applies the rule to a trainable tensor. A buffer adopts the value that its source has staged.
   void Update(Arithmetic& on, const Blocks& blocks, const UpdateInputs& inputs);
 
-  std::span<const std::byte> Values(const Blocks& blocks, ArrayId array) const;
+  // Returns the chunk's bytes in one of the blocks that it has, and puts such bytes back.
+  std::span<const std::byte> Stored(const Blocks& blocks, ArrayId block) const;
+  void Restore(const Blocks& blocks, ArrayId block, const std::byte* bytes);
+
+  // The rest take and give values as they travel, whatever their encoding.
   // Copies a whole array out, and never sees a part of a TakeSum.
   void CopyTo(const Blocks& blocks, ArrayId array, std::byte* out);
   size_t SizeBytes(ArrayId array, const Region& region = std::nullopt) const;
-  // `block` is the block that holds the array, or a copy of that block.
-  void Read(Arithmetic& on, const std::byte* block, ArrayId array, const Region& region,
+  // The blocks may be copies. Only the host reads an encoded array.
+  void Read(Arithmetic& on, const Blocks& blocks, ArrayId array, const Region& region,
             std::byte* out) const;
   void Write(const Blocks& blocks, ArrayId array, const Region& region, const std::byte* values);
 
@@ -111,6 +121,7 @@ class Chunk {
     uint64_t staged_by = 0;
     bool is_measured = false;
     bool is_replaced = false;
+    std::optional<float> kept_factor = std::nullopt;  // It is set while the sum is a kept push.
   };
 
   // Calls visit(index in the chunk, index in the region, count).
@@ -123,13 +134,20 @@ class Chunk {
   // Clears a sum that is left from an earlier attempt.
   kernels::UpdateArgs BeginUpdate(Arithmetic& on, const Blocks& blocks, const UpdateInputs& inputs)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void WriteNarrowWeights(const Blocks& blocks, size_t start, const std::byte* values,
+  void WidenKept(const Blocks& blocks) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  kernels::EncodedArray Encoded(const Blocks& blocks, ArrayId array) const;
+  // Writes floats to a trainable tensor's slot, or to its master and so to its weights too.
+  void WriteFloats(const Blocks& blocks, ArrayId array, size_t start, const float* values,
+                   size_t count) const;
+  // A master keeps its precision unless its weight changes.
+  void WriteNarrowWeights(const Blocks& blocks, size_t start, const uint16_t* values,
                           size_t count) const;
 
   Place place_;
   std::atomic<Role> role_ = Role::kPrimary;
   absl::Mutex mutex_;
   SumTag tag_ ABSL_GUARDED_BY(mutex_);
+  bool has_needed_floats_ ABSL_GUARDED_BY(mutex_) = false;
   Arithmetic::Squares squares_ ABSL_GUARDED_BY(mutex_);
 };
 

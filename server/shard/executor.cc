@@ -143,8 +143,11 @@ kernels::ProbedSquares Executor::ProbedSquares(const Chunk& chunk,
 
 absl::Status Executor::Serve(const Frame& frame) {
   // Writes are rare, and must keep undo copies and masters right, so the host does all of them.
+  // It also decodes the masters and slots that are fetched.
   const auto arena_of = [&](const ResolvedPiece& piece) {
-    return frame.request.has_write() ? nullptr : ArenaOf(piece.chunk->batch());
+    const bool is_encoded =
+        ArrayEncoding(piece.chunk->tensor(), piece.array) != kernels::Encoding::kFloat32;
+    return frame.request.has_write() || is_encoded ? nullptr : ArenaOf(piece.chunk->batch());
   };
   GpuWork work(gpu_tier_);
   std::vector<ResolvedPiece> relayed;

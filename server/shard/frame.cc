@@ -131,7 +131,8 @@ void Frame::Apply(const ResolvedPiece& piece, Arithmetic& on, const Blocks& bloc
   if (request.has_fetch() && piece.array == kSum && !chunk.Squares(attempt)) {
     on.Zero(values, piece.end_bytes - piece.offset_bytes);
   } else if (request.has_fetch()) {
-    chunk.Read(on, blocks[chunk.BlockOf(piece.array)], piece.array, piece.region, values);
+    if (piece.array == kSum) chunk.WidenSum(blocks);
+    chunk.Read(on, blocks, piece.array, piece.region, values);
   } else if (request.has_write()) {
     chunk.Write(blocks, piece.array, piece.region, values);
   } else if (request.has_forward()) {

@@ -39,6 +39,7 @@ absl::Status AddChecksums(const Store& store, const v1::Measure& command,
   const std::span<Chunk> all = store.chunks();
   const auto first = static_cast<int64_t>(command.first_chunk());
   Hasher hasher;
+  std::vector<std::byte> values;
   for (auto chunk = std::ranges::lower_bound(all, first, {}, &Chunk::number);
        chunk != all.end() && static_cast<uint64_t>(chunk->number() - first) < command.chunks();
        ++chunk) {
@@ -48,7 +49,8 @@ absl::Status AddChecksums(const Store& store, const v1::Measure& command,
     const TensorLayout& tensor = chunk->tensor();
     const ArrayId end = tensor.trainable() ? EndOfArrays(tensor) : kMaster;
     for (ArrayId array = kWeights; array < end; ++array) {
-      const std::span<const std::byte> values = chunk->Values(loan.blocks, array);
+      values.resize(chunk->SizeBytes(array));
+      chunk->CopyTo(loan.blocks, array, values.data());
       hasher.Add(values.data(), values.size());
     }
     v1::Measurement::Checksum& checksum = *measurement.add_checksums();

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/time/clock.h"
 #include "common/deadline.h"
 #include "common/protocol.h"
@@ -22,8 +23,14 @@ std::pair<ArrayId, ArrayId> ArraysOf(const TensorLayout& tensor, v1::Pin::Conten
   return {kMaster, contents == v1::Pin::CONTENTS_MASTERS ? kFirstSlot : EndOfArrays(tensor)};
 }
 
-size_t IndexOf(const Chunk& chunk, ArrayId array) {
-  return chunk.batch() * kMaxArrays + chunk.BlockOf(array);
+// Returns the indexes in a snapshot of the blocks from which the array is read.
+absl::InlinedVector<size_t, 2> IndexesOf(const Chunk& chunk, ArrayId array) {
+  absl::InlinedVector<size_t, 2> indexes;
+  const ArraySet blocks = chunk.BlocksOf(array);
+  for (ArrayId block = 0; block < kMaxArrays; ++block) {
+    if (blocks[block]) indexes.push_back(chunk.batch() * kMaxArrays + block);
+  }
+  return indexes;
 }
 
 }  // namespace
@@ -52,9 +59,10 @@ absl::Status Snapshots::Pin(uint64_t id, const v1::Pin& pin) {
     if (!chunk.is_primary() && id < kFirstRescueSnapshot) continue;
     const auto [first, end] = ArraysOf(chunk.tensor(), pin.contents());
     for (ArrayId array = first; array < end; ++array) {
-      Version& version = snapshot.blocks[IndexOf(chunk, array)];
-      version.state = Version::State::kInPlace;
-      version.unread_bytes += chunk.SizeBytes(array);
+      for (const size_t block : IndexesOf(chunk, array)) {
+        snapshot.blocks[block].state = Version::State::kInPlace;
+        snapshot.blocks[block].unread_bytes += chunk.SizeBytes(array);
+      }
     }
   }
   absl::MutexLock lock(&mutex_);
@@ -103,36 +111,47 @@ absl::StatusOr<Snapshots::Snapshot*> Snapshots::Find(uint64_t id) {
 
 absl::Status Snapshots::Read(uint64_t id, const Chunk& chunk, ArrayId array, const Region& region,
                              std::byte* out) {
-  const size_t block = IndexOf(chunk, array);
+  const auto indexes = IndexesOf(chunk, array);
   absl::ReaderMutexLock in_place(&batch_mutexes_[chunk.batch()]);
-  std::shared_ptr<const std::byte> copy;
+  std::array<std::shared_ptr<const std::byte>, kMaxArrays> copies;
+  Access uncopied = chunk.AccessToRead(array);
   {
     absl::MutexLock lock(&mutex_);
     ZEROD_ASSIGN_OR_RETURN(const Snapshot* snapshot, Find(id));
     const auto [first, end] = ArraysOf(chunk.tensor(), snapshot->pin.contents());
     if (array < first || array >= end) return Invalid("the snapshot does not hold these values");
-    if (snapshot->blocks[block].state == Version::State::kAbsent) {
-      return Fail(kAborted, "'", chunk.tensor().name(), "' was read from the snapshot before, and ",
-                  "--memory had no room to keep it any longer; take a new snapshot");
+    for (const size_t block : indexes) {
+      const Version& version = snapshot->blocks[block];
+      if (version.state == Version::State::kAbsent) {
+        return Fail(kAborted, "'", chunk.tensor().name(), "' was read from the snapshot before, ",
+                    "and --memory had no room to keep it any longer; take a new snapshot");
+      }
+      copies[block % kMaxArrays] = version.copy;
+      if (version.copy) uncopied.read.reset(block % kMaxArrays);
     }
-    copy = snapshot->blocks[block].copy;
   }
-  if (copy) {
-    chunk.Read(OnHost(), copy.get(), array, region, out);
-  } else {
-    ZEROD_ASSIGN_OR_RETURN(const Tier::Loan loan, store_.tier().Acquire(chunk.AccessToRead(array)));
-    chunk.Read(OnHost(), loan.blocks[chunk.BlockOf(array)], array, region, out);
+  {
+    Tier::Loan loan;
+    if (uncopied.read.any()) {
+      ZEROD_ASSIGN_OR_RETURN(loan, store_.tier().Acquire(uncopied));
+    }
+    for (ArrayId block = 0; block < kMaxArrays; ++block) {
+      if (copies[block]) loan.blocks[block] = const_cast<std::byte*>(copies[block].get());
+    }
+    chunk.Read(OnHost(), loan.blocks, array, region, out);
   }
 
   absl::MutexLock lock(&mutex_);
   ZEROD_ASSIGN_OR_RETURN(Snapshot * snapshot, Find(id));
-  Version& version = snapshot->blocks[block];
-  if (version.unread_bytes == 0) return absl::OkStatus();
-  version.unread_bytes -= std::min<size_t>(version.unread_bytes, chunk.SizeBytes(array, region));
-  (snapshot->is_save() ? last_saved_ : snapshot->last_read) = absl::Now();
-  if (version.unread_bytes > 0) return absl::OkStatus();
-  if (snapshot->is_save()) version = {};
-  changed_.SignalAll();
+  for (const size_t block : indexes) {
+    Version& version = snapshot->blocks[block];
+    if (version.unread_bytes == 0) continue;
+    version.unread_bytes -= std::min<size_t>(version.unread_bytes, chunk.SizeBytes(array, region));
+    (snapshot->is_save() ? last_saved_ : snapshot->last_read) = absl::Now();
+    if (version.unread_bytes > 0) continue;
+    if (snapshot->is_save()) version = {};
+    changed_.SignalAll();
+  }
   return absl::OkStatus();
 }
 

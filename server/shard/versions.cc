@@ -9,8 +9,11 @@ void Versions::SaveForUndo(Chunk& chunk, const Blocks& blocks, ArrayId array) {
   if (!has_weights_) return;
   if (array == kWeights) array = kMaster;  // The weights follow from the master.
   absl::MutexLock lock(&saving_);
-  const auto [entry, is_first] = undo_copies_.try_emplace({&chunk, array});
-  if (is_first) entry->second = memory_.Copy(chunk.Values(blocks, array));
+  for (ArrayId block = 0; block < kMaxArrays; ++block) {
+    if (!chunk.BlocksOf(array)[block]) continue;
+    const auto [entry, is_first] = undo_copies_.try_emplace({&chunk, block});
+    if (is_first) entry->second = memory_.Copy(chunk.Stored(blocks, block));
+  }
 }
 
 absl::Status Versions::OnRoster(const v1::Roster& roster) {
@@ -25,7 +28,7 @@ absl::Status Versions::OnRoster(const v1::Roster& roster) {
     }
     ZEROD_ASSIGN_OR_RETURN(const Tier::Loan loan,
                            store_.tier().Acquire(chunk->AccessToWrite(array)));
-    chunk->Write(loan.blocks, array, std::nullopt, copy.get());
+    chunk->Restore(loan.blocks, array, copy.get());
   }
   if (roster.writers().empty()) {
     undo_copies_.clear();

@@ -36,7 +36,7 @@ class Versions {
   // Until the first round has ended, there is nothing to undo.
   std::atomic<bool> has_weights_ = false;
   absl::Mutex saving_;
-  // A copy is null where there was no room for it.
+  // By chunk and block, as the bytes are stored. A copy is null where there was no room for it.
   std::map<std::pair<Chunk*, ArrayId>, std::shared_ptr<const std::byte>> undo_copies_;
 };
 

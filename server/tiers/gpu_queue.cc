@@ -10,6 +10,17 @@ namespace {
 // The GPU starts on this many tasks while the rest are collected.
 constexpr size_t kMostWaitingTasks = 1024;
 
+kernels::cuda::UpdateTask TaskOf(const kernels::UpdateArgs& args) {
+  return {.sum = static_cast<const float*>(args.sum),
+          .master = args.master,
+          .slots = args.slots,
+          .model = args.model,
+          .count = static_cast<uint32_t>(args.count),
+          .trust_ratio = args.trust_ratio,
+          .encodings = args.encodings,
+          .noise = args.noise};
+}
+
 }  // namespace
 
 template <typename Task>
@@ -54,17 +65,12 @@ GpuQueue::UpdateGroup& GpuQueue::FindGroup(const Hyperparameters& hyperparameter
 }
 
 void GpuQueue::Update(const Hyperparameters& hyperparameters, const kernels::UpdateArgs& args) {
-  const auto count = static_cast<uint32_t>(args.count);
-  Add(FindGroup(hyperparameters, args).tasks,
-      {args.sum, args.master, args.slots, args.model, count, args.trust_ratio});
+  Add(FindGroup(hyperparameters, args).tasks, TaskOf(args));
 }
 
 void GpuQueue::Probe(const Hyperparameters& hyperparameters, const kernels::UpdateArgs& args,
                      Squares& squares) {
-  const std::array<const float*, kMaxSlots> slots{args.slots[0], args.slots[1]};
-  Add(FindGroup(hyperparameters, args).probes,
-      {args.sum, args.master, slots, arena_.tiles(squares.index),
-       static_cast<uint32_t>(args.count)});
+  Add(FindGroup(hyperparameters, args).probes, {TaskOf(args), arena_.tiles(squares.index)});
 }
 
 void GpuQueue::Flush() {

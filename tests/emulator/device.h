@@ -59,6 +59,13 @@ T __shfl_xor_sync(uint32_t mask, T value, uint32_t bits) {
   return zerod::emulator::Shuffle(mask, value, threadIdx.x % kWarpThreads ^ bits);
 }
 
+inline int __any_sync(uint32_t mask, int holds) {
+  for (uint32_t bit = 1; bit < zerod::emulator::kWarpThreads; bit *= 2) {
+    holds |= __shfl_xor_sync(mask, holds, bit);
+  }
+  return holds;
+}
+
 template <typename... Parameters>
 cudaError_t cudaLaunchKernel(void (*kernel)(Parameters...), dim3 blocks, dim3 threads,
                              void** parameters, size_t /*shared_bytes*/, cudaStream_t stream) {

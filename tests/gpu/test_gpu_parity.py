@@ -141,6 +141,24 @@ def test_a_tensor_that_is_larger_than_all_transfer_buffers(attach, tier):
     check_engine(engine, reference)
 
 
+@pytest.mark.parametrize("state", ["fp32", "bf16", core("int8")])
+def test_each_state_has_the_cpu_tiers_bits_and_saves_them(attach, tmp_path, state):
+    lengths, results = {"large": 300_001, "few": 3}, []
+    for tier in ("gpu", "cpu"):
+        config = config_for(tier, clip=0, **BF16)
+        for numbers in (range(2), range(2, 4)):
+            engine = attach(dot(lengths), config, state=state)
+            if numbers.start > 0:
+                engine.load_checkpoint(tmp_path / tier)
+            for step in numbers:
+                train(engine, [gradients(step, lengths=lengths, dtype=torch.bfloat16)])
+            engine.save_checkpoint(tmp_path / tier)
+        assert route(engine) == usual_route(tier)
+        results.append(engine.full_state_dict())
+    assert_same(*results)
+    assert not torch.equal(results[0]["large"], dot(lengths).large.cpu())
+
+
 def test_sgd_with_momentum(attach):
     settings = {"lr": 0.5, "momentum": 0.9, "nesterov": True, "weight_decay": 0.01}
     model = tiny()

@@ -24,6 +24,10 @@ enum class TensorKind {
 // The numbers are those of zerod.v1.Tier.
 enum class Tier { kCpu, kNvme, kGpu };
 
+// How exactly the daemons keep masters and slots, which always travel as floats. All but the first
+// lose precision. The numbers are those of zerod.v1.StatePrecision.
+enum class StatePrecision { kFp32, kBf16, kInt8 };
+
 enum class Transport { kAuto, kShm, kGrpc, kNccl };
 
 // The numbers are those of zerod.v1.Outcome.
@@ -69,6 +73,7 @@ struct JobSpec {
   std::string description = {};
   // Unless it is empty, each group has its own rule in place of `rule`.
   std::vector<RuleSpec> group_rules = {};
+  StatePrecision state_precision = StatePrecision::kFp32;
 };
 
 // Consecutive chunks of a tensor, which are a stretch of its flattened values.

@@ -25,6 +25,8 @@ struct RuleDescription {
     // If set, only values in which this hyperparameter is neither 0 nor false use the slot, and a
     // group that never has such values may go without it.
     std::string_view needed_by = {};
+    // A group that has this slot keeps all its state exactly, whatever the job's precision.
+    bool must_be_exact = false;
   };
 
   std::string_view name;
@@ -177,7 +179,8 @@ inline RuleDescription Describe(RmsProp& rmsprop) {
            {"momentum", &rmsprop.momentum},
            {"centered", &rmsprop.centered},
            {"maximize", &rmsprop.maximize}},
-          {{"square_avg"}, {"momentum_buffer", "momentum"}, {"grad_avg", "centered"}}};
+          // Rounding could cancel the difference of two averages, by which a centered step divides.
+          {{"square_avg"}, {"momentum_buffer", "momentum"}, {"grad_avg", "centered", true}}};
 }
 
 // The master becomes the sum, for a tensor whose optimizer runs in a trainer and pushes its result.

@@ -98,15 +98,15 @@ def estimate(
     backup_bytes = parameters * _MASTER_BYTES + results_bytes
     forward_bytes = backup_bytes * (config.replicas - 1) // daemons
 
-    def footprint(budget: int) -> _native.Footprint:
-        tier, words = _native.Tier[config.tier], math.ceil(shard_elements * words_each)
-        return _native.shard_footprint(shard_elements, dtype_name, rule, slots, words, tier, budget)
-
-    gpu_bytes = 0
-    if config.tier == "gpu":
-        gpu_bytes = shard_elements * (
-            _MASTER_BYTES * (2 + len(slots)) + dtype.itemsize % _MASTER_BYTES
+    def footprint(budget: int, tier: str = config.tier) -> _native.Footprint:
+        precision, words = _native.StatePrecision[config.state], shard_elements * words_each
+        state = rule, slots, precision, math.ceil(words)
+        return _native.shard_footprint(
+            shard_elements, dtype_name, *state, _native.Tier[tier], budget
         )
+
+    # The nvme tier has all of the state on disk, and nothing else.
+    gpu_bytes = footprint(0, "nvme").disk_bytes if config.tier == "gpu" else 0
 
     least_bytes = 0
     for _ in range(4):  # The nvme tier has more buffers in a larger budget.
@@ -132,6 +132,11 @@ def estimate(
         push_bytes=costs.push_bytes + results_bytes // trainers,
         fetch_bytes=costs.fetch_bytes + inputs_bytes // trainers,
     )
+    # A daemon keeps a chunk's only push as it is, and leaves the other half of its sum untouched.
+    is_kept = trainers * costs.pushes == config.replicas == 1 and rule != "assign"
+    is_kept &= config.tier == "cpu" and costs.push_bytes == parameters * torch.bfloat16.itemsize
+    untouched_bytes = shard_elements * dtype.itemsize * (is_kept and dtype == torch.bfloat16)
+    resident_bytes = shard.memory_bytes - gpu_bytes - untouched_bytes
     read_bytes, reread_bytes, write_bytes = _disk_traffic(
         shard,
         cache_bytes,
@@ -151,7 +156,7 @@ def estimate(
         daemons=daemons,
         replicas=config.replicas,
         trainer_memory_bytes=costs.memory_bytes + daemons * lanes_bytes,
-        daemon_memory_bytes=shard.memory_bytes - gpu_bytes + cache_bytes + all_lanes_bytes,
+        daemon_memory_bytes=resident_bytes + cache_bytes + all_lanes_bytes,
         daemon_budget_bytes=budget_bytes,
         daemon_least_budget_bytes=least_bytes,
         daemon_disk_bytes=shard.disk_bytes,
@@ -247,5 +252,5 @@ def _disk_traffic(
     weights_bytes = max(0, shard.cached_bytes - cache_bytes - sums_bytes)
     pass_bytes = shard.disk_bytes - shard.cached_bytes + sums_bytes
     push_bytes = sums_bytes * (pushes - 1)
-    read_bytes = (pass_bytes + weights_bytes * (dtype == torch.float32)) * passes + push_bytes
+    read_bytes = (pass_bytes + weights_bytes * (dtype != torch.float16)) * passes + push_bytes
     return read_bytes, weights_bytes, pass_bytes + push_bytes + weights_bytes

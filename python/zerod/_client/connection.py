@@ -43,6 +43,7 @@ class Connection:
         _check_launch(config, launch, min_trainers)
         self.device = device
         self.schema = schema
+        self._precision = _native.StatePrecision[config.state]
         accelerator = _accelerator_of(device)
         # zerod's loader deals a void step again, and a private daemon never restarts.
         keeps_batches = config.loader is None and config.address is not None
@@ -101,6 +102,7 @@ class Connection:
                 deterministic=config.deterministic,
                 credentials=credentials,
                 replicas=config.replicas,
+                state=self._precision,
             )
             schema.take_slots(trainer.admission.slots)
             self.team_loss = TeamLoss(None if team_info is None else trainer, config.elastic)
@@ -125,7 +127,8 @@ class Connection:
         rules, states = schema.rules(), schema.list_states(tensors)
         specs = specs_of(tensors, states)
         self.review_gpu_memory(tensors)
-        self.trainer.amend(specs, rules, sources + schema.sources_of(states, sources), description)
+        all_sources = sources + schema.sources_of(states, sources)
+        self.trainer.amend(specs, rules, all_sources, description, self._precision)
         schema.adopt(rules, states)
 
     def _on_resume(self) -> None:

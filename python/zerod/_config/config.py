@@ -53,6 +53,7 @@ _STAGE3_KEYS = tuple(
     )
 )
 _BUCKET_KEYS = ("zero_optimization.reduce_bucket_size", "zero_optimization.allgather_bucket_size")
+_BF16_STATE_KEYS = ("bf16.bf16_master_weights_and_grads", "bf16.bf16_optimizer_states")
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _DYNAMIC_SCALE_KEYS = (
     "fp16.initial_scale_power",
@@ -113,6 +114,7 @@ def load_config(
         teamwork=teamwork,
         on_gpu=on_gpu,
         tier=tier,
+        state=_state(settings, trains),
         gpu_memory_bytes=settings["zerod.gpu_memory"],
         cuda_ipc=settings["zerod.cuda_ipc"],
         nvme_path=nvme_path,
@@ -244,6 +246,19 @@ def _tier(
     if not sets_daemon:
         settings.ignore(["zerod.gpu_memory"])
     return "gpu"
+
+
+def _state(settings: Settings, trains: bool) -> Literal["fp32", "bf16", "int8"]:
+    """DeepSpeed's keys ask for bf16 state, unless zerod's own says otherwise."""
+    if not trains:
+        settings.ignore(["zerod.state", *_BF16_STATE_KEYS])
+        return "fp32"
+    if "zerod.state" in settings.given or not settings["bf16.enabled"]:
+        settings.ignore(_BF16_STATE_KEYS)
+    elif any(settings[key] for key in _BF16_STATE_KEYS):
+        return "bf16"
+    state: Literal["fp32", "bf16", "int8"] = settings["zerod.state"]
+    return state
 
 
 def _nvme(settings: Settings, releases: bool, sets_daemon: bool) -> tuple[bool, str | None]:

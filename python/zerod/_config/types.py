@@ -94,6 +94,7 @@ class Config:
     teamwork: Teamwork
     on_gpu: bool
     tier: Literal["gpu", "cpu", "nvme"]
+    state: Literal["fp32", "bf16", "int8"]  # How exactly the daemons keep masters and slots.
     gpu_memory_bytes: int | None  # For a private daemon.
     cuda_ipc: bool
     nvme_path: str | None  # For a private daemon.

@@ -7,6 +7,8 @@ from typing import Any
 
 import transformers
 
+from zerod._compat.transformers.optim_names import asks_for_int8
+from zerod._config.reading import read
 from zerod._launch.ranks import Launch
 from zerod.hf._document import NODE_LOCAL, Document
 
@@ -81,6 +83,8 @@ def make_document(args: Any, source: object) -> Document:
         }
     )
     document.fill({"scheduler.params.warmup_min_lr": 0})
+    if asks_for_int8(args, read(source or DEFAULT_CONFIG)):
+        document.put("zerod.state", "int8")
     if args.save_on_each_node:
         document.put(NODE_LOCAL, True)
     return document

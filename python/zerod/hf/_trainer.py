@@ -20,6 +20,7 @@ from zerod._base.logs import log, warn_once
 from zerod._base.replacing import replacing
 from zerod._checkpoint.storage import Storage
 from zerod._compat.deepspeed_engine import DeepSpeedEngine
+from zerod._compat.transformers.optim_names import class_with_a_rule
 from zerod._compat.transformers.resumption import resuming
 from zerod._engine.engine import Engine, open_engines
 from zerod._optim.builder import optimizer_from_config
@@ -38,7 +39,6 @@ from zerod.hf._folders import (
     newest_complete,
 )
 from zerod.hf._nodes import complete_everywhere, shares_disk_with_lower_writer
-from zerod.hf._optim_names import class_with_a_rule
 from zerod.hf._optimizer import EngineOptimizer
 from zerod.hf._preemption import SaveAfterStep
 

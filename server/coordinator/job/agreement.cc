@@ -67,6 +67,10 @@ std::optional<std::string> SpecDifference(const v1::JobSpec& job, const v1::JobS
     if (Same(own, other) || (may_lack_slots && IsPartOf(other, own))) continue;
     return Contrast("the rule " + ToString(other), ToString(own));
   }
+  if (job.state_precision() != offered.state_precision()) {
+    return Contrast(ToString(offered.state_precision()) + " optimizer state",
+                    ToString(job.state_precision()));
+  }
   if (job.groups() != offered.groups()) {
     return Contrast(absl::StrCat(offered.groups(), " parameter groups"),
                     absl::StrCat(job.groups()));

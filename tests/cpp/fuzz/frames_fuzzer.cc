@@ -142,7 +142,8 @@ class Bench {
           std::string& whole = values[{chunk.tensor_id(), array}];
           whole.resize(tensor.elements() * width);
           if (array == kSum && !chunk.Squares(stamp_.attempt())) continue;
-          const std::span<const std::byte> bytes = chunk.Values(hold.blocks, array);
+          std::vector<std::byte> bytes(chunk.SizeBytes(array));
+          chunk.CopyTo(hold.blocks, array, bytes.data());
           whole.replace(tensor.ChunkStart(chunk.index()) * width, bytes.size(),
                         reinterpret_cast<const char*>(bytes.data()), bytes.size());
         }

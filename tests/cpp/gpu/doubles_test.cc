@@ -158,13 +158,12 @@ TEST_F(FakeGpuTest, KernelsGiveTheReferencesBits) {
                                                        gradient.data(), 0.5, sum.data(), kCount);
   const kernels::Rule rule =
       kernels::MomentumRule{.gradient = {.sum_factor = 2}, .lr = 0.1, .first_update = true};
-  kernels::reference::UpdateFrom(0, rule,
-                                 {.sum = sum.data(),
-                                  .master = master.data(),
-                                  .slots = {momentum.data()},
-                                  .model_dtype = DType::kBFloat16,
-                                  .model = model.data(),
-                                  .count = kCount});
+  kernels::reference::UpdateBy(rule, {.sum = sum.data(),
+                                      .master = master.data(),
+                                      .slots = {momentum.data()},
+                                      .model_dtype = DType::kBFloat16,
+                                      .model = model.data(),
+                                      .count = kCount});
 
   const auto array = [&](size_t index) { return user_.At<float>(index << 16); };
   auto* tiles = user_.At<double>(1 << 20);

@@ -29,6 +29,33 @@ void Resolve(Footprint& footprint, Void*& values, size_t count, Access::Mode mod
   values = footprint.OnGpu(values, count * SizeBytes(dtype), mode, SizeBytes(dtype)).start;
 }
 
+void ResolveArrays(Footprint& footprint, cuda::UpdateTask& task, size_t slots, DType model_dtype,
+                   Access::Mode mode) {
+  const auto resolve = [&](void*& array, kernels::Encoding encoding) {
+    const size_t alignment = std::max(kernels::CodeBytes(encoding), sizeof(kernels::RowHeader));
+    array = footprint.OnGpu(array, EncodedBytes(encoding, task.count), mode, alignment).start;
+  };
+  footprint.Require(task.count <= cuda::kMaxTaskElements, kTooLong);
+  const bool is_in_place = task.sum == task.master;
+  if (!is_in_place) Resolve(footprint, task.sum, task.count, Access::kRead);
+  resolve(task.master, task.encodings.master);
+  if (is_in_place) task.sum = static_cast<float*>(task.master);
+  for (size_t slot = 0; slot < slots; ++slot) resolve(task.slots[slot], task.encodings.slots);
+  if (model_dtype != DType::kFloat32) Resolve(footprint, task.model, task.count, mode, model_dtype);
+}
+
+kernels::UpdateArgs ArgsOf(const cuda::UpdateTask& task, DType model_dtype) {
+  return {.sum = task.sum,
+          .master = task.master,
+          .slots = task.slots,
+          .model_dtype = model_dtype,
+          .model = task.model,
+          .count = task.count,
+          .trust_ratio = task.trust_ratio,
+          .encodings = task.encodings,
+          .noise = task.noise};
+}
+
 size_t TilesOf(size_t count) { return (count + cuda::kTileElements - 1) / cuda::kTileElements; }
 
 void SumTiles(const float* values, size_t count, double* tiles, size_t width = 1) {
@@ -184,30 +211,13 @@ absl::Status FakeStream::Launch(std::span<const cuda::HashTask> tasks) {
 
 absl::Status FakeStream::Launch(const kernels::Rule& rule, DType model_dtype,
                                 std::span<const cuda::UpdateTask> tasks) {
-  const size_t slots = std::visit([]<typename R>(const R&) { return R::kSlots; }, rule);
   return LaunchEach(
       "update kernel", &FakeCounters::update_launches, tasks,
       [&](Footprint& footprint, cuda::UpdateTask& task) {
-        footprint.Require(task.count <= cuda::kMaxTaskElements, kTooLong);
-        const bool is_in_place = task.sum == task.master;
-        if (!is_in_place) Resolve(footprint, task.sum, task.count, Access::kRead);
-        Resolve(footprint, task.master, task.count, Access::kWrite);
-        if (is_in_place) task.sum = task.master;
-        for (size_t slot = 0; slot < slots; ++slot) {
-          Resolve(footprint, task.slots[slot], task.count, Access::kWrite);
-        }
-        if (model_dtype == DType::kFloat32) return;
-        Resolve(footprint, task.model, task.count, Access::kWrite, model_dtype);
+        ResolveArrays(footprint, task, kernels::SlotsOf(rule), model_dtype, Access::kWrite);
       },
       [rule, model_dtype](const cuda::UpdateTask& task) {
-        reference::UpdateFrom(0, rule,
-                              {.sum = task.sum,
-                               .master = task.master,
-                               .slots = task.slots,
-                               .model_dtype = model_dtype,
-                               .model = task.model,
-                               .count = task.count,
-                               .trust_ratio = task.trust_ratio});
+        reference::UpdateBy(rule, ArgsOf(task, model_dtype));
       });
 }
 
@@ -216,22 +226,16 @@ absl::Status FakeStream::Launch(const kernels::LambRule& rule,
   return LaunchEach(
       "probe kernel", &FakeCounters::norm_launches, tasks,
       [](Footprint& footprint, cuda::ProbeTask& task) {
-        footprint.Require(task.count <= cuda::kMaxTaskElements, kTooLong);
-        for (const float** run : {&task.sum, &task.master, &task.slots[0], &task.slots[1]}) {
-          Resolve(footprint, *run, task.count, Access::kRead);
-        }
-        Resolve(footprint, task.tiles, (TilesOf(task.count) + 1) / 2 * 2, Access::kWrite);
+        const bool reads_weights = kernels::IsRemainder(task.arrays.encodings.master);
+        ResolveArrays(footprint, task.arrays, kernels::LambRule::kSlots,
+                      reads_weights ? DType::kBFloat16 : DType::kFloat32, Access::kRead);
+        Resolve(footprint, task.tiles, (TilesOf(task.arrays.count) + 1) / 2 * 2, Access::kWrite);
       },
       [rule](const cuda::ProbeTask& task) {
-        const kernels::UpdateArgs args{
-            .sum = task.sum,
-            .master = const_cast<float*>(task.master),
-            .slots = {const_cast<float*>(task.slots[0]), const_cast<float*>(task.slots[1])},
-            .count = task.count};
-        std::vector<float> directions(task.count);
-        reference::DirectionsFrom(0, rule, args, directions.data());
-        SumTiles(task.master, task.count, task.tiles, 2);
-        SumTiles(directions.data(), task.count, task.tiles + 1, 2);
+        const auto [weights, directions] =
+            reference::ValuesToProbe(rule, ArgsOf(task.arrays, DType::kFloat32));
+        SumTiles(weights.data(), weights.size(), task.tiles, 2);
+        SumTiles(directions.data(), directions.size(), task.tiles + 1, 2);
       });
 }
 

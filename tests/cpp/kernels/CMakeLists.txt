@@ -1,6 +1,6 @@
 find_package(hwy CONFIG REQUIRED)
 
-add_executable(kernels_test reference_test.cc simd_test.cc thread_pool_test.cc)
+add_executable(kernels_test encodings_test.cc reference_test.cc simd_test.cc thread_pool_test.cc)
 target_link_libraries(kernels_test
   PRIVATE zerod_kernels absl::synchronization hwy::hwy GTest::gtest_main)
 gtest_discover_tests(kernels_test)

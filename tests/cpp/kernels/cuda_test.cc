@@ -193,36 +193,41 @@ TEST_F(CudaKernels, TilesDependOnTheValuesAlone) {
 // Tasks for one launch. Arrays that the rule or the type has no use for are null.
 class Updates {
  public:
-  Updates(Arena& arena, const Rule& rule, DType dtype)
-      : arena_(arena), rule_(rule), dtype_(dtype) {}
+  Updates(Arena& arena, const Rule& rule, DType dtype, Encodings encodings = {})
+      : arena_(arena), rule_(rule), dtype_(dtype), encodings_(encodings) {}
 
   // Without `weights`, the sums are the masters too.
   void Add(const Case& c, std::span<const float> sums,
            std::optional<std::span<const float>> weights) {
     const Array sum = arena_.AddNarrowed(DType::kFloat32, sums, c.offsets[0]);
+    const Array model =
+        dtype_ == DType::kFloat32 ? Array{} : arena_.Add(dtype_, c.count, c.offsets[2]);
     const Array master =
-        weights ? arena_.AddNarrowed(DType::kFloat32, *weights, c.offsets[1]) : sum;
+        weights ? AddEncoded(encodings_.master, *weights, c.offsets[1], model.host) : sum;
     std::array<Array, kMaxSlots> slots;
     for (size_t s = 0; s < std::visit([](auto rule) { return rule.kSlots; }, rule_); ++s) {
       std::vector<float> values = Values(c);
       if (HasRootTaken(rule_, s))
         std::ranges::for_each(values, [](float& value) { value = std::abs(value); });
-      slots[s] = arena_.AddNarrowed(DType::kFloat32, values, c.offsets[3 + s]);
+      slots[s] = AddEncoded(encodings_.slots, values, c.offsets[3 + s], nullptr);
     }
-    const Array model =
-        dtype_ == DType::kFloat32 ? Array{} : arena_.Add(dtype_, c.count, c.offsets[2]);
+    const Noise noise = Noise::OfUpdate(3).From(tasks_.size());
     const float trust_ratio = 0.1F * static_cast<float>(tasks_.size() % 17);
     tasks_.push_back({.sum = sum.OnGpu<float>(),
                       .master = master.OnGpu<float>(),
                       .model = model.gpu,
                       .count = c.count,
-                      .trust_ratio = trust_ratio});
+                      .trust_ratio = trust_ratio,
+                      .encodings = encodings_,
+                      .noise = noise});
     on_host_.push_back({.sum = sum.OnHost<float>(),
                         .master = master.OnHost<float>(),
                         .model_dtype = dtype_,
                         .model = model.host,
                         .count = c.count,
-                        .trust_ratio = trust_ratio});
+                        .trust_ratio = trust_ratio,
+                        .encodings = encodings_,
+                        .noise = noise});
     for (size_t s = 0; s < kMaxSlots; ++s) {
       tasks_.back().slots[s] = slots[s].OnGpu<float>();
       on_host_.back().slots[s] = slots[s].OnHost<float>();
@@ -232,7 +237,7 @@ class Updates {
   void Check(gpu::Stream& stream) {
     ASSERT_TRUE(Ok(arena_.Upload()));
     ASSERT_TRUE(Ok(stream.Launch(rule_, dtype_, tasks_)));
-    for (const UpdateArgs& args : on_host_) reference::UpdateFrom(0, rule_, args);
+    for (const UpdateArgs& args : on_host_) reference::UpdateBy(rule_, args);
     ASSERT_TRUE(Ok(arena_.Download()));
     EXPECT_TRUE(arena_.Matches()) << Name(dtype_);
   }
@@ -243,7 +248,7 @@ class Updates {
     std::vector<ProbeTask> probes;
     for (const UpdateTask& task : tasks_) {
       auto* const own = tiles.emplace_back(arena_.Add(DType::kFloat64, kTiles, 0)).OnGpu<double>();
-      probes.push_back({task.sum, task.master, {task.slots[0], task.slots[1]}, own, task.count});
+      probes.push_back({task, own});
     }
     ASSERT_TRUE(Ok(arena_.Upload()));
     ASSERT_TRUE(Ok(stream.Launch(std::get<LambRule>(rule_), probes)));
@@ -261,9 +266,18 @@ class Updates {
   }
 
  private:
+  Array AddEncoded(Encoding encoding, std::span<const float> values, size_t offset, void* weights) {
+    if (encoding == Encoding::kFloat32) return arena_.AddNarrowed(DType::kFloat32, values, offset);
+    const Array array =
+        arena_.Add(DType::kInt16, EncodedBytes(encoding, values.size()) / 2, offset);
+    Encode({encoding, array.host, weights, values.size()}, 0, values.size(), values.data());
+    return array;
+  }
+
   Arena& arena_;
   const Rule rule_;
   const DType dtype_;
+  const Encodings encodings_;
   std::vector<UpdateTask> tasks_;
   std::vector<UpdateArgs> on_host_;
 };
@@ -282,6 +296,41 @@ TEST_F(CudaKernels, Update) {
         updates.Check(*stream_);
       }
     }
+  }
+}
+
+// A NaN's sign may differ between backends, and codes do not show which they are, so these have
+// none.
+TEST_F(CudaKernels, UpdateAndProbeEncodedState) {
+  const std::vector<Hyperparameters> rules{Adam{.lr = 0.02, .weight_decay = 0.1}, AmsGrad{}, Lion{},
+                                           Lamb{.weight_decay = 0.1}, Sgd{.lr = 0.1}};
+  for (const Encodings encodings : kEveryEncodings) {
+    const DType dtype = IsRemainder(encodings.master) ? DType::kBFloat16 : DType::kFloat16;
+    for (const Hyperparameters& rule : rules) {
+      Arena arena(*gpu_, *stream_);
+      Updates updates(arena, PrepareRule(rule, 1, 1), dtype, encodings);
+      for (const Case& c : Cases()) {
+        if (!c.special && c.count < kMaxTaskElements) {
+          updates.Add(c, Values(c), Values(c));
+        }
+      }
+      if (const Lamb* const lamb = std::get_if<Lamb>(&rule)) updates.CheckProbe(*stream_, *lamb);
+      updates.Check(*stream_);
+    }
+  }
+}
+
+TEST_F(CudaKernels, UpdateSplitsEveryTie) {
+  std::vector<float> masters = RoundingCases();
+  std::erase_if(masters, [](float each) { return std::isnan(each) || Bits(each) >> 16 & 0x78; });
+  for (size_t i = 0; i < masters.size(); i += 5) {
+    if (std::isfinite(masters[i])) masters[i] = std::bit_cast<float>(0x3F804321 + uint32_t(i % 3));
+  }
+  for (const Encoding encoding : {Encoding::kRemainder16, Encoding::kRemainder8}) {
+    Arena arena(*gpu_, *stream_);
+    Updates updates(arena, PrepareRule(Assign{}, 1, 1), DType::kBFloat16, {encoding});
+    updates.Add({static_cast<uint32_t>(masters.size())}, masters, masters);
+    updates.Check(*stream_);
   }
 }
 
@@ -393,7 +442,7 @@ TEST_F(CudaKernels, StayWithinExactAllocations) {
     const AccumulateTask add{model, sum, tiles, 1, count, DType::kBFloat16, SumMode::kAdd};
     const NormTask norm{sum, tiles, count};
     const UpdateTask update{sum, floats(), {floats(), floats()}, model, count};
-    const ProbeTask probe{sum, floats(), {floats(), floats()}, allocate(0.0, 2), count};
+    const ProbeTask probe{update, allocate(0.0, 2)};
     const CopyTask copy{allocate(std::byte{}, size_t{2} * count), model, 2 * count};
     const HashTask hash{model, allocate(uint64_t{}, 1), 0, 2 * count};
     EXPECT_TRUE(Ok(stream_->Launch({&add, 1})));

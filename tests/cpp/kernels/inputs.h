@@ -8,6 +8,7 @@
 #include <random>
 #include <vector>
 
+#include "kernels/kernels.h"
 #include "kernels/rules.h"
 #include "zerod/dtype.h"
 #include "zerod/optimizer.h"
@@ -46,6 +47,35 @@ inline std::vector<float> RoundingCases() {
   }
   return values;
 }
+
+// Every pair that a daemon uses, besides plain floats.
+inline constexpr std::array<Encodings, 5> kEveryEncodings{
+    {{Encoding::kRemainder16, Encoding::kFloat32},
+     {Encoding::kRemainder16, Encoding::kBFloat16},
+     {Encoding::kRemainder8, Encoding::kBlock8},
+     {Encoding::kFloat32, Encoding::kBFloat16},
+     {Encoding::kFloat32, Encoding::kBlock8}}};
+
+// An encoded array in memory of its exact size, so that the sanitizers see any stray access.
+struct StoredArray {
+  StoredArray(Encoding how, size_t count)
+      : encoding(how), codes(EncodedBytes(how, count)), weights(count) {}
+  StoredArray(Encoding how, const std::vector<float>& values) : StoredArray(how, values.size()) {
+    Encode(array(), 0, values.size(), values.data());
+  }
+  bool operator==(const StoredArray&) const = default;
+
+  EncodedArray array() { return {encoding, codes.data(), weights.data(), weights.size()}; }
+  std::vector<float> Values() {
+    std::vector<float> values(weights.size());
+    Decode(array(), 0, values.size(), values.data());
+    return values;
+  }
+
+  Encoding encoding;
+  std::vector<uint8_t> codes;
+  std::vector<uint16_t> weights;
+};
 
 // Whether the rule takes the square root of that slot, which must then not be negative.
 inline bool HasRootTaken(const Rule& rule, size_t slot) {

@@ -230,7 +230,7 @@ struct State {
   // Whatever the rule and dtype do not need is null.
   UpdateArgs Args(const Hyperparameters& rule, int64_t update_count) {
     const size_t used = std::visit([](auto own) { return own.kSlots; }, PrepareRule(rule, 1, 1));
-    std::array<float*, kMaxSlots> pointers{};
+    std::array<void*, kMaxSlots> pointers{};
     for (size_t s = 0; s < used; ++s) pointers[s] = slots[s].floats();
     return {.sum = sum.floats(),
             .sum_factor = 0.7F,
@@ -274,6 +274,103 @@ TEST_P(SimdTest, Updates) {
       }
     }
   });
+}
+
+TEST_P(SimdTest, EncodesEveryTie) {
+  std::vector<float> values = RoundingCases();
+  std::shuffle(values.end() - 50000, values.end(), std::mt19937(1));
+  values.resize(values.size() - 3);
+  for (const Encoding encoding :
+       {Encoding::kBFloat16, Encoding::kBlock8, Encoding::kRemainder16, Encoding::kRemainder8}) {
+    StoredArray got(encoding, values);
+    StoredArray expected(encoding, values.size());
+    EncodeSpan(reference::kCodec, expected.array(), 0, values.size(), values.data());
+    ASSERT_TRUE(got == expected);
+    std::vector<float> decoded(values.size());
+    DecodeSpan(reference::kCodec, expected.array(), 0, decoded.size(), decoded.data());
+    ASSERT_TRUE(std::ranges::equal(got.Values(), decoded, {}, Bits, Bits));
+  }
+}
+
+TEST_P(SimdTest, KeepsAGradientAsIfItWereSummed) {
+  ForEachCase([](DType /*dtype*/, const Case& c) {
+    Array gradient = c.Make(DType::kBFloat16, 1);
+    Array got = c.Make(DType::kFloat32, 0);
+    Array expected = got;
+    ASSERT_PRED2(Array::Same, Keep(gradient.data(), 0.3F, got.data(), c.count),
+                 reference::Accumulate(SumMode::kStart, DType::kBFloat16, gradient.data(), 0.3F,
+                                       expected.floats(), c.count));
+    WidenKept(0.3F, got.data(), c.count);
+    ASSERT_TRUE(got.Matches(expected));
+  });
+}
+
+// The reference gets a sum of floats, and the target the gradient that it was made from.
+TEST_P(SimdTest, UpdatesEncodedState) {
+  constexpr size_t kCount = 4 * kRowElements + 37;
+  Array gradient(DType::kBFloat16, Normal(kCount, 1), 0);
+  std::vector<float> sum(kCount);
+  reference::Accumulate(SumMode::kStart, DType::kBFloat16, gradient.data(), 0.3F, sum.data(),
+                        kCount);
+  for (const Encodings encodings : kEveryEncodings) {
+    for (const Hyperparameters& rule : EveryRule()) {
+      std::vector got(1 + kMaxSlots, StoredArray(encodings.slots, kCount));
+      got[0] = StoredArray(encodings.master, Normal(kCount, 2));
+      std::vector expected = got;
+      for (const int64_t update_count : {1, 2, 3}) {
+        const auto args_of = [&](std::vector<StoredArray>& state, bool is_kept) {
+          return UpdateArgs{
+              .sum = is_kept ? gradient.data() : sum.data(),
+              .master = state[0].codes.data(),
+              .slots = {state[1].codes.data(), state[2].codes.data(), state[3].codes.data()},
+              .model_dtype = IsRemainder(encodings.master) ? DType::kBFloat16 : DType::kFloat16,
+              .model = state[0].weights.data(),
+              .update_count = update_count,
+              .count = kCount,
+              .encodings = encodings,
+              .noise = Noise::OfUpdate(update_count).From(77),
+              .kept_factor = is_kept ? std::optional(0.3F) : std::nullopt};
+        };
+        if (std::holds_alternative<Lamb>(rule)) {
+          const ProbedSquares probed = Probe(rule, args_of(got, true));
+          const ProbedSquares right = reference::Probe(rule, args_of(expected, false));
+          ASSERT_EQ(probed.weights, right.weights);
+          ASSERT_EQ(probed.direction, right.direction);
+        }
+        Update(rule, args_of(got, true));
+        reference::Update(rule, args_of(expected, false));
+        ASSERT_TRUE(got == expected);
+      }
+    }
+  }
+}
+
+TEST_P(SimdTest, SplittingTheMastersChangesNoBitOfAnUpdate) {
+  constexpr size_t kCount = 40 * kRowElements + 5;
+  for (const Hyperparameters& rule : EveryRule()) {
+    std::vector<float> whole = Normal(kCount, 0);
+    std::vector<uint16_t> weights(kCount);
+    StoredArray split(Encoding::kRemainder16, whole);
+    std::vector slots(2 * kMaxSlots, std::vector<float>(kCount));
+    for (const int64_t update_count : {1, 2}) {
+      const std::vector<float> sum = Normal(kCount, update_count);
+      UpdateArgs args{.sum = sum.data(),
+                      .master = whole.data(),
+                      .slots = {slots[0].data(), slots[1].data(), slots[2].data()},
+                      .model_dtype = DType::kBFloat16,
+                      .model = weights.data(),
+                      .update_count = update_count,
+                      .count = kCount};
+      Update(rule, args);
+      args.master = split.codes.data();
+      args.slots = {slots[3].data(), slots[4].data(), slots[5].data()};
+      args.model = split.weights.data();
+      args.encodings.master = Encoding::kRemainder16;
+      Update(rule, args);
+      ASSERT_EQ(split.Values(), whole);
+      ASSERT_EQ(split.weights, weights);
+    }
+  }
 }
 
 TEST_P(SimdTest, AssignEditsASumInPlaceAndKeepsItsNans) {

@@ -45,6 +45,20 @@ def test_a_few_trainers(tmp_path):
     compare_with_deepspeed("trainer", cases, tmp_path)
 
 
+def test_trainers_8_bit_adamw_is_the_daemons_int8_state(tmp_path):
+    plain = SETTINGS["stage2-fp32"]
+    cases = {
+        "plain": plain,
+        "named": plain | {"arguments": {"optim": "adamw_bnb_8bit"}},
+        "set": plain | {"config": {"zerod": {"state": "int8"}}},
+    }
+    # Smaller tensors would stay exact.
+    results = run_program([*STAND_IN, BIN / "python"], "trainer", cases, tmp_path, hidden_size=64)
+    losses = {name: results[name]["whole"]["loss"] for name in cases}
+    assert losses["named"] == losses["set"] != losses["plain"]
+    assert_same(results["named"]["resumed"], results["named"]["whole"], 0)
+
+
 def test_a_few_of_lightning(tmp_path):
     cases = {
         "trainer": SETTINGS["stage3-fp32"],

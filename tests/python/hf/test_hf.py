@@ -436,6 +436,15 @@ def test_an_accelerator_clips_in_every_way_that_accelerate_does():
     assert distance(*states, make_model().state_dict()) < 1e-4
 
 
+@pytest.mark.parametrize(("own", "state"), [({}, "int8"), ({"state": "bf16"}, "bf16")])
+def test_an_8_bit_adamw_is_the_daemons_adamw_with_int8_state(tmp_path, own, state):
+    options = {"max_steps": 3, "learning_rate": 1e-3}
+    named = make_trainer(tmp_path, config_of(2, zerod=own), optim="adamw_bnb_8bit", **options)
+    named.train()
+    assert named.engine._connection.schema.job_rules[0][0] == "adam"
+    assert named.engine._config.state == state
+
+
 def test_an_accelerator_refuses_a_second_optimizer():
     accelerator, model, *_ = prepare(zerod.hf.Accelerator(cpu=True))
     with pytest.raises(zerod.ConfigError, match="one model with one optimizer"):

@@ -39,7 +39,10 @@ def _resuming(train: Callable[..., Any]) -> Callable[..., Any]:
         if not self.is_deepspeed_enabled:
             return train(self, *args, **kwargs)
         config = self.accelerator.state.deepspeed_plugin.deepspeed_config
-        with import_module(f"{__name__}.resumption").resuming(self, config):
+        with (
+            import_module(f"{__name__}.optim_names").choosing_rule(self, config),
+            import_module(f"{__name__}.resumption").resuming(self, config),
+        ):
             return train(self, *args, **kwargs)
 
     return resuming
