@@ -39,7 +39,7 @@ class Channel {
   absl::Status FinishCopies();
   // Sends the frame being filled.
   absl::Status Flush();
-  // Flushes, and sends a push that has no pieces.
+  // Flushes, and sends a request that has no pieces.
   absl::Status SendBare(const v1::Request& header);
   // Flushes, and waits for every reply.
   absl::Status Drain();

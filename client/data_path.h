@@ -29,7 +29,7 @@ class DataPath {
   // Sends a push or a write. Call Flush before the header changes.
   absl::Status Send(const v1::Request& header, std::span<const ConstView> views);
   absl::Status Flush();
-  // Sends every daemon a push that has no pieces, after all that was sent before.
+  // Sends every daemon a request that has no pieces, after all that was sent before.
   absl::Status SendBare(const v1::Request& header);
   // Returns once the daemons have taken all that was sent.
   absl::Status Drain();

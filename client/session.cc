@@ -166,10 +166,9 @@ absl::Status Session::Push(std::span<const ConstView> views, const v1::Push& pus
   return Latch(transfers_.StartPush(views, std::move(task)));
 }
 
-absl::Status Session::PushBare(const v1::Push& push) {
-  v1::Request header = Header();
-  *header.mutable_push() = push;
-  return Latch(transfers_.AfterPushes([this, header] { return lanes_->SendBare(header); }));
+absl::Status Session::SendBare(v1::Request request) {
+  request.MergeFrom(Header());
+  return Latch(transfers_.AfterPushes([this, request] { return lanes_->SendBare(request); }));
 }
 
 absl::Status Session::Put(const ConstView& view, const std::string& slot) {

@@ -72,7 +72,8 @@ class Session {
   absl::Status Push(std::span<const ConstView> views, const v1::Push& push, bool has_new_header,
                     bool waits);
   // Sends every daemon a push that has no values, after all earlier ones.
-  absl::Status PushBare(const v1::Push& push);
+  // Sends every daemon a request that has only a body.
+  absl::Status SendBare(v1::Request request);
   absl::Status Put(const ConstView& view, const std::string& slot);
   absl::Status Flush();
   absl::StatusOr<size_t> AwaitPushes(size_t most) { return Latch(transfers_.AwaitPushes(most)); }

@@ -11,6 +11,7 @@
 #include "client/storage.h"
 #include "common/access.h"
 #include "common/messages.h"
+#include "common/rules.h"
 
 namespace zerod {
 
@@ -48,7 +49,11 @@ class Trainer::Impl {
     ZEROD_RETURN_IF_ERROR(session->CheckPush(views));
     v1::Push push = client::ToProto(contribution);
     if (!step.abandon_reason().empty()) push.set_in_order(false);
-    return OnPush(session->Push(views, push, step.NotePush(contribution), waits));
+    const bool has_new_header = step.NotePush(contribution);
+    if (forecast.has_forecast()) {
+      ZEROD_RETURN_IF_ERROR(OnPush(session->SendBare(std::exchange(forecast, {}))));
+    }
+    return OnPush(session->Push(views, push, has_new_header, waits));
   }
 
   absl::Status OnPush(const absl::Status& outcome) {
@@ -60,6 +65,7 @@ class Trainer::Impl {
   client::Step step;
   client::Membership membership;
   v1::GpuAllowance gpu_allowance;  // as it was set since the trainer attached
+  v1::Request forecast;            // It goes ahead of the next push.
   std::set<std::string> reported_fallbacks;
 };
 
@@ -120,6 +126,13 @@ absl::Status Trainer::Hold() {
   return impl_->membership.Hold();
 }
 
+void Trainer::Forecast(const std::vector<Hyperparameters>& groups) {
+  v1::Request& request = impl_->forecast = {};
+  for (const Hyperparameters& group : groups)
+    *request.mutable_forecast()->add_groups() = ToProto(group);
+  if (request.ByteSizeLong() > kFrameHeaderBytes / 2) request.Clear();
+}
+
 absl::Status Trainer::Push(std::span<const ConstView> views, const Contribution& contribution) {
   return impl_->Push(views, contribution, /*waits=*/true);
 }
@@ -144,9 +157,10 @@ absl::Status Trainer::EndMicroBatch(uint32_t number) {
   if (!impl_->step.abandon_reason().empty()) return absl::OkStatus();
   const Contribution none{.first_micro_batch = number, .micro_batches = 0, .in_order = true};
   impl_->step.NotePush(none);
-  v1::Push push = client::ToProto(none);
-  push.set_ends_micro_batch(true);
-  return impl_->OnPush(session->PushBare(push));
+  v1::Request request;
+  *request.mutable_push() = client::ToProto(none);
+  request.mutable_push()->set_ends_micro_batch(true);
+  return impl_->OnPush(session->SendBare(std::move(request)));
 }
 
 void Trainer::SetGpuAllowance(uint64_t bytes, const std::string& uuid) {

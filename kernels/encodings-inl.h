@@ -20,6 +20,8 @@ struct FloatHalves {
 constexpr int kSignBit = 0x8000;
 constexpr int kHighInfinity = 0x7F80;
 constexpr int kHighQuietBit = 0x0040;
+// Rounding leaves no NaN above this one, so that none can reach the sign.
+constexpr int kHighNan = kHighInfinity | kHighQuietBit;
 
 ZEROD_RULE_FUNCTION Shorts Magnitude(Shorts high) { return high & Short(0x7FFF); }
 
@@ -34,11 +36,6 @@ ZEROD_RULE_FUNCTION Shorts RoundsUp(Shorts fraction, Shorts noise) {
   return Greater(fraction ^ Short(kSignBit), noise);
 }
 
-// Returns the high half, with a NaN's payload so low that no rounding can reach the sign.
-ZEROD_RULE_FUNCTION Shorts Roundable(Shorts high) {
-  return Least(Magnitude(high), Short(kHighInfinity | kHighQuietBit)) | (high & Short(kSignBit));
-}
-
 template <typename Share>
 ZEROD_RULE_FUNCTION void DecodeBFloat16(const Share& share, const int16_t* codes, float* values) {
   for (size_t i = 0; i < share.size(); ++i) share.Set(Short(0), share.Load(codes, i), values, i);
@@ -49,7 +46,9 @@ ZEROD_RULE_FUNCTION void EncodeBFloat16(const Share& share, const float* values,
                                         int16_t* codes) {
   for (size_t i = 0; i < share.size(); ++i) {
     const auto [low, high] = share.template Get<FloatHalves>(values, i);
-    share.Store(Roundable(high) - RoundsUp(low, NoiseOf(share, noise, i)), codes, i);
+    const Shorts up = RoundsUp(low, NoiseOf(share, noise, i));
+    const Shorts rounded = Least(Least(Magnitude(high), Short(kHighNan)) - up, Short(kHighNan));
+    share.Store(rounded | (high & Short(kSignBit)), codes, i);
   }
 }
 
@@ -79,7 +78,7 @@ ZEROD_RULE_FUNCTION RowHeader EncodeBlock8(const Share& share, const float* valu
   for (size_t i = 0; i < share.size(); ++i) {
     const auto [low, high] = share.template Get<FloatHalves>(values, i);
     const Shorts up = RoundsUp(ShiftUp<12>(high) | ShiftDown<4>(low), NoiseOf(share, noise, i));
-    levels[i] = ShiftDown<4>(Least(Magnitude(high), Short(kHighInfinity | kHighQuietBit))) - up;
+    levels[i] = Least(ShiftDown<4>(Magnitude(high)) - up, Short(kHighNan >> 4));
     signs[i] = Greater(Short(0), high) & Short(0x80);
     top = Most(top, levels[i]);
     any_sign = any_sign | signs[i];

@@ -61,6 +61,8 @@ struct UpdateArgs {
   Noise noise = {};  // from this span's first element on
   // If set, `sum` is what Keep wrote, with this factor. Only the host's kernels take such a sum.
   std::optional<float> kept_factor = std::nullopt;
+  // If set, the new weights of a 16-bit model go here, and nothing else changes. Only for the host.
+  void* preview = nullptr;
 };
 
 // Scales, applies the rule and encodes, in one pass over memory. `master` may be `sum`.

@@ -49,14 +49,15 @@ Rows::Rows(const RowCodec& codec, const UpdateArgs& args, size_t slots)
       args_(args),
       slots_(slots),
       master_{args.encodings.master, args.master, args.model, args.count} {
-  if (!IsRemainder(master_.encoding)) span_.model_dtype = args.model_dtype;
+  if (args.preview != nullptr || !IsRemainder(master_.encoding))
+    span_.model_dtype = args.model_dtype;
 }
 
 const FloatSpan* Rows::Next() {
   begin_ += span_.count;
   span_.count = args_.count - begin_;
   if (span_.count == 0) return nullptr;
-  if (args_.kept_factor || args_.encodings != Encodings()) {
+  if (args_.kept_factor || args_.preview != nullptr || args_.encodings != Encodings()) {
     span_.count = std::min<size_t>(span_.count, kRowElements);
   } else if (span_.count >= kAheadElements + kRowElements) {
     span_.count = (span_.count - kAheadElements) / kRowElements * kRowElements;
@@ -70,12 +71,14 @@ const FloatSpan* Rows::Next() {
   span_.master = Decode(master_, masters_);
   for (size_t s = 0; s < slots_; ++s) span_.slots[s] = Decode(Slot(s), slot_values_[s]);
   if (span_.model_dtype != DType::kFloat32) {
-    span_.model = static_cast<uint16_t*>(args_.model) + begin_;
+    span_.model =
+        static_cast<uint16_t*>(args_.preview != nullptr ? args_.preview : args_.model) + begin_;
   }
   return &span_;
 }
 
 void Rows::Encode() {
+  if (args_.preview != nullptr) return;
   const Noise noise = args_.noise.From(begin_);
   if (master_.encoding != Encoding::kFloat32) codec_.encode(master_, begin_, masters_, noise);
   if (args_.encodings.slots == Encoding::kFloat32) return;
@@ -85,7 +88,8 @@ void Rows::Encode() {
 }
 
 float* Rows::Decode(const EncodedArray& array, float* buffer) const {
-  if (array.encoding == Encoding::kFloat32) return array.Codes<float>(begin_);
+  if (array.encoding == Encoding::kFloat32 && args_.preview == nullptr)
+    return array.Codes<float>(begin_);
   codec_.decode(array, begin_, buffer);
   return buffer;
 }

@@ -25,7 +25,7 @@ add_library(zerod_server STATIC
   shard/command_handler.cc shard/kept_record.cc shard/shard_pins.cc
   shard/chunk.cc shard/coordinator_link.cc shard/gate.cc shard/saver.cc shard/shard.cc
   shard/executor.cc shard/frame.cc shard/shard_registry.cc shard/snapshots.cc shard/store.cc
-  shard/passes.cc shard/block_slice.cc shard/shard_file.cc shard/versions.cc
+  shard/passes.cc shard/block_slice.cc shard/shard_file.cc shard/speculation.cc shard/versions.cc
   shard/daemon_lane.cc shard/host_relay.cc shard/replicator.cc shard/command_queue.cc
   metadata/election.cc metadata/etcd_client.cc metadata/etcd_metadata.cc
   metadata/local_metadata.cc metadata/record_writer.cc

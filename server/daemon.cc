@@ -180,8 +180,10 @@ struct Daemon::Parts {
   AccessControl access{secrets.first_tokens(), options.insecure};
   MemoryBudget budget{options.memory_bytes};
   kernels::ThreadPool pool{threads};
-  ShardRegistry shards{Resources{budget, pool, disks.get(), roots, gpus.get(), secrets.AsClient(),
-                                 state.get(), save_room.get()}};
+  const Resources resources{budget,      pool,           disks.get(),
+                            roots,       gpus.get(),     secrets.AsClient(),
+                            state.get(), save_room.get()};
+  ShardRegistry shards{resources};
   LaneServer lanes{id, shards, budget, *gpus, access, options.sysfs};
   CoordinatorLink link{shards, budget, *gpus};
   std::optional<CoordinatorService> coordinator;  // if this daemon is or may become that
@@ -465,7 +467,7 @@ std::string Daemon::Metrics() const {
   const std::optional<v1::ClusterStatus> cluster = parts_->DescribeCluster(Caller());
   return RenderMetrics({parts_->DescribeSelf(), IsReady(), parts_->lanes.traffic(),
                         parts_->disks->meters(), parts_->access, parts_->secrets.Expiries(),
-                        cluster ? &*cluster : nullptr});
+                        cluster ? &*cluster : nullptr, *parts_->resources.speculated_bytes});
 }
 
 void Daemon::Reload() {

@@ -3,6 +3,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "common/footprint.h"
+#include "common/os/host.h"
 #include "common/state_schema.h"
 #include "common/text.h"
 #include "python/native/caller.h"
@@ -60,6 +61,7 @@ void BindSizes(nb::module_& module) {
   module.def("gpu_buffers_bytes", GpuBuffersBytes);
   module.def("headroom_bytes", HeadroomBytes);
   module.def("default_budget_bytes", DefaultBudgetBytes);
+  module.def("usable_cpus", UsableCpus);
   module.def("format_bytes", FormatBytes);
   module.def("format_progress", FormatProgress);
   module.def("parse_bytes", [](const std::string& text) { return OrRaise(ParseBytes(text)); });

@@ -58,6 +58,13 @@ JobSpec ToSpec(const std::vector<TensorTuple>& tensors, const std::vector<RuleTu
   return spec;
 }
 
+std::vector<Hyperparameters> ToGroups(const GroupTuples& groups) {
+  std::vector<Hyperparameters> all;
+  all.reserve(groups.size());
+  for (const auto& [rule, group] : groups) all.push_back(ToHyperparameters(rule, group));
+  return all;
+}
+
 Commit ToCommit(const CommitTuple& tuple) {
   const auto& [groups, max_norm, state, description, factors, ignored, kept, restates] = tuple;
   Commit commit{.max_norm = max_norm,
@@ -67,7 +74,7 @@ Commit ToCommit(const CommitTuple& tuple) {
                 .ignored = ignored,
                 .kept = kept,
                 .restates = restates};
-  for (const auto& [rule, group] : groups) commit.groups.push_back(ToHyperparameters(rule, group));
+  commit.groups = ToGroups(groups);
   return commit;
 }
 

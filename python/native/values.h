@@ -20,10 +20,12 @@ using TensorTuple = std::tuple<std::string, std::vector<std::string>, TensorKind
                                std::vector<int64_t>, uint32_t>;
 // name, slots
 using RuleTuple = std::pair<std::string, std::vector<std::string>>;
-// Each group's rule and values, max_norm, client_state, description, factors, ignored, kept
-using CommitTuple = std::tuple<std::vector<std::pair<std::string, nanobind::dict>>, double,
-                               nanobind::bytes, nanobind::bytes, std::vector<float>,
-                               std::vector<uint32_t>, std::vector<uint32_t>, bool>;
+// Each group's rule and values
+using GroupTuples = std::vector<std::pair<std::string, nanobind::dict>>;
+// The groups, max_norm, client_state, description, factors, ignored, kept
+using CommitTuple =
+    std::tuple<GroupTuples, double, nanobind::bytes, nanobind::bytes, std::vector<float>,
+               std::vector<uint32_t>, std::vector<uint32_t>, bool>;
 // tensors, factor, low, high
 using EditTuple = std::tuple<std::vector<uint32_t>, float, float, float>;
 
@@ -31,6 +33,7 @@ using EditTuple = std::tuple<std::vector<uint32_t>, float, float, float>;
 JobSpec ToSpec(const std::vector<TensorTuple>& tensors, const std::vector<RuleTuple>& rules,
                const std::string& description = {},
                StatePrecision precision = StatePrecision::kFp32);
+std::vector<Hyperparameters> ToGroups(const GroupTuples& groups);
 Commit ToCommit(const CommitTuple& tuple);
 
 void BindValues(nanobind::module_& module);

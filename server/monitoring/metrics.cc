@@ -77,6 +77,8 @@ void AddDaemon(const Readings& readings, Families& out) {
               {{"transport", traffic.transport}, {"direction", direction}}, bytes);
     }
   }
+  out.Add("zerod_speculated_bytes_total", "Weights that were ready before their step was decided.",
+          {}, readings.speculated_bytes);
   for (const auto& [reason, count] :
        {std::pair{"user", readings.access.refused_users()},
         std::pair{"token", readings.access.refused_tokens()},

@@ -22,6 +22,7 @@ struct Readings {
   const AccessControl& access;
   std::map<std::string, absl::Time> certificate_expiries;  // by the flag that names the file
   const v1::ClusterStatus* cluster = nullptr;              // null unless it is the coordinator
+  uint64_t speculated_bytes = 0;
 };
 
 std::string RenderMetrics(const Readings& readings);

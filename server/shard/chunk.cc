@@ -49,7 +49,7 @@ void Chunk::AddGradient(Arithmetic& on, const Blocks& blocks, uint64_t attempt,
   if (!first) WidenKept(blocks);
   tag_ = {.attempt = attempt, .is_measured = !region, .is_replaced = replaces};
   has_needed_floats_ |= !first || region || dtype != DType::kBFloat16;
-  if (place_.may_keep_gradient && !has_needed_floats_) {
+  if (MayKeepPush()) {
     tag_.kept_factor = factor;
     squares_.value = kernels::Keep(values, factor, sum, elements());
     return;
@@ -143,7 +143,7 @@ std::optional<Arithmetic::Squares> Chunk::Squares(uint64_t attempt) {
 kernels::UpdateArgs Chunk::BeginUpdate(Arithmetic& on, const Blocks& blocks,
                                        const UpdateInputs& inputs) {
   if (tag_.attempt != inputs.attempt) {
-    const bool stays_narrow = place_.may_keep_gradient && !has_needed_floats_;
+    const bool stays_narrow = MayKeepPush();
     tag_ = {.kept_factor = stays_narrow ? std::optional(1.0F) : std::nullopt};
     on.Zero(At(blocks, kSum), elements() * (stays_narrow ? sizeof(uint16_t) : sizeof(float)));
   }
@@ -184,6 +184,15 @@ void Chunk::Update(Arithmetic& on, const Blocks& blocks, const UpdateInputs& inp
              (tensor().kind() == v1::TENSOR_KIND_STATE || tag_.staged_by == inputs.buffer_source)) {
     on.Copy(At(blocks, kWeights), At(blocks, kSum), SizeBytes(kWeights));
   }
+}
+
+void Chunk::Preview(const Blocks& blocks, const UpdateInputs* inputs, std::byte* block) {
+  std::byte* const weights = block + place_.offsets[kWeights];
+  if (inputs == nullptr) return CopyTo(blocks, kWeights, weights);
+  absl::MutexLock lock(&mutex_);
+  kernels::UpdateArgs args = BeginUpdate(OnHost(), blocks, *inputs);
+  args.preview = weights;
+  kernels::Update(inputs->groups[tensor().group()].hyperparameters, args);
 }
 
 std::span<const std::byte> Chunk::Stored(const Blocks& blocks, ArrayId block) const {

@@ -34,8 +34,8 @@ class Chunk {
     uint32_t batch = 0;
     uint32_t index_on_gpu = 0;
     ArraySet arrays;
-    ArrayBytes offsets{};            // in the batch's blocks
-    bool may_keep_gradient = false;  // See AddGradient. It is only for main memory.
+    ArrayBytes offsets{};  // in the batch's blocks
+    bool is_in_main_memory = false;
   };
 
   void Bind(const Place& place);
@@ -46,6 +46,8 @@ class Chunk {
   int64_t number() const { return tensor().first_chunk() + index(); }  // job-wide
   size_t batch() const { return place_.batch; }
   size_t elements() const { return tensor().ChunkElements(index()); }
+
+  bool is_in_main_memory() const { return place_.is_in_main_memory; }
 
   Role role() const { return role_; }
   bool is_primary() const { return role_ == Role::kPrimary; }
@@ -98,6 +100,9 @@ class Chunk {
   Arithmetic::Squares Probed();
   // Applies the rule to a trainable tensor. A buffer adopts the value that its source has staged.
   void Update(Arithmetic& on, const Blocks& blocks, const UpdateInputs& inputs);
+  // Writes the weights that Update would give, or without `inputs` the present ones, to the chunk's
+  // place in a copy of the weights' block. It works on the host.
+  void Preview(const Blocks& blocks, const UpdateInputs* inputs, std::byte* block);
 
   // Returns the chunk's bytes in one of the blocks that it has, and puts such bytes back.
   std::span<const std::byte> Stored(const Blocks& blocks, ArrayId block) const;
@@ -134,6 +139,9 @@ class Chunk {
   // Clears a sum that is left from an earlier attempt.
   kernels::UpdateArgs BeginUpdate(Arithmetic& on, const Blocks& blocks, const UpdateInputs& inputs)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool MayKeepPush() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return is_in_main_memory() && tensor().dtype() == DType::kBFloat16 && !has_needed_floats_;
+  }
   void WidenKept(const Blocks& blocks) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   kernels::EncodedArray Encoded(const Blocks& blocks, ArrayId array) const;
   // Writes floats to a trainable tensor's slot, or to its master and so to its weights too.

@@ -207,7 +207,10 @@ absl::Status Executor::ServeOnHost(const Frame& frame, Pieces pieces, std::byte*
     return WithBlocksOnHost(frame.AccessFor(of_batch), [&](const Blocks& blocks) {
       for (const ResolvedPiece& piece : of_batch) {
         if (frame.request.has_write()) versions_.SaveForUndo(*piece.chunk, blocks, piece.array);
-        frame.Apply(piece, OnHost(), blocks, values + (piece.offset_bytes - start));
+        std::byte* const own = values + (piece.offset_bytes - start);
+        const bool fetches_weights = frame.request.has_fetch() && piece.array == kWeights;
+        if (fetches_weights && speculation_.Fetch(piece, own)) continue;
+        frame.Apply(piece, OnHost(), blocks, own);
       }
     });
   };

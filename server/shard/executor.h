@@ -7,6 +7,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "server/shard/frame.h"
+#include "server/shard/speculation.h"
 #include "server/shard/versions.h"
 
 namespace zerod::server {
@@ -21,8 +22,13 @@ class Executor {
   using Visit = absl::FunctionRef<void(Chunk& chunk, Arithmetic& on, const Blocks& blocks)>;
   using OnBatchDone = absl::FunctionRef<void(size_t batch)>;
 
-  Executor(const Store& store, Versions& versions, kernels::ThreadPool& pool)
-      : store_(store), gpu_tier_(store.gpu_tier()), versions_(versions), pool_(pool) {}
+  Executor(const Store& store, Versions& versions, Speculation& speculation,
+           kernels::ThreadPool& pool)
+      : store_(store),
+        gpu_tier_(store.gpu_tier()),
+        versions_(versions),
+        speculation_(speculation),
+        pool_(pool) {}
 
   // A pass lists batches in ascending order, and visits every chunk of each.
   // Runs a pass that changes nothing but sums. SumOfSquares and ProbedSquares then have its
@@ -59,6 +65,7 @@ class Executor {
   const Store& store_;
   GpuTier* const gpu_tier_;
   Versions& versions_;
+  Speculation& speculation_;
   kernels::ThreadPool& pool_;
 };
 

@@ -31,7 +31,8 @@ absl::Status ResolvePieces(const Store& store, const v1::Request& request, size_
                            std::vector<ResolvedPiece>& pieces) {
   constexpr absl::StatusCode kOutOfRange = absl::StatusCode::kOutOfRange;
   const bool ends = request.push().in_order() && request.push().ends_micro_batch();
-  if (request.pieces().empty() != ends) {
+  if (request.has_forecast() && !request.pieces().empty()) return Invalid("a forecast has pieces");
+  if (!request.has_forecast() && request.pieces().empty() != ends) {
     return Invalid(ends ? "the end of a micro-batch has pieces" : "the request has no pieces");
   }
   if (request.has_forward() && request.forward().staged_by_size() != request.pieces_size()) {
@@ -89,7 +90,8 @@ absl::StatusOr<Frame> Frame::Resolve(const Store& store, const v1::Request& requ
   if (request.has_push()) {
     ZEROD_ASSIGN_OR_RETURN(frame.factor,
                            PushFactor(request.push().weight(), request.push().scale()));
-  } else if (!request.has_fetch() && !request.has_write() && !request.has_forward()) {
+  } else if (!request.has_fetch() && !request.has_write() && !request.has_forward() &&
+             !request.has_forecast()) {
     return Invalid("the request is empty, unknown, or a second Open");
   }
   const size_t limit = (request.on_device() ? device->memory : buffer).size();

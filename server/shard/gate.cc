@@ -25,7 +25,8 @@ absl::StatusOr<Gate::Ticket> Gate::Enter(const v1::Request& request, size_t last
   while (!may_try()) {
     ZEROD_RETURN_IF_ERROR(check());
     if (mutex_.AwaitWithTimeout(absl::Condition(&may_try), Deadline::kSlice)) break;
-    if (ready_ == done_.size() && IsAhead(request.stamp()) && !deadline.Continue().ok()) {
+    if (updated_.ready == updated_.done.size() && IsAhead(request.stamp()) &&
+        !deadline.Continue().ok()) {
       return Fail(absl::StatusCode::kDeadlineExceeded, "the coordinator never announced term ",
                   request.stamp().term(), ", attempt ", request.stamp().attempt());
     }
@@ -41,8 +42,10 @@ absl::StatusOr<Gate::Ticket> Gate::Enter(const v1::Request& request, size_t last
 
 bool Gate::MayTry(const v1::Request& request, size_t last_batch,
                   std::span<const uint32_t> chunks) const {
-  const size_t needed = request.has_fetch() ? last_batch + 1 : done_.size();
-  return shut_ || (!IsAhead(request.stamp()) && ready_ >= needed &&
+  const size_t needed = request.has_fetch() ? last_batch + 1 : updated_.done.size();
+  const bool is_of_weights = request.has_fetch() && request.fetch().slot().empty();
+  const size_t ready = (is_of_weights ? readable_ : updated_).ready;
+  return shut_ || (!IsAhead(request.stamp()) && ready >= needed &&
                    (!TakesTurns(request) || turns_.HasCome(request.push(), chunks)));
 }
 
@@ -115,21 +118,31 @@ void Gate::Advance(const v1::Stamp& stamp, const v1::Roster& roster) {
   }
   for (uint64_t id : roster.writers()) members_[id].writer = true;
 
-  ready_ = 0;
+  updated_.ready = readable_.ready = 0;
   Drain();
   if (is_new_attempt) turns_.Reset();
-  std::fill(done_.begin(), done_.end(), false);
+  for (Frontier* each : {&updated_, &readable_}) each->done.assign(each->done.size(), false);
 }
 
 void Gate::FinishAll() {
   absl::MutexLock lock(&mutex_);
-  ready_ = done_.size();
+  updated_.ready = readable_.ready = updated_.done.size();
 }
 
 void Gate::FinishBatch(size_t batch) {
   absl::MutexLock lock(&mutex_);
-  done_[batch] = true;
-  while (ready_ < done_.size() && done_[ready_]) ++ready_;
+  updated_.Finish(batch);
+  readable_.Finish(batch);
+}
+
+void Gate::PublishBatch(size_t batch) {
+  absl::MutexLock lock(&mutex_);
+  readable_.Finish(batch);
+}
+
+void Gate::Frontier::Finish(size_t batch) {
+  done[batch] = true;
+  while (ready < done.size() && done[ready]) ++ready;
 }
 
 void Gate::Shut() {

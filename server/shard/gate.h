@@ -31,7 +31,7 @@ class Gate {
 
   // A frame whose stamp is ahead of the shard's waits up to `timeout` for the shard to get there.
   Gate(v1::Stamp stamp, size_t batches, absl::Duration timeout)
-      : timeout_(timeout), stamp_(std::move(stamp)), done_(batches, true), ready_(batches) {}
+      : timeout_(timeout), stamp_(std::move(stamp)), updated_(batches), readable_(batches) {}
 
   // Waits until the frame's stamp has come and its update is done; a fetch waits only for the
   // batches up to `last_batch`. A push uses up its sequence number. An ordered push also waits for
@@ -51,6 +51,8 @@ class Gate {
   // until the batches that they need are finished.
   void Advance(const v1::Stamp& stamp, const v1::Roster& roster);
   void FinishBatch(size_t batch);
+  // Lets members fetch the weights of a batch that is not finished yet.
+  void PublishBatch(size_t batch);
   void FinishAll();
 
   // Fails every Enter, now and from now on.
@@ -60,6 +62,15 @@ class Gate {
   struct Member {
     bool writer = false;
     uint64_t sequence = 0;
+  };
+
+  // How far the batches, which get done in any order, are all done.
+  struct Frontier {
+    explicit Frontier(size_t batches) : done(batches, true), ready(batches) {}
+    void Finish(size_t batch);
+
+    std::vector<bool> done;
+    size_t ready;  // Every batch below this one is done.
   };
 
   bool MayTry(const v1::Request& request, size_t last_batch, std::span<const uint32_t> chunks) const
@@ -80,8 +91,8 @@ class Gate {
   Turns turns_ ABSL_GUARDED_BY(mutex_);
   bool shut_ ABSL_GUARDED_BY(mutex_) = false;
   int in_flight_ ABSL_GUARDED_BY(mutex_) = 0;
-  std::vector<bool> done_ ABSL_GUARDED_BY(mutex_);
-  size_t ready_ ABSL_GUARDED_BY(mutex_);  // Every batch below this one is done.
+  Frontier updated_ ABSL_GUARDED_BY(mutex_);
+  Frontier readable_ ABSL_GUARDED_BY(mutex_);  // of the weights alone
 };
 
 }  // namespace zerod::server

@@ -178,11 +178,14 @@ absl::StatusOr<v1::TensorNorms> ProbeNorms(const Store& store, Executor& executo
 }
 
 absl::Status ApplyUpdate(const Store& store, Executor& executor, const UpdateInputs& inputs,
-                         uint64_t next_attempt, Executor::OnBatchDone on_done) {
+                         uint64_t next_attempt, absl::FunctionRef<bool(size_t)> chosen,
+                         Executor::OnBatchDone on_done) {
   const auto update = [&](Chunk& chunk, Arithmetic& on, const Blocks& blocks) {
     if (inputs.tensors.Has(chunk.tensor_id())) chunk.Update(on, blocks, inputs);
   };
-  return executor.Change(PassToUpdate(store, inputs.tensors), update, [&](size_t batch) {
+  std::vector<Access> pass = PassToUpdate(store, inputs.tensors);
+  std::erase_if(pass, [&](const Access& access) { return !chosen(access.batch); });
+  return executor.Change(pass, update, [&](size_t batch) {
     bool keeps_any = false;
     for (Chunk& chunk : store.ChunksOf(batch)) {
       if (!inputs.kept.Has(chunk.tensor_id())) continue;

@@ -15,9 +15,11 @@ absl::StatusOr<v1::Measurement> MeasureSums(const Store& store, Executor& execut
 absl::StatusOr<v1::TensorNorms> ProbeNorms(const Store& store, Executor& executor,
                                            const UpdateInputs& inputs);
 
-// Applies the optimizer's rule, and calls `on_done` for every batch as soon as that is updated.
+// Applies the optimizer's rule, to the batches that are `chosen`, and calls `on_done` for each as
+// soon as that is updated.
 absl::Status ApplyUpdate(const Store& store, Executor& executor, const UpdateInputs& inputs,
-                         uint64_t next_attempt, Executor::OnBatchDone on_done);
+                         uint64_t next_attempt, absl::FunctionRef<bool(size_t)> chosen,
+                         Executor::OnBatchDone on_done);
 
 absl::Status ReviseSums(const Store& store, Executor& executor, uint64_t attempt,
                         const v1::Revision& revision);

@@ -52,7 +52,8 @@ Shard::Shard(const v1::Stamp& stamp, const v1::CreateShard& create, const Resour
       gate_(stamp, store_->batches(), absl::Seconds(create.lease_s())),
       versions_(*store_, resources.budget,
                 [this](uint64_t id, const absl::Status& why) { report_(ReportOf(id, why)); }),
-      executor_(*store_, versions_, resources.pool),
+      speculation_(*store_, resources),
+      executor_(*store_, versions_, speculation_, resources.pool),
       saver_(*store_, snapshots(), resources, report_) {}
 
 absl::StatusOr<size_t> Shard::Serve(const v1::Request& request, std::span<std::byte> buffer,
@@ -78,6 +79,9 @@ absl::StatusOr<size_t> Shard::Serve(const v1::Request& request, std::span<std::b
                          gate_.Enter(request, last_batch, chunks, check));
   ZEROD_RETURN_IF_ERROR(frame.CheckRoles());  // The roles are known only once the stamp is.
   ZEROD_RETURN_IF_ERROR(executor_.Serve(frame));
+  if (request.has_forecast())
+    speculation_.OnForecast(request.stamp().attempt(), request.forecast());
+  if (request.has_push()) speculation_.OnPush(frame.pieces);
   if (request.push().in_order()) gate_.EndTurn(request.push(), chunks);
   return frame.reply_bytes();
 }
@@ -106,11 +110,14 @@ bool Shard::IsLaneObsolete(const v1::Request& open) {
 absl::Status Shard::Inherit(Shard& predecessor) {
   predecessor.Shut();
   predecessor.saver_.Close();
+  predecessor.gate_.ClosePushes();
+  predecessor.speculation_.Abandon();
   return store_->Inherit(*predecessor.store_);
 }
 
 absl::Status Shard::SetRoster(const v1::Stamp& stamp, const v1::Roster& roster) {
   gate_.Advance(stamp, roster);
+  speculation_.Abandon();
   if (std::exchange(attempt_, stamp.attempt()) != stamp.attempt()) {
     for (size_t batch = 0; batch < store_->batches(); ++batch) {
       store_->tier().Discard(batch, kSum);
@@ -148,8 +155,21 @@ absl::Status Shard::Update(const v1::Stamp& stamp, const v1::Update& update) {
                          UpdateInputs::Create(store_->layout(), update, /*is_probe=*/false));
   gate_.Advance(stamp, update.roster());
   attempt_ = stamp.attempt();
-  return ApplyUpdate(*store_, executor_, inputs, attempt_,
-                     [&](size_t batch) { gate_.FinishBatch(batch); });
+  const std::vector<bool> published = speculation_.Publish(update);
+  const auto apply = [&](bool to_published) {
+    const auto is_chosen = [&](size_t batch) { return published[batch] == to_published; };
+    return ApplyUpdate(*store_, executor_, inputs, attempt_, is_chosen, [&](size_t batch) {
+      speculation_.Withdraw(batch);
+      gate_.FinishBatch(batch);
+    });
+  };
+  for (size_t batch = 0; batch < published.size(); ++batch) {
+    if (published[batch]) gate_.PublishBatch(batch);
+  }
+  ZEROD_RETURN_IF_ERROR(apply(/*to_published=*/false));
+  if (std::ranges::count(published, true) == 0) return absl::OkStatus();
+  speculation_.AwaitFetches();
+  return apply(/*to_published=*/true);
 }
 
 void Shard::Execute(v1::SnapshotCommand command) {

@@ -51,7 +51,8 @@ class Shard {
   absl::StatusOr<v1::Measurement> Measure(uint64_t attempt, const v1::Measure& command);
   // It may be called only between Measure and the next stamp.
   absl::StatusOr<v1::TensorNorms> Probe(const v1::Update& update);
-  // Updates the batches in the model's forward order. Each can be fetched as soon as it is done.
+  // Updates the batches in the model's forward order. Each can be fetched as soon as it is done,
+  // or at once if its weights were computed ahead.
   absl::Status Update(const v1::Stamp& stamp, const v1::Update& update);
 
   const std::string& job() const { return job_; }
@@ -80,6 +81,7 @@ class Shard {
   Gate gate_;
   uint64_t attempt_ = 0;
   Versions versions_;
+  Speculation speculation_;
   Executor executor_;
   Saver saver_;
 };

@@ -176,8 +176,7 @@ absl::StatusOr<std::vector<GpuTier::Batch>> Store::FormBatches(const v1::CreateS
                          .batch = static_cast<uint32_t>(batches() - 1),
                          .index_on_gpu = chunks_on_gpu[gpu]++,
                          .offsets = batch_bytes_.back(),
-                         .may_keep_gradient = gpu == 0 && create.tier() != v1::TIER_NVME &&
-                                              tensor.dtype() == DType::kBFloat16};
+                         .is_in_main_memory = gpu == 0 && create.tier() != v1::TIER_NVME};
       for (ArrayId array = 0; array < kMaxArrays; ++array) {
         place.arrays[array] = bytes[array] > 0;
         batch_bytes_.back()[array] += bytes[array];

@@ -1,6 +1,7 @@
 // A shard's chunks, in batches, on their tier.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <deque>
@@ -39,6 +40,9 @@ struct Resources {
   SaveRoom* save_room = nullptr;
   std::shared_ptr<checkpoint::HungThreads> hung_threads =
       std::make_shared<checkpoint::HungThreads>();
+  // Counts the bytes of weights that a Speculation has published.
+  std::shared_ptr<std::atomic<uint64_t>> speculated_bytes =
+      std::make_shared<std::atomic<uint64_t>>();
 };
 
 // A store's chunks and batches never change. Only the roles of its copies do.

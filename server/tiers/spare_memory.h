@@ -17,11 +17,11 @@ class SpareMemory {
 
   // Copies up to kFrameBytes, or returns null if there is no room. A copy of zeros always succeeds.
   std::shared_ptr<const std::byte> Copy(std::span<const std::byte> values);
+  // The size must be a multiple of kPieceAlignmentBytes. It returns null if there is no room.
+  std::shared_ptr<std::byte> Allocate(size_t bytes);
 
  private:
   struct Slab;
-
-  std::shared_ptr<std::byte> Allocate(size_t bytes);
 
   MemoryBudget& budget_;
   absl::Mutex mutex_;

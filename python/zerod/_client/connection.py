@@ -43,6 +43,7 @@ class Connection:
         _check_launch(config, launch, min_trainers)
         self.device = device
         self.schema = schema
+        self.local_trainers = launch.local_size
         self._precision = _native.StatePrecision[config.state]
         accelerator = _accelerator_of(device)
         # zerod's loader deals a void step again, and a private daemon never restarts.

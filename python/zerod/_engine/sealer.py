@@ -15,6 +15,7 @@ from zerod import _native
 from zerod._client.connection import Connection
 from zerod._config import Config
 from zerod._engine.attached_model import AttachedModel
+from zerod._engine.forecaster import Forecaster
 from zerod._engine.micro_batches import MicroBatches
 from zerod._engine.progress import Progress
 from zerod._engine.script_schedule import Moment
@@ -56,6 +57,7 @@ class Sealer:
         self._edits = attached.edits
         self._micro_batches = micro_batches
         self._hooks = hooks
+        self._forecaster = Forecaster(self._membership, progress, connection.local_trainers)
         self._sealed_weight = 0.0
         self.reset()
 
@@ -79,6 +81,7 @@ class Sealer:
                 "after its last backward pass"
             )
         self._has_pushed_all = False
+        self._forecaster.before_backward()
 
     def end_micro_batch(self) -> None:
         """If micro-batches are ordered, each starts from the step's buffers; the first's count."""
@@ -99,6 +102,7 @@ class Sealer:
             return
         self.end_micro_batch()
         self._gradients.push_sums()
+        self._forecaster.after_pushes()
         self._attached.barrier("step")
         try:
             self._layout.confirm()

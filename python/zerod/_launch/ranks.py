@@ -68,8 +68,12 @@ class Launch:
         return self.world_size > 1 and (dist.is_initialized() or bool(has_master))
 
     @property
+    def local_size(self) -> int:
+        return max(1, integer(self.environ, "LOCAL_WORLD_SIZE", self.world_size))
+
+    @property
     def spans_hosts(self) -> bool:
-        return integer(self.environ, "LOCAL_WORLD_SIZE", self.world_size) < self.world_size
+        return self.local_size < self.world_size
 
     @property
     def is_launched(self) -> bool:
