@@ -411,7 +411,8 @@ class CheckpointLoader final : public Loader {
       }
       if (stored == nullptr) continue;
       if (!stored->has_values()) {
-        left_out.push_back(stored->spec.name());
+        // The save left it out on purpose, which is worth a warning only if the job trains it.
+        if (layout_.tensors()[id].trainable()) left_out.push_back(stored->spec.name());
         continue;
       }
       taken.Add(id);

@@ -252,9 +252,11 @@ def test_frozen_weights_can_be_left_out(attach, tmp_path, caplog):
     assert "base.weight" not in read_slot(tmp_path / "t", "master")
     resumed = attach(Adapted(1))
     resumed.load_checkpoint(tmp_path)
-    assert "saved without the frozen 'base.weight'" in caplog.text
     assert torch.equal(resumed.base.weight, Adapted(1).base.weight)
     assert torch.equal(resumed.up.weight, engine.up.weight)
+    assert "loaded in part" not in caplog.text
+    attach(Adapted(1, frozen=False)).load_checkpoint(tmp_path)
+    assert "saved without the frozen 'base.weight'" in caplog.text
 
 
 def test_a_tensor_that_was_frozen_starts_without_optimizer_state(attach, tmp_path):
