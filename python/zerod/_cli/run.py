@@ -5,9 +5,12 @@ import os
 import shutil
 import signal
 import subprocess
+import threading
+import time
 
 from zerod._base.logs import log
-from zerod._cli.launcher.parent_death import dying_with_parent
+from zerod._cli.launcher.parent_death import pass_on, with_keeper
+from zerod._launch.private_daemon import ENDS_BY_ITSELF
 from zerod._launch.stand_in import program_path, standing_in
 
 _FROM_THE_KEYBOARD = signal.SIGINT, signal.SIGQUIT
@@ -31,16 +34,10 @@ def run(flags: argparse.Namespace) -> int:
         log.error("%s is not a program that can be run%s", command[0], hint)
         return _NOT_FOUND
     with standing_in(os.environ) as variables:
-        child = subprocess.Popen(
-            dying_with_parent(command), env=os.environ | variables, close_fds=False
-        )
-
+        kept = with_keeper(command, spared=ENDS_BY_ITSELF)
+        child = subprocess.Popen(kept, env=os.environ | variables, close_fds=False)
         status = _forward_signals(child)
-    if status == -signal.SIGINT:  # A shell stops its script only if the command has died of that.
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
-        signal.raise_signal(signal.SIGINT)
-    return status if status >= 0 else 128 - status
+    return pass_on(status)
 
 
 def _forward_signals(child: subprocess.Popen[bytes]) -> int:
@@ -49,10 +46,21 @@ def _forward_signals(child: subprocess.Popen[bytes]) -> int:
         signal.signal(number, lambda number, _: child.send_signal(number))
     awaited = {*_FORWARDED, signal.SIGCHLD}
     signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+    threading.Thread(target=_wake_each_second, args=[threading.get_ident()], daemon=True).start()
     while (status := child.poll()) is None:
-        if (sent := signal.sigtimedwait(awaited, 1)) is None or sent.si_signo == signal.SIGCHLD:
+        if (sent := signal.sigwaitinfo(awaited)).si_signo == signal.SIGCHLD:
             continue
         # A terminal has sent it to the command too, which may count its signals.
         if sent.si_signo not in _FROM_THE_KEYBOARD or sent.si_code != _SI_KERNEL:
             child.send_signal(sent.si_signo)
     return status
+
+
+def _wake_each_second(thread: int) -> None:
+    """Has `thread` look for signals that have reached another one.
+
+    `sigtimedwait` would not do: it returns garbage if its time runs out during Ctrl-Z.
+    """
+    while True:
+        time.sleep(1)
+        signal.pthread_kill(thread, signal.SIGCHLD)

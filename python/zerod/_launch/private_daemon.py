@@ -23,6 +23,8 @@ from zerod._config import Config
 from zerod._config.credentials import CredentialFiles
 from zerod.errors import Unavailable
 
+# A process with this variable has work left after a kill, so `python -m zerod run` spares it.
+ENDS_BY_ITSELF = "ZEROD_ENDS_BY_ITSELF"
 _START_TIMEOUT_S = 60
 _EXIT_TIMEOUT_S = 5
 
@@ -144,7 +146,7 @@ class PrivateDaemon(DaemonProcess):
             command.append(f"--nvme-dir={resources.nvme_path}")
         if resources.checkpoint_root is not None:
             command.append(f"--checkpoint-root={resources.checkpoint_root}")
-        environment = dict(os.environ)
+        environment = os.environ | {ENDS_BY_ITSELF: "1"}
         if resources.uses_gpus and gpus:
             if resources.gpu_memory_bytes is not None:
                 command.append(f"--gpu-memory={resources.gpu_memory_bytes}")

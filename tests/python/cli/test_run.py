@@ -6,10 +6,13 @@ import os
 import signal
 import sys
 import termios
+import time
+from itertools import filterfalse
 
 import pytest
 
-from processes import BIN, Trainer, eventually, free_ports, has_ended, run
+from oracle import Language, make_config
+from processes import BIN, Trainer, eventually, free_ports, freeze, has_ended, run
 from zerod.__main__ import main
 
 STANDING_IN = "zerod: standing in for DeepSpeed\n"
@@ -42,6 +45,7 @@ class Command:
         for file in self._files:
             file.touch()
         self._process.submit(_main, words, directory, self._files, terminal)
+        self.pid = self._process.pid
         self.signal, self.kill = self._process.signal, self._process.kill
 
     def first_line(self):
@@ -151,6 +155,18 @@ def test_a_signal_is_passed_on(start, name):
     command.finish(9)
 
 
+def test_it_goes_on_after_it_was_stopped_for_a_while(start):
+    command = start(*_trapping("USR1"))
+    assert command.first_line() == "ready"
+    time.sleep(0.3)  # By then it waits for a signal.
+    freeze(command.pid)
+    time.sleep(1.5)
+    command.signal(signal.SIGCONT)
+    time.sleep(0.3)
+    command.signal(signal.SIGUSR1)
+    command.finish(9)
+
+
 def test_the_keyboards_interrupt_arrives_once(start):
     counting = """
 import signal
@@ -188,8 +204,65 @@ def test_it_dies_of_an_interrupt_that_its_command_has_died_of():
     assert result.returncode == -signal.SIGINT
 
 
-def test_the_command_does_not_outlive_a_kill(start):
-    command = start("--", "sh", "-c", "echo $$; exec sleep 600")
-    pid = int(command.first_line())
+@pytest.mark.parametrize(
+    "launcher, kill",
+    [
+        ((), os.kill),
+        ((), os.killpg),
+        (("torchrun", "--master-addr=127.0.0.1", "--master-port=0", "--no-python"), os.kill),
+    ],
+)
+def test_nothing_outlives_a_kill(start, tmp_path, launcher, kill):
+    """torchrun starts each rank in a session of its own, which outlives a kill of torchrun."""
+    orphan = "setsid sleep 600 >/dev/null & echo $!"
+    (tmp_path / "rank.sh").write_text(f"echo $$ $PPID $({orphan}); exec sleep 600")
+    command = start("--", *launcher, "sh", "rank.sh")
+    pids = list(map(int, command.first_line().split()))
+    assert len(pids) == 3 and not any(map(has_ended, pids))
+    kill(command.pid, signal.SIGKILL)
+    try:
+        assert eventually(lambda: all(map(has_ended, pids)))
+    finally:
+        for pid in filterfalse(has_ended, pids):
+            os.kill(pid, signal.SIGKILL)
+
+
+def test_a_command_that_is_killed_leaves_no_process_behind(start):
+    output, _ = start("--", "sh", "-c", "setsid sleep 60 & echo $!; kill -KILL $$").finish(137)
+    assert has_ended(int(output))
+
+
+def test_a_private_daemon_outlives_a_kill_to_finish_its_saves(start, tmp_path):
+    waiting = """
+import os, psutil, time
+print(os.getppid(), psutil.Process().children()[0].pid, flush=True)
+time.sleep(600)
+"""
+    (tmp_path / "train.py").write_text(TRAINING.rpartition("print")[0] + waiting)
+    command = start("--", "python", "train.py")
+    keeper, daemon = map(int, command.first_line().split())
+    freeze(daemon)  # As if a save held it up.
+    try:
+        command.kill()
+        assert eventually(lambda: has_ended(keeper)) and not has_ended(daemon)
+    finally:
+        os.kill(daemon, signal.SIGCONT)
+    assert eventually(lambda: has_ended(daemon))
+
+
+def test_the_launchers_job_is_deleted_after_a_kill(start, start_daemon, attach):
+    daemon = start_daemon()
+    flags = "--address", daemon.address, "--num_gpus", 1, "--master_port", *free_ports(1)
+    idle = "--no_python", "--no_local_rank", "sh", "-c", "echo $ZEROD_JOB; exec sleep 600"
+    command = start("--", "deepspeed", *flags, *idle)
+    settings = {"address": daemon.address, "job": command.first_line()}
+    attach(Language(), make_config(zerod=settings)).close()
+    assert daemon.job()["name"] == settings["job"]
     command.kill()
-    assert eventually(lambda: has_ended(pid))
+    assert eventually(lambda: daemon.status()["jobs"] == [])
+
+
+def test_a_command_that_ends_may_leave_a_process_behind(start):
+    pid = int(start("--", "sh", "-c", "sleep 60 & echo $!").finish()[0])
+    assert not has_ended(pid)
+    os.kill(pid, signal.SIGKILL)

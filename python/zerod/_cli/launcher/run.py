@@ -23,7 +23,12 @@ from zerod._cli.launcher.parent_death import dying_with_parent
 from zerod._config.config import READ_BY_LAUNCHER, TEMPORARY_JOB
 from zerod._config.credentials import generate_secrets
 from zerod._config.launcher_defaults import as_defaults
-from zerod._launch.private_daemon import DaemonProcess, private_command, zeroctl_command
+from zerod._launch.private_daemon import (
+    ENDS_BY_ITSELF,
+    DaemonProcess,
+    private_command,
+    zeroctl_command,
+)
 from zerod._launch.stand_in import standing_in
 from zerod.errors import ConfigError, Unavailable, ZerodError
 
@@ -79,7 +84,7 @@ def _run(plan: NodePlan, nodes: Nodes, cleanup: ExitStack) -> int:
     if plan.address:
         address = plan.address
         if plan.job is None and place.rank == 0:
-            environ = os.environ | plan.credential_files.as_environment()
+            environ = os.environ | plan.credential_files.as_environment() | {ENDS_BY_ITSELF: "1"}
             cleanup.callback(JobCleanup(zeroctl_command(address), job, environ).finish)
     else:
         texts = json.loads(
