@@ -76,6 +76,18 @@ def assert_same_run(seen, expected, case):
                 ("stream", 0),
             ]
         ),
+        *(
+            pytest.param(
+                case_of("stage2-fp32", UNSAVED | {"max_steps": 8} | more, data="drawing"),
+                [("on_step_end", 3), ("on_step_end", 4), ("on_step_end", 7)],
+                id=f"drawing-on-{readers}",
+                marks=matrix,
+            )
+            for readers, more in {
+                "one-rank": {},
+                "each-rank": {"accelerator_config": {"dispatch_batches": False}},
+            }.items()
+        ),
         pytest.param(
             # At stage 1 each rank pushes once, so the order of the pushes changes no bit.
             case_of("stage2-fp32", UNSAVED | {"num_iterations": 3}, trl="GRPO", stage=1),
@@ -107,7 +119,8 @@ def test_the_launcher_restarts_it(tmp_path, case, crashes):
     output = (folder / "output.txt").read_text()
     assert "Trainer goes on after step" in output and "not in" not in output
     has_workers = bool(case["arguments"].get("dataloader_num_workers"))
-    must_read = case.get("data") == "stream" or (case.get("data", "rows") != "rows" and has_workers)
+    data = case.get("data", "rows")
+    must_read = data in ("stream", "drawing") or (data != "rows" and has_workers)
     assert ("batches again" in output) == must_read
     assert_same_run(seen, undisturbed(case, tmp_path / "undisturbed"), case)
 

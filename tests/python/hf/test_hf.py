@@ -344,6 +344,50 @@ def test_a_named_job_goes_on_from_its_last_step(tmp_path, start_daemon, monkeypa
     assert error_of(second.model.state_dict(), stock) < 1e-4
 
 
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_a_dataset_that_draws_as_dropout_does_is_read_again_exactly_or_with_a_warning(
+    tmp_path, start_daemon, monkeypatch, caplog, is_damaged
+):
+    class Drawing(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            left = list(TRAIN)
+            while left:
+                yield left.pop(int(torch.randint(len(left), ())))
+
+    class Fails(transformers.TrainerCallback):
+        def __init__(self, step):
+            self._step = step
+
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == self._step:
+                raise OSError("the host is gone")
+
+    def train(config, failing_step=None):
+        """An epoch has five steps."""
+        model, sizes = make_model(attention_dropout=0.2), {"copies": 2, "max_steps": 10}
+        trainer = make_trainer(tmp_path, config, model, **sizes)
+        trainer.train_dataset = Drawing()
+        trainer.add_callback(Fails(failing_step))
+        try:
+            trainer.train()
+        finally:
+            if config is not None:
+                trainer.engine.close()
+        return model.state_dict()
+
+    monkeypatch.setenv("ZEROD_ADDRESS", start_daemon().address)
+    expected, named = train(None), config_of(2, zerod={"job": "run"})
+    for step in (3, 4, 8):
+        with pytest.raises(OSError, match="the host is gone"):
+            train(named, step)
+    if is_damaged:
+        journal = tmp_path / "_zerod" / "rank0-odd-epoch.jsonl"
+        journal.write_bytes(journal.read_bytes()[:-1])
+    is_exact = distance(train(named), expected, make_model().state_dict()) < 1e-4
+    assert is_exact != is_damaged
+    assert ("may repeat or miss samples" in caplog.text) == is_damaged
+
+
 def test_a_finished_job_is_extended_only_from_a_checkpoint(tmp_path, start_daemon, monkeypatch):
     monkeypatch.setenv("ZEROD_ADDRESS", start_daemon().address)
     named = config_of(2, zerod={"job": "run"})

@@ -5,7 +5,10 @@ What differs between ranks, or grows with the run, goes into a folder of `output
 """
 
 import json
+import zlib
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from io import BytesIO
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -42,6 +45,14 @@ class Bookmark(TypedDict):
     shared: dict[str, Any]  # From `capture_shared`, when the step began.
     step: Any  # The first rank's counters, losses and metrics. None once the run has finished.
     files: dict[str, Any]  # The key of the `SideFiles`.
+
+
+class Journal(TypedDict):
+    """Names the entries that a rank has added to a file during one epoch."""
+
+    epoch: int
+    size_bytes: int
+    checksum: int
 
 
 def capture_shared(trainer: Any, schedule: Schedule | None) -> dict[str, Any]:
@@ -129,13 +140,24 @@ class SideFiles:
     def write(self, step: int, own: Any, logs: list[dict[str, Any]]) -> dict[str, Any]:
         """Returns the key with which they are read. The last step's file stays."""
         key = {"run": self._run, "step": step, "logs": len(logs)}
-        if not self._is_broken:
-            try:
-                self._storage.call(self._write, key, own, logs)
-            except (OSError, StorageTimeout) as error:
-                self._is_broken = True
-                warn_once(f"a restart will lack the logs and the random state: {error}")
+        self._try(self._write, key, own, logs)
         return key
+
+    def append(self, journal: Journal, entry: Any) -> Journal:
+        """Returns the longer journal. The last epoch's file stays."""
+        line, size_bytes = json.dumps(entry).encode() + b"\n", journal["size_bytes"]
+        self._try(_write_from, self._journal_path(journal), size_bytes, line)
+        checksum = zlib.crc32(line, journal["checksum"])
+        return Journal(epoch=journal["epoch"], size_bytes=size_bytes + len(line), checksum=checksum)
+
+    def read_journal(self, journal: Journal) -> Iterator[Any] | None:
+        """Returns None if the file is missing, or has other entries."""
+        with suppress(OSError):
+            whole = self._storage.call(self._journal_path(journal).read_bytes)
+            data = whole[: journal["size_bytes"]]  # The rest is of a step that was not committed.
+            if zlib.crc32(data) == journal["checksum"]:
+                return map(json.loads, BytesIO(data))
+        return None
 
     def read_own(self, key: dict[str, Any]) -> Any:
         """Returns None if the file is missing, or is of another step."""
@@ -151,8 +173,19 @@ class SideFiles:
             return logs if run == self._run and len(logs) == key["logs"] else None
         return None
 
+    def _try(self, write: Callable[..., object], *args: Any) -> None:
+        if not self._is_broken:
+            try:
+                self._storage.call(write, *args)
+            except (OSError, StorageTimeout) as error:
+                self._is_broken = True
+                warn_once(f"a restart will lack the logs and the random state: {error}")
+
     def _own_path(self, step: int) -> Path:
-        return self._folder / f"rank{self._rank}-{'odd' if step % 2 else 'even'}.json"
+        return self._folder / f"rank{self._rank}-{_parity(step)}.json"
+
+    def _journal_path(self, journal: Journal) -> Path:
+        return self._folder / f"rank{self._rank}-{_parity(journal['epoch'])}-epoch.jsonl"
 
     def _write(self, key: dict[str, Any], own: Any, logs: list[dict[str, Any]]) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -160,8 +193,21 @@ class SideFiles:
             self._own_path(key["step"]).write_text(json.dumps({"key": key, "own": own}))
         new = logs[self._written_lines - 1 :] if self._written_lines else [self._run, *logs]
         if self._rank == 0 and new:
-            (path := self._folder / "logs.jsonl").touch()
-            with path.open("r+b") as file:  # A resumed run writes the same bytes over the old.
-                file.seek(self._written_bytes)
-                file.writelines(json.dumps(each, default=str).encode() + b"\n" for each in new)
-                self._written_lines, self._written_bytes = 1 + len(logs), file.truncate()
+            data = b"".join(json.dumps(each, default=str).encode() + b"\n" for each in new)
+            _write_from(self._folder / "logs.jsonl", self._written_bytes, data)
+            self._written_lines = 1 + len(logs)
+            self._written_bytes += len(data)
+
+
+def _parity(number: int) -> str:
+    return "odd" if number % 2 else "even"
+
+
+def _write_from(path: Path, offset_bytes: int, data: bytes) -> None:
+    """It cuts the file short only afterwards, since a resumed run writes the same bytes again."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.touch()
+    with path.open("r+b") as file:
+        file.seek(offset_bytes)
+        file.write(data)
+        file.truncate()

@@ -6,9 +6,11 @@ from itertools import islice
 from typing import Any, TypedDict
 
 import torch
+from accelerate.data_loader import DataLoaderDispatcher
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from zerod._base.logs import log
+from zerod._compat.transformers.bookmark import Journal, SideFiles
 from zerod._compat.transformers.randomness import Randomness
 
 _PROBED_SAMPLES = 64
@@ -28,16 +30,27 @@ class Starts(TypedDict):
 
 
 class Position:
-    """It counts the steps of an epoch, since a dataset may have no length."""
+    """It counts the steps of an epoch, since a dataset may have no length.
 
-    def __init__(self, args: Any, randomness: Randomness, timeout_s: float) -> None:
+    An iterable dataset has to be read again, and the model does not run meanwhile. So if both draw
+    from one generator, the `journal` gets that generator's state before each step's batches.
+    """
+
+    def __init__(
+        self, args: Any, randomness: Randomness, files: SideFiles, timeout_s: float
+    ) -> None:
         self.starts = Starts(epoch=None, workers=None)
+        self.journal = Journal(epoch=0, size_bytes=0, checksum=0)
         self._args = args
         self._randomness = randomness
+        self._files = files
         self._timeout_s = timeout_s
         self._epoch = self._steps = 0
         self._skipped_batches = self._unread_batches = 0
         self._must_read = False  # No batch can be made without those before it.
+        self._reads_stream = False  # This very process reads an iterable dataset.
+        self._left_by_data: dict[str, Any] = {}  # The random state that reading again would reach.
+        self._entries: Iterator[tuple[int, dict[str, Any]]] = iter(())  # Of the earlier process.
 
     def begin_epoch(self, arguments: Mapping[str, Any]) -> None:
         """`arguments` are those of Trainer's `_run_epoch`."""
@@ -45,23 +58,50 @@ class Position:
         if self._epoch == arguments["epochs_trained"] and not self._args.ignore_data_skip:
             self._skipped_batches = arguments["steps_trained_in_current_epoch"]
         self._steps = self._skipped_batches // self._args.gradient_accumulation_steps
+        self.journal = Journal(epoch=self._epoch, size_bytes=0, checksum=0)
+        loader = arguments["train_dataloader"]
+        self._reads_stream = (
+            isinstance(getattr(loader, "dataset", None), IterableDataset)
+            and loader.num_workers == 0
+            and (self._args.process_index == 0 or not isinstance(loader, DataLoaderDispatcher))
+        )
 
     def begin_step(self, random: dict[str, Any]) -> tuple[int, int]:
         """Returns the epochs that are done, and the steps of this one."""
         if self.starts["epoch"] is None:
             start = Start(epoch=self._epoch, skipped_batches=self._skipped_batches, random=random)
-            self.starts["epoch"] = start
+            self.starts["epoch"], self._left_by_data = start, dict(random)
             # To skip batches, Trainer makes another loader, whose workers end with the epoch.
             if self._args.dataloader_persistent_workers and not self._skipped_batches:
                 self.starts["workers"] = self.starts["workers"] or start
         self._steps += 1
         return self._epoch, self._steps - 1
 
-    def return_to_epoch(self, loader: Any, starts: Starts | None) -> None:
+    def note_batches(self, before: dict[str, Any]) -> None:
+        """Call it once the step has its batches, with the random state that `begin_step` got."""
+        if not self._reads_stream:
+            return
+        after, left = self._randomness.capture(), self._left_by_data
+        drawn = [path for path, state in before.items() if state != after[path]]
+        # Something else, such as dropout, has drawn from these since the dataset last did.
+        if shared := {path: before[path] for path in drawn if before[path] != left.get(path)}:
+            self.journal = self._files.append(self.journal, (self._steps - 1, shared))
+        left.update({path: after[path] for path in drawn})
+
+    def return_to_epoch(self, loader: Any, starts: Starts | None, journal: Journal | None) -> None:
         """Brings the loader to where the earlier process began this epoch. `skip` may follow."""
         if self._args.ignore_data_skip:
             return
         self.starts = starts or self.starts
+        if self._reads_stream and journal and journal["size_bytes"]:
+            if (entries := self._files.read_journal(journal)) is not None:
+                self.journal, self._entries = journal, entries
+            else:
+                log.warning(
+                    "the random numbers that the dataset has drawn are not in %s, so Trainer may "
+                    "repeat or miss samples of this epoch",
+                    self._args.output_dir,
+                )
         self._must_read = isinstance(loader.dataset, IterableDataset) or (
             loader.num_workers > 0 and _draws_numbers(loader, self._timeout_s)
         )
@@ -89,7 +129,13 @@ class Position:
     def catch_up(self, batches: Iterator[Any]) -> None:
         if (start := self.starts["epoch"]) is not None:
             self._randomness.restore(start["random"])
-        deque(islice(batches, self._unread_batches), maxlen=0)
+        done = self._skipped_batches - self._unread_batches
+        for step, random in self._entries:
+            before = step * self._args.gradient_accumulation_steps
+            deque(islice(batches, before - done), maxlen=0)
+            self._randomness.restore(random)
+            done = before
+        deque(islice(batches, self._skipped_batches - done), maxlen=0)
 
 
 class _Probe(Dataset[bool]):

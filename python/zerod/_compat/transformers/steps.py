@@ -45,7 +45,7 @@ class Steps:
         roots = trainer.train_dataset, trainer.data_collator, trainer.eval_dataset, loader
         self._randomness = Randomness(trainer.args.device, roots)
         timeout_s = engine.zerod_control.config.step_timeout_s
-        self._position = Position(trainer.args, self._randomness, timeout_s)
+        self._position = Position(trainer.args, self._randomness, files, timeout_s)
         self._replay = ExitStack()
         self._searches_left = 0
         # These are of the open step.
@@ -83,7 +83,8 @@ class Steps:
         if self._written is None:
             log.warning("this rank's random state is not in %s", self._trainer.args.output_dir)
         starts = self._written and self._written["starts"]
-        self._position.return_to_epoch(arguments["train_dataloader"], starts)
+        journal = self._written and self._written["journal"]
+        self._position.return_to_epoch(arguments["train_dataloader"], starts, journal)
         skip = partial(self._position.skip, trainer_module.skip_first_batches)
         with (
             replacing(trainer_module, skip_first_batches=skip),
@@ -109,7 +110,9 @@ class Steps:
         self._logged = len(trainer.state.log_history)
         self._counters = marks.capture_counters(trainer)
         self._losses = []
-        return stock(batches, *args, **kwargs)
+        fetched = stock(batches, *args, **kwargs)
+        self._position.note_batches(self._random_before)
+        return fetched
 
     def _begin_replay(self, replayed: Bookmark) -> None:
         """A rank that has lost its file takes the first rank's figures, from the bookmark."""
@@ -150,6 +153,7 @@ class Steps:
         own = {
             "step": step,
             "starts": self._position.starts,
+            "journal": self._position.journal,
             "random_before": self._random_before,
             "random_after": self._randomness.capture(),
             "completions": encode(marks.capture_completions(trainer, counters, len(losses))),

@@ -69,6 +69,18 @@ class Stream(torch.utils.data.IterableDataset):
         return iter(random.sample(self._rows, len(self._rows)))
 
 
+class Drawing(Stream):
+    """It picks each row with the generator from which dropout draws too."""
+
+    def __init__(self, rows):
+        self._rows = rows
+
+    def __iter__(self):
+        left = list(self._rows)
+        while left:
+            yield left.pop(int(torch.randint(len(left), ())))
+
+
 def arguments_of(case, folder):
     config = {
         "bf16": {"enabled": "auto"},
@@ -127,6 +139,7 @@ def make_plain(case, arguments):
     arguments = transformers.TrainingArguments(**arguments)
     rows = [{"input_ids": (ids := words(i, count=10)), "labels": ids} for i in range(32)]
     kinds = {"rows": list, "augmented": Augmented, "generators": WithGenerators, "stream": Stream}
+    kinds["drawing"] = Drawing
     data = kinds[case.get("data", "rows")](rows)
     return transformers.Trainer(load_model(case), arguments, train_dataset=data)
 
