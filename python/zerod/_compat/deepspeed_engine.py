@@ -2,9 +2,11 @@
 
 import copy
 import math
+import os
 import weakref
 from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
+from functools import wraps
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from zerod._checkpoint.storage import Storage
-from zerod._compat import parameters
+from zerod._compat import parameters, zero_to_fp32
 from zerod._compat.checkpoint import Importer, Unreachable, find_checkpoint
 from zerod._compat.config_getters import ConfigGetters
 from zerod._compat.lacking import advice_for
@@ -63,6 +65,7 @@ class DeepSpeedEngine(Engine, ConfigGetters):
         if make_loader is not None:
             self.training_dataloader = make_loader(self._stepper, self._follower, self._rollbacks)
         self.micro_steps = 0
+        self.stands_in = False  # The script takes it for DeepSpeed's own engine.
         self.monitor = monitor
         # These two are of the job's last step.
         self._grad_norm = self._membership.admission.last_grad_norm if self.global_steps else None
@@ -122,6 +125,13 @@ class DeepSpeedEngine(Engine, ConfigGetters):
             self._show_on_optimizer()
             self.monitor.report(result, samples, self._progress, self._config.scales_loss)
         return result
+
+    @wraps(Engine.save_checkpoint)  # Frameworks look for names in its signature.
+    def save_checkpoint(self, save_dir: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:
+        saved = super().save_checkpoint(save_dir, *args, **kwargs)
+        if self.stands_in and self.local_rank == 0:
+            zero_to_fp32.leave_script(save_dir, self._config.step_timeout_s)
+        return saved
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -207,6 +217,29 @@ class DeepSpeedEngine(Engine, ConfigGetters):
         return self._whole_state(exclude_frozen_parameters)
 
     _zero3_consolidated_16bit_state_dict = _consolidated_16bit_state_dict
+
+    def module_state_dict(
+        self,
+        destination: Any = None,
+        prefix: str = "",
+        keep_vars: bool = False,
+        exclude_frozen_parameters: bool = False,
+    ) -> dict[str, Any]:
+        state: dict[str, Any] = self.module.state_dict(
+            destination=destination, prefix=prefix, keep_vars=keep_vars
+        )
+        if exclude_frozen_parameters:
+            for name, parameter in self.module.named_parameters(remove_duplicate=False):
+                if not parameter.requires_grad:
+                    state.pop(prefix + name, None)
+        return state
+
+    def get_mom(self) -> list[Any]:
+        """Returns each group's `momentum` for SGD and RMSprop, and otherwise its `betas`, or 0."""
+        if self.optimizer is None:
+            return []
+        key = "momentum" if str(self.optimizer_name()).lower() in ("sgd", "rmsprop") else "betas"
+        return [group.get(key, 0.0) for group in self.optimizer.param_groups]
 
     def optimizer_name(self) -> str | None:
         if self._config.optimizer is not None:

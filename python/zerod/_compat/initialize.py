@@ -91,6 +91,7 @@ def initialize(
         starts_process_group=dist_init_required is not False,
         port=distributed_port,
     )
+    engine.stands_in = is_unedited
     return engine, engine.optimizer, engine.training_dataloader, engine.lr_scheduler
 
 

@@ -2,7 +2,9 @@
 
 import re
 
+# The first pattern that matches counts.
 _ADVICE = {
+    "data_pipeline|random_ltd|data_post_process": "let the script's own loader choose the data",
     "pipe|Pipe|LayerSpec|(train|eval)_batch$|reset_activation_shape": (
         "there is no pipeline parallelism, so use stage 3 or tensor_parallel.autotp_size"
     ),
@@ -13,7 +15,6 @@ _ADVICE = {
         "there are no replacement kernels, so use the model's own layers and torch.compile"
     ),
     "safe_[gs]et_local": "no rank has a partition, so use safe_get_full_* and safe_set_full_*",
-    "data_pipeline|random_ltd|data_post_process": "let the script's own loader choose the data",
     "compression|quantiz|[Oo]ne[Bb]it": "nothing is quantized, but bitsandbytes' layers work",
     "estimate_": "python -m zerod plan tells what memory a configuration takes",
     "profil": "use torch.profiler, or wall_clock_breakdown",

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from zerod._base.logs import warn_once
 from zerod._optim.twin import lend_attributes
 
 
@@ -39,11 +40,20 @@ class _ParameterOffload:
     _register_hooks_recursively = _register_deepspeed_module
 
 
+def _quantize_nontrainable_params() -> None:
+    """DeepSpeed's also only warns, unless a key is set that zerod refuses."""
+    warn_once(
+        "quantize_nontrainable_params does nothing without zero_quantized_nontrainable_weights, "
+        "which is not supported; to quantize frozen weights, load the model with bitsandbytes"
+    )
+
+
 def add_attributes(optimizer: Optimizer, model: nn.Module, **others: Any) -> None:
     lend_attributes(
         optimizer,
         optimizer=_Inner(optimizer),
         parameter_offload=_ParameterOffload(model),
         check_overflow=lambda *_: vars(optimizer)["overflow"],
+        quantize_nontrainable_params=_quantize_nontrainable_params,
         **others,
     )

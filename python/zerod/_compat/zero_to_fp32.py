@@ -4,8 +4,10 @@ import argparse
 import io
 import json
 import os
+import stat
 import subprocess
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +16,16 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import nn
 
+from zerod._base.logs import warn_once
 from zerod._base.tagged_json import bytes_of
 from zerod._checkpoint import user_state
 from zerod._checkpoint.model_file import write_state
+from zerod._checkpoint.storage import Storage
 from zerod._compat.checkpoint.files import find_checkpoint, ranked_files
 from zerod._compat.checkpoint.layouts import read_layout
 from zerod._launch.private_daemon import executable
 from zerod._native import parse_bytes
-from zerod.errors import CheckpointError, ZerodError
+from zerod.errors import CheckpointError, StorageTimeout, ZerodError
 
 __all__ = [
     "convert_zero_checkpoint_to_fp32_state_dict",
@@ -33,6 +37,16 @@ __all__ = [
 
 _Path = str | os.PathLike[str]
 _TIMEOUT_S = 3600
+# Checkpoints keep this text, so the module and its `main` must keep their names.
+_SCRIPT = f'''#!/usr/bin/env python3
+"""Writes a checkpoint's weights in fp32, if zerod is installed: python zero_to_fp32.py . OUTPUT"""
+
+from {__name__} import *
+from {__name__} import main
+
+if __name__ == "__main__":
+    main()
+'''
 
 
 def get_fp32_state_dict_from_zero_checkpoint(
@@ -98,8 +112,22 @@ def load_state_dict_from_zero_checkpoint(
     return model
 
 
+def leave_script(directory: _Path, timeout_s: float) -> None:
+    """Puts `zero_to_fp32.py` beside the checkpoints. A failure is only a warning."""
+
+    def write(path: Path) -> None:
+        path.write_text(_SCRIPT)
+        with suppress(OSError):  # Some file systems have no modes.
+            path.chmod(path.stat().st_mode | stat.S_IXUSR)
+
+    try:
+        Storage(directory, timeout_s).call(write, Path(directory, "zero_to_fp32.py"))
+    except (OSError, StorageTimeout) as error:
+        warn_once(f"the checkpoints have no zero_to_fp32.py: {error}")
+
+
 def main() -> None:
-    """This is `python -m deepspeed.utils.zero_to_fp32`."""
+    """This is `python -m deepspeed.utils.zero_to_fp32`, and a checkpoint's own script."""
     parser = argparse.ArgumentParser(prog="zero_to_fp32", description=__doc__)
     parser.add_argument("checkpoint_dir")
     parser.add_argument("output_dir")
@@ -107,8 +135,11 @@ def main() -> None:
     parser.add_argument("--safe_serialization", action="store_true")
     parser.add_argument("-t", "--tag")
     parser.add_argument("--exclude_frozen_parameters", action="store_true")
+    parser.add_argument("-d", "--debug", action="store_true", help="has no effect")
+    options = vars(parser.parse_args())
+    del options["debug"]
     try:
-        convert_zero_checkpoint_to_fp32_state_dict(**vars(parser.parse_args()))
+        convert_zero_checkpoint_to_fp32_state_dict(**options)
     except ZerodError as error:
         parser.exit(1, f"zero_to_fp32: {error}\n")
 

@@ -363,8 +363,48 @@ def test_deepspeed_config_completes_the_batch_sizes():
 
 
 def test_an_attribute_of_a_whole_feature_is_named_with_its_alternative(attach):
-    with pytest.raises(AttributeError, match="train_batch; there is no pipeline parallelism"):
-        attach(Language()).train_batch()
+    engine = attach(Language())
+    for name, advice in {
+        "train_batch": "there is no pipeline parallelism",
+        "reset_activation_shape": "there is no pipeline parallelism",
+        "random_ltd_scheduler": "let the script's own loader",
+        "set_data_post_process_func": "let the script's own loader",
+    }.items():
+        with pytest.raises(AttributeError, match=f"{name}; {advice}"):
+            getattr(engine, name)
+
+
+@pytest.mark.parametrize("stage", CONFIGS)
+def test_the_modules_state_is_its_state_dict(attach, stage):
+    oracle, engine = Oracle(Language(), calm_adamw), attach(Language(), CONFIGS[stage])
+    engine(tokens(0)).backward()
+    engine.step()
+    oracle.step([tokens(0)])
+    assert_equal(state := engine.module_state_dict(), engine.full_state_dict())
+    assert oracle.error(state) < 1e-4
+    trained = engine.module_state_dict(prefix="m.", keep_vars=True, exclude_frozen_parameters=True)
+    assert list(trained) == [f"m.{name}" for name in state if not name.startswith("frozen")]
+    assert trained["m.head.weight"] is engine.module.head.weight
+
+
+def test_quantize_nontrainable_params_only_warns(attach, caplog):
+    engine = attach(Language(), stage3())
+    engine.optimizer.quantize_nontrainable_params()
+    assert "quantize_nontrainable_params does nothing" in caplog.text
+    assert_equal(engine.module.state_dict(), Language().state_dict())
+
+
+@pytest.mark.parametrize(
+    "optimizer, expected",
+    [
+        (("SGD", {"lr": 1, "momentum": 0.8}), 0.8),
+        (("AdamW", {"betas": [0.7, 0.9]}), (0.7, 0.9)),
+        (("Adagrad", {}), 0),
+    ],
+)
+def test_get_mom_has_each_groups_momentum_or_betas(attach, optimizer, expected):
+    engine = attach(Dot(w=torch.zeros(1)), make_config(optimizer=optimizer))
+    assert engine.get_mom() == [pytest.approx(expected)]
 
 
 @pytest.mark.parametrize("stage", [0, 2])
