@@ -3,6 +3,7 @@
 import json
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -74,9 +75,9 @@ def load(model: nn.Module, path: Path, strict: bool) -> tuple[list[str], list[st
     return missing, unexpected
 
 
-def recipe_for(path: Path, key: str, dtype: torch.dtype) -> Recipe:
-    """The recipe raises CheckpointError if the file has changed in the meantime."""
-    return partial(_read, path, _identity(path), key, dtype)
+def recipe_for(path: Path, key: str, dtype: torch.dtype, **options: Any) -> Recipe:
+    """`options` are for `safe_open`. The recipe raises CheckpointError if the file has changed."""
+    return partial(_read, path, _identity(path), key, dtype, **options)
 
 
 def _some(names: list[str]) -> str:
@@ -114,12 +115,14 @@ def _identity(path: Path) -> tuple[int, int, int]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def _read(path: Path, identity: tuple[int, int, int], key: str, dtype: torch.dtype) -> torch.Tensor:
+def _read(
+    path: Path, identity: tuple[int, int, int], key: str, dtype: torch.dtype, **options: Any
+) -> torch.Tensor:
     """The file is mapped afresh each time, so that its pages do not pile up in this process."""
     try:
         if _identity(path) != identity:
             raise CheckpointError(f"{path} has changed since the model was loaded from it")
-        with safe_open(path, "pt") as file:
+        with safe_open(path, "pt", **options) as file:
             values: torch.Tensor = file.get_tensor(key).to(dtype, copy=True)
     except (OSError, SafetensorError) as error:
         raise CheckpointError(f"cannot read {key} from {path}: {error}") from error

@@ -43,6 +43,8 @@ def test_a_few_trainers(tmp_path):
         "grpo": SETTINGS["stage3-fp32"] | TRAINERS["grpo"],
     }
     compare_with_deepspeed("trainer", cases, tmp_path)
+    assert (tmp_path / "zerod/plain/whole/checkpoint-3/zero_to_fp32.py").exists()
+    assert "loaded in part" not in (tmp_path / "zerod" / "output.txt").read_text()
 
 
 def test_trainers_8_bit_adamw_is_the_daemons_int8_state(tmp_path):
@@ -129,10 +131,12 @@ def test_accelerate_launch(tmp_path, setting):
 
 def test_no_rank_holds_a_pretrained_model_at_stage_3(tmp_path):
     sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 24}
-    cases = {"large": SETTINGS["stage3-fp32"] | {"resumes": False}}
+    case = SETTINGS["stage3-fp32"] | {"resumes": False}
+    cases = {"unmapped": case | {"options": {"disable_mmap": True}, "trains": False}, "large": case}
     seen = run_program([*STAND_IN, *torchrun()], "large_model", cases, tmp_path, **sizes)
     size = (tmp_path / "base" / "model.safetensors").stat().st_size
-    assert max(seen["large"]["whole"]["growth"]) < size / 3
+    for name in cases:
+        assert max(seen[name]["whole"]["growth"]) < size / 3, name
 
 
 def run_llama_factory(prefix, setting, folder, *more):

@@ -1,9 +1,12 @@
 """zerod.hf.from_pretrained against the from_pretrained of transformers."""
 
+from pathlib import Path
+
 import peft
 import pytest
 import torch
 import transformers
+from safetensors import safe_open
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
@@ -12,6 +15,7 @@ import zerod.hf
 from llamas import make_model
 from models import stage3
 from oracle import assert_same
+from zerod._compat.transformers import pretrained
 from zerod._compat.transformers.unread import UnreadTensor
 from zerod._model.lazy import backing_of
 from zerod._weights import from_files
@@ -93,6 +97,19 @@ def test_large_weights_are_not_read_until_they_are_used(tmp_path, monkeypatch, f
         model = zerod.hf.from_pretrained(AutoModelForCausalLM, tmp_path, dtype=dtype)
     assert all(backing_of(p) is not None for p in model.parameters() if p.numel() >= 4096)
     load_both(AutoModelForCausalLM, tmp_path, dtype=dtype)
+
+
+def test_files_that_must_not_be_mapped_are_read_a_tensor_at_a_time(tmp_path, monkeypatch):
+    def open_unmapped(path, *arguments, **options):
+        file = safe_open(path, *arguments, **options)
+        assert str(path) not in Path("/proc/self/maps").read_text()
+        return file
+
+    make_model("mixtral", **WIDE, num_local_experts=2).save_pretrained(tmp_path)
+    for module in (pretrained, from_files):
+        monkeypatch.setattr(module, "safe_open", open_unmapped)
+    model = load_both(AutoModelForCausalLM, tmp_path, disable_mmap=True, dtype=torch.bfloat16)
+    assert all(backing_of(p) is not None for p in model.parameters() if p.numel() >= 4096)
 
 
 def test_the_usual_arguments_are_taken(tmp_path):

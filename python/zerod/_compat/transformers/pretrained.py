@@ -8,6 +8,7 @@ import math
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -27,10 +28,12 @@ from zerod._compat.deferring import Init
 from zerod._compat.parameters import label
 from zerod._compat.transformers.unread import UnreadTensor
 from zerod._model import lazy
-from zerod._model.deferred import MIN_ELEMENTS, Deferred, DeferredStore
+from zerod._model.deferred import MIN_ELEMENTS, Deferred, DeferredStore, Recipe
 from zerod._weights.from_files import recipe_for
 from zerod.errors import ConfigError
 
+# safetensors has had this since 0.8.
+_READS_UNMAPPED = "backend" in (getattr(safe_open, "__text_signature__", None) or "")
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
 _REFUSED = {
     **dict.fromkeys(
@@ -83,9 +86,13 @@ def _without_deepspeed() -> AbstractContextManager[None]:
 
 
 def _load_unread(load: Callable[..., Any], name: Any, /, *args: Any, **options: Any) -> Any:
-    loading = _Loading()
+    loading = _Loading(may_map=not options.get("disable_mmap"))
+    replaced: dict[str, object] = {"safe_open": loading.open}
+    if _READS_UNMAPPED:  # transformers itself would read the whole of a file that it must not map.
+        options.pop("disable_mmap", None)
+        replaced["_is_on_hf_mount"] = lambda _: False
     with (
-        replacing(modeling_utils, safe_open=loading.open),
+        replacing(modeling_utils, **replaced),
         register_module_parameter_registration_hook(loading.defer_parameter),
         register_module_buffer_registration_hook(_read_buffer),
     ):
@@ -109,13 +116,18 @@ def _is_quantized(name: str, options: dict[str, Any]) -> bool:
 class _Loading:
     """What one call of `from_pretrained` reads files and makes parameters with."""
 
-    def __init__(self) -> None:
+    def __init__(self, may_map: bool) -> None:
         self.store = DeferredStore()
         self.has_opened_a_file = False
+        self._may_map = may_map
+        self._is_on_hf_mount = getattr(modeling_utils, "_is_on_hf_mount", lambda _: False)
 
     def open(self, path: str, *args: Any, **kwargs: Any) -> "_File":
         self.has_opened_a_file = True
-        return _File(Path(path).absolute(), safe_open(path, *args, **kwargs))
+        is_unmapped = _READS_UNMAPPED and (not self._may_map or self._is_on_hf_mount(path))
+        options: dict[str, Any] = {"backend": "pread"} if is_unmapped else {}
+        recipes = partial(recipe_for, Path(path).absolute(), **options)
+        return _File(recipes, safe_open(path, *args, **kwargs | options))
 
     def defer_parameter(self, module: nn.Module, name: str, given: nn.Parameter) -> Any:
         """Returns the parameter that the module gets in place of an unread one."""
@@ -141,12 +153,12 @@ def _with_marks_of(given: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
 class _File:
     """An open safetensors file whose slices are `_Slice`s."""
 
-    def __init__(self, path: Path, file: Any) -> None:
-        self._path = path
+    def __init__(self, recipes: Callable[[str, torch.dtype], Recipe], file: Any) -> None:
+        self._recipes = recipes
         self._file = file
 
     def get_slice(self, key: str) -> "_Slice":
-        return _Slice(self._path, key, self._file.get_slice(key))
+        return _Slice(partial(self._recipes, key), self._file.get_slice(key))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._file, name)
@@ -161,9 +173,8 @@ class _File:
 class _Slice:
     """One tensor of a file. Indexing reads it only if it is small."""
 
-    def __init__(self, path: Path, key: str, stored: Any) -> None:
-        self._path = path
-        self._key = key
+    def __init__(self, recipe_as: Callable[[torch.dtype], Recipe], stored: Any) -> None:
+        self._recipe_as = recipe_as
         self._stored = stored
 
     def __getitem__(self, index: Any) -> Any:
@@ -172,7 +183,7 @@ class _Slice:
             return self._stored[index].clone()  # Otherwise it would keep the file mapped.
         dtype = modeling_utils.str_to_torch_dtype[self._stored.get_dtype()]
         form = torch.empty(shape, dtype=dtype, device="meta")
-        return UnreadTensor.make(form, recipe_for(self._path, self._key, dtype))[index]
+        return UnreadTensor.make(form, self._recipe_as(dtype))[index]
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stored, name)

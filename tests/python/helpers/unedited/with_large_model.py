@@ -38,9 +38,9 @@ def run(case, folder, _):
     )
     rows = [{"input_ids": [4, 5, 6], "labels": [4, 5, 6]}] * 2
     (peak := Peak()).start()
-    Trainer(
-        LlamaForCausalLM.from_pretrained(FOLDER / "base"), arguments, train_dataset=rows
-    ).train()
+    model = LlamaForCausalLM.from_pretrained(FOLDER / "base", **case.get("options", {}))
+    if case.get("trains", True):
+        Trainer(model, arguments, train_dataset=rows).train()
     peak.is_done.set()
     growth = [None] * RANKS
     torch.distributed.all_gather_object(growth, peak.bytes - peak.start_bytes)
