@@ -104,9 +104,9 @@ class GatheredParameters:
             return
         with undo:
             has_others = dist.is_initialized() and dist.get_world_size() > 1
-            for parameter in (
-                self._jobless if has_others and self._modifier_rank is not None else ()
-            ):
+            if self._modifier_rank is None or not has_others:
+                return
+            for parameter in self._jobless:
                 values = parameter.data.to(get_accelerator().current_device_name())
                 dist.broadcast(values, self._modifier_rank)
                 parameter.data.copy_(values)

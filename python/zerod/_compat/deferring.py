@@ -76,7 +76,8 @@ class InitOfStandIn(Init):
     def __init__(self, *args: Any, dtype: torch.dtype | None = None, **options: Any) -> None:
         document = read(options.get("config_dict_or_path") or options.get("config") or {})
         for section, half in {"fp16": torch.half, "bf16": torch.bfloat16}.items():
-            if dtype is None and (document.get(section) or {}).get("enabled") in (True,):
+            enabled = (document.get(section) or {}).get("enabled")
+            if dtype is None and enabled in (True, 1):  # "auto" does not count.
                 dtype = half
         super().__init__(*args, dtype=dtype, **options)
 
