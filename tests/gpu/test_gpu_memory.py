@@ -119,6 +119,23 @@ def test_the_state_takes_the_room_that_steps_leave_and_gives_way_as_they_grow(tr
     assert overflows[0] > 0 and overflows[1:3] == [0, 0] and overflows[-1] > 0
 
 
+def overflow_with_ratio(state, ratio):
+    zero = {"stage": 2, "offload_optimizer": {"device": "cpu", "ratio": ratio}}
+    config = make_config(optimizer=("AdamW", ADAMW), clip=0, zero_optimization=zero, **BF16)
+    remote_gpu.start(state, config, Hungry())
+    for _ in range(4):
+        train(state.engine, [0])
+    return state.engine._connection.trainer.admission.shards[0].overflow_bytes
+
+
+@pytest.mark.alone
+@pytest.mark.core
+def test_a_ratio_says_how_much_is_offloaded(trainer):
+    overflow_bytes = trainer.call(overflow_with_ratio, 0.4)
+    assert 0.39 < overflow_bytes / (16 * PARAMETERS) < 0.5
+    assert "does not fit" not in trainer.call(remote.log)
+
+
 def hungry_engine(model=None, **settings):
     model = model or Hungry()
     optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)

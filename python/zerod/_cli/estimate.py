@@ -106,7 +106,7 @@ def estimate(
         )
 
     # The nvme tier has all of the state on disk, and nothing else.
-    gpu_bytes = footprint(0, "nvme").disk_bytes if config.tier == "gpu" else 0
+    gpu_bytes = int(footprint(0, "nvme").disk_bytes * config.gpu_share)
 
     least_bytes = 0
     for _ in range(4):  # The nvme tier has more buffers in a larger budget.

@@ -66,8 +66,8 @@ class Connection:
                 tensors, config.stage3 if team_info is None else None
             )
             if config.tier == "gpu" and accelerator is not None and accelerator.uuid:
-                slots = max(len(slots) for _, slots in schema.job_rules)
-                self._allowance = GpuAllowance(accelerator, tensors, slots, released)
+                rule = max(schema.job_rules, key=lambda each: len(each[1]))
+                self._allowance = GpuAllowance(accelerator, tensors, config, rule, released)
             # Over NCCL the daemons have GPUs of their own.
             self._is_beside = is_beside = config.transport != "nccl"
             trainer = _native.Trainer(

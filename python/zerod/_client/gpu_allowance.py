@@ -6,6 +6,7 @@ second step on it gets whatever the steps have left free, less a margin, and giv
 come to need more.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from types import ModuleType
@@ -16,10 +17,10 @@ import torch
 
 from zerod._base.device import Accelerator
 from zerod._base.logs import log
-from zerod._config import Stage3
+from zerod._config import Config, Stage3
 from zerod._model.lazy import backing_of
 from zerod._model.tensors import JobTensor
-from zerod._native import Kind, Shard, format_bytes
+from zerod._native import Kind, Shard, StatePrecision, Tier, format_bytes, shard_footprint
 
 # The first step sets up what later ones do not: CUDA graphs, or a second engine's pass.
 _FIRST_REVIEW = 2
@@ -51,14 +52,15 @@ class GpuAllowance:
         self,
         accelerator: Accelerator,
         tensors: Sequence[JobTensor],
-        slots: int,
+        config: Config,
+        rule: tuple[str, list[str]],
         least_released: int,
     ) -> None:
-        """Make it before the model goes to the GPU. `slots` counts the rule's state slots."""
+        """Make it before the model goes to the GPU. `rule` is the one with the most slots."""
         self._device, self.uuid = accelerator.device, accelerator.uuid
         self._memory = torch.get_device_module(self._device)
         self._total_bytes: int = self._memory.mem_get_info(self._device)[1]
-        self._slots, self._least_released = slots, least_released
+        self._config, self._rule, self._least_released = config, rule, least_released
         self._told_overflow_bytes = 0
         self.start(tensors, ())
         self._all.add(self)
@@ -77,12 +79,14 @@ class GpuAllowance:
             elif not _is_on_the_gpu(tensor):
                 free_bytes -= _size_bytes(tensor)
             if tensor.kind is Kind.TRAINABLE:
-                arrays = self._slots + (tensor.dtype != torch.float32)
+                arrays = len(self._rule[1]) + (tensor.dtype != torch.float32)
                 optimizer_bytes += elements * _FP32_BYTES * arrays
         overhead_bytes = _FIXED_OVERHEAD_BYTES + min(_MOST_BUFFER_BYTES, self._total_bytes // 32)
         # A small model's state is not worth a move.
         wanted_bytes = max(optimizer_bytes - overhead_bytes, self._total_bytes // 64, _LEAST_BYTES)
-        self._first_bytes = max(min(wanted_bytes + released_bytes, free_bytes // 2), _LEAST_BYTES)
+        first_bytes = max(min(wanted_bytes + released_bytes, free_bytes // 2), _LEAST_BYTES)
+        self._most_bytes = self._share_bytes(tensors)
+        self._first_bytes = min(first_bytes, self._most_bytes)
         self.size_bytes: int = self._first_bytes
         self._steps = self._peak_bytes = 0
         self.claim_bytes = 0  # By how much the state is about to grow, or shrink.
@@ -104,7 +108,8 @@ class GpuAllowance:
                     claimed_bytes=sum(each.claim_bytes for each in others),
                     wants_more=any(shard.overflow_bytes for shard in shards),
                 )
-                self.size_bytes = max(self._first_bytes, max(own) + spare_bytes // len(own))
+                fitting_bytes = min(max(own) + spare_bytes // len(own), self._most_bytes)
+                self.size_bytes = max(self._first_bytes, fitting_bytes)
                 self._claim(shards)
 
     def end_step(self, shards: Sequence[Shard]) -> None:
@@ -121,6 +126,8 @@ class GpuAllowance:
             return
         self._told_overflow_bytes = overflow_bytes
         on_gpus = format_bytes(sum(shard.gpu_bytes for shard in shards))
+        if self.size_bytes == self._most_bytes:
+            return log.info("%s of the job's state is on GPUs, as its ratio asks", on_gpus)
         if overflow_bytes == 0:
             return log.info("all %s of the job's state is now on GPUs", on_gpus)
         log.warning(
@@ -137,6 +144,24 @@ class GpuAllowance:
 
     def close(self) -> None:
         self._all.discard(self)
+
+    def _share_bytes(self, tensors: Sequence[JobTensor]) -> int:
+        """Returns the most that `offload_optimizer.ratio` leaves to one GPU."""
+        config = self._config
+        if config.gpu_share == 1:
+            return self._total_bytes
+        elements: Counter[str] = Counter()
+        for tensor in tensors:
+            if tensor.kind is Kind.TRAINABLE:
+                elements[str(tensor.dtype).removeprefix("torch.")] += tensor.shape.numel()
+        state = *self._rule, StatePrecision[config.state], 0
+        # The nvme tier has all of the state on disk, and nothing else.
+        state_bytes = sum(
+            shard_footprint(count, dtype, *state, Tier.nvme, 0).disk_bytes
+            for dtype, count in elements.items()
+            if count
+        )
+        return max(int(state_bytes * config.gpu_share / config.world_size), _LEAST_BYTES)
 
     def _own(self, shards: Sequence[Shard]) -> list[int]:
         """Returns the bytes of state on this GPU, for each daemon that uses it."""

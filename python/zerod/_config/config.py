@@ -37,6 +37,7 @@ _OVERRIDES = {
     **VARIABLES,
 }
 _DEVICE = "zero_optimization.offload_optimizer.device"
+_RATIO = "zero_optimization.offload_optimizer.ratio"
 _NVME_PATH = "zero_optimization.offload_optimizer.nvme_path"
 _PARAM_DEVICE = "zero_optimization.offload_param.device"
 _PARAM_NVME_PATH = "zero_optimization.offload_param.nvme_path"
@@ -99,7 +100,9 @@ def load_config(
     stage3 = _stage3(settings)
     sets_daemon = not settings["zerod.address"] or bool(environ.get(READ_BY_LAUNCHER))
     on_disk, nvme_path = _nvme(settings, stage3 is not None, sets_daemon)
-    tier = _tier(settings, on_gpu, on_disk, bool(stage3 and stage3.offloads), sets_daemon)
+    tier, gpu_share = _tier(
+        settings, on_gpu, on_disk, bool(stage3 and stage3.offloads), sets_daemon
+    )
     team = _team(settings, on_gpu and world_size > 1 and split == 1, trains)
     may_overlap = trains and stage3 is None and split == 1
     if not may_overlap:
@@ -114,6 +117,7 @@ def load_config(
         teamwork=teamwork,
         on_gpu=on_gpu,
         tier=tier,
+        gpu_share=gpu_share,
         state=_state(settings, trains),
         gpu_memory_bytes=settings["zerod.gpu_memory"],
         cuda_ipc=settings["zerod.cuda_ipc"],
@@ -235,17 +239,22 @@ def _teamwork(settings: Settings, in_team: bool, overlaps: bool) -> Teamwork:
 
 def _tier(
     settings: Settings, on_gpu: bool, on_disk: bool, offloads: bool, sets_daemon: bool
-) -> Literal["gpu", "cpu", "nvme"]:
-    offloads |= on_disk or settings[_DEVICE] != "none" or settings["zero_optimization.cpu_offload"]
+) -> tuple[Literal["gpu", "cpu", "nvme"], float]:
+    """Also returns the most of the state that may be on GPUs."""
+    offloads |= on_disk or settings["zero_optimization.cpu_offload"]
     offloads |= settings["zerod.replicas"] > 1  # Copies are kept on no GPU.
+    share = 1.0 if settings[_DEVICE] == "none" else 1 - settings[_RATIO]
+    has_own_budget = settings["zerod.gpu_memory"] or settings["zerod.transport"] == "nccl"
+    if offloads or not on_gpu or settings[_DEVICE] == "none" or (share and has_own_budget):
+        settings.ignore([_RATIO])
     if settings["zerod.transport"] == "nccl" and not on_gpu:
         raise ConfigError('zerod.transport is "nccl", but this trainer is not on a GPU')
-    if offloads or not on_gpu:
+    if offloads or not on_gpu or share == 0:
         settings.ignore(["zerod.gpu_memory", "zerod.cuda_ipc"])
-        return "nvme" if on_disk else "cpu"
+        return "nvme" if on_disk else "cpu", 0.0
     if not sets_daemon:
         settings.ignore(["zerod.gpu_memory"])
-    return "gpu"
+    return "gpu", 1.0 if has_own_budget else share
 
 
 def _state(settings: Settings, trains: bool) -> Literal["fp32", "bf16", "int8"]:

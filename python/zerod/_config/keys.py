@@ -18,6 +18,7 @@ from zerod._config.values import (
     arguments,
     betas,
     boolean,
+    fraction,
     half_dtype,
     integer,
     non_negative,
@@ -147,10 +148,11 @@ _ZERO: dict[str, Key] = {
     # "none" means the gpu tier for a trainer on a GPU, and otherwise the cpu tier.
     "zero_optimization.offload_optimizer.device": Honoured(_offload_device, "none"),
     "zero_optimization.offload_optimizer.nvme_path": Honoured(path),
+    "zero_optimization.offload_optimizer.ratio": Honoured(fraction, 1.0),
     "zero_optimization.cpu_offload": Honoured(boolean, False),
     **_each(
         "zero_optimization.offload_optimizer.",
-        """buffer_count pin_memory pipeline_read pipeline_write fast_init ratio
+        """buffer_count pin_memory pipeline_read pipeline_write fast_init
         super_offload cpuadam_cores_perc""",
         NoEffect(),
     ),

@@ -95,6 +95,7 @@ class Config:
     on_gpu: bool
     tier: Literal["gpu", "cpu", "nvme"]
     state: Literal["fp32", "bf16", "int8"]  # How exactly the daemons keep masters and slots.
+    gpu_share: float  # The gpu tier puts at most this part of the state on GPUs.
     gpu_memory_bytes: int | None  # For a private daemon.
     cuda_ipc: bool
     nvme_path: str | None  # For a private daemon.

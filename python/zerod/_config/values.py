@@ -116,6 +116,13 @@ def non_negative(value: object) -> float:
     return real
 
 
+def fraction(value: object) -> float:
+    real = _finite(value)
+    if real is None or not 0 <= real <= 1:
+        raise ValueError("expected a number from 0 to 1")
+    return real
+
+
 def positive(value: object) -> float:
     real = _finite(value)
     if real is None or real <= 0:

@@ -240,7 +240,9 @@ class StateView(MutableMapping[Any, Any]):
 
     def _is_of_other(self, key: Any) -> bool:
         owner = self._states.owner_of(key)
-        return owner in self._others and id(key) in map(id, parameters_of(owner))
+        if owner is None or owner not in self._others:
+            return False
+        return id(key) in map(id, parameters_of(owner))
 
     def __getitem__(self, key: Any) -> Any:
         if self._is_of_job(key):

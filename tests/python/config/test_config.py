@@ -30,6 +30,24 @@ def nested(path, value):
     return value
 
 
+@pytest.mark.parametrize(
+    ("offload", "own", "has_gpu", "expected"),
+    [
+        ({"device": "cpu", "ratio": 0.25}, {}, True, ("gpu", 0.75, False)),
+        ({"device": "cpu", "ratio": 1}, {}, True, ("cpu", 0, False)),
+        ({"device": "cpu", "ratio": 0.25}, {}, False, ("cpu", 0, True)),
+        ({"device": "cpu", "ratio": 0.25}, {"gpu_memory": "1GiB"}, True, ("gpu", 1, True)),
+        ({"device": "nvme", "nvme_path": "/x", "ratio": 0.25}, {}, True, ("nvme", 0, True)),
+        ({"device": "none", "ratio": 0.25}, {}, True, ("gpu", 1, True)),
+    ],
+)
+def test_a_ratio_leaves_the_rest_to_the_gpus_or_is_reported(offload, own, has_gpu, expected):
+    source = {"zero_optimization": {"stage": 2, "offload_optimizer": offload}, "zerod": own}
+    config = load_config(source, world_size=1, environ={}, has_gpu=lambda: has_gpu)
+    is_reported = "zero_optimization.offload_optimizer.ratio" in config.no_effect
+    assert (config.tier, config.gpu_share, is_reported) == expected
+
+
 def test_defaults():
     assert vars(load({})) == {
         "credential_files": ("",) * 6,
@@ -39,6 +57,8 @@ def test_defaults():
         "teamwork": Teamwork(5 * 10**8, 5 * 10**8, torch.float32, overlaps=False),
         "team_is_optional": True,
         "on_gpu": False,
+        "gpu_share": 0,
+        "state": "fp32",
         "gpu_memory_bytes": None,
         "cuda_ipc": True,
         "tier": "cpu",

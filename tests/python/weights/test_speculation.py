@@ -200,7 +200,10 @@ def test_its_memory_gives_way_to_another_job(attach, start_daemon, monkeypatch):
     first = attach(Heavy(32), config)
     for _ in range(100):
         train(first, [1.0])
-        if Scrape(metrics_address(daemon)).total("zerod_memory_used_bytes", tier="cpu") > (490 + 50) * MIB:
+        if (
+            Scrape(metrics_address(daemon)).total("zerod_memory_used_bytes", tier="cpu")
+            > (490 + 50) * MIB
+        ):
             break
     else:
         pytest.fail("the daemon never speculated")
