@@ -71,8 +71,7 @@ class Session {
   // The views must have passed CheckPush. Unless it `waits`, it is like StartPush.
   absl::Status Push(std::span<const ConstView> views, const v1::Push& push, bool has_new_header,
                     bool waits);
-  // Sends every daemon a push that has no values, after all earlier ones.
-  // Sends every daemon a request that has only a body.
+  // Sends every daemon a request that has only a body, after all earlier pushes.
   absl::Status SendBare(v1::Request request);
   absl::Status Put(const ConstView& view, const std::string& slot);
   absl::Status Flush();

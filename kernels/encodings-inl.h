@@ -93,8 +93,9 @@ ZEROD_RULE_FUNCTION RowHeader EncodeBlock8(const Share& share, const float* valu
   return base | (is_signed ? kSignBit : 0);
 }
 
-// A remainder says how many floats the master is further from zero than its weight. That is the
-// master's low half, read as a signed number, except that a tie which was rounded down has 32,768.
+// A remainder says by how many units in the last place the master is further from zero than its
+// weight. That is the master's low half, read as a signed number, except that a tie which was
+// rounded down has 32,768.
 struct Split {
   Shorts weight;
   Shorts low;                  // It is 0 for a NaN.

@@ -22,7 +22,7 @@ using TensorTuple = std::tuple<std::string, std::vector<std::string>, TensorKind
 using RuleTuple = std::pair<std::string, std::vector<std::string>>;
 // Each group's rule and values
 using GroupTuples = std::vector<std::pair<std::string, nanobind::dict>>;
-// The groups, max_norm, client_state, description, factors, ignored, kept
+// The groups, max_norm, client_state, description, factors, ignored, kept, restates
 using CommitTuple =
     std::tuple<GroupTuples, double, nanobind::bytes, nanobind::bytes, std::vector<float>,
                std::vector<uint32_t>, std::vector<uint32_t>, bool>;

@@ -18,6 +18,13 @@ v1::SnapshotReport ReportOf(uint64_t snapshot, const absl::Status& error) {
   return report;
 }
 
+// Whether sums or state may change under this roster, other than by pushes.
+bool ChangesValues(const v1::Roster& roster) {
+  const v1::Revision& revision = roster.revision();
+  return !roster.writers().empty() || !TensorSet(roster.revert()).Empty() ||
+         !revision.edits().empty() || !TensorSet(revision.cleared()).Empty();
+}
+
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Shard>> Shard::Create(const v1::Stamp& stamp,
@@ -52,7 +59,7 @@ Shard::Shard(const v1::Stamp& stamp, const v1::CreateShard& create, const Resour
       gate_(stamp, store_->batches(), absl::Seconds(create.lease_s())),
       versions_(*store_, resources.budget,
                 [this](uint64_t id, const absl::Status& why) { report_(ReportOf(id, why)); }),
-      speculation_(*store_, resources),
+      speculation_(*store_, snapshots(), resources),
       executor_(*store_, versions_, speculation_, resources.pool),
       saver_(*store_, snapshots(), resources, report_) {}
 
@@ -117,7 +124,7 @@ absl::Status Shard::Inherit(Shard& predecessor) {
 
 absl::Status Shard::SetRoster(const v1::Stamp& stamp, const v1::Roster& roster) {
   gate_.Advance(stamp, roster);
-  speculation_.Abandon();
+  if (stamp.attempt() != attempt_ || ChangesValues(roster)) speculation_.Abandon();
   if (std::exchange(attempt_, stamp.attempt()) != stamp.attempt()) {
     for (size_t batch = 0; batch < store_->batches(); ++batch) {
       store_->tier().Discard(batch, kSum);
@@ -176,6 +183,7 @@ void Shard::Execute(v1::SnapshotCommand command) {
   if (command.has_pin()) {
     v1::SnapshotReport answer =
         ReportOf(command.snapshot(), snapshots().Pin(command.snapshot(), command.pin()));
+    speculation_.GiveWay();
     if (!answer.has_error()) answer.set_pinned(true);
     return report_(answer);
   }

@@ -27,13 +27,17 @@ bool MayComputeAhead(const Chunk& chunk) {
 
 }  // namespace
 
-Speculation::Speculation(const Store& store, const Resources& resources)
-    : store_(store), resources_(resources), memory_(resources.budget), batches_(store.batches()) {
-  resources_.budget.AddCache(this);
+Speculation::Speculation(const Store& store, Snapshots& snapshots, const Resources& resources)
+    : store_(store),
+      snapshots_(snapshots),
+      resources_(resources),
+      memory_(resources.budget),
+      batches_(store.batches()) {
+  resources_.budget.AddDisposable(this);
 }
 
 Speculation::~Speculation() {
-  resources_.budget.RemoveCache(this);
+  resources_.budget.RemoveDisposable(this);
   Stop();
   {
     absl::MutexLock lock(&mutex_);
@@ -48,7 +52,7 @@ void Speculation::OnForecast(uint64_t attempt, const v1::Forecast& forecast) {
   guess_ = std::exchange(last_, std::nullopt);
   *guess_->mutable_groups() = forecast.groups();
   for (uint64_t& count : *guess_->mutable_update_counts()) ++count;
-  if (!was_right_ || !HasMemoryToSpare()) return;
+  if (!was_right_ || !snapshots_.IsEmpty() || !HasMemoryToSpare()) return;
   absl::StatusOr<UpdateInputs> inputs =
       UpdateInputs::Create(store_.layout(), *guess_, /*is_probe=*/false);
   if (!inputs.ok()) return;  // The commit will be refused for the same reason.
@@ -79,7 +83,7 @@ void Speculation::Run() {
     is_computing_ = true;
     mutex_.Unlock();
     resources_.pool.ParallelFor(due.size(), [&](size_t i) {
-      if (is_active_) Compute(due[i], *inputs);
+      if (is_active_ && inputs) Compute(due[i], *inputs);
     });
     mutex_.Lock();
     is_computing_ = false;
@@ -97,6 +101,7 @@ void Speculation::Compute(size_t index, const UpdateInputs& inputs) {
   absl::MutexLock lock(&batch.mutex);
   if (!batch.weights) batch.weights = memory_.Allocate(store_.BlockBytes(index, kWeights));
   if (!batch.weights) return;
+  has_unpublished_memory_ = true;
   const absl::StatusOr<Tier::Loan> loan = store_.tier().Acquire({index, ArraySet().set()});
   if (!loan.ok()) return;
   for (Chunk& chunk : chunks) {
@@ -106,18 +111,26 @@ void Speculation::Compute(size_t index, const UpdateInputs& inputs) {
 }
 
 void Speculation::Stop() {
-  is_active_ = false;
   absl::MutexLock lock(&mutex_);
+  is_active_ = false;
   due_.clear();
   mutex_.Await(absl::Condition(
       +[](bool* is_computing) { return !*is_computing; }, &is_computing_));
   inputs_.reset();
 }
 
-void Speculation::Abandon() {
+void Speculation::GiveWay() {
   Stop();
-  for (Batch& batch : batches_) batch.pushes = 0;
   Shed(0);
+}
+
+void Speculation::Abandon() {
+  GiveWay();
+  for (Batch& batch : batches_) {
+    absl::MutexLock lock(&batch.mutex);
+    batch.pushes = 0;
+    batch.is_computed = false;
+  }
   absl::MutexLock lock(&mutex_);
   guess_.reset();
   has_forecast_ = false;
@@ -177,11 +190,12 @@ void Speculation::AwaitFetches() {
 
 void Speculation::Withdraw(size_t batch) {
   absl::MutexLock lock(&batches_[batch].mutex);
-  batches_[batch].is_published = false;
+  if (std::exchange(batches_[batch].is_published, false)) has_unpublished_memory_ = true;
 }
 
 // It gives back all that it can, since a part of the weights would hide little.
 void Speculation::Shed(uint64_t /*bytes*/) {
+  if (!has_unpublished_memory_.exchange(false)) return;
   for (Batch& batch : batches_) {
     absl::MutexLock lock(&batch.mutex);
     if (batch.is_published) continue;

@@ -4,8 +4,9 @@
 // It guesses the step's Update command: the last one, with the hyperparameters that a trainer has
 // forecast. It works on a batch once that has had as many pushes as last time, and changes no
 // state. The weights are published only if the real command is the guessed one and no further push
-// has come, so they are those that the update then computes. It begins after one guess has been
-// right, and a wrong one, as for a clipped step, ends it.
+// has come, so they are those that the update then computes. It works only if the last guess was
+// right, which that of a clipped step is not. Its memory gives way to any other use, and it takes
+// none while the shard has a snapshot.
 #pragma once
 
 #include <atomic>
@@ -18,13 +19,14 @@
 
 #include "absl/synchronization/mutex.h"
 #include "server/shard/frame.h"
+#include "server/shard/snapshots.h"
 #include "server/tiers/spare_memory.h"
 
 namespace zerod::server {
 
 class Speculation final : MemoryBudget::Cache {
  public:
-  Speculation(const Store& store, const Resources& resources);
+  Speculation(const Store& store, Snapshots& snapshots, const Resources& resources);
   ~Speculation() override;
 
   // Lanes call these three while the Gate has admitted their frame.
@@ -33,6 +35,9 @@ class Speculation final : MemoryBudget::Cache {
   void OnPush(std::span<const ResolvedPiece> pieces);
   // Copies out a piece of weights if they are published, and returns whether they are.
   bool Fetch(const ResolvedPiece& piece, std::byte* out);
+
+  // Stops until the next attempt, and frees its memory. Call it after a snapshot has been pinned.
+  void GiveWay();
 
   // The job's thread calls the rest. It calls the first two while no frame is in flight.
   // Gives up what it has computed, since the state or the sums may be about to change.
@@ -62,10 +67,12 @@ class Speculation final : MemoryBudget::Cache {
   void Stop();
 
   const Store& store_;
+  Snapshots& snapshots_;
   const Resources resources_;
   SpareMemory memory_;
   std::vector<Batch> batches_;
   std::atomic<bool> is_active_ = false;
+  std::atomic<bool> has_unpublished_memory_ = false;
   std::atomic<bool> has_published_ = false;
   std::atomic<uint64_t> fetches_ = 0;
   uint64_t published_bytes_ = 0;

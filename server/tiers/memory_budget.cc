@@ -24,7 +24,13 @@ uint64_t MemoryBudget::free_bytes() {
   return limit_bytes_ - used_bytes_;
 }
 
+void MemoryBudget::ShedDisposables() {
+  absl::MutexLock lock(&disposables_mutex_);
+  for (Cache* cache : disposables_) cache->Shed(UINT64_MAX);
+}
+
 void MemoryBudget::ShedCaches(uint64_t bytes) {
+  ShedDisposables();
   absl::MutexLock lock(&caches_mutex_);
   for (Cache* cache : caches_) {
     mutex_.Lock();
@@ -81,6 +87,16 @@ void MemoryBudget::AddCache(Cache* cache) {
 void MemoryBudget::RemoveCache(Cache* cache) {
   absl::MutexLock lock(&caches_mutex_);
   std::erase(caches_, cache);
+}
+
+void MemoryBudget::AddDisposable(Cache* cache) {
+  absl::MutexLock lock(&disposables_mutex_);
+  disposables_.push_back(cache);
+}
+
+void MemoryBudget::RemoveDisposable(Cache* cache) {
+  absl::MutexLock lock(&disposables_mutex_);
+  std::erase(disposables_, cache);
 }
 
 void MemoryBudget::Watch(std::function<void(uint64_t)> listener) {

@@ -56,6 +56,11 @@ class MemoryBudget {
   // Waits until no call of the cache's Shed is running.
   void RemoveCache(Cache* cache);
 
+  // A disposable cache sheds all that it has without waiting, so even copies may ask it to.
+  void AddDisposable(Cache* cache);
+  void RemoveDisposable(Cache* cache);
+  void ShedDisposables();
+
   // `listener` gets the bytes in use, now and after each change. It must not call back in.
   void Watch(std::function<void(uint64_t)> listener);
   // Tells the listener again, in order with the changes.
@@ -69,6 +74,8 @@ class MemoryBudget {
   const char* const name_;
   absl::Mutex caches_mutex_ ABSL_ACQUIRED_BEFORE(mutex_);
   std::vector<Cache*> caches_ ABSL_GUARDED_BY(caches_mutex_);
+  absl::Mutex disposables_mutex_ ABSL_ACQUIRED_BEFORE(mutex_);
+  std::vector<Cache*> disposables_ ABSL_GUARDED_BY(disposables_mutex_);
   absl::Mutex mutex_;
   int waiting_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t used_bytes_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -20,7 +20,12 @@ std::shared_ptr<const std::byte> SpareMemory::Copy(std::span<const std::byte> va
   if (std::memcmp(values.data(), zeros, values.size()) == 0) {
     return {zeros, [](const std::byte*) {}};
   }
-  std::shared_ptr<std::byte> copy = Allocate(AlignUp(values.size(), kPieceAlignmentBytes));
+  const size_t bytes = AlignUp(values.size(), kPieceAlignmentBytes);
+  std::shared_ptr<std::byte> copy = Allocate(bytes);
+  if (!copy) {
+    budget_.ShedDisposables();
+    copy = Allocate(bytes);
+  }
   if (copy) std::memcpy(copy.get(), values.data(), values.size());
   return copy;
 }

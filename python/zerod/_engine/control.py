@@ -16,6 +16,7 @@ from zerod._launch.ranks import Launch
 from zerod._model.lazy import copy_of, showing
 from zerod._model.tensors import JobTensor
 from zerod._parallel.layout import Layout
+from zerod._updates.optimizer_hooks import OptimizerHooks
 from zerod._weights.weights import Weights
 from zerod.errors import ConfigError
 
@@ -37,6 +38,7 @@ class Control:
         open_step: OpenStep,
         attached: AttachedModel,
         follower: Follower,
+        hooks: OptimizerHooks,
     ) -> None:
         self.config = config
         self._model = model
@@ -53,6 +55,7 @@ class Control:
         self._edits = attached.edits
         self._attached = attached
         self._follower = follower
+        self._hooks = hooks
         self.has_finished = False  # `let_go` was called, and `attach_model` not since.
         attached.watch_forwards(self.before_forward)
 
@@ -126,6 +129,7 @@ class Control:
         if slot == "gradient":
             own = self._whole(tensor, self._gradient.read(tensor))
             return None if own is None else own.mul_(self._progress.loss_scale)
+        self._hooks.follow_assignments()
         states, parameter = self._states, tensor.value_as_found()
         if slot != "master" and slot in states.outline(parameter):
             return torch.as_tensor(states.read(parameter, slot)).clone()
@@ -145,6 +149,7 @@ class Control:
                 tensor, values if tensor.slice is None else tensor.slice.of(values)
             )
         elif slot != "master":
+            self._hooks.follow_assignments()
             self._states.set_slot(tensor.value_as_found(), slot, values)
         else:
             self.synchronize()

@@ -172,9 +172,8 @@ class Engine(nn.Module):
             config, connection, progress, weights, attached, checkpoints, step, follower, hooks
         )
         states.run_reading, states.run_writing = follower.run_reading, self._stepper.run_writing
-        self.zerod_control = Control(
-            self.module, config, launch, self._membership, layout, weights, step, attached, follower
-        )
+        parts = self._membership, layout, weights, step, attached, follower, hooks
+        self.zerod_control = Control(self.module, config, launch, *parts)
 
     def _take_over(self, first: dict[Optimizer, dict[Any, Any]]) -> None:
         schema, states = self._connection.schema, self._states

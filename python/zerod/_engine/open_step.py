@@ -52,7 +52,7 @@ class OpenStep:
         self._reset()
         self.gradient.reset()
         if is_state_replaced:
-            self.states.drop_edits()
+            self.states.note_replacement()
             self.own_updates.expect(None)
 
     def _reset(self) -> None:

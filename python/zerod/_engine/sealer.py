@@ -48,6 +48,7 @@ class Sealer:
         self._is_ordered = config.deterministic
         self._membership = connection.membership
         self._transfers = connection.transfers
+        self._schema = connection.schema
         self._rank_monitor = connection.rank_monitor
         self._layout = layout
         self._progress = progress
@@ -226,7 +227,8 @@ class Sealer:
     def _end_fetches(self) -> None:
         """The client drops those that are under way when it seals, commits or reopens."""
         self._weights.wait()
-        self._weights.drop_cache(for_step=True)
+        # An optimizer that runs in the trainers needs the memory.
+        self._weights.drop_cache(for_step=not self._schema.own_optimizers)
 
     def _is_sealed_as_is(self) -> bool:
         phase = self._trainer.phase

@@ -55,8 +55,9 @@ class _InState(Backing):
 class _Lent:
     """One parameter's part of a `state_dict()`. It must be a plain dict, which reports no edits."""
 
-    def __init__(self, parameter: torch.Tensor, values: dict[Any, Any]) -> None:
+    def __init__(self, parameter: torch.Tensor, values: dict[Any, Any], replacements: int) -> None:
         self.parameter, self.values = parameter, dict(values)
+        self.replacements = replacements  # A load or a rollback detaches it.
         self._last_seen = values
         self._own_references = sys.getrefcount(self.values)
 
@@ -88,13 +89,15 @@ class References:
 
     def lend(self, parameter: torch.Tensor) -> dict[Any, Any]:
         """Returns the state as a dict. As in PyTorch, assigning its keys edits the state."""
-        lent = _Lent(parameter, dict(self.entry(parameter)))
+        lent = _Lent(parameter, dict(self.entry(parameter)), self.states.replacements)
         self._lent.setdefault(id(parameter), []).append(lent)
         return lent.values
 
     def follow_lent(self, parameter: torch.Tensor) -> None:
         """Takes the edits of the dicts from `lend`. An equal copy of a value is no edit."""
         for lent in self._lent.pop(id(parameter), ()):
+            if lent.replacements != self.states.replacements:
+                continue
             assigned, deleted = lent.take_edits()
             for key in deleted:
                 self.detach(parameter, key)
@@ -105,6 +108,15 @@ class References:
                     self.states.hold(parameter, is_edit=False)[key] = own
             if lent.is_held:
                 self._lent.setdefault(id(parameter), []).append(lent)
+
+    def show_in_lent(self, parameter: torch.Tensor, key: Any) -> None:
+        """Lets the dicts from `lend` see that a key has been set or deleted."""
+        for lent in self._lent.get(id(parameter), ()):
+            if key in self.states.outline(parameter):
+                lent.values[key] = self.value(parameter, key)
+            else:
+                lent.values.pop(key, None)
+            lent.take_edits()
 
     def value(self, parameter: torch.Tensor, key: Any) -> Any:
         for backing in self.exposed:
@@ -189,6 +201,7 @@ class Entry(MutableMapping[Any, Any]):
         self._references.follow_lent(self._parameter)
         if self._references.detach(self._parameter, key, value):
             self._states.assign(self._parameter, self._states.hold(self._parameter) | {key: value})
+            self._references.show_in_lent(self._parameter, key)
 
     def __delitem__(self, key: Any) -> None:
         if self.detached is not None:
@@ -197,6 +210,7 @@ class Entry(MutableMapping[Any, Any]):
             self._references.follow_lent(self._parameter)
             self._references.detach(self._parameter, key)
             del self._states.hold(self._parameter)[key]
+            self._references.show_in_lent(self._parameter, key)
 
     def __iter__(self) -> Iterator[Any]:
         if self.detached is not None:

@@ -33,6 +33,7 @@ class States:
 
     def __init__(self, stored: StoredState) -> None:
         self.is_closed = False
+        self.replacements = 0  # How often a load or a rollback has replaced the job's state.
         self._stored = stored
         self._trained: dict[torch.Tensor, JobTensor] = {}
         # Whole states that are in this process. Those of untrained parameters stay here.
@@ -87,6 +88,10 @@ class States:
     def note_change(self) -> None:
         """Call it whenever the job's state may have changed."""
         self._outlined = None
+
+    def note_replacement(self) -> None:
+        self.replacements += 1
+        self.drop_edits()
 
     def drop_edits(self) -> None:
         self._held = {key: own for key, own in self._held.items() if key not in self._trained}

@@ -61,7 +61,7 @@ class Cache:
         self._limits = limits
         self._source = source
         self._order = Order()
-        # Memory is kept for other weights on the terms on which a weight is kept for itself.
+        # The memory of released weights is kept for the next ones, within the same limits.
         spare = min(limits.max_live, limits.max_reuse_distance + limits.prefetch)
         itemsize = min((each.dtype.itemsize for tensors in groups for each in tensors), default=0)
         self._allocator = Allocator(spare * itemsize)
@@ -97,7 +97,7 @@ class Cache:
             is_due = unit.due is not None and unit.due >= self._order.elements
             if not (unit.is_frozen and is_due) or unit.fetch is not None or unit.id in stale:
                 self._release(unit)
-        # Ctrl-C may have put these off.
+        # These are counted anew, since Ctrl-C may have come while they were being changed.
         self.live_elements, self._not_due = sum(unit.elements for unit in self._live), {}
         self._allocator.trim()
 

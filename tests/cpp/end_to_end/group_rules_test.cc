@@ -110,7 +110,16 @@ TEST(GroupRulesRefusalTest, NoTensorTakesTheStateOfAnotherRule) {
                "'t3' has no slot 'exp_avg'; its rule is adagrad (sum)");
   std::vector<int32_t> sources(spec.tensors.size());
   std::iota(sources.begin(), sources.end(), 0);
-  EXPECT_FAILS(client->Amend(swapped, sources), kInvalidArgument, "'t1' would go from lamb");
+  const auto moment = [&] {
+    Floats own(std::reduce(spec.tensors[1].shape.begin(), spec.tensors[1].shape.end(), int64_t{1},
+                           std::multiplies()));
+    Must(client->Fetch({{Target(1, own)}}, "exp_avg"));
+    return own;
+  };
+  const Floats zeros(moment().size());
+  EXPECT_NE(moment(), zeros);
+  ASSERT_OK(client->Amend(swapped, sources));
+  EXPECT_EQ(moment(), zeros);
   EXPECT_FAILS(client->Seal(1, Commit{std::vector<Hyperparameters>(spec.groups, Sgd{})}),
                kInvalidArgument, "parameter group 1");
 

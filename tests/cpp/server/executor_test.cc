@@ -100,7 +100,8 @@ class ExecutorTest : public testing::Test {
       Command(), {.budget = budget_, .pool = pool_, .gpus = gpus_.get()}, [](const auto&) {}));
   const std::span<Chunk> chunks_ = store_->chunks();
   server::Versions versions_{*store_, budget_, [](uint64_t, const absl::Status&) {}};
-  server::Speculation speculation_{*store_, {.budget = budget_, .pool = pool_}};
+  server::Speculation speculation_{
+      *store_, versions_.snapshots(), {.budget = budget_, .pool = pool_}};
   server::Executor executor_{*store_, versions_, speculation_, pool_};
 };
 

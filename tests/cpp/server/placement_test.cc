@@ -128,7 +128,8 @@ TEST(PlacementTest, CountsEveryArrayOfAChunk) {
                                                   {{64}, 0, kBuffer, v1::DTYPE_INT64}})));
   Bytes per_element;
   for (uint64_t bytes : ChunkBytes(layout)) per_element.push_back((bytes - kChunkRecordBytes) / 64);
-  EXPECT_EQ(per_element, (Bytes{12, 14, 1, 16}));
+  // The second has half a master, and a cache line for its row's header.
+  EXPECT_EQ(per_element, (Bytes{12, 13, 1, 16}));
 }
 
 TEST(PlacementTest, ShardsAreEvenAndRangesFew) {

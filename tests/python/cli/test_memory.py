@@ -211,9 +211,10 @@ def test_the_plan_for_gpus_has_the_state_there_unless_it_is_offloaded(tmp_path, 
     monkeypatch.delenv("ZEROD_DEVICE")
     config = {"bf16": {"enabled": True}, "zerod": {"transport": "nccl"}}
     plan = plan_of(tmp_path, config, 1000, "--gpu", "--trainers", 8)
-    assert (plan["tier"], plan["team_size"], plan["daemon_gpu_bytes"]) == ("gpu", 8, 18e9)
+    assert (plan["tier"], plan["team_size"]) == ("gpu", 8)
+    assert plan["daemon_gpu_bytes"] == pytest.approx((16 + 2 / 256) * 1e9, rel=1e-6)
     assert plan["daemon_memory_bytes"] < 0.4e9
-    assert plan["daemon_least_gpu_budget_bytes"] == pytest.approx(18e9 * 16 / 15, rel=0.02)
+    assert plan["daemon_least_gpu_budget_bytes"] == pytest.approx(16e9 * 16 / 15, rel=0.02)
     config["zero_optimization"] = {"stage": 2, "offload_optimizer": {"device": "cpu"}}
     plan = plan_of(tmp_path, config, 1000, "--gpu")
     assert (plan["tier"], plan["daemon_gpu_bytes"]) == ("cpu", 0)

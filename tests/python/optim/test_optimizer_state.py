@@ -474,3 +474,24 @@ def test_closing_a_named_job_tells_of_edits_that_it_lacks(clusters, caplog):
 
     in_zerod(None, program, plain_config(2, clusters[2], job="cleared"))
     assert "edits of optimizer.state since the last step did not reach the job" in caplog.text
+
+
+def test_a_state_dict_agrees_with_every_other_way_to_the_state_until_a_load(attach, tmp_path):
+    model = torch.nn.Linear(4, 4)
+    optimizer = optim.AdamW(model.parameters())
+    engine = attach(model, {"zero_optimization": {"stage": 2}}, optimizer=optimizer)
+    engine.backward(engine(torch.ones(4)).sum())
+    engine.step()
+    engine.save_checkpoint(tmp_path)
+    entry, live = optimizer.state_dict()["state"][0], optimizer.state[model.weight]
+    saved = live["exp_avg"].clone()
+    entry["exp_avg"] = torch.full((4, 4), 1.0)
+    assert zerod.utils.safe_get_full_optimizer_state(model.weight, "exp_avg").eq(1).all()
+    entry["exp_avg"] = torch.full((4, 4), 2.0)
+    zerod.utils.safe_set_full_optimizer_state(model.weight, torch.full((4, 4), 3.0), "exp_avg")
+    assert live["exp_avg"].eq(3).all()
+    live["exp_avg"] = torch.full((4, 4), 4.0)
+    assert entry["exp_avg"].eq(4).all()
+    engine.load_checkpoint(tmp_path)
+    entry["exp_avg"] = torch.full((4, 4), 5.0)
+    assert torch.equal(optimizer.state[model.weight]["exp_avg"], saved)

@@ -11,10 +11,11 @@ import zerod
 from heavy import MIB, Heavy
 from metrics import METRICS, Scrape, metrics_address
 from oracle import Dot, assert_same, make_config, train
+from zerod._engine import forecaster
 from zerod.utils import safe_get_full_grad, safe_set_full_grad
 
 SIZES = {"first": 600_001, "few": 5, "frozen": 70, "second": 300_000}
-ORDINARY_STEPS = 4  # Speculation needs three to begin.
+ORDINARY_STEPS = 5  # Speculation needs four to begin.
 
 
 class Waiting(Dot):
@@ -37,6 +38,11 @@ class Waiting(Dot):
 def gradients(seed):
     generator = torch.Generator().manual_seed(seed)
     return {name: torch.randn(size, generator=generator).bfloat16() for name, size in SIZES.items()}
+
+
+@pytest.fixture(autouse=True)
+def _one_idle_cpu(monkeypatch):
+    monkeypatch.setattr(forecaster, "_host_idle_s", time.perf_counter)
 
 
 @pytest.fixture
@@ -192,12 +198,55 @@ def test_it_stays_off_where_it_would_not_pay(start, daemon, cpus, clip):
     assert speculated_bytes(daemon) == 0
 
 
+def test_it_stays_off_on_a_host_that_others_keep_busy(start, daemon, monkeypatch):
+    monkeypatch.setattr(forecaster, "_host_idle_s", lambda: 5.0)
+    engine = start(daemon, 1024)
+    for seed in range(2 * ORDINARY_STEPS):
+        ordinary(engine, seed)
+    assert speculated_bytes(daemon) == 0
+
+
+def test_a_plain_loop_whose_buffer_changes_gets_it_too(start, daemon):
+    engines = start(daemon, 1024), start(daemon, 0)
+    for seed in range(100):
+        for engine in engines:
+            engine(gradients(seed)).backward()
+            nn.utils.clip_grad_norm_(engine.parameters(), 1e4)
+            engine.optimizer.step()
+            engine.optimizer.zero_grad()
+        assert_same(*map(weights_of, engines))
+        if speculated_bytes(daemon) > 0:
+            return
+    pytest.fail("the daemon never speculated")
+
+
+def test_its_memory_gives_way_to_a_snapshot(attach, start_daemon, monkeypatch):
+    """The budget has room for one more copy of the weights, but not for two."""
+    monkeypatch.setattr(zerod._native, "usable_cpus", lambda: 1024)
+    daemon = start_daemon(*METRICS, "--memory", "330MiB")
+    own = {"address": daemon.address, "job": "ahead"}
+    engine = attach(Heavy(16), make_config(clip=0, bf16={"enabled": True}, zerod=own))
+    engine.module.weights[0].register_hook(lambda _: time.sleep(0.05))
+    for _ in range(100):
+        train(engine, [1.0])
+        if speculated_bytes(daemon) > 0:
+            break
+    else:
+        pytest.fail("the daemon never speculated")
+    expected = weights_of(engine)
+    with zerod.connect(daemon.address, "ahead").snapshot() as snapshot:
+        for _ in range(3):
+            train(engine, [1.0])
+        assert_same(dict(snapshot.state_dict()), expected)
+
+
 def test_its_memory_gives_way_to_another_job(attach, start_daemon, monkeypatch):
     """The second job fits the budget only without the 64 MB of the first one's next weights."""
     monkeypatch.setattr(zerod._native, "usable_cpus", lambda: 1024)
     daemon = start_daemon(*METRICS, "--memory", "720MiB")
     config = make_config(clip=0, bf16={"enabled": True}, zerod={"address": daemon.address})
     first = attach(Heavy(32), config)
+    first.module.weights[0].register_hook(lambda _: time.sleep(0.05))
     for _ in range(100):
         train(first, [1.0])
         if (

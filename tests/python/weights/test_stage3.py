@@ -44,6 +44,35 @@ def test_weights_used_outside_their_modules(attach, caplog, recompute, limits):
     assert "stay in memory" not in caplog.text
 
 
+@pytest.mark.parametrize("reuse", [0, 10**9])
+def test_frozen_weights_stay_over_a_step_if_the_limits_let_them(attach, tmp_path, reuse):
+    config = stage3(max_reuse_distance=reuse)
+    engine, oracle = attach(Language(), config), Oracle(Language(), calm_adamw)
+    frozen_bytes = 4 * engine.module.frozen.weight.numel()
+    all_bytes = 4 * sum(
+        p.numel() for name, p in engine.module.named_parameters() if "unused" not in name
+    )
+
+    def step(number):
+        before = fetched_bytes(engine)
+        train(engine, [tokens(number)])
+        oracle.step([tokens(number)])
+        return fetched_bytes(engine) - before
+
+    fetched = [step(number) for number in range(4)]
+    assert (fetched[-1] <= all_bytes - frozen_bytes) == bool(reuse)
+    engine.save_checkpoint(tmp_path)
+    saved_loss = float(engine(tokens(9)).detach())
+    for model in (engine.module, oracle.master):
+        with zerod.zero.GatheredParameters(model.frozen.weight, modifier_rank=0):
+            model.frozen.weight.data.mul_(-2)
+    for number in range(4, 7):
+        step(number)
+    assert oracle.error(engine.full_state_dict()) < 1e-4
+    engine.load_checkpoint(tmp_path)
+    assert float(engine(tokens(9)).detach()) == saved_loss
+
+
 def test_lora_from_peft(attach):
     import peft
 
