@@ -96,7 +96,7 @@ class PyTrainer : public Caller {
 
   void Rejoin() {
     Run([&] {
-      step().FallBehind(trainer_->WasSentAway());
+      step().FallBehind(trainer_->state().was_sent_away);
       decision_.reset();
       written_.reset();
       loaded_.reset();
@@ -369,7 +369,7 @@ void BindTrainer(nb::module_& module) {
            [](const PyTrainer& self) { return self.step().is_behind() || self->MayRejoin(); })
       .def("lost_step_to_stop",
            [](const PyTrainer& self) {
-             return self.step().fell_behind_at_stop() || self->WasSentAway();
+             return self.step().fell_behind_at_stop() || self->state().was_sent_away;
            })
       .def("begin_catch_up", [](PyTrainer& self) { self.step().SkipTo(Phase::kDecided); })
       .def("end_catch_up", [](PyTrainer& self) { self.step().CatchUp(); })
@@ -383,8 +383,8 @@ void BindTrainer(nb::module_& module) {
              if (self.MayPush()) self.Run([&] { return self->Hold(); });
            })
       .def("has_pushed", [](const PyTrainer& self) { return self->HasPushed(); })
-      .def("was_sent_away", [](const PyTrainer& self) { return self->WasSentAway(); })
-      .def("team_loss", [](const PyTrainer& self) { return self->TeamLoss(); })
+      .def("was_sent_away", [](const PyTrainer& self) { return self->state().was_sent_away; })
+      .def("team_loss", [](const PyTrainer& self) { return self->state().team_loss; })
       .def("resume", &PyTrainer::Resume)
       .def_prop_ro(
           "seat",

@@ -303,8 +303,6 @@ class Trainer {
   TrainerState state() const;
   bool HasPushed() const { return state().has_pushed; }
   bool IsCutOff() const { return state().is_cut_off; }
-  bool WasSentAway() const { return state().was_sent_away; }
-  std::string TeamLoss() const { return state().team_loss; }
   // For zerod's own Python module. The class is not installed.
   client::Step& step();
 
