@@ -5,6 +5,7 @@
 
 #include "common/access.h"
 #include "common/gpu/await.h"
+#include "common/rules.h"
 
 namespace zerod::client {
 
@@ -169,6 +170,15 @@ absl::Status Session::Push(std::span<const ConstView> views, const v1::Push& pus
 absl::Status Session::SendBare(v1::Request request) {
   request.MergeFrom(Header());
   return Latch(transfers_.AfterPushes([this, request] { return lanes_->SendBare(request); }));
+}
+
+absl::Status Session::SendForecast(const std::vector<Hyperparameters>& groups) {
+  v1::Request request;
+  for (const Hyperparameters& group : groups) {
+    *request.mutable_forecast()->add_groups() = zerod::ToProto(group);
+  }
+  if (request.ByteSizeLong() > kFrameHeaderBytes / 2) return absl::OkStatus();
+  return SendBare(std::move(request));
 }
 
 absl::Status Session::Put(const ConstView& view, const std::string& slot) {

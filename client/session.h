@@ -73,6 +73,8 @@ class Session {
                     bool waits);
   // Sends every daemon a request that has only a body, after all earlier pushes.
   absl::Status SendBare(v1::Request request);
+  // It sends nothing if the groups would not fit a frame's header.
+  absl::Status SendForecast(const std::vector<Hyperparameters>& groups);
   absl::Status Put(const ConstView& view, const std::string& slot);
   absl::Status Flush();
   absl::StatusOr<size_t> AwaitPushes(size_t most) { return Latch(transfers_.AwaitPushes(most)); }

@@ -4,6 +4,8 @@
 #include <atomic>
 #include <optional>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "zerod/trainer.h"
@@ -52,6 +54,10 @@ class Step {
   void Abandon(const std::string& reason);
   const std::string& abandon_reason() const { return abandon_reason_; }
   void NoteWait(double seconds) { waited_s_ += seconds; }
+  // Says which hyperparameters the commit will probably have. They go ahead of the next push, so
+  // that the daemons may compute the next weights during backward.
+  void Forecast(std::vector<Hyperparameters> groups) { forecast_ = std::move(groups); }
+  std::vector<Hyperparameters> TakeForecast() { return std::exchange(forecast_, {}); }
   double waited_s() const { return waited_s_; }
 
   void BeginWrite();
@@ -98,6 +104,7 @@ class Step {
   Contribution last_push_;
   std::string abandon_reason_;
   double waited_s_ = 0;
+  std::vector<Hyperparameters> forecast_;
   std::optional<Decision> decision_;
 };
 

@@ -11,7 +11,6 @@
 #include "client/storage.h"
 #include "common/access.h"
 #include "common/messages.h"
-#include "common/rules.h"
 
 namespace zerod {
 
@@ -50,8 +49,8 @@ class Trainer::Impl {
     v1::Push push = client::ToProto(contribution);
     if (!step.abandon_reason().empty()) push.set_in_order(false);
     const bool has_new_header = step.NotePush(contribution);
-    if (forecast.has_forecast()) {
-      ZEROD_RETURN_IF_ERROR(OnPush(session->SendBare(std::exchange(forecast, {}))));
+    if (const std::vector<Hyperparameters> groups = step.TakeForecast(); !groups.empty()) {
+      ZEROD_RETURN_IF_ERROR(OnPush(session->SendForecast(groups)));
     }
     return OnPush(session->Push(views, push, has_new_header, waits));
   }
@@ -65,7 +64,6 @@ class Trainer::Impl {
   client::Step step;
   client::Membership membership;
   v1::GpuAllowance gpu_allowance;  // as it was set since the trainer attached
-  v1::Request forecast;            // It goes ahead of the next push.
   std::set<std::string> reported_fallbacks;
 };
 
@@ -124,13 +122,6 @@ std::vector<std::string> Trainer::TakeFallbacks() {
 absl::Status Trainer::Hold() {
   ZEROD_RETURN_IF_ERROR(impl_->In(Phase::kComputing, "Hold").status());
   return impl_->membership.Hold();
-}
-
-void Trainer::Forecast(const std::vector<Hyperparameters>& groups) {
-  v1::Request& request = impl_->forecast = {};
-  for (const Hyperparameters& group : groups)
-    *request.mutable_forecast()->add_groups() = ToProto(group);
-  if (request.ByteSizeLong() > kFrameHeaderBytes / 2) request.Clear();
 }
 
 absl::Status Trainer::Push(std::span<const ConstView> views, const Contribution& contribution) {

@@ -394,8 +394,8 @@ void BindTrainer(nb::module_& module) {
              if (self.MayPush()) self.Run([&] { return self->EndMicroBatch(number); });
            })
       .def("flush", [](PyTrainer& self) { self.Run([&] { return self->Flush(); }); })
-      .def("forecast",
-           [](PyTrainer& self, const GroupTuples& groups) { self->Forecast(ToGroups(groups)); })
+      .def("forecast", [](PyTrainer& self,
+                          const GroupTuples& groups) { self.step().Forecast(ToGroups(groups)); })
       .def("note_wait", [](PyTrainer& self, double seconds) { self->NoteWait(seconds); })
       .def("set_gpu_allowance", [](PyTrainer& self, uint64_t bytes,
                                    const std::string& uuid) { self->SetGpuAllowance(bytes, uuid); })

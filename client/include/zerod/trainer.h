@@ -306,10 +306,6 @@ class Trainer {
   // For zerod's own Python module. The class is not installed.
   client::Step& step();
 
-  // Says, before a step's first push, what its commit will probably have. The daemons may then use
-  // idle cores to compute the next weights during the pushes. It changes no result.
-  void Forecast(const std::vector<Hyperparameters>& groups);
-
   // Adds gradients, or offers buffers' values, to the open attempt. The values are copied before it
   // returns. It blocks while the daemons are behind; small pushes are batched until Flush.
   absl::Status Push(std::span<const ConstView> views, const Contribution& contribution = {});
