@@ -74,7 +74,10 @@ def of_torch(name, **options):
 def muon_and_adamw(model):
     matrices = [each for each in model.parameters() if each.dim() == 2]
     others = [each for each in model.parameters() if each.dim() != 2]
-    return [optim.Muon(matrices, lr=1e-2), optim.AdamW(others, lr=1e-2, eps=1e-4)]
+    # These gradients have a low rank. Five iterations would magnify their rounding to bf16 until
+    # one last bit moved PyTorch's own result by 2%.
+    muon = optim.Muon(matrices, lr=1e-2, ns_steps=2)
+    return [muon, optim.AdamW(others, lr=1e-2, eps=1e-4)]
 
 
 def _transformers(model):

@@ -19,7 +19,7 @@ from zerod._optim.state_codec import StateCodec
 
 WIDE = partial(Small, width=64)  # 8-bit optimizers keep small tensors in fp32.
 # These round to 8 or 16 bits, so that the last bit of a gradient may change a few results.
-ROUNDING = {"Muon": 2e-3, "bitsandbytes": 2e-3, "torchao": 2e-3}
+ROUNDING = {"Muon": 5e-3, "bitsandbytes": 2e-2, "torchao": 2e-2}
 
 
 @pytest.fixture(autouse=True)
@@ -81,7 +81,7 @@ def assert_near(result, expected, name):
         sum(float((each[key] - state[key]).square().sum()) for key in state) ** 0.5
         for each in (start, result[1])
     )
-    assert error < moved * (2e-2 if name in ROUNDING else 1e-4)
+    assert error < moved * ROUNDING.get(name, 1e-4)
 
 
 @pytest.mark.parametrize("name", MAKERS)

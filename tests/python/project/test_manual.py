@@ -109,6 +109,7 @@ CONFIGURATIONS = {
     ("configuration.md", '"train_micro_batch_size_per_gpu"'): "engine.global_steps == 2",
     ("availability.md", '"replicas"'): "'copies: 2 of 2' in status",
     ("checkpoints.md", '"every_steps"'): "eventually(Path('run/latest').exists)",
+    ("memory.md", '"int8"'): "engine.global_steps == 4 and model.dtype == torch.bfloat16",
     ("memory.md", '"nvme_path"'): "any(Path('nvme').rglob('zerod-*.state'))",
 }
 
