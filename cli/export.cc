@@ -55,7 +55,7 @@ class WeightsWriter {
     size_t start = 0;
     for (const checkpoint::Piece& piece : entry.tensor->slots.at(kMasterSlot)) {
       DType dtype = entry.tensor->stored_dtype();
-      ZEROD_ASSIGN_OR_RETURN(Bytes values, reader_.Read(piece, dtype));
+      ZEROD_ASSIGN_OR_RETURN(Bytes values, reader_.Read({&piece, dtype}, buffer_));
       if (!updates.empty()) {
         values = Merge(caster_.Cast(values, dtype, DType::kFloat32), updates, start);
         dtype = DType::kFloat32;
@@ -95,6 +95,7 @@ class WeightsWriter {
   }
 
   checkpoint::Reader& reader_;
+  checkpoint::Reader::Buffer buffer_;
   const ExportPlan& plan_;
   ExportDirectory& out_;
   std::unique_ptr<io::SequentialWriter> writer_;

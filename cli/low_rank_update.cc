@@ -14,8 +14,9 @@ absl::StatusOr<LowRankUpdate::Matrix> LowRankUpdate::Matrix::Read(
     checkpoint::Reader& reader, const checkpoint::StoredTensor& tensor) {
   Matrix matrix;
   client::Caster caster;
+  checkpoint::Reader::Buffer buffer;
   for (const checkpoint::Piece& piece : tensor.slots.at(kMasterSlot)) {
-    ZEROD_ASSIGN_OR_RETURN(const auto stored, reader.Read(piece, tensor.stored_dtype()));
+    ZEROD_ASSIGN_OR_RETURN(const auto stored, reader.Read({&piece, tensor.stored_dtype()}, buffer));
     const auto* const values = reinterpret_cast<const float*>(
         caster.Cast(stored, tensor.stored_dtype(), DType::kFloat32).data());
     matrix.values.insert(matrix.values.end(), values, values + Elements(piece.box));

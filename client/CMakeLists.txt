@@ -2,8 +2,8 @@
 add_library(zerod_client_objects OBJECT
   background.cc cast.cc channel.cc control_stream.cc convert.cc cuda_device.cc data_path.cc
   device_buffers.cc edits_writer.cc fingerprints.cc job_writer.cc loader.cc membership.cc
-  chunk_view.cc reading.cc route.cc save.cc session.cc snapshot.cc step.cc storage.cc trainer.cc
-  transfers.cc writer.cc)
+  chunk_view.cc read_ahead.cc reading.cc route.cc save.cc session.cc snapshot.cc step.cc storage.cc
+  trainer.cc transfers.cc writer.cc)
 target_include_directories(zerod_client_objects PUBLIC include)
 target_link_libraries(zerod_client_objects PUBLIC zerod_common zerod_gpu zerod_kernels)
 

@@ -12,6 +12,7 @@
 #include "absl/time/clock.h"
 #include "client/cast.h"
 #include "client/convert.h"
+#include "client/read_ahead.h"
 #include "client/storage.h"
 #include "common/box_math.h"
 #include "common/checkpoint/catalog.h"
@@ -75,14 +76,27 @@ absl::Status CheckFit(const TensorLayout& tensor, const StoredTensor& stored) {
                  " [", absl::StrJoin(tensor.box().extent, ", "), "] in the model");
 }
 
+// A box of one of the job's arrays that a load replaces.
+struct Replacement {
+  uint32_t tensor;
+  ArrayId array;
+  Box box;
+  const checkpoint::Piece* piece = nullptr;  // If there is none, the values are zeros.
+};
+
+struct LoadPlan {
+  std::vector<Replacement> replacements;
+  v1::Loaded outcome;  // It holds once all of them are made.
+};
+
+// Returns the stored values of each replacement that has a piece, in their order.
+using ReadValues = std::function<absl::StatusOr<std::span<const std::byte>>(const Replacement&)>;
+
 // A checkpoint of either kind.
 struct Source {
   std::string path;
   const v1::JobSpec& spec;  // for the groups and their rules
   std::span<const StoredTensor> tensors;
-  std::function<absl::StatusOr<std::span<const std::byte>>(
-      const StoredTensor&, const std::string& slot, const checkpoint::Piece&)>
-      read;
 };
 
 // Each array is one piece.
@@ -163,7 +177,14 @@ class CheckpointLoader final : public Loader {
     if (reader_ == nullptr) return absl::OkStatus();
     ZEROD_ASSIGN_OR_RETURN(v1::Ledger ledger,
                            storage_.Call([reader = reader_] { return ReadLedger(*reader); }));
-    return Take(SourceOfReader(), std::move(ledger));
+    const LoadPlan plan = Plan(reader_->path(), std::move(ledger));
+    std::vector<checkpoint::TypedPiece> pieces;
+    for (const Replacement& each : plan.replacements) {
+      if (each.piece != nullptr)
+        pieces.push_back({each.piece, sources_[each.tensor]->stored_dtype()});
+    }
+    ReadAhead values(storage_, reader_, std::move(pieces), ReadAhead::Purpose::kLoad);
+    return Put(plan, [&](const Replacement&) { return values.Next(); });
   }
 
   // Leaves `reader_` at the first candidate that is whole, or that does not fit, or else null.
@@ -220,17 +241,7 @@ class CheckpointLoader final : public Loader {
     return absl::OkStatus();
   }
 
-  // The piece and its values are the reader's, which a thread that hangs keeps alive.
-  absl::StatusOr<std::span<const std::byte>> Read(const checkpoint::Piece& piece, DType dtype) {
-    return storage_.Call([reader = reader_, &piece, dtype] { return reader->Read(piece, dtype); });
-  }
-
-  Source SourceOfReader() {
-    return {reader_->path(), reader_->summary().spec, reader_->tensors(),
-            [this](const StoredTensor& stored, const std::string&, const checkpoint::Piece& piece) {
-              return Read(piece, stored.stored_dtype());
-            }};
-  }
+  Source SourceOfReader() { return {reader_->path(), reader_->summary().spec, reader_->tensors()}; }
 
   // For the results of a foreign checkpoint.
   template <typename T>
@@ -248,15 +259,16 @@ class CheckpointLoader final : public Loader {
       return Invalid("the contents of ", contents.path, " do not fit each other");
     }
     const std::vector<StoredTensor> tensors = TensorsOf(contents, spec);
-    const auto read = [&](const StoredTensor& stored, const std::string& slot,
-                          const checkpoint::Piece& piece) {
+    const auto read = [&](const Replacement& each) {
+      const StoredTensor& stored = *sources_[each.tensor];
+      const std::string slot = SlotName(layout_.tensors()[each.tensor], each.array);
       auto values = Heeded(options_.foreign->Read(&stored - tensors.data(), slot));
-      if (values.ok() && values->size() != Elements(piece.box) * SizeBytes(stored.stored_dtype())) {
+      if (values.ok() && values->size() != Elements(each.box) * SizeBytes(stored.stored_dtype())) {
         values = Invalid("the ", slot, " of '", stored.spec.name(), "' has the wrong size");
       }
       return values;
     };
-    const Source source{contents.path, spec, tensors, read};
+    const Source source{contents.path, spec, tensors};
     ZEROD_RETURN_IF_ERROR(Annotate(Match(source), source.path + " does not fit the model"));
     v1::Ledger& ledger = *result_.mutable_ledger();
     ledger.mutable_progress()->set_step(contents.progress.step);
@@ -266,16 +278,9 @@ class CheckpointLoader final : public Loader {
     const absl::Status acceptable = CheckLoaded(layout_, result_);
     v1::Ledger taken = std::exchange(ledger, {});
     ZEROD_RETURN_IF_ERROR(Annotate(acceptable, source.path));
-    headway_ = {source.path};
-    for (const StoredTensor* stored : sources_) {
-      if (stored == nullptr || !stored->has_values()) continue;
-      const uint64_t arrays = options_.optimizer_state ? stored->slots.size() : 1;
-      headway_.total_bytes += arrays * Elements(stored->slots.begin()->second[0].box) *
-                              SizeBytes(stored->stored_dtype());
-    }
     result_.set_is_foreign(true);
     result_.mutable_warnings()->Add(contents.warnings.begin(), contents.warnings.end());
-    return Take(source, std::move(taken));
+    return Put(Plan(source.path, std::move(taken)), read);
   }
 
   absl::Status Match(const Source& source) {
@@ -368,11 +373,13 @@ class CheckpointLoader final : public Loader {
     const bool masters_only = !options_.optimizer_state;
     headway_ = {reader_->path(), 0, reader_->SizeBytes(masters_only)};
     ZEROD_RETURN_IF_ERROR(storage_.Call([reader = reader_] { return reader->VerifyStates(); }));
-    const auto check = [this](const checkpoint::Piece& piece, DType dtype) -> absl::Status {
-      ZEROD_ASSIGN_OR_RETURN(const auto values, Read(piece, dtype));
-      return Advance(/*checking=*/true, values.size());
-    };
-    return reader_->ForEachPiece(masters_only, check);
+    const std::vector<checkpoint::TypedPiece> pieces = reader_->Pieces(masters_only);
+    ReadAhead checks(storage_, reader_, pieces, ReadAhead::Purpose::kCheck);
+    for (const checkpoint::TypedPiece& piece : pieces) {
+      ZEROD_RETURN_IF_ERROR(checks.Next().status());
+      ZEROD_RETURN_IF_ERROR(Advance(/*checking=*/true, piece.SizeBytes()));
+    }
+    return absl::OkStatus();
   }
 
   absl::Status Advance(bool checking, size_t bytes) {
@@ -393,8 +400,8 @@ class CheckpointLoader final : public Loader {
     return ledger;
   }
 
-  absl::Status Take(const Source& source, v1::Ledger ledger) {
-    headway_.done_bytes = 0;
+  LoadPlan Plan(const std::string& path, v1::Ledger ledger) {
+    LoadPlan plan;
     TensorSet taken;
     std::vector<std::string> left_out;
     std::vector<std::string> stateless;
@@ -406,7 +413,10 @@ class CheckpointLoader final : public Loader {
       }
       if (options_.optimizer_state && stored == nullptr &&
           layout_.tensors()[id].kind() == v1::TENSOR_KIND_STATE) {
-        ZEROD_RETURN_IF_ERROR(ClearState(id));
+        // The state of a tensor that was frozen when it was saved is empty.
+        for (int64_t chunk = 0; chunk < layout_.tensors()[id].chunks(); ++chunk) {
+          plan.replacements.push_back({id, kMaster, layout_.tensors()[id].ChunkBox(chunk)});
+        }
         taken.Add(id);
       }
       if (stored == nullptr) continue;
@@ -423,7 +433,12 @@ class CheckpointLoader final : public Loader {
       const ArrayId end =
           options_.optimizer_state ? EndOfArrays(layout_.tensors()[id]) : kFirstSlot;
       for (ArrayId array = kMaster; array < end; ++array) {
-        ZEROD_RETURN_IF_ERROR(TakeArray(source, id, array));
+        // A tensor that was frozen when it was saved starts with slots of zeros.
+        const std::string slot = SlotName(layout_.tensors()[id], array);
+        const bool is_stored = stored->slots.contains(slot);
+        for (const checkpoint::Piece& piece : stored->slots.at(is_stored ? slot : kMasterSlot)) {
+          plan.replacements.push_back({id, array, piece.box, is_stored ? &piece : nullptr});
+        }
       }
     }
     if (!left_out.empty())
@@ -434,47 +449,39 @@ class CheckpointLoader final : public Loader {
                              "only after the load");
     }
     if (!differences_.empty()) {
-      result_.add_warnings(
-          absl::StrCat(source.path, " is loaded in part: ", absl::StrJoin(differences_, ", and ")));
+      plan.outcome.add_warnings(
+          absl::StrCat(path, " is loaded in part: ", absl::StrJoin(differences_, ", and ")));
     }
-    result_.set_path(source.path);
-    result_.set_takes_progress(options_.progress);
-    *result_.mutable_tensors() = taken.ToProto();
-    *result_.mutable_ledger() = std::move(ledger);
-    return absl::OkStatus();
+    plan.outcome.set_path(path);
+    plan.outcome.set_takes_progress(options_.progress);
+    *plan.outcome.mutable_tensors() = taken.ToProto();
+    *plan.outcome.mutable_ledger() = std::move(ledger);
+    return plan;
   }
 
-  // The state of a tensor that was frozen when it was saved is empty.
-  absl::Status ClearState(uint32_t id) {
-    const TensorLayout& tensor = layout_.tensors()[id];
-    has_put_ = true;
-    for (int64_t chunk = 0; chunk < tensor.chunks(); ++chunk) {
-      zeros_.resize(tensor.ChunkElements(chunk) * SizeBytes(tensor.dtype()));
-      const ConstView view{id, tensor.dtype(), zeros_, tensor.ChunkBox(chunk)};
-      ZEROD_RETURN_IF_ERROR(stopped_ = target_.put(view, kMasterSlot));
+  absl::Status Put(const LoadPlan& plan, const ReadValues& read) {
+    headway_ = {plan.outcome.path()};
+    for (const Replacement& each : plan.replacements) {
+      if (each.piece == nullptr) continue;
+      headway_.total_bytes += Elements(each.box) * SizeBytes(sources_[each.tensor]->stored_dtype());
     }
-    return absl::OkStatus();
-  }
-
-  // A tensor that was frozen when it was saved starts with slots of zeros.
-  absl::Status TakeArray(const Source& source, uint32_t id, ArrayId array) {
-    const StoredTensor& stored = *sources_[id];
-    const std::string slot = SlotName(layout_.tensors()[id], array);
-    const DType dtype = ArrayDType(layout_.tensors()[id], array);
-    const bool is_stored = stored.slots.contains(slot);
-    for (const checkpoint::Piece& piece : stored.slots.at(is_stored ? slot : kMasterSlot)) {
+    for (const Replacement& each : plan.replacements) {
+      const TensorLayout& tensor = layout_.tensors()[each.tensor];
+      const DType dtype = ArrayDType(tensor, each.array);
       std::span<const std::byte> values;
-      if (is_stored) {
-        ZEROD_ASSIGN_OR_RETURN(values, source.read(stored, slot, piece));
+      if (each.piece != nullptr) {
+        ZEROD_ASSIGN_OR_RETURN(values, read(each));
         ZEROD_RETURN_IF_ERROR(Advance(/*checking=*/false, values.size()));
-        values = caster_.Cast(values, stored.stored_dtype(), dtype);
+        values = caster_.Cast(values, sources_[each.tensor]->stored_dtype(), dtype);
       } else {
-        zeros_.resize(Elements(piece.box) * SizeBytes(dtype));
+        zeros_.resize(Elements(each.box) * SizeBytes(dtype));
         values = zeros_;
       }
       has_put_ = true;
-      ZEROD_RETURN_IF_ERROR(stopped_ = target_.put({id, dtype, values, piece.box}, slot));
+      const ConstView view{each.tensor, dtype, values, each.box};
+      ZEROD_RETURN_IF_ERROR(stopped_ = target_.put(view, SlotName(tensor, each.array)));
     }
+    result_.MergeFrom(plan.outcome);
     return absl::OkStatus();
   }
 

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 #include "common/os/descriptor.h"
@@ -52,21 +53,41 @@ class Storage {
   Storage(std::string directory, absl::Duration step_timeout, std::function<absl::Status()> check)
       : directory_(std::move(directory)), step_timeout_(step_timeout), check_(std::move(check)) {}
 
-  // Returns the Status or StatusOr of `work`, or an error of StorageCall::Await, after which every
-  // call fails at once. `work` may outlive the call, so it must own all that it uses.
-  template <typename Work>
-  std::invoke_result_t<Work> Call(Work work) {
+  template <typename Result>
+  struct Pending {
+    std::shared_ptr<StorageCall> call;
+    std::shared_ptr<Result> result;
+  };
+
+  // Starts `work` on a thread of its own. It may outlive this object, so it must own all that it
+  // uses.
+  template <typename Work, typename Result = std::invoke_result_t<Work>>
+  absl::StatusOr<Pending<Result>> Start(Work work) {
     if (!std::exchange(has_begun_, true)) failure_ = AdmitToStorage(directory_);
     ZEROD_RETURN_IF_ERROR(failure_);
-    const auto call = std::make_shared<StorageCall>(directory_, step_timeout_);
-    const auto result = std::make_shared<std::invoke_result_t<Work>>();
-    std::thread([call, result, work = std::move(work)] {
-      call->Begin();
-      *result = work();
-      call->End();
+    const Pending<Result> pending{std::make_shared<StorageCall>(directory_, step_timeout_),
+                                  std::make_shared<Result>()};
+    std::thread([pending, work = std::move(work)] {
+      pending.call->Begin();
+      *pending.result = work();
+      pending.call->End();
     }).detach();
-    ZEROD_RETURN_IF_ERROR(failure_ = call->Await(check_));
-    return std::move(*result);
+    return pending;
+  }
+
+  // Returns the Status or StatusOr of the work, or an error of StorageCall::Await, after which
+  // every call fails at once.
+  template <typename Result>
+  Result Await(const Pending<Result>& pending) {
+    ZEROD_RETURN_IF_ERROR(failure_);
+    ZEROD_RETURN_IF_ERROR(failure_ = pending.call->Await(check_));
+    return std::move(*pending.result);
+  }
+
+  template <typename Work>
+  std::invoke_result_t<Work> Call(Work work) {
+    ZEROD_ASSIGN_OR_RETURN(const auto pending, Start(std::move(work)));
+    return Await(pending);
   }
 
  private:

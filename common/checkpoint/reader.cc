@@ -10,6 +10,9 @@
 namespace zerod::checkpoint {
 namespace {
 
+// This much is still in the cache when it is hashed.
+constexpr size_t kBlockBytes = 512 << 10;
+
 absl::Status ExplainMissingManifest(const io::Directory& directory) {
   const std::vector<std::string> names = directory.List().value_or(std::vector<std::string>());
   const auto has = [&](const auto& is) { return std::any_of(names.begin(), names.end(), is); };
@@ -24,6 +27,8 @@ absl::Status ExplainMissingManifest(const io::Directory& directory) {
 
 }  // namespace
 
+size_t TypedPiece::SizeBytes() const { return Elements(piece->box) * zerod::SizeBytes(dtype); }
+
 absl::StatusOr<Reader> Reader::Open(const std::string& path) {
   ZEROD_ASSIGN_OR_RETURN(io::Directory directory, io::Directory::Open(path));
   absl::StatusOr<Manifest> manifest = ReadManifest(directory);
@@ -32,24 +37,35 @@ absl::StatusOr<Reader> Reader::Open(const std::string& path) {
   return Reader(std::move(directory), *std::move(manifest));
 }
 
-absl::StatusOr<const Reader::DataFile*> Reader::Find(const std::string& name) {
+absl::StatusOr<std::shared_ptr<const Reader::DataFile>> Reader::Find(
+    const std::string& name) const {
   constexpr size_t kMaxOpenFiles = 256;
-  if (const auto found = files_.find(name); found != files_.end()) return &found->second;
-  if (files_.size() == kMaxOpenFiles) files_.clear();
+  std::map<std::string, std::shared_ptr<const DataFile>> closing;
+  {
+    absl::MutexLock lock(&files_->mutex);
+    if (const auto found = files_->by_name.find(name); found != files_->by_name.end()) {
+      return found->second;
+    }
+    if (files_->by_name.size() >= kMaxOpenFiles) closing.swap(files_->by_name);
+  }
   ZEROD_ASSIGN_OR_RETURN(io::File file, directory_.OpenFile(name));
   ZEROD_ASSIGN_OR_RETURN(SafetensorsIndex index, ReadSafetensorsIndex(file));
-  return &files_.emplace(name, DataFile{std::move(file), std::move(index)}).first->second;
+  const auto opened = std::make_shared<const DataFile>(DataFile{std::move(file), std::move(index)});
+  absl::MutexLock lock(&files_->mutex);
+  return files_->by_name.emplace(name, opened).first->second;
 }
 
-absl::StatusOr<std::span<const std::byte>> Reader::Read(const Piece& piece, DType dtype) {
-  ZEROD_ASSIGN_OR_RETURN(const DataFile* data, Find(piece.file));
+absl::Status Reader::Stream(const TypedPiece& typed, std::span<std::byte> buffer) const {
+  const Piece& piece = *typed.piece;
+  const DType dtype = typed.dtype;
+  ZEROD_ASSIGN_OR_RETURN(const std::shared_ptr<const DataFile> data, Find(piece.file));
   const auto damaged = [&](const char* how) {
     return Fail(absl::StatusCode::kDataLoss, data->file.path(), " is damaged: '",
                 absl::Utf8SafeCHexEscape(piece.key.substr(0, 1000)), "' ", how);
   };
   const auto entry = data->index.find(piece.key);
   if (entry == data->index.end()) return damaged("is missing");
-  const size_t size_bytes = Elements(piece.box) * zerod::SizeBytes(dtype);
+  const size_t size_bytes = typed.SizeBytes();
   const auto is = [&](const StoredForm& form) {
     return entry->second.dtype == form.dtype && entry->second.shape == form.shape;
   };
@@ -57,53 +73,67 @@ absl::StatusOr<std::span<const std::byte>> Reader::Read(const Piece& piece, DTyp
   if (!fits || entry->second.size_bytes != size_bytes) {
     return damaged("has another shape or dtype than the manifest says");
   }
-  values_.resize(std::max(values_.size(), size_bytes));
-  const std::span values(values_.data(), size_bytes);
-  ZEROD_RETURN_IF_ERROR(data->file.Read(entry->second.offset_bytes, values));
-  if (Hash(values.data(), size_bytes) != piece.checksum) return damaged("fails its checksum");
+  Hasher hasher;
+  for (size_t done = 0; done < size_bytes; done += kBlockBytes) {
+    const std::span block =
+        buffer.subspan(done % buffer.size(), std::min(kBlockBytes, size_bytes - done));
+    ZEROD_RETURN_IF_ERROR(data->file.Read(entry->second.offset_bytes + done, block));
+    hasher.Add(block.data(), block.size());
+  }
+  return hasher.Finish() == piece.checksum ? absl::OkStatus() : damaged("fails its checksum");
+}
+
+absl::StatusOr<std::span<const std::byte>> Reader::Read(const TypedPiece& piece,
+                                                        Buffer& buffer) const {
+  if (buffer.size() < piece.SizeBytes()) buffer = Buffer(piece.SizeBytes());
+  const std::span values(buffer.data(), piece.SizeBytes());
+  ZEROD_RETURN_IF_ERROR(Stream(piece, values));
   return values;
 }
 
-absl::StatusOr<std::string> Reader::ReadState(const Piece& piece) {
-  ZEROD_ASSIGN_OR_RETURN(const std::span<const std::byte> bytes, Read(piece, DType::kUInt8));
-  return bytes.empty() ? std::string()
-                       : std::string(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+absl::Status Reader::Check(const TypedPiece& piece, Buffer& buffer) const {
+  buffer.resize(kBlockBytes);
+  return Stream(piece, buffer);
+}
+
+absl::StatusOr<std::string> Reader::ReadState(const Piece& piece) const {
+  const TypedPiece bytes{&piece, DType::kUInt8};
+  std::string state(bytes.SizeBytes(), 0);
+  ZEROD_RETURN_IF_ERROR(Stream(bytes, std::as_writable_bytes(std::span(state))));
+  return state;
+}
+
+std::vector<TypedPiece> Reader::Pieces(bool masters_only) const {
+  std::vector<TypedPiece> all;
+  for (const StoredTensor& tensor : tensors()) {
+    for (const auto& [slot, pieces] : tensor.slots) {
+      if (masters_only && slot != kMasterSlot) continue;
+      for (const Piece& piece : pieces) all.push_back({&piece, tensor.stored_dtype()});
+    }
+  }
+  return all;
 }
 
 uint64_t Reader::SizeBytes(bool masters_only) const {
   uint64_t bytes = 0;
-  for (const StoredTensor& tensor : tensors()) {
-    const size_t slots =
-        masters_only ? std::min<size_t>(tensor.slots.size(), 1) : tensor.slots.size();
-    bytes += slots * tensor.elements() * zerod::SizeBytes(tensor.stored_dtype());
-  }
+  for (const TypedPiece& piece : Pieces(masters_only)) bytes += piece.SizeBytes();
   return bytes;
 }
 
-absl::Status Reader::Verify(const std::function<void(size_t)>& done) {
+absl::Status Reader::Verify(const std::function<void(size_t)>& done) const {
   ZEROD_RETURN_IF_ERROR(VerifyStates());
-  return ForEachPiece(/*masters_only=*/false, [&](const Piece& piece, DType dtype) -> absl::Status {
-    ZEROD_ASSIGN_OR_RETURN(const auto values, Read(piece, dtype));
-    done(values.size());
-    return absl::OkStatus();
-  });
+  Buffer buffer;
+  for (const TypedPiece& piece : Pieces(/*masters_only=*/false)) {
+    ZEROD_RETURN_IF_ERROR(Check(piece, buffer));
+    done(piece.SizeBytes());
+  }
+  return absl::OkStatus();
 }
 
-absl::Status Reader::VerifyStates() {
+absl::Status Reader::VerifyStates() const {
   ZEROD_RETURN_IF_ERROR(ReadState(summary().client_state).status());
   ZEROD_RETURN_IF_ERROR(ReadState(summary().user_state).status());
   return summary().description ? ReadState(*summary().description).status() : absl::OkStatus();
-}
-
-absl::Status Reader::ForEachPiece(
-    bool masters_only, const std::function<absl::Status(const Piece&, DType)>& visit) const {
-  for (const StoredTensor& tensor : tensors()) {
-    for (const auto& [slot, pieces] : tensor.slots) {
-      if (masters_only && slot != kMasterSlot) continue;
-      for (const Piece& piece : pieces) ZEROD_RETURN_IF_ERROR(visit(piece, tensor.stored_dtype()));
-    }
-  }
-  return absl::OkStatus();
 }
 
 }  // namespace zerod::checkpoint

@@ -178,6 +178,7 @@ void RequireExplained(const absl::Status& status) {
 // Returns whether every piece can be read.
 bool ReadTensors(checkpoint::Reader& reader, const Files& files) {
   DataFiles parsed;
+  checkpoint::Reader::Buffer buffer;
   bool is_whole = true;
   for (const checkpoint::StoredTensor& tensor : reader.tensors()) {
     uint64_t size_bytes = SizeBytes(tensor.stored_dtype());
@@ -185,7 +186,7 @@ bool ReadTensors(checkpoint::Reader& reader, const Files& files) {
     for (const auto& [slot, pieces] : tensor.slots) {
       uint64_t read_bytes = 0;
       for (const checkpoint::Piece& piece : pieces) {
-        const auto values = reader.Read(piece, tensor.stored_dtype());
+        const auto values = reader.Read({&piece, tensor.stored_dtype()}, buffer);
         if (!values.ok()) {
           RequireExplained(values.status());
           is_whole = false;

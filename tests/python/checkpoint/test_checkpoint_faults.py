@@ -365,3 +365,23 @@ def test_an_unreadable_manifest_is_reported_and_the_rest_are_pruned(
     assert names_in(disk.path) == ["global_step4", "latest"]
     assert "pruned" not in daemon.zeroctl("status").stdout
     engine.close()
+
+
+def test_damage_anywhere_among_many_pieces_changes_nothing(attach, tmp_path):
+    """There are more pieces than a load reads at once, and some take several reads each."""
+    generator = torch.manual_seed(0)
+    sizes = {f"t{i}": 1 + i * 25_001 for i in range(12)}
+    saved = {name: torch.randn(size, generator=generator) for name, size in sizes.items()}
+    engine = attach(Dot(**{name: each.clone() for name, each in saved.items()}), make_config())
+    engine.save_checkpoint(tmp_path, "t")
+    train(engine, [saved])
+    trained = engine.full_state_dict()
+    for file in (tmp_path / "t").glob("master-*"):
+        for back in range(1, file.stat().st_size - 4096, 499_999):
+            flip_a_bit(file, -back)
+            with pytest.raises(zerod.CheckpointError, match="fails its checksum"):
+                engine.load_checkpoint(tmp_path, "t")
+            flip_a_bit(file, -back)
+    torch.testing.assert_close(engine.full_state_dict(), trained, rtol=0, atol=0)
+    engine.load_checkpoint(tmp_path, "t")
+    torch.testing.assert_close(engine.full_state_dict(), saved, rtol=0, atol=0)
