@@ -86,10 +86,10 @@ struct Replacement {
 
 struct LoadPlan {
   std::vector<Replacement> replacements;
-  v1::Loaded outcome;  // It holds once all of them are made.
+  v1::Loaded outcome;  // What to report once every replacement has been written.
 };
 
-// Returns the stored values of each replacement that has a piece, in their order.
+// Returns stored values. It is called once for each replacement that has a piece, in their order.
 using ReadValues = std::function<absl::StatusOr<std::span<const std::byte>>(const Replacement&)>;
 
 // A checkpoint of either kind.

@@ -55,6 +55,11 @@ void StorageCall::End() {
   as_hung_thread_.reset();
 }
 
+void StorageCall::CountAsHung(std::shared_ptr<void> count) {
+  absl::MutexLock lock(&mutex_);
+  if (!has_ended_) as_hung_thread_ = std::move(count);
+}
+
 absl::Status StorageCall::Await(const std::function<absl::Status()>& check) {
   const absl::Duration patience = std::min(kLongestStall, step_timeout_ / 2);
   absl::MutexLock lock(&mutex_);

@@ -36,6 +36,8 @@ class StorageCall {
   // read nor written for ten minutes. If half of the step timeout is less, that holds, so that the
   // other trainers learn the cause before their own wait ends.
   absl::Status Await(const std::function<absl::Status()>& check);
+  // Keeps this result of CountHungThread, in place of any earlier one, until the worker ends.
+  void CountAsHung(std::shared_ptr<void> count);
 
  private:
   const std::string directory_;
@@ -53,6 +55,7 @@ class Storage {
   Storage(std::string directory, absl::Duration step_timeout, std::function<absl::Status()> check)
       : directory_(std::move(directory)), step_timeout_(step_timeout), check_(std::move(check)) {}
 
+  // Work that has been started. Dropping this does not stop its thread.
   template <typename Result>
   struct Pending {
     std::shared_ptr<StorageCall> call;
@@ -65,8 +68,8 @@ class Storage {
   absl::StatusOr<Pending<Result>> Start(Work work) {
     if (!std::exchange(has_begun_, true)) failure_ = AdmitToStorage(directory_);
     ZEROD_RETURN_IF_ERROR(failure_);
-    const Pending<Result> pending{std::make_shared<StorageCall>(directory_, step_timeout_),
-                                  std::make_shared<Result>()};
+    Pending<Result> pending{std::make_shared<StorageCall>(directory_, step_timeout_),
+                            std::make_shared<Result>()};
     std::thread([pending, work = std::move(work)] {
       pending.call->Begin();
       *pending.result = work();
@@ -82,6 +85,13 @@ class Storage {
     ZEROD_RETURN_IF_ERROR(failure_);
     ZEROD_RETURN_IF_ERROR(failure_ = pending.call->Await(check_));
     return std::move(*pending.result);
+  }
+
+  // Gives up pending work. Until its last thread has ended, all of it counts as one hung load.
+  template <typename Pendings>
+  void Abandon(const Pendings& pendings) const {
+    const std::shared_ptr<void> count = CountHungThread(directory_);
+    for (const auto& pending : pendings) pending.call->CountAsHung(count);
   }
 
   template <typename Work>

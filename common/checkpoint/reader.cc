@@ -10,7 +10,7 @@
 namespace zerod::checkpoint {
 namespace {
 
-// This much is still in the cache when it is hashed.
+// This much is still in the CPU's cache when it is hashed.
 constexpr size_t kBlockBytes = 512 << 10;
 
 absl::Status ExplainMissingManifest(const io::Directory& directory) {
@@ -85,7 +85,7 @@ absl::Status Reader::Stream(const TypedPiece& typed, std::span<std::byte> buffer
 
 absl::StatusOr<std::span<const std::byte>> Reader::Read(const TypedPiece& piece,
                                                         Buffer& buffer) const {
-  if (buffer.size() < piece.SizeBytes()) buffer = Buffer(piece.SizeBytes());
+  buffer.resize(std::max(buffer.size(), piece.SizeBytes()));
   const std::span values(buffer.data(), piece.SizeBytes());
   ZEROD_RETURN_IF_ERROR(Stream(piece, values));
   return values;

@@ -18,6 +18,7 @@
 
 namespace zerod::checkpoint {
 
+// A piece that belongs to a manifest, with the dtype of its values.
 struct TypedPiece {
   const Piece* piece;
   DType dtype;
@@ -65,7 +66,7 @@ class Reader {
   Reader(io::Directory directory, Manifest manifest)
       : directory_(std::move(directory)), manifest_(std::move(manifest)) {}
   absl::StatusOr<std::shared_ptr<const DataFile>> Find(const std::string& name) const;
-  // The values pass through `buffer`, and wrap around if it is smaller than they are.
+  // `buffer` must have room for all values, or else for exactly one block, which is then reused.
   absl::Status Stream(const TypedPiece& piece, std::span<std::byte> buffer) const;
 
   io::Directory directory_;

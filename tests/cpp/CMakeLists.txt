@@ -3,7 +3,8 @@ add_subdirectory(kernels)
 
 # One binary, since each translation unit and each link pays for gRPC and protobuf.
 add_executable(zerod_test
-  client/data_path_test.cc client/step_test.cc common/layout_test.cc common/parsing_test.cc
+  client/data_path_test.cc client/step_test.cc client/storage_test.cc
+  common/layout_test.cc common/parsing_test.cc
   end_to_end/checkpoints_test.cc end_to_end/faults_test.cc end_to_end/gpu_tier_test.cc
   end_to_end/gpu_failure_test.cc end_to_end/gpu_limits_test.cc end_to_end/gpu_links_test.cc
   end_to_end/gpu_moves_test.cc end_to_end/group_rules_test.cc common/rules_test.cc
