@@ -68,6 +68,8 @@ def deepspeed(monkeypatch):
     monkeypatch.delitem(sys.modules, "deepspeed")
     runpy.run_path(str(hook))
     yield importlib.import_module("deepspeed")
+    if torch.distributed.is_initialized():  # Like DeepSpeed, the stand-in starts a group.
+        torch.distributed.destroy_process_group()
     for name in [name for name in sys.modules if name.partition(".")[0] == "deepspeed"]:
         del sys.modules[name]
 
