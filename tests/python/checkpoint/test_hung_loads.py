@@ -7,7 +7,7 @@ import itertools
 import os
 import signal
 import threading
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -42,7 +42,10 @@ def mend(disk):
     """Returns once the threads that hung have woken, and closed their files."""
 
     def open_files():
-        links = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
+        links = []
+        for link in Path("/proc/self/fd").iterdir():
+            with suppress(FileNotFoundError):  # It has just been closed.
+                links.append(os.readlink(link))
         return [link for link in links if link.startswith(str(disk.path))]
 
     disk.mend()
